@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# What `make bench` passes to `python -m benchmarks`, as in: make bench BENCH="startup resnet50"
+BENCH ?= speed
+
+.PHONY: help demo test test-large lint format bench clean
+
+help:
+	@echo "make demo        a semantic search with MiniLM (downloads 90 MB once)"
+	@echo "make test        the tests"
+	@echo "make test-large  the tests on real models, downloaded or exported on first use"
+	@echo "make lint        ruff, mypy and the import layers"
+	@echo "make format      apply ruff's fixes and formatting"
+	@echo "make bench       time Tensorkiln beside ONNX Runtime and OpenVINO"
+	@echo "make clean       remove the environment and the tools' caches"
+
+demo: $(VENV)/.installed-demo
+	$(BIN)/python examples/semantic_search.py
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2
+
+test-large: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m large
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks $(BENCH)
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra of pyproject.toml. OpenVINO brings a telemetry package, and works without it.
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(if $(filter bench,$*),$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry)
+	@touch $@
