@@ -1,0 +1,142 @@
+"""All that the runtime does differently on Linux, Windows and macOS. Only the Linux branches have been run."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """How many threads can compute at once: physical cores, within the affinity mask and the cgroup's quota."""
+    if sys.platform == "linux":
+        cores = physical_cores_among(os.sched_getaffinity(0))
+        quota = cgroup_quota()
+        return cores if quota is None else min(cores, math.ceil(quota))
+    if sys.platform == "darwin":
+        # The first counts only the performance cores of Apple's own CPUs.
+        cores = _sysctl(b"hw.perflevel0.physicalcpu") or _sysctl(b"hw.physicalcpu")
+    elif sys.platform == "win32":
+        cores = _windows_physical_cores()
+    return cores or os.cpu_count() or 1
+
+
+def physical_cores_among(processors: set[int], root: Path = Path("/")) -> int:
+    """How many cores Linux's logical `processors` lie on. Hyper-threads share their core's vector units."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(root / topology.format(processor)) or str(processor) for processor in processors})
+
+
+def cgroup_quota(root: Path = Path("/")) -> float | None:
+    """The cores' worth of time that Linux allows this process: the least quota of its cgroup and those above."""
+    quotas = []
+    for folder in _cgroup_folders(root):
+        version_1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
+        quota, _, period = (_read(folder / "cpu.max") or " ".join(version_1)).partition(" ")
+        if quota.isdigit() and period.isdigit() and int(quota) and int(period):
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/", "1:cpu:/"]:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            # A container may see its own group mounted at the top, and yet be told the host's name for it.
+            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+            below = Path(group.lstrip("/"))
+            yield from (mount / part for part in (below, *below.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _sysctl(name: bytes) -> int:
+    value = ctypes.c_int32(0)
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    failed = _c_libraries()[0].sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return 0 if failed else value.value
+
+
+def _windows_physical_cores() -> int:
+    """Counts the records, each of which gives its own length, that Windows keeps for the relation "same core"."""
+    query = ctypes.CDLL("kernel32").GetLogicalProcessorInformationEx
+    length = ctypes.c_uint32(0)
+    query(0, None, ctypes.byref(length))
+    records = ctypes.create_string_buffer(length.value)
+    if not query(0, records, ctypes.byref(length)):
+        return 0
+    cores = offset = 0
+    while offset < length.value:
+        cores += 1
+        offset += int.from_bytes(records.raw[offset + 4 : offset + 8], "little")
+    return cores
+
+
+@cache
+def _c_libraries() -> tuple[ctypes.CDLL, ...]:
+    if sys.platform == "win32":
+        return tuple(ctypes.CDLL(name) for name in ("ucrtbase", "ntdll", "kernel32"))
+    return (ctypes.CDLL(None),)
+
+
+def c_symbol(name: str) -> int | None:
+    """The address of a function of the system's C library."""
+    for library in _c_libraries():
+        with suppress(AttributeError):
+            return ctypes.cast(library[name], ctypes.c_void_p).value
+    return None
+
+
+def release_free_memory() -> None:
+    """Hands back to the system the pages that the C allocator holds and no longer uses."""
+    library = _c_libraries()[0]
+    if sys.platform == "darwin":
+        library.malloc_zone_pressure_relief(None, ctypes.c_size_t(0))
+    elif sys.platform == "win32":
+        library._heapmin()
+    elif hasattr(library, "malloc_trim"):  # musl has none.
+        library.malloc_trim(ctypes.c_size_t(0))
+
+
+def around_fork(
+    *,
+    before: Callable[[], object] = lambda: None,
+    in_parent: Callable[[], object] = lambda: None,
+    in_child: Callable[[], object] = lambda: None,
+) -> None:
+    """Has these called at every `fork`, where there is such a thing."""
+    if sys.platform != "win32":
+        os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether only this user can change a file or a folder."""
+    if sys.platform == "win32":
+        # Mode bits mean nothing there, and the access list of a user's profile is private from the start.
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def replace_file(source: Path, destination: Path) -> None:
+    """Gives `source` the name `destination` in one step. Whoever has the old file mapped keeps the old contents."""
+    if sys.platform == "win32" and destination.exists():
+        # Windows neither replaces nor deletes a mapped file, but it may let one be moved aside.
+        try:
+            source.replace(destination)
+        except PermissionError:
+            aside = destination.replace(source.with_suffix(".old"))
+            source.replace(destination)
+            with suppress(OSError):
+                aside.unlink()
+        return
+    source.replace(destination)

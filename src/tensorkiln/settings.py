@@ -1,0 +1,39 @@
+"""What the environment may set. Each variable is read when it is needed, so a change takes effect at once."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from pathlib import Path
+
+CACHE_FOLDER_VARIABLE = "TENSORKILN_CACHE_DIR"
+CACHE_LIMIT_VARIABLE = "TENSORKILN_CACHE_LIMIT"
+
+DEFAULT_CACHE_LIMIT = 20 * 1000**3
+
+
+def cache_folder() -> Path:
+    """Where compiled models are kept. The folder may not exist yet."""
+    if chosen := os.environ.get(CACHE_FOLDER_VARIABLE):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("tensorkiln", appauthor=False)
+
+
+def cache_limit() -> int:
+    """The most bytes that the cache may hold, set as in `500M`, `20GB` or `1.5GiB`."""
+    text = os.environ.get(CACHE_LIMIT_VARIABLE, "").strip()
+    if not text:
+        return DEFAULT_CACHE_LIMIT
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I)?)?B?", text.upper())
+    if match is None:
+        warnings.warn(
+            f"{CACHE_LIMIT_VARIABLE} is {text!r}, which is not a size such as 500MB or 20GB; the default is used.",
+            stacklevel=2,
+        )
+        return DEFAULT_CACHE_LIMIT
+    number, prefix, binary = match.groups()
+    power = "KMGT".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)

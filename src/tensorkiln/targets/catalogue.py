@@ -1,0 +1,147 @@
+"""The CPUs that code can be built for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
+
+from tensorkiln.errors import DeviceError
+
+Architecture = Literal["x86-64", "aarch64"]
+System = Literal["linux", "windows", "macos"]
+
+_KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """A family of CPUs under one operating system. Code built for it runs on every member."""
+
+    name: str
+    architecture: Architecture
+    system: System
+    cpu: str
+    """An LLVM CPU name. LLVM ends the process on one that it does not know, so none comes from a user."""
+    features: tuple[str, ...]
+    """Parts of LLVM's feature string, such as "+avx2": all that the code may need of a CPU."""
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int
+    """The data cache of the family's smallest common member, as is `l2_bytes`."""
+    l2_bytes: int
+    has_fma: bool = False
+    has_masks: bool = False
+    """Whether loads, stores and arithmetic take a predicate for each lane at no cost."""
+    has_f16_conversion: bool = False
+    integer_dot: Literal["vnni", "dotprod"] | None = None
+
+    @property
+    def triple(self) -> str:
+        return _TRIPLES[self.architecture, self.system]
+
+
+_TRIPLES: dict[tuple[Architecture, System], str] = {
+    ("x86-64", "linux"): "x86_64-unknown-linux-gnu",
+    ("x86-64", "windows"): "x86_64-pc-windows-msvc",
+    ("x86-64", "macos"): "x86_64-apple-macosx11.0.0",
+    ("aarch64", "linux"): "aarch64-unknown-linux-gnu",
+    ("aarch64", "windows"): "aarch64-pc-windows-msvc",
+    ("aarch64", "macos"): "arm64-apple-macosx11.0.0",
+}
+
+
+def _features(listed: str) -> tuple[str, ...]:
+    return tuple(f"+{feature}" for feature in listed.split())
+
+
+_X86_64 = Target(
+    name="x86-64",
+    architecture="x86-64",
+    system="linux",
+    cpu="x86-64",
+    features=_features("sse2"),
+    vector_bytes=16,
+    vector_registers=16,
+    l1_bytes=32 * _KIB,
+    l2_bytes=256 * _KIB,
+)
+_AVX2 = replace(
+    _X86_64,
+    name="avx2",
+    cpu="x86-64-v3",
+    features=_X86_64.features + _features("sse3 ssse3 sse4.1 sse4.2 popcnt avx avx2 bmi bmi2 f16c fma lzcnt movbe"),
+    vector_bytes=32,
+    has_fma=True,
+    has_f16_conversion=True,
+)
+_AVX512 = replace(
+    _AVX2,
+    name="avx512",
+    cpu="x86-64-v4",
+    features=_AVX2.features + _features("avx512f avx512bw avx512cd avx512dq avx512vl"),
+    vector_bytes=64,
+    vector_registers=32,
+    l2_bytes=1024 * _KIB,
+    has_masks=True,
+)
+_AARCH64 = Target(
+    name="aarch64",
+    architecture="aarch64",
+    system="linux",
+    cpu="generic",
+    features=_features("neon"),
+    vector_bytes=16,
+    vector_registers=32,
+    l1_bytes=32 * _KIB,
+    l2_bytes=256 * _KIB,
+    has_fma=True,
+    has_f16_conversion=True,
+)
+
+# From the least capable of each architecture to the most: `preference` is the place in this list.
+_LINUX_TARGETS = (
+    _X86_64,
+    _AVX2,
+    replace(_AVX2, name="avx2-vnni", features=(*_AVX2.features, "+avxvnni"), integer_dot="vnni", l2_bytes=1024 * _KIB),
+    _AVX512,
+    replace(_AVX512, name="avx512-vnni", features=(*_AVX512.features, "+avx512vnni"), integer_dot="vnni"),
+    _AARCH64,
+    replace(_AARCH64, name="aarch64-dotprod", features=(*_AARCH64.features, "+dotprod"), integer_dot="dotprod"),
+)
+_OTHER_SYSTEMS: tuple[System, ...] = ("windows", "macos")
+
+
+@cache
+def _by_name() -> dict[str, Target]:
+    others = [
+        replace(target, name=f"{target.name}-{system}", system=system)
+        for system in _OTHER_SYSTEMS
+        for target in _LINUX_TARGETS
+    ]
+    return {target.name: target for target in (*_LINUX_TARGETS, *others)}
+
+
+def names() -> tuple[str, ...]:
+    """The name of every target, for every operating system."""
+    return tuple(_by_name())
+
+
+def named(name: str) -> Target:
+    """The target of that name. One with no `-windows` or `-macos` is for Linux."""
+    if name in _by_name():
+        return _by_name()[name]
+    import difflib
+
+    nearest = difflib.get_close_matches(name.lower(), names(), n=1)
+    suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise DeviceError(
+        f"there is no target {name!r}.{suggestion}\n"
+        f"The targets are {', '.join(target.name for target in _LINUX_TARGETS)}. "
+        "Each is for Linux, unless -windows or -macos follows its name."
+    )
+
+
+def preference(target: Target) -> int:
+    """Of two targets that a machine can run, the faster has the greater preference."""
+    return names().index(target.name)

@@ -1,0 +1,67 @@
+"""Which targets this machine can run."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from collections.abc import Iterable
+from functools import cache
+
+from tensorkiln.errors import DeviceError
+from tensorkiln.targets.catalogue import Target, named, names, preference
+
+_ARCHITECTURES = {"x86_64": "x86-64", "amd64": "x86-64", "aarch64": "aarch64", "arm64": "aarch64"}
+_SYSTEMS = {"win32": "windows", "darwin": "macos"}
+
+
+@cache
+def host() -> Target:
+    """The fastest target that this machine can run."""
+    best = best_runnable(map(named, names()))
+    if best is None:
+        raise DeviceError(
+            f"Tensorkiln has no target for this machine ({_architecture()}, {_system()}).\n"
+            "It runs on x86-64 and AArch64, under Linux, Windows and macOS."
+        )
+    return best
+
+
+def best_runnable(candidates: Iterable[Target]) -> Target | None:
+    return max(filter(can_run, candidates), key=preference, default=None)
+
+
+def can_run(target: Target) -> bool:
+    return not missing(target)
+
+
+def missing(target: Target) -> tuple[str, ...]:
+    """What `target` needs and this machine lacks, in words for an error message."""
+    if target.architecture != _architecture():
+        return (f"an {target.architecture} CPU",)
+    if target.system != _system():
+        return (target.system,)
+    return tuple(feature[1:] for feature in target.features if feature[1:] not in _cpu_features())
+
+
+def _architecture() -> str:
+    machine = platform.machine().lower()
+    return _ARCHITECTURES.get(machine, machine) if sys.maxsize > 2**32 else f"32-bit {machine}"
+
+
+def _system() -> str:
+    return _SYSTEMS.get(sys.platform, sys.platform)
+
+
+@cache
+def _cpu_features() -> frozenset[str]:
+    """Asks the CPU itself, through LLVM: under an emulator, /proc/cpuinfo describes the machine beneath."""
+    import llvmlite.binding as llvm
+
+    always = {"sse2"} if _architecture() == "x86-64" else {"neon"}
+    if (_architecture(), _system()) == ("aarch64", "macos"):
+        always.add("dotprod")
+    try:
+        reported = llvm.get_host_cpu_features()
+    except RuntimeError:
+        return frozenset(always)
+    return frozenset(always | {feature for feature, present in reported.items() if present})
