@@ -1,0 +1,1 @@
+"""Tools that say where the time went and where a number went wrong."""
