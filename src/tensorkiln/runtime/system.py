@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -106,6 +107,13 @@ def release_free_memory() -> None:
         library._heapmin()
     elif hasattr(library, "malloc_trim"):  # musl has none.
         library.malloc_trim(ctypes.c_size_t(0))
+
+
+def unload_file_pages(memory: mmap.mmap, start: int, length: int) -> None:
+    """Stops pages of a mapped file from counting as this process's memory. They come back when they are read."""
+    if sys.platform != "win32":
+        with suppress(OSError):  # Refused in a process that has locked its memory.
+            memory.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def around_fork(

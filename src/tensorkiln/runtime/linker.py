@@ -1,0 +1,98 @@
+"""Makes object code callable in this process, with LLVM's ORC linker."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tensorkiln import targets
+from tensorkiln.errors import ArtifactError
+from tensorkiln.runtime import system
+
+# What LLVM may call in place of an instruction that a target lacks.
+_MATH = ("ceil", "floor", "fma", "fmod", "nearbyint", "rint", "roundeven", "trunc")
+
+ALLOWED_IMPORTS = frozenset(
+    {"memcpy", "memmove", "memset", *_MATH, *(f"{name}f" for name in _MATH)}
+    | {"bzero", "__bzero"}  # macOS
+    | {"__chkstk", "_fltused"}  # Windows
+)
+"""All that compiled code may need from outside itself."""
+
+_LIBRARY = "model"
+_MACHINES = {
+    ("linux", 62): "x86-64",
+    ("linux", 183): "aarch64",
+    ("macos", 0x0100_0007): "x86-64",
+    ("macos", 0x0100_000C): "aarch64",
+    ("windows", 0x8664): "x86-64",
+    ("windows", 0xAA64): "aarch64",
+}
+# Code for Windows mentions this symbol if it uses floating point, and never reads it.
+_FLOATS_USED = ctypes.c_int(0)
+
+# A child would wait for ever on llvmlite's lock if another thread held it at the fork.
+_LLVM_LOCK = llvm.ffi.lib._lock
+system.around_fork(before=_LLVM_LOCK.__enter__, in_parent=_LLVM_LOCK.__exit__, in_child=_LLVM_LOCK.__exit__)
+
+
+class LinkedCode:
+    """Objects linked with one another. Their code is freed with this object, so whoever calls it must hold this."""
+
+    def __init__(self, objects: Sequence[bytes], imports: Mapping[str, int] | None = None) -> None:
+        """`imports` gives the addresses of any symbols that the objects need beyond `ALLOWED_IMPORTS`."""
+        builder = llvm.JITLibraryBuilder()
+        for image in objects:
+            _check_native(image)
+            builder.add_object_img(image)
+        for name, address in {**_system_symbols(), **(imports or {})}.items():
+            builder.import_symbol(name, address)
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self._symbols: dict[str, Any] = {}
+        try:
+            # The older linker may place sections too far apart for AArch64; the newer one is not ready for Windows.
+            use_jit_link = targets.host().system != "windows"
+            self._jit = llvm.create_lljit_compiler(use_jit_link=use_jit_link, suppress_errors=True)
+            self._library = builder.link(self._jit, _LIBRARY)
+        except RuntimeError as error:
+            raise ArtifactError(f"the model's code cannot be linked: {error}") from None
+
+    def address(self, symbol: str) -> int:
+        """Where a global function or variable is. The first look-up into an object links it."""
+        if symbol not in self._symbols:
+            try:
+                self._symbols[symbol] = self._jit.lookup(_LIBRARY, symbol)
+            except RuntimeError as error:
+                raise ArtifactError(f"'{symbol}' of the model's code cannot be linked: {error}") from None
+        return int(self._symbols[symbol][symbol])
+
+
+def object_platform(image: bytes) -> tuple[str | None, str]:
+    """The architecture (None if it is not one of ours) and the system of an ELF, Mach-O or COFF object."""
+    if image.startswith(b"\x7fELF"):
+        made_for, machine = "linux", image[18:20]
+    elif image.startswith(b"\xcf\xfa\xed\xfe"):
+        made_for, machine = "macos", image[4:8]
+    else:
+        made_for, machine = "windows", image[:2]
+    return _MACHINES.get((made_for, int.from_bytes(machine, "little"))), made_for
+
+
+def _check_native(image: bytes) -> None:
+    """LLVM would link another architecture's object without complaint, and the call would kill the process."""
+    architecture, made_for = object_platform(image)
+    here = targets.host()
+    if (architecture, made_for) != (here.architecture, here.system):
+        found = f"{architecture} under {made_for}" if architecture else "an unknown machine"
+        raise ArtifactError(f"the model's code is for {found}, but this is {here.architecture} under {here.system}.")
+
+
+@cache
+def _system_symbols() -> dict[str, int]:
+    found = {name: address for name in ALLOWED_IMPORTS if (address := system.c_symbol(name))}
+    return {"_fltused": ctypes.addressof(_FLOATS_USED), **found}

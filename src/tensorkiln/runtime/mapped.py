@@ -1,0 +1,209 @@
+"""Opening an artifact: mapping it, checking it, and choosing the variant that this machine runs best."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64
+
+from tensorkiln import targets
+from tensorkiln.errors import ArtifactError
+from tensorkiln.runtime import system
+from tensorkiln.runtime.artifact import (
+    FORMAT_VERSION,
+    HEADER_BYTES,
+    MAGIC,
+    Artifact,
+    Header,
+    Json,
+    Span,
+    write_artifact,
+)
+from tensorkiln.runtime.files import replacing
+
+_CHUNK = 16 << 20
+_REMEDY = "Copy it again, or compile the model again."
+
+
+@dataclass(frozen=True)
+class MappedVariant:
+    """One target's code and weights. The addresses are good for as long as this object lives."""
+
+    target: str
+    objects: list[bytes]
+    program: Json
+    weights: list[Span]
+    """Where each weight lies in `image`, in the order in which they were given."""
+    image: np.ndarray
+    """The whole artifact, as read-only bytes that start on a page boundary."""
+
+    @property
+    def base_address(self) -> int:
+        return int(self.image.ctypes.data)
+
+    def weight_addresses(self) -> list[int]:
+        base = self.base_address
+        return [base + span.offset for span in self.weights]
+
+    def weight(self, index: int) -> np.ndarray:
+        """A view of one weight's bytes."""
+        offset, nbytes = self.weights[index]
+        return self.image[offset : offset + nbytes]
+
+
+class MappedArtifact:
+    """An artifact in a mapped file or in memory. One for other machines can be opened and saved, but not run."""
+
+    def __init__(self, memory: mmap.mmap, path: Path | None, status: os.stat_result | None) -> None:
+        self.path = path
+        self.status = status
+        """Of the file that was mapped, which `path` may no longer name."""
+        self._memory = memory
+        self._header = self._checked_header()
+        self._view = memoryview(memory).toreadonly()[: self._header.size]
+        if self._checksum(self._header.code_offset, self.nbytes) != self._header.code_checksum:
+            raise self._damaged("its code or its manifest does not match the checksum")
+        index = json.loads(bytes(self._view[self._header.index_offset :]))
+        self.manifest: Json = index["manifest"]
+        self._variants: dict[str, Json] = {variant["target"]: variant for variant in index["variants"]}
+
+    @staticmethod
+    def open(path: str | os.PathLike[str], *, check_weights: bool = True) -> MappedArtifact:
+        """Maps a file, read-only and shared with every other process that has it open."""
+        path = Path(path)
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise ArtifactError(f"'{path}' is {'a folder' if path.is_dir() else 'not a regular file'}.")
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if status.st_size == 0:
+                    raise ArtifactError(f"'{path}' is empty. {_REMEDY}")
+                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise ArtifactError(f"cannot open '{path}': {error.strerror}.") from error
+        artifact = MappedArtifact(memory, path, status)
+        if check_weights:
+            artifact.check_weights()
+        return artifact
+
+    @staticmethod
+    def in_memory(artifact: Artifact) -> MappedArtifact:
+        """Writes `artifact` to anonymous memory. The pages that equal weights leave unused cost nothing."""
+        memory = mmap.mmap(-1, artifact.size_bound(), access=mmap.ACCESS_COPY)
+        write_artifact(artifact, memory)
+        return MappedArtifact(memory, None, None)
+
+    @property
+    def nbytes(self) -> int:
+        return self._header.size
+
+    @property
+    def format_version(self) -> int:
+        return self._header.version
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return tuple(self._variants)
+
+    def variant(self, target: str) -> MappedVariant:
+        """The variant for one of `targets`, whether or not this machine can run it."""
+        entry = self._variants[target]
+        return MappedVariant(
+            target=target,
+            objects=[self._read(Span(*span)) for span in entry["objects"]],
+            program=json.loads(self._read(Span(*entry["program"]))),
+            weights=[Span(*span) for span in entry["weights"]],
+            image=np.frombuffer(self._view, np.uint8),
+        )
+
+    def best_target(self) -> str | None:
+        """The fastest of `targets` that this machine can run, if it can run any."""
+        best = targets.best_runnable(targets.named(name) for name in self.targets if name in targets.names())
+        return best.name if best else None
+
+    def best_variant(self) -> MappedVariant:
+        """The variant to run here. If there is none, the error says what each one needs."""
+        if best := self.best_target():
+            return self.variant(best)
+        needs = "".join(f"\n  {name} needs {_needs(name)}" for name in self.targets)
+        here = targets.host().name
+        raise ArtifactError(
+            f"{self._name} holds code for {', '.join(self.targets)}, and this machine ({here}) cannot run that:{needs}"
+            f"\nCompile the model with the target '{here}' as well."
+        )
+
+    def check_weights(self) -> None:
+        if self._checksum(HEADER_BYTES, self._header.code_offset) != self._header.weights_checksum:
+            raise self._damaged("its weights do not match the checksum")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a copy, all at once or not at all. The file that it replaces may be in use, even by this object."""
+        try:
+            with replacing(Path(path)) as file:
+                for chunk in self._chunks(0, self.nbytes):
+                    file.write(chunk)
+        except OSError as error:
+            raise ArtifactError(f"cannot write '{os.fspath(path)}': {error.strerror}.") from error
+
+    @property
+    def _name(self) -> str:
+        return f"'{self.path}'" if self.path else "the compiled model"
+
+    def _damaged(self, reason: str) -> ArtifactError:
+        return ArtifactError(f"{self._name} is damaged: {reason}. {_REMEDY}")
+
+    def _checked_header(self) -> Header:
+        start, size = self._memory[:HEADER_BYTES], len(self._memory)
+        if not MAGIC.startswith(start[: len(MAGIC)]):
+            raise ArtifactError(f"{self._name} is not a Tensorkiln artifact: {_what_else(start)}")
+        if size < HEADER_BYTES:
+            raise self._damaged(f"it is cut short, at {size} bytes")
+        header = Header.unpack(start)
+        if header.version > FORMAT_VERSION:
+            raise ArtifactError(
+                f"{self._name} has format {header.version}, which is newer than the format {FORMAT_VERSION} that "
+                "this Tensorkiln reads. Upgrade Tensorkiln, or compile the model again with this one."
+            )
+        if header.pack() != start:
+            raise self._damaged("its header does not match the checksum")
+        if size < header.size:
+            raise self._damaged(f"it is cut short, at {size:,} of {header.size:,} bytes")
+        if size > header.size and self.path:
+            raise self._damaged(f"it has {size:,} bytes, but was written with {header.size:,}")
+        return header
+
+    def _read(self, span: Span) -> bytes:
+        return bytes(self._view[span.offset : span.offset + span.nbytes])
+
+    def _checksum(self, start: int, end: int) -> int:
+        checksum = xxh3_64()
+        for chunk in self._chunks(start, end):
+            checksum.update(chunk)
+        return checksum.intdigest()
+
+    def _chunks(self, start: int, end: int) -> Iterator[memoryview]:
+        """Passes over a range without leaving it resident: a run may need few rows of a large embedding table."""
+        for first in range(start - start % _CHUNK, end, _CHUNK):
+            last = min(first + _CHUNK, end)
+            yield self._view[max(first, start) : last]
+            if self.path:
+                system.unload_file_pages(self._memory, first, last - first)
+
+
+def _needs(name: str) -> str:
+    return ", ".join(targets.missing(targets.named(name))) if name in targets.names() else "a newer Tensorkiln"
+
+
+def _what_else(start: bytes) -> str:
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer. Fetch the real file with `git lfs pull`."
+    if start.startswith(b"\x08"):
+        return "it looks like an ONNX model. Give it to `kiln.compile`."
+    return f"it starts with {start[: len(MAGIC)]!r}, and not {MAGIC!r}."
