@@ -59,7 +59,10 @@ class MappedVariant:
 
 
 class MappedArtifact:
-    """An artifact in a mapped file or in memory. One for other machines can be opened and saved, but not run."""
+    """An artifact in a mapped file or in memory, which is what a `Model` is made from.
+
+    One for other machines can be opened, described and saved: only `best_variant` refuses it.
+    """
 
     def __init__(self, memory: mmap.mmap, path: Path | None, status: os.stat_result | None) -> None:
         self.path = path
@@ -129,9 +132,13 @@ class MappedArtifact:
         return best.name if best else None
 
     def best_variant(self) -> MappedVariant:
-        """The variant to run here. If there is none, the error says what each one needs."""
+        """The variant to run here."""
+        return self.variant(self.check_runnable())
+
+    def check_runnable(self) -> str:
+        """Gives the best target. If there is none, the error says what each one needs."""
         if best := self.best_target():
-            return self.variant(best)
+            return best
         needs = "".join(f"\n  {name} needs {_needs(name)}" for name in self.targets)
         here = targets.host().name
         raise ArtifactError(

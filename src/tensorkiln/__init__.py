@@ -1,0 +1,46 @@
+"""Tensorkiln compiles a neural network to native code for the machine at hand.
+
+    import tensorkiln as kiln
+
+    model = kiln.compile("model.onnx")
+    outputs = model.run({"x": x})
+
+Only the names exported here are public. Each is imported when it is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.errors import ArtifactError, DeviceError, Error, InputError, ModelError, UnsupportedError
+from tensorkiln.version import __version__
+
+if TYPE_CHECKING:
+    from tensorkiln.api.compiling import compile, load
+    from tensorkiln.api.model import Model
+
+__all__ = [
+    "ArtifactError",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "Model",
+    "ModelError",
+    "UnsupportedError",
+    "__version__",
+    "compile",
+    "load",
+]
+
+_HOMES = {"compile": "api.compiling", "load": "api.compiling", "Model": "api.model"}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,48 @@
+"""From a source to a mapped artifact: out of the cache if it is there, and through the compiler if not."""
+
+from __future__ import annotations
+
+import gc
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorkiln.api.options import Request
+from tensorkiln.api.sources import Source
+from tensorkiln.runtime import system
+from tensorkiln.runtime.cache import find_or_build
+from tensorkiln.runtime.mapped import MappedArtifact
+
+if TYPE_CHECKING:
+    from tensorkiln import pipeline
+
+Progress = Callable[[str], None]
+
+_log = logging.getLogger(__name__)
+
+
+def log_progress(step: str) -> None:
+    _log.info("%s", step)
+
+
+def artifact_for(source: Source, request: Request, *, cache: bool, progress: Progress = log_progress) -> MappedArtifact:
+    compiled = False
+
+    def build() -> pipeline.Build:
+        nonlocal compiled
+        compiled = True
+        progress("loading the compiler")
+        from tensorkiln import pipeline
+
+        return pipeline.build(source.for_compiler(), request.for_pipeline(), progress)
+
+    if cache and isinstance(source.content, Path | bytes):
+        artifact = find_or_build(source.content, request.key(), build, progress)
+    else:
+        artifact = MappedArtifact.in_memory(build().artifact)
+    if compiled:
+        # Graphs are full of cycles, and they hold the source's weights.
+        gc.collect()
+        system.release_free_memory()
+    return artifact

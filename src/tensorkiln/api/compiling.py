@@ -1,0 +1,76 @@
+"""The two ways to get a `Model`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.api.building import Progress, artifact_for, log_progress
+from tensorkiln.api.model import Model
+from tensorkiln.api.options import Request, check_device, checked_threads
+from tensorkiln.api.sources import Source
+from tensorkiln.errors import ArtifactError, InputError
+from tensorkiln.runtime.cache import open_checked
+
+if TYPE_CHECKING:
+    import onnx
+
+
+def compile(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    device: str = "cpu",
+    precision: str | None = None,
+    threads: int | None = None,
+    shapes: Mapping[str, int | Sequence[int]] | None = None,
+    target: str | Sequence[str] | None = None,
+    example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    cache: bool = True,
+) -> Model:
+    """Compiles a model to native code, or finds it already compiled in the cache.
+
+    Args:
+        model: The path of an ONNX file, "hf:owner/repo/file.onnx", a file's bytes, or an `onnx.ModelProto`.
+        device: "cpu".
+        precision: None, which keeps the model's own types.
+        threads: How many threads a call may use. None uses the cores that the process may use.
+        shapes: Fixes sizes, by input (`{"x": (1, 3, 224, 224)}`) or by dimension name (`{"batch": 1}`).
+        target: The CPU to compile for, such as "avx2" or "aarch64-macos", or a list. None is this machine.
+            A model for another machine can be saved, but not run.
+        example_inputs: Inputs of typical sizes, to tune for. Other sizes still run.
+        dynamic_shapes: For a PyTorch module only. An ONNX model declares its own dynamic sizes.
+        cache: Whether to use the cache, which is in `TENSORKILN_CACHE_DIR` or else in the user's cache folder.
+    """
+    check_device(device)
+    threads = checked_threads(threads)
+    request = Request.checked(target=target, shapes=shapes, example_inputs=example_inputs, precision=precision)
+    if not isinstance(cache, bool):
+        raise InputError(f"cache must be True or False, but it is {cache!r}. TENSORKILN_CACHE_DIR chooses the folder.")
+    source = Source.of(model)
+    if dynamic_shapes is not None:
+        raise InputError("dynamic_shapes is for PyTorch modules. An ONNX model declares which of its sizes vary.")
+    return compile_source(source, request, threads=threads, cache=cache)
+
+
+def compile_source(
+    source: Source, request: Request, *, threads: int | None, cache: bool, progress: Progress = log_progress
+) -> Model:
+    """`compile`, once its keywords are checked."""
+    return Model(artifact_for(source, request, cache=cache, progress=progress), threads=threads)
+
+
+def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:
+    """Opens a `.kiln` file, and picks the fastest of its targets that this machine can run.
+
+    The file holds machine code: load only one that you would trust as a shared library.
+    """
+    check_device(device)
+    threads = checked_threads(threads)
+    if not isinstance(path, str | os.PathLike):
+        raise ArtifactError(f"load takes the path of a .kiln file, but this is of type {type(path).__name__}.")
+    artifact = open_checked(Path(path))
+    artifact.check_runnable()
+    return Model(artifact, threads=threads)

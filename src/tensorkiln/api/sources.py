@@ -1,0 +1,90 @@
+"""Whatever a user may hand to `compile`, reduced to a file or to bytes, without importing onnx or torch."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorkiln.api import hub
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.runtime.artifact import MAGIC
+
+if TYPE_CHECKING:
+    import onnx
+
+
+@dataclass(frozen=True)
+class Source:
+    content: Path | bytes | onnx.ModelProto
+    """A ModelProto only if it is too large for protobuf to serialise. It then has no key in the cache."""
+    hub_file: hub.HubFile | None = None
+
+    @staticmethod
+    def of(model: object) -> Source:
+        if isinstance(model, str) and model.startswith(hub.PREFIX):
+            hub_file = hub.HubFile.parse(model)
+            return Source(hub_file.fetch(), hub_file)
+        if isinstance(model, str | os.PathLike):
+            return Source(_file(Path(os.fsdecode(model))))
+        if isinstance(model, bytes | bytearray | memoryview):
+            return Source(bytes(model))
+        if _is_instance(model, "onnx", "ModelProto"):
+            return Source(_serialised(model))  # type: ignore[arg-type]
+        if _is_instance(model, "torch.nn", "Module") or _is_instance(model, "torch.export", "ExportedProgram"):
+            raise UnsupportedError(
+                "PyTorch modules cannot be compiled directly. Export the module with `torch.onnx.export`, "
+                "and compile the ONNX file."
+            )
+        raise ModelError(
+            "a model is a path, 'hf:owner/repo/file.onnx', bytes or an onnx.ModelProto, "
+            f"but this is of type {type(model).__name__}."
+        )
+
+    def is_artifact(self) -> bool:
+        if isinstance(self.content, Path):
+            with self.content.open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+        return isinstance(self.content, bytes) and self.content.startswith(MAGIC)
+
+    def for_compiler(self) -> Path | bytes | onnx.ModelProto:
+        """The content, with any external data in place."""
+        if self.is_artifact():
+            what = f"'{self.content}'" if isinstance(self.content, Path) else "this"
+            raise ModelError(f"{what} is a compiled artifact, and the ONNX model is needed. `kiln.load` opens it.")
+        if self.hub_file and isinstance(self.content, Path):
+            self.hub_file.fetch_external_data(self.content)
+        return self.content
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Nothing can be an instance of a class whose module has not been imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _file(path: Path) -> Path | bytes:
+    try:
+        mode = path.stat().st_mode
+        if stat.S_ISFIFO(mode):
+            return path.read_bytes()
+        if not stat.S_ISREG(mode):
+            kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
+            raise ModelError(f"'{path}' is {kind}. Name the model's .onnx file.")
+        path.open("rb").close()
+    except FileNotFoundError:
+        raise ModelError(f"the model file '{path}' does not exist.") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read '{path}': {getattr(error, 'strerror', error)}.") from error
+    return path.absolute()
+
+
+def _serialised(model: onnx.ModelProto) -> bytes | onnx.ModelProto:
+    from google.protobuf.message import EncodeError
+
+    try:
+        return bytes(model.SerializeToString(deterministic=True))
+    except (EncodeError, ValueError):
+        return model
