@@ -1,0 +1,35 @@
+"""The engines under test, and what the command line says of how to run them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tensorkiln as kiln
+from benchmarks.workloads import Feeds
+from tensorkiln.diagnostics import peers
+
+OURS = "tensorkiln"
+REFERENCE = "onnxruntime"
+TITLES = {OURS: "Tensorkiln", REFERENCE: "ONNX Runtime", "openvino": "OpenVINO"}
+
+
+@dataclass(frozen=True)
+class Options:
+    engines: tuple[str, ...]
+    threads: int
+    target: str | None
+    seconds: float
+    """The time to spend measuring each workload."""
+
+    @property
+    def peers(self) -> list[str]:
+        return [engine for engine in self.engines if engine != OURS]
+
+
+def load(engine: str, model: Path, feeds: Feeds, options: Options) -> peers.Runner:
+    if engine == OURS:
+        return kiln.compile(model, threads=options.threads, target=options.target).run
+    return peers.load(engine, model, feeds, options.threads)
+
+
+def reference_outputs(model: Path, feeds: Feeds) -> peers.Arrays:
+    return peers.load(REFERENCE, model, feeds, threads=1)(feeds)
