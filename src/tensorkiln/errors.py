@@ -1,0 +1,43 @@
+"""Every error that Tensorkiln raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of Tensorkiln's errors."""
+
+
+class ModelError(Error):
+    """The source is not a valid model."""
+
+
+class UnsupportedError(Error):
+    """The model or the request is valid, but beyond Tensorkiln."""
+
+
+class InputError(Error):
+    """An input or an option does not suit the model."""
+
+
+class DeviceError(Error):
+    """A device is missing, or cannot do what was asked of it."""
+
+
+class ArtifactError(Error):
+    """An artifact cannot be written, read or run on this machine."""
+
+
+class NeedsValues(UnsupportedError):  # noqa: N818
+    """A rank or an axis depends on the values of these inputs, so the model compiles only once they are known."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = tuple(names)
+        super().__init__(self.names)
+
+    def __str__(self) -> str:
+        listed = ", ".join(map(repr, self.names))
+        return f"the model's structure depends on the values of {listed}, which are not known yet."
+
+
+class CompilerError(Error):
+    """Tensorkiln broke one of its own rules. This is a fault in Tensorkiln, never in the model."""

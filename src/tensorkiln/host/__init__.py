@@ -1,0 +1,1 @@
+"""The host program: which dispatch runs when, and on which memory."""

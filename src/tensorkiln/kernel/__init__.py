@@ -1,0 +1,45 @@
+"""The loop IR, and the language in which both generated and tuned kernels are written. Start at `builder`."""
+
+from tensorkiln.kernel.builder import Builder
+from tensorkiln.kernel.dispatch import KernelBuilder
+from tensorkiln.kernel.ir import ADDRESS, ALIGNMENT, INDEX, STATUS, THREADS, Buffer, Function, Kernel, Opcode, Type
+from tensorkiln.kernel.memory import Pointer, Variable
+from tensorkiln.kernel.values import (
+    Value,
+    fold_lanes,
+    greater,
+    lesser,
+    multiply_add,
+    round_to,
+    shuffle,
+    sqrt,
+    transpose,
+    where,
+)
+
+__all__ = [
+    "ADDRESS",
+    "ALIGNMENT",
+    "INDEX",
+    "STATUS",
+    "THREADS",
+    "Buffer",
+    "Builder",
+    "Function",
+    "Kernel",
+    "KernelBuilder",
+    "Opcode",
+    "Pointer",
+    "Type",
+    "Value",
+    "Variable",
+    "fold_lanes",
+    "greater",
+    "lesser",
+    "multiply_add",
+    "round_to",
+    "shuffle",
+    "sqrt",
+    "transpose",
+    "where",
+]

@@ -1,0 +1,276 @@
+"""The kernel language: Python that runs once and leaves a function of the loop IR behind.
+
+    for row in k.loop(rows):
+        for column in k.vectors(columns):
+            out[row * columns + column] = source[row * columns + column] * scale[row]
+
+Indices are symbolic sizes. Inside `vectors`, an index holds the symbol `k.lane`, and each access becomes a scalar
+load, a vector load or a gather by how its address depends on that symbol. So code that is written for one element
+serves any vector width, tails included.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tensorkiln.dtypes import BOOL, INT32, INT64, DType
+from tensorkiln.errors import CompilerError
+from tensorkiln.kernel.indices import Indices
+from tensorkiln.kernel.ir import ADDRESS, INDEX, Block, Function, If, Loop, Opcode, Type, While
+from tensorkiln.kernel.memory import Pointer, Variable
+from tensorkiln.kernel.values import Operand, Value, lesser
+from tensorkiln.sizes import Expression, Size, Symbol, bounds, ceil_divide, product, proves_at_most, within
+from tensorkiln.targets import Target
+
+_VOID = Type(BOOL, 0)
+
+
+class Builder:
+    """Builds one function."""
+
+    def __init__(self, target: Target, name: str) -> None:
+        self.target = target
+        self.function = Function(name, [], Block())
+        self.indices = Indices(self)
+        #: The symbol that stands for a lane's number, and how many lanes there are.
+        self.lane: Symbol | None = None
+        self.lanes = 1
+        #: The lanes that loads, stores and variables act on, or None for all. At least one is always set.
+        self.mask: Value | None = None
+        self._blocks = [self.function.body]
+        self._outermost = 0
+        self._constants: dict[object, Value] = {}
+
+    @property
+    def width(self) -> int:
+        """How many 32-bit lanes a register of the target has."""
+        return self.target.vector_bytes // 4
+
+    # Instructions
+
+    def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Value:
+        """One number in every lane, or a tuple with a number for each."""
+        kind = float if dtype.is_float else int
+        if isinstance(number, tuple):
+            number, lanes = tuple(map(kind, number)), len(number)
+        else:
+            number = kind(number)
+        key = (number, dtype, lanes, number == 0 and math.copysign(1, number))
+        if key not in self._constants:
+            self._constants[key] = Value(self, self.function.body, Opcode.CONSTANT, Type(dtype, lanes), (), number)
+        return self._constants[key]
+
+    def pure(self, opcode: Opcode, type: Type, *operands: Value, detail: Any = None) -> Value:
+        block = self._blocks[self._outermost]
+        for operand in operands:
+            if operand.block.depth > block.depth:
+                block = operand.block
+        key = (opcode, type, operands, detail)
+        value = block.known.get(key)
+        if value is None:
+            value = block.known[key] = Value(self, block, opcode, type, operands, detail)
+            block.statements.append(value)
+        return value
+
+    def effect(self, opcode: Opcode, type: Type | None, *operands: Value, detail: Any = None) -> Value:
+        """Add an instruction that keeps its place. One with no result has a type of no lanes."""
+        value = Value(self, self.block, opcode, type or _VOID, operands, detail)
+        self.block.statements.append(value)
+        return value
+
+    def value(self, operand: Operand, dtype: DType = INT64) -> Value:
+        """A value as it is, or a number or a size as a value of that type."""
+        if isinstance(operand, Value):
+            return operand
+        if isinstance(operand, Expression):
+            return self.indices.condition(operand) if dtype is BOOL else self.indices.compute(operand).to(dtype)
+        return self.constant(operand, dtype)
+
+    def parameter(self, type: Type = INDEX) -> Value:
+        parameters = self.function.parameters
+        parameters.append(Value(self, self.function.body, Opcode.PARAMETER, type, (), len(parameters)))
+        return parameters[-1]
+
+    def variable(self, initial: Operand, dtype: DType = INT64, *, lanes: int | None = None) -> Variable:
+        """A mutable value, with as many lanes as there are now unless told otherwise."""
+        value = self.value(initial, dtype)
+        return Variable(value.splat(lanes or max(self.lanes, value.lanes)))
+
+    def call(self, function: Function | str | Value, *arguments: Operand | Pointer, result: Type | None = None) -> Value:
+        """Call a function that is given, named, or found at an address."""
+        values = [argument.address if isinstance(argument, Pointer) else self.value(argument) for argument in arguments]
+        if isinstance(function, Value):
+            return self.effect(Opcode.CALL_ADDRESS, result, function, *values)
+        result = function.result if isinstance(function, Function) else result
+        return self.effect(Opcode.CALL, result, *values, detail=function)
+
+    def leave(self, result: Operand | None = None) -> None:
+        """Return from the function."""
+        values = () if result is None else (self.value(result),)
+        self.function.result = values[0].type if values else None
+        self.effect(Opcode.RETURN, None, *values)
+
+    def pointer(self, address: Value, dtype: DType) -> Pointer:
+        """Elements of that type, from an address or from an int64 that holds one."""
+        return Pointer(address if address.type.is_address else self.pure(Opcode.BITCAST, ADDRESS, address), dtype)
+
+    # Indices
+
+    def size(self, value: Value, *, lowest: int = 0, below: Size = 1 << 62) -> Size:
+        """A run-time integer as a size. The bounds are the caller's promise, for every lane that will be used."""
+        symbol = Symbol("value", lowest=lowest, below=below)
+        self.indices.bind(symbol, value.to(INT64))
+        return symbol.size
+
+    def let(self, index: Size, *, below: Size) -> Size:
+        """Promise that `0 <= index < below` wherever the result is used, which lets addresses simplify."""
+        return index if isinstance(index, int) else 0 if below == 1 else self.indices.define(index, below)
+
+    def outer(self, size: Size) -> Value:
+        """The value of a size that depends on nothing that this function computes."""
+        raise CompilerError(f"{size} has no value in {self.function.name}")
+
+    # Control flow
+
+    @property
+    def block(self) -> Block:
+        return self._blocks[-1]
+
+    @contextmanager
+    def _nested(self, block: Block | None = None) -> Iterator[Block]:
+        """Build a block. Its statement is added afterwards, behind whatever was lifted out of it."""
+        self._blocks.append(block or Block(depth=len(self._blocks)))
+        yield self.block
+        self._blocks.pop()
+
+    def loop(self, extent: Size, *, start: Size = 0) -> Iterator[Size]:
+        """`for index in range(start, extent)`, at run time. The Python body runs at most once."""
+        if isinstance(count := extent - start, int) and count <= 1:
+            yield from [start] * count
+            return
+        first, stop = self.value(start), self.value(extent)
+        with self._nested() as body:
+            counter = Value(self, body, Opcode.COUNTER, INDEX, (), None)
+            yield self.size(counter, lowest=0 if proves_at_most(0, start) else bounds(start)[0], below=extent)
+        self.block.statements.append(Loop(counter, first, stop, body, is_entered=proves_at_most(start + 1, extent)))
+
+    def loops(self, shape: Sequence[Size]) -> Iterator[tuple[Size, ...]]:
+        """A nest of loops, one for each axis."""
+        if not shape:
+            yield ()
+            return
+        for first in self.loop(shape[0]):
+            for rest in self.loops(shape[1:]):
+                yield (first, *rest)
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """`while condition():`, where the condition is a scalar."""
+        with self._nested() as head:
+            holds = condition()
+        with self._nested() as body:
+            yield
+        self.block.statements.append(While(head, holds, body))
+
+    @contextmanager
+    def when(self, condition: Value | Size) -> Iterator[None]:
+        """Act only where the condition holds: by a branch, and by a mask too if it differs from lane to lane."""
+        holds = self.value(condition, BOOL)
+        outer_mask = self.mask
+        if holds.lanes > 1:
+            self.mask = holds if outer_mask is None else holds & outer_mask
+            holds = self.mask.any()
+        with self._nested() as then:
+            yield
+        self.mask = outer_mask
+        self.block.statements.append(If(holds, then))
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """The other side of the `when` just before, whose condition was a scalar."""
+        branch = self._take_branch()
+        with self._nested() as branch.otherwise:
+            yield
+        self.block.statements.append(branch)
+
+    def choose(self, condition: Value | Size, if_true: Callable[[], Operand], if_false: Callable[[], Operand]) -> Value:
+        """Like `where`, but each side loads only where it is chosen."""
+        if isinstance(condition, int):
+            return self.value(if_true() if condition else if_false())
+        holds = self.value(condition, BOOL)
+        outer_mask = self.mask
+        results, masks, branches = [], [], []
+        for guard, side in ((holds, if_true), (~holds, if_false)):
+            with self.when(guard):
+                results.append(side())
+                masks.append(self.mask)
+            branches.append(self._take_branch())
+
+        # Only now is the result's type known, so the writes join blocks that are already built.
+        values = [result for result in results if isinstance(result, Value)]
+        chosen = self.variable(0, values[0].dtype, lanes=max(value.lanes for value in (holds, *values)))
+        for result, mask, branch in zip(results, masks, branches, strict=True):
+            with self._nested(branch.then):
+                self.mask = mask
+                chosen.set(result)
+        self.mask = outer_mask
+        self.block.statements += branches if holds.lanes > 1 else [If(holds, branches[0].then, branches[1].then)]
+        return chosen.get()
+
+    def _take_branch(self) -> If:
+        branch = self.block.statements.pop()
+        if not isinstance(branch, If):
+            raise CompilerError("the last statement is no `when`")
+        return branch
+
+    @contextmanager
+    def confined(self) -> Iterator[None]:
+        """Keep pure instructions from being lifted out of the current block."""
+        outer, self._outermost = self._outermost, self.block.depth
+        yield
+        self._outermost = outer
+
+    # Vectors
+
+    @contextmanager
+    def vector(self, lanes: int | None = None, *, active: Size | None = None) -> Iterator[Size]:
+        """Work on several lanes at once, or on only the first `active`, at least one. Gives the lane's number."""
+        outer = self.lane, self.lanes, self.mask
+        self.lanes = lanes or self.width
+        self.lane, self.mask = self.indices.lane(self.lanes), None
+        if active is not None and not proves_at_most(self.lanes, active):
+            numbers = self.constant(tuple(range(self.lanes)), INT32)
+            count = active if isinstance(active, int) else lesser(self.value(active), self.lanes).to(INT32)
+            self.mask = numbers < count
+        yield self.lane.size if self.lanes > 1 else 0
+        self.lane, self.lanes, self.mask = outer
+
+    def vectors(self, extent: Size, *, lanes: int | None = None) -> Iterator[Size]:
+        """`for index in range(extent)`, a vector at a time. The Python body runs again for a tail that needs it."""
+        lanes = lanes or self.width
+        if isinstance(extent, int):
+            lanes = min(lanes, 1 << max(extent - 1, 0).bit_length())
+        if lanes == 1:
+            yield from self.loop(extent)
+            return
+        whole, left = extent // lanes, extent % lanes
+        # With predicate registers a mask costs so little that one masked body beats compiling two.
+        is_always_masked = self.target.has_masks and left != 0
+        for block in self.loop(ceil_divide(extent, lanes) if is_always_masked else whole):
+            with self.vector(lanes, active=extent - block * lanes if is_always_masked else None) as lane:
+                yield self.let(block * lanes + lane, below=extent)
+        if left != 0 and not is_always_masked:
+            with self.when(left), self.vector(lanes, active=left) as lane:
+                yield self.let(whole * lanes + lane, below=extent)
+
+    def inside(self, index: Sequence[Size], shape: Sequence[Size], load: Callable[..., Value], fill: Value) -> Value:
+        """`load(index)` where the index lies inside the shape, and `fill` elsewhere."""
+        conditions = [within(position, extent) for position, extent in zip(index, shape, strict=True)]
+        checked = tuple(
+            position if holds == 1 else self.let(position, below=extent)
+            for position, extent, holds in zip(index, shape, conditions, strict=True)
+        )
+        return self.choose(product(conditions), lambda: load(checked), lambda: fill)

@@ -1,0 +1,64 @@
+"""Building the function of one dispatch, which gets its buffers and sizes from the host program."""
+
+from __future__ import annotations
+
+from tensorkiln.dtypes import INT64, UINT8, DType
+from tensorkiln.kernel.builder import Builder
+from tensorkiln.kernel.ir import ADDRESS, ALIGNMENT, INDEX, STATUS, Buffer, Fault, Kernel, Opcode, Type
+from tensorkiln.kernel.memory import Pointer
+from tensorkiln.kernel.values import Value, fold_lanes, lesser, where
+from tensorkiln.sizes import Index, Size, product, round_up, unflatten
+from tensorkiln.targets import Target
+
+
+class KernelBuilder(Builder):
+    """Builds a kernel. Buffers and sizes become arguments as they are used, so kernels that are alike stay so."""
+
+    def __init__(self, target: Target, name: str) -> None:
+        super().__init__(target, name)
+        self._table, self._task, self._scratch = map(self.parameter, (ADDRESS, INDEX, ADDRESS))
+        self._arguments: dict[Buffer | Size, int] = {}
+        self._tasks: Size = 1
+        self._scratch_bytes: Size = 0
+        self._faults: list[Fault] = []
+        #: The source nodes that a fault reported now is blamed on.
+        self.origins: tuple[str, ...] = ()
+
+    def parallel(self, *extents: Size) -> Index:
+        """Make one task for each index of this shape, and give this task's. Neighbouring tasks tend to share a core."""
+        self._tasks = product(extents)
+        index = unflatten(self.size(self._task, below=self._tasks), extents)
+        return tuple(self.let(position, below=extent) for position, extent in zip(index, extents, strict=True))
+
+    def buffer(self, buffer: Buffer) -> Pointer:
+        return Pointer(self._argument(buffer, ADDRESS), buffer.dtype)
+
+    def outer(self, size: Size) -> Value:
+        return self._argument(size, INDEX)
+
+    def scratch(self, dtype: DType, count: Size) -> Pointer:
+        """Aligned memory of this task's own, which holds anything. The count must not depend on the task."""
+        start = self._scratch_bytes
+        self._scratch_bytes = start + round_up(count * dtype.itemsize, ALIGNMENT)
+        return (Pointer(self._scratch, UINT8) + start).as_type(dtype)
+
+    def report(self, is_bad: Value, culprit: Value, message: str, *sizes: Size) -> None:
+        """Have the run end in an `InputError` if the condition holds. The kernel itself goes on, and must stay safe."""
+        fault = Fault(message, sizes, self.origins)
+        if fault not in self._faults:
+            self._faults.append(fault)
+        with self.when(is_bad):
+            culprit = culprit.to(INT64)
+            if culprit.lanes > 1:
+                is_culprit = is_bad if self.mask is None else self.mask
+                culprit = fold_lanes(where(is_culprit, culprit, INT64.highest), lesser)
+            status = self.buffer(STATUS)
+            status.store(0, self.value(self._faults.index(fault) + 1))
+            status.store(1, culprit)
+
+    def finish(self) -> Kernel:
+        return Kernel(self.function, list(self._arguments), self._tasks, self._scratch_bytes, self._faults)
+
+    def _argument(self, argument: Buffer | Size, type: Type) -> Value:
+        position = self._arguments.setdefault(argument, len(self._arguments))
+        return self.pure(Opcode.ARGUMENT, type, self._table, detail=position)

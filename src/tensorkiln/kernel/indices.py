@@ -1,0 +1,126 @@
+"""Turning symbolic sizes into instructions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tensorkiln.dtypes import BOOL, INT64, UINT32, UINT64
+from tensorkiln.kernel.values import Value, greater, lesser, where
+from tensorkiln.sizes import Atom, Size, Symbol, bounds, proves_nonnegative, substitute, symbols_of
+from tensorkiln.sizes.choices import Broadcast, Maximum, Minimum, NonNegative, NonZero
+from tensorkiln.sizes.division import Quotient, Remainder
+from tensorkiln.sizes.polynomial import Monomial, from_terms, ordered_terms, terms_of
+
+if TYPE_CHECKING:
+    from tensorkiln.kernel.builder import Builder
+
+
+class Indices:
+    """The symbols that one function knows: its counters, its lanes, and integers that it has loaded."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._values: dict[Symbol, Value] = {}
+        self._definitions: dict[Symbol, Size] = {}
+        self._local: set[Symbol] = set()
+        self._varying: set[Symbol] = set()
+        self._lanes: dict[int, Symbol] = {}
+
+    def bind(self, symbol: Symbol, value: Value) -> None:
+        self._values[symbol] = value
+        self._local.add(symbol)
+        if value.lanes > 1:
+            self._varying.add(symbol)
+
+    def define(self, index: Size, below: Size) -> Size:
+        symbol = Symbol("index", below=below)
+        self._definitions[symbol] = definition = self.expand(index)
+        self._local.add(symbol)
+        if self.varies(definition):
+            self._varying.add(symbol)
+        return symbol.size
+
+    def lane(self, lanes: int) -> Symbol:
+        if lanes not in self._lanes:
+            self._lanes[lanes] = Symbol("lane", below=lanes)
+            self.bind(self._lanes[lanes], self._builder.constant(tuple(range(lanes)) if lanes > 1 else 0, INT64))
+        return self._lanes[lanes]
+
+    def varies(self, size: Size) -> bool:
+        """Whether the size may differ from lane to lane."""
+        return not self._varying.isdisjoint(symbols_of(size))
+
+    def expand(self, size: Size) -> Size:
+        """Spell out the defined symbols that vary, so that the lane's part in the size shows."""
+        hidden = {s: self._definitions[s] for s in symbols_of(size) & self._varying if s in self._definitions}
+        return substitute(size, hidden) if hidden else size
+
+    def compute(self, size: Size) -> Value:
+        """The size as an int64. Terms are summed from the outermost loop inwards, so partial sums are lifted."""
+        size = self.expand(size)
+        if isinstance(size, int):
+            return self._builder.constant(size, INT64)
+        if self._local.isdisjoint(symbols_of(size)):
+            return self._builder.outer(size)
+
+        factors: dict[Monomial, Size] = {}
+        for monomial, coefficient in ordered_terms(size):
+            local = tuple(atom for atom in monomial if not self._local.isdisjoint(atom.symbols))
+            outer = from_terms({tuple(atom for atom in monomial if atom not in local): coefficient})
+            factors[local] = factors.get(local, 0) + outer
+        terms = [
+            _chain(operator.mul, [*map(self._atom, local), *([] if factor == 1 and local else [self.compute(factor)])])
+            for local, factor in factors.items()
+        ]
+        return _chain(operator.add, terms)
+
+    def condition(self, size: Size) -> Value:
+        """Whether the size is not zero, as a bool."""
+        size = self.expand(size)
+        if isinstance(size, int):
+            return self._builder.constant(size != 0, BOOL)
+        if not self._local.isdisjoint(symbols_of(size)):
+            for candidate, is_negated in ((size, False), (1 - size, True)):
+                (monomial, coefficient), *others = terms_of(candidate).items()
+                if not others and coefficient == 1 and all(isinstance(a, (NonNegative, NonZero)) for a in monomial):
+                    holds = _chain(operator.and_, [self._test(atom) for atom in monomial])
+                    return ~holds if is_negated else holds
+        return self.compute(size).differs(0)
+
+    def _test(self, atom: Atom) -> Value:
+        operand = self.compute(atom.operands[0])
+        return operand >= 0 if isinstance(atom, NonNegative) else operand.differs(0)
+
+    def _atom(self, atom: Atom) -> Value:
+        match atom:
+            case Symbol():
+                return self._values[atom] if atom in self._values else self.compute(self._definitions[atom])
+            case Quotient() | Remainder():
+                return self._divide(*atom.operands, wants_remainder=isinstance(atom, Remainder))
+            case Minimum() | Maximum():
+                return _chain(lesser if isinstance(atom, Minimum) else greater, list(map(self.compute, atom.operands)))
+            case Broadcast():
+                return functools.reduce(lambda a, b: where(a.equals(1), b, a), map(self.compute, atom.operands))
+        return self._test(atom).to(INT64)
+
+    def _divide(self, dividend: Size, divisor: Size, *, wants_remainder: bool) -> Value:
+        value, by = self.compute(dividend), self.compute(divisor)
+        if bounds(divisor)[0] < 1:
+            by = greater(by, 1)  # The division may be lifted out of a loop that an empty tensor never enters.
+        if proves_nonnegative(dividend):
+            fits = max(bounds(dividend)[1], bounds(divisor)[1]) <= UINT32.highest
+            is_shift = isinstance(divisor, int) and divisor.bit_count() == 1
+            unsigned = UINT32 if fits and not is_shift else UINT64
+            whole = (value.to(unsigned) / (divisor if isinstance(divisor, int) else by.to(unsigned))).to(INT64)
+        else:
+            whole = value / by
+            whole = whole - (whole * by > value).to(INT64)
+        return value - whole * by if wants_remainder else whole
+
+
+def _chain(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
+    """Combine scalars before vectors, and values of outer blocks before those of inner ones."""
+    return functools.reduce(combine, sorted(values, key=lambda value: (value.lanes, value.block.depth)))

@@ -1,0 +1,147 @@
+"""Pointers and variables: the parts of the kernel language that hold state."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from tensorkiln.dtypes import BOOL, INT32, INT64, UINT8, DType
+from tensorkiln.errors import CompilerError
+from tensorkiln.kernel import narrow
+from tensorkiln.kernel.ir import ADDRESS, INDEX, Opcode, Type
+from tensorkiln.kernel.values import Operand, Value, where
+from tensorkiln.sizes import Size, bounds, split_linear
+from tensorkiln.sizes.polynomial import terms_of
+
+
+class Variable:
+    """A mutable value. Under a mask that is newer than the variable, lanes outside it keep what they had."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = initial.builder
+        self._mask = self._builder.mask
+        self._cell = self._builder.effect(Opcode.VARIABLE, initial.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._builder.effect(Opcode.READ, self._cell.type, self._cell)
+
+    def set(self, operand: Operand) -> None:
+        k, cell = self._builder, self._cell
+        value = k.value(operand, cell.dtype).splat(cell.lanes)
+        if value.type != cell.type:
+            raise CompilerError(f"a variable of type {cell.type} was given a value of type {value.type}")
+        if k.mask is not None and k.mask is not self._mask and cell.lanes > 1:
+            value = where(k.mask, value, self.get())
+        k.effect(Opcode.WRITE, None, cell, value)
+
+
+class Pointer:
+    """Elements in memory. Reading widens a narrow type, and writing rounds to it."""
+
+    def __init__(self, base: Value, dtype: DType, offset: Size = 0) -> None:
+        self._builder = base.builder
+        self._base = base
+        self._offset = offset
+        self.dtype = dtype
+
+    def __add__(self, offset: Size) -> Pointer:
+        return Pointer(self._base, self.dtype, self._offset + offset)
+
+    def as_type(self, dtype: DType) -> Pointer:
+        """The same bytes as elements of another type."""
+        return Pointer(self.address, dtype)
+
+    @property
+    def address(self) -> Value:
+        return self._address(self._offset)
+
+    @property
+    def integer(self) -> Value:
+        """The address as an int64, which can be stored."""
+        return self._builder.pure(Opcode.BITCAST, INDEX, self.address)
+
+    def __getitem__(self, offset: Size) -> Value:
+        k = self._builder
+        start, stride, offsets = self._analyse(offset)
+        if offsets is not None:
+            return self._widen(k.effect(Opcode.GATHER, self._held(k.lanes), start, offsets, *self._mask()))
+
+        def scalar() -> Value:
+            return k.effect(Opcode.LOAD, self._held(1), start)
+
+        def vector() -> Value:
+            return k.effect(Opcode.LOAD, self._held(k.lanes), start, *self._mask())
+
+        return self._widen(k.choose(stride, vector, scalar))
+
+    def __setitem__(self, offset: Size, operand: Operand) -> None:
+        k = self._builder
+        value = self._narrow(operand)
+        start, stride, offsets = self._analyse(offset)
+        if stride == 1:
+            k.effect(Opcode.STORE, None, start, value.splat(k.lanes), *self._mask())
+        elif offsets is None and stride == 0 and value.lanes == 1:
+            k.effect(Opcode.STORE, None, start, value)
+        else:
+            offsets = self._strided(stride) if offsets is None else offsets
+            k.effect(Opcode.SCATTER, None, start, offsets, value.splat(k.lanes), *self._mask())
+
+    def load(self, offset: Size, lanes: int) -> Value:
+        """Neighbouring elements, whatever the current lanes and mask are."""
+        return self._widen(self._builder.effect(Opcode.LOAD, self._held(lanes), (self + offset).address))
+
+    def store(self, offset: Size, value: Value) -> None:
+        """Write all the value's lanes side by side, whatever the current lanes and mask are."""
+        self._builder.effect(Opcode.STORE, None, (self + offset).address, self._narrow(value))
+
+    def prefetch(self, offset: Size, level: Literal[1, 2]) -> None:
+        self._builder.effect(Opcode.PREFETCH, None, (self + offset).address, detail=level)
+
+    def atomic(self, action: Literal["load", "store", "add", "exchange", "compare_exchange"], *values: Operand) -> Value:
+        """Act on the first element. Gives what it held before; "compare_exchange" takes the old value and the new."""
+        k = self._builder
+        result = None if action == "store" else Type(self.dtype)
+        return k.effect(Opcode.ATOMIC, result, self.address, *(k.value(v, self.dtype) for v in values), detail=action)
+
+    def _analyse(self, offset: Size) -> tuple[Value, Size, Value | None]:
+        """Where lane 0 points, and then either a stride that is 0 or 1, or each lane's own offset from there."""
+        k = self._builder
+        offset = k.indices.expand(self._offset + offset)
+        if not k.indices.varies(offset):
+            return self._address(offset), 0, None
+        assert k.lane is not None
+        stride, start = split_linear(offset, k.lane)
+        if k.indices.varies(stride) or k.indices.varies(start):
+            return self._base, 0, k.value(offset)
+        lowest, highest = bounds(stride)
+        return self._address(start), stride, None if lowest >= 0 and highest <= 1 else self._strided(stride)
+
+    def _strided(self, stride: Size) -> Value:
+        k = self._builder
+        if isinstance(stride, int) and abs(stride) * k.lanes <= INT32.highest:
+            return k.constant(tuple(lane * stride for lane in range(k.lanes)), INT32)
+        return k.constant(tuple(range(k.lanes)), INT64) * stride
+
+    def _address(self, offset: Size) -> Value:
+        k, address = self._builder, self._base
+        constant = terms_of(offset).get((), 0)
+        # The constant goes last, where it becomes the instruction's displacement.
+        for part in (offset - constant, constant):
+            if part != 0:
+                address = k.pure(Opcode.OFFSET, ADDRESS, address, k.value(part), detail=self.dtype.itemsize)
+        return address
+
+    def _mask(self) -> tuple[Value, ...]:
+        return () if self._builder.mask is None else (self._builder.mask,)
+
+    def _held(self, lanes: int) -> Type:
+        return Type(self.dtype.raw if self.dtype.is_narrow or self.dtype is BOOL else self.dtype, lanes)
+
+    def _widen(self, held: Value) -> Value:
+        return narrow.widen(held, self.dtype) if self.dtype.is_narrow else held.to(self.dtype)
+
+    def _narrow(self, operand: Operand) -> Value:
+        value = self._builder.value(operand, self.dtype.computed)
+        if value.dtype is not self.dtype.computed:
+            raise CompilerError(f"a value of type {value.type} was stored as {self.dtype}")
+        return narrow.pack(value, self.dtype) if self.dtype.is_narrow else value.to(UINT8) if self.dtype is BOOL else value

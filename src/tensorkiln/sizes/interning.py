@@ -1,0 +1,23 @@
+"""One object for each distinct compound atom, so that polynomials can compare their factors by identity."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+if TYPE_CHECKING:
+    from tensorkiln.sizes.polynomial import Atom, Size
+
+_atoms: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def intern(kind: Callable[..., Atom], *operands: Size, commutative: bool = False) -> Size:
+    key = (kind, frozenset(operands) if commutative else operands)
+    with _lock:
+        atom = _atoms.get(key)
+        if atom is None:
+            atom = _atoms[key] = kind(*operands)
+    return atom.size
