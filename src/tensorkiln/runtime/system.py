@@ -98,6 +98,20 @@ def c_symbol(name: str) -> int | None:
     return None
 
 
+def resident_bytes() -> int:
+    """The memory that this process holds, mapped files included."""
+    if sys.platform == "win32":
+        counters = (ctypes.c_uint64 * 9)()  # PROCESS_MEMORY_COUNTERS, whose third word is the working set.
+        this_process = ctypes.c_void_p(-1)
+        ctypes.CDLL("kernel32").K32GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters))
+        return int(counters[2])
+    if sys.platform == "darwin":
+        task = (ctypes.c_uint64 * 12)()  # proc_taskinfo (flavour 4), whose second word is the resident size.
+        _c_libraries()[0].proc_pidinfo(os.getpid(), 4, ctypes.c_uint64(0), task, ctypes.sizeof(task))
+        return int(task[1])
+    return int((_read(Path("/proc/self/statm")) or "0 0").split()[1]) * mmap.PAGESIZE
+
+
 def release_free_memory() -> None:
     """Hands back to the system the pages that the C allocator holds and no longer uses."""
     library = _c_libraries()[0]

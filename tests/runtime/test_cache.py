@@ -1,0 +1,250 @@
+"""The cache's keys, eviction and defences, with a stand-in for the compiler."""
+
+import errno
+import hashlib
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tensorkiln.errors import ArtifactError, NeedsValues
+from tensorkiln.runtime import cache
+from tensorkiln.runtime.artifact import Artifact, Variant, Weight
+from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.runtime.files import Identity
+from tensorkiln.runtime.mapped import MappedArtifact
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork.*:DeprecationWarning")
+FORK = multiprocessing.get_context("fork")
+
+
+class Copier:
+    """Makes an artifact whose one weight is its source's bytes, and then its external files'."""
+
+    def __init__(self):
+        self.builds = 0
+
+    def __call__(self, source, options="", external=(), on_build=lambda: None, on_write=lambda: None):
+        def build():
+            self.builds += 1
+            on_build()
+            content = source if isinstance(source, bytes) else source.read_bytes()
+            content += b"".join(path.read_bytes() for path in external)
+            weights = [Weight.of(np.frombuffer(content, np.uint8)), Weight(0, lambda: on_write() or np.zeros(0))]
+            return SimpleNamespace(artifact=Artifact({}, [Variant("avx2", [], {}, weights)]), external_files=external)
+
+        return cache.find_or_build(source, options, build, lambda step: None).variant("avx2").weight(0).tobytes()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path / "my caché"))
+    return CacheFolder(tmp_path / "my caché")
+
+
+@pytest.fixture
+def copier(folder):
+    return Copier()
+
+
+def written(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def settle(path):
+    while not Identity.of(path.stat()).is_settled():
+        time.sleep(0.02)
+
+
+def overwrite_unseen(path, position=0):
+    """Changes one byte, and keeps the size, the inode and the modification time."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(position)
+        file.write(b"!")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_the_key_is_the_content_the_options_and_the_compiler(copier, tmp_path, monkeypatch):
+    for source in (b"model", written(tmp_path / "a", b"model"), written(tmp_path / "b", b"model")):
+        assert copier(source) == b"model"
+    assert copier.builds == 1
+    copier(b"other")
+    copier(b"model", options="avx2")
+    monkeypatch.setattr(cache, "compiler_identity", lambda: "a later release")
+    copier(b"model")
+    assert copier.builds == 4
+
+
+@pytest.mark.parametrize("size", [10, 2 << 20])
+@pytest.mark.parametrize("changed", ["model", "data"])
+def test_a_file_changed_in_place(copier, tmp_path, changed, size):
+    model, data = written(tmp_path / "model", b"m" * size), written(tmp_path / "data", b"d" * size)
+    settle(data)
+    for _ in range(2):
+        copier(model, external=[data])
+    overwrite_unseen(tmp_path / changed)
+    assert copier(model, external=[data]) == model.read_bytes() + data.read_bytes()
+    assert copier.builds == 2
+
+
+@pytest.mark.parametrize("changed", ["model", "data"])
+def test_a_file_changed_during_the_compile_is_not_cached(copier, folder, tmp_path, changed):
+    model, data = written(tmp_path / "model", b"m"), written(tmp_path / "data", b"d")
+    copier(model, external=[data], on_write=lambda: time.sleep(0.05) or overwrite_unseen(tmp_path / changed))
+    assert folder.entries() == []
+
+
+def test_models_that_differ_only_in_their_external_data(copier, tmp_path):
+    for name in "abab":
+        model, data = written(tmp_path / name / "model", b"m"), written(tmp_path / name / "data", name.encode())
+        assert copier(model, external=[data]) == b"m" + name.encode()
+    assert copier.builds == 2
+
+
+def test_large_files_are_read_once(copier, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_CHECKED_ONCE_FROM", 1 << 20)
+    model = written(tmp_path / "model", bytes(2 << 20))
+    copier(model)
+    (entry,) = folder.entries()
+    settle(entry.path)
+    copier(model)
+    with monkeypatch.context() as unreadable:
+        unreadable.delattr(hashlib, "file_digest")
+        unreadable.delattr(MappedArtifact, "check_weights")
+        assert copier(model) == model.read_bytes()
+    assert copier.builds == 1
+    overwrite_unseen(entry.path, 1 << 20)
+    settle(entry.path)
+    with pytest.raises(ArtifactError, match="weights do not match"):
+        cache.open_checked(entry.path)
+
+
+@pytest.mark.parametrize("suffix", [".kiln", ".note"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:-3] + b"x" + data[-2:], bytes.upper]
+)
+def test_a_damaged_entry_is_built_again(copier, folder, suffix, damage):
+    copier(b"model")
+    (path,) = folder.path.rglob(f"*{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    assert [copier(b"model"), copier(b"model")] == [b"model", b"model"]
+    assert copier.builds == 2
+
+
+def test_the_least_recently_used_goes_first(copier, folder, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE_LIMIT", "250kB")
+    for letter in (b"a", b"b", b"a", b"c", b"a"):
+        copier(letter * 100_000)
+        time.sleep(0.02)
+        assert sum(entry.nbytes for entry in folder.entries()) <= 250_000
+    assert copier.builds == 3
+    with pytest.warns(RuntimeWarning, match="larger than TENSORKILN_CACHE_LIMIT"):
+        assert copier(b"d" * 300_000) == b"d" * 300_000
+    assert len(folder.entries()) == 2
+
+
+def test_clearing_spares_other_files(copier, folder):
+    copier(b"model")
+    others = [written(folder.path / name, b"mine") for name in ("mine.kiln", "models/mine.kiln", "notes/my.note")]
+    folder.clear()
+    assert {path for path in folder.path.rglob("*") if path.is_file() and path.suffix != ".lock"} == set(others)
+
+
+def test_the_cache_is_private(copier, folder):
+    previous = os.umask(0)
+    try:
+        copier(b"model")
+    finally:
+        os.umask(previous)
+    assert {path.stat().st_mode & 0o077 for path in [folder.path, *folder.path.rglob("*")]} == {0}
+
+
+def test_what_others_could_have_written_is_not_run(copier, folder):
+    copier(b"model")
+    folder.entries()[0].path.chmod(0o666)
+    copier(b"model")
+    (folder.path / "models").chmod(0o777)
+    with pytest.warns(RuntimeWarning, match="Other users can write to it"):
+        copier(b"model")
+    assert copier.builds == 3
+
+
+def test_a_folder_that_cannot_be_made(copier, folder):
+    written(folder.path, b"a file is in the way")
+    with pytest.warns(RuntimeWarning, match="TENSORKILN_CACHE_DIR chooses another"):
+        assert copier(b"model") == b"model"
+
+
+def test_a_read_only_folder_still_serves(copier, folder, monkeypatch):
+    copier(b"old")
+    real_open = os.open
+
+    # Mode bits would not stop root, who often runs the tests.
+    def read_only_open(path, flags, *rest, **options):
+        if flags & (os.O_WRONLY | os.O_RDWR) and Path(path).is_relative_to(folder.path):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return real_open(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", read_only_open)
+    assert (copier(b"old"), copier.builds) == (b"old", 1)
+    with pytest.warns(RuntimeWarning, match="Read-only file system"):
+        assert copier(b"new") == b"new"
+
+
+def in_children(action, count=1):
+    children = [FORK.Process(target=action, daemon=True) for _ in range(count)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(120)
+    return [child.exitcode for child in children]
+
+
+def test_a_folder_that_fills_during_the_write(copier, folder):
+    def compile_with_little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        with pytest.warns(RuntimeWarning, match="cannot be kept"):
+            assert copier(b"m" * 100_000) == b"m" * 100_000
+
+    assert in_children(compile_with_little_room) == [0]
+    assert list((folder.path / "models").iterdir()) == []
+
+
+def test_a_kill_in_the_middle_of_a_write(copier, folder):
+    model = b"m" * 100_000
+    assert in_children(lambda: copier(model, on_write=lambda: os.kill(os.getpid(), signal.SIGKILL))) == [-9]
+    assert [path.suffix for path in (folder.path / "models").iterdir()] == [".unfinished"]
+    assert copier(model) == model
+    assert [path.suffix for path in (folder.path / "models").iterdir()] == [".kiln"]
+
+
+def test_eight_processes_build_once(copier, tmp_path):
+    together = FORK.Barrier(8)
+
+    def compile_with_the_others():
+        together.wait()
+        assert (
+            copier(b"m", on_build=lambda: written(tmp_path / f"{os.getpid()}.built", b"") and time.sleep(0.2)) == b"m"
+        )
+
+    assert in_children(compile_with_the_others, 8) == [0] * 8
+    assert len(list(tmp_path.glob("*.built"))) == 1
+
+
+def test_that_a_model_needs_values_is_remembered(copier):
+    def need_values():
+        raise NeedsValues(["axes"])
+
+    for _ in range(2):
+        with pytest.raises(NeedsValues, match="'axes'"):
+            copier(b"model", on_build=need_values)
+    assert copier.builds == 1
