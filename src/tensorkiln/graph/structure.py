@@ -1,0 +1,193 @@
+"""Tensors, nodes and graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tensorkiln.dtypes import DType
+from tensorkiln.graph.operator import Operator, TensorType
+from tensorkiln.sizes import Shape, Size, Symbol, symbols_of
+
+
+class Tensor:
+    """A graph's input, or one result of a node."""
+
+    __slots__ = ("is_constant", "known", "name", "node", "read_as", "type", "uses")
+
+    def __init__(self, type: TensorType, node: Node | None = None, name: str = "") -> None:
+        self.type = type
+        self.node = node
+        #: What the source calls it, if the source has it.
+        self.name = name
+        #: The nodes that read it, once for each time that they do. A graph's outputs are read by its `sink`.
+        self.uses: list[Node] = []
+        #: Whether it depends on no input and no symbol. It is computed only when somebody asks.
+        self.is_constant = False
+        #: Its value, if it is a small constant that somebody asked for.
+        self.known: Any = None
+        #: While a model is imported: the sizes that its elements have been read into.
+        self.read_as: tuple[Size, ...] | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def count(self) -> Size:
+        return self.type.count
+
+    @property
+    def operator(self) -> Operator | None:
+        return self.node.operator if self.node else None
+
+    def replace_with(self, new: Tensor) -> None:
+        """Make every reader read `new` instead, except the node that makes `new`."""
+        moved = [user for user in self.uses if user is not new.node]
+        self.uses = [user for user in self.uses if user is new.node]
+        for user in moved:
+            user.inputs[user.inputs.index(self)] = new
+        new.uses += moved
+        new.name = new.name or self.name
+
+    def __repr__(self) -> str:
+        return f"<{self.name or (self.node.operator.name if self.node else 'input')}: {self.type}>"
+
+
+class Node:
+    __slots__ = ("inputs", "is_removed", "operator", "origins", "outputs")
+
+    def __init__(self, operator: Operator, inputs: Sequence[Tensor], origins: tuple[str, ...] = ()) -> None:
+        self.operator = operator
+        self.inputs = list(inputs)
+        #: The source's nodes or modules that this one came from.
+        self.origins = origins
+        self.is_removed = False
+        types = operator.infer(*(tensor.type for tensor in inputs))
+        self.outputs = [Tensor(type, self) for type in ([types] if isinstance(types, TensorType) else types)]
+        for tensor in inputs:
+            tensor.uses.append(self)
+        self.refresh_constancy()
+
+    @property
+    def output(self) -> Tensor:
+        (only,) = self.outputs
+        return only
+
+    def refresh_constancy(self) -> None:
+        operator = self.operator
+        is_constant = all(tensor.is_constant for tensor in self.inputs) and not (
+            operator.has_effect or operator.graphs or operator.defines or operator.symbols
+        )
+        for tensor in self.outputs:
+            tensor.is_constant = is_constant
+
+    def remove(self) -> None:
+        self.is_removed = True
+        for tensor in self.inputs:
+            tensor.uses.remove(self)
+
+    def __repr__(self) -> str:
+        return f"<{self.operator} of {', '.join(self.origins) or 'no source node'}>"
+
+
+@dataclass(frozen=True)
+class Return(Operator):
+    """Reads a graph's outputs, so that they count as used."""
+
+    has_effect = True
+
+    def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
+        return ()
+
+
+class Graph:
+    """Pure nodes, each after those whose results and symbols it needs."""
+
+    def __init__(self, inputs: Iterable[Tensor] = ()) -> None:
+        self.inputs = list(inputs)
+        self.nodes: list[Node] = []
+        self.sink = Node(Return(), ())
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return self.sink.inputs
+
+    @outputs.setter
+    def outputs(self, tensors: Sequence[Tensor]) -> None:
+        self.sink.remove()
+        self.sink = Node(Return(), tensors)
+
+    def walk(self) -> Iterator[Graph]:
+        """This graph and every body inside it."""
+        yield self
+        for node in self.nodes:
+            for body in node.operator.graphs:
+                yield from body.walk()
+
+    def free_symbols(self) -> frozenset[Symbol]:
+        used = symbols_of(*(size for tensor in self.inputs for size in tensor.shape))
+        used = used.union(*(node.operator.symbols for node in self.nodes))
+        return used.difference(*(node.operator.defines for node in self.nodes))
+
+    def tidy(self) -> None:
+        """Drop the nodes that nothing needs, and move forward any that stands behind one that needs it."""
+        nodes = [node for node in self.nodes if not node.is_removed]
+        places = {node: place for place, node in enumerate(nodes)}
+        definers = {symbol: node for node in nodes for symbol in node.operator.defines}
+
+        def needs(node: Node) -> list[Node]:
+            defining = [definers[symbol] for symbol in node.operator.symbols if symbol in definers]
+            return [tensor.node for tensor in node.inputs if tensor.node] + sorted(defining, key=places.__getitem__)
+
+        live = set(in_order([self.sink, *(node for node in nodes if node.operator.has_effect)], needs))
+        for node in nodes:
+            if node not in live:
+                node.remove()
+        self.nodes = list(in_order((node for node in nodes if node in live), needs))
+        for node in self.nodes:
+            node.refresh_constancy()
+
+
+def in_order(roots: Iterable[Node], needs: Callable[[Node], Sequence[Node]]) -> Iterator[Node]:
+    """The roots and all that `needs(node)` leads to, each after what it needs. Graphs are too deep to recurse on."""
+    seen: set[Node] = set()
+    for root in roots:
+        stack = [(root, False)]
+        while stack:
+            node, is_ready = stack.pop()
+            if is_ready:
+                yield node
+            elif node not in seen:
+                seen.add(node)
+                stack.append((node, True))
+                stack += ((needed, False) for needed in reversed(needs(node)) if needed not in seen)
+
+
+class Signature(NamedTuple):
+    """An input or an output as users see it."""
+
+    name: str
+    #: An input's sizes are constants or symbols of its own, even after passes have found that some must be equal.
+    type: TensorType
+    #: For each axis, its constant size or the name that users know it by.
+    labels: tuple[int | str, ...]
+
+
+@dataclass(eq=False)
+class Network:
+    """What a front end makes of a model."""
+
+    graph: Graph
+    inputs: list[Signature]
+    outputs: list[Signature]
+    metadata: dict[str, str] = field(default_factory=dict)

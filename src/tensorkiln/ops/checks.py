@@ -1,0 +1,73 @@
+"""Conditions on sizes, and sizes that come from data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln import sizes
+from tensorkiln.dtypes import INT64, Array
+from tensorkiln.errors import InputError, ModelError
+from tensorkiln.graph import Interpreter, Operator, TensorType, add_node
+from tensorkiln.sizes import Size, Symbol
+
+
+@dataclass(frozen=True)
+class Require(Operator):
+    """Ends the run with an error unless a condition on sizes holds. It runs as soon as its sizes are known."""
+
+    has_effect = True
+
+    condition: Size
+    #: Continues "Node 'name' ", as in "needs a size of {0} to be even". `{0}`, `{1}`... are the `culprits`.
+    message: str
+    culprits: tuple[Size, ...]
+    #: Whether the condition says that the first two culprits are equal, which passes may then assume.
+    is_equality: bool = False
+
+    def infer(self) -> Sequence[TensorType]:
+        return ()
+
+    def interpret(self, interpreter: Interpreter, *inputs: Array) -> Sequence[Array]:
+        if not interpreter.evaluate(self.condition):
+            origins = interpreter.node.origins if interpreter.node else ()
+            problem = self.message.format(*map(interpreter.evaluate, self.culprits))
+            raise InputError(f"Node {', '.join(map(repr, origins))} {problem}.")
+        return ()
+
+
+@dataclass(frozen=True)
+class ReadSize(Operator):
+    """Gives a symbol the value of an int64 tensor of one element, which must lie within the symbol's bounds."""
+
+    symbol: Symbol
+
+    @property
+    def defines(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
+    def infer(self, x: TensorType) -> Sequence[TensorType]:
+        self.expect(x.dtype is INT64 and x.count == 1, "one int64", x)
+        return ()
+
+    def interpret(self, interpreter: Interpreter, *inputs: Array) -> Sequence[Array]:
+        interpreter.sizes[self.symbol] = inputs[0].item()
+        return ()
+
+
+def require(condition: Size, message: str, *culprits: Size, is_equality: bool = False) -> None:
+    """Check at run time, or now if the answer is known. See `Require` for the message."""
+    if condition == 0:
+        raise ModelError(message.format(*culprits))
+    if not isinstance(condition, int):
+        add_node(Require(condition, message, culprits, is_equality))
+
+
+def require_equal(size: Size, other: Size, message: str = "needs the sizes {0} and {1} to agree") -> None:
+    require(sizes.equals(size, other), message, size, other, is_equality=True)
+
+
+def any_integer(name: str, guess: int = 64) -> Symbol:
+    """A symbol for a value that nothing is known about."""
+    return Symbol(name, lowest=math.floor(INT64.lowest), below=math.floor(INT64.highest) + 1, guess=guess)

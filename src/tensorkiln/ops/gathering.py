@@ -1,0 +1,88 @@
+"""Reading a tensor at positions that other tensors give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.dtypes import BOOL, INT64, Array
+from tensorkiln.errors import InputError, ModelError
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.kernel import KernelBuilder, Value, where
+from tensorkiln.ops.constants import apply
+from tensorkiln.ops.forms import Map, Operand
+from tensorkiln.ops.views import broadcast_to, reshape
+from tensorkiln.sizes import Index, Size
+
+BAD_INDEX = "got the index {0} for an axis of size {1}"
+
+
+@dataclass(frozen=True)
+class Gather(Map):
+    """`result[i] = data[j]`, where each entry of `j` is an entry of `i` or an element `indices[n][i]`.
+
+    The index tensors have the result's shape. A negative index counts from the end, and one outside is an error.
+    """
+
+    #: For each axis of the data, the axis of the result that it follows, or None if the next index tensor says.
+    follows: tuple[int | None, ...]
+
+    def infer(self, data: TensorType, *indices: TensorType) -> TensorType:
+        shape = indices[0].shape
+        self.expect(data.rank == len(self.follows), "data of that rank", data)
+        self.expect(len(indices) == self.follows.count(None), "an index for each free axis", *indices)
+        self.expect(all(x.dtype.is_integer and x.shape == shape for x in indices), "integers of one shape", *indices)
+        return TensorType(data.dtype, shape)
+
+    def reference(self, data: Array, *indices: Array) -> Array:
+        own, given = np.indices(indices[0].shape, sparse=True), iter(indices)
+        positions = [next(given).astype(np.int64) if axis is None else own[axis] for axis in self.follows]
+        for position, size in zip(positions, data.shape, strict=True):
+            if indices[0].size and (bad := position[(position < -size) | (position >= size)]).size:
+                raise InputError(BAD_INDEX.format(bad[0], size))
+        return np.asarray(data[tuple(positions)], data.dtype)
+
+    def on_sizes(self, *inputs: Array) -> Array | None:
+        are_known = all(isinstance(size, int) for array in inputs[1:] for size in array.flat)
+        return self.reference(*inputs) if are_known else None
+
+    def element(self, k: KernelBuilder, index: Index, data: Operand, *indices: Operand) -> Value:
+        given = iter(indices)
+        source: list[Size] = []
+        is_valid = k.constant(True, BOOL)
+        for axis, size in zip(self.follows, data.shape, strict=True):
+            if axis is None:
+                position, is_inside = checked_index(k, next(given)[index], size)
+                is_valid &= is_inside
+            source.append(position if axis is None else index[axis])
+        return k.choose(is_valid, lambda: data[tuple(source)], lambda: 0)
+
+    def cost(self, *inputs: TensorType) -> Size:
+        return 4
+
+
+def checked_index(k: KernelBuilder, given: Value, size: Size) -> tuple[Size, Value]:
+    """An index from data, counted from the end if negative, and whether it may be used. A bad one is reported."""
+    given = given.to(INT64)
+    position = where(given < 0, given + size, given)
+    is_inside = (position >= 0) & (position < size)
+    k.report(~is_inside, given, BAD_INDEX, size)
+    return k.size(position, below=size), is_inside
+
+
+def gather(data: Tensor, follows: Sequence[int | None], indices: Sequence[Tensor], shape: Sequence[Size]) -> Tensor:
+    """See `Gather`. The indices are broadcast to the result's shape, and followed axes must fit into the data's."""
+    if not all(x.dtype.is_integer for x in indices):
+        raise ModelError(f"needs integer indices, but got {indices[0].dtype}")
+    return apply(Gather(tuple(follows)), data, *(broadcast_to(x, shape) for x in indices))
+
+
+def take(data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As `numpy.take`."""
+    axis %= data.rank
+    behind = data.rank - axis - 1
+    shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
+    follows = [*range(axis), None, *range(len(shape) - behind, len(shape))]
+    return gather(data, follows, [reshape(indices, indices.shape + (1,) * behind)], shape)

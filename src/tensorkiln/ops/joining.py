@@ -1,0 +1,92 @@
+"""Concatenation and padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import sizes
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.kernel import KernelBuilder, Value
+from tensorkiln.ops.constants import apply, scalar
+from tensorkiln.ops.forms import Map, Operand
+from tensorkiln.ops.views import numbers, reshape, unsqueeze, with_axis, with_shape
+from tensorkiln.sizes import Index, Size
+
+
+@dataclass(frozen=True)
+class Concat(Map):
+    moves_only = True
+
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        rests = {(x.dtype, with_axis(x.shape, self.axis, 0)) for x in inputs}
+        self.expect(len(rests) == 1, "tensors that differ along that axis only", *inputs)
+        length = sizes.total(x.shape[self.axis] for x in inputs)
+        return TensorType(inputs[0].dtype, with_axis(inputs[0].shape, self.axis, length))
+
+    def reference(self, *inputs: Array) -> Array:
+        return np.concatenate(inputs, self.axis)
+
+    def element(self, k: KernelBuilder, index: Index, *operands: Operand) -> Value:
+        def search(pieces: Sequence[Operand], position: Size) -> Value:
+            if len(pieces) == 1:
+                return pieces[0][with_axis(index, self.axis, k.let(position, below=pieces[0].shape[self.axis]))]
+            front, back = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
+            border = sizes.total(piece.shape[self.axis] for piece in front)
+            is_front = sizes.less(position, border)
+            return k.choose(is_front, lambda: search(front, position), lambda: search(back, position - border))
+
+        return search([x for x in operands if x.shape[self.axis] != 0] or operands[:1], index[self.axis])
+
+
+@dataclass(frozen=True)
+class Pad(Map):
+    """Surrounds a tensor with a scalar. An amount may be negative, and then cuts."""
+
+    before: tuple[Size, ...]
+    after: tuple[Size, ...]
+
+    def infer(self, x: TensorType, fill: TensorType) -> TensorType:
+        self.expect(fill == TensorType(x.dtype, ()), "a scalar of the tensor's type", x, fill)
+        return TensorType(x.dtype, tuple(map(sizes.total, zip(self.before, x.shape, self.after, strict=True))))
+
+    def reference(self, x: Array, fill: Array) -> Array:
+        amounts = list(zip(numbers(self.before), numbers(self.after), strict=True))
+        grown = np.pad(x, [(max(before, 0), max(after, 0)) for before, after in amounts], constant_values=fill)
+        ends = [size + min(after, 0) for size, (_, after) in zip(grown.shape, amounts, strict=True)]
+        return grown[tuple(slice(max(-before, 0), end) for (before, _), end in zip(amounts, ends, strict=True))]
+
+    def element(self, k: KernelBuilder, index: Index, x: Operand, fill: Operand) -> Value:
+        source = [position - before for position, before in zip(index, self.before, strict=True)]
+        return k.inside(source, x.shape, x.__getitem__, fill[()])
+
+
+def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    first = tensors[0]
+    if any((x.dtype, x.rank) != (first.dtype, first.rank) for x in tensors):
+        raise ModelError(f"needs tensors of one type and rank, but got {', '.join(repr(x.type) for x in tensors)}")
+    axis %= first.rank
+    # A constant size tells more than a symbol that must equal it.
+    shape = [
+        min(axes, key=lambda size: not isinstance(size, int)) for axes in zip(*(x.shape for x in tensors), strict=True)
+    ]
+    pieces = [with_shape(x, with_axis(shape, axis, x.shape[axis])) for x in tensors]
+    pieces = [piece for piece in pieces if piece.shape[axis] != 0] or pieces[:1]
+    return pieces[0] if len(pieces) == 1 else apply(Concat(axis), *pieces)
+
+
+def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    return concat([unsqueeze(x, axis) for x in tensors], axis)
+
+
+def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: Tensor | float = 0) -> Tensor:
+    if all(amount == 0 for amount in (*before, *after)):
+        return x
+    filler = reshape(fill, ()) if isinstance(fill, Tensor) else scalar(fill, x.dtype)
+    return apply(Pad(tuple(before), tuple(after)), x, filler)

@@ -1,0 +1,79 @@
+"""Softmax, and the core of every norm. A scale and a shift are ordinary arithmetic, which fuses behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.ops.arithmetic import add, cast, divide, exp, log, multiply, sqrt, subtract
+from tensorkiln.ops.constants import apply
+from tensorkiln.ops.forms import Composite
+from tensorkiln.ops.reduction import mean, reduce
+
+
+@dataclass(frozen=True)
+class Softmax(Composite):
+    """A row that is all minus infinity gives NaN."""
+
+    axis: int
+    is_log: bool = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Array) -> Array:
+        shifted = x - x.max(self.axis, keepdims=True, initial=-np.inf)
+        total = np.exp(shifted).sum(self.axis, keepdims=True)
+        return np.asarray(shifted - np.log(total) if self.is_log else np.exp(shifted) / total)
+
+    def expand(self, x: Tensor) -> Tensor:
+        wide = cast(x, x.dtype.computed)
+        shifted = subtract(wide, reduce("maximum", wide, [self.axis]))
+        weights = exp(shifted)
+        total = reduce("add", weights, [self.axis])
+        return cast(subtract(shifted, log(total)) if self.is_log else divide(weights, total), x.dtype)
+
+
+@dataclass(frozen=True)
+class Normalize(Composite):
+    """`y / sqrt(mean(y * y) + epsilon)` over the axes, where `y` is `x - mean(x)` if `is_centered` and else `x`."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+    is_centered: bool = True
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Array) -> Array:
+        if x.size == 0:
+            return x
+        y = x - x.mean(self.axes, keepdims=True) if self.is_centered else x
+        return np.asarray(y / np.sqrt((y * y).mean(self.axes, keepdims=True) + self.epsilon))
+
+    def expand(self, x: Tensor) -> Tensor:
+        y = cast(x, x.dtype.computed)
+        if self.is_centered:
+            y = subtract(y, mean(y, self.axes))
+        deviation = sqrt(add(mean(multiply(y, y), self.axes), self.epsilon))
+        return cast(multiply(y, divide(1, deviation)), x.dtype)
+
+
+def _require_float(x: Tensor) -> None:
+    if not x.dtype.is_float:
+        raise ModelError(f"needs floats, but got {x.dtype}")
+
+
+def softmax(x: Tensor, axis: int, *, is_log: bool = False) -> Tensor:
+    _require_float(x)
+    return apply(Softmax(axis % x.rank, is_log), x)
+
+
+def normalize(x: Tensor, axes: Iterable[int], epsilon: float, *, is_centered: bool = True) -> Tensor:
+    _require_float(x)
+    return apply(Normalize(tuple(sorted({axis % x.rank for axis in axes})), epsilon, is_centered), x)
