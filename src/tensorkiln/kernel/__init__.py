@@ -6,6 +6,7 @@ from tensorkiln.kernel.ir import ADDRESS, ALIGNMENT, INDEX, STATUS, THREADS, Buf
 from tensorkiln.kernel.memory import Pointer, Variable
 from tensorkiln.kernel.values import (
     Value,
+    copy_sign,
     fold_lanes,
     greater,
     lesser,
@@ -33,6 +34,7 @@ __all__ = [
     "Type",
     "Value",
     "Variable",
+    "copy_sign",
     "fold_lanes",
     "greater",
     "lesser",

@@ -55,7 +55,7 @@ class Builder:
         """One number in every lane, or a tuple with a number for each."""
         kind = float if dtype.is_float else int
         if isinstance(number, tuple):
-            number, lanes = tuple(map(kind, number)), len(number)
+            number, lanes = tuple(map(kind, number)) if len(number) > 1 else kind(number[0]), len(number)
         else:
             number = kind(number)
         key = (number, dtype, lanes, number == 0 and math.copysign(1, number))
@@ -99,7 +99,9 @@ class Builder:
         value = self.value(initial, dtype)
         return Variable(value.splat(lanes or max(self.lanes, value.lanes)))
 
-    def call(self, function: Function | str | Value, *arguments: Operand | Pointer, result: Type | None = None) -> Value:
+    def call(
+        self, function: Function | str | Value, *arguments: Operand | Pointer, result: Type | None = None
+    ) -> Value:
         """Call a function that is given, named, or found at an address."""
         values = [argument.address if isinstance(argument, Pointer) else self.value(argument) for argument in arguments]
         if isinstance(function, Value):
@@ -171,8 +173,8 @@ class Builder:
         """`while condition():`, where the condition is a scalar."""
         with self._nested() as head:
             holds = condition()
-        with self._nested() as body:
-            yield
+            with self._nested() as body:
+                yield
         self.block.statements.append(While(head, holds, body))
 
     @contextmanager

@@ -97,7 +97,9 @@ class Pointer:
     def prefetch(self, offset: Size, level: Literal[1, 2]) -> None:
         self._builder.effect(Opcode.PREFETCH, None, (self + offset).address, detail=level)
 
-    def atomic(self, action: Literal["load", "store", "add", "exchange", "compare_exchange"], *values: Operand) -> Value:
+    def atomic(
+        self, action: Literal["load", "store", "add", "exchange", "compare_exchange"], *values: Operand
+    ) -> Value:
         """Act on the first element. Gives what it held before; "compare_exchange" takes the old value and the new."""
         k = self._builder
         result = None if action == "store" else Type(self.dtype)
@@ -144,4 +146,6 @@ class Pointer:
         value = self._builder.value(operand, self.dtype.computed)
         if value.dtype is not self.dtype.computed:
             raise CompilerError(f"a value of type {value.type} was stored as {self.dtype}")
-        return narrow.pack(value, self.dtype) if self.dtype.is_narrow else value.to(UINT8) if self.dtype is BOOL else value
+        return (
+            narrow.pack(value, self.dtype) if self.dtype.is_narrow else value.to(UINT8) if self.dtype is BOOL else value
+        )

@@ -198,10 +198,33 @@ def sqrt(x: Value) -> Value:
 
 
 def round_to(x: Value, mode: Literal["floor", "ceil", "trunc", "even"]) -> Value:
-    return x.builder.pure(Opcode.ROUND, x.type, x, detail=mode) if x.dtype.is_float else x
+    if not x.dtype.is_float:
+        return x
+    if x.builder.target.has_rounding:
+        return x.builder.pure(Opcode.ROUND, x.type, x, detail=mode)
+    # From here on floats are whole, so adding this number rounds away the fraction of a smaller one.
+    whole_from = 2.0 ** (23 if x.dtype.bits == 32 else 52)
+    size = abs(x)
+    nearest = where(size < whole_from, size + whole_from - whole_from, size)
+    if mode == "trunc":
+        nearest = where(nearest > size, nearest - 1, nearest)
+    nearest = copy_sign(nearest, x)
+    if mode == "floor":
+        return where(nearest > x, nearest - 1, nearest)
+    return copy_sign(where(nearest < x, nearest + 1, nearest), x) if mode == "ceil" else nearest
+
+
+def copy_sign(size: Value, sign: Value) -> Value:
+    """The float with the magnitude of one and the sign of the other."""
+    raw = size.dtype.raw
+    top = 1 << (raw.bits - 1)
+    return ((size.bitcast(raw) & (top - 1)) | (sign.bitcast(raw) & top)).bitcast(size.dtype)
 
 
 def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
+    """The given lanes of the two, laid end to end."""
+    if len(lanes) == 1:
+        return (a, b)[lanes[0] // a.lanes].lane(lanes[0] % a.lanes)
     return a.builder.pure(Opcode.SHUFFLE, Type(a.dtype, len(lanes)), a, b, detail=tuple(lanes))
 
 

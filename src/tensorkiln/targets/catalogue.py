@@ -40,6 +40,11 @@ class Target:
     def triple(self) -> str:
         return _TRIPLES[self.architecture, self.system]
 
+    @property
+    def has_rounding(self) -> bool:
+        """Whether one instruction rounds a float to a whole one."""
+        return self.architecture != "x86-64" or "+sse4.1" in self.features
+
 
 _TRIPLES: dict[tuple[Architecture, System], str] = {
     ("x86-64", "linux"): "x86_64-unknown-linux-gnu",
