@@ -5,6 +5,10 @@ BIN := $(VENV)/bin
 # What `make bench` passes to `python -m benchmarks`, as in: make bench BENCH="startup resnet50"
 BENCH ?= speed
 
+TORCH_VERSION ?= 2.13.0
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
 .PHONY: help demo test test-large lint format bench clean
 
 help:
@@ -22,7 +26,7 @@ demo: $(VENV)/.installed-demo
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2
 
-test-large: $(VENV)/.installed-dev
+test-large: $(VENV)/.installed-large
 	$(BIN)/python -m pytest -m large
 
 lint: $(VENV)/.installed-dev
@@ -47,6 +51,17 @@ $(BIN)/python:
 
 # One stamp for each extra of pyproject.toml. OpenVINO brings a telemetry package, and works without it.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	$(if $(filter bench,$*),$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry)
+	$(if $(filter large,$*),$(INSTALL) --no-deps --ignore-requires-python rapidocr-onnxruntime==1.4.4)
+	@touch $@
+
+$(VENV)/.installed-bench $(VENV)/.installed-large: | $(VENV)/.torch
+
+# On Linux, PyPI's PyTorch brings gigabytes of CUDA. Look for the CPU build where pip already looks, then at
+# PyTorch's own index; if neither has it, the extra takes PyPI's.
+$(VENV)/.torch: | $(BIN)/python
+	-@$(BIN)/python -c 'import torch' 2>/dev/null \
+		|| $(INSTALL) torch==$(TORCH_VERSION)+cpu 2>/dev/null \
+		|| $(INSTALL) --index-url $(TORCH_INDEX) torch==$(TORCH_VERSION)
 	@touch $@

@@ -55,6 +55,8 @@ def main() -> int:
             results.append(benchmark.measure(workload, options))
         except (UnavailableError, Error) as error:
             results.append(Result(workload.name, notes=[str(error)], ok=False))
+        except ModuleNotFoundError as error:
+            results.append(Result(workload.name, notes=[f"{error}: pip install -e '.[bench]'"], ok=False))
     setting = report.environment(options)
     print(report.markdown(benchmark.LEGEND, results, setting))
     if arguments.json:

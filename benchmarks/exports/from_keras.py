@@ -27,6 +27,10 @@ def learn_statistics(model: keras.Model, photographs: np.ndarray) -> None:
 
 
 def export(model: keras.Model, file: str) -> None:
+    for layer in model.layers:
+        # Held as tensors, these two would become inputs of the exported model.
+        if isinstance(layer, keras.layers.Normalization):
+            layer.mean, layer.variance = np.asarray(layer.mean), np.asarray(layer.variance)
     signature = [tf.TensorSpec(model.input_shape, tf.float32, name="images")]
     function = tf.function(lambda images: {"logits": model(images, training=False)})
     tf2onnx.convert.from_function(function, input_signature=signature, output_path=file)
