@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tensorkiln.dtypes import Array
 from tensorkiln.kernel import Buffer, Kernel
@@ -50,20 +50,127 @@ class Check:
 
 @dataclass(eq=False)
 class ReadSize:
-    """Give a symbol the value of a buffer's one int64. Later steps may depend on it; earlier ones never do."""
+    """Give a symbol the value of one element of a buffer. Later steps may depend on it; earlier ones never do.
+
+    The buffer holds integers or bools, of any type. A value outside the symbol's bounds ends the run with an
+    `InputError`. Reads that stand side by side cost less than reads with dispatches between them.
+    """
 
     symbol: Symbol
     source: Buffer
+    position: int = 0
 
 
-Step: TypeAlias = Launch | Check | ReadSize
+@dataclass(eq=False)
+class HostStep:
+    """A dispatch that Python carries out, for an operator that makes a poor kernel.
+
+    `function` is "module:name", in a module that imports nothing of the compiler. It is called as
+    `function(*reads, *writes, **attributes)` on NumPy views, and fills the writes, whose sizes are known before it
+    runs. For a result whose size depends on data, write a count as well, and read that with `ReadSize`.
+    What the function raises, the run raises. The attributes must be JSON.
+    """
+
+    function: str
+    attributes: dict[str, Any]
+    origins: tuple[str, ...]
+    operators: tuple[str, ...]
+    reads: list[Stored]
+    writes: list[Stored]
+    remarks: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Merged:
+    """A result of an `If`: three buffers, or two sizes and a fresh symbol.
+
+    `result` becomes another name for the value of the branch that ran, with no copy, so both branches must lay a
+    tensor out in the same order. Either value may come from outside its branch (an input or a weight too) and may serve
+    several results. No step writes `result`. Where the branches' shapes differ, merge those sizes as well, and give
+    the result a count in terms of the fresh symbols.
+    """
+
+    then: Buffer | Size
+    otherwise: Buffer | Size
+    result: Buffer | Symbol
+
+
+@dataclass(eq=False)
+class If:
+    """Run `then` if the condition is not zero, and else `otherwise`.
+
+    Steps inside see every buffer and symbol from outside. Symbols bound inside are gone afterwards. A buffer whose
+    count is known before the `If` needs no `Merged`: both branches may simply write it.
+    """
+
+    condition: Size
+    then: list[Step]
+    otherwise: list[Step]
+    results: list[Merged]
+    origins: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Carried:
+    """What one turn of a `Loop` hands to the next: four buffers, or sizes with fresh symbols for `current` and `final`.
+
+    The body sees `current`, which is `initial` in the first turn and the last turn's `following` in the others. After
+    the loop, `final` is what `current` would have been in one more turn. All change at once, with no copy, so
+    `following` may be any buffer that the body sees, another's `current` included; all four share one order of axes.
+    No step writes `current` or `final`. A tensor that changes its shape carries those sizes as well.
+    """
+
+    initial: Buffer | Size
+    current: Buffer | Symbol
+    following: Buffer | Size
+    final: Buffer | Symbol
+
+
+@dataclass(eq=False)
+class Stacked:
+    """What `element` held at the end of each turn, laid end to end in `result`, which no step writes.
+
+    The count of `result` is `Loop.turns` times the element's. `sizes` pairs each size of the element that is known
+    only inside the body with a fresh symbol for use after the loop, which is 0 if no turn ran. If one of them changes
+    from turn to turn, the run ends with an `InputError`.
+    """
+
+    element: Buffer
+    result: Buffer
+    sizes: tuple[tuple[Size, Symbol], ...] = ()
+
+
+@dataclass(eq=False)
+class Loop:
+    """Run `body` for `iteration` = 0, 1, 2... while it is below `limit` (None for no limit) and `condition` is not 0.
+
+    Both are tested before each turn, the first too. `condition` may depend on the carried `current` symbols, so a body
+    decides whether to go on by reading a flag with `ReadSize` and carrying it. `turns` is bound afterwards to how many
+    turns ran. Steps inside see every buffer and symbol from outside; symbols bound inside are gone afterwards.
+
+    A buffer that only the body uses holds nothing from one turn to the next. One that is also used outside keeps its
+    contents, so with a count that is known before the loop, each turn may write its own part and save a `Stacked`.
+    """
+
+    limit: Size | None
+    condition: Size
+    iteration: Symbol
+    turns: Symbol
+    body: list[Step]
+    carried: list[Carried]
+    stacked: list[Stacked]
+    origins: tuple[str, ...] = ()
+
+
+Step: TypeAlias = Launch | HostStep | Check | ReadSize | If | Loop
 
 
 @dataclass(eq=False)
 class Port:
     """An input or an output, in row-major order, in a buffer that no other port shares.
 
-    Each size of an input is a constant or a symbol of its own.
+    Each size of an input is a constant or a symbol of its own. An output's buffer may also be a weight or a result of
+    an `If` or a `Loop`, at the cost of one copy.
     """
 
     tensor: Stored
