@@ -1,0 +1,1 @@
+"""The only places that turn other libraries' graphs into ours."""

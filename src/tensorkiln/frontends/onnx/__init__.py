@@ -1,0 +1,5 @@
+"""Reads ONNX models."""
+
+from tensorkiln.frontends.onnx.reading import Imported, read
+
+__all__ = ["Imported", "read"]

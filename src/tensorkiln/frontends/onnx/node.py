@@ -1,0 +1,138 @@
+"""A node of the file, as converters see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from onnx import AttributeProto, GraphProto, NodeProto, helper
+
+from tensorkiln import ops
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.tensors import dtype_of
+from tensorkiln.graph import Tensor
+
+if TYPE_CHECKING:
+    from tensorkiln.frontends.onnx.scopes import Scope
+
+_REQUIRED: Any = object()
+
+
+class SourceNode:
+    """An attribute that is asked for without a default must be there."""
+
+    def __init__(self, proto: NodeProto, name: str, opset: int, scope: Scope) -> None:
+        self.proto = proto
+        self.op_type: str = proto.op_type
+        self.name = name
+        #: The version of the node's own domain.
+        self.opset = opset
+        self.scope = scope
+        self.attributes = scope.attributes_of(proto)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.proto.output)
+
+    def wants(self, output: int) -> bool:
+        """Whether the node asks for this optional output."""
+        return output < self.output_count and bool(self.proto.output[output])
+
+    def has(self, name: str) -> bool:
+        return name in self.attributes
+
+    def attribute(self, name: str, kind: int, default: Any = _REQUIRED) -> Any:
+        """The value of an attribute of that `AttributeProto` type."""
+        if (found := self.attributes.get(name)) is None:
+            if default is _REQUIRED:
+                raise ModelError(f"lacks the attribute '{name}'")
+            return default
+        if found.type != kind:
+            wanted, given = (AttributeProto.AttributeType.Name(number).lower() for number in (kind, found.type))
+            raise ModelError(f"needs its attribute '{name}' to be of type {wanted}, but it is of type {given}")
+        return helper.get_attribute_value(found)
+
+    def integer(self, name: str, default: int = _REQUIRED) -> int:
+        return int(self.attribute(name, AttributeProto.INT, default))
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
+    def number(self, name: str, default: float = _REQUIRED) -> float:
+        return float(self.attribute(name, AttributeProto.FLOAT, default))
+
+    def integers(self, name: str, default: Sequence[int] = _REQUIRED) -> list[int]:
+        return list(self.attribute(name, AttributeProto.INTS, default))
+
+    def numbers(self, name: str, default: Sequence[float] = _REQUIRED) -> list[float]:
+        return list(self.attribute(name, AttributeProto.FLOATS, default))
+
+    def text(self, name: str, default: str = _REQUIRED) -> str:
+        return as_text(self.attribute(name, AttributeProto.STRING, default))
+
+    def texts(self, name: str, default: Sequence[str] = _REQUIRED) -> list[str]:
+        return [as_text(text) for text in self.attribute(name, AttributeProto.STRINGS, default)]
+
+    def choice(self, name: str, choices: Iterable[str], default: str = _REQUIRED) -> str:
+        if (chosen := self.text(name, default)) not in (listed := list(choices)):
+            raise ModelError(f"needs '{name}' to be one of {', '.join(listed)}, but it is '{chosen}'")
+        return chosen
+
+    def dtype(self, name: str, default: DType = _REQUIRED) -> DType:
+        return dtype_of(self.integer(name)) if self.has(name) or default is _REQUIRED else default
+
+    def array(self, name: str) -> Array:
+        return self.scope.model.storage.array(self.attribute(name, AttributeProto.TENSOR))
+
+    def graph(self, name: str) -> GraphProto:
+        graph: GraphProto = self.attribute(name, AttributeProto.GRAPH)
+        return graph
+
+    def axis(self, rank: int, name: str = "axis", *, default: int = _REQUIRED) -> int:
+        """An attribute that names an axis, checked and counted from the front."""
+        return checked_axis(self.integer(name, default), rank)
+
+    def known(self, x: Tensor) -> Array:
+        """The value of an input that decides the graph's structure. Raises `NeedsValues` if it comes from the user."""
+        if not x.is_constant:
+            self.scope.model.demand_value(x)
+        return ops.value_of(x)
+
+    def known_integers(self, x: Tensor) -> list[int]:
+        if not x.dtype.is_integer:
+            raise ModelError(f"needs integers, but got {x.type}")
+        return [] if x.count == 0 else [int(number) for number in self.known(x).flat]
+
+    def run_graph(
+        self, graph: GraphProto, inputs: Sequence[Any], capture: Callable[[Any], Any] | None = None
+    ) -> list[Any]:
+        """Translate one of the node's bodies into the graph that is being built, and give its outputs.
+
+        A value that the body takes from around it goes through `capture`, once for each name. This may be called
+        any number of times for one body.
+        """
+        return self.scope.nested(capture).run_graph(graph, inputs)
+
+
+def as_text(text: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    return text.decode(errors="replace") if isinstance(text, bytes) else text
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"names the axis {axis} of a tensor of rank {rank}")
+    return axis % rank
+
+
+def checked_axes(axes: Iterable[int], rank: int) -> list[int]:
+    checked = [checked_axis(axis, rank) for axis in axes]
+    if len(set(checked)) != len(checked):
+        raise ModelError(f"names an axis twice in {checked}")
+    return checked
+
+
+def require_rank(x: Tensor, what: str, *ranks: int) -> None:
+    if x.rank not in ranks:
+        raise ModelError(f"needs {what} of rank {' or '.join(map(str, ranks))}, but got {x.type}")

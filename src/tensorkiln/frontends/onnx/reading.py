@@ -1,0 +1,70 @@
+"""From a model's file to a network."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from tensorkiln import ops
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
+from tensorkiln.frontends.onnx.blame import PREFIX
+from tensorkiln.frontends.onnx.files import open_model
+from tensorkiln.frontends.onnx.functions import Functions, opsets_of
+from tensorkiln.frontends.onnx.node import as_text
+from tensorkiln.frontends.onnx.scopes import Model, Scope
+from tensorkiln.frontends.onnx.signatures import Wishes, input_signatures, output_signature
+from tensorkiln.graph import Graph, Network, Tensor, building
+
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Imported:
+    network: Network
+    #: The other files that weights came from.
+    external_files: tuple[Path, ...]
+
+
+def read(
+    source: Path | bytes | ModelProto,
+    *,
+    shapes: Mapping[str, int | Sequence[int]] = _NOTHING,
+    example_shapes: Mapping[str | int, Sequence[int]] = _NOTHING,
+    fixed_values: Mapping[str, Array] = _NOTHING,
+) -> Imported:
+    """`shapes` fixes sizes, by input or by dimension; `example_shapes`, by name or position, only guides tuning.
+
+    An input in `fixed_values` stays an input, but the graph holds that value in its place.
+    """
+    proto, storage = open_model(source)
+    opsets, functions = opsets_of(proto), Functions(proto)
+    functions.check_supported(proto, opsets)
+
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    weights.update(tensor.values.name for tensor in proto.graph.sparse_initializer)
+    declared = [declaration for declaration in proto.graph.input if declaration.name not in weights]
+    inputs = input_signatures(declared, Wishes(shapes, example_shapes, fixed_values))
+    graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
+    model = Model(storage, functions, {tensor: tensor.name for tensor in graph.inputs})
+    with building(graph):
+        values = [
+            ops.constant(np.array(fixed_values[x.name]), x.dtype) if x.name in fixed_values else x for x in graph.inputs
+        ]
+        try:
+            results = Scope(model, opsets).run_graph(proto.graph, values)
+        except (ModelError, UnsupportedError) as error:
+            if isinstance(error, NeedsValues) or str(error).startswith(PREFIX):
+                raise
+            raise type(error)(f"the model {error}.") from None
+    outputs = [output_signature(*pair) for pair in zip(proto.graph.output, results, strict=True)]
+    graph.outputs = results
+    graph.tidy()
+    metadata = {as_text(entry.key): as_text(entry.value) for entry in proto.metadata_props}
+    return Imported(Network(graph, inputs, outputs, metadata), tuple(storage.external_files))

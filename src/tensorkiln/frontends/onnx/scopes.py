@@ -1,0 +1,175 @@
+"""Translates graphs and functions node by node, and keeps track of what each name means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from tensorkiln import ops
+from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
+from tensorkiln.frontends.onnx.blame import blaming
+from tensorkiln.frontends.onnx.functions import Functions, opsets_of
+from tensorkiln.frontends.onnx.node import SourceNode, as_text
+from tensorkiln.frontends.onnx.registry import Converter, converters
+from tensorkiln.frontends.onnx.survey import DEEPEST_NESTING, domain_of, name_of, sorted_nodes
+from tensorkiln.frontends.onnx.tensors import Storage
+from tensorkiln.graph import Tensor, building, current_graph
+
+
+@dataclass
+class Model:
+    """What all the scopes of one file share."""
+
+    storage: Storage
+    functions: Functions
+    #: The names of the model's own inputs.
+    inputs: dict[Tensor, str] = field(default_factory=dict)
+    #: For an input of a body, the tensor around the body that it stands for.
+    captured: dict[Tensor, Tensor] = field(default_factory=dict)
+
+    def demand_value(self, x: Tensor) -> NoReturn:
+        """Say which inputs must be fixed for the tensor to be a constant, or that none would do."""
+        names: dict[str, None] = {}
+        waiting, seen = [x], {x}
+        while waiting:
+            tensor = waiting.pop()
+            sources = [self.captured[tensor]] if tensor in self.captured else tensor.node.inputs if tensor.node else []
+            if tensor in self.inputs:
+                names[self.inputs[tensor]] = None
+            waiting += (source for source in dict.fromkeys(sources) if source not in seen)
+            seen.update(sources)
+        if names:
+            raise NeedsValues(names)
+        raise UnsupportedError(
+            f"needs the value of {repr(x.name) if x.name else 'an input'} when the model is compiled, but that "
+            "depends on sizes or on a loop. If sizes are the cause, fix them with shapes="
+        )
+
+
+@dataclass
+class Scope:
+    """The names of one graph or function. A value is a `Tensor`, or whatever a converter has made, like a sequence."""
+
+    model: Model
+    opsets: Mapping[str, int]
+    values: dict[str, Any] = field(default_factory=dict)
+    parent: Scope | None = None
+    capture: Callable[[Any], Any] | None = None
+    depth: int = 0
+    #: Inside a function: the attributes of the call, and the name of the calling node.
+    arguments: Mapping[str, AttributeProto] | None = None
+    caller: str = ""
+    #: Whether the function is ONNX's definition of an operator, whose nodes and names mean nothing to the user.
+    is_builtin: bool = False
+
+    def nested(self, capture: Callable[[Any], Any] | None) -> Scope:
+        return replace(self, values={}, parent=self, capture=capture, depth=self.depth + 1)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.values:
+            if self.parent is None:
+                raise ModelError(f"reads '{as_text(name)}', which no node, input or initialiser gives")
+            outer = self.parent[name]
+            inner = self.values[name] = self.capture(outer) if self.capture else outer
+            if isinstance(inner, Tensor) and inner is not outer:
+                self.model.captured[inner] = outer
+        return self.values[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and not value.name and not self.is_builtin:
+            value.name = self._qualified(as_text(name))
+        self.values[name] = value
+
+    def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
+        passed = self.arguments or {}
+        found = {own.name: passed.get(own.ref_attr_name) if own.ref_attr_name else own for own in node.attribute}
+        return {name: attribute for name, attribute in found.items() if attribute is not None}
+
+    def run_graph(self, graph: GraphProto, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs are those that no initialiser gives, or else all that the graph lists."""
+        weights = self.model.storage.weights_of(graph)
+        names = [declared.name for declared in graph.input]
+        if len(names) != len(inputs):
+            names = [name for name in names if name not in weights]
+        if len(names) != len(inputs):
+            raise ModelError(f"gives {len(inputs)} values to a body that takes {len(names)}")
+        for name, array in weights.items():
+            self[name] = ops.constant(array)
+        for name, value in zip(names, inputs, strict=True):
+            self[name] = value
+        return self._run_nodes(graph.node, [declared.name for declared in graph.output])
+
+    def _run_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Any]:
+        if self.depth > DEEPEST_NESTING:
+            raise UnsupportedError(f"nests bodies and functions more than {DEEPEST_NESTING} deep, which is the limit")
+        for proto in sorted_nodes(nodes, outputs, self.values):
+            with self._entering(proto) as (node, inputs):
+                results = self._translate(node, inputs)
+                for place, name in enumerate(proto.output):
+                    if name and (place >= len(results) or results[place] is None):
+                        raise ModelError(f"has no output number {place}, but the file calls it '{as_text(name)}'")
+                    if name:
+                        self[name] = results[place]
+        for name in outputs:
+            if name not in self.values and self.parent is None:
+                raise ModelError(f"has the output '{as_text(name)}', which no node, input or initialiser gives")
+        return [self[name] for name in outputs]
+
+    @contextmanager
+    def _entering(self, proto: NodeProto) -> Iterator[tuple[SourceNode, list[Any]]]:
+        name = self.caller if self.is_builtin else self._qualified(name_of(proto))
+        node, inputs = SourceNode(proto, name, self.opsets.get(domain_of(proto), 1), self), []
+        with blaming(node, inputs), building(current_graph(), (name,)):
+            inputs += (self[name] if name else None for name in proto.input)
+            while inputs and inputs[-1] is None:
+                inputs.pop()
+            yield node, inputs
+
+    def _translate(self, node: SourceNode, inputs: list[Any]) -> Sequence[Any]:
+        functions = self.model.functions
+        if (function := functions.local(node.proto)) is not None:
+            return self._call(function, node, inputs, is_builtin=False)
+        if (converter := converters().get((domain_of(node.proto), node.op_type))) is None:
+            return self._call(functions.builtin(node, inputs), node, inputs, is_builtin=True)
+        _check_inputs(converter, inputs)
+        results = converter.function(node, *inputs)
+        return results if type(results) in (tuple, list) else [results]
+
+    def _call(self, function: FunctionProto, node: SourceNode, inputs: list[Any], *, is_builtin: bool) -> list[Any]:
+        if len(inputs) > len(function.input):
+            raise ModelError(f"gives {len(inputs)} inputs to a function that takes {len(function.input)}")
+        scope = Scope(
+            self.model,
+            {**self.opsets, **opsets_of(function)},
+            dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)),
+            depth=self.depth + 1,
+            arguments={default.name: default for default in function.attribute_proto} | node.attributes,
+            caller=node.name,
+            is_builtin=is_builtin,
+        )
+        wanted = {place: name for place, name in enumerate(function.output) if node.wants(place)}
+        results = dict(zip(wanted, scope._run_nodes(function.node, list(wanted.values())), strict=True))
+        for result in results.values():
+            if isinstance(result, Tensor) and result.name.startswith(f"{node.name}/") and result not in inputs:
+                result.name = ""
+        return [results.get(place) for place in range(len(function.output))]
+
+    def _qualified(self, name: str) -> str:
+        return f"{self.caller}/{name}" if self.caller else name
+
+
+def _check_inputs(converter: Converter, inputs: Sequence[Any]) -> None:
+    named = [parameter for parameter in converter.inputs if parameter.kind is not parameter.VAR_POSITIONAL]
+    if len(inputs) > len(named) == len(converter.inputs):
+        raise ModelError(f"takes at most {len(named)} inputs, but got {len(inputs)}")
+    for place, parameter in enumerate(named):
+        if parameter.default is parameter.empty and (place >= len(inputs) or inputs[place] is None):
+            raise ModelError(f"lacks its input number {place} ({parameter.name})")
+    if not converter.takes_any_value:
+        for place, value in enumerate(inputs):
+            if value is not None and not isinstance(value, Tensor):
+                raise ModelError(f"needs a tensor as its input number {place}, but got a sequence or an optional")

@@ -1,0 +1,149 @@
+"""From a file's tensors to arrays. Weights are mapped where they lie, never copied."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import stat
+from pathlib import Path
+
+import numpy as np
+from onnx import GraphProto, SparseTensorProto, TensorProto, helper, numpy_helper
+
+from tensorkiln.dtypes import BOOL, Array, DType
+from tensorkiln.errors import ModelError, UnsupportedError
+
+Buffer = bytes | mmap.mmap
+
+#: The key of `external_data` that marks a tensor whose bytes were left in the model's own file.
+IN_PLACE = "in_place"
+#: Of a tensor that takes no room in the file: a sparse initialiser, or the result of arithmetic on constants.
+MOST_ELEMENTS = 2**32
+
+
+def dtype_of(element_type: int) -> DType:
+    if element_type == TensorProto.UNDEFINED or element_type not in TensorProto.DataType.values():
+        raise ModelError(f"has the element type {element_type}, which this version of ONNX does not define")
+    try:
+        return DType.of(helper.tensor_dtype_to_np_dtype(element_type))
+    except KeyError:
+        name = TensorProto.DataType.Name(element_type).lower()
+        raise UnsupportedError(f"has elements of type {name}, which is not supported") from None
+
+
+def element_type_of(dtype: DType) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype.numpy))
+
+
+def map_file(path: Path) -> Buffer:
+    with path.open("rb") as file:
+        try:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError):  # An empty file, or a file system that cannot map.
+            return file.read()
+
+
+class Storage:
+    """Where the weights of one model lie: in its own file, or in files beside it."""
+
+    def __init__(self, content: Buffer = b"", path: Path | None = None) -> None:
+        self._content = content
+        self._path = path
+        self._mapped: dict[str, Buffer] = {}
+        self.external_files: list[Path] = []
+
+    def weights_of(self, graph: GraphProto) -> dict[str, Array]:
+        weights = {}
+        for tensor in (*graph.initializer, *graph.sparse_initializer):
+            is_sparse = isinstance(tensor, SparseTensorProto)
+            name = tensor.values.name if is_sparse else tensor.name
+            try:
+                weights[name] = self.dense(tensor) if is_sparse else self.array(tensor)
+            except (ModelError, UnsupportedError) as error:
+                raise type(error)(f"has the initialiser {name!r}, which {error}") from None
+        return weights
+
+    def array(self, tensor: TensorProto) -> Array:
+        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        if min(shape, default=0) < 0:
+            raise ModelError(f"has the negative shape {shape}")
+        count = math.prod(shape)
+        is_packed = dtype.bits < 8 and dtype is not BOOL
+        length = (count * dtype.bits + 7) // 8 if is_packed else count * dtype.itemsize
+        try:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                raw = self._external_bytes(tensor, length)
+            elif tensor.HasField("raw_data"):
+                raw = memoryview(tensor.raw_data)
+            else:
+                return numpy_helper.to_array(tensor)
+            if len(raw) != length:
+                raise ModelError(f"holds {len(raw):,} bytes, but {dtype}{list(shape)} takes {length:,}")
+            if is_packed:
+                return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(raw)))
+            if dtype is BOOL:
+                return np.asarray(np.frombuffer(raw, np.uint8).reshape(shape) != 0)
+            return np.frombuffer(raw, dtype.numpy).reshape(shape)
+        except ValueError as error:
+            raise ModelError(f"holds data that does not fit {dtype}{list(shape)}: {error}") from None
+
+    def dense(self, tensor: SparseTensorProto) -> Array:
+        values, indices, shape = self.array(tensor.values), self.array(tensor.indices), tuple(tensor.dims)
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise UnsupportedError(f"has the shape {list(shape)}, past the limit of {MOST_ELEMENTS:,} elements")
+        try:
+            array = np.zeros(shape, values.dtype)
+            array.flat[np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices] = values
+        except (IndexError, TypeError, ValueError) as error:
+            raise ModelError(f"has sparse indices that do not fit {list(shape)}: {error}") from None
+        return array
+
+    def _external_bytes(self, tensor: TensorProto, needed: int) -> memoryview:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        content = self._content if IN_PLACE in entries else self._external_file(location)
+        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or needed)
+        if offset < 0 or length < 0 or offset + length > len(content):
+            cause = "is a Git LFS pointer" if content[:64].startswith(b"version https://git-lfs") else "may be cut off"
+            raise ModelError(
+                f"lies at bytes {offset:,} to {offset + length:,} of {location!r}, but that file has "
+                f"{len(content):,}. It {cause}: fetch it again"
+            )
+        return memoryview(content)[offset : offset + length]
+
+    def _external_file(self, location: str) -> Buffer:
+        if location not in self._mapped:
+            if self._path is None:
+                raise ModelError(
+                    f"lies in the file {location!r}, and a model given as bytes or as a ModelProto has no folder to "
+                    "look in. Give the model's path instead"
+                )
+            try:
+                path = external_path(self._path, os.fsdecode(location))
+                if not stat.S_ISREG(path.stat().st_mode):
+                    raise ModelError(f"lies in '{path}', and that is not a file")
+                self._mapped[location] = map_file(path)
+            except FileNotFoundError:
+                raise ModelError(
+                    f"lies in the file {location!r}, and that is missing. Put it in '{self._path.parent}'"
+                ) from None
+            except (OSError, RuntimeError) as error:
+                raise ModelError(f"lies in the file {location!r}, and that cannot be read: {error}") from None
+            self.external_files.append(path)
+        return self._mapped[location]
+
+
+def external_path(model: Path, location: str) -> Path:
+    """A model may come from anyone, so it must not be able to make any file on the machine its weights.
+
+    If the model is itself a link, as in the Hugging Face cache, its weights may be links to the same folder.
+    """
+    folders = [model.parent, model.resolve().parent]
+    path = next((folder / location for folder in folders if (folder / location).exists()), model.parent / location)
+    stays_inside = not Path(location).anchor and os.path.normpath(location).split(os.sep)[0] != os.pardir  # noqa: PTH206
+    if not stays_inside or not any(path.resolve().is_relative_to(folder.resolve()) for folder in folders):
+        raise ModelError(
+            f"lies in {location!r}, and that leads outside the model's folder. Put the data in '{model.parent}'"
+        )
+    return path
