@@ -1,0 +1,16 @@
+"""Elementary functions of float32 and float64 values, for any number of lanes.
+
+Each states its greatest error in ulp, units in the last place of the exact result. Unless it says otherwise it treats
+zeros, denormals, infinities and NaNs as C does. The last bits may differ between targets, but never between lanes.
+"""
+
+from tensorkiln.kernel.math.activations import erf, gelu, gelu_tanh, sigmoid, silu, softplus
+from tensorkiln.kernel.math.exponential import exp, exp_nonpositive, expm1
+from tensorkiln.kernel.math.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
+from tensorkiln.kernel.math.logarithm import log, log1p, pow
+from tensorkiln.kernel.math.periodic import acos, asin, atan, cos, fmod, sin, tan
+
+__all__ = [
+    "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "exp", "exp_nonpositive", "expm1", "fmod",
+    "gelu", "gelu_tanh", "log", "log1p", "pow", "sigmoid", "silu", "sin", "sinh", "softplus", "tan", "tanh",
+]  # fmt: skip

@@ -1,0 +1,75 @@
+"""The error function, and the activations that end matrix products."""
+
+from __future__ import annotations
+
+import math
+
+from tensorkiln.dtypes import FLOAT32
+from tensorkiln.kernel.math import avx512
+from tensorkiln.kernel.math.coefficients import (
+    ERF,
+    ERF_PIECES,
+    LOG_ERFC,
+    LOG_NORMAL_TAIL,
+    NORMAL_TAIL_PIECES,
+    TANH_TAIL_PIECES,
+)
+from tensorkiln.kernel.math.exponential import exp, exp_nonpositive, saturating_exp
+from tensorkiln.kernel.math.floats import clamp, format_of, polynomial
+from tensorkiln.kernel.math.logarithm import log1p
+from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, where
+
+# Below minus this, both kinds of GELU are zero in any float.
+_GELU_REACH = 40
+
+
+def sigmoid(x: Value) -> Value:
+    """Within 4 ulp down to -20, and 7 ulp beyond. A denormal result may be 0."""
+    return 1 / _one_plus_exp(-x)
+
+
+def silu(x: Value) -> Value:
+    """`x * sigmoid(x)`, to the same error. Like that product, it is NaN at minus infinity."""
+    return x / _one_plus_exp(-x)
+
+
+def softplus(x: Value) -> Value:
+    """`log(1 + exp(x))`, within 4 ulp."""
+    return greater(0, x) + log1p(exp(-abs(x)))
+
+
+def erf(x: Value) -> Value:
+    """Within 4 ulp, and never beyond ±1."""
+    if avx512.serves(x):
+        return avx512.by_register(lambda x: copy_sign(avx512.piecewise(x, ERF_PIECES)[1], x), x)
+    size = lesser(4 if x.dtype is FLOAT32 else 6, abs(x))
+    near = multiply_add(size, polynomial(size * size, ERF), size)
+    return copy_sign(where(size < 1, near, 1 - saturating_exp(polynomial(size - 1, LOG_ERFC))), x)
+
+
+def gelu(x: Value) -> Value:
+    """`x * Phi(x)`, within 1.6 ulp of 1 times `max(1, abs(x))`: 2e-7 for float32. It is 0 at minus infinity."""
+    if avx512.serves(x):
+        return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, NORMAL_TAIL_PIECES)), x)
+    size = lesser(_GELU_REACH, abs(x))
+    if x.dtype is FLOAT32:
+        return _from_tail(x, size, exp_nonpositive(polynomial(size, LOG_NORMAL_TAIL)))
+    return _from_tail(x, size, multiply_add(erf(size * math.sqrt(0.5)), -0.5, 0.5))
+
+
+def gelu_tanh(x: Value) -> Value:
+    """`x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, to the error of `gelu`, and 0 at minus infinity."""
+    if avx512.serves(x):
+        return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, TANH_TAIL_PIECES)), x)
+    x = greater(-_GELU_REACH, x)
+    slope = -math.sqrt(8 / math.pi)
+    return x / _one_plus_exp(x * multiply_add(x * x, slope * 0.044715, slope))
+
+
+def _from_tail(x: Value, size: Value, tail: Value) -> Value:
+    """`x * F(x)` for a symmetric distribution `F`, given `F(-size)`."""
+    return multiply_add(-size, tail, greater(0, x))
+
+
+def _one_plus_exp(x: Value) -> Value:
+    return saturating_exp(clamp(x, -40, (format_of(x).bias + 1.25) * math.log(2))) + 1

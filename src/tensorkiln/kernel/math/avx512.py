@@ -1,0 +1,55 @@
+"""Shortcuts for float32 on AVX-512, which looks up a table of 32 entries, or scales by 2**n, in one instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln.dtypes import FLOAT32, INT16, INT32
+from tensorkiln.kernel.ir import Opcode, Type
+from tensorkiln.kernel.math.floats import format_of, horner
+from tensorkiln.kernel.values import Value, lesser, multiply_add, shuffle
+
+Pieces = tuple[float, float, float, Sequence[tuple[float, ...]]]
+
+_LANES = 16
+_REGISTER = Type(FLOAT32, _LANES)
+_CURRENT_ROUNDING = 4
+
+
+def serves(x: Value) -> bool:
+    return x.dtype is FLOAT32 and "+avx512f" in x.builder.target.features
+
+
+def by_register(function: Callable[[Value], Value], x: Value) -> Value:
+    """Apply a function of whole registers, such as those below, to any number of lanes."""
+    lanes = x.lanes
+    if lanes == _LANES:
+        return function(x)
+    if lanes < _LANES:
+        result = function(shuffle(x, x, [lane % lanes for lane in range(_LANES)]))
+        return shuffle(result, result, range(lanes))
+    half = (lanes + 1) // 2
+    low, high = (by_register(function, shuffle(x, x, range(start, start + half))) for start in (0, half))
+    return shuffle(low, high, range(lanes))
+
+
+def look_up(table: tuple[float, ...], index: Value) -> Value:
+    """The entry that the low five bits of each lane name."""
+    k = index.builder
+    low, high = k.constant(table[:_LANES], FLOAT32), k.constant(table[_LANES:], FLOAT32)
+    return k.pure(Opcode.INTRINSIC, _REGISTER, low, index.bitcast(INT32), high, detail="llvm.x86.avx512.vpermi2var.ps.512")
+
+
+def scale(x: Value, exponent: Value) -> Value:
+    """`x * 2**floor(exponent)`."""
+    k = x.builder
+    unmasked = x, k.constant(-1, INT16), k.constant(_CURRENT_ROUNDING, INT32)
+    return k.pure(Opcode.INTRINSIC, _REGISTER, x, exponent, *unmasked, detail="llvm.x86.avx512.mask.scalef.ps.512")
+
+
+def piecewise(x: Value, pieces: Pieces) -> tuple[Value, Value]:
+    """The magnitude of `x`, held to the table's range, and the table's function of it."""
+    greatest, slope, bend, rows = pieces
+    size = lesser(greatest, abs(x))
+    piece = multiply_add(multiply_add(size, bend, slope), size, format_of(x).rounder)
+    return size, horner(size, [look_up(row, piece) for row in rows])
