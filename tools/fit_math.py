@@ -28,7 +28,7 @@ def minimax(basis: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     stress = np.ones(len(wanted))
     for _ in range(40):
         root = np.sqrt(stress)
-        solution = np.linalg.lstsq(basis * root[:, None], wanted * root)[0]
+        solution = np.linalg.lstsq(basis * root[:, None], wanted * root, rcond=1e-30)[0]
         stress = stress * np.abs(basis @ solution - wanted) + 1e-300
         stress = np.maximum(stress / stress.max(), 1e-8)
     return solution
@@ -137,7 +137,7 @@ SERIES = {
     "erf(x) / x - 1, in powers of x**2", lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, lambda z: 1, 0, 1, {32: 7, 64: 13}
 ),
     "LOG_ERFC": Series(
-        "log(erfc(1 + x))", lambda x: mp.log(mp.erfc(1 + x)), lambda x: mp.erfc(1 + x), 0, 5, {32: 7, 64: 20}
+        "log(erfc(1 + x))", lambda x: mp.log(mp.erfc(1 + x)), lambda x: mp.erfc(1 + x) + 1e-10, 0, 5, {32: 7, 64: 18}
     ),
     "LOG_NORMAL_TAIL": Series(
         "log(Phi(-x))", lambda x: mp.log(normal_tail(x)), lambda x: normal_tail(x) * min(1, x + 0.3), 0, 5.5, {32: 7}

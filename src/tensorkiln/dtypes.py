@@ -29,6 +29,8 @@ class DType(Enum):
     UINT32 = "uint32", "unsigned", 32
     UINT64 = "uint64", "unsigned", 64
     FLOAT4_E2M1FN = "float4_e2m1fn", "float", 4
+    FLOAT6_E2M3FN = "float6_e2m3fn", "float", 6
+    FLOAT6_E3M2FN = "float6_e3m2fn", "float", 6
     FLOAT8_E4M3FN = "float8_e4m3fn", "float", 8
     FLOAT8_E4M3FNUZ = "float8_e4m3fnuz", "float", 8
     FLOAT8_E5M2 = "float8_e5m2", "float", 8

@@ -1,16 +1,118 @@
-"""Conversions between narrow types, which only memory holds, and the types that compute with them."""
+"""Conversions between narrow types, which only memory holds, and the types that compute with them.
+
+They agree with NumPy and `ml_dtypes` bit for bit, except in the payload of a NaN.
+"""
 
 from __future__ import annotations
 
-from tensorkiln.dtypes import DType
-from tensorkiln.kernel.values import Value
+import math
+from typing import Literal, NamedTuple
+
+from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT32, DType
+from tensorkiln.kernel.values import Value, lesser, where
+
+_FRACTION_BITS = 23
+_BIAS = 127
+_INFINITY = 0x7F80_0000
+
+
+class _Format(NamedTuple):
+    fraction_bits: int
+    bias: int
+    #: What is not a number: the top exponent, as in IEEE 754; the code of all ones; that of minus zero; or nothing.
+    reserved: Literal["exponent", "ones", "minus zero", "nothing"]
+
+    @property
+    def shift(self) -> int:
+        return _FRACTION_BITS - self.fraction_bits
+
+    @property
+    def rebias(self) -> int:
+        return (_BIAS - self.bias) << _FRACTION_BITS
+
+    @property
+    def least_denormal(self) -> float:
+        return 2.0 ** (1 - self.bias - self.fraction_bits)
+
+
+_FORMATS = {
+    DType.FLOAT4_E2M1FN: _Format(1, 1, "nothing"),
+    DType.FLOAT6_E2M3FN: _Format(3, 1, "nothing"),
+    DType.FLOAT6_E3M2FN: _Format(2, 3, "nothing"),
+    DType.FLOAT8_E4M3FN: _Format(3, 7, "ones"),
+    DType.FLOAT8_E4M3FNUZ: _Format(3, 8, "minus zero"),
+    DType.FLOAT8_E5M2: _Format(2, 15, "exponent"),
+    DType.FLOAT8_E5M2FNUZ: _Format(2, 16, "minus zero"),
+    DType.FLOAT16: _Format(10, 15, "exponent"),
+}
 
 
 def widen(bits: Value, dtype: DType) -> Value:
     """From `dtype.raw` to `dtype.computed`."""
-    raise NotImplementedError
+    if dtype.is_integer:
+        low = bits & ((1 << dtype.bits) - 1)
+        return (low.to(INT8) ^ -dtype.lowest) + dtype.lowest if dtype.kind == "signed" else low
+    if dtype is FLOAT16 and bits.builder.target.has_f16_conversion:
+        return bits.bitcast(FLOAT16).to(FLOAT32)
+    code = bits.to(INT32)
+    if dtype is BFLOAT16:
+        return (code << 16).bitcast(FLOAT32)
+    if dtype is DType.FLOAT8_E8M0FNU:
+        power = where(code.equals(0), 2.0**-_BIAS, (code << _FRACTION_BITS).bitcast(FLOAT32))
+        return where(code.equals(0xFF), math.nan, power)
+    return _widen_float(code, _FORMATS[dtype], 1 << (dtype.bits - 1))
 
 
 def pack(value: Value, dtype: DType) -> Value:
     """From `dtype.computed` to `dtype.raw`, rounding to the nearest and wrapping integers, as NumPy does."""
-    raise NotImplementedError
+    if dtype.is_integer:
+        return value.to(dtype.raw) & ((1 << dtype.bits) - 1)
+    if dtype is FLOAT16 and value.builder.target.has_f16_conversion:
+        return value.to(FLOAT16).bitcast(dtype.raw)
+    bits = value.bitcast(UINT32)
+    if dtype is BFLOAT16:
+        code = where(value.is_nan(), (bits >> 16) | 0x40, _shift_rounding(bits, 16))
+    elif dtype is DType.FLOAT8_E8M0FNU:
+        # Ties go up. The least power, 2**-127, is a denormal of float32.
+        nearest = where(value < 1.5 * 2.0**-_BIAS, 0, (bits + (1 << (_FRACTION_BITS - 1))) >> _FRACTION_BITS)
+        code = where(value > 0, nearest, 0xFF)
+    else:
+        code = _pack_float(value, _FORMATS[dtype], 1 << (dtype.bits - 1))
+    return code.to(dtype.raw)
+
+
+def _widen_float(code: Value, form: _Format, sign: int) -> Value:
+    size = code & (sign - 1)
+    denormal = size.to(FLOAT32) * form.least_denormal
+    bits = where(size < 1 << form.fraction_bits, denormal.bitcast(INT32), (size << form.shift) + form.rebias)
+    if form.reserved == "exponent":
+        bits = where(size >= sign - (1 << form.fraction_bits), bits | _INFINITY, bits)
+    elif form.reserved != "nothing":
+        is_nan = size.equals(sign - 1) if form.reserved == "ones" else code.equals(sign)
+        bits = where(is_nan, _INFINITY | 1 << (_FRACTION_BITS - 1), bits)
+    return (bits | (code & sign) << (32 - sign.bit_length())).bitcast(FLOAT32)
+
+
+def _pack_float(value: Value, form: _Format, sign: int) -> Value:
+    size = abs(value)
+    # Beside this number, a float32's last bit is worth one least denormal.
+    rounder = size.builder.value(form.least_denormal * 2**_FRACTION_BITS, FLOAT32)
+    denormal = (size + rounder).bitcast(INT32) - rounder.bitcast(INT32)
+    normal = _shift_rounding(size.bitcast(INT32) - form.rebias, form.shift)
+    code = where(size < 2.0 ** (1 - form.bias), denormal, normal)
+    signs = (value.bitcast(INT32) >> 31) & sign
+    match form.reserved:
+        case "exponent":
+            infinity = sign - (1 << form.fraction_bits)
+            return where(value.is_nan(), infinity | 1 << (form.fraction_bits - 1), lesser(code, infinity)) | signs
+        case "ones":
+            return where(value.is_nan(), sign - 1, lesser(code, sign - 1)) | signs
+        case "minus zero":
+            return where(value.is_nan(), sign, where(code.equals(0), 0, lesser(code, sign) | signs))
+    # With no code of its own, a NaN becomes the zero of the other sign.
+    return where(value.is_nan(), sign, lesser(code, sign - 1)) ^ signs
+
+
+def _shift_rounding(bits: Value, count: int) -> Value:
+    """Shift right, to the nearest and on a tie to the even."""
+    return (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count

@@ -19,8 +19,8 @@ from tensorkiln.kernel.math.floats import clamp, format_of, polynomial
 from tensorkiln.kernel.math.logarithm import log1p
 from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, where
 
-# Below minus this, both kinds of GELU are zero in any float.
-_GELU_REACH = 40
+# Here the polynomial for log(Phi(-x)) has fallen far enough to give 0. Further out it would rise again.
+_GELU_REACH = 14
 
 
 def sigmoid(x: Value) -> Value:
@@ -61,7 +61,7 @@ def gelu_tanh(x: Value) -> Value:
     """`x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, to the error of `gelu`, and 0 at minus infinity."""
     if avx512.serves(x):
         return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, TANH_TAIL_PIECES)), x)
-    x = greater(-_GELU_REACH, x)
+    x = greater(-40, x)
     slope = -math.sqrt(8 / math.pi)
     return x / _one_plus_exp(x * multiply_add(x * x, slope * 0.044715, slope))
 
