@@ -1,0 +1,1 @@
+"""Tuned kernels, written in the kernel language. `plan` says how one meets the schedule."""

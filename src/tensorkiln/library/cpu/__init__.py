@@ -1,0 +1,30 @@
+"""The tuned kernels for CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tensorkiln import ops
+from tensorkiln.graph import Node, Operator
+from tensorkiln.library.cpu.attention import plan_attention
+from tensorkiln.library.cpu.conv import plan_conv
+from tensorkiln.library.cpu.depthwise import plan_depthwise
+from tensorkiln.library.cpu.matmul import plan_matmul
+from tensorkiln.library.cpu.rows import plan_normalize, plan_reduce, plan_softmax
+from tensorkiln.library.plan import Plan
+from tensorkiln.targets import Target
+
+#: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.
+_PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...]] = {
+    ops.Attention: (plan_attention,),
+    ops.Conv: (plan_depthwise, plan_conv),
+    ops.MatMul: (plan_matmul,),
+    ops.Normalize: (plan_normalize,),
+    ops.Reduce: (plan_reduce,),
+    ops.Softmax: (plan_softmax,),
+}
+
+
+def plan_for(node: Node, target: Target) -> Plan | None:
+    plans = (planner(node, target) for planner in _PLANNERS.get(type(node.operator), ()))
+    return next((plan for plan in plans if plan is not None), None)

@@ -1,0 +1,153 @@
+"""The loops around the register tile, which matmul and conv share.
+
+The right operand is cut into panels of `tile.columns` columns, each contiguous. The left one is read where it lies,
+through a small table of addresses, so a convolution needs no im2col buffer: its rows are pixels, and each tap of its
+window is one more stretch of the depth. A task is one panel times one block of rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tensorkiln import ops
+from tensorkiln.dtypes import INT64, UINT8
+from tensorkiln.graph import Tensor
+from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, Value
+from tensorkiln.library.cpu.tiles import CACHE_LINE, Tile, tile_routine
+from tensorkiln.library.cpu.work import Span, blocks, share_out
+from tensorkiln.sizes import Index, Shape, Size, ceil_divide, clamp, differs, equals, guess, maximum, round_up
+
+import os
+_E = lambda n, d: int(os.environ.get(n, d))
+#: A stretch of a panel is used by every tile of a block of rows, while the next stretch is fetched.
+_STRETCH_BYTES = _E("STRETCH", 64) * 1024
+_MOST_BLOCK_ROWS = _E("MOST", 192)
+#: A panel that is fetched for fewer rows than this keeps the core waiting.
+_FEWEST_BLOCK_ROWS = 48
+_TASKS_FOR_A_THREAD = _E("TASKS", 4)
+#: How many multiply-adds of a tile take as long as one operation of ordinary code.
+_TILE_SPEEDUP = 4
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each index of `batches`, `rows` by `taps * depth` times `taps * depth` by `columns`."""
+
+    tile: Tile
+    batches: Shape
+    rows: Size
+    columns: Size
+    depth: Size
+    taps: int = 1
+
+    @property
+    def panels(self) -> Size:
+        return ceil_divide(self.columns, self.tile.columns)
+
+    def stretch(self) -> tuple[int, int]:
+        """How many taps, and how much of the depth of each, one call of the tile takes."""
+        most = _STRETCH_BYTES // (self.tile.columns * self.tile.dtype.itemsize)
+        if not isinstance(self.depth, int):
+            return 1, most
+        if self.depth > most:
+            return 1, guess(round_up(ceil_divide(self.depth, ceil_divide(self.depth, most)), 4))
+        fitting = (taps for taps in range(self.taps, 0, -1) if self.taps % taps == 0 and taps * self.depth <= most)
+        return next(fitting), max(self.depth, 1)
+
+    def block_rows(self) -> Size:
+        """As many as leave every thread a few tasks, spread evenly over the blocks."""
+        others = self.panels
+        for size in self.batches:
+            others = others * size
+        wanted = ceil_divide(_TASKS_FOR_A_THREAD * THREADS.size, maximum(others, 1))
+        count = maximum(clamp(wanted, 1, self.rows // _FEWEST_BLOCK_ROWS), ceil_divide(self.rows, _MOST_BLOCK_ROWS), 1)
+        return maximum(round_up(ceil_divide(self.rows, count), self.tile.rows), self.tile.rows)
+
+
+def pack_panels(matrices: Tensor, tile: Tile) -> Tensor:
+    """`[..., depth, columns]` as `[..., panels, depth, tile.columns]`. For weights this is done at compile time."""
+    *batch, depth, columns = matrices.shape
+    zeros = (0,) * matrices.rank
+    padded = ops.pad(matrices, zeros, (*zeros[1:], -columns % tile.columns))
+    return ops.move_axis(ops.reshape(padded, (*batch, depth, ceil_divide(columns, tile.columns), tile.columns)), -2, -3)
+
+
+def multiply(
+    k: KernelBuilder,
+    product: Product,
+    locate_row: Callable[[Index, Size], Iterator[tuple[Size, Value]]],
+    find_stretch: Callable[[Index, Size, Span], Pointer],
+    store: Callable[[Index, Size, Size, Value], None],
+    prefetch: Callable[[Index, Size, Size], None],
+    *,
+    is_streamed: bool = True,
+) -> None:
+    """Build the whole kernel.
+
+    locate_row(batch, row)              gives each tap, with the address where the row's elements for it start
+    find_stretch(batch, panel, steps)   gives those rows of a panel; if `is_streamed`, the next ones follow in memory
+    store(batch, row, column, sum)      takes the results
+    prefetch(batch, row, column)        starts to fetch what `store` will touch
+    """
+    tile, rows, taps, depth = product.tile, product.rows, product.taps, product.depth
+    block_rows = product.block_rows()
+    stretch_taps, stretch_depth = product.stretch()
+    tap_groups, depth_blocks = taps // stretch_taps, maximum(ceil_divide(depth, stretch_depth), 1)
+    is_one_stretch = tap_groups * depth_blocks == 1
+    table = k.scratch(INT64, block_rows * taps)
+    sums = k.scratch(tile.dtype, (tile.rows if is_one_stretch else block_rows) * tile.columns)
+
+    for batch, row_block, panel in _units(k, product, block_rows):
+        block = Span.of(row_block, block_rows, rows)
+        columns = Span.of(panel, tile.columns, product.columns)
+        for part in blocks(k, block.count, tile.rows):
+            for row in k.loop(part.count):
+                for tap, address in locate_row(batch, k.let(block.start + part.start + row, below=rows)):
+                    table[part.start * taps + tap * tile.rows + row] = address
+
+        for tap_group, depth_block in k.loops((tap_groups, depth_blocks)):
+            first_tap, steps = tap_group * stretch_taps, Span.of(depth_block, stretch_depth, depth)
+            length = stretch_taps * steps.count
+            stretch = find_stretch(batch, panel, Span(first_tap * depth + steps.start, length))
+            following = (stretch + length * tile.columns).as_type(UINT8)
+            # Each tile fetches its share of the next stretch, so memory is kept busy at an even pace.
+            step_bytes = tile.columns * stretch.dtype.itemsize
+            pace = ceil_divide(step_bytes, ceil_divide(block.count, tile.rows)) if is_streamed else 0
+            resumes = differs(tap_group + depth_block, 0)
+            is_last = equals(tap_group + depth_block, tap_groups + depth_blocks - 2)
+
+            for part in blocks(k, block.count, tile.rows):
+                results = sums + (0 if is_one_stretch else part.start * tile.columns)
+                if _E("PF", 1):
+                  with k.when(is_last):
+                    for row in k.loop(part.count):
+                        at = k.let(block.start + part.start + row, below=rows)
+                        for column in range(0, tile.columns, CACHE_LINE // tile.dtype.itemsize):
+                            prefetch(batch, at, columns.start + column)
+                k.call(
+                    tile_routine(k.target, tile, stretch.dtype),
+                    *(part.count, stretch_taps, steps.start, steps.count, resumes, pace),
+                    table + (part.start * taps + first_tap * tile.rows),
+                    stretch,
+                    results,
+                    following + part.start // tile.rows * length * pace,
+                )
+                with k.when(is_last):
+                    for row in k.loop(part.count):
+                        at = k.let(block.start + part.start + row, below=rows)
+                        for column in k.vectors(columns.count, lanes=tile.lanes):
+                            total = results[row * tile.columns + column]
+                            store(batch, at, k.let(columns.start + column, below=product.columns), total)
+
+
+def _units(k: KernelBuilder, product: Product, block_rows: Size) -> Iterator[tuple[Index, Size, Size]]:
+    """This task's batches, blocks of rows and panels. Threads split the larger operand, and share the smaller."""
+    row_blocks = ceil_divide(product.rows, block_rows)
+    work = block_rows * product.tile.columns * (product.taps * product.depth // _TILE_SPEEDUP + 1)
+    if guess(product.rows) > guess(product.columns * product.taps):
+        for *batch, row_block, panel in share_out(k, (*product.batches, row_blocks, product.panels), work):
+            yield tuple(batch), row_block, panel
+    else:
+        for *batch, panel, row_block in share_out(k, (*product.batches, product.panels, row_blocks), work):
+            yield tuple(batch), row_block, panel

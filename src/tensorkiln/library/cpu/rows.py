@@ -1,0 +1,124 @@
+"""Reductions, norms and softmax: kernels that sweep some axes of a tensor once or a few times."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import DType
+from tensorkiln.graph import Node
+from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, greater, math, sqrt
+from tensorkiln.library.cpu.work import Span, share_out
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source, innermost
+from tensorkiln.ops.reduction import identity_of, with_axes
+from tensorkiln.sizes import Index, Size, ceil_divide
+from tensorkiln.targets import Target
+
+Combine = Callable[[Value, Value], Value]
+
+
+class Sweep:
+    """Visits a tensor row by row, a row being all the elements along some axes.
+
+    Vectors follow memory. If that runs along a row, they hold neighbouring elements of it, and their lanes are folded
+    at the end. If it runs across, each lane is a row of its own.
+    """
+
+    def __init__(self, k: KernelBuilder, x: Source, axes: tuple[int, ...]) -> None:
+        self._k, self._shape = k, x.shape
+        self._kept = [axis for axis in x.order if axis not in axes and x.shape[axis] != 1]
+        self._swept = [axis for axis in x.order if axis in axes and x.shape[axis] != 1]
+        self._is_along = innermost(x.order, x.shape) in self._swept
+        self.length = sizes.product(x.shape[axis] for axis in axes)
+
+    def rows(self, cost: int) -> Iterator[Index]:
+        """This task's rows, each as the index of its first element. `cost` is the work on one element."""
+        k, origin = self._k, (0,) * len(self._shape)
+        extents = [self._shape[axis] for axis in self._kept]
+        if self._is_along or not extents:
+            for kept in share_out(k, extents, self.length * cost):
+                yield with_axes(origin, self._kept, kept)
+            return
+        lanes = self._lanes_for(extents[-1], most=2)
+        for *kept, block in share_out(k, (*extents[:-1], ceil_divide(extents[-1], lanes)), lanes * self.length * cost):
+            span = Span.of(block, lanes, extents[-1])
+            with k.vector(lanes, active=span.count) as lane:
+                yield with_axes(origin, self._kept, (*kept, k.let(span.start + lane, below=extents[-1])))
+
+    def elements(self, row: Index, lanes: int | None = None) -> Iterator[Index]:
+        k, extents = self._k, [self._shape[axis] for axis in self._swept]
+        for outer in k.loops(extents[:-1] if self._is_along else extents):
+            if not self._is_along:
+                yield with_axes(row, self._swept, outer)
+                continue
+            for last in k.vectors(extents[-1], lanes=lanes):
+                yield with_axes(row, self._swept, (*outer, last))
+
+    def fold(self, row: Index, term: Callable[[Index], Value], combine: Combine, start: float, dtype: DType) -> Value:
+        lanes = self._lanes_for(self._shape[self._swept[-1]], most=4) if self._is_along else None
+        result = self._k.variable(start, dtype, lanes=lanes)
+        for index in self.elements(row, lanes):
+            result.set(combine(result.get(), term(index)))
+        return fold_lanes(result.get(), combine) if self._is_along else result.get()
+
+    def _lanes_for(self, extent: Size, most: int) -> int:
+        """Several registers' worth where that leaves no tail, since one chain of additions waits on itself."""
+        width = self._k.width
+        widest = next((width * count for count in (4, 2) if count <= most and extent % (width * count) == 0), width)
+        return self._k.lanes_for(extent, widest)
+
+
+def plan_reduce(node: Node, target: Target) -> Plan:
+    reduce, (tensor,) = node.operator, node.inputs
+    assert isinstance(reduce, ops.Reduce)
+
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
+        store, sweep = epilogue(x.order), Sweep(k, x, reduce.axes)
+        combine, start = ops.SCALARS[reduce.combiner].lower, identity_of(reduce.combiner, x.dtype)
+        for row in sweep.rows(cost=2):
+            store(row, sweep.fold(row, x.__getitem__, combine, start, x.dtype.computed))
+
+    return Plan("reduce", [Read(tensor, is_once=True)], build, tensor.count)
+
+
+def plan_normalize(node: Node, target: Target) -> Plan:
+    norm, (tensor,) = node.operator, node.inputs
+    assert isinstance(norm, ops.Normalize)
+    dtype = tensor.dtype.computed
+
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
+        store, sweep = epilogue(x.order), Sweep(k, x, norm.axes)
+        for row in sweep.rows(cost=12):
+            length = k.value(sweep.length, dtype)
+            # The mean comes off before squaring: the shortcut through the mean square cancels badly.
+            mean = sweep.fold(row, x.__getitem__, operator.add, 0, dtype) / length if norm.is_centered else None
+
+            def centered(index: Index, mean: Value | None = mean) -> Value:
+                return x[index] if mean is None else x[index] - mean
+
+            variance = sweep.fold(row, lambda index: centered(index) * centered(index), operator.add, 0, dtype) / length
+            scale = 1 / sqrt(variance + norm.epsilon)
+            for index in sweep.elements(row):
+                store(index, centered(index) * scale)
+
+    return Plan("norm", [Read(tensor)], build, 6 * tensor.count)
+
+
+def plan_softmax(node: Node, target: Target) -> Plan:
+    softmax, (tensor,) = node.operator, node.inputs
+    assert isinstance(softmax, ops.Softmax)
+    dtype = tensor.dtype.computed
+    exp = math.exp_nonpositive if dtype.bits == 32 else math.exp
+
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
+        store, sweep = epilogue(x.order), Sweep(k, x, (softmax.axis,))
+        for row in sweep.rows(cost=24):
+            # A NaN may slip past the maximum, but not past the sum.
+            top = sweep.fold(row, x.__getitem__, greater, dtype.lowest, dtype)
+            total = sweep.fold(row, lambda index, top=top: exp(x[index] - top), operator.add, 0, dtype)  # type: ignore[misc]
+            for index in sweep.elements(row):
+                shifted = x[index] - top
+                store(index, shifted - math.log(total) if softmax.is_log else exp(shifted) * (1 / total))
+
+    return Plan("softmax", [Read(tensor)], build, 24 * tensor.count)

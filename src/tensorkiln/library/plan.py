@@ -1,0 +1,82 @@
+"""How a tuned kernel meets the schedule: what it reads, and how its results leave it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from tensorkiln.graph import Tensor
+from tensorkiln.kernel import Pointer, Value
+from tensorkiln.ops import Operand
+from tensorkiln.sizes import Index, Shape, Size
+
+#: A tensor's axes, from the outermost in memory to the one whose elements are neighbours.
+Order: TypeAlias = tuple[int, ...]
+
+
+class Read(NamedTuple):
+    """An operand of a kernel, and what the kernel asks of it. The schedule adds a copy if nothing else will do."""
+
+    tensor: Tensor
+    #: Whether each element is read about once, so that the arithmetic which makes it may be fused into the load.
+    is_once: bool = False
+    #: The layout that suits the kernel best, and how many of its innermost axes must really lie so, without gaps.
+    order: Order | None = None
+    dense_axes: int = 0
+
+    @staticmethod
+    def dense(tensor: Tensor) -> Read:
+        return Read(tensor, order=row_major(tensor.rank), dense_axes=tensor.rank)
+
+
+class Source(Operand, Protocol):
+    """An operand, with what a tuned kernel may want to know of it."""
+
+    @property
+    def order(self) -> Order:
+        """The layout in which reading is likely to be fastest."""
+
+    def depends_on(self, axis: int) -> bool:
+        """False if the elements are known to repeat along the axis."""
+
+    def pointer(self, index: Index) -> Pointer:
+        """Where an element lies. Only for an operand that was read with an `order`."""
+
+
+class Store(Protocol):
+    def __call__(self, index: Index, value: Value, /) -> None:
+        """Take one element through whatever was fused behind the kernel, and write all that must be kept."""
+
+    def prefetch(self, index: Index, /) -> None:
+        """Start to fetch the memory that storing this element will touch."""
+
+
+#: Called once by a kernel, with the order in which it makes its result. Layouts are chosen to suit.
+Epilogue: TypeAlias = Callable[[Order], Store]
+
+
+@dataclass
+class Plan:
+    """A kernel that has been chosen for a node."""
+
+    kind: str
+    reads: list[Read]
+    #: `build(k, epilogue, *sources)`, with a `Source` for each of the reads.
+    build: Callable[..., None]
+    flops: Size = 0
+
+
+def row_major(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def innermost(order: Order, shape: Shape) -> int | None:
+    """The last axis of the order whose size is not 1."""
+    return next((axis for axis in reversed(order) if shape[axis] != 1), None)
+
+

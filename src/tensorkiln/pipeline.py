@@ -1,0 +1,123 @@
+"""The way from a model to an artifact, phase by phase."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from tensorkiln import passes
+from tensorkiln.dtypes import Array
+from tensorkiln.emit import llvm
+from tensorkiln.emit.assembly import assemble, distinct_kernels, manifest
+from tensorkiln.errors import InputError
+from tensorkiln.frontends import onnx
+from tensorkiln.graph import Network, Rewriter, format_graph
+from tensorkiln.host.program import Program
+from tensorkiln.kernel.printer import format_function
+from tensorkiln.runtime.artifact import Artifact
+from tensorkiln.schedule import Context, new_context, schedule
+from tensorkiln.targets import Target
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+Source: TypeAlias = "Path | bytes | ModelProto | Network"
+
+STAGES = ("graph", "kernels", "host", "llvm", "asm")
+
+
+@dataclass(frozen=True)
+class Options:
+    targets: Sequence[Target]
+    #: Sizes to fix, by input or by dimension; and sizes to tune for, by an input's name or position.
+    shapes: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
+    example_shapes: Mapping[str | int, Sequence[int]] = field(default_factory=dict)
+    #: The values of the inputs that a rank or an axis depends on.
+    fixed_values: Mapping[str, Array] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Build:
+    artifact: Artifact
+    external_files: Sequence[Path]
+    phase_seconds: dict[str, float]
+
+
+class Compilation:
+    """One model on its way through. Each phase is a method, so a tool can stop after any and look."""
+
+    def __init__(self, progress: Callable[[str], None] | None = None, rewriter: Rewriter | None = None) -> None:
+        self.rewriter = rewriter or Rewriter()
+        self.phase_seconds: dict[str, float] = {}
+        self.external_files: Sequence[Path] = ()
+        self._progress = progress
+
+    def read(self, source: Source, options: Options) -> Network:
+        if isinstance(source, Network):
+            return source
+        with self._phase("reading the model"):
+            imported = onnx.read(
+                source, shapes=options.shapes, example_shapes=options.example_shapes, fixed_values=options.fixed_values
+            )
+        self.external_files = imported.external_files
+        return imported.network
+
+    def optimize(self, network: Network) -> Network:
+        with self._phase("rewriting the graph"):
+            passes.optimize(network.graph, self.rewriter)
+        return network
+
+    def schedule(self, network: Network, context: Context) -> Program:
+        with self._phase("building kernels"):
+            return schedule(network, context)
+
+    def emit(self, network: Network, programs: Mapping[Target, Program]) -> Build:
+        with self._phase("generating machine code"):
+            variants = [assemble(program, target) for target, program in programs.items()]
+        described = manifest(next(iter(programs.values())), network.metadata)
+        return Build(Artifact(described, variants), self.external_files, self.phase_seconds)
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        if self._progress:
+            self._progress(name)
+        start, was_collecting = time.perf_counter(), gc.isenabled()
+        # A phase makes a great many objects and frees few, so searching them for cycles would only cost time.
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
+            self.phase_seconds[name] = self.phase_seconds.get(name, 0.0) + time.perf_counter() - start
+
+
+def build(source: Source, options: Options, progress: Callable[[str], None] | None = None) -> Build:
+    compilation = Compilation(progress)
+    network = compilation.optimize(compilation.read(source, options))
+    programs = {target: compilation.schedule(network, new_context(target)) for target in options.targets}
+    return compilation.emit(network, programs)
+
+
+def stage_text(source: Source, options: Options, stage: str) -> str:
+    """What the model looks like at one of the `STAGES`, for the first target."""
+    if stage not in STAGES:
+        raise InputError(f"there is no stage {stage!r}. The stages are {', '.join(STAGES)}.")
+    compilation, target = Compilation(), options.targets[0]
+    network = compilation.optimize(compilation.read(source, options))
+    if stage == "graph":
+        return format_graph(network.graph)
+    program = compilation.schedule(network, new_context(target))
+    if stage == "host":
+        from tensorkiln.host.printer import format_program
+
+        return format_program(program)
+    kernels, _ = distinct_kernels(program, target)
+    if stage == "kernels":
+        return "\n\n".join(f"# {symbol}\n{format_function(function)}" for symbol, function in kernels.items())
+    return (llvm.module_text if stage == "llvm" else llvm.assembly)(kernels, target)

@@ -1,0 +1,43 @@
+"""From a graph to a host program: kernel choice, fusion, layouts, and loops for generated kernels."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tensorkiln.graph import Network, Operator
+from tensorkiln.host.program import Port, Program, Stored
+from tensorkiln.kernel import Buffer
+from tensorkiln.library.plan import row_major
+from tensorkiln.schedule.scheduler import Context, Handler, Scheduler
+from tensorkiln.schedule.selection import expand_composites
+from tensorkiln.targets import Target
+
+__all__ = ["Context", "new_context", "schedule"]
+
+#: The operators that become steps of the host program other than kernels.
+_HANDLERS: dict[type[Operator], Handler] = {}
+
+
+def new_context(target: Target) -> Context:
+    return Context(target, _HANDLERS)
+
+
+def schedule(network: Network, context: Context) -> Program:
+    graph = network.graph
+    expand_composites(graph, context.target)
+    inputs = [
+        Port(Stored(name, Buffer(name, type.dtype, type.count), type.shape, row_major(type.rank)), labels)
+        for name, type, labels in network.inputs
+    ]
+    # Passes may have respelled the inputs' sizes, given what the checks ensure.
+    places = [replace(port.tensor, shape=tensor.shape) for port, tensor in zip(inputs, graph.inputs, strict=True)]
+    scheduler = Scheduler(context, graph, places)
+    results = scheduler.run()
+
+    outputs, taken = [], {port.tensor.buffer for port in inputs}
+    for (name, _, labels), tensor, stored in zip(network.outputs, graph.outputs, results, strict=True):
+        if stored.buffer in taken or stored.buffer.count != tensor.count:
+            stored = scheduler.copy(tensor, stored.order, "each output has memory of its own")
+        taken.add(stored.buffer)
+        outputs.append(Port(replace(stored, name=name), labels))
+    return Program(inputs, outputs, scheduler.steps, context.weights)

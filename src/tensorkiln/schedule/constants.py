@@ -1,0 +1,38 @@
+"""Which constants become weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tensorkiln import ops
+from tensorkiln.graph import Node, Tensor
+from tensorkiln.sizes import guess
+
+#: A constant may outgrow what it is made from by this many elements and this factor. Past that it is computed in
+#: each run, so a broadcast of one number never fills the artifact.
+_FREE_ELEMENTS = 1 << 20
+_MOST_GROWTH = 8
+
+
+def find_folded(nodes: Iterable[Node]) -> set[Tensor]:
+    """The tensors that are computed at compile time."""
+    made_from: dict[Tensor, int] = {}
+    for node in nodes:
+        if not all(tensor.is_constant for tensor in node.outputs) or not all(x in made_from for x in node.inputs):
+            continue
+        for tensor in node.outputs:
+            count = guess(tensor.count)
+            is_own_source = isinstance(node.operator, ops.Constant | ops.Pad)
+            source = count if is_own_source else sum(made_from[x] for x in node.inputs)
+            if count <= _FREE_ELEMENTS + _MOST_GROWTH * source:
+                made_from[tensor] = min(source, count)
+    return set(made_from)
+
+
+def repeats_elements(tensor: Tensor) -> bool:
+    """Whether a chain of views that ends here holds a broadcast, which is better indexed than stored."""
+    while tensor.node and isinstance(tensor.node.operator, ops.View):
+        if guess(tensor.count) > guess(tensor.node.inputs[0].count):
+            return True
+        tensor = tensor.node.inputs[0]
+    return False

@@ -1,0 +1,73 @@
+"""What happens to each element that an anchor makes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tensorkiln import ops
+from tensorkiln.graph import Tensor
+from tensorkiln.host.program import Stored
+from tensorkiln.kernel import Value
+from tensorkiln.library.plan import Order, innermost
+from tensorkiln.schedule.fusion import Fusion, Group
+from tensorkiln.schedule.layout import new_stored, offset_in, order_following
+from tensorkiln.schedule.operands import Fused
+from tensorkiln.sizes import Index, guess
+
+
+class Epilogue:
+    def __init__(self, fused: Fused, group: Group, fusion: Fusion, outputs: Mapping[Tensor, object]) -> None:
+        self._fused, self._group, self._fusion, self._outputs = fused, group, fusion, outputs
+        needed = {tensor for tensor in group.members if tensor in fusion.stored}
+        for tensor in reversed(group.members):
+            if tensor in needed and tensor.node:
+                needed.update(tensor.node.inputs)
+        self._members = [tensor for tensor in group.members if tensor in needed]
+        self.writes: dict[Tensor, Stored] = {}
+
+    def arrange(self, order: Order) -> Epilogue:
+        """Choose the layouts of what is stored, for a kernel whose loops run in this order."""
+        loops = tuple(self._group.index[axis] for axis in order)
+        for tensor in self._members:
+            if tensor in self._fusion.stored:
+                natural = order_following(self._group.members[tensor], loops)
+                wish = self._fusion.wishes.get(tensor, natural)
+                is_free = innermost(wish, tensor.shape) == innermost(natural, tensor.shape)
+                self.writes[tensor] = new_stored(tensor, wish if is_free or tensor in self._outputs else natural)
+        return self
+
+    def __call__(self, index: Index, value: Value) -> None:
+        fused, indices = self._fused, self._indices(index)
+        values = {self._members[0]: value}
+        for tensor, position in indices.items():
+            assert tensor.node
+            fused.nodes[tensor.node] = None
+            if tensor not in values:
+                is_view = isinstance(tensor.node.operator, ops.View)
+                values[tensor] = values[tensor.node.inputs[0]] if is_view else fused.compute(tensor, position)
+            fused.remember(tensor, position, values[tensor])
+        # All loads come first, since a store might overlap them as far as the code generator knows.
+        for tensor, stored in self.writes.items():
+            fused.k.buffer(stored.buffer)[offset_in(stored, indices[tensor])] = values[tensor]
+
+    def prefetch(self, index: Index) -> None:
+        indices = self._indices(index)
+        places = [(stored, indices[tensor]) for tensor, stored in self.writes.items()]
+        for tensor in self._members[1:]:
+            for operand in tensor.node.inputs if tensor.node else ():
+                if operand not in indices and not operand.is_constant:
+                    place = self._fused.locate(operand, indices[tensor])
+                    places += [place] if place and guess(place[0].buffer.count) >= guess(operand.count) else []
+        for stored, position in places:
+            self._fused.k.buffer(stored.buffer).prefetch(offset_in(stored, position), level=1)
+
+    def _indices(self, index: Index) -> dict[Tensor, Index]:
+        indices = {self._members[0]: index}
+        for tensor in self._members[1:]:
+            assert tensor.node
+            source = next(operand for operand in tensor.node.inputs if operand in indices)
+            view = tensor.node.operator
+            moved = view.result_index(indices[source], source.shape) if isinstance(view, ops.View) else indices[source]
+            assert moved is not None
+            indices[tensor] = moved
+        return indices

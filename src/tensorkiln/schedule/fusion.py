@@ -1,0 +1,178 @@
+"""Deciding which tensors are stored. All the others are computed inside the dispatches that need them.
+
+Every heavy node anchors a dispatch. Elementwise work behind it joins as its epilogue, through any reshapes and
+transposes, as long as the other operands are ready by then. The remaining light nodes fold into their readers' loads,
+unless that would repeat work or a reader needs memory; then they are stored by a dispatch of their own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tensorkiln import ops
+from tensorkiln.graph import Node, Tensor
+from tensorkiln.library.plan import Order, Plan, Read, row_major
+from tensorkiln.schedule.layout import any_index, look_through_views, order_following
+from tensorkiln.sizes import Index, Symbol, guess
+
+#: What a tensor may cost, counting a load as 1, and still be computed again by each of its readers.
+_CHEAP = 2
+#: Fused loads are built by recursion.
+_DEEPEST = 40
+
+
+@dataclass(eq=False)
+class Group:
+    """An anchor and its epilogue."""
+
+    anchor: Node
+    #: Any element of the anchor's result, and the element of each member that is made from it, in order.
+    index: Index
+    members: dict[Tensor, Index]
+
+
+@dataclass
+class _Demand:
+    """What the readers of a tensor ask of it."""
+
+    #: One entry for each distinct way in which a dispatch indexes it.
+    paths: set[Hashable] = field(default_factory=set)
+    is_repeated: bool = False
+    needs_memory: bool = False
+    depth: int = 0
+    #: The position of the first dispatch that reads it.
+    due: float = float("inf")
+
+    def add(self, other: _Demand) -> None:
+        self.paths |= other.paths
+        self.is_repeated |= other.is_repeated
+        self.needs_memory |= other.needs_memory
+        self.depth, self.due = max(self.depth, other.depth), min(self.due, other.due)
+
+
+class Fusion:
+    def __init__(
+        self, nodes: Sequence[Node], plans: Mapping[Node, Plan], folded: set[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        self._nodes = [node for node in nodes if not node.outputs or node.outputs[0] not in folded]
+        self._plans = plans
+        self._outputs = set(outputs)
+        self.positions = {node: position for position, node in enumerate(self._nodes)}
+        self.groups: dict[Node, Group] = {}
+        self.stored: set[Tensor] = set()
+        #: The layout that a reader would like a stored tensor to have.
+        self.wishes: dict[Tensor, Order] = {}
+        #: Why a light node got a dispatch of its own.
+        self.reasons: dict[Tensor, str] = {}
+        self._homes: dict[Tensor, Group] = {}
+        self._costs: dict[Tensor, int] = {}
+        self._grow_epilogues()
+        #: The nodes that each begin a step of the host program, in the order in which they run.
+        self.sequence = self._choose_stored()
+
+    def reads(self, node: Node) -> Sequence[Read]:
+        if node in self._plans:
+            return self._plans[node].reads
+        return [Read(tensor, is_once=self._is_light(node)) for tensor in node.inputs]
+
+    def _is_light(self, node: Node) -> bool:
+        return isinstance(node.operator, ops.Map) and not node.operator.is_heavy and node not in self._plans
+
+    def _grow_epilogues(self) -> None:
+        # For each tensor and symbol, the position of the last dispatch that it waits for.
+        ready: dict[Tensor | Symbol, int] = {}
+        for node, position in self.positions.items():
+            operator = node.operator
+            if not self._is_light(node):
+                ready |= dict.fromkeys((*node.outputs, *operator.defines), position)
+                if node in self._plans or isinstance(operator, ops.Map):
+                    index = any_index(node.output.shape)
+                    self.groups[node] = self._homes[node.output] = Group(node, index, {node.output: index})
+                continue
+            assert isinstance(operator, ops.Map)
+            needs: list[Tensor | Symbol] = [*node.inputs, *operator.symbols]
+            ready[node.output] = latest = max((ready.get(need, -1) for need in needs), default=-1)
+            last = [need for need in needs if ready.get(need, -1) == latest]
+            if not self._join(node, last):
+                loads = sum(self._costs.get(x, int(ops.number_in(x) is None)) for x in node.inputs)
+                self._costs[node.output] = loads + guess(operator.cost(*(x.type for x in node.inputs))) * bool(loads)
+
+    def _join(self, node: Node, last: Sequence[Tensor | Symbol]) -> bool:
+        """Add the node to an epilogue, if all the operands that come last are that epilogue's current element."""
+        if not last or not all(isinstance(need, Tensor) and need in self._homes for need in last):
+            return False
+        operands = [need for need in last if isinstance(need, Tensor)]
+        group = self._homes[operands[0]]
+        index: Index | None = group.members[operands[0]]
+        if any(group.members[operand] != index for operand in operands):
+            return False
+        if isinstance(node.operator, ops.View):
+            index = node.operator.result_index(group.members[operands[0]], operands[0].shape)
+        elif not isinstance(node.operator, ops.Elementwise | ops.Cast):
+            return False
+        if index is not None:
+            group.members[node.output], self._homes[node.output] = index, group
+        return index is not None
+
+    def _choose_stored(self) -> list[Node]:
+        demands: dict[Tensor, _Demand] = defaultdict(_Demand)
+        times: dict[Node, tuple[float, int]] = {}
+        needed = set(self._outputs)
+        for node, position in reversed(self.positions.items()):
+            if needed.isdisjoint(node.outputs) and not node.operator.has_effect and not node.operator.defines:
+                continue
+            needed.update(read.tensor for read in self.reads(node))
+            if not self._is_light(node):
+                self.stored.update(x for x in node.outputs if x in demands or x in self._outputs)
+                times[node] = position, len(self._nodes)
+                for place, read in enumerate(self.reads(node)):
+                    demands[read.tensor].add(_Demand({(node, place)}, needs_memory=not read.is_once, due=position))
+                    self._wish(read)
+                continue
+
+            tensor, group = node.output, self._homes.get(node.output)
+            demand, is_view = demands.get(tensor), isinstance(node.operator, ops.View)
+            if tensor in self._outputs or (demand and not is_view and (group or self._must_store(tensor, demand))):
+                self.stored.add(tensor)
+                if not group:
+                    times[node] = min(position, demand.due if demand else position), position
+                    self._pass_on(node, _Demand({node}, due=times[node][0]), demands)
+            if group and not is_view:
+                own = _Demand({(group, group.members[tensor])}, due=self.positions[group.anchor])
+                for operand in node.inputs:
+                    if self._homes.get(operand) is not group:
+                        demands[operand].add(own)
+            elif demand and (is_view or tensor not in self.stored):
+                self._pass_on(node, demand, demands)
+        self.wishes |= {tensor: row_major(tensor.rank) for tensor in self._outputs}
+        return sorted(times, key=times.__getitem__)
+
+    def _must_store(self, tensor: Tensor, demand: _Demand) -> bool:
+        is_costly = self._costs[tensor] > _CHEAP
+        for holds, reason in (
+            (demand.needs_memory, "a kernel reads each of its elements many times"),
+            (is_costly and len(demand.paths) > 1, "it has several readers"),
+            (is_costly and demand.is_repeated, "it is broadcast, so a reader would compute it many times"),
+            (demand.depth > _DEEPEST, "the chain of operations behind it is very long"),
+        ):
+            if holds:
+                self.reasons[tensor] = reason
+                return True
+        return False
+
+    def _pass_on(self, node: Node, demand: _Demand, demands: dict[Tensor, _Demand]) -> None:
+        operator = node.operator
+        keeps_index = isinstance(operator, ops.Elementwise | ops.Cast)
+        for place, operand in enumerate(node.inputs):
+            paths = demand.paths if keeps_index else {(path, node, place) for path in demand.paths}
+            grows = not keeps_index and guess(node.output.count) > guess(operand.count)
+            is_repeated = demand.is_repeated or (grows and not isinstance(operator, ops.Concat | ops.Pad))
+            demands[operand].add(_Demand(paths, is_repeated, demand.needs_memory, demand.depth + 1, demand.due))
+
+    def _wish(self, read: Read) -> None:
+        if read.order is not None and not read.tensor.is_constant:
+            index = any_index(read.tensor.shape)
+            source, source_index = look_through_views(read.tensor, index)
+            self.wishes[source] = order_following(source_index, tuple(index[axis] for axis in read.order))

@@ -1,0 +1,152 @@
+"""Tensors as one kernel sees them: loads of what is stored, and the arithmetic of what is not."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+from typing import Protocol
+
+from tensorkiln import ops
+from tensorkiln.dtypes import INT64, DType
+from tensorkiln.graph import Node, Tensor
+from tensorkiln.host.program import Stored
+from tensorkiln.kernel import KernelBuilder, Pointer, Value
+from tensorkiln.kernel.values import Operand
+from tensorkiln.library.plan import Order
+from tensorkiln.schedule.layout import Footprint, any_index, offset_in
+from tensorkiln.sizes import Expression, Index, Size, symbols_of
+
+
+class Memory(Protocol):
+    def find(self, tensor: Tensor) -> Stored | None:
+        """Where a tensor is, or None if it is to be computed where it is needed."""
+
+
+class Fused:
+    """Builds the elements of tensors in one kernel, and notes what the kernel comes to hold."""
+
+    def __init__(self, k: KernelBuilder, memory: Memory) -> None:
+        self.k = k
+        self.memory = memory
+        self.nodes: dict[Node, None] = {}
+        self.reads: dict[Stored, None] = {}
+        self._known: dict[Hashable, Value] = {}
+
+    def element(self, tensor: Tensor, index: Index) -> Value:
+        key = self._key(tensor, index)
+        if key not in self._known:
+            if (number := ops.number_in(tensor)) is not None:
+                self._known[key] = self.k.constant(number, tensor.dtype.computed)
+            elif stored := self.memory.find(tensor):
+                self._known[key] = self.load(stored, index)
+            else:
+                self._known[key] = self.compute(tensor, index)
+        return self._known[key]
+
+    def compute(self, tensor: Tensor, index: Index) -> Value:
+        node = tensor.node
+        assert node and isinstance(node.operator, ops.Map)
+        self.nodes[node] = None
+        outer, self.k.origins = self.k.origins, node.origins
+        value = node.operator.element(self.k, index, *(Source(self, operand) for operand in node.inputs))
+        self.k.origins = outer
+        return value
+
+    def remember(self, tensor: Tensor, index: Index, value: Value) -> None:
+        self._known[self._key(tensor, index)] = value
+
+    def load(self, stored: Stored, index: Index) -> Value:
+        return self.pointer(stored, index)[0]
+
+    def pointer(self, stored: Stored, index: Index) -> Pointer:
+        self.reads[stored] = None
+        return self.k.buffer(stored.buffer) + offset_in(stored, index)
+
+    def locate(self, tensor: Tensor, index: Index) -> tuple[Stored, Index] | None:
+        """Where an element lies, if the tensor is in memory or is a view of one that is."""
+        while (stored := self.memory.find(tensor)) is None:
+            if not tensor.node or not isinstance(view := tensor.node.operator, ops.View):
+                return None
+            self.nodes[tensor.node] = None
+            tensor = tensor.node.inputs[0]
+            index = view.source_index(index, tensor.shape)
+        return stored, index
+
+    def _key(self, tensor: Tensor, index: Index) -> Hashable:
+        return tensor, index, self.k.block, self.k.mask
+
+
+class Source:
+    """One tensor of a `Fused`. It is read from `copy` if there is one, and computed in any case if `is_made_here`."""
+
+    def __init__(self, fused: Fused, tensor: Tensor, copy: Stored | None = None, *, is_made_here: bool = False) -> None:
+        self._fused, self._tensor, self._copy, self._is_made_here = fused, tensor, copy, is_made_here
+        self.dtype, self.shape = tensor.type
+
+    def __getitem__(self, index: Index) -> Value:
+        if self._copy:
+            return self._fused.load(self._copy, index)
+        return (self._fused.compute if self._is_made_here else self._fused.element)(self._tensor, index)
+
+    def pointer(self, index: Index) -> Pointer:
+        place = (self._copy, index) if self._copy else self._fused.locate(self._tensor, index)
+        assert place is not None
+        return self._fused.pointer(*place)
+
+    @property
+    def footprint(self) -> Footprint:
+        return self._probe.footprint
+
+    @property
+    def nodes(self) -> Iterable[Node]:
+        """What is computed for each element."""
+        return self._probe.nodes
+
+    @cached_property
+    def _probe(self) -> _Probe:
+        footprint = Footprint(self.shape, any_index(self.shape))
+        probe = _Probe(_ProbeBuilder(self._fused.k, footprint), self._fused.memory, footprint)
+        Source(probe, self._tensor, self._copy, is_made_here=self._is_made_here)[footprint.index]
+        return probe
+
+    @cached_property
+    def order(self) -> Order:
+        return self.footprint.order()
+
+    def depends_on(self, axis: int) -> bool:
+        return self.footprint.depends_on(axis)
+
+
+class _ProbeBuilder(KernelBuilder):
+    """A kernel that is thrown away, built only to see what an element does with its index."""
+
+    def __init__(self, real: KernelBuilder, footprint: Footprint) -> None:
+        super().__init__(real.target, "probe")
+        self._footprint = footprint
+
+    def let(self, index: Size, *, below: Size) -> Size:
+        return index
+
+    def value(self, operand: Operand, dtype: DType = INT64) -> Value:
+        if isinstance(operand, Expression):
+            self._footprint.consulted |= symbols_of(operand)
+        return super().value(operand, dtype)
+
+
+class _Probe(Fused):
+    def __init__(self, k: KernelBuilder, memory: Memory, footprint: Footprint) -> None:
+        super().__init__(k, memory)
+        self.footprint = footprint
+
+    def load(self, stored: Stored, index: Index) -> Value:
+        self.footprint.offsets.append(offset_in(stored, index))
+        return self.k.constant(0, stored.buffer.dtype.computed)
+
+    def compute(self, tensor: Tensor, index: Index) -> Value:
+        assert tensor.node
+        if not isinstance(tensor.node.operator, ops.Elementwise | ops.Cast):
+            return super().compute(tensor, index)
+        self.nodes[tensor.node] = None
+        for operand in tensor.node.inputs:
+            self.element(operand, index)
+        return self.k.constant(0, tensor.dtype.computed)
