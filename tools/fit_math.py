@@ -1,6 +1,6 @@
 """Fits the polynomials of `tensorkiln.kernel.math`, and writes them to its `coefficients.py`.
 
-    python tools/fit_math.py
+python tools/fit_math.py
 """
 
 from __future__ import annotations
@@ -94,7 +94,12 @@ ATANH_REACH = 0.1716
 
 SERIES = {
     "EXP": Series(
-        "(exp(x) - 1) / x", lambda x: mp.expm1(x) / x, lambda x: abs(x) / mp.exp(x), -HALF_LN2, HALF_LN2, {32: 5, 64: 11}
+        "(exp(x) - 1) / x",
+        lambda x: mp.expm1(x) / x,
+        lambda x: abs(x) / mp.exp(x),
+        -HALF_LN2,
+        HALF_LN2,
+        {32: 5, 64: 11},
     ),
     "EXP_STEP": Series(
         "The same, between the entries of POWERS_OF_TWO",
@@ -134,8 +139,13 @@ SERIES = {
     "ASIN": odd_tail(mp.asin, "asin", 0.5, {32: 5, 64: 12}),
     "ATAN": odd_tail(mp.atan, "atan", 1, {32: 8, 64: 20}),
     "ERF": Series(
-    "erf(x) / x - 1, in powers of x**2", lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, lambda z: 1, 0, 1, {32: 7, 64: 13}
-),
+        "erf(x) / x - 1, in powers of x**2",
+        lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1,
+        lambda z: 1,
+        0,
+        1,
+        {32: 7, 64: 13},
+    ),
     "LOG_ERFC": Series(
         "log(erfc(1 + x))", lambda x: mp.log(mp.erfc(1 + x)), lambda x: mp.erfc(1 + x) + 1e-10, 0, 5, {32: 7, 64: 18}
     ),
@@ -170,7 +180,9 @@ def fit_pieces(table: Pieces) -> tuple[float, float, list[tuple[Any, ...]], floa
     slope = -2 * bend * table.top
     edges = [table.top - np.sqrt(table.top**2 + (piece + 0.5) / bend) for piece in range(PIECES - 1)]
     at_zero = table.curve(mp.mpf(0))
-    first, worst = fit(lambda x: (table.curve(x) - at_zero) / x, lambda x: x * table.weight(x), 0, edges[0], table.terms - 1, 32)
+    first, worst = fit(
+        lambda x: (table.curve(x) - at_zero) / x, lambda x: x * table.weight(x), 0, edges[0], table.terms - 1, 32
+    )
     pieces = [[at_zero, *first]]
     for low, high in itertools.pairwise(edges):
         coefficients, error = fit(table.curve, table.weight, low, high, table.terms, 32)

@@ -11,7 +11,6 @@ serves any vector width, tails included.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -58,10 +57,13 @@ class Builder:
             number, lanes = tuple(map(kind, number)) if len(number) > 1 else kind(number[0]), len(number)
         else:
             number = kind(number)
-        key = (number, dtype, lanes, number == 0 and math.copysign(1, number))
-        if key not in self._constants:
-            self._constants[key] = Value(self, self.function.body, Opcode.CONSTANT, Type(dtype, lanes), (), number)
-        return self._constants[key]
+        # The two zeros are equal, but their spellings are not.
+        key = (number if number and not isinstance(number, tuple) else repr(number), dtype, lanes)
+        value = self._constants.get(key)
+        if value is None:
+            value = Value(self, self.function.body, Opcode.CONSTANT, Type(dtype, lanes), (), number)
+            self._constants[key] = value
+        return value
 
     def pure(self, opcode: Opcode, type: Type, *operands: Value, detail: Any = None) -> Value:
         block = self._blocks[self._outermost]
@@ -213,7 +215,9 @@ class Builder:
 
         # Only now is the result's type known, so the writes join blocks that are already built.
         values = [result for result in results if isinstance(result, Value)]
-        chosen = self.variable(0, values[0].dtype, lanes=max(value.lanes for value in (holds, *values)))
+        chosen = self.variable(
+            0, values[0].dtype if values else INT64, lanes=max(value.lanes for value in (holds, *values))
+        )
         for result, mask, branch in zip(results, masks, branches, strict=True):
             with self._nested(branch.then):
                 self.mask = mask
@@ -250,11 +254,14 @@ class Builder:
         yield self.lane.size if self.lanes > 1 else 0
         self.lane, self.lanes, self.mask = outer
 
+    def lanes_for(self, extent: Size, lanes: int | None = None) -> int:
+        """How many lanes `vectors` uses: no more than a short extent needs."""
+        lanes = lanes or self.width
+        return min(lanes, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else lanes
+
     def vectors(self, extent: Size, *, lanes: int | None = None) -> Iterator[Size]:
         """`for index in range(extent)`, a vector at a time. The Python body runs again for a tail that needs it."""
-        lanes = lanes or self.width
-        if isinstance(extent, int):
-            lanes = min(lanes, 1 << max(extent - 1, 0).bit_length())
+        lanes = self.lanes_for(extent, lanes)
         if lanes == 1:
             yield from self.loop(extent)
             return

@@ -7,15 +7,17 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tensorkiln.dtypes import BOOL, INT64, UINT32, UINT64
+from tensorkiln.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
 from tensorkiln.kernel.values import Value, greater, lesser, where
-from tensorkiln.sizes import Atom, Size, Symbol, bounds, proves_nonnegative, substitute, symbols_of
+from tensorkiln.sizes import Atom, Size, Symbol, bounds, proves_nonnegative, split_linear, substitute, symbols_of
 from tensorkiln.sizes.choices import Broadcast, Maximum, Minimum, NonNegative, NonZero
 from tensorkiln.sizes.division import Quotient, Remainder
 from tensorkiln.sizes.polynomial import Monomial, from_terms, ordered_terms, terms_of
 
 if TYPE_CHECKING:
     from tensorkiln.kernel.builder import Builder
+
+_STEEPEST = 1 << 20
 
 
 class Indices:
@@ -91,6 +93,14 @@ class Indices:
         return self.compute(size).differs(0)
 
     def _test(self, atom: Atom) -> Value:
+        lane = self._builder.lane
+        if isinstance(atom, NonNegative) and lane is not None:
+            # A scalar threshold lets the lanes be compared as int32, which takes one register and not two.
+            slope, rest = split_linear(atom.operands[0], lane)
+            if isinstance(slope, int) and 0 < abs(slope) < _STEEPEST and not self.varies(rest):
+                steps = tuple(-slope * number for number in range(self._builder.lanes))
+                threshold = greater(lesser(self.compute(rest), max(steps)), min(steps) - 1)
+                return self._builder.constant(steps, INT32) <= threshold.to(INT32)
         operand = self.compute(atom.operands[0])
         return operand >= 0 if isinstance(atom, NonNegative) else operand.differs(0)
 
@@ -108,15 +118,18 @@ class Indices:
 
     def _divide(self, dividend: Size, divisor: Size, *, wants_remainder: bool) -> Value:
         value, by = self.compute(dividend), self.compute(divisor)
-        if bounds(divisor)[0] < 1:
-            by = greater(by, 1)  # The division may be lifted out of a loop that an empty tensor never enters.
+
+        def quotient(dtype: DType) -> Value:
+            # It may be lifted out of a loop that an empty tensor never enters, and unused lanes keep no promise.
+            safe = divisor if isinstance(divisor, int) else greater(by.to(dtype), 1)
+            return (value.to(dtype) / safe).to(INT64)
+
+        if isinstance(divisor, int) and divisor.bit_count() == 1:
+            return value & (divisor - 1) if wants_remainder else value >> (divisor.bit_length() - 1)
         if proves_nonnegative(dividend):
-            fits = max(bounds(dividend)[1], bounds(divisor)[1]) <= UINT32.highest
-            is_shift = isinstance(divisor, int) and divisor.bit_count() == 1
-            unsigned = UINT32 if fits and not is_shift else UINT64
-            whole = (value.to(unsigned) / (divisor if isinstance(divisor, int) else by.to(unsigned))).to(INT64)
+            whole = quotient(UINT32 if max(bounds(dividend)[1], bounds(divisor)[1]) <= UINT32.highest else UINT64)
         else:
-            whole = value / by
+            whole = quotient(INT64)
             whole = whole - (whole * by > value).to(INT64)
         return value - whole * by if wants_remainder else whole
 

@@ -10,7 +10,7 @@ from tensorkiln.kernel import narrow
 from tensorkiln.kernel.ir import ADDRESS, INDEX, Opcode, Type
 from tensorkiln.kernel.values import Operand, Value, where
 from tensorkiln.sizes import Size, bounds, split_linear
-from tensorkiln.sizes.polynomial import terms_of
+from tensorkiln.sizes.polynomial import from_terms, terms_of
 
 
 class Variable:
@@ -114,7 +114,12 @@ class Pointer:
         assert k.lane is not None
         stride, start = split_linear(offset, k.lane)
         if k.indices.varies(stride) or k.indices.varies(start):
-            return self._base, 0, k.value(offset)
+            varying = from_terms(
+                {m: c for m, c in terms_of(offset).items() if any(k.indices.varies(a.size) for a in m)}
+            )
+            lowest, highest = bounds(varying)
+            fits = INT32.lowest <= lowest and highest <= INT32.highest
+            return self._address(offset - varying), 0, k.value(varying, INT32 if fits else INT64)
         lowest, highest = bounds(stride)
         return self._address(start), stride, None if lowest >= 0 and highest <= 1 else self._strided(stride)
 

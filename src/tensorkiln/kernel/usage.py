@@ -6,7 +6,19 @@ from tensorkiln.kernel.ir import Block, Function, If, Loop, Opcode
 from tensorkiln.kernel.values import Value
 
 _ALWAYS_NEEDED = frozenset(
-    Opcode[name] for name in "STORE SCATTER PREFETCH VARIABLE WRITE CALL CALL_ADDRESS ATOMIC PAUSE RETURN".split()
+    Opcode[name]
+    for name in [
+        "STORE",
+        "SCATTER",
+        "PREFETCH",
+        "VARIABLE",
+        "WRITE",
+        "CALL",
+        "CALL_ADDRESS",
+        "ATOMIC",
+        "PAUSE",
+        "RETURN",
+    ]
 )
 
 

@@ -230,17 +230,28 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
 
 def fold_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine all lanes into a scalar, by halves."""
-    while x.lanes > 2:
-        half = x.lanes // 2
-        x = combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, x.lanes)))
-    return combine(x.lane(0), x.lane(1)) if x.lanes == 2 else x
+    if x.lanes == 1:
+        return x
+    half = x.lanes // 2
+    folded = fold_lanes(combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, 2 * half))), combine)
+    return combine(folded, x.lane(x.lanes - 1)) if x.lanes % 2 else folded
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Transpose a square of vectors, whose side is a power of two."""
     side = len(rows)
     square = list(rows)
-    step = 1
+    # Every target interleaves within 128 bits in one instruction, and a few rounds of that transpose blocks so wide.
+    step = min(side, 128 // rows[0].dtype.bits)
+    half = step // 2
+    zipped = [lane - lane % step + lane % step // 2 + lane % 2 * side for lane in range(side)]
+    for _ in range(half.bit_length()):
+        square = [
+            shuffle(square[row], square[row + half], [lane + start for lane in zipped])
+            for row in range(side)
+            if not row & half
+            for start in (0, half)
+        ]
     while step < side:
         # Swap the off-diagonal blocks of side `step`.
         low = [lane + side - step if lane & step else lane for lane in range(side)]

@@ -137,7 +137,9 @@ def _is_well_typed(value: Value, operands: list[Type], returned: Type | None) ->
         case Opcode.GATHER, [address, offsets, *masks]:
             return _is_access(address, result, masks) and offsets.dtype.kind == "signed" and offsets.lanes == lanes
         case Opcode.SCATTER, [address, offsets, stored, *masks]:
-            return _is_access(address, stored, masks) and offsets.dtype.kind == "signed" and offsets.lanes == stored.lanes
+            return (
+                _is_access(address, stored, masks) and offsets.dtype.kind == "signed" and offsets.lanes == stored.lanes
+            )
         case Opcode.PREFETCH, _:
             return operands == [ADDRESS] and detail in (1, 2)
         case Opcode.READ, [variable]:
@@ -145,7 +147,9 @@ def _is_well_typed(value: Value, operands: list[Type], returned: Type | None) ->
         case Opcode.WRITE, [variable, written]:
             return variable == written
         case Opcode.CALL, _ if isinstance(detail, Function):
-            return operands == [each.type for each in detail.parameters] and detail.result == (result if lanes else None)
+            return operands == [each.type for each in detail.parameters] and detail.result == (
+                result if lanes else None
+            )
         case Opcode.CALL_ADDRESS, [address, *_]:
             return address == ADDRESS
         case Opcode.ATOMIC, [address, *values]:

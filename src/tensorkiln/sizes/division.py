@@ -166,7 +166,9 @@ def _common_factors(dividend: Size, divisor: Size) -> Iterator[tuple[Size, Size,
     factors: dict[Size, None] = {}
     for monomial, coefficient in terms_of(dividend).items():
         if monomial:
-            shared = tuple(atom for atom in monomial if all(atom in term for term in divisor_terms) and atom.lowest >= 0)
+            shared = tuple(
+                atom for atom in monomial if all(atom in term for term in divisor_terms) and atom.lowest >= 0
+            )
             factors[from_terms({tuple(dict.fromkeys(shared)): math.gcd(content, coefficient)})] = None
             factors[math.gcd(content, coefficient)] = None
     for factor in factors:

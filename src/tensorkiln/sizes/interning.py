@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
 
 _atoms: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
 _lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    # A child would wait for ever on a lock that another thread held at the fork.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def intern(kind: Callable[..., Atom], *operands: Size, commutative: bool = False) -> Size:

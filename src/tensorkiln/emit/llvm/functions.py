@@ -103,6 +103,9 @@ class FunctionWriter(InstructionWriter):
         self._start(done)
 
     def _branch(self, branch: If) -> None:
+        if branch.condition.opcode is Opcode.CONSTANT:
+            self._block((branch.then if branch.condition.detail else branch.otherwise) or Block())
+            return
         sides = [branch.then] if branch.otherwise is None else [branch.then, branch.otherwise]
         labels = [self._new_label() for _ in range(len(sides) + 1)]
         before = self._edge(variable for side in sides for variable in self._usage.written[side])

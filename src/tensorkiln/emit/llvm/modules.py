@@ -52,8 +52,9 @@ def module_text(functions: Mapping[str, Function], target: Target) -> str:
                 internal[callee.symbol] = callee
                 reached.append(callee)
     parts += [f"define internal {each.result} {symbol}{each.rest}" for symbol, each in internal.items()]
-    # A call spells out its own signature, so a declaration needs none.
-    parts += [f"declare void {global_name(name)}()" for name in externals if name not in exported]
+    # A call spells out its own signature, so a declaration needs none. LLVM declares its intrinsics itself.
+    imported = [name for name in externals if name not in exported and not name.startswith("llvm.")]
+    parts += [f"declare void {global_name(name)}()" for name in imported]
 
     bits = 8 * target.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'

@@ -37,7 +37,9 @@ def look_up(table: tuple[float, ...], index: Value) -> Value:
     """The entry that the low five bits of each lane name."""
     k = index.builder
     low, high = k.constant(table[:_LANES], FLOAT32), k.constant(table[_LANES:], FLOAT32)
-    return k.pure(Opcode.INTRINSIC, _REGISTER, low, index.bitcast(INT32), high, detail="llvm.x86.avx512.vpermi2var.ps.512")
+    return k.pure(
+        Opcode.INTRINSIC, _REGISTER, low, index.bitcast(INT32), high, detail="llvm.x86.avx512.vpermi2var.ps.512"
+    )
 
 
 def scale(x: Value, exponent: Value) -> Value:
