@@ -47,6 +47,11 @@ class Operator:
     def name(self) -> str:
         return type(self).__name__.lower()
 
+    @property
+    def kind(self) -> type[Operator] | str:
+        """What rules are looked up by. A class that stands for a table of operations gives the row's name."""
+        return type(self)
+
     def infer(self, *inputs: Any, **unused: Any) -> TensorType | Sequence[TensorType]:
         """The types of the results, given a `TensorType` for each input."""
         raise NotImplementedError
@@ -77,6 +82,10 @@ class Operator:
         """The symbols that its attributes and bodies need from outside."""
         found = symbols_of(*_sizes_in(tuple(getattr(self, field.name) for field in dataclasses.fields(self))))
         return found.union(*(graph.free_symbols() for graph in self.graphs)).difference(self.defines)
+
+    def forget_symbols(self) -> None:
+        """To be called when one of its bodies has been rewritten."""
+        vars(self).pop("symbols", None)
 
     def map_sizes(self, change: Callable[[Size], Size]) -> Self:
         """The same operator with each symbolic attribute changed."""

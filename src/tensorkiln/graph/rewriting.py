@@ -20,13 +20,18 @@ _MOST_SWEEPS = 200
 @dataclass(frozen=True)
 class Rule:
     name: str
-    operators: tuple[type[Operator], ...]
+    kinds: tuple[type[Operator] | str, ...]
     rewrite: Callable[[Node], Replacement]
 
+    def concerns(self, operator: Operator) -> bool:
+        return any(
+            operator.kind == kind if isinstance(kind, str) else isinstance(operator, kind) for kind in self.kinds
+        )
 
-def rule(*operators: type[Operator]) -> Callable[[Callable[[Node], Replacement]], Rule]:
+
+def rule(*kinds: type[Operator] | str) -> Callable[[Callable[[Node], Replacement]], Rule]:
     """Make a rule of a function that is shown each node of these kinds, and builds what should replace it."""
-    return lambda rewrite: Rule(rewrite.__name__, operators, rewrite)
+    return lambda rewrite: Rule(rewrite.__name__, kinds, rewrite)
 
 
 class Application(NamedTuple):
@@ -41,6 +46,17 @@ class Rewriter:
         self.limit = limit
         self.history: list[Application] = []
 
+    @property
+    def has_stopped(self) -> bool:
+        return self.limit is not None and len(self.history) >= self.limit
+
+    def admits(self, name: str, origins: tuple[str, ...]) -> bool:
+        """Number a rewrite that no rule can express, or say that it must not happen."""
+        if self.has_stopped:
+            return False
+        self.history.append(Application(name, origins))
+        return True
+
     def run(self, graph: Graph, rules: Sequence[Rule]) -> None:
         """Apply the rules, in the graph and every body inside it, until none applies. Equal nodes merge on the way."""
         for _ in range(_MOST_SWEEPS):
@@ -52,19 +68,19 @@ class Rewriter:
         graph.tidy()
         pending, graph.nodes = graph.nodes[::-1], []
         seen: dict[tuple[object, ...], Node] = {}
-        rules_for: dict[type[Operator], list[Rule]] = {}
+        rules_for: dict[object, list[Rule]] = {}
         has_changed = False
         budget = _MOST_SWEEPS * (len(pending) + 1)
         while pending:
             node = pending.pop()
             if node.is_removed:
                 continue
-            kind = type(node.operator)
+            kind = node.operator.kind
             if kind not in rules_for:
-                rules_for[kind] = [rule for rule in rules if issubclass(kind, rule.operators)]
+                rules_for[kind] = [rule for rule in rules if rule.concerns(node.operator)]
             for body in node.operator.graphs:
                 self.run(body, rules)
-                vars(node.operator).pop("symbols", None)
+                node.operator.forget_symbols()
             node.refresh_constancy()
             if _merge_with_twin(node, seen):
                 has_changed = True
@@ -84,7 +100,7 @@ class Rewriter:
         return has_changed
 
     def _apply(self, rule: Rule, node: Node, graph: Graph) -> list[Node] | None:
-        if self.limit is not None and len(self.history) >= self.limit:
+        if self.has_stopped:
             return None
         start = len(graph.nodes)
         with building(graph, node.origins):

@@ -72,8 +72,7 @@ class Node:
         #: The source's nodes or modules that this one came from.
         self.origins = origins
         self.is_removed = False
-        types = operator.infer(*(tensor.type for tensor in inputs))
-        self.outputs = [Tensor(type, self) for type in ([types] if isinstance(types, TensorType) else types)]
+        self.outputs = [Tensor(type, self) for type in self.infer()]
         for tensor in inputs:
             tensor.uses.append(self)
         self.refresh_constancy()
@@ -82,6 +81,10 @@ class Node:
     def output(self) -> Tensor:
         (only,) = self.outputs
         return only
+
+    def infer(self) -> list[TensorType]:
+        types = self.operator.infer(*[tensor.type for tensor in self.inputs])
+        return [types] if isinstance(types, TensorType) else list(types)
 
     def refresh_constancy(self) -> None:
         operator = self.operator
@@ -92,6 +95,8 @@ class Node:
             tensor.is_constant = is_constant
 
     def remove(self) -> None:
+        if self.is_removed:
+            return
         self.is_removed = True
         for tensor in self.inputs:
             tensor.uses.remove(self)
@@ -105,6 +110,8 @@ class Return(Operator):
     """Reads a graph's outputs, so that they count as used."""
 
     has_effect = True
+
+    exports: tuple[Size, ...] = ()
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
         return ()
@@ -125,7 +132,17 @@ class Graph:
     @outputs.setter
     def outputs(self, tensors: Sequence[Tensor]) -> None:
         self.sink.remove()
-        self.sink = Node(Return(), tensors)
+        self.sink = Node(self.sink.operator, tensors)
+
+    @property
+    def exports(self) -> tuple[Size, ...]:
+        """The sizes that a body hands to its operator, beside its outputs."""
+        assert isinstance(self.sink.operator, Return)
+        return self.sink.operator.exports
+
+    @exports.setter
+    def exports(self, sizes: Sequence[Size]) -> None:
+        self.sink.operator = Return(tuple(sizes))
 
     def walk(self) -> Iterator[Graph]:
         """This graph and every body inside it."""
@@ -136,7 +153,7 @@ class Graph:
 
     def free_symbols(self) -> frozenset[Symbol]:
         used = symbols_of(*(size for tensor in self.inputs for size in tensor.shape))
-        used = used.union(*(node.operator.symbols for node in self.nodes))
+        used = used.union(*(node.operator.symbols for node in (*self.nodes, self.sink)))
         return used.difference(*(node.operator.defines for node in self.nodes))
 
     def tidy(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tensorkiln.errors import CompilerError
-from tensorkiln.graph.operator import TensorType
 from tensorkiln.graph.structure import Graph
 
 
@@ -20,8 +19,7 @@ def verify(graph: Graph) -> None:
                 raise CompilerError(f"the uses of {tensor} do not list {node} rightly")
         if early := node.operator.symbols & undefined:
             raise CompilerError(f"{node} needs {set(early)} before it has a value")
-        types = node.operator.infer(*(tensor.type for tensor in node.inputs))
-        if ([types] if isinstance(types, TensorType) else list(types)) != [tensor.type for tensor in node.outputs]:
+        if (types := node.infer()) != [tensor.type for tensor in node.outputs]:
             raise CompilerError(f"{node} gives {types}, but its results are {node.outputs}")
         for body in node.operator.graphs:
             verify(body)

@@ -34,6 +34,10 @@ class Elementwise(Map):
     def name(self) -> str:
         return self.operation
 
+    @property
+    def kind(self) -> str:
+        return self.operation
+
     def infer(self, *inputs: TensorType) -> TensorType:
         scalar, last = SCALARS[self.operation], inputs[-1]
         typed = inputs[1:] if self.operation == "select" else inputs
@@ -114,6 +118,10 @@ def divide(a: TensorLike, b: TensorLike) -> Tensor:
     """Integers round towards zero."""
     is_float = any(isinstance(x, Tensor) and x.dtype.is_float for x in (a, b))
     return elementwise("divide" if is_float else "quotient", a, b)
+
+
+def clip(x: Tensor, lowest: TensorLike, highest: TensorLike) -> Tensor:
+    return minimum(maximum(x, lowest), highest)
 
 
 add = partial(elementwise, "add")

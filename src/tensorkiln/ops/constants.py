@@ -94,7 +94,7 @@ def apply(operator: Operator, *inputs: Tensor) -> Tensor:
         type = operator.infer(*(tensor.type for tensor in inputs))
         assert isinstance(type, TensorType)
         arrays = [sizes_in(tensor) for tensor in inputs]
-        if _is_small(type) and all(array is not None for array in arrays):
+        if is_small(type) and all(array is not None for array in arrays):
             result = operator.on_sizes(*arrays)  # type: ignore[arg-type]
             if result is not None:
                 return from_sizes(np.asarray(result, object).flat, type.shape, type.dtype)
@@ -148,7 +148,7 @@ def number_in(tensor: Tensor) -> float | None:
     """The one number that fills the tensor, if that is known without computing anything large."""
     while tensor.node and isinstance(tensor.node.operator, View):
         tensor = tensor.node.inputs[0]
-    if not tensor.is_constant or not _is_small(tensor.type) or tensor.count == 0:
+    if not tensor.is_constant or not is_small(tensor.type) or tensor.count == 0:
         return None
     array = value_of(tensor)
     if array.size > 1 and array.tobytes() != np.full_like(array, array.flat[0]).tobytes():
@@ -161,7 +161,7 @@ def sizes_in(tensor: Tensor) -> Array | None:
     """An object array of the tensor's elements as sizes, if it is small and they are known to be such."""
     if isinstance(operator := tensor.operator, Sizes):
         return object_array(operator.values, operator.shape)
-    if not tensor.is_constant or not _is_small(tensor.type):
+    if not tensor.is_constant or not is_small(tensor.type):
         return None
     array = value_of(tensor).astype(INT64.numpy if tensor.dtype is BOOL else tensor.dtype.computed.numpy)
     if tensor.dtype.is_float and not np.all(np.isfinite(array) & (array == np.floor(array))):
@@ -175,6 +175,6 @@ def object_array(values: Sequence[Size], shape: tuple[int, ...]) -> Array:
     return array.reshape(shape)
 
 
-def _is_small(type: TensorType) -> bool:
+def is_small(type: TensorType) -> bool:
     count = type.count
     return all(isinstance(size, int) for size in type.shape) and isinstance(count, int) and count <= SMALL

@@ -1,0 +1,188 @@
+"""Folds constant scales and shifts for each channel into the weights and the bias of a convolution or a product.
+
+New weights are only described here. They are computed when the artifact is written.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.dtypes import Array
+from tensorkiln.graph import Node, Replacement, Tensor, rule
+from tensorkiln.passes.matching import (
+    compact,
+    either_way,
+    inputs_of,
+    is_wide_float,
+    needs_last_bit,
+    only_reader,
+    operands,
+    split_scale,
+)
+
+#: Moved behind a sum, a larger shift could cancel digits that it left intact in front.
+_LARGEST_MOVED_SHIFT = 16
+
+
+class Layer(NamedTuple):
+    """A convolution or a product with constant weights, and the bias that is added to it."""
+
+    product: Node
+    #: It broadcasts to the result, and varies along the channels alone.
+    bias: Tensor | None
+    result: Tensor
+
+    @property
+    def weights(self) -> Tensor:
+        return self.product.inputs[1]
+
+
+def channel_axis(product: Node) -> int:
+    """It is the same for the operand and the result."""
+    return product.output.rank - 1 if isinstance(product.operator, ops.MatMul) else 1
+
+
+def has_own_weights(node: Node) -> bool:
+    """Whether the node is a product whose weights can be changed without being stored twice."""
+    if not isinstance(node.operator, ops.MatMul | ops.Conv) or node.output.is_constant:
+        return False
+    weights = node.inputs[1]
+    if not weights.is_constant or (isinstance(node.operator, ops.MatMul) and weights.rank != 2):
+        return False
+    while only_reader(weights) and isinstance(weights.operator, ops.Reshape | ops.Transpose):
+        weights = inputs_of(weights)[0]
+    # Small constants merge when they happen to be equal.
+    return only_reader(weights) is not None or ops.constants.is_small(weights.type)
+
+
+def per_channel(tensor: Tensor, axis: int) -> Tensor | None:
+    """The constant behind the tensor, if it varies along that axis at most."""
+    source = compact(tensor)
+    is_vector = all(
+        size == 1 or (other == axis and size == tensor.shape[axis]) for other, size in enumerate(source.shape)
+    )
+    return source if source.is_constant and is_vector else None
+
+
+def layer_from(product: Node) -> Layer:
+    result = product.output
+    if (reader := only_reader(result)) and reader.operator.kind == "add":
+        for x, other in either_way(reader.inputs):
+            if x is result and (bias := per_channel(other, channel_axis(product))):
+                return Layer(product, bias, reader.output)
+    return Layer(product, None, result)
+
+
+def _layer_ending_in(tensor: Tensor) -> Layer | None:
+    """The layer that gives the tensor, if nothing else reads any part of it."""
+    if only_reader(tensor) and is_wide_float(tensor):
+        for x in (tensor, *operands(tensor, "add")):
+            if x.node and has_own_weights(x.node):
+                layer = Layer(x.node, None, x) if x is tensor else layer_from(x.node)
+                if layer.result is tensor:
+                    return layer
+    return None
+
+
+def _values(vector: Tensor) -> Array:
+    return np.abs(ops.value_of(vector))
+
+
+def _is_finite(vector: Tensor) -> bool:
+    return bool(np.isfinite(_values(vector)).all())
+
+
+@rule("subtract")
+def add_negated_constant(node: Node) -> Replacement:
+    x, constant = node.inputs[0], compact(node.inputs[1])
+    is_vector = sum(size != 1 for size in constant.shape) <= 1
+    if not is_wide_float(x) or x.is_constant or not constant.is_constant or not is_vector:
+        return None
+    return ops.add(x, ops.broadcast_to(ops.elementwise("negate", constant), x.shape))
+
+
+@rule("multiply", "divide")
+def fold_scale_into_layer_in_front(node: Node) -> Replacement:
+    is_division = node.operator.kind == "divide"
+    for x, other in [node.inputs] if is_division else either_way(node.inputs):
+        if not compact(other).is_constant or not (layer := _layer_ending_in(x)):
+            continue
+        if scale := per_channel(other, channel_axis(layer.product)):
+            scale = ops.divide(1, scale) if is_division else scale
+            if not _is_finite(scale):
+                return None
+            axis = 1 if isinstance(layer.product.operator, ops.MatMul) else 0
+            weights = ops.multiply(layer.weights, ops.along(scale, axis, layer.weights.rank))
+            result = ops.apply(layer.product.operator, layer.product.inputs[0], weights)
+            return ops.add(result, ops.multiply(layer.bias, scale)) if layer.bias else result
+    return None
+
+
+@rule("add")
+def fold_shift_into_bias(node: Node) -> Replacement:
+    for x, other in either_way(node.inputs):
+        if compact(other).is_constant and (layer := _layer_ending_in(x)) and layer.bias:
+            shift = per_channel(other, channel_axis(layer.product))
+            # Adding a huge number and taking it away again is a way to round.
+            if shift and _values(shift).max() < 2**16:
+                return ops.add(layer.product.output, ops.add(layer.bias, shift))
+    return None
+
+
+@rule("multiply")
+def merge_scales(node: Node) -> Replacement:
+    outer = split_scale(node.output)
+    if not outer or not only_reader(outer[0]) or not is_wide_float(node.output) or not (inner := split_scale(outer[0])):
+        return None
+    is_moderate = all(2**-16 < abs(scale) < 2**16 for scale in (inner[1], outer[1]))
+    return ops.multiply(inner[0], inner[1] * outer[1]) if is_moderate and not needs_last_bit(node.output) else None
+
+
+@rule(ops.MatMul, ops.Conv)
+def fold_into_layer_behind(node: Node) -> Replacement:
+    """A shift needs a layer without padding, whose zeros would otherwise be shifted too."""
+    x, weights = node.inputs
+    if not only_reader(x) or not is_wide_float(x) or not has_own_weights(node) or _follows_norm(x):
+        return None
+    for source, other in either_way(operands(x, "multiply")):
+        if (scale := per_channel(other, channel_axis(node))) and _is_finite(scale):
+            return ops.apply(node.operator, source, ops.multiply(weights, _for_each_weight(node, scale)))
+    windows = node.operator.windows if isinstance(node.operator, ops.Conv) else ()
+    if any((window.before, window.after) != (0, 0) for window in windows):
+        return None
+    for source, other in either_way(operands(x, "add")):
+        if (shift := per_channel(other, channel_axis(node))) and _values(shift).max() <= _LARGEST_MOVED_SHIFT:
+            terms = ops.multiply(weights, _for_each_weight(node, shift))
+            bias = ops.reduce("add", terms, range(1, weights.rank) if windows else [0])
+            return ops.add(ops.apply(node.operator, source, weights), ops.along(bias, channel_axis(node), x.rank))
+    return None
+
+
+def _follows_norm(x: Tensor) -> bool:
+    """A norm applies its scale and its shift for nothing, so rewriting weights for them would only slow compiling."""
+    scaled = [x, *operands(x, "add")]
+    return any(isinstance(y.operator, ops.Normalize) for z in scaled for y in (z, *operands(z, "multiply")))
+
+
+def _for_each_weight(product: Node, vector: Tensor) -> Tensor:
+    """A vector over the operand's channels, arranged to broadcast to the weights."""
+    shape = product.inputs[1].shape
+    if not isinstance(conv := product.operator, ops.Conv):
+        return ops.along(vector, 0, 2)
+    if conv.groups == 1 or vector.count == 1:
+        return ops.along(vector, 1, len(shape))
+    grouped = ops.reshape(vector, (conv.groups, 1, shape[1]))
+    repeated = ops.broadcast_to(grouped, (conv.groups, shape[0] // conv.groups, shape[1]))
+    return ops.reshape(repeated, shape[:2] + (1,) * len(conv.windows))
+
+
+RULES = (
+    add_negated_constant,
+    fold_scale_into_layer_in_front,
+    fold_shift_into_bias,
+    merge_scales,
+    fold_into_layer_behind,
+)

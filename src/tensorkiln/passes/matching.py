@@ -1,0 +1,108 @@
+"""The questions that rules ask of tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from tensorkiln import ops
+from tensorkiln.graph import Node, Operator, Tensor
+from tensorkiln.sizes import Size
+
+Kind = TypeVar("Kind", bound=Operator)
+
+#: Operations in which the last bit of an operand can decide the whole result.
+_STEPS = frozenset({"floor", "ceil", "round", "sign", "equal", "less", "less_equal", "remainder", "fmod"})
+_FURTHEST_STEP = 32
+
+
+def operator_of(node: Node, kind: type[Kind]) -> Kind:
+    """The node's operator, which the rule has asked to be of this kind."""
+    assert isinstance(node.operator, kind)
+    return node.operator
+
+
+def inputs_of(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.node.inputs if tensor.node else ()
+
+
+def source_of(tensor: Tensor) -> Tensor:
+    """The first input of the node that makes the tensor."""
+    return inputs_of(tensor)[0]
+
+
+def operands(tensor: Tensor, operation: str) -> Sequence[Tensor]:
+    """The operands if this scalar operation makes the tensor, and otherwise none."""
+    node = tensor.node
+    return node.inputs if node and node.operator.kind == operation else ()
+
+
+def either_way(pair: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Both orders of a commutative operation's operands, if there are any."""
+    if pair:
+        yield pair[0], pair[1]
+        yield pair[1], pair[0]
+
+
+def only_reader(tensor: Tensor) -> Node | None:
+    return tensor.uses[0] if len(tensor.uses) == 1 else None
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """The tensor before it was broadcast. It has the same rank."""
+    while isinstance(tensor.operator, ops.Broadcast):
+        tensor = source_of(tensor)
+    return tensor
+
+
+def spread(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
+    """Broadcast to a shape of the same rank, which the graph has already checked."""
+    return tensor if tensor.shape == tuple(shape) else ops.apply(ops.Broadcast(tuple(shape)), tensor)
+
+
+def split_number(tensor: Tensor, operation: str) -> tuple[Tensor, float] | None:
+    """The two operands of a commutative operation, if one is a known number."""
+    for x, other in either_way(operands(tensor, operation)):
+        if (number := ops.number_in(other)) is not None:
+            return x, number
+    return None
+
+
+def split_scale(tensor: Tensor) -> tuple[Tensor, float] | None:
+    """`(x, scale)` if the tensor is `x` times or over a number, which is finite and not zero."""
+    if (pair := operands(tensor, "divide")) and (divisor := ops.number_in(pair[1])):
+        found: tuple[Tensor, float] | None = pair[0], 1 / divisor
+    else:
+        found = split_number(tensor, "multiply")
+    return found if found and found[1] != 0 and math.isfinite(found[1]) else None
+
+
+def is_wide_float(tensor: Tensor) -> bool:
+    """Whether constants of its type are precise enough to be combined."""
+    return tensor.dtype.is_float and not tensor.dtype.is_narrow
+
+
+def needs_last_bit(tensor: Tensor) -> bool:
+    """Whether the tensor may be rounded or compared further on, where 49 * (1 / 49) would not pass for 1.
+
+    A sum has no last bit to rely on, since its order is free, so the search ends at one.
+    """
+    pending, seen = [tensor], set[Node]()
+    while pending:
+        for reader in pending.pop().uses:
+            operator = reader.operator
+            if reader in seen or _sums(operator):
+                continue
+            seen.add(reader)
+            is_rounding = isinstance(operator, ops.Cast) and not (operator.dtype.is_float and operator.dtype.bits >= 16)
+            if is_rounding or operator.kind in _STEPS or operator.graphs or len(seen) > _FURTHEST_STEP:
+                return True
+            pending += reader.outputs
+    return False
+
+
+def _sums(operator: Operator) -> bool:
+    if isinstance(operator, ops.Reduce | ops.Pool):
+        return operator.combiner == "add"
+    return isinstance(operator, ops.MatMul | ops.Conv | ops.Attention | ops.Softmax | ops.Normalize)

@@ -1,0 +1,72 @@
+"""Simpler forms of matrix products, convolutions, pools and reductions."""
+
+from __future__ import annotations
+
+from tensorkiln import ops, sizes
+from tensorkiln.graph import Node, Replacement, rule
+from tensorkiln.passes.matching import compact, inputs_of, operator_of, source_of
+
+
+@rule(ops.Conv)
+def merge_pad_into_conv(node: Node) -> Replacement:
+    """A pool cannot do the same: its own padding takes no part, while a pad's zeros do."""
+    conv, (x, weights) = operator_of(node, ops.Conv), node.inputs
+    if not isinstance(pad := x.operator, ops.Pad) or ops.number_in(inputs_of(x)[1]) != 0:
+        return None
+    amounts = (*pad.before, *pad.after, *(amount for w in conv.windows for amount in (w.before, w.after)))
+    if (*pad.before[:2], *pad.after[:2]) != (0, 0, 0, 0) or not all(map(sizes.proves_nonnegative, amounts)):
+        return None
+    windows = tuple(
+        window._replace(before=window.before + before, after=window.after + after)
+        for window, before, after in zip(conv.windows, pad.before[2:], pad.after[2:], strict=True)
+    )
+    return ops.apply(ops.Conv(windows, conv.groups), source_of(x), weights)
+
+
+@rule(ops.Pool)
+def slice_for_pool_of_one(node: Node) -> Replacement:
+    windows = operator_of(node, ops.Pool).windows
+    if any((window.size, window.before, window.after) != (1, 0, 0) for window in windows):
+        return None
+    steps = (1, 1, *(window.stride for window in windows))
+    return ops.strided_slice(node.inputs[0], (0,) * len(steps), steps, node.output.shape)
+
+
+@rule(ops.Reduce)
+def drop_reduction_of_one(node: Node) -> Replacement:
+    reduce, (x,) = operator_of(node, ops.Reduce), node.inputs
+    return ops.reduce(reduce.combiner, x, reduce.axes) if any(x.shape[axis] == 1 for axis in reduce.axes) else None
+
+
+@rule(ops.MatMul)
+def share_repeated_matrix(node: Node) -> Replacement:
+    a, b = node.inputs
+    matrix = compact(b)
+    if b.rank == 2 or matrix.shape != (1,) * (b.rank - 2) + b.shape[-2:]:
+        return None
+    return ops.matmul(a, ops.reshape(matrix, b.shape[-2:]))
+
+
+@rule(ops.MatMul)
+def multiply_before_joining_rows(node: Node) -> Replacement:
+    """Exporters flatten a tensor for Gemm and restore it afterwards. The two reshapes then meet and cancel."""
+    a, b = node.inputs
+    if b.rank != 2 or not isinstance(a.operator, ops.Reshape):
+        return None
+    source = source_of(a)
+    if (
+        source.rank < 2
+        or source.shape[-1] != a.shape[-1]
+        or sizes.product(source.shape[:-1]) != sizes.product(a.shape[:-1])
+    ):
+        return None
+    return ops.reshape(ops.matmul(source, b), node.output.shape)
+
+
+RULES = (
+    merge_pad_into_conv,
+    slice_for_pool_of_one,
+    drop_reduction_of_one,
+    share_repeated_matrix,
+    multiply_before_joining_rows,
+)
