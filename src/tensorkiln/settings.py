@@ -9,8 +9,14 @@ from pathlib import Path
 
 CACHE_FOLDER_VARIABLE = "TENSORKILN_CACHE_DIR"
 CACHE_LIMIT_VARIABLE = "TENSORKILN_CACHE_LIMIT"
+DEBUG_VARIABLE = "TENSORKILN_DEBUG"
 
 DEFAULT_CACHE_LIMIT = 20 * 1000**3
+
+
+def debug() -> bool:
+    """Whether a model that first runs now gets poisoned memory, and guard bytes around every buffer."""
+    return os.environ.get(DEBUG_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def cache_folder() -> Path:

@@ -1,0 +1,104 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from tensorkiln.api.destinations import Destinations
+from tensorkiln.api.feeds import Port, arrays_for, listed, unknown_name
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.runner import Runner
+from tensorkiln.runtime.watching import Watch
+
+
+class Model:
+    """What `kiln.compile` and `kiln.load` give. Several threads may call it at once.
+
+    Attributes:
+        inputs: Each with a `name`, a `dtype` and a `shape`, whose sizes are ints, or names where they vary.
+        outputs: The same, for the outputs.
+        metadata: The key-value pairs of the model's file.
+    """
+
+    def __init__(self, artifact: MappedArtifact, *, threads: int | None = None) -> None:
+        self._artifact = artifact
+        self._threads = threads
+        self.inputs = tuple(map(Port.of, artifact.manifest["inputs"]))
+        self.outputs = tuple(map(Port.of, artifact.manifest["outputs"]))
+        self.metadata: dict[str, str] = dict(artifact.manifest["metadata"])
+        self._output_names = [port.name for port in self.outputs]
+
+    def run(
+        self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None, *, out: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
+        """Runs the model once, and gives its outputs by name. They are the caller's own.
+
+        Args:
+            feeds: The inputs by name: arrays of any layout, anything with DLPack or `__array__`, or lists and numbers,
+                which take the input's type.
+            outputs: The outputs to give, in this order. None gives all, in the model's order.
+            out: Arrays of the right type and shape to write outputs into, by name.
+        """
+        if outputs is None and out is None:
+            return dict(zip(self._output_names, self._runner.run(arrays_for(self.inputs, feeds))))  # noqa: B905
+        return self._run(feeds, outputs, out)
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """Runs the model on inputs by position or by name. Gives its one output, or a tuple of them."""
+        if len(positional) > len(self.inputs):
+            names = listed(port.name for port in self.inputs) or "none"
+            raise InputError(
+                f"the call gave {len(positional)} inputs, but the model takes {len(self.inputs)}: {names}."
+            )
+        for port, value in zip(self.inputs, positional):  # noqa: B905
+            if port.name in named:
+                raise InputError(f"input '{port.name}' was given both by position and by name.")
+            named[port.name] = value
+        results = self._runner.run(arrays_for(self.inputs, named))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.kiln` file, which `kiln.load` opens with no compiling."""
+        self._artifact.save(path)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, ports)) or "nothing" for ports in (self.inputs, self.outputs))
+        return f"<tensorkiln.Model from {inputs} to {outputs}>"
+
+    @cached_property
+    def _runner(self) -> Runner:
+        """Made at the first run, since a model for another machine can still be described and saved."""
+        return Runner(self._artifact.best_variant(), self._threads)
+
+    def _run(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        out: Mapping[str, Array] | None = None,
+        watch: Watch | None = None,
+    ) -> dict[str, Array]:
+        """`run`, for the parts of Tensorkiln that watch a call or may cancel it."""
+        wanted = self._output_names if outputs is None else self._checked_names(outputs)
+        arrays = arrays_for(self.inputs, feeds)
+        if out is None:
+            results = self._runner.run(arrays, None, watch)
+        else:
+            destinations = Destinations(self.outputs, out, arrays)
+            results = self._runner.run(arrays, destinations.provide, watch)
+            destinations.fill(results)
+        by_name = dict(zip(self._output_names, results, strict=True))
+        return {name: by_name[name] for name in wanted}
+
+    def _checked_names(self, outputs: Sequence[str]) -> list[str]:
+        if isinstance(outputs, str) or not isinstance(outputs, Iterable):
+            raise InputError(f"outputs must be a list of names, but it is {outputs!r}.")
+        names = list(outputs)
+        for name in names:
+            if name not in self._output_names:
+                raise InputError(unknown_name(name, "output", self.outputs))
+        return names

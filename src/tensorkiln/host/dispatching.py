@@ -1,0 +1,153 @@
+"""The native code that carries out a run of dispatches, the same for every model.
+
+A dispatch is a record in the context and not code, so a model of thousands takes no longer to compile than a small one.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from tensorkiln.host.memory import SCRATCH, Block, fail, memory_functions, padded, pass_failure, reserve_function
+from tensorkiln.host.pool import run_tasks
+from tensorkiln.host.words import Words, count, leave_if, now
+from tensorkiln.kernel import ALIGNMENT, Builder, Function, Value, greater, lesser, where
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.abi import Entry, Field, Job, Outcome
+from tensorkiln.targets import Target
+
+DISPATCH = "kiln_dispatch"
+POLL = "kiln_poll"
+
+#: The clock is read after this many tasks and turns of loops. Polling can cost milliseconds beside a busy Python thread.
+_WORK_BETWEEN_CLOCKS = 32
+_POLL_EVERY_NANOSECONDS = 150_000_000
+
+
+class Record(IntEnum):
+    """One dispatch. All but the first two words are slots. A host step's kernel is at address 0."""
+
+    NUMBER = 0
+    ARGUMENT_COUNT = 1
+    KERNEL = 2
+    TASKS = 3
+    SCRATCH_BYTES = 4
+    FLOPS = 5
+    BYTES = 6
+    ARGUMENTS = 7
+
+
+def support_functions(target: Target) -> dict[str, Function]:
+    """All that a host program calls, besides its kernels and the pool."""
+    reserve = reserve_function(target)
+    return {DISPATCH: _dispatch(target, reserve), POLL: _poll(target), **memory_functions(target, reserve)}
+
+
+def reset_polling(context: Words) -> None:
+    context[Field.COUNTDOWN], context[Field.DEADLINE] = _WORK_BETWEEN_CLOCKS, 0
+
+
+def count_work(context: Words, amount: Value | int) -> None:
+    """Poll for cancellation, if it is time."""
+    context[Field.COUNTDOWN] = left = context[Field.COUNTDOWN] - amount
+    with context.k.when(left < 0):
+        pass_failure(context.k.call(POLL, context.pointer, result=left.type))
+
+
+def _poll(target: Target) -> Function:
+    k = Builder(target, "poll")
+    context = Words.parameter(k)
+    context[Field.COUNTDOWN] = _WORK_BETWEEN_CLOCKS
+    leave_if(context[Field.POLL].equals(0), Outcome.DONE)
+    time, deadline = _now(context), context[Field.DEADLINE]
+    # A deadline that is too far off means that the clock was set back.
+    with k.when((time >= deadline) | (deadline - time > _POLL_EVERY_NANOSECONDS)):
+        context[Field.DEADLINE] = time + _POLL_EVERY_NANOSECONDS
+        with k.when(deadline.differs(0)):
+            _ask(context, Field.POLL, context.pointer.integer)
+    k.leave(Outcome.DONE)
+    return k.function
+
+
+def _dispatch(target: Target, reserve: Function) -> Function:
+    """Carry out the records between two slots."""
+    k = Builder(target, "dispatch")
+    context, first, stop = Words.parameter(k), k.parameter(), k.parameter()
+    cursor = k.variable(first)
+    with k.repeat(lambda: cursor.get() < stop):
+        record = context + cursor.get()
+        cursor.set(cursor.get() + record[Record.ARGUMENT_COUNT] + Record.ARGUMENTS)
+        number = record[Record.NUMBER]
+        job = _prepare_job(context, record, reserve)
+        _tell_hook(context, number * 2)
+        _open_entry(context, record, job)
+        with k.when(job[Job.THREADS] > 1):
+            context.call(Field.SHARE, context[Field.POOL], job.pointer)
+        with k.otherwise():
+            with k.when(job[Job.KERNEL].equals(0)):
+                _ask(context, Field.HOST_STEP, number)
+            with k.otherwise():
+                run_tasks(job, 0, 0, job[Job.TASKS])
+        _close_entry(context, job)
+        _tell_hook(context, number * 2 + 1)
+        with k.when(context[Field.FAULT].differs(0)):
+            fail(context, Outcome.FAULT, subject=number)
+        count_work(context, job[Job.TASKS])
+    k.leave(Outcome.DONE)
+    return k.function
+
+
+def _prepare_job(context: Words, record: Words, reserve: Function) -> Words:
+    k, job = context.k, context + Field.JOB
+    arguments = context + context[Field.ARGUMENTS]
+    for index in count(k, 0, record[Record.ARGUMENT_COUNT]):
+        arguments[index] = context[record[index + Record.ARGUMENTS]]
+    tasks = greater(context[record[Record.TASKS]], 0)
+    threads = greater(lesser(tasks, context[Field.THREADS]), 1)
+    job[Job.KERNEL], job[Job.ARGUMENTS] = context[record[Record.KERNEL]], arguments.pointer.integer
+    job[Job.TASKS], job[Job.THREADS], job[Job.SCRATCH_STRIDE] = tasks, threads, 0
+
+    nbytes = context[record[Record.SCRATCH_BYTES]]
+    with k.when((nbytes > 0) & (tasks > 0)):
+        needed = padded(context, nbytes) * where(nbytes > abi.MOST_BYTES, k.value(1), threads)
+        with k.when(context[SCRATCH + Block.CAPACITY] < needed):
+            pass_failure(k.call(reserve, context.pointer, SCRATCH, needed))
+        # Dividing the whole block keeps each thread's part in one place, and so in its own cache.
+        job[Job.SCRATCH_STRIDE] = (context[SCRATCH + Block.CAPACITY] / threads) & -ALIGNMENT
+        job[Job.SCRATCH] = context[SCRATCH + Block.ADDRESS] + context[Field.GUARD]
+    return job
+
+
+def _open_entry(context: Words, record: Words, job: Words) -> None:
+    k, entry = context.k, Words(context[Field.JOURNAL])
+    job[Job.BUSY] = 0
+    with k.when(context[Field.JOURNAL].differs(0)):
+        entry[Entry.DISPATCH], entry[Entry.TASKS] = record[Record.NUMBER], job[Job.TASKS]
+        entry[Entry.FLOPS], entry[Entry.BYTES] = context[record[Record.FLOPS]], context[record[Record.BYTES]]
+        for thread in count(k, 0, context[Field.THREADS]):
+            entry[thread + Entry.BUSY] = 0
+        job[Job.BUSY] = (entry + Entry.BUSY).pointer.integer
+        entry[Entry.START] = _now(context)
+
+
+def _close_entry(context: Words, job: Words) -> None:
+    k, entry = context.k, Words(context[Field.JOURNAL])
+    with k.when(context[Field.JOURNAL].differs(0)):
+        entry[Entry.END] = end = _now(context)
+        with k.when(job[Job.THREADS].equals(1)):
+            entry[Entry.BUSY] = end - entry[Entry.START]
+        context[Field.JOURNAL] = following = (entry + (context[Field.THREADS] + Entry.BUSY)).pointer.integer
+        with k.when(following >= context[Field.JOURNAL_END]):
+            _ask(context, Field.DRAIN, context.pointer.integer)
+
+
+def _tell_hook(context: Words, event: Value) -> None:
+    with context.k.when(context[Field.HOOK].differs(0)):
+        _ask(context, Field.HOOK, event)
+
+
+def _ask(context: Words, function: Field, argument: Value) -> None:
+    leave_if(context.call(function, argument).equals(0), Outcome.STOPPED)
+
+
+def _now(context: Words) -> Value:
+    return now(context, Field.CLOCK, context + Field.TIME)

@@ -1,0 +1,203 @@
+"""From a program to the function that runs it, the first image of its context, and the JSON that describes both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.dtypes import BOOL, INT64, Array
+from tensorkiln.host.arena import Place, plan_arena
+from tensorkiln.host.control import build_if, build_loop
+from tensorkiln.host.description import describe_check, describe_dispatch
+from tensorkiln.host.dispatching import DISPATCH, reset_polling
+from tensorkiln.host.frame import Frame
+from tensorkiln.host.memory import HOLD, LAY_OUT, Placement, add_holders, fail, forget_holders, pass_failure
+from tensorkiln.host.ports import Ports
+from tensorkiln.host.program import Check, If, Launch, Program, ReadSize
+from tensorkiln.host.segments import Control, Dispatch, Scope, Segment, currents_of, divide, own_buffers, results_of
+from tensorkiln.host.words import Words, set_float_mode, use_default_floats
+from tensorkiln.kernel import ADDRESS, INDEX, STATUS, THREADS, Buffer, Builder, Function, Opcode, Pointer
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.sizes import Size, Symbol, total
+from tensorkiln.targets import Target
+
+
+@dataclass(frozen=True)
+class HostCode:
+    run: Function
+    image: Array
+    description: Json
+    #: The weights that the program uses, in the order of their slots.
+    weights: list[Buffer]
+
+
+def lower(program: Program, symbols: Mapping[Launch, str], target: Target) -> HostCode:
+    """`symbols` names each launch's kernel, which is in another object."""
+    lowering = _Lowering(program, symbols, target)
+    steps = lowering.build()
+
+    k = Builder(target, abi.RUN)
+    context = Words.parameter(k)
+    mode = use_default_floats(context + Field.FLOAT_MODE)
+    context[Field.OUTCOME] = outcome = k.call(steps, context.pointer)
+    set_float_mode(context + Field.FLOAT_MODE, mode)
+    k.leave(outcome)
+    return HostCode(k.function, np.array(lowering.frame.image, "<i8"), lowering.describe(), lowering.weights)
+
+
+class _Lowering:
+    def __init__(self, program: Program, symbols: Mapping[Launch, str], target: Target) -> None:
+        self._top, self._symbols = divide(program), symbols
+        self._k = Builder(target, "steps")
+        self._context = Words.parameter(self._k)
+        self.frame = frame = Frame(self._context, _most_blocks(self._top))
+        self._ports = Ports(frame, program)
+        self.weights = list(program.weights)
+        self._first_weight = len(frame.image)
+        frame.addresses |= {weight: frame.add(0) for weight in self.weights}
+        self._kernels = {symbol: frame.add(0) for symbol in dict.fromkeys(symbols.values())}
+        self._foreign = {*frame.addresses, *(port.tensor.buffer for port in program.inputs)}
+        self._dispatches: list[Json] = []
+        self._checks: list[Json] = []
+
+    def build(self) -> Function:
+        k, context, frame = self._k, self._context, self.frame
+        forget_holders(context)
+        reset_polling(context)
+        context[Field.FAULT] = 0
+        context[frame.addresses[STATUS]] = (context + Field.FAULT).pointer.integer
+        for symbol, slot in self._kernels.items():
+            context[slot] = Pointer(k.pure(Opcode.FUNCTION_ADDRESS, ADDRESS, detail=symbol), INT64).integer
+        frame.bind(THREADS, context[Field.THREADS])
+        self._ports.take_inputs()
+        self.scope(self._top, self._ports.deliver_the_rest)
+        k.leave(Outcome.DONE)
+        most_arguments = max((len(launch.kernel.arguments) for launch in self._symbols), default=0)
+        frame.image[Field.ARGUMENTS] = frame.add_apart(most_arguments)
+        return k.function
+
+    def describe(self) -> Json:
+        parts = {"weights": self._first_weight, "dispatches": self._dispatches, "checks": self._checks}
+        return {"abi": abi.VERSION, **self._ports.describe(), **parts}
+
+    def scope(self, scope: Scope, hand_on: Callable[[], None]) -> None:
+        for stage in scope.stages:
+            if isinstance(stage, Segment):
+                self._segment(stage)
+            else:
+                self._control(stage)
+            self._let_go(stage.dead)
+        hand_on()
+        self._let_go(scope.kept)
+
+    def check(self, check: Check) -> None:
+        if isinstance(check.condition, int) and check.condition:
+            return
+        with self._k.when(~self._k.value(check.condition, BOOL)), self.frame.branch():
+            self._checks.append(describe_check(check, self.frame, self._ports.sources))
+            fail(self._context, Outcome.FAILED_CHECK, subject=len(self._checks) - 1)
+
+    def _control(self, control: Control) -> None:
+        results = results_of(control.step)
+        self._give_memory([buffer for buffer in control.born if buffer not in results])
+        if isinstance(control.step, If):
+            build_if(self, control.step, control.scopes)
+        else:
+            build_loop(self, control.step, control.scopes)
+
+    def _segment(self, segment: Segment) -> None:
+        frame = self.frame
+        for check in segment.checks:
+            self.check(check)
+        scratch = [step.kernel.scratch_bytes for step in segment.dispatches if isinstance(step, Launch)]
+        frame.refuse_overflow([*(buffer.nbytes for buffer in segment.lifetimes), *scratch])
+        self._give_memory(segment.born)
+        self._call_on_records(LAY_OUT, self._placements(plan_arena(segment.lifetimes)))
+        fresh = {*segment.born, *segment.lifetimes}
+        self._call_on_records(DISPATCH, [self._record(step, fresh) for step in segment.dispatches])
+        for read in segment.reads:
+            self._read(read)
+
+    def _give_memory(self, buffers: list[Buffer]) -> None:
+        frame = self.frame
+        frame.refuse_overflow(buffer.nbytes for buffer in buffers)
+        for buffer in buffers:
+            if not self._ports.claim(buffer):
+                slot, nbytes = frame.add_held(buffer), frame.value(buffer.nbytes)
+                pass_failure(self._k.call(HOLD, self._context.pointer, slot, nbytes, result=INDEX))
+
+    def _let_go(self, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            if buffer in self.frame.held:
+                add_holders(self._context, self.frame.memory_of(buffer)[1], -1)
+
+    def _placements(self, places: list[Place]) -> list[list[int]]:
+        frame = self.frame
+        frame.addresses |= {place.buffer: frame.add(0) for place in places}
+        sizes = [frame.slot(place.buffer.nbytes) for place in places]
+        # Nothing more may be added to the image before the records are.
+        records, tops, start = [], {}, len(frame.image)
+        for place, size in zip(places, sizes, strict=True):
+            below = [tops[other] for other in place.below]
+            records.append([frame.addresses[place.buffer], size, 0, len(below), *below])
+            tops[place] = start + Placement.TOP
+            start += len(records[-1])
+        return records
+
+    def _record(self, step: Dispatch, fresh: set[Buffer]) -> list[int]:
+        frame, number, used = self.frame, len(self._dispatches), own_buffers(step)
+        writable = [buffer for buffer in used if buffer not in self._foreign]
+        self._dispatches.append(describe_dispatch(step, frame, self._symbols, writable, fresh))
+        fresh.difference_update(used)
+        moved = frame.slot(_bytes_moved(step))
+        if not isinstance(step, Launch):
+            nothing = frame.slot(0)
+            return [number, 0, nothing, frame.slot(1), nothing, nothing, moved]
+        kernel = step.kernel
+        arguments = [
+            frame.addresses[each] if isinstance(each, Buffer) else frame.slot(each) for each in kernel.arguments
+        ]
+        sizes = map(frame.slot, (kernel.tasks, kernel.scratch_bytes, step.flops))
+        return [number, len(arguments), self._kernels[self._symbols[step]], *sizes, moved, *arguments]
+
+    def _call_on_records(self, function: str, records: list[list[int]]) -> None:
+        if records:
+            first = self.frame.add(*(word for record in records for word in record))
+            pass_failure(self._k.call(function, self._context.pointer, first, len(self.frame.image), result=INDEX))
+
+    def _read(self, read: ReadSize) -> None:
+        frame, symbol, dtype = self.frame, read.symbol, read.source.dtype
+        value = self._k.pointer(frame.memory_of(read.source)[0], dtype).load(read.position, 1).to(INT64)
+        if symbol.lowest > dtype.lowest or symbol.highest < dtype.highest:
+            lowest, highest = max(symbol.lowest, -(2**63)), min(symbol.highest, 2**63 - 1)
+            fits, given = Symbol("fits", below=2), Symbol("given", lowest=-(2**63), below=2**63)
+            frame.bind(fits, ((value >= lowest) & (value <= highest)).to(INT64))
+            frame.bind(given, value)
+            name = read.source.name.replace("{", "{{").replace("}", "}}")
+            self.check(
+                Check(
+                    fits.size, f"needs '{name}' to lie from {lowest} to {highest}, but it is {{0}}", (given.size,), ()
+                )
+            )
+        frame.bind(symbol, value)
+
+
+def _bytes_moved(step: Dispatch) -> Size:
+    return total(buffer.nbytes for buffer in dict.fromkeys(tensor.buffer for tensor in (*step.reads, *step.writes)))
+
+
+def _most_blocks(scope: Scope) -> int:
+    """No fewer than the buffers that are held at once. A stack holds two blocks while it moves."""
+    most = held = 0
+    for stage in scope.stages:
+        held += len(stage.born)
+        inner = 0
+        if isinstance(stage, Control):
+            inner = len(currents_of(stage.step)) + 1 + max(map(_most_blocks, stage.scopes))
+        most = max(most, held + inner)
+        held -= len(stage.dead)
+    return most

@@ -1,0 +1,93 @@
+"""The part of a host program that takes inputs and hands back outputs."""
+
+from __future__ import annotations
+
+from tensorkiln.host.frame import Frame
+from tensorkiln.host.memory import CLAIM, fail, pass_failure
+from tensorkiln.host.program import Port, Program
+from tensorkiln.kernel import INDEX, Buffer
+from tensorkiln.runtime.abi import Outcome
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.sizes import Symbol, as_atom, bounds, symbols_of
+
+
+class Ports:
+    """The addresses of all ports lie side by side, as do the capacities and the sizes, so one write sets each kind."""
+
+    def __init__(self, frame: Frame, program: Program) -> None:
+        self._frame, self._program = frame, program
+        ports = [*program.inputs, *program.outputs]
+        self._addresses = {port: frame.add(0) for port in ports}
+        self._capacities = {port: frame.add(-1) for port in program.outputs}
+        self._sizes = {port: frame.add(*[0] * len(port.tensor.shape)) for port in ports}
+        self._unclaimed = {port.tensor.buffer: port for port in program.outputs}
+        #: The input that gives each symbol its value.
+        self.sources: dict[Symbol, int] = {}
+
+    def take_inputs(self) -> None:
+        frame, k = self._frame, self._frame.k
+        for number, port in enumerate(self._program.inputs):
+            frame.addresses[port.tensor.buffer] = self._addresses[port]
+            is_bad = None
+            for axis, size in enumerate(port.tensor.shape):
+                given, symbol = frame.context[self._sizes[port] + axis], as_atom(size)
+                if isinstance(symbol, Symbol) and symbol not in self.sources:
+                    frame.bind(symbol, given)
+                    self.sources[symbol] = number
+                    misfits = (given < symbol.lowest) | (given > min(symbol.highest, 2**63 - 1))
+                else:
+                    misfits = given.differs(size)
+                is_bad = misfits if is_bad is None else is_bad | misfits
+            if is_bad is not None:
+                with k.when(is_bad):
+                    fail(frame.context, Outcome.BAD_INPUT, subject=number)
+
+    def claim(self, buffer: Buffer) -> bool:
+        """Put a buffer in the caller's memory, if it is an output and its shape is known by now."""
+        port = self._unclaimed.get(buffer)
+        if port is None or not self._frame.knows(*port.tensor.shape):
+            return False
+        self._frame.addresses[buffer] = self._claim(port)
+        return True
+
+    def deliver_the_rest(self) -> None:
+        frame = self._frame
+        for buffer, port in list(self._unclaimed.items()):
+            frame.refuse_overflow([buffer.nbytes])
+            slot = self._claim(port)
+            if buffer in frame.addresses:
+                source = frame.context[frame.addresses[buffer]]
+                frame.k.call("memcpy", frame.context[slot], source, frame.value(buffer.nbytes))
+
+    def describe(self) -> Json:
+        inputs = [self._describe(port) | {"bounds": _bounds(port)} for port in self._program.inputs]
+        outputs = [
+            self._describe(port)
+            | {
+                "capacity": self._capacities[port],
+                "follows_input_shapes": symbols_of(*port.tensor.shape).issubset(self.sources),
+            }
+            for port in self._program.outputs
+        ]
+        return {"inputs": inputs, "outputs": outputs}
+
+    def _describe(self, port: Port) -> Json:
+        return describe_port(port) | {"address": self._addresses[port], "sizes": self._sizes[port]}
+
+    def _claim(self, port: Port) -> int:
+        frame, context = self._frame, self._frame.context
+        del self._unclaimed[port.tensor.buffer]
+        for axis, size in enumerate(port.tensor.shape):
+            context[self._sizes[port] + axis] = frame.value(size)
+        number, slot = self._program.outputs.index(port), self._addresses[port]
+        capacity, nbytes = context[self._capacities[port]], frame.value(port.tensor.buffer.nbytes)
+        pass_failure(frame.k.call(CLAIM, context.pointer, number, slot, capacity, nbytes, result=INDEX))
+        return slot
+
+
+def describe_port(port: Port) -> Json:
+    return {"name": port.tensor.name, "dtype": port.tensor.buffer.dtype.label, "shape": list(port.labels)}
+
+
+def _bounds(port: Port) -> list[tuple[int, int]]:
+    return [bounds(size) for size in port.tensor.shape]

@@ -1,0 +1,173 @@
+"""All that passes between a compiled model and whoever runs it, from Python or from C.
+
+Everything is a 64-bit word: an integer, an address, or a "slot", which is a word's position in the context.
+
+    int64_t kiln_run(int64_t *context);                     one inference; gives an `Outcome`
+    void    kiln_release(int64_t *context);                 hands all of the context's memory to `RELEASE`
+    void    kiln_pool_share(int64_t *pool, int64_t *job);   goes in `Field.SHARE`
+    void    kiln_pool_work(int64_t *seat);                  a worker thread's whole life
+
+A context holds all the state of one call at a time, and keeps its memory for the next. To make one:
+
+1. Copy the variant's last weight, which is the context's first image, to memory aligned to 64 bytes.
+2. From the slot `program["weights"]` on, write the address of each of the variant's other weights.
+3. Fill the fields from `THREADS` to `GUARD`. Those marked optional may stay 0.
+
+`program["inputs"]` and `program["outputs"]` give the slots of each port. Before a call, write each input's `address`
+and, from `sizes` on, its shape. For each output write the `address` and `capacity` in bytes of memory that it may use;
+if that is too little (-1 always is), `PROVIDE` is asked. After the call, `address` and `sizes` describe the output.
+Tensors are in row-major order and aligned to their elements.
+
+A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models. Fill
+the `Pool` fields up to `CLOCK`. Then for each thread from 1 on, fill its `Seat` up to `SEMAPHORE` and start a thread in
+`kiln_pool_work`. Seat 0 is the caller's and needs nothing. A worker that is missing costs only time.
+"""
+
+from enum import IntEnum
+
+VERSION = 1
+
+RUN = "kiln_run"
+RELEASE = "kiln_release"
+POOL_SHARE = "kiln_pool_share"
+POOL_WORK = "kiln_pool_work"
+
+WORD = 8
+MOST_THREADS = 4096
+#: Asking for more bytes than this fails at once, so sums of sizes never overflow.
+MOST_BYTES = 1 << 48
+
+
+class Field(IntEnum):
+    """The first slots of a context."""
+
+    VERSION = 0
+    #: How many threads a dispatch may use, the caller's included.
+    THREADS = 1
+    #: The pool, and the `kiln_pool_share` that goes with its workers. Optional with one thread.
+    POOL = 2
+    SHARE = 3
+    #: C11's `timespec_get`.
+    CLOCK = 4
+    #: `void *(int64_t bytes)`: memory aligned to 64 bytes, or null.
+    ALLOCATE = 5
+    #: `void (void *)`
+    RELEASE = 6
+    #: `void *(int64_t output)`: memory for `VALUE` bytes of an output whose sizes are in their slots, or null. Optional.
+    PROVIDE = 7
+    #: `int64_t (int64_t dispatch)`: carries out a host step. Optional if the program has none.
+    HOST_STEP = 8
+    #: `int64_t (int64_t *context)`: called a few times a second during a long run. Optional.
+    POLL = 9
+    #: `int64_t (int64_t event)`: gets `2 * dispatch` before each dispatch and `2 * dispatch + 1` after it. Optional.
+    #: This, the two above and `DRAIN` give 1 to go on and 0 to end the run.
+    HOOK = 10
+    #: Where the next dispatch's `Entry` goes. Optional. Once that reaches `JOURNAL_END`,
+    #: `int64_t DRAIN(int64_t *context)` must move it back.
+    JOURNAL = 11
+    JOURNAL_END = 12
+    DRAIN = 13
+    #: Unused bytes to leave on each side of each buffer and of each thread's scratch, a multiple of 64. Optional.
+    GUARD = 14
+
+    #: How the call ended. That says what the next two hold.
+    OUTCOME = 16
+    SUBJECT = 17
+    VALUE = 18
+    #: The two words of `kernel.STATUS`.
+    FAULT = 19
+    CULPRIT = 20
+
+    # The rest is the compiled code's own.
+    COUNTDOWN = 21
+    DEADLINE = 22
+    TIME = 24
+    FLOAT_MODE = 26
+    BLOCKS_END = 27
+    ARGUMENTS = 28
+    JOB = 32
+    END = 48
+
+
+class Outcome(IntEnum):
+    DONE = 0
+    #: Input `SUBJECT` has a size that the model does not take.
+    BAD_INPUT = 1
+    #: `program["checks"][SUBJECT]` failed.
+    FAILED_CHECK = 2
+    #: Dispatch `SUBJECT` reported its fault `FAULT`, counted from 1, and blames `CULPRIT`.
+    FAULT = 3
+    #: `VALUE` bytes could not be had.
+    NO_MEMORY = 4
+    #: A size does not fit in a word. `VALUE` holds the bits of a double that estimates it.
+    OVERFLOW = 5
+    #: Output `SUBJECT` needs `VALUE` bytes, and was given no such memory.
+    NO_ROOM = 6
+    #: A function of the context's asked for the run to end.
+    STOPPED = 7
+
+
+class Entry(IntEnum):
+    """What the journal records of one dispatch. Times are in nanoseconds."""
+
+    DISPATCH = 0
+    START = 1
+    END = 2
+    FLOPS = 3
+    BYTES = 4
+    TASKS = 5
+    #: One word for each of the context's threads: how long it worked.
+    BUSY = 6
+
+
+class Job(IntEnum):
+    """A dispatch as the pool sees it. Thread `t` has the scratch memory at `SCRATCH + t * SCRATCH_STRIDE`."""
+
+    KERNEL = 0
+    ARGUMENTS = 1
+    TASKS = 2
+    THREADS = 3
+    SCRATCH = 4
+    SCRATCH_STRIDE = 5
+    #: Where each thread adds the time that it works, or 0.
+    BUSY = 6
+    #: How many tasks are claimed at a time. The pool sets it.
+    GRAIN = 7
+
+
+class Pool(IntEnum):
+    """The start of a pool. Words that different threads write lie 128 bytes apart, as cores fetch lines in pairs."""
+
+    #: `(void *semaphore, int 1)`, as `sem_wait` and `sem_post`, which ignore the second argument.
+    WAIT = 0
+    WAKE = 1
+    #: `(void)`, as `sched_yield`.
+    YIELD = 2
+    #: C11's `timespec_get`.
+    CLOCK = 3
+
+    TAKEN = 16
+    GENERATION = 17
+    UNFINISHED = 32
+    SEATS = 48
+
+
+class Seat(IntEnum):
+    """One thread's part of a pool. Seat `t` starts at word `Pool.SEATS + t * Seat.END`."""
+
+    POOL = 0
+    NUMBER = 1
+    #: A semaphore of this thread's own that starts at zero.
+    SEMAPHORE = 2
+
+    ASLEEP = 3
+    SHARE = 16
+    JOB = 17
+    THREADS = 18
+    TIME = 32
+    FLOAT_MODE = 34
+    END = 48
+
+
+def pool_words(threads: int) -> int:
+    return Pool.SEATS + threads * Seat.END

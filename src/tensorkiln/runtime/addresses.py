@@ -1,0 +1,53 @@
+"""Between arrays and raw memory."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+
+ALIGNMENT = 64
+HUGE_PAGE = 2 << 20
+
+# NumPy's C ABI puts the data pointer right after the object's header. Reading it there is ten times as fast as `ctypes.data`.
+_DATA_OFFSET = object.__basicsize__
+_pointer_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: Array) -> int:
+    return _pointer_at(id(array) + _DATA_OFFSET).value
+
+
+def view_at(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array on memory that it does not keep alive."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not nbytes:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, (ctypes.c_char * nbytes).from_address(address))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], margin: int = 0) -> Array:
+    """An array that starts on a cache line, with `margin` spare bytes on each side."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT + 2 * margin, np.uint8)
+    return np.ndarray(shape, dtype, raw, margin + -address_of(raw) % ALIGNMENT)
+
+
+def fresh_pages(nbytes: int) -> Array:
+    """Zeroed bytes straight from the system, which go straight back. A page costs nothing until it is touched."""
+    alignment = HUGE_PAGE if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") else 0
+    try:
+        memory = mmap.mmap(-1, nbytes + alignment, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError):
+        raise MemoryError from None
+    pages = np.frombuffer(memory, np.uint8)
+    start = -address_of(pages) % alignment if alignment else 0
+    if alignment:
+        with suppress(OSError):  # The kernel may have been built without huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
+    return pages[start : start + nbytes]

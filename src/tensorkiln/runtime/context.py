@@ -1,0 +1,135 @@
+"""A context of `runtime.abi`, and the Python side of the functions that compiled code calls through it."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+from collections.abc import Callable, Generator
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.abi import Field
+from tensorkiln.runtime.addresses import address_of, aligned_empty, fresh_pages, view_at
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.runtime.pool import clock_address
+
+Service = Callable[[int], int]
+
+_Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
+
+
+class Slots:
+    """A context's words, and what they say about tensors."""
+
+    def __init__(self, variant: MappedVariant) -> None:
+        image = variant.weight(-1).view(np.int64)
+        self.array = aligned_empty(image.shape, image.dtype)
+        self.array[:] = image
+        self.words = self.array.data
+        *weights, _ = variant.weight_addresses()
+        self.array[variant.program["weights"] :][: len(weights)] = weights
+
+    def values(self, slots: list[int]) -> tuple[int, ...]:
+        return tuple(self.words[slot] for slot in slots)
+
+    def port_shape(self, port: Json) -> tuple[int, ...]:
+        return tuple(self.words[port["sizes"] : port["sizes"] + len(port["shape"])])
+
+    def tensor(self, tensor: Json) -> Array:
+        """A view of a tensor of the dispatch that is running. It means nothing once the run goes on."""
+        shape, order = self.values(tensor["sizes"]), tensor["order"]
+        dtype = DType.of(tensor["dtype"]).numpy
+        stored = view_at(self.words[tensor["address"]], tuple(shape[axis] for axis in order), dtype)
+        return stored.transpose(np.argsort(order)) if order else stored
+
+
+class Call:
+    """What the services know of the call in progress."""
+
+    __slots__ = ("cancel", "error", "provide")
+
+    def __init__(self) -> None:
+        #: What a service raised, which ends the run.
+        self.error: BaseException | None = None
+        self.provide: Service | None = None
+        self.cancel: Callable[[], None] | None = None
+
+
+class Context:
+    """No service refers back to this object, so its memory goes as soon as it does."""
+
+    def __init__(self, variant: MappedVariant, threads: int) -> None:
+        self.slots = slots = Slots(variant)
+        self.words = slots.words
+        self.address = ctypes.c_void_p(address_of(slots.array))
+        self.call = call = Call()
+        #: The memory that the compiled code holds, by its address.
+        self.blocks: dict[int, Array] = {}
+        #: The input shapes that the slots hold, and what allocates each output if those decide the outputs' shapes.
+        self.input_shapes: list[tuple[int, ...]] | None = None
+        self.makers: list[Callable[[], Array]] | None = None
+        self._callbacks: dict[Field, Any] = {}
+        blocks, dispatches = self.blocks, variant.program["dispatches"]
+
+        def allocate(nbytes: int) -> int:
+            try:
+                pages = fresh_pages(nbytes)
+            except MemoryError:
+                return 0
+            blocks[address_of(pages)] = pages
+            return address_of(pages)
+
+        def poll(_: int) -> int:
+            # Merely entering Python runs the handlers of signals.
+            if call.cancel:
+                call.cancel()
+            return 1
+
+        self.words[Field.THREADS], self.words[Field.CLOCK] = threads, clock_address()
+        self.serve(Field.ALLOCATE, allocate)
+        self.serve(Field.RELEASE, lambda address: blocks.pop(address).nbytes)
+        self.serve(Field.PROVIDE, lambda output: call.provide(output) if call.provide else 0)
+        self.serve(Field.HOST_STEP, lambda number: _host_step(dispatches[number], slots))
+        self.serve(Field.POLL, poll)
+
+    def serve(self, field: Field, service: Service | None) -> None:
+        """Have compiled code call a function. If that raises, the run ends and `call.error` has the exception."""
+        if service is None:
+            self.words[field] = 0
+            self._callbacks.pop(field, None)
+            return
+        server = _serve(service, self.call)
+        next(server)
+        self._callbacks[field] = callback = _Callback(server.send)
+        self.words[field] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks.values()) + self.slots.array.size * abi.WORD
+
+
+def _serve(service: Service, call: Call) -> Generator[int, int, None]:
+    """A pending Ctrl-C is raised as soon as Python is entered: before a function's `try`, but inside a generator's."""
+    answer = 0
+    while True:
+        try:
+            while True:
+                request = yield answer
+                answer = 0 if call.error else service(request)
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            call.error, answer = error, 0
+
+
+def _host_step(dispatch: Json, slots: Slots) -> int:
+    module, _, name = dispatch["function"].partition(":")
+    reads, writes = ([slots.tensor(tensor) for tensor in dispatch[kind]] for kind in ("reads", "writes"))
+    for array in reads:
+        array.flags.writeable = False
+    getattr(importlib.import_module(module), name)(*reads, *writes, **dispatch["attributes"])
+    return 1

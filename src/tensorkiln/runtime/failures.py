@@ -1,0 +1,89 @@
+"""Putting into words why a run ended early."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+from tensorkiln.errors import CompilerError, DeviceError, Error, InputError
+from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.context import Slots
+
+_ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth")
+_MOST_INPUTS_SHOWN = 6
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A call needs more memory than there is."""
+
+
+def explain(program: Json, slots: Slots) -> Error:
+    words, inputs = slots.words, program["inputs"]
+    subject, value = words[Field.SUBJECT], words[Field.VALUE]
+    match words[Field.OUTCOME]:
+        case Outcome.BAD_INPUT:
+            return _bad_input(inputs[subject], slots.port_shape(inputs[subject]))
+        case Outcome.FAILED_CHECK:
+            check = program["checks"][subject]
+            shapes = _shapes([inputs[number] for number in check["inputs"]], slots)
+            return InputError(shapes + _sentence(check["origins"], check["message"], slots.values(check["sizes"])))
+        case Outcome.FAULT:
+            dispatch = program["dispatches"][subject]
+            fault = dispatch["faults"][words[Field.FAULT] - 1]
+            values = (words[Field.CULPRIT], *slots.values(fault["sizes"]))
+            return InputError(_sentence(fault["origins"] or dispatch["origins"], fault["message"], values))
+        case Outcome.NO_MEMORY:
+            return _no_memory(f"this call needs {_amount(value)} of memory in one piece", inputs, slots)
+        case Outcome.NO_ROOM:
+            port = program["outputs"][subject]
+            need = f"output '{port['name']}' of shape {slots.port_shape(port)} needs {_amount(value)} of memory"
+            return _no_memory(need, inputs, slots)
+        case Outcome.OVERFLOW:
+            (estimate,) = struct.unpack("d", struct.pack("q", value))
+            return _no_memory(f"this call needs a tensor of about {estimate:.3g} bytes", inputs, slots)
+    return CompilerError(f"the model's code ended with outcome {words[Field.OUTCOME]} for no reason that it gave")
+
+
+def format_shape(shape: Sequence[int | str]) -> str:
+    return f"({', '.join(map(str, shape))}{',' if len(shape) == 1 else ''})"
+
+
+def _bad_input(port: Json, shape: tuple[int, ...]) -> InputError:
+    message = f"input '{port['name']}' has shape {shape}, but the model takes {format_shape(port['shape'])}."
+    for axis, (size, (lowest, highest)) in enumerate(zip(shape, port["bounds"], strict=True)):
+        if not lowest <= size <= highest:
+            which = f"Its {_ORDINALS[axis]} size" if axis < len(_ORDINALS) else f"The size of its axis {axis}"
+            allowed = lowest if lowest == highest else f"at least {lowest}" if size < lowest else f"at most {highest}"
+            return InputError(f"{message}\n{which} must be {allowed}.")
+    return InputError(f"{message}\nSizes of the same name must agree.")
+
+
+def _shapes(ports: list[Json], slots: Slots) -> str:
+    """A line that gives these inputs' shapes, or nothing."""
+    if not ports:
+        return ""
+    first, *others = ((port["name"], slots.port_shape(port)) for port in ports[:_MOST_INPUTS_SHOWN])
+    parts = ["input '{}' has shape {}".format(*first), *("'{}' has {}".format(*other) for other in others)]
+    if others:
+        parts[-1] = ("but " if len(ports) == 2 else "and ") + parts[-1]
+    return ", ".join(parts) + ".\n"
+
+
+def _sentence(origins: Sequence[str], message: str, values: Sequence[int]) -> str:
+    """A message is a predicate, as in "needs the sizes {0} and {1} to agree"."""
+    subject = f"Node '{origins[0]}'" if origins else "The model"
+    return f"{subject} {message.format(*values).rstrip('.')}."
+
+
+def _no_memory(need: str, inputs: list[Json], slots: Slots) -> OutOfMemoryError:
+    shapes = _shapes([port for port in inputs if port["shape"]], slots).replace(", but '", ", and '")
+    return OutOfMemoryError(
+        f"{need}, and the system cannot give that.\n{shapes[:1].upper()}{shapes[1:]}"
+        "Give the model less at a time, and check any input whose values are sizes."
+    )
+
+
+def _amount(nbytes: int) -> str:
+    power = min((len(str(nbytes)) - 1) // 3, 6)
+    return f"{nbytes / 1000**power:.3g} {' kMGTPE'[power].strip()}B ({nbytes:,} bytes)"

@@ -1,0 +1,79 @@
+"""The process's thread pool. Its workers are native threads that never enter Python; `host.pool` is their code."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.runtime import abi, system
+from tensorkiln.runtime.abi import Pool, Seat
+from tensorkiln.runtime.addresses import address_of, fresh_pages
+from tensorkiln.runtime.linker import LinkedCode
+
+
+def _python_function(name: str, result: Any, *parameters: Any) -> Any:
+    """A function of Python's C API, whose threads and locks are the same on every system."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+_start_thread = _python_function("PyThread_start_new_thread", ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)
+_new_lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)
+_acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+_release = _python_function("PyThread_release_lock", None, ctypes.c_void_p)
+_keep_for_ever = _python_function("Py_IncRef", None, ctypes.py_object)
+
+
+class ThreadPool:
+    def __init__(self, code: LinkedCode) -> None:
+        self._code = code
+        self._words = fresh_pages(abi.pool_words(abi.MOST_THREADS) * abi.WORD).view(np.int64)
+        self._words[Pool.WAIT] = ctypes.cast(_acquire, ctypes.c_void_p).value
+        self._words[Pool.WAKE] = ctypes.cast(_release, ctypes.c_void_p).value
+        self._words[Pool.YIELD] = system.c_symbol("sched_yield") or system.c_symbol("SwitchToThread")
+        self._words[Pool.CLOCK] = clock_address()
+        self._threads = 1
+        self.address = address_of(self._words)
+        self.share = code.address(abi.POOL_SHARE)
+        # The workers are still in this code and this memory while the interpreter shuts down.
+        _keep_for_ever(self)
+
+    def grow(self, threads: int) -> None:
+        """Start workers until there are that many threads with the caller's, or the system will start no more."""
+        while self._threads < threads and (semaphore := _new_lock()):
+            _acquire(semaphore, 1)
+            seat = self._words[abi.pool_words(self._threads) :]
+            seat[Seat.POOL], seat[Seat.NUMBER], seat[Seat.SEMAPHORE] = self.address, self._threads, semaphore
+            if _start_thread(self._code.address(abi.POOL_WORK), address_of(seat)) == ctypes.c_ulong(-1).value:
+                return
+            self._threads += 1
+
+
+_pool: ThreadPool | None = None
+_lock = threading.Lock()
+
+
+def shared_pool(code: LinkedCode, threads: int) -> ThreadPool:
+    """The pool, with enough workers. The first code to ask serves the process."""
+    global _pool
+    with _lock:
+        _pool = _pool or ThreadPool(code)
+        _pool.grow(threads)
+        return _pool
+
+
+def clock_address() -> int:
+    address = system.c_symbol("timespec_get") or system.c_symbol("_timespec64_get")
+    assert address is not None
+    return address
+
+
+def _forget_pool() -> None:
+    """A child has no workers, and the pool may have been in the middle of another thread's job."""
+    global _pool, _lock
+    _pool, _lock = None, threading.Lock()
+
+
+system.around_fork(in_child=_forget_pool)

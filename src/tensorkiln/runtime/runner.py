@@ -1,0 +1,194 @@
+"""Running one variant of an artifact, on arrays that already have the right type and layout."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tensorkiln import settings
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import ArtifactError, CompilerError, InputError
+from tensorkiln.runtime import abi, system
+from tensorkiln.runtime.abi import Field
+from tensorkiln.runtime.addresses import address_of, aligned_empty
+from tensorkiln.runtime.context import Context
+from tensorkiln.runtime.failures import explain, format_shape
+from tensorkiln.runtime.guards import GUARD_BYTES, Guards, guarded_copy
+from tensorkiln.runtime.linker import LinkedCode
+from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.runtime.pool import shared_pool
+from tensorkiln.runtime.watching import Watch, hooked
+
+Shape = tuple[int, ...]
+#: Gives the memory for an output, from its number and its shape, or None to have it allocated.
+Provider = Callable[[int, Shape], Array | None]
+
+#: Aligning a smaller output costs more than it saves.
+_ALIGNED_FROM = 32 * 1024
+
+_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+
+
+class Runner:
+    """Calls from several threads are safe: each takes a context that no other is using."""
+
+    def __init__(self, variant: MappedVariant, threads: int | None = None) -> None:
+        self.variant, self.program = variant, variant.program
+        if self.program.get("abi") != abi.VERSION:
+            raise ArtifactError(
+                "the model was compiled by a Tensorkiln that runs models differently. Compile it again."
+            )
+        self.threads = min(threads or system.usable_cores(), abi.MOST_THREADS)
+        self.code = LinkedCode(variant.objects)
+        self._enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.code.address(abi.RUN))
+        self._is_guarded = settings.debug()
+        self._inputs, self._outputs = self.program["inputs"], self.program["outputs"]
+        self._dtypes = [DType.of(port["dtype"]).numpy for port in self._outputs]
+        self._shapes_recur = all(port["follows_input_shapes"] for port in self._outputs)
+        ports = [*self._inputs, *self._outputs]
+        self._addresses_at = ports[0]["address"] * abi.WORD if ports else 0
+        self._pack_addresses = struct.Struct(f"{len(ports)}Q").pack_into
+        self._idle: list[Context] = []
+        _runners.add(self)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that is kept for the next call."""
+        return sum(context.nbytes for context in self._idle)
+
+    def run(self, inputs: Sequence[Array], provider: Provider | None = None, watch: Watch | None = None) -> list[Array]:
+        """The inputs are in the model's order, row-major and aligned to their elements, as is what `provider` gives."""
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._new_context()
+        try:
+            if self._is_guarded:
+                return self._run_guarded(context, inputs, provider, watch or Watch())
+            if watch is not None:
+                return self._run_watched(context, inputs, provider, watch)
+            return self._run(context, inputs, provider)
+        finally:
+            self._idle.append(context)
+
+    def forget_contexts(self) -> None:
+        self._idle.clear()
+
+    def _run(self, context: Context, inputs: Sequence[Array], provider: Provider | None) -> list[Array]:
+        shapes = [array.shape for array in inputs]
+        if shapes != context.input_shapes:
+            self._set_input_shapes(context, shapes)
+        if context.makers is None or provider is not None:
+            return self._run_asking(context, inputs, provider)
+        outputs = [make() for make in context.makers]
+        self._pack_addresses(context.words, self._addresses_at, *map(address_of, inputs), *map(address_of, outputs))
+        if self._enter(context.address):
+            raise self._failure(context)
+        return outputs
+
+    def _run_asking(self, context: Context, inputs: Sequence[Array], provider: Provider | None) -> list[Array]:
+        """Have compiled code ask for each output once it knows the shape. Where the shapes must recur, note them."""
+        outputs: dict[int, Array] = {}
+
+        def provide(number: int) -> int:
+            shape = context.slots.port_shape(self._outputs[number])
+            try:
+                given = provider(number, shape) if provider else None
+                outputs[number] = self._maker(number, shape)() if given is None else given
+            except MemoryError:
+                return 0
+            return address_of(outputs[number])
+
+        context.makers = None
+        for port in self._outputs:
+            context.words[port["capacity"]] = -1
+        self._pack_addresses(context.words, self._addresses_at, *map(address_of, inputs), *[0] * len(self._outputs))
+        context.call.provide = provide
+        try:
+            if self._enter(context.address):
+                raise self._failure(context)
+        finally:
+            context.call.provide = None
+
+        ordered = [outputs[number] for number in range(len(outputs))]
+        if provider is None and self._shapes_recur:
+            for port, output in zip(self._outputs, ordered, strict=True):
+                context.words[port["capacity"]] = output.nbytes
+            context.makers = [self._maker(number, output.shape) for number, output in enumerate(ordered)]
+        return ordered
+
+    def _run_watched(
+        self, context: Context, inputs: Sequence[Array], provider: Provider | None, watch: Watch
+    ) -> list[Array]:
+        with ExitStack() as stack:
+            if watch.hooks:
+                stack.enter_context(hooked(context, self.program["dispatches"], watch.hooks))
+            if watch.journal:
+                stack.enter_context(watch.journal.recording(context))
+            context.call.cancel = watch.cancel
+            stack.callback(setattr, context.call, "cancel", None)
+            return self._run(context, inputs, provider)
+
+    def _run_guarded(
+        self, context: Context, inputs: Sequence[Array], provider: Provider | None, watch: Watch
+    ) -> list[Array]:
+        destinations: dict[int, Array] = {}
+
+        def between_guards(number: int, shape: Shape) -> Array:
+            if provider and (given := provider(number, shape)) is not None:
+                destinations[number] = given
+            return aligned_empty(shape, self._dtypes[number], GUARD_BYTES)
+
+        copies = list(map(guarded_copy, inputs))
+        outputs = self._run_watched(context, copies, between_guards, replace(watch, hooks=(Guards(), *watch.hooks)))
+        for port, given, copy in zip(self._inputs, inputs, copies, strict=True):
+            if given.tobytes() != copy.tobytes():
+                raise CompilerError(f"a kernel wrote to the input '{port['name']}'")
+        for number, destination in destinations.items():
+            destination[...] = outputs[number]
+            outputs[number] = destination
+        return outputs
+
+    def _set_input_shapes(self, context: Context, shapes: list[Shape]) -> None:
+        context.input_shapes = context.makers = None
+        for port, shape in zip(self._inputs, shapes, strict=True):
+            if len(shape) != len(port["shape"]):
+                raise InputError(
+                    f"input '{port['name']}' has shape {shape}, of rank {len(shape)}, "
+                    f"but the model takes {format_shape(port['shape'])}, of rank {len(port['shape'])}."
+                )
+            struct.pack_into(f"{len(shape)}q", context.words, port["sizes"] * abi.WORD, *shape)
+        context.input_shapes = shapes
+
+    def _maker(self, number: int, shape: Shape) -> Callable[[], Array]:
+        dtype = self._dtypes[number]
+        return partial(aligned_empty if math.prod(shape) * dtype.itemsize >= _ALIGNED_FROM else np.empty, shape, dtype)
+
+    def _failure(self, context: Context) -> BaseException:
+        error, context.call.error = context.call.error, None
+        return error or explain(self.program, context.slots)
+
+    def _new_context(self) -> Context:
+        context = Context(self.variant, self.threads)
+        if self.threads > 1:
+            pool = shared_pool(self.code, self.threads)
+            context.words[Field.POOL], context.words[Field.SHARE] = pool.address, pool.share
+        context.words[Field.GUARD] = GUARD_BYTES if self._is_guarded else 0
+        return context
+
+
+def _forget_all_contexts() -> None:
+    """They name the parent's pool."""
+    for runner in _runners:
+        runner.forget_contexts()
+
+
+system.around_fork(in_child=_forget_all_contexts)

@@ -1,0 +1,102 @@
+"""Watching the code that ships: a hook around each dispatch, and a journal of their times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.runtime.abi import Entry, Field
+from tensorkiln.runtime.addresses import address_of
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.context import Context, Slots
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """A dispatch that is about to run or has just run. Its tensors are views that last until the hook returns."""
+
+    #: Its place in `program["dispatches"]`, and its entry there, which `host.description` writes.
+    number: int
+    description: Json
+    slots: Slots
+
+    def reads(self) -> list[tuple[str, Array]]:
+        return self._tensors("reads")
+
+    def writes(self) -> list[tuple[str, Array]]:
+        return self._tensors("writes")
+
+    def _tensors(self, kind: str) -> list[tuple[str, Array]]:
+        return [(tensor["name"], self.slots.tensor(tensor)) for tensor in self.description[kind]]
+
+
+class Hook:
+    """Called on the caller's thread. What a method raises ends the run, and comes out of it."""
+
+    def before(self, dispatch: Dispatch) -> None:
+        pass
+
+    def after(self, dispatch: Dispatch) -> None:
+        pass
+
+
+class Journal:
+    """A record of every dispatch of the calls that it watches, one call at a time. Compiled code writes it."""
+
+    def __init__(self, page_entries: int = 4096) -> None:
+        self._page_entries = page_entries
+        self._pages: list[Array] = []
+
+    def entries(self) -> Array:
+        """One row for each dispatch that ran, in order, with the columns of `abi.Entry`."""
+        return np.concatenate(self._pages) if self._pages else np.zeros((0, Entry.BUSY + 1), np.int64)
+
+    @contextmanager
+    def recording(self, context: Context) -> Iterator[None]:
+        words = context.words
+        page = np.empty((self._page_entries, Entry.BUSY + words[Field.THREADS]), np.int64)
+        start = address_of(page)
+
+        def drain(_: int) -> int:
+            self._pages.append(page[: (words[Field.JOURNAL] - start) // page.strides[0]].copy())
+            words[Field.JOURNAL] = start
+            return 1
+
+        words[Field.JOURNAL], words[Field.JOURNAL_END] = start, start + page.nbytes
+        context.serve(Field.DRAIN, drain)
+        try:
+            yield
+        finally:
+            drain(0)
+            words[Field.JOURNAL] = 0
+            context.serve(Field.DRAIN, None)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Who watches a call."""
+
+    hooks: Sequence[Hook] = ()
+    journal: Journal | None = None
+    #: Called a few times a second during a long run, which it ends by raising.
+    cancel: Callable[[], None] | None = None
+
+
+@contextmanager
+def hooked(context: Context, dispatches: list[Json], hooks: Sequence[Hook]) -> Iterator[None]:
+    def tell(event: int) -> int:
+        number, has_run = divmod(event, 2)
+        dispatch = Dispatch(number, dispatches[number], context.slots)
+        for hook in hooks:
+            (hook.after if has_run else hook.before)(dispatch)
+        return 1
+
+    context.serve(Field.HOOK, tell)
+    try:
+        yield
+    finally:
+        context.serve(Field.HOOK, None)
