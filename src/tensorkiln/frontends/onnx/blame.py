@@ -28,7 +28,9 @@ def blaming(node: SourceNode, inputs: Sequence[Any]) -> Iterator[None]:
     except Exception as error:
         if node.scope.is_builtin:
             raise
-        got = ", ".join(repr(x.type) if isinstance(x, Tensor) else "nothing" if x is None else "a value" for x in inputs)
+        got = ", ".join(
+            repr(x.type) if isinstance(x, Tensor) else "nothing" if x is None else "a value" for x in inputs
+        )
         raise ModelError(
             f"{_place(node)} has inputs ({got}) and attributes ({', '.join(map(as_text, node.attributes))}) "
             f"that do not fit the operator: {error}."

@@ -89,7 +89,9 @@ class Functions:
             )
             raise UnsupportedError(f"the model uses operators that Tensorkiln does not support:{listed}")
         if count > MOST_NODES:
-            raise UnsupportedError(f"the model has {count:,} nodes with its functions inlined. The limit is {MOST_NODES:,}.")
+            raise UnsupportedError(
+                f"the model has {count:,} nodes with its functions inlined. The limit is {MOST_NODES:,}."
+            )
 
 
 def _schema_with_body(node: NodeProto, opset: int) -> Any:

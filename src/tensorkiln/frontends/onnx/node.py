@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnx import AttributeProto, GraphProto, NodeProto, helper
@@ -104,15 +104,9 @@ class SourceNode:
             raise ModelError(f"needs integers, but got {x.type}")
         return [] if x.count == 0 else [int(number) for number in self.known(x).flat]
 
-    def run_graph(
-        self, graph: GraphProto, inputs: Sequence[Any], capture: Callable[[Any], Any] | None = None
-    ) -> list[Any]:
-        """Translate one of the node's bodies into the graph that is being built, and give its outputs.
-
-        A value that the body takes from around it goes through `capture`, once for each name. This may be called
-        any number of times for one body.
-        """
-        return self.scope.nested(capture).run_graph(graph, inputs)
+    def run_graph(self, graph: GraphProto, inputs: Sequence[Any]) -> list[Any]:
+        """Translate one of the node's bodies into the graph that is being built, any number of times."""
+        return self.scope.nested().run_graph(graph, inputs)
 
 
 def as_text(text: str | bytes) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
@@ -12,12 +13,14 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.blame import blaming
+from tensorkiln.frontends.onnx.forks import Fork, Paths
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
 from tensorkiln.frontends.onnx.registry import Converter, converters
 from tensorkiln.frontends.onnx.survey import DEEPEST_NESTING, domain_of, name_of, sorted_nodes
 from tensorkiln.frontends.onnx.tensors import Storage
 from tensorkiln.graph import Tensor, building, current_graph
+from tensorkiln.ops.looping import Changes
 
 
 @dataclass
@@ -28,8 +31,9 @@ class Model:
     functions: Functions
     #: The names of the model's own inputs.
     inputs: dict[Tensor, str] = field(default_factory=dict)
-    #: For an input of a body, the tensor around the body that it stands for.
-    captured: dict[Tensor, Tensor] = field(default_factory=dict)
+    paths: Paths = field(default_factory=Paths)
+    #: What has been learnt of each loop, by its node's name and its role there.
+    loop_changes: dict[tuple[str, str], Changes] = field(default_factory=dict)
 
     def demand_value(self, x: Tensor) -> NoReturn:
         """Say which inputs must be fixed for the tensor to be a constant, or that none would do."""
@@ -37,7 +41,7 @@ class Model:
         waiting, seen = [x], {x}
         while waiting:
             tensor = waiting.pop()
-            sources = [self.captured[tensor]] if tensor in self.captured else tensor.node.inputs if tensor.node else []
+            sources = tensor.node.inputs if tensor.node else []
             if tensor in self.inputs:
                 names[self.inputs[tensor]] = None
             waiting += (source for source in dict.fromkeys(sources) if source not in seen)
@@ -58,7 +62,6 @@ class Scope:
     opsets: Mapping[str, int]
     values: dict[str, Any] = field(default_factory=dict)
     parent: Scope | None = None
-    capture: Callable[[Any], Any] | None = None
     depth: int = 0
     #: Inside a function: the attributes of the call, and the name of the calling node.
     arguments: Mapping[str, AttributeProto] | None = None
@@ -66,17 +69,14 @@ class Scope:
     #: Whether the function is ONNX's definition of an operator, whose nodes and names mean nothing to the user.
     is_builtin: bool = False
 
-    def nested(self, capture: Callable[[Any], Any] | None) -> Scope:
-        return replace(self, values={}, parent=self, capture=capture, depth=self.depth + 1)
+    def nested(self) -> Scope:
+        return replace(self, values={}, parent=self, depth=self.depth + 1)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.values:
             if self.parent is None:
                 raise ModelError(f"reads '{as_text(name)}', which no node, input or initialiser gives")
-            outer = self.parent[name]
-            inner = self.values[name] = self.capture(outer) if self.capture else outer
-            if isinstance(inner, Tensor) and inner is not outer:
-                self.model.captured[inner] = outer
+            return self.parent[name]
         return self.values[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -106,18 +106,33 @@ class Scope:
     def _run_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Any]:
         if self.depth > DEEPEST_NESTING:
             raise UnsupportedError(f"nests bodies and functions more than {DEEPEST_NESTING} deep, which is the limit")
-        for proto in sorted_nodes(nodes, outputs, self.values):
+        return self._run_in_order(sorted_nodes(nodes, outputs, self.values), outputs)
+
+    def _run_in_order(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Any]:
+        for done, proto in enumerate(nodes, 1):
             with self._entering(proto) as (node, inputs):
                 results = self._translate(node, inputs)
-                for place, name in enumerate(proto.output):
-                    if name and (place >= len(results) or results[place] is None):
-                        raise ModelError(f"has no output number {place}, but the file calls it '{as_text(name)}'")
-                    if name:
-                        self[name] = results[place]
+                if results and isinstance(fork := results[0], Fork):
+                    return list(fork.follow(partial(self._resume, proto, nodes[done:], outputs)))
+                self._name(proto, results)
         for name in outputs:
             if name not in self.values and self.parent is None:
                 raise ModelError(f"has the output '{as_text(name)}', which no node, input or initialiser gives")
         return [self[name] for name in outputs]
+
+    def _resume(
+        self, last: NodeProto, rest: Sequence[NodeProto], outputs: Sequence[str], results: Sequence[Any]
+    ) -> list[Any]:
+        scope = replace(self, values=dict(self.values))
+        scope._name(last, results)
+        return scope._run_in_order(rest, outputs)
+
+    def _name(self, proto: NodeProto, results: Sequence[Any]) -> None:
+        for place, name in enumerate(proto.output):
+            if name and (place >= len(results) or results[place] is None):
+                raise ModelError(f"has no output number {place}, but the file calls it '{as_text(name)}'")
+            if name:
+                self[name] = results[place]
 
     @contextmanager
     def _entering(self, proto: NodeProto) -> Iterator[tuple[SourceNode, list[Any]]]:

@@ -1,0 +1,136 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+import math
+from functools import partial, reduce
+
+from tensorkiln import ops
+from tensorkiln.dtypes import BOOL, FLOAT64
+from tensorkiln.frontends.onnx import fractions
+from tensorkiln.frontends.onnx.node import SourceNode
+from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.graph import Tensor
+
+_FUNCTIONS = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Expm1 Log Log1p Sign Sin Sinh Sqrt Tan Tanh Not"
+_UNARY = {name: name.lower() for name in _FUNCTIONS.split()} | {
+    "Abs": "absolute",
+    "BitwiseNot": "invert",
+    "Neg": "negate",
+    "Sigmoid": "sigmoid",
+    "Softplus": "softplus",
+}
+_BINARY = {
+    "Add": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "And": "and",
+    "Or": "or",
+    "Xor": "xor",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+    "Equal": "equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+}
+_MIRRORED = {"Greater": "less", "GreaterOrEqual": "less_equal"}
+_VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
+
+
+def widened(x: Tensor) -> Tensor:
+    """In the type that a formula of several steps is computed in, so that only its result is rounded."""
+    return ops.cast(x, x.dtype.computed)
+
+
+def _aligned(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
+    """Before opset 7, an attribute said where the second operand's axes start."""
+    if node.opset >= 7 or not node.has("axis"):
+        return b
+    return ops.reshape(b, b.shape + (1,) * (a.rank - b.rank - node.axis(a.rank)))
+
+
+@converter(*_UNARY)
+def unary(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.elementwise(_UNARY[node.op_type], x)
+
+
+@converter(*_BINARY)
+def binary(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
+    return ops.elementwise(_BINARY[node.op_type], a, _aligned(node, a, b))
+
+
+@converter(*_MIRRORED)
+def greater(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
+    return ops.elementwise(_MIRRORED[node.op_type], _aligned(node, a, b), a)
+
+
+@converter(*_VARIADIC)
+def variadic(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
+    return reduce(partial(ops.elementwise, _VARIADIC[node.op_type]), rest, first)
+
+
+@converter("Mean")
+def mean(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
+    return ops.cast(ops.divide(reduce(ops.add, map(widened, rest), widened(first)), 1 + len(rest)), first.dtype)
+
+
+@converter("Div")
+def divide(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
+    return ops.divide(a, _aligned(node, a, b))
+
+
+@converter("Reciprocal")
+def reciprocal(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.divide(1, x)
+
+
+@converter("Mod")
+def modulo(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
+    return ops.elementwise("fmod" if node.flag("fmod") else "remainder", a, b)
+
+
+@converter("Pow")
+def power(node: SourceNode, base: Tensor, exponent: Tensor) -> Tensor:
+    exponent = _aligned(node, base, exponent)
+    if exponent.dtype is base.dtype:
+        return ops.elementwise("power", base, exponent)
+    common = FLOAT64 if base.dtype.is_integer and exponent.dtype.is_float else base.dtype.computed
+    return ops.cast(ops.elementwise("power", ops.cast(base, common), ops.cast(exponent, common)), base.dtype)
+
+
+@converter("Erf")
+def erf(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.cast(ops.elementwise("erf", x if x.dtype.is_float else ops.cast(x, FLOAT64)), x.dtype)
+
+
+@converter("Floor", "Ceil", "Round")
+def rounding(node: SourceNode, x: Tensor) -> Tensor:
+    if x.dtype.is_integer:
+        return x
+    on_sizes = {"Floor": fractions.floor, "Ceil": fractions.ceil}.get(node.op_type)
+    return (on_sizes and fractions.rounded_sizes(x, on_sizes, x.dtype)) or ops.elementwise(node.op_type.lower(), x)
+
+
+@converter("BitShift")
+def bit_shift(node: SourceNode, x: Tensor, count: Tensor) -> Tensor:
+    return ops.elementwise(f"shift_{node.choice('direction', ['LEFT', 'RIGHT']).lower()}", x, count)
+
+
+@converter("Where")
+def where(node: SourceNode, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return ops.select(condition, x, y)
+
+
+@converter("IsNaN")
+def is_nan(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.elementwise("not", ops.equal(x, x))
+
+
+@converter("IsInf")
+def is_infinite(node: SourceNode, x: Tensor) -> Tensor:
+    wide = widened(x)
+    signs = [sign for sign, name in ((1, "detect_positive"), (-1, "detect_negative")) if node.flag(name, True)]
+    if not signs:
+        return ops.full(x.shape, False, BOOL)
+    return ops.equal(ops.elementwise("absolute", wide) if len(signs) == 2 else wide, signs[0] * math.inf)

@@ -1,0 +1,136 @@
+"""Softmax and the norms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT32
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.node import SourceNode, checked_axes
+from tensorkiln.frontends.onnx.operators.arithmetic import widened
+from tensorkiln.frontends.onnx.operators.reducing import FORMULAS
+from tensorkiln.frontends.onnx.operators.shaping import as_matrix, divided
+from tensorkiln.frontends.onnx.operators.sliding import per_channel
+from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.graph import Tensor
+
+
+@converter("Softmax", "LogSoftmax")
+def softmax(node: SourceNode, x: Tensor) -> Tensor:
+    is_log = node.op_type == "LogSoftmax"
+    axis = node.axis(x.rank, default=-1 if node.opset >= 13 or x.rank == 1 else 1)
+    if node.opset >= 13 or all(size == 1 for size in x.shape[axis + 1 :]):
+        return ops.softmax(x, axis, is_log=is_log)
+    return ops.reshape(ops.softmax(as_matrix(x, axis), 1, is_log=is_log), x.shape)
+
+
+def affine(x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
+    y = ops.multiply(x, ops.broadcast_to(ops.cast(scale, x.dtype), x.shape))
+    return y if shift is None else ops.add(y, ops.broadcast_to(ops.cast(shift, x.dtype), x.shape))
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    mean = ops.mean(x, axes)
+    centered = ops.subtract(x, mean)
+    return mean, ops.mean(ops.multiply(centered, centered), axes)
+
+
+def _require_channels(x: Tensor) -> None:
+    if x.rank < 2:
+        raise ModelError(f"needs a tensor with batch and channel axes, but got {x.type}")
+
+
+@converter("LayerNormalization")
+def layer_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    axes, epsilon = range(node.axis(x.rank, default=-1), x.rank), node.number("epsilon", 1e-5)
+    y = affine(ops.normalize(x, axes, epsilon), scale, bias)
+    if node.output_count == 1:
+        return [y]
+    mean, variance = _moments(widened(x), axes)
+    statistics = mean, ops.divide(1, ops.sqrt(ops.add(variance, epsilon)))
+    return [y, *(ops.cast(statistic, node.dtype("stash_type", FLOAT32)) for statistic in statistics)]
+
+
+@converter("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(node: SourceNode, x: Tensor, scale: Tensor) -> list[Tensor]:
+    """ONNX Runtime's optimiser writes the second name into the standard domain."""
+    axes, epsilon = range(node.axis(x.rank, default=-1), x.rank), node.number("epsilon", 1e-5)
+    y = affine(ops.cast(ops.normalize(x, axes, epsilon, is_centered=False), scale.dtype), scale)
+    if node.output_count == 1:
+        return [y]
+    power = ops.mean(ops.multiply(widened(x), widened(x)), axes)
+    return [y, ops.cast(ops.divide(1, ops.sqrt(ops.add(power, epsilon))), node.dtype("stash_type", FLOAT32))]
+
+
+@converter("InstanceNormalization")
+def instance_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    _require_channels(x)
+    y = ops.normalize(x, range(2, x.rank), node.number("epsilon", 1e-5))
+    return affine(y, per_channel(scale, x), per_channel(bias, x))
+
+
+def normalize_groups(x: Tensor, groups: int, epsilon: float, scale: Tensor, bias: Tensor) -> Tensor:
+    _require_channels(x)
+    grouped = ops.reshape(x, [x.shape[0], groups, divided(x.shape[1], groups), *x.shape[2:]])
+    y = ops.normalize(grouped, range(2, grouped.rank), epsilon)
+    if scale.shape == (groups,):
+        return ops.reshape(affine(y, per_channel(scale, y), per_channel(bias, y)), x.shape)
+    return affine(ops.reshape(y, x.shape), per_channel(scale, x), per_channel(bias, x))
+
+
+@converter("GroupNormalization")
+def group_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """Before opset 21 the scale and the bias had an element for each group."""
+    return normalize_groups(x, node.integer("num_groups"), node.number("epsilon", 1e-5), scale, bias)
+
+
+@converter("BatchNormalization")
+def batch_norm(
+    node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
+) -> list[Tensor]:
+    wide = widened(ops.unsqueeze(x, 1) if x.rank == 1 else x)
+    _require_channels(wide)
+
+    def spread(parameter: Tensor) -> Tensor:
+        parameter = ops.cast(parameter, wide.dtype)
+        return per_channel(parameter, wide) if node.flag("spatial", True) else ops.unsqueeze(parameter, 0)
+
+    center, spread_out, running = spread(mean), spread(variance), []
+    if node.flag("training_mode") or (node.opset < 14 and node.wants(1)):
+        momentum = node.number("momentum", 0.9)
+        moments = _moments(wide, [0, *range(2, wide.rank)])
+        for given, old, new in zip((mean, variance), (center, spread_out), moments, strict=True):
+            blend = ops.add(ops.multiply(old, momentum), ops.multiply(new, 1 - momentum))
+            running.append(ops.cast(ops.reshape(blend, given.shape), given.dtype))
+        center, spread_out = moments
+    factor = ops.divide(spread(scale), ops.sqrt(ops.add(spread_out, node.number("epsilon", 1e-5))))
+    y = affine(wide, factor, ops.subtract(spread(bias), ops.multiply(center, factor)))
+    return [ops.reshape(ops.cast(y, x.dtype), x.shape), *running]
+
+
+@converter("MeanVarianceNormalization")
+def mean_variance_norm(node: SourceNode, x: Tensor) -> Tensor:
+    mean, variance = _moments(widened(x), checked_axes(node.integers("axes", [0, 2, 3]), x.rank))
+    deviation = ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
+    return ops.cast(ops.divide(ops.subtract(widened(x), mean), deviation), x.dtype)
+
+
+@converter("LpNormalization")
+def lp_norm(node: SourceNode, x: Tensor) -> Tensor:
+    if (order := node.integer("p", 2)) not in (1, 2):
+        raise ModelError(f"needs p to be 1 or 2, but it is {order}")
+    norm = FORMULAS[f"ReduceL{order}"](widened(x), [node.axis(x.rank, default=-1)])
+    return ops.cast(ops.select(ops.equal(norm, 0), 0, ops.divide(widened(x), norm)), x.dtype)
+
+
+@converter("LRN")
+def local_response_norm(node: SourceNode, x: Tensor) -> Tensor:
+    _require_channels(x)
+    size, wide = node.integer("size"), widened(x)
+    squares = ops.reshape(ops.multiply(wide, wide), [x.shape[0], 1, x.shape[1], sizes.product(x.shape[2:])])
+    nearby = ops.pool("add", squares, [ops.Window(size, before=(size - 1) // 2, after=size // 2), ops.Window(1)])
+    base = ops.add(
+        ops.multiply(ops.reshape(nearby, x.shape), node.number("alpha", 1e-4) / size), node.number("bias", 1)
+    )
+    return ops.cast(ops.divide(wide, ops.elementwise("power", base, node.number("beta", 0.75))), x.dtype)

@@ -1,0 +1,119 @@
+"""Cutting tensors apart, joining them, and padding them."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+from tensorkiln import ops, sizes
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, axes_from, required_sizes, sizes_from
+from tensorkiln.frontends.onnx.node import SourceNode
+from tensorkiln.frontends.onnx.operators.shaping import divided
+from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.graph import Tensor
+from tensorkiln.sizes import LARGEST_AXIS, Size
+
+
+@converter("Slice")
+def strided_slice(
+    node: SourceNode,
+    x: Tensor,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    firsts, lasts = required_sizes(node, "starts", starts), required_sizes(node, "ends", ends)
+    strides = sizes_from(node, "steps", steps) or [1] * len(firsts)
+    cut = axes_from(node, axes, x.rank) or range(min(len(firsts), x.rank))
+    if not len(firsts) == len(lasts) == len(strides) == len(cut):
+        raise ModelError(f"needs as many starts, ends, axes and steps, and no more than {x.type} has axes")
+    ranges: list[tuple[Size, Size, Size]] = [(0, 1, length) for length in x.shape]
+    for axis, first, last, stride in zip(cut, firsts, lasts, strides, strict=True):
+        ranges[axis] = _range(first, last, stride, x.shape[axis])
+    return ops.strided_slice(x, *zip(*ranges, strict=True)) if ranges else x
+
+
+def _range(start: Size, end: Size, step: Size, length: Size) -> tuple[Size, Size, Size]:
+    """The first position, the step and the count."""
+    ops.require(sizes.differs(step, 0), "needs steps other than 0")
+    is_backward = sizes.less(step, 0)
+    last = _position(end, length, -is_backward, length - is_backward)
+    if start == 0 and step == 1:
+        return 0, 1, last
+    first = _position(start, length, 0, length - is_backward)
+    distance = sizes.maximum(sizes.select(is_backward, first - last, last - first), 0)
+    count = sizes.ceil_divide(distance, sizes.maximum(step, -step, 1))
+    return first, 1 if count in (0, 1) else step, count
+
+
+def _position(given: Size, length: Size, lowest: Size, highest: Size) -> Size:
+    # Exporters write the largest int32 or int64 for "to the end", also of an axis whose bounds do not show that.
+    if isinstance(given, int) and abs(given) >= LARGEST_AXIS:
+        return highest if given > 0 else sizes.minimum(lowest, highest)
+    return sizes.clamp(given + length * sizes.less(given, 0), lowest, highest)
+
+
+@converter("Split")
+def split(node: SourceNode, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
+    axis, count = node.axis(x.rank, default=0), node.output_count
+    whole = x.shape[axis]
+    if not (parts := sizes_from(node, "split", lengths)):
+        longest = sizes.ceil_divide(whole, count) if node.opset >= 18 else divided(whole, count)
+        parts = [longest] * (count - 1) + [whole - longest * (count - 1)]
+    if len(parts) != count or node.integer("num_outputs", count) != count:
+        raise ModelError(f"has {count} outputs, which is not the number of its parts")
+    parts = [as_length(part, "parts of a size") for part in parts]
+    total = sizes.total(parts)
+    ops.require(sizes.equals(total, whole), "has parts that add up to {0}, for an axis of size {1}", total, whole)
+    return [ops.narrow(x, axis, end - part, part) for end, part in zip(accumulate(parts), parts, strict=True)]
+
+
+@converter("Concat")
+def concat(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
+    axis = node.axis(first.rank, default=1) if node.opset < 4 else node.axis(first.rank)
+    return ops.concat([first, *rest], axis)
+
+
+@converter("Pad")
+def pad(
+    node: SourceNode, x: Tensor, pads: Tensor | None = None, value: Tensor | None = None, axes: Tensor | None = None
+) -> Tensor:
+    amounts = required_sizes(node, "paddings" if node.opset < 2 else "pads", pads)
+    padded = range(x.rank) if (named := axes_from(node, axes, x.rank)) is None else named
+    if len(amounts) != 2 * len(padded):
+        raise ModelError(f"needs {2 * len(padded)} pads, but got {len(amounts)}")
+    before: list[Size] = [0] * x.rank
+    after: list[Size] = [0] * x.rank
+    for axis, front, back in zip(padded, amounts, amounts[len(padded) :], strict=False):
+        before[axis], after[axis] = front, back
+        as_length(front + x.shape[axis] + back, "a padded size")
+
+    mode = node.choice("mode", ["constant", "reflect", "edge", "wrap"], "constant")
+    if mode == "constant":
+        fill = node.number("value", 0) if value is None or value.count == 0 else as_scalar(value, "constant_value")
+        return ops.pad(x, before, after, ops.cast(fill, x.dtype) if isinstance(fill, Tensor) else fill)
+    for axis in padded:
+        x = _extend(x, axis, before[axis], after[axis], mode)
+    return x
+
+
+def _extend(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
+    """Only the margins are gathered: the middle is read as it lies."""
+    length = as_length(x.shape[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0), "a cropped size")
+    x = ops.narrow(x, axis, sizes.maximum(-before, 0), length)
+    before, after = sizes.maximum(before, 0), sizes.maximum(after, 0)
+    can_fill = sizes.any_of([sizes.less(0, length), sizes.equals(before + after, 0)])
+    ops.require(can_fill, f"cannot pad an empty axis in the mode '{mode}'")
+
+    def margin(start: Size, count: Size) -> Tensor:
+        if count == 0:
+            return ops.narrow(x, axis, 0, 0)
+        positions = ops.add(ops.iota(count), start)
+        if mode == "edge":
+            return ops.take(x, ops.minimum(ops.maximum(positions, 0), length - 1), axis)
+        period = sizes.maximum(length if mode == "wrap" else 2 * length - 2, 1)
+        phase = ops.elementwise("remainder", positions, period)
+        return ops.take(x, phase if mode == "wrap" else ops.minimum(phase, ops.subtract(period, phase)), axis)
+
+    return ops.concat([margin(-before, before), x, margin(length, after)], axis)
