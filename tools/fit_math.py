@@ -208,8 +208,8 @@ def lines() -> Iterator[str]:
         yield "}"
     powers = [mp.mpf(2) ** (mp.mpf(step) / PIECES) for step in range(PIECES)]
     yield f"\n#: 2 ** (entry / {PIECES}).\nPOWERS_OF_TWO = (\n{row(powers, 32, 4)}\n)"
-    yield "\n# Each of these holds: the greatest x; `slope` and `bend`, by which x lies in the piece whose number is nearest"
-    yield "# to `slope * x + bend * x**2`; and for each power of x, its coefficient in each piece."
+    yield "\n# Each of these holds: the greatest x; `slope` and `bend`, by which x lies in the piece whose number"
+    yield "# is nearest to `slope * x + bend * x**2`; and for each power of x, its coefficient in each piece."
     for name, table in TABLES.items():
         slope, bend, rows, error = fit_pieces(table)
         yield f"\n#: {table.meaning}, with an error of {error:.1e}."

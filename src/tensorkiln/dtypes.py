@@ -68,7 +68,8 @@ class DType(Enum):
         if self.is_narrow and self is not DType.FLOAT16:
             import ml_dtypes
 
-            return np.dtype(getattr(ml_dtypes, self.label))
+            scalar: type[np.generic] = getattr(ml_dtypes, self.label)
+            return np.dtype(scalar)
         return np.dtype(self.label)
 
     @property

@@ -107,12 +107,13 @@ def test_inside_pads(target, step):
 
 def test_choose_reads_only_the_chosen_side(target):
     def join(k, first_count, out, first, second):
+        def element(index):
+            is_first = less(index, first_count)
+            # So far away that a lane which read the wrong side would fault.
+            return k.choose(is_first, lambda: first[index], lambda: second[index - first_count + is_first * 2**46])
+
         for index in k.vectors(30):
-            # Far enough that a lane which read the wrong side would leave the address space.
-            wild = less(index, first_count) * 2**46
-            out[index] = k.choose(
-                less(index, first_count), lambda: first[index], lambda: second[index - first_count + wild]
-            )  # noqa: B023
+            out[index] = element(index)
 
     program = Program(target, join, int, FLOAT32, FLOAT32, FLOAT32)
     for count in (0, 5, 16, 30):
@@ -200,6 +201,17 @@ def test_calls_and_early_returns(target):
     check(out, [3, -1, 0, 4])
 
 
+def test_calling_an_intrinsic(target):
+    def read_mode(k, out):
+        if target.architecture == "x86-64":
+            k.call("llvm.x86.sse.stmxcsr", out)
+        else:
+            out[0] = k.call("llvm.aarch64.get.fpcr", result=INDEX).to(INT32)
+
+    run(target, read_mode, out := poisoned(1, np.int32))
+    check(out & ~0x3F, 0x1F80 if target.architecture == "x86-64" else 0)
+
+
 def test_atomics(target):
     def exchange(k, out, cell):
         cell.atomic("store", 5)
@@ -257,7 +269,8 @@ def test_report_blames_a_lane_that_is_in_use(target):
 
     program = Program(target, validate, int, INT32)
     assert [fault.message for fault in program.kernel.faults] == ["{0} is too large", "{0} is not among 1 to {1}"]
-    assert program(19, source := ramp(19, dtype=np.int32)) == (0, 0)
+    source = ramp(19, dtype=np.int32)
+    assert program(19, source) == (0, 0)
     source[18] = 500
     assert program(19, source) == (1, 500)
     source[18] = -4

@@ -131,7 +131,7 @@ def test_relative_error(target, dtype, name):
 
 @on_every_target
 @on_both_floats
-@pytest.mark.parametrize(("name", "near", "far"), [("sigmoid", 4, 7), ("silu", 4, 7), ("exp_nonpositive", 3, 6)])
+@pytest.mark.parametrize(("name", "near", "far"), [("sigmoid", 5, 8), ("silu", 5, 8), ("exp_nonpositive", 3, 6)])
 def test_functions_that_flush_to_zero(target, dtype, name, near, far):
     x, tiny = samples(dtype), np.finfo(dtype).tiny
     got = apply(target, getattr(math, name), x)

@@ -31,8 +31,8 @@ def masks_with_too_few_lanes(k, data):
         data[k.lane.size] = 1
 
 
-def loops_on_a_vector(k, data):
-    with k.repeat(lambda: data.load(0, 4) > 0):
+def loops_on_a_float(k, data):
+    with k.repeat(lambda: data[0]):
         data[0] = 0
 
 
@@ -57,7 +57,7 @@ def returns_two_types(k, data):
         (leaks_from_a_loop, "operand 1 is not defined before it"),
         (mixes_types, r"cannot make float32 from \(float32, int32\)"),
         (masks_with_too_few_lanes, "float32x8, boolx4"),
-        (loops_on_a_vector, "a loop's condition, which must be of type bool"),
+        (loops_on_a_float, "a loop's condition, which must be of type bool"),
         (calls_with_the_wrong_type, r"call\[example\]\(1\)"),
         (calls_a_faulty_function, "float32, int32"),
         (returns_two_types, "`return v"),
@@ -70,7 +70,7 @@ def test_faults_are_found(build, complaint):
         verify(k.function)
 
 
-@pytest.mark.parametrize("build", [masks_with_too_few_lanes, loops_on_a_vector, returns_two_types])
+@pytest.mark.parametrize("build", [masks_with_too_few_lanes, loops_on_a_float, returns_two_types])
 def test_the_emitter_survives_what_was_not_verified(build):
     k, data = start()
     build(k, data)

@@ -172,9 +172,9 @@ class Builder:
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """`while condition():`, where the condition is a scalar."""
+        """`while condition():`, for as long as it holds in any lane. The body acts on all lanes."""
         with self._nested() as head:
-            holds = condition()
+            holds = condition().any()
             with self._nested() as body:
                 yield
         self.block.statements.append(While(head, holds, body))

@@ -79,7 +79,7 @@ class Opcode(Enum):
     VARIABLE = auto()  # a mutable cell of the instruction's type, with no value yet
     READ = auto()  # variable
     WRITE = auto()  # variable, value
-    CALL = auto()  # arguments; detail: a `Function`, or the name of one in another object
+    CALL = auto()  # arguments; detail: a `Function`, or the name of one in another object or of an impure intrinsic
     CALL_ADDRESS = auto()  # address, arguments; by the C convention
     ATOMIC = auto()  # sequentially consistent; detail: "load", "store", "add", "exchange" or "compare_exchange"
     PAUSE = auto()  # tells the core that this is a spin loop

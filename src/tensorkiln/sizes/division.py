@@ -1,7 +1,7 @@
 """Floor division and modulo, simplified well enough that a reshape and its inverse cancel in an address.
 
-Both follow Python. A divisor that is not a constant must not be negative. Dividing by zero is allowed, since it happens in the addresses of
-empty tensors, but the result means nothing.
+Both follow Python. A divisor that is not a constant must not be negative. Dividing by zero is allowed, since it
+happens in the addresses of empty tensors, but the result means nothing.
 """
 
 from __future__ import annotations
@@ -138,7 +138,8 @@ def recombine(size: Size) -> Size:
         for atom in sorted(divisions, key=lambda atom: -atom.serial):
             if isinstance(atom, Remainder):
                 value, by = atom.operands
-                joined = map_atoms(size, {atom: value - by * floor_divide(value, by)}.get)
+                spelling: dict[Atom, Size] = {atom: value - by * floor_divide(value, by)}
+                joined = map_atoms(size, spelling.get)
                 if _count_divisions(joined) < _count_divisions(size):
                     size = joined
                     break

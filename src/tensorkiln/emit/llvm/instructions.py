@@ -206,13 +206,15 @@ class InstructionWriter:
         if type.lanes == 1 or not (mask or is_scattered):
             return f"load {name}, ptr {address}, align {type.dtype.itemsize}"
         overload, arguments = self._masked(type, address, mask, is_scattered)
-        return f"call {name} @llvm.masked.{'gather' if is_scattered else 'load'}.{overload}({arguments}, {name} zeroinitializer)"
+        action = "gather" if is_scattered else "load"
+        return f"call {name} @llvm.masked.{action}.{overload}({arguments}, {name} zeroinitializer)"
 
     def _write(self, stored: Value, address: str, mask: list[Value], *, is_scattered: bool = False) -> str:
         if stored.lanes == 1 or not (mask or is_scattered):
             return f"store {self.typed(stored)}, ptr {address}, align {stored.dtype.itemsize}"
         overload, arguments = self._masked(stored.type, address, mask, is_scattered)
-        return f"call void @llvm.masked.{'scatter' if is_scattered else 'store'}.{overload}({self.typed(stored)}, {arguments})"
+        action = "scatter" if is_scattered else "store"
+        return f"call void @llvm.masked.{action}.{overload}({self.typed(stored)}, {arguments})"
 
     def _masked(self, type: Type, address: str, mask: list[Value], is_scattered: bool) -> tuple[str, str]:
         """The end of a masked intrinsic's name, and its arguments for the address and the mask."""

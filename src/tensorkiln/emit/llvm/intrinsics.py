@@ -1,4 +1,4 @@
-"""Which intrinsics a target has. LLVM's verifier passes the others too, and its code generator then ends the process."""
+"""Which intrinsics a target has. LLVM verifies the others too, and then ends the process when it compiles them."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ _FAMILIES = {
     r"x86\.avx512\.vpdp(busd|wssd)s?\.512$": "avx512vnni",
     r"x86\.avx512\.vpdp(busd|wssd)s?\.(128|256)$": "avx512vnni avxvnni",
     r"x86\.avx512\.(mask\.)?(rcp14|rsqrt14|scalef|getexp|getmant|range|reduce|rndscale|fixupimm|min|max)\.p": "avx512f",
-    r"x86\.avx512\.(mask\.)?(permvar\.[sdh]|vpermi2var\.(p|[dq]\.|hi)|vpermilvar|pternlog|pshuf\.b|pack|psad)": "avx512f",
-    r"x86\.avx512\.(mask\.)?(pmadd|pmul(h|\.hr)|pavg|pmov|cvtt?p[sd]2|ps(ll|rl|ra))": "avx512f",
+    r"x86\.avx512\.(mask\.)?(permvar\.[sdh]|vpermi2var\.(p|[dq]\.|hi)|vpermilvar|pshuf\.b)": "avx512f",
+    r"x86\.avx512\.(mask\.)?(pack|psad|pternlog|pmadd|pmul(h|\.hr)|pavg|pmov|cvtt?p[sd]2|ps(ll|rl|ra))": "avx512f",
+    r"aarch64\.[gs]et\.fpcr$": "neon",
     r"aarch64\.neon\.[su]dot(\.|$)": "dotprod",
     r"aarch64\.neon\.(tb[lx]\d|f(recp|rsqrt)[es]|f(min|max)(nm)?[vp]?|fcvt[anmpz][su]|f?addp|[fsu]addv)(\.|$)": "neon",
     r"aarch64\.neon\.([su](mull|addl[pv]|qxtn|qadd|qsub|minv|maxv|abd|r?hadd)|sqxtun|sqr?dmulh)(\.|$)": "neon",

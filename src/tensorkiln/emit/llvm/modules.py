@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import xxhash
 
 from tensorkiln.emit.llvm.functions import FunctionWriter
+from tensorkiln.emit.llvm.intrinsics import check_intrinsic
 from tensorkiln.emit.llvm.syntax import global_name, result_name
 from tensorkiln.kernel import Function
 from tensorkiln.targets import Target
@@ -71,7 +72,10 @@ def _define(function: Function, target: Target) -> _Definition:
 
     def symbol_of(callee: Function | str) -> str:
         if isinstance(callee, str):
-            externals[callee] = None
+            if callee.startswith("llvm."):
+                check_intrinsic(callee, target)
+            else:
+                externals[callee] = None
             return global_name(callee)
         definition = _define(callee, target)
         callees[definition.symbol] = definition

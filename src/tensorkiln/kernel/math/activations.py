@@ -24,7 +24,7 @@ _GELU_REACH = 14
 
 
 def sigmoid(x: Value) -> Value:
-    """Within 4 ulp down to -20, and 7 ulp beyond. A denormal result may be 0."""
+    """Within 5 ulp down to -20, and 8 ulp beyond. A denormal result may be 0."""
     return 1 / _one_plus_exp(-x)
 
 

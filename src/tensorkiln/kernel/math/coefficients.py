@@ -155,8 +155,8 @@ POWERS_OF_TWO = (
     1.9571441,
 )
 
-# Each of these holds: the greatest x; `slope` and `bend`, by which x lies in the piece whose number is nearest
-# to `slope * x + bend * x**2`; and for each power of x, its coefficient in each piece.
+# Each of these holds: the greatest x; `slope` and `bend`, by which x lies in the piece whose number
+# is nearest to `slope * x + bend * x**2`; and for each power of x, its coefficient in each piece.
 
 #: Phi(-x), with an error of 5.6e-08.
 NORMAL_TAIL_PIECES = (5.55, 9.531815, -0.7221071, (

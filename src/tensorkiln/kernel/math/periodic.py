@@ -57,10 +57,10 @@ def fmod(dividend: Operand, divisor: Operand) -> Value:
     k, unit = x.builder, abs(y)
     rest = k.variable(where((abs(x) < math.inf) & (unit > 0), abs(x), math.nan), lanes=x.lanes)
     step = k.variable(unit, lanes=x.lanes)
-    with k.repeat(lambda: (step.get() * 2 <= rest.get()).any()):
+    with k.repeat(lambda: step.get() * 2 <= rest.get()):
         doubled = step.get() * 2
         step.set(where(doubled <= rest.get(), doubled, step.get()))
-    with k.repeat(lambda: (unit <= rest.get()).any()):
+    with k.repeat(lambda: unit <= rest.get()):
         left, size = rest.get(), step.get()
         rest.set(where(size <= left, left - size, left))
         step.set(greater(size * 0.5, unit))
