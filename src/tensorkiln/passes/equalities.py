@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Graph, Node, Rewriter, Tensor, TensorType, building
 from tensorkiln.sizes import Atom, Size, Symbol
-from tensorkiln.sizes.choices import Broadcast
+from tensorkiln.sizes.choices import Broadcast, Minimum
 from tensorkiln.sizes.polynomial import atoms_of, terms_of
 
 
@@ -51,6 +51,7 @@ def assume_equalities(graph: Graph, rewriter: Rewriter) -> None:
 
 def _assume(graph: Graph, rewriter: Rewriter, outer: _Facts | None) -> None:
     facts = outer.copy() if outer else _Facts()
+    _check_limits_first(graph, rewriter)
     times = {symbol: time for time, node in enumerate(graph.nodes) for symbol in node.operator.defines}
     checks: dict[int, list[Node]] = {}
     for node in sorted(filter(_is_check, graph.nodes), key=lambda node: _time_of(node.operator.symbols, times)):
@@ -73,6 +74,23 @@ def _assume(graph: Graph, rewriter: Rewriter, outer: _Facts | None) -> None:
             graph.nodes += checks.get(time, ())
     with building(graph):
         graph.outputs = [_respelled(tensor, type) for tensor, type in zip(graph.outputs, results, strict=True)]
+
+
+def _check_limits_first(graph: Graph, rewriter: Rewriter) -> None:
+    """A size and its minimum with a limit broadcast only if they are equal, as when positions are cut from a table."""
+    checks = {node.operator: node for node in graph.nodes if isinstance(node.operator, ops.Require)}
+    nodes, graph.nodes = graph.nodes, []
+    for check, node in checks.items():
+        if len(check.culprits) != 2 or not isinstance(full := sizes.as_atom(check.culprits[1]), Broadcast):
+            continue
+        if isinstance(limited := sizes.as_atom(check.culprits[0]), Minimum) and len(limited.operands) == 2:
+            limit, size = sorted(limited.operands, key=lambda size: not isinstance(size, int))
+            if isinstance(limit, int) and limit > 1 and {size, limited.size} <= set(full.operands):
+                message = f"needs a size of at most {limit}, but got {{0}}"
+                sharper = ops.Require(sizes.at_most(size, limit), message, (size, limited.size), is_equality=True)
+                if sharper not in checks and rewriter.admits("check_limit", node.origins):
+                    graph.nodes.append(Node(sharper, (), node.origins))
+    graph.nodes += nodes
 
 
 def _is_check(node: Node) -> bool:

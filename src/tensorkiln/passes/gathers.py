@@ -52,22 +52,20 @@ def _regular_cut(indices: Tensor, size: Size) -> tuple[Cut, int | None] | None:
     if step == 0 and axes:
         return None
     last = first + step * (count - 1)
-    if not axes:
-        offset = sizes.less(first, 0) * size
-    elif sizes.proves_nonnegative(first if step > 0 else last):
-        offset = 0
-    elif sizes.proves_at_most(last if step > 0 else first, -1):
-        offset = size
+    lowest, highest = (first, last) if step > 0 else (last, first)
+    is_negative: Size
+    if sizes.proves_nonnegative(lowest):
+        is_negative, furthest, is_inside = 0, highest, sizes.less(highest, size)
+    elif sizes.proves_at_most(highest, -1):
+        is_negative, furthest, is_inside = 1, lowest, sizes.at_most(-size, lowest)
+    elif not axes:
+        is_negative, furthest, is_inside = sizes.less(first, 0), first, sizes.within(first + size, 2 * size)
     else:
         return None
-
-    ends = dict.fromkeys([last, first])
-    checks = {end: sizes.any_of([sizes.equals(count, 0), sizes.within(end + offset, size)]) for end in ends}
-    if 0 in checks.values():
+    if (is_valid := sizes.any_of([sizes.equals(count, 0), is_inside])) == 0:
         return None
-    for end, is_inside in checks.items():
-        ops.require(is_inside, BAD_INDEX, end, size)
-    return Cut(first + offset, step or 1, count), axes[0] if axes else None
+    ops.require(is_valid, BAD_INDEX, furthest, size)
+    return Cut(first + is_negative * size, step or 1, count), axes[0] if axes else None
 
 
 def _element(tensor: Tensor, index: Index, depth: int) -> Size | None:
