@@ -12,6 +12,7 @@ from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
+from tensorkiln.ops.spreading import locate_maxima
 from tensorkiln.sizes import Size
 
 
@@ -68,7 +69,8 @@ def conv(node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor | None = Non
 @converter("MaxPool")
 def max_pool(node: SourceNode, x: Tensor) -> tuple[Tensor, Tensor | None]:
     windows = pool_windows(node, x)
-    return ops.pool("maximum", x, windows), None
+    maxima = ops.pool("maximum", x, windows)
+    return maxima, locate_maxima(x, maxima, windows, node.flag("storage_order")) if node.wants(1) else None
 
 
 @converter("AveragePool")
