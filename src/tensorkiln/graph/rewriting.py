@@ -125,7 +125,9 @@ class Rewriter:
         absorbed = [gone.origins for gone in reversed(removed) if not all(t.is_constant for t in gone.outputs)]
         origins = merge_origins(*absorbed, node.origins)
         for new_node in added:
-            new_node.origins = origins
+            # A node that was moved out of a body keeps its own.
+            if new_node.origins == node.origins:
+                new_node.origins = origins
         self.history.append(Application(rule.name, origins))
         return added
 

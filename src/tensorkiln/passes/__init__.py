@@ -9,6 +9,7 @@ from tensorkiln.passes import (
     arithmetic,
     attention,
     constants,
+    control,
     gathers,
     motion,
     norms,
@@ -28,6 +29,7 @@ SIMPLIFICATIONS: tuple[Rule, ...] = (
     *arithmetic.RULES,
     *motion.RULES,
     *products.RULES,
+    *control.RULES,
 )
 
 #: Each phase runs until none of its rules applies. Recognition comes before folding, which would hide its patterns.

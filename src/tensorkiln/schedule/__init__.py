@@ -8,6 +8,8 @@ from tensorkiln.graph import Network, Operator
 from tensorkiln.host.program import Port, Program, Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import row_major
+from tensorkiln.ops.control import If, Loop
+from tensorkiln.schedule.control import schedule_if, schedule_loop
 from tensorkiln.schedule.scheduler import Context, Handler, Scheduler
 from tensorkiln.schedule.selection import expand_composites
 from tensorkiln.targets import Target
@@ -15,7 +17,7 @@ from tensorkiln.targets import Target
 __all__ = ["Context", "new_context", "schedule"]
 
 #: The operators that become steps of the host program other than kernels.
-_HANDLERS: dict[type[Operator], Handler] = {}
+_HANDLERS: dict[type[Operator], Handler] = {If: schedule_if, Loop: schedule_loop}
 
 
 def new_context(target: Target) -> Context:

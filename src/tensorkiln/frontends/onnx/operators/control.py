@@ -1,0 +1,154 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from onnx import ValueInfoProto
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL, INT64, DType
+from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
+from tensorkiln.frontends.onnx.containers import Value
+from tensorkiln.frontends.onnx.forks import Fork
+from tensorkiln.frontends.onnx.node import SourceNode, checked_axis
+from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.frontends.onnx.repeating import Outcome, demand_settings, repeat
+from tensorkiln.graph import Tensor
+from tensorkiln.ops.branching import as_condition
+from tensorkiln.ops.looping import MOST_TURNS
+from tensorkiln.sizes import Size
+
+
+@converter("If", limits="Where the branches give an output of the model different ranks, only the first can run.")
+def if_(node: SourceNode, condition: Tensor) -> Sequence[Value] | Fork:
+    then, otherwise = (partial(node.run_graph, node.graph(name), []) for name in ("then_branch", "else_branch"))
+    paths, holds = node.scope.model.paths, as_condition(condition)
+    if isinstance(holds := paths.assumed.get(holds, holds), int):
+        return then() if holds else otherwise()
+    fork = Fork(paths, node.name, holds, (then, otherwise))
+    if (results := fork.merge()) is not None:
+        return results
+    demand_settings(node, condition)
+    return fork
+
+
+@converter("Loop", takes_any_value=True, limits="A carried tensor keeps its rank, unless the count is known and small.")
+def loop(node: SourceNode, count: Value | None = None, condition: Value | None = None, *initial: Value) -> list[Value]:
+    body = node.graph("body")
+    if len(body.input) < 2 or len(body.output) < 1 + len(initial):
+        raise ModelError(f"carries {len(initial)} values, which its body does not take and give after the condition")
+    count, condition = (None if x is None else _tensor(x) for x in (count, condition))
+
+    def step(iteration: Size, state: Sequence[Value]) -> Outcome:
+        # A turn runs only if the condition holds.
+        own = [_scalar_like(body.input[0], iteration, INT64), _scalar_like(body.input[1], 1, BOOL)]
+        goes_on, *results = node.run_graph(body, [*own, *state])
+        elements = [_tensor(result) for result in results[len(state) :]]
+        return Outcome(results[: len(state)], elements, as_condition(_tensor(goes_on)))
+
+    try:
+        return repeat(node, step, initial, _limit(count), 1 if condition is None else as_condition(condition))
+    except UnsupportedError as error:
+        if count is not None and not isinstance(error, NeedsValues):
+            demand_settings(node, count, *filter(None, [condition]))
+        raise
+
+
+def _limit(count: Tensor | None) -> Size | None:
+    if count is None:
+        return None
+    if not count.dtype.is_integer or count.count != 1:
+        raise ModelError(f"needs a count of one integer, but got {count.type}")
+    (limit,) = ops.as_sizes(count)
+    # PyTorch writes `while` as a count of 2**63 - 1.
+    return None if isinstance(limit, int) and limit >= MOST_TURNS else limit
+
+
+def _scalar_like(declared: ValueInfoProto, value: Size, dtype: DType) -> Tensor:
+    return ops.from_sizes([value], (1,) * len(declared.type.tensor_type.shape.dim), dtype)
+
+
+def _tensor(value: Value) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ModelError("needs tensors for its count, its condition and what it stacks")
+    return value
+
+
+@converter("Scan")
+def scan(node: SourceNode, *inputs: Tensor) -> list[Value]:
+    lengths, inputs = (inputs[0], inputs[1:]) if node.opset < 9 else (None, inputs)
+    scanned = node.integer("num_scan_inputs")
+    if not 1 <= scanned <= len(inputs) or any(x is None for x in inputs):
+        raise ModelError(f"scans {scanned} inputs, but has {sum(x is not None for x in inputs)}")
+    initial, sources = inputs[:-scanned], inputs[-scanned:]
+    if node.opset < 9:
+        return _scan_batches(node, lengths, initial, sources)
+
+    axes = _per_tensor(node, "scan_input_axes", scanned)
+    sources = tuple(ops.move_axis(x, checked_axis(axis, x.rank), 0) for x, axis in zip(sources, axes, strict=True))
+    finals, stacks = _scan(node, initial, sources, _per_tensor(node, "scan_input_directions", scanned))
+    axes, directions = (_per_tensor(node, f"scan_output_{what}", len(stacks)) for what in ("axes", "directions"))
+    stacks = [reversed_along_first(x) if is_reversed else x for x, is_reversed in zip(stacks, directions, strict=True)]
+    return [*finals, *(ops.move_axis(x, 0, checked_axis(axis, x.rank)) for x, axis in zip(stacks, axes, strict=True))]
+
+
+def _scan(
+    node: SourceNode, initial: Sequence[Tensor], sources: Sequence[Tensor], directions: Sequence[int]
+) -> tuple[list[Tensor], list[Tensor]]:
+    length = _shared_first_size(sources)
+
+    def step(iteration: Size, state: Sequence[Value]) -> Outcome:
+        positions = (length - 1 - iteration if is_reversed else iteration for is_reversed in directions)
+        results = [_tensor(x) for x in node.run_graph(node.graph("body"), [*state, *map(row, sources, positions)])]
+        if len(results) < len(state):
+            raise ModelError(f"carries {len(state)} tensors, but its body gives {len(results)}")
+        return Outcome(results[: len(state)], results[len(state) :])
+
+    results = [_tensor(result) for result in repeat(node, step, initial, length)]
+    return results[: len(initial)], results[len(initial) :]
+
+
+def _scan_batches(
+    node: SourceNode, lengths: Tensor | None, initial: Sequence[Tensor], sources: Sequence[Tensor]
+) -> list[Value]:
+    """Until opset 9, every tensor had a batch axis, and each of its sequences a length of its own."""
+    directions = _per_tensor(node, "directions", len(sources))
+
+    def step(member: Size, _: Sequence[Value]) -> Outcome:
+        rows = [row(x, member) for x in sources]
+        length = longest = _shared_first_size(rows)
+        if lengths is not None:
+            (given,) = ops.as_sizes(row(lengths, member))
+            ops.require(sizes.within(given, longest + 1), "got the length {0} for a sequence of {1}", given, longest)
+            length = sizes.clamp(given, 0, longest)
+        rows = [ops.narrow(x, 0, 0, length) for x in rows]
+        finals, stacks = _scan(node, [row(x, member) for x in initial], rows, directions)
+        padded = (ops.pad(x, (0,) * x.rank, ops.with_axis((0,) * x.rank, 0, longest - length)) for x in stacks)
+        return Outcome([], [*finals, *padded])
+
+    return repeat(node, step, [], _shared_first_size([*initial, *sources, *filter(None, [lengths])]), role="batches")
+
+
+def _per_tensor(node: SourceNode, name: str, count: int) -> list[int]:
+    if len(values := node.integers(name, [0] * count)) != count:
+        raise ModelError(f"needs {count} numbers in '{name}', but has {len(values)}")
+    return values
+
+
+def _shared_first_size(tensors: Sequence[Tensor]) -> Size:
+    if not all(x.rank for x in tensors):
+        raise ModelError("cannot scan a scalar")
+    size = min((x.shape[0] for x in tensors), key=lambda size: not isinstance(size, int))
+    for x in tensors:
+        ops.require_equal(x.shape[0], size)
+    return size
+
+
+def row(x: Tensor, position: Size) -> Tensor:
+    return ops.squeeze(ops.narrow(x, 0, position, 1), 0)
+
+
+def reversed_along_first(x: Tensor) -> Tensor:
+    return x if x.shape[0] in (0, 1) else ops.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1)
