@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32
 from tensorkiln.graph import Node
@@ -27,11 +29,11 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
     is_depthwise = node.operator.groups == channels == image.shape[1] != 1
     if not is_depthwise or image.dtype.computed is not FLOAT32 or not sizes.proves_at_most(window.size, _WIDEST_WINDOW):
         return None
-    if not isinstance(window.size, int):
+    if not isinstance(window.size, int) or not isinstance(channels, int):
         return None
     taps, length = sizes.product(weights.shape[2:]), image.shape[-1]
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source, filters: Source) -> None:
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Source, filters: Source, zeros: Source) -> None:
         store = epilogue(channels_last(image.rank))
         results = k.scratch(FLOAT32, _RUN * channels)
 
@@ -48,8 +50,9 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
                             at = window.source(pixels.start, 0) + offset
                             if not is_at_edge:
                                 return x[*line, at]
-                            inside = k.value(sizes.within(at, length), BOOL)
-                            return where(inside, x[*line, sizes.clamp(at, 0, length - 1)], 0)
+                            own = x.pointer((*line[:1], 0, *line[2:], at)).integer
+                            source = where(k.value(sizes.within(at, length), BOOL), own, zeros.pointer((0,)).integer)
+                            return k.pointer(source, x.dtype)[channel]
 
                         _slide(window, sums, load, lambda last: filters[channel, 0, *tap, last])
                     for pixel, total in enumerate(sums):
@@ -69,6 +72,7 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
     reads = [
         Read(image, order=channels_last(image.rank), dense_axes=1),
         Read(weights, order=(*range(1, image.rank), 0), dense_axes=1),
+        Read.dense(ops.constant(np.zeros(channels, image.dtype.numpy))),
     ]
     return Plan("depthwise conv", reads, build, 2 * taps * node.output.count)
 
