@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from tensorkiln.dtypes import FLOAT64, INT64
 from tensorkiln.host.memory import FIRST_BLOCK, FOREIGN, Block, Held, fail
 from tensorkiln.host.words import Words
-from tensorkiln.kernel import STATUS, Buffer, Value, greater
+from tensorkiln.kernel import ENTROPY, STATUS, Buffer, Value, greater
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
 from tensorkiln.sizes import Size, Symbol, bounds, symbols_of
@@ -29,7 +29,7 @@ class Frame:
         self.image = [0] * (FIRST_BLOCK + blocks * Block.END)
         self.image[Field.VERSION], self.image[Field.BLOCKS_END] = abi.VERSION, len(self.image)
         #: The slot of each buffer's address.
-        self.addresses: dict[Buffer, int] = {STATUS: self.add(0)}
+        self.addresses: dict[Buffer, int] = {STATUS: self.add(0), ENTROPY: self.add(0)}
         self.held: set[Buffer] = set()
         self._sizes: dict[Size, int] = {}
         # What is bound, stored or proven small on every path to the code that is being built.

@@ -18,7 +18,7 @@ from tensorkiln.host.ports import Ports
 from tensorkiln.host.program import Check, If, Launch, Program, ReadSize
 from tensorkiln.host.segments import Control, Dispatch, Scope, Segment, currents_of, divide, own_buffers, results_of
 from tensorkiln.host.words import Words, set_float_mode, use_default_floats
-from tensorkiln.kernel import ADDRESS, INDEX, STATUS, THREADS, Buffer, Builder, Function, Opcode, Pointer
+from tensorkiln.kernel import ADDRESS, ENTROPY, INDEX, STATUS, THREADS, Buffer, Builder, Function, Opcode, Pointer
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
 from tensorkiln.runtime.artifact import Json
@@ -70,6 +70,7 @@ class _Lowering:
         reset_polling(context)
         context[Field.FAULT] = 0
         context[frame.addresses[STATUS]] = (context + Field.FAULT).pointer.integer
+        context[frame.addresses[ENTROPY]] = (context + Field.ENTROPY).pointer.integer
         for symbol, slot in self._kernels.items():
             context[slot] = Pointer(k.pure(Opcode.FUNCTION_ADDRESS, ADDRESS, detail=symbol), INT64).integer
         frame.bind(THREADS, context[Field.THREADS])

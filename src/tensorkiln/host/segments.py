@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tensorkiln.host.program import Check, HostStep, If, Launch, Loop, Program, ReadSize, Step
-from tensorkiln.kernel import STATUS, Buffer
+from tensorkiln.kernel import ENTROPY, STATUS, Buffer
 
 Dispatch: TypeAlias = Launch | HostStep
 
@@ -55,7 +55,7 @@ class Scope:
 def divide(program: Program) -> Scope:
     """The program's steps in stages. Outputs are among the buffers that are born and kept."""
     outputs = [port.tensor.buffer for port in program.outputs]
-    outside = {STATUS, *program.weights, *(port.tensor.buffer for port in program.inputs)}
+    outside = {STATUS, ENTROPY, *program.weights, *(port.tensor.buffer for port in program.inputs)}
     return _divide(program.steps, outputs, outside)
 
 

@@ -2,7 +2,19 @@
 
 from tensorkiln.kernel.builder import Builder
 from tensorkiln.kernel.dispatch import KernelBuilder
-from tensorkiln.kernel.ir import ADDRESS, ALIGNMENT, INDEX, STATUS, THREADS, Buffer, Function, Kernel, Opcode, Type
+from tensorkiln.kernel.ir import (
+    ADDRESS,
+    ALIGNMENT,
+    ENTROPY,
+    INDEX,
+    STATUS,
+    THREADS,
+    Buffer,
+    Function,
+    Kernel,
+    Opcode,
+    Type,
+)
 from tensorkiln.kernel.memory import Pointer, Variable
 from tensorkiln.kernel.values import (
     Value,
@@ -21,6 +33,7 @@ from tensorkiln.kernel.values import (
 __all__ = [
     "ADDRESS",
     "ALIGNMENT",
+    "ENTROPY",
     "INDEX",
     "STATUS",
     "THREADS",

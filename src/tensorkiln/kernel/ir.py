@@ -148,6 +148,9 @@ class Buffer:
 #: Where a kernel reports a fault: its number in `Kernel.faults`, from 1, and then the value to blame.
 STATUS = Buffer("status", INT64, 2)
 
+#: A counter that outlives a run and starts anywhere. Each fresh key for random numbers takes its next value.
+ENTROPY = Buffer("entropy", INT64, 1)
+
 #: How many threads share a dispatch. A kernel may cut its work by this, but its results must not depend on it.
 THREADS = Symbol("threads", lowest=1, below=1 << 16, guess=4)
 

@@ -14,7 +14,7 @@ from tensorkiln.kernel import KernelBuilder, Value, where
 from tensorkiln.ops.constants import apply
 from tensorkiln.ops.forms import Map, Operand
 from tensorkiln.ops.views import broadcast_to, reshape
-from tensorkiln.sizes import Index, Size
+from tensorkiln.sizes import Index, Shape, Size
 
 BAD_INDEX = "got the index {0} for an axis of size {1}"
 
@@ -37,30 +37,45 @@ class Gather(Map):
         return TensorType(data.dtype, shape)
 
     def reference(self, data: Array, *indices: Array) -> Array:
-        own, given = np.indices(indices[0].shape, sparse=True), iter(indices)
-        positions = [next(given).astype(np.int64) if axis is None else own[axis] for axis in self.follows]
-        for position, size in zip(positions, data.shape, strict=True):
-            if indices[0].size and (bad := position[(position < -size) | (position >= size)]).size:
-                raise InputError(BAD_INDEX.format(bad[0], size))
-        return np.asarray(data[tuple(positions)], data.dtype)
+        return np.asarray(data[checked_positions(self.follows, data.shape, indices[0].shape, indices)], data.dtype)
 
     def on_sizes(self, *inputs: Array) -> Array | None:
         are_known = all(isinstance(size, int) for array in inputs[1:] for size in array.flat)
         return self.reference(*inputs) if are_known else None
 
     def element(self, k: KernelBuilder, index: Index, data: Operand, *indices: Operand) -> Value:
-        given = iter(indices)
-        source: list[Size] = []
-        is_valid = k.constant(True, BOOL)
-        for axis, size in zip(self.follows, data.shape, strict=True):
-            if axis is None:
-                position, is_inside = checked_index(k, next(given)[index], size)
-                is_valid &= is_inside
-            source.append(position if axis is None else index[axis])
-        return k.choose(is_valid, lambda: data[tuple(source)], lambda: 0)
+        source, is_valid = checked_source(k, self.follows, data.shape, index, indices)
+        return k.choose(is_valid, lambda: data[source], lambda: 0)
 
     def cost(self, *inputs: TensorType) -> Size:
         return 4
+
+
+def checked_positions(
+    follows: Sequence[int | None], lengths: Sequence[int], shape: Sequence[int], indices: Sequence[Array]
+) -> tuple[Array, ...]:
+    """NumPy's index into data of those lengths, for all elements of the shape at once."""
+    own, given = np.indices(shape, sparse=True), iter(indices)
+    positions = tuple(next(given).astype(np.int64) if axis is None else own[axis] for axis in follows)
+    for position, size in zip(positions, lengths, strict=True):
+        if all(shape) and (bad := position[(position < -size) | (position >= size)]).size:
+            raise InputError(BAD_INDEX.format(bad[0], size))
+    return positions
+
+
+def checked_source(
+    k: KernelBuilder, follows: Sequence[int | None], lengths: Shape, index: Index, indices: Sequence[Operand]
+) -> tuple[Index, Value]:
+    """One element's index into data of those lengths, and whether it may be used."""
+    given = iter(indices)
+    source: list[Size] = []
+    is_valid = k.constant(True, BOOL)
+    for axis, size in zip(follows, lengths, strict=True):
+        if axis is None:
+            position, is_inside = checked_index(k, next(given)[index], size)
+            is_valid &= is_inside
+        source.append(position if axis is None else index[axis])
+    return tuple(source), is_valid
 
 
 def checked_index(k: KernelBuilder, given: Value, size: Size) -> tuple[Size, Value]:

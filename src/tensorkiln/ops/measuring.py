@@ -7,13 +7,15 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Tensor, add_node
 from tensorkiln.ops.arithmetic import cast
 from tensorkiln.ops.checks import ReadSize, any_integer
-from tensorkiln.ops.constants import SMALL, sizes_in
+from tensorkiln.ops.constants import SMALL, sizes_in, value_of
 from tensorkiln.ops.views import narrow, reshape
 from tensorkiln.sizes import Size, Symbol
 
 
 def read_size(x: Tensor, symbol: Symbol) -> Size:
     """The one element of a tensor, read at run time. The caller vouches for the symbol's bounds."""
+    if x.is_constant:
+        return int(value_of(cast(x, INT64)).item())
     add_node(ReadSize(symbol), cast(x, INT64))
     return symbol.size
 

@@ -145,6 +145,11 @@ def narrow(x: Tensor, axis: int, start: Size, count: Size, step: Size = 1) -> Te
     return strided_slice(x, with_axis(zeros, axis, start), with_axis(ones, axis, step), with_axis(x.shape, axis, count))
 
 
+def flip(x: Tensor, axis: int) -> Tensor:
+    length = x.shape[axis]
+    return x if length == 1 else narrow(x, axis, length - 1, length, -1)
+
+
 def with_axis(values: Sequence[Size], axis: int, value: Size) -> tuple[Size, ...]:
     """A shape or an index with one entry changed."""
     return tuple(value if other == axis % len(values) else old for other, old in enumerate(values))

@@ -69,6 +69,8 @@ class Field(IntEnum):
     DRAIN = 13
     #: Unused bytes to leave on each side of each buffer and of each thread's scratch, a multiple of 64. Optional.
     GUARD = 14
+    #: The word of `kernel.ENTROPY`: any number, from which unseeded random operators count on. Optional.
+    ENTROPY = 15
 
     #: How the call ended. That says what the next two hold.
     OUTCOME = 16

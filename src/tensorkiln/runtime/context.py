@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import os
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -90,6 +91,7 @@ class Context:
             return 1
 
         self.words[Field.THREADS], self.words[Field.CLOCK] = threads, clock_address()
+        self.words[Field.ENTROPY] = int.from_bytes(os.urandom(7))
         self.serve(Field.ALLOCATE, allocate)
         self.serve(Field.RELEASE, lambda address: blocks.pop(address).nbytes)
         self.serve(Field.PROVIDE, lambda output: call.provide(output) if call.provide else 0)

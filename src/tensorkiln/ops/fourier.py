@@ -1,0 +1,193 @@
+"""The discrete Fourier transform. A complex tensor is a pair of real ones, and transforms run along the last axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT64, INT64, Array, DType
+from tensorkiln.graph import Tensor, TensorType, add_node
+from tensorkiln.kernel import KernelBuilder
+from tensorkiln.ops.forms import Operand, Procedure, Result, View
+from tensorkiln.ops.views import numbers
+from tensorkiln.sizes import Index, Shape, Size, Symbol
+
+#: Up to this length a product with the whole basis beats the fewer, slower steps of a fast transform.
+LONGEST_BY_PRODUCT = 512
+
+
+class Complex(NamedTuple):
+    real: Tensor
+    imaginary: Tensor
+
+    def times(self, other: Complex) -> Complex:
+        (a, b), (c, d) = self, other
+        return Complex(
+            ops.subtract(ops.multiply(a, c), ops.multiply(b, d)), ops.add(ops.multiply(a, d), ops.multiply(b, c))
+        )
+
+    def conjugate(self) -> Complex:
+        return Complex(self.real, ops.elementwise("negate", self.imaginary))
+
+    def fitted(self, length: Size) -> Complex:
+        return Complex(fitted(self.real, length), fitted(self.imaginary, length))
+
+
+@dataclass(frozen=True)
+class FastFourier(Procedure):
+    """Stockham's transform of rows whose length is a power of two.
+
+    It takes the real and imaginary parts of the rows, and those of the first half of the roots of unity.
+    """
+
+    def infer(self, real: TensorType, imaginary: TensorType, *roots: TensorType) -> Sequence[TensorType]:
+        self.expect(real == imaginary, "parts of one type", real, imaginary)
+        return real, imaginary
+
+    def reference(self, real: Array, imaginary: Array, *roots: Array) -> Sequence[Array]:
+        result = np.fft.fft(real + 1j * imaginary)
+        return result.real, result.imag
+
+    def space(self, real: TensorType, *others: TensorType) -> Shape:
+        return real.shape[:-1]
+
+    def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
+        length = operands[0].shape[-1]
+        half = length // 2
+        # Each part has two rows, which the passes read and write in turn.
+        parts = [k.scratch(operands[0].dtype, 2 * length) for _ in range(2)]
+        for place in k.vectors(length):
+            for part, operand in zip(parts, operands, strict=False):
+                part[place] = operand[*index, place]
+        run, row = k.variable(1), k.variable(0)
+        with k.repeat(lambda: run.get() < length):
+            stride, source = k.size(run.get(), lowest=1), k.size(row.get())
+            for group in k.loop(half // stride):
+                first = k.let(group * stride, below=half)
+                cosine, sine = (root[first,] for root in operands[2:])
+                for place in k.vectors(stride):
+                    (a, c), (b, d) = ([part[source + first + place + far] for far in (0, half)] for part in parts)
+                    target = length - source + 2 * first + place
+                    parts[0][target], parts[1][target] = a + c, b + d
+                    parts[0][target + stride] = (a - c) * cosine - (b - d) * sine
+                    parts[1][target + stride] = (a - c) * sine + (b - d) * cosine
+            run.set(run.get() * 2)
+            row.set(length - row.get())
+        source = k.size(row.get())
+        for place in k.vectors(length):
+            for part, result in zip(parts, results, strict=True):
+                result[*index, place] = part[source + place]
+
+
+@dataclass(frozen=True)
+class Frames(View):
+    """The last axis as `count` stretches of one length, which start `step` apart and may overlap."""
+
+    count: Size
+    length: Size
+    step: Size
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, (*x.shape[:-1], self.count, self.length))
+
+    def reference(self, x: Array) -> Array:
+        count, length, step = numbers([self.count, self.length, self.step])
+        return x[..., np.arange(count)[:, None] * step + np.arange(length)]
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        return (*index[:-2], index[-2] * self.step + index[-1])
+
+
+def frames(x: Tensor, length: Size, step: Size) -> Tensor:
+    total = x.shape[-1]
+    ops.require(sizes.at_most(length, total), "got a signal of {0}, too short for a frame of {1}", total, length)
+    return ops.apply(Frames(sizes.maximum(total - length, 0) // step + 1, length, step), x)
+
+
+def fitted(x: Tensor, length: Size) -> Tensor:
+    """Cut the last axis to that length, or fill it up with zeros."""
+    x = ops.narrow(x, -1, 0, sizes.minimum(x.shape[-1], length))
+    return ops.pad(x, [0] * x.rank, ops.with_axis([0] * x.rank, -1, length - x.shape[-1]))
+
+
+def roots_of_unity(powers: Tensor, order: Size, dtype: DType) -> Complex:
+    """`exp(-2 pi i powers / order)`, exact at quarter turns. Whole turns go first, while the powers are integers."""
+    wide = FLOAT64 if powers.is_constant and isinstance(order, int) else dtype
+
+    def sine(quarters: Tensor) -> Tensor:
+        # A triangle wave brings the angle to within a quarter turn of zero.
+        sawtooth = ops.elementwise("remainder", ops.subtract(quarters, order), 4 * order)
+        nearest = ops.subtract(ops.elementwise("absolute", ops.subtract(sawtooth, 2 * order)), order)
+        angle = ops.multiply(ops.divide(ops.cast(nearest, wide), order), math.pi / 2)
+        return ops.cast(ops.elementwise("sin", angle), dtype)
+
+    quarters = ops.multiply(ops.elementwise("remainder", powers, order), -4)
+    return Complex(sine(ops.add(quarters, order)), sine(quarters))
+
+
+def transform(real: Tensor, imaginary: Tensor | None, count: Size, window: Tensor | None = None) -> Complex:
+    """The first `count` frequencies of the last axis, once it is multiplied by a window. The axis is not empty."""
+    length, dtype = real.shape[-1], real.dtype
+    if isinstance(length, int) and length <= LONGEST_BY_PRODUCT:
+        basis = roots_of_unity(ops.multiply(ops.unsqueeze(ops.iota(length), 1), ops.iota(count)), length, dtype)
+        matrix = ops.reshape(ops.stack(basis, 2), [length, 2 * count])
+        if imaginary is not None:
+            turned = ops.reshape(ops.stack(basis.conjugate()[::-1], 2), matrix.shape)
+            real, matrix = ops.concat([real, imaginary], -1), ops.concat([matrix, turned], 0)
+        if window is not None:
+            matrix = ops.multiply(matrix, ops.unsqueeze(ops.concat([window] * (1 + (imaginary is not None)), 0), 1))
+        pairs = ops.matmul(real, matrix)
+        return Complex(ops.narrow(pairs, -1, 0, count, 2), ops.narrow(pairs, -1, 1, count, 2))
+
+    x = Complex(real, imaginary or ops.full(real.shape, 0, dtype))
+    if window is not None:
+        x = Complex(ops.multiply(x.real, window), ops.multiply(x.imaginary, window))
+    is_power_of_two = isinstance(length, int) and length.bit_count() == 1
+    result = (_fast(x) if is_power_of_two else _by_chirp(x)).fitted(count)
+    return result if imaginary else Complex(result.real, ops.select(_is_own_mirror(count, length), 0, result.imaginary))
+
+
+def inverse_transform(x: Complex) -> Complex:
+    length = x.real.shape[-1]
+    imaginary, real = transform(x.imaginary, x.real, length)
+    return Complex(ops.divide(real, length), ops.divide(imaginary, length))
+
+
+def inverse_real_transform(x: Complex, length: Size) -> Tensor:
+    """The real signal of that length whose first frequencies these are."""
+    x = x.fitted(length // 2 + 1)
+    doubled = (ops.select(_is_own_mirror(length // 2 + 1, length), part, ops.multiply(part, 2)) for part in x)
+    return inverse_transform(Complex(*doubled).fitted(length)).real
+
+
+def _is_own_mirror(count: Size, length: Size) -> Tensor:
+    """A real signal's frequencies come in conjugate pairs, except for the lowest and the highest, which are real."""
+    doubled = ops.multiply(ops.iota(count), 2)
+    return ops.maximum(ops.equal(doubled, 0), ops.equal(doubled, length))
+
+
+def _fast(x: Complex) -> Complex:
+    length = x.real.shape[-1]
+    roots = roots_of_unity(ops.iota(length // 2), length, x.real.dtype)
+    return Complex(*add_node(FastFourier(), *x, *roots).outputs)
+
+
+def _by_chirp(x: Complex) -> Complex:
+    """Bluestein's way with any length: a convolution with a chirp, done by transforms of a power of two."""
+    length, dtype = x.real.shape[-1], x.real.dtype
+    powers = ops.constant(2 ** np.arange(1, 33), INT64)
+    enough = ops.reduce("minimum", ops.select(ops.less(powers, 2 * length - 1), 2**32, powers), [0])
+    padded = ops.read_size(enough, Symbol("transform length", lowest=2, guess=2 * sizes.guess(length)))
+
+    def chirp(places: Tensor) -> Complex:
+        return roots_of_unity(ops.multiply(places, places), 2 * length, dtype)
+
+    places, near = ops.iota(padded), chirp(ops.iota(length))
+    response = _fast(chirp(ops.minimum(places, ops.subtract(padded, places))).conjugate())
+    convolved = _fast(_fast(x.times(near).fitted(padded)).times(response).conjugate()).conjugate()
+    return convolved.fitted(length).times(Complex(*(ops.divide(part, padded) for part in near)))

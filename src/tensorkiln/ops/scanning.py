@@ -1,0 +1,115 @@
+"""Passes along an axis that carry something with them: running totals, and picking out what is true."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL, INT64, Array
+from tensorkiln.graph import Tensor, TensorType, add_node
+from tensorkiln.kernel import KernelBuilder, Value, math, where
+from tensorkiln.ops.forms import Operand, Procedure, Result
+from tensorkiln.ops.scalars import SCALARS
+from tensorkiln.sizes import Index, Shape, Symbol
+
+Accumulator: TypeAlias = Literal["add", "multiply", "logaddexp"]
+
+_IDENTITIES = {"add": 0, "multiply": 1, "logaddexp": -np.inf}
+
+
+@dataclass(frozen=True)
+class Accumulate(Procedure):
+    """Each element combined with all those before it along an axis."""
+
+    accumulator: Accumulator
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(getattr(np, self.accumulator).accumulate(x, self.axis, x.dtype))
+
+    def space(self, x: TensorType) -> Shape:
+        return ops.with_axis(x.shape, self.axis, 1)[:-1]
+
+    def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
+        (x,), (result,) = operands, results
+        combine = _log_add_exp if self.accumulator == "logaddexp" else SCALARS[self.accumulator].lower
+        for column in k.vectors(ops.with_axis(x.shape, self.axis, 1)[-1]):
+            total = k.variable(_IDENTITIES[self.accumulator], x.dtype.computed)
+            for step in k.loop(x.shape[self.axis]):
+                place = ops.with_axis((*index, column), self.axis, step)
+                total.set(combine(total.get(), x[place]))
+                result[place] = total.get()
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    gap = where(a.equals(b), 0, abs(a - b))  # Equal infinities have no difference.
+    return SCALARS["maximum"].lower(a, b) + math.log1p(math.exp(-gap))
+
+
+@dataclass(frozen=True)
+class Compact(Procedure):
+    """The positions of a vector's true elements, followed by zeros; and how many there are."""
+
+    def infer(self, mask: TensorType) -> Sequence[TensorType]:
+        self.expect(mask.dtype is BOOL and mask.rank == 1, "a vector of bools", mask)
+        return TensorType(INT64, mask.shape), TensorType(INT64, ())
+
+    def reference(self, mask: Array) -> Sequence[Array]:
+        found = np.flatnonzero(mask)
+        return np.pad(found, (0, len(mask) - len(found))), np.array(len(found))
+
+    def space(self, mask: TensorType) -> Shape:
+        return ()
+
+    def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
+        (mask,), (positions, total) = operands, results
+        (length,) = mask.shape
+        count = k.variable(0)
+        for position in k.loop(length):
+            # Writing every position and keeping only some costs less than a branch that cannot be predicted.
+            positions[k.size(count.get(), below=length),] = k.value(position)
+            count.set(count.get() + mask[position,].to(INT64))
+        total[()] = count.get()
+        found = k.size(count.get(), below=length + 1)
+        for position in k.vectors(length - found):
+            positions[k.let(found + position, below=length),] = k.value(0)
+
+
+def accumulate(
+    accumulator: Accumulator, x: Tensor, axis: int, *, is_exclusive: bool = False, is_reversed: bool = False
+) -> Tensor:
+    """If `is_exclusive`, an element's own value is left out of its result."""
+    axis %= x.rank
+    if is_reversed:
+        return ops.flip(accumulate(accumulator, ops.flip(x, axis), axis, is_exclusive=is_exclusive), axis)
+    if is_exclusive:
+        zeros = (0,) * x.rank
+        x = ops.pad(x, ops.with_axis(zeros, axis, 1), ops.with_axis(zeros, axis, -1), _IDENTITIES[accumulator])
+    return ops.apply(Accumulate(accumulator, axis), x)
+
+
+def true_positions(mask: Tensor, name: str = "count") -> Tensor:
+    """Where a tensor is not zero, in row-major order. The result's length is a new symbol of that name."""
+    length = mask.count
+    positions, count = add_node(Compact(), ops.reshape(ops.cast(mask, BOOL), [length])).outputs
+    symbol = Symbol(name, below=length + 1, guess=sizes.guess(length))
+    return ops.narrow(positions, 0, 0, ops.read_size(count, symbol))
+
+
+def unravel(positions: Tensor, shape: Shape) -> list[Tensor]:
+    """Row-major positions as one tensor of indices for each axis."""
+    indices = []
+    for axis, (size, stride) in enumerate(zip(shape, sizes.strides_of(shape), strict=True)):
+        index = positions if stride == 1 else ops.divide(positions, stride)
+        is_outermost = all(outer == 1 for outer in shape[:axis])
+        if size == 1:
+            index = ops.full(positions.shape, 0, INT64)
+        indices.append(index if is_outermost or size == 1 else ops.elementwise("fmod", index, size))
+    return indices
