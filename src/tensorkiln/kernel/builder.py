@@ -40,7 +40,8 @@ class Builder:
         #: The lanes that loads, stores and variables act on, or None for all. At least one is always set.
         self.mask: Value | None = None
         self._blocks = [self.function.body]
-        self._outermost = 0
+        #: The block that pure instructions are lifted no further than.
+        self.outermost = self.function.body
         self._constants: dict[object, Value] = {}
 
     @property
@@ -66,7 +67,7 @@ class Builder:
         return value
 
     def pure(self, opcode: Opcode, type: Type, *operands: Value, detail: Any = None) -> Value:
-        block = self._blocks[self._outermost]
+        block = self.outermost
         for operand in operands:
             if operand.block.depth > block.depth:
                 block = operand.block
@@ -235,9 +236,9 @@ class Builder:
     @contextmanager
     def confined(self) -> Iterator[None]:
         """Keep pure instructions from being lifted out of the current block."""
-        outer, self._outermost = self._outermost, self.block.depth
+        outer, self.outermost = self.outermost, self.block
         yield
-        self._outermost = outer
+        self.outermost = outer
 
     # Vectors
 

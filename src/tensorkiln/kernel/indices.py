@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tensorkiln.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
+from tensorkiln.kernel.ir import Block
 from tensorkiln.kernel.values import Value, greater, lesser, where
 from tensorkiln.sizes import Atom, Size, Symbol, bounds, proves_nonnegative, split_linear, substitute, symbols_of
 from tensorkiln.sizes.choices import Broadcast, Maximum, Minimum, NonNegative, NonZero
 from tensorkiln.sizes.division import Quotient, Remainder
-from tensorkiln.sizes.polynomial import Monomial, from_terms, ordered_terms, terms_of
+from tensorkiln.sizes.polynomial import Monomial, Terms, from_terms, terms_of
 
 if TYPE_CHECKING:
     from tensorkiln.kernel.builder import Builder
@@ -28,10 +29,14 @@ class Indices:
         self._values: dict[Symbol, Value] = {}
         self._definitions: dict[Symbol, Size] = {}
         self._local: set[Symbol] = set()
+        self._outer: set[Symbol] = set()
         self._varying: set[Symbol] = set()
         self._lanes: dict[int, Symbol] = {}
+        self._computed: dict[tuple[Size, Block], Value] = {}
 
     def bind(self, symbol: Symbol, value: Value) -> None:
+        if symbol in self._values or symbol in self._outer:
+            self._computed.clear()
         self._values[symbol] = value
         self._local.add(symbol)
         if value.lanes > 1:
@@ -62,21 +67,30 @@ class Indices:
 
     def compute(self, size: Size) -> Value:
         """The size as an int64. Terms are summed from the outermost loop inwards, so partial sums are lifted."""
-        size = self.expand(size)
         if isinstance(size, int):
             return self._builder.constant(size, INT64)
-        if self._local.isdisjoint(symbols_of(size)):
+        key = size, self._builder.outermost
+        value = self._computed.get(key)
+        if value is None:
+            value = self._computed[key] = self._compute(self.expand(size))
+        return value
+
+    def _compute(self, size: Size) -> Value:
+        if isinstance(size, int):
+            return self.compute(size)
+        if self._local.isdisjoint(symbols := symbols_of(size)):
+            self._outer |= symbols
             return self._builder.outer(size)
 
-        factors: dict[Monomial, Size] = {}
-        for monomial, coefficient in ordered_terms(size):
-            local = tuple(atom for atom in monomial if not self._local.isdisjoint(atom.symbols))
-            outer = from_terms({tuple(atom for atom in monomial if atom not in local): coefficient})
-            factors[local] = factors.get(local, 0) + outer
-        terms = [
-            _chain(operator.mul, [*map(self._atom, local), *([] if factor == 1 and local else [self.compute(factor)])])
-            for local, factor in factors.items()
-        ]
+        factors: dict[Monomial, Terms] = {}
+        for monomial, coefficient in size.terms.items():
+            local = tuple([atom for atom in monomial if not self._local.isdisjoint(atom.symbols)])
+            factors.setdefault(local, {})[tuple([atom for atom in monomial if atom not in local])] = coefficient
+        terms = []
+        # The order owes nothing to the ages of outer atoms, which differ between kernels that are otherwise alike.
+        for local in sorted(factors, key=lambda local: [atom.serial for atom in local]):
+            values, factor = list(map(self._atom, local)), from_terms(factors[local])
+            terms.append(_chain(operator.mul, values if factor == 1 and local else [*values, self.compute(factor)]))
         return _chain(operator.add, terms)
 
     def condition(self, size: Size) -> Value:
@@ -136,4 +150,6 @@ class Indices:
 
 def _chain(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
     """Combine scalars before vectors, and values of outer blocks before those of inner ones."""
+    if len(values) == 1:
+        return values[0]
     return functools.reduce(combine, sorted(values, key=lambda value: (value.lanes, value.block.depth)))

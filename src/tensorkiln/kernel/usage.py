@@ -28,10 +28,13 @@ class Usage:
         self.needed: set[Value] = set()
         #: For each block, the variables of enclosing blocks that it may write, in an order that is always the same.
         self.written: dict[Block, dict[Value, None]] = {}
+        #: The blocks that have a counted loop in them, at any depth.
+        self.with_loops: set[Block] = set()
+        self._loops = 0
         self._visit(function.body)
 
     def _visit(self, block: Block) -> dict[Value, None]:
-        needed = self.needed
+        needed, loops_before = self.needed, self._loops
         written = self.written[block] = {}
         for statement in reversed(block.statements):
             if isinstance(statement, Value):
@@ -45,6 +48,7 @@ class Usage:
                 if statement in needed:
                     needed.update(statement.operands)
             elif isinstance(statement, Loop):
+                self._loops += 1
                 needed.update((statement.start, statement.stop))
                 written |= self._visit(statement.body)
             elif isinstance(statement, If):
@@ -56,4 +60,6 @@ class Usage:
                 needed.add(statement.condition)
                 written |= self._visit(statement.body)
                 written |= self._visit(statement.head)
+        if self._loops > loops_before:
+            self.with_loops.add(block)
         return written

@@ -160,10 +160,13 @@ def unify(*operands: Operand, lanes: int = 1) -> tuple[Value, ...]:
             model, lanes = operand, max(lanes, operand.type.lanes)
     if model is None:
         raise CompilerError("no operand has a type")
-    return tuple(model.builder.value(operand, model.type.dtype).splat(lanes) for operand in operands)
+    value, dtype = model.builder.value, model.type.dtype
+    return tuple([value(operand, dtype).splat(lanes) for operand in operands])
 
 
 def _binary(opcode: Opcode, left: Operand, right: Operand) -> Value:
+    if isinstance(left, Value) and isinstance(right, Value) and left.type == right.type:
+        return left.builder.pure(opcode, left.type, left, right)
     a, b = unify(left, right)
     return a.builder.pure(opcode, a.type, a, b)
 

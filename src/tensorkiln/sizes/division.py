@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from tensorkiln.sizes.interning import intern
+from tensorkiln.sizes.interning import intern, remembered
 from tensorkiln.sizes.polynomial import (
     Atom,
     Monomial,
@@ -70,6 +70,7 @@ def _bracketed(size: Size) -> str:
     return repr(size) if isinstance(size, int) or as_atom(size) else f"({size})"
 
 
+@remembered
 def floor_divide(dividend: Size, divisor: Size) -> Size:
     if divisor in (0, 1):
         return dividend
@@ -95,6 +96,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
     return whole + intern(Quotient, rest, divisor)
 
 
+@remembered
 def modulo(dividend: Size, divisor: Size) -> Size:
     if divisor in (0, 1):
         return 0
@@ -129,6 +131,7 @@ def divide_exactly(dividend: Size, divisor: Size) -> Size | None:
     return whole if rest == 0 else None
 
 
+@remembered
 def recombine(size: Size) -> Size:
     """Rejoin digits: `(x // d) * d + x % d` becomes `x`."""
     while True:
@@ -147,6 +150,7 @@ def recombine(size: Size) -> Size:
             return size
 
 
+@remembered
 def _count_divisions(size: Size) -> int:
     return sum(
         isinstance(atom, (Quotient, Remainder)) + sum(map(_count_divisions, atom.operands))

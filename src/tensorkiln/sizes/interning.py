@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
 
 _atoms: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
 _lock = threading.RLock()
+
+#: For costly functions of sizes. A kernel asks the same questions many times, and so does the next layer's.
+remembered = lru_cache(maxsize=4096, typed=True)
 
 if hasattr(os, "register_at_fork"):
     # A child would wait for ever on a lock that another thread held at the fork.

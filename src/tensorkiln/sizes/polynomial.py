@@ -12,7 +12,7 @@ from typing import TypeAlias
 LARGEST_AXIS = 2**31 - 1
 
 _serials = itertools.count()
-_by_age = attrgetter("serial")
+by_age = attrgetter("serial")
 
 
 class Atom:
@@ -93,16 +93,28 @@ class Expression:
         raise TypeError(f"whether {self} is zero is not known at compile time")
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, (int, Expression)):
-            return NotImplemented
+        return self._plus(other, 1)
+
+    def _plus(self, other: Size, sign: int) -> Size:
+        if isinstance(other, Expression):
+            added: Iterable[tuple[Monomial, int]] = other.terms.items()
+        elif not isinstance(other, int):
+            return NotImplemented  # type: ignore[no-any-return]
+        elif other:
+            added = [((), other)]
+        else:
+            return self
         terms = self.terms.copy()
-        for monomial, coefficient in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + coefficient
-        return from_terms(terms)
+        for monomial, coefficient in added:
+            if summed := terms.get(monomial, 0) + sign * coefficient:
+                terms[monomial] = summed
+            else:
+                del terms[monomial]
+        return Expression(terms) if len(terms) > (() in terms) else terms.get((), 0)
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
+            return self if other == 1 else other and Expression({m: c * other for m, c in self.terms.items()})
         if not isinstance(other, Expression):
             return NotImplemented
         terms: Terms = {}
@@ -118,7 +130,7 @@ class Expression:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if isinstance(other, (int, Expression)) else NotImplemented
+        return self._plus(other, -1)
 
     def __rsub__(self, other: int) -> Size:
         return -self + other
@@ -154,7 +166,7 @@ def _multiply(left: Monomial, right: Monomial) -> Monomial:
         return left or right
     # A factor that is 0 or 1 is its own square.
     fresh = (atom for atom in right if not (atom.lowest >= 0 and atom.highest <= 1 and atom in left))
-    return tuple(sorted((*left, *fresh), key=_by_age))
+    return tuple(sorted((*left, *fresh), key=by_age))
 
 
 def terms_of(size: Size) -> Terms:

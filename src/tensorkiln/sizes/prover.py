@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from tensorkiln.sizes.polynomial import Atom, Size, Terms, atoms_of, bounds, from_terms, terms_of
+from tensorkiln.sizes.interning import remembered
+from tensorkiln.sizes.polynomial import Atom, Size, Terms, atoms_of, bounds, by_age, from_terms, terms_of
 
 _MOST_STEPS = 48
 
 
 def proves_nonnegative(size: Size) -> bool:
+    return size >= 0 if isinstance(size, int) else _proves_nonnegative(size)
+
+
+@remembered
+def _proves_nonnegative(size: Size) -> bool:
     """Eliminate the atoms one by one, youngest first, each by the bound that makes the size smallest."""
     steps = 0
 
@@ -18,7 +24,7 @@ def proves_nonnegative(size: Size) -> bool:
             return True
         if highest < 0 or (steps := steps + 1) > _MOST_STEPS:
             return False
-        atom = max(atoms_of(claim), key=lambda atom: atom.serial)
+        atom = max(atoms_of(claim), key=by_age)
         slope, rest = split_linear(claim, atom)
         if atom in atoms_of(slope):
             return False

@@ -74,9 +74,11 @@ class FunctionWriter(InstructionWriter):
 
         close = self._open_cycle(body, entry)
         counter, following = self.fresh(), self.fresh()
-        self.names[loop.counter] = counter
         place = len(self.lines)
         self.lines.append("")
+        # A frozen counter is hidden from strength reduction, which is slow and pays only in an innermost loop.
+        is_outer = loop.body in self._usage.with_loops
+        self.names[loop.counter] = self.assign(f"freeze i64 {counter}") if is_outer else counter
         self._block(loop.body)
         self.lines[place] = f"{counter} = phi i64 [{start}, %{entry[0]}], [{following}, %{self._label}]"
         self.lines.append(f"{following} = add nsw i64 {counter}, 1")

@@ -54,7 +54,7 @@ def module_text(functions: Mapping[str, Function], target: Target) -> str:
                 reached.append(callee)
     parts += [f"define internal {each.result} {symbol}{each.rest}" for symbol, each in internal.items()]
     # A call spells out its own signature, so a declaration needs none. LLVM declares its intrinsics itself.
-    imported = [name for name in externals if name not in exported and not name.startswith("llvm.")]
+    imported = [name for name in externals if name not in exported]
     parts += [f"declare void {global_name(name)}()" for name in imported]
 
     bits = 8 * target.vector_bytes
