@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, ValueInfoProto
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
@@ -47,10 +47,7 @@ def read(
     opsets, functions = opsets_of(proto), Functions(proto)
     functions.check_supported(proto, opsets)
 
-    weights = {tensor.name for tensor in proto.graph.initializer}
-    weights.update(tensor.values.name for tensor in proto.graph.sparse_initializer)
-    declared = [declaration for declaration in proto.graph.input if declaration.name not in weights]
-    inputs = input_signatures(declared, Wishes(shapes, example_shapes, fixed_values))
+    inputs = input_signatures(declared_inputs(proto), Wishes(shapes, example_shapes, fixed_values))
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
     model = Model(storage, functions, {tensor: tensor.name for tensor in graph.inputs})
     with building(graph):
@@ -66,5 +63,15 @@ def read(
     outputs = [output_signature(*pair) for pair in zip(proto.graph.output, results, strict=True)]
     graph.outputs = results
     graph.tidy()
-    metadata = {as_text(entry.key): as_text(entry.value) for entry in proto.metadata_props}
-    return Imported(Network(graph, inputs, outputs, metadata), tuple(storage.external_files))
+    return Imported(Network(graph, inputs, outputs, metadata_of(proto)), tuple(storage.external_files))
+
+
+def declared_inputs(proto: ModelProto) -> list[ValueInfoProto]:
+    """Older files list their weights among the inputs."""
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    weights.update(tensor.values.name for tensor in proto.graph.sparse_initializer)
+    return [declaration for declaration in proto.graph.input if declaration.name not in weights]
+
+
+def metadata_of(proto: ModelProto) -> dict[str, str]:
+    return {as_text(entry.key): as_text(entry.value) for entry in proto.metadata_props}

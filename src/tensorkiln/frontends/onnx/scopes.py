@@ -152,7 +152,7 @@ class Scope:
             return self._call(functions.builtin(node, inputs), node, inputs, is_builtin=True)
         _check_inputs(converter, inputs)
         results = converter.function(node, *inputs)
-        return results if type(results) in (tuple, list) else [results]
+        return results if isinstance(results, tuple | list) else [results]
 
     def _call(self, function: FunctionProto, node: SourceNode, inputs: list[Any], *, is_builtin: bool) -> list[Any]:
         if len(inputs) > len(function.input):
@@ -182,7 +182,8 @@ def _check_inputs(converter: Converter, inputs: Sequence[Any]) -> None:
     if len(inputs) > len(named) == len(converter.inputs):
         raise ModelError(f"takes at most {len(named)} inputs, but got {len(inputs)}")
     for place, parameter in enumerate(named):
-        if parameter.default is parameter.empty and (place >= len(inputs) or inputs[place] is None):
+        is_lacking = place >= len(inputs) or (inputs[place] is None and "None" not in str(parameter.annotation))
+        if is_lacking and parameter.default is parameter.empty:
             raise ModelError(f"lacks its input number {place} ({parameter.name})")
     if not converter.takes_any_value:
         for place, value in enumerate(inputs):

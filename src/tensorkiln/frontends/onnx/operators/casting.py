@@ -8,6 +8,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT32, INT64, UINT8, DType
 from tensorkiln.frontends.onnx import fractions
 from tensorkiln.frontends.onnx.node import SourceNode
+from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.bits import bitcast
@@ -40,6 +41,12 @@ def _convert(node: SourceNode, x: Tensor, dtype: DType) -> Tensor:
         )
     if dtype.is_float and dtype.bits == 8 and node.flag("saturate", True):
         return saturating_cast(x, dtype)
+    if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
+        # The standard leaves a float out of range undefined. NumPy's narrow integers make it 0.
+        is_inside = ops.elementwise(
+            "and", ops.less(dtype.lowest - 1, widened(x)), ops.less(widened(x), dtype.highest + 1)
+        )
+        x = ops.select(is_inside, widened(x), 0)
     return (dtype in (INT32, INT64) and fractions.rounded_sizes(x, fractions.truncate, dtype)) or ops.cast(x, dtype)
 
 

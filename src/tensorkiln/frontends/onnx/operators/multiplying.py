@@ -31,9 +31,10 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 
 @converter("Gemm")
 def gemm(node: SourceNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    require_rank(a, "matrices", 2)
-    require_rank(b, "matrices", 2)
-    a, b = (ops.transpose(x, (1, 0)) if node.flag(name) else x for x, name in ((a, "transA"), (b, "transB")))
+    require_rank(b, "a second input", 2)
+    a, b = (
+        ops.move_axis(x, -1, -2) if node.flag(name) and x.rank > 1 else x for x, name in ((a, "transA"), (b, "transB"))
+    )
     product, beta = scaled(ops.matmul(a, b), node.number("alpha", 1)), node.number("beta", 1)
     return product if c is None or beta == 0 else ops.add(product, ops.broadcast_to(scaled(c, beta), product.shape))
 

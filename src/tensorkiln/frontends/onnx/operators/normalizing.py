@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT32
+from tensorkiln.dtypes import FLOAT32, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes
 from tensorkiln.frontends.onnx.operators.arithmetic import widened
@@ -41,15 +41,22 @@ def _require_channels(x: Tensor) -> None:
         raise ModelError(f"needs a tensor with batch and channel axes, but got {x.type}")
 
 
+def statistics(x: Tensor, axes: Sequence[int], epsilon: float, dtype: DType, *, is_centered: bool) -> list[Tensor]:
+    """What a norm subtracts, and what it then multiplies by."""
+    x = widened(x)
+    mean, variance = _moments(x, axes)
+    if not is_centered:
+        mean, variance = ops.full(mean.shape, 0, x.dtype), ops.mean(ops.multiply(x, x), axes)
+    return [ops.cast(y, dtype) for y in (mean, ops.divide(1, ops.sqrt(ops.add(variance, epsilon))))]
+
+
 @converter("LayerNormalization")
 def layer_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
     axes, epsilon = range(node.axis(x.rank, default=-1), x.rank), node.number("epsilon", 1e-5)
     y = affine(ops.normalize(x, axes, epsilon), scale, bias)
     if node.output_count == 1:
         return [y]
-    mean, variance = _moments(widened(x), axes)
-    statistics = mean, ops.divide(1, ops.sqrt(ops.add(variance, epsilon)))
-    return [y, *(ops.cast(statistic, node.dtype("stash_type", FLOAT32)) for statistic in statistics)]
+    return [y, *statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=True)]
 
 
 @converter("RMSNormalization", "SimplifiedLayerNormalization")
@@ -59,8 +66,7 @@ def rms_norm(node: SourceNode, x: Tensor, scale: Tensor) -> list[Tensor]:
     y = affine(ops.cast(ops.normalize(x, axes, epsilon, is_centered=False), scale.dtype), scale)
     if node.output_count == 1:
         return [y]
-    power = ops.mean(ops.multiply(widened(x), widened(x)), axes)
-    return [y, ops.cast(ops.divide(1, ops.sqrt(ops.add(power, epsilon))), node.dtype("stash_type", FLOAT32))]
+    return [y, statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=False)[1]]
 
 
 @converter("InstanceNormalization")
@@ -111,7 +117,7 @@ def batch_norm(
 
 @converter("MeanVarianceNormalization")
 def mean_variance_norm(node: SourceNode, x: Tensor) -> Tensor:
-    mean, variance = _moments(widened(x), checked_axes(node.integers("axes", [0, 2, 3]), x.rank))
+    mean, variance = _moments(widened(x), checked_axes(node.integers("axes", [0, 2, 3]), x.rank) or range(x.rank))
     deviation = ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
     return ops.cast(ops.divide(ops.subtract(widened(x), mean), deviation), x.dtype)
 

@@ -22,7 +22,8 @@ def reshape(node: SourceNode, x: Tensor, shape: Tensor | None = None) -> Tensor:
     ]
     open_count = sizes.total(is_open for _, is_open in entries)
     ops.require(sizes.at_most(open_count, 1), "can work out only one size, but got -1 for {0}", open_count)
-    rest = x.count // sizes.product(size for size, _ in entries)
+    given = sizes.product(size for size, _ in entries)
+    rest = 0 if given == 0 else x.count // given
     result = [
         sizes.select(is_open, rest, size)
         if isinstance(is_open, int)

@@ -1,0 +1,220 @@
+"""The attention operators that ONNX Runtime's optimisers write."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import INT64
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size
+from tensorkiln.frontends.onnx.node import SourceNode, require_rank
+from tensorkiln.frontends.onnx.operators.attending import (
+    Step,
+    after,
+    banding,
+    capping,
+    masking,
+    merge_heads,
+    per_sequence,
+    rotate,
+    scaling,
+    scores_after,
+    share_heads,
+    split_heads,
+)
+from tensorkiln.frontends.onnx.operators.shaping import divided
+from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
+from tensorkiln.graph import Tensor
+from tensorkiln.sizes import Size
+
+
+def _refuse(node: SourceNode, *flags: str, inputs: Sequence[Tensor | None] = (), what: str = "") -> None:
+    for flag in flags:
+        if node.flag(flag):
+            raise UnsupportedError(f"sets '{flag}', which is not supported")
+    if any(inputs):
+        raise UnsupportedError(f"has inputs for {what}, which is not supported")
+
+
+def _cut(x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
+    x = ops.with_shape(x, ops.with_axis(x.shape, -1, sizes.total(widths)))
+    return [ops.narrow(x, -1, end - width, width) for end, width in zip(accumulate(widths), widths, strict=True)]
+
+
+def _biasing(bias: Tensor | None, queries: Tensor) -> list[Step]:
+    return [] if bias is None else [("add", None, ops.cast(bias, queries.dtype.computed))]
+
+
+def _steps(
+    node: SourceNode, queries: Tensor, keys: Tensor, mask: Tensor | None, bias: Tensor | None, past: Size
+) -> list[Step]:
+    steps = [scaling(queries, node.number("scale", 0) or None), *_biasing(bias, queries)]
+    if mask is not None:
+        penalty = ops.scalar(node.number("mask_filter_value", -10000), queries.dtype.computed)
+        steps.append(("add", None, ops.select(_seen_keys(mask, queries.shape[0], keys.shape[2]), 0, penalty)))
+    return steps + banding(queries, keys, past, ahead=0 if node.flag("unidirectional") else -1)
+
+
+def _seen_keys(mask: Tensor, batch: Size, key_count: Size) -> Tensor:
+    """A mask has a flag for each key, or is a vector of each sequence's end, which their starts may follow."""
+    if mask.rank in (2, 3):
+        return ops.unsqueeze(ops.less(0, mask), *range(1, 5 - mask.rank))
+    if mask.rank != 1:
+        raise UnsupportedError(f"has a mask of rank {mask.rank}, which is not supported")
+    count, positions = mask.shape[0], ops.iota(key_count)
+    is_known = sizes.any_of([sizes.equals(count, batch), sizes.equals(count, 2 * batch)])
+    ops.require(is_known, "needs one or two mask indices for each of {0} sequences, but got {1}", batch, count)
+    is_seen = ops.less(positions, per_sequence(ops.narrow(mask, 0, 0, batch), batch))
+    if count == batch:
+        return is_seen
+    starts = ops.pad(ops.narrow(mask, 0, batch, count - batch), [0], [2 * batch - count])
+    return ops.elementwise("and", is_seen, ops.less_equal(per_sequence(starts, batch), positions))
+
+
+@converter("Attention", domain=MICROSOFT, limits="No `do_rotary`, shared cache buffer or mask of rank 4.")
+def projecting_attention(
+    node: SourceNode,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    past_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    _refuse(node, "do_rotary", "past_present_share_buffer")
+    require_rank(weights, "weights", 2)
+    projected = ops.matmul(x, weights) if bias is None else ops.add(ops.matmul(x, weights), bias)
+    widths: Sequence[Size] = node.integers("qkv_hidden_sizes", []) or [divided(weights.shape[1], 3)] * 3
+    parts = _cut(projected, [as_length(width, "sizes") for width in widths])
+    queries, keys, values = (split_heads(part, node.integer("num_heads")) for part in parts)
+    if past is not None:
+        past = ops.with_shape(past, ops.with_axis(past.shape, 0, 2))
+        keys, values = (after(ops.squeeze(ops.narrow(past, 0, i, 1), 0), new) for i, new in enumerate((keys, values)))
+    steps = _steps(node, queries, keys, mask, score_bias, past.shape[3] if past else 0)
+    y = merge_heads(ops.attention(queries, keys, values, steps))
+    return y, ops.stack([keys, values], 0) if node.wants(1) else None
+
+
+@converter("MultiHeadAttention", domain=MICROSOFT, limits="No shared cache buffer or beam search.")
+def multi_head_attention(
+    node: SourceNode,
+    queries: Tensor,
+    keys: Tensor | None = None,
+    values: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    past_keys: Tensor | None = None,
+    past_values: Tensor | None = None,
+    *shared_buffer: Tensor | None,
+) -> list[Tensor | None]:
+    _refuse(node, inputs=shared_buffer, what="a shared cache buffer")
+    heads = node.integer("num_heads")
+    parts = [part for x in (queries, keys, values) if x is not None for part in _unpacked(x)]
+    if len(parts) != 3:
+        raise ModelError("needs queries, keys and values, apart or packed")
+    if bias is not None:
+        biases = _cut(bias, [x.shape[2] if x.rank == 3 else heads * x.shape[3] for x in parts])
+        # Keys and values that already have heads come from a cache, and have had their bias.
+        parts = [ops.add(x, own) if x.rank == 3 else x for x, own in zip(parts, biases, strict=True)]
+    queries, keys, values = (x if x.rank == 4 else split_heads(x, heads) for x in parts)
+    keys, values = after(past_keys, keys), after(past_values, values)
+    steps = _steps(node, queries, keys, mask, score_bias, past_keys.shape[2] if past_keys else 0)
+    scores = ops.cast(scores_after(queries, keys, steps), queries.dtype) if node.wants(3) else None
+    return [merge_heads(ops.attention(queries, keys, values, steps)), keys, values, scores]
+
+
+def _unpacked(x: Tensor) -> list[Tensor]:
+    """`[batch, length, heads, parts, depth]` holds several of the queries, keys and values."""
+    if x.rank != 5 or not isinstance(count := x.shape[3], int):
+        return [x]
+    return [ops.reshape(ops.narrow(x, 3, i, 1), [*x.shape[:2], x.shape[2] * x.shape[4]]) for i in range(min(count, 4))]
+
+
+@converter(
+    "GroupQueryAttention",
+    domain=MICROSOFT,
+    limits="No quantised or sliding cache, smooth softmax, head sink, norm weights, `query_seqlens` or score output.",
+)
+def group_query_attention(
+    node: SourceNode,
+    queries: Tensor,
+    keys: Tensor | None,
+    values: Tensor | None,
+    past_keys: Tensor | None,
+    past_values: Tensor | None,
+    last_positions: Tensor,
+    total_length: Tensor,
+    cosines: Tensor | None = None,
+    sines: Tensor | None = None,
+    positions: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    *others: Tensor | None,
+) -> list[Tensor]:
+    _refuse(node, "sliding_window_cache", "qk_output", inputs=others, what="sinks, scales, norms or padded queries")
+    if node.integer("smooth_softmax", 0) == 1:
+        _refuse(node, "smooth_softmax")
+    heads, shared = node.integer("num_heads"), node.integer("kv_num_heads")
+    if keys is None or values is None:
+        depth = divided(queries.shape[-1], heads + 2 * shared)
+        queries, keys, values = _cut(queries, [count * depth for count in (heads, shared, shared)])
+    queries, keys, values = split_heads(queries, heads), split_heads(keys, shared), split_heads(values, shared)
+
+    batch, _, length, _ = queries.shape
+    total = as_length(one_size(node, "total_sequence_length", total_length), "a total length")
+    counts = ops.add(per_sequence(last_positions, batch), 1)
+    # A first prompt may be padded on the right, and then has fewer tokens than places.
+    starts = ops.maximum(ops.subtract(counts, length), 0)
+    if node.flag("do_rotary"):
+        if cosines is None or sines is None:
+            raise ModelError("sets 'do_rotary', but lacks cos_cache or sin_cache")
+        positions = positions or ops.add(ops.reshape(starts, [batch, 1]), ops.iota(length))
+        tables = [ops.take(table, positions, 0) for table in (cosines, sines)]
+        queries, keys = (rotate(x, *tables, is_interleaved=node.flag("rotary_interleaved")) for x in (queries, keys))
+    present = [_written(past, new, starts, total) for past, new in ((past_keys, keys), (past_values, values))]
+    keys, values = (share_heads(ops.narrow(x, 2, 0, total), heads) for x in present)
+
+    steps = [scaling(queries, node.number("scale", 0) or None), *capping(node.number("softcap", 0))]
+    steps += _biasing(score_bias, queries)
+    if node.flag("causal", True):
+        steps += banding(queries, keys, starts, back=max(node.integer("local_window_size", -1) - 1, -1), ahead=0)
+    else:
+        steps.append(masking(ops.less(ops.iota(total), counts)))
+    return [merge_heads(ops.attention(queries, keys, values, steps, zeroes_masked_rows=True)), *present]
+
+
+def _written(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> Tensor:
+    """The cache, at least `total` long, with each sequence's new entries at its own place and zeros behind them."""
+    length = new.shape[2]
+    ops.require(sizes.within(length - 1, total), "got {0} new tokens for a total length of {1}", length, total)
+    past = (
+        ops.narrow(new, 2, 0, 0) if past is None else ops.with_shape(past, ops.with_axis(new.shape, 2, past.shape[2]))
+    )
+    grown = ops.pad(past, [0] * 4, [0, 0, sizes.maximum(total, past.shape[2]) - past.shape[2], 0])
+    places = ops.subtract(ops.along(ops.iota(grown.shape[2]), 2, 4), starts)
+    fresh = ops.gather(new, [0, 1, None, 3], [ops.minimum(ops.maximum(places, 0), length - 1)], grown.shape)
+    return ops.select(ops.less(places, 0), grown, ops.select(ops.less(places, length), fresh, 0))
+
+
+@converter("RotaryEmbedding", domain=MICROSOFT, limits="No `is_packed_batching`.")
+def rotary_embedding(node: SourceNode, x: Tensor, positions: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    _refuse(node, "is_packed_batching")
+    require_rank(x, "an input", 3, 4)
+    require_rank(cosines, "tables", 2)
+    heads = x
+    if x.rank == 3:
+        count = node.integer("num_heads", 0) or divided(x.shape[2], 2 * cosines.shape[1])
+        heads = split_heads(x, count)
+    if positions.rank < 2:
+        first = ops.cast(as_scalar(positions, "position_ids"), INT64)
+        positions = ops.unsqueeze(ops.add(ops.iota(heads.shape[2]), first), 0)
+    tables = [ops.take(table, positions, 0) for table in (cosines, sines)]
+    if width := node.integer("rotary_embedding_dim", 0):
+        pairs = as_length(divided(width, 2), "a rotary_embedding_dim")
+        ops.require(sizes.at_most(pairs, cosines.shape[1]), "needs tables for {0} pairs", pairs)
+        tables = [ops.narrow(ops.with_shape(table, tables[0].shape), -1, 0, pairs) for table in tables]
+    y = rotate(heads, *tables, is_interleaved=node.flag("interleaved"))
+    return merge_heads(y) if x.rank == 3 else y

@@ -1,0 +1,133 @@
+"""Fusions that ONNX Runtime's optimisers write. They are taken apart, and the schedule fuses them in its own way."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT32, INT32
+from tensorkiln.frontends.onnx.node import SourceNode, require_rank
+from tensorkiln.frontends.onnx.operators.activations import activate, swish
+from tensorkiln.frontends.onnx.operators.multiplying import gemm, scaled
+from tensorkiln.frontends.onnx.operators.normalizing import affine, normalize_groups, statistics
+from tensorkiln.frontends.onnx.operators.shaping import divided
+from tensorkiln.frontends.onnx.operators.sliding import conv
+from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
+from tensorkiln.graph import Tensor
+
+_EPSILON = 1e-12
+
+
+def _total(*terms: Tensor | None) -> Tensor:
+    return reduce(ops.add, filter(None, terms))
+
+
+@converter("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def gelu(node: SourceNode, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return ops.elementwise("gelu_tanh" if node.op_type == "FastGelu" else "gelu", _total(x, bias))
+
+
+@converter("QuickGelu", domain=MICROSOFT)
+def quick_gelu(node: SourceNode, x: Tensor) -> Tensor:
+    return swish(x, node.number("alpha", 1.702))
+
+
+@converter("BiasSplitGelu", domain=MICROSOFT)
+def split_gelu(node: SourceNode, x: Tensor, bias: Tensor) -> Tensor:
+    x = ops.add(x, bias)
+    half = divided(x.shape[-1], 2)
+    return ops.multiply(ops.narrow(x, -1, 0, half), ops.elementwise("gelu", ops.narrow(x, -1, half, half)))
+
+
+@converter("BiasAdd", domain=MICROSOFT)
+def bias_add(node: SourceNode, x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
+    return _total(x, bias, skip)
+
+
+@converter("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def fused_matmul(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
+    def arranged(x: Tensor, letter: str) -> Tensor:
+        x = ops.move_axis(x, 0, -2) if node.flag(f"transBatch{letter}") else x
+        return ops.move_axis(x, -1, -2) if node.flag(f"trans{letter}") and x.rank > 1 else x
+
+    return scaled(ops.matmul(arranged(a, "A"), arranged(b, "B")), node.number("alpha", 1))
+
+
+@converter("FusedGemm", domain=MICROSOFT)
+def fused_gemm(node: SourceNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    names = (f"activation_{letter}" for letter in ("alpha", "beta", "gamma"))
+    return _activated(node, gemm(node, a, b, c), [node.number(name) for name in names if node.has(name)])
+
+
+@converter("FusedConv", domain=MICROSOFT)
+def fused_conv(
+    node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor | None = None, skip: Tensor | None = None
+) -> Tensor:
+    return _activated(node, _total(conv(node, x, weights, bias), skip), node.numbers("activation_params", []))
+
+
+def _activated(node: SourceNode, x: Tensor, parameters: list[float]) -> Tensor:
+    return activate(name, x, parameters) if (name := node.text("activation", "")) else x
+
+
+@converter("NhwcConv", domain=MICROSOFT)
+def channels_last_conv(node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    return ops.move_axis(conv(node, ops.move_axis(x, -1, 1), ops.move_axis(weights, -1, 1), bias), 1, -1)
+
+
+@converter("GroupNorm", "SkipGroupNorm", domain=MICROSOFT)
+def group_norm(
+    node: SourceNode, x: Tensor, scale: Tensor, shift: Tensor, skip: Tensor | None = None, bias: Tensor | None = None
+) -> list[Tensor]:
+    require_rank(x, "an input", 4)
+    axis = -1 if node.flag("channels_last", True) else 1
+    if skip is not None and skip.rank == 2:
+        skip = ops.move_axis(ops.unsqueeze(skip, 2, 3), 1, axis)
+    x = _total(x, skip, bias and ops.along(bias, axis, 4))
+    y = normalize_groups(ops.move_axis(x, axis, 1), node.integer("groups"), node.number("epsilon", 1e-5), scale, shift)
+    return [ops.move_axis(swish(y) if node.flag("activation") else y, 1, axis), x]
+
+
+@converter("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_norm(
+    node: SourceNode, x: Tensor, skip: Tensor, scale: Tensor, shift: Tensor | None = None, bias: Tensor | None = None
+) -> list[Tensor]:
+    x, epsilon = _total(x, bias, skip), node.number("epsilon", _EPSILON)
+    is_centered = node.op_type == "SkipLayerNormalization"
+    y = affine(ops.normalize(x, [-1], epsilon, is_centered=is_centered), scale, shift)
+    return [y, *statistics(x, [-1], epsilon, FLOAT32, is_centered=is_centered), x]
+
+
+@converter("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_rms_norm(node: SourceNode, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    return skip_layer_norm(node, x, skip, scale, None, bias)
+
+
+@converter("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_norm(
+    node: SourceNode,
+    tokens: Tensor,
+    segments: Tensor | None,
+    token_table: Tensor,
+    position_table: Tensor,
+    segment_table: Tensor | None,
+    scale: Tensor,
+    shift: Tensor,
+    mask: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> list[Tensor]:
+    require_rank(tokens, "input_ids", 2)
+    (batch, length), longest = tokens.shape, position_table.shape[0]
+    if positions is None:
+        ops.require(sizes.at_most(length, longest), "got {0} tokens, but has only {1} positions", length, longest)
+    x = _total(
+        ops.take(token_table, tokens, 0),
+        ops.take(position_table, positions, 0) if positions else ops.narrow(position_table, 0, 0, length),
+        segments and segment_table and ops.take(segment_table, ops.with_shape(segments, tokens.shape), 0),
+    )
+    counts = ops.full([batch], 0, INT32)
+    if mask is not None:
+        counts = ops.squeeze(
+            ops.reduce("add", ops.cast(ops.equal(ops.with_shape(mask, tokens.shape), 1), INT32), [1]), 1
+        )
+    return [affine(ops.normalize(x, [-1], node.number("epsilon", _EPSILON)), scale, shift), counts, x]
