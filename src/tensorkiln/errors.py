@@ -1,6 +1,7 @@
 """Every error that Tensorkiln raises on purpose."""
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class Error(Exception):
@@ -30,8 +31,10 @@ class ArtifactError(Error):
 class NeedsValues(UnsupportedError):  # noqa: N818
     """A rank or an axis depends on the values of these inputs, so the model compiles only once they are known."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], manifest: dict[str, Any] | None = None) -> None:
         self.names = tuple(names)
+        #: The inputs, outputs and metadata that the model declares.
+        self.manifest = manifest
         super().__init__(self.names)
 
     def __str__(self) -> str:

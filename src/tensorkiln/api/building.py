@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 
 from tensorkiln.api.options import Request
 from tensorkiln.api.sources import Source
+from tensorkiln.errors import NeedsValues
 from tensorkiln.runtime import system
+from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.cache import find_or_build
 from tensorkiln.runtime.mapped import MappedArtifact
 
@@ -35,7 +37,10 @@ def artifact_for(source: Source, request: Request, *, cache: bool, progress: Pro
         progress("loading the compiler")
         from tensorkiln import pipeline
 
-        return pipeline.build(source.for_compiler(), request.for_pipeline(), progress)
+        try:
+            return pipeline.build(source.for_compiler(), request.for_pipeline(), progress)
+        except NeedsValues as need:
+            raise NeedsValues(need.names, declared_manifest(source, request)) from None
 
     if cache and isinstance(source.content, Path | bytes):
         artifact = find_or_build(source.content, request.key(), build, progress)
@@ -46,3 +51,10 @@ def artifact_for(source: Source, request: Request, *, cache: bool, progress: Pro
         gc.collect()
         system.release_free_memory()
     return artifact
+
+
+def declared_manifest(source: Source, request: Request) -> Json:
+    """The inputs, outputs and metadata of a model that cannot be compiled as it stands."""
+    from tensorkiln.frontends.onnx import declarations, signatures
+
+    return declarations.declared_manifest(source.content, signatures.Wishes(request.shapes, request.example_shapes, {}))

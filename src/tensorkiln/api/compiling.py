@@ -11,7 +11,7 @@ from tensorkiln.api.building import Progress, artifact_for, log_progress
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request, check_device, checked_threads
 from tensorkiln.api.sources import Source
-from tensorkiln.errors import ArtifactError, InputError
+from tensorkiln.errors import ArtifactError, InputError, NeedsValues
 from tensorkiln.runtime.cache import open_checked
 
 if TYPE_CHECKING:
@@ -59,7 +59,12 @@ def compile_source(
     source: Source, request: Request, *, threads: int | None, cache: bool, progress: Progress = log_progress
 ) -> Model:
     """`compile`, once its keywords are checked."""
-    return Model(artifact_for(source, request, cache=cache, progress=progress), threads=threads)
+    try:
+        return Model(artifact_for(source, request, cache=cache, progress=progress), threads=threads)
+    except NeedsValues as need:
+        from tensorkiln.api.specialising import SpecialisingModel
+
+        return SpecialisingModel(source, request, need, threads=threads, cache=cache)
 
 
 def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from tensorkiln.api.destinations import Destinations
-from tensorkiln.api.feeds import Port, arrays_for, listed, unknown_name
+from tensorkiln.api.feeds import Port, arrays_for, checked_outputs, listed
+from tensorkiln.api.stream import Stream
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.mapped import MappedArtifact
@@ -50,17 +51,20 @@ class Model:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs the model on inputs by position or by name. Gives its one output, or a tuple of them."""
-        if len(positional) > len(self.inputs):
-            names = listed(port.name for port in self.inputs) or "none"
-            raise InputError(
-                f"the call gave {len(positional)} inputs, but the model takes {len(self.inputs)}: {names}."
-            )
-        for port, value in zip(self.inputs, positional):  # noqa: B905
-            if port.name in named:
-                raise InputError(f"input '{port.name}' was given both by position and by name.")
-            named[port.name] = value
-        results = self._runner.run(arrays_for(self.inputs, named))
+        results = self._runner.run(arrays_for(self.inputs, self._by_name(positional, named)))
         return results[0] if len(results) == 1 else tuple(results)
+
+    def stream(self, state: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> Stream:
+        """Gives a stream, whose `run` feeds outputs back as the next call's inputs, and whose `reset` starts again.
+
+        An output that is its input with new elements behind it along one axis, as a key-value cache is, grows in place.
+
+        Args:
+            state: From the name of each such input to the name of its output.
+            initial: First values, by input name. The default is zeros, with no elements along an axis that grows. Any
+                other size that varies is taken from an input of the first call that gives it the same name.
+        """
+        return Stream(self._runner, self.inputs, self.outputs, state, {} if initial is None else initial)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file, which `kiln.load` opens with no compiling."""
@@ -75,6 +79,18 @@ class Model:
         """Made at the first run, since a model for another machine can still be described and saved."""
         return Runner(self._artifact.best_variant(), self._threads)
 
+    def _by_name(self, positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
+        if len(positional) > len(self.inputs):
+            names = listed(port.name for port in self.inputs) or "none"
+            raise InputError(
+                f"the call gave {len(positional)} inputs, but the model takes {len(self.inputs)}: {names}."
+            )
+        for port, value in zip(self.inputs, positional):  # noqa: B905
+            if port.name in named:
+                raise InputError(f"input '{port.name}' was given both by position and by name.")
+            named[port.name] = value
+        return named
+
     def _run(
         self,
         feeds: Mapping[str, Any],
@@ -83,7 +99,7 @@ class Model:
         watch: Watch | None = None,
     ) -> dict[str, Array]:
         """`run`, for the parts of Tensorkiln that watch a call or may cancel it."""
-        wanted = self._output_names if outputs is None else self._checked_names(outputs)
+        wanted = checked_outputs(self.outputs, self._output_names if outputs is None else outputs)
         arrays = arrays_for(self.inputs, feeds)
         if out is None:
             results = self._runner.run(arrays, None, watch)
@@ -91,14 +107,4 @@ class Model:
             destinations = Destinations(self.outputs, out, arrays)
             results = self._runner.run(arrays, destinations.provide, watch)
             destinations.fill(results)
-        by_name = dict(zip(self._output_names, results, strict=True))
-        return {name: by_name[name] for name in wanted}
-
-    def _checked_names(self, outputs: Sequence[str]) -> list[str]:
-        if isinstance(outputs, str) or not isinstance(outputs, Iterable):
-            raise InputError(f"outputs must be a list of names, but it is {outputs!r}.")
-        names = list(outputs)
-        for name in names:
-            if name not in self._output_names:
-                raise InputError(unknown_name(name, "output", self.outputs))
-        return names
+        return {name: results[number] for name, number in wanted}

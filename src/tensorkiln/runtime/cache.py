@@ -111,7 +111,7 @@ class _Slot:
         if note is None:
             return None
         if "needs_values" in note:
-            raise NeedsValues(note["needs_values"])
+            raise NeedsValues(note["needs_values"], note["manifest"])
         try:
             key = self._artifact_key(note["external_files"])
             artifact = open_checked(self._folder.artifact_path(key))
@@ -129,7 +129,7 @@ class _Slot:
             built = build()
         except NeedsValues as error:
             if not self._changed_meanwhile([]):
-                self._notes.remember(self.key, {"needs_values": error.names})
+                self._notes.remember(self.key, {"needs_values": error.names, "manifest": error.manifest})
             raise
         progress("packing weights")
         try:
@@ -161,7 +161,10 @@ class _Slot:
         return MappedArtifact.open(path, check_weights=False)
 
     def _artifact_key(self, external_files: Sequence[str]) -> str:
-        return _key(self.key, *(self._notes.file_digest(self._base / name) for name in external_files))
+        digests = [self._notes.file_digest(self._base / name) for name in external_files]
+        # The data of a model that is a link may lie beside the link's end, and a link can be pointed elsewhere.
+        link_ends = [repr(path.resolve()) for path in self._source_identities if digests and path.is_symlink()]
+        return _key(self.key, *digests, *link_ends)
 
     def _changed_meanwhile(self, external_files: Sequence[Path]) -> bool:
         try:

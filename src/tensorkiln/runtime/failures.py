@@ -27,12 +27,12 @@ def explain(program: Json, slots: Slots) -> Error:
         case Outcome.FAILED_CHECK:
             check = program["checks"][subject]
             shapes = _shapes([inputs[number] for number in check["inputs"]], slots)
-            return InputError(shapes + _sentence(check["origins"], check["message"], slots.values(check["sizes"])))
+            return InputError(shapes + sentence(check["origins"], check["message"], slots.values(check["sizes"])))
         case Outcome.FAULT:
             dispatch = program["dispatches"][subject]
             fault = dispatch["faults"][words[Field.FAULT] - 1]
             values = (words[Field.CULPRIT], *slots.values(fault["sizes"]))
-            return InputError(_sentence(fault["origins"] or dispatch["origins"], fault["message"], values))
+            return InputError(sentence(fault["origins"] or dispatch["origins"], fault["message"], values))
         case Outcome.NO_MEMORY:
             return _no_memory(f"this call needs {_amount(value)} of memory in one piece", inputs, slots)
         case Outcome.NO_ROOM:
@@ -70,7 +70,7 @@ def _shapes(ports: list[Json], slots: Slots) -> str:
     return ", ".join(parts) + ".\n"
 
 
-def _sentence(origins: Sequence[str], message: str, values: Sequence[int]) -> str:
+def sentence(origins: Sequence[str], message: str, values: Sequence[object]) -> str:
     """A message is a predicate, as in "needs the sizes {0} and {1} to agree"."""
     subject = f"Node '{origins[0]}'" if origins else "The model"
     return f"{subject} {message.format(*values).rstrip('.')}."

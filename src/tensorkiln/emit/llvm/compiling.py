@@ -31,6 +31,18 @@ def compile_text(text: str, target: Target, *, optimize: bool = True) -> bytes:
         return bytes(machine.emit_object(module))
 
 
+def compile_library(text: str, target: Target, exported: Mapping[str, str]) -> bytes:
+    """An object file that exports only some of a module's functions, under new names."""
+    machine = _machine(target, True)
+    with _parsed(text, machine) as module:
+        for function in module.functions:
+            if function.name in exported:
+                function.name = exported[function.name]
+            elif not function.is_declaration:
+                function.linkage = "internal"
+        return bytes(machine.emit_object(module))
+
+
 def assembly(functions: Mapping[str, Function], target: Target) -> str:
     machine = _machine(target, True)
     with _parsed(module_text(functions, target), machine) as module:

@@ -1,0 +1,114 @@
+"""A model whose ranks or axes depend on the values of some inputs, and which compiles once for each set of them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tensorkiln.api.building import artifact_for
+from tensorkiln.api.feeds import arrays_for, listed
+from tensorkiln.api.model import Model
+from tensorkiln.api.options import Request
+from tensorkiln.api.sources import Source
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import ArtifactError, ModelError, NeedsValues, UnsupportedError
+from tensorkiln.runtime.artifact import Artifact
+from tensorkiln.runtime.files import Identity
+from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.watching import Watch
+
+_MOST_VARIANTS = 64
+
+
+class SpecialisingModel(Model):
+    def __init__(
+        self, source: Source, request: Request, need: NeedsValues, *, threads: int | None, cache: bool
+    ) -> None:
+        assert need.manifest is not None
+        super().__init__(MappedArtifact.in_memory(Artifact(need.manifest, [])), threads=threads)
+        self._source, self._request, self._cache = _HeldSource(source), request, cache
+        self._deciding = set(need.names)
+        self._variants: dict[str, Model] = {}
+        self._lock = threading.Lock()
+
+    def run(
+        self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None, *, out: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
+        return self._run(feeds, outputs, out)
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        feeds = self._by_name(positional, named)
+        return self.specialised(feeds)(**feeds)
+
+    def stream(self, state: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> NoReturn:
+        raise UnsupportedError(f"the model cannot be streamed: {self._obstacle()}")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        raise ArtifactError(f"the model cannot be saved: {self._obstacle()}")
+
+    def specialised(self, feeds: Mapping[str, Any]) -> Model:
+        """The model that is compiled for these inputs' values."""
+        arrays = {port.name: array for port, array in zip(self.inputs, arrays_for(self.inputs, feeds), strict=True)}
+        with self._lock:
+            while True:
+                request = replace(self._request, fixed_values={name: arrays[name].copy() for name in self._deciding})
+                try:
+                    return self._variant(request)
+                except NeedsValues as need:
+                    if self._deciding.issuperset(need.names):
+                        raise
+                    self._deciding.update(need.names)
+
+    def _run(
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        out: Mapping[str, Array] | None = None,
+        watch: Watch | None = None,
+    ) -> dict[str, Array]:
+        return self.specialised(feeds)._run(feeds, outputs, out, watch)
+
+    def _obstacle(self) -> str:
+        return (
+            f"a rank or an axis in it depends on the values of {listed(sorted(self._deciding))}, so it is compiled "
+            "anew for each.\nThose values must be fixed: make them constants of the ONNX model."
+        )
+
+    def _variant(self, request: Request) -> Model:
+        """Keeps the variants in the order of their last use, and lets go of the oldest."""
+        key = request.key()
+        model = self._variants.pop(key, None)
+        if model is None:
+            model = Model(artifact_for(self._source.get(), request, cache=self._cache), threads=self._threads)
+        self._variants[key] = model
+        if len(self._variants) > _MOST_VARIANTS:
+            del self._variants[next(iter(self._variants))]
+        return model
+
+
+class _HeldSource:
+    """The source as it was when `compile` was called. Its file may have changed or gone by the time it is needed."""
+
+    _LARGEST_COPY = 64 << 20
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._identity: Identity | None = None
+        self._copy: bytes | None = None
+        if isinstance(source.content, Path):
+            self._identity = Identity.of(source.content.stat())
+            if self._identity.size <= self._LARGEST_COPY:
+                self._copy = source.content.read_bytes()
+
+    def get(self) -> Source:
+        """Prefers the file, beside which any external data lies."""
+        path = self._source.content
+        if not isinstance(path, Path) or (path.exists() and Identity.of(path.stat()) == self._identity):
+            return self._source
+        if self._copy is None:
+            raise ModelError(f"'{path}' has changed or gone, and new input values need it. Compile the model again.")
+        return Source(self._copy)

@@ -1,0 +1,190 @@
+"""A C library's header: the runtime that is the same for every model, and then the tables that describe this one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+
+import numpy as np
+
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.failures import format_shape, sentence
+from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.targets import Target
+
+_MOST_AXES = 16
+
+_EAX, _EBX, _ECX = range(3)
+_AVX_STATE, _AVX512_STATE = 0x06, 0xE6
+#: The fields of a `kiln_feature`. A feature that every CPU of its architecture has is None.
+_FEATURE_TESTS: dict[str, tuple[int, int, int, int, int] | None] = {
+    "sse2": None,
+    "sse3": (1, 0, _ECX, 0, 0),
+    "ssse3": (1, 0, _ECX, 9, 0),
+    "sse4.1": (1, 0, _ECX, 19, 0),
+    "sse4.2": (1, 0, _ECX, 20, 0),
+    "movbe": (1, 0, _ECX, 22, 0),
+    "popcnt": (1, 0, _ECX, 23, 0),
+    "fma": (1, 0, _ECX, 12, _AVX_STATE),
+    "avx": (1, 0, _ECX, 28, _AVX_STATE),
+    "f16c": (1, 0, _ECX, 29, _AVX_STATE),
+    "bmi": (7, 0, _EBX, 3, 0),
+    "avx2": (7, 0, _EBX, 5, _AVX_STATE),
+    "bmi2": (7, 0, _EBX, 8, 0),
+    "avx512f": (7, 0, _EBX, 16, _AVX512_STATE),
+    "avx512dq": (7, 0, _EBX, 17, _AVX512_STATE),
+    "avx512cd": (7, 0, _EBX, 28, _AVX512_STATE),
+    "avx512bw": (7, 0, _EBX, 30, _AVX512_STATE),
+    "avx512vl": (7, 0, _EBX, 31, _AVX512_STATE),
+    "avx512vnni": (7, 0, _ECX, 11, _AVX512_STATE),
+    "avxvnni": (7, 1, _EAX, 4, _AVX_STATE),
+    "lzcnt": (0x8000_0001, 0, _ECX, 5, 0),
+    "neon": None,
+    "dotprod": (0, 0, 0, 20, 0),
+}
+
+ENTRY_POINTS = {
+    abi.RUN: "int64_t {}(int64_t *context);",
+    abi.RELEASE: "void {}(int64_t *context);",
+    abi.POOL_SHARE: "void {}(int64_t *pool, int64_t *job);",
+    abi.POOL_WORK: "void {}(int64_t *seat);",
+}
+"""In the order of `kiln_layout`."""
+
+
+def header_text(name: str, symbols: Mapping[str, str], target: Target, program: Json, weights: MappedVariant) -> str:
+    """`weights` is the file that goes with the header. Its last weight is the context's first image."""
+    inputs, outputs = program["inputs"], program["outputs"]
+    prototypes = "\n".join(prototype.format(symbols[entry]) for entry, prototype in ENTRY_POINTS.items())
+    features = [(feature[1:], test) for feature in target.features if (test := _FEATURE_TESTS[feature[1:]])]
+    slots = [(port["address"], port["sizes"], port.get("capacity", 0)) for port in (*inputs, *outputs)]
+    words = weights.image[: weights.image.size // abi.WORD * abi.WORD].view("<u8")
+    *others, image = weights.weights
+    return f"""\
+/* Written by Tensorkiln for {target.name}. Link with {name}{object_suffix(target)}, and open with {name}.weights.
+
+{_summary("Inputs", inputs)}
+{_summary("Outputs", outputs)}*/
+
+#ifndef TENSORKILN_RUNTIME_{abi.VERSION}
+#define TENSORKILN_RUNTIME_{abi.VERSION}
+
+{_runtime()}
+#endif
+
+#ifndef TENSORKILN_MODEL_{name}
+#define TENSORKILN_MODEL_{name}
+
+enum {{ {name.upper()}_INPUTS = {len(inputs)}, {name.upper()}_OUTPUTS = {len(outputs)} }};
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+{prototypes}
+#ifdef __cplusplus
+}}
+#endif
+
+{_table(f"kiln_port {name}_ports", map(_port, (*inputs, *outputs)))}
+{_table(f"kiln_slots {name}_slots", slots)}
+{_table(f"kiln_feature {name}_features", [*((feature, *test) for feature, test in features), (None, 0, 0, 0, 0, 0)])}
+{_table(f"kiln_message {name}_messages", [*_messages(program), (0, 0, 0, None)])}
+{_table(f"int64_t {name}_offsets", (span.offset for span in weights.weights))}
+static const struct kiln_layout {name}_layout = {{
+    {", ".join(symbols[entry] for entry in ENTRY_POINTS)},
+    "{target.name}", {name}_features, {name}_slots, {name}_messages,
+    {weights.image.size}, UINT64_C({words.sum(dtype=np.uint64)}),
+    {name}_offsets, {len(others)}, {program["weights"]}, {image.nbytes},
+}};
+
+/* What `kiln_open` takes. */
+static inline const kiln_program *{name}_program(void) {{
+    static const kiln_program program = {{
+        {len(inputs)}, {len(outputs)}, {name}_ports, {name}_ports + {len(inputs)}, &{name}_layout,
+    }};
+    return &program;
+}}
+
+#endif
+"""
+
+
+def object_suffix(target: Target) -> str:
+    return ".obj" if target.system == "windows" else ".o"
+
+
+def check_ports(program: Json) -> None:
+    for port in (*program["inputs"], *program["outputs"]):
+        if len(port["shape"]) > _MOST_AXES:
+            raise UnsupportedError(f"'{port['name']}' has more than the {_MOST_AXES} axes that a C library allows.")
+
+
+def _runtime() -> str:
+    interface, system, runtime = (
+        (resources.files(__package__) / f"{part}.h").read_text() for part in ("interface", "system", "runtime")
+    )
+    constants = {"KILN_MOST_THREADS": abi.MOST_THREADS} | {
+        f"KILN_{layout.__name__.upper()}_{word.name}": word.value
+        for layout in (Field, abi.Pool, abi.Seat)
+        for word in layout
+    }
+    used = "".join(f"    {constant} = {value},\n" for constant, value in constants.items() if constant in runtime)
+    return "\n".join([interface, system, f"enum {{\n{used}}};\n", runtime])
+
+
+def _summary(title: str, ports: Sequence[Json]) -> str:
+    lines = (f"{_literal(port['name'])} {port['dtype']} {tuple(port['shape'])!a}" for port in ports)
+    # Names come from the model's file, and must not be able to end the comment.
+    return f"   {title}:\n" + "".join(f"     {line}\n" for line in lines).replace("*", "_").replace("??", "?_")
+
+
+def _port(port: Json) -> tuple[object, ...]:
+    shape = [size if isinstance(size, int) else -1 for size in port["shape"]]
+    return port["name"], port["dtype"], DType.of(port["dtype"]).itemsize, len(shape), tuple(shape or [0])
+
+
+def _messages(program: Json) -> Iterator[tuple[int, int, int, str]]:
+    def say(origins: Sequence[str], message: str, slots: Sequence[int]) -> str:
+        return sentence(list(map(_plain, origins)), _plain(message), list(map(_word, slots)))
+
+    for number, port in enumerate(program["inputs"]):
+        given = format_shape([_word(port["sizes"] + axis) for axis in range(len(port["shape"]))])
+        taken = _plain(format_shape(port["shape"]))
+        text = f"input '{_plain(port['name'])}' has shape {given}, but the model takes {taken}."
+        yield Outcome.BAD_INPUT, number, 0, text
+    for number, check in enumerate(program["checks"]):
+        yield Outcome.FAILED_CHECK, number, 0, say(check["origins"], check["message"], check["sizes"])
+    for number, dispatch in enumerate(program["dispatches"]):
+        for place, fault in enumerate(dispatch["faults"], start=1):
+            text = say(fault["origins"] or dispatch["origins"], fault["message"], [Field.CULPRIT, *fault["sizes"]])
+            yield Outcome.FAULT, number, place, text
+
+
+def _word(slot: int) -> str:
+    """What `kiln_fill_in` replaces with a word of the context."""
+    return f"\1{slot:d};"
+
+
+def _plain(text: str) -> str:
+    return text.replace("\1", " ")
+
+
+def _table(declaration: str, rows: Iterable[object]) -> str:
+    return f"static const {declaration}[] = {{\n" + "".join(f"    {_literal(row)},\n" for row in rows) + "};"
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"{{{', '.join(map(_literal, value))}}}"
+    if isinstance(value, str):
+        # A question mark could start a trigraph.
+        letters = (
+            chr(byte) if 32 <= byte < 127 and byte not in b'"\\?' else f"\\{byte:03o}"
+            for byte in value.encode(errors="replace")
+        )
+        return f'"{"".join(letters)}"'
+    return "NULL" if value is None else f"{value:d}"

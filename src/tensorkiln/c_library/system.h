@@ -1,0 +1,212 @@
+/* All that depends on the operating system or on the CPU. */
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef _WIN32
+#include <windows.h>
+#else
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <sys/time.h>
+#include <unistd.h>
+#endif
+
+#if defined(_MSC_VER)
+#include <intrin.h>
+#define KILN_THREAD_LOCAL __declspec(thread)
+#else
+#define KILN_THREAD_LOCAL __thread
+#endif
+
+/* A thread of the pool, and the semaphore that it sleeps on. The pool's loop never returns, so a worker that is to stop
+   leaves it from inside `kiln_wait`. */
+typedef struct {
+    void (*work)(int64_t *seat);
+    int64_t *seat;
+#ifdef _WIN32
+    HANDLE thread, wake, stop;
+#else
+    pthread_t thread;
+    pthread_mutex_t mutex;
+    pthread_cond_t condition;
+    int wakes;
+    bool stops;
+    jmp_buf way_out;
+#endif
+} kiln_worker;
+
+#ifdef _WIN32
+
+static inline DWORD WINAPI kiln_worker_main(void *worker) {
+    ((kiln_worker *)worker)->work(((kiln_worker *)worker)->seat);
+    return 0;
+}
+
+static inline bool kiln_start(kiln_worker *worker) {
+    worker->wake = CreateSemaphoreA(NULL, 0, MAXLONG, NULL);
+    worker->stop = CreateEventA(NULL, TRUE, FALSE, NULL);
+    worker->thread = worker->wake && worker->stop ? CreateThread(NULL, 0, kiln_worker_main, worker, 0, NULL) : NULL;
+    return worker->thread != NULL;
+}
+
+static inline void kiln_wait(kiln_worker *worker) {
+    HANDLE either[2] = {worker->stop, worker->wake};
+    if (WaitForMultipleObjects(2, either, FALSE, INFINITE) == WAIT_OBJECT_0) ExitThread(0);
+}
+
+static inline void kiln_wake(kiln_worker *worker) { ReleaseSemaphore(worker->wake, 1, NULL); }
+
+static inline void kiln_stop(kiln_worker *worker) {
+    SetEvent(worker->stop);
+    WaitForSingleObject(worker->thread, INFINITE);
+    CloseHandle(worker->thread);
+}
+
+static inline void kiln_forget(kiln_worker *worker) { CloseHandle(worker->wake), CloseHandle(worker->stop); }
+
+static inline void kiln_yield(void) { SwitchToThread(); }
+
+static inline int kiln_processors(void) { return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+
+static inline void kiln_clock(int64_t *time) {
+    LARGE_INTEGER ticks, rate;
+    QueryPerformanceCounter(&ticks), QueryPerformanceFrequency(&rate);
+    time[0] = ticks.QuadPart / rate.QuadPart;
+    time[1] = ticks.QuadPart % rate.QuadPart * 1000000000 / rate.QuadPart;
+}
+
+static inline void *kiln_map(const char *path, int64_t *bytes) {
+    HANDLE file = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, 0, NULL);
+    LARGE_INTEGER size;
+    if (file == INVALID_HANDLE_VALUE) return NULL;
+    HANDLE mapping = GetFileSizeEx(file, &size) ? CreateFileMappingA(file, NULL, PAGE_READONLY, 0, 0, NULL) : NULL;
+    CloseHandle(file);
+    if (!mapping) return NULL;
+    void *memory = MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0);
+    CloseHandle(mapping);
+    *bytes = size.QuadPart;
+    return memory;
+}
+
+static inline void kiln_unmap(void *memory, int64_t bytes) { (void)bytes, UnmapViewOfFile(memory); }
+
+#else
+
+static inline void *kiln_worker_main(void *argument) {
+    kiln_worker *worker = (kiln_worker *)argument;
+    if (!setjmp(worker->way_out)) worker->work(worker->seat);
+    return NULL;
+}
+
+static inline bool kiln_start(kiln_worker *worker) {
+    pthread_mutex_init(&worker->mutex, NULL);
+    pthread_cond_init(&worker->condition, NULL);
+    return pthread_create(&worker->thread, NULL, kiln_worker_main, worker) == 0;
+}
+
+static inline void kiln_wait(kiln_worker *worker) {
+    pthread_mutex_lock(&worker->mutex);
+    while (!worker->wakes && !worker->stops) pthread_cond_wait(&worker->condition, &worker->mutex);
+    bool stops = worker->stops;
+    worker->wakes -= 1;
+    pthread_mutex_unlock(&worker->mutex);
+    if (stops) longjmp(worker->way_out, 1);
+}
+
+static inline void kiln_wake(kiln_worker *worker) {
+    pthread_mutex_lock(&worker->mutex);
+    worker->wakes += 1;
+    pthread_mutex_unlock(&worker->mutex);
+    pthread_cond_signal(&worker->condition);
+}
+
+static inline void kiln_stop(kiln_worker *worker) {
+    pthread_mutex_lock(&worker->mutex);
+    worker->stops = true;
+    pthread_mutex_unlock(&worker->mutex);
+    pthread_cond_signal(&worker->condition);
+    pthread_join(worker->thread, NULL);
+}
+
+static inline void kiln_forget(kiln_worker *worker) {
+    pthread_cond_destroy(&worker->condition);
+    pthread_mutex_destroy(&worker->mutex);
+}
+
+static inline void kiln_yield(void) { sched_yield(); }
+
+static inline int kiln_processors(void) { return (int)sysconf(_SC_NPROCESSORS_ONLN); }
+
+/* Strict C99 hides both `timespec_get` and `clock_gettime`. */
+static inline void kiln_clock(int64_t *time) {
+    struct timeval now;
+    gettimeofday(&now, NULL);
+    time[0] = now.tv_sec, time[1] = (int64_t)now.tv_usec * 1000;
+}
+
+static inline void *kiln_map(const char *path, int64_t *bytes) {
+    int file = open(path, O_RDONLY);
+    if (file < 0) return NULL;
+    *bytes = lseek(file, 0, SEEK_END);
+    void *memory = mmap(NULL, (size_t)*bytes, PROT_READ, MAP_SHARED, file, 0);
+    close(file);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+static inline void kiln_unmap(void *memory, int64_t bytes) { munmap(memory, (size_t)bytes); }
+
+#endif
+
+/* Something that the code needs of a CPU. On x86-64 that is a bit of a register after CPUID, with the registers that
+   the system must save. On AArch64 it is the dot product. */
+typedef struct {
+    const char *name;
+    unsigned leaf, subleaf, word, bit, saved;
+} kiln_feature;
+
+#if defined(__x86_64__) || defined(_M_X64)
+
+static inline unsigned kiln_cpuid(unsigned leaf, unsigned subleaf, unsigned word) {
+    unsigned words[4];
+#ifdef _MSC_VER
+    __cpuidex((int *)words, (int)leaf, (int)subleaf);
+#else
+    __asm__ volatile("cpuid" : "=a"(words[0]), "=b"(words[1]), "=c"(words[2]), "=d"(words[3]) : "a"(leaf), "c"(subleaf));
+#endif
+    return words[word];
+}
+
+static inline unsigned kiln_saved_registers(void) {
+    if (!(kiln_cpuid(1, 0, 2) >> 27 & 1)) return 0;
+#ifdef _MSC_VER
+    return (unsigned)_xgetbv(0);
+#else
+    unsigned low;
+    __asm__ volatile("xgetbv" : "=a"(low) : "c"(0) : "edx");
+#ifdef __APPLE__
+    low |= 0xe0; /* macOS begins to save AVX-512's registers when a thread first uses them. */
+#endif
+    return low;
+#endif
+}
+
+static inline bool kiln_cpu_has(const kiln_feature *feature) {
+    return kiln_cpuid(feature->leaf & 0x80000000u, 0, 0) >= feature->leaf &&
+           (kiln_cpuid(feature->leaf, feature->subleaf, feature->word) >> feature->bit & 1) &&
+           (kiln_saved_registers() & feature->saved) == feature->saved;
+}
+
+#elif defined(__linux__)
+#include <sys/auxv.h>
+static inline bool kiln_cpu_has(const kiln_feature *feature) { return getauxval(AT_HWCAP) >> feature->bit & 1; }
+#elif defined(_WIN32)
+static inline bool kiln_cpu_has(const kiln_feature *feature) { return (void)feature, IsProcessorFeaturePresent(43); }
+#else
+static inline bool kiln_cpu_has(const kiln_feature *feature) { return (void)feature, true; }
+#endif

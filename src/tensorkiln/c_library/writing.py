@@ -1,0 +1,65 @@
+"""Compiling a model into a C library's three files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from tensorkiln import pipeline
+from tensorkiln.c_library.header import ENTRY_POINTS, check_ports, header_text, object_suffix
+from tensorkiln.emit.assembly import assemble_as_one
+from tensorkiln.errors import ArtifactError, InputError, UnsupportedError
+from tensorkiln.host.program import HostStep, Program
+from tensorkiln.host.segments import walk
+from tensorkiln.runtime.artifact import Artifact, Variant, write_artifact
+from tensorkiln.runtime.files import replacing
+from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.schedule import new_context
+from tensorkiln.targets import Target
+
+
+def write_c_library(
+    source: pipeline.Source, options: pipeline.Options, folder: Path, name: str, progress: Callable[[str], None]
+) -> list[Path]:
+    """Gives the paths of the object file, the header and the weights. `name` starts their names, and those in C."""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name == "kiln":
+        raise InputError(f"a C library's name must be a C identifier other than 'kiln', but it is {name!r}.")
+    if len(options.targets) != 1:
+        raise InputError("a C library is for one target. Write one for each, under different names.")
+    (target,) = options.targets
+    compilation = pipeline.Compilation(progress)
+    program = compilation.schedule(compilation.optimize(compilation.read(source, options)), new_context(target))
+    _refuse_host_steps(program)
+
+    progress("generating machine code")
+    variant, names = assemble_as_one(program, target, ENTRY_POINTS, name)
+    check_ports(variant.program)
+    progress("packing weights")
+    try:
+        return _write_files(folder, name, target, variant, names)
+    except OSError as error:
+        raise ArtifactError(f"cannot write the C library to '{folder}': {error.strerror}.") from error
+
+
+def _refuse_host_steps(program: Program) -> None:
+    if steps := [step for step in walk(program.steps) if isinstance(step, HostStep)]:
+        nodes = ", ".join(f"{'+'.join(step.operators)} (node '{', '.join(step.origins)}')" for step in steps)
+        raise UnsupportedError(
+            f"a C library cannot hold this model, because these run in Python, as host steps: {nodes}.\n"
+            "Cut them out of the model and do their work in C, or use a .kiln file."
+        )
+
+
+def _write_files(folder: Path, name: str, target: Target, variant: Variant, names: dict[str, str]) -> list[Path]:
+    code, header, weights = paths = [folder / (name + end) for end in (object_suffix(target), ".h", ".weights")]
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(weights) as file:
+        write_artifact(Artifact({}, [replace(variant, objects=[], program={})]), file)
+    placed = MappedArtifact.open(weights, check_weights=False).variant(target.name)
+    with replacing(code) as file:
+        file.write(variant.objects[0])
+    with replacing(header) as file:
+        file.write(header_text(name, names, target, variant.program, placed).encode())
+    return paths

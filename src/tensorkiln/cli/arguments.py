@@ -1,0 +1,91 @@
+"""The arguments that several commands share, and opening the model that they describe."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.api.options import Request, check_device, checked_threads
+from tensorkiln.api.sources import Source
+from tensorkiln.cli.output import showing_progress
+from tensorkiln.errors import InputError
+
+if TYPE_CHECKING:
+    from tensorkiln.api.model import Model
+
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, a .kiln file, or hf:owner/repo/file.onnx.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=VALUE",
+        help="One input: NAME=file.npy, or NAME=1x3x224x224 for seeded random values. A type may follow: 1x4xf16.",
+    ),
+]
+InputsFile = Annotated[
+    Path | None, typer.Option("--inputs", metavar="FILE", help="Inputs by name, in a .npz or .safetensors file.")
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=SIZES", help="Fix an input's shape (x=1x3x224x224) or a size (batch=1)."),
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option("--target", metavar="NAME", help="A CPU to compile for, such as avx2. [default: this machine]"),
+]
+Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Where to run.")]
+Precision = Annotated[str | None, typer.Option("--precision", metavar="NAME", help="[default: the model's own types]")]
+Threads = Annotated[int | None, typer.Option("--threads", metavar="N", help="[default: every usable core]")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the compile cache.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def compile_request(
+    *, device: str, precision: str | None, shapes: list[str] | None, targets: list[str] | None = None
+) -> Request:
+    check_device(device)
+    names = [name for listed in targets or [] for name in listed.split(",")]
+    return Request.checked(target=names or None, shapes=dict(map(_fixed_sizes, shapes or [])), precision=precision)
+
+
+def artifact_path(source: Source) -> Path | None:
+    """The file, if it is to be loaded and not compiled. A `.kiln` file is, even if damage has hidden what it is."""
+    if isinstance(source.content, Path) and (source.content.suffix == ".kiln" or source.is_artifact()):
+        return source.content
+    return None
+
+
+def open_model(source: Source, request: Request, *, threads: int | None, cache: bool) -> Model:
+    from tensorkiln.api.compiling import compile_source, load
+
+    if path := artifact_path(source):
+        refuse_options_for_artifact(path, request)
+        return load(path, threads=threads)
+    with showing_progress() as progress:
+        return compile_source(source, request, threads=checked_threads(threads), cache=cache, progress=progress)
+
+
+def refuse_options_for_artifact(path: Path, request: Request) -> None:
+    if request.shapes:
+        raise InputError(f"'{path}' is compiled already, so --shape cannot apply. Give the ONNX model.")
+
+
+def parse_shape(text: str) -> tuple[int, ...] | None:
+    """The sizes in `1x3x224x224` or `1,3,224,224`. None if the text is no such thing."""
+    if re.fullmatch(r"([0-9]{1,18}([x,]|$))*", text) is None:
+        return None
+    return tuple(map(int, re.findall("[0-9]+", text)))
+
+
+def _fixed_sizes(argument: str) -> tuple[str, int | tuple[int, ...]]:
+    name, _, text = argument.rpartition("=")
+    shape = parse_shape(text)
+    if not name or not shape:
+        raise InputError(f"--shape takes NAME=SIZES, as in x=1x3x224x224 or batch=1, but it was given {argument!r}.")
+    return name, shape[0] if text.isdigit() else shape

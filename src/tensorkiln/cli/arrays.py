@@ -1,0 +1,95 @@
+"""Reading and writing files of arrays. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln.dtypes import FLOAT16, Array, DType
+from tensorkiln.errors import InputError
+from tensorkiln.runtime.files import replacing
+
+_NPY_MAGIC = b"\x93NUMPY"
+_ZIP_MAGIC = b"PK"
+
+
+def read_array(path: Path) -> Array:
+    arrays = _read(path)
+    if isinstance(arrays, dict):
+        raise InputError(f"'{path}' holds arrays by name. Give it as --inputs {path}.")
+    return arrays
+
+
+def read_named_arrays(path: Path) -> dict[str, Array]:
+    arrays = _read(path)
+    if not isinstance(arrays, dict):
+        raise InputError(f"'{path}' holds one array, with no name. Give it as --input NAME={path}.")
+    return arrays
+
+
+def _read(path: Path) -> Array | dict[str, Array]:
+    try:
+        if path.suffix == ".safetensors":
+            return _read_safetensors(path)
+        with path.open("rb") as file:
+            start = file.read(len(_NPY_MAGIC))
+            file.seek(0)
+            if start == _NPY_MAGIC:
+                return np.lib.format.read_array(file, allow_pickle=False)
+            if start.startswith(_ZIP_MAGIC):
+                with zipfile.ZipFile(file) as archive:
+                    return {
+                        name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+                        for name in archive.namelist()
+                    }
+    # On a damaged file, NumPy, zipfile, zlib and safetensors raise errors with no narrower base.
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        if "allow_pickle" in reason:
+            reason = "it holds pickled Python objects, which are never loaded. Save an array of numbers"
+        raise InputError(f"cannot read '{path}': {reason.rstrip('.')}.") from error
+    raise InputError(f"'{path}' is not a .npy, .npz or .safetensors file.")
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16", by which safetensors asks for the type.
+    from safetensors.numpy import load_file
+
+    return load_file(path)
+
+
+def check_writable_kind(path: Path, count: int) -> None:
+    if path.suffix not in (".npz", ".npy", ".safetensors"):
+        raise InputError(f"the name of the output file must end in .npz, .npy or .safetensors, but it is '{path}'.")
+    if path.suffix == ".npy" and count != 1:
+        raise InputError(f"a .npy file holds one array, but the model has {count} outputs. Name a .npz file.")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    check_writable_kind(path, len(arrays))
+    arrays = {name: _in_standard_type(array) for name, array in arrays.items()}
+    try:
+        with replacing(path, durable=False) as file:
+            if path.suffix == ".safetensors":
+                from safetensors.numpy import save
+
+                file.write(save(arrays))
+            elif path.suffix == ".npy":
+                np.save(file, next(iter(arrays.values())), allow_pickle=False)
+            else:
+                # `np.savez` takes names as keywords, so it cannot write an output that is called "file".
+                with zipfile.ZipFile(file, "w") as archive:
+                    for name, array in arrays.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.lib.format.write_array(member, array, allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"cannot write '{path}': {error.strerror}.") from error
+
+
+def _in_standard_type(array: Array) -> Array:
+    """NumPy's files cannot name bfloat16 and its like, which widen with no loss."""
+    dtype = DType.of(array.dtype)
+    return array if dtype is FLOAT16 else array.astype(dtype.computed.numpy, copy=False)

@@ -1,0 +1,126 @@
+"""`kiln bench`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensorkiln.api.sources import Source
+from tensorkiln.cli import arguments
+from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
+from tensorkiln.cli.output import bytes_text, print_json, print_table, say, seconds_text
+from tensorkiln.diagnostics import peers
+from tensorkiln.diagnostics.race import Timings, race, worst_error
+from tensorkiln.errors import InputError
+from tensorkiln.runtime import system
+
+_OURS = "tensorkiln"
+_PERCENTILES = (50, 90, 99)
+
+
+@dataclass
+class _Start:
+    """What it cost an engine to get from its import to its first result."""
+
+    seconds: float = 0.0
+    memory: int = 0
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        memory, started = system.resident_bytes(), time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - started
+        self.memory += system.resident_bytes() - memory
+
+
+def bench(
+    model: arguments.ModelName,
+    inputs: arguments.Inputs = None,
+    inputs_file: arguments.InputsFile = None,
+    against: Annotated[
+        str, typer.Option(metavar="ENGINES", help=f"Engines to time in turns with ours: {','.join(peers.PEERS)}.")
+    ] = "",
+    seconds: Annotated[float, typer.Option(min=0, max=86_400, metavar="S", help="How long to time each engine.")] = 2.0,
+    device: arguments.Device = "cpu",
+    precision: arguments.Precision = None,
+    threads: arguments.Threads = None,
+    shapes: arguments.Shapes = None,
+    no_cache: arguments.NoCache = False,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Measure the time to the first result, the latency and the memory. Inputs that are not given are made up."""
+    source = Source.of(model)
+    rivals = _rivals(against, source)
+    starts = {name: _Start() for name in (_OURS, *rivals)}
+    with starts[_OURS].measuring():
+        request = arguments.compile_request(device=device, precision=precision, shapes=shapes)
+        compiled = arguments.open_model(source, request, threads=threads, cache=not no_cache)
+    feeds = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
+    with starts[_OURS].measuring():
+        ours = compiled.run(feeds)
+
+    threads = threads or system.usable_cores()
+    calls: dict[str, Callable[[], Mapping[str, Any]]] = {_OURS: partial(compiled.run, feeds)}
+    for name, path in rivals.items():
+        with starts[name].measuring():
+            calls[name] = partial(peers.load(name, path, feeds, threads), feeds)
+    differences = {name: worst_error(calls[name](), ours) for name in rivals}
+    timings = race(calls, seconds * len(calls))
+
+    engines = [_result(name, starts[name], timings, differences.get(name)) for name in calls]
+    if as_json:
+        shapes_run = {name: array.shape for name, array in feeds.items()}
+        print_json({"model": model, "threads": threads, "inputs": shapes_run, "engines": engines})
+    else:
+        _print_results(engines, threads)
+
+
+def _rivals(listed: str, source: Source) -> dict[str, Path]:
+    """Each engine that `--against` names, with the file to give it."""
+    names = [name.strip() for name in listed.split(",") if name.strip()]
+    if not names:
+        return {}
+    if unknown := [name for name in names if name not in peers.PEERS]:
+        raise InputError(f"--against names {unknown[0]!r}, but the engines are {', '.join(peers.PEERS)}.")
+    if arguments.artifact_path(source) or not isinstance(source.content, Path):
+        raise InputError("--against needs the model as an ONNX file, since the other engines read nothing else.")
+    return dict.fromkeys(names, source.content)
+
+
+def _result(name: str, start: _Start, timings: Mapping[str, Timings], difference: float | None) -> dict[str, Any]:
+    return {
+        "engine": name,
+        "first_result_seconds": start.seconds,
+        "latency_seconds": {f"p{rank}": timings[name].percentile(rank) for rank in _PERCENTILES},
+        "calls": len(timings[name].calls),
+        "memory_bytes": start.memory,
+        "time_ratio": timings[name].median / timings[_OURS].median,
+        "output_difference": difference,
+    }
+
+
+def _print_results(engines: list[dict[str, Any]], threads: int) -> None:
+    headings = ["engine", "first result", *(f"p{rank}" for rank in _PERCENTILES), "calls", "memory"]
+    rows = [
+        [
+            engine["engine"],
+            *map(seconds_text, (engine["first_result_seconds"], *engine["latency_seconds"].values())),
+            f"{engine['calls']:,}",
+            bytes_text(engine["memory_bytes"]),
+        ]
+        for engine in engines
+    ]
+    print_table(headings, rows, numbers=headings[1:])
+    say(f"\nOn {threads} thread{'s' if threads > 1 else ''}. Memory is how much the process grew by the first result.")
+    for engine in engines[1:]:
+        say(
+            f"{engine['engine']} takes {engine['time_ratio']:.2f} times as long as {_OURS}. "
+            f"Their outputs differ by {engine['output_difference']:.1e} in relative norm."
+        )

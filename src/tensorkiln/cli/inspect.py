@@ -1,0 +1,150 @@
+"""`kiln inspect`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.api.building import artifact_for, declared_manifest
+from tensorkiln.api.model import Model
+from tensorkiln.api.options import Request, checked_threads
+from tensorkiln.api.sources import Source
+from tensorkiln.cli import arguments
+from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
+from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, shape_text, showing_progress
+from tensorkiln.diagnostics.anatomy import describe, measure
+from tensorkiln.errors import Error, InputError, UnsupportedError
+from tensorkiln.runtime.cache import open_checked
+from tensorkiln.runtime.mapped import MappedArtifact
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.artifact import Json
+
+_MOST_ORIGINS_SHOWN = 3
+
+
+def inspect(
+    model: arguments.ModelName,
+    stage: Annotated[
+        str | None,
+        typer.Option("--stage", metavar="STAGE", help="Print the program at graph, kernels, host, llvm or asm."),
+    ] = None,
+    inputs: arguments.Inputs = None,
+    inputs_file: arguments.InputsFile = None,
+    targets: arguments.Targets = None,
+    device: arguments.Device = "cpu",
+    precision: arguments.Precision = None,
+    threads: arguments.Threads = None,
+    shapes: arguments.Shapes = None,
+    no_cache: arguments.NoCache = False,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Show a model's inputs, outputs, dispatches and memory. Sizes come from one run, on made-up inputs if need be."""
+    request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
+    source = Source.of(model)
+    if stage is not None:
+        _print_stage(source, request, stage, as_json)
+        return
+    artifact = _open(source, request, cache=not no_cache, as_json=as_json)
+    report = describe(artifact)
+    if artifact.best_target():
+        compiled = Model(artifact, threads=checked_threads(threads))
+        try:
+            measure(report, compiled, with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file)))
+        except Error as error:
+            if inputs or inputs_file:
+                raise
+            note(f"Sizes are not shown, because the made-up inputs do not run: {error}\nGive inputs with --input.")
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report)
+
+
+def _print_stage(source: Source, request: Request, stage: str, as_json: bool) -> None:
+    if path := arguments.artifact_path(source):
+        raise InputError(f"'{path}' holds only machine code. --stage needs the ONNX model.")
+    from tensorkiln import pipeline
+
+    text = pipeline.stage_text(source.for_compiler(), request.for_pipeline(), stage)
+    if as_json:
+        print_json({"stage": stage, "text": text})
+    else:
+        say(text.rstrip("\n"))
+
+
+def _open(source: Source, request: Request, *, cache: bool, as_json: bool) -> MappedArtifact:
+    """Of a model that is beyond us, what its file declares is shown before the error."""
+    if path := arguments.artifact_path(source):
+        arguments.refuse_options_for_artifact(path, request)
+        return open_checked(path)
+    try:
+        with showing_progress() as progress:
+            return artifact_for(source, request, cache=cache, progress=progress)
+    except UnsupportedError as error:
+        declared: Json = {"inputs": [], "outputs": [], "metadata": {}}
+        with suppress(Error):
+            declared = declared_manifest(source, request)
+        if as_json:
+            print_json(declared | {"unsupported": str(error)})
+        elif declared["outputs"]:
+            _print_ports(declared)
+        raise
+
+
+def _print_report(report: Json) -> None:
+    _print_ports(report)
+    say()
+    rows = (
+        (
+            number,
+            dispatch["kind"],
+            ", ".join(map(shape_text, dispatch.get("shapes", []))),
+            " ".join(dispatch["operators"]),
+            _origins_text(dispatch["origins"]),
+        )
+        for number, dispatch in enumerate(report["dispatches"])
+    )
+    print_table(["#", "kind", "writes", "fused operations", "source nodes"], rows, numbers=["#"])
+    for remark, numbers in _by_remark(report["dispatches"]).items():
+        say(f"  #{', #'.join(map(str, numbers))}: {remark}")
+
+    memory, others = report["memory"], [name for name in report["targets"] if name != report["target"]]
+    say(f"\ntarget      {report['target']}" + (f" (the file also holds {', '.join(others)})" if others else ""))
+    say(f"dispatches  {len(report['dispatches'])}, on {report['kernels']} distinct kernels")
+    if report["host_steps"]:
+        say(
+            f"host steps  #{', #'.join(map(str, report['host_steps']))}: these run in Python, so a C library is refused"
+        )
+    say(f"code        {bytes_text(memory['code_bytes'])}")
+    say(f"weights     {bytes_text(memory['weight_bytes'])}, mapped")
+    if "arena_bytes" in memory:
+        arena, written = bytes_text(memory["arena_bytes"]), bytes_text(memory["written_bytes"])
+        say(f"arena       {arena} of working memory, for a run whose dispatches write {written}")
+
+
+def _print_ports(manifest: Json) -> None:
+    rows = [
+        (kind, port["name"], port["dtype"], shape_text(port["shape"]))
+        for kind in ("input", "output")
+        for port in manifest[f"{kind}s"]
+    ]
+    print_table(["", "name", "type", "shape"], rows)
+    for key, value in manifest["metadata"].items():
+        say(f"metadata {key} = {value if len(value) <= 80 else value[:77] + '...'!r}")
+
+
+def _origins_text(origins: Sequence[str]) -> str:
+    hidden = len(origins) - _MOST_ORIGINS_SHOWN
+    return ", ".join(origins[:_MOST_ORIGINS_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def _by_remark(dispatches: Sequence[Json]) -> Mapping[str, list[int]]:
+    numbers: dict[str, list[int]] = {}
+    for number, dispatch in enumerate(dispatches):
+        for remark in dispatch["remarks"]:
+            numbers.setdefault(remark, []).append(number)
+    return numbers

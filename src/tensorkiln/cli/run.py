@@ -1,0 +1,90 @@
+"""`kiln run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from tensorkiln.api.sources import Source
+from tensorkiln.cli import arguments
+from tensorkiln.cli.arrays import check_writable_kind, write_arrays
+from tensorkiln.cli.feeds import given_feeds
+from tensorkiln.cli.output import print_json, print_table, say, shape_text
+from tensorkiln.dtypes import Array
+
+_FIRST_VALUES = 8
+
+
+def run(
+    model: arguments.ModelName,
+    inputs: arguments.Inputs = None,
+    inputs_file: arguments.InputsFile = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Save the outputs, as .npz, .npy or .safetensors."),
+    ] = None,
+    device: arguments.Device = "cpu",
+    precision: arguments.Precision = None,
+    threads: arguments.Threads = None,
+    shapes: arguments.Shapes = None,
+    no_cache: arguments.NoCache = False,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Run a model once, and summarise or save its outputs."""
+    request = arguments.compile_request(device=device, precision=precision, shapes=shapes)
+    compiled = arguments.open_model(Source.of(model), request, threads=threads, cache=not no_cache)
+    if output:
+        check_writable_kind(output, len(compiled.outputs))
+    results = compiled.run(given_feeds(compiled, inputs, inputs_file))
+    if output:
+        write_arrays(output, results)
+    summaries = [_summary(name, array) for name, array in results.items()]
+    if as_json:
+        print_json({"outputs": summaries, "saved": str(output) if output else None})
+        return
+    print_table(
+        ["output", "type", "shape", "min", "mean", "max", "first values"],
+        map(_row, summaries),
+        numbers=["min", "mean", "max"],
+    )
+    for summary in summaries:
+        if summary["not_finite"]:
+            say(f"'{summary['name']}' has {summary['not_finite']:,} values that are NaN or infinite.")
+    if output:
+        say(f"Saved to {output}")
+
+
+def _summary(name: str, array: Array) -> dict[str, Any]:
+    """The statistics are of the finite values."""
+    values = array.reshape(-1) if array.dtype.kind in "biuf" else array.reshape(-1).astype(np.float32)
+    finite = values[np.isfinite(values)]
+    return {
+        "name": name,
+        "dtype": array.dtype.name,
+        "shape": array.shape,
+        "min": finite.min().item() if finite.size else None,
+        "mean": finite.mean(dtype=np.float64).item() if finite.size else None,
+        "max": finite.max().item() if finite.size else None,
+        "not_finite": values.size - finite.size,
+        "first_values": values[:_FIRST_VALUES].tolist(),
+    }
+
+
+def _row(summary: dict[str, Any]) -> list[str]:
+    first = " ".join(map(_number_text, summary["first_values"]))
+    return [
+        summary["name"],
+        summary["dtype"],
+        shape_text(summary["shape"]),
+        *(_number_text(summary[statistic]) for statistic in ("min", "mean", "max")),
+        f"{first} ..." if np.prod(summary["shape"]) > _FIRST_VALUES else first,
+    ]
+
+
+def _number_text(number: float | None) -> str:
+    if number is None:
+        return "-"
+    return f"{number:.4g}" if isinstance(number, float) else str(number)
