@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor, TensorType
-from tensorkiln.ops.arithmetic import add, cast, divide, exp, log, multiply, sqrt, subtract
+from tensorkiln.ops.arithmetic import add, cast, divide, elementwise, equal, exp, multiply, select, sqrt, subtract
 from tensorkiln.ops.constants import apply
 from tensorkiln.ops.forms import Composite
 from tensorkiln.ops.reduction import mean, reduce
@@ -18,7 +18,10 @@ from tensorkiln.ops.reduction import mean, reduce
 
 @dataclass(frozen=True)
 class Softmax(Composite):
-    """A row that is all minus infinity gives NaN."""
+    """A row that is all minus infinity gives NaN.
+
+    The logarithm leaves the maximum's own 1 out of the sum, which would otherwise swallow a tiny loss.
+    """
 
     axis: int
     is_log: bool = False
@@ -28,15 +31,21 @@ class Softmax(Composite):
 
     def reference(self, x: Array) -> Array:
         shifted = x - x.max(self.axis, keepdims=True, initial=-np.inf)
-        total = np.exp(shifted).sum(self.axis, keepdims=True)
-        return np.asarray(shifted - np.log(total) if self.is_log else np.exp(shifted) / total)
+        weights, is_top = np.exp(shifted), shifted == 0
+        if not self.is_log:
+            return np.asarray(weights / weights.sum(self.axis, keepdims=True))
+        ties, rest = (y.sum(self.axis, x.dtype, keepdims=True) for y in (is_top, np.where(is_top, 0, weights)))
+        return np.asarray(shifted - np.log1p(ties - 1 + rest))
 
     def expand(self, x: Tensor) -> Tensor:
         wide = cast(x, x.dtype.computed)
         shifted = subtract(wide, reduce("maximum", wide, [self.axis]))
         weights = exp(shifted)
-        total = reduce("add", weights, [self.axis])
-        return cast(subtract(shifted, log(total)) if self.is_log else divide(weights, total), x.dtype)
+        if not self.is_log:
+            return cast(divide(weights, reduce("add", weights, [self.axis])), x.dtype)
+        is_top = equal(shifted, 0)
+        ties, rest = (reduce("add", y, [self.axis]) for y in (cast(is_top, wide.dtype), select(is_top, 0, weights)))
+        return cast(subtract(shifted, elementwise("log1p", add(subtract(ties, 1), rest))), x.dtype)
 
 
 @dataclass(frozen=True)

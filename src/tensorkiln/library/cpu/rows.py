@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
-from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, greater, math, sqrt
+from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, greater, math, sqrt, where
 from tensorkiln.library.cpu.work import Span, share_out
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, innermost
 from tensorkiln.ops.reduction import identity_of, with_axes
@@ -116,9 +116,17 @@ def plan_softmax(node: Node, target: Target) -> Plan:
         for row in sweep.rows(cost=24):
             # A NaN may slip past the maximum, but not past the sum.
             top = sweep.fold(row, x.__getitem__, greater, dtype.lowest, dtype)
-            total = sweep.fold(row, lambda index, top=top: exp(x[index] - top), operator.add, 0, dtype)  # type: ignore[misc]
+
+            def total(term: Callable[[Value], Value], row: Index = row, top: Value = top) -> Value:
+                return sweep.fold(row, lambda index: term(x[index] - top), operator.add, 0, dtype)
+
+            if softmax.is_log:
+                ties = total(lambda shifted: shifted.equals(0).to(dtype))
+                scale = math.log1p(ties - 1 + total(lambda shifted: where(shifted.equals(0), 0, exp(shifted))))
+            else:
+                scale = 1 / total(exp)
             for index in sweep.elements(row):
                 shifted = x[index] - top
-                store(index, shifted - math.log(total) if softmax.is_log else exp(shifted) * (1 / total))
+                store(index, shifted - scale if softmax.is_log else exp(shifted) * scale)
 
     return Plan("softmax", [Read(tensor)], build, 24 * tensor.count)
