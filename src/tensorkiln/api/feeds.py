@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,18 @@ class Port:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...]
+    #: Whether it is a list of such arrays, and whether it may be None.
+    is_sequence: bool = field(default=False, repr=False)
+    is_optional: bool = field(default=False, repr=False)
+
+    @property
+    def is_container(self) -> bool:
+        return self.is_sequence or self.is_optional
 
     @staticmethod
     def of(described: Json) -> Port:
-        return Port(described["name"], DType.of(described["dtype"]).numpy, tuple(described["shape"]))
+        kinds = described.get("is_sequence", False), described.get("is_optional", False)
+        return Port(described["name"], DType.of(described["dtype"]).numpy, tuple(described["shape"]), *kinds)
 
     def __str__(self) -> str:
         return f"'{self.name}' ({self.dtype}, {format_shape(self.shape)})"
@@ -63,6 +71,18 @@ def as_input(port: Port, value: Any) -> Array:
             f"Convert it, as with `.astype('{port.dtype.name}')`."
         )
     return np.require(array, port.dtype, ["C", "A", "E"])
+
+
+def checked_outputs(ports: Sequence[Port], names: Iterable[str]) -> list[tuple[str, int]]:
+    """Each name, with that output's number."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise InputError(f"outputs must be a list of names, but it is {names!r}.")
+    numbers, chosen = {port.name: number for number, port in enumerate(ports)}, []
+    for name in names:
+        if not isinstance(name, str) or name not in numbers:
+            raise InputError(unknown_name(name, "output", ports))
+        chosen.append((name, numbers[name]))
+    return chosen
 
 
 def is_plain(array: Array) -> bool:
@@ -115,6 +135,7 @@ def _from_python(port: Port, value: Any) -> Array:
 def _from_foreign(port: Port, value: Any) -> Array:
     if isinstance(value, np.ndarray):
         return value
+    ways: dict[str, Callable[[Any], Array]]
     ways = {"__dlpack__": np.from_dlpack, "__array__": np.asarray, "__array_interface__": np.asarray}
     reasons = []
     for protocol, convert in ways.items():

@@ -7,6 +7,7 @@ drops as low as that order lets it, so the plan is safe for every size and tight
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -55,24 +56,24 @@ def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> list[Place]:
     # All that are in use at one step form a column, so the one just beneath stands for the rest.
     for step in in_use:
         step.sort(key=lambda place: place.offset)
-        for lower, upper in zip(step, step[1:], strict=False):
+        for lower, upper in itertools.pairwise(step):
             if lower not in upper.below:
                 upper.below.append(lower)
     return sorted(places, key=lambda place: place.offset)
 
 
 def _choose_offset(place: Place, rivals: set[Place], warm: set[Place], peak: int) -> int:
-    """The start of the gap that is warmest, of those that leave the arena no larger."""
-    starts, floor = [], 0
+    """The warmest offset of those that leave the arena no larger, or else the top of the rivals."""
+    gaps, floor = [], 0
     for rival in sorted(rivals, key=lambda rival: rival.offset):
-        if rival.offset - floor >= place.nbytes:
-            starts.append(floor)
+        gaps.append(range(floor, rival.offset - place.nbytes + 1))
         floor = max(floor, rival.top)
-    if floor + place.nbytes <= peak or not starts:
-        starts.append(floor)
+    gaps.append(range(floor, peak - place.nbytes + 1))
+    # Only the ends of a gap are tried, for a buffer in its middle would split it.
+    starts = [start for gap in gaps if gap for start in (gap[0], gap[-1])]
 
     def warmth(start: int) -> float:
         overlaps = ((min(other.top, start + place.nbytes) - max(other.offset, start), other) for other in warm)
         return max((overlap / (place.first - other.last) for overlap, other in overlaps if overlap > 0), default=0)
 
-    return max(starts, key=warmth)
+    return max(starts, key=warmth, default=floor)

@@ -56,10 +56,11 @@ def describe_check(check: Check, frame: Frame, sources: Mapping[Symbol, int]) ->
 
 
 def _tensor(tensor: Stored, frame: Frame) -> Json:
-    return {
+    described = {
         "name": tensor.name,
         "dtype": tensor.buffer.dtype.label,
         "order": tensor.order,
         "address": frame.addresses[tensor.buffer],
         "sizes": list(map(frame.slot, tensor.shape)),
     }
+    return described | ({"extents": list(map(frame.slot, tensor.extents))} if tensor.room else {})

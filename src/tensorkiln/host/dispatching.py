@@ -18,7 +18,7 @@ from tensorkiln.targets import Target
 DISPATCH = "kiln_dispatch"
 POLL = "kiln_poll"
 
-#: The clock is read after this many tasks and turns of loops. Polling can cost milliseconds beside a busy Python thread.
+#: The clock is read after this many tasks or turns. A poll can cost milliseconds beside a busy Python thread.
 _WORK_BETWEEN_CLOCKS = 32
 _POLL_EVERY_NANOSECONDS = 150_000_000
 

@@ -22,7 +22,7 @@ from tensorkiln.kernel import ADDRESS, ENTROPY, INDEX, STATUS, THREADS, Buffer, 
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
 from tensorkiln.runtime.artifact import Json
-from tensorkiln.sizes import Size, Symbol, total
+from tensorkiln.sizes import Size, Symbol, product, total
 from tensorkiln.targets import Target
 
 
@@ -141,7 +141,8 @@ class _Lowering:
         frame.addresses |= {place.buffer: frame.add(0) for place in places}
         sizes = [frame.slot(place.buffer.nbytes) for place in places]
         # Nothing more may be added to the image before the records are.
-        records, tops, start = [], {}, len(frame.image)
+        records, start = [], len(frame.image)
+        tops: dict[Place, int] = {}
         for place, size in zip(places, sizes, strict=True):
             below = [tops[other] for other in place.below]
             records.append([frame.addresses[place.buffer], size, 0, len(below), *below])
@@ -152,6 +153,7 @@ class _Lowering:
     def _record(self, step: Dispatch, fresh: set[Buffer]) -> list[int]:
         frame, number, used = self.frame, len(self._dispatches), own_buffers(step)
         writable = [buffer for buffer in used if buffer not in self._foreign]
+        fresh.difference_update(tensor.buffer for tensor in step.writes if tensor.room)
         self._dispatches.append(describe_dispatch(step, frame, self._symbols, writable, fresh))
         fresh.difference_update(used)
         moved = frame.slot(_bytes_moved(step))
@@ -188,7 +190,8 @@ class _Lowering:
 
 
 def _bytes_moved(step: Dispatch) -> Size:
-    return total(buffer.nbytes for buffer in dict.fromkeys(tensor.buffer for tensor in (*step.reads, *step.writes)))
+    tensors = {tensor.buffer: tensor for tensor in (*step.reads, *step.writes)}
+    return total(product(tensor.shape) * buffer.dtype.itemsize for buffer, tensor in tensors.items())
 
 
 def _most_blocks(scope: Scope) -> int:

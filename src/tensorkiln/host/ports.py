@@ -20,12 +20,15 @@ class Ports:
         self._addresses = {port: frame.add(0) for port in ports}
         self._capacities = {port: frame.add(-1) for port in program.outputs}
         self._sizes = {port: frame.add(*[0] * len(port.tensor.shape)) for port in ports}
+        self._rooms = {port.tensor.room: frame.add(0) for port in program.inputs if port.tensor.room}
         self._unclaimed = {port.tensor.buffer: port for port in program.outputs}
         #: The input that gives each symbol its value.
         self.sources: dict[Symbol, int] = {}
 
     def take_inputs(self) -> None:
         frame, k = self._frame, self._frame.k
+        for room, slot in self._rooms.items():
+            frame.bind(room.capacity, frame.context[slot])
         for number, port in enumerate(self._program.inputs):
             frame.addresses[port.tensor.buffer] = self._addresses[port]
             is_bad = None
@@ -60,7 +63,7 @@ class Ports:
                 frame.k.call("memcpy", frame.context[slot], source, frame.value(buffer.nbytes))
 
     def describe(self) -> Json:
-        inputs = [self._describe(port) | {"bounds": _bounds(port)} for port in self._program.inputs]
+        inputs = list(map(self._describe_input, self._program.inputs))
         outputs = [
             self._describe(port)
             | {
@@ -70,6 +73,13 @@ class Ports:
             for port in self._program.outputs
         ]
         return {"inputs": inputs, "outputs": outputs}
+
+    def _describe_input(self, port: Port) -> Json:
+        described = self._describe(port) | {"bounds": list(map(bounds, port.tensor.shape))}
+        for number, output in enumerate(self._program.outputs):
+            if (room := output.tensor.room) and room == port.tensor.room:
+                described["room"] = {"axis": room.axis, "capacity": self._rooms[room], "output": number}
+        return described
 
     def _describe(self, port: Port) -> Json:
         return describe_port(port) | {"address": self._addresses[port], "sizes": self._sizes[port]}
@@ -87,7 +97,3 @@ class Ports:
 
 def describe_port(port: Port) -> Json:
     return {"name": port.tensor.name, "dtype": port.tensor.buffer.dtype.label, "shape": list(port.labels)}
-
-
-def _bounds(port: Port) -> list[tuple[int, int]]:
-    return [bounds(size) for size in port.tensor.shape]

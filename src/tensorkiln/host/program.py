@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import Array
 from tensorkiln.kernel import Buffer, Kernel
-from tensorkiln.sizes import Shape, Size, Symbol
+from tensorkiln.sizes import Shape, Size, Symbol, maximum
+
+
+class Room(NamedTuple):
+    """Spare capacity along one axis, shared by an input and the output that appends to it.
+
+    The caller chooses `capacity`, and 0 means none. Both tensors lie as if the axis were at least that long. Whenever
+    the output's axis is no longer than that, it lies in the input's memory, and only the new elements are written.
+    """
+
+    axis: int
+    capacity: Symbol
 
 
 @dataclass(eq=False)
@@ -19,6 +30,15 @@ class Stored:
     buffer: Buffer
     shape: Shape
     order: tuple[int, ...]
+    room: Room | None = None
+
+    @property
+    def extents(self) -> Shape:
+        """The shape that decides where each element lies."""
+        if self.room is None:
+            return self.shape
+        axis, capacity = self.room
+        return (*self.shape[:axis], maximum(self.shape[axis], capacity.size), *self.shape[axis + 1 :])
 
 
 @dataclass(eq=False)

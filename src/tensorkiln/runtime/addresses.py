@@ -15,7 +15,7 @@ from tensorkiln.dtypes import Array
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
 
-# NumPy's C ABI puts the data pointer right after the object's header. Reading it there is ten times as fast as `ctypes.data`.
+# NumPy's C ABI puts the data pointer right after the object's header. Asking `ctypes.data` takes a microsecond.
 _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -24,12 +24,17 @@ def address_of(array: Array) -> int:
     return _pointer_at(id(array) + _DATA_OFFSET).value
 
 
+def function_address(function: Any) -> int:
+    """Where C finds a function of `ctypes`. A `cast` would tie the function into a cycle of references."""
+    return _pointer_at(ctypes.addressof(function)).value
+
+
 def view_at(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An array on memory that it does not keep alive."""
     nbytes = math.prod(shape) * dtype.itemsize
     if not nbytes:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, (ctypes.c_char * nbytes).from_address(address))
+    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * nbytes).from_address(address)))
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], margin: int = 0) -> Array:

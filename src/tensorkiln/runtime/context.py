@@ -13,12 +13,15 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field
-from tensorkiln.runtime.addresses import address_of, aligned_empty, fresh_pages, view_at
+from tensorkiln.runtime.addresses import address_of, aligned_empty, fresh_pages, function_address, view_at
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.pool import clock_address
 
+Shape = tuple[int, ...]
 Service = Callable[[int], int]
+#: Gives the memory for an output, from its number and its shape, or None to have it allocated.
+Provider = Callable[[int, Shape], Array | None]
 
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 
@@ -43,9 +46,9 @@ class Slots:
     def tensor(self, tensor: Json) -> Array:
         """A view of a tensor of the dispatch that is running. It means nothing once the run goes on."""
         shape, order = self.values(tensor["sizes"]), tensor["order"]
-        dtype = DType.of(tensor["dtype"]).numpy
-        stored = view_at(self.words[tensor["address"]], tuple(shape[axis] for axis in order), dtype)
-        return stored.transpose(np.argsort(order)) if order else stored
+        extents, dtype = self.values(tensor.get("extents") or tensor["sizes"]), DType.of(tensor["dtype"]).numpy
+        stored = view_at(self.words[tensor["address"]], tuple(extents[axis] for axis in order), dtype)
+        return stored.transpose(np.argsort(order))[tuple(map(slice, shape))] if order else stored
 
 
 class Call:
@@ -71,7 +74,7 @@ class Context:
         #: The memory that the compiled code holds, by its address.
         self.blocks: dict[int, Array] = {}
         #: The input shapes that the slots hold, and what allocates each output if those decide the outputs' shapes.
-        self.input_shapes: list[tuple[int, ...]] | None = None
+        self.input_shapes: list[Shape] | None = None
         self.makers: list[Callable[[], Array]] | None = None
         self._callbacks: dict[Field, Any] = {}
         blocks, dispatches = self.blocks, variant.program["dispatches"]
@@ -107,7 +110,7 @@ class Context:
         server = _serve(service, self.call)
         next(server)
         self._callbacks[field] = callback = _Callback(server.send)
-        self.words[field] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        self.words[field] = function_address(callback)
 
     @property
     def nbytes(self) -> int:

@@ -1,15 +1,19 @@
-"""Catching kernels that read memory that holds nothing yet, or write outside their own. `TENSORKILN_DEBUG` turns it on."""
+"""Under `TENSORKILN_DEBUG`: catching kernels that read what nothing has written, or write outside their memory."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from tensorkiln.dtypes import Array
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import CompilerError
 from tensorkiln.runtime.abi import Field, Job
 from tensorkiln.runtime.addresses import address_of, aligned_empty
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.context import Provider, Shape
 from tensorkiln.runtime.watching import Dispatch, Hook
 
 GUARD_BYTES = 256
@@ -35,6 +39,29 @@ class _Region(NamedTuple):
 
 
 class Guards(Hook):
+    """For one call, which works on copies of the caller's memory. The inputs in `shelved` have guards of their own."""
+
+    def __init__(
+        self, program: Json, given: Sequence[Array], shelved: Container[int], provider: Provider | None
+    ) -> None:
+        self._program, self._given, self._provider = program, given, provider
+        self._destinations: dict[int, Array] = {}
+        self.inputs = [array if number in shelved else _guarded_copy(array) for number, array in enumerate(given)]
+
+    def provide(self, number: int, shape: Shape) -> Array:
+        if self._provider and (destination := self._provider(number, shape)) is not None:
+            self._destinations[number] = destination
+        return poisoned(shape, DType.of(self._program["outputs"][number]["dtype"]).numpy)
+
+    def deliver(self, outputs: list[Array]) -> list[Array]:
+        for port, given, copy in zip(self._program["inputs"], self._given, self.inputs, strict=True):
+            if given is not copy and given.tobytes() != copy.tobytes():
+                raise CompilerError(f"a kernel wrote to the input '{port['name']}'")
+        for number, destination in self._destinations.items():
+            destination[...] = outputs[number]
+            outputs[number] = destination
+        return outputs
+
     def before(self, dispatch: Dispatch) -> None:
         for region in _regions(dispatch):
             region.fence()
@@ -52,7 +79,14 @@ class Guards(Hook):
                     )
 
 
-def guarded_copy(array: Array) -> Array:
+def poisoned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array with room for guards."""
+    array = aligned_empty(shape, dtype, GUARD_BYTES)
+    ctypes.memset(address_of(array), _POISON, array.nbytes)
+    return array
+
+
+def _guarded_copy(array: Array) -> Array:
     """The array between guards, so that reading past it gives NaN."""
     copy = aligned_empty(array.shape, array.dtype, GUARD_BYTES)
     copy[...] = array

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.runtime import abi, system
 from tensorkiln.runtime.abi import Pool, Seat
-from tensorkiln.runtime.addresses import address_of, fresh_pages
+from tensorkiln.runtime.addresses import address_of, fresh_pages, function_address
 from tensorkiln.runtime.linker import LinkedCode
 
 
@@ -30,9 +30,8 @@ class ThreadPool:
     def __init__(self, code: LinkedCode) -> None:
         self._code = code
         self._words = fresh_pages(abi.pool_words(abi.MOST_THREADS) * abi.WORD).view(np.int64)
-        self._words[Pool.WAIT] = ctypes.cast(_acquire, ctypes.c_void_p).value
-        self._words[Pool.WAKE] = ctypes.cast(_release, ctypes.c_void_p).value
-        self._words[Pool.YIELD] = system.c_symbol("sched_yield") or system.c_symbol("SwitchToThread")
+        self._words[Pool.WAIT], self._words[Pool.WAKE] = function_address(_acquire), function_address(_release)
+        self._words[Pool.YIELD] = _c_function("sched_yield", "SwitchToThread")
         self._words[Pool.CLOCK] = clock_address()
         self._threads = 1
         self.address = address_of(self._words)
@@ -65,9 +64,12 @@ def shared_pool(code: LinkedCode, threads: int) -> ThreadPool:
 
 
 def clock_address() -> int:
-    address = system.c_symbol("timespec_get") or system.c_symbol("_timespec64_get")
-    assert address is not None
-    return address
+    return _c_function("timespec_get", "_timespec64_get")
+
+
+def _c_function(*names: str) -> int:
+    """The address of the first that this system has."""
+    return next(filter(None, map(system.c_symbol, names)))
 
 
 def _forget_pool() -> None:

@@ -6,7 +6,7 @@ import ctypes
 import math
 import struct
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -15,21 +15,18 @@ import numpy as np
 
 from tensorkiln import settings
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import ArtifactError, CompilerError, InputError
+from tensorkiln.errors import ArtifactError, InputError
 from tensorkiln.runtime import abi, system
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty
-from tensorkiln.runtime.context import Context
+from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.failures import explain, format_shape
-from tensorkiln.runtime.guards import GUARD_BYTES, Guards, guarded_copy
+from tensorkiln.runtime.guards import GUARD_BYTES, Guards
 from tensorkiln.runtime.linker import LinkedCode
 from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.pool import shared_pool
-from tensorkiln.runtime.watching import Watch, hooked
-
-Shape = tuple[int, ...]
-#: Gives the memory for an output, from its number and its shape, or None to have it allocated.
-Provider = Callable[[int, Shape], Array | None]
+from tensorkiln.runtime.shelves import Shelf, shelved
+from tensorkiln.runtime.watching import Watch, watching
 
 #: Aligning a smaller output costs more than it saves.
 _ALIGNED_FROM = 32 * 1024
@@ -64,18 +61,35 @@ class Runner:
         """The memory that is kept for the next call."""
         return sum(context.nbytes for context in self._idle)
 
-    def run(self, inputs: Sequence[Array], provider: Provider | None = None, watch: Watch | None = None) -> list[Array]:
-        """The inputs are in the model's order, row-major and aligned to their elements, as is what `provider` gives."""
+    def run(
+        self,
+        inputs: Sequence[Array],
+        provider: Provider | None = None,
+        watch: Watch | None = None,
+        shelves: Mapping[int, Shelf] | None = None,
+    ) -> list[Array]:
+        """The inputs are in the model's order, row-major and aligned to their elements, as is what `provider` gives.
+
+        An input whose number is in `shelves` lies at the start of that shelf instead, as will its output if it fits.
+        """
         try:
             context = self._idle.pop()
         except IndexError:
             context = self._new_context()
         try:
-            if self._is_guarded:
-                return self._run_guarded(context, inputs, provider, watch or Watch())
-            if watch is not None:
-                return self._run_watched(context, inputs, provider, watch)
-            return self._run(context, inputs, provider)
+            if watch is None and not shelves and not self._is_guarded:
+                return self._run(context, inputs, provider)
+            with ExitStack() as stack:
+                if self._is_guarded:
+                    guards = Guards(self.program, inputs, shelves or (), provider)
+                    inputs, provider = guards.inputs, guards.provide
+                    watch = replace(watch, hooks=(guards, *watch.hooks)) if watch else Watch((guards,))
+                if shelves:
+                    provider = stack.enter_context(shelved(context, self.program, shelves, provider))
+                if watch:
+                    stack.enter_context(watching(context, self.program, watch))
+                outputs = self._run(context, inputs, provider)
+                return guards.deliver(outputs) if self._is_guarded else outputs
         finally:
             self._idle.append(context)
 
@@ -124,38 +138,6 @@ class Runner:
                 context.words[port["capacity"]] = output.nbytes
             context.makers = [self._maker(number, output.shape) for number, output in enumerate(ordered)]
         return ordered
-
-    def _run_watched(
-        self, context: Context, inputs: Sequence[Array], provider: Provider | None, watch: Watch
-    ) -> list[Array]:
-        with ExitStack() as stack:
-            if watch.hooks:
-                stack.enter_context(hooked(context, self.program["dispatches"], watch.hooks))
-            if watch.journal:
-                stack.enter_context(watch.journal.recording(context))
-            context.call.cancel = watch.cancel
-            stack.callback(setattr, context.call, "cancel", None)
-            return self._run(context, inputs, provider)
-
-    def _run_guarded(
-        self, context: Context, inputs: Sequence[Array], provider: Provider | None, watch: Watch
-    ) -> list[Array]:
-        destinations: dict[int, Array] = {}
-
-        def between_guards(number: int, shape: Shape) -> Array:
-            if provider and (given := provider(number, shape)) is not None:
-                destinations[number] = given
-            return aligned_empty(shape, self._dtypes[number], GUARD_BYTES)
-
-        copies = list(map(guarded_copy, inputs))
-        outputs = self._run_watched(context, copies, between_guards, replace(watch, hooks=(Guards(), *watch.hooks)))
-        for port, given, copy in zip(self._inputs, inputs, copies, strict=True):
-            if given.tobytes() != copy.tobytes():
-                raise CompilerError(f"a kernel wrote to the input '{port['name']}'")
-        for number, destination in destinations.items():
-            destination[...] = outputs[number]
-            outputs[number] = destination
-        return outputs
 
     def _set_input_shapes(self, context: Context, shapes: list[Shape]) -> None:
         context.input_shapes = context.makers = None

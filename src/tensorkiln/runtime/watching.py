@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,16 +87,19 @@ class Watch:
 
 
 @contextmanager
-def hooked(context: Context, dispatches: list[Json], hooks: Sequence[Hook]) -> Iterator[None]:
+def watching(context: Context, program: Json, watch: Watch) -> Iterator[None]:
     def tell(event: int) -> int:
         number, has_run = divmod(event, 2)
-        dispatch = Dispatch(number, dispatches[number], context.slots)
-        for hook in hooks:
+        dispatch = Dispatch(number, program["dispatches"][number], context.slots)
+        for hook in watch.hooks:
             (hook.after if has_run else hook.before)(dispatch)
         return 1
 
-    context.serve(Field.HOOK, tell)
     try:
-        yield
+        context.serve(Field.HOOK, tell if watch.hooks else None)
+        context.call.cancel = watch.cancel
+        with watch.journal.recording(context) if watch.journal else nullcontext():
+            yield
     finally:
         context.serve(Field.HOOK, None)
+        context.call.cancel = None

@@ -9,9 +9,11 @@ from tensorkiln.host.program import Port, Program, Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import row_major
 from tensorkiln.ops.control import If, Loop
+from tensorkiln.schedule.appending import find_rooms, with_room
 from tensorkiln.schedule.control import schedule_if, schedule_loop
 from tensorkiln.schedule.scheduler import Context, Handler, Scheduler
 from tensorkiln.schedule.selection import expand_composites
+from tensorkiln.sizes import product
 from tensorkiln.targets import Target
 
 __all__ = ["Context", "new_context", "schedule"]
@@ -27,18 +29,18 @@ def new_context(target: Target) -> Context:
 def schedule(network: Network, context: Context) -> Program:
     graph = network.graph
     expand_composites(graph, context.target)
-    inputs = [
-        Port(Stored(name, Buffer(name, type.dtype, type.count), type.shape, row_major(type.rank)), labels)
-        for name, type, labels in network.inputs
-    ]
+    rooms, inputs = find_rooms(graph), []
+    for (name, type, labels), tensor in zip(network.inputs, graph.inputs, strict=True):
+        stored = Stored(name, Buffer(name, type.dtype, type.count), type.shape, row_major(type.rank))
+        inputs.append(Port(with_room(stored, rooms.get(tensor)), labels))
     # Passes may have respelled the inputs' sizes, given what the checks ensure.
     places = [replace(port.tensor, shape=tensor.shape) for port, tensor in zip(inputs, graph.inputs, strict=True)]
-    scheduler = Scheduler(context, graph, places)
+    scheduler = Scheduler(context, graph, places, rooms)
     results = scheduler.run()
 
     outputs, taken = [], {port.tensor.buffer for port in inputs}
     for (name, _, labels), tensor, stored in zip(network.outputs, graph.outputs, results, strict=True):
-        if stored.buffer in taken or stored.buffer.count != tensor.count:
+        if stored.buffer in taken or stored.buffer.count != product(stored.extents):
             stored = scheduler.copy(tensor, stored.order, "each output has memory of its own")
         taken.add(stored.buffer)
         outputs.append(Port(replace(stored, name=name), labels))

@@ -20,7 +20,8 @@ def new_stored(tensor: Tensor, order: Order) -> Stored:
 
 
 def offset_in(stored: Stored, index: Index) -> Size:
-    return sizes.flatten([index[axis] for axis in stored.order], [stored.shape[axis] for axis in stored.order])
+    extents = stored.extents
+    return sizes.flatten([index[axis] for axis in stored.order], [extents[axis] for axis in stored.order])
 
 
 def any_index(shape: Shape) -> Index:

@@ -11,10 +11,11 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Graph, Node, Operator, Tensor, merge_origins
-from tensorkiln.host.program import Check, Launch, ReadSize, Step, Stored
+from tensorkiln.host.program import Check, Launch, ReadSize, Room, Step, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder, Value
 from tensorkiln.library.cpu.work import share_out
 from tensorkiln.library.plan import Order, Read, row_major
+from tensorkiln.schedule.appending import missing_part, with_room
 from tensorkiln.schedule.constants import find_folded, repeats_elements
 from tensorkiln.schedule.epilogue import Epilogue
 from tensorkiln.schedule.fusion import Fusion
@@ -42,10 +43,13 @@ class Context:
 
 
 class Scheduler:
-    def __init__(self, context: Context, graph: Graph, inputs: Sequence[Stored]) -> None:
+    def __init__(
+        self, context: Context, graph: Graph, inputs: Sequence[Stored], rooms: Mapping[Tensor, Room] | None = None
+    ) -> None:
         self.context = context
         self.steps: list[Step] = []
         self._outputs = graph.outputs
+        self._rooms = {tensor: room for tensor, room in (rooms or {}).items() if tensor.node}
         self._places = dict(zip(graph.inputs, inputs, strict=True))
         self._copies: dict[tuple[Tensor, Order], Stored] = {}
         nodes, self._plans = choose_plans(graph, context.target)
@@ -65,7 +69,7 @@ class Scheduler:
             if node.operator.defines:
                 unknown.difference_update(node.operator.defines)
                 checks = self._check(checks, unknown)
-        return [replace(self.dense(_before_reshapes(x)), shape=x.shape, order=row_major(x.rank)) for x in self._outputs]
+        return [self._places[x] if x in self._rooms else self._row_major(x) for x in self._outputs]
 
     # Where tensors are
 
@@ -95,6 +99,9 @@ class Scheduler:
         """Add a dispatch that writes the tensor into a new buffer."""
         fused = self._fused("copy")
         return self._store_elements(fused, Source(fused, tensor), tensor, order, reason)
+
+    def _row_major(self, tensor: Tensor) -> Stored:
+        return replace(self.dense(_before_reshapes(tensor)), shape=tensor.shape, order=row_major(tensor.rank))
 
     def _shared_copy(self, tensor: Tensor, order: Order, reason: str) -> Stored:
         if (tensor, order) not in self._copies:
@@ -133,6 +140,8 @@ class Scheduler:
         operator = node.operator
         if node in self._fusion.groups:
             self._schedule_group(node)
+        elif isinstance(operator, ops.Concat) and node.output in self._rooms:
+            self._schedule_append(node.output)
         elif isinstance(operator, ops.Map):
             tensor, fused = node.output, self._fused("elementwise")
             source = Source(fused, tensor, is_made_here=True)
@@ -179,6 +188,19 @@ class Scheduler:
         kind = "copy" if moves_only else "elementwise"
         self._launch(fused, kind, [stored], 0 if moves_only else cost * tensor.count, (f"stored because {reason}",), tensor)
         return stored
+
+    def _schedule_append(self, tensor: Tensor) -> None:
+        fused, room = self._fused("append"), self._rooms[tensor]
+        stored = with_room(new_stored(tensor, row_major(tensor.rank)), room)
+        part, start = missing_part(tensor, room)
+        source, written = Source(fused, part), _Written(fused, stored)
+
+        def store(index: Index, value: Value) -> None:
+            written[tuple(a + b for a, b in zip(start, index, strict=True))] = value
+
+        map_elements(fused.k, source, stored.order, store, sum(guess(_cost(x)) for x in source.nodes), joins=False)
+        self.provide(tensor, stored)
+        self._launch(fused, "copy", [stored], 0, ("in a stream, only the new elements are written",), tensor)
 
     def _schedule_procedure(self, node: Node, procedure: ops.Procedure) -> None:
         results = [new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs]

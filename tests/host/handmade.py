@@ -1,5 +1,8 @@
 """Small host programs written by hand, so that the host's tests need no front end and no schedule."""
 
+from functools import partial
+from itertools import pairwise
+
 import numpy as np
 
 from tensorkiln import targets
@@ -49,9 +52,7 @@ def program(inputs, outputs, steps, weights=()):
     def port(stored):
         return Port(stored, tuple(each if isinstance(each, int) else str(each) for each in stored.shape))
 
-    known = {
-        stored.buffer: (lambda value=value: np.asarray(value, stored.buffer.dtype.numpy)) for stored, value in weights
-    }
+    known = {stored.buffer: partial(np.asarray, value, stored.buffer.dtype.numpy) for stored, value in weights}
     return Program(list(map(port, inputs)), list(map(port, outputs)), steps, known)
 
 
@@ -68,5 +69,5 @@ def chain(length=3):
     """The parts of a program that adds 1 to a vector so many times."""
     x = tensor("x", size("n"))
     tensors = [x, *(like(f"t{number}", x) for number in range(1, length)), like("y", x)]
-    steps = [elementwise(lambda a: a + 1, after, before) for before, after in zip(tensors, tensors[1:], strict=False)]
+    steps = [elementwise(lambda a: a + 1, after, before) for before, after in pairwise(tensors)]
     return [x], [tensors[-1]], steps

@@ -1,0 +1,152 @@
+"""A model whose state stays with it from call to call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.api.feeds import Port, arrays_for, as_input, checked_outputs, unknown_name
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+from tensorkiln.runtime.failures import format_shape
+from tensorkiln.runtime.runner import Runner
+from tensorkiln.runtime.shelves import Shelf
+
+
+class Stream:
+    """What `Model.stream` gives. A model may have many streams, and each is for one thread at a time.
+
+    Attributes:
+        inputs: What `run` takes, which is the model's inputs without the state.
+        outputs: What `run` gives, which is the model's outputs without the state.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        state: Mapping[str, str],
+        initial: Mapping[str, Any],
+    ) -> None:
+        self._runner, self._all_inputs, self._all_outputs = runner, inputs, outputs
+        #: From the number of each state input to that of its output.
+        self._links = _links(inputs, outputs, state)
+        self._fed = [number for number in range(len(inputs)) if number not in self._links]
+        self._given = [(port.name, number) for number, port in enumerate(outputs) if port.name not in state.values()]
+        self.inputs = tuple(inputs[number] for number in self._fed)
+        self.outputs = tuple(outputs[number] for _, number in self._given)
+        #: The axis along which each state input is appended to, for those that are.
+        self._axes = {
+            source: room["axis"]
+            for source, result in self._links.items()
+            if (room := runner.program["inputs"][source].get("room")) and room["output"] == result
+        }
+        self._initial = self._checked_initial(initial)
+        self._arrays: list[Any] | None = None
+        self._shelves: dict[int, Shelf] = {}
+
+    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Array]:
+        """Runs the model on these inputs and the state. A call that fails leaves the state as it was.
+
+        Args:
+            feeds: The inputs that are not state, as for `Model.run`.
+            outputs: The outputs to give. None gives all but the state. Naming a state output gives a copy of it.
+        """
+        wanted = None if outputs is None else checked_outputs(self._all_outputs, outputs)
+        try:
+            fed = arrays_for(self.inputs, feeds)
+        except InputError:
+            self._refuse_state_among(feeds)
+            raise
+        arrays = self._start(fed) if self._arrays is None else self._arrays.copy()
+        for number, array in zip(self._fed, fed, strict=True):
+            arrays[number] = array
+        results = self._runner.run(arrays, shelves=self._shelves)
+
+        state: list[Any] = [None] * len(arrays)
+        for source, result in self._links.items():
+            state[source] = results[result]
+        self._shelves = {source: shelf.holding(state[source]) for source, shelf in self._shelves.items()}
+        for source, shelf in self._shelves.items():
+            state[source] = shelf.first(state[source].shape[shelf.axis])
+        self._arrays = state
+
+        if wanted is None:
+            return {name: results[number] for name, number in self._given}
+        kept = self._links.values()
+        return {name: results[number].copy() if number in kept else results[number] for name, number in wanted}
+
+    def reset(self) -> None:
+        """Returns to the initial state."""
+        self._arrays, self._shelves = None, {}
+
+    def _start(self, fed: Sequence[Array]) -> list[Any]:
+        shapes = [(port.shape, array.shape) for port, array in zip(self.inputs, fed, strict=True)]
+        shapes += [(self._all_inputs[source].shape, array.shape) for source, array in self._initial.items()]
+        named = {label: size for labels, shape in shapes for label, size in zip(labels, shape, strict=False)}
+        arrays: list[Any] = [None] * len(self._all_inputs)
+        for source in self._links:
+            arrays[source] = self._initial[source] if source in self._initial else self._zeros(source, named)
+        self._shelves = {source: Shelf.of(arrays[source], axis) for source, axis in self._axes.items()}
+        for source, shelf in self._shelves.items():
+            arrays[source] = shelf.first(arrays[source].shape[shelf.axis])
+        return arrays
+
+    def _zeros(self, source: int, named: Mapping[int | str, int]) -> Array:
+        port, shape = self._all_inputs[source], []
+        for axis, label in enumerate(port.shape):
+            size = label if isinstance(label, int) else 0 if axis == self._axes.get(source) else named.get(label)
+            if size is None:
+                raise InputError(
+                    f"the state '{port.name}' has shape {format_shape(port.shape)}, and no input tells the size "
+                    f"'{label}'.\nGive its first value, as in `initial={{'{port.name}': ...}}`."
+                )
+            shape.append(size)
+        return np.zeros(shape, port.dtype)
+
+    def _checked_initial(self, initial: Mapping[str, Any]) -> dict[int, Array]:
+        if not isinstance(initial, Mapping):
+            raise InputError(f"initial must be a dict by input name, but it is of type {type(initial).__name__}.")
+        sources = {self._all_inputs[source].name: source for source in self._links}
+        arrays = {}
+        for name, value in initial.items():
+            if name not in sources:
+                raise InputError(f"initial gives a value for {name!r}, which is not among the inputs that state names.")
+            port = self._all_inputs[sources[name]]
+            arrays[sources[name]] = array = as_input(port, value).copy()
+            if not _can_match(array.shape, port.shape):
+                takes = format_shape(port.shape)
+                raise InputError(f"initial gives '{name}' the shape {array.shape}, but the model takes {takes}.")
+        return arrays
+
+    def _refuse_state_among(self, feeds: object) -> None:
+        for source in self._links:
+            if isinstance(feeds, Mapping) and (name := self._all_inputs[source].name) in feeds:
+                raise InputError(
+                    f"input '{name}' is state, which the stream keeps. Leave it out, or give it to `initial`."
+                ) from None
+
+
+def _links(inputs: Sequence[Port], outputs: Sequence[Port], state: Mapping[str, str]) -> dict[int, int]:
+    if not isinstance(state, Mapping):
+        raise InputError(f"state must be a dict from input names to output names, but it is {state!r}.")
+    input_names, output_names = ([port.name for port in ports] for ports in (inputs, outputs))
+    links = {}
+    for source_name, result_name in state.items():
+        if source_name not in input_names:
+            raise InputError(unknown_name(source_name, "input", inputs))
+        if result_name not in output_names:
+            raise InputError(unknown_name(result_name, "output", outputs))
+        source, result = input_names.index(source_name), output_names.index(result_name)
+        if inputs[source].dtype != outputs[result].dtype or not _can_match(inputs[source].shape, outputs[result].shape):
+            raise InputError(f"output {outputs[result]} cannot be the next value of input {inputs[source]}.")
+        links[source] = result
+    return links
+
+
+def _can_match(first: Sequence[int | str], second: Sequence[int | str]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a == b or isinstance(a, str) or isinstance(b, str) for a, b in pairs)
