@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -62,10 +63,18 @@ class Sizes(Map):
     def reference(self) -> Array:
         return np.array(self.values, np.int64).reshape(self.shape)
 
-    def element(self, k: KernelBuilder, index: Index) -> Value:
-        position, chosen = flatten(index, self.shape), k.value(self.values[0])
+    def at(self, position: Size) -> Size | None:
+        """The element at a position in row-major order, if the position is known or the values are evenly spaced."""
         if isinstance(position, int):
-            return k.value(self.values[position]).to(self.dtype.computed)
+            return self.values[position]
+        gaps = {after - before for before, after in pairwise(self.values)} or {0}
+        return self.values[0] + gaps.pop() * position if len(gaps) == 1 else None
+
+    def element(self, k: KernelBuilder, index: Index) -> Value:
+        position = flatten(index, self.shape)
+        if (known := self.at(position)) is not None:
+            return k.value(known).to(self.dtype.computed)
+        chosen = k.value(self.values[0])
         for place, size in enumerate(self.values[1:], 1):
             chosen = where(k.value(position).equals(place), k.value(size), chosen)
         return chosen.to(self.dtype.computed)

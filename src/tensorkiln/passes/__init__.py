@@ -12,6 +12,7 @@ from tensorkiln.passes import (
     control,
     gathers,
     motion,
+    narrowing,
     norms,
     products,
     siblings,
@@ -27,16 +28,19 @@ SIMPLIFICATIONS: tuple[Rule, ...] = (
     *slices.RULES,
     *gathers.RULES,
     *arithmetic.RULES,
-    *motion.RULES,
+    motion.compute_before_broadcast,
     *products.RULES,
     *control.RULES,
 )
 
-#: Each phase runs until none of its rules applies. Recognition comes before folding, which would hide its patterns.
+RECOGNITIONS: tuple[Rule, ...] = (*activations.RULES, *norms.RULES, *attention.RULES)
+
+#: Each phase runs until none of its rules applies.
 PHASES: dict[str, tuple[Rule, ...]] = {
-    "simplify": (),
-    "recognize": (*activations.RULES, *norms.RULES, *attention.RULES),
-    "fold": affine.RULES,
+    # Patterns are sought as the exporter wrote them, before anything is moved through them or folded out of them.
+    "recognize": RECOGNITIONS,
+    "fold": (motion.compute_before_rearranging, *RECOGNITIONS, *affine.RULES, *narrowing.RULES),
+    # This comes last, because a merged product has several readers, and so takes part in nothing more.
     "merge": siblings.RULES,
 }
 
@@ -44,9 +48,11 @@ PHASES: dict[str, tuple[Rule, ...]] = {
 def optimize(graph: Graph, rewriter: Rewriter) -> None:
     """Rewrite the graph, and the bodies inside it, in place."""
     assume_equalities(graph, rewriter)
+    rewriter.run(graph, SIMPLIFICATIONS)
+    # Simplifying has added checks, and merged the tensors that sizes are read from.
+    assume_equalities(graph, rewriter)
     for rules in PHASES.values():
         rewriter.run(graph, (*SIMPLIFICATIONS, *rules))
-    assume_equalities(graph, rewriter)
 
 
 __all__ = ["PHASES", "SIMPLIFICATIONS", "assume_equalities", "optimize"]

@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Replacement, Tensor, rule
+from tensorkiln.ops.constants import is_small
 from tensorkiln.passes.matching import (
     compact,
     either_way,
@@ -21,6 +22,8 @@ from tensorkiln.passes.matching import (
     only_reader,
     operands,
     split_scale,
+    spread,
+    unscaled,
 )
 
 #: Moved behind a sum, a larger shift could cancel digits that it left intact in front.
@@ -52,10 +55,15 @@ def has_own_weights(node: Node) -> bool:
     weights = node.inputs[1]
     if not weights.is_constant or (isinstance(node.operator, ops.MatMul) and weights.rank != 2):
         return False
-    while only_reader(weights) and isinstance(weights.operator, ops.Reshape | ops.Transpose):
+    while len(_lasting_readers(weights)) == 1 and isinstance(weights.operator, ops.Reshape | ops.Transpose):
         weights = inputs_of(weights)[0]
     # Small constants merge when they happen to be equal.
-    return only_reader(weights) is not None or ops.constants.is_small(weights.type)
+    return len(_lasting_readers(weights)) == 1 or is_small(weights.type)
+
+
+def _lasting_readers(weights: Tensor) -> list[Node]:
+    """A product of constants leaves only a bias behind."""
+    return [x for x in weights.uses if not (isinstance(x.operator, ops.MatMul | ops.Conv) and x.output.is_constant)]
 
 
 def per_channel(tensor: Tensor, axis: int) -> Tensor | None:
@@ -127,7 +135,7 @@ def fold_shift_into_bias(node: Node) -> Replacement:
         if compact(other).is_constant and (layer := _layer_ending_in(x)) and layer.bias:
             shift = per_channel(other, channel_axis(layer.product))
             # Adding a huge number and taking it away again is a way to round.
-            if shift and _values(shift).max() < 2**16:
+            if shift and _values(shift).max(initial=0) < 2**16:
                 return ops.add(layer.product.output, ops.add(layer.bias, shift))
     return None
 
@@ -142,29 +150,41 @@ def merge_scales(node: Node) -> Replacement:
 
 
 @rule(ops.MatMul, ops.Conv)
-def fold_into_layer_behind(node: Node) -> Replacement:
-    """A shift needs a layer without padding, whose zeros would otherwise be shifted too."""
+def fold_scale_into_layer_behind(node: Node) -> Replacement:
     x, weights = node.inputs
-    if not only_reader(x) or not is_wide_float(x) or not has_own_weights(node) or _follows_norm(x):
+    if not _gains_from_folding(node):
         return None
+    source, number = unscaled(x)
+    if source is not x:
+        return ops.apply(node.operator, source, ops.multiply(weights, number))
     for source, other in either_way(operands(x, "multiply")):
         if (scale := per_channel(other, channel_axis(node))) and _is_finite(scale):
             return ops.apply(node.operator, source, ops.multiply(weights, _for_each_weight(node, scale)))
-    windows = node.operator.windows if isinstance(node.operator, ops.Conv) else ()
-    if any((window.before, window.after) != (0, 0) for window in windows):
-        return None
-    for source, other in either_way(operands(x, "add")):
-        if (shift := per_channel(other, channel_axis(node))) and _values(shift).max() <= _LARGEST_MOVED_SHIFT:
-            terms = ops.multiply(weights, _for_each_weight(node, shift))
-            bias = ops.reduce("add", terms, range(1, weights.rank) if windows else [0])
-            return ops.add(ops.apply(node.operator, source, weights), ops.along(bias, channel_axis(node), x.rank))
     return None
 
 
-def _follows_norm(x: Tensor) -> bool:
-    """A norm applies its scale and its shift for nothing, so rewriting weights for them would only slow compiling."""
-    scaled = [x, *operands(x, "add")]
-    return any(isinstance(y.operator, ops.Normalize) for z in scaled for y in (z, *operands(z, "multiply")))
+@rule(ops.MatMul, ops.Conv)
+def fold_shift_into_layer_behind(node: Node) -> Replacement:
+    """The layer must have no padding, whose zeros would be shifted too."""
+    (x, weights), axis = node.inputs, channel_axis(node)
+    windows = node.operator.windows if isinstance(node.operator, ops.Conv) else ()
+    if not operands(x, "add") or any((w.before, w.after) != (0, 0) for w in windows) or not _gains_from_folding(node):
+        return None
+    for source, other in either_way(operands(x, "add")):
+        if (shift := per_channel(other, axis)) and _values(shift).max() <= _LARGEST_MOVED_SHIFT:
+            patch = (1, x.shape[1], *(w.span for w in windows)) if windows else (*shift.shape[:-1], x.shape[-1])
+            bias = ops.apply(node.operator, spread(shift, patch), weights)
+            return ops.add(ops.apply(node.operator, source, weights), bias)
+    return None
+
+
+def _gains_from_folding(node: Node) -> bool:
+    """A norm or a layer applies its own scale and shift for nothing. New weights would only slow compiling."""
+    x = node.inputs[0]
+    if not only_reader(x) or not is_wide_float(x) or not has_own_weights(node) or 0 in node.inputs[1].shape:
+        return False
+    sources = (y for z in operands(x, "add") or [x] for y in (z, *operands(z, "multiply")))
+    return not any(isinstance(y.operator, ops.Normalize | ops.MatMul | ops.Conv) and not y.is_constant for y in sources)
 
 
 def _for_each_weight(product: Node, vector: Tensor) -> Tensor:
@@ -184,5 +204,6 @@ RULES = (
     fold_scale_into_layer_in_front,
     fold_shift_into_bias,
     merge_scales,
-    fold_into_layer_behind,
+    fold_scale_into_layer_behind,
+    fold_shift_into_layer_behind,
 )

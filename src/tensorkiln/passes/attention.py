@@ -18,6 +18,7 @@ from tensorkiln.passes.matching import (
     split_number,
     split_scale,
     spread,
+    unscaled,
 )
 from tensorkiln.sizes import Shape
 
@@ -128,7 +129,7 @@ def _scores(tensor: Tensor, readers: int, depth: int) -> Scores | None:
     if isinstance(operator, ops.MatMul):
         if inputs[1].is_constant:
             return None
-        (queries, query_scale), (keys, key_scale) = map(_unscaled, inputs)
+        (queries, query_scale), (keys, key_scale) = map(unscaled, inputs)
         keys = ops.broadcast_to(keys, queries.shape[:-2] + keys.shape[-2:])
         return Scores(queries, ops.move_axis(keys, -1, -2), query_scale * key_scale)
     if isinstance(operator, ops.Broadcast) or _only_passes_on(tensor):
@@ -144,19 +145,6 @@ def _scores(tensor: Tensor, readers: int, depth: int) -> Scores | None:
             others = (*inputs[:place], *inputs[place + 1 :])
             return scores._replace(steps=(*scores.steps, step), extras=scores.extras + others)
     return None
-
-
-def _unscaled(tensor: Tensor) -> tuple[Tensor, float]:
-    """The tensor without the numbers that it was multiplied by, and their product."""
-    if not only_reader(tensor):
-        return tensor, 1
-    if isinstance(view := tensor.operator, ops.View):
-        source, scale = _unscaled(source_of(tensor))
-        return (tensor if source is source_of(tensor) else ops.apply(view, source)), scale
-    if scaled := split_scale(tensor):
-        source, scale = _unscaled(scaled[0])
-        return source, scale * scaled[1]
-    return tensor, 1
 
 
 @rule(ops.Attention)

@@ -1,176 +1,152 @@
-"""Spells equal sizes alike. Once a `Require` has checked that two are equal, the rest of the graph needs only one."""
+"""Spells equal sizes alike. Once a `Require` has checked that two are equal, the rest of the graph needs only one.
+
+The checks that stay keep their own spelling, so that their errors can name the inputs at fault.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Graph, Node, Rewriter, Tensor, TensorType, building
-from tensorkiln.sizes import Atom, Size, Symbol
+from tensorkiln.passes.facts import Facts
+from tensorkiln.sizes import Size, Symbol
 from tensorkiln.sizes.choices import Broadcast, Minimum
-from tensorkiln.sizes.polynomial import atoms_of, terms_of
-
-
-@dataclass
-class _Facts:
-    """What the checks so far have established."""
-
-    #: In order: each is spelled as those before it leave it.
-    replacements: list[tuple[Atom, Size]] = field(default_factory=list)
-    conditions: set[Size] = field(default_factory=set)
-    _spellings: dict[Size, Size] = field(default_factory=dict)
-
-    def copy(self) -> _Facts:
-        return _Facts(self.replacements.copy(), self.conditions.copy())
-
-    def replace(self, atom: Atom, size: Size) -> None:
-        self.replacements.append((atom, size))
-        self._spellings.clear()
-
-    def spell(self, size: Size) -> Size:
-        if isinstance(size, int):
-            return size
-        if size not in self._spellings:
-            spelling: Size = size
-            for atom, replacement in self.replacements:
-                if atom.symbols <= sizes.symbols_of(spelling):
-                    spelling = _substitute(spelling, atom, replacement)
-            self._spellings[size] = spelling
-        return self._spellings[size]
-
-    def spell_type(self, type: TensorType) -> TensorType:
-        return TensorType(type.dtype, tuple(map(self.spell, type.shape)))
+from tensorkiln.sizes.division import Quotient
+from tensorkiln.sizes.polynomial import atoms_of
 
 
 def assume_equalities(graph: Graph, rewriter: Rewriter) -> None:
-    """The checks that stay keep their spelling, so that their errors can name the inputs at fault."""
-    _assume(graph, rewriter, None)
+    _Scope(graph, rewriter, None).run()
 
 
-def _assume(graph: Graph, rewriter: Rewriter, outer: _Facts | None) -> None:
-    facts = outer.copy() if outer else _Facts()
-    _check_limits_first(graph, rewriter)
-    times = {symbol: time for time, node in enumerate(graph.nodes) for symbol in node.operator.defines}
-    checks: dict[int, list[Node]] = {}
-    for node in sorted(filter(_is_check, graph.nodes), key=lambda node: _time_of(node.operator.symbols, times)):
-        if _learn(node, facts, times, rewriter):
-            checks.setdefault(_time_of(node.operator.symbols, times), []).append(node)
-        else:
+class _Scope:
+    """One graph or body. A symbol's time is the place of the node that defines it, or -1 if it is known before."""
+
+    def __init__(self, graph: Graph, rewriter: Rewriter, outer: _Scope | None) -> None:
+        self.graph = graph
+        self.rewriter = rewriter
+        self.facts: Facts = outer.facts.copy() if outer else Facts()
+        self.checked: set[Size] = outer.checked.copy() if outer else set()
+        #: What a body checks holds inside it alone, so its inputs and outputs are spelled as around it.
+        self.border: Facts = outer.facts if outer else self.facts
+        self.work = [node for node in graph.nodes if not isinstance(node.operator, ops.Require)]
+        self.times = {symbol: time for time, node in enumerate(self.work) for symbol in node.operator.defines}
+
+    def run(self) -> None:
+        graph = self.graph
+        self._merge_reads()
+        checks = self._sift_checks()
+        results = [_spelled(tensor.type, self.border) for tensor in graph.outputs]
+        graph.nodes = checks[-1]
+        with building(graph):
+            for tensor in graph.inputs:
+                self._retype(tensor, _spelled(tensor.type, self.border))
+            for time, node in enumerate(self.work):
+                graph.nodes.append(node)
+                self._respell(node)
+                graph.nodes += checks.get(time, ())
+            graph.outputs = [_as_type(tensor, type) for tensor, type in zip(graph.outputs, results, strict=True)]
+
+    def _time_of(self, symbols: Iterable[Symbol]) -> int:
+        return max((self.times.get(symbol, -1) for symbol in symbols), default=-1)
+
+    def _merge_reads(self) -> None:
+        """Sizes that are read from one tensor are equal, with no check."""
+        first: dict[Tensor, Symbol] = {}
+        for node in self.work:
+            if isinstance(read := node.operator, ops.ReadSize):
+                earlier = first.setdefault(node.inputs[0], read.symbol)
+                is_as_tight = read.symbol.lowest <= earlier.lowest and earlier.highest <= read.symbol.highest
+                if earlier is not read.symbol and is_as_tight and self.rewriter.admits("merge_reads", node.origins):
+                    self.facts.replace(read.symbol, earlier.size)
+
+    def _sift_checks(self) -> dict[int, list[Node]]:
+        """Learn from the checks, and give those that are needed, by the time at which they run."""
+        by_time: dict[int, list[Node]] = defaultdict(list)
+        for node in self._with_sharper_checks():
+            by_time[self._time_of(node.operator.symbols)].append(node)
+        for time in sorted(by_time):
+            by_time[time] = [node for node in by_time[time] if self._is_needed(node, time)]
+            # What came later may have made an earlier check easier to solve.
+            for node in by_time[time]:
+                self._learn(node, time)
+        return by_time
+
+    def _with_sharper_checks(self) -> list[Node]:
+        checks = [node for node in self.graph.nodes if isinstance(node.operator, ops.Require)]
+        present = {node.operator for node in checks}
+        added = []
+        for node in checks:
+            for sharper in _sharper_checks(_check_of(node)):
+                is_new = sharper not in present and self.facts.spell(sharper.condition) != 1
+                if is_new and self.rewriter.admits("sharpen_check", node.origins):
+                    present.add(sharper)
+                    added.append(Node(sharper, (), node.origins))
+        return added + checks
+
+    def _is_needed(self, node: Node, time: int) -> bool:
+        condition = self.facts.spell(_check_of(node).condition)
+        if (condition == 1 or condition in self.checked) and self.rewriter.admits("drop_implied_check", node.origins):
             node.remove()
+            return False
+        self.checked.add(condition)
+        self._learn(node, time)
+        return True
 
-    # What a body checks holds inside it alone, so its inputs and outputs are spelled as around it.
-    border = outer or facts
-    results = [border.spell_type(tensor.type) for tensor in graph.outputs]
-    nodes, graph.nodes = graph.nodes, checks.get(-1, [])
-    with building(graph):
-        for tensor in graph.inputs:
-            _retype(tensor, border.spell_type(tensor.type), facts)
-    for time, node in enumerate(nodes):
-        if not _is_check(node):
-            graph.nodes.append(node)
-            _respell(node, graph, facts, rewriter)
-            graph.nodes += checks.get(time, ())
-    with building(graph):
-        graph.outputs = [_respelled(tensor, type) for tensor, type in zip(graph.outputs, results, strict=True)]
+    def _learn(self, node: Node, time: int) -> None:
+        """An atom that is known before the check runs may have been used by then, and so must stay as it is."""
+        condition = self.facts.spell(_check_of(node).condition)
+        if not isinstance(condition, int) and self.rewriter.admits("assume_check", node.origins):
+            self.facts.learn(condition, lambda atom: atom not in self.times and self._time_of(atom.symbols) >= time)
 
+    def _respell(self, node: Node) -> None:
+        for body in node.operator.graphs:
+            _Scope(body, self.rewriter, self).run()
+            node.operator.forget_symbols()
+        if not self.facts or (node.outputs and node.outputs[0].is_constant):
+            return
+        node.operator = node.operator.map_sizes(self.facts.spell)
+        node.refresh_constancy()
+        with building(self.graph, node.origins):
+            for tensor, type in zip(node.outputs, node.infer(), strict=True):
+                self._retype(tensor, type)
 
-def _check_limits_first(graph: Graph, rewriter: Rewriter) -> None:
-    """A size and its minimum with a limit broadcast only if they are equal, as when positions are cut from a table."""
-    checks = {node.operator: node for node in graph.nodes if isinstance(node.operator, ops.Require)}
-    nodes, graph.nodes = graph.nodes, []
-    for check, node in checks.items():
-        if len(check.culprits) != 2 or not isinstance(full := sizes.as_atom(check.culprits[1]), Broadcast):
-            continue
-        if isinstance(limited := sizes.as_atom(check.culprits[0]), Minimum) and len(limited.operands) == 2:
-            limit, size = sorted(limited.operands, key=lambda size: not isinstance(size, int))
-            if isinstance(limit, int) and limit > 1 and {size, limited.size} <= set(full.operands):
-                message = f"needs a size of at most {limit}, but got {{0}}"
-                sharper = ops.Require(sizes.at_most(size, limit), message, (size, limited.size), is_equality=True)
-                if sharper not in checks and rewriter.admits("check_limit", node.origins):
-                    graph.nodes.append(Node(sharper, (), node.origins))
-    graph.nodes += nodes
+    def _retype(self, tensor: Tensor, type: TensorType) -> None:
+        """Give the tensor the type that its maker infers. Its readers get the old one, spelled by the facts."""
+        wanted = _spelled(tensor.type, self.facts)
+        tensor.type = type
+        if type != wanted and not all(isinstance(reader.operator, ops.Slice) for reader in tensor.uses):
+            tensor.replace_with(_as_type(tensor, wanted))
 
 
-def _is_check(node: Node) -> bool:
-    return isinstance(node.operator, ops.Require)
+def _check_of(node: Node) -> ops.Require:
+    assert isinstance(node.operator, ops.Require)
+    return node.operator
 
 
-def _time_of(symbols: frozenset[Symbol], times: Mapping[Symbol, int]) -> int:
-    """The place of the node after which all these are known, or -1 if they are from the start."""
-    return max((times.get(symbol, -1) for symbol in symbols), default=-1)
-
-
-def _learn(node: Node, facts: _Facts, times: Mapping[Symbol, int], rewriter: Rewriter) -> bool:
-    """Add what a check establishes to the facts, and say whether it is needed."""
-    check = node.operator
-    assert isinstance(check, ops.Require)
-    condition = facts.spell(check.condition)
-    if condition == 1 or condition in facts.conditions:
-        return not rewriter.admits("drop_implied_check", node.origins)
-    facts.conditions.add(condition)
-    if check.is_equality and condition != 0:
-        solutions = _solutions(facts.spell(check.culprits[0]), facts.spell(check.culprits[1]), times)
-        best = max(solutions, key=lambda found: (len(found[0].operands), found[0].serial), default=None)
-        if best and rewriter.admits("assume_equality", node.origins):
-            facts.replace(*best)
-    return True
-
-
-def _solutions(left: Size, right: Size, times: Mapping[Symbol, int]) -> Iterator[tuple[Atom, Size]]:
-    """The atoms that the equation can replace, each with what it equals."""
-    gap = left - right
-    gap //= math.gcd(*terms_of(gap).values())
-    for atom in dict.fromkeys(atoms_of(gap)):
-        slope, rest = sizes.split_linear(gap, atom)
-        if slope not in (1, -1) or atom in times or atom in _all_atoms(rest):
-            continue
-        value = -slope * rest
-        is_in_time = _time_of(sizes.symbols_of(value), times) <= _time_of(atom.symbols, times)
-        # With `past = total - new`, nothing could prove any more that `past` is not negative.
-        if is_in_time and (value in (left, right) or sizes.proves_nonnegative(value)):
-            yield atom, value
-
-
-def _all_atoms(size: Size) -> Iterator[Atom]:
-    for atom in atoms_of(size):
-        yield atom
-        for operand in atom.operands:
-            yield from _all_atoms(operand)
-
-
-def _substitute(size: Size, atom: Atom, replacement: Size) -> Size:
-    replacements = {atom: replacement}
-    if isinstance(atom, Broadcast):
-        # Broadcasts are flattened, so one of three sizes holds those of any two without showing them.
-        for other in _all_atoms(size):
-            if isinstance(other, Broadcast) and set(atom.operands) < set(other.operands):
-                rest = (operand for operand in other.operands if operand not in atom.operands)
-                replacements[other] = sizes.broadcast(replacement, *rest)
-    return sizes.substitute(size, replacements)
-
-
-def _respell(node: Node, graph: Graph, facts: _Facts, rewriter: Rewriter) -> None:
-    for body in node.operator.graphs:
-        _assume(body, rewriter, facts)
-        node.operator.forget_symbols()
-    if not facts.replacements or (node.outputs and node.outputs[0].is_constant):
+def _sharper_checks(check: ops.Require) -> Iterator[ops.Require]:
+    """Checks that fail only where this one does, but give a plainer error and more to learn from."""
+    if len(check.culprits) != 2:
         return
-    node.operator = node.operator.map_sizes(facts.spell)
-    node.refresh_constancy()
-    with building(graph, node.origins):
-        for tensor, type in zip(node.outputs, node.infer(), strict=True):
-            _retype(tensor, type, facts)
+    given, wanted = check.culprits
+    # A size and its minimum with a limit broadcast only if they are equal, as when positions are cut from a table.
+    limited, full = sizes.as_atom(given), sizes.as_atom(wanted)
+    if isinstance(limited, Minimum) and len(limited.operands) == 2 and isinstance(full, Broadcast):
+        limit, size = sorted(limited.operands, key=lambda size: not isinstance(size, int))
+        if isinstance(limit, int) and limit > 1 and {size, given} <= set(full.operands):
+            yield ops.Require(sizes.at_most(size, limit), f"needs a size of at most {limit}, but got {{0}}", (size,))
+    # The open size of a reshape means nothing if the other sizes hold no elements.
+    if check.is_equality and isinstance(wanted, int) and wanted > 0:
+        for atom in atoms_of(given):
+            if isinstance(atom, Quotient) and not isinstance(is_defined := sizes.differs(atom.operands[1], 0), int):
+                yield ops.Require(is_defined, "cannot work out an open size beside {0} elements", atom.operands[1:])
 
 
-def _retype(tensor: Tensor, type: TensorType, facts: _Facts) -> None:
-    """Give the tensor the type that its maker infers. Its readers get the old one, spelled by the facts."""
-    wanted = facts.spell_type(tensor.type)
-    tensor.type = type
-    if type != wanted:
-        tensor.replace_with(_respelled(tensor, wanted))
+def _spelled(type: TensorType, facts: Facts) -> TensorType:
+    return TensorType(type.dtype, tuple(map(facts.spell, type.shape)))
 
 
-def _respelled(tensor: Tensor, type: TensorType) -> Tensor:
+def _as_type(tensor: Tensor, type: TensorType) -> Tensor:
     return ops.strided_slice(tensor, (0,) * type.rank, (1,) * type.rank, type.shape)

@@ -83,8 +83,8 @@ def _element(tensor: Tensor, index: Index, depth: int) -> Size | None:
         elements = [_element(x, index, depth - 1) for x in inputs]
         on_sizes = ops.SCALARS[operator.operation].on_sizes
         return on_sizes(*elements) if on_sizes and None not in elements else None
-    if isinstance(operator, ops.Sizes) and len(operator.values) == 1:
-        return operator.values[0]
+    if isinstance(operator, ops.Sizes):
+        return operator.at(sizes.flatten(index, tensor.shape))
     if isinstance(operator, ops.Constant) and 0 < operator.array.size <= _LONGEST_TABLE:
         table = operator.array.ravel()
         steps = np.diff(table) if len(table) > 1 else np.zeros(1)

@@ -78,6 +78,19 @@ def split_scale(tensor: Tensor) -> tuple[Tensor, float] | None:
     return found if found and found[1] != 0 and math.isfinite(found[1]) else None
 
 
+def unscaled(tensor: Tensor) -> tuple[Tensor, float]:
+    """The tensor without the numbers that it was multiplied by, and their product."""
+    if not only_reader(tensor):
+        return tensor, 1
+    if isinstance(view := tensor.operator, ops.View):
+        source, scale = unscaled(source_of(tensor))
+        return (tensor if source is source_of(tensor) else ops.apply(view, source)), scale
+    if scaled := split_scale(tensor):
+        source, scale = unscaled(scaled[0])
+        return source, scale * scaled[1]
+    return tensor, 1
+
+
 def is_wide_float(tensor: Tensor) -> bool:
     """Whether constants of its type are precise enough to be combined."""
     return tensor.dtype.is_float and not tensor.dtype.is_narrow
@@ -92,7 +105,7 @@ def needs_last_bit(tensor: Tensor) -> bool:
     while pending:
         for reader in pending.pop().uses:
             operator = reader.operator
-            if reader in seen or _sums(operator):
+            if reader in seen or _sums(operator) or _picks_slope(reader):
                 continue
             seen.add(reader)
             is_rounding = isinstance(operator, ops.Cast) and not (operator.dtype.is_float and operator.dtype.bits >= 16)
@@ -100,6 +113,13 @@ def needs_last_bit(tensor: Tensor) -> bool:
                 return True
             pending += reader.outputs
     return False
+
+
+def _picks_slope(node: Node) -> bool:
+    """Whether it is the test of a leaky ReLU or its like, whose two sides meet where the test changes."""
+    if node.operator.kind != "less" or not (choice := only_reader(node.output)) or choice.operator.kind != "select":
+        return False
+    return any(x in choice.inputs and ops.number_in(other) == 0 for x, other in either_way(node.inputs))
 
 
 def _sums(operator: Operator) -> bool:

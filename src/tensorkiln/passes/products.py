@@ -53,14 +53,27 @@ def multiply_before_joining_rows(node: Node) -> Replacement:
     a, b = node.inputs
     if b.rank != 2 or not isinstance(a.operator, ops.Reshape):
         return None
-    source = source_of(a)
-    if (
-        source.rank < 2
-        or source.shape[-1] != a.shape[-1]
-        or sizes.product(source.shape[:-1]) != sizes.product(a.shape[:-1])
-    ):
+    source, rows, depth = source_of(a), sizes.product(a.shape[:-1]), a.shape[-1]
+    for split in range(1, source.rank):
+        shape = (*source.shape[:split], depth)
+        if sizes.product(shape[:-1]) == rows and sizes.product(source.shape[split:]) == depth:
+            is_simpler = shape == source.shape or len(shape) > a.rank
+            return ops.reshape(ops.matmul(ops.reshape(source, shape), b), node.output.shape) if is_simpler else None
+    return None
+
+
+@rule(ops.Conv)
+def multiply_single_pixels(node: Node) -> Replacement:
+    """After a global pool, as in a squeeze-and-excite block, the batch is all the rows that there are."""
+    conv, (x, weights) = operator_of(node, ops.Conv), node.inputs
+    if conv.groups > 1 or not is_pointwise(conv) or x.is_constant or any(size != 1 for size in x.shape[2:]):
         return None
-    return ops.reshape(ops.matmul(source, b), node.output.shape)
+    matrix = ops.transpose(ops.reshape(weights, weights.shape[:2]), (1, 0))
+    return ops.reshape(ops.matmul(ops.reshape(x, x.shape[:2]), matrix), node.output.shape)
+
+
+def is_pointwise(conv: ops.Conv) -> bool:
+    return all((window.size, window.stride, window.before, window.after) == (1, 1, 0, 0) for window in conv.windows)
 
 
 RULES = (
@@ -69,4 +82,5 @@ RULES = (
     drop_reduction_of_one,
     share_repeated_matrix,
     multiply_before_joining_rows,
+    multiply_single_pixels,
 )

@@ -9,6 +9,8 @@ from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.passes.matching import inputs_of, only_reader, operator_of, source_of, spread
 from tensorkiln.sizes import Size
 
+_WIDEST_MARGIN = 32
+
 
 class Cut(NamedTuple):
     """What a slice takes of one axis."""
@@ -29,6 +31,17 @@ def cuts_of(node: Node) -> list[Cut]:
 
 def take_cuts(x: Tensor, cuts: list[Cut]) -> Tensor:
     return ops.strided_slice(x, [cut.start for cut in cuts], [cut.step for cut in cuts], [cut.length for cut in cuts])
+
+
+def is_crop(tensor: Tensor) -> bool:
+    """Whether the tensor is a slice that takes off no more than thin margins."""
+    if not isinstance(view := tensor.operator, ops.Slice):
+        return False
+    for step, length, size in zip(view.steps, view.shape, source_of(tensor).shape, strict=True):
+        widest = size // 8 if isinstance(size, int) else _WIDEST_MARGIN
+        if step != 1 or not isinstance(margin := size - length, int) or margin > widest:
+            return False
+    return True
 
 
 @rule(ops.Slice)
