@@ -16,7 +16,7 @@ class Destinations:
     """Kernels write straight into an array that is row-major and overlaps no input. Any other is filled afterwards."""
 
     def __init__(self, ports: Sequence[Port], out: Mapping[str, Array], inputs: Sequence[Array]) -> None:
-        if not isinstance(out, Mapping):
+        if type(out) is not dict and not isinstance(out, Mapping):
             raise InputError(f"out must be a dict of arrays by output name, but it is of type {type(out).__name__}.")
         self._ports, self._inputs = ports, inputs
         numbers = {port.name: number for number, port in enumerate(ports)}

@@ -12,7 +12,7 @@ from tensorkiln.sizes import Symbol, as_atom, bounds, symbols_of
 
 
 class Ports:
-    """The addresses of all ports lie side by side, as do the capacities and the sizes, so one write sets each kind."""
+    """The addresses, the capacities and the sizes lie side by side, in that order, so that one write sets them all."""
 
     def __init__(self, frame: Frame, program: Program) -> None:
         self._frame, self._program = frame, program

@@ -73,9 +73,6 @@ class Context:
         self.call = call = Call()
         #: The memory that the compiled code holds, by its address.
         self.blocks: dict[int, Array] = {}
-        #: The input shapes that the slots hold, and what allocates each output if those decide the outputs' shapes.
-        self.input_shapes: list[Shape] | None = None
-        self.makers: list[Callable[[], Array]] | None = None
         self._callbacks: dict[Field, Any] = {}
         blocks, dispatches = self.blocks, variant.program["dispatches"]
 

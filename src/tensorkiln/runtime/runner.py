@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter, call
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +32,19 @@ from tensorkiln.runtime.watching import Watch, watching
 
 #: Aligning a smaller output costs more than it saves.
 _ALIGNED_FROM = 32 * 1024
+_MOST_KNOWN = 256
 
+_shape_of = attrgetter("shape")
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+
+
+class _Known(NamedTuple):
+    """What an earlier call with the same input shapes has shown, so that this one need not call back into Python."""
+
+    #: The outputs' capacities and the inputs' sizes.
+    words: bytes
+    output_shapes: list[Shape]
+    makers: list[Callable[[], Array]]
 
 
 class Runner:
@@ -51,8 +64,12 @@ class Runner:
         self._dtypes = [DType.of(port["dtype"]).numpy for port in self._outputs]
         self._shapes_recur = all(port["follows_input_shapes"] for port in self._outputs)
         ports = [*self._inputs, *self._outputs]
-        self._addresses_at = ports[0]["address"] * abi.WORD if ports else 0
-        self._pack_addresses = struct.Struct(f"{len(ports)}Q").pack_into
+        # The ports' addresses, the outputs' capacities and the inputs' sizes lie side by side, in that order.
+        words = struct.Struct(f"{len(self._outputs) + sum(len(port['shape']) for port in self._inputs)}q")
+        self._pack_words = words.pack
+        self._write_ports = struct.Struct(f"{len(ports)}Q{words.size}s").pack_into
+        self._ports_at = ports[0]["address"] * abi.WORD if ports else 0
+        self._known: dict[tuple[Shape, ...], _Known] = {}
         self._idle: list[Context] = []
         _runners.add(self)
 
@@ -97,34 +114,39 @@ class Runner:
         self._idle.clear()
 
     def _run(self, context: Context, inputs: Sequence[Array], provider: Provider | None) -> list[Array]:
-        shapes = [array.shape for array in inputs]
-        if shapes != context.input_shapes:
-            self._set_input_shapes(context, shapes)
-        if context.makers is None or provider is not None:
-            return self._run_asking(context, inputs, provider)
-        outputs = [make() for make in context.makers]
-        self._pack_addresses(context.words, self._addresses_at, *map(address_of, inputs), *map(address_of, outputs))
+        shapes = tuple(map(_shape_of, inputs))
+        known = self._known.get(shapes)
+        if known is None:
+            return self._run_asking(context, inputs, shapes, provider)
+        if provider is None:
+            try:
+                outputs = list(map(call, known.makers))
+            except MemoryError:
+                return self._run_asking(context, inputs, shapes, provider)
+        else:
+            outputs = [self._output(number, shape, provider) for number, shape in enumerate(known.output_shapes)]
+        self._write_ports(context.words, self._ports_at, *map(address_of, (*inputs, *outputs)), known.words)
         if self._enter(context.address):
             raise self._failure(context)
         return outputs
 
-    def _run_asking(self, context: Context, inputs: Sequence[Array], provider: Provider | None) -> list[Array]:
-        """Have compiled code ask for each output once it knows the shape. Where the shapes must recur, note them."""
-        outputs: dict[int, Array] = {}
+    def _run_asking(
+        self, context: Context, inputs: Sequence[Array], shapes: tuple[Shape, ...], provider: Provider | None
+    ) -> list[Array]:
+        """Have compiled code ask for each output once it knows the shape."""
+        self._check_ranks(shapes)
+        count, sizes = len(self._outputs), [size for shape in shapes for size in shape]
+        outputs: list[Any] = [None] * count
 
         def provide(number: int) -> int:
-            shape = context.slots.port_shape(self._outputs[number])
             try:
-                given = provider(number, shape) if provider else None
-                outputs[number] = self._maker(number, shape)() if given is None else given
+                outputs[number] = self._output(number, context.slots.port_shape(self._outputs[number]), provider)
             except MemoryError:
                 return 0
             return address_of(outputs[number])
 
-        context.makers = None
-        for port in self._outputs:
-            context.words[port["capacity"]] = -1
-        self._pack_addresses(context.words, self._addresses_at, *map(address_of, inputs), *[0] * len(self._outputs))
+        words = self._pack_words(*[-1] * count, *sizes)
+        self._write_ports(context.words, self._ports_at, *map(address_of, inputs), *[0] * count, words)
         context.call.provide = provide
         try:
             if self._enter(context.address):
@@ -132,27 +154,27 @@ class Runner:
         finally:
             context.call.provide = None
 
-        ordered = [outputs[number] for number in range(len(outputs))]
-        if provider is None and self._shapes_recur:
-            for port, output in zip(self._outputs, ordered, strict=True):
-                context.words[port["capacity"]] = output.nbytes
-            context.makers = [self._maker(number, output.shape) for number, output in enumerate(ordered)]
-        return ordered
+        if self._shapes_recur:
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            output_shapes = list(map(_shape_of, outputs))
+            makers = [partial(_allocator(each.nbytes), each.shape, each.dtype) for each in outputs]
+            self._known[shapes] = _Known(self._pack_words(*[abi.MOST_BYTES] * count, *sizes), output_shapes, makers)
+        return outputs
 
-    def _set_input_shapes(self, context: Context, shapes: list[Shape]) -> None:
-        context.input_shapes = context.makers = None
+    def _output(self, number: int, shape: Shape, provider: Provider | None) -> Array:
+        if provider and (given := provider(number, shape)) is not None:
+            return given
+        dtype = self._dtypes[number]
+        return _allocator(math.prod(shape) * dtype.itemsize)(shape, dtype)
+
+    def _check_ranks(self, shapes: tuple[Shape, ...]) -> None:
         for port, shape in zip(self._inputs, shapes, strict=True):
             if len(shape) != len(port["shape"]):
                 raise InputError(
                     f"input '{port['name']}' has shape {shape}, of rank {len(shape)}, "
                     f"but the model takes {format_shape(port['shape'])}, of rank {len(port['shape'])}."
                 )
-            struct.pack_into(f"{len(shape)}q", context.words, port["sizes"] * abi.WORD, *shape)
-        context.input_shapes = shapes
-
-    def _maker(self, number: int, shape: Shape) -> Callable[[], Array]:
-        dtype = self._dtypes[number]
-        return partial(aligned_empty if math.prod(shape) * dtype.itemsize >= _ALIGNED_FROM else np.empty, shape, dtype)
 
     def _failure(self, context: Context) -> BaseException:
         error, context.call.error = context.call.error, None
@@ -165,6 +187,10 @@ class Runner:
             context.words[Field.POOL], context.words[Field.SHARE] = pool.address, pool.share
         context.words[Field.GUARD] = GUARD_BYTES if self._is_guarded else 0
         return context
+
+
+def _allocator(nbytes: int) -> Callable[[Shape, np.dtype[Any]], Array]:
+    return aligned_empty if nbytes >= _ALIGNED_FROM else np.empty
 
 
 def _forget_all_contexts() -> None:
