@@ -25,7 +25,14 @@ from tensorkiln.sizes.polynomial import (
 from tensorkiln.sizes.prover import proves_nonnegative, proves_within
 
 
-class Quotient(Atom):
+class _Division(Atom):
+    __slots__ = ()
+
+    def is_defined(self, *operands: int) -> bool:
+        return operands[1] > 0
+
+
+class Quotient(_Division):
     __slots__ = ()
 
     def __init__(self, dividend: Size, divisor: Size) -> None:
@@ -50,7 +57,7 @@ class Quotient(Atom):
         return "({} // {})".format(*map(_bracketed, self.operands))
 
 
-class Remainder(Atom):
+class Remainder(_Division):
     __slots__ = ()
 
     def __init__(self, dividend: Size, divisor: Size) -> None:

@@ -18,7 +18,7 @@ by_age = attrgetter("serial")
 class Atom:
     """A factor that is no polynomial: a symbol, a quotient, a minimum. Equal atoms are the same object."""
 
-    __slots__ = ("__weakref__", "highest", "lowest", "operands", "serial", "symbols")
+    __slots__ = ("__weakref__", "highest", "lowest", "operands", "serial", "symbols", "witnesses")
 
     def __init__(self, operands: tuple[Size, ...], lowest: int, highest: int) -> None:
         self.serial = next(_serials)
@@ -26,6 +26,8 @@ class Atom:
         self.lowest = lowest
         self.highest = highest
         self.symbols: frozenset[Symbol] = symbols_of(*operands)
+        #: Its value at those trial points that the prover has visited, or None where it has none.
+        self.witnesses: dict[bool, int | None] = {}
 
     @property
     def size(self) -> Size:
@@ -34,6 +36,10 @@ class Atom:
     def rebuild(self, *operands: Size) -> Size:
         """The same function of other operands."""
         raise NotImplementedError
+
+    def is_defined(self, *operands: int) -> bool:
+        """Whether its bounds hold for these values of its operands."""
+        return True
 
     def floors(self) -> Iterable[Size]:
         """Sizes that this one is never below, the most telling first."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from tensorkiln.sizes.interning import remembered
-from tensorkiln.sizes.polynomial import Atom, Size, Terms, atoms_of, bounds, by_age, from_terms, terms_of
+from tensorkiln.sizes.polynomial import Atom, Size, Symbol, Terms, atoms_of, bounds, by_age, from_terms, terms_of
 
 _MOST_STEPS = 48
+_LARGE = 10_007
 
 
 def proves_nonnegative(size: Size) -> bool:
@@ -32,7 +33,37 @@ def _proves_nonnegative(size: Size) -> bool:
             return any(prove(slope * floor + rest) for floor in atom.floors())
         return prove(-slope) and any(prove(slope * ceiling + rest) for ceiling in atom.ceilings())
 
-    return prove(size)
+    if bounds(size)[0] >= 0:
+        return True
+    # Most claims are false, and a counterexample is found far sooner than every way to a proof is tried.
+    return all((_witness(size, is_high) or 0) >= 0 for is_high in (True, False)) and prove(size)
+
+
+def _witness(size: Size, is_high: bool) -> int | None:
+    """The value at a point where extents are large, and indices at one end of their range."""
+    value = 0
+    for monomial, term in terms_of(size).items():
+        for atom in monomial:
+            if is_high not in atom.witnesses:
+                atom.witnesses[is_high] = _atom_witness(atom, is_high)
+            if (factor := atom.witnesses[is_high]) is None:
+                return None
+            term *= factor
+        value += term
+    return value
+
+
+def _atom_witness(atom: Atom, is_high: bool) -> int | None:
+    if isinstance(atom, Symbol):
+        below = _witness(atom.below, is_high)
+        if below is None or below <= atom.lowest:
+            return None
+        if isinstance(atom.below, int) and below > _LARGE:
+            return max(atom.lowest, _LARGE)
+        return below - 1 if is_high else atom.lowest
+    operands = [known for operand in atom.operands if (known := _witness(operand, is_high)) is not None]
+    value = atom.rebuild(*operands) if len(operands) == len(atom.operands) and atom.is_defined(*operands) else None
+    return value if isinstance(value, int) else None
 
 
 def proves_at_most(left: Size, right: Size) -> bool:
