@@ -94,7 +94,7 @@ class Rank(Procedure):
     def reference(self, x: Array) -> Array:
         places = np.unique(x, return_inverse=True)[1].reshape(x.shape) * (-1 if self.is_descending else 1)
         ties = np.broadcast_to(np.arange(x.shape[-2]), x.shape[:-1])
-        return np.asarray(np.lexsort([ties, *np.moveaxis(places, -1, 0)[::-1]]))[..., : self.count]  # type: ignore[misc]
+        return np.asarray(np.lexsort([ties, *np.moveaxis(places, -1, 0)[::-1]]))[..., : self.count]
 
     def space(self, x: TensorType) -> Shape:
         return x.shape[:-2]

@@ -19,9 +19,7 @@ from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size
 
 
-def _overlaps(
-    a: Sequence[Any], b: Sequence[Any], threshold: Any, least: Callable[..., Any], most: Callable[..., Any]
-) -> Any:
+def _overlaps(a: Any, b: Any, threshold: Any, least: Callable[..., Any], most: Callable[..., Any]) -> Any:
     """Whether intersection over union is above the threshold, for arrays or for a kernel's values."""
     height, width = (most(least(a[axis + 2], b[axis + 2]) - most(a[axis], b[axis]), 0) for axis in range(2))
     shared = height * width

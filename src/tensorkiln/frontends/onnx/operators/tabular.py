@@ -182,7 +182,8 @@ def count_ngrams(node: SourceNode, x: Tensor) -> Tensor:
     shortest, longest = node.integer("min_gram_length"), node.integer("max_gram_length")
     words = sorted(set(pool))
     prefixes, ends = _index_ngrams(pool, node.integers("ngram_counts"), columns, words)
-    spare = as_length(max(columns, default=-1) + 1, "a number of columns")
+    spare = max(columns, default=-1) + 1
+    as_length(spare, "a number of columns")
     rows = ops.cast(x if x.rank == 2 else ops.unsqueeze(x, 0), INT64)
     tokens = look_up(np.array(words, np.int64), np.arange(len(words)), rows, len(words))
 
