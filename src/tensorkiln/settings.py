@@ -10,6 +10,8 @@ from pathlib import Path
 CACHE_FOLDER_VARIABLE = "TENSORKILN_CACHE_DIR"
 CACHE_LIMIT_VARIABLE = "TENSORKILN_CACHE_LIMIT"
 DEBUG_VARIABLE = "TENSORKILN_DEBUG"
+DEVICE_VARIABLE = "TENSORKILN_DEVICE"
+PRECISION_VARIABLE = "TENSORKILN_PRECISION"
 
 DEFAULT_CACHE_LIMIT = 20 * 1000**3
 
@@ -17,6 +19,15 @@ DEFAULT_CACHE_LIMIT = 20 * 1000**3
 def debug() -> bool:
     """Whether a model that first runs now gets poisoned memory, and guard bytes around every buffer."""
     return os.environ.get(DEBUG_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def drop_in_device() -> str:
+    """For `tensorkiln.ort`, whose programs have no way to say."""
+    return os.environ.get(DEVICE_VARIABLE, "").strip() or "cpu"
+
+
+def drop_in_precision() -> str | None:
+    return os.environ.get(PRECISION_VARIABLE, "").strip() or None
 
 
 def cache_folder() -> Path:

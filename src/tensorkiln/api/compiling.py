@@ -62,9 +62,11 @@ def compile_source(
     try:
         return Model(artifact_for(source, request, cache=cache, progress=progress), threads=threads)
     except NeedsValues as need:
+        from tensorkiln.api.containers import ContainerModel, has_containers
         from tensorkiln.api.specialising import SpecialisingModel
 
-        return SpecialisingModel(source, request, need, threads=threads, cache=cache)
+        kind = ContainerModel if has_containers(need) else SpecialisingModel
+        return kind(source, request, need, threads=threads, cache=cache)
 
 
 def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:

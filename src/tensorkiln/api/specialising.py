@@ -53,6 +53,9 @@ class SpecialisingModel(Model):
     def specialised(self, feeds: Mapping[str, Any]) -> Model:
         """The model that is compiled for these inputs' values."""
         arrays = {port.name: array for port, array in zip(self.inputs, arrays_for(self.inputs, feeds), strict=True)}
+        return self._specialised_on(arrays)
+
+    def _specialised_on(self, arrays: Mapping[str, Array]) -> Model:
         with self._lock:
             while True:
                 request = replace(self._request, fixed_values={name: arrays[name].copy() for name in self._deciding})

@@ -104,6 +104,8 @@ class _Lowering:
 
     def _control(self, control: Control) -> None:
         results = results_of(control.step)
+        # Each may be another name for an input, a weight, or the start of a larger buffer.
+        self._foreign.update(results, currents_of(control.step))
         self._give_memory([buffer for buffer in control.born if buffer not in results])
         if isinstance(control.step, If):
             build_if(self, control.step, control.scopes)

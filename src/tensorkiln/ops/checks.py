@@ -39,7 +39,7 @@ class Require(Operator):
 
 @dataclass(frozen=True)
 class ReadSize(Operator):
-    """Gives a symbol the value of an int64 tensor of one element, which must lie within the symbol's bounds."""
+    """Gives a symbol the value of a tensor of one integer or bool, which must lie within the symbol's bounds."""
 
     symbol: Symbol
 
@@ -48,11 +48,11 @@ class ReadSize(Operator):
         return (self.symbol,)
 
     def infer(self, x: TensorType) -> Sequence[TensorType]:
-        self.expect(x.dtype is INT64 and x.count == 1, "one int64", x)
+        self.expect(not x.dtype.is_float and x.count == 1, "one integer", x)
         return ()
 
     def interpret(self, interpreter: Interpreter, *inputs: Array) -> Sequence[Array]:
-        interpreter.sizes[self.symbol] = inputs[0].item()
+        interpreter.sizes[self.symbol] = int(inputs[0].item())
         return ()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.dtypes import INT64
+from tensorkiln.dtypes import INT64, UINT64
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Tensor, add_node
 from tensorkiln.ops.arithmetic import cast
@@ -16,7 +16,8 @@ def read_size(x: Tensor, symbol: Symbol) -> Size:
     """The one element of a tensor, read at run time. The caller vouches for the symbol's bounds."""
     if x.is_constant:
         return int(value_of(cast(x, INT64)).item())
-    add_node(ReadSize(symbol), cast(x, INT64))
+    is_readable = not (x.dtype.is_float or x.dtype.is_narrow or x.dtype is UINT64)
+    add_node(ReadSize(symbol), x if is_readable else cast(x, INT64))
     return symbol.size
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
+from tensorkiln.frontends.onnx.boundary import Container
 from tensorkiln.frontends.onnx.files import open_model
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.reading import declared_inputs, metadata_of
@@ -17,13 +18,24 @@ from tensorkiln.runtime.artifact import Json
 def declared_manifest(source: Path | bytes | ModelProto, wishes: Wishes) -> Json:
     """In the form of an artifact's manifest. The outputs' types are hints, which a compiled graph may overrule."""
     proto, _ = open_model(source)
-    inputs = [
+    declared = declared_inputs(proto)
+    tensors = (
         {"name": signature.name, "dtype": signature.type.dtype.label, "shape": list(signature.labels)}
-        for signature in input_signatures(declared_inputs(proto), wishes)
-    ]
+        for signature in input_signatures([each for each in declared if not Container.of(each)], wishes)
+    )
+    inputs = [_container(each) or next(tensors) for each in declared]
     return {"inputs": inputs, "outputs": list(map(_output, proto.graph.output)), "metadata": metadata_of(proto)}
 
 
+def _container(declared: ValueInfoProto) -> Json | None:
+    if (container := Container.of(declared)) is None:
+        return None
+    name, kinds = container.name, {"is_sequence": container.is_sequence, "is_optional": container.is_optional}
+    return {"name": name, "dtype": container.dtype.label, "shape": list(labels_of(name, container.element) or ())} | kinds
+
+
 def _output(declared: ValueInfoProto) -> Json:
+    if described := _container(declared):
+        return described
     name, dtype = as_text(declared.name), dtype_of(declared.type.tensor_type.elem_type or TensorProto.FLOAT)
     return {"name": name, "dtype": dtype.label, "shape": list(labels_of(name, declared.type) or ())}

@@ -15,6 +15,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.blame import PREFIX
+from tensorkiln.frontends.onnx.boundary import Boundary
 from tensorkiln.frontends.onnx.files import open_model
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import as_text
@@ -47,7 +48,8 @@ def read(
     opsets, functions = opsets_of(proto), Functions(proto)
     functions.check_supported(proto, opsets)
 
-    inputs = input_signatures(declared_inputs(proto), Wishes(shapes, example_shapes, fixed_values))
+    boundary = Boundary(declared_inputs(proto), proto.graph.output, fixed_values)
+    inputs = input_signatures(list(boundary.tensor_inputs()), Wishes(shapes, example_shapes, boundary.fixed_values))
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
     model = Model(storage, functions, {tensor: tensor.name for tensor in graph.inputs})
     with building(graph):
@@ -55,13 +57,14 @@ def read(
             ops.constant(np.array(fixed_values[x.name]), x.dtype) if x.name in fixed_values else x for x in graph.inputs
         ]
         try:
-            results = Scope(model, opsets).run_graph(proto.graph, values)
+            results = Scope(model, opsets).run_graph(proto.graph, boundary.assemble(values))
         except (ModelError, UnsupportedError) as error:
             if isinstance(error, NeedsValues) or str(error).startswith(PREFIX):
                 raise
             raise type(error)(f"the model {error}.") from None
-    outputs = [output_signature(*pair) for pair in zip(proto.graph.output, results, strict=True)]
-    graph.outputs = results
+        given = list(boundary.tensor_outputs(results))
+    outputs = [output_signature(*pair) for pair in given]
+    graph.outputs = [result for _, result in given if isinstance(result, Tensor)]
     graph.tidy()
     return Imported(Network(graph, inputs, outputs, metadata_of(proto)), tuple(storage.external_files))
 

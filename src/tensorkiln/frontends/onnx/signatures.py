@@ -48,7 +48,7 @@ def input_signature(name: str, type: TypeProto, wishes: Wishes, example: Sequenc
     if (kind := type.WhichOneof("value")) is None:
         raise ModelError(f"the model's input '{name}' has no type.")
     if kind != "tensor_type":
-        raise UnsupportedError(f"the model's input '{name}' is of {kind.replace('_', ' ')}. Inputs must be tensors.")
+        raise UnsupportedError(f"the model's input '{name}' is of {kind.replace('_', ' ')}, which is not supported.")
     try:
         dtype = dtype_of(type.tensor_type.elem_type)
     except (ModelError, UnsupportedError) as error:
@@ -82,7 +82,7 @@ def output_signature(declared: ValueInfoProto, value: object) -> Signature:
     """The type is what the graph computes. Of the declaration, only names for dynamic sizes are kept."""
     name = as_text(declared.name)
     if not isinstance(value, Tensor):
-        raise UnsupportedError(f"the model's output '{name}' is a sequence or an optional. Outputs must be tensors.")
+        raise UnsupportedError(f"the model's output '{name}' is a sequence or an optional, but is not declared so.")
     hints = labels_of(name, declared.type)
     if hints is None or len(hints) != value.rank:
         hints = (0,) * value.rank

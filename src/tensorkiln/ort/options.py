@@ -1,0 +1,114 @@
+"""Options of a session and of a run. Most have no meaning here: they keep their values, and do nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tensorkiln.ort.values import OrtValue
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+class OrtAllocatorType(IntEnum):
+    INVALID = -1
+    ORT_DEVICE_ALLOCATOR = 0
+    ORT_ARENA_ALLOCATOR = 1
+
+
+class OrtMemType(IntEnum):
+    CPU_INPUT = -2
+    CPU_OUTPUT = -1
+    CPU = -1
+    DEFAULT = 0
+
+
+@dataclass(eq=False, slots=True)
+class _Options:
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    _entries: dict[str, str] = field(default_factory=dict)
+
+    def _entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise RuntimeError(f"{type(self).__name__} has no entry for the key {key!r}.")
+        return self._entries[key]
+
+
+@dataclass(eq=False, slots=True)
+class SessionOptions(_Options):
+    #: How many threads a run may use. 0 uses the cores that the process may use.
+    intra_op_num_threads: int = 0
+    #: Where to write an ONNX model that computes the same.
+    optimized_model_filepath: str = ""
+
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    profile_file_prefix: str = "onnxruntime_profile_"
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+
+    _sizes_by_name: dict[str, int] = field(default_factory=dict)
+    _sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entry(key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._sizes_by_name[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        self._sizes_by_denotation[denotation.upper()] = size
+
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        self._initializers[name] = value
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        self._initializers.update(zip(names, values, strict=True))
+
+    def register_custom_ops_library(self, path: str) -> None:
+        """The library is not loaded. A model that needs one of its operators is refused, with the operator's name."""
+
+
+@dataclass(eq=False, slots=True)
+class RunOptions(_Options):
+    #: Ends the runs that have these options, with an error. Another thread may set it.
+    terminate: bool = False
+    only_execute_path_to_fetches: bool = False
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return self._entry(key)
