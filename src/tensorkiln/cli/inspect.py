@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln.api.building import artifact_for, declared_manifest
-from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
@@ -51,6 +50,8 @@ def inspect(
     artifact = _open(source, request, cache=not no_cache, as_json=as_json)
     report = describe(artifact)
     if artifact.best_target():
+        from tensorkiln.api.model import Model
+
         compiled = Model(artifact, threads=checked_threads(threads))
         try:
             measure(report, compiled, with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file)))

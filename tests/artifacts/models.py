@@ -1,0 +1,81 @@
+"""Small models, and what they should give."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+
+def parse(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> model {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
+
+
+def sawtooth(*shape, period=17):
+    """The values that the C example makes up, too."""
+    return ((np.arange(np.prod(shape)) % period) / 8 - 1).astype(np.float32).reshape(shape)
+
+
+def dense(scale=1):
+    model = parse(
+        "(float[batch, 8] x) => (float[batch, 6] y) { h = MatMul(x, w) y = Tanh(h) }",
+        w=sawtooth(8, 6, period=13) * np.float32(scale),
+    )
+    onnx.helper.set_model_props(model, {"author": "Zoë"})
+    return model
+
+
+def varied():
+    """Has one kernel of each tuned kind, and with a length of 64, enough work for several threads."""
+    return parse(
+        """(float[batch, 4, length, length] image, int64[batch, length] ids)
+            => (float[batch, length, 32] mixed, float[batch, 32, half, half] pooled) {
+            convolved = Conv<pads = [1, 1, 1, 1]>(image, filters)
+            active = Gelu(convolved)
+            pooled = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(active)
+            rows = ReduceMean<keepdims = 0>(active, last)
+            steps = Transpose<perm = [0, 2, 1]>(rows)
+            embedded = Gather(table, ids)
+            summed = Add(steps, embedded)
+            normal = LayerNormalization(summed, gain)
+            keys = Transpose<perm = [0, 2, 1]>(normal)
+            queries = MatMul(normal, projection)
+            scores = MatMul(queries, keys)
+            weights = Softmax(scores)
+            attended = MatMul(weights, normal)
+            rounded = Floor(gain)
+            mixed = Add(attended, rounded)
+        }""",
+        filters=sawtooth(32, 4, 3, 3, period=19) / 4,
+        last=np.array([3]),
+        table=sawtooth(5, 32, period=11),
+        gain=sawtooth(32) + 2,
+        projection=sawtooth(32, 32, period=23) / 64,
+    )
+
+
+def varied_feeds(length):
+    return {"image": sawtooth(1, 4, length, length), "ids": np.ones((1, length), np.int64)}
+
+
+def reference(model, feeds):
+    evaluator = ReferenceEvaluator(model)
+    return dict(zip(evaluator.output_names, evaluator.run(None, feeds), strict=True))
+
+
+def assert_right(outputs, model, feeds):
+    expected = reference(model, feeds)
+    assert list(outputs) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(outputs[name], array, rtol=1e-4, atol=1e-5)
+
+
+def python(script, *arguments, emulator=()):
+    """What a script prints in a fresh process."""
+    command = [*emulator, sys.executable, "-c", script, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout

@@ -1,0 +1,68 @@
+"""Compiling for CPUs and systems other than this one."""
+
+import json
+import shutil
+
+import pytest
+
+import tensorkiln as kiln
+from tensorkiln import targets
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.linker import ALLOWED_IMPORTS, object_platform
+from tensorkiln.runtime.mapped import MappedArtifact
+from tests.artifacts import models
+from tests.artifacts.symbols import global_symbols
+
+
+@pytest.mark.parametrize("name", targets.names())
+def test_objects_are_emitted_and_need_little(name, tmp_path):
+    target = targets.named(name)
+    # Integer dot products change nothing in a model of floats, so those targets get the smaller one.
+    source = models.dense() if target.integer_dot else models.varied()
+    kiln.compile(source, target=name, cache=False).save(tmp_path / "m.kiln")
+    objects = MappedArtifact.open(tmp_path / "m.kiln").variant(name).objects
+    assert set(map(object_platform, objects)) == {(target.architecture, target.system)}
+    defined, needed = (set().union(*names) for names in zip(*map(global_symbols, objects), strict=True))
+    assert defined >= {abi.RUN, abi.POOL_WORK}
+    assert needed
+    assert needed - defined <= ALLOWED_IMPORTS
+
+
+def test_a_model_for_another_machine_says_so(tmp_path):
+    foreign = "aarch64" if targets.host().architecture == "x86-64" else "avx2"
+    model = kiln.compile(models.dense(), target=[foreign, f"{foreign}-macos"])
+    model.save(tmp_path / "m.kiln")
+    message = rf"holds code for {foreign}, {foreign}-macos, and this machine \({targets.host().name}\) cannot"
+    with pytest.raises(kiln.ArtifactError, match=message):
+        model(models.sawtooth(1, 8))
+    with pytest.raises(kiln.ArtifactError, match=message):
+        kiln.load(tmp_path / "m.kiln")
+
+
+RUN_EACH = """
+import json, sys, numpy, tensorkiln as kiln
+feeds = {"image": (numpy.arange(324, dtype="float32") % 17 / 8 - 1).reshape(1, 4, 9, 9), "ids": [[1] * 9]}
+model = kiln.load(sys.argv[1], threads=2)
+outputs = {name: array.tolist() for name, array in model.run(feeds).items()}
+try:
+    kiln.load(sys.argv[2])
+except kiln.ArtifactError as error:
+    print(json.dumps([model._runner.variant.target, outputs, str(error)]))
+"""
+
+
+@pytest.mark.skipif(
+    targets.host().architecture != "x86-64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
+)
+@pytest.mark.parametrize(("cpu", "best"), [("Haswell", "avx2"), ("Nehalem", "x86-64")])
+def test_an_older_cpu_runs_what_it_can_and_refuses_the_rest(cpu, best, tmp_path):
+    kiln.compile(models.varied(), target=["x86-64", "avx2", "avx512"]).save(tmp_path / "all.kiln")
+    kiln.compile(models.dense(), target="avx512").save(tmp_path / "new.kiln")
+    printed = models.python(
+        RUN_EACH, tmp_path / "all.kiln", tmp_path / "new.kiln", emulator=["qemu-x86_64", "-cpu", cpu]
+    )
+    chosen, outputs, refusal = json.loads(printed)
+    assert chosen == best
+    models.assert_right(outputs, models.varied(), models.varied_feeds(9))
+    assert f"holds code for avx512, and this machine ({best}) cannot" in refusal
+    assert "avx512f" in refusal
