@@ -105,7 +105,7 @@ class Expression:
         if isinstance(other, Expression):
             added: Iterable[tuple[Monomial, int]] = other.terms.items()
         elif not isinstance(other, int):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         elif other:
             added = [((), other)]
         else:
