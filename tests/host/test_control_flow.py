@@ -99,6 +99,7 @@ def test_branches_of_different_sizes_hand_on_inputs_weights_and_their_own():
         first, second = choose(values, [True, False])
         assert (first.tolist(), second.tolist()) == ([8, 9], [1, 2, 3])
         assert not np.shares_memory(second, values)
+    choose._artifact.check_weights()
 
 
 def test_both_branches_may_write_one_buffer():

@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.api.destinations import Destinations
 from tensorkiln.api.feeds import Port, arrays_for, checked_outputs, listed
+from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.stream import Stream
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.runner import Runner
 from tensorkiln.runtime.watching import Watch
+
+if TYPE_CHECKING:
+    from tensorkiln.diagnostics.profiling.profile import Profile
 
 
 class Model:
@@ -26,8 +30,11 @@ class Model:
         metadata: The key-value pairs of the model's file.
     """
 
-    def __init__(self, artifact: MappedArtifact, *, threads: int | None = None) -> None:
+    def __init__(
+        self, artifact: MappedArtifact, *, threads: int | None = None, provenance: Provenance | None = None
+    ) -> None:
         self._artifact = artifact
+        self._provenance = provenance or Provenance()
         self._threads = threads
         self.inputs = tuple(map(Port.of, artifact.manifest["inputs"]))
         self.outputs = tuple(map(Port.of, artifact.manifest["outputs"]))
@@ -66,6 +73,16 @@ class Model:
         """
         return Stream(self._runner, self.inputs, self.outputs, state, {} if initial is None else initial)
 
+    def profile(self, feeds: Mapping[str, Any], *, seconds: float = 1.0) -> Profile:
+        """Runs the model for about that long, and says where the time of one run goes.
+
+        The result has `dispatches`, each with `name`, `origins`, `calls`, `seconds`, `flops` and `bytes`; `overhead`,
+        the share of a run that lies outside them; and `findings`, each with a `message` and a `remedy`.
+        """
+        from tensorkiln.diagnostics.profiling.recording import record
+
+        return record(*self._prepared(feeds), seconds)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file, which `kiln.load` opens with no compiling."""
         self._artifact.save(path)
@@ -77,7 +94,14 @@ class Model:
     @cached_property
     def _runner(self) -> Runner:
         """Made at the first run, since a model for another machine can still be described and saved."""
-        return Runner(self._artifact.best_variant(), self._threads)
+        self._provenance.startup.begin("linking")
+        runner = Runner(self._artifact.best_variant(), self._threads)
+        self._provenance.startup.stop()
+        return runner
+
+    def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
+        """The model whose own code serves these inputs, and what to feed it."""
+        return self, feeds
 
     def _by_name(self, positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
         if len(positional) > len(self.inputs):

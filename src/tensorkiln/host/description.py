@@ -18,7 +18,7 @@ from tensorkiln.sizes import Symbol, symbols_of
 def describe_dispatch(
     step: Dispatch, frame: Frame, symbols: Mapping[Launch, str], writable: list[Buffer], fresh: set[Buffer]
 ) -> Json:
-    """`writable` are its buffers but for inputs and weights, and those in `fresh` hold nothing yet."""
+    """`writable` are its buffers that cannot be an input or a weight. Those in `fresh` hold nothing yet."""
     shared = {
         "origins": step.origins,
         "operators": step.operators,

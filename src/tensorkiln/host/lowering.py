@@ -22,7 +22,7 @@ from tensorkiln.kernel import ADDRESS, ENTROPY, INDEX, STATUS, THREADS, Buffer, 
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
 from tensorkiln.runtime.artifact import Json
-from tensorkiln.sizes import Size, Symbol, product, total
+from tensorkiln.sizes import Size, Symbol, minimum, product, total
 from tensorkiln.targets import Target
 
 
@@ -60,7 +60,7 @@ class _Lowering:
         self._first_weight = len(frame.image)
         frame.addresses |= {weight: frame.add(0) for weight in self.weights}
         self._kernels = {symbol: frame.add(0) for symbol in dict.fromkeys(symbols.values())}
-        self._foreign = {*frame.addresses, *(port.tensor.buffer for port in program.inputs)}
+        self._read_only = {*frame.addresses, *(port.tensor.buffer for port in program.inputs)}
         self._dispatches: list[Json] = []
         self._checks: list[Json] = []
 
@@ -104,8 +104,9 @@ class _Lowering:
 
     def _control(self, control: Control) -> None:
         results = results_of(control.step)
+        self._read_only.update(results, currents_of(control.step))
         # Each may be another name for an input, a weight, or the start of a larger buffer.
-        self._foreign.update(results, currents_of(control.step))
+        self._read_only.update(results, currents_of(control.step))
         self._give_memory([buffer for buffer in control.born if buffer not in results])
         if isinstance(control.step, If):
             build_if(self, control.step, control.scopes)
@@ -154,7 +155,7 @@ class _Lowering:
 
     def _record(self, step: Dispatch, fresh: set[Buffer]) -> list[int]:
         frame, number, used = self.frame, len(self._dispatches), own_buffers(step)
-        writable = [buffer for buffer in used if buffer not in self._foreign]
+        writable = [buffer for buffer in used if buffer not in self._read_only]
         fresh.difference_update(tensor.buffer for tensor in step.writes if tensor.room)
         self._dispatches.append(describe_dispatch(step, frame, self._symbols, writable, fresh))
         fresh.difference_update(used)
@@ -193,7 +194,11 @@ class _Lowering:
 
 def _bytes_moved(step: Dispatch) -> Size:
     tensors = {tensor.buffer: tensor for tensor in (*step.reads, *step.writes)}
-    return total(product(tensor.shape) * buffer.dtype.itemsize for buffer, tensor in tensors.items())
+    counts = {buffer: product(tensor.shape) for buffer, tensor in tensors.items()}
+    if isinstance(step, Launch) and step.kind in ("elementwise", "copy") and {"gather", "slice"} & {*step.operators}:
+        # It reads no more of a table than it writes.
+        counts = {buffer: minimum(count, product(step.writes[0].shape)) for buffer, count in counts.items()}
+    return total(count * buffer.dtype.itemsize for buffer, count in counts.items())
 
 
 def _most_blocks(scope: Scope) -> int:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import math
 import struct
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter, call
@@ -28,7 +29,7 @@ from tensorkiln.runtime.linker import LinkedCode
 from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.pool import shared_pool
 from tensorkiln.runtime.shelves import Shelf, shelved
-from tensorkiln.runtime.watching import Watch, watching
+from tensorkiln.runtime.watching import Journal, Watch, watching
 
 #: Aligning a smaller output costs more than it saves.
 _ALIGNED_FROM = 32 * 1024
@@ -50,7 +51,7 @@ class _Known(NamedTuple):
 class Runner:
     """Calls from several threads are safe: each takes a context that no other is using."""
 
-    def __init__(self, variant: MappedVariant, threads: int | None = None) -> None:
+    def __init__(self, variant: MappedVariant, threads: int | None = None, *, is_guarded: bool | None = None) -> None:
         self.variant, self.program = variant, variant.program
         if self.program.get("abi") != abi.VERSION:
             raise ArtifactError(
@@ -59,7 +60,11 @@ class Runner:
         self.threads = min(threads or system.usable_cores(), abi.MOST_THREADS)
         self.code = LinkedCode(variant.objects)
         self._enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.code.address(abi.RUN))
-        self._is_guarded = settings.debug()
+        if settings.perf_map():
+            from tensorkiln.runtime.perf_map import publish
+
+            publish(variant, self.code)
+        self.is_guarded = settings.debug() if is_guarded is None else is_guarded
         self._inputs, self._outputs = self.program["inputs"], self.program["outputs"]
         self._dtypes = [DType.of(port["dtype"]).numpy for port in self._outputs]
         self._shapes_recur = all(port["follows_input_shapes"] for port in self._outputs)
@@ -94,10 +99,10 @@ class Runner:
         except IndexError:
             context = self._new_context()
         try:
-            if watch is None and not shelves and not self._is_guarded:
+            if watch is None and not shelves and not self.is_guarded:
                 return self._run(context, inputs, provider)
             with ExitStack() as stack:
-                if self._is_guarded:
+                if self.is_guarded:
                     guards = Guards(self.program, inputs, shelves or (), provider)
                     inputs, provider = guards.inputs, guards.provide
                     watch = replace(watch, hooks=(guards, *watch.hooks)) if watch else Watch((guards,))
@@ -106,9 +111,22 @@ class Runner:
                 if watch:
                     stack.enter_context(watching(context, self.program, watch))
                 outputs = self._run(context, inputs, provider)
-                return guards.deliver(outputs) if self._is_guarded else outputs
+                return guards.deliver(outputs) if self.is_guarded else outputs
         finally:
             self._idle.append(context)
+
+    @contextmanager
+    def journaling(self, journal: Journal) -> Iterator[Runner]:
+        """A runner for one thread, whose calls all go into the journal, with no cost in Python for each."""
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._new_context()
+        twin = copy.copy(self)
+        twin._idle = [context]
+        with journal.recording(context):
+            yield twin
+        self._idle.append(context)
 
     def forget_contexts(self) -> None:
         self._idle.clear()
@@ -185,7 +203,7 @@ class Runner:
         if self.threads > 1:
             pool = shared_pool(self.code, self.threads)
             context.words[Field.POOL], context.words[Field.SHARE] = pool.address, pool.share
-        context.words[Field.GUARD] = GUARD_BYTES if self._is_guarded else 0
+        context.words[Field.GUARD] = GUARD_BYTES if self.is_guarded else 0
         return context
 
 

@@ -50,6 +50,12 @@ class Journal:
     def __init__(self, page_entries: int = 4096) -> None:
         self._page_entries = page_entries
         self._pages: list[Array] = []
+        self._undrained: Callable[[], int] = lambda: 0
+
+    @property
+    def count(self) -> int:
+        """How many entries there are so far."""
+        return sum(map(len, self._pages)) + self._undrained()
 
     def entries(self) -> Array:
         """One row for each dispatch that ran, in order, with the columns of `abi.Entry`."""
@@ -61,8 +67,10 @@ class Journal:
         page = np.empty((self._page_entries, Entry.BUSY + words[Field.THREADS]), np.int64)
         start = address_of(page)
 
+        self._undrained = lambda: (words[Field.JOURNAL] - start) // page.strides[0]
+
         def drain(_: int) -> int:
-            self._pages.append(page[: (words[Field.JOURNAL] - start) // page.strides[0]].copy())
+            self._pages.append(page[: self._undrained()].copy())
             words[Field.JOURNAL] = start
             return 1
 
@@ -72,7 +80,7 @@ class Journal:
             yield
         finally:
             drain(0)
-            words[Field.JOURNAL] = 0
+            words[Field.JOURNAL], self._undrained = 0, lambda: 0
             context.serve(Field.DRAIN, None)
 
 
