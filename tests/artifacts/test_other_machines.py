@@ -58,9 +58,9 @@ except kiln.ArtifactError as error:
 def test_an_older_cpu_runs_what_it_can_and_refuses_the_rest(cpu, best, tmp_path):
     kiln.compile(models.varied(), target=["x86-64", "avx2", "avx512"]).save(tmp_path / "all.kiln")
     kiln.compile(models.dense(), target="avx512").save(tmp_path / "new.kiln")
-    printed = models.python(
-        RUN_EACH, tmp_path / "all.kiln", tmp_path / "new.kiln", emulator=["qemu-x86_64", "-cpu", cpu]
-    )
+    # Left to guess, NumPy's BLAS may pick instructions that the emulated CPU lacks.
+    emulator = ["qemu-x86_64", "-cpu", cpu, "-E", f"OPENBLAS_CORETYPE={cpu}"]
+    printed = models.python(RUN_EACH, tmp_path / "all.kiln", tmp_path / "new.kiln", emulator=emulator)
     chosen, outputs, refusal = json.loads(printed)
     assert chosen == best
     models.assert_right(outputs, models.varied(), models.varied_feeds(9))
