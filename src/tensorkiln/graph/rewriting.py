@@ -59,59 +59,82 @@ class Rewriter:
 
     def run(self, graph: Graph, rules: Sequence[Rule]) -> None:
         """Apply the rules, in the graph and every body inside it, until none applies. Equal nodes merge on the way."""
-        for _ in range(_MOST_SWEEPS):
-            if not self._sweep(graph, rules):
-                return
-        raise CompilerError(f"the rewrites do not settle; the last were {self.history[-4:]}")
-
-    def _sweep(self, graph: Graph, rules: Sequence[Rule]) -> bool:
+        run = _Run(self, graph, rules)
         graph.tidy()
+        for _ in range(_MOST_SWEEPS):
+            if not run.sweep():
+                return
+            graph.tidy()
+        raise run.endless()
+
+
+class _Run:
+    """One set of rules at work on one graph."""
+
+    def __init__(self, rewriter: Rewriter, graph: Graph, rules: Sequence[Rule]) -> None:
+        self.rewriter = rewriter
+        self.graph = graph
+        self.rules = rules
+        self._rules_for: dict[object, list[Rule]] = {}
+        #: Most nodes are constants. What lies behind a constant is final, so the rules need to see it only once.
+        self._settled: set[Node] = set()
+
+    def endless(self) -> CompilerError:
+        return CompilerError(f"the rewrites do not settle; the last were {self.rewriter.history[-4:]}")
+
+    def sweep(self) -> bool:
+        """Show each node to the rules, and say whether anything changed."""
+        graph = self.graph
         pending, graph.nodes = graph.nodes[::-1], []
         seen: dict[tuple[object, ...], Node] = {}
-        rules_for: dict[object, list[Rule]] = {}
         has_changed = False
         budget = _MOST_SWEEPS * (len(pending) + 1)
         while pending:
             node = pending.pop()
             if node.is_removed:
                 continue
-            kind = node.operator.kind
-            if kind not in rules_for:
-                rules_for[kind] = [rule for rule in rules if rule.concerns(node.operator)]
             for body in node.operator.graphs:
-                self.run(body, rules)
+                self.rewriter.run(body, self.rules)
                 node.operator.forget_symbols()
-            node.refresh_constancy()
-            if _merge_with_twin(node, seen):
+            key = (node.operator, *node.inputs)
+            twin = seen.setdefault(key, node)
+            if twin is not node and not twin.is_removed and twin.inputs == node.inputs:
+                _merge(node, twin)
                 has_changed = True
-                continue
-            for rule in rules_for[kind]:
-                if (added := self._apply(rule, node, graph)) is not None:
-                    # New nodes are shown to the rules at once, so a chain of rewrites takes one sweep.
-                    pending += [node, *reversed(added)]
-                    has_changed = True
-                    if (budget := budget - 1) < 0:
-                        raise CompilerError(f"the rewrites do not settle; the last were {self.history[-4:]}")
-                    break
-            else:
+            elif node in self._settled or (added := self._rewrite(node)) is None:
                 graph.nodes.append(node)
-                seen[node.operator, *node.inputs] = node
-        graph.tidy()
+                seen[key] = node
+            else:
+                # New nodes are shown to the rules at once, so a chain of rewrites takes one sweep.
+                pending += [node, *reversed(added)]
+                del seen[key]
+                has_changed = True
+                if (budget := budget - 1) < 0:
+                    raise self.endless()
         return has_changed
 
-    def _apply(self, rule: Rule, node: Node, graph: Graph) -> list[Node] | None:
-        if self.has_stopped:
+    def _rewrite(self, node: Node) -> list[Node] | None:
+        """Apply the first rule that applies, and give the nodes that it has built."""
+        node.refresh_constancy()
+        if (rules := self._rules_for.get(node.operator.kind)) is None:
+            rules = self._rules_for[node.operator.kind] = [rule for rule in self.rules if rule.concerns(node.operator)]
+        if not rules or self.rewriter.has_stopped:
             return None
-        start = len(graph.nodes)
-        with building(graph, node.origins):
-            replacement = rule.rewrite(node)
-        added = graph.nodes[start:]
-        del graph.nodes[start:]
-        if replacement is None:
-            for unused in reversed(added):
-                unused.remove()
-            return None
+        nodes, start = self.graph.nodes, len(self.graph.nodes)
+        with building(self.graph, node.origins):
+            for rule in rules:
+                if (replacement := rule.rewrite(node)) is not None:
+                    added, nodes[start:] = nodes[start:], []
+                    self._replace(rule, node, replacement, added)
+                    return added
+                while len(nodes) > start:
+                    nodes.pop().remove()
+        if node.outputs and node.outputs[0].is_constant:
+            self._settled.add(node)
+        return None
 
+    def _replace(self, rule: Rule, node: Node, replacement: Replacement, added: list[Node]) -> None:
+        assert replacement is not None
         if not isinstance(replacement, Mapping):
             tensors = [replacement] if isinstance(replacement, Tensor) else replacement
             replacement = dict(zip(node.outputs, tensors, strict=True))
@@ -128,20 +151,15 @@ class Rewriter:
             # A node that was moved out of a body keeps its own.
             if new_node.origins == node.origins:
                 new_node.origins = origins
-        self.history.append(Application(rule.name, origins))
-        return added
+        self.rewriter.history.append(Application(rule.name, origins))
 
 
-def _merge_with_twin(node: Node, seen: Mapping[tuple[object, ...], Node]) -> bool:
-    twin = seen.get((node.operator, *node.inputs))
-    if twin is None or twin is node or twin.is_removed or twin.inputs != node.inputs:
-        return False
+def _merge(node: Node, twin: Node) -> None:
     for old, new in zip(node.outputs, twin.outputs, strict=True):
         old.replace_with(new)
     if not all(tensor.is_constant for tensor in twin.outputs):
         twin.origins = merge_origins(twin.origins, node.origins)
     node.remove()
-    return True
 
 
 def _remove_unused(candidates: Iterable[Node]) -> list[Node]:

@@ -88,9 +88,12 @@ class Node:
 
     def refresh_constancy(self) -> None:
         operator = self.operator
-        is_constant = all(tensor.is_constant for tensor in self.inputs) and not (
-            operator.has_effect or operator.graphs or operator.defines or operator.symbols
-        )
+        is_constant = False
+        for tensor in self.inputs:
+            if not tensor.is_constant:
+                break
+        else:
+            is_constant = not (operator.has_effect or operator.graphs or operator.defines or operator.symbols)
         for tensor in self.outputs:
             tensor.is_constant = is_constant
 
@@ -163,14 +166,19 @@ class Graph:
         definers = {symbol: node for node in nodes for symbol in node.operator.defines}
 
         def needs(node: Node) -> list[Node]:
-            defining = [definers[symbol] for symbol in node.operator.symbols if symbol in definers]
-            return [tensor.node for tensor in node.inputs if tensor.node] + sorted(defining, key=places.__getitem__)
+            needed = [tensor.node for tensor in node.inputs if tensor.node]
+            if definers and (symbols := node.operator.symbols):
+                needed += sorted((definers[symbol] for symbol in symbols & definers.keys()), key=places.__getitem__)
+            return needed
 
-        live = set(in_order([self.sink, *(node for node in nodes if node.operator.has_effect)], needs))
-        for node in nodes:
-            if node not in live:
+        ordered = list(in_order(nodes, needs))
+        live = {self.sink, *needs(self.sink)}
+        for node in reversed(ordered):
+            if node in live or node.operator.has_effect:
+                live.update([node, *needs(node)])
+            else:
                 node.remove()
-        self.nodes = list(in_order((node for node in nodes if node in live), needs))
+        self.nodes = [node for node in ordered if not node.is_removed]
         for node in self.nodes:
             node.refresh_constancy()
 
@@ -179,6 +187,10 @@ def in_order(roots: Iterable[Node], needs: Callable[[Node], Sequence[Node]]) -> 
     """The roots and all that `needs(node)` leads to, each after what it needs. Graphs are too deep to recurse on."""
     seen: set[Node] = set()
     for root in roots:
+        if root not in seen and seen.issuperset(needs(root)):
+            seen.add(root)
+            yield root
+            continue
         stack = [(root, False)]
         while stack:
             node, is_ready = stack.pop()

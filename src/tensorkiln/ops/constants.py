@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -38,15 +39,16 @@ class Constant(Operator):
     def name(self) -> str:
         return f"constant {self.array.tolist()}" if self.array.size <= 8 else "constant"
 
+    @cached_property
     def _key(self) -> object:
         array = self.array
         return (array.dtype, array.shape, array.tobytes()) if array.size <= SMALL else id(array)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and self._key() == other._key()
+        return isinstance(other, Constant) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._key)
 
 
 @dataclass(frozen=True)
@@ -157,13 +159,20 @@ def number_in(tensor: Tensor) -> float | None:
     """The one number that fills the tensor, if that is known without computing anything large."""
     while tensor.node and isinstance(tensor.node.operator, View):
         tensor = tensor.node.inputs[0]
-    if not tensor.is_constant or not is_small(tensor.type) or tensor.count == 0:
+    if not tensor.is_constant or 0 in tensor.shape or not is_small(tensor.type) or not _is_cheap(tensor, 6):
         return None
     array = value_of(tensor)
-    if array.size > 1 and array.tobytes() != np.full_like(array, array.flat[0]).tobytes():
+    if array.size > 1 and (content := array.tobytes()) != content[: array.itemsize] * array.size:
         return None
-    number: float = array.astype(tensor.dtype.computed.numpy).flat[0].item()
+    number: float = (array.astype(tensor.dtype.computed.numpy) if tensor.dtype.is_narrow else array).item(0)
     return number
+
+
+def _is_cheap(tensor: Tensor, depth: int) -> bool:
+    """Whether no weight lies close behind a small constant, as one does behind a bias that was folded from it."""
+    if tensor.known is not None or not tensor.node or not depth:
+        return True
+    return all(is_small(source.type) and _is_cheap(source, depth - 1) for source in tensor.node.inputs)
 
 
 def sizes_in(tensor: Tensor) -> Array | None:

@@ -33,7 +33,7 @@ def fold_tiny_constant(node: Node) -> Replacement:
 
 @rule(ops.Map)
 def fold_size_arithmetic(node: Node) -> Replacement:
-    if not any(isinstance(tensor.operator, ops.Sizes) for tensor in node.inputs):
+    if node.output.is_constant or not any(isinstance(tensor.operator, ops.Sizes) for tensor in node.inputs):
         return None
     result = ops.apply(node.operator, *node.inputs)
     return None if result.operator is node.operator else result

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Graph, Node, Rewriter, Tensor, TensorType, building
-from tensorkiln.passes.facts import Facts
+from tensorkiln.passes.facts import Facts, all_atoms
 from tensorkiln.sizes import Size, Symbol
 from tensorkiln.sizes.choices import Broadcast, Minimum
 from tensorkiln.sizes.division import Quotient
@@ -137,11 +137,28 @@ def _sharper_checks(check: ops.Require) -> Iterator[ops.Require]:
         limit, size = sorted(limited.operands, key=lambda size: not isinstance(size, int))
         if isinstance(limit, int) and limit > 1 and {size, given} <= set(full.operands):
             yield ops.Require(sizes.at_most(size, limit), f"needs a size of at most {limit}, but got {{0}}", (size,))
-    # The open size of a reshape means nothing if the other sizes hold no elements.
-    if check.is_equality and isinstance(wanted, int) and wanted > 0:
+    if not isinstance(wanted, int) or wanted <= 0:
+        return
+    is_equal = sizes.equals(given, wanted)
+    is_implied = check.condition == sizes.any_of([is_equal, sizes.equals(given, 1)]) and _is_never_one(given)
+    if check.is_equality or is_implied:
+        # The open size of a reshape means nothing if the other sizes hold no elements.
         for atom in atoms_of(given):
             if isinstance(atom, Quotient) and not isinstance(is_defined := sizes.differs(atom.operands[1], 0), int):
                 yield ops.Require(is_defined, "cannot work out an open size beside {0} elements", atom.operands[1:])
+    if is_implied:
+        yield ops.Require(is_equal, check.message, check.culprits, is_equality=True)
+
+
+def _is_never_one(size: Size) -> bool:
+    """Try the two cases of a broadcast inside it: each of its sizes is either the full one, or 1."""
+    for atom in all_atoms(size):
+        for operand in atom.operands if isinstance(atom, Broadcast) else ():
+            if own := sizes.as_atom(operand):
+                cases = sizes.substitute(size, {atom: operand}), sizes.substitute(size, {own: 1})
+                if all(sizes.differs(case, 1) == 1 for case in cases):
+                    return True
+    return False
 
 
 def _spelled(type: TensorType, facts: Facts) -> TensorType:

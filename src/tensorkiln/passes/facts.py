@@ -21,7 +21,7 @@ _MOST_ROUNDS = 4
 @dataclass
 class Facts:
     #: In order: each is spelled as those before it leave it.
-    _replacements: list[tuple[Atom, Size]] = field(default_factory=list)
+    _replacements: list[tuple[Atom, Size, IsUsable]] = field(default_factory=list)
     #: For an atom whose range has been narrowed, a symbol with that range.
     _stand_ins: dict[Atom, Symbol] = field(default_factory=dict)
     _spellings: dict[Size, Size] = field(default_factory=dict)
@@ -45,23 +45,23 @@ class Facts:
         return self._spellings[size]
 
     def _replaced(self, size: Size) -> Size:
-        for atom, replacement in self._replacements:
-            if atom.symbols <= sizes.symbols_of(size):
-                size = _substitute(size, atom, replacement)
+        for atom, value, is_usable in self._replacements:
+            if not atom.symbols.isdisjoint(sizes.symbols_of(size)):
+                size = _substitute(size, atom, value, is_usable)
         return size
 
     def _within_ranges(self, size: Size) -> Size:
         """Simplify as if each atom had been born with its narrower range."""
         if all(isinstance(atom, Symbol) for atom in atoms_of(size)):
             return size
-        present = {atom: self._stand_ins[atom] for atom in _all_atoms(size) if atom in self._stand_ins}
+        present = {atom: self._stand_ins[atom] for atom in all_atoms(size) if atom in self._stand_ins}
         if not present:
             return size
         narrowed = sizes.substitute(size, {atom: symbol.size for atom, symbol in present.items()})
         return sizes.substitute(narrowed, {symbol: atom.size for atom, symbol in present.items()})
 
-    def replace(self, atom: Atom, size: Size) -> None:
-        self._replacements.append((atom, size))
+    def replace(self, atom: Atom, value: Size, is_usable: IsUsable = lambda atom: False) -> None:
+        self._replacements.append((atom, value, is_usable))
         self._spellings.clear()
 
     def learn(self, condition: Size, is_usable: IsUsable) -> None:
@@ -110,14 +110,16 @@ class Facts:
                 gap = slope
         solutions = [(atom, value) for atom, value in _solutions(gap) if is_usable(atom)]
         if solutions:
-            self.replace(*max(solutions, key=lambda solution: (len(solution[0].operands), solution[0].serial)))
+            self.replace(
+                *max(solutions, key=lambda solution: (len(solution[0].operands), solution[0].serial)), is_usable
+            )
 
 
 def _solutions(gap: Size) -> Iterator[tuple[Atom, Size]]:
     """The atoms that `gap == 0` can be solved for, each with what it equals."""
     for atom in dict.fromkeys(atoms_of(gap)):
         slope, rest = sizes.split_linear(gap, atom)
-        if slope not in (1, -1) or atom in _all_atoms(rest):
+        if slope not in (1, -1) or atom in all_atoms(rest):
             continue
         # With `past = total - new`, nothing could prove any more that `past` is not negative.
         value = -slope * rest
@@ -125,19 +127,21 @@ def _solutions(gap: Size) -> Iterator[tuple[Atom, Size]]:
             yield atom, value
 
 
-def _all_atoms(size: Size) -> Iterator[Atom]:
+def all_atoms(size: Size) -> Iterator[Atom]:
     for atom in atoms_of(size):
         yield atom
         for operand in atom.operands:
-            yield from _all_atoms(operand)
+            yield from all_atoms(operand)
 
 
-def _substitute(size: Size, atom: Atom, replacement: Size) -> Size:
-    replacements = {atom: replacement}
+def _substitute(size: Size, atom: Atom, value: Size, is_usable: IsUsable) -> Size:
+    replacements = {atom: value}
     if isinstance(atom, Broadcast):
         # Broadcasts are flattened, so one of three sizes holds those of any two without showing them.
-        for other in _all_atoms(size):
-            if isinstance(other, Broadcast) and set(atom.operands) < set(other.operands):
-                rest = (operand for operand in other.operands if operand not in atom.operands)
-                replacements[other] = sizes.broadcast(replacement, *rest)
+        whole = sizes.as_atom(value)
+        own, kept = set(atom.operands), set(whole.operands if isinstance(whole, Broadcast) else [value])
+        for other in all_atoms(size):
+            if isinstance(other, Broadcast) and own & (members := set(other.operands)):
+                if own <= members or (kept <= members and is_usable(other)):
+                    replacements[other] = sizes.broadcast(value, *(x for x in other.operands if x not in own))
     return sizes.substitute(size, replacements)

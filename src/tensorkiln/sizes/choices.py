@@ -155,7 +155,10 @@ def differs(left: Size, right: Size) -> Size:
         return int(gap != 0)
     if proves_nonnegative(gap - 1) or proves_nonnegative(-1 - gap):
         return 1
-    gap = gap // math.gcd(*gap.terms.values())
+    common = math.gcd(*(coefficient for monomial, coefficient in gap.terms.items() if monomial))
+    if gap.terms.get((), 0) % common:
+        return 1
+    gap = gap // common
     if ordered_terms(gap)[0][1] < 0:
         gap = -gap
     lowest, highest = bounds(gap)
