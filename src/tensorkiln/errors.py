@@ -20,6 +20,13 @@ class InputError(Error):
     """An input or an option does not suit the model."""
 
 
+class SourceNeededError(InputError):
+    """A diagnostic needs the model's source, which is not at hand. The message says why, and what to do."""
+
+    def __str__(self) -> str:
+        return f"this needs the source model, but {self.args[0]}."
+
+
 class DeviceError(Error):
     """A device is missing, or cannot do what was asked of it."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import warnings
 from pathlib import Path
 
@@ -11,6 +12,7 @@ CACHE_FOLDER_VARIABLE = "TENSORKILN_CACHE_DIR"
 CACHE_LIMIT_VARIABLE = "TENSORKILN_CACHE_LIMIT"
 DEBUG_VARIABLE = "TENSORKILN_DEBUG"
 DEVICE_VARIABLE = "TENSORKILN_DEVICE"
+PERF_MAP_VARIABLE = "TENSORKILN_PERF_MAP"
 PRECISION_VARIABLE = "TENSORKILN_PRECISION"
 
 DEFAULT_CACHE_LIMIT = 20 * 1000**3
@@ -18,7 +20,17 @@ DEFAULT_CACHE_LIMIT = 20 * 1000**3
 
 def debug() -> bool:
     """Whether a model that first runs now gets poisoned memory, and guard bytes around every buffer."""
-    return os.environ.get(DEBUG_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+    return _is_on(DEBUG_VARIABLE)
+
+
+def perf_map() -> bool:
+    """Whether to name kernels for Linux `perf`. By default they are named if `perf` started this process."""
+    is_wanted = _is_on(PERF_MAP_VARIABLE) if PERF_MAP_VARIABLE in os.environ else "PERF_BUILDID_DIR" in os.environ
+    return is_wanted and sys.platform == "linux"
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def drop_in_device() -> str:

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
+from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
 from tensorkiln.errors import NeedsValues
 from tensorkiln.runtime import system
@@ -26,6 +28,16 @@ _log = logging.getLogger(__name__)
 
 def log_progress(step: str) -> None:
     _log.info("%s", step)
+
+
+def model_for(
+    source: Source, request: Request, *, threads: int | None, cache: bool, progress: Progress = log_progress
+) -> Model:
+    provenance = Provenance(source, request)
+    provenance.startup.begin("looking in the cache")
+    artifact = artifact_for(source, request, cache=cache, progress=provenance.startup.following(progress))
+    provenance.startup.stop()
+    return Model(artifact, threads=threads, provenance=provenance)
 
 
 def artifact_for(source: Source, request: Request, *, cache: bool, progress: Progress = log_progress) -> MappedArtifact:

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.api.building import Progress, artifact_for, log_progress
+from tensorkiln.api.building import Progress, log_progress, model_for
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request, check_device, checked_threads
+from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
 from tensorkiln.errors import ArtifactError, InputError, NeedsValues
 from tensorkiln.runtime.cache import open_checked
@@ -60,7 +61,7 @@ def compile_source(
 ) -> Model:
     """`compile`, once its keywords are checked."""
     try:
-        return Model(artifact_for(source, request, cache=cache, progress=progress), threads=threads)
+        return model_for(source, request, threads=threads, cache=cache, progress=progress)
     except NeedsValues as need:
         from tensorkiln.api.containers import ContainerModel, has_containers
         from tensorkiln.api.specialising import SpecialisingModel
@@ -78,6 +79,9 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | No
     threads = checked_threads(threads)
     if not isinstance(path, str | os.PathLike):
         raise ArtifactError(f"load takes the path of a .kiln file, but this is of type {type(path).__name__}.")
+    provenance = Provenance()
+    provenance.startup.begin("opening the artifact")
     artifact = open_checked(Path(path))
     artifact.check_runnable()
-    return Model(artifact, threads=threads)
+    provenance.startup.stop()
+    return Model(artifact, threads=threads, provenance=provenance)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tensorkiln.api.building import artifact_for
+from tensorkiln.api.building import model_for
 from tensorkiln.api.feeds import arrays_for, listed
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
@@ -55,6 +55,9 @@ class SpecialisingModel(Model):
         arrays = {port.name: array for port, array in zip(self.inputs, arrays_for(self.inputs, feeds), strict=True)}
         return self._specialised_on(arrays)
 
+    def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
+        return self.specialised(feeds), feeds
+
     def _specialised_on(self, arrays: Mapping[str, Array]) -> Model:
         with self._lock:
             while True:
@@ -86,7 +89,7 @@ class SpecialisingModel(Model):
         key = request.key()
         model = self._variants.pop(key, None)
         if model is None:
-            model = Model(artifact_for(self._source.get(), request, cache=self._cache), threads=self._threads)
+            model = model_for(self._source.get(), request, threads=self._threads, cache=self._cache)
         self._variants[key] = model
         if len(self._variants) > _MOST_VARIANTS:
             del self._variants[next(iter(self._variants))]

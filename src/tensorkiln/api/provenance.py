@@ -1,0 +1,83 @@
+"""What a model remembers of where it came from, for the diagnostics."""
+
+from __future__ import annotations
+
+import mmap
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorkiln.api.options import Request
+from tensorkiln.api.sources import Source
+from tensorkiln.errors import SourceNeededError
+from tensorkiln.runtime.files import Identity
+
+if TYPE_CHECKING:
+    from tensorkiln import pipeline
+
+_LARGEST_IN_MEMORY = 4 << 20
+
+
+class Stopwatch:
+    """The seconds of each phase of a start. A phase lasts until the next begins."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._phase: str | None = None
+        self._since = 0.0
+
+    def begin(self, phase: str | None) -> None:
+        now = time.perf_counter()
+        if self._phase:
+            self.seconds[self._phase] = self.seconds.get(self._phase, 0.0) + now - self._since
+        self._phase, self._since = phase, now
+
+    def stop(self) -> None:
+        self.begin(None)
+
+    def following(self, progress: Callable[[str], None]) -> Callable[[str], None]:
+        def step(phase: str) -> None:
+            self.begin(phase)
+            progress(phase)
+
+        return step
+
+
+class Provenance:
+    """Keeps no weights in memory: a file is remembered by its path, and large bytes wait in a file with no name."""
+
+    def __init__(self, source: Source | None = None, request: Request | None = None) -> None:
+        self.startup = Stopwatch()
+        self._request = request
+        self._file: tuple[Source, Path, Identity] | None = None
+        self._content: bytes | mmap.mmap | None = None
+        with suppress(OSError):
+            if source and isinstance(source.content, Path):
+                self._file = source, source.content, Identity.of(source.content.stat())
+            elif source and isinstance(source.content, bytes):
+                is_small = len(source.content) <= _LARGEST_IN_MEMORY
+                self._content = source.content if is_small else _set_aside(source.content)
+
+    def recall(self) -> tuple[pipeline.Source, pipeline.Options]:
+        """What the model was compiled from."""
+        if self._request is None:
+            raise SourceNeededError("a compiled artifact holds only machine code. Give the ONNX model")
+        if self._content is not None:
+            return bytes(self._content), self._request.for_pipeline()
+        if self._file is None:
+            raise SourceNeededError("the model was given in memory, and could not be kept. Compile it from a file")
+        source, path, identity = self._file
+        if not path.exists() or Identity.of(path.stat()) != identity:
+            raise SourceNeededError(f"'{path}' has changed or gone since it was compiled. Compile it again")
+        return source.for_compiler(), self._request.for_pipeline()
+
+
+def _set_aside(content: bytes) -> mmap.mmap:
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

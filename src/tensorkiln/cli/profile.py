@@ -1,0 +1,159 @@
+"""`kiln profile`."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.api.sources import Source
+from tensorkiln.cli import arguments
+from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
+from tensorkiln.cli.output import note, print_json, print_table, say, seconds_text, shape_text
+from tensorkiln.diagnostics.naming import counted
+from tensorkiln.errors import InputError
+
+if TYPE_CHECKING:
+    from tensorkiln.diagnostics.profiling.contrast import Pairing
+    from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Profile
+    from tensorkiln.runtime.artifact import Json
+
+_MOST_NAMED = 3
+
+
+def profile(
+    model: arguments.ModelName,
+    inputs: arguments.Inputs = None,
+    inputs_file: arguments.InputsFile = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that needs no network.")] = None,
+    chrome: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto or Chrome.")] = None,
+    folded: Annotated[Path | None, typer.Option(metavar="FILE", help="Write folded stacks for flame graphs.")] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="OTHER", help="Compare by source node with a model, or a profile's JSON.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=0, metavar="N", help="Show the N slowest. 0 shows all, in order.")] = 15,
+    seconds: Annotated[float, typer.Option(min=0, max=86_400, metavar="S", help="How long to keep running.")] = 1.0,
+    targets: arguments.Targets = None,
+    device: arguments.Device = "cpu",
+    precision: arguments.Precision = None,
+    threads: arguments.Threads = None,
+    shapes: arguments.Shapes = None,
+    no_cache: arguments.NoCache = False,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Show where the time goes, against this machine's limits. Inputs that are not given are made up."""
+    from tensorkiln.diagnostics.profiling import exports
+    from tensorkiln.diagnostics.profiling.contrast import contrast
+
+    request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
+    other = _read_profile(Path(against)) if against and against.endswith(".json") else None
+    compiled = arguments.open_model(Source.of(model), request, threads=threads, cache=not no_cache)
+    feeds = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
+    if against and other is None:
+        rival = arguments.open_model(Source.of(against), request, threads=threads, cache=not no_cache)
+        other = rival.profile(feeds, seconds=seconds).as_json()
+    result = compiled.profile(feeds, seconds=seconds)
+
+    if html:
+        _write(html, exports.html_page(result, Path(model).name))
+    if chrome:
+        _write(chrome, exports.chrome_trace(result))
+    if folded:
+        _write(folded, exports.folded_stacks(result))
+    document = result.as_json()
+    pairings = contrast(other["dispatches"], document["dispatches"]) if other else []
+    if as_json:
+        print_json(document | ({"against": list(map(asdict, pairings))} if other else {}))
+    elif other:
+        _print_contrast(pairings[: top or None], other["seconds"], result.seconds)
+    else:
+        _print_profile(result, top)
+
+
+def _read_profile(path: Path) -> Json:
+    try:
+        saved = json.loads(path.read_bytes())
+        dispatches = [
+            {"name": str(each["name"]), "origins": list(map(str, each["origins"])), "kind": str(each["kind"])}
+            | {"calls": int(each["calls"]), "seconds": float(each["seconds"])}
+            for each in saved["dispatches"]
+        ]
+        return {"seconds": float(saved["seconds"]), "dispatches": dispatches}
+    except OSError as error:
+        raise InputError(f"cannot read '{path}': {error.strerror}.") from error
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"'{path}' is not a profile. Make one with `kiln profile MODEL --json > FILE`.") from None
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+    except OSError as error:
+        raise InputError(f"cannot write '{path}': {error.strerror}.") from error
+    note(f"Wrote {path}")
+
+
+def _print_profile(result: Profile, top: int) -> None:
+    slowest = sorted((each for each in result.dispatches if each.calls), key=lambda each: -each.seconds)
+    headings = ["#", "kind", "writes", "calls", "time", "share", "GFLOP/s", "GB/s", "roofline", "bound", "source nodes"]
+    rows = (_row(each, result) for each in (slowest[:top] if top else result.dispatches))
+    print_table(headings, rows, numbers=["#", *headings[3:9]])
+    if top and (rest := slowest[top:]):
+        share = sum(each.seconds for each in rest) / result.seconds
+        say(f"... and {len(rest):,} more, with {share:.1%} of the time. --top 0 shows all.")
+
+    by_kind: dict[str, float] = defaultdict(float)
+    for each in slowest:
+        by_kind[each.kind] += each.seconds
+    greatest = sorted(by_kind, key=by_kind.__getitem__, reverse=True)[:6]
+    kinds = ", ".join(f"{kind} {by_kind[kind] / result.seconds:.1%}" for kind in greatest)
+    phases = ", ".join(f"{phase} {seconds_text(seconds)}" for phase, seconds in result.startup.items())
+    limits = f"{result.roofline.flops / 1e9:.0f} GFLOP/s, {result.roofline.memory_bandwidth / 1e9:.0f} GB/s from memory"
+    say(f"\nrun        {seconds_text(result.seconds)}, typical of {counted(result.runs, 'run')}")
+    say(f"kernels    {seconds_text(result.kernel_seconds)}: {kinds or 'none'}")
+    say(f"overhead   {result.overhead:.1%}, in Python and the host program")
+    say(f"imbalance  {result.imbalance:.1%} of the threads' time is spent waiting")
+    say(f"roofline   {result.roofline_share:.0%} of {limits} ({result.target}, {counted(result.threads, 'thread')})")
+    say(f"start-up   {seconds_text(sum(result.startup.values()))}: {phases}")
+    for advice in result.findings:
+        say(f"\n{advice.kind}, {advice.share:.0%} of the time\n  {advice.message}")
+        named = [f"#{number} {result.dispatches[number].name}" for number in advice.dispatches[:_MOST_NAMED]]
+        if named:
+            hidden = len(advice.dispatches) - len(named)
+            say(f"  Where: {', '.join(named)}" + (f" and {hidden:,} more" if hidden else ""))
+        say(f"  Remedy: {advice.remedy}")
+    if not result.findings:
+        say("\nNothing stands out.")
+
+
+def _row(each: DispatchProfile, result: Profile) -> list[object]:
+    figures = [
+        seconds_text(each.seconds),
+        f"{each.seconds / result.seconds:.1%}",
+        f"{each.flops_per_second / 1e9:.1f}",
+        f"{each.bytes_per_second / 1e9:.1f}",
+        f"{each.roofline_share:.0%}",
+        each.bound,
+    ]
+    nodes = each.name + (f" +{len(each.origins) - 1}" if len(each.origins) > 1 else "")
+    writes = " ".join(map(shape_text, each.writes))
+    return [each.number, each.kind, writes, each.calls, *(figures if each.calls else ["-"] * len(figures)), nodes]
+
+
+def _print_contrast(pairings: list[Pairing], other: float, own: float) -> None:
+    rows = (
+        [
+            *(seconds_text(seconds) if seconds else "-" for seconds in pairing.seconds),
+            ("-" if pairing.change < 0 else "+") + seconds_text(abs(pairing.change)),
+            *(" + ".join(dict.fromkeys(kinds)) or "-" for kinds in pairing.kinds),
+            pairing.name,
+        ]
+        for pairing in pairings
+    )
+    headings = ["other", "this", "change", "other's kernels", "this one's kernels", "source node"]
+    print_table(headings, rows, numbers=headings[:3])
+    say(f"\nA run takes {seconds_text(own)}, against the other's {seconds_text(other)}.")

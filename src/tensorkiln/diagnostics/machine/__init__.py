@@ -1,0 +1,1 @@
+"""What this machine has, what it can do, and what is wrong with it."""

@@ -1,0 +1,62 @@
+"""The limits of this machine's arithmetic and memory, measured once and then remembered."""
+
+from __future__ import annotations
+
+import platform
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tensorkiln import settings, targets
+from tensorkiln.runtime.cache_folder import CacheFolder
+
+
+@dataclass(frozen=True)
+class Roofline:
+    #: Floating-point operations a second, in fp32 on every thread.
+    flops: float
+    #: For data of each size in bytes, from the least up, the bytes a second at which it can be streamed.
+    bandwidths: tuple[tuple[int, float], ...]
+    #: False if other work kept the threads from ever running side by side, so that the limits are too low.
+    is_reliable: bool = True
+
+    @property
+    def memory_bandwidth(self) -> float:
+        return self.bandwidths[-1][1]
+
+    def bandwidth(self, footprint: float) -> float:
+        """No less than the speed at which that many bytes can be passed over again and again."""
+        smaller = [rate for size, rate in self.bandwidths if size <= footprint]
+        return smaller[-1] if smaller else self.bandwidths[0][1]
+
+    def best_with(self, other: Roofline) -> Roofline:
+        rates = dict(other.bandwidths)
+        bandwidths = tuple((size, max(rate, rates.get(size, 0))) for size, rate in self.bandwidths)
+        return Roofline(max(self.flops, other.flops), bandwidths, self.is_reliable or other.is_reliable)
+
+
+def roofline(target: str, threads: int, *, afresh: bool = False) -> Roofline:
+    """Other work can only lower a measurement, so a fresh one raises what is remembered and never replaces it."""
+    folder = CacheFolder(settings.cache_folder())
+    subject = f"roofline of {platform.node()}, {processor_name()}, {target}, {threads} threads"
+    note = folder.notes.recall(subject)
+    known = Roofline(note["flops"], tuple(map(tuple, note["bandwidths"])), note["is_reliable"]) if note else None
+    if known and known.is_reliable and not afresh:
+        return known
+
+    from tensorkiln.diagnostics.machine.probes import measure_roofline
+
+    measured = measure_roofline(targets.named(target), threads)
+    measured = measured.best_with(known) if known else measured
+    with suppress(OSError):
+        folder.prepare()
+        folder.notes.remember(subject, asdict(measured))
+    return measured
+
+
+def processor_name() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,153 @@
+"""What a profile means, in plain words, and what to do about it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from tensorkiln import settings, targets
+from tensorkiln.diagnostics.naming import counted
+from tensorkiln.diagnostics.profiling.profile import Advice, DispatchProfile, Profile
+
+#: What takes a smaller share of a run is not worth anybody's time.
+_NOTABLE = 0.03
+#: Below the first share of the roofline a kernel is slow, and above the second only less work can make it faster.
+_SLOW, _AT_THE_LIMIT = 0.25, 0.5
+_PRODUCTS = ("matmul", "conv", "attention")
+_GENERIC, _STORED = "no tuned kernel", "stored because "
+
+#: For a word of each reason that the schedule gives for storing a tensor.
+_REMEDIES_FOR_STORING = {
+    "layout": "Remove the Transpose in front of it, or keep one layout throughout this part of the model.",
+    "whole": "Pass the tensor on as it is: slice, join or transpose it where it is used instead.",
+    "output": "Drop outputs that are not needed, and give the others the layout in which they are computed.",
+    "in place": "Scatter into a smaller tensor, or append with Concat and use Model.stream.",
+    "several readers": "Computing it again for each reader would cost more. Only a smaller tensor makes it cheaper.",
+}
+_REMEDY_FOR_STORING = "Put the arithmetic right behind the matmul, conv or norm that feeds it, where it fuses for free."
+
+
+def advise(profile: Profile, *, is_guarded: bool = False) -> list[Advice]:
+    """From the most costly down."""
+    rules = (_generic_kernels, _unfused, _memory_bound, _slow_products, _host_steps, _idle_threads, _overhead)
+    found = [advice for rule in rules for advice in rule(profile) if advice.share >= _NOTABLE]
+    return [*_spoilers(profile, is_guarded), *sorted(found, key=lambda advice: -advice.share)]
+
+
+def _spoilers(profile: Profile, is_guarded: bool) -> Iterator[Advice]:
+    """What makes every other figure misleading."""
+    if is_guarded:
+        message = "Every buffer is being checked around every dispatch."
+        yield Advice("debug mode", profile.overhead, message, f"Unset {settings.DEBUG_VARIABLE}.")
+    if not profile.roofline.is_reliable:
+        message = "Other work is using this machine's cores, so its limits could not be measured well."
+        yield Advice("busy machine", 1.0, message, "Profile again when it is idle, or with fewer threads.")
+    best, used = targets.host(), targets.named(profile.target)
+    if best.vector_bytes > used.vector_bytes:
+        message = f"The code is for {used.name}, and this machine has the wider vectors of {best.name}."
+        yield Advice("old instruction set", 1.0, message, f"Compile with the target {best.name} as well.")
+
+
+def _generic_kernels(profile: Profile) -> Iterator[Advice]:
+    by_kind = defaultdict(list)
+    for each in profile.dispatches:
+        if _reach([each]) < _SLOW and any(_GENERIC in remark for remark in each.remarks):
+            by_kind[each.kind].append(each)
+    for kind, slow in by_kind.items():
+        yield _about(
+            "generic kernel",
+            profile,
+            slow,
+            f"'{kind}' has no tuned kernel for this case. Its generated loops reach {_reach(slow):.0%} of the roofline.",
+            "Say the same with Conv, MatMul, Softmax or a reduction, in fp32, or apply it to a smaller tensor.",
+        )
+
+
+def _unfused(profile: Profile) -> Iterator[Advice]:
+    by_reason = defaultdict(list)
+    for each in profile.dispatches:
+        for remark in each.remarks:
+            if remark.startswith(_STORED):
+                by_reason[each.kind == "copy", remark.removeprefix(_STORED)].append(each)
+    for (is_copy, reason), stored in by_reason.items():
+        what = "A copy that computes nothing" if is_copy else "Elementwise work"
+        remedy = next((text for word, text in _REMEDIES_FOR_STORING.items() if word in reason), _REMEDY_FOR_STORING)
+        message = f"{what} could not be fused into a neighbour, because {reason}."
+        yield _about("copy" if is_copy else "not fused", profile, stored, message, remedy)
+
+
+def _memory_bound(profile: Profile) -> Iterator[Advice]:
+    bound = [
+        each
+        for each in profile.dispatches
+        if each.bound == "memory" and each.roofline_share >= _AT_THE_LIMIT and not each.remarks
+    ]
+    if seconds := sum(each.seconds for each in bound):
+        moved = sum(each.bytes for each in bound)
+        yield _about(
+            "memory bound",
+            profile,
+            bound,
+            f"These layers wait for memory: they move {moved / 1e6:,.1f} MB at {moved / seconds / 1e9:.0f} GB/s, "
+            f"with {sum(each.flops for each in bound) / moved:.1f} operations for each byte.",
+            "Run larger batches, so that each weight is read once for more work, or use a model with narrower weights.",
+        )
+
+
+def _slow_products(profile: Profile) -> Iterator[Advice]:
+    slow = [
+        each
+        for each in profile.dispatches
+        if each.kind.endswith(_PRODUCTS) and each.calls and _reach([each]) < _SLOW and not each.remarks
+    ]
+    if slow:
+        yield _about(
+            "small or awkward sizes",
+            profile,
+            slow,
+            f"Tuned kernels reach only {_reach(slow):.0%} of the roofline: their sizes leave register tiles part empty, "
+            "or too little work for each call.",
+            "Run larger batches, and tell the compiler the sizes, with shapes= or example_inputs=.",
+        )
+
+
+def _host_steps(profile: Profile) -> Iterator[Advice]:
+    if steps := [each for each in profile.dispatches if each.kind == "host" and each.calls]:
+        operators = ", ".join(dict.fromkeys(operator for each in steps for operator in each.operators))
+        message = f"Host steps ({operators}) run in Python, on one thread, and hold the interpreter's lock."
+        yield _about("host step", profile, steps, message, "Give them less data, or move them out of the model.")
+
+
+def _idle_threads(profile: Profile) -> Iterator[Advice]:
+    if profile.imbalance < 5 * _NOTABLE:
+        return
+    waiting = sorted(profile.dispatches, key=lambda each: -each.idle_seconds)
+    uncut = sum(each.idle_seconds for each in waiting if each.tasks < profile.threads)
+    if uncut > profile.imbalance * profile.seconds / 2:
+        cause, remedy = "the dispatches are too small to share out", "Run larger batches, or several calls at once."
+    else:
+        cause = "some finish their share late, as when other work takes their cores"
+        remedy = "Stop the other work, or use fewer threads."
+    message = f"The {profile.threads} threads wait for {profile.imbalance:.0%} of the time, since {cause}."
+    numbers = tuple(each.number for each in waiting if each.idle_seconds > each.seconds / 4)
+    yield Advice("idle threads", profile.imbalance, message, remedy, numbers)
+
+
+def _overhead(profile: Profile) -> Iterator[Advice]:
+    if profile.overhead >= 3 * _NOTABLE:
+        calls = counted(sum(each.calls for each in profile.dispatches), "dispatch")
+        message = f"{profile.overhead * profile.seconds * 1e6:,.0f} microseconds of each run lie outside its {calls}."
+        remedy = "Do more in each call, and pass contiguous NumPy arrays of the declared types, which need no copy."
+        yield Advice("host overhead", profile.overhead, message, remedy)
+
+
+def _about(kind: str, profile: Profile, dispatches: Iterable[DispatchProfile], message: str, remedy: str) -> Advice:
+    slowest = sorted((each for each in dispatches if each.calls), key=lambda each: -each.seconds)
+    share = sum(each.seconds for each in slowest) / profile.seconds
+    return Advice(kind, share, message, remedy, tuple(each.number for each in slowest))
+
+
+def _reach(dispatches: list[DispatchProfile]) -> float:
+    """Their share of the roofline while threads work on them. Waiting is a finding of its own."""
+    working = sum(each.seconds - each.idle_seconds for each in dispatches)
+    return sum(each.least_seconds for each in dispatches) / (working or 1)

@@ -1,0 +1,156 @@
+"""Measuring a profile. Compiled code keeps the times in a journal, so Python is not entered between dispatches."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln.diagnostics.machine.roofline import Roofline, processor_name, roofline
+from tensorkiln.diagnostics.naming import principal_node
+from tensorkiln.diagnostics.profiling.advice import advise
+from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Event, Profile, Shape
+from tensorkiln.dtypes import Array
+from tensorkiln.runtime.abi import Entry
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.runtime.watching import Dispatch, Hook, Journal, Watch
+
+if TYPE_CHECKING:
+    from tensorkiln.api.model import Model
+
+_FEWEST_RUNS, _MOST_RUNS = 3, 2000
+_MOST_ENTRIES = 500_000
+_NANOSECOND = 1e-9
+
+
+class Run(NamedTuple):
+    seconds: float
+    #: Its rows of the journal.
+    entries: Array
+
+
+def record(model: Model, feeds: Mapping[str, Any], seconds: float) -> Profile:
+    runner = model._runner
+    survey = _Survey(runner.variant)
+    model._run(feeds, watch=Watch([survey]))
+    limits = roofline(runner.variant.target, runner.threads)
+    runs = sorted(timed_runs(model, feeds, seconds), key=lambda run: run.seconds)
+    typical = runs[len(runs) // 4 : len(runs) - len(runs) // 4] if len(runs) > 3 else [runs[len(runs) // 2]]
+    profile = Profile(
+        seconds=sum(run.seconds for run in typical) / len(typical),
+        runs=len(runs),
+        dispatches=_dispatches(runner.program["dispatches"], typical, survey, limits),
+        startup=dict(model._provenance.startup.seconds),
+        input_shapes={name: tuple(np.shape(value)) for name, value in feeds.items()},
+        processor=processor_name(),
+        target=runner.variant.target,
+        threads=runner.threads,
+        roofline=limits,
+        timeline=_timeline(runs[len(runs) // 2].entries),
+    )
+    profile.findings.extend(advise(profile, is_guarded=runner.is_guarded))
+    return profile
+
+
+@contextmanager
+def journaled(model: Model, journal: Journal) -> Iterator[Model]:
+    """The same model for one thread, whose every call takes the usual way and is written in the journal."""
+    twin = copy.copy(model)
+    with model._runner.journaling(journal) as twin._runner:
+        yield twin
+
+
+def timed_runs(model: Model, feeds: Mapping[str, Any], seconds: float) -> list[Run]:
+    journal, durations = Journal(), []
+    with journaled(model, journal) as twin:
+        twin.run(feeds)
+        ends, deadline = [journal.count], time.perf_counter() + seconds
+        while len(durations) < _FEWEST_RUNS or (
+            time.perf_counter() < deadline and len(durations) < _MOST_RUNS and ends[-1] < _MOST_ENTRIES
+        ):
+            start = time.perf_counter()
+            twin.run(feeds)
+            durations.append(time.perf_counter() - start)
+            ends.append(journal.count)
+    return list(map(Run, durations, np.split(journal.entries(), ends)[1:]))
+
+
+class _Survey(Hook):
+    """What the journal does not say. It is gathered in a run of its own, which is not timed."""
+
+    def __init__(self, variant: MappedVariant) -> None:
+        self._variant = variant
+        self.shapes: dict[int, tuple[tuple[Shape, ...], tuple[Shape, ...]]] = {}
+        #: The weights that one call of each dispatch has at hand.
+        self.weight_bytes: Counter[int] = Counter()
+
+    def after(self, dispatch: Dispatch) -> None:
+        reads, writes = ([array for _, array in tensors] for tensors in (dispatch.reads(), dispatch.writes()))
+        self.shapes[dispatch.number] = tuple(x.shape for x in reads), tuple(x.shape for x in writes)
+        self.weight_bytes[dispatch.number] = sum(x.nbytes for x in reads if np.may_share_memory(x, self._variant.image))
+
+
+def _dispatches(
+    descriptions: list[Json], runs: list[Run], survey: _Survey, limits: Roofline
+) -> tuple[DispatchProfile, ...]:
+    entries = np.concatenate([run.entries for run in runs])
+
+    def per_run(values: Array | None) -> list[float]:
+        totals = np.bincount(entries[:, Entry.DISPATCH], values, len(descriptions))
+        return list(map(float, totals / len(runs)))
+
+    durations = np.maximum(entries[:, Entry.END] - entries[:, Entry.START], 0) * _NANOSECOND
+    idle = per_run(np.maximum(durations - entries[:, Entry.BUSY :].mean(axis=1) * _NANOSECOND, 0))
+    calls, seconds = per_run(None), per_run(durations)
+    flops, moved, tasks = (per_run(entries[:, column]) for column in (Entry.FLOPS, Entry.BYTES, Entry.TASKS))
+    moved_in_call = [total / (count or 1) for total, count in zip(moved, calls, strict=True)]
+    weights = [min(survey.weight_bytes[number], most) for number, most in enumerate(moved_in_call)]
+    # A weight is next read a whole run later, so it comes from wherever all of them fit. Other data is fresh.
+    weight_bandwidth = limits.bandwidth(sum(weights))
+
+    def memory_seconds(number: int) -> float:
+        return weights[number] / weight_bandwidth + (moved[number] - weights[number]) / limits.bandwidth(
+            moved_in_call[number] - (weights[number] if calls[number] <= 1 else 0)
+        )
+
+    return tuple(
+        DispatchProfile(
+            number=number,
+            name=principal_node(description),
+            origins=tuple(description["origins"]),
+            kind=description["kind"],
+            operators=tuple(description["operators"]),
+            remarks=tuple(description["remarks"]),
+            symbol=description.get("symbol"),
+            reads=survey.shapes.get(number, ((), ()))[0],
+            writes=survey.shapes.get(number, ((), ()))[1],
+            calls=round(calls[number]),
+            seconds=seconds[number],
+            flops=round(flops[number]),
+            bytes=round(moved[number]),
+            tasks=round(tasks[number] / (calls[number] or 1)),
+            idle_seconds=idle[number],
+            arithmetic_seconds=flops[number] / limits.flops,
+            memory_seconds=memory_seconds(number),
+        )
+        for number, description in enumerate(descriptions)
+    )
+
+
+def _timeline(entries: Array) -> tuple[Event, ...]:
+    rows = entries.tolist()
+    return tuple(
+        Event(
+            row[Entry.DISPATCH],
+            (row[Entry.START] - rows[0][Entry.START]) * _NANOSECOND,
+            (row[Entry.END] - row[Entry.START]) * _NANOSECOND,
+            tuple(busy * _NANOSECOND for busy in row[Entry.BUSY :]),
+        )
+        for row in rows
+    )
