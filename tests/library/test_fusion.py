@@ -99,3 +99,8 @@ def test_a_huge_broadcast_of_a_constant_is_not_a_weight():
         return ops.add(x, ops.exp(ops.cast(ops.add(ops.full((3000, 1000), 1, INT64), ops.iota(1000)), FLOAT32)))
 
     assert sum(buffer.nbytes for buffer in Compiled(filled, (3000, 1000)).program.weights) < 1 << 20
+
+
+def test_scaling_a_large_weight_costs_no_dispatch():
+    compiled = Compiled(lambda x: ops.matmul(x, ops.multiply(ops.constant(random(1100, 1000)), 0.5)), (1, 1100))
+    assert compiled.kinds == ["matmul"]

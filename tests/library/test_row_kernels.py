@@ -23,7 +23,9 @@ def test_reductions_and_norms(target, axes):
 
 @pytest.mark.parametrize("axis", [0, 2])
 def test_softmax(target, axis):
-    compiled = Compiled(lambda x: (ops.softmax(x, axis), ops.softmax(x, axis, is_log=True)), ("a", "b", "c"), target=target)
+    compiled = Compiled(
+        lambda x: (ops.softmax(x, axis), ops.softmax(x, axis, is_log=True)), ("a", "b", "c"), target=target
+    )
     for a, b, c in SIZES:
         compiled.check(a=a, b=b, c=c)
     x = 1000 * random(4, 3, 21)

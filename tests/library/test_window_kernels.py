@@ -10,8 +10,8 @@ SAME = Window(3, before=1, after=1)
 CONVOLUTIONS = {
     "pointwise": (24, 40, 1, [Window(1), Window(1)]),
     "pointwise, strided": (16, 7, 1, [Window(1, 2), Window(1, 2)]),
-    "padded": (17, 65, 1, [SAME, SAME]),
-    "deep": (300, 20, 1, [SAME, Window(2)]),
+    "padded": (17, 65, 1, [SAME, Window(4, before=1, after=2)]),
+    "deep": (600, 20, 1, [SAME, Window(2)]),
     "few channels": (3, 32, 1, [Window(7, 2, 1, 3, 3), Window(7, 2, 1, 3, 2)]),
     "one channel": (1, 9, 1, [Window(10, 5, 1, 4, 4)]),
     "dilated": (5, 8, 1, [Window(3, 1, 2, 2, 2), Window(2, 2, 3, 0, 3)]),
@@ -49,9 +49,9 @@ def test_filters_that_arrive_at_run_time(target, groups):
 
 @pytest.mark.parametrize("groups", [1, 16])
 def test_padding_is_zeros_even_beside_infinity(target, groups):
-    x, weights = random(1, 16, 6, 6), np.abs(random(16, 16 // groups, 3, 3))
-    x[0, :, 0, 0] = np.inf
-    Compiled(lambda x: ops.conv(x, ops.constant(weights), [SAME, SAME], groups), x.shape, target=target).check(x)
+    x, weights = random(1, 16, 6, 6), np.abs(random(16, 16 // groups, 5, 3))
+    x[0, :, 0, 0], windows = np.inf, [Window(5, before=2, after=2), SAME]
+    Compiled(lambda x: ops.conv(x, ops.constant(weights), windows, groups), x.shape, target=target).check(x)
 
 
 @pytest.mark.parametrize("groups", [1, 16])
@@ -70,3 +70,22 @@ def test_pooling(target, combiner, is_channels_last):
     compiled = Compiled(pooled, (2, "h", "w", 19) if is_channels_last else (2, 19, "h", "w"), target=target)
     for h, w in [(1, 2), (8, 8), (7, 37)]:
         compiled.check(h=h, w=w)
+
+
+@pytest.mark.parametrize(("channels", "filters", "is_constant"), [(33, 70, True), (150, 260, True), (64, 24, False)])
+def test_winograd(target, channels, filters, is_constant):
+    weights, windows = random(filters, channels, 3, 3), [SAME, Window(3, after=2)]
+    compiled = Compiled(
+        lambda x, live: ops.maximum(ops.conv(x, ops.constant(weights) if is_constant else live, windows), 0),
+        ("batch", channels, "h", "w"),
+        weights.shape,
+        target=target,
+    )
+    for batch, h, w in [(0, 4, 4), (1, 1, 1), (2, 7, 9), (1, 29, 32)]:
+        compiled.check(batch=batch, h=h, w=w)
+    assert compiled.kinds[-1] == "winograd conv"
+
+
+def test_a_map_too_small_for_winograd_is_convolved_directly():
+    weights = random(256, 256, 3, 3)
+    assert Compiled(lambda x: ops.conv(x, ops.constant(weights), [SAME, SAME]), (1, 256, 2, 2)).kinds[-1] == "conv"

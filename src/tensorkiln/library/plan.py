@@ -44,13 +44,8 @@ class Source(Operand, Protocol):
         """Where an element lies. Only for an operand that was read with an `order`."""
 
 
-class Store(Protocol):
-    def __call__(self, index: Index, value: Value, /) -> None:
-        """Take one element through whatever was fused behind the kernel, and write all that must be kept."""
-
-    def prefetch(self, index: Index, /) -> None:
-        """Start to fetch the memory that storing this element will touch."""
-
+#: Takes one element through whatever was fused behind the kernel, and writes all that must be kept.
+Store: TypeAlias = Callable[[Index, Value], None]
 
 #: Called once by a kernel, with the order in which it makes its result. Layouts are chosen to suit.
 Epilogue: TypeAlias = Callable[[Order], Store]
@@ -78,5 +73,3 @@ def channels_last(rank: int) -> Order:
 def innermost(order: Order, shape: Shape) -> int | None:
     """The last axis of the order whose size is not 1."""
     return next((axis for axis in reversed(order) if shape[axis] != 1), None)
-
-

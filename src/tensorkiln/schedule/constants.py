@@ -17,6 +17,7 @@ _MOST_GROWTH = 8
 def find_folded(nodes: Iterable[Node]) -> set[Tensor]:
     """The tensors that are computed at compile time."""
     made_from: dict[Tensor, int] = {}
+    folded = set()
     for node in nodes:
         if not all(tensor.is_constant for tensor in node.outputs) or not all(x in made_from for x in node.inputs):
             continue
@@ -25,8 +26,11 @@ def find_folded(nodes: Iterable[Node]) -> set[Tensor]:
             is_own_source = isinstance(node.operator, ops.Constant | ops.Pad)
             source = count if is_own_source else sum(made_from[x] for x in node.inputs)
             if count <= _FREE_ELEMENTS + _MOST_GROWTH * source:
+                folded.add(tensor)
+            # A broadcast that is too large to store can still be an operand of something that is not.
+            if tensor in folded or isinstance(node.operator, ops.View):
                 made_from[tensor] = min(source, count)
-    return set(made_from)
+    return folded
 
 
 def repeats_elements(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from tensorkiln.library.plan import Order, innermost
 from tensorkiln.schedule.fusion import Fusion, Group
 from tensorkiln.schedule.layout import new_stored, offset_in, order_following
 from tensorkiln.schedule.operands import Fused
-from tensorkiln.sizes import Index, guess
+from tensorkiln.sizes import Index
 
 
 class Epilogue:
@@ -49,17 +49,6 @@ class Epilogue:
         # All loads come first, since a store might overlap them as far as the code generator knows.
         for tensor, stored in self.writes.items():
             fused.k.buffer(stored.buffer)[offset_in(stored, indices[tensor])] = values[tensor]
-
-    def prefetch(self, index: Index) -> None:
-        indices = self._indices(index)
-        places = [(stored, indices[tensor]) for tensor, stored in self.writes.items()]
-        for tensor in self._members[1:]:
-            for operand in tensor.node.inputs if tensor.node else ():
-                if operand not in indices and not operand.is_constant:
-                    place = self._fused.locate(operand, indices[tensor])
-                    places += [place] if place and guess(place[0].buffer.count) >= guess(operand.count) else []
-        for stored, position in places:
-            self._fused.k.buffer(stored.buffer).prefetch(offset_in(stored, position), level=1)
 
     def _indices(self, index: Index) -> dict[Tensor, Index]:
         indices = {self._members[0]: index}

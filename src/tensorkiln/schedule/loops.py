@@ -51,7 +51,9 @@ def map_elements(
             return index_at(*position, k.let(down.start + row, below=height), k.let(along.start + column, below=width))
 
         if across:
-            copy_transposed(k, along.count, down.count, lambda c, r: source[at(r, c)], lambda c, r, x: store(at(r, c), x))
+            copy_transposed(
+                k, along.count, down.count, lambda c, r: source[at(r, c)], lambda c, r, x: store(at(r, c), x)
+            )
         else:
             for row in k.loop(down.count):
                 for column in k.vectors(along.count, lanes=k.lanes_for(width)):

@@ -124,6 +124,9 @@ class _ProbeBuilder(KernelBuilder):
         super().__init__(real.target, "probe")
         self._footprint = footprint
 
+    def size_near(self, value: Value, neighbour: Size, *, below: Size) -> Size:
+        return neighbour
+
     def let(self, index: Size, *, below: Size) -> Size:
         return index
 

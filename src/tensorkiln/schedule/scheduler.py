@@ -186,7 +186,9 @@ class Scheduler:
         map_elements(fused.k, source, order, _Written(fused, stored).__setitem__, cost, joins=True)
         moves_only = all(isinstance(node.operator, ops.View | ops.Concat | ops.Pad) for node in fused.nodes)
         kind = "copy" if moves_only else "elementwise"
-        self._launch(fused, kind, [stored], 0 if moves_only else cost * tensor.count, (f"stored because {reason}",), tensor)
+        self._launch(
+            fused, kind, [stored], 0 if moves_only else cost * tensor.count, (f"stored because {reason}",), tensor
+        )
         return stored
 
     def _schedule_append(self, tensor: Tensor) -> None:
@@ -225,9 +227,17 @@ class Scheduler:
         return fused
 
     def _launch(
-        self, fused: Fused, kind: str, writes: list[Stored], flops: Size, remarks: tuple[str, ...], of: Tensor | None = None
+        self,
+        fused: Fused,
+        kind: str,
+        writes: list[Stored],
+        flops: Size,
+        remarks: tuple[str, ...],
+        of: Tensor | None = None,
     ) -> None:
-        nodes = sorted((node for node in fused.nodes if node in self._fusion.positions), key=self._fusion.positions.__getitem__)
+        nodes = sorted(
+            (node for node in fused.nodes if node in self._fusion.positions), key=self._fusion.positions.__getitem__
+        )
         origins = merge_origins(*(node.origins for node in nodes)) or (of.node.origins if of and of.node else ())
         operators = tuple(node.operator.name for node in nodes)
         launch = Launch(fused.k.finish(), kind, origins, operators, list(fused.reads), writes, flops, remarks)

@@ -11,13 +11,14 @@ from tensorkiln.library.cpu.conv import plan_conv
 from tensorkiln.library.cpu.depthwise import plan_depthwise
 from tensorkiln.library.cpu.matmul import plan_matmul
 from tensorkiln.library.cpu.rows import plan_normalize, plan_reduce, plan_softmax
+from tensorkiln.library.cpu.winograd import plan_winograd
 from tensorkiln.library.plan import Plan
 from tensorkiln.targets import Target
 
 #: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.
 _PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...]] = {
     ops.Attention: (plan_attention,),
-    ops.Conv: (plan_depthwise, plan_conv),
+    ops.Conv: (plan_depthwise, plan_winograd, plan_conv),
     ops.MatMul: (plan_matmul,),
     ops.Normalize: (plan_normalize,),
     ops.Reduce: (plan_reduce,),

@@ -131,7 +131,9 @@ class _Head:
                     )
                 for row, vector in part.cells():
                     cell = (first + row) * width + starts[vector]
-                    sums.store(cell, multiply_add(sums.load(cell, tile.lanes), decays[vector], products[row][vector].get()))
+                    sums.store(
+                        cell, multiply_add(sums.load(cell, tile.lanes), decays[vector], products[row][vector].get())
+                    )
 
         scales = k.scratch(FLOAT32, width)
         for start, total in zip(starts, totals, strict=True):
@@ -170,7 +172,9 @@ class _Head:
                 return rewrite(key, self._modify(scores[key], [extra[*batch, query, key] for extra in self.extras]))
 
             shift = _finite(fold(key_count, FLOAT32.lowest, greater, modified))
-            total = fold(key_count, 0, operator.add, lambda key: rewrite(key, math.exp_nonpositive(scores[key] - shift)))
+            total = fold(
+                key_count, 0, operator.add, lambda key: rewrite(key, math.exp_nonpositive(scores[key] - shift))
+            )
             lanes = next((n * k.width for n in (4, 2) if value_depth % (n * k.width) == 0), k.width)
             for at in k.vectors(value_depth, lanes=lanes):
                 result = k.variable(0, FLOAT32)
@@ -193,12 +197,16 @@ class _Head:
         if not extra.depends_on(len(self.batch)):
             return lambda number, start: extra[*self.batch, 0, key(number)]
         staged = self.k.scratch(FLOAT32, _BLOCK_KEYS * tile.columns)
-        self._lay_across(staged, tile.columns, queries, keys, lambda q, n: extra[*self.batch, query(q), key(n)].to(FLOAT32))
+        self._lay_across(
+            staged, tile.columns, queries, keys, lambda q, n: extra[*self.batch, query(q), key(n)].to(FLOAT32)
+        )
         return lambda number, start: staged.load(number * tile.columns + start, tile.lanes).to(extra.dtype.computed)
 
     def _lay_across(self, out: Pointer, width: int, queries: Size, count: Size, load: Callable[..., Value]) -> None:
         """`out[at, query] = load(query, at)`."""
-        copy_transposed(self.k, queries, count, load, lambda query, at, value: out.__setitem__(at * width + query, value))
+        copy_transposed(
+            self.k, queries, count, load, lambda query, at, value: out.__setitem__(at * width + query, value)
+        )
 
     def _clear(self, memory: Pointer, count: Size) -> None:
         for position in self.k.vectors(count):

@@ -57,17 +57,16 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
                     address = where(k.value(is_inside, BOOL), address, zeros.pointer((0,)).integer)
                 yield sizes.flatten(tap, window_shape), address
 
-        def index_of(group: Index, row: Size, column: Size) -> Index:
+        def finish(group: Index, row: Size, column: Size, total: Value) -> None:
             batch, *places = unflatten(row, pixels)
-            return (batch, group[0] * columns + column, *places)
+            store((batch, group[0] * columns + column, *places), total)
 
         multiply(
             k,
             product,
             locate_row,
             lambda group, panel, steps: panels.pointer((*group, panel, steps.start, 0)),
-            lambda group, row, column, total: store(index_of(group, row, column), total),
-            lambda group, row, column: store.prefetch(index_of(group, row, column)),
+            finish,
         )
 
     reads = [

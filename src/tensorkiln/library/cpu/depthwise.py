@@ -13,7 +13,7 @@ from tensorkiln.kernel import KernelBuilder, Value, Variable, multiply_add, wher
 from tensorkiln.library.cpu.work import Span, share_out
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
 from tensorkiln.ops.windows import Window, visit_taps, window_sources
-from tensorkiln.sizes import Size, ceil_divide
+from tensorkiln.sizes import ceil_divide
 from tensorkiln.targets import Target
 
 #: Pixels in a run: enough independent sums to hide the latency of two multiply-add units.
@@ -37,7 +37,9 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
         store = epilogue(channels_last(image.rank))
         results = k.scratch(FLOAT32, _RUN * channels)
 
-        for batch, *places, run in share_out(k, (batches, *outer_space, ceil_divide(width, _RUN)), _RUN * channels * taps):
+        for batch, *places, run in share_out(
+            k, (batches, *outer_space, ceil_divide(width, _RUN)), _RUN * channels * taps
+        ):
             pixels = Span.of(run, _RUN, width)
 
             def convolve(is_at_edge: bool) -> None:

@@ -34,7 +34,9 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
             yield 0, a.pointer((*batch, *unflatten(row, row_shape), 0)).integer
 
         def find_stretch(batch: Index, panel: Size, steps: Span) -> Pointer:
-            return b.pointer((*batch, panel, steps.start, 0)) if is_packed else _pack(k, product, b, batch, panel, steps)
+            return (
+                b.pointer((*batch, panel, steps.start, 0)) if is_packed else _pack(k, product, b, batch, panel, steps)
+            )
 
         multiply(
             k,
@@ -42,7 +44,6 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
             locate_row,
             find_stretch,
             lambda batch, row, column, total: store((*batch, *unflatten(row, row_shape), column), total),
-            lambda batch, row, column: store.prefetch((*batch, *unflatten(row, row_shape), column)),
             is_streamed=is_packed,
         )
 

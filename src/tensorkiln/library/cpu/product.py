@@ -14,18 +14,31 @@ from tensorkiln import ops
 from tensorkiln.dtypes import INT64, UINT8
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, Value
-from tensorkiln.library.cpu.tiles import CACHE_LINE, Tile, tile_routine
+from tensorkiln.library.cpu.tiles import Tile, tile_routine
 from tensorkiln.library.cpu.work import Span, blocks, share_out
-from tensorkiln.sizes import Index, Shape, Size, ceil_divide, clamp, differs, equals, guess, maximum, round_up
+from tensorkiln.sizes import (
+    Index,
+    Shape,
+    Size,
+    ceil_divide,
+    clamp,
+    differs,
+    equals,
+    guess,
+    less,
+    maximum,
+    round_up,
+    select,
+)
 
-import os
-_E = lambda n, d: int(os.environ.get(n, d))
-#: A stretch of a panel is used by every tile of a block of rows, while the next stretch is fetched.
-_STRETCH_BYTES = _E("STRETCH", 64) * 1024
-_MOST_BLOCK_ROWS = _E("MOST", 192)
+#: A stretch of a panel is used by every tile of a block of rows, while the next stretch is fetched. Long stretches
+#: spare calls of the tile; but nobody fetches the first, so with few rows to hide that, they are short.
+_STRETCH_BYTES = 128 * 1024
+_SHORT_STRETCH_BYTES = 32 * 1024
+_MOST_BLOCK_ROWS = 144
 #: A panel that is fetched for fewer rows than this keeps the core waiting.
 _FEWEST_BLOCK_ROWS = 48
-_TASKS_FOR_A_THREAD = _E("TASKS", 4)
+_TASKS_FOR_A_THREAD = 4
 #: How many multiply-adds of a tile take as long as one operation of ordinary code.
 _TILE_SPEEDUP = 4
 
@@ -45,9 +58,14 @@ class Product:
     def panels(self) -> Size:
         return ceil_divide(self.columns, self.tile.columns)
 
-    def stretch(self) -> tuple[int, int]:
+    def stretch(self) -> tuple[Size, Size]:
         """How many taps, and how much of the depth of each, one call of the tile takes."""
-        most = _STRETCH_BYTES // (self.tile.columns * self.tile.dtype.itemsize)
+        has_few_rows = less(self.rows, _FEWEST_BLOCK_ROWS)
+        short, long = self._stretch_within(_SHORT_STRETCH_BYTES), self._stretch_within(_STRETCH_BYTES)
+        return select(has_few_rows, short[0], long[0]), select(has_few_rows, short[1], long[1])
+
+    def _stretch_within(self, room: int) -> tuple[int, int]:
+        most = room // (self.tile.columns * self.tile.dtype.itemsize)
         if not isinstance(self.depth, int):
             return 1, most
         if self.depth > most:
@@ -79,7 +97,6 @@ def multiply(
     locate_row: Callable[[Index, Size], Iterator[tuple[Size, Value]]],
     find_stretch: Callable[[Index, Size, Span], Pointer],
     store: Callable[[Index, Size, Size, Value], None],
-    prefetch: Callable[[Index, Size, Size], None],
     *,
     is_streamed: bool = True,
 ) -> None:
@@ -88,15 +105,15 @@ def multiply(
     locate_row(batch, row)              gives each tap, with the address where the row's elements for it start
     find_stretch(batch, panel, steps)   gives those rows of a panel; if `is_streamed`, the next ones follow in memory
     store(batch, row, column, sum)      takes the results
-    prefetch(batch, row, column)        starts to fetch what `store` will touch
     """
     tile, rows, taps, depth = product.tile, product.rows, product.taps, product.depth
     block_rows = product.block_rows()
     stretch_taps, stretch_depth = product.stretch()
     tap_groups, depth_blocks = taps // stretch_taps, maximum(ceil_divide(depth, stretch_depth), 1)
-    is_one_stretch = tap_groups * depth_blocks == 1
+    # Sums wait for the next stretch in a place of their own. With only one, every tile reuses the same.
+    has_several = differs(tap_groups + depth_blocks, 2)
     table = k.scratch(INT64, block_rows * taps)
-    sums = k.scratch(tile.dtype, (tile.rows if is_one_stretch else block_rows) * tile.columns)
+    sums = k.scratch(tile.dtype, select(has_several, block_rows, tile.rows) * tile.columns)
 
     for batch, row_block, panel in _units(k, product, block_rows):
         block = Span.of(row_block, block_rows, rows)
@@ -118,13 +135,7 @@ def multiply(
             is_last = equals(tap_group + depth_block, tap_groups + depth_blocks - 2)
 
             for part in blocks(k, block.count, tile.rows):
-                results = sums + (0 if is_one_stretch else part.start * tile.columns)
-                if _E("PF", 1):
-                  with k.when(is_last):
-                    for row in k.loop(part.count):
-                        at = k.let(block.start + part.start + row, below=rows)
-                        for column in range(0, tile.columns, CACHE_LINE // tile.dtype.itemsize):
-                            prefetch(batch, at, columns.start + column)
+                results = sums + has_several * part.start * tile.columns
                 k.call(
                     tile_routine(k.target, tile, stretch.dtype),
                     *(part.count, stretch_taps, steps.start, steps.count, resumes, pace),

@@ -8,7 +8,7 @@ from functools import cache
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.kernel import ADDRESS, Builder, Function, KernelBuilder, Value, transpose
 from tensorkiln.library.cpu.work import blocks
-from tensorkiln.sizes import Size
+from tensorkiln.sizes import Size, bounds
 from tensorkiln.targets import Target
 
 
@@ -32,8 +32,8 @@ def copy_transposed(
                     dtype = value.dtype
             k.call(_transpose_square(k.target), square)
             for column in k.loop(across.count):
-                with k.vector(active=down.count) as lane:
-                    value = square.load(column * side, side).bitcast(dtype)
+                with k.vector(k.lanes_for(bounds(rows)[1]), active=down.count) as lane:
+                    value = square.load(column * side, k.lanes).bitcast(dtype)
                     store(k.let(down.start + lane, below=rows), k.let(across.start + column, below=columns), value)
 
 

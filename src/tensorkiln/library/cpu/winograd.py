@@ -1,0 +1,226 @@
+"""3×3 convolution by Winograd's F(4,3): 36 small products for each 4×4 tile of pixels, a quarter of the arithmetic.
+
+A task transforms a block of tiles, and then takes panels of filters through the products and back to pixels.
+Transformed filters take four times the room, so only small ones are stored so. Large ones are transformed as they are
+needed, into the cache, which also costs less than fetching them would. All arithmetic is in float32.
+
+An infinity or a NaN in the input reaches every pixel of the tiles that see it, not only those whose window does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL, FLOAT32, INT64, UINT8
+from tensorkiln.graph import Node, Tensor
+from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, where
+from tensorkiln.library.cpu.product import pack_panels
+from tensorkiln.library.cpu.tiles import CACHE_LINE, Tile, choose_tile, tile_routine
+from tensorkiln.library.cpu.winograd_transforms import (
+    PATCH,
+    POINTS,
+    TILE,
+    WINDOW,
+    filter_matrix,
+    filter_routine,
+    input_routine,
+    output_routine,
+)
+from tensorkiln.library.cpu.work import Span, blocks, locate
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, channels_last
+from tensorkiln.sizes import Shape, Size, ceil_divide, guess, maximum, minimum, round_up
+from tensorkiln.targets import Target
+
+_TAPS = WINDOW * WINDOW
+#: Filters are stored transformed if they then take no more than this.
+_MOST_STORED_BYTES = 5 << 20
+#: The channels whose filters are transformed at a time.
+_STRETCH = 128
+#: Blocks grow with the filters, whose cost each block pays, from what keeps the points in the cache up to this.
+_MOST_BLOCK_TILES = 48
+#: Transforming one vector of inputs, outputs or filters takes as long as this many multiply-adds of vectors.
+_TRANSFORM_COST = 240
+#: Winograd must promise this much more speed than direct convolution, to be worth its larger rounding error.
+_LEAST_GAIN = 1.3
+
+
+def plan_winograd(node: Node, target: Target) -> Plan | None:
+    assert isinstance(node.operator, ops.Conv)
+    (image, weights), windows = node.inputs, node.operator.windows
+    filters, channels = weights.shape[:2]
+    is_plain = len(windows) == 2 and all(window[:3] == (WINDOW, 1, 1) for window in windows)
+    if not is_plain or node.operator.groups != 1 or image.dtype.computed is not FLOAT32:
+        return None
+    if not isinstance(filters, int) or not isinstance(channels, int) or not filters * channels:
+        return None
+    tile = choose_tile(target, FLOAT32, filters)
+    is_stored = weights.is_constant and POINTS * channels * filters * FLOAT32.itemsize <= _MOST_STORED_BYTES
+    layer = _Layer(tile, node.output.shape, windows, channels, is_stored)
+    if layer.gain() < _LEAST_GAIN:
+        return None
+
+    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
+        _Task(k, layer, epilogue(channels_last(4)), *sources).build()
+
+    reads = [
+        Read(image, order=channels_last(4), dense_axes=1),
+        Read.dense(layer.pack(weights)),
+        Read.dense(ops.constant(np.zeros(channels, image.dtype.numpy))),
+    ]
+    return Plan("winograd conv", reads, build, 2 * POINTS * channels * filters * sizes.product(layer.grid))
+
+
+@dataclass(frozen=True)
+class _Layer:
+    tile: Tile
+    shape: Shape
+    windows: tuple[ops.Window, ...]
+    channels: int
+    is_stored: bool
+
+    @property
+    def grid(self) -> Shape:
+        batch, _, height, width = self.shape
+        return batch, ceil_divide(height, TILE), ceil_divide(width, TILE)
+
+    @property
+    def panels(self) -> int:
+        return guess(ceil_divide(self.shape[1], self.tile.columns))
+
+    def gain(self) -> float:
+        """How many times as fast as direct convolution this should be. It affects rounding, so it uses no guess."""
+        height, width = (size if isinstance(size, int) else 16 * TILE for size in self.shape[2:])
+        tiles = max(guess(ceil_divide(height, TILE) * ceil_divide(width, TILE)), 1)
+        inputs, outputs = self.channels / self.tile.lanes, self.panels * self.tile.vectors
+        transforms = tiles * (max(inputs, 1) + 2 * outputs)
+        if not self.is_stored:
+            transforms += self.channels * outputs * guess(ceil_divide(tiles, _MOST_BLOCK_TILES))
+        products = POINTS * tiles * self.channels * outputs
+        return _TAPS * height * width * self.channels * outputs / (products + _TRANSFORM_COST * transforms)
+
+    def most_block_tiles(self, target: Target) -> int:
+        points_of_a_tile = POINTS * (self.channels + self.tile.columns) * FLOAT32.itemsize
+        filter_bytes = POINTS * self.channels * self.panels * self.tile.columns * FLOAT32.itemsize
+        fitting = (target.l2_bytes * 3 // 4 - filter_bytes) // points_of_a_tile // self.tile.rows * self.tile.rows
+        return min(fitting, 3 * self.tile.rows) if self.is_stored and fitting > 0 else _MOST_BLOCK_TILES
+
+    def pack(self, weights: Tensor) -> Tensor:
+        """`[panels, 36, channels, columns]` if stored transformed, and else `[panels, channels, 9, columns]`."""
+        filters = weights.shape[0]
+        if not self.is_stored:
+            return pack_panels(ops.transpose(ops.reshape(weights, (filters, self.channels * _TAPS)), (1, 0)), self.tile)
+        taps = ops.reshape(ops.transpose(ops.cast(weights, FLOAT32), (2, 3, 1, 0)), (_TAPS, self.channels * filters))
+        points = ops.matmul(ops.constant(filter_matrix()), taps)
+        return pack_panels(ops.reshape(points, (POINTS * self.channels, filters)), self.tile)
+
+
+class _Task:
+    def __init__(
+        self, k: KernelBuilder, layer: _Layer, store: Store, x: Source, filters: Source, zeros: Source
+    ) -> None:
+        self._k, self._layer, self._store, self._x, self._filters, self._zeros = k, layer, store, x, filters, zeros
+        self._most_tiles = layer.most_block_tiles(k.target)
+        # An odd line more for each point keeps the 36 of them from falling into one set of the cache.
+        skew = CACHE_LINE // FLOAT32.itemsize
+        self._row = guess(round_up(layer.channels, skew))
+        self._input_stride = self._most_tiles * self._row + skew
+        self._product_stride = self._most_tiles * layer.tile.columns + skew
+        self._inputs = k.scratch(FLOAT32, POINTS * self._input_stride)
+        self._products = k.scratch(FLOAT32, POINTS * self._product_stride)
+        self._table = k.scratch(INT64, self._most_tiles)
+
+    def build(self) -> None:
+        k, layer = self._k, self._layer
+        count, threads = sizes.product(layer.grid), THREADS.size
+        # Each block pays for the filters and each group of panels for the inputs: as few of both as keep threads busy.
+        block_count = maximum(ceil_divide(count, self._most_tiles), 1)
+        is_split = sizes.less(block_count, 4 * threads) * sizes.differs(block_count % threads, 0)
+        groups = minimum(sizes.select(is_split, threads, 1), layer.panels)
+        block_count = sizes.select(sizes.less(groups, threads), round_up(block_count, threads), block_count)
+        block_tiles = sizes.clamp(round_up(ceil_divide(count, block_count), layer.tile.rows), 1, self._most_tiles)
+        group_panels = ceil_divide(layer.panels, maximum(groups, 1))
+        group, number = k.parallel(ceil_divide(layer.panels, group_panels), ceil_divide(count, block_tiles))
+        block, panels = Span.of(number, block_tiles, count), Span.of(group, group_panels, layer.panels)
+
+        self._transform_inputs(block)
+        for step in k.loop(panels.count):
+            panel = k.let(panels.start + step, below=layer.panels)
+            self._multiply(block.count, self._filters.pointer((panel, 0, 0)))
+            self._transform_outputs(block, Span.of(panel, layer.tile.columns, layer.shape[1]))
+
+    def _tiles(self, block: Span) -> Iterator[tuple[Size, Size, Size, Size]]:
+        """Each tile's place in the block, its image, and its first pixel."""
+        for place in self._k.loop(block.count):
+            image, down, across = locate(self._k, block.start + place, self._layer.grid)
+            yield place, image, down * TILE, across * TILE
+
+    def _transform_inputs(self, block: Span) -> None:
+        k, layer, x = self._k, self._layer, self._x
+        pixels = k.scratch(INT64, POINTS)
+        for place, image, top, left in self._tiles(block):
+            for down in k.loop(PATCH):
+                for across in range(PATCH):
+                    at = layer.windows[0].source(top, down), layer.windows[1].source(left, across)
+                    is_inside = k.value(sizes.product(map(sizes.within, at, x.shape[2:])), BOOL)
+                    own, zeros = x.pointer((image, 0, *at)).integer, self._zeros.pointer((0,)).integer
+                    pixels[down * PATCH + across] = where(is_inside, own, zeros)
+            points = self._inputs + place * self._row
+            self._table[place] = points.integer
+            k.call(input_routine(k.target, x.dtype, layer.channels, self._input_stride), pixels, points)
+
+    def _multiply(self, tiles: Size, filters: Pointer) -> None:
+        k, layer, columns = self._k, self._layer, self._layer.tile.columns
+        if layer.is_stored:
+            for point in k.loop(POINTS):
+                panel = filters + point * layer.channels * columns
+                following = (panel + layer.channels * columns).as_type(UINT8)
+                self._multiply_point(
+                    tiles, point, Span(0, layer.channels), panel, following, columns * FLOAT32.itemsize
+                )
+            return
+
+        length = guess(ceil_divide(layer.channels, ceil_divide(layer.channels, _STRETCH)))
+        stride = _STRETCH * columns + CACHE_LINE // FLOAT32.itemsize
+        transformed = k.scratch(FLOAT32, PATCH * stride)
+        share = _TAPS * columns * filters.dtype.itemsize // POINTS
+        for steps in blocks(k, layer.channels, length):
+            taps = filters + steps.start * _TAPS * columns
+            following = (taps + steps.count * _TAPS * columns).as_type(UINT8)
+            for row in k.loop(PATCH):
+                k.call(filter_routine(k.target, filters.dtype, columns, stride), row, steps.count, taps, transformed)
+                for column in k.loop(PATCH):
+                    point = row * PATCH + column
+                    ahead = following + point * steps.count * share
+                    self._multiply_point(tiles, point, steps, transformed + column * stride, ahead, share)
+
+    def _multiply_point(
+        self, tiles: Size, point: Size, steps: Span, panel: Pointer, ahead: Pointer, share: int
+    ) -> None:
+        """One of the 36 products, over these channels. It fetches `share` bytes from `ahead` on for each of them."""
+        k, tile = self._k, self._layer.tile
+        pace = ceil_divide(share, ceil_divide(tiles, tile.rows))
+        for part in blocks(k, tiles, tile.rows):
+            k.call(
+                tile_routine(k.target, tile, FLOAT32),
+                *(part.count, 1, point * self._input_stride + steps.start, steps.count, steps.start, pace),
+                self._table + part.start,
+                panel,
+                self._products + (point * self._product_stride + part.start * tile.columns),
+                ahead + part.start // tile.rows * steps.count * pace,
+            )
+
+    def _transform_outputs(self, block: Span, columns: Span) -> None:
+        k, width = self._k, self._layer.tile.columns
+        _, filters, height, breadth = self._layer.shape
+        pixels = k.scratch(FLOAT32, TILE * TILE * width)
+        for place, image, top, left in self._tiles(block):
+            k.call(output_routine(k.target, width, self._product_stride), self._products + place * width, pixels)
+            for down, across in k.loops((minimum(TILE, height - top), minimum(TILE, breadth - left))):
+                at = k.let(top + down, below=height), k.let(left + across, below=breadth)
+                for column in k.vectors(columns.count):
+                    total = pixels[(down * TILE + across) * width + column]
+                    self._store((image, k.let(columns.start + column, below=filters), *at), total)

@@ -1,0 +1,115 @@
+"""The three transforms of Winograd's F(4,3), which makes 4 outputs of a 3-tap filter with 6 multiplications.
+
+The points are 0, ±1/√2, ±√2 and infinity, whose rounding error is a fraction of that of the textbook's ±1 and ±2.
+All scale factors sit in the output transform, where they cost least.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from tensorkiln.dtypes import FLOAT32, INT64, Array, DType
+from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, lesser, multiply_add, where
+from tensorkiln.sizes import Size
+from tensorkiln.targets import Target
+
+#: The sides of a tile of outputs, of the patch of inputs that it needs, and of the window.
+TILE, PATCH, WINDOW = 4, 6, 3
+POINTS = PATCH * PATCH
+
+_A, _B = math.sqrt(0.5), math.sqrt(2)
+
+
+def _along_input(d: Sequence[Value]) -> list[Value]:
+    points = [multiply_add(d[2], -(_A**2 + _B**2), d[0] + d[4])]
+    for point, other in ((_A, _B), (_B, _A)):
+        even, odd = multiply_add(d[2], -(other**2), d[4]), multiply_add(d[1], -(other**2), d[3])
+        points += [multiply_add(odd, point, even), multiply_add(odd, -point, even)]
+    return [*points, multiply_add(d[3], -(_A**2 + _B**2), d[1] + d[5])]
+
+
+def _along_filter(g: Sequence[Value]) -> list[Value]:
+    points = [g[0]]
+    for point in (_A, _B):
+        even = multiply_add(g[2], point**2, g[0])
+        points += [multiply_add(g[1], point, even), multiply_add(g[1], -point, even)]
+    return [*points, g[2]]
+
+
+def _along_output(m: Sequence[Value]) -> list[Value]:
+    outputs: list[Value | None] = [m[0], None, None, m[5]]
+    for point, other, plus, minus in ((_A, _B, m[1], m[2]), (_B, _A, m[3], m[4])):
+        scale = 1 / (2 * point**2 * (point**2 - other**2))
+        for power, so_far in enumerate(outputs):
+            part, factor = plus - minus if power % 2 else plus + minus, scale * point**power
+            outputs[power] = part * factor if so_far is None else multiply_add(part, factor, so_far)
+    return [output for output in outputs if output is not None]
+
+
+def filter_matrix() -> Array:
+    """The whole filter transform, from 9 taps to 36 points, for filters that are transformed at compile time."""
+    along = np.array([[1, 0, 0], *([1, point, point**2] for point in (_A, -_A, _B, -_B)), [0, 0, 1]])
+    return np.kron(along, along).astype(np.float32)
+
+
+def _both_ways(
+    along: Callable[[Sequence[Value]], list[Value]], square: Sequence[Callable[[], Value]]
+) -> Iterator[tuple[int, Value]]:
+    """Transform a 6 by 6 square down and then across. Values are loaded and given one by one, to spare registers."""
+    columns = [along([load() for load in square[column::PATCH]]) for column in range(PATCH)]
+    return enumerate(value for line in zip(*columns, strict=True) for value in along(line))
+
+
+@cache
+def input_routine(target: Target, dtype: DType, channels: int, stride: int) -> Function:
+    """`(pixels, points)`: from the addresses of a patch's 36 pixels to rows of points that are `stride` apart."""
+    k = Builder(target, f"winograd_input_{channels}")
+    pixels, points = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, FLOAT32))
+    for channel in k.vectors(channels):
+        patch = [partial(lambda pixel: k.pointer(pixels[pixel], dtype)[channel], pixel) for pixel in range(POINTS)]
+        for point, value in _both_ways(_along_input, patch):
+            points[point * stride + channel] = value
+    return k.function
+
+
+@cache
+def output_routine(target: Target, columns: int, stride: int) -> Function:
+    """`(points, pixels)`: from rows of points that are `stride` apart to a row for each of a tile's 16 pixels."""
+    k = Builder(target, f"winograd_output_{columns}")
+    points, pixels = (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(2))
+    for column in k.vectors(columns):
+        products = [partial(points.__getitem__, point * stride + column) for point in range(POINTS)]
+        for pixel, value in _both_ways(_along_output, products):
+            pixels[pixel * columns + column] = value
+    return k.function
+
+
+@cache
+def filter_routine(target: Target, dtype: DType, columns: int, stride: int) -> Function:
+    """`(row, count, filters, points)`: from `[count, 9, columns]` taps to the six points of one row, `stride` apart."""
+    k = Builder(target, f"winograd_filter_{columns}")
+    row, count = k.parameter(), k.size(k.parameter())
+    filters, points = (k.pointer(k.parameter(ADDRESS), type) for type in (dtype, FLOAT32))
+
+    def transform(down: Callable[[Pointer], Value]) -> None:
+        for channel in k.loop(count):
+            for column in range(0, columns, k.width):
+                taps = filters + (channel * WINDOW * WINDOW * columns + column)
+                for number, value in enumerate(_along_filter([down(taps + x * columns) for x in range(WINDOW)])):
+                    points.store(number * stride + channel * columns + column, value)
+
+    def tap(taps: Pointer, y: Size) -> Value:
+        return taps.load(y * WINDOW * columns, k.width)
+
+    with k.when(row.equals(0) | row.equals(PATCH - 1)):
+        outer = k.size(lesser(row, WINDOW - 1))
+        transform(lambda taps: tap(taps, outer))
+    with k.otherwise():
+        size = where(row <= 2, k.constant(_A, FLOAT32), _B)
+        point = where((row & 1).equals(1), size, -size)
+        transform(lambda taps: multiply_add(multiply_add(tap(taps, 2), point, tap(taps, 1)), point, tap(taps, 0)))
+    return k.function
