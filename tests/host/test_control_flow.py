@@ -102,6 +102,14 @@ def test_branches_of_different_sizes_hand_on_inputs_weights_and_their_own():
     choose._artifact.check_weights()
 
 
+def test_an_empty_buffer_needs_no_writer():
+    x, length = tensor("x", size("n")), Symbol("length")
+    nothing, y, also_nothing = tensor("nothing", 0), tensor("y", length.size), tensor("z", 0, 2)
+    results = [Merged(nothing.buffer, x.buffer, y.buffer), Merged(0, x.shape[0], length)]
+    long_only = model([x], [y, also_nothing], [If(less(x.shape[0], 2), [], [], results)])
+    assert [each.shape for each in (*long_only([1]), *long_only([1, 2]))] == [(0,), (0, 2), (2,), (0, 2)]
+
+
 def test_both_branches_may_write_one_buffer():
     x = tensor("x", size("n"))
     inner, y = like("inner", x), like("y", x)

@@ -54,13 +54,11 @@ class Ports:
         return True
 
     def deliver_the_rest(self) -> None:
+        """Copy the outputs that are weights, or that lie in the context's memory."""
         frame = self._frame
         for buffer, port in list(self._unclaimed.items()):
-            frame.refuse_overflow([buffer.nbytes])
             slot = self._claim(port)
-            if buffer in frame.addresses:
-                source = frame.context[frame.addresses[buffer]]
-                frame.k.call("memcpy", frame.context[slot], source, frame.value(buffer.nbytes))
+            frame.k.call("memcpy", frame.context[slot], frame.memory_of(buffer)[0], frame.value(buffer.nbytes))
 
     def describe(self) -> Json:
         inputs = list(map(self._describe_input, self._program.inputs))

@@ -140,6 +140,8 @@ def _divide(steps: list[Step], handed_on: list[Buffer], outside: set[Buffer]) ->
         stage.dead = [buffer for buffer in used if buffer in shared and last[buffer] is stage and buffer not in kept]
         if isinstance(stage, Segment):
             stage.lifetimes = _lifetimes(stage, set(used) - shared)
+    if unwritten := [buffer for buffer in kept if buffer not in shared]:
+        stages.append(Segment(born=unwritten))
     return Scope(stages, list(kept))
 
 
