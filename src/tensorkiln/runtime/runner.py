@@ -45,7 +45,7 @@ class _Known(NamedTuple):
     #: The outputs' capacities and the inputs' sizes.
     words: bytes
     output_shapes: list[Shape]
-    makers: list[Callable[[], Array]]
+    makers: Sequence[Callable[[], Array]]
 
 
 class Runner:
