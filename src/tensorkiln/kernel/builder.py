@@ -130,6 +130,10 @@ class Builder:
         self.indices.bind(symbol, value.to(INT64))
         return symbol.size
 
+    def size_near(self, value: Value, neighbour: Size, *, below: Size) -> Size:
+        """Like `size`, for a value that tends to move with another index. That guides the order of loops."""
+        return self.size(value, below=below)
+
     def let(self, index: Size, *, below: Size) -> Size:
         """Promise that `0 <= index < below` wherever the result is used, which lets addresses simplify."""
         return index if isinstance(index, int) else 0 if below == 1 else self.indices.define(index, below)

@@ -72,7 +72,7 @@ class Blend(Map):
                 place = (tap, *(0 if size == 1 else i for i, size in zip(index, positions.shape[1:], strict=True)))
                 position, length = positions[place], data.shape[axis]
                 is_inside &= (position >= 0) & (position < length)
-                source[axis] = k.size(position, below=length)
+                source[axis] = k.size_near(position, index[axis], below=length)
                 weight *= weights[place]
             seen = k.choose(is_inside, lambda source=source: data[tuple(source)], lambda: 0)  # type: ignore[misc]
             if self.combiner == "add":

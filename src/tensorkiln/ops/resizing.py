@@ -102,15 +102,14 @@ def interpolate(
     Against aliasing, `widenings` gives a numerator and a denominator by which to widen an axis's filter.
     """
     result = ops.cast(x, x.dtype.computed if x.dtype.is_float else FLOAT32)
-    taps = {}
-    for axis, vector in points.items():
-        _require_source(x, axis, vector.count)
+    axes = sorted(points)
+    # The pass along the last axis may need gathers, so it runs when the axis before it is at its shortest.
+    if len(axes) > 1 and sizes.guess(points[axes[-2]].count) >= sizes.guess(x.shape[axes[-2]]):
+        axes[-2:] = axes[-1], axes[-2]
+    for axis in axes:
+        _require_source(x, axis, points[axis].count)
         widening = (widenings or {}).get(axis, (1, 1))
-        taps[axis] = _taps(ops.along(vector, axis, x.rank), x.shape[axis], filter, *widening)
-    # Two axes of two taps each cost less in one pass than in two; anything more is cheaper axis by axis.
-    axes, together = sorted(taps, reverse=True), 2 if filter.slope is None and not widenings else 1
-    for first in range(0, len(axes), together):
-        result = blend(result, {axis: taps[axis] for axis in sorted(axes[first : first + together])})
+        result = blend(result, {axis: _taps(ops.along(points[axis], axis, x.rank), x.shape[axis], filter, *widening)})
     if x.dtype.is_integer:
         result = ops.clip(ops.elementwise("round", result), x.dtype.lowest, x.dtype.highest)
     return ops.cast(result, x.dtype)

@@ -2,87 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import INT32, INT64, UINT64, Array, DType
+from tensorkiln.dtypes import INT32, INT64, Array, DType
 from tensorkiln.graph import Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Pointer, Value, where
+from tensorkiln.kernel import KernelBuilder, Value
 from tensorkiln.ops.forms import Operand, Procedure, Result
+from tensorkiln.ops.orders import key_type, select_first, sort_by_digits, sort_key
 from tensorkiln.ops.scanning import accumulate, true_positions
 from tensorkiln.ops.scattering import scatter
 from tensorkiln.sizes import Index, Shape, Size
 
-
-def key_type(dtype: DType) -> DType:
-    return INT64 if dtype.bits == 64 or dtype is DType.UINT32 else INT32
-
-
-def sort_key(value: Value) -> Value:
-    """A signed integer that has the value's place in the order. Both zeros get the same one, as do all NaNs."""
-    dtype = key_type(value.dtype)
-    if not value.dtype.is_float:
-        return value.bitcast(INT64) ^ INT64.lowest if value.dtype is UINT64 else value.to(dtype)
-    size = abs(value).bitcast(dtype)
-    return where(value.is_nan(), dtype.highest, where(value < 0, -size, size))
-
-
-class Heap:
-    """A binary heap of positions in scratch memory, whose root `outranks` all others."""
-
-    def __init__(self, k: KernelBuilder, capacity: Size, outranks: Callable[[Value, Value], Value]) -> None:
-        self._builder = k
-        self._slots = k.scratch(INT64, capacity + 1)
-        self._outranks = outranks
-
-    def __getitem__(self, slot: Value) -> Value:
-        return self._slots[self._builder.size(slot)]
-
-    def __setitem__(self, slot: Value, position: Value) -> None:
-        self._slots[self._builder.size(slot)] = position
-
-    @property
-    def root(self) -> Value:
-        return self._slots[0]
-
-    def arrange(self, count: Value) -> None:
-        """Make a heap of the first slots."""
-        k, parents = self._builder, count >> 1
-        for step in k.loop(k.size(parents)):
-            slot = parents - 1 - step
-            self.sink(self[slot], slot, count)
-
-    def pop(self, count: Value) -> Value:
-        """Take the root from a heap of that many."""
-        root = self.root
-        self.sink(self[count - 1], self._builder.value(0), count - 1)
-        return root
-
-    def sink(self, position: Value, start: Value, count: Value) -> None:
-        """Put a position into a slot, and move it down as far as it belongs."""
-        k = self._builder
-        slot, end = k.variable(start), k.variable(count)
-        with k.repeat(lambda: 2 * slot.get() + 1 < end.get()):
-            left = 2 * slot.get() + 1
-            right = where(left + 1 < count, left + 1, left)
-            child = where(self._outranks(self[right], self[left]), right, left)
-            with k.when(self._outranks(self[child], position)):
-                self[slot.get()] = self[child]
-                slot.set(child)
-            with k.otherwise():
-                end.set(0)
-        self[slot.get()] = position
+#: A heap is the faster for up to so many rows, and one in so many more.
+_FEWEST_FOR_RADIX = 48
+_SHARE_FOR_RADIX = 64
 
 
 @dataclass(frozen=True)
 class Rank(Procedure):
     """The positions of the first `count` rows of `[..., rows, width]`, once sorted like words in a dictionary.
 
-    Equal rows keep their order. It takes time in proportion to `rows * log(count)`, at worst.
+    Equal rows keep their order.
     """
 
     count: Size
@@ -108,35 +53,14 @@ class Rank(Procedure):
                 key = sort_key(x[*index, row, column])
                 keys[column * rows + row] = ~key if self.is_descending else key
 
-        def is_later(row: Value, other: Value) -> Value:
-            verdict = k.variable(row > other)
-            for step in k.loop(width):
-                a, b = (keys[(width - 1 - step) * rows + k.size(position)] for position in (row, other))
-                verdict.set((a > b) | (a.equals(b) & verdict.get()))
-            return verdict.get()
+        def sink(place: Size, row: Value) -> None:
+            result[*index, place] = row
 
-        # The heap holds the best rows so far, with the one to drop next at its root.
-        heap, count = Heap(k, self.count, is_later), k.value(self.count)
-        with k.when(count > 0):
-            for row in k.loop(self.count):
-                heap[k.value(row)] = k.value(row)
-            heap.arrange(count)
-            for block in k.loop(sizes.ceil_divide(rows - self.count, k.width)):
-                first = self.count + block * k.width
-                left = sizes.minimum(rows - first, k.width)
-                with k.when(self._may_enter(k, keys[k.size(heap.root)], keys + first, left) if width == 1 else 1):
-                    for row in k.loop(left):
-                        with k.when(is_later(heap.root, k.value(first + row))):
-                            heap.sink(k.value(first + row), k.value(0), count)
-            for step in k.loop(self.count):
-                result[*index, self.count - 1 - step] = heap.pop(count - step)
-
-    @staticmethod
-    def _may_enter(k: KernelBuilder, worst: Value, keys: Pointer, count: Size) -> Value:
-        """Whether any of a vector of keys beats the worst one kept. Soon almost none does."""
-        with k.vector(active=count) as lane:
-            beats = keys[lane] < worst
-            return (beats if k.mask is None else beats & k.mask).any()
+        is_large_share = sizes.less(_FEWEST_FOR_RADIX + rows // _SHARE_FOR_RADIX, self.count)
+        for is_chosen, method in ((is_large_share, sort_by_digits), (1 - is_large_share, select_first)):
+            if (condition := is_chosen * sizes.less(0, self.count)) != 0:
+                with k.when(condition):
+                    method(k, keys, rows, width, self.count, sink)
 
 
 def sort(x: Tensor, axis: int, count: Size | None = None, *, is_descending: bool = False) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,8 @@ from tensorkiln.dtypes import BOOL, INT64, Array
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, greater, lesser
 from tensorkiln.ops.forms import Operand, Procedure, Result
+from tensorkiln.ops.orders import Heap, key_type, sort_key
 from tensorkiln.ops.scanning import true_positions, unravel
-from tensorkiln.ops.sorting import Heap, key_type, sort_key
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size
 

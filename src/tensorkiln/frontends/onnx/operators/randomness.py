@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import ops
-from tensorkiln.dtypes import BOOL, FLOAT32, INT32, DType
+from tensorkiln.dtypes import BOOL, FLOAT32, INT32, INT64, UINT64, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.arguments import as_length, as_scalar
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
@@ -16,7 +16,13 @@ from tensorkiln.sizes import Size
 
 
 def _key(node: SourceNode) -> Tensor:
-    return random_key(node.number("seed") if node.has("seed") else None)
+    if not node.has("seed"):
+        return random_key(None)
+    key = ops.cast(random_key(node.number("seed")), UINT64)
+    # Each turn of a loop draws other numbers.
+    for turn in node.scope.model.paths.turns:
+        key = ops.add(ops.multiply(key, 0x5851F42D4C957F2D), ops.scalar(turn, UINT64))
+    return ops.cast(key, INT64)
 
 
 def _draw(node: SourceNode, shape: Sequence[Size], dtype: DType) -> Tensor:
