@@ -95,7 +95,8 @@ class Pointer:
         self._builder.effect(Opcode.STORE, None, (self + offset).address, self._narrow(value))
 
     def prefetch(self, offset: Size, level: Literal[1, 2]) -> None:
-        self._builder.effect(Opcode.PREFETCH, None, (self + offset).address, detail=level)
+        """Start to fetch what the first lane points to. That may lie anywhere."""
+        self._builder.effect(Opcode.PREFETCH, None, self._analyse(offset)[0], detail=level)
 
     def atomic(
         self, action: Literal["load", "store", "add", "exchange", "compare_exchange"], *values: Operand

@@ -10,7 +10,7 @@ An infinity or a NaN in the input reaches every pixel of the tiles that see it, 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,12 +36,14 @@ from tensorkiln.sizes import Shape, Size, ceil_divide, guess, maximum, minimum, 
 from tensorkiln.targets import Target
 
 _TAPS = WINDOW * WINDOW
-#: Filters are stored transformed if they then take no more than this.
-_MOST_STORED_BYTES = 5 << 20
+#: Filters are stored transformed if they then take no more than the first of these, or than the second while enough
+#: tiles share each fetch of them to hide it.
+_SMALL_FILTER_BYTES = 5 << 20
+_LARGE_FILTER_BYTES = 64 << 20
 #: The channels whose filters are transformed at a time.
 _STRETCH = 128
 #: Blocks grow with the filters, whose cost each block pays, from what keeps the points in the cache up to this.
-_MOST_BLOCK_TILES = 48
+_MOST_BLOCK_TILES = 72
 #: Transforming one vector of inputs, outputs or filters takes as long as this many multiply-adds of vectors.
 _TRANSFORM_COST = 240
 #: Winograd must promise this much more speed than direct convolution, to be worth its larger rounding error.
@@ -58,8 +60,11 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
     if not isinstance(filters, int) or not isinstance(channels, int) or not filters * channels:
         return None
     tile = choose_tile(target, FLOAT32, filters)
-    is_stored = weights.is_constant and POINTS * channels * filters * FLOAT32.itemsize <= _MOST_STORED_BYTES
-    layer = _Layer(tile, node.output.shape, windows, channels, is_stored)
+    layer = _Layer(tile, node.output.shape, windows, channels, is_stored=False)
+    has_many_tiles = guess(sizes.product(layer.grid)) >= _MOST_BLOCK_TILES // 2
+    room = _LARGE_FILTER_BYTES if has_many_tiles and weights.dtype is FLOAT32 else _SMALL_FILTER_BYTES
+    if weights.is_constant and POINTS * channels * filters * FLOAT32.itemsize <= room:
+        layer = replace(layer, is_stored=True)
     if layer.gain() < _LEAST_GAIN:
         return None
 
@@ -92,7 +97,7 @@ class _Layer:
         return guess(ceil_divide(self.shape[1], self.tile.columns))
 
     def gain(self) -> float:
-        """How many times as fast as direct convolution this should be. It affects rounding, so it uses no guess."""
+        """How many times as fast as direct convolution this should be. A map of any size is taken to be large."""
         height, width = (size if isinstance(size, int) else 16 * TILE for size in self.shape[2:])
         tiles = max(guess(ceil_divide(height, TILE) * ceil_divide(width, TILE)), 1)
         inputs, outputs = self.channels / self.tile.lanes, self.panels * self.tile.vectors

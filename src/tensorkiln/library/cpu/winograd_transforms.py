@@ -70,6 +70,9 @@ def input_routine(target: Target, dtype: DType, channels: int, stride: int) -> F
     k = Builder(target, f"winograd_input_{channels}")
     pixels, points = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, FLOAT32))
     for channel in k.vectors(channels):
+        # The next tile most likely lies just to the right, and shares only two columns with this one.
+        for pixel in (pixel for pixel in range(POINTS) if pixel % PATCH >= PATCH - TILE):
+            k.pointer(pixels[pixel], dtype).prefetch(TILE * channels + channel, level=1)
         patch = [partial(lambda pixel: k.pointer(pixels[pixel], dtype)[channel], pixel) for pixel in range(POINTS)]
         for point, value in _both_ways(_along_input, patch):
             points[point * stride + channel] = value
