@@ -1,6 +1,7 @@
 """Seeded random graphs with dynamic sizes, built from the idioms that exporters write."""
 
 import contextlib
+import copy
 import math
 import random
 import re
@@ -19,12 +20,17 @@ MOST_ELEMENTS = 20_000
 
 
 def random_network(seed):
+    return network_of(*random_case(seed))
+
+
+def random_case(seed):
+    """A function that builds the same graph each time, and the types of its inputs."""
     rng = random.Random(seed)
     first = tuple(rng.choice([*LABELS, *LABELS, *LENGTHS]) for _ in range(rng.choice([1, 2, 3, 3, 4])))
     while math.prod(8 if size in LABELS else size for size in first) > 3000:
         first = first[1:]
     others = [tuple(rng.choice([size, size, size, 1]) for size in first) for _ in range(rng.randint(0, 2))]
-    return network_of(lambda *inputs: Builder(rng, inputs).build(), first, *others)
+    return lambda *inputs: Builder(copy.copy(rng), inputs).build(), first, *others
 
 
 def random_runs(seed, network, count=3):

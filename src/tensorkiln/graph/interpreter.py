@@ -62,7 +62,7 @@ class Interpreter:
         widened = (self._computed(array, tensor.dtype) for array, tensor in zip(inputs, node.inputs, strict=True))
         with np.errstate(all="ignore"):
             results = node.operator.interpret(self, *widened)
-            listed = results if isinstance(results, list | tuple) else [results]
+            listed = results if isinstance(results, Sequence) else [results]
             arrays = [self._held(result, tensor.dtype) for result, tensor in zip(listed, node.outputs, strict=True)]
         for tensor, array in zip(node.outputs, arrays, strict=True):
             if array.shape != tuple(map(self.evaluate, tensor.shape)):

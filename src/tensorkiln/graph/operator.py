@@ -80,6 +80,9 @@ class Operator:
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
         """The symbols that its attributes and bodies need from outside."""
+        return self.find_symbols()
+
+    def find_symbols(self) -> frozenset[Symbol]:
         found = symbols_of(*_sizes_in(tuple(getattr(self, field.name) for field in dataclasses.fields(self))))
         return found.union(*(graph.free_symbols() for graph in self.graphs)).difference(self.defines)
 

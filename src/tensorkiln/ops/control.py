@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import count
 from typing import NamedTuple, Self
 
@@ -106,9 +105,8 @@ class Loop(Control):
         """The symbols that it gives new values before each turn."""
         return frozenset([self.iteration, *(size.current for size in self.carried_sizes)])
 
-    @cached_property
-    def symbols(self) -> frozenset[Symbol]:
-        return Operator.symbols.func(self) - self.varying
+    def find_symbols(self) -> frozenset[Symbol]:
+        return super().find_symbols() - self.varying
 
     def interpret(self, interpreter: Interpreter, *inputs: Array) -> Sequence[Array]:
         state, captures = list(inputs[: self.carried]), inputs[self.carried :]

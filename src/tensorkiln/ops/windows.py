@@ -57,6 +57,15 @@ def window_sources(windows: Sequence[Window], places: Index, taps: Index) -> Ind
     return tuple(window.source(place, tap) for window, place, tap in zip(windows, places, taps, strict=True))
 
 
+def margins(windows: Sequence[Window]) -> tuple[Shape, Shape]:
+    """The padding before and after each axis of the whole tensor."""
+    return (0, 0, *(window.before for window in windows)), (0, 0, *(window.after for window in windows))
+
+
+def unpadded(windows: Sequence[Window]) -> tuple[Window, ...]:
+    return tuple(window._replace(before=0, after=0) for window in windows)
+
+
 def visit_taps(k: KernelBuilder, windows: Sequence[Window], places: Index, space: Shape) -> Iterator[Index]:
     """Loop over the taps of one window that fall outside the padding."""
     if not windows:
@@ -71,10 +80,10 @@ def visit_taps(k: KernelBuilder, windows: Sequence[Window], places: Index, space
 def _slide(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each tap, with what it sees from every place of the window."""
     places = numbers(window_places(windows, x.shape[2:]))
-    margins = [numbers([sizes.maximum(w.before, 0), sizes.maximum(w.after, 0)]) for w in windows]
-    padded = np.pad(x, [(0, 0), (0, 0), *margins], constant_values=np.array(fill, x.dtype))
+    pads = [numbers([sizes.maximum(w.before, 0), sizes.maximum(w.after, 0)]) for w in windows]
+    padded = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=np.array(fill, x.dtype))
     for taps in np.ndindex(numbers([window.size for window in windows])):
-        starts = numbers([w.source(0, tap) + margin[0] for w, tap, margin in zip(windows, taps, margins, strict=True)])
+        starts = numbers([w.source(0, tap) + pad[0] for w, tap, pad in zip(windows, taps, pads, strict=True)])
         ranges = (slice(i, i + n * w.stride, w.stride) for i, n, w in zip(starts, places, windows, strict=True))
         yield taps, padded[:, :, *ranges]
 
@@ -98,7 +107,7 @@ class Conv(Map):
         batch, filters, depth, pixels = len(x), len(weights), weights.shape[1], int(np.prod(places))
         result = np.zeros((batch, self.groups, filters // self.groups, pixels), x.dtype)
         for taps, seen in _slide(x, self.windows, 0):
-            matrices = np.ascontiguousarray(weights[:, :, *taps]).reshape(self.groups, filters // self.groups, depth)
+            matrices = np.ascontiguousarray(weights[..., *taps]).reshape(self.groups, filters // self.groups, depth)
             result += matrices @ seen.reshape(batch, self.groups, depth, pixels)
         return result.reshape(batch, filters, *places)
 

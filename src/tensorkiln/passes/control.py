@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT64
-from tensorkiln.graph import Graph, Node, Replacement, Tensor, TensorType, add_node, current_graph, in_order, rule
+from tensorkiln.graph import Graph, Node, Replacement, Tensor, TensorType, add_node, building, current_graph, in_order, rule
 from tensorkiln.ops.bodies import copy_into, copy_nodes, defined_in, drop_unused_inputs, needs_no_input, respelled
 from tensorkiln.ops.control import Control, If, Loop
 from tensorkiln.sizes import symbols_of
@@ -26,7 +26,7 @@ def take_known_branch(node: Node) -> Replacement:
     copies = {inner: respelled(outer, inner.shape) for inner, outer in zip(body.inputs, node.inputs, strict=True)}
     copy_nodes(current_graph(), body.nodes, copies)
     for symbol, size in zip(operator.merged, body.exports, strict=True):
-        ops.read_size(ops.scalar(size, INT64), symbol)
+        add_node(ops.ReadSize(symbol), ops.scalar(size, INT64))
     node.remove()
     return [respelled(copies[inner], outer.shape) for inner, outer in zip(body.outputs, node.outputs, strict=True)]
 
@@ -48,6 +48,25 @@ def drop_needless_captures(node: Node) -> Replacement:
         body.tidy()
     kept = drop_unused_inputs(operator.graphs, captures)
     return None if len(kept) == len(captures) else _renewed(node, replace(operator), [*node.inputs[:first], *kept])
+
+
+@rule(If, Loop)
+def sink_views(node: Node) -> Replacement:
+    """A captured view would be copied. Inside, it is part of an address. A loop is glad of a transposed copy, though."""
+    operator = node.operator
+    assert isinstance(operator, Control)
+    first = operator.carried if isinstance(operator, Loop) else 0
+    kinds = (ops.Slice, ops.Broadcast, ops.Reshape) if isinstance(operator, Loop) else ops.View
+    inputs = list(node.inputs)
+    for place, outer in enumerate(node.inputs[first:], first):
+        if outer.node and isinstance(outer.operator, kinds):
+            inputs[place] = source = outer.node.inputs[0]
+            for body in operator.graphs:
+                own, body.inputs[place] = body.inputs[place], Tensor(source.type, name=source.name)
+                with building(body):
+                    own.replace_with(respelled(copy_into(body, outer, {source: body.inputs[place]}), own.shape))
+                body.tidy()
+    return None if inputs == node.inputs else _renewed(node, replace(operator), inputs)
 
 
 @rule(If)
@@ -195,6 +214,7 @@ def _renewed(
 RULES = (
     take_known_branch,
     drop_needless_captures,
+    sink_views,
     drop_needless_results,
     drop_unused_stacks,
     stop_carrying,

@@ -141,7 +141,7 @@ def _substitute(size: Size, atom: Atom, value: Size, is_usable: IsUsable) -> Siz
         whole = sizes.as_atom(value)
         own, kept = set(atom.operands), set(whole.operands if isinstance(whole, Broadcast) else [value])
         for other in all_atoms(size):
-            if isinstance(other, Broadcast) and own & (members := set(other.operands)):
-                if own <= members or (kept <= members and is_usable(other)):
-                    replacements[other] = sizes.broadcast(value, *(x for x in other.operands if x not in own))
+            members = set(other.operands) if isinstance(other, Broadcast) else set()
+            if own <= members or (own & members and kept <= members and is_usable(other)):
+                replacements[other] = sizes.broadcast(value, *(x for x in other.operands if x not in own))
     return sizes.substitute(size, replacements)

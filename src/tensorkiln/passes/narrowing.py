@@ -15,7 +15,8 @@ def compute_only_what_is_kept(node: Node) -> Replacement:
     (x,), cuts = node.inputs, cuts_of(node)
     if is_crop(node.output) or not _saves_work(x, cuts, _FURTHEST_WORK):
         return None
-    assert x.operator and (operand_cuts := _operand_cuts(x, cuts))
+    operand_cuts = _operand_cuts(x, cuts)
+    assert x.operator and operand_cuts
     return ops.apply(x.operator, *map(take_cuts, inputs_of(x), operand_cuts))
 
 

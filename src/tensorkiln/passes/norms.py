@@ -42,7 +42,7 @@ def _averaged(tensor: Tensor) -> tuple[Tensor, Axes] | None:
     if isinstance(count, int):
         return found if scaled and math.isclose(scaled[1] * count, 1, rel_tol=2e-7) else None
     divisor = compact(quotient[1]).operator if quotient else None
-    return found if isinstance(divisor, ops.Sizes) and divisor.values == (count,) else None
+    return found if isinstance(divisor, ops.Sizes) and set(divisor.values) == {count} else None
 
 
 def _quotients(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
@@ -75,7 +75,7 @@ def recognize_norm(node: Node) -> Replacement:
 
 
 def _unshifted(tensor: Tensor, axes: Axes) -> Tensor | None:
-    """`x`, if the tensor is `x - max(x)`. Without that shift the exponentials may overflow, which a softmax's do not."""
+    """`x`, if the tensor is `x - max(x)`. Without that shift exponentials may overflow, unlike a softmax's."""
     pair = operands(tensor, "subtract")
     is_shifted = pair and len(axes) == 1 and _reduced(compact(pair[1]), "maximum") == (pair[0], axes)
     return pair[0] if is_shifted else None

@@ -1,0 +1,46 @@
+"""To search further, set FUZZ_SEEDS to a range such as 1000-50000."""
+
+import os
+
+import pytest
+from random_graphs import assert_agree, random_case, random_network, random_runs
+
+from tensorkiln import passes
+from tensorkiln.graph import Interpreter, Rewriter, verify
+from tests.library.networks import TARGETS, Compiled
+
+
+def seeds(count):
+    return range(*map(int, os.environ.get("FUZZ_SEEDS", f"0-{count}").split("-")))
+
+
+def assert_unchanged(seed, rewriter):
+    network = random_network(seed)
+    passes.optimize(network.graph, rewriter)
+    verify(network.graph)
+    for feeds, expected, largest in random_runs(seed, random_network(seed)):
+        assert_agree(Interpreter(is_wide=True).run_network(network, feeds), expected, largest)
+
+
+def test_most_random_graphs_accept_their_feeds():
+    assert sum(len(list(random_runs(seed, random_network(seed), 2))) for seed in range(30)) > 45
+
+
+@pytest.mark.parametrize("seed", seeds(200))
+def test_optimising_changes_no_result(seed):
+    assert_unchanged(seed, Rewriter())
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_the_graph_is_right_wherever_the_rewrites_stop(seed):
+    passes.optimize(random_network(seed).graph, whole := Rewriter())
+    for limit in range(len(whole.history)):
+        assert_unchanged(seed, stopped := Rewriter(limit))
+        assert stopped.history == whole.history[:limit]
+
+
+@pytest.mark.parametrize("seed", seeds(40))
+def test_compiling_changes_no_result(seed):
+    model = Compiled(*random_case(seed), target=TARGETS[seed % len(TARGETS)], threads=1 + seed % 2).model
+    for feeds, expected, largest in random_runs(seed, random_network(seed)):
+        assert_agree(model.run(feeds), expected, largest)
