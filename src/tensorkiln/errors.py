@@ -36,7 +36,10 @@ class ArtifactError(Error):
 
 
 class NeedsValues(UnsupportedError):  # noqa: N818
-    """A rank or an axis depends on the values of these inputs, so the model compiles only once they are known."""
+    """A rank or an axis depends on the values of these inputs, so the model compiles only once they are known.
+
+    With no names, it is the shapes of the inputs that must be known, or at least examples of them.
+    """
 
     def __init__(self, names: Iterable[str], manifest: dict[str, Any] | None = None) -> None:
         self.names = tuple(names)
@@ -45,6 +48,8 @@ class NeedsValues(UnsupportedError):  # noqa: N818
         super().__init__(self.names)
 
     def __str__(self) -> str:
+        if not self.names:
+            return "a rank in the model depends on the shapes of its inputs, which are not known yet."
         listed = ", ".join(map(repr, self.names))
         return f"the model's structure depends on the values of {listed}, which are not known yet."
 

@@ -1,9 +1,10 @@
 """The installed onnx package's own cases for its operators.
 
-python -m tests.onnx.node_suite [--interpreter] [--verbose] [PATTERN...]
+python -m tests.onnx.node_suite [--interpreter] [--form FORM] [--verbose] [PATTERN...]
 """
 
 import argparse
+import copy
 import re
 import sys
 import time
@@ -39,6 +40,8 @@ def run_interpreted(model, inputs):
     from tensorkiln import graph
     from tensorkiln.frontends.onnx import read
 
+    if any(not declared.type.HasField("tensor_type") for declared in (*model.graph.input, *model.graph.output)):
+        raise UnsupportedError("only a compiled model takes and gives sequences and optionals")
     feeds = {declared.name: value for declared, value in zip(model.graph.input, inputs, strict=False)}
     shapes = {name: value.shape for name, value in feeds.items() if isinstance(value, np.ndarray)}
     fixed = {}
@@ -59,16 +62,47 @@ def as_value(value):
     return value if value is None or isinstance(value, list) else np.asarray(value)
 
 
-def check(case, run):
+def as_published(model, inputs):
+    return model, inputs
+
+
+def with_dynamic_sizes(model, inputs):
+    """Every size of every float input becomes dynamic. The others are mostly shapes and axes."""
+    model = copy.deepcopy(model)
+    for declared, value in zip(model.graph.input, inputs, strict=True):
+        if isinstance(value, np.ndarray) and "float" in value.dtype.name and value.ndim > 1:
+            for dimension in declared.type.tensor_type.shape.dim:
+                dimension.Clear()
+    return model, inputs
+
+
+def with_constants(model, inputs):
+    """Every input but the first becomes an initialiser, as weights, shapes and axes are in real files."""
+    if not all(isinstance(value, np.ndarray) for value in inputs):
+        return model, inputs
+    model = copy.deepcopy(model)
+    for declared, value in zip(model.graph.input[1:], inputs[1:], strict=True):
+        model.graph.initializer.append(numpy_helper.from_array(value, declared.name))
+    return model, inputs[:1]
+
+
+FORMS = {"published": as_published, "dynamic": with_dynamic_sizes, "constant": with_constants}
+
+
+def check(case, run, form=as_published):
     for inputs, expected in case.data_sets:
-        outputs = run(case.model, [as_value(value) for value in inputs])
-        Runner.assert_similar_outputs([as_value(value) for value in expected], outputs, case.rtol, case.atol)
+        outputs = run(*form(case.model, [as_value(value) for value in inputs]))
+        for wanted, output in zip(map(as_value, expected), outputs, strict=True):
+            # ONNX's runner cannot compare a sequence that holds a scalar, so a sequence is given to it as the outputs.
+            pair = (wanted, output) if isinstance(wanted, list) and isinstance(output, list) else ([wanted], [output])
+            Runner.assert_similar_outputs(*pair, case.rtol, case.atol)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=[""], help="regular expressions for the cases' names")
     parser.add_argument("--interpreter", action="store_true", help="use the NumPy references, and compile nothing")
+    parser.add_argument("--form", choices=FORMS, default="published", help="how each model is changed first")
     parser.add_argument("--verbose", action="store_true", help="show tracebacks")
     options = parser.parse_args()
     counts, start = Counter(), time.process_time()
@@ -76,7 +110,7 @@ def main():
         if not any(re.search(pattern, name) for pattern in options.patterns):
             continue
         try:
-            check(case, run_interpreted if options.interpreter else run_compiled)
+            check(case, run_interpreted if options.interpreter else run_compiled, FORMS[options.form])
             counts["passed"] += 1
         except Exception as error:
             verdict = {UnsupportedError: "refused", AssertionError: "wrong"}.get(type(error), "crashed")

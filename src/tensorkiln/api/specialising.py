@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorkiln.api.building import model_for
-from tensorkiln.api.feeds import arrays_for, listed
+from tensorkiln.api.feeds import listed
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
 from tensorkiln.api.sources import Source
@@ -32,6 +32,8 @@ class SpecialisingModel(Model):
         super().__init__(MappedArtifact.in_memory(Artifact(need.manifest, [])), threads=threads)
         self._source, self._request, self._cache = _HeldSource(source), request, cache
         self._deciding = set(need.names)
+        self._needs_shapes = not need.names
+        self._examples: dict[object, dict[str, tuple[int, ...]]] = {}
         self._variants: dict[str, Model] = {}
         self._lock = threading.Lock()
 
@@ -52,22 +54,30 @@ class SpecialisingModel(Model):
 
     def specialised(self, feeds: Mapping[str, Any]) -> Model:
         """The model that is compiled for these inputs' values."""
-        arrays = {port.name: array for port, array in zip(self.inputs, arrays_for(self.inputs, feeds), strict=True)}
-        return self._specialised_on(arrays)
+        return self._specialised_on(self._arrays(feeds))
 
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
         return self.specialised(feeds), feeds
 
     def _specialised_on(self, arrays: Mapping[str, Array]) -> Model:
+        shapes = {port.name: arrays[port.name].shape for port in self.inputs if not port.is_container}
+        # Ranks follow from the inputs' ranks and from which of their sizes are 1, so one example serves all alike.
+        kind = tuple(tuple(size == 1 for size in shape) for shape in shapes.values())
         with self._lock:
             while True:
                 request = replace(self._request, fixed_values={name: arrays[name].copy() for name in self._deciding})
+                if self._needs_shapes:
+                    request = replace(request, example_shapes={**self._examples.get(kind, shapes)})
                 try:
-                    return self._variant(request)
+                    model = self._variant(request)
                 except NeedsValues as need:
-                    if self._deciding.issuperset(need.names):
+                    if self._deciding.issuperset(need.names) and (need.names or self._needs_shapes):
                         raise
                     self._deciding.update(need.names)
+                    self._needs_shapes |= not need.names
+                else:
+                    self._examples.setdefault(kind, shapes)
+                    return model
 
     def _run(
         self,
@@ -79,6 +89,8 @@ class SpecialisingModel(Model):
         return self.specialised(feeds)._run(feeds, outputs, out, watch)
 
     def _obstacle(self) -> str:
+        if not self._deciding:
+            return "a rank in it depends on the shapes of its inputs. Compile it with example_inputs= or shapes=."
         return (
             f"a rank or an axis in it depends on the values of {listed(sorted(self._deciding))}, so it is compiled "
             "anew for each.\nThose values must be fixed: make them constants of the ONNX model."

@@ -46,7 +46,8 @@ def compile(
     try:
         written = _write(source, request, output, c_library, name, cache=not no_cache)
     except NeedsValues as need:
-        raise InputError(f"{need} To compile it ahead of time, make them constants of the ONNX model.") from None
+        remedy = "make them constants of the ONNX model" if need.names else "fix them with --shape"
+        raise InputError(f"{need} To compile it ahead of time, {remedy}.") from None
 
     seconds, names = time.perf_counter() - started, [target.name for target in request.targets]
     if targets:

@@ -106,6 +106,7 @@ class SourceNode:
 
     def run_graph(self, graph: GraphProto, inputs: Sequence[Any]) -> list[Any]:
         """Translate one of the node's bodies into the graph that is being built, any number of times."""
+        self.scope.model.paths.count_body()
         return self.scope.nested().run_graph(graph, inputs)
 
 

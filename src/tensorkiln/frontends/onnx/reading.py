@@ -20,8 +20,9 @@ from tensorkiln.frontends.onnx.files import open_model
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.scopes import Model, Scope
-from tensorkiln.frontends.onnx.signatures import Wishes, input_signatures, output_signature
+from tensorkiln.frontends.onnx.signatures import ANY_RANK, Wishes, input_signatures, output_signature
 from tensorkiln.graph import Graph, Network, Tensor, building
+from tensorkiln.sizes import symbols_of
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
@@ -31,6 +32,8 @@ class Imported:
     network: Network
     #: The other files that weights came from.
     external_files: tuple[Path, ...]
+    #: Each tensor by every name that the file has for it.
+    tensors: Mapping[str, Tensor]
 
 
 def read(
@@ -49,9 +52,14 @@ def read(
     functions.check_supported(proto, opsets)
 
     boundary = Boundary(declared_inputs(proto), proto.graph.output, fixed_values)
-    inputs = input_signatures(list(boundary.tensor_inputs()), Wishes(shapes, example_shapes, boundary.fixed_values))
+    wishes = Wishes(shapes, example_shapes, boundary.fixed_values)
+    inputs = input_signatures(list(boundary.tensor_inputs()), wishes)
+    if any(signature.labels == ANY_RANK for signature in inputs):
+        raise NeedsValues(())
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
     model = Model(storage, functions, {tensor: tensor.name for tensor in graph.inputs})
+    for place, x in enumerate(graph.inputs):
+        model.has_example |= dict.fromkeys(symbols_of(*x.shape), wishes.has_example(place, x.name))
     with building(graph):
         values = [
             ops.constant(np.array(fixed_values[x.name]), x.dtype) if x.name in fixed_values else x for x in graph.inputs
@@ -66,7 +74,7 @@ def read(
     outputs = [output_signature(*pair) for pair in given]
     graph.outputs = [result for _, result in given if isinstance(result, Tensor)]
     graph.tidy()
-    return Imported(Network(graph, inputs, outputs, metadata_of(proto)), tuple(storage.external_files))
+    return Imported(Network(graph, inputs, outputs, metadata_of(proto)), tuple(storage.external_files), model.tensors)
 
 
 def declared_inputs(proto: ModelProto) -> list[ValueInfoProto]:

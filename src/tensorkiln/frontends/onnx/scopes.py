@@ -18,9 +18,10 @@ from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
 from tensorkiln.frontends.onnx.registry import Converter, converters
 from tensorkiln.frontends.onnx.survey import DEEPEST_NESTING, domain_of, name_of, sorted_nodes
-from tensorkiln.frontends.onnx.tensors import Storage
+from tensorkiln.frontends.onnx.tensors import Storage, check_made_constant
 from tensorkiln.graph import Tensor, building, current_graph
 from tensorkiln.ops.looping import Changes
+from tensorkiln.sizes import Size, Symbol, differs, guess, symbols_of
 
 
 @dataclass
@@ -31,9 +32,21 @@ class Model:
     functions: Functions
     #: The names of the model's own inputs.
     inputs: dict[Tensor, str] = field(default_factory=dict)
+    #: For the diagnostics: each tensor by every name that the file has for it.
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    #: For each dynamic size of those inputs, whether its guess comes from an example.
+    has_example: dict[Symbol, bool] = field(default_factory=dict)
     paths: Paths = field(default_factory=Paths)
     #: What has been learnt of each loop, by its node's name and its role there.
     loop_changes: dict[tuple[str, str], Changes] = field(default_factory=dict)
+
+    def is_one(self, size: Size) -> bool:
+        """For a rank that depends on it. The answer follows the examples, and the caller checks it at run time."""
+        if not (symbols := symbols_of(size)) <= self.has_example.keys():
+            return False
+        if not isinstance(differs(size, 1), int) and not all(self.has_example[symbol] for symbol in symbols):
+            raise NeedsValues(())
+        return guess(size) == 1
 
     def demand_value(self, x: Tensor) -> NoReturn:
         """Say which inputs must be fixed for the tensor to be a constant, or that none would do."""
@@ -68,6 +81,8 @@ class Scope:
     caller: str = ""
     #: Whether the function is ONNX's definition of an operator, whose nodes and names mean nothing to the user.
     is_builtin: bool = False
+    #: The ranks that the file declares for a graph's outputs. They are hints.
+    ranks: Mapping[str, int] = field(default_factory=dict)
 
     def nested(self) -> Scope:
         return replace(self, values={}, parent=self, depth=self.depth + 1)
@@ -80,8 +95,9 @@ class Scope:
         return self.values[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor) and not value.name and not self.is_builtin:
-            value.name = self._qualified(as_text(name))
+        if isinstance(value, Tensor) and not self.is_builtin:
+            qualified = self._qualified(as_text(name))
+            value.name, self.model.tensors[qualified] = value.name or qualified, value
         self.values[name] = value
 
     def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
@@ -101,6 +117,8 @@ class Scope:
             self[name] = ops.constant(array)
         for name, value in zip(names, inputs, strict=True):
             self[name] = value
+        types = {declared.name: declared.type.tensor_type for declared in graph.output}
+        self.ranks = {name: len(type.shape.dim) for name, type in types.items() if type.HasField("shape")}
         return self._run_nodes(graph.node, [declared.name for declared in graph.output])
 
     def _run_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Any]:
@@ -113,7 +131,8 @@ class Scope:
             with self._entering(proto) as (node, inputs):
                 results = self._translate(node, inputs)
                 if results and isinstance(fork := results[0], Fork):
-                    return list(fork.follow(partial(self._resume, proto, nodes[done:], outputs)))
+                    rest = partial(self._resume, proto, nodes[done:], outputs)
+                    return list(fork.follow(rest, [self.ranks.get(name) for name in outputs]))
                 self._name(proto, results)
         for name in outputs:
             if name not in self.values and self.parent is None:
@@ -152,7 +171,9 @@ class Scope:
             return self._call(functions.builtin(node, inputs), node, inputs, is_builtin=True)
         _check_inputs(converter, inputs)
         results = converter.function(node, *inputs)
-        return results if isinstance(results, tuple | list) else [results]
+        results = results if isinstance(results, tuple | list) else [results]
+        _check_growth(inputs, results)
+        return results
 
     def _call(self, function: FunctionProto, node: SourceNode, inputs: list[Any], *, is_builtin: bool) -> list[Any]:
         if len(inputs) > len(function.input):
@@ -175,6 +196,14 @@ class Scope:
 
     def _qualified(self, name: str) -> str:
         return f"{self.caller}/{name}" if self.caller else name
+
+
+def _check_growth(inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    for result in results:
+        if isinstance(result, Tensor) and result.is_constant and isinstance(count := result.count, int):
+            given = sum(x.count for x in inputs if isinstance(x, Tensor) and isinstance(x.count, int))
+            if count > given:
+                check_made_constant(count * result.dtype.itemsize)
 
 
 def _check_inputs(converter: Converter, inputs: Sequence[Any]) -> None:

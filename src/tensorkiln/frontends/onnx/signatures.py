@@ -16,8 +16,10 @@ from tensorkiln.sizes import LARGEST_AXIS, Size, Symbol
 
 Labels = tuple[int | str, ...]
 
+#: The labels of an input whose rank the file leaves open.
+ANY_RANK = ("...",)
 #: What exporters write for "any size". It names nothing.
-_ANY = ("", "?", "-1", "None")
+_ANY = ("", "?", "-1", "None", *ANY_RANK)
 _GUESSED_LENGTH = 128
 
 
@@ -28,6 +30,9 @@ class Wishes:
     shapes: Mapping[str, int | Sequence[int]]
     example_shapes: Mapping[str | int, Sequence[int]]
     fixed_values: Mapping[str, Array]
+
+    def has_example(self, place: int, name: str) -> bool:
+        return place in self.example_shapes or name in self.example_shapes
 
 
 def input_signatures(inputs: Sequence[ValueInfoProto], wishes: Wishes) -> list[Signature]:
@@ -59,10 +64,7 @@ def input_signature(name: str, type: TypeProto, wishes: Wishes, example: Sequenc
     labels = labels_of(name, type)
     if labels is None:
         if (shape := example if fixed is None else fixed) is None:
-            raise UnsupportedError(
-                f"the model does not say what rank its input '{name}' has. Give example_inputs, or fix its sizes "
-                f"with shapes={{'{name}': (...)}}."
-            )
+            return Signature(name, TensorType(dtype, ()), ANY_RANK)
         labels = tuple(_own_label(name, axis) for axis in range(len(shape)))
     labels = tuple(_fixed_label(label, wishes) for label in labels)
     for keyword, shape in (("shapes", fixed), ("example_inputs", example)):

@@ -18,8 +18,8 @@ Buffer = bytes | mmap.mmap
 
 #: The key of `external_data` that marks a tensor whose bytes were left in the model's own file.
 IN_PLACE = "in_place"
-#: Of a tensor that takes no room in the file: a sparse initialiser, or the result of arithmetic on constants.
-MOST_ELEMENTS = 2**32
+#: In bytes, for a constant that takes no such room in the file: it is sparse, or computed from smaller ones.
+LARGEST_MADE_CONSTANT = 2**32
 
 
 def dtype_of(element_type: int) -> DType:
@@ -34,6 +34,11 @@ def dtype_of(element_type: int) -> DType:
 
 def element_type_of(dtype: DType) -> int:
     return int(helper.np_dtype_to_tensor_dtype(dtype.numpy))
+
+
+def check_made_constant(length: int) -> None:
+    if length > LARGEST_MADE_CONSTANT:
+        raise UnsupportedError(f"makes a constant of {length:,} bytes. The limit is {LARGEST_MADE_CONSTANT:,}")
 
 
 def map_file(path: Path) -> Buffer:
@@ -90,8 +95,7 @@ class Storage:
 
     def dense(self, tensor: SparseTensorProto) -> Array:
         values, indices, shape = self.array(tensor.values), self.array(tensor.indices), tuple(tensor.dims)
-        if math.prod(shape) > MOST_ELEMENTS:
-            raise UnsupportedError(f"has the shape {list(shape)}, past the limit of {MOST_ELEMENTS:,} elements")
+        check_made_constant(math.prod(shape) * values.itemsize)
         try:
             array = np.zeros(shape, values.dtype)
             array.flat[np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim == 2 else indices] = values

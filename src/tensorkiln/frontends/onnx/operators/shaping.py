@@ -59,14 +59,14 @@ def flatten(node: SourceNode, x: Tensor) -> Tensor:
     return as_matrix(x, axis if axis == x.rank else checked_axis(axis, x.rank))
 
 
-@converter("Squeeze", limits="Without `axes`, only axes whose size is fixed at 1 are dropped.")
+@converter("Squeeze", limits="Without `axes`, a size that depends on data must not be 1.")
 def squeeze(node: SourceNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     dropped = axes_from(node, axes, x.rank)
     if dropped is None or (not dropped and axes is None):
-        for size in x.shape:
-            if not isinstance(size, int):
-                ops.require(sizes.differs(size, 1), "would drop a dynamic axis of size 1. Fix that size with shapes=")
-        return ops.reshape(x, [size for size in x.shape if size != 1])
+        dropped = [axis for axis, size in enumerate(x.shape) if node.scope.model.is_one(size)]
+        for axis, size in enumerate(x.shape):
+            if axis not in dropped:
+                ops.require(sizes.differs(size, 1), f"was compiled to keep axis {axis}, which now has the size 1")
     for axis in dropped:
         ops.require_equal(x.shape[axis], 1, f"cannot drop axis {axis}, whose size is {{0}}")
     return ops.squeeze(ops.with_shape(x, [1 if i in dropped else size for i, size in enumerate(x.shape)]), *dropped)

@@ -6,7 +6,14 @@ from itertools import accumulate
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, axes_from, required_sizes, sizes_from
+from tensorkiln.frontends.onnx.arguments import (
+    as_length,
+    as_scalar,
+    axes_from,
+    is_from_data,
+    required_sizes,
+    sizes_from,
+)
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.operators.shaping import divided
 from tensorkiln.frontends.onnx.registry import converter
@@ -87,6 +94,8 @@ def pad(
     after: list[Size] = [0] * x.rank
     for axis, front, back in zip(padded, amounts, amounts[len(padded) :], strict=False):
         before[axis], after[axis] = front, back
+        for amount in filter(is_from_data, (front, back)):
+            as_length(sizes.maximum(amount, -amount), "pads of a size")
         as_length(front + x.shape[axis] + back, "a padded size")
 
     mode = node.choice("mode", ["constant", "reflect", "edge", "wrap"], "constant")
