@@ -5,6 +5,7 @@ python -m tests.onnx.node_suite [--interpreter] [--form FORM] [--verbose] [PATTE
 
 import argparse
 import copy
+import gc
 import re
 import sys
 import time
@@ -109,6 +110,7 @@ def main():
     for name, case in cases().items():
         if not any(re.search(pattern, name) for pattern in options.patterns):
             continue
+        gc.freeze()  # Each compilation ends with a collection, which would otherwise walk all the cases.
         try:
             check(case, run_interpreted if options.interpreter else run_compiled, FORMS[options.form])
             counts["passed"] += 1

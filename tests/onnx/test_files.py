@@ -181,7 +181,9 @@ def test_functions_are_inlined_with_their_attributes():
         <domain: "local", opset_import: ["": 21]>
         Leak <slope: float = 0.5> (x) => (y) { y = LeakyRelu<alpha: float = @slope>(x) }
         <domain: "local", opset_import: ["": 21, "local": 1]>
-        Twice <first> (x, lowest) => (y) { a = local.Leak<slope: float = @first>(x)  b = local.Leak(a)  y = Clip(b, lowest) }
+        Twice <first> (x, lowest) => (y) {
+            a = local.Leak<slope: float = @first>(x)  b = local.Leak(a)  y = Clip(b, lowest)
+        }
     """
     model = parse("(float[2] x) => (float[2] y) { y = local.Twice<first = 0.25>(x) }", functions=functions)
     np.testing.assert_array_equal(build(model)(floats([-8, 8])), [-1, 8])
