@@ -47,10 +47,18 @@ class NeedsValues(UnsupportedError):  # noqa: N818
         self.manifest = manifest
         super().__init__(self.names)
 
+    @property
+    def has_containers(self) -> bool:
+        """Whether the model takes or gives a sequence or an optional."""
+        ports = [*self.manifest["inputs"], *self.manifest["outputs"]] if self.manifest else []
+        return any(port.get("is_sequence") or port.get("is_optional") for port in ports)
+
     def __str__(self) -> str:
         if not self.names:
             return "a rank in the model depends on the shapes of its inputs, which are not known yet."
         listed = ", ".join(map(repr, self.names))
+        if self.has_containers:
+            return f"the model has sequences or optionals as inputs or outputs ({listed}), so it compiles when called."
         return f"the model's structure depends on the values of {listed}, which are not known yet."
 
 

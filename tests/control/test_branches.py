@@ -115,9 +115,9 @@ def test_sizes_read_in_one_branch_are_read_again_outside_it():
 
 
 def test_of_branches_that_differ_in_rank_the_one_that_the_rest_accepts_is_kept():
-    model = parse(f"g(float[N, 4, T] x) => (float[N, 3] y) {{ {SQUEEZE_IF_ONE} y = Gemm(s, w) }}", w=random(4, 3))
+    model = parse(f"g(float[N, 4, T] x) => (float[] y) {{ {SQUEEZE_IF_ONE} y = Transpose<perm = [1, 0]>(s) }}")
     compiled = agree(model, {"x": random(2, 4, 1)})
-    with pytest.raises(kiln.InputError, match=r"cannot run.*Gemm"):
+    with pytest.raises(kiln.InputError, match=r"cannot run.*Transpose"):
         compiled(random(2, 4, 2))
 
 
@@ -126,11 +126,26 @@ def test_the_rest_may_accept_both_ranks():
     agree(model, {"x": random(2, 4, 1)}, {"x": random(2, 4, 3)})
 
 
-def test_an_output_of_two_ranks_runs_in_the_first_and_says_what_to_do_in_the_other():
-    model = parse(f"g(float[N, T] x) => (float[] s) {{ {SQUEEZE_IF_ONE} }}")
+def test_an_output_of_two_ranks_is_compiled_for_each():
+    compiled = kiln.compile(parse(f"g(float[N, T] x) => (float[] s) {{ {SQUEEZE_IF_ONE} }}"), cache=False)
+    assert [compiled(random(2, size)).shape for size in (3, 1, 4)] == [(2, 3), (2,), (2, 4)]
+
+
+def test_a_declared_rank_is_kept_and_the_other_says_what_to_do():
+    model = parse(f"g(float[N, T] x) => (float[N, T] s) {{ {SQUEEZE_IF_ONE} }}")
     with pytest.raises(kiln.InputError, match="shapes="):
-        agree(model, {"x": random(2, 1)})(random(2, 3))
-    assert kiln.compile(model, shapes={"x": (2, 3)}, cache=False)(random(2, 3)).shape == (2, 3)
+        agree(model, {"x": random(2, 3)})(random(2, 1))
+    assert kiln.compile(model, shapes={"x": (2, 1)}, cache=False)(random(2, 1)).shape == (2,)
+
+
+def test_branches_nest_as_deeply_as_the_limit_allows():
+    body = "y0 = Neg(x)"
+    for depth in range(1, 21):
+        body = f"""k{depth} = Constant<value_float = {depth}.0>()  c{depth} = Less(level, k{depth})
+            y{depth} = If(c{depth}) <
+                then_branch = t() => (y{depth - 1}) {{ {body} }}, else_branch = e() => (b) {{ b = Mul(x, k{depth}) }}>"""
+    model = parse(f"g(float[2] x, float level) => (float[2] y20) {{ {body} }}")
+    agree(model, *({"x": random(2), "level": np.float32(level)} for level in (0, 7.5, 30)))
 
 
 def test_ranks_that_follow_from_a_flag_are_compiled_for_each_value():

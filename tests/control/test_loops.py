@@ -89,7 +89,8 @@ def test_integers_that_do_more_than_count_wrap_as_their_type_does():
 def test_carried_tensors_may_swap_and_stay():
     model = parse("""g(float[2] x, float[3] w, float[1] k, int64 n) => (float[?] p, float[?] q, float[1] r) {
         p, q, r = Loop(n, "", x, w, k) <
-            body = b(int64 i, bool on, float[?] a, float[?] c, float[1] d) => (bool more, float[?] e, float[?] f, float[1] h) {
+            body = b(int64 i, bool on, float[?] a, float[?] c, float[1] d)
+                => (bool more, float[?] e, float[?] f, float[1] h) {
                 more = Identity(on)  e = Identity(c)  f = Add(a, d)  h = Identity(d)
             }>
     }""")
@@ -129,6 +130,31 @@ def test_loops_and_branches_nest():
         }>
     }""")
     agree(model, {"x": random(5), "n": 1}, {"x": random(17), "n": 6})
+
+
+def test_deeply_nested_loops_with_counters_and_growth_compile():
+    body = "t0 = Concat<axis = 0>(s0, x)  j0 = Mul(k0, k0)"
+    for depth in range(10):
+        body = f"""t{depth + 1}, j{depth + 1} = Loop(n, "", s{depth + 1}, one) <
+            body = b(int64 i, bool on{depth}, float[?] s{depth}, int64 k{depth})
+                => (bool more, float[?] t{depth}, int64 j{depth}) {{ {body}  more = Identity(on{depth}) }}>"""
+    model = parse(
+        f"g(float[1] x, float[N] s10, int64 n) => (float[?] t10) {{ one = Constant<value_int = 1>() {body} }}"
+    )
+    y = kiln.compile(model, cache=False)([3], [1, 2], 2)
+    assert y.tolist() == [1, 2, *[3] * 2**10]
+
+
+@pytest.mark.parametrize("seed", ["", ", seed = 1.0"])
+def test_each_turn_draws_other_random_numbers(seed):
+    model = parse(f"""g(int64 n) => (float[?, 4] y) {{
+        y = Loop(n, "") <body = b(int64 i, bool on) => (bool more, float[4] e) {{
+            more = Identity(on)  e = RandomUniform<shape = [4]{seed}>()
+        }}>
+    }}""")
+    compiled = kiln.compile(model, cache=False)
+    assert len(np.unique(compiled(5))) == 20
+    assert np.array_equal(compiled(5), compiled(5)) == bool(seed)
 
 
 def test_stacked_tensors_may_have_a_size_from_data_that_must_not_change():

@@ -76,10 +76,11 @@ def test_no_steps_give_the_initial_state():
     assert_same(last, feeds["h"])
 
 
-def test_a_length_past_the_end_is_refused():
+@pytest.mark.parametrize("length", [-1, 4])
+def test_a_length_outside_the_sequence_is_refused(length):
     model = layer("RNN", lengths=True)
-    with pytest.raises(kiln.InputError, match="length 4 for a sequence of 3 steps"):
-        kiln.compile(model, cache=False).run(feeds_for(model, 3, [1, 4]))
+    with pytest.raises(kiln.InputError, match="length to be from 0 to 3"):
+        kiln.compile(model, cache=False).run(feeds_for(model, 3, [1, length]))
 
 
 @pytest.mark.parametrize(

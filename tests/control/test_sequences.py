@@ -1,4 +1,9 @@
+import json
+import subprocess
+import sys
+
 import numpy as np
+import onnx
 import pytest
 from scripts import agree, as_arrays, assert_same, outline, parse, peer, random
 
@@ -133,6 +138,13 @@ def test_a_wrong_container_is_named(with_containers, feeds, message):
 def test_a_model_with_containers_says_why_it_cannot_be_saved(with_containers, tmp_path):
     with pytest.raises(kiln.ArtifactError, match="only tensors, which 's', 'o', 't'"):
         kiln.compile(with_containers, cache=False).save(tmp_path / "model.kiln")
+
+
+def test_the_command_line_lists_the_tensors_of_a_sequence(tmp_path):
+    onnx.save(parse("g(float[2, 4] x) => (seq(float[]) s) { s = SplitToSequence(x) }"), tmp_path / "split.onnx")
+    command = [sys.executable, "-m", "tensorkiln", "run", tmp_path / "split.onnx", "--input", "x=2x4", "--json"]
+    report = json.loads(subprocess.run([*command, "--no-cache"], capture_output=True, check=True).stdout)
+    assert [output["name"] for output in report["outputs"]] == ["s[0]", "s[1]"]
 
 
 def test_tensors_that_differ_along_two_axes_are_refused():

@@ -63,10 +63,10 @@ def compile_source(
     try:
         return model_for(source, request, threads=threads, cache=cache, progress=progress)
     except NeedsValues as need:
-        from tensorkiln.api.containers import ContainerModel, has_containers
+        from tensorkiln.api.containers import ContainerModel
         from tensorkiln.api.specialising import SpecialisingModel
 
-        kind = ContainerModel if has_containers(need) else SpecialisingModel
+        kind = ContainerModel if need.has_containers else SpecialisingModel
         return kind(source, request, need, threads=threads, cache=cache)
 
 

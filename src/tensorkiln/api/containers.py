@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count, takewhile
@@ -14,7 +13,7 @@ from tensorkiln.api.feeds import Port, arrays_for, as_input, checked_outputs, li
 from tensorkiln.api.model import Model
 from tensorkiln.api.specialising import SpecialisingModel
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import ArtifactError, InputError, NeedsValues
+from tensorkiln.errors import InputError
 from tensorkiln.runtime.parts import ABSENT, part_name
 from tensorkiln.runtime.watching import Watch
 
@@ -25,13 +24,6 @@ class ContainerModel(SpecialisingModel):
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         results = tuple(self._run(self._by_name(positional, named)).values())
         return results[0] if len(results) == 1 else results
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        names = listed(port.name for port in (*self.inputs, *self.outputs) if port.is_container)
-        raise ArtifactError(
-            f"the model cannot be saved: a .kiln file takes and gives only tensors, which {names} may not be.\n"
-            "Export the model with tensors in their place."
-        )
 
     def specialised(self, feeds: Mapping[str, Any]) -> Model:
         return self._prepared(feeds)[0]
@@ -51,6 +43,10 @@ class ContainerModel(SpecialisingModel):
             for name, number in wanted
         }
 
+    def _obstacle(self) -> str:
+        names = listed(port.name for port in (*self.inputs, *self.outputs) if port.is_container)
+        return f"that needs inputs and outputs that are only tensors, which {names} are not. Export it with tensors."
+
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, dict[str, Array]]:
         if not isinstance(feeds, Mapping):
             raise InputError(f"the inputs must be a dict by name, but they are of type {type(feeds).__name__}.")
@@ -66,11 +62,6 @@ class ContainerModel(SpecialisingModel):
                 structures[port.name] = np.array(ABSENT if items is None else [x.ndim for x in items.values()], int)
                 tensors |= items or {}
         return self._specialised_on(tensors | structures), tensors
-
-
-def has_containers(need: NeedsValues) -> bool:
-    assert need.manifest is not None
-    return any(Port.of(port).is_container for port in (*need.manifest["inputs"], *need.manifest["outputs"]))
 
 
 def _items(port: Port, value: Any) -> dict[str, Array] | None:

@@ -47,6 +47,7 @@ def compile(
         written = _write(source, request, output, c_library, name, cache=not no_cache)
     except NeedsValues as need:
         remedy = "make them constants of the ONNX model" if need.names else "fix them with --shape"
+        remedy = "export it with tensors in their place" if need.has_containers else remedy
         raise InputError(f"{need} To compile it ahead of time, {remedy}.") from None
 
     seconds, names = time.perf_counter() - started, [target.name for target in request.targets]

@@ -14,6 +14,7 @@ from tensorkiln.cli.arrays import check_writable_kind, write_arrays
 from tensorkiln.cli.feeds import given_feeds
 from tensorkiln.cli.output import print_json, print_table, say, shape_text
 from tensorkiln.dtypes import Array
+from tensorkiln.runtime.parts import part_name
 
 _FIRST_VALUES = 8
 
@@ -38,7 +39,7 @@ def run(
     compiled = arguments.open_model(Source.of(model), request, threads=threads, cache=not no_cache)
     if output:
         check_writable_kind(output, len(compiled.outputs))
-    results = compiled.run(given_feeds(compiled, inputs, inputs_file))
+    results = _arrays_in(compiled.run(given_feeds(compiled, inputs, inputs_file)))
     if output:
         write_arrays(output, results)
     summaries = [_summary(name, array) for name, array in results.items()]
@@ -55,6 +56,17 @@ def run(
             say(f"'{summary['name']}' has {summary['not_finite']:,} values that are NaN or infinite.")
     if output:
         say(f"Saved to {output}")
+
+
+def _arrays_in(results: dict[str, Any]) -> dict[str, Array]:
+    """Each tensor of a sequence by a name of its own, and nothing for an empty optional."""
+    arrays: dict[str, Array] = {}
+    for name, value in results.items():
+        if isinstance(value, list):
+            arrays |= {part_name(name, place): item for place, item in enumerate(value)}
+        elif value is not None:
+            arrays[name] = value
+    return arrays
 
 
 def _summary(name: str, array: Array) -> dict[str, Any]:

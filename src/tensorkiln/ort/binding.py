@@ -104,4 +104,5 @@ def _array_at(address: int, element_type: DTypeLike | int, shape: Sequence[int])
         return np.empty(shape, dtype)
     if not address:
         raise RuntimeError(f"a tensor of shape {tuple(shape)} cannot be at the address 0.")
-    return np.frombuffer((ctypes.c_byte * (count * dtype.itemsize)).from_address(address), dtype).reshape(shape)
+    memory = memoryview((ctypes.c_byte * (count * dtype.itemsize)).from_address(address))
+    return np.frombuffer(memory, dtype).reshape(shape)

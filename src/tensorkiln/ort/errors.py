@@ -1,5 +1,7 @@
 """ONNX Runtime's exceptions. Each is also a `tensorkiln.Error`."""
 
+# ruff: noqa: N818
+
 from __future__ import annotations
 
 from typing import ClassVar

@@ -7,7 +7,18 @@ from dataclasses import replace
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT64
-from tensorkiln.graph import Graph, Node, Replacement, Tensor, TensorType, add_node, building, current_graph, in_order, rule
+from tensorkiln.graph import (
+    Graph,
+    Node,
+    Replacement,
+    Tensor,
+    TensorType,
+    add_node,
+    building,
+    current_graph,
+    in_order,
+    rule,
+)
 from tensorkiln.ops.bodies import copy_into, copy_nodes, defined_in, drop_unused_inputs, needs_no_input, respelled
 from tensorkiln.ops.control import Control, If, Loop
 from tensorkiln.sizes import symbols_of

@@ -1,7 +1,9 @@
 """How a model's sequences and optionals are told to compiled code, whose inputs and outputs are all tensors.
 
-The model is compiled for the structure of each such input: a vector of the ranks of its tensors, or `ABSENT`. The
-tensors are then inputs of their own, which are its parts 0, 1, 2... Such an output always has a part "present", and then:
+The model is compiled for the structure of each such input: a vector of the ranks of its tensors, or `ABSENT`. Its
+tensors are then inputs of their own, the parts 0, 1, 2...
+
+Such an output always has a part "present", and then:
 
 - nothing more, if it is an optional that is always empty, or a sequence that is;
 - a part "tensor", if it is an optional tensor;

@@ -42,7 +42,7 @@ def schedule_loop(outer: Scheduler, node: Node) -> None:
         carried.append(Carried(size.initial, size.current, following, size.final))
 
     measured = tuple(zip(body.exports[len(loop.carried_sizes) :], loop.measured, strict=True))
-    stacked = []
+    stacked: list[Stacked] = []
     for tensor, element, result in zip(body.outputs[count:], given[count:], results[count:], strict=True):
         if element.buffer.count != tensor.count:
             element = inner.copy(tensor, element.order, "a loop stacks whole buffers")

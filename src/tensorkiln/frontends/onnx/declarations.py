@@ -30,8 +30,13 @@ def declared_manifest(source: Path | bytes | ModelProto, wishes: Wishes) -> Json
 def _container(declared: ValueInfoProto) -> Json | None:
     if (container := Container.of(declared)) is None:
         return None
-    name, kinds = container.name, {"is_sequence": container.is_sequence, "is_optional": container.is_optional}
-    return {"name": name, "dtype": container.dtype.label, "shape": list(labels_of(name, container.element) or ())} | kinds
+    return {
+        "name": container.name,
+        "dtype": container.dtype.label,
+        "shape": list(labels_of(container.name, container.element) or ()),
+        "is_sequence": container.is_sequence,
+        "is_optional": container.is_optional,
+    }
 
 
 def _output(declared: ValueInfoProto) -> Json:

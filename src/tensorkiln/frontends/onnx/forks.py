@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.containers import Value
 from tensorkiln.frontends.onnx.layouts import Layout, assemble, shared_layout, take_apart
-from tensorkiln.graph import Graph, add_node, building, current_graph
+from tensorkiln.graph import Graph, Tensor, add_node, building, current_graph
 from tensorkiln.ops import Require
 from tensorkiln.ops.bodies import defined_in, discard, drafting, splice
 from tensorkiln.ops.branching import branch
@@ -24,16 +24,34 @@ from tensorkiln.sizes import Size
 _MOST_DOUBLINGS = 3
 #: A fault after many forks would otherwise be met once for each way through them.
 _MOST_DEAD_ENDS = 256
+#: A body may be translated several times for each time that the body around it is.
+_MOST_BODIES = 20_000
 
 
 @dataclass
 class Paths:
-    """What the branches of one file share."""
+    """What the bodies of one file share."""
 
     #: The conditions that surely hold, or surely do not, at the place that is being translated.
     assumed: dict[Size, int] = field(default_factory=dict)
+    #: The turn that each loop around that place is in, from the outermost.
+    turns: tuple[Size, ...] = ()
+    bodies: int = 0
     doublings: int = 0
     dead_ends: int = 0
+
+    def count_body(self) -> None:
+        self.bodies += 1
+        if self.bodies > _MOST_BODIES:
+            raise UnsupportedError(f"lies in loops and branches that unfold to more than {_MOST_BODIES:,} bodies")
+
+    @contextmanager
+    def in_turn(self, iteration: Size) -> Iterator[None]:
+        self.turns += (iteration,)
+        try:
+            yield
+        finally:
+            self.turns = self.turns[:-1]
 
     @contextmanager
     def assuming(self, condition: Size) -> Iterator[None]:
@@ -61,6 +79,8 @@ class Fork:
     condition: Size
     #: Each translates one branch into the graph that is being built.
     builders: tuple[Callable[[], Sequence[Value]], Callable[[], Sequence[Value]]]
+    #: Whether the condition is expected to hold. It is asked only if both sides are valid and one must go.
+    is_expected: Callable[[], bool]
 
     def merge(self) -> Sequence[Value] | None:
         """The results, or None if the branches give different kinds."""
@@ -70,23 +90,34 @@ class Fork:
                 if isinstance(other, Side):
                     discard(other.body)
                 raise side
-        if isinstance(then, Side) and isinstance(otherwise, Side) and not self._layouts(then, otherwise):
+        if isinstance(then, Side) and isinstance(otherwise, Side) and self._layouts(then, otherwise) is None:
             discard(then.body)
             discard(otherwise.body)
             return None
         return self._join(then, otherwise)
 
-    def follow(self, rest: Callable[[Sequence[Value]], Sequence[Value]]) -> Sequence[Value]:
-        """What `rest` makes of the results of whichever branch runs."""
+    def follow(
+        self, rest: Callable[[Sequence[Value]], Sequence[Value]], ranks: Sequence[int | None]
+    ) -> Sequence[Value]:
+        """What `rest` makes of the results of whichever branch runs. The file declares those `ranks` for that."""
+
+        def misfits(side: Side) -> int:
+            pairs = zip(side.values, ranks, strict=True)
+            return sum(isinstance(x, Tensor) and rank not in (None, x.rank) for x, rank in pairs)
+
         then = self._draft(0, rest)
-        if isinstance(then, Side) and self.paths.doublings >= _MOST_DOUBLINGS:
+        if isinstance(then, Side) and self.paths.doublings >= _MOST_DOUBLINGS and not misfits(then):
             return self._join(then, _other_ranks())
         otherwise = self._draft(1, rest)
         if isinstance(then, Side) and isinstance(otherwise, Side):
-            if not self._layouts(then, otherwise):
+            if self.paths.doublings < _MOST_DOUBLINGS and self._layouts(then, otherwise) is not None:
+                self.paths.doublings += 1
+            elif misfits(then) > misfits(otherwise) or (misfits(then) == misfits(otherwise) and not self.is_expected()):
+                discard(then.body)
+                then = _other_ranks()
+            else:
                 discard(otherwise.body)
                 otherwise = _other_ranks()
-            self.paths.doublings += 1
         return self._join(then, otherwise)
 
     def _draft(self, side: int, rest: Callable[[Sequence[Value]], Sequence[Value]]) -> Side | Exception:

@@ -17,6 +17,8 @@ from tensorkiln.sizes import Size, Symbol
 
 #: The most turns that are written out one by one.
 MOST_UNROLLED = 256
+#: Once this many bodies have been translated, a loop is written out only if it must be.
+_FEW_BODIES = 1024
 #: An input of more integers than this is data, and no setting.
 _LARGEST_SETTING = 8
 
@@ -33,15 +35,25 @@ Step: TypeAlias = Callable[[Size, Sequence[Value]], Outcome]
 
 
 def repeat(
-    node: SourceNode, step: Step, initial: Sequence[Value], limit: Size | None, condition: Size = 1, *, role: str = ""
+    node: SourceNode, turn: Step, initial: Sequence[Value], limit: Size | None, condition: Size = 1, *, role: str = ""
 ) -> list[Value]:
     """The carried values after the last turn, and then the stacked tensors. `role` tells a node's loops apart.
 
     Written out turn by turn, a loop may do anything to sequences and ranks. So one that carries a sequence is written
     out if it can be, and any other if it must be.
     """
+    paths = node.scope.model.paths
+
+    def step(iteration: Size, state: Sequence[Value]) -> Outcome:
+        with paths.in_turn(iteration):
+            return turn(iteration, state)
+
     is_plain = all(isinstance(value, Tensor) for value in initial)
-    if not is_plain and (results := _unrolled(step, initial, limit, condition)) is not None:
+    if (
+        not is_plain
+        and paths.bodies < _FEW_BODIES
+        and (results := _unrolled(step, initial, limit, condition)) is not None
+    ):
         return results
     try:
         layouts = [shared_layout([x], set()) for x in initial] if is_plain else _probed_layouts(step, initial)
@@ -62,7 +74,7 @@ def repeat(
 def _unrolled(step: Step, state: Sequence[Value], limit: Size | None, condition: Size) -> list[Value] | None:
     if not isinstance(limit, int) or not 0 < limit <= MOST_UNROLLED or condition != 1:
         return None
-    rows = []
+    rows: list[Sequence[Tensor]] = []
     with drafting(Graph()) as body:
         while len(rows) < limit and condition == 1:
             state, elements, condition = step(len(rows), state)

@@ -156,7 +156,8 @@ class Scope:
     @contextmanager
     def _entering(self, proto: NodeProto) -> Iterator[tuple[SourceNode, list[Any]]]:
         name = self.caller if self.is_builtin else self._qualified(name_of(proto))
-        node, inputs = SourceNode(proto, name, self.opsets.get(domain_of(proto), 1), self), []
+        node = SourceNode(proto, name, self.opsets.get(domain_of(proto), 1), self)
+        inputs: list[Any] = []
         with blaming(node, inputs), building(current_graph(), (name,)):
             inputs += (self[name] if name else None for name in proto.input)
             while inputs and inputs[-1] is None:

@@ -21,17 +21,26 @@ from tensorkiln.ops.looping import MOST_TURNS
 from tensorkiln.sizes import Size
 
 
-@converter("If", limits="Where the branches give an output of the model different ranks, only the first can run.")
+@converter("If", limits="Where the branches give an output of the model different ranks, only one of them can run.")
 def if_(node: SourceNode, condition: Tensor) -> Sequence[Value] | Fork:
     then, otherwise = (partial(node.run_graph, node.graph(name), []) for name in ("then_branch", "else_branch"))
     paths, holds = node.scope.model.paths, as_condition(condition)
     if isinstance(holds := paths.assumed.get(holds, holds), int):
         return then() if holds else otherwise()
-    fork = Fork(paths, node.name, holds, (then, otherwise))
+    fork = Fork(paths, node.name, holds, (then, otherwise), partial(_is_expected, node, holds))
     if (results := fork.merge()) is not None:
         return results
     demand_settings(node, condition)
     return fork
+
+
+def _is_expected(node: SourceNode, condition: Size) -> bool:
+    """If it asks whether a size of an input is 1, the model is compiled for each answer."""
+    model = node.scope.model
+    for size in (symbol.size for symbol in sizes.symbols_of(condition) if symbol in model.has_example):
+        if condition in (sizes.equals(size, 1), sizes.differs(size, 1)):
+            return model.is_one(size) == (condition == sizes.equals(size, 1))
+    return True
 
 
 @converter("Loop", takes_any_value=True, limits="A carried tensor keeps its rank, unless the count is known and small.")

@@ -225,10 +225,10 @@ class _Layer:
 
     def _checked_lengths(self, lengths: Tensor) -> Tensor:
         lengths = ops.with_shape(lengths, [self.batch])
-        for way, neutral in (("minimum", ops.minimum), ("maximum", ops.maximum)):
-            (length,) = ops.as_sizes(neutral(ops.reduce(way, lengths, [0]), 0))  # type: ignore[arg-type]
-            fits = sizes.within(length, self.steps + 1)
-            ops.require(fits, "got the length {0} for a sequence of {1} steps", length, self.steps)
+        # A negative length counts as one too many.
+        excessive = ops.select(ops.less(lengths, 0), self.steps + 1, lengths)
+        (longest,) = ops.as_sizes(ops.reduce("maximum", excessive, [0]))
+        ops.require(sizes.at_most(longest, self.steps), "needs each sequence's length to be from 0 to {0}", self.steps)
         return ops.unsqueeze(lengths, 1)
 
     def _swapped(self, x: Tensor) -> Tensor:

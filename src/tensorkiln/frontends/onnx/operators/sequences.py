@@ -14,6 +14,7 @@ from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.frontends.onnx.repeating import MOST_UNROLLED, Outcome, demand_settings, repeat
 from tensorkiln.graph import Graph, Tensor
 from tensorkiln.ops.bodies import discard, drafting
+from tensorkiln.ops.reduction import Combiner
 from tensorkiln.sizes import Size, Symbol
 
 _EVEN = "Where the length or the position is known only at run time, the tensors may differ along one axis only."
@@ -59,13 +60,15 @@ def split_to_sequence(node: SourceNode, x: Tensor, split: Tensor | None = None) 
     whole = x.shape[axis]
     if split is None and not node.flag("keepdims", True):
         stacked = Joined(ops.move_axis(x, axis, 0))
-        return Listed(x.dtype, tuple(map(stacked.at, range(whole)))) if _is_short(whole) else stacked  # type: ignore[arg-type]
+        if isinstance(whole, int) and _is_short(whole):
+            return Listed(x.dtype, tuple(map(stacked.at, range(whole))))
+        return stacked
 
     lengths = _split_lengths(split or ops.constant(1), whole)
     if not _is_short(lengths.count):
         return Joined(x, axis, lengths)
     counts = [sizes.maximum(count, 0) for count in ops.as_sizes(lengths)]
-    starts = accumulate(counts, lambda start, count: start + count, initial=0)
+    starts = [0, *accumulate(counts)]
     return Listed(x.dtype, tuple(ops.narrow(x, axis, *piece) for piece in zip(starts, counts, strict=False)))
 
 
@@ -79,9 +82,11 @@ def _split_lengths(split: Tensor, whole: Size) -> Tensor:
         return ops.minimum(ops.subtract(whole, ops.multiply(ops.iota(sizes.ceil_divide(whole, chunk)), chunk)), chunk)
     if _is_short(split.count):
         lengths = ops.as_sizes(split)
-        total, least = sizes.total(lengths), sizes.minimum(0, *lengths)
+        total, least, most = sizes.total(lengths), sizes.minimum(0, *lengths), sizes.maximum(0, *lengths)
     else:
-        (total,), (least,) = (ops.as_sizes(ops.reduce(way, split, [0])) for way in ("add", "minimum"))
+        ways: list[Combiner] = ["add", "minimum", "maximum"]
+        (total,), (least,), (most,) = (ops.as_sizes(ops.reduce(way, split, [0])) for way in ways)
+    ops.require(sizes.at_most(most, whole), "cannot split a piece of size {0} off an axis of size {1}", most, whole)
     ops.require(sizes.at_most(0, least), "cannot split off a piece of size {0}", least)
     ops.require(sizes.equals(total, whole), "needs pieces that add up to {1}, but they add up to {0}", total, whole)
     return split
