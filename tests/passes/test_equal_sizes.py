@@ -118,3 +118,13 @@ def test_what_a_branch_checks_holds_inside_it_alone():
     names = [node.operator.name for node in rewritten.nodes()[0].operator.then.nodes]
     assert "require" in names
     assert "multiply" not in names
+
+
+def test_a_broadcast_is_still_checked_when_one_side_becomes_a_number():
+    def function(x, y):
+        ops.require_equal(y.shape[0], 5)
+        return ops.add(x, y)
+
+    rewritten = Rewritten(function, ("n",), ("m",))
+    with pytest.raises(InputError, match="to agree"):
+        rewritten.run(rewritten.network, [np.zeros(3), np.zeros(5)])

@@ -1,11 +1,12 @@
 """To search further, set FUZZ_SEEDS to a range such as 1000-50000."""
 
 import os
+import random
 
 import pytest
 from random_graphs import assert_agree, random_case, random_network, random_runs
 
-from tensorkiln import passes
+from tensorkiln import ops, passes, sizes
 from tensorkiln.graph import Interpreter, Rewriter, verify
 from tests.library.networks import TARGETS, Compiled
 
@@ -29,6 +30,21 @@ def test_most_random_graphs_accept_their_feeds():
 @pytest.mark.parametrize("seed", seeds(200))
 def test_optimising_changes_no_result(seed):
     assert_unchanged(seed, Rewriter())
+
+
+def accepts(graph, lengths):
+    checks = (node.operator for node in graph.nodes if isinstance(node.operator, ops.Require))
+    return all(sizes.evaluate(check.condition, lengths) for check in checks)
+
+
+@pytest.mark.parametrize("seed", seeds(100))
+def test_optimising_changes_no_refusal(seed):
+    network, rng = random_network(seed), random.Random(seed)
+    symbols = [sizes.as_atom(size) for x in network.inputs for size in x.type.shape if not isinstance(size, int)]
+    trials = [{symbol: rng.choice([0, 1, 1, 2, 2, 2, 3, 4]) for symbol in symbols} for _ in range(30)]
+    before = [accepts(network.graph, lengths) for lengths in trials]
+    passes.optimize(network.graph, Rewriter())
+    assert [accepts(network.graph, lengths) for lengths in trials] == before
 
 
 @pytest.mark.parametrize("seed", seeds(8))

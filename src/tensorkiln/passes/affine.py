@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.constants import is_small
 from tensorkiln.passes.matching import (
@@ -26,6 +25,10 @@ from tensorkiln.passes.matching import (
     unscaled,
 )
 
+#: A larger scale could make a weight overflow where the result does not.
+_LARGEST_SCALE = 2.0**32
+#: Adding a larger number and taking it away again is a way to round.
+_LARGEST_SHIFT = 2.0**16
 #: Moved behind a sum, a larger shift could cancel digits that it left intact in front.
 _LARGEST_MOVED_SHIFT = 16
 
@@ -95,12 +98,8 @@ def _layer_ending_in(tensor: Tensor) -> Layer | None:
     return None
 
 
-def _values(vector: Tensor) -> Array:
-    return np.abs(ops.value_of(vector))
-
-
-def _is_finite(vector: Tensor) -> bool:
-    return bool(np.isfinite(_values(vector)).all())
+def _is_within(vector: Tensor, limit: float) -> bool:
+    return bool(np.all(np.abs(ops.value_of(vector)) <= limit))
 
 
 @rule("subtract")
@@ -120,7 +119,7 @@ def fold_scale_into_layer_in_front(node: Node) -> Replacement:
             continue
         if scale := per_channel(other, channel_axis(layer.product)):
             scale = ops.divide(1, scale) if is_division else scale
-            if not _is_finite(scale):
+            if not _is_within(scale, _LARGEST_SCALE):
                 return None
             axis = 1 if isinstance(layer.product.operator, ops.MatMul) else 0
             weights = ops.multiply(layer.weights, ops.along(scale, axis, layer.weights.rank))
@@ -134,8 +133,7 @@ def fold_shift_into_bias(node: Node) -> Replacement:
     for x, other in either_way(node.inputs):
         if compact(other).is_constant and (layer := _layer_ending_in(x)) and layer.bias:
             shift = per_channel(other, channel_axis(layer.product))
-            # Adding a huge number and taking it away again is a way to round.
-            if shift and _values(shift).max(initial=0) < 2**16:
+            if shift and _is_within(shift, _LARGEST_SHIFT):
                 return ops.add(layer.product.output, ops.add(layer.bias, shift))
     return None
 
@@ -155,10 +153,10 @@ def fold_scale_into_layer_behind(node: Node) -> Replacement:
     if not _gains_from_folding(node):
         return None
     source, number = unscaled(x)
-    if source is not x:
+    if source is not x and 1 / _LARGEST_SCALE <= abs(number) <= _LARGEST_SCALE:
         return ops.apply(node.operator, source, ops.multiply(weights, number))
     for source, other in either_way(operands(x, "multiply")):
-        if (scale := per_channel(other, channel_axis(node))) and _is_finite(scale):
+        if (scale := per_channel(other, channel_axis(node))) and _is_within(scale, _LARGEST_SCALE):
             return ops.apply(node.operator, source, ops.multiply(weights, _for_each_weight(node, scale)))
     return None
 
@@ -171,7 +169,7 @@ def fold_shift_into_layer_behind(node: Node) -> Replacement:
     if not operands(x, "add") or any((w.before, w.after) != (0, 0) for w in windows) or not _gains_from_folding(node):
         return None
     for source, other in either_way(operands(x, "add")):
-        if (shift := per_channel(other, axis)) and _values(shift).max() <= _LARGEST_MOVED_SHIFT:
+        if (shift := per_channel(other, axis)) and _is_within(shift, _LARGEST_MOVED_SHIFT):
             patch = (1, x.shape[1], *(w.span for w in windows)) if windows else (*shift.shape[:-1], x.shape[-1])
             bias = ops.apply(node.operator, spread(shift, patch), weights)
             return ops.add(ops.apply(node.operator, source, weights), bias)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tensorkiln import ops
+from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BFLOAT16, BOOL, FLOAT16, DType
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.passes.matching import (
@@ -18,6 +18,7 @@ from tensorkiln.passes.matching import (
     operands,
     operator_of,
     source_of,
+    spread,
 )
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
@@ -64,7 +65,7 @@ def decide_select(node: Node) -> Replacement:
     if (known := ops.number_in(condition)) is not None:
         return if_true if known else if_false
     if opposite := operands(compact(condition), "not"):
-        return ops.select(opposite[0], if_false, if_true)
+        return ops.apply(node.operator, spread(opposite[0], condition.shape), if_false, if_true)
     return if_true if if_true is if_false else None
 
 
@@ -88,30 +89,32 @@ def spell_out_power(node: Node) -> Replacement:
         return ops.full(x.shape, 1, x.dtype)
     if exponent == 2:
         return ops.multiply(x, x)
-    if exponent not in (3, 4, 0.5, -0.5, -1) or (exponent != int(exponent) or exponent < 0) > x.dtype.is_float:
-        return None
-    if exponent == -1:
-        return ops.divide(1, x)
     if exponent in (3, 4):
         square = ops.multiply(x, x)
         return ops.multiply(square, x if exponent == 3 else square)
+    if not x.dtype.is_float or exponent not in (-1, 0.5, -0.5):
+        return None
+    if exponent == -1:
+        return ops.divide(1, x)
     root = ops.sqrt(x)
     if not _is_never_negative(x):
         # The power of minus infinity is infinity and that of minus zero is zero, unlike their square roots.
         root = ops.select(ops.equal(x, -math.inf), math.inf, ops.elementwise("absolute", root))
-    return root if exponent > 0 else ops.divide(1, root)
+    return root if exponent == 0.5 else ops.divide(1, root)
 
 
 def _is_never_negative(tensor: Tensor, depth: int = 8) -> bool:
     operator, inputs = tensor.operator, inputs_of(tensor)
     if (number := ops.number_in(tensor)) is not None:
         return math.copysign(1, number) > 0
-    if operator is None or not depth:
+    if operator is None or not tensor.dtype.is_float or not depth:
         return False
     if operator.kind in ("absolute", "exp") or (operator.kind == "multiply" and inputs[0] is inputs[1]):
         return True
+    if isinstance(operator, ops.Sizes):
+        return all(map(sizes.proves_nonnegative, operator.values))
     is_sum = isinstance(operator, ops.Reduce) and operator.combiner == "add"
-    keeps_sign = is_sum or operator.kind in ("add", "multiply", "divide") or isinstance(operator, ops.View)
+    keeps_sign = is_sum or operator.kind in ("add", "multiply", "divide") or isinstance(operator, ops.View | ops.Cast)
     return keeps_sign and all(_is_never_negative(x, depth - 1) for x in inputs)
 
 

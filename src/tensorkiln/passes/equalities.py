@@ -87,7 +87,11 @@ class _Scope:
         return added + checks
 
     def _is_needed(self, node: Node, time: int) -> bool:
-        condition = self.facts.spell(_check_of(node).condition)
+        written = _check_of(node).condition
+        # Simplifying a broadcast takes for granted that its sizes fit, so it cannot show that a check of them passes.
+        broadcasts = (atom for atom in all_atoms(written) if isinstance(atom, Broadcast))
+        may_not_fit = any(len(set(map(self.facts.spell, atom.operands)) - {1}) > 1 for atom in broadcasts)
+        condition = written if may_not_fit else self.facts.spell(written)
         if (condition == 1 or condition in self.checked) and self.rewriter.admits("drop_implied_check", node.origins):
             node.remove()
             return False

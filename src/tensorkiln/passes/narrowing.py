@@ -6,6 +6,7 @@ from tensorkiln import ops
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.passes.matching import inputs_of, only_reader
 from tensorkiln.passes.slices import Cut, cuts_of, is_crop, take_cuts
+from tensorkiln.sizes import symbols_of
 
 _FURTHEST_WORK = 8
 
@@ -44,7 +45,8 @@ def _operand_cuts(tensor: Tensor, cuts: list[Cut]) -> list[list[Cut]] | None:
             return [cuts]
         case ops.Softmax(axis=axis) if keeps(axis):
             return [cuts]
-        case ops.MatMul():
+        # Weights that are cut at run time could not be packed in advance.
+        case ops.MatMul() if not (inputs[1].is_constant and symbols_of(*cuts[-1])):
             batch = cuts[:-2] if inputs[1].rank > 2 else []
             return [[*cuts[:-1], wholes[0][-1]], [*batch, wholes[1][-2], cuts[-1]]]
         case ops.Attention() if keeps(-1):

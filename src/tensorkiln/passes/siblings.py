@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorkiln import ops
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.graph.structure import Return
+from tensorkiln.ops.quantization import Quantize
 from tensorkiln.passes.affine import Layer, channel_axis, has_own_weights, layer_from
 from tensorkiln.sizes import Size
 
@@ -40,7 +41,7 @@ def _loses_nothing(layer: Layer) -> bool:
     pending = [layer.result]
     while pending:
         for reader in pending.pop().uses:
-            if isinstance(reader.operator, ops.Elementwise | ops.Cast | Return):
+            if isinstance(reader.operator, ops.Elementwise | ops.Cast | Quantize | Return):
                 return False
             if isinstance(reader.operator, ops.Reshape | ops.Transpose):
                 pending.append(reader.output)
