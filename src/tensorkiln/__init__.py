@@ -15,6 +15,7 @@ from tensorkiln.errors import ArtifactError, DeviceError, Error, InputError, Mod
 from tensorkiln.version import __version__
 
 if TYPE_CHECKING:
+    from tensorkiln.api.comparing import compare
     from tensorkiln.api.compiling import compile, load
     from tensorkiln.api.model import Model
 
@@ -27,11 +28,12 @@ __all__ = [
     "ModelError",
     "UnsupportedError",
     "__version__",
+    "compare",
     "compile",
     "load",
 ]
 
-_HOMES = {"compile": "api.compiling", "load": "api.compiling", "Model": "api.model"}
+_HOMES = {"compare": "api.comparing", "compile": "api.compiling", "load": "api.compiling", "Model": "api.model"}
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 

@@ -23,6 +23,8 @@ class InputError(Error):
 class SourceNeededError(InputError):
     """A diagnostic needs the model's source, which is not at hand. The message says why, and what to do."""
 
+    ARTIFACT = "a compiled artifact holds only machine code. Give the ONNX model"
+
     def __str__(self) -> str:
         return f"this needs the source model, but {self.args[0]}."
 

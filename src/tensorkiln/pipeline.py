@@ -16,7 +16,7 @@ from tensorkiln.emit import llvm
 from tensorkiln.emit.assembly import assemble, distinct_kernels, manifest
 from tensorkiln.errors import InputError
 from tensorkiln.frontends import onnx
-from tensorkiln.graph import Network, Rewriter, format_graph
+from tensorkiln.graph import Network, Node, Rewriter, Tensor, format_graph
 from tensorkiln.host.program import Program
 from tensorkiln.kernel.printer import format_function
 from tensorkiln.runtime.artifact import Artifact
@@ -39,6 +39,7 @@ class Options:
     example_shapes: Mapping[str | int, Sequence[int]] = field(default_factory=dict)
     #: The values of the inputs that a rank or an axis depends on.
     fixed_values: Mapping[str, Array] = field(default_factory=dict)
+    precision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,25 +56,30 @@ class Compilation:
         self.rewriter = rewriter or Rewriter()
         self.phase_seconds: dict[str, float] = {}
         self.external_files: Sequence[Path] = ()
+        self.source_tensors: Mapping[str, Tensor] = {}
         self._progress = progress
+        self._int8: passes.Int8 | None = None
+        self._remarks: Mapping[Node, str] = {}
 
     def read(self, source: Source, options: Options) -> Network:
+        self._int8 = passes.Int8.for_targets(options.targets) if options.precision == "int8" else None
         if isinstance(source, Network):
             return source
         with self._phase("reading the model"):
             imported = onnx.read(
                 source, shapes=options.shapes, example_shapes=options.example_shapes, fixed_values=options.fixed_values
             )
-        self.external_files = imported.external_files
+        self.external_files, self.source_tensors = imported.external_files, imported.tensors
         return imported.network
 
     def optimize(self, network: Network) -> Network:
         with self._phase("rewriting the graph"):
-            passes.optimize(network.graph, self.rewriter)
+            self._remarks = passes.optimize(network.graph, self.rewriter, self._int8)
         return network
 
     def schedule(self, network: Network, context: Context) -> Program:
         with self._phase("building kernels"):
+            context.remarks = self._remarks
             return schedule(network, context)
 
     def emit(self, network: Network, programs: Mapping[Target, Program]) -> Build:

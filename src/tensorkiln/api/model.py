@@ -19,6 +19,8 @@ from tensorkiln.runtime.watching import Watch
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.profiling.profile import Profile
+    from tensorkiln.diagnostics.tracing.trace import Trace
+    from tensorkiln.diagnostics.tracing.tracer import Tracer
 
 
 class Model:
@@ -83,6 +85,19 @@ class Model:
 
         return record(*self._prepared(feeds), seconds)
 
+    def trace(self, feeds: Mapping[str, Any], keep: Sequence[str] = (), *, every_node: bool = False) -> Trace:
+        """Runs the model, and says where the first NaN, infinity or collapse to zeros comes from.
+
+        The result's `first_bad` is None, or has a `kind`, a `cause`, a `message`, the `origins` of the dispatch in
+        which it shows, and the source `node` at fault. A model from `kiln.load` can name only the dispatch.
+
+        Args:
+            feeds: The inputs, as for `run`.
+            keep: Names of tensors in the source, whose values the result's `tensors` will hold.
+            every_node: Whether to check the results that no dispatch stores as well, by running the model in NumPy.
+        """
+        return self._tracer(feeds).trace(keep, every_node=every_node)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file, which `kiln.load` opens with no compiling."""
         self._artifact.save(path)
@@ -102,6 +117,15 @@ class Model:
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
         """The model whose own code serves these inputs, and what to feed it."""
         return self, feeds
+
+    def _tracer(self, feeds: Mapping[str, Any], stop_after: int | None = None) -> Tracer:
+        from tensorkiln.diagnostics.tracing.tracer import Tracer
+
+        model, feeds = self._prepared(feeds)
+        return Tracer(model, model._arrays(feeds), stop_after)
+
+    def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        return {port.name: array for port, array in zip(self.inputs, arrays_for(self.inputs, feeds), strict=True)}
 
     def _by_name(self, positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
         if len(positional) > len(self.inputs):

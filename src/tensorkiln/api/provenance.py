@@ -63,7 +63,7 @@ class Provenance:
     def recall(self) -> tuple[pipeline.Source, pipeline.Options]:
         """What the model was compiled from."""
         if self._request is None:
-            raise SourceNeededError("a compiled artifact holds only machine code. Give the ONNX model")
+            raise SourceNeededError(SourceNeededError.ARTIFACT)
         if self._content is not None:
             return bytes(self._content), self._request.for_pipeline()
         if self._file is None:

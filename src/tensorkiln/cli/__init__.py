@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln.cli import bench, cache, compile, inspect, profile, run
+from tensorkiln.cli import bench, cache, compare, compile, doctor, inspect, profile, run, trace
 from tensorkiln.cli.output import note
 from tensorkiln.errors import Error
 from tensorkiln.version import __version__
@@ -22,7 +22,8 @@ def application() -> typer.Typer:
         no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
     )
     kiln.callback()(_common_options)
-    for command in (run.run, compile.compile, bench.bench, inspect.inspect, profile.profile):
+    diagnostics = (profile.profile, trace.trace, compare.compare, doctor.doctor)
+    for command in (run.run, compile.compile, bench.bench, inspect.inspect, *diagnostics):
         kiln.command()(command)
     kiln.add_typer(cache.commands, name="cache")
     return kiln

@@ -11,6 +11,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+#: The exit status of a diagnostic that has found something wrong.
+FOUND_A_FAULT = 1
+
 _LONG_SECONDS = 1.0
 # Wider than any table, so that rows sent to a file or a pipe stay on one line.
 _UNLIMITED_WIDTH = 100_000

@@ -36,7 +36,7 @@ def physical_cores_among(processors: set[int], root: Path = Path("/")) -> int:
 def cgroup_quota(root: Path = Path("/")) -> float | None:
     """The cores' worth of time that Linux allows this process: the least quota of its cgroup and those above."""
     quotas = []
-    for folder in _cgroup_folders(root):
+    for folder in _cgroup_folders(root, "cpu"):
         version_1 = [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
         quota, _, period = (_read(folder / "cpu.max") or " ".join(version_1)).partition(" ")
         if quota.isdigit() and period.isdigit() and int(quota) and int(period):
@@ -44,12 +44,30 @@ def cgroup_quota(root: Path = Path("/")) -> float | None:
     return min(quotas, default=None)
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/", "1:cpu:/"]:
+def memory_bytes(root: Path = Path("/")) -> tuple[int, int]:
+    """How much memory this process may have, and how much of that is not taken. Zeros where that is not known."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own length.
+        ctypes.CDLL("kernel32").GlobalMemoryStatusEx(status)
+        return int(status[1]), int(status[2])
+    if sys.platform == "darwin":
+        total = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        return total, total * _sysctl(b"kern.memorystatus_level") // 100
+    sizes = {line.split()[0]: int(line.split()[1]) * 1024 for line in _read(root / "proc/meminfo").splitlines()}
+    limits = (
+        _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        for folder in _cgroup_folders(root, "memory")
+    )
+    total = min([sizes.get("MemTotal:", 0), *(int(limit) for limit in limits if limit.isdigit())])
+    return total, min(total, sizes.get("MemAvailable:", total))
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/", f"1:{controller}:/"]:
         _, controllers, group = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             # A container may see its own group mounted at the top, and yet be told the host's name for it.
-            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             below = Path(group.lstrip("/"))
             yield from (mount / part for part in (below, *below.parents))
 

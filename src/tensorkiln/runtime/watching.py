@@ -14,6 +14,9 @@ from tensorkiln.runtime.addresses import address_of
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.context import Context, Slots
 
+#: A remark on a dispatch. A sum behind such a factor may hide the collapse from whoever watches only what is stored.
+VANISHING_FACTOR = "it multiplies by zero, or by next to nothing"
+
 
 @dataclass(frozen=True)
 class Dispatch:

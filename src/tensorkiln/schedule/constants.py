@@ -40,3 +40,9 @@ def repeats_elements(tensor: Tensor) -> bool:
             return True
         tensor = tensor.node.inputs[0]
     return False
+
+
+def has_vanishing_factor(node: Node) -> bool:
+    """Whether it multiplies by a number so small that fp32 cannot hold its square."""
+    factors = map(ops.number_in, node.inputs) if node.operator.kind == "multiply" else ()
+    return any(factor is not None and abs(factor) < 1e-19 for factor in factors)

@@ -15,8 +15,9 @@ from tensorkiln.host.program import Check, Launch, ReadSize, Room, Step, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder, Value
 from tensorkiln.library.cpu.work import share_out
 from tensorkiln.library.plan import Order, Read, row_major
+from tensorkiln.runtime.watching import VANISHING_FACTOR
 from tensorkiln.schedule.appending import missing_part, with_room
-from tensorkiln.schedule.constants import find_folded, repeats_elements
+from tensorkiln.schedule.constants import find_folded, has_vanishing_factor, repeats_elements
 from tensorkiln.schedule.epilogue import Epilogue
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.layout import any_index, is_dense, new_stored, offset_in
@@ -37,6 +38,8 @@ class Context:
     #: How to schedule each operator that is no kernel. A handler adds steps, and `provide`s the node's results.
     handlers: Mapping[type[Operator], Handler]
     weights: dict[Buffer, Callable[[], Array]] = field(default_factory=dict)
+    #: What the passes have to say of a node, such as why it stayed in float.
+    remarks: Mapping[Node, str] = field(default_factory=dict)
     #: For the diagnostics: the nodes inside each dispatch, and the tensor in each place.
     nodes: dict[Launch, list[Node]] = field(default_factory=dict)
     tensors: dict[Stored, Tensor] = field(default_factory=dict)
@@ -167,17 +170,20 @@ class Scheduler:
         kind = plan.kind if plan else node.operator.name
         fused = self._fused(kind, node)
         epilogue = Epilogue(fused, self._fusion.groups[node], self._fusion, self._kept)
-        remarks: tuple[str, ...] = ()
+        remarks = (self.context.remarks[node],) if node in self.context.remarks else ()
+        others = {tensor: new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs[1:]}
         if plan:
-            plan.build(fused.k, epilogue.arrange, *(self._source(fused, read) for read in plan.reads))
+            sources = [self._source(fused, read) for read in plan.reads]
+            plan.build(fused.k, epilogue.arrange, *sources, *(_Written(fused, stored) for stored in others.values()))
             flops = plan.flops
         else:
             source, cost = Source(fused, node.output, is_made_here=True), _cost(node)
             map_elements(fused.k, source, source.order, epilogue.arrange(source.order), guess(cost), joins=False)
-            flops, remarks = cost * node.output.count, ("it has no tuned kernel, and runs as generated loops",)
-        for tensor, stored in epilogue.writes.items():
+            flops, remarks = cost * node.output.count, (*remarks, "it has no tuned kernel, and runs as generated loops")
+        writes = epilogue.writes | others
+        for tensor, stored in writes.items():
             self.provide(tensor, stored)
-        self._launch(fused, kind, list(epilogue.writes.values()), flops, remarks)
+        self._launch(fused, kind, list(writes.values()), flops, remarks)
 
     def _store_elements(self, fused: Fused, source: Source, tensor: Tensor, order: Order, reason: str) -> Stored:
         stored = new_stored(tensor, order)
@@ -240,6 +246,7 @@ class Scheduler:
         )
         origins = merge_origins(*(node.origins for node in nodes)) or (of.node.origins if of and of.node else ())
         operators = tuple(node.operator.name for node in nodes)
+        remarks += (VANISHING_FACTOR,) if any(map(has_vanishing_factor, nodes)) else ()
         launch = Launch(fused.k.finish(), kind, origins, operators, list(fused.reads), writes, flops, remarks)
         self.context.nodes[launch] = nodes
         self.steps.append(launch)

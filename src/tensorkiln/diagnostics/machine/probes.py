@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 
@@ -28,7 +29,7 @@ _BLOCK, _STREAMS = 8192, 4
 _MEMORY_FOOTPRINT = 256 << 20
 _CACHE_FOOTPRINTS = (64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
 #: Each thread has about this much to do in one call, which is well within a scheduler's time slice.
-_STEPS, _BYTES = 60_000, 16 << 20
+_STEPS, _BYTES = 60_000, 8 << 20
 #: The probes take turns, so that a slow spell of the machine costs each only some of its bursts.
 _ROUNDS, _BURST_SECONDS = 6, 0.012
 
@@ -39,7 +40,8 @@ Body = Callable[[KernelBuilder, Pointer, Size, Size], Value]
 @dataclass
 class _Probe:
     runner: Runner
-    data: Array
+    #: What each call gets. Much data is cut into windows that take turns, which keeps every call short.
+    windows: Iterator[Array]
     passes: int
     #: The operations or bytes of one call.
     work: float
@@ -48,12 +50,12 @@ class _Probe:
     concurrency: float = 0.0
 
     def burst(self) -> None:
-        inputs, journal = [self.data, np.empty((self.passes, 0), np.float32)], Journal(page_entries=256)
+        passes, journal = np.empty((self.passes, 0), np.float32), Journal(page_entries=256)
         deadline = time.perf_counter() + _BURST_SECONDS
         # The first call only wakes the threads and fills the caches.
-        self.runner.run(inputs)
+        self.runner.run([next(self.windows), passes])
         while not journal.count or time.perf_counter() < deadline:
-            self.runner.run(inputs, watch=Watch(journal=journal))
+            self.runner.run([next(self.windows), passes], watch=Watch(journal=journal))
         entries = journal.entries()
         durations = np.maximum(entries[:, Entry.END] - entries[:, Entry.START], 1)
         best = durations.argmin()
@@ -66,17 +68,18 @@ def measure_roofline(target: Target, threads: int) -> Roofline:
     memory = fresh_pages(max(_MEMORY_FOOTPRINT, threads * _BLOCK * 4)).view(np.float32)
     memory[:] = 0.5
 
-    def shared_out(footprint: int) -> Array:
-        blocks = max(footprint // (threads * _BLOCK * 4), 1)
-        return memory[: threads * blocks * _BLOCK].reshape(threads, blocks, _BLOCK)
+    def windows_of(footprint: int) -> Array:
+        blocks = max(min(footprint // threads, _BYTES) // (_BLOCK * 4), 1)
+        count = max(footprint // (threads * blocks * _BLOCK * 4), 1)
+        return memory[: count * threads * blocks * _BLOCK].reshape(count, threads, blocks, _BLOCK)
 
     operations = threads * _STEPS * _chains(target) * (target.vector_bytes // 4) * 2
-    arithmetic = _Probe(_runner(_multiply_add, target, threads), shared_out(0), _STEPS, operations)
+    arithmetic = _Probe(_runner(_multiply_add, target, threads), cycle(windows_of(0)), _STEPS, operations)
     reading, copying = (_runner(body, target, threads) for body in (_read, _copy))
     streaming: dict[int, list[_Probe]] = {}
-    for data in map(shared_out, (*_CACHE_FOOTPRINTS, _MEMORY_FOOTPRINT)):
-        passes = max(threads * _BYTES // data.nbytes, 1)
-        streaming[data.nbytes] = [_Probe(runner, data, passes, passes * data.nbytes) for runner in (reading, copying)]
+    for data in map(windows_of, (*_CACHE_FOOTPRINTS, _MEMORY_FOOTPRINT)):
+        passes, windows = max(threads * _BYTES // data[0].nbytes, 1), cycle(data)
+        streaming[data.nbytes] = [_Probe(each, windows, passes, passes * data[0].nbytes) for each in (reading, copying)]
 
     for _ in range(_ROUNDS):
         for probes in streaming.values():

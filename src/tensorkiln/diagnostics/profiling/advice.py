@@ -58,7 +58,7 @@ def _generic_kernels(profile: Profile) -> Iterator[Advice]:
             "generic kernel",
             profile,
             slow,
-            f"'{kind}' has no tuned kernel for this case. Its generated loops reach {_reach(slow):.0%} of the roofline.",
+            f"'{kind}' has no tuned kernel for this case. Generated loops reach {_reach(slow):.0%} of the roofline.",
             "Say the same with Conv, MatMul, Softmax or a reduction, in fp32, or apply it to a smaller tensor.",
         )
 
@@ -105,8 +105,8 @@ def _slow_products(profile: Profile) -> Iterator[Advice]:
             "small or awkward sizes",
             profile,
             slow,
-            f"Tuned kernels reach only {_reach(slow):.0%} of the roofline: their sizes leave register tiles part empty, "
-            "or too little work for each call.",
+            f"Tuned kernels reach only {_reach(slow):.0%} of the roofline: their sizes leave register tiles "
+            "part empty, or too little work for each call.",
             "Run larger batches, and tell the compiler the sizes, with shapes= or example_inputs=.",
         )
 

@@ -203,7 +203,7 @@ def _check_growth(inputs: Sequence[Any], results: Sequence[Any]) -> None:
     for result in results:
         if isinstance(result, Tensor) and result.is_constant and isinstance(count := result.count, int):
             given = sum(x.count for x in inputs if isinstance(x, Tensor) and isinstance(x.count, int))
-            if count > given:
+            if count > given and not isinstance(result.operator, ops.Constant):
                 check_made_constant(count * result.dtype.itemsize)
 
 

@@ -1,0 +1,155 @@
+"""`kiln trace`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.api.sources import Source
+from tensorkiln.cli import arguments
+from tensorkiln.cli.arrays import write_arrays
+from tensorkiln.cli.feeds import given_feeds
+from tensorkiln.cli.output import FOUND_A_FAULT, note, print_json, print_table, say, shape_text
+from tensorkiln.diagnostics.naming import counted
+from tensorkiln.diagnostics.statistics import Summary
+from tensorkiln.errors import InputError
+
+if TYPE_CHECKING:
+    from tensorkiln.diagnostics.tracing.trace import DispatchTrace, Finding, Trace
+    from tensorkiln.diagnostics.tracing.tracer import Tracer
+
+_FIGURES = ["min", "max", "zeros", "NaN", "infinite"]
+_MOST_NODES_SHOWN = 12
+
+
+def trace(
+    model: arguments.ModelName,
+    inputs: arguments.Inputs = None,
+    inputs_file: arguments.InputsFile = None,
+    stop_after: Annotated[
+        int | None, typer.Option("--break", metavar="N", help="Stop after dispatch N, and show its tensors.")
+    ] = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a small model and its inputs that show the finding.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Show this tensor of the source. --dump saves it.")
+    ] = None,
+    every_node: Annotated[
+        bool, typer.Option("--every-node", help="Also check the results that no dispatch stores. This is slow.")
+    ] = False,
+    show_all: Annotated[bool, typer.Option("--all", help="List every dispatch.")] = False,
+    targets: arguments.Targets = None,
+    device: arguments.Device = "cpu",
+    precision: arguments.Precision = None,
+    threads: arguments.Threads = None,
+    shapes: arguments.Shapes = None,
+    no_cache: arguments.NoCache = False,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Find where the first NaN, infinity or collapse to zeros comes from. The exit status is 1 if there is one."""
+    request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
+    compiled = arguments.open_model(Source.of(model), request, threads=threads, cache=not no_cache)
+    tracer = compiled._tracer(given_feeds(compiled, inputs, inputs_file), stop_after)
+    result = tracer.trace(keep or (), every_node=every_node)
+    tensors = [
+        *((role, *tensor) for role, listed in tracer.watcher.at_stop.items() for tensor in listed),
+        *(("kept", name, array.shape, Summary.of(array)) for name, array in result.tensors.items()),
+    ]
+    if stop_after is not None and result.outputs is not None:
+        note(f"Dispatch {stop_after} lies in a branch or a loop that these inputs do not enter.")
+    if as_json:
+        print_json(
+            {
+                "first_bad": asdict(result.first_bad) if result.first_bad else None,
+                "dispatches": list(map(asdict, result.dispatches)),
+                "tensors": [
+                    {"role": role, "name": name, "shape": shape} | asdict(x) for role, name, shape, x in tensors
+                ],
+            }
+        )
+    else:
+        _print_trace(result, show_all=show_all, has_stopped=bool(tracer.watcher.at_stop), every_node=every_node)
+        if tensors:
+            say()
+            rows = ([role, shape_text(shape), *_figures(x), name or "(unnamed)"] for role, name, shape, x in tensors)
+            print_table(["", "shape", *_FIGURES, "tensor"], rows, numbers=_FIGURES)
+    if dump:
+        _dump(dump, tracer, result, stop_after if tracer.watcher.at_stop else None)
+    if result.first_bad:
+        raise typer.Exit(FOUND_A_FAULT)
+
+
+def _print_trace(result: Trace, *, show_all: bool, has_stopped: bool, every_node: bool) -> None:
+    finding = result.first_bad
+    last_few = finding.leading_up if finding else result.dispatches[-6:] if has_stopped else ()
+    if shown := result.dispatches if show_all else last_few:
+        _print_dispatches(shown)
+        say()
+    if finding:
+        _print_finding(finding, result)
+        return
+    say(f"No NaN, infinity or collapse to zeros in {counted(len(result.dispatches), 'dispatch')}.")
+    if not every_node and not has_stopped:
+        say("--every-node also looks inside them, and `kiln compare` finds errors that leave values finite.")
+
+
+def _print_finding(finding: Finding, result: Trace) -> None:
+    say(f"{finding.message}\n")
+    say(f"found     {finding.kind}")
+    say(f"cause     {finding.cause}")
+    say(f"node      {finding.node or 'not known'}")
+    if finding.dispatch is not None:
+        hidden = len(finding.origins) - _MOST_NODES_SHOWN
+        nodes = [*finding.origins[:_MOST_NODES_SHOWN], *([f"and {hidden} more"] if hidden > 0 else [])]
+        say(f"dispatch  {finding.dispatch}, which computes" + "".join(f"\n            {node}" for node in nodes))
+    if result.outputs is not None:
+        spoilt = [repr(name) for name, array in result.outputs.items() if not Summary.of(array).is_finite]
+        say(f"outputs   {'NaN or infinity reaches ' + ', '.join(spoilt) if spoilt else 'all finite'}")
+
+
+def _print_dispatches(dispatches: Iterable[DispatchTrace]) -> None:
+    rows = ([each.number, each.kind, each.calls, *_figures(each.written), each.name] for each in dispatches)
+    print_table(["#", "kind", "calls", *_FIGURES, "source node"], rows, numbers=["#", "calls", *_FIGURES])
+
+
+def _figures(summary: Summary) -> list[str]:
+    def share(count: int) -> str:
+        return "-" if not count else f"{count / summary.count:.1%}" if count * 1000 >= summary.count else "<0.1%"
+
+    has_finite = summary.minimum <= summary.maximum
+    extremes = (f"{value:.3g}" if has_finite else "-" for value in (summary.minimum, summary.maximum))
+    return [*extremes, *map(share, (summary.zeros, summary.nans, summary.infinities))]
+
+
+def _dump(folder: Path, tracer: Tracer, result: Trace, stopped_at: int | None) -> None:
+    origins = [] if stopped_at is None else tracer.descriptions[stopped_at]["origins"]
+    if finding := result.first_bad:
+        origins = [*finding.origins, finding.node]
+    if not origins and not result.tensors:
+        note("There is nothing to dump. --break N chooses a dispatch, and --keep NAME a tensor.")
+        return
+    model_file, inputs_file, tensors_file = (folder / name for name in ("model.onnx", "inputs.npz", "tensors.npz"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if result.tensors:
+            write_arrays(tensors_file, result.tensors)
+            note(f"Wrote {tensors_file}")
+        if origins:
+            from tensorkiln.diagnostics.tracing.extracting import extract
+
+            model, feeds = extract(tracer, origins)
+            source = tracer.source.source
+            if isinstance(source, Path) and model_file.exists() and model_file.samefile(source):
+                raise InputError(f"the dump would replace the model '{model_file}'. Name another folder.")
+            model_file.write_bytes(model.SerializeToString())
+            write_arrays(inputs_file, feeds)
+            again = shlex.join(["kiln", "trace", str(model_file), "--inputs", str(inputs_file)])
+            note(f"Wrote a model of {counted(len(model.graph.node), 'node')}. To see the same again: {again}")
+    except OSError as error:
+        raise InputError(f"cannot write into '{folder}': {error.strerror}.") from error

@@ -1,0 +1,1 @@
+"""Where compiled code leaves the float64 reference, and which rewrite made it."""

@@ -1,0 +1,195 @@
+"""Holding each dispatch against float64.
+
+The reference runs twice: freely, and then guided, with each stored tensor replaced by what the compiled code made of
+it. The guided run tells what a dispatch added from what it inherited. A tensor that the source lacks, such as three
+merged products, is held against the rewritten graph instead.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from tensorkiln.diagnostics.comparing.bisection import bisect
+from tensorkiln.diagnostics.comparing.distance import default_tolerance, distance
+from tensorkiln.diagnostics.comparing.report import DispatchError, Divergence, Report
+from tensorkiln.diagnostics.naming import principal_node
+from tensorkiln.diagnostics.replay import SourceGraph
+from tensorkiln.diagnostics.specimen import Specimen
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+from tensorkiln.graph import Interpreter, Network, Node, Tensor
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.watching import Dispatch, Hook, Watch
+
+
+@dataclass
+class _Write:
+    """One place that one dispatch writes, with an array for each call."""
+
+    dispatch: int
+    tensor: Tensor
+    arrays: list[Array] = field(default_factory=list)
+    #: The error, the added error and the inherited error.
+    errors: tuple[float, ...] | None = None
+
+
+class _Collector(Hook):
+    def __init__(self, specimen: Specimen) -> None:
+        self._tensors = specimen.writes
+        self.writes: dict[tuple[int, int], _Write] = {}
+
+    def after(self, dispatch: Dispatch) -> None:
+        for place, (tensor, (_, array)) in enumerate(
+            zip(self._tensors[dispatch.number], dispatch.writes(), strict=True)
+        ):
+            # The key of an unseeded random operator is different in every run.
+            if tensor and dispatch.description["kind"] != "freshkey":
+                write = self.writes.setdefault((dispatch.number, place), _Write(dispatch.number, tensor))
+                write.arrays.append(array.copy())
+
+
+class _Reference(Interpreter):
+    """Keeps each value of some tensors. Those that have `guides` then go on with these values instead."""
+
+    def __init__(self, kept: Container[Tensor], guides: Mapping[Tensor, Sequence[Array]] | None = None) -> None:
+        super().__init__(is_wide=True)
+        self._kept, self._guides = kept, guides or {}
+        self.arrays: dict[Tensor, list[Array]] = defaultdict(list)
+
+    def run_node(self, node: Node, inputs: Sequence[Array]) -> list[Array]:
+        results = super().run_node(node, inputs)
+        for place, tensor in enumerate(node.outputs):
+            if tensor in self._kept:
+                self.arrays[tensor].append(own := results[place])
+                guides = self._guides.get(tensor, ())[len(self.arrays[tensor]) - 1 :]
+                if guides and guides[0].shape == own.shape:
+                    results[place] = guides[0].astype(own.dtype)
+        return results
+
+
+def compare(
+    specimen: Specimen, feeds: Mapping[str, Array], *, threads: int | None, tolerance: float | None, bisects: bool
+) -> Report:
+    """`feeds` are all of the model's inputs, in its order and its own types."""
+    runner, collector = specimen.runner(threads), _Collector(specimen)
+    results = runner.run(list(feeds.values()), watch=Watch([collector]))
+    writes = list(collector.writes.values())
+    source = SourceGraph(specimen.source, specimen.options)
+    tolerance = default_tolerance(specimen.network) if tolerance is None else tolerance
+
+    expected = _measure(source.network, feeds, _counterparts(writes, source))
+    if any(write.errors is None for write in writes):
+        _measure(specimen.network, feeds, [(write, write.tensor) for write in writes])
+    outputs = {name: distance(array, wanted) for array, (name, wanted) in zip(results, expected.items(), strict=True)}
+    dispatches = _by_dispatch(writes, runner.program["dispatches"])
+
+    are_outputs_wrong = any(error > tolerance for error in outputs.values())
+    culprit = next((each for each in dispatches if each.added > tolerance), None)
+    divergence = None
+    if culprit:
+        divergence = _explain(culprit, source, feeds, writes, tolerance)
+    elif are_outputs_wrong:
+        divergence = _explain_growth(dispatches, outputs, source, tolerance)
+    report = Report(tolerance, outputs, dispatches, divergence)
+    return replace(report, bisection=bisect(specimen, feeds, expected, report, threads)) if bisects else report
+
+
+def _counterparts(writes: Sequence[_Write], source: SourceGraph) -> list[tuple[_Write, Tensor]]:
+    """Each write with the source's tensor of its name, unless a body was copied or two bodies share the name."""
+    graphs = list(source.network.graph.walk())
+    theirs = Counter(tensor.name for graph in graphs for node in graph.nodes for tensor in node.outputs)
+    ours = Counter(tensor.name for tensor in {write.tensor for write in writes})
+    names = {name for name in ours if name in source.tensors and ours[name] == theirs[name] == 1}
+    return [(write, source.tensors[write.tensor.name]) for write in writes if write.tensor.name in names]
+
+
+def _measure(network: Network, feeds: Mapping[str, Array], pairs: Sequence[tuple[_Write, Tensor]]) -> dict[str, Array]:
+    """Gives their errors to the writes that have none yet. Returns the reference's outputs."""
+    free = _Reference({tensor for _, tensor in pairs})
+    expected = free.run_network(network, feeds)
+    # Work that was moved out of a loop or a branch has no call for each time that the source does it.
+    pairs = [(write, tensor) for write, tensor in pairs if len(write.arrays) == len(free.arrays[tensor])]
+    guides = {tensor: write.arrays for write, tensor in reversed(pairs)}
+    guided = _Reference(guides, guides)
+    guided.run_network(network, feeds)
+    for write, tensor in pairs:
+        calls = zip(write.arrays, guided.arrays[tensor], free.arrays[tensor], strict=False)
+        errors = [
+            (distance(got, exact), distance(got, local), distance(local, exact, got.dtype))
+            for got, local, exact in calls
+        ]
+        if errors and write.errors is None:
+            error, added, inherited = map(max, zip(*errors, strict=True))
+            first = guides[tensor]
+            if write.arrays is not first:  # A copy is exact if it equals what was first stored.
+                added, inherited = max(map(distance, write.arrays, first)), error
+            write.errors = error, added, inherited
+    return expected
+
+
+def _by_dispatch(writes: Sequence[_Write], descriptions: Sequence[Json]) -> tuple[DispatchError, ...]:
+    errors = defaultdict(list)
+    for write in writes:
+        if write.errors:
+            errors[write.dispatch].append(write.errors)
+    return tuple(
+        DispatchError(
+            number,
+            principal_node(descriptions[number]),
+            tuple(descriptions[number]["origins"]),
+            descriptions[number]["kind"],
+            *map(max, zip(*listed, strict=True)),
+        )
+        for number, listed in errors.items()
+    )
+
+
+def _explain(
+    culprit: DispatchError, source: SourceGraph, feeds: Mapping[str, Array], writes: Sequence[_Write], tolerance: float
+) -> Divergence:
+    """Replays the dispatch's source nodes in their own types and in float64, to see whether they part by themselves."""
+    earlier = writes[: next(place for place, write in enumerate(writes) if write.dispatch == culprit.number)]
+    values = {write.tensor.name: write.arrays[-1] for write in earlier} | dict(feeds)
+    part = source.part(source.nodes_from(culprit.origins), values)
+    replays: list[list[tuple[Tensor, Array]]] = [[], []]
+    for steps, is_wide in zip(replays, (False, True), strict=True):
+        with suppress(InputError):
+            source.replay(Interpreter(is_wide=is_wide, watch=lambda *step, to=steps: to.append(step)), part, values)
+
+    start = f"Dispatch {culprit.number} adds an error of {culprit.added:.1e}"
+    for (tensor, own), (other, wide) in zip(*replays, strict=False):
+        if tensor is other and tensor.node and tensor.node.origins and distance(own, wide) > tolerance:
+            node = tensor.node.origins[0]
+            if tensor.node.operator.name in ("freshkey", "random"):
+                message = f"Node '{node}' draws new random numbers in each run, which no reference can match."
+                return Divergence(node, "randomness", message, culprit.number, culprit.origins)
+            message = (
+                f"{start}. Node '{node}' loses its result to the range or the precision of {own.dtype}, "
+                f"and does so in NumPy too: {tensor.node.operator.name} is off by {distance(own, wide):.1e} there."
+            )
+            return Divergence(node, "rounding", message, culprit.number, culprit.origins)
+    message = (
+        f"{start}, at '{culprit.name}'. Its source nodes are accurate in NumPy, so a rewrite or a kernel is wrong."
+    )
+    return Divergence(culprit.name, "compiled code", message, culprit.number, culprit.origins)
+
+
+def _explain_growth(
+    dispatches: Sequence[DispatchError], outputs: Mapping[str, float], source: SourceGraph, tolerance: float
+) -> Divergence:
+    """For outputs that are wrong though each dispatch is right."""
+    if first := next((each for each in dispatches if each.error > tolerance), None):
+        message = (
+            f"No dispatch adds much, but small errors have grown to {first.error:.1e} by dispatch {first.number}, "
+            f"at '{first.name}'. The model is sensitive to rounding there."
+        )
+        return Divergence(first.name, "rounding", message, first.number, first.origins)
+    name, tensor = next(
+        pair for pair in zip(outputs, source.network.graph.outputs, strict=True) if outputs[pair[0]] > tolerance
+    )
+    origins = tensor.node.origins if tensor.node else ()
+    message = f"Each dispatch is right, but the output '{name}' is off by {outputs[name]:.1e}, so a rewrite is wrong."
+    return Divergence(origins[0] if origins else name, "compiled code", message, None, origins)

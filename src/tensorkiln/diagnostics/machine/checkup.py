@@ -1,0 +1,155 @@
+"""The checks of `kiln doctor`. None needs the compiler in this process, since the compiler may be what is broken."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from tensorkiln import settings, targets
+from tensorkiln.diagnostics.machine.roofline import processor_name
+from tensorkiln.diagnostics.naming import counted
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime import system
+from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.version import __version__
+
+_LIBRARIES = ("llvmlite", "numpy", "ml_dtypes", "onnx")
+_LITTLE_MEMORY, _LITTLE_DISK = 500e6, 1e9
+_SELF_TEST = "tensorkiln.diagnostics.machine.self_test"
+_SELF_TEST_SECONDS = 120
+_REINSTALL = "Install again, in a new environment: pip install --force-reinstall tensorkiln"
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    facts: str
+    #: With a warning, models run but worse than they might. With a fault, something does not work.
+    status: Literal["ok", "warning", "fault"] = "ok"
+    remedy: str | None = None
+
+
+def examine() -> list[Check]:
+    return [check() for check in (software, processor, cores, memory, cache, environment, self_test)]
+
+
+def software() -> Check:
+    facts = f"Tensorkiln {__version__}, Python {platform.python_version()} on {platform.system()}"
+    for library in _LIBRARIES:
+        try:
+            facts += f", {library} {metadata.version(library)}"
+        except metadata.PackageNotFoundError:
+            return Check("software", f"{library} is not installed", "fault", _REINSTALL)
+    return Check("software", facts)
+
+
+def processor() -> Check:
+    try:
+        target = targets.host()
+    except DeviceError as error:
+        return Check("processor", str(error), "fault", "Use a 64-bit Python on x86-64 or AArch64.")
+    except (ImportError, OSError) as error:
+        return Check("processor", f"LLVM cannot be loaded to ask: {error}", "fault", _REINSTALL)
+    features = " ".join(feature[1:] for feature in target.features)
+    facts = f"{processor_name()}: the target {target.name}, with {8 * target.vector_bytes}-bit vectors ({features})"
+    if target.architecture == "x86-64" and not target.has_fma:
+        remedy = (
+            "Without AVX2, models run several times more slowly. A virtual machine may be hiding it: pass the host's "
+            "CPU through. On an Arm machine, use a Python that is built for Arm, and no emulator."
+        )
+        return Check("processor", facts, "warning", remedy)
+    return Check("processor", facts)
+
+
+def cores() -> Check:
+    usable, logical = system.usable_cores(), os.cpu_count() or 1
+    facts = f"{counted(usable, 'thread')} by default, of {counted(logical, 'logical processor')}"
+    if sys.platform == "linux":
+        allowed, quota = os.sched_getaffinity(0), system.cgroup_quota()
+        facts += f"; {len(allowed)} allowed, on {counted(system.physical_cores_among(allowed), 'core')}; "
+        facts += "no quota" if quota is None else f"a quota of {quota:g} cores"
+        if quota is not None and quota < usable:
+            remedy = "The system will pause runs to hold that quota. Give the container a whole number of cores."
+            return Check("cores", facts, "warning", remedy)
+    if sys.platform != "win32" and (load := os.getloadavg()[0]) > logical:
+        remedy = (
+            "Other work is waiting for these cores, so timings will be slow and uneven. Stop it, or use fewer threads."
+        )
+        return Check("cores", f"{facts}; a load of {load:.1f}", "warning", remedy)
+    return Check("cores", facts)
+
+
+def memory() -> Check:
+    total, available = system.memory_bytes()
+    if not total:
+        return Check("memory", "its size is not known on this system")
+    facts = f"{available / 1e9:.1f} GB available of {total / 1e9:.1f} GB"
+    with suppress(OSError):
+        if chosen := re.search(r"\[(\w+)]", Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()):
+            facts += f"; huge pages: {chosen[1]}"
+    if available < _LITTLE_MEMORY:
+        remedy = "Compiling needs a few hundred MB. Free some, raise the container's limit, or load a .kiln file."
+        return Check("memory", facts, "warning", remedy)
+    return Check("memory", facts)
+
+
+def cache() -> Check:
+    folder, another = CacheFolder(settings.cache_folder()), f"set {settings.CACHE_FOLDER_VARIABLE} to another folder"
+    try:
+        folder.prepare()
+        with tempfile.TemporaryFile(dir=folder.artifact_path("").parent) as file:
+            file.write(b"kiln")
+        free = shutil.disk_usage(folder.path).free
+    except OSError as error:
+        remedy = f"Every start will compile again. Make it a folder that only you can write to, or {another}."
+        return Check("cache", f"'{error.filename or folder.path}' cannot be used: {error.strerror}", "fault", remedy)
+    entries = folder.entries()
+    facts = (
+        f"{folder.path}: {counted(len(entries), 'model')}, {sum(entry.nbytes for entry in entries) / 1e9:.2f} GB "
+        f"of at most {settings.cache_limit() / 1e9:g} GB; {free / 1e9:.1f} GB free on its disk"
+    )
+    if free < _LITTLE_DISK:
+        return Check("cache", facts, "warning", f"Free some space, run `kiln cache clear`, or {another}.")
+    return Check("cache", facts)
+
+
+def environment() -> Check:
+    facts = ", ".join(f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("TENSORKILN_"))
+    if settings.debug():
+        remedy = f"{settings.DEBUG_VARIABLE} checks every buffer around every dispatch. Unset it for speed."
+        return Check("settings", facts, "warning", remedy)
+    return Check("settings", facts or "all at their defaults")
+
+
+def self_test() -> Check:
+    """In a process of its own, which an instruction that the CPU lacks would kill."""
+    started = time.perf_counter()
+    try:
+        # -P keeps a file in the current folder from standing in for a library.
+        command = [sys.executable, "-P", "-m", _SELF_TEST]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=_SELF_TEST_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        remedy = "Look for other work that holds the cores, and try a model with --threads 1."
+        return Check("self-test", f"it did not end within {_SELF_TEST_SECONDS} s", "fault", remedy)
+    if ended.returncode == 0:
+        return Check("self-test", f"{ended.stdout.strip()}, in {time.perf_counter() - started:.1f} s")
+    if ended.returncode == -signal.SIGILL:
+        remedy = "The CPU claims an instruction that it lacks, as some virtual ones do. Compile with a lower --target."
+        return Check("self-test", "it met an illegal instruction", "fault", remedy)
+    last_words = (ended.stderr.strip().splitlines() or [f"it ended with status {ended.returncode}"])[-1]
+    if "linked" in last_words:
+        remedy = "Let this process make memory executable, which SELinux or MemoryDenyWriteExecute may forbid."
+        return Check("self-test", last_words, "fault", remedy)
+    return Check("self-test", last_words, "fault", f"`python -m {_SELF_TEST}` shows more. {_REINSTALL}")

@@ -1,0 +1,114 @@
+"""How near our matmul and conv come to this machine's peaks, on the sizes of dlprimitives' `dlprim_flops`."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from tensorkiln import pipeline, targets
+from tensorkiln.diagnostics.specimen import Specimen
+from tensorkiln.dtypes import Array
+from tensorkiln.runtime.runner import Runner
+
+#: M, N and K.
+MATMULS = (
+    *((side, side, side) for side in (512, 1024, 1025, 2048, 2049)),
+    *((64, 2048, 64), (2048, 64, 2048), (2048, 2048, 64), (2048, 64, 64), (64, 2048, 2048), (64, 64, 2048)),
+)
+#: Whether each operand comes transposed. The right one of "weights" is a constant, and so is packed beforehand.
+LAYOUTS = ("weights", "NN", "NT", "TN", "TT")
+
+
+class Conv(NamedTuple):
+    network: str
+    kernel: int
+    pad: int
+    stride: int
+    groups: int
+    inputs: int
+    outputs: int
+    side: int
+
+
+CONVS = (
+    Conv("effnet", 3, 1, 1, 480, 480, 480, 14),
+    Conv("alexnet", 11, 2, 4, 1, 3, 64, 224),
+    Conv("alexnet", 5, 2, 1, 2, 96, 192, 27),
+    Conv("alexnet", 5, 2, 1, 1, 64, 192, 27),
+    Conv("alexnet", 3, 1, 1, 1, 384, 256, 13),
+    Conv("resnet", 7, 3, 2, 1, 3, 64, 224),
+    Conv("resnet", 1, 0, 1, 1, 64, 256, 56),
+    Conv("resnet", 1, 0, 1, 1, 64, 64, 56),
+    Conv("resnet", 3, 1, 1, 1, 64, 64, 56),
+    Conv("resnet", 1, 0, 2, 1, 1024, 2048, 14),
+    Conv("resnet", 1, 0, 1, 1, 1024, 256, 14),
+    Conv("resnet", 3, 1, 1, 1, 256, 256, 14),
+    Conv("vgg", 3, 1, 1, 1, 3, 64, 224),
+)
+_FEWEST_CALLS, _SECONDS = 3, 0.1
+
+
+@dataclass(frozen=True)
+class Speed:
+    operation: str
+    case: str
+    layout: str
+    #: A conv's operations are counted as if it were direct, so Winograd's method can pass the peak.
+    flops_per_second: float
+    bytes_per_second: float
+
+
+def measure_products(threads: int, batch: int, progress: Callable[[str], None]) -> Iterator[Speed]:
+    for m, n, k in MATMULS:
+        progress(case := f"{m} x {n} x {k}")
+        for layout in LAYOUTS:
+            flags = {"transA": int(layout[0] == "T"), "transB": int(layout[1] == "T")}
+            shapes = [(k, m) if flags["transA"] else (m, k), (n, k) if flags["transB"] else (k, n)]
+            yield Speed("matmul", case, layout, *_rates("Gemm", flags, shapes, layout, k, threads))
+    for conv in CONVS:
+        grouping = f" in {conv.groups} groups" if conv.groups > 1 else ""
+        window = f"{conv.kernel}x{conv.kernel}/{conv.stride}"
+        progress(case := f"{conv.network} {window}, {conv.inputs} to {conv.outputs}{grouping}, side {conv.side}")
+        filters = (conv.outputs, conv.inputs // conv.groups, conv.kernel, conv.kernel)
+        attributes = {"pads": [conv.pad] * 4, "strides": [conv.stride] * 2, "group": conv.groups}
+        shapes_given = [(batch, conv.inputs, conv.side, conv.side), filters]
+        rates = _rates("Conv", attributes, shapes_given, "weights", math.prod(filters[1:]), threads)
+        yield Speed("conv", case, "weights", *rates)
+
+
+def _rates(
+    operator: str, attributes: Mapping[str, Any], shapes: Sequence[Sequence[int]], layout: str, depth: int, threads: int
+) -> tuple[float, float]:
+    """Operations and bytes a second, in the best of a few calls."""
+    generator = np.random.default_rng(0)
+    arrays = {name: generator.random(shape, np.float32) for name, shape in zip("ab", shapes, strict=True)}
+    moved = sum(array.nbytes for array in arrays.values())
+    weights = [numpy_helper.from_array(arrays.pop("b"), "b")] if layout == "weights" else []
+    graph = helper.make_graph(
+        [helper.make_node(operator, ["a", "b"], ["y"], **attributes)],
+        operator,
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape) for name, array in arrays.items()],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        weights,
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    runner = Specimen(model, pipeline.Options([targets.host()])).runner(threads)
+    result, seconds = _best_call(runner, list(arrays.values()))
+    return 2 * depth * result.size / seconds, (moved + result.nbytes) / seconds
+
+
+def _best_call(runner: Runner, inputs: Sequence[Array]) -> tuple[Array, float]:
+    """Each call writes into the same memory, so that none is timed fetching new pages."""
+    (result,) = runner.run(inputs)
+    durations: list[float] = []
+    while len(durations) < _FEWEST_CALLS or sum(durations) < _SECONDS:
+        start = time.perf_counter()
+        runner.run(inputs, lambda *_: result)
+        durations.append(time.perf_counter() - start)
+    return result, min(durations)

@@ -1,0 +1,35 @@
+"""A program that compiles a small network, runs it on every core, and holds the result against float64."""
+
+import sys
+
+import numpy as np
+import onnx.parser
+
+from tensorkiln import pipeline, targets
+from tensorkiln.diagnostics.comparing.comparison import compare
+from tensorkiln.diagnostics.specimen import Specimen
+
+_NETWORK = """
+<ir_version: 8, opset_import: ["": 17]>
+self_test (float[n, 8, 32, 32] x, float[16, 8, 3, 3] w, float[32, 24] v) => (float[n, 16, 32, 24] y) {
+    features = Conv <pads = [1, 1, 1, 1]> (x, w)
+    active = Tanh(features)
+    scores = MatMul(active, v)
+    y = Softmax(scores)
+}
+"""
+_SHAPES = {"x": (4, 8, 32, 32), "w": (16, 8, 3, 3), "v": (32, 24)}
+
+
+def main() -> None:
+    generator = np.random.default_rng(0)
+    feeds = {name: generator.standard_normal(shape, np.float32) for name, shape in _SHAPES.items()}
+    specimen = Specimen(onnx.parser.parse_model(_NETWORK), pipeline.Options([targets.host()]))
+    report = compare(specimen, feeds, threads=None, tolerance=None, bisects=False)
+    if report.first_divergence:
+        sys.exit(report.first_divergence.message)
+    sys.stdout.write(f"compiled and ran a small network, to within {report.outputs['y']:.0e} of float64\n")
+
+
+if __name__ == "__main__":
+    main()

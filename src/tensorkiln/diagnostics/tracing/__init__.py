@@ -1,0 +1,1 @@
+"""Where a run goes bad. `watcher` finds suspects among the dispatches, and `blame` the source node behind one."""
