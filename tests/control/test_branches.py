@@ -143,7 +143,8 @@ def test_branches_nest_as_deeply_as_the_limit_allows():
     for depth in range(1, 21):
         body = f"""k{depth} = Constant<value_float = {depth}.0>()  c{depth} = Less(level, k{depth})
             y{depth} = If(c{depth}) <
-                then_branch = t() => (y{depth - 1}) {{ {body} }}, else_branch = e() => (b) {{ b = Mul(x, k{depth}) }}>"""
+                then_branch = t() => (y{depth - 1}) {{ {body} }},
+                else_branch = e() => (b) {{ b = Mul(x, k{depth}) }}>"""
     model = parse(f"g(float[2] x, float level) => (float[2] y20) {{ {body} }}")
     agree(model, *({"x": random(2), "level": np.float32(level)} for level in (0, 7.5, 30)))
 

@@ -63,7 +63,7 @@ def drop_needless_captures(node: Node) -> Replacement:
 
 @rule(If, Loop)
 def sink_views(node: Node) -> Replacement:
-    """A captured view would be copied. Inside, it is part of an address. A loop is glad of a transposed copy, though."""
+    """A captured view would be copied. Inside, it is part of an address. Only a transposed copy pays off in a loop."""
     operator = node.operator
     assert isinstance(operator, Control)
     first = operator.carried if isinstance(operator, Loop) else 0
