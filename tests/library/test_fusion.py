@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from networks import Compiled, random
 
-from tensorkiln import InputError, ops
+from tensorkiln import InputError, ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT64
 from tensorkiln.ops import Window
 
@@ -67,7 +67,8 @@ def test_a_convolutional_region_changes_layout_only_at_its_entrance(target):
 
     compiled = Compiled(network, ("n", 16, "h", "w"), target=target)
     compiled.check(n=2, h=9, w=12)
-    assert compiled.kinds == ["copy", "conv", "conv", "pool", "conv", "reduce"]
+    kinds = [kind.removeprefix("winograd ") for kind in compiled.kinds]
+    assert kinds == ["copy", "conv", "conv", "pool", "conv", "reduce"]
 
 
 def test_costly_arithmetic_is_not_repeated_for_each_element_of_a_broadcast():
@@ -104,3 +105,39 @@ def test_a_huge_broadcast_of_a_constant_is_not_a_weight():
 def test_scaling_a_large_weight_costs_no_dispatch():
     compiled = Compiled(lambda x: ops.matmul(x, ops.multiply(ops.constant(random(1100, 1000)), 0.5)), (1, 1100))
     assert compiled.kinds == ["matmul"]
+
+
+def group_norm(x, groups):
+    grouped = ops.reshape(x, (x.shape[0], groups, sizes.product(x.shape[1:]) // groups))
+    return ops.reshape(ops.normalize(grouped, [2], 1e-5), x.shape)
+
+
+@pytest.mark.parametrize("shape", [("n", 12, "w"), ("n", 80, "h", "w")])
+def test_group_norm_of_values_far_from_zero(target, shape):
+    compiled = Compiled(lambda x: group_norm(x, 4), shape, target=target)
+    for n, h, w in [(0, 2, 2), (1, 0, 3), (1, 1, 1), (2, 5, 19)]:
+        compiled.check(n=n, h=h, w=w)
+    compiled.check(40000 + np.round(4 * random(1, shape[1], *(8, 16)[4 - len(shape) :])), tolerance=1e-3)
+
+
+def test_a_skip_connection_is_never_stored_joined(target):
+    def block(x):
+        first = conv(x, 64)
+        joined = ops.concat([first, conv(first, 128, seed=1)], 1)
+        shortcut = ops.conv(joined, ops.constant(random(64, 192, 1, 1) / 12), [Window(1)] * 2)
+        return ops.add(conv(ops.elementwise("silu", group_norm(joined, 32)), 64), shortcut)
+
+    compiled = Compiled(block, (1, 16, "h", "w"), target=target)
+    compiled.check(h=6, w=7)
+    kinds = [kind.removeprefix("winograd ") for kind in compiled.kinds]
+    assert sorted(kinds) == sorted(["copy", "moments", "groupstatistics", "elementwise", *["conv"] * 5])
+
+
+def test_a_gated_unit_ends_in_an_epilogue(target):
+    def gated(x):
+        both = ops.add(linear(x, 256), ops.constant(random(256)))
+        return ops.multiply(ops.narrow(both, 1, 0, 128), ops.elementwise("gelu", ops.narrow(both, 1, 128, 128)))
+
+    compiled = Compiled(gated, ("rows", 40), target=target)
+    compiled.check(rows=9)
+    assert compiled.kinds == ["matmul", "matmul"]

@@ -21,6 +21,8 @@ from tensorkiln.sizes import Index, Symbol, guess
 _CHEAP = 2
 #: Fused loads are built by recursion.
 _DEEPEST = 40
+#: Dequantising takes a cast and then this many operations.
+_WIDENING = 2
 
 
 @dataclass(eq=False)
@@ -88,15 +90,16 @@ class Fusion:
             if not self._is_light(node):
                 ready |= dict.fromkeys((*node.outputs, *operator.defines), position)
                 if node in self._plans or isinstance(operator, ops.Map):
-                    index = any_index(node.output.shape)
-                    self.groups[node] = self._homes[node.output] = Group(node, index, {node.output: index})
+                    result, index = node.outputs[0], any_index(node.outputs[0].shape)
+                    self.groups[node] = self._homes[result] = Group(node, index, {result: index})
                 continue
             assert isinstance(operator, ops.Map)
             needs: list[Tensor | Symbol] = [*node.inputs, *operator.symbols]
             ready[node.output] = latest = max((ready.get(need, -1) for need in needs), default=-1)
             last = [need for need in needs if ready.get(need, -1) == latest]
             if not self._join(node, last):
-                loads = sum(self._costs.get(x, int(ops.number_in(x) is None)) for x in node.inputs)
+                costs = [self._costs.get(x, int(ops.number_in(x) is None)) for x in node.inputs]
+                loads = max(costs) if isinstance(operator, ops.Concat) else sum(costs)
                 self._costs[node.output] = loads + guess(operator.cost(*(x.type for x in node.inputs))) * bool(loads)
 
     def _join(self, node: Node, last: Sequence[Tensor | Symbol]) -> bool:
@@ -134,7 +137,10 @@ class Fusion:
 
             tensor, group = node.output, self._homes.get(node.output)
             demand, is_view = demands.get(tensor), isinstance(node.operator, ops.View)
-            if tensor in self._outputs or (demand and not is_view and (group or self._must_store(tensor, demand))):
+            # A later reader had better load the bytes that such a tensor is made from, and widen them again.
+            is_remade = bool(group and demand and not demand.needs_memory and self._widens_bytes(tensor, _WIDENING))
+            is_wanted = demand and not is_view and not is_remade and (group or self._must_store(tensor, demand))
+            if tensor in self._outputs or is_wanted:
                 self.stored.add(tensor)
                 if not group:
                     times[node] = min(position, demand.due if demand else position), position
@@ -144,10 +150,20 @@ class Fusion:
                 for operand in node.inputs:
                     if self._homes.get(operand) is not group:
                         demands[operand].add(own)
-            elif demand and (is_view or tensor not in self.stored):
+            if demand and (is_view or tensor not in self.stored):
                 self._pass_on(node, demand, demands)
         self.wishes |= {tensor: row_major(tensor.rank) for tensor in self._outputs}
         return sorted(times, key=times.__getitem__)
+
+    def _widens_bytes(self, tensor: Tensor, steps: int) -> bool:
+        """Whether a member of an epilogue is another's eight-bit levels, cast, shifted and scaled."""
+        assert tensor.node
+        members = [x for x in tensor.node.inputs if self._homes.get(x) is self._homes[tensor]]
+        if isinstance(tensor.operator, ops.Cast):
+            return members[0].dtype.is_integer and members[0].dtype.itemsize == 1 < tensor.dtype.itemsize
+        is_affine = tensor.node.operator.kind in ("add", "subtract", "multiply") and len(members) == 1
+        has_constant = any(look_through_views(x, any_index(x.shape))[0].is_constant for x in tensor.node.inputs)
+        return is_affine and steps > 0 and has_constant and self._widens_bytes(members[0], steps - 1)
 
     def _must_store(self, tensor: Tensor, demand: _Demand) -> bool:
         is_costly = self._costs[tensor] > _CHEAP

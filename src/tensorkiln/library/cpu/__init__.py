@@ -10,9 +10,14 @@ from tensorkiln.library.cpu.attention import plan_attention
 from tensorkiln.library.cpu.conv import plan_conv
 from tensorkiln.library.cpu.depthwise import plan_depthwise
 from tensorkiln.library.cpu.matmul import plan_matmul
-from tensorkiln.library.cpu.rows import plan_normalize, plan_reduce, plan_softmax
+from tensorkiln.library.cpu.quantizing import plan_quantize_rows, plan_row_ranges
+from tensorkiln.library.cpu.rows import plan_moments, plan_normalize, plan_reduce, plan_softmax
+from tensorkiln.library.cpu.unpacking import plan_levels_matmul
 from tensorkiln.library.cpu.winograd import plan_winograd
 from tensorkiln.library.plan import Plan
+from tensorkiln.ops.quantization import QuantizeRows, RowRanges
+from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul, LevelsMatMul
+from tensorkiln.ops.moments import Moments
 from tensorkiln.targets import Target
 
 #: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.
@@ -20,9 +25,15 @@ _PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...
     ops.Attention: (plan_attention,),
     ops.Conv: (plan_depthwise, plan_winograd, plan_conv),
     ops.MatMul: (plan_matmul,),
+    Moments: (plan_moments,),
     ops.Normalize: (plan_normalize,),
     ops.Reduce: (plan_reduce,),
     ops.Softmax: (plan_softmax,),
+    IntegerConv: (plan_depthwise, plan_conv),
+    IntegerMatMul: (plan_matmul,),
+    LevelsMatMul: (plan_levels_matmul,),
+    QuantizeRows: (plan_quantize_rows,),
+    RowRanges: (plan_row_ranges,),
 }
 
 

@@ -40,7 +40,7 @@ class Sweep:
             for kept in share_out(k, extents, self.length * cost):
                 yield with_axes(origin, self._kept, kept)
             return
-        lanes = self._lanes_for(extents[-1], most=2)
+        lanes = self._lanes_for(extents[-1])
         for *kept, block in share_out(k, (*extents[:-1], ceil_divide(extents[-1], lanes)), lanes * self.length * cost):
             span = Span.of(block, lanes, extents[-1])
             with k.vector(lanes, active=span.count) as lane:
@@ -56,16 +56,25 @@ class Sweep:
                 yield with_axes(row, self._swept, (*outer, last))
 
     def fold(self, row: Index, term: Callable[[Index], Value], combine: Combine, start: float, dtype: DType) -> Value:
-        lanes = self._lanes_for(self._shape[self._swept[-1]], most=4) if self._is_along else None
+        lanes = self._lanes_for(self._shape[self._swept[-1]]) if self._is_along else None
         result = self._k.variable(start, dtype, lanes=lanes)
         for index in self.elements(row, lanes):
             result.set(combine(result.get(), term(index)))
         return fold_lanes(result.get(), combine) if self._is_along else result.get()
 
-    def _lanes_for(self, extent: Size, most: int) -> int:
+    def moments(self, row: Index, x: Source, *, is_centered: bool) -> tuple[Value, Value]:
+        """The mean, or zero, and the mean square about it. The shortcut through the plain mean square cancels badly."""
+        dtype = x.dtype.computed
+        length = self._k.value(self.length, dtype)
+        mean = (
+            self.fold(row, x.__getitem__, operator.add, 0, dtype) / length if is_centered else self._k.value(0, dtype)
+        )
+        return mean, self.fold(row, lambda at: (x[at] - mean) * (x[at] - mean), operator.add, 0, dtype) / length
+
+    def _lanes_for(self, extent: Size) -> int:
         """Several registers' worth where that leaves no tail, since one chain of additions waits on itself."""
         width = self._k.width
-        widest = next((width * count for count in (4, 2) if count <= most and extent % (width * count) == 0), width)
+        widest = next((width * count for count in (4, 2) if extent % (width * count) == 0), width)
         return self._k.lanes_for(extent, widest)
 
 
@@ -85,24 +94,30 @@ def plan_reduce(node: Node, target: Target) -> Plan:
 def plan_normalize(node: Node, target: Target) -> Plan:
     norm, (tensor,) = node.operator, node.inputs
     assert isinstance(norm, ops.Normalize)
-    dtype = tensor.dtype.computed
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
         store, sweep = epilogue(x.order), Sweep(k, x, norm.axes)
         for row in sweep.rows(cost=12):
-            length = k.value(sweep.length, dtype)
-            # The mean comes off before squaring: the shortcut through the mean square cancels badly.
-            mean = sweep.fold(row, x.__getitem__, operator.add, 0, dtype) / length if norm.is_centered else None
-
-            def centered(index: Index, mean: Value | None = mean) -> Value:
-                return x[index] if mean is None else x[index] - mean
-
-            variance = sweep.fold(row, lambda index: centered(index) * centered(index), operator.add, 0, dtype) / length
+            mean, variance = sweep.moments(row, x, is_centered=norm.is_centered)
             scale = 1 / sqrt(variance + norm.epsilon)
             for index in sweep.elements(row):
-                store(index, centered(index) * scale)
+                store(index, (x[index] - mean) * scale)
 
     return Plan("norm", [Read(tensor)], build, 6 * tensor.count)
+
+
+def plan_moments(node: Node, target: Target) -> Plan:
+    (tensor,) = node.inputs
+    last = tensor.rank - 1
+
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
+        store, sweep = epilogue((0, *(axis + 1 for axis in x.order if axis != last))), Sweep(k, x, (last,))
+        for row in sweep.rows(cost=6):
+            mean, variance = sweep.moments(row, x, is_centered=True)
+            store((0, *row[:-1]), mean)
+            store((1, *row[:-1]), variance)
+
+    return Plan("moments", [Read(tensor, is_once=True)], build, 4 * tensor.count)
 
 
 def plan_softmax(node: Node, target: Target) -> Plan:

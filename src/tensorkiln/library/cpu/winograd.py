@@ -43,7 +43,7 @@ _LARGE_FILTER_BYTES = 64 << 20
 #: The channels whose filters are transformed at a time.
 _STRETCH = 128
 #: Blocks grow with the filters, whose cost each block pays, from what keeps the points in the cache up to this.
-_MOST_BLOCK_TILES = 72
+_MOST_BLOCK_TILES = 48
 #: Transforming one vector of inputs, outputs or filters takes as long as this many multiply-adds of vectors.
 _TRANSFORM_COST = 240
 #: Winograd must promise this much more speed than direct convolution, to be worth its larger rounding error.
@@ -61,7 +61,7 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
         return None
     tile = choose_tile(target, FLOAT32, filters)
     layer = _Layer(tile, node.output.shape, windows, channels, is_stored=False)
-    has_many_tiles = guess(sizes.product(layer.grid)) >= _MOST_BLOCK_TILES // 2
+    has_many_tiles = guess(sizes.product(layer.grid)) >= _MOST_BLOCK_TILES
     room = _LARGE_FILTER_BYTES if has_many_tiles and weights.dtype is FLOAT32 else _SMALL_FILTER_BYTES
     if weights.is_constant and POINTS * channels * filters * FLOAT32.itemsize <= room:
         layer = replace(layer, is_stored=True)
@@ -111,7 +111,10 @@ class _Layer:
         points_of_a_tile = POINTS * (self.channels + self.tile.columns) * FLOAT32.itemsize
         filter_bytes = POINTS * self.channels * self.panels * self.tile.columns * FLOAT32.itemsize
         fitting = (target.l2_bytes * 3 // 4 - filter_bytes) // points_of_a_tile // self.tile.rows * self.tile.rows
-        return min(fitting, 3 * self.tile.rows) if self.is_stored and fitting > 0 else _MOST_BLOCK_TILES
+        if not self.is_stored:
+            return _MOST_BLOCK_TILES
+        # With no filters being transformed beside them, more tiles' products fit into the cache.
+        return min(fitting, 3 * self.tile.rows) if fitting > 0 else _MOST_BLOCK_TILES * 3 // 2
 
     def pack(self, weights: Tensor) -> Tensor:
         """`[panels, 36, channels, columns]` if stored transformed, and else `[panels, channels, 9, columns]`."""
