@@ -1,4 +1,4 @@
-"""Export diffusion networks as their ONNX pipelines hold them: `python -m benchmarks.exports.from_diffusers NAME FOLDER`."""
+"""Export diffusion networks with dynamic sizes: `python -m benchmarks.exports.from_diffusers NAME FOLDER`."""
 
 import sys
 import tempfile

@@ -86,7 +86,7 @@ class Scheduler:
         self.context.tensors[stored] = tensor
 
     def dense(self, tensor: Tensor, order: Order | None = None) -> Stored:
-        """The tensor as all of a buffer, or its start, in this order or in row-major. It is copied only if it must be."""
+        """The tensor at the start of a buffer, in this order or in row-major. It is copied only if it must be."""
         order = row_major(tensor.rank) if order is None else order
         if tensor in self._folded:
             return self._weight(tensor, order)

@@ -193,7 +193,7 @@ class _Head:
     def _stage(
         self, extra: Source, tile: Tile, queries: Size, keys: Size, query: Callable[..., Size], key: Callable[..., Size]
     ) -> Callable[[Size, int], Value]:
-        """Make an operand of the score steps ready for a block: gives its value by key, and by a vector's first query."""
+        """Ready an operand of the score steps for a block. Gives its value by key and by a vector's first query."""
         if not extra.depends_on(len(self.batch)):
             return lambda number, start: extra[*self.batch, 0, key(number)]
         staged = self.k.scratch(FLOAT32, _BLOCK_KEYS * tile.columns)
