@@ -187,6 +187,10 @@ def test_input_files_are_never_unpickled(command, dense, tmp_path):
     assert "is not a .npy" in command("run", dense, "-i", "x=pickle.npy", status=2).err
 
 
+def test_llvm_is_not_loaded_before_bench_starts_its_clock():
+    assert "llvmlite.binding" not in models.python("import sys, tensorkiln.cli; print(*sys.modules)").split()
+
+
 def test_as_a_module_with_one_message_and_no_traceback():
     arguments = [sys.executable, "-m", "tensorkiln", "run", "absent.onnx"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=False)

@@ -2,6 +2,7 @@
 
 import ctypes
 import multiprocessing
+import sys
 import threading
 
 import llvmlite.binding as llvm
@@ -9,7 +10,8 @@ import pytest
 
 from tensorkiln import targets
 from tensorkiln.errors import ArtifactError
-from tensorkiln.runtime.linker import LinkedCode
+from tensorkiln.runtime import system
+from tensorkiln.runtime.linker import LinkedCode, release_llvm_pages
 
 CALLER = "declare float @callee(float)\ndefine float @caller(float %x) {%y = call float @callee(float %x) ret float %y}"
 CALLEE = "define float @callee(float %x) {%y = frem float %x, 3.0 ret float %y}"
@@ -38,6 +40,15 @@ def test_two_models_may_use_the_same_names():
     first = LinkedCode([assemble(CALLER)], {"callee": ctypes.cast(doubled, ctypes.c_void_p).value})
     second = LinkedCode([assemble(CALLER), assemble(CALLEE)])
     assert [FUNCTION(code.address("caller"))(4) for code in (first, second)] == [8, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which pages are a library's")
+def test_llvm_gives_back_its_pages_and_still_works():
+    link_and_call([assemble(CALLER), assemble(CALLEE)])
+    before = system.resident_bytes()
+    release_llvm_pages()
+    assert system.resident_bytes() < before - 10e6
+    link_and_call([assemble(CALLER), assemble(CALLEE)])
 
 
 def test_a_missing_symbol_is_an_error():

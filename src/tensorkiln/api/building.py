@@ -16,6 +16,7 @@ from tensorkiln.errors import NeedsValues
 from tensorkiln.runtime import system
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.cache import find_or_build
+from tensorkiln.runtime.linker import release_llvm_pages
 from tensorkiln.runtime.mapped import MappedArtifact
 
 if TYPE_CHECKING:
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 Progress = Callable[[str], None]
 
 _log = logging.getLogger(__name__)
+
+# Tidying up takes as long as compiling a tiny model does, and frees little after one.
+_WORTH_TIDYING_AFTER = 1 << 20
 
 
 def log_progress(step: str) -> None:
@@ -58,10 +62,11 @@ def artifact_for(source: Source, request: Request, *, cache: bool, progress: Pro
         artifact = find_or_build(source.content, request.key(), build, progress)
     else:
         artifact = MappedArtifact.in_memory(build().artifact)
-    if compiled:
+    if compiled and artifact.nbytes >= _WORTH_TIDYING_AFTER:
         # Graphs are full of cycles, and they hold the source's weights.
         gc.collect()
         system.release_free_memory()
+        release_llvm_pages()
     return artifact
 
 

@@ -32,18 +32,11 @@ class HubFile:
 
     def fetch_external_data(self, model: Path) -> None:
         """Puts beside `model`, this file's local copy, the files that hold its weights."""
-        import onnx
-        from google.protobuf.message import DecodeError
-        from onnx.external_data_helper import _get_all_tensors
+        from tensorkiln.frontends.onnx.declarations import external_locations
 
-        try:
-            parsed = onnx.load(model, format="protobuf", load_external_data=False)
-        except DecodeError:
-            return  # The front end says what is wrong with it.
-        entries = (entry for tensor in _get_all_tensors(parsed) for entry in tensor.external_data)
         # A branch may have moved on since the model was fetched; the folder of its snapshot names the commit.
         commit = model.parents[self.name.count("/")].name
-        for location in {entry.value for entry in entries if entry.key == "location"}:
+        for location in external_locations(model):
             name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
             if not name.startswith(("/", "..")):
                 replace(self, revision=commit, name=name).fetch()

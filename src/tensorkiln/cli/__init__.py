@@ -1,4 +1,7 @@
-"""The `kiln` command. Each of its commands is one function in one module, listed in `application`."""
+"""The `kiln` command. Each of its commands is one function in one module, listed in `application`.
+
+Every start imports all of them, so each imports the runtime and the compiler only inside its function.
+"""
 
 from __future__ import annotations
 

@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from tensorkiln.api.building import artifact_for
 from tensorkiln.api.options import Request
 from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
@@ -73,6 +72,8 @@ def _check_destination(output: Path, source: Source) -> None:
 def _write(
     source: Source, request: Request, output: Path | None, c_library: Path | None, name: str, *, cache: bool
 ) -> list[Path]:
+    from tensorkiln.api.building import artifact_for
+
     written = []
     with showing_progress() as progress:
         if c_library:

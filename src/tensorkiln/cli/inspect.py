@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.api.building import artifact_for, declared_manifest
 from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, shape_text, showing_progress
-from tensorkiln.diagnostics.anatomy import describe, measure
 from tensorkiln.errors import Error, InputError, UnsupportedError
 from tensorkiln.runtime.cache import open_checked
 from tensorkiln.runtime.mapped import MappedArtifact
@@ -42,6 +40,9 @@ def inspect(
     as_json: arguments.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, dispatches and memory. Sizes come from one run, on made-up inputs if need be."""
+    from tensorkiln.api.model import Model
+    from tensorkiln.diagnostics.anatomy import describe, measure
+
     request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
     source = Source.of(model)
     if stage is not None:
@@ -50,8 +51,6 @@ def inspect(
     artifact = _open(source, request, cache=not no_cache, as_json=as_json)
     report = describe(artifact)
     if artifact.best_target():
-        from tensorkiln.api.model import Model
-
         compiled = Model(artifact, threads=checked_threads(threads))
         try:
             measure(report, compiled, with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file)))
@@ -79,6 +78,8 @@ def _print_stage(source: Source, request: Request, stage: str, as_json: bool) ->
 
 def _open(source: Source, request: Request, *, cache: bool, as_json: bool) -> MappedArtifact:
     """Of a model that is beyond us, what its file declares is shown before the error."""
+    from tensorkiln.api.building import artifact_for, declared_manifest
+
     if path := arguments.artifact_path(source):
         arguments.refuse_options_for_artifact(path, request)
         return open_checked(path)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.utils import get_library_name
 
 from tensorkiln import targets
 from tensorkiln.errors import ArtifactError
@@ -70,6 +71,11 @@ class LinkedCode:
             except RuntimeError as error:
                 raise ArtifactError(f"'{symbol}' of the model's code cannot be linked: {error}") from None
         return int(self._symbols[symbol][symbol])
+
+
+def release_llvm_pages() -> None:
+    """A compile leaves some 70 MB of LLVM's own code resident, and a run needs next to none of it."""
+    system.unload_library_pages(get_library_name())
 
 
 def object_platform(image: bytes) -> tuple[str | None, str]:

@@ -6,6 +6,7 @@ import ctypes
 import math
 import mmap
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -74,7 +75,7 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""
 
@@ -146,6 +147,16 @@ def unload_file_pages(memory: mmap.mmap, start: int, length: int) -> None:
     if sys.platform != "win32":
         with suppress(OSError):  # Refused in a process that has locked its memory.
             memory.madvise(mmap.MADV_DONTNEED, start, length)
+
+
+def unload_library_pages(name: str) -> None:
+    """The same for the code and constants of a shared library, where the system says which pages those are."""
+    if sys.platform != "linux":
+        return
+    unchanged = rf"^(\w+)-(\w+) r-[x-]p .*/{re.escape(name)}\n(?:[A-Z].*\n)*?Anonymous: +0 kB"
+    for start, end in re.findall(unchanged, _read(Path("/proc/self/smaps")), re.MULTILINE):
+        length = ctypes.c_size_t(int(end, 16) - int(start, 16))
+        _c_libraries()[0].madvise(ctypes.c_void_p(int(start, 16)), length, mmap.MADV_DONTNEED)
 
 
 def around_fork(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto, ValueInfoProto
+from onnx.external_data_helper import _get_all_tensors
 
 from tensorkiln.frontends.onnx.boundary import Container
 from tensorkiln.frontends.onnx.files import open_model
@@ -25,6 +26,12 @@ def declared_manifest(source: Path | bytes | ModelProto, wishes: Wishes) -> Json
     )
     inputs = [_container(each) or next(tensors) for each in declared]
     return {"inputs": inputs, "outputs": list(map(_output, proto.graph.output)), "metadata": metadata_of(proto)}
+
+
+def external_locations(path: Path) -> set[str]:
+    """The files that hold a model's weights, as the model names them."""
+    entries = (entry for tensor in _get_all_tensors(open_model(path)[0]) for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}
 
 
 def _container(declared: ValueInfoProto) -> Json | None:
