@@ -36,7 +36,7 @@ def compile(
     Args:
         model: The path of an ONNX file, "hf:owner/repo/file.onnx", a file's bytes, or an `onnx.ModelProto`.
         device: "cpu".
-        precision: None, which keeps the model's own types.
+        precision: None keeps the model's own types. "int8" quantises the layers that gain by it, with no calibration.
         threads: How many threads a call may use. None uses the cores that the process may use.
         shapes: Fixes sizes, by input (`{"x": (1, 3, 224, 224)}`) or by dimension name (`{"batch": 1}`).
         target: The CPU to compile for, such as "avx2" or "aarch64-macos", or a list. None is this machine.

@@ -6,7 +6,7 @@ import hashlib
 import json
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-_PRECISIONS = ("fp16", "bf16", "int8")
+_UNSUPPORTED_PRECISIONS = ("fp16", "bf16")
 _MOST_THREADS = 4096
 
 
@@ -32,13 +32,14 @@ class Request:
     example_shapes: Mapping[str | int, Shape] = field(default_factory=dict)
     """By an input's name, or by its position."""
     fixed_values: Mapping[str, np.ndarray] = field(default_factory=dict)
+    precision: str | None = None
 
     @staticmethod
     def checked(
         *, target: object = None, shapes: object = None, example_inputs: object = None, precision: object = None
     ) -> Request:
-        _check_precision(precision)
-        return Request(_checked_targets(target), _checked_shapes(shapes), _example_shapes(example_inputs))
+        request = Request(_checked_targets(target), _checked_shapes(shapes), _example_shapes(example_inputs))
+        return replace(request, precision=_checked_precision(precision))
 
     def key(self) -> str:
         """Text that is equal for two requests only if they give the same artifact."""
@@ -47,13 +48,17 @@ class Request:
             for name, value in self.fixed_values.items()
         }
         names = [target.name for target in self.targets]
-        return json.dumps([names, dict(self.shapes), dict(self.example_shapes), values], sort_keys=True)
+        return json.dumps([names, dict(self.shapes), dict(self.example_shapes), values, self.precision], sort_keys=True)
 
     def for_pipeline(self) -> pipeline.Options:
         from tensorkiln import pipeline
 
         return pipeline.Options(
-            targets=self.targets, shapes=self.shapes, example_shapes=self.example_shapes, fixed_values=self.fixed_values
+            targets=self.targets,
+            shapes=self.shapes,
+            example_shapes=self.example_shapes,
+            fixed_values=self.fixed_values,
+            precision=self.precision,
         )
 
 
@@ -73,11 +78,13 @@ def checked_threads(threads: object) -> int | None:
     return count
 
 
-def _check_precision(precision: object) -> None:
-    if precision in _PRECISIONS:
-        raise UnsupportedError(f"precision {precision!r} is not supported. Leave it out to keep the model's own types.")
-    if precision is not None:
-        raise InputError(f"there is no precision {precision!r}. Leave it out to keep the model's own types.")
+def _checked_precision(precision: object) -> str | None:
+    remedy = "Give 'int8', or leave it out to keep the model's own types."
+    if precision is None or precision == "int8":
+        return None if precision is None else "int8"
+    if precision in _UNSUPPORTED_PRECISIONS:
+        raise UnsupportedError(f"precision {precision!r} is not supported. {remedy}")
+    raise InputError(f"there is no precision {precision!r}. {remedy}")
 
 
 def _checked_targets(target: object) -> tuple[targets.Target, ...]:

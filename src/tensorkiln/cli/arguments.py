@@ -40,7 +40,7 @@ Targets = Annotated[
     typer.Option("--target", metavar="NAME", help="A CPU to compile for, such as avx2. [default: this machine]"),
 ]
 Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Where to run.")]
-Precision = Annotated[str | None, typer.Option("--precision", metavar="NAME", help="[default: the model's own types]")]
+Precision = Annotated[str | None, typer.Option("--precision", metavar="NAME", help="int8 [default: the model's types]")]
 Threads = Annotated[int | None, typer.Option("--threads", metavar="N", help="[default: every usable core]")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the compile cache.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -72,8 +72,9 @@ def open_model(source: Source, request: Request, *, threads: int | None, cache: 
 
 
 def refuse_options_for_artifact(path: Path, request: Request) -> None:
-    if request.shapes:
-        raise InputError(f"'{path}' is compiled already, so --shape cannot apply. Give the ONNX model.")
+    if request.shapes or request.precision:
+        option = "--shape" if request.shapes else "--precision"
+        raise InputError(f"'{path}' is compiled already, so {option} cannot apply. Give the ONNX model.")
 
 
 def parse_shape(text: str) -> tuple[int, ...] | None:

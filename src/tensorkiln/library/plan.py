@@ -57,7 +57,8 @@ class Plan:
 
     kind: str
     reads: list[Read]
-    #: `build(k, epilogue, *sources)`, with a `Source` for each of the reads.
+    #: `build(k, epilogue, *sources)`, with a `Source` for each of the reads. The epilogue takes the node's first
+    #: result. If it has more, an `ops.Result` for each follows the sources.
     build: Callable[..., None]
     flops: Size = 0
 

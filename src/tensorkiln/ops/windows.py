@@ -15,10 +15,11 @@ from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add
 from tensorkiln.ops.checks import require
 from tensorkiln.ops.constants import apply
-from tensorkiln.ops.forms import Map, Operand
+from tensorkiln.ops.forms import Map, Operand, View
+from tensorkiln.ops.joining import pad
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.scalars import SCALARS
-from tensorkiln.ops.views import numbers, with_axis, with_shape
+from tensorkiln.ops.views import move_axis, numbers, unsqueeze, with_axis, with_shape
 from tensorkiln.sizes import Index, Shape, Size
 
 
@@ -83,7 +84,7 @@ def _slide(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tuple[t
     pads = [numbers([sizes.maximum(w.before, 0), sizes.maximum(w.after, 0)]) for w in windows]
     padded = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=np.array(fill, x.dtype))
     for taps in np.ndindex(numbers([window.size for window in windows])):
-        starts = numbers([w.source(0, tap) + pad[0] for w, tap, pad in zip(windows, taps, pads, strict=True)])
+        starts = numbers([w.source(0, tap) + ends[0] for w, tap, ends in zip(windows, taps, pads, strict=True)])
         ranges = (slice(i, i + n * w.stride, w.stride) for i, n, w in zip(starts, places, windows, strict=True))
         yield taps, padded[:, :, *ranges]
 
@@ -157,6 +158,33 @@ class Pool(Map):
         return sizes.product(window.size for window in self.windows)
 
 
+@dataclass(frozen=True)
+class Patches(View):
+    """What windows with no padding see from each place, as `[batch, *places, *taps, channels]`."""
+
+    windows: tuple[Window, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        taps = (window.size for window in self.windows)
+        return TensorType(x.dtype, (x.shape[0], *window_places(self.windows, x.shape[2:]), *taps, x.shape[1]))
+
+    def reference(self, x: Array) -> Array:
+        shape = numbers(self.infer(TensorType(DType.of(x.dtype), x.shape)).shape)
+        return np.stack([np.moveaxis(seen, 1, -1) for _, seen in _slide(x, self.windows, 0)], -2).reshape(shape)
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        places, taps = index[1 : len(source) - 1], index[len(source) - 1 : -1]
+        return (index[0], index[-1], *window_sources(self.windows, places, taps))
+
+
+def patches(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """See `Patches`. The padding is zeros, and the caller vouches that the windows fit."""
+    padded = pad(x, *margins(windows))
+    if all((window.size, window.stride) == (1, 1) for window in windows):
+        return unsqueeze(move_axis(padded, 1, -1), *range(x.rank - 1, 2 * x.rank - 3))
+    return apply(Patches(unpadded(windows)), padded)
+
+
 def _require_fit(x: Tensor, windows: Sequence[Window]) -> None:
     if x.rank != len(windows) + 2:
         raise ModelError(f"slides a window of rank {len(windows)}, but got a tensor of rank {x.rank}")
@@ -169,7 +197,8 @@ def _require_fit(x: Tensor, windows: Sequence[Window]) -> None:
 
 def conv(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
     _require_fit(x, windows)
-    if weights.dtype is not x.dtype or weights.shape[2:] != tuple(window.size for window in windows) or groups < 1:
+    are_numbers = weights.dtype is x.dtype and x.dtype.kind != "bool"
+    if not are_numbers or weights.shape[2:] != tuple(window.size for window in windows) or groups < 1:
         raise ModelError(f"cannot convolve {x.type} with {weights.type} in {groups} groups")
     require(
         sizes.equals(weights.shape[0] % groups, 0), "cannot cut {0} filters into {1} groups", weights.shape[0], groups

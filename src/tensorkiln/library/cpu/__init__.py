@@ -15,9 +15,9 @@ from tensorkiln.library.cpu.rows import plan_moments, plan_normalize, plan_reduc
 from tensorkiln.library.cpu.unpacking import plan_levels_matmul
 from tensorkiln.library.cpu.winograd import plan_winograd
 from tensorkiln.library.plan import Plan
+from tensorkiln.ops.moments import Moments
 from tensorkiln.ops.quantization import QuantizeRows, RowRanges
 from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul, LevelsMatMul
-from tensorkiln.ops.moments import Moments
 from tensorkiln.targets import Target
 
 #: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.

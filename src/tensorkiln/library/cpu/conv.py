@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL
-from tensorkiln.graph import Node
+from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Value, where
-from tensorkiln.library.cpu.product import Product, multiply, pack_panels
+from tensorkiln.library.cpu.dots import dot_for
+from tensorkiln.library.cpu.product import Product, multiply, pack_panels, pad_axis
 from tensorkiln.library.cpu.tiles import choose_tile
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
+from tensorkiln.ops.quantized_products import IntegerConv
 from tensorkiln.ops.views import numbers
-from tensorkiln.ops.windows import window_sources
+from tensorkiln.ops.windows import margins, unpadded, window_sources
 from tensorkiln.sizes import Index, Size, unflatten
 from tensorkiln.targets import Target
 
@@ -24,28 +24,32 @@ _FEW_CHANNELS = 16
 
 
 def plan_conv(node: Node, target: Target) -> Plan | None:
-    assert isinstance(node.operator, ops.Conv)
-    (image, weights), windows, groups = node.inputs, node.operator.windows, node.operator.groups
-    dtype, rank = image.dtype.computed, image.rank
+    assert isinstance(node.operator, ops.Conv | IntegerConv)
+    (image, weights), windows, groups = node.inputs[:2], node.operator.windows, node.operator.groups
+    dtype, rank, dot = node.output.dtype.computed, image.rank, dot_for(node, target)
     if dtype.bits < 32 or not all(isinstance(size, int) and size for size in weights.shape):
         return None
+    flops = 2 * sizes.product(weights.shape[1:]) * node.output.count
+    image, weights = dot.convert(_pad_groups(image, groups, dot.depth)), pad_axis(weights, 1, dot.depth)
     filters, depth, *window_shape = numbers(weights.shape)
-    image = ops.cast(image, dtype)
+    fill = dot.convert(fill_of(node))
 
     # Once the padding is really there, the taps along the last axis are one run of memory.
     joins_taps = depth < _FEW_CHANNELS and groups == 1 and windows[-1].dilation == 1 and window_shape[-1] > 1
     if joins_taps:
-        image = ops.pad(image, (0, 0, *(w.before for w in windows)), (0, 0, *(w.after for w in windows)))
-        windows = tuple(window._replace(before=0, after=0) for window in windows)
+        image, windows = ops.pad(image, *margins(windows), fill), unpadded(windows)
         depth, window_shape[-1] = depth * window_shape[-1], 1
 
     pixels = (node.output.shape[0], *node.output.shape[2:])
     columns, taps = filters // groups, math.prod(window_shape)
-    tile = choose_tile(target, dtype, columns)
-    product = Product(tile, (groups,), sizes.product(pixels), columns, depth, taps)
+    tile = choose_tile(target, dtype, columns, dot)
+    product = Product(tile, (groups,), sizes.product(pixels), columns, depth // dot.depth, taps)
     matrices = ops.reshape(ops.transpose(weights, channels_last(rank)), (groups, columns, taps * depth))
+    matrices = ops.move_axis(matrices, 1, 2)
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source, panels: Source, zeros: Source) -> None:
+    def build(
+        k: KernelBuilder, epilogue: Epilogue, x: Source, panels: Source, padding: Source, *shortfalls: Source
+    ) -> None:
         store = epilogue(channels_last(rank))
 
         def locate_row(group: Index, row: Size) -> Iterator[tuple[Size, Value]]:
@@ -54,11 +58,12 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
                 address = x.pointer((batch, group[0] * depth, *window_sources(windows, tuple(places), tap))).integer
                 is_inside = sizes.product(map(ops.Window.is_inside, windows, places, tap, x.shape[2:]))
                 if is_inside != 1:
-                    address = where(k.value(is_inside, BOOL), address, zeros.pointer((0,)).integer)
+                    address = where(k.value(is_inside, BOOL), address, padding.pointer((0,)).integer)
                 yield sizes.flatten(tap, window_shape), address
 
         def finish(group: Index, row: Size, column: Size, total: Value) -> None:
             batch, *places = unflatten(row, pixels)
+            total = sum((each[*group, 0, column] for each in shortfalls), total)
             store((batch, group[0] * columns + column, *places), total)
 
         multiply(
@@ -71,7 +76,22 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
 
     reads = [
         Read(image, order=channels_last(rank), dense_axes=2 if joins_taps else 1),
-        Read.dense(pack_panels(ops.move_axis(matrices, 1, 2), tile)),
-        Read.dense(ops.constant(np.zeros(depth, dtype.numpy))),
+        Read.dense(pack_panels(matrices, tile)),
+        Read.dense(ops.broadcast_to(fill, [depth])),
+        *map(Read, dot.shortfalls(matrices)),
     ]
-    return Plan("conv", reads, build, 2 * taps * depth * node.output.count)
+    return Plan(dot.label("conv"), reads, build, flops)
+
+
+def fill_of(conv: Node) -> Tensor:
+    """The scalar that a convolution's padding holds."""
+    return conv.inputs[2] if isinstance(conv.operator, IntegerConv) else ops.scalar(0, conv.inputs[0].dtype)
+
+
+def _pad_groups(image: Tensor, groups: int, multiple: int) -> Tensor:
+    """With channels of zeros at the end of each group, up to a multiple."""
+    batch, channels, *space = image.shape
+    if channels // groups % multiple == 0:
+        return image
+    padded = pad_axis(ops.reshape(image, (batch, groups, channels // groups, *space)), 2, multiple)
+    return ops.reshape(padded, (batch, groups * padded.shape[2], *space))

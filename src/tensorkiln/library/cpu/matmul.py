@@ -2,56 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from tensorkiln import ops, sizes
+from tensorkiln import sizes
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
-from tensorkiln.library.cpu.product import Product, multiply, pack_panels
+from tensorkiln.library.cpu.dots import dot_for
+from tensorkiln.library.cpu.product import Product, multiply, pack_panels, pad_axis
 from tensorkiln.library.cpu.tiles import choose_tile
 from tensorkiln.library.cpu.transposing import copy_transposed
 from tensorkiln.library.cpu.work import Span
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, innermost, row_major
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, innermost, row_major
 from tensorkiln.sizes import Index, Size, unflatten
 from tensorkiln.targets import Target
 
 
 def plan_matmul(node: Node, target: Target) -> Plan | None:
     left, right = node.inputs
-    dtype = left.dtype.computed
+    dtype, dot = node.output.dtype.computed, dot_for(node, target)
     if dtype.bits < 32:
         return None
     *batches, depth, columns = right.shape
-    row_shape = left.shape[len(batches) : -1]
-    tile = choose_tile(target, dtype, columns)
-    product = Product(tile, tuple(batches), sizes.product(row_shape), columns, depth)
-    is_packed = right.is_constant
+    tile = choose_tile(target, dtype, columns, dot)
+    rows = sizes.product(left.shape[len(batches) : -1])
+    product = Product(tile, tuple(batches), rows, columns, sizes.ceil_divide(depth, dot.depth))
+    is_packed = right.is_constant or dot.depth > 1
 
-    def build(k: KernelBuilder, epilogue: Epilogue, a: Source, b: Source) -> None:
+    def build(k: KernelBuilder, epilogue: Epilogue, a: Source, b: Source, *shortfalls: Source) -> None:
         store = epilogue(row_major(left.rank))
-
-        def locate_row(batch: Index, row: Size) -> Iterator[tuple[Size, Value]]:
-            yield 0, a.pointer((*batch, *unflatten(row, row_shape), 0)).integer
 
         def find_stretch(batch: Index, panel: Size, steps: Span) -> Pointer:
             return (
                 b.pointer((*batch, panel, steps.start, 0)) if is_packed else _pack(k, product, b, batch, panel, steps)
             )
 
-        multiply(
-            k,
-            product,
-            locate_row,
-            find_stretch,
-            lambda batch, row, column, total: store((*batch, *unflatten(row, row_shape), column), total),
-            is_streamed=is_packed,
-        )
+        def finish(index: Index, total: Value) -> None:
+            store(index, sum((each[*index[: len(batches)], 0, index[-1]] for each in shortfalls), total))
+
+        multiply_rows(k, product, a, find_stretch, finish, is_streamed=is_packed)
 
     reads = [
-        Read(ops.cast(left, dtype), order=row_major(left.rank), dense_axes=1),
+        Read(dot.convert(pad_axis(left, -1, dot.depth)), order=row_major(left.rank), dense_axes=1),
         Read.dense(pack_panels(right, tile)) if is_packed else Read(right),
+        *map(Read, dot.shortfalls(right)),
     ]
-    return Plan("matmul", reads, build, 2 * depth * node.output.count)
+    return Plan(dot.label("matmul"), reads, build, 2 * depth * node.output.count)
+
+
+def multiply_rows(
+    k: KernelBuilder,
+    product: Product,
+    a: Source,
+    find_stretch: Callable[[Index, Size, Span], Pointer],
+    store: Store,
+    *,
+    is_streamed: bool,
+) -> None:
+    """`multiply`, for a left operand whose rows lie in memory."""
+    row_shape = a.shape[len(product.batches) : -1]
+
+    def locate_row(batch: Index, row: Size) -> Iterator[tuple[Size, Value]]:
+        yield 0, a.pointer((*batch, *unflatten(row, row_shape), 0)).integer
+
+    def finish(batch: Index, row: Size, column: Size, total: Value) -> None:
+        store((*batch, *unflatten(row, row_shape), column), total)
+
+    multiply(k, product, locate_row, find_stretch, finish, is_streamed=is_streamed)
 
 
 def _pack(k: KernelBuilder, product: Product, b: Source, batch: Index, panel: Size, steps: Span) -> Pointer:

@@ -45,7 +45,10 @@ _TILE_SPEEDUP = 4
 
 @dataclass(frozen=True)
 class Product:
-    """For each index of `batches`, `rows` by `taps * depth` times `taps * depth` by `columns`."""
+    """For each index of `batches`, `rows` by `taps * depth` times `taps * depth` by `columns`.
+
+    The depth counts the steps of the tile, each of which takes several elements if they are narrow integers.
+    """
 
     tile: Tile
     batches: Shape
@@ -84,11 +87,19 @@ class Product:
 
 
 def pack_panels(matrices: Tensor, tile: Tile) -> Tensor:
-    """`[..., depth, columns]` as `[..., panels, depth, tile.columns]`. For weights this is done at compile time."""
+    """`[..., depth, columns]` as `[..., panels, steps, what a step reads]`. Weights are packed at compile time."""
     *batch, depth, columns = matrices.shape
-    zeros = (0,) * matrices.rank
-    padded = ops.pad(matrices, zeros, (*zeros[1:], -columns % tile.columns))
-    return ops.move_axis(ops.reshape(padded, (*batch, depth, ceil_divide(columns, tile.columns), tile.columns)), -2, -3)
+    word = tile.dot.depth
+    steps, panels = ceil_divide(depth, word), ceil_divide(columns, tile.columns)
+    padded = pad_axis(pad_axis(matrices, -1, tile.columns), -2, word)
+    words = ops.move_axis(ops.reshape(padded, (*batch, steps, word, panels, tile.columns)), -3, -1)
+    return ops.reshape(ops.move_axis(words, -3, -4), (*batch, panels, steps, tile.columns * word))
+
+
+def pad_axis(x: Tensor, axis: int, multiple: int) -> Tensor:
+    """With zeros at the end of an axis, up to a multiple."""
+    zeros = (0,) * x.rank
+    return ops.pad(x, zeros, ops.with_axis(zeros, axis, -x.shape[axis] % multiple))
 
 
 def multiply(
@@ -126,7 +137,7 @@ def multiply(
         for tap_group, depth_block in k.loops((tap_groups, depth_blocks)):
             first_tap, steps = tap_group * stretch_taps, Span.of(depth_block, stretch_depth, depth)
             length = stretch_taps * steps.count
-            stretch = find_stretch(batch, panel, Span(first_tap * depth + steps.start, length))
+            stretch = tile.dot.words(find_stretch(batch, panel, Span(first_tap * depth + steps.start, length)))
             following = (stretch + length * tile.columns).as_type(UINT8)
             # Each tile fetches its share of the next stretch, so memory is kept busy at an even pace.
             step_bytes = tile.columns * stretch.dtype.itemsize

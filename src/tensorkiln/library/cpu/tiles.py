@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from tensorkiln.dtypes import INT64, UINT8, DType
-from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, Variable, multiply_add
+from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, Variable
+from tensorkiln.library.cpu.dots import MULTIPLY_ADD, Dot
 from tensorkiln.sizes import Size, guess, round_up
 from tensorkiln.targets import Target
 
@@ -26,6 +27,7 @@ class Tile:
     lanes: int
     rows: int
     vectors: int
+    dot: Dot = MULTIPLY_ADD
 
     @property
     def columns(self) -> int:
@@ -43,20 +45,23 @@ class Tile:
         for row, row_sums in enumerate(sums):
             left = load_left(row).splat(self.lanes)
             for total, vector in zip(row_sums, right, strict=True):
-                total.set(multiply_add(left, vector, total.get()))
+                total.set(self.dot.add(left, vector, total.get()))
 
 
-def choose_tile(target: Target, dtype: DType, columns: Size) -> Tile:
+def choose_tile(target: Target, dtype: DType, columns: Size, dot: Dot = MULTIPLY_ADD) -> Tile:
     """The tile that wastes least on a result of this width."""
     # Rows, vectors, and the share of peak speed that their ratio of loads to arithmetic allows.
     # Each row takes a general register for its address, which is why narrow tiles are no taller.
     if target.vector_registers >= 32:
         shapes = [(6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.92), (8, 1, 0.65)]
+    elif dot.depth == 2:
+        # Such a step needs a register for its product.
+        shapes = [(6, 2, 1.0), (8, 1, 0.65)]
     else:
         shapes = [(6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.65)]
     lanes, likely = target.vector_bytes // dtype.itemsize, max(guess(columns), 1)
     rows, vectors, _ = max(shapes, key=lambda shape: shape[2] / guess(round_up(likely, shape[1] * lanes)))
-    return Tile(dtype, lanes, rows, vectors)
+    return Tile(dtype, lanes, rows, vectors, dot)
 
 
 @cache
@@ -70,7 +75,7 @@ def tile_routine(target: Target, tile: Tile, panel_dtype: DType) -> Function:
     results   `rows` rows of `tile.columns` sums, which are added to if `resumes` is not zero
     ahead     memory to bring into the second-level cache meanwhile, `pace` bytes of it for each step
     """
-    k = Builder(target, f"multiply_{tile.rows}x{tile.columns}_{panel_dtype}")
+    k = Builder(target, f"{tile.dot.name}_{tile.rows}x{tile.columns}_{panel_dtype}")
     rows, taps, skip, depth, resumes, pace = (k.size(k.parameter()) for _ in range(6))
     dtypes = (INT64, panel_dtype, tile.dtype, UINT8)
     table, panel, results, ahead = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in dtypes)

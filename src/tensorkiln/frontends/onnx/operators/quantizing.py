@@ -10,8 +10,10 @@ from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.operators.casting import saturating_cast
 from tensorkiln.frontends.onnx.operators.sliding import conv
-from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops import quantization
+from tensorkiln.ops.quantization import to_levels
 from tensorkiln.ops.resizing import Ruler, stretch
 
 
@@ -28,19 +30,8 @@ def _spread(node: SourceNode, parameter: Tensor, x: Tensor) -> Tensor:
     return stretch(blocks, axis, Ruler(x.shape[axis], 1, 0, block), "floor")
 
 
-def _to_levels(scaled: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    """Round to even, add the zero point, and saturate. NaN becomes the lowest level."""
-    levels = ops.elementwise("round", ops.cast(scaled, FLOAT32))
-    if zero is not None:
-        levels = ops.add(levels, ops.cast(zero, FLOAT32))
-    levels = ops.select(ops.less(dtype.lowest, levels), ops.minimum(levels, dtype.highest), dtype.lowest)
-    return ops.cast(levels, dtype)
-
-
 def _centred(levels: Tensor, zero: Tensor | None) -> Tensor:
-    if not levels.dtype.is_integer or (zero is not None and zero.dtype is not levels.dtype):
-        raise ModelError(f"needs integers with a zero point of their own type, but got {levels.type}")
-    return ops.cast(levels, INT32) if zero is None else ops.subtract(ops.cast(levels, INT32), ops.cast(zero, INT32))
+    return quantization.dequantize(levels, ops.scalar(1, INT32), zero)
 
 
 def _output_type(node: SourceNode, name: str, default: DType) -> DType:
@@ -48,34 +39,62 @@ def _output_type(node: SourceNode, name: str, default: DType) -> DType:
 
 
 @converter("QuantizeLinear")
+@converter("QuantizeLinear", domain=MICROSOFT)
 def quantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = _output_type(node, "output_dtype", UINT8 if zero is None else zero.dtype)
     if zero is not None and zero.dtype is not dtype:
         raise ModelError(f"should give {dtype}, but got a zero point of type {zero.dtype}")
     precision = _output_type(node, "precision", x.dtype if x.dtype is scale.dtype and x.dtype.is_float else FLOAT32)
-    scaled = ops.divide(ops.cast(x, precision), ops.cast(_spread(node, scale, x), precision))
-    zero = zero and _spread(node, zero, x)
+    x, scale, zero = (
+        ops.cast(x, precision),
+        ops.cast(_spread(node, scale, x), precision),
+        zero and _spread(node, zero, x),
+    )
     if dtype.is_integer:
-        return _to_levels(scaled, zero, dtype)
+        return quantization.quantize(x, scale, zero or ops.scalar(0, dtype))
+    scaled = ops.divide(x, scale)
     if zero is not None and dtype.bits < 8:
         scaled = ops.add(widened(scaled), widened(zero))
     return saturating_cast(scaled, dtype) if node.flag("saturate", True) else ops.cast(scaled, dtype)
 
 
 @converter("DequantizeLinear")
+@converter("DequantizeLinear", domain=MICROSOFT)
 def dequantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    levels = _centred(x, zero and _spread(node, zero, x)) if x.dtype.is_integer else x
-    scaled = ops.multiply(ops.cast(levels, FLOAT32), ops.cast(_spread(node, scale, x), FLOAT32))
-    return ops.cast(scaled, _output_type(node, "output_dtype", scale.dtype))
+    dtype = _output_type(node, "output_dtype", scale.dtype)
+    scale = scale if scale.dtype is dtype else ops.cast(scale, FLOAT32)
+    if not x.dtype.is_integer:
+        return ops.cast(ops.multiply(ops.cast(x, FLOAT32), ops.cast(_spread(node, scale, x), FLOAT32)), dtype)
+    block = node.integer("block_size", 0)
+    if block <= 0 or x.shape[axis := node.axis(x.rank, default=1 if x.rank > 1 else 0)] % block != 0:
+        return ops.cast(quantization.dequantize(x, _spread(node, scale, x), zero and _spread(node, zero, x)), dtype)
+
+    # With an axis for the blocks, a product can tell that they are blocks, and leave its weights quantised.
+    coarse = ops.with_axis(x.shape, axis, x.shape[axis] // block)
+    scale, zero = (
+        ops.unsqueeze(ops.with_shape(scale, coarse), axis + 1),
+        zero and ops.unsqueeze(ops.with_shape(zero, coarse), axis + 1),
+    )
+    levels = ops.reshape(x, ops.with_axis(scale.shape, axis + 1, block))
+    return ops.cast(ops.reshape(quantization.dequantize(levels, scale, zero), x.shape), dtype)
 
 
 @converter("DynamicQuantizeLinear")
 def quantize_dynamically(node: SourceNode, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    lowest = ops.minimum(ops.reshape(ops.reduce("minimum", x, range(x.rank)), []), 0)
-    highest = ops.maximum(ops.reshape(ops.reduce("maximum", x, range(x.rank)), []), 0)
+    if x.dtype is not FLOAT32:
+        raise ModelError(f"needs float32, but got {x.dtype}")
+    # Rows are swept on all threads, and little is left to do on one.
+    lowest, highest = quantization.row_ranges(_as_rows(x))
+    lowest = ops.minimum(ops.reshape(ops.reduce("minimum", lowest, range(lowest.rank)), []), 0)
+    highest = ops.maximum(ops.reshape(ops.reduce("maximum", highest, range(highest.rank)), []), 0)
     scale = ops.select(ops.equal(lowest, highest), 1, ops.divide(ops.subtract(highest, lowest), UINT8.highest))
-    zero = _to_levels(ops.divide(ops.subtract(0, lowest), scale), None, UINT8)
-    return _to_levels(ops.divide(x, scale), zero, UINT8), scale, zero
+    zero = to_levels(ops.divide(ops.subtract(0, lowest), scale), ops.scalar(0, UINT8))
+    return quantization.quantize(x, scale, zero), scale, zero
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """Images lie in memory with their channels last."""
+    return ops.move_axis(x, 1, -1) if x.rank > 3 else x if x.rank else ops.unsqueeze(x, 0)
 
 
 def _per_row(parameter: Tensor, a: Tensor) -> Tensor:
@@ -105,7 +124,7 @@ def integer_conv(
 
 def _requantize(sums: Tensor, a_scale: Tensor, b_scale: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     factor = widened(ops.divide(ops.multiply(a_scale, b_scale), scale))
-    return _to_levels(ops.multiply(ops.cast(sums, factor.dtype), factor), zero, zero.dtype)
+    return to_levels(ops.multiply(ops.cast(sums, factor.dtype), factor), zero)
 
 
 @converter("QLinearMatMul")

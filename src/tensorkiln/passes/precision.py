@@ -1,0 +1,92 @@
+"""`precision="int8"`: quantises the layers that gain by it, with no calibration data.
+
+Weights get a scale for each filter. Activations get a scale and a zero point for each row, in every run. A row of a
+convolution is all that its window sees from one place, so a loud part of an image or a sound leaves the rest intact.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT32, INT8
+from tensorkiln.graph import Node, Replacement, Rule, Tensor, rule
+from tensorkiln.ops.quantization import SMALLEST_SCALE, dequantize, quantize_rows
+from tensorkiln.ops.windows import patches
+from tensorkiln.passes.quantized import quantized
+from tensorkiln.targets import Target
+
+# What a row costs beside its product, in float multiply-adds of single elements.
+_COST_OF_A_ROW = 4000
+_COST_OF_AN_INPUT = 40
+_COST_OF_AN_OUTPUT = 12
+#: Fewer weights than this take less time than one more dispatch.
+_FEWEST_WEIGHTS = 1 << 15
+#: Weights that are only stored as integers must be so many that fetching them as floats would take longer.
+_FEWEST_STORED_WEIGHTS = 1 << 18
+_WINOGRAD_SPEEDUP = 2.5
+
+
+@dataclass(frozen=True)
+class Int8:
+    #: How many times as fast as floats the slowest of the targets multiplies integers.
+    speedup: float
+
+    @staticmethod
+    def for_targets(targets: Sequence[Target]) -> Int8:
+        return Int8(min(map(_speedup, targets)))
+
+    def objection(self, product: Node) -> str | None:
+        """Why a product should stay in float, if it should."""
+        (x, weights), conv = product.inputs, product.operator
+        if x.dtype.computed is not FLOAT32:
+            return f"it is in {x.dtype}"
+        if not weights.is_constant or (isinstance(conv, ops.MatMul) and weights.rank != 2):
+            return "its second operand is not one constant matrix"
+        if isinstance(conv, ops.Conv) and conv.groups > 1:
+            return "each of its groups sums too little to pay for quantising its input"
+        columns = weights.shape[0 if isinstance(conv, ops.Conv) else 1]
+        assert isinstance(columns, int) and isinstance(weights.count, int)
+        if weights.count < (_FEWEST_WEIGHTS if self.speedup > 1 else _FEWEST_STORED_WEIGHTS):
+            return "it is too small to gain"
+        if self.speedup <= 1:
+            return "this target multiplies integers no faster than floats" if isinstance(conv, ops.Conv) else None
+        overhead = _COST_OF_A_ROW + _COST_OF_AN_INPUT * weights.count // columns + _COST_OF_AN_OUTPUT * columns
+        cost = weights.count / self.speedup + overhead
+        if cost >= weights.count:
+            return "it is too thin to pay for quantising its input"
+        is_winograd = isinstance(conv, ops.Conv) and [window[:3] for window in conv.windows] == [(3, 1, 1)] * 2
+        return "Winograd's algorithm is as fast" if is_winograd and cost >= weights.count / _WINOGRAD_SPEEDUP else None
+
+    def rule(self) -> Rule:
+        @rule(ops.MatMul, ops.Conv)
+        def quantize_layer(node: Node) -> Replacement:
+            x, weights = node.inputs
+            if x.is_constant or quantized(weights) or self.objection(node):
+                return None
+            if not isinstance(conv := node.operator, ops.Conv):
+                return self._multiply(x, weights)
+            seen = patches(x, conv.windows)
+            rows = ops.reshape(seen, (*seen.shape[: x.rank - 1], sizes.product(weights.shape[1:])))
+            matrix = ops.reshape(ops.transpose(weights, (*range(2, x.rank), 1, 0)), (rows.shape[-1], weights.shape[0]))
+            return ops.move_axis(self._multiply(rows, matrix), -1, 1)
+
+        return quantize_layer
+
+    def _multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
+        rows, matrix = ops.cast(x, FLOAT32), ops.cast(matrix, FLOAT32)
+        reach = ops.reduce("maximum", ops.elementwise("absolute", matrix), [0])
+        scale = ops.maximum(ops.divide(reach, INT8.highest), SMALLEST_SCALE)
+        weights = dequantize(ops.cast(ops.elementwise("round", ops.divide(matrix, scale)), INT8), scale)
+        return ops.cast(ops.matmul(dequantize(*quantize_rows(rows)) if self.speedup > 1 else rows, weights), x.dtype)
+
+
+def _speedup(target: Target) -> float:
+    """For the slowest CPUs of a family. Without a dot product, a pair of products takes two instructions.
+
+    Those with AVX-512 or NEON have no more units for the two than for floats. With narrower x86 vectors there are more.
+    """
+    if target.integer_dot:
+        return 3.3
+    return 1.4 if target.architecture == "x86-64" and target.vector_bytes < 64 else 1
