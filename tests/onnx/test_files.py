@@ -145,6 +145,25 @@ def test_weights_that_are_not_there(content, cause, tmp_path):
         build(path.read_bytes())
 
 
+def test_a_file_past_two_gigabytes(tmp_path):
+    def prefix(key, length):
+        return bytes([key, *(length >> shift & 0x7F | 0x80 for shift in range(0, 28, 7)), length >> 28])
+
+    length = 3 << 30
+    tensor = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[3, 1 << 28]).SerializeToString() + prefix(
+        0x4A, length
+    )
+    graph = prefix(0x2A, len(tensor) + length) + tensor
+    # Protobuf merges a second graph into the first. The weights are a hole in the file, and take no room.
+    head = (
+        parse("(int64 i) => (y) { y = Gather(w, i) }").SerializeToString() + prefix(0x3A, len(graph) + length) + graph
+    )
+    with (tmp_path / "large.onnx").open("wb") as file:
+        file.write(head)
+        file.truncate(len(head) + length)
+    assert read(tmp_path / "large.onnx").network.outputs[0].labels == (1 << 28,)
+
+
 def test_sparse_weights():
     model = parse("(float[2, 2] x) => (float[2, 2] y) { y = Add(x, w) }")
     values, indices = numpy_helper.from_array(floats([5]), "w"), numpy_helper.from_array(np.array([[1, 0]]))
@@ -222,6 +241,7 @@ def test_every_unsupported_operator_is_listed_at_once():
         ("y = MatMul(x, x)", "sizes 2 and 3|sizes 3 and 2"),
         ("s = Constant<value_ints = [4, -1]>()  y = Reshape(x, s)", r"6 elements to \(4, -1\)"),
         ("s = Constant<value_int = 4>()  y = Gather(x, s)", "index 4"),
+        ("b = Cast<to = 9>(x)  t = Transpose(b)  y = MatMul(b, t)", "cannot multiply bool"),
         ("y = Conv(x, x)", r"\(Conv\)"),
         ('y = Einsum<equation = "ij->k">(x)', "belong to no input"),
         ("y = Cast<to = 77>(x)", "element type 77"),

@@ -98,6 +98,12 @@ def test_a_factor_that_rounds_is_applied_in_floats():
     assert build(parse(f"(float[?] x) => (y) {{ {nodes} }}", factor=floats(0.7)))(normal(10)).shape == (7,)
 
 
+def test_a_huge_float_is_no_size():
+    nodes = "n = Shape(x)  c = Greater(n, one)  y = Where(c, lowest, zero)"
+    model = parse(f"(float[?] x) => (y) {{ {nodes} }}", one=[1], lowest=floats(-3e38), zero=floats(0))
+    assert_agrees(model, {"x": normal(1)}, {"x": normal(2)})
+
+
 BORDERS = [LOWEST, -(2**31), -6, -5, -1, 0, 1, 4, 5, 2**31 - 1, HIGHEST]
 STEPS = [LOWEST, -3, -1, 1, 2, HIGHEST]
 

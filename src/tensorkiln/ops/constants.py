@@ -182,7 +182,7 @@ def sizes_in(tensor: Tensor) -> Array | None:
     if not tensor.is_constant or not is_small(tensor.type):
         return None
     array = value_of(tensor).astype(INT64.numpy if tensor.dtype is BOOL else tensor.dtype.computed.numpy)
-    if tensor.dtype.is_float and not np.all(np.isfinite(array) & (array == np.floor(array))):
+    if tensor.dtype.is_float and not np.all((np.abs(array) <= 2**31) & (array == np.floor(array))):
         return None
     return object_array([int(number) for number in array.flat], array.shape)
 

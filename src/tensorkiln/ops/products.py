@@ -43,7 +43,7 @@ class MatMul(Map):
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """As `numpy.matmul`."""
-    if a.dtype is not b.dtype or not a.rank or not b.rank:
+    if a.dtype is not b.dtype or a.dtype.kind == "bool" or not a.rank or not b.rank:
         raise ModelError(f"cannot multiply {a.type} by {b.type}")
     if a.rank == 1:
         return squeeze(matmul(unsqueeze(a, 0), b), -1 if b.rank == 1 else -2)

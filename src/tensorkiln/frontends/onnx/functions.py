@@ -67,6 +67,10 @@ class Functions:
             count = 0
             for node in nodes:
                 domain, key = domain_of(node), (node.domain, node.op_type, node.overload)
+                if not domain and domain not in opsets and model.opset_import:
+                    raise ModelError(
+                        f"Node '{name_of(node)}' is a standard operator, but the model names no opset for those."
+                    )
                 if (function := self._local.get(key)) is not None:
                     if key not in sizes:
                         sizes[key] = None

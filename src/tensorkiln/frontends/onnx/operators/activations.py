@@ -10,13 +10,9 @@ from tensorkiln.dtypes import FLOAT64
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.arguments import as_scalar
 from tensorkiln.frontends.onnx.node import SourceNode
-from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-
-
-def _leaky_relu(x: Tensor, alpha: ops.TensorLike = 0.01) -> Tensor:
-    return ops.select(ops.less(x, 0), ops.multiply(x, alpha), x)
+from tensorkiln.ops.layers import leaky_relu, widened
 
 
 def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
@@ -33,6 +29,10 @@ def _celu(x: Tensor, alpha: float = 1.0) -> Tensor:
 
 def _hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return ops.minimum(ops.maximum(ops.add(ops.multiply(x, alpha), beta), 0), 1)
+
+
+def _thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return ops.select(ops.less(alpha, x), x, 0)
 
 
 def swish(x: Tensor, alpha: float = 1.0) -> Tensor:
@@ -52,13 +52,13 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Elu": _elu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: ops.multiply(x, _hard_sigmoid(x, 1 / 6)),
-    "LeakyRelu": _leaky_relu,
+    "LeakyRelu": leaky_relu,
     "Mish": lambda x: ops.multiply(x, ops.elementwise("tanh", ops.elementwise("softplus", x))),
     "Selu": _selu,
     "Shrink": _shrink,
     "Softsign": lambda x: ops.divide(x, ops.add(ops.elementwise("absolute", x), 1)),
     "Swish": swish,
-    "ThresholdedRelu": lambda x, alpha=1.0: ops.select(ops.less(alpha, x), x, 0),
+    "ThresholdedRelu": _thresholded_relu,
 }
 
 
@@ -95,7 +95,7 @@ def relu(node: SourceNode, x: Tensor) -> Tensor:
 def parametric_relu(node: SourceNode, x: Tensor, slope: Tensor) -> Tensor:
     if node.opset < 7 and slope.rank == 1 and x.rank > 1:
         slope = ops.along(slope, 1, x.rank)
-    return _leaky_relu(x, ops.broadcast_to(slope, x.shape))
+    return leaky_relu(x, ops.broadcast_to(slope, x.shape))
 
 
 @converter("Gelu")

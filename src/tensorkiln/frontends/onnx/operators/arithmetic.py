@@ -11,6 +11,7 @@ from tensorkiln.frontends.onnx import fractions
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import widened
 
 _FUNCTIONS = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Expm1 Log Log1p Sign Sin Sinh Sqrt Tan Tanh Not"
 _UNARY = {name: name.lower() for name in _FUNCTIONS.split()} | {
@@ -36,11 +37,6 @@ _BINARY = {
 }
 _MIRRORED = {"Greater": "less", "GreaterOrEqual": "less_equal"}
 _VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
-
-
-def widened(x: Tensor) -> Tensor:
-    """In the type that a formula of several steps is computed in, so that only its result is rounded."""
-    return ops.cast(x, x.dtype.computed)
 
 
 def _aligned(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:

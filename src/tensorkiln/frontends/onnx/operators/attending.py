@@ -11,10 +11,9 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.operators.arithmetic import widened
-from tensorkiln.frontends.onnx.operators.shaping import divided
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import divided, widened
 from tensorkiln.sizes import Size
 
 #: See `ops.attention`.

@@ -8,10 +8,10 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT32, INT64, UINT8, DType
 from tensorkiln.frontends.onnx import fractions
 from tensorkiln.frontends.onnx.node import SourceNode
-from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.bits import bitcast
+from tensorkiln.ops.layers import widened
 
 _FRACTION_BITS = 23
 _NAN_EXPONENT = 255
@@ -52,7 +52,7 @@ def _convert(node: SourceNode, x: Tensor, dtype: DType) -> Tensor:
 
 def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
     """To a narrow float, whose largest number takes the place of all that are larger."""
-    largest = float(ml_dtypes.finfo(dtype.numpy).max)
+    largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
     return ops.cast(ops.minimum(ops.maximum(ops.cast(x, FLOAT32), -largest), largest), dtype)
 
 

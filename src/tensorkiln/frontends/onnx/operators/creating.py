@@ -10,9 +10,9 @@ from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size, required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import widened
 from tensorkiln.sizes import LARGEST_AXIS, Size
 
 _PLAIN_VALUES = {

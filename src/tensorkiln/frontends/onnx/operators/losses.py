@@ -6,9 +6,9 @@ from tensorkiln import ops
 from tensorkiln.dtypes import INT64
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode
-from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import widened
 
 
 @converter("NegativeLogLikelihoodLoss")

@@ -24,9 +24,9 @@ from tensorkiln.frontends.onnx.operators.attending import (
     share_heads,
     split_heads,
 )
-from tensorkiln.frontends.onnx.operators.shaping import divided
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import divided
 from tensorkiln.sizes import Size
 
 

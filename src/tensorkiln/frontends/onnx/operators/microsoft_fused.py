@@ -9,11 +9,11 @@ from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.operators.activations import activate, swish
 from tensorkiln.frontends.onnx.operators.multiplying import gemm, scaled
-from tensorkiln.frontends.onnx.operators.normalizing import affine, normalize_groups, statistics
-from tensorkiln.frontends.onnx.operators.shaping import divided
+from tensorkiln.frontends.onnx.operators.normalizing import normalize_groups
 from tensorkiln.frontends.onnx.operators.sliding import conv
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import affine, divided, statistics
 
 _EPSILON = 1e-12
 

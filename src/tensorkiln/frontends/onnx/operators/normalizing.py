@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT32, DType
+from tensorkiln.dtypes import FLOAT32
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes
-from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.operators.reducing import FORMULAS
-from tensorkiln.frontends.onnx.operators.shaping import as_matrix, divided
-from tensorkiln.frontends.onnx.operators.sliding import per_channel
+from tensorkiln.frontends.onnx.operators.shaping import as_matrix
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import affine, in_groups, moments, per_channel, statistics, widened
 
 
 @converter("Softmax", "LogSoftmax")
@@ -25,29 +22,9 @@ def softmax(node: SourceNode, x: Tensor) -> Tensor:
     return ops.reshape(ops.softmax(as_matrix(x, axis), 1, is_log=is_log), x.shape)
 
 
-def affine(x: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:
-    y = ops.multiply(x, ops.broadcast_to(ops.cast(scale, x.dtype), x.shape))
-    return y if shift is None else ops.add(y, ops.broadcast_to(ops.cast(shift, x.dtype), x.shape))
-
-
-def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    mean = ops.mean(x, axes)
-    centered = ops.subtract(x, mean)
-    return mean, ops.mean(ops.multiply(centered, centered), axes)
-
-
 def _require_channels(x: Tensor) -> None:
     if x.rank < 2:
         raise ModelError(f"needs a tensor with batch and channel axes, but got {x.type}")
-
-
-def statistics(x: Tensor, axes: Sequence[int], epsilon: float, dtype: DType, *, is_centered: bool) -> list[Tensor]:
-    """What a norm subtracts, and what it then multiplies by."""
-    x = widened(x)
-    mean, variance = _moments(x, axes)
-    if not is_centered:
-        mean, variance = ops.full(mean.shape, 0, x.dtype), ops.mean(ops.multiply(x, x), axes)
-    return [ops.cast(y, dtype) for y in (mean, ops.divide(1, ops.sqrt(ops.add(variance, epsilon))))]
 
 
 @converter("LayerNormalization")
@@ -78,7 +55,7 @@ def instance_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> T
 
 def normalize_groups(x: Tensor, groups: int, epsilon: float, scale: Tensor, bias: Tensor) -> Tensor:
     _require_channels(x)
-    grouped = ops.reshape(x, [x.shape[0], groups, divided(x.shape[1], groups), *x.shape[2:]])
+    grouped = in_groups(x, groups)
     y = ops.normalize(grouped, range(2, grouped.rank), epsilon)
     if scale.shape == (groups,):
         return ops.reshape(affine(y, per_channel(scale, y), per_channel(bias, y)), x.shape)
@@ -105,7 +82,7 @@ def batch_norm(
     center, spread_out, running = spread(mean), spread(variance), []
     if node.flag("training_mode") or (node.opset < 14 and node.wants(1)):
         momentum = node.number("momentum", 0.9)
-        moments = _moments(wide, [0, *range(2, wide.rank)])
+        moments = moments(wide, [0, *range(2, wide.rank)])
         for given, old, new in zip((mean, variance), (center, spread_out), moments, strict=True):
             blend = ops.add(ops.multiply(old, momentum), ops.multiply(new, 1 - momentum))
             running.append(ops.cast(ops.reshape(blend, given.shape), given.dtype))
@@ -117,7 +94,7 @@ def batch_norm(
 
 @converter("MeanVarianceNormalization")
 def mean_variance_norm(node: SourceNode, x: Tensor) -> Tensor:
-    mean, variance = _moments(widened(x), checked_axes(node.integers("axes", [0, 2, 3]), x.rank) or range(x.rank))
+    mean, variance = moments(widened(x), checked_axes(node.integers("axes", [0, 2, 3]), x.rank) or range(x.rank))
     deviation = ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
     return ops.cast(ops.divide(ops.subtract(widened(x), mean), deviation), x.dtype)
 

@@ -9,9 +9,9 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT64
 from tensorkiln.frontends.onnx.arguments import axes_from
 from tensorkiln.frontends.onnx.node import SourceNode
-from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import widened
 from tensorkiln.ops.reduction import Combiner
 
 

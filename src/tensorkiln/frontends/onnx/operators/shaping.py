@@ -10,6 +10,7 @@ from tensorkiln.frontends.onnx.arguments import as_length, axes_from, is_from_da
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, checked_axis, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import divided
 from tensorkiln.sizes import Size
 
 
@@ -119,12 +120,6 @@ def _block_size(node: SourceNode, x: Tensor) -> tuple[int, bool]:
     return block, node.choice("mode", ["DCR", "CRD"], "DCR") == "DCR"
 
 
-def divided(size: Size, parts: Size) -> Size:
-    ops.require(sizes.less(0, parts), "cannot cut an axis into {0} parts", parts)
-    ops.require(sizes.equals(size % parts, 0), "cannot cut an axis of size {0} into {1} equal parts", size, parts)
-    return size // parts
-
-
 @converter("DepthToSpace")
 def depth_to_space(node: SourceNode, x: Tensor) -> Tensor:
     block, is_depth_last = _block_size(node, x)
@@ -138,7 +133,7 @@ def depth_to_space(node: SourceNode, x: Tensor) -> Tensor:
 @converter("SpaceToDepth")
 def space_to_depth(node: SourceNode, x: Tensor) -> Tensor:
     block, is_depth_last = _block_size(node, x)
-    batch, depth, height, width = *x.shape[:2], *(divided(size, block) for size in x.shape[2:])
+    (batch, depth), (height, width) = x.shape[:2], (divided(size, block) for size in x.shape[2:])
     split = ops.reshape(x, [batch, depth, height, block, width, block])
     moved = ops.transpose(split, (0, 3, 5, 1, 2, 4) if is_depth_last else (0, 1, 3, 5, 2, 4))
     return ops.reshape(moved, [batch, depth * block * block, height, width])

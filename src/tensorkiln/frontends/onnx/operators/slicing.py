@@ -15,10 +15,11 @@ from tensorkiln.frontends.onnx.arguments import (
     sizes_from,
 )
 from tensorkiln.frontends.onnx.node import SourceNode
-from tensorkiln.frontends.onnx.operators.shaping import divided
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.sizes import LARGEST_AXIS, Size
+from tensorkiln.ops.layers import divided
+from tensorkiln.ops.ranges import extend, slice_range
+from tensorkiln.sizes import Size
 
 
 @converter("Slice")
@@ -37,28 +38,8 @@ def strided_slice(
         raise ModelError(f"needs as many starts, ends, axes and steps, and no more than {x.type} has axes")
     ranges: list[tuple[Size, Size, Size]] = [(0, 1, length) for length in x.shape]
     for axis, first, last, stride in zip(cut, firsts, lasts, strides, strict=True):
-        ranges[axis] = _range(first, last, stride, x.shape[axis])
+        ranges[axis] = slice_range(first, last, stride, x.shape[axis])
     return ops.strided_slice(x, *zip(*ranges, strict=True)) if ranges else x
-
-
-def _range(start: Size, end: Size, step: Size, length: Size) -> tuple[Size, Size, Size]:
-    """The first position, the step and the count."""
-    ops.require(sizes.differs(step, 0), "needs steps other than 0")
-    is_backward = sizes.less(step, 0)
-    last = _position(end, length, -is_backward, length - is_backward)
-    if start == 0 and step == 1:
-        return 0, 1, last
-    first = _position(start, length, 0, length - is_backward)
-    distance = sizes.maximum(sizes.select(is_backward, first - last, last - first), 0)
-    count = sizes.ceil_divide(distance, sizes.maximum(step, -step, 1))
-    return first, 1 if count in (0, 1) else step, count
-
-
-def _position(given: Size, length: Size, lowest: Size, highest: Size) -> Size:
-    # Exporters write the largest int32 or int64 for "to the end", also of an axis whose bounds do not show that.
-    if isinstance(given, int) and abs(given) >= LARGEST_AXIS:
-        return highest if given > 0 else sizes.minimum(lowest, highest)
-    return sizes.clamp(given + length * sizes.less(given, 0), lowest, highest)
 
 
 @converter("Split")
@@ -103,26 +84,6 @@ def pad(
         fill = node.number("value", 0) if value is None or value.count == 0 else as_scalar(value, "constant_value")
         return ops.pad(x, before, after, ops.cast(fill, x.dtype) if isinstance(fill, Tensor) else fill)
     for axis in padded:
-        x = _extend(x, axis, before[axis], after[axis], mode)
+        as_length(x.shape[axis] + sizes.minimum(before[axis], 0) + sizes.minimum(after[axis], 0), "a cropped size")
+        x = extend(x, axis, before[axis], after[axis], mode)
     return x
-
-
-def _extend(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
-    """Only the margins are gathered: the middle is read as it lies."""
-    length = as_length(x.shape[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0), "a cropped size")
-    x = ops.narrow(x, axis, sizes.maximum(-before, 0), length)
-    before, after = sizes.maximum(before, 0), sizes.maximum(after, 0)
-    can_fill = sizes.any_of([sizes.less(0, length), sizes.equals(before + after, 0)])
-    ops.require(can_fill, f"cannot pad an empty axis in the mode '{mode}'")
-
-    def margin(start: Size, count: Size) -> Tensor:
-        if count == 0:
-            return ops.narrow(x, axis, 0, 0)
-        positions = ops.add(ops.iota(count), start)
-        if mode == "edge":
-            return ops.take(x, ops.minimum(ops.maximum(positions, 0), length - 1), axis)
-        period = sizes.maximum(length if mode == "wrap" else 2 * length - 2, 1)
-        phase = ops.elementwise("remainder", positions, period)
-        return ops.take(x, phase if mode == "wrap" else ops.minimum(phase, ops.subtract(period, phase)), axis)
-
-    return ops.concat([margin(-before, before), x, margin(length, after)], axis)

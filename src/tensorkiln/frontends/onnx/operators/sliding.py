@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode
-from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
+from tensorkiln.ops.layers import average_pool, overhanging, per_channel, widened
 from tensorkiln.ops.spreading import locate_maxima
 from tensorkiln.sizes import Size
 
@@ -45,15 +44,10 @@ def _same(window: Window, length: Size, is_upper: bool) -> Window:
 
 
 def pool_windows(node: SourceNode, x: Tensor) -> list[Window]:
-    """With `ceil_mode`, a last window may hang over the padding, as long as it starts inside the tensor."""
     windows = windows_of(node, x, node.integers("kernel_shape"))
     if not node.flag("ceil_mode") or node.text("auto_pad", "NOTSET") not in ("NOTSET", ""):
         return windows
-    return [w._replace(after=sizes.maximum(w.after, sizes.minimum(w.after + w.stride, w.span) - 1)) for w in windows]
-
-
-def per_channel(vector: Tensor, x: Tensor) -> Tensor:
-    return ops.along(ops.with_shape(vector, [x.shape[1]]), 1, x.rank)
+    return overhanging(windows)
 
 
 @converter("Conv")
@@ -74,28 +68,9 @@ def max_pool(node: SourceNode, x: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 @converter("AveragePool")
-def average_pool(node: SourceNode, x: Tensor) -> Tensor:
-    windows = pool_windows(node, x)
-    total = ops.pool("add", widened(x), windows)
-    padded = windows_of(node, x, node.integers("kernel_shape"))
-    counts = []
-    for axis, (window, pads) in enumerate(zip(windows, padded, strict=True), 2):
-        before, after = (pads.before, pads.after) if node.flag("count_include_pad") else (0, 0)
-        counts.append(ops.along(_count_taps(window, x.shape[axis], before, after), axis, x.rank))
-    return ops.cast(ops.divide(total, ops.cast(reduce(ops.multiply, counts), total.dtype)), x.dtype)
-
-
-def _count_taps(window: Window, length: Size, before: Size, after: Size) -> Tensor:
-    """For each place of the window, how many of its taps fall on the axis or on that much of its padding."""
-    if sizes.proves_at_most(window.before, before) and sizes.proves_at_most(window.after, after):
-        return ops.from_sizes([window.size])
-    starts = ops.subtract(ops.multiply(ops.iota(window.places(length)), window.stride), window.before)
-
-    def taps_below(border: Size) -> Tensor:
-        reach = ops.minimum(ops.maximum(ops.subtract(border, starts), 0), window.span)
-        return reach if window.dilation == 1 else ops.divide(ops.add(reach, window.dilation - 1), window.dilation)
-
-    return ops.subtract(taps_below(length + after), taps_below(-before))
+def mean_pool(node: SourceNode, x: Tensor) -> Tensor:
+    counted = windows_of(node, x, node.integers("kernel_shape")) if node.flag("count_include_pad") else None
+    return average_pool(x, pool_windows(node, x), counted)
 
 
 @converter("LpPool", "GlobalLpPool")
