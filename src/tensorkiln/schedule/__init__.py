@@ -10,8 +10,9 @@ from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import row_major
 from tensorkiln.ops.control import If, Loop
 from tensorkiln.schedule.appending import find_rooms, with_room
+from tensorkiln.schedule.context import Context, Handler
 from tensorkiln.schedule.control import schedule_if, schedule_loop
-from tensorkiln.schedule.scheduler import Context, Handler, Scheduler
+from tensorkiln.schedule.scheduler import Scheduler
 from tensorkiln.schedule.selection import expand_composites
 from tensorkiln.sizes import product
 from tensorkiln.targets import Target

@@ -117,6 +117,20 @@ class Source:
         return self.footprint.depends_on(axis)
 
 
+class Written:
+    """A tensor that the kernel writes, and may read back."""
+
+    def __init__(self, fused: Fused, stored: Stored) -> None:
+        self._k, self._stored = fused.k, stored
+        self.dtype, self.shape = stored.buffer.dtype, stored.shape
+
+    def __getitem__(self, index: Index) -> Value:
+        return self._k.buffer(self._stored.buffer)[offset_in(self._stored, index)]
+
+    def __setitem__(self, index: Index, value: Value) -> None:
+        self._k.buffer(self._stored.buffer)[offset_in(self._stored, index)] = value
+
+
 class _ProbeBuilder(KernelBuilder):
     """A kernel that is thrown away, built only to see what an element does with its index."""
 
