@@ -34,7 +34,7 @@ class Scheduler(Places):
         nodes, self._plans = choose_plans(graph, context.target)
         folded = find_folded(nodes)
         self._fusion = Fusion(nodes, self._plans, folded, list(self._kept))
-        super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._positions)
+        super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 
     def run(self) -> list[Stored]:
         """Add the steps, and give the outputs in row-major order. They may share buffers with anything."""
