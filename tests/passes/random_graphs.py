@@ -9,9 +9,11 @@ import re
 import numpy as np
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT32, INT64
+from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import Interpreter, current_graph
+from tensorkiln.ops.resizing import Ruler, stretch
+from tensorkiln.ops.scanning import accumulate
 from tests.library.networks import network_of
 
 LABELS = ("a", "b")
@@ -158,6 +160,16 @@ class Builder:
         )
         return ops.take(x, indices(), axis)
 
+    def with_stretch(self, x):
+        axis, factor = self.axis(x), self.rng.choice([2, 3])
+        return stretch(x, axis, Ruler(factor * x.shape[axis], 1, 0, factor), "floor")
+
+    def with_running_sum(self, x):
+        return accumulate("add", x, self.axis(x))
+
+    def with_wide_detour(self, x):
+        return ops.cast(self.rng.choice([self.with_unary, self.with_transpose])(ops.cast(x, FLOAT64)), FLOAT32)
+
     def with_unary(self, x):
         return ops.elementwise(self.rng.choice(["negate", "tanh", "sigmoid", "absolute", "gelu"]), x)
 
@@ -244,6 +256,17 @@ class Builder:
             for _ in range(self.rng.choice([1, 1, 2]))
         ]
         return ops.concat([self.with_affine(y) for y in results], 1)
+
+    def with_image_block(self, x):
+        """Wide enough for the kernels that small convolutions never reach."""
+        if x.rank != 4 or not isinstance(channels := x.shape[1], int) or not channels:
+            return None
+        width, same = self.rng.choice([16, 24, 48]), [ops.Window(3, before=1, after=1)] * 2
+        x = ops.conv(x, self.weights(width, channels, 1, 1, scale=channels**-0.5), [ops.Window(1)] * 2)
+        groups = self.rng.choice([1, width])
+        y = ops.conv(x, self.weights(width, width // groups, 3, 3, scale=0.1), same, groups)
+        gate = ops.conv(ops.reduce("add", y, [2, 3]), self.weights(width, width, 1, 1, scale=0.02), [ops.Window(1)] * 2)
+        return ops.add(x, ops.multiply(y, ops.elementwise("sigmoid", gate)) if self.rng.random() < 0.5 else y)
 
     def with_pool(self, x):
         if x.rank < 3:

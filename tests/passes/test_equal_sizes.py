@@ -128,3 +128,13 @@ def test_a_broadcast_is_still_checked_when_one_side_becomes_a_number():
     rewritten = Rewritten(function, ("n",), ("m",))
     with pytest.raises(InputError, match="to agree"):
         rewritten.run(rewritten.network, [np.zeros(3), np.zeros(5)])
+
+
+def test_what_follows_from_a_broadcast_fitting_cannot_show_that_it_fits():
+    def function(x):
+        ops.require(sizes.at_most(2, x.shape[0]), "needs two")
+        return ops.add(ops.narrow(x, 0, 0, x.shape[0] - 2), x)
+
+    rewritten = Rewritten(function, ("n",), n=3)
+    with pytest.raises(InputError, match="to agree"):
+        rewritten.run(rewritten.network, [np.zeros(2)])

@@ -177,6 +177,15 @@ def test_batch_and_heads_come_apart_again():
     assert sorted(Rewritten(function, *HEADS, (2, 1, 1, 4)).names) == ["attention", "broadcast", *["transpose"] * 3]
 
 
+def test_keys_that_several_heads_share_are_not_copied():
+    def function(q, k, v):
+        k, v = (ops.reshape(ops.broadcast_to(ops.unsqueeze(x, 2), (2, 2, 3, 4, 4)), q.shape) for x in (k, v))
+        return attend()(q, k, v)
+
+    (node,) = Rewritten(function, (2, 6, 4, 4), (2, 2, 4, 4), (2, 2, 4, 4)).nodes(ops.Attention)
+    assert all(isinstance(x.operator, ops.Broadcast) for x in node.inputs[1:])
+
+
 def test_keys_that_are_permuted_in_another_way_are_followed():
     def function(q, k, v):
         return ops.matmul(ops.softmax(ops.matmul(q, ops.transpose(k, (0, 3, 1, 2))), -1), v)

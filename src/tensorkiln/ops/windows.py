@@ -107,8 +107,9 @@ class Conv(Map):
         places = numbers(window_places(self.windows, x.shape[2:]))
         batch, filters, depth, pixels = len(x), len(weights), weights.shape[1], int(np.prod(places))
         result = np.zeros((batch, self.groups, filters // self.groups, pixels), x.dtype)
+        by_tap = np.moveaxis(weights, (0, 1), (-2, -1))
         for taps, seen in _slide(x, self.windows, 0):
-            matrices = np.ascontiguousarray(weights[..., *taps]).reshape(self.groups, filters // self.groups, depth)
+            matrices = np.ascontiguousarray(by_tap[taps]).reshape(self.groups, filters // self.groups, depth)
             result += matrices @ seen.reshape(batch, self.groups, depth, pixels)
         return result.reshape(batch, filters, *places)
 

@@ -28,6 +28,8 @@ class _Scope:
         self.graph = graph
         self.rewriter = rewriter
         self.facts: Facts = outer.facts.copy() if outer else Facts()
+        #: Simplifying a broadcast takes for granted that its sizes fit. These facts do not, so they can drop checks.
+        self.proven: Facts = outer.proven.copy() if outer else Facts()
         self.checked: set[Size] = outer.checked.copy() if outer else set()
         #: What a body checks holds inside it alone, so its inputs and outputs are spelled as around it.
         self.border: Facts = outer.facts if outer else self.facts
@@ -61,6 +63,7 @@ class _Scope:
                 is_as_tight = read.symbol.lowest <= earlier.lowest and earlier.highest <= read.symbol.highest
                 if earlier is not read.symbol and is_as_tight and self.rewriter.admits("merge_reads", node.origins):
                     self.facts.replace(read.symbol, earlier.size)
+                    self.proven.replace(read.symbol, earlier.size)
 
     def _sift_checks(self) -> dict[int, list[Node]]:
         """Learn from the checks, and give those that are needed, by the time at which they run."""
@@ -71,7 +74,7 @@ class _Scope:
             by_time[time] = [node for node in by_time[time] if self._is_needed(node, time)]
             # What came later may have made an earlier check easier to solve.
             for node in by_time[time]:
-                self._learn(node, time)
+                self._learn(self.facts, node, time)
         return by_time
 
     def _with_sharper_checks(self) -> list[Node]:
@@ -80,7 +83,7 @@ class _Scope:
         added = []
         for node in checks:
             for sharper in _sharper_checks(_check_of(node)):
-                is_new = sharper not in present and self.facts.spell(sharper.condition) != 1
+                is_new = sharper not in present and self.proven.spell(sharper.condition) != 1
                 if is_new and self.rewriter.admits("sharpen_check", node.origins):
                     present.add(sharper)
                     added.append(Node(sharper, (), node.origins))
@@ -88,22 +91,23 @@ class _Scope:
 
     def _is_needed(self, node: Node, time: int) -> bool:
         written = _check_of(node).condition
-        # Simplifying a broadcast takes for granted that its sizes fit, so it cannot show that a check of them passes.
         broadcasts = (atom for atom in all_atoms(written) if isinstance(atom, Broadcast))
-        may_not_fit = any(len(set(map(self.facts.spell, atom.operands)) - {1}) > 1 for atom in broadcasts)
-        condition = written if may_not_fit else self.facts.spell(written)
+        may_not_fit = any(len(set(map(self.proven.spell, atom.operands)) - {1}) > 1 for atom in broadcasts)
+        condition = written if may_not_fit else self.proven.spell(written)
         if (condition == 1 or condition in self.checked) and self.rewriter.admits("drop_implied_check", node.origins):
             node.remove()
             return False
         self.checked.add(condition)
-        self._learn(node, time)
+        self._learn(self.facts, node, time)
+        if not may_not_fit:
+            self._learn(self.proven, node, time)
         return True
 
-    def _learn(self, node: Node, time: int) -> None:
+    def _learn(self, facts: Facts, node: Node, time: int) -> None:
         """An atom that is known before the check runs may have been used by then, and so must stay as it is."""
-        condition = self.facts.spell(_check_of(node).condition)
+        condition = facts.spell(_check_of(node).condition)
         if not isinstance(condition, int) and self.rewriter.admits("assume_check", node.origins):
-            self.facts.learn(condition, lambda atom: atom not in self.times and self._time_of(atom.symbols) >= time)
+            facts.learn(condition, lambda atom: atom not in self.times and self._time_of(atom.symbols) >= time)
 
     def _respell(self, node: Node) -> None:
         for body in node.operator.graphs:
