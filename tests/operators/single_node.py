@@ -2,13 +2,13 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln
 from tensorkiln.frontends.onnx import read
 from tensorkiln.graph import Interpreter
+from tests.onnx.spelling import peer
 
 random = np.random.default_rng(0)
 
@@ -67,9 +67,7 @@ class Single:
         return list(Interpreter().run_network(read(self.proto).network, self.feeds(arrays)).values())
 
     def by_onnxruntime(self, *arrays):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        return onnxruntime.InferenceSession(self.proto.SerializeToString(), options).run(None, self.feeds(arrays))
+        return peer(self.proto, self.feeds(arrays))
 
     def by_standard(self, *arrays):
         return ReferenceEvaluator(self.proto).run(None, self.feeds(arrays))

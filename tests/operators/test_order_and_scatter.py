@@ -76,6 +76,11 @@ def test_unique(is_sorted, axis):
     assert [result.size for result in unique(np.zeros((3, 0), int))] == [0] * 4
 
 
+def test_all_nans_are_one_value():
+    expected = [floats(-INF, 0, NAN), np.array([3, 1, 0]), np.array([2, 1, 2, 0, 1]), np.array([1, 2, 2])]
+    Single("Unique", Fed(floats(NAN, 0, -NAN, -INF, -0.0)), outputs=4).check(expected=expected)
+
+
 def test_non_zero_and_compress():
     non_zero = Single("NonZero", Fed(integers(0, 2, 3, 1, 41, dtype=np.float32))).check()
     non_zero.check(np.zeros((2, 3, 4), np.float32)).check(normal(2, 0, 4))

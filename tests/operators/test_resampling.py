@@ -48,6 +48,12 @@ def test_antialiasing(mode):
     )
 
 
+def test_halves_are_interpolated_in_full_precision():
+    x, scales = normal(1, 2, 5, 19, dtype=np.float16), floats(1, 1, 2, 3)
+    (wide,) = Single("Resize", Fed(x.astype(np.float32)), None, scales, mode="linear").by_onnxruntime()
+    Single("Resize", Fed(x), None, scales, mode="linear").check(expected=[wide.astype(np.float16)], tolerance=2**-11)
+
+
 def test_integers_round_and_saturate():
     x = Fed(np.array([0, 255, 255, 0, 0, 200], np.uint8))
     Single("Resize", x, None, floats(4), mode="cubic").check(oracle=Single.by_standard)
