@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -103,6 +105,18 @@ def test_weights_are_views_of_the_file():
     )
     assert np.shares_memory(constant.array, np.frombuffer(content, np.uint8))
     np.testing.assert_array_equal(constant.array, WEIGHTS)
+
+
+def test_compiling_does_not_wait_for_the_whole_onnx_package(tmp_path):
+    onnx.save(layer(), tmp_path / "m.onnx")
+    script = """if True:
+        import sys, tensorkiln
+        tensorkiln.compile(sys.argv[1], cache=False)
+        assert not {"onnx", "ml_dtypes"} & set(sys.modules)
+        import onnx
+        assert tensorkiln.frontends.onnx.protos.ModelProto is onnx.ModelProto
+    """
+    subprocess.run([sys.executable, "-c", script, tmp_path / "m.onnx"], check=True)
 
 
 def test_weights_beside_the_file(tmp_path):

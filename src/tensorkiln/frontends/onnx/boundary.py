@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnx import TypeProto, ValueInfoProto, helper
-
 from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, Array, DType
 from tensorkiln.errors import NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.containers import Joined, Listed, Maybe, Value
 from tensorkiln.frontends.onnx.node import as_text
+from tensorkiln.frontends.onnx.protos import TypeProto, ValueInfoProto
 from tensorkiln.frontends.onnx.tensors import dtype_of
 from tensorkiln.graph import Tensor
 from tensorkiln.runtime.parts import ABSENT, part_name
@@ -46,6 +45,8 @@ class Container:
             raise UnsupportedError(f"the model's '{self.name}' {error}.") from None
 
     def declare_item(self, place: int, rank: int) -> ValueInfoProto:
+        from onnx import helper
+
         tensor_type = self.element.tensor_type
         item = helper.make_tensor_value_info(part_name(self.name, place), tensor_type.elem_type, [None] * rank)
         # Exporters often give the tensors of a sequence an empty shape, and mean any.

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from onnx import ModelProto, TensorProto, ValueInfoProto
-from onnx.external_data_helper import _get_all_tensors
-
 from tensorkiln.frontends.onnx.boundary import Container
 from tensorkiln.frontends.onnx.files import open_model
 from tensorkiln.frontends.onnx.node import as_text
+from tensorkiln.frontends.onnx.protos import ModelProto, TensorProto, ValueInfoProto
 from tensorkiln.frontends.onnx.reading import declared_inputs, metadata_of
 from tensorkiln.frontends.onnx.signatures import Wishes, input_signatures, labels_of
 from tensorkiln.frontends.onnx.tensors import dtype_of
@@ -30,6 +28,8 @@ def declared_manifest(source: Path | bytes | ModelProto, wishes: Wishes) -> Json
 
 def external_locations(path: Path) -> set[str]:
     """The files that hold a model's weights, as the model names them."""
+    from onnx.external_data_helper import _get_all_tensors
+
     entries = (entry for tensor in _get_all_tensors(open_model(path)[0]) for entry in tensor.external_data)
     return {entry.value for entry in entries if entry.key == "location"}
 

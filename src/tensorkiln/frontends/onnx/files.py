@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto
 
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.protos import ModelProto
 from tensorkiln.frontends.onnx.tensors import Buffer, Storage, map_file
 from tensorkiln.frontends.onnx.wire import CutOffError, without_weights
 

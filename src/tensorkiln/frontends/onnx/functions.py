@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper
-
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
+from tensorkiln.frontends.onnx.protos import FunctionProto, ModelProto, NodeProto, TypeProto
 from tensorkiln.frontends.onnx.registry import converters
 from tensorkiln.frontends.onnx.survey import DEEPEST_NESTING, bodies_of, domain_of, name_of, sorted_nodes
 from tensorkiln.frontends.onnx.tensors import element_type_of
@@ -99,6 +98,8 @@ class Functions:
 
 
 def _schema_with_body(node: NodeProto, opset: int) -> Any:
+    from onnx import defs
+
     try:
         schema: Any = defs.get_schema(node.op_type, opset, domain_of(node))
     except (defs.SchemaError, TypeError):
@@ -111,6 +112,8 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
 
 
 def _type_of(value: Any) -> TypeProto:
+    from onnx import helper
+
     if not isinstance(value, Tensor):
         return TypeProto()
     shape = [size if isinstance(size, int) else None for size in value.shape]

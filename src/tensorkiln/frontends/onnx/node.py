@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from onnx import AttributeProto, GraphProto, NodeProto, helper
-
 from tensorkiln import ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.protos import AttributeProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.tensors import dtype_of
 from tensorkiln.graph import Tensor
 
@@ -17,6 +16,15 @@ if TYPE_CHECKING:
     from tensorkiln.frontends.onnx.scopes import Scope
 
 _REQUIRED: Any = object()
+#: For each type of attribute, the field that holds its value.
+_FIELDS: dict[int, str] = {kind: name.lower() for name, kind in AttributeProto.AttributeType.items()} | {
+    AttributeProto.FLOAT: "f",
+    AttributeProto.INT: "i",
+    AttributeProto.STRING: "s",
+    AttributeProto.TENSOR: "t",
+    AttributeProto.GRAPH: "g",
+    AttributeProto.TYPE_PROTO: "tp",
+}
 
 
 class SourceNode:
@@ -51,7 +59,7 @@ class SourceNode:
         if found.type != kind:
             wanted, given = (AttributeProto.AttributeType.Name(number).lower() for number in (kind, found.type))
             raise ModelError(f"needs its attribute '{name}' to be of type {wanted}, but it is of type {given}")
-        return helper.get_attribute_value(found)
+        return getattr(found, _FIELDS[kind])
 
     def integer(self, name: str, default: int = _REQUIRED) -> int:
         return int(self.attribute(name, AttributeProto.INT, default))

@@ -9,7 +9,6 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
@@ -19,6 +18,7 @@ from tensorkiln.frontends.onnx.boundary import Boundary
 from tensorkiln.frontends.onnx.files import open_model
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import as_text
+from tensorkiln.frontends.onnx.protos import ModelProto, ValueInfoProto
 from tensorkiln.frontends.onnx.scopes import Model, Scope
 from tensorkiln.frontends.onnx.signatures import ANY_RANK, Wishes, input_signatures, output_signature
 from tensorkiln.graph import Graph, Network, Tensor, building

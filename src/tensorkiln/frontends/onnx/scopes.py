@@ -8,14 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
-
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.blame import blaming
 from tensorkiln.frontends.onnx.forks import Fork, Paths
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
+from tensorkiln.frontends.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.registry import Converter, converters
 from tensorkiln.frontends.onnx.survey import DEEPEST_NESTING, domain_of, name_of, sorted_nodes
 from tensorkiln.frontends.onnx.tensors import Storage, check_made_constant

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from onnx import TypeProto, ValueInfoProto
-
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.node import as_text
+from tensorkiln.frontends.onnx.protos import TypeProto, ValueInfoProto
 from tensorkiln.frontends.onnx.tensors import dtype_of
 from tensorkiln.graph import Signature, Tensor, TensorType
 from tensorkiln.sizes import LARGEST_AXIS, Size, Symbol

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 
-from onnx import AttributeProto, GraphProto, NodeProto
-
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import as_text
+from tensorkiln.frontends.onnx.protos import AttributeProto, GraphProto, NodeProto
 
 #: Of bodies and function calls together.
 DEEPEST_NESTING = 32

@@ -9,10 +9,10 @@ import stat
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tensorkiln.dtypes import BOOL, Array, DType
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.onnx.protos import GraphProto, SparseTensorProto, TensorProto
 
 Buffer = bytes | mmap.mmap
 
@@ -21,19 +21,33 @@ IN_PLACE = "in_place"
 #: In bytes, for a constant that takes no such room in the file: it is sparse, or computed from smaller ones.
 LARGEST_MADE_CONSTANT = 2**32
 
+_NAMES = {dtype: dtype.name.replace("_", "") for dtype in DType} | {
+    DType.FLOAT4_E2M1FN: "FLOAT4E2M1",
+    DType.FLOAT8_E8M0FNU: "FLOAT8E8M0",
+    DType.FLOAT32: "FLOAT",
+    DType.FLOAT64: "DOUBLE",
+}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+#: Where a tensor without raw bytes lists its elements, for the types that need no decoding.
+_LISTS = {
+    DType.FLOAT32: "float_data",
+    DType.FLOAT64: "double_data",
+    DType.INT32: "int32_data",
+    DType.INT64: "int64_data",
+    BOOL: "int32_data",
+}
+
 
 def dtype_of(element_type: int) -> DType:
     if element_type == TensorProto.UNDEFINED or element_type not in TensorProto.DataType.values():
         raise ModelError(f"has the element type {element_type}, which this version of ONNX does not define")
-    try:
-        return DType.of(helper.tensor_dtype_to_np_dtype(element_type))
-    except KeyError:
-        name = TensorProto.DataType.Name(element_type).lower()
-        raise UnsupportedError(f"has elements of type {name}, which is not supported") from None
+    if (name := TensorProto.DataType.Name(element_type)) not in _DTYPES:
+        raise UnsupportedError(f"has elements of type {name.lower()}, which is not supported")
+    return _DTYPES[name]
 
 
 def element_type_of(dtype: DType) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(dtype.numpy))
+    return int(TensorProto.DataType.Value(_NAMES[dtype]))
 
 
 def check_made_constant(length: int) -> None:
@@ -81,12 +95,14 @@ class Storage:
                 raw = self._external_bytes(tensor, length)
             elif tensor.HasField("raw_data"):
                 raw = memoryview(tensor.raw_data)
+            elif dtype in _LISTS:
+                return np.array(getattr(tensor, _LISTS[dtype]), dtype.numpy).reshape(shape)
             else:
-                return numpy_helper.to_array(tensor)
+                return _decoded(tensor)
             if len(raw) != length:
                 raise ModelError(f"holds {len(raw):,} bytes, but {dtype}{list(shape)} takes {length:,}")
             if is_packed:
-                return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(raw)))
+                return _decoded(TensorProto(data_type=tensor.data_type, dims=shape, raw_data=bytes(raw)))
             if dtype is BOOL:
                 return np.asarray(np.frombuffer(raw, np.uint8).reshape(shape) != 0)
             return np.frombuffer(raw, dtype.numpy).reshape(shape)
@@ -136,6 +152,12 @@ class Storage:
                 raise ModelError(f"lies in the file {location!r}, and that cannot be read: {error}") from None
             self.external_files.append(path)
         return self._mapped[location]
+
+
+def _decoded(tensor: TensorProto) -> Array:
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(tensor)
 
 
 def external_path(model: Path, location: str) -> Path:

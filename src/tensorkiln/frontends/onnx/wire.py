@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from onnx import ModelProto, TensorProto
-
+from tensorkiln.frontends.onnx.protos import ModelProto, TensorProto
 from tensorkiln.frontends.onnx.tensors import IN_PLACE, Buffer
 
 _SMALLEST_MAPPED = 4096

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
-
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT32, INT64, UINT8, DType
 from tensorkiln.frontends.onnx import fractions
@@ -52,6 +50,8 @@ def _convert(node: SourceNode, x: Tensor, dtype: DType) -> Tensor:
 
 def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
     """To a narrow float, whose largest number takes the place of all that are larger."""
+    import ml_dtypes
+
     largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
     return ops.cast(ops.minimum(ops.maximum(ops.cast(x, FLOAT32), -largest), largest), dtype)
 

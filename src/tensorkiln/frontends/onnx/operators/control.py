@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from onnx import ValueInfoProto
-
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64, DType
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.containers import Value
 from tensorkiln.frontends.onnx.forks import Fork
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axis
+from tensorkiln.frontends.onnx.protos import ValueInfoProto
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.frontends.onnx.repeating import Outcome, demand_settings, repeat
 from tensorkiln.graph import Tensor

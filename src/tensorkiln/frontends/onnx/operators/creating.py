@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import AttributeProto
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size, required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
+from tensorkiln.frontends.onnx.protos import AttributeProto
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.layers import widened

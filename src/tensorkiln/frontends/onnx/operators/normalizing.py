@@ -82,11 +82,11 @@ def batch_norm(
     center, spread_out, running = spread(mean), spread(variance), []
     if node.flag("training_mode") or (node.opset < 14 and node.wants(1)):
         momentum = node.number("momentum", 0.9)
-        moments = moments(wide, [0, *range(2, wide.rank)])
-        for given, old, new in zip((mean, variance), (center, spread_out), moments, strict=True):
+        measured = moments(wide, [0, *range(2, wide.rank)])
+        for given, old, new in zip((mean, variance), (center, spread_out), measured, strict=True):
             blend = ops.add(ops.multiply(old, momentum), ops.multiply(new, 1 - momentum))
             running.append(ops.cast(ops.reshape(blend, given.shape), given.dtype))
-        center, spread_out = moments
+        center, spread_out = measured
     factor = ops.divide(spread(scale), ops.sqrt(ops.add(spread_out, node.number("epsilon", 1e-5))))
     y = affine(wide, factor, ops.subtract(spread(bias), ops.multiply(center, factor)))
     return [ops.reshape(ops.cast(y, x.dtype), x.shape), *running]

@@ -1,0 +1,84 @@
+"""Ranges of positions: Python's slices, margins that repeat a tensor's edge, and views with any strides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import Array
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.ops.forms import View
+from tensorkiln.ops.views import numbers
+from tensorkiln.sizes import LARGEST_AXIS, Index, Shape, Size
+
+
+@dataclass(frozen=True)
+class Strided(View):
+    """Element `i` is the vector's at `offset + sum(i * strides)`. Elements may repeat."""
+
+    shape: Shape
+    strides: tuple[Size, ...]
+    offset: Size
+
+    def infer(self, x: TensorType) -> TensorType:
+        self.expect(x.rank == 1, "a vector", x)
+        return TensorType(x.dtype, self.shape)
+
+    def reference(self, x: Array) -> Array:
+        steps = [stride * x.strides[0] for stride in numbers(self.strides)]
+        return np.lib.stride_tricks.as_strided(x[self.offset :], numbers(self.shape), steps)  # type: ignore[misc]
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        return (self.offset + sizes.offset_of(index, self.strides),)
+
+
+def strided(vector: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> Tensor:
+    last = offset + sizes.offset_of([size - 1 for size in shape], strides)
+    is_inside = sizes.all_of([*(sizes.at_most(0, step) for step in (offset, *strides)), sizes.less(last, vector.count)])
+    is_empty = sizes.equals(sizes.product(shape), 0)
+    ops.require(sizes.any_of([is_inside, is_empty]), "reaches element {0} of {1}", last, vector.count)
+    return ops.apply(Strided(tuple(shape), tuple(strides), offset), vector)
+
+
+def slice_range(start: Size, end: Size, step: Size, length: Size) -> tuple[Size, Size, Size]:
+    """The first position, the step and the count."""
+    ops.require(sizes.differs(step, 0), "needs steps other than 0")
+    is_backward = sizes.less(step, 0)
+    last = _position(end, length, -is_backward, length - is_backward)
+    if start == 0 and step == 1:
+        return 0, 1, last
+    first = _position(start, length, 0, length - is_backward)
+    distance = sizes.maximum(sizes.select(is_backward, first - last, last - first), 0)
+    count = sizes.ceil_divide(distance, sizes.maximum(step, -step, 1))
+    return first, 1 if count in (0, 1) else step, count
+
+
+def _position(given: Size, length: Size, lowest: Size, highest: Size) -> Size:
+    # Exporters write the largest int32 or int64 for "to the end", also of an axis whose bounds do not show that.
+    if isinstance(given, int) and abs(given) >= LARGEST_AXIS:
+        return highest if given > 0 else sizes.minimum(lowest, highest)
+    return sizes.clamp(given + length * sizes.less(given, 0), lowest, highest)
+
+
+def extend(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
+    """Only the margins are gathered: the middle is read as it lies."""
+    length = x.shape[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0)
+    x = ops.narrow(x, axis, sizes.maximum(-before, 0), length)
+    before, after = sizes.maximum(before, 0), sizes.maximum(after, 0)
+    can_fill = sizes.any_of([sizes.less(0, length), sizes.equals(before + after, 0)])
+    ops.require(can_fill, f"cannot pad an empty axis in the mode '{mode}'")
+
+    def margin(start: Size, count: Size) -> Tensor:
+        if count == 0:
+            return ops.narrow(x, axis, 0, 0)
+        positions = ops.add(ops.iota(count), start)
+        if mode == "edge":
+            return ops.take(x, ops.minimum(ops.maximum(positions, 0), length - 1), axis)
+        period = sizes.maximum(length if mode == "wrap" else 2 * length - 2, 1)
+        phase = ops.elementwise("remainder", positions, period)
+        return ops.take(x, phase if mode == "wrap" else ops.minimum(phase, ops.subtract(period, phase)), axis)
+
+    return ops.concat([margin(-before, before), x, margin(length, after)], axis)
