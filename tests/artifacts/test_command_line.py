@@ -79,6 +79,16 @@ def test_an_artifact_for_another_machine_can_be_inspected_only(command, dense):
     assert "holds code for aarch64-windows" in command("run", "m.kiln", "-i", "x=1x8", status=2).err
 
 
+def test_a_model_that_specialises_can_be_inspected_but_not_compiled_ahead(command):
+    text = "(float[a, b] x, int64[1] axes) => (float[c] y) { y = ReduceSum<keepdims = 0>(x, axes) }"
+    onnx.save(models.parse(text), "m.onnx")
+    np.save("axes.npy", [1])
+    report = json.loads(command("inspect", "m.onnx", "-i", "x=3x5", "-i", "axes=axes.npy", "--json").out)
+    assert np.prod(report["dispatches"][-1]["shapes"]) == 3
+    for destination in (["-o", "m.kiln"], ["--c-library", "c"]):
+        assert "make them constants" in command("compile", "m.onnx", *destination, status=2).err
+
+
 def test_bench_against_a_peer(command, dense):
     printed = command("bench", dense, "-i", "x=4x8", "--against", "onnxruntime", "--seconds", 0, "--json")
     ours, peer = json.loads(printed.out)["engines"]

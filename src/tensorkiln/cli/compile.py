@@ -45,6 +45,9 @@ def compile(
     try:
         written = _write(source, request, output, c_library, name, cache=not no_cache)
     except NeedsValues as need:
+        from tensorkiln.api.building import declared_manifest
+
+        need.manifest = need.manifest or declared_manifest(source, request)
         remedy = "make them constants of the ONNX model" if need.names else "fix them with --shape"
         remedy = "export it with tensors in their place" if need.has_containers else remedy
         raise InputError(f"{need} To compile it ahead of time, {remedy}.") from None

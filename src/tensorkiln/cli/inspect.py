@@ -12,15 +12,17 @@ from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
-from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, shape_text, showing_progress
+from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, shape_text
 from tensorkiln.errors import Error, InputError, UnsupportedError
 from tensorkiln.runtime.cache import open_checked
-from tensorkiln.runtime.mapped import MappedArtifact
 
 if TYPE_CHECKING:
+    from tensorkiln.api.model import Model
     from tensorkiln.runtime.artifact import Json
 
-_MOST_ORIGINS_SHOWN = 3
+_MOST_ORIGINS_SHOWN = 2
+# These fold into addresses and cost nothing, and they would drown the rest of the table. The JSON has them.
+_VIEWS = {"broadcast", "reshape", "slice", "transpose"}
 
 
 def inspect(
@@ -40,7 +42,6 @@ def inspect(
     as_json: arguments.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, dispatches and memory. Sizes come from one run, on made-up inputs if need be."""
-    from tensorkiln.api.model import Model
     from tensorkiln.diagnostics.anatomy import describe, measure
 
     request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
@@ -48,12 +49,15 @@ def inspect(
     if stage is not None:
         _print_stage(source, request, stage, as_json)
         return
-    artifact = _open(source, request, cache=not no_cache, as_json=as_json)
-    report = describe(artifact)
-    if artifact.best_target():
-        compiled = Model(artifact, threads=checked_threads(threads))
+    compiled = _open(source, request, threads=threads, cache=not no_cache, as_json=as_json)
+    if compiled._artifact.targets and not compiled._artifact.best_target():
+        report = describe(compiled._artifact)
+    else:
+        # A model that specialises on its inputs has no code until it is given some.
+        compiled, feeds = compiled._prepared(with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file)))
+        report = describe(compiled._artifact)
         try:
-            measure(report, compiled, with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file)))
+            measure(report, compiled, feeds)
         except Error as error:
             if inputs or inputs_file:
                 raise
@@ -76,16 +80,17 @@ def _print_stage(source: Source, request: Request, stage: str, as_json: bool) ->
         say(text.rstrip("\n"))
 
 
-def _open(source: Source, request: Request, *, cache: bool, as_json: bool) -> MappedArtifact:
+def _open(source: Source, request: Request, *, threads: int | None, cache: bool, as_json: bool) -> Model:
     """Of a model that is beyond us, what its file declares is shown before the error."""
-    from tensorkiln.api.building import artifact_for, declared_manifest
+    from tensorkiln.api.building import declared_manifest
+    from tensorkiln.api.model import Model
 
     if path := arguments.artifact_path(source):
         arguments.refuse_options_for_artifact(path, request)
-        return open_checked(path)
+        # `kiln.load` would refuse an artifact for another machine.
+        return Model(open_checked(path), threads=checked_threads(threads))
     try:
-        with showing_progress() as progress:
-            return artifact_for(source, request, cache=cache, progress=progress)
+        return arguments.open_model(source, request, threads=threads, cache=cache)
     except UnsupportedError as error:
         declared: Json = {"inputs": [], "outputs": [], "metadata": {}}
         with suppress(Error):
@@ -105,7 +110,7 @@ def _print_report(report: Json) -> None:
             number,
             dispatch["kind"],
             ", ".join(map(shape_text, dispatch.get("shapes", []))),
-            " ".join(dispatch["operators"]),
+            " ".join([name for name in dispatch["operators"] if name not in _VIEWS] or dispatch["operators"]),
             _origins_text(dispatch["origins"]),
         )
         for number, dispatch in enumerate(report["dispatches"])
