@@ -39,7 +39,7 @@ def compare(
     Args:
         model: As for `compile`, as are the keywords that the two share.
         feeds: The inputs, as for `Model.run`.
-        tolerance: The largest error that passes, in relative norm. None is 1e-4, or more if the model has narrow floats.
+        tolerance: The largest error that passes, in relative norm. None is 1e-4, or more for narrow floats.
         bisect: Whether to look for the rewrite that changed the outputs. The result's `bisection` names its `rule`.
     """
     check_device(device)

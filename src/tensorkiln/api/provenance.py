@@ -48,9 +48,15 @@ class Stopwatch:
 class Provenance:
     """Keeps no weights in memory: a file is remembered by its path, and large bytes wait in a file with no name."""
 
-    def __init__(self, source: Source | None = None, request: Request | None = None) -> None:
+    def __init__(
+        self,
+        source: Source | None = None,
+        request: Request | None = None,
+        remake: Callable[[], pipeline.Source] | None = None,
+    ) -> None:
         self.startup = Stopwatch()
         self._request = request
+        self._remake = remake
         self._file: tuple[Source, Path, Identity] | None = None
         self._content: bytes | mmap.mmap | None = None
         with suppress(OSError):
@@ -64,6 +70,8 @@ class Provenance:
         """What the model was compiled from."""
         if self._request is None:
             raise SourceNeededError(SourceNeededError.ARTIFACT)
+        if self._remake:
+            return self._remake(), self._request.for_pipeline()
         if self._content is not None:
             return bytes(self._content), self._request.for_pipeline()
         if self._file is None:

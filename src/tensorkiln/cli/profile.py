@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,7 +33,7 @@ def profile(
     chrome: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto or Chrome.")] = None,
     folded: Annotated[Path | None, typer.Option(metavar="FILE", help="Write folded stacks for flame graphs.")] = None,
     against: Annotated[
-        str | None, typer.Option(metavar="OTHER", help="Compare by source node with a model, or a profile's JSON.")
+        str | None, typer.Option(metavar="OTHER", help="Compare with a profile's JSON, or a model in its own types.")
     ] = None,
     top: Annotated[int, typer.Option(min=0, metavar="N", help="Show the N slowest. 0 shows all, in order.")] = 15,
     seconds: Annotated[float, typer.Option(min=0, max=86_400, metavar="S", help="How long to keep running.")] = 1.0,
@@ -54,7 +54,9 @@ def profile(
     compiled = arguments.open_model(Source.of(model), request, threads=threads, cache=not no_cache)
     feeds = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
     if against and other is None:
-        rival = arguments.open_model(Source.of(against), request, threads=threads, cache=not no_cache)
+        rival = arguments.open_model(
+            Source.of(against), replace(request, precision=None), threads=threads, cache=not no_cache
+        )
         other = rival.profile(feeds, seconds=seconds).as_json()
     result = compiled.profile(feeds, seconds=seconds)
 

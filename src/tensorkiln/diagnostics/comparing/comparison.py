@@ -78,7 +78,8 @@ def compare(
     results = runner.run(list(feeds.values()), watch=Watch([collector]))
     writes = list(collector.writes.values())
     source = SourceGraph(specimen.source, specimen.options)
-    tolerance = default_tolerance(specimen.network) if tolerance is None else tolerance
+    precision = specimen.options.precision
+    tolerance = default_tolerance(specimen.network, precision) if tolerance is None else tolerance
 
     expected = _measure(source.network, feeds, _counterparts(writes, source))
     if any(write.errors is None for write in writes):
@@ -91,6 +92,11 @@ def compare(
     divergence = None
     if culprit:
         divergence = _explain(culprit, source, feeds, writes, tolerance)
+        if precision and divergence.cause == "compiled code":
+            message = (
+                f"Dispatch {culprit.number} adds an error of {culprit.added:.1e} in {precision}, at '{culprit.name}'."
+            )
+            divergence = replace(divergence, cause="precision", message=message)
     elif are_outputs_wrong:
         divergence = _explain_growth(dispatches, outputs, source, tolerance)
     report = Report(tolerance, outputs, dispatches, divergence)

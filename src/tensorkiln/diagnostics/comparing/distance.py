@@ -11,7 +11,7 @@ from tensorkiln.diagnostics.statistics import is_float
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Network
 
-_FP32_TOLERANCE = 1e-4
+_FP32_TOLERANCE, _INT8_TOLERANCE = 1e-4, 0.1
 #: For narrower types, so many times their own step.
 _STEPS_TOLERATED = 10
 
@@ -27,8 +27,10 @@ def distance(actual: Array, reference: Array, dtype: DTypeLike | None = None) ->
         return relative_error(actual, reference)
 
 
-def default_tolerance(network: Network) -> float:
-    """What suits the narrowest float that the model computes with."""
+def default_tolerance(network: Network, precision: str | None) -> float:
+    """What suits the narrowest type that the model computes with."""
+    if precision == "int8":
+        return _INT8_TOLERANCE
     dtypes = {
         tensor.dtype
         for graph in network.graph.walk()

@@ -24,7 +24,8 @@ class DispatchError:
 @dataclass(frozen=True)
 class Divergence:
     node: str
-    #: "rounding" if the model's own types lose the result, and "compiled code" if only Tensorkiln does.
+    #: "rounding" if the model's own types lose the result, "precision" if the one that was asked for does,
+    #: "compiled code" if only Tensorkiln does, or "randomness".
     cause: str
     message: str
     dispatch: int | None

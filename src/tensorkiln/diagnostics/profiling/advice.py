@@ -29,7 +29,8 @@ _REMEDY_FOR_STORING = "Put the arithmetic right behind the matmul, conv or norm 
 
 def advise(profile: Profile, *, is_guarded: bool = False) -> list[Advice]:
     """From the most costly down."""
-    rules = (_generic_kernels, _unfused, _memory_bound, _slow_products, _host_steps, _idle_threads, _overhead)
+    kernel_rules = (_generic_kernels, _unfused, _other_remarks, _memory_bound, _slow_products)
+    rules = (*kernel_rules, _host_steps, _idle_threads, _overhead)
     found = [advice for rule in rules for advice in rule(profile) if advice.share >= _NOTABLE]
     return [*_spoilers(profile, is_guarded), *sorted(found, key=lambda advice: -advice.share)]
 
@@ -39,13 +40,17 @@ def _spoilers(profile: Profile, is_guarded: bool) -> Iterator[Advice]:
     if is_guarded:
         message = "Every buffer is being checked around every dispatch."
         yield Advice("debug mode", profile.overhead, message, f"Unset {settings.DEBUG_VARIABLE}.")
-    if not profile.roofline.is_reliable:
-        message = "Other work is using this machine's cores, so its limits could not be measured well."
-        yield Advice("busy machine", 1.0, message, "Profile again when it is idle, or with fewer threads.")
+    if _is_disturbed(profile):
+        message = "Other work is using this machine's cores, so the times are too long or its limits too low."
+        yield Advice("busy machine", profile.interrupted, message, "Profile again when it is idle.")
     best, used = targets.host(), targets.named(profile.target)
     if best.vector_bytes > used.vector_bytes:
         message = f"The code is for {used.name}, and this machine has the wider vectors of {best.name}."
         yield Advice("old instruction set", 1.0, message, f"Compile with the target {best.name} as well.")
+
+
+def _is_disturbed(profile: Profile) -> bool:
+    return profile.interrupted > 5 * _NOTABLE or not profile.roofline.is_reliable
 
 
 def _generic_kernels(profile: Profile) -> Iterator[Advice]:
@@ -76,6 +81,18 @@ def _unfused(profile: Profile) -> Iterator[Advice]:
         yield _about("copy" if is_copy else "not fused", profile, stored, message, remedy)
 
 
+def _other_remarks(profile: Profile) -> Iterator[Advice]:
+    """Such as why a layer was left in floats."""
+    by_remark = defaultdict(list)
+    for each in profile.dispatches:
+        for remark in each.remarks:
+            if each.kind != "host" and _GENERIC not in remark and not remark.startswith(_STORED):
+                by_remark[remark].append(each)
+    for remark, dispatches in by_remark.items():
+        remedy = "Change these layers in the model if their time matters. `kiln inspect` lists what each holds."
+        yield _about("remark", profile, dispatches, f"The compiler says of each: {remark}.", remedy)
+
+
 def _memory_bound(profile: Profile) -> Iterator[Advice]:
     bound = [
         each
@@ -100,7 +117,7 @@ def _slow_products(profile: Profile) -> Iterator[Advice]:
         for each in profile.dispatches
         if each.kind.endswith(_PRODUCTS) and each.calls and _reach([each]) < _SLOW and not each.remarks
     ]
-    if slow:
+    if slow and not _is_disturbed(profile):
         yield _about(
             "small or awkward sizes",
             profile,

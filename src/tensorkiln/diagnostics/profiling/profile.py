@@ -92,6 +92,8 @@ class Profile:
     #: The wall time of one run, as its caller sees it.
     seconds: float
     runs: int
+    #: The share of all the runs' time for which other work had the caller's core.
+    interrupted: float
     dispatches: tuple[DispatchProfile, ...]
     #: The seconds that each phase of compiling or loading this model took.
     startup: dict[str, float]
@@ -125,7 +127,16 @@ class Profile:
 
     def as_json(self) -> Json:
         derived = ("flops_per_second", "bytes_per_second", "bound", "roofline_share")
-        plain = ("seconds", "runs", "kernel_seconds", "overhead", "imbalance", "roofline_share", "startup")
+        plain = (
+            "seconds",
+            "runs",
+            "interrupted",
+            "kernel_seconds",
+            "overhead",
+            "imbalance",
+            "roofline_share",
+            "startup",
+        )
         return {
             **{name: getattr(self, name) for name in (*plain, "input_shapes", "processor", "target", "threads")},
             "roofline": asdict(self.roofline),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tensorkiln import targets
 from tensorkiln.diagnostics.machine.roofline import Roofline, processor_name, roofline
 from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.profiling.advice import advise
@@ -20,12 +21,15 @@ from tensorkiln.runtime.abi import Entry
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.watching import Dispatch, Hook, Journal, Watch
+from tensorkiln.targets import Target
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 2000
 _MOST_ENTRIES = 500_000
+#: Some systems count a thread's time in ticks, which a shorter span would hardly see.
+_SHORTEST_ACCOUNTED = 0.2
 _NANOSECOND = 1e-9
 
 
@@ -40,12 +44,17 @@ def record(model: Model, feeds: Mapping[str, Any], seconds: float) -> Profile:
     survey = _Survey(runner.variant)
     model._run(feeds, watch=Watch([survey]))
     limits = roofline(runner.variant.target, runner.threads)
+    started, on_core = time.perf_counter(), time.thread_time()
     runs = sorted(timed_runs(model, feeds, seconds), key=lambda run: run.seconds)
+    elapsed, on_core = time.perf_counter() - started, time.thread_time() - on_core
     typical = runs[len(runs) // 4 : len(runs) - len(runs) // 4] if len(runs) > 3 else [runs[len(runs) // 2]]
     profile = Profile(
         seconds=sum(run.seconds for run in typical) / len(typical),
         runs=len(runs),
-        dispatches=_dispatches(runner.program["dispatches"], typical, survey, limits),
+        interrupted=max(1 - on_core / elapsed, 0.0) if elapsed >= _SHORTEST_ACCOUNTED else 0.0,
+        dispatches=_dispatches(
+            runner.program["dispatches"], typical, survey, limits, targets.named(runner.variant.target)
+        ),
         startup=dict(model._provenance.startup.seconds),
         input_shapes={name: tuple(np.shape(value)) for name, value in feeds.items()},
         processor=processor_name(),
@@ -97,7 +106,7 @@ class _Survey(Hook):
 
 
 def _dispatches(
-    descriptions: list[Json], runs: list[Run], survey: _Survey, limits: Roofline
+    descriptions: list[Json], runs: list[Run], survey: _Survey, limits: Roofline, target: Target
 ) -> tuple[DispatchProfile, ...]:
     entries = np.concatenate([run.entries for run in runs])
 
@@ -136,11 +145,18 @@ def _dispatches(
             bytes=round(moved[number]),
             tasks=round(tasks[number] / (calls[number] or 1)),
             idle_seconds=idle[number],
-            arithmetic_seconds=flops[number] / limits.flops,
+            arithmetic_seconds=flops[number] / (limits.flops * _speedup(description, target)),
             memory_seconds=memory_seconds(number),
         )
         for number, description in enumerate(descriptions)
     )
+
+
+def _speedup(description: Json, target: Target) -> int:
+    """How many products of bytes one instruction makes for each that it could make of floats."""
+    if description["kind"].startswith("int8 "):
+        return 4 if target.integer_dot else 2
+    return 1
 
 
 def _timeline(entries: Array) -> tuple[Event, ...]:

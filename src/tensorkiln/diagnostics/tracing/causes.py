@@ -90,7 +90,7 @@ def of_misused_mask(node: Node, mask: Blame) -> Blame:
 def of_zeros(node: Node, operands: Sequence[Array], result: Array) -> Blame | None:
     """None unless the node itself has lost what its operands held."""
     name, summaries = node.operator.name, [Summary.of(array) for array in operands]
-    computed = [each for each, tensor in zip(summaries, node.inputs, strict=True) if not tensor.is_constant]
+    computed = [each for each, tensor in zip(summaries, node.inputs, strict=True) if not _is_weight(tensor)]
     only_moves = name == "select" or (isinstance(node.operator, ops.Map) and node.operator.moves_only)
     if only_moves or result.size < FEWEST_COLLAPSED or not is_float(result):
         return None
@@ -105,6 +105,13 @@ def of_zeros(node: Node, operands: Sequence[Array], result: Array) -> Blame | No
     if name in ("add", "subtract", "normalize"):
         return Blame(Kind.ZEROS, Cause.CANCELLATION, f"cancels every value to zero in {name}: {_spans(summaries)}")
     return Blame(Kind.ZEROS, Cause.UNDERFLOW, f"rounds every value to zero in {name}: {_spans(summaries)}")
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """A constant that is broadcast to a dynamic shape is no longer marked as one."""
+    while tensor.node and isinstance(tensor.node.operator, ops.View):
+        tensor = tensor.node.inputs[0]
+    return tensor.is_constant
 
 
 def _described(tensor: Tensor, role: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -23,6 +24,7 @@ class _Definition(NamedTuple):
     fingerprint: str
     callees: tuple[_Definition, ...]
     externals: tuple[str, ...]
+    name: str
 
     @property
     def symbol(self) -> str:
@@ -60,7 +62,9 @@ def module_text(functions: Mapping[str, Function], target: Target) -> str:
     bits = 8 * target.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     parts += [f'attributes #0 = {{ noinline nounwind "no-builtins" {widths} }}', "!0 = !{}\n"]
-    return "\n\n".join(parts)
+    # Only now do inner functions get their names, which `perf` shows, so that fingerprints hold none.
+    names = {symbol: global_name(f"{each.name}.{each.fingerprint[:8]}") for symbol, each in internal.items()}
+    return re.sub(r"@local\.[0-9a-f]{32}", lambda match: names[match[0]], "\n\n".join(parts))
 
 
 def _define(function: Function, target: Target) -> _Definition:
@@ -83,6 +87,6 @@ def _define(function: Function, target: Target) -> _Definition:
 
     result, rest = result_name(function.result), FunctionWriter(function, target, symbol_of).write()
     digest = xxhash.xxh3_128_hexdigest((result + rest).encode())
-    definition = _Definition(result, rest, digest, tuple(callees.values()), tuple(externals))
+    definition = _Definition(result, rest, digest, tuple(callees.values()), tuple(externals), function.name)
     _definitions[function] = target, definition
     return definition

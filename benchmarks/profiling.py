@@ -1,0 +1,63 @@
+"""What profiling costs, and whether a profile's parts add up."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+import tensorkiln as kiln
+from benchmarks.engines import OURS, Options
+from benchmarks.report import Result, duration
+from benchmarks.workloads import WORKLOADS, Workload
+from tensorkiln.diagnostics.profiling.recording import journaled
+from tensorkiln.runtime.abi import Entry
+from tensorkiln.runtime.watching import Journal
+
+DEFAULT_WORKLOADS = (WORKLOADS["minilm-16"], WORKLOADS["minilm-128"])
+LEGEND = (
+    "Plain and profiled calls alternate, and each ratio is the median over such pairs. The noise is the same ratio\n"
+    "between two plain calls. Dispatches is the sum of their times, over the wall time of the plain call beside them.\n"
+    "Host overhead is what `Model.profile` reports."
+)
+
+
+def measure(workload: Workload, options: Options) -> Result:
+    model = kiln.compile(workload.path(), threads=options.threads, target=options.target)
+    feeds, journal = workload.feeds(), Journal()
+    overhead = model.profile(feeds, seconds=options.seconds / 5).overhead
+    with journaled(model, journal) as profiled:
+        calls = [partial(each.run, feeds) for each in (model, profiled, model)]
+        plain, watched, again = _take_turns(calls, options.seconds * 4 / 5)
+    entries = journal.entries()
+    in_dispatches = (entries[:, Entry.END] - entries[:, Entry.START]).reshape(len(watched), -1).sum(axis=1) * 1e-9
+
+    figures = {
+        "plain_seconds": float(np.median(plain)),
+        "slowdown": float(np.median(watched / plain)) - 1,
+        "noise": float(np.median(again / plain)) - 1,
+        "dispatches_over_wall": float(np.median(in_dispatches / plain)),
+        "host_overhead": overhead,
+        "pairs": len(plain),
+    }
+    row = {
+        "Plain call": duration(figures["plain_seconds"]),
+        "Slowed by profiling": f"{figures['slowdown']:+.1%}",
+        "Noise": f"{figures['noise']:+.1%}",
+        "Dispatches": f"{figures['dispatches_over_wall']:.1%}",
+        "Host overhead": f"{overhead:.1%}",
+    }
+    return Result(workload.name, [row], {OURS: figures})
+
+
+def _take_turns(calls: list[Callable[[], object]], seconds: float) -> np.ndarray:
+    """A row of times for each call. Their order is shuffled in each round."""
+    generator, rounds = np.random.default_rng(0), []
+    deadline = time.perf_counter() + seconds
+    while not rounds or time.perf_counter() < deadline:
+        rounds.append(times := [0.0] * len(calls))
+        for place in generator.permutation(len(calls)):
+            start = time.perf_counter()
+            calls[place]()
+            times[place] = time.perf_counter() - start
+    return np.array(rounds).T
