@@ -45,11 +45,7 @@ def model_for(
 
 
 def artifact_for(source: Source, request: Request, *, cache: bool, progress: Progress = log_progress) -> MappedArtifact:
-    compiled = False
-
     def build() -> pipeline.Build:
-        nonlocal compiled
-        compiled = True
         progress("loading the compiler")
         from tensorkiln import pipeline
 
@@ -58,10 +54,25 @@ def artifact_for(source: Source, request: Request, *, cache: bool, progress: Pro
         except NeedsValues as need:
             raise NeedsValues(need.names, declared_manifest(source, request)) from None
 
-    if cache and isinstance(source.content, Path | bytes):
-        artifact = find_or_build(source.content, request.key(), build, progress)
+    content = source.content if cache and isinstance(source.content, Path | bytes) else None
+    return artifact_of(content, request, build, progress)
+
+
+def artifact_of(
+    content: Path | bytes | None, request: Request, build: Callable[[], pipeline.Build], progress: Progress
+) -> MappedArtifact:
+    """`content` is what the cache knows the model by. With None, the cache is not used."""
+    compiled = False
+
+    def build_once() -> pipeline.Build:
+        nonlocal compiled
+        compiled = True
+        return build()
+
+    if content is None:
+        artifact = MappedArtifact.in_memory(build_once().artifact)
     else:
-        artifact = MappedArtifact.in_memory(build().artifact)
+        artifact = find_or_build(content, request.key(), build_once, progress)
     if compiled and artifact.nbytes >= _WORTH_TIDYING_AFTER:
         # Graphs are full of cycles, and they hold the source's weights.
         gc.collect()

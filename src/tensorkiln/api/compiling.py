@@ -11,16 +11,17 @@ from tensorkiln.api.building import Progress, log_progress, model_for
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request, check_device, checked_threads
 from tensorkiln.api.provenance import Provenance
-from tensorkiln.api.sources import Source
+from tensorkiln.api.sources import Source, is_from_pytorch
 from tensorkiln.errors import ArtifactError, InputError, NeedsValues
 from tensorkiln.runtime.cache import open_checked
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
 
 def compile(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram,
     *,
     device: str = "cpu",
     precision: str | None = None,
@@ -35,21 +36,29 @@ def compile(
 
     Args:
         model: The path of an ONNX file, "hf:owner/repo/file.onnx", a file's bytes, or an `onnx.ModelProto`.
+            Or a PyTorch module or `ExportedProgram`, whose weights are copied as they are now.
         device: "cpu".
         precision: None keeps the model's own types. "int8" quantises the layers that gain by it, with no calibration.
         threads: How many threads a call may use. None uses the cores that the process may use.
         shapes: Fixes sizes, by input (`{"x": (1, 3, 224, 224)}`) or by dimension name (`{"batch": 1}`).
         target: The CPU to compile for, such as "avx2" or "aarch64-macos", or a list. None is this machine.
             A model for another machine can be saved, but not run.
-        example_inputs: Inputs of typical sizes, to tune for. Other sizes still run.
-        dynamic_shapes: For a PyTorch module only. An ONNX model declares its own dynamic sizes.
+        example_inputs: Inputs of typical sizes, to tune for. Other sizes still run. A PyTorch module is traced
+            on them, and only the sizes in `dynamic_shapes` may then differ.
+        dynamic_shapes: For a PyTorch module, as in `torch.export`. An ONNX model declares its own dynamic sizes.
         cache: Whether to use the cache, which is in `TENSORKILN_CACHE_DIR` or else in the user's cache folder.
     """
     check_device(device)
     threads = checked_threads(threads)
-    request = Request.checked(target=target, shapes=shapes, example_inputs=example_inputs, precision=precision)
+    is_module = is_from_pytorch(model)
+    examples = None if is_module else example_inputs
+    request = Request.checked(target=target, shapes=shapes, example_inputs=examples, precision=precision)
     if not isinstance(cache, bool):
         raise InputError(f"cache must be True or False, but it is {cache!r}. TENSORKILN_CACHE_DIR chooses the folder.")
+    if is_module:
+        from tensorkiln.api.modules import compile_module
+
+        return compile_module(model, request, example_inputs, dynamic_shapes, threads=threads, cache=cache)
     source = Source.of(model)
     if dynamic_shapes is not None:
         raise InputError("dynamic_shapes is for PyTorch modules. An ONNX model declares which of its sizes vary.")

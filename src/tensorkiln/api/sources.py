@@ -34,13 +34,10 @@ class Source:
             return Source(bytes(model))
         if _is_instance(model, "onnx", "ModelProto"):
             return Source(_serialised(model))  # type: ignore[arg-type]
-        if _is_instance(model, "torch.nn", "Module") or _is_instance(model, "torch.export", "ExportedProgram"):
-            raise UnsupportedError(
-                "PyTorch modules cannot be compiled directly. Export the module with `torch.onnx.export`, "
-                "and compile the ONNX file."
-            )
+        if is_from_pytorch(model):
+            raise UnsupportedError("this takes an ONNX model. Compile a PyTorch module with `kiln.compile`.")
         raise ModelError(
-            "a model is a path, 'hf:owner/repo/file.onnx', bytes or an onnx.ModelProto, "
+            "a model is a path, 'hf:owner/repo/file.onnx', bytes, an onnx.ModelProto or a PyTorch module, "
             f"but this is of type {type(model).__name__}."
         )
 
@@ -58,6 +55,10 @@ class Source:
         if self.hub_file and isinstance(self.content, Path):
             self.hub_file.fetch_external_data(self.content)
         return self.content
+
+
+def is_from_pytorch(model: object) -> bool:
+    return _is_instance(model, "torch.nn", "Module") or _is_instance(model, "torch.export", "ExportedProgram")
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

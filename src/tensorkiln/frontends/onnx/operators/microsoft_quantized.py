@@ -8,7 +8,7 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.operators.multiplying import gemm
 from tensorkiln.frontends.onnx.operators.quantizing import quantize_dynamically
-from tensorkiln.frontends.onnx.operators.sliding import average_pool, global_average_pool
+from tensorkiln.frontends.onnx.operators.sliding import mean_pool
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.quantization import dequantize, quantize
@@ -65,7 +65,7 @@ def average(
     node: SourceNode, x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None
 ) -> Tensor:
     channels = -1 if node.flag("channels_last") else 1
-    pool = average_pool if node.op_type == "QLinearAveragePool" else global_average_pool
+    pool = mean_pool if node.op_type == "QLinearAveragePool" else global_average_pool
     y = pool(node, _floats(ops.move_axis(x, channels, 1), x_scale, x_zero))
     return ops.move_axis(_levels(y, scale, zero, x.dtype), 1, channels)
 

@@ -7,12 +7,12 @@ from tensorkiln.dtypes import FLOAT32, INT32, UINT8, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.arguments import as_scalar
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.operators.arithmetic import widened
 from tensorkiln.frontends.onnx.operators.casting import saturating_cast
 from tensorkiln.frontends.onnx.operators.sliding import conv
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import quantization
+from tensorkiln.ops.layers import widened
 from tensorkiln.ops.quantization import to_levels
 from tensorkiln.ops.resizing import Ruler, stretch
 

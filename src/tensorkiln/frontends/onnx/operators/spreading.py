@@ -6,9 +6,10 @@ from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.arguments import as_length, required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.operators.sliding import per_channel, windows_of
+from tensorkiln.frontends.onnx.operators.sliding import windows_of
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import per_channel
 from tensorkiln.ops.sampling import deformed_patches
 from tensorkiln.ops.scattering import scatter
 from tensorkiln.ops.spreading import add_patches, conv_transpose, spread_length

@@ -1,0 +1,112 @@
+"""Compiling a PyTorch module or an exported program. Importing this imports PyTorch."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from tensorkiln import pipeline
+from tensorkiln.api.building import artifact_of, log_progress
+from tensorkiln.api.feeds import listed
+from tensorkiln.api.model import Model
+from tensorkiln.api.options import Request
+from tensorkiln.api.provenance import Provenance
+from tensorkiln.errors import InputError, SourceNeededError
+from tensorkiln.frontends.torch import exported
+from tensorkiln.frontends.torch.fingerprint import fingerprint
+from tensorkiln.frontends.torch.tensors import as_array, as_tensor
+from tensorkiln.graph import Network
+from tensorkiln.runtime.mapped import MappedArtifact
+
+
+class ModuleModel(Model):
+    """Calling it takes the module's own arguments, and gives results in the module's own structure."""
+
+    def __init__(
+        self, artifact: MappedArtifact, convention: exported.Convention, threads: int | None, provenance: Provenance
+    ) -> None:
+        super().__init__(artifact, threads=threads, provenance=provenance)
+        self._convention = convention
+        self._signature = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in convention.arguments]
+        )
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """Gives tensors, unless the inputs are NumPy's arrays."""
+        given = self._leaves(positional, named)
+        for name, fixed in self._convention.fixed.items():
+            if type(value := given.pop(name)) is not type(fixed) or value != fixed:
+                raise InputError(f"input '{name}' is {value!r}, but the module was compiled for {fixed!r}.")
+        feeds = {name: _as_input(name, value) for name, value in given.items()}
+        arrays = self.run(feeds)
+        for name, value in given.items():
+            if (updated := arrays.get(name + exported.UPDATED)) is not None and isinstance(feeds[name], np.ndarray):
+                value.detach().copy_(as_tensor(updated)) if torch.is_tensor(value) else np.copyto(value, updated)
+        kinds = set(map(type, given.values()))
+        is_numpy = np.ndarray in kinds and not any(issubclass(kind, torch.Tensor) for kind in kinds)
+        convert: Callable[[Any], Any] = np.asarray if is_numpy else as_tensor
+        results = [
+            kind if name is None else (kind or convert)(arrays[name]) for name, kind in self._convention.returned
+        ]
+        return pytree.tree_unflatten(results, self._convention.results)
+
+    def _leaves(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        arguments = self._convention.arguments
+        try:
+            bound = self._signature.bind(*positional, **named).arguments
+            leaves = [leaf for name, spec in arguments.items() for leaf in spec.flatten_up_to(bound[name])]
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the module was compiled for the arguments {listed(arguments)}: {error}") from None
+        return dict(zip(self._convention.leaves, leaves, strict=True))
+
+
+def _as_input(name: str, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    try:
+        return as_array(value)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"input '{name}' cannot be read as an array: {error}") from None
+
+
+def compile_module(
+    module: Any, request: Request, examples: Any, dynamic_shapes: Any, *, threads: int | None, cache: bool
+) -> Model:
+    if isinstance(module, ExportedProgram) and dynamic_shapes is not None:
+        raise InputError("dynamic_shapes is for modules. An ExportedProgram has those that it was exported with.")
+    # The model must not keep the module's weights alive.
+    remembered = weakref.ref(module)
+
+    def read() -> tuple[Network, exported.Convention]:
+        if (source := remembered()) is None:
+            raise SourceNeededError("the module that was compiled is gone. Keep a reference to it")
+        program = source if isinstance(source, ExportedProgram) else exported.export(source, examples, dynamic_shapes)
+        return exported.read(program, request.shapes)
+
+    def read_again() -> Network:
+        if fingerprint(network := read()[0]) != key:
+            raise SourceNeededError("the module has changed since it was compiled. Compile it again")
+        return network
+
+    provenance = Provenance(request=request, remake=read_again)
+    progress = provenance.startup.following(log_progress)
+    progress("tracing the module")
+    network, convention = read()
+    key = fingerprint(network)
+    artifact = compile_network(network, key if cache else None, request, progress)
+    provenance.startup.stop()
+    return ModuleModel(artifact, convention, threads, provenance)
+
+
+def compile_network(
+    network: Network, key: bytes | None, request: Request, progress: Callable[[str], None] = log_progress
+) -> MappedArtifact:
+    """Through the cache, if it has a key. The artifact holds a copy of the weights, and the network is used up."""
+    return artifact_of(key, request, lambda: pipeline.build(network, request.for_pipeline(), progress), progress)

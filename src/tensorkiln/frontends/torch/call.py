@@ -1,0 +1,88 @@
+"""What a converter knows of its node, beside the arguments."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from tensorkiln import ops
+from tensorkiln.dtypes import FLOAT64, INT64, DType
+from tensorkiln.frontends.torch.symbols import Symbols
+from tensorkiln.frontends.torch.tensors import dtype_of, example_of
+from tensorkiln.graph import Tensor
+from tensorkiln.sizes import Expression, Shape
+
+#: ATen takes a number wherever it takes a tensor. A symbolic float arrives as a tensor of rank 0.
+Operand: TypeAlias = ops.TensorLike
+
+
+@dataclass(frozen=True)
+class Call:
+    node: torch.fx.Node
+    symbols: Symbols
+
+    @property
+    def name(self) -> str:
+        """The operator's, without its overload."""
+        return str(self.node.target).split(".")[1]
+
+    @property
+    def example(self) -> Any:
+        """Of the first result."""
+        example = example_of(self.node)
+        return example[0] if isinstance(example, tuple | list) else example
+
+    @property
+    def dtype(self) -> DType:
+        """Of the first result."""
+        return dtype_of(self.example.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        """Of the first result. PyTorch may have assumed things about sizes, so it proves nothing about bounds."""
+        return self.symbols.shape(self.example.shape)
+
+    def argument_example(self, place: int) -> Any:
+        argument = self.node.args[place]
+        return example_of(argument) if isinstance(argument, torch.fx.Node) else argument
+
+    def wants(self, number: int) -> bool:
+        return any(user.target is not operator.getitem or user.args[1] == number for user in self.node.users)
+
+    def computed(self, operand: Operand) -> Tensor:
+        """In the type that the result is computed in."""
+        return typed(operand, self.dtype.computed)
+
+
+def typed(operand: Operand, dtype: DType) -> Tensor:
+    if isinstance(operand, Tensor):
+        return ops.cast(operand, dtype)
+    if isinstance(operand, Expression) or dtype.is_float:
+        return ops.scalar(operand, dtype)
+    # A number that the type cannot hold wraps, or is cut, as a tensor's element would be.
+    return ops.cast(ops.scalar(operand, FLOAT64 if isinstance(operand, float) else INT64), dtype)
+
+
+def axes_of(x: Tensor, axes: int | Sequence[int] | None) -> list[int]:
+    """None and an empty list mean all. PyTorch lets a tensor of rank 0 be asked for its axis 0."""
+    axes = [axes] if isinstance(axes, int) else axes or range(x.rank)
+    return [axis % x.rank for axis in axes] if x.rank else []
+
+
+def ranked(x: Tensor) -> Tensor:
+    """With that axis 0, if it has none."""
+    return x if x.rank else ops.unsqueeze(x, 0)
+
+
+def origin_of(node: torch.fx.Node) -> str:
+    """The path of the innermost module that the node ran in. Outside any submodule, the node's own name."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
+    path = next(reversed(stack.values()))[0]
+    # Dynamo spells a path as the Python that reaches it: L['self']._modules['layers'][0].norm
+    path = re.sub(r"^[LG]\['self'\]|^[LG](?=\[)|\._modules(?=\[)", "", path)
+    return re.sub(r"\['?([^]']*)'?\]", r".\1", path).strip(".") or node.name

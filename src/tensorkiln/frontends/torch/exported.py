@@ -1,0 +1,216 @@
+"""From a module, through `torch.export`, to a network that holds the module's weights as constants."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from tensorkiln import ops, sizes
+from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.frontends.torch.decompositions import decompositions
+from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, as_scalar, expression_of, guess_of
+from tensorkiln.frontends.torch.tensors import as_array, as_tensor, check_tensor, dtype_of, example_of
+from tensorkiln.frontends.torch.translation import Refusal, Translation, reason_to_refuse
+from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
+from tensorkiln.sizes import Symbol
+
+#: An input that the module changes in place comes back as an output with this behind its name.
+UPDATED = ".updated"
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How the module's arguments and results relate to the network's inputs and outputs."""
+
+    #: The names of the arguments that it was exported with, and the structure of each.
+    arguments: dict[str, pytree.TreeSpec]
+    #: For each leaf of the arguments, its name. Those that are no inputs must have the value in `fixed`.
+    leaves: list[str]
+    fixed: dict[str, Any]
+    results: pytree.TreeSpec
+    #: For each leaf of the results, the output's name and the Python type that it becomes, or None and its value.
+    returned: list[tuple[str | None, Any]]
+
+
+def export(module: torch.nn.Module, examples: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if not isinstance(examples, tuple | list | Mapping):
+        raise InputError("a PyTorch module needs example_inputs: a tuple of its arguments, or a dict of them by name.")
+    examples = pytree.tree_map_only(
+        lambda x: hasattr(x, "__array_interface__"), lambda x: as_tensor(x.copy()), examples
+    )
+    positional, named = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
+    # Export would take a tensor that is given twice for one input.
+    positional, named = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (positional, named))
+    try:
+        with torch.no_grad():
+            return torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise ModelError(
+            f"torch.export cannot trace this {type(module).__name__}: {error}\n"
+            'A module that cannot be exported may still run through torch.compile(module, backend="tensorkiln").'
+        ) from error
+
+
+def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) -> tuple[Network, Convention]:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        functional = program.run_decompositions(decompositions())
+    if reasons := {node: reason for node in functional.graph.nodes if (reason := reason_to_refuse(node))}:
+        raise Refusal(reasons)
+    reading = _Reading(functional, program, shapes)
+    with building(reading.graph, ("inputs",)):
+        inputs = list(reading.take_inputs())
+        reading.translation.run(functional.graph.nodes)
+        outputs = list(reading.give_outputs())
+    reading.graph.tidy()
+    return Network(reading.graph, inputs, outputs), reading.convention
+
+
+class _Reading:
+    def __init__(
+        self, program: ExportedProgram, original: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]
+    ) -> None:
+        self.graph, self.translation = Graph(), Translation()
+        self._program, self._shapes = program, shapes
+        arguments = _arguments_of(original)
+        leaves = [name for argument, spec in arguments.items() for name in _leaf_names(spec, argument)]
+        self.convention = Convention(arguments, leaves, {}, program.call_spec.out_spec, [])
+        self._input_names: dict[str, str] = {}
+
+    def take_inputs(self) -> Iterator[Signature]:
+        program, values, names = self._program, self.translation.values, iter(self.convention.leaves)
+        weights = {**program.state_dict, **program.constants}
+        tensors: dict[torch.fx.Node, Tensor] = {}
+        for spec, node in zip(
+            program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True
+        ):
+            if spec.kind is not InputKind.USER_INPUT:
+                if node.users and isinstance(weight := weights.get(spec.target or ""), torch.Tensor):
+                    values[node] = ops.constant(as_array(weight))
+                    values[node].name = spec.target
+                continue
+            name, example = self._input_names.setdefault(node.name, next(names)), example_of(node)
+            if isinstance(example, (torch.Tensor, *SYMBOLIC)):
+                signature = self._signature(name, example)
+                tensors[node] = Tensor(signature.type, name=name)
+                yield signature
+            else:
+                values[node] = self.convention.fixed[name] = getattr(spec.arg, "value", example)
+        self.graph.inputs = list(tensors.values())
+        if unknown := self._shapes.keys() - {tensor.name for tensor in self.graph.inputs}:
+            known = ", ".join(repr(tensor.name) for tensor in self.graph.inputs)
+            raise InputError(f"shapes names {min(unknown)!r}, but the module's inputs are {known}.")
+        values.update(_relate(tensors, self.translation.symbols))
+        self._require_assumptions()
+
+    def give_outputs(self) -> Iterator[Signature]:
+        specs, (results,) = self._program.graph_signature.output_specs, self._program.graph.output_node().args
+        names = iter(_leaf_names(self.convention.results, ""))
+        outputs: dict[str, Tensor] = {}
+        for spec, result in zip(specs, results, strict=True):  # type: ignore[arg-type]
+            value = self.translation.value(result)
+            if spec.kind is OutputKind.USER_INPUT_MUTATION:
+                outputs[self._input_names[str(spec.target)] + UPDATED] = value
+            elif spec.kind is OutputKind.USER_OUTPUT:
+                name, example = next(names), example_of(result) if isinstance(result, torch.fx.Node) else result
+                if isinstance(example, SYMBOLIC):
+                    outputs[name] = as_scalar(example, value)
+                    self.convention.returned.append((name, example.node.pytype))
+                elif isinstance(example, torch.Tensor):
+                    outputs[name] = value
+                    self.convention.returned.append((name, None))
+                else:
+                    self.convention.returned.append((None, example))
+            elif spec.kind is not OutputKind.TOKEN:
+                raise UnsupportedError(
+                    f"the module changes its own '{spec.target}', but a compiled module is a snapshot. Call its "
+                    '`eval()`, pass the state in and out, or use torch.compile(module, backend="tensorkiln").'
+                )
+        self.graph.outputs = list(outputs.values())
+        return iter(signature_of(name, tensor.type) for name, tensor in outputs.items())
+
+    def _signature(self, name: str, example: Any) -> Signature:
+        if isinstance(example, SYMBOLIC):
+            return Signature(name, TensorType(as_scalar(example, 0).dtype, ()), ())
+        try:
+            check_tensor(example)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"at its input '{name}', the module {error}.") from None
+        traced = signature_of(name, input_type(name, example.dtype, example.shape))
+        if (fixed := self._shapes.get(name)) is None:
+            return traced
+        is_shape = not isinstance(fixed, int) and len(fixed) == len(traced.labels)
+        if not is_shape or any(isinstance(a, int) and a != b for a, b in zip(traced.labels, fixed, strict=True)):  # type: ignore[arg-type]
+            raise InputError(f"shapes gives {fixed} for input '{name}', but the module needs {traced.labels}.")
+        return signature_of(name, input_type(name, example.dtype, fixed))  # type: ignore[arg-type]
+
+    def _require_assumptions(self) -> None:
+        """Tracing takes every size to be 2 or more, and its result to hold for 0 and 1 as well."""
+        symbols = self.translation.symbols
+        for expression, bounds in self._program.range_constraints.items():
+            if symbols.knows(expression):
+                size = symbols.size(expression)
+                if bounds.lower > 2:
+                    message = f"was exported for sizes from {bounds.lower}, but got {{0}}"
+                    ops.require(sizes.at_most(int(bounds.lower), size), message, size)
+                if bounds.upper < sizes.LARGEST_AXIS:
+                    message = f"was exported for sizes up to {bounds.upper}, but got {{0}}"
+                    ops.require(sizes.at_most(size, int(bounds.upper)), message, size)
+
+
+def input_type(name: str, dtype: torch.dtype, shape: Sequence[int | torch.SymInt], lowest: int = 0) -> TensorType:
+    """Each size that varies is a symbol of its own."""
+    own = (
+        int(number)
+        if not expression_of(number).free_symbols
+        else Symbol(f"{name}[{axis}]", lowest=lowest, guess=guess_of(number)).size
+        for axis, number in enumerate(shape)
+    )
+    return TensorType(dtype_of(dtype), tuple(own))
+
+
+def signature_of(name: str, type: TensorType) -> Signature:
+    labels = (size if isinstance(size, int) else f"{name}[{axis}]" for axis, size in enumerate(type.shape))
+    return Signature(name, type, tuple(labels))
+
+
+def _relate(tensors: Mapping[torch.fx.Node, Tensor], symbols: Symbols) -> dict[torch.fx.Node, Any]:
+    """Give PyTorch's symbols their values, and check the inputs' sizes against each other."""
+    pairs = []
+    for node, tensor in tensors.items():
+        example = example_of(node)
+        is_tensor = isinstance(example, torch.Tensor)
+        pairs += zip(example.shape, tensor.shape, strict=True) if is_tensor else [(example, ops.as_sizes(tensor)[0])]
+    for number, size in sorted(pairs, key=lambda pair: not expression_of(pair[0]).is_Symbol):
+        symbols.bind(number, size)
+    return {
+        node: ops.with_shape(tensor, symbols.shape(example_of(node).shape))
+        for node, tensor in tensors.items()
+        if isinstance(example_of(node), torch.Tensor)
+    }
+
+
+def _arguments_of(program: ExportedProgram) -> dict[str, pytree.TreeSpec]:
+    positional, named = program.call_spec.in_spec.children()
+    signature = program.module_call_graph[0].signature
+    names = (signature.forward_arg_names if signature else None) or []
+    names = [*names[: positional.num_children], *(f"input_{i}" for i in range(len(names), positional.num_children))]
+    return dict(zip([*names, *named.context], [*positional.children(), *named.children()], strict=True))
+
+
+def _leaf_names(spec: pytree.TreeSpec, root: str) -> list[str]:
+    """As in "logits" or "past.0.key". Results with no name of their own are "output", or "output_0" and so on."""
+    if spec.is_leaf():
+        return [f"output_{root}" if root[:1].isdigit() else root or "output"]
+    # Dicts and the model libraries' outputs keep their keys as the context; dataclasses as its first part.
+    context, count = getattr(spec.context, "_fields", spec.context), spec.num_children
+    keys = context[0] if isinstance(context, list) and context and isinstance(context[0], list) else context
+    is_named = isinstance(keys, list | tuple) and len(set(map(str, keys))) == len(keys) == count
+    paths = (f"{root}.{key}".removeprefix(".") for key in (keys if is_named else range(count)))
+    return [name for child, path in zip(spec.children(), paths, strict=True) for name in _leaf_names(child, path)]

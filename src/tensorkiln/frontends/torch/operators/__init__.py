@@ -1,0 +1,1 @@
+"""One function for each ATen operator. `registry` says how to write one."""

@@ -1,0 +1,84 @@
+"""Tensors from nothing, numbers from tensors, and checks."""
+
+from __future__ import annotations
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from tensorkiln.frontends.torch.call import Call, Operand, typed
+from tensorkiln.frontends.torch.registry import converter
+from tensorkiln.graph import Tensor
+from tensorkiln.ops.randomness import random, random_key
+from tensorkiln.ops.sorting import sort
+from tensorkiln.sizes import Size
+
+
+@converter("full", "full_like", "fill.Scalar", "fill.Tensor")
+def full(call: Call, like: object, value: Operand) -> Tensor:
+    return ops.broadcast_to(typed(value, call.dtype), call.shape)
+
+
+@converter("empty.memory_format", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided")
+def empty(call: Call) -> Tensor:
+    return ops.full(call.shape, 0, call.dtype)
+
+
+@converter("scalar_tensor")
+def scalar(call: Call, value: Operand) -> Tensor:
+    return typed(value, call.dtype)
+
+
+@converter("arange.start_step")
+def arange(call: Call, start: Operand, end: Operand, step: Operand) -> Tensor:
+    is_whole = not call.dtype.is_float or not any(isinstance(x, float | Tensor) for x in (start, step))
+    dtype = INT64 if is_whole else FLOAT64
+    return ops.add(ops.multiply(ops.cast(ops.iota(call.shape[0]), dtype), typed(step, dtype)), typed(start, dtype))
+
+
+@converter("prims::iota")
+def iota(call: Call, length: Size, *, start: Size, step: Size) -> Tensor:
+    return ops.add(ops.multiply(ops.iota(length), step), start)
+
+
+@converter("rand", "rand_like", "randn", "randn_like")
+def draw(call: Call) -> Tensor:
+    return random(random_key(None), call.shape, call.dtype, is_normal=call.name.startswith("randn"))
+
+
+@converter("randperm")
+def permutation(call: Call, count: Size) -> Tensor:
+    return sort(random(random_key(None), [count], FLOAT64), 0)[1]
+
+
+@converter("native_dropout")
+def dropout(call: Call, x: Tensor, share: float, is_training: bool | None) -> list[Tensor]:
+    if is_training is False:
+        return [x, ops.full(x.shape, 1, BOOL)]
+    is_kept = ops.less_equal(share, random(random_key(None), x.shape, FLOAT32))
+    factors = ops.multiply(call.computed(is_kept), 1 / (1 - share) if share < 1 else 0)
+    return [ops.multiply(call.computed(x), factors), is_kept]
+
+
+@converter("_local_scalar_dense")
+def item(call: Call, x: Tensor) -> Size | Tensor:
+    if x.dtype.is_float:
+        return ops.cast(ops.reshape(x, ()), FLOAT64)
+    return ops.as_sizes(ops.cast(x, INT64))[0]
+
+
+@converter("_assert_scalar")
+def assert_scalar(call: Call, condition: Size, message: str) -> None:
+    _require(condition if not isinstance(condition, bool) else int(condition), message)
+
+
+@converter("_assert_async", "_assert_async.msg")
+def assert_tensor(call: Call, x: Tensor, message: str = "the tensor is zero") -> None:
+    _require(ops.read_size(ops.cast(x, BOOL), sizes.Symbol("assertion", below=2)), message)
+
+
+def _require(condition: Size, message: str) -> None:
+    ops.require(condition, "fails an assertion: " + message.replace("{", "{{").replace("}", "}}"))
+
+
+@converter("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+def settled_by_tracing(call: Call) -> None:
+    return None

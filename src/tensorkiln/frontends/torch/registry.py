@@ -1,0 +1,80 @@
+"""The table of ATen operators. A new operator is one function in any module of `operators/`:
+
+    @converter("index_select")
+    def index_select(call: Call, x: Tensor, axis: int, indices: Tensor) -> Tensor:
+        return ops.take(x, indices, axis)
+
+A name without a dot is the default overload. The function gets as many of the schema's positional arguments as it
+declares, with defaults filled in, and those keyword-only ones that it names. Results are cast to the types that
+PyTorch gives them; one that nothing `wants` may be None. An error's message continues the words "Node 'name' ".
+
+An operator without a function is taken apart if PyTorch has a decomposition for it (see `decompositions`).
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import operator
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+from tensorkiln.frontends.torch import operators
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Converter:
+    overload: OpOverload
+    function: Callable[..., Any]
+
+    @cached_property
+    def _declared(self) -> tuple[int, list[str]]:
+        specification = inspect.getfullargspec(self.function)
+        return len(specification.args) - 1, specification.kwonlyargs
+
+    def arguments(self, node: torch.fx.Node) -> tuple[list[Any], dict[str, Any]]:
+        count, keywords = self._declared
+        positional, named = [], {}
+        for place, parameter in enumerate(self.overload._schema.arguments):
+            default = parameter.default_value
+            value = node.args[place] if place < len(node.args) else node.kwargs.get(parameter.name, default)
+            if parameter.name in keywords:
+                named[parameter.name] = value
+            elif place < count and not parameter.kwarg_only:
+                positional.append(value)
+        return positional, named
+
+
+_converters: dict[object, Converter] = {}
+
+
+def overload_named(name: str) -> OpOverload:
+    namespace, _, name = name.rpartition("::")
+    packet, _, variant = name.partition(".")
+    overload: OpOverload = operator.attrgetter(f"{namespace or 'aten'}.{packet}.{variant or 'default'}")(torch.ops)
+    return overload
+
+
+def converter(*names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for overload in map(overload_named, names):
+            assert overload not in _converters, f"{overload} has two converters"
+            _converters[overload] = Converter(overload, function)
+        return function
+
+    return register
+
+
+@cache
+def converters() -> Mapping[object, Converter]:
+    for module in pkgutil.iter_modules(operators.__path__):
+        importlib.import_module(f"{operators.__name__}.{module.name}")
+    return _converters
