@@ -4,10 +4,11 @@
 >>> tensorkiln.compile(workload.path()).run(workload.feeds())
 """
 
-from benchmarks.workloads import diffusion, speech, text, vision
+from benchmarks.workloads import conformer, diffusion, speech, text, vision
 from benchmarks.workloads.sources import UnavailableError
 from benchmarks.workloads.workload import TOLERANCE, Feeds, Workload
 
-WORKLOADS = {workload.name: workload for module in (text, vision, speech, diffusion) for workload in module.WORKLOADS}
+_MODULES = (text, vision, speech, conformer, diffusion)
+WORKLOADS = {workload.name: workload for module in _MODULES for workload in module.WORKLOADS}
 
 __all__ = ["TOLERANCE", "WORKLOADS", "Feeds", "UnavailableError", "Workload"]

@@ -1,0 +1,1 @@
+"""A speech recogniser on Tensorkiln: `python -m examples.speech --help`."""
