@@ -80,6 +80,14 @@ def test_narrow_floats_get_a_wider_tolerance_but_may_not_overflow():
     assert kiln.compare(model, {"x": X.astype(np.float16) * 1000}).first_divergence.node == "Y"
 
 
+def test_the_error_of_int8_is_put_down_to_the_precision():
+    model = parse("wide (float[n, 256] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=random(256, 256))
+    feeds = {"x": random(16, 256)}
+    assert kiln.compare(model, feeds, precision="int8").ok
+    divergence = kiln.compare(model, feeds, precision="int8", tolerance=1e-4).first_divergence
+    assert (divergence.node, divergence.cause) == ("Y", "precision")
+
+
 def test_a_dispatch_inside_a_loop_is_compared_in_every_turn(monkeypatch):
     model, feeds = network()
     third_turn(model, "SECOND").graph.initializer[-1].raw_data = np.float32(9).tobytes()

@@ -35,7 +35,7 @@ def contrast(first: Sequence[Json], second: Sequence[Json]) -> list[Pairing]:
         homes = {origin: each["name"] for each in reversed(other) for origin in each["origins"]}
         homes |= {each["name"]: each["name"] for each in other}
         for each in own:
-            name, home = leader(each["name"]), leader(homes.get(each["name"], each["name"]))
+            name, home = leader(each["name"]), leader(homes.get(each["name"]) or each["name"])
             if name != home:
                 leaders[name] = home
 

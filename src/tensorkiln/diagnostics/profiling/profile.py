@@ -92,7 +92,7 @@ class Profile:
     #: The wall time of one run, as its caller sees it.
     seconds: float
     runs: int
-    #: The share of all the runs' time for which other work had the caller's core.
+    #: The share of those runs' time for which other work had the caller's core.
     interrupted: float
     dispatches: tuple[DispatchProfile, ...]
     #: The seconds that each phase of compiling or loading this model took.

@@ -30,11 +30,15 @@ _FEWEST_RUNS, _MOST_RUNS = 3, 2000
 _MOST_ENTRIES = 500_000
 #: Some systems count a thread's time in ticks, which a shorter span would hardly see.
 _SHORTEST_ACCOUNTED = 0.2
+#: A run that lost its core for more than the rest of its time is left out, if enough others remain.
+_UNDISTURBED = 0.97
 _NANOSECOND = 1e-9
 
 
 class Run(NamedTuple):
     seconds: float
+    #: For how long the calling thread had a core.
+    on_core: float
     #: Its rows of the journal.
     entries: Array
 
@@ -44,9 +48,10 @@ def record(model: Model, feeds: Mapping[str, Any], seconds: float) -> Profile:
     survey = _Survey(runner.variant)
     model._run(feeds, watch=Watch([survey]))
     limits = roofline(runner.variant.target, runner.threads)
-    started, on_core = time.perf_counter(), time.thread_time()
-    runs = sorted(timed_runs(model, feeds, seconds), key=lambda run: run.seconds)
-    elapsed, on_core = time.perf_counter() - started, time.thread_time() - on_core
+    runs = sorted(_timed_runs(model, feeds, seconds), key=lambda run: run.seconds)
+    undisturbed = [run for run in runs if run.on_core >= _UNDISTURBED * run.seconds]
+    runs = undisturbed if len(undisturbed) >= _FEWEST_RUNS else runs
+    elapsed, on_core = sum(run.seconds for run in runs), sum(run.on_core for run in runs)
     typical = runs[len(runs) // 4 : len(runs) - len(runs) // 4] if len(runs) > 3 else [runs[len(runs) // 2]]
     profile = Profile(
         seconds=sum(run.seconds for run in typical) / len(typical),
@@ -75,19 +80,22 @@ def journaled(model: Model, journal: Journal) -> Iterator[Model]:
         yield twin
 
 
-def timed_runs(model: Model, feeds: Mapping[str, Any], seconds: float) -> list[Run]:
-    journal, durations = Journal(), []
+def _timed_runs(model: Model, feeds: Mapping[str, Any], seconds: float) -> list[Run]:
+    journal = Journal()
+    durations: list[float] = []
+    on_core: list[float] = []
     with journaled(model, journal) as twin:
         twin.run(feeds)
         ends, deadline = [journal.count], time.perf_counter() + seconds
         while len(durations) < _FEWEST_RUNS or (
             time.perf_counter() < deadline and len(durations) < _MOST_RUNS and ends[-1] < _MOST_ENTRIES
         ):
-            start = time.perf_counter()
+            used, start = time.thread_time(), time.perf_counter()
             twin.run(feeds)
             durations.append(time.perf_counter() - start)
+            on_core.append(time.thread_time() - used)
             ends.append(journal.count)
-    return list(map(Run, durations, np.split(journal.entries(), ends)[1:]))
+    return list(map(Run, durations, on_core, np.split(journal.entries(), ends)[1:]))
 
 
 class _Survey(Hook):

@@ -127,8 +127,8 @@ class Tracer:
         home = next((each for each in self.watcher.dispatches.values() if blame.node in each.origins), None)
         message = f"{_sentence(blame)} No dispatch stores that result."
         iteration = blame.loop[1] if blame.loop else None
-        place = (home.number, home.origins) if home else (None, (str(blame.node),))
-        return Finding(blame.kind, blame.cause, blame.node, message, *place, iteration)
+        number, origins = (home.number, home.origins) if home else (None, (str(blame.node),))
+        return Finding(blame.kind, blame.cause, blame.node, message, number, origins, iteration)
 
     def _blame(self, part: Part, moment: int) -> Blamer:
         from tensorkiln.diagnostics.tracing.blame import Blamer
