@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -70,6 +71,15 @@ def test_new_sizes_compile_nothing_and_hold_what_the_largest_needs(builds, monke
         assert swept(np.ones((rows, 8), np.float32)).shape == (rows, 8)
     assert len(builds) == 1
     assert swept._runner.nbytes <= 1.5 * largest._runner.nbytes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_source_is_let_go_after_the_compile(tmp_path):
+    source = models.parse("(float[n, 600] x) => (float[n, 600] y) { y = MatMul(x, w) }", w=sawtooth(600, 600))
+    onnx.save(source, tmp_path / "m.onnx")
+    model = kiln.compile(tmp_path / "m.onnx")
+    assert model(sawtooth(2, 600)).shape == (2, 600)
+    assert str(tmp_path / "m.onnx") not in Path("/proc/self/maps").read_text()
 
 
 def test_a_model_changed_in_place(dense):

@@ -26,8 +26,9 @@ Progress = Callable[[str], None]
 
 _log = logging.getLogger(__name__)
 
-# Tidying up takes as long as compiling a tiny model does, and frees little after one.
-_WORTH_TIDYING_AFTER = 1 << 20
+# Tidying up takes as long as compiling a tiny model does, so it is left out after a small artifact that cost little.
+_SMALL_ARTIFACT = 1 << 20
+_LITTLE_MEMORY = 100 << 20
 
 
 def log_progress(step: str) -> None:
@@ -62,18 +63,20 @@ def artifact_of(
     content: Path | bytes | None, request: Request, build: Callable[[], pipeline.Build], progress: Progress
 ) -> MappedArtifact:
     """`content` is what the cache knows the model by. With None, the cache is not used."""
-    compiled = False
+    memory_before: int | None = None
 
     def build_once() -> pipeline.Build:
-        nonlocal compiled
-        compiled = True
+        nonlocal memory_before
+        memory_before = system.resident_bytes()
         return build()
 
     if content is None:
         artifact = MappedArtifact.in_memory(build_once().artifact)
     else:
         artifact = find_or_build(content, request.key(), build_once, progress)
-    if compiled and artifact.nbytes >= _WORTH_TIDYING_AFTER:
+    if memory_before is None:
+        return artifact
+    if artifact.nbytes > _SMALL_ARTIFACT or system.resident_bytes() - memory_before > _LITTLE_MEMORY:
         # Graphs are full of cycles, and they hold the source's weights.
         gc.collect()
         system.release_free_memory()

@@ -33,7 +33,7 @@ class SpecialisingModel(Model):
         self._source, self._request, self._cache = _HeldSource(source), request, cache
         self._deciding = set(need.names)
         self._needs_shapes = not need.names
-        self._examples: dict[object, dict[str, tuple[int, ...]]] = {}
+        self._examples: dict[object, dict[str | int, tuple[int, ...]]] = {}
         self._variants: dict[str, Model] = {}
         self._lock = threading.Lock()
 
@@ -60,6 +60,7 @@ class SpecialisingModel(Model):
         return self.specialised(feeds), feeds
 
     def _specialised_on(self, arrays: Mapping[str, Array]) -> Model:
+        shapes: dict[str | int, tuple[int, ...]]
         shapes = {port.name: arrays[port.name].shape for port in self.inputs if not port.is_container}
         # Ranks follow from the inputs' ranks and from which of their sizes are 1, so one example serves all alike.
         kind = tuple(tuple(size == 1 for size in shape) for shape in shapes.values())
@@ -67,7 +68,7 @@ class SpecialisingModel(Model):
             while True:
                 request = replace(self._request, fixed_values={name: arrays[name].copy() for name in self._deciding})
                 if self._needs_shapes:
-                    request = replace(request, example_shapes={**self._examples.get(kind, shapes)})
+                    request = replace(request, example_shapes=self._examples.get(kind, shapes))
                 try:
                     model = self._variant(request)
                 except NeedsValues as need:
