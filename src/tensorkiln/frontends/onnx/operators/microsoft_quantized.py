@@ -8,7 +8,7 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.operators.multiplying import gemm
 from tensorkiln.frontends.onnx.operators.quantizing import quantize_dynamically
-from tensorkiln.frontends.onnx.operators.sliding import mean_pool
+from tensorkiln.frontends.onnx.operators.sliding import global_average_pool, mean_pool
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.quantization import dequantize, quantize
