@@ -94,6 +94,11 @@ def test_rules_that_undo_each_other_are_caught():
         Rewriter().run(chain("sin"), [sine_to_cosine, cosine_to_sine])
 
 
+def test_upkeep_sees_only_the_nodes_beside_a_change():
+    Rewriter().run(graph := chain("sin", "tanh", "exp", "log", "sin"), [join_exp_and_log], upkeep=[sine_to_cosine])
+    assert names(graph) == ["sin", "tanh", "absolute", "cos"]
+
+
 def test_a_deep_graph_needs_no_deep_stack():
     Rewriter().run(graph := chain(*["sin"] * 3000), [sine_to_cosine])
     assert names(graph) == ["cos"] * 3000

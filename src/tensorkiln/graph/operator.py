@@ -95,7 +95,8 @@ class Operator:
         if not self.symbols:
             return self
         fields = {field.name: _map_sizes(getattr(self, field.name), change) for field in dataclasses.fields(self)}
-        return dataclasses.replace(self, **fields)
+        is_same = all(getattr(self, name) == value for name, value in fields.items())
+        return self if is_same else dataclasses.replace(self, **fields)
 
     def expect(self, holds: bool, what: str, *inputs: TensorType) -> None:
         """For type rules. Front ends check what users can get wrong, so a failure here is Tensorkiln's own."""

@@ -57,9 +57,12 @@ class Rewriter:
         self.history.append(Application(name, origins))
         return True
 
-    def run(self, graph: Graph, rules: Sequence[Rule]) -> None:
-        """Apply the rules, in the graph and every body inside it, until none applies. Equal nodes merge on the way."""
-        run = _Run(self, graph, rules)
+    def run(self, graph: Graph, rules: Sequence[Rule], upkeep: Sequence[Rule] = ()) -> None:
+        """Apply the rules, in the graph and every body inside it, until none applies. Equal nodes merge on the way.
+
+        The rules of `upkeep` have had a run of their own. They go first, but see only the nodes beside a change.
+        """
+        run = _Run(self, graph, rules, upkeep)
         graph.tidy()
         for _ in range(_MOST_SWEEPS):
             if not run.sweep():
@@ -71,11 +74,13 @@ class Rewriter:
 class _Run:
     """One set of rules at work on one graph."""
 
-    def __init__(self, rewriter: Rewriter, graph: Graph, rules: Sequence[Rule]) -> None:
+    def __init__(self, rewriter: Rewriter, graph: Graph, rules: Sequence[Rule], upkeep: Sequence[Rule]) -> None:
         self.rewriter = rewriter
         self.graph = graph
         self.rules = rules
-        self._rules_for: dict[object, list[Rule]] = {}
+        self.upkeep = upkeep
+        self._rules_for: dict[tuple[object, bool], list[Rule]] = {}
+        self._disturbed: set[Node] = set()
         #: Most nodes are constants. What lies behind a constant is final, so the rules need to see it only once.
         self._settled: set[Node] = set()
 
@@ -94,12 +99,14 @@ class _Run:
             if node.is_removed:
                 continue
             for body in node.operator.graphs:
-                self.rewriter.run(body, self.rules)
+                self.rewriter.run(body, self.rules, self.upkeep)
+                self._disturbed.add(node)
                 node.operator.forget_symbols()
             key = (node.operator, *node.inputs)
             twin = seen.setdefault(key, node)
             if twin is not node and not twin.is_removed and twin.inputs == node.inputs:
                 _merge(node, twin)
+                self._disturb([*node.inputs, *twin.outputs])
                 has_changed = True
             elif node in self._settled or (added := self._rewrite(node)) is None:
                 graph.nodes.append(node)
@@ -116,8 +123,10 @@ class _Run:
     def _rewrite(self, node: Node) -> list[Node] | None:
         """Apply the first rule that applies, and give the nodes that it has built."""
         node.refresh_constancy()
-        if (rules := self._rules_for.get(node.operator.kind)) is None:
-            rules = self._rules_for[node.operator.kind] = [rule for rule in self.rules if rule.concerns(node.operator)]
+        key = node.operator.kind, node in self._disturbed
+        if (rules := self._rules_for.get(key)) is None:
+            offered = (*self.upkeep, *self.rules) if node in self._disturbed else self.rules
+            rules = self._rules_for[key] = [rule for rule in offered if rule.concerns(node.operator)]
         if not rules or self.rewriter.has_stopped:
             return None
         nodes, start = self.graph.nodes, len(self.graph.nodes)
@@ -133,6 +142,10 @@ class _Run:
             self._settled.add(node)
         return None
 
+    def _disturb(self, tensors: Iterable[Tensor]) -> None:
+        """Their readers have changed, which may let a rule apply to those that are left."""
+        self._disturbed.update(*(tensor.uses for tensor in tensors if not tensor.is_constant))
+
     def _replace(self, rule: Rule, node: Node, replacement: Replacement, added: list[Node]) -> None:
         assert replacement is not None
         if not isinstance(replacement, Mapping):
@@ -145,6 +158,8 @@ class _Run:
         if not node.outputs:
             node.remove()
         removed = _remove_unused([*added, *(old.node for old in replacement if old.node)])
+        self._disturbed.update(added, *(new.uses for new in replacement.values()))
+        self._disturb(tensor for gone in removed for tensor in gone.inputs)
         absorbed = [gone.origins for gone in reversed(removed) if not all(t.is_constant for t in gone.outputs)]
         origins = merge_origins(*absorbed, node.origins)
         for new_node in added:

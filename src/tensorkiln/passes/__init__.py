@@ -62,9 +62,10 @@ def optimize(graph: Graph, rewriter: Rewriter, int8: Int8 | None = None) -> dict
     assume_equalities(graph, rewriter)
     rewriter.run(graph, SIMPLIFICATIONS)
     # Simplifying has added checks, and merged the tensors that sizes are read from.
-    assume_equalities(graph, rewriter)
+    if assume_equalities(graph, rewriter):
+        rewriter.run(graph, SIMPLIFICATIONS)
     for rules in PHASES.values():
-        rewriter.run(graph, (*SIMPLIFICATIONS, *rules))
+        rewriter.run(graph, rules, upkeep=SIMPLIFICATIONS)
     if int8 is None and not any(_nodes(graph, Quantize, Dequantize)):
         return {}
     return _use_integers(graph, rewriter, int8)

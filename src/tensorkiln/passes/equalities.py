@@ -17,8 +17,17 @@ from tensorkiln.sizes.division import Quotient
 from tensorkiln.sizes.polynomial import atoms_of
 
 
-def assume_equalities(graph: Graph, rewriter: Rewriter) -> None:
+def assume_equalities(graph: Graph, rewriter: Rewriter) -> bool:
+    """Says whether any node has been given another spelling."""
+    before = _spelling_of(graph)
     _Scope(graph, rewriter, None).run()
+    return _spelling_of(graph) != before
+
+
+def _spelling_of(graph: Graph) -> list[object]:
+    return [
+        (node.operator, [x.type for x in node.inputs]) for body in graph.walk() for node in body.nodes if node.outputs
+    ]
 
 
 class _Scope:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from tensorkiln import sizes
 from tensorkiln.sizes import LARGEST_AXIS, Atom, Size, Symbol
@@ -127,15 +128,15 @@ def _solutions(gap: Size) -> Iterator[tuple[Atom, Size]]:
             yield atom, value
 
 
-def all_atoms(size: Size) -> Iterator[Atom]:
-    for atom in atoms_of(size):
-        yield atom
-        for operand in atom.operands:
-            yield from all_atoms(operand)
+@lru_cache(maxsize=1024)
+def all_atoms(size: Size) -> tuple[Atom, ...]:
+    """Its factors, and those nested in them."""
+    nested = (inner for atom in atoms_of(size) for operand in atom.operands for inner in all_atoms(operand))
+    return tuple(dict.fromkeys((*atoms_of(size), *nested)))
 
 
 def _substitute(size: Size, atom: Atom, value: Size, is_usable: IsUsable) -> Size:
-    replacements = {atom: value}
+    replacements = {atom: value} if atom in all_atoms(size) else {}
     if isinstance(atom, Broadcast):
         # Broadcasts are flattened, so one of three sizes holds those of any two without showing them.
         whole = sizes.as_atom(value)
@@ -144,4 +145,4 @@ def _substitute(size: Size, atom: Atom, value: Size, is_usable: IsUsable) -> Siz
             members = set(other.operands) if isinstance(other, Broadcast) else set()
             if own <= members or (own & members and kept <= members and is_usable(other)):
                 replacements[other] = sizes.broadcast(value, *(x for x in other.operands if x not in own))
-    return sizes.substitute(size, replacements)
+    return sizes.substitute(size, replacements) if replacements else size
