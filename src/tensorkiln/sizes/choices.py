@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from tensorkiln.sizes.division import split_digits
-from tensorkiln.sizes.interning import intern
+from tensorkiln.sizes.interning import intern, remembered
 from tensorkiln.sizes.polynomial import Atom, Size, as_atom, bounds, ordered_terms, product, terms_of
 from tensorkiln.sizes.prover import proves_at_most, proves_nonnegative
 
@@ -149,6 +149,7 @@ def within(index: Size, extent: Size) -> Size:
     return at_most(0, index) * less(index, extent)
 
 
+@remembered
 def differs(left: Size, right: Size) -> Size:
     gap = left - right
     if isinstance(gap, int):
