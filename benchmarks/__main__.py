@@ -4,14 +4,21 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import memory, overhead, profiling, report, speed, startup
+from benchmarks import int8, memory, overhead, profiling, report, speed, startup
 from benchmarks.engines import TITLES, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, UnavailableError
 from tensorkiln.errors import Error
 from tensorkiln.runtime.system import usable_cores
 
-BENCHMARKS = {"speed": speed, "startup": startup, "memory": memory, "overhead": overhead, "profiling": profiling}
+BENCHMARKS = {
+    "speed": speed,
+    "startup": startup,
+    "memory": memory,
+    "overhead": overhead,
+    "profiling": profiling,
+    "int8": int8,
+}
 
 
 def parse_arguments() -> argparse.Namespace:

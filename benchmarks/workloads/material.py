@@ -73,8 +73,12 @@ def piper_voice() -> Path:
 @functools.cache
 def speech() -> np.ndarray:
     """Over twenty seconds of English at 16 kHz: a LibriVox reader if `pocketsphinx-testdata` is there, else Piper."""
-    clips = sorted(LIBRIVOX.glob("*.wav"))
-    return np.concatenate([_read_clip(clip) for clip in clips]) if clips else _synthesize(" ".join(SENTENCES))
+    return np.concatenate(clips() or [_synthesize(" ".join(SENTENCES))])
+
+
+def clips() -> list[np.ndarray]:
+    """The five LibriVox clips, or none if `pocketsphinx-testdata` is not there."""
+    return [_read_clip(file) for file in sorted(LIBRIVOX.glob("*.wav"))]
 
 
 def recordings(batch: int, seconds: float) -> np.ndarray:

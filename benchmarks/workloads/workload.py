@@ -12,6 +12,8 @@ Feeds = dict[str, np.ndarray]
 
 TOLERANCE = 1e-4
 """How far an output may lie from ONNX Runtime's, in relative norm."""
+QUANTIZED_TOLERANCE = 0.1
+"""Once a last bit tips one rounding, later layers round differently too, so engines part by the quantisation noise."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Workload:
     """For such a model, the inputs of consecutive calls."""
     sweep: Callable[[], list[Feeds]] = list
     """For a model that is quick enough, a thousand inputs, no two of one size."""
+    is_quantized: bool = False
+
+    @property
+    def tolerance(self) -> float:
+        return QUANTIZED_TOLERANCE if self.is_quantized else TOLERANCE
 
 
 def thread_state(path: Path, state: Mapping[str, str], initial: Feeds, steps: Iterable[Feeds]) -> list[Feeds]:

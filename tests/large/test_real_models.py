@@ -26,11 +26,11 @@ def engines(name):
     return open_both(WORKLOADS[name].path())
 
 
-def assert_agree(actual, expected, feeds):
+def assert_agree(actual, expected, feeds, tolerance=TOLERANCE):
     sizes = {name: array.shape for name, array in list(feeds.items())[:4]}
     for name, value in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (value.dtype, value.shape), f"'{name}' at {sizes}"
-        assert relative_error(actual[name], value) <= TOLERANCE, f"'{name}' at {sizes}"
+        assert relative_error(actual[name], value) <= tolerance, f"'{name}' at {sizes}"
 
 
 def check(name, samples):
@@ -38,7 +38,7 @@ def check(name, samples):
     for feeds in samples:
         actual, expected = model.run(feeds), reference(feeds)
         assert list(actual) == list(expected)
-        assert_agree(actual, expected, feeds)
+        assert_agree(actual, expected, feeds, WORKLOADS[name].tolerance)
 
 
 @pytest.mark.parametrize("first", range(1, 513, 128))

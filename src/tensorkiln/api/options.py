@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-_UNSUPPORTED_PRECISIONS = ("fp16", "bf16")
+_PRECISIONS = ("fp16", "bf16", "int8")
 _MOST_THREADS = 4096
 
 
@@ -33,6 +33,7 @@ class Request:
     """By an input's name, or by its position."""
     fixed_values: Mapping[str, np.ndarray] = field(default_factory=dict)
     precision: str | None = None
+    wide: tuple[str, ...] | None = ()
 
     @staticmethod
     def checked(
@@ -48,7 +49,8 @@ class Request:
             for name, value in self.fixed_values.items()
         }
         names = [target.name for target in self.targets]
-        return json.dumps([names, dict(self.shapes), dict(self.example_shapes), values, self.precision], sort_keys=True)
+        shapes = [dict(self.shapes), dict(self.example_shapes)]
+        return json.dumps([names, *shapes, values, self.precision, self.wide], sort_keys=True)
 
     def for_pipeline(self) -> pipeline.Options:
         from tensorkiln import pipeline
@@ -59,6 +61,7 @@ class Request:
             example_shapes=self.example_shapes,
             fixed_values=self.fixed_values,
             precision=self.precision,
+            wide=self.wide,
         )
 
 
@@ -79,12 +82,10 @@ def checked_threads(threads: object) -> int | None:
 
 
 def _checked_precision(precision: object) -> str | None:
-    remedy = "Give 'int8', or leave it out to keep the model's own types."
-    if precision is None or precision == "int8":
-        return None if precision is None else "int8"
-    if precision in _UNSUPPORTED_PRECISIONS:
-        raise UnsupportedError(f"precision {precision!r} is not supported. {remedy}")
-    raise InputError(f"there is no precision {precision!r}. {remedy}")
+    if precision is None or (isinstance(precision, str) and precision in _PRECISIONS):
+        return precision
+    choices = ", ".join(map(repr, _PRECISIONS))
+    raise InputError(f"there is no precision {precision!r}. Give one of {choices}, or none to keep the model's types.")
 
 
 def _checked_targets(target: object) -> tuple[targets.Target, ...]:

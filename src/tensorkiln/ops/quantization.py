@@ -13,7 +13,7 @@ from tensorkiln.ops.arithmetic import add, cast, divide, elementwise, less, maxi
 from tensorkiln.ops.constants import apply, scalar
 from tensorkiln.ops.forms import Composite
 from tensorkiln.ops.reduction import reduce
-from tensorkiln.ops.views import broadcast_to, with_axis
+from tensorkiln.ops.views import broadcast_to
 
 #: The least scale that is made from data. Its reciprocal is finite, so a row or a channel of zeros needs no care.
 SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
@@ -56,17 +56,21 @@ class Dequantize(Composite):
 
 @dataclass(frozen=True)
 class RowRanges(Composite):
-    """The lowest and the highest of zero and the elements along the last axis."""
+    """The lowest and the highest of zero and the elements of each row, which runs along the last `rank` axes."""
+
+    rank: int = 1
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
-        self.expect(x.dtype is FLOAT32 and x.rank > 0, "rows of float32", x)
-        return (TensorType(FLOAT32, with_axis(x.shape, -1, 1)),) * 2
+        self.expect(x.dtype is FLOAT32 and x.rank >= self.rank > 0, "rows of float32", x)
+        return (TensorType(FLOAT32, x.shape[: -self.rank] + (1,) * self.rank),) * 2
 
     def reference(self, x: Array) -> tuple[Array, Array]:
-        return x.min(-1, keepdims=True, initial=0), x.max(-1, keepdims=True, initial=0)
+        axes = tuple(range(-self.rank, 0))
+        return x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0)
 
     def expand(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return minimum(reduce("minimum", x, [-1]), 0), maximum(reduce("maximum", x, [-1]), 0)
+        axes = range(-self.rank, 0)
+        return minimum(reduce("minimum", x, axes), 0), maximum(reduce("maximum", x, axes), 0)
 
 
 @dataclass(frozen=True)
@@ -76,18 +80,20 @@ class QuantizeRows(Composite):
     A NaN or an infinity makes its row's scale one too, and so shows in whatever is computed from the row.
     """
 
+    rank: int = 1
+
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
-        scale, _ = RowRanges().infer(x)
+        scale, _ = RowRanges(self.rank).infer(x)
         return TensorType(UINT8, x.shape), scale, TensorType(UINT8, scale.shape)
 
     def reference(self, x: Array) -> tuple[Array, Array, Array]:
-        lowest, highest = RowRanges().reference(x)
+        lowest, highest = RowRanges(self.rank).reference(x)
         scale = np.maximum(highest * LEVEL_SHARE - lowest * LEVEL_SHARE, SMALLEST_SCALE)
         zero = _numpy_levels(-lowest * (1 / scale), 0, UINT8)
         return _numpy_levels(x * (1 / scale), zero, UINT8), scale, zero
 
     def expand(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        lowest, highest = row_ranges(x)
+        lowest, highest = row_ranges(x, self.rank)
         scale = maximum(subtract(multiply(highest, LEVEL_SHARE), multiply(lowest, LEVEL_SHARE)), SMALLEST_SCALE)
         zero = to_levels(multiply(elementwise("negate", lowest), divide(1, scale)), scalar(0, UINT8))
         return to_levels(multiply(x, divide(1, scale)), zero), scale, zero
@@ -118,12 +124,12 @@ def dequantize(levels: Tensor, scale: Tensor, zero: Tensor | None = None) -> Ten
     return apply(Dequantize(), levels, broadcast_to(scale, levels.shape), broadcast_to(zero, levels.shape))
 
 
-def row_ranges(x: Tensor) -> list[Tensor]:
-    return add_node(RowRanges(), x).outputs
+def row_ranges(x: Tensor, rank: int = 1) -> list[Tensor]:
+    return add_node(RowRanges(rank), x).outputs
 
 
-def quantize_rows(x: Tensor) -> list[Tensor]:
-    return add_node(QuantizeRows(), x).outputs
+def quantize_rows(x: Tensor, rank: int = 1) -> list[Tensor]:
+    return add_node(QuantizeRows(rank), x).outputs
 
 
 def with_sign(levels: Tensor, dtype: DType) -> Tensor:

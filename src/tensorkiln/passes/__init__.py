@@ -15,6 +15,7 @@ from tensorkiln.passes import (
     constants,
     control,
     gathers,
+    halving,
     motion,
     narrowing,
     norms,
@@ -27,6 +28,7 @@ from tensorkiln.passes import (
     views,
 )
 from tensorkiln.passes.equalities import assume_equalities
+from tensorkiln.passes.halving import Halving
 from tensorkiln.passes.precision import Int8
 
 #: These keep the graph in the form that all other rules expect, so they run in every phase.
@@ -71,6 +73,14 @@ def optimize(graph: Graph, rewriter: Rewriter, int8: Int8 | None = None) -> dict
     return _use_integers(graph, rewriter, int8)
 
 
+def optimize_halved(graph: Graph, rewriter: Rewriter, precision: Halving) -> dict[Node, str]:
+    """`optimize`, with all folding done in fp32, so that each weight is rounded once."""
+    rewriter.run(graph, halving.WIDENING)
+    remarks = optimize(graph, rewriter)
+    rewriter.run(graph, [precision.rule()])
+    return remarks
+
+
 def _use_integers(graph: Graph, rewriter: Rewriter, int8: Int8 | None) -> dict[Node, str]:
     """Up to here a quantised layer is a float one between `Dequantize` and `Quantize`, so every rule serves it too."""
     if int8:
@@ -88,4 +98,4 @@ def _nodes(graph: Graph, *kinds: type[Operator]) -> Iterator[Node]:
     return (node for body in graph.walk() for node in body.nodes if isinstance(node.operator, kinds))
 
 
-__all__ = ["PHASES", "SIMPLIFICATIONS", "Int8", "assume_equalities", "optimize"]
+__all__ = ["PHASES", "SIMPLIFICATIONS", "Halving", "Int8", "assume_equalities", "optimize", "optimize_halved"]

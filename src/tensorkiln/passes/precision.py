@@ -67,19 +67,22 @@ class Int8:
                 return None
             if not isinstance(conv := node.operator, ops.Conv):
                 return self._multiply(x, weights)
-            seen = patches(x, conv.windows)
-            rows = ops.reshape(seen, (*seen.shape[: x.rank - 1], sizes.product(weights.shape[1:])))
-            matrix = ops.reshape(ops.transpose(weights, (*range(2, x.rank), 1, 0)), (rows.shape[-1], weights.shape[0]))
-            return ops.move_axis(self._multiply(rows, matrix), -1, 1)
+            filters = ops.transpose(weights, (*range(2, x.rank), 1, 0))
+            return ops.move_axis(self._multiply(patches(x, conv.windows), filters), -1, 1)
 
         return quantize_layer
 
-    def _multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
-        rows, matrix = ops.cast(x, FLOAT32), ops.cast(matrix, FLOAT32)
+    def _multiply(self, x: Tensor, filters: Tensor) -> Tensor:
+        """Sums over all axes of the filters but their last, and as many of the last axes of `x`."""
+        rank, depth = filters.rank - 1, sizes.product(filters.shape[:-1])
+        rows, matrix = ops.cast(x, FLOAT32), ops.reshape(ops.cast(filters, FLOAT32), (depth, filters.shape[-1]))
+        if self.speedup > 1:
+            parts = zip(quantize_rows(rows, rank), (depth, 1, 1), strict=True)
+            rows = dequantize(*(ops.reshape(part, (*x.shape[:-rank], length)) for part, length in parts))
         reach = ops.reduce("maximum", ops.elementwise("absolute", matrix), [0])
         scale = ops.maximum(ops.divide(reach, INT8.highest), SMALLEST_SCALE)
         weights = dequantize(ops.cast(ops.elementwise("round", ops.divide(matrix, scale)), INT8), scale)
-        return ops.cast(ops.matmul(dequantize(*quantize_rows(rows)) if self.speedup > 1 else rows, weights), x.dtype)
+        return ops.cast(ops.matmul(rows, weights), x.dtype)
 
 
 def _speedup(target: Target) -> float:

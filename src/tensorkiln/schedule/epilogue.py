@@ -10,15 +10,20 @@ from tensorkiln.host.program import Stored
 from tensorkiln.kernel import Value
 from tensorkiln.library.plan import Order, innermost
 from tensorkiln.schedule.fusion import Fusion, Group
-from tensorkiln.schedule.layout import new_stored, offset_in, order_following
+from tensorkiln.schedule.layout import new_stored, order_following
 from tensorkiln.schedule.operands import Fused
-from tensorkiln.sizes import Index
+from tensorkiln.schedule.storage import Storage, store
+from tensorkiln.sizes import Index, guess
+
+#: An output in another order is written in place if a vector holds only this many elements, and else is copied.
+_MOST_SCATTERED = 4
 
 
 class Epilogue:
-    def __init__(self, fused: Fused, group: Group, fusion: Fusion, outputs: Mapping[Tensor, object]) -> None:
+    def __init__(self, fused: Fused, group: Group, fusion: Fusion, outputs: Mapping[Tensor, object], storage: Storage) -> None:
+        self._storage = storage
         self._fused, self._group, self._fusion, self._outputs = fused, group, fusion, outputs
-        needed = {tensor for tensor in group.members if tensor in fusion.stored}
+        needed = {tensor for tensor in group.members if tensor in fusion.stored} | {group.anchor.outputs[0]}
         for tensor in reversed(group.members):
             if tensor in needed and tensor.node:
                 needed.update(tensor.node.inputs)
@@ -28,12 +33,15 @@ class Epilogue:
     def arrange(self, order: Order) -> Epilogue:
         """Choose the layouts of what is stored, for a kernel whose loops run in this order."""
         loops = tuple(self._group.index[axis] for axis in order)
+        shape = self._members[0].shape
+        is_thin = (inner := innermost(order, shape)) is None or guess(shape[inner]) <= _MOST_SCATTERED
         for tensor in self._members:
             if tensor in self._fusion.stored:
                 natural = order_following(self._group.members[tensor], loops)
                 wish = self._fusion.wishes.get(tensor, natural)
                 is_free = innermost(wish, tensor.shape) == innermost(natural, tensor.shape)
-                self.writes[tensor] = new_stored(tensor, wish if is_free or tensor in self._outputs else natural)
+                is_scattered = is_thin and tensor in self._outputs
+                self.writes[tensor] = new_stored(tensor, wish if is_free or is_scattered else natural, self._storage.get(tensor))
         return self
 
     def __call__(self, index: Index, value: Value) -> None:
@@ -48,7 +56,7 @@ class Epilogue:
             fused.remember(tensor, position, values[tensor])
         # All loads come first, since a store might overlap them as far as the code generator knows.
         for tensor, stored in self.writes.items():
-            fused.k.buffer(stored.buffer)[offset_in(stored, indices[tensor])] = values[tensor]
+            store(fused.k, tensor, stored, indices[tensor], values[tensor])
 
     def _indices(self, index: Index) -> dict[Tensor, Index]:
         indices = {self._members[0]: index}

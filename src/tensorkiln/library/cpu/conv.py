@@ -12,7 +12,7 @@ from tensorkiln.kernel import KernelBuilder, Value, where
 from tensorkiln.library.cpu.dots import dot_for
 from tensorkiln.library.cpu.product import Product, multiply, pack_panels, pad_axis
 from tensorkiln.library.cpu.tiles import choose_tile
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source, as_stored, channels_last
 from tensorkiln.ops.quantized_products import IntegerConv
 from tensorkiln.ops.views import numbers
 from tensorkiln.ops.windows import margins, unpadded, window_sources
@@ -30,7 +30,7 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
     if dtype.bits < 32 or not all(isinstance(size, int) and size for size in weights.shape):
         return None
     flops = 2 * sizes.product(weights.shape[1:]) * node.output.count
-    image, weights = dot.convert(_pad_groups(image, groups, dot.depth)), pad_axis(weights, 1, dot.depth)
+    image, weights = dot.convert(_pad_groups(image, groups, dot.depth)), pad_axis(as_stored(weights), 1, dot.depth)
     filters, depth, *window_shape = numbers(weights.shape)
     fill = dot.convert(fill_of(node))
 
@@ -72,10 +72,11 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
             locate_row,
             lambda group, panel, steps: panels.pointer((*group, panel, steps.start, 0)),
             finish,
+            left=x.storage,
         )
 
     reads = [
-        Read(image, order=channels_last(rank), dense_axes=2 if joins_taps else 1),
+        Read(image, order=channels_last(rank), dense_axes=2 if joins_taps else 1, widens=True),
         Read.dense(pack_panels(matrices, tile)),
         Read.dense(ops.broadcast_to(fill, [depth])),
         *map(Read, dot.shortfalls(matrices)),

@@ -69,7 +69,7 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
                                 return x[*line, at].to(FLOAT32)
                             own = x.pointer((*line[:1], 0, *line[2:], at)).integer
                             is_own = k.value(is_inside * sizes.within(at, length), BOOL)
-                            source = k.pointer(where(is_own, own, padding.pointer((0,)).integer), x.dtype)
+                            source = k.pointer(where(is_own, own, padding.pointer((0,)).integer), x.storage)
                             return source[channel].to(FLOAT32)
 
                         _slide(window, sums, load, lambda last: filters[channel, 0, *tap, last])
@@ -93,7 +93,7 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
                     )
 
     reads = [
-        Read(image, order=channels_last(image.rank), dense_axes=1),
+        Read(image, order=channels_last(image.rank), dense_axes=1, widens=True),
         Read(ops.cast(weights, FLOAT32) if is_integer else weights, order=(*range(1, image.rank), 0), dense_axes=1),
         Read.dense(ops.broadcast_to(fill, [channels])),
     ]

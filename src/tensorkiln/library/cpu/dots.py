@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorkiln import ops
-from tensorkiln.dtypes import INT8, INT16, INT32, UINT8, DType
+from tensorkiln.dtypes import HALVES, INT8, INT16, INT32, UINT8, DType
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import Opcode, Pointer, Value, multiply_add
 from tensorkiln.ops.quantization import with_sign
@@ -32,6 +32,8 @@ class Dot:
 
     def convert(self, left: Tensor) -> Tensor:
         """The left operand as the step reads it. The conversion fuses behind whatever makes the operand."""
+        if left.dtype in HALVES:
+            return left
         return with_sign(left, INT8) if self.left is INT8 else ops.cast(left, self.left or left.dtype.computed)
 
     def shortfalls(self, matrices: Tensor) -> list[Tensor]:

@@ -12,13 +12,13 @@ from tensorkiln.library.cpu.product import Product, multiply, pack_panels, pad_a
 from tensorkiln.library.cpu.tiles import choose_tile
 from tensorkiln.library.cpu.transposing import copy_transposed
 from tensorkiln.library.cpu.work import Span
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, innermost, row_major
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, as_stored, innermost, row_major
 from tensorkiln.sizes import Index, Size, unflatten
 from tensorkiln.targets import Target
 
 
 def plan_matmul(node: Node, target: Target) -> Plan | None:
-    left, right = node.inputs
+    left, right = map(as_stored, node.inputs)
     dtype, dot = node.output.dtype.computed, dot_for(node, target)
     if dtype.bits < 32:
         return None
@@ -42,7 +42,7 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
         multiply_rows(k, product, a, find_stretch, finish, is_streamed=is_packed)
 
     reads = [
-        Read(dot.convert(pad_axis(left, -1, dot.depth)), order=row_major(left.rank), dense_axes=1),
+        Read(dot.convert(pad_axis(left, -1, dot.depth)), order=row_major(left.rank), dense_axes=1, widens=True),
         Read.dense(pack_panels(right, tile)) if is_packed else Read(right),
         *map(Read, dot.shortfalls(right)),
     ]
@@ -67,7 +67,7 @@ def multiply_rows(
     def finish(batch: Index, row: Size, column: Size, total: Value) -> None:
         store((*batch, *unflatten(row, row_shape), column), total)
 
-    multiply(k, product, locate_row, find_stretch, finish, is_streamed=is_streamed)
+    multiply(k, product, locate_row, find_stretch, finish, left=a.storage, is_streamed=is_streamed)
 
 
 def _pack(k: KernelBuilder, product: Product, b: Source, batch: Index, panel: Size, steps: Span) -> Pointer:

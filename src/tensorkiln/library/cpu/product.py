@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tensorkiln import ops
-from tensorkiln.dtypes import INT64, UINT8
+from tensorkiln.dtypes import HALVES, INT64, UINT8, DType
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, Value
 from tensorkiln.library.cpu.tiles import Tile, tile_routine
@@ -109,6 +109,7 @@ def multiply(
     find_stretch: Callable[[Index, Size, Span], Pointer],
     store: Callable[[Index, Size, Size, Value], None],
     *,
+    left: DType,
     is_streamed: bool = True,
 ) -> None:
     """Build the whole kernel.
@@ -116,6 +117,7 @@ def multiply(
     locate_row(batch, row)              gives each tap, with the address where the row's elements for it start
     find_stretch(batch, panel, steps)   gives those rows of a panel; if `is_streamed`, the next ones follow in memory
     store(batch, row, column, sum)      takes the results
+    left                                is the type in which the rows are stored
     """
     tile, rows, taps, depth = product.tile, product.rows, product.taps, product.depth
     block_rows = product.block_rows()
@@ -147,10 +149,13 @@ def multiply(
 
             for part in blocks(k, block.count, tile.rows):
                 results = sums + has_several * part.start * tile.columns
+                addresses, skip = table + (part.start * taps + first_tap * tile.rows), steps.start
+                if left in HALVES:
+                    addresses, skip = _widen_rows(k, product, addresses, left, part.count, steps), 0
                 k.call(
                     tile_routine(k.target, tile, stretch.dtype),
-                    *(part.count, stretch_taps, steps.start, steps.count, resumes, pace),
-                    table + (part.start * taps + first_tap * tile.rows),
+                    *(part.count, stretch_taps, skip, steps.count, resumes, pace),
+                    addresses,
                     stretch,
                     results,
                     following + part.start // tile.rows * length * pace,
@@ -161,6 +166,21 @@ def multiply(
                         for column in k.vectors(columns.count, lanes=tile.lanes):
                             total = results[row * tile.columns + column]
                             store(batch, at, k.let(columns.start + column, below=product.columns), total)
+
+
+def _widen_rows(k: KernelBuilder, product: Product, table: Pointer, dtype: DType, rows: Size, steps: Span) -> Pointer:
+    """Copy what one call of the tile reads, since only fp32 can be broadcast from memory. Gives the copy's table."""
+    tile, (taps, depth) = product.tile, product.stretch()
+    # An odd line more for each row keeps them from falling into one set of the cache.
+    stride = round_up(depth, 2 * tile.lanes) + tile.lanes
+    widened, addresses = k.scratch(tile.dtype, taps * tile.rows * stride), k.scratch(INT64, taps * tile.rows)
+    for tap, row in k.loops((taps, rows)):
+        place = tap * tile.rows + row
+        source, copy = k.pointer(table[place], dtype) + steps.start, widened + place * stride
+        addresses[place] = copy.integer
+        for step in k.vectors(steps.count):
+            copy[step] = source[step]
+    return addresses
 
 
 def _units(k: KernelBuilder, product: Product, block_rows: Size) -> Iterator[tuple[Index, Size, Size]]:

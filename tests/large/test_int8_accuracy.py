@@ -1,0 +1,51 @@
+"""`precision="int8"` keeps what trained models say, and published int8 files run on the integer kernels."""
+
+import difflib
+import itertools
+
+import numpy as np
+import pytest
+
+import tensorkiln as kiln
+from benchmarks.workloads import WORKLOADS, material
+from benchmarks.workloads.text import MINILM
+
+pytestmark = pytest.mark.large
+
+BLANK, SPACE = 0, 4
+
+
+def in_both_precisions(name):
+    return [kiln.compile(WORKLOADS[name].path(), precision=precision, cache=False) for precision in (None, "int8")]
+
+
+def words(model, audio):
+    (logits,) = model.run({"input_values": ((audio - audio.mean()) / audio.std())[None]}).values()
+    letters = [letter for letter, _ in itertools.groupby(logits[0].argmax(-1)) if letter != BLANK]
+    return [tuple(word) for is_space, word in itertools.groupby(letters, lambda x: x == SPACE) if not is_space]
+
+
+def test_wav2vec2_changes_at_most_one_word():
+    clips = material.clips()
+    if not clips:
+        pytest.skip("needs Debian's pocketsphinx-testdata")
+    exact, quantized = ([word for clip in clips for word in words(x, clip)] for x in in_both_precisions("wav2vec2"))
+    edits = difflib.SequenceMatcher(None, exact, quantized, autojunk=False).get_opcodes()
+    assert len(exact) > 60
+    assert sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal") <= 1
+
+
+def embedding(model, text):
+    ids = np.array([material.tokenize(MINILM, text)])
+    states = model(input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
+    mean = states[0].mean(0)
+    return mean / np.linalg.norm(mean)
+
+
+def test_minilm_keeps_its_embeddings():
+    exact, quantized = in_both_precisions("minilm-16")
+    sentences = material.SENTENCES
+    texts = [*sentences, " ".join(sentences), *(sentence.split()[1] for sentence in sentences)]
+    cosines = [embedding(exact, text) @ embedding(quantized, text) for text in texts]
+    assert np.mean(cosines) >= 0.99
+    assert min(cosines) >= 0.98

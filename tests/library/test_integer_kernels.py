@@ -1,0 +1,146 @@
+"""The integer products are exact on every target, and the row kernels agree with their references."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tensorkiln import ops, targets
+from tensorkiln.dtypes import FLOAT32, INT8, INT32, INT64, UINT8
+from tensorkiln.graph import Interpreter
+from tensorkiln.library.cpu import dots
+from tensorkiln.library.cpu.product import pack_panels
+from tensorkiln.library.cpu.tiles import choose_tile, tile_routine
+from tensorkiln.ops import Window
+from tensorkiln.ops.quantization import QuantizeRows, RowRanges, dequantize, quantize_rows, row_ranges
+from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul
+from tests.kernel import harness
+from tests.library.networks import Compiled, network_of, random
+
+NATIVE = [target for target in map(targets.named, targets.names()) if targets.can_run(target)]
+EMULATED = [
+    targets.named(name) for name in ("aarch64", "aarch64-dotprod") if targets.named("aarch64") in harness.TARGETS
+]
+
+
+def on(choices):
+    return pytest.mark.parametrize("target", choices, ids=lambda target: target.name)
+
+
+def levels(*shape, dtype=np.uint8):
+    limits = ml_dtypes.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def computed(function, *arrays):
+    network = network_of(lambda: function(*map(ops.constant, arrays)))
+    return list(Interpreter().run_network(network, {}).values())
+
+
+@on(dict.fromkeys(NATIVE + EMULATED))
+def test_each_step_is_exact_at_the_extremes(target):
+    dot = dots.integer_dot(target)
+    tile = choose_tile(target, INT32, 1024, dot)
+    a, b = levels(tile.rows, 44), levels(44, tile.columns, dtype=np.int8)
+    a[0], b[:, 0], b[:, 1] = 255, 127, -128
+    rows, panel, *shortfalls = computed(lambda x, y: [dot.convert(x), pack_panels(y, tile), *dot.shortfalls(y)], a, b)
+    sums = harness.poisoned((tile.rows, tile.columns), np.int32)
+
+    def multiply(k, rows, panel, sums):
+        table, words = k.scratch(INT64, tile.rows), dot.words(panel)
+        for row in range(tile.rows):
+            table[row] = (rows + row * a.shape[1]).integer
+        routine = tile_routine(target, tile, words.dtype)
+        k.call(routine, tile.rows, 1, 0, a.shape[1] // dot.depth, 0, 0, table, words, sums, words)
+
+    harness.run(target, multiply, np.array(rows), np.array(panel), sums)
+    np.testing.assert_array_equal(sum(shortfalls, sums), a.astype(int) @ b.astype(int))
+
+
+@on(NATIVE)
+def test_matmul_with_a_ragged_depth_and_several_stretches(target):
+    weights = levels(2051, 67, dtype=np.int8)
+    product = Compiled(
+        lambda x: ops.apply(IntegerMatMul(), x, ops.constant(weights)), (UINT8, ("rows", 2051)), target=target
+    )
+    assert product.kinds[-1] == "int8 matmul"
+    for rows in (0, 1, 7, 151):
+        product.check(levels(rows, 2051), tolerance=0)
+
+
+def test_matmul_of_two_inputs():
+    product = Compiled(lambda a, b: ops.apply(IntegerMatMul(), a, b), (UINT8, (3, "rows", 21)), (INT8, (3, 21, "n")))
+    product.check(levels(3, 5, 21), levels(3, 21, 70, dtype=np.int8), tolerance=0)
+
+
+CONVS = {
+    "padded": ((24, 20, 3, 3), [Window(3, 1, 1, 1, 1)] * 2, 1, "int8 conv"),
+    "few channels": ((17, 3, 5, 5), [Window(5, 2, 1, 2, 1)] * 2, 1, "int8 conv"),
+    "ragged groups": ((6, 5, 2), [Window(2, 1, 3, 2, 0)], 3, "int8 conv"),
+    "depthwise": ((19, 1, 3, 3), [Window(3, 2, 1, 1, 1)] * 2, 19, "int8 depthwise conv"),
+}
+
+
+def check_conv(name, target):
+    shape, windows, groups, kind = CONVS[name]
+    channels, weights = shape[1] * groups, levels(*shape, dtype=np.int8)
+    conv = Compiled(
+        lambda x, fill: ops.apply(IntegerConv(tuple(windows), groups), x, ops.constant(weights), fill),
+        (UINT8, (2, channels, *["height", "width"][: len(windows)])),
+        (UINT8, ()),
+        target=target,
+    )
+    assert kind in conv.kinds
+    conv.check(levels(2, channels, *[37, 9][-len(windows) :][::-1]), np.array(201, np.uint8), tolerance=0)
+
+
+@on([target for target in NATIVE if target.name in ("avx2", targets.host().name)])
+@pytest.mark.parametrize("name", CONVS)
+def test_conv_pads_with_the_zero_point(name, target):
+    check_conv(name, target)
+
+
+def test_a_step_for_signed_rows_gets_back_what_the_shift_takes(monkeypatch):
+    """AArch64's arrangement of the operands, with arithmetic that any machine has."""
+
+    def add(row, columns, sums):
+        return sum((((row << shift) >> 24) * ((columns << shift) >> 24) for shift in (0, 8, 16, 24)), sums)
+
+    monkeypatch.setattr(dots, "integer_dot", lambda target: dots.Dot("signed", add, INT8))
+    check_conv("ragged groups", targets.host())
+    weights = levels(2, 21, 9, dtype=np.int8)
+    product = Compiled(lambda x: ops.apply(IntegerMatMul(), x, ops.constant(weights)), (UINT8, (2, 5, 21)))
+    product.check(levels(2, 5, 21), tolerance=0)
+
+
+@pytest.mark.parametrize(("dtype", "block"), [(ml_dtypes.uint4, 16), (ml_dtypes.int4, 7), (np.int8, 32), (np.uint8, 2)])
+def test_weights_that_stay_quantised(dtype, block):
+    blocks, columns = 41, 70
+    parts = (
+        levels(blocks, block, columns, dtype=dtype),
+        random(blocks, 1, columns),
+        levels(blocks, 1, columns, dtype=dtype),
+    )
+
+    def layer(x):
+        return ops.matmul(x, ops.reshape(dequantize(*map(ops.constant, parts)), (blocks * block, columns)))
+
+    product = Compiled(layer, ("rows", blocks * block))
+    assert product.kinds == [f"matmul by int{4 if block == 16 else 8} weights"]
+    for rows in (1, 50):
+        product.check(rows=rows)
+
+
+@on([target for target in NATIVE if not target.integer_dot])
+def test_rows_are_quantised_as_the_reference_has_it(target):
+    x = random(7, 37) * np.float32([[1], [1e-30], [1e37], [0], [1], [1], [1]])
+    x[4], x[5, 36], x[6, 0] = np.abs(x[4]), np.nan, np.inf
+    rows = Compiled(lambda x: [*quantize_rows(x), *row_ranges(x)], (FLOAT32, ("rows", "length")), target=target)
+    assert rows.kinds == ["quantize rows", "row ranges"]
+    results = list(rows.model.run({"x0": x}).values())
+    with np.errstate(all="ignore"):
+        expanded = computed(lambda y: [*QuantizeRows().expand(y), *RowRanges().expand(y)], x)
+        expected = [*QuantizeRows().reference(x), *RowRanges().reference(x)]
+    for result, wanted, other in zip(results, expected, expanded, strict=True):
+        np.testing.assert_array_equal(result[:5], wanted[:5])
+        np.testing.assert_array_equal(other, wanted)
+    assert not np.isfinite(results[1][5:]).any()

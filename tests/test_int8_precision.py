@@ -1,0 +1,79 @@
+"""`precision="int8"`."""
+
+import numpy as np
+import onnx
+import pytest
+
+import tensorkiln as kiln
+from tensorkiln import targets
+from tensorkiln.diagnostics.race import relative_error
+from tests.onnx.test_quantized_files import launches, model_of, products
+from tests.operators.single_node import normal
+
+TARGETS = [
+    name for name in ("avx2", "avx512", "avx512-vnni", "aarch64-dotprod") if targets.can_run(targets.named(name))
+]
+
+
+def dense(weights):
+    return model_of("net (float[N, 512] x) => (float[N, 512] y) { y = MatMul(x, w) }", w=weights)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_rows_and_channels_of_any_size_keep_their_own_precision(target):
+    weights, x = normal(512, 512), normal(7, 512) * np.float32([[1], [1e-20], [1e20], [0], [1], [1], [1]])
+    weights[:, 3], x[4], x[5, 100], x[6, 7] = 0, np.abs(x[4]) + 1, np.nan, np.inf
+    weights[:, 4] *= 1e-9
+    model = kiln.compile(dense(weights), precision="int8", target=target, cache=False)
+    y, expected = model(x), x[:5].astype(float) @ weights
+    assert all(1e-4 < relative_error(y[row], expected[row]) < 0.015 for row in (0, 1, 2, 4))
+    assert np.all(np.abs(y[:5, 4] - expected[:, 4]) <= 0.05 * 1e-9 * np.abs(expected).mean(1))
+    assert not y[3].any()
+    assert not y[:5, 3].any()
+    assert np.isnan(y[5]).all()
+    assert not np.isfinite(y[6]).any()
+    np.testing.assert_array_equal(model(x[:1]), y[:1])
+    assert model(x[:0]).shape == (0, 512)
+
+
+def convolutional():
+    return model_of(
+        """net (float[N, 3, H, W] x) => (float[N, 256, ?, ?] y) {
+            a = Conv(x, first)
+            b = Conv<strides = [2, 2], pads = [1, 0, 1, 2]>(a, strided)
+            c = Conv<group = 256>(b, depthwise)
+            y = Conv(c, pointwise)
+        }""",
+        **{"first": normal(64, 3, 3, 3), "strided": normal(256, 64, 3, 3)},
+        **{"depthwise": normal(256, 1, 2, 2), "pointwise": normal(256, 256, 1, 1)},
+    )
+
+
+def test_convolutions_are_quantised_window_by_window():
+    x = normal(2, 3, 12, 15) * np.float32([1, 1e-4]).reshape(2, 1, 1, 1)
+    model = convolutional()
+    exact, quantized = (kiln.compile(model, precision=each, cache=False)(x) for each in (None, "int8"))
+    assert max(map(relative_error, quantized, exact)) < 0.03
+
+
+def test_what_stays_in_float_says_why():
+    steps = launches(convolutional(), target="avx512-vnni", precision="int8")
+    reasons = {step.kind: step.remarks[0] for step in steps if "conv" in step.kind}
+    assert reasons == {
+        "conv": "in float, because it is too small to gain",
+        "depthwise conv": "in float, because each of its groups sums too little to pay for quantising its input",
+    }
+    assert [step.kind for step in steps].count("int8 matmul") == 2
+
+
+def test_a_target_with_slow_integers_only_stores_its_weights_so():
+    model = dense(normal(512, 512))
+    assert products(model, target="aarch64", precision="int8") == ["matmul by int8 weights"]
+    assert [step.kind for step in launches(model, "aarch64-dotprod", "int8")] == ["quantize rows", "int8 matmul"]
+    assert [step.kind for step in launches(model, "avx2", "int8")] == ["quantize rows", "int8 matmul"]
+
+
+def test_the_cache_keeps_the_precisions_apart(tmp_path):
+    onnx.save(dense(normal(512, 512)), path := tmp_path / "m.onnx")
+    x = normal(1, 512)
+    assert not np.array_equal(kiln.compile(path)(x), kiln.compile(path, precision="int8")(x))
