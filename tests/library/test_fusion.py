@@ -130,7 +130,7 @@ def test_a_skip_connection_is_never_stored_joined(target):
     compiled = Compiled(block, (1, 16, "h", "w"), target=target)
     compiled.check(h=6, w=7)
     kinds = [kind.removeprefix("winograd ") for kind in compiled.kinds]
-    assert sorted(kinds) == sorted(["copy", "moments", "groupstatistics", "elementwise", *["conv"] * 5])
+    assert sorted(kinds) == sorted(["copy", "copy", "moments", "groupstatistics", "elementwise", *["conv"] * 5])
 
 
 def test_a_gated_unit_ends_in_an_epilogue(target):
@@ -141,3 +141,15 @@ def test_a_gated_unit_ends_in_an_epilogue(target):
     compiled = Compiled(gated, ("rows", 40), target=target)
     compiled.check(rows=9)
     assert compiled.kinds == ["matmul", "matmul"]
+
+
+def test_a_wide_channels_first_output_is_transposed_and_not_scattered(target):
+    def shuffled(x):
+        y = conv(x, 4 * 19)
+        n, _, h, w = y.shape
+        pixels = ops.transpose(ops.reshape(y, (n, 2, 2, 19, h, w)), (0, 3, 4, 1, 5, 2))
+        return y, ops.reshape(pixels, (n, 19, 2 * h, 2 * w))
+
+    compiled = Compiled(shuffled, ("n", 16, "h", "w"), target=target)
+    compiled.check(n=2, h=5, w=11)
+    assert compiled.kinds[2:] == ["copy", "copy"]

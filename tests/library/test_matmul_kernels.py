@@ -54,3 +54,9 @@ def test_results_do_not_depend_on_the_number_of_threads():
     first, *others = (Model(compiled.artifact, threads=threads)(x) for threads in (1, 2, 7))
     for other in others:
         np.testing.assert_array_equal(other, first)
+
+
+def test_a_matrix_times_a_vector_is_a_reduction(target):
+    compiled = Compiled(ops.matmul, (2, "m", 131), (131,), target=target)
+    compiled.check(m=7)
+    assert compiled.kinds == ["reduce"]

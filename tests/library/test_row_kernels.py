@@ -46,3 +46,9 @@ def test_a_maximum_keeps_nan(target):
     x[0, 0] = x[1, 39] = np.nan
     compiled = Compiled(lambda x: [ops.reduce("maximum", x, [axis]) for axis in (0, 1)], x.shape, target=target)
     assert np.isnan(compiled.check(x)[1][:2]).all()
+
+
+@pytest.mark.parametrize("shape", [(5_000_003,), (1_000_003, 3), (2003, 2003)])
+def test_long_sums_stay_accurate(shape):
+    compiled = Compiled(lambda x: (ops.mean(x, [0]), ops.mean(x, range(x.rank))), tuple("ab"[: len(shape)]))
+    compiled.check(np.full(shape, 0.1, np.float32), tolerance=2e-5)

@@ -6,7 +6,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
 from tensorkiln.ops.moments import GroupStatistics, Moments
 from tensorkiln.passes.affine import channel_axis, has_own_weights, layer_from
-from tensorkiln.passes.matching import inputs_of, operator_of, source_of
+from tensorkiln.passes.matching import inputs_of, is_wide_float, operator_of, source_of
 from tensorkiln.passes.products import is_pointwise
 
 #: A product over fewer channels than this spends too much of its time outside the register tile.
@@ -85,4 +85,13 @@ def convolve_before_concatenating(node: Node) -> Replacement:
     return total
 
 
-RULES = (split_group_norm, split_gated_layer, convolve_before_concatenating)
+@rule(ops.MatMul)
+def sum_products_of_one_column(node: Node) -> Replacement:
+    """A register tile would leave all its lanes but one idle."""
+    a, b = node.inputs
+    if b.shape[-1] != 1 or not is_wide_float(a) or not sizes.proves_at_most(_FEWEST_CHANNELS, b.shape[-2]):
+        return None
+    return ops.reduce("add", ops.multiply(a, ops.move_axis(b, -1, -2)), [-1])
+
+
+RULES = (sum_products_of_one_column, split_group_norm, split_gated_layer, convolve_before_concatenating)

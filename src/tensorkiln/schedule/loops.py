@@ -12,7 +12,7 @@ from tensorkiln.library.plan import Order, innermost
 from tensorkiln.ops.reduction import with_axes
 from tensorkiln.schedule.layout import Footprint
 from tensorkiln.schedule.operands import Source
-from tensorkiln.sizes import Index, Size, ceil_divide
+from tensorkiln.sizes import Index, Size, ceil_divide, guess
 
 #: Axes that one loop runs over, outermost first.
 _Run = list[int]
@@ -28,6 +28,11 @@ def map_elements(
     across = next((run for run in runs[:-1] if read_along in run), None) if source.dtype.computed.bits == 32 else None
     if across:
         runs = [*(run for run in runs[:-1] if run is not across), across, runs[-1]]
+        # Loads take one position along the stores' run at a time, so it can be made to fill a vector at no cost.
+        while guess(sizes.product(shape[axis] for axis in runs[-1])) < k.width and len(runs) > 2:
+            if order.index(runs[-3][-1]) < order.index(across[0]):
+                break
+            runs[-3:] = across, runs[-3] + runs[-1]
     runs = [[]] * (2 - len(runs)) + runs
     *outer, height, width = (sizes.product(shape[axis] for axis in run) for run in runs)
 

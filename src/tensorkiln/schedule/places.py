@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node, Tensor, merge_origins
 from tensorkiln.host.program import Launch, Step, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder
@@ -19,7 +19,8 @@ from tensorkiln.schedule.constants import has_vanishing_factor, repeats_elements
 from tensorkiln.schedule.context import Context
 from tensorkiln.schedule.layout import any_index, is_dense, new_stored, offset_in
 from tensorkiln.schedule.loops import map_elements
-from tensorkiln.schedule.operands import Fused, Source, Written
+from tensorkiln.schedule.operands import Fused, Source
+from tensorkiln.schedule.storage import store
 from tensorkiln.sizes import Size, guess
 
 
@@ -52,14 +53,15 @@ class Places:
         wanted = Stored(tensor.name, Buffer("", tensor.dtype, 0), tensor.shape, order)
         own = self._places.get(tensor)
         place = (own, index) if own else self._fused("probe").locate(tensor, index)
-        if place and offset_in(*place) == offset_in(wanted, index):
+        if place and place[0].buffer.dtype is tensor.dtype and offset_in(*place) == offset_in(wanted, index):
             return replace(wanted, buffer=place[0].buffer)
         return self._shared_copy(tensor, order, "it is needed whole and in order")
 
     def copy(self, tensor: Tensor, order: Order, reason: str) -> Stored:
         """Add a dispatch that writes the tensor into a new buffer."""
         fused = self._fused("copy")
-        return self._store_elements(fused, Source(fused, tensor), tensor, order, reason)
+        source = Source(fused, tensor, self._places.get(tensor))
+        return self._store_elements(fused, source, tensor, order, reason)
 
     def _shared_copy(self, tensor: Tensor, order: Order, reason: str) -> Stored:
         if (tensor, order) not in self._copies:
@@ -81,15 +83,16 @@ class Places:
             return Source(fused, tensor, self._weight(tensor, order))
         index = any_index(tensor.shape)
         place = fused.locate(tensor, index)
-        if place and is_dense(offset_in(*place), index, tensor.shape, order[len(order) - read.dense_axes :]):
+        has_right_type = place and (read.widens or place[0].buffer.dtype is tensor.dtype)
+        if place and has_right_type and is_dense(offset_in(*place), index, tensor.shape, order[len(order) - read.dense_axes :]):
             return Source(fused, tensor)
         return Source(fused, tensor, self._shared_copy(tensor, order, "the next kernel needs another layout"))
 
-    def _store_elements(self, fused: Fused, source: Source, tensor: Tensor, order: Order, reason: str) -> Stored:
-        stored = new_stored(tensor, order)
+    def _store_elements(self, fused: Fused, source: Source, tensor: Tensor, order: Order, reason: str, dtype: DType | None = None) -> Stored:
+        stored = new_stored(tensor, order, dtype)
         self.context.tensors[stored] = tensor
         cost = sum(guess(cost_of(node)) for node in source.nodes)
-        map_elements(fused.k, source, order, Written(fused, stored).__setitem__, cost, joins=True)
+        map_elements(fused.k, source, order, partial(store, fused.k, tensor, stored), cost, joins=True)
         moves_only = all(isinstance(node.operator, ops.View | ops.Concat | ops.Pad) for node in fused.nodes)
         kind = "copy" if moves_only else "elementwise"
         self._launch(

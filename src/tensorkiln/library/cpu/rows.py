@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, greater, math, sqrt, where
-from tensorkiln.library.cpu.work import Span, share_out
+from tensorkiln.library.cpu.work import Span, blocks, share_out
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, innermost
 from tensorkiln.ops.reduction import identity_of, with_axes
 from tensorkiln.sizes import Index, Size, ceil_divide
 from tensorkiln.targets import Target
 
 Combine = Callable[[Value, Value], Value]
+Position = TypeVar("Position")
+
+#: The most terms that are combined one after another.
+_LONGEST_CHAIN = 1024
 
 
 class Sweep:
@@ -46,21 +51,42 @@ class Sweep:
             with k.vector(lanes, active=span.count) as lane:
                 yield with_axes(origin, self._kept, (*kept, k.let(span.start + lane, below=extents[-1])))
 
-    def elements(self, row: Index, lanes: int | None = None) -> Iterator[Index]:
+    def elements(self, row: Index) -> Iterator[Index]:
         k, extents = self._k, [self._shape[axis] for axis in self._swept]
         for outer in k.loops(extents[:-1] if self._is_along else extents):
             if not self._is_along:
                 yield with_axes(row, self._swept, outer)
                 continue
-            for last in k.vectors(extents[-1], lanes=lanes):
+            for last in k.vectors(extents[-1]):
                 yield with_axes(row, self._swept, (*outer, last))
 
     def fold(self, row: Index, term: Callable[[Index], Value], combine: Combine, start: float, dtype: DType) -> Value:
-        lanes = self._lanes_for(self._shape[self._swept[-1]]) if self._is_along else None
-        result = self._k.variable(start, dtype, lanes=lanes)
-        for index in self.elements(row, lanes):
-            result.set(combine(result.get(), term(index)))
-        return fold_lanes(result.get(), combine) if self._is_along else result.get()
+        """Each axis, and each block of a long one, has a total of its own, so that rounding errors do not pile up."""
+        k = self._k
+        lanes = self._lanes_for(self._shape[self._swept[-1]]) if self._is_along else k.lanes
+
+        def total(positions: Iterable[Position], part: Callable[[Position], Value]) -> Value:
+            result = k.variable(start, dtype, lanes=lanes)
+            for position in positions:
+                result.set(combine(result.get(), part(position)))
+            return result.get()
+
+        def sweep(index: Index, axes: list[int]) -> Value:
+            if not axes:
+                return term(index)
+            extent, is_vector = self._shape[axes[0]], self._is_along and len(axes) == 1
+            length = _LONGEST_CHAIN * (lanes if is_vector else 1)
+
+            def block(span: Span) -> Value:
+                steps = k.vectors(span.count, lanes=lanes) if is_vector else k.loop(span.count)
+                at = (ops.with_axis(index, axes[0], k.let(span.start + step, below=extent)) for step in steps)
+                return total(at, lambda inner: sweep(inner, axes[1:]))
+
+            is_short = sizes.proves_at_most(extent, length)
+            return block(Span(0, extent)) if is_short else total(blocks(k, extent, length), block)
+
+        result = sweep(row, self._swept)
+        return fold_lanes(result, combine) if self._is_along else result
 
     def moments(self, row: Index, x: Source, *, is_centered: bool) -> tuple[Value, Value]:
         """The mean, or zero, and the mean square about it. The shortcut through the plain mean square cancels badly."""
