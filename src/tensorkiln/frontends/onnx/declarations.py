@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from google.protobuf.message import Message
+
 from tensorkiln.frontends.onnx.boundary import Container
 from tensorkiln.frontends.onnx.files import open_model
 from tensorkiln.frontends.onnx.node import as_text
@@ -28,10 +30,17 @@ def declared_manifest(source: Path | bytes | ModelProto, wishes: Wishes) -> Json
 
 def external_locations(path: Path) -> set[str]:
     """The files that hold a model's weights, as the model names them."""
-    from onnx.external_data_helper import _get_all_tensors
-
-    entries = (entry for tensor in _get_all_tensors(open_model(path)[0]) for entry in tensor.external_data)
-    return {entry.value for entry in entries if entry.key == "location"}
+    locations: set[str] = set()
+    waiting: list[Message] = [open_model(path)[0]]
+    while waiting:
+        message = waiting.pop()
+        if isinstance(message, TensorProto):
+            locations.update(as_text(entry.value) for entry in message.external_data if entry.key == "location")
+            continue
+        for field, value in message.ListFields():
+            if field.message_type:
+                waiting += [value] if isinstance(value, Message) else value
+    return locations
 
 
 def _container(declared: ValueInfoProto) -> Json | None:
