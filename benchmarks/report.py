@@ -60,7 +60,7 @@ def environment(options: Options) -> dict[str, object]:
 def markdown(legend: str, results: list[Result], setting: Mapping) -> str:
     rows = [{"Workload": result.workload} | row for result in results for row in result.rows]
     notes = [f"- {result.workload}: {note}" for result in results for note in result.notes]
-    versions = ", ".join(f"{TITLES[engine]} {version}" for engine, version in setting["versions"].items())
+    versions = ", ".join(f"{TITLES.get(engine, engine)} {version}" for engine, version in setting["versions"].items())
     machine = f"{setting['cpu']}, {setting['cores']} cores, {setting['system']}, Python {setting['python']}."
     target = f" Tensorkiln is held to {setting['target']}; its peers are not." if setting["target"] else ""
     caption = f"{legend}\n{machine}\n{versions}. Threads: {setting['threads']}.{target}"

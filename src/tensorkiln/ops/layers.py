@@ -64,11 +64,16 @@ def overhanging(windows: Sequence[Window]) -> list[Window]:
 def average_pool(x: Tensor, windows: Sequence[Window], counted: Sequence[Window] | None) -> Tensor:
     """The padding of the `counted` windows takes part in the mean, as zeros."""
     total = ops.pool("add", widened(x), windows)
+    return ops.cast(ops.divide(total, ops.cast(tap_counts(x, windows, counted), total.dtype)), x.dtype)
+
+
+def tap_counts(x: Tensor, windows: Sequence[Window], counted: Sequence[Window] | None) -> Tensor:
+    """What `average_pool` divides by."""
     counts = []
     for axis, window in enumerate(windows, 2):
         before, after = (counted[axis - 2].before, counted[axis - 2].after) if counted else (0, 0)
         counts.append(ops.along(_count_taps(window, x.shape[axis], before, after), axis, x.rank))
-    return ops.cast(ops.divide(total, ops.cast(reduce(ops.multiply, counts), total.dtype)), x.dtype)
+    return reduce(ops.multiply, counts)
 
 
 def _count_taps(window: Window, length: Size, before: Size, after: Size) -> Tensor:

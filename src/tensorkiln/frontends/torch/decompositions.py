@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._ops import OpOverload
 
 from tensorkiln.frontends.torch.registry import converters
 
 #: Beyond core ATen's own table. Each comes apart into operators that we have.
 _EXTRAS = """
-    _adaptive_avg_pool2d_backward _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist
+    _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist
     _native_batch_norm_legit_functional addmv bucketize diag dist glu logical_xor max_unpool2d max_unpool3d
     native_batch_norm_backward
 """
@@ -26,3 +30,27 @@ def decompositions() -> Table:
     extras = get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRAS.split()])
     table: Table = {**core_aten_decompositions(), **extras}
     return {overload: function for overload, function in table.items() if overload not in converters()}
+
+
+@contextmanager
+def upsampling_kept_whole() -> Iterator[None]:
+    """PyTorch takes upsampling apart into gathers before any table is asked, by kernels that it registers in Python."""
+    overloads = [each.overload for each in converters().values() if "upsample" in each.overload.name()]
+    kernels = {overload: dict(overload.py_kernels) for overload in overloads}
+    for overload in overloads:
+        for key in {DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd} & overload.py_kernels.keys():
+            del overload.py_kernels[key]
+            if overload.name().endswith(".vec"):
+                overload.py_kernels[key] = partial(_with_lengths, overload.overloadpacket.default)
+        overload._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for overload in overloads:
+            overload.py_kernels.update(kernels[overload])
+            overload._dispatch_cache.clear()
+
+
+def _with_lengths(overload: OpOverload, x: torch.Tensor, lengths: Any, *rest: Any) -> Any:
+    *flags, scales = rest
+    return overload(x, upsample_compute_output_size(x.shape, lengths, scales), *flags, *(scales or ()))

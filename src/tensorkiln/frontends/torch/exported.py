@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from tensorkiln import ops, sizes
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.torch.decompositions import decompositions
-from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, as_scalar, expression_of, guess_of
+from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, as_scalar, expression_of, guess_of, is_fixed
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor, check_tensor, dtype_of, example_of
 from tensorkiln.frontends.torch.translation import Refusal, Translation, reason_to_refuse
 from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
@@ -164,12 +164,10 @@ class _Reading:
                     ops.require(sizes.at_most(size, int(bounds.upper)), message, size)
 
 
-def input_type(name: str, dtype: torch.dtype, shape: Sequence[int | torch.SymInt], lowest: int = 0) -> TensorType:
+def input_type(name: str, dtype: torch.dtype, shape: Sequence[int | torch.SymInt]) -> TensorType:
     """Each size that varies is a symbol of its own."""
     own = (
-        int(number)
-        if not expression_of(number).free_symbols
-        else Symbol(f"{name}[{axis}]", lowest=lowest, guess=guess_of(number)).size
+        int(number) if is_fixed([number]) else Symbol(f"{name}[{axis}]", guess=guess_of(number)).size
         for axis, number in enumerate(shape)
     )
     return TensorType(dtype_of(dtype), tuple(own))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any
 
@@ -71,6 +71,10 @@ _OPAQUE = "OpaqueUnaryFn_"
 
 def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+
+
+def is_fixed(numbers: Iterable[Any]) -> bool:
+    return not any(isinstance(number, SYMBOLIC) and expression_of(number).free_symbols for number in numbers)
 
 
 def guess_of(number: int | torch.SymInt) -> int:

@@ -34,6 +34,8 @@ def check_tensor(tensor: torch.Tensor) -> None:
     dtype_of(tensor.dtype)
     if tensor.device.type != "cpu":
         raise UnsupportedError(f"works on a tensor on the device '{tensor.device}', and only 'cpu' is supported")
+    if tensor.is_neg():
+        raise UnsupportedError("works on a tensor whose negation is pending, which is not supported")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UnsupportedError("works on a sparse or nested tensor, which is not supported")
 

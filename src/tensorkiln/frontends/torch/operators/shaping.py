@@ -9,7 +9,7 @@ from itertools import accumulate
 from tensorkiln import ops, sizes
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.torch.call import Call, Operand, axes_of, typed
-from tensorkiln.frontends.torch.layouts import dense_order
+from tensorkiln.frontends.torch.layouts import restored, storage_order
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.bits import bitcast
@@ -190,23 +190,18 @@ def unfold(call: Call, x: Tensor, axis: int, size: Size, step: Size) -> Tensor:
     return _restrided(x, [*shape, size], [*ops.with_axis(strides, axis, strides[axis] * step), strides[axis]], 0)
 
 
-def _storage_order(call: Call) -> list[int]:
-    example = call.argument_example(0)
-    if (order := dense_order(example)) is None or call.symbols.shape([example.storage_offset()]) != (0,):
-        raise UnsupportedError("of a tensor that does not fill its storage is not supported")
-    return order
-
-
 @converter("as_strided")
 def as_strided(call: Call, x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Tensor:
-    return _restrided(ops.transpose(x, _storage_order(call)), shape, strides, 0 if offset is None else offset)
+    return _restrided(
+        ops.transpose(x, storage_order(call.argument_example(0))), shape, strides, 0 if offset is None else offset
+    )
 
 
 @converter("as_strided_scatter")
 def replace_strided(
     call: Call, x: Tensor, new: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
 ) -> Tensor:
-    stored = ops.transpose(x, order := _storage_order(call))
+    stored = ops.transpose(x, order := storage_order(call.argument_example(0)))
     positions = strided(ops.iota(x.count), shape, strides, 0 if offset is None else offset)
     stored = ops.reshape(_written_through(ops.reshape(stored, [x.count]), positions, new), stored.shape)
-    return ops.transpose(stored, [order.index(axis) for axis in range(x.rank)])
+    return restored(stored, order)

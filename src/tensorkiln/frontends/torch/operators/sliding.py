@@ -37,6 +37,12 @@ def unbatched(y: Tensor, x: Tensor) -> Tensor:
     return ops.squeeze(y, 0) if y.rank > x.rank else y
 
 
+def fixed_groups(groups: Size) -> int:
+    if not isinstance(groups, int):
+        raise UnsupportedError("with a number of groups that varies is not supported")
+    return groups
+
+
 def rank_of(call: Call) -> int:
     """The 2 of "avg_pool2d"."""
     return int(next(filter(str.isdigit, call.name)))
@@ -55,8 +61,7 @@ def convolution(
     extras: Sequence[int],
     groups: Size,
 ) -> Tensor:
-    if not isinstance(groups, int):
-        raise UnsupportedError("with a number of groups that varies is not supported")
+    groups = fixed_groups(groups)
     windows = windows_of(x.rank - 2, weights.shape[2:], strides, pads, dilations)
     if is_transposed:
         extras = list(extras) * (len(windows) // len(extras))

@@ -1,0 +1,159 @@
+"""The back end of `torch.compile`. AOTAutograd makes each graph pure, and sees to what changes or aliases an input."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+
+from tensorkiln.frontends.torch.call import origin_of
+from tensorkiln.frontends.torch.decompositions import decompositions, upsampling_kept_whole
+from tensorkiln.frontends.torch.partition import Partition, Region
+from tensorkiln.frontends.torch.regions import network_of
+from tensorkiln.frontends.torch.translation import Refusal, operator_name, reason_to_refuse
+from tensorkiln.graph import Network
+from tensorkiln.torch.options import Options
+from tensorkiln.torch.running import CompiledRegion, FrozenRegion
+
+Boxed = Callable[[list[Any]], Any]
+
+_warned_of: set[tuple[str, str]] = set()
+
+
+class FallbackWarning(UserWarning):
+    """An operator runs in PyTorch, since Tensorkiln cannot compile it."""
+
+
+@dataclass
+class _Weights:
+    """The inputs that may be frozen, by their places in Dynamo's graph."""
+
+    parameters: set[int] = field(default_factory=set)
+    buffers: set[int] = field(default_factory=set)
+
+    @staticmethod
+    def of(module: GraphModule, examples: Sequence[Any]) -> _Weights:
+        sources = [getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")]
+        parameters = {place for place, example in enumerate(examples) if isinstance(example, torch.nn.Parameter)}
+        buffers = {place for place, source in enumerate(sources) if source and "._buffers[" in source.name}
+        return _Weights(parameters, buffers)
+
+    def among(self, graph: torch.fx.Graph) -> list[set[Node]]:
+        """The parameters and the buffers of AOTAutograd's graph, less those that it changes."""
+        changed = [getattr(output, "mutated_input", None) for output in graph.output_node().meta["desc"]]
+        inputs = [node for node in graph.find_nodes(op="placeholder") if node.meta["desc"] not in changed]
+        inputs = [node for node in inputs if isinstance(node.meta.get("val"), torch.Tensor)]
+        return [
+            {node for node in inputs if getattr(node.meta["desc"], "idx", None) in places}
+            for places in (self.parameters, self.buffers)
+        ]
+
+
+def backend(
+    module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """What `backend="tensorkiln"` names. Every `mode` compiles alike."""
+    checked = Options.checked(options or {})
+    weights = _Weights.of(module, examples) if checked.freeze else None
+    compiler = aot_autograd(
+        fw_compiler=partial(_compile_graph, options=checked, weights=None),
+        inference_compiler=partial(_compile_graph, options=checked, weights=weights),
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    with nullcontext() if torch.is_grad_enabled() else upsampling_kept_whole():
+        return compiler(module, examples)
+
+
+def _compile_graph(module: GraphModule, examples: Sequence[Any], options: Options, weights: _Weights | None) -> Boxed:
+    steps, networks = _translate(module.graph)
+    parameters, buffers = weights.among(module.graph) if weights else (set(), set())
+
+    def compile_region(region: Region) -> Boxed:
+        if parameters.isdisjoint(region.tensors) and buffers.isdisjoint(region.tensors):
+            return CompiledRegion(region, networks.pop(id(region)), options)
+        return FrozenRegion(region, options, parameters, buffers)
+
+    run = _joined(module, steps, compile_region).forward
+
+    def boxed(arguments: list[Any]) -> Any:
+        return run(*arguments)
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
+
+
+def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Network]]:
+    """Some refusals show only when a node is translated, and the graph is then cut anew."""
+    # PyTorch draws the random numbers, so that `torch.manual_seed` gives what it gives without us.
+    drawing = {node for node in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())}
+    drawing = {node for node in drawing if "attention" not in str(node.target)}
+    reasons = {node: reason for node in graph.nodes if node not in drawing and (reason := reason_to_refuse(node))}
+    while True:
+        steps = Partition(graph, drawing | reasons.keys()).steps()
+        try:
+            networks = {id(step): network_of(step, {}) for step in steps if isinstance(step, Region)}
+        except Refusal as refusal:
+            if refusal.reasons.keys() <= reasons.keys():
+                raise
+            reasons |= refusal.reasons
+        else:
+            break
+    for node, reason in reasons.items():
+        _warn(node, reason)
+    return steps, networks
+
+
+def _warn(node: Node, reason: str) -> None:
+    if (subject := (operator_name(node), reason)) not in _warned_of:
+        _warned_of.add(subject)
+        message = f"{subject[0]} (in '{origin_of(node)}') {reason}, so Tensorkiln leaves it to PyTorch."
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+
+
+def _joined(
+    module: GraphModule, steps: Sequence[Region | Node], compile_region: Callable[[Region], Boxed]
+) -> GraphModule:
+    """A module that runs the steps, and makes the views and sizes that they and the caller need."""
+    graph, compiled = torch.fx.Graph(), {}
+    values = {node: graph.placeholder(node.name) for node in module.graph.find_nodes(op="placeholder")}
+
+    def value(node: Node) -> Node:
+        if node not in values:
+            values[node] = graph.node_copy(node, value)
+        return values[node]
+
+    for step in steps:
+        if isinstance(step, Node):
+            value(step)
+            continue
+        numbers = [
+            value(node) if axis is None else graph.call_method("size", (value(node), axis))
+            for node, axis, _ in step.numbers
+        ]
+        compiled[name := f"region_{len(compiled)}"] = _Holder(compile_region(step))
+        results = graph.call_method("run", (graph.get_attr(name), [*map(value, step.tensors), *numbers]))
+        for place, node in enumerate(step.results):
+            values[node] = graph.call_function(operator.getitem, (results, place))
+    value(module.graph.output_node())
+    attributes = {
+        str(node.target): operator.attrgetter(str(node.target))(module) for node in values if node.op == "get_attr"
+    }
+    return GraphModule(attributes | compiled, graph)
+
+
+class _Holder(torch.nn.Module):
+    """What a graph can have as an attribute."""
+
+    def __init__(self, run: Boxed) -> None:
+        super().__init__()
+        self.run = run
