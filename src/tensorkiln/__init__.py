@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensorkiln.api.comparing import compare
     from tensorkiln.api.compiling import compile, load
     from tensorkiln.api.model import Model
+    from tensorkiln.api.quantizing import quantize
 
 __all__ = [
     "ArtifactError",
@@ -31,9 +32,16 @@ __all__ = [
     "compare",
     "compile",
     "load",
+    "quantize",
 ]
 
-_HOMES = {"compare": "api.comparing", "compile": "api.compiling", "load": "api.compiling", "Model": "api.model"}
+_HOMES = {
+    "compare": "api.comparing",
+    "compile": "api.compiling",
+    "load": "api.compiling",
+    "Model": "api.model",
+    "quantize": "api.quantizing",
+}
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 

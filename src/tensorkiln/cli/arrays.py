@@ -17,20 +17,20 @@ _ZIP_MAGIC = b"PK"
 
 
 def read_array(path: Path) -> Array:
-    arrays = _read(path)
+    arrays = read_arrays(path)
     if isinstance(arrays, dict):
         raise InputError(f"'{path}' holds arrays by name. Give it as --inputs {path}.")
     return arrays
 
 
 def read_named_arrays(path: Path) -> dict[str, Array]:
-    arrays = _read(path)
+    arrays = read_arrays(path)
     if not isinstance(arrays, dict):
         raise InputError(f"'{path}' holds one array, with no name. Give it as --input NAME={path}.")
     return arrays
 
 
-def _read(path: Path) -> Array | dict[str, Array]:
+def read_arrays(path: Path) -> Array | dict[str, Array]:
     try:
         if path.suffix == ".safetensors":
             return _read_safetensors(path)

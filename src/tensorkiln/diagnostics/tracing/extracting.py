@@ -51,7 +51,7 @@ def extract(tracer: Tracer, origins: Collection[str]) -> tuple[ModelProto, dict[
         ir_version=max(whole.ir_version, _OLDEST_FORMAT),
         producer_name="tensorkiln",
     )
-    _embed_weights([*model.graph.node, *(node for function in model.functions for node in function.node)], storage)
+    embed_weights([*model.graph.node, *(node for function in model.functions for node in function.node)], storage)
     return model, feeds
 
 
@@ -65,7 +65,7 @@ def _holds(node: NodeProto, origins: Collection[str], functions: Collection[tupl
     return name in origins or any(_holds(inner, origins, functions) for body in bodies_of(node) for inner in body.node)
 
 
-def _embed_weights(nodes: Iterable[NodeProto], storage: Storage) -> None:
+def embed_weights(nodes: Iterable[NodeProto], storage: Storage) -> None:
     """Large tensors in attributes and bodies still refer to their places in the whole model's files."""
     for node in nodes:
         bodies: list[GraphProto] = list(bodies_of(node))
@@ -73,4 +73,4 @@ def _embed_weights(nodes: Iterable[NodeProto], storage: Storage) -> None:
         for tensor in (*own, *(weight for body in bodies for weight in body.initializer)):
             if tensor.data_location == TensorProto.EXTERNAL:
                 tensor.CopyFrom(numpy_helper.from_array(storage.array(tensor), tensor.name))
-        _embed_weights((inner for body in bodies for inner in body.node), storage)
+        embed_weights((inner for body in bodies for inner in body.node), storage)

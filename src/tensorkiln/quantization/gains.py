@@ -1,0 +1,42 @@
+"""Which layers would be no faster in int8."""
+
+from __future__ import annotations
+
+from tensorkiln import sizes
+from tensorkiln.passes.precision import WINOGRAD_SPEEDUP
+from tensorkiln.quantization.draft import Draft, attribute
+from tensorkiln.quantization.layers import Layer
+
+# What a row costs beside its product, in float multiply-adds of single elements. Its scales are constants, and the
+# work is done in the epilogues of kernels that run anyway.
+_COST_OF_AN_INPUT = 4
+_COST_OF_AN_OUTPUT = 10
+#: With so few rows and so many weights, fetching the weights takes longer than multiplying them.
+_MOST_STREAMED_ROWS, _FEWEST_STREAMED_WEIGHTS = 16, 1 << 16
+#: The integer kernels take this many channels in a step.
+_CHANNELS_IN_A_STEP = 4
+_FEWEST_WINOGRAD_CHANNELS = 16
+
+
+def objection(draft: Draft, layer: Layer, speedup: float) -> str | None:
+    """`speedup` is how many times as fast as floats the target multiplies integers."""
+    outputs, inputs = layer.filters.shape[:2]
+    if layer.groups > 1:
+        return "int8 would be no faster: each of its groups sums too little"
+    rows = sizes.guess(draft.tensors[layer.output].count) // outputs
+    if not layer.is_conv and rows <= _MOST_STREAMED_ROWS and layer.filters.size >= _FEWEST_STREAMED_WEIGHTS:
+        return None
+    if speedup <= 1:
+        return "int8 would be no faster: this target multiplies integers no faster than floats"
+    steps = layer.filters.size // inputs * (inputs + -inputs % _CHANNELS_IN_A_STEP)
+    cost = steps / speedup + _COST_OF_AN_INPUT * inputs + _COST_OF_AN_OUTPUT * outputs
+    if cost >= layer.filters.size:
+        return "int8 would be no faster: it sums too little to pay for converting"
+    if _suits_winograd(layer) and speedup <= WINOGRAD_SPEEDUP:
+        return "int8 would be no faster than Winograd's algorithm in float on this target"
+    return None
+
+
+def _suits_winograd(layer: Layer) -> bool:
+    is_dense = all(set(attribute(layer.product, name, [1])) == {1} for name in ("strides", "dilations"))
+    return is_dense and layer.filters.shape[2:] == (3, 3) and min(layer.filters.shape[:2]) >= _FEWEST_WINOGRAD_CHANNELS

@@ -1,0 +1,100 @@
+"""The budget, and how far a quantised model is from the float one."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.diagnostics.comparing.distance import distance
+from tensorkiln.diagnostics.statistics import float_limits, is_float
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+from tensorkiln.quantization.samples import Arrays
+
+DEFAULT_MAX_ERROR = 0.1
+
+
+class Distance:
+    """Each output's error over many samples: in relative norm, or for whole numbers the share of them that differ."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(2))
+        self._counted: set[str] = set()
+
+    def add(self, actual: Arrays, expected: Arrays) -> None:
+        for name, wanted in expected.items():
+            if actual[name].shape != wanted.shape:
+                self._sums[name] += (math.inf, 0)
+            elif is_float(wanted):
+                self._sums[name] += _squares(actual[name], wanted)
+            else:
+                self._counted.add(name)
+                self._sums[name] += (np.count_nonzero(actual[name] != wanted), wanted.size)
+
+    @property
+    def errors(self) -> dict[str, float]:
+        shares = {name: off / whole if whole else off and math.inf for name, (off, whole) in self._sums.items()}
+        return {name: float(share if name in self._counted else math.sqrt(share)) for name, share in shares.items()}
+
+    @property
+    def worst(self) -> float:
+        return max(self.errors.values())
+
+
+def _squares(actual: Array, expected: Array) -> tuple[float, float]:
+    """Of the difference and of what was expected. Masks, which are hugely negative or infinite, are in neither."""
+    values = expected.astype(np.float64)
+    whole = float(np.square(values[np.abs(values) < max(float_limits(expected.dtype)[0] / 4, 1e4)]).sum())
+    if whole:
+        return distance(actual, expected) ** 2 * whole, whole
+    off = np.square(actual[values == 0].astype(np.float64)).sum()
+    return float(off) if np.isfinite(off) else math.inf, 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    errors: dict[str, float]
+    #: How far the user's metric fell, if there is one.
+    drop: float | None
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_error: float | None
+    metric: Callable[[Any], Any] | None
+    max_drop: float | None
+
+    @staticmethod
+    def checked(max_error: Any, metric: Any, max_drop: Any) -> Budget:
+        for name, limit in (("max_error", max_error), ("max_drop", max_drop)):
+            if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) >= 0):
+                raise InputError(f"{name} must be a number, 0 or more, but it is {limit!r}.")
+        if metric is not None and not callable(metric):
+            raise InputError(f"metric must be a function from a compiled model to its score, but it is {metric!r}.")
+        if (metric is None) != (max_drop is None):
+            raise InputError("metric and max_drop go together: the one scores a model, and the other is its budget.")
+        return Budget(DEFAULT_MAX_ERROR if max_error is None and metric is None else max_error, metric, max_drop)
+
+    def score(self, model: object) -> float | None:
+        if self.metric is None:
+            return None
+        score = self.metric(model)
+        try:
+            return float(score)
+        except (TypeError, ValueError):
+            raise InputError(f"metric must give one number, higher for better, but it gave {score!r}.") from None
+
+    def excess(self, verdict: Verdict) -> str | None:
+        """What is over the budget, if anything is."""
+        name, error = max(verdict.errors.items(), key=lambda pair: pair[1])
+        if self.max_error is not None and not error <= self.max_error:
+            return f"output '{name}' is off by {error:.3g}, and max_error is {self.max_error:g}"
+        if verdict.drop is not None and self.max_drop is not None and not verdict.drop <= self.max_drop:
+            return f"the metric drops by {verdict.drop:.3g}, and max_drop is {self.max_drop:g}"
+        return None

@@ -1,0 +1,132 @@
+"""The steps of quantising: choose layers, calibrate, correct biases, and give layers back until the budget holds."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from onnx import ModelProto
+
+from tensorkiln.diagnostics.naming import counted
+from tensorkiln.errors import InputError
+from tensorkiln.quantization import gains
+from tensorkiln.quantization.calibration import Calibration, calibrate
+from tensorkiln.quantization.draft import Draft
+from tensorkiln.quantization.judging import Budget, Distance, Verdict
+from tensorkiln.quantization.layers import Layer, Site, find_sites
+from tensorkiln.quantization.probe import Probe
+from tensorkiln.quantization.result import LayerReport, Quantization
+from tensorkiln.quantization.samples import Arrays, Run, Samples
+from tensorkiln.quantization.writing import write
+
+#: Ranking takes a run for each layer and each of these samples.
+_RANKING_SAMPLES = 3
+
+
+class Compiled(Protocol):
+    def run(self, feeds: Mapping[str, Any]) -> Arrays: ...
+
+
+class Quantizer:
+    def __init__(
+        self,
+        source: Path | bytes | ModelProto,
+        samples: Samples,
+        budget: Budget,
+        compile: Callable[[ModelProto], Compiled],
+        progress: Callable[[str], None],
+    ) -> None:
+        self._samples, self._budget, self._compile, self._progress = samples, budget, compile, progress
+        self._draft = Draft(source, {name: array.shape for name, array in next(samples.first(1)).items()})
+        self._sites = list(find_sites(self._draft))
+        self._calibration = Calibration()
+        #: Why each layer that is in float is so.
+        self._reasons: dict[Layer, str] = {}
+        self._errors: dict[Layer, float] = {}
+        self._harms: dict[Layer, float] = {}
+        self._float_score: float | None = None
+
+    def quantize(self, original: Compiled, speedup: float) -> Quantization:
+        """`speedup` is how many times as fast as floats the target multiplies integers."""
+        self._float_score = self._budget.score(original)
+        if self._float_score is not None and not math.isfinite(self._float_score):
+            raise InputError(f"metric gives {self._float_score} for the float model, but must give a finite number.")
+        self._leave_out(lambda layer: gains.objection(self._draft, layer, speedup))
+        if self._layers:
+            self._progress(f"calibrating on {counted(len(self._samples.calibrating), 'sample')}")
+            self._calibration = calibrate(self._draft, self._layers, self._samples.calibrating, self._runner)
+            faults = self._calibration.faults
+            self._leave_out(lambda layer: f"its input {faults[layer.input]}" if layer.input in faults else None)
+        if not self._layers:
+            return self._in_float("no layer of the model would gain by int8")
+
+        self._progress("correcting biases")
+        probe = Probe(self._draft, self._layers, self._calibration, self._runner)
+        self._errors, self._calibration.corrections = probe.errors(self._samples.calibrating)
+        verdict = self._judge(self._layers)
+        if self._budget.excess(verdict):
+            for layer, harm in probe.harms(self._samples.first(_RANKING_SAMPLES), self._calibration.corrections):
+                self._harms[layer] = harm
+                self._progress(f"ranking layers by harm: {len(self._harms)} of {len(self._errors)}")
+            del probe
+            verdict = self._search(verdict)
+        if excess := self._budget.excess(verdict):
+            return self._in_float(f"the budget cannot be met: even with only the least harmful layer in int8, {excess}")
+        return self._result(verdict, self._summary())
+
+    @property
+    def _layers(self) -> list[Layer]:
+        """Those that are still to be in int8."""
+        return [site.layer for site in self._sites if site.layer and site.layer not in self._reasons]
+
+    def _leave_out(self, objection: Callable[[Layer], str | None]) -> None:
+        self._reasons |= {layer: reason for layer in self._layers if (reason := objection(layer))}
+
+    def _runner(self, model: ModelProto) -> Run:
+        return self._compile(model).run
+
+    def _search(self, verdict: Verdict) -> Verdict:
+        """Bisects on how many of the most harmful layers go back to float. If all must, the last trial is given."""
+        ranked = sorted(self._harms, key=lambda layer: (self._harms[layer], self._errors[layer]), reverse=True)
+        verdicts = {0: verdict}
+
+        def suffices(count: int) -> bool:
+            verdicts[count] = self._judge(ranked[count:])
+            return not self._budget.excess(verdicts[count])
+
+        count = bisect.bisect_left(range(len(ranked)), True, lo=1, key=suffices)
+        self._reasons |= dict.fromkeys(ranked[:count], "it is among the most harmful, and the budget needs it back")
+        return verdicts[min(count, len(ranked) - 1)]
+
+    def _judge(self, layers: Sequence[Layer]) -> Verdict:
+        self._progress(f"judging the model with {counted(len(layers), 'layer')} in int8")
+        model, distance = self._compile(write(self._draft, layers, self._calibration)), Distance()
+        for feeds, expected in zip(self._samples.judging, self._samples.expected, strict=True):
+            distance.add(model.run(feeds), expected)
+        score = self._budget.score(model)
+        drop = None if score is None or self._float_score is None else self._float_score - score
+        return Verdict(distance.errors, drop)
+
+    def _summary(self) -> str:
+        weights = sum(site.layer.filters.size for site in self._sites if site.layer)
+        share = sum(layer.filters.size for layer in self._layers) / weights
+        return f"{len(self._layers)} of {counted(len(self._sites), 'layer')} in int8, with {share:.0%} of the weights."
+
+    def _in_float(self, why: str) -> Quantization:
+        verdict = Verdict(dict.fromkeys(self._draft.outputs, 0.0), None if self._float_score is None else 0.0)
+        return self._result(verdict, f"{why}. The model is left in float.")
+
+    def _result(self, verdict: Verdict, message: str) -> Quantization:
+        model, layers = write(self._draft, self._layers, self._calibration), tuple(map(self._report, self._sites))
+        return Quantization(model, layers, bool(self._layers), message, verdict.errors, verdict.drop)
+
+    def _report(self, site: Site) -> LayerReport:
+        if not (layer := site.layer):
+            return LayerReport(site.name, site.op_type, "float", site.reason, None, None, False)
+        reason = self._reasons.get(layer, "")
+        is_smoothed = not reason and layer.input in self._calibration.smoothings
+        measured = self._errors.get(layer), self._harms.get(layer)
+        return LayerReport(site.name, site.op_type, "float" if reason else "int8", reason, *measured, is_smoothed)

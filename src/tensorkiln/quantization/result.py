@@ -1,0 +1,73 @@
+"""What `kiln.quantize` gives."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+from onnx import checker, external_data_helper
+
+from tensorkiln.errors import InputError
+from tensorkiln.runtime.files import replacing
+
+#: The graph itself is left this much of what protobuf can hold.
+_LARGEST_EMBEDDED = checker.MAXIMUM_PROTOBUF - (64 << 20)
+_SMALLEST_EXTERNAL = 1024
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """The fate of one convolution or matrix product."""
+
+    name: str
+    op_type: str
+    #: "int8" or "float".
+    precision: str
+    #: Why it is in float. Empty for a layer in int8.
+    reason: str
+    #: What int8 does to the layer's own output, in relative norm. None if it was never tried.
+    error: float | None
+    #: What the layer alone in int8 does to the model's outputs. None unless there had to be a search.
+    harm: float | None
+    #: Whether outlying channels of its input were tamed.
+    smoothed: bool
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A quantised model, and an account of it."""
+
+    model: onnx.ModelProto = field(repr=False)
+    layers: tuple[LayerReport, ...] = field(repr=False)
+    #: False if no layer could be put in int8 within the budget. `model` is then the float one.
+    ok: bool
+    message: str
+    #: Each output's error on the samples that were set aside.
+    errors: dict[str, float]
+    #: How far the metric fell, if there was one.
+    drop: float | None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an ONNX file. If it would pass 2 GB, its weights go beside it, with `.data` added to the name."""
+        file, model = Path(path), self.model
+        try:
+            if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_EMBEDDED:
+                model = _with_weights_in(file.with_name(f"{file.name}.data"), model)
+            with replacing(file) as stream:
+                stream.write(model.SerializeToString())
+        except OSError as error:
+            raise InputError(f"cannot write '{file}': {error.strerror}.") from None
+
+
+def _with_weights_in(file: Path, whole: onnx.ModelProto) -> onnx.ModelProto:
+    model = onnx.ModelProto()
+    model.CopyFrom(whole)
+    with replacing(file) as stream:
+        for tensor in model.graph.initializer:
+            if len(content := tensor.raw_data) >= _SMALLEST_EXTERNAL:
+                external_data_helper.set_external_data(tensor, file.name, stream.tell(), len(content))
+                stream.write(content)
+                tensor.ClearField("raw_data")
+    return model

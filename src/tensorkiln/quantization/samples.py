@@ -1,0 +1,98 @@
+"""The user's samples. They are read once and kept on the disk, so memory holds one at a time however many there are."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.diagnostics.statistics import is_float
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+
+Arrays = dict[str, Array]
+Run = Callable[[Mapping[str, Any]], Arrays]
+
+#: One sample in so many is set aside, starting with the second.
+_ASIDE_EVERY = 4
+
+
+class Spool:
+    """A list of dicts of arrays, in one file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._layouts: list[dict[str, tuple[np.dtype[Any], tuple[int, ...]]]] = []
+        path.touch()
+
+    def append(self, arrays: Arrays) -> None:
+        try:
+            with self._path.open("ab") as file:
+                file.writelines(array.tobytes() for array in arrays.values())
+        except OSError as error:
+            raise InputError(
+                f"cannot keep the samples in '{self._path.parent}': {error.strerror}. Give fewer, or set TMPDIR."
+            ) from None
+        self._layouts.append({name: (array.dtype, array.shape) for name, array in arrays.items()})
+
+    def __len__(self) -> int:
+        return len(self._layouts)
+
+    def __iter__(self) -> Iterator[Arrays]:
+        with self._path.open("rb") as file:
+            for layout in self._layouts:
+                arrays = {name: np.empty(shape, dtype) for name, (dtype, shape) in layout.items()}
+                for array in arrays.values():
+                    file.readinto(array.reshape(-1).view(np.uint8))
+                yield arrays
+
+
+class Samples:
+    """Those that calibrate, and those set aside to judge by, with the float model's outputs for them."""
+
+    def __init__(self, given: object, folder: Path, check: Callable[[Any], Arrays], run: Run) -> None:
+        self.calibrating, self.judging, self.expected = (Spool(folder / name) for name in "abc")
+        for number, feeds in enumerate(_checked(given)):
+            try:
+                arrays = check(feeds)
+                _refuse_nan(arrays, "input '{}' holds a NaN. Mend the sample, or leave it out.")
+                outputs = run(arrays)
+                _refuse_nan(outputs, "the float model gives a NaN in '{}'. `kiln trace` finds where it comes from.")
+            except InputError as error:
+                raise InputError(f"calibration sample {number} (counting from 0): {error}") from None
+            if number % _ASIDE_EVERY == 1:
+                self.judging.append(arrays)
+                self.expected.append(outputs)
+            else:
+                self.calibrating.append(arrays)
+        if not self.calibrating:
+            raise InputError("the calibration data is empty. Give real inputs: some dozens are usually enough.")
+        if not self.judging:
+            warnings.warn(
+                "with one calibration sample none can be set aside, so the error is measured on that one, "
+                "and will be larger on other inputs.",
+                stacklevel=4,
+            )
+            self.judging = self.calibrating
+            self.expected.append(outputs)
+
+    def first(self, count: int) -> Iterator[Arrays]:
+        return itertools.islice(self.calibrating, count)
+
+
+def _checked(given: object) -> Iterable[Any]:
+    if isinstance(given, Mapping):
+        raise InputError("calibration takes an iterable of input dicts, but this is one dict. Put it in a list.")
+    if isinstance(given, str | bytes | np.ndarray) or not isinstance(given, Iterable):
+        raise InputError(f"calibration takes an iterable of input dicts, but this is of type {type(given).__name__}.")
+    return given
+
+
+def _refuse_nan(arrays: Arrays, message: str) -> None:
+    for name, array in arrays.items():
+        if is_float(array) and np.isnan(array).any():
+            raise InputError(message.format(name))

@@ -1,0 +1,93 @@
+"""What calibration remembers of a tensor. Nothing here grows with the number of samples."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln.dtypes import UINT8, Array
+
+#: The product of two such scales is still a normal float, and its reciprocal too.
+SMALLEST_SCALE = 2.0**-60
+
+_BINS = 2048
+#: How much of its range each end of a grid may keep.
+_SHARES = np.geomspace(1, 1 / 16, 41)
+#: Unseen data reaches further than the samples did, so a clipped value counts for more than a rounded one.
+_WEIGHT_OF_CLIPPING = 2
+
+
+class Grid(NamedTuple):
+    """The 256 values that an activation may take."""
+
+    scale: float
+    zero: int
+
+    @staticmethod
+    def covering(low: float, high: float) -> Grid:
+        """Zero is always among its values, since padding and ReLU need that."""
+        low, high = min(low, 0), max(high, 0)
+        scale = float(np.float32(max((high - low) / UINT8.highest, SMALLEST_SCALE)))
+        return Grid(scale, round(-low / scale))
+
+
+class Moments:
+    """The extremes, the mean and the variance of each channel. With no axis, the tensor is one channel."""
+
+    def __init__(self, axis: int | None) -> None:
+        self.axis, self._count = axis, 0
+        self.low, self.high = np.array([math.inf]), np.array([-math.inf])
+        self._sum = self._squares = np.zeros(1)
+
+    @np.errstate(all="ignore")
+    def add(self, x: Array) -> None:
+        if not x.size:
+            return
+        others = tuple(axis for axis in range(x.ndim) if axis != self.axis)
+        self.low, self.high = np.minimum(self.low, x.min(others)), np.maximum(self.high, x.max(others))
+        if self.axis is not None:
+            self._count += x.size // x.shape[self.axis]
+            self._sum = self._sum + x.sum(others, np.float64)
+            self._squares = self._squares + np.square(x, dtype=np.float64).sum(others)
+
+    @property
+    def mean(self) -> Array:
+        return self._sum / self._count
+
+    @property
+    def variance(self) -> Array:
+        return np.maximum(self._squares / self._count - self.mean**2, 0)
+
+    @property
+    def fault(self) -> str | None:
+        """Why no grid can be chosen, if none can."""
+        if (self.low > self.high).any():
+            return "was empty in every sample"
+        if not (np.isfinite(self.low).all() and np.isfinite(self.high).all()):
+            return "is not always finite"
+        return None if self.low.any() or self.high.any() else "was zero in every sample"
+
+
+class Histogram:
+    def __init__(self, low: float, high: float) -> None:
+        self._low, self._high = min(low, 0), max(high, 0)
+        self._width = max((self._high - self._low) / _BINS, SMALLEST_SCALE)
+        self._counts = np.zeros(_BINS + 1)
+
+    def add(self, x: Array) -> None:
+        # Zeros are exact on every grid.
+        bins = x[x != 0] * np.float32(1 / self._width) - np.float32(self._low / self._width)
+        self._counts += np.bincount(bins.clip(0, _BINS).astype(np.intp), minlength=_BINS + 1)
+
+    def grid(self) -> Grid:
+        """The one with the least squared error: a narrower one rounds more finely, but clips more."""
+        (filled,) = self._counts.nonzero()
+        values, counts = np.minimum(self._low + (filled + 0.5) * self._width, self._high), self._counts[filled]
+        lows, highs = self._low * _SHARES[:, None], self._high * _SHARES[:, None]
+        below, above = ((np.maximum(excess, 0) ** 2 * counts).sum(1) for excess in (lows - values, values - highs))
+        rounding = ((highs.T - lows) / UINT8.highest) ** 2 / 12 * counts.sum()
+        errors = rounding + _WEIGHT_OF_CLIPPING * (below[:, None] + above)
+        row, column = np.unravel_index(errors.argmin(), errors.shape)
+        return Grid.covering(lows[row].item(), highs[column].item())
