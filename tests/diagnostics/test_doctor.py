@@ -58,6 +58,11 @@ def test_memory_is_held_to_the_limit_of_the_cgroup(tmp_path):
     assert system.memory_bytes(tmp_path) == (1_000_000, 1_000_000)
 
 
+def test_bandwidth_falls_smoothly_between_the_sizes_that_were_measured():
+    limits = Roofline(1, ((100, 400), (400, 100)))
+    assert [limits.bandwidth(size) for size in (0, 200, 1e9)] == pytest.approx([400, 200, 100])
+
+
 def test_the_roofline_is_measured_until_it_is_reliable_and_only_ever_raised(monkeypatch):
     measurements = [Roofline(1, ((64, 9),), False), Roofline(5, ((64, 2),)), Roofline(3, ((64, 11),))]
     monkeypatch.setattr(probes, "measure_roofline", lambda *_: measurements.pop(0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.api.compiling import compile_source
@@ -60,9 +61,12 @@ def compare_source(
         raise InputError(f"tolerance must be a number above 0, or None, but it is {tolerance!r}.")
     if source.is_artifact():
         raise SourceNeededError(SourceNeededError.ARTIFACT)
-    try:
-        specimen = Specimen(source.for_compiler(), request.for_pipeline())
-    except NeedsValues:
+    specimen = None
+    # Which tensors are narrow in fp16 depends on the inputs, as does all of a model that needs values.
+    if request.precision != "fp16":
+        with suppress(NeedsValues):
+            specimen = Specimen(source.for_compiler(), request.for_pipeline())
+    if specimen is None:
         general = compile_source(source, request, threads=threads, cache=False)
         model, feeds = general._prepared(feeds_for(general))
         specimen = Specimen(*model._provenance.recall())

@@ -55,7 +55,7 @@ class Provenance:
         remake: Callable[[], pipeline.Source] | None = None,
     ) -> None:
         self.startup = Stopwatch()
-        self._request = request
+        self.request = request
         self._remake = remake
         self._file: tuple[Source, Path, Identity] | None = None
         self._content: bytes | mmap.mmap | None = None
@@ -68,18 +68,18 @@ class Provenance:
 
     def recall(self) -> tuple[pipeline.Source, pipeline.Options]:
         """What the model was compiled from."""
-        if self._request is None:
+        if self.request is None:
             raise SourceNeededError(SourceNeededError.ARTIFACT)
         if self._remake:
-            return self._remake(), self._request.for_pipeline()
+            return self._remake(), self.request.for_pipeline()
         if self._content is not None:
-            return bytes(self._content), self._request.for_pipeline()
+            return bytes(self._content), self.request.for_pipeline()
         if self._file is None:
             raise SourceNeededError("the model was given in memory, and could not be kept. Compile it from a file")
         source, path, identity = self._file
         if not path.exists() or Identity.of(path.stat()) != identity:
             raise SourceNeededError(f"'{path}' has changed or gone since it was compiled. Compile it again")
-        return source.for_compiler(), self._request.for_pipeline()
+        return source.for_compiler(), self.request.for_pipeline()
 
 
 def _set_aside(content: bytes) -> mmap.mmap:

@@ -27,7 +27,7 @@ from tensorkiln.targets import Target
 #: A task streams this many floats at a time, in so many streams side by side.
 _BLOCK, _STREAMS = 8192, 4
 _MEMORY_FOOTPRINT = 256 << 20
-_CACHE_FOOTPRINTS = (64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
+_CACHE_FOOTPRINTS = (64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 32 << 20, 64 << 20)
 #: Each thread has about this much to do in one call, which is well within a scheduler's time slice.
 _STEPS, _BYTES = 60_000, 8 << 20
 #: The probes take turns, so that a slow spell of the machine costs each only some of its bursts.
@@ -58,13 +58,14 @@ class _Probe:
             self.runner.run([next(self.windows), passes], watch=Watch(journal=journal))
         entries = journal.entries()
         durations = np.maximum(entries[:, Entry.END] - entries[:, Entry.START], 1)
-        best = durations.argmin()
+        # The quickest call of a burst may have found its window left in a cache.
+        best = durations.argsort()[len(durations) // 2]
         if (rate := float(self.work / durations[best] * 1e9)) > self.best_rate:
             self.best_rate, self.concurrency = rate, float(entries[best, Entry.BUSY :].sum() / durations[best])
 
 
 def measure_roofline(target: Target, threads: int) -> Roofline:
-    """The best of many short calls."""
+    """The best of several short bursts, each judged by its median call."""
     memory = fresh_pages(max(_MEMORY_FOOTPRINT, threads * _BLOCK * 4)).view(np.float32)
     memory[:] = 0.5
 

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
+
 from tensorkiln import settings, targets
 from tensorkiln.runtime.cache_folder import CacheFolder
 
@@ -25,9 +27,9 @@ class Roofline:
         return self.bandwidths[-1][1]
 
     def bandwidth(self, footprint: float) -> float:
-        """No less than the speed at which that many bytes can be passed over again and again."""
-        smaller = [rate for size, rate in self.bandwidths if size <= footprint]
-        return smaller[-1] if smaller else self.bandwidths[0][1]
+        """The speed at which that many bytes can be passed over again and again."""
+        sizes, rates = np.log(self.bandwidths).T
+        return float(np.exp(np.interp(np.log(max(footprint, 1)), sizes, rates)))
 
     def best_with(self, other: Roofline) -> Roofline:
         rates = dict(other.bandwidths)

@@ -11,8 +11,8 @@ from tensorkiln.diagnostics.profiling.profile import Advice, DispatchProfile, Pr
 
 #: What takes a smaller share of a run is not worth anybody's time.
 _NOTABLE = 0.03
-#: Below the first share of the roofline a kernel is slow, and above the second only less work can make it faster.
-_SLOW, _AT_THE_LIMIT = 0.25, 0.5
+#: Below this share of the roofline, a kernel is slow for some other reason than the machine's limits.
+_SLOW = 0.25
 _PRODUCTS = ("matmul", "conv", "attention")
 _GENERIC, _STORED = "no tuned kernel", "stored because "
 
@@ -89,15 +89,13 @@ def _other_remarks(profile: Profile) -> Iterator[Advice]:
             if each.kind != "host" and _GENERIC not in remark and not remark.startswith(_STORED):
                 by_remark[remark].append(each)
     for remark, dispatches in by_remark.items():
-        remedy = "Change these layers in the model if their time matters. `kiln inspect` lists what each holds."
-        yield _about("remark", profile, dispatches, f"The compiler says of each: {remark}.", remedy)
+        remedy = "Change these layers in the model if their time matters."
+        yield _about("remark", profile, dispatches, f"The compiler notes of these dispatches: {remark}.", remedy)
 
 
 def _memory_bound(profile: Profile) -> Iterator[Advice]:
     bound = [
-        each
-        for each in profile.dispatches
-        if each.bound == "memory" and each.roofline_share >= _AT_THE_LIMIT and not each.remarks
+        each for each in profile.dispatches if each.bound == "memory" and _reach([each]) >= _SLOW and not each.remarks
     ]
     if seconds := sum(each.seconds for each in bound):
         moved = sum(each.bytes for each in bound)
@@ -107,7 +105,7 @@ def _memory_bound(profile: Profile) -> Iterator[Advice]:
             bound,
             f"These layers wait for memory: they move {moved / 1e6:,.1f} MB at {moved / seconds / 1e9:.0f} GB/s, "
             f"with {sum(each.flops for each in bound) / moved:.1f} operations for each byte.",
-            "Run larger batches, so that each weight is read once for more work, or use a model with narrower weights.",
+            "Run larger batches, so that each weight is read once for more work, or use precision='int8'.",
         )
 
 

@@ -22,9 +22,15 @@ function duration(seconds) {
   return seconds >= 1e-3 ? `${figure(seconds * 1e3)} ms` : `${figure(seconds * 1e6)} µs`;
 }
 
-const kindSeconds = new Map();
-for (const each of profile.dispatches) kindSeconds.set(each.kind, (kindSeconds.get(each.kind) ?? 0) + each.seconds);
-const kinds = [...kindSeconds.keys()].sort((a, b) => kindSeconds.get(b) - kindSeconds.get(a));
+// From the slowest kind down.
+function secondsByKind(dispatches) {
+  const seconds = new Map();
+  for (const each of dispatches) seconds.set(each.kind, (seconds.get(each.kind) ?? 0) + each.seconds);
+  return new Map([...seconds].sort((a, b) => b[1] - a[1]));
+}
+const kindSeconds = secondsByKind(profile.dispatches);
+const kinds = [...kindSeconds.keys()];
+const slowest = profile.dispatches.reduce((most, each) => Math.max(most, each.seconds), 0);
 const PALETTE = ["#f2a05e", "#6fb3e0", "#7cc79a", "#c9a0dc", "#e9cd5c", "#ee8f9b", "#72cfcb", "#bda58a"];
 const colour = (kind) => PALETTE[kinds.indexOf(kind)] ?? "#b4b9bf";
 const swatch = (kind) => html("span", { class: "swatch", style: `background:${colour(kind)}` });

@@ -1,5 +1,5 @@
 const FRAME_HEIGHT = 23;
-const NARROWEST_FRAME = 0.0005;
+const NARROWEST_FRAME = 0.002;
 
 function frameTree() {
   const frame = (name, parent, kind) => ({ name, parent, kind, seconds: 0, numbers: [], children: new Map() });
@@ -34,13 +34,19 @@ function joinChains(frame) {
   }
 }
 
+// A module takes a tint of the kernel in which it spends most, since its own dispatches may be too narrow to draw.
+function chiefKind(frame) {
+  const seconds = secondsByKind(frame.numbers.map((number) => profile.dispatches[number]));
+  return seconds.keys().next().value;
+}
+
 function drawFlame(focus, onChoose) {
   const boxes = [];
   let rows = 0;
   function box(frame, depth, start, width) {
     const place = `top:${depth * FRAME_HEIGHT}px;left:${100 * start}%;width:${100 * width}%`;
-    const look = frame.kind ? { class: "kernel", style: `${place};background:${colour(frame.kind)}` } : { style: place };
-    const node = html("div", look, width > 0.02 ? frame.name : "");
+    const tint = frame.numbers.length ? `color-mix(in srgb, ${colour(chiefKind(frame))} ${frame.kind ? 100 : 30}%, var(--module))` : "";
+    const node = html("div", { class: frame.kind ? "kernel" : "", style: `${place};background:${tint}` }, width > 0.02 ? frame.name : "");
     node.onclick = () => {
       byId("tip").hidden = true;
       drawFlame(frame, onChoose);

@@ -1,13 +1,12 @@
 const ROWS_AT_ONCE = 200;
 const withBar = (text, share) => [text, html("span", { class: "track" }, bar(share))];
-const slowest = profile.dispatches.reduce((most, each) => Math.max(most, each.seconds), 0);
 
 // A heading, a class, what to sort by, and what to show if that is something else.
 const COLUMNS = [
   ["#", "number", (each) => each.number],
   ["Source node", "name", (each) => each.name, (each) => [each.name, html("small", {}, each.origins.length > 1 ? ` +${each.origins.length - 1}` : "")]],
   ["Kernel", "", (each) => each.kind, (each) => [swatch(each.kind), each.kind]],
-  ["Writes", "", (each) => sum(each.writes, (shape) => shape.reduce((a, b) => a * b, 1)), (each) => [shapes(each.writes)]],
+  ["Writes", "shapes", (each) => sum(each.writes, (shape) => shape.reduce((a, b) => a * b, 1)), (each) => [shapes(each.writes)]],
   ["Calls", "number", (each) => each.calls],
   ["Time", "number", (each) => each.seconds, (each) => [duration(each.seconds)]],
   ["Share", "number", (each) => each.seconds, (each) => withBar(percent(each.seconds / profile.seconds), each.seconds / slowest)],
@@ -24,6 +23,7 @@ function details(each) {
     "Source nodes": each.origins.join("\n"),
     "Fused operations": each.operators.join(" "),
     Reads: shapes(each.reads),
+    Writes: shapes(each.writes),
     Code: each.symbol ? `${each.symbol} (${profile.target})` : "Python",
     Threads: each.calls ? `${counted(each.tasks, "task")} a call, waiting ${percent(each.idle_seconds / (each.seconds || 1), 0)} of the time` : "",
     Remarks: each.remarks.join("\n"),

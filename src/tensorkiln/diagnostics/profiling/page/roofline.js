@@ -3,7 +3,8 @@ function drawRoofline(onChoose) {
   const peak = profile.roofline.flops;
   const memory = profile.roofline.bandwidths.at(-1)[1];
   const cache = Math.max(...profile.roofline.bandwidths.map(([, rate]) => rate));
-  const points = profile.dispatches.filter((each) => each.flops > 0 && each.bytes > 0 && each.seconds > 0);
+  // A dispatch that takes next to no time would only stretch the axes.
+  const points = profile.dispatches.filter((each) => each.flops > 0 && each.bytes > 0 && each.seconds > slowest / 200);
   const intensity = (each) => each.flops / each.bytes;
 
   function axis(values, from, to) {
@@ -27,10 +28,9 @@ function drawRoofline(onChoose) {
     ];
   }
 
-  const longest = points.reduce((most, each) => Math.max(most, each.seconds), 0);
   const scale = points.length > 300 ? 6 : 10;
   const circles = points.sort((a, b) => b.seconds - a.seconds).map((each) => {
-    const r = Math.max(scale * Math.sqrt(each.seconds / longest), 2.2);
+    const r = Math.max(scale * Math.sqrt(each.seconds / slowest), 2.2);
     const circle = svg("circle", { cx: x(intensity(each)), cy: y(each.flops_per_second), r, fill: colour(each.kind) });
     circle.onclick = () => onChoose([each.number]);
     return withTip(circle, () =>
@@ -49,7 +49,7 @@ function drawRoofline(onChoose) {
     ]),
     label("operations for each byte", { x: (left + right) / 2, y: bottom + 34 }),
     label("GFLOP/s", { transform: `translate(11 ${(top + bottom) / 2}) rotate(-90)` }),
-    label(`peak ${figure(peak / 1e9)} GFLOP/s`, { x: right, y: y(peak) - 10, "text-anchor": "end" }),
+    label(`fp32 peak ${figure(peak / 1e9)} GFLOP/s`, { x: right, y: y(peak) - 10, "text-anchor": "end" }),
     ...roof("cache", cache),
     ...roof("memory", memory),
     ...circles,
