@@ -50,3 +50,18 @@ def test_float64_takes_the_expansion():
     compiled = Compiled(lambda *x: ops.attention(*x, []), *[(FLOAT64, (2, 9, 5))] * 3)
     compiled.check(tolerance=1e-13)
     assert compiled.kinds == ["matmul", "softmax", "matmul"]
+
+
+@pytest.mark.parametrize("queries", [2, 20])
+def test_a_guard_against_nan_is_kept_for_every_cause(target, queries):
+    def guarded(q, k, v, bias):
+        weights = ops.softmax(ops.add(ops.matmul(q, ops.move_axis(k, 0, 1)), bias), 1)
+        return ops.matmul(ops.select(ops.equal(weights, weights), weights, 0), v)
+
+    compiled = Compiled(guarded, (queries, 8), (9, 8), (9, 8), (queries, 9), target=target)
+    for bad in (np.nan, np.inf):
+        bias = random(queries, 9)
+        bias[0, 3], bias[1] = bad, -np.inf
+        (result,) = compiled.check(random(queries, 8), random(9, 8, seed=1), random(9, 8, seed=2), bias)
+        assert not result[:2].any()
+    assert compiled.kinds == ["attention"]

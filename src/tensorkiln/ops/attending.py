@@ -41,6 +41,8 @@ class Attention(Composite):
     steps: tuple[ScoreStep, ...]
     #: Whether a query whose scores are all minus infinity gives zeros, where a plain softmax gives NaN.
     zeroes_masked_rows: bool = False
+    #: Whether a query gives zeros whenever its softmax is NaN, as it also is after a NaN or an infinite score.
+    zeroes_nan_rows: bool = False
 
     def infer(self, queries: TensorType, keys: TensorType, values: TensorType, *extras: TensorType) -> TensorType:
         scores = (*queries.shape[:-1], keys.shape[-2])
@@ -63,6 +65,8 @@ class Attention(Composite):
         weights = Softmax(-1).reference(scores)
         if self.zeroes_masked_rows:
             weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, weights)
+        if self.zeroes_nan_rows:
+            weights = np.where(np.isnan(weights), 0, weights)
         return np.asarray(weights @ values)
 
     def expand(self, *inputs: Tensor) -> Tensor:
@@ -71,6 +75,8 @@ class Attention(Composite):
         weights = softmax(scores, -1)
         if self.zeroes_masked_rows:
             weights = select(equal(reduce("maximum", scores, [-1]), -np.inf), 0, weights)
+        if self.zeroes_nan_rows:
+            weights = select(equal(weights, weights), weights, 0)
         return cast(matmul(weights, values), inputs[0].dtype)
 
 

@@ -63,7 +63,8 @@ def recognize_attention(node: Node) -> Replacement:
         steps = (ScoreStep("multiply", 0, 2), *steps)
         extras = (ops.full(node.inputs[0].shape, scale, queries.dtype.computed), *extras)
     values = ops.broadcast_to(values, keys.shape[:-1] + values.shape[-1:])
-    return ops.apply(ops.Attention(steps, softmax.zeroes_masked_rows), queries, keys, values, *extras)
+    attention = ops.Attention(steps, softmax.zeroes_masked_rows, softmax.zeroes_nan_rows)
+    return ops.apply(attention, queries, keys, values, *extras)
 
 
 def _only_passes_on(tensor: Tensor) -> bool:
@@ -88,6 +89,7 @@ class _Softmax(NamedTuple):
     #: How often the softmax and its guard read the scores.
     readers: int
     zeroes_masked_rows: bool
+    zeroes_nan_rows: bool = False
 
 
 def _softmax_behind(weights: Tensor) -> _Softmax | None:
@@ -99,7 +101,7 @@ def _softmax_behind(weights: Tensor) -> _Softmax | None:
     condition, if_true, if_false = choice
     if if_true.operator == last and ops.number_in(if_false) == 0:
         if list(operands(condition, "equal")) == [if_true, if_true] and only_reader(condition):
-            return _Softmax(source_of(if_true), 1, True) if len(if_true.uses) == 3 else None
+            return _Softmax(source_of(if_true), 1, True, True) if len(if_true.uses) == 3 else None
         softmax, is_masked = if_true, False
     elif if_false.operator == last and ops.number_in(if_true) == 0:
         softmax, is_masked = if_false, True

@@ -142,7 +142,7 @@ class _Head:
             k,
             value_depth,
             span.count,
-            lambda at, number: sums[at * width + number] * scales[number],
+            lambda at, number: self._scaled(sums[at * width + number], scales[number]),
             lambda at, number, value: self.store((*batch, query(number), at), value),
         )
 
@@ -180,7 +180,7 @@ class _Head:
                 result = k.variable(0, FLOAT32)
                 for key in k.loop(key_count):
                     result.set(multiply_add(scores[key], self.values[*batch, key, at], result.get()))
-                self.store((*batch, query, at), result.get() * self._reciprocal(total))
+                self.store((*batch, query, at), self._scaled(result.get(), self._reciprocal(total)))
 
     def _modify(self, score: Value, extras: Sequence[Value]) -> Value:
         return self.attention.modify(score, extras, lambda name, *operands: ops.SCALARS[name].lower(*operands))
@@ -189,6 +189,10 @@ class _Head:
         """A total is zero only if there are no keys, or all are masked. A plain softmax makes NaN of the latter."""
         gives_zeros = 1 if self.attention.zeroes_masked_rows else sizes.equals(self.keys.shape[-2], 0)
         return where(total.equals(0) & self.k.value(gives_zeros, BOOL), 0, 1 / total)
+
+    def _scaled(self, weighted: Value, reciprocal: Value) -> Value:
+        result = weighted * reciprocal
+        return where(reciprocal.is_nan(), 0, result) if self.attention.zeroes_nan_rows else result
 
     def _stage(
         self, extra: Source, tile: Tile, queries: Size, keys: Size, query: Callable[..., Size], key: Callable[..., Size]
