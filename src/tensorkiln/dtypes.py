@@ -105,3 +105,6 @@ BOOL = DType.BOOL
 INT8, INT16, INT32, INT64 = DType.INT8, DType.INT16, DType.INT32, DType.INT64
 UINT8, UINT16, UINT32, UINT64 = DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64
 BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, DType.FLOAT64
+
+#: The floats of 16 bits, and the names that `precision=` knows them by.
+HALVES = {FLOAT16: "fp16", BFLOAT16: "bf16"}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln import passes
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import HALVES, Array
 from tensorkiln.emit import llvm
 from tensorkiln.emit.assembly import assemble, distinct_kernels, manifest
 from tensorkiln.errors import InputError
@@ -20,7 +20,7 @@ from tensorkiln.graph import Network, Node, Rewriter, Tensor, format_graph
 from tensorkiln.host.program import Program
 from tensorkiln.kernel.printer import format_function
 from tensorkiln.runtime.artifact import Artifact
-from tensorkiln.schedule import Context, new_context, schedule
+from tensorkiln.schedule import Context, Narrowing, new_context, schedule
 from tensorkiln.targets import Target
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Options:
     #: The values of the inputs that a rank or an axis depends on.
     fixed_values: Mapping[str, Array] = field(default_factory=dict)
     precision: str | None = None
+    #: The activations that stay in fp32 under a precision of 16 bits, by name. None is all of them.
+    wide: Sequence[str] | None = ()
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,14 @@ class Compilation:
         self.source_tensors: Mapping[str, Tensor] = {}
         self._progress = progress
         self._int8: passes.Int8 | None = None
+        self._halving: passes.Halving | None = None
+        self._wide: Sequence[str] | None = ()
         self._remarks: Mapping[Node, str] = {}
 
     def read(self, source: Source, options: Options) -> Network:
         self._int8 = passes.Int8.for_targets(options.targets) if options.precision == "int8" else None
+        self._halving = next((passes.Halving(each) for each in HALVES if HALVES[each] == options.precision), None)
+        self._wide = options.wide
         if isinstance(source, Network):
             return source
         with self._phase("reading the model"):
@@ -74,18 +80,26 @@ class Compilation:
 
     def optimize(self, network: Network) -> Network:
         with self._phase("rewriting the graph"):
-            self._remarks = passes.optimize(network.graph, self.rewriter, self._int8)
+            if self._halving:
+                self._remarks = passes.optimize_halved(network.graph, self.rewriter, self._halving)
+            else:
+                self._remarks = passes.optimize(network.graph, self.rewriter, self._int8)
         return network
 
     def schedule(self, network: Network, context: Context) -> Program:
         with self._phase("building kernels"):
             context.remarks = self._remarks
+            if self._halving and self._wide is not None:
+                context.narrowing = Narrowing(self._halving.dtype, set(self._wide))
             return schedule(network, context)
 
     def emit(self, network: Network, programs: Mapping[Target, Program]) -> Build:
         with self._phase("generating machine code"):
             variants = [assemble(program, target) for target, program in programs.items()]
         described = manifest(next(iter(programs.values())), network.metadata)
+        if self._halving:
+            kept_wide = [*self._halving.wide_weights, *(self._wide or ())]
+            described |= {"precision": HALVES[self._halving.dtype], "kept_wide": kept_wide}
         return Build(Artifact(described, variants), self.external_files, self.phase_seconds)
 
     @contextmanager

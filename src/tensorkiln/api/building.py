@@ -12,6 +12,7 @@ from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
+from tensorkiln.api.widening import Findings, Widener, warn_of_wide
 from tensorkiln.errors import NeedsValues
 from tensorkiln.runtime import system
 from tensorkiln.runtime.artifact import Json
@@ -36,13 +37,55 @@ def log_progress(step: str) -> None:
 
 
 def model_for(
-    source: Source, request: Request, *, threads: int | None, cache: bool, progress: Progress = log_progress
+    source: Source,
+    request: Request,
+    *,
+    threads: int | None,
+    cache: bool,
+    progress: Progress = log_progress,
+    examples: object = None,
 ) -> Model:
+    request, findings = with_findings(request, source.cached_content if cache else None)
     provenance = Provenance(source, request)
     provenance.startup.begin("looking in the cache")
     artifact = artifact_for(source, request, cache=cache, progress=provenance.startup.following(progress))
     provenance.startup.stop()
-    return Model(artifact, threads=threads, provenance=provenance)
+    model = Model(artifact, threads=threads, provenance=provenance)
+    keep_in_range(model, findings, examples, cache=cache)
+    return model
+
+
+def with_findings(request: Request, content: Path | bytes | None) -> tuple[Request, Findings | None]:
+    """Under fp16, the request that keeps wide whatever has overflowed before. `content` is as for `artifact_of`."""
+    if request.precision != "fp16":
+        return request, None
+    findings = Findings(content)
+    return findings.applied_to(request), findings
+
+
+def keep_in_range(
+    model: Model, findings: Findings | None, examples: object, *, cache: bool, key: bytes | None = None
+) -> None:
+    """Has a model in fp16 widen what overflows, now on the examples and later in any run. `key` stands for a module."""
+    provenance = model._provenance
+
+    def recompile(request: Request, is_kept: bool) -> MappedArtifact:
+        from tensorkiln import pipeline
+
+        source, _ = provenance.recall()
+        content = None if not (cache and is_kept) else source if isinstance(source, Path | bytes) else key
+        artifact = artifact_of(content, request, lambda: pipeline.build(source, request.for_pipeline()), log_progress)
+        if is_kept:
+            provenance.request = request
+        return artifact
+
+    if findings and provenance.request:
+        model._widener = Widener(findings, provenance.request, model._threads, recompile)
+        if arrays := model._example_arrays(examples):
+            provenance.startup.begin("checking the range of fp16")
+            model._artifact = model._widener.for_examples(model._artifact, arrays)
+            provenance.startup.stop()
+    warn_of_wide(model._artifact)
 
 
 def artifact_for(source: Source, request: Request, *, cache: bool, progress: Progress = log_progress) -> MappedArtifact:
@@ -55,8 +98,7 @@ def artifact_for(source: Source, request: Request, *, cache: bool, progress: Pro
         except NeedsValues as need:
             raise NeedsValues(need.names, declared_manifest(source, request)) from None
 
-    content = source.content if cache and isinstance(source.content, Path | bytes) else None
-    return artifact_of(content, request, build, progress)
+    return artifact_of(source.cached_content if cache else None, request, build, progress)
 
 
 def artifact_of(

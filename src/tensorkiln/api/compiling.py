@@ -38,13 +38,15 @@ def compile(
         model: The path of an ONNX file, "hf:owner/repo/file.onnx", a file's bytes, or an `onnx.ModelProto`.
             Or a PyTorch module or `ExportedProgram`, whose weights are copied as they are now.
         device: "cpu".
-        precision: None keeps the model's own types. "int8" quantises the layers that gain by it, with no calibration.
+        precision: None keeps the model's own types. "fp16" and "bf16" store weights and activations in 16 bits; a
+            tensor that overflows fp16 is kept wide, with a warning. "int8" quantises the layers that gain by it.
         threads: How many threads a call may use. None uses the cores that the process may use.
         shapes: Fixes sizes, by input (`{"x": (1, 3, 224, 224)}`) or by dimension name (`{"batch": 1}`).
         target: The CPU to compile for, such as "avx2" or "aarch64-macos", or a list. None is this machine.
             A model for another machine can be saved, but not run.
         example_inputs: Inputs of typical sizes, to tune for. Other sizes still run. A PyTorch module is traced
-            on them, and only the sizes in `dynamic_shapes` may then differ.
+            on them, and only the sizes in `dynamic_shapes` may then differ. Under "fp16" the model is run on them
+            once, to find the tensors that need more range.
         dynamic_shapes: For a PyTorch module, as in `torch.export`. An ONNX model declares its own dynamic sizes.
         cache: Whether to use the cache, which is in `TENSORKILN_CACHE_DIR` or else in the user's cache folder.
     """
@@ -62,15 +64,21 @@ def compile(
     source = Source.of(model)
     if dynamic_shapes is not None:
         raise InputError("dynamic_shapes is for PyTorch modules. An ONNX model declares which of its sizes vary.")
-    return compile_source(source, request, threads=threads, cache=cache)
+    return compile_source(source, request, threads=threads, cache=cache, examples=examples)
 
 
 def compile_source(
-    source: Source, request: Request, *, threads: int | None, cache: bool, progress: Progress = log_progress
+    source: Source,
+    request: Request,
+    *,
+    threads: int | None,
+    cache: bool,
+    progress: Progress = log_progress,
+    examples: object = None,
 ) -> Model:
     """`compile`, once its keywords are checked."""
     try:
-        return model_for(source, request, threads=threads, cache=cache, progress=progress)
+        return model_for(source, request, threads=threads, cache=cache, progress=progress, examples=examples)
     except NeedsValues as need:
         from tensorkiln.api.containers import ContainerModel
         from tensorkiln.api.specialising import SpecialisingModel

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +13,14 @@ from tensorkiln.api.destinations import Destinations
 from tensorkiln.api.feeds import Port, arrays_for, checked_outputs, listed
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.stream import Stream
+from tensorkiln.api.widening import Widener, warn_of_wide
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
+from tensorkiln.runtime.context import Provider
+from tensorkiln.runtime.failures import RangeError
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.runner import Runner
+from tensorkiln.runtime.shelves import Shelf
 from tensorkiln.runtime.watching import Watch
 
 if TYPE_CHECKING:
@@ -38,6 +44,9 @@ class Model:
         self._artifact = artifact
         self._provenance = provenance or Provenance()
         self._threads = threads
+        #: Set if the model is in fp16 and can be compiled again.
+        self._widener: Widener | None = None
+        self._widening = threading.Lock()
         self.inputs = tuple(map(Port.of, artifact.manifest["inputs"]))
         self.outputs = tuple(map(Port.of, artifact.manifest["outputs"]))
         self.metadata: dict[str, str] = dict(artifact.manifest["metadata"])
@@ -55,12 +64,12 @@ class Model:
             out: Arrays of the right type and shape to write outputs into, by name.
         """
         if outputs is None and out is None:
-            return dict(zip(self._output_names, self._runner.run(arrays_for(self.inputs, feeds))))  # noqa: B905
+            return dict(zip(self._output_names, self._execute(arrays_for(self.inputs, feeds))))  # noqa: B905
         return self._run(feeds, outputs, out)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs the model on inputs by position or by name. Gives its one output, or a tuple of them."""
-        results = self._runner.run(arrays_for(self.inputs, self._by_name(positional, named)))
+        results = self._execute(arrays_for(self.inputs, self._by_name(positional, named)))
         return results[0] if len(results) == 1 else tuple(results)
 
     def stream(self, state: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> Stream:
@@ -73,7 +82,9 @@ class Model:
             initial: First values, by input name. The default is zeros, with no elements along an axis that grows. Any
                 other size that varies is taken from an input of the first call that gives it the same name.
         """
-        return Stream(self._runner, self.inputs, self.outputs, state, {} if initial is None else initial)
+        return Stream(
+            self._execute, self._runner.program, self.inputs, self.outputs, state, {} if initial is None else initial
+        )
 
     def profile(self, feeds: Mapping[str, Any], *, seconds: float = 1.0) -> Profile:
         """Runs the model for about that long, and says where the time of one run goes.
@@ -116,7 +127,33 @@ class Model:
 
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
         """The model whose own code serves these inputs, and what to feed it."""
+        if self._widener:
+            # An overflow changes the code, so it must have happened before a tool starts to watch.
+            with suppress(InputError):
+                self.run(feeds)
         return self, feeds
+
+    def _execute(
+        self,
+        arrays: Sequence[Array],
+        provider: Provider | None = None,
+        watch: Watch | None = None,
+        shelves: Mapping[int, Shelf] | None = None,
+    ) -> list[Array]:
+        """`Runner.run`, and again on wider tensors for as long as one overflows."""
+        while True:
+            runner = self._runner
+            try:
+                return runner.run(arrays, provider, watch, shelves)
+            except RangeError as overflow:
+                if self._widener is None:
+                    raise
+                with self._widening:
+                    if runner is self._runner:
+                        runner.forget_contexts()
+                        self._artifact = self._widener.after(overflow.with_traceback(None), self._artifact, arrays)
+                        del self._runner
+                        warn_of_wide(self._artifact)
 
     def _tracer(self, feeds: Mapping[str, Any], stop_after: int | None = None) -> Tracer:
         from tensorkiln.diagnostics.tracing.tracer import Tracer
@@ -126,6 +163,11 @@ class Model:
 
     def _arrays(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         return {port.name: array for port, array in zip(self.inputs, arrays_for(self.inputs, feeds), strict=True)}
+
+    def _example_arrays(self, examples: Any) -> Sequence[Array]:
+        """Nothing, unless `example_inputs` has them all."""
+        feeds = examples if isinstance(examples, Mapping) else self._by_name(examples or (), {})
+        return arrays_for(self.inputs, feeds) if len(feeds) == len(self.inputs) else ()
 
     def _by_name(self, positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
         if len(positional) > len(self.inputs):
@@ -150,9 +192,9 @@ class Model:
         wanted = checked_outputs(self.outputs, self._output_names if outputs is None else outputs)
         arrays = arrays_for(self.inputs, feeds)
         if out is None:
-            results = self._runner.run(arrays, None, watch)
+            results = self._execute(arrays, None, watch)
         else:
             destinations = Destinations(self.outputs, out, arrays)
-            results = self._runner.run(arrays, destinations.provide, watch)
+            results = self._execute(arrays, destinations.provide, watch)
             destinations.fill(results)
         return {name: results[number] for name, number in wanted}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tensorkiln import pipeline
-from tensorkiln.api.building import artifact_of, log_progress
+from tensorkiln.api.building import artifact_of, keep_in_range, log_progress, with_findings
 from tensorkiln.api.feeds import listed
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, SourceNeededError
 from tensorkiln.frontends.torch import exported
 from tensorkiln.frontends.torch.fingerprint import fingerprint
@@ -40,10 +42,7 @@ class ModuleModel(Model):
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Gives tensors, unless the inputs are NumPy's arrays."""
-        given = self._leaves(positional, named)
-        for name, fixed in self._convention.fixed.items():
-            if type(value := given.pop(name)) is not type(fixed) or value != fixed:
-                raise InputError(f"input '{name}' is {value!r}, but the module was compiled for {fixed!r}.")
+        given = self._given(positional, named)
         feeds = {name: _as_input(name, value) for name, value in given.items()}
         arrays = self.run(feeds)
         for name, value in given.items():
@@ -56,6 +55,21 @@ class ModuleModel(Model):
             kind if name is None else (kind or convert)(arrays[name]) for name, kind in self._convention.returned
         ]
         return pytree.tree_unflatten(results, self._convention.results)
+
+    def _example_arrays(self, examples: Any) -> Sequence[Array]:
+        if examples is None:
+            return ()
+        given = self._given((), dict(examples)) if isinstance(examples, Mapping) else self._given(tuple(examples), {})
+        feeds = {name: _as_input(name, value) for name, value in given.items()}
+        return super()._example_arrays(feeds)
+
+    def _given(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        """The leaves of the arguments that are the network's inputs."""
+        given = self._leaves(positional, named)
+        for name, fixed in self._convention.fixed.items():
+            if type(value := given.pop(name)) is not type(fixed) or value != fixed:
+                raise InputError(f"input '{name}' is {value!r}, but the module was compiled for {fixed!r}.")
+        return given
 
     def _leaves(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         arguments = self._convention.arguments
@@ -81,8 +95,8 @@ def compile_module(
 ) -> Model:
     if isinstance(module, ExportedProgram) and dynamic_shapes is not None:
         raise InputError("dynamic_shapes is for modules. An ExportedProgram has those that it was exported with.")
-    # The model must not keep the module's weights alive.
-    remembered = weakref.ref(module)
+    # The model must not keep the module's weights alive, unless an overflow may call for them again.
+    remembered: Callable[[], Any] = (lambda kept=module: kept) if request.precision == "fp16" else weakref.ref(module)
 
     def read() -> tuple[Network, exported.Convention]:
         if (source := remembered()) is None:
@@ -90,23 +104,38 @@ def compile_module(
         program = source if isinstance(source, ExportedProgram) else exported.export(source, examples, dynamic_shapes)
         return exported.read(program, request.shapes)
 
-    def read_again() -> Network:
-        if fingerprint(network := read()[0]) != key:
-            raise SourceNeededError("the module has changed since it was compiled. Compile it again")
-        return network
-
-    provenance = Provenance(request=request, remake=read_again)
-    progress = provenance.startup.following(log_progress)
-    progress("tracing the module")
+    provenance = Provenance(request=request)
+    provenance.startup.following(log_progress)("tracing the module")
     network, convention = read()
-    key = fingerprint(network)
-    artifact = compile_network(network, key if cache else None, request, progress)
-    provenance.startup.stop()
-    return ModuleModel(artifact, convention, threads, provenance)
+    new_model = partial(ModuleModel, convention=convention, threads=threads)
+    return compile_network(network, lambda: read()[0], provenance, new_model, cache=cache, examples=examples)
 
 
 def compile_network(
-    network: Network, key: bytes | None, request: Request, progress: Callable[[str], None] = log_progress
-) -> MappedArtifact:
-    """Through the cache, if it has a key. The artifact holds a copy of the weights, and the network is used up."""
-    return artifact_of(key, request, lambda: pipeline.build(network, request.for_pipeline(), progress), progress)
+    network: Network,
+    read_again: Callable[[], Network],
+    provenance: Provenance,
+    new_model: Callable[..., Model],
+    *,
+    cache: bool,
+    examples: Any = None,
+) -> Model:
+    """Under the provenance's request. The model holds a copy of the weights, and the network is used up."""
+
+    def remake() -> Network:
+        if fingerprint(again := read_again()) != key:
+            raise SourceNeededError("the module has changed since it was compiled. Compile it again")
+        return again
+
+    assert provenance.request
+    key, progress = fingerprint(network), provenance.startup.following(log_progress)
+    content = key if cache else None
+    request, findings = with_findings(provenance.request, content)
+    provenance.request, provenance.remake = request, remake
+    artifact = artifact_of(
+        content, request, lambda: pipeline.build(network, request.for_pipeline(), progress), progress
+    )
+    provenance.startup.stop()
+    model = new_model(artifact, provenance=provenance)
+    keep_in_range(model, findings, examples, cache=cache, key=key)
+    return model

@@ -52,11 +52,11 @@ class Provenance:
         self,
         source: Source | None = None,
         request: Request | None = None,
-        remake: Callable[[], pipeline.Source] | None = None,
     ) -> None:
         self.startup = Stopwatch()
         self.request = request
-        self._remake = remake
+        #: Reads the source again, if that is neither a file nor bytes.
+        self.remake: Callable[[], pipeline.Source] | None = None
         self._file: tuple[Source, Path, Identity] | None = None
         self._content: bytes | mmap.mmap | None = None
         with suppress(OSError):
@@ -70,8 +70,8 @@ class Provenance:
         """What the model was compiled from."""
         if self.request is None:
             raise SourceNeededError(SourceNeededError.ARTIFACT)
-        if self._remake:
-            return self._remake(), self.request.for_pipeline()
+        if self.remake:
+            return self.remake(), self.request.for_pipeline()
         if self._content is not None:
             return bytes(self._content), self.request.for_pipeline()
         if self._file is None:

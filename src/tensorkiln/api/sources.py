@@ -41,6 +41,11 @@ class Source:
             f"but this is of type {type(model).__name__}."
         )
 
+    @property
+    def cached_content(self) -> Path | bytes | None:
+        """What the cache can know it by."""
+        return self.content if isinstance(self.content, Path | bytes) else None
+
     def is_artifact(self) -> bool:
         if isinstance(self.content, Path):
             with self.content.open("rb") as file:

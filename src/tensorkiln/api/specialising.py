@@ -57,7 +57,7 @@ class SpecialisingModel(Model):
         return self._specialised_on(self._arrays(feeds))
 
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
-        return self.specialised(feeds), feeds
+        return self.specialised(feeds)._prepared(feeds)
 
     def _specialised_on(self, arrays: Mapping[str, Array]) -> Model:
         shapes: dict[str | int, tuple[int, ...]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import numpy as np
 from tensorkiln.api.feeds import Port, arrays_for, as_input, checked_outputs, unknown_name
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
+from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.failures import format_shape
-from tensorkiln.runtime.runner import Runner
 from tensorkiln.runtime.shelves import Shelf
 
 
@@ -25,13 +25,14 @@ class Stream:
 
     def __init__(
         self,
-        runner: Runner,
+        execute: Callable[..., list[Array]],
+        program: Json,
         inputs: Sequence[Port],
         outputs: Sequence[Port],
         state: Mapping[str, str],
         initial: Mapping[str, Any],
     ) -> None:
-        self._runner, self._all_inputs, self._all_outputs = runner, inputs, outputs
+        self._execute, self._all_inputs, self._all_outputs = execute, inputs, outputs
         #: From the number of each state input to that of its output.
         self._links = _links(inputs, outputs, state)
         self._fed = [number for number in range(len(inputs)) if number not in self._links]
@@ -42,7 +43,7 @@ class Stream:
         self._axes = {
             source: room["axis"]
             for source, result in self._links.items()
-            if (room := runner.program["inputs"][source].get("room")) and room["output"] == result
+            if (room := program["inputs"][source].get("room")) and room["output"] == result
         }
         self._initial = self._checked_initial(initial)
         self._arrays: list[Any] | None = None
@@ -64,7 +65,7 @@ class Stream:
         arrays = self._start(fed) if self._arrays is None else self._arrays.copy()
         for number, array in zip(self._fed, fed, strict=True):
             arrays[number] = array
-        results = self._runner.run(arrays, shelves=self._shelves)
+        results = self._execute(arrays, shelves=self._shelves)
 
         state: list[Any] = [None] * len(arrays)
         for source, result in self._links.items():

@@ -40,7 +40,9 @@ Targets = Annotated[
     typer.Option("--target", metavar="NAME", help="A CPU to compile for, such as avx2. [default: this machine]"),
 ]
 Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Where to run.")]
-Precision = Annotated[str | None, typer.Option("--precision", metavar="NAME", help="int8 [default: the model's types]")]
+Precision = Annotated[
+    str | None, typer.Option("--precision", metavar="NAME", help="fp16, bf16 or int8 [default: the model's types]")
+]
 Threads = Annotated[int | None, typer.Option("--threads", metavar="N", help="[default: every usable core]")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the compile cache.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -75,8 +75,10 @@ def _check_destination(output: Path, source: Source) -> None:
 def _write(
     source: Source, request: Request, output: Path | None, c_library: Path | None, name: str, *, cache: bool
 ) -> list[Path]:
-    from tensorkiln.api.building import artifact_for
+    from tensorkiln.api.building import artifact_for, with_findings
+    from tensorkiln.api.widening import warn_of_wide
 
+    request, _ = with_findings(request, source.cached_content if cache else None)
     written = []
     with showing_progress() as progress:
         if c_library:
@@ -85,7 +87,9 @@ def _write(
 
             written += write_c_library(source.for_compiler(), request.for_pipeline(), c_library, name, progress)
         if output:
-            artifact_for(source, request, cache=cache, progress=progress).save(output)
+            artifact = artifact_for(source, request, cache=cache, progress=progress)
+            artifact.save(output)
+            warn_of_wide(artifact)
             written.append(output)
     return written
 

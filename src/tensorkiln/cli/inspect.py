@@ -128,6 +128,8 @@ def _print_report(report: Json) -> None:
         )
     say(f"code        {bytes_text(memory['code_bytes'])}")
     say(f"weights     {bytes_text(memory['weight_bytes'])}, mapped")
+    if report.get("kept_wide"):
+        say(f"kept wide   {report['precision']} has too little range for {', '.join(report['kept_wide'])}")
     if "arena_bytes" in memory:
         arena, written = bytes_text(memory["arena_bytes"]), bytes_text(memory["written_bytes"])
         say(f"arena       {arena} of working memory, for a run whose dispatches write {written}")

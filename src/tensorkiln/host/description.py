@@ -39,6 +39,7 @@ def describe_dispatch(
         "scratch": frame.slot(kernel.scratch_bytes),
         "faults": [
             {"message": fault.message, "sizes": list(map(frame.slot, fault.sizes)), "origins": fault.origins}
+            | ({} if fault.overflowed is None else {"overflowed": fault.overflowed})
             for fault in kernel.faults
         ],
         **shared,

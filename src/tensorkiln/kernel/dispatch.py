@@ -42,9 +42,9 @@ class KernelBuilder(Builder):
         self._scratch_bytes = start + round_up(count * dtype.itemsize, ALIGNMENT)
         return (Pointer(self._scratch, UINT8) + start).as_type(dtype)
 
-    def report(self, is_bad: Value, culprit: Value, message: str, *sizes: Size) -> None:
+    def report(self, is_bad: Value, culprit: Value, message: str, *sizes: Size, overflowed: str | None = None) -> None:
         """Have the run end in an `InputError` if the condition holds. The kernel itself goes on, and must stay safe."""
-        fault = Fault(message, sizes, self.origins)
+        fault = Fault(message, sizes, self.origins, overflowed)
         if fault not in self._faults:
             self._faults.append(fault)
         with self.when(is_bad):

@@ -164,6 +164,8 @@ class Fault(NamedTuple):
     message: str
     sizes: tuple[Size, ...] = ()
     origins: tuple[str, ...] = ()
+    #: The name of a tensor, if storing that in a wider type is all that is needed.
+    overflowed: str | None = None
 
 
 @dataclass(eq=False)

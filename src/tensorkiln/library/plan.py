@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
+from tensorkiln.dtypes import FLOAT32, HALVES, DType
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel import Pointer, Value
-from tensorkiln.ops import Operand
+from tensorkiln.ops import Cast, Operand
 from tensorkiln.sizes import Index, Shape, Size
 
 #: A tensor's axes, from the outermost in memory to the one whose elements are neighbours.
@@ -24,6 +25,8 @@ class Read(NamedTuple):
     #: The layout that suits the kernel best, and how many of its innermost axes must really lie so, without gaps.
     order: Order | None = None
     dense_axes: int = 0
+    #: Whether a kernel that reads through `pointer` heeds its type, so that fp32 may be stored in 16 bits.
+    widens: bool = False
 
     @staticmethod
     def dense(tensor: Tensor) -> Read:
@@ -36,6 +39,10 @@ class Source(Operand, Protocol):
     @property
     def order(self) -> Order:
         """The layout in which reading is likely to be fastest."""
+
+    @property
+    def storage(self) -> DType:
+        """The type of what `pointer` points to."""
 
     def depends_on(self, axis: int) -> bool:
         """False if the elements are known to repeat along the axis."""
@@ -61,6 +68,14 @@ class Plan:
     #: result. If it has more, an `ops.Result` for each follows the sources.
     build: Callable[..., None]
     flops: Size = 0
+
+
+def as_stored(weights: Tensor) -> Tensor:
+    """Weights that are only widened from 16 bits, as they were before. A kernel can widen them as it loads."""
+    if weights.node and weights.is_constant and isinstance(weights.operator, Cast) and weights.dtype is FLOAT32:
+        (source,) = weights.node.inputs
+        return source if source.dtype in HALVES else weights
+    return weights
 
 
 def row_major(rank: int) -> Order:

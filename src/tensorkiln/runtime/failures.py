@@ -18,6 +18,21 @@ class OutOfMemoryError(DeviceError, MemoryError):
     """A call needs more memory than there is."""
 
 
+class RangeError(InputError):
+    """A tensor that `precision="fp16"` made narrow has overflowed."""
+
+    _REMEDY = (
+        'Compile the model with inputs like these as example_inputs, which keeps it wide, or with precision="bf16".'
+    )
+
+    def __init__(self, tensor: str, fault: str, remedy: str = _REMEDY) -> None:
+        super().__init__(tensor, fault, remedy)
+        self.tensor, self.fault = tensor, fault
+
+    def __str__(self) -> str:
+        return "\n".join(self.args[1:])
+
+
 def explain(program: Json, slots: Slots) -> Error:
     words, inputs = slots.words, program["inputs"]
     subject, value = words[Field.SUBJECT], words[Field.VALUE]
@@ -32,7 +47,8 @@ def explain(program: Json, slots: Slots) -> Error:
             dispatch = program["dispatches"][subject]
             fault = dispatch["faults"][words[Field.FAULT] - 1]
             values = (words[Field.CULPRIT], *slots.values(fault["sizes"]))
-            return InputError(sentence(fault["origins"] or dispatch["origins"], fault["message"], values))
+            message = sentence(fault["origins"] or dispatch["origins"], fault["message"], values)
+            return RangeError(fault["overflowed"], message) if "overflowed" in fault else InputError(message)
         case Outcome.NO_MEMORY:
             return _no_memory(f"this call needs {_amount(value)} of memory in one piece", inputs, slots)
         case Outcome.NO_ROOM:

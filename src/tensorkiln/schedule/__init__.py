@@ -14,10 +14,11 @@ from tensorkiln.schedule.context import Context, Handler
 from tensorkiln.schedule.control import schedule_if, schedule_loop
 from tensorkiln.schedule.scheduler import Scheduler
 from tensorkiln.schedule.selection import expand_composites
+from tensorkiln.schedule.storage import Narrowing
 from tensorkiln.sizes import product
 from tensorkiln.targets import Target
 
-__all__ = ["Context", "new_context", "schedule"]
+__all__ = ["Context", "Narrowing", "new_context", "schedule"]
 
 #: The operators that become steps of the host program other than kernels.
 _HANDLERS: dict[type[Operator], Handler] = {If: schedule_if, Loop: schedule_loop}

@@ -10,6 +10,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Operator, Tensor
 from tensorkiln.host.program import Launch, Stored
 from tensorkiln.kernel import Buffer
+from tensorkiln.schedule.storage import Narrowing
 from tensorkiln.targets import Target
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Context:
     weights: dict[Buffer, Callable[[], Array]] = field(default_factory=dict)
     #: What the passes have to say of a node, such as why it stayed in float.
     remarks: Mapping[Node, str] = field(default_factory=dict)
+    narrowing: Narrowing | None = None
     #: For the diagnostics: the nodes inside each dispatch, and the tensor in each place.
     nodes: dict[Launch, list[Node]] = field(default_factory=dict)
     tensors: dict[Stored, Tensor] = field(default_factory=dict)

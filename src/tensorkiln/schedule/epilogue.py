@@ -20,7 +20,9 @@ _MOST_SCATTERED = 4
 
 
 class Epilogue:
-    def __init__(self, fused: Fused, group: Group, fusion: Fusion, outputs: Mapping[Tensor, object], storage: Storage) -> None:
+    def __init__(
+        self, fused: Fused, group: Group, fusion: Fusion, outputs: Mapping[Tensor, object], storage: Storage
+    ) -> None:
         self._storage = storage
         self._fused, self._group, self._fusion, self._outputs = fused, group, fusion, outputs
         needed = {tensor for tensor in group.members if tensor in fusion.stored} | {group.anchor.outputs[0]}
@@ -41,7 +43,9 @@ class Epilogue:
                 wish = self._fusion.wishes.get(tensor, natural)
                 is_free = innermost(wish, tensor.shape) == innermost(natural, tensor.shape)
                 is_scattered = is_thin and tensor in self._outputs
-                self.writes[tensor] = new_stored(tensor, wish if is_free or is_scattered else natural, self._storage.get(tensor))
+                self.writes[tensor] = new_stored(
+                    tensor, wish if is_free or is_scattered else natural, self._storage.get(tensor)
+                )
         return self
 
     def __call__(self, index: Index, value: Value) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tensorkiln import ops, sizes
+from tensorkiln.dtypes import DType
 from tensorkiln.graph import Tensor
 from tensorkiln.host.program import Stored
 from tensorkiln.kernel import Buffer
@@ -14,9 +15,13 @@ from tensorkiln.sizes.division import Quotient
 from tensorkiln.sizes.polynomial import atoms_of
 
 
-def new_stored(tensor: Tensor, order: Order) -> Stored:
-    name = tensor.name or (tensor.node.origins[-1] if tensor.node and tensor.node.origins else "")
-    return Stored(name, Buffer(name, tensor.dtype, tensor.count), tensor.shape, order)
+def name_of(tensor: Tensor) -> str:
+    return tensor.name or (tensor.node.origins[-1] if tensor.node and tensor.node.origins else "")
+
+
+def new_stored(tensor: Tensor, order: Order, dtype: DType | None = None) -> Stored:
+    name = name_of(tensor)
+    return Stored(name, Buffer(name, dtype or tensor.dtype, tensor.count), tensor.shape, order)
 
 
 def offset_in(stored: Stored, index: Index) -> Size:

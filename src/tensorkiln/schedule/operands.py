@@ -94,6 +94,10 @@ class Source:
         return self._fused.pointer(*place)
 
     @property
+    def storage(self) -> DType:
+        return self.pointer((0,) * len(self.shape)).dtype
+
+    @property
     def footprint(self) -> Footprint:
         return self._probe.footprint
 

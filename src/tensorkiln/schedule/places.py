@@ -84,11 +84,17 @@ class Places:
         index = any_index(tensor.shape)
         place = fused.locate(tensor, index)
         has_right_type = place and (read.widens or place[0].buffer.dtype is tensor.dtype)
-        if place and has_right_type and is_dense(offset_in(*place), index, tensor.shape, order[len(order) - read.dense_axes :]):
+        if (
+            place
+            and has_right_type
+            and is_dense(offset_in(*place), index, tensor.shape, order[len(order) - read.dense_axes :])
+        ):
             return Source(fused, tensor)
         return Source(fused, tensor, self._shared_copy(tensor, order, "the next kernel needs another layout"))
 
-    def _store_elements(self, fused: Fused, source: Source, tensor: Tensor, order: Order, reason: str, dtype: DType | None = None) -> Stored:
+    def _store_elements(
+        self, fused: Fused, source: Source, tensor: Tensor, order: Order, reason: str, dtype: DType | None = None
+    ) -> Stored:
         stored = new_stored(tensor, order, dtype)
         self.context.tensors[stored] = tensor
         cost = sum(guess(cost_of(node)) for node in source.nodes)

@@ -33,6 +33,7 @@ class Scheduler(Places):
         self._kept = dict.fromkeys(map(_before_reshapes, graph.outputs))
         nodes, self._plans = choose_plans(graph, context.target)
         folded = find_folded(nodes)
+        self._storage = context.narrowing.choose(nodes, self._plans, graph.outputs) if context.narrowing else {}
         self._fusion = Fusion(nodes, self._plans, folded, list(self._kept))
         super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 
@@ -71,7 +72,7 @@ class Scheduler(Places):
             source = Source(fused, tensor, is_made_here=True)
             order = self._fusion.wishes.get(tensor) or source.order
             reason = self._fusion.reasons.get(tensor, "it is an output")
-            self.provide(tensor, self._store_elements(fused, source, tensor, order, reason))
+            self.provide(tensor, self._store_elements(fused, source, tensor, order, reason, self._storage.get(tensor)))
         elif isinstance(operator, ops.Procedure):
             self._schedule_procedure(node, operator)
         elif isinstance(operator, ops.ReadSize):
@@ -90,7 +91,7 @@ class Scheduler(Places):
         plan = self._plans.get(node)
         kind = plan.kind if plan else node.operator.name
         fused = self._fused(kind, node)
-        epilogue = Epilogue(fused, self._fusion.groups[node], self._fusion, self._kept)
+        epilogue = Epilogue(fused, self._fusion.groups[node], self._fusion, self._kept, self._storage)
         remarks = (self.context.remarks[node],) if node in self.context.remarks else ()
         others = {tensor: new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs[1:]}
         if plan:

@@ -80,7 +80,7 @@ def _compile_graph(module: GraphModule, examples: Sequence[Any], options: Option
 
     def compile_region(region: Region) -> Boxed:
         if parameters.isdisjoint(region.tensors) and buffers.isdisjoint(region.tensors):
-            return CompiledRegion(region, networks.pop(id(region)), options)
+            return CompiledRegion(region, networks.pop(id(region)), options, {})
         return FrozenRegion(region, options, parameters, buffers)
 
     run = _joined(module, steps, compile_region).forward

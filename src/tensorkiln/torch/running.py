@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from torch.fx import Node
 
 from tensorkiln.api.model import Model
 from tensorkiln.api.modules import compile_network
+from tensorkiln.api.provenance import Provenance
 from tensorkiln.dtypes import Array
-from tensorkiln.frontends.torch.fingerprint import fingerprint
 from tensorkiln.frontends.torch.partition import Region
 from tensorkiln.frontends.torch.regions import network_of, scalar_type
 from tensorkiln.frontends.torch.tensors import example_of
@@ -26,9 +27,15 @@ from tensorkiln.torch.options import Options
 class CompiledRegion:
     """Takes the region's tensors and then its numbers, and gives its results. It reads nothing that is `frozen`."""
 
-    def __init__(self, region: Region, network: Network, options: Options, frozen: Collection[Node] = ()) -> None:
-        artifact = compile_network(network, fingerprint(network) if options.cache else None, options.request)
-        self.model = Model(artifact, threads=options.threads)
+    def __init__(self, region: Region, network: Network, options: Options, frozen: Mapping[Node, torch.Tensor]) -> None:
+        weights = weakref.WeakValueDictionary(frozen)
+        self.model = compile_network(
+            network,
+            lambda: network_of(region, dict(weights)),
+            Provenance(request=options.request),
+            partial(Model, threads=options.threads),
+            cache=options.cache,
+        )
         self._entrances = [(place, Entrance(node)) for place, node in enumerate(region.tensors) if node not in frozen]
         self._numbers = [
             (place, None if number.is_size else scalar_type(number).numpy)
@@ -50,7 +57,7 @@ class CompiledRegion:
             tensors[number], array = make(shape)
             return array
 
-        outputs = self.model._runner.run(inputs, provide)
+        outputs = self.model._execute(inputs, provide)
         return [tensors[number] if number in tensors else array.item() for number, array in enumerate(outputs)]
 
 

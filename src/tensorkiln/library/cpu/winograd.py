@@ -31,7 +31,7 @@ from tensorkiln.library.cpu.winograd_transforms import (
     output_routine,
 )
 from tensorkiln.library.cpu.work import Span, blocks, locate
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, channels_last
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, as_stored, channels_last
 from tensorkiln.sizes import Shape, Size, ceil_divide, guess, maximum, minimum, round_up
 from tensorkiln.targets import Target
 
@@ -52,7 +52,7 @@ _LEAST_GAIN = 1.3
 
 def plan_winograd(node: Node, target: Target) -> Plan | None:
     assert isinstance(node.operator, ops.Conv)
-    (image, weights), windows = node.inputs, node.operator.windows
+    image, weights, windows = node.inputs[0], as_stored(node.inputs[1]), node.operator.windows
     filters, channels = weights.shape[:2]
     is_plain = len(windows) == 2 and all(window[:3] == (WINDOW, 1, 1) for window in windows)
     if not is_plain or node.operator.groups != 1 or image.dtype.computed is not FLOAT32:
@@ -62,8 +62,9 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
     tile = choose_tile(target, FLOAT32, filters)
     layer = _Layer(tile, node.output.shape, windows, channels, is_stored=False)
     has_many_tiles = guess(sizes.product(layer.grid)) >= _MOST_BLOCK_TILES
-    room = _LARGE_FILTER_BYTES if has_many_tiles and weights.dtype is FLOAT32 else _SMALL_FILTER_BYTES
-    if weights.is_constant and POINTS * channels * filters * FLOAT32.itemsize <= room:
+    room = _LARGE_FILTER_BYTES if has_many_tiles else _SMALL_FILTER_BYTES
+    # Whoever made the weights narrow wants them small, and transformed ones would be eight times their size.
+    if weights.is_constant and weights.dtype is FLOAT32 and POINTS * channels * filters * FLOAT32.itemsize <= room:
         layer = replace(layer, is_stored=True)
     if layer.gain() < _LEAST_GAIN:
         return None
@@ -72,7 +73,7 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
         _Task(k, layer, epilogue(channels_last(4)), *sources).build()
 
     reads = [
-        Read(image, order=channels_last(4), dense_axes=1),
+        Read(image, order=channels_last(4), dense_axes=1, widens=True),
         Read.dense(layer.pack(weights)),
         Read.dense(ops.constant(np.zeros(channels, image.dtype.numpy))),
     ]
@@ -178,7 +179,7 @@ class _Task:
                     pixels[down * PATCH + across] = where(is_inside, own, zeros)
             points = self._inputs + place * self._row
             self._table[place] = points.integer
-            k.call(input_routine(k.target, x.dtype, layer.channels, self._input_stride), pixels, points)
+            k.call(input_routine(k.target, x.storage, layer.channels, self._input_stride), pixels, points)
 
     def _multiply(self, tiles: Size, filters: Pointer) -> None:
         k, layer, columns = self._k, self._layer, self._layer.tile.columns

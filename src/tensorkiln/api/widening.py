@@ -1,0 +1,120 @@
+"""Keeping `precision="fp16"` finite: the tensors that overflow are found, and the model is compiled with those wide."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln import settings, targets
+from tensorkiln.api.options import Request
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import SourceNeededError
+from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.runtime.failures import RangeError
+from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.runner import Runner
+
+_MOST_NAMES_SHOWN = 8
+
+#: Compiles the same source under a request, which is told whether the result becomes the model's own.
+Recompile = Callable[[Request, bool], MappedArtifact]
+
+
+class Findings:
+    """What runs have shown of one model, in this process or, through the cache, in any."""
+
+    def __init__(self, content: Path | bytes | None) -> None:
+        """`content` is what the cache knows the model by. With None, the cache is not used."""
+        self.wide: dict[str, None] = {}
+        self._examples: set[str] = set()
+        self._notes = CacheFolder(settings.cache_folder()).notes
+        self._subject: str | None = None
+        with suppress(OSError):
+            if isinstance(content, Path):
+                # Two files may differ in nothing but the external weights that lie beside them.
+                self._subject = f"fp16 ranges of {content!r} {self._notes.file_digest(content)}"
+            elif content is not None:
+                self._subject = f"fp16 ranges of {hashlib.sha256(content).hexdigest()}"
+        self._recall()
+
+    def applied_to(self, request: Request) -> Request:
+        return replace(request, wide=tuple(self.wide))
+
+    def cover(self, examples: Sequence[Array]) -> bool:
+        return _digest(examples) in self._examples
+
+    def add(self, names: Iterable[str], examples: Sequence[Array] | None = None) -> None:
+        self._recall()
+        self.wide |= dict.fromkeys(names)
+        if examples is not None:
+            self._examples.add(_digest(examples))
+        if self._subject:
+            self._notes.remember(self._subject, {"wide": list(self.wide), "examples": sorted(self._examples)})
+
+    def _recall(self) -> None:
+        if self._subject and (note := self._notes.recall(self._subject)):
+            self.wide |= dict.fromkeys(note["wide"])
+            self._examples.update(note["examples"])
+
+
+class Widener:
+    """Gives a model the artifact that suits its inputs."""
+
+    def __init__(self, findings: Findings, request: Request, threads: int | None, recompile: Recompile) -> None:
+        self._findings, self._request, self._threads, self._recompile = findings, request, threads, recompile
+
+    def for_examples(self, artifact: MappedArtifact, examples: Sequence[Array]) -> MappedArtifact:
+        """Examples are run once, and not again when the model comes from the cache."""
+        if self._findings.cover(examples):
+            return artifact
+        from tensorkiln.diagnostics.ranges import checked_tensors, find_large
+
+        large = None
+        if artifact.best_target():
+            with suppress(RangeError):
+                large = find_large(Runner(artifact.best_variant(), self._threads), examples, checked_tensors(artifact))
+        large = self._survey(artifact, examples) if large is None else large
+        self._findings.add(large, examples)
+        return self._rebuilt() if large else artifact
+
+    def after(self, overflow: RangeError, artifact: MappedArtifact, inputs: Sequence[Array]) -> MappedArtifact:
+        try:
+            self._findings.add([overflow.tensor, *self._survey(artifact, inputs)])
+            return self._rebuilt()
+        except SourceNeededError as error:
+            raise RangeError(overflow.tensor, overflow.fault, f"It can be kept wide, and {error}") from None
+
+    def _survey(self, artifact: MappedArtifact, inputs: Sequence[Array]) -> list[str]:
+        """A run ends at its first overflow. One with every activation wide finds them all at once."""
+        from tensorkiln.diagnostics.ranges import checked_tensors, find_large
+
+        names = checked_tensors(artifact)
+        target = targets.best_runnable(self._request.targets) or targets.host()
+        wide = self._recompile(replace(self._request, targets=(target,), wide=None), False)
+        arrays = [np.require(array, requirements="CA") for array in inputs]
+        return find_large(Runner(wide.best_variant(), self._threads), arrays, names)
+
+    def _rebuilt(self) -> MappedArtifact:
+        return self._recompile(self._findings.applied_to(self._request), True)
+
+
+def warn_of_wide(artifact: MappedArtifact) -> None:
+    if names := artifact.manifest.get("kept_wide"):
+        hidden = len(names) - _MOST_NAMES_SHOWN
+        shown = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN]))
+        rest = f", and {hidden} more, which `kiln inspect` lists" if hidden > 0 else ""
+        message = f"{artifact.manifest['precision']} has too little range for these tensors, so they are kept in fp32"
+        warnings.warn(f"{message}: {shown}{rest}.", RuntimeWarning, stacklevel=2)
+
+
+def _digest(arrays: Sequence[Array]) -> str:
+    digest = hashlib.sha256(repr([array.shape for array in arrays]).encode())
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()

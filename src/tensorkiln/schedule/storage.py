@@ -1,0 +1,79 @@
+"""Which activations are stored in 16 bits, under `precision="fp16"` and `"bf16"`.
+
+Only features are: what comes of a product or of a table of weights. So positions, timesteps and masks never are, nor
+are statistics. The graph stays in fp32, and nothing is rounded until it is written to memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tensorkiln import ops
+from tensorkiln.dtypes import FLOAT16, FLOAT32, HALVES, DType
+from tensorkiln.graph import Node, Tensor
+from tensorkiln.host.program import Stored
+from tensorkiln.kernel import KernelBuilder, Value
+from tensorkiln.library.plan import Plan
+from tensorkiln.ops.moments import Moments
+from tensorkiln.schedule.layout import any_index, look_through_views, name_of, offset_in
+from tensorkiln.sizes import Index
+
+#: The least number that fp16 rounds to infinity.
+_FP16_OVERFLOW = 65520.0
+#: A score that holds a number this low is masked.
+_MASK = -1e4
+
+#: The tensors that, if they are stored at all, are stored in another type than their own.
+Storage: TypeAlias = Mapping[Tensor, DType]
+
+
+class Narrowing(NamedTuple):
+    dtype: DType
+    #: The names of the tensors that have been seen to need more range.
+    wide: Collection[str] = ()
+
+    def choose(self, nodes: Sequence[Node], plans: Mapping[Node, Plan], outputs: Iterable[Tensor]) -> Storage:
+        reads = (read for plan in plans.values() for read in plan.reads)
+        in_place = (read.tensor for read in reads if read.order is not None and not read.widens)
+        needed_wide = {look_through_views(x, any_index(x.shape))[0] for x in (*outputs, *in_place)}
+        features = (x for x in _features(nodes) - needed_wide if x.dtype is FLOAT32)
+        return {x: self.dtype for x in features if name_of(x) not in self.wide}
+
+
+def _features(nodes: Sequence[Node]) -> set[Tensor]:
+    features: set[Tensor] = set()
+    masked: set[Tensor] = set()
+    for node in nodes:
+        operator, inputs = node.operator, node.inputs
+        if not node.outputs or node.outputs[0].is_constant or isinstance(operator, ops.Reduce | Moments):
+            continue
+        result = node.outputs[0]
+        is_light = isinstance(operator, ops.Map) and not operator.is_heavy
+        if result.uses and all(isinstance(reader.operator, ops.Reduce) for reader in result.uses):
+            continue  # The terms of a statistic, such as squares, which take twice the range.
+        if is_light and any(x in masked or (x.dtype.is_float and (ops.number_in(x) or 0) <= _MASK) for x in inputs):
+            masked.add(result)
+        elif _starts_features(node) or (isinstance(operator, ops.Map | ops.Composite) and features & {*inputs}):
+            features.add(result)
+    return features
+
+
+def _starts_features(node: Node) -> bool:
+    if isinstance(node.operator, ops.MatMul):
+        # Positions meet their frequencies in an outer product.
+        return node.inputs[0].shape[-1] != 1
+    is_lookup = isinstance(node.operator, ops.Gather) and node.output.dtype in HALVES
+    return is_lookup or isinstance(node.operator, ops.Conv | ops.Attention)
+
+
+def store(k: KernelBuilder, tensor: Tensor, stored: Stored, index: Index, value: Value) -> None:
+    """Write an element. If fp16 was our choice and not the model's, a number that it cannot hold ends the run."""
+    k.buffer(stored.buffer)[offset_in(stored, index)] = value
+    if stored.buffer.dtype is FLOAT16 and tensor.dtype is not FLOAT16:
+        name = stored.name.replace("{", "{{").replace("}", "}}")
+        message = f"stores '{name}' as fp16, which cannot hold its values"
+        outer, k.origins = k.origins, tensor.node.origins[-1:] if tensor.node else ()
+        is_lost = (abs(value) >= _FP16_OVERFLOW) & (abs(value) < FLOAT32.highest)
+        k.report(is_lost, k.value(0), message, overflowed=stored.name)
+        k.origins = outer
