@@ -68,6 +68,19 @@ def test_an_artifact_can_be_profiled_and_is_left_as_it_was(tmp_path):
     np.testing.assert_array_equal(loaded(**feeds), before)
 
 
+@pytest.mark.parametrize(("body", "rows"), [("y = Identity(w)", 4), ("y = Softmax(x)", 0)])
+def test_every_tool_takes_a_run_with_nothing_to_do(command, tmp_path, body, rows):
+    model = parse(f"idle (float[n, 8] x) => (float[] y) {{ {body} }}", w=random(2, 8))
+    for tool in (("profile", "--seconds", 0, "--html", tmp_path / "page.html"), ("trace",), ("compare", "--bisect")):
+        assert command(*tool, model, "-i", f"x={rows}x8")[0] == 0
+
+
+def test_a_bad_duration_is_refused():
+    model, feeds = network()
+    with pytest.raises(kiln.InputError, match="seconds must be"):
+        kiln.compile(model).profile(feeds, seconds=float("nan"))
+
+
 def advice_for(profile, **changes):
     """For a run of one second in one dispatch, at 80 % of the peak unless the changes say otherwise."""
     figures = {"seconds": 1.0, "idle_seconds": 0.0, "arithmetic_seconds": 0.8, "memory_seconds": 0.1, "tasks": 64}

@@ -213,6 +213,17 @@ def test_a_dump_is_a_smaller_valid_model_with_the_same_finding(fault, command, t
     assert (status, finding["node"], finding["cause"]) == (1, "fault", cause)
 
 
+def test_a_dump_brings_the_function_and_the_weights_around_its_node(command, tmp_path):
+    model = parse("""calling (float[n, 64] x) => (float[n, 64] y) { z = Softmax(x)  y = own.Layer(z) }
+        <domain: "own", opset_import: ["": 18]>
+        Layer (a) => (c) { w = Constant <value = float {0}> ()  b = MatMul(a, w)  c = Log(b) }""")
+    model.opset_import.add(domain="own", version=1)
+    model.functions[0].node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(random(64, 64)))
+    assert command("trace", model, "-i", "x=4x64", "--dump", tmp_path)[0] == 1
+    status, text, _ = command("trace", tmp_path / "model.onnx", "--inputs", tmp_path / "inputs.npz", "--json")
+    assert (status, json.loads(text)["first_bad"]["node"]) == (1, "Y/Log:c")
+
+
 def test_break_stops_before_a_later_fault_and_dumps_that_dispatch(command, tmp_path):
     model = negative_logarithm(network()[0], "THIRD")
     status, text, _ = command(

@@ -74,7 +74,7 @@ def _print_speeds(limits: Roofline, speeds: list[Speed], threads: int, batch: in
     from tensorkiln.diagnostics.machine.products import LAYOUTS
 
     def rate(value: float, peak: float) -> str:
-        return f"{value / 1e9:.0f} ({value / peak:4.0%})"
+        return f"{value / 1e9:.{0 if value >= 1e10 else 1}f} ({value / peak:4.0%})"
 
     say(f"\narithmetic  {limits.flops / 1e9:.0f} GFLOP/s in fp32, on {counted(threads, 'thread')}")
     say("bandwidth   " + ", ".join(f"{each / 1e9:.0f} GB/s on {bytes_text(size)}" for size, each in limits.bandwidths))

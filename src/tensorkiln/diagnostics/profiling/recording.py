@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.profiling.advice import advise
 from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Event, Profile, Shape
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
 from tensorkiln.runtime.abi import Entry
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.mapped import MappedVariant
@@ -44,6 +46,8 @@ class Run(NamedTuple):
 
 
 def record(model: Model, feeds: Mapping[str, Any], seconds: float) -> Profile:
+    if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
+        raise InputError(f"seconds must be a number, 0 or more, but it is {seconds!r}.")
     runner = model._runner
     survey = _Survey(runner.variant)
     model._run(feeds, watch=Watch([survey]))
@@ -61,7 +65,7 @@ def record(model: Model, feeds: Mapping[str, Any], seconds: float) -> Profile:
             runner.program["dispatches"], typical, survey, limits, targets.named(runner.variant.target)
         ),
         startup=dict(model._provenance.startup.seconds),
-        input_shapes={name: tuple(np.shape(value)) for name, value in feeds.items()},
+        input_shapes={name: array.shape for name, array in model._arrays(feeds).items()},
         processor=processor_name(),
         target=runner.variant.target,
         threads=runner.threads,
