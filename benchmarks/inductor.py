@@ -65,6 +65,8 @@ def serve(pipe: Connection, name: str, engine: str, weights: str, options: Optio
     """Compile the workload and report on that, then run it each time that the pipe asks."""
     os.environ.update({"TORCHINDUCTOR_CACHE_DIR": str(cache), CACHE_FOLDER_VARIABLE: str(cache)})
     os.environ["TORCHINDUCTOR_FREEZING"] = str(int(engine == RIVAL and weights == "frozen"))
+    # Spares each process Inductor's trial compilation for every instruction set.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
     import torch
     from torch._dynamo import convert_frame
     from torch._functorch import aot_autograd

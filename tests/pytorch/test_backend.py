@@ -86,7 +86,9 @@ def test_a_graph_is_found_in_the_cache(builds):
 
 def test_sizes_and_numbers_vary_without_compiling_again(builds):
     def function(x, offset):
-        return torch.cat([x, x[:, :1]], 1).softmax(-1) / x.shape[1] ** 0.5 + offset, x.shape[0] * 2
+        return torch.cat([x, x[:, :1]], 1).softmax(-1) / x.shape[1] ** 0.5 + offset * torch.tensor([[1.5]]), x.shape[
+            0
+        ] * 2
 
     fast = compiled(function, dynamic=True, cache=False)
     for rows, columns, offset in (2, 5, 7), (3, 40, -9), (17, 2, 2**40):

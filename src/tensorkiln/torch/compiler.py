@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
 from tensorkiln.frontends.torch.call import origin_of
@@ -75,7 +76,8 @@ def backend(
 
 
 def _compile_graph(module: GraphModule, examples: Sequence[Any], options: Options, weights: _Weights | None) -> Boxed:
-    steps, networks = _translate(module.graph)
+    with unset_fake_temporarily():
+        steps, networks = _translate(module.graph)
     parameters, buffers = weights.among(module.graph) if weights else (set(), set())
 
     def compile_region(region: Region) -> Boxed:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -59,6 +60,7 @@ def export(module: torch.nn.Module, examples: Any, dynamic_shapes: Any) -> Expor
 
 
 def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) -> tuple[Network, Convention]:
+    conditions = _conditions_of(program)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         functional = program.run_decompositions(decompositions())
     if reasons := {node: reason for node in functional.graph.nodes if (reason := reason_to_refuse(node))}:
@@ -66,6 +68,7 @@ def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) ->
     reading = _Reading(functional, program, shapes)
     with building(reading.graph, ("inputs",)):
         inputs = list(reading.take_inputs())
+        reading.require(conditions)
         reading.translation.run(functional.graph.nodes)
         outputs = list(reading.give_outputs())
     reading.graph.tidy()
@@ -107,7 +110,6 @@ class _Reading:
             known = ", ".join(repr(tensor.name) for tensor in self.graph.inputs)
             raise InputError(f"shapes names {min(unknown)!r}, but the module's inputs are {known}.")
         values.update(_relate(tensors, self.translation.symbols))
-        self._require_assumptions()
 
     def give_outputs(self) -> Iterator[Signature]:
         specs, (results,) = self._program.graph_signature.output_specs, self._program.graph.output_node().args
@@ -150,9 +152,13 @@ class _Reading:
             raise InputError(f"shapes gives {fixed} for input '{name}', but the module needs {traced.labels}.")
         return signature_of(name, input_type(name, example.dtype, fixed))  # type: ignore[arg-type]
 
-    def _require_assumptions(self) -> None:
+    def require(self, conditions: Sequence[Any]) -> None:
         """Tracing takes every size to be 2 or more, and its result to hold for 0 and 1 as well."""
         symbols = self.translation.symbols
+        for condition in conditions:
+            if symbols.knows(condition):
+                holds = symbols.size(condition)
+                ops.require(holds, f"was exported for sizes that pass the test {holds}")
         for expression, bounds in self._program.range_constraints.items():
             if symbols.knows(expression):
                 size = symbols.size(expression)
@@ -192,6 +198,13 @@ def _relate(tensors: Mapping[torch.fx.Node, Tensor], symbols: Symbols) -> dict[t
         for node, tensor in tensors.items()
         if isinstance(example_of(node), torch.Tensor)
     }
+
+
+def _conditions_of(program: ExportedProgram) -> list[Any]:
+    """What the module's Python asked about sizes while it was traced, and so what its graph is right for."""
+    mode = detect_fake_mode([example_of(node) for node in program.graph.find_nodes(op="placeholder")])
+    environment = mode.shape_env if mode else None
+    return [environment.replace(guard.expr) for guard in environment.guards] if environment else []
 
 
 def _arguments_of(program: ExportedProgram) -> dict[str, pytree.TreeSpec]:

@@ -90,6 +90,11 @@ class Symbols:
         self._sizes: dict[Any, Size] = {}
         self._floats: dict[Any, Tensor] = {}
 
+    def copy(self) -> Symbols:
+        twin = Symbols()
+        twin._sizes, twin._floats = dict(self._sizes), dict(self._floats)
+        return twin
+
     def knows(self, expression: Any) -> bool:
         return expression in self._sizes or all(x in self._sizes or x in self._floats for x in expression.free_symbols)
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.torch.call import Call, origin_of
 from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, expression_of
 from tensorkiln.frontends.torch.tensors import as_array, check_tensor, dtype_of, example_of
 from tensorkiln.graph import Graph, Tensor, building, current_graph
+from tensorkiln.ops.bodies import drafting
+from tensorkiln.ops.branching import as_condition, branch
 
 
 class Refusal(UnsupportedError):  # noqa: N818
@@ -45,6 +48,10 @@ def reason_to_refuse(node: Node) -> str | None:
     """What can be seen without translating it."""
     if node.op != "call_function" or node.target is operator.getitem or is_arithmetic_on_sizes(node):
         return None
+    if node.target is torch.ops.higher_order.cond:
+        inner = [each for arm in node.args[1:3] for each in _attribute(arm).graph.nodes]  # type: ignore[arg-type]
+        reasons = (f"holds {operator_name(each)}, which {why}" for each in inner if (why := reason_to_refuse(each)))
+        return next(reasons, None)
     if node.target not in converters():
         return "is not supported"
     try:
@@ -92,7 +99,7 @@ class Translation:
 
     def _late(self, node: Node) -> Any:
         if node.op == "get_attr":
-            attribute = operator.attrgetter(str(node.target))(node.graph.owning_module)
+            attribute = _attribute(node)
             return ops.constant(as_array(attribute)) if isinstance(attribute, torch.Tensor) else attribute
         example = example_of(node)
         return self.symbols.value(example) if isinstance(example, SYMBOLIC) else example
@@ -103,10 +110,28 @@ class Translation:
             return _named(results[number], node)
         if is_arithmetic_on_sizes(node):
             return self._late(node)
+        if node.target is torch.ops.higher_order.cond:
+            return self._conformed(self._branch(*self.value(node.args)), example_of(node))
         converter = converters()[node.target]
         positional, named = map(self.value, converter.arguments(node))
         result = converter.function(Call(node, self.symbols), *positional, **named)
         return _named(self._conformed(result, example_of(node)), node)
+
+    def _branch(
+        self, condition: Any, then: GraphModule, otherwise: GraphModule, operands: Sequence[Any]
+    ) -> list[Tensor]:
+        holds = as_condition(ops.cast(condition, BOOL)) if isinstance(condition, Tensor) else condition
+        bodies, results = (Graph(), Graph()), []
+        for body, arm in zip(bodies, (then, otherwise), strict=True):
+            # What an arm reads from data means nothing outside it.
+            inner = Translation(self.symbols.copy())
+            inner.values.update(zip(arm.graph.find_nodes(op="placeholder"), operands, strict=True))
+            with drafting(body):
+                inner.run(arm.graph.nodes)
+                results.append(inner.value(arm.graph.output_node().args[0]))
+        if not all(isinstance(result, Tensor) for result in tree_leaves(results)):
+            raise UnsupportedError("with results other than tensors is not supported")
+        return branch(holds, *bodies, list(zip(*results, strict=True)))
 
     def _conformed(self, result: Any, example: Any) -> Any:
         """With PyTorch's types, and with sizes spelled as PyTorch spells them, so that equal ones are seen to be."""
@@ -128,6 +153,10 @@ class Translation:
                 self.symbols.bind(number, size)
         shape = self.symbols.shape(example.shape)
         return result if result.shape == shape else ops.with_shape(result, shape)
+
+
+def _attribute(node: Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
 def _named(value: Any, node: Node) -> Any:

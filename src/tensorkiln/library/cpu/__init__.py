@@ -9,6 +9,7 @@ from tensorkiln.graph import Node, Operator
 from tensorkiln.library.cpu.attention import plan_attention
 from tensorkiln.library.cpu.conv import plan_conv
 from tensorkiln.library.cpu.depthwise import plan_depthwise
+from tensorkiln.library.cpu.few_rows import plan_few_rows
 from tensorkiln.library.cpu.matmul import plan_matmul
 from tensorkiln.library.cpu.quantizing import plan_quantize_rows, plan_row_ranges
 from tensorkiln.library.cpu.rows import plan_moments, plan_normalize, plan_reduce, plan_softmax
@@ -24,7 +25,10 @@ from tensorkiln.targets import Target
 _PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...]] = {
     ops.Attention: (plan_attention,),
     ops.Conv: (plan_depthwise, plan_winograd, plan_conv),
-    ops.MatMul: (plan_matmul,),
+    ops.MatMul: (
+        plan_few_rows,
+        plan_matmul,
+    ),
     Moments: (plan_moments,),
     ops.Normalize: (plan_normalize,),
     ops.Reduce: (plan_reduce,),
