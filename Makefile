@@ -56,7 +56,7 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(if $(filter large,$*),$(INSTALL) --no-deps --ignore-requires-python rapidocr-onnxruntime==1.4.4)
 	@touch $@
 
-$(VENV)/.installed-bench $(VENV)/.installed-large: | $(VENV)/.torch
+$(VENV)/.installed-dev $(VENV)/.installed-bench $(VENV)/.installed-large: | $(VENV)/.torch
 
 # On Linux, PyPI's PyTorch brings gigabytes of CUDA. Look for the CPU build where pip already looks, then at
 # PyTorch's own index; if neither has it, the extra takes PyPI's.
