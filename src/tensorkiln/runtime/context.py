@@ -14,6 +14,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty, fresh_pages, function_address, view_at
+from tensorkiln.runtime.allowance import within_allowance
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.pool import clock_address
@@ -78,7 +79,7 @@ class Context:
 
         def allocate(nbytes: int) -> int:
             try:
-                pages = fresh_pages(nbytes)
+                pages = within_allowance(nbytes, lambda: fresh_pages(nbytes))
             except MemoryError:
                 return 0
             blocks[address_of(pages)] = pages

@@ -5,8 +5,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-from tensorkiln.errors import CompilerError, DeviceError, Error, InputError
+from tensorkiln.errors import CompilerError, DeviceError, Error, InputError, ReshapeError
 from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.allowance import obtainable_bytes
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.context import Slots
 
@@ -42,7 +43,9 @@ def explain(program: Json, slots: Slots) -> Error:
         case Outcome.FAILED_CHECK:
             check = program["checks"][subject]
             shapes = _shapes([inputs[number] for number in check["inputs"]], slots)
-            return InputError(shapes + sentence(check["origins"], check["message"], slots.values(check["sizes"])))
+            message = shapes + sentence(check["origins"], check["message"], slots.values(check["sizes"]))
+            is_reshape = check["message"] == ReshapeError.CHECK
+            return ReshapeError(message, check["origins"]) if is_reshape else InputError(message)
         case Outcome.FAULT:
             dispatch = program["dispatches"][subject]
             fault = dispatch["faults"][words[Field.FAULT] - 1]
@@ -94,8 +97,10 @@ def sentence(origins: Sequence[str], message: str, values: Sequence[object]) -> 
 
 def _no_memory(need: str, inputs: list[Json], slots: Slots) -> OutOfMemoryError:
     shapes = _shapes([port for port in inputs if port["shape"]], slots).replace(", but '", ", and '")
+    obtainable = obtainable_bytes()
+    left = "" if obtainable is None else f" It has {_amount(obtainable)} left for this process."
     return OutOfMemoryError(
-        f"{need}, and the system cannot give that.\n{shapes[:1].upper()}{shapes[1:]}"
+        f"{need}, and the system cannot give that.{left}\n{shapes[:1].upper()}{shapes[1:]}"
         "Give the model less at a time, and check any input whose values are sizes."
     )
 

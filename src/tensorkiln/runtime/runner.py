@@ -22,6 +22,7 @@ from tensorkiln.errors import ArtifactError, InputError
 from tensorkiln.runtime import abi, system
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty
+from tensorkiln.runtime.allowance import CHECKED_FROM, large_empty
 from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.failures import explain, format_shape
 from tensorkiln.runtime.guards import GUARD_BYTES, Guards
@@ -208,6 +209,8 @@ class Runner:
 
 
 def _allocator(nbytes: int) -> Callable[[Shape, np.dtype[Any]], Array]:
+    if nbytes >= CHECKED_FROM:
+        return large_empty
     return aligned_empty if nbytes >= _ALIGNED_FROM else np.empty
 
 

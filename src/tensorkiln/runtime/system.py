@@ -13,6 +13,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+#: The first version of cgroups spells "no limit" as a number above this.
+_NO_LIMIT = 1 << 62
+
 
 def usable_cores() -> int:
     """How many threads can compute at once: physical cores, within the affinity mask and the cgroup's quota."""
@@ -54,13 +57,52 @@ def memory_bytes(root: Path = Path("/")) -> tuple[int, int]:
     if sys.platform == "darwin":
         total = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         return total, total * _sysctl(b"kern.memorystatus_level") // 100
-    sizes = {line.split()[0]: int(line.split()[1]) * 1024 for line in _read(root / "proc/meminfo").splitlines()}
-    limits = (
-        _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
-        for folder in _cgroup_folders(root, "memory")
-    )
-    total = min([sizes.get("MemTotal:", 0), *(int(limit) for limit in limits if limit.isdigit())])
-    return total, min(total, sizes.get("MemAvailable:", total))
+    sizes, groups = _numbers_in(root / "proc/meminfo"), list(_memory_groups(root))
+    total = min([1024 * sizes.get("MemTotal:", 0), *(limit for limit, _ in groups)])
+    return total, min(total, 1024 * sizes.get("MemAvailable:", total), *(spare for _, spare in groups))
+
+
+def spare_bytes(root: Path = Path("/")) -> int | None:
+    """How much more this process can touch, swap included, before Linux ends one. Other systems do not overcommit so."""
+    total, available = memory_bytes(root) if sys.platform == "linux" else (0, 0)
+    if not total:
+        return None
+    swaps = [1024 * _numbers_in(root / "proc/meminfo").get("SwapFree:", 0)]
+    for folder in _cgroup_folders(root, "memory") if swaps[0] else ():
+        swaps.append(_left(folder, "memory.swap.max", "memory.swap.current"))
+        # The first version of cgroups limits the sum of memory and swap.
+        both = _left(folder, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")
+        memory = _left(folder, "memory.limit_in_bytes", "memory.usage_in_bytes")
+        swaps.append(both - memory if both < sys.maxsize else both)
+    return available + max(min(swaps), 0)
+
+
+def untouched_bytes(address: int, nbytes: int) -> int:
+    """How much of that memory Linux has yet to find pages for."""
+    start = address - address % mmap.PAGESIZE
+    length = address + nbytes - start
+    pages = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
+    failed = _c_libraries()[0].mincore(ctypes.c_void_p(start), ctypes.c_size_t(length), pages)
+    return 0 if failed else pages.raw.count(0) * mmap.PAGESIZE
+
+
+def _memory_groups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit of each cgroup that has one, and what is left of it. Cached files count as free: they give way."""
+    for folder in _cgroup_folders(root, "memory"):
+        for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
+            if (text := _read(folder / f"memory.{limit}")).isdigit() and int(text) < _NO_LIMIT:
+                counts = _numbers_in(folder / "memory.stat")
+                files = counts.get(f"{prefix}active_file", 0) + counts.get(f"{prefix}inactive_file", 0)
+                yield int(text), max(_left(folder, f"memory.{limit}", f"memory.{usage}") + files, 0)
+
+
+def _left(folder: Path, limit: str, usage: str) -> int:
+    most, used = _read(folder / limit), _read(folder / usage)
+    return int(most) - int(used or 0) if most.isdigit() else sys.maxsize
+
+
+def _numbers_in(path: Path) -> dict[str, int]:
+    return {name: int(number) for name, number in re.findall(r"^(\S+) +(\d+)", _read(path), re.MULTILINE)}
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
