@@ -8,10 +8,11 @@ window is one more stretch of the depth. A task is one panel times one block of 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tensorkiln import ops
-from tensorkiln.dtypes import HALVES, INT64, UINT8, DType
+from tensorkiln.dtypes import FLOAT16, HALVES, INT64, UINT8, DType
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, Value
 from tensorkiln.library.cpu.tiles import Tile, tile_routine
@@ -30,6 +31,7 @@ from tensorkiln.sizes import (
     round_up,
     select,
 )
+from tensorkiln.targets import Target
 
 #: A stretch of a panel is used by every tile of a block of rows, while the next stretch is fetched. Long stretches
 #: spare calls of the tile; but nobody fetches the first, so with few rows to hide that, they are short.
@@ -146,26 +148,39 @@ def multiply(
             pace = ceil_divide(step_bytes, ceil_divide(block.count, tile.rows)) if is_streamed else 0
             resumes = differs(tap_group + depth_block, 0)
             is_last = equals(tap_group + depth_block, tap_groups + depth_blocks - 2)
+            # Each panel with the condition under which the tiles read it.
+            panels: list[tuple[Size, Pointer]] = [(1, stretch)]
+            if stretch.dtype in HALVES:
+                is_shared = less(_most_widening_rows(k.target, tile, stretch.dtype), block.count)
+                widened = k.scratch(tile.dtype, stretch_taps * stretch_depth * tile.columns)
+                for position in k.loop(is_shared * length * tile.vectors):
+                    widened.store(position * tile.lanes, stretch.load(position * tile.lanes, tile.lanes))
+                panels = [(is_shared, widened), (1 - is_shared, stretch)]
 
             for part in blocks(k, block.count, tile.rows):
                 results = sums + has_several * part.start * tile.columns
                 addresses, skip = table + (part.start * taps + first_tap * tile.rows), steps.start
                 if left in HALVES:
                     addresses, skip = _widen_rows(k, product, addresses, left, part.count, steps), 0
-                k.call(
-                    tile_routine(k.target, tile, stretch.dtype),
-                    *(part.count, stretch_taps, skip, steps.count, resumes, pace),
-                    addresses,
-                    stretch,
-                    results,
-                    following + part.start // tile.rows * length * pace,
-                )
+                numbers = (part.count, stretch_taps, skip, steps.count, resumes, pace)
+                ahead = following + part.start // tile.rows * length * pace
+                for condition, weights in (pair for pair in panels if pair[0] != 0):
+                    with nullcontext() if condition == 1 else k.when(condition):
+                        k.call(
+                            tile_routine(k.target, tile, weights.dtype), *numbers, addresses, weights, results, ahead
+                        )
                 with k.when(is_last):
                     for row in k.loop(part.count):
                         at = k.let(block.start + part.start + row, below=rows)
                         for column in k.vectors(columns.count, lanes=tile.lanes):
                             total = results[row * tile.columns + column]
                             store(batch, at, k.let(columns.start + column, below=product.columns), total)
+
+
+def _most_widening_rows(target: Target, tile: Tile, dtype: DType) -> int:
+    """Up to so many rows, each tile widens 16-bit weights as it loads them. For more that is done once, into the cache."""
+    is_cheap = target.has_f16_conversion if dtype is FLOAT16 else target.vector_registers >= 32
+    return 2 * tile.rows if is_cheap else tile.rows - 1
 
 
 def _widen_rows(k: KernelBuilder, product: Product, table: Pointer, dtype: DType, rows: Size, steps: Span) -> Pointer:
