@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln import targets
+from tensorkiln import pipeline, targets
 from tensorkiln.diagnostics.race import relative_error
 from tests.onnx.test_quantized_files import launches, model_of, products
 from tests.operators.single_node import normal
@@ -44,8 +44,10 @@ def convolutional():
             c = Conv<group = 256>(b, depthwise)
             y = Conv(c, pointwise)
         }""",
-        **{"first": normal(64, 3, 3, 3), "strided": normal(256, 64, 3, 3)},
-        **{"depthwise": normal(256, 1, 2, 2), "pointwise": normal(256, 256, 1, 1)},
+        first=normal(64, 3, 3, 3),
+        strided=normal(256, 64, 3, 3),
+        depthwise=normal(256, 1, 2, 2),
+        pointwise=normal(256, 256, 1, 1),
     )
 
 
@@ -70,10 +72,22 @@ def test_a_target_with_slow_integers_only_stores_its_weights_so():
     model = dense(normal(512, 512))
     assert products(model, target="aarch64", precision="int8") == ["matmul by int8 weights"]
     assert [step.kind for step in launches(model, "aarch64-dotprod", "int8")] == ["quantize rows", "int8 matmul"]
-    assert [step.kind for step in launches(model, "avx2", "int8")] == ["quantize rows", "int8 matmul"]
+
+
+def test_without_vnni_weights_are_scaled_for_the_quicker_step():
+    options = pipeline.Options([targets.named("avx2")], precision="int8")
+    assert "pmaddubsw" in pipeline.stage_text(dense(normal(512, 512)), options, "asm")
 
 
 def test_the_cache_keeps_the_precisions_apart(tmp_path):
     onnx.save(dense(normal(512, 512)), path := tmp_path / "m.onnx")
     x = normal(1, 512)
     assert not np.array_equal(kiln.compile(path)(x), kiln.compile(path, precision="int8")(x))
+
+
+def test_a_sum_too_long_for_int32_is_right():
+    weights = np.ones((70_000, 128), np.float32)
+    weights[0] = 0
+    model = model_of("net (float[N, 70000] x) => (float[N, 128] y) { y = MatMul(x, w) }", w=weights)
+    y = kiln.compile(model, precision="int8", cache=False)(np.ones((1, 70_000), np.float32))
+    np.testing.assert_allclose(y, 69_999, rtol=1e-2)

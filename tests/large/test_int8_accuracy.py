@@ -1,6 +1,7 @@
-"""`precision="int8"` keeps what trained models say, and published int8 files run on the integer kernels."""
+"""`precision="int8"` keeps what trained models say."""
 
 import difflib
+import functools
 import itertools
 
 import numpy as np
@@ -9,14 +10,20 @@ import pytest
 import tensorkiln as kiln
 from benchmarks.workloads import WORKLOADS, material
 from benchmarks.workloads.text import MINILM
+from tensorkiln import targets
 
 pytestmark = pytest.mark.large
 
 BLANK, SPACE = 0, 4
 
 
-def in_both_precisions(name):
-    return [kiln.compile(WORKLOADS[name].path(), precision=precision, cache=False) for precision in (None, "int8")]
+@pytest.fixture(params=[None, "avx2"])
+def in_both_precisions(request):
+    """Without VNNI the weights are a little coarser."""
+    if request.param and not targets.can_run(targets.named(request.param)):
+        pytest.skip("needs x86-64")
+    compile = functools.partial(kiln.compile, target=request.param, cache=False)
+    return lambda name: [compile(WORKLOADS[name].path(), precision=precision) for precision in (None, "int8")]
 
 
 def words(model, audio):
@@ -25,7 +32,7 @@ def words(model, audio):
     return [tuple(word) for is_space, word in itertools.groupby(letters, lambda x: x == SPACE) if not is_space]
 
 
-def test_wav2vec2_changes_at_most_one_word():
+def test_wav2vec2_changes_at_most_one_word(in_both_precisions):
     clips = material.clips()
     if not clips:
         pytest.skip("needs Debian's pocketsphinx-testdata")
@@ -42,7 +49,7 @@ def embedding(model, text):
     return mean / np.linalg.norm(mean)
 
 
-def test_minilm_keeps_its_embeddings():
+def test_minilm_keeps_its_embeddings(in_both_precisions):
     exact, quantized = in_both_precisions("minilm-16")
     sentences = material.SENTENCES
     texts = [*sentences, " ".join(sentences), *(sentence.split()[1] for sentence in sentences)]

@@ -6,7 +6,7 @@ import pytest
 
 from tensorkiln import ops, targets
 from tensorkiln.dtypes import FLOAT32, INT8, INT32, INT64, UINT8
-from tensorkiln.graph import Interpreter
+from tensorkiln.graph import Graph, Interpreter, building
 from tensorkiln.library.cpu import dots
 from tensorkiln.library.cpu.product import pack_panels
 from tensorkiln.library.cpu.tiles import choose_tile, tile_routine
@@ -37,11 +37,13 @@ def computed(function, *arrays):
 
 
 @on(dict.fromkeys(NATIVE + EMULATED))
-def test_each_step_is_exact_at_the_extremes(target):
-    dot = dots.integer_dot(target)
+@pytest.mark.parametrize("extremes", [(-128, 127), (-64, 64), (-65, 64), (-64, 65)])
+def test_each_step_is_exact_at_the_extremes(target, extremes):
+    with building(Graph()):
+        dot = dots.integer_dot(target, ops.constant(np.repeat(extremes, 2), INT8), 0)
     tile = choose_tile(target, INT32, 1024, dot)
-    a, b = levels(tile.rows, 44), levels(44, tile.columns, dtype=np.int8)
-    a[0], b[:, 0], b[:, 1] = 255, 127, -128
+    a, b = levels(tile.rows, 44), levels(44, tile.columns, dtype=np.int8).clip(*extremes)
+    a[0], b[:, 0], b[:, 1] = 255, *extremes
     rows, panel, *shortfalls = computed(lambda x, y: [dot.convert(x), pack_panels(y, tile), *dot.shortfalls(y)], a, b)
     sums = harness.poisoned((tile.rows, tile.columns), np.int32)
 
@@ -105,7 +107,7 @@ def test_a_step_for_signed_rows_gets_back_what_the_shift_takes(monkeypatch):
     def add(row, columns, sums):
         return sum((((row << shift) >> 24) * ((columns << shift) >> 24) for shift in (0, 8, 16, 24)), sums)
 
-    monkeypatch.setattr(dots, "integer_dot", lambda target: dots.Dot("signed", add, INT8))
+    monkeypatch.setattr(dots, "integer_dot", lambda *_: dots.Dot("signed", add, INT8))
     check_conv("ragged groups", targets.host())
     weights = levels(2, 21, 9, dtype=np.int8)
     product = Compiled(lambda x: ops.apply(IntegerMatMul(), x, ops.constant(weights)), (UINT8, (2, 5, 21)))

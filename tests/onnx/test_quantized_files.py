@@ -51,8 +51,11 @@ def convolutional():
             m = Gemm<transB = 1>(l, w3, b3)
             y = Softmax(m)
         }""",
-        **{"w1": normal(16, 8, 3, 3) / 8, "b1": normal(16), "w2": normal(16, 1, 3, 3) / 3},
-        **{"w3": normal(10, 32) / 20, "b3": normal(10) / 4},
+        w1=normal(16, 8, 3, 3) / 8,
+        b1=normal(16),
+        w2=normal(16, 1, 3, 3) / 3,
+        w3=normal(10, 32) / 20,
+        b3=normal(10) / 4,
     )
 
 
@@ -92,7 +95,9 @@ def test_dynamic_quantisation_merges_siblings(tmp_path):
             t = Transpose(k)
             y = MatMul(q, t)
         }""",
-        **{"w1": normal(40, 32), "b1": normal(32), "w2": normal(40, 32)},
+        w1=normal(40, 32),
+        b1=normal(32),
+        w2=normal(40, 32),
     )
     feeds, path = {"x": normal(7, 40)}, tmp_path / "int8.onnx"
     quantization.quantize_dynamic(model, path, per_channel=True, reduce_range=True)
@@ -103,7 +108,8 @@ def test_dynamic_quantisation_merges_siblings(tmp_path):
 def test_dynamic_quantisation_of_convolutions(tmp_path):
     model = model_of(
         "net (float[N, 8, H, W] x) => (float[N, 16, H, W] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w, b) }",
-        **{"w": normal(16, 8, 3, 3), "b": normal(16)},
+        w=normal(16, 8, 3, 3),
+        b=normal(16),
     )
     feeds, path = {"x": normal(2, 8, 5, 7)}, tmp_path / "int8.onnx"
     quantization.quantize_dynamic(model, path, weight_type=quantization.QuantType.QUInt8)
@@ -142,7 +148,10 @@ def test_blockwise_weights_of_the_wrong_size_are_refused():
 
 def test_blockwise_dequantisation_in_front_of_a_product():
     model = model_of(
-        "net (float[N, 64] x) => (float[N, 9] y) { w = DequantizeLinear<axis = 0, block_size = 16>(q, s) y = MatMul(x, w) }",
+        """net (float[N, 64] x) => (float[N, 9] y) {
+            w = DequantizeLinear<axis = 0, block_size = 16>(q, s)
+            y = MatMul(x, w)
+        }""",
         s=(scales := normal(4, 9)),
     )
     levels, x = integers(-8, 8, 64, 9), normal(3, 64)

@@ -108,7 +108,12 @@ def to_levels(scaled: Tensor, zero: Tensor) -> Tensor:
     """What `Quantize` does after it has divided."""
     dtype = zero.dtype
     levels = add(elementwise("round", cast(scaled, FLOAT32)), cast(zero, FLOAT32))
-    return cast(minimum(select(less(dtype.lowest, levels), levels, dtype.lowest), dtype.highest), dtype)
+    return cast(saturate(levels, dtype.lowest, dtype.highest), dtype)
+
+
+def saturate(x: Tensor, lowest: float, highest: float) -> Tensor:
+    """NaN becomes the lowest."""
+    return minimum(select(less(lowest, x), x, lowest), highest)
 
 
 def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:

@@ -17,6 +17,9 @@ from tensorkiln.ops.quantization import Dequantize, dequantize
 from tensorkiln.ops.views import reshape
 from tensorkiln.ops.windows import Conv, Window, margins, unpadded
 
+#: If no two neighbouring weights add up to more, the sum of their products fits an int16, which x86 has a use for.
+LARGEST_SAFE_PAIR = 128
+
 
 @dataclass(frozen=True)
 class IntegerMatMul(Composite):

@@ -13,6 +13,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT8
 from tensorkiln.graph import Node, Replacement, Rule, Tensor, rule
 from tensorkiln.ops.quantization import SMALLEST_SCALE, dequantize, quantize_rows
+from tensorkiln.ops.quantized_products import LARGEST_SAFE_PAIR
 from tensorkiln.ops.windows import patches
 from tensorkiln.passes.quantized import quantized
 from tensorkiln.targets import Target
@@ -32,10 +33,14 @@ WINOGRAD_SPEEDUP = 2.5
 class Int8:
     #: How many times as fast as floats the slowest of the targets multiplies integers.
     speedup: float
+    #: Whether weights give up about half a bit, so that x86 can add pairs of products in 16 bits without saturating.
+    limits_pairs: bool
 
     @staticmethod
     def for_targets(targets: Sequence[Target]) -> Int8:
-        return Int8(min(map(_speedup, targets)))
+        return Int8(
+            min(map(_speedup, targets)), any("+avx2" in each.features and not each.integer_dot for each in targets)
+        )
 
     def objection(self, product: Node) -> str | None:
         """Why a product should stay in float, if it should."""
@@ -79,17 +84,19 @@ class Int8:
         if self.speedup > 1:
             parts = zip(quantize_rows(rows, rank), (depth, 1, 1), strict=True)
             rows = dequantize(*(ops.reshape(part, (*x.shape[:-rank], length)) for part, length in parts))
-        reach = ops.reduce("maximum", ops.elementwise("absolute", matrix), [0])
-        scale = ops.maximum(ops.divide(reach, INT8.highest), SMALLEST_SCALE)
+        scale = ops.maximum(ops.divide(_reach(matrix), INT8.highest), SMALLEST_SCALE)
+        if self.limits_pairs:
+            pairs = ops.add(*(ops.narrow(matrix, 0, first, depth // 2, step=2) for first in (0, 1)))
+            # Rounding can add half a level to each of the two.
+            scale = ops.maximum(scale, ops.divide(_reach(pairs), LARGEST_SAFE_PAIR - 1))
         weights = dequantize(ops.cast(ops.elementwise("round", ops.divide(matrix, scale)), INT8), scale)
         return ops.cast(ops.matmul(rows, weights), x.dtype)
 
 
-def _speedup(target: Target) -> float:
-    """For the slowest CPUs of a family. Without a dot product, a pair of products takes two instructions.
+def _reach(matrix: Tensor) -> Tensor:
+    return ops.reduce("maximum", ops.elementwise("absolute", matrix), [0])
 
-    Those with AVX-512 or NEON have no more units for the two than for floats. With narrower x86 vectors there are more.
-    """
-    if target.integer_dot:
-        return 3.3
-    return 1.4 if target.architecture == "x86-64" and target.vector_bytes < 64 else 1
+
+def _speedup(target: Target) -> float:
+    """From the instructions that four products take: one with a dot product, three on x86, four on plain NEON."""
+    return 3.3 if target.integer_dot else 4 / 3 if target.architecture == "x86-64" else 1

@@ -6,15 +6,16 @@ constants, and most files have `b₀ = 0`, so the kernel computes little but the
 
 from __future__ import annotations
 
-from tensorkiln import ops
+from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT8, INT32, UINT8
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.ops.quantization import Dequantize, Quantize, dequantize, to_levels, with_sign
+from tensorkiln.ops.quantization import Dequantize, Quantize, dequantize, saturate, to_levels, with_sign
 from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul, LevelsMatMul
 from tensorkiln.passes.matching import compact, either_way, inputs_of, only_reader, operands, operator_of, source_of
 from tensorkiln.passes.quantized import Quantized, is_positive, quantized
 
-_FURTHEST_SUM = 8
+_FURTHEST_SUM = 12
+_MOST_TERMS = int(INT32.highest // UINT8.highest**2)
 #: Scales between this and its reciprocal can be combined with no fear of leaving the range of a float.
 _SMALLEST_MODERATE_SCALE = 2.0**-40
 
@@ -33,6 +34,9 @@ def obstacle(product: Node) -> str | None:
         return "a scale or a zero point varies along an axis that it sums over"
     if product.output.dtype.is_float and not b.levels.is_constant:
         return "both its operands are activations, and packing one in every run would cost what integers gain"
+    depth = sizes.product(b.levels.shape[1:]) if isinstance(product.operator, ops.Conv) else b.levels.shape[-2]
+    if product.output.dtype.is_float and not sizes.proves_at_most(depth, _MOST_TERMS):
+        return "it sums so many products that an int32 could overflow"
     return None
 
 
@@ -124,7 +128,27 @@ def fold_requantization(node: Node) -> Replacement:
     size = ops.value_of(scale).item()
     if not _SMALLEST_MODERATE_SCALE < size < 1 / _SMALLEST_MODERATE_SCALE or not _comes_of_sum(x, _FURTHEST_SUM):
         return None
-    return to_levels(_times(x, 1 / size), zero)
+    scaled, restored = _times(x, 1 / size), _round_trip(node.output)
+    if not restored or (middle := ops.number_in(zero)) is None or not _is_used_at_once(restored):
+        return to_levels(scaled, zero)
+    steps = saturate(ops.elementwise("round", scaled), zero.dtype.lowest - middle, zero.dtype.highest - middle)
+    return {restored: ops.multiply(steps, size)}
+
+
+def _round_trip(levels: Tensor) -> Tensor | None:
+    """The floats that levels are turned back into, if that is all that happens to them."""
+    reader = only_reader(levels)
+    if not reader or not isinstance(reader.operator, Dequantize) or not isinstance(levels.operator, Quantize):
+        return None
+    return reader.output if list(map(compact, reader.inputs[1:])) == list(map(compact, inputs_of(levels)[1:])) else None
+
+
+def _is_used_at_once(restored: Tensor) -> bool:
+    """Whether it goes on in the same epilogue, and so need never be an integer. Of two that meet, one must wait."""
+    if not (reader := only_reader(restored)) or not isinstance(reader.operator, ops.Elementwise):
+        return False
+    others = [parts.levels for x in reader.inputs if x is not restored and (parts := quantized(x))]
+    return not any(only_reader(levels) and only_reader(levels.uses[0].output) for levels in others)
 
 
 def _comes_of_sum(x: Tensor, depth: int) -> bool:

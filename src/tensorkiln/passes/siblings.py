@@ -7,10 +7,13 @@ from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.graph.structure import Return
 from tensorkiln.ops.quantization import Quantize
 from tensorkiln.passes.affine import Layer, channel_axis, has_own_weights, layer_from
-from tensorkiln.sizes import Size
+from tensorkiln.sizes import Size, guess
 
 #: Each part of the merged result then starts where a vector does, on any target.
 _ALIGNMENT = 16
+#: More siblings than this serve as many blocks of a network. A large result would leave the cache before its turn.
+_MOST_NEAR_SIBLINGS = 4
+_MOST_KEPT_ELEMENTS = 1 << 16
 
 
 @rule(ops.MatMul, ops.Conv)
@@ -21,6 +24,8 @@ def merge_sibling_layers(node: Node) -> Replacement:
     products = [reader for reader in x.uses if reader.operator == node.operator and reader.inputs[0] is x]
     layers = [layer for layer in map(layer_from, filter(has_own_weights, products)) if _loses_nothing(layer)]
     if len(layers) < 2 or all(layer.product is not node for layer in layers):
+        return None
+    if len(layers) > _MOST_NEAR_SIBLINGS and sum(guess(layer.result.count) for layer in layers) > _MOST_KEPT_ELEMENTS:
         return None
 
     axis = channel_axis(node)

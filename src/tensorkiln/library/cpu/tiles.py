@@ -54,11 +54,9 @@ def choose_tile(target: Target, dtype: DType, columns: Size, dot: Dot = MULTIPLY
     # Each row takes a general register for its address, which is why narrow tiles are no taller.
     if target.vector_registers >= 32:
         shapes = [(6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.92), (8, 1, 0.65)]
-    elif dot.depth == 2:
-        # Such a step needs a register for its product.
-        shapes = [(6, 2, 1.0), (8, 1, 0.65)]
     else:
         shapes = [(6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.65)]
+    shapes = [shape for shape in shapes if (shape[0] + dot.spares) * shape[1] + dot.spares < target.vector_registers]
     lanes, likely = target.vector_bytes // dtype.itemsize, max(guess(columns), 1)
     rows, vectors, _ = max(shapes, key=lambda shape: shape[2] / guess(round_up(likely, shape[1] * lanes)))
     return Tile(dtype, lanes, rows, vectors, dot)
@@ -94,7 +92,8 @@ def tile_routine(target: Target, tile: Tile, panel_dtype: DType) -> Function:
     def accumulate(part: Tile, sums: Sums, sources: list[Pointer], weights: Pointer, upcoming: Pointer) -> None:
         sources, (weights, upcoming) = [_settled(p) for p in sources], map(_settled, (weights, upcoming))
         step_bytes = tile.columns * panel_dtype.itemsize
-        unroll = max(1, _TURN_BYTES // step_bytes) if part.rows in (1, tile.rows) else 1
+        # LLVM regroups the additions of unrolled integer steps, and then runs out of registers.
+        unroll = max(1, _TURN_BYTES // step_bytes) if part.rows in (1, tile.rows) and not tile.dot.spares else 1
         # A short tile has time to spare and, being often the only one, the whole next block to fetch.
         prefetches = max(1, unroll * step_bytes // (CACHE_LINE if part.rows <= 2 else 2 * CACHE_LINE))
 
