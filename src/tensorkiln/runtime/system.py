@@ -63,7 +63,7 @@ def memory_bytes(root: Path = Path("/")) -> tuple[int, int]:
 
 
 def spare_bytes(root: Path = Path("/")) -> int | None:
-    """How much more this process can touch, swap included, before Linux ends one. Other systems do not overcommit so."""
+    """How much more this process can touch, swap included, before Linux ends one. None on other systems."""
     total, available = memory_bytes(root) if sys.platform == "linux" else (0, 0)
     if not total:
         return None

@@ -178,7 +178,7 @@ def multiply(
 
 
 def _most_widening_rows(target: Target, tile: Tile, dtype: DType) -> int:
-    """Up to so many rows, each tile widens 16-bit weights as it loads them. For more that is done once, into the cache."""
+    """Up to so many rows, each tile widens 16-bit weights as it loads them. More share a widened copy."""
     is_cheap = target.has_f16_conversion if dtype is FLOAT16 else target.vector_registers >= 32
     return 2 * tile.rows if is_cheap else tile.rows - 1
 

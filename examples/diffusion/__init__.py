@@ -1,0 +1,1 @@
+"""A diffusers pipeline whose networks run in Tensorkiln."""
