@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import int8, memory, overhead, profiling, report, speed, startup
+from benchmarks import int8, memory, overhead, profiling, quantizers, recognition, report, speed, startup
 from benchmarks.engines import TITLES, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, UnavailableError
@@ -18,6 +18,8 @@ BENCHMARKS = {
     "overhead": overhead,
     "profiling": profiling,
     "int8": int8,
+    "quantizers": quantizers,
+    "recognition": recognition,
 }
 
 

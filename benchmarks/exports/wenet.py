@@ -18,11 +18,16 @@ from examples.speech.audio import FilterBanks
 
 CHUNK = 16
 WINDOW = 67
+ENCODER_OUTPUTS = ["output", "r_att_cache", "r_cnn_cache"]
 
 #: Mandarin has about four characters a second, and the encoder makes 25 frames of one.
 _SHARE_OF_BLANKS = 0.84
 _LOGIT_DEVIATION = 6
 _FIRST_IDEOGRAPH = 0x4E00
+
+
+def typical_features() -> np.ndarray:
+    return FilterBanks().accept(speech())
 
 
 def seeded_encoder(sizes: Sizes, features: np.ndarray) -> Encoder:
@@ -94,7 +99,7 @@ def write(folder: Path, sizes: Sizes, features: np.ndarray, left_chunks: int = 4
     }
     axes = {"chunk": {1: "T"}, "output": {1: "T"}, "att_mask": {2: "T_ADD_T_CACHE"}}
     axes |= {"att_cache": {2: "T_CACHE"}, "r_att_cache": {2: "T_CACHE"}}
-    export("encoder", encoder, inputs, ["output", "r_att_cache", "r_cnn_cache"], axes)
+    export("encoder", encoder, inputs, ENCODER_OUTPUTS, axes)
 
     encoded = encoder(frames, torch.tensor(0), None, **empty_caches(sizes, 0), att_mask=None)[0]
     axes = {"hidden": {1: "T"}, "probs": {1: "T"}}
@@ -111,4 +116,4 @@ def write(folder: Path, sizes: Sizes, features: np.ndarray, left_chunks: int = 4
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), Sizes(), FilterBanks().accept(speech()))
+    write(Path(sys.argv[1]), Sizes(), typical_features())

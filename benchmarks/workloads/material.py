@@ -73,7 +73,7 @@ def piper_voice() -> Path:
 @functools.cache
 def speech() -> np.ndarray:
     """Over twenty seconds of English at 16 kHz: a LibriVox reader if `pocketsphinx-testdata` is there, else Piper."""
-    return np.concatenate(clips() or [_synthesize(" ".join(SENTENCES))])
+    return np.concatenate(clips() or [synthesize(" ".join(SENTENCES))])
 
 
 def clips() -> list[np.ndarray]:
@@ -91,7 +91,7 @@ def _read_clip(file: Path) -> np.ndarray:
         return np.frombuffer(clip.readframes(clip.getnframes()), "<i2").astype(np.float32) / 32768
 
 
-def _synthesize(text: str) -> np.ndarray:
+def synthesize(text: str) -> np.ndarray:
     from piper import PiperVoice, SynthesisConfig
 
     voice = PiperVoice.load(piper_voice())

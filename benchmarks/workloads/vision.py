@@ -23,8 +23,12 @@ def channels_first(
     return np.ascontiguousarray(((images / 255 - mean) / deviation).transpose(0, 3, 1, 2), np.float32)
 
 
+def imagenet_normalized(images: np.ndarray) -> np.ndarray:
+    return channels_first(images, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
 def resnet_feeds(*shape: int) -> Feeds:
-    return {"pixel_values": channels_first(photographs(*shape), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+    return {"pixel_values": imagenet_normalized(photographs(*shape))}
 
 
 def vit_feeds(*shape: int) -> Feeds:

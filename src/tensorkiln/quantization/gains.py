@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tensorkiln import sizes
 from tensorkiln.passes.precision import WINOGRAD_SPEEDUP
 from tensorkiln.quantization.draft import Draft, attribute
 from tensorkiln.quantization.layers import Layer
+from tensorkiln.quantization.placement import after_clamp, narrow_tensors
 
 # What a row costs beside its product, in float multiply-adds of single elements. Its scales are constants, and the
 # work is done in the epilogues of kernels that run anyway.
@@ -18,18 +21,25 @@ _CHANNELS_IN_A_STEP = 4
 _FEWEST_WINOGRAD_CHANNELS = 16
 
 
-def objection(draft: Draft, layer: Layer, speedup: float) -> str | None:
+def objections(draft: Draft, layers: Sequence[Layer], speedup: float) -> dict[Layer, str]:
     """`speedup` is how many times as fast as floats the target multiplies integers."""
+    reasons = {layer: reason for layer in layers if (reason := _objection(draft, layer, speedup))}
+    gaining = [layer for layer in layers if layer not in reasons]
+    narrow, read = narrow_tensors(draft, gaining), {layer.input for layer in gaining}
+    # A depthwise convolution gains nothing by itself, but between two layers in int8 it saves converting twice.
+    links = {x for x in reasons if x.is_depthwise and x.input in narrow and after_clamp(draft, x.output) in read}
+    return {layer: reason for layer, reason in reasons.items() if layer not in links}
+
+
+def _objection(draft: Draft, layer: Layer, speedup: float) -> str | None:
     outputs, inputs = layer.filters.shape[:2]
-    if layer.groups > 1:
-        return "int8 would be no faster: each of its groups sums too little"
     rows = sizes.guess(draft.tensors[layer.output].count) // outputs
     if not layer.is_conv and rows <= _MOST_STREAMED_ROWS and layer.filters.size >= _FEWEST_STREAMED_WEIGHTS:
         return None
     if speedup <= 1:
         return "int8 would be no faster: this target multiplies integers no faster than floats"
     steps = layer.filters.size // inputs * (inputs + -inputs % _CHANNELS_IN_A_STEP)
-    cost = steps / speedup + _COST_OF_AN_INPUT * inputs + _COST_OF_AN_OUTPUT * outputs
+    cost = steps / speedup + _COST_OF_AN_INPUT * inputs * layer.groups + _COST_OF_AN_OUTPUT * outputs
     if cost >= layer.filters.size:
         return "int8 would be no faster: it sums too little to pay for converting"
     if _suits_winograd(layer) and speedup <= WINOGRAD_SPEEDUP:

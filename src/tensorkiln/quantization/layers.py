@@ -64,6 +64,10 @@ class Layer:
         return int(attribute(self.product, "group", 1))
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.filters.shape[:2] == (self.groups, 1)
+
+    @property
     def grouped(self) -> Array:
         """The filters as `[groups, outputs, inputs, window]`."""
         return self.filters.reshape(self.groups, len(self.filters) // self.groups, self.filters.shape[1], -1)

@@ -22,8 +22,8 @@ from tensorkiln.quantization.result import LayerReport, Quantization
 from tensorkiln.quantization.samples import Arrays, Run, Samples
 from tensorkiln.quantization.writing import write
 
-#: Ranking takes a run for each layer and each of these samples.
-_RANKING_SAMPLES = 3
+#: Ranking takes a run for each layer and each of so many samples.
+_RANKING_SAMPLES = 2
 
 
 class Compiled(Protocol):
@@ -40,7 +40,7 @@ class Quantizer:
         progress: Callable[[str], None],
     ) -> None:
         self._samples, self._budget, self._compile, self._progress = samples, budget, compile, progress
-        self._draft = Draft(source, {name: array.shape for name, array in next(samples.first(1)).items()})
+        self._draft = Draft(source, {name: array.shape for name, array in next(iter(samples.judging)).items()})
         self._sites = list(find_sites(self._draft))
         self._calibration = Calibration()
         #: Why each layer that is in float is so.
@@ -54,12 +54,12 @@ class Quantizer:
         self._float_score = self._budget.score(original)
         if self._float_score is not None and not math.isfinite(self._float_score):
             raise InputError(f"metric gives {self._float_score} for the float model, but must give a finite number.")
-        self._leave_out(lambda layer: gains.objection(self._draft, layer, speedup))
+        self._reasons = gains.objections(self._draft, self._layers, speedup)
         if self._layers:
             self._progress(f"calibrating on {counted(len(self._samples.calibrating), 'sample')}")
             self._calibration = calibrate(self._draft, self._layers, self._samples.calibrating, self._runner)
             faults = self._calibration.faults
-            self._leave_out(lambda layer: f"its input {faults[layer.input]}" if layer.input in faults else None)
+            self._reasons |= {x: f"its input {faults[x.input]}" for x in self._layers if x.input in faults}
         if not self._layers:
             return self._in_float("no layer of the model would gain by int8")
 
@@ -68,7 +68,7 @@ class Quantizer:
         self._errors, self._calibration.corrections = probe.errors(self._samples.calibrating)
         verdict = self._judge(self._layers)
         if self._budget.excess(verdict):
-            for layer, harm in probe.harms(self._samples.first(_RANKING_SAMPLES), self._calibration.corrections):
+            for layer, harm in probe.harms(self._samples.smallest(_RANKING_SAMPLES), self._calibration.corrections):
                 self._harms[layer] = harm
                 self._progress(f"ranking layers by harm: {len(self._harms)} of {len(self._errors)}")
             del probe
@@ -81,9 +81,6 @@ class Quantizer:
     def _layers(self) -> list[Layer]:
         """Those that are still to be in int8."""
         return [site.layer for site in self._sites if site.layer and site.layer not in self._reasons]
-
-    def _leave_out(self, objection: Callable[[Layer], str | None]) -> None:
-        self._reasons |= {layer: reason for layer in self._layers if (reason := objection(layer))}
 
     def _runner(self, model: ModelProto) -> Run:
         return self._compile(model).run

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -39,6 +39,9 @@ class Spool:
             ) from None
         self._layouts.append({name: (array.dtype, array.shape) for name, array in arrays.items()})
 
+    def sizes(self) -> list[int]:
+        return [sum(math.prod(shape) for _, shape in layout.values()) for layout in self._layouts]
+
     def __len__(self) -> int:
         return len(self._layouts)
 
@@ -47,7 +50,7 @@ class Spool:
             for layout in self._layouts:
                 arrays = {name: np.empty(shape, dtype) for name, (dtype, shape) in layout.items()}
                 for array in arrays.values():
-                    file.readinto(array.reshape(-1).view(np.uint8))
+                    file.readinto(array.reshape(-1).view(np.uint8).data)
                 yield arrays
 
 
@@ -59,12 +62,14 @@ class Samples:
         for number, feeds in enumerate(_checked(given)):
             try:
                 arrays = check(feeds)
+                if arrays and not any(array.size for array in arrays.values()):
+                    continue
                 _refuse_nan(arrays, "input '{}' holds a NaN. Mend the sample, or leave it out.")
                 outputs = run(arrays)
                 _refuse_nan(outputs, "the float model gives a NaN in '{}'. `kiln trace` finds where it comes from.")
             except InputError as error:
                 raise InputError(f"calibration sample {number} (counting from 0): {error}") from None
-            if number % _ASIDE_EVERY == 1:
+            if (len(self.calibrating) + len(self.judging)) % _ASIDE_EVERY == 1:
                 self.judging.append(arrays)
                 self.expected.append(outputs)
             else:
@@ -80,8 +85,11 @@ class Samples:
             self.judging = self.calibrating
             self.expected.append(outputs)
 
-    def first(self, count: int) -> Iterator[Arrays]:
-        return itertools.islice(self.calibrating, count)
+    def smallest(self, count: int) -> Iterator[Arrays]:
+        """Of those that calibrate."""
+        sizes = self.calibrating.sizes()
+        chosen = sorted(range(len(sizes)), key=sizes.__getitem__)[:count]
+        return (arrays for number, arrays in enumerate(self.calibrating) if number in chosen)
 
 
 def _checked(given: object) -> Iterable[Any]:

@@ -30,7 +30,7 @@ class Smoothing:
 
     def apply(self, x: Array, axis: int = 0) -> Array:
         shape = (-1, *(1,) * (x.ndim - 1 - axis))
-        return (x - self.shift.reshape(shape)) * self.factor.reshape(shape)
+        return np.asarray((x - self.shift.reshape(shape)) * self.factor.reshape(shape))
 
     def weights_for(self, layer: Layer) -> tuple[Array, Array]:
         """The filters and the bias that undo it."""
@@ -74,4 +74,4 @@ def _noises(layer: Layer, magnitudes: Array, seen: Moments, candidates: Sequence
         steps = (magnitudes / layer.by_input(smoothing.factor)).max((2, 3)).astype(np.float64) / INT8.highest
         variances = (seen.variance * factor**2).reshape(layer.groups, -1).sum(1, keepdims=True) * window
         noises.append(step**2 * (energies / factor**2).sum() + (steps**2 * variances).sum())
-    return np.array(noises) / ((energies * seen.variance).sum() or 1)
+    return np.array(noises) / (float((energies * seen.variance).sum()) or 1)

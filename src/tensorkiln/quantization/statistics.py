@@ -58,7 +58,7 @@ class Moments:
 
     @property
     def variance(self) -> Array:
-        return np.maximum(self._squares / self._count - self.mean**2, 0)
+        return np.asarray(self._squares / self._count - self.mean**2).clip(min=0)
 
     @property
     def fault(self) -> str | None:

@@ -1,0 +1,67 @@
+"""Kaldi's tables, such as `wav.scp` and `text`, as editors and spreadsheets on any system save them."""
+
+import codecs
+import os
+import unicodedata
+from pathlib import Path
+
+from examples.speech.errors import SpeechError
+
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
+_END_OF_FILE = "\x1a"
+
+
+def read_table(file: Path, encoding: str = "utf-8") -> dict[str, str]:
+    """From the first word of each line to the rest of it. A byte-order mark overrules `encoding`."""
+    table, first_lines = {}, {}
+    for number, line in enumerate(_text_of(file, encoding).splitlines(), start=1):
+        # Files that were joined have a mark in the middle too.
+        if words := line.replace(_BYTE_ORDER_MARK, "").split(maxsplit=1):
+            if (earlier := first_lines.setdefault(words[0], number)) != number:
+                raise SpeechError(f"'{file}', line {number}: '{words[0]}' is on line {earlier} already. Rename one.")
+            table[words[0]] = "".join(words[1:]).strip()
+    return table
+
+
+def read_recordings(file: Path, encoding: str = "utf-8") -> dict[str, Path]:
+    """A `wav.scp`. A relative path is looked for in the working folder, as Kaldi does, and then beside the list."""
+    recordings = {}
+    for key, place in read_table(file, encoding).items():
+        if not place:
+            raise SpeechError(f"'{file}': '{key}' has no recording. A line is a name, a space or a tab, and a path.")
+        if place.endswith("|"):
+            raise SpeechError(f"'{file}': '{key}' is a command, and none is ever run. Give the path of a recording.")
+        paths = [folder / spelling for spelling in _spellings(place) for folder in (Path(), file.parent)]
+        if not (found := next(filter(os.path.isfile, paths), None)):
+            raise SpeechError(f"'{file}': the recording of '{key}', '{place}', does not exist.")
+        recordings[key] = found
+    if not recordings:
+        raise SpeechError(f"'{file}' lists no recordings.")
+    return recordings
+
+
+def _spellings(place: str) -> list[str]:
+    """As it is; then without quotes, with Windows' separators turned, and with accents composed either way."""
+    bare = place[1:-1] if len(place) > 1 and place[0] == place[-1] and place[0] in "\"'" else place
+    plain = os.path.expanduser(bare.replace("\\", "/"))  # noqa: PTH111  `Path` would raise for an unknown user.
+    return [place, bare, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]
+
+
+def _text_of(file: Path, encoding: str) -> str:
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise SpeechError(f"cannot read '{file}': {error.strerror}.") from None
+    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), encoding)
+    remedy = "Save it as UTF-8, or name its encoding with --encoding."
+    try:
+        text = content.decode(encoding)
+    except LookupError:
+        raise SpeechError(f"there is no text encoding '{encoding}'.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SpeechError(f"'{file}', line {line}, is not text in {encoding}. {remedy}") from None
+    if "\0" in text:
+        raise SpeechError(f"'{file}' is not text in {encoding}. {remedy}")
+    return text.rstrip().removesuffix(_END_OF_FILE)
