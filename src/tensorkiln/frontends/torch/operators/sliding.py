@@ -11,6 +11,7 @@ from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
 from tensorkiln.ops.layers import average_pool, overhanging, per_channel, widened
+from tensorkiln.ops.sorting import is_same
 from tensorkiln.ops.spreading import conv_transpose, locate_maxima
 from tensorkiln.sizes import Size
 
@@ -126,3 +127,18 @@ def adaptive_mean_pool(call: Call, x: Tensor, counts: Sequence[Size]) -> Tensor:
             y = ops.divide(totals, ops.cast(widths, y.dtype))
         y = ops.squeeze(y, axis + 1)
     return y
+
+
+@converter("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(call: Call, x: Tensor, counts: Sequence[Size]) -> list[Tensor]:
+    space = x.shape[x.rank - len(counts) :]
+    y, positions = x, ops.broadcast_to(ops.reshape(ops.iota(sizes.product(space)), space), x.shape)
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        is_inside, _ = bins(x.shape[axis], count)
+        is_inside = ops.reshape(is_inside, [*is_inside.shape, *[1] * (x.rank - axis - 1)])
+        seen = ops.select(is_inside, ops.unsqueeze(y, axis), x.dtype.lowest)
+        maxima = ops.reduce("maximum", seen, [axis + 1])
+        is_found = ops.elementwise("and", is_inside, is_same(seen, maxima))
+        found = ops.select(is_found, ops.unsqueeze(positions, axis), sizes.product(space))
+        y, positions = (ops.squeeze(each, axis + 1) for each in (maxima, ops.reduce("minimum", found, [axis + 1])))
+    return [y, positions]
