@@ -1,0 +1,3 @@
+from tests.artifacts.conftest import cache_folder, command
+
+__all__ = ["cache_folder", "command"]
