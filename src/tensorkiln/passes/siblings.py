@@ -7,13 +7,13 @@ from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.graph.structure import Return
 from tensorkiln.ops.quantization import Quantize
 from tensorkiln.passes.affine import Layer, channel_axis, has_own_weights, layer_from
-from tensorkiln.sizes import Size, guess
+from tensorkiln.sizes import Size
 
 #: Each part of the merged result then starts where a vector does, on any target.
 _ALIGNMENT = 16
-#: More siblings than this serve as many blocks of a network. A large result would leave the cache before its turn.
+#: More siblings than this serve as many blocks of a network. Unless it is one row for each sample, their result
+#: would leave the cache before its turn.
 _MOST_NEAR_SIBLINGS = 4
-_MOST_KEPT_ELEMENTS = 1 << 16
 
 
 @rule(ops.MatMul, ops.Conv)
@@ -25,10 +25,10 @@ def merge_sibling_layers(node: Node) -> Replacement:
     layers = [layer for layer in map(layer_from, filter(has_own_weights, products)) if _loses_nothing(layer)]
     if len(layers) < 2 or all(layer.product is not node for layer in layers):
         return None
-    if len(layers) > _MOST_NEAR_SIBLINGS and sum(guess(layer.result.count) for layer in layers) > _MOST_KEPT_ELEMENTS:
+    axis = channel_axis(node)
+    if len(layers) > _MOST_NEAR_SIBLINGS and x.count != x.shape[0] * x.shape[axis]:
         return None
 
-    axis = channel_axis(node)
     weights = ops.concat([layer.weights for layer in layers], 1 if isinstance(node.operator, ops.MatMul) else 0)
     merged = ops.apply(node.operator, x, weights)
     if any(layer.bias for layer in layers):
