@@ -30,13 +30,6 @@ MODEL = serialized("""g(float[N, ?, 2] x, float[2] w) => (float[N, ?, 2] y, int6
 }""")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def own_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 @pytest.fixture(params=[tensorkiln.ort, onnxruntime], ids=["ours", "theirs"])
 def ort(request):
     return request.param
@@ -110,6 +103,11 @@ def test_an_initialiser_may_be_fed_or_replaced(ort, session):
     options, value = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(3 * W)
     options.add_initializer("w", value)
     np.testing.assert_array_equal(ort.InferenceSession(MODEL, options).run(["y"], {"x": X})[0], X + 3 * W)
+
+
+def test_an_output_that_is_listed_twice_is_given_twice(ort):
+    session = ort.InferenceSession(serialized("g(float[2] x) => (float[2] y, float[2] y) { y = Neg(x) }"))
+    assert [y.tolist() for y in session.run(None, {"x": W})] == [[-1, -2]] * 2
 
 
 def test_bad_runs_raise_the_same_errors(session, errors):

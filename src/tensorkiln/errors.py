@@ -29,6 +29,20 @@ class SourceNeededError(InputError):
         return f"this needs the source model, but {self.args[0]}."
 
 
+class ReshapeError(InputError):
+    """A computed entry of a new shape was compiled as a plain size, but stands for a copied or an open one."""
+
+    #: The message of the check that finds this.
+    CHECK = (
+        "computes a 0 or a -1 that is no size, which the code for it does not expect. "
+        "Run the model from its ONNX file and not as a stream, or fix its sizes with shapes="
+    )
+
+    def __init__(self, message: str, nodes: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.nodes = tuple(nodes)
+
+
 class DeviceError(Error):
     """A device is missing, or cannot do what was asked of it."""
 
@@ -37,17 +51,26 @@ class ArtifactError(Error):
     """An artifact cannot be written, read or run on this machine."""
 
 
+class DynamicSizeError(UnsupportedError):
+    """A size that varies would have to be known when compiling. If an input's axes decide it, they can be fixed."""
+
+    def __init__(self, message: str, *sizes: Any) -> None:
+        super().__init__(message)
+        self.sizes = sizes
+
+
 class NeedsValues(UnsupportedError):  # noqa: N818
     """A rank or an axis depends on the values of these inputs, so the model compiles only once they are known.
 
-    With no names, it is the shapes of the inputs that must be known, or at least examples of them.
+    With `axes`, it is the sizes of those that must be known, each given as an input's name and a place in its shape.
+    With neither, examples of the inputs' shapes will do.
     """
 
-    def __init__(self, names: Iterable[str], manifest: dict[str, Any] | None = None) -> None:
-        self.names = tuple(names)
+    def __init__(self, names: Iterable[str] = (), axes: Iterable[tuple[str, int]] = ()) -> None:
+        self.names, self.axes = tuple(names), tuple(axes)
         #: The inputs, outputs and metadata that the model declares.
-        self.manifest = manifest
-        super().__init__(self.names)
+        self.manifest: dict[str, Any] | None = None
+        super().__init__(self.names, self.axes)
 
     @property
     def has_containers(self) -> bool:

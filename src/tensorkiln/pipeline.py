@@ -39,6 +39,11 @@ class Options:
     example_shapes: Mapping[str | int, Sequence[int]] = field(default_factory=dict)
     #: The values of the inputs that a rank or an axis depends on.
     fixed_values: Mapping[str, Array] = field(default_factory=dict)
+    #: Likewise the sizes, by an input's name and a place in its shape.
+    fixed_sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)
+    #: The initialisers among the inputs that a call gives, and the nodes in which a computed 0 or -1 is expected.
+    fed: Sequence[str] = ()
+    exact_reshapes: Sequence[str] = ()
     precision: str | None = None
     #: The activations that stay in fp32 under a precision of 16 bits, by name. None is all of them.
     wide: Sequence[str] | None = ()
@@ -73,7 +78,13 @@ class Compilation:
             return source
         with self._phase("reading the model"):
             imported = onnx.read(
-                source, shapes=options.shapes, example_shapes=options.example_shapes, fixed_values=options.fixed_values
+                source,
+                shapes=options.shapes,
+                example_shapes=options.example_shapes,
+                fixed_values=options.fixed_values,
+                fixed_sizes=options.fixed_sizes,
+                fed=options.fed,
+                exact_reshapes=options.exact_reshapes,
             )
         self.external_files, self.source_tensors = imported.external_files, imported.tensors
         return imported.network

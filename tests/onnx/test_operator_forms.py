@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from spelling import assert_agrees, build, floats, normal, one_node
+from spelling import assert_agrees, build, floats, normal, one_node, parse
 
 X = normal(2, 4, 3, 5)
 CHANNELS = [*normal(3, 4), np.abs(normal(4))]
@@ -60,3 +60,17 @@ def test_einsum(equation, shapes):
     operands = [normal(*shape) for shape in shapes]
     model, feeds = one_node("Einsum", operands, dynamic=[0], equation=equation)
     np.testing.assert_allclose(build(model)(**feeds), np.einsum(equation, *operands), atol=1e-5, strict=True)
+
+
+def test_operators_that_have_left_the_standard():
+    graph = """(float[1, 2, h, w] x) => (a, b, c, d, e, f, g, h) {
+        a = ImageScaler<scale = 2.0, bias = [1.0, 2.0]>(x)
+        b = Affine<alpha = 2.0, beta = 1.0>(x)
+        c = Crop<border = [1, 0, 1, 2]>(x)
+        d = Crop<border = [0, 1, 0, 0], scale = [2, 3]>(x)
+        e = ScaledTanh<alpha = 2.0, beta = 0.5>(x)
+        f = ParametricSoftplus<alpha = 2.0, beta = 3.0>(x)
+        g = DynamicSlice(x, starts, ends)
+        h = Scale<scale = 2.0>(x)
+    }"""
+    assert_agrees(parse(graph, 8, starts=[0, 1], ends=[1, 2]), {"x": normal(1, 2, 4, 5)})

@@ -46,7 +46,7 @@ def model_for(
     examples: object = None,
 ) -> Model:
     request, findings = with_findings(request, source.cached_content if cache else None)
-    provenance = Provenance(source, request)
+    provenance = Provenance(source, request, uses_cache=cache)
     provenance.startup.begin("looking in the cache")
     artifact = artifact_for(source, request, cache=cache, progress=provenance.startup.following(progress))
     provenance.startup.stop()
@@ -96,7 +96,8 @@ def artifact_for(source: Source, request: Request, *, cache: bool, progress: Pro
         try:
             return pipeline.build(source.for_compiler(), request.for_pipeline(), progress)
         except NeedsValues as need:
-            raise NeedsValues(need.names, declared_manifest(source, request)) from None
+            need.manifest = declared_manifest(source, request)
+            raise need.with_traceback(None) from None
 
     return artifact_of(source.cached_content if cache else None, request, build, progress)
 
@@ -130,4 +131,5 @@ def declared_manifest(source: Source, request: Request) -> Json:
     """The inputs, outputs and metadata of a model that cannot be compiled as it stands."""
     from tensorkiln.frontends.onnx import declarations, signatures
 
-    return declarations.declared_manifest(source.content, signatures.Wishes(request.shapes, request.example_shapes, {}))
+    wishes = signatures.Wishes(request.shapes, request.example_shapes, {})
+    return declarations.declared_manifest(source.content, wishes, request.fed)

@@ -47,10 +47,12 @@ class ContainerModel(SpecialisingModel):
         names = listed(port.name for port in (*self.inputs, *self.outputs) if port.is_container)
         return f"that needs inputs and outputs that are only tensors, which {names} are not. Export it with tensors."
 
-    def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, dict[str, Array]]:
+    def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Array]]:
         if not isinstance(feeds, Mapping):
             raise InputError(f"the inputs must be a dict by name, but they are of type {type(feeds).__name__}.")
-        if unknown := feeds.keys() - {port.name for port in self.inputs}:
+        if model := self._overriding(feeds):
+            return model._prepared(feeds)
+        if unknown := feeds.keys() - self._input_names:
             raise InputError(unknown_name(unknown.pop(), "input", self.inputs))
         plain = [port for port in self.inputs if not port.is_container]
         arrays = arrays_for(plain, {port.name: feeds[port.name] for port in plain if port.name in feeds})

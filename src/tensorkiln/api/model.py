@@ -13,9 +13,10 @@ from tensorkiln.api.destinations import Destinations
 from tensorkiln.api.feeds import Port, arrays_for, checked_outputs, listed
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.stream import Stream
+from tensorkiln.api.variants import Variants
 from tensorkiln.api.widening import Widener, warn_of_wide
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InputError
+from tensorkiln.errors import ArtifactError, InputError, ReshapeError
 from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.failures import RangeError
 from tensorkiln.runtime.mapped import MappedArtifact
@@ -44,12 +45,14 @@ class Model:
         self._artifact = artifact
         self._provenance = provenance or Provenance()
         self._threads = threads
+        self._variants = Variants(self._provenance, threads)
         #: Set if the model is in fp16 and can be compiled again.
         self._widener: Widener | None = None
         self._widening = threading.Lock()
         self.inputs = tuple(map(Port.of, artifact.manifest["inputs"]))
         self.outputs = tuple(map(Port.of, artifact.manifest["outputs"]))
         self.metadata: dict[str, str] = dict(artifact.manifest["metadata"])
+        self._input_names = frozenset(port.name for port in self.inputs)
         self._output_names = [port.name for port in self.outputs]
 
     def run(
@@ -59,17 +62,19 @@ class Model:
 
         Args:
             feeds: The inputs by name: arrays of any layout, anything with DLPack or `__array__`, or lists and numbers,
-                which take the input's type.
+                which take the input's type. An initialiser that the file lists as an input may be among them.
             outputs: The outputs to give, in this order. None gives all, in the model's order.
             out: Arrays of the right type and shape to write outputs into, by name.
         """
-        if outputs is None and out is None:
+        if outputs is None and out is None and type(feeds) is dict and len(feeds) == len(self.inputs):
             return dict(zip(self._output_names, self._execute(arrays_for(self.inputs, feeds))))  # noqa: B905
         return self._run(feeds, outputs, out)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs the model on inputs by position or by name. Gives its one output, or a tuple of them."""
-        results = self._execute(arrays_for(self.inputs, self._by_name(positional, named)))
+        if len(feeds := self._by_name(positional, named)) != len(self.inputs) and (model := self._overriding(feeds)):
+            return model(**feeds)
+        results = self._execute(arrays_for(self.inputs, feeds))
         return results[0] if len(results) == 1 else tuple(results)
 
     def stream(self, state: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> Stream:
@@ -111,6 +116,8 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file, which `kiln.load` opens with no compiling."""
+        if not isinstance(path, str | os.PathLike):
+            raise ArtifactError(f"save takes the path of a .kiln file, but this is of type {type(path).__name__}.")
         self._artifact.save(path)
 
     def __repr__(self) -> str:
@@ -127,11 +134,17 @@ class Model:
 
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
         """The model whose own code serves these inputs, and what to feed it."""
+        if model := self._overriding(feeds):
+            return model._prepared(feeds)
         if self._widener:
             # An overflow changes the code, so it must have happened before a tool starts to watch.
             with suppress(InputError):
                 self.run(feeds)
         return self, feeds
+
+    def _overriding(self, feeds: Mapping[str, Any]) -> Model | None:
+        """The model for inputs that take the place of initialisers, if there are such."""
+        return self._variants.overriding(feeds.keys() - self._input_names) if isinstance(feeds, Mapping) else None
 
     def _execute(
         self,
@@ -145,6 +158,10 @@ class Model:
             runner = self._runner
             try:
                 return runner.run(arrays, provider, watch, shelves)
+            except ReshapeError as error:
+                if shelves is not None:
+                    raise
+                return self._variants.after(error)._execute(arrays, provider, watch)
             except RangeError as overflow:
                 if self._widener is None:
                     raise
@@ -189,6 +206,8 @@ class Model:
         watch: Watch | None = None,
     ) -> dict[str, Array]:
         """`run`, for the parts of Tensorkiln that watch a call or may cancel it."""
+        if model := self._overriding(feeds):
+            return model._run(feeds, outputs, out, watch)
         wanted = checked_outputs(self.outputs, self._output_names if outputs is None else outputs)
         arrays = arrays_for(self.inputs, feeds)
         if out is None:

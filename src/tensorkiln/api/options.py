@@ -34,6 +34,9 @@ class Request:
     fixed_values: Mapping[str, np.ndarray] = field(default_factory=dict)
     precision: str | None = None
     wide: tuple[str, ...] | None = ()
+    fixed_sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)
+    fed: tuple[str, ...] = ()
+    exact_reshapes: tuple[str, ...] = ()
 
     @staticmethod
     def checked(
@@ -49,8 +52,9 @@ class Request:
             for name, value in self.fixed_values.items()
         }
         names = [target.name for target in self.targets]
-        shapes = [dict(self.shapes), dict(self.example_shapes)]
-        return json.dumps([names, *shapes, values, self.precision, self.wide], sort_keys=True)
+        shapes = [dict(self.shapes), dict(self.example_shapes), sorted(self.fixed_sizes.items())]
+        choices = [self.precision, self.wide, self.fed, self.exact_reshapes]
+        return json.dumps([names, *shapes, values, *choices], sort_keys=True)
 
     def for_pipeline(self) -> pipeline.Options:
         from tensorkiln import pipeline
@@ -60,6 +64,9 @@ class Request:
             shapes=self.shapes,
             example_shapes=self.example_shapes,
             fixed_values=self.fixed_values,
+            fixed_sizes=self.fixed_sizes,
+            fed=self.fed,
+            exact_reshapes=self.exact_reshapes,
             precision=self.precision,
             wide=self.wide,
         )

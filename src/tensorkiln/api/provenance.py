@@ -1,4 +1,4 @@
-"""What a model remembers of where it came from, for the diagnostics."""
+"""What a model remembers of where it came from, for the diagnostics and for compiling it again."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensorkiln import pipeline
 
 _LARGEST_IN_MEMORY = 4 << 20
+_LARGEST_COPY = 64 << 20
 
 
 class Stopwatch:
@@ -49,40 +50,51 @@ class Provenance:
     """Keeps no weights in memory: a file is remembered by its path, and large bytes wait in a file with no name."""
 
     def __init__(
-        self,
-        source: Source | None = None,
-        request: Request | None = None,
+        self, source: Source | None = None, request: Request | None = None, *, uses_cache: bool = False
     ) -> None:
         self.startup = Stopwatch()
         self.request = request
+        self.uses_cache = uses_cache
         #: Reads the source again, if that is neither a file nor bytes.
         self.remake: Callable[[], pipeline.Source] | None = None
         self._file: tuple[Source, Path, Identity] | None = None
-        self._content: bytes | mmap.mmap | None = None
+        self._content: bytes | mmap.mmap | Source | None = None
         with suppress(OSError):
             if source and isinstance(source.content, Path):
                 self._file = source, source.content, Identity.of(source.content.stat())
             elif source and isinstance(source.content, bytes):
-                is_small = len(source.content) <= _LARGEST_IN_MEMORY
-                self._content = source.content if is_small else _set_aside(source.content)
+                self._content = _set_aside(source.content)
+
+    def hold(self, source: Source) -> None:
+        """For a model that cannot run without its source, whose file may change or go before it is called."""
+        if self._file is None:
+            self._content = self._content or source
+        elif self._file[2].size <= _LARGEST_COPY:
+            with suppress(OSError):
+                self._content = _set_aside(self._file[1].read_bytes())
+
+    def source(self) -> Source:
+        """The ONNX model as it was. The file is preferred to a copy, since any external data lies beside it."""
+        if self._file:
+            source, path, identity = self._file
+            if path.exists() and Identity.of(path.stat()) == identity:
+                return source
+            if self._content is None:
+                raise SourceNeededError(f"'{path}' has changed or gone since it was compiled. Compile it again")
+        if self._content is None:
+            raise SourceNeededError("the model was given in memory, and could not be kept. Compile it from a file")
+        return self._content if isinstance(self._content, Source) else Source(bytes(self._content))
 
     def recall(self) -> tuple[pipeline.Source, pipeline.Options]:
         """What the model was compiled from."""
         if self.request is None:
             raise SourceNeededError(SourceNeededError.ARTIFACT)
-        if self.remake:
-            return self.remake(), self.request.for_pipeline()
-        if self._content is not None:
-            return bytes(self._content), self.request.for_pipeline()
-        if self._file is None:
-            raise SourceNeededError("the model was given in memory, and could not be kept. Compile it from a file")
-        source, path, identity = self._file
-        if not path.exists() or Identity.of(path.stat()) != identity:
-            raise SourceNeededError(f"'{path}' has changed or gone since it was compiled. Compile it again")
-        return source.for_compiler(), self.request.for_pipeline()
+        return self.remake() if self.remake else self.source().for_compiler(), self.request.for_pipeline()
 
 
-def _set_aside(content: bytes) -> mmap.mmap:
+def _set_aside(content: bytes) -> bytes | mmap.mmap:
+    if len(content) <= _LARGEST_IN_MEMORY:
+        return content
     import tempfile
 
     with tempfile.TemporaryFile() as file:

@@ -1,4 +1,4 @@
-"""A model whose ranks or axes depend on the values of some inputs, and which compiles once for each set of them."""
+"""A model whose ranks or axes depend on the values or sizes of inputs, and which compiles once for each set of them."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorkiln.api.building import model_for
 from tensorkiln.api.feeds import listed
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
+from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import ArtifactError, ModelError, NeedsValues, UnsupportedError
-from tensorkiln.runtime.artifact import Artifact
-from tensorkiln.runtime.files import Identity
+from tensorkiln.errors import ArtifactError, InputError, NeedsValues, UnsupportedError
+from tensorkiln.runtime.artifact import ANY_RANK, Artifact
+from tensorkiln.runtime.failures import format_shape
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.watching import Watch
 
-_MOST_VARIANTS = 64
+_MOST_CASES = 64
 
 
 class SpecialisingModel(Model):
@@ -29,12 +29,16 @@ class SpecialisingModel(Model):
         self, source: Source, request: Request, need: NeedsValues, *, threads: int | None, cache: bool
     ) -> None:
         assert need.manifest is not None
-        super().__init__(MappedArtifact.in_memory(Artifact(need.manifest, [])), threads=threads)
-        self._source, self._request, self._cache = _HeldSource(source), request, cache
-        self._deciding = set(need.names)
-        self._needs_shapes = not need.names
+        provenance = Provenance(source, request, uses_cache=cache)
+        provenance.hold(source)
+        super().__init__(MappedArtifact.in_memory(Artifact(need.manifest, [])), threads=threads, provenance=provenance)
+        self._request = request
+        self._deciding: set[str] = set()
+        self._deciding_axes: set[tuple[str, int]] = set()
+        self._needs_shapes = False
+        self._learn(need)
         self._examples: dict[object, dict[str | int, tuple[int, ...]]] = {}
-        self._variants: dict[str, Model] = {}
+        self._cases: dict[str, Model] = {}
         self._lock = threading.Lock()
 
     def run(
@@ -54,31 +58,49 @@ class SpecialisingModel(Model):
 
     def specialised(self, feeds: Mapping[str, Any]) -> Model:
         """The model that is compiled for these inputs' values."""
+        if model := self._overriding(feeds):
+            return model._prepared(feeds)[0]
         return self._specialised_on(self._arrays(feeds))
 
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
         return self.specialised(feeds)._prepared(feeds)
 
     def _specialised_on(self, arrays: Mapping[str, Array]) -> Model:
+        for port in self.inputs:
+            if not port.is_container and port.shape != ANY_RANK and len(port.shape) != arrays[port.name].ndim:
+                given, taken = arrays[port.name].shape, format_shape(port.shape)
+                raise InputError(f"input '{port.name}' has shape {given}, but the model takes {taken}.")
         shapes: dict[str | int, tuple[int, ...]]
         shapes = {port.name: arrays[port.name].shape for port in self.inputs if not port.is_container}
         # Ranks follow from the inputs' ranks and from which of their sizes are 1, so one example serves all alike.
         kind = tuple(tuple(size == 1 for size in shape) for shape in shapes.values())
         with self._lock:
             while True:
-                request = replace(self._request, fixed_values={name: arrays[name].copy() for name in self._deciding})
+                values = {name: arrays[name].copy() for name in self._deciding}
+                sizes = {
+                    (name, axis): arrays[name].shape[axis]
+                    for name, axis in self._deciding_axes
+                    if name in arrays and axis < arrays[name].ndim
+                }
+                request = replace(self._request, fixed_values=values, fixed_sizes=sizes)
                 if self._needs_shapes:
                     request = replace(request, example_shapes=self._examples.get(kind, shapes))
                 try:
-                    model = self._variant(request)
+                    model = self._case(request)
                 except NeedsValues as need:
-                    if self._deciding.issuperset(need.names) and (need.names or self._needs_shapes):
+                    if not self._learn(need):
                         raise
-                    self._deciding.update(need.names)
-                    self._needs_shapes |= not need.names
                 else:
                     self._examples.setdefault(kind, shapes)
                     return model
+
+    def _learn(self, need: NeedsValues) -> bool:
+        """Whether it is news."""
+        before = len(self._deciding), len(self._deciding_axes), self._needs_shapes
+        self._deciding.update(need.names)
+        self._deciding_axes.update(need.axes)
+        self._needs_shapes |= not need.names and not need.axes
+        return before != (len(self._deciding), len(self._deciding_axes), self._needs_shapes)
 
     def _run(
         self,
@@ -90,6 +112,9 @@ class SpecialisingModel(Model):
         return self.specialised(feeds)._run(feeds, outputs, out, watch)
 
     def _obstacle(self) -> str:
+        if self._deciding_axes and not self._deciding:
+            names = listed(sorted({name for name, _ in self._deciding_axes}))
+            return f"a rank or an axis in it depends on the sizes of {names}. Fix them with shapes=."
         if not self._deciding:
             return "a rank in it depends on the shapes of its inputs. Compile it with example_inputs= or shapes=."
         return (
@@ -97,37 +122,13 @@ class SpecialisingModel(Model):
             "anew for each.\nThose values must be fixed: make them constants of the ONNX model."
         )
 
-    def _variant(self, request: Request) -> Model:
-        """Keeps the variants in the order of their last use, and lets go of the oldest."""
-        key = request.key()
-        model = self._variants.pop(key, None)
+    def _case(self, request: Request) -> Model:
+        """Keeps the models in the order of their last use, and lets go of the oldest."""
+        key, provenance = request.key(), self._provenance
+        model = self._cases.pop(key, None)
         if model is None:
-            model = model_for(self._source.get(), request, threads=self._threads, cache=self._cache)
-        self._variants[key] = model
-        if len(self._variants) > _MOST_VARIANTS:
-            del self._variants[next(iter(self._variants))]
+            model = model_for(provenance.source(), request, threads=self._threads, cache=provenance.uses_cache)
+        self._cases[key] = model
+        if len(self._cases) > _MOST_CASES:
+            del self._cases[next(iter(self._cases))]
         return model
-
-
-class _HeldSource:
-    """The source as it was when `compile` was called. Its file may have changed or gone by the time it is needed."""
-
-    _LARGEST_COPY = 64 << 20
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._identity: Identity | None = None
-        self._copy: bytes | None = None
-        if isinstance(source.content, Path):
-            self._identity = Identity.of(source.content.stat())
-            if self._identity.size <= self._LARGEST_COPY:
-                self._copy = source.content.read_bytes()
-
-    def get(self) -> Source:
-        """Prefers the file, beside which any external data lies."""
-        path = self._source.content
-        if not isinstance(path, Path) or (path.exists() and Identity.of(path.stat()) == self._identity):
-            return self._source
-        if self._copy is None:
-            raise ModelError(f"'{path}' has changed or gone, and new input values need it. Compile the model again.")
-        return Source(self._copy)

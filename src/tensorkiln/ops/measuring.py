@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.dtypes import INT64, UINT64
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import DynamicSizeError
 from tensorkiln.graph import Tensor, add_node
 from tensorkiln.ops.arithmetic import cast
 from tensorkiln.ops.checks import ReadSize, any_integer
@@ -26,7 +26,7 @@ def as_sizes(x: Tensor) -> tuple[Size, ...]:
     if (known := sizes_in(x)) is not None:
         return tuple(known.flat)
     if not isinstance(count := x.count, int) or count > SMALL:
-        raise UnsupportedError(f"takes sizes from a tensor whose own length, {count}, is not fixed and small")
+        raise DynamicSizeError(f"takes sizes from a tensor whose own length, {count}, is not fixed and small", count)
     # Reading a tensor once keeps the sizes that come from it provably equal.
     if x.read_as is None:
         flat, name = reshape(x, [count]), x.name or "value"

@@ -49,9 +49,7 @@ class InferenceSession:
             "threads": options.intra_op_num_threads if options.intra_op_num_threads > 0 else None,
             "shapes": self._file.shapes(options._sizes_by_name, options._sizes_by_denotation),
         }
-        self._model = self._compile(frozenset())
-        #: By the initialisers that a run feeds, which are constants in `_model`.
-        self._variants: dict[frozenset[str], Model] = {}
+        self._model = self._compile()
         self._input_names = frozenset(port.name for port in self._model.inputs)
         if options.optimized_model_filepath:
             Path(options.optimized_model_filepath).write_bytes(self._file.edited(self._replaced).SerializeToString())
@@ -134,10 +132,10 @@ class InferenceSession:
     def get_profiling_start_time_ns(self) -> int:
         return 0
 
-    def _compile(self, fed: frozenset[str]) -> Model:
+    def _compile(self) -> Model:
         from tensorkiln.api.compiling import compile
 
-        source = self._file.edited(self._replaced, fed) if self._replaced or fed else self._file.content
+        source = self._file.edited(self._replaced) if self._replaced else self._file.content
         try:
             return compile(source, **self._keywords)
         except Error as error:
@@ -152,16 +150,9 @@ class InferenceSession:
     def _takes(self, name: str) -> bool:
         return name in self._input_names or name in self._overridable_names
 
-    def _model_for(self, feeds: Mapping[str, Any]) -> Model:
-        """For feeds that are not exactly the model's inputs."""
+    def _check_complete(self, feeds: Mapping[str, Any]) -> None:
         if missing := [port.name for port in self._model.inputs if port.name not in feeds and not port.is_optional]:
             raise ValueError(f"Required inputs ({missing}) are missing from input feed ({list(feeds)}).")
-        extra = feeds.keys() - self._input_names
-        if not (fed := extra and extra & self._overridable_names):
-            return self._model
-        if (key := frozenset(fed)) not in self._variants:
-            self._variants[key] = self._compile(key)
-        return self._variants[key]
 
     def _run(
         self,
@@ -170,19 +161,20 @@ class InferenceSession:
         options: RunOptions | None,
         out: Mapping[str, Array] | None = None,
     ) -> list[Any]:
-        model = self._model if feeds.keys() == self._input_names else self._model_for(feeds)
+        if feeds.keys() != self._input_names:
+            self._check_complete(feeds)
         feeds = {name: unwrapped(value) for name, value in feeds.items()}
         try:
             if options is None:
-                results = model.run(feeds, names or None, out=out)
+                results = self._model.run(feeds, names or None, out=out)
             else:
                 from tensorkiln.runtime.watching import Watch
 
                 _obey(options)
-                results = model._run(feeds, names or None, out, Watch(cancel=lambda: _obey(options)))
+                results = self._model._run(feeds, names or None, out, Watch(cancel=lambda: _obey(options)))
         except Error as error:
             raise translated(error) from None
-        return [results[name] for name in names] if names else list(results.values())
+        return [results[name] for name in names or self._model._output_names]
 
 
 def _obey(options: RunOptions) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -58,8 +58,8 @@ class ModelFile:
             and (size := by_name.get(dimension.dim_param, by_denotation.get(dimension.denotation.upper()))) is not None
         }
 
-    def edited(self, replaced: Mapping[str, Array], fed: Collection[str] = ()) -> onnx.ModelProto:
-        """The whole model, with some initialisers replaced, and others left to the inputs of their names."""
+    def edited(self, replaced: Mapping[str, Array]) -> onnx.ModelProto:
+        """The whole model, with some initialisers replaced."""
         import onnx
 
         content = self.content
@@ -68,10 +68,8 @@ class ModelFile:
             if isinstance(content, Path)
             else onnx.load_from_string(content)
         )
-        for place, tensor in reversed(list(enumerate(model.graph.initializer))):
-            if tensor.name in fed:
-                del model.graph.initializer[place]
-            elif tensor.name in replaced:
+        for tensor in model.graph.initializer:
+            if tensor.name in replaced:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(replaced[tensor.name], tensor.name))
         if isinstance(content, Path):
             onnx.load_external_data_for_model(model, str(content.parent))

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import ml_dtypes
 import numpy as np
 
 from tensorkiln import ops
@@ -78,6 +77,8 @@ class Halving:
         """Whether nothing would overflow, and the largest value would keep all of its digits."""
         if isinstance(part.operator, ops.Cast) and source_of(part).dtype is self.dtype:
             return True
+        import ml_dtypes  # It is slow to load, and only narrow types need it.
+
         array, limits = ops.value_of(part), ml_dtypes.finfo(self.dtype.numpy)
         peak = max(array.max(initial=0), -array.min(initial=0))
         if not np.isfinite(peak):

@@ -30,6 +30,8 @@ _PAGE_ALIGNED_FROM = 64 * 1024
 _FIELDS = struct.Struct("<8s6Q")
 
 Json = dict[str, Any]
+#: In a manifest, the shape of an input whose rank the model leaves open.
+ANY_RANK = ("...",)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,9 @@ class _Slot:
         if note is None:
             return None
         if "needs_values" in note:
-            raise NeedsValues(note["needs_values"], note["manifest"])
+            need = NeedsValues(note["needs_values"], map(tuple, note["needs_axes"]))
+            need.manifest = note["manifest"]
+            raise need
         try:
             key = self._artifact_key(note["external_files"])
             artifact = open_checked(self._folder.artifact_path(key))
@@ -129,7 +131,8 @@ class _Slot:
             built = build()
         except NeedsValues as error:
             if not self._changed_meanwhile([]):
-                self._notes.remember(self.key, {"needs_values": error.names, "manifest": error.manifest})
+                note = {"needs_values": error.names, "needs_axes": error.axes, "manifest": error.manifest}
+                self._notes.remember(self.key, note)
             raise
         progress("packing weights")
         try:

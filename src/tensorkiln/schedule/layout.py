@@ -41,10 +41,6 @@ def look_through_views(tensor: Tensor, index: Index) -> tuple[Tensor, Index]:
     return tensor, index
 
 
-def are_alike(first: Order, second: Order, shape: Shape) -> bool:
-    return [axis for axis in first if shape[axis] != 1] == [axis for axis in second if shape[axis] != 1]
-
-
 def order_following(index: Index, loops: Index) -> Order:
     """The layout in which an index walks forward through memory, as these loops run, outermost first."""
     depths = {sizes.as_atom(loop): depth for depth, loop in enumerate(loops)}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tensorkiln.errors import InputError, ModelError, NeedsValues, UnsupportedError
+from tensorkiln.errors import DynamicSizeError, InputError, ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
 from tensorkiln.graph import Tensor
 
@@ -20,6 +20,8 @@ def blaming(node: SourceNode, inputs: Sequence[Any]) -> Iterator[None]:
     except (NeedsValues, MemoryError):
         raise
     except (ModelError, UnsupportedError, InputError) as error:
+        if isinstance(error, DynamicSizeError) and (axes := node.scope.model.axes_behind(*error.sizes)):
+            raise NeedsValues(axes=axes) from None
         if str(error).startswith(PREFIX) or node.scope.is_builtin:
             raise
         # An `InputError` here is about a constant, such as an index, and so is the model's fault.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
 from google.protobuf.message import Message
@@ -16,10 +17,10 @@ from tensorkiln.frontends.onnx.tensors import dtype_of
 from tensorkiln.runtime.artifact import Json
 
 
-def declared_manifest(source: Path | bytes | ModelProto, wishes: Wishes) -> Json:
+def declared_manifest(source: Path | bytes | ModelProto, wishes: Wishes, fed: Collection[str] = ()) -> Json:
     """In the form of an artifact's manifest. The outputs' types are hints, which a compiled graph may overrule."""
     proto, _ = open_model(source)
-    declared = declared_inputs(proto)
+    declared = declared_inputs(proto, fed)
     tensors = (
         {"name": signature.name, "dtype": signature.type.dtype.label, "shape": list(signature.labels)}
         for signature in input_signatures([each for each in declared if not Container.of(each)], wishes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -20,8 +20,9 @@ from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.protos import ModelProto, ValueInfoProto
 from tensorkiln.frontends.onnx.scopes import Model, Scope
-from tensorkiln.frontends.onnx.signatures import ANY_RANK, Wishes, input_signatures, output_signature
+from tensorkiln.frontends.onnx.signatures import Wishes, input_signatures, output_signature
 from tensorkiln.graph import Graph, Network, Tensor, building
+from tensorkiln.runtime.artifact import ANY_RANK
 from tensorkiln.sizes import symbols_of
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
@@ -42,22 +43,29 @@ def read(
     shapes: Mapping[str, int | Sequence[int]] = _NOTHING,
     example_shapes: Mapping[str | int, Sequence[int]] = _NOTHING,
     fixed_values: Mapping[str, Array] = _NOTHING,
+    fixed_sizes: Mapping[tuple[str, int], int] = _NOTHING,
+    fed: Collection[str] = (),
+    exact_reshapes: Collection[str] = (),
 ) -> Imported:
     """`shapes` fixes sizes, by input or by dimension; `example_shapes`, by name or position, only guides tuning.
 
-    An input in `fixed_values` stays an input, but the graph holds that value in its place.
+    An input in `fixed_values` stays an input, but the graph holds that value in its place. An initialiser in
+    `fed` gives way to the input of its name.
     """
     proto, storage = open_model(source)
     opsets, functions = opsets_of(proto), Functions(proto)
     functions.check_supported(proto, opsets)
 
-    boundary = Boundary(declared_inputs(proto), proto.graph.output, fixed_values)
-    wishes = Wishes(shapes, example_shapes, boundary.fixed_values)
+    boundary = Boundary(declared_inputs(proto, fed), proto.graph.output, fixed_values)
+    # A dict that would do for a call will do as an example.
+    unfed = overridable_in(proto).difference(fed)
+    examples = {key: shape for key, shape in example_shapes.items() if key not in unfed}
+    wishes = Wishes(shapes, examples, boundary.fixed_values, fixed_sizes)
     inputs = input_signatures(list(boundary.tensor_inputs()), wishes)
     if any(signature.labels == ANY_RANK for signature in inputs):
         raise NeedsValues(())
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
-    model = Model(storage, functions, {tensor: tensor.name for tensor in graph.inputs})
+    model = Model(storage, functions, {tensor: tensor.name for tensor in graph.inputs}, exact_reshapes)
     for place, x in enumerate(graph.inputs):
         model.has_example |= dict.fromkeys(symbols_of(*x.shape), wishes.has_example(place, x.name))
     with building(graph):
@@ -65,7 +73,7 @@ def read(
             ops.constant(np.array(fixed_values[x.name]), x.dtype) if x.name in fixed_values else x for x in graph.inputs
         ]
         try:
-            results = Scope(model, opsets).run_graph(proto.graph, boundary.assemble(values))
+            results = Scope(model, opsets).run_graph(proto.graph, boundary.assemble(values), fed)
         except (ModelError, UnsupportedError) as error:
             if isinstance(error, NeedsValues) or str(error).startswith(PREFIX):
                 raise
@@ -77,11 +85,18 @@ def read(
     return Imported(Network(graph, inputs, outputs, metadata_of(proto)), tuple(storage.external_files), model.tensors)
 
 
-def declared_inputs(proto: ModelProto) -> list[ValueInfoProto]:
+def declared_inputs(proto: ModelProto, fed: Collection[str] = ()) -> list[ValueInfoProto]:
     """Older files list their weights among the inputs."""
     weights = {tensor.name for tensor in proto.graph.initializer}
     weights.update(tensor.values.name for tensor in proto.graph.sparse_initializer)
-    return [declaration for declaration in proto.graph.input if declaration.name not in weights]
+    # Those that are fed come last, so that the other inputs keep their positions.
+    plain = [declaration for declaration in proto.graph.input if declaration.name not in weights]
+    return plain + [declaration for declaration in proto.graph.input if declaration.name in fed]
+
+
+def overridable_in(proto: ModelProto) -> frozenset[str]:
+    """The names of the initialisers that are listed as inputs too."""
+    return frozenset(each.name for each in proto.graph.input) - {each.name for each in declared_inputs(proto)}
 
 
 def metadata_of(proto: ModelProto) -> dict[str, str]:

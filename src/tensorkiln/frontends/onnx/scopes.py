@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
 from tensorkiln import ops
-from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
+from tensorkiln.errors import DynamicSizeError, ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.blame import blaming
 from tensorkiln.frontends.onnx.forks import Fork, Paths
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
@@ -31,6 +31,8 @@ class Model:
     functions: Functions
     #: The names of the model's own inputs.
     inputs: dict[Tensor, str] = field(default_factory=dict)
+    #: The names of the `Reshape` nodes whose computed entries have been seen to be 0 or -1.
+    exact_reshapes: Collection[str] = ()
     #: For the diagnostics: each tensor by every name that the file has for it.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     #: For each dynamic size of those inputs, whether its guess comes from an example.
@@ -47,6 +49,17 @@ class Model:
             raise NeedsValues(())
         return guess(size) == 1
 
+    def axes_behind(self, *sizes: Size) -> list[tuple[str, int]]:
+        """The axes of the model's inputs that decide these sizes. None, if anything else has a part in them."""
+        axes = {
+            symbol: (name, axis)
+            for x, name in self.inputs.items()
+            for axis, size in enumerate(x.shape)
+            for symbol in symbols_of(size)
+        }
+        symbols = symbols_of(*sizes)
+        return sorted(axes[symbol] for symbol in symbols) if symbols <= axes.keys() else []
+
     def demand_value(self, x: Tensor) -> NoReturn:
         """Say which inputs must be fixed for the tensor to be a constant, or that none would do."""
         names: dict[str, None] = {}
@@ -60,9 +73,11 @@ class Model:
             seen.update(sources)
         if names:
             raise NeedsValues(names)
-        raise UnsupportedError(
+        symbols = {symbol for tensor in seen if tensor.node for symbol in tensor.node.operator.symbols}
+        raise DynamicSizeError(
             f"needs the value of {repr(x.name) if x.name else 'an input'} when the model is compiled, but that "
-            "depends on sizes or on a loop. If sizes are the cause, fix them with shapes="
+            "depends on a loop or on sizes that come from data",
+            *(symbol.size for symbol in symbols),
         )
 
 
@@ -104,12 +119,12 @@ class Scope:
         found = {own.name: passed.get(own.ref_attr_name) if own.ref_attr_name else own for own in node.attribute}
         return {name: attribute for name, attribute in found.items() if attribute is not None}
 
-    def run_graph(self, graph: GraphProto, inputs: Sequence[Any]) -> list[Any]:
-        """The inputs are those that no initialiser gives, or else all that the graph lists."""
+    def run_graph(self, graph: GraphProto, inputs: Sequence[Any], fed: Collection[str] = ()) -> list[Any]:
+        """The inputs are those that no initialiser gives and then those in `fed`, or else all that the graph lists."""
         weights = self.model.storage.weights_of(graph)
         names = [declared.name for declared in graph.input]
-        if len(names) != len(inputs):
-            names = [name for name in names if name not in weights]
+        if fed or len(names) != len(inputs):
+            names = [name for name in names if name not in weights] + [name for name in names if name in fed]
         if len(names) != len(inputs):
             raise ModelError(f"gives {len(inputs)} values to a body that takes {len(names)}")
         for name, array in weights.items():

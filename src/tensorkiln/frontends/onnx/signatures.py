@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
@@ -11,12 +11,11 @@ from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.protos import TypeProto, ValueInfoProto
 from tensorkiln.frontends.onnx.tensors import dtype_of
 from tensorkiln.graph import Signature, Tensor, TensorType
+from tensorkiln.runtime.artifact import ANY_RANK
 from tensorkiln.sizes import LARGEST_AXIS, Size, Symbol
 
 Labels = tuple[int | str, ...]
 
-#: The labels of an input whose rank the file leaves open.
-ANY_RANK = ("...",)
 #: What exporters write for "any size". It names nothing.
 _ANY = ("", "?", "-1", "None", *ANY_RANK)
 _GUESSED_LENGTH = 128
@@ -29,6 +28,8 @@ class Wishes:
     shapes: Mapping[str, int | Sequence[int]]
     example_shapes: Mapping[str | int, Sequence[int]]
     fixed_values: Mapping[str, Array]
+    #: By an input's name and a place in its shape.
+    fixed_sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)
 
     def has_example(self, place: int, name: str) -> bool:
         return place in self.example_shapes or name in self.example_shapes
@@ -65,7 +66,9 @@ def input_signature(name: str, type: TypeProto, wishes: Wishes, example: Sequenc
         if (shape := example if fixed is None else fixed) is None:
             return Signature(name, TensorType(dtype, ()), ANY_RANK)
         labels = tuple(_own_label(name, axis) for axis in range(len(shape)))
-    labels = tuple(_fixed_label(label, wishes) for label in labels)
+    labels = tuple(
+        _fixed_label(label, wishes.fixed_sizes.get((name, axis)), wishes) for axis, label in enumerate(labels)
+    )
     for keyword, shape in (("shapes", fixed), ("example_inputs", example)):
         if shape is not None and not _fits(shape, labels):
             raise InputError(f"{keyword} gives {tuple(shape)} for input '{name}', but the model needs {labels}.")
@@ -111,8 +114,8 @@ def _own_label(name: str, axis: int) -> str:
     return f"{name}[{axis}]"
 
 
-def _fixed_label(label: int | str, wishes: Wishes) -> int | str:
-    size = wishes.shapes.get(label) if isinstance(label, str) else None
+def _fixed_label(label: int | str, seen: int | None, wishes: Wishes) -> int | str:
+    size = wishes.shapes.get(label, seen) if isinstance(label, str) else None
     return size if isinstance(size, int) else label
 
 

@@ -10,7 +10,7 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size, required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.protos import AttributeProto
-from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.layers import widened
 from tensorkiln.sizes import LARGEST_AXIS, Size
@@ -90,6 +90,7 @@ def eye_like(node: SourceNode, x: Tensor) -> Tensor:
     return ops.cast(ops.equal(_diagonals(*x.shape), node.integer("k", 0)), node.dtype("dtype", x.dtype))
 
 
+@converter("Trilu", domain=MICROSOFT)
 @converter("Trilu")
 def triangle(node: SourceNode, x: Tensor, k: Tensor | None = None) -> Tensor:
     if x.rank < 2:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT64
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import DynamicSizeError, ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.gathering import BAD_INDEX
 
@@ -33,13 +33,14 @@ def gather_elements(node: SourceNode, data: Tensor, indices: Tensor) -> Tensor:
     return ops.gather(data, [None if other == axis else other for other in range(data.rank)], [indices], indices.shape)
 
 
+@converter("GatherND", domain=MICROSOFT)
 @converter("GatherND")
 def gather_nd(node: SourceNode, data: Tensor, indices: Tensor) -> Tensor:
     batch = node.integer("batch_dims", 0)
     if not 0 <= batch < min(data.rank, indices.rank):
         raise ModelError(f"cannot take {batch} batch axes from {data.type} and {indices.type}")
     if not isinstance(depth := indices.shape[-1], int):
-        raise UnsupportedError("needs the last size of its indices to be fixed. Fix it with shapes=")
+        raise DynamicSizeError("needs the last size of its indices to be known when it is compiled", depth)
     if not 1 <= depth <= data.rank - batch:
         raise ModelError(f"cannot index {data.type} by {depth} coordinates after {batch} batch axes")
     indices = ops.with_shape(indices, data.shape[:batch] + indices.shape[batch:])

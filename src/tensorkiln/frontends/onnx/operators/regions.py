@@ -9,13 +9,14 @@ from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size, required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, require_rank
-from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.resizing import Ruler
 from tensorkiln.ops.sampling import Interpolation, Padding, align_regions, pool_regions, sample_grid
 from tensorkiln.ops.suppression import suppress
 
 
+@converter("GridSample", domain=MICROSOFT)
 @converter("GridSample")
 def grid_sample(node: SourceNode, x: Tensor, grid: Tensor) -> Tensor:
     if x.rank < 3 or not grid.dtype.is_float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, ReshapeError
 from tensorkiln.frontends.onnx.arguments import as_length, axes_from, is_from_data, one_size, required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, checked_axis, require_rank
 from tensorkiln.frontends.onnx.registry import converter
@@ -17,9 +17,13 @@ from tensorkiln.sizes import Size
 @converter("Reshape")
 def reshape(node: SourceNode, x: Tensor, shape: Tensor | None = None) -> Tensor:
     wanted = required_sizes(node, "shape", shape)
+    copied = [None if node.flag("allowzero") or axis >= x.rank else x.shape[axis] for axis in range(len(wanted))]
+    computed = [not isinstance(size, int) and not is_from_data(size) for size in wanted]
+    if any(computed) and not _may_take_as_sizes(node, x, wanted, copied, computed):
+        computed = [False] * len(wanted)
     entries = [
-        _entry(size, None if node.flag("allowzero") or axis >= x.rank else x.shape[axis])
-        for axis, size in enumerate(wanted)
+        (as_length(size, "sizes"), 0) if is_computed else _entry(size, own)
+        for size, own, is_computed in zip(wanted, copied, computed, strict=True)
     ]
     open_count = sizes.total(is_open for _, is_open in entries)
     ops.require(sizes.at_most(open_count, 1), "can work out only one size, but got -1 for {0}", open_count)
@@ -37,13 +41,42 @@ def reshape(node: SourceNode, x: Tensor, shape: Tensor | None = None) -> Tensor:
     return ops.reshape(x, result)
 
 
-def _entry(size: Size, copied: Size | None) -> tuple[Size, Size]:
-    """An entry of a new shape as a factor, and whether it is the -1 that stands for the rest. A 0 copies a size.
+def _may_take_as_sizes(
+    node: SourceNode, x: Tensor, wanted: Sequence[Size], copied: Sequence[Size | None], computed: Sequence[bool]
+) -> bool:
+    """Whether the entries that are computed from the sizes of tensors can stand as they are. If so, runs check it.
 
-    An entry that is computed from the sizes of tensors is taken at its word: by 0, exporters mean an empty tensor.
+    To allow for a 0 or a -1 in each would bury every later size in conditions. A 0 that cannot be a copy, because the
+    elements would not add up, stays a 0: exporters mean an empty tensor by it.
     """
-    if not isinstance(size, int) and not is_from_data(size):
-        return as_length(size, "sizes"), 0
+    if node.name in node.scope.model.exact_reshapes:
+        return False
+    rows = list(zip(wanted, copied, computed, strict=True))
+    holds = sizes.all_of(sizes.at_most(0, size) for size, _, is_computed in rows if is_computed)
+    copies = sizes.total(
+        sizes.equals(size, 0) * own
+        for size, own, is_computed in rows
+        if is_computed and own is not None and own != size
+    )
+    if copies != 0:
+        given = sizes.product(
+            size if own is None or own == size else size + sizes.equals(size, 0) * own
+            for size, own, _ in rows
+            if size != -1
+        )
+        if -1 in wanted:
+            adds_up = sizes.differs(given, 0) * sizes.equals(x.count % sizes.maximum(given, 1), 0)
+        else:
+            adds_up = sizes.equals(x.count, given)
+        holds *= sizes.equals(sizes.differs(copies, 0) * adds_up, 0)
+    if not sizes.guess(holds):
+        return False
+    ops.require(holds, ReshapeError.CHECK)
+    return True
+
+
+def _entry(size: Size, copied: Size | None) -> tuple[Size, Size]:
+    """An entry of a new shape as a factor, and whether it is the -1 that stands for the rest. A 0 copies a size."""
     ops.require(sizes.at_most(-1, size), "cannot reshape to the size {0}", size)
     factor = size if copied is None else size + sizes.equals(size, 0) * copied
     is_open = sizes.less(size, 0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, FLOAT64
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import DynamicSizeError, ModelError
 from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axis, require_rank
 from tensorkiln.frontends.onnx.registry import converter
@@ -21,7 +21,7 @@ def _parts(x: Tensor) -> tuple[Tensor, Tensor | None]:
     if not x.dtype.is_float or x.rank < 2:
         raise ModelError(f"needs a signal of floats with a last axis for their parts, but got {x.type}")
     if not isinstance(count := x.shape[-1], int):
-        raise UnsupportedError("needs to know whether its signal is real or complex. Fix its last size with shapes=")
+        raise DynamicSizeError("needs to know when it is compiled whether its signal is real or complex", count)
     if count not in (1, 2):
         raise ModelError(f"needs a last size of 1 for real numbers or 2 for complex ones, but got {x.type}")
     parts = [ops.squeeze(ops.narrow(ops.cast(x, x.dtype.computed), -1, part, 1), -1) for part in range(count)]

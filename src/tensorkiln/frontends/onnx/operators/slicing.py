@@ -22,7 +22,7 @@ from tensorkiln.ops.ranges import extend, slice_range
 from tensorkiln.sizes import Size
 
 
-@converter("Slice")
+@converter("Slice", "DynamicSlice")
 def strided_slice(
     node: SourceNode,
     x: Tensor,
