@@ -64,13 +64,14 @@ class Clock:
 def serve(pipe: Connection, name: str, engine: str, weights: str, options: Options, cache: Path) -> None:
     """Compile the workload and report on that, then run it each time that the pipe asks."""
     os.environ.update({"TORCHINDUCTOR_CACHE_DIR": str(cache), CACHE_FOLDER_VARIABLE: str(cache)})
-    os.environ["TORCHINDUCTOR_FREEZING"] = str(int(engine == RIVAL and weights == "frozen"))
-    # Spares each process Inductor's trial compilation for every instruction set.
-    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
     import torch
     from torch._dynamo import convert_frame
     from torch._functorch import aot_autograd
+    from torch._inductor import config
 
+    config.freezing = engine == RIVAL and weights == "frozen"
+    # Spares each process Inductor's trial compilation for every instruction set.
+    config.cpp.vec_isa_ok = True
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
     settings = {"freeze": weights == "frozen", "target": options.target} if engine == OURS else None
@@ -100,7 +101,7 @@ def serve(pipe: Connection, name: str, engine: str, weights: str, options: Optio
 def contender(name: str, engine: str, weights: str, options: Options, cache: Path) -> Iterator[tuple[dict, object]]:
     """What compiling showed, and a function that makes one call."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(
+    process = multiprocessing.get_context("forkserver").Process(
         target=serve, args=(theirs, name, engine, weights, options, cache)
     )
     process.start()
@@ -154,6 +155,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in MODULES]:
         parser.error(f"there is no workload '{unknown[0]}'. Choose from: {', '.join(MODULES)}.")
+    multiprocessing.set_forkserver_preload(["torch._inductor.compile_fx", "transformers.modeling_utils"])
     options, results = Options((OURS, "torch"), arguments.threads, arguments.target, arguments.seconds), []
     for name in arguments.workloads:
         for weights in [arguments.weights] if arguments.weights else WEIGHTS:

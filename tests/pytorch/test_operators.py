@@ -133,6 +133,7 @@ def test_indexing():
                 x.index_put((mask,), x[0, 0, 0]),
             ),
             "written": (x.index_put((i, i), x[0, 0], True), x.scatter(0, places, 2.0), x.index_add(1, i, x[:, :3])),
+            "found": (x.masked_select(mask[0]), x.repeat_interleave(i, 0), torch.bucketize(x, torch.arange(3))),
             "reduced": [x.scatter_reduce(0, places, x * 2, name, include_self=False) for name in reductions],
             "bags": [F.embedding_bag(i, x[0], torch.tensor([0, 0, 1]), mode=mode) for mode in ("sum", "mean", "max")],
         }

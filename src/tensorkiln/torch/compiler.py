@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 
 from tensorkiln.frontends.torch.call import origin_of
 from tensorkiln.frontends.torch.decompositions import decompositions, upsampling_kept_whole
-from tensorkiln.frontends.torch.partition import Partition, Region
+from tensorkiln.frontends.torch.partition import Partition, Region, mark_guarded
 from tensorkiln.frontends.torch.regions import network_of
 from tensorkiln.frontends.torch.translation import Refusal, operator_name, reason_to_refuse
 from tensorkiln.graph import Network
@@ -66,13 +66,19 @@ def backend(
     checked = Options.checked(options or {})
     weights = _Weights.of(module, examples) if checked.freeze else None
     compiler = aot_autograd(
-        fw_compiler=partial(_compile_graph, options=checked, weights=None),
-        inference_compiler=partial(_compile_graph, options=checked, weights=weights),
+        fw_compiler=partial(_compile_forward, options=checked, weights=None),
+        bw_compiler=partial(_compile_graph, options=checked, weights=None),
+        inference_compiler=partial(_compile_forward, options=checked, weights=weights),
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
     )
     with nullcontext() if torch.is_grad_enabled() else upsampling_kept_whole():
         return compiler(module, examples)
+
+
+def _compile_forward(module: GraphModule, examples: Sequence[Any], options: Options, weights: _Weights | None) -> Boxed:
+    mark_guarded(module.graph)
+    return _compile_graph(module, examples, options, weights)
 
 
 def _compile_graph(module: GraphModule, examples: Sequence[Any], options: Options, weights: _Weights | None) -> Boxed:

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.torch.layouts import dense_order, memory_order
-from tensorkiln.frontends.torch.partition import is_strided
+from tensorkiln.frontends.torch.partition import is_guarded, is_strided
 from tensorkiln.frontends.torch.symbols import is_fixed
 from tensorkiln.frontends.torch.tensors import dtype_of, example_of
 from tensorkiln.runtime.addresses import view_at
@@ -21,8 +21,8 @@ class Entrance:
         self._dtype, self._is_strided = dtype_of(example.dtype).numpy, is_strided(node)
         order = memory_order(example)
         self._order = None if order == sorted(order) else order
-        # Dynamo guards the sizes and strides of a graph's inputs, so at one address they are one array.
-        self._recurs = node.op == "placeholder" and is_fixed([*example.shape, *example.stride()])
+        # With its sizes and strides settled, a tensor at the same address is the same array.
+        self._recurs = is_guarded(node) and is_fixed([*example.shape, *example.stride()])
         self._latest: tuple[int, Array] | None = None
 
     def __call__(self, tensor: torch.Tensor, copies: list[torch.Tensor]) -> Array:

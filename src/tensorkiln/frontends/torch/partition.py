@@ -125,9 +125,19 @@ class Partition:
             region.results = [node for node in region.nodes if node in wanted]
 
 
+def mark_guarded(graph: torch.fx.Graph) -> None:
+    """Dynamo checks the sizes and strides of a forward graph's inputs at each call. A backward one's go unchecked."""
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta["is_guarded"] = True
+
+
+def is_guarded(node: Node) -> bool:
+    return node.op == "placeholder" and "is_guarded" in node.meta
+
+
 def is_strided(node: Node) -> bool:
-    """Whether it is an input with gaps or repeats. Dynamo's guards vouch for its strides."""
-    return node.op == "placeholder" and dense_order(example_of(node)) is None
+    """Whether it has gaps or repeats, at strides that can be relied on."""
+    return is_guarded(node) and dense_order(example_of(node)) is None
 
 
 def _strides(example: torch.Tensor) -> Iterator[Any]:

@@ -25,8 +25,8 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     *batches, depth, columns = right.shape
     tile = choose_tile(target, dtype, columns, dot)
     rows = sizes.product(left.shape[len(batches) : -1])
-    product = Product(tile, tuple(batches), rows, columns, sizes.ceil_divide(depth, dot.depth))
     is_packed = right.is_constant or dot.depth > 1
+    product = Product(tile, tuple(batches), rows, columns, sizes.ceil_divide(depth, dot.depth), packs=not is_packed)
 
     def build(k: KernelBuilder, epilogue: Epilogue, a: Source, b: Source, *shortfalls: Source) -> None:
         store = epilogue(row_major(left.rank))

@@ -58,6 +58,8 @@ class Product:
     columns: Size
     depth: Size
     taps: int = 1
+    #: Whether each task packs its own panel, which is a cost to spread over more rows.
+    packs: bool = False
 
     @property
     def panels(self) -> Size:
@@ -84,7 +86,8 @@ class Product:
         for size in self.batches:
             others = others * size
         wanted = ceil_divide(_TASKS_FOR_A_THREAD * THREADS.size, maximum(others, 1))
-        count = maximum(clamp(wanted, 1, self.rows // _FEWEST_BLOCK_ROWS), ceil_divide(self.rows, _MOST_BLOCK_ROWS), 1)
+        most = 2 * _MOST_BLOCK_ROWS if self.packs else _MOST_BLOCK_ROWS
+        count = maximum(clamp(wanted, 1, self.rows // _FEWEST_BLOCK_ROWS), ceil_divide(self.rows, most), 1)
         return maximum(round_up(ceil_divide(self.rows, count), self.tile.rows), self.tile.rows)
 
 

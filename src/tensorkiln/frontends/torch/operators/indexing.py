@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64, UINT8
 from tensorkiln.frontends.torch.call import Call, Operand, ranked, typed
 from tensorkiln.frontends.torch.registry import converter
+from tensorkiln.frontends.torch.tensors import dtype_of
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.scanning import accumulate, true_positions, unravel
@@ -144,3 +147,25 @@ def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
 def nonzero(call: Call, x: Tensor) -> Tensor:
     positions = true_positions(ranked(x))
     return ops.stack(unravel(positions, x.shape), 1) if x.rank else ops.full([positions.count, 0], 0, INT64)
+
+
+@converter("masked_select")
+def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = ops.broadcast(ranked(x), mask)
+    return ops.take(ops.reshape(x, [x.count]), true_positions(mask), 0)
+
+
+@converter("repeat_interleave.Tensor")
+def repeated_positions(call: Call, counts: Tensor) -> Tensor:
+    counts = ops.cast(counts, INT64)
+    total = ops.read_size(ops.reduce("add", ops.maximum(counts, 0), [0]), sizes.Symbol("repeats"))
+    ends = accumulate("add", counts, 0)
+    marks = scatter(ops.full([total + 1], 0, INT64), [None], [ends], ops.full(ends.shape, 1, INT64), "add")
+    return accumulate("add", ops.narrow(marks, 0, 0, total), 0)
+
+
+@converter("bucketize.Tensor")
+def bucketize(call: Call, x: Tensor, borders: Tensor, *, right: bool) -> Tensor:
+    dtype = dtype_of(torch.result_type(*map(call.argument_example, (0, 1))))
+    is_below = (ops.less if right else ops.less_equal)(ops.unsqueeze(ops.cast(x, dtype), -1), ops.cast(borders, dtype))
+    return ops.squeeze(ops.reduce("add", ops.cast(ops.elementwise("not", is_below), INT64), [-1]), -1)
