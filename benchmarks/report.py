@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.engines import OURS, TITLES, Options
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import TOLERANCE, WORKLOADS
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Result:
         self.ok &= engine != OURS
 
     def check(self, engine: str, error: float) -> None:
-        if error > WORKLOADS[self.workload].tolerance:
+        if error > (WORKLOADS[self.workload].tolerance if self.workload in WORKLOADS else TOLERANCE):
             self.fail(engine, f"its outputs differ from ONNX Runtime's by {error:.1e} in relative norm.")
 
 
