@@ -7,11 +7,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-
-def parse(text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> model {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
-    return model
+from tests.onnx.spelling import parse
 
 
 def sawtooth(*shape, period=17):

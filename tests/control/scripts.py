@@ -1,30 +1,17 @@
 """Models in ONNX's text format, held against ONNX Runtime."""
 
 import numpy as np
-import onnx
-import onnxruntime
 
 import tensorkiln as kiln
 from tensorkiln import pipeline, targets
 from tensorkiln.graph import Interpreter, verify
 from tensorkiln.host.program import If, Launch, Loop
 from tensorkiln.schedule import new_context
-
-
-def parse(text, opset=21, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
-    return model
+from tests.onnx.spelling import session_for
 
 
 def random(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
-
-
-def peer(model):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def assert_same(actual, expected):
@@ -44,7 +31,7 @@ def as_arrays(feeds):
 
 def agree(model, *calls):
     """Check the compiled model, and the references on the rewritten graph, for each dict of inputs."""
-    session, compiled, network = peer(model), kiln.compile(model, cache=False), optimized(model)
+    session, compiled, network = session_for(model), kiln.compile(model, cache=False), optimized(model)
     for feeds in map(as_arrays, calls):
         expected = session.run(None, feeds)
         assert_same(list(Interpreter().run_network(network, feeds).values()), expected)

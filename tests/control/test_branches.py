@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from scripts import agree, assert_same, optimized, outline, parse, random
+from scripts import agree, assert_same, optimized, outline, random
 
 import tensorkiln as kiln
+from tests.onnx.spelling import parse
 
 SQUEEZE_IF_ONE = """
     last = Shape<start = -1>(x)  one = Constant<value_ints = [1]>()  is_one = Equal(last, one)

@@ -5,9 +5,10 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from scripts import agree, assert_same, optimized, outline, parse, random
+from scripts import agree, assert_same, optimized, outline, random
 
 import tensorkiln as kiln
+from tests.onnx.spelling import parse
 
 ENDLESS = """g(float[2] x, bool c) => (float[2] y) {
     y = Loop("", c, x) <body = b(int64 i, bool on, float[2] s) => (bool more, float[2] t) {

@@ -5,9 +5,10 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from scripts import agree, as_arrays, assert_same, outline, parse, peer, random
+from scripts import agree, as_arrays, assert_same, outline, random
 
 import tensorkiln as kiln
+from tests.onnx.spelling import parse, session_for
 
 COLLECT = """
     empty = SequenceEmpty()  n = Shape<end = 1>(x)
@@ -22,7 +23,7 @@ PREFIXES = COLLECT.format(
 
 
 def agree_at_the_boundary(model, *calls):
-    session, compiled = peer(model), kiln.compile(model, cache=False)
+    session, compiled = session_for(model), kiln.compile(model, cache=False)
     for feeds in map(as_arrays, calls):
         assert_same(list(compiled.run(feeds).values()), session.run(None, feeds))
     return compiled

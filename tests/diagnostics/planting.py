@@ -4,10 +4,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tests.onnx import spelling
+
 
 def parse(text, **weights):
     """Each node, at any depth, is named after its first output."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> {text}')
+    model = spelling.parse(text, 18)
     _name_nodes(model.graph)
     model.graph.initializer.extend(_weights(weights))
     return model

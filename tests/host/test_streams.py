@@ -1,10 +1,10 @@
 import numpy as np
-import onnx.parser
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tensorkiln as kiln
 from tensorkiln.runtime.watching import Hook, Watch
+from tests.onnx.spelling import parse
 
 pytestmark = pytest.mark.usefixtures("either_mode")
 
@@ -22,7 +22,7 @@ SUMMER = "summer (float[n] x, float[n] sum) => (float[n] y, float[n] next) { nex
 
 
 def compiled(text):
-    return kiln.compile(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}'), threads=2)
+    return kiln.compile(parse(text), threads=2)
 
 
 def attend(x, cache):
@@ -87,7 +87,9 @@ def test_appending_leaves_the_old_elements_where_they_are(monkeypatch):
                 places.append((present.ctypes.data, dict(dispatch.reads())["past"].ctypes.data, present.shape[2]))
 
     run = model._runner.run
-    monkeypatch.setattr(model._runner, "run", lambda *given, **named: run(*given, watch=Watch([Look()]), **named))
+    monkeypatch.setattr(
+        model._runner, "run", lambda arrays, out, _, shelves: run(arrays, out, Watch([Look()]), shelves)
+    )
     for _ in range(20):
         stream.run({"x": random(1, 2, 1, 8)})
     assert places[1:] == [(places[0][0], places[0][0], length) for length in range(2, 21)]

@@ -9,7 +9,8 @@ import tensorkiln as kiln
 
 def parse(graph, opset=21, functions="", **weights):
     header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "local": 1]>'
-    model = parser.parse_model(f"{header} model {graph} {functions}")
+    name = "model" if graph.lstrip().startswith("(") else ""
+    model = parser.parse_model(f"{header} {name} {graph} {functions}")
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items())
     return model
 
@@ -38,11 +39,15 @@ def build(model, **options):
     return kiln.compile(model, cache=False, **options)
 
 
-def peer(model, feeds):
+def session_for(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def peer(model, feeds):
+    return session_for(model).run(None, feeds)
 
 
 def assert_agrees(model, *feeds):
