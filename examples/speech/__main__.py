@@ -90,5 +90,5 @@ def main(words: Sequence[str] | None = None) -> int:
 
 if __name__ == "__main__":
     # A Windows pipe's own encoding has no Chinese.
-    sys.stdout.reconfigure(encoding="utf-8")
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     sys.exit(main())

@@ -45,7 +45,8 @@ def _spellings(place: str) -> list[str]:
     """As it is; then without quotes, with Windows' separators turned, and with accents composed either way."""
     bare = place[1:-1] if len(place) > 1 and place[0] == place[-1] and place[0] in "\"'" else place
     plain = os.path.expanduser(bare.replace("\\", "/"))  # noqa: PTH111  `Path` would raise for an unknown user.
-    return [place, bare, *(unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))]
+    # Files are named in UTF-8 even where the locale knows only ASCII.
+    return [place, bare, *(os.fsdecode(unicodedata.normalize(form, plain).encode()) for form in ("NFC", "NFD"))]
 
 
 def _text_of(file: Path, encoding: str) -> str:
