@@ -12,8 +12,11 @@ Feeds = dict[str, np.ndarray]
 
 TOLERANCE = 1e-4
 """How far an output may lie from ONNX Runtime's, in relative norm."""
-QUANTIZED_TOLERANCE = 0.1
-"""Once a last bit tips one rounding, later layers round differently too, so engines part by the quantisation noise."""
+QUANTIZED_TOLERANCE = 0.15
+"""Once a last bit tips one rounding, later layers round differently too, so engines part by the quantisation noise.
+
+This is how far MiniLM's int8 file lies from its float one. ONNX Runtime's optimiser alone moves it by up to 0.11.
+"""
 
 
 @dataclass(frozen=True)

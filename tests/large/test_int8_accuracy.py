@@ -1,4 +1,4 @@
-"""`precision="int8"` keeps what trained models say."""
+"""`precision="int8"` keeps what trained models say, and so do files that were quantised elsewhere."""
 
 import difflib
 import functools
@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
-from benchmarks.workloads import WORKLOADS, material
-from benchmarks.workloads.text import MINILM
+from benchmarks.workloads import TOLERANCE, WORKLOADS, material
+from benchmarks.workloads.text import MINILM, minilm_feeds
 from tensorkiln import targets
+from tensorkiln.diagnostics import peers
+from tensorkiln.diagnostics.race import worst_error
 
 pytestmark = pytest.mark.large
 
@@ -56,3 +58,19 @@ def test_minilm_keeps_its_embeddings(in_both_precisions):
     cosines = [embedding(exact, text) @ embedding(quantized, text) for text in texts]
     assert np.mean(cosines) >= 0.99
     assert min(cosines) >= 0.98
+
+
+@pytest.mark.parametrize(("name", "original"), [("minilm-int8", "minilm-128"), ("resnet50-qdq", "resnet50")])
+def test_a_quantised_file_is_as_near_its_original_as_in_onnxruntime(name, original):
+    """One rounding that tips the other way changes all later ones, so engines agree only to within the file's noise."""
+    model = kiln.compile(WORKLOADS[name].path(), cache=False)
+    peer, exact = (peers.onnxruntime(WORKLOADS[each].path(), threads=1) for each in (name, original))
+    for feeds in WORKLOADS[name].samples():
+        truth = exact(feeds)
+        assert worst_error(model.run(feeds), truth) <= 1.1 * worst_error(peer(feeds), truth)
+
+
+def test_with_few_roundings_minilm_in_int8_agrees_with_onnxruntime():
+    path = WORKLOADS["minilm-int8"].path()
+    model, peer = kiln.compile(path, cache=False), peers.onnxruntime(path, threads=1)
+    assert min(worst_error(model.run(feeds), peer(feeds)) for feeds in map(minilm_feeds, ([1], [2], [3]))) <= TOLERANCE

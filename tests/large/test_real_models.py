@@ -26,11 +26,11 @@ def engines(name):
     return open_both(WORKLOADS[name].path())
 
 
-def assert_agree(actual, expected, feeds, tolerance=TOLERANCE):
+def assert_agree(actual, expected, feeds):
     sizes = {name: array.shape for name, array in list(feeds.items())[:4]}
     for name, value in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (value.dtype, value.shape), f"'{name}' at {sizes}"
-        assert relative_error(actual[name], value) <= tolerance, f"'{name}' at {sizes}"
+        assert relative_error(actual[name], value) <= TOLERANCE, f"'{name}' at {sizes}"
 
 
 def check(name, samples):
@@ -38,7 +38,7 @@ def check(name, samples):
     for feeds in samples:
         actual, expected = model.run(feeds), reference(feeds)
         assert list(actual) == list(expected)
-        assert_agree(actual, expected, feeds, WORKLOADS[name].tolerance)
+        assert_agree(actual, expected, feeds)
 
 
 @pytest.mark.parametrize("first", range(1, 513, 128))
@@ -61,7 +61,7 @@ def test_padding_does_not_change_a_sentence():
     assert relative_error(padded[0, :9], alone[0]) <= TOLERANCE
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if not workload.is_quantized])
 def test_agrees_at_several_sizes(name):
     samples = WORKLOADS[name].samples()
     # Coming back to the first size shows whatever a larger call left behind.
