@@ -110,7 +110,8 @@ def file(tmp_path):
 
 
 def warns_of(*names):
-    return pytest.warns(RuntimeWarning, match=f"kept in fp32: {', '.join(map(repr, names))}.$")
+    listed = ", ".join(f"'{name}'" if name == "w" else f"'{name}' of 'make_{name}'" for name in names)
+    return pytest.warns(RuntimeWarning, match=f"kept in fp32: {listed}.$")
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -215,8 +216,8 @@ def test_the_cache_and_an_artifact_keep_the_choice(file, loud_result, monkeypatc
         with pytest.raises(SystemExit, match="0"):
             cli.main(["inspect", str(file.with_suffix(".kiln")), *options])
     text, _, document = capsys.readouterr().out.partition("{")
-    assert "fp16 has too little range for first, second" in text
-    assert json.loads("{" + document)["kept_wide"] == ["first", "second"]
+    assert "kept wide   'second' of 'make_second', for which fp16 has too little range" in text
+    assert json.loads("{" + document)["kept_wide"] == {"first": "make_first", "second": "make_second"}
 
 
 def test_with_no_source_an_overflow_is_an_error_that_names_the_tensor(file):

@@ -109,7 +109,10 @@ class Compilation:
             variants = [assemble(program, target) for target, program in programs.items()]
         described = manifest(next(iter(programs.values())), network.metadata)
         if self._halving:
-            kept_wide = [*self._halving.wide_weights, *(self._wide or ())]
+            nodes = (node for graph in network.graph.walk() for node in graph.nodes if node.origins)
+            makers = {tensor.name: node.origins[-1] for node in nodes for tensor in node.outputs}
+            # Each with the source node that makes it, if it is no weight.
+            kept_wide = dict.fromkeys(self._halving.wide_weights) | {x: makers.get(x) for x in self._wide or ()}
             described |= {"precision": HALVES[self._halving.dtype], "kept_wide": kept_wide}
         return Build(Artifact(described, variants), self.external_files, self.phase_seconds)
 

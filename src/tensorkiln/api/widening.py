@@ -15,12 +15,13 @@ from tensorkiln import settings, targets
 from tensorkiln.api.options import Request
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import SourceNeededError
+from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.cache_folder import CacheFolder
 from tensorkiln.runtime.failures import RangeError
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.runner import Runner
 
-_MOST_NAMES_SHOWN = 8
+_MOST_NAMES_SHOWN = 6
 
 #: Compiles the same source under a request, which is told whether the result becomes the model's own.
 Recompile = Callable[[Request, bool], MappedArtifact]
@@ -104,10 +105,16 @@ class Widener:
         return self._recompile(self._findings.applied_to(self._request), True)
 
 
+def wide_tensors(manifest: Json) -> list[str]:
+    """Those that were kept wide, each with its node or module unless its name tells that."""
+    pairs = manifest.get("kept_wide", {}).items()
+    return [f"'{name}'" + (f" of '{node}'" if node and node not in name else "") for name, node in pairs]
+
+
 def warn_of_wide(artifact: MappedArtifact) -> None:
-    if names := artifact.manifest.get("kept_wide"):
+    if names := wide_tensors(artifact.manifest):
         hidden = len(names) - _MOST_NAMES_SHOWN
-        shown = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN]))
+        shown = ", ".join(names[:_MOST_NAMES_SHOWN])
         rest = f", and {hidden} more, which `kiln inspect` lists" if hidden > 0 else ""
         message = f"{artifact.manifest['precision']} has too little range for these tensors, so they are kept in fp32"
         warnings.warn(f"{message}: {shown}{rest}.", RuntimeWarning, stacklevel=2)

@@ -10,6 +10,7 @@ import typer
 
 from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
+from tensorkiln.api.widening import wide_tensors
 from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, shape_text
@@ -128,8 +129,8 @@ def _print_report(report: Json) -> None:
         )
     say(f"code        {bytes_text(memory['code_bytes'])}")
     say(f"weights     {bytes_text(memory['weight_bytes'])}, mapped")
-    if report.get("kept_wide"):
-        say(f"kept wide   {report['precision']} has too little range for {', '.join(report['kept_wide'])}")
+    for tensor in wide_tensors(report):
+        say(f"kept wide   {tensor}, for which {report['precision']} has too little range")
     if "arena_bytes" in memory:
         arena, written = bytes_text(memory["arena_bytes"]), bytes_text(memory["written_bytes"])
         say(f"arena       {arena} of working memory, for a run whose dispatches write {written}")
