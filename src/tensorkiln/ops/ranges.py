@@ -29,7 +29,7 @@ class Strided(View):
 
     def reference(self, x: Array) -> Array:
         steps = [stride * x.strides[0] for stride in numbers(self.strides)]
-        return np.lib.stride_tricks.as_strided(x[self.offset :], numbers(self.shape), steps)  # type: ignore[misc]
+        return np.lib.stride_tricks.as_strided(x[self.offset :], numbers(self.shape), steps)
 
     def source_index(self, index: Index, source: Shape) -> Index:
         return (self.offset + sizes.offset_of(index, self.strides),)

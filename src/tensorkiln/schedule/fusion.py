@@ -182,7 +182,7 @@ class Fusion:
         operator = node.operator
         keeps_index = isinstance(operator, ops.Elementwise | ops.Cast)
         for place, operand in enumerate(node.inputs):
-            paths = demand.paths if keeps_index else {(path, node, place) for path in demand.paths}
+            paths: set[Hashable] = demand.paths if keeps_index else {(path, node, place) for path in demand.paths}
             grows = not keeps_index and guess(node.output.count) > guess(operand.count)
             is_repeated = demand.is_repeated or (grows and not isinstance(operator, ops.Concat | ops.Pad))
             demands[operand].add(_Demand(paths, is_repeated, demand.needs_memory, demand.depth + 1, demand.due))

@@ -92,7 +92,7 @@ class Scheduler(Places):
         kind = plan.kind if plan else node.operator.name
         fused = self._fused(kind, node)
         epilogue = Epilogue(fused, self._fusion.groups[node], self._fusion, self._kept, self._storage)
-        remarks = (self.context.remarks[node],) if node in self.context.remarks else ()
+        remarks: tuple[str, ...] = (self.context.remarks[node],) if node in self.context.remarks else ()
         others = {tensor: new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs[1:]}
         if plan:
             sources = [self._source(fused, read) for read in plan.reads]

@@ -42,7 +42,7 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
         store = epilogue(row_major(queries.rank))
         work = keys.shape[-2] * (pair_work // 4 + 16) * sizes.minimum(length, wide.columns)
         for *batch, block in share_out(k, (*batches, ceil_divide(length, wide.columns)), work):
-            head = _Head(k, attention, tuple(batch), store, *sources[:3], sources[3:])
+            head = _Head(k, attention, tuple(batch), store, sources[0], sources[1], sources[2], sources[3:])
             span = Span.of(block, wide.columns, length)
             is_few, is_slim = sizes.at_most(span.count, _FEW_QUERIES), sizes.at_most(span.count, slim.columns)
             for condition, tile in ((is_few, None), (is_slim * (1 - is_few), slim), (1 - is_slim, wide)):

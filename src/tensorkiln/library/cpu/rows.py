@@ -46,10 +46,10 @@ class Sweep:
                 yield with_axes(origin, self._kept, kept)
             return
         lanes = self._lanes_for(extents[-1])
-        for *kept, block in share_out(k, (*extents[:-1], ceil_divide(extents[-1], lanes)), lanes * self.length * cost):
+        for *outer, block in share_out(k, (*extents[:-1], ceil_divide(extents[-1], lanes)), lanes * self.length * cost):
             span = Span.of(block, lanes, extents[-1])
             with k.vector(lanes, active=span.count) as lane:
-                yield with_axes(origin, self._kept, (*kept, k.let(span.start + lane, below=extents[-1])))
+                yield with_axes(origin, self._kept, (*outer, k.let(span.start + lane, below=extents[-1])))
 
     def elements(self, row: Index) -> Iterator[Index]:
         k, extents = self._k, [self._shape[axis] for axis in self._swept]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.sizes import Index, Size, ceil_divide, maximum, minimum, product, unflatten
@@ -12,7 +12,8 @@ from tensorkiln.sizes import Index, Size, ceil_divide, maximum, minimum, product
 TASK_WORK = 1 << 16
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     start: Size
     count: Size
 
