@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tensorkiln import pipeline
+from tensorkiln import InputError, pipeline
 from tensorkiln.torch import FallbackWarning, compiler
 
 pytestmark = pytest.mark.filterwarnings("error::tensorkiln.torch.FallbackWarning")
@@ -178,6 +178,26 @@ def test_sizes_may_come_from_data():
     fast = compiled(function)
     for x in torch.randn(9), -torch.ones(9):
         assert_close(fast(x), function(x))
+
+
+def test_a_branch_on_data():
+    def function(x):
+        return torch.cond(x.sum() > 0, torch.exp, torch.neg, [x.double().t()])
+
+    fast = compiled(function)
+    for x in torch.rand(2, 3), -torch.rand(2, 3):
+        assert_close(fast(x), function(x))
+
+
+def test_a_graph_of_views_and_checks_alone():
+    def function(x):
+        torch._assert_async(x[0, 0] > 0, "needs a positive corner")
+        return x.t()
+
+    x = torch.ones(2, 3)
+    assert compiled(function)(x).data_ptr() == x.data_ptr()
+    with pytest.raises(InputError, match="positive corner"):
+        compiled(function)(-x)
 
 
 def test_upsampling_stays_whole(builds):

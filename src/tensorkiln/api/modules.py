@@ -96,7 +96,9 @@ def compile_module(
     if isinstance(module, ExportedProgram) and dynamic_shapes is not None:
         raise InputError("dynamic_shapes is for modules. An ExportedProgram has those that it was exported with.")
     # The model must not keep the module's weights alive, unless an overflow may call for them again.
-    remembered: Callable[[], Any] = (lambda kept=module: kept) if request.precision == "fp16" else weakref.ref(module)
+    remembered: Callable[[], Any] = (
+        partial(lambda kept: kept, module) if request.precision == "fp16" else weakref.ref(module)
+    )
 
     def read() -> tuple[Network, exported.Convention]:
         if (source := remembered()) is None:

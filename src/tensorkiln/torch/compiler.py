@@ -20,6 +20,8 @@ from tensorkiln.frontends.torch.call import origin_of
 from tensorkiln.frontends.torch.decompositions import decompositions, upsampling_kept_whole
 from tensorkiln.frontends.torch.partition import Partition, Region, mark_guarded
 from tensorkiln.frontends.torch.regions import network_of
+from tensorkiln.frontends.torch.symbols import is_fixed
+from tensorkiln.frontends.torch.tensors import example_of
 from tensorkiln.frontends.torch.translation import Refusal, operator_name, reason_to_refuse
 from tensorkiln.graph import Network
 from tensorkiln.torch.options import Options
@@ -49,10 +51,10 @@ class _Weights:
         return _Weights(parameters, buffers)
 
     def among(self, graph: torch.fx.Graph) -> list[set[Node]]:
-        """The parameters and the buffers of AOTAutograd's graph, less those that it changes."""
+        """The parameters and the buffers of AOTAutograd's graph, less those that it changes or that vary in size."""
         changed = [getattr(output, "mutated_input", None) for output in graph.output_node().meta["desc"]]
         inputs = [node for node in graph.find_nodes(op="placeholder") if node.meta["desc"] not in changed]
-        inputs = [node for node in inputs if isinstance(node.meta.get("val"), torch.Tensor)]
+        inputs = [node for node in inputs if torch.is_tensor(x := example_of(node)) and is_fixed(x.shape)]
         return [
             {node for node in inputs if getattr(node.meta["desc"], "idx", None) in places}
             for places in (self.parameters, self.buffers)
@@ -132,7 +134,8 @@ def _joined(
     module: GraphModule, steps: Sequence[Region | Node], compile_region: Callable[[Region], Boxed]
 ) -> GraphModule:
     """A module that runs the steps, and makes the views and sizes that they and the caller need."""
-    graph, compiled = torch.fx.Graph(), {}
+    graph = torch.fx.Graph()
+    compiled: dict[str, _Holder] = {}
     values = {node: graph.placeholder(node.name) for node in module.graph.find_nodes(op="placeholder")}
 
     def value(node: Node) -> Node:

@@ -115,7 +115,7 @@ class _Reading:
         specs, (results,) = self._program.graph_signature.output_specs, self._program.graph.output_node().args
         names = iter(_leaf_names(self.convention.results, ""))
         outputs: dict[str, Tensor] = {}
-        for spec, result in zip(specs, results, strict=True):  # type: ignore[arg-type]
+        for spec, result in zip(specs, results, strict=True):
             value = self.translation.value(result)
             if spec.kind is OutputKind.USER_INPUT_MUTATION:
                 outputs[self._input_names[str(spec.target)] + UPDATED] = value
@@ -186,7 +186,7 @@ def signature_of(name: str, type: TensorType) -> Signature:
 
 def _relate(tensors: Mapping[torch.fx.Node, Tensor], symbols: Symbols) -> dict[torch.fx.Node, Any]:
     """Give PyTorch's symbols their values, and check the inputs' sizes against each other."""
-    pairs = []
+    pairs: list[tuple[Any, sizes.Size]] = []
     for node, tensor in tensors.items():
         example = example_of(node)
         is_tensor = isinstance(example, torch.Tensor)
@@ -221,7 +221,7 @@ def _leaf_names(spec: pytree.TreeSpec, root: str) -> list[str]:
         return [f"output_{root}" if root[:1].isdigit() else root or "output"]
     # Dicts and the model libraries' outputs keep their keys as the context; dataclasses as its first part.
     context, count = getattr(spec.context, "_fields", spec.context), spec.num_children
-    keys = context[0] if isinstance(context, list) and context and isinstance(context[0], list) else context
+    keys: Any = context[0] if isinstance(context, list) and context and isinstance(context[0], list) else context
     is_named = isinstance(keys, list | tuple) and len(set(map(str, keys))) == len(keys) == count
     paths = (f"{root}.{key}".removeprefix(".") for key in (keys if is_named else range(count)))
     return [name for child, path in zip(spec.children(), paths, strict=True) for name in _leaf_names(child, path)]

@@ -139,7 +139,7 @@ class Symbols:
             return sizes.product([self.size(operands[0])] * int(operands[1]))
         if kind == "Piecewise":
             cases = [(self.size(condition), self.size(value)) for value, condition in reversed(operands)]
-            return reduce(lambda rest, case: sizes.select(*case, rest), cases[1:], cases[0][1])
+            return reduce(lambda rest, case: sizes.select(case[0], case[1], rest), cases[1:], cases[0][1])
         if kind in _ON_SIZES and all(map(_is_whole, operands)):
             return _ON_SIZES[kind](*map(self.size, operands))
         if kind in ("FloorToInt", "CeilToInt", "TruncToInt") and (ratio := self._ratio(operands[0])):

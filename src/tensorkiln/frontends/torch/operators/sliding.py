@@ -26,7 +26,7 @@ def windows_of(
     if not all(isinstance(number, int) for number in (*columns[1], *columns[2])):
         raise UnsupportedError("with a stride or a dilation that varies is not supported")
     rows = zip(*(column * (rank // len(column)) for column in columns), strict=True)
-    return [Window(size, stride, dilation, pad, pad) for size, stride, dilation, pad in rows]  # type: ignore[arg-type]
+    return [Window(size, stride, dilation, pad, pad) for size, stride, dilation, pad in rows]
 
 
 def batched(x: Tensor, rank: int) -> Tensor:
