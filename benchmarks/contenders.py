@@ -14,7 +14,7 @@ import tensorkiln as kiln
 from benchmarks.engines import OURS, REFERENCE, TITLES, Options
 from benchmarks.workloads import Feeds
 from benchmarks.workloads.sources import cached
-from tensorkiln import passes, targets
+from tensorkiln import targets
 from tensorkiln.diagnostics import peers
 
 
@@ -64,8 +64,8 @@ def by_tensorkiln(subject: Subject, target: str | None = None) -> Path:
         print(f"{subject.name}: {result.message} Errors: {result.errors}", file=sys.stderr)
         result.save(file)
 
-    speedup = passes.Int8.for_targets([targets.named(target) if target else targets.host()]).speedup
-    return cached(f"{subject.name}-kiln-{speedup}-{_quantizer_digest()}.onnx", quantize)
+    chosen_for = (targets.named(target) if target else targets.host()).name
+    return cached(f"{subject.name}-kiln-{chosen_for}-{_quantizer_digest()}.onnx", quantize)
 
 
 @cache

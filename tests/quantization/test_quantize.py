@@ -189,7 +189,11 @@ def test_every_product_that_stays_in_float_has_its_reason():
 
 
 def test_the_choice_follows_the_target():
-    assert fates(quantize(residual(), samples(1, 32, 6, 6), target="avx2"))["a"] == "float"
+    result = quantize(residual(), samples(1, 32, 6, 6), target="avx2")
+    assert fates(result) == {"a": "float"} | dict.fromkeys("eghy", "int8")
+    (levels,) = (x for x in result.model.graph.initializer if x.name == "e_weights_levels")
+    assert np.abs(onnx.numpy_helper.to_array(levels).reshape(-1, 2).sum(1)).max() <= 128
+    assert result.errors["y"] < 0.03
     with pytest.warns(UserWarning, match="no layer of the model would gain"):
         assert not quantize(residual(), samples(1, 32, 6, 6), target=["aarch64", TARGET]).ok
 

@@ -84,4 +84,4 @@ def quantize_source(
         progress("reading the samples")
         samples = Samples(calibration_for(original), Path(folder), original._arrays, original.run)
         quantizer = Quantizer(source.for_compiler(), samples, budget, compile, progress)
-        return quantizer.quantize(original, passes.Int8.for_targets(request.targets).speedup)
+        return quantizer.quantize(original, passes.Int8.for_targets(request.targets))

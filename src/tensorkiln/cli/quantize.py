@@ -57,8 +57,8 @@ def quantize(
     if result.ok:
         result.save(output)
     if as_json:
-        layers, saved = [asdict(layer) for layer in result.layers], str(output) if result.ok else None
-        print_json(dict(ok=result.ok, message=result.message, errors=result.errors, layers=layers, saved=saved))  # noqa: C408
+        summary = {"ok": result.ok, "message": result.message, "saved": str(output) if result.ok else None}
+        print_json(summary | {"errors": result.errors, "layers": list(map(asdict, result.layers))})
     else:
         _print_result(result, output)
     if not result.ok:

@@ -12,6 +12,7 @@ from onnx import ModelProto
 
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import InputError
+from tensorkiln.passes import Int8
 from tensorkiln.quantization import gains
 from tensorkiln.quantization.calibration import Calibration, calibrate
 from tensorkiln.quantization.draft import Draft
@@ -49,15 +50,15 @@ class Quantizer:
         self._harms: dict[Layer, float] = {}
         self._float_score: float | None = None
 
-    def quantize(self, original: Compiled, speedup: float) -> Quantization:
-        """`speedup` is how many times as fast as floats the target multiplies integers."""
+    def quantize(self, original: Compiled, target: Int8) -> Quantization:
         self._float_score = self._budget.score(original)
         if self._float_score is not None and not math.isfinite(self._float_score):
             raise InputError(f"metric gives {self._float_score} for the float model, but must give a finite number.")
-        self._reasons = gains.objections(self._draft, self._layers, speedup)
+        self._reasons = gains.objections(self._draft, self._layers, target.speedup)
         if self._layers:
             self._progress(f"calibrating on {counted(len(self._samples.calibrating), 'sample')}")
             self._calibration = calibrate(self._draft, self._layers, self._samples.calibrating, self._runner)
+            self._calibration.limits_pairs = target.limits_pairs
             faults = self._calibration.faults
             self._reasons |= {x: f"its input {faults[x.input]}" for x in self._layers if x.input in faults}
         if not self._layers:

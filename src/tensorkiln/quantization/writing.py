@@ -9,6 +9,7 @@ from onnx import ModelProto, NodeProto, helper
 
 from tensorkiln.dtypes import INT8, Array
 from tensorkiln.frontends.onnx.survey import name_of
+from tensorkiln.ops.quantized_products import LARGEST_SAFE_PAIR
 from tensorkiln.quantization.calibration import Calibration
 from tensorkiln.quantization.draft import Builder, Draft
 from tensorkiln.quantization.layers import Layer
@@ -47,6 +48,8 @@ class Writer(Builder):
         input_scale = np.float32(self._calibration.grids[self._owners.get(layer.input, layer.input)].scale)
         is_bias_apart = layer.product.op_type == "MatMul"
         finest = 0 if is_bias_apart else np.abs(bias) / input_scale / _LARGEST_BIAS
+        if self._calibration.limits_pairs:
+            finest = np.maximum(finest, _finest_for_pairs(filters))
         levels, scales = weight_levels(filters, finest)
         bias = (bias + self._calibration.corrections.get(layer, 0)).astype(np.float32)
         if is_bias_apart:
@@ -88,6 +91,12 @@ def weight_levels(filters: Array, finest: Array | float) -> tuple[Array, Array]:
     reach = np.maximum(rows.max(1), -rows.min(1))
     scales = np.maximum(reach / INT8.highest, np.maximum(finest, SMALLEST_SCALE)).astype(np.float32)
     return np.rint(rows / scales[:, None]).astype(np.int8).reshape(filters.shape), scales
+
+
+def _finest_for_pairs(filters: Array) -> Array:
+    """Rounding can add half a level to each weight of a pair."""
+    pairs = np.abs(filters[:, :-1:2] + filters[:, 1::2])
+    return np.asarray(pairs.max(tuple(range(1, filters.ndim)), initial=0) / (LARGEST_SAFE_PAIR - 1))
 
 
 def write(draft: Draft, layers: Collection[Layer], calibration: Calibration) -> ModelProto:
