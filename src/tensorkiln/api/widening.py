@@ -98,7 +98,7 @@ class Widener:
         names = checked_tensors(artifact)
         target = targets.best_runnable(self._request.targets) or targets.host()
         wide = self._recompile(replace(self._request, targets=(target,), wide=None), False)
-        arrays = [np.require(array, requirements="CA") for array in inputs]
+        arrays = [np.asarray(array, order="C") for array in inputs]
         return find_large(Runner(wide.best_variant(), self._threads), arrays, names)
 
     def _rebuilt(self) -> MappedArtifact:

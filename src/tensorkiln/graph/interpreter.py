@@ -61,7 +61,7 @@ class Interpreter:
         self.node = node
         widened = (self._computed(array, tensor.dtype) for array, tensor in zip(inputs, node.inputs, strict=True))
         with np.errstate(all="ignore"):
-            results = node.operator.interpret(self, *widened)
+            results = node.operator.interpret(self, *(inputs if node.operator.moves_only else widened))
             listed = results if isinstance(results, Sequence) else [results]
             arrays = [self._held(result, tensor.dtype) for result, tensor in zip(listed, node.outputs, strict=True)]
         for tensor, array in zip(node.outputs, arrays, strict=True):

@@ -42,6 +42,8 @@ class Operator:
 
     #: Whether a node stays even if nothing uses its results.
     has_effect: ClassVar[bool] = False
+    #: Whether `reference` only moves elements about, so that it serves narrow types and symbolic sizes as they are.
+    moves_only: ClassVar[bool] = False
 
     @property
     def name(self) -> str:

@@ -35,8 +35,6 @@ class Map(Operator):
 
     #: Whether an element costs a loop or many reads. Then the operands are in memory, and the result is stored once.
     is_heavy: ClassVar[bool] = False
-    #: Whether `reference` only moves elements about, so that it also serves for arrays of symbolic sizes.
-    moves_only: ClassVar[bool] = False
 
     def element(self, k: KernelBuilder, index: Index, *operands: Any, **unused: Any) -> Value:
         """The result at the index, given an `Operand` for each input. It may run on several lanes at once."""

@@ -79,7 +79,7 @@ class Halving:
             return True
         import ml_dtypes  # It is slow to load, and only narrow types need it.
 
-        array, limits = ops.value_of(part), ml_dtypes.finfo(self.dtype.numpy)
+        array, limits = ops.value_of(part), ml_dtypes.finfo(self.dtype.numpy)  # type: ignore[no-untyped-call]
         peak = max(array.max(initial=0), -array.min(initial=0))
         if not np.isfinite(peak):
             peak = np.abs(array[np.isfinite(array)]).max(initial=0)
