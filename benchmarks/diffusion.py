@@ -54,8 +54,10 @@ def run(artifact: Path, feeds: dict[str, np.ndarray]) -> tuple[np.ndarray, int, 
     """The result, the process's peak memory, and the processor time of the call."""
     model, start = kiln.load(artifact), time.process_time()
     result = model(**feeds)
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return result, 1024 * int(kilobytes), time.process_time() - start
+    status = Path("/proc/self/status").read_text()
+    peak, private = (1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0]) for field in ("VmHWM", "RssAnon"))
+    # A machine that is short of memory drops mapped weights behind the run, which would flatter the peak.
+    return result, max(peak, private + artifact.stat().st_size), time.process_time() - start
 
 
 def in_fresh_process(function: Any, *arguments: Any) -> Any:
