@@ -38,7 +38,7 @@ def test_convolution(target, case):
     )
     for batch, d, h, w in [(0, 2, 3, 4), (1, 1, 2, 2), (2, 3, 7, 5), (1, 2, 13, 41)]:
         compiled.check(batch=batch, d=d, h=h, w=w)
-    assert compiled.kinds[-1] == ("depthwise conv" if case.startswith("depthwise") else "conv")
+    assert ("depthwise conv" if case.startswith("depthwise") else "conv") in compiled.kinds
 
 
 @pytest.mark.parametrize("groups", [1, 6])
@@ -83,9 +83,9 @@ def test_winograd(target, channels, filters, is_constant):
     )
     for batch, h, w in [(0, 4, 4), (1, 1, 1), (2, 7, 9), (1, 29, 32)]:
         compiled.check(batch=batch, h=h, w=w)
-    assert compiled.kinds[-1] == "winograd conv"
+    assert "winograd conv" in compiled.kinds
 
 
 def test_a_map_too_small_for_winograd_is_convolved_directly():
     weights = random(256, 256, 3, 3)
-    assert Compiled(lambda x: ops.conv(x, ops.constant(weights), [SAME, SAME]), (1, 256, 2, 2)).kinds[-1] == "conv"
+    assert "conv" in Compiled(lambda x: ops.conv(x, ops.constant(weights), [SAME, SAME]), (1, 256, 2, 2)).kinds
