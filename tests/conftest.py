@@ -1,11 +1,14 @@
 import gc
 import os
+import signal
 import tempfile
 
 import pytest
 
 # Every model that a test runs gets poisoned memory, and guard bytes around its buffers.
 os.environ.setdefault("TENSORKILN_DEBUG", "1")
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -14,6 +17,12 @@ def scratch_cache():
     with tempfile.TemporaryDirectory(prefix="tensorkiln-tests-") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORKILN_CACHE_DIR", folder)
         yield
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The tests of real models import packages that only `make test-large` installs."""
+    is_left_out = collection_path == config.rootpath / "tests" / "large" and config.option.markexpr == "not large"
+    return is_left_out or None
 
 
 def pytest_collection_finish():
