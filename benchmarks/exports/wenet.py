@@ -22,7 +22,7 @@ ENCODER_OUTPUTS = ["output", "r_att_cache", "r_cnn_cache"]
 
 #: Mandarin has about four characters a second, and the encoder makes 25 frames of one.
 _SHARE_OF_BLANKS = 0.84
-_LOGIT_DEVIATION = 6
+_LOGIT_DEVIATION = 12
 _FIRST_IDEOGRAPH = 0x4E00
 
 
@@ -40,6 +40,18 @@ def empty_caches(sizes: Sizes, frames: int) -> dict[str, Tensor]:
         "att_cache": torch.zeros(sizes.blocks, sizes.heads, frames, 2 * sizes.width // sizes.heads),
         "cnn_cache": torch.zeros(sizes.blocks, 1, sizes.width, sizes.kernel - 1),
     }
+
+
+def streamed(encoder: Encoder, sizes: Sizes, frames: Tensor, cached: int) -> Tensor:
+    """The output for each whole window, with so many frames in the cache at most, or all if that is negative."""
+    caches, outputs = empty_caches(sizes, 0).values(), []
+    for number, window in enumerate(frames.unfold(1, WINDOW, 4 * CHUNK).unbind(1)):
+        limit = torch.tensor(cached) if cached >= 0 else None
+        output, *caches = encoder(
+            window.transpose(1, 2), torch.tensor(max(cached, 0) + CHUNK * number), limit, *caches, None
+        )
+        outputs.append(output)
+    return torch.cat(outputs, dim=1)
 
 
 def speechlike_head(sizes: Sizes, encoded: Tensor) -> nn.Module:
@@ -101,7 +113,7 @@ def write(folder: Path, sizes: Sizes, features: np.ndarray, left_chunks: int = 4
     axes |= {"att_cache": {2: "T_CACHE"}, "r_att_cache": {2: "T_CACHE"}}
     export("encoder", encoder, inputs, ENCODER_OUTPUTS, axes)
 
-    encoded = encoder(frames, torch.tensor(0), None, **empty_caches(sizes, 0), att_mask=None)[0]
+    encoded = streamed(encoder, sizes, frames, cached)
     axes = {"hidden": {1: "T"}, "probs": {1: "T"}}
     export("ctc", speechlike_head(sizes, encoded[0]), {"hidden": encoded[:, :CHUNK]}, ["probs"], axes)
 

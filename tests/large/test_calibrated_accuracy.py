@@ -30,6 +30,11 @@ UNSEEN = (
     "lol that movie was sooo bad!!!",
     "Glaciers",
     "Add two cups of rice, bring to the boil, and simmer with the lid on.",
+    "SELECT name FROM users WHERE age > 30;",
+    "ugh, mondays",
+    "Photosynthesis",
+    "The striker scored twice in the second half.",
+    "Please reset my password",
 )
 
 
@@ -71,7 +76,7 @@ def test_a_classifier_loses_at_most_three_images_in_a_thousand_in_both_modes():
     result = kiln.quantize(path, ({"images": batch} for batch in batches), target=TARGET)
     models = kiln.compile(path), kiln.compile(path, precision="int8"), kiln.compile(result.model)
     exact, *quantized = (
-        np.count_nonzero(np.concatenate([model(batch).argmax(1) for batch in np.split(images, 20)]) == labels)
+        int((np.concatenate([model(batch).argmax(1) for batch in np.split(images, 20)]) == labels).sum())
         for model in models
     )
     print(f"Fashion-MNIST, right of 10,000: fp32 {exact}, precision=int8 and calibrated {quantized}. {result.message}")

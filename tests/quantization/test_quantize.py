@@ -97,6 +97,12 @@ def test_outlying_channels_are_smoothed():
     assert relative_error(actual - expected.mean(0), expected - expected.mean(0)) < 0.06
 
 
+def test_few_rows_leave_room_for_louder_inputs():
+    model, calibration = one_product(weights(64, 64)), samples(4, 64, count=4)
+    louder = {"x": calibration[0]["x"] * np.float32(1.4)}
+    assert_close(model, quantize(model, calibration), louder, 0.02)
+
+
 def test_the_bias_makes_up_for_weights_that_all_round_one_way():
     filters = np.full((64, 64, 1), 0.4 / 127, np.float32)
     filters[:, 0] = 1

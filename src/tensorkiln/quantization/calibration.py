@@ -55,7 +55,7 @@ def calibrate(
     for tensors in map(run, samples):
         for name, histogram in histograms.items():
             histogram.add(_smoothed(tensors[name], name, calibration.smoothings, moments[name].axis))
-    calibration.grids = {name: histogram.grid() for name, histogram in histograms.items()}
+    calibration.grids = {name: histogram.grid(moments[name].headroom) for name, histogram in histograms.items()}
     return calibration
 
 

@@ -17,6 +17,8 @@ _BINS = 2048
 _SHARES = np.geomspace(1, 1 / 16, 41)
 #: Unseen data reaches further than the samples did, so a clipped value counts for more than a rounded one.
 _WEIGHT_OF_CLIPPING = 2
+#: A layer's input gets `1 + _DOUBT / √rows` times the range that so many rows showed, up to a limit.
+_DOUBT, _MOST_HEADROOM = 8, 1.6
 
 
 class Grid(NamedTuple):
@@ -61,6 +63,11 @@ class Moments:
         return np.asarray(self._squares / self._count - self.mean**2).clip(min=0)
 
     @property
+    def headroom(self) -> float:
+        """A channel that is seldom loud has not shown its range in a few rows, and clipping it harms much."""
+        return min(1 + _DOUBT / math.sqrt(self._count), _MOST_HEADROOM) if self._count else 1
+
+    @property
     def fault(self) -> str | None:
         """Why no grid can be chosen, if none can."""
         if (self.low > self.high).any():
@@ -81,7 +88,7 @@ class Histogram:
         bins = x[x != 0] * np.float32(1 / self._width) - np.float32(self._low / self._width)
         self._counts += np.bincount(bins.clip(0, _BINS).astype(np.intp), minlength=_BINS + 1)
 
-    def grid(self) -> Grid:
+    def grid(self, headroom: float = 1) -> Grid:
         """The one with the least squared error: a narrower one rounds more finely, but clips more."""
         (filled,) = self._counts.nonzero()
         values, counts = np.minimum(self._low + (filled + 0.5) * self._width, self._high), self._counts[filled]
@@ -90,4 +97,4 @@ class Histogram:
         rounding = ((highs.T - lows) / UINT8.highest) ** 2 / 12 * counts.sum()
         errors = rounding + _WEIGHT_OF_CLIPPING * (below[:, None] + above)
         row, column = np.unravel_index(errors.argmin(), errors.shape)
-        return Grid.covering(lows[row].item(), highs[column].item())
+        return Grid.covering(lows[row].item() * headroom, highs[column].item() * headroom)
