@@ -74,4 +74,4 @@ def _noises(layer: Layer, magnitudes: Array, seen: Moments, candidates: Sequence
         steps = (magnitudes / layer.by_input(smoothing.factor)).max((2, 3)).astype(np.float64) / INT8.highest
         variances = (seen.variance * factor**2).reshape(layer.groups, -1).sum(1, keepdims=True) * window
         noises.append(step**2 * (energies / factor**2).sum() + (steps**2 * variances).sum())
-    return np.array(noises) / (float((energies * seen.variance).sum()) or 1)
+    return np.asarray(np.divide(noises, (energies * seen.variance).sum() or 1))
