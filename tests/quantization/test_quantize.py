@@ -231,7 +231,9 @@ def test_memory_does_not_grow_with_the_samples():
 
 def test_one_sample_is_enough_but_warned_of():
     with pytest.warns(UserWarning, match="none can be set aside"):
-        assert quantize(dense(), samples(16, 64, count=1)).ok
+        result = quantize(dense(), samples(1, 64, count=1))
+    assert result.ok
+    assert_close(dense(), result, samples(8, 64, seed=1)[0], 0.1)
 
 
 def spoiled(value):

@@ -19,6 +19,8 @@ from tensorkiln.quantization.statistics import SMALLEST_SCALE, Grid, Moments
 _STRENGTHS = (0.0, 0.3, 0.5, 0.7, 0.9)
 #: Smoothing costs an operation or two, and so must leave no more than this share of the noise.
 _WORTHWHILE = 0.7
+#: The mean of fewer rows is those rows themselves, and taking it out would leave no range for any other.
+_FEWEST_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Smoothing:
 
 def choose_smoothing(readers: Sequence[Layer], seen: Moments) -> Smoothing | None:
     """For the input of these layers."""
+    if seen.rows < _FEWEST_ROWS:
+        return None
     magnitudes = [np.abs(layer.grouped) for layer in readers]
     largest = np.max([each.max((1, 3)).reshape(-1) for each in magnitudes], axis=0)
     # A convolution's padding would be shifted too.

@@ -39,7 +39,7 @@ class Moments:
     """The extremes, the mean and the variance of each channel. With no axis, the tensor is one channel."""
 
     def __init__(self, axis: int | None) -> None:
-        self.axis, self._count = axis, 0
+        self.axis, self.rows = axis, 0
         self.low, self.high = np.array([math.inf]), np.array([-math.inf])
         self._sum = self._squares = np.zeros(1)
 
@@ -50,22 +50,22 @@ class Moments:
         others = tuple(axis for axis in range(x.ndim) if axis != self.axis)
         self.low, self.high = np.minimum(self.low, x.min(others)), np.maximum(self.high, x.max(others))
         if self.axis is not None:
-            self._count += x.size // x.shape[self.axis]
+            self.rows += x.size // x.shape[self.axis]
             self._sum = self._sum + x.sum(others, np.float64)
             self._squares = self._squares + np.square(x, dtype=np.float64).sum(others)
 
     @property
     def mean(self) -> Array:
-        return self._sum / self._count
+        return self._sum / self.rows
 
     @property
     def variance(self) -> Array:
-        return np.asarray(self._squares / self._count - self.mean**2).clip(min=0)
+        return np.asarray(self._squares / self.rows - self.mean**2).clip(min=0)
 
     @property
     def headroom(self) -> float:
         """A channel that is seldom loud has not shown its range in a few rows, and clipping it harms much."""
-        return min(1 + _DOUBT / math.sqrt(self._count), _MOST_HEADROOM) if self._count else 1
+        return min(1 + _DOUBT / math.sqrt(self.rows), _MOST_HEADROOM) if self.rows else 1
 
     @property
     def fault(self) -> str | None:
