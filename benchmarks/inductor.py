@@ -34,7 +34,7 @@ WEIGHTS = ("live", "frozen")
 KEPT = FOLDER / RIVAL
 LEGEND = (
     "The median time of a call. A ratio is Inductor's time over Tensorkiln's, so above 1 Tensorkiln is faster.\n"
-    "Compiling is the first call with empty caches, less Dynamo's and AOTAutograd's tracing and less one later call;\n"
+    "Compiling is all that follows Dynamo's and AOTAutograd's tracing, with empty caches;\n"
     "a trivial function is compiled beforehand. The error is the distance from eager's result, in relative norm."
 )
 
@@ -45,13 +45,13 @@ class Clock:
     def __init__(self) -> None:
         self.wall = self.cpu = 0.0
 
-    def timed(self, function, sign: int = 1):
+    def timed(self, function):
         def run(*positional, **named):
-            self._note(-sign)
+            self._note(-1)
             try:
                 return function(*positional, **named)
             finally:
-                self._note(sign)
+                self._note(1)
 
         return run
 
@@ -65,9 +65,10 @@ def serve(pipe: Connection, name: str, engine: str, weights: str, options: Optio
     """Compile the workload and report on that, then run it each time that the pipe asks."""
     os.environ.update({"TORCHINDUCTOR_CACHE_DIR": str(cache), CACHE_FOLDER_VARIABLE: str(cache)})
     import torch
-    from torch._dynamo import convert_frame
     from torch._functorch import aot_autograd
     from torch._inductor import config
+
+    from tensorkiln.torch.running import FrozenRegion
 
     config.freezing = engine == RIVAL and weights == "frozen"
     # Spares each process Inductor's trial compilation for every instruction set.
@@ -83,12 +84,12 @@ def serve(pipe: Connection, name: str, engine: str, weights: str, options: Optio
         module.forward = compile(module.forward)
 
     clock = Clock()
-    convert_frame._compile = clock.timed(convert_frame._compile, -1)
     aot_autograd.aot_stage2_compile = clock.timed(aot_autograd.aot_stage2_compile)
-    clock.timed(call)()
+    # Frozen weights are compiled when a call first shows them.
+    FrozenRegion._take_snapshot = clock.timed(FrozenRegion._take_snapshot)
+    call()
     # A second call may still meet new sizes.
-    clock.timed(call)()
-    actual = clock.timed(call, -2)()
+    actual = call()
     pipe.send(
         {"compile_seconds": clock.wall, "compile_cpu_seconds": clock.cpu, "error": relative_error(actual, expected)}
     )
