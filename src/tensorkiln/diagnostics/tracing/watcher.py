@@ -16,6 +16,7 @@ from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.watching import VANISHING_FACTOR, Dispatch, Hook
 
 _LEADING_UP = 6
+_PARTS = 32
 _SIGNS = {"nans": Kind.NAN, "plus_infinities": Kind.INFINITY, "minus_infinities": Kind.INFINITY}
 
 
@@ -115,8 +116,9 @@ class Watcher(Hook):
         weights = [x for _, x in dispatch.reads() if np.may_share_memory(x, self._image) and is_float(x)]
         if "multiply" not in dispatch.description["operators"]:
             weights = [x for x in weights if x.size > max(x.shape, default=1)]  # Any vector is a bias.
-        # The first elements spare nearly every weight a full pass.
-        has_blank = any(not x.flat[:256].any() and not x.any() for x in weights)
+        # Merged layers lie one after another in a weight. The first elements spare nearly every part a full pass.
+        parts = (part for x in weights for part in np.array_split(x.ravel("K"), min(_PARTS, x.size // 256 + 1)))
+        has_blank = any(not part[:256].any() and not part.any() for part in parts)
         return has_blank or VANISHING_FACTOR in dispatch.description["remarks"]
 
 
