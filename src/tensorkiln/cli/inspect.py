@@ -10,7 +10,6 @@ import typer
 
 from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
-from tensorkiln.api.widening import wide_tensors
 from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, shape_text
@@ -129,6 +128,9 @@ def _print_report(report: Json) -> None:
         )
     say(f"code        {bytes_text(memory['code_bytes'])}")
     say(f"weights     {bytes_text(memory['weight_bytes'])}, mapped")
+    # It loads LLVM, which `kiln bench` must not have done before it starts its clock.
+    from tensorkiln.api.widening import wide_tensors
+
     for tensor in wide_tensors(report):
         say(f"kept wide   {tensor}, for which {report['precision']} has too little range")
     if "arena_bytes" in memory:
