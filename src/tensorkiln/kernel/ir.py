@@ -175,6 +175,10 @@ class Kernel:
     On a CPU, `function(arguments, task, scratch)` is called once for each task below `tasks`, in any order, on any
     threads. `arguments` points to one 64-bit word for each entry of that list: a buffer's address or a size's value.
     `scratch` points to `scratch_bytes` that no other running task uses, and that hold anything.
+
+    On a GPU, each task is a work-group of `items` work-items, in one dimension. The OpenCL kernel takes a `long` for
+    each size among `arguments`, and for each buffer a memory object and then a `long` offset in bytes, which is a
+    multiple of `ALIGNMENT`. Scratch memory is one more buffer there, so `scratch_bytes` is 0.
     """
 
     function: Function
@@ -182,3 +186,4 @@ class Kernel:
     tasks: Size
     scratch_bytes: Size
     faults: list[Fault]
+    items: int = 1

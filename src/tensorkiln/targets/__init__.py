@@ -2,5 +2,6 @@
 
 from tensorkiln.targets.catalogue import Target, named, names, preference
 from tensorkiln.targets.detection import best_runnable, can_run, host, missing
+from tensorkiln.targets.gpus import Gpu
 
-__all__ = ["Target", "best_runnable", "can_run", "host", "missing", "named", "names", "preference"]
+__all__ = ["Gpu", "Target", "best_runnable", "can_run", "host", "missing", "named", "names", "preference"]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tensorkiln.errors import DeviceError
+
+if TYPE_CHECKING:
+    from tensorkiln.targets.gpus import Gpu
 
 Architecture = Literal["x86-64", "aarch64"]
 System = Literal["linux", "windows", "macos"]
@@ -35,6 +38,8 @@ class Target:
     """Whether loads, stores and arithmetic take a predicate for each lane at no cost."""
     has_f16_conversion: bool = False
     integer_dot: Literal["vnni", "dotprod"] | None = None
+    gpu: Gpu | None = None
+    """Set if kernels run on an OpenCL device. The other fields then describe one of its work-items."""
 
     @property
     def triple(self) -> str:
@@ -43,7 +48,7 @@ class Target:
     @property
     def has_rounding(self) -> bool:
         """Whether one instruction rounds a float to a whole one."""
-        return self.architecture != "x86-64" or "+sse4.1" in self.features
+        return bool(self.gpu) or self.architecture != "x86-64" or "+sse4.1" in self.features
 
 
 _TRIPLES: dict[tuple[Architecture, System], str] = {
