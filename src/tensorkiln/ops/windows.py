@@ -78,7 +78,7 @@ def visit_taps(k: KernelBuilder, windows: Sequence[Window], places: Index, space
                 yield (tap, *rest)
 
 
-def _slide(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+def slide(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each tap, with what it sees from every place of the window."""
     places = numbers(window_places(windows, x.shape[2:]))
     pads = [numbers([sizes.maximum(w.before, 0), sizes.maximum(w.after, 0)]) for w in windows]
@@ -108,7 +108,7 @@ class Conv(Map):
         batch, filters, depth, pixels = len(x), len(weights), weights.shape[1], int(np.prod(places))
         result = np.zeros((batch, self.groups, filters // self.groups, pixels), x.dtype)
         by_tap = np.moveaxis(weights, (0, 1), (-2, -1))
-        for taps, seen in _slide(x, self.windows, 0):
+        for taps, seen in slide(x, self.windows, 0):
             matrices = np.ascontiguousarray(by_tap[taps]).reshape(self.groups, filters // self.groups, depth)
             result += matrices @ seen.reshape(batch, self.groups, depth, pixels)
         return result.reshape(batch, filters, *places)
@@ -144,7 +144,7 @@ class Pool(Map):
     def reference(self, x: Array) -> Array:
         identity = identity_of(self.combiner, DType.of(x.dtype))
         result = np.full(x.shape[:2] + numbers(window_places(self.windows, x.shape[2:])), identity, x.dtype)
-        for _, seen in _slide(x, self.windows, identity):
+        for _, seen in slide(x, self.windows, identity):
             result = SCALARS[self.combiner].reference(result, seen)
         return result
 
@@ -171,7 +171,7 @@ class Patches(View):
 
     def reference(self, x: Array) -> Array:
         shape = numbers(self.infer(TensorType(DType.of(x.dtype), x.shape)).shape)
-        return np.stack([np.moveaxis(seen, 1, -1) for _, seen in _slide(x, self.windows, 0)], -2).reshape(shape)
+        return np.stack([np.moveaxis(seen, 1, -1) for _, seen in slide(x, self.windows, 0)], -2).reshape(shape)
 
     def source_index(self, index: Index, source: Shape) -> Index:
         places, taps = index[1 : len(source) - 1], index[len(source) - 1 : -1]

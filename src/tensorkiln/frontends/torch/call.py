@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -25,6 +25,8 @@ Operand: TypeAlias = ops.TensorLike
 class Call:
     node: torch.fx.Node
     symbols: Symbols
+    #: Gives the key for one more draw of random numbers.
+    new_key: Callable[[], Tensor]
 
     @property
     def name(self) -> str:

@@ -17,9 +17,8 @@ from tensorkiln.frontends.torch.registry import converters
 
 #: Beyond core ATen's own table. Each comes apart into operators that we have.
 _EXTRAS = """
-    _batch_norm_no_update _batch_norm_with_update_functional _euclidean_dist _native_batch_norm_legit_functional addmv
-    as_strided_copy diag dist glu max_unpool2d max_unpool3d narrow_copy native_batch_norm_backward permute_copy
-    unbind_copy view_copy
+    _batch_norm_no_update _euclidean_dist addmv as_strided_copy batch_norm_backward diag dist glu max_unpool2d
+    max_unpool3d narrow_copy permute_copy unbind_copy view_copy
 """
 
 Table = dict[Any, Callable[..., Any]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from tensorkiln.frontends.torch.tensors import as_array, check_tensor, dtype_of,
 from tensorkiln.graph import Graph, Tensor, building, current_graph
 from tensorkiln.ops.bodies import drafting
 from tensorkiln.ops.branching import as_condition, branch
+from tensorkiln.ops.randomness import random_key
 
 
 class Refusal(UnsupportedError):  # noqa: N818
@@ -76,6 +78,9 @@ class Translation:
     def __init__(self, symbols: Symbols | None = None) -> None:
         self.symbols = symbols or Symbols()
         self.values: dict[Node, Any] = {}
+        #: An int64 scalar that decides all random numbers. Without one, they differ at each run.
+        self.seed: Tensor | None = None
+        self._draws = itertools.count()
 
     def run(self, nodes: Iterable[Node]) -> None:
         graph = current_graph()
@@ -87,6 +92,10 @@ class Translation:
     def value(self, argument: Any) -> Any:
         """Of a node, or of a structure with nodes in it."""
         return torch.fx.node.map_aggregate(argument, self._leaf)
+
+    def _new_key(self) -> Tensor:
+        """Draws differ in their high bits, so a seed may simply count the runs."""
+        return random_key(None) if self.seed is None else ops.add(self.seed, next(self._draws) << 40)
 
     def _leaf(self, argument: Any) -> Any:
         if isinstance(argument, torch.dtype):
@@ -114,7 +123,7 @@ class Translation:
             return self._conformed(self._branch(*self.value(node.args)), example_of(node))
         converter = converters()[node.target]
         positional, named = map(self.value, converter.arguments(node))
-        result = converter.function(Call(node, self.symbols), *positional, **named)
+        result = converter.function(Call(node, self.symbols, self._new_key), *positional, **named)
         return _named(self._conformed(result, example_of(node)), node)
 
     def _branch(
@@ -125,6 +134,7 @@ class Translation:
         for body, arm in zip(bodies, (then, otherwise), strict=True):
             # What an arm reads from data means nothing outside it.
             inner = Translation(self.symbols.copy())
+            inner.seed, inner._draws = self.seed, self._draws
             inner.values.update(zip(arm.graph.find_nodes(op="placeholder"), operands, strict=True))
             with drafting(body):
                 inner.run(arm.graph.nodes)

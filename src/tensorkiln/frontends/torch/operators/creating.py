@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from tensorkiln.dtypes import BOOL, FLOAT64, INT64
 from tensorkiln.frontends.torch.call import Call, Operand, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.randomness import random, random_key
-from tensorkiln.ops.sorting import sort
 from tensorkiln.sizes import Size
 
 
@@ -37,25 +35,6 @@ def arange(call: Call, start: Operand, end: Operand, step: Operand) -> Tensor:
 @converter("prims::iota")
 def iota(call: Call, length: Size, *, start: Size, step: Size) -> Tensor:
     return ops.add(ops.multiply(ops.iota(length), step), start)
-
-
-@converter("rand", "rand_like", "randn", "randn_like")
-def draw(call: Call) -> Tensor:
-    return random(random_key(None), call.shape, call.dtype, is_normal=call.name.startswith("randn"))
-
-
-@converter("randperm")
-def permutation(call: Call, count: Size) -> Tensor:
-    return sort(random(random_key(None), [count], FLOAT64), 0)[1]
-
-
-@converter("native_dropout")
-def dropout(call: Call, x: Tensor, share: float, is_training: bool | None) -> list[Tensor]:
-    if is_training is False:
-        return [x, ops.full(x.shape, 1, BOOL)]
-    is_kept = ops.less_equal(share, random(random_key(None), x.shape, FLOAT32))
-    factors = ops.multiply(call.computed(is_kept), 1 / (1 - share) if share < 1 else 0)
-    return [ops.multiply(call.computed(x), factors), is_kept]
 
 
 @converter("_local_scalar_dense")

@@ -1,4 +1,4 @@
-"""The norms. Each also gives the statistics that its backward pass reads, which cost nothing unless they are used."""
+"""The norms of one sample. Each also gives the statistics that its backward pass reads, if they are used."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tensorkiln import ops
 from tensorkiln.frontends.torch.call import Call
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.layers import affine, in_groups, per_channel, statistics, widened
+from tensorkiln.ops.layers import affine, in_groups, per_channel, statistics
 from tensorkiln.sizes import Size
 
 
@@ -46,25 +46,3 @@ def group_norm(
     y = affine(ops.reshape(ops.normalize(grouped, axes, eps), x.shape), *_per_channel(x, weight, bias))
     y, *rest = _with_statistics(call, y, grouped, axes, eps)
     return [y, *(ops.reshape(each, grouped.shape[:2]) for each in rest)]
-
-
-@converter("_native_batch_norm_legit_no_training")
-def batch_norm(
-    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *, eps: float
-) -> list[Tensor]:
-    x = widened(x)
-    factor = affine(ops.divide(1, ops.sqrt(ops.add(ops.cast(variance, x.dtype), eps))), weight)
-    shift = affine(ops.elementwise("negate", ops.multiply(ops.cast(mean, x.dtype), factor)), None, bias)
-    return [affine(x, *_per_channel(x, factor, shift)), *[ops.full([0], 0, x.dtype)] * 2]
-
-
-@converter("_native_batch_norm_legit.no_stats")
-def batch_norm_by_batch(
-    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float
-) -> list[Tensor]:
-    axes = [0, *range(2, x.rank)]
-    y = affine(
-        ops.normalize(x, [axis for axis in axes if x.shape[axis] != 1] or axes, eps), *_per_channel(x, weight, bias)
-    )
-    y, *rest = _with_statistics(call, y, x, axes, eps)
-    return [y, *(ops.reshape(each, [x.shape[1]]) for each in rest)]

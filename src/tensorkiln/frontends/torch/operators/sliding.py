@@ -12,7 +12,8 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
 from tensorkiln.ops.layers import average_pool, overhanging, per_channel, widened
 from tensorkiln.ops.sorting import is_same
-from tensorkiln.ops.spreading import conv_transpose, locate_maxima
+from tensorkiln.ops.spreading import conv_transpose
+from tensorkiln.ops.unpooling import locate_maxima
 from tensorkiln.sizes import Size
 
 Numbers = Sequence[int] | int
@@ -80,8 +81,7 @@ def max_pool(
     windows = overhanging(windows) if rounds_up else windows
     results = [ops.pool("maximum", images, windows)]
     if call.wants(1):
-        positions = locate_maxima(images, results[0], windows, is_column_major=False)
-        results.append(ops.elementwise("remainder", positions, sizes.product(images.shape[2:])))
+        results.append(locate_maxima(images, windows))
     return [unbatched(y, x) for y in results]
 
 

@@ -1,0 +1,45 @@
+"""Random numbers and dropout. Under `torch.compile` PyTorch draws them, and nothing here is used."""
+
+from __future__ import annotations
+
+from tensorkiln import ops
+from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64
+from tensorkiln.frontends.torch.call import Call, Operand, typed
+from tensorkiln.frontends.torch.registry import converter
+from tensorkiln.graph import Tensor
+from tensorkiln.ops.layers import widened
+from tensorkiln.ops.randomness import random
+from tensorkiln.ops.sorting import sort
+from tensorkiln.sizes import Size
+
+
+@converter("rand", "rand_like", "randn", "randn_like")
+def draw(call: Call) -> Tensor:
+    return random(call.new_key(), call.shape, call.dtype, is_normal=call.name.startswith("randn"))
+
+
+@converter("randperm")
+def permutation(call: Call, count: Size) -> Tensor:
+    return sort(random(call.new_key(), [count], FLOAT64), 0)[1]
+
+
+@converter("bernoulli.p", "bernoulli.Tensor")
+def toss(call: Call, like: Tensor, chance: Operand) -> Tensor:
+    return ops.less(random(call.new_key(), call.shape, FLOAT32), typed(chance, FLOAT32))
+
+
+@converter("bernoulli")
+def toss_each(call: Call, chances: Tensor) -> Tensor:
+    return toss(call, chances, chances)
+
+
+@converter("native_dropout")
+def dropout(call: Call, x: Tensor, share: float, is_training: bool | None) -> list[Tensor]:
+    return [x, ops.full(x.shape, 1, BOOL)] if is_training is False else dropped(call, widened(x), share)
+
+
+def dropped(call: Call, x: Tensor, share: float) -> list[Tensor]:
+    """The result of dropout, and whether each element was kept."""
+    is_kept = ops.less_equal(share, random(call.new_key(), x.shape, FLOAT32))
+    factors = ops.multiply(ops.cast(is_kept, x.dtype), 1 / (1 - share) if share < 1 else 0)
+    return [ops.multiply(x, factors), is_kept]

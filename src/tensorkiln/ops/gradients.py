@@ -1,0 +1,107 @@
+"""The two gradients of a convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import Array
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.kernel import KernelBuilder, Value, multiply_add
+from tensorkiln.ops.forms import Map, Operand
+from tensorkiln.ops.spreading import conv_transpose, spread_length
+from tensorkiln.ops.views import numbers
+from tensorkiln.ops.windows import Window, slide, window_places, window_sources
+from tensorkiln.sizes import Index, Shape, Size
+
+#: Each phase of a stride is a dispatch, so beyond this many one convolution with some zeros in its weights is better.
+_MOST_PHASES = 9
+
+
+@dataclass(frozen=True)
+class ConvWeightGradient(Map):
+    """From a `Conv`'s input and the gradient of its result, to the gradient of its weights."""
+
+    is_heavy = True
+
+    windows: tuple[Window, ...]
+    groups: int = 1
+
+    def infer(self, x: TensorType, gradient: TensorType) -> TensorType:
+        shape = (x.shape[0], gradient.shape[1], *window_places(self.windows, x.shape[2:]))
+        self.expect(gradient == TensorType(x.dtype, shape), "the gradient of a convolution's result", x, gradient)
+        return TensorType(x.dtype, (shape[1], x.shape[1] // self.groups, *(window.size for window in self.windows)))
+
+    def reference(self, x: Array, gradient: Array) -> Array:
+        def by_group(y: Array) -> Array:
+            return y.swapaxes(0, 1).reshape(self.groups, y.shape[1] // self.groups, len(y) * math.prod(y.shape[2:]))
+
+        shape = (gradient.shape[1], x.shape[1] // self.groups, *numbers([window.size for window in self.windows]))
+        rows = by_group(gradient)
+        taps = [rows @ by_group(seen).swapaxes(1, 2) for _, seen in slide(x, self.windows, 0)]
+        return np.stack(taps, -1).reshape(shape)
+
+    def element(self, k: KernelBuilder, index: Index, x: Operand, gradient: Operand) -> Value:
+        filter, channel, *taps = index
+        if self.groups > 1:
+            channel += filter // (gradient.shape[1] // self.groups) * (x.shape[1] // self.groups)
+        # Each image has a sum of its own, so that rounding errors do not pile up.
+        result = k.variable(0, x.dtype.computed)
+        for image in k.loop(x.shape[0]):
+            total = k.variable(0, x.dtype.computed)
+            for places in k.loops(gradient.shape[2:]):
+                with k.when(sizes.product(map(Window.is_inside, self.windows, places, taps, x.shape[2:]))):
+                    seen = x[image, channel, *window_sources(self.windows, places, tuple(taps))]
+                    total.set(multiply_add(seen, gradient[image, filter, *places], total.get()))
+            result.set(result.get() + total.get())
+        return result.get()
+
+    def cost(self, x: TensorType, gradient: TensorType) -> Size:
+        return 2 * gradient.shape[0] * sizes.product(gradient.shape[2:])
+
+
+def conv_weight_gradient(x: Tensor, gradient: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
+    gradient = ops.with_shape(gradient, [x.shape[0], gradient.shape[1], *window_places(windows, x.shape[2:])])
+    return ops.apply(ConvWeightGradient(tuple(windows), groups), x, gradient)
+
+
+def conv_input_gradient(
+    gradient: Tensor, weights: Tensor, windows: Sequence[Window], groups: int, space: Shape
+) -> Tensor:
+    """As plain convolutions of the result's gradient. `space` holds the lengths of the input.
+
+    Inputs that are a stride apart were seen by the same taps. If some of these phases have more taps than others,
+    each is a convolution of its own, so that no zeros are multiplied.
+    """
+    are_plain = all(w.dilation == 1 and isinstance(w.size, int) and isinstance(w.before, int) for w in windows)
+    uneven = next((axis for axis, window in enumerate(windows) if window.size % window.stride != 0), None)
+    if uneven is None or not are_plain or math.prod(window.stride for window in windows) > _MOST_PHASES:
+        fitted = [
+            window._replace(after=window.after + spread_length(window, places) - length)
+            for window, places, length in zip(windows, gradient.shape[2:], space, strict=True)
+        ]
+        return conv_transpose(gradient, weights, fitted, groups)
+
+    window, axis = windows[uneven], uneven + 2
+    phase_space = ops.with_axis(space, uneven, sizes.ceil_divide(space[uneven], window.stride))
+    shape = (gradient.shape[0], weights.shape[1] * groups, *phase_space)
+
+    def phase(number: int) -> Tensor:
+        before, first = divmod(sizes.guess(number + window.before), window.stride)
+        count = len(range(first, sizes.guess(window.size), window.stride))
+        if not count:
+            return ops.full(shape, 0, gradient.dtype)
+        starts = ops.with_axis([0] * weights.rank, axis, first)
+        steps = [window.stride if each == axis else 1 for each in range(weights.rank)]
+        taps = ops.strided_slice(weights, starts, steps, ops.with_axis(weights.shape, axis, count))
+        own = [*windows[:uneven], Window(count, before=before), *windows[uneven + 1 :]]
+        return ops.with_shape(conv_input_gradient(gradient, taps, own, groups, phase_space), shape)
+
+    woven = ops.stack([phase(number) for number in range(window.stride)], axis + 1)
+    return ops.narrow(
+        ops.reshape(woven, ops.with_axis(shape, axis, shape[axis] * window.stride)), axis, 0, space[uneven]
+    )

@@ -1,0 +1,184 @@
+"""Gradients under `torch.compile` against PyTorch's own, which are taken in float64."""
+
+import copy
+import warnings
+
+import pytest
+
+from tensorkiln import targets
+from tensorkiln.diagnostics.race import relative_error
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+CPUS = [{"target": name} for name in ("x86-64", "avx2", "avx512", "aarch64") if targets.can_run(targets.named(name))]
+
+
+@pytest.fixture(autouse=True)
+def fresh_torch():
+    from tensorkiln.torch import FallbackWarning
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        yield
+
+
+class Call(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)
+
+
+def compiled(module, options=None, dynamic=False):
+    return torch.compile(module, backend="tensorkiln", options=options, dynamic=dynamic, fullgraph=True)
+
+
+def outcome(module, inputs, dtype):
+    """The results, and the gradients of a weighted sum of them."""
+    inputs = [x.to(dtype, copy=True).requires_grad_() if x.is_floating_point() else x for x in inputs]
+    results = torch.utils._pytree.tree_leaves(module(*inputs))
+    generator = torch.Generator().manual_seed(1)
+    torch.autograd.backward(results, [torch.randn(y.shape, generator=generator).to(y.dtype) for y in results])
+    found = {f"result {i}": y.detach() for i, y in enumerate(results)}
+    found |= {f"input {i}": x.grad for i, x in enumerate(inputs)}
+    found |= {name.removeprefix("_orig_mod."): x.grad for name, x in module.named_parameters()}
+    return found | {name.removeprefix("_orig_mod."): x for name, x in module.named_buffers()}
+
+
+def assert_agree(got, expected, tolerance=1e-5):
+    assert got.keys() == expected.keys()
+    for name, value in expected.items():
+        if value is None:
+            assert got[name] is None, name
+        else:
+            assert relative_error(got[name].double(), value) < tolerance, name
+
+
+def check(module, *inputs, options=None, dynamic=False, tolerance=1e-5):
+    expected = outcome(copy.deepcopy(module).double(), inputs, torch.float64)
+    assert_agree(outcome(compiled(copy.deepcopy(module), options, dynamic), inputs, torch.float32), expected, tolerance)
+
+
+def side_by_side(cases):
+    """One module of all the layers, since tracing costs less for one graph than for many. And its inputs."""
+    layers = [layer if isinstance(layer, nn.Module) else Call(layer) for layer, _ in cases]
+
+    def run(*arguments):
+        return [layer(x) for layer, x in zip(arguments[: len(layers)], arguments[len(layers) :], strict=True)]
+
+    return Call(run, *layers), *(torch.randn(x) if isinstance(x, tuple) else x for _, x in cases)
+
+
+def shaken(norm):
+    """With parameters and statistics that are not the neutral ones."""
+    for x in (*norm.parameters(), *norm.buffers()):
+        if x.is_floating_point():
+            x.data.uniform_(0.5, 1.5)
+    return norm
+
+
+def convolutions():
+    return [
+        (nn.Conv2d(1, 32, 3), (3, 1, 12, 11)),
+        (nn.Conv2d(3, 20, 7, 2, 3), (2, 3, 17, 20)),
+        (nn.Conv2d(19, 70, 3, padding=1), (2, 19, 6, 7)),
+        (nn.Conv2d(16, 24, 3, 2, 1), (2, 16, 9, 8)),
+        (nn.Conv2d(16, 24, 1, 2), (2, 16, 7, 8)),
+        (nn.Conv2d(20, 20, 3, 2, 1, groups=20), (2, 20, 9, 10)),
+    ]
+
+
+def rare_convolutions():
+    return [
+        (nn.Conv2d(12, 18, (2, 3), (1, 2), (2, 1), (3, 2), groups=3), (2, 12, 9, 10)),
+        (nn.Conv2d(4, 8, 5, padding=2, groups=4), (2, 4, 6, 6)),
+        (nn.Conv2d(3, 16, 4, 4), (2, 3, 9, 12)),
+        (nn.Conv1d(5, 7, 4, 3, 5), (3, 5, 20)),
+        (nn.Conv3d(3, 5, (2, 3, 1), (1, 2, 1), 1), (2, 3, 4, 5, 3)),
+        (nn.ConvTranspose2d(6, 8, 3, 2, 1, 1, groups=2), (2, 6, 4, 5)),
+        (nn.ConvTranspose1d(4, 3, 3, 1, 1, 2, dilation=3), (2, 4, 6)),
+    ]
+
+
+def deep_convolutions():
+    """Enough pixels for Winograd's method, and for sums that are taken in parts."""
+    return [(nn.Conv2d(64, 64, 3, padding=1), (5, 64, 30, 27)), (nn.Conv2d(2, 8, 3), (9, 2, 60, 70))]
+
+
+def products():
+    return [
+        (nn.Linear(70, 33), (50, 70)),
+        (nn.Linear(300, 10), (3, 300)),
+        (nn.Linear(5, 3), (4, 700, 5)),
+        (lambda x: x.mT @ x.flip(0), (2, 40, 21)),
+    ]
+
+
+def pools():
+    return [
+        (nn.MaxPool2d(2), (2, 20, 7, 8)),
+        (nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1)), (2, 5, 9, 10)),
+        (nn.MaxPool2d((2, 3), (1, 2), 1, (2, 1), ceil_mode=True), (3, 8, 8)),
+        (nn.MaxPool3d(2, 1), (1, 2, 3, 4, 3)),
+        (nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False), (2, 18, 8, 7)),
+        (nn.AvgPool3d(2, 3), (1, 2, 5, 6, 5)),
+        (nn.AdaptiveAvgPool2d((3, 2)), (2, 3, 7, 5)),
+        (nn.AdaptiveAvgPool2d(1), (2, 3, 7, 5)),
+    ]
+
+
+def norms():
+    return [
+        (shaken(nn.BatchNorm2d(20)), (3, 20, 5, 6)),
+        (nn.Sequential(nn.Conv2d(3, 40, 1, bias=False), shaken(nn.BatchNorm2d(40)), nn.ReLU()), (3, 3, 19, 17)),
+        (shaken(nn.BatchNorm1d(7)), (9, 7)),
+        (nn.BatchNorm1d(3, affine=False, track_running_stats=False), (2, 3, 40)),
+        (shaken(nn.BatchNorm2d(6)).eval(), (2, 6, 3, 3)),
+        (shaken(nn.LayerNorm(24)), (3, 5, 24)),
+        (shaken(nn.RMSNorm(24, 1e-6)), (5, 24)),
+        (shaken(nn.GroupNorm(3, 12)), (2, 12, 4, 5)),
+        (shaken(nn.InstanceNorm2d(4, affine=True)), (2, 4, 4, 5)),
+    ]
+
+
+def attentions():
+    mask, bias = torch.rand(9, 9) < 0.6, torch.randn(2, 1, 9, 9)
+    mask[3] = False
+    attend = F.scaled_dot_product_attention
+    return [
+        (lambda x: attend(*x, is_causal=True), (3, 2, 2, 9, 8)),
+        (lambda x: attend(*x, attn_mask=mask, scale=0.2), (3, 2, 2, 9, 8)),
+        (lambda x: attend(*x, attn_mask=bias.to(x.dtype)), (3, 2, 2, 9, 8)),
+        (lambda x: attend(x[0, :, :, :5], x[1, :, :2], x[2, :, :2], enable_gqa=True), (3, 1, 4, 9, 8)),
+    ]
+
+
+def embeddings():
+    tokens = torch.randint(11, (3, 9))
+    return [(nn.Embedding(13, 20, padding_idx=2), tokens), (nn.Embedding(11, 3, scale_grad_by_freq=True), tokens.int())]
+
+
+def losses():
+    labels, weights, wanted = torch.tensor([0, 4, -100, 2, 4, 1]), torch.rand(5), torch.rand(6, 5)
+    return [
+        (lambda x: F.cross_entropy(x, labels), (6, 5)),
+        (lambda x: F.cross_entropy(x, labels, weights.to(x.dtype), label_smoothing=0.1), (6, 5)),
+        (lambda x: F.cross_entropy(x, labels.view(1, 2, 3), reduction="none"), (1, 5, 2, 3)),
+        (lambda x: F.binary_cross_entropy_with_logits(x, wanted.to(x.dtype)), (6, 5)),
+        (lambda x: F.binary_cross_entropy(x.sigmoid(), wanted.to(x.dtype)), (6, 5)),
+        (lambda x: F.kl_div(x.log_softmax(1), wanted.to(x.dtype), reduction="batchmean"), (6, 5)),
+        (lambda x: F.mse_loss(*x) + F.l1_loss(*x) + F.smooth_l1_loss(*x) + F.huber_loss(*x), (2, 6, 5)),
+    ]
+
+
+KERNELS = [convolutions, rare_convolutions, deep_convolutions, products, pools, norms, attentions, embeddings, losses]
+
+
+@pytest.mark.parametrize("cases", KERNELS)
+def test_backward_kernels(cases):
+    check(*side_by_side(cases()))
