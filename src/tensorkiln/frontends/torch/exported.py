@@ -109,7 +109,7 @@ class _Reading:
         if unknown := self._shapes.keys() - {tensor.name for tensor in self.graph.inputs}:
             known = ", ".join(repr(tensor.name) for tensor in self.graph.inputs)
             raise InputError(f"shapes names {min(unknown)!r}, but the module's inputs are {known}.")
-        values.update(_relate(tensors, self.translation.symbols))
+        values.update(relate(tensors, self.translation.symbols))
 
     def give_outputs(self) -> Iterator[Signature]:
         specs, (results,) = self._program.graph_signature.output_specs, self._program.graph.output_node().args
@@ -184,7 +184,7 @@ def signature_of(name: str, type: TensorType) -> Signature:
     return Signature(name, type, tuple(labels))
 
 
-def _relate(tensors: Mapping[torch.fx.Node, Tensor], symbols: Symbols) -> dict[torch.fx.Node, Any]:
+def relate(tensors: Mapping[torch.fx.Node, Tensor], symbols: Symbols) -> dict[torch.fx.Node, Any]:
     """Give PyTorch's symbols their values, and check the inputs' sizes against each other."""
     pairs: list[tuple[Any, sizes.Size]] = []
     for node, tensor in tensors.items():

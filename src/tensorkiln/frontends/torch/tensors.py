@@ -30,6 +30,11 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
+def torch_dtype_of(dtype: Any) -> torch.dtype:
+    """Of one of NumPy's types."""
+    return _TORCH_DTYPES[DType.of(dtype)]
+
+
 def check_tensor(tensor: torch.Tensor) -> None:
     dtype_of(tensor.dtype)
     if tensor.device.type != "cpu":

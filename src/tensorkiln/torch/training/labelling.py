@@ -1,0 +1,65 @@
+"""Giving each node of a traced step the path of the module that it came from, in the backward pass too."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+_LABEL = "nn_module_stack"
+
+
+class Labeller:
+    """Labels the nodes that tracing adds to a graph, by what was running at the time."""
+
+    def __init__(self, graph: torch.fx.Graph) -> None:
+        self._graph, self._label = graph, ""
+        #: Autograd numbers its nodes as it makes them. These are the numbers from which each label held.
+        self._history: list[tuple[int, str]] = [(-1, "")]
+
+    def switch(self, label: str) -> None:
+        """An empty label leaves nodes with their own names."""
+        for node in reversed(self._graph.nodes):
+            if _LABEL in node.meta:
+                break
+            node.meta[_LABEL] = {self._label: (self._label, None)}
+        self._label = label
+        self._history.append((torch.autograd._get_sequence_nr(), label))
+
+    @contextmanager
+    def following(self, paths: Mapping[Module, str]) -> Iterator[None]:
+        callers: list[str] = []
+
+        def enter(module: Module, *_: Any) -> None:
+            callers.append(self._label)
+            self.switch(paths[module])
+
+        def leave(*_: Any) -> None:
+            self.switch(callers.pop())
+
+        with ExitStack() as stack:
+            for module in paths:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                    stack.enter_context(module.register_forward_hook(leave))
+            yield
+
+    def follow_backward(self, loss: torch.Tensor) -> None:
+        seen, pending = set(), [loss.grad_fn]
+        while pending:
+            if (function := pending.pop()) is not None and function not in seen:
+                seen.add(function)
+                _, path = self._history[bisect_right(self._history, function._sequence_nr(), key=itemgetter(0)) - 1]
+                function.register_prehook(
+                    partial(self._enter_backward, f"{path} (backward)" if path else function.name())
+                )
+                pending += (earlier for earlier, _ in function.next_functions)
+
+    def _enter_backward(self, label: str, _: object) -> None:
+        self.switch(label)

@@ -1,0 +1,123 @@
+"""What a step depends on in the caller's Python objects, and a quick way to see that none of it has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontends.torch.layouts import memory_order
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_PLAIN = (bool, int, float, str, type(None), torch.dtype)
+LOSS = "loss"
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """A tensor that lasts from step to step. Compiled code sees it with its axes in `order`."""
+
+    name: str
+    tensor: torch.Tensor
+    order: tuple[int, ...]
+
+    @staticmethod
+    def of(name: str, tensor: torch.Tensor) -> Kept:
+        if tensor.device.type not in ("cpu", "ocl") or tensor.layout is not torch.strided:
+            kind = f"on the device '{tensor.device}'" if tensor.layout is torch.strided else "sparse"
+            raise UnsupportedError(
+                f"'{name}' is {kind}. train_step takes dense tensors on 'cpu' or 'ocl', and its own `device` says "
+                "where the work is done."
+            )
+        return Kept(name, tensor, tuple(range(tensor.dim()) if tensor.is_contiguous() else memory_order(tensor)))
+
+
+class Survey:
+    """The modules and tensors of a model, its loss and its optimiser, as they are now."""
+
+    def __init__(self, model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer) -> None:
+        self.model, self.loss_fn = model, loss_fn
+        self.modules: dict[Module, str] = {module: path for path, module in model.named_modules()}
+        if isinstance(loss_fn, Module):
+            self.modules = {module: path for path, module in loss_fn.named_modules(prefix=LOSS)} | self.modules
+        self.kept: list[Kept] = []
+        self._names = {"inputs", "targets"}
+        #: For the `id` of each tensor, its place in `kept`. A tied one is there once.
+        self.places: dict[int, int] = {}
+        #: Each dict and key under which a module has a tensor, and that tensor's place.
+        self.homes: list[tuple[Any, str, int]] = []
+        for module, path in self.modules.items():
+            for home in tensor_homes(module):
+                for key, value in home.items():
+                    if isinstance(value, torch.Tensor) and value.grad_fn is None:
+                        self.homes.append((home, key, self._keep(f"{path}.{key}".lstrip("."), value)))
+        #: For the place of each parameter that the optimiser may change, the number of its group.
+        self.groups: dict[int, int] = {}
+        for number, group in enumerate(optimizer.param_groups):
+            for position, parameter in enumerate(group["params"]):
+                place = self._keep(f"param_groups.{number}.{position}", parameter)
+                if parameter.requires_grad:
+                    self.groups[place] = number
+                    _refuse_hooks(self.kept[place])
+
+    def key(self) -> Hashable:
+        """Equal for two surveys only if tracing would give the same graph."""
+        modules = tuple((module, *_settings_of(module)) for module in self.modules)
+        tensors = tuple((each.name, each.tensor.dtype, each.tensor.shape, each.order) for each in self.kept)
+        return modules, tensors, tuple(place for _, _, place in self.homes), tuple(self.groups.items())
+
+    def collections(self) -> Iterator[Iterable[Any]]:
+        """Live views of all that this was read from."""
+        for module in self.modules:
+            homes = (*tensor_homes(module), *(vars(module)[name] for name in ("_modules", *_HOOKS)))
+            yield from (home.values() for home in homes)
+
+    def _keep(self, name: str, tensor: torch.Tensor) -> int:
+        if id(tensor) not in self.places:
+            self.places[id(tensor)] = len(self.kept)
+            while name in self._names:
+                name += "_"
+            self._names.add(name)
+            self.kept.append(Kept.of(name, tensor))
+        return self.places[id(tensor)]
+
+
+class Lookout:
+    """Sees whether collections still hold the very objects that they held, at some 30 ns for each."""
+
+    def __init__(self, collections: Iterable[Iterable[Any]]) -> None:
+        self._collections = list(collections)
+        self._seen = list(chain.from_iterable(self._collections))
+
+    def sees_no_change(self) -> bool:
+        now = list(chain.from_iterable(self._collections))
+        return len(now) == len(self._seen) and all(map(is_, now, self._seen))
+
+
+def tensor_homes(module: Module) -> tuple[Any, ...]:
+    return module._parameters, module._buffers, vars(module)
+
+
+def _settings_of(module: Module) -> Iterator[Hashable]:
+    """Such as `training`, a dropout's `p`, and its hooks."""
+    for name, value in vars(module).items():
+        if isinstance(value, _PLAIN) or (type(value) is tuple and all(isinstance(x, _PLAIN) for x in value)):
+            yield name, value
+        elif name in _HOOKS:
+            yield tuple(value)
+        elif callable(value) and isinstance(value, Hashable):
+            yield name, value
+
+
+def _refuse_hooks(parameter: Kept) -> None:
+    if parameter.tensor._backward_hooks or parameter.tensor._post_accumulate_grad_hooks:
+        raise UnsupportedError(
+            f"the parameter '{parameter.name}' has a hook on its gradient, which train_step never hands to Python. "
+            'Remove the hook, or use torch.compile(model, backend="tensorkiln").'
+        )

@@ -1,0 +1,183 @@
+"""From a model and its loss to one pure graph that gives the loss, the gradients and the buffers' new values."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
+from tensorkiln.frontends.torch.decompositions import decompositions
+from tensorkiln.frontends.torch.translation import Refusal, reason_to_refuse
+from tensorkiln.torch.training.batches import Batch, call_with
+from tensorkiln.torch.training.labelling import Labeller
+from tensorkiln.torch.training.survey import LOSS, Survey, tensor_homes
+
+
+@dataclass
+class Traced:
+    module: GraphModule
+    #: The placeholders: of the survey's tensors that the graph needs, by their places, and of the batch's by name.
+    kept: dict[int, Node]
+    batch: dict[str, Node]
+    loss: Node
+    #: By the place of a parameter that gets one, and of a buffer that the forward pass changes.
+    gradients: dict[int, Node]
+    changed: dict[int, Node]
+    #: The shapes that it is known to be right for, and Python that tells of others if some sizes are symbols.
+    verdicts: dict[tuple[tuple[int, ...], ...], bool]
+    guards: tuple[ShapeEnv, str] | None
+
+    def serves(self, batch: Batch) -> bool:
+        if (verdict := self.verdicts.get(batch.shapes)) is None and self.guards:
+            environment, code = self.guards
+            sizes = [size for shape in batch.shapes for size in shape]
+            verdict = self.verdicts[batch.shapes] = bool(environment.evaluate_guards_expression(code, sizes))
+        return bool(verdict)
+
+
+def trace(survey: Survey, batch: Batch, varying: Collection[tuple[int, int]]) -> Traced:
+    """`varying` has the sizes that are to be symbols, each as a tensor's place in the batch and an axis."""
+    environment = ShapeEnv()
+    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+    examples = _examples(batch, varying, mode)
+    with mode:
+        kept = [torch.empty_permuted(x.tensor.shape, x.order, dtype=x.tensor.dtype, device="cpu") for x in survey.kept]
+    step = _Step(survey, batch)
+
+    def functional(*given: torch.Tensor) -> Any:
+        return dispatch_functionalize(step.run, FunctionalTensorMode())(*given)
+
+    try:
+        with enable_python_dispatcher(), torch.compiler.set_stance("force_eager"):
+            module = make_fx(functional, decompositions(), "fake")(*kept, *examples)
+    except Error:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"train_step cannot trace this {type(survey.model).__name__} and its loss: {error}\n"
+            'Python that asks for the values of tensors can run through torch.compile(model, backend="tensorkiln").'
+        ) from error
+
+    graph = module.graph
+    placeholders, (loss, *results) = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+    gradients = dict(zip(step.trained, results, strict=False))
+    finals = zip(step.watched, results[len(gradients) :], strict=True)
+    changed = {place: node for place, node in finals if node is not placeholders[place]}
+    graph.output_node().args = ([loss, *gradients.values(), *changed.values()],)
+    graph.eliminate_dead_code()
+    if reasons := {node: reason for node in graph.nodes if (reason := reason_to_refuse(node))}:
+        raise Refusal(reasons)
+    needed = {
+        x: node for x, node in enumerate(placeholders[: len(kept)]) if node.users or x in gradients or x in changed
+    }
+    guards = environment.produce_guards_expression([size for x in examples for size in x.shape], ignore_static=False)
+    return Traced(
+        module,
+        needed,
+        dict(zip(batch.names(), placeholders[len(kept) :], strict=True)),
+        loss,
+        gradients,
+        changed,
+        {batch.shapes: True},
+        (environment, guards) if varying and guards else None,
+    )
+
+
+def _examples(batch: Batch, varying: Collection[tuple[int, int]], mode: FakeTensorMode) -> list[torch.Tensor]:
+    examples = []
+    for place, (shape, dtype) in enumerate(zip(batch.shapes, batch.dtypes(), strict=True)):
+        kinds = [DimDynamic.DUCK if (place, axis) in varying else DimDynamic.STATIC for axis in range(len(shape))]
+        context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
+        examples.append(mode.from_tensor(torch.empty(shape, dtype=dtype, device="cpu"), symbolic_context=context))
+    return examples
+
+
+class _Step:
+    """The function that is traced."""
+
+    def __init__(self, survey: Survey, batch: Batch) -> None:
+        self._survey, self._batch = survey, batch
+        #: The places of the parameters whose gradients follow the loss, and of the tensors whose last values follow.
+        self.trained: list[int] = []
+        self.watched = range(len(survey.kept))
+
+    def run(self, *given: torch.Tensor) -> list[torch.Tensor]:
+        survey, labeller = self._survey, Labeller(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
+        kept, (inputs, targets) = list(given[: len(survey.kept)]), self._batch.rebuilt(list(given[len(survey.kept) :]))
+        parameters = [kept[place].requires_grad_() for place in survey.groups]
+        with torch.enable_grad(), _standing_in(survey, kept):
+            with labeller.following(survey.modules), _StandIns(survey.places, kept):
+                outputs = call_with(survey.model, inputs)
+                labeller.switch(LOSS)
+                loss = _checked_loss(survey.loss_fn(outputs, targets))
+            finals = {place: home[key] for home, key, place in survey.homes if home.get(key) is not kept[place]}
+            labeller.follow_backward(loss)
+            with torch.autocast("cpu", enabled=False), torch.autograd.set_multithreading_enabled(False):
+                gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+        labeller.switch("")
+        self.trained = [place for place, x in zip(survey.groups, gradients, strict=True) if x is not None]
+        for place, final in finals.items():
+            if not isinstance(final, torch.Tensor) or (final.shape, final.dtype) != (
+                kept[place].shape,
+                kept[place].dtype,
+            ):
+                raise UnsupportedError(
+                    f"the model replaces its '{survey.kept[place].name}' with something of another shape or type, "
+                    'which train_step cannot keep. Use torch.compile(model, backend="tensorkiln").'
+                )
+        return [loss, *(x for x in gradients if x is not None), *(finals.get(x, kept[x]) for x in self.watched)]
+
+
+def _checked_loss(loss: object) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        came = (
+            f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
+        )
+        raise InputError(f"loss_fn must give a tensor of one element, but it gave {came}. Take its mean or its sum.")
+    if not loss.requires_grad:
+        raise InputError(
+            "the loss depends on none of the optimiser's parameters. Check that the optimiser was made for this "
+            "model, and that its parameters require gradients."
+        )
+    return loss
+
+
+@contextmanager
+def _standing_in(survey: Survey, stand_ins: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Whatever the modules set on themselves meanwhile is undone, since it would hold tensors without data."""
+    before = [(home, dict(home.items())) for module in survey.modules for home in tensor_homes(module)]
+    try:
+        for home, key, place in survey.homes:
+            home[key] = stand_ins[place]
+        yield
+    finally:
+        for home, items in before:
+            for key in home.keys() - items.keys():
+                del home[key]
+            for key, value in items.items():
+                home[key] = value
+
+
+class _StandIns(TorchFunctionMode):
+    """For the tensors that code reaches by another way than through their modules, such as a list that it kept."""
+
+    def __init__(self, places: Mapping[int, int], stand_ins: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._by_id = {identity: stand_ins[place] for identity, place in places.items()}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(id(leaf) in self._by_id for leaf in pytree.arg_tree_leaves(*args, **(kwargs or {}))):
+            args, kwargs = pytree.tree_map(lambda leaf: self._by_id.get(id(leaf), leaf), (args, kwargs))
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,113 @@
+"""A PyTorch optimiser's state and settings, as the inputs of a compiled update."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+from tensorkiln.torch.training.rules import Rule, rule_for
+from tensorkiln.torch.training.survey import Kept, Survey
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Parameters that share their coefficients: those of one group that have had equally many steps."""
+
+    group: int
+    rule: Rule
+    places: tuple[int, ...]
+    #: Where its coefficients lie in the vector of them all.
+    span: range
+
+
+class Updater:
+    """What it adds to the optimiser's state shows there only once a step has succeeded."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, survey: Survey, trained: Iterable[int]) -> None:
+        self._optimizer, self._kind = optimizer, rule_for(optimizer)
+        self._groups, self._structure = optimizer.param_groups, self._read_structure(optimizer, rule_for(optimizer))
+        self._unseen: list[tuple[torch.Tensor, dict[str, torch.Tensor]]] = []
+        #: For each parameter's place, the tensors that its rule keeps.
+        self.moments: dict[int, list[Kept]] = {}
+        rules, members = [self._kind.of(group) for group in self._groups], dict[tuple[int, float], list[int]]()
+        trained = list(trained)
+        # Adam's `step` tensors are views of this, so that one addition counts for them all.
+        self._counts = np.zeros(len(trained), np.float32)
+        for position, place in enumerate(trained):
+            group = survey.groups[place]
+            steps = self._adopt(place, survey.kept[place], rules[group], self._counts[position, ...])
+            members.setdefault((group, steps), []).append(place)
+        self._counted = self._counts.tobytes()
+        self._steps = [steps for _, steps in members]
+        self.cohorts: list[Cohort] = []
+        for (group, steps), places in members.items():
+            start = self.cohorts[-1].span.stop if self.cohorts else 0
+            span = range(start, start + len(rules[group].coefficients(self._groups[group], steps)))
+            self.cohorts.append(Cohort(group, rules[group], tuple(places), span))
+        is_double = any(survey.kept[place].tensor.dtype is torch.float64 for place in trained)
+        self.dtype = np.dtype(np.float64 if is_double else np.float32)
+
+    def coefficients(self) -> Array:
+        """Of the next step, from the settings as they are now."""
+        numbers: list[float] = []
+        for cohort, steps in zip(self.cohorts, self._steps, strict=True):
+            numbers += map(float, cohort.rule.coefficients(self._groups[cohort.group], steps))
+        return np.array(numbers, self.dtype)
+
+    def count_step(self) -> None:
+        self._steps = [steps + 1 for steps in self._steps]
+        self._counts += 1
+        self._counted = self._counts.tobytes()
+        while self._unseen:
+            parameter, entries = self._unseen.pop(0)
+            self._optimizer.state[parameter].update(entries)
+        # A scheduler warns unless the optimiser has made a step before it does.
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]
+
+    def is_current(self) -> bool:
+        """As far as `collections` cannot tell."""
+        is_counted = self._counts.tobytes() == self._counted
+        return is_counted and self._read_structure(self._optimizer, self._kind) == self._structure
+
+    def collections(self) -> Iterator[Iterable[Any]]:
+        optimizer = self._optimizer
+        dicts = (vars(optimizer), optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+        yield from (each.values() for each in (*dicts, optimizer.state, *optimizer.state.values()))
+        yield from (self._groups, *(group["params"] for group in self._groups))
+
+    @staticmethod
+    def _read_structure(optimizer: torch.optim.Optimizer, kind: type[Rule]) -> list[Hashable]:
+        return [(id(group["params"]), kind.of(group)) for group in optimizer.param_groups]
+
+    def _adopt(self, place: int, parameter: Kept, rule: Rule, count: Array) -> float:
+        """Gives the number of steps that the parameter has had. For SGD, any number is as good as 1."""
+        x, state = parameter.tensor, self._optimizer.state.get(parameter.tensor, {})
+        missing = {
+            key: torch.empty_permuted(x.shape, parameter.order, dtype=x.dtype, device=x.device).zero_()
+            for key in rule.moments
+            if state.get(key) is None
+        }
+        entries = {**state, **missing}
+        self.moments[place] = [Kept(f"{parameter.name}.{key}", entries[key], parameter.order) for key in rule.moments]
+        for moment in self.moments[place]:
+            if (moment.tensor.shape, moment.tensor.dtype) != (x.shape, x.dtype):
+                raise InputError(
+                    f"the optimiser's '{moment.name}' is {moment.tensor.dtype} of shape {tuple(moment.tensor.shape)}, "
+                    f"but its parameter is {x.dtype} of shape {tuple(x.shape)}. Load a state of this model."
+                )
+        steps = float(state.get("step", 0) if rule.counts_steps else not missing)
+        if rule.counts_steps:
+            count[...] = steps
+            if "step" in state:
+                state["step"] = torch.from_numpy(count)
+            else:
+                missing = {"step": torch.from_numpy(count)} | missing
+        if missing:
+            self._unseen.append((x, missing))
+        return steps
