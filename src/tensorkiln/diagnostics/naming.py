@@ -23,7 +23,8 @@ def principal_node(description: Json) -> str:
     telltale = re.compile(_TELLTALES.get(kind, f"{re.escape(kind)}[^/]*$"), re.IGNORECASE)
     if not origins:
         return str(next((tensor["name"] for tensor in description["writes"] if tensor["name"]), description["name"]))
-    return next(filter(telltale.search, origins), origins[-1])
+    anchors: Sequence[str] = description.get("anchors", ())
+    return next(filter(telltale.search, [*anchors, *origins]), (anchors or origins)[-1])
 
 
 def counted(count: int, noun: str) -> str:

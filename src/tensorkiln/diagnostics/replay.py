@@ -25,9 +25,9 @@ class SourceGraph:
         compilation = pipeline.Compilation()
         self.source = source
         self.network = compilation.read(source, options)
-        #: By every name that the file has for them.
-        self.tensors = compilation.source_tensors
         nodes = self.network.graph.nodes
+        #: By every name that the file has for them. A network that comes from no file has their own names.
+        self.tensors = compilation.source_tensors or {x.name: x for node in nodes for x in node.outputs if x.name}
         self._definers = {symbol: node for node in nodes for symbol in node.operator.defines}
         self._outermost = {inner: node for node in nodes for inner in _with_bodies(node)}
 

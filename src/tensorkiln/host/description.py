@@ -34,6 +34,7 @@ def describe_dispatch(
     return {
         "name": kernel.function.name,
         "kind": step.kind,
+        "anchors": step.anchors,
         "symbol": symbols[step],
         "flops": frame.slot(step.flops),
         "scratch": frame.slot(kernel.scratch_bytes),

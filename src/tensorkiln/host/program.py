@@ -56,6 +56,8 @@ class Launch:
     flops: Size = 0
     #: Why it is slower than it might be, or why it exists at all, in plain words.
     remarks: tuple[str, ...] = ()
+    #: Those of the `origins` that its heavy node has, if it has one.
+    anchors: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)

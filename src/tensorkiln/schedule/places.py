@@ -122,10 +122,13 @@ class Places:
         of: Tensor | None = None,
     ) -> None:
         nodes = sorted((node for node in fused.nodes if node in self._positions), key=self._positions.__getitem__)
-        origins = merge_origins(*(node.origins for node in nodes)) or (of.node.origins if of and of.node else ())
+        # A plain number is shared by all who use it, and has all of their origins.
+        own = (node for node in nodes if not isinstance(node.operator, ops.View) or ops.number_in(node.output) is None)
+        origins = merge_origins(*(node.origins for node in own)) or (of.node.origins if of and of.node else ())
         operators = tuple(node.operator.name for node in nodes)
         remarks += (VANISHING_FACTOR,) if any(map(has_vanishing_factor, nodes)) else ()
         launch = Launch(fused.k.finish(), kind, origins, operators, list(fused.reads), writes, flops, remarks)
+        launch.anchors = tuple(origin for origin in fused.k.origins if origin in origins)
         self.context.nodes[launch] = nodes
         self.steps.append(launch)
 
