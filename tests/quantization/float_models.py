@@ -63,22 +63,22 @@ def dense(first=None, bias=None):
     return named(parse(graph, w1=w1, b1=b1, w2=weights(64, 96, seed=1), b2=weights(64)))
 
 
-def residual(opset=21):
-    graph = """(float[N, 32, H, W] x) => (float[N, 64] y) {
+def residual(opset=21, width=64):
+    graph = f"""(float[N, 32, H, W] x) => (float[N, {width}] y) {{
         a = Conv<pads = [1, 1, 1, 1]>(x, w1)
         b = BatchNormalization(a, gain, shift, shift, gain)
         c = Relu(b)
         d = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(c)
         e = Conv(d, w2, shift)
         f = Relu(e)
-        g = Conv<pads = [1, 1, 1, 1], group = 64>(f, w3)
+        g = Conv<pads = [1, 1, 1, 1], group = {width}>(f, w3)
         h = Conv(g, w2)
         i = Add(h, d)
         j = Relu(i)
         k = GlobalAveragePool(j)
         l = Flatten(k)
         y = Gemm(l, w4, shift)
-    }"""
-    filters = {"w1": weights(64, 32, 3, 3), "w2": weights(64, 64, 1, 1), "w3": weights(64, 1, 3, 3)}
-    vectors = {"gain": np.abs(weights(64)) + 0.5, "shift": weights(64, seed=1) / 4}
-    return named(parse(graph, opset, w4=weights(64, 64), **filters, **vectors))
+    }}"""
+    filters = {"w1": weights(width, 32, 3, 3), "w2": weights(width, width, 1, 1), "w3": weights(width, 1, 3, 3)}
+    vectors = {"gain": np.abs(weights(width)) + 0.5, "shift": weights(width, seed=1) / 4}
+    return named(parse(graph, opset, w4=weights(width, width), **filters, **vectors))

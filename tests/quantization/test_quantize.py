@@ -195,13 +195,41 @@ def test_every_product_that_stays_in_float_has_its_reason():
 
 
 def test_the_choice_follows_the_target():
-    result = quantize(residual(), samples(1, 32, 6, 6), target="avx2")
+    result = quantize(residual(width=192), samples(1, 32, 6, 6), target="avx2")
     assert fates(result) == {"a": "float"} | dict.fromkeys("eghy", "int8")
     (levels,) = (x for x in result.model.graph.initializer if x.name == "e_weights_levels")
     assert np.abs(onnx.numpy_helper.to_array(levels).reshape(-1, 2).sum(1)).max() <= 128
     assert result.errors["y"] < 0.03
     with pytest.warns(UserWarning, match="no layer of the model would gain"):
         assert not quantize(residual(), samples(1, 32, 6, 6), target=["aarch64", TARGET]).ok
+
+
+def test_a_gain_that_the_whole_model_would_not_show_is_not_taken():
+    graph = """(float[N, 64, H, W] x) => (float[N, 64, H, W] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, window)
+        y = Conv(a, point)
+    }"""
+    model = named(parse(graph, window=weights(64, 64, 3, 3), point=weights(64, 64, 1, 1)))
+    assert fates(quantize(model, samples(1, 64, 6, 6))) == {"a": "int8", "y": "int8"}
+    with pytest.warns(UserWarning, match="no layer of the model would gain"):
+        result = quantize(model, samples(1, 64, 6, 6), target="avx2")
+    assert "saves under 3% of the work" in result.layers[1].reason
+    assert list(result.model.graph.node) == list(model.graph.node)
+
+
+def test_the_budget_may_leave_too_little_to_gain():
+    graph = """(float[N, 512] x) => (float[N, 512] y, float[N, 64] z) {
+        a = MatMul(x, w)
+        b = Mul(a, a)
+        y = Sin(b)
+        z = MatMul(x, few)
+    }"""
+    model = named(parse(graph, w=weights(512, 512) * 8, few=weights(512, 64)))
+    with pytest.warns(UserWarning, match="the budget leaves too few layers"):
+        result = quantize(model, samples(1, 512))
+    assert not result.ok
+    assert fates(result) == {"a": "float", "z": "float"}
+    assert result.errors == {"y": 0, "z": 0}
 
 
 def test_channels_of_zeros_stay_exact():

@@ -1,10 +1,11 @@
-"""Which layers would be no faster in int8."""
+"""Which layers would be no faster in int8, and how much the others save."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from tensorkiln import sizes
+from tensorkiln.dtypes import FLOAT32
 from tensorkiln.passes.precision import WINOGRAD_SPEEDUP
 from tensorkiln.quantization.draft import Draft, attribute
 from tensorkiln.quantization.layers import Layer
@@ -19,6 +20,8 @@ _MOST_STREAMED_ROWS, _FEWEST_STREAMED_WEIGHTS = 16, 1 << 16
 #: The integer kernels take this many channels in a step.
 _CHANNELS_IN_A_STEP = 4
 _FEWEST_WINOGRAD_CHANNELS = 16
+#: A smaller saving is lost in what this model leaves out, such as the fusions that converting breaks.
+LEAST_SAVING = 0.03
 
 
 def objections(draft: Draft, layers: Sequence[Layer], speedup: float) -> dict[Layer, str]:
@@ -31,20 +34,46 @@ def objections(draft: Draft, layers: Sequence[Layer], speedup: float) -> dict[La
     return {layer: reason for layer, reason in reasons.items() if layer not in links}
 
 
+def saving(draft: Draft, layers: Sequence[Layer], chosen: Sequence[Layer], speedup: float) -> float:
+    """The share of all layers' time that having the chosen ones in int8 saves."""
+    whole = sum(_rows(draft, x) * (_float_cost(draft, x) + _COST_OF_AN_OUTPUT * len(x.filters)) for x in layers)
+    gains = (_rows(draft, x) * max(_float_cost(draft, x) - _int8_cost(draft, x, speedup), 0) for x in chosen)
+    return sum(gains) / whole if whole else 0
+
+
 def _objection(draft: Draft, layer: Layer, speedup: float) -> str | None:
-    outputs, inputs = layer.filters.shape[:2]
-    rows = sizes.guess(draft.tensors[layer.output].count) // outputs
-    if not layer.is_conv and rows <= _MOST_STREAMED_ROWS and layer.filters.size >= _FEWEST_STREAMED_WEIGHTS:
+    if _is_streamed(draft, layer):
         return None
     if speedup <= 1:
         return "int8 would be no faster: this target multiplies integers no faster than floats"
-    steps = layer.filters.size // inputs * (inputs + -inputs % _CHANNELS_IN_A_STEP)
-    cost = steps / speedup + _COST_OF_AN_INPUT * inputs * layer.groups + _COST_OF_AN_OUTPUT * outputs
-    if cost >= layer.filters.size:
+    if _int8_cost(draft, layer, speedup) >= layer.filters.size:
         return "int8 would be no faster: it sums too little to pay for converting"
     if _suits_winograd(layer) and speedup <= WINOGRAD_SPEEDUP:
         return "int8 would be no faster than Winograd's algorithm in float on this target"
     return None
+
+
+def _float_cost(draft: Draft, layer: Layer) -> float:
+    if _is_streamed(draft, layer):
+        return layer.filters.size * _MOST_STREAMED_ROWS / _rows(draft, layer)
+    return layer.filters.size / (WINOGRAD_SPEEDUP if _suits_winograd(layer) else 1)
+
+
+def _int8_cost(draft: Draft, layer: Layer, speedup: float) -> float:
+    if _is_streamed(draft, layer):
+        return _float_cost(draft, layer) / FLOAT32.itemsize
+    outputs, inputs = layer.filters.shape[:2]
+    steps = layer.filters.size // inputs * (inputs + -inputs % _CHANNELS_IN_A_STEP)
+    return float(steps / speedup + _COST_OF_AN_INPUT * inputs * layer.groups + _COST_OF_AN_OUTPUT * outputs)
+
+
+def _rows(draft: Draft, layer: Layer) -> int:
+    return max(sizes.guess(draft.tensors[layer.output].count) // len(layer.filters), 1)
+
+
+def _is_streamed(draft: Draft, layer: Layer) -> bool:
+    has_few_rows = _rows(draft, layer) <= _MOST_STREAMED_ROWS
+    return not layer.is_conv and has_few_rows and layer.filters.size >= _FEWEST_STREAMED_WEIGHTS
 
 
 def _suits_winograd(layer: Layer) -> bool:

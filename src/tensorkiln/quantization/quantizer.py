@@ -55,12 +55,14 @@ class Quantizer:
         if self._float_score is not None and not math.isfinite(self._float_score):
             raise InputError(f"metric gives {self._float_score} for the float model, but must give a finite number.")
         self._reasons = gains.objections(self._draft, self._layers, target.speedup)
+        self._give_up_if_futile(target)
         if self._layers:
             self._progress(f"calibrating on {counted(len(self._samples.calibrating), 'sample')}")
             self._calibration = calibrate(self._draft, self._layers, self._samples.calibrating, self._runner)
             self._calibration.limits_pairs = target.limits_pairs
             faults = self._calibration.faults
             self._reasons |= {x: f"its input {faults[x.input]}" for x in self._layers if x.input in faults}
+            self._give_up_if_futile(target)
         if not self._layers:
             return self._in_float("no layer of the model would gain by int8")
 
@@ -76,12 +78,23 @@ class Quantizer:
             verdict = self._search(verdict)
         if excess := self._budget.excess(verdict):
             return self._in_float(f"the budget cannot be met: even with only the least harmful layer in int8, {excess}")
+        self._give_up_if_futile(target)
+        if not self._layers:
+            return self._in_float("the budget leaves too few layers in int8 to make the model faster")
         return self._result(verdict, self._summary())
 
     @property
     def _layers(self) -> list[Layer]:
         """Those that are still to be in int8."""
         return [site.layer for site in self._sites if site.layer and site.layer not in self._reasons]
+
+    def _give_up_if_futile(self, target: Int8) -> None:
+        every = [site.layer for site in self._sites if site.layer]
+        if gains.saving(self._draft, every, self._layers, target.speedup) < gains.LEAST_SAVING:
+            reason = (
+                f"int8 would be no faster: all that could be in it saves under {gains.LEAST_SAVING:.0%} of the work"
+            )
+            self._reasons |= dict.fromkeys(self._layers, reason)
 
     def _runner(self, model: ModelProto) -> Run:
         return self._compile(model).run
