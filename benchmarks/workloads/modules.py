@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.workloads import material, speech, text, vision
+from benchmarks.workloads import diffusion, material, speech, text, vision
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPT2 = "distilbert/distilgpt2"
@@ -46,6 +46,21 @@ def distilgpt2():
     return [model], lambda: model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
 
 
+def denoiser(network: str, feeds):
+    from benchmarks.exports import diffusion_networks
+
+    model, inputs = getattr(diffusion_networks, network)(), _tensors(feeds())
+    return [model], lambda: model(**inputs).sample
+
+
+def vae_decoder():
+    from benchmarks.exports import diffusion_networks
+
+    model = diffusion_networks.Decoder(diffusion_networks.sd15_vae())
+    (latent,) = _tensors(diffusion.decoder_feeds()).values()
+    return [model], lambda: model(latent)
+
+
 MODULES = {
     "resnet50": partial(classifier, "microsoft/resnet-50", vision.resnet_feeds),
     "minilm-16": partial(minilm, 16),
@@ -53,4 +68,7 @@ MODULES = {
     "vit": partial(classifier, "google/vit-base-patch16-224", vision.vit_feeds),
     "whisper": whisper,
     "distilgpt2": distilgpt2,
+    "ddpm-unet": partial(denoiser, "ddpm_unet", diffusion.ddpm_feeds),
+    "sd15-unet": partial(denoiser, "sd15_unet", diffusion.unet_feeds),
+    "sd15-vae-decoder": vae_decoder,
 }
