@@ -9,13 +9,19 @@ from tensorkiln.graph import Node, Operator
 from tensorkiln.library.cpu.attention import plan_attention
 from tensorkiln.library.cpu.conv import plan_conv
 from tensorkiln.library.cpu.depthwise import plan_depthwise
+from tensorkiln.library.cpu.depthwise_gradient import plan_depthwise_gradient
+from tensorkiln.library.cpu.embeddings import plan_sum_rows
 from tensorkiln.library.cpu.few_rows import plan_few_rows
 from tensorkiln.library.cpu.matmul import plan_matmul
 from tensorkiln.library.cpu.quantizing import plan_quantize_rows, plan_row_ranges
-from tensorkiln.library.cpu.rows import plan_moments, plan_normalize, plan_reduce, plan_softmax
+from tensorkiln.library.cpu.rows import plan_moments, plan_normalize, plan_reduce, plan_softmax, plan_weighted_sums
 from tensorkiln.library.cpu.unpacking import plan_levels_matmul
+from tensorkiln.library.cpu.weight_gradient import plan_weight_gradient
 from tensorkiln.library.cpu.winograd import plan_winograd
 from tensorkiln.library.plan import Plan
+from tensorkiln.ops.batches import WeightedSums
+from tensorkiln.ops.embeddings import SumRows
+from tensorkiln.ops.gradients import ConvWeightGradient
 from tensorkiln.ops.moments import Moments
 from tensorkiln.ops.quantization import QuantizeRows, RowRanges
 from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul, LevelsMatMul
@@ -29,10 +35,13 @@ _PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...
         plan_few_rows,
         plan_matmul,
     ),
+    ConvWeightGradient: (plan_depthwise_gradient, plan_weight_gradient),
     Moments: (plan_moments,),
     ops.Normalize: (plan_normalize,),
     ops.Reduce: (plan_reduce,),
     ops.Softmax: (plan_softmax,),
+    SumRows: (plan_sum_rows,),
+    WeightedSums: (plan_weighted_sums,),
     IntegerConv: (plan_depthwise, plan_conv),
     IntegerMatMul: (plan_matmul,),
     LevelsMatMul: (plan_levels_matmul,),

@@ -61,23 +61,29 @@ class Sweep:
                 yield with_axes(row, self._swept, (*outer, last))
 
     def fold(self, row: Index, term: Callable[[Index], Value], combine: Combine, start: float, dtype: DType) -> Value:
+        return self.fold_each(row, lambda index: [term(index)], combine, [start], dtype)[0]
+
+    def fold_each(
+        self, row: Index, terms: Callable[[Index], list[Value]], combine: Combine, starts: list[float], dtype: DType
+    ) -> list[Value]:
         """Each axis, and each block of a long one, has a total of its own, so that rounding errors do not pile up."""
         k = self._k
         lanes = self._lanes_for(self._shape[self._swept[-1]]) if self._is_along else k.lanes
 
-        def total(positions: Iterable[Position], part: Callable[[Position], Value]) -> Value:
-            result = k.variable(start, dtype, lanes=lanes)
+        def total(positions: Iterable[Position], parts: Callable[[Position], list[Value]]) -> list[Value]:
+            results = [k.variable(start, dtype, lanes=lanes) for start in starts]
             for position in positions:
-                result.set(combine(result.get(), part(position)))
-            return result.get()
+                for result, part in zip(results, parts(position), strict=True):
+                    result.set(combine(result.get(), part))
+            return [result.get() for result in results]
 
-        def sweep(index: Index, axes: list[int]) -> Value:
+        def sweep(index: Index, axes: list[int]) -> list[Value]:
             if not axes:
-                return term(index)
+                return terms(index)
             extent, is_vector = self._shape[axes[0]], self._is_along and len(axes) == 1
             length = _LONGEST_CHAIN * (lanes if is_vector else 1)
 
-            def block(span: Span) -> Value:
+            def block(span: Span) -> list[Value]:
                 steps = k.vectors(span.count, lanes=lanes) if is_vector else k.loop(span.count)
                 at = (ops.with_axis(index, axes[0], k.let(span.start + step, below=extent)) for step in steps)
                 return total(at, lambda inner: sweep(inner, axes[1:]))
@@ -85,8 +91,7 @@ class Sweep:
             is_short = sizes.proves_at_most(extent, length)
             return block(Span(0, extent)) if is_short else total(blocks(k, extent, length), block)
 
-        result = sweep(row, self._swept)
-        return fold_lanes(result, combine) if self._is_along else result
+        return [fold_lanes(result, combine) if self._is_along else result for result in sweep(row, self._swept)]
 
     def moments(self, row: Index, x: Source, *, is_centered: bool) -> tuple[Value, Value]:
         """The mean, or zero, and the mean square about it. The shortcut through the plain mean square cancels badly."""
@@ -144,6 +149,24 @@ def plan_moments(node: Node, target: Target) -> Plan:
             store((1, *row[:-1]), variance)
 
     return Plan("moments", [Read(tensor, is_once=True)], build, 4 * tensor.count)
+
+
+def plan_weighted_sums(node: Node, target: Target) -> Plan:
+    last = node.inputs[0].rank - 1
+
+    def build(k: KernelBuilder, epilogue: Epilogue, weights: Source, x: Source, centers: Source) -> None:
+        store, sweep = epilogue((0, *(axis + 1 for axis in x.order if axis != last))), Sweep(k, x, (last,))
+        for row in sweep.rows(cost=6):
+            center = centers[row]
+
+            def terms(at: Index) -> list[Value]:
+                return [weights[at], weights[at] * (x[at] - center)]
+
+            for number, total in enumerate(sweep.fold_each(row, terms, operator.add, [0, 0], x.dtype)):
+                store((number, *row[:-1]), total)
+
+    reads = [Read(tensor, is_once=True) for tensor in node.inputs]
+    return Plan("weighted sums", reads, build, 4 * node.inputs[0].count)
 
 
 def plan_softmax(node: Node, target: Target) -> Plan:

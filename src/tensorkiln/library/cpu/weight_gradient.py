@@ -1,0 +1,196 @@
+"""The gradient of a convolution's weights, on channels-last tensors: a sum of outer products, one for each pixel.
+
+A task owns the sums for one panel of filters and a block of channels. It takes the pixels a stretch at a time: their
+gradients are packed, and the input is read where it lies. If that leaves few tasks, the pixels are cut into parts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL, FLOAT32, INT64
+from tensorkiln.graph import Node
+from tensorkiln.kernel import ADDRESS, Builder, Function, KernelBuilder, Pointer, where
+from tensorkiln.library.cpu.parts import Parts
+from tensorkiln.library.cpu.tiles import Tile, choose_tile
+from tensorkiln.library.cpu.transposing import copy_transposed
+from tensorkiln.library.cpu.work import Span, blocks, locate, share_out
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
+from tensorkiln.ops.gradients import ConvWeightGradient
+from tensorkiln.ops.views import numbers
+from tensorkiln.ops.windows import Window, margins, unpadded, window_sources
+from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess
+from tensorkiln.targets import Target
+
+#: A packed stretch stays in the first-level cache, and a task's sums in the second.
+_STRETCH_BYTES = 24 * 1024
+_SUM_BYTES = 160 * 1024
+#: With fewer channels than this, a tile takes its rows from several taps.
+_FEW_CHANNELS = 16
+#: Each part's sums go through memory, which this many pixels make up for.
+_FEWEST_PART_PIXELS = 1024
+
+
+def plan_weight_gradient(node: Node, target: Target) -> Plan | None:
+    assert isinstance(node.operator, ConvWeightGradient)
+    (image, gradient), windows, groups = node.inputs, node.operator.windows, node.operator.groups
+    if image.dtype.computed is not FLOAT32 or not all(isinstance(size, int) and size for size in node.output.shape):
+        return None
+    filters, depth, *window_shape = numbers(node.output.shape)
+    image, joins_taps = ops.cast(image, FLOAT32), depth < _FEW_CHANNELS
+    if joins_taps:
+        image, windows = ops.pad(image, *margins(windows)), unpadded(windows)
+    tile, pixels = choose_tile(target, FLOAT32, filters // groups), (gradient.shape[0], *gradient.shape[2:])
+    layer = _Layer(tile, windows, groups, filters // groups, depth, math.prod(window_shape), pixels, joins_taps)
+    parts = Parts.of(node.output.type, sizes.product(pixels), _FEWEST_PART_PIXELS, math.prod(layer.units))
+
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Source, gradients: Source, zeros: Source) -> None:
+        store, task = parts.store(epilogue), _Task(k, layer, x, gradients, zeros)
+        work = parts.length * layer.block * layer.taps * tile.vectors
+        for part, group, panel, block in share_out(k, (parts.count, *layer.units), work):
+            columns, channels = Span.of(panel, tile.columns, layer.columns), Span.of(block, layer.block, depth)
+            sums = task.add_up(parts.span(part), group, columns, channels)
+            copy_transposed(
+                k,
+                channels.count * layer.taps,
+                columns.count,
+                lambda row, column: sums[row * tile.columns + column],
+                lambda row, column, total: store(
+                    part, group * layer.columns + columns.start + column, channels.start * layer.taps + row, total
+                ),
+            )
+
+    reads = [
+        Read(image, order=channels_last(image.rank), dense_axes=image.rank - 1 if joins_taps else 1),
+        Read(gradient, order=channels_last(image.rank), dense_axes=1, widens=True),
+        Read.dense(ops.full([depth], 0, FLOAT32)),
+    ]
+    return Plan("conv weight gradient", reads, build, 2 * sizes.product(pixels) * node.output.count, parts.split)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    tile: Tile
+    windows: tuple[Window, ...]
+    groups: int
+    #: The filters and the channels of one group.
+    columns: int
+    depth: int
+    taps: int
+    pixels: Shape
+    #: Whether the input has no gaps and no padding, so that all taps lie at fixed distances from the first.
+    joins_taps: bool
+
+    @property
+    def block(self) -> int:
+        """How many channels a task takes."""
+        most = max(_SUM_BYTES // (self.taps * self.tile.columns * FLOAT32.itemsize), self.tile.rows)
+        return guess(ceil_divide(self.depth, ceil_divide(self.depth, most)))
+
+    @property
+    def units(self) -> tuple[int, ...]:
+        return numbers((self.groups, ceil_divide(self.columns, self.tile.columns), ceil_divide(self.depth, self.block)))
+
+    @property
+    def window_shape(self) -> Shape:
+        return tuple(window.size for window in self.windows)
+
+
+class _Task:
+    def __init__(self, k: KernelBuilder, layer: _Layer, x: Source, gradients: Source, zeros: Source) -> None:
+        self._k, self._layer, self._x, self._gradients, self._zeros = k, layer, x, gradients, zeros
+        self._stretch = min(_STRETCH_BYTES // (layer.tile.columns * FLOAT32.itemsize), 256)
+        #: The shape of the taps that have addresses of their own. The others count among a tile's rows.
+        self._addressed = (1,) * len(layer.windows) if layer.joins_taps else layer.window_shape
+        self._joined = layer.taps if layer.joins_taps else 1
+        self._sums = k.scratch(FLOAT32, layer.block * layer.taps * layer.tile.columns)
+        self._panel = k.scratch(FLOAT32, self._stretch * layer.tile.columns)
+        self._table = k.scratch(INT64, self._stretch * layer.taps // self._joined)
+        self._offsets = k.scratch(INT64, layer.block * self._joined)
+
+    def add_up(self, pixels: Span, group: Size, columns: Span, channels: Span) -> Pointer:
+        """The sums over these pixels, as `[channels, taps, tile.columns]`."""
+        k, layer, tile = self._k, self._layer, self._layer.tile
+        rows, tables = channels.count * self._joined, layer.taps // self._joined
+        for position in k.vectors(channels.count * layer.taps * tile.columns):
+            self._sums[position] = 0
+        # Columns past the end are multiplied too, and stale bytes there could be denormals, which are slow.
+        for position in k.vectors(sizes.less(columns.count, tile.columns) * self._stretch * tile.columns):
+            self._panel[position] = 0
+        for row in k.loop(rows):
+            channel, *tap = locate(k, row, (layer.block, *layer.window_shape) if layer.joins_taps else (layer.block,))
+            distances = [each * window.dilation for each, window in zip(tap, layer.windows, strict=False)]
+            pixel = sizes.flatten(distances, self._x.shape[2:]) if layer.joins_taps else 0
+            self._offsets[row] = k.value(pixel * self._x.shape[1] + channel)
+
+        for stretch in blocks(k, pixels.count, self._stretch):
+            for step, image, places in self._visit(Span(pixels.start + stretch.start, stretch.count)):
+                for column in k.vectors(columns.count, lanes=tile.lanes):
+                    filter = k.let(group * layer.columns + columns.start + column, below=self._gradients.shape[1])
+                    self._panel[step * tile.columns + column] = self._gradients[image, filter, *places]
+                self._note_addresses(step, image, group * layer.depth + channels.start, places)
+            for table in k.loop(tables):
+                for part in blocks(k, rows, tile.rows):
+                    k.call(
+                        outer_routine(k.target, tile),
+                        *(part.count, stretch.count, tables * tile.columns),
+                        *(self._table + table * self._stretch, self._offsets + part.start, self._panel),
+                        self._sums + (part.start * tables + table) * tile.columns,
+                    )
+        return self._sums
+
+    def _visit(self, pixels: Span) -> Iterator[tuple[Size, Size, Index]]:
+        """Each pixel's place in the span, its image and its position. Only each line of them costs divisions."""
+        k, (*lines, width) = self._k, self._layer.pixels
+        end = pixels.start + pixels.count
+        for line in k.loop(ceil_divide(end, width), start=pixels.start // width):
+            image, *outer = locate(k, line, lines)
+            first, stop = sizes.maximum(pixels.start - line * width, 0), sizes.minimum(end - line * width, width)
+            for place in k.loop(stop, start=first):
+                yield line * width + place - pixels.start, image, (*outer, k.let(place, below=width))
+
+    def _note_addresses(self, step: Size, image: Size, channel: Size, places: Index) -> None:
+        k, windows, x = self._k, self._layer.windows, self._x
+        for tap in k.loops(self._addressed):
+            address = x.pointer((image, channel, *window_sources(windows, places, tap))).integer
+            is_inside = sizes.product(map(Window.is_inside, windows, places, tap, x.shape[2:]))
+            if is_inside != 1:
+                address = where(k.value(is_inside, BOOL), address, self._zeros.pointer((0,)).integer)
+            self._table[sizes.flatten(tap, self._addressed) * self._stretch + step] = address
+
+
+@cache
+def outer_routine(target: Target, tile: Tile) -> Function:
+    """Add up outer products. They are summed before they join the results, so rounding errors do not pile up.
+
+    rows      how many rows there are, up to `tile.rows`
+    steps     how many products
+    stride    how far apart the rows of `results` are
+    table     an address for each step
+    offsets   for each row, how far from that address its element is
+    panel     `tile.columns` elements for each step
+    """
+    k = Builder(target, f"outer_products_{tile.rows}x{tile.columns}")
+    rows, steps, stride = (k.size(k.parameter()) for _ in range(3))
+    table, offsets, panel, results = (
+        k.pointer(k.parameter(ADDRESS), each) for each in (INT64, INT64, FLOAT32, FLOAT32)
+    )
+
+    def multiply(part: Tile) -> None:
+        sums, distances = part.zeros(k), [k.size(offsets[row]) for row in range(part.rows)]
+        for step in k.loop(steps):
+            left, right = k.pointer(table[step], FLOAT32), panel + step * tile.columns
+            part.step(sums, lambda row: left[distances[row]], lambda v: right.load(v * tile.lanes, tile.lanes))
+        for row, vector in part.cells():
+            at = row * stride + vector * tile.lanes
+            results.store(at, results.load(at, tile.lanes) + sums[row][vector].get())
+
+    for height in range(tile.rows, 0, -1):
+        with k.when(k.value(rows).equals(height)), k.confined():
+            multiply(replace(tile, rows=height))
+            k.leave()
+    return k.function
