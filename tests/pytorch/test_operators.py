@@ -208,3 +208,12 @@ def test_random_numbers():
     uniform, normal, dropped, order = model((torch.ones(10_000),))
     assert [uniform.mean(), normal.std(), dropped.mean()] == pytest.approx([0.5, 1, 1], abs=0.04)
     assert sorted(order.tolist()) == list(range(50)) != order.tolist()
+
+
+def test_linspace_cuts_its_ends_for_integers():
+    def cases(start, end):
+        kinds = torch.int64, torch.int32, torch.float32
+        ends = (start, end), (start, 9.5), (-3.7, end), (4.3, -2.6)
+        return [torch.linspace(*pair, count, dtype=kind) for pair in ends for count in (0, 1, 5, 50) for kind in kinds]
+
+    check(cases, torch.tensor(-2.5), torch.tensor(4.3), others=[(torch.tensor(1.0), torch.tensor(50.0))])

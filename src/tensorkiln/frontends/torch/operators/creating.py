@@ -32,6 +32,17 @@ def arange(call: Call, start: Operand, end: Operand, step: Operand) -> Tensor:
     return ops.add(ops.multiply(ops.cast(ops.iota(call.shape[0]), dtype), typed(step, dtype)), typed(start, dtype))
 
 
+@converter("linspace", "linspace.Tensor_Tensor", "linspace.Tensor_Scalar", "linspace.Scalar_Tensor")
+def linspace(call: Call, start: Operand, end: Operand, count: Size) -> Tensor:
+    """Each half counts from its own end. The ends take the result's type first, which cuts them for integers."""
+    dtype = call.dtype.computed if call.dtype.is_float else FLOAT64
+    first, last = (ops.cast(typed(x, call.dtype), dtype) for x in (start, end))
+    step, numbers = ops.divide(ops.subtract(last, first), sizes.maximum(count - 1, 1)), ops.iota(count)
+    rising = ops.add(first, ops.multiply(step, ops.cast(numbers, dtype)))
+    falling = ops.subtract(last, ops.multiply(step, ops.cast(ops.subtract(count - 1, numbers), dtype)))
+    return ops.select(ops.less(numbers, sizes.maximum(count // 2, 1)), rising, falling)
+
+
 @converter("prims::iota")
 def iota(call: Call, length: Size, *, start: Size, step: Size) -> Tensor:
     return ops.add(ops.multiply(ops.iota(length), step), start)
