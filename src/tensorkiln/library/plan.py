@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorkiln.dtypes import FLOAT32, HALVES, DType
-from tensorkiln.graph import Tensor
-from tensorkiln.kernel import Pointer, Value
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.ops import Cast, Operand
 from tensorkiln.sizes import Index, Shape, Size
 
@@ -58,6 +58,15 @@ Store: TypeAlias = Callable[[Index, Value], None]
 Epilogue: TypeAlias = Callable[[Order], Store]
 
 
+class Split(NamedTuple):
+    """Work that is cut into parts, so that more cores can share it, and joined by a second dispatch."""
+
+    #: The results of all the parts. The first dispatch's epilogue stores them as they come.
+    partials: TensorType
+    #: `join(k, epilogue, partials)` makes the node's result from them.
+    join: Callable[[KernelBuilder, Epilogue, Source], None]
+
+
 @dataclass
 class Plan:
     """A kernel that has been chosen for a node."""
@@ -68,6 +77,7 @@ class Plan:
     #: result. If it has more, an `ops.Result` for each follows the sources.
     build: Callable[..., None]
     flops: Size = 0
+    split: Split | None = None
 
 
 def as_stored(weights: Tensor) -> Tensor:
