@@ -89,8 +89,11 @@ class Builder:
         if isinstance(operand, Value):
             return operand
         if isinstance(operand, Expression):
-            return self.indices.condition(operand) if dtype is BOOL else self.indices.compute(operand).to(dtype)
+            return self.indices.condition(operand) if dtype is BOOL else self._computed(operand, dtype)
         return self.constant(operand, dtype)
+
+    def _computed(self, size: Size, dtype: DType) -> Value:
+        return self.indices.compute(size, dtype if dtype is self.indices.dtype else INT64).to(dtype)
 
     def parameter(self, type: Type = INDEX) -> Value:
         parameters = self.function.parameters
@@ -127,7 +130,7 @@ class Builder:
     def size(self, value: Value, *, lowest: int = 0, below: Size = 1 << 62) -> Size:
         """A run-time integer as a size. The bounds are the caller's promise, for every lane that will be used."""
         symbol = Symbol("value", lowest=lowest, below=below)
-        self.indices.bind(symbol, value.to(INT64))
+        self.indices.bind(symbol, value)
         return symbol.size
 
     def size_near(self, value: Value, neighbour: Size, *, below: Size) -> Size:
@@ -155,16 +158,17 @@ class Builder:
         yield self.block
         self._blocks.pop()
 
-    def loop(self, extent: Size, *, start: Size = 0) -> Iterator[Size]:
+    def loop(self, extent: Size, *, start: Size = 0, unroll: int | None = None) -> Iterator[Size]:
         """`for index in range(start, extent)`, at run time. The Python body runs at most once."""
         if isinstance(count := extent - start, int) and count <= 1:
             yield from [start] * count
             return
-        first, stop = self.value(start), self.value(extent)
+        dtype = self.indices.type_to_count(start, extent)
+        first, stop = self.value(start, dtype), self.value(extent, dtype)
         with self._nested() as body:
-            counter = Value(self, body, Opcode.COUNTER, INDEX, (), None)
+            counter = Value(self, body, Opcode.COUNTER, first.type, (), None)
             yield self.size(counter, lowest=0 if proves_at_most(0, start) else bounds(start)[0], below=extent)
-        self.block.statements.append(Loop(counter, first, stop, body, is_entered=proves_at_most(start + 1, extent)))
+        self.block.statements.append(Loop(counter, first, stop, body, proves_at_most(start + 1, extent), unroll))
 
     def loops(self, shape: Sequence[Size]) -> Iterator[tuple[Size, ...]]:
         """A nest of loops, one for each axis."""

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tensorkiln.dtypes import BOOL, INT32, INT64, UINT32, UINT64, DType
+from tensorkiln.dtypes import BOOL, INT32, INT64, UINT32, DType
 from tensorkiln.kernel.ir import Block
 from tensorkiln.kernel.values import Value, greater, lesser, where
 from tensorkiln.sizes import Atom, Size, Symbol, bounds, proves_nonnegative, split_linear, substitute, symbols_of
@@ -32,12 +32,14 @@ class Indices:
         self._outer: set[Symbol] = set()
         self._varying: set[Symbol] = set()
         self._lanes: dict[int, Symbol] = {}
-        self._computed: dict[tuple[Size, Block], Value] = {}
+        self._computed: dict[tuple[Size, DType, Block], Value] = {}
+        #: The type of an offset into a tensor. A GPU is slow with 64 bits, so its tensors are held to what 32 can count.
+        self.dtype = INT32 if builder.target.gpu else INT64
 
     def bind(self, symbol: Symbol, value: Value) -> None:
         if symbol in self._values or symbol in self._outer:
             self._computed.clear()
-        self._values[symbol] = value
+        self._values[symbol] = value.to(self.type_to_count(symbol.size))
         self._local.add(symbol)
         if value.lanes > 1:
             self._varying.add(symbol)
@@ -53,7 +55,7 @@ class Indices:
     def lane(self, lanes: int) -> Symbol:
         if lanes not in self._lanes:
             self._lanes[lanes] = Symbol("lane", below=lanes)
-            self.bind(self._lanes[lanes], self._builder.constant(tuple(range(lanes)) if lanes > 1 else 0, INT64))
+            self.bind(self._lanes[lanes], self._builder.constant(tuple(range(lanes)) if lanes > 1 else 0, self.dtype))
         return self._lanes[lanes]
 
     def varies(self, size: Size) -> bool:
@@ -65,22 +67,39 @@ class Indices:
         hidden = {s: self._definitions[s] for s in symbols_of(size) & self._varying if s in self._definitions}
         return substitute(size, hidden) if hidden else size
 
-    def compute(self, size: Size) -> Value:
-        """The size as an int64. Terms are summed from the outermost loop inwards, so partial sums are lifted."""
+    def type_to_count(self, *counts: Size) -> DType:
+        """The type for sizes that count or number the elements of a tensor."""
+        return self.dtype if self.dtype is INT64 or all(map(_is_count, counts)) else INT64
+
+    def type_to_hold(self, *sizes: Size) -> DType:
+        """The type for sizes that may be anything."""
+        return self.dtype if self.dtype is INT64 or all(map(self._is_modest, sizes)) else INT64
+
+    def _is_modest(self, size: Size) -> bool:
+        """Whether it is made of counts and of multiples of indices. An index times a length may be any amount."""
+        variables = (
+            [atom for atom in monomial if atom.highest > 1]
+            for monomial in terms_of(size)
+            if any(not self._local.isdisjoint(atom.symbols) for atom in monomial)
+        )
+        return _fits(size) or (_is_count(size) and all(len(atoms) <= 1 for atoms in variables))
+
+    def compute(self, size: Size, dtype: DType = INT64) -> Value:
+        """The size, wrapped to that type. Terms are summed from the outermost loop inwards, so partial sums are lifted."""
         if isinstance(size, int):
-            return self._builder.constant(size, INT64)
-        key = size, self._builder.outermost
+            return self._builder.constant(size, dtype)
+        key = size, dtype, self._builder.outermost
         value = self._computed.get(key)
         if value is None:
-            value = self._computed[key] = self._compute(self.expand(size))
+            value = self._computed[key] = self._compute(self.expand(size), dtype)
         return value
 
-    def _compute(self, size: Size) -> Value:
+    def _compute(self, size: Size, dtype: DType) -> Value:
         if isinstance(size, int):
-            return self.compute(size)
+            return self.compute(size, dtype)
         if self._local.isdisjoint(symbols := symbols_of(size)):
             self._outer |= symbols
-            return self._builder.outer(size)
+            return self._builder.outer(size).to(dtype)
 
         factors: dict[Monomial, Terms] = {}
         for monomial, coefficient in size.terms.items():
@@ -89,8 +108,10 @@ class Indices:
         terms = []
         # The order owes nothing to the ages of outer atoms, which differ between kernels that are otherwise alike.
         for local in sorted(factors, key=lambda local: [atom.serial for atom in local]):
-            values, factor = list(map(self._atom, local)), from_terms(factors[local])
-            terms.append(_chain(operator.mul, values if factor == 1 and local else [*values, self.compute(factor)]))
+            values, factor = [self._atom(atom).to(dtype) for atom in local], from_terms(factors[local])
+            if factor != 1 or not local:
+                values.append(self.compute(factor, dtype))
+            terms.append(_chain(operator.mul, values))
         return _chain(operator.add, terms)
 
     def condition(self, size: Size) -> Value:
@@ -104,7 +125,11 @@ class Indices:
                 if not others and coefficient == 1 and all(isinstance(a, (NonNegative, NonZero)) for a in monomial):
                     holds = _chain(operator.and_, [self._test(atom) for atom in monomial])
                     return ~holds if is_negated else holds
-        return self.compute(size).differs(0)
+        return self._exactly(size)[0].differs(0)
+
+    def _exactly(self, *sizes: Size) -> list[Value]:
+        dtype = self.type_to_hold(*sizes)
+        return [self.compute(size, dtype) for size in sizes]
 
     def _test(self, atom: Atom) -> Value:
         lane = self._builder.lane
@@ -113,39 +138,55 @@ class Indices:
             slope, rest = split_linear(atom.operands[0], lane)
             if isinstance(slope, int) and 0 < abs(slope) < _STEEPEST and not self.varies(rest):
                 steps = tuple(-slope * number for number in range(self._builder.lanes))
-                threshold = greater(lesser(self.compute(rest), max(steps)), min(steps) - 1)
+                threshold = greater(lesser(self._exactly(rest)[0], max(steps)), min(steps) - 1)
                 return self._builder.constant(steps, INT32) <= threshold.to(INT32)
-        operand = self.compute(atom.operands[0])
+        (operand,) = self._exactly(*atom.operands)
         return operand >= 0 if isinstance(atom, NonNegative) else operand.differs(0)
 
     def _atom(self, atom: Atom) -> Value:
         match atom:
+            case Symbol() if atom in self._values:
+                return self._values[atom]
             case Symbol():
-                return self._values[atom] if atom in self._values else self.compute(self._definitions[atom])
+                return self.compute(self._definitions[atom], self.type_to_count(atom.size))
             case Quotient() | Remainder():
                 return self._divide(*atom.operands, wants_remainder=isinstance(atom, Remainder))
             case Minimum() | Maximum():
-                return _chain(lesser if isinstance(atom, Minimum) else greater, list(map(self.compute, atom.operands)))
+                return _chain(lesser if isinstance(atom, Minimum) else greater, self._exactly(*atom.operands))
             case Broadcast():
-                return functools.reduce(lambda a, b: where(a.equals(1), b, a), map(self.compute, atom.operands))
-        return self._test(atom).to(INT64)
+                return functools.reduce(lambda a, b: where(a.equals(1), b, a), self._exactly(*atom.operands))
+        return self._test(atom).to(self.dtype)
 
     def _divide(self, dividend: Size, divisor: Size, *, wants_remainder: bool) -> Value:
-        value, by = self.compute(dividend), self.compute(divisor)
+        value, by = self._exactly(dividend, divisor)
 
         def quotient(dtype: DType) -> Value:
             # It may be lifted out of a loop that an empty tensor never enters, and unused lanes keep no promise.
             safe = divisor if isinstance(divisor, int) else greater(by.to(dtype), 1)
-            return (value.to(dtype) / safe).to(INT64)
+            return (value.to(dtype) / safe).to(value.dtype)
 
         if isinstance(divisor, int) and divisor.bit_count() == 1:
             return value & (divisor - 1) if wants_remainder else value >> (divisor.bit_length() - 1)
         if proves_nonnegative(dividend):
-            whole = quotient(UINT32 if max(bounds(dividend)[1], bounds(divisor)[1]) <= UINT32.highest else UINT64)
+            is_short = max(bounds(dividend)[1], bounds(divisor)[1]) <= UINT32.highest
+            whole = quotient(UINT32 if is_short else value.dtype.raw)
         else:
-            whole = quotient(INT64)
-            whole = whole - (whole * by > value).to(INT64)
+            whole = quotient(value.dtype)
+            whole = whole - (whole * by > value).to(value.dtype)
         return value - whole * by if wants_remainder else whole
+
+
+def _fits(size: Size) -> bool:
+    lowest, highest = bounds(size)
+    return INT32.lowest <= lowest and highest <= INT32.highest
+
+
+def _is_count(size: Size) -> bool:
+    """Whether it fits 32 bits, or is made of nothing but the lengths of axes and what is below them."""
+    if _fits(size):
+        return True
+    lengths = (_fits(each.size) or (each.lowest >= 0 and _is_count(each.below)) for each in symbols_of(size))
+    return not isinstance(size, int) and all(map(_fits, terms_of(size).values())) and all(lengths)
 
 
 def _chain(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:

@@ -66,13 +66,13 @@ class Opcode(Enum):
     EXTRACT = auto()  # detail: a lane
     SHUFFLE = auto()  # two vectors; detail: for each lane of the result, a lane of the two laid end to end
     ANY = auto()  # whether any lane of a bool vector is set
-    OFFSET = auto()  # an address and an int64; detail: the bytes that one step takes. It may point anywhere
+    OFFSET = auto()  # an address and an index; detail: the bytes that one step takes. It may point anywhere
     INTRINSIC = auto()  # detail: the name of a pure function that the target offers
     FUNCTION_ADDRESS = auto()  # detail: a `Function`, or the name of one in another object
 
     # These keep their place. A mask is a last, optional operand; lanes outside it touch no memory and read as zero.
-    LOAD = auto()  # address [, mask]; aligned to one element only
-    STORE = auto()  # address, value [, mask]
+    LOAD = auto()  # address [, mask]; detail: True if aligned to all its lanes, and not just to one
+    STORE = auto()  # address, value [, mask]; detail: the same
     GATHER = auto()  # address, signed offsets in elements [, mask]
     SCATTER = auto()  # address, offsets, value [, mask]; of equal offsets the last lane wins
     PREFETCH = auto()  # address; detail: the cache level to fill, 1 or 2
@@ -106,6 +106,8 @@ class Loop:
     body: Block
     #: Whether the body is known to run at least once.
     is_entered: bool = False
+    #: How many turns a GPU's compiler should lay end to end. None leaves it to choose.
+    unroll: int | None = None
 
 
 @dataclass(eq=False)
@@ -178,7 +180,8 @@ class Kernel:
 
     On a GPU, each task is a work-group of `items` work-items, in one dimension. The OpenCL kernel takes a `long` for
     each size among `arguments`, and for each buffer a memory object and then a `long` offset in bytes, which is a
-    multiple of `ALIGNMENT`. Scratch memory is one more buffer there, so `scratch_bytes` is 0.
+    multiple of `ALIGNMENT`. Scratch memory is one more buffer there, so `scratch_bytes` is 0, and the function's third
+    parameter points to the group's `local_bytes`.
     """
 
     function: Function
@@ -187,3 +190,4 @@ class Kernel:
     scratch_bytes: Size
     faults: list[Fault]
     items: int = 1
+    local_bytes: int = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tensorkiln.dtypes import BOOL, INT32, INT64, UINT8, DType
+from tensorkiln.dtypes import BOOL, INT32, UINT8, DType
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import narrow
 from tensorkiln.kernel.ir import ADDRESS, INDEX, Opcode, Type
@@ -49,7 +49,14 @@ class Pointer:
 
     def as_type(self, dtype: DType) -> Pointer:
         """The same bytes as elements of another type."""
+        if dtype.itemsize == self.dtype.itemsize:
+            return Pointer(self._base, dtype, self._offset)
         return Pointer(self.address, dtype)
+
+    def whole_vector(self) -> Value | None:
+        """The address of the current lanes' elements, if they lie side by side and are aligned as a whole."""
+        start, stride, _ = self._analyse(0)
+        return start if stride == 1 and self._is_aligned(0, self._builder.lanes) else None
 
     @property
     def address(self) -> Value:
@@ -70,7 +77,8 @@ class Pointer:
             return k.effect(Opcode.LOAD, self._held(1), start)
 
         def vector() -> Value:
-            return k.effect(Opcode.LOAD, self._held(k.lanes), start, *self._mask())
+            is_aligned = self._is_aligned(offset, k.lanes)
+            return k.effect(Opcode.LOAD, self._held(k.lanes), start, *self._mask(), detail=is_aligned)
 
         return self._widen(k.choose(stride, vector, scalar))
 
@@ -79,7 +87,8 @@ class Pointer:
         value = self._narrow(operand)
         start, stride, offsets = self._analyse(offset)
         if stride == 1:
-            k.effect(Opcode.STORE, None, start, value.splat(k.lanes), *self._mask())
+            is_aligned = self._is_aligned(offset, k.lanes)
+            k.effect(Opcode.STORE, None, start, value.splat(k.lanes), *self._mask(), detail=is_aligned)
         elif offsets is None and stride == 0 and value.lanes == 1:
             k.effect(Opcode.STORE, None, start, value)
         else:
@@ -88,11 +97,13 @@ class Pointer:
 
     def load(self, offset: Size, lanes: int) -> Value:
         """Neighbouring elements, whatever the current lanes and mask are."""
-        return self._widen(self._builder.effect(Opcode.LOAD, self._held(lanes), (self + offset).address))
+        address, is_aligned = (self + offset).address, self._is_aligned(offset, lanes)
+        return self._widen(self._builder.effect(Opcode.LOAD, self._held(lanes), address, detail=is_aligned))
 
     def store(self, offset: Size, value: Value) -> None:
         """Write all the value's lanes side by side, whatever the current lanes and mask are."""
-        self._builder.effect(Opcode.STORE, None, (self + offset).address, self._narrow(value))
+        address, is_aligned = (self + offset).address, self._is_aligned(offset, value.lanes)
+        self._builder.effect(Opcode.STORE, None, address, self._narrow(value), detail=is_aligned)
 
     def prefetch(self, offset: Size, level: Literal[1, 2]) -> None:
         """Start to fetch what the first lane points to. That may lie anywhere."""
@@ -120,15 +131,24 @@ class Pointer:
             )
             lowest, highest = bounds(varying)
             fits = INT32.lowest <= lowest and highest <= INT32.highest
-            return self._address(offset - varying), 0, k.value(varying, INT32 if fits else INT64)
+            return self._address(offset - varying), 0, k.value(varying, INT32 if fits else k.indices.dtype)
         lowest, highest = bounds(stride)
         return self._address(start), stride, None if lowest >= 0 and highest <= 1 else self._strided(stride)
+
+    def _is_aligned(self, offset: Size, lanes: int) -> bool | None:
+        """Only a GPU cares, and there every buffer is aligned."""
+        k = self._builder
+        if lanes == 1 or not k.target.gpu:
+            return None
+        start = k.indices.expand(self._offset + offset)
+        start = split_linear(start, k.lane)[1] if k.lane else start
+        return all(coefficient % lanes == 0 for coefficient in terms_of(start).values()) or None
 
     def _strided(self, stride: Size) -> Value:
         k = self._builder
         if isinstance(stride, int) and abs(stride) * k.lanes <= INT32.highest:
             return k.constant(tuple(lane * stride for lane in range(k.lanes)), INT32)
-        return k.constant(tuple(range(k.lanes)), INT64) * stride
+        return k.constant(tuple(range(k.lanes)), k.indices.dtype) * stride
 
     def _address(self, offset: Size) -> Value:
         k, address = self._builder, self._base
@@ -136,7 +156,8 @@ class Pointer:
         # The constant goes last, where it becomes the instruction's displacement.
         for part in (offset - constant, constant):
             if part != 0:
-                address = k.pure(Opcode.OFFSET, ADDRESS, address, k.value(part), detail=self.dtype.itemsize)
+                steps = k.value(part, k.indices.dtype)
+                address = k.pure(Opcode.OFFSET, ADDRESS, address, steps, detail=self.dtype.itemsize)
         return address
 
     def _mask(self) -> tuple[Value, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tensorkiln.dtypes import BOOL, FLOAT16
+from tensorkiln.dtypes import BOOL, FLOAT16, INT32
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel.ir import ADDRESS, INDEX, Block, Function, If, Loop, Opcode, Type
 from tensorkiln.kernel.printer import Printer
@@ -45,7 +45,7 @@ class _Verifier:
                 self._instruction(statement)
             elif isinstance(statement, Loop):
                 for bound in (statement.start, statement.stop):
-                    self._control(bound, INDEX, "a loop's bound")
+                    self._control(bound, statement.counter.type, "a loop's bound")
                 with self._scope():
                     self._visible[statement.counter] = None
                     self._block(statement.body)
@@ -125,7 +125,7 @@ def _is_well_typed(value: Value, operands: list[Type], returned: Type | None) ->
         case Opcode.ANY, [x]:
             return x.dtype is BOOL and result == _CONDITION
         case Opcode.OFFSET, _:
-            return operands == [ADDRESS, INDEX] and result == ADDRESS
+            return operands in ([ADDRESS, INDEX], [ADDRESS, Type(INT32)]) and result == ADDRESS
         case Opcode.ARGUMENT, _:
             return operands == [ADDRESS] and result in (ADDRESS, INDEX)
         case Opcode.FUNCTION_ADDRESS, []:

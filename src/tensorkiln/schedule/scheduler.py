@@ -10,7 +10,8 @@ from tensorkiln.graph import Graph, Node, Tensor
 from tensorkiln.host.program import Check, ReadSize, Room, Stored
 from tensorkiln.kernel import Value
 from tensorkiln.library.cpu.work import share_out
-from tensorkiln.library.plan import row_major
+from tensorkiln.library.gpu.work import spread
+from tensorkiln.library.plan import Order, Plan, Split, Store, row_major
 from tensorkiln.schedule.appending import missing_part, with_room
 from tensorkiln.schedule.constants import find_folded
 from tensorkiln.schedule.context import Context
@@ -30,11 +31,11 @@ class Scheduler(Places):
     ) -> None:
         self._outputs = graph.outputs
         self._rooms = {tensor: room for tensor, room in (rooms or {}).items() if tensor.node}
-        self._kept = dict.fromkeys(map(_before_reshapes, graph.outputs))
+        self._kept = dict(map(_kept_for, graph.outputs))
         nodes, self._plans = choose_plans(graph, context.target)
         folded = find_folded(nodes)
         self._storage = context.narrowing.choose(nodes, self._plans, graph.outputs) if context.narrowing else {}
-        self._fusion = Fusion(nodes, self._plans, folded, list(self._kept))
+        self._fusion = Fusion(nodes, self._plans, folded, self._kept)
         super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 
     def run(self) -> list[Stored]:
@@ -89,12 +90,16 @@ class Scheduler(Places):
 
     def _schedule_group(self, node: Node) -> None:
         plan = self._plans.get(node)
-        kind = plan.kind if plan else node.operator.name
+        partials = self._schedule_parts(node, plan, plan.split) if plan and plan.split else None
+        kind = "join" if partials else plan.kind if plan else node.operator.name
         fused = self._fused(kind, node)
         epilogue = Epilogue(fused, self._fusion.groups[node], self._fusion, self._kept, self._storage)
         remarks: tuple[str, ...] = (self.context.remarks[node],) if node in self.context.remarks else ()
         others = {tensor: new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs[1:]}
-        if plan:
+        if plan and plan.split and partials:
+            plan.split.join(fused.k, epilogue.arrange, Source(fused, Tensor(plan.split.partials), partials))
+            flops = partials.buffer.count
+        elif plan:
             sources = [self._source(fused, read) for read in plan.reads]
             plan.build(fused.k, epilogue.arrange, *sources, *(Written(fused, stored) for stored in others.values()))
             flops = plan.flops
@@ -106,6 +111,17 @@ class Scheduler(Places):
         for tensor, stored in writes.items():
             self.provide(tensor, stored)
         self._launch(fused, kind, list(writes.values()), flops, remarks)
+
+    def _schedule_parts(self, node: Node, plan: Plan, split: Split) -> Stored:
+        fused, partials = self._fused(plan.kind, node), new_stored(Tensor(split.partials), ())
+
+        def arrange(order: Order) -> Store:
+            partials.order = order
+            return Written(fused, partials).__setitem__
+
+        plan.build(fused.k, arrange, *(self._source(fused, read) for read in plan.reads))
+        self._launch(fused, plan.kind, [partials], plan.flops, ("it is cut into parts, to occupy more cores",))
+        return partials
 
     def _schedule_append(self, tensor: Tensor) -> None:
         fused, room = self._fused("append"), self._rooms[tensor]
@@ -129,12 +145,27 @@ class Scheduler(Places):
         space = procedure.space(*(tensor.type for tensor in node.inputs))
         touched = [*node.inputs[procedure.updates_first :], *node.outputs[procedure.updates_first :]]
         work = 16 * sum(guess(tensor.count) for tensor in touched) // max(guess(product(space)), 1)
-        for index in share_out(fused.k, space, work):
+        for index in spread(fused.k, space) if self.context.target.gpu else share_out(fused.k, space, work):
             sources = [Source(fused, tensor) for tensor in node.inputs]
             procedure.run(fused.k, index, sources, [Written(fused, stored) for stored in results])
         for tensor, stored in zip(node.outputs, results, strict=True):
             self.provide(tensor, stored)
         self._launch(fused, procedure.name, results, 0, ())
+
+
+def _kept_for(output: Tensor) -> tuple[Tensor, Order]:
+    """What is stored for an output, and in which order. A transpose of what others read too is only its layout."""
+    tensor = _before_reshapes(output)
+    if tensor.node and isinstance(transpose := tensor.operator, ops.Transpose):
+        (source,) = tensor.node.inputs
+        if (
+            source.node
+            and len(source.uses) > 1
+            and not source.is_constant
+            and not isinstance(source.operator, ops.View)
+        ):
+            return source, transpose.axes
+    return tensor, row_major(tensor.rank)
 
 
 def _before_reshapes(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln import ops
 from tensorkiln.graph import Graph, Node, Replacement, Rewriter, building, rule
-from tensorkiln.library import cpu
+from tensorkiln.library import cpu, gpu
 from tensorkiln.library.plan import Plan
 from tensorkiln.targets import Target
 
@@ -16,7 +16,7 @@ def choose_plans(graph: Graph, target: Target) -> tuple[list[Node], dict[Node, P
     for node in graph.nodes:
         if not all(tensor.is_constant for tensor in node.outputs):
             with building(with_preparations, node.origins):
-                if plan := cpu.plan_for(node, target):
+                if plan := _plan_for(node, target):
                     plans[node] = plan
         with_preparations.nodes.append(node)
     return with_preparations.nodes, plans
@@ -28,7 +28,11 @@ def expand_composites(graph: Graph, target: Target) -> None:
     @rule(ops.Composite)
     def expand(node: Node) -> Replacement:
         assert isinstance(node.operator, ops.Composite)
-        is_taken = not node.outputs[0].is_constant and cpu.plan_for(node, target)
+        is_taken = not node.outputs[0].is_constant and _plan_for(node, target)
         return None if is_taken else node.operator.expand(*node.inputs)
 
     Rewriter().run(graph, [expand])
+
+
+def _plan_for(node: Node, target: Target) -> Plan | None:
+    return (gpu if target.gpu else cpu).plan_for(node, target)

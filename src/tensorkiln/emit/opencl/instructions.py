@@ -1,0 +1,244 @@
+"""The text of single instructions.
+
+A work-item has no vector arithmetic, so each lane is a variable of its own, and moving lanes about costs no text.
+Only aligned loads and stores, and intrinsics, use OpenCL's vectors.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT64, INT32, DType
+from tensorkiln.emit.opencl.intrinsics import INTRINSICS, Intrinsic
+from tensorkiln.emit.opencl.syntax import literal, type_name, vector
+from tensorkiln.errors import CompilerError
+from tensorkiln.kernel import Opcode, Value
+
+Lanes = list[str]
+
+_ANY_TYPE = {
+    Opcode.ADD: "{} + {}",
+    Opcode.SUBTRACT: "{} - {}",
+    Opcode.MULTIPLY: "{} * {}",
+    Opcode.DIVIDE: "{} / {}",
+    Opcode.REMAINDER: "{} % {}",
+    Opcode.MULTIPLY_ADD: "fma({}, {}, {})",
+    Opcode.NEGATE: "-{}",
+    Opcode.SQUARE_ROOT: "sqrt({})",
+    Opcode.MINIMUM: "{0} < {1} ? {0} : {1}",
+    Opcode.MAXIMUM: "{0} > {1} ? {0} : {1}",
+    Opcode.AND: "{} & {}",
+    Opcode.OR: "{} | {}",
+    Opcode.XOR: "{} ^ {}",
+    Opcode.SHIFT_LEFT: "{} << {}",
+    Opcode.SHIFT_RIGHT: "{} >> {}",
+    Opcode.SELECT: "{} ? {} : {}",
+}
+#: C leaves these undefined when a signed integer overflows.
+_WRAPPING = frozenset((Opcode.ADD, Opcode.SUBTRACT, Opcode.MULTIPLY, Opcode.NEGATE, Opcode.SHIFT_LEFT))
+_ATOMICS = {"add": "atomic_add", "exchange": "atomic_xchg", "compare_exchange": "atomic_cmpxchg"}
+_VECTOR_LANES = (2, 4, 8, 16)
+_WIDEST_ACCESS = 16
+
+
+class _Names(dict[Value, Lanes]):
+    def __missing__(self, value: Value) -> Lanes:
+        if value.opcode is not Opcode.CONSTANT:
+            raise CompilerError(f"a {value.opcode.name} of type {value.type} is used where it is not defined")
+        numbers = value.detail if isinstance(value.detail, tuple) else [value.detail] * value.lanes
+        self[value] = lanes = [literal(number, value.dtype) for number in numbers]
+        return lanes
+
+
+class InstructionWriter:
+    """Each of its methods for an opcode writes the lines that it needs, and gives the name of each lane."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.indent = ""
+        self.names = _Names()
+        #: The address space that each address points into.
+        self.spaces: dict[Value, str] = {}
+        self.intrinsics: dict[Intrinsic, None] = {}
+        self.needs_fp64 = False
+        self._numbers = itertools.count()
+
+    def instruction(self, value: Value) -> None:
+        if value.opcode not in self._WRITERS:
+            raise CompilerError(f"a GPU has no {value.opcode.name}")
+        self.needs_fp64 |= any(each.dtype is FLOAT64 for each in (value, *value.operands))
+        self.names[value] = self._WRITERS[value.opcode](self, value)
+
+    def line(self, text: str) -> None:
+        self.lines.append(self.indent + text)
+
+    def fresh(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def define(self, type: str, expressions: Iterable[str]) -> Lanes:
+        named = {self.fresh(): expression for expression in expressions}
+        self.line(f"{type} {', '.join(f'{name} = {expression}' for name, expression in named.items())};")
+        return list(named)
+
+    def _each_lane(self, value: Value, form: str) -> Lanes:
+        operands = [self.names[operand] * (value.lanes // operand.lanes) for operand in value.operands]
+        return self.define(type_name(value.dtype), map(form.format, *operands))
+
+    def _use(self, name: str) -> str:
+        if name not in INTRINSICS:
+            raise CompilerError(f"a GPU has no function '{name}'")
+        self.intrinsics[INTRINSICS[name]] = None
+        return INTRINSICS[name].call
+
+    # Arithmetic
+
+    def _arithmetic(self, value: Value) -> Lanes:
+        form, dtype = _ANY_TYPE[value.opcode], value.dtype
+        if value.opcode in _WRAPPING and dtype.is_integer:
+            form = form.replace("{}", "(ulong){}" if dtype.bits == 64 else "(uint){}")
+        return self._each_lane(value, form)
+
+    def _convert(self, value: Value) -> Lanes:
+        old, new = value.operands[0].dtype, value.dtype
+        if FLOAT16 in (old, new):
+            return self._each_lane(value, self._use("widen_half" if old is FLOAT16 else "round_to_half"))
+        if old.is_float and not new.is_float:
+            # Small integers wrap, as they do in NumPy. A plain cast is undefined beyond the range.
+            return self._each_lane(value, f"convert_{type_name(INT32 if new.bits < 32 else new)}_sat({{}})")
+        return self._each_lane(value, "{}")
+
+    def _bitcast(self, value: Value) -> Lanes:
+        (x,) = value.operands
+        if x.type.is_address or value.type.is_address:
+            raise CompilerError("a GPU cannot turn addresses into integers")
+        old, new, lanes = type_name(x.dtype), type_name(value.dtype), self.names[x]
+        if x.lanes == value.lanes:
+            return lanes if old == new else self._each_lane(value, f"as_{new}(({old}){{}})")
+        return self._unpack(value.dtype, value.lanes, f"as_{_vector_name(value.dtype, value.lanes)}({self._packed(x)})")
+
+    def _packed(self, value: Value) -> str:
+        return vector(value.dtype, self.names[value])
+
+    def _unpack(self, dtype: DType, lanes: int, expression: str) -> Lanes:
+        (name,) = self.define(_vector_name(dtype, lanes), [expression])
+        return [f"{name}.s{lane:x}" for lane in range(lanes)] if lanes > 1 else [name]
+
+    def _call(self, value: Value) -> Lanes:
+        call = self._use(value.detail).format(*map(self._packed, value.operands))
+        if value.lanes:
+            return self._unpack(value.dtype, value.lanes, call)
+        self.line(f"{call};")
+        return []
+
+    # Memory. A mask has a lane set, so one of a single lane means nothing.
+
+    def _address(self, value: Value, space: str, expression: str) -> Lanes:
+        self.spaces[value] = space
+        (name,) = names = [self.fresh()]
+        self.line(f"{space} char *{name} = {expression};")
+        return names
+
+    def _argument(self, value: Value) -> Lanes:
+        number = value.detail
+        return self._address(value, "__global", f"b{number} + a{number}") if value.type.is_address else [f"a{number}"]
+
+    def _offset(self, value: Value) -> Lanes:
+        (address,), (steps,) = map(self.names.__getitem__, value.operands)
+        space = self.spaces[value.operands[0]]
+        return self._address(value, space, f"{address} + {'(long)' * (space == '__global')}{steps} * {value.detail}")
+
+    def _pointer(self, address: Value, dtype: DType, lanes: int = 1) -> str:
+        return f"(({self.spaces[address]} {_vector_name(dtype, lanes)} *){self.names[address][0]})"
+
+    def _load(self, value: Value) -> Lanes:
+        address, *mask = value.operands
+        if mask or (width := _access_lanes(value, value)) == 1:
+            return self._read(value, map(str, range(value.lanes)), mask)
+        pointer = self._pointer(address, value.dtype, width)
+        parts = (self._unpack(value.dtype, width, f"{pointer}[{part}]") for part in range(value.lanes // width))
+        return [lane for part in parts for lane in part]
+
+    def _read(self, value: Value, offsets: Iterable[str], mask: list[Value]) -> Lanes:
+        pointer = self._pointer(value.operands[0], value.dtype)
+        reads = [f"{pointer}[{offset}]" for offset in offsets]
+        if mask and value.lanes > 1:
+            reads = [f"{is_set} ? {read} : 0" for is_set, read in zip(self.names[mask[0]], reads, strict=True)]
+        return self.define(type_name(value.dtype), reads)
+
+    def _store(self, value: Value) -> Lanes:
+        address, stored, *mask = value.operands
+        if mask or (width := _access_lanes(value, stored)) == 1:
+            return self._write(address, map(str, range(stored.lanes)), stored, mask)
+        pointer, lanes = self._pointer(address, stored.dtype, width), self.names[stored]
+        for part in range(stored.lanes // width):
+            self.line(f"{pointer}[{part}] = {vector(stored.dtype, lanes[part * width :][:width])};")
+        return []
+
+    def _scatter(self, value: Value) -> Lanes:
+        address, offsets, stored, *mask = value.operands
+        return self._write(address, self.names[offsets], stored, mask)
+
+    def _write(self, address: Value, offsets: Iterable[str], stored: Value, mask: list[Value]) -> Lanes:
+        pointer = self._pointer(address, stored.dtype)
+        for lane, (offset, element) in enumerate(zip(offsets, self.names[stored], strict=True)):
+            guard = f"if ({self.names[mask[0]][lane]}) " if mask and stored.lanes > 1 else ""
+            self.line(f"{guard}{pointer}[{offset}] = {element};")
+        return []
+
+    def _atomic(self, value: Value) -> Lanes:
+        address, *operands = value.operands
+        if value.detail not in _ATOMICS or not (value.dtype.is_integer and value.dtype.bits == 32):
+            raise CompilerError(f"a GPU has no atomic {value.detail} of {value.type}")
+        arguments = ", ".join([self._pointer(address, value.dtype), *map(self._packed, operands)])
+        return self.define(type_name(value.dtype), [f"{_ATOMICS[value.detail]}({arguments})"])
+
+    # Variables
+
+    def _variable(self, value: Value) -> Lanes:
+        return self.define(type_name(value.dtype), "0" * value.lanes)
+
+    def _assign(self, value: Value) -> Lanes:
+        cells, lanes = map(self.names.__getitem__, value.operands)
+        self.line(" ".join(f"{cell} = {lane};" for cell, lane in zip(cells, lanes, strict=True)))
+        return []
+
+    def _shuffle(self, value: Value) -> Lanes:
+        lanes = [lane for operand in value.operands for lane in self.names[operand]]
+        return [lanes[place] for place in value.detail]
+
+    _WRITERS: ClassVar[dict[Opcode, Callable[[InstructionWriter, Value], Lanes]]] = {
+        **dict.fromkeys(_ANY_TYPE, _arithmetic),
+        Opcode.ARGUMENT: _argument,
+        Opcode.ABSOLUTE: lambda self, value: self._each_lane(value, "fabs({})" if value.dtype.is_float else "abs({})"),
+        Opcode.ROUND: lambda self, value: self._each_lane(value, value.detail.replace("even", "rint") + "({})"),
+        Opcode.COMPARE: lambda self, value: self._each_lane(value, f"{{}} {value.detail} {{}}"),
+        Opcode.CONVERT: _convert,
+        Opcode.BITCAST: _bitcast,
+        Opcode.SPLAT: lambda self, value: self.names[value.operands[0]] * value.lanes,
+        Opcode.EXTRACT: lambda self, value: [self.names[value.operands[0]][value.detail]],
+        Opcode.SHUFFLE: _shuffle,
+        Opcode.ANY: lambda self, value: self.define(type_name(BOOL), [" | ".join(self.names[value.operands[0]])]),
+        Opcode.OFFSET: _offset,
+        Opcode.INTRINSIC: _call,
+        Opcode.LOAD: _load,
+        Opcode.STORE: _store,
+        Opcode.GATHER: lambda self, value: self._read(value, self.names[value.operands[1]], [*value.operands[2:]]),
+        Opcode.SCATTER: _scatter,
+        Opcode.VARIABLE: _variable,
+        Opcode.READ: lambda self, value: self._each_lane(value, "{}"),
+        Opcode.WRITE: _assign,
+        Opcode.CALL: _call,
+        Opcode.ATOMIC: _atomic,
+    }
+
+
+def _vector_name(dtype: DType, lanes: int) -> str:
+    return type_name(dtype) + (str(lanes) if lanes > 1 else "")
+
+
+def _access_lanes(access: Value, moved: Value) -> int:
+    """How many lanes one load or store can move."""
+    is_whole = access.detail and moved.lanes in _VECTOR_LANES
+    return min(moved.lanes, _WIDEST_ACCESS // moved.dtype.itemsize) if is_whole else 1
