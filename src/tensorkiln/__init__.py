@@ -17,6 +17,7 @@ from tensorkiln.version import __version__
 if TYPE_CHECKING:
     from tensorkiln.api.comparing import compare
     from tensorkiln.api.compiling import compile, load
+    from tensorkiln.api.devices import devices
     from tensorkiln.api.model import Model
     from tensorkiln.api.quantizing import quantize
 
@@ -31,6 +32,7 @@ __all__ = [
     "__version__",
     "compare",
     "compile",
+    "devices",
     "load",
     "quantize",
 ]
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "compare": "api.comparing",
     "compile": "api.compiling",
+    "devices": "api.devices",
     "load": "api.compiling",
     "Model": "api.model",
     "quantize": "api.quantizing",

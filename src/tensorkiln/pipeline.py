@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from tensorkiln import passes
 from tensorkiln.dtypes import HALVES, Array
 from tensorkiln.emit import llvm
-from tensorkiln.emit.assembly import assemble, distinct_kernels, manifest
+from tensorkiln.emit.assembly import assemble, distinct_kernels, distinct_sources, manifest
 from tensorkiln.errors import InputError
 from tensorkiln.frontends import onnx
 from tensorkiln.graph import Network, Node, Rewriter, Tensor, format_graph
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = "Path | bytes | ModelProto | Network"
 
-STAGES = ("graph", "kernels", "host", "llvm", "asm")
+STAGES = ("graph", "kernels", "host", "llvm", "asm", "opencl")
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,9 @@ def stage_text(source: Source, options: Options, stage: str) -> str:
     if stage not in STAGES:
         raise InputError(f"there is no stage {stage!r}. The stages are {', '.join(STAGES)}.")
     compilation, target = Compilation(), options.targets[0]
+    if stage in (("llvm", "asm") if target.gpu else ("opencl",)):
+        code = "OpenCL C, in the stage 'opencl'" if target.gpu else "in the stages 'llvm' and 'asm'"
+        raise InputError(f"the target '{target.name}' has no stage {stage!r}. Its code is {code}.")
     network = compilation.optimize(compilation.read(source, options))
     if stage == "graph":
         return format_graph(network.graph)
@@ -151,7 +154,13 @@ def stage_text(source: Source, options: Options, stage: str) -> str:
         from tensorkiln.host.printer import format_program
 
         return format_program(program)
-    kernels, _ = distinct_kernels(program, target)
+    if target.gpu:
+        sources, symbols = distinct_sources(program, target)
+        if stage == "opencl":
+            return "\n\n".join(f"// {symbol}\n{source.text}" for symbol, source in sources.items())
+        kernels = {symbol: launch.kernel.function for launch, symbol in symbols.items()}
+    else:
+        kernels, _ = distinct_kernels(program, target)
     if stage == "kernels":
         return "\n\n".join(f"# {symbol}\n{format_function(function)}" for symbol, function in kernels.items())
     return (llvm.module_text if stage == "llvm" else llvm.assembly)(kernels, target)

@@ -12,6 +12,7 @@ CACHE_FOLDER_VARIABLE = "TENSORKILN_CACHE_DIR"
 CACHE_LIMIT_VARIABLE = "TENSORKILN_CACHE_LIMIT"
 DEBUG_VARIABLE = "TENSORKILN_DEBUG"
 DEVICE_VARIABLE = "TENSORKILN_DEVICE"
+OPENCL_LIMITS_VARIABLE = "TENSORKILN_OPENCL_LIMITS"
 PERF_MAP_VARIABLE = "TENSORKILN_PERF_MAP"
 PRECISION_VARIABLE = "TENSORKILN_PRECISION"
 
@@ -42,6 +43,11 @@ def drop_in_precision() -> str | None:
     return os.environ.get(PRECISION_VARIABLE, "").strip() or None
 
 
+def opencl_limits() -> str:
+    """What to hold an OpenCL device to, as in `buffer=256MiB,local=32KiB,fp64=0`."""
+    return os.environ.get(OPENCL_LIMITS_VARIABLE, "").strip()
+
+
 def cache_folder() -> Path:
     """Where compiled models are kept. The folder may not exist yet."""
     if chosen := os.environ.get(CACHE_FOLDER_VARIABLE):
@@ -56,13 +62,19 @@ def cache_limit() -> int:
     text = os.environ.get(CACHE_LIMIT_VARIABLE, "").strip()
     if not text:
         return DEFAULT_CACHE_LIMIT
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I)?)?B?", text.upper())
-    if match is None:
+    if (limit := parse_size(text)) is None:
         warnings.warn(
             f"{CACHE_LIMIT_VARIABLE} is {text!r}, which is not a size such as 500MB or 20GB; the default is used.",
             stacklevel=2,
         )
         return DEFAULT_CACHE_LIMIT
+    return limit
+
+
+def parse_size(text: str) -> int | None:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I)?)?B?", text.upper())
+    if match is None:
+        return None
     number, prefix, binary = match.groups()
     power = "KMGT".index(prefix) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)

@@ -45,7 +45,7 @@ class Compiled:
         network = compilation.optimize(network_of(function, *types))
         self.program = compilation.schedule(network, new_context(target))
         self.artifact = MappedArtifact.in_memory(compilation.emit(network, {target: self.program}).artifact)
-        self.model = Model(self.artifact, threads=threads)
+        self.model = Model(self.artifact, threads=threads, device="opencl" if target.gpu else "cpu")
 
     @property
     def kinds(self):

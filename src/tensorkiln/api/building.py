@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
 from tensorkiln.api.widening import Findings, Widener, warn_of_wide
+from tensorkiln.diagnostics.machine.runners import runner_for
 from tensorkiln.errors import NeedsValues
 from tensorkiln.runtime import system
 from tensorkiln.runtime.artifact import Json
@@ -80,7 +82,8 @@ def keep_in_range(
         return artifact
 
     if findings and provenance.request:
-        model._widener = Widener(findings, provenance.request, model._threads, recompile)
+        new_runner = partial(runner_for, device=model._device, threads=model._threads, uses_cache=cache)
+        model._widener = Widener(findings, provenance.request, new_runner, recompile)
         if arrays := model._example_arrays(examples):
             provenance.startup.begin("checking the range of fp16")
             model._artifact = model._widener.for_examples(model._artifact, arrays)

@@ -37,12 +37,12 @@ def compile(
     Args:
         model: The path of an ONNX file, "hf:owner/repo/file.onnx", a file's bytes, or an `onnx.ModelProto`.
             Or a PyTorch module or `ExportedProgram`, whose weights are copied as they are now.
-        device: "cpu".
+        device: "cpu"; "opencl", for the best OpenCL device; or "opencl:N", as `devices` numbers them.
         precision: None keeps the model's own types. "fp16" and "bf16" store weights and activations in 16 bits; a
             tensor that overflows fp16 is kept wide, with a warning. "int8" quantises the layers that gain by it.
         threads: How many threads a call may use. None uses the cores that the process may use.
         shapes: Fixes sizes, by input (`{"x": (1, 3, 224, 224)}`) or by dimension name (`{"batch": 1}`).
-        target: The CPU to compile for, such as "avx2" or "aarch64-macos", or a list. None is this machine.
+        target: What to compile for, such as "avx2", "aarch64-macos" or "opencl:dg2", or a list. None is the device.
             A model for another machine can be saved, but not run.
         example_inputs: Inputs of typical sizes, to tune for. Other sizes still run. A PyTorch module is traced
             on them, and only the sizes in `dynamic_shapes` may then differ. Under "fp16" the model is run on them
@@ -50,11 +50,10 @@ def compile(
         dynamic_shapes: For a PyTorch module, as in `torch.export`. An ONNX model declares its own dynamic sizes.
         cache: Whether to use the cache, which is in `TENSORKILN_CACHE_DIR` or else in the user's cache folder.
     """
-    check_device(device)
     threads = checked_threads(threads)
     is_module = is_from_pytorch(model)
     examples = None if is_module else example_inputs
-    request = Request.checked(target=target, shapes=shapes, example_inputs=examples, precision=precision)
+    request = Request.checked(device=device, target=target, shapes=shapes, example_inputs=examples, precision=precision)
     if not isinstance(cache, bool):
         raise InputError(f"cache must be True or False, but it is {cache!r}. TENSORKILN_CACHE_DIR chooses the folder.")
     if is_module:
@@ -88,17 +87,18 @@ def compile_source(
 
 
 def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:
-    """Opens a `.kiln` file, and picks the fastest of its targets that this machine can run.
+    """Opens a `.kiln` file, and picks the fastest of its targets that the device can run.
 
     The file holds machine code: load only one that you would trust as a shared library.
     """
-    check_device(device)
+    device = check_device(device)
     threads = checked_threads(threads)
     if not isinstance(path, str | os.PathLike):
         raise ArtifactError(f"load takes the path of a .kiln file, but this is of type {type(path).__name__}.")
-    provenance = Provenance()
+    provenance = Provenance(uses_cache=True)
     provenance.startup.begin("opening the artifact")
     artifact = open_checked(Path(path))
-    artifact.check_runnable()
     provenance.startup.stop()
-    return Model(artifact, threads=threads, provenance=provenance)
+    model = Model(artifact, threads=threads, device=device, provenance=provenance)
+    model._check_runnable()
+    return model

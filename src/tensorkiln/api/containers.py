@@ -32,16 +32,28 @@ class ContainerModel(SpecialisingModel):
         self,
         feeds: Mapping[str, Any],
         outputs: Sequence[str] | None = None,
-        out: Mapping[str, Array] | None = None,
+        out: Mapping[str, Any] | None = None,
         watch: Watch | None = None,
+        keep: bool = False,
     ) -> dict[str, Any]:
         wanted = checked_outputs(self.outputs, self._output_names if outputs is None else outputs)
         model, tensors = self._prepared(feeds)
         results = model._run(tensors, None, out, watch)
-        return {
+        outcome = {
             name: _assembled(name, results) if self.outputs[number].is_container else results[name]
             for name, number in wanted
         }
+        return {name: self._on_device(value) for name, value in outcome.items()} if keep else outcome
+
+    def _on_device(self, value: Any) -> Any:
+        """Containers are put together on the host."""
+        return (
+            list(map(self.to_device, value))
+            if type(value) is list
+            else value
+            if value is None
+            else self.to_device(value)
+        )
 
     def _obstacle(self) -> str:
         names = listed(port.name for port in (*self.inputs, *self.outputs) if port.is_container)

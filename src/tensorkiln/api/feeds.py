@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.failures import format_shape
+from tensorkiln.runtime.opencl.tensors import DeviceTensor
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.opencl.device import Device
 
 #: NumPy's flags for "row-major" and "aligned to its elements".
 _PLAIN = 0x0101
@@ -42,8 +46,8 @@ class Port:
         return f"'{self.name}' ({self.dtype}, {format_shape(self.shape)})"
 
 
-def arrays_for(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Array]:
-    """The inputs in the model's order. Their shapes are for the runner to check."""
+def arrays_for(ports: Sequence[Port], feeds: Mapping[str, Any], device: Device | None = None) -> list[Any]:
+    """The inputs in the model's order. Their shapes are for the runner to check. Tensors on `device` stay there."""
     if type(feeds) is not dict and not isinstance(feeds, Mapping):
         raise InputError(
             f"the inputs must be a dict by name, but they are of type {type(feeds).__name__}. "
@@ -56,7 +60,10 @@ def arrays_for(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Array]:
         if port.name not in feeds:
             raise _wrong_names(ports, feeds)
         value = feeds[port.name]
-        is_ready = type(value) is np.ndarray and value.dtype is port.dtype and value.flags.num & _PLAIN == _PLAIN
+        if type(value) is np.ndarray:
+            is_ready = value.dtype is port.dtype and value.flags.num & _PLAIN == _PLAIN
+        else:
+            is_ready = type(value) is DeviceTensor and value._device is device and value.dtype == port.dtype
         arrays.append(value if is_ready else as_input(port, value))
     return arrays
 
@@ -64,7 +71,7 @@ def arrays_for(ports: Sequence[Port], feeds: Mapping[str, Any]) -> list[Array]:
 def as_input(port: Port, value: Any) -> Array:
     """An array keeps its type, which must be the port's. Python's numbers and lists take the port's."""
     is_python = isinstance(value, int | float | list | tuple | range | np.generic)
-    array = _from_python(port, value) if is_python else _from_foreign(port, value)
+    array = _from_python(port, value) if is_python else from_foreign(port, value)
     if array.dtype != port.dtype and array.dtype.newbyteorder() != port.dtype:
         raise InputError(
             f"input '{port.name}' has type {array.dtype.name}, but the model takes {port.dtype.name}.\n"
@@ -132,7 +139,7 @@ def _from_python(port: Port, value: Any) -> Array:
     return array
 
 
-def _from_foreign(port: Port, value: Any) -> Array:
+def from_foreign(port: Port, value: Any) -> Array:
     if isinstance(value, np.ndarray):
         return value
     ways: dict[str, Callable[[Any], Array]]

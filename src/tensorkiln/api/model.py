@@ -12,14 +12,17 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.api.destinations import Destinations
 from tensorkiln.api.feeds import Port, arrays_for, checked_outputs, listed
 from tensorkiln.api.provenance import Provenance
+from tensorkiln.api.residents import HostTensor, kept, to_device
 from tensorkiln.api.stream import Stream
 from tensorkiln.api.variants import Variants
 from tensorkiln.api.widening import Widener, warn_of_wide
+from tensorkiln.diagnostics.machine.runners import opened_device, runner_for, variant_for
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ArtifactError, InputError, ReshapeError
 from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.failures import RangeError
 from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.runner import Runner
 from tensorkiln.runtime.shelves import Shelf
 from tensorkiln.runtime.watching import Watch
@@ -40,11 +43,19 @@ class Model:
     """
 
     def __init__(
-        self, artifact: MappedArtifact, *, threads: int | None = None, provenance: Provenance | None = None
+        self,
+        artifact: MappedArtifact,
+        *,
+        threads: int | None = None,
+        device: str | None = None,
+        provenance: Provenance | None = None,
     ) -> None:
         self._artifact = artifact
         self._provenance = provenance or Provenance()
         self._threads = threads
+        request = self._provenance.request
+        #: None for the CPU.
+        self._device = opened_device(device or (request.device if request else "cpu"))
         self._variants = Variants(self._provenance, threads)
         #: Set if the model is in fp16 and can be compiled again.
         self._widener: Widener | None = None
@@ -56,26 +67,40 @@ class Model:
         self._output_names = [port.name for port in self.outputs]
 
     def run(
-        self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None, *, out: Mapping[str, Array] | None = None
-    ) -> dict[str, Array]:
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        *,
+        out: Mapping[str, Any] | None = None,
+        keep_on_device: bool = False,
+    ) -> dict[str, Any]:
         """Runs the model once, and gives its outputs by name. They are the caller's own.
 
         Args:
             feeds: The inputs by name: arrays of any layout, anything with DLPack or `__array__`, or lists and numbers,
                 which take the input's type. An initialiser that the file lists as an input may be among them.
+                A tensor on the model's device is read where it is.
             outputs: The outputs to give, in this order. None gives all, in the model's order.
-            out: Arrays of the right type and shape to write outputs into, by name.
+            out: Arrays or device tensors of the right type and shape to write outputs into, by name.
+            keep_on_device: Whether to give tensors on the device, whose `numpy()` gives an array. The call may then
+                return before the device has finished.
         """
         if outputs is None and out is None and type(feeds) is dict and len(feeds) == len(self.inputs):
-            return dict(zip(self._output_names, self._execute(arrays_for(self.inputs, feeds))))  # noqa: B905
-        return self._run(feeds, outputs, out)
+            results = self._execute(arrays_for(self.inputs, feeds, self._device), keep=keep_on_device)
+            is_wrapped = keep_on_device and not self._device
+            return dict(zip(self._output_names, map(kept, results) if is_wrapped else results))  # noqa: B905
+        return self._run(feeds, outputs, out, keep=keep_on_device)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs the model on inputs by position or by name. Gives its one output, or a tuple of them."""
         if len(feeds := self._by_name(positional, named)) != len(self.inputs) and (model := self._overriding(feeds)):
             return model(**feeds)
-        results = self._execute(arrays_for(self.inputs, feeds))
+        results = self._execute(arrays_for(self.inputs, feeds, self._device))
         return results[0] if len(results) == 1 else tuple(results)
+
+    def to_device(self, array: Any) -> DeviceTensor | HostTensor:
+        """Copies an array to the model's device, to serve as an input any number of times."""
+        return to_device(array, self._device)
 
     def stream(self, state: Mapping[str, str], initial: Mapping[str, Any] | None = None) -> Stream:
         """Gives a stream, whose `run` feeds outputs back as the next call's inputs, and whose `reset` starts again.
@@ -87,9 +112,8 @@ class Model:
             initial: First values, by input name. The default is zeros, with no elements along an axis that grows. Any
                 other size that varies is taken from an input of the first call that gives it the same name.
         """
-        return Stream(
-            self._execute, self._runner.program, self.inputs, self.outputs, state, {} if initial is None else initial
-        )
+        program, first = self._runner.program, {} if initial is None else initial
+        return Stream(self._execute, program, self.inputs, self.outputs, state, first, self._device)
 
     def profile(self, feeds: Mapping[str, Any], *, seconds: float = 1.0) -> Profile:
         """Runs the model for about that long, and says where the time of one run goes.
@@ -118,7 +142,12 @@ class Model:
         """Writes a `.kiln` file, which `kiln.load` opens with no compiling."""
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"save takes the path of a .kiln file, but this is of type {type(path).__name__}.")
-        self._artifact.save(path)
+        if self._device:
+            from tensorkiln.api.devices import save_with_binaries
+
+            save_with_binaries(self._artifact, self._device, path, uses_cache=self._provenance.uses_cache)
+        else:
+            self._artifact.save(path)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) or "nothing" for ports in (self.inputs, self.outputs))
@@ -127,10 +156,18 @@ class Model:
     @cached_property
     def _runner(self) -> Runner:
         """Made at the first run, since a model for another machine can still be described and saved."""
-        self._provenance.startup.begin("linking")
-        runner = Runner(self._artifact.best_variant(), self._threads)
+        self._provenance.startup.begin("building for the device" if self._device else "linking")
+        runner = runner_for(self._artifact, self._device, self._threads, uses_cache=self._provenance.uses_cache)
         self._provenance.startup.stop()
         return runner
+
+    def _check_runnable(self) -> None:
+        variant_for(self._artifact, self._device)
+
+    def _wait(self) -> None:
+        """Until the device has done all that it was given."""
+        if self._device:
+            self._device.wait()
 
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
         """The model whose own code serves these inputs, and what to feed it."""
@@ -148,20 +185,21 @@ class Model:
 
     def _execute(
         self,
-        arrays: Sequence[Array],
+        arrays: Sequence[Any],
         provider: Provider | None = None,
         watch: Watch | None = None,
         shelves: Mapping[int, Shelf] | None = None,
-    ) -> list[Array]:
+        keep: bool = False,
+    ) -> list[Any]:
         """`Runner.run`, and again on wider tensors for as long as one overflows."""
         while True:
             runner = self._runner
             try:
-                return runner.run(arrays, provider, watch, shelves)
+                return runner.run(arrays, provider, watch, shelves, keep)
             except ReshapeError as error:
                 if shelves is not None:
                     raise
-                return self._variants.after(error)._execute(arrays, provider, watch)
+                return self._variants.after(error)._execute(arrays, provider, watch, None, keep)
             except RangeError as overflow:
                 if self._widener is None:
                     raise
@@ -202,18 +240,25 @@ class Model:
         self,
         feeds: Mapping[str, Any],
         outputs: Sequence[str] | None = None,
-        out: Mapping[str, Array] | None = None,
+        out: Mapping[str, Any] | None = None,
         watch: Watch | None = None,
-    ) -> dict[str, Array]:
+        keep: bool = False,
+    ) -> dict[str, Any]:
         """`run`, for the parts of Tensorkiln that watch a call or may cancel it."""
         if model := self._overriding(feeds):
-            return model._run(feeds, outputs, out, watch)
+            return model._run(feeds, outputs, out, watch, keep)
         wanted = checked_outputs(self.outputs, self._output_names if outputs is None else outputs)
-        arrays = arrays_for(self.inputs, feeds)
-        if out is None:
-            results = self._execute(arrays, None, watch)
-        else:
-            destinations = Destinations(self.outputs, out, arrays)
-            results = self._execute(arrays, destinations.provide, watch)
+        arrays = arrays_for(self.inputs, feeds, self._device)
+        destinations = None if out is None else Destinations(self.outputs, out, arrays, self._device)
+        # Outputs that nobody wants are not brought back.
+        is_partial = self._device is not None and len(wanted) < len(self.outputs)
+        results = self._execute(arrays, destinations and destinations.provide, watch, None, keep or is_partial)
+        if keep:
+            results = list(map(kept, results))
+        if destinations:
             destinations.fill(results)
+        if is_partial and not keep:
+            return {
+                name: results[number] if name in (out or ()) else results[number].numpy() for name, number in wanted
+            }
         return {name: results[number] for name, number in wanted}

@@ -133,7 +133,7 @@ def compile_network(
     key, progress = fingerprint(network), provenance.startup.following(log_progress)
     content = key if cache else None
     request, findings = with_findings(provenance.request, content)
-    provenance.request, provenance.remake = request, remake
+    provenance.request, provenance.remake, provenance.uses_cache = request, remake, cache
     artifact = artifact_of(
         content, request, lambda: pipeline.build(network, request.for_pipeline(), progress), progress
     )

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorkiln import targets
-from tensorkiln.errors import DeviceError, InputError, UnsupportedError
+from tensorkiln.errors import DeviceError, InputError
+from tensorkiln.targets import gpus
 
 if TYPE_CHECKING:
     from tensorkiln import pipeline
@@ -37,13 +38,21 @@ class Request:
     fixed_sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)
     fed: tuple[str, ...] = ()
     exact_reshapes: tuple[str, ...] = ()
+    device: str = "cpu"
+    """Where the model is to run. Only `targets` decides the code."""
 
     @staticmethod
     def checked(
-        *, target: object = None, shapes: object = None, example_inputs: object = None, precision: object = None
+        *,
+        device: object = "cpu",
+        target: object = None,
+        shapes: object = None,
+        example_inputs: object = None,
+        precision: object = None,
     ) -> Request:
-        request = Request(_checked_targets(target), _checked_shapes(shapes), _example_shapes(example_inputs))
-        return replace(request, precision=_checked_precision(precision))
+        name = check_device(device)
+        request = Request(_checked_targets(target, name), _checked_shapes(shapes), _example_shapes(example_inputs))
+        return replace(request, precision=_checked_precision(precision), device=name)
 
     def key(self) -> str:
         """Text that is equal for two requests only if they give the same artifact."""
@@ -51,10 +60,16 @@ class Request:
             name: (value.dtype.name, value.shape, hashlib.sha256(value.tobytes()).hexdigest())
             for name, value in self.fixed_values.items()
         }
-        names = [target.name for target in self.targets]
+        names = [f"{target.name} {target.gpu}" if target.gpu else target.name for target in self.targets]
         shapes = [dict(self.shapes), dict(self.example_shapes), sorted(self.fixed_sizes.items())]
         choices = [self.precision, self.wide, self.fed, self.exact_reshapes]
         return json.dumps([names, *shapes, values, *choices], sort_keys=True)
+
+    def target_here(self) -> targets.Target:
+        """One whose code runs on the request's device."""
+        if self.device != "cpu":
+            return _gpu_target(self.device, self.device)
+        return targets.best_runnable(each for each in self.targets if not each.gpu) or targets.host()
 
     def for_pipeline(self) -> pipeline.Options:
         from tensorkiln import pipeline
@@ -72,11 +87,18 @@ class Request:
         )
 
 
-def check_device(device: object) -> None:
-    if isinstance(device, str) and device.partition(":")[0] == "opencl":
-        raise DeviceError(f"the device {device!r} is not available: this Tensorkiln runs models on 'cpu' only.")
-    if device != "cpu":
-        raise DeviceError(f"there is no device {device!r}. The device is 'cpu'.")
+def check_device(device: object) -> str:
+    """Gives "cpu", or the "opencl:N" of a device that can be opened."""
+    if gpus.is_opencl(device):
+        from tensorkiln.runtime.opencl.device import open_device
+
+        return open_device(str(device)).name
+    if not isinstance(device, str) or device != "cpu":
+        raise DeviceError(
+            f"there is no device {device!r}. Give 'cpu', 'opencl' for the best GPU of any maker, "
+            "or 'opencl:N' as `kiln.devices()` numbers it."
+        )
+    return device
 
 
 def checked_threads(threads: object) -> int | None:
@@ -95,16 +117,25 @@ def _checked_precision(precision: object) -> str | None:
     raise InputError(f"there is no precision {precision!r}. Give one of {choices}, or none to keep the model's types.")
 
 
-def _checked_targets(target: object) -> tuple[targets.Target, ...]:
+def _checked_targets(target: object, device: str) -> tuple[targets.Target, ...]:
     if target is None:
-        return (targets.host(),)
+        return (targets.host() if device == "cpu" else _gpu_target(device, device),)
     names = [target] if isinstance(target, str) else target
     if not isinstance(names, list | tuple | set) or not names or not all(isinstance(name, str) for name in names):
         raise InputError(f"target must be a name such as 'avx2', or a list of names, but it is {target!r}.")
-    for name in names:
-        if name.partition(":")[0] == "opencl":
-            raise UnsupportedError(f"the target {name!r} is not supported: this Tensorkiln compiles for CPUs only.")
-    return tuple(sorted({targets.named(name) for name in names}, key=targets.preference))
+    for_cpus = sorted({targets.named(name) for name in names if not gpus.is_opencl(name)}, key=targets.preference)
+    gpu_names = sorted(set(filter(gpus.is_opencl, names))) or ([] if device == "cpu" else [device])
+    for_gpus = {each.name: each for each in (_gpu_target(name, device) for name in gpu_names)}
+    return (*for_cpus, *for_gpus.values())
+
+
+def _gpu_target(name: str, device: str) -> targets.Target:
+    """As a target, "opencl" is the model's device if that is one."""
+    if name != gpus.PRESENT and name != device:
+        return gpus.intel_target(name)
+    from tensorkiln.api.devices import target_of
+
+    return target_of(name if device == "cpu" else device)
 
 
 def _checked_shapes(shapes: object) -> dict[str, int | Shape]:

@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+import numpy as np
+
 from tensorkiln.api.building import model_for
-from tensorkiln.api.feeds import listed
+from tensorkiln.api.feeds import arrays_for, listed
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
@@ -42,9 +44,14 @@ class SpecialisingModel(Model):
         self._lock = threading.Lock()
 
     def run(
-        self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None, *, out: Mapping[str, Array] | None = None
-    ) -> dict[str, Array]:
-        return self._run(feeds, outputs, out)
+        self,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+        *,
+        out: Mapping[str, Any] | None = None,
+        keep_on_device: bool = False,
+    ) -> dict[str, Any]:
+        return self._run(feeds, outputs, out, keep=keep_on_device)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         feeds = self._by_name(positional, named)
@@ -60,7 +67,8 @@ class SpecialisingModel(Model):
         """The model that is compiled for these inputs' values."""
         if model := self._overriding(feeds):
             return model._prepared(feeds)[0]
-        return self._specialised_on(self._arrays(feeds))
+        arrays = arrays_for(self.inputs, feeds, self._device)
+        return self._specialised_on({port.name: array for port, array in zip(self.inputs, arrays, strict=True)})
 
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
         return self.specialised(feeds)._prepared(feeds)
@@ -76,7 +84,7 @@ class SpecialisingModel(Model):
         kind = tuple(tuple(size == 1 for size in shape) for shape in shapes.values())
         with self._lock:
             while True:
-                values = {name: arrays[name].copy() for name in self._deciding}
+                values = {name: np.array(arrays[name]) for name in self._deciding}
                 sizes = {
                     (name, axis): arrays[name].shape[axis]
                     for name, axis in self._deciding_axes
@@ -106,10 +114,11 @@ class SpecialisingModel(Model):
         self,
         feeds: Mapping[str, Any],
         outputs: Sequence[str] | None = None,
-        out: Mapping[str, Array] | None = None,
+        out: Mapping[str, Any] | None = None,
         watch: Watch | None = None,
-    ) -> dict[str, Array]:
-        return self.specialised(feeds)._run(feeds, outputs, out, watch)
+        keep: bool = False,
+    ) -> dict[str, Any]:
+        return self.specialised(feeds)._run(feeds, outputs, out, watch, keep)
 
     def _obstacle(self) -> str:
         if self._deciding_axes and not self._deciding:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,11 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.failures import format_shape
+from tensorkiln.runtime.opencl.tensors import upload
 from tensorkiln.runtime.shelves import Shelf
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.opencl.device import Device
 
 
 class Stream:
@@ -25,13 +29,15 @@ class Stream:
 
     def __init__(
         self,
-        execute: Callable[..., list[Array]],
+        execute: Callable[..., list[Any]],
         program: Json,
         inputs: Sequence[Port],
         outputs: Sequence[Port],
         state: Mapping[str, str],
         initial: Mapping[str, Any],
+        device: Device | None = None,
     ) -> None:
+        self._device = device
         self._execute, self._all_inputs, self._all_outputs = execute, inputs, outputs
         #: From the number of each state input to that of its output.
         self._links = _links(inputs, outputs, state)
@@ -47,7 +53,7 @@ class Stream:
         }
         self._initial = self._checked_initial(initial)
         self._arrays: list[Any] | None = None
-        self._shelves: dict[int, Shelf] = {}
+        self._shelves: dict[int, Any] = {}
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Array]:
         """Runs the model on these inputs and the state. A call that fails leaves the state as it was.
@@ -58,31 +64,39 @@ class Stream:
         """
         wanted = None if outputs is None else checked_outputs(self._all_outputs, outputs)
         try:
-            fed = arrays_for(self.inputs, feeds)
+            fed = arrays_for(self.inputs, feeds, self._device)
         except InputError:
             self._refuse_state_among(feeds)
             raise
         arrays = self._start(fed) if self._arrays is None else self._arrays.copy()
         for number, array in zip(self._fed, fed, strict=True):
             arrays[number] = array
-        results = self._execute(arrays, shelves=self._shelves)
+        results = self._execute(arrays, shelves=self._shelves, keep=True)
 
         state: list[Any] = [None] * len(arrays)
         for source, result in self._links.items():
             state[source] = results[result]
-        self._shelves = {source: shelf.holding(state[source]) for source, shelf in self._shelves.items()}
-        for source, shelf in self._shelves.items():
+        shelves = {source: shelf.holding(state[source]) for source, shelf in self._shelves.items()}
+        for source, shelf in shelves.items():
             state[source] = shelf.first(state[source].shape[shelf.axis])
-        self._arrays = state
+        self._arrays, self._shelves = state, shelves
 
-        if wanted is None:
+        if wanted is None and not self._device:
             return {name: results[number] for name, number in self._given}
-        kept = self._links.values()
-        return {name: results[number].copy() if number in kept else results[number] for name, number in wanted}
+        return {name: self._own(results, number) for name, number in (self._given if wanted is None else wanted)}
 
     def reset(self) -> None:
         """Returns to the initial state."""
         self._arrays, self._shelves = None, {}
+
+    def _own(self, results: list[Any], number: int) -> Any:
+        """An output as an array of the caller's own."""
+        for source, shelf in self._shelves.items():
+            if self._links[source] == number:
+                return shelf.copy(results[number].shape[shelf.axis])
+        if self._device:
+            return results[number].numpy()
+        return results[number].copy() if number in self._links.values() else results[number]
 
     def _start(self, fed: Sequence[Array]) -> list[Any]:
         shapes = [(port.shape, array.shape) for port, array in zip(self.inputs, fed, strict=True)]
@@ -91,7 +105,13 @@ class Stream:
         arrays: list[Any] = [None] * len(self._all_inputs)
         for source in self._links:
             arrays[source] = self._initial[source] if source in self._initial else self._zeros(source, named)
-        self._shelves = {source: Shelf.of(arrays[source], axis) for source, axis in self._axes.items()}
+        shelf_of: Callable[[Any, int], Any] = Shelf.of
+        if self._device:
+            from tensorkiln.runtime.opencl.shelves import DeviceShelf
+
+            shelf_of = DeviceShelf.of
+            arrays = [None if array is None else upload(self._device, array) for array in arrays]
+        self._shelves = {source: shelf_of(arrays[source], axis) for source, axis in self._axes.items()}
         for source, shelf in self._shelves.items():
             arrays[source] = shelf.first(arrays[source].shape[shelf.axis])
         return arrays

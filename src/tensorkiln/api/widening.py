@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkiln import settings, targets
+from tensorkiln import settings
 from tensorkiln.api.options import Request
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import SourceNeededError
@@ -67,8 +67,10 @@ class Findings:
 class Widener:
     """Gives a model the artifact that suits its inputs."""
 
-    def __init__(self, findings: Findings, request: Request, threads: int | None, recompile: Recompile) -> None:
-        self._findings, self._request, self._threads, self._recompile = findings, request, threads, recompile
+    def __init__(
+        self, findings: Findings, request: Request, runner_for: Callable[[MappedArtifact], Runner], recompile: Recompile
+    ) -> None:
+        self._findings, self._request, self._runner_for, self._recompile = findings, request, runner_for, recompile
 
     def for_examples(self, artifact: MappedArtifact, examples: Sequence[Array]) -> MappedArtifact:
         """Examples are run once, and not again when the model comes from the cache."""
@@ -77,9 +79,9 @@ class Widener:
         from tensorkiln.diagnostics.ranges import checked_tensors, find_large
 
         large = None
-        if artifact.best_target():
+        if artifact.best_target() or self._request.device != "cpu":
             with suppress(RangeError):
-                large = find_large(Runner(artifact.best_variant(), self._threads), examples, checked_tensors(artifact))
+                large = find_large(self._runner_for(artifact), examples, checked_tensors(artifact))
         large = self._survey(artifact, examples) if large is None else large
         self._findings.add(large, examples)
         return self._rebuilt() if large else artifact
@@ -96,10 +98,9 @@ class Widener:
         from tensorkiln.diagnostics.ranges import checked_tensors, find_large
 
         names = checked_tensors(artifact)
-        target = targets.best_runnable(self._request.targets) or targets.host()
-        wide = self._recompile(replace(self._request, targets=(target,), wide=None), False)
+        wide = self._recompile(replace(self._request, targets=(self._request.target_here(),), wide=None), False)
         arrays = [np.asarray(array, order="C") for array in inputs]
-        return find_large(Runner(wide.best_variant(), self._threads), arrays, names)
+        return find_large(self._runner_for(wide), arrays, names)
 
     def _rebuilt(self) -> MappedArtifact:
         return self._recompile(self._findings.applied_to(self._request), True)

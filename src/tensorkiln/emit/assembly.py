@@ -4,29 +4,39 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache
+from typing import TypeVar
 
 from xxhash import xxh32_hexdigest
 
+from tensorkiln.emit import ocloc, opencl
 from tensorkiln.emit.llvm import compile_library, compile_module, fingerprint, module_text
-from tensorkiln.errors import CompilerError
+from tensorkiln.errors import CompilerError, DeviceError
+from tensorkiln.host.device_lowering import lower_for_device
 from tensorkiln.host.dispatching import support_functions
 from tensorkiln.host.lowering import HostCode, lower
 from tensorkiln.host.pool import pool_functions
 from tensorkiln.host.ports import describe_port
 from tensorkiln.host.program import Launch, Program
+from tensorkiln.host.queueing import queueing_functions
 from tensorkiln.host.segments import walk
 from tensorkiln.host.verifier import verify
 from tensorkiln.kernel import Buffer, Function
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import Json, Variant, Weight
-from tensorkiln.targets import Target
+from tensorkiln.runtime.opencl.variants import OFFLINE, SOURCE, with_binaries
+from tensorkiln.targets import Gpu, Target, gpus
+
+Code = TypeVar("Code")
 
 
 def assemble(program: Program, target: Target) -> Variant:
     """Compile a program. `runtime.abi` says how to run the result."""
     verify(program)
+    if target.gpu:
+        return _assemble_for_device(program, target, target.gpu)
     kernels, symbols = distinct_kernels(program, target)
     host = lower(program, symbols, target)
     # The host function only evaluates sizes and calls the support, so optimising it would gain nothing.
@@ -34,6 +44,37 @@ def assemble(program: Program, target: Target) -> Variant:
     if kernels:
         objects.append(compile_module(kernels, target))
     return _variant(program, target, host, objects)
+
+
+def _assemble_for_device(program: Program, target: Target, gpu: Gpu) -> Variant:
+    """The kernels stay OpenCL C, for a driver to build. Those of a named Intel GPU are built now as well."""
+    sources, symbols = distinct_sources(program, target)
+    launches = {symbol: launch for launch, symbol in symbols.items()}
+    in_fp64 = (launches[symbol].origins or (symbol,) for symbol, source in sources.items() if source.needs_fp64)
+    needs = {
+        "host": gpu.host.name,
+        "entry": opencl.ENTRY,
+        "vendor": gpu.vendor,
+        "lanes": gpu.lanes,
+        "fp64": next((origins[0] for origins in in_fp64), None),
+        "local_bytes": max((source.local_bytes for source in sources.values()), default=0),
+        "items": max((launch.kernel.items for launch in symbols), default=0),
+        "matrix_unit": next((source.matrix_unit for source in sources.values() if source.matrix_unit), None),
+    }
+    if needs["fp64"] and not gpu.has_fp64:
+        raise DeviceError(
+            f"node '{needs['fp64']}' computes in float64, and the device of the target '{target.name}' has no fp64.\n"
+            "Export the model in float32, or run it with device='cpu'."
+        )
+    host = lower_for_device(program, symbols, gpu.host)
+    host.description["opencl"] |= needs
+    objects = [_queueing(gpu.host), compile_module({abi.RUN: host.run}, gpu.host, optimize=False)]
+    texts = {symbol: source.text for symbol, source in sources.items()}
+    attachments = {SOURCE + symbol: text.encode() for symbol, text in texts.items()}
+    variant = replace(_variant(program, target, host, objects), attachments=attachments)
+    if intel := gpus.ocloc_name(target.name):
+        return with_binaries(variant, ocloc.compile_all(texts, intel), OFFLINE + intel)
+    return variant
 
 
 def assemble_as_one(
@@ -68,18 +109,33 @@ def manifest(program: Program, metadata: dict[str, str]) -> Json:
 
 def distinct_kernels(program: Program, target: Target) -> tuple[dict[str, Function], dict[Launch, str]]:
     """One function for each set of kernels that are alike, by its symbol, and the symbol that each launch calls."""
-    kernels: dict[str, Function] = {}
+    return _distinct(program, lambda launch: (fingerprint(launch.kernel.function, target), launch.kernel.function))
+
+
+def distinct_sources(program: Program, target: Target) -> tuple[dict[str, opencl.Source], dict[Launch, str]]:
+    """The same, for a device."""
+
+    def keyed(launch: Launch) -> tuple[str, opencl.Source]:
+        source = opencl.kernel_source(launch.kernel, target)
+        return source.text, source
+
+    return _distinct(program, keyed)
+
+
+def _distinct(
+    program: Program, keyed: Callable[[Launch], tuple[str, Code]]
+) -> tuple[dict[str, Code], dict[Launch, str]]:
+    kernels: dict[str, Code] = {}
     symbols: dict[Launch, str] = {}
     by_fingerprint: dict[str, str] = {}
     namesakes: Counter[str] = Counter()
     for step in walk(program.steps):
         if isinstance(step, Launch):
-            function = step.kernel.function
-            key = fingerprint(function, target)
+            key, code = keyed(step)
             if key not in by_fingerprint:
-                name = re.sub(r"[^A-Za-z0-9]+", "_", function.name).strip("_")[:80]
+                name = re.sub(r"[^A-Za-z0-9]+", "_", step.kernel.function.name).strip("_")[:80]
                 by_fingerprint[key] = f"kiln_{name}_{namesakes[name]}"
-                kernels[by_fingerprint[key]] = function
+                kernels[by_fingerprint[key]] = code
                 namesakes[name] += 1
             symbols[step] = by_fingerprint[key]
     return kernels, symbols
@@ -88,6 +144,11 @@ def distinct_kernels(program: Program, target: Target) -> tuple[dict[str, Functi
 @cache
 def _support(target: Target) -> bytes:
     return compile_module(support_functions(target) | pool_functions(target), target)
+
+
+@cache
+def _queueing(host: Target) -> bytes:
+    return compile_module(queueing_functions(host), host)
 
 
 def _constant_bytes(weight: Buffer) -> int:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from tensorkiln.host.memory import SCRATCH, Block, fail, memory_functions, padded, pass_failure, reserve_function
+from tensorkiln.host.memory import COPY, SCRATCH, Block, fail, memory_functions, padded, pass_failure, reserve_function
 from tensorkiln.host.pool import run_tasks
 from tensorkiln.host.words import Words, count, leave_if, now
 from tensorkiln.kernel import ALIGNMENT, Builder, Function, Value, greater, lesser, where
@@ -39,7 +39,8 @@ class Record(IntEnum):
 def support_functions(target: Target) -> dict[str, Function]:
     """All that a host program calls, besides its kernels and the pool."""
     reserve = reserve_function(target)
-    return {DISPATCH: _dispatch(target, reserve), POLL: _poll(target), **memory_functions(target, reserve)}
+    functions = {DISPATCH: _dispatch(target, reserve), POLL: poll_function(target), COPY: _copy(target)}
+    return functions | memory_functions(target, reserve)
 
 
 def reset_polling(context: Words) -> None:
@@ -53,7 +54,7 @@ def count_work(context: Words, amount: Value | int) -> None:
         pass_failure(context.k.call(POLL, context.pointer, result=left.type))
 
 
-def _poll(target: Target) -> Function:
+def poll_function(target: Target) -> Function:
     k = Builder(target, "poll")
     context = Words.parameter(k)
     context[Field.COUNTDOWN] = _WORK_BETWEEN_CLOCKS
@@ -63,7 +64,15 @@ def _poll(target: Target) -> Function:
     with k.when((time >= deadline) | (deadline - time > _POLL_EVERY_NANOSECONDS)):
         context[Field.DEADLINE] = time + _POLL_EVERY_NANOSECONDS
         with k.when(deadline.differs(0)):
-            _ask(context, Field.POLL, context.pointer.integer)
+            ask(context, Field.POLL, context.pointer.integer)
+    k.leave(Outcome.DONE)
+    return k.function
+
+
+def _copy(target: Target) -> Function:
+    k = Builder(target, "copy")
+    _, destination, source, nbytes = Words.parameter(k), *(k.parameter() for _ in range(3))
+    k.call("memcpy", destination, source, nbytes)
     k.leave(Outcome.DONE)
     return k.function
 
@@ -78,17 +87,17 @@ def _dispatch(target: Target, reserve: Function) -> Function:
         cursor.set(cursor.get() + record[Record.ARGUMENT_COUNT] + Record.ARGUMENTS)
         number = record[Record.NUMBER]
         job = _prepare_job(context, record, reserve)
-        _tell_hook(context, number * 2)
+        tell_hook(context, number * 2)
         _open_entry(context, record, job)
         with k.when(job[Job.THREADS] > 1):
             context.call(Field.SHARE, context[Field.POOL], job.pointer)
         with k.otherwise():
             with k.when(job[Job.KERNEL].equals(0)):
-                _ask(context, Field.HOST_STEP, number)
+                ask(context, Field.HOST_STEP, number)
             with k.otherwise():
                 run_tasks(job, 0, 0, job[Job.TASKS])
         _close_entry(context, job)
-        _tell_hook(context, number * 2 + 1)
+        tell_hook(context, number * 2 + 1)
         with k.when(context[Field.FAULT].differs(0)):
             fail(context, Outcome.FAULT, subject=number)
         count_work(context, job[Job.TASKS])
@@ -135,17 +144,22 @@ def _close_entry(context: Words, job: Words) -> None:
         entry[Entry.END] = end = _now(context)
         with k.when(job[Job.THREADS].equals(1)):
             entry[Entry.BUSY] = end - entry[Entry.START]
-        context[Field.JOURNAL] = following = (entry + (context[Field.THREADS] + Entry.BUSY)).pointer.integer
-        with k.when(following >= context[Field.JOURNAL_END]):
-            _ask(context, Field.DRAIN, context.pointer.integer)
+        advance_journal(context)
 
 
-def _tell_hook(context: Words, event: Value) -> None:
+def advance_journal(context: Words) -> None:
+    entry = Words(context[Field.JOURNAL])
+    context[Field.JOURNAL] = following = (entry + (context[Field.THREADS] + Entry.BUSY)).pointer.integer
+    with context.k.when(following >= context[Field.JOURNAL_END]):
+        ask(context, Field.DRAIN, context.pointer.integer)
+
+
+def tell_hook(context: Words, event: Value) -> None:
     with context.k.when(context[Field.HOOK].differs(0)):
-        _ask(context, Field.HOOK, event)
+        ask(context, Field.HOOK, event)
 
 
-def _ask(context: Words, function: Field, argument: Value) -> None:
+def ask(context: Words, function: Field, argument: Value) -> None:
     leave_if(context.call(function, argument).equals(0), Outcome.STOPPED)
 
 

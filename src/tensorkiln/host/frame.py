@@ -28,6 +28,7 @@ class Frame:
         #: What a new context holds.
         self.image = [0] * (FIRST_BLOCK + blocks * Block.END)
         self.image[Field.VERSION], self.image[Field.BLOCKS_END] = abi.VERSION, len(self.image)
+        self.image[Field.PAGE_BYTES] = abi.MOST_BYTES
         #: The slot of each buffer's address.
         self.addresses: dict[Buffer, int] = {STATUS: self.add(0), ENTROPY: self.add(0)}
         self.held: set[Buffer] = set()

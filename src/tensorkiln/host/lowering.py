@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,7 +37,10 @@ class HostCode:
 
 def lower(program: Program, symbols: Mapping[Launch, str], target: Target) -> HostCode:
     """`symbols` names each launch's kernel, which is in another object."""
-    lowering = _Lowering(program, symbols, target)
+    return host_code(Lowering(program, symbols, target), target)
+
+
+def host_code(lowering: Lowering, target: Target) -> HostCode:
     steps = lowering.build()
 
     k = Builder(target, abi.RUN)
@@ -49,7 +52,9 @@ def lower(program: Program, symbols: Mapping[Launch, str], target: Target) -> Ho
     return HostCode(k.function, np.array(lowering.frame.image, "<i8"), lowering.describe(), lowering.weights)
 
 
-class _Lowering:
+class Lowering:
+    """For a CPU. `host.device_lowering` replaces the methods from `_begin` on."""
+
     def __init__(self, program: Program, symbols: Mapping[Launch, str], target: Target) -> None:
         self._top, self._symbols = divide(program), symbols
         self._k = Builder(target, "steps")
@@ -59,8 +64,9 @@ class _Lowering:
         self.weights = list(program.weights)
         self._first_weight = len(frame.image)
         frame.addresses |= {weight: frame.add(0) for weight in self.weights}
-        self._kernels = {symbol: frame.add(0) for symbol in dict.fromkeys(symbols.values())}
-        self._read_only = {*frame.addresses, *(port.tensor.buffer for port in program.inputs)}
+        self._kernels: dict[str, int] = {}
+        self._given = [*self.weights, *(port.tensor.buffer for port in program.inputs)]
+        self._read_only = {STATUS, ENTROPY, *self._given}
         self._dispatches: list[Json] = []
         self._checks: list[Json] = []
 
@@ -69,16 +75,13 @@ class _Lowering:
         forget_holders(context)
         reset_polling(context)
         context[Field.FAULT] = 0
-        context[frame.addresses[STATUS]] = (context + Field.FAULT).pointer.integer
-        context[frame.addresses[ENTROPY]] = (context + Field.ENTROPY).pointer.integer
-        for symbol, slot in self._kernels.items():
-            context[slot] = Pointer(k.pure(Opcode.FUNCTION_ADDRESS, ADDRESS, detail=symbol), INT64).integer
+        self._begin()
         frame.bind(THREADS, context[Field.THREADS])
         self._ports.take_inputs()
+        self._admit(self._given)
         self.scope(self._top, self._ports.deliver_the_rest)
+        self._end()
         k.leave(Outcome.DONE)
-        most_arguments = max((len(launch.kernel.arguments) for launch in self._symbols), default=0)
-        frame.image[Field.ARGUMENTS] = frame.add_apart(most_arguments)
         return k.function
 
     def describe(self) -> Json:
@@ -104,7 +107,6 @@ class _Lowering:
 
     def _control(self, control: Control) -> None:
         results = results_of(control.step)
-        self._read_only.update(results, currents_of(control.step))
         # Each may be another name for an input, a weight, or the start of a larger buffer.
         self._read_only.update(results, currents_of(control.step))
         self._give_memory([buffer for buffer in control.born if buffer not in results])
@@ -112,6 +114,7 @@ class _Lowering:
             build_if(self, control.step, control.scopes)
         else:
             build_loop(self, control.step, control.scopes)
+            self._admit(stacked.result for stacked in control.step.stacked)
 
     def _segment(self, segment: Segment) -> None:
         frame = self.frame
@@ -119,16 +122,18 @@ class _Lowering:
             self.check(check)
         scratch = [step.kernel.scratch_bytes for step in segment.dispatches if isinstance(step, Launch)]
         frame.refuse_overflow([*(buffer.nbytes for buffer in segment.lifetimes), *scratch])
+        self._admit(segment.lifetimes)
         self._give_memory(segment.born)
         self._call_on_records(LAY_OUT, self._placements(plan_arena(segment.lifetimes)))
         fresh = {*segment.born, *segment.lifetimes}
-        self._call_on_records(DISPATCH, [self._record(step, fresh) for step in segment.dispatches])
+        self._call_on_records(DISPATCH, [self._dispatch(step, fresh) for step in segment.dispatches])
         for read in segment.reads:
             self._read(read)
 
     def _give_memory(self, buffers: list[Buffer]) -> None:
         frame = self.frame
         frame.refuse_overflow(buffer.nbytes for buffer in buffers)
+        self._admit(buffers)
         for buffer in buffers:
             if not self._ports.claim(buffer):
                 slot, nbytes = frame.add_held(buffer), frame.value(buffer.nbytes)
@@ -153,22 +158,13 @@ class _Lowering:
             start += len(records[-1])
         return records
 
-    def _record(self, step: Dispatch, fresh: set[Buffer]) -> list[int]:
+    def _dispatch(self, step: Dispatch, fresh: set[Buffer]) -> list[int]:
         frame, number, used = self.frame, len(self._dispatches), own_buffers(step)
         writable = [buffer for buffer in used if buffer not in self._read_only]
         fresh.difference_update(tensor.buffer for tensor in step.writes if tensor.room)
         self._dispatches.append(describe_dispatch(step, frame, self._symbols, writable, fresh))
         fresh.difference_update(used)
-        moved = frame.slot(_bytes_moved(step))
-        if not isinstance(step, Launch):
-            nothing = frame.slot(0)
-            return [number, 0, nothing, frame.slot(1), nothing, nothing, moved]
-        kernel = step.kernel
-        arguments = [
-            frame.addresses[each] if isinstance(each, Buffer) else frame.slot(each) for each in kernel.arguments
-        ]
-        sizes = map(frame.slot, (kernel.tasks, kernel.scratch_bytes, step.flops))
-        return [number, len(arguments), self._kernels[self._symbols[step]], *sizes, moved, *arguments]
+        return self._record(step, number, frame.slot(_bytes_moved(step)))
 
     def _call_on_records(self, function: str, records: list[list[int]]) -> None:
         if records:
@@ -177,7 +173,7 @@ class _Lowering:
 
     def _read(self, read: ReadSize) -> None:
         frame, symbol, dtype = self.frame, read.symbol, read.source.dtype
-        value = self._k.pointer(frame.memory_of(read.source)[0], dtype).load(read.position, 1).to(INT64)
+        value = self._element(read).load(0, 1).to(INT64)
         if symbol.lowest > dtype.lowest or symbol.highest < dtype.highest:
             lowest, highest = max(symbol.lowest, -(2**63)), min(symbol.highest, 2**63 - 1)
             fits, given = Symbol("fits", below=2), Symbol("given", lowest=-(2**63), below=2**63)
@@ -190,6 +186,37 @@ class _Lowering:
                 )
             )
         frame.bind(symbol, value)
+
+    def _begin(self) -> None:
+        k, context, frame = self._k, self._context, self.frame
+        context[frame.addresses[STATUS]] = (context + Field.FAULT).pointer.integer
+        context[frame.addresses[ENTROPY]] = (context + Field.ENTROPY).pointer.integer
+        for symbol in dict.fromkeys(self._symbols.values()):
+            self._kernels[symbol] = slot = frame.add(0)
+            context[slot] = Pointer(k.pure(Opcode.FUNCTION_ADDRESS, ADDRESS, detail=symbol), INT64).integer
+
+    def _end(self) -> None:
+        most_arguments = max((len(launch.kernel.arguments) for launch in self._symbols), default=0)
+        self.frame.image[Field.ARGUMENTS] = self.frame.add_apart(most_arguments)
+
+    def _admit(self, buffers: Iterable[Buffer]) -> None:
+        """End the run if kernels cannot index one of these. A CPU's can index any."""
+
+    def _record(self, step: Dispatch, number: int, moved: int) -> list[int]:
+        frame = self.frame
+        if not isinstance(step, Launch):
+            nothing = frame.slot(0)
+            return [number, 0, nothing, frame.slot(1), nothing, nothing, moved]
+        kernel = step.kernel
+        arguments = [
+            frame.addresses[each] if isinstance(each, Buffer) else frame.slot(each) for each in kernel.arguments
+        ]
+        sizes = map(frame.slot, (kernel.tasks, kernel.scratch_bytes, step.flops))
+        return [number, len(arguments), self._kernels[self._symbols[step]], *sizes, moved, *arguments]
+
+    def _element(self, read: ReadSize) -> Pointer:
+        """Where the host finds the element."""
+        return self._k.pointer(self.frame.memory_of(read.source)[0], read.source.dtype) + read.position
 
 
 def _bytes_moved(step: Dispatch) -> Size:

@@ -22,6 +22,8 @@ LAY_OUT = "kiln_lay_out"
 HOLD = "kiln_hold"
 APPEND = "kiln_append"
 CLAIM = "kiln_claim_output"
+#: `(context, destination, source, bytes)`
+COPY = "kiln_copy"
 
 
 class Block(IntEnum):
@@ -75,6 +77,10 @@ def pass_failure(outcome: Value) -> None:
     leave_if(outcome.differs(Outcome.DONE), outcome)
 
 
+def copy(context: Words, destination: Value, source: Value, nbytes: Value) -> None:
+    pass_failure(context.k.call(COPY, context.pointer, destination, source, nbytes, result=nbytes.type))
+
+
 def add_holders(context: Words, block: Value, change: int) -> None:
     context[block + Block.HOLDERS] += change
 
@@ -124,8 +130,14 @@ def _lay_out(target: Target, reserve: Function) -> Function:
         placement, bottom = next_placement(), k.variable(0)
         for index in count(k, 0, placement[Placement.BELOW_COUNT]):
             bottom.set(greater(bottom.get(), context[placement[index + Placement.BELOW]]))
-        top = bottom.get() + padded(context, context[placement[Placement.BYTES_SLOT]])
-        _refuse_beyond_limit(context, top)
+        room = padded(context, context[placement[Placement.BYTES_SLOT]])
+        _refuse_beyond_limit(context, bottom.get() + room)
+        with k.when(bottom.get() + room > context[Field.PAGE_BYTES]):
+            _refuse_beyond_page(context, room)
+            page = context[Field.PAGE_BYTES]
+            next_page = (bottom.get() / page + 1) * page
+            bottom.set(where(bottom.get() + room > next_page, next_page, bottom.get()))
+        top = bottom.get() + room
         context[placement[Placement.ADDRESS_SLOT]], placement[Placement.TOP] = bottom.get(), top
         highest.set(greater(highest.get(), top))
 
@@ -144,6 +156,8 @@ def _hold(target: Target, reserve: Function) -> Function:
     k = Builder(target, "hold")
     context, slot, nbytes = Words.parameter(k), k.parameter(), k.parameter()
     needed = greater(padded(context, nbytes), ALIGNMENT)
+    _refuse_beyond_limit(context, needed)
+    _refuse_beyond_page(context, needed)
     chosen, least_misfit = k.variable(0), k.variable(abi.MOST_BYTES * 4)
     for block in count(k, FIRST_BLOCK, context[Field.BLOCKS_END], Block.END):
         capacity = context[block + Block.CAPACITY]
@@ -167,11 +181,13 @@ def _append(target: Target) -> Function:
     k = Builder(target, "append")
     context, slot, used, source, nbytes = Words.parameter(k), *(k.parameter() for _ in range(4))
     address, block = context[slot + Held.ADDRESS], context[slot + Held.BLOCK]
-    with k.when(context[block + Block.CAPACITY] < padded(context, used + nbytes)):
-        pass_failure(k.call(HOLD, context.pointer, slot, used * 2 + nbytes, result=nbytes.type))
-        k.call("memcpy", context[slot + Held.ADDRESS], address, used)
+    page = context[Field.PAGE_BYTES]
+    with k.when(lesser(context[block + Block.CAPACITY], page) < padded(context, used + nbytes)):
+        ample = greater(lesser(used * 2 + nbytes, page - padded(context, k.value(0))), used + nbytes)
+        pass_failure(k.call(HOLD, context.pointer, slot, ample, result=nbytes.type))
+        copy(context, context[slot + Held.ADDRESS], address, used)
         add_holders(context, block, -1)
-    k.call("memcpy", context[slot + Held.ADDRESS] + used, source, nbytes)
+    copy(context, context[slot + Held.ADDRESS] + used, source, nbytes)
     k.leave(Outcome.DONE)
     return k.function
 
@@ -202,6 +218,11 @@ def _give_back(context: Words, block: Words) -> None:
     with context.k.when(block[Block.ADDRESS].differs(0)):
         context.call(Field.RELEASE, block[Block.ADDRESS])
         block[Block.ADDRESS] = block[Block.CAPACITY] = 0
+
+
+def _refuse_beyond_page(context: Words, nbytes: Value) -> None:
+    with context.k.when(nbytes > context[Field.PAGE_BYTES]):
+        fail(context, Outcome.TOO_LARGE, value=nbytes)
 
 
 def _refuse_beyond_limit(context: Words, nbytes: Value) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.host.frame import Frame
-from tensorkiln.host.memory import CLAIM, fail, pass_failure
+from tensorkiln.host.memory import CLAIM, copy, fail, pass_failure
 from tensorkiln.host.program import Port, Program
 from tensorkiln.kernel import INDEX, Buffer
 from tensorkiln.runtime.abi import Outcome
@@ -58,7 +58,7 @@ class Ports:
         frame = self._frame
         for buffer, port in list(self._unclaimed.items()):
             slot = self._claim(port)
-            frame.k.call("memcpy", frame.context[slot], frame.memory_of(buffer)[0], frame.value(buffer.nbytes))
+            copy(frame.context, frame.context[slot], frame.memory_of(buffer)[0], frame.value(buffer.nbytes))
 
     def describe(self) -> Json:
         inputs = list(map(self._describe_input, self._program.inputs))

@@ -22,6 +22,9 @@ writing that room's `capacity`, as `host.program.Room` says; left at 0, it is an
 A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models. Fill
 the `Pool` fields up to `CLOCK`. Then for each thread from 1 on, fill its `Seat` up to `SEMAPHORE` and start a thread in
 `kiln_pool_work`. Seat 0 is the caller's and needs nothing. A worker that is missing costs only time.
+
+For an OpenCL device there is no pool. Fill `PAGE_BYTES`, and point `LINK` at a `Link`. The addresses of tensors, and
+those from `ALLOCATE`, are then the device's, as `runtime.opencl.memory` makes them.
 """
 
 from enum import IntEnum
@@ -37,6 +40,10 @@ WORD = 8
 MOST_THREADS = 4096
 #: Asking for more bytes than this fails at once, so sums of sizes never overflow.
 MOST_BYTES = 1 << 48
+#: Kernels on a device index with 32 bits, so each buffer has fewer elements than this.
+MOST_DEVICE_ELEMENTS = 1 << 31
+#: On a device, each dispatch that can report a fault has this many words of the status buffer to itself.
+STATUS_WORDS = 8
 
 
 class Field(IntEnum):
@@ -91,6 +98,10 @@ class Field(IntEnum):
     JOB = 32
     END = 48
 
+    #: For a device: the address of a `Link`, and the size of a page. No buffer is laid across two.
+    LINK = 29
+    PAGE_BYTES = 30
+
 
 class Outcome(IntEnum):
     DONE = 0
@@ -108,6 +119,46 @@ class Outcome(IntEnum):
     NO_ROOM = 6
     #: A function of the context's asked for the run to end.
     STOPPED = 7
+    #: A buffer of `VALUE` bytes does not fit a page of the device.
+    TOO_LARGE = 8
+    #: A buffer has `VALUE` elements, too many for the device.
+    TOO_MANY = 9
+    #: OpenCL gave the error `VALUE`, for dispatch `SUBJECT` or else with -1 there.
+    DRIVER = 10
+
+
+class Link(IntEnum):
+    """How one context reaches an OpenCL device."""
+
+    #: `clSetKernelArg`, `clEnqueueNDRangeKernel`, `clEnqueueReadBuffer`, `clEnqueueCopyBuffer` and `clFlush`.
+    SET_ARGUMENT = 0
+    LAUNCH = 1
+    READ = 2
+    COPY = 3
+    FLUSH = 4
+    #: An in-order queue, and after how many commands to flush it.
+    QUEUE = 5
+    FLUSH_EVERY = 6
+    #: A `Page` for each page number.
+    PAGES = 7
+    #: The zeroed status buffer on the device, host memory of its size, and how many dispatches share it.
+    #: After `Outcome.FAULT`, `SUBJECT` counts among those.
+    STATUS = 8
+    STATUS_COPY = 9
+    REPORTERS = 10
+
+    # The rest is the compiled code's own, and starts at 0.
+    UNCHECKED = 11
+    UNFLUSHED = 12
+    WORD = 13
+    END = 14
+
+
+class Page(IntEnum):
+    #: A `cl_mem`, and a number that no other buffer has had.
+    BUFFER = 0
+    SERIAL = 1
+    END = 2
 
 
 class Entry(IntEnum):

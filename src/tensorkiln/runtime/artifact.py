@@ -1,6 +1,6 @@
 """The `.kiln` format, and writing it. `runtime.mapped` reads it, and docs/artifacts.md describes it.
 
-    header | weights | slack | each variant's objects and program | index
+    header | weights | slack | each variant's objects, attachments and program | index
 
 The manifest and the programs are JSON that means nothing to this module.
 """
@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -55,6 +55,8 @@ class Variant:
     objects: Sequence[bytes]
     program: Json
     weights: Sequence[Weight]
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    """Code that is not linked, by name: the sources and binaries of a device's kernels."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Artifact:
         for variant in self.variants:
             size += _PAGE + len(_encode(variant.program))
             size += sum(len(code) + index_entry for code in variant.objects)
+            size += sum(len(code) + len(_encode({name: 0})) + index_entry for name, code in variant.attachments.items())
             size += sum(weight.nbytes + _alignment(weight.nbytes) + index_entry for weight in variant.weights)
         return size
 
@@ -125,6 +128,7 @@ def write_artifact(artifact: Artifact, sink: Sink) -> None:
         {
             "target": variant.target,
             "objects": [code.append(image) for image in variant.objects],
+            "attachments": {name: code.append(content) for name, content in variant.attachments.items()},
             "program": code.append(_encode(variant.program)),
             "weights": spans,
         }

@@ -2,6 +2,7 @@
 
 models/KEY.kiln   an artifact
 models/KEY.used   an empty file, touched whenever the artifact is used
+binaries/         see `runtime.binaries`
 notes/            see `runtime.notes`
 locks/            one lock for all the keys that start alike; none is ever deleted, so none is deleted while held
 """
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.runtime import system
+from tensorkiln.runtime.binaries import BINARY_SUFFIX, Binaries
 from tensorkiln.runtime.files import UNFINISHED_SUFFIX
 from tensorkiln.runtime.notes import NOTE_SUFFIX, Notes
 
@@ -40,10 +42,11 @@ class CacheFolder:
         self._models = path / "models"
         self._locks = path / "locks"
         self.notes = Notes(path / "notes")
+        self.binaries = Binaries(path / "binaries")
 
     def prepare(self) -> None:
         """Makes the folders. Raises OSError if they cannot be made, or if another user could put code in them."""
-        for folder in (self._models, self.notes.folder, self._locks):
+        for folder in (self._models, self.notes.folder, self.binaries.folder, self._locks):
             if not folder.is_dir():
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 folder.mkdir(mode=0o700, exist_ok=True)
@@ -82,9 +85,12 @@ class CacheFolder:
         ]
         return sorted(found, key=lambda entry: entry.last_used, reverse=True)
 
+    def binary_entries(self) -> list[Entry]:
+        return [Entry(path, x.st_size, x.st_mtime) for path, x in _files(self.binaries.folder, BINARY_SUFFIX)]
+
     def shrink_to(self, nbytes: int) -> None:
         """Evicts the least recently used. A process that has an evicted artifact mapped keeps it until it is done."""
-        entries = self.entries()
+        entries = sorted([*self.entries(), *self.binary_entries()], key=lambda entry: entry.last_used, reverse=True)
         total = sum(entry.nbytes for entry in entries)
         while entries and total > nbytes:
             evicted = entries.pop()
@@ -102,10 +108,11 @@ class CacheFolder:
     def clear(self) -> None:
         """Removes only the kinds of file that the cache makes, since the folder may be one with other uses."""
         files = [*_files(self._models, ".kiln", ".used"), *_files(self.notes.folder, NOTE_SUFFIX), *self._unfinished()]
-        _remove(*(path for path, _ in files))
+        _remove(*(path for path, _ in files), *(entry.path for entry in self.binary_entries()))
 
     def _unfinished(self) -> list[tuple[Path, os.stat_result]]:
-        return [*_files(self._models, UNFINISHED_SUFFIX), *_files(self.notes.folder, UNFINISHED_SUFFIX)]
+        folders = (self._models, self.notes.folder, self.binaries.folder)
+        return [found for folder in folders for found in _files(folder, UNFINISHED_SUFFIX)]
 
 
 def _files(folder: Path, *suffixes: str) -> Iterator[tuple[Path, os.stat_result]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,13 +30,14 @@ _Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
 class Slots:
     """A context's words, and what they say about tensors."""
 
-    def __init__(self, variant: MappedVariant) -> None:
+    def __init__(self, variant: MappedVariant, weights: Sequence[int]) -> None:
         image = variant.weight(-1).view(np.int64)
         self.array = aligned_empty(image.shape, image.dtype)
         self.array[:] = image
         self.words = self.array.data
-        *weights, _ = variant.weight_addresses()
-        self.array[variant.program["weights"] :][: len(weights)] = weights
+        #: The slots of the weights' addresses.
+        self.weights = range(variant.program["weights"], variant.program["weights"] + len(weights))
+        self.array[self.weights.start : self.weights.stop] = weights
 
     def values(self, slots: list[int]) -> tuple[int, ...]:
         return tuple(self.words[slot] for slot in slots)
@@ -46,10 +47,25 @@ class Slots:
 
     def tensor(self, tensor: Json) -> Array:
         """A view of a tensor of the dispatch that is running. It means nothing once the run goes on."""
-        shape, order = self.values(tensor["sizes"]), tensor["order"]
+        return self.arranged(tensor, self.stored(tensor))
+
+    def stored(self, tensor: Json) -> Array:
+        """A tensor's memory, with the axes in the order in which they lie."""
         extents, dtype = self.values(tensor.get("extents") or tensor["sizes"]), DType.of(tensor["dtype"]).numpy
-        stored = view_at(self.words[tensor["address"]], tuple(extents[axis] for axis in order), dtype)
+        return self.read(self.words[tensor["address"]], tuple(extents[axis] for axis in tensor["order"]), dtype)
+
+    def arranged(self, tensor: Json, stored: Array) -> Array:
+        shape, order = self.values(tensor["sizes"]), tensor["order"]
         return stored.transpose(np.argsort(order))[tuple(map(slice, shape))] if order else stored
+
+    def read(self, address: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        return view_at(address, shape, dtype)
+
+    def write(self, address: int, array: Array) -> None:
+        ctypes.memmove(address, address_of(array), array.nbytes)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        ctypes.memset(address, byte, nbytes)
 
 
 class Call:
@@ -67,13 +83,13 @@ class Call:
 class Context:
     """No service refers back to this object, so its memory goes as soon as it does."""
 
-    def __init__(self, variant: MappedVariant, threads: int) -> None:
-        self.slots = slots = Slots(variant)
+    def __init__(self, variant: MappedVariant, threads: int, slots: Slots | None = None) -> None:
+        self.slots = slots = slots or Slots(variant, variant.weight_addresses()[:-1])
         self.words = slots.words
         self.address = ctypes.c_void_p(address_of(slots.array))
         self.call = call = Call()
         #: The memory that the compiled code holds, by its address.
-        self.blocks: dict[int, Array] = {}
+        self.blocks: dict[int, Any] = {}
         self._callbacks: dict[Field, Any] = {}
         blocks, dispatches = self.blocks, variant.program["dispatches"]
 
@@ -110,9 +126,12 @@ class Context:
         self._callbacks[field] = callback = _Callback(server.send)
         self.words[field] = function_address(callback)
 
+    def settle(self, entries: Array) -> None:
+        """Complete the entries that compiled code has written in a journal. On a CPU they lack nothing."""
+
     @property
     def nbytes(self) -> int:
-        return sum(block.nbytes for block in self.blocks.values()) + self.slots.array.size * abi.WORD
+        return sum(int(block.nbytes) for block in self.blocks.values()) + self.slots.array.size * abi.WORD
 
 
 def _serve(service: Service, call: Call) -> Generator[int, int, None]:
@@ -130,9 +149,12 @@ def _serve(service: Service, call: Call) -> Generator[int, int, None]:
 
 
 def _host_step(dispatch: Json, slots: Slots) -> int:
+    call_host_step(dispatch, *([slots.tensor(tensor) for tensor in dispatch[kind]] for kind in ("reads", "writes")))
+    return 1
+
+
+def call_host_step(dispatch: Json, reads: Sequence[Array], writes: Sequence[Array]) -> None:
     module, _, name = dispatch["function"].partition(":")
-    reads, writes = ([slots.tensor(tensor) for tensor in dispatch[kind]] for kind in ("reads", "writes"))
     for array in reads:
         array.flags.writeable = False
     getattr(importlib.import_module(module), name)(*reads, *writes, **dispatch["attributes"])
-    return 1

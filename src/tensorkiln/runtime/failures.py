@@ -53,10 +53,10 @@ def explain(program: Json, slots: Slots) -> Error:
             message = sentence(fault["origins"] or dispatch["origins"], fault["message"], values)
             return RangeError(fault["overflowed"], message) if "overflowed" in fault else InputError(message)
         case Outcome.NO_MEMORY:
-            return _no_memory(f"this call needs {_amount(value)} of memory in one piece", inputs, slots)
+            return _no_memory(f"this call needs {amount(value)} of memory in one piece", inputs, slots)
         case Outcome.NO_ROOM:
             port = program["outputs"][subject]
-            need = f"output '{port['name']}' of shape {slots.port_shape(port)} needs {_amount(value)} of memory"
+            need = f"output '{port['name']}' of shape {slots.port_shape(port)} needs {amount(value)} of memory"
             return _no_memory(need, inputs, slots)
         case Outcome.OVERFLOW:
             (estimate,) = struct.unpack("d", struct.pack("q", value))
@@ -98,13 +98,13 @@ def sentence(origins: Sequence[str], message: str, values: Sequence[object]) -> 
 def _no_memory(need: str, inputs: list[Json], slots: Slots) -> OutOfMemoryError:
     shapes = _shapes([port for port in inputs if port["shape"]], slots).replace(", but '", ", and '")
     obtainable = obtainable_bytes()
-    left = "" if obtainable is None else f" It has {_amount(obtainable)} left for this process."
+    left = "" if obtainable is None else f" It has {amount(obtainable)} left for this process."
     return OutOfMemoryError(
         f"{need}, and the system cannot give that.{left}\n{shapes[:1].upper()}{shapes[1:]}"
         "Give the model less at a time, and check any input whose values are sizes."
     )
 
 
-def _amount(nbytes: int) -> str:
+def amount(nbytes: int) -> str:
     power = min((len(str(nbytes)) - 1) // 3, 6)
     return f"{nbytes / 1000**power:.3g} {' kMGTPE'[power].strip()}B ({nbytes:,} bytes)"

@@ -13,17 +13,17 @@ from tensorkiln.errors import CompilerError
 from tensorkiln.runtime.abi import Field, Job
 from tensorkiln.runtime.addresses import address_of, aligned_empty
 from tensorkiln.runtime.artifact import Json
-from tensorkiln.runtime.context import Provider, Shape
+from tensorkiln.runtime.context import Provider, Shape, Slots
 from tensorkiln.runtime.watching import Dispatch, Hook
 
 GUARD_BYTES = 256
 #: A NaN in every common floating-point type, and -1 as an integer.
-_POISON = 0xFF
+POISON = 0xFF
 # A NaN as well, but not the one that a kernel would make of poison and write back.
-_GUARD = b"\xfe\xff" * (GUARD_BYTES // 2)
+_GUARD = np.frombuffer(b"\xfe\xff" * (GUARD_BYTES // 2), np.uint8)
 
 
-class _Region(NamedTuple):
+class Region(NamedTuple):
     name: str
     address: int
     nbytes: int
@@ -33,12 +33,30 @@ class _Region(NamedTuple):
     def guards(self) -> dict[str, int]:
         return {"before the start": self.address - GUARD_BYTES, "past the end": self.address + self.nbytes}
 
-    def fence(self) -> None:
+    def fence(self, slots: Slots) -> None:
         for guard in self.guards.values():
-            ctypes.memmove(guard, _GUARD, GUARD_BYTES)
+            slots.write(guard, _GUARD)
 
 
-class Guards(Hook):
+class Fences(Hook):
+    def before(self, dispatch: Dispatch) -> None:
+        for region in _regions(dispatch):
+            region.fence(dispatch.slots)
+            if region.is_fresh:
+                dispatch.slots.fill(region.address, POISON, region.nbytes)
+
+    def after(self, dispatch: Dispatch) -> None:
+        for region in _regions(dispatch):
+            for side, guard in region.guards.items():
+                if dispatch.slots.read(guard, _GUARD.shape, _GUARD.dtype).tobytes() != _GUARD.tobytes():
+                    name, origins = dispatch.description["name"], ", ".join(dispatch.description["origins"])
+                    raise CompilerError(
+                        f"dispatch {dispatch.number} ({name}, for {origins or 'no node'}) wrote {side} "
+                        f"of {region.name}, which has {region.nbytes} bytes"
+                    )
+
+
+class Guards(Fences):
     """For one call, which works on copies of the caller's memory. The inputs in `shelved` have guards of their own."""
 
     def __init__(
@@ -62,27 +80,11 @@ class Guards(Hook):
             outputs[number] = destination
         return outputs
 
-    def before(self, dispatch: Dispatch) -> None:
-        for region in _regions(dispatch):
-            region.fence()
-            if region.is_fresh:
-                ctypes.memset(region.address, _POISON, region.nbytes)
-
-    def after(self, dispatch: Dispatch) -> None:
-        for region in _regions(dispatch):
-            for side, guard in region.guards.items():
-                if ctypes.string_at(guard, GUARD_BYTES) != _GUARD:
-                    name, origins = dispatch.description["name"], ", ".join(dispatch.description["origins"])
-                    raise CompilerError(
-                        f"dispatch {dispatch.number} ({name}, for {origins or 'no node'}) wrote {side} "
-                        f"of {region.name}, which has {region.nbytes} bytes"
-                    )
-
 
 def poisoned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An array with room for guards."""
     array = aligned_empty(shape, dtype, GUARD_BYTES)
-    ctypes.memset(address_of(array), _POISON, array.nbytes)
+    ctypes.memset(address_of(array), POISON, array.nbytes)
     return array
 
 
@@ -90,16 +92,17 @@ def _guarded_copy(array: Array) -> Array:
     """The array between guards, so that reading past it gives NaN."""
     copy = aligned_empty(array.shape, array.dtype, GUARD_BYTES)
     copy[...] = array
-    _Region("", address_of(copy), copy.nbytes, is_fresh=False).fence()
+    for guard in Region("", address_of(copy), copy.nbytes, is_fresh=False).guards.values():
+        ctypes.memmove(guard, address_of(_GUARD), GUARD_BYTES)
     return copy
 
 
-def _regions(dispatch: Dispatch) -> Iterator[_Region]:
+def _regions(dispatch: Dispatch) -> Iterator[Region]:
     words = dispatch.slots.words
     for name, address, nbytes, is_fresh in dispatch.description["buffers"]:
-        yield _Region(f"'{name}'", words[address], max(words[nbytes], 0), is_fresh)
+        yield Region(f"'{name}'", words[address], max(words[nbytes], 0), is_fresh)
     job = words[Field.JOB :]
     if stride := job[Job.SCRATCH_STRIDE]:
         nbytes = words[dispatch.description["scratch"]]
         for thread in range(job[Job.THREADS]):
-            yield _Region("its scratch memory", job[Job.SCRATCH] + thread * stride, nbytes, is_fresh=True)
+            yield Region("its scratch memory", job[Job.SCRATCH] + thread * stride, nbytes, is_fresh=True)

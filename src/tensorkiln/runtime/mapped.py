@@ -24,9 +24,12 @@ from tensorkiln.runtime.artifact import (
     Header,
     Json,
     Span,
+    Variant,
+    Weight,
     write_artifact,
 )
 from tensorkiln.runtime.files import replacing
+from tensorkiln.targets.gpus import is_opencl
 
 _CHUNK = 16 << 20
 _REMEDY = "Copy it again, or compile the model again."
@@ -43,6 +46,7 @@ class MappedVariant:
     """Where each weight lies in `image`, in the order in which they were given."""
     image: np.ndarray
     """The whole artifact, as read-only bytes that start on a page boundary."""
+    attachments: dict[str, Span]
 
     @property
     def base_address(self) -> int:
@@ -56,6 +60,17 @@ class MappedVariant:
         """A view of one weight's bytes."""
         offset, nbytes = self.weights[index]
         return self.image[offset : offset + nbytes]
+
+    def attachment(self, name: str) -> bytes:
+        """Empty if there is none."""
+        offset, nbytes = self.attachments.get(name, (0, 0))
+        return self.image[offset : offset + nbytes].tobytes()
+
+    def unmapped(self) -> Variant:
+        """For writing again."""
+        weights = [Weight.of(self.weight(index)) for index in range(len(self.weights))]
+        attachments = {name: self.attachment(name) for name in self.attachments}
+        return Variant(self.target, self.objects, self.program, weights, attachments)
 
 
 class MappedArtifact:
@@ -124,6 +139,7 @@ class MappedArtifact:
             program=json.loads(self._read(Span(*entry["program"]))),
             weights=[Span(*span) for span in entry["weights"]],
             image=np.frombuffer(self._view, np.uint8),
+            attachments={name: Span(*span) for name, span in entry.get("attachments", {}).items()},
         )
 
     def best_target(self) -> str | None:
@@ -142,7 +158,7 @@ class MappedArtifact:
         needs = "".join(f"\n  {name} needs {_needs(name)}" for name in self.targets)
         here = targets.host().name
         raise ArtifactError(
-            f"{self._name} holds code for {', '.join(self.targets)}, and this machine ({here}) cannot run that:{needs}"
+            f"{self.name} holds code for {', '.join(self.targets)}, and this machine ({here}) cannot run that:{needs}"
             f"\nCompile the model with the target '{here}' as well."
         )
 
@@ -150,32 +166,39 @@ class MappedArtifact:
         if self._checksum(HEADER_BYTES, self._header.code_offset) != self._header.weights_checksum:
             raise self._damaged("its weights do not match the checksum")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a copy, all at once or not at all. The file that it replaces may be in use, even by this object."""
+    def save(self, path: str | os.PathLike[str], changed: Variant | None = None) -> None:
+        """Writes a copy, all at once or not at all. The file that it replaces may be in use, even by this object.
+
+        `changed` takes the place of the variant for its target.
+        """
         try:
             with replacing(Path(path)) as file:
+                if changed:
+                    variants = [changed if x == changed.target else self.variant(x).unmapped() for x in self.targets]
+                    write_artifact(Artifact(self.manifest, variants), file)
+                    return
                 for chunk in self._chunks(0, self.nbytes):
                     file.write(chunk)
         except OSError as error:
             raise ArtifactError(f"cannot write '{os.fspath(path)}': {error.strerror}.") from error
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         return f"'{self.path}'" if self.path else "the compiled model"
 
     def _damaged(self, reason: str) -> ArtifactError:
-        return ArtifactError(f"{self._name} is damaged: {reason}. {_REMEDY}")
+        return ArtifactError(f"{self.name} is damaged: {reason}. {_REMEDY}")
 
     def _checked_header(self) -> Header:
         start, size = self._memory[:HEADER_BYTES], len(self._memory)
         if not MAGIC.startswith(start[: len(MAGIC)]):
-            raise ArtifactError(f"{self._name} is not a Tensorkiln artifact: {_what_else(start)}")
+            raise ArtifactError(f"{self.name} is not a Tensorkiln artifact: {_what_else(start)}")
         if size < HEADER_BYTES:
             raise self._damaged(f"it is cut short, at {size} bytes")
         header = Header.unpack(start)
         if header.version > FORMAT_VERSION:
             raise ArtifactError(
-                f"{self._name} has format {header.version}, which is newer than the format {FORMAT_VERSION} that "
+                f"{self.name} has format {header.version}, which is newer than the format {FORMAT_VERSION} that "
                 "this Tensorkiln reads. Upgrade Tensorkiln, or compile the model again with this one."
             )
         if header.pack() != start:
@@ -205,6 +228,8 @@ class MappedArtifact:
 
 
 def _needs(name: str) -> str:
+    if is_opencl(name):
+        return "device='opencl'"
     return ", ".join(targets.missing(targets.named(name))) if name in targets.names() else "a newer Tensorkiln"
 
 

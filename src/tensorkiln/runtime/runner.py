@@ -7,7 +7,7 @@ import ctypes
 import math
 import struct
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorkiln import settings
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import ArtifactError, InputError
+from tensorkiln.errors import ArtifactError, DeviceError, InputError
 from tensorkiln.runtime import abi, system
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty
@@ -61,7 +61,7 @@ class Runner:
         self.threads = min(threads or system.usable_cores(), abi.MOST_THREADS)
         self.code = LinkedCode(variant.objects)
         self._enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.code.address(abi.RUN))
-        if settings.perf_map():
+        if settings.perf_map() and "opencl" not in self.program:
             from tensorkiln.runtime.perf_map import publish
 
             publish(variant, self.code)
@@ -90,15 +90,14 @@ class Runner:
         provider: Provider | None = None,
         watch: Watch | None = None,
         shelves: Mapping[int, Shelf] | None = None,
+        keep: bool = False,
     ) -> list[Array]:
         """The inputs are in the model's order, row-major and aligned to their elements, as is what `provider` gives.
 
         An input whose number is in `shelves` lies at the start of that shelf instead, as will its output if it fits.
+        `keep` leaves outputs on the device, which a CPU does anyway.
         """
-        try:
-            context = self._idle.pop()
-        except IndexError:
-            context = self._new_context()
+        context = self._take_context()
         try:
             if watch is None and not shelves and not self.is_guarded:
                 return self._run(context, inputs, provider)
@@ -119,10 +118,7 @@ class Runner:
     @contextmanager
     def journaling(self, journal: Journal) -> Iterator[Runner]:
         """A runner for one thread, whose calls all go into the journal, with no cost in Python for each."""
-        try:
-            context = self._idle.pop()
-        except IndexError:
-            context = self._new_context()
+        context = self._take_context()
         twin = copy.copy(self)
         twin._idle = [context]
         with journal.recording(context):
@@ -132,16 +128,22 @@ class Runner:
     def forget_contexts(self) -> None:
         self._idle.clear()
 
+    def _take_context(self) -> Any:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._new_context()
+
     def _run(self, context: Context, inputs: Sequence[Array], provider: Provider | None) -> list[Array]:
         shapes = tuple(map(_shape_of, inputs))
         known = self._known.get(shapes)
         if known is None:
-            return self._run_asking(context, inputs, shapes, provider)
+            return self._run_asking(context, map(address_of, inputs), shapes, provider)
         if provider is None:
             try:
                 outputs = list(map(call, known.makers))
             except MemoryError:
-                return self._run_asking(context, inputs, shapes, provider)
+                return self._run_asking(context, map(address_of, inputs), shapes, provider)
         else:
             outputs = [self._output(number, shape, provider) for number, shape in enumerate(known.output_shapes)]
         self._write_ports(context.words, self._ports_at, *map(address_of, (*inputs, *outputs)), known.words)
@@ -150,7 +152,7 @@ class Runner:
         return outputs
 
     def _run_asking(
-        self, context: Context, inputs: Sequence[Array], shapes: tuple[Shape, ...], provider: Provider | None
+        self, context: Context, addresses: Iterable[int], shapes: tuple[Shape, ...], provider: Provider | None
     ) -> list[Array]:
         """Have compiled code ask for each output once it knows the shape."""
         self._check_ranks(shapes)
@@ -160,12 +162,14 @@ class Runner:
         def provide(number: int) -> int:
             try:
                 outputs[number] = self._output(number, context.slots.port_shape(self._outputs[number]), provider)
-            except MemoryError:
+            except MemoryError as error:
+                if isinstance(error, DeviceError):
+                    raise
                 return 0
-            return address_of(outputs[number])
+            return self._address(outputs[number])
 
         words = self._pack_words(*[-1] * count, *sizes)
-        self._write_ports(context.words, self._ports_at, *map(address_of, inputs), *[0] * count, words)
+        self._write_ports(context.words, self._ports_at, *addresses, *[0] * count, words)
         context.call.provide = provide
         try:
             if self._enter(context.address):
@@ -177,15 +181,21 @@ class Runner:
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
             output_shapes = list(map(_shape_of, outputs))
-            makers = [partial(_allocator(each.nbytes), each.shape, each.dtype) for each in outputs]
+            makers = list(map(self._maker, range(count), output_shapes))
             self._known[shapes] = _Known(self._pack_words(*[abi.MOST_BYTES] * count, *sizes), output_shapes, makers)
         return outputs
 
     def _output(self, number: int, shape: Shape, provider: Provider | None) -> Array:
         if provider and (given := provider(number, shape)) is not None:
             return given
+        return self._maker(number, shape)()
+
+    def _maker(self, number: int, shape: Shape) -> Callable[[], Array]:
         dtype = self._dtypes[number]
-        return _allocator(math.prod(shape) * dtype.itemsize)(shape, dtype)
+        return partial(allocator(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def _address(self, output: Array) -> int:
+        return address_of(output)
 
     def _check_ranks(self, shapes: tuple[Shape, ...]) -> None:
         for port, shape in zip(self._inputs, shapes, strict=True):
@@ -208,7 +218,7 @@ class Runner:
         return context
 
 
-def _allocator(nbytes: int) -> Callable[[Shape, np.dtype[Any]], Array]:
+def allocator(nbytes: int) -> Callable[[Shape, np.dtype[Any]], Array]:
     if nbytes >= CHECKED_FROM:
         return large_empty
     return aligned_empty if nbytes >= _ALIGNED_FROM else np.empty

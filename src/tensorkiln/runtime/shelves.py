@@ -22,13 +22,9 @@ class Shelf:
 
     @staticmethod
     def of(array: Array, axis: int) -> Shelf:
-        """A copy of the array, with room for half as much again."""
-        length = array.shape[axis]
-        # With an odd capacity, the starts of neighbouring rows do not compete for the same sets of the cache.
-        capacity = (length + max(length // 2, _LEAST_SPARE)) | 1
-        shape = (*array.shape[:axis], capacity, *array.shape[axis + 1 :])
-        shelf = Shelf(aligned_empty(shape, array.dtype, GUARD_BYTES), axis)
-        shelf.first(length)[...] = array
+        """A copy of the array."""
+        shelf = Shelf(aligned_empty(roomy_shape(array.shape, axis), array.dtype, GUARD_BYTES), axis)
+        shelf.first(array.shape[axis])[...] = array
         return shelf
 
     @property
@@ -41,6 +37,16 @@ class Shelf:
     def holding(self, output: Array) -> Shelf:
         """This shelf if the output was appended in it, and else a larger one with a copy."""
         return self if output.shape[self.axis] <= self.capacity else Shelf.of(output, self.axis)
+
+    def copy(self, length: int) -> Array:
+        return self.first(length).copy()
+
+
+def roomy_shape(shape: Shape, axis: int) -> Shape:
+    """With room for half as much again."""
+    # With an odd capacity, the starts of neighbouring rows do not compete for the same sets of the cache.
+    capacity = (shape[axis] + max(shape[axis] // 2, _LEAST_SPARE)) | 1
+    return (*shape[:axis], capacity, *shape[axis + 1 :])
 
 
 @contextmanager

@@ -75,6 +75,7 @@ class Journal:
         def drain(_: int) -> int:
             self._pages.append(page[: self._undrained()].copy())
             words[Field.JOURNAL] = start
+            context.settle(self._pages[-1])
             return 1
 
         words[Field.JOURNAL], words[Field.JOURNAL_END] = start, start + page.nbytes

@@ -1,7 +1,7 @@
 """What a machine can do, and detecting this one."""
 
-from tensorkiln.targets.catalogue import Target, named, names, preference
+from tensorkiln.targets.catalogue import Target, baseline, named, names, preference
 from tensorkiln.targets.detection import best_runnable, can_run, host, missing
 from tensorkiln.targets.gpus import Gpu
 
-__all__ = ["Gpu", "Target", "best_runnable", "can_run", "host", "missing", "named", "names", "preference"]
+__all__ = ["Gpu", "Target", "baseline", "best_runnable", "can_run", "host", "missing", "named", "names", "preference"]

@@ -152,6 +152,11 @@ def named(name: str) -> Target:
     )
 
 
+def baseline(target: Target) -> Target:
+    """The target that every machine of the same architecture and system runs."""
+    return named(target.architecture + ("" if target.system == "linux" else f"-{target.system}"))
+
+
 def preference(target: Target) -> int:
     """Of two targets that a machine can run, the faster has the greater preference."""
     return names().index(target.name)

@@ -1,0 +1,42 @@
+"""From an artifact to what runs it, on the CPU or on a device. Only a device brings OpenCL's modules in."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tensorkiln.runtime.mapped import MappedArtifact, MappedVariant
+from tensorkiln.runtime.runner import Runner
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.opencl.device import Device
+
+
+def opened_device(name: str) -> Device | None:
+    """None for "cpu"."""
+    if name == "cpu":
+        return None
+    from tensorkiln.runtime.opencl.device import open_device
+
+    return open_device(name)
+
+
+def variant_for(artifact: MappedArtifact, device: Device | None) -> MappedVariant:
+    """The best that can run there. If none can, the error says what each one needs."""
+    if device is None:
+        return artifact.best_variant()
+    from tensorkiln.diagnostics.machine.matrix_trial import working_unit
+    from tensorkiln.runtime.opencl import variants
+
+    candidates = variants.device_variants(artifact)
+    if any(each.program["opencl"]["matrix_unit"] for each in candidates):
+        working_unit(device)
+    return variants.best_for(device, candidates, artifact.name)
+
+
+def runner_for(artifact: MappedArtifact, device: Device | None, threads: int | None, *, uses_cache: bool) -> Runner:
+    variant = variant_for(artifact, device)
+    if device is None:
+        return Runner(variant, threads)
+    from tensorkiln.runtime.opencl.runner import DeviceRunner
+
+    return DeviceRunner(variant, device, uses_cache=uses_cache)

@@ -1,0 +1,146 @@
+"""A context of `runtime.abi` whose memory and kernels are on a device."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.abi import Entry, Field, Link
+from tensorkiln.runtime.addresses import address_of
+from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.context import Context, Shape, Slots, call_host_step
+from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.runtime.opencl import tensors
+from tensorkiln.runtime.opencl.calls import calls
+from tensorkiln.runtime.opencl.device import Device
+from tensorkiln.runtime.opencl.programs import Program
+from tensorkiln.runtime.opencl.queue import Queue
+
+_FUNCTIONS = {
+    Link.SET_ARGUMENT: "SetKernelArg",
+    Link.LAUNCH: "EnqueueNDRangeKernel",
+    Link.READ: "EnqueueReadBuffer",
+    Link.COPY: "EnqueueCopyBuffer",
+    Link.FLUSH: "Flush",
+}
+#: A driver may hold launches back until it is told to start. NVIDIA's starts each at once.
+_FLUSH_EVERY = 32
+_WORD = np.dtype(np.int64)
+
+
+class DeviceSlots(Slots):
+    """Its tensors are copies, each of which waits for the device."""
+
+    def __init__(self, variant: MappedVariant, weights: Sequence[int], queue: Queue) -> None:
+        super().__init__(variant, weights)
+        self.queue = queue
+
+    def read(self, address: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        array = np.empty(shape, dtype)
+        self.queue.read(address, array)
+        return array
+
+    def write(self, address: int, array: Array) -> None:
+        self.queue.write(address, array)
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        self.queue.fill(address, bytes([byte]), nbytes)
+
+
+class DeviceContext(Context):
+    """Each dispatch has a kernel object of its own, which keeps its arguments from one call to the next."""
+
+    slots: DeviceSlots
+
+    def __init__(
+        self, variant: MappedVariant, device: Device, weights: Sequence[int], programs: Mapping[str, Program]
+    ) -> None:
+        slots = DeviceSlots(variant, weights, device.queue)
+        super().__init__(variant, 1, slots)
+        words, memory, blocks, call = self.words, device.memory, self.blocks, self.call
+        described, dispatches = variant.program["opencl"], variant.program["dispatches"]
+
+        self._link = link = np.zeros(Link.END, np.int64)
+        for slot, name in _FUNCTIONS.items():
+            link[slot] = calls().address(name)
+        link[Link.QUEUE], link[Link.PAGES] = device.queue.handle, address_of(memory.pages)
+        link[Link.FLUSH_EVERY] = abi.MOST_BYTES if device.gpu.vendor == "nvidia" else _FLUSH_EVERY
+        words[Field.LINK], words[Field.PAGE_BYTES] = address_of(link), memory.page_bytes
+
+        kernels: list[int] = []
+        weakref.finalize(self, _release, kernels).atexit = False
+        for dispatch in dispatches:
+            if "symbol" in dispatch:
+                kernels.append(device.programs.new_kernel(programs[dispatch["symbol"]], described["entry"]))
+                words[dispatch["kernel"]] = kernels[-1]
+
+        #: The numbers of the dispatches that can report a fault, in the order of their places in the status buffer.
+        self.reporters = [number for number, dispatch in enumerate(dispatches) if "status" in dispatch]
+        if self.reporters:
+            self._status_copy = np.zeros((len(self.reporters), abi.STATUS_WORDS), _WORD)
+            self._status = tensors.upload(device, self._status_copy)
+            link[Link.STATUS], link[Link.STATUS_COPY] = self._status._address, address_of(self._status_copy)
+            link[Link.REPORTERS] = len(self.reporters)
+            for place, number in enumerate(self.reporters):
+                words[dispatches[number]["status"]] = self._status._address + place * self._status_copy.strides[0]
+        if "entropy" in described:
+            self._entropy = tensors.upload(device, np.array([int.from_bytes(os.urandom(7))], _WORD))
+            words[described["entropy"]] = self._entropy._address
+
+        def allocate(nbytes: int) -> int:
+            try:
+                allocation = memory.allocate(nbytes)
+            except MemoryError:
+                return 0
+            blocks[allocation.address] = allocation
+            return allocation.address
+
+        def poll(_: int) -> int:
+            # A long loop must not run far ahead of the device, or it could neither be stopped nor held in memory.
+            slots.queue.finish()
+            if call.cancel:
+                call.cancel()
+            return 1
+
+        self.serve(Field.ALLOCATE, allocate)
+        self.serve(Field.HOST_STEP, lambda number: _host_step(dispatches[number], slots))
+        self.serve(Field.POLL, poll)
+
+    def use(self, queue: Queue) -> None:
+        self.slots.queue.finish()
+        self.slots.queue, self._link[Link.QUEUE] = queue, queue.handle
+
+    def forget_faults(self) -> None:
+        """After a call that failed."""
+        if self.reporters:
+            self._link[Link.UNCHECKED] = 0
+            self.slots.fill(self._status._address, 0, self._status.nbytes)
+
+    def settle(self, entries: Array) -> None:
+        queue = self.slots.queue
+        queue.finish()
+        for entry in entries:
+            if event := int(entry[Entry.START]):
+                entry[Entry.START], entry[Entry.END] = start, end = queue.times(event)
+                entry[Entry.BUSY] = end - start
+
+
+def _host_step(dispatch: Json, slots: DeviceSlots) -> int:
+    """What a step writes is read first, since a loop may be filling it a part at a time."""
+    stored = list(map(slots.stored, dispatch["writes"]))
+    writes = [slots.arranged(each, array) for each, array in zip(dispatch["writes"], stored, strict=True)]
+    call_host_step(dispatch, list(map(slots.tensor, dispatch["reads"])), writes)
+    for each, array in zip(dispatch["writes"], stored, strict=True):
+        slots.write(slots.words[each["address"]], array)
+    return 1
+
+
+def _release(kernels: list[int]) -> None:
+    for kernel in kernels:
+        calls().release("Kernel", kernel)

@@ -1,0 +1,114 @@
+"""A device that is in use. All models on it share one in-order queue, so each sees what earlier calls wrote."""
+
+from __future__ import annotations
+
+import atexit
+import re
+import threading
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, cast, get_args
+
+from tensorkiln import settings, targets
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.opencl import discovery
+from tensorkiln.runtime.opencl.calls import DOCTOR, pyopencl, refuse_if_inherited
+from tensorkiln.runtime.opencl.memory import Memory
+from tensorkiln.runtime.opencl.programs import Programs
+from tensorkiln.runtime.opencl.queue import Queue
+from tensorkiln.targets.gpus import Gpu, MatrixUnit
+
+_SIZE_LIMITS = ("buffer", "memory", "local", "items")
+_UNITS = (*get_args(MatrixUnit), "none")
+
+_opened: dict[tuple[str, str], Device] = {}
+_opening = threading.Lock()
+
+
+class Device:
+    def __init__(self, info: discovery.DeviceInfo, limits: dict[str, Any]) -> None:
+        """`limits` make the device seem smaller than it is, as `TENSORKILN_OPENCL_LIMITS` does."""
+        cl, native = pyopencl(), info._native
+        self.info, self.name = info, info.id
+        #: What a binary or a trial's verdict is good for.
+        self.identity = f"{info.name}, {info.platform} driver {info.driver}"
+
+        def limited(name: str, reported: int) -> int:
+            return min(reported, int(limits.get(name, reported)))
+
+        #: With no matrix unit, which is for a trial to add.
+        self.gpu = Gpu(
+            host=targets.baseline(targets.host()),
+            vendor=discovery.vendor_of(info),
+            lanes=discovery.lanes_of(info),
+            local_bytes=limited("local", native.local_mem_size),
+            most_items=limited("items", min(native.max_work_group_size, native.max_work_item_sizes[0])),
+            has_fp64=info.has_fp64 and limits.get("fp64", True),
+        )
+        self.claimed_unit = discovery.claimed_matrix_unit(info)
+        #: The matrix unit that is known to work, or None. Until a trial has been held, there is no entry.
+        self.verdict: list[MatrixUnit | None] = [limits["matrix"]] if "matrix" in limits else []
+        try:
+            self._context = cl.Context([native])
+        except cl.Error as error:
+            raise DeviceError(f"{info} cannot be opened: {error}.\nIt may be out of memory. {DOCTOR}") from None
+        self.memory = Memory(
+            self._context.int_ptr,
+            page_bytes=limited("buffer", native.max_mem_alloc_size),
+            capacity=limited("memory", info.memory_bytes),
+            is_shared=discovery.shares_host_memory(info),
+        )
+        self.queue = self.memory.queue = Queue(cl.CommandQueue(self._context), self.memory, info)
+        self.programs = Programs(self._context.int_ptr, info, self.identity)
+
+    @cached_property
+    def timed_queue(self) -> Queue:
+        """For the profiler, since keeping times may slow a queue down. Its user orders it with the other by waiting."""
+        cl = pyopencl()
+        native = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        return Queue(native, self.memory, self.info)
+
+    def wait(self) -> None:
+        """Until all that is queued has run."""
+        self.queue.finish()
+
+    def __str__(self) -> str:
+        return str(self.info)
+
+
+def open_device(name: str) -> Device:
+    """The one object for a device, under the limits that are set now."""
+    refuse_if_inherited()
+    limits = settings.opencl_limits()
+    with _opening:
+        if (name, limits) not in _opened:
+            info = discovery.named(name)
+            _opened[name, limits] = _opened.get((info.id, limits)) or Device(info, _parsed(limits))
+            _opened[info.id, limits] = _opened[name, limits]
+        return _opened[name, limits]
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    limits: dict[str, Any] = {}
+    for part in filter(None, re.split(r"\s*,\s*", text)):
+        name, _, value = part.partition("=")
+        if name in _SIZE_LIMITS and (size := settings.parse_size(value)):
+            limits[name] = size
+        elif (name, value) == ("fp64", "0"):
+            limits[name] = False
+        elif name == "matrix" and value in _UNITS:
+            limits[name] = None if value == "none" else cast(MatrixUnit, value)
+        else:
+            raise DeviceError(
+                f"{settings.OPENCL_LIMITS_VARIABLE} has {part!r}, which is no limit. "
+                "Give any of these, with commas: buffer=256MiB, memory=2GB, local=32KiB, items=64, fp64=0, matrix=none."
+            )
+    return limits
+
+
+@atexit.register
+def _wait_for_all() -> None:
+    """A driver that is still at work may crash as its library is unloaded."""
+    for device in _opened.values():
+        with suppress(DeviceError):
+            device.wait()

@@ -1,0 +1,149 @@
+"""Finding the devices of every OpenCL platform, and choosing one by name."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.opencl.calls import DOCTOR, calls, pyopencl
+from tensorkiln.targets.gpus import MatrixUnit, Vendor
+
+_VENDORS: dict[int, Vendor] = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
+#: The fp32 lanes of what each vendor calls a compute unit. For Intel that is one vector engine.
+_LANES: dict[Vendor, int] = {"nvidia": 128, "amd": 128, "intel": 8, "other": 32}
+_CPU_LANES = 8
+_OLDEST = (1, 2)
+_SUB_GROUP_SIZES_INTEL = 0x4108
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """An OpenCL device, as `kiln.devices` lists it.
+
+    Attributes:
+        id: What to give as `device=`, such as "opencl:0".
+        name: What the driver calls it.
+        kind: "gpu", "accelerator" or "cpu".
+        platform: The name of its OpenCL platform.
+        driver: The driver's version.
+        memory_bytes: The size of its memory.
+        has_fp64: Whether it can run models that compute in float64.
+    """
+
+    id: str
+    name: str
+    kind: str
+    platform: str
+    driver: str
+    memory_bytes: int
+    has_fp64: bool
+    _native: Any = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.id} ({self.name})"
+
+
+@cache
+def all_devices() -> tuple[DeviceInfo, ...]:
+    """In the loader's order. A platform whose driver fails hides no other's devices."""
+    cl = pyopencl()
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return ()
+    found: list[DeviceInfo] = []
+    for platform in platforms:
+        try:
+            found += [_described(len(found) + n, platform, each) for n, each in enumerate(platform.get_devices())]
+        except cl.Error:
+            continue
+    return tuple(found)
+
+
+def named(name: str) -> DeviceInfo:
+    """The device "opencl:N", or for "opencl" the best."""
+    match = re.fullmatch(r"opencl(?::([0-9]+))?", name)
+    if match is None:
+        raise DeviceError(f"there is no device {name!r}. Give 'opencl', or 'opencl:N' as `kiln.devices()` numbers it.")
+    devices = all_devices()
+    if not devices:
+        raise DeviceError(
+            "OpenCL finds no device on this machine. Install the OpenCL driver of your GPU, or for a trial on the CPU, "
+            f"`pip install 'pyopencl[pocl]'`.\n{DOCTOR}"
+        )
+    if match[1] is not None and int(match[1]) >= len(devices):
+        raise DeviceError(f"there is no device {name!r}. Choose one of these: {', '.join(map(str, devices))}.")
+    chosen = max(devices, key=_merit) if match[1] is None else devices[int(match[1])]
+    if reason := obstacle(chosen):
+        raise DeviceError(f"{chosen} cannot be used, since {reason}. Update its driver, or choose another device.")
+    return chosen
+
+
+def obstacle(device: DeviceInfo) -> str | None:
+    native = device._native
+    version = re.search(r"(\d+)\.(\d+)", native.opencl_c_version)
+    if version and tuple(map(int, version.groups())) < _OLDEST:
+        return f"it has {native.opencl_c_version.strip()}, and kernels need 1.2"
+    if not native.available:
+        return "its driver says that it is not available"
+    return None if native.endian_little else "it is big-endian"
+
+
+def vendor_of(device: DeviceInfo) -> Vendor:
+    return _VENDORS.get(device._native.vendor_id, "other") if device.kind == "gpu" else "other"
+
+
+def lanes_of(device: DeviceInfo) -> int:
+    each = _CPU_LANES if device.kind == "cpu" else _LANES[vendor_of(device)]
+    return int(device._native.max_compute_units) * each
+
+
+def shares_host_memory(device: DeviceInfo) -> bool:
+    try:
+        return bool(device._native.host_unified_memory)
+    except pyopencl().Error:
+        return False
+
+
+def claimed_matrix_unit(device: DeviceInfo) -> MatrixUnit | None:
+    """What the driver's own account suggests. Only a trial shows whether it works."""
+    native, extensions = device._native, device._native.extensions.split()
+    try:
+        if "cl_nv_device_attribute_query" in extensions and native.compute_capability_major_nv >= 8:
+            return "mma"
+        if "cl_intel_subgroup_matrix_multiply_accumulate" in extensions:
+            return "dpas8" if _smallest_sub_group(native) == 8 else "dpas16"
+    except pyopencl().Error:
+        pass
+    return None
+
+
+def _smallest_sub_group(native: Any) -> int:
+    sizes = (ctypes.c_size_t * 16)()
+    calls().GetDeviceInfo(native.int_ptr, _SUB_GROUP_SIZES_INTEL, ctypes.sizeof(sizes), sizes, None)
+    return min(filter(None, sizes), default=0)
+
+
+def _merit(device: DeviceInfo) -> tuple[bool, bool, bool, int]:
+    speed = lanes_of(device) * device._native.max_clock_frequency
+    return not obstacle(device), device.kind != "cpu", not shares_host_memory(device), speed
+
+
+def _described(number: int, platform: Any, native: Any) -> DeviceInfo:
+    types, name = pyopencl().device_type, native.name.strip()
+    # Some software renderers call themselves GPUs.
+    is_cpu = native.type & types.CPU or re.search("llvmpipe|swiftshader|basic render", name, re.IGNORECASE)
+    return DeviceInfo(
+        id=f"opencl:{number}",
+        name=name,
+        kind="cpu" if is_cpu else "gpu" if native.type & types.GPU else "accelerator",
+        platform=platform.name.strip(),
+        driver=native.driver_version.strip(),
+        memory_bytes=native.global_mem_size,
+        has_fp64="cl_khr_fp64" in native.extensions.split(),
+        _native=native,
+    )

@@ -1,0 +1,155 @@
+"""A device's memory, under addresses of our own.
+
+OpenCL has buffers and no addresses, and limits a buffer's size. So each buffer is a *page*, and the address
+`page * page_bytes + offset` lets the host program plan memory as it does for a CPU. A large allocation is a run of
+pages, and no tensor lies in two.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.runtime.abi import Page
+from tensorkiln.runtime.addresses import ALIGNMENT, address_of
+from tensorkiln.runtime.opencl.calls import NO_MEMORY, OUT_OF_RESOURCES, calls, failure, is_inherited
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.opencl.queue import Queue
+
+_MOST_PAGES = 1 << 20
+_MOST_PAGE_BYTES = 1 << 40
+_SMALLEST_CLASS = 256
+#: The share of the memory that tensors which nobody holds may take up, before a new size makes them go.
+_MOST_IDLE = 0.25
+
+_READ_WRITE = 1
+#: CL_MEM_READ_ONLY, CL_MEM_USE_HOST_PTR and CL_MEM_HOST_READ_ONLY, which let a driver use pages that it cannot write.
+_MAPPED = 1 << 2 | 1 << 3 | 1 << 8
+
+
+class Allocation:
+    """Goes back to the driver with this object. The driver keeps it for as long as queued work needs it."""
+
+    __slots__ = ("_memory", "address", "nbytes")
+
+    def __init__(self, memory: Memory, address: int, nbytes: int) -> None:
+        self._memory, self.address, self.nbytes = memory, address, nbytes
+
+    def __del__(self) -> None:
+        self._memory.release(self.address, self.nbytes)
+
+
+class Memory:
+    queue: Queue
+
+    def __init__(self, context: int, *, page_bytes: int, capacity: int, is_shared: bool) -> None:
+        self._context, self._calls = context, calls()
+        self.page_bytes = max(min(page_bytes, _MOST_PAGE_BYTES) // ALIGNMENT, 1) * ALIGNMENT
+        self.capacity, self.is_shared = capacity, is_shared
+        #: What is allocated now, idle tensors included, and the most that ever was.
+        self.used = self.peak = 0
+        #: The table of `abi.Page`, which compiled code reads too. Page 0 is never used, so no address is 0.
+        self.pages = np.zeros(_MOST_PAGES * Page.END, np.int64)
+        self._words = self.pages.data
+        self._next_page = 1
+        self._free_runs: defaultdict[int, list[int]] = defaultdict(list)
+        self._serials = itertools.count(1)
+        #: By size, the memory of tensors that are gone. It can be used at once, since the queue is in order.
+        self._idle: dict[int, list[Allocation]] = {}
+        # The collector may release an allocation in the middle of making another.
+        self._lock = threading.RLock()
+
+    def locate(self, address: int) -> tuple[int, int]:
+        """OpenCL's buffer, and the offset in it."""
+        page, offset = divmod(address, self.page_bytes)
+        return self._words[page * Page.END + Page.BUFFER], offset
+
+    def recycler(self, nbytes: int) -> tuple[list[Allocation], int]:
+        """The idle allocations that serve a tensor of this size, and their size. There are eight to an octave."""
+        step = max(1 << max(nbytes.bit_length() - 4, 0), _SMALLEST_CLASS)
+        size = min(-(-max(nbytes, 1) // step) * step, max(self.page_bytes, nbytes))
+        return self._idle.setdefault(size, []), size
+
+    def allocate(self, nbytes: int) -> Allocation:
+        """Raises `MemoryError` if there is no room."""
+        with self._lock:
+            if self.idle_bytes > self.capacity * _MOST_IDLE:
+                self.trim()
+            with suppress(MemoryError):
+                return self._allocate(nbytes)
+            self.trim()
+            self.queue.finish()
+            return self._allocate(nbytes)
+
+    def constant(self, data: Array) -> Allocation:
+        """Bytes that fit one page and that kernels only read. They may be mapped, so they must outlive queued work."""
+        if self.is_shared:
+            with self._lock, suppress(MemoryError):
+                return self._allocate(data.nbytes, address_of(data))
+        allocation = self.allocate(data.nbytes)
+        self.queue.write(allocation.address, data)
+        return allocation
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(size * len(idle) for size, idle in list(self._idle.items()))
+
+    def trim(self) -> None:
+        """Give the idle tensors' memory back to the driver."""
+        for idle in list(self._idle.values()):
+            idle.clear()
+
+    def release(self, address: int, nbytes: int) -> None:
+        first, count = address // self.page_bytes, -(-nbytes // self.page_bytes)
+        for page in range(first, first + count):
+            slot = page * Page.END
+            buffer = self._words[slot + Page.BUFFER]
+            self._words[slot + Page.BUFFER] = self._words[slot + Page.SERIAL] = 0
+            if buffer:
+                self._calls.release("MemObject", buffer)
+        if not is_inherited():
+            with self._lock:
+                self.used -= nbytes
+                self._free_runs[count].append(first)
+
+    def _allocate(self, nbytes: int, host_address: int | None = None) -> Allocation:
+        nbytes = max(nbytes, 1)
+        count = -(-nbytes // self.page_bytes)
+        # Some drivers promise more than they have, and then swap or end the process.
+        if self.used + nbytes > self.capacity:
+            raise MemoryError
+        if runs := self._free_runs[count]:
+            first = runs.pop()
+        elif self._next_page + count < _MOST_PAGES:
+            first, self._next_page = self._next_page, self._next_page + count
+        else:
+            raise MemoryError
+        self.used += nbytes
+        allocation = Allocation(self, first * self.page_bytes, nbytes)
+        try:
+            for page, start in enumerate(range(0, nbytes, self.page_bytes), first):
+                self._create(page, min(nbytes - start, self.page_bytes), host_address)
+        except BaseException:
+            del allocation  # The traceback would keep it.
+            raise
+        self.peak = max(self.peak, self.used)
+        return allocation
+
+    def _create(self, page: int, nbytes: int, host_address: int | None) -> None:
+        flags = _MAPPED if host_address else _READ_WRITE
+        buffer, status = self._calls.create("Buffer", self._context, flags, nbytes, host_address)
+        slot = page * Page.END
+        self._words[slot + Page.BUFFER], self._words[slot + Page.SERIAL] = buffer, next(self._serials)
+        if not status and not host_address:
+            status = self.queue.commit(buffer)
+        if status in (*NO_MEMORY, OUT_OF_RESOURCES) or (status and host_address):
+            raise MemoryError
+        if status:
+            raise failure(self.queue.device, f"allocate {nbytes:,} bytes", status)

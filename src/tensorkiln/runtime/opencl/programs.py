@@ -1,0 +1,157 @@
+"""Building kernels for a device. Each is a program of its own, so the same text is built once, whatever the model."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128_hexdigest
+
+from tensorkiln import settings
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime import system
+from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.runtime.opencl.calls import DOCTOR, calls, failure, pyopencl, status_name
+from tensorkiln.runtime.opencl.discovery import DeviceInfo
+
+_log = logging.getLogger(__name__)
+
+LANGUAGE = "-cl-std=CL1.2"
+EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
+
+_BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183
+#: Programs that outlive their models, for the next model with such a kernel.
+_MOST_KEPT = 1024
+_MOST_LOG_LINES = 12
+
+
+class Code(NamedTuple):
+    """One kernel of an artifact."""
+
+    symbol: str
+    text: bytes
+    #: What the artifact holds for this device, if anything.
+    binary: bytes | None = None
+
+
+class Program:
+    def __init__(self, handle: int) -> None:
+        self.handle, self._calls = handle, calls()
+        self.is_from_source = False
+
+    def binary(self) -> bytes:
+        """Empty if the driver gives none."""
+        size = ctypes.c_size_t()
+        if self._calls.GetProgramInfo(self.handle, _BINARY_SIZES, 8, ctypes.byref(size), None) or not size.value:
+            return b""
+        binary = ctypes.create_string_buffer(size.value)
+        pointer = ctypes.c_void_p(ctypes.addressof(binary))
+        return b"" if self._calls.GetProgramInfo(self.handle, _BINARIES, 8, ctypes.byref(pointer), None) else binary.raw
+
+    def __del__(self) -> None:
+        if self.handle:
+            self._calls.release("Program", self.handle)
+
+
+class Programs:
+    def __init__(self, context: int, device: DeviceInfo, identity: str) -> None:
+        self._context, self._device, self._calls = context, device, calls()
+        self._handle = ctypes.c_void_p(device._native.int_ptr)
+        is_exact = device._native.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = f"{LANGUAGE} {EXACT_DIVISION}".encode() if is_exact else LANGUAGE.encode()
+        self._salt = identity.encode() + self._options
+        self._built: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
+        self._kept: deque[Program] = deque(maxlen=_MOST_KEPT)
+
+    def build(self, codes: Sequence[Code], *, uses_cache: bool) -> tuple[list[Program], int]:
+        """The programs, and how many of them had to be built from source just now."""
+        keys = [xxh3_128_hexdigest(self._salt + code.text) for code in codes]
+        programs = {key: program for key in keys if (program := self._built.get(key))}
+        missing = {key: code for key, code in zip(keys, codes, strict=True) if key not in programs}
+        fresh = self._build_all(missing, _usable_folder() if uses_cache else None) if missing else {}
+        self._built.update(fresh)
+        self._kept.extend(fresh.values())
+        programs |= fresh
+        return [programs[key] for key in keys], sum(program.is_from_source for program in fresh.values())
+
+    def new_kernel(self, program: Program, entry: str) -> int:
+        kernel, status = self._calls.create("Kernel", program.handle, entry.encode())
+        if status:
+            raise failure(self._device, "make a kernel", status)
+        return kernel
+
+    def _build_all(self, codes: Mapping[str, Code], folder: CacheFolder | None) -> dict[str, Program]:
+        def obtain(key: str) -> Program:
+            code = codes[key]
+            if code.binary and (program := self._from_binary(code.binary)):
+                return program
+            if folder and (binary := folder.binaries.read(key)) and (program := self._from_binary(binary)):
+                return program
+            program = self._from_source(code)
+            if folder and (binary := program.binary()):
+                folder.binaries.write(key, binary)
+            return program
+
+        threads = min(system.usable_cores(), len(codes))
+        if threads == 1:
+            return {key: obtain(key) for key in codes}
+        from concurrent.futures import ThreadPoolExecutor
+
+        # The longest go first, so that none is left to run alone at the end.
+        keys = sorted(codes, key=lambda key: -len(codes[key].text))
+        pool = ThreadPoolExecutor(threads, "tensorkiln-opencl")
+        try:
+            return dict(zip(keys, pool.map(obtain, keys), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _from_binary(self, binary: bytes) -> Program | None:
+        arguments = (self._handle, ctypes.c_size_t(len(binary)), ctypes.c_char_p(binary))
+        handle, status = self._calls.create("ProgramWithBinary", self._context, 1, *map(ctypes.byref, arguments), None)
+        program = Program(handle)
+        if status := status or self._link(program):
+            _log.info("%s refuses a binary: %s", self._device, status_name(status))
+            return None
+        return program
+
+    def _from_source(self, code: Code) -> Program:
+        arguments: tuple[Any, ...] = (ctypes.c_char_p(code.text), ctypes.c_size_t(len(code.text)))
+        handle, status = self._calls.create("ProgramWithSource", self._context, 1, *map(ctypes.byref, arguments))
+        program = Program(handle)
+        program.is_from_source = True
+        if status := status or self._link(program):
+            log = excerpt(self._log_of(program)) if handle else ""
+            raise DeviceError(
+                f"{self._device} cannot build the kernel '{code.symbol}': {status_name(status)}.{log}\n"
+                f"Update the driver, which is {self._device.driver}, or use device='cpu'. "
+                f"`kiln inspect --stage opencl` prints the source, and {DOCTOR}"
+            )
+        return program
+
+    def _link(self, program: Program) -> int:
+        return int(self._calls.BuildProgram(program.handle, 1, ctypes.byref(self._handle), self._options, None, None))
+
+    def _log_of(self, program: Program) -> str:
+        size, ask = ctypes.c_size_t(), self._calls.GetProgramBuildInfo
+        ask(program.handle, self._handle, _BUILD_LOG, 0, None, ctypes.byref(size))
+        text = ctypes.create_string_buffer(size.value + 1)
+        ask(program.handle, self._handle, _BUILD_LOG, size.value, text, None)
+        return text.value.decode(errors="replace")
+
+
+def excerpt(log: str) -> str:
+    """The start of a compiler's output, indented on lines of its own."""
+    return "".join(f"\n  {line[:200]}" for line in log.strip().splitlines()[:_MOST_LOG_LINES])
+
+
+def _usable_folder() -> CacheFolder | None:
+    folder = CacheFolder(settings.cache_folder())
+    with suppress(OSError):
+        folder.prepare()
+        return folder
+    return None

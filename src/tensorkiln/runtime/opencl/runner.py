@@ -1,0 +1,209 @@
+"""Running one variant of an artifact on a device. A call queues its work, and waits only for what the host needs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from operator import attrgetter, call
+from typing import Any
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.context import Context, Shape
+from tensorkiln.runtime.failures import amount, explain
+from tensorkiln.runtime.guards import GUARD_BYTES
+from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.runtime.opencl import tensors
+from tensorkiln.runtime.opencl.calls import failure, refuse_if_inherited
+from tensorkiln.runtime.opencl.context import DeviceContext
+from tensorkiln.runtime.opencl.device import Device
+from tensorkiln.runtime.opencl.guards import DeviceGuards
+from tensorkiln.runtime.opencl.queue import Queue
+from tensorkiln.runtime.opencl.tensors import DeviceTensor
+from tensorkiln.runtime.opencl.variants import codes_of, why_no_binaries
+from tensorkiln.runtime.opencl.weights import Weights
+from tensorkiln.runtime.runner import Runner, allocator
+from tensorkiln.runtime.shelves import shelved
+from tensorkiln.runtime.watching import Journal, Watch, watching
+
+#: Gives a device tensor for the kernels to write, an array to copy the output to, or None.
+AnyProvider = Callable[[int, Shape], Any]
+
+_shape_of, _address_of = attrgetter("shape"), attrgetter("_address")
+
+
+class DeviceRunner(Runner):
+    def __init__(
+        self, variant: MappedVariant, device: Device, *, uses_cache: bool = True, is_guarded: bool | None = None
+    ) -> None:
+        super().__init__(variant, 1, is_guarded=is_guarded)
+        self.device = device
+        codes = codes_of(variant, device)
+        programs, from_source = device.programs.build(codes, uses_cache=uses_cache)
+        self.programs = {code.symbol: program for code, program in zip(codes, programs, strict=True)}
+        if from_source and (reason := why_no_binaries(variant, device)):
+            warnings.warn(
+                f"The start was slow, since {from_source} of the model's kernels had to be built from source: "
+                f"{reason}. Later starts on this machine use the cache.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self.weights = Weights(variant, device)
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        provider: AnyProvider | None = None,
+        watch: Watch | None = None,
+        shelves: Mapping[int, Any] | None = None,
+        keep: bool = False,
+    ) -> list[Any]:
+        """As on a CPU, but each input may be a tensor on this device, and with `keep`, so are the outputs.
+
+        A device tensor from `provider` is written in place. It may share memory with an input only if no element of
+        that is read after its place has been written, as when the model is one elementwise operator.
+        """
+        context = self._take_context()
+        queue: Queue = context.slots.queue
+        try:
+            if keep and provider is None and watch is None and not shelves and not self.is_guarded:
+                try:
+                    addresses = list(map(_address_of, inputs))
+                except AttributeError:
+                    pass
+                else:
+                    return self._enqueue(context, inputs, addresses, None)
+            return self._run_fully(context, queue, inputs, provider, watch, shelves, keep)
+        except BaseException:
+            # Transfers that are still queued name arrays that are about to go.
+            with suppress(DeviceError):
+                context.forget_faults()
+                queue.finish()
+            raise
+        finally:
+            self._idle.append(context)
+
+    @contextmanager
+    def journaling(self, journal: Journal) -> Iterator[Runner]:
+        """The twin's calls go through the device's timed queue, and each must be followed by a wait for that."""
+        with super().journaling(journal) as twin:
+            (context,) = twin._idle
+            assert isinstance(context, DeviceContext)
+            context.use(self.device.timed_queue)
+            yield twin
+        context.use(self.device.queue)
+
+    def _run_fully(
+        self,
+        context: DeviceContext,
+        queue: Queue,
+        given: Sequence[Any],
+        provider: AnyProvider | None,
+        watch: Watch | None,
+        shelves: Mapping[int, Any] | None,
+        keep: bool,
+    ) -> list[Any]:
+        inputs = [each if type(each) is DeviceTensor else self._uploaded(each, queue, wait=keep) for each in given]
+        results: dict[int, Any] = {}
+
+        def provide(number: int, shape: Shape) -> DeviceTensor | None:
+            if provider and (destination := provider(number, shape)) is not None:
+                results[number] = destination
+                return destination if type(destination) is DeviceTensor else None
+            return None
+
+        if watch is None and not shelves and not self.is_guarded:
+            outputs = self._enqueue(context, inputs, list(map(_address_of, inputs)), provider and provide)
+        else:
+            outputs = self._enqueue_watched(context, inputs, provide, watch, shelves)
+        if keep and all(type(each) is DeviceTensor for each in results.values()):
+            return outputs
+        for number, tensor in enumerate(outputs):
+            if number not in results:
+                results[number] = tensor if keep else allocator(tensor.nbytes)(tensor.shape, tensor.dtype)
+            if type(array := results[number]) is not DeviceTensor:
+                queue.read(tensor._address, array, wait=False)
+        queue.finish()
+        return [results[number] for number in range(len(outputs))]
+
+    def _uploaded(self, array: Array, queue: Queue, *, wait: bool) -> DeviceTensor:
+        tensor = tensors.empty(self.device, array.shape, array.dtype)
+        queue.write(tensor._address, array, wait=wait)
+        return tensor
+
+    def _enqueue_watched(
+        self,
+        context: DeviceContext,
+        inputs: Sequence[DeviceTensor],
+        provider: AnyProvider,
+        watch: Watch | None,
+        shelves: Mapping[int, Any] | None,
+    ) -> list[DeviceTensor]:
+        with ExitStack() as stack:
+            if self.is_guarded:
+                guards = DeviceGuards(self.program, self.device, context.slots, inputs, shelves or (), provider)
+                inputs, provider = guards.inputs, guards.provide
+                watch = replace(watch, hooks=(guards, *watch.hooks)) if watch else Watch((guards,))
+            if shelves:
+                provider = stack.enter_context(shelved(context, self.program, shelves, provider))
+            if watch:
+                stack.enter_context(watching(context, self.program, watch))
+            outputs = self._enqueue(context, inputs, list(map(_address_of, inputs)), provider)
+            return guards.deliver(outputs) if self.is_guarded else outputs
+
+    def _enqueue(
+        self, context: Context, inputs: Sequence[Any], addresses: list[int], provider: AnyProvider | None
+    ) -> list[Any]:
+        shapes = tuple(map(_shape_of, inputs))
+        known = self._known.get(shapes)
+        if known is None:
+            return self._run_asking(context, addresses, shapes, provider)
+        if provider is None:
+            outputs = list(map(call, known.makers))
+        else:
+            given = map(provider, range(len(known.makers)), known.output_shapes)
+            outputs = [make() if each is None else each for each, make in zip(given, known.makers, strict=True)]
+        self._write_ports(context.words, self._ports_at, *addresses, *map(_address_of, outputs), known.words)
+        if self._enter(context.address):
+            raise self._failure(context)
+        return outputs
+
+    def _maker(self, number: int, shape: Shape) -> Callable[[], Any]:
+        return tensors.maker(self.device, shape, self._dtypes[number])
+
+    def _address(self, output: Any) -> int:
+        return int(output._address)
+
+    def _failure(self, context: Context) -> BaseException:
+        assert isinstance(context, DeviceContext)
+        error, context.call.error = context.call.error, None
+        if error:
+            return error
+        words, device = context.words, self.device
+        subject, value = words[Field.SUBJECT], words[Field.VALUE]
+        match words[Field.OUTCOME]:
+            case Outcome.FAULT:
+                words[Field.SUBJECT] = context.reporters[subject]
+            case Outcome.NO_MEMORY | Outcome.NO_ROOM:
+                return tensors.no_room(device, f"this call needs {amount(value)} more")
+            case Outcome.TOO_LARGE:
+                return tensors.too_large(device, "a tensor of this call", value)
+            case Outcome.TOO_MANY:
+                return DeviceError(
+                    f"a tensor of this call has {value:,} elements, and kernels for {device} take fewer than "
+                    f"{abi.MOST_DEVICE_ELEMENTS:,}.\nGive the model less at a time, or use device='cpu'."
+                )
+            case Outcome.DRIVER:
+                launch = subject >= 0 and f"launch the kernel '{self.program['dispatches'][subject]['symbol']}'"
+                return failure(device, launch or "run the model", value)
+        return explain(self.program, context.slots)
+
+    def _new_context(self) -> DeviceContext:
+        refuse_if_inherited()
+        context = DeviceContext(self.variant, self.device, self.weights.addresses, self.programs)
+        context.words[Field.GUARD] = GUARD_BYTES if self.is_guarded else 0
+        return context

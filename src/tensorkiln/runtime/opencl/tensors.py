@@ -1,0 +1,149 @@
+"""Tensors that stay on a device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import CompilerError
+from tensorkiln.runtime.addresses import ALIGNMENT
+from tensorkiln.runtime.context import Shape
+from tensorkiln.runtime.failures import OutOfMemoryError, amount
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.opencl.device import Device
+
+_new = object.__new__
+
+
+class DeviceTensor:
+    """What `Model.to_device` and `keep_on_device` give. It serves as an input to any model on the same device.
+
+    Attributes:
+        shape: As in NumPy.
+        dtype: NumPy's type.
+    """
+
+    __slots__ = ("__weakref__", "_address", "_device", "_idle", "_owned", "dtype", "shape")
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    _device: Device
+    _address: int
+    #: Its allocation and the list to put that in afterwards. A view has the tensor that it shows, and None.
+    _owned: Any
+    _idle: list[Any] | None
+
+    def numpy(self) -> Array:
+        """Waits for the device, and gives a copy in the host's memory."""
+        array = np.empty(self.shape, self.dtype)
+        self._device.queue.read(self._address, array)
+        return array
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError(f"a tensor on {self._device} cannot be read without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __copy__(self) -> DeviceTensor:
+        return copy_of(self)
+
+    def __deepcopy__(self, memo: object) -> DeviceTensor:
+        return copy_of(self)
+
+    def __reduce__(self) -> str:
+        raise TypeError("a tensor on a device cannot be pickled. Its `.numpy()` can.")
+
+    def __repr__(self) -> str:
+        return f"<tensorkiln tensor on {self._device.name}: {self.dtype}, {self.shape}>"
+
+    def __del__(self) -> None:
+        if (idle := self._idle) is not None:
+            idle.append(self._owned)
+
+
+def maker(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Callable[[], DeviceTensor]:
+    """A quick way to many tensors of one type, which hold anything."""
+    memory, nbytes = device.memory, math.prod(shape) * dtype.itemsize
+    if nbytes > memory.page_bytes:
+        raise too_large(device, f"a tensor of shape {shape}", nbytes)
+    idle, size = memory.recycler(nbytes)
+
+    def make() -> DeviceTensor:
+        try:
+            allocation = idle.pop()
+        except IndexError:
+            try:
+                allocation = memory.allocate(size)
+            except MemoryError:
+                raise no_room(device, f"a tensor of shape {shape} needs {amount(nbytes)}") from None
+        tensor = _new(DeviceTensor)
+        tensor._idle = idle
+        tensor._owned = allocation
+        tensor._address = allocation.address
+        tensor._device = device
+        tensor.shape = shape
+        tensor.dtype = dtype
+        return tensor
+
+    return make
+
+
+def empty(device: Device, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:
+    return maker(device, shape, dtype)()
+
+
+def upload(device: Device, array: Array) -> DeviceTensor:
+    tensor = empty(device, array.shape, array.dtype)
+    device.queue.write(tensor._address, np.require(array, requirements="C"))
+    return tensor
+
+
+def copy_of(tensor: DeviceTensor) -> DeviceTensor:
+    copy = empty(tensor._device, tensor.shape, tensor.dtype)
+    tensor._device.queue.copy(copy._address, tensor._address, tensor.nbytes)
+    return copy
+
+
+def view(tensor: DeviceTensor, shape: Shape, dtype: np.dtype[Any] | None = None, offset: int = 0) -> DeviceTensor:
+    """The same memory from a byte on, in row-major order. Kernels need that byte to be a multiple of 64."""
+    dtype = tensor.dtype if dtype is None else dtype
+    if offset % ALIGNMENT or not 0 <= offset <= tensor.nbytes - math.prod(shape) * dtype.itemsize:
+        raise CompilerError(f"{tensor} has no view of {dtype}, {shape} at byte {offset}")
+    part = _new(DeviceTensor)
+    part._idle, part._owned = None, owner(tensor)
+    part._address, part._device, part.shape, part.dtype = tensor._address + offset, tensor._device, shape, dtype
+    return part
+
+
+def owner(tensor: DeviceTensor) -> DeviceTensor:
+    """The tensor whose memory a view shows."""
+    return tensor._owned if tensor._idle is None else tensor
+
+
+def no_room(device: Device, need: str) -> OutOfMemoryError:
+    memory = device.memory
+    return OutOfMemoryError(
+        f"{need}, and {device} cannot give that. It has {amount(memory.capacity)} of memory, "
+        f"of which this process holds {amount(memory.used)}.\n"
+        "Give the model less at a time, use precision='fp16', or let go of other models and tensors on the device."
+    )
+
+
+def too_large(device: Device, what: str, nbytes: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"{what} needs {amount(nbytes)} in one piece, and the largest buffer of {device} has "
+        f"{amount(device.memory.page_bytes)}.\nGive the model less at a time, or use precision='fp16' or device='cpu'."
+    )
