@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
+from tensorkiln.frontends.torch import saving
 from tensorkiln.frontends.torch.call import origin_of
 from tensorkiln.frontends.torch.decompositions import decompositions, upsampling_kept_whole
 from tensorkiln.frontends.torch.partition import Partition, Region, mark_guarded
@@ -72,7 +72,7 @@ def backend(
         bw_compiler=partial(_compile_graph, options=checked, weights=None),
         inference_compiler=partial(_compile_forward, options=checked, weights=weights),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=saving.partition,
     )
     with nullcontext() if torch.is_grad_enabled() else upsampling_kept_whole():
         return compiler(module, examples)

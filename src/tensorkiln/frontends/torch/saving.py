@@ -1,0 +1,72 @@
+"""What the forward graph saves for the backward one. Nobody else sees it, so it crosses in the form that suits us."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+
+from tensorkiln.frontends.torch.tensors import example_of
+from tensorkiln.frontends.torch.translation import reason_to_refuse
+
+aten = torch.ops.aten
+_MAX_POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
+
+
+def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+    """Saved feature maps have their channels last, as convolutions make and read them, and positions have 32 bits."""
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
+    outputs = list(forward.graph.output_node().args[0])
+    receivers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    features = _feature_maps(forward.graph).difference(outputs[: settings["num_fwd_outputs"]])
+    for place, node in enumerate(outputs):
+        if node in features and node.name in receivers and example_of(node).is_contiguous():
+            outputs[place] = _send(node, receivers[node.name])
+    forward.graph.output_node().args = (tuple(outputs),)
+    forward.recompile()
+    backward.recompile()
+    return forward, backward
+
+
+def _feature_maps(graph: torch.fx.Graph) -> set[Node]:
+    """The results of convolutions, and what we make of them with the axes left as they are."""
+    ranks: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or getattr(node.target, "is_view", False) or reason_to_refuse(node):
+            continue
+        example, inherited = example_of(node), [ranks[each] for each in node.all_input_nodes if each in ranks]
+        if node.target is aten.convolution.default:
+            ranks[node] = example.dim()
+        elif inherited and (not isinstance(example, torch.Tensor) or example.dim() == inherited[0]):
+            ranks[node] = inherited[0]
+    return {node for node in ranks if isinstance(example_of(node), torch.Tensor)}
+
+
+def _send(node: Node, receiver: Node) -> Node:
+    """Gives what is saved in the node's place. Inside a region these copies and casts come to nothing."""
+    example, readers = example_of(node), list(receiver.users)
+    is_position = node.target is operator.getitem and node.all_input_nodes[0].target in _MAX_POOLS and node.args[1] == 1
+    rank = example.dim()
+    with node.graph.inserting_before(node.graph.output_node()):
+        sent = _rearranged(node, [0, *range(2, rank), 1], torch.int32 if is_position else example.dtype)
+    receiver.meta["val"] = example_of(sent)
+    with receiver.graph.inserting_before(next(each for each in receiver.graph.nodes if each.op != "placeholder")):
+        received = _rearranged(receiver, [0, rank - 1, *range(1, rank - 1)], example.dtype)
+    for reader in readers:
+        reader.replace_input_with(receiver, received)
+    return sent
+
+
+def _rearranged(node: Node, axes: Sequence[int], dtype: torch.dtype) -> Node:
+    def call(function: Any, x: Node, *rest: Any, **named: Any) -> Node:
+        result = x.graph.call_function(function, (x, *rest), named)
+        with example_of(x).fake_mode:
+            result.meta = {**x.meta, "val": function(example_of(x), *rest, **named)}
+        return result
+
+    permuted = call(aten.permute.default, node, axes)
+    return call(aten._to_copy.default, permuted, dtype=dtype, memory_format=torch.contiguous_format)
