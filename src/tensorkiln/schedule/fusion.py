@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from tensorkiln import ops
 from tensorkiln.graph import Node, Tensor
-from tensorkiln.library.plan import Order, Plan, Read, row_major
+from tensorkiln.library.plan import Order, Plan, Read
 from tensorkiln.schedule.layout import any_index, look_through_views, order_following
 from tensorkiln.sizes import Index, Symbol, guess
 
@@ -56,11 +56,11 @@ class _Demand:
 
 class Fusion:
     def __init__(
-        self, nodes: Sequence[Node], plans: Mapping[Node, Plan], folded: set[Tensor], outputs: Sequence[Tensor]
+        self, nodes: Sequence[Node], plans: Mapping[Node, Plan], folded: set[Tensor], outputs: Mapping[Tensor, Order]
     ) -> None:
         self._nodes = [node for node in nodes if not node.outputs or node.outputs[0] not in folded]
         self._plans = plans
-        self._outputs = set(outputs)
+        self._outputs = outputs
         self.positions = {node: position for position, node in enumerate(self._nodes)}
         self.groups: dict[Node, Group] = {}
         self.stored: set[Tensor] = set()
@@ -152,7 +152,7 @@ class Fusion:
                         demands[operand].add(own)
             if demand and (is_view or tensor not in self.stored):
                 self._pass_on(node, demand, demands)
-        self.wishes |= {tensor: row_major(tensor.rank) for tensor in self._outputs}
+        self.wishes |= self._outputs
         return sorted(times, key=times.__getitem__)
 
     def _widens_bytes(self, tensor: Tensor, steps: int) -> bool:
