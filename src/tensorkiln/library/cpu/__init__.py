@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from tensorkiln import ops
 from tensorkiln.graph import Node, Operator
@@ -14,11 +15,12 @@ from tensorkiln.library.cpu.embeddings import plan_sum_rows
 from tensorkiln.library.cpu.few_rows import plan_few_rows
 from tensorkiln.library.cpu.matmul import plan_matmul
 from tensorkiln.library.cpu.quantizing import plan_quantize_rows, plan_row_ranges
-from tensorkiln.library.cpu.rows import plan_moments, plan_normalize, plan_reduce, plan_softmax, plan_weighted_sums
+from tensorkiln.library.cpu.rows import Sweep, plan_moments, plan_reduce, plan_weighted_sums
 from tensorkiln.library.cpu.unpacking import plan_levels_matmul
 from tensorkiln.library.cpu.weight_gradient import plan_weight_gradient
 from tensorkiln.library.cpu.winograd import plan_winograd
 from tensorkiln.library.plan import Plan
+from tensorkiln.library.rows import plan_normalize, plan_softmax
 from tensorkiln.ops.batches import WeightedSums
 from tensorkiln.ops.embeddings import SumRows
 from tensorkiln.ops.gradients import ConvWeightGradient
@@ -37,9 +39,9 @@ _PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...
     ),
     ConvWeightGradient: (plan_depthwise_gradient, plan_weight_gradient),
     Moments: (plan_moments,),
-    ops.Normalize: (plan_normalize,),
+    ops.Normalize: (partial(plan_normalize, Sweep),),
     ops.Reduce: (plan_reduce,),
-    ops.Softmax: (plan_softmax,),
+    ops.Softmax: (partial(plan_softmax, Sweep),),
     SumRows: (plan_sum_rows,),
     WeightedSums: (plan_weighted_sums,),
     IntegerConv: (plan_depthwise, plan_conv),

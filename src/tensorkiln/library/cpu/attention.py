@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, FLOAT32
+from tensorkiln.dtypes import FLOAT32
 from tensorkiln.graph import Node
-from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, multiply_add, where
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, multiply_add
+from tensorkiln.library import attending
 from tensorkiln.library.cpu.tiles import Tile
 from tensorkiln.library.cpu.transposing import copy_transposed
 from tensorkiln.library.cpu.work import Span, blocks, share_out
@@ -107,11 +108,11 @@ class _Head:
             for number in k.loop(block.count):
                 for start, top in zip(starts, tops, strict=True):
                     score = scores.load(number * width + start, tile.lanes)
-                    score = self._modify(score, [extra(number, start) for extra in extras])
+                    score = attending.modified(self.attention, score, [extra(number, start) for extra in extras])
                     scores.store(number * width + start, score)
                     top.set(greater(score, top.get()))
 
-            shifts = [_finite(top.get()) for top in tops]
+            shifts = [attending.shift_for(top.get()) for top in tops]
             decays = [math.exp_nonpositive(old - shift) for old, shift in zip(old_tops, shifts, strict=True)]
             for total, decay in zip(totals, decays, strict=True):
                 total.set(total.get() * decay)
@@ -137,12 +138,12 @@ class _Head:
 
         scales = k.scratch(FLOAT32, width)
         for start, total in zip(starts, totals, strict=True):
-            scales.store(start, self._reciprocal(total.get()))
+            scales.store(start, attending.reciprocal(self.attention, total.get(), self.keys.shape[-2]))
         copy_transposed(
             k,
             value_depth,
             span.count,
-            lambda at, number: self._scaled(sums[at * width + number], scales[number]),
+            lambda at, number: attending.scaled(self.attention, sums[at * width + number], scales[number]),
             lambda at, number, value: self.store((*batch, query(number), at), value),
         )
 
@@ -169,9 +170,14 @@ class _Head:
                 scores[key] = fold(depth, 0, operator.add, lambda at: held[at] * self.keys[*batch, key, at])
 
             def modified(key: Size) -> Value:
-                return rewrite(key, self._modify(scores[key], [extra[*batch, query, key] for extra in self.extras]))
+                return rewrite(
+                    key,
+                    attending.modified(
+                        self.attention, scores[key], [extra[*batch, query, key] for extra in self.extras]
+                    ),
+                )
 
-            shift = _finite(fold(key_count, FLOAT32.lowest, greater, modified))
+            shift = attending.shift_for(fold(key_count, FLOAT32.lowest, greater, modified))
             total = fold(
                 key_count, 0, operator.add, lambda key: rewrite(key, math.exp_nonpositive(scores[key] - shift))
             )
@@ -180,19 +186,12 @@ class _Head:
                 result = k.variable(0, FLOAT32)
                 for key in k.loop(key_count):
                     result.set(multiply_add(scores[key], self.values[*batch, key, at], result.get()))
-                self.store((*batch, query, at), self._scaled(result.get(), self._reciprocal(total)))
-
-    def _modify(self, score: Value, extras: Sequence[Value]) -> Value:
-        return self.attention.modify(score, extras, lambda name, *operands: ops.SCALARS[name].lower(*operands))
-
-    def _reciprocal(self, total: Value) -> Value:
-        """A total is zero only if there are no keys, or all are masked. A plain softmax makes NaN of the latter."""
-        gives_zeros = 1 if self.attention.zeroes_masked_rows else sizes.equals(self.keys.shape[-2], 0)
-        return where(total.equals(0) & self.k.value(gives_zeros, BOOL), 0, 1 / total)
-
-    def _scaled(self, weighted: Value, reciprocal: Value) -> Value:
-        result = weighted * reciprocal
-        return where(reciprocal.is_nan(), 0, result) if self.attention.zeroes_nan_rows else result
+                self.store(
+                    (*batch, query, at),
+                    attending.scaled(
+                        self.attention, result.get(), attending.reciprocal(self.attention, total, self.keys.shape[-2])
+                    ),
+                )
 
     def _stage(
         self, extra: Source, tile: Tile, queries: Size, keys: Size, query: Callable[..., Size], key: Callable[..., Size]
@@ -215,11 +214,6 @@ class _Head:
     def _clear(self, memory: Pointer, count: Size) -> None:
         for position in self.k.vectors(count):
             memory[position] = 0
-
-
-def _finite(top: Value) -> Value:
-    """What to subtract from the scores: their maximum, unless all are minus infinity so far."""
-    return where(top.equals(FLOAT32.lowest), 0, top)
 
 
 def _cover(k: KernelBuilder, tile: Tile, extent: Size) -> Iterator[tuple[Tile, Size]]:

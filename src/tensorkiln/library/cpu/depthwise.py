@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32
 from tensorkiln.graph import Node
-from tensorkiln.kernel import KernelBuilder, Value, Variable, multiply_add, where
+from tensorkiln.kernel import KernelBuilder, Value, where
 from tensorkiln.library.cpu.conv import fill_of
 from tensorkiln.library.cpu.dots import dot_for
 from tensorkiln.library.cpu.work import Span, share_out
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
+from tensorkiln.library.sliding import add_line
 from tensorkiln.ops.quantized_products import IntegerConv
 from tensorkiln.ops.windows import Window, visit_taps, window_sources
 from tensorkiln.sizes import Index, Size, ceil_divide
@@ -72,7 +73,7 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
                             source = k.pointer(where(is_own, own, padding.pointer((0,)).integer), x.storage)
                             return source[channel].to(FLOAT32)
 
-                        _slide(window, sums, load, lambda last: filters[channel, 0, *tap, last])
+                        add_line(window, sums, load, lambda last: filters[channel, 0, *tap, last])
                     for pixel, total in enumerate(sums):
                         results[pixel * channels + channel] = total.get()
 
@@ -98,17 +99,3 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
         Read.dense(ops.broadcast_to(fill, [channels])),
     ]
     return Plan(dot_for(node, target).label("depthwise conv"), reads, build, 2 * taps * node.output.count)
-
-
-def _slide(window: Window, sums: list[Variable], load: Callable[[int], Value], weight: Callable[[int], Value]) -> None:
-    """Add one line of the window to each sum, loading each input and each weight once."""
-    assert isinstance(window.size, int)
-    weights = [weight(tap) for tap in range(window.size)]
-    users: dict[int, list[tuple[Variable, Value]]] = {}
-    for pixel, total in enumerate(sums):
-        for tap, factor in enumerate(weights):
-            users.setdefault(pixel * window.stride + tap * window.dilation, []).append((total, factor))
-    for offset in sorted(users):
-        seen = load(offset)
-        for total, factor in users[offset]:
-            total.set(multiply_add(seen, factor, total.get()))

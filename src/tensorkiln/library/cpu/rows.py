@@ -1,4 +1,4 @@
-"""Reductions, norms and softmax: kernels that sweep some axes of a tensor once or a few times."""
+"""Sweeping some axes of a tensor with vectors, and the reductions that do no more than that."""
 
 from __future__ import annotations
 
@@ -9,36 +9,28 @@ from typing import TypeVar
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
-from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, greater, math, sqrt, where
+from tensorkiln.kernel import KernelBuilder, Value, fold_lanes
 from tensorkiln.library.cpu.work import Span, blocks, share_out
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, innermost
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source
+from tensorkiln.library.rows import Combine, RowSweep
 from tensorkiln.ops.reduction import identity_of, with_axes
 from tensorkiln.sizes import Index, Size, ceil_divide
 from tensorkiln.targets import Target
 
-Combine = Callable[[Value, Value], Value]
 Position = TypeVar("Position")
 
 #: The most terms that are combined one after another.
 _LONGEST_CHAIN = 1024
 
 
-class Sweep:
-    """Visits a tensor row by row, a row being all the elements along some axes.
+class Sweep(RowSweep):
+    """Vectors follow memory.
 
-    Vectors follow memory. If that runs along a row, they hold neighbouring elements of it, and their lanes are folded
-    at the end. If it runs across, each lane is a row of its own.
+    If that runs along a row, they hold neighbouring elements of it, and their lanes are folded at the end. If it runs
+    across, each lane is a row of its own.
     """
 
-    def __init__(self, k: KernelBuilder, x: Source, axes: tuple[int, ...]) -> None:
-        self._k, self._shape = k, x.shape
-        self._kept = [axis for axis in x.order if axis not in axes and x.shape[axis] != 1]
-        self._swept = [axis for axis in x.order if axis in axes and x.shape[axis] != 1]
-        self._is_along = innermost(x.order, x.shape) in self._swept
-        self.length = sizes.product(x.shape[axis] for axis in axes)
-
     def rows(self, cost: int) -> Iterator[Index]:
-        """This task's rows, each as the index of its first element. `cost` is the work on one element."""
         k, origin = self._k, (0,) * len(self._shape)
         extents = [self._shape[axis] for axis in self._kept]
         if self._is_along or not extents:
@@ -59,9 +51,6 @@ class Sweep:
                 continue
             for last in k.vectors(extents[-1]):
                 yield with_axes(row, self._swept, (*outer, last))
-
-    def fold(self, row: Index, term: Callable[[Index], Value], combine: Combine, start: float, dtype: DType) -> Value:
-        return self.fold_each(row, lambda index: [term(index)], combine, [start], dtype)[0]
 
     def fold_each(
         self, row: Index, terms: Callable[[Index], list[Value]], combine: Combine, starts: list[float], dtype: DType
@@ -93,15 +82,6 @@ class Sweep:
 
         return [fold_lanes(result, combine) if self._is_along else result for result in sweep(row, self._swept)]
 
-    def moments(self, row: Index, x: Source, *, is_centered: bool) -> tuple[Value, Value]:
-        """The mean, or zero, and the mean square about it. The shortcut through the plain mean square cancels badly."""
-        dtype = x.dtype.computed
-        length = self._k.value(self.length, dtype)
-        mean = (
-            self.fold(row, x.__getitem__, operator.add, 0, dtype) / length if is_centered else self._k.value(0, dtype)
-        )
-        return mean, self.fold(row, lambda at: (x[at] - mean) * (x[at] - mean), operator.add, 0, dtype) / length
-
     def _lanes_for(self, extent: Size) -> int:
         """Several registers' worth where that leaves no tail, since one chain of additions waits on itself."""
         width = self._k.width
@@ -114,7 +94,7 @@ def plan_reduce(node: Node, target: Target) -> Plan:
     assert isinstance(reduce, ops.Reduce)
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        store, sweep = epilogue(x.order), Sweep(k, x, reduce.axes)
+        store, sweep = epilogue(x.order), Sweep.of(k, x, reduce.axes)
         combine, start = ops.SCALARS[reduce.combiner].lower, identity_of(reduce.combiner, x.dtype)
         for row in sweep.rows(cost=2):
             store(row, sweep.fold(row, x.__getitem__, combine, start, x.dtype.computed))
@@ -122,27 +102,12 @@ def plan_reduce(node: Node, target: Target) -> Plan:
     return Plan("reduce", [Read(tensor, is_once=True)], build, tensor.count)
 
 
-def plan_normalize(node: Node, target: Target) -> Plan:
-    norm, (tensor,) = node.operator, node.inputs
-    assert isinstance(norm, ops.Normalize)
-
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        store, sweep = epilogue(x.order), Sweep(k, x, norm.axes)
-        for row in sweep.rows(cost=12):
-            mean, variance = sweep.moments(row, x, is_centered=norm.is_centered)
-            scale = 1 / sqrt(variance + norm.epsilon)
-            for index in sweep.elements(row):
-                store(index, (x[index] - mean) * scale)
-
-    return Plan("norm", [Read(tensor)], build, 6 * tensor.count)
-
-
 def plan_moments(node: Node, target: Target) -> Plan:
     (tensor,) = node.inputs
     last = tensor.rank - 1
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        store, sweep = epilogue((0, *(axis + 1 for axis in x.order if axis != last))), Sweep(k, x, (last,))
+        store, sweep = epilogue((0, *(axis + 1 for axis in x.order if axis != last))), Sweep.of(k, x, (last,))
         for row in sweep.rows(cost=6):
             mean, variance = sweep.moments(row, x, is_centered=True)
             store((0, *row[:-1]), mean)
@@ -155,7 +120,7 @@ def plan_weighted_sums(node: Node, target: Target) -> Plan:
     last = node.inputs[0].rank - 1
 
     def build(k: KernelBuilder, epilogue: Epilogue, weights: Source, x: Source, centers: Source) -> None:
-        store, sweep = epilogue((0, *(axis + 1 for axis in x.order if axis != last))), Sweep(k, x, (last,))
+        store, sweep = epilogue((0, *(axis + 1 for axis in x.order if axis != last))), Sweep.of(k, x, (last,))
         for row in sweep.rows(cost=6):
             center = centers[row]
 
@@ -167,30 +132,3 @@ def plan_weighted_sums(node: Node, target: Target) -> Plan:
 
     reads = [Read(tensor, is_once=True) for tensor in node.inputs]
     return Plan("weighted sums", reads, build, 4 * node.inputs[0].count)
-
-
-def plan_softmax(node: Node, target: Target) -> Plan:
-    softmax, (tensor,) = node.operator, node.inputs
-    assert isinstance(softmax, ops.Softmax)
-    dtype = tensor.dtype.computed
-    exp = math.exp_nonpositive if dtype.bits == 32 else math.exp
-
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        store, sweep = epilogue(x.order), Sweep(k, x, (softmax.axis,))
-        for row in sweep.rows(cost=24):
-            # A NaN may slip past the maximum, but not past the sum.
-            top = sweep.fold(row, x.__getitem__, greater, dtype.lowest, dtype)
-
-            def total(term: Callable[[Value], Value], row: Index = row, top: Value = top) -> Value:
-                return sweep.fold(row, lambda index: term(x[index] - top), operator.add, 0, dtype)
-
-            if softmax.is_log:
-                ties = total(lambda shifted: shifted.equals(0).to(dtype))
-                scale = math.log1p(ties - 1 + total(lambda shifted: where(shifted.equals(0), 0, exp(shifted))))
-            else:
-                scale = 1 / total(exp)
-            for index in sweep.elements(row):
-                shifted = x[index] - top
-                store(index, shifted - scale if softmax.is_log else exp(shifted) * scale)
-
-    return Plan("softmax", [Read(tensor)], build, 24 * tensor.count)

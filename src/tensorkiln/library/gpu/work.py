@@ -17,6 +17,11 @@ def gpu_of(target: Target) -> Gpu:
     return target.gpu
 
 
+def cores_of(gpu: Gpu) -> int:
+    """As if each had 128 lanes."""
+    return max(gpu.lanes // 128, 1)
+
+
 def is_filled_by(target: Target, items: Size) -> bool:
     """Whether so many work-items are likely to leave no lane of the device idle."""
     return guess(items) >= gpu_of(target).lanes

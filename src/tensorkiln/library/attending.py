@@ -1,0 +1,30 @@
+"""What every attention kernel does to a score and to a query's total, when it takes its keys in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL, FLOAT32
+from tensorkiln.kernel import Value, where
+from tensorkiln.sizes import Size
+
+
+def modified(attention: ops.Attention, score: Value, extras: Sequence[Value]) -> Value:
+    return attention.modify(score, extras, lambda name, *operands: ops.SCALARS[name].lower(*operands))
+
+
+def shift_for(top: Value) -> Value:
+    """What to subtract from the scores: their maximum, unless all are minus infinity so far."""
+    return where(top.equals(FLOAT32.lowest), 0, top)
+
+
+def reciprocal(attention: ops.Attention, total: Value, keys: Size) -> Value:
+    """A total is zero only if there are no keys, or all are masked. A plain softmax makes NaN of the latter."""
+    gives_zeros = 1 if attention.zeroes_masked_rows else sizes.equals(keys, 0)
+    return where(total.equals(0) & total.builder.value(gives_zeros, BOOL), 0, 1 / total)
+
+
+def scaled(attention: ops.Attention, weighted: Value, reciprocal: Value) -> Value:
+    result = weighted * reciprocal
+    return where(reciprocal.is_nan(), 0, result) if attention.zeroes_nan_rows else result

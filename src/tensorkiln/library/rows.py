@@ -1,0 +1,99 @@
+"""Norms and softmax, for any target that can sweep the rows of a tensor."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import DType
+from tensorkiln.graph import Node
+from tensorkiln.kernel import KernelBuilder, Value, greater, math, sqrt, where
+from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, innermost
+from tensorkiln.sizes import Index, Shape
+from tensorkiln.targets import Target
+
+Combine = Callable[[Value, Value], Value]
+
+
+class RowSweep:
+    """Visits a tensor row by row, a row being all the elements along some axes."""
+
+    def __init__(self, k: KernelBuilder, shape: Shape, order: Order, axes: Sequence[int]) -> None:
+        self._k, self._shape = k, shape
+        self._kept = [axis for axis in order if axis not in axes and shape[axis] != 1]
+        self._swept = [axis for axis in order if axis in axes and shape[axis] != 1]
+        self._is_along = innermost(order, shape) in self._swept
+        self.length = sizes.product(shape[axis] for axis in axes)
+
+    @classmethod
+    def of(cls, k: KernelBuilder, x: Source, axes: Sequence[int]) -> Self:
+        return cls(k, x.shape, x.order, axes)
+
+    def rows(self, cost: int) -> Iterator[Index]:
+        """This task's rows, each as the index of its first element. `cost` is the work on one element."""
+        raise NotImplementedError
+
+    def elements(self, row: Index) -> Iterator[Index]:
+        raise NotImplementedError
+
+    def fold_each(
+        self, row: Index, terms: Callable[[Index], list[Value]], combine: Combine, starts: list[float], dtype: DType
+    ) -> list[Value]:
+        """Combine each of several terms over the row, in one sweep."""
+        raise NotImplementedError
+
+    def fold(self, row: Index, term: Callable[[Index], Value], combine: Combine, start: float, dtype: DType) -> Value:
+        return self.fold_each(row, lambda index: [term(index)], combine, [start], dtype)[0]
+
+    def moments(self, row: Index, x: Source, *, is_centered: bool) -> tuple[Value, Value]:
+        """The mean, or zero, and the mean square about it. The shortcut through the plain mean square cancels badly."""
+        dtype = x.dtype.computed
+        length = self._k.value(self.length, dtype)
+        mean = (
+            self.fold(row, x.__getitem__, operator.add, 0, dtype) / length if is_centered else self._k.value(0, dtype)
+        )
+        return mean, self.fold(row, lambda at: (x[at] - mean) * (x[at] - mean), operator.add, 0, dtype) / length
+
+
+def plan_normalize(kind: type[RowSweep], node: Node, target: Target) -> Plan:
+    norm, (tensor,) = node.operator, node.inputs
+    assert isinstance(norm, ops.Normalize)
+
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
+        store, sweep = epilogue(x.order), kind.of(k, x, norm.axes)
+        for row in sweep.rows(cost=12):
+            mean, variance = sweep.moments(row, x, is_centered=norm.is_centered)
+            scale = 1 / sqrt(variance + norm.epsilon)
+            for index in sweep.elements(row):
+                store(index, (x[index] - mean) * scale)
+
+    return Plan("norm", [Read(tensor)], build, 6 * tensor.count)
+
+
+def plan_softmax(kind: type[RowSweep], node: Node, target: Target) -> Plan:
+    softmax, (tensor,) = node.operator, node.inputs
+    assert isinstance(softmax, ops.Softmax)
+    dtype = tensor.dtype.computed
+    exp = math.exp_nonpositive if dtype.bits == 32 else math.exp
+
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
+        store, sweep = epilogue(x.order), kind.of(k, x, (softmax.axis,))
+        for row in sweep.rows(cost=24):
+            # A NaN may slip past the maximum, but not past the sum.
+            top = sweep.fold(row, x.__getitem__, greater, dtype.lowest, dtype)
+
+            def total(term: Callable[[Value], Value], row: Index = row, top: Value = top) -> Value:
+                return sweep.fold(row, lambda index: term(x[index] - top), operator.add, 0, dtype)
+
+            if softmax.is_log:
+                ties = total(lambda shifted: shifted.equals(0).to(dtype))
+                scale = math.log1p(ties - 1 + total(lambda shifted: where(shifted.equals(0), 0, exp(shifted))))
+            else:
+                scale = 1 / total(exp)
+            for index in sweep.elements(row):
+                shifted = x[index] - top
+                store(index, shifted - scale if softmax.is_log else exp(shifted) * scale)
+
+    return Plan("softmax", [Read(tensor)], build, 24 * tensor.count)
