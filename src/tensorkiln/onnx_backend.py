@@ -12,6 +12,7 @@ from onnx.backend import base
 
 from tensorkiln.api.compiling import compile
 from tensorkiln.api.model import Model
+from tensorkiln.api.options import check_device
 from tensorkiln.errors import DeviceError, InputError
 
 __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -36,15 +37,19 @@ class PreparedModel(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.upper() in ("CPU", "CPU:0")
+        """It is "CPU", or "OPENCL" and "OPENCL:N" where there is such a device."""
+        try:
+            check_device(_name(device))
+        except DeviceError:
+            return False
+        return True
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         """The keywords are those of `tensorkiln.compile`."""
-        if not cls.supports_device(device):
-            raise DeviceError(f"there is no device {device!r}. The device is 'CPU'.")
         # ONNX's test runner hands a case's tolerances to the backend as well.
-        return PreparedModel(compile(model, **{key: kwargs[key] for key in kwargs.keys() - {"rtol", "atol"}}))
+        keywords = {key: kwargs[key] for key in kwargs.keys() - {"rtol", "atol"}}
+        return PreparedModel(compile(model, device=_name(device), **keywords))
 
     @classmethod
     def run_node(
@@ -68,6 +73,10 @@ class Backend(base.Backend):
         opset = helper.make_opsetid(node.domain, kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
         model = helper.make_model(helper.make_graph([node], node.op_type, declared, outputs), opset_imports=[opset])
         return cls.prepare(model, device, **kwargs).run(feeds)
+
+
+def _name(device: str) -> str:
+    return "cpu" if device.upper() == "CPU:0" else device.lower()
 
 
 is_compatible = Backend.is_compatible

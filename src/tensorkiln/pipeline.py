@@ -6,7 +6,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -16,7 +16,7 @@ from tensorkiln.emit import llvm
 from tensorkiln.emit.assembly import assemble, distinct_kernels, distinct_sources, manifest
 from tensorkiln.errors import InputError
 from tensorkiln.frontends import onnx
-from tensorkiln.graph import Network, Node, Rewriter, Tensor, format_graph
+from tensorkiln.graph import Graph, Network, Node, Rewriter, Tensor, format_graph
 from tensorkiln.host.program import Program
 from tensorkiln.kernel.printer import format_function
 from tensorkiln.runtime.artifact import Artifact
@@ -97,6 +97,9 @@ class Compilation:
                 self._remarks = passes.optimize(network.graph, self.rewriter, self._int8)
         return network
 
+    def copy(self, network: Network) -> Network:
+        return replace(network, graph=self._copy_graph(network.graph))
+
     def schedule(self, network: Network, context: Context) -> Program:
         with self._phase("building kernels"):
             context.remarks = self._remarks
@@ -116,6 +119,20 @@ class Compilation:
             described |= {"precision": HALVES[self._halving.dtype], "kept_wide": kept_wide}
         return Build(Artifact(described, variants), self.external_files, self.phase_seconds)
 
+    def _copy_graph(self, graph: Graph) -> Graph:
+        copy = Graph(Tensor(tensor.type, name=tensor.name) for tensor in graph.inputs)
+        twins = dict(zip(graph.inputs, copy.inputs, strict=True))
+        for node in graph.nodes:
+            bodies = {name: self._copy_graph(x) for name, x in vars(node.operator).items() if isinstance(x, Graph)}
+            operator = replace(node.operator, **bodies) if bodies else node.operator
+            copy.nodes.append(twin := Node(operator, [twins[tensor] for tensor in node.inputs], node.origins))
+            for old, new in zip(node.outputs, twin.outputs, strict=True):
+                twins[old], new.type, new.name, new.known = new, old.type, old.name, old.known
+            if node in self._remarks:
+                self._remarks = {**self._remarks, twin: self._remarks[node]}
+        copy.outputs, copy.exports = [twins[tensor] for tensor in graph.outputs], graph.exports
+        return copy
+
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
         if self._progress:
@@ -134,7 +151,9 @@ class Compilation:
 def build(source: Source, options: Options, progress: Callable[[str], None] | None = None) -> Build:
     compilation = Compilation(progress)
     network = compilation.optimize(compilation.read(source, options))
-    programs = {target: compilation.schedule(network, new_context(target)) for target in options.targets}
+    # A schedule expands the composites that its kernels do not take, and those differ between devices.
+    copies = {target: compilation.copy(network) for target in options.targets[1:] if target.gpu}
+    programs = {each: compilation.schedule(copies.get(each, network), new_context(each)) for each in options.targets}
     return compilation.emit(network, programs)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.api.compiling import compile_source
 from tensorkiln.api.model import Model
-from tensorkiln.api.options import Request, check_device, checked_threads
+from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
 from tensorkiln.diagnostics.comparing import comparison
 from tensorkiln.diagnostics.comparing.report import Report
@@ -43,8 +43,7 @@ def compare(
         tolerance: The largest error that passes, in relative norm. None is 1e-4, or more for narrow floats.
         bisect: Whether to look for the rewrite that changed the outputs. The result's `bisection` names its `rule`.
     """
-    check_device(device)
-    request = Request.checked(target=target, shapes=shapes, precision=precision)
+    request = Request.checked(device=device, target=target, shapes=shapes, precision=precision)
     return compare_source(Source.of(model), request, lambda _: feeds, threads, tolerance, bisect)
 
 
@@ -65,12 +64,12 @@ def compare_source(
     # Which tensors are narrow in fp16 depends on the inputs, as does all of a model that needs values.
     if request.precision != "fp16":
         with suppress(NeedsValues):
-            specimen = Specimen(source.for_compiler(), request.for_pipeline())
+            specimen = Specimen(source.for_compiler(), request.for_pipeline(), device=request.device)
     if specimen is None:
         general = compile_source(source, request, threads=threads, cache=False)
         model, feeds = general._prepared(feeds_for(general))
-        specimen = Specimen(*model._provenance.recall())
+        specimen = Specimen(*model._provenance.recall(), device=request.device)
     else:
-        model = Model(specimen.artifact)
+        model = Model(specimen.artifact, device=request.device)
         feeds = feeds_for(model)
     return comparison.compare(specimen, model._arrays(feeds), threads=threads, tolerance=tolerance, bisects=bisects)

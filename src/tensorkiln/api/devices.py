@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
 from tensorkiln.diagnostics.machine.matrix_trial import working_unit
-from tensorkiln.diagnostics.machine.runners import variant_for
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.mapped import MappedArtifact
-from tensorkiln.runtime.opencl import discovery, variants
+from tensorkiln.runtime.opencl import discovery
 from tensorkiln.runtime.opencl.calls import refuse_if_inherited
-from tensorkiln.runtime.opencl.device import Device, open_device
+from tensorkiln.runtime.opencl.device import open_device
 from tensorkiln.runtime.opencl.discovery import DeviceInfo
 from tensorkiln.targets import Target, gpus
 
@@ -32,20 +29,3 @@ def devices() -> list[DeviceInfo]:
 def target_of(name: str) -> Target:
     device = open_device(name)
     return replace(device.gpu, matrix_unit=working_unit(device)).target(gpus.PRESENT)
-
-
-def save_with_binaries(
-    artifact: MappedArtifact, device: Device, path: str | os.PathLike[str], *, uses_cache: bool
-) -> None:
-    """The variant that was compiled for a device at hand gets this device's binaries, if it can run here."""
-    try:
-        variant = variant_for(artifact, device)
-    except DeviceError:
-        variant = None
-    if variant is None or variant.target != gpus.PRESENT:
-        artifact.save(path)
-        return
-    codes = variants.codes_of(variant, device)
-    programs, _ = device.programs.build(codes, uses_cache=uses_cache)
-    binaries = {code.symbol: program.binary() for code, program in zip(codes, programs, strict=True)}
-    artifact.save(path, variants.with_binaries(variant.unmapped(), binaries, device.identity))

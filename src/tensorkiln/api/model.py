@@ -13,6 +13,7 @@ from tensorkiln.api.destinations import Destinations
 from tensorkiln.api.feeds import Port, arrays_for, checked_outputs, listed
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.residents import HostTensor, kept, to_device
+from tensorkiln.api.saving import save
 from tensorkiln.api.stream import Stream
 from tensorkiln.api.variants import Variants
 from tensorkiln.api.widening import Widener, warn_of_wide
@@ -120,6 +121,7 @@ class Model:
 
         The result has `dispatches`, each with `name`, `origins`, `calls`, `seconds`, `flops` and `bytes`; `overhead`,
         the share of a run that lies outside them; and `findings`, each with a `message` and a `remedy`.
+        On OpenCL, its `device` has the `launches`, `gap_seconds`, `upload_seconds` and `download_seconds` of a run.
         """
         from tensorkiln.diagnostics.profiling.recording import record
 
@@ -142,12 +144,8 @@ class Model:
         """Writes a `.kiln` file, which `kiln.load` opens with no compiling."""
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"save takes the path of a .kiln file, but this is of type {type(path).__name__}.")
-        if self._device:
-            from tensorkiln.api.devices import save_with_binaries
-
-            save_with_binaries(self._artifact, self._device, path, uses_cache=self._provenance.uses_cache)
-        else:
-            self._artifact.save(path)
+        is_fresh, uses_cache = self._provenance.request is not None, self._provenance.uses_cache
+        save(self._artifact, path, self._device, is_fresh=is_fresh, uses_cache=uses_cache)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) or "nothing" for ports in (self.inputs, self.outputs))

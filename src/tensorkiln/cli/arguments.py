@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.api.options import Request, check_device, checked_threads
+from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
 from tensorkiln.cli.output import showing_progress
 from tensorkiln.errors import InputError
@@ -37,9 +37,9 @@ Shapes = Annotated[
 ]
 Targets = Annotated[
     list[str] | None,
-    typer.Option("--target", metavar="NAME", help="A CPU to compile for, such as avx2. [default: this machine]"),
+    typer.Option("--target", metavar="NAME", help="Such as avx2, aarch64 or opencl:dg2. [default: the device]"),
 ]
-Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Where to run.")]
+Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Where to run: cpu, opencl or opencl:N.")]
 Precision = Annotated[
     str | None, typer.Option("--precision", metavar="NAME", help="fp16, bf16 or int8 [default: the model's types]")
 ]
@@ -51,9 +51,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 def compile_request(
     *, device: str, precision: str | None, shapes: list[str] | None, targets: list[str] | None = None
 ) -> Request:
-    check_device(device)
     names = [name for listed in targets or [] for name in listed.split(",")]
-    return Request.checked(target=names or None, shapes=dict(map(_fixed_sizes, shapes or [])), precision=precision)
+    sizes = dict(map(_fixed_sizes, shapes or []))
+    return Request.checked(device=device, target=names or None, shapes=sizes, precision=precision)
 
 
 def artifact_path(source: Source) -> Path | None:
@@ -68,7 +68,7 @@ def open_model(source: Source, request: Request, *, threads: int | None, cache: 
 
     if path := artifact_path(source):
         refuse_options_for_artifact(path, request)
-        return load(path, threads=threads)
+        return load(path, device=request.device, threads=threads)
     with showing_progress() as progress:
         return compile_source(source, request, threads=checked_threads(threads), cache=cache, progress=progress)
 

@@ -13,7 +13,7 @@ from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.output import bytes_text, note, print_json, say, seconds_text, showing_progress
 from tensorkiln.errors import InputError, NeedsValues
-from tensorkiln.targets import best_runnable, host
+from tensorkiln.targets import best_runnable, gpus, host
 
 
 def compile(
@@ -76,7 +76,9 @@ def _write(
     source: Source, request: Request, output: Path | None, c_library: Path | None, name: str, *, cache: bool
 ) -> list[Path]:
     from tensorkiln.api.building import artifact_for, with_findings
+    from tensorkiln.api.saving import save
     from tensorkiln.api.widening import warn_of_wide
+    from tensorkiln.diagnostics.machine.runners import opened_device
 
     request, _ = with_findings(request, source.cached_content if cache else None)
     written = []
@@ -88,12 +90,14 @@ def _write(
             written += write_c_library(source.for_compiler(), request.for_pipeline(), c_library, name, progress)
         if output:
             artifact = artifact_for(source, request, cache=cache, progress=progress)
-            artifact.save(output)
+            if any(target.name == gpus.PRESENT for target in request.targets):
+                progress("building for the device")
+            save(artifact, output, opened_device(request.device), is_fresh=True, uses_cache=cache)
             warn_of_wide(artifact)
             written.append(output)
     return written
 
 
 def _note_if_foreign(request: Request) -> None:
-    if best_runnable(request.targets) is None:
+    if not any(target.gpu for target in request.targets) and best_runnable(request.targets) is None:
         note(f"note: this is for another machine, and will not run on this one ({host().name}).")

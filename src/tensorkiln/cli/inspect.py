@@ -29,7 +29,7 @@ def inspect(
     model: arguments.ModelName,
     stage: Annotated[
         str | None,
-        typer.Option("--stage", metavar="STAGE", help="Print the program at graph, kernels, host, llvm or asm."),
+        typer.Option("--stage", metavar="STAGE", help="Print one of graph, kernels, host, llvm, asm or opencl."),
     ] = None,
     inputs: arguments.Inputs = None,
     inputs_file: arguments.InputsFile = None,
@@ -43,19 +43,22 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, dispatches and memory. Sizes come from one run, on made-up inputs if need be."""
     from tensorkiln.diagnostics.anatomy import describe, measure
+    from tensorkiln.diagnostics.machine.runners import variant_for
 
+    if stage == "opencl" and device == "cpu" and not targets:
+        device = "opencl"
     request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
     source = Source.of(model)
     if stage is not None:
         _print_stage(source, request, stage, as_json)
         return
     compiled = _open(source, request, threads=threads, cache=not no_cache, as_json=as_json)
-    if compiled._artifact.targets and not compiled._artifact.best_target():
+    if compiled._artifact.targets and not compiled._device and not compiled._artifact.best_target():
         report = describe(compiled._artifact)
     else:
         # A model that specialises on its inputs has no code until it is given some.
         compiled, feeds = compiled._prepared(with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file)))
-        report = describe(compiled._artifact)
+        report = describe(compiled._artifact, variant_for(compiled._artifact, compiled._device).target)
         try:
             measure(report, compiled, feeds)
         except Error as error:
@@ -88,7 +91,7 @@ def _open(source: Source, request: Request, *, threads: int | None, cache: bool,
     if path := arguments.artifact_path(source):
         arguments.refuse_options_for_artifact(path, request)
         # `kiln.load` would refuse an artifact for another machine.
-        return Model(open_checked(path), threads=checked_threads(threads))
+        return Model(open_checked(path), threads=checked_threads(threads), device=request.device)
     try:
         return arguments.open_model(source, request, threads=threads, cache=cache)
     except UnsupportedError as error:
@@ -127,7 +130,14 @@ def _print_report(report: Json) -> None:
             f"host steps  #{', #'.join(map(str, report['host_steps']))}: these run in Python, so a C library is refused"
         )
     say(f"code        {bytes_text(memory['code_bytes'])}")
-    say(f"weights     {bytes_text(memory['weight_bytes'])}, mapped")
+    say(f"weights     {bytes_text(memory['weight_bytes'])}, {'on the device' if 'opencl' in report else 'mapped'}")
+    if needs := report.get("opencl"):
+        wanted = [f"work-groups of {needs['items']}", f"{bytes_text(needs['local_bytes'])} of local memory"]
+        wanted += ["fp64"] * bool(needs["fp64"]) + [f"the matrix unit {needs['matrix_unit']}"] * bool(
+            needs["matrix_unit"]
+        )
+        say(f"needs       {', '.join(wanted)}")
+        say(f"binaries    {'for ' + needs['built_for'] if needs['built_for'] else 'none: the source is built'}")
     # It loads LLVM, which `kiln bench` must not have done before it starts its clock.
     from tensorkiln.api.widening import wide_tensors
 

@@ -13,7 +13,7 @@ import typer
 from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
-from tensorkiln.cli.output import note, print_json, print_table, say, seconds_text, shape_text
+from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, seconds_text, shape_text
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import InputError
 
@@ -117,9 +117,17 @@ def _print_profile(result: Profile, top: int) -> None:
     limits = f"{result.roofline.flops / 1e9:.0f} GFLOP/s, {result.roofline.memory_bandwidth / 1e9:.0f} GB/s from memory"
     say(f"\nrun        {seconds_text(result.seconds)}, typical of {counted(result.runs, 'run')}")
     say(f"kernels    {seconds_text(result.kernel_seconds)}: {kinds or 'none'}")
-    say(f"overhead   {result.overhead:.1%}, in Python and the host program")
-    say(f"imbalance  {result.imbalance:.1%} of the threads' time is spent waiting")
-    say(f"roofline   {result.roofline_share:.0%} of {limits} ({result.target}, {counted(result.threads, 'thread')})")
+    if device := result.device:
+        where = f"{device.name}, {result.processor}"
+        up = f"{bytes_text(device.upload_bytes)} there in {seconds_text(device.upload_seconds)}"
+        say(f"transfers  {up}, {bytes_text(device.download_bytes)} back in {seconds_text(device.download_seconds)}")
+        say(f"gaps       {seconds_text(device.gap_seconds)} idle between {counted(device.launches, 'launch')}")
+        say(f"overhead   {result.overhead:.1%}: transfers, gaps, Python, and starting and waiting for the device")
+    else:
+        where = f"{result.target}, {counted(result.threads, 'thread')}"
+        say(f"overhead   {result.overhead:.1%}, in Python and the host program")
+        say(f"imbalance  {result.imbalance:.1%} of the threads' time is spent waiting")
+    say(f"roofline   {result.roofline_share:.0%} of {limits} ({where})")
     say(f"start-up   {seconds_text(sum(result.startup.values()))}: {phases}")
     for advice in result.findings:
         say(f"\n{advice.kind}, {advice.share:.0%} of the time\n  {advice.message}")

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from tensorkiln.api.model import Model
 
 
-def describe(artifact: MappedArtifact) -> Json:
-    """Describes the variant that would run here, or else the first."""
-    variant = artifact.variant(artifact.best_target() or artifact.targets[0])
+def describe(artifact: MappedArtifact, target: str | None = None) -> Json:
+    """Describes that target's variant, or else the one that this CPU would run, or else the first."""
+    variant = artifact.variant(target or artifact.best_target() or artifact.targets[0])
     dispatches = variant.program["dispatches"]
     return {
         **artifact.manifest,
@@ -30,11 +30,15 @@ def describe(artifact: MappedArtifact) -> Json:
         "kernels": len({dispatch["symbol"] for dispatch in dispatches if "symbol" in dispatch}),
         "host_steps": [number for number, dispatch in enumerate(dispatches) if dispatch["kind"] == "host"],
         "memory": {
-            "code_bytes": sum(map(len, variant.objects)),
+            "code_bytes": sum(map(len, variant.objects)) + sum(span.nbytes for span in variant.attachments.values()),
             "weight_bytes": sum(span.nbytes for span in set(variant.weights[:-1])),
         },
         "unsupported": None,
-    }
+    } | ({"opencl": _needs(variant.program["opencl"])} if "opencl" in variant.program else {})
+
+
+def _needs(described: Json) -> Json:
+    return {key: described.get(key) for key in ("local_bytes", "items", "fp64", "matrix_unit", "built_for")}
 
 
 def measure(description: Json, model: Model, feeds: Mapping[str, Array]) -> None:
@@ -56,6 +60,5 @@ class _Recorder(Hook):
         self.written_bytes = 0
 
     def after(self, dispatch: Dispatch) -> None:
-        written = [array for _, array in dispatch.writes()]
-        self.shapes[dispatch.number] = [array.shape for array in written]
-        self.written_bytes += sum(array.nbytes for array in written)
+        self.shapes[dispatch.number] = list(dispatch.shapes("writes"))
+        self.written_bytes += sum(map(dispatch.nbytes, dispatch.description["writes"]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln import pipeline
+from tensorkiln.diagnostics.machine.runners import opened_device, runner_for
 from tensorkiln.graph import Rewriter, Tensor
 from tensorkiln.host.program import HostStep, Launch
 from tensorkiln.host.segments import walk
@@ -15,9 +16,12 @@ from tensorkiln.targets import best_runnable
 class Specimen:
     """With no limit on the rewrites, its code is that of `pipeline.build`."""
 
-    def __init__(self, source: pipeline.Source, options: pipeline.Options, limit: int | None = None) -> None:
-        self.source, self.options = source, options
-        target = best_runnable(options.targets) or options.targets[0]
+    def __init__(
+        self, source: pipeline.Source, options: pipeline.Options, limit: int | None = None, device: str = "cpu"
+    ) -> None:
+        self.source, self.options, self.device = source, options, device
+        suited = [target for target in options.targets if bool(target.gpu) == (device != "cpu")] or options.targets
+        target = best_runnable(each for each in suited if not each.gpu) or suited[0]
         compilation, context = pipeline.Compilation(rewriter=Rewriter(limit)), new_context(target)
         self.network = compilation.optimize(compilation.read(source, options))
         self.rewrites = compilation.rewriter.history
@@ -31,4 +35,4 @@ class Specimen:
         ]
 
     def runner(self, threads: int | None) -> Runner:
-        return Runner(self.artifact.best_variant(), threads)
+        return runner_for(self.artifact, opened_device(self.device), threads, uses_cache=True)

@@ -35,15 +35,17 @@ class Slots:
         self.array = aligned_empty(image.shape, image.dtype)
         self.array[:] = image
         self.words = self.array.data
-        #: The slots of the weights' addresses.
-        self.weights = range(variant.program["weights"], variant.program["weights"] + len(weights))
-        self.array[self.weights.start : self.weights.stop] = weights
+        self.array[variant.program["weights"] :][: len(weights)] = weights
+        self._weights = frozenset(weights)
 
     def values(self, slots: list[int]) -> tuple[int, ...]:
         return tuple(self.words[slot] for slot in slots)
 
     def port_shape(self, port: Json) -> tuple[int, ...]:
         return tuple(self.words[port["sizes"] : port["sizes"] + len(port["shape"])])
+
+    def is_weight(self, tensor: Json) -> bool:
+        return self.words[tensor["address"]] in self._weights
 
     def tensor(self, tensor: Json) -> Array:
         """A view of a tensor of the dispatch that is running. It means nothing once the run goes on."""

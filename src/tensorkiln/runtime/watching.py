@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.runtime.abi import Entry, Field
 from tensorkiln.runtime.addresses import address_of
 from tensorkiln.runtime.artifact import Json
-from tensorkiln.runtime.context import Context, Slots
+from tensorkiln.runtime.context import Context, Shape, Slots
 
 #: A remark on a dispatch. A sum behind such a factor may hide the collapse from whoever watches only what is stored.
 VANISHING_FACTOR = "it multiplies by zero, or by next to nothing"
@@ -20,7 +21,7 @@ VANISHING_FACTOR = "it multiplies by zero, or by next to nothing"
 
 @dataclass(frozen=True)
 class Dispatch:
-    """A dispatch that is about to run or has just run. Its tensors are views that last until the hook returns."""
+    """A dispatch that is about to run or has just run. Its tensors last only until the hook returns."""
 
     #: Its place in `program["dispatches"]`, and its entry there, which `host.description` writes.
     number: int
@@ -33,8 +34,22 @@ class Dispatch:
     def writes(self) -> list[tuple[str, Array]]:
         return self._tensors("writes")
 
-    def _tensors(self, kind: str) -> list[tuple[str, Array]]:
-        return [(tensor["name"], self.slots.tensor(tensor)) for tensor in self.description[kind]]
+    def activations(self) -> list[tuple[str, Array]]:
+        """What it reads, but for weights."""
+        return self._tensors("reads", lambda tensor: not self.slots.is_weight(tensor))
+
+    def weights(self) -> list[tuple[str, Array]]:
+        return self._tensors("reads", self.slots.is_weight)
+
+    def shapes(self, kind: str) -> tuple[Shape, ...]:
+        """Of its "reads" or its "writes". This and `nbytes` fetch nothing from a device."""
+        return tuple(self.slots.values(tensor["sizes"]) for tensor in self.description[kind])
+
+    def nbytes(self, tensor: Json) -> int:
+        return math.prod(self.slots.values(tensor["sizes"])) * DType.of(tensor["dtype"]).itemsize
+
+    def _tensors(self, kind: str, is_wanted: Callable[[Json], bool] = bool) -> list[tuple[str, Array]]:
+        return [(tensor["name"], self.slots.tensor(tensor)) for tensor in filter(is_wanted, self.description[kind])]
 
 
 class Hook:

@@ -34,7 +34,8 @@ def bisect(
         return Interpreter(is_wide=True).run_network(network, feeds).values()
 
     def compiled(limit: int) -> Iterable[Array]:
-        return Specimen(specimen.source, specimen.options, limit).runner(threads).run(list(feeds.values()))
+        limited = Specimen(specimen.source, specimen.options, limit, specimen.device)
+        return limited.runner(threads).run(list(feeds.values()))
 
     def is_wrong(run: Callable[[int], Iterable[Array]], limit: int) -> bool:
         try:

@@ -96,19 +96,22 @@ def _runner(body: Body, target: Target, threads: int) -> Runner:
     tasks, blocks, passes = (Symbol(name).size for name in ("tasks", "blocks", "passes"))
     k = KernelBuilder(target, body.__name__)
     data, counter, sums = (
-        _port("data", tasks, blocks, _BLOCK),
-        _port("passes", passes, 0),
-        _port("sums", tasks, k.width),
+        float_port("data", tasks, blocks, _BLOCK),
+        float_port("passes", passes, 0),
+        float_port("sums", tasks, k.width),
     )
     (task,) = k.parallel(tasks)
     total = body(k, k.buffer(data.tensor.buffer) + task * blocks * _BLOCK, blocks * _BLOCK, passes)
     k.buffer(sums.tensor.buffer).store(task * k.width, total)
     program = Program([data, counter], [sums], [Launch(k.finish(), "probe", (), (), [data.tensor], [sums.tensor])])
-    artifact = MappedArtifact.in_memory(Artifact(manifest(program, {}), [assemble(program, target)]))
-    return Runner(artifact.best_variant(), threads, is_guarded=False)
+    return Runner(probe_artifact(program, target).best_variant(), threads, is_guarded=False)
 
 
-def _port(name: str, *shape: Size) -> Port:
+def probe_artifact(program: Program, target: Target) -> MappedArtifact:
+    return MappedArtifact.in_memory(Artifact(manifest(program, {}), [assemble(program, target)]))
+
+
+def float_port(name: str, *shape: Size) -> Port:
     tensor = Stored(name, Buffer(name, FLOAT32, product(shape)), shape, tuple(range(len(shape))))
     return Port(tensor, tuple(size if isinstance(size, int) else str(size) for size in shape))
 

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from tensorkiln import pipeline, targets
 from tensorkiln.diagnostics.specimen import Specimen
 from tensorkiln.dtypes import Array
+from tensorkiln.runtime.opencl.runner import DeviceRunner
+from tensorkiln.runtime.opencl.tensors import upload
 from tensorkiln.runtime.runner import Runner
+from tensorkiln.targets import Target
 
 #: M, N and K.
 MATMULS = (
@@ -64,13 +67,18 @@ class Speed:
     bytes_per_second: float
 
 
-def measure_products(threads: int, batch: int, progress: Callable[[str], None]) -> Iterator[Speed]:
+def measure_products(
+    threads: int, batch: int, progress: Callable[[str], None], target: Target | None = None, device: str = "cpu"
+) -> Iterator[Speed]:
+    def runner_of(model: ModelProto) -> Runner:
+        return Specimen(model, pipeline.Options([target or targets.host()]), device=device).runner(threads)
+
     for m, n, k in MATMULS:
         progress(case := f"{m} x {n} x {k}")
         for layout in LAYOUTS:
             flags = {"transA": int(layout[0] == "T"), "transB": int(layout[1] == "T")}
             shapes = [(k, m) if flags["transA"] else (m, k), (n, k) if flags["transB"] else (k, n)]
-            yield Speed("matmul", case, layout, *_rates("Gemm", flags, shapes, layout, k, threads))
+            yield Speed("matmul", case, layout, *_rates("Gemm", flags, shapes, layout, k, runner_of))
     for conv in CONVS:
         grouping = f" in {conv.groups} groups" if conv.groups > 1 else ""
         window = f"{conv.kernel}x{conv.kernel}/{conv.stride}"
@@ -78,12 +86,17 @@ def measure_products(threads: int, batch: int, progress: Callable[[str], None]) 
         filters = (conv.outputs, conv.inputs // conv.groups, conv.kernel, conv.kernel)
         attributes = {"pads": [conv.pad] * 4, "strides": [conv.stride] * 2, "group": conv.groups}
         shapes_given = [(batch, conv.inputs, conv.side, conv.side), filters]
-        rates = _rates("Conv", attributes, shapes_given, "weights", math.prod(filters[1:]), threads)
+        rates = _rates("Conv", attributes, shapes_given, "weights", math.prod(filters[1:]), runner_of)
         yield Speed("conv", case, "weights", *rates)
 
 
 def _rates(
-    operator: str, attributes: Mapping[str, Any], shapes: Sequence[Sequence[int]], layout: str, depth: int, threads: int
+    operator: str,
+    attributes: Mapping[str, Any],
+    shapes: Sequence[Sequence[int]],
+    layout: str,
+    depth: int,
+    runner_of: Callable[[ModelProto], Runner],
 ) -> tuple[float, float]:
     """Operations and bytes a second, in the best of a few calls."""
     generator = np.random.default_rng(0)
@@ -98,9 +111,12 @@ def _rates(
         weights,
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
-    runner = Specimen(model, pipeline.Options([targets.host()])).runner(threads)
-    result, seconds = _best_call(runner, list(arrays.values()))
-    return 2 * depth * result.size / seconds, (moved + result.nbytes) / seconds
+    runner = runner_of(model)
+    inputs = list(arrays.values())
+    result, seconds = (
+        _best_on_device(runner, inputs) if isinstance(runner, DeviceRunner) else _best_call(runner, inputs)
+    )
+    return 2 * depth * math.prod(result.shape) / seconds, (moved + result.nbytes) / seconds
 
 
 def _best_call(runner: Runner, inputs: Sequence[Array]) -> tuple[Array, float]:
@@ -111,4 +127,21 @@ def _best_call(runner: Runner, inputs: Sequence[Array]) -> tuple[Array, float]:
         start = time.perf_counter()
         runner.run(inputs, lambda *_: result)
         durations.append(time.perf_counter() - start)
+    return result, min(durations)
+
+
+def _best_on_device(runner: DeviceRunner, inputs: Sequence[Array]) -> tuple[Any, float]:
+    """The data is on the device, and calls are queued in bursts, which hides the wait for the last."""
+    tensors = [upload(runner.device, array) for array in inputs]
+    (result,) = runner.run(tensors, keep=True)
+    runner.device.wait()
+    durations: list[float] = []
+    calls, deadline = 1, time.perf_counter() + _SECONDS
+    while len(durations) < _FEWEST_CALLS or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        for _ in range(calls):
+            runner.run(tensors, keep=True)
+        runner.device.wait()
+        durations.append((time.perf_counter() - start) / calls)
+        calls = max(int(_SECONDS / 10 / min(durations)), 1)
     return result, min(durations)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import platform
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensorkiln import settings, targets
 from tensorkiln.runtime.cache_folder import CacheFolder
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.opencl.device import Device
 
 
 @dataclass(frozen=True)
@@ -38,18 +43,31 @@ class Roofline:
 
 
 def roofline(target: str, threads: int, *, afresh: bool = False) -> Roofline:
+    def measure() -> Roofline:
+        from tensorkiln.diagnostics.machine.probes import measure_roofline
+
+        return measure_roofline(targets.named(target), threads)
+
+    return _remembered(f"{processor_name()}, {target}, {threads} threads", measure, afresh)
+
+
+def device_roofline(device: Device, *, afresh: bool = False) -> Roofline:
+    def measure() -> Roofline:
+        from tensorkiln.diagnostics.machine.device_probes import measure_device
+
+        return measure_device(device)
+
+    return _remembered(device.identity, measure, afresh)
+
+
+def _remembered(what: str, measure: Callable[[], Roofline], afresh: bool) -> Roofline:
     """Other work can only lower a measurement, so a fresh one raises what is remembered and never replaces it."""
-    folder = CacheFolder(settings.cache_folder())
-    subject = f"roofline of {platform.node()}, {processor_name()}, {target}, {threads} threads"
+    folder, subject = CacheFolder(settings.cache_folder()), f"roofline of {platform.node()}, {what}"
     note = folder.notes.recall(subject)
     known = Roofline(note["flops"], tuple(map(tuple, note["bandwidths"])), note["is_reliable"]) if note else None
     if known and known.is_reliable and not afresh:
         return known
-
-    from tensorkiln.diagnostics.machine.probes import measure_roofline
-
-    measured = measure_roofline(targets.named(target), threads)
-    measured = measured.best_with(known) if known else measured
+    measured = measure().best_with(known) if known else measure()
     with suppress(OSError):
         folder.prepare()
         folder.notes.remember(subject, asdict(measured))

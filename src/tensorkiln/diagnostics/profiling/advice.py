@@ -30,7 +30,7 @@ _REMEDY_FOR_STORING = "Put the arithmetic right behind the matmul, conv or norm 
 def advise(profile: Profile, *, is_guarded: bool = False) -> list[Advice]:
     """From the most costly down."""
     kernel_rules = (_generic_kernels, _unfused, _other_remarks, _memory_bound, _slow_products)
-    rules = (*kernel_rules, _host_steps, _idle_threads, _overhead)
+    rules = (*kernel_rules, _host_steps, _idle_threads, _device_overhead if profile.device else _overhead)
     found = [advice for rule in rules for advice in rule(profile) if advice.share >= _NOTABLE]
     return [*_spoilers(profile, is_guarded), *sorted(found, key=lambda advice: -advice.share)]
 
@@ -43,8 +43,8 @@ def _spoilers(profile: Profile, is_guarded: bool) -> Iterator[Advice]:
     if _is_disturbed(profile):
         message = "Other work is using this machine's cores, so the times are too long or its limits too low."
         yield Advice("busy machine", profile.interrupted, message, "Profile again when it is idle.")
-    best, used = targets.host(), targets.named(profile.target)
-    if best.vector_bytes > used.vector_bytes:
+    best = targets.host()
+    if not profile.device and best.vector_bytes > (used := targets.named(profile.target)).vector_bytes:
         message = f"The code is for {used.name}, and this machine has the wider vectors of {best.name}."
         yield Advice("old instruction set", 1.0, message, f"Compile with the target {best.name} as well.")
 
@@ -105,7 +105,8 @@ def _memory_bound(profile: Profile) -> Iterator[Advice]:
             bound,
             f"These layers wait for memory: they move {moved / 1e6:,.1f} MB at {moved / seconds / 1e9:.0f} GB/s, "
             f"with {sum(each.flops for each in bound) / moved:.1f} operations for each byte.",
-            "Run larger batches, so that each weight is read once for more work, or use precision='int8'.",
+            "Run larger batches, so that each weight is read once for more work, "
+            f"or use precision='{'fp16' if profile.device else 'int8'}'.",
         )
 
 
@@ -154,6 +155,34 @@ def _overhead(profile: Profile) -> Iterator[Advice]:
         message = f"{profile.overhead * profile.seconds * 1e6:,.0f} microseconds of each run lie outside its {calls}."
         remedy = "Do more in each call, and pass contiguous NumPy arrays of the declared types, which need no copy."
         yield Advice("host overhead", profile.overhead, message, remedy)
+
+
+def _device_overhead(profile: Profile) -> Iterator[Advice]:
+    if (device := profile.device) is None:
+        return
+    launches = counted(device.launches, "launch")
+    moved, outside = (device.upload_bytes + device.download_bytes) / 1e6, profile.overhead * profile.seconds
+    keep = "keep tensors there between calls, with to_device, keep_on_device=True or Model.stream"
+    if outside > profile.kernel_seconds:
+        message = (
+            f"The job is too small for this device. Its kernels take {_microseconds(profile.kernel_seconds)}, "
+            f"its transfers {_microseconds(device.transfer_seconds)}, "
+            f"and its {launches} and the waits for them {_microseconds(outside - device.transfer_seconds)}."
+        )
+        remedy = f"Give it larger batches, {keep + ', ' if moved else ''}or run the model with device='cpu'."
+        yield Advice("too small for the device", profile.overhead, message, remedy)
+        return
+    if (share := device.transfer_seconds / profile.seconds) >= 3 * _NOTABLE:
+        message = f"Moving {moved:,.1f} MB to and from the device takes {_microseconds(device.transfer_seconds)}."
+        yield Advice("transfers", share, message, f"Ask only for the outputs that you need, and {keep}.")
+    if (share := device.gap_seconds / profile.seconds) >= 3 * _NOTABLE:
+        message = f"The device is idle for {_microseconds(device.gap_seconds)} between its {launches}."
+        remedy = "Run larger batches. The host waits for each size or condition that depends on data, so avoid those."
+        yield Advice("launch gaps", share, message, remedy)
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.0f} microseconds"
 
 
 def _about(kind: str, profile: Profile, dispatches: Iterable[DispatchProfile], message: str, remedy: str) -> Advice:

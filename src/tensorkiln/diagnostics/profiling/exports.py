@@ -17,7 +17,8 @@ _OVERHEAD = "(host overhead)"
 
 def chrome_trace(profile: Profile) -> str:
     """For Perfetto and chrome://tracing. A thread's slice is as long as it worked, and starts with its dispatch."""
-    tracks = ["dispatches", *(f"thread {thread}" for thread in range(profile.threads))]
+    threads = [f"thread {thread}" for thread in range(profile.threads)]
+    tracks = ["dispatches", *(["transfers"] if profile.device else threads)]
     events: list[Json] = [
         {"ph": "M", "pid": 0, "tid": track, "name": "thread_name", "args": {"name": name}}
         for track, name in enumerate(tracks)
@@ -27,15 +28,27 @@ def chrome_trace(profile: Profile) -> str:
         shared = {"ph": "X", "pid": 0, "name": each.name, "cat": each.kind, "ts": round(event.start * 1e6, 3)}
         details = {"dispatch": each.number, "origins": each.origins, "reads": each.reads, "writes": each.writes}
         events.append(shared | {"tid": 0, "dur": round(event.seconds * 1e6, 3), "args": details})
-        for track, busy in enumerate(event.busy, 1):
+        for track, busy in enumerate(() if profile.device else event.busy, 1):
             if busy:
                 events.append(shared | {"tid": track, "dur": round(min(busy, event.seconds) * 1e6, 3)})
+    for is_upload, nbytes, start, seconds in profile.device.transfers if profile.device else ():
+        name, times = (
+            "upload" if is_upload else "download",
+            {"ts": round(start * 1e6, 3), "dur": round(seconds * 1e6, 3)},
+        )
+        events.append(
+            {"ph": "X", "pid": 0, "tid": 1, "name": name, "cat": "transfer", "args": {"bytes": nbytes}} | times
+        )
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})
 
 
 def folded_stacks(profile: Profile) -> str:
     """For flamegraph.pl and speedscope: one line for each stack, with its nanoseconds in one run."""
     stacks: Counter[str] = Counter({_OVERHEAD: round(profile.overhead * profile.seconds * 1e9)})
+    if device := profile.device:
+        for part, seconds in {"(transfers)": device.transfer_seconds, "(launch gaps)": device.gap_seconds}.items():
+            stacks[part] = min(round(seconds * 1e9), stacks[_OVERHEAD])
+            stacks[_OVERHEAD] -= stacks[part]
     for each in profile.dispatches:
         frames = (re.sub(r"[;\x00-\x1f\x7f-\x9f\u2028\u2029]", "_", frame) for frame in _stack(each))
         stacks[";".join(frames)] += round(each.seconds * 1e9)

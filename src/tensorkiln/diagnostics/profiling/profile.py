@@ -85,6 +85,35 @@ class Event(NamedTuple):
     busy: tuple[float, ...]
 
 
+class Transfer(NamedTuple):
+    """An input on its way to a device, or an output on its way back. Times are as in `Event`."""
+
+    is_upload: bool
+    bytes: int
+    start: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class DeviceTimes:
+    """The part of one run's overhead that an OpenCL device accounts for."""
+
+    name: str
+    launches: int
+    #: For how long the device was idle between one kernel's end and the next one's start.
+    gap_seconds: float
+    upload_seconds: float
+    upload_bytes: int
+    download_seconds: float
+    download_bytes: int
+    #: Those of the run that the timeline shows.
+    transfers: tuple[Transfer, ...]
+
+    @property
+    def transfer_seconds(self) -> float:
+        return self.upload_seconds + self.download_seconds
+
+
 @dataclass(frozen=True, repr=False)
 class Profile:
     """Times are means over the middle half of the runs, so `kernel_seconds` and the overhead add up to `seconds`."""
@@ -106,6 +135,8 @@ class Profile:
     #: The run of median length, call by call.
     timeline: tuple[Event, ...]
     findings: list[Advice] = field(default_factory=list)
+    #: None on the CPU.
+    device: DeviceTimes | None = None
 
     @property
     def kernel_seconds(self) -> float:
@@ -113,7 +144,7 @@ class Profile:
 
     @property
     def overhead(self) -> float:
-        """The share of a run that is spent outside every dispatch: in Python, and in the host program."""
+        """The share of a run that is spent outside every dispatch: in Python, the host program and transfers."""
         return max(1 - self.kernel_seconds / self.seconds, 0.0)
 
     @property
@@ -140,6 +171,7 @@ class Profile:
         return {
             **{name: getattr(self, name) for name in (*plain, "input_shapes", "processor", "target", "threads")},
             "roofline": asdict(self.roofline),
+            "device": self.device and {key: x for key, x in vars(self.device).items() if key != "transfers"},
             "findings": list(map(asdict, self.findings)),
             "dispatches": [vars(each) | {name: getattr(each, name) for name in derived} for each in self.dispatches],
         }

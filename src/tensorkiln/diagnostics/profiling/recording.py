@@ -8,20 +8,22 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tensorkiln import targets
-from tensorkiln.diagnostics.machine.roofline import Roofline, processor_name, roofline
+from tensorkiln.diagnostics.machine.roofline import Roofline, device_roofline, processor_name, roofline
 from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.profiling.advice import advise
+from tensorkiln.diagnostics.profiling.on_device import Moved, device_times, noting_transfers, origin_of, plain_seconds
 from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Event, Profile, Shape
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.abi import Entry
 from tensorkiln.runtime.artifact import Json
-from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.watching import Dispatch, Hook, Journal, Watch
 from tensorkiln.targets import Target
 
@@ -43,34 +45,41 @@ class Run(NamedTuple):
     on_core: float
     #: Its rows of the journal.
     entries: Array
+    moved: list[Moved]
 
 
 def record(model: Model, feeds: Mapping[str, Any], seconds: float) -> Profile:
     if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
         raise InputError(f"seconds must be a number, 0 or more, but it is {seconds!r}.")
-    runner = model._runner
-    survey = _Survey(runner.variant)
+    runner, device, survey = model._runner, model._device, _Survey()
     model._run(feeds, watch=Watch([survey]))
-    limits = roofline(runner.variant.target, runner.threads)
-    runs = sorted(_timed_runs(model, feeds, seconds), key=lambda run: run.seconds)
+    limits = device_roofline(device) if device else roofline(runner.variant.target, runner.threads)
+    # Whoever keeps the inputs on the device is taken to keep the outputs there too.
+    keep = any(type(value) is DeviceTensor for value in feeds.values())
+    runs = sorted(_timed_runs(model, feeds, seconds / 2 if device else seconds, keep), key=lambda run: run.seconds)
     undisturbed = [run for run in runs if run.on_core >= _UNDISTURBED * run.seconds]
     runs = undisturbed if len(undisturbed) >= _FEWEST_RUNS else runs
     elapsed, on_core = sum(run.seconds for run in runs), sum(run.on_core for run in runs)
     typical = runs[len(runs) // 4 : len(runs) - len(runs) // 4] if len(runs) > 3 else [runs[len(runs) // 2]]
+    run_seconds, middle, times = sum(run.seconds for run in typical) / len(typical), typical[len(typical) // 2], None
+    if device:
+        run_seconds = plain_seconds(lambda: model.run(feeds, keep_on_device=keep), device.queue, len(runs))
+        times = device_times(device.name, [(run.entries, run.moved) for run in typical], len(typical) // 2, run_seconds)
+    target = None if device else targets.named(runner.variant.target)
+    dispatches = _dispatches(runner.program["dispatches"], typical, survey, limits, target)
     profile = Profile(
-        seconds=sum(run.seconds for run in typical) / len(typical),
+        seconds=max(run_seconds, sum(each.seconds for each in dispatches) + (times.transfer_seconds if times else 0)),
         runs=len(runs),
         interrupted=max(1 - on_core / elapsed, 0.0) if elapsed >= _SHORTEST_ACCOUNTED else 0.0,
-        dispatches=_dispatches(
-            runner.program["dispatches"], typical, survey, limits, targets.named(runner.variant.target)
-        ),
+        dispatches=dispatches,
         startup=dict(model._provenance.startup.seconds),
-        input_shapes={name: array.shape for name, array in model._arrays(feeds).items()},
-        processor=processor_name(),
+        input_shapes={port.name: np.shape(feeds[port.name]) for port in model.inputs},
+        processor=device.info.name if device else processor_name(),
         target=runner.variant.target,
         threads=runner.threads,
         roofline=limits,
-        timeline=_timeline(runs[len(runs) // 2].entries),
+        timeline=_timeline(middle),
+        device=times,
     )
     profile.findings.extend(advise(profile, is_guarded=runner.is_guarded))
     return profile
@@ -84,8 +93,9 @@ def journaled(model: Model, journal: Journal) -> Iterator[Model]:
         yield twin
 
 
-def _timed_runs(model: Model, feeds: Mapping[str, Any], seconds: float) -> list[Run]:
-    journal = Journal()
+def _timed_runs(model: Model, feeds: Mapping[str, Any], seconds: float, keep: bool) -> list[Run]:
+    journal, queue = Journal(), model._device and model._device.timed_queue
+    moved: list[list[Moved]] = []
     durations: list[float] = []
     on_core: list[float] = []
     with journaled(model, journal) as twin:
@@ -95,30 +105,33 @@ def _timed_runs(model: Model, feeds: Mapping[str, Any], seconds: float) -> list[
             time.perf_counter() < deadline and len(durations) < _MOST_RUNS and ends[-1] < _MOST_ENTRIES
         ):
             used, start = time.thread_time(), time.perf_counter()
-            twin.run(feeds)
+            if queue:
+                moved.append(noting_transfers(queue, lambda: twin.run(feeds, keep_on_device=keep)))
+            else:
+                twin.run(feeds)
             durations.append(time.perf_counter() - start)
-            on_core.append(time.thread_time() - used)
+            # A thread that waits for a device may sleep.
+            on_core.append(durations[-1] if queue else time.thread_time() - used)
             ends.append(journal.count)
-    return list(map(Run, durations, on_core, np.split(journal.entries(), ends)[1:]))
+    return list(map(Run, durations, on_core, np.split(journal.entries(), ends)[1:], moved or repeat([])))
 
 
 class _Survey(Hook):
     """What the journal does not say. It is gathered in a run of its own, which is not timed."""
 
-    def __init__(self, variant: MappedVariant) -> None:
-        self._variant = variant
+    def __init__(self) -> None:
         self.shapes: dict[int, tuple[tuple[Shape, ...], tuple[Shape, ...]]] = {}
         #: The weights that one call of each dispatch has at hand.
         self.weight_bytes: Counter[int] = Counter()
 
     def after(self, dispatch: Dispatch) -> None:
-        reads, writes = ([array for _, array in tensors] for tensors in (dispatch.reads(), dispatch.writes()))
-        self.shapes[dispatch.number] = tuple(x.shape for x in reads), tuple(x.shape for x in writes)
-        self.weight_bytes[dispatch.number] = sum(x.nbytes for x in reads if np.may_share_memory(x, self._variant.image))
+        self.shapes[dispatch.number] = dispatch.shapes("reads"), dispatch.shapes("writes")
+        weights = filter(dispatch.slots.is_weight, dispatch.description["reads"])
+        self.weight_bytes[dispatch.number] = sum(map(dispatch.nbytes, weights))
 
 
 def _dispatches(
-    descriptions: list[Json], runs: list[Run], survey: _Survey, limits: Roofline, target: Target
+    descriptions: list[Json], runs: list[Run], survey: _Survey, limits: Roofline, target: Target | None
 ) -> tuple[DispatchProfile, ...]:
     entries = np.concatenate([run.entries for run in runs])
 
@@ -164,19 +177,20 @@ def _dispatches(
     )
 
 
-def _speedup(description: Json, target: Target) -> int:
+def _speedup(description: Json, target: Target | None) -> int:
     """How many products of bytes one instruction makes for each that it could make of floats."""
-    if description["kind"].startswith("int8 "):
+    if target and description["kind"].startswith("int8 "):
         return 4 if target.integer_dot else 2
     return 1
 
 
-def _timeline(entries: Array) -> tuple[Event, ...]:
-    rows = entries.tolist()
+def _timeline(run: Run) -> tuple[Event, ...]:
+    """A dispatch that a device had no work for has no time."""
+    rows, origin = [row for row in run.entries.tolist() if row[Entry.START]], origin_of(run.entries, run.moved)
     return tuple(
         Event(
             row[Entry.DISPATCH],
-            (row[Entry.START] - rows[0][Entry.START]) * _NANOSECOND,
+            (row[Entry.START] - origin) * _NANOSECOND,
             (row[Entry.END] - row[Entry.START]) * _NANOSECOND,
             tuple(busy * _NANOSECOND for busy in row[Entry.BUSY :]),
         )

@@ -28,12 +28,11 @@ class Tracer:
     def __init__(self, model: Model, arrays: Mapping[str, Array], stop_after: int | None = None) -> None:
         """`arrays` are all of the model's inputs, in its own types."""
         self._model, self._arrays = model, arrays
-        variant = model._runner.variant
-        self.descriptions = variant.program["dispatches"]
+        self.descriptions = model._runner.program["dispatches"]
         if stop_after is not None and not 0 <= stop_after < len(self.descriptions):
             has = counted(len(self.descriptions), "dispatch")
             raise InputError(f"there is no dispatch {stop_after}: the model has {has}, numbered from 0.")
-        self.watcher = Watcher(variant, stop_after)
+        self.watcher = Watcher(stop_after)
 
     @cached_property
     def source(self) -> SourceGraph:

@@ -12,7 +12,6 @@ from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.statistics import Summary, is_float
 from tensorkiln.diagnostics.tracing.trace import FEWEST_COLLAPSED, FEWEST_DEAD, DispatchTrace, Kind
 from tensorkiln.dtypes import Array
-from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.watching import VANISHING_FACTOR, Dispatch, Hook
 
 _LEADING_UP = 6
@@ -42,8 +41,8 @@ class Suspect:
 
 
 class Watcher(Hook):
-    def __init__(self, variant: MappedVariant, stop_after: int | None = None) -> None:
-        self._image, self._stop_after = variant.image, stop_after
+    def __init__(self, stop_after: int | None = None) -> None:
+        self._stop_after = stop_after
         self.dispatches: dict[int, DispatchTrace] = {}
         self.suspects: list[Suspect] = []
         #: How many calls there have been.
@@ -74,7 +73,7 @@ class Watcher(Hook):
             self._suspect(dispatch, "factor", Kind.ZEROS, is_likely=False)
         self.moment += 1
         if dispatch.number == self._stop_after:
-            for role, tensors in (("reads", self._activations(dispatch)), ("writes", dispatch.writes())):
+            for role, tensors in (("reads", dispatch.activations()), ("writes", dispatch.writes())):
                 self.at_stop[role] = [(name, array.shape, Summary.of(array)) for name, array in tensors]
             raise StopRun
 
@@ -87,7 +86,7 @@ class Watcher(Hook):
         self.dispatches[number] = replace(self._recent[-1], written=so_far.written + written)
 
     def _check_finite(self, dispatch: Dispatch, written: Summary) -> None:
-        read = sum((Summary.of(array) for _, array in self._activations(dispatch)), Summary())
+        read = sum((Summary.of(array) for _, array in dispatch.activations()), Summary())
         for sign, kind in _SIGNS.items():
             # Until some dispatch has written such a value, one that is read comes from an input.
             if getattr(written, sign) and not (sign in self._signs_seen and getattr(read, sign)):
@@ -96,7 +95,7 @@ class Watcher(Hook):
         self._signs_seen.update(sign for sign in _SIGNS if getattr(written, sign))
 
     def _check_zeros(self, dispatch: Dispatch, written: Summary) -> None:
-        reads = [Summary.of(array) for _, array in self._activations(dispatch)]
+        reads = [Summary.of(array) for _, array in dispatch.activations()]
         if any(read.is_varied for read in reads):
             is_expected = dispatch.description["kind"] == "copy" or any(read.is_all_zeros for read in reads)
             is_few = written.count < FEWEST_DEAD and "maximum" in dispatch.description["operators"]
@@ -108,12 +107,9 @@ class Watcher(Hook):
             writes = tuple(tensor["name"] for tensor in dispatch.description["writes"] if tensor["name"])
             self.suspects.append(Suspect(kind, self.moment, writes, tuple(self._recent), is_likely))
 
-    def _activations(self, dispatch: Dispatch) -> list[tuple[str, Array]]:
-        return [(name, array) for name, array in dispatch.reads() if not np.may_share_memory(array, self._image)]
-
     def _may_hide_collapse(self, dispatch: Dispatch) -> bool:
         """Whether it has a factor of zero, as a number or in a weight. A bias or a residual would cover the zeros."""
-        weights = [x for _, x in dispatch.reads() if np.may_share_memory(x, self._image) and is_float(x)]
+        weights = [x for _, x in dispatch.weights() if is_float(x)]
         if "multiply" not in dispatch.description["operators"]:
             weights = [x for x in weights if x.size > max(x.shape, default=1)]  # Any vector is a bias.
         # Merged layers lie one after another in a weight. The first elements spare nearly every part a full pass.

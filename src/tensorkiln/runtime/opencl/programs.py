@@ -21,7 +21,8 @@ from tensorkiln.runtime.opencl.discovery import DeviceInfo
 
 _log = logging.getLogger(__name__)
 
-LANGUAGE = "-cl-std=CL1.2"
+#: Some drivers print their warnings.
+LANGUAGE = "-cl-std=CL1.2 -w"
 EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 
 _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183

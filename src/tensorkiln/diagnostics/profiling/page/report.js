@@ -86,16 +86,21 @@ function finding(advice) {
 function drawSummary() {
   const inputs = Object.entries(profile.input_shapes).map(([name, shape]) => `${name} ${shapes([shape])}`);
   if (inputs.length > 5) inputs.splice(4, Infinity, `${inputs.length - 4} more inputs`);
-  const machine = `${profile.processor}, ${profile.target}, ${counted(profile.threads, "thread")}`;
+  const machine = `${profile.processor}, ${profile.target}, ${profile.device ? profile.device.name : counted(profile.threads, "thread")}`;
   document.title = `${profile.title} · ${document.title}`;
   byId("title").textContent = profile.title;
   byId("setting").textContent = [machine, ...inputs].join("  ·  ");
 
+  const device = profile.device;
+  const waiting = device ? [
+    ["Transfers", duration(device.upload_seconds + device.download_seconds), `${figure((device.upload_bytes + device.download_bytes) / 1e6)} MB`],
+    ["Launch gaps", duration(device.gap_seconds), `between ${figure(device.launches)} kernels`],
+  ] : [["Threads waiting", percent(profile.imbalance), "of their time"]];
   const totals = [
     ["One run", duration(profile.seconds), `typical of ${counted(profile.runs, "run")}`],
     ["In kernels", duration(profile.kernel_seconds), counted(sum(profile.dispatches, (each) => each.calls), "call")],
     ["Host overhead", percent(profile.overhead), duration(profile.overhead * profile.seconds)],
-    ["Threads waiting", percent(profile.imbalance), "of their time"],
+    ...waiting,
     ["Of the roofline", percent(profile.roofline_share, 0), `${figure(sum(profile.dispatches, (each) => each.flops) / profile.seconds / 1e9)} GFLOP/s`],
   ];
   byId("totals").append(...totals.map(([name, value, remark]) =>
