@@ -29,6 +29,8 @@ def write_c_library(
     if len(options.targets) != 1:
         raise InputError("a C library is for one target. Write one for each, under different names.")
     (target,) = options.targets
+    if target.gpu:
+        raise UnsupportedError("a C library runs on a CPU, and not on OpenCL. Write a .kiln file for the device.")
     compilation = pipeline.Compilation(progress)
     program = compilation.schedule(compilation.optimize(compilation.read(source, options)), new_context(target))
     _refuse_host_steps(program)
