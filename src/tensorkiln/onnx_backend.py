@@ -14,6 +14,7 @@ from tensorkiln.api.compiling import compile
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import check_device
 from tensorkiln.errors import DeviceError, InputError
+from tensorkiln.targets.gpus import is_opencl
 
 __all__ = ["Backend", "PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -76,7 +77,8 @@ class Backend(base.Backend):
 
 
 def _name(device: str) -> str:
-    return "cpu" if device.upper() == "CPU:0" else device.lower()
+    """A name that is none of ours stays as it was given, for the error to show."""
+    return "cpu" if device.upper() in ("CPU", "CPU:0") else device.lower() if is_opencl(device.lower()) else device
 
 
 is_compatible = Backend.is_compatible

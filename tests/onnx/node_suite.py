@@ -1,6 +1,6 @@
 """The installed onnx package's own cases for its operators.
 
-python -m tests.onnx.node_suite [--interpreter] [--form FORM] [--verbose] [PATTERN...]
+python -m tests.onnx.node_suite [--interpreter] [--device DEVICE] [--form FORM] [--verbose] [PATTERN...]
 """
 
 import argparse
@@ -12,7 +12,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -31,10 +31,10 @@ def cases():
         return {case.name.removeprefix("test_"): case for case in load_model_tests(kind="node")}
 
 
-def run_compiled(model, inputs):
+def run_compiled(model, inputs, device="CPU"):
     from tensorkiln import onnx_backend
 
-    return onnx_backend.prepare(model, cache=False).run(inputs)
+    return onnx_backend.prepare(model, device, cache=False).run(inputs)
 
 
 def run_interpreted(model, inputs):
@@ -103,16 +103,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=[""], help="regular expressions for the cases' names")
     parser.add_argument("--interpreter", action="store_true", help="use the NumPy references, and compile nothing")
+    parser.add_argument("--device", default="cpu", help="cpu, opencl or opencl:N")
     parser.add_argument("--form", choices=FORMS, default="published", help="how each model is changed first")
     parser.add_argument("--verbose", action="store_true", help="show tracebacks")
     options = parser.parse_args()
+    run = run_interpreted if options.interpreter else partial(run_compiled, device=options.device)
     counts, start = Counter(), time.process_time()
     for name, case in cases().items():
         if not any(re.search(pattern, name) for pattern in options.patterns):
             continue
         gc.freeze()  # Each compilation ends with a collection, which would otherwise walk all the cases.
         try:
-            check(case, run_interpreted if options.interpreter else run_compiled, FORMS[options.form])
+            check(case, run, FORMS[options.form])
             counts["passed"] += 1
         except Exception as error:
             verdict = {UnsupportedError: "refused", AssertionError: "wrong"}.get(type(error), "crashed")

@@ -18,6 +18,10 @@ _LANES: dict[Vendor, int] = {"nvidia": 128, "amd": 128, "intel": 8, "other": 32}
 _CPU_LANES = 8
 _OLDEST = (1, 2)
 _SUB_GROUP_SIZES_INTEL = 0x4108
+_NEW_POCL = (
+    "Install a newer PoCL, such as conda-forge's `pocl-cpu`, and copy its .icd file to /etc/OpenCL/vendors. "
+    "The device 'cpu' needs none, and is faster."
+)
 
 
 @dataclass(frozen=True)
@@ -79,18 +83,24 @@ def named(name: str) -> DeviceInfo:
         raise DeviceError(f"there is no device {name!r}. Choose one of these: {', '.join(map(str, devices))}.")
     chosen = max(devices, key=_merit) if match[1] is None else devices[int(match[1])]
     if reason := obstacle(chosen):
-        raise DeviceError(f"{chosen} cannot be used, since {reason}. Update its driver, or choose another device.")
+        raise DeviceError(f"{chosen} cannot be used, since {reason[0]}.\n{reason[1]}")
     return chosen
 
 
-def obstacle(device: DeviceInfo) -> str | None:
-    native = device._native
+def obstacle(device: DeviceInfo) -> tuple[str, str] | None:
+    """Why it can run no model, and the remedy."""
+    native, update = device._native, "Update its driver, or choose another device."
+    if re.search(r"PoCL.*x86_64.*-generic$", native.version, re.IGNORECASE):
+        return (
+            f"PoCL {device.driver} was built with an LLVM that does not know this CPU, and can build no kernel",
+            _NEW_POCL,
+        )
     version = re.search(r"(\d+)\.(\d+)", native.opencl_c_version)
     if version and tuple(map(int, version.groups())) < _OLDEST:
-        return f"it has {native.opencl_c_version.strip()}, and kernels need 1.2"
+        return f"it has {native.opencl_c_version.strip()}, and kernels need 1.2", update
     if not native.available:
-        return "its driver says that it is not available"
-    return None if native.endian_little else "it is big-endian"
+        return "its driver says that it is not available", update
+    return None if native.endian_little else ("it is big-endian", "Choose another device.")
 
 
 def vendor_of(device: DeviceInfo) -> Vendor:
