@@ -27,7 +27,7 @@ ushort round_to_half(float x) {
 _MMA = """\
 float4 mma(uint4 a, uint2 b, float4 c) {
     float w = c.s0, x = c.s1, y = c.s2, z = c.s3;
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(w), "+f"(x), "+f"(y), "+f"(z) : "r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3), "r"(b.s0), "r"(b.s1));
     return (float4)(w, x, y, z);
 }"""
@@ -35,17 +35,17 @@ float4 mma(uint4 a, uint2 b, float4 c) {
 _LOAD_MATRICES = """\
 uint4 NAME(__local char *row) {
     uint w, x, y, z;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4FORM.shared.b16 {%0,%1,%2,%3}, [%4];"
+    __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4FORM.shared.b16 {%0,%1,%2,%3}, [%4];"
         : "=r"(w), "=r"(x), "=r"(y), "=r"(z) : "r"((uint)(size_t)row) : "memory");
     return (uint4)(w, x, y, z);
 }"""
 _COPY = """\
 void start_copy(__local char *to, __global char *from, bool is_real) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+    __asm__ volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
         :: "r"((uint)(size_t)to), "l"((ulong)from), "r"(is_real ? 16 : 0) : "memory");
 }"""
-_CLOSE_COPIES = """#define close_copies() asm volatile("cp.async.commit_group;" ::: "memory")"""
-_AWAIT_COPIES = """#define await_copies(but) asm volatile("cp.async.wait_group " #but ";" ::: "memory")"""
+_CLOSE_COPIES = """#define close_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")"""
+_AWAIT_COPIES = """#define await_copies(but) __asm__ volatile("cp.async.wait_group " #but ";" ::: "memory")"""
 
 _DPAS = "intel_sub_group_f16_f16_matrix_mad_k16"
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorkiln.dtypes import BOOL, DType
+from tensorkiln.dtypes import BOOL, INT32, DType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.library.gpu.multipliers import Multiplier, Panel
 from tensorkiln.library.gpu.work import in_vectors, lanes_dividing, with_lane
@@ -146,7 +146,7 @@ def accumulate(
 
     def arrive(but: int = 0) -> None:
         if multiplier.copies_directly:
-            k.call("await_copies", but)
+            k.call("await_copies", k.value(but, INT32))
         k.barrier()
 
     if tile.stages == 1:
