@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln import targets
-from tensorkiln.api.options import checked_threads
+from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.cli import arguments
 from tensorkiln.cli.output import FOUND_A_FAULT, bytes_text, print_json, print_table, say, showing_progress
 from tensorkiln.diagnostics.naming import counted
@@ -25,14 +25,19 @@ def doctor(
         bool, typer.Option("--flops", help="Measure peak arithmetic and bandwidth, and matmul and conv against them.")
     ] = False,
     batch: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="The batch of the convs of --flops.")] = 8,
+    device: Annotated[str, typer.Option("--device", metavar="NAME", help="What --flops measures.")] = "cpu",
     threads: arguments.Threads = None,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Show what this machine has, what is wrong with it, and how to mend it. The exit status is 1 for a fault."""
     from tensorkiln.diagnostics.machine.checkup import examine
+    from tensorkiln.diagnostics.machine.device_checkup import examine_devices
 
     threads = checked_threads(threads) or system.usable_cores()
+    request = Request.checked(device=device) if device != "cpu" else None
     checks = examine()
+    is_working = checks[-1].status == "ok"
+    checks += examine_devices()
     is_healthy = all(check.status != "fault" for check in checks)
     document = {"ok": is_healthy, "checks": list(map(asdict, checks))}
     if not as_json:
@@ -40,27 +45,36 @@ def doctor(
         for check in checks:
             if check.remedy:
                 say(f"\n{check.subject}: {check.remedy}")
-    if flops and checks[-1].status == "ok":
-        limits, speeds = _measure(threads, batch)
+    if flops and is_working:
+        limits, speeds = _measure(threads, batch, request)
+        where = request.device if request else counted(threads, "thread")
+        document |= {"device": request.device if request else "cpu"}
         document |= {"threads": threads, "roofline": asdict(limits), "speeds": [_shares(x, limits) for x in speeds]}
         if not as_json:
-            _print_speeds(limits, speeds, threads, batch)
+            _print_speeds(limits, speeds, where, batch)
     if as_json:
         print_json(document)
     if not is_healthy:
         raise typer.Exit(FOUND_A_FAULT)
 
 
-def _measure(threads: int, batch: int) -> tuple[Roofline, list[Speed]]:
+def _measure(threads: int, batch: int, on_device: Request | None) -> tuple[Roofline, list[Speed]]:
     """The peaks are measured before and after, in case the machine's speed drifts."""
     from tensorkiln.diagnostics.machine.products import measure_products
-    from tensorkiln.diagnostics.machine.roofline import roofline
+    from tensorkiln.diagnostics.machine.roofline import device_roofline, roofline
+    from tensorkiln.diagnostics.machine.runners import opened_device
+
+    target, name = (on_device.targets[0], on_device.device) if on_device else (targets.host(), "cpu")
+    device = opened_device(name)
+
+    def peaks() -> Roofline:
+        return device_roofline(device, afresh=True) if device else roofline(target.name, threads, afresh=True)
 
     with showing_progress() as progress:
         progress("measuring the peaks")
-        before = roofline(targets.host().name, threads, afresh=True)
-        speeds = list(measure_products(threads, batch, progress))
-        return roofline(targets.host().name, threads, afresh=True).best_with(before), speeds
+        before = peaks()
+        speeds = list(measure_products(threads, batch, progress, target, name))
+        return peaks().best_with(before), speeds
 
 
 def _shares(speed: Speed, limits: Roofline) -> dict[str, object]:
@@ -70,13 +84,13 @@ def _shares(speed: Speed, limits: Roofline) -> dict[str, object]:
     }
 
 
-def _print_speeds(limits: Roofline, speeds: list[Speed], threads: int, batch: int) -> None:
+def _print_speeds(limits: Roofline, speeds: list[Speed], where: str, batch: int) -> None:
     from tensorkiln.diagnostics.machine.products import LAYOUTS
 
     def rate(value: float, peak: float) -> str:
         return f"{value / 1e9:.{0 if value >= 1e10 else 1}f} ({value / peak:4.0%})"
 
-    say(f"\narithmetic  {limits.flops / 1e9:.0f} GFLOP/s in fp32, on {counted(threads, 'thread')}")
+    say(f"\narithmetic  {limits.flops / 1e9:.0f} GFLOP/s in fp32, on {where}")
     say("bandwidth   " + ", ".join(f"{each / 1e9:.0f} GB/s on {bytes_text(size)}" for size, each in limits.bandwidths))
     if not limits.is_reliable:
         say("Other work was using the cores, so these peaks are too low.")

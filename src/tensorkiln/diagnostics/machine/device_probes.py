@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -52,18 +51,6 @@ def measure_device(device: Device) -> Roofline:
         bandwidths[moved] = moved / _best_seconds(copying, items, tasks, 1)
     device.memory.trim()
     return Roofline(flops, tuple(bandwidths.items()))
-
-
-def round_trip_seconds(device: Device) -> float:
-    """The least that a call can cost: a few numbers there, one launch, and the numbers back."""
-    items = min(_ITEMS, device.gpu.most_items)
-    runner, durations = _runner(_copy, device, items), []
-    inputs = [np.zeros((1, items, _WIDTH), _FLOAT), np.zeros((1, 0), _FLOAT)]
-    for _ in range(_CALLS * 4):
-        start = time.perf_counter()
-        runner.run(inputs)
-        durations.append(time.perf_counter() - start)
-    return float(np.median(durations))
 
 
 def _best_seconds(runner: DeviceRunner, items: int, tasks: int, passes: int) -> float:

@@ -7,6 +7,7 @@ import onnx.parser
 
 from tensorkiln import pipeline, targets
 from tensorkiln.diagnostics.comparing.comparison import compare
+from tensorkiln.diagnostics.comparing.report import Report
 from tensorkiln.diagnostics.specimen import Specimen
 
 _NETWORK = """
@@ -21,11 +22,15 @@ self_test (float[n, 8, 32, 32] x, float[16, 8, 3, 3] w, float[32, 24] v) => (flo
 _SHAPES = {"x": (4, 8, 32, 32), "w": (16, 8, 3, 3), "v": (32, 24)}
 
 
-def main() -> None:
+def try_network(target: targets.Target, device: str = "cpu") -> Report:
     generator = np.random.default_rng(0)
     feeds = {name: generator.standard_normal(shape, np.float32) for name, shape in _SHAPES.items()}
-    specimen = Specimen(onnx.parser.parse_model(_NETWORK), pipeline.Options([targets.host()]))
-    report = compare(specimen, feeds, threads=None, tolerance=None, bisects=False)
+    specimen = Specimen(onnx.parser.parse_model(_NETWORK), pipeline.Options([target]), device=device)
+    return compare(specimen, feeds, threads=None, tolerance=None, bisects=False)
+
+
+def main() -> None:
+    report = try_network(targets.host())
     if report.first_divergence:
         sys.exit(report.first_divergence.message)
     sys.stdout.write(f"compiled and ran a small network, to within {report.outputs['y']:.0e} of float64\n")

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import re
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.opencl import installation
 from tensorkiln.runtime.opencl.calls import DOCTOR, calls, pyopencl
 from tensorkiln.targets.gpus import MatrixUnit, Vendor
 
-_VENDORS: dict[int, Vendor] = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
+_VENDORS = {maker.pci_id: vendor for vendor, maker in installation.MAKERS.items()}
 #: The fp32 lanes of what each vendor calls a compute unit. For Intel that is one vector engine.
 _LANES: dict[Vendor, int] = {"nvidia": 128, "amd": 128, "intel": 8, "other": 32}
 _CPU_LANES = 8
@@ -75,16 +78,21 @@ def named(name: str) -> DeviceInfo:
         raise DeviceError(f"there is no device {name!r}. Give 'opencl', or 'opencl:N' as `kiln.devices()` numbers it.")
     devices = all_devices()
     if not devices:
-        raise DeviceError(
-            "OpenCL finds no device on this machine. Install the OpenCL driver of your GPU, or for a trial on the CPU, "
-            f"`pip install 'pyopencl[pocl]'`.\n{DOCTOR}"
-        )
+        remedy = "Install the OpenCL driver of your GPU, or for a trial on the CPU, `pip install 'pyopencl[pocl]'`."
+        raise DeviceError(f"OpenCL finds no device on this machine.\n{_first_problem() or remedy} {DOCTOR}")
     if match[1] is not None and int(match[1]) >= len(devices):
         raise DeviceError(f"there is no device {name!r}. Choose one of these: {', '.join(map(str, devices))}.")
-    chosen = max(devices, key=_merit) if match[1] is None else devices[int(match[1])]
+    chosen = best(devices) if match[1] is None else devices[int(match[1])]
     if reason := obstacle(chosen):
         raise DeviceError(f"{chosen} cannot be used, since {reason[0]}.\n{reason[1]}")
+    if match[1] is None and chosen.kind == "cpu" and installation.gpus_present():
+        message = f"The device 'opencl' is {chosen}, a CPU, since OpenCL lists no GPU that works."
+        warnings.warn(f"{message} {_first_problem() or DOCTOR}", RuntimeWarning, stacklevel=2)
     return chosen
+
+
+def best(devices: Sequence[DeviceInfo]) -> DeviceInfo:
+    return max(devices, key=_merit)
 
 
 def obstacle(device: DeviceInfo) -> tuple[str, str] | None:
@@ -129,6 +137,12 @@ def claimed_matrix_unit(device: DeviceInfo) -> MatrixUnit | None:
             return "dpas8" if _smallest_sub_group(native) == 8 else "dpas16"
     except pyopencl().Error:
         pass
+    return None
+
+
+def _first_problem() -> str | None:
+    for _, facts, remedy in installation.problems(()):
+        return f"{facts[0].upper()}{facts[1:]}. {remedy}"
     return None
 
 
