@@ -1,6 +1,11 @@
-"""Tensorkiln inside PyTorch. `torch.compile(module, backend="tensorkiln")` needs no import of this package."""
+"""Tensorkiln inside PyTorch. Importing this adds the device "ocl"; `backend="tensorkiln"` needs no import."""
 
 from tensorkiln.torch.compiler import FallbackWarning, backend
+from tensorkiln.torch.diagnosing.following import trace
+from tensorkiln.torch.diagnosing.profiling import profile
+from tensorkiln.torch.eager import offering as _offering
 from tensorkiln.torch.training.step import train_step
 
-__all__ = ["FallbackWarning", "backend", "train_step"]
+__all__ = ["FallbackWarning", "backend", "profile", "trace", "train_step"]
+
+_offering.offer()

@@ -24,6 +24,8 @@ from tensorkiln.frontends.torch.symbols import is_fixed
 from tensorkiln.frontends.torch.tensors import example_of
 from tensorkiln.frontends.torch.translation import Refusal, operator_name, reason_to_refuse
 from tensorkiln.graph import Network
+from tensorkiln.torch.eager.memory import is_on_device
+from tensorkiln.torch.observing import compiling
 from tensorkiln.torch.options import Options
 from tensorkiln.torch.running import CompiledRegion, FrozenRegion
 
@@ -65,7 +67,7 @@ def backend(
     module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """What `backend="tensorkiln"` names. Every `mode` compiles alike."""
-    checked = Options.checked(options or {})
+    checked = Options.checked(options or {}, is_on_ocl=any(map(is_on_device, examples)))
     weights = _Weights.of(module, examples) if checked.freeze else None
     compiler = aot_autograd(
         fw_compiler=partial(_compile_forward, options=checked, weights=None),
@@ -93,7 +95,8 @@ def _compile_graph(module: GraphModule, examples: Sequence[Any], options: Option
             return CompiledRegion(region, networks.pop(id(region)), options, {})
         return FrozenRegion(region, options, parameters, buffers)
 
-    run = _joined(module, steps, compile_region).forward
+    with compiling():
+        run = _joined(module, steps, compile_region).forward
 
     def boxed(arguments: list[Any]) -> Any:
         return run(*arguments)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.fx import Node
 
@@ -11,6 +14,7 @@ from tensorkiln.frontends.torch.partition import is_guarded, is_strided
 from tensorkiln.frontends.torch.symbols import is_fixed
 from tensorkiln.frontends.torch.tensors import dtype_of, example_of
 from tensorkiln.runtime.addresses import view_at
+from tensorkiln.torch.eager import memory
 
 
 class Entrance:
@@ -31,8 +35,7 @@ class Entrance:
         if latest is not None and latest[0] == address:
             return latest[1]
         if self._is_strided:
-            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            array = view_at(address, (span if tensor.numel() else 0,), self._dtype)
+            array = view_at(address, (memory.span(tensor.shape, tensor.stride()),), self._dtype)
         else:
             stored = tensor if self._order is None else tensor.permute(self._order)
             if not stored.is_contiguous():
@@ -42,6 +45,16 @@ class Entrance:
         if self._recurs:
             self._latest = address, array
         return array
+
+
+def entrance_for(node: Node) -> Callable[[torch.Tensor, list[torch.Tensor]], Any]:
+    example = example_of(node)
+    if example.is_cpu:
+        return Entrance(node)
+    if is_strided(node):
+        return lambda x, _: memory.load(x.as_strided([memory.span(x.shape, x.stride())], [1]), (0,))
+    order = tuple(memory_order(example))
+    return lambda x, _: memory.load(x, order)
 
 
 class Exit:

@@ -5,22 +5,21 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.fx import Node
 
-from tensorkiln.api.model import Model
-from tensorkiln.api.modules import compile_network
-from tensorkiln.api.provenance import Provenance
 from tensorkiln.dtypes import Array
+from tensorkiln.frontends.torch.layouts import memory_order
 from tensorkiln.frontends.torch.partition import Region
 from tensorkiln.frontends.torch.regions import network_of, scalar_type
 from tensorkiln.frontends.torch.tensors import example_of
 from tensorkiln.graph import Network
-from tensorkiln.torch.crossing import Entrance, Exit
+from tensorkiln.torch.crossing import Exit, entrance_for
+from tensorkiln.torch.eager import memory
+from tensorkiln.torch.observing import execute
 from tensorkiln.torch.options import Options
 
 
@@ -29,19 +28,16 @@ class CompiledRegion:
 
     def __init__(self, region: Region, network: Network, options: Options, frozen: Mapping[Node, torch.Tensor]) -> None:
         weights = weakref.WeakValueDictionary(frozen)
-        self.model = compile_network(
-            network,
-            lambda: network_of(region, dict(weights)),
-            Provenance(request=options.request),
-            partial(Model, threads=options.threads),
-            cache=options.cache,
-        )
-        self._entrances = [(place, Entrance(node)) for place, node in enumerate(region.tensors) if node not in frozen]
+        self.model = options.compile(network, lambda: network_of(region, dict(weights)))
+        self._entrances = [(x, entrance_for(node)) for x, node in enumerate(region.tensors) if node not in frozen]
         self._numbers = [
             (place, None if number.is_size else scalar_type(number).numpy)
             for place, number in enumerate(region.numbers, len(region.tensors))
         ]
-        self._exits = [Exit(x) if isinstance(x, torch.Tensor) else None for x in map(example_of, region.results)]
+        results = list(map(example_of, region.results))
+        self._exits = [Exit(x) if isinstance(x, torch.Tensor) and x.is_cpu else None for x in results]
+        #: The order of the axes of each result that stays on "ocl".
+        self._staying = {number: tuple(memory_order(x)) for number, x in enumerate(results) if memory.is_on_device(x)}
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         copies: list[torch.Tensor] = []
@@ -57,8 +53,9 @@ class CompiledRegion:
             tensors[number], array = make(shape)
             return array
 
-        outputs = self.model._execute(inputs, provide)
-        return [tensors[number] if number in tensors else array.item() for number, array in enumerate(outputs)]
+        outputs = execute(self.model, inputs, provide if any(self._exits) else None, keep=bool(self._staying))
+        tensors |= {number: memory.wrap(outputs[number], order) for number, order in self._staying.items()}
+        return [tensors[number] if number in tensors else np.asarray(x).item() for number, x in enumerate(outputs)]
 
 
 @dataclass

@@ -10,10 +10,14 @@ import torch
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
+from tensorkiln.api.residents import HostTensor
 from tensorkiln.errors import InputError
 from tensorkiln.frontends.torch.tensors import torch_dtype_of
+from tensorkiln.runtime.opencl.device import Device
+from tensorkiln.runtime.opencl.tensors import DeviceTensor
+from tensorkiln.torch.eager import memory
 
-_TENSORS = (torch.Tensor, np.ndarray)
+_TENSORS = (torch.Tensor, np.ndarray, DeviceTensor, HostTensor)
 _PAIR = pytree.tree_structure((0, 0))
 
 
@@ -38,6 +42,11 @@ class Batch(NamedTuple):
         tensors = [leaf for leaf in leaves if isinstance(leaf, _TENSORS)]
         kinds = ((x.dtype, len(x.shape)) if isinstance(x, _TENSORS) else x for x in leaves)
         return Batch(tensors, tuple(x.shape for x in tensors), (structure, *kinds))
+
+    def values(self, device: Device | None) -> list[Any]:
+        """As compiled code takes them: row-major, and on the host unless they are on this device."""
+        values = [memory.load(x, tuple(range(x.dim()))) if isinstance(x, torch.Tensor) else x for x in self.tensors]
+        return [x if type(x) is DeviceTensor and x._device is device else np.asarray(x, order="C") for x in values]
 
     def names(self) -> list[str]:
         paths = pytree.tree_flatten_with_path(self.rebuilt([...] * len(self.tensors)))[0]

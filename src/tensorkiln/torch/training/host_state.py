@@ -13,6 +13,7 @@ from tensorkiln.api.model import Model
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor
 from tensorkiln.runtime.addresses import aligned_empty
+from tensorkiln.torch.observing import execute
 from tensorkiln.torch.training.survey import Kept
 
 _is_trainable = attrgetter("requires_grad")
@@ -33,12 +34,11 @@ class HostState:
         return self._look() == self._seen
 
     def inputs(self, rest: Sequence[Any]) -> list[Any]:
-        state = list(map(_dense, self._arrays)) if self._has_gaps else self._arrays
-        return [*state, *(_dense(as_array(x) if torch.is_tensor(x) else x) for x in rest)]
+        return [*(map(_dense, self._arrays) if self._has_gaps else self._arrays), *rest]
 
     def advance(self, rest: Sequence[Any]) -> torch.Tensor:
         """Runs the program on the state and these other inputs, and gives its last output."""
-        *results, loss = self._model._execute(self.inputs(rest), lambda number, _: self._results[number])
+        *results, loss = execute(self._model, self.inputs(rest), lambda number, _: self._results[number])
         for array, result in zip(self._arrays, results, strict=False):
             array[...] = result
         torch.autograd.graph.increment_version(self._written)

@@ -6,17 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import ops
-from tensorkiln.dtypes import INT64, DType
-from tensorkiln.frontends.torch.exported import UPDATED, input_type, relate, signature_of
+from tensorkiln.dtypes import DType
+from tensorkiln.frontends.torch.exported import UPDATED, input_type
 from tensorkiln.frontends.torch.layouts import restored
-from tensorkiln.frontends.torch.tensors import example_of
-from tensorkiln.frontends.torch.translation import Translation
-from tensorkiln.graph import Graph, Network, Tensor, TensorType, building
+from tensorkiln.graph import Network, Tensor, TensorType, building
+from tensorkiln.torch.networks import Draft
 from tensorkiln.torch.training.survey import LOSS, Kept, Survey
 from tensorkiln.torch.training.tracing import Traced
 from tensorkiln.torch.training.updating import Updater
-
-SEED = "random seed"
 
 
 @dataclass(frozen=True)
@@ -41,40 +38,26 @@ class Plan:
         return [self.survey.kept[place] for place in self.traced.kept if place not in changing]
 
     def network(self) -> Network:
-        traced, translation = self.traced, Translation()
         state = {each: Tensor(_stored_type(each), name=each.name) for each in (*self.written, *self.read)}
-        batch = {
-            node: Tensor(input_type(name, example_of(node).dtype, example_of(node).shape), name=name)
-            for name, node in traced.batch.items()
-        }
         vector = TensorType(DType.of(self.updater.dtype), (self.updater.cohorts[-1].span.stop,))
         coefficients = Tensor(vector, name="optimiser settings")
-        graph = Graph([*state.values(), *batch.values(), coefficients])
-        translation.seed = seed = Tensor(TensorType(INT64, ()), name=SEED)
+        draft, kept = Draft(self.traced.batch, [*state.values()], [coefficients]), self.survey.kept
         # What has no origin lends no name to the dispatches that share it.
-        with building(graph):
-            translation.values.update(relate(batch, translation.symbols))
-            for place, node in traced.kept.items():
-                kept = self.survey.kept[place]
-                translation.values[node] = restored(state[kept], kept.order)
-            translation.run(traced.module.graph.nodes)
-            new = dict(self._new_values(graph, translation, state, coefficients))
-            outputs = {each.name + UPDATED: new[each] for each in self.written} | {LOSS: translation.value(traced.loss)}
-        graph.outputs = list(outputs.values())
-        graph.tidy()
-        graph.inputs += [seed] if seed.uses else []
-        inputs = [signature_of(tensor.name, tensor.type) for tensor in graph.inputs]
-        return Network(graph, inputs, [signature_of(name, tensor.type) for name, tensor in outputs.items()])
+        with building(draft.graph):
+            seen = {node: restored(state[kept[x]], kept[x].order) for x, node in self.traced.kept.items()}
+            draft.translate(self.traced.module.graph, seen)
+            new = dict(self._new_values(draft, state, coefficients))
+        return draft.network({x.name + UPDATED: new[x] for x in self.written} | {LOSS: draft.value(self.traced.loss)})
 
     def _changing(self) -> dict[int, None]:
         return dict.fromkeys([*self.traced.gradients, *self.traced.changed])
 
     def _new_values(
-        self, graph: Graph, translation: Translation, state: Mapping[Kept, Tensor], coefficients: Tensor
+        self, draft: Draft, state: Mapping[Kept, Tensor], coefficients: Tensor
     ) -> Iterator[tuple[Kept, Tensor]]:
         kept = self.survey.kept
         changed = {
-            kept[place]: ops.transpose(translation.value(node), kept[place].order)
+            kept[place]: ops.transpose(draft.value(node), kept[place].order)
             for place, node in self.traced.changed.items()
         }
         yield from changed.items()
@@ -85,8 +68,8 @@ class Plan:
                 shape = state[parameter].shape
                 numbers = [ops.reshape(ops.narrow(coefficients, 0, at, 1), ()) for at in cohort.span]
                 numbers = [ops.broadcast_to(number, shape) for number in _widened(numbers, dtype)]
-                with building(graph, (f"{parameter.name} (update)",)):
-                    gradient = translation.value(self.traced.gradients[place])
+                with building(draft.graph, (f"{parameter.name} (update)",)):
+                    gradient = draft.value(self.traced.gradients[place])
                     gradient.name = f"{parameter.name}.grad"
                     operands = [changed.get(parameter, state[parameter]), ops.transpose(gradient, parameter.order)]
                     x, gradient = _widened(operands, dtype)

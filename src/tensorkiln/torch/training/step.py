@@ -5,22 +5,26 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 
 from tensorkiln.api.model import Model
-from tensorkiln.api.modules import compile_network
-from tensorkiln.api.provenance import Provenance
-from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.errors import DeviceError, InputError, UnsupportedError
+from tensorkiln.torch.diagnosing.profiling import reworded
+from tensorkiln.torch.eager.memory import is_on_device, the_device
+from tensorkiln.torch.networks import SEED, new_seed
+from tensorkiln.torch.observing import compiling
 from tensorkiln.torch.options import Options
 from tensorkiln.torch.training.batches import Batch
+from tensorkiln.torch.training.device_state import DeviceState
 from tensorkiln.torch.training.host_state import HostState
-from tensorkiln.torch.training.network import SEED, Plan
+from tensorkiln.torch.training.network import Plan
+from tensorkiln.torch.training.ocl_state import OclState
 from tensorkiln.torch.training.rules import rule_for
-from tensorkiln.torch.training.survey import Lookout, Survey
+from tensorkiln.torch.training.survey import Kept, Lookout, Survey
 from tensorkiln.torch.training.tracing import Traced, trace
 from tensorkiln.torch.training.updating import Updater
 
@@ -55,8 +59,8 @@ def train_step(
     model = getattr(model, "_orig_mod", model)
     _check_arguments(model, loss_fn, optimizer)
     rule_for(optimizer)
-    place = str(next((x.device for x in model.parameters()), "cpu") if device is None else device)
-    options = Options.checked({"device": place, "threads": threads, "cache": cache})
+    is_on_ocl = any(map(is_on_device, model.parameters()))
+    options = Options.checked({"device": device, "threads": threads, "cache": cache}, is_on_ocl=is_on_ocl)
     return TrainStep(model, loss_fn, optimizer, options)
 
 
@@ -87,11 +91,11 @@ class _Compiled:
 class _Session:
     """A program that is bound to the caller's objects, for as long as those stay as they are."""
 
-    def __init__(self, plan: Plan, model: Model, form: Hashable, options: Options) -> None:
+    def __init__(self, plan: Plan, model: Model, form: Hashable) -> None:
         self.model, self.updater = model, plan.updater
         self._traced, self._form = plan.traced, form
         self._is_random = model.inputs[-1].name == SEED
-        self.state = HostState(model, plan.written, plan.read)
+        self.state = _state_for(model, plan.written, plan.read)
         self._lookout = Lookout([*plan.survey.collections(), *plan.updater.collections()])
 
     def serves(self, batch: Batch, form: Hashable) -> bool:
@@ -104,8 +108,16 @@ class _Session:
         )
 
     def other_inputs(self, batch: Batch) -> list[Any]:
-        seeds = [torch.randint(1 << 62, (), device="cpu")] if self._is_random else []
-        return [*batch.tensors, self.updater.coefficients(), *seeds]
+        seeds = [np.array(new_seed())] if self._is_random else []
+        return [*batch.values(self.model._device), self.updater.coefficients(), *seeds]
+
+
+def _state_for(model: Model, written: list[Kept], read: list[Kept]) -> HostState | DeviceState | OclState:
+    if elsewhere := next((each for each in (*written, *read) if is_on_device(each.tensor)), None):
+        if model._device is not the_device():
+            raise DeviceError(f"'{elsewhere.name}' is on 'ocl', but this step is for another device. Make a new step.")
+        return OclState(model, written, read)
+    return DeviceState(model, model._device, written, read) if model._device else HostState(model, written, read)
 
 
 class TrainStep:
@@ -129,7 +141,7 @@ class TrainStep:
     def profile(self, inputs: Any, targets: Any = None, *, seconds: float = 1.0) -> Profile:
         """Says where the time of a step goes, as `Model.profile` does. It trains nothing."""
         model, feeds = self._rehearsal(inputs, targets)
-        return model.profile(feeds, seconds=seconds)
+        return reworded(model.profile(feeds, seconds=seconds), is_one_call=True)
 
     def trace(self, inputs: Any, targets: Any = None, keep: Sequence[str] = (), *, every_node: bool = False) -> Trace:
         """Says where the next step would first go bad, as `Model.trace` does. It trains nothing.
@@ -151,14 +163,21 @@ class TrainStep:
         form = batch.form, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         if self._session is None or not self._session.serves(batch, form):
             self._session = None
-            rule_for(self._optimizer)
-            survey = Survey(self._model, self._loss_fn, self._optimizer)
-            compiled = self._find_or_trace(survey, batch, (survey.key(), form))
-            plan = Plan(compiled.traced, survey, Updater(self._optimizer, survey, compiled.traced.gradients))
-            if (cohorts := tuple(plan.updater.cohorts)) not in compiled.models:
-                compiled.models[cohorts] = self._compile(plan)
-            self._session = _Session(plan, compiled.models[cohorts], form, self._options)
+            # Describing tensors need not bring them back from the device.
+            with torch._C.DisableTorchFunctionSubclass():
+                plan, model = self._prepare(batch, form)
+            self._session = _Session(plan, model, form)
         return self._session
+
+    def _prepare(self, batch: Batch, form: Hashable) -> tuple[Plan, Model]:
+        rule_for(self._optimizer)
+        survey = Survey(self._model, self._loss_fn, self._optimizer)
+        compiled = self._find_or_trace(survey, batch, (survey.key(), form))
+        plan = Plan(compiled.traced, survey, Updater(self._optimizer, survey, compiled.traced.gradients))
+        if (cohorts := tuple(plan.updater.cohorts)) not in compiled.models:
+            with compiling():
+                compiled.models[cohorts] = self._options.compile(plan.network(), plan.network)
+        return plan, compiled.models[cohorts]
 
     def _find_or_trace(self, survey: Survey, batch: Batch, key: Hashable) -> _Compiled:
         alike = [each for each in self._compiled if each.key == key]
@@ -171,19 +190,13 @@ class TrainStep:
             for axis, size in enumerate(shape)
             if any(shapes[place][axis] != size for shapes in earlier)
         }
-        self._compiled.append(_Compiled(key, trace(survey, batch, varying)))
+        with compiling():
+            self._compiled.append(_Compiled(key, trace(survey, batch, varying)))
         if len(self._compiled) > _MOST_TRACES:
             del self._compiled[0]
             warnings.warn(
                 f"train_step has compiled this model more than {_MOST_TRACES} times. If a module has a number that "
                 "keeps changing, hold it in a buffer or pass it in a tensor among the inputs.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return self._compiled[-1]
-
-    def _compile(self, plan: Plan) -> Model:
-        options = self._options
-        new_model = partial(Model, threads=options.threads)
-        return compile_network(
-            plan.network(), plan.network, Provenance(request=options.request), new_model, cache=options.cache
-        )

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
-from tensorkiln.frontends.torch.decompositions import decompositions
-from tensorkiln.frontends.torch.translation import Refusal, reason_to_refuse
+from tensorkiln.torch.tracing import Shapes, Tracing, keep_only
 from tensorkiln.torch.training.batches import Batch, call_with
 from tensorkiln.torch.training.labelling import Labeller
 from tensorkiln.torch.training.survey import LOSS, Survey, tensor_homes
@@ -35,33 +31,27 @@ class Traced:
     #: By the place of a parameter that gets one, and of a buffer that the forward pass changes.
     gradients: dict[int, Node]
     changed: dict[int, Node]
-    #: The shapes that it is known to be right for, and Python that tells of others if some sizes are symbols.
+    #: The shapes that have been asked about, and what tells of others if some sizes are symbols.
     verdicts: dict[tuple[tuple[int, ...], ...], bool]
-    guards: tuple[ShapeEnv, str] | None
+    guard: Callable[[Shapes], bool] | None
 
     def serves(self, batch: Batch) -> bool:
-        if (verdict := self.verdicts.get(batch.shapes)) is None and self.guards:
-            environment, code = self.guards
-            sizes = [size for shape in batch.shapes for size in shape]
-            verdict = self.verdicts[batch.shapes] = bool(environment.evaluate_guards_expression(code, sizes))
+        if (verdict := self.verdicts.get(batch.shapes)) is None and self.guard:
+            verdict = self.verdicts[batch.shapes] = bool(self.guard(batch.shapes))
         return bool(verdict)
 
 
 def trace(survey: Survey, batch: Batch, varying: Collection[tuple[int, int]]) -> Traced:
     """`varying` has the sizes that are to be symbols, each as a tensor's place in the batch and an axis."""
-    environment = ShapeEnv()
-    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
-    examples = _examples(batch, varying, mode)
-    with mode:
-        kept = [torch.empty_permuted(x.tensor.shape, x.order, dtype=x.tensor.dtype, device="cpu") for x in survey.kept]
-    step = _Step(survey, batch)
-
-    def functional(*given: torch.Tensor) -> Any:
-        return dispatch_functionalize(step.run, FunctionalTensorMode())(*given)
-
+    tracing, step = Tracing(), _Step(survey, batch)
+    kept = [tracing.fixed(x.tensor.shape, x.order, x.tensor.dtype) for x in survey.kept]
+    examples = [
+        tracing.varying(shape, [axis for at, axis in varying if at == place], dtype)
+        for place, (shape, dtype) in enumerate(zip(batch.shapes, batch.dtypes(), strict=True))
+    ]
     try:
-        with enable_python_dispatcher(), torch.compiler.set_stance("force_eager"):
-            module = make_fx(functional, decompositions(), "fake")(*kept, *examples)
+        with torch.compiler.set_stance("force_eager"):
+            module = tracing.graph_of(step.run, [*kept, *examples])
     except Error:
         raise
     except Exception as error:
@@ -73,16 +63,12 @@ def trace(survey: Survey, batch: Batch, varying: Collection[tuple[int, int]]) ->
     graph = module.graph
     placeholders, (loss, *results) = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
     gradients = dict(zip(step.trained, results, strict=False))
-    finals = zip(step.watched, results[len(gradients) :], strict=True)
+    finals = enumerate(results[len(gradients) :])
     changed = {place: node for place, node in finals if node is not placeholders[place]}
-    graph.output_node().args = ([loss, *gradients.values(), *changed.values()],)
-    graph.eliminate_dead_code()
-    if reasons := {node: reason for node in graph.nodes if (reason := reason_to_refuse(node))}:
-        raise Refusal(reasons)
+    keep_only(graph, [loss, *gradients.values(), *changed.values()])
     needed = {
         x: node for x, node in enumerate(placeholders[: len(kept)]) if node.users or x in gradients or x in changed
     }
-    guards = environment.produce_guards_expression([size for x in examples for size in x.shape], ignore_static=False)
     return Traced(
         module,
         needed,
@@ -91,17 +77,8 @@ def trace(survey: Survey, batch: Batch, varying: Collection[tuple[int, int]]) ->
         gradients,
         changed,
         {batch.shapes: True},
-        (environment, guards) if varying and guards else None,
+        tracing.guard(examples) if varying else None,
     )
-
-
-def _examples(batch: Batch, varying: Collection[tuple[int, int]], mode: FakeTensorMode) -> list[torch.Tensor]:
-    examples = []
-    for place, (shape, dtype) in enumerate(zip(batch.shapes, batch.dtypes(), strict=True)):
-        kinds = [DimDynamic.DUCK if (place, axis) in varying else DimDynamic.STATIC for axis in range(len(shape))]
-        context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
-        examples.append(mode.from_tensor(torch.empty(shape, dtype=dtype, device="cpu"), symbolic_context=context))
-    return examples
 
 
 class _Step:
@@ -109,9 +86,8 @@ class _Step:
 
     def __init__(self, survey: Survey, batch: Batch) -> None:
         self._survey, self._batch = survey, batch
-        #: The places of the parameters whose gradients follow the loss, and of the tensors whose last values follow.
+        #: The places of the parameters whose gradients follow the loss. The last values of all kept tensors follow.
         self.trained: list[int] = []
-        self.watched = range(len(survey.kept))
 
     def run(self, *given: torch.Tensor) -> list[torch.Tensor]:
         survey, labeller = self._survey, Labeller(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
@@ -137,7 +113,7 @@ class _Step:
                     f"the model replaces its '{survey.kept[place].name}' with something of another shape or type, "
                     'which train_step cannot keep. Use torch.compile(model, backend="tensorkiln").'
                 )
-        return [loss, *(x for x in gradients if x is not None), *(finals.get(x, kept[x]) for x in self.watched)]
+        return [loss, *(x for x in gradients if x is not None), *(finals.get(*each) for each in enumerate(kept))]
 
 
 def _checked_loss(loss: object) -> torch.Tensor:
@@ -171,13 +147,24 @@ def _standing_in(survey: Survey, stand_ins: Sequence[torch.Tensor]) -> Iterator[
 
 
 class _StandIns(TorchFunctionMode):
-    """For the tensors that code reaches by another way than through their modules, such as a list that it kept."""
+    """For the tensors that code reaches by another way than through their modules, such as a list that it kept.
+
+    It also keeps the trace on the CPU, when the code of a model on "ocl" names that device.
+    """
 
     def __init__(self, places: Mapping[int, int], stand_ins: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self._by_id = {identity: stand_ins[place] for identity, place in places.items()}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(id(leaf) in self._by_id for leaf in pytree.arg_tree_leaves(*args, **(kwargs or {}))):
-            args, kwargs = pytree.tree_map(lambda leaf: self._by_id.get(id(leaf), leaf), (args, kwargs))
+        if any(self._stand_in(leaf) is not leaf for leaf in pytree.arg_tree_leaves(*args, **(kwargs or {}))):
+            args, kwargs = pytree.tree_map(self._stand_in, (args, kwargs))
         return function(*args, **(kwargs or {}))
+
+    def _stand_in(self, leaf: Any) -> Any:
+        if isinstance(leaf, str | torch.device) and str(leaf) in ("ocl", "ocl:0"):
+            return "cpu"
+        if isinstance(leaf, torch.Tensor) and id(leaf) not in self._by_id and leaf.device.type == "ocl":
+            with _disable_current_modes():
+                return leaf.detach().cpu()
+        return self._by_id.get(id(leaf), leaf)

@@ -1,0 +1,184 @@
+"""What PyTorch's dispatcher calls for "ocl". Only allocating and moving data is written here; the rest is compiled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from tensorkiln.errors import DeviceError
+from tensorkiln.frontends.torch.registry import converters, overload_named
+from tensorkiln.frontends.torch.tensors import as_array, as_tensor
+from tensorkiln.runtime.opencl import tensors
+from tensorkiln.torch.eager import memory, private
+from tensorkiln.torch.eager.operators import Operator
+from tensorkiln.torch.observing import transferring
+
+aten = torch.ops.aten
+Kernel = Callable[..., Any]
+
+_VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to"
+#: PyTorch would take these apart into steps that we have whole.
+_KEPT_WHOLE = "convolution convolution_backward native_layer_norm native_group_norm embedding sum mean repeat"
+
+
+def start() -> None:
+    memory.the_device()
+    kernels: dict[OpOverload, Kernel] = {overload: partial(_call, overload) for overload in _compiled_directly()}
+    kernels |= {overload: private.as_on_cpu(overload) for overload in map(overload_named, _VIEWS.split())}
+    kernels |= {
+        aten.empty.memory_format: _empty,
+        aten.empty_strided.default: _empty_strided,
+        aten.resize_.default: _resize,
+        aten.set_.source_Storage: _set_whole,
+        aten.set_.source_Storage_storage_offset: _set,
+        aten.set_.source_Tensor: lambda x, y: _set(x, y.untyped_storage(), y.storage_offset(), y.shape, y.stride()),
+        aten._copy_from.default: _copy,
+        aten._local_scalar_dense.default: lambda x: _fetched(x).item(),
+        aten.equal.default: lambda x, y: x.shape == y.shape and bool((x == y).all()),
+        aten.fill_.Scalar: _fill,
+        aten.zero_.default: lambda x: _fill(x, 0),
+    }
+    private.start(kernels, _call)
+
+
+def _compiled_directly() -> Iterator[OpOverload]:
+    """Those that PyTorch has a way of its own for, and so would never leave to the fallback."""
+    names = (name for name in private.structured_operators() if name.startswith("aten::"))
+    yield from (overload_named(name) for name in names if not name.partition(".")[0].endswith(("_copy", "_scatter")))
+    yield from (overload_named(name) for name in _KEPT_WHOLE.split())
+    ours = (each.overload for each in converters().values())
+    pointwise = (x for x in ours if x.namespace == "aten" and torch.Tag.pointwise in x.tags)
+    composite = torch.DispatchKey.CompositeImplicitAutograd
+    yield from (x for x in pointwise if x is not aten.clone.default and not x.has_kernel_for_dispatch_key(composite))
+
+
+def _call(overload: OpOverload, /, *positional: Any, **named: Any) -> Any:
+    return _kernel_for(overload)(*positional, **named)
+
+
+@cache
+def _kernel_for(overload: OpOverload) -> Kernel:
+    arguments = overload._schema.arguments
+    outs = [each.name for each in arguments if each.is_out]
+    reads_tensors = any("Tensor" in str(each.type) for each in arguments if not each.is_out)
+    is_random = torch.Tag.nondeterministic_seeded in overload.tags and overload is not aten.native_dropout.default
+    if is_random or not reads_tensors:
+        return partial(_made_on_host, overload)
+    if outs and (functional := _without_outs(overload)):
+        return partial(_into_outs, functional, outs)
+    return Operator(overload)
+
+
+def _without_outs(overload: OpOverload) -> OpOverload | None:
+    def inputs(each: OpOverload) -> list[tuple[str, str]]:
+        return [(x.name, str(x.type)) for x in each._schema.arguments if not x.is_out]
+
+    siblings = (getattr(overload.overloadpacket, name) for name in overload.overloadpacket.overloads())
+    return next((x for x in siblings if not x._schema.is_mutable and inputs(x) == inputs(overload)), None)
+
+
+def _into_outs(functional: OpOverload, outs: Sequence[str], /, *positional: Any, **named: Any) -> Any:
+    destinations = [named.pop(name) for name in outs]
+    results = _call(functional, *positional, **named)
+    _deliver(destinations, results)
+    return destinations[0] if len(outs) == 1 else tuple(destinations)
+
+
+def _deliver(destinations: Any, results: Any) -> None:
+    for destination, result in zip(pytree.tree_leaves(destinations), pytree.tree_leaves(results), strict=True):
+        if not torch.can_cast(result.dtype, destination.dtype):
+            raise RuntimeError(f"result type {result.dtype} can't be cast to the output's type {destination.dtype}")
+        _copy(result, _resize(destination, result.shape))
+
+
+def _made_on_host(overload: OpOverload, /, *positional: Any, **named: Any) -> Any:
+    """Ranges and random numbers are data to the device. So a seed gives the numbers that it gives on the CPU."""
+    originals = {}
+
+    def fetch(value: Any) -> Any:
+        if not memory.is_on_device(value):
+            return torch.device("cpu") if isinstance(value, torch.device) else value
+        originals[id(copy := _fetched(value))] = value
+        return copy
+
+    def send(result: torch.Tensor) -> torch.Tensor:
+        if id(result) not in originals:
+            return result.to(private.device())
+        _deliver(originals[id(result)], result)
+        return originals[id(result)]  # type: ignore[no-any-return]
+
+    positional, named = pytree.tree_map(fetch, (positional, named))
+    return pytree.tree_map_only(torch.Tensor, send, overload(*positional, **named))
+
+
+def _empty(shape: Sequence[int], *, memory_format: torch.memory_format | None = None, **options: Any) -> torch.Tensor:
+    return _empty_strided(shape, _dense_strides(tuple(shape), memory_format), **options)
+
+
+def _empty_strided(
+    shape: Sequence[int], strides: Sequence[int], *, dtype: torch.dtype | None = None, device: Any = None, **_: Any
+) -> torch.Tensor:
+    if device is not None and device.index:
+        raise DeviceError(f"there is no device '{device}'. PyTorch has only 'ocl:0', which is the best OpenCL device.")
+    dtype = dtype or torch.get_default_dtype()
+    return private.new_tensor(memory.new_storage(memory.span(shape, strides) * dtype.itemsize), dtype, shape, strides)
+
+
+def _dense_strides(shape: tuple[int, ...], memory_format: torch.memory_format | None = None) -> Sequence[int]:
+    return torch.empty(shape, device="meta", memory_format=memory_format).stride()
+
+
+def _resize(x: torch.Tensor, shape: Sequence[int], *, memory_format: Any = None) -> torch.Tensor:
+    if x.shape == tuple(shape) and memory_format is None:
+        return x
+    return _set(x, x.untyped_storage(), x.storage_offset(), shape, _dense_strides(tuple(shape), memory_format))
+
+
+def _set(x: torch.Tensor, storage: Any, offset: Any, shape: Sequence[int], strides: Sequence[int] = ()) -> torch.Tensor:
+    strides = strides or _dense_strides(tuple(shape))
+    if (span := memory.span(shape, strides)) and (needed := (offset + span) * x.element_size()) > storage.nbytes():
+        old, storage = storage, memory.new_storage(needed)
+        memory.the_device().queue.copy(storage.memory._address, old.memory._address, old.nbytes())
+    return private.place(x, storage, offset, shape, strides)
+
+
+def _set_whole(x: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    return _set(x, storage, 0, [storage.nbytes() // x.element_size()])
+
+
+def _fetched(x: torch.Tensor) -> torch.Tensor:
+    order = memory.order_of(x)
+    value = memory.load(x, order)
+    with transferring(memory.the_device(), False, value.nbytes):
+        stored = as_tensor(np.asarray(value))
+    return stored.permute([order.index(axis) for axis in range(x.dim())])
+
+
+def _copy(source: torch.Tensor, destination: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if not memory.is_on_device(destination):
+        return destination.copy_(_fetched(source))
+    order, is_here = memory.order_of(destination), memory.is_on_device(source)
+    if source.dtype is not destination.dtype or not (is_here or source.is_cpu):
+        convert = partial(_call, aten._to_copy.default, source) if is_here else source.cpu().to
+        source = convert(dtype=destination.dtype)
+    value = memory.load(source if source.shape == destination.shape else source.expand_as(destination), order)
+    if isinstance(value, np.ndarray):
+        with transferring(memory.the_device(), True, value.nbytes):
+            value = tensors.upload(memory.the_device(), value)
+    memory.store(destination, order, value, is_spare=not is_here)
+    return destination
+
+
+def _fill(x: torch.Tensor, number: Any) -> torch.Tensor:
+    order, element = memory.order_of(x), as_array(torch.full((), number, dtype=x.dtype, device="cpu"))
+    value = tensors.empty(device := memory.the_device(), tuple(x.shape[axis] for axis in order), element.dtype)
+    device.queue.fill(value._address, element.tobytes(), math.prod(value.shape) * element.itemsize)
+    memory.store(x, order, value)
+    return x

@@ -1,0 +1,140 @@
+"""All that we use of PyTorch's private interface for a device that is written in Python.
+
+A tensor on the device is a plain `torch.Tensor`. Its storage has an address that nothing reads, and carries the real
+memory as an attribute. So PyTorch's own code makes views and keeps track of what aliases what.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.opencl.tensors import DeviceTensor, copy_of
+
+NAME = "ocl"
+_UNNAMED, _KEY = "privateuseone", "PrivateUse1"
+_ACCELERATOR_QUERIES = ("_accelerator_getAccelerator", "_get_accelerator")
+_FIRST_IN_LINE = 5
+
+_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
+_set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+_addresses = itertools.count(1 << 32, 1 << 8)
+#: Kernels are unregistered when their library goes.
+_libraries: list[torch.library.Library] = []
+
+
+def owner() -> str | None:
+    """PyTorch has room for one such device in a process. This is its name, if there is one yet."""
+    name: str = torch._C._get_privateuse1_backend_name()
+    return None if name == _UNNAMED else name
+
+
+def check_interface() -> None:
+    needed = ("PrivateUse1Hooks", "DeviceGuard", "create_empty_tensor", "register_python_privateuseone_device_guard")
+    if not all(hasattr(getattr(torch._C, "_acc", None), name) for name in needed):
+        raise DeviceError(
+            f"the device '{NAME}' needs PyTorch's interface for devices written in Python, which PyTorch "
+            f"{torch.__version__} lacks. Install PyTorch 2.11 or later, or use train_step(..., device='opencl')."
+        )
+
+
+def take_name(module: ModuleType) -> None:
+    """From now on PyTorch parses the name, and calls the module's `_lazy_init` before the device's first use.
+
+    It would also report the device as its accelerator, and so draw in scripts and data loaders that never asked for it.
+    """
+    answers = {name: getattr(torch._C, name)() for name in _ACCELERATOR_QUERIES if hasattr(torch._C, name)}
+    torch.utils.rename_privateuse1_backend(NAME)
+    torch._register_device_module(NAME, module)
+    torch.utils.generate_methods_for_privateuse1_backend()
+    for name, answer in answers.items():
+        setattr(torch._C, name, partial(_constant, answer))
+
+
+def start(kernels: Mapping[OpOverload, Callable[..., Any]], fallback: Callable[..., Any]) -> None:
+    registration = torch.utils.backend_registration
+    torch._C._acc.register_python_privateuseone_hook(registration._DummyPrivateUse1Hook())
+    torch._C._acc.register_python_privateuseone_device_guard(registration._DummyDeviceGuard())
+    # Autograd counts the devices at its first backward pass, and has no thread for one that comes later.
+    torch.autograd.set_multithreading_enabled(False)
+    _libraries.extend([own := torch.library.Library("aten", "IMPL"), rest := torch.library.Library("_", "IMPL")])
+    for overload, kernel in kernels.items():
+        own.impl(overload, kernel, _KEY)
+    rest.fallback(fallback, _KEY)
+    # `Module.to` then keeps each parameter's identity, as optimisers and tied weights need.
+    own.impl("_has_compatible_shallow_copy_type", _are_dense, _KEY)
+    printing = sys.modules["torch._tensor_str"]
+    printing._tensor_str = partial(_print_from_host, printing._tensor_str)  # type: ignore[attr-defined]
+
+
+def teach_checkpoints(restore: Callable[[torch.UntypedStorage], torch.UntypedStorage]) -> None:
+    """Tensors are saved as the CPU's, so that a checkpoint opens in any process. `map_location` may name the device."""
+    torch.serialization.register_package(
+        _FIRST_IN_LINE,
+        lambda storage: "cpu" if storage.device.type == NAME else None,
+        lambda storage, location: restore(storage) if location.partition(":")[0] == NAME else None,  # type: ignore[arg-type]
+    )
+
+
+class Storage(torch.UntypedStorage):
+    memory: DeviceTensor
+
+    def clone(self) -> Storage:  # type: ignore[override]
+        """For `copy.deepcopy`, since PyTorch has no allocator for the device."""
+        return new_storage(copy_of(self.memory), self.nbytes())
+
+
+def new_storage(memory: DeviceTensor, nbytes: int) -> Storage:
+    storage: Any = torch._C._construct_storage_from_data_pointer(next(_addresses), device(), nbytes)
+    storage.__class__, storage.memory = Storage, memory
+    return storage  # type: ignore[no-any-return]
+
+
+def storage_of(tensor: torch.Tensor) -> Storage:
+    return tensor.untyped_storage()  # type: ignore[return-value]
+
+
+def new_tensor(storage: Storage, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    return place(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)  # type: ignore[arg-type]
+
+
+def place(
+    tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    """The storage must be large enough."""
+    return _set_storage.redispatch(_CPU, tensor, storage, offset, shape, strides)  # type: ignore[no-any-return]
+
+
+def as_on_cpu(overload: OpOverload) -> Callable[..., Any]:
+    """The CPU's kernel, for an operator that touches no data."""
+    return partial(overload.redispatch, _CPU)
+
+
+def structured_operators() -> Iterable[str]:
+    """Those that PyTorch would carry out as an allocation and then a call of their `out` overloads."""
+    return torch._C._dispatch_get_registrations_for_dispatch_key("CompositeExplicitAutogradNonFunctional")
+
+
+@cache
+def device() -> torch.device:
+    return torch.device(NAME, 0)
+
+
+def _constant(answer: Any, *_: Any) -> Any:
+    return answer
+
+
+def _are_dense(*tensors: torch.Tensor) -> bool:
+    return all(x.layout is torch.strided and x.device.type in ("cpu", "cuda", NAME) for x in tensors)
+
+
+def _print_from_host(original: Callable[..., str], tensor: torch.Tensor, *rest: Any) -> str:
+    return original(tensor.cpu() if tensor.device.type == NAME else tensor, *rest)

@@ -1,0 +1,110 @@
+"""One operator, compiled for every call that differs from a given one only in sizes and in changing numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch._decomp import get_decompositions
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontends.torch.layouts import memory_order
+from tensorkiln.frontends.torch.registry import converters
+from tensorkiln.frontends.torch.translation import Refusal, operator_name
+from tensorkiln.graph import Network
+from tensorkiln.torch.eager.memory import Order, Shape, the_options
+from tensorkiln.torch.networks import SEED, Draft
+from tensorkiln.torch.tracing import Tracing, keep_only
+
+
+class Input(NamedTuple):
+    """What stands for an argument that compiled code is given."""
+
+    dtype: torch.dtype
+    #: A tensor's axes as they lie in memory. None is for a number, and for a size, whose shape is `(size, 0)`.
+    order: Order | None
+    rank: int
+    is_fixed: bool = False
+
+
+def _is_input(leaf: object) -> bool:
+    return isinstance(leaf, Input)
+
+
+class Program:
+    """Its outputs are the new values of the inputs in `changed`, and then the fresh results."""
+
+    def __init__(self, overload: OpOverload, arguments: Any, shapes: Sequence[Shape]) -> None:
+        self._overload = overload
+        self._leaves, self._structure = pytree.tree_flatten(arguments, _is_input)
+        self._inputs: list[Input] = list(filter(_is_input, self._leaves))
+        self.changed: list[int] = []
+        #: The order of each fresh result's axes.
+        self.orders: list[Order] = []
+        #: What the operator returns, in which a tensor is its place among the inputs and then the fresh results.
+        self.returned: Any = None
+        # We are inside a kernel, where the thread has most of the dispatcher turned off.
+        with ThreadPoolExecutor(1) as fresh_thread:
+            fresh_thread.submit(self._compile, shapes).result()
+        self.is_random = self.model.inputs[-1].name == SEED
+
+    def _compile(self, shapes: Sequence[Shape]) -> None:
+        tracing, overload = Tracing(), self._overload
+        examples = [
+            tracing.varying(shape, () if each.is_fixed else range(len(shape)), each.dtype)
+            for each, shape in zip(self._inputs, shapes, strict=True)
+        ]
+        extras = {} if overload in converters() else get_decompositions([overload])
+        self._module = tracing.graph_of(self._run, examples, extras)  # type: ignore[arg-type]
+        graph = self._module.graph
+        placeholders, outputs = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+        self.changed = [place for place, node in enumerate(placeholders) if outputs[place] is not node]
+        self._outputs = [*(outputs[place] for place in self.changed), *outputs[len(placeholders) :]]
+        try:
+            keep_only(graph, self._outputs)
+            self.model = the_options().compile(self._network(), self._network)
+        except Refusal as refusal:
+            node, reason = next(iter(refusal.reasons.items()))
+            subject = "it" if node.target is overload else f"it needs {operator_name(node)}, which"
+            raise UnsupportedError(
+                f"{overload} cannot run on 'ocl': {subject} {reason}. Move its tensors to the CPU for this call."
+            ) from None
+        self.serves = tracing.guard(examples)
+
+    def _run(self, *given: torch.Tensor) -> list[torch.Tensor]:
+        values = list(map(_as_argument, self._inputs, given))
+        rest = iter(values)
+        leaves = [next(rest) if _is_input(leaf) else leaf for leaf in self._leaves]
+        positional, named = pytree.tree_unflatten(leaves, self._structure)
+        results = self._overload(*positional, **named)
+        aliases = {id(value): place for place, value in enumerate(values)} if self._overload._schema.is_mutable else {}
+        fresh: list[torch.Tensor] = []
+
+        def numbered(result: torch.Tensor) -> int:
+            if id(result) in aliases:
+                return aliases[id(result)]
+            self.orders.append(tuple(memory_order(result)))
+            fresh.append(result.permute(self.orders[-1]))
+            return len(given) + len(fresh) - 1
+
+        if not all(leaf is None or torch.is_tensor(leaf) for leaf in pytree.tree_leaves(results)):
+            raise UnsupportedError(f"{self._overload} cannot run on 'ocl'. Move its tensors to the CPU for this call.")
+        self.returned = pytree.tree_map_only(torch.Tensor, numbered, results)
+        return [*given, *fresh]
+
+    def _network(self) -> Network:
+        placeholders = self._module.graph.find_nodes(op="placeholder")
+        draft = Draft({f"argument {place}": node for place, node in enumerate(placeholders)})
+        draft.translate(self._module.graph)
+        return draft.network({f"result {place}": draft.value(node) for place, node in enumerate(self._outputs)})
+
+
+def _as_argument(kind: Input, stored: torch.Tensor) -> Any:
+    if kind.order is None:
+        return stored.shape[0] if kind.rank else stored.item()
+    is_in_order = list(kind.order) == sorted(kind.order)
+    return stored if is_in_order else stored.permute([kind.order.index(axis) for axis in range(kind.rank)])

@@ -1,0 +1,58 @@
+"""The one way from PyTorch into compiled code, where `profile` and `trace` can watch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tensorkiln.api.model import Model
+from tensorkiln.runtime.opencl.device import Device
+from tensorkiln.runtime.opencl.runner import AnyProvider
+
+
+class Observer:
+    def before_call(self, model: Model, feeds: dict[str, Any], operator: object) -> None:
+        """`operator` is what the model stands for on "ocl", and None for a graph, whose nodes have their own names."""
+
+    def after_compiling(self, seconds: float) -> None:
+        pass
+
+    def after_transfer(self, is_upload: bool, nbytes: int, seconds: float) -> None:
+        pass
+
+
+#: For the whole process, since autograd may run a backward pass on a thread of its own.
+observers: list[Observer] = []
+
+
+def execute(
+    model: Model,
+    inputs: Sequence[Any],
+    provider: AnyProvider | None = None,
+    *,
+    keep: bool = False,
+    operator: object = None,
+) -> list[Any]:
+    for observer in observers:
+        observer.before_call(model, {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}, operator)
+    return model._execute(inputs, provider, None, None, keep)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    for observer in observers:
+        observer.after_compiling(time.perf_counter() - start)
+
+
+@contextmanager
+def transferring(device: Device, is_upload: bool, nbytes: int) -> Iterator[None]:
+    if observers:
+        device.wait()
+    start = time.perf_counter()
+    yield
+    for observer in observers:
+        observer.after_transfer(is_upload, nbytes, time.perf_counter() - start)

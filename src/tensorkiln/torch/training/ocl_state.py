@@ -1,0 +1,40 @@
+"""A step's state when the model is on "ocl", and so on the device already."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from tensorkiln.api.model import Model
+from tensorkiln.frontends.torch.tensors import as_tensor
+from tensorkiln.torch.eager import memory
+from tensorkiln.torch.observing import execute
+from tensorkiln.torch.training.survey import Kept
+
+_form_of = attrgetter("shape", "dtype", "is_cpu", "requires_grad")
+
+
+class OclState:
+    """Once the program has succeeded, each tensor takes over the memory of its new value."""
+
+    def __init__(self, model: Model, written: Sequence[Kept], read: Sequence[Kept]) -> None:
+        self._model, self._written = model, [x.tensor for x in written]
+        self._tensors, self._orders = [x.tensor for x in (*written, *read)], [x.order for x in (*written, *read)]
+        self._forms = list(map(_form_of, self._tensors))
+
+    def is_current(self) -> bool:
+        return list(map(_form_of, self._tensors)) == self._forms
+
+    def inputs(self, rest: Sequence[Any]) -> list[Any]:
+        return [*map(memory.load, self._tensors, self._orders), *rest]
+
+    def advance(self, rest: Sequence[Any]) -> torch.Tensor:
+        *results, loss = execute(self._model, self.inputs(rest), keep=True)
+        fetched = as_tensor(loss.numpy())
+        for tensor, order, result in zip(self._written, self._orders, results, strict=False):
+            memory.store(tensor, order, result)
+        torch.autograd.graph.increment_version(self._written)
+        return fetched
