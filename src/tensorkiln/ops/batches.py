@@ -57,7 +57,7 @@ def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def channel_weighted_sums(weights: Tensor, x: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
     """See `WeightedSums`. There is one center for each channel."""
-    planes = _planes(x)
+    weights, planes = ops.with_shape(weights, x.shape), _planes(x)
     centers = ops.broadcast_to(ops.reshape(centers, [x.shape[1], 1]), [*planes.shape[:2], 1])
     plain, weighted = _by_image(ops.apply(WeightedSums(), _planes(weights), planes, centers), x)
     return ops.reduce("add", plain, [0]), ops.reduce("add", weighted, [0])

@@ -32,9 +32,10 @@ class ConvWeightGradient(Map):
     groups: int = 1
 
     def infer(self, x: TensorType, gradient: TensorType) -> TensorType:
-        shape = (x.shape[0], gradient.shape[1], *window_places(self.windows, x.shape[2:]))
-        self.expect(gradient == TensorType(x.dtype, shape), "the gradient of a convolution's result", x, gradient)
-        return TensorType(x.dtype, (shape[1], x.shape[1] // self.groups, *(window.size for window in self.windows)))
+        # The gradient has a place for each window, which is checked at run time: passes may spell the two otherwise.
+        is_matched = x.dtype is gradient.dtype and x.rank == gradient.rank == len(self.windows) + 2
+        self.expect(is_matched, "the gradient of a convolution's result", x, gradient)
+        return TensorType(x.dtype, (gradient.shape[1], x.shape[1] // self.groups, *(w.size for w in self.windows)))
 
     def reference(self, x: Array, gradient: Array) -> Array:
         def by_group(y: Array) -> Array:
@@ -102,6 +103,5 @@ def conv_input_gradient(
         return ops.with_shape(conv_input_gradient(gradient, taps, own, groups, phase_space), shape)
 
     woven = ops.stack([phase(number) for number in range(window.stride)], axis + 1)
-    return ops.narrow(
-        ops.reshape(woven, ops.with_axis(shape, axis, shape[axis] * window.stride)), axis, 0, space[uneven]
-    )
+    woven = ops.reshape(woven, ops.with_axis(shape, axis, shape[axis] * window.stride))
+    return ops.narrow(woven, axis, 0, space[uneven])

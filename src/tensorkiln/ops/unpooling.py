@@ -64,7 +64,7 @@ class PoolGradient(Map):
     space: Shape
 
     def infer(self, gradient: TensorType, *maxima: TensorType) -> TensorType:
-        self.expect(gradient.shape[2:] == window_places(self.windows, self.space), "a pool's result", gradient)
+        self.expect(gradient.rank - 2 == len(self.windows) == len(self.space), "a pool's result", gradient)
         self.expect(maxima in ((), (TensorType(INT32, gradient.shape),)), "a position for each window", *maxima)
         self.expect(bool(maxima) or all(window.dilation == 1 for window in self.windows), "no dilation", gradient)
         return TensorType(gradient.dtype, gradient.shape[:2] + self.space)

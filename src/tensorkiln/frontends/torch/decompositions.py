@@ -27,8 +27,14 @@ Table = dict[Any, Callable[..., Any]]
 @cache
 def decompositions() -> Table:
     extras = get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRAS.split()])
-    table: Table = {**core_aten_decompositions(), **extras}
+    table: Table = {**core_aten_decompositions(), **extras, torch.ops.aten.hardtanh_backward.default: _clamp_backward}
     return {overload: function for overload, function in table.items() if overload not in converters()}
+
+
+def _clamp_backward(gradient: torch.Tensor, x: torch.Tensor, lowest: float, highest: float) -> torch.Tensor:
+    """By the result, which the next layer keeps anyway, so that the input need not be."""
+    y = torch.ops.aten.hardtanh.default(x, lowest, highest)
+    return torch.where((y <= lowest) | (y >= highest), 0.0, gradient)
 
 
 @contextmanager

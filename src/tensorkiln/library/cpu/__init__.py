@@ -14,11 +14,14 @@ from tensorkiln.library.cpu.depthwise_gradient import plan_depthwise_gradient
 from tensorkiln.library.cpu.embeddings import plan_sum_rows
 from tensorkiln.library.cpu.few_rows import plan_few_rows
 from tensorkiln.library.cpu.matmul import plan_matmul
+from tensorkiln.library.cpu.pooling import plan_pooling
 from tensorkiln.library.cpu.quantizing import plan_quantize_rows, plan_row_ranges
 from tensorkiln.library.cpu.rows import Sweep, plan_moments, plan_reduce, plan_weighted_sums
+from tensorkiln.library.cpu.transposed_matmul import plan_transposed_matmul
 from tensorkiln.library.cpu.unpacking import plan_levels_matmul
 from tensorkiln.library.cpu.weight_gradient import plan_weight_gradient
 from tensorkiln.library.cpu.winograd import plan_winograd
+from tensorkiln.library.cpu.winograd_gradient import plan_winograd_gradient
 from tensorkiln.library.plan import Plan
 from tensorkiln.library.rows import plan_normalize, plan_softmax
 from tensorkiln.ops.batches import WeightedSums
@@ -27,6 +30,7 @@ from tensorkiln.ops.gradients import ConvWeightGradient
 from tensorkiln.ops.moments import Moments
 from tensorkiln.ops.quantization import QuantizeRows, RowRanges
 from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul, LevelsMatMul
+from tensorkiln.ops.unpooling import LocateMaxima, PoolGradient
 from tensorkiln.targets import Target
 
 #: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.
@@ -34,10 +38,13 @@ _PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...
     ops.Attention: (plan_attention,),
     ops.Conv: (plan_depthwise, plan_winograd, plan_conv),
     ops.MatMul: (
+        plan_transposed_matmul,
         plan_few_rows,
         plan_matmul,
     ),
-    ConvWeightGradient: (plan_depthwise_gradient, plan_weight_gradient),
+    ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),
+    LocateMaxima: (plan_pooling,),
+    PoolGradient: (plan_pooling,),
     Moments: (plan_moments,),
     ops.Normalize: (partial(plan_normalize, Sweep),),
     ops.Reduce: (plan_reduce,),

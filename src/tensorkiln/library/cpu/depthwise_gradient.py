@@ -6,9 +6,9 @@ from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, multiply_add
+from tensorkiln.library.cpu.outer import clear
 from tensorkiln.library.cpu.parts import Parts
-from tensorkiln.library.cpu.transposing import copy_transposed
-from tensorkiln.library.cpu.work import Span, locate, share_out
+from tensorkiln.library.cpu.work import Span, locate, share_out, wide_lanes
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
 from tensorkiln.ops.gradients import ConvWeightGradient
 from tensorkiln.ops.windows import visit_taps, window_sources
@@ -30,16 +30,13 @@ def plan_depthwise_gradient(node: Node, target: Target) -> Plan | None:
     parts = Parts.of(node.output.type, sizes.product(lines), _FEWEST_PART_LINES, ceil_divide(channels, block))
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Source, gradients: Source) -> None:
-        store, sums = parts.store(epilogue), k.scratch(FLOAT32, taps * block)
-        # Several registers' worth, since one chain of additions waits on itself.
-        lanes = next((k.width * count for count in (4, 2) if channels % (k.width * count) == 0), k.width)
+        store, sums = parts.store_transposed(k, epilogue), k.scratch(FLOAT32, taps * block)
         for part, number in share_out(k, (parts.count, ceil_divide(channels, block)), parts.length * width * block):
             span, own = parts.span(part), Span.of(number, block, channels)
-            for position in k.vectors(taps * block):
-                sums[position] = 0
+            clear(k, sums, taps * block)
             for step in k.loop(span.count):
                 sample, *places = locate(k, span.start + step, lines)
-                for member in k.vectors(own.count, lanes=lanes):
+                for member in k.vectors(own.count, lanes=wide_lanes(k, channels)):
                     channel = k.let(own.start + member, below=channels)
                     for outer in visit_taps(k, outer_windows, tuple(places), x.shape[2:-1]):
                         line = (sample, channel, *window_sources(outer_windows, tuple(places), outer))
@@ -52,13 +49,7 @@ def plan_depthwise_gradient(node: Node, target: Target) -> Plan | None:
                                 seen = x[*line, window.source(at, tap)]
                                 total.set(multiply_add(seen, gradients[sample, channel, *places, at], total.get()))
                             sums[sizes.flatten((*outer, tap), window_shape) * block + member] += total.get()
-            copy_transposed(
-                k,
-                taps,
-                own.count,
-                lambda tap, member: sums[tap * block + member],
-                lambda tap, member, total: store(part, own.start + member, tap, total),
-            )
+            store(part, own, Span(0, taps), sums, block)
 
     reads = [Read(x, order=channels_last(x.rank), dense_axes=1, widens=True) for x in node.inputs]
     return Plan("depthwise weight gradient", reads, build, 2 * taps * gradient.count, parts.split)

@@ -9,7 +9,7 @@ from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.library.cpu.dots import dot_for
 from tensorkiln.library.cpu.product import Product, multiply, pack_panels, pad_axis
-from tensorkiln.library.cpu.tiles import choose_tile
+from tensorkiln.library.cpu.tiles import Tile, choose_tile
 from tensorkiln.library.cpu.transposing import copy_transposed
 from tensorkiln.library.cpu.work import Span
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, as_stored, innermost, row_major
@@ -32,9 +32,9 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
         store = epilogue(row_major(left.rank))
 
         def find_stretch(batch: Index, panel: Size, steps: Span) -> Pointer:
-            return (
-                b.pointer((*batch, panel, steps.start, 0)) if is_packed else _pack(k, product, b, batch, panel, steps)
-            )
+            if is_packed:
+                return b.pointer((*batch, panel, steps.start, 0))
+            return pack_stretch(k, tile, b, batch, Span.of(panel, tile.columns, columns), steps, product.stretch()[1])
 
         def finish(index: Index, total: Value) -> None:
             store(index, sum((each[*index[: len(batches)], 0, index[-1]] for each in shortfalls), total))
@@ -70,15 +70,15 @@ def multiply_rows(
     multiply(k, product, locate_row, find_stretch, finish, left=a.storage, is_streamed=is_streamed)
 
 
-def _pack(k: KernelBuilder, product: Product, b: Source, batch: Index, panel: Size, steps: Span) -> Pointer:
-    """Copy a stretch of a panel of a run-time operand into scratch memory."""
-    tile = product.tile
-    columns = Span.of(panel, tile.columns, product.columns)
-    packed = k.scratch(tile.dtype, product.stretch()[1] * tile.columns)
+def pack_stretch(
+    k: KernelBuilder, tile: Tile, b: Source, batch: Index, columns: Span, steps: Span, most: Size
+) -> Pointer:
+    """Copy a stretch of a panel of a run-time operand into scratch memory, which has room for `most` steps."""
+    packed = k.scratch(tile.dtype, most * tile.columns)
 
     def load(column: Size, step: Size) -> Value:
-        row = k.let(steps.start + step, below=product.depth)
-        return b[*batch, row, k.let(columns.start + column, below=product.columns)]
+        row = k.let(steps.start + step, below=b.shape[-2])
+        return b[*batch, row, k.let(columns.start + column, below=b.shape[-1])]
 
     def keep(column: Size, step: Size, value: Value) -> None:
         packed[step * tile.columns + column] = value

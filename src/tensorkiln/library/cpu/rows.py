@@ -10,11 +10,11 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value, fold_lanes
-from tensorkiln.library.cpu.work import Span, blocks, share_out
+from tensorkiln.library.cpu.work import Span, blocks, share_out, wide_lanes
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source
 from tensorkiln.library.rows import Combine, RowSweep
 from tensorkiln.ops.reduction import identity_of, with_axes
-from tensorkiln.sizes import Index, Size, ceil_divide
+from tensorkiln.sizes import Index, ceil_divide
 from tensorkiln.targets import Target
 
 Position = TypeVar("Position")
@@ -37,7 +37,7 @@ class Sweep(RowSweep):
             for kept in share_out(k, extents, self.length * cost):
                 yield with_axes(origin, self._kept, kept)
             return
-        lanes = self._lanes_for(extents[-1])
+        lanes = wide_lanes(k, extents[-1])
         for *outer, block in share_out(k, (*extents[:-1], ceil_divide(extents[-1], lanes)), lanes * self.length * cost):
             span = Span.of(block, lanes, extents[-1])
             with k.vector(lanes, active=span.count) as lane:
@@ -57,7 +57,7 @@ class Sweep(RowSweep):
     ) -> list[Value]:
         """Each axis, and each block of a long one, has a total of its own, so that rounding errors do not pile up."""
         k = self._k
-        lanes = self._lanes_for(self._shape[self._swept[-1]]) if self._is_along else k.lanes
+        lanes = wide_lanes(k, self._shape[self._swept[-1]]) if self._is_along else k.lanes
 
         def total(positions: Iterable[Position], parts: Callable[[Position], list[Value]]) -> list[Value]:
             results = [k.variable(start, dtype, lanes=lanes) for start in starts]
@@ -81,12 +81,6 @@ class Sweep(RowSweep):
             return block(Span(0, extent)) if is_short else total(blocks(k, extent, length), block)
 
         return [fold_lanes(result, combine) if self._is_along else result for result in sweep(row, self._swept)]
-
-    def _lanes_for(self, extent: Size) -> int:
-        """Several registers' worth where that leaves no tail, since one chain of additions waits on itself."""
-        width = self._k.width
-        widest = next((width * count for count in (4, 2) if extent % (width * count) == 0), width)
-        return self._k.lanes_for(extent, widest)
 
 
 def plan_reduce(node: Node, target: Target) -> Plan:

@@ -8,27 +8,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, INT64
 from tensorkiln.graph import Node
-from tensorkiln.kernel import ADDRESS, Builder, Function, KernelBuilder, Pointer, where
+from tensorkiln.kernel import KernelBuilder, Pointer, where
+from tensorkiln.library.cpu.outer import add_outer_products, block_for, clear, stretch_for
 from tensorkiln.library.cpu.parts import Parts
 from tensorkiln.library.cpu.tiles import Tile, choose_tile
-from tensorkiln.library.cpu.transposing import copy_transposed
 from tensorkiln.library.cpu.work import Span, blocks, locate, share_out
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
 from tensorkiln.ops.gradients import ConvWeightGradient
 from tensorkiln.ops.views import numbers
 from tensorkiln.ops.windows import Window, margins, unpadded, window_sources
-from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess
+from tensorkiln.sizes import Index, Shape, Size, ceil_divide
 from tensorkiln.targets import Target
 
-#: A packed stretch stays in the first-level cache, and a task's sums in the second.
-_STRETCH_BYTES = 24 * 1024
-_SUM_BYTES = 160 * 1024
 #: With fewer channels than this, a tile takes its rows from several taps.
 _FEW_CHANNELS = 16
 #: Each part's sums go through memory, which this many pixels make up for.
@@ -49,20 +45,13 @@ def plan_weight_gradient(node: Node, target: Target) -> Plan | None:
     parts = Parts.of(node.output.type, sizes.product(pixels), _FEWEST_PART_PIXELS, math.prod(layer.units))
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Source, gradients: Source, zeros: Source) -> None:
-        store, task = parts.store(epilogue), _Task(k, layer, x, gradients, zeros)
+        store, task = parts.store_transposed(k, epilogue), _Task(k, layer, x, gradients, zeros)
         work = parts.length * layer.block * layer.taps * tile.vectors
         for part, group, panel, block in share_out(k, (parts.count, *layer.units), work):
             columns, channels = Span.of(panel, tile.columns, layer.columns), Span.of(block, layer.block, depth)
             sums = task.add_up(parts.span(part), group, columns, channels)
-            copy_transposed(
-                k,
-                channels.count * layer.taps,
-                columns.count,
-                lambda row, column: sums[row * tile.columns + column],
-                lambda row, column, total: store(
-                    part, group * layer.columns + columns.start + column, channels.start * layer.taps + row, total
-                ),
-            )
+            rows = Span(group * layer.columns + columns.start, columns.count)
+            store(part, rows, Span(channels.start * layer.taps, channels.count * layer.taps), sums, tile.columns)
 
     reads = [
         Read(image, order=channels_last(image.rank), dense_axes=image.rank - 1 if joins_taps else 1),
@@ -88,8 +77,7 @@ class _Layer:
     @property
     def block(self) -> int:
         """How many channels a task takes."""
-        most = max(_SUM_BYTES // (self.taps * self.tile.columns * FLOAT32.itemsize), self.tile.rows)
-        return guess(ceil_divide(self.depth, ceil_divide(self.depth, most)))
+        return block_for(self.tile, self.depth, self.taps)
 
     @property
     def units(self) -> tuple[int, ...]:
@@ -103,7 +91,7 @@ class _Layer:
 class _Task:
     def __init__(self, k: KernelBuilder, layer: _Layer, x: Source, gradients: Source, zeros: Source) -> None:
         self._k, self._layer, self._x, self._gradients, self._zeros = k, layer, x, gradients, zeros
-        self._stretch = min(_STRETCH_BYTES // (layer.tile.columns * FLOAT32.itemsize), 256)
+        self._stretch = stretch_for(layer.tile)
         #: The shape of the taps that have addresses of their own. The others count among a tile's rows.
         self._addressed = (1,) * len(layer.windows) if layer.joins_taps else layer.window_shape
         self._joined = layer.taps if layer.joins_taps else 1
@@ -116,11 +104,9 @@ class _Task:
         """The sums over these pixels, as `[channels, taps, tile.columns]`."""
         k, layer, tile = self._k, self._layer, self._layer.tile
         rows, tables = channels.count * self._joined, layer.taps // self._joined
-        for position in k.vectors(channels.count * layer.taps * tile.columns):
-            self._sums[position] = 0
+        clear(k, self._sums, channels.count * layer.taps * tile.columns)
         # Columns past the end are multiplied too, and stale bytes there could be denormals, which are slow.
-        for position in k.vectors(sizes.less(columns.count, tile.columns) * self._stretch * tile.columns):
-            self._panel[position] = 0
+        clear(k, self._panel, sizes.less(columns.count, tile.columns) * self._stretch * tile.columns)
         for row in k.loop(rows):
             channel, *tap = locate(k, row, (layer.block, *layer.window_shape) if layer.joins_taps else (layer.block,))
             distances = [each * window.dilation for each, window in zip(tap, layer.windows, strict=False)]
@@ -134,13 +120,8 @@ class _Task:
                     self._panel[step * tile.columns + column] = self._gradients[image, filter, *places]
                 self._note_addresses(step, image, group * layer.depth + channels.start, places)
             for table in k.loop(tables):
-                for part in blocks(k, rows, tile.rows):
-                    k.call(
-                        outer_routine(k.target, tile),
-                        *(part.count, stretch.count, tables * tile.columns),
-                        *(self._table + table * self._stretch, self._offsets + part.start, self._panel),
-                        self._sums + (part.start * tables + table) * tile.columns,
-                    )
+                left, sums = (self._table + table * self._stretch, self._offsets), self._sums + table * tile.columns
+                add_outer_products(k, tile, rows, stretch.count, left, self._panel, sums, tables * tile.columns)
         return self._sums
 
     def _visit(self, pixels: Span) -> Iterator[tuple[Size, Size, Index]]:
@@ -161,36 +142,3 @@ class _Task:
             if is_inside != 1:
                 address = where(k.value(is_inside, BOOL), address, self._zeros.pointer((0,)).integer)
             self._table[sizes.flatten(tap, self._addressed) * self._stretch + step] = address
-
-
-@cache
-def outer_routine(target: Target, tile: Tile) -> Function:
-    """Add up outer products. They are summed before they join the results, so rounding errors do not pile up.
-
-    rows      how many rows there are, up to `tile.rows`
-    steps     how many products
-    stride    how far apart the rows of `results` are
-    table     an address for each step
-    offsets   for each row, how far from that address its element is
-    panel     `tile.columns` elements for each step
-    """
-    k = Builder(target, f"outer_products_{tile.rows}x{tile.columns}")
-    rows, steps, stride = (k.size(k.parameter()) for _ in range(3))
-    table, offsets, panel, results = (
-        k.pointer(k.parameter(ADDRESS), each) for each in (INT64, INT64, FLOAT32, FLOAT32)
-    )
-
-    def multiply(part: Tile) -> None:
-        sums, distances = part.zeros(k), [k.size(offsets[row]) for row in range(part.rows)]
-        for step in k.loop(steps):
-            left, right = k.pointer(table[step], FLOAT32), panel + step * tile.columns
-            part.step(sums, lambda row: left[distances[row]], lambda v: right.load(v * tile.lanes, tile.lanes))
-        for row, vector in part.cells():
-            at = row * stride + vector * tile.lanes
-            results.store(at, results.load(at, tile.lanes) + sums[row][vector].get())
-
-    for height in range(tile.rows, 0, -1):
-        with k.when(k.value(rows).equals(height)), k.confined():
-            multiply(replace(tile, rows=height))
-            k.leave()
-    return k.function

@@ -9,7 +9,7 @@ An infinity or a NaN in the input reaches every pixel of the tiles that see it, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,10 +32,10 @@ from tensorkiln.library.cpu.winograd_transforms import (
 )
 from tensorkiln.library.cpu.work import Span, blocks, locate
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, as_stored, channels_last
-from tensorkiln.sizes import Shape, Size, ceil_divide, guess, maximum, minimum, round_up
+from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess, maximum, minimum, round_up
 from tensorkiln.targets import Target
 
-_TAPS = WINDOW * WINDOW
+TAPS = WINDOW * WINDOW
 #: Filters are stored transformed if they then take no more than the first of these, or than the second while enough
 #: tiles share each fetch of them to hide it.
 _SMALL_FILTER_BYTES = 5 << 20
@@ -45,17 +45,16 @@ _STRETCH = 128
 #: Blocks grow with the filters, whose cost each block pays, from what keeps the points in the cache up to this.
 _MOST_BLOCK_TILES = 48
 #: Transforming one vector of inputs, outputs or filters takes as long as this many multiply-adds of vectors.
-_TRANSFORM_COST = 240
+TRANSFORM_COST = 240
 #: Winograd must promise this much more speed than direct convolution, to be worth its larger rounding error.
-_LEAST_GAIN = 1.3
+LEAST_GAIN = 1.3
 
 
 def plan_winograd(node: Node, target: Target) -> Plan | None:
     assert isinstance(node.operator, ops.Conv)
     image, weights, windows = node.inputs[0], as_stored(node.inputs[1]), node.operator.windows
     filters, channels = weights.shape[:2]
-    is_plain = len(windows) == 2 and all(window[:3] == (WINDOW, 1, 1) for window in windows)
-    if not is_plain or node.operator.groups != 1 or image.dtype.computed is not FLOAT32:
+    if not is_plain(windows) or node.operator.groups != 1 or image.dtype.computed is not FLOAT32:
         return None
     if not isinstance(filters, int) or not isinstance(channels, int) or not filters * channels:
         return None
@@ -66,7 +65,8 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
     # Whoever made the weights narrow wants them small, and transformed ones would be eight times their size.
     if weights.is_constant and weights.dtype is FLOAT32 and POINTS * channels * filters * FLOAT32.itemsize <= room:
         layer = replace(layer, is_stored=True)
-    if layer.gain() < _LEAST_GAIN:
+    # With constant weights the choice is made for one image, since such a model mostly serves any batch.
+    if layer.gain(1 if weights.is_constant else max(guess(image.shape[0]), 1)) < LEAST_GAIN:
         return None
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
@@ -78,6 +78,22 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
         Read.dense(ops.constant(np.zeros(channels, image.dtype.numpy))),
     ]
     return Plan("winograd conv", reads, build, 2 * POINTS * channels * filters * sizes.product(layer.grid))
+
+
+def is_plain(windows: Sequence[ops.Window]) -> bool:
+    return len(windows) == 2 and all(window[:3] == (WINDOW, 1, 1) for window in windows)
+
+
+def note_square(k: KernelBuilder, x: Source, corner: Index, side: int, zeros: Source) -> Pointer:
+    """A table of the addresses of a square of pixels, with that of the zeros for those outside the tensor."""
+    pixels, (image, channel, top, left) = k.scratch(INT64, side * side), corner
+    for down in k.loop(side):
+        for across in range(side):
+            at = top + down, left + across
+            is_inside = k.value(sizes.product(map(sizes.within, at, x.shape[2:])), BOOL)
+            own, outside = x.pointer((image, channel, *at)).integer, zeros.pointer((0,)).integer
+            pixels[down * side + across] = where(is_inside, own, outside)
+    return pixels
 
 
 @dataclass(frozen=True)
@@ -97,16 +113,16 @@ class _Layer:
     def panels(self) -> int:
         return guess(ceil_divide(self.shape[1], self.tile.columns))
 
-    def gain(self) -> float:
+    def gain(self, batch: int) -> float:
         """How many times as fast as direct convolution this should be. A map of any size is taken to be large."""
         height, width = (size if isinstance(size, int) else 16 * TILE for size in self.shape[2:])
-        tiles = max(guess(ceil_divide(height, TILE) * ceil_divide(width, TILE)), 1)
+        tiles = max(batch * guess(ceil_divide(height, TILE) * ceil_divide(width, TILE)), 1)
         inputs, outputs = self.channels / self.tile.lanes, self.panels * self.tile.vectors
         transforms = tiles * (max(inputs, 1) + 2 * outputs)
         if not self.is_stored:
             transforms += self.channels * outputs * guess(ceil_divide(tiles, _MOST_BLOCK_TILES))
         products = POINTS * tiles * self.channels * outputs
-        return _TAPS * height * width * self.channels * outputs / (products + _TRANSFORM_COST * transforms)
+        return TAPS * batch * height * width * self.channels * outputs / (products + TRANSFORM_COST * transforms)
 
     def most_block_tiles(self, target: Target) -> int:
         points_of_a_tile = POINTS * (self.channels + self.tile.columns) * FLOAT32.itemsize
@@ -121,8 +137,8 @@ class _Layer:
         """`[panels, 36, channels, columns]` if stored transformed, and else `[panels, channels, 9, columns]`."""
         filters = weights.shape[0]
         if not self.is_stored:
-            return pack_panels(ops.transpose(ops.reshape(weights, (filters, self.channels * _TAPS)), (1, 0)), self.tile)
-        taps = ops.reshape(ops.transpose(ops.cast(weights, FLOAT32), (2, 3, 1, 0)), (_TAPS, self.channels * filters))
+            return pack_panels(ops.transpose(ops.reshape(weights, (filters, self.channels * TAPS)), (1, 0)), self.tile)
+        taps = ops.reshape(ops.transpose(ops.cast(weights, FLOAT32), (2, 3, 1, 0)), (TAPS, self.channels * filters))
         points = ops.matmul(ops.constant(filter_matrix()), taps)
         return pack_panels(ops.reshape(points, (POINTS * self.channels, filters)), self.tile)
 
@@ -169,17 +185,14 @@ class _Task:
 
     def _transform_inputs(self, block: Span) -> None:
         k, layer, x = self._k, self._layer, self._x
-        pixels = k.scratch(INT64, POINTS)
         for place, image, top, left in self._tiles(block):
-            for down in k.loop(PATCH):
-                for across in range(PATCH):
-                    at = layer.windows[0].source(top, down), layer.windows[1].source(left, across)
-                    is_inside = k.value(sizes.product(map(sizes.within, at, x.shape[2:])), BOOL)
-                    own, zeros = x.pointer((image, 0, *at)).integer, self._zeros.pointer((0,)).integer
-                    pixels[down * PATCH + across] = where(is_inside, own, zeros)
+            corner = (image, 0, layer.windows[0].source(top, 0), layer.windows[1].source(left, 0))
+            pixels = note_square(k, x, corner, PATCH, self._zeros)
             points = self._inputs + place * self._row
             self._table[place] = points.integer
-            k.call(input_routine(k.target, x.storage, layer.channels, self._input_stride), pixels, points)
+            k.call(
+                input_routine(k.target, x.storage, layer.channels, self._input_stride, layer.channels), pixels, points
+            )
 
     def _multiply(self, tiles: Size, filters: Pointer) -> None:
         k, layer, columns = self._k, self._layer, self._layer.tile.columns
@@ -195,10 +208,10 @@ class _Task:
         length = guess(ceil_divide(layer.channels, ceil_divide(layer.channels, _STRETCH)))
         stride = _STRETCH * columns + CACHE_LINE // FLOAT32.itemsize
         transformed = k.scratch(FLOAT32, PATCH * stride)
-        share = _TAPS * columns * filters.dtype.itemsize // POINTS
+        share = TAPS * columns * filters.dtype.itemsize // POINTS
         for steps in blocks(k, layer.channels, length):
-            taps = filters + steps.start * _TAPS * columns
-            following = (taps + steps.count * _TAPS * columns).as_type(UINT8)
+            taps = filters + steps.start * TAPS * columns
+            following = (taps + steps.count * TAPS * columns).as_type(UINT8)
             for row in k.loop(PATCH):
                 k.call(filter_routine(k.target, filters.dtype, columns, stride), row, steps.count, taps, transformed)
                 for column in k.loop(PATCH):

@@ -41,13 +41,31 @@ def _along_filter(g: Sequence[Value]) -> list[Value]:
 
 
 def _along_output(m: Sequence[Value]) -> list[Value]:
-    outputs: list[Value | None] = [m[0], None, None, m[5]]
+    return _gather_powers(m, TILE)
+
+
+def _gather_powers(m: Sequence[Value], count: int) -> list[Value]:
+    outputs: list[Value | None] = [m[0], *[None] * (count - 2), m[5]]
     for point, other, plus, minus in ((_A, _B, m[1], m[2]), (_B, _A, m[3], m[4])):
         scale = 1 / (2 * point**2 * (point**2 - other**2))
         for power, so_far in enumerate(outputs):
             part, factor = plus - minus if power % 2 else plus + minus, scale * point**power
             outputs[power] = part * factor if so_far is None else multiply_add(part, factor, so_far)
     return [output for output in outputs if output is not None]
+
+
+def _back_along_output(d: Sequence[Value]) -> list[Value]:
+    """The transpose of `_along_output`, less its scale factors, which cost less in `_back_along_filter`."""
+    points = [d[0]]
+    for point in (_A, _B):
+        even, odd = multiply_add(d[2], point**2, d[0]), multiply_add(d[3], point**2, d[1])
+        points += [multiply_add(odd, point, even), multiply_add(odd, -point, even)]
+    return [*points, d[3]]
+
+
+def _back_along_filter(m: Sequence[Value]) -> list[Value]:
+    """The transpose of `_along_filter`, with those scale factors."""
+    return _gather_powers(m, WINDOW)
 
 
 def filter_matrix() -> Array:
@@ -59,20 +77,24 @@ def filter_matrix() -> Array:
 def _both_ways(
     along: Callable[[Sequence[Value]], list[Value]], square: Sequence[Callable[[], Value]]
 ) -> Iterator[tuple[int, Value]]:
-    """Transform a 6 by 6 square down and then across. Values are loaded and given one by one, to spare registers."""
-    columns = [along([load() for load in square[column::PATCH]]) for column in range(PATCH)]
+    """Transform a square down and then across. Values are loaded and given one by one, to spare registers."""
+    side = math.isqrt(len(square))
+    columns = [along([load() for load in square[column::side]]) for column in range(side)]
     return enumerate(value for line in zip(*columns, strict=True) for value in along(line))
 
 
 @cache
-def input_routine(target: Target, dtype: DType, channels: int, stride: int) -> Function:
-    """`(pixels, points)`: from the addresses of a patch's 36 pixels to rows of points that are `stride` apart."""
+def input_routine(target: Target, dtype: DType, channels: int, stride: int, pitch: int) -> Function:
+    """`(pixels, points)`: from the addresses of a patch's 36 pixels to rows of points that are `stride` apart.
+
+    Neighbouring pixels are likely to be `pitch` apart.
+    """
     k = Builder(target, f"winograd_input_{channels}")
     pixels, points = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, FLOAT32))
     for channel in k.vectors(channels):
         # The next tile most likely lies just to the right, and shares only two columns with this one.
         for pixel in (pixel for pixel in range(POINTS) if pixel % PATCH >= PATCH - TILE):
-            k.pointer(pixels[pixel], dtype).prefetch(TILE * channels + channel, level=1)
+            k.pointer(pixels[pixel], dtype).prefetch(TILE * pitch + channel, level=1)
         patch = [partial(lambda pixel: k.pointer(pixels[pixel], dtype)[channel], pixel) for pixel in range(POINTS)]
         for point, value in _both_ways(_along_input, patch):
             points[point * stride + channel] = value
@@ -115,4 +137,30 @@ def filter_routine(target: Target, dtype: DType, columns: int, stride: int) -> F
         size = where(row <= 2, k.constant(_A, FLOAT32), _B)
         point = where((row & 1).equals(1), size, -size)
         transform(lambda taps: multiply_add(multiply_add(tap(taps, 2), point, tap(taps, 1)), point, tap(taps, 0)))
+    return k.function
+
+
+@cache
+def output_gradient_routine(target: Target, filters: int, stride: int, pitch: int) -> Function:
+    """`(pixels, points)`: from the addresses of a tile's 16 gradients to rows of points that are `stride` apart."""
+    k = Builder(target, f"winograd_output_gradient_{filters}")
+    pixels, points = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, FLOAT32))
+    for filter in k.vectors(filters):
+        for pixel in range(TILE * TILE):
+            k.pointer(pixels[pixel], FLOAT32).prefetch(TILE * pitch + filter, level=1)
+        tile = [partial(lambda pixel: k.pointer(pixels[pixel], FLOAT32)[filter], pixel) for pixel in range(TILE * TILE)]
+        for point, value in _both_ways(_back_along_output, tile):
+            points[point * stride + filter] = value
+    return k.function
+
+
+@cache
+def filter_gradient_routine(target: Target, columns: int, stride: int) -> Function:
+    """`(points, taps)`: from rows of points that are `stride` apart to a row for each of the nine taps."""
+    k = Builder(target, f"winograd_filter_gradient_{columns}")
+    points, taps = (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(2))
+    for column in k.vectors(columns):
+        sums = [partial(points.__getitem__, point * stride + column) for point in range(POINTS)]
+        for tap, value in _both_ways(_back_along_filter, sums):
+            taps[tap * columns + column] = value
     return k.function

@@ -41,3 +41,8 @@ def share_out(k: KernelBuilder, units: Sequence[Size], unit_work: Size) -> Itera
 def locate(k: KernelBuilder, position: Size, shape: Sequence[Size]) -> Index:
     """The index at a position that is promised to lie inside the shape."""
     return unflatten(k.let(position, below=product(shape)), shape)
+
+
+def wide_lanes(k: KernelBuilder, extent: Size) -> int:
+    """Several registers' worth where that leaves no tail, since one chain of additions waits on itself."""
+    return k.lanes_for(extent, next((k.width * count for count in (4, 2) if extent % (k.width * count) == 0), k.width))

@@ -1,4 +1,4 @@
-"""The backward operators of convolutions, pools and embeddings."""
+"""The backward operators of convolutions, pools, embeddings and the likelihood loss."""
 
 from __future__ import annotations
 
@@ -25,6 +25,9 @@ from tensorkiln.ops.layers import overhanging, tap_counts, widened
 from tensorkiln.ops.spreading import spread_length
 from tensorkiln.ops.unpooling import pool_gradient
 from tensorkiln.sizes import Size
+
+#: How ATen spells `reduction="mean"`.
+_MEAN = 1
 
 
 @converter("convolution_backward")
@@ -100,6 +103,29 @@ def adaptive_mean_pool_backward(call: Call, gradient: Tensor, x: Tensor) -> Tens
         ops.divide(*(ops.cast(each, y.dtype) for each in bins(x.shape[axis], y.shape[axis]))) for axis in (-2, -1)
     )
     return ops.matmul(ops.transpose(rows, [1, 0]), ops.matmul(y, columns))
+
+
+@converter("nll_loss_backward", "nll_loss2d_backward")
+def likelihood_loss_backward(
+    call: Call,
+    gradient: Tensor,
+    x: Tensor,
+    labels: Tensor,
+    weights: Tensor | None,
+    reduction: int,
+    ignored: Size,
+    total_weight: Tensor,
+) -> Tensor:
+    """Each element compares its class with the label, so the result need never be stored."""
+    axis, labels, share = min(x.rank - 1, 1), ops.cast(labels, INT64), ops.elementwise("negate", widened(gradient))
+    if reduction == _MEAN:
+        share = ops.divide(share, widened(total_weight))
+    per_label = ops.with_axis(x.shape, axis, 1)
+    labels, share = (ops.reshape(ops.broadcast_to(each, labels.shape), per_label) for each in (labels, share))
+    if weights is not None:
+        share = ops.multiply(share, ops.along(widened(weights), axis, x.rank))
+    labels = ops.select(ops.equal(labels, ignored), -1, labels)
+    return ops.select(ops.equal(ops.along(ops.iota(x.shape[axis]), axis, x.rank), labels), share, 0)
 
 
 @converter("embedding_dense_backward")

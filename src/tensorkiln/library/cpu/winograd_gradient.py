@@ -1,0 +1,164 @@
+"""The gradient of a 3×3 convolution's weights by Winograd's F(4,3), run backwards.
+
+Patches of the input and tiles of the result's gradient are transformed, each of the 36 points sums its own outer
+products, and only those sums are transformed to the nine taps. A task owns the sums for one panel of filters and a
+block of channels, and takes the tiles a stretch at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT32, INT64
+from tensorkiln.graph import Node
+from tensorkiln.kernel import Function, KernelBuilder, Pointer
+from tensorkiln.library.cpu.outer import add_outer_products, block_for, clear
+from tensorkiln.library.cpu.parts import Parts
+from tensorkiln.library.cpu.tiles import CACHE_LINE, Tile, choose_tile
+from tensorkiln.library.cpu.winograd import LEAST_GAIN, TAPS, TRANSFORM_COST, is_plain, note_square
+from tensorkiln.library.cpu.winograd_transforms import (
+    PATCH,
+    POINTS,
+    TILE,
+    filter_gradient_routine,
+    input_routine,
+    output_gradient_routine,
+)
+from tensorkiln.library.cpu.work import Span, blocks, locate
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
+from tensorkiln.ops.gradients import ConvWeightGradient
+from tensorkiln.sizes import Shape, Size, ceil_divide, guess, round_up
+from tensorkiln.targets import Target
+
+#: Tiles in a stretch: each loads and stores all the sums, which share the second-level cache with it.
+_STRETCH = 16
+#: Each part's sums are transformed and go through memory, which this many tiles make up for.
+_FEWEST_PART_TILES = 128
+_SKEW = CACHE_LINE // FLOAT32.itemsize
+
+
+def plan_winograd_gradient(node: Node, target: Target) -> Plan | None:
+    assert isinstance(node.operator, ConvWeightGradient)
+    (image, gradient), windows, (filters, channels, *_) = node.inputs, node.operator.windows, node.output.shape
+    if not is_plain(windows) or node.operator.groups != 1 or image.dtype.computed is not FLOAT32:
+        return None
+    if not isinstance(filters, int) or not isinstance(channels, int) or not filters * channels:
+        return None
+    tile = choose_tile(target, FLOAT32, filters)
+    block = block_for(tile, channels, POINTS, target.l2_bytes * 3 // 5)
+    layer = _Layer(tile, gradient.shape, windows, channels, block)
+    if layer.gain() < LEAST_GAIN:
+        return None
+    units, tiles = (ceil_divide(filters, tile.columns), ceil_divide(channels, block)), sizes.product(layer.grid)
+    parts = Parts.of(node.output.type, tiles, _FEWEST_PART_TILES, sizes.product(units))
+
+    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
+        store, (part, panel, number) = parts.store_transposed(k, epilogue), k.parallel(parts.count, *units)
+        columns, own = Span.of(panel, tile.columns, filters), Span.of(number, block, channels)
+        sums = _Task(k, layer, columns, own, *sources).add_up(parts.span(part))
+        store(part, columns, Span(own.start * TAPS, own.count * TAPS), sums, tile.columns)
+
+    reads = [
+        *(Read(ops.cast(x, FLOAT32), order=channels_last(4), dense_axes=1) for x in node.inputs),
+        Read.dense(ops.full([max(block, tile.columns)], 0, FLOAT32)),
+    ]
+    return Plan("winograd weight gradient", reads, build, 2 * POINTS * channels * filters * tiles, parts.split)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    tile: Tile
+    #: Of the result's gradient.
+    shape: Shape
+    windows: tuple[ops.Window, ...]
+    channels: int
+    block: int
+
+    @property
+    def grid(self) -> Shape:
+        batch, _, height, width = self.shape
+        return batch, ceil_divide(height, TILE), ceil_divide(width, TILE)
+
+    def gain(self) -> float:
+        """How many times as fast as the direct sum this should be."""
+        tiles, pixels = guess(sizes.product(self.grid)), guess(self.shape[0] * sizes.product(self.shape[2:]))
+        sums = self.block * self.tile.vectors
+        transforms = tiles * (guess(ceil_divide(self.block, self.tile.lanes)) + self.tile.vectors) + sums
+        return TAPS * pixels * sums / (POINTS * tiles * sums + 2 * TRANSFORM_COST * transforms)
+
+
+class _Task:
+    def __init__(
+        self,
+        k: KernelBuilder,
+        layer: _Layer,
+        columns: Span,
+        channels: Span,
+        x: Source,
+        gradients: Source,
+        zeros: Source,
+    ) -> None:
+        self._k, self._layer, self._columns, self._channels = k, layer, columns, channels
+        self._x, self._gradients, self._zeros = x, gradients, zeros
+        # An odd line more for each point keeps the 36 of them from falling into one set of the cache.
+        self._row = guess(round_up(layer.block, _SKEW))
+        self._input_stride = _STRETCH * self._row + _SKEW
+        self._panel_stride = _STRETCH * layer.tile.columns + _SKEW
+        self._inputs = k.scratch(FLOAT32, POINTS * self._input_stride)
+        self._panels = k.scratch(FLOAT32, POINTS * self._panel_stride)
+
+    def add_up(self, tiles: Span) -> Pointer:
+        """The sums over these tiles, as `[channels, 9, tile.columns]`."""
+        k, tile, block, rows = self._k, self._layer.tile, self._layer.block, self._channels.count
+        stride = block * tile.columns + _SKEW
+        sums = k.scratch(FLOAT32, POINTS * stride)
+        table, offsets = k.scratch(INT64, POINTS * _STRETCH), k.scratch(INT64, block)
+        clear(k, sums, POINTS * stride)
+        # Columns past the end are multiplied too, and stale bytes there could be denormals, which are slow.
+        clear(k, self._panels, sizes.less(self._columns.count, tile.columns) * POINTS * self._panel_stride)
+        for row in k.loop(rows):
+            offsets[row] = k.value(row)
+        for point, step in k.loops((POINTS, _STRETCH)):
+            table[point * _STRETCH + step] = (self._inputs + (point * self._input_stride + step * self._row)).integer
+
+        for stretch in blocks(k, tiles.count, _STRETCH):
+            for step in k.loop(stretch.count):
+                self._transform(step, tiles.start + stretch.start + step)
+            for point in k.loop(POINTS):
+                left, panel = (table + point * _STRETCH, offsets), self._panels + point * self._panel_stride
+                add_outer_products(k, tile, rows, stretch.count, left, panel, sums + point * stride, tile.columns)
+
+        taps = k.scratch(FLOAT32, block * TAPS * tile.columns)
+        routine = filter_gradient_routine(k.target, tile.columns, stride)
+        for row in k.loop(rows):
+            k.call(routine, sums + row * tile.columns, taps + row * TAPS * tile.columns)
+        return taps
+
+    def _transform(self, step: Size, number: Size) -> None:
+        k, layer, (channels, columns) = self._k, self._layer, (self._channels, self._columns)
+        image, down, across = locate(k, number, layer.grid)
+        corner, filters = (down * TILE, across * TILE), guess(layer.shape[1])
+        sources = tuple(window.source(at, 0) for window, at in zip(layer.windows, corner, strict=True))
+        patch = note_square(k, self._x, (image, channels.start, *sources), PATCH, self._zeros)
+        self._call(
+            lambda count: input_routine(k.target, FLOAT32, count, self._input_stride, layer.channels),
+            (channels.count, layer.block, layer.channels),
+            patch,
+            self._inputs + step * self._row,
+        )
+        pixels = note_square(k, self._gradients, (image, columns.start, *corner), TILE, self._zeros)
+        self._call(
+            lambda count: output_gradient_routine(k.target, count, self._panel_stride, filters),
+            (columns.count, layer.tile.columns, filters),
+            pixels,
+            self._panels + step * layer.tile.columns,
+        )
+
+    def _call(self, routine: Callable[[int], Function], cut: tuple[Size, int, int], *arguments: Pointer) -> None:
+        """Call the routine for this many channels, of a block so long, of so many in all. The last block is short."""
+        count, length, extent = cut
+        for known in sorted({min(length, extent), extent % length} - {0}):
+            with self._k.when(sizes.equals(count, known)):
+                self._k.call(routine(known), *arguments)
