@@ -5,6 +5,8 @@ import tempfile
 
 import pytest
 
+import tensorkiln as kiln
+
 # Every model that a test runs gets poisoned memory, and guard bytes around its buffers.
 os.environ.setdefault("TENSORKILN_DEBUG", "1")
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
@@ -17,6 +19,24 @@ def scratch_cache():
     with tempfile.TemporaryDirectory(prefix="tensorkiln-tests-") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORKILN_CACHE_DIR", folder)
         yield
+
+
+@pytest.fixture(autouse=True)
+def default_device(request, monkeypatch):
+    """Where `kiln.compile` and `kiln.load` run a model if a test does not say."""
+    device = getattr(request, "param", request.config.option.device)
+    if device != "cpu":
+        for function in (kiln.compile, kiln.load):
+            monkeypatch.setitem(function.__kwdefaults__, "device", device)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="run the models of tests that name no device on this one")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("on_opencl_too") and metafunc.config.option.device == "cpu":
+        metafunc.parametrize("default_device", ["cpu", "opencl"], indirect=True)
 
 
 def pytest_ignore_collect(collection_path, config):
