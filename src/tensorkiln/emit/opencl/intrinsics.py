@@ -41,7 +41,7 @@ uint4 NAME(__local char *row) {
 }"""
 _COPY = """\
 void start_copy(__local char *to, __global char *from, bool is_real) {
-    __asm__ volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+    __asm__ volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;"
         :: "r"((uint)(size_t)to), "l"((ulong)from), "r"(is_real ? 16 : 0) : "memory");
 }"""
 _CLOSE_COPIES = """#define close_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")"""

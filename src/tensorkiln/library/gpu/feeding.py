@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tensorkiln.dtypes import BOOL, INT32, DType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
+from tensorkiln.library.gpu.matrix_units import NvidiaUnit
 from tensorkiln.library.gpu.multipliers import Multiplier, Panel
 from tensorkiln.library.gpu.work import in_vectors, lanes_dividing, with_lane
 from tensorkiln.sizes import Index, Shape, Size, less, minimum, product, unflatten
@@ -71,7 +72,9 @@ class _Side:
         """`fetch` and `put`, with no wait for the pieces that can be copied directly."""
         k, waiting = self.k, []
         is_direct = (
-            self.multiplier.copies_directly and self._bits and self.lanes * self._bits.itemsize == _WIDEST_ACCESS
+            isinstance(self.multiplier, NvidiaUnit)
+            and self._bits
+            and self.lanes * self._bits.itemsize == _WIDEST_ACCESS
         )
         with k.vector(self.lanes):
             for piece in self._pieces(block):
@@ -141,11 +144,11 @@ def accumulate(
     def send(turn: Size) -> None:
         for side, place in zip(sides, stage(turn), strict=True):
             side.send(first + turn, place)
-        if multiplier.copies_directly:
+        if isinstance(multiplier, NvidiaUnit):
             k.call("close_copies")
 
     def arrive(but: int = 0) -> None:
-        if multiplier.copies_directly:
+        if isinstance(multiplier, NvidiaUnit):
             k.call("await_copies", k.value(but, INT32))
         k.barrier()
 
@@ -155,13 +158,23 @@ def accumulate(
             arrive()
             multiplier.multiply(k, item, *stage(turn))
             k.barrier()
-    elif multiplier.copies_directly:
+    elif isinstance(multiplier, NvidiaUnit):
+        # Registers are loaded one step ahead too, so the unit has work while the group waits for the next block.
         for turn in k.loop(tile.stages - 1):
             send(turn)
+        arrive(but=tile.stages - 2)
+        ahead = [k.variable(each) for each in multiplier.fragments(k, item, *stage(0), 0)]
         for turn in k.loop(count, unroll=1):
-            arrive(but=tile.stages - 2)
-            send(turn + tile.stages - 1)
-            multiplier.multiply(k, item, *stage(turn))
+            for step in range(0, tile.depth, 16):
+                fragments, is_last = [each.get() for each in ahead], step + 16 == tile.depth
+                if step == 0:
+                    send(turn + tile.stages - 1)
+                if is_last:
+                    arrive(but=tile.stages - 2)
+                following = multiplier.fragments(k, item, *stage(turn + is_last), (step + 16) % tile.depth)
+                for variable, value in zip(ahead, following, strict=True):
+                    variable.set(value)
+                multiplier.add(k, fragments)
         arrive()
     else:
         send(0)

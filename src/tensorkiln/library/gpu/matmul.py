@@ -47,7 +47,7 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
 def plan_few_rows(node: Node, target: Target) -> Plan | None:
     """As a sum over the depth, since a tile would be nearly empty."""
     left, right = map(as_stored, node.inputs)
-    *batches, depth, columns = right.shape
+    batches = right.shape[:-2]
     rows, dtype = left.shape[len(batches) : -1], node.output.dtype.computed
     if (
         dtype.bits < 32

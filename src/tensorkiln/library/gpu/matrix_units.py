@@ -24,7 +24,7 @@ class _Unit(Multiplier):
 class NvidiaUnit(_Unit):
     """`mma.sync` on 16 × 8 × 16. Blocks lie as they do in global memory, since `ldmatrix` can transpose them."""
 
-    crew, least, copies_directly = 32, (16, 16, 16), True
+    crew, least = 32, (16, 16, 16)
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
         chunks = (self.tile.depth if is_along_depth else lines) // _CHUNK
@@ -47,7 +47,12 @@ class NvidiaUnit(_Unit):
         ]
 
     def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
-        corner = self._corner(item)
+        for step in range(0, self.tile.depth, 16):
+            self.add(k, self.fragments(k, item, left, right, step))
+
+    def fragments(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer, step: int) -> list[Value]:
+        """The registers for 16 steps from this one: those of each 16 rows, and then those of each 16 columns."""
+        top, start = self._corner(item)
         # One instruction loads four matrices of 8 × 8, and each work-item names a row of one.
         row, odd, late = item % 8, item // 8 % 2 * 8, item // 16 % 2 * 8
 
@@ -57,19 +62,23 @@ class NvidiaUnit(_Unit):
                 return k.call("load_matrices", memory + panel.offset(line + row, step), result=Type(UINT32, 4))
             return k.call("load_transposed", memory + panel.offset(line, step + row), result=Type(UINT32, 4))
 
-        for step in range(0, self.tile.depth, 16):
-            down = [load(0, corner[0] + first + odd, step + late) for first in range(0, self.share[0], 16)]
-            pairs = [load(1, corner[1] + first + late, step + odd) for first in range(0, self.share[1], 16)]
-            across = [shuffle(pair, pair, half) for pair in pairs for half in ((0, 1), (2, 3))]
-            for number, (a, b) in enumerate(itertools.product(down, across)):
-                upper, lower = (cell.sums for cell in self.cells[2 * number : 2 * number + 2])
-                sums = k.call("mma", a, b, _joined([upper.get(), lower.get()]), result=Type(FLOAT32, 4))
-                upper.set(shuffle(sums, sums, (0, 1)))
-                lower.set(shuffle(sums, sums, (2, 3)))
+        return [
+            *(load(0, top + first + odd, step + late) for first in range(0, self.share[0], 16)),
+            *(load(1, start + first + late, step + odd) for first in range(0, self.share[1], 16)),
+        ]
+
+    def add(self, k: KernelBuilder, fragments: list[Value]) -> None:
+        count = self.share[0] // 16
+        across = [shuffle(pair, pair, half) for pair in fragments[count:] for half in ((0, 1), (2, 3))]
+        for number, (a, b) in enumerate(itertools.product(fragments[:count], across)):
+            upper, lower = (cell.sums for cell in self.cells[2 * number : 2 * number + 2])
+            sums = k.call("mma", a, b, _joined([upper.get(), lower.get()]), result=Type(FLOAT32, 4))
+            upper.set(shuffle(sums, sums, (0, 1)))
+            lower.set(shuffle(sums, sums, (2, 3)))
 
 
 class IntelUnit(_Unit):
-    """The built-in on 8 rows, 16 steps and a column for each work-item. A row of the left operand is spread over all."""
+    """The built-in on 8 rows, 16 steps, and a column for each work-item. Each holds a piece of every left row."""
 
     crew, least = 8, (8, 8, 16)
 

@@ -44,8 +44,6 @@ class Multiplier:
     #: How many work-items act as one, and the fewest rows, columns and steps that such a crew takes.
     crew: ClassVar[int] = 1
     least: ClassVar[tuple[int, int, int]] = (1, 1, 1)
-    #: Whether blocks can travel to local memory with no stop in registers.
-    copies_directly: ClassVar[bool] = False
 
     def __init__(self, tile: Tile, dtype: DType, are_along_depth: tuple[bool, bool] = (True, True)) -> None:
         """`are_along_depth` says how each operand lies in global memory."""
@@ -82,7 +80,7 @@ class PlainMultiplier(Multiplier):
     """
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
-        # An operand that arrives along the depth is transposed as it is stored, and padding spreads that over the banks.
+        # What arrives along the depth is transposed as it is stored, and padding spreads that over the banks.
         pitch = lines + 4 * is_along_depth
         return Panel(self.dtype, lines, pitch * self.tile.depth, lambda line, step: step * pitch + line)
 

@@ -1,4 +1,4 @@
-"""Choosing a product's tile, and into how many parts to cut its depth. A model of the time decides; nothing is tried."""
+"""Choosing a product's tile, and into how many parts to cut its depth. A model decides; nothing is tried."""
 
 from __future__ import annotations
 
@@ -17,27 +17,26 @@ _MOST_SUMS = {"nvidia": 64, "amd": 64, "intel": 32, "other": 16}
 
 #: Each tile, with the share of a core's peak that it reaches.
 _PLAIN_TILES = {
-    Tile(128, 128, 16, 256): 0.70,
-    Tile(128, 64, 16, 128): 0.65,
-    Tile(64, 128, 16, 128): 0.65,
-    Tile(128, 64, 16, 256): 0.56,
-    Tile(64, 64, 16, 128): 0.55,
-    Tile(64, 64, 32, 256): 0.45,
+    Tile(64, 128, 16, 128): 0.70,
+    Tile(128, 64, 16, 128): 0.66,
+    Tile(128, 64, 16, 256): 0.63,
+    Tile(64, 64, 16, 128): 0.58,
+    Tile(64, 64, 32, 256): 0.48,
     Tile(128, 32, 16, 128): 0.48,
-    Tile(32, 64, 32, 128): 0.42,
-    Tile(64, 32, 32, 128): 0.42,
-    Tile(32, 32, 32, 128): 0.28,
-    Tile(16, 64, 32, 128): 0.26,
+    Tile(32, 64, 32, 128): 0.47,
+    Tile(64, 32, 32, 128): 0.44,
+    Tile(32, 32, 32, 128): 0.33,
+    Tile(16, 64, 32, 128): 0.32,
     Tile(128, 8, 16, 128): 0.20,
-    Tile(16, 16, 32, 64): 0.15,
+    Tile(16, 16, 32, 64): 0.19,
 }
 _NVIDIA_TILES = {
-    Tile(128, 128, 32, 128, 3): 7.0,
-    Tile(128, 64, 32, 128, 4): 5.5,
-    Tile(64, 128, 32, 128, 4): 5.5,
+    Tile(128, 128, 32, 128, 3): 8.0,
+    Tile(128, 64, 32, 128, 4): 6.0,
+    Tile(64, 128, 32, 128, 4): 6.0,
     Tile(64, 64, 64, 128, 3): 4.0,
     Tile(32, 64, 64, 128, 4): 2.5,
-    Tile(128, 16, 32, 128, 4): 1.5,
+    Tile(128, 16, 32, 128, 4): 1.0,
     Tile(16, 64, 64, 128, 4): 1.5,
 }
 _INTEL_TILES = {
@@ -48,11 +47,11 @@ _INTEL_TILES = {
     Tile(64, 16, 32, 64): 0.8,
 }
 
-# Times are in cycles, and a core is 128 lanes.
-_MEMORY_LATENCY = 600
-_START_AND_END = 2000
-_JOIN = 5000
-_BYTES_IN_A_CYCLE = 24
+# Times are in cycles, and a core is 128 lanes. These and the speeds above are fitted to NVIDIA's Hopper.
+_MEMORY_LATENCY = 1300
+_START_AND_END = 8000
+_JOIN = 12000
+_BYTES_IN_A_CYCLE = 20
 _SUMS_IN_A_CORE = 128 * 128 * 2
 _ITEMS_IN_A_CORE = 1024
 

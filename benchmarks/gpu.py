@@ -1,0 +1,157 @@
+"""Tensorkiln on an OpenCL device beside PyTorch on CUDA, with TF32 off and the data on the device for both.
+
+Each call is waited for. The weights are seeded. The error is the distance from PyTorch's fp32 result, in relative norm.
+"""
+
+import argparse
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+import tensorkiln as kiln
+from benchmarks.report import duration
+from benchmarks.resnets import resnet50
+from tensorkiln.diagnostics import race
+
+#: By the type that PyTorch computes in.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2}
+DECODES = 10
+
+
+class Case(NamedTuple):
+    module: nn.Module
+    inputs: tuple[torch.Tensor, ...]
+    #: PyTorch runs a copy of the module in this type, and Tensorkiln compiles the module with this precision.
+    dtype: torch.dtype = torch.float32
+    precision: str | None = None
+
+
+class Calling(nn.Module):
+    def __init__(self, function: Callable[..., torch.Tensor], module: nn.Module | None = None) -> None:
+        super().__init__()
+        self.function, self.module = function, module
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.function(self.module, *inputs)
+
+
+def matmul(dtype: torch.dtype) -> Case:
+    return Case(Calling(lambda _, a, b: a @ b), tuple(torch.randn(2, 4096, 4096).to(dtype)), dtype)
+
+
+def resnet(batch: int) -> Case:
+    module = resnet50()
+    # Seeded weights give finite results only once the norms have seen some data.
+    for norm in (each for each in module.modules() if isinstance(each, nn.BatchNorm2d)):
+        norm.momentum = None
+    module(torch.randn(4, 3, 224, 224))
+    return Case(module, (torch.randn(batch, 3, 224, 224),))
+
+
+def bert() -> Case:
+    from transformers import BertConfig, BertModel
+
+    module = Calling(lambda model, ids: model(ids).last_hidden_state, BertModel(BertConfig(), add_pooling_layer=False))
+    return Case(module, (torch.randint(30000, (1, 128)),))
+
+
+def unet() -> Case:
+    """At batch 2, as classifier-free guidance runs it."""
+    from benchmarks.exports.diffusion_networks import sd15_unet
+
+    inputs = torch.randn(2, 4, 64, 64), torch.full((2,), 500), torch.randn(2, 77, 768)
+    return Case(Calling(lambda model, *x: model(*x).sample, sd15_unet()), inputs, torch.float16, "fp16")
+
+
+def decoder() -> Case:
+    from benchmarks.exports.diffusion_networks import Decoder, sd15_vae
+
+    return Case(Decoder(sd15_vae()), (torch.randn(1, 4, 128, 128),))
+
+
+CASES = {
+    "matmul": partial(matmul, torch.float32),
+    "matmul-fp16": partial(matmul, torch.float16),
+    "resnet50": partial(resnet, 1),
+    "resnet50-batch-32": partial(resnet, 32),
+    "bert": bert,
+    "sd15-unet-fp16": unet,
+    "sd15-vae-1024": decoder,
+}
+
+
+def on_cuda(case: Case, dtype: torch.dtype, layout: torch.memory_format) -> Callable[[], torch.Tensor]:
+    module = copy.deepcopy(case.module).to("cuda", dtype, memory_format=layout)
+    inputs = [x.to("cuda", dtype if x.is_floating_point() else x.dtype) for x in case.inputs]
+    return partial(module, *(x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs))
+
+
+def as_graph(call: Callable[[], object]) -> Callable[[], object]:
+    graph = torch.cuda.CUDAGraph()
+    call()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def waited(call: Callable[[], object], wait: Callable[[], object]) -> Callable[[], object]:
+    return lambda: (call(), wait())
+
+
+def measure(name: str, arguments: argparse.Namespace) -> bool:
+    """Prints a row, and gives whether the result was right and memory stayed flat."""
+    torch.manual_seed(0)
+    case = CASES[name]()
+    case.module.eval()
+    model = kiln.compile(case.module, example_inputs=case.inputs, device=arguments.device, precision=case.precision)
+    feeds = {port.name: model.to_device(x.numpy()) for port, x in zip(model.inputs, case.inputs, strict=True)}
+    ours = waited(partial(model.run, feeds, keep_on_device=True), model._wait)
+    held = [(ours(), model._device.memory.used)[1] for _ in range(DECODES)]
+    (result,) = model.run(feeds).values()
+    error = race.relative_error(result, on_cuda(case, torch.float32, torch.contiguous_format)().cpu())
+
+    has_images = any(x.dim() == 4 for x in case.inputs)
+    layouts = [torch.contiguous_format, *[torch.channels_last] * has_images]
+    eager = {f"eager {layout}": on_cuda(case, case.dtype, layout) for layout in layouts}
+    graphs = {f"graph of {title}": as_graph(call) for title, call in eager.items()}
+    calls = {title: waited(call, torch.cuda.synchronize) for title, call in (eager | graphs).items()}
+    medians = {title: timing.median for title, timing in race.race(calls | {name: ours}, arguments.seconds).items()}
+
+    own, *rivals = medians[name], *(min(map(medians.get, group)) for group in (eager, graphs))
+    times = " | ".join([duration(own), *(f"{duration(rival)} | {rival / own:.2f}" for rival in rivals)])
+    print(f"| {name} | {times} | {error:.0e} | {held[0] / 1e6:.0f} MB, {max(held) / 1e6:.0f} MB |", flush=True)
+    if arguments.profile:
+        print(model.profile(feeds, seconds=0.2))
+    return error <= TOLERANCES[case.dtype] and max(held) <= held[0]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    add = parser.add_argument
+    add("cases", nargs="*", default=list(CASES), help=f"default: {' '.join(CASES)}")
+    add("--device", default="opencl", help="(default: %(default)s)")
+    add("--seconds", type=float, default=4, metavar="S", help="for each case (default: %(default)s)")
+    add("--profile", action="store_true", help="also print where Tensorkiln's time goes")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.cases if name not in CASES]:
+        parser.error(f"there is no case '{unknown[0]}'. Choose from: {', '.join(CASES)}.")
+    if not torch.cuda.is_available():
+        parser.error("this needs PyTorch with CUDA. `kiln bench --device opencl` times a model on any device.")
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    torch.set_grad_enabled(False)
+
+    print(f"| Case | Tensorkiln | Eager | Ratio | CUDA graph | Ratio | Error | Memory after 1 and {DECODES} calls |")
+    print("|---" * 8 + "|")
+    verdicts = [measure(name, arguments) for name in arguments.cases]
+    print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Above 1, Tensorkiln is faster.")
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
