@@ -63,6 +63,8 @@ class Memory:
         self._serials = itertools.count(1)
         #: By size, the memory of tensors that are gone. It can be used at once, since the queue is in order.
         self._idle: dict[int, list[Allocation]] = {}
+        #: The memory of all tensors, gone or not. The collector would release one that only a dead cycle holds.
+        self.recycled: set[Allocation] = set()
         # The collector may release an allocation in the middle of making another.
         self._lock = threading.RLock()
 
@@ -104,7 +106,9 @@ class Memory:
     def trim(self) -> None:
         """Give the idle tensors' memory back to the driver."""
         for idle in list(self._idle.values()):
-            idle.clear()
+            with suppress(IndexError):
+                while True:
+                    self.recycled.discard(idle.pop())
 
     def release(self, address: int, nbytes: int) -> None:
         first, count = address // self.page_bytes, -(-nbytes // self.page_bytes)

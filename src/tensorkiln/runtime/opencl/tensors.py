@@ -86,7 +86,7 @@ def maker(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Callable[[], De
             allocation = idle.pop()
         except IndexError:
             try:
-                allocation = memory.allocate(size)
+                memory.recycled.add(allocation := memory.allocate(size))
             except MemoryError:
                 raise no_room(device, f"a tensor of shape {shape} needs {amount(nbytes)}") from None
         tensor = _new(DeviceTensor)
