@@ -43,7 +43,8 @@ class Tracing:
         def functional(*given: torch.Tensor) -> Any:
             return dispatch_functionalize(function, FunctionalTensorMode())(*given)
 
-        with enable_python_dispatcher():
+        # Choosing the CPU's convolution would tie the graph to batches below 16, or to those from 16 on.
+        with enable_python_dispatcher(), torch.backends.nnpack.flags(enabled=False):
             module: torch.fx.GraphModule = make_fx(functional, (extras or {}) | decompositions(), "fake")(*examples)
         return module
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tensorkiln.errors import DeviceError
 from tensorkiln.frontends.torch.registry import converters, overload_named
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor
 from tensorkiln.runtime.opencl import tensors
-from tensorkiln.torch.eager import memory, private
+from tensorkiln.torch.eager import memory, private, recipes
 from tensorkiln.torch.eager.operators import Operator
 from tensorkiln.torch.observing import transferring
 
@@ -45,7 +45,7 @@ def start() -> None:
         aten.fill_.Scalar: _fill,
         aten.zero_.default: lambda x: _fill(x, 0),
     }
-    private.start(kernels, _call)
+    private.start(kernels, recipes.differentiated(), _call)
 
 
 def _compiled_directly() -> Iterator[OpOverload]:
@@ -105,7 +105,7 @@ def _made_on_host(overload: OpOverload, /, *positional: Any, **named: Any) -> An
     def fetch(value: Any) -> Any:
         if not memory.is_on_device(value):
             return torch.device("cpu") if isinstance(value, torch.device) else value
-        originals[id(copy := _fetched(value))] = value
+        originals[id(copy := _fetched(value).clone())] = value
         return copy
 
     def send(result: torch.Tensor) -> torch.Tensor:
@@ -131,6 +131,7 @@ def _empty_strided(
     return private.new_tensor(memory.new_storage(memory.span(shape, strides) * dtype.itemsize), dtype, shape, strides)
 
 
+@lru_cache(1024)
 def _dense_strides(shape: tuple[int, ...], memory_format: torch.memory_format | None = None) -> Sequence[int]:
     return torch.empty(shape, device="meta", memory_format=memory_format).stride()
 
@@ -172,7 +173,7 @@ def _copy(source: torch.Tensor, destination: torch.Tensor, non_blocking: bool = 
     if isinstance(value, np.ndarray):
         with transferring(memory.the_device(), True, value.nbytes):
             value = tensors.upload(memory.the_device(), value)
-    memory.store(destination, order, value, is_spare=not is_here)
+    memory.Layout.of(destination, order).store(destination, value, is_spare=not is_here)
     return destination
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,12 +36,50 @@ _MOST_LAYOUTS = 4096
 _BYTE = np.dtype(np.uint8)
 
 
-class Layout(NamedTuple):
-    """A tensor's sizes and strides, with its axes in some order."""
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How to read and write the tensors on the device that have one type, shape and strides."""
 
+    #: With the axes in the order in which compiled code has them.
     shape: Shape
     strides: Shape
+    dtype: np.dtype[Any]
+    nbytes: int
     is_dense: bool
+    #: The shape that compiled code sees, which has the same elements.
+    seen: Shape
+
+    @staticmethod
+    def of(tensor: torch.Tensor, order: Order, *, is_flat: bool = False) -> Layout:
+        return _layout(tensor.shape, tensor.stride(), tensor.dtype, order, is_flat)
+
+    def load(self, tensor: torch.Tensor) -> DeviceTensor:
+        """It is the tensor's own memory if it can be."""
+        memory, start = private.storage_of(tensor).memory, tensor.storage_offset() * self.dtype.itemsize
+        if not self.is_dense:
+            return tensors.view(_move(tensor, self), self.seen, self.dtype)
+        if not start and memory.shape == self.seen and memory.dtype is self.dtype:
+            return memory
+        if not start % ALIGNMENT and self.nbytes:
+            return tensors.view(memory, self.seen, self.dtype, start)
+        aligned = tensors.empty(memory._device, self.seen, self.dtype)
+        memory._device.queue.copy(aligned._address, memory._address + start, self.nbytes)
+        return aligned
+
+    def store(self, tensor: torch.Tensor, value: DeviceTensor, *, is_spare: bool = True) -> None:
+        """If nothing else needs the value, the tensor may take over its memory."""
+        storage = private.storage_of(tensor)
+        if not self.is_dense:
+            if any(size > 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True)):
+                raise RuntimeError("several elements of the tensor that is written share their memory. Clone it first.")
+            storage.memory = _move(tensor, self, value)
+        elif is_spare and self.nbytes == storage.nbytes():
+            storage.memory = value
+        else:
+            # OpenCL refuses a copy between ranges that overlap.
+            value = tensors.copy_of(value) if tensors.owner(value) is tensors.owner(storage.memory) else value
+            start = storage.memory._address + tensor.storage_offset() * self.dtype.itemsize
+            value._device.queue.copy(start, value._address, self.nbytes)
 
 
 @cache
@@ -67,42 +106,23 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def load(tensor: torch.Tensor, order: Order) -> Array | DeviceTensor:
-    """The elements with the axes in that order, wherever the tensor is. It is the tensor's own memory if it can be."""
-    if not is_on_device(tensor):
-        return np.asarray(as_array(tensor).transpose(order), order="C")
-    layout, dtype = _layout(tensor.shape, tensor.stride(), order), _numpy_dtype(tensor.dtype)
-    memory, start = private.storage_of(tensor).memory, tensor.storage_offset() * dtype.itemsize
-    if not layout.is_dense:
-        return tensors.view(_move(tensor, layout), layout.shape, dtype)
-    if not start and memory.shape == layout.shape and memory.dtype is dtype:
-        return memory
-    if not start % ALIGNMENT and 0 not in layout.shape:
-        return tensors.view(memory, layout.shape, dtype, start)
-    aligned = tensors.empty(memory._device, layout.shape, dtype)
-    memory._device.queue.copy(aligned._address, memory._address + start, aligned.nbytes)
-    return aligned
+    """The elements with the axes in that order, wherever the tensor is."""
+    if is_on_device(tensor):
+        return Layout.of(tensor, order).load(tensor)
+    return np.asarray(as_array(tensor).transpose(order), order="C")
 
 
-def store(tensor: torch.Tensor, order: Order, value: DeviceTensor, *, is_spare: bool = True) -> None:
-    """The opposite of `load`. If nothing else needs the value, the tensor may take over its memory."""
+def store(tensor: torch.Tensor, order: Order, value: DeviceTensor) -> None:
+    """The opposite of `load`. The value is used up."""
     if tensor.is_cpu:
         tensor.detach().permute(order).copy_(as_tensor(value.numpy()))
-        return
-    layout, storage, nbytes = _layout(tensor.shape, tensor.stride(), order), private.storage_of(tensor), value.nbytes
-    if not layout.is_dense:
-        if any(size > 1 and not stride for size, stride in zip(layout.shape, layout.strides, strict=True)):
-            raise RuntimeError("several elements of the tensor that is written share their memory. Clone it first.")
-        storage.memory = _move(tensor, layout, value)
-    elif is_spare and nbytes == storage.nbytes():
-        storage.memory = value
     else:
-        start = storage.memory._address + tensor.storage_offset() * value.dtype.itemsize
-        value._device.queue.copy(start, (value if is_spare else _apart(value, storage.memory))._address, nbytes)
+        Layout.of(tensor, order).store(tensor, value)
 
 
-def wrap(value: DeviceTensor, order: Order) -> torch.Tensor:
-    """A new tensor that owns the value, whose axes are in that order."""
-    shape, strides, dtype, nbytes = _wrapping(value.shape, order, value.dtype)
+def wrap(value: DeviceTensor, order: Order, stored: Shape | None = None) -> torch.Tensor:
+    """A new tensor that owns the value, whose axes are in that order. A vector needs the shape that it stands for."""
+    shape, strides, dtype, nbytes = _wrapping(stored or value.shape, order, value.dtype)
     return private.new_tensor(private.new_storage(value, nbytes), dtype, shape, strides)
 
 
@@ -122,26 +142,19 @@ def sizes_as_tensor(*sizes: int) -> DeviceTensor:
     return tensors.empty(the_device(), (*sizes, 0), _BYTE)
 
 
-def _apart(value: DeviceTensor, memory: DeviceTensor) -> DeviceTensor:
-    """OpenCL refuses a copy between ranges that overlap."""
-    return tensors.copy_of(value) if tensors.owner(value) is tensors.owner(memory) else value
-
-
-@cache
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    return dtype_of(dtype).numpy
-
-
 @lru_cache(_MOST_LAYOUTS)
 def _order(shape: Shape, strides: Shape) -> Order:
     return tuple(memory_order(torch.empty_strided(shape, strides, device="meta")))
 
 
 @lru_cache(_MOST_LAYOUTS)
-def _layout(shape: Shape, strides: Shape, order: Order) -> Layout:
+def _layout(shape: Shape, strides: Shape, dtype: torch.dtype, order: Order, is_flat: bool) -> Layout:
     shape, strides = (tuple(numbers[axis] for axis in order) for numbers in (shape, strides))
-    steps = zip(shape, strides, strides_of(shape), strict=True)
-    return Layout(shape, strides, 0 in shape or all(size == 1 or stride == dense for size, stride, dense in steps))
+    steps, count = zip(shape, strides, strides_of(shape), strict=True), math.prod(shape)
+    is_dense = not count or all(size == 1 or stride == dense for size, stride, dense in steps)
+    return Layout(
+        shape, strides, dtype_of(dtype).numpy, count * dtype.itemsize, is_dense, (count,) if is_flat else shape
+    )
 
 
 @lru_cache(_MOST_LAYOUTS)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.torch.tensors import dtype_of
-from tensorkiln.runtime.opencl import tensors
+from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.torch.eager import memory
-from tensorkiln.torch.eager.memory import Order, Shape
+from tensorkiln.torch.eager.memory import Layout, Order, Shape
 from tensorkiln.torch.eager.programs import Input, Program
 from tensorkiln.torch.networks import new_seed
 from tensorkiln.torch.observing import compiling, execute
@@ -35,34 +36,28 @@ class _Binding:
     program: Program
     #: The numbers that are constants in it, by their places among the call's operands.
     constants: dict[int, Any]
-    #: For each input: an operand's place and a tensor's order or a number's type, or else a size, ready to give.
-    sources: list[tuple[int | None, Any]]
-    #: Set if the operands all have one shape and layout, and are given as vectors.
-    flattened: tuple[Shape, Order] | None
+    #: For each input, the place of the operand that it comes from, and the way from that to the input.
+    sources: list[tuple[int, Callable[[Any], Any]]]
+    #: For each tensor that is changed, its place among the operands and the way into it.
+    destinations: list[tuple[int, Callable[[Any, Any], None]]]
+    #: The order of each fresh result's axes, and its shape in that order if the program gives a vector.
+    results: list[tuple[Order, Shape | None]]
 
-    def run(self, overload: OpOverload, operands: Sequence[Any]) -> Any:
-        program, inputs, given = self.program, [], []
-        for place, how in self.sources:
-            given.append(operand := None if place is None else operands[place])
-            if type(how) is not tuple:
-                inputs.append(how if place is None else memory.scalar(operand, how))
-                continue
-            value: Any = memory.load(operand, how)  # type: ignore[arg-type]
-            if self.flattened and how:
-                value = tensors.view(value, (operand.numel(),))  # type: ignore[union-attr]
-            inputs.append(memory.scalar(value, value.dtype) if type(value) is np.ndarray and not how else value)
+    def run(self, overload: OpOverload, operands: list[Any]) -> Any:
+        program, inputs = self.program, [load(operands[place]) for place, load in self.sources]
         if program.is_random:
             inputs.append(memory.scalar(new_seed(), _SEED))
-        outputs = execute(program.model, inputs, keep=True, operator=overload)
-        if self.flattened:
-            outputs = [tensors.view(output, self.flattened[0]) for output in outputs]
-        for place, output in zip(program.changed, outputs, strict=False):
-            memory.store(given[place], self.sources[place][1], output)  # type: ignore[arg-type]
-        for order, output in zip(program.orders, outputs[len(program.changed) :], strict=True):
-            given.append(memory.wrap(output, self.flattened[1] if self.flattened else order))
+        outputs = iter(execute(program.model, inputs, keep=True, operator=overload))
+        for place, store in self.destinations:
+            store(operands[place], next(outputs))
+        fresh = [memory.wrap(next(outputs), *result) for result in self.results]
+
+        def returned(place: int) -> Any:
+            return fresh[place - len(self.sources)] if place >= len(self.sources) else operands[self.sources[place][0]]
+
         if type(program.returned) is int:
-            return given[program.returned]
-        return pytree.tree_map_only(int, given.__getitem__, program.returned)
+            return returned(program.returned)
+        return pytree.tree_map_only(int, returned, program.returned)
 
 
 class Operator:
@@ -86,20 +81,27 @@ class Operator:
             if not binding.constants or all(_is_same(operands[x], value) for x, value in binding.constants.items()):
                 return binding.run(self._overload, operands)
         with compiling():
-            binding = self._bind(positional, named, operands)
+            try:
+                binding = self._bind(positional, named, operands, may_vary=True)
+            except UnsupportedError:
+                # The operator may need to know a number in order to be traced or translated.
+                binding = self._bind(positional, named, operands, may_vary=False)
         if len(self._bindings) >= _MOST_BINDINGS:
             self._bindings.clear()
         self._bindings.setdefault(key, []).append(binding)
         return binding.run(self._overload, operands)
 
-    def _bind(self, positional: Sequence[Any], named: dict[str, Any], operands: Sequence[Any]) -> _Binding:
+    def _bind(
+        self, positional: Sequence[Any], named: dict[str, Any], operands: Sequence[Any], may_vary: bool
+    ) -> _Binding:
         given = [x for x in operands if isinstance(x, torch.Tensor)]
         self._check(given)
         flattened = _common_layout(given) if torch.Tag.pointwise in self._overload.tags else None
         numbers = {place: x for place, x in enumerate(operands) if not isinstance(x, torch.Tensor)}
         first = self._first_numbers.setdefault(repr([getattr(x, "dtype", type(x)) for x in operands]), numbers)
-        constants = {place: x for place, x in numbers.items() if type(x) is bool or _is_same(x, first[place])}
-        sources: list[tuple[int | None, Any]] = []
+        constants = {at: x for at, x in numbers.items() if not may_vary or type(x) is bool or _is_same(x, first[at])}
+        sources: list[tuple[int, Callable[[Any], Any]]] = []
+        stores: dict[int, Callable[[Any, Any], None]] = {}
         shapes: list[Shape] = []
         places = iter(range(len(operands)))
 
@@ -107,19 +109,21 @@ class Operator:
             if isinstance(value, list | tuple):
                 return [abstract(name, each) for each in value]
             if isinstance(value, torch.Tensor):
-                sources.append((next(places), order := memory.order_of(value)))
-                is_flat = bool(flattened and order)
-                shapes.append((value.numel(),) if is_flat else tuple(value.shape[axis] for axis in order))
+                order = memory.order_of(value)
+                layout = Layout.of(value, order, is_flat=(is_flat := bool(flattened and order)))
+                stores[len(sources)] = partial(_store_on_host, order) if value.is_cpu else layout.store
+                sources.append((next(places), partial(_from_host, order, layout) if value.is_cpu else layout.load))
+                shapes.append(layout.seen)
                 # The tuned convolutions are built around their filters' sizes.
                 is_fixed = name == "weight" and "conv" in self._overload.name()
                 return Input(value.dtype, (0,) if is_flat else order, len(shapes[-1]), is_fixed)
             if name in _SIZES and type(value) is int:
-                sources.append((None, memory.sizes_as_tensor(value)))
+                sources.append((0, lambda _: memory.sizes_as_tensor(value)))
                 shapes.append((value, 0))
                 return Input(torch.uint8, None, 2)
             if _is_number(value, self._takes_number[name]) and (place := next(places)) not in constants:
                 dtype = _number_type(value, given)
-                sources.append((place, dtype_of(dtype).numpy))
+                sources.append((place, partial(memory.scalar, dtype=dtype_of(dtype).numpy)))
                 shapes.append(())
                 return Input(dtype, None, 0)
             return torch.device("cpu") if isinstance(value, torch.device) else value
@@ -131,7 +135,8 @@ class Operator:
         programs = self._programs[repr(arguments)]
         if (program := next((each for each in programs if each.serves(shapes)), None)) is None:
             programs.append(program := Program(self._overload, arguments, shapes))
-        return _Binding(program, constants, sources, flattened)
+        destinations = [(sources[place][0], stores[place]) for place in program.changed]
+        return _Binding(program, constants, sources, destinations, [flattened or (x, None) for x in program.orders])
 
     def _check(self, given: Iterable[torch.Tensor]) -> None:
         for tensor in given:
@@ -145,6 +150,15 @@ class Operator:
                 dtype_of(tensor.dtype)
             except UnsupportedError as error:
                 raise UnsupportedError(f"{self._overload} cannot run on 'ocl': it {error}.") from None
+
+
+def _from_host(order: Order, layout: Layout, tensor: torch.Tensor) -> Any:
+    array = np.asarray(memory.load(tensor, order))
+    return array.reshape(layout.seen) if order else memory.scalar(array, array.dtype)
+
+
+def _store_on_host(order: Order, tensor: torch.Tensor, value: DeviceTensor) -> None:
+    memory.store(tensor, order, value)
 
 
 def _describe(value: Any, takes_number: bool, signature: list[Hashable], operands: list[Any]) -> None:
@@ -165,8 +179,7 @@ def _describe(value: Any, takes_number: bool, signature: list[Hashable], operand
 
 def _takes_number(kind: Any) -> bool:
     """Whether an argument is a value to compute with, as against a setting such as an axis."""
-    inner: Iterator[Any] = iter(kind.containedTypes())
-    return kind in _NUMBERS or any(map(_takes_number, inner))
+    return kind in _NUMBERS or any(map(_takes_number, kind.containedTypes()))
 
 
 def _is_number(value: Any, takes_number: bool) -> bool:
@@ -184,9 +197,9 @@ def _number_type(number: float, given: Sequence[torch.Tensor]) -> torch.dtype:
     return torch.float64 if any(x.dtype is torch.float64 for x in given) else torch.float32
 
 
-def _common_layout(given: Sequence[torch.Tensor]) -> tuple[Shape, Order] | None:
+def _common_layout(given: Sequence[torch.Tensor]) -> tuple[Order, Shape] | None:
     layouts = {(x.shape, memory.order_of(x)) for x in given if x.dim()}
     if len(layouts) != 1:
         return None
     shape, order = layouts.pop()
-    return tuple(shape[axis] for axis in order), order
+    return order, tuple(shape[axis] for axis in order)

@@ -19,6 +19,8 @@ from torch._ops import OpOverload
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.opencl.tensors import DeviceTensor, copy_of
 
+Kernels = Mapping[OpOverload, Callable[..., Any]]
+
 NAME = "ocl"
 _UNNAMED, _KEY = "privateuseone", "PrivateUse1"
 _ACCELERATOR_QUERIES = ("_accelerator_getAccelerator", "_get_accelerator")
@@ -59,7 +61,7 @@ def take_name(module: ModuleType) -> None:
         setattr(torch._C, name, partial(_constant, answer))
 
 
-def start(kernels: Mapping[OpOverload, Callable[..., Any]], fallback: Callable[..., Any]) -> None:
+def start(kernels: Kernels, above_autograd: Kernels, fallback: Callable[..., Any]) -> None:
     registration = torch.utils.backend_registration
     torch._C._acc.register_python_privateuseone_hook(registration._DummyPrivateUse1Hook())
     torch._C._acc.register_python_privateuseone_device_guard(registration._DummyDeviceGuard())
@@ -68,6 +70,8 @@ def start(kernels: Mapping[OpOverload, Callable[..., Any]], fallback: Callable[.
     _libraries.extend([own := torch.library.Library("aten", "IMPL"), rest := torch.library.Library("_", "IMPL")])
     for overload, kernel in kernels.items():
         own.impl(overload, kernel, _KEY)
+    for overload, kernel in above_autograd.items():
+        own.impl(overload, kernel, f"Autograd{_KEY}")
     rest.fallback(fallback, _KEY)
     # `Module.to` then keeps each parameter's identity, as optimisers and tied weights need.
     own.impl("_has_compatible_shallow_copy_type", _are_dense, _KEY)
@@ -90,6 +94,10 @@ class Storage(torch.UntypedStorage):
     def clone(self) -> Storage:  # type: ignore[override]
         """For `copy.deepcopy`, since PyTorch has no allocator for the device."""
         return new_storage(copy_of(self.memory), self.nbytes())
+
+    def _write_file(self, *arguments: Any) -> None:
+        """For `pickle`, which would read from the address."""
+        self.cpu()._write_file(*arguments)
 
 
 def new_storage(memory: DeviceTensor, nbytes: int) -> Storage:

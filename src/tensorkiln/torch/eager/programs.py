@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch._decomp import get_decompositions
 from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import UnsupportedError
@@ -16,9 +18,18 @@ from tensorkiln.frontends.torch.layouts import memory_order
 from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.translation import Refusal, operator_name
 from tensorkiln.graph import Network
+from tensorkiln.torch.eager import recipes
 from tensorkiln.torch.eager.memory import Order, Shape, the_options
 from tensorkiln.torch.networks import SEED, Draft
 from tensorkiln.torch.tracing import Tracing, keep_only
+
+_UNTRACEABLE = (
+    NotImplementedError,
+    fake_tensor.UnsupportedOperatorException,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
 
 
 class Input(NamedTuple):
@@ -59,7 +70,10 @@ class Program:
             for each, shape in zip(self._inputs, shapes, strict=True)
         ]
         extras = {} if overload in converters() else get_decompositions([overload])
-        self._module = tracing.graph_of(self._run, examples, extras)  # type: ignore[arg-type]
+        try:
+            self._module = tracing.graph_of(self._run, examples, extras)  # type: ignore[arg-type]
+        except _UNTRACEABLE:
+            raise self._refusal("it is not supported") from None
         graph = self._module.graph
         placeholders, outputs = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
         self.changed = [place for place, node in enumerate(placeholders) if outputs[place] is not node]
@@ -70,9 +84,7 @@ class Program:
         except Refusal as refusal:
             node, reason = next(iter(refusal.reasons.items()))
             subject = "it" if node.target is overload else f"it needs {operator_name(node)}, which"
-            raise UnsupportedError(
-                f"{overload} cannot run on 'ocl': {subject} {reason}. Move its tensors to the CPU for this call."
-            ) from None
+            raise self._refusal(f"{subject} {reason}") from None
         self.serves = tracing.guard(examples)
 
     def _run(self, *given: torch.Tensor) -> list[torch.Tensor]:
@@ -80,7 +92,7 @@ class Program:
         rest = iter(values)
         leaves = [next(rest) if _is_input(leaf) else leaf for leaf in self._leaves]
         positional, named = pytree.tree_unflatten(leaves, self._structure)
-        results = self._overload(*positional, **named)
+        results = recipes.traced().get(self._overload, self._overload)(*positional, **named)
         aliases = {id(value): place for place, value in enumerate(values)} if self._overload._schema.is_mutable else {}
         fresh: list[torch.Tensor] = []
 
@@ -92,9 +104,14 @@ class Program:
             return len(given) + len(fresh) - 1
 
         if not all(leaf is None or torch.is_tensor(leaf) for leaf in pytree.tree_leaves(results)):
-            raise UnsupportedError(f"{self._overload} cannot run on 'ocl'. Move its tensors to the CPU for this call.")
+            raise self._refusal("it gives more than tensors")
         self.returned = pytree.tree_map_only(torch.Tensor, numbered, results)
         return [*given, *fresh]
+
+    def _refusal(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self._overload} cannot run on 'ocl': {reason}. Move its tensors to the CPU for this call."
+        )
 
     def _network(self) -> Network:
         placeholders = self._module.graph.find_nodes(op="placeholder")

@@ -1,0 +1,65 @@
+"""Operators that only an eager device is asked for, in terms of those that a traced graph would have held."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from tensorkiln.frontends.torch.registry import overload_named
+
+aten = torch.ops.aten
+Recipes = dict[OpOverload, Callable[..., Any]]
+
+_UPSAMPLINGS = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+"""
+
+
+def traced() -> Recipes:
+    """Each is compiled in its operator's place."""
+    backward = {
+        overload_named(f"{name}_backward"): partial(_upsampling_backward, overload_named(name))
+        for name in _UPSAMPLINGS.split()
+    }
+    return backward | {aten._index_put_impl_.default: _put}
+
+
+def differentiated() -> Recipes:
+    """Each runs above autograd, which thereby knows its gradient."""
+    return {aten._thnn_fused_lstm_cell.default: _lstm_cell, aten._thnn_fused_gru_cell.default: _gru_cell}
+
+
+def _upsampling_backward(
+    forward: OpOverload, gradient: torch.Tensor, lengths: Sequence[int], shape: Sequence[int], *rest: Any
+) -> torch.Tensor:
+    x = gradient.new_zeros(shape).requires_grad_()
+    return torch.autograd.grad(forward(x, lengths, *rest), x, gradient)[0]
+
+
+def _put(x: torch.Tensor, indices: Any, values: torch.Tensor, adds: bool = False, unsafe: bool = False) -> Any:
+    return aten.index_put_(x, indices, values, adds)
+
+
+def _biased(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return x if bias is None else x + bias
+
+
+def _lstm_cell(x: Any, h: Any, cell: Any, x_bias: Any = None, h_bias: Any = None) -> tuple[torch.Tensor, ...]:
+    gates = _biased(x, x_bias) + _biased(h, h_bias)
+    intake, keep, news, output = gates.chunk(4, 1)
+    cell = keep.sigmoid() * cell + intake.sigmoid() * news.tanh()
+    return output.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(x: Any, h: Any, state: Any, x_bias: Any = None, h_bias: Any = None) -> tuple[torch.Tensor, ...]:
+    (x_reset, x_keep, x_news), (h_reset, h_keep, h_news) = (
+        _biased(x, x_bias).chunk(3, 1),
+        _biased(h, h_bias).chunk(3, 1),
+    )
+    news = (x_news + (x_reset + h_reset).sigmoid() * h_news).tanh()
+    return news + (x_keep + h_keep).sigmoid() * (state - news), news
