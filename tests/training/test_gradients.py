@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 CPUS = [{"target": name} for name in ("x86-64", "avx2", "avx512", "aarch64") if targets.can_run(targets.named(name))]
+OPENCL = {"device": "opencl"}
 
 
 @pytest.fixture(autouse=True)
@@ -59,9 +60,9 @@ def assert_agree(got, expected, tolerance=1e-5):
             assert relative_error(got[name].double(), value) < tolerance, name
 
 
-def check(module, *inputs, options=None, dynamic=False, tolerance=1e-5):
+def check(module, *inputs, options=None, tolerance=1e-5):
     expected = outcome(copy.deepcopy(module).double(), inputs, torch.float64)
-    assert_agree(outcome(compiled(copy.deepcopy(module), options, dynamic), inputs, torch.float32), expected, tolerance)
+    assert_agree(outcome(compiled(copy.deepcopy(module), options), inputs, torch.float32), expected, tolerance)
 
 
 def side_by_side(cases):
@@ -107,14 +108,20 @@ def rare_convolutions():
 
 def deep_convolutions():
     """Enough pixels for Winograd's method, and for sums that are taken in parts."""
-    return [(nn.Conv2d(64, 64, 3, padding=1), (5, 64, 30, 27)), (nn.Conv2d(2, 8, 3), (9, 2, 60, 70))]
+    return [
+        (nn.Conv2d(64, 64, 3, padding=1), (5, 64, 30, 27)),
+        (nn.Conv2d(75, 100, 3, padding=(0, 2)), (2, 75, 18, 13)),
+        (nn.Conv2d(2, 8, 3), (9, 2, 60, 70)),
+        (nn.Conv2d(32, 32, 3, padding=1, groups=32), (3, 32, 23, 9)),
+    ]
 
 
 def products():
     return [
         (nn.Linear(70, 33), (50, 70)),
         (nn.Linear(300, 10), (3, 300)),
-        (nn.Linear(5, 3), (4, 700, 5)),
+        (nn.Linear(5, 3), (4, 701, 5)),
+        (nn.Linear(20, 700), (130, 20)),
         (lambda x: x.mT @ x.flip(0), (2, 40, 21)),
     ]
 
@@ -176,9 +183,91 @@ def losses():
     ]
 
 
-KERNELS = [convolutions, rare_convolutions, deep_convolutions, products, pools, norms, attentions, embeddings, losses]
+TUNED = [convolutions, deep_convolutions, products, pools, norms]
+OTHERS = [rare_convolutions, attentions, embeddings, losses]
 
 
-@pytest.mark.parametrize("cases", KERNELS)
-def test_backward_kernels(cases):
-    check(*side_by_side(cases()))
+def place_name(value):
+    return next(iter(value.values())) if isinstance(value, dict) else None
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
+
+
+@pytest.mark.parametrize(
+    ("cases", "options"),
+    [
+        *((cases, cpu) for cases in TUNED for cpu in CPUS),
+        *((cases, CPUS[-1]) for cases in OTHERS),
+        *(slow(cases, cpu) for cases in OTHERS for cpu in CPUS[:-1]),
+        *(slow(cases, OPENCL) for cases in TUNED + OTHERS),
+    ],
+    ids=place_name,
+)
+def test_backward_kernels(cases, options):
+    check(*side_by_side(cases()), options=options)
+
+
+def small_network():
+    layers = nn.Conv2d(2, 16, 3, bias=False), shaken(nn.BatchNorm2d(16)), nn.ReLU6(), nn.MaxPool2d(2)
+    return nn.Sequential(*layers, nn.Conv2d(16, 8, 3, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+
+
+def test_small_network_on_opencl():
+    check(small_network()[:4], torch.randn(3, 2, 9, 8), options=OPENCL)
+
+
+@pytest.mark.parametrize("options", [CPUS[-1], *map(slow, [*CPUS[:-1], OPENCL])], ids=place_name)
+def test_resnet18(options):
+    from benchmarks.resnets import resnet18
+
+    check(resnet18(), torch.randn(4, 3, 64, 64), options=options, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("options", [CPUS[-1], *map(slow, [*CPUS[:-1], OPENCL])], ids=place_name)
+def test_transformer(options):
+    def predict(embedding, layer, head, tokens):
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], dtype=head.weight.dtype)
+        logits = head(layer(embedding(tokens), mask, is_causal=True))
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+
+    layer = nn.TransformerEncoderLayer(32, 4, 48, dropout=0, activation="gelu", batch_first=True)
+    check(Call(predict, nn.Embedding(50, 32), layer, nn.Linear(32, 50)), torch.randint(50, (3, 13)), options=options)
+
+
+def test_dropout_draws_what_eager_does():
+    def drop(x):
+        return F.scaled_dot_product_attention(*F.dropout2d(F.dropout(x, 0.3), 0.2).unsqueeze(1), dropout_p=0.4)
+
+    x, found = torch.randn(3, 4, 6, 8), []
+    for module in Call(drop), compiled(Call(drop)):
+        torch.manual_seed(7)
+        found.append(outcome(module, [x], torch.float32))
+    assert_agree(found[1], found[0])
+
+
+def test_accumulation_frozen_layers_modes_and_other_sizes():
+    network = small_network()
+    network[0].weight.requires_grad_(False)
+    exact, fast = copy.deepcopy(network).double(), compiled(network, dynamic=None)
+    for shape, is_training in (
+        ((6, 2, 12, 12), True),
+        ((6, 2, 12, 12), False),
+        ((4, 2, 12, 12), True),
+        ((3, 2, 9, 14), True),
+    ):
+        images = [torch.randn(shape)]
+        got = outcome(fast.train(is_training), images, torch.float32)
+        assert_agree(got, outcome(exact.train(is_training), images, torch.float64))
+        assert got["0.weight"] is None
+
+
+def test_saved_feature_maps_are_never_copied(monkeypatch):
+    from tensorkiln.schedule.places import Places
+
+    copied, copy_tensor = [], Places.copy
+    monkeypatch.setattr(Places, "copy", lambda self, x, *rest: copied.append(x.shape) or copy_tensor(self, x, *rest))
+    check(small_network(), torch.randn(5, 2, 12, 12), options={"cache": False})
+    assert copied
+    assert not [shape for shape in copied if shape[0] == 5 and 16 in shape]
