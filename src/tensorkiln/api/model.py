@@ -204,7 +204,10 @@ class Model:
                 with self._widening:
                     if runner is self._runner:
                         runner.forget_contexts()
-                        self._artifact = self._widener.after(overflow.with_traceback(None), self._artifact, arrays)
+                        plain = list(arrays)
+                        for number, shelf in (shelves or {}).items():
+                            plain[number] = shelf.copy(arrays[number].shape[shelf.axis])
+                        self._artifact = self._widener.after(overflow.with_traceback(None), self._artifact, plain)
                         del self._runner
                         warn_of_wide(self._artifact)
 

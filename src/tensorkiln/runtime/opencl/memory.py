@@ -61,10 +61,10 @@ class Memory:
         self._next_page = 1
         self._free_runs: defaultdict[int, list[int]] = defaultdict(list)
         self._serials = itertools.count(1)
-        #: By size, the memory of tensors that are gone. It can be used at once, since the queue is in order.
-        self._idle: dict[int, list[Allocation]] = {}
-        #: The memory of all tensors, gone or not. The collector would release one that only a dead cycle holds.
-        self.recycled: set[Allocation] = set()
+        #: The memory of all tensors, gone or not. The collector would release one that only a dead cycle held.
+        self._lent: dict[int, Allocation] = {}
+        #: By size, the addresses of tensors that are gone. They can be used at once, since the queue is in order.
+        self._idle: dict[int, list[int]] = {}
         # The collector may release an allocation in the middle of making another.
         self._lock = threading.RLock()
 
@@ -73,8 +73,8 @@ class Memory:
         page, offset = divmod(address, self.page_bytes)
         return self._words[page * Page.END + Page.BUFFER], offset
 
-    def recycler(self, nbytes: int) -> tuple[list[Allocation], int]:
-        """The idle allocations that serve a tensor of this size, and their size. There are eight to an octave."""
+    def recycler(self, nbytes: int) -> tuple[list[int], int]:
+        """The idle addresses that serve a tensor of this size, and their size. There are eight sizes to an octave."""
         step = max(1 << max(nbytes.bit_length() - 4, 0), _SMALLEST_CLASS)
         size = min(-(-max(nbytes, 1) // step) * step, max(self.page_bytes, nbytes))
         return self._idle.setdefault(size, []), size
@@ -89,6 +89,12 @@ class Memory:
             self.trim()
             self.queue.finish()
             return self._allocate(nbytes)
+
+    def lend(self, size: int) -> int:
+        """The address of new memory, which is to be put among the idle ones of that size afterwards."""
+        allocation = self.allocate(size)
+        self._lent[allocation.address] = allocation
+        return allocation.address
 
     def constant(self, data: Array) -> Allocation:
         """Bytes that fit one page and that kernels only read. They may be mapped, so they must outlive queued work."""
@@ -108,7 +114,7 @@ class Memory:
         for idle in list(self._idle.values()):
             with suppress(IndexError):
                 while True:
-                    self.recycled.discard(idle.pop())
+                    del self._lent[idle.pop()]
 
     def release(self, address: int, nbytes: int) -> None:
         first, count = address // self.page_bytes, -(-nbytes // self.page_bytes)

@@ -6,9 +6,9 @@ import ctypes
 import logging
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_128_hexdigest
 
@@ -22,6 +22,8 @@ from tensorkiln.runtime.opencl.discovery import DeviceInfo
 _log = logging.getLogger(__name__)
 
 #: Some drivers print their warnings.
+Result = TypeVar("Result")
+
 LANGUAGE = "-cl-std=CL1.2 -w"
 EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 
@@ -87,29 +89,28 @@ class Programs:
         return kernel
 
     def _build_all(self, codes: Mapping[str, Code], folder: CacheFolder | None) -> dict[str, Program]:
-        def obtain(key: str) -> Program:
-            code = codes[key]
-            if code.binary and (program := self._from_binary(code.binary)):
+        def restore(key: str) -> Program | None:
+            if (binary := codes[key].binary) and (program := self._from_binary(binary)):
                 return program
-            if folder and (binary := folder.binaries.read(key)) and (program := self._from_binary(binary)):
-                return program
-            program = self._from_source(code)
+            return self._from_binary(binary) if folder and (binary := folder.binaries.read(key)) else None
+
+        def build(key: str) -> Program:
+            binary = built_apart.get(codes[key].text)
+            program = (self._from_binary(binary) if binary else None) or self._from_source(codes[key])
+            program.is_from_source = True
             if folder and (binary := program.binary()):
                 folder.binaries.write(key, binary)
             return program
 
-        threads = min(system.usable_cores(), len(codes))
-        if threads == 1:
-            return {key: obtain(key) for key in codes}
-        from concurrent.futures import ThreadPoolExecutor
-
+        programs = {key: program for key, program in _in_threads(restore, list(codes)).items() if program}
         # The longest go first, so that none is left to run alone at the end.
-        keys = sorted(codes, key=lambda key: -len(codes[key].text))
-        pool = ThreadPoolExecutor(threads, "tensorkiln-opencl")
-        try:
-            return dict(zip(keys, pool.map(obtain, keys), strict=True))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        missing = sorted(codes.keys() - programs.keys(), key=lambda key: -len(codes[key].text))
+        if not missing:
+            return programs
+        from tensorkiln.runtime.opencl.builders import build_apart
+
+        built_apart = build_apart(self._device, [codes[key].text for key in missing])
+        return programs | _in_threads(build, missing)
 
     def _from_binary(self, binary: bytes) -> Program | None:
         arguments = (self._handle, ctypes.c_size_t(len(binary)), ctypes.c_char_p(binary))
@@ -124,7 +125,6 @@ class Programs:
         arguments: tuple[Any, ...] = (ctypes.c_char_p(code.text), ctypes.c_size_t(len(code.text)))
         handle, status = self._calls.create("ProgramWithSource", self._context, 1, *map(ctypes.byref, arguments))
         program = Program(handle)
-        program.is_from_source = True
         if status := status or self._link(program):
             log = excerpt(self._log_of(program)) if handle else ""
             raise DeviceError(
@@ -148,6 +148,19 @@ class Programs:
 def excerpt(log: str) -> str:
     """The start of a compiler's output, indented on lines of its own."""
     return "".join(f"\n  {line[:200]}" for line in log.strip().splitlines()[:_MOST_LOG_LINES])
+
+
+def _in_threads(function: Callable[[str], Result], keys: Sequence[str]) -> dict[str, Result]:
+    threads = min(system.usable_cores(), len(keys))
+    if threads == 1:
+        return {key: function(key) for key in keys}
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(threads, "tensorkiln-opencl")
+    try:
+        return dict(zip(keys, pool.map(function, keys), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _usable_folder() -> CacheFolder | None:

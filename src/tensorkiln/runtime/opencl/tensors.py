@@ -28,15 +28,15 @@ class DeviceTensor:
         dtype: NumPy's type.
     """
 
-    __slots__ = ("__weakref__", "_address", "_device", "_idle", "_owned", "dtype", "shape")
+    __slots__ = ("__weakref__", "_address", "_device", "_idle", "_owner", "dtype", "shape")
 
     shape: Shape
     dtype: np.dtype[Any]
     _device: Device
     _address: int
-    #: Its allocation and the list to put that in afterwards. A view has the tensor that it shows, and None.
-    _owned: Any
-    _idle: list[Any] | None
+    #: The list to put the address in afterwards. A view has None, and keeps the tensor that it shows as `_owner`.
+    _idle: list[int] | None
+    _owner: DeviceTensor
 
     def numpy(self) -> Array:
         """Waits for the device, and gives a copy in the host's memory."""
@@ -71,7 +71,7 @@ class DeviceTensor:
 
     def __del__(self) -> None:
         if (idle := self._idle) is not None:
-            idle.append(self._owned)
+            idle.append(self._address)
 
 
 def maker(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Callable[[], DeviceTensor]:
@@ -83,16 +83,15 @@ def maker(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Callable[[], De
 
     def make() -> DeviceTensor:
         try:
-            allocation = idle.pop()
+            address = idle.pop()
         except IndexError:
             try:
-                memory.recycled.add(allocation := memory.allocate(size))
+                address = memory.lend(size)
             except MemoryError:
                 raise no_room(device, f"a tensor of shape {shape} needs {amount(nbytes)}") from None
         tensor = _new(DeviceTensor)
         tensor._idle = idle
-        tensor._owned = allocation
-        tensor._address = allocation.address
+        tensor._address = address
         tensor._device = device
         tensor.shape = shape
         tensor.dtype = dtype
@@ -123,14 +122,14 @@ def view(tensor: DeviceTensor, shape: Shape, dtype: np.dtype[Any] | None = None,
     if offset % ALIGNMENT or not 0 <= offset <= tensor.nbytes - math.prod(shape) * dtype.itemsize:
         raise CompilerError(f"{tensor} has no view of {dtype}, {shape} at byte {offset}")
     part = _new(DeviceTensor)
-    part._idle, part._owned = None, owner(tensor)
+    part._idle, part._owner = None, owner(tensor)
     part._address, part._device, part.shape, part.dtype = tensor._address + offset, tensor._device, shape, dtype
     return part
 
 
 def owner(tensor: DeviceTensor) -> DeviceTensor:
     """The tensor whose memory a view shows."""
-    return tensor._owned if tensor._idle is None else tensor
+    return tensor._owner if tensor._idle is None else tensor
 
 
 def no_room(device: Device, need: str) -> OutOfMemoryError:
