@@ -1,10 +1,10 @@
 """The memory that a fresh process holds once it has run a model."""
 
-from benchmarks.engines import Options, reference_outputs
+from benchmarks.agreement import standard_for
+from benchmarks.engines import Options
 from benchmarks.processes import ARTIFACT, Launcher, Start, launcher, starts
 from benchmarks.report import Result, megabytes
 from benchmarks.workloads import WORKLOADS, Feeds, Workload
-from tensorkiln.diagnostics.race import worst_error
 from tensorkiln.errors import Error
 
 DEFAULT_WORKLOADS = (WORKLOADS["minilm-128"], WORKLOADS["resnet50"])
@@ -19,7 +19,7 @@ SWEEP_SECONDS = 10
 def measure(workload: Workload, options: Options) -> Result:
     result = Result(workload.name)
     model, feeds = workload.path(), workload.feeds()
-    expected = reference_outputs(model, feeds)
+    standard = standard_for(workload, feeds)
     sweep = workload.sweep() if options.seconds >= SWEEP_SECONDS else []
     with launcher(model, options) as processes:
         for start in starts(options):
@@ -29,8 +29,7 @@ def measure(workload: Workload, options: Options) -> Result:
             except Error as error:
                 result.fail(start.engine, str(error))
                 continue
-            error = worst_error(outcome.outputs, expected)
-            result.check(start.engine, error)
+            error = result.check(start.engine, standard, outcome.outputs)
             private = outcome.resident_bytes - outcome.file_bytes
             figures = {"resident_bytes": outcome.resident_bytes, "private_bytes": private, **swept}
             result.figures[start.key] = figures | {"error": error}

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.agreement import Standard
 from benchmarks.engines import OURS, TITLES, Options
-from benchmarks.workloads import TOLERANCE, WORKLOADS
+from benchmarks.workloads import Feeds
 
 
 @dataclass
@@ -31,9 +32,12 @@ class Result:
         self.notes.append(f"{TITLES[engine]}: {reason}")
         self.ok &= engine != OURS
 
-    def check(self, engine: str, error: float) -> None:
-        if error > (WORKLOADS[self.workload].tolerance if self.workload in WORKLOADS else TOLERANCE):
-            self.fail(engine, f"its outputs differ from ONNX Runtime's by {error:.1e} in relative norm.")
+    def check(self, engine: str, standard: Standard, *runs: Feeds) -> float:
+        """Gives the largest error of these runs, and notes if that is too large."""
+        error = max(map(standard.error, runs))
+        if objection := standard.objection(error):
+            self.fail(engine, objection)
+        return error
 
 
 def duration(seconds: float) -> str:

@@ -3,23 +3,25 @@
 from functools import partial
 
 from benchmarks import engines
+from benchmarks.agreement import standard_for
 from benchmarks.engines import OURS, REFERENCE, TITLES, Options
 from benchmarks.report import Result, duration
 from benchmarks.workloads import WORKLOADS, Workload
-from tensorkiln.diagnostics.race import race, worst_error
+from tensorkiln.diagnostics.race import race
 from tensorkiln.errors import Error
 
 DEFAULT_WORKLOADS = tuple(WORKLOADS.values())
 LEGEND = (
     "The median time of a call. A ratio is the peer's time over Tensorkiln's, so above 1 Tensorkiln is faster.\n"
-    "The error is Tensorkiln's distance from ONNX Runtime's outputs, in relative norm."
+    "The error is Tensorkiln's distance from ONNX Runtime's outputs, in relative norm.\n"
+    "For a quantised file it is the distance from the float model's, and ONNX Runtime's own follows in brackets."
 )
 
 
 def measure(workload: Workload, options: Options) -> Result:
     result = Result(workload.name)
     model, feeds = workload.path(), workload.feeds()
-    expected = engines.reference_outputs(model, feeds)
+    standard = standard_for(workload, feeds)
     calls = {}
     for engine in options.engines:
         try:
@@ -34,8 +36,7 @@ def measure(workload: Workload, options: Options) -> Result:
     timings = race(calls, options.seconds)
     for engine, timing in timings.items():
         # Checked last, so that an engine which goes wrong with use is caught too.
-        error = worst_error(calls[engine](), expected)
-        result.check(engine, error)
+        error = result.check(engine, standard, calls[engine]())
         result.figures[engine] = {
             "median_seconds": timing.median,
             "p10_seconds": timing.percentile(10),
@@ -59,5 +60,7 @@ def measure(workload: Workload, options: Options) -> Result:
             ours["against_onnxruntime"] = ratios[REFERENCE]
             row["Against ONNX Runtime"] = f"{ratios[REFERENCE]:.2f}×"
         row["Error"] = f"{ours['error']:.0e}"
+        if workload.is_quantized and REFERENCE in timings:
+            row["Error"] = f"{ours['error']:.3f} ({result.figures[REFERENCE]['error']:.3f})"
     result.rows.append(row)
     return result

@@ -3,11 +3,11 @@
 import statistics
 import time
 
-from benchmarks.engines import OURS, Options, reference_outputs
+from benchmarks.agreement import standard_for
+from benchmarks.engines import OURS, Options
 from benchmarks.processes import Outcome, Start, launcher, starts
 from benchmarks.report import Result, duration
 from benchmarks.workloads import WORKLOADS, Workload
-from tensorkiln.diagnostics.race import worst_error
 from tensorkiln.errors import Error
 
 DEFAULT_WORKLOADS = (WORKLOADS["minilm-128"], WORKLOADS["resnet50"])
@@ -21,7 +21,7 @@ FEWEST_ROUNDS = 3
 def measure(workload: Workload, options: Options) -> Result:
     result = Result(workload.name)
     model, feeds = workload.path(), workload.feeds()
-    expected = reference_outputs(model, feeds)
+    standard = standard_for(workload, feeds)
     outcomes: dict[Start, list[Outcome]] = {start: [] for start in starts(options)}
     with launcher(model, options) as processes:
         rounds = 0
@@ -37,9 +37,8 @@ def measure(workload: Workload, options: Options) -> Result:
 
     medians = {start: statistics.median(run.seconds for run in runs) for start, runs in outcomes.items()}
     for start, runs in outcomes.items():
-        error = max(worst_error(run.outputs, expected) for run in runs)
+        error = result.check(start.engine, standard, *(run.outputs for run in runs))
         imported = sorted({module for run in runs for module in run.imported})
-        result.check(start.engine, error)
         result.figures[start.key] = {
             "median_seconds": medians[start],
             "runs": len(runs),

@@ -32,12 +32,12 @@ WORKLOADS = (
         name="minilm-int8",
         description="MiniLM-L6's published int8 file, 128 tokens",
         path=partial(from_hub, text.MINILM, "onnx/model_quantized.onnx"),
-        is_quantized=True,
+        original=text.minilm(128).path,
     ),
     replace(
         vision.sized(
             "resnet50-qdq", "ResNet-50 from ONNX Runtime's quantiser", resnet_path, vision.resnet_feeds, *vision.BATCHES
         ),
-        is_quantized=True,
+        original=partial(from_pytorch, "resnet50"),
     ),
 )

@@ -12,11 +12,6 @@ Feeds = dict[str, np.ndarray]
 
 TOLERANCE = 1e-4
 """How far an output may lie from ONNX Runtime's, in relative norm."""
-QUANTIZED_TOLERANCE = 0.15
-"""Once a last bit tips one rounding, later layers round differently too, so engines part by the quantisation noise.
-
-This is how far MiniLM's int8 file lies from its float one. ONNX Runtime's optimiser alone moves it by up to 0.11.
-"""
 
 
 @dataclass(frozen=True)
@@ -37,11 +32,12 @@ class Workload:
     """For such a model, the inputs of consecutive calls."""
     sweep: Callable[[], list[Feeds]] = list
     """For a model that is quick enough, a thousand inputs, no two of one size."""
-    is_quantized: bool = False
+    original: Callable[[], Path] | None = None
+    """For a quantised file, the float one that it was made from."""
 
     @property
-    def tolerance(self) -> float:
-        return QUANTIZED_TOLERANCE if self.is_quantized else TOLERANCE
+    def is_quantized(self) -> bool:
+        return self.original is not None
 
 
 def thread_state(path: Path, state: Mapping[str, str], initial: Feeds, steps: Iterable[Feeds]) -> list[Feeds]:
