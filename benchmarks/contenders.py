@@ -12,7 +12,7 @@ import xxhash
 
 import tensorkiln as kiln
 from benchmarks.engines import OURS, REFERENCE, TITLES, Options
-from benchmarks.workloads import Feeds
+from benchmarks.workloads import Feeds, calibration
 from benchmarks.workloads.sources import cached
 from tensorkiln import targets
 from tensorkiln.diagnostics import peers
@@ -70,8 +70,8 @@ def by_tensorkiln(subject: Subject, target: str | None = None) -> Path:
 
 @cache
 def _quantizer_digest() -> str:
-    """A file from an earlier quantiser says nothing of this one."""
-    sources = sorted(Path(kiln.__file__).with_name("quantization").glob("*.py"))
+    """A file from an earlier quantiser, or from other samples, says nothing of this one."""
+    sources = [*sorted(Path(kiln.__file__).with_name("quantization").glob("*.py")), Path(calibration.__file__)]
     return xxhash.xxh32_hexdigest(b"".join(file.read_bytes() for file in sources))
 
 

@@ -9,6 +9,22 @@ from benchmarks.workloads.workload import Feeds, Workload
 
 #: The cat is left out, since it is the picture that is timed and checked.
 _PHOTOGRAPHS = {"coffee.png": 400, "astronaut.png": 512, "rocket.jpg": 427, "motorcycle_left.png": 500}
+#: Well-formed sentences alone do not show the ranges that short or odd texts reach.
+_OTHER_TEXTS = (
+    "My flight was cancelled, so I took the night train to Vienna.",
+    "def parse(text): return json.loads(text)",
+    "Insulin lowers the level of glucose in the blood.",
+    "What is the capital of Australia?",
+    "The court ruled on 14 March 2019 that the contract was void.",
+    "lol that movie was sooo bad!!!",
+    "Glaciers",
+    "Add two cups of rice, bring to the boil, and simmer with the lid on.",
+    "SELECT name FROM users WHERE age > 30;",
+    "ugh, mondays",
+    "Photosynthesis",
+    "The striker scored twice in the second half.",
+    "Please reset my password",
+)
 
 
 def _crops(count: int = 24) -> list[Feeds]:
@@ -23,7 +39,7 @@ def _crops(count: int = 24) -> list[Feeds]:
 
 
 def _sentences() -> list[Feeds]:
-    texts = [*material.SENTENCES, " ".join(material.SENTENCES)]
+    texts = [*material.SENTENCES, " ".join(material.SENTENCES), *_OTHER_TEXTS]
     rows = [np.array([material.tokenize(text.MINILM, each)], np.int64) for each in texts]
     return [{"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids} for ids in rows]
 

@@ -14,28 +14,12 @@ from benchmarks.workloads.sources import from_hub
 from examples.speech.scoring import count_errors
 from examples.speech.wav2vec2 import Wav2Vec2Recognizer
 from tensorkiln.diagnostics import peers
-from tests.large.test_int8_accuracy import embedding
+from tests.large.test_int8_accuracy import assert_same_embeddings
 
 pytestmark = pytest.mark.large
 
 #: For this target, most layers are worth quantising. The files run on any.
 TARGET = "avx512-vnni"
-
-UNSEEN = (
-    "My flight was cancelled, so I took the night train to Vienna.",
-    "def parse(text): return json.loads(text)",
-    "Insulin lowers the level of glucose in the blood.",
-    "What is the capital of Australia?",
-    "The court ruled on 14 March 2019 that the contract was void.",
-    "lol that movie was sooo bad!!!",
-    "Glaciers",
-    "Add two cups of rice, bring to the boil, and simmer with the lid on.",
-    "SELECT name FROM users WHERE age > 30;",
-    "ugh, mondays",
-    "Photosynthesis",
-    "The striker scored twice in the second half.",
-    "Please reset my password",
-)
 
 
 def files(name):
@@ -56,11 +40,7 @@ def test_wav2vec2_changes_at_most_one_word():
 
 
 def test_minilm_keeps_its_embeddings():
-    exact, quantized = map(kiln.compile, files("minilm-128"))
-    cosines = [embedding(exact, text) @ embedding(quantized, text) for text in (*UNSEEN, " ".join(UNSEEN))]
-    print(f"MiniLM: mean cosine {np.mean(cosines):.4f}, least {min(cosines):.4f}")
-    assert np.mean(cosines) >= 0.99
-    assert min(cosines) >= 0.98
+    assert_same_embeddings(*map(kiln.compile, files("minilm-128")))
 
 
 def test_resnet_sees_the_cat_in_both_engines():
