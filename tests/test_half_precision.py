@@ -230,6 +230,7 @@ def test_with_no_source_an_overflow_is_an_error_that_names_the_tensor(file):
         assert np.isfinite(each(QUIET)).all()
 
 
+@pytest.mark.on_opencl_too
 def test_a_stream_keeps_its_state_through_an_overflow():
     graph = """(float[n, 64] x, float[t, 64] past) => (float[?, 64] present) {
         first = MatMul(x, w)  second = MatMul(first, w)  present = Concat<axis = 0>(past, second)

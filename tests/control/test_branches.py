@@ -28,6 +28,7 @@ def test_branches_are_fused_like_the_main_graph_and_a_test_of_an_input_costs_no_
     assert outline(model) == [("if", ["matmul"], ["matmul"])]
 
 
+@pytest.mark.on_opencl_too
 def test_branches_may_differ_in_size_and_nest():
     model = parse("""g(float[N] x, float level) => (float[?] y, int64[1] n) {
         top = ReduceMax<keepdims = 0>(x)  c = Greater(top, level)
@@ -63,6 +64,7 @@ def test_a_condition_that_the_checks_decide_disappears():
     assert all(isinstance(step, str) for step in outline(model))
 
 
+@pytest.mark.on_opencl_too
 def test_a_branch_that_cannot_be_valid_fails_only_the_runs_that_take_it():
     model = parse("""g(float[2, 3] x, bool c) => (float[2, 3] y) {
         y = If(c) <then_branch = t() => (a) { [square] a = MatMul(x, x) }, else_branch = e() => (b) { b = Neg(x) }>
@@ -127,6 +129,7 @@ def test_the_rest_may_accept_both_ranks():
     agree(model, {"x": random(2, 4, 1)}, {"x": random(2, 4, 3)})
 
 
+@pytest.mark.on_opencl_too
 def test_an_output_of_two_ranks_is_compiled_for_each():
     compiled = kiln.compile(parse(f"g(float[N, T] x) => (float[] s) {{ {SQUEEZE_IF_ONE} }}"), cache=False)
     assert [compiled(random(2, size)).shape for size in (3, 1, 4)] == [(2, 3), (2,), (2, 4)]

@@ -19,6 +19,7 @@ ENDLESS = """g(float[2] x, bool c) => (float[2] y) {
 
 @pytest.mark.parametrize("count", [-1, 0, 1, 7])
 @pytest.mark.parametrize("starts", [True, False])
+@pytest.mark.on_opencl_too
 def test_a_counted_loop_carries_and_stacks(count, starts):
     model = parse("""g(float[3] x, int64 n, bool c) => (float[3] y, float[?, 3] all) {
         y, all = Loop(n, c, x) <body = b(int64 i, bool on, float[3] s) => (bool more, float[3] t, float[3] e) {
@@ -43,6 +44,7 @@ def test_a_body_is_fused_and_its_invariant_work_is_lifted():
     assert outline(model)[-1] == ("loop", ["matmul"])
 
 
+@pytest.mark.on_opencl_too
 def test_work_that_can_fail_stays_in_a_loop_that_may_not_run():
     model = parse("""g(float[N] x, int64 k, int64 n, float start) => (float y) {
         y = Loop(n, "", start) <body = b(int64 i, bool on, float s) => (bool more, float t) {
@@ -54,6 +56,7 @@ def test_work_that_can_fail_stays_in_a_loop_that_may_not_run():
         compiled(random(3), 9, 1, 0.0)
 
 
+@pytest.mark.on_opencl_too
 def test_a_while_loop_tests_data_and_stacks_an_unknown_count():
     model = parse("""g(float x, float bound) => (float y, float[?] all) {
         c = Less(x, bound)
@@ -87,6 +90,7 @@ def test_integers_that_do_more_than_count_wrap_as_their_type_does():
     agree(model, {"n": 9})
 
 
+@pytest.mark.on_opencl_too
 def test_carried_tensors_may_swap_and_stay():
     model = parse("""g(float[2] x, float[3] w, float[1] k, int64 n) => (float[?] p, float[?] q, float[1] r) {
         p, q, r = Loop(n, "", x, w, k) <
@@ -98,6 +102,7 @@ def test_carried_tensors_may_swap_and_stay():
     agree(model, *({"x": random(2), "w": random(3), "k": random(1), "n": n} for n in range(4)))
 
 
+@pytest.mark.on_opencl_too
 def test_a_carried_tensor_grows_from_nothing():
     model = parse("""g(float[2, N] x, int64 n) => (float[2, ?] y) {
         y = Loop(n, "", x) <body = b(int64 i, bool on, float[2, ?] s) => (bool more, float[2, ?] t) {
@@ -119,6 +124,7 @@ def test_a_tensor_that_is_only_appended_to_is_stacked_and_not_copied_in_each_tur
     assert loop.carried == 0
 
 
+@pytest.mark.on_opencl_too
 def test_loops_and_branches_nest():
     model = parse("""g(float[N] x, int64 n) => (float[N] y, float[?, N] all) {
         y, all = Loop(n, "", x) <body = b(int64 i, bool on, float[N] s) => (bool more, float[N] t, float[N] e) {
@@ -147,6 +153,7 @@ def test_deeply_nested_loops_with_counters_and_growth_compile():
 
 
 @pytest.mark.parametrize("seed", ["", ", seed = 1.0"])
+@pytest.mark.on_opencl_too
 def test_each_turn_draws_other_random_numbers(seed):
     model = parse(f"""g(int64 n) => (float[?, 4] y) {{
         y = Loop(n, "") <body = b(int64 i, bool on) => (bool more, float[4] e) {{
@@ -234,6 +241,7 @@ except KeyboardInterrupt:
             process.kill()
 
 
+@pytest.mark.on_opencl_too
 def test_a_loop_that_never_runs_gives_its_input_in_new_memory():
     x = random(2)
     y = kiln.compile(parse(ENDLESS), cache=False)(x, False)

@@ -81,6 +81,7 @@ def test_an_axis_of_varying_size_is_split_and_mapped(split):
     agree_at_the_boundary(model, {"x": random(2, 7), "k": 3, "v": np.array([2, 0, 5])})
 
 
+@pytest.mark.on_opencl_too
 def test_branches_may_give_sequences_of_different_lengths():
     model = parse("""g(float[N] x) => (seq(float[]) s) {
         sum = ReduceSum<keepdims = 0>(x)  zero = Constant<value_float = 0.0>()  c = Greater(sum, zero)
@@ -114,6 +115,7 @@ def with_containers():
     }""")
 
 
+@pytest.mark.on_opencl_too
 def test_lists_and_none_go_in(with_containers):
     lists = [[], [random(3)], [random(5)], [random(2, 2), random(1)]]
     compiled = agree_at_the_boundary(with_containers, *({"s": s, "o": o} for s in lists for o in (None, random(2))))

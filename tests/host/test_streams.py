@@ -48,6 +48,7 @@ def test_state_starts_as_zeros_with_the_sizes_of_the_first_call():
     assert_array_equal(stream.run({"x": [1, 2, 3]})["y"], [-1, -2, -3])
 
 
+@pytest.mark.on_opencl_too
 def test_the_caller_cannot_disturb_the_state():
     initial = np.ones(2, np.float32)
     stream = compiled(SUMMER).stream({"sum": "next"}, {"sum": initial})
@@ -87,15 +88,14 @@ def test_appending_leaves_the_old_elements_where_they_are(monkeypatch):
                 places.append((present.ctypes.data, dict(dispatch.reads())["past"].ctypes.data, present.shape[2]))
 
     run = model._runner.run
-    monkeypatch.setattr(
-        model._runner, "run", lambda arrays, out, _, shelves: run(arrays, out, Watch([Look()]), shelves)
-    )
+    monkeypatch.setattr(model._runner, "run", lambda arrays, out, _, *rest: run(arrays, out, Watch([Look()]), *rest))
     for _ in range(20):
         stream.run({"x": random(1, 2, 1, 8)})
     assert places[1:] == [(places[0][0], places[0][0], length) for length in range(2, 21)]
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.on_opencl_too
 def test_appends_along_any_axis_and_an_output_may_be_given_twice(axis):
     model = compiled(f"""
         grow (int32[a, b] x, int32[c, d] old) => (int32[] new, int32[] same, int32[] before) {{

@@ -253,7 +253,7 @@ class Model:
         destinations = None if out is None else Destinations(self.outputs, out, arrays, self._device)
         # Outputs that nobody wants are not brought back.
         is_partial = self._device is not None and len(wanted) < len(self.outputs)
-        results = self._execute(arrays, destinations and destinations.provide, watch, None, keep or is_partial)
+        results = self._execute(arrays, destinations.provide if destinations else None, watch, None, keep or is_partial)
         if keep:
             results = list(map(kept, results))
         if destinations:

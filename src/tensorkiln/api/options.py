@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorkiln import targets
 from tensorkiln.errors import DeviceError, InputError
-from tensorkiln.targets import gpus
+from tensorkiln.targets import Target, gpus
 
 if TYPE_CHECKING:
     from tensorkiln import pipeline
@@ -65,7 +65,7 @@ class Request:
         choices = [self.precision, self.wide, self.fed, self.exact_reshapes]
         return json.dumps([names, *shapes, values, *choices], sort_keys=True)
 
-    def target_here(self) -> targets.Target:
+    def target_here(self) -> Target:
         """One whose code runs on the request's device."""
         if self.device != "cpu":
             return _gpu_target(self.device, self.device)

@@ -71,6 +71,8 @@ def map_elements(
 
 def _index_for_each_item(k: KernelBuilder, shape: Shape, runs: list[_Run], across: _Run | None) -> Iterator[Index]:
     """If loads run `across` the stores, neighbouring items take a small rectangle, so that both use whole sectors."""
+    if 0 in shape:
+        return
     runs = [*(run for run in runs[:-1] if run is not across), across or [], *(runs[-1:] or [[]])]
     *outer, height, width = (sizes.product(shape[axis] for axis in run) for run in runs)
     lanes = lanes_dividing(width) if is_filled_by(k.target, sizes.product(shape) // 4) else 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,7 @@ def measure_device(device: Device) -> Roofline:
 
 def _best_seconds(runner: DeviceRunner, items: int, tasks: int, passes: int) -> float:
     device, journal = runner.device, Journal(page_entries=_CALLS)
-    inputs = [tensors.empty(device, shape, _FLOAT) for shape in ((tasks, items, _WIDTH), (passes, 0))]
+    inputs: list[Any] = [tensors.empty(device, shape, _FLOAT) for shape in ((tasks, items, _WIDTH), (passes, 0))]
     device.queue.fill(inputs[0]._address, np.float32(0.5).tobytes(), inputs[0].nbytes)
     with runner.journaling(journal) as twin:
         for _ in range(_CALLS):

@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.diagnostics.profiling.profile import DeviceTimes, Transfer
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.abi import Entry
-from tensorkiln.runtime.opencl.queue import Queue
+from tensorkiln.runtime.opencl.queue import Noted, Queue
 
 _NANOSECOND = 1e-9
 
@@ -25,7 +25,8 @@ class Moved(NamedTuple):
 
 
 def noting_transfers(queue: Queue, call: Callable[[], object]) -> list[Moved]:
-    queue.transfers = noted = []
+    noted: list[Noted] = []
+    queue.transfers = noted
     try:
         call()
         queue.finish()

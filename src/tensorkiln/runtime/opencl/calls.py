@@ -19,7 +19,7 @@ from tensorkiln.runtime.addresses import function_address
 
 DOCTOR = "`kiln doctor` looks for the cause."
 
-_TYPES = {"p": ctypes.c_void_p, "z": ctypes.c_size_t, "u": ctypes.c_uint32, "f": ctypes.c_uint64}
+_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "z": ctypes.c_size_t, "u": ctypes.c_uint32, "f": ctypes.c_uint64}
 #: Each parameter is a pointer, a size, an unsigned integer or flags.
 _PARAMETERS = {
     "BuildProgram": "pupppp",

@@ -17,7 +17,7 @@ _START, _END = 0x1282, 0x1283
 _Triple = ctypes.c_size_t * 3
 
 
-class Transfer(NamedTuple):
+class Noted(NamedTuple):
     is_upload: bool
     nbytes: int
     event: ctypes.c_void_p
@@ -31,7 +31,7 @@ class Queue:
         self.handle: int = native.int_ptr
         self.device = device
         #: Where transfers are noted, while a profile is taken.
-        self.transfers: list[Transfer] | None = None
+        self.transfers: list[Noted] | None = None
 
     def write(self, address: int, array: Array, *, wait: bool = True) -> None:
         self._transfer(self._calls.EnqueueWriteBuffer, True, address, array, wait)
@@ -82,7 +82,7 @@ class Queue:
             buffer, offset = self._locate(address)
             event = None
             if self.transfers is not None:
-                self.transfers.append(Transfer(is_upload, nbytes, ctypes.c_void_p()))
+                self.transfers.append(Noted(is_upload, nbytes, ctypes.c_void_p()))
                 event = ctypes.byref(self.transfers[-1].event)
             if status := enqueue(self.handle, buffer, wait, offset, nbytes, address_of(array), 0, None, event):
                 raise failure(self.device, f"{'take' if is_upload else 'give back'} {nbytes:,} bytes", status)
