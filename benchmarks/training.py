@@ -9,6 +9,7 @@ import os
 import sys
 import types
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ from torch.nn.functional import cross_entropy
 
 import tensorkiln.torch
 from benchmarks.resnets import resnet18, resnet50
+from tensorkiln.api.residents import to_device
 from tensorkiln.diagnostics import race
+from tensorkiln.diagnostics.machine.runners import opened_device
 from tensorkiln.runtime.system import usable_cores
 
 #: Trains once, and gives the loss, which it waits for.
@@ -40,15 +43,6 @@ def mnist_network() -> nn.Module:
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(1600, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-def adam(parameters) -> torch.optim.Optimizer:
-    return torch.optim.Adam(parameters, 1e-3)
-
-
-def sgd(parameters) -> torch.optim.Optimizer:
-    # At a higher rate, a deep network that is fresh from its seed turns rounding errors into other losses at once.
-    return torch.optim.SGD(parameters, 1e-5, momentum=0.9)
-
-
 class Job(NamedTuple):
     network: Callable[[], nn.Module]
     optimizer: Callable[..., torch.optim.Optimizer]
@@ -56,16 +50,18 @@ class Job(NamedTuple):
     classes: int
 
 
+#: At these rates the loss falls by far more than the tolerance, and rounding errors do not yet grow into other losses.
 JOBS = {
-    "mnist": Job(mnist_network, adam, (128, 1, 28, 28), 10),
-    "resnet18": Job(resnet18, sgd, (16, 3, 224, 224), 1000),
-    "resnet50": Job(resnet50, sgd, (32, 3, 224, 224), 1000),
+    "mnist": Job(mnist_network, partial(torch.optim.Adam, lr=1e-3), (128, 1, 28, 28), 10),
+    "resnet18": Job(resnet18, partial(torch.optim.SGD, lr=1e-3, momentum=0.9), (16, 3, 224, 224), 1000),
+    "resnet50": Job(resnet50, partial(torch.optim.SGD, lr=3e-6, momentum=0.9), (32, 3, 224, 224), 1000),
 }
 
 
 def whole_step(job: Job, model: nn.Module, images: torch.Tensor, labels: torch.Tensor, device: str) -> Step:
     step = tensorkiln.torch.train_step(model, cross_entropy, job.optimizer(model.parameters()), device)
-    return lambda: step(images, labels).item()
+    batch = [to_device(x, opened_device(device)) for x in (images, labels)]
+    return lambda: step(*batch).item()
 
 
 def plain_step(
@@ -134,6 +130,8 @@ def measure(title: str, names: list[str], arguments: argparse.Namespace) -> bool
     expected = losses[rivals[0] if rivals else "eager"]
     errors = {name: race.relative_error(losses[name], expected) for name in names}
 
+    print(f"{title}: the losses are {', '.join(f'{loss:.4f}' for loss in expected)}", file=sys.stderr)
+
     timings = race.race(steps, arguments.seconds, arguments.rounds)
     fastest = min((timings[name].median for name in rivals), default=None)
     for name, timing in timings.items():
@@ -176,6 +174,7 @@ def main() -> int:
     jobs = arguments.jobs or ["mnist", "resnet18" if is_on_cpu else "resnet50"]
     verdicts = [measure(job, names, arguments) for job in jobs]
     if "mnist" in jobs and not is_on_cpu and not arguments.contenders:
+        # This comes last, since PyTorch cannot train on CUDA once it has used "ocl".
         verdicts.append(measure("mnist", ["ocl", "eager"], arguments))
     print(f"\nPyTorch {torch.__version__}, {arguments.threads} threads, Tensorkiln on {arguments.device}.")
     return 0 if all(verdicts) else 1
