@@ -32,8 +32,9 @@ def test_two_run_time_operands(target, is_transposed):
     assert compiled.kinds == ["matmul"]
 
 
-def test_a_transposed_left_operand_is_copied_once(target):
-    compiled = Compiled(lambda a, b: ops.matmul(ops.move_axis(a, 0, 1), b), (37, "m"), (37, 20), target=target)
+def test_a_transposed_left_operand_of_weights_is_copied_once(target):
+    weights = random(37, 20)
+    compiled = Compiled(lambda a: ops.matmul(ops.move_axis(a, 0, 1), ops.constant(weights)), (37, "m"), target=target)
     compiled.check(m=45)
     assert compiled.kinds == ["copy", "matmul"]
 

@@ -24,7 +24,12 @@ def plan_transposed_matmul(node: Node, target: Target) -> Plan | None:
     order = (*range(left.rank - 2), left.rank - 1, left.rank - 2)
     if left.dtype is not FLOAT32 or left.rank != right.rank or right.is_constant or not left.node:
         return None
-    if left.operator != ops.Transpose(order) or not _lies_by_rows(left.node.inputs[0]):
+    # A right operand that is transposed too is a layer's weights, which other kernels read better.
+    if (
+        left.operator != ops.Transpose(order)
+        or right.operator == left.operator
+        or not _lies_by_rows(left.node.inputs[0])
+    ):
         return None
     *batches, rows, columns = node.output.shape
     depth, tile = left.shape[-1], choose_tile(target, FLOAT32, columns)
