@@ -51,7 +51,8 @@ def start() -> None:
 def _compiled_directly() -> Iterator[OpOverload]:
     """Those that PyTorch has a way of its own for, and so would never leave to the fallback."""
     names = (name for name in private.structured_operators() if name.startswith("aten::"))
-    yield from (overload_named(name) for name in names if not name.partition(".")[0].endswith(("_copy", "_scatter")))
+    structured = (overload_named(name) for name in names if not name.partition(".")[0].endswith(("_copy", "_scatter")))
+    yield from (x for x in structured if torch.Tag.inplace_view not in x.tags)
     yield from (overload_named(name) for name in _KEPT_WHOLE.split())
     ours = (each.overload for each in converters().values())
     pointwise = (x for x in ours if x.namespace == "aten" and torch.Tag.pointwise in x.tags)

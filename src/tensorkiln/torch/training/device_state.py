@@ -27,6 +27,7 @@ from tensorkiln.torch.observing import execute
 from tensorkiln.torch.training.survey import Kept
 
 _WHEREABOUTS = "_tensorkiln_whereabouts"
+_UNDER_DYNAMO = "train_step has these weights on its device. Calling `model.state_dict()` first brings them back."
 _PROPERTIES = "shape ndim dtype device layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_sparse is_meta"
 _METHODS = "size dim numel stride element_size is_contiguous is_floating_point is_complex __len__ __hash__"
 #: What can be answered without the elements.
@@ -125,5 +126,9 @@ def _away(usual: type[torch.Tensor]) -> type[torch.Tensor]:
         recall(self)
         return self.__reduce_ex__(protocol)
 
-    members = {"__torch_function__": classmethod(used), "__deepcopy__": copied, "__reduce_ex__": pickled}
+    members = {
+        "__torch_function__": classmethod(torch.compiler.disable(used, reason=_UNDER_DYNAMO)),
+        "__deepcopy__": copied,
+        "__reduce_ex__": pickled,
+    }
     return type(usual.__name__, (usual,), members)

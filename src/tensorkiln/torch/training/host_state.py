@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor
 from tensorkiln.runtime.addresses import aligned_empty
 from tensorkiln.torch.observing import execute
-from tensorkiln.torch.training.survey import Kept
-
-_is_trainable = attrgetter("requires_grad")
+from tensorkiln.torch.training.survey import Kept, training_of
 
 
 class HostState:
@@ -45,8 +42,8 @@ class HostState:
         return as_tensor(loss)
 
     def _look(self) -> object:
-        """Assigning to `data` moves a tensor, and freezing it changes the program."""
-        return list(map(torch.Tensor.data_ptr, self._tensors)), list(map(_is_trainable, self._tensors))
+        """Assigning to `data` moves a tensor, and freezing or hooking it changes the program."""
+        return list(map(torch.Tensor.data_ptr, self._tensors)), list(map(training_of, self._tensors))
 
 
 def _dense(array: Array) -> Array:

@@ -12,9 +12,9 @@ from tensorkiln.api.model import Model
 from tensorkiln.frontends.torch.tensors import as_tensor
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.observing import execute
-from tensorkiln.torch.training.survey import Kept
+from tensorkiln.torch.training.survey import Kept, training_of
 
-_form_of = attrgetter("shape", "dtype", "is_cpu", "requires_grad")
+_form_of = attrgetter("shape", "dtype", "is_cpu")
 
 
 class OclState:
@@ -23,10 +23,10 @@ class OclState:
     def __init__(self, model: Model, written: Sequence[Kept], read: Sequence[Kept]) -> None:
         self._model, self._written = model, [x.tensor for x in written]
         self._tensors, self._orders = [x.tensor for x in (*written, *read)], [x.order for x in (*written, *read)]
-        self._forms = list(map(_form_of, self._tensors))
+        self._seen = self._look()
 
     def is_current(self) -> bool:
-        return list(map(_form_of, self._tensors)) == self._forms
+        return self._look() == self._seen
 
     def inputs(self, rest: Sequence[Any]) -> list[Any]:
         return [*map(memory.load, self._tensors, self._orders), *rest]
@@ -38,3 +38,6 @@ class OclState:
             memory.store(tensor, order, result)
         torch.autograd.graph.increment_version(self._written)
         return fetched
+
+    def _look(self) -> object:
+        return list(map(_form_of, self._tensors)), list(map(training_of, self._tensors))

@@ -24,7 +24,7 @@ from tensorkiln.torch.training.host_state import HostState
 from tensorkiln.torch.training.network import Plan
 from tensorkiln.torch.training.ocl_state import OclState
 from tensorkiln.torch.training.rules import rule_for
-from tensorkiln.torch.training.survey import Kept, Lookout, Survey
+from tensorkiln.torch.training.survey import Kept, Lookout, Survey, refuse_shared_memory
 from tensorkiln.torch.training.tracing import Traced, trace
 from tensorkiln.torch.training.updating import Updater
 
@@ -171,9 +171,10 @@ class TrainStep:
 
     def _prepare(self, batch: Batch, form: Hashable) -> tuple[Plan, Model]:
         rule_for(self._optimizer)
-        survey = Survey(self._model, self._loss_fn, self._optimizer)
+        survey = Survey(self._model, self._loss_fn, self._optimizer, has_device=self._options.request.device != "cpu")
         compiled = self._find_or_trace(survey, batch, (survey.key(), form))
         plan = Plan(compiled.traced, survey, Updater(self._optimizer, survey, compiled.traced.gradients))
+        refuse_shared_memory(plan.written, plan.read)
         if (cohorts := tuple(plan.updater.cohorts)) not in compiled.models:
             with compiling():
                 compiled.models[cohorts] = self._options.compile(plan.network(), plan.network)

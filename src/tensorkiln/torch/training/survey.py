@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontends.torch.layouts import memory_order
+from tensorkiln.torch.eager.memory import is_on_device, order_of
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 LOSS = "loss"
+
+#: What a tensor has that decides whether and how it is trained.
+training_of = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,21 +31,26 @@ class Kept:
     order: tuple[int, ...]
 
     @staticmethod
-    def of(name: str, tensor: torch.Tensor) -> Kept:
+    def of(name: str, tensor: torch.Tensor, *, is_moved: bool) -> Kept:
+        """Filters that move to a device take the order in which their gradients are made, which saves copies."""
         if tensor.device.type not in ("cpu", "ocl") or tensor.layout is not torch.strided:
             kind = f"on the device '{tensor.device}'" if tensor.layout is torch.strided else "sparse"
             raise UnsupportedError(
                 f"'{name}' is {kind}. train_step takes dense tensors on 'cpu' or 'ocl', and its own `device` says "
                 "where the work is done."
             )
-        return Kept(name, tensor, tuple(range(tensor.dim()) if tensor.is_contiguous() else memory_order(tensor)))
+        is_filter = is_moved and tensor.dim() > 2 and tensor.requires_grad
+        return Kept(name, tensor, (0, *range(2, tensor.dim()), 1) if is_filter else order_of(tensor))
 
 
 class Survey:
     """The modules and tensors of a model, its loss and its optimiser, as they are now."""
 
-    def __init__(self, model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, *, has_device: bool
+    ) -> None:
         self.model, self.loss_fn = model, loss_fn
+        self._is_moved = has_device and not any(map(is_on_device, model.parameters()))
         self.modules: dict[Module, str] = {module: path for path, module in model.named_modules()}
         if isinstance(loss_fn, Module):
             self.modules = {module: path for path, module in loss_fn.named_modules(prefix=LOSS)} | self.modules
@@ -69,7 +77,9 @@ class Survey:
     def key(self) -> Hashable:
         """Equal for two surveys only if tracing would give the same graph."""
         modules = tuple((module, *_settings_of(module)) for module in self.modules)
-        tensors = tuple((each.name, each.tensor.dtype, each.tensor.shape, each.order) for each in self.kept)
+        tensors = tuple(
+            (each.name, each.tensor.dtype, each.tensor.shape, order_of(each.tensor), each.order) for each in self.kept
+        )
         return modules, tensors, tuple(place for _, _, place in self.homes), tuple(self.groups.items())
 
     def collections(self) -> Iterator[Iterable[Any]]:
@@ -84,7 +94,7 @@ class Survey:
             while name in self._names:
                 name += "_"
             self._names.add(name)
-            self.kept.append(Kept.of(name, tensor))
+            self.kept.append(Kept.of(name, tensor, is_moved=self._is_moved))
         return self.places[id(tensor)]
 
 
@@ -102,6 +112,20 @@ class Lookout:
 
 def tensor_homes(module: Module) -> tuple[Any, ...]:
     return module._parameters, module._buffers, vars(module)
+
+
+def refuse_shared_memory(written: Sequence[Kept], read: Sequence[Kept]) -> None:
+    """Each would be updated from the old values, and one update would be lost."""
+    owners: dict[tuple[int, int], Kept] = {}
+    for place, kept in enumerate((*written, *read)):
+        start = kept.tensor.untyped_storage()._cdata, int(kept.tensor.storage_offset())
+        if start in owners and kept.tensor.numel():
+            raise UnsupportedError(
+                f"'{owners[start].name}' and '{kept.name}' share memory, but are different tensors. To tie them, give "
+                "both modules the same Parameter."
+            )
+        if place < len(written):
+            owners[start] = kept
 
 
 def _settings_of(module: Module) -> Iterator[Hashable]:

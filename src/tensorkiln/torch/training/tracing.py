@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
+from tensorkiln.torch.eager.memory import order_of
 from tensorkiln.torch.tracing import Shapes, Tracing, keep_only
 from tensorkiln.torch.training.batches import Batch, call_with
 from tensorkiln.torch.training.labelling import Labeller
@@ -44,7 +45,7 @@ class Traced:
 def trace(survey: Survey, batch: Batch, varying: Collection[tuple[int, int]]) -> Traced:
     """`varying` has the sizes that are to be symbols, each as a tensor's place in the batch and an axis."""
     tracing, step = Tracing(), _Step(survey, batch)
-    kept = [tracing.fixed(x.tensor.shape, x.order, x.tensor.dtype) for x in survey.kept]
+    kept = [tracing.fixed(x.tensor.shape, order_of(x.tensor), x.tensor.dtype) for x in survey.kept]
     examples = [
         tracing.varying(shape, [axis for at, axis in varying if at == place], dtype)
         for place, (shape, dtype) in enumerate(zip(batch.shapes, batch.dtypes(), strict=True))

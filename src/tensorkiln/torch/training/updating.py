@@ -88,11 +88,7 @@ class Updater:
     def _adopt(self, place: int, parameter: Kept, rule: Rule, count: Array) -> float:
         """Gives the number of steps that the parameter has had. For SGD, any number is as good as 1."""
         x, state = parameter.tensor, self._optimizer.state.get(parameter.tensor, {})
-        missing = {
-            key: torch.empty_permuted(x.shape, parameter.order, dtype=x.dtype, device=x.device).zero_()
-            for key in rule.moments
-            if state.get(key) is None
-        }
+        missing = {key: torch.zeros_like(x) for key in rule.moments if state.get(key) is None}
         entries = {**state, **missing}
         self.moments[place] = [Kept(f"{parameter.name}.{key}", entries[key], parameter.order) for key in rule.moments]
         for moment in self.moments[place]:
