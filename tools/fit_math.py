@@ -149,8 +149,14 @@ SERIES = {
     "LOG_ERFC": Series(
         "log(erfc(1 + x))", lambda x: mp.log(mp.erfc(1 + x)), lambda x: mp.erfc(1 + x) + 1e-10, 0, 5, {32: 7, 64: 18}
     ),
+    # The floor under the weight holds the relative error of a small result to that of `1 + erf` in float32.
     "LOG_NORMAL_TAIL": Series(
-        "log(Phi(-x))", lambda x: mp.log(normal_tail(x)), lambda x: normal_tail(x) * min(1, x + 0.3), 0, 5.5, {32: 7}
+        "log(Phi(-x))",
+        lambda x: mp.log(normal_tail(x)),
+        lambda x: normal_tail(x) * min(1, x + 0.3) + 5e-5,
+        0,
+        4.5,
+        {32: 7},
     ),
 }
 

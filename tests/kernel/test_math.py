@@ -156,6 +156,13 @@ def test_gelu(target, dtype, name):
     assert_within(errors / np.finfo(dtype).eps, 1.6, x)
 
 
+@on_every_target
+@on_both_floats
+def test_gelu_keeps_three_digits_of_a_small_result(target, dtype):
+    x = np.linspace(-4.25, -2, 64, dtype=dtype)
+    np.testing.assert_allclose(apply(target, math.gelu, x), REFERENCES["gelu"](x.astype(float)), rtol=1e-3)
+
+
 def pairs(dtype):
     random, x = np.random.default_rng(1), samples(dtype)
     grid = np.meshgrid(specials(dtype), specials(dtype))

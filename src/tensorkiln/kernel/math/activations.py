@@ -20,7 +20,7 @@ from tensorkiln.kernel.math.logarithm import log1p
 from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, where
 
 # Here the polynomial for log(Phi(-x)) has fallen far enough to give 0. Further out it would rise again.
-_GELU_REACH = 14
+_GELU_REACH = 15
 
 
 def sigmoid(x: Value) -> Value:
