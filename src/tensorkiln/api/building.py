@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,13 +13,14 @@ from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
 from tensorkiln.api.widening import Findings, Widener, warn_of_wide
-from tensorkiln.diagnostics.machine.runners import runner_for
 from tensorkiln.errors import NeedsValues
 from tensorkiln.runtime import system
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.cache import find_or_build
+from tensorkiln.runtime.choosing import opened_device, runner_for
 from tensorkiln.runtime.linker import release_llvm_pages
 from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from tensorkiln import pipeline
@@ -53,7 +53,7 @@ def model_for(
     artifact = artifact_for(source, request, cache=cache, progress=provenance.startup.following(progress))
     provenance.startup.stop()
     model = Model(artifact, threads=threads, provenance=provenance)
-    keep_in_range(model, findings, examples, cache=cache)
+    keep_in_range(model, findings, examples)
     return model
 
 
@@ -65,11 +65,20 @@ def with_findings(request: Request, content: Path | bytes | None) -> tuple[Reque
     return findings.applied_to(request), findings
 
 
-def keep_in_range(
-    model: Model, findings: Findings | None, examples: object, *, cache: bool, key: bytes | None = None
-) -> None:
-    """Has a model in fp16 widen what overflows, now on the examples and later in any run. `key` stands for a module."""
-    provenance = model._provenance
+def keep_in_range(model: Model, findings: Findings | None, examples: object) -> None:
+    """Has a model in fp16 widen what overflows, now on the examples and later in any run."""
+    if findings:
+        widener = add_widener(model, findings)
+        if arrays := model._example_arrays(examples):
+            model._provenance.startup.begin("checking the range of fp16")
+            model._artifact = widener.for_examples(model._artifact, arrays)
+            model._provenance.startup.stop()
+    warn_of_wide(model._artifact)
+
+
+def add_widener(model: Model, findings: Findings) -> Widener:
+    provenance, device, threads = model._provenance, model._device_name, model._threads
+    cache, key = provenance.uses_cache, provenance.key
 
     def recompile(request: Request, is_kept: bool) -> MappedArtifact:
         from tensorkiln import pipeline
@@ -81,14 +90,12 @@ def keep_in_range(
             provenance.request = request
         return artifact
 
-    if findings and provenance.request:
-        new_runner = partial(runner_for, device=model._device, threads=model._threads, uses_cache=cache)
-        model._widener = Widener(findings, provenance.request, new_runner, recompile)
-        if arrays := model._example_arrays(examples):
-            provenance.startup.begin("checking the range of fp16")
-            model._artifact = model._widener.for_examples(model._artifact, arrays)
-            provenance.startup.stop()
-    warn_of_wide(model._artifact)
+    def new_runner(artifact: MappedArtifact) -> Runner:
+        return runner_for(artifact, opened_device(device), threads, uses_cache=cache)
+
+    assert provenance.request
+    model._widener = Widener(findings, provenance.request, new_runner, recompile)
+    return model._widener
 
 
 def artifact_for(source: Source, request: Request, *, cache: bool, progress: Progress = log_progress) -> MappedArtifact:

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from tensorkiln.diagnostics.machine.matrix_trial import working_unit
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.opencl import discovery
+from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.opencl import discovery, variants
 from tensorkiln.runtime.opencl.calls import refuse_if_inherited
-from tensorkiln.runtime.opencl.device import open_device
+from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.discovery import DeviceInfo
 from tensorkiln.targets import Target, gpus
 
@@ -29,3 +30,9 @@ def devices() -> list[DeviceInfo]:
 def target_of(name: str) -> Target:
     device = open_device(name)
     return replace(device.gpu, matrix_unit=working_unit(device)).target(gpus.PRESENT)
+
+
+def try_unit_for(artifact: MappedArtifact, device: Device) -> None:
+    """A trial needs the compiler, so it is held only for a file that could use the unit."""
+    if any(each.program["opencl"]["matrix_unit"] == device.claimed_unit for each in variants.device_variants(artifact)):
+        working_unit(device)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 from tensorkiln.api.destinations import Destinations
 from tensorkiln.api.feeds import Port, arrays_for, checked_outputs, listed
@@ -17,11 +15,12 @@ from tensorkiln.api.saving import save
 from tensorkiln.api.stream import Stream
 from tensorkiln.api.variants import Variants
 from tensorkiln.api.widening import Widener, warn_of_wide
-from tensorkiln.diagnostics.machine.runners import opened_device, runner_for, variant_for
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ArtifactError, InputError, ReshapeError
+from tensorkiln.runtime.choosing import opened_device, runner_for, variant_for
 from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.failures import RangeError
+from tensorkiln.runtime.locks import Lock, made_once
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.runner import Runner
@@ -32,10 +31,11 @@ if TYPE_CHECKING:
     from tensorkiln.diagnostics.profiling.profile import Profile
     from tensorkiln.diagnostics.tracing.trace import Trace
     from tensorkiln.diagnostics.tracing.tracer import Tracer
+    from tensorkiln.runtime.opencl.device import Device
 
 
 class Model:
-    """What `kiln.compile` and `kiln.load` give. Several threads may call it at once.
+    """What `kiln.compile` and `kiln.load` give. Several threads may call it at once, and it can be pickled.
 
     Attributes:
         inputs: Each with a `name`, a `dtype` and a `shape`, whose sizes are ints, or names where they vary.
@@ -55,12 +55,15 @@ class Model:
         self._provenance = provenance or Provenance()
         self._threads = threads
         request = self._provenance.request
-        #: None for the CPU.
-        self._device = opened_device(device or (request.device if request else "cpu"))
+        self._device_name = device or (request.device if request else "cpu")
+        if self._device and self._device.claimed_unit and not self._device.verdict:
+            from tensorkiln.api.devices import try_unit_for
+
+            try_unit_for(artifact, self._device)
         self._variants = Variants(self._provenance, threads)
         #: Set if the model is in fp16 and can be compiled again.
         self._widener: Widener | None = None
-        self._widening = threading.Lock()
+        self._lock = Lock()
         self.inputs = tuple(map(Port.of, artifact.manifest["inputs"]))
         self.outputs = tuple(map(Port.of, artifact.manifest["outputs"]))
         self.metadata: dict[str, str] = dict(artifact.manifest["metadata"])
@@ -151,7 +154,34 @@ class Model:
         inputs, outputs = (", ".join(map(str, ports)) or "nothing" for ports in (self.inputs, self.outputs))
         return f"<tensorkiln.Model from {inputs} to {outputs}>"
 
-    @cached_property
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        from tensorkiln.api.pickling import reduced
+
+        return reduced(self, int(protocol))
+
+    def __copy__(self) -> Self:
+        """It shares the code and the weights, which never change."""
+        twin = object.__new__(type(self))
+        with self._lock:
+            vars(twin).update(vars(self), metadata=dict(self.metadata))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def _packed(self) -> dict[str, Any]:
+        """What a subclass adds to a pickle."""
+        return {}
+
+    def _unpacked(self, **extras: Any) -> None:
+        """Takes that back."""
+
+    @made_once
+    def _device(self) -> Device | None:
+        """None for the CPU."""
+        return opened_device(self._device_name)
+
+    @made_once
     def _runner(self) -> Runner:
         """Made at the first run, since a model for another machine can still be described and saved."""
         self._provenance.startup.begin("building for the device" if self._device else "linking")
@@ -201,7 +231,7 @@ class Model:
             except RangeError as overflow:
                 if self._widener is None:
                     raise
-                with self._widening:
+                with self._lock:
                     if runner is self._runner:
                         runner.forget_contexts()
                         plain = list(arrays)

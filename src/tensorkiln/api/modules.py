@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,13 @@ class ModuleModel(Model):
         self, artifact: MappedArtifact, convention: exported.Convention, threads: int | None, provenance: Provenance
     ) -> None:
         super().__init__(artifact, threads=threads, provenance=provenance)
+        self._unpacked(convention=convention)
+
+    def _packed(self) -> dict[str, Any]:
+        return {"convention": self._convention}
+
+    def _unpacked(self, **extras: Any) -> None:
+        convention: exported.Convention = extras["convention"]
         self._convention = convention
         self._signature = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in convention.arguments]
@@ -90,27 +98,46 @@ def _as_input(name: str, value: Any) -> Any:
         raise InputError(f"input '{name}' cannot be read as an array: {error}") from None
 
 
+@dataclass(frozen=True)
+class _Tracing:
+    """No closure, since it goes into the pickle of a model in fp16."""
+
+    module: Any
+    examples: Any
+    dynamic_shapes: Any
+    request: Request
+
+    def read(self) -> tuple[Network, exported.Convention]:
+        if (source := self.module() if isinstance(self.module, weakref.ref) else self.module) is None:
+            raise SourceNeededError("the module that was compiled is gone. Keep a reference to it")
+        if not isinstance(source, ExportedProgram):
+            source = exported.export(source, self.examples, self.dynamic_shapes)
+        return exported.read(source, self.request.shapes)
+
+    def network(self) -> Network:
+        return self.read()[0]
+
+
+def _remade(read_again: Callable[[], Network], key: bytes) -> Network:
+    if fingerprint(again := read_again()) != key:
+        raise SourceNeededError("the module has changed since it was compiled. Compile it again")
+    return again
+
+
 def compile_module(
     module: Any, request: Request, examples: Any, dynamic_shapes: Any, *, threads: int | None, cache: bool
 ) -> Model:
     if isinstance(module, ExportedProgram) and dynamic_shapes is not None:
         raise InputError("dynamic_shapes is for modules. An ExportedProgram has those that it was exported with.")
     # The model must not keep the module's weights alive, unless an overflow may call for them again.
-    remembered: Callable[[], Any] = (
-        partial(lambda kept: kept, module) if request.precision == "fp16" else weakref.ref(module)
+    tracing = _Tracing(
+        module if request.precision == "fp16" else weakref.ref(module), examples, dynamic_shapes, request
     )
-
-    def read() -> tuple[Network, exported.Convention]:
-        if (source := remembered()) is None:
-            raise SourceNeededError("the module that was compiled is gone. Keep a reference to it")
-        program = source if isinstance(source, ExportedProgram) else exported.export(source, examples, dynamic_shapes)
-        return exported.read(program, request.shapes)
-
     provenance = Provenance(request=request)
     provenance.startup.following(log_progress)("tracing the module")
-    network, convention = read()
+    network, convention = tracing.read()
     new_model = partial(ModuleModel, convention=convention, threads=threads)
-    return compile_network(network, lambda: read()[0], provenance, new_model, cache=cache, examples=examples)
+    return compile_network(network, tracing.network, provenance, new_model, cache=cache, examples=examples)
 
 
 def compile_network(
@@ -123,21 +150,16 @@ def compile_network(
     examples: Any = None,
 ) -> Model:
     """Under the provenance's request. The model holds a copy of the weights, and the network is used up."""
-
-    def remake() -> Network:
-        if fingerprint(again := read_again()) != key:
-            raise SourceNeededError("the module has changed since it was compiled. Compile it again")
-        return again
-
     assert provenance.request
     key, progress = fingerprint(network), provenance.startup.following(log_progress)
     content = key if cache else None
     request, findings = with_findings(provenance.request, content)
-    provenance.request, provenance.remake, provenance.uses_cache = request, remake, cache
+    provenance.request, provenance.uses_cache = request, cache
+    provenance.key, provenance.remake = key, partial(_remade, read_again, key)
     artifact = artifact_of(
         content, request, lambda: pipeline.build(network, request.for_pipeline(), progress), progress
     )
     provenance.startup.stop()
     model = new_model(artifact, provenance=provenance)
-    keep_in_range(model, findings, examples, cache=cache, key=key)
+    keep_in_range(model, findings, examples)
     return model

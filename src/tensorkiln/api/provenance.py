@@ -57,27 +57,50 @@ class Provenance:
         self.uses_cache = uses_cache
         #: Reads the source again, if that is neither a file nor bytes.
         self.remake: Callable[[], pipeline.Source] | None = None
-        self._file: tuple[Source, Path, Identity] | None = None
+        #: What the cache knows such a source by.
+        self.key: bytes | None = None
+        self.file: tuple[Source, Path, Identity] | None = None
+        self.since = time.time_ns()
+        self.is_held = False
         self._content: bytes | mmap.mmap | Source | None = None
+        if source:
+            self.remember(source)
+
+    def remember(self, source: Source) -> None:
+        self.file, self.since = None, time.time_ns()
         with suppress(OSError):
-            if source and isinstance(source.content, Path):
-                self._file = source, source.content, Identity.of(source.content.stat())
-            elif source and isinstance(source.content, bytes):
+            if isinstance(source.content, Path):
+                self.file = source, source.content, Identity.of(source.content.stat())
+            elif isinstance(source.content, bytes):
                 self._content = _set_aside(source.content)
+
+    @property
+    def source_bytes(self) -> int:
+        """The size of the ONNX model, without its external data."""
+        if self.file:
+            return self.file[2].size
+        return len(self._content) if isinstance(self._content, bytes | mmap.mmap) else 0
+
+    def has_file(self) -> bool:
+        """Whether the file is still as it was."""
+        with suppress(OSError):
+            return self.file is not None and Identity.of(self.file[1].stat()) == self.file[2]
+        return False
 
     def hold(self, source: Source) -> None:
         """For a model that cannot run without its source, whose file may change or go before it is called."""
-        if self._file is None:
+        self.is_held = True
+        if self.file is None:
             self._content = self._content or source
-        elif self._file[2].size <= _LARGEST_COPY:
+        elif self.file[2].size <= _LARGEST_COPY:
             with suppress(OSError):
-                self._content = _set_aside(self._file[1].read_bytes())
+                self._content = _set_aside(self.file[1].read_bytes())
 
     def source(self) -> Source:
         """The ONNX model as it was. The file is preferred to a copy, since any external data lies beside it."""
-        if self._file:
-            source, path, identity = self._file
-            if path.exists() and Identity.of(path.stat()) == identity:
+        if self.file:
+            source, path, _ = self.file
+            if self.has_file():
                 return source
             if self._content is None:
                 raise SourceNeededError(f"'{path}' has changed or gone since it was compiled. Compile it again")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from tensorkiln.diagnostics.machine.runners import opened_device, variant_for
 from tensorkiln.runtime.artifact import Variant
+from tensorkiln.runtime.choosing import opened_device, variant_for
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.targets import gpus
 

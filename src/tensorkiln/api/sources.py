@@ -76,9 +76,12 @@ def _file(path: Path) -> Path | bytes:
         mode = path.stat().st_mode
         if stat.S_ISFIFO(mode):
             return path.read_bytes()
+        if stat.S_ISDIR(mode):
+            from tensorkiln.frontends.foreign import describe_folder
+
+            raise ModelError(f"'{path}' is {describe_folder(path)}")
         if not stat.S_ISREG(mode):
-            kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
-            raise ModelError(f"'{path}' is {kind}. Name the model's .onnx file.")
+            raise ModelError(f"'{path}' is not a regular file. Name the model's .onnx file.")
         path.open("rb").close()
     except FileNotFoundError:
         raise ModelError(f"the model file '{path}' does not exist.") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -34,14 +33,21 @@ class SpecialisingModel(Model):
         provenance = Provenance(source, request, uses_cache=cache)
         provenance.hold(source)
         super().__init__(MappedArtifact.in_memory(Artifact(need.manifest, [])), threads=threads, provenance=provenance)
-        self._request = request
+        self._unpacked(need=need, needs_shapes=False)
+
+    def _unpacked(self, **extras: Any) -> None:
+        assert self._provenance.request
+        self._request = self._provenance.request
         self._deciding: set[str] = set()
         self._deciding_axes: set[tuple[str, int]] = set()
-        self._needs_shapes = False
-        self._learn(need)
+        self._needs_shapes: bool = extras["needs_shapes"]
+        self._learn(extras["need"])
         self._examples: dict[object, dict[str | int, tuple[int, ...]]] = {}
         self._cases: dict[str, Model] = {}
-        self._lock = threading.Lock()
+
+    def _packed(self) -> dict[str, Any]:
+        """Not the cases, which the receiver finds in its cache or compiles."""
+        return {"need": NeedsValues(self._deciding, self._deciding_axes), "needs_shapes": self._needs_shapes}
 
     def run(
         self,

@@ -55,6 +55,9 @@ class Stream:
         self._arrays: list[Any] | None = None
         self._shelves: dict[int, Any] = {}
 
+    def __getstate__(self) -> object:
+        raise TypeError("a stream cannot be pickled or copied. Its model can, and `initial=` starts one from a state.")
+
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Array]:
         """Runs the model on these inputs and the state. A call that fails leaves the state as it was.
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Set
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.errors import ReshapeError, SourceNeededError
+from tensorkiln.runtime.locks import Lock, made_once
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
@@ -20,7 +19,7 @@ class Variants:
     def __init__(self, provenance: Provenance, threads: int | None) -> None:
         self._provenance, self._threads = provenance, threads
         self._models: dict[str, Model] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def overriding(self, names: Set[str]) -> Model | None:
         """The model in which those of the names that are initialisers among the inputs are fed, if any are."""
@@ -36,7 +35,7 @@ class Variants:
             raise error
         return self._model(replace(request, exact_reshapes=tuple(sorted({*request.exact_reshapes, *error.nodes}))))
 
-    @cached_property
+    @made_once
     def _overridable(self) -> frozenset[str]:
         from tensorkiln.frontends.onnx.files import open_model
         from tensorkiln.frontends.onnx.reading import overridable_in

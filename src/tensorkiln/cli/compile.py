@@ -78,7 +78,7 @@ def _write(
     from tensorkiln.api.building import artifact_for, with_findings
     from tensorkiln.api.saving import save
     from tensorkiln.api.widening import warn_of_wide
-    from tensorkiln.diagnostics.machine.runners import opened_device
+    from tensorkiln.runtime.choosing import opened_device
 
     request, _ = with_findings(request, source.cached_content if cache else None)
     written = []

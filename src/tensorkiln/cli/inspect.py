@@ -43,7 +43,7 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, dispatches and memory. Sizes come from one run, on made-up inputs if need be."""
     from tensorkiln.diagnostics.anatomy import describe, measure
-    from tensorkiln.diagnostics.machine.runners import variant_for
+    from tensorkiln.runtime.choosing import variant_for
 
     if stage == "opencl" and device == "cpu" and not targets:
         device = "opencl"

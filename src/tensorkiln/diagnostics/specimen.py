@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tensorkiln import pipeline
-from tensorkiln.diagnostics.machine.runners import opened_device, runner_for
 from tensorkiln.graph import Rewriter, Tensor
 from tensorkiln.host.program import HostStep, Launch
 from tensorkiln.host.segments import walk
+from tensorkiln.runtime.choosing import opened_device, runner_for
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.runner import Runner
 from tensorkiln.schedule import new_context

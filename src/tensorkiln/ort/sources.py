@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
@@ -25,6 +26,20 @@ class ModelFile:
         self.content = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).absolute()
         if isinstance(self.content, Path) and not self.content.exists():
             raise NoSuchFile(f"the model file '{self.content}' does not exist.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The outline goes along, since the receiver may not have the file."""
+        state: dict[str, Any] = {"content": self.content}
+        with suppress(InvalidProtobuf):
+            state["outline"] = self.outline.SerializeToString() if isinstance(self.content, Path) else None
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.content = state["content"]
+        if state.get("outline"):
+            from tensorkiln.frontends.onnx.protos import ModelProto
+
+            self.outline = ModelProto.FromString(state["outline"])
 
     @cached_property
     def outline(self) -> onnx.ModelProto:

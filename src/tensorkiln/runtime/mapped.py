@@ -118,6 +118,29 @@ class MappedArtifact:
         write_artifact(artifact, memory)
         return MappedArtifact(memory, None, None)
 
+    @staticmethod
+    def of_bytes(content: memoryview) -> MappedArtifact:
+        """Copies a whole artifact to anonymous memory."""
+        memory = mmap.mmap(-1, len(content), access=mmap.ACCESS_COPY)
+        memory.write(content)
+        artifact = MappedArtifact(memory, None, None)
+        artifact.check_weights()
+        return artifact
+
+    def content(self) -> memoryview:
+        """All its bytes, with no copy."""
+        if self.path and (self._memory.size() < self.nbytes or self._memory[:HEADER_BYTES] != self._header.pack()):
+            raise ArtifactError(
+                f"{self.name} was written over while it was in use. Load it again. "
+                "A file in use may be replaced only by renaming another onto it, as `save` does."
+            )
+        return self._view
+
+    def equals(self, content: memoryview) -> bool:
+        theirs = (content[first : first + _CHUNK] for first in range(0, len(content), _CHUNK))
+        pairs = zip(self._chunks(0, self.nbytes), theirs, strict=True)
+        return len(content) == self.nbytes and all(np.array_equal(*pair) for pair in pairs)
+
     @property
     def nbytes(self) -> int:
         return self._header.size

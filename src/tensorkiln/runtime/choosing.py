@@ -24,13 +24,9 @@ def variant_for(artifact: MappedArtifact, device: Device | None) -> MappedVarian
     """The best that can run there. If none can, the error says what each one needs."""
     if device is None:
         return artifact.best_variant()
-    from tensorkiln.diagnostics.machine.matrix_trial import working_unit
     from tensorkiln.runtime.opencl import variants
 
-    candidates = variants.device_variants(artifact)
-    if any(each.program["opencl"]["matrix_unit"] for each in candidates):
-        working_unit(device)
-    return variants.best_for(device, candidates, artifact.name)
+    return variants.best_for(device, variants.device_variants(artifact), artifact.name)
 
 
 def runner_for(artifact: MappedArtifact, device: Device | None, threads: int | None, *, uses_cache: bool) -> Runner:
