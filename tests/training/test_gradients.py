@@ -271,3 +271,19 @@ def test_saved_feature_maps_are_never_copied(monkeypatch):
     check(small_network(), torch.randn(5, 2, 12, 12), options={"cache": False})
     assert copied
     assert not [shape for shape in copied if shape[0] == 5 and 16 in shape]
+
+
+def test_a_pool_saves_its_positions_and_not_its_input():
+    saved, network = [], nn.Sequential(nn.Conv2d(2, 8, 3), nn.ReLU(), nn.MaxPool2d(2))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(network)(torch.randn(5, 2, 12, 12))
+    features = {x.dtype: x.shape for x in saved if x.shape[0] == 5 and 8 in x.shape}
+    assert features == {torch.bool: (5, 10, 10, 8), torch.int32: (5, 5, 5, 8)}
+
+
+def test_channels_last_under_autocast():
+    network, images = small_network().to(memory_format=torch.channels_last), [torch.randn(8, 2, 12, 12)]
+    with torch.autocast("cpu"):
+        expected, got = (outcome(x, images, torch.float32) for x in (copy.deepcopy(network), compiled(network)))
+    assert got["0.weight"].stride() == expected["0.weight"].stride()
+    assert_agree(got, {name: x.double() for name, x in expected.items()}, tolerance=0.1)

@@ -8,19 +8,29 @@ from typing import Any
 
 import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
+from torch.utils._pytree import tree_leaves
 
 from tensorkiln.frontends.torch.tensors import example_of
 from tensorkiln.frontends.torch.translation import reason_to_refuse
 
 aten = torch.ops.aten
+_ALIASES = (aten.alias.default, aten.detach.default)
 _MAX_POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
+_POOL_GRADIENTS = (
+    aten.max_pool2d_with_indices_backward.default,
+    aten.max_pool3d_with_indices_backward.default,
+    aten.avg_pool2d_backward.default,
+    aten.avg_pool3d_backward.default,
+    aten._adaptive_avg_pool2d_backward.default,
+)
 
 
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
     """Saved feature maps have their channels last, as convolutions make and read them, and positions have 32 bits."""
+    _spare_pool_inputs(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
-    outputs = list(forward.graph.output_node().args[0])
+    outputs = tree_leaves(forward.graph.output_node().args[0])
     receivers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     features = _feature_maps(forward.graph).difference(outputs[: settings["num_fwd_outputs"]])
     for place, node in enumerate(outputs):
@@ -32,11 +42,25 @@ def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphMo
     return forward, backward
 
 
+def _spare_pool_inputs(graph: torch.fx.Graph) -> None:
+    """A pool's gradient takes the pool's input only for its shape, which is no reason to save it."""
+    for node in [node for node in graph.nodes if node.target in _POOL_GRADIENTS and not reason_to_refuse(node)]:
+        x = node.args[1]
+        example = example_of(x)
+        with graph.inserting_before(node):
+            shape = [
+                size if isinstance(size, int) else _call(x, aten.sym_size.int, x, axis)
+                for axis, size in enumerate(example.shape)
+            ]
+            node.update_arg(1, _call(x, aten.full.default, shape, 0, dtype=example.dtype, device=example.device))
+
+
 def _feature_maps(graph: torch.fx.Graph) -> set[Node]:
     """The results of convolutions, and what we make of them with the axes left as they are."""
     ranks: dict[Node, int] = {}
     for node in graph.nodes:
-        if node.op != "call_function" or getattr(node.target, "is_view", False) or reason_to_refuse(node):
+        moves_axes = getattr(node.target, "is_view", False) and node.target not in _ALIASES
+        if node.op != "call_function" or moves_axes or reason_to_refuse(node):
             continue
         example, inherited = example_of(node), [ranks[each] for each in node.all_input_nodes if each in ranks]
         if node.target is aten.convolution.default:
@@ -62,11 +86,14 @@ def _send(node: Node, receiver: Node) -> Node:
 
 
 def _rearranged(node: Node, axes: Sequence[int], dtype: torch.dtype) -> Node:
-    def call(function: Any, x: Node, *rest: Any, **named: Any) -> Node:
-        result = x.graph.call_function(function, (x, *rest), named)
-        with example_of(x).fake_mode:
-            result.meta = {**x.meta, "val": function(example_of(x), *rest, **named)}
-        return result
+    permuted = _call(node, aten.permute.default, node, axes)
+    return _call(node, aten._to_copy.default, permuted, dtype=dtype, memory_format=torch.contiguous_format)
 
-    permuted = call(aten.permute.default, node, axes)
-    return call(aten._to_copy.default, permuted, dtype=dtype, memory_format=torch.contiguous_format)
+
+def _call(source: Node, function: Any, *arguments: Any, **named: Any) -> Node:
+    """Add a node that has the same origin as `source`."""
+    result = source.graph.call_function(function, arguments, named)
+    with example_of(source).fake_mode:
+        result.meta = {**source.meta, "val": function(*map_arg(arguments, example_of), **named)}
+    result.meta.pop("tensor_meta", None)
+    return result

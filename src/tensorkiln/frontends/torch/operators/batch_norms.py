@@ -39,8 +39,12 @@ def by_running_statistics(
 
 
 @converter("_native_batch_norm_legit.no_stats")
-def by_batch(call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: Operand) -> list[Tensor]:
-    return _by_batch(x, weight, bias, eps)[:3]
+def by_batch(call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float | Tensor) -> list[Tensor]:
+    if call.wants(1) or call.wants(2) or isinstance(eps, Tensor):
+        return _by_batch(x, weight, bias, eps)[:3]
+    axes = [0, *range(2, x.rank)]
+    y = ops.normalize(x, [axis for axis in axes if x.shape[axis] != 1] or axes, eps)
+    return [affine(y, _spread(weight, x), _spread(bias, x))]
 
 
 @converter("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional")
