@@ -21,7 +21,7 @@ import tensorkiln.torch
 from benchmarks.resnets import resnet18, resnet50
 from tensorkiln.api.residents import to_device
 from tensorkiln.diagnostics import race
-from tensorkiln.diagnostics.machine.runners import opened_device
+from tensorkiln.runtime.choosing import opened_device
 from tensorkiln.runtime.system import usable_cores
 
 #: Trains once, and gives the loss, which it waits for.

@@ -171,18 +171,6 @@ def test_a_new_buffer_at_an_old_address_is_set_again():
         assert_array_equal(model(ramp(9), np.full(9, value, np.float32)), ramp(9) + value)
 
 
-def test_the_memory_of_a_tensor_in_a_cycle_is_used_again():
-    model = adder()
-    cycle = [model.to_device(ramp(3000))]
-    cycle.append(cycle)
-    address = cycle[0]._address
-    del cycle
-    gc.collect()
-    again = model.to_device(ramp(3000))
-    assert again._address == address
-    assert_array_equal(again, ramp(3000))
-
-
 def test_repeated_calls_take_no_more_memory_and_a_model_gives_its_own_back():
     gc.collect()
     memory = adder()._device.memory

@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -154,6 +155,19 @@ def test_each_target_of_a_list_is_scheduled_as_if_it_were_alone():
 
     cpu, gpu = targets.host(), target_of("opencl")
     assert kinds(cpu, gpu) == kinds(cpu) + kinds(gpu)
+
+
+def test_a_file_that_uses_a_matrix_unit_needs_one_that_works(monkeypatch, tmp_path):
+    artifact = on_device(models.dense())._artifact
+    variant = artifact.variant("opencl").unmapped()
+    variant.program["opencl"]["matrix_unit"] = "dpas8"
+    artifact.save(tmp_path / "unit.kiln", variant)
+    for objection in ("it is wrong", None):
+        start_afresh(monkeypatch)
+        open_device("opencl").claimed_unit = "dpas8"
+        monkeypatch.setattr(matrix_trial, "objection", lambda *_: objection)
+        with pytest.raises(kiln.DeviceError, match="working matrix unit") if objection else nullcontext():
+            check(kiln.load(tmp_path / "unit.kiln", device="opencl"))
 
 
 def test_a_unit_that_does_not_build_is_left_unused_and_not_tried_again(monkeypatch):

@@ -16,7 +16,7 @@ from tensorkiln.api.stream import Stream
 from tensorkiln.api.variants import Variants
 from tensorkiln.api.widening import Widener, warn_of_wide
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import ArtifactError, InputError, ReshapeError
+from tensorkiln.errors import ArtifactError, DeviceError, InputError, ReshapeError
 from tensorkiln.runtime.choosing import opened_device, runner_for, variant_for
 from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.failures import RangeError
@@ -56,14 +56,13 @@ class Model:
         self._threads = threads
         request = self._provenance.request
         self._device_name = device or (request.device if request else "cpu")
-        if self._device and self._device.claimed_unit and not self._device.verdict:
-            from tensorkiln.api.devices import try_unit_for
-
-            try_unit_for(artifact, self._device)
         self._variants = Variants(self._provenance, threads)
         #: Set if the model is in fp16 and can be compiled again.
         self._widener: Widener | None = None
         self._lock = Lock()
+        # An unpickled model may have no device here, which its first call will say.
+        with suppress(DeviceError):
+            self._device  # noqa: B018
         self.inputs = tuple(map(Port.of, artifact.manifest["inputs"]))
         self.outputs = tuple(map(Port.of, artifact.manifest["outputs"]))
         self.metadata: dict[str, str] = dict(artifact.manifest["metadata"])
@@ -179,7 +178,12 @@ class Model:
     @made_once
     def _device(self) -> Device | None:
         """None for the CPU."""
-        return opened_device(self._device_name)
+        device = opened_device(self._device_name)
+        if device and device.claimed_unit and not device.verdict:
+            from tensorkiln.api.devices import try_unit_for
+
+            try_unit_for(self._artifact, device)
+        return device
 
     @made_once
     def _runner(self) -> Runner:
