@@ -103,7 +103,7 @@ def train(options: argparse.Namespace) -> float:
         scheduler.step()
         reached = accuracy(model.eval(), *test, place)
         print(f"epoch {epoch}: {seconds:.1f} s, loss {loss:.4f}, test accuracy {reached:.2%}", flush=True)
-    if options.profile:
+    if options.profile and (options.mode, place) != ("eager", "cpu"):
         with tensorkiln.torch.profile() as profile:
             model.train()
             step(images[: options.batch_size], labels[: options.batch_size]).item()
@@ -133,7 +133,9 @@ def main(arguments: list[str] | None = None) -> float:
     parser.add_argument("--batch-size", type=positive, default=128)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--profile", action="store_true", help="say where the time of one more step goes")
+    parser.add_argument(
+        "--profile", action="store_true", help="say where the time of one more step goes, unless it is plain PyTorch"
+    )
     parser.add_argument("--save", type=Path, help="where to write the trained state_dict")
     options = parser.parse_args(arguments)
     if options.mode != "step" and options.device not in ("cpu", "opencl", "ocl", "ocl:0"):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,8 +44,7 @@ class Tracing:
         def functional(*given: torch.Tensor) -> Any:
             return dispatch_functionalize(function, FunctionalTensorMode())(*given)
 
-        # Choosing the CPU's convolution would tie the graph to batches below 16, or to those from 16 on.
-        with enable_python_dispatcher(), torch.backends.nnpack.flags(enabled=False):
+        with enable_python_dispatcher(), _without_cpu_libraries():
             module: torch.fx.GraphModule = make_fx(functional, (extras or {}) | decompositions(), "fake")(*examples)
         return module
 
@@ -61,3 +61,10 @@ def keep_only(graph: torch.fx.Graph, outputs: Sequence[torch.fx.Node]) -> None:
     graph.eliminate_dead_code()
     if reasons := {node: reason for node in graph.nodes if (reason := reason_to_refuse(node))}:
         raise Refusal(reasons)
+
+
+@contextmanager
+def _without_cpu_libraries() -> Iterator[None]:
+    """PyTorch's choice among them would tie a convolution to a range of sizes, and put their operators in the graph."""
+    with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(False, None, None, None):
+        yield

@@ -86,5 +86,5 @@ def origin_of(node: torch.fx.Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("",)}
     path = next(reversed(stack.values()))[0]
     # Dynamo spells a path as the Python that reaches it: L['self']._modules['layers'][0].norm
-    path = re.sub(r"^[LG]\['self'\]|^[LG](?=\[)|\._modules(?=\[)", "", path)
+    path = re.sub(r"^[LG]\['(self|fn)'\]|^[LG](?=\[)|\._modules(?=\[)", "", path)
     return re.sub(r"\['?([^]']*)'?\]", r".\1", path).strip(".") or node.name
