@@ -128,7 +128,7 @@ def test_two_profiles_are_matched_however_they_fuse():
 
 def test_the_command_exports_and_compares(command, tmp_path):
     model, _ = network()
-    model.graph.node[2].name = "block/one;two"
+    model.graph.node[0].name = "block/one;two"
     chrome, folded, saved = (tmp_path / name for name in ("trace.json", "stacks.txt", "saved.json"))
     status, text, _ = command("profile", model, "--seconds", 0, "--chrome", chrome, "--folded", folded, "--json")
     document = json.loads(text)
