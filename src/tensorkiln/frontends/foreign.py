@@ -1,0 +1,171 @@
+"""Tells what a file or a folder is that is no ONNX model, and how to get one from it. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import io
+import json
+import mmap
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+_TF2ONNX = "python -m tf2onnx.convert {} --output model.onnx"
+_FROM_PYTORCH = """Load it into its module, and compile that:
+  module.load_state_dict({})
+  model = kiln.compile(module.eval(), example_inputs=(x,))"""
+_NUMBER = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+
+#: How the files of each kind start. They are tried only on what does not parse as an ONNX model.
+_STARTS = {
+    "lfs": rb"version https://git-lfs",
+    "page": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)",
+    "zip": rb"PK\x03\x04",
+    "checkpoint": rb"\x80[\x02-\x05](\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19",
+    "pickle": rb"\x80[\x02-\x05]",
+    "gzip": rb"\x1f\x8b",
+    "hdf5": rb"\x89HDF",
+    "numpy": rb"\x93NUMPY",
+    "gguf": rb"GGUF",
+    "tflite": rb".{4}TFL3",
+    "ort": rb".{4}ORTM",
+    "safetensors": rb'.{4}\0{4}\{"',
+    "paddle": rb'\s*\{\s*"base_code"|\n%s\x08\x00\x10\xff{9}\x01' % _NUMBER,
+    "paddle weights": rb"\0{16}.\0{3}\x08",
+    "saved model": rb"\x08\x01\x12%s\n" % _NUMBER,
+    "graph def": rb"\n%s\n.{2,128}?\x12(\x0bPlaceholder|\x05Const)" % _NUMBER,
+    "json": rb'\s*\{\s*"',
+}
+#: What an archive of each kind has among its members.
+_MEMBERS = {
+    "keras": r"model\.weights\.(h5|npz|json)$",
+    "exported": r"(.*/)?(archive_format|serialized_exported_program\.json)$",
+    "torchscript": r"[^/]*/constants\.pkl$",
+    "checkpoint": r"[^/]*/data\.pkl$",
+    "numpy": r".*\.npy$",
+}
+#: Kinds that differ in what they hold further on.
+_MARKS = {"hdf5": (b"model_config", "keras"), "pickle": (b"StructuredToParameterName@@", "paddle checkpoint")}
+
+
+def describe_file(content: bytes | mmap.mmap, path: Path | None) -> str | None:
+    """What follows "the file is", or None if it is nothing that we know."""
+    kind = next((kind for kind, start in _STARTS.items() if re.match(start, content[:256], re.DOTALL)), None)
+    if kind == "zip":
+        kind = _kind_of_archive(path or io.BytesIO(content))
+    elif kind in _MARKS and content.find(_MARKS[kind][0]) >= 0:
+        kind = _MARKS[kind][1]
+    return kind and _description(kind, path or Path("FILE"))
+
+
+def describe_folder(folder: Path) -> str:
+    if models := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
+        return f"a folder. Name the model's .onnx file, such as '{models[0]}'."
+    if (folder / "saved_model.pb").is_file():
+        return _description("saved model", folder / "saved_model.pb")
+    if weights := sorted(folder.glob("*.pdiparams")):
+        return _description("paddle weights", weights[0])
+    if any((folder / name).is_file() for name in ("config.json", "model_index.json")):
+        return f"the folder of a Hugging Face model, which has no .onnx file. {_with_optimum(folder)}"
+    return "a folder. Name the model's .onnx file."
+
+
+def _kind_of_archive(file: Path | io.BytesIO) -> str:
+    import zipfile
+
+    with suppress(zipfile.BadZipFile, OSError, ValueError, NotImplementedError), zipfile.ZipFile(file) as archive:
+        names = archive.namelist()
+        return next((kind for kind, name in _MEMBERS.items() if any(re.match(name, x) for x in names)), "zip")
+    return "broken zip"
+
+
+def _description(kind: str, path: Path) -> str:
+    name, file, folder = str(path), shlex.quote(str(path)), shlex.quote(str(path.parent))
+    match kind:
+        case "keras":
+            code = f'import keras; keras.saving.load_model({_literal(name)}).export("model.onnx", format="onnx")'
+            remark = "If Keras says that the model was never called, call it on an example before `export`."
+            return f"a Keras model. {_converted('keras tensorflow tf2onnx', _python(code))}\n{remark}"
+        case "hdf5":
+            return (
+                "an HDF5 file with no model in it, such as Keras's weights. Build the model, and export it:\n"
+                f'  model.load_weights({name!r})\n  model.export("model.onnx", format="onnx")'
+            )
+        case "saved model":
+            return f"a TensorFlow SavedModel. {_with_tf2onnx(f'--saved-model {folder}')}"
+        case "graph def":
+            return f"a TensorFlow graph. {_with_tf2onnx(f'--graphdef {file} --inputs INPUT:0 --outputs OUTPUT:0')}"
+        case "tflite":
+            return f"a TensorFlow Lite model. {_with_tf2onnx(f'--tflite {file}')}"
+        case "paddle":
+            return f"a Paddle model. {_with_paddle2onnx(path)}"
+        case "paddle weights":
+            program = path.with_suffix(".json" if path.with_suffix(".json").is_file() else ".pdmodel")
+            return f"a Paddle model's weights. {_with_paddle2onnx(program)}"
+        case "paddle checkpoint":
+            return (
+                "a Paddle checkpoint, which holds weights but no graph. Load it into its layer, and export that:\n"
+                f"  layer.set_state_dict(paddle.load({name!r}))\n"
+                '  paddle.onnx.export(layer, "model", input_spec=[paddle.static.InputSpec(shape)])'
+            )
+        case "exported":
+            return f"an exported PyTorch program. Compile that:\n  model = kiln.compile(torch.export.load({name!r}))"
+        case "torchscript":
+            return (
+                "a TorchScript module. Convert it, with an example input x:\n"
+                f'  torch.onnx.export(torch.jit.load({name!r}), (x,), "model.onnx", dynamo=False)'
+            )
+        case "checkpoint" | "safetensors":
+            what = "a PyTorch checkpoint" if kind == "checkpoint" else "a safetensors file"
+            load = "torch.load" if kind == "checkpoint" else "safetensors.torch.load_file"
+            is_from_hub = (path.parent / "config.json").is_file() and path.exists()
+            remedy = _with_optimum(path.parent) if is_from_hub else _FROM_PYTORCH.format(f"{load}({name!r})")
+            return f"{what}, which holds weights but no graph. {remedy}"
+        case "gguf":
+            code = (
+                "from transformers import AutoModelForCausalLM as Model; "
+                f"Model.from_pretrained({_literal(str(path.parent))}, gguf_file={_literal(path.name)})"
+                '.save_pretrained("unpacked")'
+            )
+            export = "optimum-cli export onnx --model unpacked --task text-generation-with-past exported"
+            remedy = _converted("optimum-onnx accelerate gguf", _python(code), export)
+            return f"a GGUF file, which holds weights but no graph. {remedy}"
+    return {
+        "lfs": "a Git LFS pointer, not the model itself. Run `git lfs pull` in its repository.",
+        "page": "an HTML or XML page, not a model. Download the raw file.",
+        "zip": "a zip archive, not an ONNX model. Unpack it first.",
+        "broken zip": "a zip archive, such as a PyTorch or Keras file, that is cut off or damaged. Download it again.",
+        "pickle": "a Python pickle, and is never unpickled. Export the model to ONNX with the library that made it.",
+        "gzip": "compressed with gzip. Unpack it first.",
+        "numpy": "a file of NumPy arrays, not an ONNX model.",
+        "ort": "in ONNX Runtime's own .ort format. Give the .onnx file that it was made from.",
+        "json": "JSON text, not an ONNX model.",
+    }[kind]
+
+
+def _converted(packages: str, *commands: str) -> str:
+    return "\n  ".join(["Convert it to ONNX:", f"pip install {packages}", *commands])
+
+
+def _with_tf2onnx(arguments: str) -> str:
+    return _converted("tensorflow tf2onnx", _TF2ONNX.format(arguments))
+
+
+def _with_paddle2onnx(program: Path) -> str:
+    files = ["--model_filename", program.name, "--params_filename", program.with_suffix(".pdiparams").name]
+    command = ["paddle2onnx", "--model_dir", str(program.parent), *files, "--save_file", "model.onnx"]
+    return _converted("paddlepaddle paddle2onnx", shlex.join(command))
+
+
+def _with_optimum(folder: Path) -> str:
+    command = f"optimum-cli export onnx --model {shlex.quote(str(folder))} --task TASK exported"
+    return f"{_converted('optimum-onnx', command)}\nTASK is what it does, such as feature-extraction."
+
+
+def _python(code: str) -> str:
+    return f"python -c {shlex.quote(code)}"
+
+
+def _literal(text: str) -> str:
+    """In double quotes, which stay readable inside a shell's single ones."""
+    return json.dumps(text, ensure_ascii=False)
