@@ -42,7 +42,9 @@ class Luggage:
 
     @staticmethod
     def of(provenance: Provenance, wrap: Wrap, *, is_needed: bool) -> Luggage:
-        luggage = Luggage(provenance.file, key=provenance.key, is_held=provenance.is_held)
+        luggage = Luggage(
+            None if provenance.owns_file else provenance.file, key=provenance.key, is_held=provenance.is_held
+        )
         if provenance.remake:
             # A module may hold anything, and each thing refuses with an error of its own.
             with suppress(Exception):
@@ -67,11 +69,11 @@ class Luggage:
         if self.is_held:
             provenance.hold(provenance.source())
 
-    def _written(self, owner: object) -> Source:
+    def _written(self, owner: Provenance) -> Source:
         """External data needs a folder, which lasts as long as its owner."""
         folder = Path(tempfile.mkdtemp(prefix="tensorkiln-"))
         weakref.finalize(owner, _remove, folder, os.getpid())
-        model = folder / f"{folder.name}.onnx"
+        owner.owns_file, model = True, folder / f"{folder.name}.onnx"
         for name, content in {**self.external, model.name: self.content}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)

@@ -36,13 +36,17 @@ class ModuleModel(Model):
         self, artifact: MappedArtifact, convention: exported.Convention, threads: int | None, provenance: Provenance
     ) -> None:
         super().__init__(artifact, threads=threads, provenance=provenance)
-        self._unpacked(convention=convention)
+        self._follow(convention)
 
     def _packed(self) -> dict[str, Any]:
-        return {"convention": self._convention}
+        arguments = {name: _plain(spec) for name, spec in self._convention.arguments.items()}
+        return vars(self._convention) | {"arguments": arguments, "results": _plain(self._convention.results)}
 
     def _unpacked(self, **extras: Any) -> None:
-        convention: exported.Convention = extras["convention"]
+        arguments = {name: _spec(plain) for name, plain in extras["arguments"].items()}
+        self._follow(exported.Convention(**extras | {"arguments": arguments, "results": _spec(extras["results"])}))
+
+    def _follow(self, convention: exported.Convention) -> None:
         self._convention = convention
         self._signature = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in convention.arguments]
@@ -87,6 +91,15 @@ class ModuleModel(Model):
         except (TypeError, ValueError) as error:
             raise InputError(f"the module was compiled for the arguments {listed(arguments)}: {error}") from None
         return dict(zip(self._convention.leaves, leaves, strict=True))
+
+
+def _plain(spec: pytree.TreeSpec) -> Any:
+    """Unpickling a `TreeSpec` itself gives a warning for each leaf."""
+    return None if spec.is_leaf() else (spec.type, spec.context, list(map(_plain, spec.children())))
+
+
+def _spec(plain: Any) -> pytree.TreeSpec:
+    return pytree.treespec_leaf() if plain is None else pytree.TreeSpec(plain[0], plain[1], list(map(_spec, plain[2])))
 
 
 def _as_input(name: str, value: Any) -> Any:

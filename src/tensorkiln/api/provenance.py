@@ -62,6 +62,8 @@ class Provenance:
         self.file: tuple[Source, Path, Identity] | None = None
         self.since = time.time_ns()
         self.is_held = False
+        #: Whether the file goes with this object.
+        self.owns_file = False
         self._content: bytes | mmap.mmap | Source | None = None
         if source:
             self.remember(source)
