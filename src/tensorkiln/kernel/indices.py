@@ -33,7 +33,7 @@ class Indices:
         self._varying: set[Symbol] = set()
         self._lanes: dict[int, Symbol] = {}
         self._computed: dict[tuple[Size, DType, Block], Value] = {}
-        #: The type of an offset into a tensor. A GPU is slow with 64 bits, so its tensors are held to what 32 can count.
+        #: The type of an offset into a tensor. A GPU is slow with 64 bits, so a tensor there must do with 32.
         self.dtype = INT32 if builder.target.gpu else INT64
 
     def bind(self, symbol: Symbol, value: Value) -> None:
@@ -85,7 +85,7 @@ class Indices:
         return _fits(size) or (_is_count(size) and all(len(atoms) <= 1 for atoms in variables))
 
     def compute(self, size: Size, dtype: DType = INT64) -> Value:
-        """The size, wrapped to that type. Terms are summed from the outermost loop inwards, so partial sums are lifted."""
+        """The size, wrapped to a type. Terms are summed from the outermost loop in, so partial sums are lifted."""
         if isinstance(size, int):
             return self._builder.constant(size, dtype)
         key = size, dtype, self._builder.outermost

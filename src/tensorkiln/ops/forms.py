@@ -84,6 +84,10 @@ class Procedure(Operator):
         """The runs that may happen side by side, given a `TensorType` for each input. No two write one element."""
         raise NotImplementedError
 
+    def finest_space(self, *inputs: Any, **unused: Any) -> Shape:
+        """For a target that has no vectors. It may end in one more axis, which a run would have taken in vectors."""
+        return self.space(*inputs)
+
     def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
         """One run. It may read what it has written, and use `k.scratch` and `k.vectors`."""
         raise NotImplementedError

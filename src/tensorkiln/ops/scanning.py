@@ -35,15 +35,19 @@ class Accumulate(Procedure):
         return np.asarray(getattr(np, self.accumulator).accumulate(x, self.axis, x.dtype))
 
     def space(self, x: TensorType) -> Shape:
-        return ops.with_axis(x.shape, self.axis, 1)[:-1]
+        return self.finest_space(x)[:-1]
+
+    def finest_space(self, x: TensorType) -> Shape:
+        return ops.with_axis(x.shape, self.axis, 1)
 
     def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
         (x,), (result,) = operands, results
         combine = _log_add_exp if self.accumulator == "logaddexp" else SCALARS[self.accumulator].lower
-        for column in k.vectors(ops.with_axis(x.shape, self.axis, 1)[-1]):
+        last = len(x.shape) - 1
+        for column in index[last:] or k.vectors(ops.with_axis(x.shape, self.axis, 1)[last]):
             total = k.variable(_IDENTITIES[self.accumulator], x.dtype.computed)
             for step in k.loop(x.shape[self.axis]):
-                place = ops.with_axis((*index, column), self.axis, step)
+                place = ops.with_axis((*index[:last], column), self.axis, step)
                 total.set(combine(total.get(), x[place]))
                 result[place] = total.get()
 

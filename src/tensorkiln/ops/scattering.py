@@ -50,15 +50,19 @@ class Scatter(Procedure):
         return result
 
     def space(self, data: TensorType, updates: TensorType, *indices: TensorType) -> Shape:
-        return tuple(size if axis in self.follows else 1 for axis, size in enumerate(updates.shape[:-1]))
+        return self.finest_space(data, updates)[:-1]
+
+    def finest_space(self, data: TensorType, updates: TensorType, *indices: TensorType) -> Shape:
+        return tuple(size if axis in self.follows else 1 for axis, size in enumerate(updates.shape))
 
     def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
         (_, updates, *indices), (result,) = operands, results
-        serial = [axis for axis in range(len(index)) if axis not in self.follows]
-        visit_row = k.vectors if len(index) in self.follows else k.loop
+        *leading, last = range(len(updates.shape))
+        serial = [axis for axis in leading if axis not in self.follows]
         for steps in k.loops([updates.shape[axis] for axis in serial]):
-            for column in visit_row(updates.shape[-1]):
-                source = (*with_axes(index, serial, steps), column)
+            length = updates.shape[last]
+            for column in (index[last:] or k.vectors(length)) if last in self.follows else k.loop(length):
+                source = (*with_axes(index[:last], serial, steps), column)
                 target, is_valid = checked_source(k, self.follows, result.shape, source, indices)
                 with k.when(is_valid):
                     value = updates[source]

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from tensorkiln import ops
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.library.plan import Order, Plan, Read
+from tensorkiln.schedule.budget import Budget
 from tensorkiln.schedule.layout import any_index, look_through_views, order_following
 from tensorkiln.sizes import Index, Symbol, guess
 
@@ -56,11 +57,17 @@ class _Demand:
 
 class Fusion:
     def __init__(
-        self, nodes: Sequence[Node], plans: Mapping[Node, Plan], folded: set[Tensor], outputs: Mapping[Tensor, Order]
+        self,
+        nodes: Sequence[Node],
+        plans: Mapping[Node, Plan],
+        folded: set[Tensor],
+        outputs: Mapping[Tensor, Order],
+        budget: Budget,
     ) -> None:
         self._nodes = [node for node in nodes if not node.outputs or node.outputs[0] not in folded]
         self._plans = plans
         self._outputs = outputs
+        self._budget = budget
         self.positions = {node: position for position, node in enumerate(self._nodes)}
         self.groups: dict[Node, Group] = {}
         self.stored: set[Tensor] = set()
@@ -89,6 +96,7 @@ class Fusion:
             operator = node.operator
             if not self._is_light(node):
                 ready |= dict.fromkeys((*node.outputs, *operator.defines), position)
+                self._budget.read([read.tensor for read in self.reads(node) if read.is_once])
                 if node in self._plans or isinstance(operator, ops.Map):
                     result, index = node.outputs[0], any_index(node.outputs[0].shape)
                     self.groups[node] = self._homes[result] = Group(node, index, {result: index})
@@ -98,6 +106,7 @@ class Fusion:
             ready[node.output] = latest = max((ready.get(need, -1) for need in needs), default=-1)
             last = [need for need in needs if ready.get(need, -1) == latest]
             if not self._join(node, last):
+                self._budget.read(node.inputs, node.output)
                 costs = [self._costs.get(x, int(ops.number_in(x) is None)) for x in node.inputs]
                 loads = max(costs) if isinstance(operator, ops.Concat) else sum(costs)
                 self._costs[node.output] = loads + guess(operator.cost(*(x.type for x in node.inputs))) * bool(loads)
@@ -114,6 +123,9 @@ class Fusion:
         if isinstance(node.operator, ops.View):
             index = node.operator.result_index(group.members[operands[0]], operands[0].shape)
         elif not isinstance(node.operator, ops.Elementwise | ops.Cast):
+            return False
+        shared = [x for x in operands if len(x.uses) > 1 or x in self._outputs]
+        if not self._budget.admits(group, (x for x in node.inputs if x not in operands), shared):
             return False
         if index is not None:
             group.members[node.output], self._homes[node.output] = index, group
@@ -172,6 +184,7 @@ class Fusion:
             (is_costly and len(demand.paths) > 1, "it has several readers"),
             (is_costly and demand.is_repeated, "it is broadcast, so a reader would compute it many times"),
             (demand.depth > _DEEPEST, "the chain of operations behind it is very long"),
+            (tensor in self._budget.cut, "a kernel for this device can take no more buffers"),
         ):
             if holds:
                 self.reasons[tensor] = reason

@@ -13,6 +13,7 @@ from tensorkiln.library.cpu.work import share_out
 from tensorkiln.library.gpu.work import spread
 from tensorkiln.library.plan import Order, Plan, Split, Store, row_major
 from tensorkiln.schedule.appending import missing_part, with_room
+from tensorkiln.schedule.budget import Budget, KernelBudget
 from tensorkiln.schedule.constants import find_folded
 from tensorkiln.schedule.context import Context
 from tensorkiln.schedule.epilogue import Epilogue
@@ -35,7 +36,8 @@ class Scheduler(Places):
         nodes, self._plans = choose_plans(graph, context.target)
         folded = find_folded(nodes)
         self._storage = context.narrowing.choose(nodes, self._plans, graph.outputs) if context.narrowing else {}
-        self._fusion = Fusion(nodes, self._plans, folded, self._kept)
+        budget = KernelBudget() if context.target.gpu else Budget()
+        self._fusion = Fusion(nodes, self._plans, folded, self._kept, budget)
         super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 
     def run(self) -> list[Stored]:
@@ -142,7 +144,8 @@ class Scheduler(Places):
         if procedure.updates_first:
             results[0] = self.copy(node.inputs[0], results[0].order, f"{procedure.name} changes it in place")
             fused.reads[results[0]] = None
-        space = procedure.space(*(tensor.type for tensor in node.inputs))
+        types = [tensor.type for tensor in node.inputs]
+        space = procedure.finest_space(*types) if self.context.target.gpu else procedure.space(*types)
         touched = [*node.inputs[procedure.updates_first :], *node.outputs[procedure.updates_first :]]
         work = 16 * sum(guess(tensor.count) for tensor in touched) // max(guess(product(space)), 1)
         for index in spread(fused.k, space) if self.context.target.gpu else share_out(fused.k, space, work):

@@ -6,6 +6,7 @@ from tensorkiln import ops
 from tensorkiln.graph import Graph, Node, Replacement, Rewriter, building, rule
 from tensorkiln.library import cpu, gpu
 from tensorkiln.library.plan import Plan
+from tensorkiln.schedule.budget import concatenate_in_rounds
 from tensorkiln.targets import Target
 
 
@@ -31,7 +32,7 @@ def expand_composites(graph: Graph, target: Target) -> None:
         is_taken = not node.outputs[0].is_constant and _plan_for(node, target)
         return None if is_taken else node.operator.expand(*node.inputs)
 
-    Rewriter().run(graph, [expand])
+    Rewriter().run(graph, [expand, concatenate_in_rounds] if target.gpu else [expand])
 
 
 def _plan_for(node: Node, target: Target) -> Plan | None:

@@ -27,7 +27,8 @@ ushort round_to_half(float x) {
 _MMA = """\
 float4 mma(uint4 a, uint2 b, float4 c) {
     float w = c.s0, x = c.s1, y = c.s2, z = c.s3;
-    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(w), "+f"(x), "+f"(y), "+f"(z) : "r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3), "r"(b.s0), "r"(b.s1));
     return (float4)(w, x, y, z);
 }"""

@@ -40,7 +40,7 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
         return None
     *batches, length, depth = queries.shape
     # Wider values are shared between groups, each of which makes the scores for itself.
-    width = 64 if guess(values.shape[-1]) <= 64 or gpu.vendor not in ("nvidia", "amd") else 128
+    width = 128 if guess(values.shape[-1]) > 64 and tiling.has_many_registers(gpu) else 64
     bands = ceil_divide(values.shape[-1], width)
     height = _queries_in_a_group(gpu, guess(sizes.product(batches) * bands), guess(length))
 
@@ -57,7 +57,8 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
 
 def _queries_in_a_group(gpu: Gpu, heads: int, length: int) -> int:
     """As many as still give every core work."""
-    fitting = [count for count, nbytes in _QUERIES.items() if nbytes <= gpu.local_bytes]
+    most = 64 if tiling.has_many_registers(gpu) else 32
+    fitting = [count for count, nbytes in _QUERIES.items() if nbytes <= gpu.local_bytes and count <= most]
     return next((n for n in fitting if n < 2 * length and heads * -(-length // n) >= 2 * cores_of(gpu)), fitting[-1])
 
 
@@ -125,20 +126,12 @@ class _Head:
             store((*self.batch, *query, *column), attending.scaled(self.attention, sums, factors[own_row]))
 
     def _multipliers(self, unit: type[Multiplier], tile: Tile, room: int) -> tuple[Multiplier, Multiplier]:
-        depth = guess(self.keys.shape[-1])
-        # Blocks end in zeros where they overhang the depth, and only a matrix unit has time to spare for those.
-        step = (
-            next(n for n in (32, 16, 8) if depth % n == 0 or n == 8)
-            if unit is PlainMultiplier
-            else 64
-            if depth % 64 in (0, *range(33, 64))
-            else 32
-        )
-        scoring = tiling.fitted(unit, tile._replace(columns=_KEYS, depth=step), room)
-        along = [self._is_along_depth(x) for x in (self.queries, self.keys, self.values)]
-        return unit(scoring, FLOAT32, (along[0], along[1])), unit(
-            tiling.fitted(unit, tile, room), FLOAT32, (True, not along[2])
-        )
+        """For the scores, and for the sums. Blocks end in zeros where they overhang the depth, so few should."""
+        depth, steps = guess(self.keys.shape[-1]), (32, 16, 8) if unit is PlainMultiplier else (64, 32)
+        step = min(steps, key=lambda step: -depth % step)
+        scoring, mixing = (tiling.fitted(unit, each, room) for each in (tile._replace(columns=_KEYS, depth=step), tile))
+        queries, keys, values = map(self._is_along_depth, (self.queries, self.keys, self.values))
+        return unit(scoring, FLOAT32, (queries, keys)), unit(mixing, FLOAT32, (True, not values))
 
     def _is_along_depth(self, x: Source) -> bool:
         return innermost(x.order, x.shape) != len(self.batch)

@@ -39,8 +39,10 @@ _NVIDIA_TILES = {
     Tile(128, 16, 32, 128, 4): 1.0,
     Tile(16, 64, 64, 128, 4): 1.5,
 }
+#: With more than 32 sums in a work-item, Intel's compiler spills registers.
 _INTEL_TILES = {
-    Tile(128, 128, 32, 256): 3.0,
+    Tile(128, 128, 32, 512): 3.0,
+    Tile(128, 64, 32, 256): 2.6,
     Tile(64, 64, 32, 128): 2.0,
     Tile(32, 64, 32, 128): 1.2,
     Tile(16, 64, 32, 64): 0.8,
@@ -63,6 +65,10 @@ class Extents(NamedTuple):
     rows: int
     columns: int
     depth: int
+
+
+def has_many_registers(gpu: Gpu) -> bool:
+    return _MOST_SUMS[gpu.vendor] >= 64
 
 
 def multiplier_for(gpu: Gpu, *, is_half: bool) -> type[Multiplier]:

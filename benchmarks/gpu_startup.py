@@ -1,0 +1,58 @@
+"""The time from the start of a process to a model's first result on an OpenCL device.
+
+The first start finds both Tensorkiln's cache and the driver's empty. The error is the distance from ONNX Runtime's
+fp32 outputs, in relative norm.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.engines import reference_outputs
+from benchmarks.report import duration
+from benchmarks.workloads import WORKLOADS
+from tensorkiln.diagnostics.race import worst_error
+from tensorkiln.settings import CACHE_FOLDER_VARIABLE
+
+#: Where Tensorkiln and the drivers of NVIDIA, Intel and PoCL keep what they have built.
+CACHES = (CACHE_FOLDER_VARIABLE, "CUDA_CACHE_PATH", "NEO_CACHE_DIR", "POCL_CACHE_DIR")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_startup", description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--device", default="opencl", help="(default: %(default)s)")
+    parser.add_argument("--precision")
+    arguments = parser.parse_args()
+    workload = WORKLOADS[arguments.workload]
+    model, feeds = workload.path(), workload.feeds()
+
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        inputs, outputs = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
+        np.savez(inputs, **feeds)
+        command = [sys.executable, "-m", "tensorkiln", "run", model, "--inputs", inputs, "-o", outputs]
+        command += [
+            "--device",
+            arguments.device,
+            *(["--precision", arguments.precision] if arguments.precision else []),
+        ]
+        environment = os.environ | {name: tempfile.mkdtemp(dir=folder) for name in CACHES}
+        for title in ("Empty caches", "Warm", "Warm"):
+            start = time.perf_counter()
+            subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+            results.append((title, time.perf_counter() - start, dict(np.load(outputs))))
+    expected = reference_outputs(model, feeds)
+    print("| Start | First result | Error |\n|---|---|---|")
+    for title, seconds, got in results:
+        print(f"| {title} | {duration(seconds)} | {worst_error(got, expected):.0e} |")
+
+
+if __name__ == "__main__":
+    main()
