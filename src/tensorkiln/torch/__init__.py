@@ -1,5 +1,6 @@
 """Tensorkiln inside PyTorch. Importing this adds the device "ocl"; `backend="tensorkiln"` needs no import."""
 
+from tensorkiln.torch import requiring as _requiring  # noqa: F401
 from tensorkiln.torch.compiler import FallbackWarning, backend
 from tensorkiln.torch.diagnosing.following import trace
 from tensorkiln.torch.diagnosing.profiling import profile
