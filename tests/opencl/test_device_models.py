@@ -84,6 +84,26 @@ def test_a_model_with_branches_and_loops(limits):
     assert_agrees(parse(CONTROL), *calls)
 
 
+@pytest.mark.parametrize("shape", [(0, 4, 8), (2, 0, 8), (2, 4, 0)])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Softmax(x)",
+        "y = LogSoftmax<axis = 1>(x)",
+        "y = ReduceSum(x, last)",
+        "y = CumSum(x, one)",
+        "t = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(x, t)",
+        "t = Transpose<perm = [0, 2, 1]>(x)  s = MatMul(x, t)  p = Softmax(s)  y = MatMul(p, x)",
+    ],
+)
+def test_a_size_that_is_known_to_be_zero(nodes, shape):
+    source = parse(f"(float{list(shape)} x) => (float[] y) {{ {nodes} }}", last=[2], one=np.int64(1))
+    x = np.zeros(shape, np.float32)
+    assert_array_equal(
+        on_device(source, cache=False)(x), kiln.compile(source, device="cpu", cache=False)(x), strict=True
+    )
+
+
 def test_weights_and_the_arena_are_spread_over_small_buffers(monkeypatch):
     monkeypatch.setenv("TENSORKILN_OPENCL_LIMITS", SMALL_DEVICE)
     source, feeds = transformer(), {"ids": np.arange(99).reshape(3, 33) % 50}

@@ -21,7 +21,9 @@ def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
 
 
 def unflatten(position: Size, shape: Sequence[Size]) -> Index:
-    """The index at a position, which must lie inside the shape."""
+    """The index at a position, which must lie inside the shape. Code for a shape with no elements never runs."""
+    if 0 in shape:
+        return (0,) * len(shape)
     index: list[Size] = []
     for axis in reversed(range(len(shape))):
         is_outermost = all(size == 1 for size in shape[:axis])
