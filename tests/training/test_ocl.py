@@ -165,7 +165,9 @@ def test_importing_changes_nothing_for_a_program_on_the_cpu():
         "accelerator = torch.accelerator.current_accelerator()",
         """
 import os
+torch.export.export(layer, (torch.ones(2),))
 assert torch.accelerator.current_accelerator() == accelerator and "pyopencl" not in sys.modules
+assert torch.ocl.is_available()
 layer(torch.ones(2)).sum().backward()
 if not torch.accelerator.is_available():
     assert torch.get_device_module() is torch.cpu or accelerator

@@ -271,7 +271,8 @@ class Odd(nn.Linear):
     ("function", "error", "message"),
     [
         (torch.special.i0, kiln.UnsupportedError, r"aten\.i0\.default is not supported \(in '1'\)"),
-        (lambda y: y if y.sum() > 0 else -y, kiln.ModelError, "torch.compile"),
+        (lambda y: y if y.sum() > 0 else -y, kiln.UnsupportedError, "'1' asks in Python for the values"),
+        (lambda y: y @ y, kiln.ModelError, r"'1' fails when it is traced on inputs \(8, 5\), targets \(8,\)"),
         (lambda y: y.detach(), kiln.InputError, "depends on none of the optimiser's parameters"),
     ],
 )

@@ -67,7 +67,8 @@ def backend(
     module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """What `backend="tensorkiln"` names. Every `mode` compiles alike."""
-    checked = Options.checked(options or {}, is_on_ocl=any(map(is_on_device, examples)))
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    checked = Options.checked(options or {}, is_on_ocl=any(map(is_on_device, values)))
     weights = _Weights.of(module, examples) if checked.freeze else None
     compiler = aot_autograd(
         fw_compiler=partial(_compile_forward, options=checked, weights=None),

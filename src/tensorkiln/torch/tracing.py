@@ -8,15 +8,27 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    StatelessSymbolicContext,
+)
 
 from tensorkiln.frontends.torch.decompositions import Table, decompositions
 from tensorkiln.frontends.torch.translation import Refusal, reason_to_refuse
 
 Shapes = Sequence[Sequence[int]]
+
+#: What tracing raises when Python asks for the values of tensors.
+NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
 
 
 class Tracing:
@@ -24,11 +36,11 @@ class Tracing:
 
     def __init__(self) -> None:
         self._environment = ShapeEnv()
-        self._mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
+        self._mode = fake_tensor.FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
 
     def fixed(self, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         with self._mode:
-            return torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
+            return torch.empty_permuted(shape, tuple(order), dtype=dtype, device="cpu")
 
     def varying(self, shape: Sequence[int], axes: Container[int], dtype: torch.dtype) -> torch.Tensor:
         """A row-major tensor with a symbol for each of these axes. PyTorch fixes a size of 0 or 1 all the same."""
@@ -44,15 +56,22 @@ class Tracing:
         def functional(*given: torch.Tensor) -> Any:
             return dispatch_functionalize(function, FunctionalTensorMode())(*given)
 
-        with enable_python_dispatcher(), _without_cpu_libraries():
+        with enable_python_dispatcher(), _without_cpu_libraries(), _unlogged():
             module: torch.fx.GraphModule = make_fx(functional, (extras or {}) | decompositions(), "fake")(*examples)
         return module
 
     def guard(self, examples: Sequence[torch.Tensor]) -> Callable[[Shapes], bool]:
         """Tells whether the graph is right for other shapes of these examples."""
         environment = self._environment
-        code = environment.produce_guards_expression([n for x in examples for n in x.shape], ignore_static=False)
+        sizes: list[Any] = [size for x in examples for size in x.shape]
+        code = environment.produce_guards_expression(sizes, ignore_static=False)
         return lambda shapes: not code or environment.evaluate_guards_expression(code, [n for x in shapes for n in x])
+
+
+def ends_of(graph: torch.fx.Graph) -> tuple[list[torch.fx.Node], list[torch.fx.Node]]:
+    """Its inputs and its outputs."""
+    outputs: Any = graph.output_node().args[0]
+    return list(graph.find_nodes(op="placeholder")), list(outputs)
 
 
 def keep_only(graph: torch.fx.Graph, outputs: Sequence[torch.fx.Node]) -> None:
@@ -68,3 +87,13 @@ def _without_cpu_libraries() -> Iterator[None]:
     """PyTorch's choice among them would tie a convolution to a range of sizes, and put their operators in the graph."""
     with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(False, None, None, None):
         yield
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """PyTorch prints a traceback for each operator that refuses its arguments, before it raises the error."""
+    was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    try:
+        yield
+    finally:
+        fake_tensor.log.disabled = was_disabled

@@ -34,5 +34,5 @@ class Callers:
         path = type(root).__name__ if is_leaf else next(filter(None, map(self._paths[root].get, map(id, modules))), "")
         if path:
             # Autograd has just made the node for this operator, if it has one.
-            self._makers.setdefault(torch.autograd._get_sequence_nr() - 1, path)
+            self._makers.setdefault(torch._C._autograd._get_sequence_nr() - 1, path)
         return path or own_name

@@ -55,7 +55,7 @@ class BlockTrace(Observer):
 
 @contextmanager
 def trace() -> Iterator[BlockTrace]:
-    """Says where the first NaN, infinity or collapse to zeros comes from, in all that a block runs through Tensorkiln."""
+    """Says where the first NaN, infinity or collapse to zeros comes from, in all that `profile` would watch."""
     observers.append(result := BlockTrace())
     try:
         yield result

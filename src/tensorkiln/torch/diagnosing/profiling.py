@@ -1,4 +1,4 @@
-"""`profile()`. Each program is timed alone when the block first calls it with some shapes, and its calls are counted."""
+"""`profile()`. Each program is timed alone at its first call with some shapes, and its calls are counted."""
 
 from __future__ import annotations
 
@@ -146,5 +146,7 @@ class _Recorder(Observer):
             field: self._moved[field] + sum(getattr(x.device, field) * count for x, count in parts if x.device)
             for field in _DEVICE_TOTALS
         }
-        whole = {field: total if field.endswith("seconds") else int(total) for field, total in totals.items()}
+        whole: dict[str, Any] = {
+            field: total if field.endswith("seconds") else int(total) for field, total in totals.items()
+        }
         return replace(main, **whole, transfers=())

@@ -55,7 +55,7 @@ class Layout:
 
     def load(self, tensor: torch.Tensor) -> DeviceTensor:
         """It is the tensor's own memory if it can be."""
-        memory, start = private.storage_of(tensor).memory, tensor.storage_offset() * self.dtype.itemsize
+        memory, start = private.storage_of(tensor).memory, int(tensor.storage_offset()) * self.dtype.itemsize
         if not self.is_dense:
             return tensors.view(_move(tensor, self), self.seen, self.dtype)
         if not start and memory.shape == self.seen and memory.dtype is self.dtype:
@@ -78,7 +78,7 @@ class Layout:
         else:
             # OpenCL refuses a copy between ranges that overlap.
             value = tensors.copy_of(value) if tensors.owner(value) is tensors.owner(storage.memory) else value
-            start = storage.memory._address + tensor.storage_offset() * self.dtype.itemsize
+            start = storage.memory._address + int(tensor.storage_offset()) * self.dtype.itemsize
             value._device.queue.copy(start, value._address, self.nbytes)
 
 

@@ -7,6 +7,7 @@ any other, such as CUDA. That cannot be undone. So beside another accelerator th
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -29,15 +30,13 @@ class _Backend(ModuleType):
     _is_started = False
 
     def is_available(self) -> bool:
-        from tensorkiln.runtime.opencl.discovery import all_devices
-
-        return bool(all_devices())
+        return bool(self._count())
 
     def is_initialized(self) -> bool:
         return self._is_started
 
     def device_count(self) -> int:
-        return int(self.is_available())
+        return self._count()
 
     def current_device(self) -> int:
         return 0
@@ -59,6 +58,13 @@ class _Backend(ModuleType):
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return []
+
+    def _count(self) -> int:
+        """PyTorch's own code asks in any program that traces, which is no reason to load OpenCL's drivers."""
+        from tensorkiln.runtime.opencl.discovery import all_devices
+
+        is_pytorch = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
+        return int(self._is_started if is_pytorch else bool(all_devices()))
 
     def _is_in_bad_fork(self) -> bool:
         return False
@@ -97,7 +103,7 @@ def claim() -> None:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        private.take_name(_Backend(f"torch.{NAME}"))
+        private.take_name(_Backend(f"torch.{NAME}"), displaces=bool(other))
         private.teach_checkpoints(_restore)
 
 

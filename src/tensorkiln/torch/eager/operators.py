@@ -171,7 +171,7 @@ def _describe(value: Any, takes_number: bool, signature: list[Hashable], operand
         for each in value:
             _describe(each, takes_number, signature, operands)
     elif _is_number(value, takes_number):
-        signature.append(type(value))
+        signature.append(type(value).__name__)
         operands.append(value)
     else:
         signature.append(value)

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils import backend_registration
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.opencl.tensors import DeviceTensor, copy_of
@@ -23,7 +24,7 @@ Kernels = Mapping[OpOverload, Callable[..., Any]]
 
 NAME = "ocl"
 _UNNAMED, _KEY = "privateuseone", "PrivateUse1"
-_ACCELERATOR_QUERIES = ("_accelerator_getAccelerator", "_get_accelerator")
+_ACCELERATOR_QUERIES = {"_accelerator_getAccelerator": None, "_get_accelerator": torch.device("cpu")}
 _FIRST_IN_LINE = 5
 
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
@@ -48,25 +49,23 @@ def check_interface() -> None:
         )
 
 
-def take_name(module: ModuleType) -> None:
+def take_name(module: ModuleType, *, displaces: bool) -> None:
     """From now on PyTorch parses the name, and calls the module's `_lazy_init` before the device's first use.
 
     It would also report the device as its accelerator, and so draw in scripts and data loaders that never asked for it.
+    Python is told what it was told before, or that there is none if this device `displaces` one.
     """
-    answers = {name: getattr(torch._C, name)() for name in _ACCELERATOR_QUERIES if hasattr(torch._C, name)}
-    torch.utils.rename_privateuse1_backend(NAME)
+    answers = {name: none if displaces else getattr(torch._C, name)() for name, none in _ACCELERATOR_QUERIES.items()}
+    backend_registration.rename_privateuse1_backend(NAME)
     torch._register_device_module(NAME, module)
-    torch.utils.generate_methods_for_privateuse1_backend()
+    backend_registration.generate_methods_for_privateuse1_backend()
     for name, answer in answers.items():
         setattr(torch._C, name, partial(_constant, answer))
 
 
 def start(kernels: Kernels, above_autograd: Kernels, fallback: Callable[..., Any]) -> None:
-    registration = torch.utils.backend_registration
-    torch._C._acc.register_python_privateuseone_hook(registration._DummyPrivateUse1Hook())
-    torch._C._acc.register_python_privateuseone_device_guard(registration._DummyDeviceGuard())
-    # Autograd counts the devices at its first backward pass, and has no thread for one that comes later.
-    torch.autograd.set_multithreading_enabled(False)
+    torch._C._acc.register_python_privateuseone_hook(backend_registration._DummyPrivateUse1Hook())
+    torch._C._acc.register_python_privateuseone_device_guard(backend_registration._DummyDeviceGuard())
     _libraries.extend([own := torch.library.Library("aten", "IMPL"), rest := torch.library.Library("_", "IMPL")])
     for overload, kernel in kernels.items():
         own.impl(overload, kernel, _KEY)
@@ -91,13 +90,13 @@ def teach_checkpoints(restore: Callable[[torch.UntypedStorage], torch.UntypedSto
 class Storage(torch.UntypedStorage):
     memory: DeviceTensor
 
-    def clone(self) -> Storage:  # type: ignore[override]
+    def clone(self) -> Storage:
         """For `copy.deepcopy`, since PyTorch has no allocator for the device."""
         return new_storage(copy_of(self.memory), self.nbytes())
 
     def _write_file(self, *arguments: Any) -> None:
         """For `pickle`, which would read from the address."""
-        self.cpu()._write_file(*arguments)
+        self.cpu()._write_file(*arguments)  # type: ignore[no-untyped-call]
 
 
 def new_storage(memory: DeviceTensor, nbytes: int) -> Storage:
@@ -111,7 +110,10 @@ def storage_of(tensor: torch.Tensor) -> Storage:
 
 
 def new_tensor(storage: Storage, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-    return place(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)  # type: ignore[arg-type]
+    # Autograd counts the devices at its first backward pass, and has no thread for one that comes later. This setting
+    # belongs to the calling thread, and the end of an `inference_mode` block puts the old one back.
+    torch._C._set_multithreading_enabled(False)
+    return place(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
 
 
 def place(

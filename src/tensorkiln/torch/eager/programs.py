@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._decomp import get_decompositions
 from torch._ops import OpOverload
-from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import UnsupportedError
@@ -21,15 +20,9 @@ from tensorkiln.graph import Network
 from tensorkiln.torch.eager import recipes
 from tensorkiln.torch.eager.memory import Order, Shape, the_options
 from tensorkiln.torch.networks import SEED, Draft
-from tensorkiln.torch.tracing import Tracing, keep_only
+from tensorkiln.torch.tracing import NEEDS_VALUES, Tracing, ends_of, keep_only
 
-_UNTRACEABLE = (
-    NotImplementedError,
-    fake_tensor.UnsupportedOperatorException,
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    GuardOnDataDependentSymNode,
-)
+_UNTRACEABLE = (NotImplementedError, UnsupportedOperatorException, *NEEDS_VALUES)
 
 
 class Input(NamedTuple):
@@ -71,11 +64,11 @@ class Program:
         ]
         extras = {} if overload in converters() else get_decompositions([overload])
         try:
-            self._module = tracing.graph_of(self._run, examples, extras)  # type: ignore[arg-type]
+            self._module = tracing.graph_of(self._run, examples, extras)
         except _UNTRACEABLE:
             raise self._refusal("it is not supported") from None
         graph = self._module.graph
-        placeholders, outputs = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+        placeholders, outputs = ends_of(graph)
         self.changed = [place for place, node in enumerate(placeholders) if outputs[place] is not node]
         self._outputs = [*(outputs[place] for place in self.changed), *outputs[len(placeholders) :]]
         try:

@@ -19,7 +19,7 @@ class Labeller:
     """Labels the nodes that tracing adds to a graph, by what was running at the time."""
 
     def __init__(self, graph: torch.fx.Graph) -> None:
-        self._graph, self._label = graph, ""
+        self._graph, self.label = graph, ""
         #: Autograd numbers its nodes as it makes them. These are the numbers from which each label held.
         self._history: list[tuple[int, str]] = [(-1, "")]
 
@@ -28,16 +28,16 @@ class Labeller:
         for node in reversed(self._graph.nodes):
             if _LABEL in node.meta:
                 break
-            node.meta[_LABEL] = {self._label: (self._label, None)}
-        self._label = label
-        self._history.append((torch.autograd._get_sequence_nr(), label))
+            node.meta[_LABEL] = {self.label: (self.label, None)}
+        self.label = label
+        self._history.append((torch._C._autograd._get_sequence_nr(), label))
 
     @contextmanager
     def following(self, paths: Mapping[Module, str]) -> Iterator[None]:
         callers: list[str] = []
 
         def enter(module: Module, *_: Any) -> None:
-            callers.append(self._label)
+            callers.append(self.label)
             self.switch(paths[module])
 
         def leave(*_: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.torch.eager.memory import is_on_device, order_of
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -33,6 +33,8 @@ class Kept:
     @staticmethod
     def of(name: str, tensor: torch.Tensor, *, is_moved: bool) -> Kept:
         """Filters that move to a device take the order in which their gradients are made, which saves copies."""
+        if torch.nn.parameter.is_lazy(tensor):
+            raise InputError(f"'{name}' has no shape yet. Call the model once before its first step.")
         if tensor.device.type not in ("cpu", "ocl") or tensor.layout is not torch.strided:
             kind = f"on the device '{tensor.device}'" if tensor.layout is torch.strided else "sparse"
             raise UnsupportedError(

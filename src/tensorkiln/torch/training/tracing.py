@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
 from tensorkiln.torch.eager.memory import order_of
-from tensorkiln.torch.tracing import Shapes, Tracing, keep_only
+from tensorkiln.torch.tracing import NEEDS_VALUES, Shapes, Tracing, ends_of, keep_only
 from tensorkiln.torch.training.batches import Batch, call_with
 from tensorkiln.torch.training.labelling import Labeller
 from tensorkiln.torch.training.survey import LOSS, Survey, tensor_homes
@@ -55,14 +55,17 @@ def trace(survey: Survey, batch: Batch, varying: Collection[tuple[int, int]]) ->
             module = tracing.graph_of(step.run, [*kept, *examples])
     except Error:
         raise
-    except Exception as error:
-        raise ModelError(
-            f"train_step cannot trace this {type(survey.model).__name__} and its loss: {error}\n"
-            'Python that asks for the values of tensors can run through torch.compile(model, backend="tensorkiln").'
+    except NEEDS_VALUES as error:
+        raise UnsupportedError(
+            f"{step.whereabouts()} asks in Python for the values of a tensor, which train_step does not have while it "
+            'traces. Say it with tensors, as by torch.where, or use torch.compile(model, backend="tensorkiln").'
         ) from error
+    except Exception as error:
+        shapes = ", ".join(f"{name} {tuple(shape)}" for name, shape in zip(batch.names(), batch.shapes, strict=True))
+        raise ModelError(f"{step.whereabouts()} fails when it is traced on {shapes}: {error}") from error
 
     graph = module.graph
-    placeholders, (loss, *results) = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+    placeholders, (loss, *results) = ends_of(graph)
     gradients = dict(zip(step.trained, results, strict=False))
     finals = enumerate(results[len(gradients) :])
     changed = {place: node for place, node in finals if node is not placeholders[place]}
@@ -89,9 +92,15 @@ class _Step:
         self._survey, self._batch = survey, batch
         #: The places of the parameters whose gradients follow the loss. The last values of all kept tensors follow.
         self.trained: list[int] = []
+        self._labeller: Labeller | None = None
+
+    def whereabouts(self) -> str:
+        """Of the code that ran last."""
+        return f"'{self._labeller.label}'" if self._labeller and self._labeller.label else "the model"
 
     def run(self, *given: torch.Tensor) -> list[torch.Tensor]:
-        survey, labeller = self._survey, Labeller(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
+        survey = self._survey
+        self._labeller = labeller = Labeller(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
         kept, (inputs, targets) = list(given[: len(survey.kept)]), self._batch.rebuilt(list(given[len(survey.kept) :]))
         parameters = [kept[place].requires_grad_() for place in survey.groups]
         with torch.enable_grad(), _standing_in(survey, kept):

@@ -77,7 +77,11 @@ class Updater:
 
     def collections(self) -> Iterator[Iterable[Any]]:
         optimizer = self._optimizer
-        dicts = (vars(optimizer), optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+        dicts: tuple[Any, ...] = (
+            vars(optimizer),
+            optimizer._optimizer_step_pre_hooks,
+            optimizer._optimizer_step_post_hooks,
+        )
         yield from (each.values() for each in (*dicts, optimizer.state, *optimizer.state.values()))
         yield from (self._groups, *(group["params"] for group in self._groups))
 
