@@ -60,7 +60,9 @@ class Runner:
             )
         self.threads = min(threads or system.usable_cores(), abi.MOST_THREADS)
         self.code = LinkedCode(variant.objects)
-        self._enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.code.address(abi.RUN))
+        self._enter: Callable[[object], int] = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(
+            self.code.address(abi.RUN)
+        )
         if settings.perf_map() and "opencl" not in self.program:
             from tensorkiln.runtime.perf_map import publish
 

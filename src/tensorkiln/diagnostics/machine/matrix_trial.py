@@ -25,7 +25,7 @@ from tensorkiln.targets.gpus import MatrixUnit
 _log = logging.getLogger(__name__)
 
 #: Several tiles each way, and a last one that is part empty.
-_ROWS, _DEPTH, _COLUMNS = 264, 160, 200
+_ROWS, _DEPTH, _COLUMNS = 136, 104, 120
 
 _lock = threading.Lock()
 

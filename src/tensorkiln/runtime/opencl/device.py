@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import re
 import threading
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any, cast, get_args
 
 from tensorkiln import settings, targets
 from tensorkiln.errors import DeviceError
+from tensorkiln.runtime import system
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.runtime.opencl.calls import DOCTOR, pyopencl, refuse_if_inherited
 from tensorkiln.runtime.opencl.memory import Memory
@@ -112,3 +114,12 @@ def _wait_for_all() -> None:
     for device in _opened.values():
         with suppress(DeviceError):
             device.wait()
+
+
+def _abandon() -> None:
+    """In a forked child. Releasing a queue there, as Python would on its way out, can crash the driver."""
+    for device in _opened.values():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+
+
+system.around_fork(in_child=_abandon)

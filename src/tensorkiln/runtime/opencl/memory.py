@@ -18,7 +18,14 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.abi import Page
 from tensorkiln.runtime.addresses import ALIGNMENT, address_of
-from tensorkiln.runtime.opencl.calls import NO_MEMORY, OUT_OF_RESOURCES, calls, failure, is_inherited
+from tensorkiln.runtime.opencl.calls import (
+    NO_MEMORY,
+    OUT_OF_RESOURCES,
+    calls,
+    failure,
+    is_inherited,
+    refuse_if_inherited,
+)
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.opencl.queue import Queue
@@ -65,8 +72,9 @@ class Memory:
         self._lent: dict[int, Allocation] = {}
         #: By size, the addresses of tensors that are gone. They can be used at once, since the queue is in order.
         self._idle: dict[int, list[int]] = {}
-        # The collector may release an allocation in the middle of making another.
-        self._lock = threading.RLock()
+        #: Held for the table, and for every use of a queue: NVIDIA's driver crashes if threads overlap in one.
+        #: The collector may release an allocation while it is held.
+        self.lock = threading.RLock()
 
     def locate(self, address: int) -> tuple[int, int]:
         """OpenCL's buffer, and the offset in it."""
@@ -81,7 +89,8 @@ class Memory:
 
     def allocate(self, nbytes: int) -> Allocation:
         """Raises `MemoryError` if there is no room."""
-        with self._lock:
+        refuse_if_inherited()
+        with self.lock:
             if self.idle_bytes > self.capacity * _MOST_IDLE:
                 self.trim()
             with suppress(MemoryError):
@@ -99,7 +108,7 @@ class Memory:
     def constant(self, data: Array) -> Allocation:
         """Bytes that fit one page and that kernels only read. They may be mapped, so they must outlive queued work."""
         if self.is_shared:
-            with self._lock, suppress(MemoryError):
+            with self.lock, suppress(MemoryError):
                 return self._allocate(data.nbytes, address_of(data))
         allocation = self.allocate(data.nbytes)
         self.queue.write(allocation.address, data)
@@ -125,7 +134,7 @@ class Memory:
             if buffer:
                 self._calls.release("MemObject", buffer)
         if not is_inherited():
-            with self._lock:
+            with self.lock:
                 self.used -= nbytes
                 self._free_runs[count].append(first)
 

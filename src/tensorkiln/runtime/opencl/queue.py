@@ -28,6 +28,7 @@ class Queue:
 
     def __init__(self, native: Any, memory: Memory, device: object) -> None:
         self._native, self._locate, self._calls = native, memory.locate, calls()
+        self._lock = memory.lock
         self.handle: int = native.int_ptr
         self.device = device
         #: Where transfers are noted, while a profile is taken.
@@ -42,7 +43,7 @@ class Queue:
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         if nbytes:
             (to, to_offset), (of, of_offset) = self._locate(destination), self._locate(source)
-            status = self._calls.EnqueueCopyBuffer(self.handle, of, to, of_offset, to_offset, nbytes, 0, None, None)
+            status = self._use(self._calls.EnqueueCopyBuffer, of, to, of_offset, to_offset, nbytes, 0, None, None)
             self._check(status, "copy a tensor")
 
     def copy_rows(self, destination: int, to_pitch: int, source: int, of_pitch: int, rows: int, nbytes: int) -> None:
@@ -51,7 +52,7 @@ class Queue:
             (to, to_offset), (of, of_offset) = self._locate(destination), self._locate(source)
             places = _Triple(of_offset, 0, 0), _Triple(to_offset, 0, 0), _Triple(nbytes, rows, 1)
             pitches = of_pitch, 0, to_pitch, 0
-            status = self._calls.EnqueueCopyBufferRect(self.handle, of, to, *places, *pitches, 0, None, None)
+            status = self._use(self._calls.EnqueueCopyBufferRect, of, to, *places, *pitches, 0, None, None)
             self._check(status, "copy a tensor")
 
     def fill(self, address: int, pattern: bytes, nbytes: int) -> None:
@@ -59,15 +60,15 @@ class Queue:
         if nbytes:
             buffer, offset = self._locate(address)
             fill = self._calls.EnqueueFillBuffer
-            self._check(fill(self.handle, buffer, pattern, len(pattern), offset, nbytes, 0, None, None), "fill memory")
+            self._check(self._use(fill, buffer, pattern, len(pattern), offset, nbytes, 0, None, None), "fill memory")
 
     def commit(self, buffer: int) -> int:
         """Have a driver that allocates lazily do so now, when a lack of memory can still be dealt with."""
         buffers = ctypes.byref(ctypes.c_void_p(buffer))
-        return int(self._calls.EnqueueMigrateMemObjects(self.handle, 1, buffers, _CONTENT_UNDEFINED, 0, None, None))
+        return self._use(self._calls.EnqueueMigrateMemObjects, 1, buffers, _CONTENT_UNDEFINED, 0, None, None)
 
     def finish(self) -> None:
-        self._check(self._calls.Finish(self.handle), "finish its work")
+        self._check(self._use(self._calls.Finish), "finish its work")
 
     def times(self, event: int | ctypes.c_void_p) -> tuple[int, int]:
         """When a command that has run started and ended, in nanoseconds on the device's clock. Uses the event up."""
@@ -84,8 +85,12 @@ class Queue:
             if self.transfers is not None:
                 self.transfers.append(Noted(is_upload, nbytes, ctypes.c_void_p()))
                 event = ctypes.byref(self.transfers[-1].event)
-            if status := enqueue(self.handle, buffer, wait, offset, nbytes, address_of(array), 0, None, event):
+            if status := self._use(enqueue, buffer, wait, offset, nbytes, address_of(array), 0, None, event):
                 raise failure(self.device, f"{'take' if is_upload else 'give back'} {nbytes:,} bytes", status)
+
+    def _use(self, function: Any, *arguments: object) -> int:
+        with self._lock:
+            return int(function(self.handle, *arguments))
 
     def _check(self, status: int, action: str) -> None:
         if status:

@@ -41,7 +41,13 @@ class DeviceRunner(Runner):
         self, variant: MappedVariant, device: Device, *, uses_cache: bool = True, is_guarded: bool | None = None
     ) -> None:
         super().__init__(variant, 1, is_guarded=is_guarded)
-        self.device = device
+        self.device, enter, lock = device, self._enter, device.memory.lock
+
+        def enter_alone(context: object) -> int:
+            with lock:
+                return enter(context)
+
+        self._enter = enter_alone
         codes = codes_of(variant, device)
         programs, from_source = device.programs.build(codes, uses_cache=uses_cache)
         self.programs = {code.symbol: program for code, program in zip(codes, programs, strict=True)}
