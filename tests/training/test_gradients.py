@@ -287,3 +287,17 @@ def test_channels_last_under_autocast():
         expected, got = (outcome(x, images, torch.float32) for x in (copy.deepcopy(network), compiled(network)))
     assert got["0.weight"].stride() == expected["0.weight"].stride()
     assert_agree(got, {name: x.double() for name, x in expected.items()}, tolerance=0.1)
+
+
+def test_pytorch_still_runs_in_parallel_after_its_threads_were_sent_away(monkeypatch):
+    from tensorkiln.torch import cores
+
+    if not (pause := cores._pause):
+        pytest.skip("this PyTorch has no OpenMP 5")
+    statuses, threads = [], torch.get_num_threads()
+    monkeypatch.setattr(cores, "_SHORTEST_SECONDS_FOR_A_THREAD", 0)
+    monkeypatch.setattr(cores, "_pause", lambda kind: statuses.append(pause(kind)))
+    double, x = compiled(Call(lambda x: 2 * x), {"threads": 2}), torch.ones(1 << 18)
+    for _ in range(3):
+        x = double(x) + 1
+    assert (statuses, torch.get_num_threads(), x.unique().tolist()) == ([0, 0], threads, [15])

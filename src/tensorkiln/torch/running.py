@@ -17,6 +17,7 @@ from tensorkiln.frontends.torch.partition import Region
 from tensorkiln.frontends.torch.regions import network_of, scalar_type
 from tensorkiln.frontends.torch.tensors import example_of
 from tensorkiln.graph import Network
+from tensorkiln.torch.cores import Turn
 from tensorkiln.torch.crossing import Exit, entrance_for
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.observing import execute
@@ -29,6 +30,7 @@ class CompiledRegion:
     def __init__(self, region: Region, network: Network, options: Options, frozen: Mapping[Node, torch.Tensor]) -> None:
         weights = weakref.WeakValueDictionary(frozen)
         self.model = options.compile(network, lambda: network_of(region, dict(weights)))
+        self._turn = Turn(options.threads if options.request.device == "cpu" else 1)
         self._entrances = [(x, entrance_for(node)) for x, node in enumerate(region.tensors) if node not in frozen]
         self._numbers = [
             (place, None if number.is_size else scalar_type(number).numpy)
@@ -53,7 +55,8 @@ class CompiledRegion:
             tensors[number], array = make(shape)
             return array
 
-        outputs = execute(self.model, inputs, provide if any(self._exits) else None, keep=bool(self._staying))
+        with self._turn:
+            outputs = execute(self.model, inputs, provide if any(self._exits) else None, keep=bool(self._staying))
         tensors |= {number: memory.wrap(outputs[number], order) for number, order in self._staying.items()}
         return [tensors[number] if number in tensors else np.asarray(x).item() for number, x in enumerate(outputs)]
 
