@@ -12,6 +12,10 @@ Array = NDArray[Any]
 Kind = Literal["bool", "signed", "unsigned", "float"]
 
 
+#: NumPy's limit for an array.
+MOST_AXES = 64
+
+
 class DType(Enum):
     """An element type, under its NumPy name. Types of fewer than eight bits take a byte for each element."""
 

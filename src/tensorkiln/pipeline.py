@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from tensorkiln import passes
 from tensorkiln.dtypes import HALVES, Array
 from tensorkiln.emit import llvm
 from tensorkiln.emit.assembly import assemble, distinct_kernels, distinct_sources, manifest
-from tensorkiln.errors import InputError
+from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.frontends import onnx
 from tensorkiln.graph import Graph, Network, Node, Rewriter, Tensor, format_graph
 from tensorkiln.host.program import Program
@@ -142,6 +143,12 @@ class Compilation:
         gc.disable()
         try:
             yield
+        except RecursionError as error:
+            raise UnsupportedError(
+                f"the model nests too deeply, as when hundreds of sizes each follow from the last: {name} went past "
+                f"Python's limit of {sys.getrecursionlimit():,} nested calls.\n"
+                "Fix its dynamic sizes with shapes=, or raise the limit with `sys.setrecursionlimit`."
+            ) from error
         finally:
             if was_collecting:
                 gc.enable()

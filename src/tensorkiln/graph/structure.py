@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import MOST_AXES, DType
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph.operator import Operator, TensorType
 from tensorkiln.sizes import Shape, Size, Symbol, symbols_of
 
@@ -73,6 +74,9 @@ class Node:
         self.origins = origins
         self.is_removed = False
         self.outputs = [Tensor(type, self) for type in self.infer()]
+        for tensor in self.outputs:
+            if len(tensor.type.shape) > MOST_AXES:
+                raise UnsupportedError(f"makes a tensor of {tensor.rank} axes. The limit is {MOST_AXES}")
         for tensor in inputs:
             tensor.uses.append(self)
         self.refresh_constancy()

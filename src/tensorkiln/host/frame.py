@@ -14,7 +14,7 @@ from tensorkiln.kernel import ENTROPY, STATUS, Buffer, Value, greater
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
 from tensorkiln.sizes import Size, Symbol, bounds, symbols_of
-from tensorkiln.sizes.polynomial import Monomial, from_terms, terms_of
+from tensorkiln.sizes.polynomial import Atom, Monomial, from_terms, terms_of
 
 #: A sum of a few products below this cannot overflow.
 _LARGEST_PRODUCT = 1 << 59
@@ -87,8 +87,9 @@ class Frame:
     def refuse_overflow(self, sizes: Iterable[Size]) -> None:
         """End the run if a product in one of these does not fit in a word. Floating point tells."""
         k, largest = self.k, None
+        seen: set[Atom] = set()
         for size in dict.fromkeys(sizes):
-            for monomial, coefficient in _risky_terms(size):
+            for monomial, coefficient in _risky_terms(size, seen):
                 if (key := (*monomial, coefficient)) not in self._established:
                     self._established[key] = None
                     factors = (k.value(atom.size).to(FLOAT64) for atom in monomial)
@@ -99,12 +100,15 @@ class Frame:
                 fail(self.context, Outcome.OVERFLOW, value=largest.bitcast(INT64))
 
 
-def _risky_terms(size: Size, *, is_inner: bool = False) -> Iterator[tuple[Monomial, int]]:
+def _risky_terms(size: Size, seen: set[Atom], *, is_inner: bool = False) -> Iterator[tuple[Monomial, int]]:
+    """Each atom is entered once: a chain of slices reaches its first size by exponentially many ways."""
     for monomial, coefficient in terms_of(size).items():
         # A lone factor inside a minimum may well be huge: ONNX spells "to the end" as the largest int64.
         is_product = sum(max(-atom.lowest, atom.highest) > 1 for atom in monomial) > is_inner
         if is_product and max(map(abs, bounds(from_terms({monomial: coefficient})))) > _LARGEST_PRODUCT:
             yield monomial, coefficient
         for atom in monomial:
-            for operand in atom.operands:
-                yield from _risky_terms(operand, is_inner=True)
+            if atom not in seen:
+                seen.add(atom)
+                for operand in atom.operands:
+                    yield from _risky_terms(operand, seen, is_inner=True)

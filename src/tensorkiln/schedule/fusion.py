@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorkiln import ops
 from tensorkiln.graph import Node, Tensor
@@ -21,7 +21,7 @@ from tensorkiln.sizes import Index, Symbol, guess
 #: What a tensor may cost, counting a load as 1, and still be computed again by each of its readers.
 _CHEAP = 2
 #: Fused loads are built by recursion.
-_DEEPEST = 40
+_DEEPEST, _DEEPEST_VIEW = 40, 48
 #: Dequantising takes a cast and then this many operations.
 _WIDENING = 2
 
@@ -71,6 +71,8 @@ class Fusion:
         self.positions = {node: position for position, node in enumerate(self._nodes)}
         self.groups: dict[Node, Group] = {}
         self.stored: set[Tensor] = set()
+        #: The views that readers load from memory, and do not look through.
+        self.opaque: set[Tensor] = set()
         #: The layout that a reader would like a stored tensor to have.
         self.wishes: dict[Tensor, Order] = {}
         #: Why a light node got a dispatch of its own.
@@ -152,6 +154,8 @@ class Fusion:
             # A later reader had better load the bytes that such a tensor is made from, and widen them again.
             is_remade = bool(group and demand and not demand.needs_memory and self._widens_bytes(tensor, _WIDENING))
             is_wanted = demand and not is_view and not is_remade and (group or self._must_store(tensor, demand))
+            if demand and is_view and not group and self._ends_a_chain(node, demand):
+                is_wanted, demand = True, replace(demand, depth=0)
             if tensor in self._outputs or is_wanted:
                 self.stored.add(tensor)
                 if not group:
@@ -166,6 +170,14 @@ class Fusion:
                 self._pass_on(node, demand, demands)
         self.wishes |= self._outputs
         return sorted(times, key=times.__getitem__)
+
+    def _ends_a_chain(self, view: Node, demand: _Demand) -> bool:
+        """A view is stored only where a very long chain has nothing else to store, and never if it is the larger."""
+        if demand.depth <= _DEEPEST_VIEW or guess(view.output.count) > guess(view.inputs[0].count):
+            return False
+        self.reasons[view.output] = "the chain of views behind it is very long"
+        self.opaque.add(view.output)
+        return True
 
     def _widens_bytes(self, tensor: Tensor, steps: int) -> bool:
         """Whether a member of an epilogue is another's eight-bit levels, cast, shifted and scaled."""

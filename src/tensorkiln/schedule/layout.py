@@ -12,6 +12,7 @@ from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import Order, row_major
 from tensorkiln.sizes import Index, Shape, Size, Symbol, guess, symbols_of
 from tensorkiln.sizes.division import Quotient
+from tensorkiln.sizes.interning import remembered
 from tensorkiln.sizes.polynomial import atoms_of
 
 
@@ -52,6 +53,7 @@ def order_following(index: Index, loops: Index) -> Order:
     return tuple(sorted(range(len(index)), key=rank))
 
 
+@remembered
 def _coarseness(size: Size) -> int:
     """How many steps of a loop one step of this takes."""
     inner = (

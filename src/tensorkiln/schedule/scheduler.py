@@ -54,6 +54,9 @@ class Scheduler(Places):
                 checks = self._check(checks, unknown)
         return [self._places[x] if x in self._rooms else self._row_major(x) for x in self._outputs]
 
+    def find(self, tensor: Tensor) -> Stored | None:
+        return self._places.get(tensor) if tensor in self._fusion.opaque else super().find(tensor)
+
     def _row_major(self, tensor: Tensor) -> Stored:
         return replace(self.dense(_before_reshapes(tensor)), shape=tensor.shape, order=row_major(tensor.rank))
 

@@ -8,8 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import TypeAlias
 
+from tensorkiln.errors import UnsupportedError
+
 #: No axis of a tensor is longer than this.
 LARGEST_AXIS = 2**31 - 1
+#: Of a product of sizes. Each squaring doubles the first and squares the second, so a few nodes could take for ever.
+_MOST_FACTORS, _MOST_TERMS = 256, 65_536
 
 _serials = itertools.count()
 by_age = attrgetter("serial")
@@ -123,9 +127,12 @@ class Expression:
             return self if other == 1 else other and Expression({m: c * other for m, c in self.terms.items()})
         if not isinstance(other, Expression):
             return NotImplemented
+        if len(self.terms) * len(other.terms) > _MOST_TERMS:
+            raise UnsupportedError(f"computes a size of more than {_MOST_TERMS:,} terms, which is the limit")
         terms: Terms = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
-            monomial = _multiply(left, right)
+            if len(monomial := _multiply(left, right)) > _MOST_FACTORS:
+                raise UnsupportedError(f"multiplies more than {_MOST_FACTORS} dynamic sizes, which is the limit")
             terms[monomial] = terms.get(monomial, 0) + a * b
         return from_terms(terms)
 

@@ -17,7 +17,7 @@ PREFIX = "Node '"
 def blaming(node: SourceNode, inputs: Sequence[Any]) -> Iterator[None]:
     try:
         yield
-    except (NeedsValues, MemoryError):
+    except (NeedsValues, MemoryError, RecursionError):
         raise
     except (ModelError, UnsupportedError, InputError) as error:
         if isinstance(error, DynamicSizeError) and (axes := node.scope.model.axes_behind(*error.sizes)):

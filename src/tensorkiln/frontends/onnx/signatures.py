@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import MOST_AXES, Array
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.protos import TypeProto, ValueInfoProto
@@ -75,6 +75,8 @@ def input_signature(name: str, type: TypeProto, wishes: Wishes, example: Sequenc
     labels = labels if fixed is None else tuple(fixed)
     if any(isinstance(label, int) and label > LARGEST_AXIS for label in labels):
         raise UnsupportedError(f"input '{name}' has the shape {labels}. The limit for an axis is {LARGEST_AXIS:,}.")
+    if len(labels) > MOST_AXES:
+        raise UnsupportedError(f"input '{name}' has {len(labels)} axes. The limit is {MOST_AXES}.")
     sizes = (
         label if isinstance(label, int) else _symbol(label, axis, len(labels), example)
         for axis, label in enumerate(labels)
