@@ -9,12 +9,14 @@ TORCH_VERSION ?= 2.13.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-large lint format bench clean
+.PHONY: help demo test test-large stress test-install lint format bench clean
 
 help:
 	@echo "make demo        a semantic search with MiniLM (downloads 90 MB once)"
 	@echo "make test        the tests"
 	@echo "make test-large  the tests on real models, downloaded or exported on first use"
+	@echo "make stress      random graphs, damaged files, many threads, calls and models"
+	@echo "make test-install  install a wheel and the repository into clean environments, and use them"
 	@echo "make lint        ruff, mypy and the import layers"
 	@echo "make format      apply ruff's fixes and formatting"
 	@echo "make bench       time Tensorkiln beside ONNX Runtime and OpenVINO"
@@ -28,6 +30,12 @@ test: $(VENV)/.installed-dev
 
 test-large: $(VENV)/.installed-large
 	$(BIN)/python -m pytest -m large
+
+stress: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m stress tests/stress
+
+test-install: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m large tests/services/test_installing.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

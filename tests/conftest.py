@@ -41,8 +41,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_ignore_collect(collection_path, config):
     """The tests of real models import packages that only `make test-large` installs."""
-    is_left_out = collection_path == config.rootpath / "tests" / "large" and config.option.markexpr == "not large"
-    return is_left_out or None
+    is_unwanted = "not large" in config.option.markexpr
+    return (is_unwanted and collection_path == config.rootpath / "tests" / "large") or None
 
 
 def pytest_collection_finish():
