@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.opencl import installation
+from tensorkiln.runtime.opencl import wheel_pocl
 from tensorkiln.runtime.opencl.calls import DOCTOR, calls, pyopencl
 from tensorkiln.targets.gpus import MatrixUnit, Vendor
 
@@ -98,7 +99,7 @@ def best(devices: Sequence[DeviceInfo]) -> DeviceInfo:
 def obstacle(device: DeviceInfo) -> tuple[str, str] | None:
     """Why it can run no model, and the remedy."""
     native, update = device._native, "Update its driver, or choose another device."
-    if re.search(r"PoCL.*x86_64.*-generic$", native.version, re.IGNORECASE):
+    if re.search(r"PoCL.*x86_64.*-generic$", native.version, re.IGNORECASE) and native not in wheel_pocl.mended:
         return (
             f"PoCL {device.driver} was built with an LLVM that does not know this CPU, and can build no kernel",
             _NEW_POCL,
@@ -158,6 +159,7 @@ def _merit(device: DeviceInfo) -> tuple[bool, bool, bool, int]:
 
 
 def _described(number: int, platform: Any, native: Any) -> DeviceInfo:
+    wheel_pocl.mend(platform, native)
     types, name = pyopencl().device_type, native.name.strip()
     # Some software renderers call themselves GPUs.
     is_cpu = native.type & types.CPU or re.search("llvmpipe|swiftshader|basic render", name, re.IGNORECASE)
