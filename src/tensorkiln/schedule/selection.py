@@ -36,4 +36,4 @@ def expand_composites(graph: Graph, target: Target) -> None:
 
 
 def _plan_for(node: Node, target: Target) -> Plan | None:
-    return (gpu if target.gpu else cpu).plan_for(node, target)
+    return gpu.plan_for(node, target) if target.gpu else cpu.plan_for(node, target)

@@ -44,10 +44,10 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     bands = ceil_divide(values.shape[-1], width)
     height = _queries_in_a_group(gpu, guess(sizes.product(batches) * bands), guess(length))
 
-    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
-        unit = tiling.multiplier_for(gpu, is_half=all(source.storage is FLOAT16 for source in sources[:3]))
+    def build(k: KernelBuilder, epilogue: Epilogue, asked: Source, held: Source, given: Source, *more: Source) -> None:
+        unit = tiling.multiplier_for(gpu, is_half=all(source.storage is FLOAT16 for source in (asked, held, given)))
         *batch, block, band = k.parallel(*batches, ceil_divide(length, height), bands)
-        head = _Head(k, k.items(GROUP_ITEMS), attention, tuple(batch), block * height, *sources[:3], sources[3:])
+        head = _Head(k, k.items(GROUP_ITEMS), attention, tuple(batch), block * height, asked, held, given, more)
         head.attend(unit, Tile(height, width, _KEYS, GROUP_ITEMS, 1), band * width, epilogue(row_major(queries.rank)))
 
     reads = [Read(queries), Read(keys), Read(values), *(Read(extra, is_once=True) for extra in extras)]

@@ -138,8 +138,8 @@ def accumulate(
     memory = memory.as_type(panels[0].dtype)
 
     def stage(turn: Size) -> tuple[Pointer, Pointer]:
-        start = memory + turn % tile.stages * (panels[0].count + panels[1].count)
-        return start, start + panels[0].count
+        start = memory + turn % tile.stages * (panels[0].elements + panels[1].elements)
+        return start, start + panels[0].elements
 
     def send(turn: Size) -> None:
         for side, place in zip(sides, stage(turn), strict=True):

@@ -26,7 +26,7 @@ class Panel(NamedTuple):
 
     dtype: DType
     lines: int
-    count: int
+    elements: int
     offset: Callable[[Size, Size], Size]
 
 
@@ -59,7 +59,7 @@ class Multiplier:
 
     @property
     def nbytes(self) -> int:
-        return self.tile.stages * (self.left.count + self.right.count) * self.left.dtype.itemsize
+        return self.tile.stages * (self.left.elements + self.right.elements) * self.left.dtype.itemsize
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
         raise NotImplementedError

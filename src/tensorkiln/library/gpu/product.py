@@ -44,11 +44,12 @@ class Product:
         extents = tiling.Extents(*(guess(product(shape)) for shape in shapes))
         # How an activation is stored is settled only when the kernel is built.
         is_likely_half = any(read.tensor.dtype is FLOAT16 for read in reads[:2])
-        parts = tiling.choose_parts(gpu, tiling.multiplier_for(gpu, is_half=is_likely_half), extents)
+        parts = tiling.choose_parts(gpu, extents, is_half=is_likely_half)
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
-            unit = tiling.multiplier_for(gpu, is_half=all(source.storage is FLOAT16 for source in sources[:2]))
-            tile = tiling.choose_tile(gpu, unit, extents, parts)
+            is_half = all(source.storage is FLOAT16 for source in sources[:2])
+            unit = tiling.multiplier_for(gpu, is_half=is_half)
+            tile = tiling.choose_tile(gpu, extents, parts, is_half=is_half)
             tiles = ceil_divide(product(self.rows), tile.rows), ceil_divide(product(self.columns), tile.columns)
             part, *batch, down, across = k.parallel(parts, *self.batches, *tiles)
             item, corner = k.items(tile.items), (down * tile.rows, across * tile.columns)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
 from tensorkiln.dtypes import FLOAT32
-from tensorkiln.library.gpu.matrix_units import UNITS, IntelUnit, NvidiaUnit
+from tensorkiln.library.gpu.matrix_units import UNITS, NvidiaUnit
 from tensorkiln.library.gpu.multipliers import Multiplier, PlainMultiplier, Tile
 from tensorkiln.library.gpu.work import cores_of
 from tensorkiln.targets import Gpu
@@ -15,7 +14,7 @@ from tensorkiln.targets import Gpu
 #: The most sums that a work-item holds with no matrix unit. Intel's have half the registers, at their usual width.
 _MOST_SUMS = {"nvidia": 64, "amd": 64, "intel": 32, "other": 16}
 
-#: Each tile, with the share of a core's peak that it reaches.
+#: Each tile, with the multiply-adds that it gets from a lane in a cycle.
 _PLAIN_TILES = {
     Tile(64, 128, 16, 128): 0.70,
     Tile(128, 64, 16, 128): 0.66,
@@ -29,6 +28,7 @@ _PLAIN_TILES = {
     Tile(16, 64, 32, 128): 0.32,
     Tile(128, 8, 16, 128): 0.20,
     Tile(16, 16, 32, 64): 0.19,
+    Tile(16, 16, 32, 16): 0.05,
 }
 _NVIDIA_TILES = {
     Tile(128, 128, 32, 128, 3): 8.0,
@@ -56,6 +56,8 @@ _JOIN = 12000
 _BYTES_IN_A_CYCLE = 20
 _SUMS_IN_A_CORE = 128 * 128 * 2
 _ITEMS_IN_A_CORE = 1024
+#: The least depth of a part.
+_LEAST_PART = 64
 
 
 class Extents(NamedTuple):
@@ -67,6 +69,13 @@ class Extents(NamedTuple):
     depth: int
 
 
+class _Option(NamedTuple):
+    tile: Tile
+    speed: float
+    #: Of an operand's element in local memory.
+    itemsize: int
+
+
 def has_many_registers(gpu: Gpu) -> bool:
     return _MOST_SUMS[gpu.vendor] >= 64
 
@@ -76,14 +85,16 @@ def multiplier_for(gpu: Gpu, *, is_half: bool) -> type[Multiplier]:
 
 
 @cache
-def choose_parts(gpu: Gpu, kind: type[Multiplier], extents: Extents) -> int:
-    counts = [count for power in range(10) for count in (2 << power, 3 << power) if count * 64 <= extents.depth]
-    return min([1, *counts], key=lambda parts: min(_cycles(gpu, *each, extents, parts) for each in _tiles(gpu, kind)))
+def choose_parts(gpu: Gpu, extents: Extents, *, is_half: bool) -> int:
+    options = _options(gpu, is_half=is_half)
+    counts = [
+        count for power in range(10) for count in (2 << power, 3 << power) if count * _LEAST_PART <= extents.depth
+    ]
+    return min([1, *counts], key=lambda parts: min(_cycles(gpu, option, extents, parts) for option in options))
 
 
-@cache
-def choose_tile(gpu: Gpu, kind: type[Multiplier], extents: Extents, parts: int) -> Tile:
-    return min(_tiles(gpu, kind), key=lambda each: _cycles(gpu, *each, extents, parts))[0]
+def choose_tile(gpu: Gpu, extents: Extents, parts: int, *, is_half: bool) -> Tile:
+    return min(_options(gpu, is_half=is_half), key=lambda option: _cycles(gpu, option, extents, parts)).tile
 
 
 def fitted(kind: type[Multiplier], tile: Tile, nbytes: int) -> Tile:
@@ -93,17 +104,24 @@ def fitted(kind: type[Multiplier], tile: Tile, nbytes: int) -> Tile:
     return tile
 
 
-def _tiles(gpu: Gpu, kind: type[Multiplier]) -> Iterator[tuple[Tile, float, int]]:
-    """Those that the device can run, each with its speed and the bytes of an operand's element."""
-    is_plain = not issubclass(kind, NvidiaUnit | IntelUnit)
-    for tile, speed in (_PLAIN_TILES if is_plain else _NVIDIA_TILES if kind is NvidiaUnit else _INTEL_TILES).items():
-        if tile.items <= gpu.most_items and (
-            not is_plain or tile.rows * tile.columns <= _MOST_SUMS[gpu.vendor] * tile.items
-        ):
-            yield fitted(kind, tile, gpu.local_bytes), speed, 4 if is_plain else 2
+@cache
+def _options(gpu: Gpu, *, is_half: bool) -> list[_Option]:
+    """The tiles that the device can run."""
+    kind = multiplier_for(gpu, is_half=is_half)
+    if kind is PlainMultiplier:
+        most = _MOST_SUMS[gpu.vendor]
+        speeds = {tile: speed for tile, speed in _PLAIN_TILES.items() if tile.rows * tile.columns <= most * tile.items}
+    else:
+        speeds = _NVIDIA_TILES if kind is NvidiaUnit else _INTEL_TILES
+    return [
+        _Option(fitted(kind, tile, gpu.local_bytes), speed, 4 if kind is PlainMultiplier else 2)
+        for tile, speed in speeds.items()
+        if tile.items <= gpu.most_items
+    ]
 
 
-def _cycles(gpu: Gpu, tile: Tile, speed: float, itemsize: int, extents: Extents, parts: int) -> float:
+def _cycles(gpu: Gpu, option: _Option, extents: Extents, parts: int) -> float:
+    tile, speed, itemsize = option
     cores, area = cores_of(gpu), tile.rows * tile.columns
     groups = extents.batches * parts * -(-extents.rows // tile.rows) * -(-extents.columns // tile.columns)
     blocks = -(-extents.depth // (tile.depth * parts))
