@@ -9,6 +9,8 @@ import tensorkiln as kiln
 
 # Every model that a test runs gets poisoned memory, and guard bytes around its buffers.
 os.environ.setdefault("TENSORKILN_DEBUG", "1")
+# Importing ONNX Runtime would start its uploader of usage events.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
