@@ -11,8 +11,7 @@ from functools import cache
 from typing import Any
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.opencl import installation
-from tensorkiln.runtime.opencl import wheel_pocl
+from tensorkiln.runtime.opencl import installation, wheel_pocl
 from tensorkiln.runtime.opencl.calls import DOCTOR, calls, pyopencl
 from tensorkiln.targets.gpus import MatrixUnit, Vendor
 
