@@ -48,10 +48,13 @@ class Pointer:
         return Pointer(self._base, self.dtype, self._offset + offset)
 
     def as_type(self, dtype: DType) -> Pointer:
-        """The same bytes as elements of another type."""
-        if dtype.itemsize == self.dtype.itemsize:
-            return Pointer(self._base, dtype, self._offset)
+        """The same bytes as elements of another type. On a GPU they must start where a vector could."""
         return Pointer(self.address, dtype)
+
+    @property
+    def raw(self) -> Pointer:
+        """The same elements as unsigned integers, which are neither widened nor rounded."""
+        return Pointer(self._base, self.dtype.raw, self._offset)
 
     def whole_vector(self) -> Value | None:
         """The address of the current lanes' elements, if they lie side by side and are aligned as a whole."""

@@ -54,10 +54,10 @@ class _Side:
     def __post_init__(self) -> None:
         matrix, tile = self.matrix, self.multiplier.tile
         most = _WIDEST_ACCESS // max(matrix.dtype.itemsize, self.panel.dtype.itemsize)
-        most = min(most, max(self.panel.lines * tile.depth // tile.items, 1) if most <= 4 else most)
+        # Halves that stay halves are moved as they are. Anything else is shared out among all the items, to convert.
+        self._is_raw = matrix.dtype.is_narrow and matrix.dtype is self.panel.dtype
+        most = most if self._is_raw else min(most, max(self.panel.lines * tile.depth // tile.items, 1))
         self.lanes = lanes_dividing((1, *(matrix.steps if matrix.is_along_depth else matrix.lines))[-1], most)
-        # Halves that stay halves are moved as they are.
-        self._bits = matrix.dtype.raw if matrix.dtype.is_narrow and matrix.dtype is self.panel.dtype else None
 
     def fetch(self, block: Size) -> list[tuple[_Piece, Value]]:
         with self.k.vector(self.lanes):
@@ -66,16 +66,13 @@ class _Side:
     def put(self, fetched: list[tuple[_Piece, Value]], memory: Pointer) -> None:
         for piece, value in fetched:
             with self.k.when(piece.is_own), self.k.vector(self.lanes):
-                memory.as_type(self._bits or self.panel.dtype)[piece.place] = value
+                (memory.raw if self._is_raw else memory)[piece.place] = value
 
     def send(self, block: Size, memory: Pointer) -> None:
         """`fetch` and `put`, with no wait for the pieces that can be copied directly."""
         k, waiting = self.k, []
-        is_direct = (
-            isinstance(self.multiplier, NvidiaUnit)
-            and self._bits
-            and self.lanes * self._bits.itemsize == _WIDEST_ACCESS
-        )
+        is_widest = self.lanes * self.matrix.dtype.itemsize == _WIDEST_ACCESS
+        is_direct = isinstance(self.multiplier, NvidiaUnit) and self._is_raw and is_widest
         with k.vector(self.lanes):
             for piece in self._pieces(block):
                 source, place = piece.source.whole_vector(), (memory + piece.place).whole_vector()
@@ -87,8 +84,8 @@ class _Side:
         self.put(waiting, memory)
 
     def _load(self, piece: _Piece) -> Value:
-        k, dtype = self.k, self._bits or self.panel.dtype.computed
-        source = piece.source.as_type(self._bits) if self._bits else piece.source
+        k, source = self.k, piece.source.raw if self._is_raw else piece.source
+        dtype = source.dtype if self._is_raw else self.panel.dtype.computed
         fill = k.value(self.matrix.fill, dtype).to(dtype)
         return k.choose(piece.is_there * piece.is_own, lambda: source[0].to(dtype), lambda: fill)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from tensorkiln.dtypes import FLOAT16, FLOAT32, INT16, INT32, UINT16, UINT32
+from tensorkiln.dtypes import FLOAT16, FLOAT32, INT16, INT32, UINT32
 from tensorkiln.kernel import KernelBuilder, Pointer, Type, Value, shuffle
 from tensorkiln.library.gpu.multipliers import Cell, Multiplier, Panel
 from tensorkiln.sizes import Size
@@ -99,7 +99,7 @@ class IntelUnit(_Unit):
         (top, start), place, halves = self._corner(item), item % self.crew, 16 // self.crew
 
         def piece(row: Size, step: Size) -> Value:
-            bits = left.as_type(UINT16).load(self.left.offset(row, step + place * halves), halves)
+            bits = left.raw.load(self.left.offset(row, step + place * halves), halves)
             return bits.bitcast(INT32 if halves == 2 else INT16)
 
         for block in k.loop(self.tile.depth // 16):
@@ -108,7 +108,7 @@ class IntelUnit(_Unit):
                 _joined([piece(top + first + row, step) for row in range(8)]) for first in range(0, self.share[0], 8)
             ]
             across = [
-                right.as_type(UINT16).load(self.right.offset(start + first + place, step), 16).bitcast(INT32)
+                right.raw.load(self.right.offset(start + first + place, step), 16).bitcast(INT32)
                 for first in range(0, self.share[1], self.crew)
             ]
             for number, (a, b) in enumerate(itertools.product(down, across)):
