@@ -57,7 +57,7 @@ def test_a_rewrite_that_only_loses_precision_is_named(monkeypatch):
 def test_a_wrong_kernel_is_blamed_on_no_rewrite(monkeypatch):
     monkeypatch.setitem(SCALARS, "tanh", SCALARS["tanh"]._replace(lower=SCALARS["erf"].lower))
     report = kiln.compare(*network(), bisect=True)
-    assert (report.first_divergence.origins, report.first_divergence.cause) == (("THIRD", "Y"), "compiled code")
+    assert (report.first_divergence.node, report.first_divergence.cause) == ("Y", "compiled code")
     assert report.bisection.rule is None
 
 

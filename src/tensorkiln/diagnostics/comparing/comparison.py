@@ -144,7 +144,8 @@ def _by_dispatch(writes: Sequence[_Write], descriptions: Sequence[Json]) -> tupl
     return tuple(
         DispatchError(
             number,
-            principal_node(descriptions[number]),
+            # An error shows in what a dispatch stores, so its heavy node has no special claim.
+            principal_node(descriptions[number] | {"anchors": ()}),
             tuple(descriptions[number]["origins"]),
             descriptions[number]["kind"],
             *map(max, zip(*listed, strict=True)),
