@@ -1,6 +1,7 @@
 """Results as Markdown and as JSON, with the hardware and the versions that they belong to."""
 
 import json
+import os
 import platform
 import re
 from collections.abc import Mapping
@@ -66,7 +67,9 @@ def markdown(legend: str, results: list[Result], setting: Mapping) -> str:
     notes = [f"- {result.workload}: {note}" for result in results for note in result.notes]
     versions = ", ".join(f"{TITLES.get(engine, engine)} {version}" for engine, version in setting["versions"].items())
     machine = f"{setting['cpu']}, {setting['cores']} cores, {setting['system']}, Python {setting['python']}."
-    target = f" Tensorkiln is held to {setting['target']}; its peers are not." if setting["target"] else ""
+    target = f" Tensorkiln is held to {setting['target']}." if setting["target"] else ""
+    if held := os.environ.get("ONEDNN_MAX_CPU_ISA"):
+        target += f" OpenVINO is held to {held}."
     caption = f"{legend}\n{machine}\n{versions}. Threads: {setting['threads']}.{target}"
     return "\n\n".join(part for part in (_table(rows), "\n".join(notes), caption) if part)
 

@@ -1,0 +1,68 @@
+"""Sixteen workloads, each against its fastest peer, and the geometric mean of those ratios.
+
+With `--target avx2` it takes the fourteen in fp32, against OpenVINO held to AVX2. ONNX Runtime cannot be held so.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+from dataclasses import replace
+
+from benchmarks import quantizers, report, speed
+from benchmarks.engines import OURS, TITLES, Options
+from benchmarks.report import Result
+from benchmarks.workloads import WORKLOADS
+
+QUANTIZED_CONFORMER = "conformer-int8"
+IN_INT8 = ("minilm-int8", QUANTIZED_CONFORMER)
+IN_FP32 = (
+    *("minilm-16", "minilm-128", "resnet50", "vit", "wav2vec2", "distilgpt2", "ocr-detector", "ocr-recognizer"),
+    *("silero-vad", "piper", "conformer", "ddpm-unet", "sd15-unet", "sd15-vae-decoder"),
+)
+
+
+def measure(name: str, options: Options) -> tuple[Result, float]:
+    """A streaming recogniser gets one thread. In int8, each engine brings its own quantiser."""
+    options = replace(options, threads=1) if name.startswith("conformer") else options
+    if name != QUANTIZED_CONFORMER:
+        result = speed.measure(WORKLOADS[name], options)
+        return result, result.figures[OURS]["against_fastest_peer"]
+    result = replace(quantizers.measure(WORKLOADS["conformer"], options), workload=name)
+    seconds = {title: figures["median_seconds"] for title, figures in result.figures.items()}
+    own = seconds[f"{TITLES[OURS]}, kiln.quantize"]
+    peer = min((title for title in seconds if not title.startswith(TITLES[OURS])), key=seconds.get)
+    times = {TITLES[OURS]: own, peer.partition(",")[0]: seconds[peer]}
+    row = {title: report.duration(time) for title, time in times.items()}
+    result.rows = [row | {"Against the fastest peer": f"{seconds[peer] / own:.2f}×"}]
+    return result, seconds[peer] / own
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scorecard", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(IN_FP32 + IN_INT8)}")
+    parser.add_argument("--target", choices=["avx2"])
+    parser.add_argument("--seconds", type=float, default=10, metavar="S", help="for each (default: %(default)s)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - {*IN_FP32, *IN_INT8}:
+        parser.error(f"there is no workload '{unknown.pop()}'")
+    options, names = Options(tuple(TITLES), 2, arguments.target, arguments.seconds), IN_FP32 + IN_INT8
+    if arguments.target:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+        options, names = replace(options, engines=(OURS, "openvino")), IN_FP32
+
+    results, ratios = [], []
+    for name in arguments.workloads or names:
+        result, ratio = measure(name, options)
+        print(f"{name}: {ratio:.2f}", file=sys.stderr)
+        results.append(result)
+        ratios.append(ratio)
+    print(report.markdown(speed.LEGEND, results, report.environment(options)))
+    print(
+        f"\nThe geometric mean of {len(ratios)} is {statistics.geometric_mean(ratios):.2f}; the least is {min(ratios):.2f}."
+    )
+    return 0 if all(result.ok for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
