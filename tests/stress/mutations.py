@@ -37,7 +37,7 @@ def damaged_model(original, rng):
     model.CopyFrom(original)
     for _ in range(rng.choice([1, 1, 2, 3])):
         # Not every graph has what a change needs.
-        with contextlib.suppress(IndexError, ValueError, OverflowError, TypeError):
+        with contextlib.suppress(IndexError, ValueError, OverflowError, TypeError, NotImplementedError):
             change = rng.choice([_attribute, _attribute, _new_attribute, _weight, _weight, _input, _wiring, _opset])
             change(model, rng.choice(list(_graphs(model.graph))), rng)
     return model
