@@ -217,3 +217,13 @@ def test_linspace_cuts_its_ends_for_integers():
         return [torch.linspace(*pair, count, dtype=kind) for pair in ends for count in (0, 1, 5, 50) for kind in kinds]
 
     check(cases, torch.tensor(-2.5), torch.tensor(4.3), others=[(torch.tensor(1.0), torch.tensor(50.0))])
+
+
+def test_attention_with_dropout_keeps_its_share_of_the_weights():
+    def attend(queries, values, share=0.25):
+        return F.scaled_dot_product_attention(queries, queries, values, dropout_p=share, is_causal=True)
+
+    inputs = torch.randn(50, 2, 40, 8), torch.eye(40).repeat(50, 2, 1, 1)
+    dropped, whole = kiln.compile(Cases(attend), example_inputs=(inputs,), cache=False)(inputs), attend(*inputs, 0)
+    assert_close(dropped * 0.75, whole * (dropped != 0))
+    assert dropped.count_nonzero() / whole.count_nonzero() == pytest.approx(0.75, abs=0.01)
