@@ -38,7 +38,9 @@ def torch_dtype_of(dtype: Any) -> torch.dtype:
 def check_tensor(tensor: torch.Tensor) -> None:
     dtype_of(tensor.dtype)
     if tensor.device.type not in ("cpu", "ocl"):
-        raise UnsupportedError(f"works on a tensor on the device '{tensor.device}', and only 'cpu' and 'ocl' are supported")
+        raise UnsupportedError(
+            f"works on a tensor on the device '{tensor.device}', and only 'cpu' and 'ocl' are supported"
+        )
     if tensor.is_neg():
         raise UnsupportedError("works on a tensor whose negation is pending, which is not supported")
     if tensor.layout is not torch.strided or tensor.is_nested:
