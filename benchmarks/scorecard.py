@@ -48,7 +48,8 @@ def main() -> int:
         parser.error(f"there is no workload '{unknown.pop()}'")
     options, names = Options(tuple(TITLES), 2, arguments.target, arguments.seconds), IN_FP32 + IN_INT8
     if arguments.target:
-        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+        # With only the first, OpenVINO mixes in AVX-512 of its own, and can crash.
+        os.environ["ONEDNN_MAX_CPU_ISA"] = os.environ["OV_CPU_MAX_ISA"] = "AVX2"
         options, names = replace(options, engines=(OURS, "openvino")), IN_FP32
 
     results, ratios = [], []
