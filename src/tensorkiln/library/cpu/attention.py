@@ -16,7 +16,7 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, multiply_add
 from tensorkiln.library import attending
-from tensorkiln.library.cpu.tiles import Tile
+from tensorkiln.library.cpu.tiles import CACHE_LINE, Tile
 from tensorkiln.library.cpu.transposing import copy_transposed
 from tensorkiln.library.cpu.work import Span, blocks, share_out
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, row_major
@@ -45,6 +45,7 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
         for *batch, block in share_out(k, (*batches, ceil_divide(length, wide.columns)), work):
             head = _Head(k, attention, tuple(batch), store, sources[0], sources[1], sources[2], sources[3:])
             span = Span.of(block, wide.columns, length)
+            _fetch_next_head(k, sources[1:3], tuple(batch), block, ceil_divide(length, wide.columns))
             is_few, is_slim = sizes.at_most(span.count, _FEW_QUERIES), sizes.at_most(span.count, slim.columns)
             for condition, tile in ((is_few, None), (is_slim * (1 - is_few), slim), (1 - is_slim, wide)):
                 if condition != 0:
@@ -57,6 +58,17 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
         *(Read(extra, is_once=True) for extra in extras),
     ]
     return Plan("attention", reads, build, sizes.product(batches) * length * keys.shape[-2] * pair_work)
+
+
+def _fetch_next_head(k: KernelBuilder, operands: Sequence[Source], batch: Index, part: Size, parts: Size) -> None:
+    """This task's share. Another core wrote much of it, in rows too far apart for the hardware to foresee."""
+    for x in operands if batch else ():
+        rows = Span.of(part, ceil_divide(x.shape[-2], sizes.maximum(parts, 1)), x.shape[-2])
+        following = sizes.minimum(batch[-1] + 1, x.shape[-3] - 1)
+        for row in k.loop(rows.count):
+            start = x.pointer((*batch[:-1], following, rows.start + row, 0))
+            for line in k.loop(ceil_divide(x.shape[-1] * FLOAT32.itemsize, CACHE_LINE)):
+                start.prefetch(line * (CACHE_LINE // FLOAT32.itemsize), level=2)
 
 
 @dataclass
