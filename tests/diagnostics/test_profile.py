@@ -10,7 +10,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln.diagnostics.profiling.advice import advise
 from tensorkiln.diagnostics.profiling.contrast import contrast
-from tensorkiln.library import cpu
+from tensorkiln.schedule.cpu import CpuProcessor
 from tests.diagnostics.planting import network, parse, random, third_turn
 
 
@@ -107,7 +107,7 @@ def test_findings_read_the_remarks_that_the_schedule_writes(profile, body, kind)
 
 
 def test_a_generic_kernel_is_a_finding(profile, monkeypatch):
-    monkeypatch.setattr(cpu, "plan_for", lambda *_: None)
+    monkeypatch.setattr(CpuProcessor, "planners", {})
     model, feeds = network()
     real = kiln.compile(model, cache=False).profile(feeds, seconds=0).dispatches[0]
     assert advice_for(profile, remarks=real.remarks, arithmetic_seconds=0.01) == ["generic kernel"]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tensorkiln.dtypes import FLOAT32, HALVES, DType
-from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.graph import Node, Operator, Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.ops import Cast, Operand
 from tensorkiln.sizes import Index, Shape, Size
+from tensorkiln.targets import Target
 
 #: A tensor's axes, from the outermost in memory to the one whose elements are neighbours.
 Order: TypeAlias = tuple[int, ...]
@@ -78,6 +79,10 @@ class Plan:
     build: Callable[..., None]
     flops: Size = 0
     split: Split | None = None
+
+
+#: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.
+Planners: TypeAlias = Mapping[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...]]
 
 
 def as_stored(weights: Tensor) -> Tensor:

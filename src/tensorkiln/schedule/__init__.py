@@ -12,6 +12,8 @@ from tensorkiln.ops.control import If, Loop
 from tensorkiln.schedule.appending import find_rooms, with_room
 from tensorkiln.schedule.context import Context, Handler
 from tensorkiln.schedule.control import schedule_if, schedule_loop
+from tensorkiln.schedule.cpu import CpuProcessor
+from tensorkiln.schedule.gpu import GpuProcessor
 from tensorkiln.schedule.scheduler import Scheduler
 from tensorkiln.schedule.selection import expand_composites
 from tensorkiln.schedule.storage import Narrowing
@@ -25,12 +27,12 @@ _HANDLERS: dict[type[Operator], Handler] = {If: schedule_if, Loop: schedule_loop
 
 
 def new_context(target: Target) -> Context:
-    return Context(target, _HANDLERS)
+    return Context(target, GpuProcessor(target) if target.gpu else CpuProcessor(target), _HANDLERS)
 
 
 def schedule(network: Network, context: Context) -> Program:
     graph = network.graph
-    expand_composites(graph, context.target)
+    expand_composites(graph, context.processor)
     rooms, inputs = find_rooms(graph), []
     for (name, type, labels), tensor in zip(network.inputs, graph.inputs, strict=True):
         stored = Stored(name, Buffer(name, type.dtype, type.count), type.shape, row_major(type.rank))

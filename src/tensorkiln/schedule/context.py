@@ -10,6 +10,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Operator, Tensor
 from tensorkiln.host.program import Launch, Stored
 from tensorkiln.kernel import Buffer
+from tensorkiln.schedule.processor import Processor
 from tensorkiln.schedule.storage import Narrowing
 from tensorkiln.targets import Target
 
@@ -22,6 +23,7 @@ Handler = Callable[["Scheduler", Node], None]
 @dataclass
 class Context:
     target: Target
+    processor: Processor
     #: How to schedule each operator that is no kernel. A handler adds steps, and `provide`s the node's results.
     handlers: Mapping[type[Operator], Handler]
     weights: dict[Buffer, Callable[[], Array]] = field(default_factory=dict)

@@ -18,9 +18,9 @@ from tensorkiln.runtime.watching import VANISHING_FACTOR
 from tensorkiln.schedule.constants import has_vanishing_factor, repeats_elements
 from tensorkiln.schedule.context import Context
 from tensorkiln.schedule.layout import any_index, is_dense, new_stored, offset_in
-from tensorkiln.schedule.loops import map_elements
 from tensorkiln.schedule.operands import Fused, Source
 from tensorkiln.schedule.storage import store
+from tensorkiln.schedule.walks import Walk
 from tensorkiln.sizes import Size, guess
 
 
@@ -98,7 +98,8 @@ class Places:
         stored = new_stored(tensor, order, dtype)
         self.context.tensors[stored] = tensor
         cost = sum(guess(cost_of(node)) for node in source.nodes)
-        map_elements(fused.k, source, order, partial(store, fused.k, tensor, stored), cost, joins=True)
+        walk = Walk.of(source, order, joins=True)
+        self.context.processor.map_elements(fused.k, walk, partial(store, fused.k, tensor, stored), cost)
         moves_only = all(isinstance(node.operator, ops.View | ops.Concat | ops.Pad) for node in fused.nodes)
         kind = "copy" if moves_only else "elementwise"
         self._launch(

@@ -9,21 +9,18 @@ from tensorkiln import ops
 from tensorkiln.graph import Graph, Node, Tensor
 from tensorkiln.host.program import Check, ReadSize, Room, Stored
 from tensorkiln.kernel import Value
-from tensorkiln.library.cpu.work import share_out
-from tensorkiln.library.gpu.work import spread
 from tensorkiln.library.plan import Order, Plan, Split, Store, row_major
 from tensorkiln.schedule.appending import missing_part, with_room
-from tensorkiln.schedule.budget import Budget, KernelBudget
 from tensorkiln.schedule.constants import find_folded
 from tensorkiln.schedule.context import Context
 from tensorkiln.schedule.epilogue import Epilogue
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.layout import new_stored, offset_in
-from tensorkiln.schedule.loops import map_elements
 from tensorkiln.schedule.operands import Source, Written
 from tensorkiln.schedule.places import Places, cost_of
 from tensorkiln.schedule.selection import choose_plans
-from tensorkiln.sizes import Index, Symbol, guess, product
+from tensorkiln.schedule.walks import Walk
+from tensorkiln.sizes import Index, Symbol, guess
 
 
 class Scheduler(Places):
@@ -33,11 +30,10 @@ class Scheduler(Places):
         self._outputs = graph.outputs
         self._rooms = {tensor: room for tensor, room in (rooms or {}).items() if tensor.node}
         self._kept = dict(map(_kept_for, graph.outputs))
-        nodes, self._plans = choose_plans(graph, context.target)
+        nodes, self._plans = choose_plans(graph, context.processor)
         folded = find_folded(nodes)
         self._storage = context.narrowing.choose(nodes, self._plans, graph.outputs) if context.narrowing else {}
-        budget = KernelBudget() if context.target.gpu else Budget()
-        self._fusion = Fusion(nodes, self._plans, folded, self._kept, budget)
+        self._fusion = Fusion(nodes, self._plans, folded, self._kept, context.processor.budget())
         super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 
     def run(self) -> list[Stored]:
@@ -110,7 +106,8 @@ class Scheduler(Places):
             flops = plan.flops
         else:
             source, cost = Source(fused, node.output, is_made_here=True), cost_of(node)
-            map_elements(fused.k, source, source.order, epilogue.arrange(source.order), guess(cost), joins=False)
+            store, walk = epilogue.arrange(source.order), Walk.of(source, source.order, joins=False)
+            self.context.processor.map_elements(fused.k, walk, store, guess(cost))
             flops, remarks = cost * node.output.count, (*remarks, "it has no tuned kernel, and runs as generated loops")
         writes = epilogue.writes | others
         for tensor, stored in writes.items():
@@ -137,7 +134,8 @@ class Scheduler(Places):
         def store(index: Index, value: Value) -> None:
             written[tuple(a + b for a, b in zip(start, index, strict=True))] = value
 
-        map_elements(fused.k, source, stored.order, store, sum(guess(cost_of(x)) for x in source.nodes), joins=False)
+        cost = sum(guess(cost_of(x)) for x in source.nodes)
+        self.context.processor.map_elements(fused.k, Walk.of(source, stored.order, joins=False), store, cost)
         self.provide(tensor, stored)
         self._launch(fused, "copy", [stored], 0, ("in a stream, only the new elements are written",), tensor)
 
@@ -147,11 +145,7 @@ class Scheduler(Places):
         if procedure.updates_first:
             results[0] = self.copy(node.inputs[0], results[0].order, f"{procedure.name} changes it in place")
             fused.reads[results[0]] = None
-        types = [tensor.type for tensor in node.inputs]
-        space = procedure.finest_space(*types) if self.context.target.gpu else procedure.space(*types)
-        touched = [*node.inputs[procedure.updates_first :], *node.outputs[procedure.updates_first :]]
-        work = 16 * sum(guess(tensor.count) for tensor in touched) // max(guess(product(space)), 1)
-        for index in spread(fused.k, space) if self.context.target.gpu else share_out(fused.k, space, work):
+        for index in self.context.processor.procedure_indices(fused.k, node, procedure):
             sources = [Source(fused, tensor) for tensor in node.inputs]
             procedure.run(fused.k, index, sources, [Written(fused, stored) for stored in results])
         for tensor, stored in zip(node.outputs, results, strict=True):

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from tensorkiln import ops
-from tensorkiln.graph import Node, Operator
 from tensorkiln.library.cpu.attention import plan_attention
 from tensorkiln.library.cpu.conv import plan_conv
 from tensorkiln.library.cpu.depthwise import plan_depthwise
@@ -22,7 +20,7 @@ from tensorkiln.library.cpu.unpacking import plan_levels_matmul
 from tensorkiln.library.cpu.weight_gradient import plan_weight_gradient
 from tensorkiln.library.cpu.winograd import plan_winograd
 from tensorkiln.library.cpu.winograd_gradient import plan_winograd_gradient
-from tensorkiln.library.plan import Plan
+from tensorkiln.library.plan import Planners
 from tensorkiln.library.rows import plan_normalize, plan_softmax
 from tensorkiln.ops.batches import WeightedSums
 from tensorkiln.ops.embeddings import SumRows
@@ -31,17 +29,11 @@ from tensorkiln.ops.moments import Moments
 from tensorkiln.ops.quantization import QuantizeRows, RowRanges
 from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul, LevelsMatMul
 from tensorkiln.ops.unpooling import LocateMaxima, PoolGradient
-from tensorkiln.targets import Target
 
-#: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.
-_PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...]] = {
+PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
     ops.Conv: (plan_depthwise, plan_winograd, plan_conv),
-    ops.MatMul: (
-        plan_transposed_matmul,
-        plan_few_rows,
-        plan_matmul,
-    ),
+    ops.MatMul: (plan_transposed_matmul, plan_few_rows, plan_matmul),
     ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),
     LocateMaxima: (plan_pooling,),
     PoolGradient: (plan_pooling,),
@@ -57,8 +49,3 @@ _PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...
     QuantizeRows: (plan_quantize_rows,),
     RowRanges: (plan_row_ranges,),
 }
-
-
-def plan_for(node: Node, target: Target) -> Plan | None:
-    plans = (planner(node, target) for planner in _PLANNERS.get(type(node.operator), ()))
-    return next((plan for plan in plans if plan is not None), None)

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from tensorkiln import ops
-from tensorkiln.graph import Node, Operator
 from tensorkiln.library.gpu.attention import plan_attention
 from tensorkiln.library.gpu.conv import plan_conv, plan_weight_gradient
 from tensorkiln.library.gpu.depthwise import plan_depthwise, plan_depthwise_gradient
 from tensorkiln.library.gpu.matmul import plan_few_rows, plan_matmul
 from tensorkiln.library.gpu.sums import plan_group_statistics, plan_moments, plan_reduce, plan_weighted_sums
 from tensorkiln.library.gpu.sweeps import Sweep
-from tensorkiln.library.plan import Plan
+from tensorkiln.library.plan import Planners
 from tensorkiln.library.rows import plan_normalize, plan_softmax
 from tensorkiln.ops.batches import WeightedSums
 from tensorkiln.ops.gradients import ConvWeightGradient
 from tensorkiln.ops.moments import GroupStatistics, Moments
 from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul
-from tensorkiln.targets import Target
 
-#: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.
-_PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...]] = {
+PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
     ops.Conv: (plan_depthwise, plan_conv),
     ConvWeightGradient: (plan_depthwise_gradient, plan_weight_gradient),
@@ -36,8 +32,3 @@ _PLANNERS: dict[type[Operator], tuple[Callable[[Node, Target], Plan | None], ...
     ops.Softmax: (partial(plan_softmax, Sweep),),
     WeightedSums: (plan_weighted_sums,),
 }
-
-
-def plan_for(node: Node, target: Target) -> Plan | None:
-    plans = (planner(node, target) for planner in _PLANNERS.get(type(node.operator), ()))
-    return next((plan for plan in plans if plan is not None), None)

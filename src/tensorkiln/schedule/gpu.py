@@ -1,0 +1,43 @@
+"""Generated kernels on a GPU: each element, or each short vector, has a work-item."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorkiln import ops, sizes
+from tensorkiln.graph import Node
+from tensorkiln.kernel import KernelBuilder
+from tensorkiln.library.gpu import PLANNERS
+from tensorkiln.library.gpu.work import is_filled_by, lanes_dividing, spread, with_lane
+from tensorkiln.library.plan import Store
+from tensorkiln.schedule.budget import KernelBudget, concatenate_in_rounds
+from tensorkiln.schedule.processor import Processor
+from tensorkiln.schedule.walks import Walk, extents_of, index_at
+from tensorkiln.sizes import Index, ceil_divide
+
+#: A GPU fetches memory in sectors of this many 32-bit elements.
+_SECTOR = 8
+
+
+class GpuProcessor(Processor):
+    planners = PLANNERS
+    budget = KernelBudget
+    rules = (concatenate_in_rounds,)
+
+    def map_elements(self, k: KernelBuilder, walk: Walk, store: Store, cost: int) -> None:
+        """If loads run across the stores, neighbouring items take a small rectangle, so that both use whole sectors."""
+        source, _, runs, across = walk
+        if 0 in source.shape:
+            return
+        runs = [*(run for run in runs[:-1] if run is not across), across or [], *(runs[-1:] or [[]])]
+        *outer, height, width = extents_of(source.shape, runs)
+        lanes = lanes_dividing(width) if is_filled_by(k.target, sizes.product(source.shape) // 4) else 1
+        band = sizes.minimum(height, _SECTOR) if isinstance(height, int) and height else _SECTOR
+        for *position, top, vector, step in spread(k, (*outer, ceil_divide(height, band), width // lanes, band)):
+            with k.when(1 if height % band == 0 else sizes.less(top * band + step, height)), k.vector(lanes):
+                row = k.let(top * band + step, below=height)
+                index = index_at(source.shape, runs, (*position, row, *with_lane(k, (vector,), (width,))))
+                store(index, source[index])
+
+    def procedure_indices(self, k: KernelBuilder, node: Node, procedure: ops.Procedure) -> Iterator[Index]:
+        return spread(k, procedure.finest_space(*(tensor.type for tensor in node.inputs)))
