@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,6 +14,13 @@ Kind = Literal["bool", "signed", "unsigned", "float"]
 
 #: NumPy's limit for an array.
 MOST_AXES = 64
+
+
+class FloatLimits(NamedTuple):
+    smallest_normal: float
+    largest: float
+    #: The distance from 1 to the next number.
+    step: float
 
 
 class DType(Enum):
@@ -101,6 +108,14 @@ class DType(Enum):
         if self.is_float:
             return float("inf")
         return (1 << (self.bits - (self.kind == "signed"))) - 1
+
+    @property
+    def limits(self) -> FloatLimits:
+        """Of the finite numbers of a float type."""
+        import ml_dtypes
+
+        limits = ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
+        return FloatLimits(float(limits.smallest_normal), float(limits.max), float(limits.eps))
 
 
 _BY_LABEL = {dtype.label: dtype for dtype in DType}

@@ -13,8 +13,9 @@ import pytest
 from tensorkiln import targets
 from tensorkiln.dtypes import DType
 from tensorkiln.emit import llvm
-from tensorkiln.kernel import ALIGNMENT, STATUS, THREADS, Buffer, KernelBuilder
+from tensorkiln.kernel import STATUS, THREADS, Buffer, KernelBuilder
 from tensorkiln.kernel.verifier import verify
+from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.runtime.linker import LinkedCode
 from tensorkiln.sizes import Symbol, evaluate
 

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from tensorkiln.dtypes import Array, DType
 
@@ -71,14 +70,6 @@ class Summary:
 def widened(array: Array) -> Array:
     """In a type that NumPy can compute with."""
     return array.astype(DType.of(array.dtype).computed.numpy, copy=False)
-
-
-def float_limits(dtype: DTypeLike) -> tuple[float, float]:
-    """The largest finite value of a float type of any width, and its step at 1."""
-    import ml_dtypes
-
-    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    return float(limits.max), float(limits.eps)
 
 
 def is_float(array: Array) -> bool:

@@ -11,7 +11,8 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tensorkiln.kernel import ALIGNMENT, Buffer
+from tensorkiln.kernel import Buffer
+from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.sizes import guess
 
 #: Memory that was last used within this many dispatches counts as warm.

@@ -10,9 +10,10 @@ from enum import IntEnum
 from tensorkiln.host.memory import COPY, SCRATCH, Block, fail, memory_functions, padded, pass_failure, reserve_function
 from tensorkiln.host.pool import run_tasks
 from tensorkiln.host.words import Words, count, leave_if, now
-from tensorkiln.kernel import ALIGNMENT, Builder, Function, Value, greater, lesser, where
+from tensorkiln.kernel import Builder, Function, Value, greater, lesser, where
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Entry, Field, Job, Outcome
+from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.targets import Target
 
 DISPATCH = "kiln_dispatch"

@@ -12,10 +12,11 @@ from __future__ import annotations
 from enum import IntEnum
 
 from tensorkiln.host.words import Words, count, leave_if
-from tensorkiln.kernel import ALIGNMENT, Builder, Function, Value, greater, lesser, where
+from tensorkiln.kernel import Builder, Function, Value, greater, lesser, where
 from tensorkiln.kernel.values import Operand
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.targets import Target
 
 LAY_OUT = "kiln_lay_out"

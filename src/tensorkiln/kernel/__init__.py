@@ -4,11 +4,11 @@ from tensorkiln.kernel.builder import Builder
 from tensorkiln.kernel.dispatch import KernelBuilder
 from tensorkiln.kernel.ir import (
     ADDRESS,
-    ALIGNMENT,
     ENTROPY,
     INDEX,
     STATUS,
     THREADS,
+    WIDEST_ACCESS,
     Buffer,
     Function,
     Kernel,
@@ -32,11 +32,11 @@ from tensorkiln.kernel.values import (
 
 __all__ = [
     "ADDRESS",
-    "ALIGNMENT",
     "ENTROPY",
     "INDEX",
     "STATUS",
     "THREADS",
+    "WIDEST_ACCESS",
     "Buffer",
     "Builder",
     "Function",

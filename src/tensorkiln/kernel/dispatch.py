@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from tensorkiln.dtypes import INT32, INT64, UINT8, DType
 from tensorkiln.kernel.builder import Builder
-from tensorkiln.kernel.ir import ADDRESS, ALIGNMENT, INDEX, STATUS, Buffer, Fault, Kernel, Opcode, Type
+from tensorkiln.kernel.ir import ADDRESS, INDEX, STATUS, WIDEST_ACCESS, Buffer, Fault, Kernel, Opcode, Type
 from tensorkiln.kernel.memory import Pointer
 from tensorkiln.kernel.values import Value, fold_lanes, lesser, where
+from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.sizes import Index, Size, product, round_up, unflatten
 from tensorkiln.targets import Target
-
-_WIDEST_ACCESS = 16
 
 
 class KernelBuilder(Builder):
@@ -56,7 +55,7 @@ class KernelBuilder(Builder):
     def local(self, dtype: DType, count: int) -> Pointer:
         """Memory that a task's work-items share, which holds anything."""
         start = self._local_bytes
-        self._local_bytes += -(-count * dtype.itemsize // _WIDEST_ACCESS) * _WIDEST_ACCESS
+        self._local_bytes += -(-count * dtype.itemsize // WIDEST_ACCESS) * WIDEST_ACCESS
         return (Pointer(self._scratch, UINT8) + start).as_type(dtype)
 
     def barrier(self) -> None:

@@ -156,8 +156,8 @@ ENTROPY = Buffer("entropy", INT64, 1)
 #: How many threads share a dispatch. A kernel may cut its work by this, but its results must not depend on it.
 THREADS = Symbol("threads", lowest=1, below=1 << 16, guess=4)
 
-#: Buffers of the arena, weights and scratch memory start at a multiple of this. Inputs and outputs need not.
-ALIGNMENT = 64
+#: The most bytes that a GPU's work-item moves in one load or store.
+WIDEST_ACCESS = 16
 
 
 class Fault(NamedTuple):

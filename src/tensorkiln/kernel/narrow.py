@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT32, DType
 from tensorkiln.kernel.values import Value, lesser, where
 
-_FRACTION_BITS = 23
+#: Of a float32.
+FRACTION_BITS = 23
 _BIAS = 127
 _INFINITY = 0x7F80_0000
 
@@ -24,11 +25,11 @@ class _Format(NamedTuple):
 
     @property
     def shift(self) -> int:
-        return _FRACTION_BITS - self.fraction_bits
+        return FRACTION_BITS - self.fraction_bits
 
     @property
     def rebias(self) -> int:
-        return (_BIAS - self.bias) << _FRACTION_BITS
+        return (_BIAS - self.bias) << FRACTION_BITS
 
     @property
     def least_denormal(self) -> float:
@@ -58,7 +59,7 @@ def widen(bits: Value, dtype: DType) -> Value:
     if dtype is BFLOAT16:
         return (code << 16).bitcast(FLOAT32)
     if dtype is DType.FLOAT8_E8M0FNU:
-        power = where(code.equals(0), 2.0**-_BIAS, (code << _FRACTION_BITS).bitcast(FLOAT32))
+        power = where(code.equals(0), 2.0**-_BIAS, (code << FRACTION_BITS).bitcast(FLOAT32))
         return where(code.equals(0xFF), math.nan, power)
     return _widen_float(code, _FORMATS[dtype], 1 << (dtype.bits - 1))
 
@@ -74,7 +75,7 @@ def pack(value: Value, dtype: DType) -> Value:
         code = where(value.is_nan(), (bits >> 16) | 0x40, _shift_rounding(bits, 16))
     elif dtype is DType.FLOAT8_E8M0FNU:
         # Ties go up. The least power, 2**-127, is a denormal of float32.
-        nearest = where(value < 1.5 * 2.0**-_BIAS, 0, (bits + (1 << (_FRACTION_BITS - 1))) >> _FRACTION_BITS)
+        nearest = where(value < 1.5 * 2.0**-_BIAS, 0, (bits + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS)
         code = where(value > 0, nearest, 0xFF)
     else:
         code = _pack_float(value, _FORMATS[dtype], 1 << (dtype.bits - 1))
@@ -89,14 +90,14 @@ def _widen_float(code: Value, form: _Format, sign: int) -> Value:
         bits = where(size >= sign - (1 << form.fraction_bits), bits | _INFINITY, bits)
     elif form.reserved != "nothing":
         is_nan = size.equals(sign - 1) if form.reserved == "ones" else code.equals(sign)
-        bits = where(is_nan, _INFINITY | 1 << (_FRACTION_BITS - 1), bits)
+        bits = where(is_nan, _INFINITY | 1 << (FRACTION_BITS - 1), bits)
     return (bits | (code & sign) << (32 - sign.bit_length())).bitcast(FLOAT32)
 
 
 def _pack_float(value: Value, form: _Format, sign: int) -> Value:
     size = abs(value)
     # Beside this number, a float32's last bit is worth one least denormal.
-    rounder = size.builder.value(form.least_denormal * 2**_FRACTION_BITS, FLOAT32)
+    rounder = size.builder.value(form.least_denormal * 2**FRACTION_BITS, FLOAT32)
     denormal = (size + rounder).bitcast(INT32) - rounder.bitcast(INT32)
     normal = _shift_rounding(size.bitcast(INT32) - form.rebias, form.shift)
     code = where(size < 2.0 ** (1 - form.bias), denormal, normal)

@@ -101,6 +101,16 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
+def stacked(order: Order) -> Order:
+    """For several tensors of that order, one after another along a new first axis."""
+    return (0, *(axis + 1 for axis in order))
+
+
+def unstacked(order: Order) -> Order:
+    """The order that is left without the first axis."""
+    return tuple(axis - 1 for axis in order if axis)
+
+
 def innermost(order: Order, shape: Shape) -> int | None:
     """The last axis of the order whose size is not 1."""
     return next((axis for axis in reversed(order) if shape[axis] != 1), None)

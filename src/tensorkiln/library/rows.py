@@ -10,7 +10,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value, greater, math, sqrt, where
-from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, innermost
+from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, innermost, stacked
 from tensorkiln.sizes import Index, Shape
 from tensorkiln.targets import Target
 
@@ -55,6 +55,11 @@ class RowSweep:
             self.fold(row, x.__getitem__, operator.add, 0, dtype) / length if is_centered else self._k.value(0, dtype)
         )
         return mean, self.fold(row, lambda at: (x[at] - mean) * (x[at] - mean), operator.add, 0, dtype) / length
+
+
+def statistics_order(order: Order) -> Order:
+    """For statistics along the last axis of a tensor in that order, which are stacked in front."""
+    return stacked(tuple(axis for axis in order if axis != len(order) - 1))
 
 
 def plan_normalize(kind: type[RowSweep], node: Node, target: Target) -> Plan:

@@ -7,6 +7,13 @@ from collections.abc import Callable
 from tensorkiln.kernel import Value, Variable, multiply_add
 from tensorkiln.ops.windows import Window
 
+#: The last axis of the window is unrolled.
+_WIDEST_WINDOW = 32
+
+
+def is_unrollable(window: Window) -> bool:
+    return isinstance(window.size, int) and window.size <= _WIDEST_WINDOW
+
 
 def add_line(
     window: Window, sums: list[Variable], load: Callable[[int], Value], weight: Callable[[int], Value]

@@ -18,9 +18,10 @@ from tensorkiln.sizes import Index, Shape, Size
 
 
 def numbers(values: Sequence[Size]) -> tuple[int, ...]:
-    """For references, whose sizes have all become numbers."""
-    assert all(isinstance(value, int) for value in values)
-    return tuple(values)  # type: ignore[arg-type]
+    """Sizes that are known to be numbers, as all are in a reference."""
+    known = tuple(value for value in values if isinstance(value, int))
+    assert len(known) == len(values)
+    return known
 
 
 @dataclass(frozen=True)

@@ -77,13 +77,11 @@ class Halving:
         """Whether nothing would overflow, and the largest value would keep all of its digits."""
         if isinstance(part.operator, ops.Cast) and source_of(part).dtype is self.dtype:
             return True
-        import ml_dtypes  # It is slow to load, and only narrow types need it.
-
-        array, limits = ops.value_of(part), ml_dtypes.finfo(self.dtype.numpy)  # type: ignore[no-untyped-call]
+        array, limits = ops.value_of(part), self.dtype.limits
         peak = max(array.max(initial=0), -array.min(initial=0))
         if not np.isfinite(peak):
             peak = np.abs(array[np.isfinite(array)]).max(initial=0)
-        if peak == 0 or float(limits.smallest_normal) <= peak <= float(limits.max):
+        if peak == 0 or limits.smallest_normal <= peak <= limits.largest:
             return True
         self.wide_weights[_name_of(part)] = None
         return False

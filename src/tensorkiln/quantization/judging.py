@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.diagnostics.comparing.distance import distance
-from tensorkiln.diagnostics.statistics import float_limits, is_float
-from tensorkiln.dtypes import Array
+from tensorkiln.diagnostics.statistics import is_float
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError
 from tensorkiln.quantization.samples import Arrays
 
@@ -50,7 +50,7 @@ class Distance:
 def _squares(actual: Array, expected: Array) -> tuple[float, float]:
     """Of the difference and of what was expected. Masks, which are hugely negative or infinite, are in neither."""
     values = expected.astype(np.float64)
-    whole = float(np.square(values[np.abs(values) < max(float_limits(expected.dtype)[0] / 4, 1e4)]).sum())
+    whole = float(np.square(values[np.abs(values) < max(DType.of(expected.dtype).limits.largest / 4, 1e4)]).sum())
     if whole:
         return distance(actual, expected) ** 2 * whole, whole
     off = np.square(actual[values == 0].astype(np.float64)).sum()

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 
+#: Buffers of the arena, weights and scratch memory start at a multiple of this. Inputs and outputs need not.
 ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
 

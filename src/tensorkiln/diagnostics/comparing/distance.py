@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorkiln.diagnostics.race import relative_error
-from tensorkiln.diagnostics.statistics import float_limits, is_float
-from tensorkiln.dtypes import HALVES, Array
+from tensorkiln.diagnostics.statistics import is_float
+from tensorkiln.dtypes import HALVES, Array, DType
 from tensorkiln.graph import Network
 
 _FP32_TOLERANCE, _INT8_TOLERANCE = 1e-4, 0.1
@@ -18,7 +18,7 @@ _STEPS_TOLERATED = 10
 def distance(actual: Array, reference: Array, dtype: DTypeLike | None = None) -> float:
     """Where both hold a mask, hugely negative for their type, they agree, and it does not drown the other values."""
     if is_float(actual) and actual.shape == reference.shape:
-        lowest = -float_limits(actual.dtype if dtype is None else dtype)[0]
+        lowest = -DType.of(actual.dtype if dtype is None else dtype).limits.largest
         actual, reference = actual.astype(np.float64), reference.astype(np.float64, copy=False)
         if lowest < -1e4 and (is_masked := (actual < lowest / 4) & (reference < lowest / 4)).any():
             actual, reference = np.where(is_masked, 0, actual), np.where(is_masked, 0, reference)
@@ -38,5 +38,5 @@ def default_tolerance(network: Network, precision: str | None) -> float:
         if tensor.dtype.is_float and not tensor.is_constant
     }
     dtypes.update(dtype for dtype, name in HALVES.items() if name == precision)
-    steps = (float_limits(dtype.numpy)[1] for dtype in dtypes)
+    steps = (dtype.limits.step for dtype in dtypes)
     return float(f"{max(_FP32_TOLERANCE, _STEPS_TOLERATED * max(steps, default=0)):.0e}")

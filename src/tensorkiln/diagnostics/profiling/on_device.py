@@ -14,7 +14,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.runtime.abi import Entry
 from tensorkiln.runtime.opencl.queue import Noted, Queue
 
-_NANOSECOND = 1e-9
+NANOSECOND = 1e-9
 
 
 class Moved(NamedTuple):
@@ -52,21 +52,21 @@ def device_times(name: str, runs: list[tuple[Array, list[Moved]]], middle: int, 
     def mean(is_upload: bool, amount: Callable[[Moved], int]) -> float:
         return fmean(sum(amount(each) for each in moved if each.is_upload == is_upload) for _, moved in runs)
 
-    upload, download = (mean(way, lambda each: each.end - each.start) * _NANOSECOND for way in (True, False))
+    upload, download = (mean(way, lambda each: each.end - each.start) * NANOSECOND for way in (True, False))
     launched = [entries[entries[:, Entry.START] != 0] for entries, _ in runs]
-    kernels = fmean(int(np.sum(each[:, Entry.END] - each[:, Entry.START])) for each in launched) * _NANOSECOND
+    kernels = fmean(int(np.sum(each[:, Entry.END] - each[:, Entry.START])) for each in launched) * NANOSECOND
     gaps = fmean(int(np.maximum(each[1:, Entry.START] - each[:-1, Entry.END], 0).sum()) for each in launched)
     origin = origin_of(*runs[middle])
     return DeviceTimes(
         name=name,
         launches=round(fmean(map(len, launched))),
-        gap_seconds=max(min(gaps * _NANOSECOND, seconds - kernels - upload - download), 0.0),
+        gap_seconds=max(min(gaps * NANOSECOND, seconds - kernels - upload - download), 0.0),
         upload_seconds=upload,
         upload_bytes=round(mean(True, lambda each: each.nbytes)),
         download_seconds=download,
         download_bytes=round(mean(False, lambda each: each.nbytes)),
         transfers=tuple(
-            Transfer(is_upload, nbytes, (start - origin) * _NANOSECOND, (end - start) * _NANOSECOND)
+            Transfer(is_upload, nbytes, (start - origin) * NANOSECOND, (end - start) * NANOSECOND)
             for is_upload, nbytes, start, end in runs[middle][1]
         ),
     )

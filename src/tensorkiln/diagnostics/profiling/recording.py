@@ -17,7 +17,14 @@ from tensorkiln import targets
 from tensorkiln.diagnostics.machine.roofline import Roofline, device_roofline, processor_name, roofline
 from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.profiling.advice import advise
-from tensorkiln.diagnostics.profiling.on_device import Moved, device_times, noting_transfers, origin_of, plain_seconds
+from tensorkiln.diagnostics.profiling.on_device import (
+    NANOSECOND,
+    Moved,
+    device_times,
+    noting_transfers,
+    origin_of,
+    plain_seconds,
+)
 from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Event, Profile, Shape
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
@@ -36,7 +43,6 @@ _MOST_ENTRIES = 500_000
 _SHORTEST_ACCOUNTED = 0.2
 #: A run that lost its core for more than the rest of its time is left out, if enough others remain.
 _UNDISTURBED = 0.97
-_NANOSECOND = 1e-9
 
 
 class Run(NamedTuple):
@@ -139,8 +145,8 @@ def _dispatches(
         totals = np.bincount(entries[:, Entry.DISPATCH], values, len(descriptions))
         return list(map(float, totals / len(runs)))
 
-    durations = np.maximum(entries[:, Entry.END] - entries[:, Entry.START], 0) * _NANOSECOND
-    idle = per_run(np.maximum(durations - entries[:, Entry.BUSY :].mean(axis=1) * _NANOSECOND, 0))
+    durations = np.maximum(entries[:, Entry.END] - entries[:, Entry.START], 0) * NANOSECOND
+    idle = per_run(np.maximum(durations - entries[:, Entry.BUSY :].mean(axis=1) * NANOSECOND, 0))
     calls, seconds = per_run(None), per_run(durations)
     flops, moved, tasks = (per_run(entries[:, column]) for column in (Entry.FLOPS, Entry.BYTES, Entry.TASKS))
     moved_in_call = [total / (count or 1) for total, count in zip(moved, calls, strict=True)]
@@ -190,9 +196,9 @@ def _timeline(run: Run) -> tuple[Event, ...]:
     return tuple(
         Event(
             row[Entry.DISPATCH],
-            (row[Entry.START] - origin) * _NANOSECOND,
-            (row[Entry.END] - row[Entry.START]) * _NANOSECOND,
-            tuple(busy * _NANOSECOND for busy in row[Entry.BUSY :]),
+            (row[Entry.START] - origin) * NANOSECOND,
+            (row[Entry.END] - row[Entry.START]) * NANOSECOND,
+            tuple(busy * NANOSECOND for busy in row[Entry.BUSY :]),
         )
         for row in rows
     )

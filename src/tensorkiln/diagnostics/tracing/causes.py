@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.diagnostics.statistics import Summary, float_limits, is_float, widened
+from tensorkiln.diagnostics.statistics import Summary, is_float, widened
 from tensorkiln.diagnostics.tracing.trace import FEWEST_COLLAPSED, FEWEST_DEAD, Cause, Kind
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node, Tensor
@@ -76,7 +76,7 @@ def of_non_finite(node: Node, operands: Sequence[Array], dtype: DType, result: S
         return Blame(kind, cause, deed)
     # Masks are made by scaling ones and zeros or by taking their logarithm, and two very negative ones may be added.
     is_mask = all(map(_has_two_values, operands))
-    adds_masks = name == "add" and all(each.minimum < -float_limits(dtype.numpy)[0] / 4 for each in summaries)
+    adds_masks = name == "add" and all(each.minimum < -dtype.limits.largest / 4 for each in summaries)
     return Blame(kind, cause, deed, is_excused=is_mask or adds_masks, is_mask=is_mask)
 
 

@@ -14,7 +14,7 @@ from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT64, INT32, DType
 from tensorkiln.emit.opencl.intrinsics import INTRINSICS, Intrinsic
 from tensorkiln.emit.opencl.syntax import literal, type_name, vector
 from tensorkiln.errors import CompilerError
-from tensorkiln.kernel import Opcode, Value
+from tensorkiln.kernel import WIDEST_ACCESS, Opcode, Value
 
 Lanes = list[str]
 
@@ -40,7 +40,6 @@ _ANY_TYPE = {
 _WRAPPING = frozenset((Opcode.ADD, Opcode.SUBTRACT, Opcode.MULTIPLY, Opcode.NEGATE, Opcode.SHIFT_LEFT))
 _ATOMICS = {"add": "atomic_add", "exchange": "atomic_xchg", "compare_exchange": "atomic_cmpxchg"}
 _VECTOR_LANES = (2, 4, 8, 16)
-_WIDEST_ACCESS = 16
 
 
 class _Names(dict[Value, Lanes]):
@@ -241,4 +240,4 @@ def _vector_name(dtype: DType, lanes: int) -> str:
 def _access_lanes(access: Value, moved: Value) -> int:
     """How many lanes one load or store can move."""
     is_whole = access.detail and moved.lanes in _VECTOR_LANES
-    return min(moved.lanes, _WIDEST_ACCESS // moved.dtype.itemsize) if is_whole else 1
+    return min(moved.lanes, WIDEST_ACCESS // moved.dtype.itemsize) if is_whole else 1

@@ -12,7 +12,7 @@ from tensorkiln.library.cpu.conv import fill_of
 from tensorkiln.library.cpu.dots import dot_for
 from tensorkiln.library.cpu.work import Span, share_out
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
-from tensorkiln.library.sliding import add_line
+from tensorkiln.library.sliding import add_line, is_unrollable
 from tensorkiln.ops.quantized_products import IntegerConv
 from tensorkiln.ops.windows import Window, visit_taps, window_sources
 from tensorkiln.sizes import Index, Size, ceil_divide
@@ -20,8 +20,6 @@ from tensorkiln.targets import Target
 
 #: Pixels in a run: enough independent sums to hide the latency of two multiply-add units.
 _RUN = 8
-#: The last axis of the window is unrolled.
-_WIDEST_WINDOW = 32
 #: Eight-bit integers are multiplied as floats, which hold a sum of this many of their products exactly.
 _MOST_INTEGER_TAPS = 512
 
@@ -34,9 +32,7 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
     taps, length = sizes.product(weights.shape[2:]), image.shape[-1]
     is_integer = isinstance(node.operator, IntegerConv)
     is_exact = sizes.proves_at_most(taps, _MOST_INTEGER_TAPS) if is_integer else image.dtype.computed is FLOAT32
-    if not is_depthwise or not is_exact or not sizes.proves_at_most(window.size, _WIDEST_WINDOW):
-        return None
-    if not isinstance(window.size, int) or not isinstance(channels, int):
+    if not is_depthwise or not is_exact or not is_unrollable(window) or not isinstance(channels, int):
         return None
     fill, space = fill_of(node), image.shape[2:-1]
     is_padded_with_zeros = ops.number_in(fill) == 0

@@ -12,7 +12,7 @@ from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value, fold_lanes
 from tensorkiln.library.cpu.work import Span, blocks, share_out, wide_lanes
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source
-from tensorkiln.library.rows import Combine, RowSweep
+from tensorkiln.library.rows import Combine, RowSweep, statistics_order
 from tensorkiln.ops.reduction import identity_of, with_axes
 from tensorkiln.sizes import Index, ceil_divide
 from tensorkiln.targets import Target
@@ -101,7 +101,7 @@ def plan_moments(node: Node, target: Target) -> Plan:
     last = tensor.rank - 1
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        store, sweep = epilogue((0, *(axis + 1 for axis in x.order if axis != last))), Sweep.of(k, x, (last,))
+        store, sweep = epilogue(statistics_order(x.order)), Sweep.of(k, x, (last,))
         for row in sweep.rows(cost=6):
             mean, variance = sweep.moments(row, x, is_centered=True)
             store((0, *row[:-1]), mean)
@@ -114,7 +114,7 @@ def plan_weighted_sums(node: Node, target: Target) -> Plan:
     last = node.inputs[0].rank - 1
 
     def build(k: KernelBuilder, epilogue: Epilogue, weights: Source, x: Source, centers: Source) -> None:
-        store, sweep = epilogue((0, *(axis + 1 for axis in x.order if axis != last))), Sweep.of(k, x, (last,))
+        store, sweep = epilogue(statistics_order(x.order)), Sweep.of(k, x, (last,))
         for row in sweep.rows(cost=6):
             center = centers[row]
 

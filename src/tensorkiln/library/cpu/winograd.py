@@ -32,6 +32,7 @@ from tensorkiln.library.cpu.winograd_transforms import (
 )
 from tensorkiln.library.cpu.work import Span, blocks, locate
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, as_stored, channels_last
+from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess, maximum, minimum, round_up
 from tensorkiln.targets import Target
 
@@ -48,16 +49,16 @@ _MOST_BLOCK_TILES = 48
 TRANSFORM_COST = 240
 #: Winograd must promise this much more speed than direct convolution, to be worth its larger rounding error.
 LEAST_GAIN = 1.3
+#: An odd line more for each point keeps the 36 of them from falling into one set of the cache.
+SKEW = CACHE_LINE // FLOAT32.itemsize
 
 
 def plan_winograd(node: Node, target: Target) -> Plan | None:
     assert isinstance(node.operator, ops.Conv)
     image, weights, windows = node.inputs[0], as_stored(node.inputs[1]), node.operator.windows
-    filters, channels = weights.shape[:2]
-    if not is_plain(windows) or node.operator.groups != 1 or image.dtype.computed is not FLOAT32:
+    if not suits(image, weights.shape, windows, node.operator.groups):
         return None
-    if not isinstance(filters, int) or not isinstance(channels, int) or not filters * channels:
-        return None
+    filters, channels = numbers(weights.shape[:2])
     tile = choose_tile(target, FLOAT32, filters)
     layer = _Layer(tile, node.output.shape, windows, channels, is_stored=False)
     has_many_tiles = guess(sizes.product(layer.grid)) >= _MOST_BLOCK_TILES
@@ -80,8 +81,17 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
     return Plan("winograd conv", reads, build, 2 * POINTS * channels * filters * sizes.product(layer.grid))
 
 
-def is_plain(windows: Sequence[ops.Window]) -> bool:
-    return len(windows) == 2 and all(window[:3] == (WINDOW, 1, 1) for window in windows)
+def suits(image: Tensor, weights: Shape, windows: Sequence[ops.Window], groups: int) -> bool:
+    """Whether the method can be used at all, for weights of that shape."""
+    is_plain = len(windows) == 2 and all(window[:3] == (WINDOW, 1, 1) for window in windows)
+    has_known_channels = all(isinstance(size, int) and size for size in weights[:2])
+    return is_plain and has_known_channels and groups == 1 and image.dtype.computed is FLOAT32
+
+
+def grid_of(result: Shape) -> Shape:
+    """How many images there are, and how many tiles down and across each."""
+    batch, _, height, width = result
+    return batch, ceil_divide(height, TILE), ceil_divide(width, TILE)
 
 
 def note_square(k: KernelBuilder, x: Source, corner: Index, side: int, zeros: Source) -> Pointer:
@@ -106,8 +116,7 @@ class _Layer:
 
     @property
     def grid(self) -> Shape:
-        batch, _, height, width = self.shape
-        return batch, ceil_divide(height, TILE), ceil_divide(width, TILE)
+        return grid_of(self.shape)
 
     @property
     def panels(self) -> int:
@@ -149,11 +158,9 @@ class _Task:
     ) -> None:
         self._k, self._layer, self._store, self._x, self._filters, self._zeros = k, layer, store, x, filters, zeros
         self._most_tiles = layer.most_block_tiles(k.target)
-        # An odd line more for each point keeps the 36 of them from falling into one set of the cache.
-        skew = CACHE_LINE // FLOAT32.itemsize
-        self._row = guess(round_up(layer.channels, skew))
-        self._input_stride = self._most_tiles * self._row + skew
-        self._product_stride = self._most_tiles * layer.tile.columns + skew
+        self._row = guess(round_up(layer.channels, SKEW))
+        self._input_stride = self._most_tiles * self._row + SKEW
+        self._product_stride = self._most_tiles * layer.tile.columns + SKEW
         self._inputs = k.scratch(FLOAT32, POINTS * self._input_stride)
         self._products = k.scratch(FLOAT32, POINTS * self._product_stride)
         self._table = k.scratch(INT64, self._most_tiles)
@@ -206,7 +213,7 @@ class _Task:
             return
 
         length = guess(ceil_divide(layer.channels, ceil_divide(layer.channels, _STRETCH)))
-        stride = _STRETCH * columns + CACHE_LINE // FLOAT32.itemsize
+        stride = _STRETCH * columns + SKEW
         transformed = k.scratch(FLOAT32, PATCH * stride)
         share = TAPS * columns * filters.dtype.itemsize // POINTS
         for steps in blocks(k, layer.channels, length):

@@ -16,8 +16,8 @@ from tensorkiln.graph import Node
 from tensorkiln.kernel import Function, KernelBuilder, Pointer
 from tensorkiln.library.cpu.outer import add_outer_products, block_for, clear
 from tensorkiln.library.cpu.parts import Parts
-from tensorkiln.library.cpu.tiles import CACHE_LINE, Tile, choose_tile
-from tensorkiln.library.cpu.winograd import LEAST_GAIN, TAPS, TRANSFORM_COST, is_plain, note_square
+from tensorkiln.library.cpu.tiles import Tile, choose_tile
+from tensorkiln.library.cpu.winograd import LEAST_GAIN, SKEW, TAPS, TRANSFORM_COST, grid_of, note_square, suits
 from tensorkiln.library.cpu.winograd_transforms import (
     PATCH,
     POINTS,
@@ -29,6 +29,7 @@ from tensorkiln.library.cpu.winograd_transforms import (
 from tensorkiln.library.cpu.work import Span, blocks, locate
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
 from tensorkiln.ops.gradients import ConvWeightGradient
+from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Shape, Size, ceil_divide, guess, round_up
 from tensorkiln.targets import Target
 
@@ -36,16 +37,14 @@ from tensorkiln.targets import Target
 _STRETCH = 16
 #: Each part's sums are transformed and go through memory, which this many tiles make up for.
 _FEWEST_PART_TILES = 128
-_SKEW = CACHE_LINE // FLOAT32.itemsize
 
 
 def plan_winograd_gradient(node: Node, target: Target) -> Plan | None:
     assert isinstance(node.operator, ConvWeightGradient)
-    (image, gradient), windows, (filters, channels, *_) = node.inputs, node.operator.windows, node.output.shape
-    if not is_plain(windows) or node.operator.groups != 1 or image.dtype.computed is not FLOAT32:
+    (image, gradient), windows = node.inputs, node.operator.windows
+    if not suits(image, node.output.shape, windows, node.operator.groups):
         return None
-    if not isinstance(filters, int) or not isinstance(channels, int) or not filters * channels:
-        return None
+    filters, channels = numbers(node.output.shape[:2])
     tile = choose_tile(target, FLOAT32, filters)
     block = block_for(tile, channels, POINTS, target.l2_bytes * 3 // 5)
     layer = _Layer(tile, gradient.shape, windows, channels, block)
@@ -78,8 +77,7 @@ class _Layer:
 
     @property
     def grid(self) -> Shape:
-        batch, _, height, width = self.shape
-        return batch, ceil_divide(height, TILE), ceil_divide(width, TILE)
+        return grid_of(self.shape)
 
     def gain(self) -> float:
         """How many times as fast as the direct sum this should be."""
@@ -102,17 +100,16 @@ class _Task:
     ) -> None:
         self._k, self._layer, self._columns, self._channels = k, layer, columns, channels
         self._x, self._gradients, self._zeros = x, gradients, zeros
-        # An odd line more for each point keeps the 36 of them from falling into one set of the cache.
-        self._row = guess(round_up(layer.block, _SKEW))
-        self._input_stride = _STRETCH * self._row + _SKEW
-        self._panel_stride = _STRETCH * layer.tile.columns + _SKEW
+        self._row = guess(round_up(layer.block, SKEW))
+        self._input_stride = _STRETCH * self._row + SKEW
+        self._panel_stride = _STRETCH * layer.tile.columns + SKEW
         self._inputs = k.scratch(FLOAT32, POINTS * self._input_stride)
         self._panels = k.scratch(FLOAT32, POINTS * self._panel_stride)
 
     def add_up(self, tiles: Span) -> Pointer:
         """The sums over these tiles, as `[channels, 9, tile.columns]`."""
         k, tile, block, rows = self._k, self._layer.tile, self._layer.block, self._channels.count
-        stride = block * tile.columns + _SKEW
+        stride = block * tile.columns + SKEW
         sums = k.scratch(FLOAT32, POINTS * stride)
         table, offsets = k.scratch(INT64, POINTS * _STRETCH), k.scratch(INT64, block)
         clear(k, sums, POINTS * stride)

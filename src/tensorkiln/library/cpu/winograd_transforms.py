@@ -23,6 +23,8 @@ POINTS = PATCH * PATCH
 
 _A, _B = math.sqrt(0.5), math.sqrt(2)
 
+_Transform = Callable[[Sequence[Value]], list[Value]]
+
 
 def _along_input(d: Sequence[Value]) -> list[Value]:
     points = [multiply_add(d[2], -(_A**2 + _B**2), d[0] + d[4])]
@@ -74,9 +76,7 @@ def filter_matrix() -> Array:
     return np.kron(along, along).astype(np.float32)
 
 
-def _both_ways(
-    along: Callable[[Sequence[Value]], list[Value]], square: Sequence[Callable[[], Value]]
-) -> Iterator[tuple[int, Value]]:
+def _both_ways(along: _Transform, square: Sequence[Callable[[], Value]]) -> Iterator[tuple[int, Value]]:
     """Transform a square down and then across. Values are loaded and given one by one, to spare registers."""
     side = math.isqrt(len(square))
     columns = [along([load() for load in square[column::side]]) for column in range(side)]
@@ -104,13 +104,7 @@ def input_routine(target: Target, dtype: DType, channels: int, stride: int, pitc
 @cache
 def output_routine(target: Target, columns: int, stride: int) -> Function:
     """`(points, pixels)`: from rows of points that are `stride` apart to a row for each of a tile's 16 pixels."""
-    k = Builder(target, f"winograd_output_{columns}")
-    points, pixels = (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(2))
-    for column in k.vectors(columns):
-        products = [partial(points.__getitem__, point * stride + column) for point in range(POINTS)]
-        for pixel, value in _both_ways(_along_output, products):
-            pixels[pixel * columns + column] = value
-    return k.function
+    return _from_points(Builder(target, f"winograd_output_{columns}"), _along_output, columns, stride)
 
 
 @cache
@@ -157,10 +151,13 @@ def output_gradient_routine(target: Target, filters: int, stride: int, pitch: in
 @cache
 def filter_gradient_routine(target: Target, columns: int, stride: int) -> Function:
     """`(points, taps)`: from rows of points that are `stride` apart to a row for each of the nine taps."""
-    k = Builder(target, f"winograd_filter_gradient_{columns}")
-    points, taps = (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(2))
+    return _from_points(Builder(target, f"winograd_filter_gradient_{columns}"), _back_along_filter, columns, stride)
+
+
+def _from_points(k: Builder, along: _Transform, columns: int, stride: int) -> Function:
+    points, results = (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(2))
     for column in k.vectors(columns):
-        sums = [partial(points.__getitem__, point * stride + column) for point in range(POINTS)]
-        for tap, value in _both_ways(_back_along_filter, sums):
-            taps[tap * columns + column] = value
+        loads = [partial(points.__getitem__, point * stride + column) for point in range(POINTS)]
+        for place, value in _both_ways(along, loads):
+            results[place * columns + column] = value
     return k.function

@@ -10,7 +10,7 @@ from tensorkiln.library.gpu.conv import read_image
 from tensorkiln.library.gpu.sums import Sums
 from tensorkiln.library.gpu.work import is_filled_by, lanes_dividing, spread, with_lane
 from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, channels_last
-from tensorkiln.library.sliding import add_line
+from tensorkiln.library.sliding import add_line, is_unrollable
 from tensorkiln.ops.gradients import ConvWeightGradient
 from tensorkiln.ops.quantized_products import IntegerConv
 from tensorkiln.ops.windows import window_sources
@@ -19,8 +19,6 @@ from tensorkiln.targets import Target
 
 #: Neighbouring pixels that share their loads, if enough work-items remain.
 _RUN = 4
-#: The last axis of the window is unrolled.
-_WIDEST_WINDOW = 32
 
 
 def plan_depthwise(node: Node, target: Target) -> Plan | None:
@@ -28,7 +26,7 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
     (image, weights, *fill), (*outer_windows, window) = node.inputs, node.operator.windows
     batches, channels, *outer_space, width = node.output.shape
     is_depthwise, dtype = node.operator.groups == channels == image.shape[1] != 1, node.output.dtype.computed
-    if not is_depthwise or not isinstance(window.size, int) or window.size > _WIDEST_WINDOW:
+    if not is_depthwise or not is_unrollable(window):
         return None
     lanes = lanes_dividing(channels)
     run = _RUN if is_filled_by(target, node.output.count // (4 * lanes * _RUN)) else 1

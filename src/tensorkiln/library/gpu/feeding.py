@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln.dtypes import BOOL, INT32, DType
-from tensorkiln.kernel import KernelBuilder, Pointer, Value
+from tensorkiln.kernel import WIDEST_ACCESS, KernelBuilder, Pointer, Value
 from tensorkiln.library.gpu.matrix_units import NvidiaUnit
 from tensorkiln.library.gpu.multipliers import Multiplier, Panel
 from tensorkiln.library.gpu.work import in_vectors, lanes_dividing, with_lane
 from tensorkiln.sizes import Index, Shape, Size, less, minimum, product, unflatten
-
-_WIDEST_ACCESS = 16
 
 
 class Matrix(NamedTuple):
@@ -53,7 +51,7 @@ class _Side:
 
     def __post_init__(self) -> None:
         matrix, tile = self.matrix, self.multiplier.tile
-        most = _WIDEST_ACCESS // max(matrix.dtype.itemsize, self.panel.dtype.itemsize)
+        most = WIDEST_ACCESS // max(matrix.dtype.itemsize, self.panel.dtype.itemsize)
         # Halves that stay halves are moved as they are. Anything else is shared out among all the items, to convert.
         self._is_raw = matrix.dtype.is_narrow and matrix.dtype is self.panel.dtype
         most = most if self._is_raw else min(most, max(self.panel.lines * tile.depth // tile.items, 1))
@@ -71,7 +69,7 @@ class _Side:
     def send(self, block: Size, memory: Pointer) -> None:
         """`fetch` and `put`, with no wait for the pieces that can be copied directly."""
         k, waiting = self.k, []
-        is_widest = self.lanes * self.matrix.dtype.itemsize == _WIDEST_ACCESS
+        is_widest = self.lanes * self.matrix.dtype.itemsize == WIDEST_ACCESS
         is_direct = isinstance(self.multiplier, NvidiaUnit) and self._is_raw and is_widest
         with k.vector(self.lanes):
             for piece in self._pieces(block):

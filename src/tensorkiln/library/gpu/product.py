@@ -13,7 +13,7 @@ from tensorkiln.library.gpu.feeding import Matrix, accumulate
 from tensorkiln.library.gpu.multipliers import Cell, Multiplier, Tile
 from tensorkiln.library.gpu.sums import joined_by
 from tensorkiln.library.gpu.work import gpu_of, in_vectors, lanes_dividing, with_lane
-from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source
+from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, stacked
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess, less, product, unflatten, within
 from tensorkiln.targets import Target
 
@@ -61,7 +61,7 @@ class Product:
             blocks = ceil_divide(product(self.depth), tile.depth * parts)
             multiplier.start(k, item)
             accumulate(k, item, multiplier, memory, (left, right), corner, (part * blocks, blocks))
-            store = epilogue(self.order if parts == 1 else (0, *(axis + 1 for axis in self.order)))
+            store = epilogue(self.order if parts == 1 else stacked(self.order))
             for _, row, column, sums in results(k, item, multiplier, memory, band, corner, (self.rows, self.columns)):
                 index = self.result_index(tuple(batch), row, column)
                 store(index if parts == 1 else (part, *index), sums)

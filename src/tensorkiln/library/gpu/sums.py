@@ -11,7 +11,8 @@ from tensorkiln.graph import Node, Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, sqrt, where
 from tensorkiln.library.gpu.sweeps import Sweep
 from tensorkiln.library.gpu.work import cores_of, gpu_of
-from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, Split, row_major
+from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, Split, row_major, stacked, unstacked
+from tensorkiln.library.rows import statistics_order
 from tensorkiln.ops.forms import Result
 from tensorkiln.ops.moments import GroupStatistics
 from tensorkiln.ops.reduction import Combiner, identity_of
@@ -33,7 +34,7 @@ def joined_by(combiner: Combiner, partials: TensorType) -> Split:
     """For results that are stacked in front."""
 
     def join(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        store, sweep = epilogue(tuple(axis - 1 for axis in x.order if axis)), Sweep.of(k, x, [0])
+        store, sweep = epilogue(unstacked(x.order)), Sweep.of(k, x, [0])
         for row in sweep.rows():
             total = sweep.fold(row, x.__getitem__, ops.SCALARS[combiner].lower, identity_of(combiner, x.dtype), x.dtype)
             with sweep.as_leader():
@@ -62,7 +63,7 @@ class Sums:
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
             order, made = self.orders(*sources)
-            store = epilogue(made if parts == 1 else (0, *(axis + 1 for axis in made)))
+            store = epilogue(made if parts == 1 else stacked(made))
             sweep = Sweep(k, self.space, order, self.axes, parts)
             for row in sweep.rows():
                 places = self.places(row)
@@ -99,7 +100,9 @@ def plan_weighted_sums(node: Node, target: Target) -> Plan:
         return [(0, *row[:-1]), (1, *row[:-1])]
 
     shape = node.inputs[0].shape
-    sums = Sums(shape, [len(shape) - 1], terms, places, lambda weights, x, centers: (x.order, _stacked(x.order)))
+    sums = Sums(
+        shape, [len(shape) - 1], terms, places, lambda weights, x, centers: (x.order, statistics_order(x.order))
+    )
     return sums.plan("weighted sums", node.output, [Read(x, is_once=True) for x in node.inputs], target, 4)
 
 
@@ -109,8 +112,8 @@ def plan_moments(node: Node, target: Target) -> Plan:
     parts = parts_for(tensor.shape, axes, target)
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        made = _stacked(x.order)
-        store = epilogue(made if parts == 1 else (0, *(axis + 1 for axis in made)))
+        made = statistics_order(x.order)
+        store = epilogue(made if parts == 1 else stacked(made))
         sweep = Sweep(k, x.shape, x.order, axes, parts)
         for row in sweep.rows():
             moments = sweep.moments(row, x, is_centered=True)
@@ -120,11 +123,11 @@ def plan_moments(node: Node, target: Target) -> Plan:
 
     def join(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
         """Each part has left a mean, a variance and its length, which may be zero."""
-        store = epilogue(tuple(axis - 1 for axis in x.order if axis))
+        store = epilogue(unstacked(x.order))
         sweep = Sweep(k, ops.with_axis(x.shape, 1, 1), x.order, [0])
-        for row in sweep.rows():
 
-            def average(term: Callable[[Value, Value], Value], row: Index = row) -> Value:
+        def pooled(row: Index) -> tuple[Value, Value]:
+            def average(term: Callable[[Value, Value], Value]) -> Value:
                 def weighed(at: Index) -> Value:
                     mean, variance, count = (x[ops.with_axis(at, 1, number)] for number in range(3))
                     return where(count > 0, count * term(mean, variance), 0)
@@ -132,7 +135,10 @@ def plan_moments(node: Node, target: Target) -> Plan:
                 return sweep.fold(row, weighed, operator.add, 0, dtype) / k.value(length, dtype)
 
             mean = average(lambda own, _: own)
-            variance = average(lambda own, spread, mean=mean: spread + (own - mean) * (own - mean))  # type: ignore[misc]
+            return mean, average(lambda own, spread: spread + (own - mean) * (own - mean))
+
+        for row in sweep.rows():
+            mean, variance = pooled(row)
             with sweep.as_leader():
                 store((0, *row[2:]), mean)
                 store((1, *row[2:]), variance)
@@ -168,8 +174,3 @@ def plan_group_statistics(node: Node, target: Target) -> Plan:
                     scales[row[0], row[1] * members + member] = scale
 
     return Plan("group statistics", [Read(moments)], build, 4 * moments.count)
-
-
-def _stacked(order: Order) -> Order:
-    """The order of statistics along the last axis, which are stacked in front."""
-    return (0, *(axis + 1 for axis in order if axis != len(order) - 1))

@@ -8,10 +8,10 @@ from tensorkiln.frontends.onnx import fractions
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.kernel.narrow import FRACTION_BITS
 from tensorkiln.ops.bits import bitcast
 from tensorkiln.ops.layers import widened
 
-_FRACTION_BITS = 23
 _NAN_EXPONENT = 255
 
 
@@ -50,20 +50,18 @@ def _convert(node: SourceNode, x: Tensor, dtype: DType) -> Tensor:
 
 def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
     """To a narrow float, whose largest number takes the place of all that are larger."""
-    import ml_dtypes
-
-    largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
+    largest = dtype.limits.largest
     return ops.cast(ops.minimum(ops.maximum(ops.cast(x, FLOAT32), -largest), largest), dtype)
 
 
 def _to_power_of_two(x: Tensor, rounding: str, saturates: bool) -> Tensor:
     """The type is the exponent field of a float32. A carry out of the fraction rounds it up."""
     bits = ops.elementwise("and", bitcast(ops.cast(x, FLOAT32), INT32), 2**31 - 1)
-    infinity = _NAN_EXPONENT << _FRACTION_BITS
-    carry = {"down": 0, "nearest": 1 << (_FRACTION_BITS - 1), "up": (1 << _FRACTION_BITS) - 1}[rounding]
-    exponent = ops.elementwise("shift_right", ops.add(ops.minimum(bits, infinity), carry), _FRACTION_BITS)
+    infinity = _NAN_EXPONENT << FRACTION_BITS
+    carry = {"down": 0, "nearest": 1 << (FRACTION_BITS - 1), "up": (1 << FRACTION_BITS) - 1}[rounding]
+    exponent = ops.elementwise("shift_right", ops.add(ops.minimum(bits, infinity), carry), FRACTION_BITS)
     # The smallest value, 2**-127, is a float32 whose exponent field is 0 and whose fraction is a half.
-    smallest = 1 << (_FRACTION_BITS - 1)
+    smallest = 1 << (FRACTION_BITS - 1)
     exponent = ops.select(ops.less_equal(bits, smallest), 0, exponent)
     if saturates:
         exponent = ops.select(ops.less(infinity, bits), _NAN_EXPONENT, ops.minimum(exponent, _NAN_EXPONENT - 1))
