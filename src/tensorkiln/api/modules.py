@@ -44,7 +44,8 @@ class ModuleModel(Model):
 
     def _unpacked(self, **extras: Any) -> None:
         arguments = {name: _spec(plain) for name, plain in extras["arguments"].items()}
-        self._follow(exported.Convention(**extras | {"arguments": arguments, "results": _spec(extras["results"])}))
+        extras.update(arguments=arguments, results=_spec(extras["results"]))
+        self._follow(exported.Convention(**extras))
 
     def _follow(self, convention: exported.Convention) -> None:
         self._convention = convention

@@ -27,7 +27,7 @@ def examine_devices(root: Path = Path("/")) -> list[Check]:
         facts, remedy = "PyOpenCL is not installed, so models run on the CPU only", "pip install 'tensorkiln[opencl]'"
         if makers := [installation.MAKERS[vendor].name for vendor in sorted(installation.gpus_present(root))]:
             return [Check("opencl", f"{facts}, and not on the {' or '.join(makers)} GPU", "warning", remedy)]
-        return [Check("opencl", facts)]
+        return [Check("opencl", f"{facts}; for a GPU, {remedy}")]
     devices, death = survey()
     problems = installation.problems({device["vendor"] for device in devices if device["kind"] != "cpu"}, root)
     best = next((f"; device='opencl' is {device['id']}" for device in devices if device["best"]), "")
