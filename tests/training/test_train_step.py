@@ -5,8 +5,11 @@ import gc
 import io
 import pickle
 import warnings
+from enum import Enum
 from functools import partial
+from operator import attrgetter, itemgetter
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -182,6 +185,48 @@ def test_modes_and_settings_of_modules(builds):
     twins.model.train()[1].eps = twins.plain.train()[1].eps = 1e-5
     twins.train()
     assert len(builds) == 4
+
+
+class Scaled(nn.Linear):
+    def __init__(self, scale, read):
+        super().__init__(5, 3)
+        self.scale, self.read, self.log = scale, read, []
+
+    def forward(self, x):
+        return super().forward(x) * float(self.read(self.scale))
+
+
+class Strength(Enum):
+    WEAK, STRONG = 1, 3
+
+
+@pytest.mark.parametrize(
+    ("holder", "read"),
+    [
+        (np.float32, float),
+        (Strength, attrgetter("value")),
+        (lambda n: torch.Size([n]), sum),
+        (lambda n: ((n,),), lambda scale: scale[0][0]),
+        (lambda n: [n], sum),
+        (lambda n: {"all": n}, itemgetter("all")),
+        (np.array, float),
+    ],
+    ids=["scalar", "enum", "size", "nested", "list", "dict", "array"],
+)
+def test_a_setting_that_is_replaced_is_followed(holder, read, builds):
+    twins = Twins("cpu", Scaled(holder(1), read))
+    for number in (1, 3, 1):
+        twins.model.scale, twins.plain.scale = holder(number), holder(number)
+        twins.train()
+    assert len(builds) == 2
+
+
+def test_a_list_that_is_only_appended_to_compiles_nothing(builds):
+    twins = Twins("cpu", Scaled(1, float))
+    for rows in (8, 4, 8, 4):
+        twins.train(1, partial(batch, rows))
+        twins.model.log.append(rows)
+    assert len(builds) == 2
 
 
 def test_the_third_shape_serves_all_later_ones(builds):

@@ -82,7 +82,7 @@ def _check_arguments(model: object, loss_fn: object, optimizer: object) -> None:
 
 @dataclass
 class _Compiled:
-    key: Hashable
+    key: object
     traced: Traced
     #: One for each way in which the optimiser has had its parameters grouped.
     models: dict[Hashable, Model] = field(default_factory=dict)
@@ -160,7 +160,8 @@ class TrainStep:
         return session.model, {port.name: value for port, value in zip(session.model.inputs, values, strict=True)}
 
     def _session_for(self, batch: Batch) -> _Session:
-        form = batch.form, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        form = batch.form, autocast, torch.get_default_dtype()
         if self._session is None or not self._session.serves(batch, form):
             self._session = None
             # Describing tensors need not bring them back from the device.
@@ -180,7 +181,7 @@ class TrainStep:
                 compiled.models[cohorts] = self._options.compile(plan.network(), plan.network)
         return plan, compiled.models[cohorts]
 
-    def _find_or_trace(self, survey: Survey, batch: Batch, key: Hashable) -> _Compiled:
+    def _find_or_trace(self, survey: Survey, batch: Batch, key: object) -> _Compiled:
         alike = [each for each in self._compiled if each.key == key]
         if found := next((each for each in alike if each.traced.serves(batch)), None):
             return found

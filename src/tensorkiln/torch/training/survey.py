@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter, is_
@@ -13,9 +13,8 @@ from torch.nn import Module
 
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.torch.eager.memory import is_on_device, order_of
+from tensorkiln.torch.training.settings import HOOKS, settings_of
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_PLAIN = (bool, int, float, str, type(None), torch.dtype)
 LOSS = "loss"
 
 #: What a tensor has that decides whether and how it is trained.
@@ -76,9 +75,9 @@ class Survey:
                     self.groups[place] = number
                     _refuse_hooks(self.kept[place])
 
-    def key(self) -> Hashable:
+    def key(self) -> object:
         """Equal for two surveys only if tracing would give the same graph."""
-        modules = tuple((module, *_settings_of(module)) for module in self.modules)
+        modules = tuple((module, *settings_of(module)) for module in self.modules)
         tensors = tuple(
             (each.name, each.tensor.dtype, each.tensor.shape, order_of(each.tensor), each.order) for each in self.kept
         )
@@ -87,7 +86,7 @@ class Survey:
     def collections(self) -> Iterator[Iterable[Any]]:
         """Live views of all that this was read from."""
         for module in self.modules:
-            homes = (*tensor_homes(module), *(vars(module)[name] for name in ("_modules", *_HOOKS)))
+            homes = (*tensor_homes(module), *(vars(module)[name] for name in ("_modules", *HOOKS)))
             yield from (home.values() for home in homes)
 
     def _keep(self, name: str, tensor: torch.Tensor) -> int:
@@ -128,17 +127,6 @@ def refuse_shared_memory(written: Sequence[Kept], read: Sequence[Kept]) -> None:
             )
         if place < len(written):
             owners[start] = kept
-
-
-def _settings_of(module: Module) -> Iterator[Hashable]:
-    """Such as `training`, a dropout's `p`, and its hooks."""
-    for name, value in vars(module).items():
-        if isinstance(value, _PLAIN) or (type(value) is tuple and all(isinstance(x, _PLAIN) for x in value)):
-            yield name, value
-        elif name in _HOOKS:
-            yield tuple(value)
-        elif callable(value) and isinstance(value, Hashable):
-            yield name, value
 
 
 def _refuse_hooks(parameter: Kept) -> None:
