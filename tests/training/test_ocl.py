@@ -50,6 +50,16 @@ def changing_numbers(device):
     return [(x.add(x, alpha=k), whole * k, 1 / (x * zero)) for k, zero in ((2, 0.0), (3, -0.0), (4, 0.0), (0.5, 1.0))]
 
 
+def changing_default_type(device):
+    whole = torch.arange(3).to(device)
+    narrow = whole / 2, whole * 0.5
+    torch.set_default_dtype(torch.float64)
+    try:
+        return narrow, whole / 2, whole * 0.1, (whole * 0.1).cpu() == torch.arange(3) * 0.1
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def copies(device):
     layer = nn.Linear(3, 2).to(device)
     twin, pickled = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
@@ -86,6 +96,7 @@ def compiled(device):
         factories,
         conversions,
         changing_numbers,
+        changing_default_type,
         copies,
         recurrent_cells,
         upsampling_gradient,

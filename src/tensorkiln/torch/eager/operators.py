@@ -72,7 +72,8 @@ class Operator:
         self._first_numbers: dict[str, dict[int, Any]] = {}
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
-        signature: list[Hashable] = [*named]
+        # Arithmetic on integers that gives floats gives the default type.
+        signature: list[Hashable] = [torch.get_default_dtype(), *named]
         operands: list[Any] = []
         for name, value in (*zip(self._parameters, positional, strict=False), *named.items()):
             _describe(value, self._takes_number[name], signature, operands)
@@ -132,7 +133,7 @@ class Operator:
             [abstract(name, value) for name, value in zip(self._parameters, positional, strict=False)],
             {name: abstract(name, value) for name, value in named.items()},
         )
-        programs = self._programs[repr(arguments)]
+        programs = self._programs[repr((torch.get_default_dtype(), arguments))]
         if (program := next((each for each in programs if each.serves(shapes)), None)) is None:
             programs.append(program := Program(self._overload, arguments, shapes))
         destinations = [(sources[place][0], stores[place]) for place in program.changed]
@@ -194,7 +195,8 @@ def _is_same(number: Any, other: Any) -> bool:
 def _number_type(number: float, given: Sequence[torch.Tensor]) -> torch.dtype:
     if type(number) is int and not all(x.is_floating_point() for x in given):
         return torch.int64
-    return torch.float64 if any(x.dtype is torch.float64 for x in given) else torch.float32
+    floats = [x.dtype for x in given if x.is_floating_point()] or [torch.get_default_dtype()]
+    return torch.float64 if torch.float64 in floats else torch.float32
 
 
 def _common_layout(given: Sequence[torch.Tensor]) -> tuple[Order, Shape] | None:
