@@ -23,7 +23,7 @@ from tensorkiln.runtime.abi import Link
 from tensorkiln.runtime.addresses import function_address
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import calls
-from tensorkiln.runtime.watching import Watch
+from tensorkiln.runtime.watching import Journal, Watch
 from tests.artifacts.models import python
 from tests.host.handmade import like, program, size, tensor
 from tests.onnx.spelling import parse
@@ -272,3 +272,16 @@ print(os.wait()[1], model(x, x))
 def test_after_a_fork_the_child_is_told_what_to_do_and_the_parent_goes_on(tmp_path):
     adder().save(tmp_path / "adder.kiln")
     assert python(FORKING, tmp_path / "adder.kiln").split("\n") == ["True"] * 4 + ["0 [6.]", ""]
+
+
+def test_a_profiled_context_is_back_on_the_shared_queue_before_another_thread_can_take_it():
+    runner, queues = adder()._runner, []
+
+    class Idle(list):
+        def append(self, context):
+            queues.append(context.slots.queue)
+
+    runner._idle = Idle()
+    with runner.journaling(Journal()):
+        pass
+    assert queues == [runner.device.queue]

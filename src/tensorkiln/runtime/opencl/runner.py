@@ -101,7 +101,7 @@ class DeviceRunner(Runner):
             assert isinstance(context, DeviceContext)
             context.use(self.device.timed_queue)
             yield twin
-        context.use(self.device.queue)
+            context.use(self.device.queue)
 
     def _run_fully(
         self,
