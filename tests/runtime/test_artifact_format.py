@@ -1,7 +1,9 @@
 """The container, with made-up contents."""
 
+import io
 import os
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -137,3 +139,18 @@ def test_saving_keeps_a_link_and_a_mode(tmp_path):
     assert link.is_symlink()
     assert real.stat().st_mode & 0o777 == 0o640
     assert len(MappedArtifact.open(real).best_variant().weights) == 1
+
+
+def test_threads_make_a_large_models_weights_in_order_and_only_a_little_ahead(monkeypatch):
+    monkeypatch.setattr("tensorkiln.runtime.artifact._BYTES_AHEAD", 3 * 4096)
+    monkeypatch.setattr("tensorkiln.runtime.system.usable_cores", lambda: 4)
+    sink, leads = io.BytesIO(), []
+
+    def produce(number):
+        leads.append(number - sink.tell() // 4096)
+        return np.full(4096, number, np.uint8)
+
+    weights = [Weight(4096, partial(produce, number)) for number in range(40)]
+    write_artifact(Artifact({}, [Variant(HERE, [], {}, weights)]), sink)
+    assert sink.getvalue()[HEADER_BYTES:][: 40 * 4096] == np.arange(40, dtype=np.uint8).repeat(4096).tobytes()
+    assert max(leads) < 3

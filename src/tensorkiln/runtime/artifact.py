@@ -9,12 +9,15 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_intdigest
+
+from tensorkiln.runtime import system
 
 FORMAT_VERSION = 1
 # As in PNG's signature, these bytes show a transfer that dropped the eighth bit or changed the line endings.
@@ -27,6 +30,8 @@ WEIGHT_SLACK = 4096
 
 _PAGE = 4096
 _PAGE_ALIGNED_FROM = 64 * 1024
+_MOST_THREADS = 8
+_BYTES_AHEAD = 192 << 20
 _FIELDS = struct.Struct("<8s6Q")
 
 Json = dict[str, Any]
@@ -36,7 +41,7 @@ ANY_RANK = ("...",)
 
 @dataclass(frozen=True)
 class Weight:
-    """Bytes that are made only when they are written, so that one weight at a time stands in memory."""
+    """Bytes that are made only when they are written, so that few weights at a time stand in memory."""
 
     nbytes: int
     produce: Callable[[], np.ndarray]
@@ -45,6 +50,12 @@ class Weight:
     @staticmethod
     def of(array: np.ndarray) -> Weight:
         return Weight(array.nbytes, lambda: array)
+
+    def content(self) -> memoryview:
+        data = np.ascontiguousarray(self.produce()).reshape(-1).view(np.uint8).data
+        if len(data) != self.nbytes:
+            raise ValueError(f"a weight declared {self.nbytes} bytes, but produced {len(data)}")
+        return data
 
 
 @dataclass(frozen=True)
@@ -120,7 +131,7 @@ def write_artifact(artifact: Artifact, sink: Sink) -> None:
     """Streams `artifact` into an empty sink. The header goes in last, so an unfinished file is no artifact."""
     sink.write(bytes(HEADER_BYTES))
     weights = _WeightSection(sink, HEADER_BYTES)
-    placed = [[weights.place(weight) for weight in variant.weights] for variant in artifact.variants]
+    placed = [list(map(weights.place, _produced(variant.weights))) for variant in artifact.variants]
     weights.append(bytes(WEIGHT_SLACK))
 
     code = _Section(sink, weights.end)
@@ -162,16 +173,31 @@ class _WeightSection(_Section):
         super().__init__(sink, start)
         self._by_content: dict[tuple[int, int], Span] = {}
 
-    def place(self, weight: Weight) -> Span:
-        """Where the weight's bytes are, having written them unless the same bytes are there already."""
-        data = np.ascontiguousarray(weight.produce()).reshape(-1).view(np.uint8).data
-        if len(data) != weight.nbytes:
-            raise ValueError(f"a weight declared {weight.nbytes} bytes, but produced {len(data)}")
+    def place(self, data: memoryview) -> Span:
+        """Where a weight's bytes are, having written them unless the same bytes are there already."""
         content = len(data), xxh3_128_intdigest(data)
         if content not in self._by_content:
             self.append(bytes(-self.end % _alignment(len(data))))
             self._by_content[content] = self.append(data)
         return self._by_content[content]
+
+
+def _produced(weights: Sequence[Weight]) -> Iterator[memoryview]:
+    """In order. A large model's are made by several threads, a little ahead of their turn."""
+    threads = min(system.usable_cores(), _MOST_THREADS)
+    if threads == 1 or sum(weight.nbytes for weight in weights) < 4 * _BYTES_AHEAD:
+        yield from map(Weight.content, weights)
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    ahead: deque[tuple[int, Future[memoryview]]] = deque()
+    with ThreadPoolExecutor(threads, "tensorkiln-weights") as pool:
+        for weight in weights:
+            while ahead and sum(nbytes for nbytes, _ in ahead) + weight.nbytes > _BYTES_AHEAD:
+                yield ahead.popleft()[1].result()
+            ahead.append((weight.nbytes, pool.submit(weight.content)))
+        while ahead:
+            yield ahead.popleft()[1].result()
 
 
 def _alignment(nbytes: int) -> int:
