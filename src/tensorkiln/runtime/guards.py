@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from tensorkiln.errors import CompilerError
 from tensorkiln.runtime.abi import Field, Job
 from tensorkiln.runtime.addresses import address_of, aligned_empty
 from tensorkiln.runtime.artifact import Json
-from tensorkiln.runtime.context import Provider, Shape, Slots
+from tensorkiln.runtime.context import Shape, Slots
 from tensorkiln.runtime.watching import Dispatch, Hook
+
+Memory = TypeVar("Memory")
 
 GUARD_BYTES = 256
 #: A NaN in every common floating-point type, and -1 as an integer.
@@ -56,45 +59,66 @@ class Fences(Hook):
                     )
 
 
-class Guards(Fences):
+class Guards(Fences, ABC, Generic[Memory]):
     """For one call, which works on copies of the caller's memory. The inputs in `shelved` have guards of their own."""
 
     def __init__(
-        self, program: Json, given: Sequence[Array], shelved: Container[int], provider: Provider | None
+        self,
+        program: Json,
+        given: Sequence[Memory],
+        shelved: Container[int],
+        provider: Callable[[int, Shape], Memory | None] | None,
     ) -> None:
         self._program, self._given, self._provider = program, given, provider
-        self._destinations: dict[int, Array] = {}
-        self.inputs = [array if number in shelved else _guarded_copy(array) for number, array in enumerate(given)]
+        self._destinations: dict[int, Memory] = {}
+        self.inputs = [each if number in shelved else self._guarded_copy(each) for number, each in enumerate(given)]
 
-    def provide(self, number: int, shape: Shape) -> Array:
+    def provide(self, number: int, shape: Shape) -> Memory:
         if self._provider and (destination := self._provider(number, shape)) is not None:
             self._destinations[number] = destination
-        return poisoned(shape, DType.of(self._program["outputs"][number]["dtype"]).numpy)
+        return self._poisoned(shape, DType.of(self._program["outputs"][number]["dtype"]).numpy)
 
-    def deliver(self, outputs: list[Array]) -> list[Array]:
+    def deliver(self, outputs: list[Memory]) -> list[Memory]:
         for port, given, copy in zip(self._program["inputs"], self._given, self.inputs, strict=True):
-            if given is not copy and given.tobytes() != copy.tobytes():
+            if given is not copy and self._bytes(given) != self._bytes(copy):
                 raise CompilerError(f"a kernel wrote to the input '{port['name']}'")
         for number, destination in self._destinations.items():
-            destination[...] = outputs[number]
+            self._assign(destination, outputs[number])
             outputs[number] = destination
         return outputs
 
+    @abstractmethod
+    def _guarded_copy(self, source: Memory) -> Memory:
+        """Between guards, so that reading past it gives NaN."""
 
-def poisoned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An array with room for guards."""
-    array = aligned_empty(shape, dtype, GUARD_BYTES)
-    ctypes.memset(address_of(array), POISON, array.nbytes)
-    return array
+    @abstractmethod
+    def _poisoned(self, shape: Shape, dtype: np.dtype[Any]) -> Memory: ...
+
+    @abstractmethod
+    def _assign(self, destination: Memory, source: Memory) -> None: ...
+
+    @abstractmethod
+    def _bytes(self, source: Memory) -> bytes: ...
 
 
-def _guarded_copy(array: Array) -> Array:
-    """The array between guards, so that reading past it gives NaN."""
-    copy = aligned_empty(array.shape, array.dtype, GUARD_BYTES)
-    copy[...] = array
-    for guard in Region("", address_of(copy), copy.nbytes, is_fresh=False).guards.values():
-        ctypes.memmove(guard, address_of(_GUARD), GUARD_BYTES)
-    return copy
+class HostGuards(Guards[Array]):
+    def _guarded_copy(self, source: Array) -> Array:
+        copy = aligned_empty(source.shape, source.dtype, GUARD_BYTES)
+        copy[...] = source
+        for guard in Region("", address_of(copy), copy.nbytes, is_fresh=False).guards.values():
+            ctypes.memmove(guard, address_of(_GUARD), GUARD_BYTES)
+        return copy
+
+    def _poisoned(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        array = aligned_empty(shape, dtype, GUARD_BYTES)
+        ctypes.memset(address_of(array), POISON, array.nbytes)
+        return array
+
+    def _assign(self, destination: Array, source: Array) -> None:
+        destination[...] = source
+
+    def _bytes(self, source: Array) -> bytes:
+        return source.tobytes()
 
 
 def _regions(dispatch: Dispatch) -> Iterator[Region]:

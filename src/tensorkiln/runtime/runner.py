@@ -7,7 +7,7 @@ import ctypes
 import math
 import struct
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ from tensorkiln.runtime.addresses import address_of, aligned_empty
 from tensorkiln.runtime.allowance import CHECKED_FROM, large_empty
 from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.failures import explain, format_shape
-from tensorkiln.runtime.guards import GUARD_BYTES, Guards
+from tensorkiln.runtime.guards import GUARD_BYTES, Guards, HostGuards
 from tensorkiln.runtime.linker import LinkedCode
 from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.pool import shared_pool
@@ -103,17 +103,7 @@ class Runner:
         try:
             if watch is None and not shelves and not self.is_guarded:
                 return self._run(context, inputs, provider)
-            with ExitStack() as stack:
-                if self.is_guarded:
-                    guards = Guards(self.program, inputs, shelves or (), provider)
-                    inputs, provider = guards.inputs, guards.provide
-                    watch = replace(watch, hooks=(guards, *watch.hooks)) if watch else Watch((guards,))
-                if shelves:
-                    provider = stack.enter_context(shelved(context, self.program, shelves, provider))
-                if watch:
-                    stack.enter_context(watching(context, self.program, watch))
-                outputs = self._run(context, inputs, provider)
-                return guards.deliver(outputs) if self.is_guarded else outputs
+            return self._run_watched(context, inputs, provider, watch, shelves)
         finally:
             self._idle.append(context)
 
@@ -135,6 +125,26 @@ class Runner:
             return self._idle.pop()
         except IndexError:
             return self._new_context()
+
+    def _run_watched(
+        self,
+        context: Context,
+        inputs: Sequence[Any],
+        provider: Provider | None,
+        watch: Watch | None,
+        shelves: Mapping[int, Shelf] | None,
+    ) -> list[Any]:
+        with ExitStack() as stack:
+            if self.is_guarded:
+                guards = self._new_guards(context, inputs, shelves or (), provider)
+                inputs, provider = guards.inputs, guards.provide
+                watch = replace(watch, hooks=(guards, *watch.hooks)) if watch else Watch((guards,))
+            if shelves:
+                provider = stack.enter_context(shelved(context, self.program, shelves, provider))
+            if watch:
+                stack.enter_context(watching(context, self.program, watch))
+            outputs = self._run(context, inputs, provider)
+            return guards.deliver(outputs) if self.is_guarded else outputs
 
     def _run(self, context: Context, inputs: Sequence[Array], provider: Provider | None) -> list[Array]:
         shapes = tuple(map(_shape_of, inputs))
@@ -210,6 +220,11 @@ class Runner:
     def _failure(self, context: Context) -> BaseException:
         error, context.call.error = context.call.error, None
         return error or explain(self.program, context.slots)
+
+    def _new_guards(
+        self, context: Context, inputs: Sequence[Any], shelved: Container[int], provider: Provider | None
+    ) -> Guards[Any]:
+        return HostGuards(self.program, inputs, shelved, provider)
 
     def _new_context(self) -> Context:
         context = Context(self.variant, self.threads)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from operator import attrgetter, call
 from typing import Any
 
@@ -27,8 +26,7 @@ from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.opencl.variants import codes_of, why_no_binaries
 from tensorkiln.runtime.opencl.weights import Weights
 from tensorkiln.runtime.runner import Runner, allocator
-from tensorkiln.runtime.shelves import shelved
-from tensorkiln.runtime.watching import Journal, Watch, watching
+from tensorkiln.runtime.watching import Journal, Watch
 
 #: Gives a device tensor for the kernels to write, an array to copy the output to, or None.
 AnyProvider = Callable[[int, Shape], Any]
@@ -116,16 +114,16 @@ class DeviceRunner(Runner):
         inputs = [each if type(each) is DeviceTensor else self._uploaded(each, queue, wait=keep) for each in given]
         results: dict[int, Any] = {}
 
-        def provide(number: int, shape: Shape) -> DeviceTensor | None:
+        def provide(number: int, shape: Shape) -> Any:
             if provider and (destination := provider(number, shape)) is not None:
                 results[number] = destination
                 return destination if type(destination) is DeviceTensor else None
             return None
 
         if watch is None and not shelves and not self.is_guarded:
-            outputs = self._enqueue(context, inputs, list(map(_address_of, inputs)), provider and provide)
+            outputs = self._run(context, inputs, provider and provide)
         else:
-            outputs = self._enqueue_watched(context, inputs, provide, watch, shelves)
+            outputs = self._run_watched(context, inputs, provide, watch, shelves)
         if keep and all(type(each) is DeviceTensor for each in results.values()):
             return outputs
         for number, tensor in enumerate(outputs):
@@ -141,25 +139,8 @@ class DeviceRunner(Runner):
         queue.write(tensor._address, array, wait=wait)
         return tensor
 
-    def _enqueue_watched(
-        self,
-        context: DeviceContext,
-        inputs: Sequence[DeviceTensor],
-        provider: AnyProvider,
-        watch: Watch | None,
-        shelves: Mapping[int, Any] | None,
-    ) -> list[DeviceTensor]:
-        with ExitStack() as stack:
-            if self.is_guarded:
-                guards = DeviceGuards(self.program, self.device, context.slots, inputs, shelves or (), provider)
-                inputs, provider = guards.inputs, guards.provide
-                watch = replace(watch, hooks=(guards, *watch.hooks)) if watch else Watch((guards,))
-            if shelves:
-                provider = stack.enter_context(shelved(context, self.program, shelves, provider))
-            if watch:
-                stack.enter_context(watching(context, self.program, watch))
-            outputs = self._enqueue(context, inputs, list(map(_address_of, inputs)), provider)
-            return guards.deliver(outputs) if self.is_guarded else outputs
+    def _run(self, context: Context, inputs: Sequence[Any], provider: AnyProvider | None) -> list[Any]:
+        return self._enqueue(context, inputs, list(map(_address_of, inputs)), provider)
 
     def _enqueue(
         self, context: Context, inputs: Sequence[Any], addresses: list[int], provider: AnyProvider | None
@@ -207,6 +188,12 @@ class DeviceRunner(Runner):
                 launch = subject >= 0 and f"launch the kernel '{self.program['dispatches'][subject]['symbol']}'"
                 return failure(device, launch or "run the model", value)
         return explain(self.program, context.slots)
+
+    def _new_guards(
+        self, context: Context, inputs: Sequence[Any], shelved: Container[int], provider: AnyProvider | None
+    ) -> DeviceGuards:
+        assert isinstance(context, DeviceContext)
+        return DeviceGuards(self.program, self.device, context.slots, inputs, shelved, provider)
 
     def _new_context(self) -> DeviceContext:
         refuse_if_inherited()
