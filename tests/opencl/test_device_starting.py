@@ -11,7 +11,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import cli, pipeline, targets
-from tensorkiln.api.devices import target_of
+from tensorkiln.api.devices import target_of, working_unit
 from tensorkiln.diagnostics.machine import matrix_trial
 from tensorkiln.emit import opencl
 from tensorkiln.runtime.cache_folder import CacheFolder
@@ -183,7 +183,7 @@ def test_a_unit_that_does_not_build_is_left_unused_and_not_tried_again(monkeypat
     with pytest.warns(RuntimeWarning, match="matrix unit .* is left unused.*cannot build"):
         assert target_of("opencl").gpu.matrix_unit is None
     monkeypatch.setattr(matrix_trial, "_try", None)
-    assert matrix_trial.working_unit(claiming()) is None
+    assert working_unit(claiming()) is None
 
 
 @pytest.mark.parametrize("is_right", [True, False])

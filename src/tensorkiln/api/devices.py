@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import replace
 
-from tensorkiln.diagnostics.machine.matrix_trial import working_unit
+from tensorkiln.diagnostics.machine import matrix_trial
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.opencl import discovery, variants
@@ -12,6 +13,9 @@ from tensorkiln.runtime.opencl.calls import refuse_if_inherited
 from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.discovery import DeviceInfo
 from tensorkiln.targets import Target, gpus
+from tensorkiln.targets.gpus import MatrixUnit
+
+_trying = threading.Lock()
 
 
 def devices() -> list[DeviceInfo]:
@@ -25,6 +29,15 @@ def devices() -> list[DeviceInfo]:
         return list(discovery.all_devices())
     except DeviceError:
         return []
+
+
+def working_unit(device: Device) -> MatrixUnit | None:
+    """The matrix unit that the driver claims, if it passes a trial."""
+    with _trying:
+        if not device.verdict:
+            unit = device.claimed_unit
+            device.verdict.append(unit if unit and not matrix_trial.objection(device, unit) else None)
+        return device.verdict[0]
 
 
 def target_of(name: str) -> Target:

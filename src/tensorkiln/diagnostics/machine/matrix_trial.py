@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -27,20 +26,9 @@ _log = logging.getLogger(__name__)
 #: Several tiles each way, and a last one that is part empty.
 _ROWS, _DEPTH, _COLUMNS = 136, 104, 120
 
-_lock = threading.Lock()
-
-
-def working_unit(device: Device) -> MatrixUnit | None:
-    """The cache remembers the verdict, so that a warm start needs no compiler."""
-    with _lock:
-        if not device.verdict:
-            unit = device.claimed_unit
-            device.verdict.append(unit if unit and not objection(device, unit) else None)
-        return device.verdict[0]
-
 
 def objection(device: Device, unit: MatrixUnit) -> str | None:
-    """Why the unit cannot be used, or None."""
+    """Why the unit cannot be used, or None. The cache remembers it, so that a warm start needs no compiler."""
     folder = CacheFolder(settings.cache_folder())
     subject = f"trial of {unit} on {device.identity}, {device.gpu}, by {compiler_identity()}"
     if (note := folder.notes.recall(subject)) is None:
