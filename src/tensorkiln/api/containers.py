@@ -47,13 +47,9 @@ class ContainerModel(SpecialisingModel):
 
     def _on_device(self, value: Any) -> Any:
         """Containers are put together on the host."""
-        return (
-            list(map(self.to_device, value))
-            if type(value) is list
-            else value
-            if value is None
-            else self.to_device(value)
-        )
+        if value is None:
+            return None
+        return list(map(self.to_device, value)) if type(value) is list else self.to_device(value)
 
     def _obstacle(self) -> str:
         names = listed(port.name for port in (*self.inputs, *self.outputs) if port.is_container)

@@ -147,10 +147,9 @@ class _Reading:
         traced = signature_of(name, input_type(name, example.dtype, example.shape))
         if (fixed := self._shapes.get(name)) is None:
             return traced
-        is_shape = not isinstance(fixed, int) and len(fixed) == len(traced.labels)
-        if not is_shape or any(isinstance(a, int) and a != b for a, b in zip(traced.labels, fixed, strict=True)):  # type: ignore[arg-type]
+        if isinstance(fixed, int) or not _fits(fixed, traced.labels):
             raise InputError(f"shapes gives {fixed} for input '{name}', but the module needs {traced.labels}.")
-        return signature_of(name, input_type(name, example.dtype, fixed))  # type: ignore[arg-type]
+        return signature_of(name, input_type(name, example.dtype, fixed))
 
     def require(self, conditions: Sequence[Any]) -> None:
         """Tracing takes every size to be 2 or more, and its result to hold for 0 and 1 as well."""
@@ -198,6 +197,11 @@ def relate(tensors: Mapping[torch.fx.Node, Tensor], symbols: Symbols) -> dict[to
         for node, tensor in tensors.items()
         if isinstance(example_of(node), torch.Tensor)
     }
+
+
+def _fits(shape: Sequence[int], labels: Sequence[int | str]) -> bool:
+    pairs = zip(labels, shape, strict=False)
+    return len(shape) == len(labels) and all(isinstance(label, str) or label == size for label, size in pairs)
 
 
 def _conditions_of(program: ExportedProgram) -> list[Any]:

@@ -51,7 +51,8 @@ def reason_to_refuse(node: Node) -> str | None:
     if node.op != "call_function" or node.target is operator.getitem or is_arithmetic_on_sizes(node):
         return None
     if node.target is torch.ops.higher_order.cond:
-        inner = [each for arm in node.args[1:3] for each in _attribute(arm).graph.nodes]  # type: ignore[arg-type]
+        arms = (_attribute(arm) for arm in node.args[1:3] if isinstance(arm, Node))
+        inner = [each for arm in arms for each in arm.graph.nodes]
         reasons = (f"holds {operator_name(each)}, which {why}" for each in inner if (why := reason_to_refuse(each)))
         return next(reasons, None)
     if node.target not in converters():

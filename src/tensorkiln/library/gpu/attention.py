@@ -147,9 +147,8 @@ class _Head:
         key_count, columns = values.shape[-2:]
 
         def value(column: Index, step: Index) -> tuple[Pointer, Size]:
-            return values.pointer((*self.batch, first_key + step[0], *column)), sizes.less(
-                first_key + step[0], key_count
-            )
+            key = first_key + step[0]
+            return values.pointer((*self.batch, key, *column)), sizes.less(key, key_count)
 
         return (
             Matrix((rows,), (_KEYS,), lambda row, step: (weights + row[0] * _PITCH + step[0], 1), FLOAT32, True),

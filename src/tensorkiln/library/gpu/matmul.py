@@ -49,15 +49,10 @@ def plan_few_rows(node: Node, target: Target) -> Plan | None:
     left, right = map(as_stored, node.inputs)
     batches = right.shape[:-2]
     rows, dtype = left.shape[len(batches) : -1], node.output.dtype.computed
-    if (
-        dtype.bits < 32
-        or not sizes.proves_at_most(sizes.product(rows), _FEW_ROWS)
-        or not isinstance(sizes.product(rows), int)
-    ):
+    count = sizes.product(rows)
+    if dtype.bits < 32 or not isinstance(count, int) or not 0 < count <= _FEW_ROWS:
         return None
-    indices = [sizes.unflatten(row, rows) for row in range(sizes.guess(sizes.product(rows)))]
-    if not indices:
-        return None
+    indices = [sizes.unflatten(row, rows) for row in range(count)]
 
     def terms(at: Index, a: Source, b: Source) -> list[Value]:
         return [a[*at[:-2], *row, at[-2]].to(dtype) * b[at].to(dtype) for row in indices]

@@ -21,9 +21,9 @@ from tensorkiln.runtime.opencl.discovery import DeviceInfo
 
 _log = logging.getLogger(__name__)
 
-#: Some drivers print their warnings.
 Result = TypeVar("Result")
 
+#: Some drivers print their warnings.
 LANGUAGE = "-cl-std=CL1.2 -w"
 EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 

@@ -101,7 +101,7 @@ def _deliver(destinations: Any, results: Any) -> None:
 
 def _made_on_host(overload: OpOverload, /, *positional: Any, **named: Any) -> Any:
     """Ranges and random numbers are data to the device. So a seed gives the numbers that it gives on the CPU."""
-    originals = {}
+    originals: dict[int, torch.Tensor] = {}
 
     def fetch(value: Any) -> Any:
         if not memory.is_on_device(value):
@@ -113,7 +113,7 @@ def _made_on_host(overload: OpOverload, /, *positional: Any, **named: Any) -> An
         if id(result) not in originals:
             return result.to(private.device())
         _deliver(originals[id(result)], result)
-        return originals[id(result)]  # type: ignore[no-any-return]
+        return originals[id(result)]
 
     positional, named = pytree.tree_map(fetch, (positional, named))
     return pytree.tree_map_only(torch.Tensor, send, overload(*positional, **named))

@@ -24,7 +24,7 @@ from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
-from tensorkiln.sizes import Symbol, strides_of
+from tensorkiln.sizes import Size, Symbol, guess, strides_of
 from tensorkiln.torch.eager import private
 from tensorkiln.torch.observing import execute
 from tensorkiln.torch.options import Options
@@ -170,20 +170,21 @@ def _move(tensor: torch.Tensor, layout: Layout, value: DeviceTensor | None = Non
     inputs = [
         tensors.view(storage.memory, (storage.nbytes() // bits.itemsize,), bits),
         sizes_as_tensor(*layout.shape),
-        sizes_as_tensor(*layout.strides, tensor.storage_offset()),  # type: ignore[arg-type]
+        sizes_as_tensor(*layout.strides, int(tensor.storage_offset())),
         *([] if value is None else [tensors.view(value, (math.prod(layout.shape),), bits)]),
     ]
     mover = _mover(len(layout.shape), DType.of(bits), value is not None)
-    return execute(mover, inputs, keep=True, operator="aten.copy_")[0]  # type: ignore[no-any-return]
+    moved: DeviceTensor = execute(mover, inputs, keep=True, operator="aten.copy_")[0]
+    return moved
 
 
 @cache
 def _mover(rank: int, dtype: DType, writes: bool) -> Model:
-    def symbols(name: str, guesses: Sequence[int]) -> tuple[Any, ...]:
-        return tuple(Symbol(f"{name}[{axis}]", guess=guess).size for axis, guess in enumerate(guesses))
+    def symbols(name: str, guesses: Sequence[Size]) -> tuple[Any, ...]:
+        return tuple(Symbol(f"{name}[{axis}]", guess=guess(size)).size for axis, size in enumerate(guesses))
 
     def network() -> Network:
-        shape, (*strides, offset) = symbols("shape", [32] * rank), symbols("strides", [*strides_of([64] * rank), 0])  # type: ignore[list-item]
+        shape, (*strides, offset) = symbols("shape", [32] * rank), symbols("strides", [*strides_of([64] * rank), 0])
         types = {
             "storage": TensorType(dtype, symbols("storage", [1 << 16])),
             "shape": TensorType(DType.UINT8, (*shape, 0)),

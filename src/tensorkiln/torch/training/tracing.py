@@ -115,10 +115,8 @@ class _Step:
         labeller.switch("")
         self.trained = [place for place, x in zip(survey.groups, gradients, strict=True) if x is not None]
         for place, final in finals.items():
-            if not isinstance(final, torch.Tensor) or (final.shape, final.dtype) != (
-                kept[place].shape,
-                kept[place].dtype,
-            ):
+            old = kept[place]
+            if not isinstance(final, torch.Tensor) or (final.shape, final.dtype) != (old.shape, old.dtype):
                 raise UnsupportedError(
                     f"the model replaces its '{survey.kept[place].name}' with something of another shape or type, "
                     'which train_step cannot keep. Use torch.compile(model, backend="tensorkiln").'

@@ -109,9 +109,8 @@ def bins(length: Size, count: Size) -> tuple[Tensor, Tensor]:
     starts = ops.divide(ops.multiply(numbers, length), count)
     ends = ops.divide(ops.add(ops.multiply(numbers, length), length + count - 1), count)
     positions = ops.iota(length)
-    return ops.elementwise("and", ops.less_equal(starts, positions), ops.less(positions, ends)), ops.subtract(
-        ends, starts
-    )
+    is_inside = ops.elementwise("and", ops.less_equal(starts, positions), ops.less(positions, ends))
+    return is_inside, ops.subtract(ends, starts)
 
 
 @converter("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
