@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import tensorkiln as kiln
-from benchmarks.report import duration
+from benchmarks.report import duration, megabytes, table_head, table_row
 from benchmarks.resnets import resnet50
 from tensorkiln.diagnostics import race
 
@@ -123,8 +123,8 @@ def measure(name: str, arguments: argparse.Namespace) -> bool:
     medians = {title: timing.median for title, timing in race.race(calls | {name: ours}, arguments.seconds).items()}
 
     own, *rivals = medians[name], *(min(map(medians.get, group)) for group in (eager, graphs))
-    times = " | ".join([duration(own), *(f"{duration(rival)} | {rival / own:.2f}" for rival in rivals)])
-    print(f"| {name} | {times} | {error:.0e} | {held[0] / 1e6:.0f} MB, {max(held) / 1e6:.0f} MB |", flush=True)
+    times = [duration(own), *(cell for rival in rivals for cell in (duration(rival), f"{rival / own:.2f}"))]
+    print(table_row(name, *times, f"{error:.0e}", f"{megabytes(held[0])}, {megabytes(max(held))}"), flush=True)
     if arguments.profile:
         print(model.profile(feeds, seconds=0.2))
     return error <= TOLERANCES[case.dtype] and max(held) <= held[0]
@@ -146,8 +146,8 @@ def main() -> int:
     torch.backends.cudnn.benchmark = True
     torch.set_grad_enabled(False)
 
-    print(f"| Case | Tensorkiln | Eager | Ratio | CUDA graph | Ratio | Error | Memory after 1 and {DECODES} calls |")
-    print("|---" * 8 + "|")
+    memory = f"Memory after 1 and {DECODES} calls"
+    print(table_head("Case", "Tensorkiln", "Eager", "Ratio", "CUDA graph", "Ratio", "Error", memory))
     verdicts = [measure(name, arguments) for name in arguments.cases]
     print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Above 1, Tensorkiln is faster.")
     return 0 if all(verdicts) else 1

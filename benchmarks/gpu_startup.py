@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.engines import reference_outputs
-from benchmarks.report import duration
+from benchmarks.report import duration, table_head, table_row
 from benchmarks.workloads import WORKLOADS
 from tensorkiln.diagnostics.race import worst_error
 from tensorkiln.settings import CACHE_FOLDER_VARIABLE
@@ -38,20 +38,17 @@ def main() -> None:
         inputs, outputs = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
         np.savez(inputs, **feeds)
         command = [sys.executable, "-m", "tensorkiln", "run", model, "--inputs", inputs, "-o", outputs]
-        command += [
-            "--device",
-            arguments.device,
-            *(["--precision", arguments.precision] if arguments.precision else []),
-        ]
+        command += ["--device", arguments.device]
+        command += ["--precision", arguments.precision] if arguments.precision else []
         environment = os.environ | {name: tempfile.mkdtemp(dir=folder) for name in CACHES}
         for title in ("Empty caches", "Warm", "Warm"):
             start = time.perf_counter()
             subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
             results.append((title, time.perf_counter() - start, dict(np.load(outputs))))
     expected = reference_outputs(model, feeds)
-    print("| Start | First result | Error |\n|---|---|---|")
+    print(table_head("Start", "First result", "Error"))
     for title, seconds, got in results:
-        print(f"| {title} | {duration(seconds)} | {worst_error(got, expected):.0e} |")
+        print(table_row(title, duration(seconds), f"{worst_error(got, expected):.0e}"))
 
 
 if __name__ == "__main__":

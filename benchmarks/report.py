@@ -47,6 +47,15 @@ def duration(seconds: float) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 
+def table_row(*cells: str) -> str:
+    """For a table that is printed as it is measured."""
+    return f"| {' | '.join(cells)} |"
+
+
+def table_head(*headings: str) -> str:
+    return f"{table_row(*headings)}\n{'|---' * len(headings)}|"
+
+
 def megabytes(count: float) -> str:
     return f"{count / 1e6:.0f} MB"
 
@@ -80,6 +89,7 @@ def write_json(file: Path, benchmark: str, results: list[Result], setting: Mappi
 
 
 def _table(rows: list[dict[str, str]]) -> str:
+    """In Markdown, from each row's text under each heading."""
     if not rows:
         return ""
     # The fullest row sets the order of the columns.

@@ -59,9 +59,8 @@ def main() -> int:
         results.append(result)
         ratios.append(ratio)
     print(report.markdown(speed.LEGEND, results, report.environment(options)))
-    print(
-        f"\nThe geometric mean of {len(ratios)} is {statistics.geometric_mean(ratios):.2f}; the least is {min(ratios):.2f}."
-    )
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nThe geometric mean of {len(ratios)} is {mean:.2f}; the least is {min(ratios):.2f}.")
     return 0 if all(result.ok for result in results) else 1
 
 

@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import tensorkiln.torch
+from benchmarks.report import table_head, table_row
 from benchmarks.resnets import resnet18, resnet50
 from tensorkiln.api.residents import to_device
 from tensorkiln.diagnostics import race
@@ -137,8 +138,8 @@ def measure(title: str, names: list[str], arguments: argparse.Namespace) -> bool
     for name, timing in timings.items():
         ratio = f"{fastest / timing.median:.2f}" if fastest else ""
         verdict = "" if errors[name] <= TOLERANCE else " WRONG"
-        times = f"{timing.median * 1e3:.2f} | {timing.percentile(10) * 1e3:.2f} to {timing.percentile(90) * 1e3:.2f}"
-        print(f"| {title}, batch {shape[0]} | {name} | {times} | {ratio} | {errors[name]:.0e}{verdict} |", flush=True)
+        times = f"{timing.median * 1e3:.2f}", " to ".join(f"{timing.percentile(p) * 1e3:.2f}" for p in (10, 90))
+        print(table_row(f"{title}, batch {shape[0]}", name, *times, ratio, f"{errors[name]:.0e}{verdict}"), flush=True)
     return all(errors[name] <= TOLERANCE for name in names if name in OURS)
 
 
@@ -169,8 +170,8 @@ def main() -> int:
     if not arguments.contenders and not is_on_cpu and not torch.cuda.is_available():
         names = ["train_step", "eager"]
 
-    print("| Job | Contender | Median, ms | 10th to 90th percentile | Speed over fastest rival | Error of losses |")
-    print("|---|---|---|---|---|---|")
+    times = "Median, ms", "10th to 90th percentile"
+    print(table_head("Job", "Contender", *times, "Speed over fastest rival", "Error of losses"))
     jobs = arguments.jobs or ["mnist", "resnet18" if is_on_cpu else "resnet50"]
     verdicts = [measure(job, names, arguments) for job in jobs]
     if "mnist" in jobs and not is_on_cpu and not arguments.contenders:
