@@ -187,6 +187,17 @@ def test_modes_and_settings_of_modules(builds):
     assert len(builds) == 4
 
 
+@everywhere
+@pytest.mark.parametrize("view", [torch.t, lambda x: x[:3]], ids=["transposed", "pruned"])
+def test_data_may_become_a_view_of_itself(view, device):
+    twins = Twins(device, nn.Linear(5, 5, bias=False), lambda model: optim.SGD(model.parameters(), 0.1))
+    twins.train(3)
+    for model in twins.models:
+        model.weight.data = view(model.weight.data)
+    twins.train(2)
+    twins.check()
+
+
 class Scaled(nn.Linear):
     def __init__(self, scale, read):
         super().__init__(5, 3)

@@ -42,8 +42,8 @@ class HostState:
         return as_tensor(loss)
 
     def _look(self) -> object:
-        """Assigning to `data` moves a tensor, and freezing or hooking it changes the program."""
-        return list(map(torch.Tensor.data_ptr, self._tensors)), list(map(training_of, self._tensors))
+        """Assigning to `data` moves a tensor or makes it another view, and freezing or hooking changes the program."""
+        return [(x.data_ptr(), x.shape, x.stride(), training_of(x)) for x in self._tensors]
 
 
 def _dense(array: Array) -> Array:
