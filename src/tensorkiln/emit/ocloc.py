@@ -6,12 +6,10 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime import system
-from tensorkiln.runtime.opencl.programs import EXACT_DIVISION, LANGUAGE, excerpt
+from tensorkiln.runtime.opencl.programs import EXACT_DIVISION, LANGUAGE, excerpt, in_threads
 
 
 def compile_all(texts: Mapping[str, str], gpu: str) -> dict[str, bytes]:
@@ -38,8 +36,4 @@ def compile_all(texts: Mapping[str, str], gpu: str) -> dict[str, bytes]:
                 )
             return made[0].read_bytes()
 
-    pool = ThreadPoolExecutor(system.usable_cores())
-    try:
-        return dict(zip(texts, pool.map(build, texts), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return in_threads(build, list(texts))

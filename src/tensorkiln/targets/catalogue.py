@@ -30,9 +30,8 @@ class Target:
     """Parts of LLVM's feature string, such as "+avx2": all that the code may need of a CPU."""
     vector_bytes: int
     vector_registers: int
-    l1_bytes: int
-    """The data cache of the family's smallest common member, as is `l2_bytes`."""
     l2_bytes: int
+    """The second-level cache of the family's smallest common member."""
     has_fma: bool = False
     has_masks: bool = False
     """Whether loads, stores and arithmetic take a predicate for each lane at no cost."""
@@ -73,7 +72,6 @@ _X86_64 = Target(
     features=_features("sse2"),
     vector_bytes=16,
     vector_registers=16,
-    l1_bytes=32 * _KIB,
     l2_bytes=256 * _KIB,
 )
 _AVX2 = replace(
@@ -103,7 +101,6 @@ _AARCH64 = Target(
     features=_features("neon"),
     vector_bytes=16,
     vector_registers=32,
-    l1_bytes=32 * _KIB,
     l2_bytes=256 * _KIB,
     has_fma=True,
     has_f16_conversion=True,

@@ -102,7 +102,7 @@ class Programs:
                 folder.binaries.write(key, binary)
             return program
 
-        programs = {key: program for key, program in _in_threads(restore, list(codes)).items() if program}
+        programs = {key: program for key, program in in_threads(restore, list(codes)).items() if program}
         # The longest go first, so that none is left to run alone at the end.
         missing = sorted(codes.keys() - programs.keys(), key=lambda key: -len(codes[key].text))
         if not missing:
@@ -110,7 +110,7 @@ class Programs:
         from tensorkiln.runtime.opencl.builders import build_apart
 
         built_apart = build_apart(self._device, [codes[key].text for key in missing])
-        return programs | _in_threads(build, missing)
+        return programs | in_threads(build, missing)
 
     def _from_binary(self, binary: bytes) -> Program | None:
         arguments = (self._handle, ctypes.c_size_t(len(binary)), ctypes.c_char_p(binary))
@@ -150,9 +150,10 @@ def excerpt(log: str) -> str:
     return "".join(f"\n  {line[:200]}" for line in log.strip().splitlines()[:_MOST_LOG_LINES])
 
 
-def _in_threads(function: Callable[[str], Result], keys: Sequence[str]) -> dict[str, Result]:
+def in_threads(function: Callable[[str], Result], keys: Sequence[str]) -> dict[str, Result]:
+    """The result for each key. After an error, no more calls begin."""
     threads = min(system.usable_cores(), len(keys))
-    if threads == 1:
+    if threads <= 1:
         return {key: function(key) for key in keys}
     from concurrent.futures import ThreadPoolExecutor
 
