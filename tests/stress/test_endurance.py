@@ -1,5 +1,6 @@
 """What a service does for weeks: many callers, many calls and many models."""
 
+import functools
 import gc
 import pickle
 import sys
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts what Lin
 
 CALLERS = 16
 MEGABYTE = 2**20
+CACHED = type(functools.cache(len))
 
 
 def network(width=64):
@@ -38,7 +40,14 @@ def as_it_ships(monkeypatch):
 
 
 def holdings():
-    gc.collect()
+    """Without the compiler's caches of bounded size, which hundreds of models take to fill."""
+    for module in [module for name, module in sys.modules.items() if name.startswith("tensorkiln.")]:
+        for each in vars(module).values():
+            if isinstance(each, CACHED) and each.cache_parameters()["maxsize"]:
+                each.cache_clear()
+    # Each collection frees one layer of nested sizes.
+    while gc.collect():
+        pass
     system.release_free_memory()
     process = psutil.Process()
     maps = process.memory_maps(grouped=False)
@@ -111,7 +120,6 @@ def test_models_that_are_dropped_leave_nothing_behind(count, tmp_path, record_pr
             for each in (model, kiln.load(tmp_path / "model.kiln", threads=2), pickle.loads(pickle.dumps(model))):
                 assert each(normal(3, width))[0].shape == (3, width)
 
-    # The first ones fill the compiler's caches, which are bounded.
     come_and_go(range(1, first := 3 + count // 5))
     before = holdings()
     come_and_go(range(first, first + count))

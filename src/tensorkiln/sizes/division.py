@@ -158,7 +158,6 @@ def recombine(size: Size) -> Size:
 
 
 @remembered
-@remembered
 def _count_divisions(size: Size) -> int:
     return sum(
         isinstance(atom, (Quotient, Remainder)) + sum(map(_count_divisions, atom.operands))
