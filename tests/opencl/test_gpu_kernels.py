@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorkiln import ops
+from tensorkiln import ops, sizes
 from tensorkiln.emit import ocloc
 from tensorkiln.kernel import Buffer
 from tensorkiln.ops.attending import attention
@@ -35,6 +35,14 @@ def test_a_tuned_kernel(name):
 @pytest.mark.parametrize("name", ["matmul", "conv", "attention with wide values", "softmax"])
 def test_a_tuned_kernel_on_a_small_device(name):
     assert PLAIN[name].kinds[0] in PLAIN[name].check(SMALL).kinds
+
+
+@pytest.mark.parametrize(("rows", "is_cut"), [(0, True), (3, True), (4000, False)])
+def test_a_product_is_cut_only_while_it_is_small(rows, is_cut):
+    scheduled = Scheduled(lambda a: ops.matmul(a, weights(2004, 8)), ("n", 2004), gpu=MANY_CORES)
+    ((partials,), (source,)) = scheduled.launches[0].writes, scheduled.program.inputs
+    assert (sizes.evaluate(partials.shape[0], {sizes.as_atom(source.tensor.shape[0]): rows}) > 1) == is_cut
+    scheduled.check(n=rows)
 
 
 def test_a_matrix_unit_never_rounds_an_operand():

@@ -14,7 +14,7 @@ from tensorkiln.library.gpu.multipliers import Cell, Multiplier, Tile
 from tensorkiln.library.gpu.sums import joined_by
 from tensorkiln.library.gpu.work import gpu_of, in_vectors, lanes_dividing, with_lane
 from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, stacked
-from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess, less, product, unflatten, within
+from tensorkiln.sizes import Index, Shape, Size, ceil_divide, clamp, guess, less, maximum, product, unflatten, within
 from tensorkiln.targets import Target
 
 #: Sums leave through local memory, in bands of rows. This much for a band seldom limits how many groups share a core.
@@ -44,12 +44,14 @@ class Product:
         extents = tiling.Extents(*(guess(product(shape)) for shape in shapes))
         # How an activation is stored is settled only when the kernel is built.
         is_likely_half = any(read.tensor.dtype is FLOAT16 for read in reads[:2])
-        parts = tiling.choose_parts(gpu, extents, is_half=is_likely_half)
+        most_parts = tiling.choose_parts(gpu, extents, is_half=is_likely_half)
+        # A result that is larger than the guess fills the device with fewer.
+        parts = clamp(ceil_divide(most_parts * guess(result.count), maximum(result.count, 1)), 1, most_parts)
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
             is_half = all(source.storage is FLOAT16 for source in sources[:2])
             unit = tiling.multiplier_for(gpu, is_half=is_half)
-            tile = tiling.choose_tile(gpu, extents, parts, is_half=is_half)
+            tile = tiling.choose_tile(gpu, extents, most_parts, is_half=is_half)
             tiles = ceil_divide(product(self.rows), tile.rows), ceil_divide(product(self.columns), tile.columns)
             part, *batch, down, across = k.parallel(parts, *self.batches, *tiles)
             item, corner = k.items(tile.items), (down * tile.rows, across * tile.columns)
@@ -61,12 +63,12 @@ class Product:
             blocks = ceil_divide(product(self.depth), tile.depth * parts)
             multiplier.start(k, item)
             accumulate(k, item, multiplier, memory, (left, right), corner, (part * blocks, blocks))
-            store = epilogue(self.order if parts == 1 else stacked(self.order))
+            store = epilogue(self.order if most_parts == 1 else stacked(self.order))
             for _, row, column, sums in results(k, item, multiplier, memory, band, corner, (self.rows, self.columns)):
                 index = self.result_index(tuple(batch), row, column)
-                store(index if parts == 1 else (part, *index), sums)
+                store(index if most_parts == 1 else (part, *index), sums)
 
-        split = joined_by("add", TensorType(dtype, (parts, *result.shape))) if parts > 1 else None
+        split = joined_by("add", TensorType(dtype, (parts, *result.shape))) if most_parts > 1 else None
         return Plan(kind, reads, build, 2 * product(map(product, shapes)), split)
 
 
