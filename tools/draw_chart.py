@@ -53,17 +53,20 @@ def figures(page: Page) -> str:
     resnet, conformer = (cell(page, "int8", model, "kiln.quantize against") for model in ("ResNet-50", "Conformer"))
     inductor = map(_number, column(page, "Beside Inductor", "Ratio").values())
     training = map(_number, column(page, "Training", "train_step").values())
+    eager, graph = (map(_number, column(page, "GPUs", name).values()) for name in ("Times eager", "Times the graph"))
     cold, warm, peer = (cell(page, "Start-up", way, "ResNet-50") for way in ("Empty", "Warm", "ONNX Runtime"))
     table = [
-        "| Speed on a CPU | Beside | Ratio |",
+        "| Work | Beside | Times its speed |",
         "|---|---|---|",
-        f"| {len(fp32)} workloads in fp32 | the faster of ONNX Runtime and OpenVINO | {_span(fp32.values())} |",
-        f"| ResNet-50 and a Conformer in int8 | the fastest peer with its own quantiser | {resnet} and {conformer} |",
-        f"| Inference under `torch.compile` | Inductor | {_span(inductor)} |",
-        f"| Training with `train_step` | the fastest of eager PyTorch and Inductor | {_span(training)} |",
+        f"| CPU: {len(fp32)} workloads in fp32 | the faster of ONNX Runtime and OpenVINO | {_span(fp32.values())} |",
+        f"| CPU: ResNet-50 and a Conformer in int8 | the fastest peer's own int8 | {resnet} and {conformer} |",
+        f"| CPU: inference under `torch.compile` | Inductor | {_span(inductor)} |",
+        f"| CPU: training with `train_step` | the fastest of eager PyTorch and Inductor | {_span(training)} |",
+        f"| GPU: inference | PyTorch on CUDA, with TF32 off | {_span(eager)} |",
+        f"| GPU: inference | the same, as a CUDA graph | {_span(graph)} |",
     ]
     start = (
-        f"From the start of a process to ResNet-50's first result takes {cold} the first time and {warm} after that, "
+        f"On the CPU, a new process has ResNet-50's first result in {cold} the first time and {warm} after that, "
         f"against ONNX Runtime's {peer}."
     )
     return "\n" + "\n".join(table) + f"\n\n{fill(start, 120)}\n\n"
@@ -79,7 +82,7 @@ def readme(page: Page) -> str:
 def chart(page: Page) -> str:
     ratios = speedups(page)
     unit, bottom = _LONGEST_BAR / max(1, *ratios.values()), _TOP + _ROW * len(ratios)
-    title = "Tensorkiln's speed in fp32, as a multiple of the faster of ONNX Runtime and OpenVINO"
+    title = "Speed on a CPU in fp32, as a multiple of the faster of ONNX Runtime and OpenVINO"
     parts = [
         f"<title>{title}</title>",
         f'<text x="{_WIDTH // 2}" y="16" text-anchor="middle" font-weight="bold">{title}</text>',

@@ -1,0 +1,108 @@
+"""The manual's Python blocks and `kiln` commands run. Each page's run in order, and share their names and files."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tensorkiln import targets
+from tensorkiln.cli import main
+from tensorkiln.diagnostics.machine.roofline import Roofline
+from tensorkiln.diagnostics.profiling import recording
+from tests.docs import scenes
+from tests.kernel import harness
+from tests.onnx.spelling import normal
+from tools.manual import ROOT, Page, pages
+
+#: What is not run, by a part of its text, and why.
+EXEMPT = {"keras_model.export(": "it is Keras's own call, and Keras is not among the tests' packages"}
+#: What is run only where this program is installed, as it is in CI.
+NEEDS = {"--target opencl:dg2": "ocloc"}
+
+#: After a prompt, variables, or `perf record` and its options.
+COMMAND = re.compile(r"(?:\$ )?(?:perf record .*? )?((?:[A-Z_]+=\S* +)*kiln .*)")
+
+
+def commands_in(block):
+    lines = block.text.replace("\\\n", " ").splitlines()
+    return [match[1] for line in lines if (match := COMMAND.match(line))]
+
+
+def has_code(page):
+    return any(block.language == "python" or commands_in(block) for block in page.blocks())
+
+
+def run_command(line):
+    words = shlex.split(line, comments=True)
+    variables = list(takewhile("kiln".__ne__, words))
+    arguments = words[len(variables) + 1 :]
+    if arguments[0] in ("bench", "profile"):
+        arguments += ["--seconds", "0.05"]
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        for variable in variables:
+            patch.setenv(*variable.split("=", 1))
+        main(arguments)
+    assert ending.value.code == (1 if scenes.FAULTY_MODELS.intersection(arguments) else 0), line
+
+
+def run_python(page, block, names):
+    if '__name__ == "__main__"' in block.text:
+        Path("program.py").write_text(block.text, encoding="utf-8")
+        subprocess.run([sys.executable, "program.py"], check=True)
+    else:
+        # A traceback then gives the line of the page.
+        exec(compile("\n" * (block.line - 1) + block.text, page.path, "exec"), names)
+
+
+@pytest.mark.parametrize(
+    "page",
+    # The contributor's examples change the product, so test_contributing.py runs them on a copy.
+    [page for page in pages() if has_code(page) and page.path.name != "contributing.md"],
+    ids=lambda page: page.path.name,
+)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Measuring this machine's limits takes seconds.
+    for measure in ("roofline", "device_roofline"):
+        monkeypatch.setattr(recording, measure, lambda *_: Roofline(100e9, ((1 << 16, 200e9), (1 << 28, 10e9))))
+    names = scenes.common() | scenes.SCENES.get(page.path.name, dict)()
+    lacking = []
+    for block in page.blocks():
+        if any(part in block.text for part in EXEMPT):
+            continue
+        if absent := [program for part, program in NEEDS.items() if part in block.text and not shutil.which(program)]:
+            lacking += absent
+        elif block.language == "python":
+            run_python(page, block, names)
+        else:
+            for line in commands_in(block):
+                run_command(line)
+    if lacking:
+        pytest.skip(f"all ran but what needs {', '.join(lacking)}")
+
+
+def test_the_kernel_of_the_architecture_page_scales_rows():
+    page, names = Page(ROOT / "docs" / "architecture.md"), {}
+    run_python(page, next(block for block in page.blocks() if "def scale_rows" in block.text), names)
+    out, source, scale = harness.poisoned((3, 37)), normal(3, 37), normal(3)
+    harness.run(targets.host(), names["scale_rows"], 3, 37, out, source, scale)
+    np.testing.assert_array_equal(out, source * scale[:, None])
+
+
+@pytest.mark.parametrize("part", [*EXEMPT, *NEEDS])
+def test_an_exemption_covers_one_block(part):
+    assert sum(part in block.text for page in pages() for block in page.blocks()) == 1
+
+
+@pytest.mark.parametrize("page", pages(), ids=lambda page: page.path.name)
+def test_no_code_escapes(page):
+    for block in page.blocks():
+        assert block.language in ("python", "sh", "console", "c", "json", "diff", ""), f"line {block.line}"
+        if block.language != "python":
+            assert not re.search(r"^(import|from) \w", block.text, re.MULTILINE), f"line {block.line} is Python"
