@@ -27,6 +27,14 @@ def views_share_memory(device):
     return x, row, corner, x.contiguous(), x.stride(), corner.storage_offset(), row.expand(2, 5) * 1
 
 
+def aliases_follow_a_storage_that_grows(device):
+    x = torch.arange(4.0).to(device)
+    front = x[:2]
+    x.resize_(100)[4:] = 7
+    x.add_(1)
+    return x, front, front.untyped_storage().nbytes()
+
+
 def indices(device):
     x = torch.randn(4, 5).to(device)
     x[[0, 2]] += 1
@@ -92,6 +100,7 @@ def compiled(device):
     "case",
     [
         views_share_memory,
+        aliases_follow_a_storage_that_grows,
         indices,
         factories,
         conversions,

@@ -146,8 +146,9 @@ def _resize(x: torch.Tensor, shape: Sequence[int], *, memory_format: Any = None)
 def _set(x: torch.Tensor, storage: Any, offset: Any, shape: Sequence[int], strides: Sequence[int] = ()) -> torch.Tensor:
     strides = strides or _dense_strides(tuple(shape))
     if (span := memory.span(shape, strides)) and (needed := (offset + span) * x.element_size()) > storage.nbytes():
-        old, storage = storage, memory.new_storage(needed)
-        memory.the_device().queue.copy(storage.memory._address, old.memory._address, old.nbytes())
+        larger = memory.new_storage(needed)
+        memory.the_device().queue.copy(larger.memory._address, storage.memory._address, storage.nbytes())
+        storage = private.grown(storage, larger)
     return private.place(x, storage, offset, shape, strides)
 
 

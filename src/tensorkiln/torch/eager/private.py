@@ -105,6 +105,17 @@ def new_storage(memory: DeviceTensor, nbytes: int) -> Storage:
     return storage  # type: ignore[no-any-return]
 
 
+def grown(storage: Storage, larger: Storage) -> Storage:
+    """The storage with the other's memory and size, so that its aliases follow. An older PyTorch gives the other."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return larger
+    # Of two storages that swap, one must be empty.
+    storage._swap_data_ptr_(new_storage(storage.memory, 0))
+    storage._swap_data_ptr_(larger)
+    storage.memory = larger.memory
+    return storage
+
+
 def storage_of(tensor: torch.Tensor) -> Storage:
     return tensor.untyped_storage()  # type: ignore[return-value]
 
