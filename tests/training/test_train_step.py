@@ -228,8 +228,16 @@ def test_a_setting_that_is_replaced_is_followed(holder, read, builds):
     twins = Twins("cpu", Scaled(holder(1), read))
     for number in (1, 3, 1):
         twins.model.scale, twins.plain.scale = holder(number), holder(number)
-        twins.train()
+        twins.train(2)
     assert len(builds) == 2
+
+
+def test_a_hook_on_all_modules_is_followed():
+    twins = Twins("cpu")
+    twins.train(3)
+    with nn.modules.module.register_module_forward_hook(lambda module, _, y: 2 * y if type(module) is nn.Tanh else y):
+        twins.train(2)
+    twins.train()
 
 
 def test_a_list_that_is_only_appended_to_compiles_nothing(builds):

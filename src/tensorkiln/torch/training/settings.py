@@ -10,6 +10,8 @@ import torch
 from torch.nn import Module
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+#: The hooks that run for every module.
+GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS)
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, np.generic, Enum)
 _CONTAINERS = (tuple, list, dict, np.ndarray)

@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.torch.eager.memory import is_on_device, order_of
-from tensorkiln.torch.training.settings import HOOKS, settings_of
+from tensorkiln.torch.training.settings import GLOBAL_HOOKS, HOOKS, settings_of
 
 LOSS = "loss"
 
@@ -81,10 +81,12 @@ class Survey:
         tensors = tuple(
             (each.name, each.tensor.dtype, each.tensor.shape, order_of(each.tensor), each.order) for each in self.kept
         )
-        return modules, tensors, tuple(place for _, _, place in self.homes), tuple(self.groups.items())
+        places = tuple(place for _, _, place in self.homes)
+        return modules, tensors, places, tuple(self.groups.items()), tuple(map(tuple, GLOBAL_HOOKS))
 
     def collections(self) -> Iterator[Iterable[Any]]:
         """Live views of all that this was read from."""
+        yield from (hooks.values() for hooks in GLOBAL_HOOKS)
         for module in self.modules:
             homes = (*tensor_homes(module), *(vars(module)[name] for name in ("_modules", *HOOKS)))
             yield from (home.values() for home in homes)
