@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -74,7 +75,7 @@ class Blend(Map):
                 is_inside &= (position >= 0) & (position < length)
                 source[axis] = k.size_near(position, index[axis], below=length)
                 weight *= weights[place]
-            seen = k.choose(is_inside, lambda source=source: data[tuple(source)], lambda: 0)  # type: ignore[misc]
+            seen = k.choose(is_inside, partial(data.__getitem__, tuple(source)), lambda: 0)
             if self.combiner == "add":
                 result.set(multiply_add(seen, weight, result.get()))
             else:
