@@ -122,7 +122,10 @@ def test_models_that_are_dropped_leave_nothing_behind(count, tmp_path, record_pr
 
     come_and_go(range(1, first := 3 + count // 5))
     before = holdings()
-    come_and_go(range(first, first + count))
+    for start in range(0, count, 25):
+        come_and_go(range(first + start, first + min(start + 25, count)))
+        # Left to fill, the bounded caches spread over 30 MB of Python's heap, which emptying them does not give back.
+        holdings()
     grown = growth(before)
     record_property("models", count)
     record_property("growth", grown)
