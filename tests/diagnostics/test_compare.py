@@ -81,8 +81,8 @@ def test_narrow_floats_get_a_wider_tolerance_but_may_not_overflow():
 
 
 def test_the_error_of_int8_is_put_down_to_the_precision():
-    model = parse("wide (float[n, 256] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=random(256, 256))
-    feeds = {"x": random(16, 256)}
+    model = parse("wide (float[n, 512] x) => (float[n, 512] y) { y = MatMul(x, w) }", w=random(512, 512))
+    feeds = {"x": random(16, 512)}
     assert kiln.compare(model, feeds, precision="int8").ok
     divergence = kiln.compare(model, feeds, precision="int8", tolerance=1e-4).first_divergence
     assert (divergence.node, divergence.cause) == ("Y", "precision")

@@ -1,6 +1,7 @@
 """The kernels for GPUs: their results, their accesses under Oclgrind, and what Intel's compiler makes of them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -126,9 +127,11 @@ def oclgrind(tmp_path):
     def run(statements):
         start = "from tests.opencl import direct; from tests.opencl.kernel_cases import *"
         program = f"{start}\nassert 'Oclgrind' in direct.discovery.named('opencl').name\n{statements}"
-        command, root = [sys.executable, "-c", program], Path(__file__).parents[2]
+        # Its compiler remarks on the hints to unroll that it declines, in spite of -w. Those are no findings.
+        command = [sys.executable, "-W", "ignore:Non-empty compiler output", "-c", program]
+        root = Path(__file__).parents[2]
         ended = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
-        return ended.stderr[:3000] or ended.returncode or None
+        return re.sub(r"\d+ warnings? generated\.\n", "", ended.stderr)[:3000] or ended.returncode or None
 
     return run
 

@@ -113,7 +113,8 @@ def test_a_residual_block_stores_nothing_but_bytes():
         scale, zero = ops.constant(0.03, FLOAT32), ops.constant(np.uint8(7))
 
         def layer(y):
-            weights = dequantize(ops.constant(draw.random.integers(-127, 127, (16, 16, 1, 1), np.int8)), scale)
+            # Without VNNI, larger weights would need their operand in 16 bits.
+            weights = dequantize(ops.constant(draw.random.integers(-63, 64, (16, 16, 1, 1), np.int8)), scale)
             return ops.conv(y, weights, [Window(1)] * 2)
 
         first = draw.rounded(layer(dequantize(x, scale, zero)), (scale, zero))
