@@ -61,3 +61,23 @@ def test_a_matrix_times_a_vector_is_a_reduction(target):
     compiled = Compiled(ops.matmul, (2, "m", 131), (131,), target=target)
     compiled.check(m=7)
     assert compiled.kinds == ["reduce"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("depth", "columns"), [(5, 700), (130, 333), (1000, 70)])
+def test_wide_results_are_cut_into_bands_for_any_number_of_threads(target, dtype, depth, columns):
+    weights = random(depth, columns, dtype=dtype)
+    compiled = Compiled(lambda x: ops.matmul(x, ops.cast(ops.constant(weights), x.dtype)), ("m", depth), target=target)
+    for rows in (47, 48, 401):
+        compiled.check(m=rows)
+        first, *others = (Model(compiled.artifact, threads=threads)(random(rows, depth)) for threads in (1, 2, 16))
+        assert all(np.array_equal(other, first) for other in others)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("depth", [1026, 1027, 1028, 4099])
+def test_one_row_reads_all_of_a_long_panel(target, dtype, depth):
+    weights = random(depth, 40, dtype=dtype)
+    compiled = Compiled(lambda x: ops.matmul(x, ops.cast(ops.constant(weights), x.dtype)), ("m", depth), target=target)
+    for rows in (1, 2):
+        compiled.check(m=rows)

@@ -26,7 +26,8 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     tile = choose_tile(target, dtype, columns, dot)
     rows = sizes.product(left.shape[len(batches) : -1])
     is_packed = right.is_constant or dot.depth > 1
-    product = Product(tile, tuple(batches), rows, columns, sizes.ceil_divide(depth, dot.depth), packs=not is_packed)
+    steps = sizes.ceil_divide(depth, dot.depth)
+    product = Product(tile, tuple(batches), rows, columns, steps, packs=not is_packed, is_streamed=is_packed)
 
     def build(k: KernelBuilder, epilogue: Epilogue, a: Source, b: Source, *shortfalls: Source) -> None:
         store = epilogue(row_major(left.rank))
@@ -39,7 +40,7 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
         def finish(index: Index, total: Value) -> None:
             store(index, sum((each[*index[: len(batches)], 0, index[-1]] for each in shortfalls), total))
 
-        multiply_rows(k, product, a, find_stretch, finish, is_streamed=is_packed)
+        multiply_rows(k, product, a, find_stretch, finish)
 
     reads = [
         Read(dot.convert(pad_axis(left, -1, dot.depth)), order=row_major(left.rank), dense_axes=1, widens=True),
@@ -55,8 +56,6 @@ def multiply_rows(
     a: Source,
     find_stretch: Callable[[Index, Size, Span], Pointer],
     store: Store,
-    *,
-    is_streamed: bool,
 ) -> None:
     """`multiply`, for a left operand whose rows lie in memory."""
     row_shape = a.shape[len(product.batches) : -1]
@@ -67,7 +66,7 @@ def multiply_rows(
     def finish(batch: Index, row: Size, column: Size, total: Value) -> None:
         store((*batch, *unflatten(row, row_shape), column), total)
 
-    multiply(k, product, locate_row, find_stretch, finish, left=a.storage, is_streamed=is_streamed)
+    multiply(k, product, locate_row, find_stretch, finish, left=a.storage)
 
 
 def pack_stretch(

@@ -2,20 +2,20 @@
 
 The right operand is cut into panels of `tile.columns` columns, each contiguous. The left one is read where it lies,
 through a small table of addresses, so a convolution needs no im2col buffer: its rows are pixels, and each tap of its
-window is one more stretch of the depth. A task is one panel times one block of rows.
+window is one more stretch of the depth. A task is one band of panels times one block of rows.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tensorkiln import ops
+from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT16, HALVES, INT64, UINT8, DType
 from tensorkiln.graph import Tensor
-from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, Value
-from tensorkiln.library.cpu.tiles import Tile, tile_routine
+from tensorkiln.kernel import THREADS, Function, KernelBuilder, Pointer, Value
+from tensorkiln.library.cpu.tiles import CACHE_LINE, Tile, tile_routine
 from tensorkiln.library.cpu.work import Span, blocks, share_out
 from tensorkiln.sizes import (
     Index,
@@ -38,9 +38,12 @@ from tensorkiln.targets import Target
 _STRETCH_BYTES = 128 * 1024
 _SHORT_STRETCH_BYTES = 32 * 1024
 _MOST_BLOCK_ROWS = 144
+_MOST_BAND_COLUMNS = 256
 #: A panel that is fetched for fewer rows than this keeps the core waiting.
 _FEWEST_BLOCK_ROWS = 48
 _TASKS_FOR_A_THREAD = 4
+#: Memory feeds a core faster from several places at once than from one.
+_STREAMS = 3
 #: How many multiply-adds of a tile take as long as one operation of ordinary code.
 _TILE_SPEEDUP = 4
 
@@ -60,14 +63,26 @@ class Product:
     taps: int = 1
     #: Whether each task packs its own panel, which is a cost to spread over more rows.
     packs: bool = False
+    #: Whether the panels are read where they lie, one after another in memory.
+    is_streamed: bool = True
 
     @property
     def panels(self) -> Size:
         return ceil_divide(self.columns, self.tile.columns)
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether a vector is less than a line of the cache, as on all but AVX-512."""
+        return self.tile.lanes * self.tile.dtype.itemsize < CACHE_LINE
+
+    def reads_streams(self) -> Size:
+        """Whether one row reads long panels in several streams. More rows, or shorter panels, do better to prefetch."""
+        is_long = guess(self.depth) > self._stretch_within(_SHORT_STRETCH_BYTES)[1]
+        return equals(self.rows, 1) if self.is_streamed and self.is_narrow and is_long and self.taps == 1 else 0
+
     def stretch(self) -> tuple[Size, Size]:
         """How many taps, and how much of the depth of each, one call of the tile takes."""
-        has_few_rows = less(self.rows, _FEWEST_BLOCK_ROWS)
+        has_few_rows = less(self.rows, _FEWEST_BLOCK_ROWS) - self.reads_streams()
         short, long = self._stretch_within(_SHORT_STRETCH_BYTES), self._stretch_within(_STRETCH_BYTES)
         return select(has_few_rows, short[0], long[0]), select(has_few_rows, short[1], long[1])
 
@@ -80,12 +95,24 @@ class Product:
         fitting = (taps for taps in range(self.taps, 0, -1) if self.taps % taps == 0 and taps * self.depth <= most)
         return next(fitting), max(self.depth, 1)
 
-    def block_rows(self) -> Size:
+    def band(self) -> Size:
+        """How many panels a task takes. Narrow ones that fit one stretch share each row, and store it in one run."""
+        if not (self.is_streamed and self.is_narrow and isinstance(self.depth, int)):
+            return 1
+        column_bytes = max(self.taps * self.depth, 1) * self.tile.dtype.itemsize
+        most = min(_STRETCH_BYTES // column_bytes, _MOST_BAND_COLUMNS) // self.tile.columns
+        if most < 2 or guess(self.panels) < 2:
+            return 1
+        count = maximum(self._parts_wanted(self.rows // _FEWEST_BLOCK_ROWS), ceil_divide(self.panels, most), 1)
+        return select(less(self.rows, _FEWEST_BLOCK_ROWS), 1, clamp(ceil_divide(self.panels, count), 1, most))
+
+    def _parts_wanted(self, others: Size) -> Size:
+        """Into how many one axis must be cut to leave every thread a few tasks, if the other is cut into so many."""
+        return ceil_divide(_TASKS_FOR_A_THREAD * THREADS.size, maximum(others * sizes.product(self.batches), 1))
+
+    def block_rows(self, band: Size) -> Size:
         """As many as leave every thread a few tasks, spread evenly over the blocks."""
-        others = self.panels
-        for size in self.batches:
-            others = others * size
-        wanted = ceil_divide(_TASKS_FOR_A_THREAD * THREADS.size, maximum(others, 1))
+        wanted = self._parts_wanted(ceil_divide(self.panels, band))
         most = 2 * _MOST_BLOCK_ROWS if self.packs else _MOST_BLOCK_ROWS
         count = maximum(clamp(wanted, 1, self.rows // _FEWEST_BLOCK_ROWS), ceil_divide(self.rows, most), 1)
         return maximum(round_up(ceil_divide(self.rows, count), self.tile.rows), self.tile.rows)
@@ -115,27 +142,34 @@ def multiply(
     store: Callable[[Index, Size, Size, Value], None],
     *,
     left: DType,
-    is_streamed: bool = True,
 ) -> None:
     """Build the whole kernel.
 
     locate_row(batch, row)              gives each tap, with the address where the row's elements for it start
-    find_stretch(batch, panel, steps)   gives those rows of a panel; if `is_streamed`, the next ones follow in memory
+    find_stretch(batch, panel, steps)   gives those rows of a panel
     store(batch, row, column, sum)      takes the results
     left                                is the type in which the rows are stored
     """
     tile, rows, taps, depth = product.tile, product.rows, product.taps, product.depth
-    block_rows = product.block_rows()
+    band = product.band()
+    block_rows = product.block_rows(band)
     stretch_taps, stretch_depth = product.stretch()
     tap_groups, depth_blocks = taps // stretch_taps, maximum(ceil_divide(depth, stretch_depth), 1)
     # Sums wait for the next stretch in a place of their own. With only one, every tile reuses the same.
     has_several = differs(tap_groups + depth_blocks, 2)
     table = k.scratch(INT64, block_rows * taps)
-    sums = k.scratch(tile.dtype, select(has_several, block_rows, tile.rows) * tile.columns)
+    sums = k.scratch(tile.dtype, select(has_several, block_rows, band * tile.rows) * tile.columns)
 
-    for batch, row_block, panel in _units(k, product, block_rows):
-        block = Span.of(row_block, block_rows, rows)
-        columns = Span.of(panel, tile.columns, product.columns)
+    def store_tiles(batch: Index, first: Size, count: Size, panels: Span, results: Pointer) -> None:
+        for row in k.loop(count):
+            at = k.let(first + row, below=rows)
+            for panel in k.loop(panels.count):
+                columns = Span.of(k.let(panels.start + panel, below=product.panels), tile.columns, product.columns)
+                for column in k.vectors(columns.count, lanes=tile.lanes):
+                    total = results[(panel * tile.rows + row) * tile.columns + column]
+                    store(batch, at, k.let(columns.start + column, below=product.columns), total)
+
+    for batch, block, panels in _units(k, product, block_rows, band):
         for part in blocks(k, block.count, tile.rows):
             for row in k.loop(part.count):
                 for tap, address in locate_row(batch, k.let(block.start + part.start + row, below=rows)):
@@ -144,21 +178,14 @@ def multiply(
         for tap_group, depth_block in k.loops((tap_groups, depth_blocks)):
             first_tap, steps = tap_group * stretch_taps, Span.of(depth_block, stretch_depth, depth)
             length = stretch_taps * steps.count
-            stretch = tile.dot.words(find_stretch(batch, panel, Span(first_tap * depth + steps.start, length)))
-            following = (stretch + length * tile.columns).as_type(UINT8)
+            stretch = tile.dot.words(find_stretch(batch, panels.start, Span(first_tap * depth + steps.start, length)))
+            following = (stretch + panels.count * length * tile.columns).as_type(UINT8)
             # Each tile fetches its share of the next stretch, so memory is kept busy at an even pace.
             step_bytes = tile.columns * stretch.dtype.itemsize
-            pace = ceil_divide(step_bytes, ceil_divide(block.count, tile.rows)) if is_streamed else 0
+            pace = ceil_divide(step_bytes, ceil_divide(block.count, tile.rows)) if product.is_streamed else 0
             resumes = differs(tap_group + depth_block, 0)
             is_last = equals(tap_group + depth_block, tap_groups + depth_blocks - 2)
-            # Each panel with the condition under which the tiles read it.
-            panels: list[tuple[Size, Pointer]] = [(1, stretch)]
-            if stretch.dtype in HALVES:
-                is_shared = less(_most_widening_rows(k.target, tile, stretch.dtype), block.count)
-                widened = k.scratch(tile.dtype, stretch_taps * stretch_depth * tile.columns)
-                for position in k.loop(is_shared * length * tile.vectors):
-                    widened.store(position * tile.lanes, stretch.load(position * tile.lanes, tile.lanes))
-                panels = [(is_shared, widened), (1 - is_shared, stretch)]
+            ways = _ways_to_read(k, product, stretch, block.count, panels.count * length, band)
 
             for part in blocks(k, block.count, tile.rows):
                 results = sums + has_several * part.start * tile.columns
@@ -166,18 +193,33 @@ def multiply(
                 if left in HALVES:
                     addresses, skip = _widen_rows(k, product, addresses, left, part.count, steps), 0
                 numbers = (part.count, stretch_taps, skip, steps.count, resumes, pace)
-                ahead = following + part.start // tile.rows * length * pace
-                for condition, weights in (pair for pair in panels if pair[0] != 0):
-                    with nullcontext() if condition == 1 else k.when(condition):
-                        k.call(
-                            tile_routine(k.target, tile, weights.dtype), *numbers, addresses, weights, results, ahead
-                        )
+                for panel in k.loop(panels.count):
+                    own = results + panel * tile.rows * tile.columns
+                    ahead = following + (panel * step_bytes + part.start // tile.rows * pace) * length
+                    for condition, routine, weights in ways:
+                        with nullcontext() if condition == 1 else k.when(condition):
+                            k.call(routine, *numbers, addresses, weights + panel * length * tile.columns, own, ahead)
                 with k.when(is_last):
-                    for row in k.loop(part.count):
-                        at = k.let(block.start + part.start + row, below=rows)
-                        for column in k.vectors(columns.count, lanes=tile.lanes):
-                            total = results[row * tile.columns + column]
-                            store(batch, at, k.let(columns.start + column, below=product.columns), total)
+                    store_tiles(batch, block.start + part.start, part.count, panels, results)
+
+
+def _ways_to_read(
+    k: KernelBuilder, product: Product, stretch: Pointer, rows: Size, steps: Size, band: Size
+) -> list[tuple[Size, Function, Pointer]]:
+    """Conditions, of which one holds, each with the routine to call and the copy of the stretch to give it."""
+    tile, in_streams = product.tile, product.reads_streams()
+    is_shared: Size = 0
+    ways: list[tuple[Size, Function, Pointer]] = []
+    if stretch.dtype in HALVES and (is_shared := less(_most_widening_rows(k.target, tile, stretch.dtype), rows)) != 0:
+        widened = k.scratch(tile.dtype, band * sizes.product(product.stretch()) * tile.columns)
+        for position in k.loop(is_shared * steps * tile.vectors):
+            widened.store(position * tile.lanes, stretch.load(position * tile.lanes, tile.lanes))
+        ways.append((is_shared, tile_routine(k.target, tile, tile.dtype), widened))
+    if in_streams != 0:
+        ways.append((in_streams, tile_routine(k.target, replace(tile, rows=1), stretch.dtype, _STREAMS), stretch))
+    if (otherwise := 1 - is_shared - in_streams) != 0:
+        ways.append((otherwise, tile_routine(k.target, tile, stretch.dtype), stretch))
+    return ways
 
 
 def _most_widening_rows(target: Target, tile: Tile, dtype: DType) -> int:
@@ -201,13 +243,12 @@ def _widen_rows(k: KernelBuilder, product: Product, table: Pointer, dtype: DType
     return addresses
 
 
-def _units(k: KernelBuilder, product: Product, block_rows: Size) -> Iterator[tuple[Index, Size, Size]]:
-    """This task's batches, blocks of rows and panels. Threads split the larger operand, and share the smaller."""
-    row_blocks = ceil_divide(product.rows, block_rows)
-    work = block_rows * product.tile.columns * (product.taps * product.depth // _TILE_SPEEDUP + 1)
-    if guess(product.rows) > guess(product.columns * product.taps):
-        for *batch, row_block, panel in share_out(k, (*product.batches, row_blocks, product.panels), work):
-            yield tuple(batch), row_block, panel
-    else:
-        for *batch, panel, row_block in share_out(k, (*product.batches, product.panels, row_blocks), work):
-            yield tuple(batch), row_block, panel
+def _units(k: KernelBuilder, product: Product, block_rows: Size, band: Size) -> Iterator[tuple[Index, Span, Span]]:
+    """This task's batches, blocks of rows and bands of panels. Threads split the larger operand and share the other."""
+    counts = ceil_divide(product.rows, block_rows), ceil_divide(product.panels, band)
+    work = block_rows * band * product.tile.columns * (product.taps * product.depth // _TILE_SPEEDUP + 1)
+    order = 1 if guess(product.rows) > guess(product.columns * product.taps) else -1
+    for index in share_out(k, (*product.batches, *counts[::order]), work):
+        row_block, number = index[-2:][::order]
+        panels = Span(number, 1) if band == 1 else Span.of(number, band, product.panels)
+        yield index[:-2], Span.of(row_block, block_rows, product.rows), panels

@@ -63,7 +63,7 @@ def choose_tile(target: Target, dtype: DType, columns: Size, dot: Dot = MULTIPLY
 
 
 @cache
-def tile_routine(target: Target, tile: Tile, panel_dtype: DType) -> Function:
+def tile_routine(target: Target, tile: Tile, panel_dtype: DType, streams: int = 1) -> Function:
     """Multiply up to `tile.rows` rows by a stretch of a panel. One copy of it serves every product of a model.
 
     rows      how many rows there are
@@ -72,8 +72,10 @@ def tile_routine(target: Target, tile: Tile, panel_dtype: DType) -> Function:
     panel     `taps * depth` rows of `tile.columns` elements
     results   `rows` rows of `tile.columns` sums, which are added to if `resumes` is not zero
     ahead     memory to bring into the second-level cache meanwhile, `pace` bytes of it for each step
+
+    With several `streams` it walks as many parts of the depth side by side, and leaves the fetching to the hardware.
     """
-    k = Builder(target, f"{tile.dot.name}_{tile.rows}x{tile.columns}_{panel_dtype}")
+    k = Builder(target, f"{tile.dot.name}_{tile.rows}x{tile.columns}_{panel_dtype}" + "_in_streams" * (streams > 1))
     rows, taps, skip, depth, resumes, pace = (k.size(k.parameter()) for _ in range(6))
     dtypes = (INT64, panel_dtype, tile.dtype, UINT8)
     table, panel, results, ahead = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in dtypes)
@@ -94,6 +96,7 @@ def tile_routine(target: Target, tile: Tile, panel_dtype: DType) -> Function:
         step_bytes = tile.columns * panel_dtype.itemsize
         # LLVM regroups the additions of unrolled integer steps, and then runs out of registers.
         unroll = max(1, _TURN_BYTES // step_bytes) if part.rows in (1, tile.rows) and not tile.dot.spares else 1
+        unroll = streams if streams > 1 else unroll
         # A short tile has time to spare and, being often the only one, the whole next block to fetch.
         prefetches = max(1, unroll * step_bytes // (CACHE_LINE if part.rows <= 2 else 2 * CACHE_LINE))
 
@@ -102,10 +105,10 @@ def tile_routine(target: Target, tile: Tile, panel_dtype: DType) -> Function:
             part.step(sums, lambda row: sources[row][at], lambda v: row_of_panel.load(v * tile.lanes, tile.lanes))
 
         for turn in k.loop(depth // unroll):
-            for number in range(prefetches):
+            for number in range(prefetches if streams == 1 else 0):
                 upcoming.prefetch(turn * unroll * pace + number * (unroll * pace // prefetches), level=2)
             for offset in range(unroll):
-                step(turn * unroll + offset)
+                step(turn * unroll + offset if streams == 1 else offset * (depth // streams) + turn)
         for at in k.loop(depth, start=depth // unroll * unroll) if unroll > 1 else ():
             step(at)
 

@@ -27,7 +27,7 @@ def plan_levels_matmul(node: Node, target: Target) -> Plan | None:
     # Stretches start at even steps, so the two halves of a byte are never parted.
     per_byte = 2 if levels.dtype.bits <= 4 and block % 2 == 0 else 1
     bits, tile = 8 // per_byte, choose_tile(target, FLOAT32, columns)
-    product = Product(tile, (), sizes.product(left.shape[:-1]), columns, blocks * block)
+    product = Product(tile, (), sizes.product(left.shape[:-1]), columns, blocks * block, is_streamed=False)
 
     def build(k: KernelBuilder, epilogue: Epilogue, a: Source, packed: Source, slopes: Source, bases: Source) -> None:
         floats = k.scratch(FLOAT32, product.stretch()[1] * tile.columns)
@@ -46,7 +46,7 @@ def plan_levels_matmul(node: Node, target: Target) -> Plan | None:
                         floats.store((step * per_byte + part) * tile.columns + start, weight)
             return floats
 
-        multiply_rows(k, product, a, unpack, epilogue(row_major(left.rank)), is_streamed=False)
+        multiply_rows(k, product, a, unpack, epilogue(row_major(left.rank)))
 
     slopes = ops.reshape(ops.cast(scales, FLOAT32), (blocks, columns))
     bases = ops.multiply(ops.subtract(zeros.dtype.lowest, ops.reshape(ops.cast(zeros, FLOAT32), slopes.shape)), slopes)
