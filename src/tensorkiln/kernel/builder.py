@@ -39,6 +39,7 @@ class Builder:
         self.lanes = 1
         #: The lanes that loads, stores and variables act on, or None for all. At least one is always set.
         self.mask: Value | None = None
+        self._prefix: tuple[Value, int] | None = None
         self._blocks = [self.function.body]
         #: The block that pure instructions are lifted no further than.
         self.outermost = self.function.body
@@ -253,15 +254,21 @@ class Builder:
     @contextmanager
     def vector(self, lanes: int | None = None, *, active: Size | None = None) -> Iterator[Size]:
         """Work on several lanes at once, or on only the first `active`, at least one. Gives the lane's number."""
-        outer = self.lane, self.lanes, self.mask
+        outer = self.lane, self.lanes, self.mask, self._prefix
         self.lanes = lanes or self.width
         self.lane, self.mask = self.indices.lane(self.lanes), None
         if active is not None and not proves_at_most(self.lanes, active):
             numbers = self.constant(tuple(range(self.lanes)), INT32)
             count = active if isinstance(active, int) else lesser(self.value(active), self.lanes).to(INT32)
             self.mask = numbers < count
+            self._prefix = (self.mask, active) if isinstance(active, int) else None
         yield self.lane.size if self.lanes > 1 else 0
-        self.lane, self.lanes, self.mask = outer
+        self.lane, self.lanes, self.mask, self._prefix = outer
+
+    @property
+    def active(self) -> int | None:
+        """How many lanes the mask keeps, if it is one that keeps a fixed number of the first."""
+        return self._prefix[1] if self._prefix and self._prefix[0] is self.mask else None
 
     def lanes_for(self, extent: Size, lanes: int | None = None) -> int:
         """How many lanes `vectors` uses: no more than a short extent needs."""

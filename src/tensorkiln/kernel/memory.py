@@ -8,7 +8,7 @@ from tensorkiln.dtypes import BOOL, INT32, UINT8, DType
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import narrow
 from tensorkiln.kernel.ir import ADDRESS, INDEX, Opcode, Type
-from tensorkiln.kernel.values import Operand, Value, where
+from tensorkiln.kernel.values import Operand, Value, shuffle, where
 from tensorkiln.sizes import Size, bounds, split_linear
 from tensorkiln.sizes.polynomial import from_terms, terms_of
 
@@ -89,7 +89,9 @@ class Pointer:
         k = self._builder
         value = self._narrow(operand)
         start, stride, offsets = self._analyse(offset)
-        if stride == 1:
+        if stride == 1 and k.active and not (k.target.has_masks or k.target.gpu):
+            self._store_first(k.active, start, value.splat(k.lanes))
+        elif stride == 1:
             is_aligned = self._is_aligned(offset, k.lanes)
             k.effect(Opcode.STORE, None, start, value.splat(k.lanes), *self._mask(), detail=is_aligned)
         elif offsets is None and stride == 0 and value.lanes == 1:
@@ -119,6 +121,14 @@ class Pointer:
         k = self._builder
         result = None if action == "store" else Type(self.dtype)
         return k.effect(Opcode.ATOMIC, result, self.address, *(k.value(v, self.dtype) for v in values), detail=action)
+
+    def _store_first(self, count: int, start: Value, value: Value) -> None:
+        """In plain pieces, since a masked store takes tens of cycles on many CPUs that have no predicate registers."""
+        done = 0
+        while done < count:
+            piece = shuffle(value, value, range(done, done + (1 << (count - done).bit_length() - 1)))
+            self._builder.effect(Opcode.STORE, None, Pointer(start, self.dtype, done).address, piece)
+            done += piece.lanes
 
     def _analyse(self, offset: Size) -> tuple[Value, Size, Value | None]:
         """Where lane 0 points, and then either a stride that is 0 or 1, or each lane's own offset from there."""
