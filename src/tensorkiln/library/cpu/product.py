@@ -245,10 +245,14 @@ def _widen_rows(k: KernelBuilder, product: Product, table: Pointer, dtype: DType
 
 def _units(k: KernelBuilder, product: Product, block_rows: Size, band: Size) -> Iterator[tuple[Index, Span, Span]]:
     """This task's batches, blocks of rows and bands of panels. Threads split the larger operand and share the other."""
-    counts = ceil_divide(product.rows, block_rows), ceil_divide(product.panels, band)
+    row_blocks, bands = ceil_divide(product.rows, block_rows), ceil_divide(product.panels, band)
     work = block_rows * band * product.tile.columns * (product.taps * product.depth // _TILE_SPEEDUP + 1)
-    order = 1 if guess(product.rows) > guess(product.columns * product.taps) else -1
-    for index in share_out(k, (*product.batches, *counts[::order]), work):
-        row_block, number = index[-2:][::order]
+    # What is likely to be tall loses nothing by being taken so always. A long sound is seen only when it comes.
+    is_tall = less(product.columns * product.taps, product.rows)
+    is_tall = 1 if guess(is_tall) else is_tall
+    counts = select(is_tall, row_blocks, bands), select(is_tall, bands, row_blocks)
+    for *batch, outer, inner in share_out(k, (*product.batches, *counts), work):
+        row_block = k.let(select(is_tall, outer, inner), below=row_blocks)
+        number = k.let(select(is_tall, inner, outer), below=bands)
         panels = Span(number, 1) if band == 1 else Span.of(number, band, product.panels)
-        yield index[:-2], Span.of(row_block, block_rows, product.rows), panels
+        yield tuple(batch), Span.of(row_block, block_rows, product.rows), panels
