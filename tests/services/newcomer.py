@@ -15,6 +15,6 @@ model.save("model.kiln")
 results = [each(x) for each in (model, kiln.load("model.kiln"), pickle.loads(pickle.dumps(model)))]
 for result in (*results, ort.InferenceSession("model.onnx").run(None, {"x": x})[0]):
     np.testing.assert_allclose(result, x @ weights @ weights, atol=1e-3)
-np.savez("calibration.npz", x=np.random.default_rng(1).standard_normal((16, 5, 64), np.float32))
+np.savez("calibration.npz", x=np.random.default_rng(1).standard_normal((16, 5, 1024), np.float32))
 assert kiln.devices() == []
 print(kiln.__file__)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.onnx.spelling import normal
 from tests.services.kinds import written
 
 pytestmark = pytest.mark.large
@@ -46,6 +47,10 @@ def installed(request, requirements, tmp_path_factory):
     programs = folder / "environment" / ("Scripts" if sys.platform == "win32" else "bin")
     run(programs / "python", "-m", "pip", "install", "--no-compile", requirements[source], folder=folder)
     written(folder)
+    # The quantiser would leave so small a model in float.
+    written(
+        folder / "wide", "(float[n, 1024] x) => (float[n, 1024] y) { y = MatMul(x, w) }", weights=normal(1024, 1024)
+    )
     return lambda program, *arguments, status=0: run(programs / program, *arguments, folder=folder, status=status)
 
 
@@ -59,7 +64,7 @@ def test_the_main_job_and_every_command(installed):
         "profile model.onnx --html report.html",
         "trace model.onnx --input x=3x64",
         "compare model.onnx",
-        "quantize model.onnx --calibration calibration.npz -o int8.onnx",
+        "quantize wide/model.onnx --calibration calibration.npz -o int8.onnx",
         "cache info",
     ):
         assert "Traceback" not in installed("kiln", *command.split())
