@@ -60,6 +60,7 @@ def test_every_step(first):
     check([(kind, -2.0, 1) for kind in list(STEPS)[first : first + 3]])
 
 
+@pytest.mark.large
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(st.lists(steps, min_size=1, max_size=5))
 def test_steps_in_any_order(chosen):

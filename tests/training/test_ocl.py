@@ -118,6 +118,7 @@ def test_as_on_the_cpu(case):
     assert_near(case("ocl"), expected)
 
 
+@pytest.mark.large
 def test_the_mnist_network_follows_the_cpu_and_new_sizes_build_nothing(builds):
     twins = Twins("ocl", Net((14, 14)), lambda model: torch.optim.Adam(model.parameters(), 1e-3))
     for number, rows in enumerate([4, 4, 3, 17, *[4] * 16]):

@@ -22,6 +22,8 @@ from tensorkiln.torch import train_step
 
 everywhere = pytest.mark.parametrize("device", ["cpu", "opencl", "ocl"])
 on_both = pytest.mark.parametrize("device", ["cpu", "opencl"])
+# For tests whose many kernels take PoCL long to build.
+on_both_if_large = pytest.mark.parametrize("device", ["cpu", pytest.param("opencl", marks=pytest.mark.large)])
 
 
 def in_two_groups(model):
@@ -47,7 +49,7 @@ def test_optimisers(name, device, builds):
     assert len(builds) == 1
 
 
-@on_both
+@on_both_if_large
 def test_twenty_steps_of_the_mnist_network_follow_eager(device):
     twins = Twins(device, Net((12, 12)), lambda model: optim.Adam(model.parameters(), 1e-3))
     for _ in range(20):

@@ -59,7 +59,7 @@ def test_the_trace_of_a_step_names_the_module_and_the_pass(shift, node):
     assert twins.step.trace(*batch()).first_bad.node == node
 
 
-@pytest.mark.parametrize("way", ["step", "compiled", "ocl"])
+@pytest.mark.parametrize("way", ["step", "compiled", pytest.param("ocl", marks=pytest.mark.large)])
 def test_a_block_is_profiled(way):
     _, step = stepper(way)
     for _ in range(2):
