@@ -25,9 +25,9 @@ from tensorkiln.schedule import Context, Narrowing, new_context, schedule
 from tensorkiln.targets import Target
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from tensorkiln.frontends.onnx.files import OnnxSource
 
-Source: TypeAlias = "Path | bytes | ModelProto | Network"
+Source: TypeAlias = "OnnxSource | Network"
 
 STAGES = ("graph", "kernels", "host", "llvm", "asm", "opencl")
 

@@ -1,5 +1,6 @@
 """`kiln.quantize`: what it writes, what it leaves in float, and what it refuses."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -7,8 +8,11 @@ import onnx
 import pytest
 
 import tensorkiln as kiln
+from tensorkiln import ops
 from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.frontends.onnx import read
 from tensorkiln.quantization import result as results
+from tensorkiln.quantization.draft import Draft
 from tensorkiln.quantization.judging import Distance
 from tensorkiln.quantization.statistics import Histogram
 from tests.onnx.spelling import build, parse
@@ -255,6 +259,28 @@ def test_memory_does_not_grow_with_the_samples():
 
     sample_bytes = 2048 * 64 * 4
     assert peak(4) + 8 * sample_bytes > peak(48)
+
+
+def test_trials_read_the_weights_where_they_lie(tmp_path):
+    onnx.save(one_product(weights(512, 512)), tmp_path / "model.onnx")
+    draft = Draft(tmp_path / "model.onnx", {})
+    trial = draft.assemble(draft.nodes, {})
+    assert trial.opened()[0].ByteSize() < 1024
+    assert np.shares_memory(ops.value_of(read(trial).tensors["w"]), draft.weights["w"])
+    assert not draft.weights["w"].flags.owndata
+
+
+def test_a_metric_may_trace_and_pickle_its_trials():
+    (feeds,), traced = samples(16, 64, count=1), []
+
+    def metric(model):
+        traced.append(pickle.loads(pickle.dumps(model)).trace(feeds, keep=["y"]).tensors["y"])
+        np.testing.assert_array_equal(traced[-1], model(**feeds))
+        return 1.0
+
+    assert quantize(one_product(weights(64, 64)), samples(16, 64), metric=metric, max_drop=0).ok
+    in_float, in_int8 = traced
+    assert 0 < relative_error(in_int8, in_float) < 0.03
 
 
 def test_one_sample_is_enough_but_warned_of():

@@ -81,7 +81,7 @@ class Luggage:
 
 
 def _contents(provenance: Provenance) -> tuple[bytes | mmap.mmap, dict[str, bytes | mmap.mmap]]:
-    source = provenance.source()
+    source = provenance.source().whole()
     if isinstance(source.content, bytes):
         return source.content, {}
     if not isinstance(source.content, Path):

@@ -75,6 +75,8 @@ class Provenance:
                 self.file = source, source.content, Identity.of(source.content.stat())
             elif isinstance(source.content, bytes):
                 self._content = _set_aside(source.content)
+            elif source.is_loose:
+                self._content = source
 
     @property
     def source_bytes(self) -> int:

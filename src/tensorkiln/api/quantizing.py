@@ -18,6 +18,7 @@ from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
 from tensorkiln.errors import SourceNeededError, UnsupportedError
+from tensorkiln.frontends.onnx.loose import LooseModel
 from tensorkiln.quantization.judging import Budget
 from tensorkiln.quantization.quantizer import Quantizer
 from tensorkiln.quantization.result import Quantization
@@ -72,10 +73,10 @@ def quantize_source(
     if source.is_artifact():
         raise SourceNeededError(SourceNeededError.ARTIFACT)
 
-    def compile(trial: onnx.ModelProto) -> Model:
+    def compile(trial: LooseModel) -> Model:
         # The trial before this one is full of cycles, and holds as many weights.
         gc.collect()
-        return compile_source(Source.of(trial), here, threads=threads, cache=False)
+        return compile_source(Source(trial), here, threads=threads, cache=False)
 
     original = compile_source(source, here, threads=threads, cache=True, progress=progress)
     if containers := [port.name for port in (*original.inputs, *original.outputs) if port.is_container]:

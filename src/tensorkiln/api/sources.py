@@ -16,11 +16,13 @@ from tensorkiln.runtime.artifact import MAGIC
 if TYPE_CHECKING:
     import onnx
 
+    from tensorkiln.frontends.onnx.files import OnnxSource
+
 
 @dataclass(frozen=True)
 class Source:
-    content: Path | bytes | onnx.ModelProto
-    """A ModelProto only if it is too large for protobuf to serialise. It then has no key in the cache."""
+    content: OnnxSource
+    """A ModelProto only if it is too large for protobuf to serialise. Only a path or bytes have a key in the cache."""
     hub_file: hub.HubFile | None = None
 
     @staticmethod
@@ -46,13 +48,21 @@ class Source:
         """What the cache can know it by."""
         return self.content if isinstance(self.content, Path | bytes) else None
 
+    @property
+    def is_loose(self) -> bool:
+        return _is_instance(self.content, "tensorkiln.frontends.onnx.loose", "LooseModel")
+
+    def whole(self) -> Source:
+        """With a loose model's weights copied into it, so that it can leave the process."""
+        return Source.of(self.content.whole()) if self.is_loose else self  # type: ignore[union-attr]
+
     def is_artifact(self) -> bool:
         if isinstance(self.content, Path):
             with self.content.open("rb") as file:
                 return file.read(len(MAGIC)) == MAGIC
         return isinstance(self.content, bytes) and self.content.startswith(MAGIC)
 
-    def for_compiler(self) -> Path | bytes | onnx.ModelProto:
+    def for_compiler(self) -> OnnxSource:
         """The content, with any external data in place."""
         if self.is_artifact():
             what = f"'{self.content}'" if isinstance(self.content, Path) else "this"

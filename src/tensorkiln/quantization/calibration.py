@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnx import ModelProto
-
 from tensorkiln.dtypes import Array
+from tensorkiln.frontends.onnx.loose import LooseModel
 from tensorkiln.quantization.draft import Draft
 from tensorkiln.quantization.layers import Layer
 from tensorkiln.quantization.placement import narrow_tensors
@@ -31,7 +30,7 @@ class Calibration:
 
 
 def calibrate(
-    draft: Draft, layers: Sequence[Layer], samples: Iterable[Arrays], compile: Callable[[ModelProto], Run]
+    draft: Draft, layers: Sequence[Layer], samples: Iterable[Arrays], compile: Callable[[LooseModel], Run]
 ) -> Calibration:
     narrow = narrow_tensors(draft, layers)
     readers: dict[str, list[Layer]] = defaultdict(list)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,9 @@ from tensorkiln import ops
 from tensorkiln.diagnostics.tracing.extracting import embed_weights
 from tensorkiln.dtypes import FLOAT32, Array
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontends.onnx.files import open_model
+from tensorkiln.frontends.onnx.files import OnnxSource, open_model
 from tensorkiln.frontends.onnx.functions import opsets_of
+from tensorkiln.frontends.onnx.loose import LooseModel
 from tensorkiln.frontends.onnx.reading import declared_inputs, read
 from tensorkiln.frontends.onnx.survey import bodies_of, domain_of, names_read_by, sorted_nodes
 
@@ -28,7 +28,7 @@ _LARGEST_PARAMETER = 64
 class Draft:
     """Functions are inlined, the opset can express quantisation, and the weights are still where the file has them."""
 
-    def __init__(self, source: Path | bytes | ModelProto, example_shapes: Mapping[str | int, Sequence[int]]) -> None:
+    def __init__(self, source: OnnxSource, example_shapes: Mapping[str | int, Sequence[int]]) -> None:
         self._header, self.weights = _taken_apart(source)
         graph = self._header.graph
         self.outputs = [output.name for output in graph.output]
@@ -63,7 +63,7 @@ class Draft:
         weights: Mapping[str, Array],
         inputs: Iterable[ValueInfoProto] = (),
         outputs: Iterable[str] = (),
-    ) -> ModelProto:
+    ) -> LooseModel:
         """A model of these nodes, with these weights, inputs and float outputs beside its own, and nothing unused."""
         model = ModelProto()
         model.CopyFrom(self._header)
@@ -74,10 +74,7 @@ class Draft:
         del graph.node[:]
         graph.node.extend(sorted_nodes(nodes, [output.name for output in graph.output]))
         needed = {name for node in graph.node for name in names_read_by(node)}.union(self.outputs)
-        for name, array in {**self.weights, **weights}.items():
-            if name in needed:
-                graph.initializer.append(numpy_helper.from_array(array, name))
-        return model
+        return LooseModel(model, {name: x for name, x in {**self.weights, **weights}.items() if name in needed})
 
 
 class Builder:
@@ -120,7 +117,7 @@ def _names_in(nodes: Sequence[NodeProto]) -> Iterator[str]:
     return (name for node in (*nodes, *nested(nodes)) for name in (node.name, *node.input, *node.output))
 
 
-def _taken_apart(source: Path | bytes | ModelProto) -> tuple[ModelProto, dict[str, Array]]:
+def _taken_apart(source: OnnxSource) -> tuple[ModelProto, dict[str, Array]]:
     opened, storage = open_model(source)
     model = ModelProto()
     model.CopyFrom(opened)

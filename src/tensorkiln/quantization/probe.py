@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from tensorkiln.dtypes import Array
+from tensorkiln.frontends.onnx.loose import LooseModel
 from tensorkiln.quantization.calibration import Calibration
 from tensorkiln.quantization.draft import Draft
 from tensorkiln.quantization.judging import Distance
@@ -36,7 +37,7 @@ class _Ports(NamedTuple):
 
 class Probe:
     def __init__(
-        self, draft: Draft, layers: Sequence[Layer], calibration: Calibration, compile: Callable[[ModelProto], Run]
+        self, draft: Draft, layers: Sequence[Layer], calibration: Calibration, compile: Callable[[LooseModel], Run]
     ) -> None:
         narrow, by_output = narrow_tensors(draft, layers, calibration.faults), {x.output: x for x in layers}
         self._writer, self._outputs = Writer(draft, calibration, narrow), draft.outputs

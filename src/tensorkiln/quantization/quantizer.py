@@ -5,13 +5,12 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
-
-from onnx import ModelProto
 
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import InputError
+from tensorkiln.frontends.onnx.files import OnnxSource
+from tensorkiln.frontends.onnx.loose import LooseModel
 from tensorkiln.passes import Int8
 from tensorkiln.quantization import gains
 from tensorkiln.quantization.calibration import Calibration, calibrate
@@ -34,10 +33,10 @@ class Compiled(Protocol):
 class Quantizer:
     def __init__(
         self,
-        source: Path | bytes | ModelProto,
+        source: OnnxSource,
         samples: Samples,
         budget: Budget,
-        compile: Callable[[ModelProto], Compiled],
+        compile: Callable[[LooseModel], Compiled],
         progress: Callable[[str], None],
     ) -> None:
         self._samples, self._budget, self._compile, self._progress = samples, budget, compile, progress
@@ -67,14 +66,10 @@ class Quantizer:
             return self._in_float("no layer of the model would gain by int8")
 
         self._progress("correcting biases")
-        probe = Probe(self._draft, self._layers, self._calibration, self._runner)
-        self._errors, self._calibration.corrections = probe.errors(self._samples.calibrating)
+        self._errors, self._calibration.corrections = self._probe().errors(self._samples.calibrating)
         verdict = self._judge(self._layers)
         if self._budget.excess(verdict):
-            for layer, harm in probe.harms(self._samples.smallest(_RANKING_SAMPLES), self._calibration.corrections):
-                self._harms[layer] = harm
-                self._progress(f"ranking layers by harm: {len(self._harms)} of {len(self._errors)}")
-            del probe
+            self._rank()
             verdict = self._search(verdict)
         if excess := self._budget.excess(verdict):
             return self._in_float(f"the budget cannot be met: even with only the least harmful layer in int8, {excess}")
@@ -96,8 +91,18 @@ class Quantizer:
             )
             self._reasons |= dict.fromkeys(self._layers, reason)
 
-    def _runner(self, model: ModelProto) -> Run:
+    def _runner(self, model: LooseModel) -> Run:
         return self._compile(model).run
+
+    def _probe(self) -> Probe:
+        """It is compiled anew for each use, so that memory holds one trial's packed weights at a time."""
+        return Probe(self._draft, self._layers, self._calibration, self._runner)
+
+    def _rank(self) -> None:
+        samples = self._samples.smallest(_RANKING_SAMPLES)
+        for layer, harm in self._probe().harms(samples, self._calibration.corrections):
+            self._harms[layer] = harm
+            self._progress(f"ranking layers by harm: {len(self._harms)} of {len(self._errors)}")
 
     def _search(self, verdict: Verdict) -> Verdict:
         """Bisects on how many of the most harmful layers go back to float. If all must, the last trial is given."""
@@ -131,7 +136,8 @@ class Quantizer:
         return self._result(verdict, f"{why}. The model is left in float.")
 
     def _result(self, verdict: Verdict, message: str) -> Quantization:
-        model, layers = write(self._draft, self._layers, self._calibration), tuple(map(self._report, self._sites))
+        model = write(self._draft, self._layers, self._calibration).whole()
+        layers = tuple(map(self._report, self._sites))
         return Quantization(model, layers, bool(self._layers), message, verdict.errors, verdict.drop)
 
     def _report(self, site: Site) -> LayerReport:

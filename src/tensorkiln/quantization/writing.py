@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
+from onnx import NodeProto, helper
 
 from tensorkiln.dtypes import INT8, Array
+from tensorkiln.frontends.onnx.loose import LooseModel
 from tensorkiln.frontends.onnx.survey import name_of
 from tensorkiln.ops.quantized_products import LARGEST_SAFE_PAIR
 from tensorkiln.quantization.calibration import Calibration
@@ -99,7 +100,7 @@ def _finest_for_pairs(filters: Array) -> Array:
     return np.asarray(pairs.max(tuple(range(1, filters.ndim)), initial=0) / (LARGEST_SAFE_PAIR - 1))
 
 
-def write(draft: Draft, layers: Collection[Layer], calibration: Calibration) -> ModelProto:
+def write(draft: Draft, layers: Collection[Layer], calibration: Calibration) -> LooseModel:
     """The model with these layers in int8."""
     narrow = narrow_tensors(draft, layers, calibration.faults)
     writer, by_output = Writer(draft, calibration, narrow), {layer.output: layer for layer in layers}

@@ -8,16 +8,16 @@ from pathlib import Path
 from google.protobuf.message import Message
 
 from tensorkiln.frontends.onnx.boundary import Container
-from tensorkiln.frontends.onnx.files import open_model
+from tensorkiln.frontends.onnx.files import OnnxSource, open_model
 from tensorkiln.frontends.onnx.node import as_text
-from tensorkiln.frontends.onnx.protos import ModelProto, TensorProto, ValueInfoProto
+from tensorkiln.frontends.onnx.protos import TensorProto, ValueInfoProto
 from tensorkiln.frontends.onnx.reading import declared_inputs, metadata_of
 from tensorkiln.frontends.onnx.signatures import Wishes, input_signatures, labels_of
 from tensorkiln.frontends.onnx.tensors import dtype_of
 from tensorkiln.runtime.artifact import Json
 
 
-def declared_manifest(source: Path | bytes | ModelProto, wishes: Wishes, fed: Collection[str] = ()) -> Json:
+def declared_manifest(source: OnnxSource, wishes: Wishes, fed: Collection[str] = ()) -> Json:
     """In the form of an artifact's manifest. The outputs' types are hints, which a compiled graph may overrule."""
     proto, _ = open_model(source)
     declared = declared_inputs(proto, fed)

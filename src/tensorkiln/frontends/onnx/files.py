@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends import foreign
+from tensorkiln.frontends.onnx.loose import LooseModel
 from tensorkiln.frontends.onnx.protos import ModelProto
 from tensorkiln.frontends.onnx.tensors import Buffer, Storage, map_file
 from tensorkiln.frontends.onnx.wire import CutOffError, without_weights
 
+OnnxSource: TypeAlias = "Path | bytes | ModelProto | LooseModel"
 
-def open_model(source: Path | bytes | ModelProto) -> tuple[ModelProto, Storage]:
+
+def open_model(source: OnnxSource) -> tuple[ModelProto, Storage]:
+    if isinstance(source, LooseModel):
+        return source.opened()
     if isinstance(source, ModelProto):
         return _checked(source, "the ModelProto"), Storage()
     if isinstance(source, bytes):

@@ -15,7 +15,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.blame import PREFIX
 from tensorkiln.frontends.onnx.boundary import Boundary
-from tensorkiln.frontends.onnx.files import open_model
+from tensorkiln.frontends.onnx.files import OnnxSource, open_model
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.protos import ModelProto, ValueInfoProto
@@ -38,7 +38,7 @@ class Imported:
 
 
 def read(
-    source: Path | bytes | ModelProto,
+    source: OnnxSource,
     *,
     shapes: Mapping[str, int | Sequence[int]] = _NOTHING,
     example_shapes: Mapping[str | int, Sequence[int]] = _NOTHING,

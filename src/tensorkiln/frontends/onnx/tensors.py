@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -64,11 +65,14 @@ def map_file(path: Path) -> Buffer:
 
 
 class Storage:
-    """Where the weights of one model lie: in its own file, or in files beside it."""
+    """Where the weights of one model lie: in its own file, in files beside it, or loose in memory."""
 
-    def __init__(self, content: Buffer = b"", path: Path | None = None) -> None:
+    def __init__(
+        self, content: Buffer = b"", path: Path | None = None, loose: Mapping[str, Array] | None = None
+    ) -> None:
         self._content = content
         self._path = path
+        self._loose = loose or {}
         self._mapped: dict[str, Buffer] = {}
         self.external_files: list[Path] = []
 
@@ -84,6 +88,8 @@ class Storage:
         return weights
 
     def array(self, tensor: TensorProto) -> Array:
+        if tensor.data_location == TensorProto.EXTERNAL and tensor.name in self._loose:
+            return self._loose[tensor.name]
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
             raise ModelError(f"has the negative shape {shape}")
