@@ -59,13 +59,15 @@ def contenders(options: Options, is_transformer: bool) -> Iterator[Contender]:
 
 
 def by_tensorkiln(subject: Subject, target: str | None = None) -> Path:
-    def quantize(file: Path) -> None:
+    def quantize(folder: Path) -> None:
         result = kiln.quantize(subject.path, subject.samples(), target=target)
         print(f"{subject.name}: {result.message} Errors: {result.errors}", file=sys.stderr)
-        result.save(file)
+        folder.mkdir()
+        result.save(folder / "model.onnx")
 
     chosen_for = (targets.named(target) if target else targets.host()).name
-    return cached(f"{subject.name}-kiln-{chosen_for}-{_quantizer_digest()}.onnx", quantize)
+    # A folder, since a large model's weights lie in a second file.
+    return cached(f"{subject.name}-kiln-{chosen_for}-{_quantizer_digest()}", quantize) / "model.onnx"
 
 
 @cache

@@ -236,6 +236,47 @@ def test_the_budget_may_leave_too_little_to_gain():
     assert result.errors == {"y": 0, "z": 0}
 
 
+def speaking():
+    """A sound as long as the number of durations above zero."""
+    graph = """(float[N, 64] x) => (float[L] y) <float[1] zero = {0}, int64[1] flat = {-1}> {
+        durations = MatMul(x, w1)
+        voice = MatMul(x, w2)
+        layout = Shape(voice)
+        arranged = Reshape(durations, layout)
+        is_voiced = Greater(arranged, zero)
+        places = NonZero(is_voiced)
+        length = Shape<start = 1>(places)
+        silence = ConstantOfShape(length)
+        squares = Mul(voice, voice)
+        loudness = ReduceMean<keepdims = 0>(squares)
+        y = Add(silence, loudness)
+    }"""
+    return named(parse(graph, w1=weights(64, 64), w2=weights(64, 64, seed=1)))
+
+
+def test_layers_that_change_the_size_of_an_output_go_back_first():
+    result = quantize(speaking(), samples(512, 64))
+    assert fates(result) == {"durations": "float", "voice": "int8"}
+    assert "the size of an output depends on it" in result.layers[0].reason
+    assert_close(speaking(), result, samples(512, 64, seed=1)[0], 0.01)
+
+
+def test_a_metric_may_allow_an_output_another_size():
+    (feeds,) = samples(512, 64, count=1, seed=1)
+    result = quantize(speaking(), samples(512, 64), metric=lambda model: model(**feeds).mean(), max_drop=0.01)
+    assert set(fates(result).values()) == {"int8"}
+
+
+def test_it_says_so_if_every_layer_changes_the_size_of_an_output():
+    graph = """(float[N, 64] x) => (int64[2, L] y) <float[1] zero = {0}> {
+        a = MatMul(x, w)
+        b = Greater(a, zero)
+        y = NonZero(b)
+    }"""
+    with pytest.warns(UserWarning, match="output 'y' changes its shape, which only a metric can judge"):
+        assert not quantize(parse(graph, w=weights(64, 64)), samples(512, 64)).ok
+
+
 def test_channels_of_zeros_stay_exact():
     graph = "(float[N, 64] x) => (float[N, 64] y) { y = Gemm(x, w, b) }"
     matrix, bias, gain = weights(64, 64), weights(64), np.ones(64)

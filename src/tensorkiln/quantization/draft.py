@@ -31,9 +31,10 @@ class Draft:
     def __init__(self, source: OnnxSource, example_shapes: Mapping[str | int, Sequence[int]]) -> None:
         self._header, self.weights = _taken_apart(source)
         graph = self._header.graph
+        self.inputs = [port.name for port in graph.input]
         self.outputs = [output.name for output in graph.output]
         self.nodes = sorted_nodes(graph.node, self.outputs)
-        self.names = {*self.weights, *(port.name for port in graph.input), *_names_in(self.nodes)}
+        self.names = {*self.weights, *self.inputs, *_names_in(self.nodes)}
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self.nodes:
             for name in names_read_by(node):

@@ -26,11 +26,14 @@ class Distance:
     def __init__(self) -> None:
         self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(2))
         self._counted: set[str] = set()
+        #: The outputs whose shape was not the expected one.
+        self.resized: set[str] = set()
 
     def add(self, actual: Arrays, expected: Arrays) -> None:
         for name, wanted in expected.items():
             if actual[name].shape != wanted.shape:
                 self._sums[name] += (math.inf, 0)
+                self.resized.add(name)
             elif is_float(wanted):
                 self._sums[name] += _squares(actual[name], wanted)
             else:
@@ -62,6 +65,7 @@ class Verdict:
     errors: dict[str, float]
     #: How far the user's metric fell, if there is one.
     drop: float | None
+    resized: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ class Budget:
 
     def excess(self, verdict: Verdict) -> str | None:
         """What is over the budget, if anything is."""
+        if self.max_error is not None and verdict.resized:
+            return f"output '{min(verdict.resized)}' changes its shape, which only a metric can judge"
         name, error = max(verdict.errors.items(), key=lambda pair: pair[1])
         if self.max_error is not None and not error <= self.max_error:
             return f"output '{name}' is off by {error:.3g}, and max_error is {self.max_error:g}"

@@ -20,6 +20,7 @@ from tensorkiln.quantization.layers import Layer, Site, find_sites
 from tensorkiln.quantization.probe import Probe
 from tensorkiln.quantization.result import LayerReport, Quantization
 from tensorkiln.quantization.samples import Arrays, Run, Samples
+from tensorkiln.quantization.sizing import deciding_sizes
 from tensorkiln.quantization.writing import write
 
 #: Ranking takes a run for each layer and each of so many samples.
@@ -68,6 +69,8 @@ class Quantizer:
         self._progress("correcting biases")
         self._errors, self._calibration.corrections = self._probe().errors(self._samples.calibrating)
         verdict = self._judge(self._layers)
+        if verdict.resized and self._budget.max_error is not None:
+            verdict = self._keep_sizes(verdict)
         if self._budget.excess(verdict):
             self._rank()
             verdict = self._search(verdict)
@@ -94,6 +97,15 @@ class Quantizer:
     def _runner(self, model: LooseModel) -> Run:
         return self._compile(model).run
 
+    def _keep_sizes(self, verdict: Verdict) -> Verdict:
+        """Gives back the layers on which the changed sizes depend. If that is all of them, the search may do better."""
+        deciding = deciding_sizes(self._draft, verdict.resized)
+        layers = [layer for layer in self._layers if layer.output in deciding]
+        if len(layers) in (0, len(self._layers)):
+            return verdict
+        self._reasons |= dict.fromkeys(layers, "the size of an output depends on it, and int8 changed that size")
+        return self._judge(self._layers)
+
     def _probe(self) -> Probe:
         """It is compiled anew for each use, so that memory holds one trial's packed weights at a time."""
         return Probe(self._draft, self._layers, self._calibration, self._runner)
@@ -102,7 +114,7 @@ class Quantizer:
         samples = self._samples.smallest(_RANKING_SAMPLES)
         for layer, harm in self._probe().harms(samples, self._calibration.corrections):
             self._harms[layer] = harm
-            self._progress(f"ranking layers by harm: {len(self._harms)} of {len(self._errors)}")
+            self._progress(f"ranking layers by harm: {len(self._harms)} of {len(self._layers)}")
 
     def _search(self, verdict: Verdict) -> Verdict:
         """Bisects on how many of the most harmful layers go back to float. If all must, the last trial is given."""
@@ -124,7 +136,7 @@ class Quantizer:
             distance.add(model.run(feeds), expected)
         score = self._budget.score(model)
         drop = None if score is None or self._float_score is None else self._float_score - score
-        return Verdict(distance.errors, drop)
+        return Verdict(distance.errors, drop, frozenset(distance.resized))
 
     def _summary(self) -> str:
         weights = sum(site.layer.filters.size for site in self._sites if site.layer)
