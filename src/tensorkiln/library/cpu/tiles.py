@@ -9,11 +9,11 @@ from functools import cache
 from tensorkiln.dtypes import INT64, UINT8, DType
 from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, Variable
 from tensorkiln.library.cpu.dots import MULTIPLY_ADD, Dot
-from tensorkiln.sizes import Size, guess, round_up
+from tensorkiln.sizes import Size, equals, guess, less, round_up
 from tensorkiln.targets import Target
 
 CACHE_LINE = 64
-#: One turn of the innermost loop takes this much of a panel, so that its overhead is small on any target.
+#: One turn of the innermost loop takes about this much of a panel, so that its overhead is small on any target.
 _TURN_BYTES = 256
 
 Sums = list[list[Variable]]
@@ -54,7 +54,9 @@ def choose_tile(target: Target, dtype: DType, columns: Size, dot: Dot = MULTIPLY
     # Each row takes a general register for its address, which is why narrow tiles are no taller.
     if target.vector_registers >= 32:
         shapes = [(6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.92), (8, 1, 0.65)]
-    else:
+    elif target.has_fma:
+        shapes = [(4, 3, 1.0), (6, 2, 0.98), (8, 1, 0.65)]
+    else:  # Each product needs a register on its way to the sum.
         shapes = [(6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.65)]
     shapes = [shape for shape in shapes if (shape[0] + dot.spares) * shape[1] + dot.spares < target.vector_registers]
     lanes, likely = target.vector_bytes // dtype.itemsize, max(guess(columns), 1)
@@ -80,25 +82,28 @@ def tile_routine(target: Target, tile: Tile, panel_dtype: DType, streams: int = 
     dtypes = (INT64, panel_dtype, tile.dtype, UINT8)
     table, panel, results, ahead = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in dtypes)
 
-    def multiply(part: Tile) -> None:
+    step_bytes = tile.columns * panel_dtype.itemsize
+
+    def multiply(part: Tile, bytes_per_prefetch: int) -> None:
         sums = part.zeros(k)
         with k.when(resumes):
             for row, vector in part.cells():
                 sums[row][vector].set(results.load(row * tile.columns + vector * tile.lanes, tile.lanes))
         for tap in k.loop(taps):
             sources = [k.pointer(table[tap * tile.rows + row], tile.dtype) + skip for row in range(part.rows)]
-            accumulate(part, sums, sources, panel + tap * depth * tile.columns, ahead + tap * depth * pace)
+            weights, upcoming = panel + tap * depth * tile.columns, ahead + tap * depth * pace
+            accumulate(part, sums, sources, weights, upcoming, bytes_per_prefetch)
         for row, vector in part.cells():
             results.store(row * tile.columns + vector * tile.lanes, sums[row][vector].get())
 
-    def accumulate(part: Tile, sums: Sums, sources: list[Pointer], weights: Pointer, upcoming: Pointer) -> None:
+    def accumulate(
+        part: Tile, sums: Sums, sources: list[Pointer], weights: Pointer, upcoming: Pointer, bytes_per_prefetch: int
+    ) -> None:
         sources, (weights, upcoming) = [_settled(p) for p in sources], map(_settled, (weights, upcoming))
-        step_bytes = tile.columns * panel_dtype.itemsize
         # LLVM regroups the additions of unrolled integer steps, and then runs out of registers.
-        unroll = max(1, _TURN_BYTES // step_bytes) if part.rows in (1, tile.rows) and not tile.dot.spares else 1
+        unroll = _steps_in_a_turn(step_bytes) if part.rows in (1, tile.rows) and not tile.dot.spares else 1
         unroll = streams if streams > 1 else unroll
-        # A short tile has time to spare and, being often the only one, the whole next block to fetch.
-        prefetches = max(1, unroll * step_bytes // (CACHE_LINE if part.rows <= 2 else 2 * CACHE_LINE))
+        prefetches = -(-unroll * step_bytes // bytes_per_prefetch)
 
         def step(at: Size) -> None:
             row_of_panel = weights + at * tile.columns
@@ -112,11 +117,21 @@ def tile_routine(target: Target, tile: Tile, panel_dtype: DType, streams: int = 
         for at in k.loop(depth, start=depth // unroll * unroll) if unroll > 1 else ():
             step(at)
 
+    # A tile with no other beside it has the whole next stretch to fetch. One of several has half of it at most.
+    if streams == 1:
+        with k.when(equals(rows, tile.rows) * less(pace, step_bytes)), k.confined():
+            multiply(tile, 2 * CACHE_LINE)
+            k.leave()
     for height in range(tile.rows, 0, -1):
-        with k.when(k.value(rows).equals(height)), k.confined():
-            multiply(replace(tile, rows=height))
+        with k.when(equals(rows, height)), k.confined():
+            multiply(replace(tile, rows=height), CACHE_LINE)
             k.leave()
     return k.function
+
+
+def _steps_in_a_turn(step_bytes: int) -> int:
+    """A power of two, so that a turn takes whole lines of the cache."""
+    return max(1, _TURN_BYTES >> (step_bytes.bit_length() - 1))
 
 
 def _settled(pointer: Pointer) -> Pointer:

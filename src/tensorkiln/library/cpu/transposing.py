@@ -32,7 +32,7 @@ def copy_transposed(
                     dtype = value.dtype
             k.call(_transpose_square(k.target), square)
             for column in k.loop(across.count):
-                with k.vector(k.lanes_for(bounds(rows)[1]), active=down.count) as lane:
+                for lane in k.vectors(down.count, lanes=k.lanes_for(bounds(rows)[1])):
                     value = square.load(column * side, k.lanes).bitcast(dtype)
                     store(k.let(down.start + lane, below=rows), k.let(across.start + column, below=columns), value)
 
