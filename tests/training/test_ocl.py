@@ -35,6 +35,14 @@ def aliases_follow_a_storage_that_grows(device):
     return x, front, front.untyped_storage().nbytes()
 
 
+def pending_negations(device):
+    x, y = torch.randn(2, 3).to(device), torch.zeros(2, 3, device=device)
+    negated = x._neg_view()
+    y._neg_view().copy_(x).add_(1)
+    arrived = torch.complex(torch.randn(3), torch.randn(3)).conj().imag.to(device)
+    return negated + 1, negated.cpu().resolve_neg(), negated.double(), negated[0, 0].item(), y, arrived.resolve_neg()
+
+
 def indices(device):
     x = torch.randn(4, 5).to(device)
     x[[0, 2]] += 1
@@ -101,6 +109,7 @@ def compiled(device):
     [
         views_share_memory,
         aliases_follow_a_storage_that_grows,
+        pending_negations,
         indices,
         factories,
         conversions,

@@ -165,8 +165,13 @@ def _fetched(x: torch.Tensor) -> torch.Tensor:
 
 
 def _copy(source: torch.Tensor, destination: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if source.is_neg():
+        source = -private.negated_view(source)
     if not memory.is_on_device(destination):
         return destination.copy_(_fetched(source))
+    if destination.is_neg():
+        _copy(-source.to(destination.dtype), private.negated_view(destination))
+        return destination
     order, is_here = memory.order_of(destination), memory.is_on_device(source)
     if source.dtype is not destination.dtype or not (is_here or source.is_cpu):
         convert = partial(_call, aten._to_copy.default, source) if is_here else source.cpu().to

@@ -72,6 +72,9 @@ def start(kernels: Kernels, above_autograd: Kernels, fallback: Callable[..., Any
     for overload, kernel in above_autograd.items():
         own.impl(overload, kernel, f"Autograd{_KEY}")
     rest.fallback(fallback, _KEY)
+    # PyTorch carries out a pending negation or conjugation by a copy, so a copy that waited for one would never end.
+    for key in ("Negative", "Conjugate"):
+        own.impl("_copy_from", torch.library.fallthrough_kernel, key)
     # `Module.to` then keeps each parameter's identity, as optimisers and tied weights need.
     own.impl("_has_compatible_shallow_copy_type", _are_dense, _KEY)
     printing = sys.modules["torch._tensor_str"]
@@ -132,6 +135,11 @@ def place(
 ) -> torch.Tensor:
     """The storage must be large enough."""
     return _set_storage.redispatch(_CPU, tensor, storage, offset, shape, strides)  # type: ignore[no-any-return]
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, with a negation pending if there was none, and with none if there was."""
+    return torch._neg_view(tensor)
 
 
 def as_on_cpu(overload: OpOverload) -> Callable[..., Any]:
