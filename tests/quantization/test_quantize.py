@@ -261,6 +261,32 @@ def test_layers_that_change_the_size_of_an_output_go_back_first():
     assert_close(speaking(), result, samples(512, 64, seed=1)[0], 0.01)
 
 
+def test_a_size_that_changes_only_during_the_search_counts_too():
+    """The errors of the four durations cancel until a trial parts them, and the short samples never show them."""
+    graph = """(float[N, 64] x) => (float[L] y, float[N, 64] z, float[N, 64] voice)
+    <float[1] least = {1e-4}, int64[1] start = {8}, int64[1] end = {1000}> {
+        a = MatMul(x, w)
+        b = MatMul(x, w)
+        c = MatMul(x, w)
+        d = MatMul(x, w)
+        ab = Sub(a, b)
+        cd = Sub(c, d)
+        durations = Add(ab, cd)
+        late = Slice(durations, start, end)
+        is_voiced = Greater(late, least)
+        places = NonZero(is_voiced)
+        length = Shape<start = 1>(places)
+        y = ConstantOfShape(length)
+        harmful = MatMul(x, loud)
+        z = Sin(harmful)
+        voice = MatMul(x, soft)
+    }"""
+    model = named(parse(graph, w=weights(64, 64), loud=weights(64, 64, seed=1) * 50, soft=weights(64, 64, seed=2)))
+    result = quantize(model, [*samples(512, 64), *samples(8, 64, count=4)])
+    assert [name for name, fate in fates(result).items() if fate == "int8"] == ["voice"]
+    assert all("the size of an output depends on it" in layer.reason for layer in result.layers[:4])
+
+
 def test_a_metric_may_allow_an_output_another_size():
     (feeds,) = samples(512, 64, count=1, seed=1)
     result = quantize(speaking(), samples(512, 64), metric=lambda model: model(**feeds).mean(), max_drop=0.01)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -68,12 +67,7 @@ class Quantizer:
 
         self._progress("correcting biases")
         self._errors, self._calibration.corrections = self._probe().errors(self._samples.calibrating)
-        verdict = self._judge(self._layers)
-        if verdict.resized and self._budget.max_error is not None:
-            verdict = self._keep_sizes(verdict)
-        if self._budget.excess(verdict):
-            self._rank()
-            verdict = self._search(verdict)
+        verdict = self._fit()
         if excess := self._budget.excess(verdict):
             return self._in_float(f"the budget cannot be met: even with only the least harmful layer in int8, {excess}")
         self._give_up_if_futile(target)
@@ -97,14 +91,27 @@ class Quantizer:
     def _runner(self, model: LooseModel) -> Run:
         return self._compile(model).run
 
-    def _keep_sizes(self, verdict: Verdict) -> Verdict:
-        """Gives back the layers on which the changed sizes depend. If that is all of them, the search may do better."""
+    def _fit(self) -> Verdict:
+        """Gives layers back until the budget holds. If all must go, the verdict is that of the last trial."""
+        verdict = self._judge(self._layers)
+        if self._give_back_for_sizes(verdict):
+            return self._fit()
+        if not self._budget.excess(verdict):
+            return verdict
+        if not self._harms:
+            self._rank()
+        return self._search(verdict)
+
+    def _give_back_for_sizes(self, verdict: Verdict) -> bool:
+        """The layers on which a changed size depends go back, unless that is all: then the search may do better."""
+        if not verdict.resized or self._budget.max_error is None:
+            return False
         deciding = deciding_sizes(self._draft, verdict.resized)
         layers = [layer for layer in self._layers if layer.output in deciding]
         if len(layers) in (0, len(self._layers)):
-            return verdict
+            return False
         self._reasons |= dict.fromkeys(layers, "the size of an output depends on it, and int8 changed that size")
-        return self._judge(self._layers)
+        return True
 
     def _probe(self) -> Probe:
         """It is compiled anew for each use, so that memory holds one trial's packed weights at a time."""
@@ -117,17 +124,17 @@ class Quantizer:
             self._progress(f"ranking layers by harm: {len(self._harms)} of {len(self._layers)}")
 
     def _search(self, verdict: Verdict) -> Verdict:
-        """Bisects on how many of the most harmful layers go back to float. If all must, the last trial is given."""
-        ranked = sorted(self._harms, key=lambda layer: (self._harms[layer], self._errors[layer]), reverse=True)
-        verdicts = {0: verdict}
-
-        def suffices(count: int) -> bool:
+        """Bisects on how many of the most harmful layers go back to float. Any trial may show that a size changes."""
+        ranked = sorted(self._layers, key=lambda layer: (self._harms[layer], self._errors[layer]), reverse=True)
+        verdicts, too_few, enough = {0: verdict}, 0, len(ranked)
+        while too_few + 1 < enough:
+            count = (too_few + 1 + enough) // 2
             verdicts[count] = self._judge(ranked[count:])
-            return not self._budget.excess(verdicts[count])
-
-        count = bisect.bisect_left(range(len(ranked)), True, lo=1, key=suffices)
-        self._reasons |= dict.fromkeys(ranked[:count], "it is among the most harmful, and the budget needs it back")
-        return verdicts[min(count, len(ranked) - 1)]
+            if self._give_back_for_sizes(verdicts[count]):
+                return self._fit()
+            too_few, enough = (count, enough) if self._budget.excess(verdicts[count]) else (too_few, count)
+        self._reasons |= dict.fromkeys(ranked[:enough], "it is among the most harmful, and the budget needs it back")
+        return verdicts[min(enough, len(ranked) - 1)]
 
     def _judge(self, layers: Sequence[Layer]) -> Verdict:
         self._progress(f"judging the model with {counted(len(layers), 'layer')} in int8")
