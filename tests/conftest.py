@@ -6,6 +6,7 @@ import tempfile
 import pytest
 
 import tensorkiln as kiln
+from tests.pretending import pretend
 
 # Every model that a test runs gets poisoned memory, and guard bytes around its buffers.
 os.environ.setdefault("TENSORKILN_DEBUG", "1")
@@ -13,6 +14,9 @@ os.environ.setdefault("TENSORKILN_DEBUG", "1")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# An option would come too late for the other conftest files, which list the targets as they are imported.
+if "PRETEND_TARGET" in os.environ:
+    pretend(os.environ["PRETEND_TARGET"])
 
 
 @pytest.fixture(autouse=True, scope="session")
