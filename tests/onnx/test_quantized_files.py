@@ -158,3 +158,26 @@ def test_blockwise_dequantisation_in_front_of_a_product():
     model.graph.initializer.append(helper.make_tensor("q", onnx.TensorProto.INT4, levels.shape, levels.ravel()))
     assert products(model) == ["matmul by int4 weights"]
     assert relative_error(kiln.compile(model, cache=False)(x), x @ (levels * scales.repeat(16, 0))) < 1e-6
+
+
+def test_a_group_norm_reads_levels_where_they_lie(tmp_path):
+    """Its reshape moves to the levels. If that hid it, they would be copied to another layout and back."""
+    model = model_of(
+        """net (float[N, 64, H, W] x) => (float[N, 64, H, W] y)
+        <float step = {0.05}, uint8 zero = {120}, int64[3] by_group = {0, 8, -1}> {
+            levels = QuantizeLinear(x, step, zero)
+            rounded = DequantizeLinear(levels, step, zero)
+            groups = Reshape(rounded, by_group)
+            normal = InstanceNormalization(groups, gain, shift)
+            whole = Shape(x)
+            y = Reshape(normal, whole)
+        }""",
+        gain=normal(8),
+        shift=normal(8),
+    )
+    kinds = [step.kind for step in launches(model)]
+    assert "moments" in kinds
+    assert "norm" not in kinds
+    onnx.save(model, path := tmp_path / "m.onnx")
+    x = normal(2, 64, 5, 7)
+    np.testing.assert_allclose(kiln.compile(path)(x), by_onnxruntime(path, {"x": x}), atol=1e-5)

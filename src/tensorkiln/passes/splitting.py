@@ -5,9 +5,11 @@ from __future__ import annotations
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
 from tensorkiln.ops.moments import GroupStatistics, Moments
+from tensorkiln.ops.quantization import dequantize
 from tensorkiln.passes.affine import channel_axis, has_own_weights, layer_from
 from tensorkiln.passes.matching import inputs_of, is_wide_float, operator_of, source_of
 from tensorkiln.passes.products import is_pointwise
+from tensorkiln.passes.quantized import quantized
 
 #: A product over fewer channels than this spends too much of its time outside the register tile.
 _FEWEST_CHANNELS = 64
@@ -20,9 +22,9 @@ def split_group_norm(node: Node) -> Replacement:
     spans_groups = norm.axes == tuple(
         axis for axis in range(2, grouped.rank) if axis in norm.axes or grouped.shape[axis] != 1
     )
-    if not norm.is_centered or not spans_groups or not isinstance(grouped.operator, ops.Reshape) or grouped.rank < 3:
+    if not norm.is_centered or not spans_groups or grouped.rank < 3 or not (x := _before_reshape(grouped)):
         return None
-    x, (batch, groups) = source_of(grouped), grouped.shape[:2]
+    batch, groups = grouped.shape[:2]
     if x.rank < 3 or x.shape[0] != batch or not isinstance(groups, int) or not isinstance(x.shape[1], int):
         return None
     if not 0 < groups < x.shape[1] or x.shape[1] % groups:
@@ -31,6 +33,13 @@ def split_group_norm(node: Node) -> Replacement:
     mean, scale = (ops.unsqueeze(statistic, *range(2, x.rank)) for statistic in statistics)
     normalized = ops.multiply(ops.subtract(ops.cast(x, mean.dtype), mean), scale)
     return ops.reshape(ops.cast(normalized, x.dtype), grouped.shape)
+
+
+def _before_reshape(tensor: Tensor) -> Tensor | None:
+    """A quantised tensor has had its reshape moved to its levels."""
+    if (parts := quantized(tensor)) and parts.is_uniform() and (levels := _before_reshape(parts.levels)):
+        return dequantize(levels, ops.reshape(parts.scale, ()), ops.reshape(parts.zero, ()))
+    return source_of(tensor) if isinstance(tensor.operator, ops.Reshape) else None
 
 
 @rule(ops.MatMul, ops.Conv)
