@@ -236,6 +236,30 @@ def test_the_budget_may_leave_too_little_to_gain():
     assert result.errors == {"y": 0, "z": 0}
 
 
+@pytest.mark.parametrize(
+    ("target", "declared", "sides", "reason"),
+    [
+        ("avx512-vnni", "8, 8", [8, 8], ""),
+        ("avx512-vnni", "64, 64", [64, 64], "no faster than Winograd's"),
+        ("avx512-vnni", "H, W", [8, 8], ""),
+        ("avx512-vnni", "H, W", [8, 8, 64], "no faster than Winograd's"),
+        ("avx2", "4, 4", [4, 4], ""),
+        ("avx2", "16, 16", [16, 16], "no faster than Winograd's"),
+        ("avx2", "H, W", [4, 4], "on inputs larger than the samples"),
+    ],
+)
+def test_winograd_gains_more_on_larger_maps(target, declared, sides, reason):
+    """A pointwise layer follows, which always gains, so that the model as a whole has something to quantise."""
+    graph = f"""(float[1, 256, {declared}] x) => (float[1, 1024, ?, ?] y) {{
+        a = Conv<pads = [1, 1, 1, 1]>(x, square)
+        y = Conv(a, pointwise)
+    }}"""
+    model = named(parse(graph, square=weights(256, 256, 3, 3), pointwise=weights(1024, 256, 1, 1)))
+    result = quantize(model, [samples(1, 256, side, side, count=1)[0] for side in sides], target=target)
+    assert fates(result) == {"a": "float" if reason else "int8", "y": "int8"}
+    assert reason in result.layers[0].reason
+
+
 def speaking():
     """A sound as long as the number of durations above zero."""
     graph = """(float[N, 64] x) => (float[L] y) <float[1] zero = {0}, int64[1] flat = {-1}> {

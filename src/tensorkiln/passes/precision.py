@@ -26,7 +26,8 @@ _COST_OF_AN_OUTPUT = 12
 _FEWEST_WEIGHTS = 1 << 15
 #: Weights that are only stored as integers must be so many that fetching them as floats would take longer.
 _FEWEST_STORED_WEIGHTS = 1 << 18
-WINOGRAD_SPEEDUP = 2.5
+#: Midway between small maps and large ones, since one program serves every size.
+_WINOGRAD_SPEEDUP = 2.5
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Int8:
         if cost >= weights.count:
             return "it is too thin to pay for quantising its input"
         is_winograd = isinstance(conv, ops.Conv) and [window[:3] for window in conv.windows] == [(3, 1, 1)] * 2
-        return "Winograd's algorithm is as fast" if is_winograd and cost >= weights.count / WINOGRAD_SPEEDUP else None
+        return "Winograd's algorithm is as fast" if is_winograd and cost >= weights.count / _WINOGRAD_SPEEDUP else None
 
     def rule(self) -> Rule:
         @rule(ops.MatMul, ops.Conv)

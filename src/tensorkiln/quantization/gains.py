@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32
-from tensorkiln.passes.precision import WINOGRAD_SPEEDUP
+from tensorkiln.library.cpu import winograd
 from tensorkiln.quantization.draft import Draft, attribute
 from tensorkiln.quantization.layers import Layer
 from tensorkiln.quantization.placement import after_clamp, narrow_tensors
@@ -19,9 +19,10 @@ _COST_OF_AN_OUTPUT = 10
 _MOST_STREAMED_ROWS, _FEWEST_STREAMED_WEIGHTS = 16, 1 << 16
 #: The integer kernels take this many channels in a step.
 _CHANNELS_IN_A_STEP = 4
-_FEWEST_WINOGRAD_CHANNELS = 16
 #: A smaller saving is lost in what this model leaves out, such as the fusions that converting breaks.
 LEAST_SAVING = 0.03
+#: How much slower a layer that gains on the samples may be on larger maps, where Winograd's algorithm gains more.
+_MOST_LOSS = 0.1
 
 
 def objections(draft: Draft, layers: Sequence[Layer], speedup: float) -> dict[Layer, str]:
@@ -46,17 +47,20 @@ def _objection(draft: Draft, layer: Layer, speedup: float) -> str | None:
         return None
     if speedup <= 1:
         return "int8 would be no faster: this target multiplies integers no faster than floats"
-    if _int8_cost(draft, layer, speedup) >= layer.filters.size:
+    if (cost := _int8_cost(draft, layer, speedup)) >= layer.filters.size:
         return "int8 would be no faster: it sums too little to pay for converting"
-    if _suits_winograd(layer) and speedup <= WINOGRAD_SPEEDUP:
+    float_cost = _float_cost(draft, layer)
+    if float_cost < layer.filters.size and cost >= (1 - LEAST_SAVING) * float_cost:
         return "int8 would be no faster than Winograd's algorithm in float on this target"
+    if cost * _winograd_gain(layer, draft.tensors[layer.output].shape) > (1 + _MOST_LOSS) * layer.filters.size:
+        return "int8 would be slower than Winograd's algorithm in float on inputs larger than the samples"
     return None
 
 
 def _float_cost(draft: Draft, layer: Layer) -> float:
     if _is_streamed(draft, layer):
         return layer.filters.size * _MOST_STREAMED_ROWS / _rows(draft, layer)
-    return layer.filters.size / (WINOGRAD_SPEEDUP if _suits_winograd(layer) else 1)
+    return layer.filters.size / _winograd_gain(layer, _sampled_shape(draft, layer))
 
 
 def _int8_cost(draft: Draft, layer: Layer, speedup: float) -> float:
@@ -71,11 +75,19 @@ def _rows(draft: Draft, layer: Layer) -> int:
     return max(sizes.guess(draft.tensors[layer.output].count) // len(layer.filters), 1)
 
 
+def _sampled_shape(draft: Draft, layer: Layer) -> sizes.Shape:
+    return tuple(map(sizes.guess, draft.tensors[layer.output].shape))
+
+
 def _is_streamed(draft: Draft, layer: Layer) -> bool:
     has_few_rows = _rows(draft, layer) <= _MOST_STREAMED_ROWS
     return not layer.is_conv and has_few_rows and layer.filters.size >= _FEWEST_STREAMED_WEIGHTS
 
 
-def _suits_winograd(layer: Layer) -> bool:
+def _winograd_gain(layer: Layer, result: sizes.Shape) -> float:
+    """1 where the method is not used. On large maps of many channels it equals what a dot-product instruction gains."""
     is_dense = all(set(attribute(layer.product, name, [1])) == {1} for name in ("strides", "dilations"))
-    return is_dense and layer.filters.shape[2:] == (3, 3) and min(layer.filters.shape[:2]) >= _FEWEST_WINOGRAD_CHANNELS
+    if not is_dense or layer.groups > 1 or layer.filters.shape[2:] != (3, 3):
+        return 1
+    gain = winograd.gain((1, *result[1:]), layer.filters.shape[1])
+    return gain if gain >= winograd.LEAST_GAIN else 1

@@ -40,7 +40,8 @@ class Quantizer:
         progress: Callable[[str], None],
     ) -> None:
         self._samples, self._budget, self._compile, self._progress = samples, budget, compile, progress
-        self._draft = Draft(source, {name: array.shape for name, array in next(iter(samples.judging)).items()})
+        # Layers are chosen for the inputs that take longest.
+        self._draft = Draft(source, samples.largest_shapes())
         self._sites = list(find_sites(self._draft))
         self._calibration = Calibration()
         #: Why each layer that is in float is so.

@@ -15,6 +15,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 
 Arrays = dict[str, Array]
+Shapes = dict[str | int, tuple[int, ...]]
 Run = Callable[[Mapping[str, Any]], Arrays]
 
 #: One sample in so many is set aside, starting with the second.
@@ -39,8 +40,8 @@ class Spool:
             ) from None
         self._layouts.append({name: (array.dtype, array.shape) for name, array in arrays.items()})
 
-    def sizes(self) -> list[int]:
-        return [sum(math.prod(shape) for _, shape in layout.values()) for layout in self._layouts]
+    def shapes(self) -> list[Shapes]:
+        return [{name: shape for name, (_, shape) in layout.items()} for layout in self._layouts]
 
     def __len__(self) -> int:
         return len(self._layouts)
@@ -87,9 +88,16 @@ class Samples:
 
     def smallest(self, count: int) -> Iterator[Arrays]:
         """Of those that calibrate."""
-        sizes = self.calibrating.sizes()
+        sizes = list(map(_size, self.calibrating.shapes()))
         chosen = sorted(range(len(sizes)), key=sizes.__getitem__)[:count]
         return (arrays for number, arrays in enumerate(self.calibrating) if number in chosen)
+
+    def largest_shapes(self) -> Shapes:
+        return max([*self.calibrating.shapes(), *self.judging.shapes()], key=_size)
+
+
+def _size(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
 
 
 def _checked(given: object) -> Iterable[Any]:

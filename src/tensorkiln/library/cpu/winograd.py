@@ -88,6 +88,20 @@ def suits(image: Tensor, weights: Shape, windows: Sequence[ops.Window], groups: 
     return is_plain and has_known_channels and groups == 1 and image.dtype.computed is FLOAT32
 
 
+def gain(result: Shape, channels: int, *, lanes: int = 1, is_stored: bool = False) -> float:
+    """How many times as fast as direct convolution the method should be, for a result of that shape.
+
+    A map of any size is taken to be large.
+    """
+    batch, filters, height, width = (size if isinstance(size, int) else 16 * TILE for size in result)
+    tiles = max(guess(sizes.product(grid_of((batch, filters, height, width)))), 1)
+    transforms = tiles * (max(channels, lanes) + 2 * filters)
+    if not is_stored:
+        transforms += channels * filters * guess(ceil_divide(tiles, _MOST_BLOCK_TILES))
+    products = POINTS * tiles * channels * filters
+    return TAPS * batch * height * width * channels * filters / (products + TRANSFORM_COST * transforms)
+
+
 def grid_of(result: Shape) -> Shape:
     """How many images there are, and how many tiles down and across each."""
     batch, _, height, width = result
@@ -123,15 +137,8 @@ class _Layer:
         return guess(ceil_divide(self.shape[1], self.tile.columns))
 
     def gain(self, batch: int) -> float:
-        """How many times as fast as direct convolution this should be. A map of any size is taken to be large."""
-        height, width = (size if isinstance(size, int) else 16 * TILE for size in self.shape[2:])
-        tiles = max(batch * guess(ceil_divide(height, TILE) * ceil_divide(width, TILE)), 1)
-        inputs, outputs = self.channels / self.tile.lanes, self.panels * self.tile.vectors
-        transforms = tiles * (max(inputs, 1) + 2 * outputs)
-        if not self.is_stored:
-            transforms += self.channels * outputs * guess(ceil_divide(tiles, _MOST_BLOCK_TILES))
-        products = POINTS * tiles * self.channels * outputs
-        return TAPS * batch * height * width * self.channels * outputs / (products + TRANSFORM_COST * transforms)
+        result = batch, self.panels * self.tile.columns, *self.shape[2:]
+        return gain(result, self.channels, lanes=self.tile.lanes, is_stored=self.is_stored)
 
     def most_block_tiles(self, target: Target) -> int:
         points_of_a_tile = POINTS * (self.channels + self.tile.columns) * FLOAT32.itemsize
