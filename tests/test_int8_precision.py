@@ -68,6 +68,35 @@ def test_what_stays_in_float_says_why():
     assert [step.kind for step in steps].count("int8 matmul") == 2
 
 
+def test_a_model_with_almost_nothing_to_gain_keeps_its_precision():
+    graph = """net (float[N, 512, H, W] x) => (float[N, ?, ?, ?] y) {
+        a = Conv(x, first)
+        b = Conv(a, second)
+        c = Conv(b, third)
+        y = Conv(c, pointwise)
+    }"""
+    squares = dict.fromkeys(("first", "second", "third"), normal(512, 512, 3, 3))
+    slight, ample = (model_of(graph, **squares, pointwise=normal(filters, 512, 1, 1)) for filters in (256, 512))
+    assert products(ample, target="avx2", precision="int8")[-1] == "int8 matmul"
+    last = [step for step in launches(slight, "avx2", "int8") if "conv" in step.kind or "matmul" in step.kind][-1]
+    assert last.kind == "conv"
+    assert "all the layers that would gain are under 5% of the model" in last.remarks[0]
+
+
+def test_a_wide_head_gains_on_small_inputs_however_large_they_may_be():
+    model = model_of(
+        """net (float[N, 64, H, W] x) => (float[N, 4096] y) {
+            a = Conv(x, square)
+            b = GlobalMaxPool(a)
+            c = Flatten(b)
+            y = MatMul(c, head)
+        }""",
+        square=normal(512, 64, 3, 3),
+        head=normal(512, 4096),
+    )
+    assert products(model, target="avx2", precision="int8") == ["winograd conv", "int8 matmul"]
+
+
 def test_a_target_with_slow_integers_only_stores_its_weights_so():
     model = dense(normal(512, 512))
     assert products(model, target="aarch64", precision="int8") == ["matmul by int8 weights"]

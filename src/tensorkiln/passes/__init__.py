@@ -29,7 +29,7 @@ from tensorkiln.passes import (
 )
 from tensorkiln.passes.equalities import assume_equalities
 from tensorkiln.passes.halving import Halving
-from tensorkiln.passes.precision import Int8
+from tensorkiln.passes.precision import LEAST_SHARE, Int8
 
 #: These keep the graph in the form that all other rules expect, so they run in every phase.
 SIMPLIFICATIONS: tuple[Rule, ...] = (
@@ -83,12 +83,15 @@ def optimize_halved(graph: Graph, rewriter: Rewriter, precision: Halving) -> dic
 
 def _use_integers(graph: Graph, rewriter: Rewriter, int8: Int8 | None) -> dict[Node, str]:
     """Up to here a quantised layer is a float one between `Dequantize` and `Quantize`, so every rule serves it too."""
-    if int8:
+    futility = None
+    if int8 and int8.is_futile(graph):
+        futility = f"all the layers that would gain are under {LEAST_SHARE:.0%} of the model's weights and of its work"
+    elif int8:
         rewriter.run(graph, (*SIMPLIFICATIONS, int8.rule()))
     rewriter.run(graph, (*SIMPLIFICATIONS, *quantized_products.RULES))
     reasons = dict.fromkeys(_nodes(graph, ops.Attention), "attention multiplies activations by activations")
     for node in _nodes(graph, ops.MatMul, ops.Conv):
-        reasons[node] = (int8 and int8.objection(node)) or quantized_products.obstacle(node) or ""
+        reasons[node] = (int8 and int8.objection(node)) or futility or quantized_products.obstacle(node) or ""
     rewriter.run(graph, (*SIMPLIFICATIONS, quantized_products.fold_requantization))
     rewriter.run(graph, (*SIMPLIFICATIONS, quantized_products.spell_out_quantization))
     return {node: f"in float, because {reason}" for node, reason in reasons.items() if reason}

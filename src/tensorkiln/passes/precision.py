@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT8
-from tensorkiln.graph import Node, Replacement, Rule, Tensor, rule
+from tensorkiln.graph import Graph, Node, Replacement, Rule, Tensor, rule
 from tensorkiln.ops.quantization import SMALLEST_SCALE, dequantize, quantize_rows
 from tensorkiln.ops.quantized_products import LARGEST_SAFE_PAIR
 from tensorkiln.ops.windows import patches
@@ -28,6 +28,9 @@ _FEWEST_WEIGHTS = 1 << 15
 _FEWEST_STORED_WEIGHTS = 1 << 18
 #: Midway between small maps and large ones, since one program serves every size.
 _WINOGRAD_SPEEDUP = 2.5
+#: Quantising a smaller share of a model costs accuracy, and does not show in its time.
+LEAST_SHARE = 0.05
+_LARGE_SIZE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,17 @@ class Int8:
         cost = weights.count / self.speedup + overhead
         if cost >= weights.count:
             return "it is too thin to pay for quantising its input"
-        is_winograd = isinstance(conv, ops.Conv) and [window[:3] for window in conv.windows] == [(3, 1, 1)] * 2
-        return "Winograd's algorithm is as fast" if is_winograd and cost >= weights.count / _WINOGRAD_SPEEDUP else None
+        return "Winograd's algorithm is as fast" if cost >= _cost_of_a_row(product) else None
+
+    def is_futile(self, graph: Graph) -> bool:
+        """Whether the layers that gain are too small a share of all, on small inputs and on large ones alike."""
+        if any(node.operator.graphs for node in graph.nodes):
+            return False  # Nobody knows how often a body runs.
+        products = (node for node in graph.nodes if isinstance(node.operator, ops.MatMul | ops.Conv))
+        layers = [node for node in products if node.inputs[1].is_constant and not node.output.is_constant]
+        gaining = [layer for layer in layers if not self.objection(layer)]
+        costs = (_cost_on_small_inputs, _cost_on_large_inputs)
+        return all(sum(map(cost, gaining)) < LEAST_SHARE * sum(map(cost, layers)) for cost in costs)
 
     def rule(self) -> Rule:
         @rule(ops.MatMul, ops.Conv)
@@ -92,6 +104,27 @@ class Int8:
             scale = ops.maximum(scale, ops.divide(_reach(pairs), LARGEST_SAFE_PAIR - 1))
         weights = dequantize(ops.cast(ops.elementwise("round", ops.divide(matrix, scale)), INT8), scale)
         return ops.cast(ops.matmul(rows, weights), x.dtype)
+
+
+def _cost_of_a_row(layer: Node) -> float:
+    conv = layer.operator
+    is_winograd = isinstance(conv, ops.Conv) and [window[:3] for window in conv.windows] == [(3, 1, 1)] * 2
+    return _when_large(layer.inputs[1].count) / (_WINOGRAD_SPEEDUP if is_winograd else 1)
+
+
+def _cost_on_small_inputs(layer: Node) -> float:
+    """It is that of fetching the weights."""
+    return _when_large(layer.inputs[1].count)
+
+
+def _cost_on_large_inputs(layer: Node) -> float:
+    columns = layer.output.shape[1 if isinstance(layer.operator, ops.Conv) else -1]
+    return _cost_of_a_row(layer) * _when_large(layer.output.count) / max(_when_large(columns), 1)
+
+
+def _when_large(size: sizes.Size) -> int:
+    """Not its guess, on which no result may depend."""
+    return sizes.evaluate(size, dict.fromkeys(sizes.symbols_of(size), _LARGE_SIZE))
 
 
 def _reach(matrix: Tensor) -> Tensor:
