@@ -163,6 +163,42 @@ def test_the_error_is_that_on_the_samples_set_aside():
     assert expected > 0.1
 
 
+def test_a_quiet_sample_is_not_drowned_by_the_others():
+    model, calibration = one_product(weights(64, 96)), samples(16, 64, count=16)
+    calibration[9]["x"] *= 0.03
+    loose = quantize(model, calibration, max_error=1)
+    expected = relative_error(build(loose.model)(**calibration[9]), build(model)(**calibration[9]))
+    assert loose.errors == {"y": pytest.approx(expected)}
+    assert expected > 0.1
+    with pytest.warns(UserWarning, match="off by 0.* on sample 9 "):
+        assert not quantize(model, calibration).ok
+
+
+def test_the_layer_that_harms_the_worst_sample_goes_back():
+    """On loud samples `b` does more harm than `a`, which alone sees how quiet a sample is."""
+    graph = """(float[N, 64] x) => (float[N, 64] y) {
+        a = MatMul(x, w1)
+        unit = LpNormalization(a)
+        skewed = Mul(unit, unit)
+        b = MatMul(skewed, w2)
+        y = MatMul(b, w3)
+    }"""
+    model = named(parse(graph, **{f"w{seed}": weights(64, 64, seed=seed) for seed in (1, 2, 3)}))
+    calibration = samples(32, 64, count=12)
+    calibration[5]["x"] *= 0.03
+    result = quantize(model, calibration)
+    assert fates(result) == {"a": "float", "b": "int8", "y": "int8"}
+    assert_close(model, result, calibration[5], 0.1)
+
+
+def test_silence_does_not_keep_a_model_in_float():
+    calibration = samples(16, 64)
+    calibration[1]["x"] *= 0
+    result = quantize(one_product(weights(64, 96)), calibration)
+    assert result.ok
+    assert 0 < result.errors["y"] < 0.03
+
+
 def test_it_says_so_if_the_budget_cannot_be_met():
     with pytest.warns(UserWarning, match="the budget cannot be met.*output 'y' is off by 0.0.*max_error is 1e-05"):
         result = quantize(dense(), samples(16, 64), max_error=1e-5)
@@ -433,3 +469,14 @@ def test_distances_of_labels_masks_and_sizes():
     actual = {"labels": np.array([0, 1, 2, 99]), "scores": np.float32([3, 5, mask, -np.inf]), "boxes": np.ones(3)}
     distance.add(actual, expected)
     assert distance.errors == {"labels": 0.25, "scores": pytest.approx(0.2), "boxes": np.inf}
+
+
+def test_distances_are_those_of_the_worst_sample():
+    distance, mask = Distance(), np.float32([-np.inf])
+    for label, level, off in [(0, 100, 1), (1, 2, 0), (0, 0, 1)]:
+        expected = {"label": np.array([0]), "level": np.float32([level]), "mask": mask}
+        distance.add({"label": np.array([label]), "level": np.float32([level + off]), "mask": mask}, expected)
+    assert distance.errors == {"label": 1, "level": 0.5, "mask": 0}
+    assert distance.worst_samples == {"label": 1, "level": 2, "mask": 0}
+    distance.add({"mask": np.float32([0])}, {"mask": mask})
+    assert distance.errors["mask"] == np.inf

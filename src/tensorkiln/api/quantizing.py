@@ -40,15 +40,16 @@ def quantize(
 ) -> Quantization:
     """Puts as many layers in int8 as gain by it and as the budget allows, and gives standard QDQ ONNX.
 
-    The result has `save(path)` and `model`; `errors`, by output, and the metric's `drop`; and `layers`, each with a
-    `name`, a `precision`, an `error`, and the `reason` if it is in float. If no layer can be in int8 there is a
-    warning, `ok` is False, `message` says why, and the model is the float one.
+    The result has `save(path)` and `model`; `errors`, each output's on its worst sample; the metric's `drop`; and
+    `layers`, each with a `name`, a `precision`, an `error`, and the `reason` if it is in float. If no layer can be in
+    int8 there is a warning, `ok` is False, `message` says why, and the model is the float one.
 
     Args:
         model: An ONNX model in float32, as for `compile`.
         calibration: Real inputs, each as for `Model.run`. They are read once, and kept in a temporary file.
             Every fourth, from the second on, is set aside to judge by.
-        max_error: The largest error of any output on those, in relative norm. It is 0.1 unless there is a metric.
+        max_error: The largest error of any output on any one of those, in relative norm. It is 0.1 unless there
+            is a metric.
         metric: A function that scores a compiled model on data of your own. Higher is better.
         max_drop: How far that score may fall below the float model's.
         target: The CPUs that the file must be no slower on, as for `compile`. None is this machine.

@@ -35,7 +35,7 @@ def quantize(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX file to write.")],
     max_error: Annotated[
-        float | None, typer.Option(metavar="ERROR", help="For each output, in relative norm. [default: 0.1]")
+        float | None, typer.Option(metavar="ERROR", help="For each output and sample, in relative norm. [default: 0.1]")
     ] = None,
     targets: arguments.Targets = None,
     threads: arguments.Threads = None,
@@ -132,5 +132,5 @@ def _print_result(result: Quantization, output: Path) -> None:
     if result.ok:
         say(f"\n{result.message}")
         for name, error in result.errors.items():
-            say(f"output '{name}' is off by {error:.3g}")
+            say(f"output '{name}' is off by {error:.3g} on its worst sample")
         say(f"Saved to {output}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -21,43 +21,57 @@ DEFAULT_MAX_ERROR = 0.1
 
 
 class Distance:
-    """Each output's error over many samples: in relative norm, or for whole numbers the share of them that differ."""
+    """Each output's error on its worst sample: in relative norm, or for whole numbers the share of them that differ."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, Array] = defaultdict(lambda: np.zeros(2))
-        self._counted: set[str] = set()
+        #: For each output and each sample, the size of the difference and that of what was expected.
+        self._measures: dict[str, list[tuple[float, float]]] = defaultdict(list)
         #: The outputs whose shape was not the expected one.
         self.resized: set[str] = set()
 
     def add(self, actual: Arrays, expected: Arrays) -> None:
         for name, wanted in expected.items():
             if actual[name].shape != wanted.shape:
-                self._sums[name] += (math.inf, 0)
+                self._measures[name].append((math.inf, 0))
                 self.resized.add(name)
             elif is_float(wanted):
-                self._sums[name] += _squares(actual[name], wanted)
+                self._measures[name].append(_root_mean_squares(actual[name], wanted))
             else:
-                self._counted.add(name)
-                self._sums[name] += (np.count_nonzero(actual[name] != wanted), wanted.size)
+                self._measures[name].append((np.count_nonzero(actual[name] != wanted), wanted.size))
 
     @property
     def errors(self) -> dict[str, float]:
-        shares = {name: off / whole if whole else off and math.inf for name, (off, whole) in self._sums.items()}
-        return {name: float(share if name in self._counted else math.sqrt(share)) for name, share in shares.items()}
+        return {name: max(self._by_sample(name)) for name in self._measures}
+
+    @property
+    def worst_samples(self) -> dict[str, int]:
+        """By their places in the order of adding."""
+        return {name: int(np.argmax(self._by_sample(name))) for name in self._measures}
 
     @property
     def worst(self) -> float:
         return max(self.errors.values())
 
+    def _by_sample(self, name: str) -> list[float]:
+        """An output of zeros has no relative error, so it is held to the size of the quietest that is not all zeros."""
+        quietest = min((size for _, size in self._measures[name] if size), default=0)
+        pairs = ((off, size or quietest) for off, size in self._measures[name])
+        return [float(off / size if size else off and math.inf) for off, size in pairs]
 
-def _squares(actual: Array, expected: Array) -> tuple[float, float]:
+
+def _root_mean_squares(actual: Array, expected: Array) -> tuple[float, float]:
     """Of the difference and of what was expected. Masks, which are hugely negative or infinite, are in neither."""
     values = expected.astype(np.float64)
-    whole = float(np.square(values[np.abs(values) < max(DType.of(expected.dtype).limits.largest / 4, 1e4)]).sum())
-    if whole:
-        return distance(actual, expected) ** 2 * whole, whole
-    off = np.square(actual[values == 0].astype(np.float64)).sum()
-    return float(off) if np.isfinite(off) else math.inf, 0
+    is_value = np.abs(values) < max(DType.of(expected.dtype).limits.largest / 4, 1e4)
+    if size := _root_mean_square(values[is_value]):
+        return distance(actual, expected) * size, size
+    off = _root_mean_square(actual[is_value].astype(np.float64))
+    keeps_masks = distance(actual[~is_value], expected[~is_value]) < 1
+    return off if keeps_masks and math.isfinite(off) else math.inf, 0
+
+
+def _root_mean_square(values: Array) -> float:
+    return math.sqrt(np.square(values).sum() / max(values.size, 1))
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,12 @@ class Verdict:
     #: How far the user's metric fell, if there is one.
     drop: float | None
     resized: frozenset[str] = frozenset()
+    #: For each output, the number of the sample on which it has that error.
+    worst_samples: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def worst_output(self) -> str:
+        return max(self.errors, key=self.errors.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -98,9 +118,12 @@ class Budget:
         """What is over the budget, if anything is."""
         if self.max_error is not None and verdict.resized:
             return f"output '{min(verdict.resized)}' changes its shape, which only a metric can judge"
-        name, error = max(verdict.errors.items(), key=lambda pair: pair[1])
-        if self.max_error is not None and not error <= self.max_error:
-            return f"output '{name}' is off by {error:.3g}, and max_error is {self.max_error:g}"
+        name = verdict.worst_output
+        if self.max_error is not None and not (error := verdict.errors[name]) <= self.max_error:
+            return (
+                f"output '{name}' is off by {error:.3g} on sample {verdict.worst_samples[name]} (counting from 0), "
+                f"and max_error is {self.max_error:g}"
+            )
         if verdict.drop is not None and self.max_drop is not None and not verdict.drop <= self.max_drop:
             return f"the metric drops by {verdict.drop:.3g}, and max_drop is {self.max_drop:g}"
         return None

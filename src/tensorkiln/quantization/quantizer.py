@@ -22,7 +22,7 @@ from tensorkiln.quantization.samples import Arrays, Run, Samples
 from tensorkiln.quantization.sizing import deciding_sizes
 from tensorkiln.quantization.writing import write
 
-#: Ranking takes a run for each layer and each of so many samples.
+#: Ranking takes a run for each layer and each of so many samples, and one more on the sample that is furthest off.
 _RANKING_SAMPLES = 2
 
 
@@ -100,7 +100,7 @@ class Quantizer:
         if not self._budget.excess(verdict):
             return verdict
         if not self._harms:
-            self._rank()
+            self._rank(verdict)
         return self._search(verdict)
 
     def _give_back_for_sizes(self, verdict: Verdict) -> bool:
@@ -118,8 +118,9 @@ class Quantizer:
         """It is compiled anew for each use, so that memory holds one trial's packed weights at a time."""
         return Probe(self._draft, self._layers, self._calibration, self._runner)
 
-    def _rank(self) -> None:
-        samples = self._samples.smallest(_RANKING_SAMPLES)
+    def _rank(self, verdict: Verdict) -> None:
+        worst = self._samples.set_aside(verdict.worst_samples[verdict.worst_output])
+        samples = [*self._samples.smallest(_RANKING_SAMPLES), worst]
         for layer, harm in self._probe().harms(samples, self._calibration.corrections):
             self._harms[layer] = harm
             self._progress(f"ranking layers by harm: {len(self._harms)} of {len(self._layers)}")
@@ -144,7 +145,8 @@ class Quantizer:
             distance.add(model.run(feeds), expected)
         score = self._budget.score(model)
         drop = None if score is None or self._float_score is None else self._float_score - score
-        return Verdict(distance.errors, drop, frozenset(distance.resized))
+        worst_samples = {name: self._samples.numbers[place] for name, place in distance.worst_samples.items()}
+        return Verdict(distance.errors, drop, frozenset(distance.resized), worst_samples)
 
     def _summary(self) -> str:
         weights = sum(site.layer.filters.size for site in self._sites if site.layer)

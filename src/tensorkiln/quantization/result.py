@@ -44,7 +44,7 @@ class Quantization:
     #: False if no layer could be put in int8 within the budget. `model` is then the float one.
     ok: bool
     message: str
-    #: Each output's error on the samples that were set aside.
+    #: Each output's largest error on any sample that was set aside.
     errors: dict[str, float]
     #: How far the metric fell, if there was one.
     drop: float | None

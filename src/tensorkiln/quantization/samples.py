@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,8 @@ class Samples:
 
     def __init__(self, given: object, folder: Path, check: Callable[[Any], Arrays], run: Run) -> None:
         self.calibrating, self.judging, self.expected = (Spool(folder / name) for name in "abc")
+        #: Where each of those that judge stood among all that were given.
+        self.numbers: list[int] = []
         for number, feeds in enumerate(_checked(given)):
             try:
                 arrays = check(feeds)
@@ -73,8 +76,10 @@ class Samples:
             if (len(self.calibrating) + len(self.judging)) % _ASIDE_EVERY == 1:
                 self.judging.append(arrays)
                 self.expected.append(outputs)
+                self.numbers.append(number)
             else:
                 self.calibrating.append(arrays)
+                latest = number
         if not self.calibrating:
             raise InputError("the calibration data is empty. Give real inputs: some dozens are usually enough.")
         if not self.judging:
@@ -83,7 +88,7 @@ class Samples:
                 "and will be larger on other inputs.",
                 stacklevel=4,
             )
-            self.judging = self.calibrating
+            self.judging, self.numbers = self.calibrating, [latest]
             self.expected.append(outputs)
 
     def smallest(self, count: int) -> Iterator[Arrays]:
@@ -91,6 +96,9 @@ class Samples:
         sizes = list(map(_size, self.calibrating.shapes()))
         chosen = sorted(range(len(sizes)), key=sizes.__getitem__)[:count]
         return (arrays for number, arrays in enumerate(self.calibrating) if number in chosen)
+
+    def set_aside(self, number: int) -> Arrays:
+        return next(islice(self.judging, self.numbers.index(number), None))
 
     def largest_shapes(self) -> Shapes:
         return max([*self.calibrating.shapes(), *self.judging.shapes()], key=_size)
