@@ -1,5 +1,8 @@
 """The catalogue of targets, and finding out what this machine has."""
 
+import os
+import sys
+
 import llvmlite.binding as llvm
 import pytest
 
@@ -53,6 +56,19 @@ def lay_out(root, files):
     return root
 
 
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc and /sys")
+
+
+def test_this_system_reports_its_cores_and_memory():
+    assert 1 <= system.usable_cores() <= os.cpu_count()
+    total, available = system.memory_bytes()
+    before = system.resident_bytes()
+    touched = b"x" * 100_000_000
+    assert 0 < available <= total
+    assert 0.9 * len(touched) < system.resident_bytes() - before < total
+
+
+@on_linux
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -82,6 +98,7 @@ def test_cgroup_quota(tmp_path, files, expected):
     assert system.cgroup_quota(lay_out(tmp_path, files)) == expected
 
 
+@on_linux
 def test_hyper_threads_count_once(tmp_path):
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     lay_out(tmp_path, {siblings.format(cpu): f"{cpu % 2},{cpu % 2 + 2}" for cpu in range(4)})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import sys
+import sysconfig
 from collections.abc import Iterable
 from functools import cache
 
@@ -44,7 +45,8 @@ def missing(target: Target) -> tuple[str, ...]:
 
 
 def _architecture() -> str:
-    machine = platform.machine().lower()
+    """Of this process. Windows would name the Arm machine on which it emulates an x86-64 Python."""
+    machine = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine().lower()
     return _ARCHITECTURES.get(machine, machine) if sys.maxsize > 2**32 else f"32-bit {machine}"
 
 

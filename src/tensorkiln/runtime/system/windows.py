@@ -1,0 +1,76 @@
+"""Windows: its cores, its C runtime, executable memory and files."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from ctypes import c_size_t, c_void_p
+from pathlib import Path
+
+_C_RUNTIME, _KERNEL = ctypes.CDLL("ucrtbase"), ctypes.CDLL("kernel32")
+_KERNEL.VirtualAlloc.restype = c_void_p
+C_LIBRARIES = (_C_RUNTIME, ctypes.CDLL("ntdll"), _KERNEL)
+
+_MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
+_PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x04, 0x20
+
+#: An affinity mask describes one processor group, which has at most this many.
+_PROCESSORS_IN_A_GROUP = 64
+
+
+class CodePages:
+    """Memory that is written once and then executed. It is freed with this object."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.address: int = _KERNEL.VirtualAlloc(None, c_size_t(nbytes), _MEM_COMMIT_AND_RESERVE, _PAGE_READWRITE)
+        if not self.address:
+            raise MemoryError
+        # Other threads may still be in the code while the interpreter shuts down.
+        weakref.finalize(self, _KERNEL.VirtualFree, c_void_p(self.address), c_size_t(0), _MEM_RELEASE).atexit = False
+
+    def fill(self, code: bytes) -> bool:
+        """False if the process's policy forbids generated code."""
+        ctypes.memmove(self.address, code, len(code))
+        former = ctypes.byref(ctypes.c_uint32())
+        return bool(_KERNEL.VirtualProtect(c_void_p(self.address), c_size_t(len(code)), _PAGE_EXECUTE_READ, former))
+
+
+def usable_cores() -> int:
+    """Physical cores, and no more than the affinity mask has processors."""
+    import psutil
+
+    logical = os.cpu_count() or 1
+    allowed = len(psutil.Process().cpu_affinity()) if logical <= _PROCESSORS_IN_A_GROUP else logical
+    return min(psutil.cpu_count(logical=False) or logical, allowed)
+
+
+def release_free_memory() -> None:
+    _C_RUNTIME._heapmin()
+
+
+def unload_file_pages(memory: mmap.mmap, start: int, length: int) -> None:
+    """Windows trims a working set by itself."""
+
+
+def around_fork(**handlers: Callable[[], object]) -> None:
+    """Windows has no `fork`."""
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Mode bits mean nothing here, and the access list of a user's profile is private from the start."""
+    return True
+
+
+def replace_file(source: Path, destination: Path) -> None:
+    """Windows neither replaces nor deletes a mapped file, but it may let one be moved aside."""
+    try:
+        source.replace(destination)
+    except PermissionError:
+        aside = destination.replace(source.with_suffix(".old"))
+        source.replace(destination)
+        with suppress(OSError):
+            aside.unlink()
