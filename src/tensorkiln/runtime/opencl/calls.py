@@ -11,6 +11,7 @@ import importlib
 import sys
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tensorkiln.errors import DeviceError
@@ -83,12 +84,20 @@ def refuse_if_inherited() -> None:
         )
 
 
+def loader() -> ctypes.CDLL:
+    """The OpenCL loader that PyOpenCL is linked with. Another would not know the drivers that this one has started."""
+    extension = Path(pyopencl()._cl.__file__)
+    if sys.platform != "win32":
+        return ctypes.CDLL(extension)  # A look-up goes on to the libraries that it is linked with.
+    # A wheel bundles a loader under a name of its own. Any other build has loaded OpenCL.dll by now.
+    return ctypes.CDLL(str(next(extension.parents[1].glob("pyopencl.libs/opencl*.dll"), "OpenCL.dll")))
+
+
 class Calls:
     """OpenCL's functions, without the `cl` in front. Each releases the GIL."""
 
     def __init__(self) -> None:
-        # A look-up in a library goes on to those that it is linked with, except on Windows.
-        library = ctypes.CDLL("OpenCL" if sys.platform == "win32" else pyopencl()._cl.__file__)
+        library = loader()
         for name, parameters in _PARAMETERS.items():
             function = library[f"cl{name}"]
             function.argtypes = [_TYPES[letter] for letter in parameters]
