@@ -4,17 +4,32 @@ import ctypes
 import multiprocessing
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 
 from tensorkiln import targets
 from tensorkiln.errors import ArtifactError
-from tensorkiln.runtime import system
+from tensorkiln.runtime import coff, system
 from tensorkiln.runtime.linker import LinkedCode, release_llvm_pages
 
 CALLER = "declare float @callee(float)\ndefine float @caller(float %x) {%y = call float @callee(float %x) ret float %y}"
 CALLEE = "define float @callee(float %x) {%y = frem float %x, 3.0 ret float %y}"
+TABLE = """@table = internal constant [3 x i32] [i32 10, i32 20, i32 30]
+define i32 @third(i64 %index) {
+  %start = call ptr asm "", "=r,0"(ptr getelementptr (i8, ptr @table, i64 OFFSET))
+  %element = getelementptr i8, ptr %start, i64 %index
+  %value = load i32, ptr %element
+  ret i32 %value
+}"""
+LARGE_FRAME = """define float @deep(float %x) {
+  %frame = alloca [100000 x float]
+  store volatile float %x, ptr %frame
+  %y = load volatile float, ptr %frame
+  ret float %y
+}"""
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)
 
 
@@ -51,8 +66,56 @@ def test_llvm_gives_back_its_pages_and_still_works():
     link_and_call([assemble(CALLER), assemble(CALLEE)])
 
 
+@pytest.mark.parametrize("offset", [-400, -4, 0, 8])
+def test_a_displacement_may_be_negative(offset):
+    """The address is before the first constant of its section."""
+    code = LinkedCode([assemble(TABLE.replace("OFFSET", str(offset)))])
+    assert ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(code.address("third"))(8 - offset) == 30
+
+
+def test_a_frame_of_many_pages_is_probed():
+    """On Windows the stack grows by its guard page, which `__chkstk` touches. A new thread's has not grown yet."""
+    assert b"__chkstk" in assemble(LARGE_FRAME, targets.named("x86-64-windows"))
+    code = LinkedCode([assemble(LARGE_FRAME)])
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(FUNCTION(code.address("deep")), 7.5).result() == 7.5
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="uses Windows' VirtualAlloc")
+def test_code_reaches_its_constants_in_a_fragmented_address_space():
+    """The lowest free block has room for one allocation, and the next is 6 GB away."""
+    image = assemble("define float @tripled(float %x) {%y = fmul float %x, 3.0 ret float %y}")
+    kernel = ctypes.CDLL("kernel32")
+    kernel.VirtualAlloc.restype = ctypes.c_void_p
+
+    def reserve(nbytes):
+        return kernel.VirtualAlloc(None, ctypes.c_size_t(nbytes), 0x2000, 1)
+
+    def release(address):
+        kernel.VirtualFree(ctypes.c_void_p(address), ctypes.c_size_t(0), 0x8000)
+
+    hole, taken = reserve(1 << 16), []
+    for nbytes in (1 << 28, 1 << 22, 1 << 16):
+        taken.append(reserve(nbytes))
+        while taken[-1] < hole + (6 << 30):
+            taken.append(reserve(nbytes))
+    release(hole)
+    code = LinkedCode([image])
+    assert FUNCTION(code.address("tripled"))(2) == 6
+    for address in taken:
+        release(address)
+
+
+def test_more_relocations_than_a_coff_header_can_count():
+    count = 70_000
+    table = f"@table = constant [{count} x ptr] [{', '.join(['ptr @callee'] * count)}]\n{CALLEE}"
+    image = coff.Image([assemble(table, targets.named("x86-64-windows"))], {"fmodf": 0})
+    addresses = np.frombuffer(image.relocated(1 << 40), np.int64, count, image.offsets["table"])
+    assert (addresses == (1 << 40) + image.offsets["callee"]).all()
+
+
 def test_a_missing_symbol_is_an_error():
-    with pytest.raises(ArtifactError, match="'caller' of the model's code cannot be linked"):
+    with pytest.raises(ArtifactError, match="the model's code cannot be linked"):
         LinkedCode([assemble(CALLER)]).address("caller")
 
 
@@ -64,6 +127,7 @@ def test_every_foreign_object_is_refused():
                 LinkedCode([assemble(CALLEE, target)])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_child_can_link_though_another_thread_was_in_llvm_at_the_fork():
     objects = [assemble(CALLER), assemble(CALLEE)]

@@ -1,8 +1,7 @@
-"""Makes object code callable in this process, with LLVM's ORC linker."""
+"""Makes object code callable in this process, with LLVM's ORC linker or, for x86-64 Windows, our own."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -33,8 +32,6 @@ _MACHINES = {
     ("windows", 0x8664): "x86-64",
     ("windows", 0xAA64): "aarch64",
 }
-# Code for Windows mentions this symbol if it uses floating point, and never reads it.
-_FLOATS_USED = ctypes.c_int(0)
 
 # A child would wait for ever on llvmlite's lock if another thread held it at the fork.
 _LLVM_LOCK = llvm.ffi.lib._lock
@@ -46,11 +43,25 @@ class LinkedCode:
 
     def __init__(self, objects: Sequence[bytes], imports: Mapping[str, int] | None = None) -> None:
         """`imports` gives the addresses of any symbols that the objects need beyond `ALLOWED_IMPORTS`."""
-        builder = llvm.JITLibraryBuilder()
         for image in objects:
             _check_native(image)
+        here = targets.host()
+        linker = _Coff if (here.architecture, here.system) == ("x86-64", "windows") else _Orc
+        self._linked = linker(objects, {**_system_symbols(), **(imports or {})})
+
+    def address(self, symbol: str) -> int:
+        """Where a global function or variable is."""
+        return self._linked.address(symbol)
+
+
+class _Orc:
+    """Links an object at the first look-up into it."""
+
+    def __init__(self, objects: Sequence[bytes], imports: Mapping[str, int]) -> None:
+        builder = llvm.JITLibraryBuilder()
+        for image in objects:
             builder.add_object_img(image)
-        for name, address in {**_system_symbols(), **(imports or {})}.items():
+        for name, address in imports.items():
             builder.import_symbol(name, address)
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -64,13 +75,30 @@ class LinkedCode:
             raise ArtifactError(f"the model's code cannot be linked: {error}") from None
 
     def address(self, symbol: str) -> int:
-        """Where a global function or variable is. The first look-up into an object links it."""
         if symbol not in self._symbols:
             try:
                 self._symbols[symbol] = self._jit.lookup(_LIBRARY, symbol)
             except RuntimeError as error:
                 raise ArtifactError(f"'{symbol}' of the model's code cannot be linked: {error}") from None
         return int(self._symbols[symbol][symbol])
+
+
+class _Coff:
+    """Links all its objects at once."""
+
+    def __init__(self, objects: Sequence[bytes], imports: Mapping[str, int]) -> None:
+        from tensorkiln.runtime.coff import Image
+        from tensorkiln.runtime.system.windows import CodePages
+
+        image = Image(objects, imports)
+        self._offsets, self._pages = image.offsets, CodePages(len(image))
+        if not self._pages.fill(image.relocated(self._pages.address)):
+            raise ArtifactError("the model's code cannot be linked: Windows will not make memory executable.")
+
+    def address(self, symbol: str) -> int:
+        if symbol not in self._offsets:
+            raise ArtifactError(f"'{symbol}' of the model's code cannot be linked: nothing defines it.")
+        return self._pages.address + self._offsets[symbol]
 
 
 def release_llvm_pages() -> None:
@@ -100,5 +128,4 @@ def _check_native(image: bytes) -> None:
 
 @cache
 def _system_symbols() -> dict[str, int]:
-    found = {name: address for name in ALLOWED_IMPORTS if (address := system.c_symbol(name))}
-    return {"_fltused": ctypes.addressof(_FLOATS_USED), **found}
+    return {name: address for name in ALLOWED_IMPORTS if (address := system.c_symbol(name))}
