@@ -20,9 +20,11 @@ from tensorkiln.errors import ArtifactError, DeviceError, InputError, ReshapeErr
 from tensorkiln.runtime.choosing import opened_device, runner_for, variant_for
 from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.failures import RangeError
+from tensorkiln.runtime.group import RunnerGroup
 from tensorkiln.runtime.locks import Lock, made_once
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
+from tensorkiln.runtime.randomness import RandomState
 from tensorkiln.runtime.runner import Runner
 from tensorkiln.runtime.shelves import Shelf
 from tensorkiln.runtime.watching import Watch
@@ -56,7 +58,7 @@ class Model:
         self._threads = threads
         request = self._provenance.request
         self._device_name = device or (request.device if request else "cpu")
-        self._variants = Variants(self._provenance, threads)
+        self._join(RunnerGroup())
         #: Set if the model is in fp16 and can be compiled again.
         self._widener: Widener | None = None
         self._lock = Lock()
@@ -156,10 +158,13 @@ class Model:
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         from tensorkiln.api.pickling import reduced
 
-        return reduced(self, int(protocol))
+        return *reduced(self, int(protocol)), self._group.random
+
+    def __setstate__(self, random: RandomState) -> None:
+        self._group.random = random
 
     def __copy__(self) -> Self:
-        """It shares the code and the weights, which never change."""
+        """It shares the code and the weights, which never change, and the sequence of random numbers."""
         twin = object.__new__(type(self))
         with self._lock:
             vars(twin).update(vars(self), metadata=dict(self.metadata))
@@ -167,6 +172,11 @@ class Model:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
+
+    def _join(self, group: RunnerGroup) -> None:
+        """Before the first call. A model that serves some calls of another joins that one's group."""
+        self._group = group
+        self._variants = Variants(self._provenance, self._threads, group)
 
     def _packed(self) -> dict[str, Any]:
         """What a subclass adds to a pickle."""
@@ -190,6 +200,7 @@ class Model:
         """Made at the first run, since a model for another machine can still be described and saved."""
         self._provenance.startup.begin("building for the device" if self._device else "linking")
         runner = runner_for(self._artifact, self._device, self._threads, uses_cache=self._provenance.uses_cache)
+        runner.group = self._group
         self._provenance.startup.stop()
         return runner
 

@@ -143,6 +143,7 @@ class SpecialisingModel(Model):
         model = self._cases.pop(key, None)
         if model is None:
             model = model_for(provenance.source(), request, threads=self._threads, cache=provenance.uses_cache)
+            model._join(self._group)
         self._cases[key] = model
         if len(self._cases) > _MOST_CASES:
             del self._cases[next(iter(self._cases))]

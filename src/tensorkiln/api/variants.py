@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.errors import ReshapeError, SourceNeededError
+from tensorkiln.runtime.group import RunnerGroup
 from tensorkiln.runtime.locks import Lock, made_once
 
 if TYPE_CHECKING:
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
 
 
 class Variants:
-    def __init__(self, provenance: Provenance, threads: int | None) -> None:
-        self._provenance, self._threads = provenance, threads
+    def __init__(self, provenance: Provenance, threads: int | None, group: RunnerGroup) -> None:
+        self._provenance, self._threads, self._group = provenance, threads, group
         self._models: dict[str, Model] = {}
         self._lock = Lock()
 
@@ -52,4 +53,5 @@ class Variants:
             if (key := request.key()) not in self._models:
                 source, cache = self._provenance.source(), self._provenance.uses_cache
                 self._models[key] = compile_source(source, request, threads=self._threads, cache=cache)
+                self._models[key]._join(self._group)
             return self._models[key]

@@ -24,8 +24,8 @@ def lower_for_device(program: Program, symbols: Mapping[Launch, str], host: Targ
 
 class _DeviceLowering(Lowering):
     def describe(self) -> Json:
-        is_random = any(each is ENTROPY for launch in self._symbols for each in launch.kernel.arguments)
-        return super().describe() | {"opencl": {"entropy": self.frame.addresses[ENTROPY]} if is_random else {}}
+        slots = {"entropy": self.frame.addresses[ENTROPY]} if ENTROPY in self._arguments else {}
+        return super().describe() | {"opencl": slots}
 
     def _begin(self) -> None:
         pass

@@ -15,7 +15,7 @@ from tensorkiln.host.dispatching import DISPATCH, reset_polling
 from tensorkiln.host.frame import Frame
 from tensorkiln.host.memory import HOLD, LAY_OUT, Placement, add_holders, fail, forget_holders, pass_failure
 from tensorkiln.host.ports import Ports
-from tensorkiln.host.program import Check, If, Launch, Program, ReadSize
+from tensorkiln.host.program import CALL, Check, If, Launch, Program, ReadSize
 from tensorkiln.host.segments import Control, Dispatch, Scope, Segment, currents_of, divide, own_buffers, results_of
 from tensorkiln.host.words import Words, set_float_mode, use_default_floats
 from tensorkiln.kernel import ADDRESS, ENTROPY, INDEX, STATUS, THREADS, Buffer, Builder, Function, Opcode, Pointer
@@ -57,6 +57,7 @@ class Lowering:
 
     def __init__(self, program: Program, symbols: Mapping[Launch, str], target: Target) -> None:
         self._top, self._symbols = divide(program), symbols
+        self._arguments = {each for launch in symbols for each in launch.kernel.arguments}
         self._k = Builder(target, "steps")
         self._context = Words.parameter(self._k)
         self.frame = frame = Frame(self._context, _most_blocks(self._top))
@@ -77,10 +78,14 @@ class Lowering:
         context[Field.FAULT] = 0
         self._begin()
         frame.bind(THREADS, context[Field.THREADS])
+        frame.bind(CALL, context[Field.CALL])
         self._ports.take_inputs()
         self._admit(self._given)
         self.scope(self._top, self._ports.deliver_the_rest)
         self._end()
+        if not self._arguments.isdisjoint((CALL.size, ENTROPY)):
+            frame.image[Field.IS_RANDOM] = 1
+            context[Field.CALL] += 1
         k.leave(Outcome.DONE)
         return k.function
 

@@ -10,6 +10,9 @@ from tensorkiln.dtypes import Array
 from tensorkiln.kernel import Buffer, Kernel
 from tensorkiln.sizes import Shape, Size, Symbol, maximum
 
+#: The number of the call, from 0. Any kernel may use it, as it may `kernel.THREADS`.
+CALL = Symbol("call", below=1 << 62)
+
 
 class Room(NamedTuple):
     """Spare capacity along one axis, shared by an input and the output that appends to it.

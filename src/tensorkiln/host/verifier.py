@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorkiln.errors import CompilerError
-from tensorkiln.host.program import Check, HostStep, If, Launch, Loop, Program, ReadSize, Step
+from tensorkiln.host.program import CALL, Check, HostStep, If, Launch, Loop, Program, ReadSize, Step
 from tensorkiln.host.segments import own_buffers
 from tensorkiln.kernel import STATUS, THREADS, Buffer
 from tensorkiln.sizes import Size, Symbol, as_atom, product, symbols_of
@@ -16,7 +16,7 @@ def verify(program: Program) -> None:
     ports = [port.tensor for port in (*program.inputs, *program.outputs)]
     _expect(len({tensor.buffer for tensor in ports}) == len(ports), "two ports share a buffer")
     given = {*program.weights, *(port.tensor.buffer for port in program.inputs)}
-    state = _State({THREADS}, {STATUS, *given}, given)
+    state = _State({THREADS, CALL}, {STATUS, *given}, given)
     for tensor in (port.tensor for port in program.inputs):
         atoms = [as_atom(size) for size in tensor.shape if not isinstance(size, int)]
         _expect(all(isinstance(atom, Symbol) for atom in atoms), f"input '{tensor.name}' has a compound size")

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, Array, DType
+from tensorkiln.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, Array, DType
 from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.host.program import CALL
 from tensorkiln.kernel import ENTROPY, KernelBuilder, Value, sqrt
 from tensorkiln.kernel.math import cos, log
 from tensorkiln.ops.forms import Map, Operand, Procedure, Result
@@ -21,6 +22,8 @@ from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+#: Knuth's multiplier for 64 bits. Keys that are folded with it differ for all small counters.
+_KEY_STEP = 0x5851F42D4C957F2D
 
 
 def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -35,22 +38,38 @@ def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
     return a, b
 
 
-@dataclass(frozen=True, eq=False)
-class FreshKey(Procedure):
-    """An int64 that differs from node to node, from turn to turn of a loop, and from run to run."""
+class _FromContext(Procedure):
+    """An int64 that no input decides, and that is no constant."""
 
     has_effect = True
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
 
     def infer(self) -> TensorType:
         return TensorType(INT64, ())
 
-    def reference(self) -> Array:
-        return np.array(np.random.default_rng().integers(1 << 63))
-
     def space(self) -> Shape:
         return ()
+
+
+@dataclass(frozen=True)
+class CallNumber(_FromContext):
+    """How many calls the model has had before this one. The reference makes the first."""
+
+    def reference(self) -> Array:
+        return np.array(0, np.int64)
+
+    def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
+        results[0][()] = k.value(CALL.size).to(INT64)
+
+
+@dataclass(frozen=True, eq=False)
+class FreshKey(_FromContext):
+    """A key that differs from node to node, from iteration to iteration of a loop, and from call to call."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def reference(self) -> Array:
+        return np.array(np.random.default_rng().integers(1 << 63))
 
     def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
         counter = k.buffer(ENTROPY)
@@ -100,11 +119,14 @@ class Random(Map):
         return 160 if self.is_normal else 110
 
 
-def random_key(seed: float | None) -> Tensor:
-    """With a seed, every run gives the same numbers."""
+def random_key(seed: float | None, iterations: Sequence[Size] = ()) -> Tensor:
+    """With a seed, the key follows from that, the number of the call, and the iterations of the loops around it."""
     if seed is None:
         return ops.apply(FreshKey())
-    return ops.constant(struct.unpack("<q", struct.pack("<d", seed))[0], INT64)
+    key = ops.constant(struct.unpack("<Q", struct.pack("<d", seed))[0], UINT64)
+    for counter in (ops.cast(ops.apply(CallNumber()), UINT64), *(ops.scalar(each, UINT64) for each in iterations)):
+        key = ops.add(ops.multiply(key, _KEY_STEP), counter)
+    return ops.cast(key, INT64)
 
 
 def random(key: Tensor, shape: Sequence[Size], dtype: DType, *, is_normal: bool = False) -> Tensor:

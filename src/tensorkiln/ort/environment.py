@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -15,6 +16,8 @@ VERSION = "1.32.0"
 PROVIDER = "CPUExecutionProvider"
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]]
+
+_seed: int | None = None
 
 
 def check_providers(providers: Providers | None, options: Sequence[Mapping[Any, Any]] | None) -> None:
@@ -57,10 +60,20 @@ def get_build_info() -> str:
     return f"Tensorkiln {version.__version__}, with the interface of ONNX Runtime {VERSION}"
 
 
+def set_seed(seed: int) -> None:
+    """Seeds the random operators that have no seed of their own, in every session that is made from now on."""
+    global _seed
+    _seed = operator.index(seed)
+
+
+def current_seed() -> int | None:
+    return _seed
+
+
 def _without_meaning(*arguments: object, **keywords: object) -> None:
     """Accepted, and does nothing."""
 
 
 disable_telemetry_events = enable_telemetry_events = _without_meaning
 set_default_logger_severity = set_default_logger_verbosity = _without_meaning
-preload_dlls = set_global_thread_pool_sizes = set_seed = _without_meaning
+preload_dlls = set_global_thread_pool_sizes = _without_meaning

@@ -14,7 +14,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import Error, ModelError
 from tensorkiln.ort.binding import IOBinding
 from tensorkiln.ort.description import ModelMetadata, NodeArg
-from tensorkiln.ort.environment import PROVIDER, Providers, check_providers
+from tensorkiln.ort.environment import PROVIDER, Providers, check_providers, current_seed
 from tensorkiln.ort.errors import Fail, translated
 from tensorkiln.ort.options import RunOptions, SessionOptions
 from tensorkiln.ort.sources import ModelFile
@@ -50,6 +50,7 @@ class InferenceSession:
             "shapes": self._file.shapes(options._sizes_by_name, options._sizes_by_denotation),
         }
         self._model = self._compile()
+        self._model._group.random.seed = current_seed()
         self._input_names = frozenset(port.name for port in self._model.inputs)
         if options.optimized_model_filepath:
             Path(options.optimized_model_filepath).write_bytes(self._file.edited(self._replaced).SerializeToString())

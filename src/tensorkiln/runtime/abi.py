@@ -11,7 +11,7 @@ A context holds all the state of one call at a time, and keeps its memory for th
 
 1. Copy the variant's last weight, which is the context's first image, to memory aligned to 64 bytes.
 2. From the slot `program["weights"]` on, write the address of each of the variant's other weights.
-3. Fill the fields from `THREADS` to `GUARD`. Those marked optional may stay 0.
+3. Fill the `REQUIRED_FIELDS`. Those marked optional may stay 0.
 
 `program["inputs"]` and `program["outputs"]` give the slots of each port. Before a call, write each input's `address`
 and, from `sizes` on, its shape. For each output write the `address` and `capacity` in bytes of memory that it may use;
@@ -52,7 +52,7 @@ class Field(IntEnum):
     VERSION = 0
     #: How many threads a dispatch may use, the caller's included.
     THREADS = 1
-    #: The pool, and the `kiln_pool_share` that goes with its workers. Optional with one thread.
+    #: The pool, and the `kiln_pool_share` that goes with its workers.
     POOL = 2
     SHARE = 3
     #: C11's `timespec_get`.
@@ -61,7 +61,7 @@ class Field(IntEnum):
     ALLOCATE = 5
     #: `void (void *)`
     RELEASE = 6
-    #: `void *(int64_t output)`: `VALUE` bytes for an output whose sizes are in their slots, or null. Optional.
+    #: `void *(int64_t output)`: `VALUE` bytes for an output whose sizes are in their slots, or null.
     PROVIDE = 7
     #: `int64_t (int64_t dispatch)`: carries out a host step. Optional if the program has none.
     HOST_STEP = 8
@@ -77,7 +77,8 @@ class Field(IntEnum):
     DRAIN = 13
     #: Unused bytes to leave on each side of each buffer and of each thread's scratch, a multiple of 64. Optional.
     GUARD = 14
-    #: The word of `kernel.ENTROPY`: any number, from which unseeded random operators count on. Optional.
+    #: The word of `kernel.ENTROPY`: any number, from which unseeded random operators count on. No two
+    #: contexts may start from the same one, nor may a child of `fork` go on from its parent's.
     ENTROPY = 15
 
     #: How the call ended. That says what the next two hold.
@@ -101,6 +102,24 @@ class Field(IntEnum):
     #: For a device: the address of a `Link`, and the size of a page. No buffer is laid across two.
     LINK = 29
     PAGE_BYTES = 30
+
+    #: The number of the call, which seeded random operators draw by. A call that draws, and succeeds, adds 1.
+    CALL = 23
+    #: 1 in the first image if the program reads `CALL` or `ENTROPY`.
+    IS_RANDOM = 31
+
+
+#: What every maker of a context fills, be it Python or C. With one thread, `POOL` and `SHARE` are not read.
+REQUIRED_FIELDS = (
+    Field.THREADS,
+    Field.POOL,
+    Field.SHARE,
+    Field.CLOCK,
+    Field.ALLOCATE,
+    Field.RELEASE,
+    Field.PROVIDE,
+    Field.ENTROPY,
+)
 
 
 class Outcome(IntEnum):

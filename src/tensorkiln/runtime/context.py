@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import os
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from tensorkiln.runtime.allowance import within_allowance
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.pool import clock_address
+from tensorkiln.runtime.randomness import system_entropy
 
 Shape = tuple[int, ...]
 Service = Callable[[int], int]
@@ -110,7 +110,7 @@ class Context:
             return 1
 
         self.words[Field.THREADS], self.words[Field.CLOCK] = threads, clock_address()
-        self.words[Field.ENTROPY] = int.from_bytes(os.urandom(7))
+        self.words[Field.ENTROPY] = system_entropy()
         self.serve(Field.ALLOCATE, allocate)
         self.serve(Field.RELEASE, lambda address: blocks.pop(address).nbytes)
         self.serve(Field.PROVIDE, lambda output: call.provide(output) if call.provide else 0)
@@ -127,6 +127,10 @@ class Context:
         next(server)
         self._callbacks[field] = callback = _Callback(server.send)
         self.words[field] = function_address(callback)
+
+    def seed(self, call: int, entropy: int) -> None:
+        """Decide what the next call's random operators draw."""
+        self.words[Field.CALL], self.words[Field.ENTROPY] = call, entropy
 
     def settle(self, entries: Array) -> None:
         """Complete the entries that compiled code has written in a journal. On a CPU they lack nothing."""

@@ -25,10 +25,12 @@ from tensorkiln.runtime.addresses import address_of, aligned_empty
 from tensorkiln.runtime.allowance import CHECKED_FROM, large_empty
 from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.failures import explain, format_shape
+from tensorkiln.runtime.group import RunnerGroup
 from tensorkiln.runtime.guards import GUARD_BYTES, Guards, HostGuards
 from tensorkiln.runtime.linker import LinkedCode
 from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.pool import shared_pool
+from tensorkiln.runtime.randomness import RandomState
 from tensorkiln.runtime.shelves import Shelf, shelved
 from tensorkiln.runtime.watching import Journal, Watch, watching
 
@@ -68,6 +70,10 @@ class Runner:
 
             publish(variant, self.code)
         self.is_guarded = settings.debug() if is_guarded is None else is_guarded
+        self._is_random = bool(variant.weight(-1).view(np.int64)[Field.IS_RANDOM])
+        #: Whether a call needs nothing but its inputs and outputs.
+        self._is_plain = not self.is_guarded and not self._is_random
+        self.group = RunnerGroup()
         self._inputs, self._outputs = self.program["inputs"], self.program["outputs"]
         self._dtypes = [DType.of(port["dtype"]).numpy for port in self._outputs]
         self._shapes_recur = all(port["follows_input_shapes"] for port in self._outputs)
@@ -101,7 +107,7 @@ class Runner:
         """
         context = self._take_context()
         try:
-            if watch is None and not shelves and not self.is_guarded:
+            if watch is None and not shelves and self._is_plain:
                 return self._run(context, inputs, provider)
             return self._run_watched(context, inputs, provider, watch, shelves)
         finally:
@@ -112,7 +118,7 @@ class Runner:
         """A runner for one thread, whose calls all go into the journal, with no cost in Python for each."""
         context = self._take_context()
         twin = copy.copy(self)
-        twin._idle = [context]
+        twin._idle, twin.group = [context], RunnerGroup()
         with journal.recording(context):
             yield twin
         self._idle.append(context)
@@ -135,6 +141,11 @@ class Runner:
         shelves: Mapping[int, Shelf] | None,
     ) -> list[Any]:
         with ExitStack() as stack:
+            if self._is_random:
+                # Diagnostics see the numbers of a first call, as the reference does, and use up none.
+                random = RandomState() if watch and (watch.hooks or watch.journal) else self.group.random
+                number = stack.enter_context(random.next_call())
+                context.seed(number, random.entropy(number))
             if self.is_guarded:
                 guards = self._new_guards(context, inputs, shelves or (), provider)
                 inputs, provider = guards.inputs, guards.provide

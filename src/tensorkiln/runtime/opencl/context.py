@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -89,8 +88,9 @@ class DeviceContext(Context):
             link[Link.REPORTERS] = len(self.reporters)
             for place, number in enumerate(self.reporters):
                 words[dispatches[number]["status"]] = self._status._address + place * self._status_copy.strides[0]
+        self._entropy = None
         if "entropy" in described:
-            self._entropy = tensors.upload(device, np.array([int.from_bytes(os.urandom(7))], _WORD))
+            self._entropy = tensors.upload(device, np.array([words[Field.ENTROPY]], _WORD))
             words[described["entropy"]] = self._entropy._address
 
         def allocate(nbytes: int) -> int:
@@ -115,6 +115,11 @@ class DeviceContext(Context):
     def use(self, queue: Queue) -> None:
         self.slots.queue.finish()
         self.slots.queue, self._link[Link.QUEUE] = queue, queue.handle
+
+    def seed(self, call: int, entropy: int) -> None:
+        super().seed(call, entropy)
+        if self._entropy:
+            self.slots.queue.fill(self._entropy._address, _WORD.type(entropy).tobytes(), abi.WORD)
 
     def forget_faults(self) -> None:
         """After a call that failed."""

@@ -74,7 +74,7 @@ class DeviceRunner(Runner):
         context = self._take_context()
         queue: Queue = context.slots.queue
         try:
-            if keep and provider is None and watch is None and not shelves and not self.is_guarded:
+            if keep and provider is None and watch is None and not shelves and self._is_plain:
                 try:
                     addresses = list(map(_address_of, inputs))
                 except AttributeError:
@@ -120,7 +120,7 @@ class DeviceRunner(Runner):
                 return destination if type(destination) is DeviceTensor else None
             return None
 
-        if watch is None and not shelves and not self.is_guarded:
+        if watch is None and not shelves and self._is_plain:
             outputs = self._run(context, inputs, provider and provide)
         else:
             outputs = self._run_watched(context, inputs, provide, watch, shelves)

@@ -1,11 +1,11 @@
-"""Random tensors. A node with a seed gives the same numbers on each run, though not those of other engines."""
+"""Random tensors. A node with a seed gives a repeatable sequence, though not that of other engines."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from tensorkiln import ops
-from tensorkiln.dtypes import BOOL, FLOAT32, INT32, INT64, UINT64, DType
+from tensorkiln.dtypes import BOOL, FLOAT32, INT32, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.arguments import as_length, as_scalar
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
@@ -16,13 +16,8 @@ from tensorkiln.sizes import Size
 
 
 def _key(node: SourceNode) -> Tensor:
-    if not node.has("seed"):
-        return random_key(None)
-    key = ops.cast(random_key(node.number("seed")), UINT64)
-    # Each turn of a loop draws other numbers.
-    for turn in node.scope.model.paths.turns:
-        key = ops.add(ops.multiply(key, 0x5851F42D4C957F2D), ops.scalar(turn, UINT64))
-    return ops.cast(key, INT64)
+    read = node.integer if node.op_type == "Dropout" else node.number
+    return random_key(read("seed") if node.has("seed") else None, node.scope.model.paths.turns)
 
 
 def _draw(node: SourceNode, shape: Sequence[Size], dtype: DType) -> Tensor:
@@ -64,7 +59,7 @@ def dropout(
 ) -> tuple[Tensor, Tensor]:
     if is_training is None or ops.number_in(is_training) == 0:
         return x, ops.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)
-    draws = random(random_key(node.integer("seed") if node.has("seed") else None), x.shape, x.dtype)
+    draws = random(_key(node), x.shape, x.dtype)
     ratio = ops.cast(as_scalar(ratio or ops.scalar(0.5, FLOAT32), "ratio"), draws.dtype)
     ratio = ops.select(as_scalar(is_training, "training_mode"), ratio, 0)
     is_kept = ops.less_equal(ratio, draws)

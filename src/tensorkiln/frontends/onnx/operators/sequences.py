@@ -111,7 +111,8 @@ def sequence_map(node: SourceNode, first: Value, *others: Value) -> list[Value]:
             ops.require_equal(x.length, length, "needs sequences of one length, but got {0} and {1}")
 
     def results_at(position: Size) -> list[Tensor]:
-        results = node.run_graph(body, [x if isinstance(x, Tensor) else _at(x, position) for x in inputs])
+        with node.scope.model.paths.in_turn(position):
+            results = node.run_graph(body, [x if isinstance(x, Tensor) else _at(x, position) for x in inputs])
         return [_item(result, result) for result in results]
 
     if isinstance(length, int):
