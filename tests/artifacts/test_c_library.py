@@ -1,18 +1,23 @@
 """`kiln compile --c-library`, and C programs that use what it writes."""
 
+import math
+import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
+import tensorkiln as kiln
 from tensorkiln import targets
 from tensorkiln.c_library import writing
 from tensorkiln.host.program import HostStep
 from tensorkiln.pipeline import Compilation
+from tensorkiln.runtime import abi
 from tensorkiln.runtime.linker import ALLOWED_IMPORTS, object_platform
 from tests.artifacts import models
 from tests.artifacts.symbols import global_symbols
@@ -133,6 +138,87 @@ def test_two_models_in_one_program_and_their_errors(library, tmp_path):
     assert index.startswith(f"Node '{awkward}'")
     assert " 7" in index
     assert (values, name) == ("8 5", awkward)
+
+
+def program_of(folder, body):
+    """A program that has opened the model with `threads=0`, or with as many as its first argument says."""
+    (folder / "main.c").write_text(f"""
+        #include "model.h"
+        int main(int count, char **arguments) {{
+            kiln_model *model = kiln_open(model_program(), "model.weights", count > 1 ? atoi(arguments[1]) : 0, NULL);
+            kiln_tensor outputs[MODEL_OUTPUTS] = {{{{0}}}};
+            (void)outputs;
+            {body}
+            kiln_close(model);
+            return 0;
+        }}
+    """)
+    return link(folder, folder / "main.c")
+
+
+NOISE = "() => (float[1] y, float[1] z) { y = RandomNormal <shape = [1], seed = 1.0> () z = RandomNormalLike (y) }"
+
+
+@needs("cc")
+def test_python_and_c_fill_the_same_fields(library, tmp_path):
+    library(models.parse(NOISE))
+    body = f"""
+        if (!model->context[KILN_FIELD_ENTROPY] || !kiln_run(model, NULL, outputs, NULL)) return 1;
+        for (int slot = 0; slot < {abi.Field.OUTCOME}; slot++) if (model->context[slot]) printf("%d ", slot);
+    """
+    in_c = set(map(int, call(program_of(tmp_path, body), "2", cwd=tmp_path).split()))
+    context = kiln.compile(models.parse(NOISE), device="cpu", threads=2)._runner._take_context()
+    in_python = {slot for slot in range(abi.Field.OUTCOME) if context.words[slot]}
+    assert in_c == {abi.Field.VERSION, *abi.REQUIRED_FIELDS}
+    assert in_python - {abi.Field.HOST_STEP, abi.Field.POLL, abi.Field.GUARD} == in_c
+
+
+@needs("cc")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_random_numbers_in_c(library, tmp_path):
+    library(models.parse(NOISE))
+    body = r"""
+        for (int number = 0; number < 3; number++) {
+            if (number == 2) fflush(stdout), fork();
+            if (!kiln_run(model, NULL, outputs, NULL)) return 1;
+            printf("%.9g %.9g\n", *(float *)outputs[0].data, *(float *)outputs[1].data);
+        }
+    """
+    program, model = program_of(tmp_path, body), kiln.compile(models.parse(NOISE), device="cpu")
+    seeded, unseeded = np.float32([call(program, "1", cwd=tmp_path).split() for _ in range(2)]).reshape(8, 2).T
+    first, second, third = (model()[0].item() for _ in range(3))
+    assert seeded.tolist() == [first, second, third, third] * 2
+    assert len(set(unseeded)) == 8
+
+
+@needs("cc", "taskset")
+def test_c_counts_cores_as_python_does(library, tmp_path):
+    from tensorkiln.runtime.system import linux
+
+    library(models.dense())
+    body = """
+        const char *root = count > 2 ? arguments[2] : "";
+        printf("%d ", (int)model->context[KILN_FIELD_THREADS]);
+        printf("%d %d", kiln_physical_cores(root), kiln_within_quota(99, root));
+    """
+    program, allowed = program_of(tmp_path, body), os.sched_getaffinity(0)
+    assert call("taskset", "-c", str(min(allowed)), program, cwd=tmp_path).split()[0] == "1"
+    siblings = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n & ~1}-{n | 1}" for n in allowed}
+    version_2 = {
+        "proc/self/cgroup": "0::/a/b",
+        "sys/fs/cgroup/a/b/cpu.max": "max 100",
+        "sys/fs/cgroup/a/cpu.max": "250 100",
+    }
+    version_1 = {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100"}
+    in_container = version_1 | {"proc/self/cgroup": "5:cpuset:/\n4:cpu,cpuacct:/docker/1"}
+    for number, (files, quota) in enumerate([(siblings, 99), (version_2, 3), (version_1, 2), (in_container, 2)]):
+        root = tmp_path / str(number)
+        for name, text in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text + "\n")
+        counts = list(map(int, call(program, "0", root, cwd=tmp_path).split()))
+        assert counts == [linux.usable_cores(), linux.physical_cores_among(allowed, root), quota]
+        assert quota == math.ceil(linux.cgroup_quota(root) or 99)
 
 
 @pytest.mark.parametrize(

@@ -124,8 +124,8 @@ def check_ports(program: Json) -> None:
 
 
 def _runtime() -> str:
-    interface, system, runtime = (
-        (resources.files(__package__) / f"{part}.h").read_text() for part in ("interface", "system", "runtime")
+    *parts, runtime = (
+        (resources.files(__package__) / f"{part}.h").read_text() for part in ("interface", "system", "cores", "runtime")
     )
     constants = {"KILN_MOST_THREADS": abi.MOST_THREADS} | {
         f"KILN_{layout.__name__.upper()}_{word.name}": word.value
@@ -133,7 +133,7 @@ def _runtime() -> str:
         for word in layout
     }
     used = "".join(f"    {constant} = {value},\n" for constant, value in constants.items() if constant in runtime)
-    return "\n".join([interface, system, f"enum {{\n{used}}};\n", runtime])
+    return "\n".join([*parts, f"enum {{\n{used}}};\n", runtime])
 
 
 def _summary(title: str, ports: Sequence[Json]) -> str:

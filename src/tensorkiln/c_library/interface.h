@@ -35,8 +35,8 @@ typedef struct {
 
 typedef struct kiln_model kiln_model;
 
-/* Maps the weights and starts the threads: `threads` with the caller's own, or one for each processor if that is 0.
-   Gives NULL if the CPU or the file does not suit. `error` may be NULL, here and below. */
+/* Maps the weights and starts the threads: `threads` with the caller's own, or with 0, one for each physical core
+   that the process may use. Gives NULL if the CPU or the file does not suit. `error` may be NULL, here and below. */
 static inline kiln_model *kiln_open(const kiln_program *program, const char *weights, int threads, kiln_error *error);
 
 /* Runs the model once, and gives false if the inputs do not suit it. A model takes one call at a time; for calls side

@@ -134,9 +134,14 @@ static inline bool kiln_make_pool(kiln_model *model, int threads) {
 static inline bool kiln_prepare(kiln_model *model, const char *weights, int threads, kiln_error *error) {
     if (threads < 0 || threads > KILN_MOST_THREADS)
         return kiln_fail(error, "threads must be from 0 to %d, but it is %d.", KILN_MOST_THREADS, threads);
-    if (!threads) threads = kiln_processors() > 1 ? kiln_processors() : 1;
+    if (!threads) threads = kiln_usable_cores();
+    threads = threads < 1 ? 1 : threads > KILN_MOST_THREADS ? KILN_MOST_THREADS : threads;
     if (!kiln_check_cpu(model->program->layout, error) || !kiln_map_weights(model, weights, error)) return false;
-    return (kiln_make_context(model, threads) && kiln_make_pool(model, threads)) || kiln_fail(error, "out of memory.");
+    if (!kiln_make_context(model, threads) || !kiln_make_pool(model, threads))
+        return kiln_fail(error, "out of memory.");
+    if (!kiln_entropy(model->context + KILN_FIELD_ENTROPY) && model->context[KILN_FIELD_IS_RANDOM])
+        return kiln_fail(error, "the model draws random numbers, but the system gives no entropy (/dev/urandom).");
+    return true;
 }
 
 static inline kiln_model *kiln_open(const kiln_program *program, const char *weights, int threads, kiln_error *error) {
@@ -198,6 +203,9 @@ static inline bool kiln_run(kiln_model *model, const kiln_tensor *inputs, kiln_t
         context[output_slots[output].address] = (intptr_t)outputs[output].data;
         context[output_slots[output].capacity] = outputs[output].data ? (int64_t)outputs[output].capacity : -1;
     }
+    /* A child of fork must not draw what its parent does. */
+    uint64_t *entropy = (uint64_t *)context + KILN_FIELD_ENTROPY;
+    if (context[KILN_FIELD_IS_RANDOM]) *entropy += kiln_process() * UINT64_C(0x9E3779B97F4A7C15);
     model->outputs = outputs;
     /* Each source file that includes this header has its own copy of these two, and they must match. */
     *kiln_running() = model;

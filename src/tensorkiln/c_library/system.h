@@ -72,7 +72,19 @@ static inline void kiln_forget(kiln_worker *worker) { CloseHandle(worker->wake),
 
 static inline void kiln_yield(void) { SwitchToThread(); }
 
-static inline int kiln_processors(void) { return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS); }
+static inline uint64_t kiln_process(void) { return GetCurrentProcessId(); }
+
+/* <stdlib.h> declares this only if it is asked to before the program's first #include. */
+#ifndef _CRT_RAND_S
+EXTERN_C errno_t __cdecl rand_s(unsigned *);
+#endif
+
+static inline bool kiln_entropy(int64_t *word) {
+    unsigned halves[2] = {0, 0};
+    bool is_filled = !rand_s(&halves[0]) && !rand_s(&halves[1]);
+    memcpy(word, halves, sizeof halves);
+    return is_filled;
+}
 
 static inline void kiln_clock(int64_t *time) {
     LARGE_INTEGER ticks, rate;
@@ -141,7 +153,15 @@ static inline void kiln_forget(kiln_worker *worker) {
 
 static inline void kiln_yield(void) { sched_yield(); }
 
-static inline int kiln_processors(void) { return (int)sysconf(_SC_NPROCESSORS_ONLN); }
+static inline uint64_t kiln_process(void) { return (uint64_t)getpid(); }
+
+static inline bool kiln_entropy(int64_t *word) {
+    int file = open("/dev/urandom", O_RDONLY);
+    if (file < 0) return false;
+    bool is_filled = read(file, word, sizeof *word) == (ssize_t)sizeof *word;
+    close(file);
+    return is_filled;
+}
 
 /* Strict C99 hides both `timespec_get` and `clock_gettime`. */
 static inline void kiln_clock(int64_t *time) {
