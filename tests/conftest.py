@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -22,8 +23,20 @@ if "PRETEND_TARGET" in os.environ:
 @pytest.fixture(autouse=True, scope="session")
 def scratch_cache():
     """The tests neither fill the user's compile cache nor take anything from it."""
-    with tempfile.TemporaryDirectory(prefix="tensorkiln-tests-") as folder, pytest.MonkeyPatch.context() as patch:
+    with (
+        tempfile.TemporaryDirectory(prefix="tensorkiln-tests-", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setenv("TENSORKILN_CACHE_DIR", folder)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def skip_without_opencl():
+    """A test is skipped when it asks for a device that is not there. Not on Linux, where CI must have PoCL."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.platform != "linux" and not kiln.devices():
+            patch.setattr("tensorkiln.runtime.opencl.discovery.named", lambda _: pytest.skip("no OpenCL device"))
         yield
 
 

@@ -217,4 +217,4 @@ def test_pyopencl_is_missed_only_where_there_is_a_gpu(machine, monkeypatch, tmp_
     monkeypatch.setattr(metadata, "version", absent)
     assert findings(monkeypatch, tmp_path) == []
     (finding,) = findings(monkeypatch, machine(0x1002, {}))
-    assert "not on the AMD GPU | pip install 'tensorkiln[opencl]'" in finding
+    assert 'not on the AMD GPU | pip install "tensorkiln[opencl]"' in finding

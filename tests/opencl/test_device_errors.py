@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tensorkiln as kiln
+from tensorkiln import targets
 from tensorkiln.emit import opencl
 from tensorkiln.runtime.abi import Link
 from tensorkiln.runtime.opencl import discovery, installation
@@ -39,7 +40,7 @@ def test_without_pyopencl(monkeypatch):
     monkeypatch.setattr(discovery, "all_devices", discovery.all_devices.__wrapped__)
     monkeypatch.setitem(sys.modules, "pyopencl", None)
     assert kiln.devices() == []
-    with pytest.raises(kiln.DeviceError, match=r"needs PyOpenCL.*\n.*pip install 'tensorkiln\[opencl\]'"):
+    with pytest.raises(kiln.DeviceError, match=r'needs PyOpenCL.*\n.*pip install "tensorkiln\[opencl\]"'):
         adder()
 
 
@@ -66,6 +67,12 @@ def test_with_no_device(monkeypatch):
 def test_no_such_device(name, message):
     with pytest.raises(kiln.DeviceError, match=f"there is no device {name!r}.*{message}"):
         kiln.compile(models.dense(), device=name)
+
+
+@pytest.mark.parametrize("host", ["avx2", "aarch64", "avx2-windows", "aarch64-dotprod-macos"])
+def test_pocls_wheel_is_advised_only_where_there_is_one(host, monkeypatch):
+    monkeypatch.setattr(targets, "host", lambda: targets.named(host))
+    assert ("pyopencl[pocl]" in installation.driver_advice()) == (host == "avx2")
 
 
 def test_the_best_device_is_a_discrete_gpu_that_works(monkeypatch):

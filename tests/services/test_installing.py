@@ -88,7 +88,7 @@ def test_every_file_of_the_package_ships(installed):
     ids=["torch", "opencl", "hub"],
 )
 def test_a_missing_extra_says_what_to_install(extra, code, command, installed):
-    advice = f"pip install 'tensorkiln[{extra}]'"
+    advice = f"tensorkiln[{extra}]"
     assert advice in installed("python", "-c", f"import tensorkiln as kiln; {code}", status=1)
     if command:
         message = installed("kiln", *command.split(), status=2)

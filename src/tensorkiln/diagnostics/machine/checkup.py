@@ -29,6 +29,13 @@ _LIBRARIES = ("llvmlite", "numpy", "ml_dtypes", "onnx")
 _LITTLE_MEMORY, _LITTLE_DISK = 500e6, 1e9
 _SELF_TEST = "tensorkiln.diagnostics.machine.self_test"
 _SELF_TEST_SECONDS = 120
+#: The status of a process that met one: a signal, or Windows' STATUS_ILLEGAL_INSTRUCTION.
+_ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000_001D)
+_CODE_POLICIES = {
+    "linux": "SELinux or MemoryDenyWriteExecute",
+    "windows": "Arbitrary Code Guard",
+    "macos": "the hardened runtime, without the entitlement allow-unsigned-executable-memory,",
+}
 _REINSTALL = "Install again, in a new environment: pip install --force-reinstall tensorkiln"
 
 
@@ -139,17 +146,22 @@ def self_test() -> Check:
     try:
         # -P keeps a file in the current folder from standing in for a library.
         command = [sys.executable, "-P", "-m", _SELF_TEST]
-        ended = subprocess.run(command, capture_output=True, text=True, timeout=_SELF_TEST_SECONDS, check=False)
+        ended = subprocess.run(command, capture_output=True, errors="replace", timeout=_SELF_TEST_SECONDS, check=False)
     except subprocess.TimeoutExpired:
         remedy = "Look for other work that holds the cores, and try a model with --threads 1."
         return Check("self-test", f"it did not end within {_SELF_TEST_SECONDS} s", "fault", remedy)
     if ended.returncode == 0:
         return Check("self-test", f"{ended.stdout.strip()}, in {time.perf_counter() - started:.1f} s")
-    if ended.returncode == -signal.SIGILL:
+    if ended.returncode in _ILLEGAL_INSTRUCTION:
         remedy = "The CPU claims an instruction that it lacks, as some virtual ones do. Compile with a lower --target."
         return Check("self-test", "it met an illegal instruction", "fault", remedy)
-    last_words = (ended.stderr.strip().splitlines() or [f"it ended with status {ended.returncode}"])[-1]
+    last_words = last_line(ended.stderr, ended.returncode)
     if "linked" in last_words:
-        remedy = "Let this process make memory executable, which SELinux or MemoryDenyWriteExecute may forbid."
+        remedy = f"Let this process make memory executable, which {_CODE_POLICIES[targets.host().system]} may forbid."
         return Check("self-test", last_words, "fault", remedy)
     return Check("self-test", last_words, "fault", f"`python -m {_SELF_TEST}` shows more. {_REINSTALL}")
+
+
+def last_line(errors: str, status: int) -> str:
+    """What a failed process said last. One that crashed may have said nothing."""
+    return (errors.strip().splitlines() or [f"it ended with status {status}"])[-1]

@@ -10,10 +10,11 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from tensorkiln.diagnostics.machine.checkup import Check
+from tensorkiln.diagnostics.machine.checkup import Check, last_line
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.runtime.artifact import Json
 from tensorkiln.runtime.opencl import installation
+from tensorkiln.runtime.opencl.calls import INSTALL_PYOPENCL
 
 _SURVEY = "tensorkiln.diagnostics.machine.device_survey"
 _SURVEY_SECONDS = 300
@@ -24,7 +25,7 @@ def examine_devices(root: Path = Path("/")) -> list[Check]:
     try:
         version = metadata.version("pyopencl")
     except metadata.PackageNotFoundError:
-        facts, remedy = "PyOpenCL is not installed, so models run on the CPU only", "pip install 'tensorkiln[opencl]'"
+        facts, remedy = "PyOpenCL is not installed, so models run on the CPU only", INSTALL_PYOPENCL
         if makers := [installation.MAKERS[vendor].name for vendor in sorted(installation.gpus_present(root))]:
             return [Check("opencl", f"{facts}, and not on the {' or '.join(makers)} GPU", "warning", remedy)]
         return [Check("opencl", f"{facts}; for a GPU, {remedy}")]
@@ -32,6 +33,8 @@ def examine_devices(root: Path = Path("/")) -> list[Check]:
     problems = installation.problems({device["vendor"] for device in devices if device["kind"] != "cpu"}, root)
     best = next((f"; device='opencl' is {device['id']}" for device in devices if device["best"]), "")
     checks = [Check("opencl", f"PyOpenCL {version} finds {counted(len(devices), 'device')}{best}")]
+    if not devices and not problems:
+        checks = [Check("opencl", f"{checks[0].facts}. {installation.driver_advice()}")]
     if death:
         remedy = f"Update or remove the driver at fault. `python -X faulthandler -m {_SURVEY}` shows which it is."
         checks = [Check("opencl", f"trying the devices {death}", "fault", remedy)]
@@ -44,8 +47,8 @@ def survey() -> tuple[list[Json], str | None]:
     command = [sys.executable, "-P", "-m", _SURVEY]
     try:
         ended = subprocess.run(command, capture_output=True, timeout=_SURVEY_SECONDS, check=False)
-        last_words = ended.stderr.decode(errors="replace").strip().splitlines()[-1:]
-        how = f"was ended by signal {-ended.returncode}" if ended.returncode < 0 else f"failed: {''.join(last_words)}"
+        last_words = last_line(ended.stderr.decode(errors="replace"), ended.returncode)
+        how = f"was ended by signal {-ended.returncode}" if ended.returncode < 0 else f"failed: {last_words}"
         output, death = ended.stdout, how if ended.returncode else None
     except subprocess.TimeoutExpired as timeout:
         output, death = timeout.stdout or b"", f"did not end within {_SURVEY_SECONDS} s"

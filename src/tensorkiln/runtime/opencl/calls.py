@@ -19,6 +19,8 @@ from tensorkiln.runtime import system
 from tensorkiln.runtime.addresses import function_address
 
 DOCTOR = "`kiln doctor` looks for the cause."
+#: Windows' cmd.exe takes only double quotes.
+INSTALL_PYOPENCL = 'pip install "tensorkiln[opencl]"'
 
 _TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "z": ctypes.c_size_t, "u": ctypes.c_uint32, "f": ctypes.c_uint64}
 #: Each parameter is a pointer, a size, an unsigned integer or flags.
@@ -64,9 +66,7 @@ def pyopencl() -> Any:
     except (ImportError, OSError) as error:
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == "pyopencl"
         cause = "is not installed" if is_absent else f"cannot be loaded ({error})"
-        raise DeviceError(
-            f"OpenCL needs PyOpenCL, which {cause}.\nInstall it with `pip install 'tensorkiln[opencl]'`."
-        ) from None
+        raise DeviceError(f"OpenCL needs PyOpenCL, which {cause}.\nInstall it with `{INSTALL_PYOPENCL}`.") from None
     _is_in_use = True
     return module
 

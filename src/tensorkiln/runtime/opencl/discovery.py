@@ -78,8 +78,9 @@ def named(name: str) -> DeviceInfo:
         raise DeviceError(f"there is no device {name!r}. Give 'opencl', or 'opencl:N' as `kiln.devices()` numbers it.")
     devices = all_devices()
     if not devices:
-        remedy = "Install the OpenCL driver of your GPU, or for a trial on the CPU, `pip install 'pyopencl[pocl]'`."
-        raise DeviceError(f"OpenCL finds no device on this machine.\n{_first_problem() or remedy} {DOCTOR}")
+        raise DeviceError(
+            f"OpenCL finds no device on this machine.\n{_first_problem() or installation.driver_advice()} {DOCTOR}"
+        )
     if match[1] is not None and int(match[1]) >= len(devices):
         raise DeviceError(f"there is no device {name!r}. Choose one of these: {', '.join(map(str, devices))}.")
     chosen = best(devices) if match[1] is None else devices[int(match[1])]

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from tensorkiln import targets
 from tensorkiln.targets.gpus import Vendor
 
 
@@ -52,6 +53,17 @@ class Problem(NamedTuple):
     subject: str
     facts: str
     remedy: str
+
+
+def driver_advice() -> str:
+    """How to get a first OpenCL device on this platform. PoCL has a wheel only for Linux on x86-64."""
+    host = targets.host()
+    if host.system == "macos":
+        return "macOS brings its own driver, but a virtual machine may have no GPU. The device 'cpu' needs none."
+    if host.system == "windows":
+        return "Install the graphics driver from your GPU's maker, which includes OpenCL. The device 'cpu' needs none."
+    pocl = '`pip install "pyopencl[pocl]"`' if host.architecture == "x86-64" else "PoCL (pocl-opencl-icd on Debian)"
+    return f"Install the OpenCL driver of your GPU, or for a trial on the CPU, {pocl}."
 
 
 def problems(listed: Container[Vendor], root: Path = Path("/")) -> list[Problem]:
