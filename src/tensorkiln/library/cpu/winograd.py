@@ -4,7 +4,7 @@ A task transforms a block of tiles, and then takes panels of filters through the
 Transformed filters take four times the room, so only small ones are stored so. Large ones are transformed as they are
 needed, into the cache, which also costs less than fetching them would. All arithmetic is in float32.
 
-An infinity or a NaN in the input reaches every pixel of the tiles that see it, not only those whose window does.
+An output that a far larger value outside its own window would spoil is convolved directly: see `winograd_guard`.
 """
 
 from __future__ import annotations
@@ -15,14 +15,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, FLOAT32, INT64, UINT8
+from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, where
 from tensorkiln.library.cpu.product import pack_panels
 from tensorkiln.library.cpu.tiles import CACHE_LINE, Tile, choose_tile, tile_routine
+from tensorkiln.library.cpu.winograd_guard import MOST_ENERGY_RATIO, repair_routine, triage_routine
 from tensorkiln.library.cpu.winograd_transforms import (
     PATCH,
     POINTS,
+    TAPS,
     TILE,
     WINDOW,
     filter_matrix,
@@ -36,7 +38,6 @@ from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess, maximum, minimum, round_up
 from tensorkiln.targets import Target
 
-TAPS = WINDOW * WINDOW
 #: Filters are stored transformed if they then take no more than the first of these, or than the second while enough
 #: tiles share each fetch of them to hide it.
 _SMALL_FILTER_BYTES = 5 << 20
@@ -75,9 +76,11 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
 
     reads = [
         Read(image, order=channels_last(4), dense_axes=1, widens=True),
-        Read.dense(layer.pack(weights)),
         Read.dense(ops.constant(np.zeros(channels, image.dtype.numpy))),
+        Read.dense(layer.pack_taps(weights)),
     ]
+    if layer.is_stored:
+        reads.append(Read.dense(layer.pack_points(weights)))
     return Plan("winograd conv", reads, build, 2 * POINTS * channels * filters * sizes.product(layer.grid))
 
 
@@ -108,16 +111,20 @@ def grid_of(result: Shape) -> Shape:
     return batch, ceil_divide(height, TILE), ceil_divide(width, TILE)
 
 
-def note_square(k: KernelBuilder, x: Source, corner: Index, side: int, zeros: Source) -> Pointer:
-    """A table of the addresses of a square of pixels, with that of the zeros for those outside the tensor."""
-    pixels, (image, channel, top, left) = k.scratch(INT64, side * side), corner
+def extent_of(result: Shape, top: Size, left: Size) -> Shape:
+    """The height and width of the tile that starts at this pixel."""
+    return minimum(TILE, result[2] - top), minimum(TILE, result[3] - left)
+
+
+def note_square(k: KernelBuilder, pixels: Pointer, x: Source, corner: Index, side: int, zeros: Source) -> None:
+    """Fill a table with the addresses of a square of pixels. Those outside the tensor get that of the zeros."""
+    image, channel, top, left = corner
     for down in k.loop(side):
         for across in range(side):
             at = top + down, left + across
             is_inside = k.value(sizes.product(map(sizes.within, at, x.shape[2:])), BOOL)
             own, outside = x.pointer((image, channel, *at)).integer, zeros.pointer((0,)).integer
             pixels[down * side + across] = where(is_inside, own, outside)
-    return pixels
 
 
 @dataclass(frozen=True)
@@ -149,11 +156,14 @@ class _Layer:
         # With no filters being transformed beside them, more tiles' products fit into the cache.
         return min(fitting, 3 * self.tile.rows) if fitting > 0 else _MOST_BLOCK_TILES * 3 // 2
 
-    def pack(self, weights: Tensor) -> Tensor:
-        """`[panels, 36, channels, columns]` if stored transformed, and else `[panels, channels, 9, columns]`."""
+    def pack_taps(self, weights: Tensor) -> Tensor:
+        """The filters as `[panels, channels, 9, columns]`."""
+        rows = ops.reshape(weights, (weights.shape[0], self.channels * TAPS))
+        return pack_panels(ops.transpose(rows, (1, 0)), self.tile)
+
+    def pack_points(self, weights: Tensor) -> Tensor:
+        """The transformed filters as `[panels, 36, channels, columns]`."""
         filters = weights.shape[0]
-        if not self.is_stored:
-            return pack_panels(ops.transpose(ops.reshape(weights, (filters, self.channels * TAPS)), (1, 0)), self.tile)
         taps = ops.reshape(ops.transpose(ops.cast(weights, FLOAT32), (2, 3, 1, 0)), (TAPS, self.channels * filters))
         points = ops.matmul(ops.constant(filter_matrix()), taps)
         return pack_panels(ops.reshape(points, (POINTS * self.channels, filters)), self.tile)
@@ -161,9 +171,17 @@ class _Layer:
 
 class _Task:
     def __init__(
-        self, k: KernelBuilder, layer: _Layer, store: Store, x: Source, filters: Source, zeros: Source
+        self,
+        k: KernelBuilder,
+        layer: _Layer,
+        store: Store,
+        x: Source,
+        zeros: Source,
+        taps: Source,
+        points: Source | None = None,
     ) -> None:
-        self._k, self._layer, self._store, self._x, self._filters, self._zeros = k, layer, store, x, filters, zeros
+        self._k, self._layer, self._store, self._x, self._zeros = k, layer, store, x, zeros
+        self._taps, self._filters = taps, points or taps
         self._most_tiles = layer.most_block_tiles(k.target)
         self._row = guess(round_up(layer.channels, SKEW))
         self._input_stride = self._most_tiles * self._row + SKEW
@@ -171,6 +189,8 @@ class _Task:
         self._inputs = k.scratch(FLOAT32, POINTS * self._input_stride)
         self._products = k.scratch(FLOAT32, POINTS * self._product_stride)
         self._table = k.scratch(INT64, self._most_tiles)
+        self._patches = k.scratch(INT64, self._most_tiles * POINTS)
+        self._repairs = k.scratch(INT64, self._most_tiles)
 
     def build(self) -> None:
         k, layer = self._k, self._layer
@@ -189,7 +209,7 @@ class _Task:
         for step in k.loop(panels.count):
             panel = k.let(panels.start + step, below=layer.panels)
             self._multiply(block.count, self._filters.pointer((panel, 0, 0)))
-            self._transform_outputs(block, Span.of(panel, layer.tile.columns, layer.shape[1]))
+            self._transform_outputs(block, panel)
 
     def _tiles(self, block: Span) -> Iterator[tuple[Size, Size, Size, Size]]:
         """Each tile's place in the block, its image, and its first pixel."""
@@ -199,14 +219,17 @@ class _Task:
 
     def _transform_inputs(self, block: Span) -> None:
         k, layer, x = self._k, self._layer, self._x
+        transform = input_routine(k.target, x.storage, layer.channels, self._input_stride, layer.channels)
+        bounds, energies = k.scratch(FLOAT32, 2), k.scratch(FLOAT64, POINTS)
         for place, image, top, left in self._tiles(block):
             corner = (image, 0, layer.windows[0].source(top, 0), layer.windows[1].source(left, 0))
-            pixels = note_square(k, x, corner, PATCH, self._zeros)
-            points = self._inputs + place * self._row
-            self._table[place] = points.integer
-            k.call(
-                input_routine(k.target, x.storage, layer.channels, self._input_stride, layer.channels), pixels, points
-            )
+            patch, points = self._patches + place * POINTS, self._inputs + place * self._row
+            note_square(k, patch, x, corner, PATCH, self._zeros)
+            self._table[place], self._repairs[place] = points.integer, 0
+            k.call(transform, patch, points, bounds)
+            with k.when(~(bounds[0] < bounds[1] * MOST_ENERGY_RATIO)):
+                triage, zeros = triage_routine(k.target, x.storage), self._zeros.pointer((0,))
+                self._repairs[place] = k.call(triage, layer.channels, patch, zeros, energies)
 
     def _multiply(self, tiles: Size, filters: Pointer) -> None:
         k, layer, columns = self._k, self._layer, self._layer.tile.columns
@@ -249,13 +272,17 @@ class _Task:
                 ahead + part.start // tile.rows * steps.count * pace,
             )
 
-    def _transform_outputs(self, block: Span, columns: Span) -> None:
-        k, width = self._k, self._layer.tile.columns
-        _, filters, height, breadth = self._layer.shape
+    def _transform_outputs(self, block: Span, panel: Size) -> None:
+        k, layer, width = self._k, self._layer, self._layer.tile.columns
+        _, filters, height, breadth = layer.shape
+        columns, taps = Span.of(panel, width, filters), self._taps.pointer((panel, 0, 0))
         pixels = k.scratch(FLOAT32, TILE * TILE * width)
         for place, image, top, left in self._tiles(block):
             k.call(output_routine(k.target, width, self._product_stride), self._products + place * width, pixels)
-            for down, across in k.loops((minimum(TILE, height - top), minimum(TILE, breadth - left))):
+            with k.when((repairs := self._repairs[place]).differs(0)):
+                repair = repair_routine(k.target, layer.tile, self._x.storage, taps.dtype)
+                k.call(repair, repairs, layer.channels, self._patches + place * POINTS, taps, pixels)
+            for down, across in k.loops(extent_of(layer.shape, top, left)):
                 at = k.let(top + down, below=height), k.let(left + across, below=breadth)
                 for column in k.vectors(columns.count):
                     total = pixels[(down * TILE + across) * width + column]

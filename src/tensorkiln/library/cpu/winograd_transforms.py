@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 
 import numpy as np
 
 from tensorkiln.dtypes import FLOAT32, INT64, Array, DType
-from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, lesser, multiply_add, where
+from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, fold_lanes, lesser, multiply_add, where
 from tensorkiln.sizes import Size
 from tensorkiln.targets import Target
 
 #: The sides of a tile of outputs, of the patch of inputs that it needs, and of the window.
 TILE, PATCH, WINDOW = 4, 6, 3
-POINTS = PATCH * PATCH
+POINTS, TAPS = PATCH * PATCH, WINDOW * WINDOW
 
 _A, _B = math.sqrt(0.5), math.sqrt(2)
+#: Sums of squares start from the least normal number, so that they never become denormals, which are slow.
+_FLOOR = float(np.finfo(np.float32).tiny)
 
 _Transform = Callable[[Sequence[Value]], list[Value]]
 
@@ -85,20 +87,13 @@ def _both_ways(along: _Transform, square: Sequence[Callable[[], Value]]) -> Iter
 
 @cache
 def input_routine(target: Target, dtype: DType, channels: int, stride: int, pitch: int) -> Function:
-    """`(pixels, points)`: from the addresses of a patch's 36 pixels to rows of points that are `stride` apart.
+    """`(pixels, points, bounds)`: from the addresses of a patch's 36 pixels to rows of points that are `stride` apart.
 
-    Neighbouring pixels are likely to be `pitch` apart.
+    Neighbouring pixels are likely to be `pitch` apart. `_to_points` describes the bounds.
     """
-    k = Builder(target, f"winograd_input_{channels}")
-    pixels, points = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, FLOAT32))
-    for channel in k.vectors(channels):
-        # The next tile most likely lies just to the right, and shares only two columns with this one.
-        for pixel in (pixel for pixel in range(POINTS) if pixel % PATCH >= PATCH - TILE):
-            k.pointer(pixels[pixel], dtype).prefetch(TILE * pitch + channel, level=1)
-        patch = [partial(lambda pixel: k.pointer(pixels[pixel], dtype)[channel], pixel) for pixel in range(POINTS)]
-        for point, value in _both_ways(_along_input, patch):
-            points[point * stride + channel] = value
-    return k.function
+    return _to_points(
+        Builder(target, f"winograd_input_{channels}"), _along_input, PATCH, dtype, channels, stride, pitch
+    )
 
 
 @cache
@@ -136,22 +131,47 @@ def filter_routine(target: Target, dtype: DType, columns: int, stride: int) -> F
 
 @cache
 def output_gradient_routine(target: Target, filters: int, stride: int, pitch: int) -> Function:
-    """`(pixels, points)`: from the addresses of a tile's 16 gradients to rows of points that are `stride` apart."""
+    """Like `input_routine`, for a tile's 16 gradients."""
     k = Builder(target, f"winograd_output_gradient_{filters}")
-    pixels, points = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, FLOAT32))
-    for filter in k.vectors(filters):
-        for pixel in range(TILE * TILE):
-            k.pointer(pixels[pixel], FLOAT32).prefetch(TILE * pitch + filter, level=1)
-        tile = [partial(lambda pixel: k.pointer(pixels[pixel], FLOAT32)[filter], pixel) for pixel in range(TILE * TILE)]
-        for point, value in _both_ways(_back_along_output, tile):
-            points[point * stride + filter] = value
-    return k.function
+    return _to_points(k, _back_along_output, TILE, FLOAT32, filters, stride, pitch)
 
 
 @cache
 def filter_gradient_routine(target: Target, columns: int, stride: int) -> Function:
     """`(points, taps)`: from rows of points that are `stride` apart to a row for each of the nine taps."""
     return _from_points(Builder(target, f"winograd_filter_gradient_{columns}"), _back_along_filter, columns, stride)
+
+
+def _to_points(
+    k: Builder, along: _Transform, side: int, dtype: DType, channels: int, stride: int, pitch: int
+) -> Function:
+    """Transform a square of pixels, and leave two bounds for `winograd_guard`, both sums of squares.
+
+    The first is no less than that of the whole square, and the second no more than that of any of its four central
+    pixels. Every window of a patch holds one of those.
+    """
+    pixels, points, bounds = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, FLOAT32, FLOAT32))
+    lanes, middle = k.lanes_for(channels), (side // 2 - 1, side // 2)
+    centre = [down * side + across for down in middle for across in middle]
+    # The other pixels share two sums, since one chain of additions would wait on itself.
+    energies = [k.variable(_FLOOR, FLOAT32, lanes=lanes) for _ in range(len(centre) + 2)]
+
+    def load(pixel: int, channel: Size) -> Value:
+        value = k.pointer(pixels[pixel], dtype)[channel]
+        energy = energies[centre.index(pixel) if pixel in centre else len(centre) + pixel // side % 2]
+        energy.set(multiply_add(value, value, energy.get()))
+        return value
+
+    for channel in k.vectors(channels):
+        # The next tile most likely lies just to the right, where these columns of it are new.
+        for pixel in (pixel for pixel in range(side * side) if pixel % side >= side - TILE):
+            k.pointer(pixels[pixel], dtype).prefetch(TILE * pitch + channel, level=1)
+        for point, value in _both_ways(along, [partial(load, pixel, channel) for pixel in range(side * side)]):
+            points[point * stride + channel] = value
+    sums = [energy.get() for energy in energies]
+    bounds[0] = fold_lanes(reduce(Value.__add__, sums), Value.__add__)
+    bounds[1] = reduce(lesser, (fold_lanes(each, Value.__add__) for each in sums[: len(centre)])) - lanes * _FLOOR
+    return k.function
 
 
 def _from_points(k: Builder, along: _Transform, columns: int, stride: int) -> Function:
