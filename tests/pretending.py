@@ -14,15 +14,17 @@ from tensorkiln.targets import detection
 
 
 def pretend(name):
-    real, compile_text = targets.host(), compiling.compile_text
+    real, request = targets.host(), compiling._request
     features = detection._cpu_features() | {feature[1:] for feature in targets.named(name).features}
 
-    def compile_for_real(text, target, **options):
-        if not targets.can_run(target) or set(target.features) <= set(real.features):
-            return compile_text(text, target, **options)
-        return compile_text(text.replace("@llvm.x86.avx512.", "@stand_in.") + _stand_ins(text), real, **options)
+    def compile_for_real(module):
+        text, target = module.text, module.target
+        if module.as_assembly or not targets.can_run(target) or set(target.features) <= set(real.features):
+            return request(module)
+        text = text.replace("@llvm.x86.avx512.", "@stand_in.") + _stand_ins(text)
+        return request(module._replace(text=text, target=real))
 
-    compiling.compile_text = compile_for_real
+    compiling._request = compile_for_real
     detection._cpu_features = lambda: features
     wheel_pocl._NAMES = {feature: cpu for feature, cpu in wheel_pocl._NAMES.items() if feature in real.features}
     targets.host.cache_clear()

@@ -12,6 +12,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import ArtifactError, DeviceError, Error, InputError, ModelError, UnsupportedError
+from tensorkiln.runtime.stacks import on_large_stack as _on_large_stack
 from tensorkiln.version import __version__
 
 if TYPE_CHECKING:
@@ -51,7 +52,8 @@ if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        home = _on_large_stack(importlib.import_module)(f"{__name__}.{_HOMES[name]}")
+        value = globals()[name] = getattr(home, name)
         return value
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln.runtime import system
+from tensorkiln.runtime import system, workers
 from tests.onnx.spelling import normal, parse
 from tests.stress.amounts import amounts
 
@@ -45,6 +45,8 @@ def holdings():
         for each in vars(module).values():
             if isinstance(each, CACHED) and each.cache_parameters()["maxsize"]:
                 each.cache_clear()
+    # Workers end by themselves, but only after some seconds.
+    workers.stop_all()
     # Each collection frees one layer of nested sizes.
     while gc.collect():
         pass

@@ -14,6 +14,8 @@ from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source, is_from_pytorch
 from tensorkiln.errors import ArtifactError, InputError, NeedsValues
 from tensorkiln.runtime.cache import open_checked
+from tensorkiln.runtime.interrupts import interruptible
+from tensorkiln.runtime.stacks import on_large_stack
 
 if TYPE_CHECKING:
     import onnx
@@ -57,15 +59,18 @@ def compile(
     if not isinstance(cache, bool):
         raise InputError(f"cache must be True or False, but it is {cache!r}. TENSORKILN_CACHE_DIR chooses the folder.")
     if is_module:
-        from tensorkiln.api.modules import compile_module
+        with interruptible():
+            from tensorkiln.api.modules import compile_module
 
-        return compile_module(model, request, example_inputs, dynamic_shapes, threads=threads, cache=cache)
+            return compile_module(model, request, example_inputs, dynamic_shapes, threads=threads, cache=cache)
     source = Source.of(model)
     if dynamic_shapes is not None:
         raise InputError("dynamic_shapes is for PyTorch modules. An ONNX model declares which of its sizes vary.")
     return compile_source(source, request, threads=threads, cache=cache, examples=examples)
 
 
+@on_large_stack
+@interruptible()
 def compile_source(
     source: Source,
     request: Request,

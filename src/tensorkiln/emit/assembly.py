@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cache
 from typing import TypeVar
 
 from xxhash import xxh32_hexdigest
 
 from tensorkiln.emit import ocloc, opencl
-from tensorkiln.emit.llvm import compile_library, compile_module, fingerprint, module_text
+from tensorkiln.emit.llvm import Module, compile_library, compile_modules, fingerprint, module_text, split_module
 from tensorkiln.errors import CompilerError, DeviceError
 from tensorkiln.host.device_lowering import lower_for_device
 from tensorkiln.host.dispatching import support_functions
@@ -30,6 +29,10 @@ from tensorkiln.runtime.opencl.variants import OFFLINE, SOURCE, with_binaries
 from tensorkiln.targets import Gpu, Target, gpus
 
 Code = TypeVar("Code")
+#: Makes functions that are the same for every model.
+Support = Callable[[Target], dict[str, Function]]
+
+_compiled_support: dict[tuple[Support, Target], bytes] = {}
 
 
 def assemble(program: Program, target: Target) -> Variant:
@@ -39,11 +42,7 @@ def assemble(program: Program, target: Target) -> Variant:
         return _assemble_for_device(program, target, target.gpu)
     kernels, symbols = distinct_kernels(program, target)
     host = lower(program, symbols, target)
-    # The host function only evaluates sizes and calls the support, so optimising it would gain nothing.
-    objects = [_support(target), compile_module({abi.RUN: host.run}, target, optimize=False)]
-    if kernels:
-        objects.append(compile_module(kernels, target))
-    return _variant(program, target, host, objects)
+    return _variant(program, target, host, _objects(_support, host, kernels, target))
 
 
 def _assemble_for_device(program: Program, target: Target, gpu: Gpu) -> Variant:
@@ -68,7 +67,7 @@ def _assemble_for_device(program: Program, target: Target, gpu: Gpu) -> Variant:
         )
     host = lower_for_device(program, symbols, gpu.host)
     host.description["opencl"] |= needs
-    objects = [_queueing(gpu.host), compile_module({abi.RUN: host.run}, gpu.host, optimize=False)]
+    objects = _objects(queueing_functions, host, {}, gpu.host)
     texts = {symbol: source.text for symbol, source in sources.items()}
     attachments = {SOURCE + symbol: text.encode() for symbol, text in texts.items()}
     variant = replace(_variant(program, target, host, objects), attachments=attachments)
@@ -87,7 +86,7 @@ def assemble_as_one(
     verify(program)
     kernels, symbols = distinct_kernels(program, target)
     host = lower(program, symbols, target)
-    text = module_text(support_functions(target) | pool_functions(target) | kernels | {abi.RUN: host.run}, target)
+    text = module_text(_support(target) | kernels | {abi.RUN: host.run}, target)
     digest = xxh32_hexdigest(text.encode() + host.image.tobytes())
     names = {symbol: f"{prefix}_{digest}_{symbol}" for symbol in exported}
     return _variant(program, target, host, [compile_library(text, target, names)]), names
@@ -141,14 +140,24 @@ def _distinct(
     return kernels, symbols
 
 
-@cache
-def _support(target: Target) -> bytes:
-    return compile_module(support_functions(target) | pool_functions(target), target)
+def _objects(support: Support, host: HostCode, kernels: dict[str, Function], target: Target) -> list[bytes]:
+    """The code of the support functions, of the host function, and of the kernels in one or more parts."""
+    parts, known = split_module(kernels, target), _compiled_support.get((support, target))
+
+    def modules() -> Iterator[Module]:
+        yield from (Module(part, target) for part in parts)
+        # The host function only evaluates sizes and calls the support, so optimising it would gain nothing.
+        yield Module(module_text({abi.RUN: host.run}, target), target, optimize=False)
+        if not known:
+            yield Module(module_text(support(target), target), target)
+
+    objects = compile_modules(modules(), workers=len(parts))
+    known = _compiled_support[support, target] = known or objects.pop()
+    return [known, objects.pop(), *objects]
 
 
-@cache
-def _queueing(host: Target) -> bytes:
-    return compile_module(queueing_functions(host), host)
+def _support(target: Target) -> dict[str, Function]:
+    return support_functions(target) | pool_functions(target)
 
 
 def _constant_bytes(weight: Buffer) -> int:

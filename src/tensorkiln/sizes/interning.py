@@ -18,9 +18,15 @@ _lock = threading.RLock()
 #: For costly functions of sizes. A kernel asks the same questions many times, and so does the next layer's.
 remembered = lru_cache(maxsize=4096, typed=True)
 
+
+def _renew_lock() -> None:
+    """A child would wait for ever on a lock that another thread held at the fork."""
+    global _lock
+    _lock = threading.RLock()
+
+
 if hasattr(os, "register_at_fork"):
-    # A child would wait for ever on a lock that another thread held at the fork.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def intern(kind: Callable[..., Atom], *operands: Size, commutative: bool = False) -> Size:

@@ -1,76 +1,97 @@
-"""Running LLVM's code generator.
+"""Code generation in worker processes.
 
-No pass runs on the IR first: it arrives vectorised, in SSA form, with its loops rotated and their invariants lifted.
+llvmlite lets one thread into LLVM at a time, a call cannot be interrupted, and LLVM aborts when memory runs out. In
+processes of their own, modules compile in parallel, Ctrl-C kills them, and a crash is an exception.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
+import llvmlite
 
-import tensorkiln.runtime.linker  # noqa: F401 (it holds llvmlite's lock across a fork)
 from tensorkiln.emit.llvm.modules import module_text
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import Function
+from tensorkiln.runtime import system
+from tensorkiln.runtime.stacks import on_large_stack
+from tensorkiln.runtime.workers import NoWorkersError, WorkerPool
 from tensorkiln.targets import Target
+
+_MOST_WORKERS = 8
+
+_pool = WorkerPool(
+    "generates machine code", str(Path(__file__).with_name("codegen.py")), "generate", [f"{llvmlite.__path__[0]}/.."]
+)
+
+
+class Module(NamedTuple):
+    """LLVM IR, and what to make of it."""
+
+    text: str
+    target: Target
+    #: Without, long functions compile much faster and run slower.
+    optimize: bool = True
+    #: If given, only these functions are exported, and under new names.
+    exported: dict[str, str] | None = None
+    as_assembly: bool = False
+
+
+def start_workers(count: int) -> None:
+    """Lets them start while the caller is still making the modules."""
+    _pool.prestart(_within_limits(count))
+
+
+def compile_modules(modules: Iterable[Module], workers: int = 1) -> list[bytes]:
+    """An object file for each, whatever the number of workers. They begin while later modules are being made."""
+    requests, sent = map(_request, modules), []
+
+    def remembered() -> Iterator[tuple[Any, ...]]:
+        for request in requests:
+            sent.append(request)
+            yield request
+
+    try:
+        results = _pool.map(remembered(), _within_limits(workers))
+    except NoWorkersError:
+        results = _generate_here(chain(sent, requests))
+    for result in results:
+        if isinstance(result, str):
+            raise CompilerError(result)
+    return results
 
 
 def compile_module(functions: Mapping[str, Function], target: Target, *, optimize: bool = True) -> bytes:
-    """An object file that exports the functions. Without `optimize`, long ones compile much faster and run slower."""
-    return compile_text(module_text(functions, target), target, optimize=optimize)
-
-
-def compile_text(text: str, target: Target, *, optimize: bool = True) -> bytes:
-    """The second half of `compile_module`, whose arguments can be sent to another process."""
-    machine = _machine(target, optimize)
-    with _parsed(text, machine) as module:
-        return bytes(machine.emit_object(module))
+    """An object file that exports the functions."""
+    return compile_modules([Module(module_text(functions, target), target, optimize)])[0]
 
 
 def compile_library(text: str, target: Target, exported: Mapping[str, str]) -> bytes:
     """An object file that exports only some of a module's functions, under new names."""
-    machine = _machine(target, True)
-    with _parsed(text, machine) as module:
-        for function in module.functions:
-            if function.name in exported:
-                function.name = exported[function.name]
-            elif not function.is_declaration:
-                function.linkage = "internal"
-        return bytes(machine.emit_object(module))
+    return compile_modules([Module(text, target, exported=dict(exported))])[0]
 
 
 def assembly(functions: Mapping[str, Function], target: Target) -> str:
-    machine = _machine(target, True)
-    with _parsed(module_text(functions, target), machine) as module:
-        return str(machine.emit_assembly(module))
+    return compile_modules([Module(module_text(functions, target), target, as_assembly=True)])[0].decode()
 
 
-@contextmanager
-def _parsed(text: str, machine: Any) -> Iterator[Any]:
-    """A verified module, since LLVM ends the process on any other. Its own context takes its constants with it."""
-    with llvm.create_context() as context:
-        try:
-            module = llvm.parse_assembly(text, context)
-        except RuntimeError as error:
-            raise CompilerError(f"LLVM cannot read a generated module: {error}") from None
-        with module:
-            module.data_layout = str(machine.target_data)
-            try:
-                module.verify()
-            except RuntimeError as error:
-                raise CompilerError(f"LLVM rejects a generated module: {error}") from None
-            yield module
+def _within_limits(workers: int) -> int:
+    return 1 if workers <= 1 else min(workers, _MOST_WORKERS, system.usable_cores())
 
 
-@cache
-def _machine(target: Target, optimize: bool) -> Any:
-    """Threads may share one, since llvmlite lets one call into LLVM at a time."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=",".join(target.features), opt=2 if optimize else 0, reloc="pic", codemodel="small"
-    )
+def _request(module: Module) -> tuple[Any, ...]:
+    """The arguments of `codegen.generate`."""
+    target = module.target
+    machine = target.triple, target.cpu, ",".join(target.features), 2 if module.optimize else 0
+    return module.text, machine, module.exported, module.as_assembly
+
+
+@on_large_stack
+def _generate_here(requests: Iterable[tuple[Any, ...]]) -> list[Any]:
+    import tensorkiln.runtime.linker  # noqa: F401 (it holds llvmlite's lock across a fork)
+    from tensorkiln.emit.llvm.codegen import generate
+
+    return [generate(*request) for request in requests]

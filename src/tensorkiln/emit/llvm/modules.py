@@ -15,6 +15,9 @@ from tensorkiln.emit.llvm.syntax import global_name, result_name
 from tensorkiln.kernel import Function
 from tensorkiln.targets import Target
 
+#: LLVM takes about 50 ms for this much text. Each part is one more object to link at every start.
+_PART_CHARACTERS, _MOST_PARTS = 64_000, 16
+
 
 class _Definition(NamedTuple):
     """A function's text, which holds no name of its own."""
@@ -41,30 +44,62 @@ def fingerprint(function: Function, target: Target) -> str:
 
 def module_text(functions: Mapping[str, Function], target: Target) -> str:
     """A module that exports the functions under these names, and holds one copy of each that they reach."""
-    exported = {name: _define(function, target) for name, function in functions.items()}
-    parts = [f'target triple = "{target.triple}"']
-    parts += [f"define {each.result} {global_name(name)}{each.rest}" for name, each in exported.items()]
+    definitions = _reached(functions, target)
+    return _text(definitions, definitions, target)
 
-    internal: dict[str, _Definition] = {}
-    externals: dict[str, None] = {}
-    reached = list(exported.values())
+
+def split_module(functions: Mapping[str, Function], target: Target) -> list[str]:
+    """The same as modules to compile in parallel and link together, the largest first.
+
+    The cut depends on the functions alone, so an artifact is the same on any number of cores.
+    """
+    definitions = _reached(functions, target)
+    total = sum(len(each.rest) for each in definitions.values())
+    count = min(max(1, total // _PART_CHARACTERS), _MOST_PARTS, len(definitions))
+    sizes, part_of = [0] * count, {}
+    for symbol in sorted(definitions, key=lambda symbol: -len(definitions[symbol].rest)):
+        part_of[symbol] = smallest = sizes.index(min(sizes))
+        sizes[smallest] += len(definitions[symbol].rest)
+    return [
+        _text({symbol: each for symbol, each in definitions.items() if part_of[symbol] == part}, definitions, target)
+        for part in sorted(range(count), key=lambda part: -sizes[part])
+    ]
+
+
+def _reached(functions: Mapping[str, Function], target: Target) -> dict[str, _Definition]:
+    """The functions and all that they call, by symbol."""
+    definitions = {global_name(name): _define(function, target) for name, function in functions.items()}
+    reached = list(definitions.values())
     for definition in reached:
-        externals |= dict.fromkeys(definition.externals)
         for callee in definition.callees:
-            if callee.symbol not in internal:
-                internal[callee.symbol] = callee
+            if callee.symbol not in definitions:
+                definitions[callee.symbol] = callee
                 reached.append(callee)
-    parts += [f"define internal {each.result} {symbol}{each.rest}" for symbol, each in internal.items()]
+    return definitions
+
+
+def _text(own: Mapping[str, _Definition], whole: Mapping[str, _Definition], target: Target) -> str:
+    """The module of a part of the whole. An inner function is internal unless another part calls it."""
+    shared = {callee.symbol for symbol, each in whole.items() if symbol not in own for callee in each.callees}
+    parts = [f'target triple = "{target.triple}"']
+    for symbol, each in own.items():
+        linkage = "internal " if symbol == each.symbol and symbol not in shared else ""
+        parts.append(f"define {linkage}{each.result} {symbol}{each.rest}")
+
     # A call spells out its own signature, so a declaration needs none. LLVM declares its intrinsics itself.
-    imported = [name for name in externals if name not in exported]
-    parts += [f"declare void {global_name(name)}()" for name in imported]
+    called = [global_name(name) for each in own.values() for name in each.externals]
+    called += [callee.symbol for each in own.values() for callee in each.callees]
+    parts += [f"declare void {symbol}()" for symbol in dict.fromkeys(called) if symbol not in own]
 
     bits = 8 * target.vector_bytes
     widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     parts += [f'attributes #0 = {{ noinline nounwind "no-builtins" {widths} }}', "!0 = !{}\n"]
+
     # Only now do inner functions get their names, which `perf` shows, so that fingerprints hold none.
-    names = {symbol: global_name(f"{each.name}.{each.fingerprint[:8]}") for symbol, each in internal.items()}
-    return re.sub(r"@local\.[0-9a-f]{32}", lambda match: names[match[0]], "\n\n".join(parts))
+    def named(symbol: re.Match[str]) -> str:
+        return global_name(f"{whole[symbol[0]].name}.{whole[symbol[0]].fingerprint[:8]}")
+
+    return re.sub(r"@local\.[0-9a-f]{32}", named, "\n\n".join(parts))
 
 
 def _define(function: Function, target: Target) -> _Definition:
