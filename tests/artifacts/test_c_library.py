@@ -15,9 +15,10 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import targets
 from tensorkiln.c_library import writing
+from tensorkiln.host.memory import ARENA, Block
 from tensorkiln.host.program import HostStep
 from tensorkiln.pipeline import Compilation
-from tensorkiln.runtime import abi
+from tensorkiln.runtime import abi, trimming
 from tensorkiln.runtime.linker import ALLOWED_IMPORTS, object_platform
 from tests.artifacts import models
 from tests.artifacts.symbols import global_symbols
@@ -189,6 +190,21 @@ def test_random_numbers_in_c(library, tmp_path):
     first, second, third = (model()[0].item() for _ in range(3))
     assert seeded.tolist() == [first, second, third, third] * 2
     assert len(set(unseeded)) == 8
+
+
+@needs("cc")
+def test_c_gives_back_the_memory_of_a_large_call(library, tmp_path):
+    library(models.parse("(float[n] x) => (float[n] y) { s = CumSum(x, axis) y = CumSum(s, axis) }", axis=np.int64(0)))
+    body = f"""
+        static float x[1 << 20];
+        for (int number = 0; number <= 2 * {trimming.FIRST_PERIOD}; number++) {{
+            kiln_tensor input = {{x, {{number ? 16 : 1 << 20}}, 0}};
+            if (!kiln_run(model, &input, outputs, NULL)) return 1;
+            printf("%d ", (int)model->context[{ARENA + Block.CAPACITY}]);
+        }}
+    """
+    first, *_, last = map(int, call(program_of(tmp_path, body), cwd=tmp_path).split())
+    assert (first, last) == (4 << 20, 64)
 
 
 @needs("cc", "taskset")

@@ -7,9 +7,22 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from tensorkiln.host.memory import COPY, SCRATCH, Block, fail, memory_functions, padded, pass_failure, reserve_function
+from tensorkiln.host.memory import (
+    COPY,
+    SCRATCH,
+    Block,
+    ask,
+    fail,
+    make_room,
+    memory_functions,
+    padded,
+    pass_failure,
+    reserve_function,
+    time_in,
+)
 from tensorkiln.host.pool import run_tasks
-from tensorkiln.host.words import Words, count, leave_if, now
+from tensorkiln.host.trimming import age_function
+from tensorkiln.host.words import Words, count, leave_if
 from tensorkiln.kernel import Builder, Function, Value, greater, lesser, where
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Entry, Field, Job, Outcome
@@ -41,7 +54,7 @@ def support_functions(target: Target) -> dict[str, Function]:
     """All that a host program calls, besides its kernels and the pool."""
     reserve = reserve_function(target)
     functions = {DISPATCH: _dispatch(target, reserve), POLL: poll_function(target), COPY: _copy(target)}
-    return functions | memory_functions(target, reserve)
+    return functions | memory_functions(target, reserve) | {abi.AGE: age_function(target)}
 
 
 def reset_polling(context: Words) -> None:
@@ -60,7 +73,7 @@ def poll_function(target: Target) -> Function:
     context = Words.parameter(k)
     context[Field.COUNTDOWN] = _WORK_BETWEEN_CLOCKS
     leave_if(context[Field.POLL].equals(0), Outcome.DONE)
-    time, deadline = _now(context), context[Field.DEADLINE]
+    time, deadline = time_in(context), context[Field.DEADLINE]
     # A deadline that is too far off means that the clock was set back.
     with k.when((time >= deadline) | (deadline - time > _POLL_EVERY_NANOSECONDS)):
         context[Field.DEADLINE] = time + _POLL_EVERY_NANOSECONDS
@@ -119,8 +132,7 @@ def _prepare_job(context: Words, record: Words, reserve: Function) -> Words:
     nbytes = context[record[Record.SCRATCH_BYTES]]
     with k.when((nbytes > 0) & (tasks > 0)):
         needed = padded(context, nbytes) * where(nbytes > abi.MOST_BYTES, k.value(1), threads)
-        with k.when(context[SCRATCH + Block.CAPACITY] < needed):
-            pass_failure(k.call(reserve, context.pointer, SCRATCH, needed))
+        make_room(context, SCRATCH, needed, reserve)
         # Dividing the whole block keeps each thread's part in one place, and so in its own cache.
         job[Job.SCRATCH_STRIDE] = (context[SCRATCH + Block.CAPACITY] / threads) & -ALIGNMENT
         job[Job.SCRATCH] = context[SCRATCH + Block.ADDRESS] + context[Field.GUARD]
@@ -136,13 +148,13 @@ def _open_entry(context: Words, record: Words, job: Words) -> None:
         for thread in count(k, 0, context[Field.THREADS]):
             entry[thread + Entry.BUSY] = 0
         job[Job.BUSY] = (entry + Entry.BUSY).pointer.integer
-        entry[Entry.START] = _now(context)
+        entry[Entry.START] = time_in(context)
 
 
 def _close_entry(context: Words, job: Words) -> None:
     k, entry = context.k, Words(context[Field.JOURNAL])
     with k.when(context[Field.JOURNAL].differs(0)):
-        entry[Entry.END] = end = _now(context)
+        entry[Entry.END] = end = time_in(context)
         with k.when(job[Job.THREADS].equals(1)):
             entry[Entry.BUSY] = end - entry[Entry.START]
         advance_journal(context)
@@ -158,11 +170,3 @@ def advance_journal(context: Words) -> None:
 def tell_hook(context: Words, event: Value) -> None:
     with context.k.when(context[Field.HOOK].differs(0)):
         ask(context, Field.HOOK, event)
-
-
-def ask(context: Words, function: Field, argument: Value) -> None:
-    leave_if(context.call(function, argument).equals(0), Outcome.STOPPED)
-
-
-def _now(context: Words) -> Value:
-    return now(context, Field.CLOCK, context + Field.TIME)

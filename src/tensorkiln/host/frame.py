@@ -11,7 +11,7 @@ from tensorkiln.dtypes import FLOAT64, INT64
 from tensorkiln.host.memory import FIRST_BLOCK, FOREIGN, Block, Held, fail
 from tensorkiln.host.words import Words
 from tensorkiln.kernel import ENTROPY, STATUS, Buffer, Value, greater
-from tensorkiln.runtime import abi
+from tensorkiln.runtime import abi, trimming
 from tensorkiln.runtime.abi import Field, Outcome
 from tensorkiln.sizes import Size, Symbol, bounds, symbols_of
 from tensorkiln.sizes.polynomial import Atom, Monomial, from_terms, terms_of
@@ -29,6 +29,7 @@ class Frame:
         self.image = [0] * (FIRST_BLOCK + blocks * Block.END)
         self.image[Field.VERSION], self.image[Field.BLOCKS_END] = abi.VERSION, len(self.image)
         self.image[Field.PAGE_BYTES] = abi.MOST_BYTES
+        self.image[Field.PERIOD] = self.image[Field.CALLS_LEFT] = trimming.FIRST_PERIOD
         #: The slot of each buffer's address.
         self.addresses: dict[Buffer, int] = {STATUS: self.add(0), ENTROPY: self.add(0)}
         self.held: set[Buffer] = set()

@@ -17,6 +17,7 @@ from tensorkiln.host.memory import HOLD, LAY_OUT, Placement, add_holders, fail, 
 from tensorkiln.host.ports import Ports
 from tensorkiln.host.program import CALL, Check, If, Launch, Program, ReadSize
 from tensorkiln.host.segments import Control, Dispatch, Scope, Segment, currents_of, divide, own_buffers, results_of
+from tensorkiln.host.trimming import count_call
 from tensorkiln.host.words import Words, set_float_mode, use_default_floats
 from tensorkiln.kernel import ADDRESS, ENTROPY, INDEX, STATUS, THREADS, Buffer, Builder, Function, Opcode, Pointer
 from tensorkiln.runtime import abi
@@ -74,6 +75,7 @@ class Lowering:
     def build(self) -> Function:
         k, context, frame = self._k, self._context, self.frame
         forget_holders(context)
+        count_call(context)
         reset_polling(context)
         context[Field.FAULT] = 0
         self._begin()

@@ -11,10 +11,10 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from tensorkiln.host.words import Words, count, leave_if
+from tensorkiln.host.words import Words, count, leave_if, now
 from tensorkiln.kernel import Builder, Function, Value, greater, lesser, where
 from tensorkiln.kernel.values import Operand
-from tensorkiln.runtime import abi
+from tensorkiln.runtime import abi, trimming
 from tensorkiln.runtime.abi import Field, Outcome
 from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.targets import Target
@@ -26,12 +26,17 @@ CLAIM = "kiln_claim_output"
 #: `(context, destination, source, bytes)`
 COPY = "kiln_copy"
 
+#: A block is trimmed if it has over this many times what is asked of it. Growing leaves up to three times.
+SLACK = 4
+
 
 class Block(IntEnum):
     ADDRESS = 0
     CAPACITY = 1
     HOLDERS = 2
-    END = 3
+    #: The most bytes that were asked of it in this period of `host.trimming`.
+    PEAK = 3
+    END = 4
 
 
 #: The slots of the first blocks. `FOREIGN` stands for the memory of inputs, outputs and weights, and is never free.
@@ -78,6 +83,14 @@ def pass_failure(outcome: Value) -> None:
     leave_if(outcome.differs(Outcome.DONE), outcome)
 
 
+def ask(context: Words, function: Field, argument: Value) -> None:
+    leave_if(context.call(function, argument).equals(0), Outcome.STOPPED)
+
+
+def time_in(context: Words) -> Value:
+    return now(context, Field.CLOCK, context + Field.TIME)
+
+
 def copy(context: Words, destination: Value, source: Value, nbytes: Value) -> None:
     pass_failure(context.k.call(COPY, context.pointer, destination, source, nbytes, result=nbytes.type))
 
@@ -98,15 +111,29 @@ def padded(context: Words, nbytes: Value) -> Value:
     return aligned + context[Field.GUARD] * 2
 
 
+def make_room(context: Words, slot: int | Value, needed: Value, reserve: Function) -> None:
+    """See that a block has so many bytes. What it held may be lost."""
+    with context.k.when((context + slot)[Block.CAPACITY] < needed):
+        pass_failure(context.k.call(reserve, context.pointer, slot, needed))
+    _note_use(context + slot, needed)
+
+
+def give_back(context: Words, block: Words) -> None:
+    with context.k.when(block[Block.ADDRESS].differs(0)):
+        context.call(Field.RELEASE, block[Block.ADDRESS])
+        block[Block.ADDRESS] = block[Block.CAPACITY] = 0
+
+
 def reserve_function(target: Target) -> Function:
     """Replace a block's memory with at least so many bytes. What it held is lost."""
     k = Builder(target, "reserve")
     context, slot, needed = Words.parameter(k), k.parameter(), k.parameter()
     block = context + slot
     _refuse_beyond_limit(context, needed)
+    _back_off(context, needed)
     # Pages that are never touched cost nothing, and what has grown once tends to grow again.
     ample = greater(needed, block[Block.CAPACITY] + (block[Block.CAPACITY] >> 1))
-    _give_back(context, block)
+    give_back(context, block)
     for nbytes in (ample, needed):
         address = context.call(Field.ALLOCATE, greater(nbytes, ALIGNMENT))
         with k.when(address.differs(0)):
@@ -142,8 +169,7 @@ def _lay_out(target: Target, reserve: Function) -> Function:
         context[placement[Placement.ADDRESS_SLOT]], placement[Placement.TOP] = bottom.get(), top
         highest.set(greater(highest.get(), top))
 
-    with k.when(context[ARENA + Block.CAPACITY] < highest.get()):
-        pass_failure(k.call(reserve, context.pointer, ARENA, highest.get()))
+    make_room(context, ARENA, highest.get(), reserve)
     base = context[ARENA + Block.ADDRESS] + context[Field.GUARD]
     cursor.set(first)
     with k.repeat(lambda: cursor.get() < stop):
@@ -168,8 +194,7 @@ def _hold(target: Target, reserve: Function) -> Function:
             least_misfit.set(misfit)
 
     block = chosen.get()
-    with k.when(context[block + Block.CAPACITY] < needed):
-        pass_failure(k.call(reserve, context.pointer, block, needed))
+    make_room(context, block, needed, reserve)
     context[block + Block.HOLDERS] = 1
     context[slot + Held.ADDRESS] = context[block + Block.ADDRESS] + context[Field.GUARD]
     context[slot + Held.BLOCK] = block
@@ -188,6 +213,7 @@ def _append(target: Target) -> Function:
         pass_failure(k.call(HOLD, context.pointer, slot, ample, result=nbytes.type))
         copy(context, context[slot + Held.ADDRESS], address, used)
         add_holders(context, block, -1)
+    _note_use(context + context[slot + Held.BLOCK], used + nbytes)
     copy(context, context[slot + Held.ADDRESS] + used, source, nbytes)
     k.leave(Outcome.DONE)
     return k.function
@@ -211,14 +237,22 @@ def _release(target: Target) -> Function:
     k = Builder(target, "release")
     context = Words.parameter(k)
     for block in count(k, ARENA, context[Field.BLOCKS_END], Block.END):
-        _give_back(context, context + block)
+        give_back(context, context + block)
     return k.function
 
 
-def _give_back(context: Words, block: Words) -> None:
-    with context.k.when(block[Block.ADDRESS].differs(0)):
-        context.call(Field.RELEASE, block[Block.ADDRESS])
-        block[Block.ADDRESS] = block[Block.CAPACITY] = 0
+def _note_use(block: Words, nbytes: Value) -> None:
+    block[Block.PEAK] = greater(block[Block.PEAK], nbytes)
+
+
+def _back_off(context: Words, needed: Value) -> None:
+    """If a block's growth undoes the last trim, the period changes as `runtime.trimming` says."""
+    trimmed = context[Field.TRIMMED_BYTES]
+    with context.k.when((trimmed > 0) & (needed * SLACK >= trimmed)):
+        is_soon = time_in(context) - context[Field.TRIMMED_AT] < trimming.SOON_NANOSECONDS
+        longer = lesser(context[Field.PERIOD] * trimming.BACKOFF, trimming.LONGEST_PERIOD)
+        context[Field.PERIOD] = context[Field.CALLS_LEFT] = where(is_soon, longer, trimming.FIRST_PERIOD)
+        context[Field.TRIMMED_BYTES] = 0
 
 
 def _refuse_beyond_page(context: Words, nbytes: Value) -> None:

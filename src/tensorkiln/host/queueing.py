@@ -9,8 +9,9 @@ from __future__ import annotations
 from enum import IntEnum
 
 from tensorkiln.dtypes import INT32, INT64
-from tensorkiln.host.dispatching import DISPATCH, POLL, advance_journal, ask, count_work, poll_function, tell_hook
-from tensorkiln.host.memory import COPY, fail, memory_functions, pass_failure, reserve_function
+from tensorkiln.host.dispatching import DISPATCH, POLL, advance_journal, count_work, poll_function, tell_hook
+from tensorkiln.host.memory import COPY, ask, fail, memory_functions, pass_failure, reserve_function
+from tensorkiln.host.trimming import age_function
 from tensorkiln.host.words import Words, count, leave_if
 from tensorkiln.kernel import INDEX, Builder, Function, Pointer, Value, greater, where
 from tensorkiln.kernel.values import Operand
@@ -59,6 +60,7 @@ def queueing_functions(target: Target) -> dict[str, Function]:
         FETCH: _fetch(target),
         CONCLUDE: _conclude(target),
         _CHECK_FAULTS: _check_faults(target),
+        abi.AGE: age_function(target),
         **memory_functions(target, reserve_function(target)),
     }
 

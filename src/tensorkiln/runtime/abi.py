@@ -4,10 +4,11 @@ Everything is a 64-bit word: an integer, an address, or a "slot", which is a wor
 
     int64_t kiln_run(int64_t *context);                     one inference; gives an `Outcome`
     void    kiln_release(int64_t *context);                 hands all of the context's memory to `RELEASE`
+    int64_t kiln_age(int64_t *context, int64_t calls);      counts calls that an idle context was not needed for
     void    kiln_pool_share(int64_t *pool, int64_t *job);   goes in `Field.SHARE`
     void    kiln_pool_work(int64_t *seat);                  a worker thread's whole life
 
-A context holds all the state of one call at a time, and keeps its memory for the next. To make one:
+A context holds all the state of one call at a time, and keeps the memory that recent calls needed. To make one:
 
 1. Copy the variant's last weight, which is the context's first image, to memory aligned to 64 bytes.
 2. From the slot `program["weights"]` on, write the address of each of the variant's other weights.
@@ -33,6 +34,7 @@ VERSION = 1
 
 RUN = "kiln_run"
 RELEASE = "kiln_release"
+AGE = "kiln_age"
 POOL_SHARE = "kiln_pool_share"
 POOL_WORK = "kiln_pool_work"
 
@@ -107,6 +109,14 @@ class Field(IntEnum):
     CALL = 23
     #: 1 in the first image if the program reads `CALL` or `ENTROPY`.
     IS_RANDOM = 31
+
+    #: `int64_t (int64_t calls)`: called after each period of `runtime.trimming`. It gives 1 to go on. Optional.
+    AGE_OTHERS = 40
+    # The compiled code's own: that period, what is left of it, and the largest block of the last trim and its time.
+    PERIOD = 41
+    CALLS_LEFT = 42
+    TRIMMED_BYTES = 43
+    TRIMMED_AT = 44
 
 
 #: What every maker of a context fills, be it Python or C. With one thread, `POOL` and `SHARE` are not read.

@@ -45,5 +45,16 @@ class RandomState:
         return (self.seed * _SEED_STEP + call * _CALL_STEP) % (1 << 8 * _ENTROPY_BYTES)
 
 
+class FrozenRandomState(RandomState):
+    """Every call draws what a first call does, so that two runs can be compared."""
+
+    def __init__(self) -> None:
+        super().__init__(seed=0)
+
+    @contextmanager
+    def next_call(self) -> Iterator[int]:
+        yield 0
+
+
 def system_entropy() -> int:
     return int.from_bytes(os.urandom(_ENTROPY_BYTES))

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter, call
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ import numpy as np
 from tensorkiln import settings
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ArtifactError, DeviceError, InputError
-from tensorkiln.runtime import abi, system
+from tensorkiln.runtime import abi, system, trimming
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty
 from tensorkiln.runtime.allowance import CHECKED_FROM, large_empty
@@ -30,7 +30,7 @@ from tensorkiln.runtime.guards import GUARD_BYTES, Guards, HostGuards
 from tensorkiln.runtime.linker import LinkedCode
 from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.pool import shared_pool
-from tensorkiln.runtime.randomness import RandomState
+from tensorkiln.runtime.randomness import FrozenRandomState
 from tensorkiln.runtime.shelves import Shelf, shelved
 from tensorkiln.runtime.watching import Journal, Watch, watching
 
@@ -126,11 +126,30 @@ class Runner:
     def forget_contexts(self) -> None:
         self._idle.clear()
 
+    def age_idle_contexts(self, calls: int) -> None:
+        """Only a call trims its own context, and one that a burst of threads left behind may never have another."""
+        for context in self._idle[::-1]:
+            try:
+                self._idle.remove(context)
+            except ValueError:
+                continue  # Another thread has taken it.
+            try:
+                if context.nbytes >= trimming.LEAST_BYTES and self._age(context.address, calls):
+                    raise self._failure(context)
+            finally:
+                self._idle.insert(0, context)
+
     def _take_context(self) -> Any:
         try:
             return self._idle.pop()
         except IndexError:
-            return self._new_context()
+            context = self._new_context()
+            self.group.add(self, context)
+            return context
+
+    @cached_property
+    def _age(self) -> Callable[[object, int], int]:
+        return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(self.code.address(abi.AGE))
 
     def _run_watched(
         self,
@@ -143,7 +162,7 @@ class Runner:
         with ExitStack() as stack:
             if self._is_random:
                 # Diagnostics see the numbers of a first call, as the reference does, and use up none.
-                random = RandomState() if watch and (watch.hooks or watch.journal) else self.group.random
+                random = FrozenRandomState() if watch and (watch.hooks or watch.journal) else self.group.random
                 number = stack.enter_context(random.next_call())
                 context.seed(number, random.entropy(number))
             if self.is_guarded:

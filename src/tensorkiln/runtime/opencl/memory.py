@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
+from tensorkiln.runtime import trimming
 from tensorkiln.runtime.abi import Page
 from tensorkiln.runtime.addresses import ALIGNMENT, address_of
 from tensorkiln.runtime.opencl.calls import (
@@ -72,6 +75,12 @@ class Memory:
         self._lent: dict[int, Allocation] = {}
         #: By size, the addresses of tensors that are gone. They can be used at once, since the queue is in order.
         self._idle: dict[int, list[int]] = {}
+        #: The same lists for the large sizes alone, and the addresses that were idle when this period of calls began.
+        self._large: dict[int, list[int]] = {}
+        self._stale: dict[int, list[int]] = {}
+        self._period = self._calls_left = trimming.FIRST_PERIOD
+        #: When each size last went back to the driver.
+        self._trimmed_at: dict[int, int] = {}
         #: Held for the table, and for every use of a queue: NVIDIA's driver crashes if threads overlap in one.
         #: The collector may release an allocation while it is held.
         self.lock = threading.RLock()
@@ -85,7 +94,10 @@ class Memory:
         """The idle addresses that serve a tensor of this size, and their size. There are eight sizes to an octave."""
         step = max(1 << max(nbytes.bit_length() - 4, 0), _SMALLEST_CLASS)
         size = min(-(-max(nbytes, 1) // step) * step, max(self.page_bytes, nbytes))
-        return self._idle.setdefault(size, []), size
+        idle = self._idle.setdefault(size, [])
+        if size >= trimming.LEAST_BYTES:
+            self._large[size] = idle
+        return idle, size
 
     def allocate(self, nbytes: int) -> Allocation:
         """Raises `MemoryError` if there is no room."""
@@ -100,7 +112,14 @@ class Memory:
             return self._allocate(nbytes)
 
     def lend(self, size: int) -> int:
-        """The address of new memory, which is to be put among the idle ones of that size afterwards."""
+        """An address for when none of that size is idle. It is to be put among the idle ones afterwards."""
+        with suppress(KeyError, IndexError):
+            return self._stale[size].pop()
+        if (trimmed_at := self._trimmed_at.get(size)) is not None:
+            is_soon = time.monotonic_ns() - trimmed_at < trimming.SOON_NANOSECONDS
+            longer = min(self._period * trimming.BACKOFF, trimming.LONGEST_PERIOD)
+            self._period = self._calls_left = longer if is_soon else trimming.FIRST_PERIOD
+            self._trimmed_at.clear()
         allocation = self.allocate(size)
         self._lent[allocation.address] = allocation
         return allocation.address
@@ -116,14 +135,27 @@ class Memory:
 
     @property
     def idle_bytes(self) -> int:
-        return sum(size * len(idle) for size, idle in list(self._idle.items()))
+        return sum(size * len(idle) for size, idle in [*self._idle.items(), *self._stale.items()])
 
     def trim(self) -> None:
         """Give the idle tensors' memory back to the driver."""
-        for idle in list(self._idle.values()):
-            with suppress(IndexError):
-                while True:
-                    del self._lent[idle.pop()]
+        for idle in [*self._idle.values(), *self._stale.values()]:
+            for address in _drained(idle):
+                del self._lent[address]
+
+    def age(self, calls: int) -> None:
+        """A victim cache: large tensors that stay idle for a whole period of `runtime.trimming` go back."""
+        self._calls_left -= calls
+        if self._calls_left > 0:
+            return
+        self._calls_left = self._period
+        for size, idle in list(self._large.items()):
+            if stale := self._stale.get(size):
+                self._trimmed_at[size] = time.monotonic_ns()
+                for address in _drained(stale):
+                    del self._lent[address]
+            if idle:
+                self._stale[size] = list(_drained(idle))
 
     def release(self, address: int, nbytes: int) -> None:
         first, count = address // self.page_bytes, -(-nbytes // self.page_bytes)
@@ -172,3 +204,10 @@ class Memory:
             raise MemoryError
         if status:
             raise failure(self.queue.device, f"allocate {nbytes:,} bytes", status)
+
+
+def _drained(addresses: list[int]) -> Iterator[int]:
+    """Other threads take from the list and add to it meanwhile."""
+    with suppress(IndexError):
+        while True:
+            yield addresses.pop()

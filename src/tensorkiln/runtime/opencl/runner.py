@@ -199,4 +199,11 @@ class DeviceRunner(Runner):
         refuse_if_inherited()
         context = DeviceContext(self.variant, self.device, self.weights.addresses, self.programs)
         context.words[Field.GUARD] = GUARD_BYTES if self.is_guarded else 0
+        memory, group = self.device.memory, self.group
+
+        def age(calls: int) -> int:
+            memory.age(calls)
+            return group.age(calls)
+
+        context.serve(Field.AGE_OTHERS, age)
         return context
