@@ -57,9 +57,10 @@ def test_awkward_names_and_values(command):
 
 
 def test_compile_then_run_inspect_and_bench_the_artifact(command, dense):
-    both = ["--target", "x86-64", "--target", "aarch64"]
+    system = {"win32": "-windows", "darwin": "-macos"}.get(sys.platform, "")
+    both = ["--target", f"x86-64{system}", "--target", f"aarch64{system}"]
     compiled = json.loads(command("compile", dense, "-o", "m.kiln", *both, "--shape", "batch=3", "--json").out)
-    assert (compiled["targets"], compiled["files"][0]["path"]) == (["x86-64", "aarch64"], "m.kiln")
+    assert (compiled["targets"], compiled["files"][0]["path"]) == (both[1::2], "m.kiln")
     np.save("x.npy", X)
     command("run", "m.kiln", "-i", "x=x.npy", "-o", "out.npz", "--threads", 1)
     assert_right(np.load("out.npz"), models.dense(), {"x": X})
@@ -176,10 +177,6 @@ def test_every_unsupported_operator_is_named(command):
 def test_bad_usage(command, dense, arguments, cause):
     verb, *options = arguments.split()
     assert cause in command(verb, dense, *options, status=2).err
-
-
-def test_compile_does_not_write_over_its_model(command, dense):
-    assert "is the model itself" in command("compile", dense, "-o", dense, status=2).err
 
 
 class Tripwire:

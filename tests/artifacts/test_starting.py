@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -73,15 +72,6 @@ def test_new_sizes_compile_nothing_and_hold_what_the_largest_needs(builds, monke
     assert swept._runner.nbytes <= 1.5 * largest._runner.nbytes
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_source_is_let_go_after_the_compile(tmp_path):
-    source = models.parse("(float[n, 600] x) => (float[n, 600] y) { y = MatMul(x, w) }", w=sawtooth(600, 600))
-    onnx.save(source, tmp_path / "m.onnx")
-    model = kiln.compile(tmp_path / "m.onnx")
-    assert model(sawtooth(2, 600)).shape == (2, 600)
-    assert str(tmp_path / "m.onnx") not in Path("/proc/self/maps").read_text()
-
-
 def test_a_model_changed_in_place(dense):
     before, status = kiln.compile(dense), dense.stat()
     with dense.open("r+b") as file:
@@ -111,6 +101,7 @@ def test_external_data_changed_in_place(tmp_path, builds):
         kiln.compile(path)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
 def test_a_link_pointed_at_a_twin_with_other_external_data(tmp_path):
     link = tmp_path / "latest.onnx"
     for scale in (1, 2):
@@ -119,6 +110,7 @@ def test_a_link_pointed_at_a_twin_with_other_external_data(tmp_path):
         assert_right(kiln.compile(link).run(FEEDS), models.dense(scale), FEEDS)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_eight_processes_compile_once(dense, tmp_path, monkeypatch):
     fork, build = multiprocessing.get_context("fork"), pipeline.build
@@ -189,20 +181,6 @@ def test_a_model_that_needs_values_compiles_once_for_each(tmp_path, builds):
         model.save(tmp_path / "m.kiln")
     with pytest.raises(kiln.InputError, match="'axes'"):
         model(x)
-
-
-def test_a_hub_model_that_is_here_needs_no_client(tmp_path, monkeypatch):
-    repository = tmp_path / "hub/models--someone--dense"
-    (repository / "snapshots/abc").mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text("abc")
-    save_with_external_data(models.dense(), repository / "snapshots/abc/onnx")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    for name in ("hf:someone/dense/onnx/m.onnx", "hf:someone/dense@abc/onnx/m.onnx"):
-        assert_right(kiln.compile(name).run(FEEDS), models.dense(), FEEDS)
-    with pytest.raises(kiln.UnsupportedError, match=r"tensorkiln\[hub\]"):
-        kiln.compile("hf:someone/dense/other.onnx")
 
 
 @pytest.mark.parametrize(

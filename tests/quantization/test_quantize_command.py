@@ -55,7 +55,7 @@ def test_an_impossible_budget_is_a_table_and_no_file(run, tmp_path):
         ("nan.npy", "int8.onnx", "input 'x' holds a NaN"),
         ("other.npz", "int8.onnx", "no input 'z'"),
         ("nan.npy", "missing/int8.onnx", "does not exist"),
-        ("nan.npy", "dense.onnx", "is the float model itself"),
+        ("nan.npy", "dense.onnx", "which is read"),
     ],
 )
 def test_bad_data_gets_one_message(run, tmp_path, data, output, message):

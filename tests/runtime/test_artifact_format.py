@@ -110,27 +110,30 @@ def test_a_bad_file_is_refused_with_the_reason(tmp_path, change, reason):
 
 
 def test_what_is_no_file(tmp_path):
-    with pytest.raises(ArtifactError, match="No such file"):
+    with pytest.raises(ArtifactError, match=r"No such file|not found|cannot find"):
         MappedArtifact.open(tmp_path / "absent.kiln")
     with pytest.raises(ArtifactError, match="is a folder"):
         MappedArtifact.open(tmp_path)
     with pytest.raises(ArtifactError, match=r"cannot write .*No such file"):
         saved(tmp_path / "absent" / "m.kiln")
-    os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(ArtifactError, match="not a regular file"):
-        saved(tmp_path / "pipe")
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "pipe")
+        with pytest.raises(ArtifactError, match="not a regular file"):
+            saved(tmp_path / "pipe")
 
 
 def test_saving_over_a_file_in_use_leaves_its_reader_alone(tmp_path):
-    path = saved(tmp_path / "m.kiln", np.full(100_000, 7, np.uint8))
+    path = saved(tmp_path / "m.kiln", np.full(2 << 20, 7, np.uint8))
     in_use = MappedArtifact.open(path)
     in_use.save(path)
     saved(path, np.full(3, 9, np.uint8))
     assert (in_use.best_variant().weight(0) == 7).all()
     assert MappedArtifact.open(path).best_variant().weight(0).tolist() == [9, 9, 9]
+    del in_use
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs links and mode bits")
 def test_saving_keeps_a_link_and_a_mode(tmp_path):
     real, link = saved(tmp_path / "real.kiln"), tmp_path / "link.kiln"
     real.chmod(0o640)

@@ -1,14 +1,13 @@
 """The cache's keys, eviction and defences, with a stand-in for the compiler."""
 
 import errno
-import hashlib
 import multiprocessing
 import os
-import resource
 import signal
+import sys
+import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,11 +16,12 @@ from tensorkiln.errors import ArtifactError, NeedsValues
 from tensorkiln.runtime import cache
 from tensorkiln.runtime.artifact import Artifact, Variant, Weight
 from tensorkiln.runtime.cache_folder import CacheFolder
-from tensorkiln.runtime.files import Identity
 from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.snapshots import Identity
+from tensorkiln.runtime.source_files import SourceFiles
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork.*:DeprecationWarning")
-FORK = multiprocessing.get_context("fork")
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, or mode bits")
 
 
 class Copier:
@@ -31,15 +31,16 @@ class Copier:
         self.builds = 0
 
     def __call__(self, source, options="", external=(), on_build=lambda: None, on_write=lambda: None):
+        files = source if isinstance(source, bytes) else SourceFiles(source)
+
         def build():
             self.builds += 1
             on_build()
-            content = source if isinstance(source, bytes) else source.read_bytes()
-            content += b"".join(path.read_bytes() for path in external)
-            weights = [Weight.of(np.frombuffer(content, np.uint8)), Weight(0, lambda: on_write() or np.zeros(0))]
-            return SimpleNamespace(artifact=Artifact({}, [Variant("avx2", [], {}, weights)]), external_files=external)
+            parts = [source] if isinstance(source, bytes) else [files.read(path) for path in (source, *external)]
+            content = Weight(sum(map(len, parts)), lambda: np.frombuffer(b"".join(parts), np.uint8))
+            return Artifact({}, [Variant("avx2", [], {}, [Weight(0, lambda: on_write() or np.zeros(0)), content])])
 
-        return cache.find_or_build(source, options, build, lambda step: None).variant("avx2").weight(0).tobytes()
+        return cache.find_or_build(files, options, build, lambda step: None).variant("avx2").weight(1).tobytes()
 
 
 @pytest.fixture
@@ -97,10 +98,24 @@ def test_a_file_changed_in_place(copier, tmp_path, changed, size):
 
 
 @pytest.mark.parametrize("changed", ["model", "data"])
-def test_a_file_changed_during_the_compile_is_not_cached(copier, folder, tmp_path, changed):
+def test_a_file_changed_during_the_compile_is_not_confused_with_its_old_self(copier, tmp_path, changed):
     model, data = written(tmp_path / "model", b"m"), written(tmp_path / "data", b"d")
-    copier(model, external=[data], on_write=lambda: time.sleep(0.05) or overwrite_unseen(tmp_path / changed))
-    assert folder.entries() == []
+    assert copier(model, external=[data], on_write=lambda: overwrite_unseen(tmp_path / changed)) == b"md"
+    assert copier(model, external=[data]) == model.read_bytes() + data.read_bytes() != b"md"
+
+
+@pytest.mark.parametrize("stays_mapped", [True, False])
+@pytest.mark.parametrize("where", ["on the disk", "/dev/shm"])
+def test_edits_through_a_memory_map(copier, tmp_path, where, stays_mapped):
+    """They need not move a file's times: on a disk if the page is dirty already, and in tmpfs if it was read first."""
+    with tempfile.TemporaryDirectory(dir=where if Path(where).is_dir() else tmp_path) as folder:
+        model = written(Path(folder, "model"), bytes(2 << 20))
+        mapped = np.memmap(model, np.uint8, "r+") if stays_mapped else None
+        for value in (1, 2, 3):
+            (mapped if stays_mapped else np.memmap(model, np.uint8, "r+"))[:1] += 1
+            settle(model)
+            assert copier(model)[0] == value
+        del mapped
 
 
 def test_models_that_differ_only_in_their_external_data(copier, tmp_path):
@@ -110,7 +125,7 @@ def test_models_that_differ_only_in_their_external_data(copier, tmp_path):
     assert copier.builds == 2
 
 
-def test_large_files_are_read_once(copier, folder, tmp_path, monkeypatch):
+def test_large_files_are_hashed_and_checked_once(copier, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_CHECKED_ONCE_FROM", 1 << 20)
     model = written(tmp_path / "model", bytes(2 << 20))
     copier(model)
@@ -118,8 +133,9 @@ def test_large_files_are_read_once(copier, folder, tmp_path, monkeypatch):
     settle(entry.path)
     copier(model)
     with monkeypatch.context() as unreadable:
-        unreadable.delattr(hashlib, "file_digest")
-        unreadable.delattr(MappedArtifact, "check_weights")
+        unreadable.delattr(SourceFiles, "read")
+        if MappedArtifact.open(entry.path).is_dated:
+            unreadable.delattr(MappedArtifact, "check_weights")
         assert copier(model) == model.read_bytes()
     assert copier.builds == 1
     overwrite_unseen(entry.path, 1 << 20)
@@ -152,6 +168,15 @@ def test_the_least_recently_used_goes_first(copier, folder, monkeypatch):
     assert len(folder.entries()) == 2
 
 
+def test_clearing_while_an_entry_is_in_use(folder):
+    artifact = Artifact({}, [Variant("avx2", [], {}, [Weight.of(np.arange(99, dtype=np.uint8))])])
+    live = cache.find_or_build(b"model", "", lambda: artifact, lambda step: None)
+    folder.clear()
+    assert folder.entries() == []
+    assert live.variant("avx2").weight(0).tolist() == list(range(99))
+    assert cache.find_or_build(b"model", "", lambda: artifact, lambda step: None).path == live.path
+
+
 def test_clearing_spares_other_files(copier, folder):
     copier(b"model")
     others = [written(folder.path / name, b"mine") for name in ("mine.kiln", "models/mine.kiln", "notes/my.note")]
@@ -159,6 +184,7 @@ def test_clearing_spares_other_files(copier, folder):
     assert {path for path in folder.path.rglob("*") if path.is_file() and path.suffix != ".lock"} == set(others)
 
 
+@posix_only
 def test_the_cache_is_private(copier, folder):
     previous = os.umask(0)
     try:
@@ -168,6 +194,7 @@ def test_the_cache_is_private(copier, folder):
     assert {path.stat().st_mode & 0o077 for path in [folder.path, *folder.path.rglob("*")]} == {0}
 
 
+@posix_only
 def test_what_others_could_have_written_is_not_run(copier, folder):
     copier(b"model")
     folder.entries()[0].path.chmod(0o666)
@@ -201,7 +228,7 @@ def test_a_read_only_folder_still_serves(copier, folder, monkeypatch):
 
 
 def in_children(action, count=1):
-    children = [FORK.Process(target=action, daemon=True) for _ in range(count)]
+    children = [multiprocessing.get_context("fork").Process(target=action, daemon=True) for _ in range(count)]
     for child in children:
         child.start()
     for child in children:
@@ -209,8 +236,11 @@ def in_children(action, count=1):
     return [child.exitcode for child in children]
 
 
+@posix_only
 def test_a_folder_that_fills_during_the_write(copier, folder):
     def compile_with_little_room():
+        import resource
+
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         with pytest.warns(RuntimeWarning, match="cannot be kept"):
             assert copier(b"m" * 100_000) == b"m" * 100_000
@@ -219,6 +249,7 @@ def test_a_folder_that_fills_during_the_write(copier, folder):
     assert list((folder.path / "models").iterdir()) == []
 
 
+@posix_only
 def test_a_kill_in_the_middle_of_a_write(copier, folder):
     model = b"m" * 100_000
     assert in_children(lambda: copier(model, on_write=lambda: os.kill(os.getpid(), signal.SIGKILL))) == [-9]
@@ -227,8 +258,9 @@ def test_a_kill_in_the_middle_of_a_write(copier, folder):
     assert [path.suffix for path in (folder.path / "models").iterdir()] == [".kiln"]
 
 
+@posix_only
 def test_eight_processes_build_once(copier, tmp_path):
-    together = FORK.Barrier(8)
+    together = multiprocessing.get_context("fork").Barrier(8)
 
     def compile_with_the_others():
         together.wait()

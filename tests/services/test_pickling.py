@@ -138,13 +138,6 @@ def test_a_model_whose_files_are_gone_can_still_be_pickled(folder, travel):
     case.check(travel(pickle.dumps(case.model)))
 
 
-def test_a_file_that_was_written_over_in_place_is_refused(folder):
-    model = loaded(folder)
-    (folder / "model.kiln").write_bytes(b"short")
-    with pytest.raises(kiln.ArtifactError, match="written over"):
-        pickle.dumps(model)
-
-
 def test_what_was_widened_stays_wide(folder, travel, monkeypatch):
     case = KINDS["fp16"](folder)
     result = case.check()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import gc
 import logging
-from collections.abc import Callable
-from pathlib import Path
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tensorkiln.api.model import Model
@@ -13,14 +15,16 @@ from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
 from tensorkiln.api.widening import Findings, Widener, warn_of_wide
-from tensorkiln.errors import NeedsValues
+from tensorkiln.errors import Error, ModelError, NeedsValues
 from tensorkiln.runtime import system
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact import Artifact, Json
 from tensorkiln.runtime.cache import find_or_build
 from tensorkiln.runtime.choosing import opened_device, runner_for
 from tensorkiln.runtime.linker import release_llvm_pages
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.runner import Runner
+from tensorkiln.runtime.snapshots import FileChangedError
+from tensorkiln.runtime.source_files import SourceFiles
 
 if TYPE_CHECKING:
     from tensorkiln import pipeline
@@ -57,7 +61,7 @@ def model_for(
     return model
 
 
-def with_findings(request: Request, content: Path | bytes | None) -> tuple[Request, Findings | None]:
+def with_findings(request: Request, content: SourceFiles | bytes | None) -> tuple[Request, Findings | None]:
     """Under fp16, the request that keeps wide whatever has overflowed before. `content` is as for `artifact_of`."""
     if request.precision != "fp16":
         return request, None
@@ -84,8 +88,10 @@ def add_widener(model: Model, findings: Findings) -> Widener:
         from tensorkiln import pipeline
 
         source, _ = provenance.recall()
-        content = None if not (cache and is_kept) else source if isinstance(source, Path | bytes) else key
-        artifact = artifact_of(content, request, lambda: pipeline.build(source, request.for_pipeline()), log_progress)
+        content = None if not (cache and is_kept) else source if isinstance(source, SourceFiles | bytes) else key
+        with reading(source if isinstance(source, SourceFiles) else None):
+            build = partial(pipeline.build, source, request.for_pipeline())
+            artifact = artifact_of(content, request, build, log_progress)
         if is_kept:
             provenance.request = request
         return artifact
@@ -109,22 +115,44 @@ def artifact_for(source: Source, request: Request, *, cache: bool, progress: Pro
             need.manifest = declared_manifest(source, request)
             raise need.with_traceback(None) from None
 
-    return artifact_of(source.cached_content if cache else None, request, build, progress)
+    with reading(source.files):
+        return artifact_of(source.cached_content if cache else None, request, build, progress)
+
+
+@contextmanager
+def reading(files: SourceFiles | None) -> Iterator[None]:
+    """Checks that what the block read has stayed whole, and lets go of the files, which Windows locks while mapped."""
+    try:
+        yield
+        if files:
+            files.check_reads()
+    except FileChangedError as error:
+        raise ModelError(f"{error}.") from None
+    except Error as error:
+        # A notebook keeps the last error, whose frames would keep the graph and its weights.
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        if files and files.is_mapped:
+            gc.collect()
 
 
 def artifact_of(
-    content: Path | bytes | None, request: Request, build: Callable[[], pipeline.Build], progress: Progress
+    content: SourceFiles | bytes | None, request: Request, build: Callable[[], pipeline.Build], progress: Progress
 ) -> MappedArtifact:
     """`content` is what the cache knows the model by. With None, the cache is not used."""
     memory_before: int | None = None
 
-    def build_once() -> pipeline.Build:
+    def build_once() -> Artifact:
         nonlocal memory_before
         memory_before = system.resident_bytes()
-        return build()
+        return build().artifact
 
     if content is None:
-        artifact = MappedArtifact.in_memory(build_once().artifact)
+        artifact = MappedArtifact.in_memory(build_once())
     else:
         artifact = find_or_build(content, request.key(), build_once, progress)
     if memory_before is None:

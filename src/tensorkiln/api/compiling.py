@@ -13,7 +13,7 @@ from tensorkiln.api.options import Request, check_device, checked_threads
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source, is_from_pytorch
 from tensorkiln.errors import ArtifactError, InputError, NeedsValues
-from tensorkiln.runtime.cache import open_checked
+from tensorkiln.runtime import arriving
 from tensorkiln.runtime.interrupts import interruptible
 from tensorkiln.runtime.stacks import on_large_stack
 
@@ -102,7 +102,7 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | No
         raise ArtifactError(f"load takes the path of a .kiln file, but this is of type {type(path).__name__}.")
     provenance = Provenance(uses_cache=True)
     provenance.startup.begin("opening the artifact")
-    artifact = open_checked(Path(path))
+    artifact = arriving.loaded(Path(path))
     provenance.startup.stop()
     model = Model(artifact, threads=threads, device=device, provenance=provenance)
     model._check_runnable()

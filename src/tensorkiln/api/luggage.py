@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import pickle
 import shutil
@@ -18,7 +17,7 @@ from typing import Any
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
 from tensorkiln.errors import ModelError, SourceNeededError
-from tensorkiln.runtime.files import Identity
+from tensorkiln.runtime.snapshots import Buffer
 
 #: A source that the model can run without goes along only up to this size, with its external data.
 _LARGEST_SPARE = 16 << 20
@@ -29,7 +28,7 @@ Wrap = Callable[[Any], Any]
 @dataclass
 class Luggage:
     #: Where the ONNX file lay. It is used only if it is still that very file.
-    file: tuple[Source, Path, Identity] | None = None
+    file: Source | None = None
     content: Any = None
     #: The contents of the files of external data, by the model's names for them.
     external: dict[str, Any] = field(default_factory=dict)
@@ -80,23 +79,19 @@ class Luggage:
         return Source(model)
 
 
-def _contents(provenance: Provenance) -> tuple[bytes | mmap.mmap, dict[str, bytes | mmap.mmap]]:
+def _contents(provenance: Provenance) -> tuple[Buffer, dict[str, Buffer]]:
     source = provenance.source().whole()
     if isinstance(source.content, bytes):
         return source.content, {}
-    if not isinstance(source.content, Path):
+    if (files := source.files) is None:
         raise SourceNeededError("a ModelProto of more than 2 GB cannot be pickled. Compile the model from a file")
     from tensorkiln.frontends.onnx.declarations import external_locations
-    from tensorkiln.frontends.onnx.tensors import external_path, map_file
+    from tensorkiln.frontends.onnx.tensors import external_path
 
     try:
-        content = map_file(source.content)
-        locations = external_locations(source.content) if content.find(b"location") >= 0 else ()
-        paths = {location: external_path(source.content, location) for location in locations}
-        # The Hub's files never change, and may have been fetched since.
-        if not source.hub_file and any(path.stat().st_ctime_ns > provenance.since for path in paths.values()):
-            raise SourceNeededError(f"the external data of '{source.content}' has changed. Compile it again")
-        return content, {location: map_file(path) for location, path in paths.items()}
+        content = files.read(files.path)
+        locations = external_locations(files) if content.find(b"location") >= 0 else ()
+        return content, {location: files.read(external_path(files.path, location)) for location in locations}
     except (OSError, ModelError) as error:
         raise SourceNeededError(f"'{source.content}' cannot be read with all its data: {error}") from None
 

@@ -149,7 +149,7 @@ class Model:
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"save takes the path of a .kiln file, but this is of type {type(path).__name__}.")
         is_fresh, uses_cache = self._provenance.request is not None, self._provenance.uses_cache
-        save(self._artifact, path, self._device, is_fresh=is_fresh, uses_cache=uses_cache)
+        save(self._artifact, path, self._device, self._provenance.paths, is_fresh=is_fresh, uses_cache=uses_cache)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, ports)) or "nothing" for ports in (self.inputs, self.outputs))

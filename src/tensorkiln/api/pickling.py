@@ -23,6 +23,7 @@ from tensorkiln.errors import ArtifactError, DeviceError, Error
 from tensorkiln.runtime import arriving
 from tensorkiln.runtime.choosing import variant_for
 from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.source_files import SourceFiles
 from tensorkiln.targets import gpus
 from tensorkiln.version import __version__
 
@@ -124,7 +125,7 @@ def _runnable(model: Model, request: Request) -> MappedArtifact:
 
 
 def _findings(provenance: Provenance, request: Request) -> Findings:
-    content: Path | bytes | None = None
+    content: SourceFiles | bytes | None = None
     if provenance.uses_cache:
         with suppress(Error):
             content = provenance.key or provenance.source().cached_content

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from tensorkiln.api.options import Request
 from tensorkiln.api.sources import Source
 from tensorkiln.errors import SourceNeededError
-from tensorkiln.runtime.files import Identity
 
 if TYPE_CHECKING:
     from tensorkiln import pipeline
@@ -59,8 +58,8 @@ class Provenance:
         self.remake: Callable[[], pipeline.Source] | None = None
         #: What the cache knows such a source by.
         self.key: bytes | None = None
-        self.file: tuple[Source, Path, Identity] | None = None
-        self.since = time.time_ns()
+        #: The source, if it is a file.
+        self.file: Source | None = None
         self.is_held = False
         #: Whether the file goes with this object.
         self.owns_file = False
@@ -69,11 +68,9 @@ class Provenance:
             self.remember(source)
 
     def remember(self, source: Source) -> None:
-        self.file, self.since = None, time.time_ns()
+        self.file = source if source.files else None
         with suppress(OSError):
-            if isinstance(source.content, Path):
-                self.file = source, source.content, Identity.of(source.content.stat())
-            elif isinstance(source.content, bytes):
+            if isinstance(source.content, bytes):
                 self._content = _set_aside(source.content)
             elif source.is_loose:
                 self._content = source
@@ -81,33 +78,35 @@ class Provenance:
     @property
     def source_bytes(self) -> int:
         """The size of the ONNX model, without its external data."""
-        if self.file:
-            return self.file[2].size
+        if self.file and (files := self.file.files):
+            version = files.versions.get(files.path)
+            return version.identity.size if version else 0
         return len(self._content) if isinstance(self._content, bytes | mmap.mmap) else 0
 
+    @property
+    def paths(self) -> list[Path]:
+        return self.file.paths if self.file else []
+
     def has_file(self) -> bool:
-        """Whether the file is still as it was."""
-        with suppress(OSError):
-            return self.file is not None and Identity.of(self.file[1].stat()) == self.file[2]
-        return False
+        """Whether the file and its external data are still as they were."""
+        return self.file is not None and self._changed_file() is None
 
     def hold(self, source: Source) -> None:
         """For a model that cannot run without its source, whose file may change or go before it is called."""
         self.is_held = True
-        if self.file is None:
+        if self.file is None or (files := self.file.files) is None:
             self._content = self._content or source
-        elif self.file[2].size <= _LARGEST_COPY:
+        elif self.source_bytes <= _LARGEST_COPY:
             with suppress(OSError):
-                self._content = _set_aside(self.file[1].read_bytes())
+                self._content = _set_aside(bytes(files.read(files.path)))
 
     def source(self) -> Source:
         """The ONNX model as it was. The file is preferred to a copy, since any external data lies beside it."""
         if self.file:
-            source, path, _ = self.file
-            if self.has_file():
-                return source
-            if self._content is None:
-                raise SourceNeededError(f"'{path}' has changed or gone since it was compiled. Compile it again")
+            if (changed := self._changed_file()) is None:
+                return self.file
+            if self._content is None or len(self.paths) > 1:
+                raise SourceNeededError(f"'{changed}' has changed or gone since it was compiled. Compile it again")
         if self._content is None:
             raise SourceNeededError("the model was given in memory, and could not be kept. Compile it from a file")
         return self._content if isinstance(self._content, Source) else Source(bytes(self._content))
@@ -117,6 +116,9 @@ class Provenance:
         if self.request is None:
             raise SourceNeededError(SourceNeededError.ARTIFACT)
         return self.remake() if self.remake else self.source().for_compiler(), self.request.for_pipeline()
+
+    def _changed_file(self) -> Path | None:
+        return self.file.files.changed() if self.file and self.file.files else None
 
 
 def _set_aside(content: bytes) -> bytes | mmap.mmap:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln import passes, targets
-from tensorkiln.api.building import Progress, log_progress
+from tensorkiln.api.building import Progress, log_progress, reading
 from tensorkiln.api.compiling import compile_source
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request, checked_threads
@@ -82,8 +82,9 @@ def quantize_source(
     original = compile_source(source, here, threads=threads, cache=True, progress=progress)
     if containers := [port.name for port in (*original.inputs, *original.outputs) if port.is_container]:
         raise UnsupportedError(f"'{containers[0]}' is a sequence or an optional. To be quantised, all must be tensors.")
-    with tempfile.TemporaryDirectory(prefix="tensorkiln-samples-") as folder:
+    with tempfile.TemporaryDirectory(prefix="tensorkiln-samples-") as folder, reading(source.files):
         progress("reading the samples")
         samples = Samples(calibration_for(original), Path(folder), original._arrays, original.run)
         quantizer = Quantizer(source.for_compiler(), samples, budget, compile, progress)
-        return quantizer.quantize(original, passes.Int8.for_targets(request.targets))
+        result = quantizer.quantize(original, passes.Int8.for_targets(request.targets))
+    return replace(result, sources=tuple(source.paths))

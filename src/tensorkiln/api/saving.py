@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tensorkiln.errors import ArtifactError
 from tensorkiln.runtime.artifact import Variant
 from tensorkiln.runtime.choosing import opened_device, variant_for
+from tensorkiln.runtime.files import check_destination
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.targets import gpus
 
@@ -15,9 +19,16 @@ if TYPE_CHECKING:
 
 
 def save(
-    artifact: MappedArtifact, path: str | os.PathLike[str], device: Device | None, *, is_fresh: bool, uses_cache: bool
+    artifact: MappedArtifact,
+    path: str | os.PathLike[str],
+    device: Device | None,
+    sources: Iterable[Path],
+    *,
+    is_fresh: bool,
+    uses_cache: bool,
 ) -> None:
     """The compiler's artifacts hold only source, so that they outlive a driver. A loaded one may get new binaries."""
+    check_destination(path, sources, ArtifactError)
     changed = None
     if gpus.PRESENT in artifact.targets:
         device = device or opened_device(gpus.PRESENT if is_fresh else "cpu")

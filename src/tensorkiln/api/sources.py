@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorkiln.api import hub
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.runtime.artifact import MAGIC
+from tensorkiln.runtime.source_files import SourceFiles
 
 if TYPE_CHECKING:
     import onnx
@@ -24,6 +25,12 @@ class Source:
     content: OnnxSource
     """A ModelProto only if it is too large for protobuf to serialise. Only a path or bytes have a key in the cache."""
     hub_file: hub.HubFile | None = None
+    files: SourceFiles | None = field(init=False)
+    """What the content is read through, if it is a path."""
+
+    def __post_init__(self) -> None:
+        files = SourceFiles(self.content.absolute()) if isinstance(self.content, Path) else None
+        object.__setattr__(self, "files", files)
 
     @staticmethod
     def of(model: object) -> Source:
@@ -44,9 +51,14 @@ class Source:
         )
 
     @property
-    def cached_content(self) -> Path | bytes | None:
+    def cached_content(self) -> SourceFiles | bytes | None:
         """What the cache can know it by."""
-        return self.content if isinstance(self.content, Path | bytes) else None
+        return self.content if isinstance(self.content, bytes) else self.files
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that it has been read from, which nothing may write over."""
+        return self.files.paths if self.files else []
 
     @property
     def is_loose(self) -> bool:
@@ -69,7 +81,7 @@ class Source:
             raise ModelError(f"{what} is a compiled artifact, and the ONNX model is needed. `kiln.load` opens it.")
         if self.hub_file and isinstance(self.content, Path):
             self.hub_file.fetch_external_data(self.content)
-        return self.content
+        return self.files or self.content
 
 
 def is_from_pytorch(model: object) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
-from tensorkiln.errors import ReshapeError, SourceNeededError
+from tensorkiln.errors import InputError, ReshapeError, SourceNeededError
 from tensorkiln.runtime.group import RunnerGroup
 from tensorkiln.runtime.locks import Lock, made_once
 
@@ -25,7 +25,14 @@ class Variants:
     def overriding(self, names: Set[str]) -> Model | None:
         """The model in which those of the names that are initialisers among the inputs are fed, if any are."""
         request = self._provenance.request
-        if not names or request is None or not (fed := self._overridable.intersection(names).difference(request.fed)):
+        if not names or request is None:
+            return None
+        try:
+            fed = self._overridable.intersection(names).difference(request.fed)
+        except SourceNeededError as error:
+            name = min(map(repr, names))
+            raise InputError(f"the model has no input {name}. If that is an initialiser, {error}") from None
+        if not fed:
             return None
         return self._model(replace(request, fed=tuple(sorted({*request.fed, *fed}))))
 
@@ -41,10 +48,8 @@ class Variants:
         from tensorkiln.frontends.onnx.files import open_model
         from tensorkiln.frontends.onnx.reading import overridable_in
 
-        try:
-            return overridable_in(open_model(self._provenance.source().content)[0])
-        except SourceNeededError:
-            return frozenset()
+        source = self._provenance.source()
+        return overridable_in(open_model(source.files or source.content)[0])
 
     def _model(self, request: Request) -> Model:
         from tensorkiln.api.compiling import compile_source

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from tensorkiln.runtime.cache_folder import CacheFolder
 from tensorkiln.runtime.failures import RangeError
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.runner import Runner
+from tensorkiln.runtime.source_files import SourceFiles
 
 _MOST_NAMES_SHOWN = 6
 
@@ -30,16 +30,16 @@ Recompile = Callable[[Request, bool], MappedArtifact]
 class Findings:
     """What runs have shown of one model, in this process or, through the cache, in any."""
 
-    def __init__(self, content: Path | bytes | None) -> None:
+    def __init__(self, content: SourceFiles | bytes | None) -> None:
         """`content` is what the cache knows the model by. With None, the cache is not used."""
         self.wide: dict[str, None] = {}
         self._examples: set[str] = set()
         self._notes = CacheFolder(settings.cache_folder()).notes
         self._subject: str | None = None
         with suppress(OSError):
-            if isinstance(content, Path):
+            if isinstance(content, SourceFiles):
                 # Two files may differ in nothing but the external weights that lie beside them.
-                self._subject = f"fp16 ranges of {content!r} {self._notes.file_digest(content)}"
+                self._subject = f"fp16 ranges of {content.path!r} {content.digest(content.path, self._notes)}"
             elif content is not None:
                 self._subject = f"fp16 ranges of {hashlib.sha256(content).hexdigest()}"
         self._recall()

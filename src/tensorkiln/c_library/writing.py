@@ -14,8 +14,10 @@ from tensorkiln.errors import ArtifactError, InputError, UnsupportedError
 from tensorkiln.host.program import HostStep, Program
 from tensorkiln.host.segments import walk
 from tensorkiln.runtime.artifact import Artifact, Variant, write_artifact
-from tensorkiln.runtime.files import replacing
+from tensorkiln.runtime.files import check_destination, replacing
 from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.snapshots import Snapshot
+from tensorkiln.runtime.source_files import SourceFiles
 from tensorkiln.schedule import new_context
 from tensorkiln.targets import Target
 
@@ -40,7 +42,7 @@ def write_c_library(
     check_ports(variant.program)
     progress("packing weights")
     try:
-        return _write_files(folder, name, target, variant, names)
+        return _write_files(folder, name, target, variant, names, source if isinstance(source, SourceFiles) else None)
     except OSError as error:
         raise ArtifactError(f"cannot write the C library to '{folder}': {error.strerror}.") from error
 
@@ -54,12 +56,18 @@ def _refuse_host_steps(program: Program) -> None:
         )
 
 
-def _write_files(folder: Path, name: str, target: Target, variant: Variant, names: dict[str, str]) -> list[Path]:
+def _write_files(
+    folder: Path, name: str, target: Target, variant: Variant, names: dict[str, str], files: SourceFiles | None
+) -> list[Path]:
     code, header, weights = paths = [folder / (name + end) for end in (object_suffix(target), ".h", ".weights")]
+    for path in paths:
+        check_destination(path, files.paths if files else ())
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(weights) as file:
         write_artifact(Artifact({}, [replace(variant, objects=[], program={})]), file)
-    placed = MappedArtifact.open(weights, check_weights=False).variant(target.name)
+        if files:
+            files.check_reads()
+    placed = MappedArtifact.open(weights, check_weights=False, take=Snapshot.of_own).variant(target.name)
     with replacing(code) as file:
         file.write(variant.objects[0])
     with replacing(header) as file:

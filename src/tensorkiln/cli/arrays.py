@@ -16,6 +16,14 @@ _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK"
 
 
+def _short_name(dtype: DType) -> str:
+    return dtype.label.replace("uint", "u").replace("int", "i").replace("float", "f")
+
+
+#: As the command line and safetensors spell them.
+TYPE_NAMES = {name: dtype for dtype in DType for name in (dtype.label, _short_name(dtype))}
+
+
 def read_array(path: Path) -> Array:
     arrays = read_arrays(path)
     if isinstance(arrays, dict):
@@ -55,10 +63,15 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:
-    import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16", by which safetensors asks for the type.
-    from safetensors.numpy import load_file
+    """From bytes: the library's own reader maps the file, and so dies of SIGBUS if that is cut short meanwhile."""
+    from safetensors import deserialize
 
-    return load_file(path)
+    arrays = {}
+    for name, tensor in deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
+        if (dtype := TYPE_NAMES.get(tensor["dtype"].lower())) is None:
+            raise ValueError(f"'{name}' has the type {tensor['dtype']}, which is not supported")
+        arrays[name] = np.frombuffer(tensor["data"], dtype.numpy).reshape(tensor["shape"])
+    return arrays
 
 
 def check_writable_kind(path: Path, count: int) -> None:

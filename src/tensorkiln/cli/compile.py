@@ -13,6 +13,7 @@ from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.output import bytes_text, note, print_json, say, seconds_text, showing_progress
 from tensorkiln.errors import InputError, NeedsValues
+from tensorkiln.runtime.files import check_destination
 from tensorkiln.targets import best_runnable, gpus, host
 
 
@@ -68,8 +69,7 @@ def _check_destination(output: Path, source: Source) -> None:
     """Finds before the compile what would go wrong after it."""
     if not output.absolute().parent.is_dir():
         raise InputError(f"cannot write '{output}': the folder '{output.parent}' does not exist.")
-    if isinstance(source.content, Path) and output.exists() and output.samefile(source.content):
-        raise InputError(f"'{output}' is the model itself. Name a .kiln file to write.")
+    check_destination(output, source.paths)
 
 
 def _write(
@@ -92,7 +92,7 @@ def _write(
             artifact = artifact_for(source, request, cache=cache, progress=progress)
             if any(target.name == gpus.PRESENT for target in request.targets):
                 progress("building for the device")
-            save(artifact, output, opened_device(request.device), is_fresh=True, uses_cache=cache)
+            save(artifact, output, opened_device(request.device), source.paths, is_fresh=True, uses_cache=cache)
             warn_of_wide(artifact)
             written.append(output)
     return written

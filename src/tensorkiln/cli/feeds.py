@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensorkiln.cli.arguments import parse_shape
-from tensorkiln.cli.arrays import read_array, read_named_arrays
+from tensorkiln.cli.arrays import TYPE_NAMES, read_array, read_named_arrays
 from tensorkiln.cli.output import note, shape_text
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError
@@ -22,13 +22,6 @@ _MADE_UP_FIRST_SIZE = 1
 _MADE_UP_OTHER_SIZE = 64
 
 
-def _short_name(dtype: DType) -> str:
-    return dtype.label.replace("uint", "u").replace("int", "i").replace("float", "f")
-
-
-_TYPES = {name: dtype for dtype in DType for name in (dtype.label, _short_name(dtype))}
-
-
 def given_feeds(model: Model, arguments: Sequence[str] | None, file: Path | None) -> dict[str, Array]:
     """The inputs that `--inputs` and `--input` give. The latter wins."""
     declared = {spec.name: DType.of(spec.dtype) for spec in model.inputs}
@@ -37,6 +30,12 @@ def given_feeds(model: Model, arguments: Sequence[str] | None, file: Path | None
         name, value = _split(argument, declared)
         feeds[name] = _array(name, value, declared[name])
     return feeds
+
+
+def input_files(model: Model, arguments: Sequence[str] | None, file: Path | None) -> list[Path]:
+    """What `given_feeds` may read."""
+    names = [spec.name for spec in model.inputs]
+    return [*([file] if file else []), *(Path(_split(argument, names)[1]) for argument in arguments or [])]
 
 
 def with_made_up_inputs(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -73,7 +72,7 @@ def random_array(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
         raise InputError(f"input '{name}' of shape {shape_text(shape)} is too large for this machine.") from None
 
 
-def _split(argument: str, declared: Mapping[str, DType]) -> tuple[str, str]:
+def _split(argument: str, declared: Collection[str]) -> tuple[str, str]:
     """Both a name and a path may hold an equals sign, so the model's names decide where the one ends."""
     for name in sorted(declared, key=len, reverse=True):
         if argument.startswith(f"{name}="):
@@ -87,7 +86,7 @@ def _split(argument: str, declared: Mapping[str, DType]) -> tuple[str, str]:
 
 def _array(name: str, value: str, declared: DType) -> Array:
     sizes, _, last = value.rpartition("x")
-    shape, dtype = (parse_shape(sizes), _TYPES[last]) if last in _TYPES else (parse_shape(value), declared)
+    shape, dtype = (parse_shape(sizes), TYPE_NAMES[last]) if last in TYPE_NAMES else (parse_shape(value), declared)
     if value and shape is not None:
         return random_array(name, shape, dtype)
     path = Path(value)

@@ -12,10 +12,11 @@ import typer
 
 from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
-from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
+from tensorkiln.cli.feeds import given_feeds, input_files, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, seconds_text, shape_text
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import InputError
+from tensorkiln.runtime.files import check_destination
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.profiling.contrast import Pairing
@@ -50,16 +51,25 @@ def profile(
     from tensorkiln.diagnostics.profiling.contrast import contrast
 
     request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
+    source = Source.of(model)
     other = _read_profile(Path(against)) if against and against.endswith(".json") else None
-    compiled = arguments.open_model(Source.of(model), request, threads=threads, cache=not no_cache)
+    rival_source = Source.of(against) if against and other is None else None
+    compiled = arguments.open_model(source, request, threads=threads, cache=not no_cache)
     feeds = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
-    if against and other is None:
+    if rival_source:
         rival = arguments.open_model(
-            Source.of(against), replace(request, precision=None), threads=threads, cache=not no_cache
+            rival_source, replace(request, precision=None), threads=threads, cache=not no_cache
         )
         other = rival.profile(feeds, seconds=seconds).as_json()
     result = compiled.profile(feeds, seconds=seconds)
 
+    read = [*source.paths, *input_files(compiled, inputs, inputs_file)]
+    read += rival_source.paths if rival_source else [Path(against)] if against else []
+    destinations = [path for path in (html, chrome, folded) if path]
+    if len({path.resolve() for path in destinations}) < len(destinations):
+        raise InputError("--html, --chrome and --folded each need a file of their own.")
+    for path in destinations:
+        check_destination(path, read)
     if html:
         _write(html, exports.html_page(result, Path(model).name))
     if chrome:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,9 +15,11 @@ from tensorkiln.cli.arrays import read_arrays
 from tensorkiln.cli.output import FOUND_A_FAULT, note, print_json, print_table, say, shape_text, showing_progress
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
+from tensorkiln.runtime.files import check_destination
 
 if TYPE_CHECKING:
     from tensorkiln.api.feeds import Port
+    from tensorkiln.api.model import Model
     from tensorkiln.quantization.result import Quantization
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -50,12 +52,18 @@ def quantize(
 
     source, budget = Source.of(model), Budget.checked(max_error, None, None)
     request = arguments.compile_request(device="cpu", precision=None, shapes=None, targets=targets)
-    _check_output(output, source)
     files = _sample_files(calibration)
+    _check_output(output, [*source.paths, *files])
+
+    def calibration_for(original: Model) -> Iterator[dict[str, Array]]:
+        # Only now is it known where the model's external data lies.
+        check_destination(output, source.paths)
+        return _samples(files, original.inputs)
+
     with showing_progress() as progress:
-        result = quantize_source(source, lambda it: _samples(files, it.inputs), budget, request, threads, progress)
+        result = quantize_source(source, calibration_for, budget, request, threads, progress)
     if result.ok:
-        result.save(output)
+        replace(result, sources=(*result.sources, *files)).save(output)
     if as_json:
         summary = {"ok": result.ok, "message": result.message, "saved": str(output) if result.ok else None}
         print_json(summary | {"errors": result.errors, "layers": list(map(asdict, result.layers))})
@@ -66,13 +74,12 @@ def quantize(
         raise typer.Exit(FOUND_A_FAULT)
 
 
-def _check_output(output: Path, source: Source) -> None:
+def _check_output(output: Path, read: Sequence[Path]) -> None:
     """Before the work, which may be long."""
     if not output.parent.is_dir() or output.is_dir():
         cause = "it is a folder" if output.is_dir() else f"the folder '{output.parent}' does not exist"
         raise InputError(f"cannot write '{output}': {cause}.")
-    if isinstance(source.content, Path) and output.exists() and output.samefile(source.content):
-        raise InputError(f"'{output}' is the float model itself, which would be lost. Name another file.")
+    check_destination(output, read)
 
 
 def _sample_files(data: Path) -> list[Path]:

@@ -11,9 +11,10 @@ import typer
 from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.arrays import check_writable_kind, write_arrays
-from tensorkiln.cli.feeds import given_feeds
+from tensorkiln.cli.feeds import given_feeds, input_files
 from tensorkiln.cli.output import print_json, print_table, say, shape_text
 from tensorkiln.dtypes import Array
+from tensorkiln.runtime.files import check_destination
 from tensorkiln.runtime.parts import part_name
 
 _FIRST_VALUES = 8
@@ -36,11 +37,13 @@ def run(
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
     request = arguments.compile_request(device=device, precision=precision, shapes=shapes)
-    compiled = arguments.open_model(Source.of(model), request, threads=threads, cache=not no_cache)
+    source = Source.of(model)
+    compiled = arguments.open_model(source, request, threads=threads, cache=not no_cache)
     if output:
         check_writable_kind(output, len(compiled.outputs))
     results = _arrays_in(compiled.run(given_feeds(compiled, inputs, inputs_file)))
     if output:
+        check_destination(output, [*source.paths, *input_files(compiled, inputs, inputs_file)])
         write_arrays(output, results)
     summaries = [_summary(name, array) for name, array in results.items()]
     if as_json:

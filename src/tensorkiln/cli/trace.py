@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -12,16 +11,14 @@ import typer
 
 from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
-from tensorkiln.cli.arrays import write_arrays
-from tensorkiln.cli.feeds import given_feeds
+from tensorkiln.cli.dump import write_dump
+from tensorkiln.cli.feeds import given_feeds, input_files
 from tensorkiln.cli.output import FOUND_A_FAULT, note, print_json, print_table, say, shape_text
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.diagnostics.statistics import Summary
-from tensorkiln.errors import InputError
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.tracing.trace import DispatchTrace, Finding, Trace
-    from tensorkiln.diagnostics.tracing.tracer import Tracer
 
 _FIGURES = ["min", "max", "zeros", "NaN", "infinite"]
 _MOST_NODES_SHOWN = 12
@@ -54,7 +51,8 @@ def trace(
 ) -> None:
     """Find where the first NaN, infinity or collapse to zeros comes from. The exit status is 1 if there is one."""
     request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
-    compiled = arguments.open_model(Source.of(model), request, threads=threads, cache=not no_cache)
+    source = Source.of(model)
+    compiled = arguments.open_model(source, request, threads=threads, cache=not no_cache)
     tracer = compiled._tracer(given_feeds(compiled, inputs, inputs_file), stop_after)
     result = tracer.trace(keep or (), every_node=every_node)
     tensors = [
@@ -80,7 +78,8 @@ def trace(
             rows = ([role, shape_text(shape), *_figures(x), name or "(unnamed)"] for role, name, shape, x in tensors)
             print_table(["", "shape", *_FIGURES, "tensor"], rows, numbers=_FIGURES)
     if dump:
-        _dump(dump, tracer, result, stop_after if tracer.watcher.at_stop else None)
+        read = [*source.paths, *input_files(compiled, inputs, inputs_file)]
+        write_dump(dump, tracer, result, stop_after if tracer.watcher.at_stop else None, read)
     if result.first_bad:
         raise typer.Exit(FOUND_A_FAULT)
 
@@ -125,31 +124,3 @@ def _figures(summary: Summary) -> list[str]:
     has_finite = summary.minimum <= summary.maximum
     extremes = (f"{value:.3g}" if has_finite else "-" for value in (summary.minimum, summary.maximum))
     return [*extremes, *map(share, (summary.zeros, summary.nans, summary.infinities))]
-
-
-def _dump(folder: Path, tracer: Tracer, result: Trace, stopped_at: int | None) -> None:
-    origins = [] if stopped_at is None else tracer.descriptions[stopped_at]["origins"]
-    if finding := result.first_bad:
-        origins = [*finding.origins, finding.node]
-    if not origins and not result.tensors:
-        note("There is nothing to dump. --break N chooses a dispatch, and --keep NAME a tensor.")
-        return
-    model_file, inputs_file, tensors_file = (folder / name for name in ("model.onnx", "inputs.npz", "tensors.npz"))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if result.tensors:
-            write_arrays(tensors_file, result.tensors)
-            note(f"Wrote {tensors_file}")
-        if origins:
-            from tensorkiln.diagnostics.tracing.extracting import extract
-
-            model, feeds = extract(tracer, origins)
-            source = tracer.source.source
-            if isinstance(source, Path) and model_file.exists() and model_file.samefile(source):
-                raise InputError(f"the dump would replace the model '{model_file}'. Name another folder.")
-            model_file.write_bytes(model.SerializeToString())
-            write_arrays(inputs_file, feeds)
-            again = shlex.join(["kiln", "trace", str(model_file), "--inputs", str(inputs_file)])
-            note(f"Wrote a model of {counted(len(model.graph.node), 'node')}. To see the same again: {again}")
-    except OSError as error:
-        raise InputError(f"cannot write into '{folder}': {error.strerror}.") from error

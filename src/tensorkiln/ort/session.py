@@ -53,7 +53,7 @@ class InferenceSession:
         self._model._group.random.seed = current_seed()
         self._input_names = frozenset(port.name for port in self._model.inputs)
         if options.optimized_model_filepath:
-            Path(options.optimized_model_filepath).write_bytes(self._file.edited(self._replaced).SerializeToString())
+            self._save_optimized(Path(options.optimized_model_filepath))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -132,6 +132,18 @@ class InferenceSession:
 
     def get_profiling_start_time_ns(self) -> int:
         return 0
+
+    def _save_optimized(self, path: Path) -> None:
+        from tensorkiln.runtime.files import check_destination, replacing
+
+        try:
+            check_destination(path, self._file.paths())
+            with replacing(path) as file:
+                file.write(self._file.edited(self._replaced).SerializeToString())
+        except OSError as error:
+            raise Fail(f"cannot write '{path}': {error.strerror}.") from None
+        except Error as error:
+            raise Fail(str(error)) from None
 
     def _compile(self) -> Model:
         from tensorkiln.api.compiling import compile

@@ -51,6 +51,15 @@ class ModelFile:
         except ModelError as error:
             raise InvalidProtobuf(str(error)) from None
 
+    def paths(self) -> list[Path]:
+        """The model's file and those of its external data."""
+        from tensorkiln.frontends.onnx.files import locations_in
+        from tensorkiln.frontends.onnx.tensors import external_path
+
+        if not isinstance(path := self.content, Path):
+            return []
+        return [path, *(external_path(path, location) for location in locations_in(self.outline))]
+
     def overridable(self) -> list[NodeArg]:
         """The initialisers that are also inputs. Before version 4 of the format all had to be, and none counts."""
         graph = self.outline.graph

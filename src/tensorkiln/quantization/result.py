@@ -10,7 +10,7 @@ import onnx
 from onnx import checker, external_data_helper
 
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.files import replacing
+from tensorkiln.runtime.files import check_destination, replacing
 
 #: The graph itself is left this much of what protobuf can hold.
 _LARGEST_EMBEDDED = checker.MAXIMUM_PROTOBUF - (64 << 20)
@@ -48,13 +48,17 @@ class Quantization:
     errors: dict[str, float]
     #: How far the metric fell, if there was one.
     drop: float | None
+    #: The files that it was made from, which `save` does not write over.
+    sources: tuple[Path, ...] = field(default=(), repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an ONNX file. If it would pass 2 GB, its weights go beside it, with `.data` added to the name."""
         file, model = Path(path), self.model
+        check_destination(file, self.sources)
         try:
             if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_EMBEDDED:
-                model = _with_weights_in(file.with_name(f"{file.name}.data"), model)
+                check_destination(data := file.with_name(f"{file.name}.data"), self.sources)
+                model = _with_weights_in(data, model)
             with replacing(file) as stream:
                 stream.write(model.SerializeToString())
         except OSError as error:

@@ -1,8 +1,9 @@
-"""Finding a file for an artifact that came as bytes, so that all the processes of a machine share its pages."""
+"""Finding a file that the processes of a machine can share, for an artifact that cannot be mapped where it lies."""
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,45 +11,80 @@ from tensorkiln import settings
 from tensorkiln.errors import ArtifactError
 from tensorkiln.runtime import system
 from tensorkiln.runtime.artifact import HEADER_BYTES
+from tensorkiln.runtime.cache import open_checked
 from tensorkiln.runtime.cache_folder import CacheFolder
 from tensorkiln.runtime.files import replacing
 from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.snapshots import LARGE_FILE, Snapshot
+
+
+def loaded(path: Path) -> MappedArtifact:
+    """A user's file. If it cannot be kept from changing under a mapping, a copy in the cache is mapped instead."""
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size >= LARGE_FILE:
+            if snapshot := Snapshot.mapped(path):
+                return open_checked(path, lambda _: snapshot)
+            if found := _earlier_copy(path):
+                return found
+            artifact = open_checked(path, Snapshot.copied)
+            return _cached(artifact.content()) or artifact
+    return open_checked(path)
 
 
 def mapped(content: memoryview, home: Path | None, *, uses_cache: bool) -> MappedArtifact:
-    """From the file that it was mapped from, or else from the cache, or else from memory of its own."""
-    if home and (found := _same(home, content)):
+    """Bytes from a pickle: in the file that they were mapped from, or else in the cache, or else in memory."""
+    is_ours = home is not None and home.is_relative_to(settings.cache_folder().absolute())
+    found = _same(home, content, Snapshot.of_own if is_ours else Snapshot.of) if home else None
+    if found and (found.is_mapped or found.nbytes < LARGE_FILE):
         return found
-    if uses_cache and len(content) <= settings.cache_limit():
-        with suppress(OSError):
-            if found := _cached(content):
-                return found
-    return MappedArtifact.of_bytes(content)
+    return (_cached(content) if uses_cache else None) or MappedArtifact.of_bytes(content)
+
+
+def _earlier_copy(path: Path) -> MappedArtifact | None:
+    with suppress(OSError, ArtifactError), path.open("rb") as file:
+        folder, key = CacheFolder(settings.cache_folder()), _key(header := file.read(HEADER_BYTES))
+        folder.prepare()
+        copy = open_checked(folder.artifact_path(key), Snapshot.of_own)
+        if _is_private(copy) and (copy.header, copy.nbytes) == (header, path.stat().st_size):
+            folder.mark_used(key)
+            return copy
+    return None
 
 
 def _cached(content: memoryview) -> MappedArtifact | None:
-    folder = CacheFolder(settings.cache_folder())
-    folder.prepare()
-    # The header holds the checksums of all the rest.
-    key = hashlib.sha256(content[:HEADER_BYTES]).hexdigest()[:32]
+    if len(content) > settings.cache_limit():
+        return None
+    folder, key = CacheFolder(settings.cache_folder()), _key(content)
     path = folder.artifact_path(key)
-    if not (found := _same(path, content)):
-        with folder.locked(key, on_wait=lambda: None):
-            if not (found := _same(path, content)):
-                folder.remove_unfinished(key)
-                folder.shrink_to(settings.cache_limit() - len(content))
-                with replacing(path, private=True, durable=False) as file:
-                    file.write(content)
-                found = _same(path, content)
+    try:
+        folder.prepare()
+        if not (found := _same(path, content, Snapshot.of_own)):
+            with folder.locked(key, on_wait=lambda: None):
+                if not (found := _same(path, content, Snapshot.of_own)):
+                    folder.remove_unfinished(key)
+                    folder.shrink_to(settings.cache_limit() - len(content))
+                    with replacing(path, private=True, durable=False) as file:
+                        file.write(content)
+                    found = _same(path, content, Snapshot.of_own)
+    except OSError:
+        return None
     folder.mark_used(key)
     return found
 
 
-def _same(path: Path, content: memoryview) -> MappedArtifact | None:
+def _key(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content[:HEADER_BYTES]).hexdigest()[:32]
+
+
+def _same(path: Path, content: memoryview, take: Callable[[Path], Snapshot]) -> MappedArtifact | None:
     """The path may be another machine's, so it proves nothing: each byte is compared, and no other user may write."""
     with suppress(ArtifactError):
-        artifact = MappedArtifact.open(path, check_weights=False)
-        if artifact.status and system.is_private(artifact.status) and artifact.equals(content):
+        artifact = MappedArtifact.open(path, check_weights=False, take=take)
+        if _is_private(artifact) and artifact.equals(content):
             artifact.check_weights()
             return artifact
     return None
+
+
+def _is_private(artifact: MappedArtifact) -> bool:
+    return artifact.status is not None and system.is_private(artifact.status)

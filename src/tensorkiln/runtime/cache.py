@@ -6,12 +6,10 @@ import errno
 import hashlib
 import logging
 import os
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Protocol
 
 import llvmlite
 from xxhash import xxh3_128
@@ -21,9 +19,11 @@ from tensorkiln.errors import ArtifactError, NeedsValues
 from tensorkiln.runtime import system
 from tensorkiln.runtime.artifact import Artifact, write_artifact
 from tensorkiln.runtime.cache_folder import CacheFolder
-from tensorkiln.runtime.files import Identity, replacing
+from tensorkiln.runtime.files import replacing
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.notes import Notes
+from tensorkiln.runtime.snapshots import FileChangedError, Identity, Snapshot
+from tensorkiln.runtime.source_files import SourceFiles
 from tensorkiln.version import __version__
 
 _log = logging.getLogger(__name__)
@@ -32,17 +32,8 @@ _log = logging.getLogger(__name__)
 _CHECKED_ONCE_FROM = 256 << 20
 
 
-class Built(Protocol):
-    @property
-    def artifact(self) -> Artifact: ...
-
-    @property
-    def external_files(self) -> Sequence[Path]:
-        """The files, other than the source itself, that the compiler read."""
-
-
 def find_or_build(
-    source: Path | bytes, options: str, build: Callable[[], Built], progress: Callable[[str], None]
+    source: SourceFiles | bytes, options: str, build: Callable[[], Artifact], progress: Callable[[str], None]
 ) -> MappedArtifact:
     """The artifact of `source` under `options` (any text that tells them apart), built only if the cache lacks it."""
     folder = CacheFolder(settings.cache_folder())
@@ -50,21 +41,21 @@ def find_or_build(
         folder.prepare()
         slot = _Slot(folder, source, options)
     except OSError as error:
-        built = build()
+        artifact = build()
         _warn_unusable(folder, error)
-        return MappedArtifact.in_memory(built.artifact)
+        return MappedArtifact.in_memory(artifact)
     if found := slot.find():
         return found
     with folder.locked(slot.key, on_wait=lambda: progress("waiting for another process that is compiling")):
         return slot.find() or slot.fill(build, progress)
 
 
-def open_checked(path: Path) -> MappedArtifact:
+def open_checked(path: Path, take: Callable[[Path], Snapshot] = Snapshot.of) -> MappedArtifact:
     """Opens an artifact and checks its weights, unless it is large and has not changed since they were checked."""
-    artifact = MappedArtifact.open(path, check_weights=False)
+    artifact = MappedArtifact.open(path, check_weights=False, take=take)
     assert artifact.status is not None
     identity = Identity.of(artifact.status)
-    if identity.size < _CHECKED_ONCE_FROM or not identity.is_settled():
+    if identity.size < _CHECKED_ONCE_FROM or not artifact.is_dated:
         artifact.check_weights()
         return artifact
     notes = CacheFolder(settings.cache_folder()).notes
@@ -94,16 +85,11 @@ class _Slot:
     The artifact's key then adds their contents: two models may differ in nothing but their external weights.
     """
 
-    def __init__(self, folder: CacheFolder, source: Path | bytes, options: str) -> None:
+    def __init__(self, folder: CacheFolder, source: SourceFiles | bytes, options: str) -> None:
         self._folder = folder
         self._notes: Notes = folder.notes
-        self._started = time.time_ns()
-        if isinstance(source, Path):
-            self._source_identities = {source: Identity.of(source.stat())}
-            self._base, content = source.parent, self._notes.file_digest(source)
-        else:
-            self._source_identities = {}
-            self._base, content = Path(), hashlib.sha256(source).hexdigest()
+        self._files = source if isinstance(source, SourceFiles) else None
+        content = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else self._digest(source.path)
         self.key = _key(compiler_identity(), options, content)
 
     def find(self) -> MappedArtifact | None:
@@ -114,72 +100,70 @@ class _Slot:
             need = NeedsValues(note["needs_values"], map(tuple, note["needs_axes"]))
             need.manifest = note["manifest"]
             raise need
+        pinned = dict(self._files.versions) if self._files else {}
         try:
             key = self._artifact_key(note["external_files"])
-            artifact = open_checked(self._folder.artifact_path(key))
+            artifact = open_checked(self._folder.artifact_path(key), Snapshot.of_own)
+            if artifact.status and system.is_private(artifact.status):
+                self._folder.mark_used(key)
+                _log.debug("Found the compiled model at %s", artifact.path)
+                return artifact
         except (OSError, ArtifactError) as error:
             _log.info("The cached model cannot be used: %s", error)
-            return None
-        if artifact.status is None or not system.is_private(artifact.status):
-            return None
-        self._folder.mark_used(key)
-        _log.debug("Found the compiled model at %s", artifact.path)
-        return artifact
+        if self._files:
+            # The note may be of the same model in another place, whose data is not this one's.
+            self._files.versions = pinned
+        return None
 
-    def fill(self, build: Callable[[], Built], progress: Callable[[str], None]) -> MappedArtifact:
+    def fill(self, build: Callable[[], Artifact], progress: Callable[[str], None]) -> MappedArtifact:
         try:
-            built = build()
+            artifact = build()
         except NeedsValues as error:
-            if not self._changed_meanwhile([]):
-                note = {"needs_values": error.names, "needs_axes": error.axes, "manifest": error.manifest}
-                self._notes.remember(self.key, note)
+            note = {"needs_values": error.names, "needs_axes": error.axes, "manifest": error.manifest}
+            self._notes.remember(self.key, note)
             raise
         progress("packing weights")
         try:
-            if stored := self._store(built):
-                return stored
+            return self._store(artifact)
+        except FileChangedError as error:
+            _log.info("The model is not cached: %s", error)
         except (OSError, ArtifactError) as error:
             _warn_unusable(self._folder, error)
-        return MappedArtifact.in_memory(built.artifact)
+        return MappedArtifact.in_memory(artifact)
 
-    def _store(self, built: Built) -> MappedArtifact | None:
-        size, limit = built.artifact.size_bound(), settings.cache_limit()
+    def _store(self, artifact: Artifact) -> MappedArtifact:
+        size, limit = artifact.size_bound(), settings.cache_limit()
         if size > limit:
             raise OSError(errno.EFBIG, f"The model is larger than {settings.CACHE_LIMIT_VARIABLE} ({limit:,} bytes)")
-        external_files = sorted({os.path.relpath(path, self._base) for path in built.external_files})
+        files = self._files
+        external_files = sorted(_name_beside(files.path, path) for path in files.paths[1:]) if files else []
         key = self._artifact_key(external_files)
         path = self._folder.artifact_path(key)
         self._folder.remove_unfinished(key)
         self._folder.shrink_to(limit - size)
-        try:
-            with replacing(path, private=True, durable=size >= _CHECKED_ONCE_FROM) as file:
-                write_artifact(built.artifact, file)
-                # Weights are read as they are written, so only now is it known that all came from the hashed files.
-                if self._changed_meanwhile(built.external_files):
-                    raise _SourceChangedError
-        except _SourceChangedError:
-            _log.info("The model changed while it was being compiled, so it is not cached")
-            return None
+        with replacing(path, private=True, durable=size >= _CHECKED_ONCE_FROM) as file:
+            write_artifact(artifact, file)
+            if files:
+                files.check_reads()
         self._notes.remember(self.key, {"external_files": external_files})
-        return MappedArtifact.open(path, check_weights=False)
+        return MappedArtifact.open(path, check_weights=False, take=Snapshot.of_own)
 
     def _artifact_key(self, external_files: Sequence[str]) -> str:
-        digests = [self._notes.file_digest(self._base / name) for name in external_files]
+        if not (self._files and external_files):
+            return _key(self.key)
+        model = self._files.path
         # The data of a model that is a link may lie beside the link's end, and a link can be pointed elsewhere.
-        link_ends = [repr(path.resolve()) for path in self._source_identities if digests and path.is_symlink()]
-        return _key(self.key, *digests, *link_ends)
+        link_end = repr(model.resolve()) if model.is_symlink() else ""
+        return _key(self.key, *(self._digest(model.parent / name) for name in external_files), link_end)
 
-    def _changed_meanwhile(self, external_files: Sequence[Path]) -> bool:
-        try:
-            return any(Identity.of(path.stat()) != was for path, was in self._source_identities.items()) or any(
-                self._started < path.stat().st_ctime_ns <= time.time_ns() for path in external_files
-            )
-        except OSError:
-            return True
+    def _digest(self, path: Path) -> str:
+        assert self._files
+        return self._files.digest(path, self._notes)
 
 
-class _SourceChangedError(Exception):
-    """Abandons a write whose contents may not be what its key says."""
+def _name_beside(model: Path, path: Path) -> str:
+    """Joined to the model's folder, it gives that very path."""
+    return str(path.relative_to(model.parent) if path.is_relative_to(model.parent) else path)
 
 
 def _key(*parts: str) -> str:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tensorkiln.runtime import system
 from tensorkiln.runtime.binaries import BINARY_SUFFIX, Binaries
-from tensorkiln.runtime.files import UNFINISHED_SUFFIX
+from tensorkiln.runtime.files import UNFINISHED_SUFFIX, remove
 from tensorkiln.runtime.notes import NOTE_SUFFIX, Notes
 
 _MOST_NOTES = 4096
@@ -126,4 +126,4 @@ def _files(folder: Path, *suffixes: str) -> Iterator[tuple[Path, os.stat_result]
 def _remove(*paths: Path) -> None:
     for path in paths:
         with suppress(OSError):
-            path.unlink()
+            remove(path)

@@ -1,21 +1,19 @@
-"""Writing a file all at once or not at all, and telling whether a file has changed without reading it."""
+"""Atomic writes and removals, which disturb no process that has the old file mapped."""
 
 from __future__ import annotations
 
 import errno
 import os
 import stat
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
+from tensorkiln.errors import Error, InputError
 from tensorkiln.runtime import system
 
 UNFINISHED_SUFFIX = ".unfinished"
-
-_SECOND = 1_000_000_000
 
 
 @contextmanager
@@ -27,7 +25,7 @@ def replacing(path: Path, *, private: bool = False, durable: bool = True) -> Ite
     """
     path = Path(os.path.realpath(path))
     old_mode = _mode_of_regular_file(path)
-    unfinished = path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}{UNFINISHED_SUFFIX}")
+    unfinished = _temporary_name(path)
     mode = 0o600 if private else 0o666
     try:
         with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -38,11 +36,27 @@ def replacing(path: Path, *, private: bool = False, durable: bool = True) -> Ite
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        system.replace_file(unfinished, path)
+        system.replace_file(unfinished, path, _temporary_name(path))
     except BaseException:
         with suppress(OSError):
             unfinished.unlink()
         raise
+
+
+def remove(path: Path) -> None:
+    system.remove_file(path, _temporary_name(path))
+
+
+def check_destination(path: str | os.PathLike[str], sources: Iterable[Path], kind: type[Error] = InputError) -> None:
+    """Refuses a file to write that is one of the `sources`, by whatever name or link."""
+    for source in sources:
+        with suppress(OSError, ValueError):
+            if source.samefile(path):
+                raise kind(f"writing '{os.fspath(path)}' would destroy '{source}', which is read. Name another file.")
+
+
+def _temporary_name(path: Path) -> Path:
+    return path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}{UNFINISHED_SUFFIX}")
 
 
 def _mode_of_regular_file(path: Path) -> int | None:
@@ -54,23 +68,3 @@ def _mode_of_regular_file(path: Path) -> int | None:
         what = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
         raise OSError(errno.EEXIST, f"It is {what}", str(path))
     return stat.S_IMODE(mode)
-
-
-class Identity(NamedTuple):
-    """What any change to a file alters. A program can set a file's modification time back, but not `changed`."""
-
-    device: int
-    inode: int
-    size: int
-    modified: int
-    changed: int
-
-    @staticmethod
-    def of(status: os.stat_result) -> Identity:
-        return Identity(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-    def is_settled(self) -> bool:
-        """Whether the file system's clock has ticked since the last change. Until then, another would not show."""
-        latest = max(self.changed, self.modified)
-        tick = 2 * _SECOND if latest % (_SECOND // 100) == 0 else _SECOND // 20
-        return time.time_ns() - latest > tick

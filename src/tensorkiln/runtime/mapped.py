@@ -6,9 +6,10 @@ import json
 import mmap
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from xxhash import xxh3_64
@@ -29,7 +30,11 @@ from tensorkiln.runtime.artifact import (
     write_artifact,
 )
 from tensorkiln.runtime.files import replacing
+from tensorkiln.runtime.snapshots import Buffer, Snapshot
 from tensorkiln.targets.gpus import is_opencl
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.system.leases import Lease
 
 _CHUNK = 16 << 20
 _REMEDY = "Copy it again, or compile the model again."
@@ -47,6 +52,8 @@ class MappedVariant:
     image: np.ndarray
     """The whole artifact, as read-only bytes that start on a page boundary."""
     attachments: dict[str, Span]
+    lease: Lease | None = None
+    """On the file that `image` maps."""
 
     @property
     def base_address(self) -> int:
@@ -79,11 +86,13 @@ class MappedArtifact:
     One for other machines can be opened, described and saved: only `best_variant` refuses it.
     """
 
-    def __init__(self, memory: mmap.mmap, path: Path | None, status: os.stat_result | None) -> None:
-        self.path = path
-        self.status = status
-        """Of the file that was mapped, which `path` may no longer name."""
-        self._memory = memory
+    def __init__(self, memory: Buffer, snapshot: Snapshot | None = None) -> None:
+        self.path = snapshot.path if snapshot else None
+        self.status = snapshot.status if snapshot else None
+        """Of the file that was opened, which `path` may no longer name."""
+        self.is_mapped = bool(snapshot and snapshot.is_mapped)
+        self.is_dated = bool(snapshot and snapshot.is_dated)
+        self._memory, self._lease = memory, snapshot.lease if snapshot else None
         self._header = self._checked_header()
         self._view = memoryview(memory).toreadonly()[: self._header.size]
         if self._checksum(self._header.code_offset, self.nbytes) != self._header.code_checksum:
@@ -93,20 +102,20 @@ class MappedArtifact:
         self._variants: dict[str, Json] = {variant["target"]: variant for variant in index["variants"]}
 
     @staticmethod
-    def open(path: str | os.PathLike[str], *, check_weights: bool = True) -> MappedArtifact:
-        """Maps a file, read-only and shared with every other process that has it open."""
+    def open(
+        path: str | os.PathLike[str], *, check_weights: bool = True, take: Callable[[Path], Snapshot] = Snapshot.of
+    ) -> MappedArtifact:
+        """Opens a file, whose pages are shared with every other process that has it mapped."""
         path = Path(path)
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise ArtifactError(f"'{path}' is {'a folder' if path.is_dir() else 'not a regular file'}.")
-            with path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                if status.st_size == 0:
-                    raise ArtifactError(f"'{path}' is empty. {_REMEDY}")
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            snapshot = take(path)
         except OSError as error:
             raise ArtifactError(f"cannot open '{path}': {error.strerror}.") from error
-        artifact = MappedArtifact(memory, path, status)
+        if not snapshot.content:
+            raise ArtifactError(f"'{path}' is empty. {_REMEDY}")
+        artifact = MappedArtifact(snapshot.content, snapshot)
         if check_weights:
             artifact.check_weights()
         return artifact
@@ -116,24 +125,20 @@ class MappedArtifact:
         """Writes `artifact` to anonymous memory. The pages that equal weights leave unused cost nothing."""
         memory = mmap.mmap(-1, artifact.size_bound(), access=mmap.ACCESS_COPY)
         write_artifact(artifact, memory)
-        return MappedArtifact(memory, None, None)
+        return MappedArtifact(memory)
 
     @staticmethod
     def of_bytes(content: memoryview) -> MappedArtifact:
         """Copies a whole artifact to anonymous memory."""
         memory = mmap.mmap(-1, len(content), access=mmap.ACCESS_COPY)
         memory.write(content)
-        artifact = MappedArtifact(memory, None, None)
+        artifact = MappedArtifact(memory)
         artifact.check_weights()
         return artifact
 
     def content(self) -> memoryview:
         """All its bytes, with no copy."""
-        if self.path and (self._memory.size() < self.nbytes or self._memory[:HEADER_BYTES] != self._header.pack()):
-            raise ArtifactError(
-                f"{self.name} was written over while it was in use. Load it again. "
-                "A file in use may be replaced only by renaming another onto it, as `save` does."
-            )
+        check_lease(self._lease)
         return self._view
 
     def equals(self, content: memoryview) -> bool:
@@ -146,6 +151,11 @@ class MappedArtifact:
         return self._header.size
 
     @property
+    def header(self) -> bytes:
+        """It holds the checksums of all the rest."""
+        return self._header.pack()
+
+    @property
     def format_version(self) -> int:
         return self._header.version
 
@@ -155,6 +165,7 @@ class MappedArtifact:
 
     def variant(self, target: str) -> MappedVariant:
         """The variant for one of `targets`, whether or not this machine can run it."""
+        check_lease(self._lease)
         entry = self._variants[target]
         return MappedVariant(
             target=target,
@@ -163,6 +174,7 @@ class MappedArtifact:
             weights=[Span(*span) for span in entry["weights"]],
             image=np.frombuffer(self._view, np.uint8),
             attachments={name: Span(*span) for name, span in entry.get("attachments", {}).items()},
+            lease=self._lease,
         )
 
     def best_target(self) -> str | None:
@@ -199,9 +211,9 @@ class MappedArtifact:
                 if changed:
                     variants = [changed if x == changed.target else self.variant(x).unmapped() for x in self.targets]
                     write_artifact(Artifact(self.manifest, variants), file)
-                    return
-                for chunk in self._chunks(0, self.nbytes):
-                    file.write(chunk)
+                else:
+                    file.writelines(self._chunks(0, self.nbytes))
+                check_lease(self._lease)
         except OSError as error:
             raise ArtifactError(f"cannot write '{os.fspath(path)}': {error.strerror}.") from error
 
@@ -246,8 +258,13 @@ class MappedArtifact:
         for first in range(start - start % _CHUNK, end, _CHUNK):
             last = min(first + _CHUNK, end)
             yield self._view[max(first, start) : last]
-            if self.path:
+            if self.is_mapped and isinstance(self._memory, mmap.mmap):
                 system.unload_file_pages(self._memory, first, last - first)
+
+
+def check_lease(lease: Lease | None) -> None:
+    if lease and lease.is_lost:
+        raise ArtifactError("the model's .kiln file was written over before it could be copied. Load it again.")
 
 
 def _needs(name: str) -> str:

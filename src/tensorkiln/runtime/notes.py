@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from contextlib import suppress
@@ -12,12 +11,9 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from tensorkiln.runtime import system
-from tensorkiln.runtime.files import Identity, replacing
+from tensorkiln.runtime.files import replacing
 
 NOTE_SUFFIX = ".note"
-
-# A smaller file is read again each time, which costs about as much as a note does.
-_WORTH_A_NOTE = 1 << 20
 
 
 class Notes:
@@ -40,19 +36,6 @@ class Notes:
         text = json.dumps(value).encode()
         with suppress(OSError), replacing(self._path(subject), private=True, durable=False) as file:
             file.write(_checksum(subject, text) + b"\n" + text)
-
-    def file_digest(self, path: Path) -> str:
-        """The SHA-256 of a file, which is read only if it has changed since it was last read."""
-        with path.open("rb") as file:
-            identity = Identity.of(os.fstat(file.fileno()))
-            subject = f"digest of {os.fsencode(path.absolute())!r}"
-            worth_a_note = identity.size >= _WORTH_A_NOTE and identity.is_settled()
-            if worth_a_note and (note := self.recall(subject)) and Identity(*note["identity"]) == identity:
-                return str(note["digest"])
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if worth_a_note:
-            self.remember(subject, {"identity": identity, "digest": digest})
-        return digest
 
     def _path(self, subject: str) -> Path:
         return self.folder / (xxh3_128_hexdigest(subject.encode()) + NOTE_SUFFIX)

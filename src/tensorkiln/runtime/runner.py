@@ -28,7 +28,7 @@ from tensorkiln.runtime.failures import explain, format_shape
 from tensorkiln.runtime.group import RunnerGroup
 from tensorkiln.runtime.guards import GUARD_BYTES, Guards, HostGuards
 from tensorkiln.runtime.linker import LinkedCode
-from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.runtime.mapped import MappedVariant, check_lease
 from tensorkiln.runtime.pool import shared_pool
 from tensorkiln.runtime.randomness import FrozenRandomState
 from tensorkiln.runtime.shelves import Shelf, shelved
@@ -65,6 +65,8 @@ class Runner:
         self._enter: Callable[[object], int] = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(
             self.code.address(abi.RUN)
         )
+        if variant.lease:
+            self._enter = partial(_enter_leased, self._enter, variant)
         if settings.perf_map() and "opencl" not in self.program:
             from tensorkiln.runtime.perf_map import publish
 
@@ -263,6 +265,13 @@ class Runner:
             context.words[Field.POOL], context.words[Field.SHARE] = pool.address, pool.share
         context.words[Field.GUARD] = GUARD_BYTES if self.is_guarded else 0
         return context
+
+
+def _enter_leased(enter: Callable[[object], int], variant: MappedVariant, context: object) -> int:
+    check_lease(variant.lease)
+    status = enter(context)
+    check_lease(variant.lease)
+    return status
 
 
 def allocator(nbytes: int) -> Callable[[Shape, np.dtype[Any]], Array]:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from pathlib import Path
-
-from google.protobuf.message import Message
 
 from tensorkiln.frontends.onnx.boundary import Container
-from tensorkiln.frontends.onnx.files import OnnxSource, open_model
+from tensorkiln.frontends.onnx.files import OnnxSource, locations_in, open_model
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.protos import TensorProto, ValueInfoProto
 from tensorkiln.frontends.onnx.reading import declared_inputs, metadata_of
@@ -29,19 +26,9 @@ def declared_manifest(source: OnnxSource, wishes: Wishes, fed: Collection[str] =
     return {"inputs": inputs, "outputs": list(map(_output, proto.graph.output)), "metadata": metadata_of(proto)}
 
 
-def external_locations(path: Path) -> set[str]:
+def external_locations(source: OnnxSource) -> set[str]:
     """The files that hold a model's weights, as the model names them."""
-    locations: set[str] = set()
-    waiting: list[Message] = [open_model(path)[0]]
-    while waiting:
-        message = waiting.pop()
-        if isinstance(message, TensorProto):
-            locations.update(as_text(entry.value) for entry in message.external_data if entry.key == "location")
-            continue
-        for field, value in message.ListFields():
-            if field.message_type:
-                waiting += [value] if isinstance(value, Message) else value
-    return locations
+    return locations_in(open_model(source)[0])
 
 
 def _container(declared: ValueInfoProto) -> Json | None:

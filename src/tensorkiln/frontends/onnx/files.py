@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TypeAlias
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends import foreign
 from tensorkiln.frontends.onnx.loose import LooseModel
-from tensorkiln.frontends.onnx.protos import ModelProto
-from tensorkiln.frontends.onnx.tensors import Buffer, Storage, map_file
+from tensorkiln.frontends.onnx.protos import ModelProto, TensorProto
+from tensorkiln.frontends.onnx.tensors import Storage
 from tensorkiln.frontends.onnx.wire import CutOffError, without_weights
+from tensorkiln.runtime.snapshots import Buffer
+from tensorkiln.runtime.source_files import SourceFiles
 
-OnnxSource: TypeAlias = "Path | bytes | ModelProto | LooseModel"
+OnnxSource: TypeAlias = "SourceFiles | Path | bytes | ModelProto | LooseModel"
 
 
 def open_model(source: OnnxSource) -> tuple[ModelProto, Storage]:
@@ -24,15 +27,33 @@ def open_model(source: OnnxSource) -> tuple[ModelProto, Storage]:
         return _checked(source, "the ModelProto"), Storage()
     if isinstance(source, bytes):
         return _parse(source, None), Storage(source)
+    files = source if isinstance(source, SourceFiles) else SourceFiles(source.absolute())
+    path = files.path
     try:
-        content = map_file(source)
+        content = files.read(path)
     except FileNotFoundError:
-        raise ModelError(f"the model file '{source}' does not exist.") from None
+        raise ModelError(f"the model file '{path}' does not exist.") from None
     except OSError as error:
-        if source.is_dir():
-            raise ModelError(f"'{source}' is {foreign.describe_folder(source)}") from None
-        raise ModelError(f"cannot read '{source}': {error.strerror}.") from None
-    return _parse(content, source), Storage(content, source.absolute())
+        if path.is_dir():
+            raise ModelError(f"'{path}' is {foreign.describe_folder(path)}") from None
+        raise ModelError(f"cannot read '{path}': {error.strerror}.") from None
+    return _parse(content, path), Storage(content, files)
+
+
+def locations_in(model: ModelProto) -> set[str]:
+    """The files of external data, as the model names them."""
+    locations: set[str] = set()
+    # Serialising is native, and many times as fast as the walk.
+    waiting: list[Message] = [model] if b"location" in model.SerializeToString() else []
+    while waiting:
+        message = waiting.pop()
+        if isinstance(message, TensorProto):
+            locations.update(os.fsdecode(entry.value) for entry in message.external_data if entry.key == "location")
+            continue
+        for field, value in message.ListFields():
+            if field.message_type:
+                waiting += [value] if isinstance(value, Message) else value
+    return locations
 
 
 def _parse(content: Buffer, path: Path | None) -> ModelProto:

@@ -15,7 +15,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.blame import PREFIX
 from tensorkiln.frontends.onnx.boundary import Boundary
-from tensorkiln.frontends.onnx.files import OnnxSource, open_model
+from tensorkiln.frontends.onnx.files import OnnxSource, locations_in, open_model
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.protos import ModelProto, ValueInfoProto
@@ -23,6 +23,7 @@ from tensorkiln.frontends.onnx.scopes import Model, Scope
 from tensorkiln.frontends.onnx.signatures import Wishes, input_signatures, output_signature
 from tensorkiln.graph import Graph, Network, Tensor, building
 from tensorkiln.runtime.artifact import ANY_RANK
+from tensorkiln.runtime.source_files import SourceFiles
 from tensorkiln.sizes import symbols_of
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
@@ -53,6 +54,8 @@ def read(
     `fed` gives way to the input of its name.
     """
     proto, storage = open_model(source)
+    if isinstance(source, SourceFiles):
+        storage.pin_external_data(locations_in(proto))
     opsets, functions = opsets_of(proto), Functions(proto)
     functions.check_supported(proto, opsets)
 

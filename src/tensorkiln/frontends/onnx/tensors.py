@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import mmap
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,8 @@ import numpy as np
 from tensorkiln.dtypes import BOOL, Array, DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.protos import GraphProto, SparseTensorProto, TensorProto
-
-Buffer = bytes | mmap.mmap
+from tensorkiln.runtime.snapshots import Buffer, FileChangedError
+from tensorkiln.runtime.source_files import SourceFiles
 
 #: The key of `external_data` that marks a tensor whose bytes were left in the model's own file.
 IN_PLACE = "in_place"
@@ -56,25 +56,25 @@ def check_made_constant(length: int) -> None:
         raise UnsupportedError(f"makes a constant of {length:,} bytes. The limit is {LARGEST_MADE_CONSTANT:,}")
 
 
-def map_file(path: Path) -> Buffer:
-    with path.open("rb") as file:
-        try:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except (OSError, ValueError):  # An empty file, or a file system that cannot map.
-            return file.read()
-
-
 class Storage:
     """Where the weights of one model lie: in its own file, in files beside it, or loose in memory."""
 
     def __init__(
-        self, content: Buffer = b"", path: Path | None = None, loose: Mapping[str, Array] | None = None
+        self, content: Buffer = b"", files: SourceFiles | None = None, loose: Mapping[str, Array] | None = None
     ) -> None:
         self._content = content
-        self._path = path
+        self._files = files
         self._loose = loose or {}
         self._mapped: dict[str, Buffer] = {}
         self.external_files: list[Path] = []
+
+    def pin_external_data(self, locations: Iterable[str]) -> None:
+        """Opens all the files at one moment, so that an export which is under way cannot give us some of each model."""
+        for location in locations:
+            with suppress(ModelError):  # It is raised again for the tensor that needs the file.
+                self._external_file(location)
+        if self._files and self._mapped and (changed := self._files.changed()):
+            raise ModelError(f"{FileChangedError(changed)}.")
 
     def weights_of(self, graph: GraphProto) -> dict[str, Array]:
         weights = {}
@@ -140,19 +140,19 @@ class Storage:
 
     def _external_file(self, location: str) -> Buffer:
         if location not in self._mapped:
-            if self._path is None:
+            if self._files is None:
                 raise ModelError(
                     f"lies in the file {location!r}, and a model given as bytes or as a ModelProto has no folder to "
                     "look in. Give the model's path instead"
                 )
             try:
-                path = external_path(self._path, os.fsdecode(location))
+                path = external_path(self._files.path, os.fsdecode(location))
                 if not stat.S_ISREG(path.stat().st_mode):
                     raise ModelError(f"lies in '{path}', and that is not a file")
-                self._mapped[location] = map_file(path)
+                self._mapped[location] = self._files.read(path)
             except FileNotFoundError:
                 raise ModelError(
-                    f"lies in the file {location!r}, and that is missing. Put it in '{self._path.parent}'"
+                    f"lies in the file {location!r}, and that is missing. Put it in '{self._files.path.parent}'"
                 ) from None
             except (OSError, RuntimeError) as error:
                 raise ModelError(f"lies in the file {location!r}, and that cannot be read: {error}") from None

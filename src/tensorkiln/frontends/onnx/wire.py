@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tensorkiln.frontends.onnx.protos import ModelProto, TensorProto
-from tensorkiln.frontends.onnx.tensors import IN_PLACE, Buffer
+from tensorkiln.frontends.onnx.tensors import IN_PLACE
+from tensorkiln.runtime.snapshots import Buffer
 
 _SMALLEST_MAPPED = 4096
 _DEEPEST = 64

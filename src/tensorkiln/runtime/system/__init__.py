@@ -33,6 +33,8 @@ unload_library_pages = _memory.unload_library_pages
 
 around_fork = _family.around_fork
 is_private = _family.is_private
+open_for_mapping = _family.open_for_mapping
+remove_file = _family.remove_file
 replace_file = _family.replace_file
 unload_file_pages = _family.unload_file_pages
 

@@ -34,6 +34,16 @@ def is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
-def replace_file(source: Path, destination: Path) -> None:
-    """Gives `source` the name `destination` in one step. Whoever has the old file mapped keeps the old contents."""
+def open_for_mapping(path: str | os.PathLike[str], flags: int) -> int:
+    """An opener for `open`, after which the file can still be replaced and removed."""
+    return os.open(path, flags)
+
+
+def replace_file(source: Path, destination: Path, spare_name: Path) -> None:
+    """Gives `source` the name `destination`. Whoever has the old file mapped keeps the old contents."""
     source.replace(destination)
+
+
+def remove_file(path: Path, spare_name: Path) -> None:
+    """Whoever has the file mapped keeps its contents."""
+    path.unlink()
