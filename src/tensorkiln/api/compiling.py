@@ -55,7 +55,8 @@ def compile(
     threads = checked_threads(threads)
     is_module = is_from_pytorch(model)
     examples = None if is_module else example_inputs
-    request = Request.checked(device=device, target=target, shapes=shapes, example_inputs=examples, precision=precision)
+    checked = on_large_stack(Request.checked)  # It may open a driver.
+    request = checked(device=device, target=target, shapes=shapes, example_inputs=examples, precision=precision)
     if not isinstance(cache, bool):
         raise InputError(f"cache must be True or False, but it is {cache!r}. TENSORKILN_CACHE_DIR chooses the folder.")
     if is_module:
@@ -63,7 +64,7 @@ def compile(
             from tensorkiln.api.modules import compile_module
 
             return compile_module(model, request, example_inputs, dynamic_shapes, threads=threads, cache=cache)
-    source = Source.of(model)
+    source = on_large_stack(Source.of)(model)
     if dynamic_shapes is not None:
         raise InputError("dynamic_shapes is for PyTorch modules. An ONNX model declares which of its sizes vary.")
     return compile_source(source, request, threads=threads, cache=cache, examples=examples)
@@ -96,6 +97,12 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | No
 
     The file holds machine code: load only one that you would trust as a shared library.
     """
+    return _load(path, device, threads)
+
+
+@on_large_stack
+@interruptible()
+def _load(path: str | os.PathLike[str], device: str, threads: int | None) -> Model:
     device = check_device(device)
     threads = checked_threads(threads)
     if not isinstance(path, str | os.PathLike):

@@ -12,28 +12,23 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from types import FrameType
 
 #: An import may itself be waiting for the thread that forks.
 _PATIENCE_SECONDS = 30
+_RETRY_SECONDS = 0.002
 _PACKAGE = __name__.partition(".")[0]
 
-_locks: list[AbstractContextManager[object]] = []
-_repairs: list[Callable[[], object]] = []
+_locks: list[threading.RLock] = []
 _fork = threading.local()
 
 
-def hold_at_fork(lock: AbstractContextManager[object]) -> None:
-    """Has each fork wait for this lock. Whoever holds it must import nothing."""
+def hold_at_fork(lock: threading.RLock) -> None:
+    """Has each fork wait for this lock."""
     _locks.append(lock)
-
-
-def in_child(repair: Callable[[], object]) -> None:
-    """Has this called in the child after each fork."""
-    _repairs.append(repair)
 
 
 def _is_ours(module: str) -> bool:
@@ -59,22 +54,29 @@ def _calls_of_other_threads() -> list[list[str]]:
 
 
 def _before() -> None:
-    _fork.held = held = ExitStack()
     _fork.is_mid_call = bool(_calls_of_other_threads())
-    if _fork.is_mid_call:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            # No import can begin while this is held, and none can end.
-            with ExitStack() as attempt:
-                _imp.acquire_lock()
-                attempt.callback(_imp.release_lock)
-                is_importing = any("importlib._bootstrap" in modules for modules in _calls_of_other_threads())
-                if not is_importing or time.monotonic() > deadline:
-                    held.push(attempt.pop_all())
-                    break
-            time.sleep(0.002)
-    for lock in _locks:
-        held.enter_context(lock)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        # All or none, since other threads take these in any order: a finaliser can run anywhere.
+        with ExitStack() as held:
+            are_imports_settled = not _fork.is_mid_call or time.monotonic() > deadline or _hold_imports(held)
+            if are_imports_settled and all(_hold(lock, held) for lock in _locks):
+                _fork.held = held.pop_all()
+                return
+        time.sleep(_RETRY_SECONDS)
+
+
+def _hold_imports(held: ExitStack) -> bool:
+    """Keeps imports from beginning, and says whether Tensorkiln has none under way."""
+    _imp.acquire_lock()
+    held.callback(_imp.release_lock)
+    return not any("importlib._bootstrap" in modules for modules in _calls_of_other_threads())
+
+
+def _hold(lock: threading.RLock, held: ExitStack) -> bool:
+    if is_held := lock.acquire(timeout=_RETRY_SECONDS):
+        held.callback(lock.release)
+    return is_held
 
 
 def _in_parent() -> None:
@@ -86,8 +88,6 @@ def _in_child() -> None:
     _in_parent()
     if sys.version_info < (3, 12) and vars(_fork).get("is_mid_call"):
         _free_cached_properties()
-    for repair in _repairs:
-        repair()
 
 
 def _free_cached_properties() -> None:
