@@ -21,7 +21,7 @@ from tensorkiln.frontends import onnx
 from tensorkiln.graph import Graph, Network, Node, Rewriter, Tensor, format_graph
 from tensorkiln.host.program import Program
 from tensorkiln.kernel.printer import format_function
-from tensorkiln.runtime import system
+from tensorkiln.runtime import forks
 from tensorkiln.runtime.artifact import Artifact
 from tensorkiln.runtime.interrupts import interruptible
 from tensorkiln.runtime.stacks import on_large_stack
@@ -184,7 +184,7 @@ def _resume_collector() -> None:
         _pausing_collector.clear()
 
 
-system.around_fork(in_child=_resume_collector)
+forks.in_child(_resume_collector)
 
 
 @on_large_stack

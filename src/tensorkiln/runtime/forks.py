@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from types import FrameType
@@ -23,12 +23,18 @@ _RETRY_SECONDS = 0.002
 _PACKAGE = __name__.partition(".")[0]
 
 _locks: list[threading.RLock] = []
+_repairs: list[Callable[[], object]] = []
 _fork = threading.local()
 
 
 def hold_at_fork(lock: threading.RLock) -> None:
     """Has each fork wait for this lock."""
     _locks.append(lock)
+
+
+def in_child(repair: Callable[[], object]) -> None:
+    """Has this called in the child after each fork."""
+    _repairs.append(repair)
 
 
 def _is_ours(module: str) -> bool:
@@ -88,6 +94,8 @@ def _in_child() -> None:
     _in_parent()
     if sys.version_info < (3, 12) and vars(_fork).get("is_mid_call"):
         _free_cached_properties()
+    for repair in _repairs:
+        repair()
 
 
 def _free_cached_properties() -> None:

@@ -20,7 +20,7 @@ _STACK_BYTES = 16 << 20
 
 
 def send(pipe: BufferedIOBase, message: tuple[object, ...]) -> None:
-    data = marshal.dumps(message)
+    data = marshal.dumps(message)  # type: ignore[arg-type]
     pipe.write(_MARK + len(data).to_bytes(_LENGTH_BYTES) + data)
     pipe.flush()
 

@@ -23,7 +23,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from tensorkiln.errors import Error
-from tensorkiln.runtime import forks, system, worker_main
+from tensorkiln.runtime import forks, worker_main
 from tensorkiln.runtime.interrupts import POLL_SECONDS
 from tensorkiln.runtime.stacks import start_thread
 
@@ -269,4 +269,4 @@ def _disown_all() -> None:
 
 
 forks.hold_at_fork(_lock)
-system.around_fork(in_child=_disown_all)
+forks.in_child(_disown_all)
