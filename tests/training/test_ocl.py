@@ -43,6 +43,13 @@ def pending_negations(device):
     return negated + 1, negated.cpu().resolve_neg(), negated.double(), negated[0, 0].item(), y, arrived.resolve_neg()
 
 
+def compiled_negations(device):
+    x = torch.randn(2, 3).to(device).requires_grad_()
+    y = torch.compile(lambda a, b: a.exp() * b, backend="tensorkiln")(x, x.detach()._neg_view())
+    y.backward(torch.randn(2, 3).to(device)._neg_view())
+    return y, x.grad, x.detach() + torch.tensor(2.0)._neg_view()
+
+
 def indices(device):
     x = torch.randn(4, 5).to(device)
     x[[0, 2]] += 1
@@ -110,6 +117,7 @@ def compiled(device):
         views_share_memory,
         aliases_follow_a_storage_that_grows,
         pending_negations,
+        compiled_negations,
         indices,
         factories,
         conversions,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorkiln.api.feeds import Port, is_plain, unknown_name
+from tensorkiln.api.feeds import Port, has_masked_elements, is_plain, unknown_name
 from tensorkiln.api.residents import HostTensor
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.opencl.tensors import DeviceTensor, empty, owner
@@ -77,3 +77,7 @@ def _check(port: Port, array: object, device: Device | None) -> None:
             raise InputError(f"out['{port.name}'] is on {array._device}, but the model runs on {device or 'cpu'}.")
     elif not array.flags.writeable:
         raise InputError(f"out['{port.name}'] is read-only.")
+    elif has_masked_elements(array):
+        raise InputError(f"out['{port.name}'] has masked elements, which would hide the output. Give its `.data`.")
+    elif not is_plain(array) and any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)):
+        raise InputError(f"out['{port.name}'] is broadcast, so its elements share memory. Give each its own.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -139,11 +140,26 @@ def _from_python(port: Port, value: Any) -> Array:
     return array
 
 
+def is_torch_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def has_masked_elements(array: Array) -> bool:
+    return type(array) is not np.ndarray and bool(np.ma.is_masked(array))
+
+
 def from_foreign(port: Port, value: Any) -> Array:
     if isinstance(value, np.ndarray):
+        if has_masked_elements(value):
+            raise InputError(f"input '{port.name}' has masked elements. Give them values, as with `.filled(0)`.")
         return value
     ways: dict[str, Callable[[Any], Array]]
     ways = {"__dlpack__": np.from_dlpack, "__array__": np.asarray, "__array_interface__": np.asarray}
+    if is_torch_tensor(value):
+        # Its DLPack export drops a pending negation, and points at nothing for a zero tensor or a wrapper subclass.
+        from tensorkiln.frontends.torch.tensors import as_array
+
+        ways = {"numpy": as_array}
     reasons = []
     for protocol, convert in ways.items():
         if hasattr(value, protocol):

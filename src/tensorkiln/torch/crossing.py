@@ -12,7 +12,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.frontends.torch.layouts import dense_order, memory_order
 from tensorkiln.frontends.torch.partition import is_guarded, is_strided
 from tensorkiln.frontends.torch.symbols import is_fixed
-from tensorkiln.frontends.torch.tensors import dtype_of, example_of
+from tensorkiln.frontends.torch.tensors import dtype_of, example_of, resolved
 from tensorkiln.runtime.addresses import view_at
 from tensorkiln.torch.eager import memory
 
@@ -30,10 +30,13 @@ class Entrance:
         self._latest: tuple[int, Array] | None = None
 
     def __call__(self, tensor: torch.Tensor, copies: list[torch.Tensor]) -> Array:
-        """A tensor that lies otherwise than tracing foresaw is copied, and the copy is added to `copies`."""
+        """A tensor that lies otherwise than tracing foresaw, or is not `resolved`, is copied into `copies`."""
         address, latest = tensor.data_ptr(), self._latest
         if latest is not None and latest[0] == address:
             return latest[1]
+        if tensor.is_neg() or (not address and tensor.numel()):
+            copies.append(tensor := resolved(_spanned(tensor)).as_strided(tensor.shape, tensor.stride()))
+            address = tensor.data_ptr()
         if self._is_strided:
             array = view_at(address, (memory.span(tensor.shape, tensor.stride()),), self._dtype)
         else:
@@ -47,14 +50,19 @@ class Entrance:
         return array
 
 
+def _spanned(tensor: torch.Tensor) -> torch.Tensor:
+    """All of its memory from the first element to the last."""
+    return tensor.as_strided([memory.span(tensor.shape, tensor.stride())], [1])
+
+
 def entrance_for(node: Node) -> Callable[[torch.Tensor, list[torch.Tensor]], Any]:
     example = example_of(node)
     if example.is_cpu:
         return Entrance(node)
     if is_strided(node):
-        return lambda x, _: memory.load(x.as_strided([memory.span(x.shape, x.stride())], [1]), (0,))
+        return lambda x, _: memory.load(resolved(_spanned(x)), (0,))
     order = tuple(memory_order(example))
-    return lambda x, _: memory.load(x, order)
+    return lambda x, _: memory.load(resolved(x), order)
 
 
 class Exit:

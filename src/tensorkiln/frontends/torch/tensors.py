@@ -1,4 +1,4 @@
-"""PyTorch's element types and tensors, as ours. No function here copies data."""
+"""PyTorch's element types and tensors, as ours. Only a tensor whose memory does not hold its values is copied."""
 
 from __future__ import annotations
 
@@ -41,16 +41,20 @@ def check_tensor(tensor: torch.Tensor) -> None:
         raise UnsupportedError(
             f"works on a tensor on the device '{tensor.device}', and only 'cpu' and 'ocl' are supported"
         )
-    if tensor.is_neg():
-        raise UnsupportedError("works on a tensor whose negation is pending, which is not supported")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise UnsupportedError("works on a sparse or nested tensor, which is not supported")
 
 
 def as_array(tensor: torch.Tensor) -> Array:
     if tensor.dtype in _CARRIERS:
-        return tensor.detach().view(_CARRIERS[tensor.dtype]).numpy().view(_DTYPES[tensor.dtype].numpy)
+        carried = resolved(tensor.detach()).view(_CARRIERS[tensor.dtype])
+        return carried.numpy(force=True).view(_DTYPES[tensor.dtype].numpy)
     return tensor.numpy(force=True)
+
+
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """With its values in its memory. A negation may be pending, and autograd's zero tensors have no memory at all."""
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
 
 
 def as_tensor(array: Array) -> torch.Tensor:
