@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.torch.decompositions import decompositions
+from tensorkiln.frontends.torch.guards import guards_of
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, as_scalar, expression_of, guess_of, is_fixed
-from tensorkiln.frontends.torch.tensors import as_array, as_tensor, check_tensor, dtype_of, example_of
+from tensorkiln.frontends.torch.tensors import as_array, as_tensor, check_tensor, dtype_of, example_of, resolved
 from tensorkiln.frontends.torch.translation import Refusal, Translation, reason_to_refuse
 from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
 from tensorkiln.sizes import Symbol
@@ -48,7 +50,7 @@ def export(module: torch.nn.Module, examples: Any, dynamic_shapes: Any) -> Expor
     )
     positional, named = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
     # Export would take a tensor that is given twice for one input.
-    positional, named = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (positional, named))
+    positional, named = pytree.tree_map_only(torch.Tensor, lambda x: resolved(x.detach()), (positional, named))
     try:
         with torch.no_grad():
             return torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes)
@@ -60,15 +62,21 @@ def export(module: torch.nn.Module, examples: Any, dynamic_shapes: Any) -> Expor
 
 
 def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) -> tuple[Network, Convention]:
-    conditions = _conditions_of(program)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        functional = program.run_decompositions(decompositions())
+    guards = _guards_on_inputs(program)
+    # PyTorch would execute the guards' source while it decomposes, and fails on any that names `**kwargs`.
+    unguarded = copy.copy(program)
+    unguarded._guards_code = []
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            functional = unguarded.run_decompositions(decompositions())
+    except RuntimeError as error:
+        raise ModelError(f"PyTorch refuses an operator of this module: {error}") from error
     if reasons := {node: reason for node in functional.graph.nodes if (reason := reason_to_refuse(node))}:
         raise Refusal(reasons)
     reading = _Reading(functional, program, shapes)
     with building(reading.graph, ("inputs",)):
         inputs = list(reading.take_inputs())
-        reading.require(conditions)
+        reading.require(guards)
         reading.translation.run(functional.graph.nodes)
         outputs = list(reading.give_outputs())
     reading.graph.tidy()
@@ -81,9 +89,7 @@ class _Reading:
     ) -> None:
         self.graph, self.translation = Graph(), Translation()
         self._program, self._shapes = program, shapes
-        arguments = _arguments_of(original)
-        leaves = [name for argument, spec in arguments.items() for name in _leaf_names(spec, argument)]
-        self.convention = Convention(arguments, leaves, {}, program.call_spec.out_spec, [])
+        self.convention = Convention(_arguments_of(original), _leaves_of(original), {}, program.call_spec.out_spec, [])
         self._input_names: dict[str, str] = {}
 
     def take_inputs(self) -> Iterator[Signature]:
@@ -151,17 +157,16 @@ class _Reading:
             raise InputError(f"shapes gives {fixed} for input '{name}', but the module needs {traced.labels}.")
         return signature_of(name, input_type(name, example.dtype, fixed))
 
-    def require(self, conditions: Sequence[Any]) -> None:
-        """Tracing takes every size to be 2 or more, and its result to hold for 0 and 1 as well."""
-        symbols = self.translation.symbols
-        for condition in conditions:
-            if symbols.knows(condition):
-                holds = symbols.size(condition)
-                ops.require(holds, f"was exported for sizes that pass the test {holds}")
+    def require(self, guards: Sequence[Any]) -> None:
+        symbols, lengths = self.translation.symbols, _lengths_in(_user_inputs(self._program))
+        for holds in map(symbols.size, guards):
+            ops.require(holds, f"was exported for sizes that pass the test {holds}")
         for expression, bounds in self._program.range_constraints.items():
             if symbols.knows(expression):
                 size = symbols.size(expression)
-                if bounds.lower > 2:
+                # Tracing takes every length to be 2 or more, and PyTorch takes its result to hold for 0 and 1 too.
+                is_assumed = bounds.lower == 2 and expression.free_symbols.issubset(lengths)
+                if bounds.lower > -sizes.LARGEST_AXIS and not is_assumed:
                     message = f"was exported for sizes from {bounds.lower}, but got {{0}}"
                     ops.require(sizes.at_most(int(bounds.lower), size), message, size)
                 if bounds.upper < sizes.LARGEST_AXIS:
@@ -192,6 +197,10 @@ def relate(tensors: Mapping[torch.fx.Node, Tensor], symbols: Symbols) -> dict[to
         pairs += zip(example.shape, tensor.shape, strict=True) if is_tensor else [(example, ops.as_sizes(tensor)[0])]
     for number, size in sorted(pairs, key=lambda pair: not expression_of(pair[0]).is_Symbol):
         symbols.bind(number, size)
+    for node, tensor in tensors.items():
+        if isinstance(number := example_of(node), torch.SymInt):
+            message = f"was exported for '{tensor.name}' to be {{1}}, but got {{0}}"
+            ops.require_equal(ops.as_sizes(tensor)[0], symbols.size(expression_of(number)), message)
     return {
         node: ops.with_shape(tensor, symbols.shape(example_of(node).shape))
         for node, tensor in tensors.items()
@@ -204,11 +213,23 @@ def _fits(shape: Sequence[int], labels: Sequence[int | str]) -> bool:
     return len(shape) == len(labels) and all(isinstance(label, str) or label == size for label, size in pairs)
 
 
-def _conditions_of(program: ExportedProgram) -> list[Any]:
-    """What the module's Python asked about sizes while it was traced, and so what its graph is right for."""
-    mode = detect_fake_mode([example_of(node) for node in program.graph.find_nodes(op="placeholder")])
-    environment = mode.shape_env if mode else None
-    return [environment.replace(guard.expr) for guard in environment.guards] if environment else []
+def _guards_on_inputs(program: ExportedProgram) -> list[Any]:
+    """Those on strides and on weights say nothing of a call, and those on data are assertions in the graph."""
+    inputs = _user_inputs(program)
+    given = _lengths_in(inputs).union(free_symbols([x for x in inputs if isinstance(x, SYMBOLIC)]))
+    guards = guards_of(program, dict(zip(_leaves_of(program), inputs, strict=True)))
+    return [guard for guard in guards if guard.free_symbols <= given]
+
+
+def _lengths_in(examples: Sequence[Any]) -> set[Any]:
+    """The symbols in the tensors' shapes."""
+    return set(free_symbols([size for x in examples if isinstance(x, torch.Tensor) for size in x.shape]))
+
+
+def _user_inputs(program: ExportedProgram) -> list[Any]:
+    """What tracing saw for each leaf of the arguments."""
+    pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    return [example_of(node) for spec, node in pairs if spec.kind is InputKind.USER_INPUT]
 
 
 def _arguments_of(program: ExportedProgram) -> dict[str, pytree.TreeSpec]:
@@ -217,6 +238,10 @@ def _arguments_of(program: ExportedProgram) -> dict[str, pytree.TreeSpec]:
     names = (signature.forward_arg_names if signature else None) or []
     names = [*names[: positional.num_children], *(f"input_{i}" for i in range(len(names), positional.num_children))]
     return dict(zip([*names, *named.context], [*positional.children(), *named.children()], strict=True))
+
+
+def _leaves_of(program: ExportedProgram) -> list[str]:
+    return [name for argument, spec in _arguments_of(program).items() for name in _leaf_names(spec, argument)]
 
 
 def _leaf_names(spec: pytree.TreeSpec, root: str) -> list[str]:

@@ -69,6 +69,14 @@ def _require(condition: Size, message: str) -> None:
     ops.require(condition, "fails an assertion: " + message.replace("{", "{{").replace("}", "}}"))
 
 
-@converter("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+@converter("sym_constrain_range", "sym_constrain_range_for_size")
+def constrain_range(call: Call, number: Size, *, min: int | None, max: int | None) -> None:
+    if (lowest := 0 if min is None and call.name.endswith("size") else min) is not None:
+        ops.require(sizes.at_most(lowest, number), f"needs a number from {lowest}, but got {{0}}", number)
+    if max is not None:
+        ops.require(sizes.at_most(number, max), f"needs a number up to {max}, but got {{0}}", number)
+
+
+@converter("_assert_tensor_metadata")
 def settled_by_tracing(call: Call) -> None:
     return None
