@@ -23,6 +23,7 @@ from tensorkiln.api.provenance import Provenance
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, SourceNeededError
 from tensorkiln.frontends.torch import exported
+from tensorkiln.frontends.torch.errors import as_in_eager
 from tensorkiln.frontends.torch.fingerprint import fingerprint
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor
 from tensorkiln.graph import Network
@@ -49,6 +50,7 @@ class ModuleModel(Model):
 
     def _follow(self, convention: exported.Convention) -> None:
         self._convention = convention
+        self._changed = [name for name in convention.leaves if name + exported.UPDATED in self._output_names]
         self._signature = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in convention.arguments]
         )
@@ -57,9 +59,15 @@ class ModuleModel(Model):
         """Gives tensors, unless the inputs are NumPy's arrays."""
         given = self._given(positional, named)
         feeds = {name: _as_input(name, value) for name, value in given.items()}
-        arrays = self.run(feeds)
-        for name, value in given.items():
-            if (updated := arrays.get(name + exported.UPDATED)) is not None and isinstance(feeds[name], np.ndarray):
+        for name in self._changed:
+            _check_unshared(name, feeds)
+        try:
+            arrays = self.run(feeds)
+        except InputError as error:
+            raise as_in_eager(error) from None
+        for name in self._changed:
+            if isinstance(feeds[name], np.ndarray):
+                value, updated = given[name], arrays[name + exported.UPDATED]
                 value.detach().copy_(as_tensor(updated)) if torch.is_tensor(value) else np.copyto(value, updated)
         kinds = set(map(type, given.values()))
         is_numpy = np.ndarray in kinds and not any(issubclass(kind, torch.Tensor) for kind in kinds)
@@ -73,14 +81,13 @@ class ModuleModel(Model):
         if examples is None:
             return ()
         given = self._given((), dict(examples)) if isinstance(examples, Mapping) else self._given(tuple(examples), {})
-        feeds = {name: _as_input(name, value) for name, value in given.items()}
-        return super()._example_arrays(feeds)
+        return super()._example_arrays(given)
 
     def _given(self, positional: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         """The leaves of the arguments that are the network's inputs."""
         given = self._leaves(positional, named)
         for name, fixed in self._convention.fixed.items():
-            if type(value := given.pop(name)) is not type(fixed) or value != fixed:
+            if type(value := given.pop(name)) is not type(fixed) or repr(value) != repr(fixed):
                 raise InputError(f"input '{name}' is {value!r}, but the module was compiled for {fixed!r}.")
         return given
 
@@ -110,6 +117,15 @@ def _as_input(name: str, value: Any) -> Any:
         return as_array(value)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"input '{name}' cannot be read as an array: {error}") from None
+
+
+def _check_unshared(name: str, feeds: Mapping[str, Any]) -> None:
+    """The graph is pure, so no other input would see the change."""
+    arrays = {other: x for other, x in feeds.items() if isinstance(x, np.ndarray)}
+    changed = arrays.pop(name, None)
+    for other, array in arrays.items():
+        if changed is not None and np.shares_memory(changed, array):
+            raise InputError(f"the module changes input '{name}' in place, but '{other}' shares its memory. Copy one.")
 
 
 @dataclass(frozen=True)

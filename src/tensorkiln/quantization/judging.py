@@ -37,7 +37,7 @@ class Distance:
             elif is_float(wanted):
                 self._measures[name].append(_root_mean_squares(actual[name], wanted))
             else:
-                self._measures[name].append((np.count_nonzero(actual[name] != wanted), wanted.size))
+                self._measures[name].append((int(np.count_nonzero(actual[name] != wanted)), wanted.size))
 
     @property
     def errors(self) -> dict[str, float]:

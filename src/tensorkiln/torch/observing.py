@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from tensorkiln.api.model import Model
+from tensorkiln.errors import InputError
+from tensorkiln.frontends.torch.errors import as_in_eager
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.runner import AnyProvider
 
@@ -37,7 +39,10 @@ def execute(
 ) -> list[Any]:
     for observer in observers:
         observer.before_call(model, {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}, operator)
-    return model._execute(inputs, provider, None, None, keep)
+    try:
+        return model._execute(inputs, provider, None, None, keep)
+    except InputError as error:
+        raise as_in_eager(error) from None
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 
+from tensorkiln.frontends.torch.checks import checked
 from tensorkiln.frontends.torch.registry import converters
 
 #: Beyond core ATen's own table. Each comes apart into operators that we have.
@@ -28,7 +29,8 @@ Table = dict[Any, Callable[..., Any]]
 def decompositions() -> Table:
     extras = get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRAS.split()])
     table: Table = {**core_aten_decompositions(), **extras, torch.ops.aten.hardtanh_backward.default: _clamp_backward}
-    return {overload: function for overload, function in table.items() if overload not in converters()}
+    table = {overload: function for overload, function in table.items() if overload not in converters()}
+    return table | dict(checked(table))
 
 
 def _clamp_backward(gradient: torch.Tensor, x: torch.Tensor, lowest: float, highest: float) -> torch.Tensor:

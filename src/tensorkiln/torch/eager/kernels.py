@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import DeviceError
+from tensorkiln.frontends.torch.checks import FILLS, fill_in_range
 from tensorkiln.frontends.torch.registry import converters, overload_named
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor
 from tensorkiln.runtime.opencl import tensors
@@ -42,7 +43,7 @@ def start() -> None:
         aten._copy_from.default: _copy,
         aten._local_scalar_dense.default: lambda x: _fetched(x).item(),
         aten.equal.default: lambda x, y: x.shape == y.shape and bool((x == y).all()),
-        aten.fill_.Scalar: _fill,
+        aten.fill_.Scalar: partial(fill_in_range, aten.fill_.Scalar, _fill),
         aten.zero_.default: lambda x: _fill(x, 0),
     }
     private.start(kernels, recipes.differentiated(), _call)
@@ -74,7 +75,7 @@ def _kernel_for(overload: OpOverload) -> Kernel:
         return partial(_made_on_host, overload)
     if outs and (functional := _without_outs(overload)):
         return partial(_into_outs, functional, outs)
-    return Operator(overload)
+    return partial(fill_in_range, overload, Operator(overload)) if overload in FILLS else Operator(overload)
 
 
 def _without_outs(overload: OpOverload) -> OpOverload | None:

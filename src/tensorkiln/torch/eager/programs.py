@@ -12,7 +12,8 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils import _pytree as pytree
 
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.torch.errors import OperatorError
 from tensorkiln.frontends.torch.layouts import memory_order
 from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.translation import Refusal, operator_name
@@ -78,6 +79,8 @@ class Program:
             node, reason = next(iter(refusal.reasons.items()))
             subject = "it" if node.target is overload else f"it needs {operator_name(node)}, which"
             raise self._refusal(f"{subject} {reason}") from None
+        except ModelError as error:
+            raise OperatorError(*error.args) from None
         self.serves = tracing.guard(examples)
 
     def _run(self, *given: torch.Tensor) -> list[torch.Tensor]:

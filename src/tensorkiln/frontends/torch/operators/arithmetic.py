@@ -9,12 +9,13 @@ from functools import partial
 import torch
 
 from tensorkiln import ops
-from tensorkiln.dtypes import BOOL, DType
+from tensorkiln.dtypes import BOOL, INT64, DType
 from tensorkiln.frontends.torch.call import Call, Operand, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.frontends.torch.tensors import dtype_of
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import elementwise
+from tensorkiln.ops.assertions import asserted
 from tensorkiln.ops.bits import bitcast
 
 _SAME = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p sigmoid silu sin sinh sqrt tan tanh"
@@ -122,7 +123,16 @@ def _overloads(name: str) -> list[str]:
 def binary(call: Call, a: Operand, b: Operand) -> Tensor:
     if call.name == "pow" and isinstance(b, float) and b in (0.5, -0.5):
         return _UNARY["sqrt" if b > 0 else "rsqrt"](call.computed(a))
-    return _BINARY[call.name](call.computed(a), call.computed(b))
+    y = _BINARY[call.name](call.computed(a), call.computed(b))
+    if call.name == "pow" and y.dtype.is_integer and not isinstance(b, Tensor):
+        return asserted(y, ops.less_equal(0, typed(b, INT64)), "raises integers to a negative power")
+    return _if_divisible(y, call.computed(b)) if call.name in ("floor_divide", "fmod", "remainder") else y
+
+
+def _if_divisible(result: Tensor, divisor: Tensor) -> Tensor:
+    if result.dtype.is_float:
+        return result
+    return asserted(result, ops.cast(divisor, BOOL), "divides an integer by zero (ZeroDivisionError)")
 
 
 def scaled(x: Tensor, factor: Operand) -> Tensor:
@@ -139,8 +149,8 @@ def add(call: Call, a: Operand, b: Operand, *, alpha: Operand) -> Tensor:
 def divide(call: Call, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     a, b = call.computed(a), call.computed(b)
     if rounding_mode == "floor":
-        return _floor_divide(a, b)
-    return _UNARY["trunc"](ops.divide(a, b)) if rounding_mode else ops.divide(a, b)
+        return _if_divisible(_floor_divide(a, b), b)
+    return _if_divisible(_UNARY["trunc"](ops.divide(a, b)), b) if rounding_mode else ops.divide(a, b)
 
 
 def _differ(a: Operand, b: Operand) -> Tensor:

@@ -11,6 +11,7 @@ from tensorkiln.frontends.torch.call import Call
 from tensorkiln.frontends.torch.operators.indexing import embedding
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.assertions import asserted
 from tensorkiln.ops.layers import widened
 from tensorkiln.ops.scanning import accumulate
 from tensorkiln.ops.scattering import scatter
@@ -32,6 +33,11 @@ def embedding_bag(
     if any(map(call.wants, (1, 2, 3))):
         raise UnsupportedError("with the results that its backward pass reads is not supported")
     count, width = call.shape
+    before = ops.narrow(ops.pad(offsets, [1], [0]), 0, 0, offsets.count)
+    is_in_order = ops.select(
+        ops.equal(ops.iota(offsets.count), 0), ops.equal(offsets, 0), ops.less_equal(before, offsets)
+    )
+    offsets = asserted(offsets, is_in_order, "needs offsets that start at 0 and never fall")
     starts = scatter(
         ops.full([indices.count + 1], 0, INT64), [None], [offsets], ops.full(offsets.shape, 1, INT64), "add"
     )

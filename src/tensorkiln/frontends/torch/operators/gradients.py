@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tensorkiln import ops
 from tensorkiln.dtypes import INT64
 from tensorkiln.frontends.torch.call import Call
+from tensorkiln.frontends.torch.operators.losses import MEAN
 from tensorkiln.frontends.torch.operators.sliding import (
     Numbers,
     batched,
@@ -25,9 +26,6 @@ from tensorkiln.ops.layers import overhanging, tap_counts, widened
 from tensorkiln.ops.spreading import spread_length
 from tensorkiln.ops.unpooling import pool_gradient
 from tensorkiln.sizes import Size
-
-#: How ATen spells `reduction="mean"`.
-_MEAN = 1
 
 
 @converter("convolution_backward")
@@ -118,7 +116,7 @@ def likelihood_loss_backward(
 ) -> Tensor:
     """Each element compares its class with the label, so the result need never be stored."""
     axis, labels, share = min(x.rank - 1, 1), ops.cast(labels, INT64), ops.elementwise("negate", widened(gradient))
-    if reduction == _MEAN:
+    if reduction == MEAN:
         share = ops.divide(share, widened(total_weight))
     per_label = ops.with_axis(x.shape, axis, 1)
     labels, share = (ops.reshape(ops.broadcast_to(each, labels.shape), per_label) for each in (labels, share))

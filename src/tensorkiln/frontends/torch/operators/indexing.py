@@ -166,6 +166,7 @@ def repeated_positions(call: Call, counts: Tensor) -> Tensor:
 
 @converter("bucketize.Tensor")
 def bucketize(call: Call, x: Tensor, borders: Tensor, *, right: bool) -> Tensor:
+    ops.require(int(borders.rank == 1), f"needs boundaries with 1 dimension, but they have {borders.rank}")
     dtype = dtype_of(torch.result_type(*map(call.argument_example, (0, 1))))
     is_below = (ops.less if right else ops.less_equal)(ops.unsqueeze(ops.cast(x, dtype), -1), ops.cast(borders, dtype))
     return ops.squeeze(ops.reduce("add", ops.cast(ops.elementwise("not", is_below), INT64), [-1]), -1)

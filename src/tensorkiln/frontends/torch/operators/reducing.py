@@ -31,6 +31,10 @@ def _kept(y: Tensor, axes: Sequence[int], keeps: bool) -> Tensor:
     return y if keeps else ops.squeeze(y, *axes)
 
 
+def _require_elements(x: Tensor, axes: Sequence[int]) -> None:
+    ops.require(sizes.all_of(sizes.less(0, x.shape[axis]) for axis in axes), "cannot find the extreme of no elements")
+
+
 def _as_number(x: Tensor) -> Tensor:
     return ops.cast(x, UINT8) if x.dtype is BOOL else x
 
@@ -41,6 +45,8 @@ def combine(call: Call, x: Tensor, axes: Axes = None, keeps: bool = False) -> Te
     if call.dtype is BOOL:
         combiner = "maximum" if combiner in ("add", "maximum") else "minimum"
     axes = axes_of(x, axes)
+    if call.name not in ("sum", "prod"):
+        _require_elements(x, axes)
     return _kept(ops.reduce(combiner, call.computed(ops.cast(x, call.dtype)), axes), axes, keeps)
 
 
@@ -70,6 +76,7 @@ def variance(call: Call, x: Tensor, axes: Axes, *, correction: Operand | None, k
 def _norm(x: Tensor, order: float, axes: Sequence[int]) -> Tensor:
     magnitudes = ops.elementwise("absolute", x)
     if math.isinf(order):
+        _require_elements(x, axes)
         return ops.reduce("maximum" if order > 0 else "minimum", magnitudes, axes)
     if order in (0, 1):
         return ops.reduce("add", magnitudes if order else ops.cast(ops.cast(x, BOOL), x.dtype), axes)
@@ -115,6 +122,7 @@ def locate_extreme(call: Call, x: Tensor, axis: int | None, keeps: bool) -> Tens
 @converter("max.dim", "min.dim")
 def extreme(call: Call, x: Tensor, axis: int, keeps: bool) -> list[Tensor]:
     x = _as_number(ranked(x))
+    _require_elements(x, [axis])
     results = (
         ops.reduce(_COMBINERS[call.name], x, [axis]),
         find_extreme(x, axis % x.rank, is_largest=call.name == "max"),
