@@ -8,6 +8,7 @@ those threads, so a KeyboardInterrupt at any instruction leaves the pool in orde
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import errno
 import os
@@ -20,6 +21,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from types import BuiltinFunctionType
 from typing import Any
 
 from tensorkiln.errors import Error
@@ -46,7 +48,7 @@ class WorkerError(Error):
 
 
 class NoWorkersError(WorkerError):
-    """This process cannot start others: it embeds Python, is frozen, or runs in a sandbox."""
+    """This process cannot start others: it embeds Python, is frozen, or runs in a sandbox or under gevent."""
 
 
 class _Worker:
@@ -201,6 +203,9 @@ class WorkerPool:
             return
         if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python"):
             raise NoWorkersError(f"{sys.executable!r} is no Python interpreter")
+        # A greenlet runs only while its own thread waits, so one caller's could leave another's request unanswered.
+        if not isinstance(_thread.start_new_thread, BuiltinFunctionType):
+            raise NoWorkersError("threads have been patched into greenlets")
         try:
             for _ in range(workers - len(self._tenders)):
                 start_thread(partial(self._tend, workers), _TENDER_STACK_BYTES)
@@ -216,7 +221,7 @@ class WorkerPool:
             self._tenders.add(retired)
         worker = None
         try:
-            with suppress(NoWorkersError, MemoryError):
+            with suppress(Exception):  # The first job tries again, and takes the error to its caller.
                 worker = self._new_worker()
             while job := self._next_job():
                 worker = self._serve(job, worker)
