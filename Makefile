@@ -5,11 +5,16 @@ BIN := $(VENV)/bin
 # What `make bench` passes to `python -m benchmarks`, as in: make bench BENCH="startup resnet50"
 BENCH ?= speed
 
+# The runtime with its cache, artifacts, threads and kernels.
+PORTABLE_TESTS := $(addprefix tests/,runtime artifacts host kernel library services)
+SHORT_WINE_TESTS := tests/runtime tests/host/test_threads.py tests/kernel/test_emitting.py \
+	tests/library/test_attention_kernel.py $(addprefix tests/artifacts/,test_starting.py test_windows.py)
+
 TORCH_VERSION ?= 2.13.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-large stress test-install lint format bench clean
+.PHONY: help demo test test-large stress test-install test-floors test-wine test-wine-short lint format bench clean
 
 help:
 	@echo "make demo        a semantic search with MiniLM (downloads 90 MB once)"
@@ -17,6 +22,8 @@ help:
 	@echo "make test-large  the tests on real models, downloaded or exported on first use"
 	@echo "make stress      random graphs, damaged files, many threads, calls and models"
 	@echo "make test-install  install a wheel and the repository into clean environments, and use them"
+	@echo "make test-floors   use the oldest dependencies that pyproject.toml allows"
+	@echo "make test-wine   tests and real models on Windows Python, under Wine (see tools/wine-python)"
 	@echo "make lint        ruff, mypy and the import layers"
 	@echo "make format      apply ruff's fixes and formatting"
 	@echo "make bench       time Tensorkiln beside ONNX Runtime and OpenVINO"
@@ -37,6 +44,16 @@ stress: $(VENV)/.installed-dev
 test-install: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m large tests/services/test_installing.py
 
+test-floors: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m large tests/services/test_installing.py -k floors
+
+test-wine: $(VENV)/.installed-large .wine/.installed
+	tools/wine-python -m pytest -n 2 $(PORTABLE_TESTS)
+	$(BIN)/python -m pytest -m large tests/large/test_windows.py
+
+test-wine-short: .wine/.installed
+	tools/wine-python -m pytest -n 2 $(SHORT_WINE_TESTS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -51,11 +68,15 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH)
 
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) .wine build dist src/*.egg-info .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: set PYTHON.")'
 	$(PYTHON) -m venv $(VENV)
+
+.wine/.installed: tools/wine-python $(VENV)/.installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" tools/wine-python --install
+	@touch $@
 
 # One stamp for each extra of pyproject.toml. OpenVINO brings a telemetry package, and works without it.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python

@@ -9,12 +9,13 @@ import pytest
 from onnx import numpy_helper, parser
 
 import tensorkiln as kiln
-from tensorkiln import cli, pipeline, targets
+from tensorkiln import cli, pipeline
 from tensorkiln.diagnostics.race import relative_error
+from tests.native_targets import native
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-TARGETS = [name for name in ("x86-64", "avx2", "avx512", "aarch64") if targets.can_run(targets.named(name))]
+TARGETS = [target.name for target in native("x86-64", "avx2", "avx512", "aarch64")]
 #: A few of each type's own steps.
 TOLERANCES = {"fp16": 2e-3, "bf16": 1.6e-2}
 

@@ -7,12 +7,11 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import pipeline, targets
 from tensorkiln.diagnostics.race import relative_error
+from tests.native_targets import native
 from tests.onnx.test_quantized_files import launches, model_of, products
 from tests.operators.single_node import normal
 
-TARGETS = [
-    name for name in ("avx2", "avx512", "avx512-vnni", "aarch64-dotprod") if targets.can_run(targets.named(name))
-]
+TARGETS = [target.name for target in native("avx2", "avx512", "avx512-vnni", "aarch64-dotprod")]
 
 
 def dense(weights):

@@ -10,8 +10,9 @@ from tensorkiln.host.program import Launch
 from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.schedule import new_context
 from tensorkiln.sizes import Symbol
+from tests.native_targets import native
 
-TARGETS = [target for target in map(targets.named, ("x86-64", "avx2", "avx512", "aarch64")) if targets.can_run(target)]
+TARGETS = native("x86-64", "avx2", "avx512", "aarch64")
 
 
 def random(*shape, dtype=np.float32, seed=0):

@@ -15,6 +15,7 @@ from tensorkiln.ops.quantization import QuantizeRows, RowRanges, dequantize, qua
 from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul
 from tests.kernel import harness
 from tests.library.networks import Compiled, network_of, random
+from tests.native_targets import native
 
 NATIVE = [target for target in map(targets.named, targets.names()) if targets.can_run(target)]
 EMULATED = [
@@ -95,7 +96,7 @@ def check_conv(name, target):
     conv.check(levels(2, channels, *[37, 9][-len(windows) :][::-1]), np.array(201, np.uint8), tolerance=0)
 
 
-@on([target for target in NATIVE if target.name in ("avx2", targets.host().name)])
+@on([target for target in NATIVE if target in (*native("avx2"), targets.host())])
 @pytest.mark.parametrize("name", CONVS)
 def test_conv_pads_with_the_zero_point(name, target):
     check_conv(name, target)

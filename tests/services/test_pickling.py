@@ -224,7 +224,9 @@ def test_errors_cross_between_processes(error):
 
 
 class TestModules:
-    torch = pytest.importorskip("torch")
+    @pytest.fixture(autouse=True)
+    def with_torch(self):
+        self.torch = pytest.importorskip("torch")
 
     def module(self):
         layer = self.torch.nn.Linear(64, 64, bias=False)
