@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import Array
+from tensorkiln.runtime import system
 
 #: Buffers of the arena, weights and scratch memory start at a multiple of this. Inputs and outputs need not.
 ALIGNMENT = 64
@@ -48,7 +49,7 @@ def fresh_pages(nbytes: int) -> Array:
     """Zeroed bytes straight from the system, which go straight back. A page costs nothing until it is touched."""
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") else 0
     try:
-        memory = mmap.mmap(-1, nbytes + alignment, access=mmap.ACCESS_COPY)
+        memory = mmap.mmap(-1, nbytes + alignment, access=system.ANONYMOUS_ACCESS)
     except (OSError, OverflowError):
         raise MemoryError from None
     pages = np.frombuffer(memory, np.uint8)

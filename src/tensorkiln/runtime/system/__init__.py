@@ -31,6 +31,7 @@ spare_bytes = _memory.spare_bytes
 untouched_bytes = _memory.untouched_bytes
 unload_library_pages = _memory.unload_library_pages
 
+ANONYMOUS_ACCESS = _family.ANONYMOUS_ACCESS
 around_fork = _family.around_fork
 is_private = _family.is_private
 open_for_mapping = _family.open_for_mapping

@@ -11,6 +11,8 @@ from pathlib import Path
 
 LIBC = ctypes.CDLL(None)
 C_LIBRARIES = (LIBC,)
+#: How to map memory that is this process's alone, and not shared with a forked child.
+ANONYMOUS_ACCESS = mmap.ACCESS_COPY
 
 
 def unload_file_pages(memory: mmap.mmap, start: int, length: int) -> None:

@@ -16,6 +16,8 @@ _C_RUNTIME, _KERNEL = ctypes.CDLL("ucrtbase"), ctypes.CDLL("kernel32", use_last_
 _KERNEL.VirtualAlloc.restype = c_void_p
 _KERNEL.CreateFileW.restype = ctypes.c_ssize_t
 C_LIBRARIES = (_C_RUNTIME, ctypes.CDLL("ntdll"), _KERNEL)
+#: Copy-on-write would count twice against the commit limit, and copy each page at its first touch.
+ANONYMOUS_ACCESS = mmap.ACCESS_WRITE
 
 _MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
 _PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x04, 0x20
