@@ -7,7 +7,7 @@ BENCH ?= speed
 
 # The runtime with its cache, artifacts, threads and kernels.
 PORTABLE_TESTS := $(addprefix tests/,runtime artifacts host kernel library services)
-SHORT_WINE_TESTS := tests/runtime tests/host/test_threads.py tests/kernel/test_emitting.py \
+SHORT_WINE_TESTS := tests/runtime tests/host/test_threads.py tests/kernel/test_stack_probes.py \
 	tests/library/test_attention_kernel.py $(addprefix tests/artifacts/,test_starting.py test_windows.py)
 
 TORCH_VERSION ?= 2.13.0
@@ -45,7 +45,7 @@ test-install: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m large tests/services/test_installing.py
 
 test-floors: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m large tests/services/test_installing.py -k floors
+	$(BIN)/python -m pytest -m large tests/services/test_floors.py
 
 test-wine: $(VENV)/.installed-large .wine/.installed
 	tools/wine-python -m pytest -n 2 $(PORTABLE_TESTS)

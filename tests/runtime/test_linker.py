@@ -4,7 +4,6 @@ import ctypes
 import multiprocessing
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -23,12 +22,6 @@ define i32 @third(i64 %index) {
   %element = getelementptr i8, ptr %start, i64 %index
   %value = load i32, ptr %element
   ret i32 %value
-}"""
-LARGE_FRAME = """define float @deep(float %x) {
-  %frame = alloca [100000 x float]
-  store volatile float %x, ptr %frame
-  %y = load volatile float, ptr %frame
-  ret float %y
 }"""
 FUNCTION = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)
 
@@ -71,14 +64,6 @@ def test_a_displacement_may_be_negative(offset):
     """The address is before the first constant of its section."""
     code = LinkedCode([assemble(TABLE.replace("OFFSET", str(offset)))])
     assert ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(code.address("third"))(8 - offset) == 30
-
-
-def test_a_frame_of_many_pages_is_probed():
-    """On Windows the stack grows by its guard page, which `__chkstk` touches. A new thread's has not grown yet."""
-    assert b"__chkstk" in assemble(LARGE_FRAME, targets.named("x86-64-windows"))
-    code = LinkedCode([assemble(LARGE_FRAME)])
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(FUNCTION(code.address("deep")), 7.5).result() == 7.5
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="uses Windows' VirtualAlloc")
