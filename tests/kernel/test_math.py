@@ -76,6 +76,11 @@ def specials(dtype):
     return np.array([*sizes, *(-size for size in sizes)], dtype)
 
 
+def nearest_to_quarter_turns(dtype):
+    """The float of each width that lies nearest to a multiple of π/2, and so is the hardest to reduce."""
+    return np.array([np.ldexp(16367173.0, 72) if dtype == np.float32 else np.ldexp(6381956970095103.0, 797)])
+
+
 @functools.cache
 def samples(dtype, count=4000):
     random, info = np.random.default_rng(0), np.finfo(dtype)
@@ -88,6 +93,8 @@ def samples(dtype, count=4000):
         *(centre + random.choice([-1, 1], count) * 2 ** random.uniform(-info.nmant, 0, count) for centre in (0, 1)),
         2 ** random.uniform(0, 40, count),
         np.round(2 ** random.uniform(0, 30, count // 4)) * (np.pi / 2),
+        np.ldexp(random.uniform(0.5, 1, info.maxexp), np.arange(info.maxexp)),
+        nearest_to_quarter_turns(dtype),
     ]
     return np.concatenate([part.astype(dtype) for part in parts])
 
@@ -122,8 +129,6 @@ def test_relative_error(target, dtype, name):
     x = samples(dtype)
     got = apply(target, getattr(math, name), x)
     errors = errors_in_ulp(got, reference(name, dtype))
-    if name in ("sin", "cos", "tan"):
-        errors[(np.abs(x) > 2.0**40) & np.isfinite(x) & np.isfinite(got)] = 0
     if name in ("sin", "cos", "tanh", "erf"):
         assert not np.any(np.abs(got) > 1)
     assert_within(errors, ULP[name], x)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT64
 from tensorkiln.emit import ocloc
 from tensorkiln.kernel import Buffer
 from tensorkiln.ops.attending import attention
@@ -71,10 +72,15 @@ def test_an_elementary_function_keeps_its_bound_with_no_fp64(name):
     scheduled = Scheduled(lambda x: ops.elementwise(name, x), x.shape, gpu=ONE_CORE)
     (got,) = scheduled.run([x])
     errors = errors_in_ulp(got, reference(name, np.float32))
-    if name in ("sin", "cos", "tan"):
-        errors[(np.abs(x) > 2.0**40) & np.isfinite(x) & np.isfinite(got)] = 0
     assert not scheduled.sources[0].needs_fp64
     assert_within(errors, ULP[name], x)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_sine_of_any_float64():
+    x = samples(np.float64)
+    (got,) = Scheduled(lambda x: ops.elementwise("sin", x), (FLOAT64, x.shape), gpu=ONE_CORE).run([x])
+    assert_within(errors_in_ulp(got, reference("sin", np.float64)), ULP["sin"], x)
 
 
 def test_index_arithmetic_that_needs_64_bits_gets_them():

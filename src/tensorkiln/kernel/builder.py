@@ -20,7 +20,7 @@ from tensorkiln.errors import CompilerError
 from tensorkiln.kernel.indices import Indices
 from tensorkiln.kernel.ir import ADDRESS, INDEX, Block, Function, If, Loop, Opcode, Type, While
 from tensorkiln.kernel.memory import Pointer, Variable
-from tensorkiln.kernel.values import Operand, Value, lesser
+from tensorkiln.kernel.values import Operand, Value, lesser, where
 from tensorkiln.sizes import Expression, Size, Symbol, bounds, ceil_divide, product, proves_at_most, within
 from tensorkiln.targets import Target
 
@@ -235,6 +235,26 @@ class Builder:
         self.mask = outer_mask
         self.block.statements += branches if holds.lanes > 1 else [If(holds, branches[0].then, branches[1].then)]
         return chosen.get()
+
+    def where_rarely(
+        self, condition: Value, if_true: Callable[[], Sequence[Value]], if_false: tuple[Value, ...]
+    ) -> tuple[Value, ...]:
+        """Like `where`, but the first side is computed only if some lane takes it.
+
+        That side must be pure and follow from what the other operands do. Then the whole is shared and lifted too.
+        """
+        block = max((self.outermost, condition.block, *(x.block for x in if_false)), key=lambda block: block.depth)
+        keys = [(condition, if_false, number) for number in range(len(if_false))]
+        if keys[0] not in block.known:
+            outer = self._blocks, self.mask
+            self._blocks, self.mask = [*self._blocks[: block.depth], block], None
+            results = [Variable(usual) for usual in if_false]
+            with self.when(condition.any()), self.confined():
+                for result, rare, usual in zip(results, if_true(), if_false, strict=True):
+                    result.set(where(condition, rare, usual))
+            block.known.update(zip(keys, map(Variable.get, results), strict=True))
+            self._blocks, self.mask = outer
+        return tuple(block.known[key] for key in keys)
 
     def _take_branch(self) -> If:
         branch = self.block.statements.pop()

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import math
 
-from tensorkiln.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64
 from tensorkiln.kernel.math.coefficients import ASIN, ATAN, COS, SIN
-from tensorkiln.kernel.math.floats import clamp, flip_sign, format_of, odd_series, polynomial, subtract_product
-from tensorkiln.kernel.values import Operand, Value, copy_sign, greater, lesser, multiply_add, sqrt, unify, where
-
-_QUARTER_TURN = (math.pi / 2, 6.123233995736766e-17, -1.4973849048591698e-33)
-_QUARTER_TURN_32 = (1.5707963705062866, -4.3711388286737929e-08)
-#: 2/π, with 122 bits behind the point.
-_TURNS_IN_A_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377
+from tensorkiln.kernel.math.floats import flip_sign, odd_series, polynomial
+from tensorkiln.kernel.math.range_reduction import reduce_angle
+from tensorkiln.kernel.values import Operand, Value, copy_sign, greater, multiply_add, sqrt, unify, where
 
 
 def sin(x: Value) -> Value:
-    """Within 2.5 ulp up to 2**40. Further out it loses accuracy, but stays between -1 and 1."""
+    """Within 2.5 ulp."""
     return flip_sign(_sine_at(*_quadrant(x)), x)
 
 
@@ -27,7 +22,7 @@ def cos(x: Value) -> Value:
 
 
 def tan(x: Value) -> Value:
-    """Within 4 ulp up to 2**40."""
+    """Within 4 ulp."""
     quadrant, sine, cosine = _quadrant(x)
     is_even = (quadrant & 1).equals(0)
     return flip_sign(where(is_even, sine, -cosine) / where(is_even, cosine, sine), x)
@@ -72,37 +67,9 @@ def fmod(dividend: Operand, divisor: Operand) -> Value:
 
 def _quadrant(x: Value) -> tuple[Value, Value, Value]:
     """The number of quarter turns nearest to `abs(x)`, in an integer's low bits; the sine and cosine of the rest."""
-    size = abs(x)
-    reduce = _reduce_by_integers if x.dtype is FLOAT32 and x.builder.target.gpu else _reduce_by_doubles
-    quadrant, rest = reduce(lesser(2.0**50, size))
-    angle = where(size < math.inf, clamp(rest, -1, 1), math.nan)
+    quadrant, angle = reduce_angle(abs(x))
     square = angle * angle
-    sine, cosine = odd_series(angle, SIN), multiply_add(square, polynomial(square, COS), 1)
-    return quadrant.to(format_of(x).integer), sine, cosine
-
-
-def _reduce_by_doubles(size: Value) -> tuple[Value, Value]:
-    rest = size.to(FLOAT64)
-    rounder = format_of(rest).rounder
-    rounded = multiply_add(rest, 2 / math.pi, rounder)
-    for part in _QUARTER_TURN[: 3 if size.dtype is FLOAT64 else 2]:
-        rest = subtract_product(rest, rounded - rounder, part)
-    return rounded.bitcast(INT64), rest.to(size.dtype)
-
-
-def _reduce_by_integers(size: Value) -> tuple[Value, Value]:
-    """Payne and Hanek's way, since many GPUs have no fp64: only 96 bits of 2/π matter, and the exponent says which."""
-    bits = greater(size, 0.5).bitcast(INT32).to(UINT64)
-    digits, shift = bits & 0x7F_FFFF | 0x80_0000, 178 - (bits >> 23)
-    high, low = (size.builder.constant(part, UINT64) for part in divmod(_TURNS_IN_A_RADIAN, 1 << 64))
-    high, low = high >> shift, low >> shift | high << (64 - shift)
-    # Quarter turns, with 62 bits behind the point. Whole turns have wrapped away.
-    turns = digits * (high << 32 | low >> 32) + (digits * (low & 0xFFFF_FFFF) >> 32)
-    fraction = (turns << 2).bitcast(INT64) >> 2
-    coarse = fraction.to(FLOAT32)
-    fine, (unit, excess) = (fraction - coarse.to(INT64)).to(FLOAT32), (part * 2.0**-62 for part in _QUARTER_TURN_32)
-    rest = multiply_add(coarse, unit, multiply_add(coarse, excess, fine * unit))
-    return where(size < 0.5, 0, (turns + (1 << 61)) >> 62), where(size < 0.5, size, rest)
+    return quadrant, odd_series(angle, SIN), multiply_add(square, polynomial(square, COS), 1)
 
 
 def _sine_at(quadrant: Value, sine: Value, cosine: Value) -> Value:
