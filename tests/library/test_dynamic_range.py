@@ -9,6 +9,7 @@ from tensorkiln.dtypes import BFLOAT16, FLOAT16
 from tensorkiln.graph import Interpreter
 from tensorkiln.ops import Window
 from tensorkiln.ops.gradients import conv_input_gradient, conv_weight_gradient
+from tensorkiln.ops.spreading import conv_transpose, spread_length
 
 SAME = [Window(3, before=1, after=1)] * 2
 OUTLIERS = [-9999, 1e9, 3e37, np.inf, -np.inf, np.nan]
@@ -85,7 +86,8 @@ def test_winograd_data_gradient():
 
 def test_winograd_weight_gradient(target):
     x, gradient = (np.maximum(random(1, channels, 43, 39), 0) / 64 for channels in (70, 72))
-    compiled = Compiled(lambda x, y: conv_weight_gradient(x, y, SAME), x.shape, gradient.shape, target=target)
+    types = (("n", *each.shape[1:]) for each in (x, gradient))
+    compiled = Compiled(lambda x, y: conv_weight_gradient(x, y, SAME), *types, target=target)
     assert "winograd weight gradient" in compiled.kinds
     for value in OUTLIERS:
         assert_bounded(compiled, with_outliers(x, value), gradient, is_filter=False)
@@ -109,3 +111,32 @@ def test_the_direct_path_does_not_depend_on_the_threads(function, shapes):
     arrays = with_outliers(random(*shapes[0]), 1e9), random(*shapes[1])
     alone, together = (Compiled(function, *shapes, threads=threads).model(*arrays) for threads in (1, 3))
     np.testing.assert_array_equal(alone, together)
+
+
+def scattered(x, weights, window):
+    """A transposed convolution along one axis, tap by tap."""
+    places, margin = x.shape[-1], 8
+    result = np.zeros((len(x), weights.shape[1], places * window.stride + window.span + 2 * margin))
+    for tap in range(window.size):
+        seen = result[..., margin + tap * window.dilation :: window.stride][..., :places]
+        seen += np.einsum("ncp,cf->nfp", x, weights[..., tap])
+    return result[..., margin + window.before :][..., : spread_length(window, places)]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize(
+    "window", [Window(3, 2, 1, 1, 0), Window(2, 3, 1, 0, -2), Window(5, 4, 2, 3, 1), Window(4, 2, 3, -1, 2)], ids=str
+)
+def test_a_transposed_convolution_spreads_an_infinity_over_its_own_taps_alone(window, is_dynamic):
+    x, weights, bias = random(2, 3, 9), random(3, 4, window.size), random(4)
+    x[0, 1, 4] = np.inf
+
+    def spread(x, weights):
+        size = weights.shape[2]
+        return conv_transpose(
+            x, weights, [window._replace(size=size, before=size + window.before - window.size)], 1, ops.constant(bias)
+        )
+
+    compiled = Compiled(spread, (2, 3, "places"), (3, 4, "taps") if is_dynamic else weights.shape)
+    np.testing.assert_allclose(compiled.model(x, weights), scattered(x, weights, window) + bias[:, None], atol=1e-5)

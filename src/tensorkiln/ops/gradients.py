@@ -13,13 +13,10 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add
 from tensorkiln.ops.forms import Map, Operand
-from tensorkiln.ops.spreading import conv_transpose, spread_length
+from tensorkiln.ops.spreading import conv_transpose, fitted
 from tensorkiln.ops.views import numbers
 from tensorkiln.ops.windows import Window, slide, window_places, window_sources
 from tensorkiln.sizes import Index, Shape, Size
-
-#: Each phase of a stride is a dispatch, so beyond this many one convolution with some zeros in its weights is better.
-_MOST_PHASES = 9
 
 
 @dataclass(frozen=True)
@@ -73,35 +70,5 @@ def conv_weight_gradient(x: Tensor, gradient: Tensor, windows: Sequence[Window],
 def conv_input_gradient(
     gradient: Tensor, weights: Tensor, windows: Sequence[Window], groups: int, space: Shape
 ) -> Tensor:
-    """As plain convolutions of the result's gradient. `space` holds the lengths of the input.
-
-    Inputs that are a stride apart were seen by the same taps. If some of these phases have more taps than others,
-    each is a convolution of its own, so that no zeros are multiplied.
-    """
-    are_plain = all(w.dilation == 1 and isinstance(w.size, int) and isinstance(w.before, int) for w in windows)
-    uneven = next((axis for axis, window in enumerate(windows) if window.size % window.stride != 0), None)
-    if uneven is None or not are_plain or math.prod(window.stride for window in windows) > _MOST_PHASES:
-        fitted = [
-            window._replace(after=window.after + spread_length(window, places) - length)
-            for window, places, length in zip(windows, gradient.shape[2:], space, strict=True)
-        ]
-        return conv_transpose(gradient, weights, fitted, groups)
-
-    window, axis = windows[uneven], uneven + 2
-    phase_space = ops.with_axis(space, uneven, sizes.ceil_divide(space[uneven], window.stride))
-    shape = (gradient.shape[0], weights.shape[1] * groups, *phase_space)
-
-    def phase(number: int) -> Tensor:
-        before, first = divmod(sizes.guess(number + window.before), window.stride)
-        count = len(range(first, sizes.guess(window.size), window.stride))
-        if not count:
-            return ops.full(shape, 0, gradient.dtype)
-        starts = ops.with_axis([0] * weights.rank, axis, first)
-        steps = [window.stride if each == axis else 1 for each in range(weights.rank)]
-        taps = ops.strided_slice(weights, starts, steps, ops.with_axis(weights.shape, axis, count))
-        own = [*windows[:uneven], Window(count, before=before), *windows[uneven + 1 :]]
-        return ops.with_shape(conv_input_gradient(gradient, taps, own, groups, phase_space), shape)
-
-    woven = ops.stack([phase(number) for number in range(window.stride)], axis + 1)
-    woven = ops.reshape(woven, ops.with_axis(shape, axis, shape[axis] * window.stride))
-    return ops.narrow(woven, axis, 0, space[uneven])
+    """As a transposed convolution of the result's gradient. `space` holds the lengths of the input."""
+    return conv_transpose(gradient, weights, list(map(fitted, windows, gradient.shape[2:], space)), groups)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -20,6 +21,11 @@ def spread_length(window: Window, places: Size) -> Size:
     return (places - 1) * window.stride + window.span - window.before - window.after
 
 
+def fitted(window: Window, places: Size, length: Size) -> Window:
+    """The window with such padding at the end that so many places spread to that length."""
+    return window._replace(after=window.after + spread_length(window, places) - length)
+
+
 def conv_transpose(
     x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int = 1, bias: Tensor | None = None
 ) -> Tensor:
@@ -27,6 +33,7 @@ def conv_transpose(
 
     Results that are a stride apart use the same few taps. So this is one ordinary convolution, with a set of
     filters for each phase of the stride, whose results interleave; no zeros are put between the input's elements.
+    Phases whose taps differ are convolutions of their own: a tap filled in with zero would make NaN of an infinity.
     """
     rank = len(windows)
     if x.rank != rank + 2 or weights.rank != x.rank or groups < 1:
@@ -37,12 +44,16 @@ def conv_transpose(
     ops.require(sizes.equals(channels % groups, 0), "cannot cut {0} channels into {1} groups", channels, groups)
     strides = [window.stride for window in windows]
     lengths = [spread_length(window, places) for window, places in zip(windows, x.shape[2:], strict=True)]
+    for length in lengths:
+        ops.require(sizes.at_most(0, length), "would give an axis of size {0}", length)
+    for axis, window in enumerate(windows, 2):
+        if window.stride > 1 and (window.dilation > 1 or window.size % window.stride != 0):
+            return _interleave_phases(x, weights, windows, groups, bias, axis)
 
     slides, skips = [], []
     for axis, (window, length) in enumerate(zip(windows, lengths, strict=True), 2):
-        ops.require(sizes.at_most(0, length), "would give an axis of size {0}", length)
-        weights = _cut_into_phases(weights, axis, window)
-        slide = Window(weights.shape[axis] // window.stride, dilation=window.dilation if window.stride == 1 else 1)
+        weights = _reverse_rounds(weights, axis, window.stride)
+        slide = Window(window.size // window.stride, dilation=window.dilation)
         before = sizes.maximum(slide.span - 1 - window.before // window.stride, 0)
         skip = window.before - (slide.span - 1 - before) * window.stride
         after = sizes.ceil_divide(skip + length, window.stride) - slide._replace(before=before).places(x.shape[axis])
@@ -69,20 +80,38 @@ def conv_transpose(
     return ops.strided_slice(result, [0, 0, *skips], [1] * x.rank, [*result.shape[:2], *lengths])
 
 
-def _cut_into_phases(weights: Tensor, axis: int, window: Window) -> Tensor:
-    """Make an axis hold whole rounds of the stride, the last round first."""
+def _reverse_rounds(weights: Tensor, axis: int, stride: int) -> Tensor:
+    """An axis holds whole rounds of the stride. Put the last round first."""
+    rounds = [*weights.shape[:axis], weights.shape[axis] // stride, stride, *weights.shape[axis + 1 :]]
+    return ops.reshape(ops.flip(ops.reshape(weights, rounds), axis), weights.shape)
 
-    def grown(x: Tensor, axis: int, amount: Size) -> Tensor:
-        return ops.pad(x, [0] * x.rank, ops.with_axis([0] * x.rank, axis, amount))
 
-    front, back = weights.shape[:axis], weights.shape[axis + 1 :]
-    if window.stride > 1 and window.dilation > 1:
-        spaced = grown(ops.unsqueeze(weights, axis + 1), axis + 1, window.dilation - 1)
-        weights = ops.narrow(ops.reshape(spaced, [*front, window.size * window.dilation, *back]), axis, 0, window.span)
-    rounds = sizes.ceil_divide(weights.shape[axis], window.stride)
-    weights = grown(weights, axis, rounds * window.stride - weights.shape[axis])
-    reversed_rounds = ops.flip(ops.reshape(weights, [*front, rounds, window.stride, *back]), axis)
-    return ops.reshape(reversed_rounds, weights.shape)
+def _interleave_phases(
+    x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int, bias: Tensor | None, axis: int
+) -> Tensor:
+    """`conv_transpose`, as one of stride 1 for each phase of this axis's stride."""
+    size, stride, dilation, before, _ = windows[axis - 2]
+    whole = (x.shape[0], weights.shape[1] * groups, *map(spread_length, windows, x.shape[2:]))
+    # The phases choose their taps now, so of padding that is known only at run time they skip whole rounds alone.
+    start = before if isinstance(before, int) else before // stride * stride
+    rounds = sizes.ceil_divide(whole[axis] + before - start, stride)
+    shape, common = ops.with_axis(whole, axis, rounds), math.gcd(stride, dilation)
+    period = stride // common
+
+    def phase(position: Size) -> Tensor:
+        first = next((tap for tap in range(period) if (position - tap * dilation) % stride == 0), None)
+        if first is None or (count := sizes.ceil_divide(size - first, period)) == 0:
+            return ops.broadcast_to(ops.along(bias, 1, x.rank), shape) if bias else ops.full(shape, 0, x.dtype)
+        starts = ops.with_axis([0] * weights.rank, axis, first)
+        steps = [period if each == axis else 1 for each in range(weights.rank)]
+        taps = ops.strided_slice(weights, starts, steps, ops.with_axis(weights.shape, axis, count))
+        own = Window(count, dilation=dilation // common, before=(position - first * dilation) // stride)
+        others = [*windows[: axis - 2], fitted(own, x.shape[axis], rounds), *windows[axis - 1 :]]
+        return ops.with_shape(conv_transpose(x, taps, others, groups, bias), shape)
+
+    woven = ops.stack([phase(start + number) for number in range(stride)], axis + 1)
+    woven = ops.reshape(woven, ops.with_axis(shape, axis, rounds * stride))
+    return ops.narrow(woven, axis, before - start, whole[axis])
 
 
 def tap_positions(windows: Sequence[Window], places: Sequence[Size]) -> list[Tensor]:
