@@ -14,6 +14,7 @@ from tensorkiln.dtypes import BOOL, INT32, Array, DType
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add
 from tensorkiln.ops.arithmetic import add, cast, elementwise, less, less_equal, multiply, select, subtract
+from tensorkiln.ops.checks import require
 from tensorkiln.ops.constants import apply, iota
 from tensorkiln.ops.forms import Map, Operand
 from tensorkiln.ops.reduction import identity_of
@@ -96,7 +97,9 @@ def _visit(k: KernelBuilder, counts: Sequence[Size]) -> Iterator[Index]:
 def blend(data: Tensor, taps: Mapping[int, Taps], combiner: Literal["add", "maximum"] = "add") -> Tensor:
     """See `Blend`. The tables may have more axes than the data; the result's other axes are the data's own."""
     tables: list[Tensor] = []
-    for positions, weights in taps.values():
+    for axis, (positions, weights) in taps.items():
+        length = data.shape[axis]
+        require(sizes.at_most(length, sizes.LARGEST_AXIS), "cannot interpolate along an axis of size {0}", length)
         # The comparisons also catch NaN, and what is too large for an integer.
         is_usable = elementwise("and", less_equal(0, positions), less(positions, 2.0**31))
         tables += broadcast(cast(select(is_usable, positions, -1), INT32), cast(weights, data.dtype.computed))

@@ -14,6 +14,8 @@ from tensorkiln.ops.forms import View
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import LARGEST_AXIS, Index, Shape, Size
 
+_BEYOND_ANY_AXIS = 1 << 40
+
 
 @dataclass(frozen=True)
 class Strided(View):
@@ -47,6 +49,8 @@ def slice_range(start: Size, end: Size, step: Size, length: Size) -> tuple[Size,
     """The first position, the step and the count."""
     ops.require(sizes.differs(step, 0), "needs steps other than 0")
     is_backward = sizes.less(step, 0)
+    # Exporters also write the ends of int32 for "to the end".
+    end = end * _BEYOND_ANY_AXIS if end in (LARGEST_AXIS, -LARGEST_AXIS, -LARGEST_AXIS - 1) else end
     last = _position(end, length, -is_backward, length - is_backward)
     if start == 0 and step == 1:
         return 0, 1, last
@@ -57,8 +61,8 @@ def slice_range(start: Size, end: Size, step: Size, length: Size) -> tuple[Size,
 
 
 def _position(given: Size, length: Size, lowest: Size, highest: Size) -> Size:
-    # Exporters write the largest int32 or int64 for "to the end", also of an axis whose bounds do not show that.
-    if isinstance(given, int) and abs(given) >= LARGEST_AXIS:
+    # A reshape can make an axis longer than `LARGEST_AXIS`, and its bounds may not show that it is shorter than this.
+    if isinstance(given, int) and abs(given) >= _BEYOND_ANY_AXIS:
         return highest if given > 0 else sizes.minimum(lowest, highest)
     return sizes.clamp(given + length * sizes.less(given, 0), lowest, highest)
 

@@ -80,8 +80,9 @@ def find_extreme(x: Tensor, axis: int, *, is_largest: bool, prefers_last: bool =
     ops.require(sizes.less(0, length), "cannot find an extreme along an empty axis")
     extreme = ops.reduce("maximum" if is_largest else "minimum", x, [axis])
     is_found = is_same(x, extreme)
-    positions = ops.along(ops.cast(ops.iota(length), INT32), axis, x.rank)
-    candidates = ops.select(is_found, positions, 0 if prefers_last else INT32.highest)
+    dtype = INT32 if sizes.proves_at_most(length, sizes.LARGEST_AXIS) else INT64
+    positions = ops.along(ops.cast(ops.iota(length), dtype), axis, x.rank)
+    candidates = ops.select(is_found, positions, 0 if prefers_last else dtype.highest)
     return ops.cast(ops.reduce("maximum" if prefers_last else "minimum", candidates, [axis]), INT64)
 
 

@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node
+from tensorkiln.host.program import Check, Stored
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.gpu import PLANNERS
 from tensorkiln.library.gpu.work import is_filled_by, lanes_dividing, spread, with_lane
 from tensorkiln.library.plan import Store
+from tensorkiln.runtime.abi import MOST_DEVICE_ELEMENTS
 from tensorkiln.schedule.budget import KernelBudget, concatenate_in_rounds
 from tensorkiln.schedule.processor import Processor
 from tensorkiln.schedule.walks import Walk, extents_of, index_at
-from tensorkiln.sizes import Index, ceil_divide
+from tensorkiln.sizes import Index, Size, ceil_divide
 
 #: A GPU fetches memory in sectors of this many 32-bit elements.
 _SECTOR = 8
+_TOO_MANY = (
+    f"indexes {{0}} elements as one axis, and kernels for OpenCL take fewer than {MOST_DEVICE_ELEMENTS:,}.\n"
+    "Give the model less at a time, or use device='cpu'"
+)
 
 
 class GpuProcessor(Processor):
     planners = PLANNERS
     budget = KernelBudget
     rules = (concatenate_in_rounds,)
+
+    def checks_for(self, nodes: Sequence[Node], stored: Sequence[Stored]) -> Iterator[Check]:
+        """Indices have 32 bits. The host checks the size of each buffer, but a tensor that is fused away has none."""
+        counts = {each.buffer.count for each in stored}
+        for node in nodes:
+            for extent in _extents(node):
+                if extent not in counts and (fits := sizes.less(extent, MOST_DEVICE_ELEMENTS)) != 1:
+                    yield Check(fits, _TOO_MANY, (extent,), node.origins)
 
     def map_elements(self, k: KernelBuilder, walk: Walk, store: Store, cost: int) -> None:
         """If loads run across the stores, neighbouring items take a small rectangle, so that both use whole sectors."""
@@ -41,3 +55,14 @@ class GpuProcessor(Processor):
 
     def procedure_indices(self, k: KernelBuilder, node: Node, procedure: ops.Procedure) -> Iterator[Index]:
         return spread(k, procedure.finest_space(*(tensor.type for tensor in node.inputs)))
+
+
+def _extents(node: Node) -> Iterator[Size]:
+    """The ranges of a node's indices: its axes, and those that it takes together."""
+    for tensor in node.outputs:
+        yield from tensor.shape
+    if isinstance(node.operator, ops.Reduce):
+        yield sizes.product(node.inputs[0].shape[axis] for axis in node.operator.axes)
+    elif isinstance(node.operator, ops.Reshape):
+        source = node.inputs[0].shape
+        yield from (sizes.product(source[axes]) for axes, _ in sizes.reshape_groups(source, node.output.shape))

@@ -34,6 +34,7 @@ class Places:
         self._folded = folded
         self._positions = positions
         self._copies: dict[tuple[Tensor, Order], Stored] = {}
+        self._checked: set[Size] = set()
 
     def find(self, tensor: Tensor) -> Stored | None:
         if tensor in self._folded and not repeats_elements(tensor):
@@ -131,6 +132,10 @@ class Places:
         launch = Launch(fused.k.finish(), kind, origins, operators, list(fused.reads), writes, flops, remarks)
         launch.anchors = tuple(origin for origin in fused.k.origins if origin in origins)
         self.context.nodes[launch] = nodes
+        for check in self.context.processor.checks_for(nodes, [*fused.reads, *writes]):
+            if check.condition not in self._checked:
+                self._checked.add(check.condition)
+                self.steps.append(check)
         self.steps.append(launch)
 
 

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from tensorkiln import ops
 from tensorkiln.graph import Node, Rule
+from tensorkiln.host.program import Check, Stored
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.plan import Plan, Planners, Store
 from tensorkiln.schedule.budget import Budget
@@ -28,6 +29,10 @@ class Processor(ABC):
     def plan_for(self, node: Node) -> Plan | None:
         plans = (planner(node, self._target) for planner in self.planners.get(type(node.operator), ()))
         return next((plan for plan in plans if plan is not None), None)
+
+    def checks_for(self, nodes: Sequence[Node], stored: Sequence[Stored]) -> Iterator[Check]:
+        """What must hold of the sizes of a kernel's nodes, given the tensors that it has in memory."""
+        return iter(())
 
     @abstractmethod
     def map_elements(self, k: KernelBuilder, walk: Walk, store: Store, cost: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorkiln import sizes
+from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT32
 from tensorkiln.graph import Node, TensorType, add_node
 from tensorkiln.kernel import KernelBuilder
@@ -44,6 +44,7 @@ class _Chain(Procedure):
 
 def plan_sum_rows(node: Node, target: Target) -> Plan:
     (rows, labels), (count, width) = node.inputs, node.output.shape
+    ops.require(sizes.at_most(labels.count, sizes.LARGEST_AXIS), "cannot sum the gradients of {0} rows", labels.count)
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
         store = epilogue(row_major(2))
