@@ -83,6 +83,65 @@ def test_group_query_attention(new, past, totals, attributes):
     assert_agrees(*microsoft("GroupQueryAttention", inputs, num_heads=4, kv_num_heads=2, outputs=3, **attributes))
 
 
+@pytest.mark.parametrize("past", [[], [None, None, None, *PAST]], ids=["joined outside", "past"])
+def test_unidirectional_heads_with_more_keys_than_queries(past):
+    attributes = {"num_heads": 2, "unidirectional": 1, "outputs": 3 if past else 1}
+    model, feeds = microsoft("MultiHeadAttention", [X, KEYS, VALUES, *past], dynamic=[1], **attributes)
+    assert_agrees(model, *(feeds | {"x0": normal(2, length, 32)} for length in (1, 2, 7, 9)))
+
+
+def grouped(new, past, totals, *more, total=None, **attributes):
+    inputs = [*np.split(normal(len(totals), new, 128), [64, 96], -1), *normal(2, len(totals), 2, past, 16)]
+    inputs += [int32(totals) - 1, int32(total or max(totals)), *more]
+    return microsoft("GroupQueryAttention", inputs, num_heads=4, kv_num_heads=2, outputs=3, **attributes)
+
+
+GROUPED = {
+    "padded prompt": grouped(5, 0, [5, 2]),
+    "padded prompt in a window": grouped(5, 0, [5, 2], local_window_size=2),
+    "padded prompt both ways": grouped(5, 0, [5, 2], causal=0),
+    "empty window": grouped(5, 0, [5], local_window_size=0),
+    "window of one": grouped(1, 4, [5], local_window_size=1),
+    "positions of a prompt": grouped(3, 0, [3, 3], *TABLES, [[5, 99, 1], [1, 1, 0]], do_rotary=1),
+    "positions of a step": grouped(1, 4, [5, 3], *TABLES, [[9], [2]], do_rotary=1),
+    "positions of a chunk": grouped(2, 4, [6], *TABLES, [[9, 2, 4]], do_rotary=1),
+    "static cache": grouped(1, 9, [5, 3], k_quant_type="NONE"),
+}
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_group_query_attention_places_and_windows(name):
+    assert_agrees(*GROUPED[name])
+
+
+OUT_OF_RANGE = {
+    "seqlens_k from 0 to 4, but got 40": grouped(1, 4, [41], total=5),
+    "seqlens_k from 0 to 4, but got -3": grouped(1, 4, [-2], total=5),
+    "seqlens_k from 1 to 5, but got 0": grouped(2, 4, [1], total=6),
+    "total length of 5, but only 2 cached": grouped(1, 2, [5]),
+    "positions from 0 to 19, but got 20": grouped(3, 0, [3], *TABLES, [[18, 0, 0]], do_rotary=1),
+    "positions from 0 to 19, but got -2": grouped(1, 4, [5], *TABLES, [[-2]], do_rotary=1),
+    "positions from 0 to 19, but got -1": microsoft("RotaryEmbedding", [X, np.array([-1]), *TABLES]),
+    "mask indices from 0 to 7, but got 8": microsoft(
+        "MultiHeadAttention", [X, KEYS, VALUES, None, int32([8, 3])], num_heads=2
+    ),
+    "input_ids from 0 to 5, but got -1": microsoft("EmbedLayerNormalization", [TOKENS - 1, *EMBEDDINGS[1:]]),
+}
+
+
+@pytest.mark.parametrize("message", OUT_OF_RANGE)
+def test_lengths_and_positions_out_of_range_are_refused(message):
+    with pytest.raises(kiln.InputError, match=message):
+        run(*OUT_OF_RANGE[message])
+
+
+def test_a_device_refuses_them_too():
+    message = "positions from 0 to 19, but got -1"
+    model, feeds = OUT_OF_RANGE[message]
+    with pytest.raises(kiln.InputError, match=message):
+        build(model, device="opencl").run(feeds)
+
+
 def run(model, feeds):
     return next(iter(build(model).run(feeds).values()))
 
@@ -120,9 +179,21 @@ def test_packed_heads():
     np.testing.assert_allclose(run(*microsoft("MultiHeadAttention", [packed], num_heads=2)), expected, atol=1e-5)
 
 
-def test_an_option_that_is_not_supported_is_refused():
-    with pytest.raises(kiln.UnsupportedError, match=r"Node 'node' \(Attention\) sets 'do_rotary'"):
-        run(*microsoft("Attention", PROJECTION, num_heads=2, do_rotary=1))
+PACKED = [X, np.zeros((4, 1, 16), np.uint8), normal(4)]
+REFUSED = {
+    "sets 'do_rotary'": microsoft("Attention", PROJECTION, num_heads=2, do_rotary=1),
+    "shared cache buffer": microsoft("Attention", [*PROJECTION, None, None, None, int32(0)], num_heads=2),
+    "sets 'scale'": microsoft("RotaryEmbedding", [X, np.array([0]), *TABLES], scale=2.0),
+    "weight_prepacked": microsoft("MatMulNBits", PACKED, K=32, N=4, block_size=32, weight_prepacked=1),
+    "quantised cache": grouped(1, 4, [5], k_quant_type="PER_TENSOR"),
+    "local_window_size to be -1": grouped(1, 4, [5], causal=0, local_window_size=2),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_an_option_that_is_not_supported_is_refused(message):
+    with pytest.raises((kiln.UnsupportedError, kiln.ModelError), match=f"Node 'node' .*{message}"):
+        build(REFUSED[message][0])
 
 
 @pytest.mark.large

@@ -116,13 +116,13 @@ def test_a_scatter_leaves_its_input_alone():
 def test_a_linear_cache_refuses_to_overflow():
     cache, update = normal(2, 6, 20), normal(2, 3, 20)
     write = Single("TensorScatter", Fed(cache), Fed(update), Fed([0, 3]), opset=24).check(oracle=Single.by_standard)
-    with pytest.raises(InputError, match="index 6"):
+    with pytest.raises(InputError, match="write_indices from 0 to 3, but got 4"):
         write(cache, update, [0, 4])
 
 
 def test_reverse_sequence():
     reverse = Single("ReverseSequence", Fed(normal(5, 3, 18)), Fed([5, 0, 2])).check()
-    with pytest.raises(InputError, match="axis of size 5"):
+    with pytest.raises(InputError, match="sequence_lens from 0 to 5, but got 6"):
         reverse(normal(5, 3, 18), [6, 1, 1])
 
 

@@ -138,7 +138,7 @@ def test_roi_align(mode, samples):
     attributes = {"mode": mode, "sampling_ratio": samples, "output_height": 2, "output_width": 3, "spatial_scale": 0.5}
     align = Single("RoiAlign", Fed(x), Fed(regions), Fed([1, 0, 1, 0]), opset=16, **attributes).check()
     assert align(x, regions[:0], np.zeros(0, int))[0].shape == (0, 18, 2, 3)
-    with pytest.raises(InputError, match="index 2"):
+    with pytest.raises(InputError, match="batch_indices from 0 to 1, but got 2"):
         align(x, regions, [0, 0, 2, 0])
 
 
@@ -169,7 +169,7 @@ def test_max_pool_gives_the_first_of_equal_maxima(order):
 
 def test_max_unpool_refuses_a_position_outside():
     unpool = Single("MaxUnpool", Fed(normal(1, 1, 2)), Fed([[[1, 2]]]), kernel_shape=[2], strides=[2]).check()
-    with pytest.raises(InputError, match="index 4 for an axis of size 4"):
+    with pytest.raises(InputError, match="indices from 0 to 3, but got 4"):
         unpool(normal(1, 1, 2), [[[1, 4]]])
 
 

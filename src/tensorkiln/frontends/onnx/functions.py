@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.onnx.coverage import refuse_attributes
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
 from tensorkiln.frontends.onnx.protos import FunctionProto, ModelProto, NodeProto, TypeProto
 from tensorkiln.frontends.onnx.registry import converters
@@ -34,6 +35,7 @@ class Functions:
         schema = _schema_with_body(node.proto, node.opset)
         if schema is None:
             raise UnsupportedError(f"needs the operator {as_text(node.op_type)}, which is not supported")
+        refuse_attributes(node, node.attributes.keys() - schema.attributes.keys())
         if schema.has_function:
             encoded = schema.get_function_with_opset_version(_nearest(schema.function_opset_versions, node.opset))
         else:

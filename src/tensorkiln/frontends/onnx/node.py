@@ -38,6 +38,8 @@ class SourceNode:
         self.opset = opset
         self.scope = scope
         self.attributes = scope.attributes_of(proto)
+        #: The names of those whose values have been asked for.
+        self.read_attributes: set[str] = set()
 
     @property
     def output_count(self) -> int:
@@ -56,6 +58,7 @@ class SourceNode:
             if default is _REQUIRED:
                 raise ModelError(f"lacks the attribute '{name}'")
             return default
+        self.read_attributes.add(name)
         if found.type != kind:
             wanted, given = (AttributeProto.AttributeType.Name(number).lower() for number in (kind, found.type))
             raise ModelError(f"needs its attribute '{name}' to be of type {wanted}, but it is of type {given}")

@@ -8,6 +8,9 @@ The function gets the node's inputs in order. An optional input has the default 
 node against the signature. Several outputs are returned as a tuple or a list, in which one that the node does not
 ask for may be None. The message of an error continues the words "Node 'name' (Type) ".
 
+A node is refused if it has an attribute that the function did not read, or an optional input that it did not use.
+`harmless=` names those that cannot change the result whenever the function passes over them.
+
 `python -m tests.onnx.node_suite [--interpreter] [PATTERN...]` runs ONNX's own cases for an operator.
 """
 
@@ -16,7 +19,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -35,6 +38,8 @@ class Converter:
     takes_any_value: bool
     #: What it refuses, as a sentence for the page of operators.
     limits: str
+    #: The attributes, and the parameters for optional inputs, that it may pass over.
+    harmless: frozenset[str]
 
     @cached_property
     def inputs(self) -> list[inspect.Parameter]:
@@ -46,14 +51,14 @@ _converters: dict[tuple[str, str], Converter] = {}
 
 
 def converter(
-    *op_types: str, domain: str = "", takes_any_value: bool = False, limits: str = ""
+    *op_types: str, domain: str = "", takes_any_value: bool = False, limits: str = "", harmless: Iterable[str] = ()
 ) -> Callable[[Function], Function]:
     """Register a function for these operators, in every opset. It finds the model's in `node.opset`."""
 
     def register(function: Function) -> Function:
         for op_type in op_types:
             assert (domain, op_type) not in _converters, f"{op_type} has two converters"
-            _converters[domain, op_type] = Converter(function, takes_any_value, limits)
+            _converters[domain, op_type] = Converter(function, takes_any_value, limits, frozenset(harmless))
         return function
 
     return register

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from tensorkiln import ops
 from tensorkiln.errors import DynamicSizeError, ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.blame import blaming
+from tensorkiln.frontends.onnx.coverage import convert
 from tensorkiln.frontends.onnx.forks import Fork, Paths
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
@@ -185,8 +186,7 @@ class Scope:
         if (converter := converters().get((domain_of(node.proto), node.op_type))) is None:
             return self._call(functions.builtin(node, inputs), node, inputs, is_builtin=True)
         _check_inputs(converter, inputs)
-        results = converter.function(node, *inputs)
-        results = results if isinstance(results, tuple | list) else [results]
+        results = convert(converter, node, inputs)
         _check_growth(inputs, results)
         return results
 

@@ -51,12 +51,12 @@ def unary(node: SourceNode, x: Tensor) -> Tensor:
     return ops.elementwise(_UNARY[node.op_type], x)
 
 
-@converter(*_BINARY)
+@converter(*_BINARY, harmless=["broadcast"])
 def binary(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return ops.elementwise(_BINARY[node.op_type], a, _aligned(node, a, b))
 
 
-@converter(*_MIRRORED)
+@converter(*_MIRRORED, harmless=["broadcast"])
 def greater(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return ops.elementwise(_MIRRORED[node.op_type], _aligned(node, a, b), a)
 
@@ -71,7 +71,7 @@ def mean(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
     return ops.cast(ops.divide(reduce(ops.add, map(widened, rest), widened(first)), 1 + len(rest)), first.dtype)
 
 
-@converter("Div")
+@converter("Div", harmless=["broadcast"])
 def divide(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return ops.divide(a, _aligned(node, a, b))
 
@@ -86,7 +86,7 @@ def modulo(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return ops.elementwise("fmod" if node.flag("fmod") else "remainder", a, b)
 
 
-@converter("Pow")
+@converter("Pow", harmless=["broadcast"])
 def power(node: SourceNode, base: Tensor, exponent: Tensor) -> Tensor:
     exponent = _aligned(node, base, exponent)
     if exponent.dtype is base.dtype:

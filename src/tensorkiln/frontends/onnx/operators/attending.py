@@ -13,6 +13,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.bounds import in_range
 from tensorkiln.ops.layers import divided, widened
 from tensorkiln.sizes import Size
 
@@ -77,7 +78,10 @@ def scores_after(queries: Tensor, keys: Tensor, steps: Sequence[Step]) -> Tensor
     return scores
 
 
-@converter("Attention")
+@converter(
+    "Attention",
+    harmless=["softmax_precision", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode", "right_window_size"],
+)
 def attention(
     node: SourceNode,
     queries: Tensor,
@@ -104,7 +108,7 @@ def attention(
     steps = capped + ([] if mask is None else [_mask_step(mask, queries, keys.shape[2])])
     offset: ops.TensorLike = past_keys.shape[2] if past_keys else 0
     if key_counts is not None:
-        counts = per_sequence(key_counts, queries.shape[0])
+        counts = per_sequence(in_range(key_counts, "nonpad_kv_seqlen", 0, keys.shape[2]), queries.shape[0])
         offset = ops.subtract(counts, queries.shape[2])
         steps.append(masking(ops.less(ops.iota(keys.shape[2]), counts)))
     ahead = 0 if node.flag("is_causal") else node.integer("right_window_size", -1)
@@ -152,14 +156,22 @@ def rotate(x: Tensor, cosines: Tensor, sines: Tensor, *, is_interleaved: bool) -
     return ops.concat([ops.reshape(turned, [*front, 2 * pairs]), ops.narrow(x, -1, 2 * pairs, depth - 2 * pairs)], -1)
 
 
-@converter("RotaryEmbedding")
+def angles_at(positions: Tensor, length: Size, cosines: Tensor, sines: Tensor) -> list[Tensor]:
+    """The tables of `rotate`, for `[batch, length]` positions."""
+    require_rank(positions, "position_ids", 2)
+    ops.require_equal(positions.shape[1], length, "got {0} position_ids for {1} tokens")
+    positions = in_range(positions, "positions", 0, cosines.shape[0] - 1)
+    return [ops.take(table, positions, 0) for table in (cosines, sines)]
+
+
+@converter("RotaryEmbedding", harmless=["num_heads"])
 def rotary_embedding(
     node: SourceNode, x: Tensor, cosines: Tensor, sines: Tensor, positions: Tensor | None = None
 ) -> Tensor:
     require_rank(x, "an input", 3, 4)
     heads = split_heads(x, node.integer("num_heads")) if x.rank == 3 else x
     if positions is not None:
-        cosines, sines = (ops.take(table, positions, 0) for table in (cosines, sines))
+        cosines, sines = angles_at(positions, heads.shape[2], cosines, sines)
     pairs = divided(node.integer("rotary_embedding_dim", 0) or heads.shape[-1], 2)
     cosines, sines = (ops.with_shape(table, [*table.shape[:2], pairs]) for table in (cosines, sines))
     y = rotate(heads, cosines, sines, is_interleaved=node.flag("interleaved"))

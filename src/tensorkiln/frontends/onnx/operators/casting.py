@@ -15,12 +15,12 @@ from tensorkiln.ops.layers import widened
 _NAN_EXPONENT = 255
 
 
-@converter("Cast")
+@converter("Cast", harmless=["saturate", "round_mode"])
 def cast(node: SourceNode, x: Tensor) -> Tensor:
     return _convert(node, x, node.dtype("to"))
 
 
-@converter("CastLike")
+@converter("CastLike", harmless=["saturate", "round_mode"])
 def cast_like(node: SourceNode, x: Tensor, example: Tensor) -> Tensor:
     return _convert(node, x, example.dtype)
 

@@ -57,7 +57,7 @@ def identity(node: SourceNode, value: object) -> list[object]:
     return [value]
 
 
-@converter("Range")
+@converter("Range", harmless=["stash_type"])
 def arange(node: SourceNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     named = {"start": start, "limit": limit, "delta": delta}
     first, last, step = (widened(as_scalar(x, name)) for name, x in named.items())

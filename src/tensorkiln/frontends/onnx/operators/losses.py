@@ -8,6 +8,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.bounds import in_range
 from tensorkiln.ops.layers import widened
 
 
@@ -22,7 +23,7 @@ def likelihood_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor
     def counted(values: Tensor) -> Tensor:
         return values if is_ignored is None else ops.select(is_ignored, 0, values)
 
-    classes = counted(labels)
+    classes = in_range(counted(labels), "labels", 0, x.shape[1] - 1)
     chosen = ops.gather(wide, [0, None, *range(1, labels.rank)], [classes], labels.shape)
     if weights is None:
         shares = ops.full(labels.shape, 1, wide.dtype)

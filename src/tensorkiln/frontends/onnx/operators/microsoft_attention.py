@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import INT64
+from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.operators.attending import (
     Step,
     after,
+    angles_at,
     banding,
     capping,
     masking,
@@ -26,6 +27,7 @@ from tensorkiln.frontends.onnx.operators.attending import (
 )
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.bounds import in_range
 from tensorkiln.ops.layers import divided
 from tensorkiln.sizes import Size
 
@@ -54,7 +56,14 @@ def _steps(
     if mask is not None:
         penalty = ops.scalar(node.number("mask_filter_value", -10000), queries.dtype.computed)
         steps.append(("add", None, ops.select(_seen_keys(mask, queries.shape[0], keys.shape[2]), 0, penalty)))
-    return steps + banding(queries, keys, past, ahead=0 if node.flag("unidirectional") else -1)
+    if not node.flag("unidirectional"):
+        return steps
+    length, key_count = queries.shape[2], keys.shape[2]
+    if past + length == key_count:
+        return steps + banding(queries, keys, past, ahead=0)
+    # As in ONNX Runtime, the last query sees every key. So does a lone one, whose cache was joined outside the node.
+    is_last = ops.equal(ops.unsqueeze(ops.iota(length), 1), length - 1)
+    return steps + banding(queries, keys, ops.select(is_last, ops.scalar(key_count, INT64), past), ahead=0)
 
 
 def _seen_keys(mask: Tensor, batch: Size, key_count: Size) -> Tensor:
@@ -66,6 +75,7 @@ def _seen_keys(mask: Tensor, batch: Size, key_count: Size) -> Tensor:
     count, positions = mask.shape[0], ops.iota(key_count)
     is_known = sizes.any_of([sizes.equals(count, batch), sizes.equals(count, 2 * batch)])
     ops.require(is_known, "needs one or two mask indices for each of {0} sequences, but got {1}", batch, count)
+    mask = in_range(mask, "mask indices", 0, key_count)
     is_seen = ops.less(positions, per_sequence(ops.narrow(mask, 0, 0, batch), batch))
     if count == batch:
         return is_seen
@@ -73,7 +83,12 @@ def _seen_keys(mask: Tensor, batch: Size, key_count: Size) -> Tensor:
     return ops.elementwise("and", is_seen, ops.less_equal(per_sequence(starts, batch), positions))
 
 
-@converter("Attention", domain=MICROSOFT, limits="No `do_rotary`, shared cache buffer or mask of rank 4.")
+@converter(
+    "Attention",
+    domain=MICROSOFT,
+    limits="No `do_rotary`, shared cache buffer or mask of rank 4.",
+    harmless=["mask_filter_value", "rotary_embedding_dim"],
+)
 def projecting_attention(
     node: SourceNode,
     x: Tensor,
@@ -84,7 +99,7 @@ def projecting_attention(
     score_bias: Tensor | None = None,
     past_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    _refuse(node, "do_rotary", "past_present_share_buffer")
+    _refuse(node, "do_rotary", "past_present_share_buffer", inputs=[past_length], what="a shared cache buffer")
     require_rank(weights, "weights", 2)
     projected = ops.matmul(x, weights) if bias is None else ops.add(ops.matmul(x, weights), bias)
     widths: Sequence[Size] = node.integers("qkv_hidden_sizes", []) or [divided(weights.shape[1], 3)] * 3
@@ -98,7 +113,12 @@ def projecting_attention(
     return y, ops.stack([keys, values], 0) if node.wants(1) else None
 
 
-@converter("MultiHeadAttention", domain=MICROSOFT, limits="No shared cache buffer or beam search.")
+@converter(
+    "MultiHeadAttention",
+    domain=MICROSOFT,
+    limits="No shared cache buffer or beam search.",
+    harmless=["mask_filter_value"],
+)
 def multi_head_attention(
     node: SourceNode,
     queries: Tensor,
@@ -134,10 +154,15 @@ def _unpacked(x: Tensor) -> list[Tensor]:
     return [ops.reshape(ops.narrow(x, 3, i, 1), [*x.shape[:2], x.shape[2] * x.shape[4]]) for i in range(min(count, 4))]
 
 
+#: Without `do_rotary`, these have no meaning.
+_FOR_ROTARY = ("rotary_interleaved", "cosines", "sines", "positions")
+
+
 @converter(
     "GroupQueryAttention",
     domain=MICROSOFT,
     limits="No quantised or sliding cache, smooth softmax, head sink, norm weights, `query_seqlens` or score output.",
+    harmless=[*_FOR_ROTARY, "kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"],
 )
 def group_query_attention(
     node: SourceNode,
@@ -157,6 +182,10 @@ def group_query_attention(
     _refuse(node, "sliding_window_cache", "qk_output", inputs=others, what="sinks, scales, norms or padded queries")
     if node.integer("smooth_softmax", 0) == 1:
         _refuse(node, "smooth_softmax")
+    if any(node.text(f"{letter}_quant_type", "NONE") != "NONE" for letter in "kv"):
+        raise UnsupportedError("has a quantised cache, which is not supported")
+    if (keys is None) != (values is None) or (past_keys is None) != (past_values is None):
+        raise ModelError("needs key and value together, and past_key and past_value together")
     heads, shared = node.integer("num_heads"), node.integer("kv_num_heads")
     if keys is None or values is None:
         depth = divided(queries.shape[-1], heads + 2 * shared)
@@ -165,25 +194,50 @@ def group_query_attention(
 
     batch, _, length, _ = queries.shape
     total = as_length(one_size(node, "total_sequence_length", total_length), "a total length")
-    counts = ops.add(per_sequence(last_positions, batch), 1)
+    for x in (keys, values):
+        ops.require_equal(x.shape[2], length, "got {0} new keys or values for {1} queries")
     # A first prompt may be padded on the right, and then has fewer tokens than places.
-    starts = ops.maximum(ops.subtract(counts, length), 0)
+    is_first = sizes.equals(total, length)
+    least = sizes.select(is_first, 0, length - 1)
+    lasts = per_sequence(in_range(last_positions, "seqlens_k", least, total - 1), batch)
+    starts = ops.maximum(ops.subtract(lasts, length - 1), 0)
     if node.flag("do_rotary"):
         if cosines is None or sines is None:
             raise ModelError("sets 'do_rotary', but lacks cos_cache or sin_cache")
-        positions = positions or ops.add(ops.reshape(starts, [batch, 1]), ops.iota(length))
-        tables = [ops.take(table, positions, 0) for table in (cosines, sines)]
+        tables = angles_at(_positions(positions, starts, length, is_first), length, cosines, sines)
         queries, keys = (rotate(x, *tables, is_interleaved=node.flag("rotary_interleaved")) for x in (queries, keys))
     present = [_written(past, new, starts, total) for past, new in ((past_keys, keys), (past_values, values))]
     keys, values = (share_heads(ops.narrow(x, 2, 0, total), heads) for x in present)
 
     steps = [scaling(queries, node.number("scale", 0) or None), *capping(node.number("softcap", 0))]
-    steps += _biasing(score_bias, queries)
-    if node.flag("causal", True):
-        steps += banding(queries, keys, starts, back=max(node.integer("local_window_size", -1) - 1, -1), ahead=0)
-    else:
-        steps.append(masking(ops.less(ops.iota(total), counts)))
+    steps += [*_biasing(score_bias, queries), _visibility(node, starts, lasts, length, total)]
     return [merge_heads(ops.attention(queries, keys, values, steps, zeroes_masked_rows=True)), *present]
+
+
+def _positions(given: Tensor | None, starts: Tensor, length: Size, is_first: Size) -> Tensor:
+    """In a first prompt, the schema has every sequence count on from the first element of `position_ids`."""
+    batch = starts.shape[0]
+    if given is None:
+        return ops.add(ops.reshape(starts, [batch, 1]), ops.iota(length))
+    require_rank(given, "position_ids", 2)
+    given = ops.cast(ops.with_shape(given, [batch, given.shape[1]]), INT64)
+    ops.require(sizes.at_most(length, given.shape[1]), "got {0} position_ids for {1} tokens", given.shape[1], length)
+    first = ops.narrow(ops.narrow(given, 0, 0, sizes.minimum(batch, 1)), 1, 0, 1)
+    return ops.select(ops.scalar(is_first, BOOL), ops.add(first, ops.iota(length)), ops.narrow(given, 1, 0, length))
+
+
+def _visibility(node: SourceNode, starts: Tensor, lasts: Tensor, length: Size, total: Size) -> Step:
+    """No query sees the padding behind its sequence. A window counts the query's own key."""
+    window, others = node.integer("local_window_size", -1), ops.iota(total)
+    if not node.flag("causal", True):
+        if window != -1:
+            raise ModelError(f"needs local_window_size to be -1 when causal is 0, but it is {window}")
+        return masking(ops.less_equal(others, lasts))
+    own = ops.add(ops.unsqueeze(ops.iota(length), 1), starts)
+    is_seen = ops.less_equal(others, ops.minimum(own, lasts))
+    return masking(
+        is_seen if window < 0 else ops.elementwise("and", is_seen, ops.less(ops.subtract(own, window), others))
+    )
 
 
 def _written(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> Tensor:
@@ -193,15 +247,22 @@ def _written(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> T
     past = (
         ops.narrow(new, 2, 0, 0) if past is None else ops.with_shape(past, ops.with_axis(new.shape, 2, past.shape[2]))
     )
-    grown = ops.pad(past, [0] * 4, [0, 0, sizes.maximum(total, past.shape[2]) - past.shape[2], 0])
+    held = past.shape[2]
+    message = "got a total length of {0}, but only {1} cached tokens and {2} new ones"
+    ops.require(sizes.at_most(total, held + length), message, total, held, length)
+    grown = ops.pad(past, [0] * 4, [0, 0, sizes.maximum(total, held) - held, 0])
     places = ops.subtract(ops.along(ops.iota(grown.shape[2]), 2, 4), starts)
     fresh = ops.gather(new, [0, 1, None, 3], [ops.minimum(ops.maximum(places, 0), length - 1)], grown.shape)
     return ops.select(ops.less(places, 0), grown, ops.select(ops.less(places, length), fresh, 0))
 
 
-@converter("RotaryEmbedding", domain=MICROSOFT, limits="No `is_packed_batching`.")
+@converter(
+    "RotaryEmbedding", domain=MICROSOFT, limits="No `is_packed_batching`, and no `scale` but 1.", harmless=["num_heads"]
+)
 def rotary_embedding(node: SourceNode, x: Tensor, positions: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
     _refuse(node, "is_packed_batching")
+    if (scale := node.number("scale", 1)) != 1:
+        raise UnsupportedError(f"sets 'scale' to {scale}, and only 1 is supported")
     require_rank(x, "an input", 3, 4)
     require_rank(cosines, "tables", 2)
     heads = x
@@ -211,7 +272,7 @@ def rotary_embedding(node: SourceNode, x: Tensor, positions: Tensor, cosines: Te
     if positions.rank < 2:
         first = ops.cast(as_scalar(positions, "position_ids"), INT64)
         positions = ops.unsqueeze(ops.add(ops.iota(heads.shape[2]), first), 0)
-    tables = [ops.take(table, positions, 0) for table in (cosines, sines)]
+    tables = angles_at(positions, heads.shape[2], cosines, sines)
     if width := node.integer("rotary_embedding_dim", 0):
         pairs = as_length(divided(width, 2), "a rotary_embedding_dim")
         ops.require(sizes.at_most(pairs, cosines.shape[1]), "needs tables for {0} pairs", pairs)

@@ -13,6 +13,7 @@ from tensorkiln.frontends.onnx.operators.normalizing import normalize_groups
 from tensorkiln.frontends.onnx.operators.sliding import conv
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.bounds import take_rows
 from tensorkiln.ops.layers import affine, divided, statistics
 
 _EPSILON = 1e-12
@@ -53,7 +54,7 @@ def fused_matmul(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return scaled(ops.matmul(arranged(a, "A"), arranged(b, "B")), node.number("alpha", 1))
 
 
-@converter("FusedGemm", domain=MICROSOFT)
+@converter("FusedGemm", domain=MICROSOFT, harmless=["c"])
 def fused_gemm(node: SourceNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     names = (f"activation_{letter}" for letter in ("alpha", "beta", "gamma"))
     return _activated(node, gemm(node, a, b, c), [node.number(name) for name in names if node.has(name)])
@@ -103,7 +104,7 @@ def skip_rms_norm(node: SourceNode, x: Tensor, skip: Tensor, scale: Tensor, bias
     return skip_layer_norm(node, x, skip, scale, None, bias)
 
 
-@converter("EmbedLayerNormalization", domain=MICROSOFT)
+@converter("EmbedLayerNormalization", domain=MICROSOFT, harmless=["mask_index_type"])
 def embed_layer_norm(
     node: SourceNode,
     tokens: Tensor,
@@ -121,9 +122,9 @@ def embed_layer_norm(
     if positions is None:
         ops.require(sizes.at_most(length, longest), "got {0} tokens, but has only {1} positions", length, longest)
     x = _total(
-        ops.take(token_table, tokens, 0),
-        ops.take(position_table, positions, 0) if positions else ops.narrow(position_table, 0, 0, length),
-        segments and segment_table and ops.take(segment_table, ops.with_shape(segments, tokens.shape), 0),
+        take_rows(token_table, tokens, "input_ids"),
+        take_rows(position_table, positions, "position_ids") if positions else ops.narrow(position_table, 0, 0, length),
+        segments and segment_table and take_rows(segment_table, ops.with_shape(segments, tokens.shape), "segment_ids"),
     )
     counts = ops.full([batch], 0, INT32)
     if mask is not None:

@@ -123,7 +123,12 @@ def dynamic_matmul(
     return scaled_matmul(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-@converter("MatMulNBits", domain=MICROSOFT, limits="2, 4 or 8 bits, and no g_idx")
+@converter(
+    "MatMulNBits",
+    domain=MICROSOFT,
+    limits="2, 4 or 8 bits, and no `g_idx` or `weight_prepacked`.",
+    harmless=["accuracy_level"],
+)
 def blockwise_matmul(
     node: SourceNode,
     x: Tensor,
@@ -134,8 +139,8 @@ def blockwise_matmul(
     bias: Tensor | None = None,
 ) -> Tensor:
     depth, columns, block, bits = *map(node.integer, ("K", "N", "block_size")), node.integer("bits", 4)
-    if groups is not None or bits not in (2, 4, 8):
-        raise UnsupportedError("is supported with 2, 4 or 8 bits, and without g_idx")
+    if groups is not None or bits not in (2, 4, 8) or node.flag("weight_prepacked"):
+        raise UnsupportedError("is supported with 2, 4 or 8 bits, and without g_idx or weight_prepacked")
     if min(depth, columns, block) < 1 or block % 8:
         raise ModelError(f"needs a positive K and N and blocks of whole bytes, but got {depth}, {columns} and {block}")
     ops.require_equal(x.shape[-1] if x.rank else 0, depth, "got rows of {0} elements, but its weights are for {1}")

@@ -29,7 +29,7 @@ def scaled(x: Tensor, factor: float) -> Tensor:
     return ops.cast(ops.multiply(ops.cast(x, FLOAT64), factor), x.dtype)
 
 
-@converter("Gemm")
+@converter("Gemm", harmless=["broadcast", "c"])
 def gemm(node: SourceNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     require_rank(b, "a second input", 2)
     a, b = (

@@ -27,7 +27,7 @@ def _require_channels(x: Tensor) -> None:
         raise ModelError(f"needs a tensor with batch and channel axes, but got {x.type}")
 
 
-@converter("LayerNormalization")
+@converter("LayerNormalization", harmless=["stash_type"])
 def layer_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
     axes, epsilon = range(node.axis(x.rank, default=-1), x.rank), node.number("epsilon", 1e-5)
     y = affine(ops.normalize(x, axes, epsilon), scale, bias)
@@ -36,7 +36,7 @@ def layer_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor | None =
     return [y, *statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=True)]
 
 
-@converter("RMSNormalization", "SimplifiedLayerNormalization")
+@converter("RMSNormalization", "SimplifiedLayerNormalization", harmless=["stash_type"])
 def rms_norm(node: SourceNode, x: Tensor, scale: Tensor) -> list[Tensor]:
     """ONNX Runtime's optimiser writes the second name into the standard domain."""
     axes, epsilon = range(node.axis(x.rank, default=-1), x.rank), node.number("epsilon", 1e-5)
@@ -62,13 +62,13 @@ def normalize_groups(x: Tensor, groups: int, epsilon: float, scale: Tensor, bias
     return affine(ops.reshape(y, x.shape), per_channel(scale, x), per_channel(bias, x))
 
 
-@converter("GroupNormalization")
+@converter("GroupNormalization", harmless=["stash_type"])
 def group_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     """Before opset 21 the scale and the bias had an element for each group."""
     return normalize_groups(x, node.integer("num_groups"), node.number("epsilon", 1e-5), scale, bias)
 
 
-@converter("BatchNormalization")
+@converter("BatchNormalization", harmless=["momentum", "is_test"])
 def batch_norm(
     node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
 ) -> list[Tensor]:
@@ -94,9 +94,11 @@ def batch_norm(
 
 @converter("MeanVarianceNormalization")
 def mean_variance_norm(node: SourceNode, x: Tensor) -> Tensor:
-    mean, variance = moments(widened(x), checked_axes(node.integers("axes", [0, 2, 3]), x.rank) or range(x.rank))
-    deviation = ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
-    return ops.cast(ops.divide(ops.subtract(widened(x), mean), deviation), x.dtype)
+    """Until opset 9 it had the flags `across_channels` and `normalize_variance`."""
+    axes = node.integers("axes", [0, 1, 2, 3] if node.flag("across_channels") else [0, 2, 3])
+    mean, variance = moments(widened(x), checked_axes(axes, x.rank) or range(x.rank))
+    centred, deviation = ops.subtract(widened(x), mean), ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
+    return ops.cast(ops.divide(centred, deviation) if node.flag("normalize_variance", True) else centred, x.dtype)
 
 
 @converter("LpNormalization")

@@ -27,7 +27,7 @@ def hardmax(node: SourceNode, x: Tensor) -> Tensor:
     return ops.reshape(ops.cast(ops.equal(positions, find_extreme(rows, axis, is_largest=True)), x.dtype), x.shape)
 
 
-@converter("TopK")
+@converter("TopK", harmless=["sorted"])
 def top_k(node: SourceNode, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
     count = as_length(node.integer("k") if k is None else one_size(node, "k", k), "k")
     return sort(x, node.axis(x.rank, default=-1), count, is_descending=node.flag("largest", True))

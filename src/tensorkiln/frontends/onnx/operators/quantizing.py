@@ -38,8 +38,8 @@ def _output_type(node: SourceNode, name: str, default: DType) -> DType:
     return node.dtype(name) if node.integer(name, 0) else default
 
 
-@converter("QuantizeLinear")
-@converter("QuantizeLinear", domain=MICROSOFT)
+@converter("QuantizeLinear", harmless=["axis", "saturate"])
+@converter("QuantizeLinear", domain=MICROSOFT, harmless=["axis", "saturate"])
 def quantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = _output_type(node, "output_dtype", UINT8 if zero is None else zero.dtype)
     if zero is not None and zero.dtype is not dtype:
@@ -53,18 +53,21 @@ def quantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = N
     if dtype.is_integer:
         return quantization.quantize(x, scale, zero or ops.scalar(0, dtype))
     scaled = ops.divide(x, scale)
-    if zero is not None and dtype.bits < 8:
+    if zero is not None and (dtype.bits < 8 or ops.number_in(zero) != 0):
         scaled = ops.add(widened(scaled), widened(zero))
     return saturating_cast(scaled, dtype) if node.flag("saturate", True) else ops.cast(scaled, dtype)
 
 
-@converter("DequantizeLinear")
-@converter("DequantizeLinear", domain=MICROSOFT)
+@converter("DequantizeLinear", harmless=["axis"])
+@converter("DequantizeLinear", domain=MICROSOFT, harmless=["axis"])
 def dequantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = _output_type(node, "output_dtype", scale.dtype)
     scale = scale if scale.dtype is dtype else ops.cast(scale, FLOAT32)
     if not x.dtype.is_integer:
-        return ops.cast(ops.multiply(ops.cast(x, FLOAT32), ops.cast(_spread(node, scale, x), FLOAT32)), dtype)
+        wide = ops.cast(x, FLOAT32)
+        if zero is not None and ops.number_in(zero) != 0:
+            wide = ops.subtract(wide, ops.cast(_spread(node, zero, x), FLOAT32))
+        return ops.cast(ops.multiply(wide, ops.cast(_spread(node, scale, x), FLOAT32)), dtype)
     block = node.integer("block_size", 0)
     if block <= 0 or x.shape[axis := node.axis(x.rank, default=1 if x.rank > 1 else 0)] % block != 0:
         return ops.cast(quantization.dequantize(x, _spread(node, scale, x), zero and _spread(node, zero, x)), dtype)

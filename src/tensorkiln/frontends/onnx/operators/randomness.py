@@ -53,7 +53,7 @@ def multinomial(node: SourceNode, logits: Tensor) -> Tensor:
     return ops.cast(draw_classes(_key(node), logits, count), node.dtype("dtype", INT32))
 
 
-@converter("Dropout")
+@converter("Dropout", harmless=["ratio", "seed", "is_test"])
 def dropout(
     node: SourceNode, x: Tensor, ratio: Tensor | None = None, is_training: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -47,7 +47,7 @@ class Direction(NamedTuple):
 Cell: TypeAlias = Callable[[Direction, Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
 
-@converter("RNN")
+@converter("RNN", harmless=["output_sequence"])
 def rnn(
     node: SourceNode,
     x: Tensor,
@@ -64,7 +64,7 @@ def rnn(
     return layer.run(cell, ["tanh"], ops.add(*layer.biases(bias)), lengths, [hidden])
 
 
-@converter("GRU")
+@converter("GRU", harmless=["output_sequence"])
 def gru(
     node: SourceNode,
     x: Tensor,
@@ -96,7 +96,7 @@ def gru(
     return layer.run(cell, ["sigmoid", "tanh"], hoisted, lengths, [hidden])
 
 
-@converter("LSTM")
+@converter("LSTM", harmless=["output_sequence"])
 def lstm(
     node: SourceNode,
     x: Tensor,

@@ -46,7 +46,7 @@ FORMULAS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
 }
 
 
-@converter(*_COMBINERS, *FORMULAS)
+@converter(*_COMBINERS, *FORMULAS, harmless=["noop_with_empty_axes"])
 def reduce(node: SourceNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     reduced = axes_from(node, axes, x.rank) or range(0 if node.flag("noop_with_empty_axes") else x.rank)
     if node.op_type in _COMBINERS:

@@ -11,6 +11,7 @@ from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size, 
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, require_rank
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.bounds import in_range
 from tensorkiln.ops.resizing import Ruler
 from tensorkiln.ops.sampling import Interpolation, Padding, align_regions, pool_regions, sample_grid
 from tensorkiln.ops.suppression import suppress
@@ -84,7 +85,7 @@ def roi_align(node: SourceNode, x: Tensor, regions: Tensor, images: Tensor) -> T
     extents = [ops.subtract(bottom, top), ops.subtract(right, left)]
     return align_regions(
         x,
-        ops.with_shape(images, left.shape),
+        in_range(ops.with_shape(images, left.shape), "batch_indices", 0, x.shape[0] - 1),
         [top, left],
         extents if is_centred else [ops.maximum(extent, 1) for extent in extents],
         _bins([node.integer("output_height", 1), node.integer("output_width", 1)]),
@@ -107,7 +108,8 @@ def max_roi_pool(node: SourceNode, x: Tensor, regions: Tensor) -> Tensor:
 
     left, top, right, bottom = map(pixel, corners)
     extents = [ops.maximum(ops.add(ops.subtract(last, first), 1), 1) for first, last in ((top, bottom), (left, right))]
-    return pool_regions(x, ops.cast(images, INT64), [top, left], extents, _bins(node.integers("pooled_shape")))
+    images = in_range(ops.cast(images, INT64), "batch indices", 0, x.shape[0] - 1)
+    return pool_regions(x, images, [top, left], extents, _bins(node.integers("pooled_shape")))
 
 
 @converter("NonMaxSuppression")

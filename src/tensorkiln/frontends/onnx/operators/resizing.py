@@ -39,7 +39,12 @@ class Scaling(NamedTuple):
     down: Size
 
 
-@converter("Resize")
+#: Each belongs to one mode, one transformation or one way to give the new size.
+_CONDITIONAL = ("cubic_coeff_a", "exclude_outside", "antialias", "extrapolation_value", "keep_aspect_ratio_policy")
+
+
+# Scales are always used, but `_elements` may read the pieces that they were joined from.
+@converter("Resize", harmless=[*_CONDITIONAL, "roi", "scales"])
 def resize(
     node: SourceNode, x: Tensor, roi: Tensor | None = None, scales: Tensor | None = None, lengths: Tensor | None = None
 ) -> Tensor:
@@ -48,6 +53,7 @@ def resize(
     axes = checked_axes(node.integers("axes", range(x.rank)), x.rank)
     roi, scales, lengths = (None if given is None or given.count == 0 else given for given in (roi, scales, lengths))
     if lengths is not None:
+        ops.require_equal(scales.count if scales else 0, 0, "needs either scales or sizes, but got both")
         scalings = _to_lengths(node, [x.shape[axis] for axis in axes], lengths)
     elif scales is not None:
         scalings = _by_scales([x.shape[axis] for axis in axes], scales)
@@ -70,7 +76,7 @@ def resize(
     return x
 
 
-@converter("Upsample")
+@converter("Upsample", harmless=["scales"])
 def upsample(node: SourceNode, x: Tensor, scales: Tensor | None = None) -> Tensor:
     if node.has("height_scale"):
         scales = ops.constant([1, 1, node.number("height_scale"), node.number("width_scale")], FLOAT32)

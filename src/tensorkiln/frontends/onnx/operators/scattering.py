@@ -10,6 +10,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.bounds import in_range
 from tensorkiln.ops.reduction import Combiner
 from tensorkiln.ops.scanning import true_positions, unravel
 from tensorkiln.ops.scattering import scatter, scatter_mean
@@ -68,9 +69,11 @@ def tensor_scatter(node: SourceNode, cache: Tensor, update: Tensor, starts: Tens
     count, room = update.shape[axis], cache.shape[axis]
     ops.require(sizes.at_most(count, room), "cannot write {0} entries into a cache of {1}", count, room)
     positions = ops.along(ops.iota(count), axis, cache.rank)
+    is_circular = node.choice("mode", ("linear", "circular"), "linear") == "circular"
     if starts is not None:
+        starts = starts if is_circular else in_range(starts, "write_indices", 0, room - count)
         positions = ops.add(positions, ops.along(ops.with_shape(starts, cache.shape[:1]), 0, cache.rank))
-    if node.choice("mode", ("linear", "circular"), "linear") == "circular":
+    if is_circular:
         positions = ops.elementwise("remainder", positions, room)
     update = ops.with_shape(update, ops.with_axis(cache.shape, axis, count))
     return scatter(cache, _all_but(axis, cache.rank), [positions], update)
@@ -95,6 +98,7 @@ def reverse_sequence(node: SourceNode, x: Tensor, lengths: Tensor) -> Tensor:
     batch, time = node.axis(x.rank, "batch_axis", default=1), node.axis(x.rank, "time_axis", default=0)
     if batch == time:
         raise ModelError("needs its batch and time axes to differ")
+    lengths = in_range(lengths, "sequence_lens", 0, x.shape[time])
     lengths = ops.along(ops.with_shape(lengths, [x.shape[batch]]), batch, x.rank)
     steps = ops.along(ops.iota(x.shape[time]), time, x.rank)
     sources = ops.select(ops.less(steps, lengths), ops.subtract(ops.subtract(lengths, 1), steps), steps)

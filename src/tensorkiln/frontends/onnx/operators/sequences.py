@@ -54,7 +54,7 @@ def sequence_erase(node: SourceNode, sequence: Value, position: Value | None = N
     return _replacing(sequence, place, place + 1, None)
 
 
-@converter("SplitToSequence")
+@converter("SplitToSequence", harmless=["keepdims"])
 def split_to_sequence(node: SourceNode, x: Tensor, split: Tensor | None = None) -> TensorSequence:
     axis = node.axis(x.rank, default=0)
     whole = x.shape[axis]
@@ -130,12 +130,12 @@ def sequence_map(node: SourceNode, first: Value, *others: Value) -> list[Value]:
     return repeat(node, step, empty, length)
 
 
-@converter("Optional", takes_any_value=True)
+@converter("Optional", takes_any_value=True, harmless=["type"])
 def optional(node: SourceNode, content: Value | None = None) -> Value:
     return Maybe() if content is None else content
 
 
-@converter("OptionalHasElement", takes_any_value=True)
+@converter("OptionalHasElement", takes_any_value=True, harmless=["value"])
 def optional_has_element(node: SourceNode, value: Value | None = None) -> Tensor:
     return ops.from_sizes([value.is_present if isinstance(value, Maybe) else int(value is not None)], (), BOOL)
 

@@ -14,7 +14,7 @@ from tensorkiln.ops.layers import divided
 from tensorkiln.sizes import Size
 
 
-@converter("Reshape")
+@converter("Reshape", harmless=["allowzero"])
 def reshape(node: SourceNode, x: Tensor, shape: Tensor | None = None) -> Tensor:
     wanted = required_sizes(node, "shape", shape)
     copied = [None if node.flag("allowzero") or axis >= x.rank else x.shape[axis] for axis in range(len(wanted))]

@@ -63,7 +63,7 @@ def concat(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
     return ops.concat([first, *rest], axis)
 
 
-@converter("Pad")
+@converter("Pad", harmless=["value"])
 def pad(
     node: SourceNode, x: Tensor, pads: Tensor | None = None, value: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:

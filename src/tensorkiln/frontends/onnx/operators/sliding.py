@@ -60,7 +60,7 @@ def conv(node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor | None = Non
     return y if bias is None else ops.add(y, per_channel(bias, y))
 
 
-@converter("MaxPool")
+@converter("MaxPool", harmless=["storage_order"])
 def max_pool(node: SourceNode, x: Tensor) -> tuple[Tensor, Tensor | None]:
     windows = pool_windows(node, x)
     maxima = ops.pool("maximum", x, windows)

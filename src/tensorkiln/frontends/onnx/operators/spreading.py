@@ -9,6 +9,7 @@ from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.operators.sliding import windows_of
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.bounds import in_range
 from tensorkiln.ops.layers import per_channel
 from tensorkiln.ops.sampling import deformed_patches
 from tensorkiln.ops.scattering import scatter
@@ -76,6 +77,7 @@ def max_unpool(node: SourceNode, x: Tensor, positions: Tensor, output_shape: Ten
         shape = required_sizes(node, "output_shape", ops.with_shape(output_shape, [x.rank]))
     shape = [as_length(size, "sizes") for size in shape]
     zeros = ops.full([sizes.product(shape)], 0, x.dtype)
+    positions = in_range(positions, "indices", 0, zeros.count - 1)
     return ops.reshape(scatter(zeros, [None], [ops.with_shape(positions, x.shape)], x), shape)
 
 

@@ -14,6 +14,7 @@ from tensorkiln.frontends.onnx.arguments import as_length
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.bounds import in_range
 from tensorkiln.ops.reduction import Combiner
 from tensorkiln.ops.scattering import scatter
 from tensorkiln.ops.sorting import is_same, look_up
@@ -38,7 +39,8 @@ _TESTS = (
 
 @ml_converter("ArrayFeatureExtractor")
 def extract_features(node: SourceNode, x: Tensor, features: Tensor) -> Tensor:
-    return ops.take(x if x.rank > 1 else ops.reshape(x, [1, x.count]), ops.reshape(features, [features.count]), -1)
+    x = x if x.rank > 1 else ops.reshape(x, [1, x.count])
+    return ops.take(x, in_range(ops.reshape(features, [features.count]), "features", 0, x.shape[-1] - 1), -1)
 
 
 @ml_converter("Binarizer")
@@ -65,14 +67,16 @@ def normalize_rows(node: SourceNode, x: Tensor) -> Tensor:
     return ops.divide(x, ops.select(ops.equal(size, 0), 1, size))
 
 
-@ml_converter("Imputer")
+@ml_converter(
+    "Imputer", harmless=["replaced_value_float", "replaced_value_int64", "imputed_value_floats", "imputed_value_int64s"]
+)
 def impute(node: SourceNode, x: Tensor) -> Tensor:
     gap = node.number("replaced_value_float", 0) if x.dtype.is_float else node.integer("replaced_value_int64", 0)
     fillers = node.numbers("imputed_value_floats") if x.dtype.is_float else node.integers("imputed_value_int64s")
     return ops.select(is_same(x, ops.scalar(gap, x.dtype)), ops.constant(fillers, x.dtype), x)
 
 
-@ml_converter("LabelEncoder", limits=_NUMBERS_ONLY)
+@ml_converter("LabelEncoder", limits=_NUMBERS_ONLY, harmless=["default_float", "default_int64", "default_string"])
 def encode_labels(node: SourceNode, x: Tensor) -> Tensor:
     def column(name: str) -> Array:
         if node.has(f"{name}_tensor"):
@@ -110,7 +114,7 @@ def regress(node: SourceNode, x: Tensor) -> Tensor:
     return _transformed(scores, node.choice("post_transform", _TRANSFORMS, "NONE"))
 
 
-@ml_converter("TreeEnsemble", limits=_COMMON_TRANSFORMS)
+@ml_converter("TreeEnsemble", limits=_COMMON_TRANSFORMS, harmless=["nodes_hitrates"])
 def tree_ensemble(node: SourceNode, x: Tensor) -> Tensor:
     require_rank(x, "features", 2)
     thresholds, forks = _forks(node)
@@ -175,7 +179,7 @@ def _forks(node: SourceNode) -> tuple[list[float], Array]:
     return thresholds, np.array(forks, np.int64).reshape(-1, 4)
 
 
-@converter("TfIdfVectorizer", limits=_NUMBERS_ONLY)
+@converter("TfIdfVectorizer", limits=_NUMBERS_ONLY, harmless=["weights"])
 def count_ngrams(node: SourceNode, x: Tensor) -> Tensor:
     require_rank(x, "tokens", 1, 2)
     pool, columns = node.integers("pool_int64s"), node.integers("ngram_indexes")
