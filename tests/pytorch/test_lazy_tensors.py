@@ -81,6 +81,8 @@ def test_as_an_input_that_changes():
     assert total.tolist() == [3] * 3
     with pytest.raises(kiln.InputError, match="'x' shares its memory"):
         model(x, x)
+    with pytest.raises(kiln.InputError, match="Give a tensor or an array"):
+        model(model.to_device(total), x)
 
 
 @LAZY

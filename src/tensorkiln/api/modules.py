@@ -60,15 +60,14 @@ class ModuleModel(Model):
         given = self._given(positional, named)
         feeds = {name: _as_input(name, value) for name, value in given.items()}
         for name in self._changed:
-            _check_unshared(name, feeds)
+            _check_changeable(name, feeds)
         try:
             arrays = self.run(feeds)
         except InputError as error:
             raise as_in_eager(error) from None
         for name in self._changed:
-            if isinstance(feeds[name], np.ndarray):
-                value, updated = given[name], arrays[name + exported.UPDATED]
-                value.detach().copy_(as_tensor(updated)) if torch.is_tensor(value) else np.copyto(value, updated)
+            value, updated = given[name], arrays[name + exported.UPDATED]
+            value.detach().copy_(as_tensor(updated)) if torch.is_tensor(value) else np.copyto(value, updated)
         kinds = set(map(type, given.values()))
         is_numpy = np.ndarray in kinds and not any(issubclass(kind, torch.Tensor) for kind in kinds)
         convert: Callable[[Any], Any] = np.asarray if is_numpy else as_tensor
@@ -119,13 +118,14 @@ def _as_input(name: str, value: Any) -> Any:
         raise InputError(f"input '{name}' cannot be read as an array: {error}") from None
 
 
-def _check_unshared(name: str, feeds: Mapping[str, Any]) -> None:
-    """The graph is pure, so no other input would see the change."""
-    arrays = {other: x for other, x in feeds.items() if isinstance(x, np.ndarray)}
-    changed = arrays.pop(name, None)
-    for other, array in arrays.items():
-        if changed is not None and np.shares_memory(changed, array):
-            raise InputError(f"the module changes input '{name}' in place, but '{other}' shares its memory. Copy one.")
+def _check_changeable(name: str, feeds: Mapping[str, Any]) -> None:
+    """The graph is pure: the new value is copied back, and no other input sees it."""
+    subject = f"the module changes input '{name}' in place, but"
+    if not isinstance(changed := feeds[name], np.ndarray):
+        raise InputError(f"{subject} it is a {type(changed).__name__}. Give a tensor or an array, or use `run`.")
+    for other, array in feeds.items():
+        if other != name and isinstance(array, np.ndarray) and np.shares_memory(changed, array):
+            raise InputError(f"{subject} '{other}' shares its memory. Copy one.")
 
 
 @dataclass(frozen=True)
