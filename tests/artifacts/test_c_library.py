@@ -207,6 +207,31 @@ def test_c_gives_back_the_memory_of_a_large_call(library, tmp_path):
     assert (first, last) == (4 << 20, 64)
 
 
+@needs("cc")
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows refuses the write")
+def test_c_refuses_overlapping_tensors_and_rewritten_weights(library, tmp_path):
+    library(models.dense())
+    body = """
+        static float x[16];
+        kiln_error error;
+        kiln_tensor input = {x, {1, 8}, 0}, inside = {x + 7, {0}, 24}, behind = {x + 8, {0}, 24};
+        if (kiln_run(model, &input, &inside, &error) || !kiln_run(model, &input, &behind, NULL)) return 1;
+        puts(error.message);
+        if (rename("model.weights", "moved") || !kiln_run(model, &input, &behind, NULL)) return 2;
+        FILE *file = fopen("moved", arguments[2]);
+        fputc(1, file), fclose(file);
+        if (kiln_run(model, &input, &behind, &error)) return 3;
+        puts(error.message);
+    """
+    program, weights = program_of(tmp_path, body), (tmp_path / "model.weights").read_bytes()
+    for mode in ("w", "r+"):
+        (tmp_path / "model.weights").write_bytes(weights)
+        os.utime(tmp_path / "model.weights", (0, 0))
+        overlap, rewritten = call(program, "1", mode, cwd=tmp_path).splitlines()
+        assert overlap == "output 'y' overlaps an input."
+        assert "written to while the model was open" in rewritten
+
+
 @needs("cc", "taskset")
 def test_c_counts_cores_as_python_does(library, tmp_path):
     from tensorkiln.runtime.system import linux

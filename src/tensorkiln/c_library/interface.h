@@ -44,7 +44,7 @@ static inline kiln_model *kiln_open(const kiln_program *program, const char *wei
 
    Outputs work as getline's buffer does. Start with zeroed tensors: where `capacity` is too small, `data` is replaced
    with memory from malloc. Pass the same tensors again to use that memory again, and free each `data` in the end.
-   No output may overlap an input. */
+   An output that overlaps an input is refused. */
 static inline bool kiln_run(kiln_model *model, const kiln_tensor *inputs, kiln_tensor *outputs, kiln_error *error);
 
 /* Ends the threads and frees all but the outputs. */

@@ -27,8 +27,7 @@ struct kiln_layout {
 
 struct kiln_model {
     const kiln_program *program;
-    char *file;
-    int64_t file_bytes;
+    kiln_file file;
     int64_t *context, *pool;
     kiln_worker *workers;
     int worker_count;
@@ -81,12 +80,12 @@ static inline bool kiln_check_cpu(const struct kiln_layout *layout, kiln_error *
 
 static inline bool kiln_map_weights(kiln_model *model, const char *path, kiln_error *error) {
     const struct kiln_layout *layout = model->program->layout;
-    model->file = (char *)kiln_map(path, &model->file_bytes);
-    if (!model->file) return kiln_fail(error, "cannot read the weights from '%s'.", path);
+    kiln_file *file = &model->file;
+    if (!kiln_map(file, path)) return kiln_fail(error, "cannot read the weights from '%s'.", path);
     uint64_t sum = 0;
-    if (model->file_bytes == layout->file_bytes)
-        for (int64_t word = 0; word < model->file_bytes / 8; word++) sum += ((const uint64_t *)(void *)model->file)[word];
-    if (model->file_bytes != layout->file_bytes || sum != layout->file_sum)
+    if (file->bytes == layout->file_bytes)
+        for (int64_t word = 0; word < file->bytes / 8; word++) sum += ((const uint64_t *)(void *)file->memory)[word];
+    if (file->bytes != layout->file_bytes || sum != layout->file_sum)
         return kiln_fail(error, "'%s' is damaged, or is not the file that was written with this header.", path);
     return true;
 }
@@ -95,9 +94,9 @@ static inline bool kiln_make_context(kiln_model *model, int threads) {
     const struct kiln_layout *layout = model->program->layout;
     int64_t *context = model->context = (int64_t *)kiln_allocate(layout->context_bytes);
     if (!context) return false;
-    memcpy(context, model->file + layout->offsets[layout->weight_count], (size_t)layout->context_bytes);
+    memcpy(context, model->file.memory + layout->offsets[layout->weight_count], (size_t)layout->context_bytes);
     for (int64_t weight = 0; weight < layout->weight_count; weight++)
-        context[layout->first_weight_slot + weight] = (intptr_t)(model->file + layout->offsets[weight]);
+        context[layout->first_weight_slot + weight] = (intptr_t)(model->file.memory + layout->offsets[weight]);
     context[KILN_FIELD_THREADS] = threads;
     context[KILN_FIELD_SHARE] = (intptr_t)layout->share;
     context[KILN_FIELD_CLOCK] = (intptr_t)kiln_clock;
@@ -158,7 +157,7 @@ static inline void kiln_close(kiln_model *model) {
     for (int worker = 0; worker < model->worker_count; worker++) kiln_stop(&model->workers[worker]);
     for (int worker = 0; worker < model->worker_count; worker++) kiln_forget(&model->workers[worker]);
     if (model->context) model->program->layout->release(model->context);
-    if (model->file) kiln_unmap(model->file, model->file_bytes);
+    if (model->file.memory) kiln_unmap(&model->file);
     kiln_free(model->context);
     kiln_free(model->pool);
     free(model->workers);
@@ -191,8 +190,25 @@ static inline bool kiln_explain(const kiln_model *model, int64_t outcome, kiln_e
     return kiln_fail(error, "this call needs more memory than the system can give.");
 }
 
+/* The first output that shares memory with an input, or -1. */
+static inline int kiln_overlapping(const kiln_program *program, const kiln_tensor *inputs, const kiln_tensor *outputs) {
+    for (int input = 0; input < program->input_count; input++) {
+        uintptr_t start = (uintptr_t)inputs[input].data, bytes = (uintptr_t)program->inputs[input].element_bytes;
+        for (int axis = 0; axis < program->inputs[input].rank; axis++) bytes *= (uintptr_t)inputs[input].shape[axis];
+        for (int output = 0; bytes && output < program->output_count; output++) {
+            uintptr_t other = (uintptr_t)outputs[output].data;
+            if (other && other < start + bytes && start < other + outputs[output].capacity) return output;
+        }
+    }
+    return -1;
+}
+
 static inline bool kiln_run(kiln_model *model, const kiln_tensor *inputs, kiln_tensor *outputs, kiln_error *error) {
     const kiln_program *program = model->program;
+    if (kiln_was_written(&model->file))
+        return kiln_fail(error, "the weights were written to while the model was open. Open it again.");
+    int shared = kiln_overlapping(program, inputs, outputs);
+    if (shared >= 0) return kiln_fail(error, "output '%s' overlaps an input.", program->outputs[shared].name);
     const kiln_slots *input_slots = program->layout->ports, *output_slots = input_slots + program->input_count;
     int64_t *context = model->context;
     for (int input = 0; input < program->input_count; input++) {

@@ -13,6 +13,7 @@
 #include <sched.h>
 #include <setjmp.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/time.h>
 #include <unistd.h>
 #endif
@@ -40,6 +41,18 @@ typedef struct {
     jmp_buf way_out;
 #endif
 } kiln_worker;
+
+/* A mapped file, which stays open. */
+typedef struct {
+    char *memory;
+    int64_t bytes;
+#ifdef _WIN32
+    HANDLE handle;
+#else
+    int descriptor;
+    int64_t written; /* When, in nanoseconds. */
+#endif
+} kiln_file;
 
 #ifdef _WIN32
 
@@ -93,20 +106,21 @@ static inline void kiln_clock(int64_t *time) {
     time[1] = ticks.QuadPart % rate.QuadPart * 1000000000 / rate.QuadPart;
 }
 
-static inline void *kiln_map(const char *path, int64_t *bytes) {
-    HANDLE file = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, 0, NULL);
+static inline bool kiln_map(kiln_file *file, const char *path) {
+    HANDLE handle = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, 0, NULL);
     LARGE_INTEGER size;
-    if (file == INVALID_HANDLE_VALUE) return NULL;
-    HANDLE mapping = GetFileSizeEx(file, &size) ? CreateFileMappingA(file, NULL, PAGE_READONLY, 0, 0, NULL) : NULL;
-    CloseHandle(file);
-    if (!mapping) return NULL;
-    void *memory = MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0);
-    CloseHandle(mapping);
-    *bytes = size.QuadPart;
-    return memory;
+    if (handle == INVALID_HANDLE_VALUE) return false;
+    HANDLE mapping = GetFileSizeEx(handle, &size) ? CreateFileMappingA(handle, NULL, PAGE_READONLY, 0, 0, NULL) : NULL;
+    if (mapping) file->memory = (char *)MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, 0), CloseHandle(mapping);
+    if (!file->memory) return CloseHandle(handle), false;
+    file->handle = handle, file->bytes = size.QuadPart;
+    return true;
 }
 
-static inline void kiln_unmap(void *memory, int64_t bytes) { (void)bytes, UnmapViewOfFile(memory); }
+/* The open handle keeps all writers out. */
+static inline bool kiln_was_written(kiln_file *file) { return (void)file, false; }
+
+static inline void kiln_unmap(kiln_file *file) { UnmapViewOfFile(file->memory), CloseHandle(file->handle); }
 
 #else
 
@@ -170,16 +184,38 @@ static inline void kiln_clock(int64_t *time) {
     time[0] = now.tv_sec, time[1] = (int64_t)now.tv_usec * 1000;
 }
 
-static inline void *kiln_map(const char *path, int64_t *bytes) {
-    int file = open(path, O_RDONLY);
-    if (file < 0) return NULL;
-    *bytes = lseek(file, 0, SEEK_END);
-    void *memory = mmap(NULL, (size_t)*bytes, PROT_READ, MAP_SHARED, file, 0);
-    close(file);
-    return memory == MAP_FAILED ? NULL : memory;
+static inline int64_t kiln_time_written(const struct stat *status) {
+#if defined(__APPLE__) && defined(st_mtime)
+    int64_t nanoseconds = status->st_mtimespec.tv_nsec;
+#elif defined(st_mtime)
+    int64_t nanoseconds = status->st_mtim.tv_nsec;
+#else /* Strict C99. */
+    int64_t nanoseconds = (int64_t)status->st_mtimensec;
+#endif
+    return (int64_t)status->st_mtime * 1000000000 + nanoseconds;
 }
 
-static inline void kiln_unmap(void *memory, int64_t bytes) { munmap(memory, (size_t)bytes); }
+static inline bool kiln_map(kiln_file *file, const char *path) {
+    struct stat status;
+    int descriptor = open(path, O_RDONLY);
+    if (descriptor < 0) return false;
+    void *memory = MAP_FAILED;
+    if (!fcntl(descriptor, F_SETFD, FD_CLOEXEC) && !fstat(descriptor, &status))
+        memory = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+    if (memory == MAP_FAILED) return close(descriptor), false;
+    file->memory = (char *)memory, file->bytes = status.st_size;
+    file->descriptor = descriptor, file->written = kiln_time_written(&status);
+    return true;
+}
+
+/* Whether it was written in place since it was mapped. A file that takes over its name does not count. */
+static inline bool kiln_was_written(kiln_file *file) {
+    struct stat status;
+    if (fstat(file->descriptor, &status)) return true;
+    return status.st_size != file->bytes || kiln_time_written(&status) != file->written;
+}
+
+static inline void kiln_unmap(kiln_file *file) { munmap(file->memory, (size_t)file->bytes), close(file->descriptor); }
 
 #endif
 
