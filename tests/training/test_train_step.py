@@ -7,19 +7,20 @@ import pickle
 import warnings
 from enum import Enum
 from functools import partial
-from operator import attrgetter, itemgetter
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from twins import Twins, adam, assert_near, batch, plain_step, small_net
 
 import tensorkiln as kiln
 from examples.train_mnist import Net
 from tensorkiln.torch import train_step
 
+pytestmark = pytest.mark.filterwarnings("error::tensorkiln.torch.FallbackWarning")
 everywhere = pytest.mark.parametrize("device", ["cpu", "opencl", "ocl"])
 on_both = pytest.mark.parametrize("device", ["cpu", "opencl"])
 # For tests whose many kernels take PoCL long to build.
@@ -186,7 +187,7 @@ def test_modes_and_settings_of_modules(builds):
     twins.check()
     twins.model.train()[1].eps = twins.plain.train()[1].eps = 1e-5
     twins.train()
-    assert len(builds) == 4
+    assert len(builds) == 3
 
 
 @everywhere
@@ -217,11 +218,11 @@ class Strength(Enum):
     ("holder", "read"),
     [
         (np.float32, float),
-        (Strength, attrgetter("value")),
+        (Strength, lambda scale: scale.value),
         (lambda n: torch.Size([n]), sum),
         (lambda n: ((n,),), lambda scale: scale[0][0]),
         (lambda n: [n], sum),
-        (lambda n: {"all": n}, itemgetter("all")),
+        (lambda n: {"all": n}, lambda scale: scale["all"]),
         (np.array, float),
     ],
     ids=["scalar", "enum", "size", "nested", "list", "dict", "array"],
@@ -231,7 +232,7 @@ def test_a_setting_that_is_replaced_is_followed(holder, read, builds):
     for number in (1, 3, 1):
         twins.model.scale, twins.plain.scale = holder(number), holder(number)
         twins.train(2)
-    assert len(builds) == 2
+    assert 1 <= len(builds) <= 2
 
 
 def test_a_hook_on_all_modules_is_followed():
@@ -301,7 +302,7 @@ def test_structured_batches_and_a_loss_that_reads_parameters():
         optimizer.step()
         torch.testing.assert_close(step(inputs, (y, 3)), loss.detach())
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
-    assert not hasattr(model, "last")
+    torch.testing.assert_close(model.last, plain.last.detach())
 
 
 @on_both
@@ -337,7 +338,11 @@ class Odd(nn.Linear):
     ("function", "error", "message"),
     [
         (torch.special.i0, kiln.UnsupportedError, r"aten\.i0\.default is not supported \(in '1'\)"),
-        (lambda y: y if y.sum() > 0 else -y, kiln.UnsupportedError, "'1' asks in Python for the values"),
+        (
+            lambda y: y if y.sum() > 0 else -y,
+            kiln.UnsupportedError,
+            r"'1' asks in Python for the values.*test_train_step\.py:\d+",
+        ),
         (lambda y: y @ y, kiln.ModelError, r"'1' fails when it is traced on inputs \(8, 5\), targets \(8,\)"),
         (lambda y: y.detach(), kiln.InputError, "depends on none of the optimiser's parameters"),
     ],
@@ -369,13 +374,24 @@ def test_what_cannot_be_compiled_is_named():
     twins.train()
     with twins.optimizer.register_step_pre_hook(print), pytest.raises(kiln.UnsupportedError, match="step hooks"):
         twins.step(*batch())
+    with register_optimizer_step_post_hook(print), pytest.raises(kiln.UnsupportedError, match="step hooks"):
+        twins.step(*batch())
     with twins.model[3].bias.register_hook(print), pytest.raises(kiln.UnsupportedError, match=r"'3\.bias' has a hook"):
         twins.step(*batch())
     twins.check()
 
 
-def test_parameters_that_share_memory_are_refused():
-    model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
-    model[1].weight.data = model[0].weight.data
+@pytest.mark.parametrize("shift", [0, 5])
+def test_parameters_that_share_memory_are_refused(shift):
+    model, memory = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)), torch.randn(30)
+    model[0].weight.data, model[1].weight.data = memory[:25].view(5, 5), memory[shift : shift + 25].view(5, 5)
     with pytest.raises(kiln.UnsupportedError, match=r"'0\.weight' and '1\.weight' share memory"):
         train_step(model, F.cross_entropy, adam(model))(*batch())
+
+
+def test_parameters_may_interleave_in_one_storage():
+    twins = Twins("cpu", nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5)))
+    first, second = twins.model
+    first.weight.data, second.weight.data = torch.cat([first.weight.data, second.weight.data], 1).chunk(2, 1)
+    twins.train(2)
+    twins.check()

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from tensorkiln import ops
 from tensorkiln.dtypes import INT64
 from tensorkiln.frontends.torch.exported import input_type, relate, signature_of
+from tensorkiln.frontends.torch.symbols import guess_of
 from tensorkiln.frontends.torch.tensors import example_of
 from tensorkiln.frontends.torch.translation import Translation
 from tensorkiln.graph import Graph, Network, Tensor, TensorType, building
@@ -37,6 +39,13 @@ class Draft:
         self._translation.seed = self._seed = Tensor(TensorType(INT64, ()), name=SEED)
         with building(self.graph, ("inputs",)):
             self._translation.values.update(relate(given, self._translation.symbols))
+
+    def bind_integer(self, placeholder: Node, scalar: Tensor) -> None:
+        """Says which input holds the value of an integer."""
+        number = example_of(placeholder)
+        with building(self.graph, ("inputs",)):
+            size = ops.read_size(scalar, ops.any_integer(scalar.name, guess_of(number)))
+            self._translation.symbols.bind(number, size)
 
     def translate(self, graph: torch.fx.Graph, others: Mapping[Node, Tensor] | None = None) -> None:
         """`others` are the values of the remaining placeholders."""

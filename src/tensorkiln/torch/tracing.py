@@ -34,8 +34,8 @@ NEEDS_VALUES = (
 class Tracing:
     """Whatever the real tensors' device, those that it traces on claim to be on the CPU."""
 
-    def __init__(self) -> None:
-        self._environment = ShapeEnv()
+    def __init__(self, environment: ShapeEnv | None = None) -> None:
+        self._environment = environment or ShapeEnv()
         self._mode = fake_tensor.FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
 
     def fixed(self, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -49,14 +49,14 @@ class Tracing:
         return self._mode.from_tensor(torch.empty(shape, dtype=dtype, device="cpu"), symbolic_context=context)
 
     def graph_of(
-        self, function: Callable[..., list[Any]], examples: Sequence[torch.Tensor], extras: Table | None = None
+        self, function: Callable[..., list[Any]], examples: Sequence[Any], extras: Table | None = None
     ) -> torch.fx.GraphModule:
         """The function must return any input that it changes. One that it leaves alone comes back as itself."""
 
         def functional(*given: torch.Tensor) -> Any:
             return dispatch_functionalize(function, FunctionalTensorMode())(*given)
 
-        with enable_python_dispatcher(), _without_cpu_libraries(), _unlogged():
+        with enable_python_dispatcher(), _without_cpu_libraries(), unlogged():
             module: torch.fx.GraphModule = make_fx(functional, (extras or {}) | decompositions(), "fake")(*examples)
         return module
 
@@ -90,7 +90,7 @@ def _without_cpu_libraries() -> Iterator[None]:
 
 
 @contextmanager
-def _unlogged() -> Iterator[None]:
+def unlogged() -> Iterator[None]:
     """PyTorch prints a traceback for each operator that refuses its arguments, before it raises the error."""
     was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
     try:

@@ -1,37 +1,40 @@
-"""The inputs and targets of one step, as a flat list of tensors."""
+"""The inputs and targets of one step, as a flat list."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import lru_cache
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn import Module
 from torch.utils import _pytree as pytree
 
 from tensorkiln.api.residents import HostTensor
 from tensorkiln.errors import InputError
-from tensorkiln.frontends.torch.tensors import torch_dtype_of
-from tensorkiln.runtime.opencl.device import Device
+from tensorkiln.frontends.torch.tensors import as_array, as_tensor, torch_dtype_of
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
-from tensorkiln.torch.eager import memory
 
 _TENSORS = (torch.Tensor, np.ndarray, DeviceTensor, HostTensor)
-_PAIR = pytree.tree_structure((0, 0))
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
 class Batch(NamedTuple):
+    #: None for a plain pair of tensors.
+    structure: pytree.TreeSpec | None
+    leaves: list[Any]
+    #: Of the leaves that are tensors of any kind.
     tensors: list[Any]
-    shapes: tuple[tuple[int, ...], ...]
-    #: All but the sizes: the structure, and for each leaf its value, or a tensor's type and rank.
-    form: tuple[Hashable, ...]
+    shapes: Shapes
+    dtypes: tuple[Any, ...]
 
     @staticmethod
     def of(inputs: Any, targets: Any) -> Batch:
         if isinstance(inputs, _TENSORS) and isinstance(targets, _TENSORS):
-            form = None, (inputs.dtype, len(inputs.shape)), (targets.dtype, len(targets.shape))
-            return Batch([inputs, targets], (inputs.shape, targets.shape), form)
+            pair = [inputs, targets]
+            return Batch(None, pair, pair, (inputs.shape, targets.shape), (inputs.dtype, targets.dtype))
         leaves, structure = pytree.tree_flatten([dict(x) if isinstance(x, Mapping) else x for x in (inputs, targets)])
         for leaf in leaves:
             if not isinstance(leaf, (*_TENSORS, bool, int, float, str, type(None))):
@@ -39,31 +42,69 @@ class Batch(NamedTuple):
                     f"the inputs and targets hold a {type(leaf).__name__}. They may be tensors, numbers, strings and "
                     "None, and tuples, lists and dicts of those."
                 )
+        # Dynamo would trace NumPy's float64, which is a float, as an array.
+        leaves = [float(leaf) if isinstance(leaf, float) else leaf for leaf in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, _TENSORS)]
-        kinds = ((x.dtype, len(x.shape)) if isinstance(x, _TENSORS) else x for x in leaves)
-        return Batch(tensors, tuple(x.shape for x in tensors), (structure, *kinds))
+        return Batch(structure, leaves, tensors, tuple(x.shape for x in tensors), tuple(x.dtype for x in tensors))
 
-    def values(self, device: Device | None) -> list[Any]:
-        """As compiled code takes them: row-major, and on the host unless they are on this device."""
-        values = [memory.load(x, tuple(range(x.dim()))) if isinstance(x, torch.Tensor) else x for x in self.tensors]
-        return [x if type(x) is DeviceTensor and x._device is device else np.asarray(x, order="C") for x in values]
+    def names(self) -> dict[int, str]:
+        """Of the tensors, by their places among the leaves."""
+        paths = pytree.tree_flatten_with_path(unflattened(self.structure, list(range(len(self.leaves)))))[0]
+        return {
+            place: ("inputs", "targets")[path[0].idx] + pytree.keystr(path[1:])  # type: ignore[attr-defined]
+            for path, place in paths
+            if isinstance(self.leaves[place], _TENSORS)
+        }
 
-    def names(self) -> list[str]:
-        paths = pytree.tree_flatten_with_path(self.rebuilt([...] * len(self.tensors)))[0]
-        return [("inputs", "targets")[path[0].idx] + pytree.keystr(path[1:]) for path, leaf in paths if leaf is ...]  # type: ignore[attr-defined]
+    def stand_ins(self) -> list[Any]:
+        """The leaves as the guards see them: whatever kind a tensor is, an unwritten one of PyTorch's on the CPU."""
+        return self._with(_empties(self.shapes, self.dtypes))
 
-    def dtypes(self) -> list[torch.dtype]:
-        return [x.dtype if isinstance(x, torch.Tensor) else torch_dtype_of(x.dtype) for x in self.tensors]
+    def examples(self, varying: Collection[tuple[int, int]]) -> list[Any]:
+        """Stand-ins to capture with. `varying` has the sizes that are symbols, as a tensor's number and an axis."""
+        tensors = _empties.__wrapped__(self.shapes, self.dtypes)
+        for number, tensor in enumerate(tensors):
+            for axis in range(tensor.dim()):
+                mark = torch._dynamo.maybe_mark_dynamic if (number, axis) in varying else torch._dynamo.mark_static
+                mark(tensor, axis)
+        return self._with(tensors)
 
-    def rebuilt(self, tensors: list[Any]) -> Any:
-        """The inputs and the targets, with these in the tensors' places."""
-        (structure, *kinds), rest = self.form, iter(tensors)
-        leaves = [next(rest) if type(kind) is tuple else kind for kind in kinds]
-        return pytree.tree_unflatten(leaves, structure or _PAIR)  # type: ignore[arg-type]
+    def on(self, device: str) -> Any:
+        """The inputs and the targets, for eager PyTorch."""
+        tensors = (
+            x if isinstance(x, torch.Tensor) else as_tensor(np.require(x, None, ["C", "W"])) for x in self.tensors
+        )
+        return unflattened(self.structure, self._with([x.to(device) for x in tensors]))
+
+    def has_aliases(self) -> bool:
+        """Whether a write to one of its tensors may show in another."""
+        arrays = [as_array(x) if isinstance(x, torch.Tensor) and x.is_cpu else x for x in self.tensors]
+        return any(
+            np.may_share_memory(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else a is b
+            for a, b in combinations(arrays, 2)
+        )
+
+    def _with(self, tensors: list[torch.Tensor]) -> list[Any]:
+        if len(tensors) == len(self.leaves):
+            return tensors
+        rest = iter(tensors)
+        return [next(rest) if isinstance(leaf, _TENSORS) else leaf for leaf in self.leaves]
 
 
-def call_with(model: Module, inputs: Any) -> Any:
+def unflattened(structure: pytree.TreeSpec | None, leaves: list[Any]) -> Any:
+    """The inputs and the targets."""
+    return leaves if structure is None else structure.unflatten(leaves)
+
+
+def call_with(model: Callable[..., Any], inputs: Any) -> Any:
     """A tuple or a list holds the model's arguments, and a dict holds them by name."""
     if isinstance(inputs, dict):
         return model(**inputs)
     return model(*inputs) if type(inputs) in (tuple, list) else model(inputs)
+
+
+@lru_cache(4)
+def _empties(shapes: Shapes, dtypes: tuple[Any, ...]) -> list[torch.Tensor]:
+    types = (dtype if isinstance(dtype, torch.dtype) else torch_dtype_of(dtype) for dtype in dtypes)
+    with torch.inference_mode(False):
+        return [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in zip(shapes, types, strict=True)]

@@ -10,10 +10,10 @@ import torch
 
 from tensorkiln.api.model import Model
 from tensorkiln.dtypes import Array
-from tensorkiln.frontends.torch.tensors import as_array, as_tensor
+from tensorkiln.frontends.torch.tensors import as_array
 from tensorkiln.runtime.addresses import aligned_empty
 from tensorkiln.torch.observing import execute
-from tensorkiln.torch.training.survey import Kept, training_of
+from tensorkiln.torch.training.survey import Kept, placement_of
 
 
 class HostState:
@@ -24,26 +24,24 @@ class HostState:
         self._written, self._tensors = [x.tensor for x in written], [x.tensor for x in (*written, *read)]
         self._arrays = [as_array(x.tensor).transpose(x.order) for x in (*written, *read)]
         self._has_gaps = not all(array.flags.c_contiguous for array in self._arrays)
-        self._results = [*(aligned_empty(x.shape, x.dtype) for x in self._arrays[: len(written)]), None]
-        self._seen = self._look()
+        self._results = [aligned_empty(x.shape, x.dtype) for x in self._arrays[: len(written)]]
+        self._destinations = [*self._results, *[None] * (len(model.outputs) - len(written))]
+        self._seen = list(map(placement_of, self._tensors))
 
     def is_current(self) -> bool:
-        return self._look() == self._seen
+        return list(map(placement_of, self._tensors)) == self._seen
 
-    def inputs(self, rest: Sequence[Any]) -> list[Any]:
-        return [*(map(_dense, self._arrays) if self._has_gaps else self._arrays), *rest]
+    def values(self) -> list[Any]:
+        """The program's first inputs, in a new list."""
+        return [*(map(_dense, self._arrays) if self._has_gaps else self._arrays)]
 
-    def advance(self, rest: Sequence[Any]) -> torch.Tensor:
-        """Runs the program on the state and these other inputs, and gives its last output."""
-        *results, loss = execute(self._model, self.inputs(rest), lambda number, _: self._results[number])
-        for array, result in zip(self._arrays, results, strict=False):
+    def advance(self, inputs: Sequence[Any]) -> list[Any]:
+        """Runs the program, takes the new state from its first outputs, and gives the others."""
+        outputs = execute(self._model, inputs, lambda number, _: self._destinations[number])
+        for array, result in zip(self._arrays, outputs[: len(self._results)], strict=False):
             array[...] = result
         torch.autograd.graph.increment_version(self._written)
-        return as_tensor(loss)
-
-    def _look(self) -> object:
-        """Assigning to `data` moves a tensor or makes it another view, and freezing or hooking changes the program."""
-        return [(x.data_ptr(), x.shape, x.stride(), training_of(x)) for x in self._tensors]
+        return outputs[len(self._results) :]
 
 
 def _dense(array: Array) -> Array:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import torch
-from torch.nn import Module
 
+LOSS = "loss"
 _LABEL = "nn_module_stack"
+
+
+def path_of(stack: Sequence[str], paths: Mapping[int, str]) -> str:
+    """Of the innermost module that has one. Dynamo's key for a module is its `id`, and "@2" for its third call."""
+    known = (paths.get(int(head)) for key in reversed(stack) if (head := key.partition("@")[0]).isdigit())
+    return next(filter(None, known), "")
 
 
 class Labeller:
@@ -31,24 +35,6 @@ class Labeller:
             node.meta[_LABEL] = {self.label: (self.label, None)}
         self.label = label
         self._history.append((torch._C._autograd._get_sequence_nr(), label))
-
-    @contextmanager
-    def following(self, paths: Mapping[Module, str]) -> Iterator[None]:
-        callers: list[str] = []
-
-        def enter(module: Module, *_: Any) -> None:
-            callers.append(self.label)
-            self.switch(paths[module])
-
-        def leave(*_: Any) -> None:
-            self.switch(callers.pop())
-
-        with ExitStack() as stack:
-            for module in paths:
-                if not isinstance(module, torch.jit.ScriptModule):
-                    stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                    stack.enter_context(module.register_forward_hook(leave))
-            yield
 
     def follow_backward(self, loss: torch.Tensor) -> None:
         seen, pending = set(), [loss.grad_fn]

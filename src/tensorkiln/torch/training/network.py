@@ -5,27 +5,49 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+from torch.fx import Node
+
 from tensorkiln import ops
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64, DType
 from tensorkiln.frontends.torch.exported import UPDATED, input_type
 from tensorkiln.frontends.torch.layouts import restored
+from tensorkiln.frontends.torch.symbols import as_scalar
+from tensorkiln.frontends.torch.tensors import example_of
 from tensorkiln.graph import Network, Tensor, TensorType, building
 from tensorkiln.torch.networks import Draft
-from tensorkiln.torch.training.survey import LOSS, Kept, Survey
+from tensorkiln.torch.training.labelling import LOSS
+from tensorkiln.torch.training.survey import Kept, Survey
 from tensorkiln.torch.training.tracing import Traced
 from tensorkiln.torch.training.updating import Updater
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The network takes `written`, `read`, the batch, the coefficients, and a seed if it draws random numbers.
+    """The network takes `written`, `read`, the fed tensors, the integers, the floats, and a seed if it needs one.
 
-    It gives the new values of `written`, and then the loss. No input is changed, so a step that fails changes nothing.
+    The floats are one vector: the optimiser's coefficients, and then those of the model and the loss. It gives the new
+    values of `written`, those of the fed tensors that change, what the Python stores, and the loss. No input is
+    changed, so a step that fails changes nothing.
     """
 
     traced: Traced
     survey: Survey
     updater: Updater
+    #: Of the fed tensors, by place.
+    names: Mapping[int, str]
+
+    @property
+    def float_type(self) -> DType:
+        values = (example_of(node) for node in self.traced.module.graph.nodes)
+        has_doubles = any(isinstance(x, torch.Tensor) and x.dtype is torch.float64 for x in values)
+        return FLOAT64 if has_doubles else FLOAT32
+
+    @property
+    def changed(self) -> dict[Kept, Node]:
+        """The kept tensors that the forward pass writes to."""
+        kept = self.survey.kept
+        return {kept[place]: node for place, node in self.traced.changed.items() if place in kept}
 
     @property
     def written(self) -> list[Kept]:
@@ -33,40 +55,47 @@ class Plan:
         return [each for place in self._changing() for each in (kept[place], *moments.get(place, ()))]
 
     @property
-    def read(self) -> list[Kept]:
+    def read(self) -> dict[int, Kept]:
         changing = self._changing()
-        return [self.survey.kept[place] for place in self.traced.kept if place not in changing]
+        return {place: self.survey.kept[place] for place in self.traced.kept if place not in changing}
 
     def network(self) -> Network:
-        state = {each: Tensor(_stored_type(each), name=each.name) for each in (*self.written, *self.read)}
-        vector = TensorType(DType.of(self.updater.dtype), (self.updater.cohorts[-1].span.stop,))
-        coefficients = Tensor(vector, name="optimiser settings")
-        draft, kept = Draft(self.traced.batch, [*state.values()], [coefficients]), self.survey.kept
+        traced, kept, start = self.traced, self.survey.kept, self.updater.cohorts[-1].span.stop
+        state = {each: Tensor(_stored_type(each), name=each.name) for each in (*self.written, *self.read.values())}
+        integers = {node: Tensor(TensorType(INT64, ()), name=f"integer {n}") for n, node in enumerate(traced.integers)}
+        floats = Tensor(TensorType(self.float_type, (start + len(traced.floats),)), name="optimiser settings")
+        fed = {self.names[place]: node for place, node in traced.fed.items()}
+        draft = Draft(fed, [*state.values()], [*integers.values(), floats])
+        for node, scalar in integers.items():
+            draft.bind_integer(node, scalar)
         # What has no origin lends no name to the dispatches that share it.
         with building(draft.graph):
-            seen = {node: restored(state[kept[x]], kept[x].order) for x, node in self.traced.kept.items()}
-            draft.translate(self.traced.module.graph, seen)
-            new = dict(self._new_values(draft, state, coefficients))
-        return draft.network({x.name + UPDATED: new[x] for x in self.written} | {LOSS: draft.value(self.traced.loss)})
+            seen = {node: restored(state[kept[x]], kept[x].order) for x, node in traced.kept.items()}
+            seen |= {node: _element(floats, at) for at, node in enumerate(traced.floats, start)}
+            draft.translate(traced.module.graph, seen)
+            new = dict(self._new_values(draft, state, floats))
+            outputs = {x.name + UPDATED: new[x] for x in self.written}
+            outputs |= {
+                self.names[x] + UPDATED: draft.value(traced.changed[x]) for x in traced.changed if x in traced.fed
+            }
+            outputs |= {f"stored {at}": as_scalar(example_of(x), draft.value(x)) for at, x in traced.stored.items()}
+        return draft.network(outputs | {LOSS: draft.value(traced.loss)})
 
     def _changing(self) -> dict[int, None]:
-        return dict.fromkeys([*self.traced.gradients, *self.traced.changed])
+        return dict.fromkeys(x for x in (*self.traced.gradients, *self.traced.changed) if x in self.survey.kept)
 
     def _new_values(
         self, draft: Draft, state: Mapping[Kept, Tensor], coefficients: Tensor
     ) -> Iterator[tuple[Kept, Tensor]]:
         kept = self.survey.kept
-        changed = {
-            kept[place]: ops.transpose(draft.value(node), kept[place].order)
-            for place, node in self.traced.changed.items()
-        }
+        changed = {each: ops.transpose(draft.value(node), each.order) for each, node in self.changed.items()}
         yield from changed.items()
         for cohort in self.updater.cohorts:
             for place in cohort.places:
                 parameter, moments = kept[place], self.updater.moments[place]
                 dtype = state[parameter].dtype
                 shape = state[parameter].shape
-                numbers = [ops.reshape(ops.narrow(coefficients, 0, at, 1), ()) for at in cohort.span]
+                numbers = [_element(coefficients, at) for at in cohort.span]
                 numbers = [ops.broadcast_to(number, shape) for number in _widened(numbers, dtype)]
                 with building(draft.graph, (f"{parameter.name} (update)",)):
                     gradient = draft.value(self.traced.gradients[place])
@@ -82,6 +111,10 @@ class Plan:
 
 def _stored_type(kept: Kept) -> TensorType:
     return input_type(kept.name, kept.tensor.dtype, [kept.tensor.shape[axis] for axis in kept.order])
+
+
+def _element(vector: Tensor, at: int) -> Tensor:
+    return ops.reshape(ops.narrow(vector, 0, at, 1), ())
 
 
 def _widened(tensors: Sequence[Tensor], dtype: DType) -> list[Tensor]:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from tensorkiln.api.model import Model
-from tensorkiln.frontends.torch.tensors import as_tensor
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.observing import execute
 from tensorkiln.torch.training.survey import Kept, training_of
@@ -28,16 +27,16 @@ class OclState:
     def is_current(self) -> bool:
         return self._look() == self._seen
 
-    def inputs(self, rest: Sequence[Any]) -> list[Any]:
-        return [*map(memory.load, self._tensors, self._orders), *rest]
+    def values(self) -> list[Any]:
+        return [*map(memory.load, self._tensors, self._orders)]
 
-    def advance(self, rest: Sequence[Any]) -> torch.Tensor:
-        *results, loss = execute(self._model, self.inputs(rest), keep=True)
-        fetched = as_tensor(loss.numpy())
+    def advance(self, inputs: Sequence[Any]) -> list[Any]:
+        *results, loss = execute(self._model, inputs, keep=True)
+        fetched = loss.numpy()
         for tensor, order, result in zip(self._written, self._orders, results, strict=False):
             memory.store(tensor, order, result)
         torch.autograd.graph.increment_version(self._written)
-        return fetched
+        return [*results[len(self._written) :], fetched]
 
     def _look(self) -> object:
         return list(map(_form_of, self._tensors)), list(map(training_of, self._tensors))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
@@ -96,13 +97,18 @@ def rule_for(optimizer: torch.optim.Optimizer) -> type[Rule]:
             f"train_step cannot compile the optimiser {type(optimizer).__name__}. Take torch.optim's SGD, Adam or "
             f"AdamW, or {_OTHERWISE}"
         )
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if any(step_hooks_of(optimizer)):
         raise UnsupportedError(
             f"the optimiser has step hooks, which train_step cannot run. Remove them, or {_OTHERWISE}"
         )
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise UnsupportedError(f"train_step cannot compile a differentiable optimiser. Turn that off, or {_OTHERWISE}")
     return _RULES[type(optimizer)]
+
+
+def step_hooks_of(optimizer: torch.optim.Optimizer) -> tuple[Mapping[int, Any], ...]:
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return *own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 
 def _mix(a: Tensor, weight_of_a: Tensor, b: Tensor, weight_of_b: Tensor) -> Tensor:

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch.nn import Module
 
 from tensorkiln.api.model import Model
-from tensorkiln.errors import DeviceError, InputError, UnsupportedError
+from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
+from tensorkiln.torch.compiler import FallbackWarning
 from tensorkiln.torch.diagnosing.profiling import reworded
-from tensorkiln.torch.eager.memory import is_on_device, the_device
-from tensorkiln.torch.networks import SEED, new_seed
+from tensorkiln.torch.eager.memory import is_on_device
 from tensorkiln.torch.observing import compiling
 from tensorkiln.torch.options import Options
-from tensorkiln.torch.training.batches import Batch
-from tensorkiln.torch.training.device_state import DeviceState
-from tensorkiln.torch.training.host_state import HostState
+from tensorkiln.torch.training import proxies
+from tensorkiln.torch.training.batches import Batch, Shapes
+from tensorkiln.torch.training.capture import Arguments, CaptureError, new_code
+from tensorkiln.torch.training.fallback import depends_on, eager_step
+from tensorkiln.torch.training.labelling import path_of
 from tensorkiln.torch.training.network import Plan
-from tensorkiln.torch.training.ocl_state import OclState
+from tensorkiln.torch.training.program import Program, new_program
 from tensorkiln.torch.training.rules import rule_for
-from tensorkiln.torch.training.survey import Kept, Lookout, Survey, refuse_shared_memory
-from tensorkiln.torch.training.tracing import Traced, trace
+from tensorkiln.torch.training.session import Session
+from tensorkiln.torch.training.survey import Survey, check_kind, named_tensors, paths_of, refuse_shared_memory
 from tensorkiln.torch.training.updating import Updater
 
 if TYPE_CHECKING:
@@ -34,7 +34,12 @@ if TYPE_CHECKING:
 
 #: A full batch and a shorter last one each get code for their very sizes. After that, sizes that vary are symbols.
 _EXACT_SHAPES = 2
-_MOST_TRACES = 16
+_MOST_PROGRAMS = 16
+#: After so many programs of which none ran twice, steps run eagerly, and compiling is tried at doubling intervals.
+_PATIENCE = 8
+
+#: A session that serves a call, the call's arguments, and the values of the capture's inputs.
+_Found = tuple[Session, Arguments, Sequence[Any]]
 
 
 def train_step(
@@ -80,62 +85,38 @@ def _check_arguments(model: object, loss_fn: object, optimizer: object) -> None:
         )
 
 
-@dataclass
-class _Compiled:
-    key: object
-    traced: Traced
-    #: One for each way in which the optimiser has had its parameters grouped.
-    models: dict[Hashable, Model] = field(default_factory=dict)
-
-
-class _Session:
-    """A program that is bound to the caller's objects, for as long as those stay as they are."""
-
-    def __init__(self, plan: Plan, model: Model, form: Hashable) -> None:
-        self.model, self.updater = model, plan.updater
-        self._traced, self._form = plan.traced, form
-        self._is_random = model.inputs[-1].name == SEED
-        self.state = _state_for(model, plan.written, plan.read)
-        self._lookout = Lookout([*plan.survey.collections(), *plan.updater.collections()])
-
-    def serves(self, batch: Batch, form: Hashable) -> bool:
-        return (
-            form == self._form
-            and self._traced.serves(batch)
-            and self._lookout.sees_no_change()
-            and self.updater.is_current()
-            and self.state.is_current()
-        )
-
-    def other_inputs(self, batch: Batch) -> list[Any]:
-        seeds = [np.array(new_seed())] if self._is_random else []
-        return [*batch.values(self.model._device), self.updater.coefficients(), *seeds]
-
-
-def _state_for(model: Model, written: list[Kept], read: list[Kept]) -> HostState | DeviceState | OclState:
-    if elsewhere := next((each for each in (*written, *read) if is_on_device(each.tensor)), None):
-        if model._device is not the_device():
-            raise DeviceError(f"'{elsewhere.name}' is on 'ocl', but this step is for another device. Make a new step.")
-        return OclState(model, written, read)
-    return DeviceState(model, model._device, written, read) if model._device else HostState(model, written, read)
-
-
 class TrainStep:
-    """Call it with a batch. It compiles at the first call, and again when the model is not as it was."""
+    """Call it with a batch. It compiles at the first call, and again when its Python would do something else."""
 
     def __init__(
         self, model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, options: Options
     ) -> None:
         self._model, self._loss_fn, self._optimizer, self._options = model, loss_fn, optimizer, options
-        self._compiled: list[_Compiled] = []
-        self._session: _Session | None = None
+        self._code, self._home = new_code(), "cpu"
+        #: The one that ran last comes first.
+        self._programs: list[Program] = []
+        self._session: Session | None = None
+        #: The shapes of the batches that were captured, for each kind of batch.
+        self._shapes: dict[Hashable, list[Shapes]] = {}
+        #: The calls that no program has served since one first ran again, and why the last of them ran eagerly.
+        self._misses, self._obstacle = 0, ""
+        self._warned_of: set[str] = set()
 
     def __call__(self, inputs: Any, targets: Any = None) -> torch.Tensor:
         """Trains on one batch, and gives its loss as a tensor on the CPU. If it fails, nothing has changed."""
         batch = Batch.of(inputs, targets)
-        session = self._session_for(batch)
-        loss = session.state.advance(session.other_inputs(batch))
-        session.updater.count_step()
+        if (found := self._find(batch) or self._compile(batch)) is None:
+            return self._step_eagerly(batch)
+        session, arguments, given = found
+        if session.writes_to_batch and batch.has_aliases():
+            self._obstacle = "the model writes to a tensor of the batch that shares its memory with another"
+            return self._step_eagerly(batch)
+        loss, outputs = session.advance(given, batch)
+        program = session.program
+        program.capture.replay(arguments, outputs)
+        program.runs += 1
+        if program.runs == 2:
+            self._misses, self._obstacle = 0, ""
         return loss
 
     def profile(self, inputs: Any, targets: Any = None, *, seconds: float = 1.0) -> Profile:
@@ -154,51 +135,136 @@ class TrainStep:
     def _rehearsal(self, inputs: Any, targets: Any) -> tuple[Model, dict[str, Any]]:
         """The next step's program and inputs, its random numbers included."""
         batch = Batch.of(inputs, targets)
-        session = self._session_for(batch)
+        if (found := self._find(batch) or self._compile(batch)) is None:
+            raise UnsupportedError(
+                f"this step runs in eager PyTorch, so there is no program to watch: {self._obstacle}."
+            )
+        session, _, given = found
         with torch.random.fork_rng(devices=[], device_type="cpu"):
-            values = session.state.inputs(session.other_inputs(batch))
+            values = session.inputs(given, batch)
         return session.model, {port.name: value for port, value in zip(session.model.inputs, values, strict=True)}
 
-    def _session_for(self, batch: Batch) -> _Session:
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        form = batch.form, autocast, torch.get_default_dtype()
-        if self._session is None or not self._session.serves(batch, form):
-            self._session = None
-            # Describing tensors need not bring them back from the device.
-            with torch._C.DisableTorchFunctionSubclass():
-                plan, model = self._prepare(batch, form)
-            self._session = _Session(plan, model, form)
+    def _arguments(self, batch: Batch, leaves: list[Any]) -> Arguments:
+        return Arguments(self._model, self._loss_fn, self._home, batch.structure, leaves)
+
+    def _find(self, batch: Batch) -> _Found | None:
+        """A program whose guards hold, bound to the caller's tensors."""
+        if self._is_differentiable(batch):
+            return None
+        arguments = self._arguments(batch, batch.stand_ins())
+        for program in self._programs:
+            if (given := program.capture.inputs_for(arguments)) is None:
+                continue
+            session = self._session
+            if session and session.program is program:
+                if session.serves(given):
+                    return session, arguments, given
+                program.transient |= session.replaced(given)
+            del session  # What it holds of the tensors would count as aliases.
+            if program.fits(given) and (bound := self._bind(program, given)):
+                return bound, arguments, given
+        return None
+
+    def _is_differentiable(self, batch: Batch) -> bool:
+        """Whether the batch was itself computed from parameters that are trained."""
+        tracked = [x for x in batch.tensors if getattr(x, "requires_grad", False)]
+        return bool(tracked) and depends_on(tracked, self._optimizer)
+
+    def _bind(self, program: Program, given: Sequence[Any]) -> Session | None:
+        rule_for(self._optimizer)
+        survey = self._survey({place: given[place] for place in program.forms})
+        if tuple(survey.groups) != program.trained:
+            return None
+        self._session = None
+        updater = Updater(self._optimizer, survey, program.traced.gradients)
+        plan = Plan(program.traced, survey, updater, program.names)
+        refuse_shared_memory(plan.written, plan.changed, list(plan.read.values()))
+        if (cohorts := tuple(updater.cohorts)) not in program.models:
+            with compiling():
+                program.models[cohorts] = self._options.compile(plan.network(), plan.network)
+        self._programs = [program, *(each for each in self._programs if each is not program)][:_MOST_PROGRAMS]
+        self._session = Session(program, plan, program.models[cohorts])
         return self._session
 
-    def _prepare(self, batch: Batch, form: Hashable) -> tuple[Plan, Model]:
-        rule_for(self._optimizer)
-        survey = Survey(self._model, self._loss_fn, self._optimizer, has_device=self._options.request.device != "cpu")
-        compiled = self._find_or_trace(survey, batch, (survey.key(), form))
-        plan = Plan(compiled.traced, survey, Updater(self._optimizer, survey, compiled.traced.gradients))
-        refuse_shared_memory(plan.written, plan.read)
-        if (cohorts := tuple(plan.updater.cohorts)) not in compiled.models:
-            with compiling():
-                compiled.models[cohorts] = self._options.compile(plan.network(), plan.network)
-        return plan, compiled.models[cohorts]
+    def _survey(self, tensors: dict[int, torch.Tensor]) -> Survey:
+        is_moved = self._options.request.device != "cpu" and self._home == "cpu"
+        return Survey(self._model, self._loss_fn, self._optimizer, tensors, is_moved=is_moved)
 
-    def _find_or_trace(self, survey: Survey, batch: Batch, key: object) -> _Compiled:
-        alike = [each for each in self._compiled if each.key == key]
-        if found := next((each for each in alike if each.traced.serves(batch)), None):
+    def _compile(self, batch: Batch) -> _Found | None:
+        """None if this step is to run eagerly, for the reason in `_obstacle`."""
+        rule_for(self._optimizer)
+        for name, tensor in named_tensors(self._model, self._loss_fn):
+            check_kind(name, tensor)
+        self._home = "ocl" if any(map(is_on_device, self._model.parameters())) else "cpu"
+        if self._is_differentiable(batch):
+            self._obstacle = "the batch was computed from the optimiser's parameters. Compute it in the model"
+            return None
+        # Dynamo must see ordinary tensors, and a proxy that another step made may be all that failed a guard.
+        proxies.recall_all()
+        if found := self._find(batch):
             return found
-        earlier = [shapes for each in alike for shapes in each.traced.verdicts] if len(alike) >= _EXACT_SHAPES else []
+        misses = self._misses + 1
+        if misses > _PATIENCE and misses.bit_count() > 1:
+            self._obstacle = self._obstacle or self._why_guards_fail(batch)
+            self._misses = misses
+            return None
+        try:
+            with compiling():
+                found = self._capture(batch)
+        except CaptureError as error:
+            self._obstacle, misses = self._explain(error, batch), max(misses, _PATIENCE)
+        self._misses = misses
+        return found
+
+    def _capture(self, batch: Batch) -> _Found:
+        seen = self._shapes.setdefault((repr(batch.structure), batch.dtypes, *map(len, batch.shapes)), [])
+        earlier = seen if len(seen) >= _EXACT_SHAPES and batch.shapes not in seen[:_EXACT_SHAPES] else []
         varying = {
-            (place, axis)
-            for place, shape in enumerate(batch.shapes)
+            (number, axis)
+            for number, shape in enumerate(batch.shapes)
             for axis, size in enumerate(shape)
-            if any(shapes[place][axis] != size for shapes in earlier)
+            if any(shapes[number][axis] != size for shapes in earlier)
         }
-        with compiling():
-            self._compiled.append(_Compiled(key, trace(survey, batch, varying)))
-        if len(self._compiled) > _MOST_TRACES:
-            del self._compiled[0]
-            warnings.warn(
-                f"train_step has compiled this model more than {_MOST_TRACES} times. If a module has a number that "
-                "keeps changing, hold it in a buffer or pass it in a tensor among the inputs.",
-                stacklevel=5,
-            )
-        return self._compiled[-1]
+        arguments = self._arguments(batch, batch.examples(varying))
+
+        def attempt(*, traces_numpy: bool) -> tuple[Session | None, Sequence[Any]]:
+            program, given = new_program(self._code, batch, arguments, self._survey, traces_numpy=traces_numpy)
+            return self._bind(program, given), given
+
+        try:
+            session, given = attempt(traces_numpy=True)
+        except (Error, CaptureError) as error:
+            if isinstance(error, CaptureError) and error.kind == "unsupported":
+                raise
+            # Dynamo makes tensors of NumPy's values. If that is what failed, this attempt blames NumPy instead.
+            session, given = attempt(traces_numpy=False)
+        assert session
+        if batch.shapes not in seen:
+            seen.append(batch.shapes)
+        return session, arguments, given
+
+    def _explain(self, error: CaptureError, batch: Batch) -> str:
+        """Why the step runs eagerly. It raises instead if the fault is the model's."""
+        path = path_of(error.modules, paths_of(self._model, self._loss_fn))
+        place, line = f"'{path}'" if path else "the model or the loss", f" (at {error.line})" if error.line else ""
+        if error.kind == "needs values":
+            raise UnsupportedError(
+                f"{place} asks in Python for the values of a tensor{line}, which train_step does not have while it "
+                'traces. Say it with tensors, as by torch.where, or use torch.compile(model, backend="tensorkiln").'
+            ) from error.__cause__
+        if error.kind == "fails":
+            shapes = ", ".join(f"{x} {tuple(batch.leaves[leaf].shape)}" for leaf, x in batch.names().items())
+            raise ModelError(f"{place} fails when it is traced on {shapes}{line}: {error}") from error.__cause__
+        return f"{place} cannot be captured as one graph{line}: {error}"
+
+    def _why_guards_fail(self, batch: Batch) -> str:
+        arguments = self._arguments(batch, batch.stand_ins())
+        guard = self._programs[0].capture.failing_guard(arguments) if self._programs else None
+        return f"each call needs another program, since {guard or 'the form of a tensor'} keeps changing"
+
+    def _step_eagerly(self, batch: Batch) -> torch.Tensor:
+        if self._obstacle not in self._warned_of:
+            warnings.warn(f"train_step runs in eager PyTorch: {self._obstacle}.", FallbackWarning, stacklevel=3)
+            self._warned_of.add(self._obstacle)
+        self._session = None
+        return eager_step(self._model, self._loss_fn, self._optimizer, batch, self._home)

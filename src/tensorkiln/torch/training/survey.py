@@ -1,24 +1,24 @@
-"""What a step depends on in the caller's Python objects, and a quick way to see that none of it has changed."""
+"""The caller's tensors that a step keeps from one call to the next: their names, and which of them are trained."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from operator import attrgetter, is_
+from itertools import chain, combinations
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from tensorkiln.errors import InputError, UnsupportedError
-from tensorkiln.torch.eager.memory import is_on_device, order_of
-from tensorkiln.torch.training.settings import GLOBAL_HOOKS, HOOKS, settings_of
-
-LOSS = "loss"
+from tensorkiln.torch.eager.memory import is_on_device, order_of, span
+from tensorkiln.torch.training.labelling import LOSS
+from tensorkiln.torch.training.proxies import is_proxy, original_of
 
 #: What a tensor has that decides whether and how it is trained.
 training_of = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_traits_of = attrgetter("dtype", "shape", "device", "requires_grad", "is_leaf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,108 +32,119 @@ class Kept:
     @staticmethod
     def of(name: str, tensor: torch.Tensor, *, is_moved: bool) -> Kept:
         """Filters that move to a device take the order in which their gradients are made, which saves copies."""
-        if torch.nn.parameter.is_lazy(tensor):
-            raise InputError(f"'{name}' has no shape yet. Call the model once before its first step.")
-        if tensor.device.type not in ("cpu", "ocl") or tensor.layout is not torch.strided:
-            kind = f"on the device '{tensor.device}'" if tensor.layout is torch.strided else "sparse"
-            raise UnsupportedError(
-                f"'{name}' is {kind}. train_step takes dense tensors on 'cpu' or 'ocl', and its own `device` says "
-                "where the work is done."
-            )
+        check_kind(name, tensor)
         is_filter = is_moved and tensor.dim() > 2 and tensor.requires_grad
         return Kept(name, tensor, (0, *range(2, tensor.dim()), 1) if is_filter else order_of(tensor))
 
 
 class Survey:
-    """The modules and tensors of a model, its loss and its optimiser, as they are now."""
+    """Some inputs of a capture, by their places, as the model, the loss and the optimiser know them now."""
 
     def __init__(
-        self, model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, *, has_device: bool
+        self,
+        model: Module,
+        loss_fn: Callable[..., Any],
+        optimizer: torch.optim.Optimizer,
+        tensors: Mapping[int, torch.Tensor],
+        *,
+        is_moved: bool,
     ) -> None:
-        self.model, self.loss_fn = model, loss_fn
-        self._is_moved = has_device and not any(map(is_on_device, model.parameters()))
-        self.modules: dict[Module, str] = {module: path for path, module in model.named_modules()}
-        if isinstance(loss_fn, Module):
-            self.modules = {module: path for path, module in loss_fn.named_modules(prefix=LOSS)} | self.modules
-        self.kept: list[Kept] = []
-        self._names = {"inputs", "targets"}
-        #: For the `id` of each tensor, its place in `kept`. A tied one is there once.
-        self.places: dict[int, int] = {}
-        #: Each dict and key under which a module has a tensor, and that tensor's place.
-        self.homes: list[tuple[Any, str, int]] = []
-        for module, path in self.modules.items():
-            for home in tensor_homes(module):
-                for key, value in home.items():
-                    if isinstance(value, torch.Tensor) and value.grad_fn is None:
-                        self.homes.append((home, key, self._keep(f"{path}.{key}".lstrip("."), value)))
-        #: For the place of each parameter that the optimiser may change, the number of its group.
-        self.groups: dict[int, int] = {}
+        #: For the `id` of each module, its path.
+        self.paths = paths_of(model, loss_fn)
+        names, groups = {}, {}
         for number, group in enumerate(optimizer.param_groups):
             for position, parameter in enumerate(group["params"]):
-                place = self._keep(f"param_groups.{number}.{position}", parameter)
-                if parameter.requires_grad:
-                    self.groups[place] = number
-                    _refuse_hooks(self.kept[place])
-
-    def key(self) -> object:
-        """Equal for two surveys only if tracing would give the same graph."""
-        modules = tuple((module, *settings_of(module)) for module in self.modules)
-        tensors = tuple(
-            (each.name, each.tensor.dtype, each.tensor.shape, order_of(each.tensor), each.order) for each in self.kept
-        )
-        places = tuple(place for _, _, place in self.homes)
-        return modules, tensors, places, tuple(self.groups.items()), tuple(map(tuple, GLOBAL_HOOKS))
-
-    def collections(self) -> Iterator[Iterable[Any]]:
-        """Live views of all that this was read from."""
-        yield from (hooks.values() for hooks in GLOBAL_HOOKS)
-        for module in self.modules:
-            homes = (*tensor_homes(module), *(vars(module)[name] for name in ("_modules", *HOOKS)))
-            yield from (home.values() for home in homes)
-
-    def _keep(self, name: str, tensor: torch.Tensor) -> int:
-        if id(tensor) not in self.places:
-            self.places[id(tensor)] = len(self.kept)
-            while name in self._names:
+                names[id(parameter)], groups[id(parameter)] = f"param_groups.{number}.{position}", number
+        names |= {id(tensor): name for name, tensor in reversed(named_tensors(model, loss_fn))}
+        self.kept: dict[int, Kept] = {}
+        taken = {"inputs", "targets"}
+        for place, tensor in tensors.items():
+            name = names.get(id(tensor), f"tensor {place}")
+            while name in taken:
                 name += "_"
-            self._names.add(name)
-            self.kept.append(Kept.of(name, tensor, is_moved=self._is_moved))
-        return self.places[id(tensor)]
+            taken.add(name)
+            self.kept[place] = Kept.of(name, tensor, is_moved=is_moved)
+        #: For the place of each parameter that the optimiser may change, the number of its group.
+        self.groups = {place: groups[id(x)] for place, x in tensors.items() if id(x) in groups and x.requires_grad}
+        for place in self.groups:
+            refuse_hooks(self.kept[place].name, tensors[place])
 
 
-class Lookout:
-    """Sees whether collections still hold the very objects that they held, at some 30 ns for each."""
-
-    def __init__(self, collections: Iterable[Iterable[Any]]) -> None:
-        self._collections = list(collections)
-        self._seen = list(chain.from_iterable(self._collections))
-
-    def sees_no_change(self) -> bool:
-        now = list(chain.from_iterable(self._collections))
-        return len(now) == len(self._seen) and all(map(is_, now, self._seen))
+def form_of(tensor: object) -> Hashable:
+    """What Dynamo would guard of a tensor. A step checks it itself, since the tensor may be a proxy by then."""
+    x = original_of(tensor)
+    return (type(x), _traits_of(x), x.stride()) if isinstance(x, torch.Tensor) and x.layout is torch.strided else None
 
 
-def tensor_homes(module: Module) -> tuple[Any, ...]:
-    return module._parameters, module._buffers, vars(module)
+def placement_of(x: torch.Tensor) -> object:
+    """Assigning to `data` moves a tensor or makes it another view, and freezing or hooking changes the program."""
+    return x.data_ptr(), x.shape, x.stride(), training_of(x)
 
 
-def refuse_shared_memory(written: Sequence[Kept], read: Sequence[Kept]) -> None:
-    """Each would be updated from the old values, and one update would be lost."""
-    owners: dict[tuple[int, int], Kept] = {}
-    for place, kept in enumerate((*written, *read)):
-        start = kept.tensor.untyped_storage()._cdata, int(kept.tensor.storage_offset())
-        if start in owners and kept.tensor.numel():
+def paths_of(model: Module, loss_fn: object) -> dict[int, str]:
+    return {id(module): path for path, module in reversed(_named_modules(model, loss_fn))}
+
+
+def named_tensors(model: Module, loss_fn: object) -> list[tuple[str, torch.Tensor]]:
+    """Parameters, buffers and plain attributes. A tied one comes once for each name."""
+    return [
+        (f"{path}.{key}".lstrip("."), value)
+        for path, module in _named_modules(model, loss_fn)
+        for key, value in chain(module._parameters.items(), module._buffers.items(), vars(module).items())
+        if isinstance(value, torch.Tensor)
+    ]
+
+
+def _named_modules(model: Module, loss_fn: object) -> list[tuple[str, Module]]:
+    return [*model.named_modules(), *(loss_fn.named_modules(prefix=LOSS) if isinstance(loss_fn, Module) else ())]
+
+
+def check_kind(name: str, tensor: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise InputError(f"'{name}' has no shape yet. Call the model once before its first step.")
+    if not (tensor.is_cpu or is_on_device(tensor)) or tensor.layout is not torch.strided:
+        kind = f"on the device '{tensor.device}'" if tensor.layout is torch.strided else "sparse"
+        raise UnsupportedError(
+            f"'{name}' is {kind}. train_step takes dense tensors on 'cpu' or 'ocl', and its own `device` says "
+            "where the work is done."
+        )
+
+
+def refuse_shared_memory(written: Collection[Kept], changed: Collection[Kept], read: Sequence[Kept]) -> None:
+    """One of two updates would be lost, and what the forward pass has `changed` would not show in its alias."""
+    storages: dict[int, list[Kept]] = {}
+    for kept in (*written, *read):
+        if not is_proxy(kept.tensor) and kept.tensor.numel():
+            storages.setdefault(kept.tensor.untyped_storage()._cdata, []).append(kept)
+    for first, second in chain.from_iterable(combinations(each, 2) for each in storages.values()):
+        if (first in changed or second in written) and _overlap(first.tensor, second.tensor):
             raise UnsupportedError(
-                f"'{owners[start].name}' and '{kept.name}' share memory, but are different tensors. To tie them, give "
+                f"'{first.name}' and '{second.name}' share memory, but are different tensors. To tie them, give "
                 "both modules the same Parameter."
             )
-        if place < len(written):
-            owners[start] = kept
 
 
-def _refuse_hooks(parameter: Kept) -> None:
-    if parameter.tensor._backward_hooks or parameter.tensor._post_accumulate_grad_hooks:
+def _overlap(*pair: torch.Tensor) -> bool:
+    """Of two tensors in one storage."""
+    starts = [int(x.storage_offset()) * x.element_size() for x in pair]
+    ends = [start + span(x.shape, x.stride()) * x.element_size() for start, x in zip(starts, pair, strict=True)]
+    if max(starts) >= min(ends):
+        return False
+    # Views with gaps may interleave, as the column blocks of a matrix do.
+    marks = torch.zeros(max(ends) - min(starts), dtype=torch.bool, device="cpu")
+    first, second = (
+        marks.as_strided(
+            (*x.shape, size := x.element_size()), (*(size * n for n in x.stride()), 1), start - min(starts)
+        )
+        for start, x in zip(starts, pair, strict=True)
+    )
+    first.fill_(True)
+    return bool(second.any())
+
+
+def refuse_hooks(name: str, parameter: torch.Tensor) -> None:
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
         raise UnsupportedError(
-            f"the parameter '{parameter.name}' has a hook on its gradient, which train_step never hands to Python. "
+            f"the parameter '{name}' has a hook on its gradient, which train_step never hands to Python. "
             'Remove the hook, or use torch.compile(model, backend="tensorkiln").'
         )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.torch.training.rules import Rule, rule_for
+from tensorkiln.torch.training.rules import Rule, rule_for, step_hooks_of
 from tensorkiln.torch.training.survey import Kept, Survey
 
 
@@ -50,39 +52,43 @@ class Updater:
             start = self.cohorts[-1].span.stop if self.cohorts else 0
             span = range(start, start + len(rules[group].coefficients(self._groups[group], steps)))
             self.cohorts.append(Cohort(group, rules[group], tuple(places), span))
-        is_double = any(survey.kept[place].tensor.dtype is torch.float64 for place in trained)
-        self.dtype = np.dtype(np.float64 if is_double else np.float32)
+        self._watch()
 
-    def coefficients(self) -> Array:
+    def coefficients(self) -> list[float]:
         """Of the next step, from the settings as they are now."""
         numbers: list[float] = []
         for cohort, steps in zip(self.cohorts, self._steps, strict=True):
             numbers += map(float, cohort.rule.coefficients(self._groups[cohort.group], steps))
-        return np.array(numbers, self.dtype)
+        return numbers
 
     def count_step(self) -> None:
         self._steps = [steps + 1 for steps in self._steps]
         self._counts += 1
         self._counted = self._counts.tobytes()
-        while self._unseen:
-            parameter, entries = self._unseen.pop(0)
+        for parameter, entries in self._unseen:
             self._optimizer.state[parameter].update(entries)
+        self._unseen.clear()
         # A scheduler warns unless the optimiser has made a step before it does.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
 
-    def is_current(self) -> bool:
-        """As far as `collections` cannot tell."""
-        is_counted = self._counts.tobytes() == self._counted
-        return is_counted and self._read_structure(self._optimizer, self._kind) == self._structure
+    def _watch(self) -> None:
+        """Notes the objects that the optimiser holds, for `is_current`."""
+        self._collections = list(self._live_views())
+        self._seen = list(chain.from_iterable(self._collections))
 
-    def collections(self) -> Iterator[Iterable[Any]]:
-        optimizer = self._optimizer
-        dicts: tuple[Any, ...] = (
-            vars(optimizer),
-            optimizer._optimizer_step_pre_hooks,
-            optimizer._optimizer_step_post_hooks,
+    def is_current(self) -> bool:
+        now = list(chain.from_iterable(self._collections))
+        return (
+            len(now) == len(self._seen)
+            and all(map(is_, now, self._seen))
+            and self._counts.tobytes() == self._counted
+            and self._read_structure(self._optimizer, self._kind) == self._structure
         )
-        yield from (each.values() for each in (*dicts, optimizer.state, *optimizer.state.values()))
+
+    def _live_views(self) -> Iterator[Iterable[Any]]:
+        optimizer = self._optimizer
+        dicts: list[Any] = [vars(optimizer), *step_hooks_of(optimizer), optimizer.state, *optimizer.state.values()]
+        yield from (each.values() for each in dicts)
         yield from (self._groups, *(group["params"] for group in self._groups))
 
     @staticmethod

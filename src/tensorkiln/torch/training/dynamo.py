@@ -1,0 +1,129 @@
+"""Dynamo's settings for a step, and corrections where it would assume what eager PyTorch does not."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from operator import attrgetter, call
+from types import CodeType, FunctionType
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.utils import dynamo_timed, get_metrics_context
+from torch._dynamo.variables import ConstantVariable, ConstDictVariable, NumpyVariable, builder
+
+from tensorkiln.torch.tracing import unlogged
+
+_CONFIG: dict[str, Any] = {
+    # What Dynamo would otherwise leave unguarded, or draw from PyTorch's generator instead of NumPy's.
+    "skip_nnmodule_hook_guards": False,
+    "use_numpy_random_stream": True,
+    # A number is a constant until it changes, and an input from then on.
+    "specialize_float": False,
+    "specialize_int": False,
+    "automatic_dynamic_shapes": True,
+    "assume_static_by_default": True,
+    "allow_rnn": True,
+    "trace_autograd_ops": True,
+    "reorderable_logging_functions": {print, warnings.warn},
+    "record_runtime_overhead": False,
+    # This keeps the tracebacks of its errors, which tell the module that was running.
+    "verbose": True,
+}
+_GLOBAL_HOOKS = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
+
+
+class Guards(CheckFunctionManager):
+    """Dynamo's guards, and two that it lacks: on the traced methods of classes, and on the hooks for all modules."""
+
+    def __init__(self, code: CodeType, output_graph: Any, traced: Collection[CodeType]) -> None:
+        self._pinned: dict[int, object] = {}
+        super().__init__(code, output_graph)
+        self._check = self.guard_manager.root.check
+        methods = [
+            (kind, name)
+            for kind in self._pinned.values()
+            if isinstance(kind, type)
+            for base in kind.__mro__
+            if base is not torch.nn.Module
+            for name, member in vars(base).items()
+            if isinstance(member, FunctionType) and member.__code__ in traced
+        ]
+        self._getters = [attrgetter(f"{name}.__code__") for _, name in methods]
+        self._classes = [kind for kind, _ in methods]
+        self._seen = self._look()
+
+    @property
+    def reads_deque(self) -> bool:
+        """Dynamo forgets the `maxlen` of one that it did not make."""
+        return id(collections.deque) in self._pinned
+
+    def hold(self, arguments: dict[str, Any]) -> bool:
+        return self._check(arguments) and self._look() == self._seen
+
+    def id_ref(self, obj: object, obj_str: str) -> int:
+        """Keeps alive what a guard knows by `id`. Dynamo would drop the cache entry instead, and there is none here."""
+        self._pinned[id(obj)] = obj
+        return id(obj)
+
+    def _look(self) -> list[object]:
+        return [*map(call, self._getters, self._classes), *map(len, _GLOBAL_HOOKS)]
+
+
+def call_before_compiled_code(function: Callable[[], None]) -> None:
+    """From now on, whenever a function of `torch.compile` is entered, before its guards. Dynamo has no such hook."""
+    original = eval_frame._callback_from_stance
+
+    def entering(callback: Any) -> Any:
+        if callback is not None:
+            function()
+        return original(callback)
+
+    eval_frame._callback_from_stance = entering
+
+
+@contextmanager
+def configured(*, traces_numpy: bool = True) -> Iterator[None]:
+    with (
+        convert_frame.compile_lock,
+        get_metrics_context(),
+        dynamo_timed("train_step"),
+        torch._dynamo.config.patch(**_CONFIG, trace_numpy=traces_numpy),
+        torch._functorch.config.patch(fake_tensor_prefer_device_type="ocl"),
+        # No setting lets a global integer vary, and that is how a script counts its steps.
+        mock.patch.object(builder, "is_int_specialization_case", return_value=False),
+        mock.patch.object(NumpyVariable, "call_function", _call_numpy),
+        mock.patch.object(ConstDictVariable, "getitem_const_raise_exception_if_absent", _look_up),
+        unlogged(),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", module=r"torch\._dynamo")
+        yield
+
+
+def _call_numpy(self: Any, tx: Any, args: Any, kwargs: Any, traced: Any = NumpyVariable.call_function) -> Any:
+    """Folds `np.sqrt(width)` and `np.prod(shape)`, which Dynamo would make tensors of."""
+    is_pure = isinstance(self.value, np.ufunc) or self.value in (np.prod, np.sum)
+    if is_pure and not kwargs and all(each.is_python_constant() for each in args):
+        value = self.value(*(each.as_python_constant() for each in args))
+        if isinstance(value, np.generic):
+            return ConstantVariable.create(value.item())
+    return traced(self, tx, args, kwargs)
+
+
+def _look_up(
+    self: Any, tx: Any, key: Any, usual: Any = ConstDictVariable.getitem_const_raise_exception_if_absent
+) -> Any:
+    """Guards that a key is still missing, for code that catches the KeyError, as `Mapping.get` does."""
+    if key not in self:
+        self.install_dict_contains_guard(tx, [key])
+    return usual(self, tx, key)
