@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +115,7 @@ def test_another_model_in_the_files_place_is_not_taken_for_it(kind, folder):
     case.check(pickle.loads(pickled))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="mode bits mean nothing on Windows")
 def test_a_damaged_file_and_one_that_others_can_write_are_passed_over(folder):
     pickled, file = pickle.dumps(loaded(folder)), folder / "model.kiln"
     file.chmod(0o666)
@@ -134,7 +136,8 @@ def test_with_no_usable_cache_the_model_stays_in_memory(folder, travel):
 
 def test_a_model_whose_files_are_gone_can_still_be_pickled(folder, travel):
     case = KINDS["file"](folder)
-    shutil.rmtree(folder)
+    # Windows may keep the folder of a deleted file for as long as that is mapped.
+    shutil.rmtree(folder, ignore_errors=True)
     case.check(travel(pickle.dumps(case.model)))
 
 

@@ -88,7 +88,7 @@ def loader() -> ctypes.CDLL:
     """The OpenCL loader that PyOpenCL is linked with. Another would not know the drivers that this one has started."""
     extension = Path(pyopencl()._cl.__file__)
     if sys.platform != "win32":
-        return ctypes.CDLL(extension)  # A look-up goes on to the libraries that it is linked with.
+        return ctypes.CDLL(str(extension))  # A look-up goes on to the libraries that it is linked with.
     # A wheel bundles a loader under a name of its own. Any other build has loaded OpenCL.dll by now.
     return ctypes.CDLL(str(next(extension.parents[1].glob("pyopencl.libs/opencl*.dll"), "OpenCL.dll")))
 
