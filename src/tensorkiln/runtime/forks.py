@@ -28,7 +28,7 @@ _fork = threading.local()
 
 
 def hold_at_fork(lock: threading.RLock) -> None:
-    """Has each fork wait for this lock."""
+    """Has each fork wait for this lock. Its holder must need none that other libraries take at a fork."""
     _locks.append(lock)
 
 

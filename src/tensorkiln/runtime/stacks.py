@@ -22,8 +22,9 @@ _LARGE_STACK_BYTES = 8 << 20
 _START_BYTES = 2 << 20
 
 _setting = threading.RLock()
+#: The sizes that `stack_size` has yet to put back.
+_replaced: list[int] = []
 _this_thread = threading.local()
-forks.hold_at_fork(_setting)
 
 
 def require_address_space(nbytes: int, action: str) -> None:
@@ -42,11 +43,11 @@ def stack_size(nbytes: int = _LARGE_STACK_BYTES) -> Iterator[None]:
     """For threads that start meanwhile. Python has only one setting, which the program may have made small."""
     require_address_space(nbytes + _START_BYTES, "start a thread")
     with _setting:
-        previous = threading.stack_size(nbytes)
+        _replaced.append(threading.stack_size(nbytes))
         try:
             yield
         finally:
-            threading.stack_size(previous)
+            threading.stack_size(_replaced.pop())
 
 
 def start_thread(function: Callable[[], object], stack_bytes: int) -> None:
@@ -77,11 +78,25 @@ def on_large_stack(function: Callable[_Parameters, _Result]) -> Callable[_Parame
                 errors.append(error)
 
         thread = threading.Thread(target=call, name="tensorkiln-large-stack")
-        with stack_size():
-            thread.start()
+        try:
+            with stack_size():
+                thread.start()
+        except RuntimeError:  # The process may have no more threads, and most stacks are large enough.
+            return function(*positional, **named)
         thread.join()
         if errors:
             raise errors.pop()
         return results.pop()
 
     return moved
+
+
+def _restore_setting() -> None:
+    """In a forked child. The fork cannot wait for the lock: its holder may need one that the fork has taken already."""
+    global _setting
+    _setting = threading.RLock()
+    while _replaced:
+        threading.stack_size(_replaced.pop())
+
+
+forks.in_child(_restore_setting)
