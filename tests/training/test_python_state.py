@@ -2,6 +2,8 @@
 
 # ruff: noqa: NPY002
 
+import logging
+import math
 import random
 from collections import UserDict, deque
 from contextlib import nullcontext
@@ -94,6 +96,7 @@ FOLLOWED = {
     "numbers": (lambda m, y: y * m.weight + y.tanh() * (1 - m.config.scale) + y.abs() * m.scales[0], anneal, 2),
     "array": (lambda m, y: y * torch.from_numpy(m.table) / np.sqrt(np.prod(y.shape[1:])), anneal, 1),
     "global": (lambda m, y: y * min(1, iteration / 100) + y[:iteration].sum(0), None, 2),
+    "ramp": (lambda m, y: y * math.exp(-5 * (1 - m.weight) ** 2) * math.cos(m.weight), anneal, 2),
     "branch": (lambda m, y: 2 * y if m.weight > 0.25 else y, anneal, 3),
     "backward": (lambda m, y: Reversal.apply(y, m.weight), anneal, 2),
     "counter": (counting, None, 2),
@@ -156,6 +159,21 @@ def test_a_batch_that_the_model_stores_or_changes():
         assert_near(twins.step(inputs, inputs), plain_step(twins.plain, twins.plain_optimizer, same, same, F.mse_loss))
 
 
+def test_messages_come_at_every_step(caplog, capsys):
+    logger = logging.getLogger(__name__)
+
+    def talking(model, y):
+        model.calls += 1
+        logger.warning("call %d", model.calls)
+        print("call", model.calls)
+        return y
+
+    run(talking, device="cpu", steps=4)
+    expected = [f"call {n}" for n in range(1, 5)]
+    assert [each.getMessage() for each in caplog.records if each.name == __name__] == expected
+    assert capsys.readouterr().out.splitlines() == expected
+
+
 def test_a_step_that_fails_leaves_python_as_it_was():
     twins = Twins("cpu", Net(counting))
     twins.train(3)
@@ -189,6 +207,7 @@ def aliasing(model, y):
         (lambda m, y: y * random.uniform(0, 1), "`random`"),
         (lambda m, y: y * m.generator.uniform(0, 1), "`random`"),
         (lambda m, y: 2 * y if random.randint(0, 1) else y, r"test_python_state\.py:\d+"),
+        (lambda m, y: print(end="") or y, "message cannot wait"),
         (remembering, "deque"),
         (aliasing, "view of a parameter"),
     ],

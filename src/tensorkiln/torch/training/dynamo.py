@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -15,8 +16,18 @@ import numpy as np
 import torch
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.source import AttrSource
 from torch._dynamo.utils import dynamo_timed, get_metrics_context
-from torch._dynamo.variables import ConstantVariable, ConstDictVariable, NumpyVariable, builder
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    NumpyVariable,
+    TorchInGraphFunctionVariable,
+    builder,
+)
+from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
+from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
 from tensorkiln.torch.tracing import unlogged
 
@@ -103,6 +114,9 @@ def configured(*, traces_numpy: bool = True) -> Iterator[None]:
         mock.patch.object(builder, "is_int_specialization_case", return_value=False),
         mock.patch.object(NumpyVariable, "call_function", _call_numpy),
         mock.patch.object(ConstDictVariable, "getitem_const_raise_exception_if_absent", _look_up),
+        mock.patch.object(TorchInGraphFunctionVariable, "call_function", _call_math),
+        mock.patch.object(LoggingLoggerVariable, "call_method", _call_logger),
+        mock.patch.object(DebuggingVariable, "call_function", _defer),
         unlogged(),
         warnings.catch_warnings(),
     ):
@@ -118,6 +132,36 @@ def _call_numpy(self: Any, tx: Any, args: Any, kwargs: Any, traced: Any = NumpyV
         if isinstance(value, np.generic):
             return ConstantVariable.create(value.item())
     return traced(self, tx, args, kwargs)
+
+
+def _call_math(
+    self: Any, tx: Any, args: Any, kwargs: Any, usual: Any = TorchInGraphFunctionVariable.call_function
+) -> Any:
+    """`math.exp` would fix a number that varies, and schedules are full of it. A power does not."""
+    if self.value is math.exp and len(args) == 1 and isinstance(args[0].realize(), SymNodeVariable):
+        return BuiltinVariable(pow).call_function(tx, [ConstantVariable.create(math.e), *args], {})
+    return usual(self, tx, args, kwargs)
+
+
+def _call_logger(
+    self: Any, tx: Any, name: str, args: Any, kwargs: Any, usual: Any = LoggingLoggerVariable.call_method
+) -> Any:
+    """Treats a logger's message as `print` is treated."""
+    if name.startswith(("debug", "info", "warning", "error")) and self.source:
+        method = DebuggingVariable(getattr(self.value, name), source=AttrSource(self.source, name))
+        return method.call_function(tx, args, kwargs)
+    return usual(self, tx, name, args, kwargs)
+
+
+def _defer(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """A message for when the graph has run. Dynamo would lose those of inlined functions, and keywords like `file`."""
+    fixed = [each.realize() for each in args if not isinstance(each.realize(), SymNodeVariable)]
+    # A parameter would show its updated values.
+    has_input = any(isinstance(each, TensorVariable) and each.source for each in fixed)
+    if kwargs.keys() - {"flush", "stacklevel"} or has_input or not self.can_reorder_logs(self.value, fixed, {}):
+        raise NotImplementedError("this message cannot wait for the end of the step")
+    tx.output.root_tx.debug_locals.append((self, list(args)))
+    return ConstantVariable.create(None)
 
 
 def _look_up(
