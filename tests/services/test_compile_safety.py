@@ -1,10 +1,14 @@
 """A compile beside forks and Ctrl-C, with little memory or stack, and with any number of worker processes."""
 
+import _thread
 import gc
 import signal
 import subprocess
 import sys
+import threading
+import time
 import weakref
+from queue import SimpleQueue
 
 import numpy as np
 import onnx
@@ -172,6 +176,8 @@ def test_a_thread_with_the_smallest_stack(fresh_process):
 def work():
     kiln.compile("m.onnx", cache=False).save("m.kiln")
     check(kiln.load("m.kiln"))
+    from tensorkiln import ort
+    check(lambda x: ort.InferenceSession("m.onnx").run(None, {"x": x})[0])
 threading.stack_size(64 << 10 if sys.platform == "win32" else max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN")))
 (thread := threading.Thread(target=work)).start()
 thread.join()
@@ -194,6 +200,64 @@ for nbytes in range(0, 3 << 20, 256 << 10):
 for nbytes in (4 << 20, 16 << 20):
     assert status_of_child(lambda: with_spare(nbytes, compile_and_check)) == 0
 """)
+
+
+def test_a_compile_works_after_ctrl_c_has_cut_an_import_short(fresh_process):
+    fresh_process("""
+def interrupt(frame, event, _):
+    if event == "return" and frame.f_code.co_name == "<module>" and ".onnx.operators." in frame.f_globals["__name__"]:
+        raise KeyboardInterrupt
+try:
+    sys.setprofile(interrupt)
+    compile_and_check()
+    sys.exit("it was not interrupted")
+except KeyboardInterrupt:
+    compile_and_check()
+""")
+
+
+@needs_fork
+def test_a_fork_in_another_threads_import_of_the_linker(fresh_process):
+    fresh_process("""
+(thread := threading.Thread(target=lambda: kiln.load)).start()
+while "tensorkiln.api.compiling" not in sys.modules:
+    time.sleep(0.001)
+assert status_of_child(compile_and_check) == 0
+""")
+
+
+@needs_limits
+def test_an_opencl_build_with_little_address_space_and_then_little_stack(fresh_process):
+    fresh_process("""
+import resource
+model, before = kiln.compile("m.onnx", cache=False, device="opencl"), resource.getrlimit(resource.RLIMIT_AS)
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + (40 << 20), before[1]))
+try:
+    check(model)
+    sys.exit("it had room")
+except MemoryError:
+    resource.setrlimit(resource.RLIMIT_AS, before)
+threading.stack_size(max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN")))
+(thread := threading.Thread(target=check, args=(model,))).start()
+thread.join()
+""")
+
+
+def test_ctrl_c_does_not_wait_for_an_opencl_build():
+    from tensorkiln.runtime.opencl.programs import in_threads
+
+    obeyed, outcome = threading.Event(), SimpleQueue()
+
+    def build(_):
+        time.sleep(0.1)
+        _thread.interrupt_main()
+        outcome.put(obeyed.wait(20))
+
+    with pytest.raises(KeyboardInterrupt):
+        in_threads(build, ["kernel"])
+    obeyed.set()
+    assert outcome.get()
 
 
 def test_opencl_kernels_can_be_built_by_workers(monkeypatch):

@@ -107,6 +107,9 @@ def add_widener(model: Model, findings: Findings) -> Widener:
 def artifact_for(source: Source, request: Request, *, cache: bool, progress: Progress = log_progress) -> MappedArtifact:
     def build() -> pipeline.Build:
         progress("loading the compiler")
+        from tensorkiln.emit.llvm import start_workers
+
+        start_workers(1)  # It gets ready during the next import.
         from tensorkiln import pipeline
 
         try:

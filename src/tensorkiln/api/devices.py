@@ -12,12 +12,14 @@ from tensorkiln.runtime.opencl import discovery, variants
 from tensorkiln.runtime.opencl.calls import refuse_if_inherited
 from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.discovery import DeviceInfo
+from tensorkiln.runtime.stacks import on_large_stack
 from tensorkiln.targets import Target, gpus
 from tensorkiln.targets.gpus import MatrixUnit
 
 _trying = threading.Lock()
 
 
+@on_large_stack
 def devices() -> list[DeviceInfo]:
     """The OpenCL devices of every platform. Entry N is the device "opencl:N", which is also its `id`.
 

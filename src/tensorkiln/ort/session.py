@@ -146,7 +146,7 @@ class InferenceSession:
             raise Fail(str(error)) from None
 
     def _compile(self) -> Model:
-        from tensorkiln.api.compiling import compile
+        from tensorkiln import compile
 
         source = self._file.edited(self._replaced) if self._replaced else self._file.content
         try:

@@ -11,7 +11,7 @@ from llvmlite.utils import get_library_name
 
 from tensorkiln import targets
 from tensorkiln.errors import ArtifactError
-from tensorkiln.runtime import system
+from tensorkiln.runtime import forks, system
 
 # What LLVM may call in place of an instruction that a target lacks.
 _MATH = ("ceil", "floor", "fma", "fmod", "nearbyint", "rint", "roundeven", "trunc")
@@ -34,8 +34,7 @@ _MACHINES = {
 }
 
 # A child would wait for ever on llvmlite's lock if another thread held it at the fork.
-_LLVM_LOCK = llvm.ffi.lib._lock
-system.around_fork(before=_LLVM_LOCK.__enter__, in_parent=_LLVM_LOCK.__exit__, in_child=_LLVM_LOCK.__exit__)
+forks.hold_at_fork(llvm.ffi.lib._lock._lock)
 
 
 class LinkedCode:

@@ -57,7 +57,9 @@ def converter(
 
     def register(function: Function) -> Function:
         for op_type in op_types:
-            assert (domain, op_type) not in _converters, f"{op_type} has two converters"
+            # A module runs a second time if Ctrl-C has cut its import short.
+            earlier = _converters.get((domain, op_type))
+            assert not earlier or earlier.function.__code__ == function.__code__, f"{op_type} has two converters"
             _converters[domain, op_type] = Converter(function, takes_any_value, limits, frozenset(harmless))
         return function
 

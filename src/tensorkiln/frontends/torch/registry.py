@@ -66,7 +66,9 @@ def overload_named(name: str) -> OpOverload:
 def converter(*names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         for overload in map(overload_named, names):
-            assert overload not in _converters, f"{overload} has two converters"
+            # A module runs a second time if Ctrl-C has cut its import short.
+            earlier = _converters.get(overload)
+            assert not earlier or earlier.function.__code__ == function.__code__, f"{overload} has two converters"
             _converters[overload] = Converter(overload, function)
         return function
 

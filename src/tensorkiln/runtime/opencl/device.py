@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import ctypes
 import re
-import threading
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast, get_args
@@ -13,6 +12,7 @@ from typing import Any, cast, get_args
 from tensorkiln import settings, targets
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import system
+from tensorkiln.runtime.locks import Lock
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.runtime.opencl.calls import DOCTOR, pyopencl, refuse_if_inherited
 from tensorkiln.runtime.opencl.memory import Memory
@@ -24,7 +24,7 @@ _SIZE_LIMITS = ("buffer", "memory", "local", "items")
 _UNITS = (*get_args(MatrixUnit), "none")
 
 _opened: dict[tuple[str, str], Device] = {}
-_opening = threading.Lock()
+_opening = Lock()
 
 
 class Device:

@@ -16,8 +16,10 @@ from tensorkiln import settings
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import system
 from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.runtime.interrupts import POLL_SECONDS
 from tensorkiln.runtime.opencl.calls import DOCTOR, calls, failure, pyopencl, status_name
 from tensorkiln.runtime.opencl.discovery import DeviceInfo
+from tensorkiln.runtime.stacks import require_address_space, stack_size
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183
 #: Programs that outlive their models, for the next model with such a kernel.
 _MOST_KEPT = 1024
 _MOST_LOG_LINES = 12
+#: What a driver's compiler may map. PoCL's aborts if it cannot.
+_COMPILER_BYTES = 320 << 20
 
 
 class Code(NamedTuple):
@@ -109,6 +113,7 @@ class Programs:
             return programs
         from tensorkiln.runtime.opencl.builders import build_apart
 
+        require_address_space(_COMPILER_BYTES, "build OpenCL kernels")
         built_apart = build_apart(self._device, [codes[key].text for key in missing])
         return programs | in_threads(build, missing)
 
@@ -151,17 +156,21 @@ def excerpt(log: str) -> str:
 
 
 def in_threads(function: Callable[[str], Result], keys: Sequence[str]) -> dict[str, Result]:
-    """The result for each key. After an error, no more calls begin."""
-    threads = min(system.usable_cores(), len(keys))
-    if threads <= 1:
-        return {key: function(key) for key in keys}
-    from concurrent.futures import ThreadPoolExecutor
+    """The result for each key. After an error or Ctrl-C, no more calls begin, and those under way are abandoned."""
+    from concurrent.futures import ThreadPoolExecutor, wait
 
-    pool = ThreadPoolExecutor(threads, "tensorkiln-opencl")
+    pool = ThreadPoolExecutor(system.usable_cores(), "tensorkiln-opencl")
     try:
-        return dict(zip(keys, pool.map(function, keys), strict=True))
+        with stack_size():
+            futures = {key: pool.submit(function, key) for key in keys}
+        for future in futures.values():
+            while wait([future], POLL_SECONDS).not_done:
+                pass
+            future.result()
+        pool.shutdown()
+        return {key: future.result() for key, future in futures.items()}
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _usable_folder() -> CacheFolder | None:

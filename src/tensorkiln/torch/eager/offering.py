@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -18,10 +17,11 @@ from typing import Any
 import torch
 
 from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.locks import Lock
 from tensorkiln.torch.eager import private
 from tensorkiln.torch.eager.private import NAME
 
-_claiming = threading.RLock()
+_claiming = Lock()
 
 
 class _Backend(ModuleType):
