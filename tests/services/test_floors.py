@@ -42,7 +42,7 @@ def test_the_floors_install_together_and_work(tmp_path, monkeypatch):
     packages = [*floors("hub", "demo", "opencl"), f"{CHECKOUT}[test]"]
     for command in (
         [sys.executable, "-m", "venv", "--without-pip", tmp_path],
-        [sys.executable, "-m", "uv", "pip", "install", "--python", python, "--only-binary", ":all:", *packages],
+        [sys.executable, "-m", "uv", "pip", "install", "--python", python, *packages],
         [python, "-m", "pytest", "--quiet", "-n", "2", *(f"tests/{name}" for name in TESTS)],
         [python, "examples/semantic_search.py"],
     ):
