@@ -5,11 +5,9 @@ from __future__ import annotations
 import gc
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln import passes
@@ -60,20 +58,11 @@ class Options:
     wide: Sequence[str] | None = ()
 
 
-@dataclass(frozen=True)
-class Build:
-    artifact: Artifact
-    external_files: Sequence[Path]
-    phase_seconds: dict[str, float]
-
-
 class Compilation:
     """One model on its way through. Each phase is a method, so a tool can stop after any and look."""
 
     def __init__(self, progress: Callable[[str], None] | None = None, rewriter: Rewriter | None = None) -> None:
         self.rewriter = rewriter or Rewriter()
-        self.phase_seconds: dict[str, float] = {}
-        self.external_files: Sequence[Path] = ()
         self.source_tensors: Mapping[str, Tensor] = {}
         self._progress = progress
         self._int8: passes.Int8 | None = None
@@ -97,7 +86,7 @@ class Compilation:
                 fed=options.fed,
                 exact_reshapes=options.exact_reshapes,
             )
-        self.external_files, self.source_tensors = imported.external_files, imported.tensors
+        self.source_tensors = imported.tensors
         return imported.network
 
     def optimize(self, network: Network) -> Network:
@@ -118,7 +107,7 @@ class Compilation:
                 context.narrowing = Narrowing(self._halving.dtype, set(self._wide))
             return schedule(network, context)
 
-    def emit(self, network: Network, programs: Mapping[Target, Program]) -> Build:
+    def emit(self, network: Network, programs: Mapping[Target, Program]) -> Artifact:
         with self._phase("generating machine code"):
             variants = [assemble(program, target) for target, program in programs.items()]
         described = manifest(next(iter(programs.values())), network.metadata)
@@ -128,7 +117,7 @@ class Compilation:
             # Each with the source node that makes it, if it is no weight.
             kept_wide = dict.fromkeys(self._halving.wide_weights) | {x: makers.get(x) for x in self._wide or ()}
             described |= {"precision": HALVES[self._halving.dtype], "kept_wide": kept_wide}
-        return Build(Artifact(described, variants), self.external_files, self.phase_seconds)
+        return Artifact(described, variants)
 
     def _copy_graph(self, graph: Graph) -> Graph:
         copy = Graph(Tensor(tensor.type, name=tensor.name) for tensor in graph.inputs)
@@ -148,7 +137,6 @@ class Compilation:
     def _phase(self, name: str) -> Iterator[None]:
         if self._progress:
             self._progress(name)
-        start = time.perf_counter()
         try:
             with interruptible(), _collector_paused():
                 yield
@@ -158,8 +146,6 @@ class Compilation:
                 f"Python's limit of {sys.getrecursionlimit():,} nested calls.\n"
                 "Fix its dynamic sizes with shapes=, or raise the limit with `sys.setrecursionlimit`."
             ) from error
-        finally:
-            self.phase_seconds[name] = self.phase_seconds.get(name, 0.0) + time.perf_counter() - start
 
 
 @contextmanager
@@ -188,7 +174,7 @@ forks.in_child(_resume_collector)
 
 
 @on_large_stack
-def build(source: Source, options: Options, progress: Callable[[str], None] | None = None) -> Build:
+def build(source: Source, options: Options, progress: Callable[[str], None] | None = None) -> Artifact:
     llvm.start_workers(1)
     compilation = Compilation(progress)
     network = compilation.optimize(compilation.read(source, options))

@@ -45,7 +45,7 @@ class Compiled:
         compilation = pipeline.Compilation()
         network = compilation.optimize(network_of(function, *types))
         self.program = compilation.schedule(network, new_context(target))
-        self.artifact = MappedArtifact.in_memory(compilation.emit(network, {target: self.program}).artifact)
+        self.artifact = MappedArtifact.in_memory(compilation.emit(network, {target: self.program}))
         self.model = Model(self.artifact, threads=threads, device="opencl" if target.gpu else "cpu")
 
     @property

@@ -123,7 +123,6 @@ def test_weights_beside_the_file(tmp_path):
     path = save_with_weights_at(tmp_path / "ein Modell ü" / "m.onnx", "größe/w.bin", offset=3)
     (path.parent / "größe").mkdir()
     (path.parent / "größe/w.bin").write_bytes(b"abc" + WEIGHTS.tobytes())
-    assert read(path).external_files == (path.parent / "größe/w.bin",)
     assert_is_layer(path)
 
 

@@ -27,4 +27,4 @@ def model():
 
 if __name__ == "__main__":
     modest = targets.Gpu(targets.named("x86-64"), "other", 256, local_bytes=16 << 10, most_items=64, has_fp64=False)
-    MappedArtifact.in_memory(pipeline.build(model(), pipeline.Options([modest.target("opencl")])).artifact).save(PATH)
+    MappedArtifact.in_memory(pipeline.build(model(), pipeline.Options([modest.target("opencl")]))).save(PATH)

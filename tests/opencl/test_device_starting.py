@@ -151,7 +151,7 @@ def test_an_intel_target_that_cannot_be_built(monkeypatch):
 def test_each_target_of_a_list_is_scheduled_as_if_it_were_alone():
     def kinds(*chosen):
         built = pipeline.build(models.varied(), pipeline.Options(chosen))
-        return [[each["kind"] for each in variant.program["dispatches"]] for variant in built.artifact.variants]
+        return [[each["kind"] for each in variant.program["dispatches"]] for variant in built.variants]
 
     cpu, gpu = targets.host(), target_of("opencl")
     assert kinds(cpu, gpu) == kinds(cpu) + kinds(gpu)

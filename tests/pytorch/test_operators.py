@@ -171,6 +171,15 @@ def test_windows_and_their_gradients():
     check(cases, torch.randn(2, 4, 7, 8), torch.randn(4, 2, 3, 3) / 9, torch.randn(4) / 9)
 
 
+@pytest.mark.parametrize("size", [(6, 8), (7, 9)], ids=["equal bins", "overlapping bins"])
+def test_an_infinite_gradient_stays_in_its_bin(size):
+    x, gradient = torch.randn(2, 3, *size), torch.randn(2, 3, 3, 4)
+    gradient[0, 1, 2, 0], gradient[1, 0, 1, 3] = torch.inf, torch.nan
+    backward = aten._adaptive_avg_pool2d_backward
+    compiled = torch.compile(lambda g, x: backward(g, x) * 1, backend="tensorkiln", fullgraph=True)
+    torch.testing.assert_close(compiled(gradient, x), backward(gradient, x), equal_nan=True)
+
+
 def test_resizing():
     def cases(x, grid):
         modes = ("nearest", "nearest-exact", "bilinear", "bicubic")

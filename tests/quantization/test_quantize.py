@@ -63,6 +63,18 @@ def test_a_convolutional_network_stays_in_eight_bits_in_both_engines(tmp_path):
     assert all("int8" in kind for kind in kinds)
 
 
+@pytest.mark.parametrize("seed", ["<seed = 1.0>", ""])
+def test_random_numbers_are_not_taken_for_error(seed):
+    graph = f"""(float[N, 256] x) => (float[N, 256] y) {{
+        h = MatMul(x, w)
+        noise = RandomNormalLike{seed}(h)
+        y = Add(h, noise)
+    }}"""
+    result = quantize(named(parse(graph, w=weights(256, 256))), samples(64, 256))
+    assert fates(result) == {"h": "int8"}
+    assert result.errors["y"] < 0.02
+
+
 @pytest.mark.parametrize("opset", [9, 11])
 def test_an_old_file_is_upgraded(opset):
     model = residual(opset)

@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
 
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
@@ -25,9 +24,6 @@ from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.runner import Runner
 from tensorkiln.runtime.snapshots import FileChangedError
 from tensorkiln.runtime.source_files import SourceFiles
-
-if TYPE_CHECKING:
-    from tensorkiln import pipeline
 
 Progress = Callable[[str], None]
 
@@ -105,7 +101,7 @@ def add_widener(model: Model, findings: Findings) -> Widener:
 
 
 def artifact_for(source: Source, request: Request, *, cache: bool, progress: Progress = log_progress) -> MappedArtifact:
-    def build() -> pipeline.Build:
+    def build() -> Artifact:
         progress("loading the compiler")
         from tensorkiln.emit.llvm import start_workers
 
@@ -144,7 +140,7 @@ def reading(files: SourceFiles | None) -> Iterator[None]:
 
 
 def artifact_of(
-    content: SourceFiles | bytes | None, request: Request, build: Callable[[], pipeline.Build], progress: Progress
+    content: SourceFiles | bytes | None, request: Request, build: Callable[[], Artifact], progress: Progress
 ) -> MappedArtifact:
     """`content` is what the cache knows the model by. With None, the cache is not used."""
     memory_before: int | None = None
@@ -152,7 +148,7 @@ def artifact_of(
     def build_once() -> Artifact:
         nonlocal memory_before
         memory_before = system.resident_bytes()
-        return build().artifact
+        return build()
 
     if content is None:
         artifact = MappedArtifact.in_memory(build_once())

@@ -23,6 +23,7 @@ from tensorkiln.quantization.judging import Budget
 from tensorkiln.quantization.quantizer import Quantizer
 from tensorkiln.quantization.result import Quantization
 from tensorkiln.quantization.samples import Samples
+from tensorkiln.runtime.randomness import FrozenRandomState
 
 if TYPE_CHECKING:
     import onnx
@@ -74,12 +75,17 @@ def quantize_source(
     if source.is_artifact():
         raise SourceNeededError(SourceNeededError.ARTIFACT)
 
+    def repeatable(model: Model) -> Model:
+        """Random operators must draw the same numbers in both models, or their noise counts as int8's error."""
+        model._group.random = FrozenRandomState()
+        return model
+
     def compile(trial: LooseModel) -> Model:
         # The trial before this one is full of cycles, and holds as many weights.
         gc.collect()
-        return compile_source(Source(trial), here, threads=threads, cache=False)
+        return repeatable(compile_source(Source(trial), here, threads=threads, cache=False))
 
-    original = compile_source(source, here, threads=threads, cache=True, progress=progress)
+    original = repeatable(compile_source(source, here, threads=threads, cache=True, progress=progress))
     if containers := [port.name for port in (*original.inputs, *original.outputs) if port.is_container]:
         raise UnsupportedError(f"'{containers[0]}' is a sequence or an optional. To be quantised, all must be tensors.")
     with tempfile.TemporaryDirectory(prefix="tensorkiln-samples-") as folder, reading(source.files):

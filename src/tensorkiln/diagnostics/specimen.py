@@ -26,7 +26,7 @@ class Specimen:
         self.network = compilation.optimize(compilation.read(source, options))
         self.rewrites = compilation.rewriter.history
         program = compilation.schedule(self.network, context)
-        self.artifact = MappedArtifact.in_memory(compilation.emit(self.network, {target: program}).artifact)
+        self.artifact = MappedArtifact.in_memory(compilation.emit(self.network, {target: program}))
         #: For each dispatch, the tensor of `network` in each place that it writes.
         self.writes: list[list[Tensor | None]] = [
             list(map(context.tensors.get, step.writes))

@@ -73,4 +73,4 @@ def _product(device: Device, unit: MatrixUnit) -> MappedArtifact:
         graph.outputs = [ops.matmul(*graph.inputs)]
     network = Network(graph, inputs, [Signature("product", graph.outputs[0].type, (_ROWS, _COLUMNS))])
     target = replace(device.gpu, matrix_unit=unit).target(gpus.PRESENT)
-    return MappedArtifact.in_memory(pipeline.build(network, pipeline.Options([target])).artifact)
+    return MappedArtifact.in_memory(pipeline.build(network, pipeline.Options([target])))

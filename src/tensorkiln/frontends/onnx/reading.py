@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -32,8 +31,6 @@ _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 @dataclass(frozen=True)
 class Imported:
     network: Network
-    #: The other files that weights came from.
-    external_files: tuple[Path, ...]
     #: Each tensor by every name that the file has for it.
     tensors: Mapping[str, Tensor]
 
@@ -85,7 +82,7 @@ def read(
     outputs = [output_signature(*pair) for pair in given]
     graph.outputs = [result for _, result in given if isinstance(result, Tensor)]
     graph.tidy()
-    return Imported(Network(graph, inputs, outputs, metadata_of(proto)), tuple(storage.external_files), model.tensors)
+    return Imported(Network(graph, inputs, outputs, metadata_of(proto)), model.tensors)
 
 
 def declared_inputs(proto: ModelProto, fed: Collection[str] = ()) -> list[ValueInfoProto]:

@@ -66,7 +66,6 @@ class Storage:
         self._files = files
         self._loose = loose or {}
         self._mapped: dict[str, Buffer] = {}
-        self.external_files: list[Path] = []
 
     def pin_external_data(self, locations: Iterable[str]) -> None:
         """Opens all the files at one moment, so that an export which is under way cannot give us some of each model."""
@@ -156,7 +155,6 @@ class Storage:
                 ) from None
             except (OSError, RuntimeError) as error:
                 raise ModelError(f"lies in the file {location!r}, and that cannot be read: {error}") from None
-            self.external_files.append(path)
         return self._mapped[location]
 
 

@@ -25,7 +25,7 @@ from tensorkiln.ops.gradients import conv_input_gradient, conv_weight_gradient
 from tensorkiln.ops.layers import overhanging, tap_counts, widened
 from tensorkiln.ops.spreading import spread_length
 from tensorkiln.ops.unpooling import pool_gradient
-from tensorkiln.sizes import Size
+from tensorkiln.sizes import Size, divide_exactly
 
 
 @converter("convolution_backward")
@@ -97,10 +97,18 @@ def mean_pool_backward(
 @converter("_adaptive_avg_pool2d_backward")
 def adaptive_mean_pool_backward(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
     y = widened(gradient)
-    rows, columns = (
-        ops.divide(*(ops.cast(each, y.dtype) for each in bins(x.shape[axis], y.shape[axis]))) for axis in (-2, -1)
-    )
-    return ops.matmul(ops.transpose(rows, [1, 0]), ops.matmul(y, columns))
+    for axis in (x.rank - 2, x.rank - 1):
+        front, count, back = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
+        length = x.shape[axis]
+        if count != 0 and (width := divide_exactly(length, count)) is not None:
+            shares = ops.divide(ops.unsqueeze(y, axis + 1), width)
+            y = ops.reshape(ops.broadcast_to(shares, [*front, count, width, *back]), [*front, length, *back])
+        else:
+            # A product with a matrix of shares would carry an infinity out of its bin, as 0 times infinity.
+            is_inside, widths = (ops.reshape(each, [*each.shape, *[1] * len(back)]) for each in bins(length, count))
+            shares = ops.divide(ops.unsqueeze(y, axis + 1), ops.cast(widths, y.dtype))
+            y = ops.squeeze(ops.reduce("add", ops.select(is_inside, shares, 0), [axis]), axis)
+    return y
 
 
 @converter("nll_loss_backward", "nll_loss2d_backward")
