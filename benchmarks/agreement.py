@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from benchmarks.engines import reference_outputs
 from benchmarks.workloads import TOLERANCE, Feeds, Workload
-from tensorkiln.diagnostics.race import worst_error
+from tensorkiln.diagnostics.benchmark import worst_error
 
 #: On a quantised file, how many times as far from the float model as ONNX Runtime an engine may be.
 _MOST_EXTRA_NOISE = 1.1

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import tensorkiln as kiln
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.settings import CACHE_FOLDER_VARIABLE
 
 #: The precision of each network, and the most bytes and error that it is allowed.

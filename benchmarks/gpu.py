@@ -16,7 +16,7 @@ from torch import nn
 import tensorkiln as kiln
 from benchmarks.report import duration, megabytes, table_head, table_row
 from benchmarks.resnets import resnet50
-from tensorkiln.diagnostics import race
+from tensorkiln.diagnostics import benchmark
 
 #: By the type that PyTorch computes in.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2}
@@ -113,14 +113,16 @@ def measure(name: str, arguments: argparse.Namespace) -> bool:
     ours = waited(partial(model.run, feeds, keep_on_device=True), model._wait)
     held = [(ours(), model._device.memory.used)[1] for _ in range(DECODES)]
     (result,) = model.run(feeds).values()
-    error = race.relative_error(result, on_cuda(case, torch.float32, torch.contiguous_format)().cpu())
+    error = benchmark.relative_error(result, on_cuda(case, torch.float32, torch.contiguous_format)().cpu())
 
     has_images = any(x.dim() == 4 for x in case.inputs)
     layouts = [torch.contiguous_format, *[torch.channels_last] * has_images]
     eager = {f"eager {layout}": on_cuda(case, case.dtype, layout) for layout in layouts}
     graphs = {f"graph of {title}": as_graph(call) for title, call in eager.items()}
     calls = {title: waited(call, torch.cuda.synchronize) for title, call in (eager | graphs).items()}
-    medians = {title: timing.median for title, timing in race.race(calls | {name: ours}, arguments.seconds).items()}
+    medians = {
+        title: timing.median for title, timing in benchmark.race(calls | {name: ours}, arguments.seconds).items()
+    }
 
     own, *rivals = medians[name], *(min(map(medians.get, group)) for group in (eager, graphs))
     times = [duration(own), *(cell for rival in rivals for cell in (duration(rival), f"{rival / own:.2f}"))]

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.engines import reference_outputs
 from benchmarks.report import duration, table_head, table_row
 from benchmarks.workloads import WORKLOADS
-from tensorkiln.diagnostics.race import worst_error
+from tensorkiln.diagnostics.benchmark import worst_error
 from tensorkiln.settings import CACHE_FOLDER_VARIABLE
 
 #: Where Tensorkiln and the drivers of NVIDIA, Intel and PoCL keep what they have built.

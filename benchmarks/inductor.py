@@ -25,7 +25,7 @@ from benchmarks.report import Result, duration
 from benchmarks.workloads import TOLERANCE
 from benchmarks.workloads.modules import MODULES
 from benchmarks.workloads.sources import FOLDER
-from tensorkiln.diagnostics.race import race, relative_error
+from tensorkiln.diagnostics.benchmark import race, relative_error
 from tensorkiln.runtime.system import usable_cores
 from tensorkiln.settings import CACHE_FOLDER_VARIABLE
 

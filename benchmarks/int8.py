@@ -6,7 +6,7 @@ import tensorkiln as kiln
 from benchmarks.engines import Options
 from benchmarks.report import Result, duration
 from benchmarks.workloads import WORKLOADS, Workload
-from tensorkiln.diagnostics.race import race, worst_error
+from tensorkiln.diagnostics.benchmark import race, worst_error
 
 DEFAULT_WORKLOADS = tuple(workload for workload in WORKLOADS.values() if not workload.is_quantized)
 LEGEND = (

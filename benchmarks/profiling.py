@@ -12,7 +12,7 @@ from benchmarks.report import Result, duration
 from benchmarks.workloads import WORKLOADS, Workload
 from tensorkiln.diagnostics.profiling.recording import journaled
 from tensorkiln.runtime.abi import Entry
-from tensorkiln.runtime.watching import Journal
+from tensorkiln.runtime.hooks import Journal
 
 DEFAULT_WORKLOADS = (WORKLOADS["minilm-16"], WORKLOADS["minilm-128"])
 LEGEND = (

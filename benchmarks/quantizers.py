@@ -8,7 +8,7 @@ from benchmarks.contenders import Contender, Subject, contenders, pytorch_confor
 from benchmarks.engines import OURS, Options
 from benchmarks.report import Result, duration
 from benchmarks.workloads import WORKLOADS, Workload, calibration
-from tensorkiln.diagnostics.race import race, worst_error
+from tensorkiln.diagnostics.benchmark import race, worst_error
 
 DEFAULT_WORKLOADS = (WORKLOADS["resnet50"], WORKLOADS["minilm-128"], WORKLOADS["conformer"])
 LEGEND = (
@@ -18,7 +18,7 @@ LEGEND = (
 
 
 def subject_of(workload: Workload) -> Subject:
-    from tensorkiln.frontends.onnx.files import open_model
+    from tensorkiln.frontends.onnx.file.source import open_model
 
     kinds = [node.op_type for node in open_model(workload.path())[0].graph.node]
     samples = cache(partial(calibration.samples_for, workload))

@@ -15,7 +15,7 @@ from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Feeds, UnavailableError, Workload, conformer
 from benchmarks.workloads.material import SAMPLE_RATE, speech
 from tensorkiln.diagnostics import peers
-from tensorkiln.diagnostics.race import race
+from tensorkiln.diagnostics.benchmark import race
 
 DEFAULT_WORKLOADS = (WORKLOADS["conformer"],)
 LEGEND = (

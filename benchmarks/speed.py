@@ -7,7 +7,7 @@ from benchmarks.agreement import standard_for
 from benchmarks.engines import OURS, REFERENCE, TITLES, Options
 from benchmarks.report import Result, duration
 from benchmarks.workloads import WORKLOADS, Workload
-from tensorkiln.diagnostics.race import race
+from tensorkiln.diagnostics.benchmark import race
 from tensorkiln.errors import Error
 
 DEFAULT_WORKLOADS = tuple(WORKLOADS.values())

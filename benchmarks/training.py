@@ -21,8 +21,8 @@ import tensorkiln.torch
 from benchmarks.report import table_head, table_row
 from benchmarks.resnets import resnet18, resnet50
 from tensorkiln.api.residents import to_device
-from tensorkiln.diagnostics import race
-from tensorkiln.runtime.choosing import opened_device
+from tensorkiln.diagnostics import benchmark
+from tensorkiln.runtime.loader import opened_device
 from tensorkiln.runtime.system import usable_cores
 
 #: Trains once, and gives the loss, which it waits for.
@@ -129,11 +129,11 @@ def measure(title: str, names: list[str], arguments: argparse.Namespace) -> bool
         plain = plain_step(job, model, *batch)
         losses["eager"] = [plain() for _ in range(CHECKED_STEPS)]
     expected = losses[rivals[0] if rivals else "eager"]
-    errors = {name: race.relative_error(losses[name], expected) for name in names}
+    errors = {name: benchmark.relative_error(losses[name], expected) for name in names}
 
     print(f"{title}: the losses are {', '.join(f'{loss:.4f}' for loss in expected)}", file=sys.stderr)
 
-    timings = race.race(steps, arguments.seconds, arguments.rounds)
+    timings = benchmark.race(steps, arguments.seconds, arguments.rounds)
     fastest = min((timings[name].median for name in rivals), default=None)
     for name, timing in timings.items():
         ratio = f"{fastest / timing.median:.2f}" if fastest else ""
@@ -152,7 +152,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, default=min(usable_cores(), 2), metavar="N", help="(default: %(default)s)")
     add("--batch", type=int, metavar="N", help="(default: the job's own)")
     add("--seconds", type=float, default=10, metavar="S", help="for each job (default: %(default)s)")
-    add("--rounds", type=int, default=race.FEWEST_ROUNDS, metavar="N", help="at least (default: %(default)s)")
+    add("--rounds", type=int, default=benchmark.FEWEST_ROUNDS, metavar="N", help="at least (default: %(default)s)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.jobs if name not in JOBS]:
         parser.error(f"there is no job '{unknown[0]}'. Choose from: {', '.join(JOBS)}.")

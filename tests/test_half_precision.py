@@ -10,7 +10,7 @@ from onnx import numpy_helper, parser
 
 import tensorkiln as kiln
 from tensorkiln import cli, pipeline
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 from tests.native_targets import native
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

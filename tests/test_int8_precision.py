@@ -6,7 +6,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import pipeline, targets
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 from tests.native_targets import native
 from tests.onnx.test_quantized_files import launches, model_of, products
 from tests.operators.single_node import normal

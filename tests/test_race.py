@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tensorkiln.diagnostics import peers, race
+from tensorkiln.diagnostics import benchmark, peers
 from tensorkiln.errors import Error
 
 FEEDS = {"x": np.array([-1, 2], np.float32)}
@@ -33,8 +33,8 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(race, "time", Clock())
-    return race.time
+    monkeypatch.setattr(benchmark, "time", Clock())
+    return benchmark.time
 
 
 @pytest.fixture
@@ -54,7 +54,9 @@ def test_engines_take_turns_and_a_burst_drops_its_cold_call(clock):
 
         return call
 
-    timings = race.race({"a": engine("a", 0.01), "b": engine("b", 0.2), "c": engine("c", 0.03)}, 0, fewest_rounds=3)
+    timings = benchmark.race(
+        {"a": engine("a", 0.01), "b": engine("b", 0.2), "c": engine("c", 0.03)}, 0, fewest_rounds=3
+    )
     assert "".join(name for name, _ in groupby(log)) == "abcbcacab"
     assert [timing.percentile(100) for timing in timings.values()] == pytest.approx([0.01, 0.2, 0.03])
 
@@ -69,7 +71,7 @@ def test_an_engine_waits_until_its_rival_has_stopped_spinning(clock):
         clock.now += 0.01
         spinning.append(clock.busy)
 
-    race.race({"spinner": spinner, "watcher": watcher}, seconds=5)
+    benchmark.race({"spinner": spinner, "watcher": watcher}, seconds=5)
     assert clock.now >= 5
     assert max(spinning) == 0
 
@@ -89,7 +91,7 @@ def test_an_engine_waits_until_its_rival_has_stopped_spinning(clock):
     ],
 )
 def test_relative_error(actual, expected, error):
-    assert race.relative_error(actual, expected) == pytest.approx(error)
+    assert benchmark.relative_error(actual, expected) == pytest.approx(error)
 
 
 @pytest.mark.parametrize("peer", peers.PEERS)

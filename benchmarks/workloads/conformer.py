@@ -28,8 +28,8 @@ def encoder_steps(start: int = 0, seconds: int = 4) -> list[Feeds]:
     """What the recogniser feeds the encoder. From the fifth step on the cache is full, and the last step is short."""
     from examples.speech.audio import FilterBanks
     from examples.speech.chunks import ChunkEncoder, Layout
-    from tensorkiln.frontends.onnx.files import open_model
-    from tensorkiln.frontends.onnx.reading import metadata_of
+    from tensorkiln.frontends.onnx.file.source import open_model
+    from tensorkiln.frontends.onnx.reader import metadata_of
 
     run, steps = peers.onnxruntime(encoder_path(), threads=1), []
 

@@ -19,15 +19,15 @@ from tensorkiln.frontends import onnx
 from tensorkiln.graph import Graph, Network, Node, Rewriter, Tensor, format_graph
 from tensorkiln.host.program import Program
 from tensorkiln.kernel.printer import format_function
-from tensorkiln.runtime import forks
-from tensorkiln.runtime.artifact import Artifact
-from tensorkiln.runtime.interrupts import interruptible
-from tensorkiln.runtime.stacks import on_large_stack
-from tensorkiln.schedule import Context, Narrowing, new_context, schedule
+from tensorkiln.runtime.artifact.format import Artifact
+from tensorkiln.runtime.process import forks
+from tensorkiln.runtime.process.interrupts import interruptible
+from tensorkiln.runtime.process.stacks import on_large_stack
+from tensorkiln.schedule import Context, HalfStorage, new_context, schedule
 from tensorkiln.targets import Target
 
 if TYPE_CHECKING:
-    from tensorkiln.frontends.onnx.files import OnnxSource
+    from tensorkiln.frontends.onnx.file.source import OnnxSource
 
 Source: TypeAlias = "OnnxSource | Network"
 
@@ -66,13 +66,15 @@ class Compilation:
         self.source_tensors: Mapping[str, Tensor] = {}
         self._progress = progress
         self._int8: passes.Int8 | None = None
-        self._halving: passes.Halving | None = None
+        self._half_precision: passes.HalfPrecision | None = None
         self._wide: Sequence[str] | None = ()
         self._remarks: Mapping[Node, str] = {}
 
     def read(self, source: Source, options: Options) -> Network:
         self._int8 = passes.Int8.for_targets(options.targets) if options.precision == "int8" else None
-        self._halving = next((passes.Halving(each) for each in HALVES if HALVES[each] == options.precision), None)
+        self._half_precision = next(
+            (passes.HalfPrecision(each) for each in HALVES if HALVES[each] == options.precision), None
+        )
         self._wide = options.wide
         if isinstance(source, Network):
             return source
@@ -91,8 +93,8 @@ class Compilation:
 
     def optimize(self, network: Network) -> Network:
         with self._phase("rewriting the graph"):
-            if self._halving:
-                self._remarks = passes.optimize_halved(network.graph, self.rewriter, self._halving)
+            if self._half_precision:
+                self._remarks = passes.optimize_in_16_bits(network.graph, self.rewriter, self._half_precision)
             else:
                 self._remarks = passes.optimize(network.graph, self.rewriter, self._int8)
         return network
@@ -103,20 +105,20 @@ class Compilation:
     def schedule(self, network: Network, context: Context) -> Program:
         with self._phase("building kernels"):
             context.remarks = self._remarks
-            if self._halving and self._wide is not None:
-                context.narrowing = Narrowing(self._halving.dtype, set(self._wide))
+            if self._half_precision and self._wide is not None:
+                context.half_storage = HalfStorage(self._half_precision.dtype, set(self._wide))
             return schedule(network, context)
 
     def emit(self, network: Network, programs: Mapping[Target, Program]) -> Artifact:
         with self._phase("generating machine code"):
             variants = [assemble(program, target) for target, program in programs.items()]
         described = manifest(next(iter(programs.values())), network.metadata)
-        if self._halving:
+        if self._half_precision:
             nodes = (node for graph in network.graph.walk() for node in graph.nodes if node.origins)
             makers = {tensor.name: node.origins[-1] for node in nodes for tensor in node.outputs}
             # Each with the source node that makes it, if it is no weight.
-            kept_wide = dict.fromkeys(self._halving.wide_weights) | {x: makers.get(x) for x in self._wide or ()}
-            described |= {"precision": HALVES[self._halving.dtype], "kept_wide": kept_wide}
+            kept_wide = dict.fromkeys(self._half_precision.wide_weights) | {x: makers.get(x) for x in self._wide or ()}
+            described |= {"precision": HALVES[self._half_precision.dtype], "kept_wide": kept_wide}
         return Artifact(described, variants)
 
     def _copy_graph(self, graph: Graph) -> Graph:

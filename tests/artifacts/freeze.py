@@ -6,7 +6,7 @@ A file of a released format is never written again. A change that breaks it need
 from pathlib import Path
 
 import tensorkiln as kiln
-from tensorkiln.runtime.artifact import FORMAT_VERSION
+from tensorkiln.runtime.artifact.format import FORMAT_VERSION
 from tests.artifacts import models
 
 FOLDER = Path(__file__).parent / "frozen"

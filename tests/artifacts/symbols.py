@@ -2,7 +2,7 @@
 
 import struct
 
-from tensorkiln.runtime.linker import object_platform
+from tensorkiln.runtime.linking.linker import object_platform
 
 
 def global_symbols(image):

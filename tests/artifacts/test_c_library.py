@@ -19,7 +19,7 @@ from tensorkiln.host.memory import ARENA, Block
 from tensorkiln.host.program import HostStep
 from tensorkiln.pipeline import Compilation
 from tensorkiln.runtime import abi, trimming
-from tensorkiln.runtime.linker import ALLOWED_IMPORTS, object_platform
+from tensorkiln.runtime.linking.linker import ALLOWED_IMPORTS, object_platform
 from tests.artifacts import models
 from tests.artifacts.symbols import global_symbols
 

@@ -15,7 +15,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import pipeline
-from tensorkiln.runtime.snapshots import Snapshot
+from tensorkiln.runtime.files.snapshots import Snapshot
 from tests.artifacts import models
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -78,11 +78,11 @@ def test_a_source_rewritten_during_the_compile(tmp_path, monkeypatch, either_way
 
 
 def test_an_export_between_the_graph_and_its_data(tmp_path, monkeypatch):
-    from tensorkiln.frontends.onnx import reading
+    from tensorkiln.frontends.onnx import reader
 
-    path, locations_in = export(network(2, 3), tmp_path / "m.onnx", external=True), reading.locations_in
+    path, locations_in = export(network(2, 3), tmp_path / "m.onnx", external=True), reader.locations_in
     with monkeypatch.context() as patch:
-        patch.setattr(reading, "locations_in", lambda x: export(network(5, 7), path, external=True) and locations_in(x))
+        patch.setattr(reader, "locations_in", lambda x: export(network(5, 7), path, external=True) and locations_in(x))
         with pytest.raises(kiln.ModelError, match=r"m\.onnx' changed while it was being read"):
             kiln.compile(path)
     assert answer(kiln.compile(path)) == 35

@@ -8,8 +8,8 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import targets
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.linker import ALLOWED_IMPORTS, object_platform
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.linking.linker import ALLOWED_IMPORTS, object_platform
 from tests.artifacts import models
 from tests.artifacts.symbols import global_symbols
 

@@ -10,7 +10,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import pipeline
-from tensorkiln.runtime.artifact import FORMAT_VERSION
+from tensorkiln.runtime.artifact.format import FORMAT_VERSION
 from tests.artifacts import freeze, models
 from tests.artifacts.models import assert_right, sawtooth
 

@@ -11,8 +11,8 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.emit.assembly import assemble, manifest
 from tensorkiln.host.program import Launch, Port, Program, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder
-from tensorkiln.runtime.artifact import Artifact
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.format import Artifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.sizes import Symbol, ceil_divide, minimum, product
 
 TASK = 100

@@ -7,7 +7,7 @@ import pytest
 from handmade import launch, model, size, tensor
 
 from tensorkiln import DeviceError
-from tensorkiln.runtime import allowance, system
+from tensorkiln.runtime import overcommit, system
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it is Linux that overcommits")
 
@@ -45,7 +45,7 @@ def test_what_is_granted_counts_until_it_is_touched_or_given_back(monkeypatch):
     with pytest.raises(DeviceError, match="needs 60 MB"):
         run(0, 60)
     first.fill(0)
-    assert allowance.obtainable_bytes() > 60 * MEGABYTE
+    assert overcommit.obtainable_bytes() > 60 * MEGABYTE
     for _ in range(3):
         assert run(0, 60).nbytes == 60 * MEGABYTE
 

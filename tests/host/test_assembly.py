@@ -8,8 +8,8 @@ from tensorkiln.errors import CompilerError
 from tensorkiln.host.program import Check, If, Merged, ReadSize
 from tensorkiln.host.verifier import verify
 from tensorkiln.runtime.abi import Entry
-from tensorkiln.runtime.linker import object_platform
-from tensorkiln.runtime.watching import Hook, Journal, Watch
+from tensorkiln.runtime.hooks import Hook, Journal, Watch
+from tensorkiln.runtime.linking.linker import object_platform
 from tensorkiln.sizes import Symbol
 
 

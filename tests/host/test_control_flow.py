@@ -11,7 +11,7 @@ from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.host.printer import format_program
 from tensorkiln.host.program import Carried, HostStep, If, Loop, Merged, ReadSize, Stacked
 from tensorkiln.kernel import where
-from tensorkiln.runtime.watching import Watch
+from tensorkiln.runtime.hooks import Watch
 from tensorkiln.sizes import Symbol, equals, less
 
 pytestmark = pytest.mark.usefixtures("either_mode")

@@ -15,7 +15,7 @@ from tensorkiln.host.printer import format_program
 from tensorkiln.host.program import ReadSize
 from tensorkiln.kernel import Buffer
 from tensorkiln.runtime import context
-from tensorkiln.runtime.watching import Hook, Watch
+from tensorkiln.runtime.hooks import Hook, Watch
 from tensorkiln.sizes import Symbol
 
 

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tensorkiln as kiln
-from tensorkiln.runtime.watching import Hook, Watch
+from tensorkiln.runtime.hooks import Hook, Watch
 from tests.onnx.spelling import parse
 
 pytestmark = pytest.mark.usefixtures("either_mode")

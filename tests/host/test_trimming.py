@@ -12,7 +12,7 @@ import tensorkiln as kiln
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.runtime import context, trimming
 from tensorkiln.runtime.abi import Field
-from tensorkiln.runtime.watching import Hook, Watch
+from tensorkiln.runtime.hooks import Hook, Watch
 from tests.onnx.spelling import parse
 
 pytestmark = pytest.mark.usefixtures("plain")

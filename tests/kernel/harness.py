@@ -16,7 +16,7 @@ from tensorkiln.emit import llvm
 from tensorkiln.kernel import STATUS, THREADS, Buffer, KernelBuilder
 from tensorkiln.kernel.verifier import verify
 from tensorkiln.runtime.addresses import ALIGNMENT
-from tensorkiln.runtime.linker import LinkedCode
+from tensorkiln.runtime.linking.linker import LinkedCode
 from tensorkiln.sizes import Symbol, evaluate
 
 GUARD_BYTES = 256

@@ -13,7 +13,7 @@ from tensorkiln.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT64, DTyp
 from tensorkiln.emit import llvm
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import ADDRESS, Builder, Opcode, Type, math, multiply_add, round_to
-from tensorkiln.runtime.linker import LinkedCode, object_platform
+from tensorkiln.runtime.linking.linker import LinkedCode, object_platform
 
 PLAIN_TARGETS = [target for target in map(targets.named, targets.names()) if target.integer_dot is None]
 

@@ -11,7 +11,7 @@ from benchmarks.exports import diffusion_networks as networks
 from benchmarks.workloads import TOLERANCE
 from examples.diffusion.drawing import Wish, draw
 from examples.diffusion.folders import Folder
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 
 pytestmark = pytest.mark.large
 

@@ -13,7 +13,7 @@ from benchmarks.workloads import TOLERANCE, WORKLOADS, material
 from benchmarks.workloads.text import MINILM, minilm_feeds
 from tensorkiln import targets
 from tensorkiln.diagnostics import peers
-from tensorkiln.diagnostics.race import worst_error
+from tensorkiln.diagnostics.benchmark import worst_error
 
 pytestmark = pytest.mark.large
 

@@ -9,7 +9,7 @@ import tensorkiln as kiln
 from benchmarks.workloads import TOLERANCE, WORKLOADS
 from benchmarks.workloads.text import minilm_feeds
 from tensorkiln.diagnostics import peers
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 
 pytestmark = pytest.mark.large
 

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.workloads import TOLERANCE
 from benchmarks.workloads.modules import MODULES
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("error::tensorkiln.torch.FallbackWarning")]

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.workloads import TOLERANCE
 from benchmarks.workloads.material import SENTENCES, picture, piper_voice
 from benchmarks.workloads.text import MINILM
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 
 pytestmark = pytest.mark.large
 

@@ -7,7 +7,7 @@ from tensorkiln.api.model import Model
 from tensorkiln.dtypes import FLOAT32, DType
 from tensorkiln.graph import Graph, Interpreter, Network, Signature, Tensor, TensorType, building
 from tensorkiln.host.program import Launch
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.schedule import new_context
 from tensorkiln.sizes import Symbol
 from tests.native_targets import native

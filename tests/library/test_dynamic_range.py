@@ -8,8 +8,8 @@ from tensorkiln import ops
 from tensorkiln.dtypes import BFLOAT16, FLOAT16
 from tensorkiln.graph import Interpreter
 from tensorkiln.ops import Window
-from tensorkiln.ops.gradients import conv_input_gradient, conv_weight_gradient
-from tensorkiln.ops.spreading import conv_transpose, spread_length
+from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
+from tensorkiln.ops.nn.conv_transpose import conv_transpose, spread_length
 
 SAME = [Window(3, before=1, after=1)] * 2
 OUTLIERS = [-9999, 1e9, 3e37, np.inf, -np.inf, np.nan]

@@ -7,10 +7,10 @@ from networks import Compiled, random
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT64, INT64
 from tensorkiln.ops import Window
-from tensorkiln.ops.batches import channel_moments, channel_weighted_sums
-from tensorkiln.ops.embeddings import SumRows
-from tensorkiln.ops.gradients import conv_input_gradient, conv_weight_gradient
-from tensorkiln.ops.unpooling import locate_maxima, pool_gradient
+from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
+from tensorkiln.ops.grad.embedding import SumRows
+from tensorkiln.ops.grad.pool import locate_maxima, pool_gradient
+from tensorkiln.ops.nn.moments import channel_moments, channel_weighted_sums
 
 SAME = [Window(3, before=1, after=1)] * 2
 

@@ -7,12 +7,12 @@ import pytest
 from tensorkiln import ops, targets
 from tensorkiln.dtypes import FLOAT32, INT8, INT32, INT64, UINT8
 from tensorkiln.graph import Graph, Interpreter, building
-from tensorkiln.library.cpu import dots
-from tensorkiln.library.cpu.product import pack_panels
-from tensorkiln.library.cpu.tiles import choose_tile, tile_routine
+from tensorkiln.library.cpu.gemm import microkernels
+from tensorkiln.library.cpu.gemm.loops import pack_panels
+from tensorkiln.library.cpu.gemm.microkernels import choose_tile, microkernel
 from tensorkiln.ops import Window
-from tensorkiln.ops.quantization import QuantizeRows, RowRanges, dequantize, quantize_rows, row_ranges
-from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges, dequantize, quantize_rows, row_ranges
 from tests.kernel import harness
 from tests.library.networks import Compiled, network_of, random
 from tests.native_targets import native
@@ -41,7 +41,7 @@ def computed(function, *arrays):
 @pytest.mark.parametrize("extremes", [(-128, 127), (-64, 64), (-65, 64), (-64, 65)])
 def test_each_step_is_exact_at_the_extremes(target, extremes):
     with building(Graph()):
-        dot = dots.integer_dot(target, ops.constant(np.repeat(extremes, 2), INT8), 0)
+        dot = microkernels.integer_dot(target, ops.constant(np.repeat(extremes, 2), INT8), 0)
     tile = choose_tile(target, INT32, 1024, dot)
     a, b = levels(tile.rows, 44), levels(44, tile.columns, dtype=np.int8).clip(*extremes)
     a[0], b[:, 0], b[:, 1] = 255, *extremes
@@ -52,7 +52,7 @@ def test_each_step_is_exact_at_the_extremes(target, extremes):
         table, words = k.scratch(INT64, tile.rows), dot.words(panel)
         for row in range(tile.rows):
             table[row] = (rows + row * a.shape[1]).integer
-        routine = tile_routine(target, tile, words.dtype)
+        routine = microkernel(target, tile, words.dtype)
         k.call(routine, tile.rows, 1, 0, a.shape[1] // dot.depth, 0, 0, table, words, sums, words)
 
     harness.run(target, multiply, np.array(rows), np.array(panel), sums)
@@ -108,7 +108,7 @@ def test_a_step_for_signed_rows_gets_back_what_the_shift_takes(monkeypatch):
     def add(row, columns, sums):
         return sum((((row << shift) >> 24) * ((columns << shift) >> 24) for shift in (0, 8, 16, 24)), sums)
 
-    monkeypatch.setattr(dots, "integer_dot", lambda *_: dots.Dot("signed", add, INT8))
+    monkeypatch.setattr(microkernels, "integer_dot", lambda *_: microkernels.Dot("signed", add, INT8))
     check_conv("ragged groups", targets.host())
     weights = levels(2, 21, 9, dtype=np.int8)
     product = Compiled(lambda x: ops.apply(IntegerMatMul(), x, ops.constant(weights)), (UINT8, (2, 5, 21)))

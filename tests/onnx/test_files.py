@@ -114,7 +114,7 @@ def test_compiling_does_not_wait_for_the_whole_onnx_package(tmp_path):
         tensorkiln.compile(sys.argv[1], cache=False)
         assert not {"onnx", "ml_dtypes"} & set(sys.modules)
         import onnx
-        assert tensorkiln.frontends.onnx.protos.ModelProto is onnx.ModelProto
+        assert tensorkiln.frontends.onnx.file.protos.ModelProto is onnx.ModelProto
     """
     subprocess.run([sys.executable, "-c", script, tmp_path / "m.onnx"], check=True)
 

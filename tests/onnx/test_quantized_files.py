@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import tensorkiln as kiln
 from tensorkiln import pipeline, targets
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.host.program import Launch
 from tensorkiln.schedule import new_context
 from tests.operators.single_node import Fed, Single, integers, normal

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln import pipeline, targets
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tests.artifacts.models import sawtooth
 from tests.onnx.spelling import parse
 

@@ -8,11 +8,10 @@ import numpy as np
 from tensorkiln import ops, targets
 from tensorkiln.dtypes import FLOAT16, INT8, UINT8
 from tensorkiln.ops import Window
-from tensorkiln.ops.attending import attention
-from tensorkiln.ops.batches import channel_weighted_sums
-from tensorkiln.ops.gradients import conv_weight_gradient
-from tensorkiln.ops.moments import Moments
-from tensorkiln.ops.quantized_products import IntegerConv, IntegerMatMul
+from tensorkiln.ops.grad.conv import conv_weight_gradient
+from tensorkiln.ops.nn.attention import attention
+from tensorkiln.ops.nn.moments import Moments, channel_weighted_sums
+from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
 from tests.library.networks import random
 from tests.opencl.direct import Scheduled
 

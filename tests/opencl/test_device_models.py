@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tensorkiln as kiln
 from tensorkiln import onnx_backend, ort
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 from tests.artifacts import models
 from tests.onnx.spelling import assert_agrees, normal, parse, peer
 from tests.opencl.devices import SMALL_DEVICE, on_device, ramp

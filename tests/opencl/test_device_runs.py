@@ -21,9 +21,9 @@ from tensorkiln.host.program import HostStep, Launch
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.runtime.abi import Link
 from tensorkiln.runtime.addresses import function_address
+from tensorkiln.runtime.hooks import Journal, Watch
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import calls
-from tensorkiln.runtime.watching import Journal, Watch
 from tests.artifacts.models import python
 from tests.host.handmade import like, program, size, tensor
 from tests.onnx.spelling import parse

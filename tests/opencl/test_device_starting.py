@@ -14,8 +14,8 @@ from tensorkiln import cli, pipeline, targets
 from tensorkiln.api.devices import target_of, working_unit
 from tensorkiln.diagnostics.machine import matrix_trial
 from tensorkiln.emit import opencl
-from tensorkiln.runtime.cache_folder import CacheFolder
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.opencl import variants
 from tensorkiln.runtime.opencl.device import open_device
 from tensorkiln.runtime.opencl.programs import Programs

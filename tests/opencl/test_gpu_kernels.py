@@ -14,9 +14,9 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT64
 from tensorkiln.emit import ocloc
 from tensorkiln.kernel import Buffer
-from tensorkiln.ops.attending import attention
-from tensorkiln.ops.scanning import accumulate
-from tensorkiln.ops.scattering import scatter
+from tensorkiln.ops.indexing import scatter
+from tensorkiln.ops.nn.attention import attention
+from tensorkiln.ops.special.scan import accumulate
 from tensorkiln.targets.gpus import intel_target
 from tests.kernel.test_math import ULP, assert_within, errors_in_ulp, reference, samples
 from tests.library.networks import random

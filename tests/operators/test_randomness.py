@@ -9,7 +9,7 @@ import pytest
 
 import tensorkiln
 from tensorkiln import ort
-from tensorkiln.ops.randomness import threefry
+from tensorkiln.ops.special.random import threefry
 from tensorkiln.ort import environment
 from tests.onnx.spelling import parse
 from tests.operators.single_node import Fed, Single, floats, normal, whole

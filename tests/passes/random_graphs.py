@@ -12,8 +12,8 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import Interpreter, current_graph
-from tensorkiln.ops.resizing import Ruler, stretch
-from tensorkiln.ops.scanning import accumulate
+from tensorkiln.ops.nn.resize import Ruler, stretch
+from tensorkiln.ops.special.scan import accumulate
 from tests.library.networks import network_of
 
 LABELS = ("a", "b")

@@ -6,8 +6,8 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT64
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph
-from tensorkiln.ops.bodies import drafting
-from tensorkiln.ops.branching import branch
+from tensorkiln.ops.control.bodies import drafting
+from tensorkiln.ops.control.builders import branch
 from tensorkiln.sizes import Symbol
 
 

@@ -7,7 +7,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT64, UINT8
 from tensorkiln.host.program import Launch
 from tensorkiln.ops import Window
-from tensorkiln.ops.quantization import dequantize, quantize
+from tensorkiln.ops.quantized.qdq import dequantize, quantize
 from tests.library.networks import Compiled, random
 from tests.passes.rewritten import Rewritten
 

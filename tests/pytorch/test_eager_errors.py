@@ -9,7 +9,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 import tensorkiln as kiln
-from tensorkiln.ops.assertions import Asserted
+from tensorkiln.ops.data_checks import Asserted
 
 WHOLE, ROW, TABLE = tensor([7, -7]), tensor([0.25, 0.5]), torch.arange(6.0).reshape(3, 2)
 DIVISORS, ZERO = tensor([2, 3]), tensor([2, 0])

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 
 import tensorkiln as kiln
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 from tests.onnx.spelling import build, parse
 
 TARGET = "avx512-vnni"

@@ -9,11 +9,11 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import ops
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.frontends.onnx import read
 from tensorkiln.quantization import result as results
+from tensorkiln.quantization.accuracy import Distance
 from tensorkiln.quantization.draft import Draft
-from tensorkiln.quantization.judging import Distance
 from tensorkiln.quantization.statistics import Histogram
 from tests.onnx.spelling import build, parse
 from tests.onnx.test_quantized_files import launches

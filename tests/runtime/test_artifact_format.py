@@ -10,8 +10,16 @@ import pytest
 
 from tensorkiln import targets
 from tensorkiln.errors import ArtifactError
-from tensorkiln.runtime.artifact import HEADER_BYTES, WEIGHT_SLACK, Artifact, Header, Variant, Weight, write_artifact
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.format import (
+    HEADER_BYTES,
+    WEIGHT_SLACK,
+    Artifact,
+    Header,
+    Variant,
+    Weight,
+    write_artifact,
+)
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
 
 HERE = targets.host().name
 FOREIGN = "aarch64" if targets.host().architecture == "x86-64" else "avx2"
@@ -145,7 +153,7 @@ def test_saving_keeps_a_link_and_a_mode(tmp_path):
 
 
 def test_threads_make_a_large_models_weights_in_order_and_only_a_little_ahead(monkeypatch):
-    monkeypatch.setattr("tensorkiln.runtime.artifact._BYTES_AHEAD", 3 * 4096)
+    monkeypatch.setattr("tensorkiln.runtime.artifact.format._BYTES_AHEAD", 3 * 4096)
     monkeypatch.setattr("tensorkiln.runtime.system.usable_cores", lambda: 4)
     sink, leads = io.BytesIO(), []
 

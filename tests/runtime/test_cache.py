@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 from tensorkiln.errors import ArtifactError, NeedsValues
-from tensorkiln.runtime import cache
-from tensorkiln.runtime.artifact import Artifact, Variant, Weight
-from tensorkiln.runtime.cache_folder import CacheFolder
-from tensorkiln.runtime.mapped import MappedArtifact
-from tensorkiln.runtime.snapshots import Identity
-from tensorkiln.runtime.source_files import SourceFiles
+from tensorkiln.runtime.artifact.format import Artifact, Variant, Weight
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.cache import artifacts
+from tensorkiln.runtime.cache.folder import CacheFolder
+from tensorkiln.runtime.files.snapshots import Identity
+from tensorkiln.runtime.files.sources import SourceFiles
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork.*:DeprecationWarning")
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, or mode bits")
@@ -40,7 +40,7 @@ class Copier:
             content = Weight(sum(map(len, parts)), lambda: np.frombuffer(b"".join(parts), np.uint8))
             return Artifact({}, [Variant("avx2", [], {}, [Weight(0, lambda: on_write() or np.zeros(0)), content])])
 
-        return cache.find_or_build(files, options, build, lambda step: None).variant("avx2").weight(1).tobytes()
+        return artifacts.find_or_build(files, options, build, lambda step: None).variant("avx2").weight(1).tobytes()
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_the_key_is_the_content_the_options_and_the_compiler(copier, tmp_path, m
     assert copier.builds == 1
     copier(b"other")
     copier(b"model", options="avx2")
-    monkeypatch.setattr(cache, "compiler_identity", lambda: "a later release")
+    monkeypatch.setattr(artifacts, "compiler_identity", lambda: "a later release")
     copier(b"model")
     assert copier.builds == 4
 
@@ -126,7 +126,7 @@ def test_models_that_differ_only_in_their_external_data(copier, tmp_path):
 
 
 def test_large_files_are_hashed_and_checked_once(copier, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_CHECKED_ONCE_FROM", 1 << 20)
+    monkeypatch.setattr(artifacts, "_CHECKED_ONCE_FROM", 1 << 20)
     model = written(tmp_path / "model", bytes(2 << 20))
     copier(model)
     (entry,) = folder.entries()
@@ -141,7 +141,7 @@ def test_large_files_are_hashed_and_checked_once(copier, folder, tmp_path, monke
     overwrite_unseen(entry.path, 1 << 20)
     settle(entry.path)
     with pytest.raises(ArtifactError, match="weights do not match"):
-        cache.open_checked(entry.path)
+        artifacts.open_checked(entry.path)
 
 
 @pytest.mark.parametrize("suffix", [".kiln", ".note"])
@@ -170,11 +170,11 @@ def test_the_least_recently_used_goes_first(copier, folder, monkeypatch):
 
 def test_clearing_while_an_entry_is_in_use(folder):
     artifact = Artifact({}, [Variant("avx2", [], {}, [Weight.of(np.arange(99, dtype=np.uint8))])])
-    live = cache.find_or_build(b"model", "", lambda: artifact, lambda step: None)
+    live = artifacts.find_or_build(b"model", "", lambda: artifact, lambda step: None)
     folder.clear()
     assert folder.entries() == []
     assert live.variant("avx2").weight(0).tolist() == list(range(99))
-    assert cache.find_or_build(b"model", "", lambda: artifact, lambda step: None).path == live.path
+    assert artifacts.find_or_build(b"model", "", lambda: artifact, lambda step: None).path == live.path
 
 
 def test_clearing_spares_other_files(copier, folder):

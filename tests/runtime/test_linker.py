@@ -11,8 +11,9 @@ import pytest
 
 from tensorkiln import targets
 from tensorkiln.errors import ArtifactError
-from tensorkiln.runtime import coff, system
-from tensorkiln.runtime.linker import LinkedCode, release_llvm_pages
+from tensorkiln.runtime import system
+from tensorkiln.runtime.linking import coff
+from tensorkiln.runtime.linking.linker import LinkedCode, release_llvm_pages
 
 CALLER = "declare float @callee(float)\ndefine float @caller(float %x) {%y = call float @callee(float %x) ret float %y}"
 CALLEE = "define float @callee(float %x) {%y = frem float %x, 3.0 ret float %y}"

@@ -12,8 +12,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tensorkiln.runtime import workers
-from tensorkiln.runtime.workers import WorkerError, WorkerPool
+from tensorkiln.runtime.process import workers
+from tensorkiln.runtime.process.workers import WorkerError, WorkerPool
 
 HANDLER = """
 import os, sys, time
@@ -130,7 +130,7 @@ def test_a_daemonic_child_has_workers_of_its_own(pool):
 
 ABANDONING = """
 import os, sys, time
-from tensorkiln.runtime.workers import WorkerPool
+from tensorkiln.runtime.process.workers import WorkerPool
 pool, begun = WorkerPool("evaluates", sys.argv[1], "evaluate", []), sys.argv[1] + ".begun"
 print(*pool.map([("os.getpid()",)], 1), flush=True)
 if hasattr(os, "fork") and not os.fork():

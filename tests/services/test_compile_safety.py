@@ -17,7 +17,8 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import pipeline
 from tensorkiln.emit.llvm import compiling, modules
-from tensorkiln.runtime import system, workers
+from tensorkiln.runtime import system
+from tensorkiln.runtime.process import workers
 from tests.onnx.spelling import normal, parse
 
 needs_fork = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
@@ -110,7 +111,7 @@ def test_a_warm_start_needs_no_worker(fresh_process, tmp_path):
 sys.addaudithook(lambda event, arguments: event == "subprocess.Popen" and "-S" in arguments[1] and os._exit(1))
 check(kiln.compile("m.onnx"))
 check(kiln.load("m.kiln"))
-assert "tensorkiln.runtime.workers" not in sys.modules
+assert "tensorkiln.runtime.process.workers" not in sys.modules
 """)
 
 

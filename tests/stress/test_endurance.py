@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln.runtime import system, workers
+from tensorkiln.runtime import system
+from tensorkiln.runtime.process import workers
 from tests.onnx.spelling import normal, parse
 from tests.stress.amounts import amounts
 

@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 from tensorkiln import targets
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -290,13 +290,13 @@ def test_channels_last_under_autocast():
 
 
 def test_pytorch_still_runs_in_parallel_after_its_threads_were_sent_away(monkeypatch):
-    from tensorkiln.torch import cores
+    from tensorkiln.torch import openmp
 
-    if not (pause := cores._pause):
+    if not (pause := openmp._pause):
         pytest.skip("this PyTorch has no OpenMP 5")
     statuses, threads = [], torch.get_num_threads()
-    monkeypatch.setattr(cores, "_SHORTEST_SECONDS_FOR_A_THREAD", 0)
-    monkeypatch.setattr(cores, "_pause", lambda kind: statuses.append(pause(kind)))
+    monkeypatch.setattr(openmp, "_SHORTEST_SECONDS_FOR_A_THREAD", 0)
+    monkeypatch.setattr(openmp, "_pause", lambda kind: statuses.append(pause(kind)))
     double, x = compiled(Call(lambda x: 2 * x), {"threads": 2}), torch.ones(1 << 18)
     for _ in range(3):
         x = double(x) + 1

@@ -144,17 +144,17 @@ def test_a_method_that_is_replaced_on_its_class_is_followed(monkeypatch):
 
 
 def test_a_batch_that_the_model_stores_or_changes():
-    class Halving(nn.Linear):
+    class HalfPrecision(nn.Linear):
         def forward(self, x):
             self.last = x.mul_(0.5)
             return super().forward(x)
 
-    model, (inputs, targets) = Halving(5, 3), batch()
+    model, (inputs, targets) = HalfPrecision(5, 3), batch()
     expected = inputs / 2
     train_step(model, F.cross_entropy, torch.optim.SGD(model.parameters(), 0.1))(inputs, targets)
     assert_near((inputs, model.last), (expected, expected))
 
-    twins, same = Twins("cpu", Halving(5, 5), loss_fn=F.mse_loss), inputs.clone()
+    twins, same = Twins("cpu", HalfPrecision(5, 5), loss_fn=F.mse_loss), inputs.clone()
     with pytest.warns(FallbackWarning, match="shares its memory"):
         assert_near(twins.step(inputs, inputs), plain_step(twins.plain, twins.plain_optimizer, same, same, F.mse_loss))
 

@@ -13,17 +13,17 @@ from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
-from tensorkiln.api.widening import Findings, Widener, warn_of_wide
+from tensorkiln.api.widening import OverflowRecord, Widener, warn_of_wide
 from tensorkiln.errors import Error, ModelError, NeedsValues
 from tensorkiln.runtime import system
-from tensorkiln.runtime.artifact import Artifact, Json
-from tensorkiln.runtime.cache import find_or_build
-from tensorkiln.runtime.choosing import opened_device, runner_for
-from tensorkiln.runtime.linker import release_llvm_pages
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.format import Artifact, Json
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.cache.artifacts import find_or_build
+from tensorkiln.runtime.files.snapshots import FileChangedError
+from tensorkiln.runtime.files.sources import SourceFiles
+from tensorkiln.runtime.linking.linker import release_llvm_pages
+from tensorkiln.runtime.loader import opened_device, runner_for
 from tensorkiln.runtime.runner import Runner
-from tensorkiln.runtime.snapshots import FileChangedError
-from tensorkiln.runtime.source_files import SourceFiles
 
 Progress = Callable[[str], None]
 
@@ -57,15 +57,15 @@ def model_for(
     return model
 
 
-def with_findings(request: Request, content: SourceFiles | bytes | None) -> tuple[Request, Findings | None]:
+def with_findings(request: Request, content: SourceFiles | bytes | None) -> tuple[Request, OverflowRecord | None]:
     """Under fp16, the request that keeps wide whatever has overflowed before. `content` is as for `artifact_of`."""
     if request.precision != "fp16":
         return request, None
-    findings = Findings(content)
+    findings = OverflowRecord(content)
     return findings.applied_to(request), findings
 
 
-def keep_in_range(model: Model, findings: Findings | None, examples: object) -> None:
+def keep_in_range(model: Model, findings: OverflowRecord | None, examples: object) -> None:
     """Has a model in fp16 widen what overflows, now on the examples and later in any run."""
     if findings:
         widener = add_widener(model, findings)
@@ -76,7 +76,7 @@ def keep_in_range(model: Model, findings: Findings | None, examples: object) -> 
     warn_of_wide(model._artifact)
 
 
-def add_widener(model: Model, findings: Findings) -> Widener:
+def add_widener(model: Model, findings: OverflowRecord) -> Widener:
     provenance, device, threads = model._provenance, model._device_name, model._threads
     cache, key = provenance.uses_cache, provenance.key
 
@@ -168,5 +168,5 @@ def declared_manifest(source: Source, request: Request) -> Json:
     """The inputs, outputs and metadata of a model that cannot be compiled as it stands."""
     from tensorkiln.frontends.onnx import declarations, signatures
 
-    wishes = signatures.Wishes(request.shapes, request.example_shapes, {})
-    return declarations.declared_manifest(source.content, wishes, request.fed)
+    shape_options = signatures.ShapeOptions(request.shapes, request.example_shapes, {})
+    return declarations.declared_manifest(source.content, shape_options, request.fed)

@@ -13,7 +13,7 @@ from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
 from tensorkiln.diagnostics.comparing import comparison
 from tensorkiln.diagnostics.comparing.report import Report
-from tensorkiln.diagnostics.specimen import Specimen
+from tensorkiln.diagnostics.debug_build import DebugBuild
 from tensorkiln.errors import InputError, NeedsValues, SourceNeededError
 
 if TYPE_CHECKING:
@@ -64,11 +64,11 @@ def compare_source(
     # Which tensors are narrow in fp16 depends on the inputs, as does all of a model that needs values.
     if request.precision != "fp16":
         with suppress(NeedsValues):
-            specimen = Specimen(source.for_compiler(), request.for_pipeline(), device=request.device)
+            specimen = DebugBuild(source.for_compiler(), request.for_pipeline(), device=request.device)
     if specimen is None:
         general = compile_source(source, request, threads=threads, cache=False)
         model, feeds = general._prepared(feeds_for(general))
-        specimen = Specimen(*model._provenance.recall(), device=request.device)
+        specimen = DebugBuild(*model._provenance.recall(), device=request.device)
     else:
         model = Model(specimen.artifact, device=request.device)
         feeds = feeds_for(model)

@@ -13,9 +13,9 @@ from tensorkiln.api.options import Request, check_device, checked_threads
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source, is_from_pytorch
 from tensorkiln.errors import ArtifactError, InputError, NeedsValues
-from tensorkiln.runtime import arriving
-from tensorkiln.runtime.interrupts import interruptible
-from tensorkiln.runtime.stacks import on_large_stack
+from tensorkiln.runtime.cache import artifacts
+from tensorkiln.runtime.process.interrupts import interruptible
+from tensorkiln.runtime.process.stacks import on_large_stack
 
 if TYPE_CHECKING:
     import onnx
@@ -109,7 +109,7 @@ def _load(path: str | os.PathLike[str], device: str, threads: int | None) -> Mod
         raise ArtifactError(f"load takes the path of a .kiln file, but this is of type {type(path).__name__}.")
     provenance = Provenance(uses_cache=True)
     provenance.startup.begin("opening the artifact")
-    artifact = arriving.loaded(Path(path))
+    artifact = artifacts.loaded(Path(path))
     provenance.startup.stop()
     model = Model(artifact, threads=threads, device=device, provenance=provenance)
     model._check_runnable()

@@ -14,12 +14,12 @@ from tensorkiln.api.model import Model
 from tensorkiln.api.specialising import SpecialisingModel
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.parts import ABSENT, part_name
-from tensorkiln.runtime.watching import Watch
+from tensorkiln.runtime.containers import ABSENT, part_name
+from tensorkiln.runtime.hooks import Watch
 
 
 class ContainerModel(SpecialisingModel):
-    """It is compiled once for each length of its sequences. `runtime.parts` says what the compiled models take."""
+    """It is compiled once for each length of its sequences. `runtime.containers` says what the compiled models take."""
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         results = tuple(self._run(self._by_name(positional, named)).values())

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from tensorkiln.diagnostics.machine import matrix_trial
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.opencl import discovery, variants
 from tensorkiln.runtime.opencl.calls import refuse_if_inherited
 from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.discovery import DeviceInfo
-from tensorkiln.runtime.stacks import on_large_stack
+from tensorkiln.runtime.process.stacks import on_large_stack
 from tensorkiln.targets import Target, gpus
 from tensorkiln.targets.gpus import MatrixUnit
 

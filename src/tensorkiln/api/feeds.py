@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.failures import format_shape
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 

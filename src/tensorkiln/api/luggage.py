@@ -17,7 +17,7 @@ from typing import Any
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
 from tensorkiln.errors import ModelError, SourceNeededError
-from tensorkiln.runtime.snapshots import Buffer
+from tensorkiln.runtime.files.snapshots import Buffer
 
 #: A source that the model can run without goes along only up to this size, with its external data.
 _LARGEST_SPARE = 16 << 20
@@ -86,7 +86,7 @@ def _contents(provenance: Provenance) -> tuple[Buffer, dict[str, Buffer]]:
     if (files := source.files) is None:
         raise SourceNeededError("a ModelProto of more than 2 GB cannot be pickled. Compile the model from a file")
     from tensorkiln.frontends.onnx.declarations import external_locations
-    from tensorkiln.frontends.onnx.tensors import external_path
+    from tensorkiln.frontends.onnx.file.tensors import external_path
 
     try:
         content = files.read(files.path)

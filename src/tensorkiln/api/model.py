@@ -17,17 +17,17 @@ from tensorkiln.api.variants import Variants
 from tensorkiln.api.widening import Widener, warn_of_wide
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ArtifactError, DeviceError, InputError, ReshapeError
-from tensorkiln.runtime.choosing import opened_device, runner_for, variant_for
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.failures import RangeError
 from tensorkiln.runtime.group import RunnerGroup
-from tensorkiln.runtime.locks import Lock, made_once
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.hooks import Watch
+from tensorkiln.runtime.loader import opened_device, runner_for, variant_for
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
+from tensorkiln.runtime.process.locks import Lock, made_once
 from tensorkiln.runtime.randomness import RandomState
 from tensorkiln.runtime.runner import Runner
-from tensorkiln.runtime.shelves import Shelf
-from tensorkiln.runtime.watching import Watch
+from tensorkiln.runtime.state_buffers import StateBuffer
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.profiling.profile import Profile
@@ -231,16 +231,16 @@ class Model:
         arrays: Sequence[Any],
         provider: Provider | None = None,
         watch: Watch | None = None,
-        shelves: Mapping[int, Shelf] | None = None,
+        state_buffers: Mapping[int, StateBuffer] | None = None,
         keep: bool = False,
     ) -> list[Any]:
         """`Runner.run`, and again on wider tensors for as long as one overflows."""
         while True:
             runner = self._runner
             try:
-                return runner.run(arrays, provider, watch, shelves, keep)
+                return runner.run(arrays, provider, watch, state_buffers, keep)
             except ReshapeError as error:
-                if shelves is not None:
+                if state_buffers is not None:
                     raise
                 return self._variants.after(error)._execute(arrays, provider, watch, None, keep)
             except RangeError as overflow:
@@ -250,8 +250,8 @@ class Model:
                     if runner is self._runner:
                         runner.forget_contexts()
                         plain = list(arrays)
-                        for number, shelf in (shelves or {}).items():
-                            plain[number] = shelf.copy(arrays[number].shape[shelf.axis])
+                        for number, state_buffer in (state_buffers or {}).items():
+                            plain[number] = state_buffer.copy(arrays[number].shape[state_buffer.axis])
                         self._artifact = self._widener.after(overflow.with_traceback(None), self._artifact, plain)
                         del self._runner
                         warn_of_wide(self._artifact)

@@ -27,7 +27,7 @@ from tensorkiln.frontends.torch.errors import as_in_eager
 from tensorkiln.frontends.torch.fingerprint import fingerprint
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor
 from tensorkiln.graph import Network
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
 
 
 class ModuleModel(Model):

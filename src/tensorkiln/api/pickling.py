@@ -18,12 +18,12 @@ from tensorkiln.api.luggage import Luggage
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
-from tensorkiln.api.widening import Findings
+from tensorkiln.api.widening import OverflowRecord
 from tensorkiln.errors import ArtifactError, DeviceError, Error
-from tensorkiln.runtime import arriving
-from tensorkiln.runtime.choosing import variant_for
-from tensorkiln.runtime.mapped import MappedArtifact
-from tensorkiln.runtime.source_files import SourceFiles
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.cache import artifacts
+from tensorkiln.runtime.files.sources import SourceFiles
+from tensorkiln.runtime.loader import variant_for
 from tensorkiln.targets import gpus
 from tensorkiln.version import __version__
 
@@ -71,7 +71,7 @@ def restored(version: str, content: Any, parts: _Parts) -> Model:
             f"the model was pickled by Tensorkiln {version}, and this is {__version__}. Install the same version on "
             "both sides, or use `model.save` and `kiln.load`, whose files every later version opens."
         )
-    artifact = arriving.mapped(memoryview(content), parts.home, uses_cache=parts.uses_cache)
+    artifact = artifacts.mapped(memoryview(content), parts.home, uses_cache=parts.uses_cache)
     device, request = _device_here(*parts.device), parts.request
     if request:
         request = replace(request, device=device)
@@ -124,11 +124,11 @@ def _runnable(model: Model, request: Request) -> MappedArtifact:
     return model._artifact
 
 
-def _findings(provenance: Provenance, request: Request) -> Findings:
+def _findings(provenance: Provenance, request: Request) -> OverflowRecord:
     content: SourceFiles | bytes | None = None
     if provenance.uses_cache:
         with suppress(Error):
             content = provenance.key or provenance.source().cached_content
-    findings = Findings(content)
+    findings = OverflowRecord(content)
     findings.wide |= dict.fromkeys(request.wide or ())
     return findings

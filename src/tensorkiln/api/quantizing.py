@@ -18,8 +18,8 @@ from tensorkiln.api.model import Model
 from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.api.sources import Source
 from tensorkiln.errors import SourceNeededError, UnsupportedError
-from tensorkiln.frontends.onnx.loose import LooseModel
-from tensorkiln.quantization.judging import Budget
+from tensorkiln.frontends.onnx.file.source import LooseModel
+from tensorkiln.quantization.accuracy import Budget
 from tensorkiln.quantization.quantizer import Quantizer
 from tensorkiln.quantization.result import Quantization
 from tensorkiln.quantization.samples import Samples

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorkiln.errors import ArtifactError
-from tensorkiln.runtime.artifact import Variant
-from tensorkiln.runtime.choosing import opened_device, variant_for
-from tensorkiln.runtime.files import check_destination
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.format import Variant
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.files.atomic import check_destination
+from tensorkiln.runtime.loader import opened_device, variant_for
 from tensorkiln.targets import gpus
 
 if TYPE_CHECKING:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from tensorkiln.api import hub
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.runtime.artifact import MAGIC
-from tensorkiln.runtime.source_files import SourceFiles
+from tensorkiln.runtime.artifact.format import MAGIC
+from tensorkiln.runtime.files.sources import SourceFiles
 
 if TYPE_CHECKING:
     import onnx
 
-    from tensorkiln.frontends.onnx.files import OnnxSource
+    from tensorkiln.frontends.onnx.file.source import OnnxSource
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Source:
 
     @property
     def is_loose(self) -> bool:
-        return _is_instance(self.content, "tensorkiln.frontends.onnx.loose", "LooseModel")
+        return _is_instance(self.content, "tensorkiln.frontends.onnx.file.source", "LooseModel")
 
     def whole(self) -> Source:
         """With a loose model's weights copied into it, so that it can leave the process."""

@@ -17,10 +17,10 @@ from tensorkiln.api.provenance import Provenance
 from tensorkiln.api.sources import Source
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ArtifactError, InputError, NeedsValues, UnsupportedError
-from tensorkiln.runtime.artifact import ANY_RANK, Artifact
+from tensorkiln.runtime.artifact.format import ANY_RANK, Artifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.failures import format_shape
-from tensorkiln.runtime.mapped import MappedArtifact
-from tensorkiln.runtime.watching import Watch
+from tensorkiln.runtime.hooks import Watch
 
 _MOST_CASES = 64
 

@@ -10,10 +10,10 @@ import numpy as np
 from tensorkiln.api.feeds import Port, arrays_for, as_input, checked_outputs, unknown_name
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.failures import format_shape
 from tensorkiln.runtime.opencl.tensors import upload
-from tensorkiln.runtime.shelves import Shelf
+from tensorkiln.runtime.state_buffers import StateBuffer
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.opencl.device import Device
@@ -74,15 +74,15 @@ class Stream:
         arrays = self._start(fed) if self._arrays is None else self._arrays.copy()
         for number, array in zip(self._fed, fed, strict=True):
             arrays[number] = array
-        results = self._execute(arrays, shelves=self._shelves, keep=True)
+        results = self._execute(arrays, state_buffers=self._shelves, keep=True)
 
         state: list[Any] = [None] * len(arrays)
         for source, result in self._links.items():
             state[source] = results[result]
-        shelves = {source: shelf.holding(state[source]) for source, shelf in self._shelves.items()}
-        for source, shelf in shelves.items():
-            state[source] = shelf.first(state[source].shape[shelf.axis])
-        self._arrays, self._shelves = state, shelves
+        state_buffers = {source: state_buffer.holding(state[source]) for source, state_buffer in self._shelves.items()}
+        for source, state_buffer in state_buffers.items():
+            state[source] = state_buffer.first(state[source].shape[state_buffer.axis])
+        self._arrays, self._shelves = state, state_buffers
 
         if wanted is None and not self._device:
             return {name: results[number] for name, number in self._given}
@@ -94,9 +94,9 @@ class Stream:
 
     def _own(self, results: list[Any], number: int) -> Any:
         """An output as an array of the caller's own."""
-        for source, shelf in self._shelves.items():
+        for source, state_buffer in self._shelves.items():
             if self._links[source] == number:
-                return shelf.copy(results[number].shape[shelf.axis])
+                return state_buffer.copy(results[number].shape[state_buffer.axis])
         if self._device:
             return results[number].numpy()
         return results[number].copy() if number in self._links.values() else results[number]
@@ -108,15 +108,15 @@ class Stream:
         arrays: list[Any] = [None] * len(self._all_inputs)
         for source in self._links:
             arrays[source] = self._initial[source] if source in self._initial else self._zeros(source, named)
-        shelf_of: Callable[[Any, int], Any] = Shelf.of
+        shelf_of: Callable[[Any, int], Any] = StateBuffer.of
         if self._device:
-            from tensorkiln.runtime.opencl.shelves import DeviceShelf
+            from tensorkiln.runtime.opencl.state_buffers import DeviceStateBuffer
 
-            shelf_of = DeviceShelf.of
+            shelf_of = DeviceStateBuffer.of
             arrays = [None if array is None else upload(self._device, array) for array in arrays]
         self._shelves = {source: shelf_of(arrays[source], axis) for source, axis in self._axes.items()}
-        for source, shelf in self._shelves.items():
-            arrays[source] = shelf.first(arrays[source].shape[shelf.axis])
+        for source, state_buffer in self._shelves.items():
+            arrays[source] = state_buffer.first(arrays[source].shape[state_buffer.axis])
         return arrays
 
     def _zeros(self, source: int, named: Mapping[int | str, int]) -> Array:

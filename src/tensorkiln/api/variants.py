@@ -10,7 +10,7 @@ from tensorkiln.api.options import Request
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.errors import InputError, ReshapeError, SourceNeededError
 from tensorkiln.runtime.group import RunnerGroup
-from tensorkiln.runtime.locks import Lock, made_once
+from tensorkiln.runtime.process.locks import Lock, made_once
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
@@ -45,8 +45,8 @@ class Variants:
 
     @made_once
     def _overridable(self) -> frozenset[str]:
-        from tensorkiln.frontends.onnx.files import open_model
-        from tensorkiln.frontends.onnx.reading import overridable_in
+        from tensorkiln.frontends.onnx.file.source import open_model
+        from tensorkiln.frontends.onnx.reader import overridable_in
 
         source = self._provenance.source()
         return overridable_in(open_model(source.files or source.content)[0])

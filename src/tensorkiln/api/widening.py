@@ -14,12 +14,12 @@ from tensorkiln import settings
 from tensorkiln.api.options import Request
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import SourceNeededError
-from tensorkiln.runtime.artifact import Json
-from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.failures import RangeError
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.files.sources import SourceFiles
 from tensorkiln.runtime.runner import Runner
-from tensorkiln.runtime.source_files import SourceFiles
 
 _MOST_NAMES_SHOWN = 6
 
@@ -27,7 +27,7 @@ _MOST_NAMES_SHOWN = 6
 Recompile = Callable[[Request, bool], MappedArtifact]
 
 
-class Findings:
+class OverflowRecord:
     """What runs have shown of one model, in this process or, through the cache, in any."""
 
     def __init__(self, content: SourceFiles | bytes | None) -> None:
@@ -68,7 +68,11 @@ class Widener:
     """Gives a model the artifact that suits its inputs."""
 
     def __init__(
-        self, findings: Findings, request: Request, runner_for: Callable[[MappedArtifact], Runner], recompile: Recompile
+        self,
+        findings: OverflowRecord,
+        request: Request,
+        runner_for: Callable[[MappedArtifact], Runner],
+        recompile: Recompile,
     ) -> None:
         self._findings, self._request, self._runner_for, self._recompile = findings, request, runner_for, recompile
 

@@ -11,9 +11,9 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.failures import format_shape, sentence
-from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.targets import Target
 
 _MOST_AXES = 16

@@ -13,11 +13,11 @@ from tensorkiln.emit.assembly import assemble_as_one
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError
 from tensorkiln.host.program import HostStep, Program
 from tensorkiln.host.segments import walk
-from tensorkiln.runtime.artifact import Artifact, Variant, write_artifact
-from tensorkiln.runtime.files import check_destination, replacing
-from tensorkiln.runtime.mapped import MappedArtifact
-from tensorkiln.runtime.snapshots import Snapshot
-from tensorkiln.runtime.source_files import SourceFiles
+from tensorkiln.runtime.artifact.format import Artifact, Variant, write_artifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.files.atomic import check_destination, replacing
+from tensorkiln.runtime.files.snapshots import Snapshot
+from tensorkiln.runtime.files.sources import SourceFiles
 from tensorkiln.schedule import new_context
 from tensorkiln.targets import Target
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.dtypes import FLOAT16, Array, DType
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.files import replacing
+from tensorkiln.runtime.files.atomic import replacing
 
 _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK"

@@ -17,7 +17,7 @@ from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, print_json, print_table, say, seconds_text
 from tensorkiln.diagnostics import peers
-from tensorkiln.diagnostics.race import Timings, race, worst_error
+from tensorkiln.diagnostics.benchmark import Timings, race, worst_error
 from tensorkiln.errors import InputError
 from tensorkiln.runtime import system
 

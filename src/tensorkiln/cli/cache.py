@@ -11,7 +11,7 @@ from tensorkiln.cli import arguments
 from tensorkiln.cli.output import bytes_text, print_json, print_table, say
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import ArtifactError
-from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.runtime.cache.folder import CacheFolder
 
 commands = typer.Typer(help="Show or empty the compile cache.", no_args_is_help=True, rich_markup_mode=None)
 

@@ -13,7 +13,7 @@ from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.output import bytes_text, note, print_json, say, seconds_text, showing_progress
 from tensorkiln.errors import InputError, NeedsValues
-from tensorkiln.runtime.files import check_destination
+from tensorkiln.runtime.files.atomic import check_destination
 from tensorkiln.targets import best_runnable, gpus, host
 
 
@@ -78,7 +78,7 @@ def _write(
     from tensorkiln.api.building import artifact_for, with_findings
     from tensorkiln.api.saving import save
     from tensorkiln.api.widening import warn_of_wide
-    from tensorkiln.runtime.choosing import opened_device
+    from tensorkiln.runtime.loader import opened_device
 
     request, _ = with_findings(request, source.cached_content if cache else None)
     written = []

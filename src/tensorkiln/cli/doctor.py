@@ -62,7 +62,7 @@ def _measure(threads: int, batch: int, on_device: Request | None) -> tuple[Roofl
     """The peaks are measured before and after, in case the machine's speed drifts."""
     from tensorkiln.diagnostics.machine.products import measure_products
     from tensorkiln.diagnostics.machine.roofline import device_roofline, roofline
-    from tensorkiln.runtime.choosing import opened_device
+    from tensorkiln.runtime.loader import opened_device
 
     target, name = (on_device.targets[0], on_device.device) if on_device else (targets.host(), "cpu")
     device = opened_device(name)

@@ -13,7 +13,7 @@ from tensorkiln.cli.arrays import write_arrays
 from tensorkiln.cli.output import note
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.files import check_destination, replacing
+from tensorkiln.runtime.files.atomic import check_destination, replacing
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.tracing.trace import Trace

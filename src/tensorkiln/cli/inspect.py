@@ -14,11 +14,11 @@ from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, shape_text
 from tensorkiln.errors import Error, InputError, UnsupportedError
-from tensorkiln.runtime.cache import open_checked
+from tensorkiln.runtime.cache.artifacts import open_checked
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
-    from tensorkiln.runtime.artifact import Json
+    from tensorkiln.runtime.artifact.format import Json
 
 _MOST_ORIGINS_SHOWN = 2
 # These fold into addresses and cost nothing, and they would drown the rest of the table. The JSON has them.
@@ -42,8 +42,8 @@ def inspect(
     as_json: arguments.AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, dispatches and memory. Sizes come from one run, on made-up inputs if need be."""
-    from tensorkiln.diagnostics.anatomy import describe, measure
-    from tensorkiln.runtime.choosing import variant_for
+    from tensorkiln.diagnostics.summary import describe, measure
+    from tensorkiln.runtime.loader import variant_for
 
     if stage == "opencl" and device == "cpu" and not targets:
         device = "opencl"

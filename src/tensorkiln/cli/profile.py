@@ -16,12 +16,12 @@ from tensorkiln.cli.feeds import given_feeds, input_files, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, seconds_text, shape_text
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.files import check_destination
+from tensorkiln.runtime.files.atomic import check_destination
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.profiling.contrast import Pairing
     from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Profile
-    from tensorkiln.runtime.artifact import Json
+    from tensorkiln.runtime.artifact.format import Json
 
 _MOST_NAMED = 3
 

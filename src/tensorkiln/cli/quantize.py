@@ -15,7 +15,7 @@ from tensorkiln.cli.arrays import read_arrays
 from tensorkiln.cli.output import FOUND_A_FAULT, note, print_json, print_table, say, shape_text, showing_progress
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.files import check_destination
+from tensorkiln.runtime.files.atomic import check_destination
 
 if TYPE_CHECKING:
     from tensorkiln.api.feeds import Port
@@ -48,7 +48,7 @@ def quantize(
     If no layer can be in int8, nothing is written and the exit status is 1.
     """
     from tensorkiln.api.quantizing import quantize_source
-    from tensorkiln.quantization.judging import Budget
+    from tensorkiln.quantization.accuracy import Budget
 
     source, budget = Source.of(model), Budget.checked(max_error, None, None)
     request = arguments.compile_request(device="cpu", precision=None, shapes=None, targets=targets)

@@ -14,8 +14,8 @@ from tensorkiln.cli.arrays import check_writable_kind, write_arrays
 from tensorkiln.cli.feeds import given_feeds, input_files
 from tensorkiln.cli.output import print_json, print_table, say, shape_text
 from tensorkiln.dtypes import Array
-from tensorkiln.runtime.files import check_destination
-from tensorkiln.runtime.parts import part_name
+from tensorkiln.runtime.containers import part_name
+from tensorkiln.runtime.files.atomic import check_destination
 
 _FIRST_VALUES = 8
 

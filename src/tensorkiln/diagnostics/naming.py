@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 
 #: Exporters name a node after its operator, which shows the one that gave a kernel its kind.
 _TELLTALES = {

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from tensorkiln.dtypes import Array
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
 from tensorkiln.runtime.runner import Runner
-from tensorkiln.runtime.watching import Dispatch, Hook, Watch
 
 #: A quarter of fp16's range, since the next inputs may well go further than these.
 _MOST_IN_FP16 = 16384.0

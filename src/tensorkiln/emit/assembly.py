@@ -24,7 +24,7 @@ from tensorkiln.host.segments import walk
 from tensorkiln.host.verifier import verify
 from tensorkiln.kernel import Buffer, Function
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import Json, Variant, Weight
+from tensorkiln.runtime.artifact.format import Json, Variant, Weight
 from tensorkiln.runtime.opencl.variants import OFFLINE, SOURCE, with_binaries
 from tensorkiln.targets import Gpu, Target, gpus
 

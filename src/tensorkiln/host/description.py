@@ -1,4 +1,4 @@
-"""What an artifact says about each dispatch and check. `runtime.watching` and `runtime.failures` read it.
+"""What an artifact says about each dispatch and check. `runtime.hooks` and `runtime.failures` read it.
 
 Every size and address is given as a slot of the context, which holds its value while the dispatch runs.
 """
@@ -11,7 +11,7 @@ from tensorkiln.host.frame import Frame
 from tensorkiln.host.program import Check, Launch, Stored
 from tensorkiln.host.segments import Dispatch
 from tensorkiln.kernel import Buffer
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.sizes import Symbol, symbols_of
 
 

@@ -12,7 +12,7 @@ from tensorkiln.host.segments import Dispatch
 from tensorkiln.kernel import ENTROPY, INDEX, STATUS, Buffer, Pointer, greater
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.sizes import bounds
 from tensorkiln.targets import Target
 

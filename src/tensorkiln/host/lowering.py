@@ -22,7 +22,7 @@ from tensorkiln.host.words import Words, set_float_mode, use_default_floats
 from tensorkiln.kernel import ADDRESS, ENTROPY, INDEX, STATUS, THREADS, Buffer, Builder, Function, Opcode, Pointer
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.sizes import Size, Symbol, minimum, product, total
 from tensorkiln.targets import Target
 

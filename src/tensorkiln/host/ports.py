@@ -7,7 +7,7 @@ from tensorkiln.host.memory import CLAIM, copy, fail, pass_failure
 from tensorkiln.host.program import Port, Program
 from tensorkiln.kernel import INDEX, Buffer
 from tensorkiln.runtime.abi import Outcome
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.sizes import Symbol, as_atom, bounds, symbols_of
 
 

@@ -14,7 +14,7 @@ from tensorkiln.sizes import Shape, Size, Symbol, maximum
 CALL = Symbol("call", below=1 << 62)
 
 
-class Room(NamedTuple):
+class Alias(NamedTuple):
     """Spare capacity along one axis, shared by an input and the output that appends to it.
 
     The caller chooses `capacity`, and 0 means none. Both tensors lie as if the axis were at least that long. Whenever
@@ -33,7 +33,7 @@ class Stored:
     buffer: Buffer
     shape: Shape
     order: tuple[int, ...]
-    room: Room | None = None
+    room: Alias | None = None
 
     @property
     def extents(self) -> Shape:

@@ -59,7 +59,7 @@ Store: TypeAlias = Callable[[Index, Value], None]
 Epilogue: TypeAlias = Callable[[Order], Store]
 
 
-class Split(NamedTuple):
+class SplitK(NamedTuple):
     """Work that is cut into parts, so that more cores can share it, and joined by a second dispatch."""
 
     #: The results of all the parts. The first dispatch's epilogue stores them as they come.
@@ -78,7 +78,7 @@ class Plan:
     #: result. If it has more, an `ops.Result` for each follows the sources.
     build: Callable[..., None]
     flops: Size = 0
-    split: Split | None = None
+    split: SplitK | None = None
 
 
 #: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.

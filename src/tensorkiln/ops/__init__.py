@@ -27,8 +27,8 @@ from tensorkiln.ops.arithmetic import (
     sqrt,
     subtract,
 )
-from tensorkiln.ops.attending import Attention, attention
 from tensorkiln.ops.checks import ReadSize, Require, any_integer, require, require_equal
+from tensorkiln.ops.concatenation import Concat, Pad, concat, pad, stack
 from tensorkiln.ops.constants import (
     Constant,
     Iota,
@@ -42,12 +42,13 @@ from tensorkiln.ops.constants import (
     sizes_in,
     value_of,
 )
+from tensorkiln.ops.data_checks import as_sizes, read_size
 from tensorkiln.ops.forms import Composite, Map, Operand, Procedure, Result, View
-from tensorkiln.ops.gathering import Gather, gather, take
-from tensorkiln.ops.joining import Concat, Pad, concat, pad, stack
-from tensorkiln.ops.measuring import as_sizes, read_size
-from tensorkiln.ops.normalization import Normalize, Softmax, normalize, softmax
-from tensorkiln.ops.products import MatMul, matmul
+from tensorkiln.ops.indexing import Gather, gather, take
+from tensorkiln.ops.linalg import MatMul, matmul
+from tensorkiln.ops.nn.attention import Attention, attention
+from tensorkiln.ops.nn.conv_pool import Conv, Pool, Window, conv, pool
+from tensorkiln.ops.nn.normalization import Normalize, Softmax, normalize, softmax
 from tensorkiln.ops.reduction import Reduce, mean, reduce
 from tensorkiln.ops.scalars import SCALARS
 from tensorkiln.ops.views import (
@@ -70,7 +71,6 @@ from tensorkiln.ops.views import (
     with_axis,
     with_shape,
 )
-from tensorkiln.ops.windows import Conv, Pool, Window, conv, pool
 
 __all__ = [
     "SCALARS",

@@ -1,4 +1,4 @@
-"""Conditions on sizes, and sizes that come from data."""
+"""Run-time checks on sizes, and sizes that come from data."""
 
 from __future__ import annotations
 

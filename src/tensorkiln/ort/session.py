@@ -134,7 +134,7 @@ class InferenceSession:
         return 0
 
     def _save_optimized(self, path: Path) -> None:
-        from tensorkiln.runtime.files import check_destination, replacing
+        from tensorkiln.runtime.files.atomic import check_destination, replacing
 
         try:
             check_destination(path, self._file.paths())
@@ -181,7 +181,7 @@ class InferenceSession:
             if options is None:
                 results = self._model.run(feeds, names or None, out=out)
             else:
-                from tensorkiln.runtime.watching import Watch
+                from tensorkiln.runtime.hooks import Watch
 
                 _obey(options)
                 results = self._model._run(feeds, names or None, out, Watch(cancel=lambda: _obey(options)))

@@ -37,14 +37,14 @@ class ModelFile:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.content = state["content"]
         if state.get("outline"):
-            from tensorkiln.frontends.onnx.protos import ModelProto
+            from tensorkiln.frontends.onnx.file.protos import ModelProto
 
             self.outline = ModelProto.FromString(state["outline"])
 
     @cached_property
     def outline(self) -> onnx.ModelProto:
         """The model without its large tensors."""
-        from tensorkiln.frontends.onnx.files import open_model
+        from tensorkiln.frontends.onnx.file.source import open_model
 
         try:
             return open_model(self.content)[0]
@@ -53,8 +53,8 @@ class ModelFile:
 
     def paths(self) -> list[Path]:
         """The model's file and those of its external data."""
-        from tensorkiln.frontends.onnx.files import locations_in
-        from tensorkiln.frontends.onnx.tensors import external_path
+        from tensorkiln.frontends.onnx.file.source import locations_in
+        from tensorkiln.frontends.onnx.file.tensors import external_path
 
         if not isinstance(path := self.content, Path):
             return []

@@ -6,30 +6,14 @@ from collections.abc import Iterator
 
 from tensorkiln import ops
 from tensorkiln.graph import Graph, Node, Operator, Rewriter, Rule
-from tensorkiln.ops.quantization import Dequantize, Quantize
-from tensorkiln.passes import (
-    activations,
-    affine,
-    arithmetic,
-    attention,
-    constants,
-    control,
-    gathers,
-    halving,
-    motion,
-    narrowing,
-    norms,
-    products,
-    quantized,
-    quantized_products,
-    siblings,
-    slices,
-    splitting,
-    views,
-)
-from tensorkiln.passes.equalities import assume_equalities
-from tensorkiln.passes.halving import Halving
-from tensorkiln.passes.precision import LEAST_SHARE, Int8
+from tensorkiln.ops.quantized.qdq import Dequantize, Quantize
+from tensorkiln.passes import decomposition, horizontal_fusion, scale_folding, slice_pushdown
+from tensorkiln.passes.precision import float16, integer_lowering, qdq_propagation
+from tensorkiln.passes.precision.dynamic_int8 import LEAST_SHARE, Int8
+from tensorkiln.passes.precision.float16 import HalfPrecision
+from tensorkiln.passes.recognize import activations, attention, norms
+from tensorkiln.passes.simplify import arithmetic, constants, control, gathers, linear, slices, views
+from tensorkiln.passes.simplify.equalities import assume_equalities
 
 #: These keep the graph in the form that all other rules expect, so they run in every phase.
 SIMPLIFICATIONS: tuple[Rule, ...] = (
@@ -38,10 +22,10 @@ SIMPLIFICATIONS: tuple[Rule, ...] = (
     *slices.RULES,
     *gathers.RULES,
     *arithmetic.RULES,
-    motion.compute_before_broadcast,
-    *products.RULES,
+    views.compute_before_broadcast,
+    *linear.RULES,
     *control.RULES,
-    *quantized.RULES,
+    *qdq_propagation.RULES,
 )
 
 RECOGNITIONS: tuple[Rule, ...] = (*activations.RULES, *norms.RULES, *attention.RULES)
@@ -49,13 +33,13 @@ RECOGNITIONS: tuple[Rule, ...] = (*activations.RULES, *norms.RULES, *attention.R
 #: Each phase runs until none of its rules applies.
 PHASES: dict[str, tuple[Rule, ...]] = {
     # Weights in blocks would not survive having a scale folded into them, or being merged.
-    "keep weights": (quantized_products.keep_weights_quantized,),
+    "keep weights": (integer_lowering.keep_weights_quantized,),
     # Patterns are sought as the exporter wrote them, before anything is moved through them or folded out of them.
     "recognize": RECOGNITIONS,
-    "fold": (motion.compute_before_rearranging, *RECOGNITIONS, *affine.RULES, *narrowing.RULES),
-    "split": (*splitting.RULES, motion.compute_before_rearranging),
+    "fold": (views.compute_before_rearranging, *RECOGNITIONS, *scale_folding.RULES, *slice_pushdown.RULES),
+    "split": (*decomposition.RULES, views.compute_before_rearranging),
     # This comes last, because a merged product has several readers, and so takes part in nothing more.
-    "merge": siblings.RULES,
+    "merge": horizontal_fusion.RULES,
 }
 
 
@@ -73,9 +57,9 @@ def optimize(graph: Graph, rewriter: Rewriter, int8: Int8 | None = None) -> dict
     return _use_integers(graph, rewriter, int8)
 
 
-def optimize_halved(graph: Graph, rewriter: Rewriter, precision: Halving) -> dict[Node, str]:
+def optimize_in_16_bits(graph: Graph, rewriter: Rewriter, precision: HalfPrecision) -> dict[Node, str]:
     """`optimize`, with all folding done in fp32, so that each weight is rounded once."""
-    rewriter.run(graph, halving.WIDENING)
+    rewriter.run(graph, float16.WIDENING)
     remarks = optimize(graph, rewriter)
     rewriter.run(graph, [precision.rule()])
     return remarks
@@ -88,12 +72,12 @@ def _use_integers(graph: Graph, rewriter: Rewriter, int8: Int8 | None) -> dict[N
         futility = f"all the layers that would gain are under {LEAST_SHARE:.0%} of the model's weights and of its work"
     elif int8:
         rewriter.run(graph, (*SIMPLIFICATIONS, int8.rule()))
-    rewriter.run(graph, (*SIMPLIFICATIONS, *quantized_products.RULES))
+    rewriter.run(graph, (*SIMPLIFICATIONS, *integer_lowering.RULES))
     reasons = dict.fromkeys(_nodes(graph, ops.Attention), "attention multiplies activations by activations")
     for node in _nodes(graph, ops.MatMul, ops.Conv):
-        reasons[node] = (int8 and int8.objection(node)) or futility or quantized_products.obstacle(node) or ""
-    rewriter.run(graph, (*SIMPLIFICATIONS, quantized_products.fold_requantization))
-    rewriter.run(graph, (*SIMPLIFICATIONS, quantized_products.spell_out_quantization))
+        reasons[node] = (int8 and int8.objection(node)) or futility or integer_lowering.obstacle(node) or ""
+    rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.fold_requantization))
+    rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.spell_out_quantization))
     return {node: f"in float, because {reason}" for node, reason in reasons.items() if reason}
 
 
@@ -101,4 +85,4 @@ def _nodes(graph: Graph, *kinds: type[Operator]) -> Iterator[Node]:
     return (node for body in graph.walk() for node in body.nodes if isinstance(node.operator, kinds))
 
 
-__all__ = ["PHASES", "SIMPLIFICATIONS", "Halving", "Int8", "assume_equalities", "optimize", "optimize_halved"]
+__all__ = ["PHASES", "SIMPLIFICATIONS", "HalfPrecision", "Int8", "assume_equalities", "optimize", "optimize_in_16_bits"]

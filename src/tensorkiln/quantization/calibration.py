@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import Array
-from tensorkiln.frontends.onnx.loose import LooseModel
+from tensorkiln.frontends.onnx.file.source import LooseModel
 from tensorkiln.quantization.draft import Draft
 from tensorkiln.quantization.layers import Layer
 from tensorkiln.quantization.placement import narrow_tensors
 from tensorkiln.quantization.samples import Arrays, Run
-from tensorkiln.quantization.smoothing import Smoothing, choose_smoothing
+from tensorkiln.quantization.smoothquant import Smoothing, choose_smoothing
 from tensorkiln.quantization.statistics import Grid, Histogram, Moments
 
 

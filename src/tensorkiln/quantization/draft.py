@@ -13,11 +13,10 @@ from tensorkiln import ops
 from tensorkiln.diagnostics.tracing.extracting import embed_weights
 from tensorkiln.dtypes import FLOAT32, Array
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontends.onnx.files import OnnxSource, open_model
+from tensorkiln.frontends.onnx.file.source import LooseModel, OnnxSource, open_model
 from tensorkiln.frontends.onnx.functions import opsets_of
-from tensorkiln.frontends.onnx.loose import LooseModel
-from tensorkiln.frontends.onnx.reading import declared_inputs, read
-from tensorkiln.frontends.onnx.survey import bodies_of, domain_of, names_read_by, sorted_nodes
+from tensorkiln.frontends.onnx.graph_utils import bodies_of, domain_of, names_read_by, sorted_nodes
+from tensorkiln.frontends.onnx.reader import declared_inputs, read
 
 #: The first to have a scale for each channel, and the version of the format that came with it.
 _OLDEST_OPSET, _OLDEST_FORMAT = 13, 7

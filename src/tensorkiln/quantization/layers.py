@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from tensorkiln.dtypes import FLOAT32, Array
 from tensorkiln.errors import InputError
-from tensorkiln.frontends.onnx.survey import domain_of, name_of
+from tensorkiln.frontends.onnx.graph_utils import domain_of, name_of
 from tensorkiln.quantization.draft import Draft, attribute, nested
 
 _PRODUCTS = {"Conv", "Gemm", "MatMul"}

@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from onnx import NodeProto
 
-from tensorkiln.frontends.onnx.survey import domain_of
+from tensorkiln.frontends.onnx.graph_utils import domain_of
 from tensorkiln.quantization.draft import Draft, attribute
 from tensorkiln.quantization.layers import Layer
 

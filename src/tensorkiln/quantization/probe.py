@@ -13,10 +13,10 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from tensorkiln.dtypes import Array
-from tensorkiln.frontends.onnx.loose import LooseModel
+from tensorkiln.frontends.onnx.file.source import LooseModel
+from tensorkiln.quantization.accuracy import Distance
 from tensorkiln.quantization.calibration import Calibration
 from tensorkiln.quantization.draft import Draft
-from tensorkiln.quantization.judging import Distance
 from tensorkiln.quantization.layers import Layer
 from tensorkiln.quantization.placement import after_clamp, narrow_tensors
 from tensorkiln.quantization.samples import Arrays, Run

@@ -8,13 +8,12 @@ from typing import Any, Protocol
 
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import InputError
-from tensorkiln.frontends.onnx.files import OnnxSource
-from tensorkiln.frontends.onnx.loose import LooseModel
+from tensorkiln.frontends.onnx.file.source import LooseModel, OnnxSource
 from tensorkiln.passes import Int8
-from tensorkiln.quantization import gains
+from tensorkiln.quantization import cost_model
+from tensorkiln.quantization.accuracy import Budget, Distance, Verdict
 from tensorkiln.quantization.calibration import Calibration, calibrate
 from tensorkiln.quantization.draft import Draft
-from tensorkiln.quantization.judging import Budget, Distance, Verdict
 from tensorkiln.quantization.layers import Layer, Site, find_sites
 from tensorkiln.quantization.probe import Probe
 from tensorkiln.quantization.result import LayerReport, Quantization
@@ -54,7 +53,7 @@ class Quantizer:
         self._float_score = self._budget.score(original)
         if self._float_score is not None and not math.isfinite(self._float_score):
             raise InputError(f"metric gives {self._float_score} for the float model, but must give a finite number.")
-        self._reasons = gains.objections(self._draft, self._layers, target.speedup)
+        self._reasons = cost_model.objections(self._draft, self._layers, target.speedup)
         self._give_up_if_futile(target)
         if self._layers:
             self._progress(f"calibrating on {counted(len(self._samples.calibrating), 'sample')}")
@@ -83,10 +82,9 @@ class Quantizer:
 
     def _give_up_if_futile(self, target: Int8) -> None:
         every = [site.layer for site in self._sites if site.layer]
-        if gains.saving(self._draft, every, self._layers, target.speedup) < gains.LEAST_SAVING:
-            reason = (
-                f"int8 would be no faster: all that could be in it saves under {gains.LEAST_SAVING:.0%} of the work"
-            )
+        if cost_model.saving(self._draft, every, self._layers, target.speedup) < cost_model.LEAST_SAVING:
+            least = cost_model.LEAST_SAVING
+            reason = f"int8 would be no faster: all that could be in it saves under {least:.0%} of the work"
             self._reasons |= dict.fromkeys(self._layers, reason)
 
     def _runner(self, model: LooseModel) -> Run:

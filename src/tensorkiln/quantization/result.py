@@ -10,7 +10,7 @@ import onnx
 from onnx import checker, external_data_helper
 
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.files import check_destination, replacing
+from tensorkiln.runtime.files.atomic import check_destination, replacing
 
 #: The graph itself is left this much of what protobuf can hold.
 _LARGEST_EMBEDDED = checker.MAXIMUM_PROTOBUF - (64 << 20)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tensorkiln.frontends.onnx.survey import names_read_by
+from tensorkiln.frontends.onnx.graph_utils import names_read_by
 from tensorkiln.quantization.draft import Draft
 from tensorkiln.sizes import Symbol, symbols_of
 

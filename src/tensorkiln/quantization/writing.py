@@ -8,9 +8,9 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from tensorkiln.dtypes import INT8, Array
-from tensorkiln.frontends.onnx.loose import LooseModel
-from tensorkiln.frontends.onnx.survey import name_of
-from tensorkiln.ops.quantized_products import LARGEST_SAFE_PAIR
+from tensorkiln.frontends.onnx.file.source import LooseModel
+from tensorkiln.frontends.onnx.graph_utils import name_of
+from tensorkiln.ops.quantized.matmul import LARGEST_SAFE_PAIR
 from tensorkiln.quantization.calibration import Calibration
 from tensorkiln.quantization.draft import Builder, Draft
 from tensorkiln.quantization.layers import Layer

@@ -18,7 +18,7 @@ A context holds all the state of one call at a time, and keeps the memory that r
 and, from `sizes` on, its shape. For each output write the `address` and `capacity` in bytes of memory that it may use;
 if that is too little (-1 always is), `PROVIDE` is asked. After the call, `address` and `sizes` describe the output.
 Tensors are in row-major order and aligned to their elements. An input with a `room` may be appended to in place by
-writing that room's `capacity`, as `host.program.Room` says; left at 0, it is an input like any other.
+writing that room's `capacity`, as `host.program.Alias` says; left at 0, it is an input like any other.
 
 A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models. Fill
 the `Pool` fields up to `CLOCK`. Then for each thread from 1 on, fill its `Seat` up to `SEMAPHORE` and start a thread in

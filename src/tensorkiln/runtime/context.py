@@ -13,9 +13,9 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty, fresh_pages, function_address, view_at
-from tensorkiln.runtime.allowance import within_allowance
-from tensorkiln.runtime.artifact import Json
-from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.mapped import MappedVariant
+from tensorkiln.runtime.overcommit import within_allowance
 from tensorkiln.runtime.pool import clock_address
 from tensorkiln.runtime.randomness import system_entropy
 

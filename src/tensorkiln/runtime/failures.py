@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from tensorkiln.errors import CompilerError, DeviceError, Error, InputError, ReshapeError
 from tensorkiln.runtime.abi import Field, Outcome
-from tensorkiln.runtime.allowance import obtainable_bytes
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.context import Slots
+from tensorkiln.runtime.overcommit import obtainable_bytes
 
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth")
 _MOST_INPUTS_SHOWN = 6

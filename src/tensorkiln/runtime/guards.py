@@ -13,9 +13,9 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import CompilerError
 from tensorkiln.runtime.abi import Field, Job
 from tensorkiln.runtime.addresses import address_of, aligned_empty
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.context import Shape, Slots
-from tensorkiln.runtime.watching import Dispatch, Hook
+from tensorkiln.runtime.hooks import Dispatch, Hook
 
 Memory = TypeVar("Memory")
 

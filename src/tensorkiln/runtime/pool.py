@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.runtime import abi, system
 from tensorkiln.runtime.abi import Pool, Seat
 from tensorkiln.runtime.addresses import address_of, fresh_pages, function_address
-from tensorkiln.runtime.linker import LinkedCode
+from tensorkiln.runtime.linking.linker import LinkedCode
 
 
 def _python_function(name: str, result: Any, *parameters: Any) -> Any:

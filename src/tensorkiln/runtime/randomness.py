@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tensorkiln.runtime.locks import Lock
+from tensorkiln.runtime.process.locks import Lock
 
 #: Odd, with bits that look random, so that neighbouring seeds and calls count on from places far apart.
 _SEED_STEP, _CALL_STEP = 0x5851F42D4C957F2D, 0x9E3779B97F4A7C15

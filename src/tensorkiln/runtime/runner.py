@@ -22,17 +22,17 @@ from tensorkiln.errors import ArtifactError, DeviceError, InputError
 from tensorkiln.runtime import abi, system, trimming
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty
-from tensorkiln.runtime.allowance import CHECKED_FROM, large_empty
+from tensorkiln.runtime.artifact.mapped import MappedVariant, check_lease
 from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.failures import explain, format_shape
 from tensorkiln.runtime.group import RunnerGroup
 from tensorkiln.runtime.guards import GUARD_BYTES, Guards, HostGuards
-from tensorkiln.runtime.linker import LinkedCode
-from tensorkiln.runtime.mapped import MappedVariant, check_lease
+from tensorkiln.runtime.hooks import Journal, Watch, watching
+from tensorkiln.runtime.linking.linker import LinkedCode
+from tensorkiln.runtime.overcommit import CHECKED_FROM, large_empty
 from tensorkiln.runtime.pool import shared_pool
 from tensorkiln.runtime.randomness import FrozenRandomState
-from tensorkiln.runtime.shelves import Shelf, shelved
-from tensorkiln.runtime.watching import Journal, Watch, watching
+from tensorkiln.runtime.state_buffers import StateBuffer, shelved
 
 #: Aligning a smaller output costs more than it saves.
 _ALIGNED_FROM = 32 * 1024
@@ -68,7 +68,7 @@ class Runner:
         if variant.lease:
             self._enter = partial(_enter_leased, self._enter, variant)
         if settings.perf_map() and "opencl" not in self.program:
-            from tensorkiln.runtime.perf_map import publish
+            from tensorkiln.runtime.linking.linker import publish
 
             publish(variant, self.code)
         self.is_guarded = settings.debug() if is_guarded is None else is_guarded
@@ -99,19 +99,19 @@ class Runner:
         inputs: Sequence[Array],
         provider: Provider | None = None,
         watch: Watch | None = None,
-        shelves: Mapping[int, Shelf] | None = None,
+        state_buffers: Mapping[int, StateBuffer] | None = None,
         keep: bool = False,
     ) -> list[Array]:
         """The inputs are in the model's order, row-major and aligned to their elements, as is what `provider` gives.
 
-        An input whose number is in `shelves` lies at the start of that shelf instead, as will its output if it fits.
+        An input whose number is in `state_buffers` lies at the start of that buffer, as will its output if it fits.
         `keep` leaves outputs on the device, which a CPU does anyway.
         """
         context = self._take_context()
         try:
-            if watch is None and not shelves and self._is_plain:
+            if watch is None and not state_buffers and self._is_plain:
                 return self._run(context, inputs, provider)
-            return self._run_watched(context, inputs, provider, watch, shelves)
+            return self._run_watched(context, inputs, provider, watch, state_buffers)
         finally:
             self._idle.append(context)
 
@@ -159,7 +159,7 @@ class Runner:
         inputs: Sequence[Any],
         provider: Provider | None,
         watch: Watch | None,
-        shelves: Mapping[int, Shelf] | None,
+        state_buffers: Mapping[int, StateBuffer] | None,
     ) -> list[Any]:
         with ExitStack() as stack:
             if self._is_random:
@@ -168,11 +168,11 @@ class Runner:
                 number = stack.enter_context(random.next_call())
                 context.seed(number, random.entropy(number))
             if self.is_guarded:
-                guards = self._new_guards(context, inputs, shelves or (), provider)
+                guards = self._new_guards(context, inputs, state_buffers or (), provider)
                 inputs, provider = guards.inputs, guards.provide
                 watch = replace(watch, hooks=(guards, *watch.hooks)) if watch else Watch((guards,))
-            if shelves:
-                provider = stack.enter_context(shelved(context, self.program, shelves, provider))
+            if state_buffers:
+                provider = stack.enter_context(shelved(context, self.program, state_buffers, provider))
             if watch:
                 stack.enter_context(watching(context, self.program, watch))
             outputs = self._run(context, inputs, provider)

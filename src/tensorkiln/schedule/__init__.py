@@ -8,19 +8,19 @@ from tensorkiln.graph import Network, Operator
 from tensorkiln.host.program import Port, Program, Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import row_major
-from tensorkiln.ops.control import If, Loop
-from tensorkiln.schedule.appending import find_rooms, with_room
+from tensorkiln.ops.control.operators import If, Loop
+from tensorkiln.schedule.aliasing import find_rooms, with_room
 from tensorkiln.schedule.context import Context, Handler
 from tensorkiln.schedule.control import schedule_if, schedule_loop
 from tensorkiln.schedule.cpu import CpuProcessor
 from tensorkiln.schedule.gpu import GpuProcessor
 from tensorkiln.schedule.scheduler import Scheduler
 from tensorkiln.schedule.selection import expand_composites
-from tensorkiln.schedule.storage import Narrowing
+from tensorkiln.schedule.storage import HalfStorage
 from tensorkiln.sizes import product
 from tensorkiln.targets import Target
 
-__all__ = ["Context", "Narrowing", "new_context", "schedule"]
+__all__ = ["Context", "HalfStorage", "new_context", "schedule"]
 
 #: The operators that become steps of the host program other than kernels.
 _HANDLERS: dict[type[Operator], Handler] = {If: schedule_if, Loop: schedule_loop}

@@ -11,7 +11,7 @@ from tensorkiln.graph import Node, Operator, Tensor
 from tensorkiln.host.program import Launch, Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.schedule.processor import Processor
-from tensorkiln.schedule.storage import Narrowing
+from tensorkiln.schedule.storage import HalfStorage
 from tensorkiln.targets import Target
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Context:
     weights: dict[Buffer, Callable[[], Array]] = field(default_factory=dict)
     #: What the passes have to say of a node, such as why it stayed in float.
     remarks: Mapping[Node, str] = field(default_factory=dict)
-    narrowing: Narrowing | None = None
+    half_storage: HalfStorage | None = None
     #: For the diagnostics: the nodes inside each dispatch, and the tensor in each place.
     nodes: dict[Launch, list[Node]] = field(default_factory=dict)
     tensors: dict[Stored, Tensor] = field(default_factory=dict)

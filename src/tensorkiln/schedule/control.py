@@ -9,7 +9,7 @@ from tensorkiln.graph import Graph, Node, Tensor
 from tensorkiln.host import program
 from tensorkiln.host.program import Carried, Merged, Stacked, Stored
 from tensorkiln.library.plan import row_major
-from tensorkiln.ops.control import If, Loop
+from tensorkiln.ops.control.operators import If, Loop
 from tensorkiln.schedule.layout import new_stored
 from tensorkiln.schedule.scheduler import Scheduler
 

@@ -8,8 +8,8 @@ from tensorkiln import ops, sizes
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.cpu import PLANNERS
-from tensorkiln.library.cpu.transposing import copy_transposed
-from tensorkiln.library.cpu.work import TASK_WORK, Span, share_out
+from tensorkiln.library.cpu.partition import TASK_WORK, Span, share_out
+from tensorkiln.library.cpu.transpose import copy_transposed
 from tensorkiln.library.plan import Store
 from tensorkiln.schedule.processor import Processor
 from tensorkiln.schedule.walks import Run, Walk, extents_of, index_at

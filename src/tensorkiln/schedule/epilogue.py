@@ -40,7 +40,7 @@ class Epilogue:
         for tensor in self._members:
             if tensor in self._fusion.stored:
                 natural = order_following(self._group.members[tensor], loops)
-                wish = self._fusion.wishes.get(tensor, natural)
+                wish = self._fusion.shape_options.get(tensor, natural)
                 is_free = innermost(wish, tensor.shape) == innermost(natural, tensor.shape)
                 is_scattered = is_thin and tensor in self._outputs
                 self.writes[tensor] = new_stored(

@@ -74,7 +74,7 @@ class Fusion:
         #: The views that readers load from memory, and do not look through.
         self.opaque: set[Tensor] = set()
         #: The layout that a reader would like a stored tensor to have.
-        self.wishes: dict[Tensor, Order] = {}
+        self.shape_options: dict[Tensor, Order] = {}
         #: Why a light node got a dispatch of its own.
         self.reasons: dict[Tensor, str] = {}
         self._homes: dict[Tensor, Group] = {}
@@ -168,7 +168,7 @@ class Fusion:
                         demands[operand].add(own)
             if demand and (is_view or tensor not in self.stored):
                 self._pass_on(node, demand, demands)
-        self.wishes |= self._outputs
+        self.shape_options |= self._outputs
         return sorted(times, key=times.__getitem__)
 
     def _ends_a_chain(self, view: Node, demand: _Demand) -> bool:
@@ -216,4 +216,4 @@ class Fusion:
         if read.order is not None and not read.tensor.is_constant:
             index = any_index(read.tensor.shape)
             source, source_index = look_through_views(read.tensor, index)
-            self.wishes[source] = order_following(source_index, tuple(index[axis] for axis in read.order))
+            self.shape_options[source] = order_following(source_index, tuple(index[axis] for axis in read.order))

@@ -9,7 +9,7 @@ from tensorkiln.graph import Node
 from tensorkiln.host.program import Check, Stored
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.gpu import PLANNERS
-from tensorkiln.library.gpu.work import is_filled_by, lanes_dividing, spread, with_lane
+from tensorkiln.library.gpu.partition import is_filled_by, lanes_dividing, spread, with_lane
 from tensorkiln.library.plan import Store
 from tensorkiln.runtime.abi import MOST_DEVICE_ELEMENTS
 from tensorkiln.schedule.budget import KernelBudget, concatenate_in_rounds

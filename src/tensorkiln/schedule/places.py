@@ -14,7 +14,7 @@ from tensorkiln.graph import Node, Tensor, merge_origins
 from tensorkiln.host.program import Launch, Step, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder
 from tensorkiln.library.plan import Order, Read, row_major
-from tensorkiln.runtime.watching import VANISHING_FACTOR
+from tensorkiln.runtime.hooks import VANISHING_FACTOR
 from tensorkiln.schedule.constants import has_vanishing_factor, repeats_elements
 from tensorkiln.schedule.context import Context
 from tensorkiln.schedule.layout import any_index, is_dense, new_stored, offset_in

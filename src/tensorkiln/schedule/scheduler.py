@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from tensorkiln import ops
 from tensorkiln.graph import Graph, Node, Tensor
-from tensorkiln.host.program import Check, ReadSize, Room, Stored
+from tensorkiln.host.program import Alias, Check, ReadSize, Stored
 from tensorkiln.kernel import Value
-from tensorkiln.library.plan import Order, Plan, Split, Store, row_major
-from tensorkiln.schedule.appending import missing_part, with_room
+from tensorkiln.library.plan import Order, Plan, SplitK, Store, row_major
+from tensorkiln.schedule.aliasing import missing_part, with_room
 from tensorkiln.schedule.constants import find_folded
 from tensorkiln.schedule.context import Context
 from tensorkiln.schedule.epilogue import Epilogue
@@ -25,14 +25,14 @@ from tensorkiln.sizes import Index, Symbol, guess
 
 class Scheduler(Places):
     def __init__(
-        self, context: Context, graph: Graph, inputs: Sequence[Stored], rooms: Mapping[Tensor, Room] | None = None
+        self, context: Context, graph: Graph, inputs: Sequence[Stored], rooms: Mapping[Tensor, Alias] | None = None
     ) -> None:
         self._outputs = graph.outputs
         self._rooms = {tensor: room for tensor, room in (rooms or {}).items() if tensor.node}
         self._kept = dict(map(_kept_for, graph.outputs))
         nodes, self._plans = choose_plans(graph, context.processor)
         folded = find_folded(nodes)
-        self._storage = context.narrowing.choose(nodes, self._plans, graph.outputs) if context.narrowing else {}
+        self._storage = context.half_storage.choose(nodes, self._plans, graph.outputs) if context.half_storage else {}
         self._fusion = Fusion(nodes, self._plans, folded, self._kept, context.processor.budget())
         super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 
@@ -72,7 +72,7 @@ class Scheduler(Places):
         elif isinstance(operator, ops.Map):
             tensor, fused = node.output, self._fused("elementwise")
             source = Source(fused, tensor, is_made_here=True)
-            order = self._fusion.wishes.get(tensor) or source.order
+            order = self._fusion.shape_options.get(tensor) or source.order
             reason = self._fusion.reasons.get(tensor, "it is an output")
             self.provide(tensor, self._store_elements(fused, source, tensor, order, reason, self._storage.get(tensor)))
         elif isinstance(operator, ops.Procedure):
@@ -114,7 +114,7 @@ class Scheduler(Places):
             self.provide(tensor, stored)
         self._launch(fused, kind, list(writes.values()), flops, remarks)
 
-    def _schedule_parts(self, node: Node, plan: Plan, split: Split) -> Stored:
+    def _schedule_parts(self, node: Node, plan: Plan, split: SplitK) -> Stored:
         fused, partials = self._fused(plan.kind, node), new_stored(Tensor(split.partials), ())
 
         def arrange(order: Order) -> Store:

@@ -15,7 +15,7 @@ from tensorkiln.graph import Node, Tensor
 from tensorkiln.host.program import Stored
 from tensorkiln.kernel import KernelBuilder, Value
 from tensorkiln.library.plan import Plan
-from tensorkiln.ops.moments import Moments
+from tensorkiln.ops.nn.moments import Moments
 from tensorkiln.schedule.layout import any_index, look_through_views, name_of, offset_in
 from tensorkiln.sizes import Index
 
@@ -28,7 +28,7 @@ _MASK = -1e4
 Storage: TypeAlias = Mapping[Tensor, DType]
 
 
-class Narrowing(NamedTuple):
+class HalfStorage(NamedTuple):
     dtype: DType
     #: The names of the tensors that have been seen to need more range.
     wide: Collection[str] = ()

@@ -15,7 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
-from tensorkiln.frontends.torch import saving
+from tensorkiln.frontends.torch import saved_tensors
 from tensorkiln.frontends.torch.call import origin_of
 from tensorkiln.frontends.torch.decompositions import decompositions, upsampling_kept_whole
 from tensorkiln.frontends.torch.partition import Partition, Region, mark_guarded
@@ -75,7 +75,7 @@ def backend(
         bw_compiler=partial(_compile_graph, options=checked, weights=None),
         inference_compiler=partial(_compile_forward, options=checked, weights=weights),
         decompositions=decompositions(),
-        partition_fn=saving.partition,
+        partition_fn=saved_tensors.partition,
     )
     with nullcontext() if torch.is_grad_enabled() else upsampling_kept_whole():
         return compiler(module, examples)

@@ -12,15 +12,15 @@ import torch
 from torch.fx import Node
 
 from tensorkiln.dtypes import Array
-from tensorkiln.frontends.torch.layouts import memory_order
 from tensorkiln.frontends.torch.partition import Region
 from tensorkiln.frontends.torch.regions import network_of, scalar_type
+from tensorkiln.frontends.torch.strides import memory_order
 from tensorkiln.frontends.torch.tensors import example_of
 from tensorkiln.graph import Network
-from tensorkiln.torch.cores import Turn
-from tensorkiln.torch.crossing import Exit, entrance_for
 from tensorkiln.torch.eager import memory
+from tensorkiln.torch.interop import OutputAllocator, entrance_for
 from tensorkiln.torch.observing import execute
+from tensorkiln.torch.openmp import PauseOpenMP
 from tensorkiln.torch.options import Options
 
 
@@ -30,14 +30,14 @@ class CompiledRegion:
     def __init__(self, region: Region, network: Network, options: Options, frozen: Mapping[Node, torch.Tensor]) -> None:
         weights = weakref.WeakValueDictionary(frozen)
         self.model = options.compile(network, lambda: network_of(region, dict(weights)))
-        self._turn = Turn(options.threads if options.request.device == "cpu" else 1)
+        self._turn = PauseOpenMP(options.threads if options.request.device == "cpu" else 1)
         self._entrances = [(x, entrance_for(node)) for x, node in enumerate(region.tensors) if node not in frozen]
         self._numbers = [
             (place, None if number.is_size else scalar_type(number).numpy)
             for place, number in enumerate(region.numbers, len(region.tensors))
         ]
         results = list(map(example_of, region.results))
-        self._exits = [Exit(x) if isinstance(x, torch.Tensor) and x.is_cpu else None for x in results]
+        self._exits = [OutputAllocator(x) if isinstance(x, torch.Tensor) and x.is_cpu else None for x in results]
         #: The order of the axes of each result that stays on "ocl".
         self._staying = {number: tuple(memory_order(x)) for number, x in enumerate(results) if memory.is_on_device(x)}
 

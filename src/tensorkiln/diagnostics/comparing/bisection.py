@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from tensorkiln import pipeline
 from tensorkiln.diagnostics.comparing.distance import distance
 from tensorkiln.diagnostics.comparing.report import Bisection, Report
-from tensorkiln.diagnostics.specimen import Specimen
+from tensorkiln.diagnostics.debug_build import DebugBuild
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Interpreter, Rewriter
@@ -18,7 +18,7 @@ _MOST_NODES_NAMED = 6
 
 
 def bisect(
-    specimen: Specimen, feeds: Mapping[str, Array], expected: Mapping[str, Array], report: Report, threads: int | None
+    specimen: DebugBuild, feeds: Mapping[str, Array], expected: Mapping[str, Array], report: Report, threads: int | None
 ) -> Bisection:
     """A rewrite that is wrong in itself shows in the interpreter. Only if none is must each trial be compiled."""
     if report.ok:
@@ -34,7 +34,7 @@ def bisect(
         return Interpreter(is_wide=True).run_network(network, feeds).values()
 
     def compiled(limit: int) -> Iterable[Array]:
-        limited = Specimen(specimen.source, specimen.options, limit, specimen.device)
+        limited = DebugBuild(specimen.source, specimen.options, limit, specimen.device)
         return limited.runner(threads).run(list(feeds.values()))
 
     def is_wrong(run: Callable[[int], Iterable[Array]], limit: int) -> bool:

@@ -15,14 +15,14 @@ from dataclasses import dataclass, field, replace
 from tensorkiln.diagnostics.comparing.bisection import bisect
 from tensorkiln.diagnostics.comparing.distance import default_tolerance, distance
 from tensorkiln.diagnostics.comparing.report import DispatchError, Divergence, Report
+from tensorkiln.diagnostics.debug_build import DebugBuild
 from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.replay import SourceGraph
-from tensorkiln.diagnostics.specimen import Specimen
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Interpreter, Network, Node, Tensor
-from tensorkiln.runtime.artifact import Json
-from tensorkiln.runtime.watching import Dispatch, Hook, Watch
+from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
 
 
 @dataclass
@@ -37,7 +37,7 @@ class _Write:
 
 
 class _Collector(Hook):
-    def __init__(self, specimen: Specimen) -> None:
+    def __init__(self, specimen: DebugBuild) -> None:
         self._tensors = specimen.writes
         self.writes: dict[tuple[int, int], _Write] = {}
 
@@ -71,7 +71,7 @@ class _Reference(Interpreter):
 
 
 def compare(
-    specimen: Specimen, feeds: Mapping[str, Array], *, threads: int | None, tolerance: float | None, bisects: bool
+    specimen: DebugBuild, feeds: Mapping[str, Array], *, threads: int | None, tolerance: float | None, bisects: bool
 ) -> Report:
     """`feeds` are all of the model's inputs, in its order and its own types."""
     runner, collector = specimen.runner(threads), _Collector(specimen)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorkiln.diagnostics.race import relative_error
+from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.diagnostics.statistics import is_float
 from tensorkiln.dtypes import HALVES, Array, DType
 from tensorkiln.graph import Network

@@ -22,7 +22,7 @@ from tensorkiln.diagnostics.machine.roofline import processor_name
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import system
-from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.version import __version__
 
 _LIBRARIES = ("llvmlite", "numpy", "ml_dtypes", "onnx")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tensorkiln.diagnostics.machine.checkup import Check, last_line
 from tensorkiln.diagnostics.naming import counted
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.opencl import installation
 from tensorkiln.runtime.opencl.calls import INSTALL_PYOPENCL
 

@@ -14,10 +14,10 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.host.program import Launch, Program
 from tensorkiln.kernel import KernelBuilder, Pointer, multiply_add
 from tensorkiln.runtime.abi import Entry
+from tensorkiln.runtime.hooks import Journal
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.runner import DeviceRunner
-from tensorkiln.runtime.watching import Journal
 from tensorkiln.sizes import Size, Symbol
 from tensorkiln.targets import gpus
 

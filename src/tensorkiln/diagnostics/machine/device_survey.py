@@ -11,7 +11,7 @@ from tensorkiln.diagnostics.machine.matrix_trial import objection
 from tensorkiln.diagnostics.machine.roofline import device_roofline, roofline
 from tensorkiln.errors import Error
 from tensorkiln.runtime import system
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.runtime.opencl.device import open_device
 from tensorkiln.targets import gpus

@@ -12,10 +12,10 @@ import numpy as np
 from tensorkiln import settings
 from tensorkiln.dtypes import FLOAT16
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.cache import compiler_identity
-from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.cache.artifacts import compiler_identity
+from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.failures import OutOfMemoryError
-from tensorkiln.runtime.mapped import MappedArtifact
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.runner import DeviceRunner
 from tensorkiln.targets import gpus

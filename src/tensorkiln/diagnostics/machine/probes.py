@@ -17,10 +17,10 @@ from tensorkiln.kernel import Buffer, KernelBuilder, Pointer, Value, multiply_ad
 from tensorkiln.runtime import system
 from tensorkiln.runtime.abi import Entry
 from tensorkiln.runtime.addresses import fresh_pages
-from tensorkiln.runtime.artifact import Artifact
-from tensorkiln.runtime.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.format import Artifact
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.hooks import Journal, Watch
 from tensorkiln.runtime.runner import Runner
-from tensorkiln.runtime.watching import Journal, Watch
 from tensorkiln.sizes import Size, Symbol, product
 from tensorkiln.targets import Target
 

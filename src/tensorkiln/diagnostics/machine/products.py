@@ -12,7 +12,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from tensorkiln import pipeline, targets
-from tensorkiln.diagnostics.specimen import Specimen
+from tensorkiln.diagnostics.debug_build import DebugBuild
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.opencl.runner import DeviceRunner
 from tensorkiln.runtime.opencl.tensors import upload
@@ -71,7 +71,7 @@ def measure_products(
     threads: int, batch: int, progress: Callable[[str], None], target: Target | None = None, device: str = "cpu"
 ) -> Iterator[Speed]:
     def runner_of(model: ModelProto) -> Runner:
-        return Specimen(model, pipeline.Options([target or targets.host()]), device=device).runner(threads)
+        return DebugBuild(model, pipeline.Options([target or targets.host()]), device=device).runner(threads)
 
     for m, n, k in MATMULS:
         progress(case := f"{m} x {n} x {k}")

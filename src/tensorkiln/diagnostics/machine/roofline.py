@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tensorkiln import settings, targets
-from tensorkiln.runtime.cache_folder import CacheFolder
+from tensorkiln.runtime.cache.folder import CacheFolder
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.opencl.device import Device

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 
 
 @dataclass

@@ -10,7 +10,7 @@ from collections import Counter
 from importlib import resources
 
 from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Profile
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 
 _OVERHEAD = "(host overhead)"
 

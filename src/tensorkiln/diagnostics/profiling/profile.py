@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from tensorkiln.diagnostics.machine.roofline import Roofline
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 
 Shape = tuple[int, ...]
 

@@ -29,9 +29,9 @@ from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Event, Pro
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.abi import Entry
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.hooks import Dispatch, Hook, Journal, Watch
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
-from tensorkiln.runtime.watching import Dispatch, Hook, Journal, Watch
 from tensorkiln.targets import Target
 
 if TYPE_CHECKING:

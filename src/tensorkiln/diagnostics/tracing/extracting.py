@@ -10,9 +10,9 @@ from tensorkiln import ops
 from tensorkiln.diagnostics.tracing.tracer import Tracer
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.frontends.onnx.files import open_model
-from tensorkiln.frontends.onnx.survey import bodies_of, name_of, names_read_by
-from tensorkiln.frontends.onnx.tensors import Storage
+from tensorkiln.frontends.onnx.file.source import open_model
+from tensorkiln.frontends.onnx.file.tensors import Storage
+from tensorkiln.frontends.onnx.graph_utils import bodies_of, name_of, names_read_by
 from tensorkiln.graph import Network
 
 #: From this version on, a weight need not be listed among the inputs.

@@ -13,7 +13,7 @@ from tensorkiln.diagnostics.tracing.trace import Cause, Finding, Kind, Trace
 from tensorkiln.diagnostics.tracing.watcher import Keeper, StopRun, Suspect, Watcher
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, SourceNeededError
-from tensorkiln.runtime.watching import Watch
+from tensorkiln.runtime.hooks import Watch
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model

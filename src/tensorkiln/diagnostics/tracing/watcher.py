@@ -12,7 +12,7 @@ from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.statistics import Summary, is_float
 from tensorkiln.diagnostics.tracing.trace import FEWEST_COLLAPSED, FEWEST_DEAD, DispatchTrace, Kind
 from tensorkiln.dtypes import Array
-from tensorkiln.runtime.watching import VANISHING_FACTOR, Dispatch, Hook
+from tensorkiln.runtime.hooks import VANISHING_FACTOR, Dispatch, Hook
 
 _LEADING_UP = 6
 _PARTS = 32

@@ -17,8 +17,8 @@ from tensorkiln.emit.llvm.modules import module_text
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import Function
 from tensorkiln.runtime import system
-from tensorkiln.runtime.stacks import on_large_stack
-from tensorkiln.runtime.workers import NoWorkersError, WorkerPool
+from tensorkiln.runtime.process.stacks import on_large_stack
+from tensorkiln.runtime.process.workers import NoWorkersError, WorkerPool
 from tensorkiln.targets import Target
 
 _MOST_WORKERS = 8
@@ -91,7 +91,7 @@ def _request(module: Module) -> tuple[Any, ...]:
 
 @on_large_stack
 def _generate_here(requests: Iterable[tuple[Any, ...]]) -> list[Any]:
-    import tensorkiln.runtime.linker  # noqa: F401 (it holds llvmlite's lock across a fork)
+    import tensorkiln.runtime.linking.linker  # noqa: F401 (it holds llvmlite's lock across a fork)
     from tensorkiln.emit.llvm.codegen import generate
 
     return [generate(*request) for request in requests]

@@ -1,5 +1,5 @@
 """Reads ONNX models."""
 
-from tensorkiln.frontends.onnx.reading import Imported, read
+from tensorkiln.frontends.onnx.reader import Imported, read
 
 __all__ = ["Imported", "read"]

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tensorkiln.frontends.onnx.boundary import Container
-from tensorkiln.frontends.onnx.files import OnnxSource, locations_in, open_model
+from tensorkiln.frontends.onnx.control.boundary import Container
+from tensorkiln.frontends.onnx.file.protos import TensorProto, ValueInfoProto
+from tensorkiln.frontends.onnx.file.source import OnnxSource, locations_in, open_model
+from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.node import as_text
-from tensorkiln.frontends.onnx.protos import TensorProto, ValueInfoProto
-from tensorkiln.frontends.onnx.reading import declared_inputs, metadata_of
-from tensorkiln.frontends.onnx.signatures import Wishes, input_signatures, labels_of
-from tensorkiln.frontends.onnx.tensors import dtype_of
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.frontends.onnx.reader import declared_inputs, metadata_of
+from tensorkiln.frontends.onnx.signatures import ShapeOptions, input_signatures, labels_of
+from tensorkiln.runtime.artifact.format import Json
 
 
-def declared_manifest(source: OnnxSource, wishes: Wishes, fed: Collection[str] = ()) -> Json:
+def declared_manifest(source: OnnxSource, shape_options: ShapeOptions, fed: Collection[str] = ()) -> Json:
     """In the form of an artifact's manifest. The outputs' types are hints, which a compiled graph may overrule."""
     proto, _ = open_model(source)
     declared = declared_inputs(proto, fed)
     tensors = (
         {"name": signature.name, "dtype": signature.type.dtype.label, "shape": list(signature.labels)}
-        for signature in input_signatures([each for each in declared if not Container.of(each)], wishes)
+        for signature in input_signatures([each for each in declared if not Container.of(each)], shape_options)
     )
     inputs = [_container(each) or next(tensors) for each in declared]
     return {"inputs": inputs, "outputs": list(map(_output, proto.graph.output)), "metadata": metadata_of(proto)}

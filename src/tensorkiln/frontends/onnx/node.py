@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln import ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.protos import AttributeProto, GraphProto, NodeProto
-from tensorkiln.frontends.onnx.tensors import dtype_of
+from tensorkiln.frontends.onnx.file.protos import AttributeProto, GraphProto, NodeProto
+from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.graph import Tensor
 
 if TYPE_CHECKING:

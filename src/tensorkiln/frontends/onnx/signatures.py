@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import MOST_AXES, Array
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.frontends.onnx.file.protos import TypeProto, ValueInfoProto
+from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.node import as_text
-from tensorkiln.frontends.onnx.protos import TypeProto, ValueInfoProto
-from tensorkiln.frontends.onnx.tensors import dtype_of
 from tensorkiln.graph import Signature, Tensor, TensorType
-from tensorkiln.runtime.artifact import ANY_RANK
+from tensorkiln.runtime.artifact.format import ANY_RANK
 from tensorkiln.sizes import LARGEST_AXIS, Size, Symbol
 
 Labels = tuple[int | str, ...]
@@ -22,7 +22,7 @@ _GUESSED_LENGTH = 128
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ShapeOptions:
     """What the user has said about the inputs."""
 
     shapes: Mapping[str, int | Sequence[int]]
@@ -35,21 +35,25 @@ class Wishes:
         return place in self.example_shapes or name in self.example_shapes
 
 
-def input_signatures(inputs: Sequence[ValueInfoProto], wishes: Wishes) -> list[Signature]:
+def input_signatures(inputs: Sequence[ValueInfoProto], shape_options: ShapeOptions) -> list[Signature]:
     names = [as_text(declared.name) for declared in inputs]
     if len(set(names)) != len(names):
         raise ModelError(f"the model has two inputs of one name among {_listed(names)}.")
     labels = [labels_of(name, declared.type) for name, declared in zip(names, inputs, strict=True)]
     dimensions = list(dict.fromkeys(label for own in labels for label in own or () if isinstance(label, str)))
-    _check_names(wishes, names, dimensions)
-    examples = {names[key] if isinstance(key, int) else key: shape for key, shape in wishes.example_shapes.items()}
+    _check_names(shape_options, names, dimensions)
+    examples = {
+        names[key] if isinstance(key, int) else key: shape for key, shape in shape_options.example_shapes.items()
+    }
     return [
-        input_signature(name, declared.type, wishes, examples.get(name))
+        input_signature(name, declared.type, shape_options, examples.get(name))
         for name, declared in zip(names, inputs, strict=True)
     ]
 
 
-def input_signature(name: str, type: TypeProto, wishes: Wishes, example: Sequence[int] | None) -> Signature:
+def input_signature(
+    name: str, type: TypeProto, shape_options: ShapeOptions, example: Sequence[int] | None
+) -> Signature:
     if (kind := type.WhichOneof("value")) is None:
         raise ModelError(f"the model's input '{name}' has no type.")
     if kind != "tensor_type":
@@ -59,7 +63,9 @@ def input_signature(name: str, type: TypeProto, wishes: Wishes, example: Sequenc
     except (ModelError, UnsupportedError) as error:
         raise error.__class__(f"the model's input '{name}' {error}.") from None
 
-    fixed = wishes.fixed_values[name].shape if name in wishes.fixed_values else wishes.shapes.get(name)
+    fixed = (
+        shape_options.fixed_values[name].shape if name in shape_options.fixed_values else shape_options.shapes.get(name)
+    )
     fixed = None if isinstance(fixed, int) else fixed
     labels = labels_of(name, type)
     if labels is None:
@@ -67,7 +73,8 @@ def input_signature(name: str, type: TypeProto, wishes: Wishes, example: Sequenc
             return Signature(name, TensorType(dtype, ()), ANY_RANK)
         labels = tuple(_own_label(name, axis) for axis in range(len(shape)))
     labels = tuple(
-        _fixed_label(label, wishes.fixed_sizes.get((name, axis)), wishes) for axis, label in enumerate(labels)
+        _fixed_label(label, shape_options.fixed_sizes.get((name, axis)), shape_options)
+        for axis, label in enumerate(labels)
     )
     for keyword, shape in (("shapes", fixed), ("example_inputs", example)):
         if shape is not None and not _fits(shape, labels):
@@ -116,8 +123,8 @@ def _own_label(name: str, axis: int) -> str:
     return f"{name}[{axis}]"
 
 
-def _fixed_label(label: int | str, seen: int | None, wishes: Wishes) -> int | str:
-    size = wishes.shapes.get(label, seen) if isinstance(label, str) else None
+def _fixed_label(label: int | str, seen: int | None, shape_options: ShapeOptions) -> int | str:
+    size = shape_options.shapes.get(label, seen) if isinstance(label, str) else None
     return size if isinstance(size, int) else label
 
 
@@ -130,8 +137,8 @@ def _symbol(label: str, axis: int, rank: int, example: Sequence[int] | None) -> 
     return Symbol(label, guess=example[axis] if example else 1 if is_batch else _GUESSED_LENGTH).size
 
 
-def _check_names(wishes: Wishes, inputs: Sequence[str], dimensions: Sequence[str]) -> None:
-    for name, sizes in wishes.shapes.items():
+def _check_names(shape_options: ShapeOptions, inputs: Sequence[str], dimensions: Sequence[str]) -> None:
+    for name, sizes in shape_options.shapes.items():
         if name in (dimensions if isinstance(sizes, int) else inputs):
             continue
         if name in inputs:
@@ -142,7 +149,7 @@ def _check_names(wishes: Wishes, inputs: Sequence[str], dimensions: Sequence[str
             f"shapes names '{name}', which the model does not have. Its inputs are {_listed(inputs)}, "
             f"and its dynamic dimensions are {_listed(dimensions)}."
         )
-    for key in (*wishes.example_shapes, *wishes.fixed_values):
+    for key in (*shape_options.example_shapes, *shape_options.fixed_values):
         if key not in (range(len(inputs)) if isinstance(key, int) else inputs):
             given = f"{key + 1} values" if isinstance(key, int) else f"'{key}'"
             raise InputError(f"example_inputs gives {given}, but the model's inputs are {_listed(inputs)}.")

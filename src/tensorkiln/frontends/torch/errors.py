@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.errors import InputError
-from tensorkiln.ops.gathering import BAD_INDEX
+from tensorkiln.ops.indexing import BAD_INDEX
 
 
 class OperatorError(InputError, RuntimeError):

@@ -20,9 +20,9 @@ from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, expression_of
 from tensorkiln.frontends.torch.tensors import as_array, check_tensor, dtype_of, example_of
 from tensorkiln.graph import Graph, Tensor, building, current_graph
-from tensorkiln.ops.bodies import drafting
-from tensorkiln.ops.branching import as_condition, branch
-from tensorkiln.ops.randomness import random_key
+from tensorkiln.ops.control.bodies import drafting
+from tensorkiln.ops.control.builders import as_condition, branch
+from tensorkiln.ops.special.random import random_key
 
 
 class Refusal(UnsupportedError):  # noqa: N818

@@ -15,10 +15,10 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, multiply_add
-from tensorkiln.library import attending
-from tensorkiln.library.cpu.tiles import CACHE_LINE, Tile
-from tensorkiln.library.cpu.transposing import copy_transposed
-from tensorkiln.library.cpu.work import Span, blocks, share_out
+from tensorkiln.library import attention as online_softmax
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, Tile
+from tensorkiln.library.cpu.partition import Span, blocks, share_out
+from tensorkiln.library.cpu.transpose import copy_transposed
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, row_major
 from tensorkiln.sizes import Index, Size, ceil_divide
 from tensorkiln.targets import Target
@@ -120,11 +120,11 @@ class _Head:
             for number in k.loop(block.count):
                 for start, top in zip(starts, tops, strict=True):
                     score = scores.load(number * width + start, tile.lanes)
-                    score = attending.modified(self.attention, score, [extra(number, start) for extra in extras])
+                    score = online_softmax.modified(self.attention, score, [extra(number, start) for extra in extras])
                     scores.store(number * width + start, score)
                     top.set(greater(score, top.get()))
 
-            shifts = [attending.shift_for(top.get()) for top in tops]
+            shifts = [online_softmax.shift_for(top.get()) for top in tops]
             decays = [math.exp_nonpositive(old - shift) for old, shift in zip(old_tops, shifts, strict=True)]
             for total, decay in zip(totals, decays, strict=True):
                 total.set(total.get() * decay)
@@ -150,12 +150,12 @@ class _Head:
 
         scales = k.scratch(FLOAT32, width)
         for start, total in zip(starts, totals, strict=True):
-            scales.store(start, attending.reciprocal(self.attention, total.get(), self.keys.shape[-2]))
+            scales.store(start, online_softmax.reciprocal(self.attention, total.get(), self.keys.shape[-2]))
         copy_transposed(
             k,
             value_depth,
             span.count,
-            lambda at, number: attending.scaled(self.attention, sums[at * width + number], scales[number]),
+            lambda at, number: online_softmax.scaled(self.attention, sums[at * width + number], scales[number]),
             lambda at, number, value: self.store((*batch, query(number), at), value),
         )
 
@@ -184,12 +184,12 @@ class _Head:
             def modified(key: Size) -> Value:
                 return rewrite(
                     key,
-                    attending.modified(
+                    online_softmax.modified(
                         self.attention, scores[key], [extra[*batch, query, key] for extra in self.extras]
                     ),
                 )
 
-            shift = attending.shift_for(fold(key_count, FLOAT32.lowest, greater, modified))
+            shift = online_softmax.shift_for(fold(key_count, FLOAT32.lowest, greater, modified))
             total = fold(
                 key_count, 0, operator.add, lambda key: rewrite(key, math.exp_nonpositive(scores[key] - shift))
             )
@@ -200,8 +200,10 @@ class _Head:
                     result.set(multiply_add(scores[key], self.values[*batch, key, at], result.get()))
                 self.store(
                     (*batch, query, at),
-                    attending.scaled(
-                        self.attention, result.get(), attending.reciprocal(self.attention, total, self.keys.shape[-2])
+                    online_softmax.scaled(
+                        self.attention,
+                        result.get(),
+                        online_softmax.reciprocal(self.attention, total, self.keys.shape[-2]),
                     ),
                 )
 

@@ -16,14 +16,14 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, UINT8
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, where
-from tensorkiln.library import attending
-from tensorkiln.library.gpu import tiling
-from tensorkiln.library.gpu.feeding import Matrix, accumulate
-from tensorkiln.library.gpu.multipliers import Multiplier, PlainMultiplier, Tile
-from tensorkiln.library.gpu.product import SUMS_PADDING, band_rows, results, spill
-from tensorkiln.library.gpu.work import GROUP_ITEMS, cores_of, gpu_of
+from tensorkiln.library import attention as online_softmax
+from tensorkiln.library.gpu.gemm import tiling
+from tensorkiln.library.gpu.gemm.loops import SUMS_PADDING, band_rows, results, spill
+from tensorkiln.library.gpu.gemm.mma import Mma, PlainMma, Tile
+from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
+from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
+from tensorkiln.library.normalization import Combine
 from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, innermost, row_major
-from tensorkiln.library.rows import Combine
 from tensorkiln.sizes import Index, Size, ceil_divide, guess
 from tensorkiln.targets import Gpu, Target
 
@@ -74,7 +74,7 @@ class _Head:
     values: Source
     extras: Sequence[Source]
 
-    def attend(self, unit: type[Multiplier], tile: Tile, first_column: Size, store: Store) -> None:
+    def attend(self, unit: type[Mma], tile: Tile, first_column: Size, store: Store) -> None:
         k, item, key_count = self.k, self.item, self.keys.shape[-2]
         # A query's team turns its scores into weights. Each member keeps the total of its own.
         members = tile.items // tile.rows
@@ -101,7 +101,7 @@ class _Head:
             own = [self._modified(scores.load(row * _PITCH + first, 4), row, block * _KEYS + first) for first in firsts]
             old_top = top.get()
             top.set(greater(pooled(fold_lanes(_greatest(own), greater), greater), old_top))
-            shift = attending.shift_for(top.get())
+            shift = online_softmax.shift_for(top.get())
             weights = [math.exp_nonpositive(score - shift) for score in own]
             for first, weight in zip(firsts, weights, strict=True):
                 scores.store(row * _PITCH + first, weight)
@@ -116,18 +116,18 @@ class _Head:
             operands = self._weights_and_values(scores, tile.rows, block * _KEYS)
             accumulate(k, item, mixing, memory, operands, (0, first_column), (0, _KEYS // mixing.tile.depth))
 
-        reciprocal = attending.reciprocal(self.attention, pooled(total.get(), operator.add), key_count)
+        reciprocal = online_softmax.reciprocal(self.attention, pooled(total.get(), operator.add), key_count)
         with k.when(sizes.less(item % members, 1)):
             factors[row] = reciprocal
         band, shapes = band_rows(tile, 4 * tile.rows * _PITCH), (self.queries.shape[-2:-1], self.values.shape[-1:])
         for own_row, query, column, sums in results(
             k, item, mixing, scores, band, (self.first_query, first_column), shapes
         ):
-            store((*self.batch, *query, *column), attending.scaled(self.attention, sums, factors[own_row]))
+            store((*self.batch, *query, *column), online_softmax.scaled(self.attention, sums, factors[own_row]))
 
-    def _multipliers(self, unit: type[Multiplier], tile: Tile, room: int) -> tuple[Multiplier, Multiplier]:
+    def _multipliers(self, unit: type[Mma], tile: Tile, room: int) -> tuple[Mma, Mma]:
         """For the scores, and for the sums. Blocks end in zeros where they overhang the depth, so few should."""
-        depth, steps = guess(self.keys.shape[-1]), (32, 16, 8) if unit is PlainMultiplier else (64, 32)
+        depth, steps = guess(self.keys.shape[-1]), (32, 16, 8) if unit is PlainMma else (64, 32)
         step = min(steps, key=lambda step: -depth % step)
         scoring, mixing = (tiling.fitted(unit, each, room) for each in (tile._replace(columns=_KEYS, depth=step), tile))
         queries, keys, values = map(self._is_along_depth, (self.queries, self.keys, self.values))
@@ -161,7 +161,7 @@ class _Head:
         with k.vector(4) as lane:
             query = k.let(sizes.minimum(self.first_query + row, length - 1), below=length)
             key = k.let(sizes.minimum(first_key + lane, key_count - 1), below=key_count)
-            scores = attending.modified(
+            scores = online_softmax.modified(
                 self.attention, scores, [extra[*self.batch, query, key] for extra in self.extras]
             )
             is_real = sizes.less(first_key + lane, key_count)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import Pointer
-from tensorkiln.library.gpu.feeding import Matrix
-from tensorkiln.library.gpu.matmul import wants_depth_innermost
-from tensorkiln.library.gpu.product import Product
+from tensorkiln.library.gpu.gemm.loops import Gemm
+from tensorkiln.library.gpu.gemm.matmul import wants_depth_innermost
+from tensorkiln.library.gpu.gemm.staging import Matrix
 from tensorkiln.library.plan import Plan, Read, Source, as_stored, channels_last, innermost
-from tensorkiln.ops.gradients import ConvWeightGradient
-from tensorkiln.ops.quantized_products import IntegerConv
-from tensorkiln.ops.windows import Window, window_sources
+from tensorkiln.ops.grad.conv import ConvWeightGradient
+from tensorkiln.ops.nn.conv_pool import Window, window_sources
+from tensorkiln.ops.quantized.matmul import IntegerConv
 from tensorkiln.sizes import Index, Size
 from tensorkiln.targets import Target
 
@@ -45,7 +45,7 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
     def result_index(group: Index, pixel: Index, column: Index) -> Index:
         return (pixel[0], group[0] * filters + column[0], *pixel[1:])
 
-    product = Product((groups,), pixels, (filters,), depth, operands, result_index, channels_last(image.rank))
+    product = Gemm((groups,), pixels, (filters,), depth, operands, result_index, channels_last(image.rank))
     order = channels_last(image.rank)
     order = order if wants_depth_innermost(weights.dtype, target) else (*order[1:], 0)
     # Weights that change are read in place if that is along their filters or their channels.
@@ -74,7 +74,7 @@ def plan_weight_gradient(node: Node, target: Target) -> Plan | None:
     def result_index(group: Index, row: Index, column: Index) -> Index:
         return (group[0] * filters + row[0], column[-1], *column[:-1])
 
-    product = Product((groups,), (filters,), columns, pixels, operands, result_index, channels_last(image.rank))
+    product = Gemm((groups,), (filters,), columns, pixels, operands, result_index, channels_last(image.rank))
     return product.plan("conv weight gradient", node.output, [read_image(image), read_image(gradient)], target)
 
 

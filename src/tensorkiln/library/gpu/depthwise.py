@@ -6,14 +6,14 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value
+from tensorkiln.library.depthwise import add_line, is_unrollable
 from tensorkiln.library.gpu.conv import read_image
-from tensorkiln.library.gpu.sums import Sums
-from tensorkiln.library.gpu.work import is_filled_by, lanes_dividing, spread, with_lane
+from tensorkiln.library.gpu.partition import is_filled_by, lanes_dividing, spread, with_lane
+from tensorkiln.library.gpu.reduction import Sums
 from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, channels_last
-from tensorkiln.library.sliding import add_line, is_unrollable
-from tensorkiln.ops.gradients import ConvWeightGradient
-from tensorkiln.ops.quantized_products import IntegerConv
-from tensorkiln.ops.windows import window_sources
+from tensorkiln.ops.grad.conv import ConvWeightGradient
+from tensorkiln.ops.nn.conv_pool import window_sources
+from tensorkiln.ops.quantized.matmul import IntegerConv
 from tensorkiln.sizes import Index
 from tensorkiln.targets import Target
 

@@ -11,7 +11,7 @@ from tensorkiln.runtime import system
 from tensorkiln.runtime.opencl.device import open_device
 from tensorkiln.runtime.opencl.discovery import DeviceInfo, vendor_of
 from tensorkiln.runtime.opencl.programs import Code
-from tensorkiln.runtime.workers import WorkerError, WorkerPool
+from tensorkiln.runtime.process.workers import WorkerError, WorkerPool
 
 #: A process takes as long to start as ten kernels take to build, and its driver takes some of the device's memory.
 _KERNELS_FOR_A_PROCESS, _BYTES_FOR_A_PROCESS, _MOST_PROCESSES = 12, 2 << 30, 8

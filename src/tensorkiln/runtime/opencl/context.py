@@ -12,9 +12,9 @@ from tensorkiln.dtypes import Array
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Entry, Field, Link
 from tensorkiln.runtime.addresses import address_of
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.context import Context, Shape, Slots, call_host_step
-from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import calls
 from tensorkiln.runtime.opencl.device import Device

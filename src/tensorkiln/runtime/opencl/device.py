@@ -12,12 +12,12 @@ from typing import Any, cast, get_args
 from tensorkiln import settings, targets
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import system
-from tensorkiln.runtime.locks import Lock
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.runtime.opencl.calls import DOCTOR, pyopencl, refuse_if_inherited
 from tensorkiln.runtime.opencl.memory import Memory
 from tensorkiln.runtime.opencl.programs import Programs
 from tensorkiln.runtime.opencl.queue import Queue
+from tensorkiln.runtime.process.locks import Lock
 from tensorkiln.targets.gpus import Gpu, MatrixUnit
 
 _SIZE_LIMITS = ("buffer", "memory", "local", "items")

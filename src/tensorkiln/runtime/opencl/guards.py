@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.runtime.artifact import Json
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.context import Shape
 from tensorkiln.runtime.guards import GUARD_BYTES, POISON, Guards, Region
 from tensorkiln.runtime.opencl import tensors

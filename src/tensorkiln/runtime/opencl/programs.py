@@ -15,11 +15,11 @@ from xxhash import xxh3_128_hexdigest
 from tensorkiln import settings
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import system
-from tensorkiln.runtime.cache_folder import CacheFolder
-from tensorkiln.runtime.interrupts import POLL_SECONDS
+from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.opencl.calls import DOCTOR, calls, failure, pyopencl, status_name
 from tensorkiln.runtime.opencl.discovery import DeviceInfo
-from tensorkiln.runtime.stacks import require_address_space, stack_size
+from tensorkiln.runtime.process.interrupts import POLL_SECONDS
+from tensorkiln.runtime.process.stacks import require_address_space, stack_size
 
 _log = logging.getLogger(__name__)
 

@@ -12,10 +12,11 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.context import Context, Shape
 from tensorkiln.runtime.failures import amount, explain
 from tensorkiln.runtime.guards import GUARD_BYTES
-from tensorkiln.runtime.mapped import MappedVariant
+from tensorkiln.runtime.hooks import Journal, Watch
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import failure, refuse_if_inherited
 from tensorkiln.runtime.opencl.context import DeviceContext
@@ -26,7 +27,6 @@ from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.opencl.variants import codes_of, why_no_binaries
 from tensorkiln.runtime.opencl.weights import Weights
 from tensorkiln.runtime.runner import Runner, allocator
-from tensorkiln.runtime.watching import Journal, Watch
 
 #: Gives a device tensor for the kernels to write, an array to copy the output to, or None.
 AnyProvider = Callable[[int, Shape], Any]
@@ -63,7 +63,7 @@ class DeviceRunner(Runner):
         inputs: Sequence[Any],
         provider: AnyProvider | None = None,
         watch: Watch | None = None,
-        shelves: Mapping[int, Any] | None = None,
+        state_buffers: Mapping[int, Any] | None = None,
         keep: bool = False,
     ) -> list[Any]:
         """As on a CPU, but each input may be a tensor on this device, and with `keep`, so are the outputs.
@@ -74,14 +74,14 @@ class DeviceRunner(Runner):
         context = self._take_context()
         queue: Queue = context.slots.queue
         try:
-            if keep and provider is None and watch is None and not shelves and self._is_plain:
+            if keep and provider is None and watch is None and not state_buffers and self._is_plain:
                 try:
                     addresses = list(map(_address_of, inputs))
                 except AttributeError:
                     pass
                 else:
                     return self._enqueue(context, inputs, addresses, None)
-            return self._run_fully(context, queue, inputs, provider, watch, shelves, keep)
+            return self._run_fully(context, queue, inputs, provider, watch, state_buffers, keep)
         except BaseException:
             # Transfers that are still queued name arrays that are about to go.
             with suppress(DeviceError):
@@ -108,7 +108,7 @@ class DeviceRunner(Runner):
         given: Sequence[Any],
         provider: AnyProvider | None,
         watch: Watch | None,
-        shelves: Mapping[int, Any] | None,
+        state_buffers: Mapping[int, Any] | None,
         keep: bool,
     ) -> list[Any]:
         inputs = [each if type(each) is DeviceTensor else self._uploaded(each, queue, wait=keep) for each in given]
@@ -120,10 +120,10 @@ class DeviceRunner(Runner):
                 return destination if type(destination) is DeviceTensor else None
             return None
 
-        if watch is None and not shelves and self._is_plain:
+        if watch is None and not state_buffers and self._is_plain:
             outputs = self._run(context, inputs, provider and provide)
         else:
-            outputs = self._run_watched(context, inputs, provide, watch, shelves)
+            outputs = self._run_watched(context, inputs, provide, watch, state_buffers)
         if keep and all(type(each) is DeviceTensor for each in results.values()):
             return outputs
         for number, tensor in enumerate(outputs):

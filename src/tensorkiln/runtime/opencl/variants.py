@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from tensorkiln import targets
 from tensorkiln.errors import ArtifactError, DeviceError
-from tensorkiln.runtime.artifact import Variant
-from tensorkiln.runtime.mapped import MappedArtifact, MappedVariant
+from tensorkiln.runtime.artifact.format import Variant
+from tensorkiln.runtime.artifact.mapped import MappedArtifact, MappedVariant
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.programs import Code
 from tensorkiln.targets.gpus import is_opencl

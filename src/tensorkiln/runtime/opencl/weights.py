@@ -6,9 +6,9 @@ import weakref
 from contextlib import suppress
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.artifact import Span
+from tensorkiln.runtime.artifact.format import Span
+from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.failures import amount
-from tensorkiln.runtime.mapped import MappedVariant
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.memory import Allocation
 from tensorkiln.runtime.opencl.tensors import no_room, too_large

@@ -19,7 +19,7 @@ from functools import cache
 
 import numpy as np
 
-from tensorkiln.runtime import forks, stacks
+from tensorkiln.runtime.process import forks, stacks
 
 # Ignored by default, so one that strays to another thread does no harm.
 _SIGNAL = signal.SIGURG

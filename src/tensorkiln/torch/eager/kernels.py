@@ -17,7 +17,7 @@ from tensorkiln.frontends.torch.checks import FILLS, fill_in_range
 from tensorkiln.frontends.torch.registry import converters, overload_named
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor
 from tensorkiln.runtime.opencl import tensors
-from tensorkiln.torch.eager import memory, private, recipes
+from tensorkiln.torch.eager import decompositions, memory, private
 from tensorkiln.torch.eager.operators import Operator
 from tensorkiln.torch.observing import transferring
 
@@ -46,7 +46,7 @@ def start() -> None:
         aten.fill_.Scalar: partial(fill_in_range, aten.fill_.Scalar, _fill),
         aten.zero_.default: lambda x: _fill(x, 0),
     }
-    private.start(kernels, recipes.differentiated(), _call)
+    private.start(kernels, decompositions.differentiated(), _call)
 
 
 def _compiled_directly() -> Iterator[OpOverload]:

@@ -15,11 +15,11 @@ from tensorkiln import ops
 from tensorkiln.api.model import Model
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.frontends.torch.exported import signature_of
-from tensorkiln.frontends.torch.layouts import memory_order
+from tensorkiln.frontends.torch.strides import memory_order
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor, dtype_of, torch_dtype_of
 from tensorkiln.graph import Graph, Network, Tensor, TensorType, building
-from tensorkiln.ops.ranges import strided
-from tensorkiln.ops.scattering import scatter
+from tensorkiln.ops.indexing import scatter
+from tensorkiln.ops.slicing import strided
 from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.device import Device, open_device

@@ -14,11 +14,11 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.torch.errors import OperatorError
-from tensorkiln.frontends.torch.layouts import memory_order
 from tensorkiln.frontends.torch.registry import converters
+from tensorkiln.frontends.torch.strides import memory_order
 from tensorkiln.frontends.torch.translation import Refusal, operator_name
 from tensorkiln.graph import Network
-from tensorkiln.torch.eager import recipes
+from tensorkiln.torch.eager import decompositions
 from tensorkiln.torch.eager.memory import Order, Shape, the_options
 from tensorkiln.torch.networks import SEED, Draft
 from tensorkiln.torch.tracing import NEEDS_VALUES, Tracing, ends_of, keep_only
@@ -88,7 +88,7 @@ class Program:
         rest = iter(values)
         leaves = [next(rest) if _is_input(leaf) else leaf for leaf in self._leaves]
         positional, named = pytree.tree_unflatten(leaves, self._structure)
-        results = recipes.traced().get(self._overload, self._overload)(*positional, **named)
+        results = decompositions.traced().get(self._overload, self._overload)(*positional, **named)
         aliases = {id(value): place for place, value in enumerate(values)} if self._overload._schema.is_mutable else {}
         fresh: list[torch.Tensor] = []
 

@@ -11,15 +11,15 @@ from torch.fx import Node
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64, DType
 from tensorkiln.frontends.torch.exported import UPDATED, input_type
-from tensorkiln.frontends.torch.layouts import restored
+from tensorkiln.frontends.torch.strides import restored
 from tensorkiln.frontends.torch.symbols import as_scalar
 from tensorkiln.frontends.torch.tensors import example_of
 from tensorkiln.graph import Network, Tensor, TensorType, building
 from tensorkiln.torch.networks import Draft
 from tensorkiln.torch.training.labelling import LOSS
+from tensorkiln.torch.training.optimizers import Updater
 from tensorkiln.torch.training.survey import Kept, Survey
 from tensorkiln.torch.training.tracing import Traced
-from tensorkiln.torch.training.updating import Updater
 
 
 @dataclass(frozen=True)

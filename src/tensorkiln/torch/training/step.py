@@ -22,11 +22,10 @@ from tensorkiln.torch.training.capture import Arguments, CaptureError, new_code
 from tensorkiln.torch.training.fallback import depends_on, eager_step
 from tensorkiln.torch.training.labelling import path_of
 from tensorkiln.torch.training.network import Plan
+from tensorkiln.torch.training.optimizers import Updater, rule_for
 from tensorkiln.torch.training.program import Program, new_program
-from tensorkiln.torch.training.rules import rule_for
 from tensorkiln.torch.training.session import Session
 from tensorkiln.torch.training.survey import Survey, check_kind, named_tensors, paths_of, refuse_shared_memory
-from tensorkiln.torch.training.updating import Updater
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.profiling.profile import Profile

@@ -12,7 +12,7 @@ from tensorkiln.frontends.onnx.arguments import as_scalar
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.layers import leaky_relu, widened
+from tensorkiln.ops.nn.layers import leaky_relu, widened
 
 
 def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:

@@ -8,15 +8,14 @@ from functools import partial
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64, DType
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.containers import Value
-from tensorkiln.frontends.onnx.forks import Fork
+from tensorkiln.frontends.onnx.control.branches import Fork
+from tensorkiln.frontends.onnx.control.containers import Value
+from tensorkiln.frontends.onnx.control.loops import Outcome, demand_settings, repeat
+from tensorkiln.frontends.onnx.file.protos import ValueInfoProto
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axis
-from tensorkiln.frontends.onnx.protos import ValueInfoProto
 from tensorkiln.frontends.onnx.registry import converter
-from tensorkiln.frontends.onnx.repeating import Outcome, demand_settings, repeat
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.branching import as_condition
-from tensorkiln.ops.looping import MOST_TURNS
+from tensorkiln.ops.control.builders import MOST_TURNS, as_condition
 from tensorkiln.sizes import Size
 
 

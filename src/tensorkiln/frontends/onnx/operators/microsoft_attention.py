@@ -10,7 +10,7 @@ from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.operators.attending import (
+from tensorkiln.frontends.onnx.operators.attention import (
     Step,
     after,
     angles_at,
@@ -27,8 +27,8 @@ from tensorkiln.frontends.onnx.operators.attending import (
 )
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.bounds import in_range
-from tensorkiln.ops.layers import divided
+from tensorkiln.ops.data_checks import in_range
+from tensorkiln.ops.nn.layers import divided
 from tensorkiln.sizes import Size
 
 

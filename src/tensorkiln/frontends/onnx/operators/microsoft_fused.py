@@ -8,13 +8,13 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.operators.activations import activate, swish
-from tensorkiln.frontends.onnx.operators.multiplying import gemm, scaled
-from tensorkiln.frontends.onnx.operators.normalizing import normalize_groups
-from tensorkiln.frontends.onnx.operators.sliding import conv
+from tensorkiln.frontends.onnx.operators.conv_pool import conv
+from tensorkiln.frontends.onnx.operators.linalg import gemm, scaled
+from tensorkiln.frontends.onnx.operators.normalization import normalize_groups
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.bounds import take_rows
-from tensorkiln.ops.layers import affine, divided, statistics
+from tensorkiln.ops.data_checks import take_rows
+from tensorkiln.ops.nn.layers import affine, divided, statistics
 
 _EPSILON = 1e-12
 

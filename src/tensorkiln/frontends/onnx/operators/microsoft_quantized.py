@@ -6,12 +6,12 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, UINT8, DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.node import SourceNode
-from tensorkiln.frontends.onnx.operators.multiplying import gemm
-from tensorkiln.frontends.onnx.operators.quantizing import quantize_dynamically
-from tensorkiln.frontends.onnx.operators.sliding import global_average_pool, mean_pool
+from tensorkiln.frontends.onnx.operators.conv_pool import global_average_pool, mean_pool
+from tensorkiln.frontends.onnx.operators.linalg import gemm
+from tensorkiln.frontends.onnx.operators.quantization import quantize_dynamically
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.quantization import dequantize, quantize
+from tensorkiln.ops.quantized.qdq import dequantize, quantize
 
 
 def _parameter(parameter: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.operators.control import reversed_along_first, row
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.looping import Turn, loop
+from tensorkiln.ops.control.builders import Turn, loop
 from tensorkiln.sizes import Size
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]

@@ -11,10 +11,10 @@ from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size, 
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, require_rank
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.bounds import in_range
-from tensorkiln.ops.resizing import Ruler
-from tensorkiln.ops.sampling import Interpolation, Padding, align_regions, pool_regions, sample_grid
-from tensorkiln.ops.suppression import suppress
+from tensorkiln.ops.data_checks import in_range
+from tensorkiln.ops.nn.resize import Ruler
+from tensorkiln.ops.nn.sampling import Interpolation, Padding, align_regions, pool_regions, sample_grid
+from tensorkiln.ops.special.nms import suppress
 
 
 @converter("GridSample", domain=MICROSOFT)

@@ -8,12 +8,12 @@ from itertools import accumulate
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.onnx.containers import Joined, Listed, Maybe, TensorSequence, Value, joining_axis
+from tensorkiln.frontends.onnx.control.containers import Joined, Listed, Maybe, TensorSequence, Value, joining_axis
+from tensorkiln.frontends.onnx.control.loops import MOST_UNROLLED, Outcome, demand_settings, repeat
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
-from tensorkiln.frontends.onnx.repeating import MOST_UNROLLED, Outcome, demand_settings, repeat
 from tensorkiln.graph import Graph, Tensor
-from tensorkiln.ops.bodies import discard, drafting
+from tensorkiln.ops.control.bodies import discard, drafting
 from tensorkiln.ops.reduction import Combiner
 from tensorkiln.sizes import Size, Symbol
 

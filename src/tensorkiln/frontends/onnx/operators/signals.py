@@ -11,8 +11,8 @@ from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axis, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops import fourier
-from tensorkiln.ops.fourier import Complex
+from tensorkiln.ops.special import fft
+from tensorkiln.ops.special.fft import Complex
 from tensorkiln.sizes import Size
 
 
@@ -49,12 +49,10 @@ def dft(node: SourceNode, x: Tensor, dft_length: Tensor | None = None, axis_inpu
     parts: Sequence[Tensor]
     if is_inverse:
         z = Complex(real, imaginary or ops.full(real.shape, 0, real.dtype))
-        parts = (
-            [fourier.inverse_real_transform(z, length)] if is_one_sided else fourier.inverse_transform(z.fitted(length))
-        )
+        parts = [fft.inverse_real_transform(z, length)] if is_one_sided else fft.inverse_transform(z.fitted(length))
     else:
         count = length // 2 + 1 if is_one_sided else length
-        parts = fourier.transform(fourier.fitted(real, length), imaginary and fourier.fitted(imaginary, length), count)
+        parts = fft.transform(fft.fitted(real, length), imaginary and fft.fitted(imaginary, length), count)
     return ops.cast(ops.move_axis(ops.stack(parts, -1), -2, axis), x.dtype)
 
 
@@ -75,9 +73,9 @@ def stft(
             ops.require_equal(length, window.count, "got frames of {0}, but a window of {1}")
         length = window.count if frame_length is None or isinstance(window.count, int) else length
     length = _positive(length, "a frame length")
-    parts = fourier.transform(
-        fourier.frames(real, length, step),
-        imaginary and fourier.frames(imaginary, length, step),
+    parts = fft.transform(
+        fft.frames(real, length, step),
+        imaginary and fft.frames(imaginary, length, step),
         length // 2 + 1 if node.flag("onesided", True) else length,
         window and ops.cast(ops.with_shape(window, [length]), real.dtype),
     )
@@ -92,7 +90,7 @@ def cosine_window(node: SourceNode, size: Tensor) -> Tensor:
     period = sizes.maximum(length if node.flag("periodic", True) else length - 1, 1)
     result = ops.scalar(level, FLOAT64 if dtype is FLOAT64 else FLOAT32)
     for harmonic, amplitude in enumerate(amplitudes, 1):
-        wave = fourier.roots_of_unity(ops.multiply(ops.iota(length), harmonic), period, result.dtype).real
+        wave = fft.roots_of_unity(ops.multiply(ops.iota(length), harmonic), period, result.dtype).real
         result = ops.add(result, ops.multiply(wave, amplitude))
     return ops.cast(result, dtype)
 

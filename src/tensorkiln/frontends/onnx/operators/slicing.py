@@ -17,8 +17,8 @@ from tensorkiln.frontends.onnx.arguments import (
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.layers import divided
-from tensorkiln.ops.ranges import extend, slice_range
+from tensorkiln.ops.nn.layers import divided
+from tensorkiln.ops.slicing import extend, slice_range
 from tensorkiln.sizes import Size
 
 

@@ -14,11 +14,11 @@ from tensorkiln.frontends.onnx.arguments import as_length
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.bounds import in_range
+from tensorkiln.ops.data_checks import in_range
+from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.reduction import Combiner
-from tensorkiln.ops.scattering import scatter
-from tensorkiln.ops.sorting import is_same, look_up
-from tensorkiln.ops.trees import Descend, Outcome
+from tensorkiln.ops.special.sort import is_same, look_up
+from tensorkiln.ops.special.trees import Descend, Outcome
 
 ml_converter = partial(converter, domain="ai.onnx.ml")
 

@@ -15,8 +15,8 @@ from tensorkiln.frontends.onnx.arguments import as_length
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.bits import bitcast
-from tensorkiln.ops.resizing import Ruler, stretch
+from tensorkiln.ops.arithmetic import bitcast
+from tensorkiln.ops.nn.resize import Ruler, stretch
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 

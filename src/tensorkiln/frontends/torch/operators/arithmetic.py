@@ -1,4 +1,8 @@
-"""Elementwise arithmetic, comparisons and logic. Operands are promoted to the type that PyTorch gives the result."""
+"""Elementwise arithmetic, comparisons and logic. Operands are promoted to the type that PyTorch gives the result.
+
+Activation functions that take parameters. The others are in `arithmetic`.
+Matrix products.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,14 @@ import torch
 
 from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, INT64, DType
-from tensorkiln.frontends.torch.call import Call, Operand, typed
+from tensorkiln.frontends.torch.call import Call, Operand, ranked, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.frontends.torch.tensors import dtype_of
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import elementwise
-from tensorkiln.ops.assertions import asserted
-from tensorkiln.ops.bits import bitcast
+from tensorkiln.ops.arithmetic import bitcast
+from tensorkiln.ops.data_checks import asserted
+from tensorkiln.ops.nn import layers
 
 _SAME = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p sigmoid silu sin sinh sqrt tan tanh"
 
@@ -201,3 +206,42 @@ def clamp(call: Call, x: Tensor, lowest: Operand | None, highest: Operand | None
     x = call.computed(x)
     x = x if lowest is None else ops.maximum(x, call.computed(lowest))
     return x if highest is None else ops.minimum(x, call.computed(highest))
+
+
+@converter("gelu")
+def gelu(call: Call, x: Tensor, *, approximate: str) -> Tensor:
+    return ops.elementwise("gelu_tanh" if approximate == "tanh" else "gelu", x)
+
+
+@converter("leaky_relu")
+def leaky_relu(call: Call, x: Tensor, slope: Operand) -> Tensor:
+    return layers.leaky_relu(call.computed(x), call.computed(slope))
+
+
+@converter("elu")
+def elu(call: Call, x: Tensor, alpha: Operand, scale: Operand, input_scale: Operand) -> Tensor:
+    x = call.computed(x)
+    below = scaled(ops.elementwise("expm1", scaled(x, input_scale)), alpha)
+    return scaled(ops.select(ops.less(x, 0), below, x), scale)
+
+
+@converter("_softmax", "_log_softmax")
+def softmax(call: Call, x: Tensor, axis: int) -> Tensor:
+    return ops.softmax(ops.cast(ranked(x), call.dtype), axis, is_log=call.name == "_log_softmax")
+
+
+@converter("mm", "bmm", "mv", "dot", "matmul")
+def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return ops.matmul(a, b)
+
+
+@converter("addmm", "baddbmm")
+def add_product(call: Call, addend: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand) -> Tensor:
+    product = scaled(ops.matmul(a, b), alpha)
+    return product if beta == 0 else ops.add(product, scaled(addend, beta))
+
+
+@converter("linear")
+def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = ops.matmul(x, ops.move_axis(weight, 0, -1))
+    return product if bias is None else ops.add(product, ops.cast(bias, product.dtype))

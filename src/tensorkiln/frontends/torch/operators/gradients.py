@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from tensorkiln import ops
 from tensorkiln.dtypes import INT64
 from tensorkiln.frontends.torch.call import Call
-from tensorkiln.frontends.torch.operators.losses import MEAN
-from tensorkiln.frontends.torch.operators.sliding import (
+from tensorkiln.frontends.torch.operators.conv_pool import (
     Numbers,
     batched,
     bins,
@@ -17,14 +16,15 @@ from tensorkiln.frontends.torch.operators.sliding import (
     unbatched,
     windows_of,
 )
+from tensorkiln.frontends.torch.operators.losses import MEAN
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.batches import channel_sums
-from tensorkiln.ops.embeddings import SumRows
-from tensorkiln.ops.gradients import conv_input_gradient, conv_weight_gradient
-from tensorkiln.ops.layers import overhanging, tap_counts, widened
-from tensorkiln.ops.spreading import spread_length
-from tensorkiln.ops.unpooling import pool_gradient
+from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
+from tensorkiln.ops.grad.embedding import SumRows
+from tensorkiln.ops.grad.pool import pool_gradient
+from tensorkiln.ops.nn.conv_transpose import spread_length
+from tensorkiln.ops.nn.layers import overhanging, tap_counts, widened
+from tensorkiln.ops.nn.moments import channel_sums
 from tensorkiln.sizes import Size, divide_exactly
 
 

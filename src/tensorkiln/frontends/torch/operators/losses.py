@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln import ops
 from tensorkiln.frontends.torch.call import Call
-from tensorkiln.frontends.torch.operators.drawing import as_probability
+from tensorkiln.frontends.torch.operators.random import as_probability
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 

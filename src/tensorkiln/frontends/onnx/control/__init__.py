@@ -1,0 +1,1 @@
+"""Control flow, sequences and optionals, lowered to `If` and `Loop` over plain tensors."""

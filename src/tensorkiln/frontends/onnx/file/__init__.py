@@ -1,0 +1,1 @@
+"""Decoding ONNX files, with their weights mapped and not copied."""

@@ -1,0 +1,176 @@
+"""Convolution and pooling; transposed and deformable convolution, unpooling and Col2Im."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln import ops, sizes
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.arguments import as_length, required_sizes
+from tensorkiln.frontends.onnx.node import SourceNode, require_rank
+from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.graph import Tensor
+from tensorkiln.ops import Window
+from tensorkiln.ops.data_checks import in_range
+from tensorkiln.ops.indexing import scatter
+from tensorkiln.ops.nn.conv_transpose import add_patches, conv_transpose, locate_maxima, spread_length
+from tensorkiln.ops.nn.layers import average_pool, overhanging, per_channel, widened
+from tensorkiln.ops.nn.sampling import deformed_patches
+from tensorkiln.sizes import Size
+
+
+def windows_of(node: SourceNode, x: Tensor, kernel: Sequence[Size]) -> list[Window]:
+    """From the attributes `strides`, `dilations`, `pads` and `auto_pad`."""
+    rank = len(kernel)
+    strides, dilations = (node.integers(name, []) or [1] * rank for name in ("strides", "dilations"))
+    pads = node.integers("pads", []) or [0] * (2 * rank)
+    if not rank or not x.rank - 2 == rank == len(strides) == len(dilations) == len(pads) / 2:
+        raise ModelError(f"has a kernel {list(kernel)}, strides {strides} or pads {pads} that do not fit {x.type}")
+    if min(*strides, *dilations) < 1:
+        raise ModelError(f"needs positive strides and dilations, but got {strides} and {dilations}")
+    mode = node.choice("auto_pad", ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""], "NOTSET")
+    windows = [Window(*fields) for fields in zip(kernel, strides, dilations, pads, pads[rank:], strict=False)]
+    if mode == "VALID":
+        return [window._replace(before=0, after=0) for window in windows]
+    if mode.startswith("SAME"):
+        return [
+            _same(window, length, mode == "SAME_UPPER") for window, length in zip(windows, x.shape[2:], strict=True)
+        ]
+    return windows
+
+
+def _same(window: Window, length: Size, is_upper: bool) -> Window:
+    """Padded so that the window has a place for every stride."""
+    total = sizes.maximum(window.span - 1 - (length - 1) % window.stride, 0)
+    before = total // 2 if is_upper else (total + 1) // 2
+    # The window reaches no further into this than into the padding that the standard gives, and it is simpler.
+    return window._replace(before=before, after=total - before if isinstance(total, int) else window.span - 1 - before)
+
+
+def pool_windows(node: SourceNode, x: Tensor) -> list[Window]:
+    windows = windows_of(node, x, node.integers("kernel_shape"))
+    if not node.flag("ceil_mode") or node.text("auto_pad", "NOTSET") not in ("NOTSET", ""):
+        return windows
+    return overhanging(windows)
+
+
+@converter("Conv")
+def conv(node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    if kernel := node.integers("kernel_shape", []):
+        weights = ops.with_shape(weights, [*weights.shape[:2], *kernel])
+    windows, groups = windows_of(node, x, weights.shape[2:]), node.integer("group", 1)
+    ops.require_equal(x.shape[1], weights.shape[1] * groups, "got {0} channels, but its weights are for {1}")
+    y = ops.conv(x, weights, windows, groups)
+    return y if bias is None else ops.add(y, per_channel(bias, y))
+
+
+@converter("MaxPool", harmless=["storage_order"])
+def max_pool(node: SourceNode, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    windows = pool_windows(node, x)
+    maxima = ops.pool("maximum", x, windows)
+    return maxima, locate_maxima(x, maxima, windows, node.flag("storage_order")) if node.wants(1) else None
+
+
+@converter("AveragePool")
+def mean_pool(node: SourceNode, x: Tensor) -> Tensor:
+    counted = windows_of(node, x, node.integers("kernel_shape")) if node.flag("count_include_pad") else None
+    return average_pool(x, pool_windows(node, x), counted)
+
+
+@converter("LpPool", "GlobalLpPool")
+def lp_pool(node: SourceNode, x: Tensor) -> Tensor:
+    order = node.number("p", 2) if node.opset < 2 else node.integer("p", 2)
+    if order <= 0:
+        raise ModelError(f"needs a positive p, but got {order}")
+    powers = ops.elementwise("power", ops.elementwise("absolute", widened(x)), order)
+    if node.op_type == "LpPool":
+        total = ops.pool("add", powers, pool_windows(node, x))
+    else:
+        total = ops.reduce("add", powers, range(2, x.rank))
+    return ops.cast(ops.elementwise("power", total, 1 / order), x.dtype)
+
+
+@converter("GlobalAveragePool")
+def global_average_pool(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.cast(ops.mean(widened(x), range(2, x.rank)), x.dtype)
+
+
+@converter("GlobalMaxPool")
+def global_max_pool(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.reduce("maximum", x, range(2, x.rank))
+
+
+def _with_kernel(node: SourceNode, x: Tensor, weights: Tensor) -> Tensor:
+    require_rank(weights, "weights", x.rank)
+    return ops.with_shape(weights, [*weights.shape[:2], *(node.integers("kernel_shape", []) or weights.shape[2:])])
+
+
+@converter("ConvTranspose")
+def transposed_conv(node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    weights = _with_kernel(node, x, weights)
+    windows, mode = windows_of(node, x, weights.shape[2:]), node.text("auto_pad", "NOTSET")
+    ops.require_equal(x.shape[1], weights.shape[0], "got {0} channels, but its weights are for {1}")
+    extras = node.integers("output_padding", []) or [0] * len(windows)
+    lengths = node.integers("output_shape", [])[-len(windows) :]
+    if len(extras) != len(windows) or len(lengths) not in (0, len(windows)):
+        raise ModelError(f"has an output padding {extras} or an output shape {lengths} that does not fit {x.type}")
+    for axis, (window, places, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
+        if lengths or mode.startswith("SAME"):
+            whole = spread_length(window._replace(before=0, after=0), places) + extra
+            excess = whole - (lengths[axis] if lengths else places * window.stride)
+            before = sizes.maximum(excess if mode == "SAME_UPPER" else excess + 1, 0) // 2
+            windows[axis] = window._replace(before=before, after=excess - before - extra)
+        else:
+            windows[axis] = window._replace(after=window.after - extra)
+    return conv_transpose(x, weights, windows, node.integer("group", 1), bias)
+
+
+@converter("DeformConv")
+def deform_conv(
+    node: SourceNode,
+    x: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    weights = _with_kernel(node, x, weights)
+    windows, groups, movers = (
+        windows_of(node, x, weights.shape[2:]),
+        node.integer("group", 1),
+        node.integer("offset_group", 1),
+    )
+    if min(groups, movers) < 1:
+        raise ModelError(f"needs positive numbers of groups, but got {groups} and {movers}")
+    x = ops.with_shape(x, ops.with_axis(x.shape, 1, weights.shape[1] * groups))
+    ops.require(sizes.equals(x.shape[1] % movers, 0), "cannot cut {0} channels into {1} groups", x.shape[1], movers)
+    patches = deformed_patches(x, offsets, windows, movers, mask)
+    batch, channels, taps, *places = patches.shape
+    weights = ops.reshape(weights, [weights.shape[0], weights.shape[1] * taps, *[1] * len(places)])
+    y = ops.conv(
+        ops.reshape(patches, [batch, channels * taps, *places]), weights, [ops.Window(1)] * len(places), groups
+    )
+    return y if bias is None else ops.add(y, per_channel(bias, y))
+
+
+@converter("MaxUnpool")
+def max_unpool(node: SourceNode, x: Tensor, positions: Tensor, output_shape: Tensor | None = None) -> Tensor:
+    windows = windows_of(node, x, node.integers("kernel_shape"))
+    shape = [*x.shape[:2], *map(spread_length, windows, x.shape[2:])]
+    if output_shape is not None:
+        shape = required_sizes(node, "output_shape", ops.with_shape(output_shape, [x.rank]))
+    shape = [as_length(size, "sizes") for size in shape]
+    zeros = ops.full([sizes.product(shape)], 0, x.dtype)
+    positions = in_range(positions, "indices", 0, zeros.count - 1)
+    return ops.reshape(scatter(zeros, [None], [ops.with_shape(positions, x.shape)], x), shape)
+
+
+@converter("Col2Im")
+def col2im(node: SourceNode, patches: Tensor, image_shape: Tensor, block_shape: Tensor) -> Tensor:
+    require_rank(patches, "patches", 3)
+    space = [as_length(size, "sizes") for size in required_sizes(node, "image_shape", image_shape)]
+    kernel = [as_length(size, "sizes") for size in required_sizes(node, "block_shape", block_shape)]
+    windows = windows_of(node, ops.full([1, 1, *space], 0, patches.dtype), kernel)
+    if any(pad < 0 for pad in node.integers("pads", [])):
+        raise ModelError(f"needs pads that are not negative, but got {node.integers('pads')}")
+    return add_patches(patches, windows, space)

@@ -1,0 +1,100 @@
+"""Tensors that are made from attributes and sizes, and tensors that pass through unchanged."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size, required_sizes
+from tensorkiln.frontends.onnx.file.protos import AttributeProto
+from tensorkiln.frontends.onnx.node import SourceNode, require_rank
+from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
+from tensorkiln.graph import Tensor
+from tensorkiln.ops.nn.layers import widened
+from tensorkiln.sizes import LARGEST_AXIS, Size
+
+_PLAIN_VALUES = {
+    "value_float": (AttributeProto.FLOAT, FLOAT32),
+    "value_floats": (AttributeProto.FLOATS, FLOAT32),
+    "value_int": (AttributeProto.INT, INT64),
+    "value_ints": (AttributeProto.INTS, INT64),
+}
+
+
+@converter("Constant")
+def constant(node: SourceNode) -> Tensor:
+    for name, (kind, dtype) in _PLAIN_VALUES.items():
+        if node.has(name):
+            return ops.constant(node.attribute(name, kind), dtype)
+    if node.has("sparse_value"):
+        storage = node.scope.model.storage
+        return ops.constant(storage.dense(node.attribute("sparse_value", AttributeProto.SPARSE_TENSOR)))
+    if node.has("value_string") or node.has("value_strings"):
+        raise UnsupportedError("has elements of type string, which is not supported")
+    return ops.constant(node.array("value"))
+
+
+@converter("ConstantOfShape")
+def constant_of_shape(node: SourceNode, shape: Tensor) -> Tensor:
+    value = as_scalar(ops.constant(node.array("value") if node.has("value") else np.float32(0)), "value")
+    return ops.broadcast_to(value, [as_length(size, "sizes") for size in required_sizes(node, "shape", shape)])
+
+
+@converter("Shape")
+def shape(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.from_sizes(x.shape[node.integer("start", 0) : node.integer("end", x.rank)])
+
+
+@converter("Size")
+def size(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.scalar(x.count, INT64)
+
+
+@converter("Identity", takes_any_value=True)
+def identity(node: SourceNode, value: object) -> list[object]:
+    return [value]
+
+
+@converter("Range", harmless=["stash_type"])
+def arange(node: SourceNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    named = {"start": start, "limit": limit, "delta": delta}
+    first, last, step = (widened(as_scalar(x, name)) for name, x in named.items())
+    if start.dtype.is_integer or all(ops.sizes_in(x) is not None for x in (first, last, step)):
+        count = _count_steps(*(ops.as_sizes(x)[0] for x in (first, last, step)))
+    else:
+        ratio = ops.divide(ops.cast(ops.subtract(last, first), FLOAT64), ops.cast(step, FLOAT64))
+        # What is not a number, or is too large for an axis, becomes a length that is refused below.
+        capped = ops.select(ops.less(ratio, LARGEST_AXIS), ops.maximum(ratio, 0), LARGEST_AXIS + 1)
+        count = one_size(node, "limit", ops.cast(ops.elementwise("ceil", capped), INT64))
+    values = ops.cast(ops.iota(as_length(count, "a length")), first.dtype)
+    values = values if ops.number_in(step) == 1 else ops.multiply(values, step)
+    return ops.cast(values if ops.number_in(first) == 0 else ops.add(values, first), start.dtype)
+
+
+def _count_steps(start: Size, limit: Size, delta: Size) -> Size:
+    ops.require(sizes.differs(delta, 0), "needs a step other than 0")
+    distance = sizes.select(sizes.less(delta, 0), start - limit, limit - start)
+    return sizes.maximum(sizes.ceil_divide(distance, sizes.maximum(delta, -delta, 1)), 0)
+
+
+def _diagonals(rows: Size, columns: Size) -> Tensor:
+    """For each element of a matrix, how far it lies above the main diagonal."""
+    return ops.subtract(ops.iota(columns), ops.unsqueeze(ops.iota(rows), 1))
+
+
+@converter("EyeLike")
+def eye_like(node: SourceNode, x: Tensor) -> Tensor:
+    require_rank(x, "an input", 2)
+    return ops.cast(ops.equal(_diagonals(*x.shape), node.integer("k", 0)), node.dtype("dtype", x.dtype))
+
+
+@converter("Trilu", domain=MICROSOFT)
+@converter("Trilu")
+def triangle(node: SourceNode, x: Tensor, k: Tensor | None = None) -> Tensor:
+    if x.rank < 2:
+        raise ModelError(f"needs matrices, but got {x.type}")
+    diagonals, border = _diagonals(*x.shape[-2:]), 0 if k is None else as_scalar(k, "k")
+    is_kept = ops.less_equal(border, diagonals) if node.flag("upper", True) else ops.less_equal(diagonals, border)
+    return ops.select(is_kept, x, 0)

@@ -1,0 +1,152 @@
+"""Softmax, the norms and the cross-entropy losses."""
+
+from __future__ import annotations
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT32, INT64
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.node import SourceNode, checked_axes
+from tensorkiln.frontends.onnx.operators.reduction import FORMULAS
+from tensorkiln.frontends.onnx.operators.shapes import as_matrix
+from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.graph import Tensor
+from tensorkiln.ops.data_checks import in_range
+from tensorkiln.ops.nn.layers import affine, in_groups, moments, per_channel, statistics, widened
+
+
+@converter("Softmax", "LogSoftmax")
+def softmax(node: SourceNode, x: Tensor) -> Tensor:
+    is_log = node.op_type == "LogSoftmax"
+    axis = node.axis(x.rank, default=-1 if node.opset >= 13 or x.rank == 1 else 1)
+    if node.opset >= 13 or all(size == 1 for size in x.shape[axis + 1 :]):
+        return ops.softmax(x, axis, is_log=is_log)
+    return ops.reshape(ops.softmax(as_matrix(x, axis), 1, is_log=is_log), x.shape)
+
+
+def _require_channels(x: Tensor) -> None:
+    if x.rank < 2:
+        raise ModelError(f"needs a tensor with batch and channel axes, but got {x.type}")
+
+
+@converter("LayerNormalization", harmless=["stash_type"])
+def layer_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    axes, epsilon = range(node.axis(x.rank, default=-1), x.rank), node.number("epsilon", 1e-5)
+    y = affine(ops.normalize(x, axes, epsilon), scale, bias)
+    if node.output_count == 1:
+        return [y]
+    return [y, *statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=True)]
+
+
+@converter("RMSNormalization", "SimplifiedLayerNormalization", harmless=["stash_type"])
+def rms_norm(node: SourceNode, x: Tensor, scale: Tensor) -> list[Tensor]:
+    """ONNX Runtime's optimiser writes the second name into the standard domain."""
+    axes, epsilon = range(node.axis(x.rank, default=-1), x.rank), node.number("epsilon", 1e-5)
+    y = affine(ops.cast(ops.normalize(x, axes, epsilon, is_centered=False), scale.dtype), scale)
+    if node.output_count == 1:
+        return [y]
+    return [y, statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=False)[1]]
+
+
+@converter("InstanceNormalization")
+def instance_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    _require_channels(x)
+    y = ops.normalize(x, range(2, x.rank), node.number("epsilon", 1e-5))
+    return affine(y, per_channel(scale, x), per_channel(bias, x))
+
+
+def normalize_groups(x: Tensor, groups: int, epsilon: float, scale: Tensor, bias: Tensor) -> Tensor:
+    _require_channels(x)
+    grouped = in_groups(x, groups)
+    y = ops.normalize(grouped, range(2, grouped.rank), epsilon)
+    if scale.shape == (groups,):
+        return ops.reshape(affine(y, per_channel(scale, y), per_channel(bias, y)), x.shape)
+    return affine(ops.reshape(y, x.shape), per_channel(scale, x), per_channel(bias, x))
+
+
+@converter("GroupNormalization", harmless=["stash_type"])
+def group_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """Before opset 21 the scale and the bias had an element for each group."""
+    return normalize_groups(x, node.integer("num_groups"), node.number("epsilon", 1e-5), scale, bias)
+
+
+@converter("BatchNormalization", harmless=["momentum", "is_test"])
+def batch_norm(
+    node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
+) -> list[Tensor]:
+    wide = widened(ops.unsqueeze(x, 1) if x.rank == 1 else x)
+    _require_channels(wide)
+
+    def spread(parameter: Tensor) -> Tensor:
+        parameter = ops.cast(parameter, wide.dtype)
+        return per_channel(parameter, wide) if node.flag("spatial", True) else ops.unsqueeze(parameter, 0)
+
+    center, spread_out, running = spread(mean), spread(variance), []
+    if node.flag("training_mode") or (node.opset < 14 and node.wants(1)):
+        momentum = node.number("momentum", 0.9)
+        measured = moments(wide, [0, *range(2, wide.rank)])
+        for given, old, new in zip((mean, variance), (center, spread_out), measured, strict=True):
+            blend = ops.add(ops.multiply(old, momentum), ops.multiply(new, 1 - momentum))
+            running.append(ops.cast(ops.reshape(blend, given.shape), given.dtype))
+        center, spread_out = measured
+    factor = ops.divide(spread(scale), ops.sqrt(ops.add(spread_out, node.number("epsilon", 1e-5))))
+    y = affine(wide, factor, ops.subtract(spread(bias), ops.multiply(center, factor)))
+    return [ops.reshape(ops.cast(y, x.dtype), x.shape), *running]
+
+
+@converter("MeanVarianceNormalization")
+def mean_variance_norm(node: SourceNode, x: Tensor) -> Tensor:
+    """Until opset 9 it had the flags `across_channels` and `normalize_variance`."""
+    axes = node.integers("axes", [0, 1, 2, 3] if node.flag("across_channels") else [0, 2, 3])
+    mean, variance = moments(widened(x), checked_axes(axes, x.rank) or range(x.rank))
+    centred, deviation = ops.subtract(widened(x), mean), ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
+    return ops.cast(ops.divide(centred, deviation) if node.flag("normalize_variance", True) else centred, x.dtype)
+
+
+@converter("LpNormalization")
+def lp_norm(node: SourceNode, x: Tensor) -> Tensor:
+    if (order := node.integer("p", 2)) not in (1, 2):
+        raise ModelError(f"needs p to be 1 or 2, but it is {order}")
+    norm = FORMULAS[f"ReduceL{order}"](widened(x), [node.axis(x.rank, default=-1)])
+    return ops.cast(ops.select(ops.equal(norm, 0), 0, ops.divide(widened(x), norm)), x.dtype)
+
+
+@converter("LRN")
+def local_response_norm(node: SourceNode, x: Tensor) -> Tensor:
+    _require_channels(x)
+    size, wide = node.integer("size"), widened(x)
+    squares = ops.reshape(ops.multiply(wide, wide), [x.shape[0], 1, x.shape[1], sizes.product(x.shape[2:])])
+    nearby = ops.pool("add", squares, [ops.Window(size, before=(size - 1) // 2, after=size // 2), ops.Window(1)])
+    base = ops.add(
+        ops.multiply(ops.reshape(nearby, x.shape), node.number("alpha", 1e-4) / size), node.number("bias", 1)
+    )
+    return ops.cast(ops.divide(wide, ops.elementwise("power", base, node.number("beta", 0.75))), x.dtype)
+
+
+@converter("NegativeLogLikelihoodLoss")
+def likelihood_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+    if x.rank < 2 or not labels.dtype.is_integer:
+        raise ModelError(f"cannot score {x.type} against the labels {labels.type}")
+    wide = widened(x)
+    labels = ops.with_shape(ops.cast(labels, INT64), x.shape[:1] + x.shape[2:])
+    is_ignored = ops.equal(labels, node.integer("ignore_index")) if node.has("ignore_index") else None
+
+    def counted(values: Tensor) -> Tensor:
+        return values if is_ignored is None else ops.select(is_ignored, 0, values)
+
+    classes = in_range(counted(labels), "labels", 0, x.shape[1] - 1)
+    chosen = ops.gather(wide, [0, None, *range(1, labels.rank)], [classes], labels.shape)
+    if weights is None:
+        shares = ops.full(labels.shape, 1, wide.dtype)
+    else:
+        shares = ops.take(ops.cast(ops.with_shape(weights, [x.shape[1]]), wide.dtype), classes, 0)
+    loss = counted(ops.multiply(ops.elementwise("negate", chosen), shares))
+    if (reduction := node.choice("reduction", ["none", "sum", "mean"], "mean")) != "none":
+        loss, whole = (ops.reshape(ops.reduce("add", y, range(y.rank)), []) for y in (loss, counted(shares)))
+        loss = ops.divide(loss, whole) if reduction == "mean" else loss
+    return ops.cast(loss, x.dtype)
+
+
+@converter("SoftmaxCrossEntropyLoss")
+def cross_entropy_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor | None = None) -> list[Tensor]:
+    logarithms = ops.softmax(widened(x), 1, is_log=True)
+    return [ops.cast(y, x.dtype) for y in (likelihood_loss(node, logarithms, labels, weights), logarithms)]

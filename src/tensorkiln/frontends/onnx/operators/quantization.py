@@ -1,0 +1,167 @@
+"""Linear quantisation, and products of quantised tensors. Sums are exact, in int32."""
+
+from __future__ import annotations
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT32, INT32, UINT8, DType
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.arguments import as_scalar
+from tensorkiln.frontends.onnx.node import SourceNode, require_rank
+from tensorkiln.frontends.onnx.operators.arithmetic import saturating_cast
+from tensorkiln.frontends.onnx.operators.conv_pool import conv
+from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
+from tensorkiln.graph import Tensor
+from tensorkiln.ops.nn.layers import widened
+from tensorkiln.ops.nn.resize import Ruler, stretch
+from tensorkiln.ops.quantized import qdq
+from tensorkiln.ops.quantized.qdq import to_levels
+
+
+def _spread(node: SourceNode, parameter: Tensor, x: Tensor) -> Tensor:
+    """A scale or a zero point, for the whole tensor, for an axis or for blocks, so that it broadcasts over `x`."""
+    block = node.integer("block_size", 0)
+    if parameter.count == 1 and not block:
+        return ops.reshape(parameter, [])
+    axis = node.axis(x.rank, default=1 if x.rank > 1 else 0)
+    if block <= 0:
+        require_rank(parameter, "scales and zero points", 1)
+        return ops.along(ops.broadcast_to(parameter, [x.shape[axis]]), axis, x.rank)
+    blocks = ops.with_shape(parameter, ops.with_axis(x.shape, axis, sizes.ceil_divide(x.shape[axis], block)))
+    return stretch(blocks, axis, Ruler(x.shape[axis], 1, 0, block), "floor")
+
+
+def _centred(levels: Tensor, zero: Tensor | None) -> Tensor:
+    return qdq.dequantize(levels, ops.scalar(1, INT32), zero)
+
+
+def _output_type(node: SourceNode, name: str, default: DType) -> DType:
+    return node.dtype(name) if node.integer(name, 0) else default
+
+
+@converter("QuantizeLinear", harmless=["axis", "saturate"])
+@converter("QuantizeLinear", domain=MICROSOFT, harmless=["axis", "saturate"])
+def quantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    dtype = _output_type(node, "output_dtype", UINT8 if zero is None else zero.dtype)
+    if zero is not None and zero.dtype is not dtype:
+        raise ModelError(f"should give {dtype}, but got a zero point of type {zero.dtype}")
+    precision = _output_type(node, "precision", x.dtype if x.dtype is scale.dtype and x.dtype.is_float else FLOAT32)
+    x, scale, zero = (
+        ops.cast(x, precision),
+        ops.cast(_spread(node, scale, x), precision),
+        zero and _spread(node, zero, x),
+    )
+    if dtype.is_integer:
+        return qdq.quantize(x, scale, zero or ops.scalar(0, dtype))
+    scaled = ops.divide(x, scale)
+    if zero is not None and (dtype.bits < 8 or ops.number_in(zero) != 0):
+        scaled = ops.add(widened(scaled), widened(zero))
+    return saturating_cast(scaled, dtype) if node.flag("saturate", True) else ops.cast(scaled, dtype)
+
+
+@converter("DequantizeLinear", harmless=["axis"])
+@converter("DequantizeLinear", domain=MICROSOFT, harmless=["axis"])
+def dequantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    dtype = _output_type(node, "output_dtype", scale.dtype)
+    scale = scale if scale.dtype is dtype else ops.cast(scale, FLOAT32)
+    if not x.dtype.is_integer:
+        wide = ops.cast(x, FLOAT32)
+        if zero is not None and ops.number_in(zero) != 0:
+            wide = ops.subtract(wide, ops.cast(_spread(node, zero, x), FLOAT32))
+        return ops.cast(ops.multiply(wide, ops.cast(_spread(node, scale, x), FLOAT32)), dtype)
+    block = node.integer("block_size", 0)
+    if block <= 0 or x.shape[axis := node.axis(x.rank, default=1 if x.rank > 1 else 0)] % block != 0:
+        return ops.cast(qdq.dequantize(x, _spread(node, scale, x), zero and _spread(node, zero, x)), dtype)
+
+    # With an axis for the blocks, a product can tell that they are blocks, and leave its weights quantised.
+    coarse = ops.with_axis(x.shape, axis, x.shape[axis] // block)
+    scale, zero = (
+        ops.unsqueeze(ops.with_shape(scale, coarse), axis + 1),
+        zero and ops.unsqueeze(ops.with_shape(zero, coarse), axis + 1),
+    )
+    levels = ops.reshape(x, ops.with_axis(scale.shape, axis + 1, block))
+    return ops.cast(ops.reshape(qdq.dequantize(levels, scale, zero), x.shape), dtype)
+
+
+@converter("DynamicQuantizeLinear")
+def quantize_dynamically(node: SourceNode, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if x.dtype is not FLOAT32:
+        raise ModelError(f"needs float32, but got {x.dtype}")
+    # Rows are swept on all threads, and little is left to do on one.
+    lowest, highest = qdq.row_ranges(_as_rows(x))
+    lowest = ops.minimum(ops.reshape(ops.reduce("minimum", lowest, range(lowest.rank)), []), 0)
+    highest = ops.maximum(ops.reshape(ops.reduce("maximum", highest, range(highest.rank)), []), 0)
+    scale = ops.select(ops.equal(lowest, highest), 1, ops.divide(ops.subtract(highest, lowest), UINT8.highest))
+    zero = to_levels(ops.divide(ops.subtract(0, lowest), scale), ops.scalar(0, UINT8))
+    return qdq.quantize(x, scale, zero), scale, zero
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """Images lie in memory with their channels last."""
+    return ops.move_axis(x, 1, -1) if x.rank > 3 else x if x.rank else ops.unsqueeze(x, 0)
+
+
+def _per_row(parameter: Tensor, a: Tensor) -> Tensor:
+    return ops.unsqueeze(parameter, 1) if parameter.rank == 1 and a.rank > 1 else parameter
+
+
+def _per_filter(parameter: Tensor, axis: int, weights: Tensor) -> Tensor:
+    if parameter.count == 1:
+        return ops.reshape(parameter, [])
+    return ops.along(ops.broadcast_to(parameter, weights.shape[:1]), axis, weights.rank)
+
+
+@converter("MatMulInteger")
+def integer_matmul(
+    node: SourceNode, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    return ops.matmul(_centred(a, a_zero and _per_row(a_zero, a)), _centred(b, b_zero))
+
+
+@converter("ConvInteger")
+def integer_conv(
+    node: SourceNode, x: Tensor, weights: Tensor, x_zero: Tensor | None = None, weights_zero: Tensor | None = None
+) -> Tensor:
+    centred = _centred(x, x_zero and as_scalar(x_zero, "x_zero_point"))
+    return conv(node, centred, _centred(weights, weights_zero and _per_filter(weights_zero, 0, weights)))
+
+
+def _requantize(sums: Tensor, a_scale: Tensor, b_scale: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    factor = widened(ops.divide(ops.multiply(a_scale, b_scale), scale))
+    return to_levels(ops.multiply(ops.cast(sums, factor.dtype), factor), zero)
+
+
+@converter("QLinearMatMul")
+def quantized_matmul(
+    node: SourceNode,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+) -> Tensor:
+    sums = integer_matmul(node, a, b, a_zero, b_zero)
+    a_scale, b_scale, scale, zero = (ops.reshape(x, []) if x.count == 1 else x for x in (a_scale, b_scale, scale, zero))
+    return _requantize(sums, _per_row(a_scale, a), b_scale, _per_row(scale, a), _per_row(zero, a))
+
+
+@converter("QLinearConv")
+def quantized_conv(
+    node: SourceNode,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weights: Tensor,
+    weights_scale: Tensor,
+    weights_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:
+    sums = integer_conv(node, x, weights, x_zero, weights_zero)
+    if bias is not None:
+        sums = ops.add(sums, _per_filter(bias, 1, weights))
+    x_scale, scale, zero = as_scalar(x_scale, "x_scale"), as_scalar(scale, "y_scale"), as_scalar(zero, "y_zero_point")
+    return _requantize(sums, x_scale, _per_filter(weights_scale, 1, weights), scale, zero)

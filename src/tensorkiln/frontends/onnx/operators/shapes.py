@@ -1,0 +1,172 @@
+"""The same elements in another shape or order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln import ops, sizes
+from tensorkiln.errors import ModelError, ReshapeError
+from tensorkiln.frontends.onnx.arguments import as_length, axes_from, is_from_data, one_size, required_sizes
+from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, checked_axis, require_rank
+from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.graph import Tensor
+from tensorkiln.ops.nn.layers import divided
+from tensorkiln.sizes import Size
+
+
+@converter("Reshape", harmless=["allowzero"])
+def reshape(node: SourceNode, x: Tensor, shape: Tensor | None = None) -> Tensor:
+    wanted = required_sizes(node, "shape", shape)
+    copied = [None if node.flag("allowzero") or axis >= x.rank else x.shape[axis] for axis in range(len(wanted))]
+    computed = [not isinstance(size, int) and not is_from_data(size) for size in wanted]
+    if any(computed) and not _may_take_as_sizes(node, x, wanted, copied, computed):
+        computed = [False] * len(wanted)
+    entries = [
+        (as_length(size, "sizes"), 0) if is_computed else _entry(size, own)
+        for size, own, is_computed in zip(wanted, copied, computed, strict=True)
+    ]
+    open_count = sizes.total(is_open for _, is_open in entries)
+    ops.require(sizes.at_most(open_count, 1), "can work out only one size, but got -1 for {0}", open_count)
+    given = sizes.product(size for size, _ in entries)
+    rest = 0 if given == 0 else x.count // given
+    result = [
+        sizes.select(is_open, rest, size)
+        if isinstance(is_open, int)
+        else as_length(sizes.select(is_open, rest, size), "sizes")
+        for size, is_open in entries
+    ]
+    places = ", ".join(f"{{{place + 1}}}" for place in range(len(wanted)))
+    holds = sizes.equals(x.count, sizes.product(result))
+    ops.require(holds, f"cannot reshape {{0}} elements to ({places})", x.count, *wanted)
+    return ops.reshape(x, result)
+
+
+def _may_take_as_sizes(
+    node: SourceNode, x: Tensor, wanted: Sequence[Size], copied: Sequence[Size | None], computed: Sequence[bool]
+) -> bool:
+    """Whether the entries that are computed from the sizes of tensors can stand as they are. If so, runs check it.
+
+    To allow for a 0 or a -1 in each would bury every later size in conditions. A 0 that cannot be a copy, because the
+    elements would not add up, stays a 0: exporters mean an empty tensor by it.
+    """
+    if node.name in node.scope.model.exact_reshapes:
+        return False
+    rows = list(zip(wanted, copied, computed, strict=True))
+    holds = sizes.all_of(sizes.at_most(0, size) for size, _, is_computed in rows if is_computed)
+    copies = sizes.total(
+        sizes.equals(size, 0) * own
+        for size, own, is_computed in rows
+        if is_computed and own is not None and own != size
+    )
+    if copies != 0:
+        given = sizes.product(
+            size if own is None or own == size else size + sizes.equals(size, 0) * own
+            for size, own, _ in rows
+            if size != -1
+        )
+        if -1 in wanted:
+            adds_up = sizes.differs(given, 0) * sizes.equals(x.count % sizes.maximum(given, 1), 0)
+        else:
+            adds_up = sizes.equals(x.count, given)
+        holds *= sizes.equals(sizes.differs(copies, 0) * adds_up, 0)
+    if not sizes.guess(holds):
+        return False
+    ops.require(holds, ReshapeError.CHECK)
+    return True
+
+
+def _entry(size: Size, copied: Size | None) -> tuple[Size, Size]:
+    """An entry of a new shape as a factor, and whether it is the -1 that stands for the rest. A 0 copies a size."""
+    ops.require(sizes.at_most(-1, size), "cannot reshape to the size {0}", size)
+    factor = size if copied is None else size + sizes.equals(size, 0) * copied
+    is_open = sizes.less(size, 0)
+    return (sizes.select(is_open, 1, factor) if isinstance(size, int) else sizes.maximum(factor, -size)), is_open
+
+
+def as_matrix(x: Tensor, axis: int) -> Tensor:
+    return ops.reshape(x, [sizes.product(x.shape[:axis]), sizes.product(x.shape[axis:])])
+
+
+@converter("Flatten")
+def flatten(node: SourceNode, x: Tensor) -> Tensor:
+    axis = node.integer("axis", 1)
+    return as_matrix(x, axis if axis == x.rank else checked_axis(axis, x.rank))
+
+
+@converter("Squeeze", limits="Without `axes`, a size that depends on data must not be 1.")
+def squeeze(node: SourceNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    dropped = axes_from(node, axes, x.rank)
+    if dropped is None or (not dropped and axes is None):
+        dropped = [axis for axis, size in enumerate(x.shape) if node.scope.model.is_one(size)]
+        for axis, size in enumerate(x.shape):
+            if axis not in dropped:
+                ops.require(sizes.differs(size, 1), f"was compiled to keep axis {axis}, which now has the size 1")
+    for axis in dropped:
+        ops.require_equal(x.shape[axis], 1, f"cannot drop axis {axis}, whose size is {{0}}")
+    return ops.squeeze(ops.with_shape(x, [1 if i in dropped else size for i, size in enumerate(x.shape)]), *dropped)
+
+
+@converter("Unsqueeze")
+def unsqueeze(node: SourceNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    added = node.integers("axes") if axes is None else node.known_integers(axes)
+    return ops.unsqueeze(x, *checked_axes(added, x.rank + len(added)))
+
+
+@converter("Transpose")
+def transpose(node: SourceNode, x: Tensor) -> Tensor:
+    order = checked_axes(node.integers("perm", range(x.rank)[::-1]), x.rank)
+    if len(order) != x.rank:
+        raise ModelError(f"cannot permute {x.type} by {order}")
+    return ops.transpose(x, order)
+
+
+@converter("Expand")
+def expand(node: SourceNode, x: Tensor, shape: Tensor) -> Tensor:
+    wanted = [as_length(size, "sizes") for size in required_sizes(node, "shape", shape)]
+    full = ops.broadcast_shape(x.shape, wanted)
+    for size, result in zip(reversed(wanted), reversed(full), strict=False):
+        fits = sizes.any_of([sizes.equals(size, result), sizes.equals(size, 1)])
+        ops.require(fits, "needs the sizes {0} and {1} to agree", size, result)
+    return ops.broadcast_to(x, full)
+
+
+@converter("Tile")
+def tile(node: SourceNode, x: Tensor, repeats: Tensor, axis: Tensor | None = None) -> Tensor:
+    if axis is None:
+        counts: Sequence[Size] = required_sizes(node, "repeats", repeats)
+    else:
+        counts = ops.with_axis(
+            [1] * x.rank, checked_axis(int(node.known(axis)), x.rank), one_size(node, "tiles", repeats)
+        )
+    if len(counts) != x.rank:
+        raise ModelError(f"needs a count for each axis of {x.type}, but got {len(counts)}")
+    pairs = [(as_length(count, "counts"), size) for count, size in zip(counts, x.shape, strict=True)]
+    apart = ops.reshape(x, [size for _, own in pairs for size in (1, own)])
+    repeated = ops.broadcast_to(apart, [size for pair in pairs for size in pair])
+    return ops.reshape(repeated, [count * size for count, size in pairs])
+
+
+def _block_size(node: SourceNode, x: Tensor) -> tuple[int, bool]:
+    require_rank(x, "an input", 4)
+    if (block := node.integer("blocksize")) < 1:
+        raise ModelError(f"needs a positive blocksize, but got {block}")
+    return block, node.choice("mode", ["DCR", "CRD"], "DCR") == "DCR"
+
+
+@converter("DepthToSpace")
+def depth_to_space(node: SourceNode, x: Tensor) -> Tensor:
+    block, is_depth_last = _block_size(node, x)
+    batch, channels, height, width = x.shape
+    depth = divided(channels, block * block)
+    split = ops.reshape(x, [batch, *((block, block, depth) if is_depth_last else (depth, block, block)), height, width])
+    moved = ops.transpose(split, (0, 3, 4, 1, 5, 2) if is_depth_last else (0, 1, 4, 2, 5, 3))
+    return ops.reshape(moved, [batch, depth, height * block, width * block])
+
+
+@converter("SpaceToDepth")
+def space_to_depth(node: SourceNode, x: Tensor) -> Tensor:
+    block, is_depth_last = _block_size(node, x)
+    (batch, depth), (height, width) = x.shape[:2], (divided(size, block) for size in x.shape[2:])
+    split = ops.reshape(x, [batch, depth, height, block, width, block])
+    moved = ops.transpose(split, (0, 3, 5, 1, 2, 4) if is_depth_last else (0, 1, 3, 5, 2, 4))
+    return ops.reshape(moved, [batch, depth * block * block, height, width])

@@ -1,0 +1,144 @@
+"""The norms of one sample. Each also gives the statistics that its backward pass reads, if they are used.
+
+Batch norm, forward and backward. In training each direction is one sweep for the statistics, and then a map.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from tensorkiln import ops
+from tensorkiln.dtypes import UINT8
+from tensorkiln.frontends.torch.call import Call, Operand, typed
+from tensorkiln.frontends.torch.registry import converter
+from tensorkiln.graph import Tensor
+from tensorkiln.ops.nn.layers import affine, in_groups, per_channel, statistics, widened
+from tensorkiln.ops.nn.moments import channel_count, channel_moments, channel_weighted_sums
+from tensorkiln.sizes import Size
+
+
+def _with_statistics(call: Call, y: Tensor, x: Tensor, axes: Sequence[int], epsilon: float) -> list[Tensor]:
+    is_wanted = call.wants(1) or call.wants(2)
+    return [y, *statistics(x, axes, epsilon, x.dtype.computed, is_centered=True)] if is_wanted else [y]
+
+
+def _per_channel(x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
+    return [None if vector is None else per_channel(vector, x) for vector in vectors]
+
+
+@converter("native_layer_norm")
+def layer_norm(
+    call: Call, x: Tensor, shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, epsilon: float
+) -> list[Tensor]:
+    axes = range(x.rank - len(shape), x.rank)
+    return _with_statistics(call, affine(ops.normalize(x, axes, epsilon), weight, bias), x, axes, epsilon)
+
+
+@converter("rms_norm")
+def rms_norm(call: Call, x: Tensor, shape: Sequence[Size], weight: Tensor | None, epsilon: float | None) -> Tensor:
+    epsilon = torch.finfo(getattr(torch, x.dtype.computed.label)).eps if epsilon is None else epsilon
+    return affine(ops.normalize(x, range(x.rank - len(shape), x.rank), epsilon, is_centered=False), weight)
+
+
+@converter("native_group_norm")
+def group_norm(
+    call: Call, x: Tensor, *, weight: Tensor | None, bias: Tensor | None, group: int, eps: float
+) -> list[Tensor]:
+    grouped = in_groups(x, group)
+    axes = range(2, grouped.rank)
+    y = affine(ops.reshape(ops.normalize(grouped, axes, eps), x.shape), *_per_channel(x, weight, bias))
+    y, *rest = _with_statistics(call, y, grouped, axes, eps)
+    return [y, *(ops.reshape(each, grouped.shape[:2]) for each in rest)]
+
+
+def _inverse_deviation(variance: Tensor, epsilon: Operand) -> Tensor:
+    return ops.divide(1, ops.sqrt(ops.add(variance, typed(epsilon, variance.dtype))))
+
+
+def _spread(vector: Tensor | None, x: Tensor) -> Tensor | None:
+    return None if vector is None else per_channel(vector, x)
+
+
+def _by_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: Operand) -> list[Tensor]:
+    """The result, and each channel's mean, inverse deviation and variance."""
+    x = widened(x)
+    mean, variance = channel_moments(x)
+    inverse = _inverse_deviation(variance, epsilon)
+    y = affine(ops.subtract(x, mean), affine(inverse, _spread(weight, x)), _spread(bias, x))
+    return [y, *(ops.reshape(each, [x.shape[1]]) for each in (mean, inverse, variance))]
+
+
+@converter("_native_batch_norm_legit_no_training")
+def by_running_statistics(
+    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *, eps: Operand
+) -> list[Tensor]:
+    x = widened(x)
+    factor = affine(_inverse_deviation(ops.cast(variance, x.dtype), eps), weight)
+    shift = affine(ops.elementwise("negate", ops.multiply(ops.cast(mean, x.dtype), factor)), None, bias)
+    return [affine(x, per_channel(factor, x), per_channel(shift, x)), *[ops.full([0], 0, x.dtype)] * 2]
+
+
+@converter("_native_batch_norm_legit.no_stats")
+def by_batch(call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float | Tensor) -> list[Tensor]:
+    if call.wants(1) or call.wants(2) or isinstance(eps, Tensor):
+        return _by_batch(x, weight, bias, eps)[:3]
+    axes = [0, *range(2, x.rank)]
+    y = ops.normalize(x, [axis for axis in axes if x.shape[axis] != 1] or axes, eps)
+    return [affine(y, _spread(weight, x), _spread(bias, x))]
+
+
+@converter("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional")
+def with_update(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    *,
+    momentum: Operand,
+    eps: Operand,
+    training: bool = True,
+) -> list[Tensor]:
+    running = [running_mean, running_variance]
+    if not training:
+        return [*by_running_statistics(call, x, weight, bias, *running, eps=eps), *running]
+    y, mean, inverse, variance = _by_batch(x, weight, bias, eps)
+    share, count = typed(momentum, y.dtype), channel_count(x)
+    unbiased = ops.multiply(variance, ops.divide(ops.scalar(count, y.dtype), count - 1))
+    updated = [
+        ops.add(ops.multiply(new, share), ops.multiply(ops.cast(old, y.dtype), ops.subtract(1, share)))
+        for old, new in zip(running, (mean, unbiased), strict=True)
+    ]
+    reserve = [ops.full([0], 0, UINT8)] if call.name == "_batch_norm_with_update_functional" else []
+    return [y, mean, inverse, *reserve, *updated]
+
+
+@converter("native_batch_norm_backward")
+def backward(
+    call: Call,
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    mean: Tensor,
+    inverse: Tensor,
+    is_training: bool,
+    epsilon: Operand,
+) -> list[Tensor]:
+    x, gradient = widened(x), ops.with_shape(widened(gradient), x.shape)
+    if not is_training:
+        mean, inverse = running_mean, _inverse_deviation(ops.cast(running_variance, x.dtype), epsilon)
+    mean, inverse = (per_channel(ops.cast(each, x.dtype), x) for each in (mean, inverse))
+    of_bias, correlation = channel_weighted_sums(gradient, x, mean)
+    of_weight = ops.multiply(correlation, inverse)
+    if is_training:
+        # The statistics depend on the input too, which takes out the gradient's mean and its slope along the input.
+        level, slope = (ops.divide(each, channel_count(x)) for each in (of_bias, ops.multiply(of_weight, inverse)))
+        # Spelled as `x - mean`, the difference would be shared with the forward pass, and stored for that.
+        gradient = ops.add(ops.subtract(gradient, level), ops.multiply(ops.subtract(mean, x), slope))
+    of_input = ops.multiply(gradient, affine(inverse, _spread(weight, x)))
+    return [of_input, *(ops.reshape(each, [x.shape[1]]) for each in (of_weight, of_bias))]

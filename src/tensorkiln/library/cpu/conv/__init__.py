@@ -1,0 +1,1 @@
+"""Convolution on CPUs: implicit GEMM, depthwise and Winograd."""

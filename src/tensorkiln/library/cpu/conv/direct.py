@@ -1,0 +1,97 @@
+"""Direct convolution of any rank on channels-last tensors, as a product whose rows are pixels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL
+from tensorkiln.graph import Node, Tensor
+from tensorkiln.kernel import KernelBuilder, Value, where
+from tensorkiln.library.cpu.gemm.loops import Gemm, multiply, pack_panels, pad_axis
+from tensorkiln.library.cpu.gemm.microkernels import choose_tile, dot_for
+from tensorkiln.library.plan import Epilogue, Plan, Read, Source, as_stored, channels_last
+from tensorkiln.ops.nn.conv_pool import margins, unpadded, window_sources
+from tensorkiln.ops.quantized.matmul import IntegerConv
+from tensorkiln.ops.views import numbers
+from tensorkiln.sizes import Index, Size, unflatten
+from tensorkiln.targets import Target
+
+#: With fewer channels than this, a tap is too short to pay for looking up its address.
+_FEW_CHANNELS = 16
+
+
+def plan_conv(node: Node, target: Target) -> Plan | None:
+    assert isinstance(node.operator, ops.Conv | IntegerConv)
+    (image, weights), windows, groups = node.inputs[:2], node.operator.windows, node.operator.groups
+    dtype, rank, dot = node.output.dtype.computed, image.rank, dot_for(node, target)
+    if dtype.bits < 32 or not all(isinstance(size, int) and size for size in weights.shape):
+        return None
+    flops = 2 * sizes.product(weights.shape[1:]) * node.output.count
+    image, weights = dot.convert(_pad_groups(image, groups, dot.depth)), pad_axis(as_stored(weights), 1, dot.depth)
+    filters, depth, *window_shape = numbers(weights.shape)
+    fill = dot.convert(fill_of(node))
+
+    # Once the padding is really there, the taps along the last axis are one run of memory.
+    joins_taps = depth < _FEW_CHANNELS and groups == 1 and windows[-1].dilation == 1 and window_shape[-1] > 1
+    if joins_taps:
+        image, windows = ops.pad(image, *margins(windows), fill), unpadded(windows)
+        depth, window_shape[-1] = depth * window_shape[-1], 1
+
+    pixels = (node.output.shape[0], *node.output.shape[2:])
+    columns, taps = filters // groups, math.prod(window_shape)
+    tile = choose_tile(target, dtype, columns, dot)
+    product = Gemm(tile, (groups,), sizes.product(pixels), columns, depth // dot.depth, taps)
+    matrices = ops.reshape(ops.transpose(weights, channels_last(rank)), (groups, columns, taps * depth))
+    matrices = ops.move_axis(matrices, 1, 2)
+
+    def build(
+        k: KernelBuilder, epilogue: Epilogue, x: Source, panels: Source, padding: Source, *shortfalls: Source
+    ) -> None:
+        store = epilogue(channels_last(rank))
+
+        def locate_row(group: Index, row: Size) -> Iterator[tuple[Size, Value]]:
+            batch, *places = unflatten(row, pixels)
+            for tap in k.loops(window_shape):
+                address = x.pointer((batch, group[0] * depth, *window_sources(windows, tuple(places), tap))).integer
+                is_inside = sizes.product(map(ops.Window.is_inside, windows, places, tap, x.shape[2:]))
+                if is_inside != 1:
+                    address = where(k.value(is_inside, BOOL), address, padding.pointer((0,)).integer)
+                yield sizes.flatten(tap, window_shape), address
+
+        def finish(group: Index, row: Size, column: Size, total: Value) -> None:
+            batch, *places = unflatten(row, pixels)
+            total = sum((each[*group, 0, column] for each in shortfalls), total)
+            store((batch, group[0] * columns + column, *places), total)
+
+        multiply(
+            k,
+            product,
+            locate_row,
+            lambda group, panel, steps: panels.pointer((*group, panel, steps.start, 0)),
+            finish,
+            left=x.storage,
+        )
+
+    reads = [
+        Read(image, order=channels_last(rank), dense_axes=2 if joins_taps else 1, widens=True),
+        Read.dense(pack_panels(matrices, tile)),
+        Read.dense(ops.broadcast_to(fill, [depth])),
+        *map(Read, dot.shortfalls(matrices)),
+    ]
+    return Plan(dot.label("conv"), reads, build, flops)
+
+
+def fill_of(conv: Node) -> Tensor:
+    """The scalar that a convolution's padding holds."""
+    return conv.inputs[2] if isinstance(conv.operator, IntegerConv) else ops.scalar(0, conv.inputs[0].dtype)
+
+
+def _pad_groups(image: Tensor, groups: int, multiple: int) -> Tensor:
+    """With channels of zeros at the end of each group, up to a multiple."""
+    batch, channels, *space = image.shape
+    if channels // groups % multiple == 0:
+        return image
+    padded = pad_axis(ops.reshape(image, (batch, groups, channels // groups, *space)), 2, multiple)
+    return ops.reshape(padded, (batch, groups * padded.shape[2], *space))

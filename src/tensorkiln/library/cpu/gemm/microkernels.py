@@ -1,0 +1,331 @@
+"""The steps that a product can be made of. An instruction set's integer dot product is one entry here.
+
+A step takes `depth` neighbouring elements of a row, as one word that goes to every lane, and as many elements of each
+lane's column, which a panel holds side by side. Every step is exact. x86's `pmaddubsw` saturates, so it serves only
+for weights that are too small to make it.
+
+The register tile that every product is made of.
+Sums of outer products: the register tile for a left operand whose depth is not the axis that runs along memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.dtypes import FLOAT32, HALVES, INT8, INT16, INT32, INT64, UINT8, DType
+from tensorkiln.graph import Node, Tensor
+from tensorkiln.kernel import (
+    ADDRESS,
+    Builder,
+    Function,
+    KernelBuilder,
+    Opcode,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    multiply_add,
+)
+from tensorkiln.library.cpu.partition import blocks
+from tensorkiln.ops.quantized.matmul import LARGEST_SAFE_PAIR, IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.qdq import with_sign
+from tensorkiln.sizes import Size, ceil_divide, equals, guess, less, round_up
+from tensorkiln.targets import Target
+
+
+@dataclass(frozen=True)
+class Dot:
+    name: str
+    #: `add(row, columns, sums)`, on whole registers.
+    add: Callable[[Value, Value, Value], Value]
+    #: What a left operand of uint8 is converted to. With None, both operands are of the sums' own type.
+    left: DType | None = None
+    #: If it takes several instructions: the registers for their results, and as many for each vector of the panel.
+    spares: int = 0
+
+    @property
+    def depth(self) -> int:
+        return INT32.itemsize // self.left.itemsize if self.left else 1
+
+    def convert(self, left: Tensor) -> Tensor:
+        """The left operand as the step reads it. The conversion fuses behind whatever makes the operand."""
+        if left.dtype in HALVES:
+            return left
+        return with_sign(left, INT8) if self.left is INT8 else ops.cast(left, self.left or left.dtype.computed)
+
+    def shortfalls(self, matrices: Tensor) -> list[Tensor]:
+        """What `convert` takes away from the sums of each column, if it takes anything."""
+        if self.left is not INT8:
+            return []
+        return [ops.multiply(ops.reduce("add", ops.cast(matrices, INT32), [-2]), -INT8.lowest)]
+
+    def words(self, panel: Pointer) -> Pointer:
+        """A panel as one element for each step and column."""
+        return panel.as_type(DType.of(f"int{8 * self.depth}")) if self.left else panel
+
+    def label(self, kind: str) -> str:
+        return f"int8 {kind}" if self.left else kind
+
+
+def _intrinsic(name: str, result: Type, *operands: Value) -> Value:
+    return operands[0].builder.pure(Opcode.INTRINSIC, result, *operands, detail=f"llvm.{name}")
+
+
+def _add_quads_x86(row: Value, columns: Value, sums: Value) -> Value:
+    name = f"x86.avx512.vpdpbusd.{32 * sums.lanes}"
+    return _intrinsic(name, sums.type, sums, row.bitcast(UINT8), columns.bitcast(INT8))
+
+
+def _add_quads_arm(row: Value, columns: Value, sums: Value) -> Value:
+    return _intrinsic("aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, row.bitcast(INT8), columns.bitcast(INT8))
+
+
+def _multiply_pairs_x86(a: Value, b: Value) -> Value:
+    name = {8: "sse2.pmadd.wd", 16: "avx2.pmadd.wd", 32: "avx512.pmaddw.d.512"}[a.lanes]
+    return _intrinsic(f"x86.{name}", Type(INT32, a.lanes // 2), a, b)
+
+
+def _add_pairs_x86(row: Value, columns: Value, sums: Value) -> Value:
+    return sums + _multiply_pairs_x86(row.bitcast(INT16), columns.bitcast(INT8).to(INT16))
+
+
+def _add_small_quads_x86(row: Value, columns: Value, sums: Value) -> Value:
+    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[sums.lanes]
+    pairs = _intrinsic(f"x86.{name}", Type(INT16, 2 * sums.lanes), row.bitcast(UINT8), columns.bitcast(INT8))
+    return sums + _multiply_pairs_x86(pairs, sums.builder.constant(1, INT16, pairs.lanes))
+
+
+def _add_pairs(row: Value, columns: Value, sums: Value) -> Value:
+    """In a form that becomes widening multiply-adds, on a target that has them."""
+    first = row.to(INT16).to(INT32) * ((columns << 8) >> 8).to(INT32)
+    second = (row >> 16).to(INT16).to(INT32) * (columns >> 8).to(INT32)
+    return sums + first + second
+
+
+MULTIPLY_ADD = Dot("multiply", multiply_add)
+_QUADS = {"vnni": Dot("vnni", _add_quads_x86, UINT8), "dotprod": Dot("sdot", _add_quads_arm, INT8)}
+_PAIRS_X86 = Dot("pmaddwd", _add_pairs_x86, INT16, spares=1)
+_PAIRS = Dot("pairs", _add_pairs, INT16, spares=2)
+_SMALL_QUADS_X86 = Dot("pmaddubsw", _add_small_quads_x86, UINT8, spares=1)
+
+
+def _cannot_saturate(weights: Tensor, axis: int) -> bool:
+    """Whether each pair of neighbours along the depth is small enough for `pmaddubsw`, whatever it is multiplied by."""
+    if not weights.is_constant:
+        return False
+    levels = np.moveaxis(ops.value_of(weights), axis, 0)
+    pairs = levels[:-1:2].astype(np.int16) + levels[1::2]
+    return bool(np.abs(pairs).max(initial=0) <= LARGEST_SAFE_PAIR)
+
+
+def integer_dot(target: Target, weights: Tensor, depth_axis: int) -> Dot:
+    if target.integer_dot:
+        return _QUADS[target.integer_dot]
+    if "+avx2" in target.features and _cannot_saturate(weights, depth_axis):
+        return _SMALL_QUADS_X86
+    return _PAIRS_X86 if target.architecture == "x86-64" else _PAIRS
+
+
+def dot_for(node: Node, target: Target) -> Dot:
+    if not isinstance(node.operator, IntegerMatMul | IntegerConv):
+        return MULTIPLY_ADD
+    return integer_dot(target, node.inputs[1], 1 if isinstance(node.operator, IntegerConv) else -2)
+
+
+CACHE_LINE = 64
+#: One turn of the innermost loop takes about this much of a panel, so that its overhead is small on any target.
+_TURN_BYTES = 256
+
+Sums = list[list[Variable]]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` by `vectors` accumulators. Each step broadcasts one element for each row, and loads each vector once."""
+
+    dtype: DType
+    lanes: int
+    rows: int
+    vectors: int
+    dot: Dot = MULTIPLY_ADD
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def cells(self) -> Iterator[tuple[int, int]]:
+        return ((row, vector) for row in range(self.rows) for vector in range(self.vectors))
+
+    def zeros(self, k: Builder) -> Sums:
+        return [[k.variable(0, self.dtype, lanes=self.lanes) for _ in range(self.vectors)] for _ in range(self.rows)]
+
+    def step(self, sums: Sums, load_left: Callable[[int], Value], load_right: Callable[[int], Value]) -> None:
+        """Add one outer product. The loaders hide the layout, so matmul, conv and attention share this."""
+        right = [load_right(vector) for vector in range(self.vectors)]
+        for row, row_sums in enumerate(sums):
+            left = load_left(row).splat(self.lanes)
+            for total, vector in zip(row_sums, right, strict=True):
+                total.set(self.dot.add(left, vector, total.get()))
+
+
+def choose_tile(target: Target, dtype: DType, columns: Size, dot: Dot = MULTIPLY_ADD) -> Tile:
+    """The tile that wastes least on a result of this width."""
+    # Rows, vectors, and the share of peak speed that their ratio of loads to arithmetic allows.
+    # Each row takes a general register for its address, which is why narrow tiles are no taller.
+    if target.vector_registers >= 32:
+        shapes = [(6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.92), (8, 1, 0.65)]
+    elif target.has_fma:
+        shapes = [(4, 3, 1.0), (6, 2, 0.98), (8, 1, 0.65)]
+    else:  # Each product needs a register on its way to the sum.
+        shapes = [(6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.65)]
+    shapes = [shape for shape in shapes if (shape[0] + dot.spares) * shape[1] + dot.spares < target.vector_registers]
+    lanes, likely = target.vector_bytes // dtype.itemsize, max(guess(columns), 1)
+    rows, vectors, _ = max(shapes, key=lambda shape: shape[2] / guess(round_up(likely, shape[1] * lanes)))
+    return Tile(dtype, lanes, rows, vectors, dot)
+
+
+@cache
+def microkernel(target: Target, tile: Tile, panel_dtype: DType, streams: int = 1) -> Function:
+    """Multiply up to `tile.rows` rows by a stretch of a panel. One copy of it serves every product of a model.
+
+    rows      how many rows there are
+    table     for each of `taps` taps, `tile.rows` addresses, from each of which `depth` elements are read
+    skip      how many elements to skip at each of those addresses
+    panel     `taps * depth` rows of `tile.columns` elements
+    results   `rows` rows of `tile.columns` sums, which are added to if `resumes` is not zero
+    ahead     memory to bring into the second-level cache meanwhile, `pace` bytes of it for each step
+
+    With several `streams` it walks as many parts of the depth side by side, and leaves the fetching to the hardware.
+    """
+    k = Builder(target, f"{tile.dot.name}_{tile.rows}x{tile.columns}_{panel_dtype}" + "_in_streams" * (streams > 1))
+    rows, taps, skip, depth, resumes, pace = (k.size(k.parameter()) for _ in range(6))
+    dtypes = (INT64, panel_dtype, tile.dtype, UINT8)
+    table, panel, results, ahead = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in dtypes)
+
+    step_bytes = tile.columns * panel_dtype.itemsize
+
+    def multiply(part: Tile, bytes_per_prefetch: int) -> None:
+        sums = part.zeros(k)
+        with k.when(resumes):
+            for row, vector in part.cells():
+                sums[row][vector].set(results.load(row * tile.columns + vector * tile.lanes, tile.lanes))
+        for tap in k.loop(taps):
+            sources = [k.pointer(table[tap * tile.rows + row], tile.dtype) + skip for row in range(part.rows)]
+            weights, upcoming = panel + tap * depth * tile.columns, ahead + tap * depth * pace
+            accumulate(part, sums, sources, weights, upcoming, bytes_per_prefetch)
+        for row, vector in part.cells():
+            results.store(row * tile.columns + vector * tile.lanes, sums[row][vector].get())
+
+    def accumulate(
+        part: Tile, sums: Sums, sources: list[Pointer], weights: Pointer, upcoming: Pointer, bytes_per_prefetch: int
+    ) -> None:
+        sources, (weights, upcoming) = [_settled(p) for p in sources], map(_settled, (weights, upcoming))
+        # LLVM regroups the additions of unrolled integer steps, and then runs out of registers.
+        unroll = _steps_in_a_turn(step_bytes) if part.rows in (1, tile.rows) and not tile.dot.spares else 1
+        unroll = streams if streams > 1 else unroll
+        prefetches = -(-unroll * step_bytes // bytes_per_prefetch)
+
+        def step(at: Size) -> None:
+            row_of_panel = weights + at * tile.columns
+            part.step(sums, lambda row: sources[row][at], lambda v: row_of_panel.load(v * tile.lanes, tile.lanes))
+
+        for turn in k.loop(depth // unroll):
+            for number in range(prefetches if streams == 1 else 0):
+                upcoming.prefetch(turn * unroll * pace + number * (unroll * pace // prefetches), level=2)
+            for offset in range(unroll):
+                step(turn * unroll + offset if streams == 1 else offset * (depth // streams) + turn)
+        for at in k.loop(depth, start=depth // unroll * unroll) if unroll > 1 else ():
+            step(at)
+
+    # A tile with no other beside it has the whole next stretch to fetch. One of several has half of it at most.
+    if streams == 1:
+        with k.when(equals(rows, tile.rows) * less(pace, step_bytes)), k.confined():
+            multiply(tile, 2 * CACHE_LINE)
+            k.leave()
+    for height in range(tile.rows, 0, -1):
+        with k.when(equals(rows, height)), k.confined():
+            multiply(replace(tile, rows=height), CACHE_LINE)
+            k.leave()
+    return k.function
+
+
+def _steps_in_a_turn(step_bytes: int) -> int:
+    """A power of two, so that a turn takes whole lines of the cache."""
+    return max(1, _TURN_BYTES >> (step_bytes.bit_length() - 1))
+
+
+def _settled(pointer: Pointer) -> Pointer:
+    """The same pointer with its offset added in, so that a loop starts from one register."""
+    return pointer.as_type(pointer.dtype)
+
+
+#: A packed stretch of the right operand stays in the first-level cache, and a task's sums in the second.
+_STRETCH_BYTES = 24 * 1024
+_SUM_BYTES = 160 * 1024
+_LONGEST_STRETCH = 256
+
+
+def stretch_for(tile: Tile) -> int:
+    """How many products to take at a time."""
+    return min(_STRETCH_BYTES // (tile.columns * FLOAT32.itemsize), _LONGEST_STRETCH)
+
+
+def block_for(tile: Tile, count: int, rows_each: int = 1, room: int = _SUM_BYTES) -> int:
+    """How many of `count` items a task takes, if each has that many rows of sums."""
+    most = max(room // (rows_each * tile.columns * FLOAT32.itemsize), tile.rows)
+    return guess(ceil_divide(count, ceil_divide(count, most)))
+
+
+def clear(k: KernelBuilder, memory: Pointer, count: Size) -> None:
+    for position in k.vectors(count):
+        memory[position] = 0
+
+
+def add_outer_products(
+    k: KernelBuilder,
+    tile: Tile,
+    rows: Size,
+    steps: Size,
+    left: tuple[Pointer, Pointer],
+    panel: Pointer,
+    sums: Pointer,
+    stride: Size,
+) -> None:
+    """`sums[row * stride + column] += left[step, row] * panel[step * tile.columns + column]`.
+
+    The left operand is given as an address for each step, and an offset from those for each row.
+    """
+    table, offsets = left
+    for part in blocks(k, rows, tile.rows):
+        pointers = table, offsets + part.start, panel, sums + part.start * stride
+        k.call(_routine(k.target, tile), part.count, steps, stride, *pointers)
+
+
+@cache
+def _routine(target: Target, tile: Tile) -> Function:
+    """One tile of rows. Products are summed before they join the results, so rounding errors do not pile up."""
+    k = Builder(target, f"outer_products_{tile.rows}x{tile.columns}")
+    rows, steps, stride = (k.size(k.parameter()) for _ in range(3))
+    table, offsets, panel, results = (k.pointer(k.parameter(ADDRESS), x) for x in (INT64, INT64, FLOAT32, FLOAT32))
+
+    def multiply(part: Tile) -> None:
+        sums, distances = part.zeros(k), [k.size(offsets[row]) for row in range(part.rows)]
+        for step in k.loop(steps):
+            left, right = k.pointer(table[step], FLOAT32), panel + step * tile.columns
+            # There is a stream for each step, which is more than the hardware follows.
+            left.prefetch(distances[0] + 2 * CACHE_LINE // FLOAT32.itemsize, level=2)
+            part.step(sums, lambda row: left[distances[row]], lambda v: right.load(v * tile.lanes, tile.lanes))
+        for row, vector in part.cells():
+            at = row * stride + vector * tile.lanes
+            results.store(at, results.load(at, tile.lanes) + sums[row][vector].get())
+
+    for height in range(tile.rows, 0, -1):
+        with k.when(k.value(rows).equals(height)), k.confined():
+            multiply(replace(tile, rows=height))
+            k.leave()
+    return k.function

@@ -1,0 +1,72 @@
+"""Matrix products. An operand is read where it lies, whichever way round that is."""
+
+from __future__ import annotations
+
+from tensorkiln import sizes
+from tensorkiln.dtypes import FLOAT16, DType
+from tensorkiln.graph import Node
+from tensorkiln.kernel import Value
+from tensorkiln.library.gpu.gemm.loops import Gemm
+from tensorkiln.library.gpu.gemm.staging import Matrix
+from tensorkiln.library.gpu.partition import gpu_of
+from tensorkiln.library.gpu.reduction import Sums
+from tensorkiln.library.plan import Order, Plan, Read, Source, as_stored, innermost, row_major
+from tensorkiln.sizes import Index
+from tensorkiln.targets import Target
+
+#: With no more rows than this, a product is as fast as its right operand can be read.
+_FEW_ROWS = 2
+
+
+def plan_matmul(node: Node, target: Target) -> Plan | None:
+    left, right = map(as_stored, node.inputs)
+    if node.output.dtype.computed.bits != 32:
+        return None
+    *batches, depth, columns = right.shape
+    rows, last = left.shape[len(batches) : -1], left.rank - 1
+
+    def operands(batch: Index, a: Source, b: Source) -> tuple[Matrix, Matrix]:
+        is_a_along = innermost(a.order, a.shape) == last
+        is_b_along = innermost(b.order, b.shape) == len(batches)
+        return (
+            Matrix(rows, (depth,), lambda row, step: (a.pointer((*batch, *row, *step)), 1), a.storage, is_a_along),
+            Matrix((columns,), (depth,), lambda at, step: (b.pointer((*batch, *step, *at)), 1), b.storage, is_b_along),
+        )
+
+    def result_index(batch: Index, row: Index, column: Index) -> Index:
+        return (*batch, *row, *column)
+
+    product = Gemm(tuple(batches), rows, (columns,), (depth,), operands, result_index, row_major(left.rank))
+    order = row_major(right.rank)
+    if wants_depth_innermost(right.dtype, target):
+        order = (*order[:-2], order[-1], order[-2])
+    reads = [Read(left), Read(right, order=order, widens=True) if right.is_constant else Read(right)]
+    return product.plan("matmul", node.output, reads, target)
+
+
+def plan_gemv(node: Node, target: Target) -> Plan | None:
+    """As a sum over the depth, since a tile would be nearly empty."""
+    left, right = map(as_stored, node.inputs)
+    batches = right.shape[:-2]
+    rows, dtype = left.shape[len(batches) : -1], node.output.dtype.computed
+    count = sizes.product(rows)
+    if dtype.bits < 32 or not isinstance(count, int) or not 0 < count <= _FEW_ROWS:
+        return None
+    indices = [sizes.unflatten(row, rows) for row in range(count)]
+
+    def terms(at: Index, a: Source, b: Source) -> list[Value]:
+        return [a[*at[:-2], *row, at[-2]].to(dtype) * b[at].to(dtype) for row in indices]
+
+    def orders(a: Source, b: Source) -> tuple[Order, Order]:
+        return b.order, row_major(left.rank)
+
+    sums = Sums(right.shape, [len(batches)], terms, lambda at: [(*at[:-2], *row, at[-1]) for row in indices], orders)
+    # Then a team reads one column's weights in a row, and a depth of thousands still needs no second dispatch.
+    order = (*range(len(batches)), right.rank - 1, right.rank - 2)
+    reads = [Read(left), Read(right, order=order, widens=True) if right.is_constant else Read(right)]
+    return sums.plan("matmul", node.output, reads, target, 2 * len(indices))
+
+
+def wants_depth_innermost(weights: DType, target: Target) -> bool:
+    """Intel's matrix units do. All other multipliers are best served by rows of columns."""
+    return weights is FLOAT16 and gpu_of(target).matrix_unit in ("dpas8", "dpas16")

@@ -1,0 +1,245 @@
+"""How a work-group multiplies two blocks that lie in its local memory.
+
+Multipliers for the units that take fp16 matrices and add in fp32. A crew is a warp, or a sub-group.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+from tensorkiln.dtypes import FLOAT16, FLOAT32, INT16, INT32, UINT32, DType
+from tensorkiln.kernel import KernelBuilder, Pointer, Type, Value, Variable, multiply_add, shuffle
+from tensorkiln.sizes import Size
+from tensorkiln.targets.gpus import MatrixUnit
+
+
+class Tile(NamedTuple):
+    """What one work-group makes of a product, and the `depth` of the blocks in which its operands arrive."""
+
+    rows: int
+    columns: int
+    depth: int
+    items: int
+    #: How many blocks of each operand local memory holds. All but one are on their way.
+    stages: int = 2
+
+
+class Panel(NamedTuple):
+    """One operand's block in local memory. Its lines are the left operand's rows, or the right one's columns."""
+
+    dtype: DType
+    lines: int
+    elements: int
+    offset: Callable[[Size, Size], Size]
+
+
+class Cell(NamedTuple):
+    """Sums that a work-item holds: one for each lane, from this column of the tile on."""
+
+    row: Size
+    column: Size
+    sums: Variable
+
+
+class Mma:
+    """A step of a product: the layout that it wants its operands in, and which work-item holds which sums."""
+
+    #: How many work-items act as one, and the fewest rows, columns and steps that such a crew takes.
+    crew: ClassVar[int] = 1
+    least: ClassVar[tuple[int, int, int]] = (1, 1, 1)
+
+    def __init__(self, tile: Tile, dtype: DType, are_along_depth: tuple[bool, bool] = (True, True)) -> None:
+        """`are_along_depth` says how each operand lies in global memory."""
+        self.tile, self.dtype, self.are_along_depth = tile, dtype, are_along_depth
+        self.left, self.right = map(self.panel, (tile.rows, tile.columns), are_along_depth)
+        rows, columns = tile.rows, tile.columns
+        for _ in range((tile.items // self.crew).bit_length() - 1):
+            has_rows_to_spare = columns == self.least[1] or (rows > columns and rows > self.least[0])
+            rows, columns = (rows // 2, columns) if has_rows_to_spare else (rows, columns // 2)
+        #: The rows and columns of one crew.
+        self.share = rows, columns
+        self.cells: list[Cell] = []
+
+    @property
+    def nbytes(self) -> int:
+        return self.tile.stages * (self.left.elements + self.right.elements) * self.left.dtype.itemsize
+
+    def panel(self, lines: int, is_along_depth: bool) -> Panel:
+        raise NotImplementedError
+
+    def start(self, k: KernelBuilder, item: Size) -> None:
+        """Fill `cells`, with sums of zero."""
+        raise NotImplementedError
+
+    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
+        """Add the product of one block of each operand to the sums."""
+        raise NotImplementedError
+
+
+class PlainMma(Mma):
+    """Each work-item adds up outer products of a few rows and columns, which it loads four at a time.
+
+    Its fours lie as far apart as they can, so that neighbouring items load neighbouring vectors.
+    """
+
+    def panel(self, lines: int, is_along_depth: bool) -> Panel:
+        # What arrives along the depth is transposed as it is stored, and padding spreads that over the banks.
+        pitch = lines + 4 * is_along_depth
+        return Panel(self.dtype, lines, pitch * self.tile.depth, lambda line, step: step * pitch + line)
+
+    def start(self, k: KernelBuilder, item: Size) -> None:
+        (rows, height), (columns, width) = self._vectors(item)
+        self.cells = [
+            Cell(row + lane, column, k.variable(0, self.dtype, lanes=width))
+            for row in rows
+            for lane in range(height)
+            for column in columns
+        ]
+
+    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
+        (rows, height), (columns, width) = self._vectors(item)
+        for step in k.loop(self.tile.depth, unroll=self.tile.depth):
+            down = [left.load(self.left.offset(row, step), height) for row in rows]
+            across = [right.load(self.right.offset(column, step), width) for column in columns]
+            pairs = ((a.lane(lane), b) for a in down for lane in range(height) for b in across)
+            for cell, (a, b) in zip(self.cells, pairs, strict=True):
+                cell.sums.set(multiply_add(a, b, cell.sums.get()))
+
+    def _vectors(self, item: Size) -> tuple[tuple[list[Size], int], tuple[list[Size], int]]:
+        """Along the rows and along the columns: where each of the item's vectors starts, and their lanes."""
+        down, across = self.tile.rows // self.share[0], self.tile.columns // self.share[1]
+        # Items that run together cover a patch that is 8 wide, and so load few distinct vectors.
+        patch = min(across, 8)
+
+        def along(place: Size, places: int, share: int) -> tuple[list[Size], int]:
+            lanes = min(share, 4)
+            return [(number * places + place) * lanes for number in range(share // lanes)], lanes
+
+        return (
+            along(item // patch % down, down, self.share[0]),
+            along(item // (patch * down) * patch + item % patch, across, self.share[1]),
+        )
+
+
+#: The halves in 16 bytes, and how many such chunks span the banks of local memory once.
+_CHUNK, _CHUNKS_ACROSS_BANKS = 8, 8
+
+
+class _Unit(Mma):
+    def _corner(self, item: Size) -> tuple[Size, Size]:
+        """The first row and column of the item's crew."""
+        crew, across = item // self.crew, self.tile.columns // self.share[1]
+        return crew // across * self.share[0], crew % across * self.share[1]
+
+
+class NvidiaUnit(_Unit):
+    """`mma.sync` on 16 × 8 × 16. Blocks lie as they do in global memory, since `ldmatrix` can transpose them."""
+
+    crew, least = 32, (16, 16, 16)
+
+    def panel(self, lines: int, is_along_depth: bool) -> Panel:
+        chunks = (self.tile.depth if is_along_depth else lines) // _CHUNK
+
+        def offset(line: Size, step: Size) -> Size:
+            # Rows are rotated, so that the same chunk of any eight in a row lies in eight different banks.
+            row, place = (line, step) if is_along_depth else (step, line)
+            turn = row % _CHUNKS_ACROSS_BANKS // max(_CHUNKS_ACROSS_BANKS // chunks, 1)
+            return (row * chunks + (place // _CHUNK + turn) % chunks) * _CHUNK + place % _CHUNK
+
+        return Panel(FLOAT16, lines, lines * self.tile.depth, offset)
+
+    def start(self, k: KernelBuilder, item: Size) -> None:
+        top, left = self._corner(item)
+        self.cells = [
+            Cell(top + row + half + item % 32 // 4, left + column + item % 4 * 2, k.variable(0, FLOAT32, lanes=2))
+            for row in range(0, self.share[0], 16)
+            for column in range(0, self.share[1], 8)
+            for half in (0, 8)
+        ]
+
+    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
+        for step in range(0, self.tile.depth, 16):
+            self.add(k, self.fragments(k, item, left, right, step))
+
+    def fragments(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer, step: int) -> list[Value]:
+        """The registers for 16 steps from this one: those of each 16 rows, and then those of each 16 columns."""
+        top, start = self._corner(item)
+        # One instruction loads four matrices of 8 × 8, and each work-item names a row of one.
+        row, odd, late = item % 8, item // 8 % 2 * 8, item // 16 % 2 * 8
+
+        def load(side: int, line: Size, step: Size) -> Value:
+            memory, panel = (right, self.right) if side else (left, self.left)
+            if self.are_along_depth[side]:
+                return k.call("load_matrices", memory + panel.offset(line + row, step), result=Type(UINT32, 4))
+            return k.call("load_transposed", memory + panel.offset(line, step + row), result=Type(UINT32, 4))
+
+        return [
+            *(load(0, top + first + odd, step + late) for first in range(0, self.share[0], 16)),
+            *(load(1, start + first + late, step + odd) for first in range(0, self.share[1], 16)),
+        ]
+
+    def add(self, k: KernelBuilder, fragments: list[Value]) -> None:
+        count = self.share[0] // 16
+        across = [shuffle(pair, pair, half) for pair in fragments[count:] for half in ((0, 1), (2, 3))]
+        for number, (a, b) in enumerate(itertools.product(fragments[:count], across)):
+            upper, lower = (cell.sums for cell in self.cells[2 * number : 2 * number + 2])
+            sums = k.call("mma", a, b, _joined([upper.get(), lower.get()]), result=Type(FLOAT32, 4))
+            upper.set(shuffle(sums, sums, (0, 1)))
+            lower.set(shuffle(sums, sums, (2, 3)))
+
+
+class IntelUnit(_Unit):
+    """The built-in on 8 rows, 16 steps, and a column for each work-item. Each holds a piece of every left row."""
+
+    crew, least = 8, (8, 8, 16)
+
+    def panel(self, lines: int, is_along_depth: bool) -> Panel:
+        pitch = self.tile.depth + _CHUNK
+        return Panel(FLOAT16, lines, lines * pitch, lambda line, step: line * pitch + step)
+
+    def start(self, k: KernelBuilder, item: Size) -> None:
+        top, left = self._corner(item)
+        self.cells = [
+            Cell(top + first + row, left + column + item % self.crew, k.variable(0, FLOAT32, lanes=1))
+            for first in range(0, self.share[0], 8)
+            for column in range(0, self.share[1], self.crew)
+            for row in range(8)
+        ]
+
+    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
+        (top, start), place, halves = self._corner(item), item % self.crew, 16 // self.crew
+
+        def piece(row: Size, step: Size) -> Value:
+            bits = left.raw.load(self.left.offset(row, step + place * halves), halves)
+            return bits.bitcast(INT32 if halves == 2 else INT16)
+
+        for block in k.loop(self.tile.depth // 16):
+            step = block * 16
+            down = [
+                _joined([piece(top + first + row, step) for row in range(8)]) for first in range(0, self.share[0], 8)
+            ]
+            across = [
+                right.raw.load(self.right.offset(start + first + place, step), 16).bitcast(INT32)
+                for first in range(0, self.share[1], self.crew)
+            ]
+            for number, (a, b) in enumerate(itertools.product(down, across)):
+                rows = [cell.sums for cell in self.cells[8 * number : 8 * number + 8]]
+                sums = k.call(f"dpas{self.crew}", a, b, _joined([row.get() for row in rows]), result=Type(FLOAT32, 8))
+                for lane, row in enumerate(rows):
+                    row.set(sums.lane(lane))
+
+
+class WideIntelUnit(IntelUnit):
+    crew, least = 16, (8, 16, 16)
+
+
+UNITS: dict[MatrixUnit, type[Mma]] = {"mma": NvidiaUnit, "dpas8": IntelUnit, "dpas16": WideIntelUnit}
+
+
+def _joined(parts: list[Value]) -> Value:
+    """Equally long vectors, a power of two of them, laid end to end."""
+    while len(parts) > 1:
+        parts = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]

@@ -1,0 +1,116 @@
+"""Data-dependent sizes, and run-time checks on the elements of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import sizes
+from tensorkiln.dtypes import BOOL, INT64, UINT64, Array
+from tensorkiln.errors import DynamicSizeError, InputError, ModelError
+from tensorkiln.graph import Tensor, TensorType, add_node
+from tensorkiln.kernel import KernelBuilder, Value
+from tensorkiln.ops.arithmetic import cast
+from tensorkiln.ops.checks import ReadSize, any_integer, require
+from tensorkiln.ops.constants import SMALL, apply, sizes_in, value_of
+from tensorkiln.ops.forms import Map, Operand, Procedure, Result
+from tensorkiln.ops.indexing import take
+from tensorkiln.ops.views import broadcast_to, narrow, reshape
+from tensorkiln.sizes import Index, Shape, Size, Symbol
+
+
+def read_size(x: Tensor, symbol: Symbol) -> Size:
+    """The one element of a tensor, read at run time. The caller vouches for the symbol's bounds."""
+    if x.is_constant:
+        return int(value_of(cast(x, INT64)).item())
+    is_readable = not (x.dtype.is_float or x.dtype.is_narrow or x.dtype is UINT64)
+    add_node(ReadSize(symbol), x if is_readable else cast(x, INT64))
+    return symbol.size
+
+
+def as_sizes(x: Tensor) -> tuple[Size, ...]:
+    """The elements in row-major order: as expressions where they are known, and read at run time otherwise."""
+    if (known := sizes_in(x)) is not None:
+        return tuple(known.flat)
+    if not isinstance(count := x.count, int) or count > SMALL:
+        raise DynamicSizeError(f"takes sizes from a tensor whose own length, {count}, is not fixed and small", count)
+    # Reading a tensor once keeps the sizes that come from it provably equal.
+    if x.read_as is None:
+        flat, name = reshape(x, [count]), x.name or "value"
+        x.read_as = tuple(read_size(narrow(flat, 0, i, 1), any_integer(f"{name}[{i}]")) for i in range(count))
+    return x.read_as
+
+
+@dataclass(frozen=True)
+class Asserted(Map):
+    """Its first operand. Reading an element where the second is false ends the run with an error."""
+
+    #: Continues "Node 'name' ", as in "divides by zero".
+    message: str
+
+    def infer(self, x: TensorType, holds: TensorType) -> TensorType:
+        self.expect(holds.dtype is BOOL and holds.shape == x.shape, "a bool for each element", x, holds)
+        return x
+
+    def reference(self, x: Array, holds: Array) -> Array:
+        if not holds.all():
+            raise InputError(self.message)
+        return x
+
+    def element(self, k: KernelBuilder, index: Index, x: Operand, holds: Operand) -> Value:
+        k.report(~holds[index], k.value(0), self.message)
+        return x[index]
+
+
+def asserted(x: Tensor, holds: Tensor, message: str) -> Tensor:
+    """`holds` is broadcast to `x`. No kernel checks one that is true when compiling, or that sizes alone decide."""
+    if holds.is_constant and value_of(holds).all():
+        return x
+    if not holds.is_constant and (known := sizes_in(holds)) is not None:
+        require(sizes.any_of([sizes.all_of(known.flat), sizes.equals(x.count, 0)]), message)
+        return x
+    return apply(Asserted(message), x, broadcast_to(holds, x.shape))
+
+
+@dataclass(frozen=True)
+class InRange(Procedure):
+    """Its input, as int64. An element outside the range ends the run before anything reads the result."""
+
+    what: str
+    lowest: Size
+    highest: Size
+
+    @property
+    def _message(self) -> str:
+        return f"needs {self.what} from {{1}} to {{2}}, but got {{0}}"
+
+    def infer(self, x: TensorType) -> TensorType:
+        self.expect(x.dtype.is_integer, "integers", x)
+        return TensorType(INT64, x.shape)
+
+    def reference(self, x: Array) -> Array:
+        x = x.astype(np.int64)
+        if (bad := x[(x < self.lowest) | (x > self.highest)]).size:
+            raise InputError(self._message.format(bad[0], self.lowest, self.highest))
+        return x
+
+    def space(self, x: TensorType) -> Shape:
+        return x.shape
+
+    def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
+        results[0][index] = given = operands[0][index].to(INT64)
+        k.report((given < self.lowest) | (given > self.highest), given, self._message, self.lowest, self.highest)
+
+
+def in_range(x: Tensor, what: str, lowest: Size, highest: Size) -> Tensor:
+    """See `InRange`. Both ends belong to the range."""
+    if not x.dtype.is_integer:
+        raise ModelError(f"needs integers for {what}, but got {x.type}")
+    return apply(InRange(what, lowest, highest), x)
+
+
+def take_rows(table: Tensor, rows: Tensor, what: str) -> Tensor:
+    """An embedding lookup, in which a negative row is an error."""
+    return take(table, in_range(rows, what, 0, table.shape[0] - 1), 0)

@@ -1,0 +1,196 @@
+"""Gather and scatter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.dtypes import BOOL, INT64, Array
+from tensorkiln.errors import InputError, ModelError
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.kernel import KernelBuilder, Value, where
+from tensorkiln.ops.constants import apply
+from tensorkiln.ops.forms import Map, Operand, Procedure, Result
+from tensorkiln.ops.reduction import Combiner, with_axes
+from tensorkiln.ops.scalars import SCALARS
+from tensorkiln.ops.views import broadcast_to, reshape
+from tensorkiln.sizes import Index, Shape, Size
+
+BAD_INDEX = "got the index {0} for an axis of size {1}"
+
+
+@dataclass(frozen=True)
+class Gather(Map):
+    """`result[i] = data[j]`, where each entry of `j` is an entry of `i` or an element `indices[n][i]`.
+
+    The index tensors have the result's shape. A negative index counts from the end, and one outside is an error.
+    """
+
+    #: For each axis of the data, the axis of the result that it follows, or None if the next index tensor says.
+    follows: tuple[int | None, ...]
+
+    def infer(self, data: TensorType, *indices: TensorType) -> TensorType:
+        shape = indices[0].shape
+        self.expect(data.rank == len(self.follows), "data of that rank", data)
+        self.expect(len(indices) == self.follows.count(None), "an index for each free axis", *indices)
+        self.expect(all(x.dtype.is_integer and x.shape == shape for x in indices), "integers of one shape", *indices)
+        return TensorType(data.dtype, shape)
+
+    def reference(self, data: Array, *indices: Array) -> Array:
+        return np.asarray(data[checked_positions(self.follows, data.shape, indices[0].shape, indices)], data.dtype)
+
+    def on_sizes(self, *inputs: Array) -> Array | None:
+        are_known = all(isinstance(size, int) for array in inputs[1:] for size in array.flat)
+        return self.reference(*inputs) if are_known else None
+
+    def element(self, k: KernelBuilder, index: Index, data: Operand, *indices: Operand) -> Value:
+        source, is_valid = checked_source(k, self.follows, data.shape, index, indices)
+        return k.choose(is_valid, lambda: data[source], lambda: 0)
+
+    def cost(self, *inputs: TensorType) -> Size:
+        return 4
+
+
+def checked_positions(
+    follows: Sequence[int | None], lengths: Sequence[int], shape: Sequence[int], indices: Sequence[Array]
+) -> tuple[Array, ...]:
+    """NumPy's index into data of those lengths, for all elements of the shape at once."""
+    own, given = np.indices(shape, sparse=True), iter(indices)
+    positions = tuple(next(given).astype(np.int64) if axis is None else own[axis] for axis in follows)
+    for position, size in zip(positions, lengths, strict=True):
+        if all(shape) and (bad := position[(position < -size) | (position >= size)]).size:
+            raise InputError(BAD_INDEX.format(bad[0], size))
+    return positions
+
+
+def checked_source(
+    k: KernelBuilder, follows: Sequence[int | None], lengths: Shape, index: Index, indices: Sequence[Operand]
+) -> tuple[Index, Value]:
+    """One element's index into data of those lengths, and whether it may be used."""
+    given = iter(indices)
+    source: list[Size] = []
+    is_valid = k.constant(True, BOOL)
+    for axis, size in zip(follows, lengths, strict=True):
+        if axis is None:
+            position, is_inside = checked_index(k, next(given)[index], size)
+            is_valid &= is_inside
+        source.append(position if axis is None else index[axis])
+    return tuple(source), is_valid
+
+
+def checked_index(k: KernelBuilder, given: Value, size: Size) -> tuple[Size, Value]:
+    """An index from data, counted from the end if negative, and whether it may be used. A bad one is reported."""
+    given = given.to(INT64)
+    position = where(given < 0, given + size, given)
+    is_inside = (position >= 0) & (position < size)
+    k.report(~is_inside, given, BAD_INDEX, size)
+    return k.size(position, below=size), is_inside
+
+
+def gather(data: Tensor, follows: Sequence[int | None], indices: Sequence[Tensor], shape: Sequence[Size]) -> Tensor:
+    """See `Gather`. The indices are broadcast to the result's shape, and followed axes must fit into the data's."""
+    if not all(x.dtype.is_integer for x in indices):
+        raise ModelError(f"needs integer indices, but got {indices[0].dtype}")
+    return apply(Gather(tuple(follows)), data, *(broadcast_to(x, shape) for x in indices))
+
+
+def take(data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As `numpy.take`."""
+    axis %= data.rank
+    behind = data.rank - axis - 1
+    shape = data.shape[:axis] + indices.shape + data.shape[axis + 1 :]
+    follows = [*range(axis), None, *range(len(shape) - behind, len(shape))]
+    return gather(data, follows, [reshape(indices, indices.shape + (1,) * behind)], shape)
+
+
+@dataclass(frozen=True)
+class Scatter(Procedure):
+    """The reverse of `Gather`: the data, with `updates[i]` put where a gather's `result[i]` would come from.
+
+    The index tensors have the shape of the updates. Updates to one element apply in row-major order.
+    """
+
+    updates_first = True
+
+    #: For each axis of the data, the axis of the updates that it follows, or None if the next index tensor says.
+    follows: tuple[int | None, ...]
+    #: How an update joins what is there. None replaces it.
+    combiner: Combiner | None = None
+
+    def infer(self, data: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
+        self.expect(data.rank == len(self.follows) and data.dtype is updates.dtype, "matching data", data, updates)
+        self.expect(len(indices) == self.follows.count(None), "an index for each free axis", *indices)
+        self.expect(all(x.shape == updates.shape for x in indices), "indices of the updates' shape", updates, *indices)
+        return data
+
+    def reference(self, data: Array, updates: Array, *indices: Array) -> Array:
+        result = data.copy()
+        positions = checked_positions(self.follows, data.shape, updates.shape, indices)
+        targets = tuple(np.broadcast_to(position, updates.shape).ravel() for position in positions)
+        if self.combiner is None:
+            result[targets] = updates.ravel()
+        else:
+            getattr(np, self.combiner).at(result, targets, updates.ravel())
+        return result
+
+    def space(self, data: TensorType, updates: TensorType, *indices: TensorType) -> Shape:
+        return self.finest_space(data, updates)[:-1]
+
+    def finest_space(self, data: TensorType, updates: TensorType, *indices: TensorType) -> Shape:
+        return tuple(size if axis in self.follows else 1 for axis, size in enumerate(updates.shape))
+
+    def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
+        (_, updates, *indices), (result,) = operands, results
+        *leading, last = range(len(updates.shape))
+        serial = [axis for axis in leading if axis not in self.follows]
+        for steps in k.loops([updates.shape[axis] for axis in serial]):
+            length = updates.shape[last]
+            for column in (index[last:] or k.vectors(length)) if last in self.follows else k.loop(length):
+                source = (*with_axes(index[:last], serial, steps), column)
+                target, is_valid = checked_source(k, self.follows, result.shape, source, indices)
+                with k.when(is_valid):
+                    value = updates[source]
+                    result[target] = SCALARS[self.combiner].lower(result[target], value) if self.combiner else value
+
+
+def scatter(
+    data: Tensor,
+    follows: Sequence[int | None],
+    indices: Sequence[Tensor],
+    updates: Tensor,
+    combiner: Combiner | None = None,
+) -> Tensor:
+    """See `Scatter`. The indices are broadcast to the updates' shape, and followed axes must fit into the data's."""
+    if data.dtype is not updates.dtype:
+        raise ModelError(f"needs updates of the data's type, {data.dtype}, but got {updates.dtype}")
+    if not all(x.dtype.is_integer for x in indices):
+        raise ModelError(f"needs integer indices, but got {indices[0].dtype}")
+    if data.dtype is BOOL and combiner in ("add", "multiply"):
+        combiner = "maximum" if combiner == "add" else "minimum"
+    updates = updates if updates.rank else ops.unsqueeze(updates, 0)
+    spread = (ops.broadcast_to(x, updates.shape) for x in indices)
+    return ops.apply(Scatter(tuple(follows), combiner), data, updates, *spread)
+
+
+def scatter_mean(data: Tensor, follows: Sequence[int | None], indices: Sequence[Tensor], updates: Tensor) -> Tensor:
+    """The mean of each element and its updates. Integers round down."""
+    if data.dtype is BOOL:
+        raise ModelError("cannot take the mean of bools")
+    counts = scatter(ops.full(data.shape, 1, INT64), follows, indices, ops.full(updates.shape, 1, INT64), "add")
+    dtype = data.dtype.computed if data.dtype.is_float or data.dtype.bits == 64 else INT64
+    counts, own, others = (ops.cast(x, dtype) for x in (counts, data, updates))
+    shares = ops.gather(counts, follows, indices, updates.shape) if indices else ops.broadcast_to(counts, updates.shape)
+
+    def total(own: Tensor, others: Tensor) -> Tensor:
+        return scatter(own, follows, indices, others, "add")
+
+    # Dividing first keeps a sum from overflowing where the mean would not.
+    whole = total(ops.divide(own, counts), ops.divide(others, shares))
+    if dtype.is_float:
+        return ops.cast(whole, data.dtype)
+    rest = total(ops.elementwise("fmod", own, counts), ops.elementwise("fmod", others, shares))
+    carried = ops.divide(ops.subtract(rest, ops.elementwise("remainder", rest, counts)), counts)
+    return ops.cast(ops.add(whole, carried), data.dtype)

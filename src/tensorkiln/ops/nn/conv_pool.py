@@ -1,0 +1,213 @@
+"""Convolution and pooling, on `[batch, channels, *space]`. How tensors lie in memory is the schedule's choice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln import sizes
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import ModelError
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.kernel import KernelBuilder, Value, multiply_add
+from tensorkiln.ops.checks import require
+from tensorkiln.ops.concatenation import pad
+from tensorkiln.ops.constants import apply
+from tensorkiln.ops.forms import Map, Operand, View
+from tensorkiln.ops.reduction import Combiner, identity_of
+from tensorkiln.ops.scalars import SCALARS
+from tensorkiln.ops.views import move_axis, numbers, unsqueeze, with_axis, with_shape
+from tensorkiln.sizes import Index, Shape, Size
+
+
+class Window(NamedTuple):
+    """How a window slides along one axis, which is padded by `before` and `after`."""
+
+    size: Size
+    stride: int = 1
+    dilation: int = 1
+    before: Size = 0
+    after: Size = 0
+
+    @property
+    def span(self) -> Size:
+        return (self.size - 1) * self.dilation + 1
+
+    def places(self, length: Size) -> Size:
+        """How often it fits into an axis of that length."""
+        return (length + self.before + self.after - self.span) // self.stride + 1
+
+    def source(self, place: Size, tap: Size) -> Size:
+        """Where a tap falls. That is in the padding if it is outside the axis."""
+        return place * self.stride + tap * self.dilation - self.before
+
+    def is_inside(self, place: Size, tap: Size, length: Size) -> Size:
+        position = self.source(place, tap)
+        is_past_start = 1 if sizes.proves_at_most(self.before, 0) else sizes.at_most(0, position)
+        return is_past_start * (1 if sizes.proves_at_most(self.after, 0) else sizes.less(position, length))
+
+
+def window_places(windows: Sequence[Window], space: Shape) -> Shape:
+    return tuple(window.places(length) for window, length in zip(windows, space, strict=True))
+
+
+def window_sources(windows: Sequence[Window], places: Index, taps: Index) -> Index:
+    return tuple(window.source(place, tap) for window, place, tap in zip(windows, places, taps, strict=True))
+
+
+def margins(windows: Sequence[Window]) -> tuple[Shape, Shape]:
+    """The padding before and after each axis of the whole tensor."""
+    return (0, 0, *(window.before for window in windows)), (0, 0, *(window.after for window in windows))
+
+
+def unpadded(windows: Sequence[Window]) -> tuple[Window, ...]:
+    return tuple(window._replace(before=0, after=0) for window in windows)
+
+
+def visit_taps(k: KernelBuilder, windows: Sequence[Window], places: Index, space: Shape) -> Iterator[Index]:
+    """Loop over the taps of one window that fall outside the padding."""
+    if not windows:
+        yield ()
+        return
+    for tap in k.loop(windows[0].size):
+        with k.when(windows[0].is_inside(places[0], tap, space[0])):
+            for rest in visit_taps(k, windows[1:], places[1:], space[1:]):
+                yield (tap, *rest)
+
+
+def slide(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """Each tap, with what it sees from every place of the window."""
+    places = numbers(window_places(windows, x.shape[2:]))
+    pads = [numbers([sizes.maximum(w.before, 0), sizes.maximum(w.after, 0)]) for w in windows]
+    padded = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=np.array(fill, x.dtype))
+    for taps in np.ndindex(numbers([window.size for window in windows])):
+        starts = numbers([w.source(0, tap) + ends[0] for w, tap, ends in zip(windows, taps, pads, strict=True)])
+        ranges = (slice(i, i + n * w.stride, w.stride) for i, n, w in zip(starts, places, windows, strict=True))
+        yield taps, padded[:, :, *ranges]
+
+
+@dataclass(frozen=True)
+class Conv(Map):
+    """Weights are `[filters, channels / groups, *window]`, and the padding is zeros. A bias is an addition."""
+
+    is_heavy = True
+
+    windows: tuple[Window, ...]
+    groups: int = 1
+
+    def infer(self, x: TensorType, weights: TensorType) -> TensorType:
+        is_window_right = weights.shape[2:] == tuple(window.size for window in self.windows)
+        self.expect(x.dtype is weights.dtype and x.rank == weights.rank and is_window_right, "its window", x, weights)
+        return TensorType(x.dtype, (x.shape[0], weights.shape[0], *window_places(self.windows, x.shape[2:])))
+
+    def reference(self, x: Array, weights: Array) -> Array:
+        places = numbers(window_places(self.windows, x.shape[2:]))
+        batch, filters, depth, pixels = len(x), len(weights), weights.shape[1], int(np.prod(places))
+        result = np.zeros((batch, self.groups, filters // self.groups, pixels), x.dtype)
+        by_tap = np.moveaxis(weights, (0, 1), (-2, -1))
+        for taps, seen in slide(x, self.windows, 0):
+            matrices = np.ascontiguousarray(by_tap[taps]).reshape(self.groups, filters // self.groups, depth)
+            result += matrices @ seen.reshape(batch, self.groups, depth, pixels)
+        return result.reshape(batch, filters, *places)
+
+    def element(self, k: KernelBuilder, index: Index, x: Operand, weights: Operand) -> Value:
+        image, filter, *places = index
+        depth = weights.shape[1]
+        first = filter // (weights.shape[0] // self.groups) * depth if self.groups > 1 else 0
+        result = k.variable(0, x.dtype.computed)
+        for taps in visit_taps(k, self.windows, tuple(places), x.shape[2:]):
+            sources = window_sources(self.windows, tuple(places), taps)
+            for channel in k.loop(depth):
+                seen = x[image, first + channel, *sources]
+                result.set(multiply_add(seen, weights[filter, channel, *taps], result.get()))
+        return result.get()
+
+    def cost(self, x: TensorType, weights: TensorType) -> Size:
+        return 2 * sizes.product(weights.shape[1:])
+
+
+@dataclass(frozen=True)
+class Pool(Map):
+    """Combines what each window sees of the tensor itself: padding takes no part. An average is a sum, divided."""
+
+    is_heavy = True
+
+    combiner: Combiner
+    windows: tuple[Window, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, x.shape[:2] + window_places(self.windows, x.shape[2:]))
+
+    def reference(self, x: Array) -> Array:
+        identity = identity_of(self.combiner, DType.of(x.dtype))
+        result = np.full(x.shape[:2] + numbers(window_places(self.windows, x.shape[2:])), identity, x.dtype)
+        for _, seen in slide(x, self.windows, identity):
+            result = SCALARS[self.combiner].reference(result, seen)
+        return result
+
+    def element(self, k: KernelBuilder, index: Index, x: Operand) -> Value:
+        result = k.variable(identity_of(self.combiner, x.dtype), x.dtype.computed)
+        for taps in visit_taps(k, self.windows, index[2:], x.shape[2:]):
+            seen = x[*index[:2], *window_sources(self.windows, index[2:], taps)]
+            result.set(SCALARS[self.combiner].lower(result.get(), seen))
+        return result.get()
+
+    def cost(self, x: TensorType) -> Size:
+        return sizes.product(window.size for window in self.windows)
+
+
+@dataclass(frozen=True)
+class Patches(View):
+    """What windows with no padding see from each place, as `[batch, *places, *taps, channels]`."""
+
+    windows: tuple[Window, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        taps = (window.size for window in self.windows)
+        return TensorType(x.dtype, (x.shape[0], *window_places(self.windows, x.shape[2:]), *taps, x.shape[1]))
+
+    def reference(self, x: Array) -> Array:
+        shape = numbers(self.infer(TensorType(DType.of(x.dtype), x.shape)).shape)
+        return np.stack([np.moveaxis(seen, 1, -1) for _, seen in slide(x, self.windows, 0)], -2).reshape(shape)
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        places, taps = index[1 : len(source) - 1], index[len(source) - 1 : -1]
+        return (index[0], index[-1], *window_sources(self.windows, places, taps))
+
+
+def patches(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """See `Patches`. The padding is zeros, and the caller vouches that the windows fit."""
+    padded = pad(x, *margins(windows))
+    if all((window.size, window.stride) == (1, 1) for window in windows):
+        return unsqueeze(move_axis(padded, 1, -1), *range(x.rank - 1, 2 * x.rank - 3))
+    return apply(Patches(unpadded(windows)), padded)
+
+
+def _require_fit(x: Tensor, windows: Sequence[Window]) -> None:
+    if x.rank != len(windows) + 2:
+        raise ModelError(f"slides a window of rank {len(windows)}, but got a tensor of rank {x.rank}")
+    for window, length in zip(windows, x.shape[2:], strict=True):
+        if window.stride < 1 or window.dilation < 1 or sizes.proves_at_most(window.size, 0):
+            raise ModelError(f"needs a positive window, stride and dilation, but got {window}")
+        fits = sizes.at_most(0, window.places(length))
+        require(fits, "got an axis of size {0}, too short for its window of {1}", length, window.span)
+
+
+def conv(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
+    _require_fit(x, windows)
+    are_numbers = weights.dtype is x.dtype and x.dtype.kind != "bool"
+    if not are_numbers or weights.shape[2:] != tuple(window.size for window in windows) or groups < 1:
+        raise ModelError(f"cannot convolve {x.type} with {weights.type} in {groups} groups")
+    require(
+        sizes.equals(weights.shape[0] % groups, 0), "cannot cut {0} filters into {1} groups", weights.shape[0], groups
+    )
+    x = with_shape(x, with_axis(x.shape, 1, weights.shape[1] * groups))
+    return apply(Conv(tuple(windows), groups), x, weights)
+
+
+def pool(combiner: Combiner, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    _require_fit(x, windows)
+    return apply(Pool(combiner, tuple(windows)), x)

@@ -1,0 +1,257 @@
+"""Weighted reads around computed positions, on which resizing and every kind of sampling rest.
+
+Changing the lengths of axes, by nearest neighbours or by interpolation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.kernel import KernelBuilder, Value, multiply_add
+from tensorkiln.ops.arithmetic import add, cast, elementwise, less, less_equal, multiply, select, subtract
+from tensorkiln.ops.checks import require
+from tensorkiln.ops.constants import apply, iota
+from tensorkiln.ops.forms import Map, Operand, View
+from tensorkiln.ops.reduction import identity_of
+from tensorkiln.ops.scalars import SCALARS
+from tensorkiln.ops.views import along, broadcast, broadcast_shape, numbers, unsqueeze
+from tensorkiln.sizes import Index, Shape, Size
+
+_MOST_UNROLLED = 16
+
+
+class Taps(NamedTuple):
+    """Where to read along one axis, and how much each read counts. Both are `[taps, ...]`, and floats."""
+
+    positions: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class Blend(Map):
+    """For every way to choose one tap on each of `axes`, the data there times the taps' weights; all combined.
+
+    After the data come positions and weights for each of `axes`. They are `[taps, *shape]`, but with the constant 1
+    wherever they do not vary. Other axes follow the result's. A position outside the data reads a zero.
+    """
+
+    is_heavy = True
+
+    axes: tuple[int, ...]
+    shape: Shape
+    combiner: Literal["add", "maximum"] = "add"
+
+    def infer(self, data: TensorType, *tables: TensorType) -> TensorType:
+        fit = all(size in (1, full) for x in tables for size, full in zip(x.shape[1:], self.shape, strict=True))
+        types = [INT32, data.dtype.computed] * len(self.axes)
+        self.expect(fit and [x.dtype for x in tables] == types, "positions and weights", data, *tables)
+        return TensorType(data.dtype, self.shape)
+
+    def reference(self, data: Array, *tables: Array) -> Array:
+        shape = numbers(self.shape)
+        result = np.full(shape, identity_of(self.combiner, DType.of(data.dtype)), data.dtype)
+        # One more element along each axis is the zero that lies outside.
+        padded = np.pad(data, [(0, int(axis in self.axes)) for axis in range(data.ndim)])
+        for taps in np.ndindex(*map(len, tables[::2])):
+            source, weight = list(np.indices(shape, sparse=True)[: data.ndim]), np.ones((), data.dtype)
+            for axis, tap, positions, weights in zip(self.axes, taps, tables[::2], tables[1::2], strict=True):
+                source[axis] = np.clip(positions[tap], -1, data.shape[axis])
+                weight = weight * weights[tap]
+            result = SCALARS[self.combiner].reference(result, padded[tuple(source)] * weight)
+        return result
+
+    def element(self, k: KernelBuilder, index: Index, data: Operand, *tables: Operand) -> Value:
+        dtype = data.dtype.computed
+        result = k.variable(identity_of(self.combiner, dtype), dtype)
+        for taps in _visit(k, [table.shape[0] for table in tables[::2]]):
+            source, weight, is_inside = list(index[: len(data.shape)]), k.constant(1, dtype), k.constant(True, BOOL)
+            for axis, tap, positions, weights in zip(self.axes, taps, tables[::2], tables[1::2], strict=True):
+                place = (tap, *(0 if size == 1 else i for i, size in zip(index, positions.shape[1:], strict=True)))
+                position, length = positions[place], data.shape[axis]
+                is_inside &= (position >= 0) & (position < length)
+                source[axis] = k.size_near(position, index[axis], below=length)
+                weight *= weights[place]
+            seen = k.choose(is_inside, partial(data.__getitem__, tuple(source)), lambda: 0)
+            if self.combiner == "add":
+                result.set(multiply_add(seen, weight, result.get()))
+            else:
+                result.set(SCALARS["maximum"].lower(result.get(), seen * weight))
+        return result.get()
+
+    def cost(self, data: TensorType, *tables: TensorType) -> Size:
+        return 6 * sizes.product(table.shape[0] for table in tables[::2])
+
+
+def _visit(k: KernelBuilder, counts: Sequence[Size]) -> Iterator[Index]:
+    total = sizes.product(counts)
+    if isinstance(total, int) and 0 < total <= _MOST_UNROLLED:
+        return iter(np.ndindex(numbers(counts)))
+    return k.loops(counts)
+
+
+def blend(data: Tensor, taps: Mapping[int, Taps], combiner: Literal["add", "maximum"] = "add") -> Tensor:
+    """See `Blend`. The tables may have more axes than the data; the result's other axes are the data's own."""
+    tables: list[Tensor] = []
+    for axis, (positions, weights) in taps.items():
+        length = data.shape[axis]
+        require(sizes.at_most(length, sizes.LARGEST_AXIS), "cannot interpolate along an axis of size {0}", length)
+        # The comparisons also catch NaN, and what is too large for an integer.
+        is_usable = elementwise("and", less_equal(0, positions), less(positions, 2.0**31))
+        tables += broadcast(cast(select(is_usable, positions, -1), INT32), cast(weights, data.dtype.computed))
+    spanned = broadcast_shape(*(table.shape[1:] for table in tables))
+    shape = [size if axis in taps or axis >= data.rank else data.shape[axis] for axis, size in enumerate(spanned)]
+    return apply(Blend(tuple(taps), tuple(shape), combiner), data, *tables)
+
+
+def taps_around(points: Tensor, reach: Size) -> tuple[Tensor, Tensor]:
+    """The `reach` whole numbers on either side of each point, along a new first axis, and how far off they are."""
+    points = unsqueeze(points, 0)
+    steps = along(cast(subtract(iota(2 * reach), reach - 1), points.dtype), 0, points.rank)
+    positions = add(elementwise("floor", points), steps)
+    return positions, elementwise("absolute", subtract(positions, points))
+
+
+def linear_weights(distances: Tensor) -> Tensor:
+    return elementwise("maximum", subtract(1, distances), 0)
+
+
+def cubic_weights(distances: Tensor, slope: float) -> Tensor:
+    """Keys's kernel, which has that slope at a distance of one."""
+
+    def polynomial(*coefficients: float) -> Tensor:
+        result = add(multiply(distances, coefficients[0]), coefficients[1])
+        for coefficient in coefficients[2:]:
+            result = add(multiply(result, distances), coefficient)
+        return result
+
+    near, far = polynomial(slope + 2, -slope - 3, 0, 1), multiply(polynomial(1, -5, 8, -4), slope)
+    return select(less_equal(distances, 1), near, select(less(distances, 2), far, 0))
+
+
+Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
+
+
+class Ruler(NamedTuple):
+    """An axis of `length` elements, of which number `i` lies at `(i * step + start) / unit` in the source.
+
+    The arithmetic is exact, so no element changes sides through a rounding error.
+    """
+
+    length: Size
+    step: Size
+    start: Size
+    unit: Size
+
+    def rounded(self, rounding: Rounding) -> Ruler:
+        """The ruler whose points, rounded down, are these points rounded so."""
+        length, step, start, unit = self
+        shift = {"floor": 0, "ceil": 2 * unit - 1, "round_prefer_floor": unit - 1, "round_prefer_ceil": unit}[rounding]
+        step, start, unit = 2 * step, 2 * start + shift, 2 * unit
+        common = math.gcd(step, unit) if isinstance(step, int) and isinstance(unit, int) else 2
+        return Ruler(length, step // common, start // common, unit // common)
+
+    def points(self, dtype: DType) -> Tensor:
+        scaled = ops.add(ops.multiply(ops.iota(self.length), self.step), self.start)
+        return ops.divide(ops.cast(scaled, dtype), self.unit)
+
+
+@dataclass(frozen=True)
+class Stretch(View):
+    """Along one axis, the source's element at or below each of a ruler's points, or else the nearest there is."""
+
+    axis: int
+    ruler: Ruler
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, ops.with_axis(x.shape, self.axis, self.ruler.length))
+
+    def reference(self, x: Array) -> Array:
+        length, step, start, unit = numbers(self.ruler)
+        return np.take(x, (np.arange(length) * step + start) // unit, self.axis, mode="clip")
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        length, step, start, unit = self.ruler
+        position = (index[self.axis] * step + start) // unit
+        is_repetition = (step, start, length) == (1, 0, source[self.axis] * unit)
+        last = source[self.axis] - 1
+        return ops.with_axis(index, self.axis, position if is_repetition else sizes.clamp(position, 0, last))
+
+
+class Filter(NamedTuple):
+    """How to interpolate."""
+
+    #: The slope of a cubic filter, or None for a linear one.
+    slope: float | None = None
+    #: Whether what lies beyond the edge takes no part. Otherwise the edge repeats.
+    excludes_outside: bool = False
+
+
+def coordinate_type(x: Tensor) -> DType:
+    return FLOAT64 if x.dtype is FLOAT64 else FLOAT32
+
+
+def stretch(x: Tensor, axis: int, ruler: Ruler, rounding: Rounding) -> Tensor:
+    """Resize by nearest neighbours. This is a view."""
+    _require_source(x, axis, ruler.length)
+    ruler = ruler.rounded(rounding)
+    return x if ruler == (x.shape[axis], 1, 0, 1) else ops.apply(Stretch(axis, ruler), x)
+
+
+def take_nearest(x: Tensor, axis: int, points: Tensor, rounding: Rounding) -> Tensor:
+    """Resize by nearest neighbours, where no ruler can give the points."""
+    _require_source(x, axis, points.count)
+    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+    whole = ops.elementwise("ceil" if rounding in ("ceil", "round_prefer_floor") else "floor", ops.add(points, shift))
+    return ops.take(x, ops.clip(ops.cast(whole, INT64), 0, x.shape[axis] - 1), axis)
+
+
+def interpolate(
+    x: Tensor, points: Mapping[int, Tensor], filter: Filter, widenings: Mapping[int, tuple[Size, Size]] | None = None
+) -> Tensor:
+    """The values at a vector of points along each of some axes. Integers are rounded, and saturate.
+
+    Against aliasing, `widenings` gives a numerator and a denominator by which to widen an axis's filter.
+    """
+    result = ops.cast(x, x.dtype.computed if x.dtype.is_float else FLOAT32)
+    axes = sorted(points)
+    # The pass along the last axis may need gathers, so it runs when the axis before it is at its shortest.
+    if len(axes) > 1 and sizes.guess(points[axes[-2]].count) >= sizes.guess(x.shape[axes[-2]]):
+        axes[-2:] = axes[-1], axes[-2]
+    for axis in axes:
+        _require_source(x, axis, points[axis].count)
+        widening = (widenings or {}).get(axis, (1, 1))
+        result = blend(result, {axis: _taps(ops.along(points[axis], axis, x.rank), x.shape[axis], filter, *widening)})
+    if x.dtype.is_integer:
+        result = ops.clip(ops.elementwise("round", result), x.dtype.lowest, x.dtype.highest)
+    return ops.cast(result, x.dtype)
+
+
+def _taps(points: Tensor, length: Size, filter: Filter, wide: Size, narrow: Size) -> Taps:
+    wide = sizes.maximum(wide, narrow)
+    reach = 1 if filter.slope is None else 2
+    is_widened = wide != narrow
+    positions, distances = taps_around(points, sizes.ceil_divide(reach * wide, narrow) if is_widened else reach)
+    if is_widened:
+        distances = ops.divide(ops.multiply(distances, narrow), wide)
+    weights = linear_weights(distances) if filter.slope is None else cubic_weights(distances, filter.slope)
+    inside = ops.clip(positions, 0, length - 1)
+    if filter.excludes_outside:
+        weights = ops.select(ops.equal(inside, positions), weights, 0)
+    if filter.excludes_outside or is_widened:
+        weights = ops.divide(weights, ops.reduce("add", weights, [0]))
+    # A tap of no weight is not read, so an infinity stays where it is.
+    return Taps(ops.select(ops.equal(weights, 0), -1, inside), weights)
+
+
+def _require_source(x: Tensor, axis: int, length: Size) -> None:
+    has_source = sizes.any_of([x.shape[axis], sizes.equals(length, 0)])
+    ops.require(has_source, "cannot resize an empty axis to a size of {0}", length)

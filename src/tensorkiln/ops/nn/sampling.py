@@ -1,0 +1,136 @@
+"""Reading images between their pixels: at a grid of points, in regions, or under a deformed window."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import INT64
+from tensorkiln.graph import Tensor
+from tensorkiln.ops.nn.conv_pool import Window, window_places
+from tensorkiln.ops.nn.conv_transpose import tap_positions
+from tensorkiln.ops.nn.resize import Taps, blend, cubic_weights, linear_weights, taps_around
+from tensorkiln.sizes import Size, Symbol
+
+Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
+Padding: TypeAlias = Literal["zeros", "border", "reflection"]
+
+_MOST_SAMPLES = 1 << 16
+
+
+def sample_grid(
+    x: Tensor, grid: Tensor, interpolation: Interpolation, padding: Padding, aligns_corners: bool
+) -> Tensor:
+    """`x` is `[batch, channels, *space]`. The grid is `[batch, *places, axes]`, from -1 to 1, last axis first."""
+    grid = ops.cast(grid, grid.dtype.computed)
+    taps = {}
+    for axis, length in enumerate(x.shape[2:], 2):
+        shares = ops.add(ops.move_axis(ops.narrow(grid, -1, x.rank - 1 - axis, 1), -1, 1), 1)
+        span, margin = (length - 1, 0) if aligns_corners else (length, 0.5)
+        points = ops.subtract(ops.multiply(ops.multiply(shares, span), 0.5), margin)
+        if interpolation == "nearest":
+            positions = ops.unsqueeze(ops.elementwise("round", points), 0)
+            weights = ops.full((1,) * positions.rank, 1, grid.dtype)
+        else:
+            positions, distances = taps_around(points, 1 if interpolation == "linear" else 2)
+            weights = linear_weights(distances) if interpolation == "linear" else cubic_weights(distances, -0.75)
+        if padding == "reflection":
+            period = sizes.maximum(2 * span, 1)
+            phases = ops.elementwise("remainder", ops.add(positions, margin), period)
+            positions = ops.subtract(ops.minimum(phases, ops.subtract(period, phases)), margin)
+        taps[axis] = Taps(positions if padding == "zeros" else ops.clip(positions, 0, length - 1), weights)
+    return ops.cast(blend(x if x.dtype.is_float else ops.cast(x, grid.dtype), taps), x.dtype)
+
+
+def deformed_patches(x: Tensor, offsets: Tensor, windows: Sequence[Window], groups: int, mask: Tensor | None) -> Tensor:
+    """What each window sees, as `[batch, channels, taps, *places]`, when each group of channels moves its taps."""
+    (batch, channels, *space), rank = x.shape, len(windows)
+    places, extents = window_places(windows, x.shape[2:]), [window.size for window in windows]
+    count = sizes.product(extents)
+    offsets = ops.with_shape(offsets, [batch, groups * count * rank, *places])
+    offsets = ops.cast(ops.reshape(offsets, [batch * groups, 1, count, rank, *places]), offsets.dtype.computed)
+    taps = {}
+    for axis, regular in enumerate(tap_positions(windows, places)):
+        regular = ops.reshape(ops.broadcast_to(regular, [*extents, *places]), [count, *places])
+        points = ops.add(ops.squeeze(ops.narrow(offsets, 3, axis, 1), 3), ops.cast(regular, offsets.dtype))
+        positions, distances = taps_around(points, 1)
+        taps[2 + axis] = Taps(positions, linear_weights(distances))
+    seen = blend(ops.reshape(x, [batch * groups, channels // groups, *space]), taps)
+    if mask is not None:
+        mask = ops.with_shape(mask, [batch, groups * count, *places])
+        seen = ops.multiply(seen, ops.reshape(mask, [batch * groups, 1, count, *places]))
+    return ops.reshape(seen, [batch, channels, count, *places])
+
+
+def align_regions(
+    x: Tensor,
+    images: Tensor,
+    starts: Sequence[Tensor],
+    extents: Sequence[Tensor],
+    bins: Sequence[int],
+    samples: int,
+    *,
+    takes_maximum: bool,
+) -> Tensor:
+    """Cut regions into bins, and pool `samples` interpolated points along each side of a bin; 0 is one a pixel.
+
+    `images`, and the `starts` and `extents` for each axis of space, have one element for each region.
+    """
+    taps = {0: _image_taps(x, images)}
+    for axis, (start, extent, count) in enumerate(zip(starts, extents, bins, strict=True), 2):
+        length, width = x.shape[axis], ops.divide(ops.along(extent, 0, x.rank), count)
+        counts = ops.full(width.shape, samples, width.dtype) if samples else ops.elementwise("ceil", width)
+        steps = _steps(samples or _most(counts), width)
+        shares = ops.divide(ops.add(ops.minimum(steps, ops.subtract(counts, 1)), 0.5), counts)
+        edges = ops.along(ops.cast(ops.iota(count), width.dtype), axis, x.rank)
+        points = ops.add(ops.along(start, 0, x.rank), ops.multiply(ops.add(edges, shares), width))
+        # A maximum may meet a sample twice, but a mean must not.
+        is_counted = ops.less(0 if takes_maximum else steps, counts)
+        is_seen = ops.minimum(is_counted, ops.equal(ops.clip(points, -1, length), points))
+        positions, distances = taps_around(ops.clip(points, 0, length - 1), 1)
+        weights = linear_weights(distances) if takes_maximum else ops.divide(linear_weights(distances), counts)
+        tables = ops.select(is_seen, positions, -1), ops.select(is_seen, weights, 0)
+        taps[axis] = Taps(*(ops.reshape(table, [2 * table.shape[1], *table.shape[2:]]) for table in tables))
+    return blend(x, taps, "maximum" if takes_maximum else "add")
+
+
+def pool_regions(
+    x: Tensor, images: Tensor, starts: Sequence[Tensor], extents: Sequence[Tensor], bins: Sequence[int]
+) -> Tensor:
+    """The largest pixel that each bin of each region touches, or 0. See `align_regions`; here the bounds are whole."""
+    taps = {0: _image_taps(x, images)}
+    for axis, (start, extent, count) in enumerate(zip(starts, extents, bins, strict=True), 2):
+        width = ops.divide(ops.along(extent, 0, x.rank), count)
+        edges = ops.along(ops.cast(ops.iota(count), width.dtype), axis, x.rank)
+        first, end = (
+            ops.clip(
+                ops.add(ops.elementwise(rounding, ops.multiply(edge, width)), ops.along(start, 0, x.rank)),
+                0,
+                x.shape[axis],
+            )
+            for rounding, edge in (("floor", edges), ("ceil", ops.add(edges, 1)))
+        )
+        positions = ops.minimum(ops.add(first, _steps(_most(ops.subtract(end, first)), width)), ops.subtract(end, 1))
+        positions = ops.select(ops.less(first, end), positions, -1)
+        taps[axis] = Taps(positions, ops.full(positions.shape, 1, width.dtype))
+    return blend(x, taps, "maximum")
+
+
+def _image_taps(x: Tensor, images: Tensor) -> Taps:
+    # Taking from the batch's own numbers reports one that does not exist.
+    checked = ops.cast(ops.take(ops.iota(x.shape[0]), images, 0), x.dtype.computed)
+    return Taps(ops.along(checked, 1, x.rank + 1), ops.full((1,) * (x.rank + 1), 1, checked.dtype))
+
+
+def _most(counts: Tensor) -> Size:
+    """The largest of some whole floats, and at least 1."""
+    counts = ops.select(ops.less(1, counts), ops.minimum(counts, _MOST_SAMPLES + 1), 1)
+    most = ops.maximum(ops.reduce("maximum", ops.cast(counts, INT64), range(counts.rank)), 1)
+    size = ops.read_size(most, Symbol("samples", lowest=1, below=_MOST_SAMPLES + 2, guess=2))
+    ops.require(sizes.at_most(size, _MOST_SAMPLES), f"got a region whose bins are over {_MOST_SAMPLES} pixels long")
+    return size
+
+
+def _steps(count: Size, like: Tensor) -> Tensor:
+    return ops.along(ops.cast(ops.iota(count), like.dtype), 0, like.rank + 1)

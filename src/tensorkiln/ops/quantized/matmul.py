@@ -1,0 +1,81 @@
+"""Products with integer operands. Scales and zero points are ordinary arithmetic, which fuses behind them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.dtypes import INT8, INT32, UINT8, Array
+from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.ops.arithmetic import cast
+from tensorkiln.ops.concatenation import Pad, pad
+from tensorkiln.ops.constants import apply
+from tensorkiln.ops.forms import Composite
+from tensorkiln.ops.linalg import MatMul
+from tensorkiln.ops.nn.conv_pool import Conv, Window, margins, unpadded
+from tensorkiln.ops.quantized.qdq import Dequantize, dequantize
+from tensorkiln.ops.views import reshape
+
+#: If no two neighbouring weights add up to more, the sum of their products fits an int16, which x86 has a use for.
+LARGEST_SAFE_PAIR = 128
+
+
+@dataclass(frozen=True)
+class IntegerMatMul(Composite):
+    """`MatMul` of uint8 by int8, summed exactly in int32."""
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        self.expect((a.dtype, b.dtype) == (UINT8, INT8), "uint8 and int8", a, b)
+        return MatMul().infer(a._replace(dtype=INT32), b._replace(dtype=INT32))
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return _wrapped(a.astype(np.float64) @ b.astype(np.float64))
+
+    def expand(self, a: Tensor, b: Tensor) -> Tensor:
+        return apply(MatMul(), cast(a, INT32), cast(b, INT32))
+
+
+@dataclass(frozen=True)
+class IntegerConv(Composite):
+    """`Conv` of uint8 with int8, summed exactly in int32. The padding holds a scalar, the image's zero point."""
+
+    windows: tuple[Window, ...]
+    groups: int = 1
+
+    def infer(self, x: TensorType, weights: TensorType, fill: TensorType) -> TensorType:
+        self.expect((x.dtype, weights.dtype, fill) == (UINT8, INT8, (UINT8, ())), "uint8 and int8", x, weights, fill)
+        return Conv(self.windows, self.groups).infer(x._replace(dtype=INT32), weights._replace(dtype=INT32))
+
+    def reference(self, x: Array, weights: Array, fill: Array) -> Array:
+        padded = Pad(*margins(self.windows)).reference(x, fill)
+        conv = Conv(unpadded(self.windows), self.groups)
+        return _wrapped(conv.reference(padded.astype(np.float64), weights.astype(np.float64)))
+
+    def expand(self, x: Tensor, weights: Tensor, fill: Tensor) -> Tensor:
+        padded = pad(x, *margins(self.windows), fill)
+        return apply(Conv(unpadded(self.windows), self.groups), cast(padded, INT32), cast(weights, INT32))
+
+
+@dataclass(frozen=True)
+class BlockQuantizedMatMul(Composite):
+    """Floats times a matrix that stays quantised in memory, with a scale and a zero point for each block of a column.
+
+    The levels are `[blocks, block, columns]`, and the scales and the zero points `[blocks, 1, columns]`.
+    """
+
+    def infer(self, a: TensorType, levels: TensorType, scales: TensorType, zeros: TensorType) -> TensorType:
+        blocks, block, columns = levels.shape
+        self.expect(scales.shape == zeros.shape == (blocks, 1, columns), "one of each for a block", scales, zeros)
+        return MatMul().infer(a, TensorType(scales.dtype, (blocks * block, columns)))
+
+    def reference(self, a: Array, levels: Array, scales: Array, zeros: Array) -> Array:
+        return np.asarray(a @ Dequantize().reference(levels, scales, zeros).reshape(a.shape[-1], levels.shape[-1]))
+
+    def expand(self, a: Tensor, levels: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        return apply(MatMul(), a, reshape(dequantize(levels, scales, zeros), (a.shape[-1], levels.shape[-1])))
+
+
+def _wrapped(sums: Array) -> Array:
+    """A float64 holds such sums exactly, and NumPy multiplies floats far faster than integers."""
+    return sums.astype(np.int64).astype(np.int32)

@@ -1,0 +1,61 @@
+"""Merges products that share their operand, such as those for queries, keys and values, into one dispatch."""
+
+from __future__ import annotations
+
+from tensorkiln import ops
+from tensorkiln.graph import Node, Replacement, Tensor, rule
+from tensorkiln.graph.structure import Return
+from tensorkiln.ops.quantized.qdq import Quantize
+from tensorkiln.passes.scale_folding import Layer, channel_axis, has_own_weights, layer_from
+from tensorkiln.sizes import Size
+
+#: Each part of the merged result then starts where a vector does, on any target.
+_ALIGNMENT = 16
+#: More siblings than this serve as many blocks of a network. Unless it is one row for each sample, their result
+#: would leave the cache before its turn.
+_MOST_NEAR_SIBLINGS = 4
+
+
+@rule(ops.MatMul, ops.Conv)
+def merge_sibling_layers(node: Node) -> Replacement:
+    x = node.inputs[0]
+    if len(x.uses) < 2 or (isinstance(node.operator, ops.Conv) and node.operator.groups > 1):
+        return None
+    products = [reader for reader in x.uses if reader.operator == node.operator and reader.inputs[0] is x]
+    layers = [layer for layer in map(layer_from, filter(has_own_weights, products)) if _loses_nothing(layer)]
+    if len(layers) < 2 or all(layer.product is not node for layer in layers):
+        return None
+    axis = channel_axis(node)
+    if len(layers) > _MOST_NEAR_SIBLINGS and x.count != x.shape[0] * x.shape[axis]:
+        return None
+
+    weights = ops.concat([layer.weights for layer in layers], 1 if isinstance(node.operator, ops.MatMul) else 0)
+    merged = ops.apply(node.operator, x, weights)
+    if any(layer.bias for layer in layers):
+        merged = ops.add(merged, ops.concat([_full_bias(layer, axis) for layer in layers], axis))
+    parts: dict[Tensor, Tensor] = {}
+    start: Size = 0
+    for layer in layers:
+        parts[layer.result] = ops.narrow(merged, axis, start, layer.result.shape[axis])
+        start += layer.result.shape[axis]
+    return parts
+
+
+def _loses_nothing(layer: Layer) -> bool:
+    """Alone, a layer could take elementwise work into its epilogue, or write an output in place. A slice cannot."""
+    pending = [layer.result]
+    while pending:
+        for reader in pending.pop().uses:
+            if isinstance(reader.operator, ops.Elementwise | ops.Cast | Quantize | Return):
+                return False
+            if isinstance(reader.operator, ops.Reshape | ops.Transpose):
+                pending.append(reader.output)
+    return layer.result.shape[channel_axis(layer.product)] % _ALIGNMENT == 0
+
+
+def _full_bias(layer: Layer, axis: int) -> Tensor:
+    shape = ops.with_axis((1,) * layer.result.rank, axis, layer.result.shape[axis])
+    return ops.broadcast_to(layer.bias or ops.scalar(-0.0, layer.result.dtype), shape)
+
+
+RULES = (merge_sibling_layers,)

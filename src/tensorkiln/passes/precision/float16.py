@@ -1,0 +1,109 @@
+"""`precision="fp16"` and `"bf16"`, as far as the graph shows them: it computes in fp32, from narrow weights.
+
+Which activations are stored at all is known only to the schedule, so it is `schedule.storage` that narrows those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.dtypes import FLOAT32, HALVES, DType
+from tensorkiln.graph import Node, Replacement, Rule, Tensor, add_node, rule
+from tensorkiln.ops.constants import is_small
+from tensorkiln.passes.matching import inputs_of, source_of
+
+
+@rule(ops.Map, ops.Composite, ops.Procedure)
+def compute_in_fp32(node: Node) -> Replacement:
+    """A model that was saved in 16 bits is stored like any other, so that it too can be kept from overflowing."""
+    names_its_type = hasattr(node.operator, "dtype")
+    if names_its_type or node.outputs[0].is_constant or not any(x.dtype in HALVES for x in node.inputs):
+        return None
+    results = add_node(node.operator, *(ops.cast(x, FLOAT32) if x.dtype in HALVES else x for x in node.inputs)).outputs
+    for new, old in zip(results, node.outputs, strict=True):
+        new.name = old.name
+    return [ops.cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
+
+
+@rule(ops.Cast)
+def skip_rounding_to_half(node: Node) -> Replacement:
+    (x,) = node.inputs
+    is_round_trip = node.output.dtype is FLOAT32 and x.dtype in HALVES and isinstance(x.operator, ops.Cast)
+    return ops.cast(source_of(x), FLOAT32) if is_round_trip and not x.is_constant else None
+
+
+WIDENING = (compute_in_fp32, skip_rounding_to_half)
+
+
+@dataclass
+class HalfPrecision:
+    dtype: DType
+    #: The names of the weights that the type cannot hold.
+    wide_weights: dict[str, None] = field(default_factory=dict)
+    _verdicts: dict[Tensor, bool] = field(default_factory=dict)
+
+    def rule(self) -> Rule:
+        """Only the weights of products and lookups. Biases, scales, masks and the like are too few to matter."""
+
+        @rule(ops.MatMul, ops.Conv, ops.Gather)
+        def narrow_weights(node: Node) -> Replacement:
+            if node.output.is_constant or not any(map(self._suits, node.inputs)):
+                return None
+            if isinstance(node.operator, ops.Gather):
+                table, *indices = node.inputs
+                return ops.cast(ops.apply(node.operator, self._narrowed(table), *indices), FLOAT32)
+            # The kernels look through such a cast, and widen as they load.
+            operands = (ops.cast(self._narrowed(x), FLOAT32) if self._suits(x) else x for x in node.inputs)
+            return ops.apply(node.operator, *operands)
+
+        return narrow_weights
+
+    def _suits(self, weights: Tensor) -> bool:
+        if not weights.is_constant or weights.dtype is not FLOAT32 or is_small(weights.type):
+            return False
+        if weights not in self._verdicts:
+            parts = list(_parts(weights))
+            is_narrow_already = isinstance(weights.operator, ops.Cast) and source_of(weights).dtype is self.dtype
+            # A small constant that is merely broadcast is no weight.
+            is_candidate = not is_narrow_already and not all(is_small(part.type) for part in parts)
+            self._verdicts[weights] = is_candidate and all([self._holds(part) for part in parts])  # noqa: C419
+        return self._verdicts[weights]
+
+    def _holds(self, part: Tensor) -> bool:
+        """Whether nothing would overflow, and the largest value would keep all of its digits."""
+        if isinstance(part.operator, ops.Cast) and source_of(part).dtype is self.dtype:
+            return True
+        array, limits = ops.value_of(part), self.dtype.limits
+        peak = max(array.max(initial=0), -array.min(initial=0))
+        if not np.isfinite(peak):
+            peak = np.abs(array[np.isfinite(array)]).max(initial=0)
+        if peak == 0 or limits.smallest_normal <= peak <= limits.largest:
+            return True
+        self.wide_weights[_name_of(part)] = None
+        return False
+
+    def _narrowed(self, weights: Tensor) -> Tensor:
+        """Rounded before it is rearranged, which is then cheaper, and not at all if it was narrow to begin with."""
+        if weights.operator and isinstance(weights.operator, ops.View | ops.Concat):
+            return ops.apply(weights.operator, *map(self._narrowed, inputs_of(weights)))
+        is_widened = isinstance(weights.operator, ops.Cast) and source_of(weights).dtype in HALVES
+        return ops.cast(source_of(weights) if is_widened else weights, self.dtype)
+
+
+def _parts(weights: Tensor) -> Iterator[Tensor]:
+    """What it is rearranged and joined from."""
+    if isinstance(weights.operator, ops.View | ops.Concat):
+        for source in inputs_of(weights):
+            yield from _parts(source)
+    else:
+        yield weights
+
+
+def _name_of(weights: Tensor) -> str:
+    while not weights.name and inputs_of(weights):
+        weights = inputs_of(weights)[0]
+    return weights.name

@@ -1,0 +1,1 @@
+"""Pattern matching for operators that exporters decompose."""

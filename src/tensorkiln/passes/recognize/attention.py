@@ -1,0 +1,163 @@
+"""Recognises attention: a product, steps on its scores, a softmax and a second product, with no other readers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tensorkiln import ops
+from tensorkiln.graph import Node, Replacement, Tensor, rule
+from tensorkiln.ops.nn.attention import ScoreStep
+from tensorkiln.passes.matching import (
+    compact,
+    inputs_of,
+    only_reader,
+    operands,
+    source_of,
+    split_number,
+    split_scale,
+    spread,
+    unscaled,
+)
+from tensorkiln.sizes import Shape
+
+_MOST_STEPS = 12
+
+
+class Scores(NamedTuple):
+    """A tensor as `steps(scale * queries @ keys.T)`. All the parts have its batch."""
+
+    queries: Tensor
+    keys: Tensor
+    scale: float = 1
+    steps: tuple[ScoreStep, ...] = ()
+    extras: tuple[Tensor, ...] = ()
+
+    def viewed(self, view: Callable[[Tensor, Shape], Tensor], shape: Shape) -> Scores:
+        """The same view of the scores, taken of their parts."""
+        *batch, rows, columns = shape
+        depth = self.queries.shape[-1]
+        queries, keys = view(self.queries, (*batch, rows, depth)), view(self.keys, (*batch, columns, depth))
+        return self._replace(queries=queries, keys=keys, extras=tuple(view(extra, shape) for extra in self.extras))
+
+
+@rule(ops.MatMul)
+def recognize_attention(node: Node) -> Replacement:
+    weights, values = node.inputs
+    between = []
+    while only_reader(weights) and _only_passes_on(weights):
+        between.append(weights)
+        weights = source_of(weights)
+    if not only_reader(weights) or not (softmax := _softmax_behind(weights)):
+        return None
+    if not (scores := _scores(softmax.scores, softmax.readers, _MOST_STEPS)):
+        return None
+    for tensor in reversed(between):
+        scores = _passed_on(scores, tensor)
+    if scores.queries.dtype is not values.dtype:
+        return None
+
+    queries, keys, scale, steps, extras = scores
+    if scale != 1:
+        steps = (ScoreStep("multiply", 0, 2), *steps)
+        extras = (ops.full(node.inputs[0].shape, scale, queries.dtype.computed), *extras)
+    values = ops.broadcast_to(values, keys.shape[:-1] + values.shape[-1:])
+    attention = ops.Attention(steps, softmax.zeroes_masked_rows, softmax.zeroes_nan_rows)
+    return ops.apply(attention, queries, keys, values, *extras)
+
+
+def _only_passes_on(tensor: Tensor) -> bool:
+    """Whether the tensor holds its source's matrices: in another batch, repeated, or as floats of another width."""
+    operator = tensor.operator
+    if isinstance(operator, ops.Cast):
+        dtypes = tensor.dtype, source_of(tensor).dtype
+        return all(dtype.is_float and dtype.bits in (16, 32) for dtype in dtypes)
+    if isinstance(operator, ops.Reshape | ops.Broadcast):
+        return tensor.rank >= 2 and tensor.shape[-2:] == source_of(tensor).shape[-2:]
+    return False
+
+
+def _passed_on(scores: Scores, tensor: Tensor) -> Scores:
+    if isinstance(tensor.operator, ops.Cast):
+        return scores
+    return scores.viewed(spread if isinstance(tensor.operator, ops.Broadcast) else ops.reshape, tensor.shape)
+
+
+class _Softmax(NamedTuple):
+    scores: Tensor
+    #: How often the softmax and its guard read the scores.
+    readers: int
+    zeroes_masked_rows: bool
+    zeroes_nan_rows: bool = False
+
+
+def _softmax_behind(weights: Tensor) -> _Softmax | None:
+    last = ops.Softmax(weights.rank - 1)
+    if weights.operator == last:
+        return _Softmax(source_of(weights), 1, False)
+    if not (choice := operands(weights, "select")):
+        return None
+    condition, if_true, if_false = choice
+    if if_true.operator == last and ops.number_in(if_false) == 0:
+        if list(operands(condition, "equal")) == [if_true, if_true] and only_reader(condition):
+            return _Softmax(source_of(if_true), 1, True, True) if len(if_true.uses) == 3 else None
+        softmax, is_masked = if_true, False
+    elif if_false.operator == last and ops.number_in(if_true) == 0:
+        softmax, is_masked = if_false, True
+    else:
+        return None
+    is_guard = only_reader(softmax) and _tests_rows(compact(condition), source_of(softmax), is_masked)
+    return _Softmax(source_of(softmax), 2, True) if is_guard else None
+
+
+def _tests_rows(condition: Tensor, scores: Tensor, is_masked: bool) -> bool:
+    """Whether the condition is `is_masked` for just those rows whose scores are all minus infinity."""
+    rows = (scores.rank - 1,)
+    if is_masked and (found := split_number(condition, "equal")):
+        return (
+            found[1] == -math.inf and found[0].operator == ops.Reduce("maximum", rows) and source_of(found[0]) is scores
+        )
+    if condition.operator != ops.Reduce("minimum" if is_masked else "maximum", rows):
+        return False
+    tests = [source_of(condition)] if is_masked else operands(source_of(condition), "not")
+    return any(split_number(test, "equal") == (scores, -math.inf) for test in tests)
+
+
+def _scores(tensor: Tensor, readers: int, depth: int) -> Scores | None:
+    operator, inputs = tensor.operator, inputs_of(tensor)
+    if len(tensor.uses) != readers or not tensor.dtype.is_float or not depth:
+        return None
+    if isinstance(operator, ops.MatMul):
+        if inputs[1].is_constant:
+            return None
+        (queries, query_scale), (keys, key_scale) = map(unscaled, inputs)
+        keys = ops.broadcast_to(keys, queries.shape[:-2] + keys.shape[-2:])
+        return Scores(queries, ops.move_axis(keys, -1, -2), query_scale * key_scale)
+    if isinstance(operator, ops.Broadcast) or _only_passes_on(tensor):
+        scores = _scores(inputs[0], 1, depth - 1)
+        return scores and _passed_on(scores, tensor)
+    if not isinstance(operator, ops.Elementwise):
+        return None
+    for place, operand in enumerate(inputs):
+        if scores := _scores(operand, 1, depth - 1):
+            if not scores.steps and (scaled := split_scale(tensor)) and scaled[0] is operand:
+                return scores._replace(scale=scores.scale * scaled[1])
+            step = ScoreStep(operator.operation, place, len(inputs))
+            others = (*inputs[:place], *inputs[place + 1 :])
+            return scores._replace(steps=(*scores.steps, step), extras=scores.extras + others)
+    return None
+
+
+@rule(ops.Attention)
+def keep_batch_and_heads_apart(node: Node) -> Replacement:
+    """Joined, they would take a division to address."""
+    for x in node.inputs:
+        if isinstance(x.operator, ops.Reshape) and _only_passes_on(x) and source_of(x).rank > x.rank:
+            batch = source_of(x).shape[:-2]
+            result = ops.apply(node.operator, *(ops.reshape(y, batch + y.shape[-2:]) for y in node.inputs))
+            return ops.reshape(result, node.output.shape)
+    return None
+
+
+RULES = (recognize_attention, keep_batch_and_heads_apart)

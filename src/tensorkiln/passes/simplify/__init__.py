@@ -1,0 +1,1 @@
+"""Canonicalisation and algebraic simplification."""

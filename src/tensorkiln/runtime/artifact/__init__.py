@@ -1,0 +1,1 @@
+"""The `.kiln` format: writing it, and mapping it."""

@@ -1,0 +1,1 @@
+"""File access that is safe against concurrent writers."""

@@ -1,0 +1,132 @@
+"""Watching the code that ships: a hook around each dispatch, and a journal of their times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.runtime.abi import Entry, Field
+from tensorkiln.runtime.addresses import address_of
+from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.context import Context, Shape, Slots
+
+#: A remark on a dispatch. A sum behind such a factor may hide the collapse from whoever watches only what is stored.
+VANISHING_FACTOR = "it multiplies by zero, or by next to nothing"
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """A dispatch that is about to run or has just run. Its tensors last only until the hook returns."""
+
+    #: Its place in `program["dispatches"]`, and its entry there, which `host.description` writes.
+    number: int
+    description: Json
+    slots: Slots
+
+    def reads(self) -> list[tuple[str, Array]]:
+        return self._tensors("reads")
+
+    def writes(self) -> list[tuple[str, Array]]:
+        return self._tensors("writes")
+
+    def activations(self) -> list[tuple[str, Array]]:
+        """What it reads, but for weights."""
+        return self._tensors("reads", lambda tensor: not self.slots.is_weight(tensor))
+
+    def weights(self) -> list[tuple[str, Array]]:
+        return self._tensors("reads", self.slots.is_weight)
+
+    def shapes(self, kind: str) -> tuple[Shape, ...]:
+        """Of its "reads" or its "writes". This and `nbytes` fetch nothing from a device."""
+        return tuple(self.slots.values(tensor["sizes"]) for tensor in self.description[kind])
+
+    def nbytes(self, tensor: Json) -> int:
+        return math.prod(self.slots.values(tensor["sizes"])) * DType.of(tensor["dtype"]).itemsize
+
+    def _tensors(self, kind: str, is_wanted: Callable[[Json], bool] = bool) -> list[tuple[str, Array]]:
+        return [(tensor["name"], self.slots.tensor(tensor)) for tensor in filter(is_wanted, self.description[kind])]
+
+
+class Hook:
+    """Called on the caller's thread. What a method raises ends the run, and comes out of it."""
+
+    def before(self, dispatch: Dispatch) -> None:
+        pass
+
+    def after(self, dispatch: Dispatch) -> None:
+        pass
+
+
+class Journal:
+    """A record of every dispatch of the calls that it watches, one call at a time. Compiled code writes it."""
+
+    def __init__(self, page_entries: int = 4096) -> None:
+        self._page_entries = page_entries
+        self._pages: list[Array] = []
+        self._undrained: Callable[[], int] = lambda: 0
+
+    @property
+    def count(self) -> int:
+        """How many entries there are so far."""
+        return sum(map(len, self._pages)) + self._undrained()
+
+    def entries(self) -> Array:
+        """One row for each dispatch that ran, in order, with the columns of `abi.Entry`."""
+        return np.concatenate(self._pages) if self._pages else np.zeros((0, Entry.BUSY + 1), np.int64)
+
+    @contextmanager
+    def recording(self, context: Context) -> Iterator[None]:
+        words = context.words
+        page = np.empty((self._page_entries, Entry.BUSY + words[Field.THREADS]), np.int64)
+        start = address_of(page)
+
+        self._undrained = lambda: (words[Field.JOURNAL] - start) // page.strides[0]
+
+        def drain(_: int) -> int:
+            self._pages.append(page[: self._undrained()].copy())
+            words[Field.JOURNAL] = start
+            context.settle(self._pages[-1])
+            return 1
+
+        words[Field.JOURNAL], words[Field.JOURNAL_END] = start, start + page.nbytes
+        context.serve(Field.DRAIN, drain)
+        try:
+            yield
+        finally:
+            drain(0)
+            words[Field.JOURNAL], self._undrained = 0, lambda: 0
+            context.serve(Field.DRAIN, None)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Who watches a call."""
+
+    hooks: Sequence[Hook] = ()
+    journal: Journal | None = None
+    #: Called a few times a second during a long run, which it ends by raising.
+    cancel: Callable[[], None] | None = None
+
+
+@contextmanager
+def watching(context: Context, program: Json, watch: Watch) -> Iterator[None]:
+    def tell(event: int) -> int:
+        number, has_run = divmod(event, 2)
+        dispatch = Dispatch(number, program["dispatches"][number], context.slots)
+        for hook in watch.hooks:
+            (hook.after if has_run else hook.before)(dispatch)
+        return 1
+
+    try:
+        context.serve(Field.HOOK, tell if watch.hooks else None)
+        context.call.cancel = watch.cancel
+        with watch.journal.recording(context) if watch.journal else nullcontext():
+            yield
+    finally:
+        context.serve(Field.HOOK, None)
+        context.call.cancel = None

@@ -1,0 +1,1 @@
+"""Loading object code into this process."""

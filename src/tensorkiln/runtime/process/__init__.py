@@ -1,0 +1,1 @@
+"""Living in the host process: forks, signals, stacks and worker processes."""
