@@ -1,0 +1,64 @@
+"""Fails on an import cycle, and on a use of another module's private name. Imports inside functions count too."""
+
+import ast
+import graphlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import grimp
+
+SOURCE = Path(__file__).parents[1] / "src"
+#: Polynomials hold quotients and quotients hold polynomials.
+MAY_HAVE_CYCLES = "tensorkiln.sizes"
+
+
+def cycles() -> Iterator[str]:
+    graph = grimp.build_graph("tensorkiln", exclude_type_checking_imports=True, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in sorted(graph.modules)}
+    imports = {module: imported for module, imported in imports.items() if not module.startswith(MAY_HAVE_CYCLES)}
+    while True:
+        try:
+            return graphlib.TopologicalSorter(imports).prepare()
+        except graphlib.CycleError as error:
+            cycle = error.args[1][::-1]
+            imports[cycle[0]].remove(cycle[1])
+            yield "an import cycle: " + " -> ".join(cycle)
+
+
+def is_private(name: str) -> bool:
+    return name.startswith("_") and not name.startswith("__")
+
+
+def is_own(owner: ast.expr) -> bool:
+    return ast.unparse(owner) in ("self", "cls", "super()")
+
+
+def defined_names(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                yield name
+            case ast.Attribute(attr=name, value=owner, ctx=ast.Store()) if is_own(owner):
+                yield name
+
+
+def private_uses() -> Iterator[str]:
+    """An attribute that no module of ours defines is another library's."""
+    trees = {path: ast.parse(path.read_bytes()) for path in sorted(SOURCE.rglob("*.py"))}
+    defined = {path: set(filter(is_private, defined_names(tree))) for path, tree in trees.items()}
+    ours = set().union(*defined.values())
+    for path, tree in trees.items():
+        for node in ast.walk(tree):
+            match node:
+                case ast.ImportFrom(module=str(module), names=names) if module.startswith("tensorkiln"):
+                    used = {each.name for each in names} & ours
+                case ast.Attribute(attr=name, value=owner) if not is_own(owner):
+                    used = {name} & ours - defined[path]
+                case _:
+                    continue
+            yield from (f"{path}:{node.lineno}: {name} is private to another module" for name in used)
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join([*cycles(), *private_uses()]) or None)
