@@ -40,7 +40,11 @@ def parse(graph, **weights):
 
 def stored(model):
     """The type of each tensor that a dispatch writes."""
-    return {x["name"]: x["dtype"] for each in model._runner.program["dispatches"] for x in each["writes"]}
+    return {
+        x["name"]: x["dtype"]
+        for each in model.specializer.executable.runner.program["dispatches"]
+        for x in each["writes"]
+    }
 
 
 def convolutional():
@@ -129,7 +133,7 @@ def test_weights_and_activations_are_narrow_and_the_result_is_close(network, nar
     assert 1e-5 < relative_error(result, exact.run(feeds)["y"]) < TOLERANCES[precision]
     assert {stored(model)[name] for name in narrow} == {"float16" if precision == "fp16" else "bfloat16"}
     source_bytes = sum(len(weight.raw_data) for weight in source.graph.initializer)
-    assert sum(span.nbytes for span in model._runner.variant.weights[:-1]) < 0.65 * source_bytes
+    assert sum(span.nbytes for span in model.specializer.executable.runner.variant.weights[:-1]) < 0.65 * source_bytes
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
@@ -217,7 +221,7 @@ def test_the_cache_and_an_artifact_keep_the_choice(file, loud_result, monkeypatc
         with pytest.raises(SystemExit, match="0"):
             cli.main(["inspect", str(file.with_suffix(".kiln")), *options])
     text, _, document = capsys.readouterr().out.partition("{")
-    assert "kept wide   'second' of 'make_second', for which fp16 has too little range" in text
+    assert "in fp32     'second' of 'make_second', for which fp16 has too little range" in text
     assert json.loads("{" + document)["kept_wide"] == {"first": "make_first", "second": "make_second"}
 
 

@@ -7,6 +7,8 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import pipeline, targets
 from tensorkiln.diagnostics.benchmark import relative_error
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions
 from tests.native_targets import native
 from tests.onnx.test_quantized_files import launches, model_of, products
 from tests.operators.single_node import normal
@@ -103,8 +105,8 @@ def test_a_target_with_slow_integers_only_stores_its_weights_so():
 
 
 def test_without_vnni_weights_are_scaled_for_the_quicker_step():
-    options = pipeline.Options([targets.named("avx2")], precision="int8")
-    assert "pmaddubsw" in pipeline.stage_text(dense(normal(512, 512)), options, "asm")
+    options = CompileOptions([targets.named("avx2")], precision="int8")
+    assert "pmaddubsw" in pipeline.stage_text(Source.of(dense(normal(512, 512))), options, "asm")
 
 
 def test_the_cache_keeps_the_precisions_apart(tmp_path):

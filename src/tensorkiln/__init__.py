@@ -16,11 +16,10 @@ from tensorkiln.runtime.process.stacks import on_large_stack as _on_large_stack
 from tensorkiln.version import __version__
 
 if TYPE_CHECKING:
-    from tensorkiln.api.comparing import compare
-    from tensorkiln.api.compiling import compile, load
+    from tensorkiln.api.compile import compile, load
     from tensorkiln.api.devices import devices
     from tensorkiln.api.model import Model
-    from tensorkiln.api.quantizing import quantize
+    from tensorkiln.api.tools import compare, quantize
 
 __all__ = [
     "ArtifactError",
@@ -39,12 +38,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compare": "api.comparing",
-    "compile": "api.compiling",
+    "compare": "api.tools",
+    "compile": "api.compile",
     "devices": "api.devices",
-    "load": "api.compiling",
+    "load": "api.compile",
     "Model": "api.model",
-    "quantize": "api.quantizing",
+    "quantize": "api.tools",
 }
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would otherwise accept any misspelt name.

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from tensorkiln.api.compiling import compile
+from tensorkiln.api.compile import compile
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import check_device
 from tensorkiln.errors import DeviceError, InputError

@@ -168,7 +168,7 @@ def test_python_and_c_fill_the_same_fields(library, tmp_path):
         for (int slot = 0; slot < {abi.Field.OUTCOME}; slot++) if (model->context[slot]) printf("%d ", slot);
     """
     in_c = set(map(int, call(program_of(tmp_path, body), "2", cwd=tmp_path).split()))
-    context = kiln.compile(models.parse(NOISE), device="cpu", threads=2)._runner._take_context()
+    context = kiln.compile(models.parse(NOISE), device="cpu", threads=2).specializer.executable.runner._take_context()
     in_python = {slot for slot in range(abi.Field.OUTCOME) if context.words[slot]}
     assert in_c == {abi.Field.VERSION, *abi.REQUIRED_FIELDS}
     assert in_python - {abi.Field.HOST_STEP, abi.Field.POLL, abi.Field.GUARD} == in_c

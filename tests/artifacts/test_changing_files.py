@@ -200,7 +200,7 @@ def test_processes_share_a_copy_of_an_artifact_that_cannot_be_guarded(artifacts,
     first = kiln.load(live)
     with monkeypatch.context() as unreadable:
         unreadable.delattr(Snapshot, "copied")
-        assert kiln.load(live)._artifact.path == first._artifact.path
-    assert first._artifact.path.is_relative_to(cache_folder)
+        assert kiln.load(live).specializer.executable.artifact.path == first.specializer.executable.artifact.path
+    assert first.specializer.executable.artifact.path.is_relative_to(cache_folder)
     live.write_bytes(following)
     assert (answer(first), answer(kiln.load(live))) == (1, 2)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln.api.hub import HubFile
+from tensorkiln.frontends.hub import HubFile
 from tests.artifacts import models
 
 START = """

@@ -47,7 +47,7 @@ outputs = {name: array.tolist() for name, array in model.run(feeds).items()}
 try:
     kiln.load(sys.argv[2])
 except kiln.ArtifactError as error:
-    print(json.dumps([model._runner.variant.target, outputs, str(error)]))
+    print(json.dumps([model.specializer.executable.runner.variant.target, outputs, str(error)]))
 """
 
 

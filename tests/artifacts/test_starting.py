@@ -54,7 +54,9 @@ def test_a_warm_start_imports_neither_onnx_nor_the_compiler(dense, tmp_path):
     slow = {"onnx", "ml_dtypes", "google", "filelock", "rich", "typer", "huggingface_hub"}
     assert not slow & {parts[0] for parts in modules}
     ours = {parts[1] for parts in modules if parts[0] == "tensorkiln" and parts[1:]}
-    assert ours == {"api", "dtypes", "errors", "runtime", "settings", "targets", "version"}
+    assert ours == {"api", "dtypes", "errors", "frontends", "options", "runtime", "settings", "targets", "version"}
+    frontends = {parts[2] for parts in modules if parts[:2] == ["tensorkiln", "frontends"] and parts[2:]}
+    assert frontends == {"hub", "source"}
 
 
 def test_new_sizes_compile_nothing_and_hold_what_the_largest_needs(builds, monkeypatch):
@@ -69,7 +71,7 @@ def test_new_sizes_compile_nothing_and_hold_what_the_largest_needs(builds, monke
     for rows in np.random.default_rng(0).permutation(1000) + 1:
         assert swept(np.ones((rows, 8), np.float32)).shape == (rows, 8)
     assert len(builds) == 1
-    assert swept._runner.nbytes <= 1.5 * largest._runner.nbytes
+    assert swept.specializer.executable.runner.nbytes <= 1.5 * largest.specializer.executable.runner.nbytes
 
 
 def test_a_model_changed_in_place(dense):

@@ -4,8 +4,10 @@ import numpy as np
 
 import tensorkiln as kiln
 from tensorkiln import pipeline, targets
+from tensorkiln.frontends.source import Source
 from tensorkiln.graph import Interpreter, verify
 from tensorkiln.host.program import If, Launch, Loop
+from tensorkiln.options import CompileOptions
 from tensorkiln.schedule import new_context
 from tests.onnx.spelling import session_for
 
@@ -41,7 +43,7 @@ def agree(model, *calls):
 
 def optimized(model):
     compilation = pipeline.Compilation()
-    network = compilation.read(model, pipeline.Options([targets.host()]))
+    network = compilation.read(Source.of(model), CompileOptions([targets.host()]))
     verify(network.graph)
     verify(compilation.optimize(network).graph)
     return network

@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import astuple
 
 import pytest
 
@@ -65,7 +66,7 @@ def test_bandwidth_falls_smoothly_between_the_sizes_that_were_measured():
 
 def test_the_roofline_is_measured_until_it_is_reliable_and_only_ever_raised(monkeypatch):
     measurements = [Roofline(1, ((64, 9),), False), Roofline(5, ((64, 2),)), Roofline(3, ((64, 11),))]
-    monkeypatch.setattr(probes, "measure_roofline", lambda *_: measurements.pop(0))
+    monkeypatch.setattr(probes, "measure_roofline", lambda *_: astuple(measurements.pop(0)))
     assert not roofline("x86-64", 2).is_reliable
     assert roofline("x86-64", 2) == roofline("x86-64", 2) == Roofline(5, ((64, 9),))
     assert roofline("x86-64", 2, afresh=True) == Roofline(5, ((64, 11),))

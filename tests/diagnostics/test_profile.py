@@ -168,5 +168,5 @@ def test_kernels_have_names_for_perf(monkeypatch):
     finally:
         path.unlink()
     starts = {name: int(start, 16) for start, _, name in lines}
-    assert starts["kiln_norm_0 ['NORMED']"] == compiled._runner.code.address("kiln_norm_0")
+    assert starts["kiln_norm_0 ['NORMED']"] == compiled.specializer.executable.runner.code.address("kiln_norm_0")
     assert any(name.split(".")[0].endswith("_float32") for name in starts), "the tile that the products share"

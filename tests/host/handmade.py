@@ -7,10 +7,12 @@ import numpy as np
 
 from tensorkiln import targets
 from tensorkiln.api.model import Model
+from tensorkiln.api.specialize import Specializer
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.emit.assembly import assemble, manifest
 from tensorkiln.host.program import Launch, Port, Program, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder
+from tensorkiln.options import RuntimeConfig
 from tensorkiln.runtime.artifact.format import Artifact
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.sizes import Symbol, ceil_divide, minimum, product
@@ -62,7 +64,7 @@ def artifact(built, target=None):
 
 
 def model(inputs, outputs, steps, weights=(), threads=2):
-    return Model(artifact(program(inputs, outputs, steps, weights)), threads=threads)
+    return Model(Specializer(artifact(program(inputs, outputs, steps, weights)), RuntimeConfig(threads=threads)))
 
 
 def chain(length=3):

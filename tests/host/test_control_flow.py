@@ -99,7 +99,7 @@ def test_branches_of_different_sizes_hand_on_inputs_weights_and_their_own():
         first, second = choose(values, [True, False])
         assert (first.tolist(), second.tolist()) == ([8, 9], [1, 2, 3])
         assert not np.shares_memory(second, values)
-    choose._artifact.check_weights()
+    choose.specializer.executable.artifact.check_weights()
 
 
 def test_an_empty_buffer_needs_no_writer():
@@ -174,7 +174,7 @@ def test_a_carried_tensor_grows_until_the_body_says_stop():
     grow = model(*growing())
     assert grow([], 0).tolist() == [0]
     assert grow([9, 9], 1500).tolist() == [9, 9, *range(1501)]
-    assert grow._runner.nbytes < 40_000
+    assert grow.specializer.executable.runner.nbytes < 40_000
 
 
 def test_loops_and_branches_nest_and_memory_stays_flat():
@@ -187,9 +187,9 @@ def test_loops_and_branches_nest_and_memory_stays_flat():
     count = model([given, x], [y], [read, loop(limit, [inner_loop], [carry(x, outer, inner_final, y)], iteration=turn)])
     zeros = np.zeros(1000, np.float32)
     assert_array_equal(count(4, zeros), zeros + 6)
-    held = count._runner.nbytes
+    held = count.specializer.executable.runner.nbytes
     assert_array_equal(count(501, zeros), zeros + 753)
-    assert count._runner.nbytes == held
+    assert count.specializer.executable.runner.nbytes == held
 
 
 def test_each_turn_may_write_its_part_of_an_outer_buffer():

@@ -66,16 +66,16 @@ def test_memory_is_what_the_largest_call_needed():
     for length in lengths:
         add(np.zeros(length, np.float32))
     once(np.zeros(lengths.max(), np.float32))
-    assert once._runner.nbytes < 2.1 * 4 * lengths.max()
+    assert once.specializer.executable.runner.nbytes < 2.1 * 4 * lengths.max()
     # What is reserved beyond that is never touched.
-    assert add._runner.nbytes <= 1.5 * once._runner.nbytes
+    assert add.specializer.executable.runner.nbytes <= 1.5 * once.specializer.executable.runner.nbytes
 
 
 @pytest.mark.usefixtures("plain")
 def test_memory_goes_with_the_model():
     add = model(*chain())
     add([1])
-    (block,) = map(weakref.ref, add._runner._idle[0].blocks.values())
+    (block,) = map(weakref.ref, add.specializer.executable.runner._idle[0].blocks.values())
     del add
     assert block() is None
 

@@ -9,8 +9,10 @@ from numpy.testing import assert_array_equal
 
 import tensorkiln as kiln
 from tensorkiln import targets
+from tensorkiln.api.specialize import Specializer
 from tensorkiln.dtypes import BFLOAT16, BOOL, INT64, UINT8
 from tensorkiln.host.program import Check
+from tensorkiln.options import RuntimeConfig
 from tensorkiln.sizes import equals
 
 pytestmark = pytest.mark.usefixtures("either_mode")
@@ -181,7 +183,7 @@ def test_a_kernels_fault_becomes_an_error():
 
 def test_a_model_for_another_machine_is_saved_but_not_run(tmp_path):
     other = targets.named("aarch64" if targets.host().architecture == "x86-64" else "avx2")
-    foreign = kiln.Model(artifact(program(*chain()), other))
+    foreign = kiln.Model(Specializer(artifact(program(*chain()), other), RuntimeConfig()))
     foreign.save(tmp_path / "foreign.kiln")
     with pytest.raises(kiln.ArtifactError, match="cannot run that"):
         foreign([1])

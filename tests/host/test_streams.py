@@ -87,8 +87,12 @@ def test_appending_leaves_the_old_elements_where_they_are(monkeypatch):
                 ((_, present),) = dispatch.writes()
                 places.append((present.ctypes.data, dict(dispatch.reads())["past"].ctypes.data, present.shape[2]))
 
-    run = model._runner.run
-    monkeypatch.setattr(model._runner, "run", lambda arrays, out, _, *rest: run(arrays, out, Watch([Look()]), *rest))
+    run = model.specializer.executable.runner.run
+    monkeypatch.setattr(
+        model.specializer.executable.runner,
+        "run",
+        lambda arrays, out, _, *rest: run(arrays, out, Watch([Look()]), *rest),
+    )
     for _ in range(20):
         stream.run({"x": random(1, 2, 1, 8)})
     assert places[1:] == [(places[0][0], places[0][0], length) for length in range(2, 21)]

@@ -57,9 +57,9 @@ def large_allocations(monkeypatch):
 def test_blocks_go_back_and_grow_again(graph):
     net = compiled(graph)
     small, large = net(SMALL), net(LARGE)
-    assert net._runner.nbytes > LARGE.nbytes
+    assert net.specializer.executable.runner.nbytes > LARGE.nbytes
     call_small(net)
-    assert net._runner.nbytes < trimming.LEAST_BYTES
+    assert net.specializer.executable.runner.nbytes < trimming.LEAST_BYTES
     assert_array_equal(net(SMALL), small)
     assert_array_equal(net(LARGE), large)
 
@@ -75,9 +75,9 @@ def test_scratch_goes_back():
     y = like("y", x)
     net = model([x], [y], [launch("copy", through_scratch, [x], [y])])
     net(LARGE)
-    assert net._runner.nbytes > LARGE.nbytes
+    assert net.specializer.executable.runner.nbytes > LARGE.nbytes
     call_small(net)
-    assert net._runner.nbytes < trimming.LEAST_BYTES
+    assert net.specializer.executable.runner.nbytes < trimming.LEAST_BYTES
 
 
 @pytest.mark.parametrize("graph", [ARENA, LOOP], ids=["arena", "loop"])
@@ -105,8 +105,8 @@ def test_a_large_call_much_later_starts_the_period_over():
     for _ in range(3):
         net(LARGE)
         call_small(net)
-        assert net._runner.nbytes < trimming.LEAST_BYTES
-        net._runner._idle[0].words[Field.TRIMMED_AT] -= trimming.SOON_NANOSECONDS
+        assert net.specializer.executable.runner.nbytes < trimming.LEAST_BYTES
+        net.specializer.executable.runner._idle[0].words[Field.TRIMMED_AT] -= trimming.SOON_NANOSECONDS
 
 
 def test_the_contexts_of_threads_that_have_stopped_go_back():
@@ -121,15 +121,15 @@ def test_the_contexts_of_threads_that_have_stopped_go_back():
         thread.start()
     for thread in threads:
         thread.join()
-    assert net._runner.nbytes > 3 * LARGE.nbytes
+    assert net.specializer.executable.runner.nbytes > 3 * LARGE.nbytes
     call_small(net)
-    assert net._runner.nbytes < trimming.LEAST_BYTES
+    assert net.specializer.executable.runner.nbytes < trimming.LEAST_BYTES
 
 
-def test_a_variant_that_is_no_longer_called_goes_back():
+def test_a_specialisation_that_is_no_longer_called_goes_back():
     net = compiled(ARENA.replace("float[n] x", "float[n] x, int64 zero"))
     net(x=LARGE, zero=-1)
-    runner = net._overriding({"zero": -1})._prepared({"x": LARGE, "zero": -1})[0]._runner
+    runner = net.specializer.resolve({"x": LARGE, "zero": -1})[0].executable.runner
     assert runner.nbytes > LARGE.nbytes
     call_small(net)
     assert runner.nbytes < trimming.LEAST_BYTES
@@ -138,7 +138,7 @@ def test_a_variant_that_is_no_longer_called_goes_back():
 def test_dead_tensors_on_a_device_go_back_unless_sizes_alternate(monkeypatch):
     net = compiled("(float[n] x) => (float[n] y) { y = Neg (x) }", device="opencl")
     net(SMALL)
-    memory = net._device.memory
+    memory = net.specializer.device.memory
     gc.collect()
     memory.trim()
     for name, value in {"_period": trimming.FIRST_PERIOD, "_calls_left": 0, "_trimmed_at": {}}.items():

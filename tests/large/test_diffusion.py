@@ -99,5 +99,5 @@ def test_attention_over_16384_tokens_takes_memory_linear_in_the_length(head):
     inputs = tuple(torch.randn(1, 1, 16384, head) for _ in range(3))
     model = kiln.compile(Attention(), example_inputs=inputs, threads=2)
     assert error_of(model(*inputs)[:, :, ::97], Attention()(inputs[0][:, :, ::97], *inputs[1:])) < TOLERANCE
-    print(f"working memory {model._runner.nbytes:,} bytes")
-    assert model._runner.nbytes < inputs[0].nbytes
+    print(f"working memory {model.specializer.executable.runner.nbytes:,} bytes")
+    assert model.specializer.executable.runner.nbytes < inputs[0].nbytes

@@ -4,9 +4,11 @@ import numpy as np
 
 from tensorkiln import pipeline, targets
 from tensorkiln.api.model import Model
+from tensorkiln.api.specialize import Specializer
 from tensorkiln.dtypes import FLOAT32, DType
 from tensorkiln.graph import Graph, Interpreter, Network, Signature, Tensor, TensorType, building
 from tensorkiln.host.program import Launch
+from tensorkiln.options import RuntimeConfig
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.schedule import new_context
 from tensorkiln.sizes import Symbol
@@ -46,7 +48,7 @@ class Compiled:
         network = compilation.optimize(network_of(function, *types))
         self.program = compilation.schedule(network, new_context(target))
         self.artifact = MappedArtifact.in_memory(compilation.emit(network, {target: self.program}))
-        self.model = Model(self.artifact, threads=threads, device="opencl" if target.gpu else "cpu")
+        self.model = Model(Specializer(self.artifact, RuntimeConfig("opencl" if target.gpu else "cpu", threads)))
 
     @property
     def kinds(self):

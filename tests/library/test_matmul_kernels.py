@@ -4,7 +4,9 @@ from networks import Compiled, random
 
 from tensorkiln import ops
 from tensorkiln.api.model import Model
+from tensorkiln.api.specialize import Specializer
 from tensorkiln.dtypes import FLOAT16, FLOAT64, INT32
+from tensorkiln.options import RuntimeConfig
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 17), (64, 64), (49, 96), (601, 131)])
@@ -52,7 +54,7 @@ def test_other_types(target, dtype, tolerance):
 def test_results_do_not_depend_on_the_number_of_threads():
     weights, x = random(700, 200), random(301, 700)
     compiled = Compiled(lambda x: ops.softmax(ops.matmul(x, ops.constant(weights)), 1), ("m", 700))
-    first, *others = (Model(compiled.artifact, threads=threads)(x) for threads in (1, 2, 7))
+    first, *others = (Model(Specializer(compiled.artifact, RuntimeConfig(threads=threads)))(x) for threads in (1, 2, 7))
     for other in others:
         np.testing.assert_array_equal(other, first)
 
@@ -70,7 +72,10 @@ def test_wide_results_are_cut_into_bands_for_any_number_of_threads(target, dtype
     compiled = Compiled(lambda x: ops.matmul(x, ops.cast(ops.constant(weights), x.dtype)), ("m", depth), target=target)
     for rows in (47, 48, 401):
         compiled.check(m=rows)
-        first, *others = (Model(compiled.artifact, threads=threads)(random(rows, depth)) for threads in (1, 2, 16))
+        first, *others = (
+            Model(Specializer(compiled.artifact, RuntimeConfig(threads=threads)))(random(rows, depth))
+            for threads in (1, 2, 16)
+        )
         assert all(np.array_equal(other, first) for other in others)
 
 

@@ -22,6 +22,7 @@ from onnx.backend.test.runner import Runner
 
 from tensorkiln import UnsupportedError
 from tensorkiln.errors import NeedsValues
+from tensorkiln.options import CompileOptions
 
 
 @cache
@@ -39,7 +40,7 @@ def run_compiled(model, inputs, device="CPU"):
 
 def run_interpreted(model, inputs):
     from tensorkiln import graph
-    from tensorkiln.frontends.onnx import read
+    from tensorkiln.frontends.onnx.reader import read
 
     if any(not declared.type.HasField("tensor_type") for declared in (*model.graph.input, *model.graph.output)):
         raise UnsupportedError("only a compiled model takes and gives sequences and optionals")
@@ -48,7 +49,7 @@ def run_interpreted(model, inputs):
     fixed = {}
     while True:
         try:
-            network = read(model, example_shapes=shapes, fixed_values=fixed).network
+            network = read(model, CompileOptions(example_shapes=shapes, fixed_values=fixed)).network
             break
         except NeedsValues as needs:
             fixed |= {name: feeds[name] for name in needs.names}

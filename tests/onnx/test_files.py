@@ -14,7 +14,7 @@ from spelling import build, floats, normal, one_node, parse
 
 import tensorkiln as kiln
 from tensorkiln import ops
-from tensorkiln.frontends.onnx import read
+from tensorkiln.frontends.onnx.reader import read
 
 WEIGHTS, X = normal(64, 64), normal(1, 64)
 

@@ -11,8 +11,9 @@ from spelling import assert_agrees, build, floats, normal, one_node
 
 import tensorkiln as kiln
 from tensorkiln.errors import NeedsValues
-from tensorkiln.frontends.onnx import read
+from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.frontends.onnx.registry import converters
+from tensorkiln.options import CompileOptions
 
 X, IMAGE = normal(2, 4), normal(2, 3, 4, 4)
 
@@ -32,7 +33,7 @@ def refusal(model, inputs):
     fixed = {}
     while True:
         try:
-            read(model, fixed_values=fixed)
+            read(model, CompileOptions(fixed_values=fixed))
         except NeedsValues as need:
             fixed |= {name: feeds[name] for name in need.names}
         except kiln.UnsupportedError as error:

@@ -8,7 +8,9 @@ from onnx import helper, numpy_helper
 import tensorkiln as kiln
 from tensorkiln import pipeline, targets
 from tensorkiln.diagnostics.benchmark import relative_error
+from tensorkiln.frontends.source import Source
 from tensorkiln.host.program import Launch
+from tensorkiln.options import CompileOptions
 from tensorkiln.schedule import new_context
 from tests.operators.single_node import Fed, Single, integers, normal
 
@@ -25,7 +27,7 @@ def model_of(text, **weights):
 
 def launches(model, target=None, precision=None):
     target, compilation = targets.named(target) if target else targets.host(), pipeline.Compilation()
-    network = compilation.optimize(compilation.read(model, pipeline.Options([target], precision=precision)))
+    network = compilation.optimize(compilation.read(Source.of(model), CompileOptions([target], precision=precision)))
     return [step for step in compilation.schedule(network, new_context(target)).steps if isinstance(step, Launch)]
 
 

@@ -9,7 +9,7 @@ from spelling import assert_agrees, build, floats, normal, one_node, parse
 import tensorkiln as kiln
 from tensorkiln import ops
 from tensorkiln.errors import NeedsValues
-from tensorkiln.frontends.onnx import read
+from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.graph import Interpreter
 
 PAIR = parse("(float[batch, n] a, float[batch, ?] b) => (y) { y = Concat<axis = 1>(a, b) }")

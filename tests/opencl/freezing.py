@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln import pipeline, targets
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tests.artifacts.models import sawtooth
 from tests.onnx.spelling import parse
@@ -27,4 +29,4 @@ def model():
 
 if __name__ == "__main__":
     modest = targets.Gpu(targets.named("x86-64"), "other", 256, local_bytes=16 << 10, most_items=64, has_fp64=False)
-    MappedArtifact.in_memory(pipeline.build(model(), pipeline.Options([modest.target("opencl")]))).save(PATH)
+    MappedArtifact.in_memory(pipeline.build(Source.of(model()), CompileOptions([modest.target("opencl")]))).save(PATH)

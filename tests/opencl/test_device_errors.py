@@ -102,7 +102,7 @@ def test_a_failed_build_shows_the_log(monkeypatch):
 def test_a_failed_launch_names_the_kernel():
     model = adder()
     model(ramp(2), ramp(2))
-    link = model._runner._idle[0]._link
+    link = model.specializer.executable.runner._idle[0]._link
     queue, link[Link.QUEUE] = link[Link.QUEUE], 0
     with pytest.raises(
         kiln.DeviceError, match=r"could not launch the kernel 'kiln_.*CL_INVALID_COMMAND_QUEUE.\n.*doctor"
@@ -128,7 +128,7 @@ def test_too_little_memory_for_the_weights_a_tensor_or_a_call(limit):
 def test_a_driver_that_runs_out_is_given_back_what_is_idle(monkeypatch):
     model = adder()
     model.to_device(ramp(1000))
-    memory, commit = model._device.memory, calls().EnqueueMigrateMemObjects
+    memory, commit = model.specializer.device.memory, calls().EnqueueMigrateMemObjects
     monkeypatch.setattr(calls(), "EnqueueMigrateMemObjects", lambda *given: -4 if memory.idle_bytes else commit(*given))
     assert_array_equal(kept := model.to_device(ramp(777_777)), ramp(777_777))
     monkeypatch.setattr(calls(), "EnqueueMigrateMemObjects", lambda *_: -4)
@@ -153,7 +153,7 @@ def test_a_tensor_with_too_many_elements_to_index():
 def test_a_model_in_float64_on_a_device_without(limit, tmp_path):
     source = parse("(double[n] x) => (double[n] y) { y = Add(x, x) }")
     model = on_device(source)
-    if model._device.gpu.has_fp64:
+    if model.specializer.device.gpu.has_fp64:
         assert model([1 + 2**-40]) == 2 + 2**-39
     model.save(tmp_path / "wide.kiln")
     limit("fp64=0")
@@ -175,7 +175,7 @@ def test_a_file_for_the_other_kind_of_device(tmp_path):
 def test_a_file_that_needs_more_than_the_device_has(monkeypatch, tmp_path):
     model = on_device(models.dense())
     model.save(tmp_path / "dense.kiln")
-    monkeypatch.setattr(model._device, "gpu", replace(model._device.gpu, most_items=2))
+    monkeypatch.setattr(model.specializer.device, "gpu", replace(model.specializer.device.gpu, most_items=2))
     with pytest.raises(kiln.DeviceError, match=r"work-groups of \d+, and the device allows 2.*\nCompile the model on"):
         kiln.load(tmp_path / "dense.kiln", device="opencl")
 

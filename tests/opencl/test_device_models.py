@@ -109,7 +109,7 @@ def test_weights_and_the_arena_are_spread_over_small_buffers(monkeypatch):
     source, feeds = transformer(), {"ids": np.arange(99).reshape(3, 33) % 50}
     model = on_device(source)
     assert_allclose(model.run(feeds)["h2"], peer(source, feeds)[0], rtol=1e-4, atol=1e-5)
-    page, runner = model._device.memory.page_bytes, model._runner
+    page, runner = model.specializer.device.memory.page_bytes, model.specializer.executable.runner
     assert page == 64 << 10
     assert runner.weights.nbytes > page
     assert max(block.nbytes for block in runner._idle[0].blocks.values()) > page
@@ -117,7 +117,7 @@ def test_weights_and_the_arena_are_spread_over_small_buffers(monkeypatch):
 
 def test_weights_are_copied_to_a_device_with_memory_of_its_own(monkeypatch):
     model, feeds = on_device(models.dense()), {"x": models.sawtooth(3, 8)}
-    monkeypatch.setattr(model._device.memory, "is_shared", False)
+    monkeypatch.setattr(model.specializer.device.memory, "is_shared", False)
     models.assert_right(model.run(feeds), models.dense(), feeds)
 
 
@@ -133,7 +133,7 @@ def test_a_streams_state_never_comes_to_the_host(monkeypatch):
     model = on_device("""(float[2, n] x, float[2, m] past) => (float[2, 1] y, float[2, ?] all) {
         all = Concat<axis = 1>(past, x)  axes = Constant<value = int64[1] {1}>()  y = ReduceSum(all, axes)
     }""")
-    stream, queue, moved = model.stream({"past": "all"}), model._device.queue, []
+    stream, queue, moved = model.stream({"past": "all"}), model.specializer.device.queue, []
     transfer = queue._transfer
     monkeypatch.setattr(queue, "_transfer", lambda *given: moved.append(given[3].nbytes) or transfer(*given))
     for turn in range(1, 60):
@@ -146,7 +146,7 @@ def test_a_torch_module():
     torch = pytest.importorskip("torch")
     module, x = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Tanh()).eval(), torch.randn(3, 8)
     model = kiln.compile(module, device="opencl", example_inputs=(x,))
-    assert model._runner.variant.target == "opencl"
+    assert model.specializer.executable.runner.variant.target == "opencl"
     torch.testing.assert_close(model(x), module(x))
     torch.testing.assert_close(model(model.to_device(x)), module(x))
 
@@ -155,7 +155,11 @@ def test_the_onnx_runtime_and_onnx_backend_interfaces(monkeypatch):
     source, feeds = models.dense(), {"x": models.sawtooth(3, 8)}
     monkeypatch.setenv("TENSORKILN_DEVICE", "opencl")
     session, prepared = ort.InferenceSession(source.SerializeToString()), onnx_backend.prepare(source, "OPENCL")
-    assert session._model._runner.variant.target == prepared.model._runner.variant.target == "opencl"
+    assert (
+        session._model.specializer.executable.runner.variant.target
+        == prepared.model.specializer.executable.runner.variant.target
+        == "opencl"
+    )
     assert onnx_backend.supports_device("OPENCL")
     assert not onnx_backend.supports_device("OPENCL:99")
     for (y,) in (session.run(None, feeds), prepared.run(feeds)):

@@ -15,10 +15,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tensorkiln as kiln
 from tensorkiln.api.devices import target_of
+from tensorkiln.api.specialize import Specializer
 from tensorkiln.diagnostics.machine.probes import probe_artifact
 from tensorkiln.errors import CompilerError
 from tensorkiln.host.program import HostStep, Launch
 from tensorkiln.kernel import KernelBuilder
+from tensorkiln.options import RuntimeConfig
 from tensorkiln.runtime.abi import Link
 from tensorkiln.runtime.addresses import function_address
 from tensorkiln.runtime.hooks import Journal, Watch
@@ -42,11 +44,11 @@ def is_guarded(request, monkeypatch):
 def test_devices_are_listed_by_the_names_that_choose_them():
     devices = kiln.devices()
     assert [device.id for device in devices] == [f"opencl:{number}" for number in range(len(devices))]
-    chosen = adder()._device.info
+    chosen = adder().specializer.device.info
     assert chosen in devices
     assert chosen.kind in ("gpu", "accelerator", "cpu")
     model = kiln.compile(parse(TWO), device=chosen.id)
-    assert model._device is adder()._device
+    assert model.specializer.device is adder().specializer.device
 
 
 def test_one_compilation_serves_every_size():
@@ -121,7 +123,7 @@ def test_the_runner_writes_in_place_and_into_views():
     model = adder()
     whole = model.to_device(ramp(32))
     half = tensors.view(whole, (16,), offset=64)
-    model._execute([half, half], lambda *_: half, keep=True)
+    model.specializer.execute([half, half], lambda *_: half, keep=True)
     assert_array_equal(whole.numpy(), ramp(32) * np.repeat([1, 2], 16))
 
 
@@ -137,7 +139,7 @@ class Counter:
     """Stands between a context's compiled code and OpenCL."""
 
     def __init__(self, model, slot, name):
-        (context,), function, self.count = model._runner._idle, getattr(calls(), name), 0
+        (context,), function, self.count = model.specializer.executable.runner._idle, getattr(calls(), name), 0
 
         def count(*arguments):
             self.count += 1
@@ -167,13 +169,13 @@ def test_a_run_is_queued_with_no_wait_and_sets_only_arguments_that_changed(is_gu
 def test_a_new_buffer_at_an_old_address_is_set_again():
     model = adder()
     for value in range(4):
-        model._device.memory.trim()
+        model.specializer.device.memory.trim()
         assert_array_equal(model(ramp(9), np.full(9, value, np.float32)), ramp(9) + value)
 
 
 def test_repeated_calls_take_no_more_memory_and_a_model_gives_its_own_back():
     gc.collect()
-    memory = adder()._device.memory
+    memory = adder().specializer.device.memory
     memory.trim()
     before = memory.used
     model = on_device("(float[n, n] x) => (float[n, n] y) { h = MatMul(x, x) y = MatMul(h, x) }")
@@ -220,7 +222,8 @@ def test_a_long_run_can_be_cancelled():
 
 
 def handmade(inputs, outputs, steps):
-    return kiln.Model(probe_artifact(program(inputs, outputs, steps), target_of("opencl")), device="opencl")
+    artifact = probe_artifact(program(inputs, outputs, steps), target_of("opencl"))
+    return kiln.Model(Specializer(artifact, RuntimeConfig("opencl")))
 
 
 def shifted(result, source, shift=0):
@@ -275,7 +278,7 @@ def test_after_a_fork_the_child_is_told_what_to_do_and_the_parent_goes_on(tmp_pa
 
 
 def test_a_profiled_context_is_back_on_the_shared_queue_before_another_thread_can_take_it():
-    runner, queues = adder()._runner, []
+    runner, queues = adder().specializer.executable.runner, []
 
     class Idle(list):
         def append(self, context):

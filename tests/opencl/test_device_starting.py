@@ -14,6 +14,8 @@ from tensorkiln import cli, pipeline, targets
 from tensorkiln.api.devices import target_of, working_unit
 from tensorkiln.diagnostics.machine import matrix_trial
 from tensorkiln.emit import opencl
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.opencl import variants
@@ -92,7 +94,7 @@ print(*sorted({"onnx", "torch", "tensorkiln.graph", "tensorkiln.kernel"} & set(s
 
 @pytest.mark.parametrize("reason", ["its binaries are for another GPU, and this is", "refuses its binaries"])
 def test_binaries_that_do_not_match_give_a_slow_start_and_a_warning(reason, monkeypatch, tmp_path):
-    artifact, built_for = on_device(models.dense())._artifact, "another GPU"
+    artifact, built_for = on_device(models.dense()).specializer.executable.artifact, "another GPU"
     if "refuses" in reason:
         built_for = open_device("opencl").identity
     symbols = [code.symbol for code in variants.codes_of(artifact.variant("opencl"), open_device("opencl"))]
@@ -106,7 +108,7 @@ def test_binaries_that_do_not_match_give_a_slow_start_and_a_warning(reason, monk
     check(model := kiln.load(tmp_path / "foreign.kiln", device="opencl"))
     model.save(tmp_path / "foreign.kiln")
     saved = MappedArtifact.open(tmp_path / "foreign.kiln").variant("opencl")
-    assert saved.program["opencl"]["built_for"] == model._device.identity
+    assert saved.program["opencl"]["built_for"] == model.specializer.device.identity
 
 
 @needs_ocloc
@@ -150,7 +152,7 @@ def test_an_intel_target_that_cannot_be_built(monkeypatch):
 
 def test_each_target_of_a_list_is_scheduled_as_if_it_were_alone():
     def kinds(*chosen):
-        built = pipeline.build(models.varied(), pipeline.Options(chosen))
+        built = pipeline.build(Source.of(models.varied()), CompileOptions(chosen))
         return [[each["kind"] for each in variant.program["dispatches"]] for variant in built.variants]
 
     cpu, gpu = targets.host(), target_of("opencl")
@@ -158,7 +160,7 @@ def test_each_target_of_a_list_is_scheduled_as_if_it_were_alone():
 
 
 def test_a_file_that_uses_a_matrix_unit_needs_one_that_works(monkeypatch, tmp_path):
-    artifact = on_device(models.dense())._artifact
+    artifact = on_device(models.dense()).specializer.executable.artifact
     variant = artifact.variant("opencl").unmapped()
     variant.program["opencl"]["matrix_unit"] = "dpas8"
     artifact.save(tmp_path / "unit.kiln", variant)

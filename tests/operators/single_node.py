@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln
-from tensorkiln.frontends.onnx import read
+from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.graph import Interpreter
 from tests.onnx.spelling import peer
 

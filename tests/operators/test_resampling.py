@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensorkiln import InputError, ModelError, ops
-from tensorkiln.frontends.onnx import read
+from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.sizes import Symbol
 from tests.operators.single_node import Fed, Single, floats, integers, normal, whole
 

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.workloads import WORKLOADS
 from tensorkiln import passes
-from tensorkiln.frontends import onnx
+from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.graph import Rewriter, verify
 
 COUNTS = {
@@ -25,7 +25,7 @@ COUNTS = {
 @pytest.mark.large
 @pytest.mark.parametrize("name", COUNTS)
 def test_operators_that_are_left(name):
-    graph = onnx.read(WORKLOADS[name].path()).network.graph
+    graph = read(WORKLOADS[name].path()).network.graph
     passes.optimize(graph, Rewriter())
     verify(graph)
     counts = Counter(node.operator.name for node in graph.nodes if not any(x.is_constant for x in node.outputs))

@@ -26,8 +26,8 @@ def small_network():
 @pytest.fixture
 def builds(monkeypatch):
     """The networks that go through the compiler."""
-    seen, build = [], pipeline.build
-    monkeypatch.setattr(pipeline, "build", lambda network, *rest: seen.append(network) or build(network, *rest))
+    seen, optimize = [], pipeline.Compilation.optimize
+    monkeypatch.setattr(pipeline.Compilation, "optimize", lambda *given: seen.append(given[1]) or optimize(*given))
     return seen
 
 

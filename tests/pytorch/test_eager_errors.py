@@ -107,7 +107,8 @@ def test_a_divisor_that_is_known_costs_no_check():
     model = kiln.compile(module, example_inputs=(torch.arange(5),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     for length in (0, 9):
         assert_close(model(torch.arange(length)), module(torch.arange(length)))
-    assert not any(isinstance(node.operator, Asserted) for node in model._provenance.remake().graph.nodes)
+    graph = model.specializer.source().read(model.specializer.options).network.graph
+    assert not any(isinstance(node.operator, Asserted) for node in graph.nodes)
 
 
 def test_checks_hold_where_gradients_are_recorded():

@@ -10,7 +10,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import ops
 from tensorkiln.diagnostics.benchmark import relative_error
-from tensorkiln.frontends.onnx import read
+from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.quantization import result as results
 from tensorkiln.quantization.accuracy import Distance
 from tensorkiln.quantization.draft import Draft

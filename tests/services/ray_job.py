@@ -19,7 +19,7 @@ ROWS, BLOCKS = 400, 8
 def main(folder):
     class Watched(Predictor):
         def __call__(self, batch):
-            artifact = self.model._artifact
+            artifact = self.model.specializer.executable.artifact
             facts = {"file": str(artifact.path), "has_compiler": "tensorkiln.pipeline" in sys.modules}
             (folder / f"{os.getpid()}.worker").write_text(json.dumps(facts))
             results = super().__call__(batch)

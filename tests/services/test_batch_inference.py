@@ -36,7 +36,9 @@ def test_every_row_comes_out_once_though_a_worker_is_killed(tmp_path, pytestconf
     assert_once_and_right(results["id"], results["y"])
     workers = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.worker")}
     assert (tmp_path / "victim").readlink().name in workers
-    assert list(workers.values()) == [{"file": str(model._artifact.path), "has_compiler": False}] * 2
+    assert (
+        list(workers.values()) == [{"file": str(model.specializer.executable.artifact.path), "has_compiler": False}] * 2
+    )
 
 
 @pytest.mark.large

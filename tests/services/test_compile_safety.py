@@ -79,14 +79,14 @@ def fresh_process(tmp_path):
 
 
 def test_the_code_is_the_same_on_any_number_of_cores_or_with_no_workers(monkeypatch):
-    whole = compile_and_check()._runner.variant.objects
+    whole = compile_and_check().specializer.executable.runner.variant.objects
     monkeypatch.setattr(modules, "_PART_CHARACTERS", 1000)
     results = []
     for cores, is_frozen in ((1, False), (3, False), (3, True)):
         workers.stop_all()
         monkeypatch.setattr(system, "usable_cores", lambda cores=cores: cores)
         monkeypatch.setattr(sys, "frozen", is_frozen, raising=False)
-        results.append(compile_and_check()._runner.variant.objects)
+        results.append(compile_and_check().specializer.executable.runner.variant.objects)
         assert len(workers._workers) == (0 if is_frozen else cores)
     assert results[0] == results[1] == results[2]
     assert len(results[0]) > len(whole) + 2
@@ -221,7 +221,7 @@ except KeyboardInterrupt:
 def test_a_fork_in_another_threads_import_of_the_linker(fresh_process):
     fresh_process("""
 (thread := threading.Thread(target=lambda: kiln.load)).start()
-while "tensorkiln.api.compiling" not in sys.modules:
+while "tensorkiln.api.compile" not in sys.modules:
     time.sleep(0.001)
 assert status_of_child(compile_and_check) == 0
 """)

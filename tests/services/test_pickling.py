@@ -12,7 +12,8 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import errors, ort, pipeline, targets
-from tensorkiln.api import luggage, pickling
+from tensorkiln.api import pickle as pickling
+from tensorkiln.options import RuntimeConfig
 from tensorkiln.ort.errors import InvalidArgument
 from tensorkiln.runtime.failures import OutOfMemoryError, RangeError
 from tensorkiln.targets import detection
@@ -73,7 +74,7 @@ def test_a_pickle_needs_none_of_the_senders_files(kind, folder, travel):
 def test_a_copy_shares_the_weights_and_outlives_its_original(kind, copier, tmp_path):
     case = KINDS[kind](tmp_path)
     twin = copier(case.model)
-    assert twin._artifact is case.model._artifact
+    assert twin.specializer is case.model.specializer
     twin.metadata["mine"] = "only"
     assert not case.model.metadata
     case.check()
@@ -86,7 +87,10 @@ def test_the_file_is_mapped_where_it_is_there_and_nothing_is_compiled(kind, fold
     case = KINDS[kind](folder)
     monkeypatch.delattr(pipeline, "build")
     arrived = pickle.loads(pickle.dumps(case.model))
-    assert arrived._artifact.status.st_ino == case.model._artifact.status.st_ino
+    assert (
+        arrived.specializer.executable.artifact.status.st_ino
+        == case.model.specializer.executable.artifact.status.st_ino
+    )
     np.testing.assert_array_equal(case.check(arrived), case.check())
 
 
@@ -94,8 +98,8 @@ def test_the_processes_of_another_machine_share_one_file(folder, travel, monkeyp
     pickled = pickle.dumps(KINDS["file"](folder).model)
     monkeypatch.delattr(pipeline, "build")
     first, second = travel(pickled), travel(pickled)
-    assert first._artifact.path.is_relative_to(folder.with_name("receiver"))
-    assert first._artifact.status.st_ino == second._artifact.status.st_ino
+    assert first.specializer.executable.artifact.path.is_relative_to(folder.with_name("receiver"))
+    assert first.specializer.executable.artifact.status.st_ino == second.specializer.executable.artifact.status.st_ino
     assert_close(second(X), dense(X))
 
 
@@ -103,7 +107,7 @@ def test_protocol_5_sends_the_weights_out_of_band_with_no_copy(folder):
     model, buffers = loaded(folder), []
     pickled = pickle.dumps(model, 5, buffer_callback=buffers.append)
     assert len(pickled) < 1000
-    assert np.shares_memory(np.asarray(buffers[0]), np.asarray(model._artifact.content()))
+    assert np.shares_memory(np.asarray(buffers[0]), np.asarray(model.specializer.executable.artifact.content()))
     assert_close(pickle.loads(pickled, buffers=buffers)(X), dense(X))
 
 
@@ -119,7 +123,7 @@ def test_another_model_in_the_files_place_is_not_taken_for_it(kind, folder):
 def test_a_damaged_file_and_one_that_others_can_write_are_passed_over(folder):
     pickled, file = pickle.dumps(loaded(folder)), folder / "model.kiln"
     file.chmod(0o666)
-    (cached := pickle.loads(pickled)._artifact.path).write_bytes(b"damaged")
+    (cached := pickle.loads(pickled).specializer.executable.artifact.path).write_bytes(b"damaged")
     assert cached != file
     content = bytearray(file.read_bytes())
     content[1000] ^= 1
@@ -141,7 +145,7 @@ def test_a_model_whose_files_are_gone_can_still_be_pickled(folder, travel):
     case.check(travel(pickle.dumps(case.model)))
 
 
-def test_what_was_widened_stays_wide(folder, travel, monkeypatch):
+def test_what_fell_back_to_fp32_stays_so(folder, travel, monkeypatch):
     case = KINDS["fp16"](folder)
     result = case.check()
     monkeypatch.delattr(pipeline, "build")
@@ -150,7 +154,7 @@ def test_what_was_widened_stays_wide(folder, travel, monkeypatch):
 
 def test_a_folder_for_external_data_goes_with_its_model(folder, travel):
     arrived = travel(pickle.dumps(KINDS["fp16, external"](folder).model))
-    made = arrived._provenance.source().content.parent
+    made = arrived.specializer.source().content.parent
     assert (made / "data" / "weights.bin").exists()
     del arrived
     gc.collect()
@@ -162,11 +166,11 @@ def test_an_older_cpu_compiles_for_itself(kind, folder, travel, age_the_cpu):
     case = KINDS[kind](folder)
     pickled, baseline = pickle.dumps(case.model), age_the_cpu()
     case.check(arrived := travel(pickled))
-    assert arrived._prepared(case.feeds)[0]._runner.variant.target == baseline
+    assert arrived.specializer.resolve(case.feeds)[0].executable.runner.variant.target == baseline
 
 
 def test_without_the_source_an_older_cpu_says_what_to_do_at_the_first_call(folder, travel, age_the_cpu, monkeypatch):
-    monkeypatch.setattr(luggage, "_LARGEST_SPARE", 0)
+    monkeypatch.setattr(pickling, "_LARGEST_OPTIONAL_SOURCE", 0)
     pickled, baseline = pickle.dumps(KINDS["file"](folder).model), age_the_cpu()
     arrived = travel(pickled)
     with pytest.raises(kiln.ArtifactError, match=f"Compile the model with the target '{baseline}' as well"):
@@ -176,7 +180,10 @@ def test_without_the_source_an_older_cpu_says_what_to_do_at_the_first_call(folde
 def test_a_model_for_another_machine_keeps_its_targets(folder, travel):
     model = kiln.compile(written(folder), target="aarch64-macos", threads=3)
     arrived = travel(pickle.dumps(model))
-    assert (arrived._artifact.targets, arrived._threads) == (("aarch64-macos",), 3)
+    assert (arrived.specializer.executable.artifact.targets, arrived.specializer.config.threads) == (
+        ("aarch64-macos",),
+        3,
+    )
 
 
 def test_another_version_refuses_a_pickle(folder, monkeypatch):
@@ -188,9 +195,9 @@ def test_another_version_refuses_a_pickle(folder, monkeypatch):
 
 def test_a_model_on_a_device_finds_it_under_another_number(folder, travel):
     model = kiln.compile(parse("(float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }"), device="opencl")
-    model._device_name = "opencl:99"
+    model.specializer.config = RuntimeConfig("opencl:99")
     arrived = travel(pickle.dumps(model))
-    assert arrived._device is model._device
+    assert arrived.specializer.device is model.specializer.device
     np.testing.assert_array_equal(arrived(X[0], X[1]), X[0] + X[1])
 
 
@@ -247,7 +254,7 @@ class TestModules:
         assert result["nothing"] is None
         assert_close(result["sum"].numpy(), -3 * X)
 
-    def test_in_fp16_the_module_goes_along_to_be_widened(self, travel):
+    def test_in_fp16_the_module_goes_along_for_the_fallback(self, travel):
         rows = {0: self.torch.export.Dim("rows")}
         model = kiln.compile(self.module(), example_inputs=(X,), dynamic_shapes=(rows,), precision="fp16")
         assert_close(travel(pickle.dumps(model))(LOUD), dense(LOUD), 2e-3)

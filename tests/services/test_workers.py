@@ -67,8 +67,9 @@ def test_a_fork_while_another_thread_is_compiling_or_linking(tmp_path):
     def hold():
         with ExitStack() as held:
             for case in cases:
-                held.enter_context(case.model._lock)
-                held.enter_context(case.model._variants._lock)
+                held.enter_context(case.model.specializer._lock)
+                if default := case.model.specializer.default:
+                    held.enter_context(default.executable._lock)
             is_holding.set()
             may_go.wait()
 

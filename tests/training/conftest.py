@@ -16,8 +16,8 @@ def seeded():
 @pytest.fixture
 def builds(monkeypatch):
     """One entry for each program that is compiled, or taken from the cache."""
-    from tensorkiln.torch.options import Options
+    from tensorkiln.torch.options import BackendOptions
 
-    made, original = [], Options.compile
-    monkeypatch.setattr(Options, "compile", lambda *arguments: made.append(original(*arguments)) or made[-1])
+    made, original = [], BackendOptions.compile
+    monkeypatch.setattr(BackendOptions, "compile", lambda *arguments: made.append(original(*arguments)) or made[-1])
     return made

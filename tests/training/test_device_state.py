@@ -140,9 +140,9 @@ def test_a_gradient_reaches_a_parameter_that_was_on_the_device():
 def test_a_read_in_the_middle_of_a_step_loses_no_update(monkeypatch):
     twins = Twins("opencl")
     twins.train(2)
-    model = twins.step._session.model
-    execute = model._execute
-    monkeypatch.setattr(model, "_execute", lambda *given: (twins.model[3].bias.tolist(), execute(*given))[1])
+    specializer = twins.step._session.model.specializer
+    execute = specializer.execute
+    monkeypatch.setattr(specializer, "execute", lambda *given: (twins.model[3].bias.tolist(), execute(*given))[1])
     twins.train(2)
     twins.check()
 

@@ -1,1 +1,1 @@
-"""What `tensorkiln` exports. These modules import the compiler only when there is something to compile."""
+"""The public interface. These modules import the compiler only when there is something to compile."""

@@ -1,4 +1,4 @@
-"""OpenCL devices, as the API and the tools meet them. Only a model for such a device imports this."""
+"""`kiln.devices`, and the target of an OpenCL device. Only a model for such a device imports this."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tensorkiln.runtime.process.stacks import on_large_stack
 from tensorkiln.targets import Target, gpus
 from tensorkiln.targets.gpus import MatrixUnit
 
-_trying = threading.Lock()
+_self_test_lock = threading.Lock()
 
 
 @on_large_stack
@@ -34,8 +34,8 @@ def devices() -> list[DeviceInfo]:
 
 
 def working_unit(device: Device) -> MatrixUnit | None:
-    """The matrix unit that the driver claims, if it passes a trial."""
-    with _trying:
+    """The matrix unit that the driver claims, if it passes a self-test."""
+    with _self_test_lock:
         if not device.verdict:
             unit = device.claimed_unit
             device.verdict.append(unit if unit and not matrix_trial.objection(device, unit) else None)
@@ -47,7 +47,7 @@ def target_of(name: str) -> Target:
     return replace(device.gpu, matrix_unit=working_unit(device)).target(gpus.PRESENT)
 
 
-def try_unit_for(artifact: MappedArtifact, device: Device) -> None:
-    """A trial needs the compiler, so it is held only for a file that could use the unit."""
+def verify_unit_for(artifact: MappedArtifact, device: Device) -> None:
+    """The self-test needs the compiler, so it runs only for an artifact that could use the unit."""
     if any(each.program["opencl"]["matrix_unit"] == device.claimed_unit for each in variants.device_variants(artifact)):
         working_unit(device)

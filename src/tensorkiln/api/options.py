@@ -1,22 +1,17 @@
-"""Checks the keywords of `compile` and `load`, and reduces them to what decides the compiled code."""
+"""Checks the keywords of `compile` and `load`, and turns them into `CompileOptions` and a `RuntimeConfig`."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tensorkiln import targets
 from tensorkiln.errors import DeviceError, InputError
+from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.targets import Target, gpus
-
-if TYPE_CHECKING:
-    from tensorkiln import pipeline
 
 Shape = tuple[int, ...]
 
@@ -24,67 +19,34 @@ _PRECISIONS = ("fp16", "bf16", "int8")
 _MOST_THREADS = 4096
 
 
-@dataclass(frozen=True)
-class Request:
-    """`pipeline.Options`, in a form that can be had without importing the compiler."""
+def checked_config(device: object = "cpu", threads: object = None, cache: object = True) -> RuntimeConfig:
+    if not isinstance(cache, bool):
+        raise InputError(f"cache must be True or False, but it is {cache!r}. TENSORKILN_CACHE_DIR chooses the folder.")
+    count = checked_threads(threads)
+    return RuntimeConfig(check_device(device), count, cache)
 
-    targets: tuple[targets.Target, ...]
-    shapes: Mapping[str, int | Shape] = field(default_factory=dict)
-    example_shapes: Mapping[str | int, Shape] = field(default_factory=dict)
-    """By an input's name, or by its position."""
-    fixed_values: Mapping[str, np.ndarray] = field(default_factory=dict)
-    precision: str | None = None
-    wide: tuple[str, ...] | None = ()
-    fixed_sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)
-    fed: tuple[str, ...] = ()
-    exact_reshapes: tuple[str, ...] = ()
-    device: str = "cpu"
-    """Where the model is to run. Only `targets` decides the code."""
 
-    @staticmethod
-    def checked(
-        *,
-        device: object = "cpu",
-        target: object = None,
-        shapes: object = None,
-        example_inputs: object = None,
-        precision: object = None,
-    ) -> Request:
-        name = check_device(device)
-        request = Request(_checked_targets(target, name), _checked_shapes(shapes), _example_shapes(example_inputs))
-        return replace(request, precision=_checked_precision(precision), device=name)
+def checked_options(
+    config: RuntimeConfig,
+    *,
+    target: object = None,
+    precision: object = None,
+    shapes: object = None,
+    example_inputs: object = None,
+) -> CompileOptions:
+    return CompileOptions(
+        targets=_checked_targets(target, config.device),
+        precision=_checked_precision(precision),
+        shapes=_checked_shapes(shapes),
+        example_shapes=_example_shapes(example_inputs),
+    )
 
-    def key(self) -> str:
-        """Text that is equal for two requests only if they give the same artifact."""
-        values = {
-            name: (value.dtype.name, value.shape, hashlib.sha256(value.tobytes()).hexdigest())
-            for name, value in self.fixed_values.items()
-        }
-        names = [f"{target.name} {target.gpu}" if target.gpu else target.name for target in self.targets]
-        shapes = [dict(self.shapes), dict(self.example_shapes), sorted(self.fixed_sizes.items())]
-        choices = [self.precision, self.wide, self.fed, self.exact_reshapes]
-        return json.dumps([names, *shapes, values, *choices], sort_keys=True)
 
-    def target_here(self) -> Target:
-        """One whose code runs on the request's device."""
-        if self.device != "cpu":
-            return _gpu_target(self.device, self.device)
-        return targets.best_runnable(each for each in self.targets if not each.gpu) or targets.host()
-
-    def for_pipeline(self) -> pipeline.Options:
-        from tensorkiln import pipeline
-
-        return pipeline.Options(
-            targets=self.targets,
-            shapes=self.shapes,
-            example_shapes=self.example_shapes,
-            fixed_values=self.fixed_values,
-            fixed_sizes=self.fixed_sizes,
-            fed=self.fed,
-            exact_reshapes=self.exact_reshapes,
-            precision=self.precision,
-            wide=self.wide,
-        )
+def runnable_target(options: CompileOptions, device: str) -> Target:
+    """A target whose code runs on the device: one of the options', if possible."""
+    if device != "cpu":
+        return _gpu_target(device, device)
+    return targets.best_runnable(each for each in options.targets if not each.gpu) or targets.host()
 
 
 def check_device(device: object) -> str:
@@ -117,7 +79,7 @@ def _checked_precision(precision: object) -> str | None:
     raise InputError(f"there is no precision {precision!r}. Give one of {choices}, or none to keep the model's types.")
 
 
-def _checked_targets(target: object, device: str) -> tuple[targets.Target, ...]:
+def _checked_targets(target: object, device: str) -> tuple[Target, ...]:
     if target is None:
         return (targets.host() if device == "cpu" else _gpu_target(device, device),)
     names = [target] if isinstance(target, str) else target
@@ -129,7 +91,7 @@ def _checked_targets(target: object, device: str) -> tuple[targets.Target, ...]:
     return (*for_cpus, *for_gpus.values())
 
 
-def _gpu_target(name: str, device: str) -> targets.Target:
+def _gpu_target(name: str, device: str) -> Target:
     """As a target, "opencl" is the model's device if that is one."""
     if name != gpus.PRESENT and name != device:
         return gpus.intel_target(name)

@@ -1,22 +1,19 @@
-"""A model whose state stays with it from call to call."""
+"""Stateful inference: a model whose state, such as a KV cache, stays with it from call to call."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tensorkiln.api.feeds import Port, arrays_for, as_input, checked_outputs, unknown_name
+from tensorkiln.api.specialize import Specializer
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.failures import format_shape
+from tensorkiln.runtime.io import Port, arrays_for, as_input, checked_outputs, unknown_name
 from tensorkiln.runtime.opencl.tensors import upload
 from tensorkiln.runtime.state_buffers import StateBuffer
-
-if TYPE_CHECKING:
-    from tensorkiln.runtime.opencl.device import Device
 
 
 class Stream:
@@ -27,33 +24,25 @@ class Stream:
         outputs: What `run` gives, which is the model's outputs without the state.
     """
 
-    def __init__(
-        self,
-        execute: Callable[..., list[Any]],
-        program: Json,
-        inputs: Sequence[Port],
-        outputs: Sequence[Port],
-        state: Mapping[str, str],
-        initial: Mapping[str, Any],
-        device: Device | None = None,
-    ) -> None:
-        self._device = device
-        self._execute, self._all_inputs, self._all_outputs = execute, inputs, outputs
+    def __init__(self, specializer: Specializer, state: Mapping[str, str], initial: Mapping[str, Any]) -> None:
+        program, inputs, outputs = specializer.executable.runner.program, specializer.inputs, specializer.outputs
+        self._device = specializer.device
+        self._execute, self._all_inputs, self._all_outputs = specializer.execute, inputs, outputs
         #: From the number of each state input to that of its output.
-        self._links = _links(inputs, outputs, state)
-        self._fed = [number for number in range(len(inputs)) if number not in self._links]
-        self._given = [(port.name, number) for number, port in enumerate(outputs) if port.name not in state.values()]
+        self._feedback = _feedback(inputs, outputs, state)
+        self._fed = [number for number in range(len(inputs)) if number not in self._feedback]
+        self._returned = [(port.name, number) for number, port in enumerate(outputs) if port.name not in state.values()]
         self.inputs = tuple(inputs[number] for number in self._fed)
-        self.outputs = tuple(outputs[number] for _, number in self._given)
+        self.outputs = tuple(outputs[number] for _, number in self._returned)
         #: The axis along which each state input is appended to, for those that are.
         self._axes = {
-            source: room["axis"]
-            for source, result in self._links.items()
-            if (room := program["inputs"][source].get("room")) and room["output"] == result
+            source: alias["axis"]
+            for source, result in self._feedback.items()
+            if (alias := program["inputs"][source].get("room")) and alias["output"] == result
         }
         self._initial = self._checked_initial(initial)
         self._arrays: list[Any] | None = None
-        self._shelves: dict[int, Any] = {}
+        self._state_buffers: dict[int, Any] = {}
 
     def __getstate__(self) -> object:
         raise TypeError("a stream cannot be pickled or copied. Its model can, and `initial=` starts one from a state.")
@@ -71,51 +60,55 @@ class Stream:
         except InputError:
             self._refuse_state_among(feeds)
             raise
-        arrays = self._start(fed) if self._arrays is None else self._arrays.copy()
+        arrays = self._initial_state(fed) if self._arrays is None else self._arrays.copy()
         for number, array in zip(self._fed, fed, strict=True):
             arrays[number] = array
-        results = self._execute(arrays, state_buffers=self._shelves, keep=True)
+        results = self._execute(arrays, None, self._state_buffers, True)
 
         state: list[Any] = [None] * len(arrays)
-        for source, result in self._links.items():
+        for source, result in self._feedback.items():
             state[source] = results[result]
-        state_buffers = {source: state_buffer.holding(state[source]) for source, state_buffer in self._shelves.items()}
+        state_buffers = {
+            source: state_buffer.holding(state[source]) for source, state_buffer in self._state_buffers.items()
+        }
         for source, state_buffer in state_buffers.items():
             state[source] = state_buffer.first(state[source].shape[state_buffer.axis])
-        self._arrays, self._shelves = state, state_buffers
+        self._arrays, self._state_buffers = state, state_buffers
 
         if wanted is None and not self._device:
-            return {name: results[number] for name, number in self._given}
-        return {name: self._own(results, number) for name, number in (self._given if wanted is None else wanted)}
+            return {name: results[number] for name, number in self._returned}
+        return {
+            name: self._copy_out(results, number) for name, number in (self._returned if wanted is None else wanted)
+        }
 
     def reset(self) -> None:
         """Returns to the initial state."""
-        self._arrays, self._shelves = None, {}
+        self._arrays, self._state_buffers = None, {}
 
-    def _own(self, results: list[Any], number: int) -> Any:
+    def _copy_out(self, results: list[Any], number: int) -> Any:
         """An output as an array of the caller's own."""
-        for source, state_buffer in self._shelves.items():
-            if self._links[source] == number:
+        for source, state_buffer in self._state_buffers.items():
+            if self._feedback[source] == number:
                 return state_buffer.copy(results[number].shape[state_buffer.axis])
         if self._device:
             return results[number].numpy()
-        return results[number].copy() if number in self._links.values() else results[number]
+        return results[number].copy() if number in self._feedback.values() else results[number]
 
-    def _start(self, fed: Sequence[Array]) -> list[Any]:
+    def _initial_state(self, fed: Sequence[Array]) -> list[Any]:
         shapes = [(port.shape, array.shape) for port, array in zip(self.inputs, fed, strict=True)]
         shapes += [(self._all_inputs[source].shape, array.shape) for source, array in self._initial.items()]
         named = {label: size for labels, shape in shapes for label, size in zip(labels, shape, strict=False)}
         arrays: list[Any] = [None] * len(self._all_inputs)
-        for source in self._links:
+        for source in self._feedback:
             arrays[source] = self._initial[source] if source in self._initial else self._zeros(source, named)
-        shelf_of: Callable[[Any, int], Any] = StateBuffer.of
+        new_buffer: Callable[[Any, int], Any] = StateBuffer.of
         if self._device:
             from tensorkiln.runtime.opencl.state_buffers import DeviceStateBuffer
 
-            shelf_of = DeviceStateBuffer.of
+            new_buffer = DeviceStateBuffer.of
             arrays = [None if array is None else upload(self._device, array) for array in arrays]
-        self._shelves = {source: shelf_of(arrays[source], axis) for source, axis in self._axes.items()}
-        for source, state_buffer in self._shelves.items():
+        self._state_buffers = {source: new_buffer(arrays[source], axis) for source, axis in self._axes.items()}
+        for source, state_buffer in self._state_buffers.items():
             arrays[source] = state_buffer.first(arrays[source].shape[state_buffer.axis])
         return arrays
 
@@ -134,7 +127,7 @@ class Stream:
     def _checked_initial(self, initial: Mapping[str, Any]) -> dict[int, Array]:
         if not isinstance(initial, Mapping):
             raise InputError(f"initial must be a dict by input name, but it is of type {type(initial).__name__}.")
-        sources = {self._all_inputs[source].name: source for source in self._links}
+        sources = {self._all_inputs[source].name: source for source in self._feedback}
         arrays = {}
         for name, value in initial.items():
             if name not in sources:
@@ -147,18 +140,18 @@ class Stream:
         return arrays
 
     def _refuse_state_among(self, feeds: object) -> None:
-        for source in self._links:
+        for source in self._feedback:
             if isinstance(feeds, Mapping) and (name := self._all_inputs[source].name) in feeds:
                 raise InputError(
                     f"input '{name}' is state, which the stream keeps. Leave it out, or give it to `initial`."
                 ) from None
 
 
-def _links(inputs: Sequence[Port], outputs: Sequence[Port], state: Mapping[str, str]) -> dict[int, int]:
+def _feedback(inputs: Sequence[Port], outputs: Sequence[Port], state: Mapping[str, str]) -> dict[int, int]:
     if not isinstance(state, Mapping):
         raise InputError(f"state must be a dict from input names to output names, but it is {state!r}.")
     input_names, output_names = ([port.name for port in ports] for ports in (inputs, outputs))
-    links = {}
+    feedback = {}
     for source_name, result_name in state.items():
         if source_name not in input_names:
             raise InputError(unknown_name(source_name, "input", inputs))
@@ -167,8 +160,8 @@ def _links(inputs: Sequence[Port], outputs: Sequence[Port], state: Mapping[str, 
         source, result = input_names.index(source_name), output_names.index(result_name)
         if inputs[source].dtype != outputs[result].dtype or not _can_match(inputs[source].shape, outputs[result].shape):
             raise InputError(f"output {outputs[result]} cannot be the next value of input {inputs[source]}.")
-        links[source] = result
-    return links
+        feedback[source] = result
+    return feedback
 
 
 def _can_match(first: Sequence[int | str], second: Sequence[int | str]) -> bool:

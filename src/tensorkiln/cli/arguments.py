@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.api.options import Request, checked_threads
-from tensorkiln.api.sources import Source
+from tensorkiln.api.options import checked_config, checked_options
 from tensorkiln.cli.output import showing_progress
 from tensorkiln.errors import InputError
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions, RuntimeConfig
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
@@ -48,12 +49,18 @@ NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor writ
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def compile_request(
-    *, device: str, precision: str | None, shapes: list[str] | None, targets: list[str] | None = None
-) -> Request:
+def checked(
+    device: str = "cpu",
+    *,
+    precision: str | None = None,
+    shapes: list[str] | None = None,
+    targets: list[str] | None = None,
+    threads: int | None = None,
+    no_cache: bool = False,
+) -> tuple[CompileOptions, RuntimeConfig]:
     names = [name for listed in targets or [] for name in listed.split(",")]
-    sizes = dict(map(_fixed_sizes, shapes or []))
-    return Request.checked(device=device, target=names or None, shapes=sizes, precision=precision)
+    sizes, config = dict(map(_fixed_sizes, shapes or [])), checked_config(device, threads, not no_cache)
+    return checked_options(config, target=names or None, shapes=sizes, precision=precision), config
 
 
 def artifact_path(source: Source) -> Path | None:
@@ -63,19 +70,19 @@ def artifact_path(source: Source) -> Path | None:
     return None
 
 
-def open_model(source: Source, request: Request, *, threads: int | None, cache: bool) -> Model:
-    from tensorkiln.api.compiling import compile_source, load
+def open_model(source: Source, options: CompileOptions, config: RuntimeConfig) -> Model:
+    from tensorkiln.api.compile import compile_source, load
 
     if path := artifact_path(source):
-        refuse_options_for_artifact(path, request)
-        return load(path, device=request.device, threads=threads)
+        refuse_options_for_artifact(path, options)
+        return load(path, device=config.device, threads=config.threads)
     with showing_progress() as progress:
-        return compile_source(source, request, threads=checked_threads(threads), cache=cache, progress=progress)
+        return compile_source(source, options, config, progress=progress)
 
 
-def refuse_options_for_artifact(path: Path, request: Request) -> None:
-    if request.shapes or request.precision:
-        option = "--shape" if request.shapes else "--precision"
+def refuse_options_for_artifact(path: Path, options: CompileOptions) -> None:
+    if options.shapes or options.precision:
+        option = "--shape" if options.shapes else "--precision"
         raise InputError(f"'{path}' is compiled already, so {option} cannot apply. Give the ONNX model.")
 
 

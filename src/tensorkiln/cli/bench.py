@@ -12,13 +12,13 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, print_json, print_table, say, seconds_text
 from tensorkiln.diagnostics import peers
 from tensorkiln.diagnostics.benchmark import Timings, race, worst_error
 from tensorkiln.errors import InputError
+from tensorkiln.frontends.source import Source
 from tensorkiln.runtime import system
 
 _OURS = "tensorkiln"
@@ -26,7 +26,7 @@ _PERCENTILES = (50, 90, 99)
 
 
 @dataclass
-class _Start:
+class _Startup:
     """What it cost an engine to get from its import to its first result."""
 
     seconds: float = 0.0
@@ -45,7 +45,7 @@ def bench(
     inputs: arguments.Inputs = None,
     inputs_file: arguments.InputsFile = None,
     against: Annotated[
-        str, typer.Option(metavar="ENGINES", help=f"Engines to time in turns with ours: {','.join(peers.PEERS)}.")
+        str, typer.Option(metavar="ENGINES", help=f"Engines to time alternately with ours: {','.join(peers.PEERS)}.")
     ] = "",
     seconds: Annotated[float, typer.Option(min=0, max=86_400, metavar="S", help="How long to time each engine.")] = 2.0,
     device: arguments.Device = "cpu",
@@ -57,24 +57,26 @@ def bench(
 ) -> None:
     """Measure the time to the first result, the latency and the memory. Inputs that are not given are made up."""
     source = Source.of(model)
-    rivals = _rivals(against, source)
-    starts = {name: _Start() for name in (_OURS, *rivals)}
-    with starts[_OURS].measuring():
-        request = arguments.compile_request(device=device, precision=precision, shapes=shapes)
-        compiled = arguments.open_model(source, request, threads=threads, cache=not no_cache)
+    others = _other_engines(against, source)
+    startups = {name: _Startup() for name in (_OURS, *others)}
+    with startups[_OURS].measuring():
+        options, config = arguments.checked(
+            device, precision=precision, shapes=shapes, threads=threads, no_cache=no_cache
+        )
+        compiled = arguments.open_model(source, options, config)
     feeds = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
-    with starts[_OURS].measuring():
+    with startups[_OURS].measuring():
         ours = compiled.run(feeds)
 
     threads = threads or system.usable_cores()
     calls: dict[str, Callable[[], Mapping[str, Any]]] = {_OURS: partial(compiled.run, feeds)}
-    for name, path in rivals.items():
-        with starts[name].measuring():
+    for name, path in others.items():
+        with startups[name].measuring():
             calls[name] = partial(peers.load(name, path, feeds, threads), feeds)
-    differences = {name: worst_error(calls[name](), ours) for name in rivals}
+    differences = {name: worst_error(calls[name](), ours) for name in others}
     timings = race(calls, seconds * len(calls))
 
-    engines = [_result(name, starts[name], timings, differences.get(name)) for name in calls]
+    engines = [_result(name, startups[name], timings, differences.get(name)) for name in calls]
     if as_json:
         shapes_run = {name: array.shape for name, array in feeds.items()}
         print_json({"model": model, "threads": threads, "inputs": shapes_run, "engines": engines})
@@ -82,7 +84,7 @@ def bench(
         _print_results(engines, threads)
 
 
-def _rivals(listed: str, source: Source) -> dict[str, Path]:
+def _other_engines(listed: str, source: Source) -> dict[str, Path]:
     """Each engine that `--against` names, with the file to give it."""
     names = [name.strip() for name in listed.split(",") if name.strip()]
     if not names:
@@ -94,7 +96,7 @@ def _rivals(listed: str, source: Source) -> dict[str, Path]:
     return dict.fromkeys(names, source.content)
 
 
-def _result(name: str, start: _Start, timings: Mapping[str, Timings], difference: float | None) -> dict[str, Any]:
+def _result(name: str, start: _Startup, timings: Mapping[str, Timings], difference: float | None) -> dict[str, Any]:
     return {
         "engine": name,
         "first_result_seconds": start.seconds,

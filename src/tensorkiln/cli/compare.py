@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import FOUND_A_FAULT, print_json, print_table, say
 from tensorkiln.diagnostics.naming import counted
+from tensorkiln.dtypes import Array
+from tensorkiln.frontends.source import Source
 
 if TYPE_CHECKING:
+    from tensorkiln.api.model import Model
     from tensorkiln.diagnostics.comparing.report import DispatchError, Report
 
 _SHOWN_BEFORE, _SHOWN_AFTER = 3, 2
@@ -25,7 +27,7 @@ def compare(
     inputs_file: arguments.InputsFile = None,
     bisect: Annotated[bool, typer.Option("--bisect", help="Find the rewrite that changed the outputs.")] = False,
     tolerance: Annotated[
-        float | None, typer.Option(metavar="ERROR", help="In relative norm. [default: 1e-4, more for narrow floats]")
+        float | None, typer.Option(metavar="ERROR", help="In relative norm. [default: 1e-4, more in half precision]")
     ] = None,
     show_all: Annotated[bool, typer.Option("--all", help="List every dispatch.")] = False,
     targets: arguments.Targets = None,
@@ -39,16 +41,16 @@ def compare(
 
     The exit status is 1 if they leave it by more than the tolerance.
     """
-    from tensorkiln.api.comparing import compare_source
+    from tensorkiln.api.tools import compare_source
 
-    report = compare_source(
-        Source.of(model),
-        arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets),
-        lambda compiled: with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file)),
-        threads,
-        tolerance,
-        bisect,
+    options, config = arguments.checked(
+        device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=True
     )
+
+    def feeds_for(compiled: Model) -> dict[str, Array]:
+        return with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
+
+    report = compare_source(Source.of(model), options, config, feeds_for, tolerance, bisect)
     if as_json:
         print_json({"ok": report.ok} | asdict(report))
     else:

@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from tensorkiln.api.options import Request
-from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.output import bytes_text, note, print_json, say, seconds_text, showing_progress
 from tensorkiln.errors import InputError, NeedsValues
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.files.atomic import check_destination
 from tensorkiln.targets import best_runnable, gpus, host
 
@@ -37,25 +37,23 @@ def compile(
 ) -> None:
     """Compile a model ahead of time. One .kiln file may hold several targets."""
     started = time.perf_counter()
-    request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
+    options, config = arguments.checked(device, precision=precision, shapes=shapes, targets=targets, no_cache=no_cache)
     source = Source.of(model)
     if output is None and c_library is None:
         raise InputError("say what to write: -o model.kiln, or --c-library DIR.")
     if output:
         _check_destination(output, source)
     try:
-        written = _write(source, request, output, c_library, name, cache=not no_cache)
+        written = _write(source, options, config, output, c_library, name)
     except NeedsValues as need:
-        from tensorkiln.api.building import declared_manifest
-
-        need.manifest = need.manifest or declared_manifest(source, request)
+        need.manifest = need.manifest or source.frontend.ports(options)
         remedy = "make them constants of the ONNX model" if need.names else "fix them with --shape"
         remedy = "export it with tensors in their place" if need.has_containers else remedy
         raise InputError(f"{need} To compile it ahead of time, {remedy}.") from None
 
-    seconds, names = time.perf_counter() - started, [target.name for target in request.targets]
+    seconds, names = time.perf_counter() - started, [target.name for target in options.targets]
     if targets:
-        _note_if_foreign(request)
+        _note_if_cross_compiled(options)
     if as_json:
         files = [{"path": str(path), "bytes": path.stat().st_size} for path in written]
         print_json({"files": files, "targets": names, "seconds": seconds})
@@ -73,31 +71,35 @@ def _check_destination(output: Path, source: Source) -> None:
 
 
 def _write(
-    source: Source, request: Request, output: Path | None, c_library: Path | None, name: str, *, cache: bool
+    source: Source,
+    options: CompileOptions,
+    config: RuntimeConfig,
+    output: Path | None,
+    c_library: Path | None,
+    name: str,
 ) -> list[Path]:
-    from tensorkiln.api.building import artifact_for, with_findings
-    from tensorkiln.api.saving import save
-    from tensorkiln.api.widening import warn_of_wide
-    from tensorkiln.runtime.loader import opened_device
+    from tensorkiln.api.build import build_artifact, save_artifact
+    from tensorkiln.api.fp16_fallback import OverflowRecord, warn_of_fallback
 
-    request, _ = with_findings(request, source.cached_content if cache else None)
+    if options.precision == "fp16":
+        options = OverflowRecord(source, config).applied_to(options)
     written = []
     with showing_progress() as progress:
         if c_library:
             progress("loading the compiler")
             from tensorkiln.c_library import write_c_library
 
-            written += write_c_library(source.for_compiler(), request.for_pipeline(), c_library, name, progress)
+            written += write_c_library(source, options, c_library, name, progress)
         if output:
-            artifact = artifact_for(source, request, cache=cache, progress=progress)
-            if any(target.name == gpus.PRESENT for target in request.targets):
+            artifact = build_artifact(source, options, uses_cache=config.uses_cache, progress=progress)
+            if any(target.name == gpus.PRESENT for target in options.targets):
                 progress("building for the device")
-            save(artifact, output, opened_device(request.device), source.paths, is_fresh=True, uses_cache=cache)
-            warn_of_wide(artifact)
+            save_artifact(artifact, output, config, source.paths, is_fresh=True)
+            warn_of_fallback(artifact)
             written.append(output)
     return written
 
 
-def _note_if_foreign(request: Request) -> None:
-    if not any(target.gpu for target in request.targets) and best_runnable(request.targets) is None:
+def _note_if_cross_compiled(options: CompileOptions) -> None:
+    if not any(target.gpu for target in options.targets) and best_runnable(options.targets) is None:
         note(f"note: this is for another machine, and will not run on this one ({host().name}).")

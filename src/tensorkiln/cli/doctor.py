@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln import targets
-from tensorkiln.api.options import Request, checked_threads
 from tensorkiln.cli import arguments
 from tensorkiln.cli.output import FOUND_A_FAULT, bytes_text, print_json, print_table, say, showing_progress
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.runtime import system
+from tensorkiln.targets import Target
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.machine.products import Speed
@@ -33,8 +32,8 @@ def doctor(
     from tensorkiln.diagnostics.machine.checkup import examine
     from tensorkiln.diagnostics.machine.device_checkup import examine_devices
 
-    threads = checked_threads(threads) or system.usable_cores()
-    request = Request.checked(device=device) if device != "cpu" else None
+    options, config = arguments.checked(device, threads=threads)
+    threads = config.threads or system.usable_cores()
     checks = examine()
     is_working = checks[-1].status == "ok"
     checks += examine_devices()
@@ -46,9 +45,9 @@ def doctor(
             if check.remedy:
                 say(f"\n{check.subject}: {check.remedy}")
     if flops and is_working:
-        limits, speeds = _measure(threads, batch, request)
-        where = request.device if request else counted(threads, "thread")
-        document |= {"device": request.device if request else "cpu"}
+        limits, speeds = _measure(threads, batch, options.targets[0], config.device)
+        where = counted(threads, "thread") if config.device == "cpu" else config.device
+        document |= {"device": config.device}
         document |= {"threads": threads, "roofline": asdict(limits), "speeds": [_shares(x, limits) for x in speeds]}
         if not as_json:
             _print_speeds(limits, speeds, where, batch)
@@ -58,13 +57,12 @@ def doctor(
         raise typer.Exit(FOUND_A_FAULT)
 
 
-def _measure(threads: int, batch: int, on_device: Request | None) -> tuple[Roofline, list[Speed]]:
+def _measure(threads: int, batch: int, target: Target, name: str) -> tuple[Roofline, list[Speed]]:
     """The peaks are measured before and after, in case the machine's speed drifts."""
     from tensorkiln.diagnostics.machine.products import measure_products
     from tensorkiln.diagnostics.machine.roofline import device_roofline, roofline
-    from tensorkiln.runtime.loader import opened_device
+    from tensorkiln.runtime.executable import opened_device
 
-    target, name = (on_device.targets[0], on_device.device) if on_device else (targets.host(), "cpu")
     device = opened_device(name)
 
     def peaks() -> Roofline:

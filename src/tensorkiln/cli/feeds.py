@@ -1,7 +1,8 @@
-"""A model's inputs, from the command line's arguments."""
+"""A model's inputs from the command line, and reading and writing files of arrays. Nothing is ever unpickled."""
 
 from __future__ import annotations
 
+import zipfile
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -10,22 +11,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tensorkiln.cli.arguments import parse_shape
-from tensorkiln.cli.arrays import TYPE_NAMES, read_array, read_named_arrays
 from tensorkiln.cli.output import note, shape_text
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import FLOAT16, Array, DType
 from tensorkiln.errors import InputError
+from tensorkiln.runtime.files.atomic import replacing
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
 
-_MADE_UP_FIRST_SIZE = 1
-_MADE_UP_OTHER_SIZE = 64
+_DEFAULT_BATCH_SIZE = 1
+_DEFAULT_SIZE = 64
 
 
 def given_feeds(model: Model, arguments: Sequence[str] | None, file: Path | None) -> dict[str, Array]:
     """The inputs that `--inputs` and `--input` give. The latter wins."""
-    declared = {spec.name: DType.of(spec.dtype) for spec in model.inputs}
-    feeds = read_named_arrays(file) if file else {}
+    declared = {port.name: DType.of(port.dtype) for port in model.inputs}
+    feeds = _read_named_arrays(file) if file else {}
     for argument in arguments or []:
         name, value = _split(argument, declared)
         feeds[name] = _array(name, value, declared[name])
@@ -34,7 +35,7 @@ def given_feeds(model: Model, arguments: Sequence[str] | None, file: Path | None
 
 def input_files(model: Model, arguments: Sequence[str] | None, file: Path | None) -> list[Path]:
     """What `given_feeds` may read."""
-    names = [spec.name for spec in model.inputs]
+    names = [port.name for port in model.inputs]
     return [*([file] if file else []), *(Path(_split(argument, names)[1]) for argument in arguments or [])]
 
 
@@ -42,22 +43,22 @@ def with_made_up_inputs(model: Model, feeds: Mapping[str, Array]) -> dict[str, A
     """Adds random values for each input that is missing, and says so. Sizes of one name are made equal."""
     sizes = {
         name: size
-        for spec in model.inputs
-        if spec.name in feeds
-        for name, size in zip(spec.shape, feeds[spec.name].shape, strict=False)
+        for port in model.inputs
+        if port.name in feeds
+        for name, size in zip(port.shape, feeds[port.name].shape, strict=False)
         if isinstance(name, str)
     }
     complete = dict(feeds)
-    for spec in model.inputs:
-        if spec.name not in feeds:
+    for port in model.inputs:
+        if port.name not in feeds:
             shape = tuple(
-                sizes.setdefault(size, _MADE_UP_OTHER_SIZE if axis else _MADE_UP_FIRST_SIZE)
+                sizes.setdefault(size, _DEFAULT_SIZE if axis else _DEFAULT_BATCH_SIZE)
                 if isinstance(size, str)
                 else size
-                for axis, size in enumerate(spec.shape)
+                for axis, size in enumerate(port.shape)
             )
-            complete[spec.name] = random_array(spec.name, shape, DType.of(spec.dtype))
-            note(f"Made up input '{spec.name}': random {np.dtype(spec.dtype)} {shape_text(shape)}")
+            complete[port.name] = random_array(port.name, shape, DType.of(port.dtype))
+            note(f"Made up input '{port.name}': random {np.dtype(port.dtype)} {shape_text(shape)}")
     return complete
 
 
@@ -86,12 +87,108 @@ def _split(argument: str, declared: Collection[str]) -> tuple[str, str]:
 
 def _array(name: str, value: str, declared: DType) -> Array:
     sizes, _, last = value.rpartition("x")
-    shape, dtype = (parse_shape(sizes), TYPE_NAMES[last]) if last in TYPE_NAMES else (parse_shape(value), declared)
+    shape, dtype = (parse_shape(sizes), _TYPE_NAMES[last]) if last in _TYPE_NAMES else (parse_shape(value), declared)
     if value and shape is not None:
         return random_array(name, shape, dtype)
     path = Path(value)
     if value and (path.suffix or path.parent != Path() or path.exists()):
-        return read_array(path)
+        return _read_array(path)
     raise InputError(
         f"input '{name}' is given as {value!r}, which is neither a file nor a shape such as 1x3x224x224 or 1x4xf16."
     )
+
+
+_NPY_MAGIC = b"\x93NUMPY"
+_ZIP_MAGIC = b"PK"
+
+
+def _short_name(dtype: DType) -> str:
+    return dtype.label.replace("uint", "u").replace("int", "i").replace("float", "f")
+
+
+#: As the command line and safetensors spell them.
+_TYPE_NAMES = {name: dtype for dtype in DType for name in (dtype.label, _short_name(dtype))}
+
+
+def _read_array(path: Path) -> Array:
+    arrays = read_arrays(path)
+    if isinstance(arrays, dict):
+        raise InputError(f"'{path}' holds arrays by name. Give it as --inputs {path}.")
+    return arrays
+
+
+def _read_named_arrays(path: Path) -> dict[str, Array]:
+    arrays = read_arrays(path)
+    if not isinstance(arrays, dict):
+        raise InputError(f"'{path}' holds one array, with no name. Give it as --input NAME={path}.")
+    return arrays
+
+
+def read_arrays(path: Path) -> Array | dict[str, Array]:
+    try:
+        if path.suffix == ".safetensors":
+            return _read_safetensors(path)
+        with path.open("rb") as file:
+            start = file.read(len(_NPY_MAGIC))
+            file.seek(0)
+            if start == _NPY_MAGIC:
+                return np.lib.format.read_array(file, allow_pickle=False)
+            if start.startswith(_ZIP_MAGIC):
+                with zipfile.ZipFile(file) as archive:
+                    return {
+                        name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+                        for name in archive.namelist()
+                    }
+    # On a damaged file, NumPy, zipfile, zlib and safetensors raise errors with no narrower base.
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        if "allow_pickle" in reason:
+            reason = "it holds pickled Python objects, which are never loaded. Save an array of numbers"
+        raise InputError(f"cannot read '{path}': {reason.rstrip('.')}.") from error
+    raise InputError(f"'{path}' is not a .npy, .npz or .safetensors file.")
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    """From bytes: the library's own reader maps the file, and so dies of SIGBUS if that is cut short meanwhile."""
+    from safetensors import deserialize
+
+    arrays = {}
+    for name, tensor in deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
+        if (dtype := _TYPE_NAMES.get(tensor["dtype"].lower())) is None:
+            raise ValueError(f"'{name}' has the type {tensor['dtype']}, which is not supported")
+        arrays[name] = np.frombuffer(tensor["data"], dtype.numpy).reshape(tensor["shape"])
+    return arrays
+
+
+def check_writable_kind(path: Path, count: int) -> None:
+    if path.suffix not in (".npz", ".npy", ".safetensors"):
+        raise InputError(f"the name of the output file must end in .npz, .npy or .safetensors, but it is '{path}'.")
+    if path.suffix == ".npy" and count != 1:
+        raise InputError(f"a .npy file holds one array, but the model has {count} outputs. Name a .npz file.")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    check_writable_kind(path, len(arrays))
+    arrays = {name: _in_standard_type(array) for name, array in arrays.items()}
+    try:
+        with replacing(path, durable=False) as file:
+            if path.suffix == ".safetensors":
+                from safetensors.numpy import save
+
+                file.write(save(arrays))
+            elif path.suffix == ".npy":
+                np.save(file, next(iter(arrays.values())), allow_pickle=False)
+            else:
+                # `np.savez` takes names as keywords, so it cannot write an output that is called "file".
+                with zipfile.ZipFile(file, "w") as archive:
+                    for name, array in arrays.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.lib.format.write_array(member, array, allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"cannot write '{path}': {error.strerror}.") from error
+
+
+def _in_standard_type(array: Array) -> Array:
+    """NumPy's files cannot name bfloat16 and its like, which are upcast with no loss."""
+    dtype = DType.of(array.dtype)
+    return array if dtype is FLOAT16 else array.astype(dtype.computed.numpy, copy=False)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.api.options import Request, checked_threads
-from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, shape_text
 from tensorkiln.errors import Error, InputError, UnsupportedError
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.cache.artifacts import open_checked
 
 if TYPE_CHECKING:
@@ -43,24 +43,29 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, dispatches and memory. Sizes come from one run, on made-up inputs if need be."""
     from tensorkiln.diagnostics.summary import describe, measure
-    from tensorkiln.runtime.loader import variant_for
+    from tensorkiln.runtime.executable import variant_for
 
     if stage == "opencl" and device == "cpu" and not targets:
         device = "opencl"
-    request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
+    options, config = arguments.checked(
+        device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=no_cache
+    )
     source = Source.of(model)
     if stage is not None:
-        _print_stage(source, request, stage, as_json)
+        _print_stage(source, options, stage, as_json)
         return
-    compiled = _open(source, request, threads=threads, cache=not no_cache, as_json=as_json)
-    if compiled._artifact.targets and not compiled._device and not compiled._artifact.best_target():
-        report = describe(compiled._artifact)
+    compiled = _open(source, options, config, as_json=as_json)
+    specializer = compiled.specializer
+    if specializer.default and not specializer.device and not specializer.executable.artifact.best_target():
+        report = describe(specializer.executable.artifact)
     else:
         # A model that specialises on its inputs has no code until it is given some.
-        compiled, feeds = compiled._prepared(with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file)))
-        report = describe(compiled._artifact, variant_for(compiled._artifact, compiled._device).target)
+        given = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
+        specialization, feeds = specializer.resolve(given)
+        executable = specialization.executable
+        report = describe(executable.artifact, variant_for(executable.artifact, executable.device).target)
         try:
-            measure(report, compiled, feeds)
+            measure(report, executable, feeds)
         except Error as error:
             if inputs or inputs_file:
                 raise
@@ -71,33 +76,33 @@ def inspect(
         _print_report(report)
 
 
-def _print_stage(source: Source, request: Request, stage: str, as_json: bool) -> None:
+def _print_stage(source: Source, options: CompileOptions, stage: str, as_json: bool) -> None:
     if path := arguments.artifact_path(source):
         raise InputError(f"'{path}' holds only machine code. --stage needs the ONNX model.")
     from tensorkiln import pipeline
 
-    text = pipeline.stage_text(source.for_compiler(), request.for_pipeline(), stage)
+    text = pipeline.stage_text(source, options, stage)
     if as_json:
         print_json({"stage": stage, "text": text})
     else:
         say(text.rstrip("\n"))
 
 
-def _open(source: Source, request: Request, *, threads: int | None, cache: bool, as_json: bool) -> Model:
-    """Of a model that is beyond us, what its file declares is shown before the error."""
-    from tensorkiln.api.building import declared_manifest
+def _open(source: Source, options: CompileOptions, config: RuntimeConfig, *, as_json: bool) -> Model:
+    """Of an unsupported model, what its file declares is shown before the error."""
     from tensorkiln.api.model import Model
+    from tensorkiln.api.specialize import Specializer
 
     if path := arguments.artifact_path(source):
-        arguments.refuse_options_for_artifact(path, request)
+        arguments.refuse_options_for_artifact(path, options)
         # `kiln.load` would refuse an artifact for another machine.
-        return Model(open_checked(path), threads=checked_threads(threads), device=request.device)
+        return Model(Specializer(open_checked(path), config._replace(uses_cache=False)))
     try:
-        return arguments.open_model(source, request, threads=threads, cache=cache)
+        return arguments.open_model(source, options, config)
     except UnsupportedError as error:
         declared: Json = {"inputs": [], "outputs": [], "metadata": {}}
         with suppress(Error):
-            declared = declared_manifest(source, request)
+            declared = source.frontend.ports(options)
         if as_json:
             print_json(declared | {"unsupported": str(error)})
         elif declared["outputs"]:
@@ -139,10 +144,10 @@ def _print_report(report: Json) -> None:
         say(f"needs       {', '.join(wanted)}")
         say(f"binaries    {'for ' + needs['built_for'] if needs['built_for'] else 'none: the source is built'}")
     # It loads LLVM, which `kiln bench` must not have done before it starts its clock.
-    from tensorkiln.api.widening import wide_tensors
+    from tensorkiln.api.fp16_fallback import tensors_kept_in_fp32
 
-    for tensor in wide_tensors(report):
-        say(f"kept wide   {tensor}, for which {report['precision']} has too little range")
+    for tensor in tensors_kept_in_fp32(report):
+        say(f"in fp32     {tensor}, for which {report['precision']} has too little range")
     if "arena_bytes" in memory:
         arena, written = bytes_text(memory["arena_bytes"]), bytes_text(memory["written_bytes"])
         say(f"arena       {arena} of working memory, for a run whose dispatches write {written}")

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, input_files, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, seconds_text, shape_text
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import InputError
+from tensorkiln.frontends.source import Source
 from tensorkiln.runtime.files.atomic import check_destination
 
 if TYPE_CHECKING:
@@ -50,21 +50,21 @@ def profile(
     from tensorkiln.diagnostics.profiling import exports
     from tensorkiln.diagnostics.profiling.contrast import contrast
 
-    request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
+    options, config = arguments.checked(
+        device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=no_cache
+    )
     source = Source.of(model)
     other = _read_profile(Path(against)) if against and against.endswith(".json") else None
-    rival_source = Source.of(against) if against and other is None else None
-    compiled = arguments.open_model(source, request, threads=threads, cache=not no_cache)
+    baseline_source = Source.of(against) if against and other is None else None
+    compiled = arguments.open_model(source, options, config)
     feeds = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
-    if rival_source:
-        rival = arguments.open_model(
-            rival_source, replace(request, precision=None), threads=threads, cache=not no_cache
-        )
-        other = rival.profile(feeds, seconds=seconds).as_json()
+    if baseline_source:
+        baseline = arguments.open_model(baseline_source, replace(options, precision=None), config)
+        other = baseline.profile(feeds, seconds=seconds).as_json()
     result = compiled.profile(feeds, seconds=seconds)
 
     read = [*source.paths, *input_files(compiled, inputs, inputs_file)]
-    read += rival_source.paths if rival_source else [Path(against)] if against else []
+    read += baseline_source.paths if baseline_source else [Path(against)] if against else []
     destinations = [path for path in (html, chrome, folded) if path]
     if len({path.resolve() for path in destinations}) < len(destinations):
         raise InputError("--html, --chrome and --folded each need a file of their own.")
@@ -81,7 +81,7 @@ def profile(
     if as_json:
         print_json(document | ({"against": list(map(asdict, pairings))} if other else {}))
     elif other:
-        _print_contrast(pairings[: top or None], other["seconds"], result.seconds)
+        _print_comparison(pairings[: top or None], other["seconds"], result.seconds)
     else:
         _print_profile(result, top)
 
@@ -164,7 +164,7 @@ def _row(each: DispatchProfile, result: Profile) -> list[object]:
     return [each.number, each.kind, writes, each.calls, *(figures if each.calls else ["-"] * len(figures)), nodes]
 
 
-def _print_contrast(pairings: list[Pairing], other: float, own: float) -> None:
+def _print_comparison(pairings: list[Pairing], other: float, own: float) -> None:
     rows = (
         [
             *(seconds_text(seconds) if seconds else "-" for seconds in pairing.seconds),

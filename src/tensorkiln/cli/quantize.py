@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
-from tensorkiln.cli.arrays import read_arrays
+from tensorkiln.cli.feeds import read_arrays
 from tensorkiln.cli.output import FOUND_A_FAULT, note, print_json, print_table, say, shape_text, showing_progress
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
+from tensorkiln.frontends.source import Source
 from tensorkiln.runtime.files.atomic import check_destination
 
 if TYPE_CHECKING:
-    from tensorkiln.api.feeds import Port
     from tensorkiln.api.model import Model
     from tensorkiln.quantization.result import Quantization
+    from tensorkiln.runtime.io import Port
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
 
@@ -47,11 +47,11 @@ def quantize(
 
     If no layer can be in int8, nothing is written and the exit status is 1.
     """
-    from tensorkiln.api.quantizing import quantize_source
+    from tensorkiln.api.tools import quantize_source
     from tensorkiln.quantization.accuracy import Budget
 
     source, budget = Source.of(model), Budget.checked(max_error, None, None)
-    request = arguments.compile_request(device="cpu", precision=None, shapes=None, targets=targets)
+    options, config = arguments.checked(targets=targets, threads=threads)
     files = _sample_files(calibration)
     _check_output(output, [*source.paths, *files])
 
@@ -61,7 +61,7 @@ def quantize(
         return _samples(files, original.inputs)
 
     with showing_progress() as progress:
-        result = quantize_source(source, calibration_for, budget, request, threads, progress)
+        result = quantize_source(source, options, config, calibration_for, budget, progress)
     if result.ok:
         replace(result, sources=(*result.sources, *files)).save(output)
     if as_json:

@@ -8,12 +8,11 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
-from tensorkiln.cli.arrays import check_writable_kind, write_arrays
-from tensorkiln.cli.feeds import given_feeds, input_files
+from tensorkiln.cli.feeds import check_writable_kind, given_feeds, input_files, write_arrays
 from tensorkiln.cli.output import print_json, print_table, say, shape_text
 from tensorkiln.dtypes import Array
+from tensorkiln.frontends.source import Source
 from tensorkiln.runtime.containers import part_name
 from tensorkiln.runtime.files.atomic import check_destination
 
@@ -36,9 +35,9 @@ def run(
     as_json: arguments.AsJson = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
-    request = arguments.compile_request(device=device, precision=precision, shapes=shapes)
+    options, config = arguments.checked(device, precision=precision, shapes=shapes, threads=threads, no_cache=no_cache)
     source = Source.of(model)
-    compiled = arguments.open_model(source, request, threads=threads, cache=not no_cache)
+    compiled = arguments.open_model(source, options, config)
     if output:
         check_writable_kind(output, len(compiled.outputs))
     results = _arrays_in(compiled.run(given_feeds(compiled, inputs, inputs_file)))

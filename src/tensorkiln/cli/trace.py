@@ -1,26 +1,31 @@
-"""`kiln trace`."""
+"""`kiln trace`, and the reproducer that `--dump` writes: a small model, its inputs and the kept tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import hashlib
+import shlex
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.api.sources import Source
 from tensorkiln.cli import arguments
-from tensorkiln.cli.dump import write_dump
-from tensorkiln.cli.feeds import given_feeds, input_files
+from tensorkiln.cli.feeds import given_feeds, input_files, write_arrays
 from tensorkiln.cli.output import FOUND_A_FAULT, note, print_json, print_table, say, shape_text
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.diagnostics.statistics import Summary
+from tensorkiln.errors import InputError
+from tensorkiln.frontends.source import Source
+from tensorkiln.runtime.files.atomic import check_destination, replacing
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.tracing.trace import DispatchTrace, Finding, Trace
+    from tensorkiln.diagnostics.tracing.tracer import Tracer
 
-_FIGURES = ["min", "max", "zeros", "NaN", "infinite"]
+_STATISTICS = ["min", "max", "zeros", "NaN", "infinite"]
 _MOST_NODES_SHOWN = 12
 
 
@@ -50,10 +55,12 @@ def trace(
     as_json: arguments.AsJson = False,
 ) -> None:
     """Find where the first NaN, infinity or collapse to zeros comes from. The exit status is 1 if there is one."""
-    request = arguments.compile_request(device=device, precision=precision, shapes=shapes, targets=targets)
+    options, config = arguments.checked(
+        device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=no_cache
+    )
     source = Source.of(model)
-    compiled = arguments.open_model(source, request, threads=threads, cache=not no_cache)
-    tracer = compiled._tracer(given_feeds(compiled, inputs, inputs_file), stop_after)
+    compiled = arguments.open_model(source, options, config)
+    tracer = compiled.specializer.tracer(given_feeds(compiled, inputs, inputs_file), stop_after)
     result = tracer.trace(keep or (), every_node=every_node)
     tensors = [
         *((role, *tensor) for role, listed in tracer.watcher.at_stop.items() for tensor in listed),
@@ -75,11 +82,11 @@ def trace(
         _print_trace(result, show_all=show_all, has_stopped=bool(tracer.watcher.at_stop), every_node=every_node)
         if tensors:
             say()
-            rows = ([role, shape_text(shape), *_figures(x), name or "(unnamed)"] for role, name, shape, x in tensors)
-            print_table(["", "shape", *_FIGURES, "tensor"], rows, numbers=_FIGURES)
+            rows = ([role, shape_text(shape), *_statistics(x), name or "(unnamed)"] for role, name, shape, x in tensors)
+            print_table(["", "shape", *_STATISTICS, "tensor"], rows, numbers=_STATISTICS)
     if dump:
         read = [*source.paths, *input_files(compiled, inputs, inputs_file)]
-        write_dump(dump, tracer, result, stop_after if tracer.watcher.at_stop else None, read)
+        _write_dump(dump, tracer, result, stop_after if tracer.watcher.at_stop else None, read)
     if result.first_bad:
         raise typer.Exit(FOUND_A_FAULT)
 
@@ -108,19 +115,75 @@ def _print_finding(finding: Finding, result: Trace) -> None:
         nodes = [*finding.origins[:_MOST_NODES_SHOWN], *([f"and {hidden} more"] if hidden > 0 else [])]
         say(f"dispatch  {finding.dispatch}, which computes" + "".join(f"\n            {node}" for node in nodes))
     if result.outputs is not None:
-        spoilt = [repr(name) for name, array in result.outputs.items() if not Summary.of(array).is_finite]
-        say(f"outputs   {'NaN or infinity reaches ' + ', '.join(spoilt) if spoilt else 'all finite'}")
+        non_finite = [repr(name) for name, array in result.outputs.items() if not Summary.of(array).is_finite]
+        say(f"outputs   {'NaN or infinity reaches ' + ', '.join(non_finite) if non_finite else 'all finite'}")
 
 
 def _print_dispatches(dispatches: Iterable[DispatchTrace]) -> None:
-    rows = ([each.number, each.kind, each.calls, *_figures(each.written), each.name] for each in dispatches)
-    print_table(["#", "kind", "calls", *_FIGURES, "source node"], rows, numbers=["#", "calls", *_FIGURES])
+    rows = ([each.number, each.kind, each.calls, *_statistics(each.written), each.name] for each in dispatches)
+    print_table(["#", "kind", "calls", *_STATISTICS, "source node"], rows, numbers=["#", "calls", *_STATISTICS])
 
 
-def _figures(summary: Summary) -> list[str]:
+def _statistics(summary: Summary) -> list[str]:
     def share(count: int) -> str:
         return "-" if not count else f"{count / summary.count:.1%}" if count * 1000 >= summary.count else "<0.1%"
 
     has_finite = summary.minimum <= summary.maximum
     extremes = (f"{value:.3g}" if has_finite else "-" for value in (summary.minimum, summary.maximum))
     return [*extremes, *map(share, (summary.zeros, summary.nans, summary.infinities))]
+
+
+#: Lists the SHA-256 of each file that a dump has written to its folder. A later dump replaces those files alone.
+_DUMP_MANIFEST = ".kiln-dump"
+
+
+def _write_dump(folder: Path, tracer: Tracer, result: Trace, stopped_at: int | None, read: Sequence[Path]) -> None:
+    origins = [] if stopped_at is None else tracer.descriptions[stopped_at]["origins"]
+    if finding := result.first_bad:
+        origins = [*finding.origins, finding.node]
+    writers: dict[Path, Callable[[Path], None]] = {}
+    notes = []
+    if result.tensors:
+        writers[folder / "tensors.npz"] = partial(write_arrays, arrays=result.tensors)
+        notes.append(f"Wrote {folder / 'tensors.npz'}")
+    if origins:
+        from tensorkiln.diagnostics.tracing.extracting import extract
+
+        model, feeds = extract(tracer, origins)
+        model_file, inputs_file = folder / "model.onnx", folder / "inputs.npz"
+        writers[model_file] = partial(_write_bytes, content=model.SerializeToString())
+        writers[inputs_file] = partial(write_arrays, arrays=feeds)
+        again = shlex.join(["kiln", "trace", str(model_file), "--inputs", str(inputs_file)])
+        notes.append(f"Wrote a model of {counted(len(model.graph.node), 'node')}. To see the same again: {again}")
+    if not writers:
+        note("There is nothing to dump. --break N chooses a dispatch, and --keep NAME a tensor.")
+        return
+    try:
+        _write_all(folder, writers, read)
+    except OSError as error:
+        raise InputError(f"cannot write into '{folder}': {error.strerror}.") from error
+    note("\n".join(notes))
+
+
+def _write_all(folder: Path, writers: dict[Path, Callable[[Path], None]], read: Sequence[Path]) -> None:
+    record = folder / _DUMP_MANIFEST
+    written = record.read_bytes().split() if record.exists() else []
+    for path in writers:
+        check_destination(path, read)
+        if path.is_symlink() or (path.exists() and _digest(path) not in written):
+            raise InputError(f"the dump would replace '{path}', which no earlier dump left so. Name another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, write in writers.items():
+        write(path)
+        with record.open("ab") as lines:
+            lines.write(_digest(path) + b"\n")
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()
+
+
+def _write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path, durable=False) as file:
+        file.write(content)

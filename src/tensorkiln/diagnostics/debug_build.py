@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from tensorkiln import pipeline
+from tensorkiln.frontends.source import Source
 from tensorkiln.graph import Rewriter, Tensor
 from tensorkiln.host.program import HostStep, Launch
 from tensorkiln.host.segments import walk
+from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
-from tensorkiln.runtime.loader import opened_device, runner_for
+from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.runner import Runner
 from tensorkiln.schedule import new_context
 from tensorkiln.targets import best_runnable
@@ -16,9 +18,7 @@ from tensorkiln.targets import best_runnable
 class DebugBuild:
     """With no limit on the rewrites, its code is that of `pipeline.build`."""
 
-    def __init__(
-        self, source: pipeline.Source, options: pipeline.Options, limit: int | None = None, device: str = "cpu"
-    ) -> None:
+    def __init__(self, source: Source, options: CompileOptions, limit: int | None = None, device: str = "cpu") -> None:
         self.source, self.options, self.device = source, options, device
         suited = [target for target in options.targets if bool(target.gpu) == (device != "cpu")] or options.targets
         target = best_runnable(each for each in suited if not each.gpu) or suited[0]
@@ -35,4 +35,4 @@ class DebugBuild:
         ]
 
     def runner(self, threads: int | None) -> Runner:
-        return runner_for(self.artifact, opened_device(self.device), threads, uses_cache=True)
+        return Executable(self.artifact, RuntimeConfig(self.device, threads, uses_cache=True)).runner

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from tensorkiln import pipeline
 from tensorkiln.dtypes import Array
+from tensorkiln.frontends.source import Source
 from tensorkiln.graph import Graph, Interpreter, Node, Tensor, in_order
+from tensorkiln.options import CompileOptions
 from tensorkiln.sizes import symbols_of
 
 
@@ -21,7 +23,7 @@ class Part(NamedTuple):
 class SourceGraph:
     """The model as its file has it, before any rewrite: each node comes from just one of the file's."""
 
-    def __init__(self, source: pipeline.Source, options: pipeline.Options) -> None:
+    def __init__(self, source: Source, options: CompileOptions) -> None:
         compilation = pipeline.Compilation()
         self.source = source
         self.network = compilation.read(source, options)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
-
-if TYPE_CHECKING:
-    from tensorkiln.api.model import Model
 
 
 def describe(artifact: MappedArtifact, target: str | None = None) -> Json:
@@ -41,15 +38,15 @@ def _needs(described: Json) -> Json:
     return {key: described.get(key) for key in ("local_bytes", "items", "fp64", "matrix_unit", "built_for")}
 
 
-def measure(description: Json, model: Model, feeds: Mapping[str, Array]) -> None:
+def measure(description: Json, executable: Executable, feeds: Mapping[str, Array]) -> None:
     """Adds to a description what depends on sizes. A dispatch in a branch that is not taken gets no shapes."""
     recorder = _Recorder()
-    model._run(feeds, watch=Watch(hooks=[recorder]))
+    executable.run(feeds, watch=Watch(hooks=[recorder]))
     for number, shapes in recorder.shapes.items():
         description["dispatches"][number]["shapes"] = shapes
     description["memory"] |= {
         "for_inputs": {name: array.shape for name, array in feeds.items()},
-        "arena_bytes": model._runner.nbytes,
+        "arena_bytes": executable.runner.nbytes,
         "written_bytes": recorder.written_bytes,
     }
 

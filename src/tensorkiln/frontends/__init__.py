@@ -1,1 +1,1 @@
-"""The only places that turn other libraries' graphs into ours."""
+"""Front ends: each imports one format into the graph. The rest of Tensorkiln reaches them through `source`."""

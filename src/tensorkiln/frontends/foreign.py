@@ -1,4 +1,4 @@
-"""Tells what a file or a folder is that is no ONNX model, and how to get one from it. Nothing is unpickled."""
+"""Detection of formats with no front end: what a file is, and how to convert it. Nothing is unpickled."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ _TF2ONNX = "python -m tf2onnx.convert {} --output model.onnx"
 _FROM_PYTORCH = """Load it into its module, and compile that:
   module.load_state_dict({})
   model = kiln.compile(module.eval(), example_inputs=(x,))"""
-_NUMBER = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+_VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 
-#: How the files of each kind start. They are tried only on what does not parse as an ONNX model.
-_STARTS = {
+#: Magic numbers. They are tried only on what does not parse as an ONNX model.
+_MAGIC = {
     "lfs": rb"version https://git-lfs",
     "page": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)",
     "zip": rb"PK\x03\x04",
@@ -30,10 +30,10 @@ _STARTS = {
     "tflite": rb".{4}TFL3",
     "ort": rb".{4}ORTM",
     "safetensors": rb'.{4}\0{4}\{"',
-    "paddle": rb'\s*\{\s*"base_code"|\n%s\x08\x00\x10\xff{9}\x01' % _NUMBER,
+    "paddle": rb'\s*\{\s*"base_code"|\n%s\x08\x00\x10\xff{9}\x01' % _VARINT,
     "paddle weights": rb"\0{16}.\0{3}\x08",
-    "saved model": rb"\x08\x01\x12%s\n" % _NUMBER,
-    "graph def": rb"\n%s\n.{2,128}?\x12(\x0bPlaceholder|\x05Const)" % _NUMBER,
+    "saved model": rb"\x08\x01\x12%s\n" % _VARINT,
+    "graph def": rb"\n%s\n.{2,128}?\x12(\x0bPlaceholder|\x05Const)" % _VARINT,
     "json": rb'\s*\{\s*"',
 }
 #: What an archive of each kind has among its members.
@@ -50,7 +50,7 @@ _MARKS = {"hdf5": (b"model_config", "keras"), "pickle": (b"StructuredToParameter
 
 def describe_file(content: bytes | mmap.mmap, path: Path | None) -> str | None:
     """What follows "the file is", or None if it is nothing that we know."""
-    kind = next((kind for kind, start in _STARTS.items() if re.match(start, content[:256], re.DOTALL)), None)
+    kind = next((kind for kind, magic in _MAGIC.items() if re.match(magic, content[:256], re.DOTALL)), None)
     if kind == "zip":
         kind = _kind_of_archive(path or io.BytesIO(content))
     elif kind in _MARKS and content.find(_MARKS[kind][0]) >= 0:

@@ -6,8 +6,6 @@ For programs that cannot be changed, call `install()` first, or run them as `pyt
 """
 
 from tensorkiln.ort import capi
-from tensorkiln.ort.binding import IOBinding
-from tensorkiln.ort.description import ModelMetadata, NodeArg
 from tensorkiln.ort.environment import (
     VERSION,
     disable_telemetry_events,
@@ -24,6 +22,7 @@ from tensorkiln.ort.environment import (
     set_seed,
 )
 from tensorkiln.ort.installing import install
+from tensorkiln.ort.model_file import ModelMetadata, NodeArg
 from tensorkiln.ort.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -33,7 +32,7 @@ from tensorkiln.ort.options import (
     RunOptions,
     SessionOptions,
 )
-from tensorkiln.ort.session import InferenceSession
+from tensorkiln.ort.session import InferenceSession, IOBinding
 from tensorkiln.ort.values import OrtValue
 
 __version__ = VERSION

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from tensorkiln.ort.environment import VERSION
-from tensorkiln.ort.installing import NAME
+from tensorkiln.ort.environment import NAME, VERSION
 
 
 class Distribution(metadata.Distribution):

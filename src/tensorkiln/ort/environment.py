@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from tensorkiln import version
 
+NAME = "onnxruntime"
 #: The release of ONNX Runtime whose interface this follows. Programs compare it with the oldest that they accept.
 VERSION = "1.32.0"
 
@@ -70,10 +71,10 @@ def current_seed() -> int | None:
     return _seed
 
 
-def _without_meaning(*arguments: object, **keywords: object) -> None:
+def _no_op(*arguments: object, **keywords: object) -> None:
     """Accepted, and does nothing."""
 
 
-disable_telemetry_events = enable_telemetry_events = _without_meaning
-set_default_logger_severity = set_default_logger_verbosity = _without_meaning
-preload_dlls = set_global_thread_pool_sizes = _without_meaning
+disable_telemetry_events = enable_telemetry_events = _no_op
+set_default_logger_severity = set_default_logger_verbosity = _no_op
+preload_dlls = set_global_thread_pool_sizes = _no_op

@@ -6,7 +6,7 @@ import importlib
 import sys
 import warnings
 
-NAME = "onnxruntime"
+from tensorkiln.ort.environment import NAME
 
 _MODULES = (
     "",

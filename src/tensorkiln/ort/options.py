@@ -75,9 +75,10 @@ class SessionOptions(_Options):
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
 
-    _sizes_by_name: dict[str, int] = field(default_factory=dict)
-    _sizes_by_denotation: dict[str, int] = field(default_factory=dict)
-    _initializers: dict[str, OrtValue] = field(default_factory=dict)
+    # What the methods below have set, for the session to read. ONNX Runtime has no such attributes.
+    sizes_by_name: dict[str, int] = field(default_factory=dict)
+    sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+    initializers: dict[str, OrtValue] = field(default_factory=dict)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -86,16 +87,16 @@ class SessionOptions(_Options):
         return self._entry(key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        self._sizes_by_name[name] = size
+        self.sizes_by_name[name] = size
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        self._sizes_by_denotation[denotation.upper()] = size
+        self.sizes_by_denotation[denotation.upper()] = size
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
-        self._initializers[name] = value
+        self.initializers[name] = value
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
-        self._initializers.update(zip(names, values, strict=True))
+        self.initializers.update(zip(names, values, strict=True))
 
     def register_custom_ops_library(self, path: str) -> None:
         """The library is not loaded. A model that needs one of its operators is refused, with the operator's name."""

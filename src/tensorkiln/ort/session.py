@@ -1,7 +1,9 @@
-"""`InferenceSession`."""
+"""`InferenceSession`, and `IOBinding` for inputs and outputs in memory that the program keeps from run to run."""
 
 from __future__ import annotations
 
+import ctypes
+import math
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -9,16 +11,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from tensorkiln import settings
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import Error, ModelError
-from tensorkiln.ort.binding import IOBinding
-from tensorkiln.ort.description import ModelMetadata, NodeArg
 from tensorkiln.ort.environment import PROVIDER, Providers, check_providers, current_seed
 from tensorkiln.ort.errors import Fail, translated
+from tensorkiln.ort.model_file import ModelFile, ModelMetadata, NodeArg
 from tensorkiln.ort.options import RunOptions, SessionOptions
-from tensorkiln.ort.sources import ModelFile
-from tensorkiln.ort.values import OrtValue, unwrapped
+from tensorkiln.ort.values import OrtValue, check_device_type, numpy_type, unwrapped
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
@@ -42,16 +45,17 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
 
-        self._replaced = {name: value.numpy() for name, value in options._initializers.items()}
+        self._replaced = {name: value.numpy() for name, value in options.initializers.items()}
         self._keywords: dict[str, Any] = {
             "device": settings.drop_in_device(),
             "precision": settings.drop_in_precision(),
             "threads": options.intra_op_num_threads if options.intra_op_num_threads > 0 else None,
-            "shapes": self._file.shapes(options._sizes_by_name, options._sizes_by_denotation),
+            "shapes": self._file.shapes(options.sizes_by_name, options.sizes_by_denotation),
         }
         self._model = self._compile()
-        self._model._group.random.seed = current_seed()
+        self._model.specializer.group.random.seed = current_seed()
         self._input_names = frozenset(port.name for port in self._model.inputs)
+        self._output_names = [port.name for port in self._model.outputs]
         if options.optimized_model_filepath:
             self._save_optimized(Path(options.optimized_model_filepath))
 
@@ -153,14 +157,14 @@ class InferenceSession:
             return compile(source, **self._keywords)
         except Error as error:
             if isinstance(error, ModelError):
-                self._file.outline  # noqa: B018 - A file that cannot even be parsed has an exception of its own.
+                self._file.proto  # noqa: B018 - A file that cannot even be parsed has an exception of its own.
             raise translated(error) from None
 
     @cached_property
     def _overridable_names(self) -> frozenset[str]:
         return frozenset(initializer.name for initializer in self._file.overridable())
 
-    def _takes(self, name: str) -> bool:
+    def _has_input(self, name: str) -> bool:
         return name in self._input_names or name in self._overridable_names
 
     def _check_complete(self, feeds: Mapping[str, Any]) -> None:
@@ -183,13 +187,105 @@ class InferenceSession:
             else:
                 from tensorkiln.runtime.hooks import Watch
 
-                _obey(options)
-                results = self._model._run(feeds, names or None, out, Watch(cancel=lambda: _obey(options)))
+                _check_terminate(options)
+                results = self._model.specializer.run(
+                    feeds, names or None, out, Watch(cancel=lambda: _check_terminate(options))
+                )
         except Error as error:
             raise translated(error) from None
-        return [results[name] for name in names or self._model._output_names]
+        return [results[name] for name in names or self._output_names]
 
 
-def _obey(options: RunOptions) -> None:
+def _check_terminate(options: RunOptions) -> None:
     if options.terminate:
         raise Fail("the run was ended because its options have `terminate` set.")
+
+
+class IOBinding:
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
+        self._feeds: dict[str, Any] = {}
+        #: In the order of binding. None leaves the memory to the run.
+        self._destinations: dict[str, OrtValue | None] = {}
+        self._results: list[OrtValue] = []
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        if not self._session._has_input(name):
+            raise RuntimeError(f"the model has no input {name!r}.")
+        self._feeds[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self.bind_cpu_input(name, unwrapped(ortvalue))
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: DTypeLike | int,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        check_device_type(device_type)
+        self.bind_cpu_input(name, _array_at(buffer_ptr, element_type, shape))
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: DTypeLike | int | None = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        check_device_type(device_type)
+        if buffer_ptr is None:
+            self._destinations[name] = None
+        elif element_type is None or shape is None:
+            raise ValueError(f"binding {name!r} to an address needs element_type and shape too.")
+        else:
+            self._destinations[name] = OrtValue(_array_at(buffer_ptr, element_type, shape))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._destinations[name] = ortvalue
+
+    def get_outputs(self) -> list[OrtValue]:
+        return list(self._results)
+
+    get_outputs_as_ortvaluevector = get_outputs
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [result.numpy().copy() if result.is_tensor() else unwrapped(result) for result in self._results]
+
+    def clear_binding_inputs(self) -> None:
+        self._feeds.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._destinations.clear()
+        self._results = []
+
+    def synchronize_inputs(self) -> None:
+        """There is never anything to wait for."""
+
+    synchronize_outputs = synchronize_inputs
+
+    def _run(self, options: RunOptions | None) -> None:
+        if not self._destinations:
+            raise RuntimeError("no output is bound. Call bind_output for each one that is wanted.")
+        bound = {name: value.numpy() for name, value in self._destinations.items() if value is not None}
+        results = self._session._run(list(self._destinations), self._feeds, options, bound)
+        self._results = [
+            destination or OrtValue(result)
+            for destination, result in zip(self._destinations.values(), results, strict=True)
+        ]
+
+
+def _array_at(address: int, element_type: DTypeLike | int, shape: Sequence[int]) -> Array:
+    """The program vouches for the memory, and keeps it alive."""
+    dtype = numpy_type(element_type)
+    if not (count := math.prod(shape)):
+        return np.empty(shape, dtype)
+    if not address:
+        raise RuntimeError(f"a tensor of shape {tuple(shape)} cannot be at the address 0.")
+    memory = memoryview((ctypes.c_byte * (count * dtype.itemsize)).from_address(address))
+    return np.frombuffer(memory, dtype).reshape(shape)

@@ -17,6 +17,7 @@ from tensorkiln.frontends.onnx.file.source import LooseModel, OnnxSource, open_m
 from tensorkiln.frontends.onnx.functions import opsets_of
 from tensorkiln.frontends.onnx.graph_utils import bodies_of, domain_of, names_read_by, sorted_nodes
 from tensorkiln.frontends.onnx.reader import declared_inputs, read
+from tensorkiln.options import CompileOptions
 
 #: The first to have a scale for each channel, and the version of the format that came with it.
 _OLDEST_OPSET, _OLDEST_FORMAT = 13, 7
@@ -40,7 +41,7 @@ class Draft:
                 self.readers[name].append(node)
         whole = self.assemble(self.nodes, {})
         #: The compiler's view of each tensor: its type, its sizes, and whether it is a constant.
-        self.tensors = read(whole, example_shapes=example_shapes).tensors
+        self.tensors = read(whole, CompileOptions(example_shapes=example_shapes)).tensors
 
     def only_reader(self, name: str) -> NodeProto | None:
         readers = self.readers[name]

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tensorkiln.diagnostics.naming import counted
-from tensorkiln.errors import InputError
-from tensorkiln.frontends.onnx.file.source import LooseModel, OnnxSource
+from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.frontends.onnx.file.source import LooseModel
+from tensorkiln.frontends.onnx.frontend import OnnxFrontend
+from tensorkiln.frontends.source import Source
 from tensorkiln.passes import Int8
 from tensorkiln.quantization import cost_model
 from tensorkiln.quantization.accuracy import Budget, Distance, Verdict
@@ -32,15 +34,17 @@ class Compiled(Protocol):
 class Quantizer:
     def __init__(
         self,
-        source: OnnxSource,
+        source: Source,
         samples: Samples,
         budget: Budget,
-        compile: Callable[[LooseModel], Compiled],
+        compile: Callable[[Source], Compiled],
         progress: Callable[[str], None],
     ) -> None:
-        self._samples, self._budget, self._compile, self._progress = samples, budget, compile, progress
+        if not isinstance(frontend := source.frontend, OnnxFrontend):
+            raise UnsupportedError("only an ONNX model can be quantised, since the result is an ONNX file.")
+        self._samples, self._budget, self._compile_source, self._progress = samples, budget, compile, progress
         # Layers are chosen for the inputs that take longest.
-        self._draft = Draft(source, samples.largest_shapes())
+        self._draft = Draft(frontend.model, samples.largest_shapes())
         self._sites = list(find_sites(self._draft))
         self._calibration = Calibration()
         #: Why each layer that is in float is so.
@@ -86,6 +90,9 @@ class Quantizer:
             least = cost_model.LEAST_SAVING
             reason = f"int8 would be no faster: all that could be in it saves under {least:.0%} of the work"
             self._reasons |= dict.fromkeys(self._layers, reason)
+
+    def _compile(self, model: LooseModel) -> Compiled:
+        return self._compile_source(Source(OnnxFrontend(model)))
 
     def _runner(self, model: LooseModel) -> Run:
         return self._compile(model).run

@@ -1,4 +1,4 @@
-"""What the runners of one model share. It has several if it is compiled again for some of its calls."""
+"""What the runners of one model share. It has one for each specialisation."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ _ENTROPY_BYTES = 7
 
 
 class RandomState:
-    """Numbers a model's calls, whichever thread, stream or variant makes them."""
+    """Numbers a model's calls, whichever thread, stream or specialisation makes them."""
 
     def __init__(self, seed: int | None = None, calls: int = 0) -> None:
         #: For the operators that have no seed of their own. With None, they take the system's entropy at each call.

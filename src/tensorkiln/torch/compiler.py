@@ -26,7 +26,7 @@ from tensorkiln.frontends.torch.translation import Refusal, operator_name, reaso
 from tensorkiln.graph import Network
 from tensorkiln.torch.eager.memory import is_on_device
 from tensorkiln.torch.observing import compiling
-from tensorkiln.torch.options import Options
+from tensorkiln.torch.options import BackendOptions
 from tensorkiln.torch.running import CompiledRegion, FrozenRegion
 
 Boxed = Callable[[list[Any]], Any]
@@ -68,7 +68,7 @@ def backend(
 ) -> Callable[..., Any]:
     """What `backend="tensorkiln"` names. Every `mode` compiles alike."""
     values = (node.meta.get("example_value") for node in module.graph.nodes)
-    checked = Options.checked(options or {}, is_on_ocl=any(map(is_on_device, values)))
+    checked = BackendOptions.checked(options or {}, is_on_ocl=any(map(is_on_device, values)))
     weights = _Weights.of(module, examples) if checked.freeze else None
     compiler = aot_autograd(
         fw_compiler=partial(_compile_forward, options=checked, weights=None),
@@ -81,12 +81,16 @@ def backend(
         return compiler(module, examples)
 
 
-def _compile_forward(module: GraphModule, examples: Sequence[Any], options: Options, weights: _Weights | None) -> Boxed:
+def _compile_forward(
+    module: GraphModule, examples: Sequence[Any], options: BackendOptions, weights: _Weights | None
+) -> Boxed:
     mark_guarded(module.graph)
     return _compile_graph(module, examples, options, weights)
 
 
-def _compile_graph(module: GraphModule, examples: Sequence[Any], options: Options, weights: _Weights | None) -> Boxed:
+def _compile_graph(
+    module: GraphModule, examples: Sequence[Any], options: BackendOptions, weights: _Weights | None
+) -> Boxed:
     with unset_fake_temporarily():
         steps, networks = _translate(module.graph)
     parameters, buffers = weights.among(module.graph) if weights else (set(), set())

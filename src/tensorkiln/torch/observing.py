@@ -40,7 +40,7 @@ def execute(
     for observer in observers:
         observer.before_call(model, {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}, operator)
     try:
-        return model._execute(inputs, provider, None, None, keep)
+        return model.specializer.execute(inputs, provider, None, keep)
     except InputError as error:
         raise as_in_eager(error) from None
 

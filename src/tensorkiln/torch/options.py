@@ -4,32 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
-from tensorkiln.api.feeds import listed
+from tensorkiln.api.compile import compile_source
 from tensorkiln.api.model import Model
-from tensorkiln.api.modules import compile_network
-from tensorkiln.api.options import Request, check_device, checked_threads
-from tensorkiln.api.provenance import Provenance
+from tensorkiln.api.options import check_device, checked_config, checked_options
 from tensorkiln.errors import DeviceError, InputError
+from tensorkiln.frontends.source import Source
+from tensorkiln.frontends.torch.frontend import TracedNetwork
 from tensorkiln.graph import Network
+from tensorkiln.options import CompileOptions, RuntimeConfig
+from tensorkiln.runtime.io import listed
 
 _DEFAULTS = {"device": None, "precision": None, "threads": None, "target": None, "cache": True, "freeze": False}
 _ABOUT_SIZES = ("shapes", "example_inputs", "dynamic_shapes")
 
 
 @dataclass(frozen=True)
-class Options:
-    request: Request
-    threads: int
-    cache: bool
+class BackendOptions:
+    compile_options: CompileOptions
+    config: RuntimeConfig
     freeze: bool
 
     @staticmethod
-    def checked(given: Mapping[str, Any], *, is_on_ocl: bool = False) -> Options:
+    def checked(given: Mapping[str, Any], *, is_on_ocl: bool = False) -> BackendOptions:
         for name, value in given.items():
             if name in _ABOUT_SIZES and value is not None:
                 raise InputError(
@@ -42,19 +42,19 @@ class Options:
                 raise InputError(f"the option {name!r} must be True or False, but it is {value!r}.")
         chosen: dict[str, Any] = {**_DEFAULTS, **given}
         device = _device_named(chosen["device"], is_on_ocl)
-        request = Request.checked(device=device, target=chosen["target"], precision=chosen["precision"])
-        if is_on_ocl and request.device != (own := check_device("opencl")):
+        threads = torch.get_num_threads() if chosen["threads"] is None else chosen["threads"]
+        config = checked_config(device, threads, chosen["cache"])
+        options = checked_options(config, target=chosen["target"], precision=chosen["precision"])
+        if is_on_ocl and config.device != (own := check_device("opencl")):
             raise DeviceError(
                 f"the tensors are on 'ocl', which is {own}, but the device is {device!r}. Leave the device out, or "
                 "move the tensors to the CPU."
             )
-        threads = checked_threads(chosen["threads"]) or torch.get_num_threads()
-        return Options(request, threads, chosen["cache"], chosen["freeze"])
+        return BackendOptions(options, config, chosen["freeze"])
 
-    def compile(self, network: Network, remake: Callable[[], Network]) -> Model:
-        """The network is used up, so the tracer needs a way to another."""
-        provenance, new_model = Provenance(request=self.request), partial(Model, threads=self.threads)
-        return compile_network(network, remake, provenance, new_model, cache=self.cache)
+    def compile(self, network: Network, retrace: Callable[[], Network]) -> Model:
+        """The compiler consumes the network, so `trace` and the fp16 fallback need a way to another."""
+        return compile_source(Source(TracedNetwork(network, retrace)), self.compile_options, self.config)
 
 
 def _device_named(given: object, is_on_ocl: bool) -> object:

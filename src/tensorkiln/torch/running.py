@@ -21,16 +21,18 @@ from tensorkiln.torch.eager import memory
 from tensorkiln.torch.interop import OutputAllocator, entrance_for
 from tensorkiln.torch.observing import execute
 from tensorkiln.torch.openmp import PauseOpenMP
-from tensorkiln.torch.options import Options
+from tensorkiln.torch.options import BackendOptions
 
 
 class CompiledRegion:
     """Takes the region's tensors and then its numbers, and gives its results. It reads nothing that is `frozen`."""
 
-    def __init__(self, region: Region, network: Network, options: Options, frozen: Mapping[Node, torch.Tensor]) -> None:
+    def __init__(
+        self, region: Region, network: Network, options: BackendOptions, frozen: Mapping[Node, torch.Tensor]
+    ) -> None:
         weights = weakref.WeakValueDictionary(frozen)
         self.model = options.compile(network, lambda: network_of(region, dict(weights)))
-        self._turn = PauseOpenMP(options.threads if options.request.device == "cpu" else 1)
+        self._turn = PauseOpenMP((options.config.threads or 1) if options.config.device == "cpu" else 1)
         self._entrances = [(x, entrance_for(node)) for x, node in enumerate(region.tensors) if node not in frozen]
         self._numbers = [
             (place, None if number.is_size else scalar_type(number).numpy)
@@ -75,7 +77,7 @@ class FrozenRegion:
     """Compiled when it first meets a module's weights, since Dynamo gives one graph to all modules that look alike."""
 
     def __init__(
-        self, region: Region, options: Options, parameters: Collection[Node], buffers: Collection[Node]
+        self, region: Region, options: BackendOptions, parameters: Collection[Node], buffers: Collection[Node]
     ) -> None:
         self._region, self._options = region, options
         self._parameters = [place for place, node in enumerate(region.tensors) if node in parameters]

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.diagnostics.machine.probes import float_port, probe_artifact
-from tensorkiln.diagnostics.machine.roofline import Roofline
+from tensorkiln.diagnostics.machine.probes import Peaks, float_port, probe_artifact
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.host.program import Launch, Program
 from tensorkiln.kernel import KernelBuilder, Pointer, multiply_add
@@ -33,7 +32,7 @@ _FLOAT = np.dtype(np.float32)
 Body = Callable[[KernelBuilder, Pointer, Pointer, Size], None]
 
 
-def measure_device(device: Device) -> Roofline:
+def measure_device(device: Device) -> Peaks:
     items = min(_ITEMS, device.gpu.most_items)
     room = min(device.memory.page_bytes, device.memory.capacity // 8)
 
@@ -51,7 +50,7 @@ def measure_device(device: Device) -> Roofline:
         moved = 2 * tasks * items * _WIDTH * _FLOAT.itemsize
         bandwidths[moved] = moved / _best_seconds(copying, items, tasks, 1)
     device.memory.trim()
-    return Roofline(flops, tuple(bandwidths.items()))
+    return flops, tuple(bandwidths.items()), True
 
 
 def _best_seconds(runner: DeviceRunner, items: int, tasks: int, passes: int) -> float:

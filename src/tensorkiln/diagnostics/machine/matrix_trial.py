@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln import settings
 from tensorkiln.dtypes import FLOAT16
 from tensorkiln.errors import DeviceError
+from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache.artifacts import compiler_identity
 from tensorkiln.runtime.cache.folder import CacheFolder
@@ -73,4 +74,4 @@ def _product(device: Device, unit: MatrixUnit) -> MappedArtifact:
         graph.outputs = [ops.matmul(*graph.inputs)]
     network = Network(graph, inputs, [Signature("product", graph.outputs[0].type, (_ROWS, _COLUMNS))])
     target = replace(device.gpu, matrix_unit=unit).target(gpus.PRESENT)
-    return MappedArtifact.in_memory(pipeline.build(network, pipeline.Options([target])))
+    return MappedArtifact.in_memory(pipeline.build(network, CompileOptions([target])))

@@ -9,7 +9,6 @@ from itertools import cycle
 
 import numpy as np
 
-from tensorkiln.diagnostics.machine.roofline import Roofline
 from tensorkiln.dtypes import FLOAT32, Array
 from tensorkiln.emit.assembly import assemble, manifest
 from tensorkiln.host.program import Launch, Port, Program, Stored
@@ -35,6 +34,8 @@ _ROUNDS, _BURST_SECONDS = 6, 0.012
 
 #: Builds one task's work, from its part of the data, the floats in that part and how often to pass over them.
 Body = Callable[[KernelBuilder, Pointer, Size, Size], Value]
+#: The fields of a `Roofline`.
+Peaks = tuple[float, tuple[tuple[int, float], ...], bool]
 
 
 @dataclass
@@ -64,7 +65,7 @@ class _Probe:
             self.best_rate, self.concurrency = rate, float(entries[best, Entry.BUSY :].sum() / durations[best])
 
 
-def measure_roofline(target: Target, threads: int) -> Roofline:
+def measure_roofline(target: Target, threads: int) -> Peaks:
     """The best of several short bursts, each judged by its median call."""
     memory = fresh_pages(max(_MEMORY_FOOTPRINT, threads * _BLOCK * 4)).view(np.float32)
     memory[:] = 0.5
@@ -88,7 +89,7 @@ def measure_roofline(target: Target, threads: int) -> Roofline:
                 probe.burst()
     bandwidths = tuple((size, max(probe.best_rate for probe in probes)) for size, probes in streaming.items())
     is_reliable = arithmetic.concurrency > 0.8 * min(threads, system.usable_cores())
-    return Roofline(arithmetic.best_rate, bandwidths, is_reliable)
+    return arithmetic.best_rate, bandwidths, is_reliable
 
 
 def _runner(body: Body, target: Target, threads: int) -> Runner:

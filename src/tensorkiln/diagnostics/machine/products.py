@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from tensorkiln import pipeline, targets
+from tensorkiln import targets
 from tensorkiln.diagnostics.debug_build import DebugBuild
 from tensorkiln.dtypes import Array
+from tensorkiln.frontends.onnx.frontend import OnnxFrontend
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.opencl.runner import DeviceRunner
 from tensorkiln.runtime.opencl.tensors import upload
 from tensorkiln.runtime.runner import Runner
@@ -70,8 +73,10 @@ class Speed:
 def measure_products(
     threads: int, batch: int, progress: Callable[[str], None], target: Target | None = None, device: str = "cpu"
 ) -> Iterator[Speed]:
+    options = CompileOptions([target or targets.host()])
+
     def runner_of(model: ModelProto) -> Runner:
-        return DebugBuild(model, pipeline.Options([target or targets.host()]), device=device).runner(threads)
+        return DebugBuild(Source(OnnxFrontend(model)), options, device=device).runner(threads)
 
     for m, n, k in MATMULS:
         progress(case := f"{m} x {n} x {k}")

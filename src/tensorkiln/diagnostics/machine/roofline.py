@@ -46,7 +46,7 @@ def roofline(target: str, threads: int, *, afresh: bool = False) -> Roofline:
     def measure() -> Roofline:
         from tensorkiln.diagnostics.machine.probes import measure_roofline
 
-        return measure_roofline(targets.named(target), threads)
+        return Roofline(*measure_roofline(targets.named(target), threads))
 
     return _remembered(f"{processor_name()}, {target}, {threads} threads", measure, afresh)
 
@@ -55,7 +55,7 @@ def device_roofline(device: Device, *, afresh: bool = False) -> Roofline:
     def measure() -> Roofline:
         from tensorkiln.diagnostics.machine.device_probes import measure_device
 
-        return measure_device(device)
+        return Roofline(*measure_device(device))
 
     return _remembered(device.identity, measure, afresh)
 

@@ -5,10 +5,12 @@ import sys
 import numpy as np
 import onnx.parser
 
-from tensorkiln import pipeline, targets
+from tensorkiln import targets
 from tensorkiln.diagnostics.comparing.comparison import compare
 from tensorkiln.diagnostics.comparing.report import Report
 from tensorkiln.diagnostics.debug_build import DebugBuild
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions
 
 _NETWORK = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -25,7 +27,7 @@ _SHAPES = {"x": (4, 8, 32, 32), "w": (16, 8, 3, 3), "v": (32, 24)}
 def try_network(target: targets.Target, device: str = "cpu") -> Report:
     generator = np.random.default_rng(0)
     feeds = {name: generator.standard_normal(shape, np.float32) for name, shape in _SHAPES.items()}
-    specimen = DebugBuild(onnx.parser.parse_model(_NETWORK), pipeline.Options([target]), device=device)
+    specimen = DebugBuild(Source.of(onnx.parser.parse_model(_NETWORK)), CompileOptions([target]), device=device)
     return compare(specimen, feeds, threads=None, tolerance=None, bisects=False)
 
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,12 +30,10 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.abi import Entry
 from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.hooks import Dispatch, Hook, Journal, Watch
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.targets import Target
-
-if TYPE_CHECKING:
-    from tensorkiln.api.model import Model
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 2000
 _MOST_ENTRIES = 500_000
@@ -54,22 +52,22 @@ class Run(NamedTuple):
     moved: list[Moved]
 
 
-def record(model: Model, feeds: Mapping[str, Any], seconds: float) -> Profile:
+def record(executable: Executable, feeds: Mapping[str, Any], seconds: float) -> Profile:
     if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
         raise InputError(f"seconds must be a number, 0 or more, but it is {seconds!r}.")
-    runner, device, survey = model._runner, model._device, _Survey()
-    model._run(feeds, watch=Watch([survey]))
+    runner, device, survey = executable.runner, executable.device, _Survey()
+    executable.run(feeds, watch=Watch([survey]))
     limits = device_roofline(device) if device else roofline(runner.variant.target, runner.threads)
     # Whoever keeps the inputs on the device is taken to keep the outputs there too.
     keep = any(type(value) is DeviceTensor for value in feeds.values())
-    runs = sorted(_timed_runs(model, feeds, seconds / 2 if device else seconds, keep), key=lambda run: run.seconds)
+    runs = sorted(_timed_runs(executable, feeds, seconds / 2 if device else seconds, keep), key=lambda run: run.seconds)
     undisturbed = [run for run in runs if run.on_core >= _UNDISTURBED * run.seconds]
     runs = undisturbed if len(undisturbed) >= _FEWEST_RUNS else runs
     elapsed, on_core = sum(run.seconds for run in runs), sum(run.on_core for run in runs)
     typical = runs[len(runs) // 4 : len(runs) - len(runs) // 4] if len(runs) > 3 else [runs[len(runs) // 2]]
     run_seconds, middle, times = sum(run.seconds for run in typical) / len(typical), typical[len(typical) // 2], None
     if device:
-        run_seconds = plain_seconds(lambda: model.run(feeds, keep_on_device=keep), device.queue, len(runs))
+        run_seconds = plain_seconds(lambda: executable.run(feeds, keep=keep), device.queue, len(runs))
         times = device_times(device.name, [(run.entries, run.moved) for run in typical], len(typical) // 2, run_seconds)
     target = None if device else targets.named(runner.variant.target)
     dispatches = _dispatches(runner.program["dispatches"], typical, survey, limits, target)
@@ -78,8 +76,8 @@ def record(model: Model, feeds: Mapping[str, Any], seconds: float) -> Profile:
         runs=len(runs),
         interrupted=max(1 - on_core / elapsed, 0.0) if elapsed >= _SHORTEST_ACCOUNTED else 0.0,
         dispatches=dispatches,
-        startup=dict(model._provenance.startup.seconds),
-        input_shapes={port.name: np.shape(feeds[port.name]) for port in model.inputs},
+        startup=dict(executable.startup.seconds),
+        input_shapes={port.name: np.shape(feeds[port.name]) for port in executable.inputs},
         processor=device.info.name if device else processor_name(),
         target=runner.variant.target,
         threads=runner.threads,
@@ -92,19 +90,19 @@ def record(model: Model, feeds: Mapping[str, Any], seconds: float) -> Profile:
 
 
 @contextmanager
-def journaled(model: Model, journal: Journal) -> Iterator[Model]:
-    """The same model for one thread, whose every call takes the usual way and is written in the journal."""
-    twin = copy.copy(model)
-    with model._runner.journaling(journal) as twin._runner:
+def journaled(executable: Executable, journal: Journal) -> Iterator[Executable]:
+    """The same executable for one thread, whose every call takes the usual way and is written in the journal."""
+    twin = copy.copy(executable)
+    with executable.runner.journaling(journal) as twin.runner:
         yield twin
 
 
-def _timed_runs(model: Model, feeds: Mapping[str, Any], seconds: float, keep: bool) -> list[Run]:
-    journal, queue = Journal(), model._device and model._device.timed_queue
+def _timed_runs(executable: Executable, feeds: Mapping[str, Any], seconds: float, keep: bool) -> list[Run]:
+    journal, queue = Journal(), executable.device and executable.device.timed_queue
     moved: list[list[Moved]] = []
     durations: list[float] = []
     on_core: list[float] = []
-    with journaled(model, journal) as twin:
+    with journaled(executable, journal) as twin:
         twin.run(feeds)
         ends, deadline = [journal.count], time.perf_counter() + seconds
         while len(durations) < _FEWEST_RUNS or (
@@ -112,7 +110,7 @@ def _timed_runs(model: Model, feeds: Mapping[str, Any], seconds: float, keep: bo
         ):
             used, start = time.thread_time(), time.perf_counter()
             if queue:
-                moved.append(noting_transfers(queue, lambda: twin.run(feeds, keep_on_device=keep)))
+                moved.append(noting_transfers(queue, lambda: twin.run(feeds, keep=keep)))
             else:
                 twin.run(feeds)
             durations.append(time.perf_counter() - start)

@@ -12,8 +12,8 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.frontends.onnx.file.source import open_model
 from tensorkiln.frontends.onnx.file.tensors import Storage
+from tensorkiln.frontends.onnx.frontend import OnnxFrontend
 from tensorkiln.frontends.onnx.graph_utils import bodies_of, name_of, names_read_by
-from tensorkiln.graph import Network
 
 #: From this version on, a weight need not be listed among the inputs.
 _OLDEST_FORMAT = 4
@@ -22,8 +22,9 @@ _OLDEST_FORMAT = 4
 def extract(tracer: Tracer, origins: Collection[str]) -> tuple[ModelProto, dict[str, Array]]:
     """A model of these source nodes, and its inputs. A node inside a loop, a branch or a function brings all of it."""
     source = tracer.source
-    assert not isinstance(source.source, Network)
-    whole, storage = open_model(source.source)
+    frontend = source.source.frontend
+    assert isinstance(frontend, OnnxFrontend)
+    whole, storage = open_model(frontend.model)
     functions = {(function.domain, function.name) for function in whole.functions}
     nodes = [node for node in whole.graph.node if _holds(node, origins, functions)]
     if not nodes:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.diagnostics.tracing.trace import Cause, Finding, Kind, Trace
 from tensorkiln.diagnostics.tracing.watcher import Keeper, StopRun, Suspect, Watcher
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, SourceNeededError
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions
+from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.hooks import Watch
+from tensorkiln.runtime.io import arrays_by_name
 
 if TYPE_CHECKING:
-    from tensorkiln.api.model import Model
     from tensorkiln.diagnostics.replay import Part, SourceGraph
     from tensorkiln.diagnostics.tracing.blame import Blamer
     from tensorkiln.diagnostics.tracing.causes import Blame
@@ -25,10 +28,17 @@ _WRITTEN = {Kind.NAN: "NaN", Kind.INFINITY: "infinity", Kind.ZEROS: "nothing but
 
 
 class Tracer:
-    def __init__(self, model: Model, arrays: Mapping[str, Array], stop_after: int | None = None) -> None:
-        """`arrays` are all of the model's inputs, in its own types."""
-        self._model, self._arrays = model, arrays
-        self.descriptions = model._runner.program["dispatches"]
+    def __init__(
+        self,
+        executable: Executable,
+        feeds: Mapping[str, Any],
+        get_source: Callable[[], Source],
+        options: CompileOptions,
+        stop_after: int | None = None,
+    ) -> None:
+        self._executable, self._arrays = executable, arrays_by_name(executable.inputs, feeds)
+        self._get_source, self._options = get_source, options
+        self.descriptions = executable.runner.program["dispatches"]
         if stop_after is not None and not 0 <= stop_after < len(self.descriptions):
             has = counted(len(self.descriptions), "dispatch")
             raise InputError(f"there is no dispatch {stop_after}: the model has {has}, numbered from 0.")
@@ -36,17 +46,17 @@ class Tracer:
 
     @cached_property
     def source(self) -> SourceGraph:
-        source, options = self._model._provenance.recall()
+        source = self._get_source()
         from tensorkiln.diagnostics.replay import SourceGraph
 
-        return SourceGraph(source, options)
+        return SourceGraph(source, self._options)
 
     def trace(self, keep: Sequence[str] = (), *, every_node: bool = False) -> Trace:
         if isinstance(keep, str) or not all(isinstance(name, str) for name in keep):
             raise InputError(f"keep must be a list of tensors' names, but it is {keep!r}.")
         keeper, outputs, failure = Keeper(keep), None, None
         try:
-            outputs = self._model._run(self._arrays, watch=Watch([keeper, self.watcher]))
+            outputs = self._executable.run(self._arrays, watch=Watch([keeper, self.watcher]))
         except StopRun:
             pass
         except InputError as error:
@@ -142,7 +152,7 @@ class Tracer:
         keeper = Keeper(names, calls)
         if names:
             with suppress(StopRun, InputError):
-                self._model._run(self._arrays, watch=Watch([keeper]))
+                self._executable.run(self._arrays, watch=Watch([keeper]))
         return {**keeper.tensors, **self._arrays}
 
 

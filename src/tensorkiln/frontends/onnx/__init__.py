@@ -1,5 +1,1 @@
-"""Reads ONNX models."""
-
-from tensorkiln.frontends.onnx.reader import Imported, read
-
-__all__ = ["Imported", "read"]
+"""The ONNX front end."""

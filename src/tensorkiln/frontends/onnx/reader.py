@@ -1,55 +1,35 @@
-"""From a model's file to a network."""
+"""The ONNX importer's entry point: from a model to a network, or to its declared ports alone."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from types import MappingProxyType
-from typing import Any
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.blame import PREFIX
-from tensorkiln.frontends.onnx.control.boundary import Boundary
-from tensorkiln.frontends.onnx.file.protos import ModelProto, ValueInfoProto
+from tensorkiln.frontends.onnx.control.boundary import Boundary, Container
+from tensorkiln.frontends.onnx.file.protos import ModelProto, TensorProto, ValueInfoProto
 from tensorkiln.frontends.onnx.file.source import OnnxSource, locations_in, open_model
+from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.scopes import Model, Scope
-from tensorkiln.frontends.onnx.signatures import ShapeOptions, input_signatures, output_signature
+from tensorkiln.frontends.onnx.signatures import input_signatures, labels_of, output_signature
+from tensorkiln.frontends.source import Imported
 from tensorkiln.graph import Graph, Network, Tensor, building
-from tensorkiln.runtime.artifact.format import ANY_RANK
+from tensorkiln.options import CompileOptions
+from tensorkiln.runtime.artifact.format import ANY_RANK, Json
 from tensorkiln.runtime.files.sources import SourceFiles
 from tensorkiln.sizes import symbols_of
 
-_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+_DEFAULTS = CompileOptions()
 
 
-@dataclass(frozen=True)
-class Imported:
-    network: Network
-    #: Each tensor by every name that the file has for it.
-    tensors: Mapping[str, Tensor]
-
-
-def read(
-    source: OnnxSource,
-    *,
-    shapes: Mapping[str, int | Sequence[int]] = _NOTHING,
-    example_shapes: Mapping[str | int, Sequence[int]] = _NOTHING,
-    fixed_values: Mapping[str, Array] = _NOTHING,
-    fixed_sizes: Mapping[tuple[str, int], int] = _NOTHING,
-    fed: Collection[str] = (),
-    exact_reshapes: Collection[str] = (),
-) -> Imported:
-    """`shapes` fixes sizes, by input or by dimension; `example_shapes`, by name or position, only guides tuning.
-
-    An input in `fixed_values` stays an input, but the graph holds that value in its place. An initialiser in
-    `fed` gives way to the input of its name.
-    """
+def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
+    fixed_values, fed = options.fixed_values, options.fed_initializers
     proto, storage = open_model(source)
     if isinstance(source, SourceFiles):
         storage.pin_external_data(locations_in(proto))
@@ -59,15 +39,15 @@ def read(
     boundary = Boundary(declared_inputs(proto, fed), proto.graph.output, fixed_values)
     # A dict that would do for a call will do as an example.
     unfed = overridable_in(proto).difference(fed)
-    examples = {key: shape for key, shape in example_shapes.items() if key not in unfed}
-    shape_options = ShapeOptions(shapes, examples, boundary.fixed_values, fixed_sizes)
-    inputs = input_signatures(list(boundary.tensor_inputs()), shape_options)
+    examples = {key: shape for key, shape in options.example_shapes.items() if key not in unfed}
+    options = replace(options, example_shapes=examples, fixed_values=boundary.fixed_values)
+    inputs = input_signatures(list(boundary.tensor_inputs()), options)
     if any(signature.labels == ANY_RANK for signature in inputs):
         raise NeedsValues(())
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
-    model = Model(storage, functions, {tensor: tensor.name for tensor in graph.inputs}, exact_reshapes)
+    model = Model(storage, functions, {tensor: tensor.name for tensor in graph.inputs}, options.exact_reshapes)
     for place, x in enumerate(graph.inputs):
-        model.has_example |= dict.fromkeys(symbols_of(*x.shape), shape_options.has_example(place, x.name))
+        model.has_example |= dict.fromkeys(symbols_of(*x.shape), place in examples or x.name in examples)
     with building(graph):
         values = [
             ops.constant(np.array(fixed_values[x.name]), x.dtype) if x.name in fixed_values else x for x in graph.inputs
@@ -83,6 +63,18 @@ def read(
     graph.outputs = [result for _, result in given if isinstance(result, Tensor)]
     graph.tidy()
     return Imported(Network(graph, inputs, outputs, metadata_of(proto)), model.tensors)
+
+
+def declared_manifest(proto: ModelProto, options: CompileOptions) -> Json:
+    """The outputs' types are hints, which a compiled graph may overrule."""
+    declared = declared_inputs(proto, options.fed_initializers)
+    plain = [each for each in declared if not Container.of(each)]
+    tensors = (
+        {"name": signature.name, "dtype": signature.type.dtype.label, "shape": list(signature.labels)}
+        for signature in input_signatures(plain, replace(options, fixed_values={}, fixed_sizes={}))
+    )
+    inputs = [_container_port(each) or next(tensors) for each in declared]
+    return {"inputs": inputs, "outputs": list(map(_output_port, proto.graph.output)), "metadata": metadata_of(proto)}
 
 
 def declared_inputs(proto: ModelProto, fed: Collection[str] = ()) -> list[ValueInfoProto]:
@@ -101,3 +93,22 @@ def overridable_in(proto: ModelProto) -> frozenset[str]:
 
 def metadata_of(proto: ModelProto) -> dict[str, str]:
     return {as_text(entry.key): as_text(entry.value) for entry in proto.metadata_props}
+
+
+def _container_port(declared: ValueInfoProto) -> Json | None:
+    if (container := Container.of(declared)) is None:
+        return None
+    return {
+        "name": container.name,
+        "dtype": container.dtype.label,
+        "shape": list(labels_of(container.name, container.element) or ()),
+        "is_sequence": container.is_sequence,
+        "is_optional": container.is_optional,
+    }
+
+
+def _output_port(declared: ValueInfoProto) -> Json:
+    if described := _container_port(declared):
+        return described
+    name, dtype = as_text(declared.name), dtype_of(declared.type.tensor_type.elem_type or TensorProto.FLOAT)
+    return {"name": name, "dtype": dtype.label, "shape": list(labels_of(name, declared.type) or ())}

@@ -1,16 +1,16 @@
-"""The types of a model's inputs and outputs, from the file's declarations and the user's `shapes`."""
+"""Signatures: the types of a model's inputs and outputs, from its declarations and the options."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
-from tensorkiln.dtypes import MOST_AXES, Array
+from tensorkiln.dtypes import MOST_AXES
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.file.protos import TypeProto, ValueInfoProto
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.graph import Signature, Tensor, TensorType
+from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.format import ANY_RANK
 from tensorkiln.sizes import LARGEST_AXIS, Size, Symbol
 
@@ -21,39 +21,21 @@ _ANY = ("", "?", "-1", "None", *ANY_RANK)
 _GUESSED_LENGTH = 128
 
 
-@dataclass(frozen=True)
-class ShapeOptions:
-    """What the user has said about the inputs."""
-
-    shapes: Mapping[str, int | Sequence[int]]
-    example_shapes: Mapping[str | int, Sequence[int]]
-    fixed_values: Mapping[str, Array]
-    #: By an input's name and a place in its shape.
-    fixed_sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)
-
-    def has_example(self, place: int, name: str) -> bool:
-        return place in self.example_shapes or name in self.example_shapes
-
-
-def input_signatures(inputs: Sequence[ValueInfoProto], shape_options: ShapeOptions) -> list[Signature]:
+def input_signatures(inputs: Sequence[ValueInfoProto], options: CompileOptions) -> list[Signature]:
     names = [as_text(declared.name) for declared in inputs]
     if len(set(names)) != len(names):
         raise ModelError(f"the model has two inputs of one name among {_listed(names)}.")
     labels = [labels_of(name, declared.type) for name, declared in zip(names, inputs, strict=True)]
     dimensions = list(dict.fromkeys(label for own in labels for label in own or () if isinstance(label, str)))
-    _check_names(shape_options, names, dimensions)
-    examples = {
-        names[key] if isinstance(key, int) else key: shape for key, shape in shape_options.example_shapes.items()
-    }
+    _check_names(options, names, dimensions)
+    examples = {names[key] if isinstance(key, int) else key: shape for key, shape in options.example_shapes.items()}
     return [
-        input_signature(name, declared.type, shape_options, examples.get(name))
+        input_signature(name, declared.type, options, examples.get(name))
         for name, declared in zip(names, inputs, strict=True)
     ]
 
 
-def input_signature(
-    name: str, type: TypeProto, shape_options: ShapeOptions, example: Sequence[int] | None
-) -> Signature:
+def input_signature(name: str, type: TypeProto, options: CompileOptions, example: Sequence[int] | None) -> Signature:
     if (kind := type.WhichOneof("value")) is None:
         raise ModelError(f"the model's input '{name}' has no type.")
     if kind != "tensor_type":
@@ -63,9 +45,7 @@ def input_signature(
     except (ModelError, UnsupportedError) as error:
         raise error.__class__(f"the model's input '{name}' {error}.") from None
 
-    fixed = (
-        shape_options.fixed_values[name].shape if name in shape_options.fixed_values else shape_options.shapes.get(name)
-    )
+    fixed = options.fixed_values[name].shape if name in options.fixed_values else options.shapes.get(name)
     fixed = None if isinstance(fixed, int) else fixed
     labels = labels_of(name, type)
     if labels is None:
@@ -73,8 +53,7 @@ def input_signature(
             return Signature(name, TensorType(dtype, ()), ANY_RANK)
         labels = tuple(_own_label(name, axis) for axis in range(len(shape)))
     labels = tuple(
-        _fixed_label(label, shape_options.fixed_sizes.get((name, axis)), shape_options)
-        for axis, label in enumerate(labels)
+        _fixed_label(label, options.fixed_sizes.get((name, axis)), options) for axis, label in enumerate(labels)
     )
     for keyword, shape in (("shapes", fixed), ("example_inputs", example)):
         if shape is not None and not _fits(shape, labels):
@@ -123,8 +102,8 @@ def _own_label(name: str, axis: int) -> str:
     return f"{name}[{axis}]"
 
 
-def _fixed_label(label: int | str, seen: int | None, shape_options: ShapeOptions) -> int | str:
-    size = shape_options.shapes.get(label, seen) if isinstance(label, str) else None
+def _fixed_label(label: int | str, seen: int | None, options: CompileOptions) -> int | str:
+    size = options.shapes.get(label, seen) if isinstance(label, str) else None
     return size if isinstance(size, int) else label
 
 
@@ -137,8 +116,8 @@ def _symbol(label: str, axis: int, rank: int, example: Sequence[int] | None) -> 
     return Symbol(label, guess=example[axis] if example else 1 if is_batch else _GUESSED_LENGTH).size
 
 
-def _check_names(shape_options: ShapeOptions, inputs: Sequence[str], dimensions: Sequence[str]) -> None:
-    for name, sizes in shape_options.shapes.items():
+def _check_names(options: CompileOptions, inputs: Sequence[str], dimensions: Sequence[str]) -> None:
+    for name, sizes in options.shapes.items():
         if name in (dimensions if isinstance(sizes, int) else inputs):
             continue
         if name in inputs:
@@ -149,7 +128,7 @@ def _check_names(shape_options: ShapeOptions, inputs: Sequence[str], dimensions:
             f"shapes names '{name}', which the model does not have. Its inputs are {_listed(inputs)}, "
             f"and its dynamic dimensions are {_listed(dimensions)}."
         )
-    for key in (*shape_options.example_shapes, *shape_options.fixed_values):
+    for key in (*options.example_shapes, *options.fixed_values):
         if key not in (range(len(inputs)) if isinstance(key, int) else inputs):
             given = f"{key + 1} values" if isinstance(key, int) else f"'{key}'"
             raise InputError(f"example_inputs gives {given}, but the model's inputs are {_listed(inputs)}.")

@@ -29,7 +29,7 @@ UPDATED = ".updated"
 
 
 @dataclass(frozen=True)
-class Convention:
+class CallStructure:
     """How the module's arguments and results relate to the network's inputs and outputs."""
 
     #: The names of the arguments that it was exported with, and the structure of each.
@@ -61,7 +61,7 @@ def export(module: torch.nn.Module, examples: Any, dynamic_shapes: Any) -> Expor
         ) from error
 
 
-def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) -> tuple[Network, Convention]:
+def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) -> tuple[Network, CallStructure]:
     guards = _guards_on_inputs(program)
     # PyTorch would execute the guards' source while it decomposes, and fails on any that names `**kwargs`.
     unguarded = copy.copy(program)
@@ -80,7 +80,7 @@ def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) ->
         reading.translation.run(functional.graph.nodes)
         outputs = list(reading.give_outputs())
     reading.graph.tidy()
-    return Network(reading.graph, inputs, outputs), reading.convention
+    return Network(reading.graph, inputs, outputs), reading.structure
 
 
 class _Reading:
@@ -89,11 +89,13 @@ class _Reading:
     ) -> None:
         self.graph, self.translation = Graph(), Translation()
         self._program, self._shapes = program, shapes
-        self.convention = Convention(_arguments_of(original), _leaves_of(original), {}, program.call_spec.out_spec, [])
+        self.structure = CallStructure(
+            _arguments_of(original), _leaves_of(original), {}, program.call_spec.out_spec, []
+        )
         self._input_names: dict[str, str] = {}
 
     def take_inputs(self) -> Iterator[Signature]:
-        program, values, names = self._program, self.translation.values, iter(self.convention.leaves)
+        program, values, names = self._program, self.translation.values, iter(self.structure.leaves)
         weights = {**program.state_dict, **program.constants}
         tensors: dict[torch.fx.Node, Tensor] = {}
         for spec, node in zip(
@@ -110,7 +112,7 @@ class _Reading:
                 tensors[node] = Tensor(signature.type, name=name)
                 yield signature
             else:
-                values[node] = self.convention.fixed[name] = getattr(spec.arg, "value", example)
+                values[node] = self.structure.fixed[name] = getattr(spec.arg, "value", example)
         self.graph.inputs = list(tensors.values())
         if unknown := self._shapes.keys() - {tensor.name for tensor in self.graph.inputs}:
             known = ", ".join(repr(tensor.name) for tensor in self.graph.inputs)
@@ -119,7 +121,7 @@ class _Reading:
 
     def give_outputs(self) -> Iterator[Signature]:
         specs, (results,) = self._program.graph_signature.output_specs, self._program.graph.output_node().args
-        names = iter(_leaf_names(self.convention.results, ""))
+        names = iter(_leaf_names(self.structure.results, ""))
         outputs: dict[str, Tensor] = {}
         for spec, result in zip(specs, results, strict=True):
             value = self.translation.value(result)
@@ -129,12 +131,12 @@ class _Reading:
                 name, example = next(names), example_of(result) if isinstance(result, torch.fx.Node) else result
                 if isinstance(example, SYMBOLIC):
                     outputs[name] = as_scalar(example, value)
-                    self.convention.returned.append((name, example.node.pytype))
+                    self.structure.returned.append((name, example.node.pytype))
                 elif isinstance(example, torch.Tensor):
                     outputs[name] = value
-                    self.convention.returned.append((name, None))
+                    self.structure.returned.append((name, None))
                 else:
-                    self.convention.returned.append((None, example))
+                    self.structure.returned.append((None, example))
             elif spec.kind is not OutputKind.TOKEN:
                 raise UnsupportedError(
                     f"the module changes its own '{spec.target}', but a compiled module is a snapshot. Call its "

@@ -1,6 +1,5 @@
 """Where ONNX Runtime keeps its exceptions, options and enumerations."""
 
-from tensorkiln.ort.description import ModelMetadata, NodeArg
 from tensorkiln.ort.environment import get_all_providers, get_available_providers, get_device
 from tensorkiln.ort.errors import (
     EngineError,
@@ -16,6 +15,7 @@ from tensorkiln.ort.errors import (
     NotImplemented,
     RuntimeException,
 )
+from tensorkiln.ort.model_file import ModelMetadata, NodeArg
 from tensorkiln.ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 
 __all__ = [

@@ -95,12 +95,12 @@ class _Recorder(Observer):
 
     def before_call(self, model: Model, feeds: dict[str, Any], operator: object) -> None:
         key = model, tuple(x.shape for x in feeds.values())
-        if key not in self._profiles:
-            model._wait()
+        if key not in self._profiles and (device := model.specializer.device):
+            device.wait()
+            self._devices.add(device)
         start = time.perf_counter()
         if key not in self._profiles:
             self._profiles[key] = model.profile(feeds, seconds=_SECONDS_FOR_EACH)
-            self._devices |= {model._device} if model._device else set()
         self._calls[key, self._callers.name(operator) if operator else None] += 1
         self._measuring += time.perf_counter() - start
 

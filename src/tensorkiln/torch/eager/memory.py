@@ -27,7 +27,7 @@ from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.sizes import Size, Symbol, guess, strides_of
 from tensorkiln.torch.eager import private
 from tensorkiln.torch.observing import execute
-from tensorkiln.torch.options import Options
+from tensorkiln.torch.options import BackendOptions
 
 Order = tuple[int, ...]
 Shape = tuple[int, ...]
@@ -83,13 +83,13 @@ class Layout:
 
 
 @cache
-def the_options() -> Options:
-    return Options.checked({"device": "opencl"})
+def the_options() -> BackendOptions:
+    return BackendOptions.checked({"device": "opencl"})
 
 
 @cache
 def the_device() -> Device:
-    return open_device(the_options().request.device)
+    return open_device(the_options().config.device)
 
 
 def is_on_device(tensor: object) -> bool:

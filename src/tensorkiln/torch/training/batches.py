@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from tensorkiln.api.residents import HostTensor
 from tensorkiln.errors import InputError
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor, torch_dtype_of
+from tensorkiln.runtime.io import HostTensor
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 
 _TENSORS = (torch.Tensor, np.ndarray, DeviceTensor, HostTensor)

@@ -59,7 +59,7 @@ class Session:
         return {place for place in others if not isinstance(given[place], torch.nn.Parameter)}
 
     def inputs(self, given: Sequence[Any], batch: Batch) -> list[Any]:
-        traced, leaves, device = self.program.traced, self.program.leaves, self.model._device
+        traced, leaves, device = self.program.traced, self.program.leaves, self.model.specializer.device
         values = self._state.values()
         for at, place, order in self._transient:
             values.insert(at, _loaded(given[place], device, order))
@@ -90,10 +90,14 @@ class Session:
 
 def _state_for(model: Model, written: list[Kept], read: list[Kept]) -> HostState | DeviceState | OclState:
     if elsewhere := next((each for each in (*written, *read) if memory.is_on_device(each.tensor)), None):
-        if model._device is not memory.the_device():
+        if model.specializer.device is not memory.the_device():
             raise DeviceError(f"'{elsewhere.name}' is on 'ocl', but this step is for another device. Make a new step.")
         return OclState(model, written, read)
-    return DeviceState(model, model._device, written, read) if model._device else HostState(model, written, read)
+    return (
+        DeviceState(model, model.specializer.device, written, read)
+        if model.specializer.device
+        else HostState(model, written, read)
+    )
 
 
 def _loaded(x: Any, device: Device | None, order: tuple[int, ...] | None = None) -> Any:

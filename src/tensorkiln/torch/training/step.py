@@ -15,7 +15,7 @@ from tensorkiln.torch.compiler import FallbackWarning
 from tensorkiln.torch.diagnosing.profiling import reworded
 from tensorkiln.torch.eager.memory import is_on_device
 from tensorkiln.torch.observing import compiling
-from tensorkiln.torch.options import Options
+from tensorkiln.torch.options import BackendOptions
 from tensorkiln.torch.training import proxies
 from tensorkiln.torch.training.batches import Batch, Shapes
 from tensorkiln.torch.training.capture import Arguments, CaptureError, new_code
@@ -64,7 +64,7 @@ def train_step(
     _check_arguments(model, loss_fn, optimizer)
     rule_for(optimizer)
     is_on_ocl = any(map(is_on_device, model.parameters()))
-    options = Options.checked({"device": device, "threads": threads, "cache": cache}, is_on_ocl=is_on_ocl)
+    options = BackendOptions.checked({"device": device, "threads": threads, "cache": cache}, is_on_ocl=is_on_ocl)
     return TrainStep(model, loss_fn, optimizer, options)
 
 
@@ -88,7 +88,7 @@ class TrainStep:
     """Call it with a batch. It compiles at the first call, and again when its Python would do something else."""
 
     def __init__(
-        self, model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, options: Options
+        self, model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, options: BackendOptions
     ) -> None:
         self._model, self._loss_fn, self._optimizer, self._options = model, loss_fn, optimizer, options
         self._code, self._home = new_code(), "cpu"
@@ -186,7 +186,7 @@ class TrainStep:
         return self._session
 
     def _survey(self, tensors: dict[int, torch.Tensor]) -> Survey:
-        is_moved = self._options.request.device != "cpu" and self._home == "cpu"
+        is_moved = self._options.config.device != "cpu" and self._home == "cpu"
         return Survey(self._model, self._loss_fn, self._optimizer, tensors, is_moved=is_moved)
 
     def _compile(self, batch: Batch) -> _Found | None:

@@ -1,4 +1,4 @@
-"""A model's source: a file, bytes, or a `LooseModel` in memory. A file that is no model is named for what it is."""
+"""Parsing an ONNX model from a file, bytes or memory, without copying its weights."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ from tensorkiln.runtime.files.sources import SourceFiles
 
 @dataclass(frozen=True)
 class LooseModel:
+    """A model in memory whose initialisers are NumPy arrays, so that protobuf neither copies nor limits them."""
+
     #: The model without its initialisers.
-    frame: ModelProto
+    proto: ModelProto
     weights: Mapping[str, Array]
 
     def opened(self) -> tuple[ModelProto, Storage]:
-        model = self._copy_of_frame()
+        model = self._copy_of_proto()
         for name, array in self.weights.items():
             kind, place = element_type_of(DType.of(array.dtype)), TensorProto.EXTERNAL
             model.graph.initializer.add(name=name, dims=array.shape, data_type=kind, data_location=place)
@@ -36,14 +38,14 @@ class LooseModel:
     def whole(self) -> ModelProto:
         from onnx import numpy_helper
 
-        model = self._copy_of_frame()
+        model = self._copy_of_proto()
         for name, array in self.weights.items():
             model.graph.initializer.append(numpy_helper.from_array(array, name))
         return model
 
-    def _copy_of_frame(self) -> ModelProto:
+    def _copy_of_proto(self) -> ModelProto:
         model = ModelProto()
-        model.CopyFrom(self.frame)
+        model.CopyFrom(self.proto)
         return model
 
 
@@ -74,15 +76,15 @@ def locations_in(model: ModelProto) -> set[str]:
     """The files of external data, as the model names them."""
     locations: set[str] = set()
     # Serialising is native, and many times as fast as the walk.
-    waiting: list[Message] = [model] if b"location" in model.SerializeToString() else []
-    while waiting:
-        message = waiting.pop()
+    pending: list[Message] = [model] if b"location" in model.SerializeToString() else []
+    while pending:
+        message = pending.pop()
         if isinstance(message, TensorProto):
             locations.update(os.fsdecode(entry.value) for entry in message.external_data if entry.key == "location")
             continue
         for field, value in message.ListFields():
             if field.message_type:
-                waiting += [value] if isinstance(value, Message) else value
+                pending += [value] if isinstance(value, Message) else value
     return locations
 
 
@@ -92,13 +94,13 @@ def _parse(content: Buffer, path: Path | None) -> ModelProto:
         raise ModelError(f"{what} is empty.")
     start = content[:256]
     # A model starts with the number of its format, unless its writer has an unusual order of fields.
-    starts_well = start[0] == ModelProto.IR_VERSION_FIELD_NUMBER << 3
+    looks_like_onnx = start[0] == ModelProto.IR_VERSION_FIELD_NUMBER << 3
     try:
         return _checked(ModelProto.FromString(without_weights(content)), what)
     except (CutOffError, DecodeError, ModelError, ValueError) as error:
         if description := foreign.describe_file(content, path):
             raise ModelError(f"{what} is {description}") from None
-        if not starts_well:
+        if not looks_like_onnx:
             raise ModelError(f"{what} is not an ONNX model: it starts with {start[:16]!r}.") from None
         if isinstance(error, ModelError):
             raise

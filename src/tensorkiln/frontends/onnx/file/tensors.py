@@ -1,4 +1,4 @@
-"""From a file's tensors to arrays. Weights are mapped where they lie, never copied."""
+"""Initialisers and external data, as NumPy arrays. Weights are mapped where they lie, never copied."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tensorkiln.runtime.files.sources import SourceFiles
 
 #: The key of `external_data` that marks a tensor whose bytes were left in the model's own file.
 IN_PLACE = "in_place"
-#: In bytes, for a constant that takes no such room in the file: it is sparse, or computed from smaller ones.
+#: In bytes, for a constant that takes less space in the file: it is sparse, or computed from smaller ones.
 LARGEST_MADE_CONSTANT = 2**32
 
 _NAMES = {dtype: dtype.name.replace("_", "") for dtype in DType} | {

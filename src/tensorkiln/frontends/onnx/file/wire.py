@@ -1,4 +1,4 @@
-"""Takes the weights out of a model's encoding before protobuf parses it, which would copy them and stop at 2 GB."""
+"""Protobuf's wire format: strips the weights before parsing, which would copy them and stop at 2 GB."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from tensorkiln.frontends.onnx.file.tensors import IN_PLACE
 from tensorkiln.runtime.files.snapshots import Buffer
 
 _SMALLEST_MAPPED = 4096
-_DEEPEST = 64
-_LENGTH_PREFIXED, _VARIABLE, _FIXED_LENGTHS = 2, 0, {1: 8, 5: 4}
+_MOST_DEPTH = 64
+_LENGTH_DELIMITED, _VARINT, _FIXED_LENGTHS = 2, 0, {1: 8, 5: 4}
 
 #: For each message, the numbers of the fields that may lead to a tensor.
 _FIELDS = {
@@ -34,27 +34,27 @@ def _strip(content: Buffer, start: int, end: int, message: str, depth: int) -> b
     pieces, position = [], start
     while position < end:
         head = position
-        key, position = _read_number(content, position, end)
-        number, encoding = divmod(key, 8)
-        if encoding == _VARIABLE:
-            _, position = _read_number(content, position, end)
+        key, position = _read_varint(content, position, end)
+        number, wire_type = divmod(key, 8)
+        if wire_type == _VARINT:
+            _, position = _read_varint(content, position, end)
             continue
-        if encoding == _LENGTH_PREFIXED:
-            length, position = _read_number(content, position, end)
-        elif (length := _FIXED_LENGTHS.get(encoding, 0)) == 0:
+        if wire_type == _LENGTH_DELIMITED:
+            length, position = _read_varint(content, position, end)
+        elif (length := _FIXED_LENGTHS.get(wire_type, 0)) == 0:
             raise ValueError(f"no field can start at byte {head:,}")
         body, position = position, position + length
         if position > end:
             if depth == 0 and number in ModelProto.DESCRIPTOR.fields_by_number:
                 raise CutOffError(f"it has {end:,} bytes, and needs at least {position:,}")
             raise ValueError(f"the field at byte {head:,} is longer than what holds it")
-        if length < _SMALLEST_MAPPED or depth > _DEEPEST:
+        if length < _SMALLEST_MAPPED or depth > _MOST_DEPTH:
             continue
         if message == "tensor" and number == TensorProto.RAW_DATA_FIELD_NUMBER:
             replacement = _reference(body, length)
         elif number in _FIELDS[message]:
             inner = _strip(content, body, position, _FIELDS[message][number], depth + 1)
-            replacement = _write_number(key) + _write_number(len(inner)) + inner
+            replacement = _write_varint(key) + _write_varint(len(inner)) + inner
         else:
             continue
         pieces += [content[start:head], replacement]
@@ -72,7 +72,7 @@ def _reference(offset: int, length: int) -> bytes:
     return bytes(tensor.SerializeToString())
 
 
-def _read_number(content: Buffer, position: int, end: int) -> tuple[int, int]:
+def _read_varint(content: Buffer, position: int, end: int) -> tuple[int, int]:
     number = 0
     for place in range(position, min(position + 10, end)):
         number |= (content[place] & 0x7F) << 7 * (place - position)
@@ -81,6 +81,6 @@ def _read_number(content: Buffer, position: int, end: int) -> tuple[int, int]:
     raise ValueError(f"the number at byte {position:,} does not end")
 
 
-def _write_number(number: int) -> bytes:
+def _write_varint(number: int) -> bytes:
     digits = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
     return bytes([*(digit | 0x80 for digit in digits[:-1]), digits[-1]])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
@@ -38,13 +39,11 @@ class HubFile:
         """The local copy. Once there is one, the network is not touched."""
         return self._local_copy() or self._download()
 
-    def fetch_external_data(self, model: Path) -> None:
-        """Puts beside `model`, this file's local copy, the files that hold its weights."""
-        from tensorkiln.frontends.onnx.declarations import external_locations
-
+    def fetch_external_data(self, model: Path, locations: Iterable[str]) -> None:
+        """Puts the files that hold its weights beside `model`, which is this file's local copy."""
         # A branch may have moved on since the model was fetched; the folder of its snapshot names the commit.
         commit = model.parents[self.name.count("/")].name
-        for location in external_locations(model):
+        for location in locations:
             name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
             if _stays_inside(name):
                 replace(self, revision=commit, name=name).fetch()

@@ -1,22 +1,73 @@
-"""A session's ONNX file, for the rare requests that a compiled model cannot answer. Only they import `onnx`."""
+"""A session's metadata, and its ONNX file for what a compiled model cannot answer. Only that imports `onnx`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
-from tensorkiln.ort.description import NodeArg
 from tensorkiln.ort.errors import InvalidProtobuf, NoSuchFile
 from tensorkiln.ort.values import numpy_type, tensor_type_name
 
 if TYPE_CHECKING:
     import onnx
+
+    from tensorkiln.runtime.io import Port
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    #: As in "tensor(float)" or "seq(tensor(int64))".
+    type: str
+    #: A size that varies is given by its name, or is None if it has none.
+    shape: list[int | str | None]
+
+    @staticmethod
+    def of(port: Port) -> NodeArg:
+        type = tensor_type_name(port.dtype)
+        type = f"seq({type})" if port.is_sequence else type
+        shape = [None if size == f"{port.name}[{axis}]" else size for axis, size in enumerate(port.shape)]
+        return NodeArg(port.name, f"optional({type})" if port.is_optional else type, [] if port.is_sequence else shape)
+
+
+class ModelMetadata:
+    """Programs mostly want `custom_metadata_map`. Only the other fields need the model's file to be read."""
+
+    def __init__(self, custom_metadata_map: dict[str, str], file: ModelFile) -> None:
+        self.custom_metadata_map = custom_metadata_map
+        self._file = file
+
+    @property
+    def producer_name(self) -> str:
+        return str(self._file.proto.producer_name)
+
+    @property
+    def domain(self) -> str:
+        return str(self._file.proto.domain)
+
+    @property
+    def description(self) -> str:
+        return str(self._file.proto.doc_string)
+
+    @property
+    def graph_name(self) -> str:
+        return str(self._file.proto.graph.name)
+
+    @property
+    def graph_description(self) -> str:
+        return str(self._file.proto.graph.doc_string)
+
+    @property
+    def version(self) -> int:
+        proto = self._file.proto
+        return int(proto.model_version) if proto.HasField("model_version") else 2**63 - 1
 
 
 class ModelFile:
@@ -28,21 +79,21 @@ class ModelFile:
             raise NoSuchFile(f"the model file '{self.content}' does not exist.")
 
     def __getstate__(self) -> dict[str, Any]:
-        """The outline goes along, since the receiver may not have the file."""
+        """The parsed model is pickled too, since the receiver may not have the file."""
         state: dict[str, Any] = {"content": self.content}
         with suppress(InvalidProtobuf):
-            state["outline"] = self.outline.SerializeToString() if isinstance(self.content, Path) else None
+            state["proto"] = self.proto.SerializeToString() if isinstance(self.content, Path) else None
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.content = state["content"]
-        if state.get("outline"):
+        if state.get("proto"):
             from tensorkiln.frontends.onnx.file.protos import ModelProto
 
-            self.outline = ModelProto.FromString(state["outline"])
+            self.proto = ModelProto.FromString(state["proto"])
 
     @cached_property
-    def outline(self) -> onnx.ModelProto:
+    def proto(self) -> onnx.ModelProto:
         """The model without its large tensors."""
         from tensorkiln.frontends.onnx.file.source import open_model
 
@@ -53,17 +104,15 @@ class ModelFile:
 
     def paths(self) -> list[Path]:
         """The model's file and those of its external data."""
-        from tensorkiln.frontends.onnx.file.source import locations_in
-        from tensorkiln.frontends.onnx.file.tensors import external_path
+        from tensorkiln.frontends.source import Source
 
-        if not isinstance(path := self.content, Path):
-            return []
-        return [path, *(external_path(path, location) for location in locations_in(self.outline))]
+        path = self.content
+        return [path, *Source(path).frontend.files().values()] if isinstance(path, Path) else []
 
     def overridable(self) -> list[NodeArg]:
         """The initialisers that are also inputs. Before version 4 of the format all had to be, and none counts."""
-        graph = self.outline.graph
-        declared = {declaration.name for declaration in graph.input if self.outline.ir_version >= 4}
+        graph = self.proto.graph
+        declared = {declaration.name for declaration in graph.input if self.proto.ir_version >= 4}
         return [
             NodeArg(tensor.name, tensor_type_name(numpy_type(tensor.data_type)), list(tensor.dims))
             for tensor in graph.initializer
@@ -76,7 +125,7 @@ class ModelFile:
             return {}
         return {
             dimension.dim_param or f"{declaration.name}[{axis}]": size
-            for declaration in self.outline.graph.input
+            for declaration in self.proto.graph.input
             for axis, dimension in enumerate(declaration.type.tensor_type.shape.dim)
             if not dimension.HasField("dim_value")
             and (size := by_name.get(dimension.dim_param, by_denotation.get(dimension.denotation.upper()))) is not None

@@ -1,0 +1,139 @@
+"""Getting an artifact, from the cache or through the compiler, and saving it."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorkiln.errors import ArtifactError, DeviceError, Error, ModelError, NeedsValues
+from tensorkiln.frontends.source import Source
+from tensorkiln.options import CompileOptions, RuntimeConfig
+from tensorkiln.runtime import system
+from tensorkiln.runtime.artifact.format import Artifact, Variant
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.cache.artifacts import find_or_build
+from tensorkiln.runtime.executable import opened_device, variant_for
+from tensorkiln.runtime.files.atomic import check_destination
+from tensorkiln.runtime.files.snapshots import FileChangedError
+from tensorkiln.runtime.files.sources import SourceFiles
+from tensorkiln.runtime.linking.linker import release_llvm_pages
+from tensorkiln.runtime.process.interrupts import interruptible
+from tensorkiln.runtime.process.stacks import on_large_stack
+from tensorkiln.targets import gpus
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.opencl.device import Device
+
+Progress = Callable[[str], None]
+
+_log = logging.getLogger(__name__)
+
+# Tidying up takes as long as compiling a tiny model does, so it is left out after a small artifact that cost little.
+_SMALL_ARTIFACT = 1 << 20
+_LITTLE_MEMORY = 100 << 20
+
+
+def log_progress(step: str) -> None:
+    _log.info("%s", step)
+
+
+@on_large_stack
+@interruptible()
+def build_artifact(
+    source: Source, options: CompileOptions, *, uses_cache: bool, progress: Progress = log_progress
+) -> MappedArtifact:
+    memory_before: int | None = None
+
+    def build() -> Artifact:
+        nonlocal memory_before
+        memory_before = system.resident_bytes()
+        progress("loading the compiler")
+        from tensorkiln.emit.llvm import start_workers
+
+        start_workers(1)  # It gets ready during the next import.
+        from tensorkiln import pipeline
+
+        try:
+            return pipeline.build(source, options, progress)
+        except NeedsValues as need:
+            need.manifest = source.frontend.ports(options)
+            raise need.with_traceback(None) from None
+
+    with reading(source.files):
+        if uses_cache and (identity := source.cache_identity) is not None:
+            artifact = find_or_build(identity, options.key(), build, progress)
+        else:
+            artifact = MappedArtifact.in_memory(build())
+        if memory_before is not None and (
+            artifact.nbytes > _SMALL_ARTIFACT or system.resident_bytes() - memory_before > _LITTLE_MEMORY
+        ):
+            # Graphs are full of cycles, and they hold the source's weights.
+            gc.collect()
+            system.release_free_memory()
+            release_llvm_pages()
+        return artifact
+
+
+@contextmanager
+def reading(files: SourceFiles | None) -> Iterator[None]:
+    """Checks that what the block read has stayed whole, and lets go of the files, which Windows locks while mapped."""
+    try:
+        yield
+        if files:
+            files.check_reads()
+    except FileChangedError as error:
+        raise ModelError(f"{error}.") from None
+    except Error as error:
+        # A notebook keeps the last error, whose frames would keep the graph and its weights.
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        if files and files.is_mapped:
+            gc.collect()
+
+
+def prepare_device(artifact: MappedArtifact, config: RuntimeConfig) -> None:
+    """Tests a GPU's matrix unit if the artifact could use it. That takes the compiler, so `Executable` cannot."""
+    with suppress(DeviceError):  # An unpickled model may have no device here, which its first call will say.
+        if (device := opened_device(config.device)) and device.claimed_unit and not device.verdict:
+            from tensorkiln.api.devices import verify_unit_for
+
+            verify_unit_for(artifact, device)
+
+
+def save_artifact(
+    artifact: MappedArtifact,
+    path: str | os.PathLike[str],
+    config: RuntimeConfig,
+    sources: Iterable[Path],
+    *,
+    is_fresh: bool,
+) -> None:
+    """Adds the device's binaries. A fresh artifact holds only OpenCL C, so that it outlives a driver in the cache."""
+    device = opened_device(config.device)
+    check_destination(path, sources, ArtifactError)
+    changed = None
+    if gpus.PRESENT in artifact.targets:
+        device = device or opened_device(gpus.PRESENT if is_fresh else "cpu")
+        if device and (is_fresh or variant_for(artifact, device).target == gpus.PRESENT):
+            changed = _with_binaries(artifact, device, config.uses_cache)
+    artifact.save(path, changed)
+
+
+def _with_binaries(artifact: MappedArtifact, device: Device, uses_cache: bool) -> Variant:
+    from tensorkiln.runtime.opencl import variants
+
+    variant = artifact.variant(gpus.PRESENT)
+    codes = variants.codes_of(variant, device)
+    programs, _ = device.programs.build(codes, uses_cache=uses_cache)
+    binaries = {code.symbol: program.binary() for code, program in zip(codes, programs, strict=True)}
+    return variants.with_binaries(variant.unmapped(), binaries, device.identity)
