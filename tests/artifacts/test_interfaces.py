@@ -62,7 +62,7 @@ class TestAShapeThatHoldsAZero:
 
     def test_the_diagnostics_watch_the_code_that_serves_the_call(self, model):
         assert model.trace(self.FEEDS).outputs["z"].shape == (3, 4)
-        assert sum(each.calls for each in model.profile(self.FEEDS, seconds=0).dispatches) == 1
+        assert {each.calls for each in model.profile(self.FEEDS, seconds=0).dispatches} == {1}
 
 
 class Scaling(source.Frontend):

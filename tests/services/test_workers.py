@@ -5,7 +5,6 @@ import multiprocessing
 import operator
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -64,17 +63,19 @@ def test_a_fork_while_another_thread_is_compiling_or_linking(tmp_path):
     cases = [KINDS[kind](tmp_path / kind) for kind in ("file", "specialising", "overridden", "fp16")]
     is_holding, may_go = threading.Event(), threading.Event()
 
-    def hold():
-        with ExitStack() as held:
-            for case in cases:
-                held.enter_context(case.model.specializer._lock)
-                if default := case.model.specializer.default:
-                    held.enter_context(default.executable._lock)
-            is_holding.set()
-            may_go.wait()
+    owners = [case.model.specializer for case in cases]
+    owners += [each.executable for each in owners if each.default]
 
-    threading.Thread(target=hold, daemon=True).start()
-    is_holding.wait()
+    def hold(owners):
+        """By recursion, since `ExitStack` cannot enter a `Lock`."""
+        if owners:
+            with owners[0]._lock:
+                return hold(owners[1:])
+        is_holding.set()
+        may_go.wait()
+
+    threading.Thread(target=hold, args=(owners,), daemon=True).start()
+    assert is_holding.wait(PATIENCE)
     child = multiprocessing.get_context("fork").Process(target=lambda: [case.check() for case in cases], daemon=True)
     child.start()
     may_go.set()

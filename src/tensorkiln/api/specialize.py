@@ -191,6 +191,8 @@ class Specializer:
         keep: bool = False,
     ) -> dict[str, Any]:
         """`Executable.run`, for any call."""
+        if self.default and type(feeds) is dict and feeds.keys() == self._input_names:
+            return self._run(self.default, feeds, outputs, out, watch, keep)[1]
         if not (self.dependence and self.dependence.containers):
             return self._run(*self._select(feeds), outputs, out, watch, keep)[1]
         wanted = io.checked_outputs(self.outputs, [port.name for port in self.outputs] if outputs is None else outputs)
@@ -223,11 +225,17 @@ class Specializer:
         return self.provenance.source()
 
     def _run(
-        self, current: Specialization, feeds: Mapping[str, Any], *arguments: Any
+        self,
+        current: Specialization,
+        feeds: Mapping[str, Any],
+        outputs: Sequence[str] | None,
+        out: Mapping[str, Any] | None,
+        watch: Watch | None,
+        keep: bool,
     ) -> tuple[Specialization, dict[str, Any]]:
         while True:
             try:
-                return current, current.executable.run(feeds, *arguments)
+                return current, current.executable.run(feeds, outputs, out, watch, keep)
             except (ReshapeError, RangeError) as error:
                 arrays = io.arrays_for(current.executable.inputs, feeds, self.device)
                 current = self._after_failure(error, current, arrays, None)
