@@ -70,9 +70,10 @@ def test_a_fork_while_another_thread_is_compiling_or_linking(tmp_path):
         """By recursion, since `ExitStack` cannot enter a `Lock`."""
         if owners:
             with owners[0]._lock:
-                return hold(owners[1:])
-        is_holding.set()
-        may_go.wait()
+                hold(owners[1:])
+        else:
+            is_holding.set()
+            may_go.wait()
 
     threading.Thread(target=hold, args=(owners,), daemon=True).start()
     assert is_holding.wait(PATIENCE)
