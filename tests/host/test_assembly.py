@@ -47,7 +47,7 @@ def test_a_hook_sees_each_dispatch_and_may_stop_the_run():
             seen.append((dispatch.description["origins"], tensors))
 
     with pytest.raises(StopIteration):
-        add._run({"x": [5]}, watch=Watch([Look()]))
+        add.specializer.run({"x": [5]}, watch=Watch([Look()]))
     assert add([5]) == 8
     assert seen == [(["map"], {"x": [5], "t1": [6]}), (["map"], {"t1": [6], "t2": [7]})]
 
@@ -56,7 +56,7 @@ def test_a_hook_sees_each_dispatch_and_may_stop_the_run():
 def test_the_journal_records_every_dispatch():
     add, journal = model(*chain(5)), Journal(page_entries=2)
     for length in (50, 1000):
-        add._run({"x": np.zeros(length, np.float32)}, watch=Watch(journal=journal))
+        add.specializer.run({"x": np.zeros(length, np.float32)}, watch=Watch(journal=journal))
     add([1])
     entries = journal.entries()
     counts = entries[:, [Entry.DISPATCH, Entry.TASKS, Entry.FLOPS, Entry.BYTES]].tolist()

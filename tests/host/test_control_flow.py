@@ -228,7 +228,7 @@ def test_ctrl_c_or_a_cancellation_stops_an_endless_loop():
         raise TimeoutError
 
     with pytest.raises(TimeoutError):
-        spin._run({"forever": 1}, watch=Watch(cancel=cancel))
+        spin.specializer.run({"forever": 1}, watch=Watch(cancel=cancel))
     assert spin(0) == 1
 
 

@@ -88,7 +88,7 @@ def test_buffers_and_large_outputs_are_aligned():
         def after(self, dispatch):
             addresses.extend(array.ctypes.data for _, array in dispatch.writes())
 
-    model(*chain(4))._run({"x": np.zeros(10_001, np.float32)}, watch=Watch([Look()]))
+    model(*chain(4)).specializer.run({"x": np.zeros(10_001, np.float32)}, watch=Watch([Look()]))
     assert [address % 64 for address in addresses] == [0] * 4
 
 

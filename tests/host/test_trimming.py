@@ -116,7 +116,9 @@ def test_the_contexts_of_threads_that_have_stopped_go_back():
         def before(self, dispatch):
             barrier.wait(60)
 
-    threads = [threading.Thread(target=net.specializer.run, args=({"x": LARGE}, None, None, Watch([Meet()]))) for _ in range(3)]
+    threads = [
+        threading.Thread(target=net.specializer.run, args=({"x": LARGE}, None, None, Watch([Meet()]))) for _ in range(3)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:

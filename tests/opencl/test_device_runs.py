@@ -217,7 +217,7 @@ def test_a_long_run_can_be_cancelled():
         raise TimeoutError
 
     with pytest.raises(TimeoutError):
-        model._run({"x": [1, 2], "n": 2**40}, watch=Watch(cancel=cancel))
+        model.specializer.run({"x": [1, 2], "n": 2**40}, watch=Watch(cancel=cancel))
     assert_array_equal(model([1, 2], 3), [-1, -2])
 
 

@@ -17,12 +17,12 @@ from torch.fx import GraphModule, Node
 
 from tensorkiln.frontends.torch import saved_tensors
 from tensorkiln.frontends.torch.call import origin_of
-from tensorkiln.frontends.torch.decompositions import decompositions, upsampling_kept_whole
+from tensorkiln.frontends.torch.decompositions import decompositions, without_upsample_decomposition
 from tensorkiln.frontends.torch.partition import Partition, Region, mark_guarded
 from tensorkiln.frontends.torch.regions import network_of
 from tensorkiln.frontends.torch.symbols import is_fixed
 from tensorkiln.frontends.torch.tensors import example_of
-from tensorkiln.frontends.torch.translation import Refusal, operator_name, reason_to_refuse
+from tensorkiln.frontends.torch.translation import UnsupportedNodesError, operator_name, unsupported_reason
 from tensorkiln.graph import Network
 from tensorkiln.torch.eager.memory import is_on_device
 from tensorkiln.torch.observing import compiling
@@ -77,7 +77,7 @@ def backend(
         decompositions=decompositions(),
         partition_fn=saved_tensors.partition,
     )
-    with nullcontext() if torch.is_grad_enabled() else upsampling_kept_whole():
+    with nullcontext() if torch.is_grad_enabled() else without_upsample_decomposition():
         return compiler(module, examples)
 
 
@@ -115,12 +115,12 @@ def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Ne
     # PyTorch draws the random numbers, so that `torch.manual_seed` gives what it gives without us.
     drawing = {node for node in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())}
     drawing = {node for node in drawing if "attention" not in str(node.target)}
-    reasons = {node: reason for node in graph.nodes if node not in drawing and (reason := reason_to_refuse(node))}
+    reasons = {node: reason for node in graph.nodes if node not in drawing and (reason := unsupported_reason(node))}
     while True:
         steps = Partition(graph, drawing | reasons.keys()).steps()
         try:
             networks = {id(step): network_of(step, {}) for step in steps if isinstance(step, Region)}
-        except Refusal as refusal:
+        except UnsupportedNodesError as refusal:
             if refusal.reasons.keys() <= reasons.keys():
                 raise
             reasons |= refusal.reasons

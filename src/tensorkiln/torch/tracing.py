@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from tensorkiln.frontends.torch.decompositions import Table, decompositions
-from tensorkiln.frontends.torch.translation import Refusal, reason_to_refuse
+from tensorkiln.frontends.torch.translation import UnsupportedNodesError, unsupported_reason
 
 Shapes = Sequence[Sequence[int]]
 
@@ -78,8 +78,8 @@ def keep_only(graph: torch.fx.Graph, outputs: Sequence[torch.fx.Node]) -> None:
     """Drops what these do not need, and refuses the rest if we cannot compile it."""
     graph.output_node().args = (list(outputs),)
     graph.eliminate_dead_code()
-    if reasons := {node: reason for node in graph.nodes if (reason := reason_to_refuse(node))}:
-        raise Refusal(reasons)
+    if reasons := {node: reason for node in graph.nodes if (reason := unsupported_reason(node))}:
+        raise UnsupportedNodesError(reasons)
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""From PyTorch's graphs of ATen operators to ours. Importing any module of this package imports PyTorch."""
+"""The PyTorch front end, for FX graphs of ATen operators. Importing any of its modules imports PyTorch."""

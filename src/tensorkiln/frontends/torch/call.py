@@ -1,4 +1,4 @@
-"""What a converter knows of its node, beside the arguments."""
+"""A converter's context: its FX node, the result's type and shape, and type promotion."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def typed(operand: Operand, dtype: DType) -> Tensor:
         return ops.cast(operand, dtype)
     if isinstance(operand, Expression) or dtype.is_float:
         return ops.scalar(operand, dtype)
-    # A number that the type cannot hold wraps, or is cut, as a tensor's element would be.
+    # A number that the type cannot hold wraps, or is truncated, as a tensor's element would be.
     return ops.cast(ops.scalar(operand, FLOAT64 if isinstance(operand, float) else INT64), dtype)
 
 

@@ -1,4 +1,4 @@
-"""The checks of eager PyTorch that its decompositions and its fake tensors leave out, put back for tracing."""
+"""Argument checks that eager PyTorch makes, and that its decompositions and fake tensors leave out."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import _check as torch_check
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
@@ -31,7 +32,7 @@ torch.fx.node.has_side_effect(aten._assert_async.default)
 
 
 def checked(table: Mapping[Any, Decomposition]) -> Iterator[tuple[OpOverload, Decomposition]]:
-    """Entries that replace the table's. One for an operator that the table keeps whole only checks."""
+    """Entries that replace the table's. One for an operator that the table does not decompose only checks."""
     for overload in (aten.index_add.default, aten.index_copy.default):
         yield overload, partial(_along_index, table[overload])
     for overload in (aten.max_unpool2d.default, aten.max_unpool3d.default):
@@ -44,7 +45,7 @@ def _along_index(decompose: Decomposition, x: Any, axis: int, index: Any, source
     """`index_put` would broadcast the source, and count a negative index from the end. This moves one out of range."""
     if x.dim() and source.dim():
         own, given = ([*each.shape[: axis % x.dim()], *each.shape[axis % x.dim() + 1 :]] for each in (x, source))
-        torch._check(
+        torch_check(
             sym_eq(own, given), lambda: f"source {source.shape} must match self {x.shape} but for dimension {axis}"
         )
     length = x.shape[axis] if x.dim() else 1
@@ -63,7 +64,7 @@ def fill_in_range(overload: OpOverload, fill: Callable[..., Any], /, *positional
     dtype = named.get("dtype") or getattr(positional[0], "dtype", None)
     if dtype and any(_overflows(number, dtype) for number in positional) and not any(map(_is_symbolic, positional)):
         with _disable_current_modes():
-            overload(*map(_miniature, positional), **{name: x for name, x in named.items() if name == "dtype"})
+            overload(*map(_tiny_example, positional), **{name: x for name, x in named.items() if name == "dtype"})
     return fill(*positional, **named)
 
 
@@ -78,10 +79,10 @@ def _overflows(number: Any, dtype: torch.dtype) -> bool:
     return not limits.min <= number <= limits.max and (math.isfinite(number) or not dtype.is_floating_point)
 
 
-def _miniature(argument: Any) -> Any:
+def _tiny_example(argument: Any) -> Any:
     """Tensors of zeros and lists of sizes, with no size over 2."""
     if isinstance(argument, torch.Tensor):
-        return torch.zeros(_miniature(argument.shape), dtype=argument.dtype, device="cpu")
+        return torch.zeros(_tiny_example(argument.shape), dtype=argument.dtype, device="cpu")
     if isinstance(argument, list | tuple):
         return [max(0, min(guess_of(size), 2)) for size in argument]
     return argument

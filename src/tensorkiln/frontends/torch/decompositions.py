@@ -1,4 +1,4 @@
-"""Which operators PyTorch takes apart for us: those that it can, and that we have no function for."""
+"""The decomposition table: PyTorch's decompositions, for the operators that have no converter."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from tensorkiln.frontends.torch.checks import checked
 from tensorkiln.frontends.torch.registry import converters
 
-#: Beyond core ATen's own table. Each comes apart into operators that we have.
+#: Beyond core ATen's own table. Each decomposes into operators that we have.
 _EXTRAS = """
     _batch_norm_no_update _euclidean_dist addmv as_strided_copy batch_norm_backward diag dist glu max_unpool2d
     max_unpool3d narrow_copy permute_copy unbind_copy view_copy
@@ -40,15 +40,15 @@ def _clamp_backward(gradient: torch.Tensor, x: torch.Tensor, lowest: float, high
 
 
 @contextmanager
-def upsampling_kept_whole() -> Iterator[None]:
-    """PyTorch takes upsampling apart into gathers before any table is asked, by kernels that it registers in Python."""
+def without_upsample_decomposition() -> Iterator[None]:
+    """PyTorch decomposes upsampling into gathers before it consults a table, by kernels that it registers in Python."""
     overloads = [each.overload for each in converters().values() if "upsample" in each.overload.name()]
     kernels = {overload: dict(overload.py_kernels) for overload in overloads}
     for overload in overloads:
         for key in {DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd} & overload.py_kernels.keys():
             del overload.py_kernels[key]
             if overload.name().endswith(".vec"):
-                overload.py_kernels[key] = partial(_with_lengths, overload.overloadpacket.default)
+                overload.py_kernels[key] = partial(_with_output_size, overload.overloadpacket.default)
         overload._dispatch_cache.clear()
     try:
         yield
@@ -58,6 +58,6 @@ def upsampling_kept_whole() -> Iterator[None]:
             overload._dispatch_cache.clear()
 
 
-def _with_lengths(overload: OpOverload, x: torch.Tensor, lengths: Any, *rest: Any) -> Any:
+def _with_output_size(overload: OpOverload, x: torch.Tensor, output_size: Any, *rest: Any) -> Any:
     *flags, scales = rest
-    return overload(x, upsample_compute_output_size(x.shape, lengths, scales), *flags, *(scales or ()))
+    return overload(x, upsample_compute_output_size(x.shape, output_size, scales), *flags, *(scales or ()))

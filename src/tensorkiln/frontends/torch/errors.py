@@ -1,4 +1,4 @@
-"""A check that fails in a run, as the kind of exception that eager PyTorch raises for it."""
+"""Run-time errors, translated to the exception types that eager PyTorch raises."""
 
 from __future__ import annotations
 

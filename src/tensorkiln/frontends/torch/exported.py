@@ -1,4 +1,4 @@
-"""From a module, through `torch.export`, to a network that holds the module's weights as constants."""
+"""Importing a module through `torch.export`, as a network that holds the module's weights as constants."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tensorkiln.frontends.torch.decompositions import decompositions
 from tensorkiln.frontends.torch.guards import guards_of
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, as_scalar, expression_of, guess_of, is_fixed
 from tensorkiln.frontends.torch.tensors import as_array, as_tensor, check_tensor, dtype_of, example_of, resolved
-from tensorkiln.frontends.torch.translation import Refusal, Translation, reason_to_refuse
+from tensorkiln.frontends.torch.translation import Translation, UnsupportedNodesError, unsupported_reason
 from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
 from tensorkiln.sizes import Symbol
 
@@ -71,19 +71,19 @@ def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) ->
             functional = unguarded.run_decompositions(decompositions())
     except RuntimeError as error:
         raise ModelError(f"PyTorch refuses an operator of this module: {error}") from error
-    if reasons := {node: reason for node in functional.graph.nodes if (reason := reason_to_refuse(node))}:
-        raise Refusal(reasons)
-    reading = _Reading(functional, program, shapes)
-    with building(reading.graph, ("inputs",)):
-        inputs = list(reading.take_inputs())
-        reading.require(guards)
-        reading.translation.run(functional.graph.nodes)
-        outputs = list(reading.give_outputs())
-    reading.graph.tidy()
-    return Network(reading.graph, inputs, outputs), reading.structure
+    if reasons := {node: reason for node in functional.graph.nodes if (reason := unsupported_reason(node))}:
+        raise UnsupportedNodesError(reasons)
+    importer = _ProgramImporter(functional, program, shapes)
+    with building(importer.graph, ("inputs",)):
+        inputs = list(importer.import_inputs())
+        importer.require(guards)
+        importer.translation.run(functional.graph.nodes)
+        outputs = list(importer.import_outputs())
+    importer.graph.tidy()
+    return Network(importer.graph, inputs, outputs), importer.structure
 
 
-class _Reading:
+class _ProgramImporter:
     def __init__(
         self, program: ExportedProgram, original: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]
     ) -> None:
@@ -94,7 +94,7 @@ class _Reading:
         )
         self._input_names: dict[str, str] = {}
 
-    def take_inputs(self) -> Iterator[Signature]:
+    def import_inputs(self) -> Iterator[Signature]:
         program, values, names = self._program, self.translation.values, iter(self.structure.leaves)
         weights = {**program.state_dict, **program.constants}
         tensors: dict[torch.fx.Node, Tensor] = {}
@@ -119,7 +119,7 @@ class _Reading:
             raise InputError(f"shapes names {min(unknown)!r}, but the module's inputs are {known}.")
         values.update(relate(tensors, self.translation.symbols))
 
-    def give_outputs(self) -> Iterator[Signature]:
+    def import_outputs(self) -> Iterator[Signature]:
         specs, (results,) = self._program.graph_signature.output_specs, self._program.graph.output_node().args
         names = iter(_leaf_names(self.structure.results, ""))
         outputs: dict[str, Tensor] = {}
@@ -160,7 +160,7 @@ class _Reading:
         return signature_of(name, input_type(name, example.dtype, fixed))
 
     def require(self, guards: Sequence[Any]) -> None:
-        symbols, lengths = self.translation.symbols, _lengths_in(_user_inputs(self._program))
+        symbols, lengths = self.translation.symbols, _shape_symbols(_user_inputs(self._program))
         for holds in map(symbols.size, guards):
             ops.require(holds, f"was exported for sizes that pass the test {holds}")
         for expression, bounds in self._program.range_constraints.items():
@@ -218,12 +218,12 @@ def _fits(shape: Sequence[int], labels: Sequence[int | str]) -> bool:
 def _guards_on_inputs(program: ExportedProgram) -> list[Any]:
     """Those on strides and on weights say nothing of a call, and those on data are assertions in the graph."""
     inputs = _user_inputs(program)
-    given = _lengths_in(inputs).union(free_symbols([x for x in inputs if isinstance(x, SYMBOLIC)]))
+    given = _shape_symbols(inputs).union(free_symbols([x for x in inputs if isinstance(x, SYMBOLIC)]))
     guards = guards_of(program, dict(zip(_leaves_of(program), inputs, strict=True)))
     return [guard for guard in guards if guard.free_symbols <= given]
 
 
-def _lengths_in(examples: Sequence[Any]) -> set[Any]:
+def _shape_symbols(examples: Sequence[Any]) -> set[Any]:
     """The symbols in the tensors' shapes."""
     return set(free_symbols([size for x in examples if isinstance(x, torch.Tensor) for size in x.shape]))
 

@@ -1,4 +1,4 @@
-"""The shape guards of an exported program: what its Python asked about sizes, and so what its graph is right for.
+"""The shape guards of an exported program: the conditions on sizes under which its graph is valid.
 
 A program that was traced in this process has them as expressions. A `.pt2` file has only their Python source, as in
 `L['x'].size()[0] % 8 == 0`, which is interpreted here on the program's symbolic sizes.

@@ -1,6 +1,6 @@
-"""Cuts a graph from `torch.compile` into regions that we compile, and the operators between them that PyTorch runs.
+"""Graph partitioning for `torch.compile`: regions that we compile, and operators that fall back to PyTorch.
 
-A view belongs to no region. It is made again wherever it is needed: as an address inside a region, and by PyTorch
+A view belongs to no region. It is rematerialised wherever it is needed: as an address inside a region, and by PyTorch
 outside. So whatever leaves a region has the strides, and shares the memory, that it would in eager PyTorch.
 """
 
@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_leaves
 from tensorkiln.frontends.torch.strides import dense_order
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, expression_of
 from tensorkiln.frontends.torch.tensors import example_of
-from tensorkiln.frontends.torch.translation import is_arithmetic_on_sizes
+from tensorkiln.frontends.torch.translation import is_size_arithmetic
 
 
 class Number(NamedTuple):
-    """A symbolic number that a region is told: a node's value, or the size of an axis of it."""
+    """A symbolic number that is an input of a region: a node's value, or the size of an axis of it."""
 
     node: Node
     axis: int | None
@@ -44,15 +44,15 @@ class Region:
 
 
 class Partition:
-    def __init__(self, graph: torch.fx.Graph, foreign: Collection[Node]) -> None:
-        """`foreign` holds the nodes that PyTorch is to run."""
-        self._graph, self._foreign = graph, foreign
-        self._floating: set[Node] = set()
+    def __init__(self, graph: torch.fx.Graph, fallbacks: Collection[Node]) -> None:
+        """`fallbacks` holds the nodes that PyTorch is to run."""
+        self._graph, self._fallbacks = graph, fallbacks
+        self._rematerialized: set[Node] = set()
         self._definers: dict[Any, tuple[Node, int | None]] = {}
         self._size_symbols: set[Any] = set()
         for node in graph.nodes:
-            if self._floats(node):
-                self._floating.add(node)
+            if self._is_rematerialized(node):
+                self._rematerialized.add(node)
             example = example_of(node)
             if isinstance(example, torch.Tensor):
                 self._size_symbols |= _symbols_in([*example.shape, *_strides(example)])
@@ -65,10 +65,10 @@ class Partition:
         steps: list[Node | set[Node]] = []
         open_region: set[Node] = set()
         for node in self._graph.nodes:
-            if node.op != "call_function" or node in self._floating:
+            if node.op != "call_function" or node in self._rematerialized:
                 continue
-            if node in self._foreign or (node.target is operator.getitem and node.args[0] in self._foreign):
-                if not open_region.isdisjoint(self._reach([node])):
+            if node in self._fallbacks or (node.target is operator.getitem and node.args[0] in self._fallbacks):
+                if not open_region.isdisjoint(self._dependencies([node])):
                     steps, open_region = [*steps, open_region], set()
                 steps.append(node)
             else:
@@ -77,50 +77,52 @@ class Partition:
         self._find_results(ordered)
         return ordered
 
-    def _floats(self, node: Node) -> bool:
-        if node in self._foreign or node.op != "call_function":
+    def _is_rematerialized(self, node: Node) -> bool:
+        if node in self._fallbacks or node.op != "call_function":
             return False
         if node.target is operator.getitem:
-            return node.args[0] in self._floating
-        return is_arithmetic_on_sizes(node) or getattr(node.target, "is_view", False)
+            return node.args[0] in self._rematerialized
+        return is_size_arithmetic(node) or getattr(node.target, "is_view", False)
 
-    def _reach(self, nodes: Iterable[Node], *, through_sizes: bool = True) -> set[Node]:
+    def _dependencies(self, nodes: Iterable[Node], *, through_sizes: bool = True) -> set[Node]:
         """What these read, and what is behind the views among that."""
         found: set[Node] = set()
         pending = [source for node in nodes for source in node.all_input_nodes]
         while pending:
             if (node := pending.pop()) not in found:
                 found.add(node)
-                if node in self._floating and (through_sizes or not is_arithmetic_on_sizes(node)):
+                if node in self._rematerialized and (through_sizes or not is_size_arithmetic(node)):
                     pending += node.all_input_nodes
         return found
 
     def _region(self, own: set[Node]) -> Region:
-        reached = self._reach(own, through_sizes=False)
-        nodes = [node for node in self._graph.nodes if node in own or (node in reached and node in self._floating)]
-        beyond = reached - own - self._floating
+        reached = self._dependencies(own, through_sizes=False)
+        nodes = [
+            node for node in self._graph.nodes if node in own or (node in reached and node in self._rematerialized)
+        ]
+        beyond = reached - own - self._rematerialized
         outside = [node for node in self._graph.nodes if node in beyond]
         tensors = [node for node in outside if isinstance(example_of(node), torch.Tensor) and node.op != "get_attr"]
         needed = _symbols_in(tree_leaves([example_of(node) for node in (*nodes, *outside)]))
-        told: set[Any] = set()
+        known: set[Any] = set()
         for node in tensors:
             if is_strided(node):
                 needed |= _symbols_in(example_of(node).stride())
             else:
-                told.update(map(expression_of, example_of(node).shape))
-        definers = [(*self._definers[symbol], symbol) for symbol in sorted(needed - told, key=str)]
+                known.update(map(expression_of, example_of(node).shape))
+        definers = [(*self._definers[symbol], symbol) for symbol in sorted(needed - known, key=str)]
         numbers = [
             Number(node, axis, symbol in self._size_symbols)
             for node, axis, symbol in definers
-            if node not in own and own.isdisjoint(self._reach([node]) if node in self._floating else ())
+            if node not in own and own.isdisjoint(self._dependencies([node]) if node in self._rematerialized else ())
         ]
         return Region(nodes, tensors, numbers, [])
 
     def _find_results(self, steps: list[Region | Node]) -> None:
         regions = [step for step in steps if isinstance(step, Region)]
         sources = [node for region in regions for node in (*region.tensors, *(each.node for each in region.numbers))]
-        readers = [*(step for step in steps if isinstance(step, Node)), *self._floating.intersection(sources)]
-        wanted = self._reach([*readers, self._graph.output_node()]).union(sources) - self._floating
+        readers = [*(step for step in steps if isinstance(step, Node)), *self._rematerialized.intersection(sources)]
+        wanted = self._dependencies([*readers, self._graph.output_node()]).union(sources) - self._rematerialized
         for region in regions:
             region.results = [node for node in region.nodes if node in wanted]
 

@@ -1,4 +1,4 @@
-"""From a region to a network whose inputs and outputs are PyTorch's tensors as they lie in memory."""
+"""Importing one region of a partitioned FX graph. The network's ports are PyTorch's tensors in memory order."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ def network_of(region: Region, frozen: Mapping[Node, torch.Tensor]) -> Network:
     with building(graph, ("inputs",)):
         _bind_symbols(live, numbers, translation.symbols)
         for node, stored in live.items():
-            translation.values[node] = _as_seen(node, stored, translation.symbols)
+            translation.values[node] = _logical_view(node, stored, translation.symbols)
         for node, tensor in frozen.items():
             translation.values[node] = ops.constant(as_array(tensor))
         translation.run(region.nodes)
-        graph.outputs = [_as_stored(node, translation.value(node)) for node in region.results]
+        graph.outputs = [_in_memory_order(node, translation.value(node)) for node in region.results]
     graph.tidy()
     inputs = [signature_of(tensor.name, tensor.type) for tensor in graph.inputs]
     outputs = [signature_of(node.name, x.type) for node, x in zip(region.results, graph.outputs, strict=True)]
@@ -78,7 +78,7 @@ def _bind_symbols(live: Mapping[Node, Tensor], numbers: Mapping[Number, Tensor],
             symbols.bind(number.example, ops.read_size(tensor, ops.any_integer(tensor.name, guess)))
 
 
-def _as_seen(node: Node, stored: Tensor, symbols: Symbols) -> Tensor:
+def _logical_view(node: Node, stored: Tensor, symbols: Symbols) -> Tensor:
     example = example_of(node)
     shape = symbols.shape(example.shape)
     if is_strided(node):
@@ -87,7 +87,7 @@ def _as_seen(node: Node, stored: Tensor, symbols: Symbols) -> Tensor:
     return restored(ops.with_shape(stored, [shape[axis] for axis in order]), order)
 
 
-def _as_stored(node: Node, value: Tensor | sizes.Size) -> Tensor:
+def _in_memory_order(node: Node, value: Tensor | sizes.Size) -> Tensor:
     example = example_of(node)
     if isinstance(example, torch.Tensor):
         assert isinstance(value, Tensor)

@@ -1,4 +1,4 @@
-"""The table of ATen operators. A new operator is one function in any module of `operators/`:
+"""The registry of ATen converters. A new operator is one function in any module of `operators/`:
 
     @converter("index_select")
     def index_select(call: Call, x: Tensor, axis: int, indices: Tensor) -> Tensor:
@@ -8,7 +8,7 @@ A name without a dot is the default overload. The function gets as many of the s
 declares, with defaults filled in, and those keyword-only ones that it names. Results are cast to the types that
 PyTorch gives them; one that nothing `wants` may be None. An error's message continues the words "Node 'name' ".
 
-An operator without a function is taken apart if PyTorch has a decomposition for it (see `decompositions`).
+An operator without a function is decomposed if PyTorch has a decomposition for it (see `decompositions`).
 """
 
 from __future__ import annotations
@@ -58,8 +58,10 @@ _converters: dict[object, Converter] = {}
 
 def overload_named(name: str) -> OpOverload:
     namespace, _, name = name.rpartition("::")
-    packet, _, variant = name.partition(".")
-    overload: OpOverload = operator.attrgetter(f"{namespace or 'aten'}.{packet}.{variant or 'default'}")(torch.ops)
+    packet, _, overload_name = name.partition(".")
+    overload: OpOverload = operator.attrgetter(f"{namespace or 'aten'}.{packet}.{overload_name or 'default'}")(
+        torch.ops
+    )
     return overload
 
 

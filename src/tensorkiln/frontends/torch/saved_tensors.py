@@ -1,4 +1,4 @@
-"""What the forward graph saves for the backward one. Nobody else sees it, so it crosses in the form that suits us."""
+"""Saved activations: AOTAutograd's min-cut partition, with what is saved for the backward pass in our own layout."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from tensorkiln.frontends.torch.tensors import example_of
-from tensorkiln.frontends.torch.translation import reason_to_refuse
+from tensorkiln.frontends.torch.translation import unsupported_reason
 
 aten = torch.ops.aten
 _ALIASES = (aten.alias.default, aten.detach.default)
@@ -27,24 +27,24 @@ _POOL_GRADIENTS = (
 
 
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-    """Saved feature maps have their channels last, as convolutions make and read them, and positions have 32 bits."""
-    _spare_pool_inputs(joint.graph)
+    """Saved feature maps are channels-last, as convolutions make and read them, and max-pool indices are int32."""
+    _avoid_saving_pool_inputs(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
     outputs = tree_leaves(forward.graph.output_node().args[0])
-    receivers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     features = _feature_maps(forward.graph).difference(outputs[: settings["num_fwd_outputs"]])
     for place, node in enumerate(outputs):
-        if node in features and node.name in receivers and example_of(node).is_contiguous():
-            outputs[place] = _send(node, receivers[node.name])
+        if node in features and node.name in placeholders and example_of(node).is_contiguous():
+            outputs[place] = _save_channels_last(node, placeholders[node.name])
     forward.graph.output_node().args = (tuple(outputs),)
     forward.recompile()
     backward.recompile()
     return forward, backward
 
 
-def _spare_pool_inputs(graph: torch.fx.Graph) -> None:
+def _avoid_saving_pool_inputs(graph: torch.fx.Graph) -> None:
     """A pool's gradient takes the pool's input only for its shape, which is no reason to save it."""
-    for node in [node for node in graph.nodes if node.target in _POOL_GRADIENTS and not reason_to_refuse(node)]:
+    for node in [node for node in graph.nodes if node.target in _POOL_GRADIENTS and not unsupported_reason(node)]:
         x = node.args[1]
         example = example_of(x)
         with graph.inserting_before(node):
@@ -60,7 +60,7 @@ def _feature_maps(graph: torch.fx.Graph) -> set[Node]:
     ranks: dict[Node, int] = {}
     for node in graph.nodes:
         moves_axes = getattr(node.target, "is_view", False) and node.target not in _ALIASES
-        if node.op != "call_function" or moves_axes or reason_to_refuse(node):
+        if node.op != "call_function" or moves_axes or unsupported_reason(node):
             continue
         example, inherited = example_of(node), [ranks[each] for each in node.all_input_nodes if each in ranks]
         if node.target is aten.convolution.default:
@@ -70,19 +70,21 @@ def _feature_maps(graph: torch.fx.Graph) -> set[Node]:
     return {node for node in ranks if isinstance(example_of(node), torch.Tensor)}
 
 
-def _send(node: Node, receiver: Node) -> Node:
+def _save_channels_last(node: Node, placeholder: Node) -> Node:
     """Gives what is saved in the node's place. Inside a region these copies and casts come to nothing."""
-    example, readers = example_of(node), list(receiver.users)
-    is_position = node.target is operator.getitem and node.all_input_nodes[0].target in _MAX_POOLS and node.args[1] == 1
+    example, readers = example_of(node), list(placeholder.users)
+    is_pool_index = (
+        node.target is operator.getitem and node.all_input_nodes[0].target in _MAX_POOLS and node.args[1] == 1
+    )
     rank = example.dim()
     with node.graph.inserting_before(node.graph.output_node()):
-        sent = _rearranged(node, [0, *range(2, rank), 1], torch.int32 if is_position else example.dtype)
-    receiver.meta["val"] = example_of(sent)
-    with receiver.graph.inserting_before(next(each for each in receiver.graph.nodes if each.op != "placeholder")):
-        received = _rearranged(receiver, [0, rank - 1, *range(1, rank - 1)], example.dtype)
+        saved = _rearranged(node, [0, *range(2, rank), 1], torch.int32 if is_pool_index else example.dtype)
+    placeholder.meta["val"] = example_of(saved)
+    with placeholder.graph.inserting_before(next(each for each in placeholder.graph.nodes if each.op != "placeholder")):
+        restored = _rearranged(placeholder, [0, rank - 1, *range(1, rank - 1)], example.dtype)
     for reader in readers:
-        reader.replace_input_with(receiver, received)
-    return sent
+        reader.replace_input_with(placeholder, restored)
+    return saved
 
 
 def _rearranged(node: Node, axes: Sequence[int], dtype: torch.dtype) -> Node:

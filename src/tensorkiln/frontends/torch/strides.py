@@ -1,4 +1,4 @@
-"""How PyTorch's tensors lie in memory."""
+"""Strides and memory formats: the order in which a PyTorch tensor's axes lie in memory."""
 
 from __future__ import annotations
 

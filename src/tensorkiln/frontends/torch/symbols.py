@@ -1,4 +1,4 @@
-"""PyTorch's symbolic numbers, which are SymPy expressions: integers and bools become sizes, and floats tensors."""
+"""Symbolic shapes: PyTorch's `SymInt` and `SymBool` become sizes, and its `SymFloat` a scalar tensor."""
 
 from __future__ import annotations
 
@@ -91,9 +91,9 @@ class Symbols:
         self._floats: dict[Any, Tensor] = {}
 
     def copy(self) -> Symbols:
-        twin = Symbols()
-        twin._sizes, twin._floats = dict(self._sizes), dict(self._floats)
-        return twin
+        copied = Symbols()
+        copied._sizes, copied._floats = dict(self._sizes), dict(self._floats)
+        return copied
 
     def knows(self, expression: Any) -> bool:
         return expression in self._sizes or all(x in self._sizes or x in self._floats for x in expression.free_symbols)
@@ -140,7 +140,7 @@ class Symbols:
         if kind == "Piecewise":
             cases = [(self.size(condition), self.size(value)) for value, condition in reversed(operands)]
             return reduce(lambda rest, case: sizes.select(case[0], case[1], rest), cases[1:], cases[0][1])
-        if kind in _ON_SIZES and all(map(_is_whole, operands)):
+        if kind in _ON_SIZES and all(map(_is_integer, operands)):
             return _ON_SIZES[kind](*map(self.size, operands))
         if kind in ("FloorToInt", "CeilToInt", "TruncToInt") and (ratio := self._ratio(operands[0])):
             down, up = ratio[0] // ratio[1], sizes.ceil_divide(*ratio)
@@ -163,7 +163,7 @@ class Symbols:
             return self._floats[expression]
         if expression.is_Number:
             return ops.scalar(float(expression), FLOAT64)
-        return ops.scalar(self.size(expression), FLOAT64) if _is_whole(expression) else self._compute(expression)
+        return ops.scalar(self.size(expression), FLOAT64) if _is_integer(expression) else self._compute(expression)
 
     def _compute(self, expression: Any) -> Tensor:
         kind, operands = type(expression).__name__, map(self._float, expression.args)
@@ -181,5 +181,5 @@ def as_scalar(number: Any, value: Size | Tensor) -> Tensor:
     )
 
 
-def _is_whole(expression: Any) -> bool:
+def _is_integer(expression: Any) -> bool:
     return bool(expression.is_Boolean or expression.is_Relational or expression.is_integer)

@@ -1,4 +1,4 @@
-"""Turns the nodes of an FX graph into ours, one at a time."""
+"""The FX interpreter that imports a graph: it calls each node's converter, in order."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from tensorkiln.ops.control.builders import as_condition, branch
 from tensorkiln.ops.special.random import random_key
 
 
-class Refusal(UnsupportedError):  # noqa: N818
+class UnsupportedNodesError(UnsupportedError):
     """These nodes cannot be translated, each for its reason."""
 
     def __init__(self, reasons: dict[Node, str]) -> None:
@@ -46,14 +46,14 @@ def operator_name(node: Node) -> str:
     )
 
 
-def reason_to_refuse(node: Node) -> str | None:
+def unsupported_reason(node: Node) -> str | None:
     """What can be seen without translating it."""
-    if node.op != "call_function" or node.target is operator.getitem or is_arithmetic_on_sizes(node):
+    if node.op != "call_function" or node.target is operator.getitem or is_size_arithmetic(node):
         return None
     if node.target is torch.ops.higher_order.cond:
-        arms = (_attribute(arm) for arm in node.args[1:3] if isinstance(arm, Node))
-        inner = [each for arm in arms for each in arm.graph.nodes]
-        reasons = (f"holds {operator_name(each)}, which {why}" for each in inner if (why := reason_to_refuse(each)))
+        branches = (_attribute(branch_module) for branch_module in node.args[1:3] if isinstance(branch_module, Node))
+        inner = [each for branch_module in branches for each in branch_module.graph.nodes]
+        reasons = (f"holds {operator_name(each)}, which {why}" for each in inner if (why := unsupported_reason(each)))
         return next(reasons, None)
     if node.target not in converters():
         return "is not supported"
@@ -66,7 +66,7 @@ def reason_to_refuse(node: Node) -> str | None:
     return None
 
 
-def is_arithmetic_on_sizes(node: Node) -> bool:
+def is_size_arithmetic(node: Node) -> bool:
     """Whether its value is an expression of symbols that other nodes define."""
     is_number = isinstance(example_of(node), (*SYMBOLIC, int, float))
     is_query = not isinstance(node.target, torch._ops.OpOverload) or node.target.__name__.startswith("sym_")
@@ -87,7 +87,7 @@ class Translation:
         graph = current_graph()
         for node in nodes:
             if node.op == "call_function":
-                with _blaming(graph, node):
+                with _attributing_errors(graph, node):
                     self.values[node] = self._translate(node)
 
     def value(self, argument: Any) -> Any:
@@ -104,10 +104,10 @@ class Translation:
         if not isinstance(argument, Node):
             return argument
         if argument not in self.values:
-            self.values[argument] = self._late(argument)
+            self.values[argument] = self._value_from_metadata(argument)
         return self.values[argument]
 
-    def _late(self, node: Node) -> Any:
+    def _value_from_metadata(self, node: Node) -> Any:
         if node.op == "get_attr":
             attribute = _attribute(node)
             return ops.constant(as_array(attribute)) if isinstance(attribute, torch.Tensor) else attribute
@@ -118,8 +118,8 @@ class Translation:
         if node.target is operator.getitem:
             results, number = self.value(node.args)
             return _named(results[number], node)
-        if is_arithmetic_on_sizes(node):
-            return self._late(node)
+        if is_size_arithmetic(node):
+            return self._value_from_metadata(node)
         if node.target is torch.ops.higher_order.cond:
             return self._conformed(self._branch(*self.value(node.args)), example_of(node))
         converter = converters()[node.target]
@@ -132,14 +132,14 @@ class Translation:
     ) -> list[Tensor]:
         holds = as_condition(ops.cast(condition, BOOL)) if isinstance(condition, Tensor) else condition
         bodies, results = (Graph(), Graph()), []
-        for body, arm in zip(bodies, (then, otherwise), strict=True):
-            # What an arm reads from data means nothing outside it.
+        for body, branch_module in zip(bodies, (then, otherwise), strict=True):
+            # What an branch_module reads from data means nothing outside it.
             inner = Translation(self.symbols.copy())
             inner.seed, inner._draws = self.seed, self._draws
-            inner.values.update(zip(arm.graph.find_nodes(op="placeholder"), operands, strict=True))
+            inner.values.update(zip(branch_module.graph.find_nodes(op="placeholder"), operands, strict=True))
             with drafting(body):
-                inner.run(arm.graph.nodes)
-                results.append(inner.value(arm.graph.output_node().args[0]))
+                inner.run(branch_module.graph.nodes)
+                results.append(inner.value(branch_module.graph.output_node().args[0]))
         if not all(isinstance(result, Tensor) for result in tree_leaves(results)):
             raise UnsupportedError("with results other than tensors is not supported")
         return branch(holds, *bodies, list(zip(*results, strict=True)))
@@ -177,14 +177,14 @@ def _named(value: Any, node: Node) -> Any:
 
 
 @contextmanager
-def _blaming(graph: Graph, node: Node) -> Iterator[None]:
+def _attributing_errors(graph: Graph, node: Node) -> Iterator[None]:
     origin = origin_of(node)
     try:
         with building(graph, (origin,)):
             yield
-    except Refusal:
+    except UnsupportedNodesError:
         raise
     except UnsupportedError as error:
-        raise Refusal({node: str(error)}) from None
+        raise UnsupportedNodesError({node: str(error)}) from None
     except (ModelError, InputError) as error:
         raise ModelError(f"Node '{origin}' ({operator_name(node)}) {str(error).rstrip('.')}.") from error

@@ -16,7 +16,7 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.torch.errors import OperatorError
 from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.strides import memory_order
-from tensorkiln.frontends.torch.translation import Refusal, operator_name
+from tensorkiln.frontends.torch.translation import UnsupportedNodesError, operator_name
 from tensorkiln.graph import Network
 from tensorkiln.torch.eager import decompositions
 from tensorkiln.torch.eager.memory import Order, Shape, the_options
@@ -75,7 +75,7 @@ class Program:
         try:
             keep_only(graph, self._outputs)
             self.model = the_options().compile(self._network(), self._network)
-        except Refusal as refusal:
+        except UnsupportedNodesError as refusal:
             node, reason = next(iter(refusal.reasons.items()))
             subject = "it" if node.target is overload else f"it needs {operator_name(node)}, which"
             raise self._refusal(f"{subject} {reason}") from None

@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 from tensorkiln.errors import Error, InputError
 from tensorkiln.frontends.torch.symbols import is_fixed
 from tensorkiln.frontends.torch.tensors import example_of
-from tensorkiln.frontends.torch.translation import is_arithmetic_on_sizes
+from tensorkiln.frontends.torch.translation import is_size_arithmetic
 from tensorkiln.torch.eager.memory import order_of
 from tensorkiln.torch.tracing import NEEDS_VALUES, Tracing, ends_of, keep_only
 from tensorkiln.torch.training.capture import Capture, CaptureError, Failure, begin_loss, end_loss
@@ -216,12 +216,12 @@ def _lift_floats(graph: torch.fx.Graph, numbers: Mapping[int, Any]) -> list[Node
     lifted: list[Node] = []
     for node in list(graph.nodes):
         value = example_of(node)
-        is_operand = any(not is_arithmetic_on_sizes(user) for user in node.users)
+        is_operand = any(not is_size_arithmetic(user) for user in node.users)
         if isinstance(value, torch.SymFloat) and is_operand and is_known_on_host(value, numbers):
             with graph.inserting_before():
                 lifted.append(graph.placeholder(f"number_{len(lifted)}"))
             lifted[-1].meta["val"] = value
-            node.replace_all_uses_with(lifted[-1], lambda user: not is_arithmetic_on_sizes(user))
+            node.replace_all_uses_with(lifted[-1], lambda user: not is_size_arithmetic(user))
     graph.eliminate_dead_code()
     return lifted
 
