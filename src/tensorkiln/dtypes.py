@@ -59,7 +59,7 @@ class DType(Enum):
         self.itemsize = (bits + 7) // 8
         self.is_float = kind == "float"
         self.is_integer = kind in ("signed", "unsigned")
-        #: Whether the type is for storage only: arithmetic on it happens in `computed`.
+        #: Whether it is a storage type, which only memory holds: arithmetic on it happens in `computed`.
         self.is_narrow = bits < 32 if self.is_float else self.is_integer and bits < 8
 
     __hash__ = object.__hash__  # Enum's own hash is a Python function, and the compiler hashes types all the time.
@@ -92,7 +92,7 @@ class DType(Enum):
 
     @property
     def raw(self) -> DType:
-        """The unsigned integer that takes the same room in memory."""
+        """The unsigned integer that takes as many bytes in memory."""
         return _BY_LABEL[f"uint{8 * self.itemsize}"]
 
     @property

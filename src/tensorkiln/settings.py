@@ -1,4 +1,4 @@
-"""What the environment may set. Each variable is read when it is needed, so a change takes effect at once."""
+"""Environment variables. Each is read when it is needed, so a change takes effect at once."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""From the loop IR to what a device runs. Nothing outside this package knows the syntax of either."""
+"""The back ends: from the loop IR to LLVM IR and OpenCL C. Nothing outside this package knows the syntax of either."""

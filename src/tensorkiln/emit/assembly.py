@@ -1,4 +1,4 @@
-"""Putting one target's part of an artifact together: its kernels, its host program and its weights."""
+"""Assembling one target's variant of an artifact: its kernels, its host program and its weights."""
 
 from __future__ import annotations
 
@@ -111,10 +111,10 @@ def distinct_kernels(program: Program, target: Target) -> tuple[dict[str, Functi
     return _distinct(program, lambda launch: (fingerprint(launch.kernel.function, target), launch.kernel.function))
 
 
-def distinct_sources(program: Program, target: Target) -> tuple[dict[str, opencl.Source], dict[Launch, str]]:
+def distinct_sources(program: Program, target: Target) -> tuple[dict[str, opencl.KernelSource], dict[Launch, str]]:
     """The same, for a device."""
 
-    def keyed(launch: Launch) -> tuple[str, opencl.Source]:
+    def keyed(launch: Launch) -> tuple[str, opencl.KernelSource]:
         source = opencl.kernel_source(launch.kernel, target)
         return source.text, source
 
@@ -141,17 +141,17 @@ def _distinct(
 
 
 def _objects(support: Support, host: HostCode, kernels: dict[str, Function], target: Target) -> list[bytes]:
-    """The code of the support functions, of the host function, and of the kernels in one or more parts."""
-    parts, known = split_module(kernels, target), _compiled_support.get((support, target))
+    """The code of the support functions, of the host function, and of the kernels in one or more partitions."""
+    partitions, known = split_module(kernels, target), _compiled_support.get((support, target))
 
     def modules() -> Iterator[Module]:
-        yield from (Module(part, target) for part in parts)
+        yield from (Module(partition, target) for partition in partitions)
         # The host function only evaluates sizes and calls the support, so optimising it would gain nothing.
         yield Module(module_text({abi.RUN: host.run}, target), target, optimize=False)
         if not known:
             yield Module(module_text(support(target), target), target)
 
-    objects = compile_modules(modules(), workers=len(parts))
+    objects = compile_modules(modules(), workers=len(partitions))
     known = _compiled_support[support, target] = known or objects.pop()
     return [known, objects.pop(), *objects]
 

@@ -1,4 +1,4 @@
-"""Building kernels for an Intel GPU that is not here, with Intel's offline compiler."""
+"""Ahead-of-time compilation for an Intel GPU that is not here, with Intel's offline compiler `ocloc`."""
 
 from __future__ import annotations
 

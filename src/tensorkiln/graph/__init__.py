@@ -1,12 +1,23 @@
 """The graph: what is computed, on tensors whose ranks are fixed and whose sizes may be symbolic."""
 
-from tensorkiln.graph.building import add_node, building, current_graph, current_origins, merge_origins
 from tensorkiln.graph.interpreter import Interpreter
 from tensorkiln.graph.operator import Operator, TensorType
-from tensorkiln.graph.printer import format_graph
 from tensorkiln.graph.rewriting import Replacement, Rewriter, Rule, rule
-from tensorkiln.graph.structure import Graph, Network, Node, Signature, Tensor, in_order
-from tensorkiln.graph.verifier import verify
+from tensorkiln.graph.structure import (
+    Graph,
+    Network,
+    Node,
+    Signature,
+    Tensor,
+    add_node,
+    building,
+    current_graph,
+    current_origins,
+    format_graph,
+    in_order,
+    merge_origins,
+    verify,
+)
 
 __all__ = [
     "Graph",

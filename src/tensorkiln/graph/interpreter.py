@@ -1,4 +1,4 @@
-"""Runs a graph on the operators' NumPy references: for constants, diagnostics and tests, never for inference."""
+"""The reference interpreter: runs a graph in NumPy, for constant folding, diagnostics and tests only."""
 
 from __future__ import annotations
 
@@ -59,9 +59,9 @@ class Interpreter:
 
     def run_node(self, node: Node, inputs: Sequence[Array]) -> list[Array]:
         self.node = node
-        widened = (self._computed(array, tensor.dtype) for array, tensor in zip(inputs, node.inputs, strict=True))
+        upcast = (self._computed(array, tensor.dtype) for array, tensor in zip(inputs, node.inputs, strict=True))
         with np.errstate(all="ignore"):
-            results = node.operator.interpret(self, *(inputs if node.operator.moves_only else widened))
+            results = node.operator.interpret(self, *(inputs if node.operator.moves_only else upcast))
             listed = results if isinstance(results, Sequence) else [results]
             arrays = [self._held(result, tensor.dtype) for result, tensor in zip(listed, node.outputs, strict=True)]
         for tensor, array in zip(node.outputs, arrays, strict=True):

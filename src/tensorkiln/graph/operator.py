@@ -1,4 +1,4 @@
-"""What every operator of the graph provides."""
+"""The operator protocol: type inference, the NumPy reference, and symbolic attributes."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Operator:
 
     #: Whether a node stays even if nothing uses its results.
     has_effect: ClassVar[bool] = False
-    #: Whether `reference` only moves elements about, so that it serves narrow types and symbolic sizes as they are.
+    #: Whether `reference` only moves elements about, so that it serves storage types and symbolic sizes as they are.
     moves_only: ClassVar[bool] = False
 
     @property

@@ -1,4 +1,4 @@
-"""The one driver that applies every rewrite."""
+"""The rewrite driver: applies rules greedily to a fixed point, with CSE and DCE on the way."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.errors import CompilerError
-from tensorkiln.graph.building import building, merge_origins
 from tensorkiln.graph.operator import Operator
-from tensorkiln.graph.structure import Graph, Node, Tensor
+from tensorkiln.graph.structure import Graph, Node, Tensor, building, merge_origins
 
 #: What takes the place of the node's results, or of any tensors; None leaves the graph as it is.
 Replacement: TypeAlias = Tensor | Sequence[Tensor] | Mapping[Tensor, Tensor] | None
 
-_MOST_SWEEPS = 200
+_MAX_ITERATIONS = 200
 
 
 @dataclass(frozen=True)
@@ -58,17 +57,17 @@ class Rewriter:
         return True
 
     def run(self, graph: Graph, rules: Sequence[Rule], upkeep: Sequence[Rule] = ()) -> None:
-        """Apply the rules, in the graph and every body inside it, until none applies. Equal nodes merge on the way.
+        """Apply the rules, in the graph and every body inside it, until none applies.
 
         The rules of `upkeep` have had a run of their own. They go first, but see only the nodes beside a change.
         """
         run = _Run(self, graph, rules, upkeep)
         graph.tidy()
-        for _ in range(_MOST_SWEEPS):
-            if not run.sweep():
+        for _ in range(_MAX_ITERATIONS):
+            if not run.iterate():
                 return
             graph.tidy()
-        raise run.endless()
+        raise run.divergence_error()
 
 
 class _Run:
@@ -80,52 +79,52 @@ class _Run:
         self.rules = rules
         self.upkeep = upkeep
         self._rules_for: dict[tuple[object, bool], list[Rule]] = {}
-        self._disturbed: set[Node] = set()
+        self._dirty: set[Node] = set()
         #: Most nodes are constants. What lies behind a constant is final, so the rules need to see it only once.
         self._settled: set[Node] = set()
 
-    def endless(self) -> CompilerError:
+    def divergence_error(self) -> CompilerError:
         return CompilerError(f"the rewrites do not settle; the last were {self.rewriter.history[-4:]}")
 
-    def sweep(self) -> bool:
-        """Show each node to the rules, and say whether anything changed."""
+    def iterate(self) -> bool:
+        """One iteration: show each node to the rules, and say whether anything changed."""
         graph = self.graph
         pending, graph.nodes = graph.nodes[::-1], []
         seen: dict[tuple[object, ...], Node] = {}
         has_changed = False
-        budget = _MOST_SWEEPS * (len(pending) + 1)
+        budget = _MAX_ITERATIONS * (len(pending) + 1)
         while pending:
             node = pending.pop()
             if node.is_removed:
                 continue
             for body in node.operator.graphs:
                 self.rewriter.run(body, self.rules, self.upkeep)
-                self._disturbed.add(node)
+                self._dirty.add(node)
                 node.operator.forget_symbols()
             key = (node.operator, *node.inputs)
-            twin = seen.setdefault(key, node)
-            if twin is not node and not twin.is_removed and twin.inputs == node.inputs:
-                _merge(node, twin)
-                self._disturb([*node.inputs, *twin.outputs])
+            earlier = seen.setdefault(key, node)
+            if earlier is not node and not earlier.is_removed and earlier.inputs == node.inputs:
+                _merge(node, earlier)
+                self._mark_dirty([*node.inputs, *earlier.outputs])
                 has_changed = True
             elif node in self._settled or (added := self._rewrite(node)) is None:
                 graph.nodes.append(node)
                 seen[key] = node
             else:
-                # New nodes are shown to the rules at once, so a chain of rewrites takes one sweep.
+                # New nodes are shown to the rules at once, so a chain of rewrites takes one iteration.
                 pending += [node, *reversed(added)]
                 del seen[key]
                 has_changed = True
                 if (budget := budget - 1) < 0:
-                    raise self.endless()
+                    raise self.divergence_error()
         return has_changed
 
     def _rewrite(self, node: Node) -> list[Node] | None:
         """Apply the first rule that applies, and give the nodes that it has built."""
         node.refresh_constancy()
-        key = node.operator.kind, node in self._disturbed
+        key = node.operator.kind, node in self._dirty
         if (rules := self._rules_for.get(key)) is None:
-            offered = (*self.upkeep, *self.rules) if node in self._disturbed else self.rules
+            offered = (*self.upkeep, *self.rules) if node in self._dirty else self.rules
             rules = self._rules_for[key] = [rule for rule in offered if rule.concerns(node.operator)]
         if not rules or self.rewriter.has_stopped:
             return None
@@ -142,9 +141,9 @@ class _Run:
             self._settled.add(node)
         return None
 
-    def _disturb(self, tensors: Iterable[Tensor]) -> None:
+    def _mark_dirty(self, tensors: Iterable[Tensor]) -> None:
         """Their readers have changed, which may let a rule apply to those that are left."""
-        self._disturbed.update(*(tensor.uses for tensor in tensors if not tensor.is_constant))
+        self._dirty.update(*(tensor.uses for tensor in tensors if not tensor.is_constant))
 
     def _replace(self, rule: Rule, node: Node, replacement: Replacement, added: list[Node]) -> None:
         assert replacement is not None
@@ -158,8 +157,8 @@ class _Run:
         if not node.outputs:
             node.remove()
         removed = _remove_unused([*added, *(old.node for old in replacement if old.node)])
-        self._disturbed.update(added, *(new.uses for new in replacement.values()))
-        self._disturb(tensor for gone in removed for tensor in gone.inputs)
+        self._dirty.update(added, *(new.uses for new in replacement.values()))
+        self._mark_dirty(tensor for gone in removed for tensor in gone.inputs)
         absorbed = [gone.origins for gone in reversed(removed) if not all(t.is_constant for t in gone.outputs)]
         origins = merge_origins(*absorbed, node.origins)
         for new_node in added:
@@ -169,16 +168,17 @@ class _Run:
         self.rewriter.history.append(Application(rule.name, origins))
 
 
-def _merge(node: Node, twin: Node) -> None:
-    for old, new in zip(node.outputs, twin.outputs, strict=True):
+def _merge(node: Node, earlier: Node) -> None:
+    """CSE: read an earlier node's results in place of an equal one's."""
+    for old, new in zip(node.outputs, earlier.outputs, strict=True):
         old.replace_with(new)
-    if not all(tensor.is_constant for tensor in twin.outputs):
-        twin.origins = merge_origins(twin.origins, node.origins)
+    if not all(tensor.is_constant for tensor in earlier.outputs):
+        earlier.origins = merge_origins(earlier.origins, node.origins)
     node.remove()
 
 
 def _remove_unused(candidates: Iterable[Node]) -> list[Node]:
-    """Remove nodes that nothing reads, and then what only they read, so that rules see true counts of uses."""
+    """DCE: remove nodes that nothing reads, and then what only they read, so that rules see true counts of uses."""
     removed = []
     pending = list(candidates)
     while pending:

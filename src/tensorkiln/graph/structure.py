@@ -1,13 +1,15 @@
-"""Tensors, nodes and graphs."""
+"""The graph IR: tensors, nodes and graphs, with their builder, verifier and printer."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from tensorkiln.dtypes import MOST_AXES, DType
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import CompilerError, UnsupportedError
 from tensorkiln.graph.operator import Operator, TensorType
 from tensorkiln.sizes import Shape, Size, Symbol, symbols_of
 
@@ -164,15 +166,15 @@ class Graph:
         return used.difference(*(node.operator.defines for node in self.nodes))
 
     def tidy(self) -> None:
-        """Drop the nodes that nothing needs, and move forward any that stands behind one that needs it."""
+        """DCE and a topological sort: drop the nodes that nothing needs, and put each before those that need it."""
         nodes = [node for node in self.nodes if not node.is_removed]
-        places = {node: place for place, node in enumerate(nodes)}
+        positions = {node: position for position, node in enumerate(nodes)}
         definers = {symbol: node for node in nodes for symbol in node.operator.defines}
 
         def needs(node: Node) -> list[Node]:
             needed = [tensor.node for tensor in node.inputs if tensor.node]
             if definers and (symbols := node.operator.symbols):
-                needed += sorted((definers[symbol] for symbol in symbols & definers.keys()), key=places.__getitem__)
+                needed += sorted((definers[symbol] for symbol in symbols & definers.keys()), key=positions.__getitem__)
             return needed
 
         ordered = list(in_order(nodes, needs))
@@ -188,7 +190,7 @@ class Graph:
 
 
 def in_order(roots: Iterable[Node], needs: Callable[[Node], Sequence[Node]]) -> Iterator[Node]:
-    """The roots and all that `needs(node)` leads to, each after what it needs. Graphs are too deep to recurse on."""
+    """The roots and all that `needs(node)` leads to, in topological order. Graphs are too deep to recurse on."""
     seen: set[Node] = set()
     for root in roots:
         if root not in seen and seen.issuperset(needs(root)):
@@ -224,3 +226,85 @@ class Network:
     inputs: list[Signature]
     outputs: list[Signature]
     metadata: dict[str, str] = field(default_factory=dict)
+
+
+_insertion_point: ContextVar[tuple[Graph, tuple[str, ...]]] = ContextVar("insertion_point")
+
+
+@contextmanager
+def building(graph: Graph, origins: tuple[str, ...] = ()) -> Iterator[Graph]:
+    """The functions of `ops` add their nodes to whichever graph is being built in this thread."""
+    token = _insertion_point.set((graph, origins))
+    try:
+        yield graph
+    finally:
+        _insertion_point.reset(token)
+
+
+def current_graph() -> Graph:
+    return _insertion_point.get()[0]
+
+
+def current_origins() -> tuple[str, ...]:
+    return _insertion_point.get()[1]
+
+
+def add_node(operator: Operator, *inputs: Tensor) -> Node:
+    graph, origins = _insertion_point.get()
+    graph.nodes.append(Node(operator, inputs, origins))
+    return graph.nodes[-1]
+
+
+def merge_origins(*origins: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for names in origins for name in names))
+
+
+def verify(graph: Graph) -> None:
+    """Raise `CompilerError` unless the nodes are in order, their uses are listed, and their types are as inferred."""
+    defined = set(graph.inputs)
+    undefined = {symbol for node in graph.nodes for symbol in node.operator.defines}
+    for node in (*graph.nodes, graph.sink):
+        if node.is_removed:
+            raise CompilerError(f"{node} was removed, but is still in its graph")
+        for tensor in node.inputs:
+            if tensor not in defined:
+                raise CompilerError(f"{node} reads {tensor} before it is made")
+            if tensor.uses.count(node) != node.inputs.count(tensor):
+                raise CompilerError(f"the uses of {tensor} do not list {node} rightly")
+        if early := node.operator.symbols & undefined:
+            raise CompilerError(f"{node} needs {set(early)} before it has a value")
+        if (types := node.infer()) != [tensor.type for tensor in node.outputs]:
+            raise CompilerError(f"{node} gives {types}, but its results are {node.outputs}")
+        for body in node.operator.graphs:
+            verify(body)
+        defined.update(node.outputs)
+        undefined.difference_update(node.operator.defines)
+
+
+def format_graph(graph: Graph) -> str:
+    return "\n".join(_lines(graph, {}, ""))
+
+
+def _lines(graph: Graph, numbers: dict[Tensor, int], indent: str) -> Iterator[str]:
+    def name(tensor: Tensor) -> str:
+        return f"%{numbers.setdefault(tensor, len(numbers))}"
+
+    def declared(tensors: list[Tensor]) -> str:
+        return ", ".join(f"{name(tensor)}: {tensor.type}" for tensor in tensors)
+
+    yield f"{indent}graph({declared(graph.inputs)}):"
+    for node in graph.nodes:
+        results = f"{declared(node.outputs)} = " if node.outputs else ""
+        operands = ", ".join([*map(name, node.inputs), *_attributes(node)])
+        source = f"  # {', '.join(node.origins)}" if node.origins else ""
+        yield f"{indent}  {results}{node.operator.name}({operands}){source}"
+        for body in node.operator.graphs:
+            yield from _lines(body, numbers, indent + "    ")
+    yield f"{indent}  return {', '.join(map(name, graph.outputs))}"
+
+
+def _attributes(node: Node) -> Iterator[str]:
+    for each in fields(node.operator):
+        attribute = getattr(node.operator, each.name)
+        if each.repr and not isinstance(attribute, Graph) and attribute is not node.operator.name:
+            yield f"{each.name}={attribute!r}"

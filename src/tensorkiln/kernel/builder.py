@@ -7,6 +7,9 @@
 Indices are symbolic sizes. Inside `vectors`, an index holds the symbol `k.lane`, and each access becomes a scalar
 load, a vector load or a gather by how its address depends on that symbol. So code that is written for one element
 serves any vector width, tails included.
+
+The builder optimises as it goes. Equal pure instructions are shared (CSE), and each is placed in the outermost block
+that has its operands (LICM). The emitters leave out what nothing uses (DCE).
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ class Builder:
         self.mask: Value | None = None
         self._prefix: tuple[Value, int] | None = None
         self._blocks = [self.function.body]
-        #: The block that pure instructions are lifted no further than.
+        #: The block that pure instructions are hoisted no further than.
         self.outermost = self.function.body
         self._constants: dict[object, Value] = {}
 
@@ -68,6 +71,7 @@ class Builder:
         return value
 
     def pure(self, opcode: Opcode, type: Type, *operands: Value, detail: Any = None) -> Value:
+        """Add an instruction with no effect, after CSE and LICM."""
         block = self.outermost
         for operand in operands:
             if operand.block.depth > block.depth:
@@ -154,7 +158,7 @@ class Builder:
 
     @contextmanager
     def _nested(self, block: Block | None = None) -> Iterator[Block]:
-        """Build a block. Its statement is added afterwards, behind whatever was lifted out of it."""
+        """Build a block. Its statement is added afterwards, behind whatever was hoisted out of it."""
         self._blocks.append(block or Block(depth=len(self._blocks)))
         yield self.block
         self._blocks.pop()
@@ -241,7 +245,7 @@ class Builder:
     ) -> tuple[Value, ...]:
         """Like `where`, but the first side is computed only if some lane takes it.
 
-        That side must be pure and follow from what the other operands do. Then the whole is shared and lifted too.
+        That side must be pure and follow from what the other operands do. Then the whole is subject to CSE and LICM.
         """
         block = max((self.outermost, condition.block, *(x.block for x in if_false)), key=lambda block: block.depth)
         keys = [(condition, if_false, number) for number in range(len(if_false))]
@@ -264,7 +268,7 @@ class Builder:
 
     @contextmanager
     def confined(self) -> Iterator[None]:
-        """Keep pure instructions from being lifted out of the current block."""
+        """Keep LICM from hoisting pure instructions out of the current block."""
         outer, self.outermost = self.outermost, self.block
         yield
         self.outermost = outer

@@ -1,10 +1,10 @@
-"""Building the function of one dispatch, which gets its buffers and sizes from the host program."""
+"""`KernelBuilder`: the function of one dispatch, which gets its buffers and sizes from the host program."""
 
 from __future__ import annotations
 
 from tensorkiln.dtypes import INT32, INT64, UINT8, DType
 from tensorkiln.kernel.builder import Builder
-from tensorkiln.kernel.ir import ADDRESS, INDEX, STATUS, WIDEST_ACCESS, Buffer, Fault, Kernel, Opcode, Type
+from tensorkiln.kernel.ir import ADDRESS, INDEX, MAX_ACCESS_BYTES, STATUS, Buffer, Fault, Kernel, Opcode, Type
 from tensorkiln.kernel.memory import Pointer
 from tensorkiln.kernel.values import Value, fold_lanes, lesser, where
 from tensorkiln.runtime.addresses import ALIGNMENT
@@ -55,30 +55,32 @@ class KernelBuilder(Builder):
     def local(self, dtype: DType, count: int) -> Pointer:
         """Memory that a task's work-items share, which holds anything."""
         start = self._local_bytes
-        self._local_bytes += -(-count * dtype.itemsize // WIDEST_ACCESS) * WIDEST_ACCESS
+        self._local_bytes += -(-count * dtype.itemsize // MAX_ACCESS_BYTES) * MAX_ACCESS_BYTES
         return (Pointer(self._scratch, UINT8) + start).as_type(dtype)
 
     def barrier(self) -> None:
         """Wait for the task's other work-items, and see what they wrote to local memory. All must come here."""
         self.call("barrier")
 
-    def report(self, is_bad: Value, culprit: Value, message: str, *sizes: Size, overflowed: str | None = None) -> None:
+    def report(
+        self, is_bad: Value, bad_value: Value, message: str, *sizes: Size, overflowed: str | None = None
+    ) -> None:
         """Have the run end in an `InputError` if the condition holds. The kernel itself goes on, and must stay safe."""
         fault = Fault(message, sizes, self.origins, overflowed)
         if fault not in self._faults:
             self._faults.append(fault)
         with self.when(is_bad):
-            culprit = culprit.to(INT64)
-            if culprit.lanes > 1:
-                is_culprit = is_bad if self.mask is None else self.mask
-                culprit = fold_lanes(where(is_culprit, culprit, INT64.highest), lesser)
+            bad_value = bad_value.to(INT64)
+            if bad_value.lanes > 1:
+                is_reported = is_bad if self.mask is None else self.mask
+                bad_value = fold_lanes(where(is_reported, bad_value, INT64.highest), lesser)
             status, number = self.buffer(STATUS), self._faults.index(fault) + 1
             if self.target.gpu:
                 with self.when(status.as_type(INT32).atomic("compare_exchange", 0, number).equals(0)):
-                    status.store(1, culprit)
+                    status.store(1, bad_value)
             else:
                 status.store(0, self.value(number))
-                status.store(1, culprit)
+                status.store(1, bad_value)
 
     def finish(self) -> Kernel:
         arguments, group = list(self._arguments), (self._items, self._local_bytes)

@@ -1,4 +1,4 @@
-"""Turning symbolic sizes into instructions."""
+"""Index lowering: from symbolic sizes to instructions."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tensorkiln.sizes.polynomial import Monomial, Terms, from_terms, terms_of
 if TYPE_CHECKING:
     from tensorkiln.kernel.builder import Builder
 
-_STEEPEST = 1 << 20
+_MAX_LANE_STRIDE = 1 << 20
 
 
 class Indices:
@@ -73,10 +73,10 @@ class Indices:
 
     def type_to_hold(self, *sizes: Size) -> DType:
         """The type for sizes that may be anything."""
-        return self.dtype if self.dtype is INT64 or all(map(self._is_modest, sizes)) else INT64
+        return self.dtype if self.dtype is INT64 or all(map(self._is_32_bit, sizes)) else INT64
 
-    def _is_modest(self, size: Size) -> bool:
-        """Whether it is made of counts and of multiples of indices. An index times a length may be any amount."""
+    def _is_32_bit(self, size: Size) -> bool:
+        """Whether it is made of counts and of multiples of indices. An index times a length may not fit 32 bits."""
         variables = (
             [atom for atom in monomial if atom.highest > 1]
             for monomial in terms_of(size)
@@ -85,7 +85,7 @@ class Indices:
         return _fits(size) or (_is_count(size) and all(len(atoms) <= 1 for atoms in variables))
 
     def compute(self, size: Size, dtype: DType = INT64) -> Value:
-        """The size, wrapped to a type. Terms are summed from the outermost loop in, so partial sums are lifted."""
+        """The size, wrapped to a type. Terms are summed from the outermost loop in, so LICM hoists partial sums."""
         if isinstance(size, int):
             return self._builder.constant(size, dtype)
         key = size, dtype, self._builder.outermost
@@ -136,7 +136,7 @@ class Indices:
         if isinstance(atom, NonNegative) and lane is not None:
             # A scalar threshold lets the lanes be compared as int32, which takes one register and not two.
             slope, rest = split_linear(atom.operands[0], lane)
-            if isinstance(slope, int) and 0 < abs(slope) < _STEEPEST and not self.varies(rest):
+            if isinstance(slope, int) and 0 < abs(slope) < _MAX_LANE_STRIDE and not self.varies(rest):
                 steps = tuple(-slope * number for number in range(self._builder.lanes))
                 threshold = greater(lesser(self._exactly(rest)[0], max(steps)), min(steps) - 1)
                 return self._builder.constant(steps, INT32) <= threshold.to(INT32)
@@ -161,7 +161,7 @@ class Indices:
         value, by = self._exactly(dividend, divisor)
 
         def quotient(dtype: DType) -> Value:
-            # It may be lifted out of a loop that an empty tensor never enters, and unused lanes keep no promise.
+            # It may be hoisted out of a loop that an empty tensor never enters, and unused lanes keep no promise.
             safe = divisor if isinstance(divisor, int) else greater(by.to(dtype), 1)
             return (value.to(dtype) / safe).to(value.dtype)
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Type(NamedTuple):
-    """A scalar, a vector, or an address. Narrow types exist only in memory, where they are unsigned integers."""
+    """A scalar, a vector, or an address. Storage types exist only in memory, where they are unsigned integers."""
 
     dtype: DType
     lanes: int = 1
@@ -39,7 +39,7 @@ class Opcode(Enum):
     PARAMETER = auto()  # detail: its position among the function's parameters
     COUNTER = auto()  # the index of the `Loop` that holds it
 
-    # These are pure: the builder shares equal ones, and lifts each out of the loops that it does not depend on.
+    # These are pure, so the builder applies CSE and LICM to them.
     ARGUMENT = auto()  # the address of the arguments; detail: a position in `Kernel.arguments`
     ADD = auto()  # integers wrap
     SUBTRACT = auto()
@@ -92,7 +92,7 @@ class Opcode(Enum):
 class Block:
     statements: list[Value | Loop | While | If] = field(default_factory=list)
     depth: int = 0
-    #: The pure instructions of this block, by what they compute.
+    #: For CSE: the pure instructions of this block, by what they compute.
     known: dict[object, Value] = field(default_factory=dict, repr=False)
 
 
@@ -106,7 +106,7 @@ class Loop:
     body: Block
     #: Whether the body is known to run at least once.
     is_entered: bool = False
-    #: How many turns a GPU's compiler should lay end to end. None leaves it to choose.
+    #: How many iterations a GPU's compiler should unroll. None leaves it to choose.
     unroll: int | None = None
 
 
@@ -147,7 +147,7 @@ class Buffer:
         return self.count * self.dtype.itemsize
 
 
-#: Where a kernel reports a fault: its number in `Kernel.faults`, from 1, and then the value to blame.
+#: Where a kernel reports a fault: its number in `Kernel.faults`, from 1, and then the bad value.
 STATUS = Buffer("status", INT64, 2)
 
 #: A counter that outlives a run and starts anywhere. Each fresh key for random numbers takes its next value.
@@ -157,16 +157,16 @@ ENTROPY = Buffer("entropy", INT64, 1)
 THREADS = Symbol("threads", lowest=1, below=1 << 16, guess=4)
 
 #: The most bytes that a GPU's work-item moves in one load or store.
-WIDEST_ACCESS = 16
+MAX_ACCESS_BYTES = 16
 
 
 class Fault(NamedTuple):
-    """An error that a kernel can report. In the message, `{0}` is the value to blame and the rest are `sizes`."""
+    """An error that a kernel can report. In the message, `{0}` is the bad value and the rest are `sizes`."""
 
     message: str
     sizes: tuple[Size, ...] = ()
     origins: tuple[str, ...] = ()
-    #: The name of a tensor, if storing that in a wider type is all that is needed.
+    #: The name of a tensor, if keeping that in fp32 is all that is needed.
     overflowed: str | None = None
 
 

@@ -36,7 +36,7 @@ class Variable:
 
 
 class Pointer:
-    """Elements in memory. Reading widens a narrow type, and writing rounds to it."""
+    """Elements in memory. A load upcasts a storage type, and a store downcasts to it."""
 
     def __init__(self, base: Value, dtype: DType, offset: Size = 0) -> None:
         self._builder = base.builder
@@ -53,12 +53,12 @@ class Pointer:
 
     @property
     def raw(self) -> Pointer:
-        """The same elements as unsigned integers, which are neither widened nor rounded."""
+        """The same elements as unsigned integers, which are neither upcast nor downcast."""
         return Pointer(self._base, self.dtype.raw, self._offset)
 
     def whole_vector(self) -> Value | None:
         """The address of the current lanes' elements, if they lie side by side and are aligned as a whole."""
-        start, stride, _ = self._analyse(0)
+        start, stride, _ = self._analyze(0)
         return start if stride == 1 and self._is_aligned(0, self._builder.lanes) else None
 
     @property
@@ -72,9 +72,9 @@ class Pointer:
 
     def __getitem__(self, offset: Size) -> Value:
         k = self._builder
-        start, stride, offsets = self._analyse(offset)
+        start, stride, offsets = self._analyze(offset)
         if offsets is not None:
-            return self._widen(k.effect(Opcode.GATHER, self._held(k.lanes), start, offsets, *self._mask()))
+            return self._upcast(k.effect(Opcode.GATHER, self._held(k.lanes), start, offsets, *self._mask()))
 
         def scalar() -> Value:
             return k.effect(Opcode.LOAD, self._held(1), start)
@@ -83,12 +83,12 @@ class Pointer:
             is_aligned = self._is_aligned(offset, k.lanes)
             return k.effect(Opcode.LOAD, self._held(k.lanes), start, *self._mask(), detail=is_aligned)
 
-        return self._widen(k.choose(stride, vector, scalar))
+        return self._upcast(k.choose(stride, vector, scalar))
 
     def __setitem__(self, offset: Size, operand: Operand) -> None:
         k = self._builder
-        value = self._narrow(operand)
-        start, stride, offsets = self._analyse(offset)
+        value = self._downcast(operand)
+        start, stride, offsets = self._analyze(offset)
         if stride == 1 and k.active and not (k.target.has_masks or k.target.gpu):
             self._store_first(k.active, start, value.splat(k.lanes))
         elif stride == 1:
@@ -103,16 +103,16 @@ class Pointer:
     def load(self, offset: Size, lanes: int) -> Value:
         """Neighbouring elements, whatever the current lanes and mask are."""
         address, is_aligned = (self + offset).address, self._is_aligned(offset, lanes)
-        return self._widen(self._builder.effect(Opcode.LOAD, self._held(lanes), address, detail=is_aligned))
+        return self._upcast(self._builder.effect(Opcode.LOAD, self._held(lanes), address, detail=is_aligned))
 
     def store(self, offset: Size, value: Value) -> None:
         """Write all the value's lanes side by side, whatever the current lanes and mask are."""
         address, is_aligned = (self + offset).address, self._is_aligned(offset, value.lanes)
-        self._builder.effect(Opcode.STORE, None, address, self._narrow(value), detail=is_aligned)
+        self._builder.effect(Opcode.STORE, None, address, self._downcast(value), detail=is_aligned)
 
     def prefetch(self, offset: Size, level: Literal[1, 2]) -> None:
         """Start to fetch what the first lane points to. That may lie anywhere."""
-        self._builder.effect(Opcode.PREFETCH, None, self._analyse(offset)[0], detail=level)
+        self._builder.effect(Opcode.PREFETCH, None, self._analyze(offset)[0], detail=level)
 
     def atomic(
         self, action: Literal["load", "store", "add", "exchange", "compare_exchange"], *values: Operand
@@ -130,7 +130,7 @@ class Pointer:
             self._builder.effect(Opcode.STORE, None, Pointer(start, self.dtype, done).address, piece)
             done += piece.lanes
 
-    def _analyse(self, offset: Size) -> tuple[Value, Size, Value | None]:
+    def _analyze(self, offset: Size) -> tuple[Value, Size, Value | None]:
         """Where lane 0 points, and then either a stride that is 0 or 1, or each lane's own offset from there."""
         k = self._builder
         offset = k.indices.expand(self._offset + offset)
@@ -179,10 +179,10 @@ class Pointer:
     def _held(self, lanes: int) -> Type:
         return Type(self.dtype.raw if self.dtype.is_narrow or self.dtype is BOOL else self.dtype, lanes)
 
-    def _widen(self, held: Value) -> Value:
+    def _upcast(self, held: Value) -> Value:
         return narrow.widen(held, self.dtype) if self.dtype.is_narrow else held.to(self.dtype)
 
-    def _narrow(self, operand: Operand) -> Value:
+    def _downcast(self, operand: Operand) -> Value:
         value = self._builder.value(operand, self.dtype.computed)
         if value.dtype is not self.dtype.computed:
             raise CompilerError(f"a value of type {value.type} was stored as {self.dtype}")

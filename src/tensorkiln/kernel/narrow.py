@@ -1,4 +1,4 @@
-"""Conversions between narrow types, which only memory holds, and the types that compute with them.
+"""Upcasts and downcasts between storage types, which only memory holds, and the types that compute with them.
 
 They agree with NumPy and `ml_dtypes` bit for bit, except in the payload of a NaN.
 """
@@ -61,7 +61,7 @@ def widen(bits: Value, dtype: DType) -> Value:
     if dtype is DType.FLOAT8_E8M0FNU:
         power = where(code.equals(0), 2.0**-_BIAS, (code << FRACTION_BITS).bitcast(FLOAT32))
         return where(code.equals(0xFF), math.nan, power)
-    return _widen_float(code, _FORMATS[dtype], 1 << (dtype.bits - 1))
+    return _upcast_float(code, _FORMATS[dtype], 1 << (dtype.bits - 1))
 
 
 def pack(value: Value, dtype: DType) -> Value:
@@ -78,29 +78,29 @@ def pack(value: Value, dtype: DType) -> Value:
         nearest = where(value < 1.5 * 2.0**-_BIAS, 0, (bits + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS)
         code = where(value > 0, nearest, 0xFF)
     else:
-        code = _pack_float(value, _FORMATS[dtype], 1 << (dtype.bits - 1))
+        code = _downcast_float(value, _FORMATS[dtype], 1 << (dtype.bits - 1))
     return code.to(dtype.raw)
 
 
-def _widen_float(code: Value, form: _Format, sign: int) -> Value:
-    size = code & (sign - 1)
-    denormal = size.to(FLOAT32) * form.least_denormal
-    bits = where(size < 1 << form.fraction_bits, denormal.bitcast(INT32), (size << form.shift) + form.rebias)
+def _upcast_float(code: Value, form: _Format, sign: int) -> Value:
+    magnitude = code & (sign - 1)
+    denormal = magnitude.to(FLOAT32) * form.least_denormal
+    bits = where(magnitude < 1 << form.fraction_bits, denormal.bitcast(INT32), (magnitude << form.shift) + form.rebias)
     if form.reserved == "exponent":
-        bits = where(size >= sign - (1 << form.fraction_bits), bits | _INFINITY, bits)
+        bits = where(magnitude >= sign - (1 << form.fraction_bits), bits | _INFINITY, bits)
     elif form.reserved != "nothing":
-        is_nan = size.equals(sign - 1) if form.reserved == "ones" else code.equals(sign)
+        is_nan = magnitude.equals(sign - 1) if form.reserved == "ones" else code.equals(sign)
         bits = where(is_nan, _INFINITY | 1 << (FRACTION_BITS - 1), bits)
     return (bits | (code & sign) << (32 - sign.bit_length())).bitcast(FLOAT32)
 
 
-def _pack_float(value: Value, form: _Format, sign: int) -> Value:
-    size = abs(value)
+def _downcast_float(value: Value, form: _Format, sign: int) -> Value:
+    magnitude = abs(value)
     # Beside this number, a float32's last bit is worth one least denormal.
-    rounder = size.builder.value(form.least_denormal * 2**FRACTION_BITS, FLOAT32)
-    denormal = (size + rounder).bitcast(INT32) - rounder.bitcast(INT32)
-    normal = _shift_rounding(size.bitcast(INT32) - form.rebias, form.shift)
-    code = where(size < 2.0 ** (1 - form.bias), denormal, normal)
+    rounder = magnitude.builder.value(form.least_denormal * 2**FRACTION_BITS, FLOAT32)
+    denormal = (magnitude + rounder).bitcast(INT32) - rounder.bitcast(INT32)
+    normal = _shift_rounding(magnitude.bitcast(INT32) - form.rebias, form.shift)
+    code = where(magnitude < 2.0 ** (1 - form.bias), denormal, normal)
     signs = (value.bitcast(INT32) >> 31) & sign
     match form.reserved:
         case "exponent":

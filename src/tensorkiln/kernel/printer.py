@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensorkiln.kernel.ir import Block, Function, If, Loop, Opcode
-from tensorkiln.kernel.usage import Usage
+from tensorkiln.kernel.liveness import Usage
 from tensorkiln.kernel.values import Value
 
 _SIGNS = {
@@ -24,7 +24,7 @@ _PREFIXES = {Opcode.PARAMETER: "p", Opcode.COUNTER: "i", Opcode.VARIABLE: "cell"
 
 
 def format_function(function: Function) -> str:
-    """Leaves out the instructions whose results nothing uses, as the emitters do."""
+    """Leaves out dead instructions, as the emitters do."""
     return Printer(function).text
 
 

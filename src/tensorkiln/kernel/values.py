@@ -207,21 +207,21 @@ def round_to(x: Value, mode: Literal["floor", "ceil", "trunc", "even"]) -> Value
         return x.builder.pure(Opcode.ROUND, x.type, x, detail=mode)
     # From here on floats are whole, so adding this number rounds away the fraction of a smaller one.
     whole_from = 2.0 ** (23 if x.dtype.bits == 32 else 52)
-    size = abs(x)
-    nearest = where(size < whole_from, size + whole_from - whole_from, size)
+    magnitude = abs(x)
+    nearest = where(magnitude < whole_from, magnitude + whole_from - whole_from, magnitude)
     if mode == "trunc":
-        nearest = where(nearest > size, nearest - 1, nearest)
+        nearest = where(nearest > magnitude, nearest - 1, nearest)
     nearest = copy_sign(nearest, x)
     if mode == "floor":
         return where(nearest > x, nearest - 1, nearest)
     return copy_sign(where(nearest < x, nearest + 1, nearest), x) if mode == "ceil" else nearest
 
 
-def copy_sign(size: Value, sign: Value) -> Value:
+def copy_sign(magnitude: Value, sign: Value) -> Value:
     """The float with the magnitude of one and the sign of the other."""
-    raw = size.dtype.raw
+    raw = magnitude.dtype.raw
     top = 1 << (raw.bits - 1)
-    return ((size.bitcast(raw) & (top - 1)) | (sign.bitcast(raw) & top)).bitcast(size.dtype)
+    return ((magnitude.bitcast(raw) & (top - 1)) | (sign.bitcast(raw) & top)).bitcast(magnitude.dtype)
 
 
 def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
@@ -232,7 +232,7 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
 
 
 def fold_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine all lanes into a scalar, by halves."""
+    """A horizontal reduction: combine all lanes into a scalar, by halves."""
     if x.lanes == 1:
         return x
     half = x.lanes // 2

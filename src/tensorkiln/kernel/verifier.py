@@ -1,4 +1,4 @@
-"""Checking that a function keeps the rules of the loop IR."""
+"""The verifier of the loop IR: dominance and types."""
 
 from __future__ import annotations
 

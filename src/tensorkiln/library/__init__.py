@@ -1,1 +1,1 @@
-"""Tuned kernels, written in the kernel language. `plan` says how one meets the schedule."""
+"""The kernel library: hand-tuned kernels, written in the kernel language. `plan` is their interface to the schedule."""

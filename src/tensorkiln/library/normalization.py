@@ -1,4 +1,4 @@
-"""Norms and softmax, for any target that can sweep the rows of a tensor."""
+"""Row reductions, and the norm and softmax kernels that CPUs and GPUs build on them."""
 
 from __future__ import annotations
 
@@ -10,25 +10,25 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value, greater, math, sqrt, where
-from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, innermost, stacked
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, innermost, stacked
 from tensorkiln.sizes import Index, Shape
 from tensorkiln.targets import Target
 
 Combine = Callable[[Value, Value], Value]
 
 
-class RowSweep:
-    """Visits a tensor row by row, a row being all the elements along some axes."""
+class RowReduction:
+    """Reduces a tensor row by row, a row being all the elements along the reduced axes."""
 
     def __init__(self, k: KernelBuilder, shape: Shape, order: Order, axes: Sequence[int]) -> None:
         self._k, self._shape = k, shape
         self._kept = [axis for axis in order if axis not in axes and shape[axis] != 1]
-        self._swept = [axis for axis in order if axis in axes and shape[axis] != 1]
-        self._is_along = innermost(order, shape) in self._swept
+        self._reduced = [axis for axis in order if axis in axes and shape[axis] != 1]
+        self._is_along = innermost(order, shape) in self._reduced
         self.length = sizes.product(shape[axis] for axis in axes)
 
     @classmethod
-    def of(cls, k: KernelBuilder, x: Source, axes: Sequence[int]) -> Self:
+    def of(cls, k: KernelBuilder, x: Accessor, axes: Sequence[int]) -> Self:
         return cls(k, x.shape, x.order, axes)
 
     def rows(self, cost: int) -> Iterator[Index]:
@@ -41,14 +41,14 @@ class RowSweep:
     def fold_each(
         self, row: Index, terms: Callable[[Index], list[Value]], combine: Combine, starts: list[float], dtype: DType
     ) -> list[Value]:
-        """Combine each of several terms over the row, in one sweep."""
+        """Reduce each of several terms over the row, in one pass."""
         raise NotImplementedError
 
     def fold(self, row: Index, term: Callable[[Index], Value], combine: Combine, start: float, dtype: DType) -> Value:
         return self.fold_each(row, lambda index: [term(index)], combine, [start], dtype)[0]
 
-    def moments(self, row: Index, x: Source, *, is_centered: bool) -> tuple[Value, Value]:
-        """The mean, or zero, and the mean square about it. The shortcut through the plain mean square cancels badly."""
+    def moments(self, row: Index, x: Accessor, *, is_centered: bool) -> tuple[Value, Value]:
+        """The mean, or zero, and the variance about it. It takes two passes, since `E[x²] - E[x]²` cancels badly."""
         dtype = x.dtype.computed
         length = self._k.value(self.length, dtype)
         mean = (
@@ -62,43 +62,43 @@ def statistics_order(order: Order) -> Order:
     return stacked(tuple(axis for axis in order if axis != len(order) - 1))
 
 
-def plan_normalize(kind: type[RowSweep], node: Node, target: Target) -> Plan:
+def plan_normalize(kind: type[RowReduction], node: Node, target: Target) -> Plan:
     norm, (tensor,) = node.operator, node.inputs
     assert isinstance(norm, ops.Normalize)
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        store, sweep = epilogue(x.order), kind.of(k, x, norm.axes)
-        for row in sweep.rows(cost=12):
-            mean, variance = sweep.moments(row, x, is_centered=norm.is_centered)
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
+        store, reducer = epilogue(x.order), kind.of(k, x, norm.axes)
+        for row in reducer.rows(cost=12):
+            mean, variance = reducer.moments(row, x, is_centered=norm.is_centered)
             scale = 1 / sqrt(variance + norm.epsilon)
-            for index in sweep.elements(row):
+            for index in reducer.elements(row):
                 store(index, (x[index] - mean) * scale)
 
     return Plan("norm", [Read(tensor)], build, 6 * tensor.count)
 
 
-def plan_softmax(kind: type[RowSweep], node: Node, target: Target) -> Plan:
+def plan_softmax(kind: type[RowReduction], node: Node, target: Target) -> Plan:
     softmax, (tensor,) = node.operator, node.inputs
     assert isinstance(softmax, ops.Softmax)
     dtype = tensor.dtype.computed
     exp = math.exp_nonpositive if dtype.bits == 32 else math.exp
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        store, sweep = epilogue(x.order), kind.of(k, x, (softmax.axis,))
-        for row in sweep.rows(cost=24):
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
+        store, reducer = epilogue(x.order), kind.of(k, x, (softmax.axis,))
+        for row in reducer.rows(cost=24):
             # A NaN may slip past the maximum, but not past the sum.
-            top = sweep.fold(row, x.__getitem__, greater, dtype.lowest, dtype)
+            row_max = reducer.fold(row, x.__getitem__, greater, dtype.lowest, dtype)
 
-            def total(term: Callable[[Value], Value], row: Index = row, top: Value = top) -> Value:
-                return sweep.fold(row, lambda index: term(x[index] - top), operator.add, 0, dtype)
+            def total(term: Callable[[Value], Value], row: Index = row, row_max: Value = row_max) -> Value:
+                return reducer.fold(row, lambda index: term(x[index] - row_max), operator.add, 0, dtype)
 
             if softmax.is_log:
                 ties = total(lambda shifted: shifted.equals(0).to(dtype))
                 scale = math.log1p(ties - 1 + total(lambda shifted: where(shifted.equals(0), 0, exp(shifted))))
             else:
                 scale = 1 / total(exp)
-            for index in sweep.elements(row):
-                shifted = x[index] - top
+            for index in reducer.elements(row):
+                shifted = x[index] - row_max
                 store(index, shifted - scale if softmax.is_log else exp(shifted) * scale)
 
     return Plan("softmax", [Read(tensor)], build, 24 * tensor.count)

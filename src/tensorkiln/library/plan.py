@@ -1,4 +1,4 @@
-"""How a tuned kernel meets the schedule: what it reads, and how its results leave it."""
+"""The interface between a library kernel and the schedule: operands and their layouts, the epilogue, and split-K."""
 
 from __future__ import annotations
 
@@ -26,15 +26,15 @@ class Read(NamedTuple):
     #: The layout that suits the kernel best, and how many of its innermost axes must really lie so, without gaps.
     order: Order | None = None
     dense_axes: int = 0
-    #: Whether a kernel that reads through `pointer` heeds its type, so that fp32 may be stored in 16 bits.
-    widens: bool = False
+    #: Whether a kernel that reads through `pointer` upcasts what it loads, so that fp32 may be stored in 16 bits.
+    upcasts: bool = False
 
     @staticmethod
     def dense(tensor: Tensor) -> Read:
         return Read(tensor, order=row_major(tensor.rank), dense_axes=tensor.rank)
 
 
-class Source(Operand, Protocol):
+class Accessor(Operand, Protocol):
     """An operand, with what a tuned kernel may want to know of it."""
 
     @property
@@ -52,7 +52,7 @@ class Source(Operand, Protocol):
         """Where an element lies. Only for an operand that was read with an `order`."""
 
 
-#: Takes one element through whatever was fused behind the kernel, and writes all that must be kept.
+#: Applies the fused epilogue to one element of the result, and writes the tensors that are stored.
 Store: TypeAlias = Callable[[Index, Value], None]
 
 #: Called once by a kernel, with the order in which it makes its result. Layouts are chosen to suit.
@@ -60,12 +60,12 @@ Epilogue: TypeAlias = Callable[[Order], Store]
 
 
 class SplitK(NamedTuple):
-    """Work that is cut into parts, so that more cores can share it, and joined by a second dispatch."""
+    """A reduction split over several tasks, whose partial results a second dispatch combines in a fixed order."""
 
-    #: The results of all the parts. The first dispatch's epilogue stores them as they come.
+    #: The partial results of all the splits. The first dispatch stores them with no epilogue.
     partials: TensorType
-    #: `join(k, epilogue, partials)` makes the node's result from them.
-    join: Callable[[KernelBuilder, Epilogue, Source], None]
+    #: `combine(k, epilogue, partials)` makes the node's result from them.
+    combine: Callable[[KernelBuilder, Epilogue, Accessor], None]
 
 
 @dataclass
@@ -74,11 +74,11 @@ class Plan:
 
     kind: str
     reads: list[Read]
-    #: `build(k, epilogue, *sources)`, with a `Source` for each of the reads. The epilogue takes the node's first
+    #: `build(k, epilogue, *sources)`, with a `Accessor` for each of the reads. The epilogue takes the node's first
     #: result. If it has more, an `ops.Result` for each follows the sources.
     build: Callable[..., None]
     flops: Size = 0
-    split: SplitK | None = None
+    split_k: SplitK | None = None
 
 
 #: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.
@@ -86,7 +86,7 @@ Planners: TypeAlias = Mapping[type[Operator], tuple[Callable[[Node, Target], Pla
 
 
 def as_stored(weights: Tensor) -> Tensor:
-    """Weights that are only widened from 16 bits, as they were before. A kernel can widen them as it loads."""
+    """Undo an upcast of 16-bit weights to fp32, for a kernel that can upcast them as it loads."""
     if weights.node and weights.is_constant and isinstance(weights.operator, Cast) and weights.dtype is FLOAT32:
         (source,) = weights.node.inputs
         return source if source.dtype in HALVES else weights

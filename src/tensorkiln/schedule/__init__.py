@@ -1,4 +1,4 @@
-"""From a graph to a host program: kernel choice, fusion, layouts, and loops for generated kernels."""
+"""The schedule, from a graph to a host program: kernel selection, fusion, layout assignment and generated loops."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ from tensorkiln.host.program import Port, Program, Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import row_major
 from tensorkiln.ops.control.operators import If, Loop
-from tensorkiln.schedule.aliasing import find_rooms, with_room
-from tensorkiln.schedule.context import Context, Handler
-from tensorkiln.schedule.control import schedule_if, schedule_loop
+from tensorkiln.schedule.aliasing import find_aliases, with_alias
 from tensorkiln.schedule.cpu import CpuProcessor
 from tensorkiln.schedule.gpu import GpuProcessor
-from tensorkiln.schedule.scheduler import Scheduler
-from tensorkiln.schedule.selection import expand_composites
-from tensorkiln.schedule.storage import HalfStorage
+from tensorkiln.schedule.half_storage import HalfStorage
+from tensorkiln.schedule.places import Context, Handler
+from tensorkiln.schedule.processor import expand_composites
+from tensorkiln.schedule.scheduler import Scheduler, schedule_if, schedule_loop
 from tensorkiln.sizes import product
 from tensorkiln.targets import Target
 
@@ -33,13 +32,13 @@ def new_context(target: Target) -> Context:
 def schedule(network: Network, context: Context) -> Program:
     graph = network.graph
     expand_composites(graph, context.processor)
-    rooms, inputs = find_rooms(graph), []
+    aliases, inputs = find_aliases(graph), []
     for (name, type, labels), tensor in zip(network.inputs, graph.inputs, strict=True):
         stored = Stored(name, Buffer(name, type.dtype, type.count), type.shape, row_major(type.rank))
-        inputs.append(Port(with_room(stored, rooms.get(tensor)), labels))
+        inputs.append(Port(with_alias(stored, aliases.get(tensor)), labels))
     # Passes may have respelled the inputs' sizes, given what the checks ensure.
-    places = [replace(port.tensor, shape=tensor.shape) for port, tensor in zip(inputs, graph.inputs, strict=True)]
-    scheduler = Scheduler(context, graph, places, rooms)
+    respelled = [replace(port.tensor, shape=tensor.shape) for port, tensor in zip(inputs, graph.inputs, strict=True)]
+    scheduler = Scheduler(context, graph, respelled, aliases)
     results = scheduler.run()
 
     outputs, taken = [], {port.tensor.buffer for port in inputs}

@@ -1,4 +1,4 @@
-"""What happens to each element that an anchor makes."""
+"""Epilogue fusion: the elementwise work that a kernel applies to each element of its result, before it stores any."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from tensorkiln.host.program import Stored
 from tensorkiln.kernel import Value
 from tensorkiln.library.plan import Order, innermost
 from tensorkiln.schedule.fusion import Fusion, Group
+from tensorkiln.schedule.half_storage import Storage, store
 from tensorkiln.schedule.layout import new_stored, order_following
-from tensorkiln.schedule.operands import Fused
-from tensorkiln.schedule.storage import Storage, store
+from tensorkiln.schedule.operands import FusedKernel
 from tensorkiln.sizes import Index, guess
 
 #: An output in another order is written in place if a vector holds only this many elements, and else is copied.
-_MOST_SCATTERED = 4
+_MAX_SCATTERED = 4
 
 
-class Epilogue:
+class FusedEpilogue:
     def __init__(
-        self, fused: Fused, group: Group, fusion: Fusion, outputs: Mapping[Tensor, object], storage: Storage
+        self, fused: FusedKernel, group: Group, fusion: Fusion, outputs: Mapping[Tensor, object], storage: Storage
     ) -> None:
         self._storage = storage
         self._fused, self._group, self._fusion, self._outputs = fused, group, fusion, outputs
@@ -32,19 +32,19 @@ class Epilogue:
         self._members = [tensor for tensor in group.members if tensor in needed]
         self.writes: dict[Tensor, Stored] = {}
 
-    def arrange(self, order: Order) -> Epilogue:
+    def arrange(self, order: Order) -> FusedEpilogue:
         """Choose the layouts of what is stored, for a kernel whose loops run in this order."""
         loops = tuple(self._group.index[axis] for axis in order)
         shape = self._members[0].shape
-        is_thin = (inner := innermost(order, shape)) is None or guess(shape[inner]) <= _MOST_SCATTERED
+        is_thin = (inner := innermost(order, shape)) is None or guess(shape[inner]) <= _MAX_SCATTERED
         for tensor in self._members:
             if tensor in self._fusion.stored:
                 natural = order_following(self._group.members[tensor], loops)
-                wish = self._fusion.shape_options.get(tensor, natural)
-                is_free = innermost(wish, tensor.shape) == innermost(natural, tensor.shape)
+                preferred = self._fusion.preferred_layouts.get(tensor, natural)
+                is_free = innermost(preferred, tensor.shape) == innermost(natural, tensor.shape)
                 is_scattered = is_thin and tensor in self._outputs
                 self.writes[tensor] = new_stored(
-                    tensor, wish if is_free or is_scattered else natural, self._storage.get(tensor)
+                    tensor, preferred if is_free or is_scattered else natural, self._storage.get(tensor)
                 )
         return self
 

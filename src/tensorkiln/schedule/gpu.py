@@ -9,12 +9,11 @@ from tensorkiln.graph import Node
 from tensorkiln.host.program import Check, Stored
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.gpu import PLANNERS
-from tensorkiln.library.gpu.partition import is_filled_by, lanes_dividing, spread, with_lane
+from tensorkiln.library.gpu.partition import is_filled_by, lanes_dividing, parallel_for, with_lane
 from tensorkiln.library.plan import Store
 from tensorkiln.runtime.abi import MOST_DEVICE_ELEMENTS
-from tensorkiln.schedule.budget import KernelBudget, concatenate_in_rounds
-from tensorkiln.schedule.processor import Processor
-from tensorkiln.schedule.walks import Walk, extents_of, index_at
+from tensorkiln.schedule.fusion import ArgumentLimit, concatenate_in_rounds
+from tensorkiln.schedule.processor import LoopNest, Processor, extents_of, index_at
 from tensorkiln.sizes import Index, Size, ceil_divide
 
 #: A GPU fetches memory in sectors of this many 32-bit elements.
@@ -26,8 +25,10 @@ _TOO_MANY = (
 
 
 class GpuProcessor(Processor):
+    """Each element of a generated kernel, or each short vector, has a work-item."""
+
     planners = PLANNERS
-    budget = KernelBudget
+    fusion_limit = ArgumentLimit
     rules = (concatenate_in_rounds,)
 
     def checks_for(self, nodes: Sequence[Node], stored: Sequence[Stored]) -> Iterator[Check]:
@@ -38,23 +39,24 @@ class GpuProcessor(Processor):
                 if extent not in counts and (fits := sizes.less(extent, MOST_DEVICE_ELEMENTS)) != 1:
                     yield Check(fits, _TOO_MANY, (extent,), node.origins)
 
-    def map_elements(self, k: KernelBuilder, walk: Walk, store: Store, cost: int) -> None:
+    def map_elements(self, k: KernelBuilder, nest: LoopNest, store: Store, cost: int) -> None:
         """If loads run across the stores, neighbouring items take a small rectangle, so that both use whole sectors."""
-        source, _, runs, across = walk
+        source, _, loops, load_loop = nest
         if 0 in source.shape:
             return
-        runs = [*(run for run in runs[:-1] if run is not across), across or [], *(runs[-1:] or [[]])]
-        *outer, height, width = extents_of(source.shape, runs)
+        loops = [*(loop for loop in loops[:-1] if loop is not load_loop), load_loop or [], *(loops[-1:] or [[]])]
+        *outer, height, width = extents_of(source.shape, loops)
         lanes = lanes_dividing(width) if is_filled_by(k.target, sizes.product(source.shape) // 4) else 1
-        band = sizes.minimum(height, _SECTOR) if isinstance(height, int) and height else _SECTOR
-        for *position, top, vector, step in spread(k, (*outer, ceil_divide(height, band), width // lanes, band)):
-            with k.when(1 if height % band == 0 else sizes.less(top * band + step, height)), k.vector(lanes):
-                row = k.let(top * band + step, below=height)
-                index = index_at(source.shape, runs, (*position, row, *with_lane(k, (vector,), (width,))))
+        tile_rows = sizes.minimum(height, _SECTOR) if isinstance(height, int) and height else _SECTOR
+        units = (*outer, ceil_divide(height, tile_rows), width // lanes, tile_rows)
+        for *position, top, vector, step in parallel_for(k, units):
+            with k.when(1 if height % tile_rows == 0 else sizes.less(top * tile_rows + step, height)), k.vector(lanes):
+                row = k.let(top * tile_rows + step, below=height)
+                index = index_at(source.shape, loops, (*position, row, *with_lane(k, (vector,), (width,))))
                 store(index, source[index])
 
     def procedure_indices(self, k: KernelBuilder, node: Node, procedure: ops.Procedure) -> Iterator[Index]:
-        return spread(k, procedure.finest_space(*(tensor.type for tensor in node.inputs)))
+        return parallel_for(k, procedure.finest_space(*(tensor.type for tensor in node.inputs)))
 
 
 def _extents(node: Node) -> Iterator[Size]:

@@ -1,4 +1,4 @@
-"""How tensors lie in memory. The graph has no layouts: each stored tensor takes the one that its kernels favour."""
+"""Layout assignment. The graph has no layouts: each stored tensor takes the order of axes that its kernels favour."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import Order, row_major
 from tensorkiln.sizes import Index, Shape, Size, Symbol, guess, symbols_of
 from tensorkiln.sizes.division import Quotient
-from tensorkiln.sizes.interning import remembered
-from tensorkiln.sizes.polynomial import atoms_of
+from tensorkiln.sizes.polynomial import atoms_of, memoized
 
 
 def name_of(tensor: Tensor) -> str:
@@ -43,7 +42,7 @@ def look_through_views(tensor: Tensor, index: Index) -> tuple[Tensor, Index]:
 
 
 def order_following(index: Index, loops: Index) -> Order:
-    """The layout in which an index walks forward through memory, as these loops run, outermost first."""
+    """The layout in which an index moves forward through memory, as these loops run, outermost first."""
     depths = {sizes.as_atom(loop): depth for depth, loop in enumerate(loops)}
 
     def rank(axis: int) -> tuple[int, int]:
@@ -53,7 +52,7 @@ def order_following(index: Index, loops: Index) -> Order:
     return tuple(sorted(range(len(index)), key=rank))
 
 
-@remembered
+@memoized
 def _coarseness(size: Size) -> int:
     """How many steps of a loop one step of this takes."""
     inner = (
@@ -105,7 +104,7 @@ class Footprint:
                 order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
         return tuple(order)
 
-    def can_join(self, outer: int, inner: int) -> bool:
+    def can_coalesce(self, outer: int, inner: int) -> bool:
         """Whether one loop can run over both axes with no division."""
         if not self.consulted.isdisjoint(symbols_of(self.index[outer], self.index[inner])):
             return False

@@ -1,4 +1,4 @@
-"""Tensors as one kernel sees them: loads of what is stored, and the arithmetic of what is not."""
+"""Producer fusion inside one kernel: a stored tensor is loaded, and any other is computed where it is read."""
 
 from __future__ import annotations
 
@@ -17,15 +17,17 @@ from tensorkiln.schedule.layout import Footprint, any_index, offset_in
 from tensorkiln.sizes import Expression, Index, Size, symbols_of
 
 
-class Memory(Protocol):
+class Locator(Protocol):
+    """The buffer assignment, as a kernel sees it."""
+
     def find(self, tensor: Tensor) -> Stored | None:
         """Where a tensor is, or None if it is to be computed where it is needed."""
 
 
-class Fused:
-    """Builds the elements of tensors in one kernel, and notes what the kernel comes to hold."""
+class FusedKernel:
+    """Builds the elements of tensors in one kernel, and notes the nodes that it inlines and what it reads."""
 
-    def __init__(self, k: KernelBuilder, memory: Memory) -> None:
+    def __init__(self, k: KernelBuilder, memory: Locator) -> None:
         self.k = k
         self.memory = memory
         self.nodes: dict[Node, None] = {}
@@ -48,7 +50,7 @@ class Fused:
         assert node and isinstance(node.operator, ops.Map)
         self.nodes[node] = None
         outer, self.k.origins = self.k.origins, node.origins
-        value = node.operator.element(self.k, index, *(Source(self, operand) for operand in node.inputs))
+        value = node.operator.element(self.k, index, *(FusedAccessor(self, operand) for operand in node.inputs))
         self.k.origins = outer
         return value
 
@@ -76,10 +78,12 @@ class Fused:
         return tensor, index, self.k.block, self.k.mask
 
 
-class Source:
-    """One tensor of a `Fused`. It is read from `copy` if there is one, and computed in any case if `is_made_here`."""
+class FusedAccessor:
+    """Reads one tensor in a kernel: from `copy` if there is one, and by computing it in any case if `is_made_here`."""
 
-    def __init__(self, fused: Fused, tensor: Tensor, copy: Stored | None = None, *, is_made_here: bool = False) -> None:
+    def __init__(
+        self, fused: FusedKernel, tensor: Tensor, copy: Stored | None = None, *, is_made_here: bool = False
+    ) -> None:
         self._fused, self._tensor, self._copy, self._is_made_here = fused, tensor, copy, is_made_here
         self.dtype, self.shape = tensor.type
 
@@ -89,9 +93,9 @@ class Source:
         return (self._fused.compute if self._is_made_here else self._fused.element)(self._tensor, index)
 
     def pointer(self, index: Index) -> Pointer:
-        place = (self._copy, index) if self._copy else self._fused.locate(self._tensor, index)
-        assert place is not None
-        return self._fused.pointer(*place)
+        location = (self._copy, index) if self._copy else self._fused.locate(self._tensor, index)
+        assert location is not None
+        return self._fused.pointer(*location)
 
     @property
     def storage(self) -> DType:
@@ -110,7 +114,7 @@ class Source:
     def _probe(self) -> _Probe:
         footprint = Footprint(self.shape, any_index(self.shape))
         probe = _Probe(_ProbeBuilder(self._fused.k, footprint), self._fused.memory, footprint)
-        Source(probe, self._tensor, self._copy, is_made_here=self._is_made_here)[footprint.index]
+        FusedAccessor(probe, self._tensor, self._copy, is_made_here=self._is_made_here)[footprint.index]
         return probe
 
     @cached_property
@@ -121,10 +125,10 @@ class Source:
         return self.footprint.depends_on(axis)
 
 
-class Written:
+class ResultAccessor:
     """A tensor that the kernel writes, and may read back."""
 
-    def __init__(self, fused: Fused, stored: Stored) -> None:
+    def __init__(self, fused: FusedKernel, stored: Stored) -> None:
         self._k, self._stored = fused.k, stored
         self.dtype, self.shape = stored.buffer.dtype, stored.shape
 
@@ -154,8 +158,8 @@ class _ProbeBuilder(KernelBuilder):
         return super().value(operand, dtype)
 
 
-class _Probe(Fused):
-    def __init__(self, k: KernelBuilder, memory: Memory, footprint: Footprint) -> None:
+class _Probe(FusedKernel):
+    def __init__(self, k: KernelBuilder, memory: Locator, footprint: Footprint) -> None:
         super().__init__(k, memory)
         self.footprint = footprint
 

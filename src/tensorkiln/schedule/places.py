@@ -1,36 +1,41 @@
-"""Where each tensor lies, and the dispatches that put it there."""
+"""Buffer assignment: where each tensor is stored, which constants become weights, and copies that change layouts."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.graph import Node, Tensor, merge_origins
+from tensorkiln.graph import Node, Operator, Tensor, merge_origins
 from tensorkiln.host.program import Launch, Step, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder
 from tensorkiln.library.plan import Order, Read, row_major
 from tensorkiln.runtime.hooks import VANISHING_FACTOR
-from tensorkiln.schedule.constants import has_vanishing_factor, repeats_elements
-from tensorkiln.schedule.context import Context
+from tensorkiln.schedule.half_storage import HalfStorage, store
 from tensorkiln.schedule.layout import any_index, is_dense, new_stored, offset_in
-from tensorkiln.schedule.operands import Fused, Source
-from tensorkiln.schedule.storage import store
-from tensorkiln.schedule.walks import Walk
+from tensorkiln.schedule.operands import FusedAccessor, FusedKernel
+from tensorkiln.schedule.processor import LoopNest, Processor
 from tensorkiln.sizes import Size, guess
+from tensorkiln.targets import Target
+
+if TYPE_CHECKING:
+    from tensorkiln.schedule.scheduler import Scheduler
 
 
 class Places:
+    """Knows where each tensor is stored, and adds the dispatches that put it there."""
+
     def __init__(
         self, context: Context, inputs: dict[Tensor, Stored], folded: set[Tensor], positions: Mapping[Node, int]
     ) -> None:
         self.context = context
         self.steps: list[Step] = []
-        self._places = inputs
+        self._stored = inputs
         self._folded = folded
         self._positions = positions
         self._copies: dict[tuple[Tensor, Order], Stored] = {}
@@ -39,10 +44,10 @@ class Places:
     def find(self, tensor: Tensor) -> Stored | None:
         if tensor in self._folded and not repeats_elements(tensor):
             return self._weight(tensor, row_major(tensor.rank))
-        return None if isinstance(tensor.operator, ops.View) else self._places.get(tensor)
+        return None if isinstance(tensor.operator, ops.View) else self._stored.get(tensor)
 
     def provide(self, tensor: Tensor, stored: Stored) -> None:
-        self._places[tensor] = stored
+        self._stored[tensor] = stored
         self.context.tensors[stored] = tensor
 
     def dense(self, tensor: Tensor, order: Order | None = None) -> Stored:
@@ -52,16 +57,16 @@ class Places:
             return self._weight(tensor, order)
         index = any_index(tensor.shape)
         wanted = Stored(tensor.name, Buffer("", tensor.dtype, 0), tensor.shape, order)
-        own = self._places.get(tensor)
-        place = (own, index) if own else self._fused("probe").locate(tensor, index)
-        if place and place[0].buffer.dtype is tensor.dtype and offset_in(*place) == offset_in(wanted, index):
-            return replace(wanted, buffer=place[0].buffer)
+        own = self._stored.get(tensor)
+        location = (own, index) if own else self._fused("probe").locate(tensor, index)
+        if location and location[0].buffer.dtype is tensor.dtype and offset_in(*location) == offset_in(wanted, index):
+            return replace(wanted, buffer=location[0].buffer)
         return self._shared_copy(tensor, order, "it is needed whole and in order")
 
     def copy(self, tensor: Tensor, order: Order, reason: str) -> Stored:
         """Add a dispatch that writes the tensor into a new buffer."""
         fused = self._fused("copy")
-        source = Source(fused, tensor, self._places.get(tensor))
+        source = FusedAccessor(fused, tensor, self._stored.get(tensor))
         return self._store_elements(fused, source, tensor, order, reason)
 
     def _shared_copy(self, tensor: Tensor, order: Order, reason: str) -> Stored:
@@ -76,31 +81,37 @@ class Places:
             self.context.weights[stored.buffer] = partial(_compute_weight, tensor, order)
         return self._copies[tensor, order]
 
-    def _source(self, fused: Fused, read: Read) -> Source:
+    def _source(self, fused: FusedKernel, read: Read) -> FusedAccessor:
         tensor, order = read.tensor, read.order
         if order is None:
-            return Source(fused, tensor)
+            return FusedAccessor(fused, tensor)
         if tensor in self._folded:
-            return Source(fused, tensor, self._weight(tensor, order))
+            return FusedAccessor(fused, tensor, self._weight(tensor, order))
         index = any_index(tensor.shape)
-        place = fused.locate(tensor, index)
-        has_right_type = place and (read.widens or place[0].buffer.dtype is tensor.dtype)
+        location = fused.locate(tensor, index)
+        has_right_type = location and (read.upcasts or location[0].buffer.dtype is tensor.dtype)
         if (
-            place
+            location
             and has_right_type
-            and is_dense(offset_in(*place), index, tensor.shape, order[len(order) - read.dense_axes :])
+            and is_dense(offset_in(*location), index, tensor.shape, order[len(order) - read.dense_axes :])
         ):
-            return Source(fused, tensor)
-        return Source(fused, tensor, self._shared_copy(tensor, order, "the next kernel needs another layout"))
+            return FusedAccessor(fused, tensor)
+        return FusedAccessor(fused, tensor, self._shared_copy(tensor, order, "the next kernel needs another layout"))
 
     def _store_elements(
-        self, fused: Fused, source: Source, tensor: Tensor, order: Order, reason: str, dtype: DType | None = None
+        self,
+        fused: FusedKernel,
+        source: FusedAccessor,
+        tensor: Tensor,
+        order: Order,
+        reason: str,
+        dtype: DType | None = None,
     ) -> Stored:
         stored = new_stored(tensor, order, dtype)
         self.context.tensors[stored] = tensor
         cost = sum(guess(cost_of(node)) for node in source.nodes)
-        walk = Walk.of(source, order, joins=True)
-        self.context.processor.map_elements(fused.k, walk, partial(store, fused.k, tensor, stored), cost)
+        nest = LoopNest.of(source, order, coalesces=True)
+        self.context.processor.map_elements(fused.k, nest, partial(store, fused.k, tensor, stored), cost)
         moves_only = all(isinstance(node.operator, ops.View | ops.Concat | ops.Pad) for node in fused.nodes)
         kind = "copy" if moves_only else "elementwise"
         self._launch(
@@ -108,15 +119,15 @@ class Places:
         )
         return stored
 
-    def _fused(self, name: str, node: Node | None = None) -> Fused:
-        fused = Fused(KernelBuilder(self.context.target, name.replace(" ", "_")), self)
+    def _fused(self, name: str, node: Node | None = None) -> FusedKernel:
+        fused = FusedKernel(KernelBuilder(self.context.target, name.replace(" ", "_")), self)
         if node:
             fused.nodes[node], fused.k.origins = None, node.origins
         return fused
 
     def _launch(
         self,
-        fused: Fused,
+        fused: FusedKernel,
         kind: str,
         writes: list[Stored],
         flops: Size,
@@ -146,3 +157,63 @@ def cost_of(node: Node) -> Size:
 
 def _compute_weight(tensor: Tensor, order: Order) -> Array:
     return np.ascontiguousarray(ops.value_of(tensor).transpose(order))
+
+
+Handler = Callable[["Scheduler", Node], None]
+
+
+@dataclass
+class Context:
+    """What the schedules of a graph and of its bodies share."""
+
+    target: Target
+    processor: Processor
+    #: How to schedule each operator that is no kernel. A handler adds steps, and `provide`s the node's results.
+    handlers: Mapping[type[Operator], Handler]
+    weights: dict[Buffer, Callable[[], Array]] = field(default_factory=dict)
+    #: What the passes have to say of a node, such as why it stayed in float.
+    remarks: Mapping[Node, str] = field(default_factory=dict)
+    half_storage: HalfStorage | None = None
+    #: For the diagnostics: the nodes inside each dispatch, and the tensor in each buffer.
+    nodes: dict[Launch, list[Node]] = field(default_factory=dict)
+    tensors: dict[Stored, Tensor] = field(default_factory=dict)
+
+
+#: A constant may outgrow what it is made from by this many elements and this factor. Past that it is computed in
+#: each run, so a broadcast of one number never fills the artifact.
+_FREE_ELEMENTS = 1 << 20
+_MAX_GROWTH = 8
+
+
+def find_folded(nodes: Iterable[Node]) -> set[Tensor]:
+    """Constant folding: the tensors that are computed at compile time, and stored as weights."""
+    made_from: dict[Tensor, int] = {}
+    folded = set()
+    for node in nodes:
+        if not all(tensor.is_constant for tensor in node.outputs) or not all(x in made_from for x in node.inputs):
+            continue
+        for tensor in node.outputs:
+            count = guess(tensor.count)
+            is_own_source = isinstance(node.operator, ops.Constant | ops.Pad)
+            source = count if is_own_source else sum(made_from[x] for x in node.inputs)
+            if count <= _FREE_ELEMENTS + _MAX_GROWTH * source:
+                folded.add(tensor)
+            # A broadcast that is too large to store can still be an operand of something that is not.
+            if tensor in folded or isinstance(node.operator, ops.View):
+                made_from[tensor] = min(source, count)
+    return folded
+
+
+def repeats_elements(tensor: Tensor) -> bool:
+    """Whether a chain of views that ends here holds a broadcast, which is better indexed than stored."""
+    while tensor.node and isinstance(tensor.node.operator, ops.View):
+        if guess(tensor.count) > guess(tensor.node.inputs[0].count):
+            return True
+        tensor = tensor.node.inputs[0]
+    return False
+
+
+def has_vanishing_factor(node: Node) -> bool:
+    """Whether it multiplies by a number so small that fp32 cannot hold its square."""
+    factors = map(ops.number_in, node.inputs) if node.operator.kind == "multiply" else ()
+    return any(factor is not None and abs(factor) < 1e-19 for factor in factors)

@@ -1,4 +1,4 @@
-"""From one graph to the steps that compute it."""
+"""The scheduler: from one graph to the steps of the host program. The bodies of `If` and `Loop` are scheduled alike."""
 
 from __future__ import annotations
 
@@ -7,33 +7,32 @@ from dataclasses import replace
 
 from tensorkiln import ops
 from tensorkiln.graph import Graph, Node, Tensor
-from tensorkiln.host.program import Alias, Check, ReadSize, Stored
+from tensorkiln.host import program
+from tensorkiln.host.program import Alias, Carried, Check, Merged, ReadSize, Stacked, Stored
 from tensorkiln.kernel import Value
 from tensorkiln.library.plan import Order, Plan, SplitK, Store, row_major
-from tensorkiln.schedule.aliasing import missing_part, with_room
-from tensorkiln.schedule.constants import find_folded
-from tensorkiln.schedule.context import Context
-from tensorkiln.schedule.epilogue import Epilogue
+from tensorkiln.ops.control.operators import If, Loop
+from tensorkiln.schedule.aliasing import unwritten_slice, with_alias
+from tensorkiln.schedule.epilogue import FusedEpilogue
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.layout import new_stored, offset_in
-from tensorkiln.schedule.operands import Source, Written
-from tensorkiln.schedule.places import Places, cost_of
-from tensorkiln.schedule.selection import choose_plans
-from tensorkiln.schedule.walks import Walk
+from tensorkiln.schedule.operands import FusedAccessor, ResultAccessor
+from tensorkiln.schedule.places import Context, Places, cost_of, find_folded
+from tensorkiln.schedule.processor import LoopNest, choose_plans
 from tensorkiln.sizes import Index, Symbol, guess
 
 
 class Scheduler(Places):
     def __init__(
-        self, context: Context, graph: Graph, inputs: Sequence[Stored], rooms: Mapping[Tensor, Alias] | None = None
+        self, context: Context, graph: Graph, inputs: Sequence[Stored], aliases: Mapping[Tensor, Alias] | None = None
     ) -> None:
         self._outputs = graph.outputs
-        self._rooms = {tensor: room for tensor, room in (rooms or {}).items() if tensor.node}
+        self._aliases = {tensor: alias for tensor, alias in (aliases or {}).items() if tensor.node}
         self._kept = dict(map(_kept_for, graph.outputs))
         nodes, self._plans = choose_plans(graph, context.processor)
         folded = find_folded(nodes)
         self._storage = context.half_storage.choose(nodes, self._plans, graph.outputs) if context.half_storage else {}
-        self._fusion = Fusion(nodes, self._plans, folded, self._kept, context.processor.budget())
+        self._fusion = Fusion(nodes, self._plans, folded, self._kept, context.processor.fusion_limit())
         super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 
     def run(self) -> list[Stored]:
@@ -48,10 +47,10 @@ class Scheduler(Places):
             if node.operator.defines:
                 unknown.difference_update(node.operator.defines)
                 checks = self._check(checks, unknown)
-        return [self._places[x] if x in self._rooms else self._row_major(x) for x in self._outputs]
+        return [self._stored[x] if x in self._aliases else self._row_major(x) for x in self._outputs]
 
     def find(self, tensor: Tensor) -> Stored | None:
-        return self._places.get(tensor) if tensor in self._fusion.opaque else super().find(tensor)
+        return self._stored.get(tensor) if tensor in self._fusion.opaque else super().find(tensor)
 
     def _row_major(self, tensor: Tensor) -> Stored:
         return replace(self.dense(_before_reshapes(tensor)), shape=tensor.shape, order=row_major(tensor.rank))
@@ -67,12 +66,12 @@ class Scheduler(Places):
         operator = node.operator
         if node in self._fusion.groups:
             self._schedule_group(node)
-        elif isinstance(operator, ops.Concat) and node.output in self._rooms:
+        elif isinstance(operator, ops.Concat) and node.output in self._aliases:
             self._schedule_append(node.output)
         elif isinstance(operator, ops.Map):
             tensor, fused = node.output, self._fused("elementwise")
-            source = Source(fused, tensor, is_made_here=True)
-            order = self._fusion.shape_options.get(tensor) or source.order
+            source = FusedAccessor(fused, tensor, is_made_here=True)
+            order = self._fusion.preferred_layouts.get(tensor) or source.order
             reason = self._fusion.reasons.get(tensor, "it is an output")
             self.provide(tensor, self._store_elements(fused, source, tensor, order, reason, self._storage.get(tensor)))
         elif isinstance(operator, ops.Procedure):
@@ -83,59 +82,61 @@ class Scheduler(Places):
             self.context.handlers[type(operator)](self, node)
 
     def _read_size(self, tensor: Tensor, symbol: Symbol) -> None:
-        place = self._fused("probe").locate(tensor, (0,) * tensor.rank)
-        if place and isinstance(position := offset_in(*place), int):
-            self.steps.append(ReadSize(symbol, place[0].buffer, position))
+        location = self._fused("probe").locate(tensor, (0,) * tensor.rank)
+        if location and isinstance(position := offset_in(*location), int):
+            self.steps.append(ReadSize(symbol, location[0].buffer, position))
         else:
             self.steps.append(ReadSize(symbol, self.dense(tensor).buffer))
 
     def _schedule_group(self, node: Node) -> None:
         plan = self._plans.get(node)
-        partials = self._schedule_parts(node, plan, plan.split) if plan and plan.split else None
+        partials = self._schedule_split_k(node, plan, plan.split_k) if plan and plan.split_k else None
         kind = "join" if partials else plan.kind if plan else node.operator.name
         fused = self._fused(kind, node)
-        epilogue = Epilogue(fused, self._fusion.groups[node], self._fusion, self._kept, self._storage)
+        epilogue = FusedEpilogue(fused, self._fusion.groups[node], self._fusion, self._kept, self._storage)
         remarks: tuple[str, ...] = (self.context.remarks[node],) if node in self.context.remarks else ()
         others = {tensor: new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs[1:]}
-        if plan and plan.split and partials:
-            plan.split.join(fused.k, epilogue.arrange, Source(fused, Tensor(plan.split.partials), partials))
+        if plan and plan.split_k and partials:
+            source = FusedAccessor(fused, Tensor(plan.split_k.partials), partials)
+            plan.split_k.combine(fused.k, epilogue.arrange, source)
             flops = partials.buffer.count
         elif plan:
             sources = [self._source(fused, read) for read in plan.reads]
-            plan.build(fused.k, epilogue.arrange, *sources, *(Written(fused, stored) for stored in others.values()))
+            results = [ResultAccessor(fused, stored) for stored in others.values()]
+            plan.build(fused.k, epilogue.arrange, *sources, *results)
             flops = plan.flops
         else:
-            source, cost = Source(fused, node.output, is_made_here=True), cost_of(node)
-            store, walk = epilogue.arrange(source.order), Walk.of(source, source.order, joins=False)
-            self.context.processor.map_elements(fused.k, walk, store, guess(cost))
+            source, cost = FusedAccessor(fused, node.output, is_made_here=True), cost_of(node)
+            store, nest = epilogue.arrange(source.order), LoopNest.of(source, source.order, coalesces=False)
+            self.context.processor.map_elements(fused.k, nest, store, guess(cost))
             flops, remarks = cost * node.output.count, (*remarks, "it has no tuned kernel, and runs as generated loops")
         writes = epilogue.writes | others
         for tensor, stored in writes.items():
             self.provide(tensor, stored)
         self._launch(fused, kind, list(writes.values()), flops, remarks)
 
-    def _schedule_parts(self, node: Node, plan: Plan, split: SplitK) -> Stored:
-        fused, partials = self._fused(plan.kind, node), new_stored(Tensor(split.partials), ())
+    def _schedule_split_k(self, node: Node, plan: Plan, split_k: SplitK) -> Stored:
+        fused, partials = self._fused(plan.kind, node), new_stored(Tensor(split_k.partials), ())
 
         def arrange(order: Order) -> Store:
             partials.order = order
-            return Written(fused, partials).__setitem__
+            return ResultAccessor(fused, partials).__setitem__
 
         plan.build(fused.k, arrange, *(self._source(fused, read) for read in plan.reads))
-        self._launch(fused, plan.kind, [partials], plan.flops, ("it is cut into parts, to occupy more cores",))
+        self._launch(fused, plan.kind, [partials], plan.flops, ("it uses split-K, to occupy more cores",))
         return partials
 
     def _schedule_append(self, tensor: Tensor) -> None:
-        fused, room = self._fused("append"), self._rooms[tensor]
-        stored = with_room(new_stored(tensor, row_major(tensor.rank)), room)
-        part, start = missing_part(tensor, room)
-        source, written = Source(fused, part), Written(fused, stored)
+        fused, alias = self._fused("append"), self._aliases[tensor]
+        stored = with_alias(new_stored(tensor, row_major(tensor.rank)), alias)
+        appended, start = unwritten_slice(tensor, alias)
+        source, written = FusedAccessor(fused, appended), ResultAccessor(fused, stored)
 
         def store(index: Index, value: Value) -> None:
             written[tuple(a + b for a, b in zip(start, index, strict=True))] = value
 
         cost = sum(guess(cost_of(x)) for x in source.nodes)
-        self.context.processor.map_elements(fused.k, Walk.of(source, stored.order, joins=False), store, cost)
+        self.context.processor.map_elements(fused.k, LoopNest.of(source, stored.order, coalesces=False), store, cost)
         self.provide(tensor, stored)
         self._launch(fused, "copy", [stored], 0, ("in a stream, only the new elements are written",), tensor)
 
@@ -146,8 +147,8 @@ class Scheduler(Places):
             results[0] = self.copy(node.inputs[0], results[0].order, f"{procedure.name} changes it in place")
             fused.reads[results[0]] = None
         for index in self.context.processor.procedure_indices(fused.k, node, procedure):
-            sources = [Source(fused, tensor) for tensor in node.inputs]
-            procedure.run(fused.k, index, sources, [Written(fused, stored) for stored in results])
+            sources = [FusedAccessor(fused, tensor) for tensor in node.inputs]
+            procedure.run(fused.k, index, sources, [ResultAccessor(fused, stored) for stored in results])
         for tensor, stored in zip(node.outputs, results, strict=True):
             self.provide(tensor, stored)
         self._launch(fused, procedure.name, results, 0, ())
@@ -172,3 +173,60 @@ def _before_reshapes(tensor: Tensor) -> Tensor:
     while tensor.node and isinstance(tensor.node.operator, ops.Reshape):
         tensor = tensor.node.inputs[0]
     return tensor
+
+
+def schedule_if(outer: Scheduler, node: Node) -> None:
+    operator = node.operator
+    assert isinstance(operator, If)
+    captures = _captures(outer, node.inputs)
+    then, otherwise = (_inner(outer, body, captures) for body in operator.graphs)
+    merged = [
+        Merged(first.buffer, second.buffer, result.buffer)
+        for first, second, result in zip(then.run(), otherwise.run(), _results(outer, node), strict=True)
+    ]
+    merged += map(Merged, operator.then.exports, operator.otherwise.exports, operator.merged)
+    outer.steps.append(program.If(operator.condition, then.steps, otherwise.steps, merged, node.origins))
+
+
+def schedule_loop(outer: Scheduler, node: Node) -> None:
+    loop = node.operator
+    assert isinstance(loop, Loop)
+    body, count = loop.body, loop.carried
+    initial = [outer.dense(tensor) for tensor in node.inputs[:count]]
+    current = [new_stored(tensor, row_major(tensor.rank)) for tensor in body.inputs[:count]]
+    inner = _inner(outer, body, [*current, *_captures(outer, node.inputs[count:])])
+    given, results = inner.run(), _results(outer, node)
+
+    stages = zip(initial, current, given[:count], results[:count], strict=True)
+    carried = [Carried(*(stored.buffer for stored in stage)) for stage in stages]
+    for size, following in zip(loop.carried_sizes, body.exports, strict=False):
+        carried.append(Carried(size.initial, size.current, following, size.final))
+
+    measured = tuple(zip(body.exports[len(loop.carried_sizes) :], loop.measured, strict=True))
+    stacked: list[Stacked] = []
+    for tensor, element, result in zip(body.outputs[count:], given[count:], results[count:], strict=True):
+        if element.buffer.count != tensor.count:
+            element = inner.copy(tensor, element.order, "a loop stacks whole buffers")
+        stacked.append(Stacked(element.buffer, result.buffer, () if stacked else measured))
+    outer.steps.append(
+        program.Loop(
+            loop.limit, loop.condition, loop.iteration, loop.turns, inner.steps, carried, stacked, node.origins
+        )
+    )
+
+
+def _captures(outer: Scheduler, tensors: Sequence[Tensor]) -> list[Stored]:
+    """A body reads a tensor in whatever layout it already has."""
+    return [outer.find(tensor) or outer.dense(tensor) for tensor in tensors]
+
+
+def _inner(outer: Scheduler, body: Graph, buffers: Sequence[Stored]) -> Scheduler:
+    respelled = [replace(stored, shape=tensor.shape) for stored, tensor in zip(buffers, body.inputs, strict=True)]
+    return Scheduler(outer.context, body, respelled)
+
+
+def _results(outer: Scheduler, node: Node) -> list[Stored]:
+    buffers = [new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs]
+    for tensor, stored in zip(node.outputs, buffers, strict=True):
+        outer.provide(tensor, stored)
+    return buffers

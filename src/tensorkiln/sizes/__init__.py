@@ -33,8 +33,8 @@ from tensorkiln.sizes.choices import (
 )
 from tensorkiln.sizes.division import ceil_divide, divide_exactly, recombine, round_up
 from tensorkiln.sizes.indexing import flatten, offset_of, reshape_groups, reshape_index, strides_of, unflatten
+from tensorkiln.sizes.polynomial import evaluate, guess, substitute
 from tensorkiln.sizes.prover import proves_at_most, proves_nonnegative, proves_within, split_linear
-from tensorkiln.sizes.substitution import evaluate, guess, substitute
 
 __all__ = [
     "LARGEST_AXIS",

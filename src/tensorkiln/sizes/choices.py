@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from tensorkiln.sizes.division import split_digits
-from tensorkiln.sizes.interning import intern, remembered
-from tensorkiln.sizes.polynomial import Atom, Size, as_atom, bounds, ordered_terms, product, terms_of
+from tensorkiln.sizes.polynomial import Atom, Size, as_atom, bounds, intern, memoized, ordered_terms, product, terms_of
 from tensorkiln.sizes.prover import proves_at_most, proves_nonnegative
 
 
@@ -21,7 +20,7 @@ class Minimum(Atom):
     def rebuild(self, *operands: Size) -> Size:
         return minimum(*operands)
 
-    def ceilings(self) -> Iterable[Size]:
+    def upper_bounds(self) -> Iterable[Size]:
         return self.operands
 
     def __repr__(self) -> str:
@@ -38,7 +37,7 @@ class Maximum(Atom):
     def rebuild(self, *operands: Size) -> Size:
         return maximum(*operands)
 
-    def floors(self) -> Iterable[Size]:
+    def lower_bounds(self) -> Iterable[Size]:
         return self.operands
 
     def __repr__(self) -> str:
@@ -149,7 +148,7 @@ def within(index: Size, extent: Size) -> Size:
     return at_most(0, index) * less(index, extent)
 
 
-@remembered
+@memoized
 def differs(left: Size, right: Size) -> Size:
     gap = left - right
     if isinstance(gap, int):

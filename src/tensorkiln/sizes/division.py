@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from tensorkiln.sizes.interning import intern, remembered
 from tensorkiln.sizes.polynomial import (
     Atom,
     Monomial,
@@ -18,7 +17,9 @@ from tensorkiln.sizes.polynomial import (
     atoms_of,
     bounds,
     from_terms,
+    intern,
     map_atoms,
+    memoized,
     ordered_terms,
     terms_of,
 )
@@ -43,11 +44,11 @@ class Quotient(_Division):
     def rebuild(self, *operands: Size) -> Size:
         return floor_divide(*operands)
 
-    def ceilings(self) -> Iterable[Size]:
+    def upper_bounds(self) -> Iterable[Size]:
         dividend, divisor = self.operands
         if (atom := as_atom(dividend)) is not None:
-            for ceiling in atom.ceilings():
-                if (whole := divide_exactly(ceiling + 1, divisor)) is not None:
+            for upper in atom.upper_bounds():
+                if (whole := divide_exactly(upper + 1, divisor)) is not None:
                     yield whole - 1
         yield self.highest
         if self.lowest >= 0:
@@ -66,7 +67,7 @@ class Remainder(_Division):
     def rebuild(self, *operands: Size) -> Size:
         return modulo(*operands)
 
-    def ceilings(self) -> Iterable[Size]:
+    def upper_bounds(self) -> Iterable[Size]:
         return (self.operands[1] - 1,)
 
     def __repr__(self) -> str:
@@ -77,7 +78,7 @@ def _bracketed(size: Size) -> str:
     return repr(size) if isinstance(size, int) or as_atom(size) else f"({size})"
 
 
-@remembered
+@memoized
 def floor_divide(dividend: Size, divisor: Size) -> Size:
     if divisor in (0, 1):
         return dividend
@@ -103,7 +104,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
     return whole + intern(Quotient, rest, divisor)
 
 
-@remembered
+@memoized
 def modulo(dividend: Size, divisor: Size) -> Size:
     if divisor in (0, 1):
         return 0
@@ -138,7 +139,7 @@ def divide_exactly(dividend: Size, divisor: Size) -> Size | None:
     return whole if rest == 0 else None
 
 
-@remembered
+@memoized
 def recombine(size: Size) -> Size:
     """Rejoin digits: `(x // d) * d + x % d` becomes `x`."""
     while True:
@@ -157,7 +158,7 @@ def recombine(size: Size) -> Size:
             return size
 
 
-@remembered
+@memoized
 def _count_divisions(size: Size) -> int:
     return sum(
         isinstance(atom, (Quotient, Remainder)) + sum(map(_count_divisions, atom.operands))

@@ -1,4 +1,4 @@
-"""Moving between an index and its position in row-major order."""
+"""Linearising and delinearising: between an index and its position in row-major order."""
 
 from __future__ import annotations
 

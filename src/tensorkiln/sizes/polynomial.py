@@ -1,19 +1,23 @@
-"""Sizes as polynomials over atoms, kept in one canonical form so that equal spellings compare equal."""
+"""Sizes as polynomials over atoms, in one canonical form so that equal spellings compare equal, and substitution."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from operator import attrgetter
 from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 from tensorkiln.errors import UnsupportedError
 
 #: No axis of a tensor is longer than this.
 LARGEST_AXIS = 2**31 - 1
 #: Of a product of sizes. Each squaring doubles the first and squares the second, so a few nodes could take for ever.
-_MOST_FACTORS, _MOST_TERMS = 256, 65_536
+_MAX_FACTORS, _MAX_TERMS = 256, 65_536
 
 _serials = itertools.count()
 by_age = attrgetter("serial")
@@ -45,11 +49,11 @@ class Atom:
         """Whether its bounds hold for these values of its operands."""
         return True
 
-    def floors(self) -> Iterable[Size]:
+    def lower_bounds(self) -> Iterable[Size]:
         """Sizes that this one is never below, the most telling first."""
         return (self.lowest,)
 
-    def ceilings(self) -> Iterable[Size]:
+    def upper_bounds(self) -> Iterable[Size]:
         """Sizes that this one is never above, the most telling first."""
         return (self.highest,)
 
@@ -69,7 +73,7 @@ class Symbol(Atom):
         self.below = below
         self.guess = min(max(guess, lowest), self.highest)
 
-    def ceilings(self) -> Iterable[Size]:
+    def upper_bounds(self) -> Iterable[Size]:
         return (self.below - 1,)
 
     def __repr__(self) -> str:
@@ -127,12 +131,12 @@ class Expression:
             return self if other == 1 else other and Expression({m: c * other for m, c in self.terms.items()})
         if not isinstance(other, Expression):
             return NotImplemented
-        if len(self.terms) * len(other.terms) > _MOST_TERMS:
-            raise UnsupportedError(f"computes a size of more than {_MOST_TERMS:,} terms, which is the limit")
+        if len(self.terms) * len(other.terms) > _MAX_TERMS:
+            raise UnsupportedError(f"computes a size of more than {_MAX_TERMS:,} terms, which is the limit")
         terms: Terms = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
-            if len(monomial := _multiply(left, right)) > _MOST_FACTORS:
-                raise UnsupportedError(f"multiplies more than {_MOST_FACTORS} dynamic sizes, which is the limit")
+            if len(monomial := _multiply(left, right)) > _MAX_FACTORS:
+                raise UnsupportedError(f"multiplies more than {_MAX_FACTORS} dynamic sizes, which is the limit")
             terms[monomial] = terms.get(monomial, 0) + a * b
         return from_terms(terms)
 
@@ -267,6 +271,64 @@ def total(sizes: Iterable[Size]) -> Size:
     for size in sizes:
         result = result + size
     return result
+
+
+_atoms: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
+_lock = threading.RLock()
+
+#: For costly functions of sizes. A kernel asks the same questions many times, and so does the next layer's.
+memoized = lru_cache(maxsize=4096, typed=True)
+
+
+def _renew_lock() -> None:
+    """A child would wait for ever on a lock that another thread held at the fork."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def intern(kind: Callable[..., Atom], *operands: Size, commutative: bool = False) -> Size:
+    """Hash-consing: one object for each distinct compound atom, so that polynomials compare factors by identity."""
+    key = (kind, frozenset(operands) if commutative else operands)
+    with _lock:
+        atom = _atoms.get(key)
+        if atom is None:
+            atom = _atoms[key] = kind(*operands)
+    return atom.size
+
+
+def substitute(size: Size, replacements: Mapping[Atom, Size] | Mapping[Symbol, Size]) -> Size:
+    """Replace atoms at any depth, and simplify what results."""
+    if isinstance(size, int):
+        return size
+    known: dict[Atom, Size | None] = {}
+
+    def replace(atom: Atom) -> Size | None:
+        if atom not in known:
+            found = replacements.get(atom)  # type: ignore[call-overload]
+            if found is None:
+                operands = tuple(map_atoms(operand, replace) for operand in atom.operands)
+                if operands != atom.operands:
+                    found = atom.rebuild(*operands)
+            known[atom] = found
+        return known[atom]
+
+    return map_atoms(size, replace)
+
+
+def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+    result = substitute(size, values)
+    if not isinstance(result, int):
+        raise KeyError(f"no value for {set(symbols_of(result))}")
+    return result
+
+
+def guess(size: Size) -> int:
+    """A likely value, to tune for. No result may depend on it."""
+    return evaluate(size, {symbol: symbol.guess for symbol in symbols_of(size)})
 
 
 # `//` and `%` build atoms whose rules are written in terms of polynomials, so the two modules need each other.

@@ -1,11 +1,21 @@
-"""What can be proven about sizes. False means "not proven", never "proven false"."""
+"""A prover of inequalities between sizes. False means "not proven", never "proven false"."""
 
 from __future__ import annotations
 
-from tensorkiln.sizes.interning import remembered
-from tensorkiln.sizes.polynomial import Atom, Size, Symbol, Terms, atoms_of, bounds, by_age, from_terms, terms_of
+from tensorkiln.sizes.polynomial import (
+    Atom,
+    Size,
+    Symbol,
+    Terms,
+    atoms_of,
+    bounds,
+    by_age,
+    from_terms,
+    memoized,
+    terms_of,
+)
 
-_MOST_STEPS = 48
+_MAX_STEPS = 48
 _LARGE = 10_007
 
 
@@ -13,7 +23,7 @@ def proves_nonnegative(size: Size) -> bool:
     return size >= 0 if isinstance(size, int) else _proves_nonnegative(size)
 
 
-@remembered
+@memoized
 def _proves_nonnegative(size: Size) -> bool:
     """Eliminate the atoms one by one, youngest first, each by the bound that makes the size smallest."""
     steps = 0
@@ -23,15 +33,15 @@ def _proves_nonnegative(size: Size) -> bool:
         lowest, highest = bounds(claim)
         if lowest >= 0:
             return True
-        if highest < 0 or (steps := steps + 1) > _MOST_STEPS:
+        if highest < 0 or (steps := steps + 1) > _MAX_STEPS:
             return False
         atom = max(atoms_of(claim), key=by_age)
         slope, rest = split_linear(claim, atom)
         if atom in atoms_of(slope):
             return False
         if prove(slope):
-            return any(prove(slope * floor + rest) for floor in atom.floors())
-        return prove(-slope) and any(prove(slope * ceiling + rest) for ceiling in atom.ceilings())
+            return any(prove(slope * lower + rest) for lower in atom.lower_bounds())
+        return prove(-slope) and any(prove(slope * upper + rest) for upper in atom.upper_bounds())
 
     if bounds(size)[0] >= 0:
         return True
@@ -81,8 +91,8 @@ def split_linear(size: Size, atom: Atom) -> tuple[Size, Size]:
     rest: Terms = {}
     for monomial, coefficient in terms_of(size).items():
         if atom in monomial:
-            place = monomial.index(atom)
-            slope[monomial[:place] + monomial[place + 1 :]] = coefficient
+            position = monomial.index(atom)
+            slope[monomial[:position] + monomial[position + 1 :]] = coefficient
         else:
             rest[monomial] = coefficient
     return from_terms(slope), from_terms(rest)

@@ -1,4 +1,4 @@
-"""What a machine can do, and detecting this one."""
+"""Targets: what a CPU or a GPU can do, and detecting this machine's CPU."""
 
 from tensorkiln.targets.catalogue import Target, baseline, named, names, preference
 from tensorkiln.targets.detection import best_runnable, can_run, host, missing

@@ -1,4 +1,4 @@
-"""The CPUs that code can be built for."""
+"""CPU targets: the instruction sets and operating systems that code can be built for."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which targets this machine can run."""
+"""CPU feature detection: which targets this machine can run."""
 
 from __future__ import annotations
 

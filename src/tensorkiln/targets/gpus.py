@@ -1,4 +1,4 @@
-"""The OpenCL devices that code can be built for."""
+"""GPU targets: the OpenCL devices that code can be built for."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorkiln.errors import DeviceError
 from tensorkiln.targets.catalogue import Target, named
 
 Vendor = Literal["nvidia", "amd", "intel", "other"]
-#: NVIDIA's `mma.sync`, or Intel's built-in for sub-groups of 8 or of 16.
+#: NVIDIA's `mma.sync`, or Intel's DPAS for subgroups of 8 or of 16.
 MatrixUnit = Literal["mma", "dpas8", "dpas16"]
 
 

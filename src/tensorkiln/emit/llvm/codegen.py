@@ -1,7 +1,7 @@
 """LLVM's code generator, from the text of a module to object code. A worker process runs this file, by its path.
 
 So it imports only llvmlite. No pass runs on the IR first: it arrives vectorised, in SSA form, with its loops rotated
-and their invariants lifted.
+and their invariants hoisted.
 """
 
 from functools import cache

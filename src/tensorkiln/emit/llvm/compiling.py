@@ -21,7 +21,7 @@ from tensorkiln.runtime.process.stacks import on_large_stack
 from tensorkiln.runtime.process.workers import NoWorkersError, WorkerPool
 from tensorkiln.targets import Target
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 
 _pool = WorkerPool(
     "generates machine code", str(Path(__file__).with_name("codegen.py")), "generate", [f"{llvmlite.__path__[0]}/.."]
@@ -79,7 +79,7 @@ def assembly(functions: Mapping[str, Function], target: Target) -> str:
 
 
 def _within_limits(workers: int) -> int:
-    return 1 if workers <= 1 else min(workers, _MOST_WORKERS, system.usable_cores())
+    return 1 if workers <= 1 else min(workers, _MAX_WORKERS, system.usable_cores())
 
 
 def _request(module: Module) -> tuple[Any, ...]:

@@ -1,14 +1,13 @@
-"""The control flow of one function. Variables become phi nodes, and loops test their counter at the bottom."""
+"""LLVM IR for the control flow of one function, in SSA form: variables become phi nodes, and loops are rotated."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from tensorkiln.emit.llvm.instructions import InstructionWriter
-from tensorkiln.emit.llvm.syntax import type_name
+from tensorkiln.emit.llvm.instructions import InstructionWriter, type_name
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel.ir import Block, Function, If, Loop, Opcode, While
-from tensorkiln.kernel.usage import Usage
+from tensorkiln.kernel.liveness import Usage
 from tensorkiln.kernel.values import Value
 from tensorkiln.targets import Target
 
@@ -74,13 +73,13 @@ class FunctionWriter(InstructionWriter):
 
         close = self._open_cycle(body, entry)
         counter, following = self.fresh(), self.fresh()
-        place = len(self.lines)
+        line_number = len(self.lines)
         self.lines.append("")
         # A frozen counter is hidden from strength reduction, which is slow and pays only in an innermost loop.
         is_outer = loop.body in self._usage.with_loops
         self.names[loop.counter] = self.assign(f"freeze i64 {counter}") if is_outer else counter
         self._block(loop.body)
-        self.lines[place] = f"{counter} = phi i64 [{start}, %{entry[0]}], [{following}, %{self._label}]"
+        self.lines[line_number] = f"{counter} = phi i64 [{start}, %{entry[0]}], [{following}, %{self._label}]"
         self.lines.append(f"{following} = add nsw i64 {counter}, 1")
         self._fork(self.assign(f"icmp ne i64 {following}, {stop}"), body, done)
         last = close()
@@ -124,7 +123,7 @@ class FunctionWriter(InstructionWriter):
     def _open_cycle(self, label: str, entry: _Edge) -> Callable[[], _Edge]:
         """Start a block that a later one jumps back to. Call the result at that jump, to write the phi nodes."""
         self._start(label)
-        place = len(self.lines)
+        line_number = len(self.lines)
         carried = {variable: self.fresh() for variable in entry[1]}
         self.lines += [""] * len(carried)
         self._held.update(carried)
@@ -132,7 +131,7 @@ class FunctionWriter(InstructionWriter):
         def close() -> _Edge:
             back = self._edge(carried)
             for offset, (variable, name) in enumerate(carried.items()):
-                self.lines[place + offset] = f"{name} = {_phi(variable, entry, back)}"
+                self.lines[line_number + offset] = f"{name} = {_phi(variable, entry, back)}"
             return back
 
         return close

@@ -1,14 +1,16 @@
-"""The text of single instructions. LLVM declares an intrinsic by itself when it meets a call of one."""
+"""LLVM IR for types, literals and single instructions. LLVM declares an intrinsic itself when it meets a call."""
 
 from __future__ import annotations
 
+import ctypes
 import itertools
+import struct
 from collections.abc import Callable
+from functools import cache
 from typing import ClassVar
 
-from tensorkiln.dtypes import BOOL, INT32
+from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from tensorkiln.emit.llvm.intrinsics import check_intrinsic
-from tensorkiln.emit.llvm.syntax import literal, suffix, type_name
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import ADDRESS, Function, Opcode, Type, Value
 from tensorkiln.targets import Target
@@ -123,15 +125,15 @@ class InstructionWriter:
         (x,) = value.operands
         old, new, result = x.dtype, value.dtype, type_name(value.type)
         if (old.is_narrow or new.is_narrow) and not (self._target.has_f16_conversion and 32 in (old.bits, new.bits)):
-            raise CompilerError(f"the target {self._target.name} cannot convert {old} to {new}; `narrow` can")
+            raise CompilerError(f"{self._target.name} cannot convert {old} to {new}; `kernel.conversions` can")
         if old.is_float and not new.is_float:
             # Small integers wrap, as they do in NumPy. Out of range LLVM's result is poison, until it is frozen.
-            wide = Type(INT32, value.lanes) if new.bits < 32 else value.type
-            mnemonic = "fptosi" if wide.dtype.kind == "signed" else "fptoui"
-            whole = f"{type_name(wide)} {self.assign(f'{mnemonic} {self.typed(x)} to {type_name(wide)}')}"
+            integer = Type(INT32, value.lanes) if new.bits < 32 else value.type
+            mnemonic = "fptosi" if integer.dtype.kind == "signed" else "fptoui"
+            whole = f"{type_name(integer)} {self.assign(f'{mnemonic} {self.typed(x)} to {type_name(integer)}')}"
             if new.bits >= 32:
                 return f"freeze {whole}"
-            return f"trunc {type_name(wide)} {self.assign(f'freeze {whole}')} to {result}"
+            return f"trunc {type_name(integer)} {self.assign(f'freeze {whole}')} to {result}"
         if old.is_float:
             mnemonic = "fpext" if new.bits > old.bits else "fptrunc"
         elif new.is_float:
@@ -175,8 +177,8 @@ class InstructionWriter:
     # Memory. A mask has a lane set, so one of a single lane means nothing.
 
     def _argument(self, value: Value) -> str:
-        place = self.assign(f"getelementptr i64, {self.typed(value.operands[0])}, i64 {value.detail}")
-        return f"load {type_name(value.type)}, ptr {place}, align 8, !invariant.load !0"
+        address = self.assign(f"getelementptr i64, {self.typed(value.operands[0])}, i64 {value.detail}")
+        return f"load {type_name(value.type)}, ptr {address}, align 8, !invariant.load !0"
 
     def _offset(self, value: Value) -> str:
         address, steps = value.operands
@@ -277,3 +279,54 @@ class InstructionWriter:
         Opcode.ATOMIC: _atomic,
         Opcode.PAUSE: _pause,
     }
+
+
+_FLOATS = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
+
+
+@cache
+def type_name(type: Type) -> str:
+    dtype, lanes, is_address = type
+    if lanes == 0:
+        return "void"
+    if dtype.is_narrow and dtype is not FLOAT16:
+        raise CompilerError(f"a value has the type {dtype}, which only memory can hold")
+    element = "ptr" if is_address else _FLOATS.get(dtype) or f"i{dtype.bits}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def result_name(type: Type | None) -> str:
+    return "void" if type is None else type_name(type)
+
+
+@cache
+def suffix(type: Type) -> str:
+    """What the name of an overloaded intrinsic ends in, for this type."""
+    element = "p0" if type.is_address else f"{'f' if type.dtype.is_float else 'i'}{type.dtype.bits}"
+    return element if type.lanes == 1 else f"v{type.lanes}{element}"
+
+
+def literal(constant: Value) -> str:
+    dtype, lanes, _ = constant.type
+    element = type_name(Type(dtype))
+    if isinstance(constant.detail, tuple):
+        return f"<{', '.join([f'{element} {_number(number, dtype)}' for number in constant.detail])}>"
+    number = _number(constant.detail, dtype)
+    return number if lanes == 1 else f"splat ({element} {number})"
+
+
+def _number(number: float, dtype: DType) -> str:
+    if dtype.is_float:
+        # LLVM spells every float as a double, and refuses one that the narrower type cannot hold exactly.
+        return "0x" + struct.pack(">d", number if dtype is FLOAT64 else ctypes.c_float(number).value).hex()
+    if dtype is BOOL:
+        return "true" if number else "false"
+    half = 1 << (dtype.bits - 1)
+    return str((number + half) % (2 * half) - half)
+
+
+def global_name(name: str) -> str:
+    escaped = "".join(
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}" for byte in name.encode()
+    )
+    return f'@"{escaped}"'

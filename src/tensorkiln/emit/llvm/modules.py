@@ -1,4 +1,7 @@
-"""Gathering functions into a module. A function must be finished before it comes here, for its text is kept."""
+"""LLVM modules, and their partitioning for parallel compilation.
+
+A function must be finished before it comes here, for its text is kept.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,13 @@ from weakref import WeakKeyDictionary
 import xxhash
 
 from tensorkiln.emit.llvm.functions import FunctionWriter
+from tensorkiln.emit.llvm.instructions import global_name, result_name
 from tensorkiln.emit.llvm.intrinsics import check_intrinsic
-from tensorkiln.emit.llvm.syntax import global_name, result_name
 from tensorkiln.kernel import Function
 from tensorkiln.targets import Target
 
-#: LLVM takes about 50 ms for this much text. Each part is one more object to link at every start.
-_PART_CHARACTERS, _MOST_PARTS = 64_000, 16
+#: LLVM takes about 50 ms for this much text. Each partition is one more object to link at every start.
+_PART_CHARACTERS, _MAX_PARTITIONS = 64_000, 16
 
 
 class _Definition(NamedTuple):
@@ -55,14 +58,14 @@ def split_module(functions: Mapping[str, Function], target: Target) -> list[str]
     """
     definitions = _reached(functions, target)
     total = sum(len(each.rest) for each in definitions.values())
-    count = min(max(1, total // _PART_CHARACTERS), _MOST_PARTS, len(definitions))
-    sizes, part_of = [0] * count, {}
+    count = min(max(1, total // _PART_CHARACTERS), _MAX_PARTITIONS, len(definitions))
+    sizes, home = [0] * count, {}
     for symbol in sorted(definitions, key=lambda symbol: -len(definitions[symbol].rest)):
-        part_of[symbol] = smallest = sizes.index(min(sizes))
+        home[symbol] = smallest = sizes.index(min(sizes))
         sizes[smallest] += len(definitions[symbol].rest)
     return [
-        _text({symbol: each for symbol, each in definitions.items() if part_of[symbol] == part}, definitions, target)
-        for part in sorted(range(count), key=lambda part: -sizes[part])
+        _text({symbol: each for symbol, each in definitions.items() if home[symbol] == partition}, definitions, target)
+        for partition in sorted(range(count), key=lambda partition: -sizes[partition])
     ]
 
 
@@ -79,7 +82,7 @@ def _reached(functions: Mapping[str, Function], target: Target) -> dict[str, _De
 
 
 def _text(own: Mapping[str, _Definition], whole: Mapping[str, _Definition], target: Target) -> str:
-    """The module of a part of the whole. An inner function is internal unless another part calls it."""
+    """The module of one partition. An inner function is internal unless another partition calls it."""
     shared = {callee.symbol for symbol, each in whole.items() if symbol not in own for callee in each.callees}
     parts = [f'target triple = "{target.triple}"']
     for symbol, each in own.items():

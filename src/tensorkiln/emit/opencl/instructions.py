@@ -1,20 +1,22 @@
-"""The text of single instructions.
+"""OpenCL C for types, literals and single instructions.
 
-A work-item has no vector arithmetic, so each lane is a variable of its own, and moving lanes about costs no text.
-Only aligned loads and stores, and intrinsics, use OpenCL's vectors.
+A work-item has no vector arithmetic, so each lane is a variable of its own, and moving lanes about costs no text. Only
+aligned loads and stores, and intrinsics, use OpenCL's vectors.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
-from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT64, INT32, DType
+import numpy as np
+
+from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from tensorkiln.emit.opencl.intrinsics import INTRINSICS, Intrinsic
-from tensorkiln.emit.opencl.syntax import literal, type_name, vector
 from tensorkiln.errors import CompilerError
-from tensorkiln.kernel import WIDEST_ACCESS, Opcode, Value
+from tensorkiln.kernel import MAX_ACCESS_BYTES, Opcode, Value
 
 Lanes = list[str]
 
@@ -205,7 +207,7 @@ class InstructionWriter:
 
     def _shuffle(self, value: Value) -> Lanes:
         lanes = [lane for operand in value.operands for lane in self.names[operand]]
-        return [lanes[place] for place in value.detail]
+        return [lanes[lane_number] for lane_number in value.detail]
 
     _WRITERS: ClassVar[dict[Opcode, Callable[[InstructionWriter, Value], Lanes]]] = {
         **dict.fromkeys(_ANY_TYPE, _arithmetic),
@@ -240,4 +242,33 @@ def _vector_name(dtype: DType, lanes: int) -> str:
 def _access_lanes(access: Value, moved: Value) -> int:
     """How many lanes one load or store can move."""
     is_whole = access.detail and moved.lanes in _VECTOR_LANES
-    return min(moved.lanes, WIDEST_ACCESS // moved.dtype.itemsize) if is_whole else 1
+    return min(moved.lanes, MAX_ACCESS_BYTES // moved.dtype.itemsize) if is_whole else 1
+
+
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
+# Few devices compute with `half`, so its bits travel as an integer.
+_OTHERS = {BOOL: "bool", FLOAT16: "ushort", FLOAT32: "float", FLOAT64: "double"}
+
+
+def type_name(dtype: DType) -> str:
+    return _OTHERS.get(dtype) or "u" * (dtype.kind == "unsigned") + _INTEGERS[dtype.bits]
+
+
+def literal(number: float, dtype: DType) -> str:
+    if dtype is BOOL:
+        return "true" if number else "false"
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            rounded = float(dtype.numpy.type(number))
+        if math.isfinite(rounded):
+            return f"({rounded!r}{'f' * (dtype is FLOAT32)})"
+        return f"({'NAN' if math.isnan(rounded) else '-' * (rounded < 0) + 'INFINITY'})"
+    wrapped = int((number - dtype.lowest) % (1 << dtype.bits) + dtype.lowest)
+    suffix = "" if dtype.bits < 32 else "u" * (dtype.kind == "unsigned") + "l" * (dtype.bits == 64)
+    # The lowest number is no literal: its magnitude does not fit the type.
+    text = f"{wrapped + 1}{suffix} - 1" if wrapped == dtype.lowest < 0 else f"{wrapped}{suffix}"
+    return f"({text})" if wrapped < 0 else text
+
+
+def vector(dtype: DType, lanes: list[str]) -> str:
+    return lanes[0] if len(lanes) == 1 else f"({type_name(dtype)}{len(lanes)})({', '.join(lanes)})"

@@ -1,4 +1,7 @@
-"""What a kernel may call by name. A vector is passed and returned as an OpenCL vector."""
+"""OpenCL intrinsics, which a kernel calls by name: barriers, fp16 conversions, MMA and asynchronous copies.
+
+A vector is passed and returned as an OpenCL vector.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,8 @@ class Intrinsic(NamedTuple):
     matrix_unit: MatrixUnit | None = None
 
 
-_WIDEN = """float widen_half(ushort bits) { return vload_half(0, (__private half *)&bits); }"""
-_NARROW = """\
+_UPCAST = """float widen_half(ushort bits) { return vload_half(0, (__private half *)&bits); }"""
+_DOWNCAST = """\
 ushort round_to_half(float x) {
     ushort bits;
     vstore_half_rte(x, 0, (__private half *)&bits);
@@ -63,8 +66,8 @@ def _dpas(unit: MatrixUnit, items: int, left: str) -> Intrinsic:
 INTRINSICS = {
     "item": Intrinsic("get_local_id(0)"),
     "barrier": Intrinsic("barrier(CLK_LOCAL_MEM_FENCE)"),
-    "widen_half": Intrinsic("widen_half({})", _WIDEN),
-    "round_to_half": Intrinsic("round_to_half({})", _NARROW),
+    "widen_half": Intrinsic("widen_half({})", _UPCAST),
+    "round_to_half": Intrinsic("round_to_half({})", _DOWNCAST),
     "mma": Intrinsic("mma({}, {}, {})", _MMA, matrix_unit="mma"),
     "load_matrices": _load_matrices("load_matrices", ""),
     "load_transposed": _load_matrices("load_transposed", ".trans"),

@@ -1,4 +1,4 @@
-"""A whole kernel: its signature, its control flow, and what must stand before it."""
+"""OpenCL C for a whole kernel: its signature, its control flow, and what must stand before it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tensorkiln.emit.opencl.instructions import InstructionWriter
-from tensorkiln.emit.opencl.syntax import type_name
+from tensorkiln.emit.opencl.instructions import InstructionWriter, type_name
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import Buffer, Kernel, Value
 from tensorkiln.kernel.ir import Block, If, Loop, While
-from tensorkiln.kernel.usage import Usage
+from tensorkiln.kernel.liveness import Usage
 from tensorkiln.targets import Target
 from tensorkiln.targets.gpus import MatrixUnit
 
@@ -22,7 +21,7 @@ _PRAGMAS = "#pragma OPENCL FP_CONTRACT OFF"
 _FP64 = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """A program with one kernel, `ENTRY`, and what it needs of a device. Kernels that are alike have equal text."""
 
     text: str
@@ -31,7 +30,7 @@ class Source(NamedTuple):
     matrix_unit: MatrixUnit | None
 
 
-def kernel_source(kernel: Kernel, target: Target) -> Source:
+def kernel_source(kernel: Kernel, target: Target) -> KernelSource:
     writer = _KernelWriter(kernel)
     try:
         writer.write()
@@ -52,7 +51,7 @@ def kernel_source(kernel: Kernel, target: Target) -> Source:
         *writer.lines,
     ]
     unit = next((each.matrix_unit for each in used if each.matrix_unit), None)
-    return Source("\n".join(lines) + "\n", writer.needs_fp64, kernel.local_bytes, unit)
+    return KernelSource("\n".join(lines) + "\n", writer.needs_fp64, kernel.local_bytes, unit)
 
 
 class _KernelWriter(InstructionWriter):

@@ -5,10 +5,21 @@ zeros, denormals, infinities and NaNs as C does. The last bits may differ betwee
 """
 
 from tensorkiln.kernel.math.activations import erf, gelu, gelu_tanh, sigmoid, silu, softplus
-from tensorkiln.kernel.math.exponential import exp, exp_nonpositive, expm1
-from tensorkiln.kernel.math.hyperbolic import acosh, asinh, atanh, cosh, sinh, tanh
-from tensorkiln.kernel.math.logarithm import log, log1p, pow
-from tensorkiln.kernel.math.periodic import acos, asin, atan, cos, fmod, sin, tan
+from tensorkiln.kernel.math.exponential import (
+    acosh,
+    asinh,
+    atanh,
+    cosh,
+    exp,
+    exp_nonpositive,
+    expm1,
+    log,
+    log1p,
+    pow,
+    sinh,
+    tanh,
+)
+from tensorkiln.kernel.math.trigonometric import acos, asin, atan, cos, fmod, sin, tan
 
 __all__ = [
     "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "exp", "exp_nonpositive", "expm1", "fmod",

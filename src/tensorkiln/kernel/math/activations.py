@@ -14,13 +14,12 @@ from tensorkiln.kernel.math.coefficients import (
     NORMAL_TAIL_PIECES,
     TANH_TAIL_PIECES,
 )
-from tensorkiln.kernel.math.exponential import exp, exp_nonpositive, saturating_exp
+from tensorkiln.kernel.math.exponential import exp, exp_nonpositive, log1p, saturating_exp
 from tensorkiln.kernel.math.floats import clamp, format_of, polynomial
-from tensorkiln.kernel.math.logarithm import log1p
 from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, where
 
 # Here the polynomial for log(Phi(-x)) has fallen far enough to give 0. Further out it would rise again.
-_GELU_REACH = 15
+_GELU_LIMIT = 15
 
 
 def sigmoid(x: Value) -> Value:
@@ -40,35 +39,35 @@ def softplus(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     """Within 4 ulp, and never beyond ±1."""
-    if avx512.serves(x):
+    if avx512.applies_to(x):
         return avx512.by_register(lambda x: copy_sign(avx512.piecewise(x, ERF_PIECES)[1], x), x)
-    size = lesser(4 if x.dtype is FLOAT32 else 6, abs(x))
-    near = multiply_add(size, polynomial(size * size, ERF), size)
-    return copy_sign(where(size < 1, near, 1 - saturating_exp(polynomial(size - 1, LOG_ERFC))), x)
+    magnitude = lesser(4 if x.dtype is FLOAT32 else 6, abs(x))
+    near = multiply_add(magnitude, polynomial(magnitude * magnitude, ERF), magnitude)
+    return copy_sign(where(magnitude < 1, near, 1 - saturating_exp(polynomial(magnitude - 1, LOG_ERFC))), x)
 
 
 def gelu(x: Value) -> Value:
     """`x * Phi(x)`, within 1.6 ulp of 1 times `max(1, abs(x))`: 2e-7 for float32. It is 0 at minus infinity."""
-    if avx512.serves(x):
+    if avx512.applies_to(x):
         return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, NORMAL_TAIL_PIECES)), x)
-    size = lesser(_GELU_REACH, abs(x))
+    magnitude = lesser(_GELU_LIMIT, abs(x))
     if x.dtype is FLOAT32:
-        return _from_tail(x, size, exp_nonpositive(polynomial(size, LOG_NORMAL_TAIL)))
-    return _from_tail(x, size, multiply_add(erf(size * math.sqrt(0.5)), -0.5, 0.5))
+        return _from_tail(x, magnitude, exp_nonpositive(polynomial(magnitude, LOG_NORMAL_TAIL)))
+    return _from_tail(x, magnitude, multiply_add(erf(magnitude * math.sqrt(0.5)), -0.5, 0.5))
 
 
 def gelu_tanh(x: Value) -> Value:
     """`x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, to the error of `gelu`, and 0 at minus infinity."""
-    if avx512.serves(x):
+    if avx512.applies_to(x):
         return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, TANH_TAIL_PIECES)), x)
     x = greater(-40, x)
     slope = -math.sqrt(8 / math.pi)
     return x / _one_plus_exp(x * multiply_add(x * x, slope * 0.044715, slope))
 
 
-def _from_tail(x: Value, size: Value, tail: Value) -> Value:
-    """`x * F(x)` for a symmetric distribution `F`, given `F(-size)`."""
-    return multiply_add(-size, tail, greater(0, x))
+def _from_tail(x: Value, magnitude: Value, tail: Value) -> Value:
+    """`x * F(x)` for a symmetric distribution `F`, given `F(-magnitude)`."""
+    return multiply_add(-magnitude, tail, greater(0, x))
 
 
 def _one_plus_exp(x: Value) -> Value:

@@ -16,7 +16,7 @@ _REGISTER = Type(FLOAT32, _LANES)
 _CURRENT_ROUNDING = 4
 
 
-def serves(x: Value) -> bool:
+def applies_to(x: Value) -> bool:
     return x.dtype is FLOAT32 and "+avx512f" in x.builder.target.features
 
 
@@ -52,6 +52,6 @@ def scale(x: Value, exponent: Value) -> Value:
 def piecewise(x: Value, pieces: Pieces) -> tuple[Value, Value]:
     """The magnitude of `x`, held to the table's range, and the table's function of it."""
     greatest, slope, bend, rows = pieces
-    size = lesser(greatest, abs(x))
-    piece = multiply_add(multiply_add(size, bend, slope), size, format_of(x).rounder)
-    return size, horner(size, [look_up(row, piece) for row in rows])
+    magnitude = lesser(greatest, abs(x))
+    piece = multiply_add(multiply_add(magnitude, bend, slope), magnitude, format_of(x).rounder)
+    return magnitude, horner(magnitude, [look_up(row, piece) for row in rows])

@@ -1,4 +1,4 @@
-"""What the functions share: polynomials, the anatomy of a float, and arithmetic at twice the precision."""
+"""What the elementary functions share: polynomials, the fields of a float, and double-word arithmetic."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorkiln.kernel.values import Operand, Value, greater, lesser, multiply_a
 Series = Mapping[int, Sequence[float]]
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     integer: DType
     fraction_bits: int
     bias: int
@@ -27,12 +27,12 @@ class Format(NamedTuple):
 
 
 _FORMATS = {
-    FLOAT32: Format(INT32, 23, 127, 0.693145751953125, 1.4286068203094173e-06),
-    FLOAT64: Format(INT64, 52, 1023, 0.6931471803691238, 1.9082149292705877e-10),
+    FLOAT32: FloatFormat(INT32, 23, 127, 0.693145751953125, 1.4286068203094173e-06),
+    FLOAT64: FloatFormat(INT64, 52, 1023, 0.6931471803691238, 1.9082149292705877e-10),
 }
 
 
-def format_of(x: Value) -> Format:
+def format_of(x: Value) -> FloatFormat:
     if x.dtype not in _FORMATS:
         raise CompilerError(f"a math function was given a value of type {x.type}")
     return _FORMATS[x.dtype]
@@ -85,7 +85,7 @@ def exact_product(left: Value, right: Operand) -> Pair:
     product = a * b
     if a.builder.target.has_fma:
         return Pair(product, multiply_add(a, b, -product))
-    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    (a_high, a_low), (b_high, b_low) = _veltkamp_split(a), _veltkamp_split(b)
     return Pair(product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low)
 
 
@@ -102,7 +102,7 @@ def subtract_product(x: Value, a: Value, b: Operand) -> Value:
     return x - high - low
 
 
-def _halves(x: Value) -> Pair:
+def _veltkamp_split(x: Value) -> Pair:
     """Veltkamp's split, into parts whose products are exact."""
     scaled = x * (2 ** (format_of(x).fraction_bits // 2 + 1) + 1)
     high = scaled - (scaled - x)

@@ -7,17 +7,16 @@ from functools import partial
 from tensorkiln import ops
 from tensorkiln.library.cpu.attention import plan_attention
 from tensorkiln.library.cpu.conv.depthwise import plan_depthwise
-from tensorkiln.library.cpu.conv.direct import plan_conv
+from tensorkiln.library.cpu.conv.implicit_gemm import plan_conv
 from tensorkiln.library.cpu.conv.winograd import plan_winograd
 from tensorkiln.library.cpu.gemm.gemv import plan_gemv
 from tensorkiln.library.cpu.gemm.matmul import plan_matmul, plan_transposed_matmul
 from tensorkiln.library.cpu.gemm.quantize import plan_quantize_rows, plan_row_ranges
 from tensorkiln.library.cpu.gemm.weight_only import plan_weight_only_matmul
 from tensorkiln.library.cpu.grad.conv import plan_depthwise_gradient, plan_weight_gradient
-from tensorkiln.library.cpu.grad.embedding import plan_sum_rows
-from tensorkiln.library.cpu.grad.pool import plan_pooling
+from tensorkiln.library.cpu.grad.gathers import plan_pooling, plan_sum_rows
 from tensorkiln.library.cpu.grad.winograd import plan_winograd_gradient
-from tensorkiln.library.cpu.reduction import RowReduction, plan_moments, plan_reduce, plan_weighted_sums
+from tensorkiln.library.cpu.reduction import CpuRowReduction, plan_moments, plan_reduce, plan_weighted_sums
 from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.ops.grad.conv import ConvWeightGradient
@@ -35,9 +34,9 @@ PLANNERS: Planners = {
     LocateMaxima: (plan_pooling,),
     PoolGradient: (plan_pooling,),
     Moments: (plan_moments,),
-    ops.Normalize: (partial(plan_normalize, RowReduction),),
+    ops.Normalize: (partial(plan_normalize, CpuRowReduction),),
     ops.Reduce: (plan_reduce,),
-    ops.Softmax: (partial(plan_softmax, RowReduction),),
+    ops.Softmax: (partial(plan_softmax, CpuRowReduction),),
     SumRows: (plan_sum_rows,),
     WeightedSums: (plan_weighted_sums,),
     IntegerConv: (plan_depthwise, plan_conv),

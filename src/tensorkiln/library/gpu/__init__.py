@@ -6,11 +6,10 @@ from functools import partial
 
 from tensorkiln import ops
 from tensorkiln.library.gpu.attention import plan_attention
-from tensorkiln.library.gpu.conv import plan_conv, plan_weight_gradient
-from tensorkiln.library.gpu.depthwise import plan_depthwise, plan_depthwise_gradient
+from tensorkiln.library.gpu.conv import plan_conv, plan_depthwise, plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
 from tensorkiln.library.gpu.reduction import (
-    RowReduction,
+    GpuRowReduction,
     plan_group_statistics,
     plan_moments,
     plan_reduce,
@@ -31,8 +30,8 @@ PLANNERS: Planners = {
     IntegerMatMul: (plan_gemv, plan_matmul),
     ops.MatMul: (plan_gemv, plan_matmul),
     Moments: (plan_moments,),
-    ops.Normalize: (partial(plan_normalize, RowReduction),),
+    ops.Normalize: (partial(plan_normalize, GpuRowReduction),),
     ops.Reduce: (plan_reduce,),
-    ops.Softmax: (partial(plan_softmax, RowReduction),),
+    ops.Softmax: (partial(plan_softmax, GpuRowReduction),),
     WeightedSums: (plan_weighted_sums,),
 }

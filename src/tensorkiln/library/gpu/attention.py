@@ -1,8 +1,8 @@
-"""Attention that holds one block of scores at a time, in local memory.
+"""Flash attention on GPUs (Dao et al., "FlashAttention", NeurIPS 2022), with one block of scores in local memory.
 
-A work-group takes a block of queries. For each block of keys it makes the scores as one product, turns them into
-weights, and adds a second product to its sums, which it rescales whenever a query's maximum has risen. Both products
-are those of `feeding`, so every matrix unit serves.
+A work-group takes a block of queries. For each block of keys, one GEMM makes the scores, online softmax turns them into
+weights, and a second GEMM adds the weighted values to the rescaled sums. Both GEMMs are the main loop of `staging`, so
+every MMA serves.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, UINT8
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, where
-from tensorkiln.library import attention as online_softmax
+from tensorkiln.library import online_softmax
 from tensorkiln.library.gpu.gemm import tiling
-from tensorkiln.library.gpu.gemm.loops import SUMS_PADDING, band_rows, results, spill
-from tensorkiln.library.gpu.gemm.mma import Mma, PlainMma, Tile
+from tensorkiln.library.gpu.gemm.loops import SUMS_PADDING, results, slab_rows, spill
+from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
 from tensorkiln.library.normalization import Combine
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, innermost, row_major
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, innermost, row_major
 from tensorkiln.sizes import Index, Size, ceil_divide, guess
 from tensorkiln.targets import Gpu, Target
 
@@ -41,14 +41,17 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     *batches, length, depth = queries.shape
     # Wider values are shared between groups, each of which makes the scores for itself.
     width = 128 if guess(values.shape[-1]) > 64 and tiling.has_many_registers(gpu) else 64
-    bands = ceil_divide(values.shape[-1], width)
-    height = _queries_in_a_group(gpu, guess(sizes.product(batches) * bands), guess(length))
+    column_blocks = ceil_divide(values.shape[-1], width)
+    height = _queries_in_a_group(gpu, guess(sizes.product(batches) * column_blocks), guess(length))
 
-    def build(k: KernelBuilder, epilogue: Epilogue, asked: Source, held: Source, given: Source, *more: Source) -> None:
-        unit = tiling.multiplier_for(gpu, is_half=all(source.storage is FLOAT16 for source in (asked, held, given)))
-        *batch, block, band = k.parallel(*batches, ceil_divide(length, height), bands)
-        head = _Head(k, k.items(GROUP_ITEMS), attention, tuple(batch), block * height, asked, held, given, more)
-        head.attend(unit, Tile(height, width, _KEYS, GROUP_ITEMS, 1), band * width, epilogue(row_major(queries.rank)))
+    def build(
+        k: KernelBuilder, epilogue: Epilogue, query: Accessor, key: Accessor, value: Accessor, *more: Accessor
+    ) -> None:
+        mma_type = tiling.mma_for(gpu, is_half=all(source.storage is FLOAT16 for source in (query, key, value)))
+        *batch, block, column_block = k.parallel(*batches, ceil_divide(length, height), column_blocks)
+        head = _Head(k, k.items(GROUP_ITEMS), attention, tuple(batch), block * height, query, key, value, more)
+        tile = GroupTile(height, width, _KEYS, GROUP_ITEMS, 1)
+        head.flash_attention(mma_type, tile, column_block * width, epilogue(row_major(queries.rank)))
 
     reads = [Read(queries), Read(keys), Read(values), *(Read(extra, is_once=True) for extra in extras)]
     pairs = sizes.product(batches) * length * keys.shape[-2]
@@ -57,8 +60,8 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
 
 def _queries_in_a_group(gpu: Gpu, heads: int, length: int) -> int:
     """As many as still give every core work."""
-    most = 64 if tiling.has_many_registers(gpu) else 32
-    fitting = [count for count, nbytes in _QUERIES.items() if nbytes <= gpu.local_bytes and count <= most]
+    limit = 64 if tiling.has_many_registers(gpu) else 32
+    fitting = [count for count, nbytes in _QUERIES.items() if nbytes <= gpu.local_bytes and count <= limit]
     return next((n for n in fitting if n < 2 * length and heads * -(-length // n) >= 2 * cores_of(gpu)), fitting[-1])
 
 
@@ -69,74 +72,74 @@ class _Head:
     attention: ops.Attention
     batch: Index
     first_query: Size
-    queries: Source
-    keys: Source
-    values: Source
-    extras: Sequence[Source]
+    queries: Accessor
+    keys: Accessor
+    values: Accessor
+    extras: Sequence[Accessor]
 
-    def attend(self, unit: type[Mma], tile: Tile, first_column: Size, store: Store) -> None:
+    def flash_attention(self, mma_type: type[Mma], tile: GroupTile, first_column: Size, store: Store) -> None:
         k, item, key_count = self.k, self.item, self.keys.shape[-2]
-        # A query's team turns its scores into weights. Each member keeps the total of its own.
-        members = tile.items // tile.rows
-        scores, pool, factors = (k.local(FLOAT32, count) for count in (tile.rows * _PITCH, tile.items, tile.rows))
-        room = gpu_of(k.target).local_bytes - 4 * (tile.rows * (_PITCH + 1) + tile.items)
-        scoring, mixing = self._multipliers(unit, tile, room)
-        memory = k.local(UINT8, max(scoring.nbytes, mixing.nbytes))
-        row, top, total = item // members, k.variable(FLOAT32.lowest, FLOAT32), k.variable(0, FLOAT32)
+        # Several work-items share each query's online softmax. Each keeps the running sum of its own scores.
+        row_items = tile.items // tile.rows
+        scores, exchange, factors = (k.local(FLOAT32, count) for count in (tile.rows * _PITCH, tile.items, tile.rows))
+        nbytes = gpu_of(k.target).local_bytes - 4 * (tile.rows * (_PITCH + 1) + tile.items)
+        qk, pv = self._mmas(mma_type, tile, nbytes)
+        memory = k.local(UINT8, max(qk.nbytes, pv.nbytes))
+        row, row_max, total = item // row_items, k.variable(FLOAT32.lowest, FLOAT32), k.variable(0, FLOAT32)
 
-        def pooled(own: Value, combine: Combine) -> Value:
-            pool[item] = own
+        def all_reduce(own: Value, combine: Combine) -> Value:
+            exchange[item] = own
             k.barrier()
-            return functools.reduce(combine, [pool[row * members + member] for member in range(members)])
+            return functools.reduce(combine, [exchange[row * row_items + other] for other in range(row_items)])
 
-        mixing.start(k, item)
+        pv.start(k, item)
         for block in k.loop(ceil_divide(key_count, _KEYS), unroll=1):
-            scoring.start(k, item)
-            blocks = ceil_divide(self.keys.shape[-1], scoring.tile.depth)
+            qk.start(k, item)
+            blocks = ceil_divide(self.keys.shape[-1], qk.tile.depth)
             operands = self._rows_of(self.queries), self._rows_of(self.keys)
-            accumulate(k, item, scoring, memory, operands, (self.first_query, block * _KEYS), (0, blocks))
-            spill(k, scoring, scores, 0, tile.rows)
+            accumulate(k, item, qk, memory, operands, (self.first_query, block * _KEYS), (0, blocks))
+            spill(k, qk, scores, 0, tile.rows)
 
-            firsts = [(turn * members + item % members) * 4 for turn in range(_KEYS // members // 4)]
-            own = [self._modified(scores.load(row * _PITCH + first, 4), row, block * _KEYS + first) for first in firsts]
-            old_top = top.get()
-            top.set(greater(pooled(fold_lanes(_greatest(own), greater), greater), old_top))
-            shift = online_softmax.shift_for(top.get())
+            firsts = [(vector * row_items + item % row_items) * 4 for vector in range(_KEYS // row_items // 4)]
+            own = [self._modify(scores.load(row * _PITCH + first, 4), row, block * _KEYS + first) for first in firsts]
+            old_max = row_max.get()
+            row_max.set(greater(all_reduce(fold_lanes(_greatest(own), greater), greater), old_max))
+            shift = online_softmax.shift_for(row_max.get())
             weights = [math.exp_nonpositive(score - shift) for score in own]
             for first, weight in zip(firsts, weights, strict=True):
                 scores.store(row * _PITCH + first, weight)
-            decay = math.exp_nonpositive(old_top - shift)
-            total.set(total.get() * decay + fold_lanes(functools.reduce(operator.add, weights), operator.add))
-            with k.when(sizes.less(item % members, 1)):
-                factors[row] = decay
+            rescale = math.exp_nonpositive(old_max - shift)
+            total.set(total.get() * rescale + fold_lanes(functools.reduce(operator.add, weights), operator.add))
+            with k.when(sizes.less(item % row_items, 1)):
+                factors[row] = rescale
             k.barrier()
 
-            for cell in mixing.cells:
+            for cell in pv.cells:
                 cell.sums.set(cell.sums.get() * factors[cell.row])
             operands = self._weights_and_values(scores, tile.rows, block * _KEYS)
-            accumulate(k, item, mixing, memory, operands, (0, first_column), (0, _KEYS // mixing.tile.depth))
+            accumulate(k, item, pv, memory, operands, (0, first_column), (0, _KEYS // pv.tile.depth))
 
-        reciprocal = online_softmax.reciprocal(self.attention, pooled(total.get(), operator.add), key_count)
-        with k.when(sizes.less(item % members, 1)):
+        reciprocal = online_softmax.reciprocal(self.attention, all_reduce(total.get(), operator.add), key_count)
+        with k.when(sizes.less(item % row_items, 1)):
             factors[row] = reciprocal
-        band, shapes = band_rows(tile, 4 * tile.rows * _PITCH), (self.queries.shape[-2:-1], self.values.shape[-1:])
+        slab, shapes = slab_rows(tile, 4 * tile.rows * _PITCH), (self.queries.shape[-2:-1], self.values.shape[-1:])
         for own_row, query, column, sums in results(
-            k, item, mixing, scores, band, (self.first_query, first_column), shapes
+            k, item, pv, scores, slab, (self.first_query, first_column), shapes
         ):
-            store((*self.batch, *query, *column), online_softmax.scaled(self.attention, sums, factors[own_row]))
+            store((*self.batch, *query, *column), online_softmax.normalize(self.attention, sums, factors[own_row]))
 
-    def _multipliers(self, unit: type[Mma], tile: Tile, room: int) -> tuple[Mma, Mma]:
+    def _mmas(self, mma_type: type[Mma], tile: GroupTile, nbytes: int) -> tuple[Mma, Mma]:
         """For the scores, and for the sums. Blocks end in zeros where they overhang the depth, so few should."""
-        depth, steps = guess(self.keys.shape[-1]), (32, 16, 8) if unit is PlainMma else (64, 32)
+        depth, steps = guess(self.keys.shape[-1]), (32, 16, 8) if mma_type is FmaMma else (64, 32)
         step = min(steps, key=lambda step: -depth % step)
-        scoring, mixing = (tiling.fitted(unit, each, room) for each in (tile._replace(columns=_KEYS, depth=step), tile))
+        qk, pv = (tiling.fitted(mma_type, each, nbytes) for each in (tile._replace(columns=_KEYS, depth=step), tile))
         queries, keys, values = map(self._is_along_depth, (self.queries, self.keys, self.values))
-        return unit(scoring, FLOAT32, (queries, keys)), unit(mixing, FLOAT32, (True, not values))
+        return mma_type(qk, FLOAT32, (queries, keys)), mma_type(pv, FLOAT32, (True, not values))
 
-    def _is_along_depth(self, x: Source) -> bool:
+    def _is_along_depth(self, x: Accessor) -> bool:
         return innermost(x.order, x.shape) != len(self.batch)
 
-    def _rows_of(self, x: Source) -> Matrix:
+    def _rows_of(self, x: Accessor) -> Matrix:
         def locate(row: Index, step: Index) -> tuple[Pointer, Size]:
             return x.pointer((*self.batch, *row, *step)), 1
 
@@ -155,15 +158,14 @@ class _Head:
             Matrix((columns,), (_KEYS,), value, values.storage, not self._is_along_depth(values)),
         )
 
-    def _modified(self, scores: Value, row: Size, first_key: Size) -> Value:
+    def _modify(self, scores: Value, row: Size, first_key: Size) -> Value:
         """Four scores after the model's steps. Those of keys past the end are minus infinity."""
         k, length, key_count = self.k, self.queries.shape[-2], self.keys.shape[-2]
         with k.vector(4) as lane:
             query = k.let(sizes.minimum(self.first_query + row, length - 1), below=length)
             key = k.let(sizes.minimum(first_key + lane, key_count - 1), below=key_count)
-            scores = online_softmax.modified(
-                self.attention, scores, [extra[*self.batch, query, key] for extra in self.extras]
-            )
+            operands = [extra[*self.batch, query, key] for extra in self.extras]
+            scores = online_softmax.modify_score(self.attention, scores, operands)
             is_real = sizes.less(first_key + lane, key_count)
             return scores if is_real == 1 else where(k.value(is_real, BOOL), scores, FLOAT32.lowest)
 

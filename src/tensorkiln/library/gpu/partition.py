@@ -1,4 +1,4 @@
-"""Giving work to work-items."""
+"""Mapping an index space onto work-groups and work-items."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-def lanes_dividing(extent: Size, most: int = 4) -> int:
+def lanes_dividing(extent: Size, max_lanes: int = 4) -> int:
     """How many neighbours one access can take, with none left over."""
-    return next(lanes for lanes in (16, 8, 4, 2, 1) if lanes <= most and extent % lanes == 0)
+    return next(lanes for lanes in (16, 8, 4, 2, 1) if lanes <= max_lanes and extent % lanes == 0)
 
 
-def spread(k: KernelBuilder, units: Sequence[Size]) -> Iterator[Index]:
+def parallel_for(k: KernelBuilder, units: Sequence[Size]) -> Iterator[Index]:
     """Give each index of a shape a work-item. Neighbouring items are neighbours along the last axis."""
     count = product(units)
     items = min(GROUP_ITEMS, gpu_of(k.target).most_items, power_of_two(bounds(count)[1]))

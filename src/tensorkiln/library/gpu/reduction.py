@@ -1,7 +1,4 @@
-"""Sweeping some axes of a tensor with teams of work-items.
-
-Reductions of every kind. One with few and long rows is cut into parts, which a second dispatch joins.
-"""
+"""Row reductions on GPUs: a tree reduction in local memory for each row, with split-K if rows are few and long."""
 
 from __future__ import annotations
 
@@ -24,59 +21,59 @@ from tensorkiln.library.gpu.partition import (
     power_of_two,
     with_lane,
 )
-from tensorkiln.library.normalization import Combine, RowSweep, statistics_order
-from tensorkiln.library.plan import Epilogue, Order, Plan, Read, Source, SplitK, row_major, stacked, unstacked
+from tensorkiln.library.normalization import Combine, RowReduction, statistics_order
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, SplitK, row_major, stacked, unstacked
 from tensorkiln.ops.forms import Result
 from tensorkiln.ops.nn.moments import GroupStatistics
 from tensorkiln.ops.reduction import Combiner, identity_of, with_axes
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess
 from tensorkiln.targets import Target
 
-_MOST_ITEMS = 256
+_MAX_ITEMS = 256
 #: So many neighbouring work-items should read neighbouring elements: along a row, and across rows.
 _ITEMS_ALONG, _ELEMENTS_ACROSS = 32, 32
-#: The most terms that are combined one after another: by a work-item alone, and in each round of a team's tree.
-_LONGEST_CHAIN, _RADIX = 1024, 8
+#: The most terms that are combined one after another: by a work-item alone, and in each round of the tree.
+_MAX_CHAIN, _RADIX = 1024, 8
 
 
-class RowReduction(RowSweep):
-    """Each row, or each of its `parts`, has a team, whose members take turns along it and then pool their totals.
+class GpuRowReduction(RowReduction):
+    """Each row, or each of its `splits`, has some work-items, which stride along it and then all-reduce their totals.
 
-    Vectors and neighbouring work-items follow memory. If that runs along a row, they are in one team. If it runs
-    across, they are in neighbouring teams.
+    Vectors and neighbouring work-items follow memory, so loads coalesce. If that runs along a row, neighbours share the
+    row. If it runs across, they have neighbouring rows.
     """
 
-    def __init__(self, k: KernelBuilder, shape: Shape, order: Order, axes: Sequence[int], parts: int = 1) -> None:
+    def __init__(self, k: KernelBuilder, shape: Shape, order: Order, axes: Sequence[int], splits: int = 1) -> None:
         super().__init__(k, shape, order, axes)
-        kept, swept = (tuple(shape[axis] for axis in each) for each in (self._kept, self._swept))
-        self._lanes = lanes_dividing((1, *(swept if self._is_along else kept))[-1])
+        kept, reduced = (tuple(shape[axis] for axis in each) for each in (self._kept, self._reduced))
+        self._lanes = lanes_dividing((1, *(reduced if self._is_along else kept))[-1])
         self._row_lanes, step_lanes = (1, self._lanes) if self._is_along else (self._lanes, 1)
-        self._rows, self._steps = in_vectors(kept, self._row_lanes), in_vectors(swept, step_lanes)
+        self._rows, self._steps = in_vectors(kept, self._row_lanes), in_vectors(reduced, step_lanes)
         rows, steps = sizes.product(self._rows), sizes.product(self._steps)
-        share = ceil_divide(steps, parts)
+        share = ceil_divide(steps, splits)
 
-        self._members, self._teams = self._arrange(guess(rows) * parts, guess(share), sizes.bounds(rows)[1])
-        self.part, group = k.parallel(parts, ceil_divide(rows, self._teams))
-        self._item = item = k.items(self._members * self._teams)
-        #: How far apart the members of a team are among the group's items.
-        self._spacing = 1 if self._is_along else self._teams
-        self._member = item // self._spacing % self._members
-        row = group * self._teams + (item // self._members if self._is_along else item % self._teams)
-        # A team with no row of its own repeats the last, since it must come to the barriers.
+        self._row_items, self._group_rows = self._arrange(guess(rows) * splits, guess(share), sizes.bounds(rows)[1])
+        self.split, group = k.parallel(splits, ceil_divide(rows, self._group_rows))
+        self._item = item = k.items(self._row_items * self._group_rows)
+        #: How far apart the items of one row are among the group's items.
+        self._spacing = 1 if self._is_along else self._group_rows
+        self._item_in_row = item // self._spacing % self._row_items
+        row = group * self._group_rows + (item // self._row_items if self._is_along else item % self._group_rows)
+        # Items with no row of their own repeat the last, since they must come to the barriers.
         self._is_real = sizes.less(row, rows)
         self._row = k.let(row if self._is_real == 1 else sizes.minimum(row, rows - 1), below=rows)
-        self._first = self.part * share
-        self._count = steps if parts == 1 else sizes.clamp(steps - self._first, 0, share)
+        self._first = self.split * share
+        self._count = steps if splits == 1 else sizes.clamp(steps - self._first, 0, share)
         self.length = self._count * step_lanes
 
-    def _arrange(self, rows: int, steps: int, most_rows: int) -> tuple[int, int]:
-        """How many members a team has, and how many teams a group."""
+    def _arrange(self, rows: int, steps: int, max_rows: int) -> tuple[int, int]:
+        """How many work-items a row has, and how many rows a work-group."""
         gpu = gpu_of(self._k.target)
-        most = min(_MOST_ITEMS, gpu.most_items)
-        fewest_teams = 1 if self._is_along else min(_ELEMENTS_ACROSS // self._lanes, power_of_two(most_rows), most)
+        max_items = min(_MAX_ITEMS, gpu.most_items)
+        min_rows = 1 if self._is_along else min(_ELEMENTS_ACROSS // self._lanes, power_of_two(max_rows), max_items)
         to_fill = max(power_of_two(4 * gpu.lanes // max(rows, 1)), _ITEMS_ALONG if self._is_along else 1)
-        members = min(to_fill, power_of_two(steps // (2 if self._is_along else 4)), most // fewest_teams)
-        return members, min(max(min(GROUP_ITEMS, most) // members, fewest_teams), power_of_two(most_rows))
+        row_items = min(to_fill, power_of_two(steps // (2 if self._is_along else 4)), max_items // min_rows)
+        return row_items, min(max(min(GROUP_ITEMS, max_items) // row_items, min_rows), power_of_two(max_rows))
 
     def rows(self, cost: int = 0) -> Iterator[Index]:
         kept = tuple(self._shape[axis] for axis in self._kept)
@@ -86,135 +83,136 @@ class RowReduction(RowSweep):
 
     def as_leader(self) -> AbstractContextManager[None]:
         """Act once for the row."""
-        return self._k.when(self._is_real * sizes.less(self._member, 1))
+        return self._k.when(self._is_real * sizes.less(self._item_in_row, 1))
 
     def elements(self, row: Index) -> Iterator[Index]:
         with self._k.when(self._is_real):
-            yield from self._visit(row, 0, self._turns)
+            yield from self._visit(row, 0, self._iterations)
 
     def fold_each(
         self, row: Index, terms: Callable[[Index], list[Value]], combine: Combine, starts: list[float], dtype: DType
     ) -> list[Value]:
         k = self._k
 
-        def totals(parts: Iterator[Sequence[Value]], lanes: int) -> list[Value]:
+        def totals(terms_in_order: Iterator[Sequence[Value]], lanes: int) -> list[Value]:
             results = [k.variable(start, dtype, lanes=lanes) for start in starts]
-            for values in parts:
+            for values in terms_in_order:
                 for result, value in zip(results, values, strict=True):
                     result.set(combine(result.get(), value))
             return [result.get() for result in results]
 
-        def chain(first: Size, turns: Size) -> list[Value]:
-            return totals(map(terms, self._visit(row, first, turns)), self._lanes)
+        def chain(first: Size, iterations: Size) -> list[Value]:
+            return totals(map(terms, self._visit(row, first, iterations)), self._lanes)
 
-        if sizes.proves_at_most(ceil_divide(self._count, self._members), _LONGEST_CHAIN):
-            own = chain(0, self._turns)
+        if sizes.proves_at_most(ceil_divide(self._count, self._row_items), _MAX_CHAIN):
+            own = chain(0, self._iterations)
         else:
-            firsts = (block * _LONGEST_CHAIN for block in k.loop(ceil_divide(self._turns, _LONGEST_CHAIN)))
-            own = totals((chain(at, sizes.minimum(self._turns - at, _LONGEST_CHAIN)) for at in firsts), self._lanes)
-        return self._pooled([fold_lanes(each, combine) for each in own] if self._is_along else own, combine)
+            firsts = (block * _MAX_CHAIN for block in k.loop(ceil_divide(self._iterations, _MAX_CHAIN)))
+            own = totals((chain(at, sizes.minimum(self._iterations - at, _MAX_CHAIN)) for at in firsts), self._lanes)
+        return self._all_reduce([fold_lanes(each, combine) for each in own] if self._is_along else own, combine)
 
     @property
-    def _turns(self) -> Size:
-        """How many steps this member takes."""
-        return (self._count + self._members - 1 - self._member) // self._members
+    def _iterations(self) -> Size:
+        """How many steps this work-item takes."""
+        return (self._count + self._row_items - 1 - self._item_in_row) // self._row_items
 
-    def _visit(self, row: Index, first: Size, turns: Size) -> Iterator[Index]:
-        k, swept = self._k, tuple(self._shape[axis] for axis in self._swept)
-        for turn in k.loop(turns, unroll=4):
-            position = self._first + (first + turn) * self._members + self._member
+    def _visit(self, row: Index, first: Size, iterations: Size) -> Iterator[Index]:
+        k, reduced = self._k, tuple(self._shape[axis] for axis in self._reduced)
+        for iteration in k.loop(iterations, unroll=4):
+            position = self._first + (first + iteration) * self._row_items + self._item_in_row
             step = sizes.unflatten(k.let(position, below=sizes.product(self._steps)), self._steps)
             with k.vector(self._lanes) if self._is_along else nullcontext():
-                yield with_axes(row, self._swept, with_lane(k, step, swept) if self._is_along else step)
+                yield with_axes(row, self._reduced, with_lane(k, step, reduced) if self._is_along else step)
 
-    def _pooled(self, values: list[Value], combine: Combine) -> list[Value]:
-        """Every member gets the totals of all, combined in the same order."""
-        k, lanes, left = self._k, self._row_lanes, self._members
+    def _all_reduce(self, values: list[Value], combine: Combine) -> list[Value]:
+        """Every work-item of a row gets the totals of all, combined in the same order."""
+        k, lanes, left = self._k, self._row_lanes, self._row_items
         if left == 1:
             return values
-        pools = [k.local(value.dtype, self._members * self._teams * lanes) for value in values]
+        buffers = [k.local(value.dtype, self._row_items * self._group_rows * lanes) for value in values]
 
         def share(totals: list[Value]) -> None:
-            for pool, total in zip(pools, totals, strict=True):
-                pool.store(self._item * lanes, total)
+            for buffer, total in zip(buffers, totals, strict=True):
+                buffer.store(self._item * lanes, total)
 
         def gather(first: Size, count: int, apart: int) -> list[Value]:
-            places = [(first + number * apart * self._spacing) * lanes for number in range(count)]
-            return [functools.reduce(combine, [pool.load(place, lanes) for place in places]) for pool in pools]
+            offsets = [(first + number * apart * self._spacing) * lanes for number in range(count)]
+            return [functools.reduce(combine, [buffer.load(offset, lanes) for offset in offsets]) for buffer in buffers]
 
         share(values)
         k.barrier()
         while left > _RADIX:
             left //= _RADIX
-            with k.when(sizes.less(self._member, left)):
+            with k.when(sizes.less(self._item_in_row, left)):
                 share(gather(self._item, _RADIX, left))
             k.barrier()
-        return gather(self._item - self._member * self._spacing, left, 1)
+        return gather(self._item - self._item_in_row * self._spacing, left, 1)
 
 
-#: A work-group takes up to this many rows. More elements than that are worth a second dispatch, and that many a part.
-_GROUP_ROWS, _WORTH_SPLITTING, _PART_ELEMENTS = 32, 1 << 15, 1 << 13
+#: A work-group takes up to this many rows. More elements than that are worth a second dispatch, and that many a split.
+_MAX_GROUP_ROWS, _WORTH_SPLITTING, _SPLIT_ELEMENTS = 32, 1 << 15, 1 << 13
 
 
-def parts_for(shape: Shape, axes: Sequence[int], target: Target) -> int:
+def choose_splits(shape: Shape, axes: Sequence[int], target: Target) -> int:
     length = guess(sizes.product(shape[axis] for axis in axes))
     rows = guess(sizes.product(shape)) // max(length, 1)
-    work, groups, cores = length * min(rows, _GROUP_ROWS), -(-rows // _GROUP_ROWS), cores_of(gpu_of(target))
-    return 1 if work <= _WORTH_SPLITTING or groups >= 2 * cores else min(4 * cores // groups, work // _PART_ELEMENTS)
+    work, groups, cores = length * min(rows, _MAX_GROUP_ROWS), -(-rows // _MAX_GROUP_ROWS), cores_of(gpu_of(target))
+    return 1 if work <= _WORTH_SPLITTING or groups >= 2 * cores else min(4 * cores // groups, work // _SPLIT_ELEMENTS)
 
 
-def joined_by(combiner: Combiner, partials: TensorType) -> SplitK:
-    """For results that are stacked in front."""
+def combine_partials(combiner: Combiner, partials: TensorType) -> SplitK:
+    """Split-K whose partial results are stacked along a new first axis."""
+    combine, start = ops.SCALARS[combiner].lower, identity_of(combiner, partials.dtype)
 
-    def join(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        store, sweep = epilogue(unstacked(x.order)), RowReduction.of(k, x, [0])
-        for row in sweep.rows():
-            total = sweep.fold(row, x.__getitem__, ops.SCALARS[combiner].lower, identity_of(combiner, x.dtype), x.dtype)
-            with sweep.as_leader():
+    def combine_splits(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
+        store, reducer = epilogue(unstacked(x.order)), GpuRowReduction.of(k, x, [0])
+        for row in reducer.rows():
+            total = reducer.fold(row, x.__getitem__, combine, start, x.dtype)
+            with reducer.as_leader():
                 store(row[1:], total)
 
-    return SplitK(partials, join)
+    return SplitK(partials, combine_splits)
 
 
 @dataclass(frozen=True)
-class Sums:
-    """Terms over a space, combined along some of its axes."""
+class Reduction:
+    """A reduction of arbitrary terms over an index space, along some of its axes."""
 
     space: Shape
     axes: Sequence[int]
     #: `terms(index, *sources)` gives one term for each result that a row has.
     terms: Callable[..., list[Value]]
     #: Where in the node's result those go, for a row.
-    places: Callable[[Index], Sequence[Index]]
-    #: From the sources to the order in which to sweep the space, and to that of the result.
+    result_indices: Callable[[Index], Sequence[Index]]
+    #: From the sources to the order in which to visit the space, and to that of the result.
     orders: Callable[..., tuple[Order, Order]]
     combiner: Combiner = "add"
 
     def plan(self, kind: str, result: Tensor, reads: list[Read], target: Target, term_flops: int = 1) -> Plan:
-        parts, dtype = parts_for(self.space, self.axes, target), result.dtype.computed
+        splits, dtype = choose_splits(self.space, self.axes, target), result.dtype.computed
         combine, start = ops.SCALARS[self.combiner].lower, identity_of(self.combiner, dtype)
 
-        def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
+        def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
             order, made = self.orders(*sources)
-            store = epilogue(made if parts == 1 else stacked(made))
-            sweep = RowReduction(k, self.space, order, self.axes, parts)
-            for row in sweep.rows():
-                places = self.places(row)
-                totals = sweep.fold_each(
-                    row, lambda at: self.terms(at, *sources), combine, [start] * len(places), dtype
+            store = epilogue(made if splits == 1 else stacked(made))
+            reducer = GpuRowReduction(k, self.space, order, self.axes, splits)
+            for row in reducer.rows():
+                result_indices = self.result_indices(row)
+                totals = reducer.fold_each(
+                    row, lambda at: self.terms(at, *sources), combine, [start] * len(result_indices), dtype
                 )
-                with sweep.as_leader():
-                    for place, total in zip(places, totals, strict=True):
-                        store(place if parts == 1 else (sweep.part, *place), total)
+                with reducer.as_leader():
+                    for index, total in zip(result_indices, totals, strict=True):
+                        store(index if splits == 1 else (reducer.split, *index), total)
 
-        split = joined_by(self.combiner, TensorType(dtype, (parts, *result.shape))) if parts > 1 else None
-        return Plan(kind, reads, build, term_flops * sizes.product(self.space), split)
+        split_k = combine_partials(self.combiner, TensorType(dtype, (splits, *result.shape))) if splits > 1 else None
+        return Plan(kind, reads, build, term_flops * sizes.product(self.space), split_k)
 
 
 def plan_reduce(node: Node, target: Target) -> Plan:
     reduce, (tensor,) = node.operator, node.inputs
     assert isinstance(reduce, ops.Reduce)
-    sums = Sums(
+    reduction = Reduction(
         tensor.shape,
         reduce.axes,
         lambda at, x: [x[at]],
@@ -222,42 +220,42 @@ def plan_reduce(node: Node, target: Target) -> Plan:
         lambda x: (x.order, x.order),
         reduce.combiner,
     )
-    return sums.plan("reduce", node.output, [Read(tensor, is_once=True)], target)
+    return reduction.plan("reduce", node.output, [Read(tensor, is_once=True)], target)
 
 
 def plan_weighted_sums(node: Node, target: Target) -> Plan:
-    def terms(at: Index, weights: Source, x: Source, centers: Source) -> list[Value]:
+    def terms(at: Index, weights: Accessor, x: Accessor, centers: Accessor) -> list[Value]:
         return [weights[at], weights[at] * (x[at] - centers[*at[:-1], 0])]
 
-    def places(row: Index) -> list[Index]:
+    def result_indices(row: Index) -> list[Index]:
         return [(0, *row[:-1]), (1, *row[:-1])]
 
     shape = node.inputs[0].shape
-    sums = Sums(
-        shape, [len(shape) - 1], terms, places, lambda weights, x, centers: (x.order, statistics_order(x.order))
+    reduction = Reduction(
+        shape, [len(shape) - 1], terms, result_indices, lambda weights, x, centers: (x.order, statistics_order(x.order))
     )
-    return sums.plan("weighted sums", node.output, [Read(x, is_once=True) for x in node.inputs], target, 4)
+    return reduction.plan("weighted sums", node.output, [Read(x, is_once=True) for x in node.inputs], target, 4)
 
 
 def plan_moments(node: Node, target: Target) -> Plan:
     (tensor,), dtype = node.inputs, node.output.dtype
     axes, length = [tensor.rank - 1], tensor.shape[-1]
-    parts = parts_for(tensor.shape, axes, target)
+    splits = choose_splits(tensor.shape, axes, target)
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
         made = statistics_order(x.order)
-        store = epilogue(made if parts == 1 else stacked(made))
-        sweep = RowReduction(k, x.shape, x.order, axes, parts)
-        for row in sweep.rows():
-            moments = sweep.moments(row, x, is_centered=True)
-            with sweep.as_leader():
-                for number, value in enumerate([*moments, *[k.value(sweep.length, dtype)] * (parts > 1)]):
-                    store((*[sweep.part] * (parts > 1), number, *row[:-1]), value)
+        store = epilogue(made if splits == 1 else stacked(made))
+        reducer = GpuRowReduction(k, x.shape, x.order, axes, splits)
+        for row in reducer.rows():
+            moments = reducer.moments(row, x, is_centered=True)
+            with reducer.as_leader():
+                for number, value in enumerate([*moments, *[k.value(reducer.length, dtype)] * (splits > 1)]):
+                    store((*[reducer.split] * (splits > 1), number, *row[:-1]), value)
 
-    def join(k: KernelBuilder, epilogue: Epilogue, x: Source) -> None:
-        """Each part has left a mean, a variance and its length, which may be zero."""
+    def combine_splits(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
+        """Each split has left a mean, a variance and its length, which may be zero."""
         store = epilogue(unstacked(x.order))
-        sweep = RowReduction(k, ops.with_axis(x.shape, 1, 1), x.order, [0])
+        reducer = GpuRowReduction(k, ops.with_axis(x.shape, 1, 1), x.order, [0])
 
         def pooled(row: Index) -> tuple[Value, Value]:
             def average(term: Callable[[Value, Value], Value]) -> Value:
@@ -265,19 +263,19 @@ def plan_moments(node: Node, target: Target) -> Plan:
                     mean, variance, count = (x[ops.with_axis(at, 1, number)] for number in range(3))
                     return where(count > 0, count * term(mean, variance), 0)
 
-                return sweep.fold(row, weighed, operator.add, 0, dtype) / k.value(length, dtype)
+                return reducer.fold(row, weighed, operator.add, 0, dtype) / k.value(length, dtype)
 
             mean = average(lambda own, _: own)
-            return mean, average(lambda own, spread: spread + (own - mean) * (own - mean))
+            return mean, average(lambda own, variance: variance + (own - mean) * (own - mean))
 
-        for row in sweep.rows():
+        for row in reducer.rows():
             mean, variance = pooled(row)
-            with sweep.as_leader():
+            with reducer.as_leader():
                 store((0, *row[2:]), mean)
                 store((1, *row[2:]), variance)
 
-    split = SplitK(TensorType(dtype, (parts, 3, *tensor.shape[:-1])), join) if parts > 1 else None
-    return Plan("moments", [Read(tensor, is_once=True)], build, 4 * tensor.count, split)
+    split_k = SplitK(TensorType(dtype, (splits, 3, *tensor.shape[:-1])), combine_splits) if splits > 1 else None
+    return Plan("moments", [Read(tensor, is_once=True)], build, 4 * tensor.count, split_k)
 
 
 def plan_group_statistics(node: Node, target: Target) -> Plan:
@@ -286,22 +284,22 @@ def plan_group_statistics(node: Node, target: Target) -> Plan:
     members = moments.shape[2] // statistics.groups
     space, dtype = (moments.shape[1], statistics.groups, members, *moments.shape[3:]), moments.dtype
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source, scales: Result) -> None:
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, scales: Result) -> None:
         store = epilogue(row_major(2))
-        sweep = RowReduction(k, space, (0, 1, *range(3, len(space)), 2), range(2, len(space)))
+        reducer = GpuRowReduction(k, space, (0, 1, *range(3, len(space)), 2), range(2, len(space)))
 
         def moment(number: int, at: Index) -> Value:
             return x[number, at[0], at[1] * members + at[2], *at[3:]]
 
-        for row in sweep.rows():
-            count = k.value(sweep.length, dtype)
-            mean = sweep.fold(row, lambda at: moment(0, at), operator.add, 0, dtype) / count
+        for row in reducer.rows():
+            count = k.value(reducer.length, dtype)
+            mean = reducer.fold(row, lambda at: moment(0, at), operator.add, 0, dtype) / count
 
-            def spread(at: Index, mean: Value = mean) -> Value:
+            def variance(at: Index, mean: Value = mean) -> Value:
                 return moment(1, at) + (moment(0, at) - mean) * (moment(0, at) - mean)
 
-            scale = 1 / sqrt(sweep.fold(row, spread, operator.add, 0, dtype) / count + statistics.epsilon)
-            with sweep.as_leader():
+            scale = 1 / sqrt(reducer.fold(row, variance, operator.add, 0, dtype) / count + statistics.epsilon)
+            with reducer.as_leader():
                 for member in k.loop(members):
                     store((row[0], row[1] * members + member), mean)
                     scales[row[0], row[1] * members + member] = scale

@@ -16,14 +16,14 @@ import numpy as np
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64, DType
 from tensorkiln.kernel import ADDRESS, Builder, Function, Value, fold_lanes, multiply_add, where
 from tensorkiln.library.cpu.conv.winograd_transforms import PATCH, POINTS, TAPS, TILE, WINDOW
-from tensorkiln.library.cpu.gemm.microkernels import Tile
+from tensorkiln.library.cpu.gemm.microkernels import RegisterTile
 from tensorkiln.sizes import Size
 from tensorkiln.targets import Target
 
 #: A patch may have this many times the energy of a window. On even data it has 4 times, so errors grow 16-fold at most.
-MOST_ENERGY_RATIO = 1 << 10
+MAX_ENERGY_RATIO = 1 << 10
 #: With more energy than this, the transforms or the products could overflow where a direct sum would not.
-MOST_ENERGY = float(np.finfo(np.float32).max)
+MAX_ENERGY = float(np.finfo(np.float32).max)
 #: A tile's repairs are a bit for each output to clear, or this, which has it convolved directly.
 _DIRECT = -1
 
@@ -34,10 +34,10 @@ def patch_offset(position: Size, side: int) -> Size:
 
 
 @cache
-def triage_routine(target: Target, dtype: DType) -> Function:
+def range_check(target: Target, dtype: DType) -> Function:
     """`(channels, patch, zeros, energies)`: the repairs that a tile needs, or 0.
 
-    The patch is a table of addresses. The energies are room for 36 float64, which can hold the square of any float32.
+    The patch is an indirection buffer. The energies are scratch for 36 fp64, which holds the square of any fp32.
     """
     k = Builder(target, f"winograd_triage_{dtype}")
     channels = k.size(k.parameter())
@@ -54,18 +54,18 @@ def triage_routine(target: Target, dtype: DType) -> Function:
             whole.set(whole.get() + energy)
 
     total = whole.get()
-    repairs = k.variable(where(total <= MOST_ENERGY, k.value(0), _DIRECT))
+    repairs = k.variable(where(total <= MAX_ENERGY, k.value(0), _DIRECT))
     for pixel in k.loop(TILE * TILE):
         first, *others = (energies[patch_offset(pixel, TILE) + patch_offset(tap, WINDOW)] for tap in range(TAPS))
         own = sum(others, first)
         repair = where(own.equals(0), k.value(1) << pixel, _DIRECT)
-        repairs.set(repairs.get() | where(total <= own * MOST_ENERGY_RATIO, 0, repair))
+        repairs.set(repairs.get() | where(total <= own * MAX_ENERGY_RATIO, 0, repair))
     k.leave(repairs.get())
     return k.function
 
 
 @cache
-def repair_routine(target: Target, tile: Tile, dtype: DType, filter_dtype: DType) -> Function:
+def tile_repair(target: Target, tile: RegisterTile, dtype: DType, filter_dtype: DType) -> Function:
     """`(repairs, channels, patch, filters, pixels)`: mend a tile's 16 rows of outputs.
 
     The filters are a panel that is not transformed, `[channels, 9, columns]`.

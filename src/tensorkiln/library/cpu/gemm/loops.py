@@ -1,8 +1,9 @@
-"""The loops around the register tile, which matmul and conv share.
+"""GEMM: packing, and the cache-blocked loops around the microkernel (Goto and van de Geijn, ACM TOMS, 2008).
 
-The right operand is cut into panels of `tile.columns` columns, each contiguous. The left one is read where it lies,
-through a small table of addresses, so a convolution needs no im2col buffer: its rows are pixels, and each tap of its
-window is one more stretch of the depth. A task is one band of panels times one block of rows.
+The right operand is packed into contiguous panels of `tile.columns` columns. The left one is not packed: it is read
+through an indirection buffer of row addresses, so a convolution runs as an implicit GEMM with no im2col buffer (Dukhan,
+"The Indirect Convolution Algorithm", 2019). A task is one M block of rows times one N block of panels, and it takes the
+depth one K block at a time.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT16, HALVES, INT64, UINT8, DType
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel import THREADS, Function, KernelBuilder, Pointer, Value
-from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, Tile, microkernel
-from tensorkiln.library.cpu.partition import Span, blocks, share_out
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, RegisterTile, microkernel
+from tensorkiln.library.cpu.partition import Chunk, blocks, parallel_for
 from tensorkiln.sizes import (
     Index,
     Shape,
@@ -33,15 +34,15 @@ from tensorkiln.sizes import (
 )
 from tensorkiln.targets import Target
 
-#: A stretch of a panel is used by every tile of a block of rows, while the next stretch is fetched. Long stretches
-#: spare calls of the tile; but nobody fetches the first, so with few rows to hide that, they are short.
-_STRETCH_BYTES = 128 * 1024
-_SHORT_STRETCH_BYTES = 32 * 1024
-_MOST_BLOCK_ROWS = 144
-_MOST_BAND_COLUMNS = 256
+#: Every tile of an M block reads the same K block of a panel, while the next is prefetched. Long K blocks save calls
+#: of the microkernel; but nothing prefetches the first, so with few rows to hide that, they are short.
+_K_BLOCK_BYTES = 128 * 1024
+_SHORT_K_BLOCK_BYTES = 32 * 1024
+#: In rows, and in columns.
+_MAX_M_BLOCK, _MAX_N_BLOCK = 144, 256
 #: A panel that is fetched for fewer rows than this keeps the core waiting.
-_FEWEST_BLOCK_ROWS = 48
-_TASKS_FOR_A_THREAD = 4
+_MIN_M_BLOCK = 48
+_TASKS_PER_THREAD = 4
 #: Memory feeds a core faster from several places at once than from one.
 _STREAMS = 3
 #: How many multiply-adds of a tile take as long as one operation of ordinary code.
@@ -52,10 +53,10 @@ _TILE_SPEEDUP = 4
 class Gemm:
     """For each index of `batches`, `rows` by `taps * depth` times `taps * depth` by `columns`.
 
-    The depth counts the steps of the tile, each of which takes several elements if they are narrow integers.
+    The depth counts the microkernel's steps, each of which takes several elements if they are 8-bit integers.
     """
 
-    tile: Tile
+    tile: RegisterTile
     batches: Shape
     rows: Size
     columns: Size
@@ -71,54 +72,54 @@ class Gemm:
         return ceil_divide(self.columns, self.tile.columns)
 
     @property
-    def is_narrow(self) -> bool:
-        """Whether a vector is less than a line of the cache, as on all but AVX-512."""
+    def has_short_vectors(self) -> bool:
+        """Whether a vector is shorter than a cache line, as on all but AVX-512."""
         return self.tile.lanes * self.tile.dtype.itemsize < CACHE_LINE
 
     def reads_streams(self) -> Size:
         """Whether one row reads long panels in several streams. More rows, or shorter panels, do better to prefetch."""
-        is_long = guess(self.depth) > self._stretch_within(_SHORT_STRETCH_BYTES)[1]
-        return equals(self.rows, 1) if self.is_streamed and self.is_narrow and is_long and self.taps == 1 else 0
+        is_long = guess(self.depth) > self._k_block_within(_SHORT_K_BLOCK_BYTES)[1]
+        return equals(self.rows, 1) if self.is_streamed and self.has_short_vectors and is_long and self.taps == 1 else 0
 
-    def stretch(self) -> tuple[Size, Size]:
-        """How many taps, and how much of the depth of each, one call of the tile takes."""
-        has_few_rows = less(self.rows, _FEWEST_BLOCK_ROWS) - self.reads_streams()
-        short, long = self._stretch_within(_SHORT_STRETCH_BYTES), self._stretch_within(_STRETCH_BYTES)
+    def k_block(self) -> tuple[Size, Size]:
+        """How many taps, and how much of the depth of each, one call of the microkernel takes."""
+        has_few_rows = less(self.rows, _MIN_M_BLOCK) - self.reads_streams()
+        short, long = self._k_block_within(_SHORT_K_BLOCK_BYTES), self._k_block_within(_K_BLOCK_BYTES)
         return select(has_few_rows, short[0], long[0]), select(has_few_rows, short[1], long[1])
 
-    def _stretch_within(self, room: int) -> tuple[int, int]:
-        most = room // (self.tile.columns * self.tile.dtype.itemsize)
+    def _k_block_within(self, nbytes: int) -> tuple[int, int]:
+        limit = nbytes // (self.tile.columns * self.tile.dtype.itemsize)
         if not isinstance(self.depth, int):
-            return 1, most
-        if self.depth > most:
-            return 1, guess(round_up(ceil_divide(self.depth, ceil_divide(self.depth, most)), 4))
-        fitting = (taps for taps in range(self.taps, 0, -1) if self.taps % taps == 0 and taps * self.depth <= most)
+            return 1, limit
+        if self.depth > limit:
+            return 1, guess(round_up(ceil_divide(self.depth, ceil_divide(self.depth, limit)), 4))
+        fitting = (taps for taps in range(self.taps, 0, -1) if self.taps % taps == 0 and taps * self.depth <= limit)
         return next(fitting), max(self.depth, 1)
 
-    def band(self) -> Size:
-        """How many panels a task takes. Narrow ones that fit one stretch share each row, and store it in one run."""
-        if not (self.is_streamed and self.is_narrow and isinstance(self.depth, int)):
+    def n_block(self) -> Size:
+        """How many panels a task takes. Slim ones that fit one K block share each row, and store it in one run."""
+        if not (self.is_streamed and self.has_short_vectors and isinstance(self.depth, int)):
             return 1
         column_bytes = max(self.taps * self.depth, 1) * self.tile.dtype.itemsize
-        most = min(_STRETCH_BYTES // column_bytes, _MOST_BAND_COLUMNS) // self.tile.columns
-        if most < 2 or guess(self.panels) < 2:
+        limit = min(_K_BLOCK_BYTES // column_bytes, _MAX_N_BLOCK) // self.tile.columns
+        if limit < 2 or guess(self.panels) < 2:
             return 1
-        count = maximum(self._parts_wanted(self.rows // _FEWEST_BLOCK_ROWS), ceil_divide(self.panels, most), 1)
-        return select(less(self.rows, _FEWEST_BLOCK_ROWS), 1, clamp(ceil_divide(self.panels, count), 1, most))
+        count = maximum(self._blocks_wanted(self.rows // _MIN_M_BLOCK), ceil_divide(self.panels, limit), 1)
+        return select(less(self.rows, _MIN_M_BLOCK), 1, clamp(ceil_divide(self.panels, count), 1, limit))
 
-    def _parts_wanted(self, others: Size) -> Size:
-        """Into how many one axis must be cut to leave every thread a few tasks, if the other is cut into so many."""
-        return ceil_divide(_TASKS_FOR_A_THREAD * THREADS.size, maximum(others * sizes.product(self.batches), 1))
+    def _blocks_wanted(self, others: Size) -> Size:
+        """How many blocks one axis needs to leave every thread a few tasks, if the other has so many."""
+        return ceil_divide(_TASKS_PER_THREAD * THREADS.size, maximum(others * sizes.product(self.batches), 1))
 
-    def block_rows(self, band: Size) -> Size:
-        """As many as leave every thread a few tasks, spread evenly over the blocks."""
-        wanted = self._parts_wanted(ceil_divide(self.panels, band))
-        most = 2 * _MOST_BLOCK_ROWS if self.packs else _MOST_BLOCK_ROWS
-        count = maximum(clamp(wanted, 1, self.rows // _FEWEST_BLOCK_ROWS), ceil_divide(self.rows, most), 1)
+    def m_block(self, n_block: Size) -> Size:
+        """How many rows a task takes: an even share that leaves every thread a few tasks."""
+        wanted = self._blocks_wanted(ceil_divide(self.panels, n_block))
+        limit = 2 * _MAX_M_BLOCK if self.packs else _MAX_M_BLOCK
+        count = maximum(clamp(wanted, 1, self.rows // _MIN_M_BLOCK), ceil_divide(self.rows, limit), 1)
         return maximum(round_up(ceil_divide(self.rows, count), self.tile.rows), self.tile.rows)
 
 
-def pack_panels(matrices: Tensor, tile: Tile) -> Tensor:
+def pack_panels(matrices: Tensor, tile: RegisterTile) -> Tensor:
     """`[..., depth, columns]` as `[..., panels, steps, what a step reads]`. Weights are packed at compile time."""
     *batch, depth, columns = matrices.shape
     word = tile.dot.depth
@@ -134,11 +135,11 @@ def pad_axis(x: Tensor, axis: int, multiple: int) -> Tensor:
     return ops.pad(x, zeros, ops.with_axis(zeros, axis, -x.shape[axis] % multiple))
 
 
-def multiply(
+def build_gemm(
     k: KernelBuilder,
-    product: Gemm,
+    gemm: Gemm,
     locate_row: Callable[[Index, Size], Iterator[tuple[Size, Value]]],
-    find_stretch: Callable[[Index, Size, Span], Pointer],
+    find_k_block: Callable[[Index, Size, Chunk], Pointer],
     store: Callable[[Index, Size, Size, Value], None],
     *,
     left: DType,
@@ -146,113 +147,114 @@ def multiply(
     """Build the whole kernel.
 
     locate_row(batch, row)              gives each tap, with the address where the row's elements for it start
-    find_stretch(batch, panel, steps)   gives those rows of a panel
-    store(batch, row, column, sum)      takes the results
+    find_k_block(batch, panel, steps)   gives those rows of a packed panel
+    store(batch, row, column, sum)      applies the epilogue
     left                                is the type in which the rows are stored
     """
-    tile, rows, taps, depth = product.tile, product.rows, product.taps, product.depth
-    band = product.band()
-    block_rows = product.block_rows(band)
-    stretch_taps, stretch_depth = product.stretch()
-    tap_groups, depth_blocks = taps // stretch_taps, maximum(ceil_divide(depth, stretch_depth), 1)
-    # Sums wait for the next stretch in a place of their own. With only one, every tile reuses the same.
-    has_several = differs(tap_groups + depth_blocks, 2)
-    table = k.scratch(INT64, block_rows * taps)
-    sums = k.scratch(tile.dtype, select(has_several, block_rows, band * tile.rows) * tile.columns)
+    tile, rows, taps, depth = gemm.tile, gemm.rows, gemm.taps, gemm.depth
+    n_block = gemm.n_block()
+    m_block = gemm.m_block(n_block)
+    k_taps, k_depth = gemm.k_block()
+    tap_groups, depth_blocks = taps // k_taps, maximum(ceil_divide(depth, k_depth), 1)
+    # Between K blocks, each tile's sums wait in memory of their own. With only one K block, all tiles share a buffer.
+    keeps_sums = differs(tap_groups + depth_blocks, 2)
+    indirection = k.scratch(INT64, m_block * taps)
+    sums = k.scratch(tile.dtype, select(keeps_sums, m_block, n_block * tile.rows) * tile.columns)
 
-    def store_tiles(batch: Index, first: Size, count: Size, panels: Span, results: Pointer) -> None:
+    def store_tiles(batch: Index, first: Size, count: Size, panels: Chunk, results: Pointer) -> None:
         for row in k.loop(count):
             at = k.let(first + row, below=rows)
             for panel in k.loop(panels.count):
-                columns = Span.of(k.let(panels.start + panel, below=product.panels), tile.columns, product.columns)
+                columns = Chunk.of(k.let(panels.start + panel, below=gemm.panels), tile.columns, gemm.columns)
                 for column in k.vectors(columns.count, lanes=tile.lanes):
                     total = results[(panel * tile.rows + row) * tile.columns + column]
-                    store(batch, at, k.let(columns.start + column, below=product.columns), total)
+                    store(batch, at, k.let(columns.start + column, below=gemm.columns), total)
 
-    for batch, block, panels in _units(k, product, block_rows, band):
-        for part in blocks(k, block.count, tile.rows):
-            for row in k.loop(part.count):
-                for tap, address in locate_row(batch, k.let(block.start + part.start + row, below=rows)):
-                    table[part.start * taps + tap * tile.rows + row] = address
+    # From the outside in: this task's M and N blocks, K blocks, register tiles down the M block, and panels across.
+    for batch, task_rows, panels in _task_blocks(k, gemm, m_block, n_block):
+        for tile_rows in blocks(k, task_rows.count, tile.rows):
+            for row in k.loop(tile_rows.count):
+                for tap, address in locate_row(batch, k.let(task_rows.start + tile_rows.start + row, below=rows)):
+                    indirection[tile_rows.start * taps + tap * tile.rows + row] = address
 
         for tap_group, depth_block in k.loops((tap_groups, depth_blocks)):
-            first_tap, steps = tap_group * stretch_taps, Span.of(depth_block, stretch_depth, depth)
-            length = stretch_taps * steps.count
-            stretch = tile.dot.words(find_stretch(batch, panels.start, Span(first_tap * depth + steps.start, length)))
-            following = (stretch + panels.count * length * tile.columns).as_type(UINT8)
-            # Each tile fetches its share of the next stretch, so memory is kept busy at an even pace.
-            step_bytes = tile.columns * stretch.dtype.itemsize
-            pace = ceil_divide(step_bytes, ceil_divide(block.count, tile.rows)) if product.is_streamed else 0
-            resumes = differs(tap_group + depth_block, 0)
+            first_tap, steps = tap_group * k_taps, Chunk.of(depth_block, k_depth, depth)
+            length = k_taps * steps.count
+            k_block = tile.dot.words(find_k_block(batch, panels.start, Chunk(first_tap * depth + steps.start, length)))
+            next_block = (k_block + panels.count * length * tile.columns).as_type(UINT8)
+            # Each tile prefetches its share of the next K block, so memory is kept busy at an even pace.
+            step_bytes = tile.columns * k_block.dtype.itemsize
+            prefetch_step = ceil_divide(step_bytes, ceil_divide(task_rows.count, tile.rows)) if gemm.is_streamed else 0
+            accumulates = differs(tap_group + depth_block, 0)
             is_last = equals(tap_group + depth_block, tap_groups + depth_blocks - 2)
-            ways = _ways_to_read(k, product, stretch, block.count, panels.count * length, band)
+            choices = _microkernel_choices(k, gemm, k_block, task_rows.count, panels.count * length, n_block)
 
-            for part in blocks(k, block.count, tile.rows):
-                results = sums + has_several * part.start * tile.columns
-                addresses, skip = table + (part.start * taps + first_tap * tile.rows), steps.start
+            for tile_rows in blocks(k, task_rows.count, tile.rows):
+                results = sums + keeps_sums * tile_rows.start * tile.columns
+                addresses, skip = indirection + (tile_rows.start * taps + first_tap * tile.rows), steps.start
                 if left in HALVES:
-                    addresses, skip = _widen_rows(k, product, addresses, left, part.count, steps), 0
-                numbers = (part.count, stretch_taps, skip, steps.count, resumes, pace)
+                    addresses, skip = _upcast_rows(k, gemm, addresses, left, tile_rows.count, steps), 0
+                scalars = (tile_rows.count, k_taps, skip, steps.count, accumulates, prefetch_step)
                 for panel in k.loop(panels.count):
                     own = results + panel * tile.rows * tile.columns
-                    ahead = following + (panel * step_bytes + part.start // tile.rows * pace) * length
-                    for condition, routine, weights in ways:
+                    ahead = next_block + (panel * step_bytes + tile_rows.start // tile.rows * prefetch_step) * length
+                    for condition, function, weights in choices:
                         with nullcontext() if condition == 1 else k.when(condition):
-                            k.call(routine, *numbers, addresses, weights + panel * length * tile.columns, own, ahead)
+                            k.call(function, *scalars, addresses, weights + panel * length * tile.columns, own, ahead)
                 with k.when(is_last):
-                    store_tiles(batch, block.start + part.start, part.count, panels, results)
+                    store_tiles(batch, task_rows.start + tile_rows.start, tile_rows.count, panels, results)
 
 
-def _ways_to_read(
-    k: KernelBuilder, product: Gemm, stretch: Pointer, rows: Size, steps: Size, band: Size
+def _microkernel_choices(
+    k: KernelBuilder, gemm: Gemm, k_block: Pointer, rows: Size, steps: Size, n_block: Size
 ) -> list[tuple[Size, Function, Pointer]]:
-    """Conditions, of which one holds, each with the routine to call and the copy of the stretch to give it."""
-    tile, in_streams = product.tile, product.reads_streams()
+    """Conditions, of which one holds, each with the microkernel to call and the copy of the K block to give it."""
+    tile, in_streams = gemm.tile, gemm.reads_streams()
     is_shared: Size = 0
-    ways: list[tuple[Size, Function, Pointer]] = []
-    if stretch.dtype in HALVES and (is_shared := less(_most_widening_rows(k.target, tile, stretch.dtype), rows)) != 0:
-        widened = k.scratch(tile.dtype, band * sizes.product(product.stretch()) * tile.columns)
+    choices: list[tuple[Size, Function, Pointer]] = []
+    if k_block.dtype in HALVES and (is_shared := less(_max_upcasting_rows(k.target, tile, k_block.dtype), rows)) != 0:
+        upcast = k.scratch(tile.dtype, n_block * sizes.product(gemm.k_block()) * tile.columns)
         for position in k.loop(is_shared * steps * tile.vectors):
-            widened.store(position * tile.lanes, stretch.load(position * tile.lanes, tile.lanes))
-        ways.append((is_shared, microkernel(k.target, tile, tile.dtype), widened))
+            upcast.store(position * tile.lanes, k_block.load(position * tile.lanes, tile.lanes))
+        choices.append((is_shared, microkernel(k.target, tile, tile.dtype), upcast))
     if in_streams != 0:
-        ways.append((in_streams, microkernel(k.target, replace(tile, rows=1), stretch.dtype, _STREAMS), stretch))
+        choices.append((in_streams, microkernel(k.target, replace(tile, rows=1), k_block.dtype, _STREAMS), k_block))
     if (otherwise := 1 - is_shared - in_streams) != 0:
-        ways.append((otherwise, microkernel(k.target, tile, stretch.dtype), stretch))
-    return ways
+        choices.append((otherwise, microkernel(k.target, tile, k_block.dtype), k_block))
+    return choices
 
 
-def _most_widening_rows(target: Target, tile: Tile, dtype: DType) -> int:
-    """Up to so many rows, each tile widens 16-bit weights as it loads them. More share a widened copy."""
+def _max_upcasting_rows(target: Target, tile: RegisterTile, dtype: DType) -> int:
+    """Up to so many rows, each tile upcasts 16-bit weights as it loads them. More rows share an upcast copy."""
     is_cheap = target.has_f16_conversion if dtype is FLOAT16 else target.vector_registers >= 32
     return 2 * tile.rows if is_cheap else tile.rows - 1
 
 
-def _widen_rows(k: KernelBuilder, product: Gemm, table: Pointer, dtype: DType, rows: Size, steps: Span) -> Pointer:
-    """Copy what one call of the tile reads, since only fp32 can be broadcast from memory. Gives the copy's table."""
-    tile, (taps, depth) = product.tile, product.stretch()
-    # An odd line more for each row keeps them from falling into one set of the cache.
+def _upcast_rows(k: KernelBuilder, gemm: Gemm, indirection: Pointer, dtype: DType, rows: Size, steps: Chunk) -> Pointer:
+    """Upcast one call's rows, since only fp32 can be broadcast from memory. Gives the copy's indirection buffer."""
+    tile, (taps, depth) = gemm.tile, gemm.k_block()
+    # An odd number of cache lines for each row keeps the rows from falling into one cache set.
     stride = round_up(depth, 2 * tile.lanes) + tile.lanes
-    widened, addresses = k.scratch(tile.dtype, taps * tile.rows * stride), k.scratch(INT64, taps * tile.rows)
+    upcast, addresses = k.scratch(tile.dtype, taps * tile.rows * stride), k.scratch(INT64, taps * tile.rows)
     for tap, row in k.loops((taps, rows)):
-        place = tap * tile.rows + row
-        source, copy = k.pointer(table[place], dtype) + steps.start, widened + place * stride
-        addresses[place] = copy.integer
+        slot = tap * tile.rows + row
+        source, copy = k.pointer(indirection[slot], dtype) + steps.start, upcast + slot * stride
+        addresses[slot] = copy.integer
         for step in k.vectors(steps.count):
             copy[step] = source[step]
     return addresses
 
 
-def _units(k: KernelBuilder, product: Gemm, block_rows: Size, band: Size) -> Iterator[tuple[Index, Span, Span]]:
-    """This task's batches, blocks of rows and bands of panels. Threads split the larger operand and share the other."""
-    row_blocks, bands = ceil_divide(product.rows, block_rows), ceil_divide(product.panels, band)
-    work = block_rows * band * product.tile.columns * (product.taps * product.depth // _TILE_SPEEDUP + 1)
-    # What is likely to be tall loses nothing by being taken so always. A long sound is seen only when it comes.
-    is_tall = less(product.columns * product.taps, product.rows)
+def _task_blocks(k: KernelBuilder, gemm: Gemm, m_block: Size, n_block: Size) -> Iterator[tuple[Index, Chunk, Chunk]]:
+    """This task's batches, M blocks and N blocks. Threads split the larger operand and share the other."""
+    m_blocks, n_blocks = ceil_divide(gemm.rows, m_block), ceil_divide(gemm.panels, n_block)
+    work = m_block * n_block * gemm.tile.columns * (gemm.taps * gemm.depth // _TILE_SPEEDUP + 1)
+    # What is likely to be tall loses nothing by being taken so always. A long audio clip shows only at run time.
+    is_tall = less(gemm.columns * gemm.taps, gemm.rows)
     is_tall = 1 if guess(is_tall) else is_tall
-    counts = select(is_tall, row_blocks, bands), select(is_tall, bands, row_blocks)
-    for *batch, outer, inner in share_out(k, (*product.batches, *counts), work):
-        row_block = k.let(select(is_tall, outer, inner), below=row_blocks)
-        number = k.let(select(is_tall, inner, outer), below=bands)
-        panels = Span(number, 1) if band == 1 else Span.of(number, band, product.panels)
-        yield tuple(batch), Span.of(row_block, block_rows, product.rows), panels
+    counts = select(is_tall, m_blocks, n_blocks), select(is_tall, n_blocks, m_blocks)
+    for *batch, outer, inner in parallel_for(k, (*gemm.batches, *counts), work):
+        m_index = k.let(select(is_tall, outer, inner), below=m_blocks)
+        number = k.let(select(is_tall, inner, outer), below=n_blocks)
+        panels = Chunk(number, 1) if n_block == 1 else Chunk.of(number, n_block, gemm.panels)
+        yield tuple(batch), Chunk.of(m_index, m_block, gemm.rows), panels

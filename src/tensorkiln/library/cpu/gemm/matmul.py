@@ -1,6 +1,6 @@
-"""Matrix products, with weights that were packed at compile time or with two run-time operands.
+"""Matmul as a GEMM, whose right operand is packed at compile time if it is a weight, and by each task otherwise.
 
-A product whose left operand is transposed, as in the gradient of a linear layer's weights. It is read in place.
+A transposed left operand, as in a linear layer's weight gradient, has a kernel of its own that reads it in place.
 """
 
 from __future__ import annotations
@@ -11,20 +11,18 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT64
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
-from tensorkiln.library.cpu.gemm.loops import Gemm, multiply, pack_panels, pad_axis
+from tensorkiln.library.cpu.gemm.loops import Gemm, build_gemm, pack_panels, pad_axis
 from tensorkiln.library.cpu.gemm.microkernels import (
-    Tile,
+    RegisterTile,
     add_outer_products,
-    block_for,
     choose_tile,
-    clear,
     dot_for,
-    stretch_for,
+    k_block_for,
+    m_block_for,
 )
-from tensorkiln.library.cpu.gemm.split_k import Parts
-from tensorkiln.library.cpu.partition import Span, blocks, share_out
-from tensorkiln.library.cpu.transpose import copy_transposed
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, Store, as_stored, innermost, row_major
+from tensorkiln.library.cpu.gemm.split_k import KSplits
+from tensorkiln.library.cpu.partition import Chunk, blocks, clear, copy_transposed, parallel_for
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, as_stored, innermost, row_major
 from tensorkiln.sizes import Index, Size, ceil_divide, guess, unflatten
 from tensorkiln.targets import Target
 
@@ -39,38 +37,38 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     rows = sizes.product(left.shape[len(batches) : -1])
     is_packed = right.is_constant or dot.depth > 1
     steps = sizes.ceil_divide(depth, dot.depth)
-    product = Gemm(tile, tuple(batches), rows, columns, steps, packs=not is_packed, is_streamed=is_packed)
+    gemm = Gemm(tile, tuple(batches), rows, columns, steps, packs=not is_packed, is_streamed=is_packed)
 
-    def build(k: KernelBuilder, epilogue: Epilogue, a: Source, b: Source, *shortfalls: Source) -> None:
+    def build(k: KernelBuilder, epilogue: Epilogue, a: Accessor, b: Accessor, *compensation: Accessor) -> None:
         store = epilogue(row_major(left.rank))
 
-        def find_stretch(batch: Index, panel: Size, steps: Span) -> Pointer:
+        def find_k_block(batch: Index, panel: Size, steps: Chunk) -> Pointer:
             if is_packed:
                 return b.pointer((*batch, panel, steps.start, 0))
-            return pack_stretch(k, tile, b, batch, Span.of(panel, tile.columns, columns), steps, product.stretch()[1])
+            return pack_k_block(k, tile, b, batch, Chunk.of(panel, tile.columns, columns), steps, gemm.k_block()[1])
 
         def finish(index: Index, total: Value) -> None:
-            store(index, sum((each[*index[: len(batches)], 0, index[-1]] for each in shortfalls), total))
+            store(index, sum((each[*index[: len(batches)], 0, index[-1]] for each in compensation), total))
 
-        multiply_rows(k, product, a, find_stretch, finish)
+        build_matmul(k, gemm, a, find_k_block, finish)
 
     reads = [
-        Read(dot.convert(pad_axis(left, -1, dot.depth)), order=row_major(left.rank), dense_axes=1, widens=True),
+        Read(dot.convert(pad_axis(left, -1, dot.depth)), order=row_major(left.rank), dense_axes=1, upcasts=True),
         Read.dense(pack_panels(right, tile)) if is_packed else Read(right),
-        *map(Read, dot.shortfalls(right)),
+        *map(Read, dot.zero_point_compensation(right)),
     ]
     return Plan(dot.label("matmul"), reads, build, 2 * depth * node.output.count)
 
 
-def multiply_rows(
+def build_matmul(
     k: KernelBuilder,
-    product: Gemm,
-    a: Source,
-    find_stretch: Callable[[Index, Size, Span], Pointer],
+    gemm: Gemm,
+    a: Accessor,
+    find_k_block: Callable[[Index, Size, Chunk], Pointer],
     store: Store,
 ) -> None:
-    """`multiply`, for a left operand whose rows lie in memory."""
-    row_shape = a.shape[len(product.batches) : -1]
+    """`build_gemm`, for a left operand whose rows lie in memory."""
+    row_shape = a.shape[len(gemm.batches) : -1]
 
     def locate_row(batch: Index, row: Size) -> Iterator[tuple[Size, Value]]:
         yield 0, a.pointer((*batch, *unflatten(row, row_shape), 0)).integer
@@ -78,14 +76,14 @@ def multiply_rows(
     def finish(batch: Index, row: Size, column: Size, total: Value) -> None:
         store((*batch, *unflatten(row, row_shape), column), total)
 
-    multiply(k, product, locate_row, find_stretch, finish, left=a.storage)
+    build_gemm(k, gemm, locate_row, find_k_block, finish, left=a.storage)
 
 
-def pack_stretch(
-    k: KernelBuilder, tile: Tile, b: Source, batch: Index, columns: Span, steps: Span, most: Size
+def pack_k_block(
+    k: KernelBuilder, tile: RegisterTile, b: Accessor, batch: Index, columns: Chunk, steps: Chunk, capacity: Size
 ) -> Pointer:
-    """Copy a stretch of a panel of a run-time operand into scratch memory, which has room for `most` steps."""
-    packed = k.scratch(tile.dtype, most * tile.columns)
+    """Pack a K block of a panel of a run-time operand into scratch memory, which holds `capacity` steps."""
+    packed = k.scratch(tile.dtype, capacity * tile.columns)
 
     def load(column: Size, step: Size) -> Value:
         row = k.let(steps.start + step, below=b.shape[-2])
@@ -96,8 +94,7 @@ def pack_stretch(
 
     # Columns past the end are multiplied too, and stale bytes there could be denormals, which are slow.
     with k.when(sizes.less(columns.count, tile.columns)):
-        for position in k.vectors(steps.count * tile.columns, lanes=tile.lanes):
-            packed[position] = 0
+        clear(k, packed, steps.count * tile.columns, tile.lanes)
     if innermost(b.order, b.shape) == len(batch) and tile.dtype.bits == 32:
         copy_transposed(k, columns.count, steps.count, load, keep)
     else:
@@ -107,8 +104,8 @@ def pack_stretch(
     return packed
 
 
-#: Each part's sums go through memory, which this many steps make up for.
-_FEWEST_PART_STEPS = 1024
+#: Each split's partial sums go through memory, which this many steps make up for.
+_MIN_SPLIT_STEPS = 1024
 
 
 def plan_transposed_matmul(node: Node, target: Target) -> Plan | None:
@@ -120,42 +117,44 @@ def plan_transposed_matmul(node: Node, target: Target) -> Plan | None:
     if (
         left.operator != ops.Transpose(order)
         or right.operator == left.operator
-        or not _lies_by_rows(left.node.inputs[0])
+        or not _is_row_major(left.node.inputs[0])
     ):
         return None
     *batches, rows, columns = node.output.shape
     depth, tile = left.shape[-1], choose_tile(target, FLOAT32, columns)
-    block, stretch = block_for(tile, max(guess(rows), 1)), stretch_for(tile)
-    block = block if isinstance(rows, int) else max(block, 8 * tile.rows)
-    units = (*batches, ceil_divide(rows, block), ceil_divide(columns, tile.columns))
-    parts = Parts.of(node.output.type, depth, _FEWEST_PART_STEPS, sizes.product(units), len(batches) + 1)
+    m_block, k_block = m_block_for(tile, max(guess(rows), 1)), k_block_for(tile)
+    m_block = m_block if isinstance(rows, int) else max(m_block, 8 * tile.rows)
+    units = (*batches, ceil_divide(rows, m_block), ceil_divide(columns, tile.columns))
+    splits = KSplits.of(node.output.type, depth, _MIN_SPLIT_STEPS, sizes.product(units), len(batches) + 1)
 
-    def build(k: KernelBuilder, epilogue: Epilogue, a: Source, b: Source) -> None:
-        store, sums = parts.store(k, epilogue), k.scratch(FLOAT32, block * tile.columns)
-        table, offsets = k.scratch(INT64, stretch), k.scratch(INT64, block)
-        work = (parts.length // 4 + 1) * block * tile.columns
-        for part, *batch, number, panel in share_out(k, (parts.count, *units), work):
-            own, across, span = Span.of(number, block, rows), Span.of(panel, tile.columns, columns), parts.span(part)
-            clear(k, sums, own.count * tile.columns)
-            for row in k.loop(own.count):
+    def build(k: KernelBuilder, epilogue: Epilogue, a: Accessor, b: Accessor) -> None:
+        store, sums = splits.store(k, epilogue), k.scratch(FLOAT32, m_block * tile.columns)
+        indirection, offsets = k.scratch(INT64, k_block), k.scratch(INT64, m_block)
+        addresses = indirection, offsets
+        work = (splits.length // 4 + 1) * m_block * tile.columns
+        for split, *batch, number, panel in parallel_for(k, (splits.count, *units), work):
+            task_rows, task_columns = Chunk.of(number, m_block, rows), Chunk.of(panel, tile.columns, columns)
+            task_steps = splits.chunk(split)
+            clear(k, sums, task_rows.count * tile.columns)
+            for row in k.loop(task_rows.count):
                 offsets[row] = k.value(row)
-            for piece in blocks(k, span.count, stretch):
-                steps = Span(span.start + piece.start, piece.count)
-                packed = pack_stretch(k, tile, b, tuple(batch), across, steps, stretch)
+            for chunk in blocks(k, task_steps.count, k_block):
+                steps = Chunk(task_steps.start + chunk.start, chunk.count)
+                packed = pack_k_block(k, tile, b, tuple(batch), task_columns, steps, k_block)
                 for step in k.loop(steps.count):
-                    first = k.let(own.start, below=rows), k.let(steps.start + step, below=depth)
-                    table[step] = a.pointer((*batch, *first)).integer
-                add_outer_products(k, tile, own.count, steps.count, (table, offsets), packed, sums, tile.columns)
-            for row in k.loop(own.count):
-                at = (*batch, k.let(own.start + row, below=rows))
-                for column in k.vectors(across.count, lanes=tile.lanes):
-                    store(part, at, across.start + column, sums[row * tile.columns + column])
+                    first = k.let(task_rows.start, below=rows), k.let(steps.start + step, below=depth)
+                    indirection[step] = a.pointer((*batch, *first)).integer
+                add_outer_products(k, tile, task_rows.count, steps.count, addresses, packed, sums, tile.columns)
+            for row in k.loop(task_rows.count):
+                at = (*batch, k.let(task_rows.start + row, below=rows))
+                for column in k.vectors(task_columns.count, lanes=tile.lanes):
+                    store(split, at, task_columns.start + column, sums[row * tile.columns + column])
 
     reads = [Read(left, order=order, dense_axes=1), Read(right)]
-    return Plan("matmul", reads, build, 2 * depth * node.output.count, parts.split)
+    return Plan("matmul", reads, build, 2 * depth * node.output.count, splits.split_k)
 
 
-def _lies_by_rows(tensor: Tensor) -> bool:
+def _is_row_major(tensor: Tensor) -> bool:
     """Whether it is sure to be row-major: an input is, and so is what another product has on its left."""
     while tensor.node and isinstance(tensor.operator, ops.Reshape):
         (tensor,) = tensor.node.inputs

@@ -1,11 +1,9 @@
-"""The steps that a product can be made of. An instruction set's integer dot product is one entry here.
+"""GEMM microkernels: the register tile, and the dot-product instructions that accumulate into it.
 
-A step takes `depth` neighbouring elements of a row, as one word that goes to every lane, and as many elements of each
-lane's column, which a panel holds side by side. Every step is exact. x86's `pmaddubsw` saturates, so it serves only
-for weights that are too small to make it.
-
-The register tile that every product is made of.
-Sums of outer products: the register tile for a left operand whose depth is not the axis that runs along memory.
+A microkernel keeps a tile of the result in registers and adds one outer product to it for each step along K, which is
+called the depth here (Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication", ACM TOMS, 2008; Van
+Zee and van de Geijn, "BLIS", ACM TOMS, 2015). `microkernel` reads rows of the left operand, and `add_outer_products`
+reads a transposed one, as weight gradients have.
 """
 
 from __future__ import annotations
@@ -40,13 +38,20 @@ from tensorkiln.targets import Target
 
 @dataclass(frozen=True)
 class Dot:
+    """The multiply-accumulate of one step: an FMA, or an instruction set's integer dot product.
+
+    It takes `depth` neighbouring elements of a row, as one word that is broadcast, and as many elements of each lane's
+    column, which a panel holds side by side. Every integer step is exact. x86's `pmaddubsw` saturates, so it serves
+    only for weights that are too small to make it.
+    """
+
     name: str
     #: `add(row, columns, sums)`, on whole registers.
     add: Callable[[Value, Value, Value], Value]
     #: What a left operand of uint8 is converted to. With None, both operands are of the sums' own type.
     left: DType | None = None
-    #: If it takes several instructions: the registers for their results, and as many for each vector of the panel.
-    spares: int = 0
+    #: If it takes several instructions: their temporary registers, and as many again for each vector of the panel.
+    temporaries: int = 0
 
     @property
     def depth(self) -> int:
@@ -58,8 +63,8 @@ class Dot:
             return left
         return with_sign(left, INT8) if self.left is INT8 else ops.cast(left, self.left or left.dtype.computed)
 
-    def shortfalls(self, matrices: Tensor) -> list[Tensor]:
-        """What `convert` takes away from the sums of each column, if it takes anything."""
+    def zero_point_compensation(self, matrices: Tensor) -> list[Tensor]:
+        """What to add to each column's sums, if `convert` has shifted uint8 to int8."""
         if self.left is not INT8:
             return []
         return [ops.multiply(ops.reduce("add", ops.cast(matrices, INT32), [-2]), -INT8.lowest)]
@@ -109,17 +114,17 @@ def _add_pairs(row: Value, columns: Value, sums: Value) -> Value:
 
 MULTIPLY_ADD = Dot("multiply", multiply_add)
 _QUADS = {"vnni": Dot("vnni", _add_quads_x86, UINT8), "dotprod": Dot("sdot", _add_quads_arm, INT8)}
-_PAIRS_X86 = Dot("pmaddwd", _add_pairs_x86, INT16, spares=1)
-_PAIRS = Dot("pairs", _add_pairs, INT16, spares=2)
-_SMALL_QUADS_X86 = Dot("pmaddubsw", _add_small_quads_x86, UINT8, spares=1)
+_PAIRS_X86 = Dot("pmaddwd", _add_pairs_x86, INT16, temporaries=1)
+_PAIRS = Dot("pairs", _add_pairs, INT16, temporaries=2)
+_SMALL_QUADS_X86 = Dot("pmaddubsw", _add_small_quads_x86, UINT8, temporaries=1)
 
 
 def _cannot_saturate(weights: Tensor, axis: int) -> bool:
     """Whether each pair of neighbours along the depth is small enough for `pmaddubsw`, whatever it is multiplied by."""
     if not weights.is_constant:
         return False
-    levels = np.moveaxis(ops.value_of(weights), axis, 0)
-    pairs = levels[:-1:2].astype(np.int16) + levels[1::2]
+    codes = np.moveaxis(ops.value_of(weights), axis, 0)
+    pairs = codes[:-1:2].astype(np.int16) + codes[1::2]
     return bool(np.abs(pairs).max(initial=0) <= LARGEST_SAFE_PAIR)
 
 
@@ -138,15 +143,16 @@ def dot_for(node: Node, target: Target) -> Dot:
 
 
 CACHE_LINE = 64
-#: One turn of the innermost loop takes about this much of a panel, so that its overhead is small on any target.
-_TURN_BYTES = 256
+#: The K loop is unrolled until one iteration reads about this much of a panel, so that its overhead is small.
+_UNROLL_BYTES = 256
 
-Sums = list[list[Variable]]
+Accumulators = list[list[Variable]]
+_Loader = Callable[..., Value]
 
 
 @dataclass(frozen=True)
-class Tile:
-    """`rows` by `vectors` accumulators. Each step broadcasts one element for each row, and loads each vector once."""
+class RegisterTile:
+    """`rows` by `vectors` accumulators: MR by NR, in BLIS's terms. A step broadcasts a row's element to each vector."""
 
     dtype: DType
     lanes: int
@@ -161,10 +167,18 @@ class Tile:
     def cells(self) -> Iterator[tuple[int, int]]:
         return ((row, vector) for row in range(self.rows) for vector in range(self.vectors))
 
-    def zeros(self, k: Builder) -> Sums:
+    def zeros(self, k: Builder) -> Accumulators:
         return [[k.variable(0, self.dtype, lanes=self.lanes) for _ in range(self.vectors)] for _ in range(self.rows)]
 
-    def step(self, sums: Sums, load_left: Callable[[int], Value], load_right: Callable[[int], Value]) -> None:
+    def load(self, sums: Accumulators, memory: Pointer, stride: Size) -> None:
+        for row, vector in self.cells():
+            sums[row][vector].set(memory.load(row * stride + vector * self.lanes, self.lanes))
+
+    def store(self, sums: Accumulators, memory: Pointer, stride: Size) -> None:
+        for row, vector in self.cells():
+            memory.store(row * stride + vector * self.lanes, sums[row][vector].get())
+
+    def step(self, sums: Accumulators, load_left: Callable[[int], Value], load_right: Callable[[int], Value]) -> None:
         """Add one outer product. The loaders hide the layout, so matmul, conv and attention share this."""
         right = [load_right(vector) for vector in range(self.vectors)]
         for row, row_sums in enumerate(sums):
@@ -172,79 +186,99 @@ class Tile:
             for total, vector in zip(row_sums, right, strict=True):
                 total.set(self.dot.add(left, vector, total.get()))
 
+    def multiply(self, k: Builder, depth: Size, load_left: _Loader, load_right: _Loader) -> Accumulators:
+        """The whole K loop, over `load_left(row, step)` and `load_right(step, vector)`."""
+        sums = self.zeros(k)
+        for step in k.loop(depth):
+            self.step(sums, lambda row: load_left(row, step), lambda vector: load_right(step, vector))
+        return sums
 
-def choose_tile(target: Target, dtype: DType, columns: Size, dot: Dot = MULTIPLY_ADD) -> Tile:
+
+def choose_tile(target: Target, dtype: DType, columns: Size, dot: Dot = MULTIPLY_ADD) -> RegisterTile:
     """The tile that wastes least on a result of this width."""
     # Rows, vectors, and the share of peak speed that their ratio of loads to arithmetic allows.
-    # Each row takes a general register for its address, which is why narrow tiles are no taller.
+    # Each row takes a general register for its address, which is why tiles of few vectors are no taller.
     if target.vector_registers >= 32:
         shapes = [(6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.92), (8, 1, 0.65)]
     elif target.has_fma:
         shapes = [(4, 3, 1.0), (6, 2, 0.98), (8, 1, 0.65)]
     else:  # Each product needs a register on its way to the sum.
         shapes = [(6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.65)]
-    shapes = [shape for shape in shapes if (shape[0] + dot.spares) * shape[1] + dot.spares < target.vector_registers]
+    spare = dot.temporaries
+    shapes = [shape for shape in shapes if (shape[0] + spare) * shape[1] + spare < target.vector_registers]
     lanes, likely = target.vector_bytes // dtype.itemsize, max(guess(columns), 1)
     rows, vectors, _ = max(shapes, key=lambda shape: shape[2] / guess(round_up(likely, shape[1] * lanes)))
-    return Tile(dtype, lanes, rows, vectors, dot)
+    return RegisterTile(dtype, lanes, rows, vectors, dot)
+
+
+def each_height(k: Builder, rows: Size, max_rows: int) -> Iterator[int]:
+    """Build a version of a microkernel for each number of rows, and return from the one that `rows` selects."""
+    for height in range(max_rows, 0, -1):
+        with k.when(k.value(rows).equals(height)), k.confined():
+            yield height
+            k.leave()
 
 
 @cache
-def microkernel(target: Target, tile: Tile, panel_dtype: DType, streams: int = 1) -> Function:
-    """Multiply up to `tile.rows` rows by a stretch of a panel. One copy of it serves every product of a model.
+def microkernel(target: Target, tile: RegisterTile, panel_dtype: DType, streams: int = 1) -> Function:
+    """Multiply up to `tile.rows` rows by a K block of a panel. One copy of it serves every GEMM of a model.
 
-    rows      how many rows there are
-    table     for each of `taps` taps, `tile.rows` addresses, from each of which `depth` elements are read
-    skip      how many elements to skip at each of those addresses
-    panel     `taps * depth` rows of `tile.columns` elements
-    results   `rows` rows of `tile.columns` sums, which are added to if `resumes` is not zero
-    ahead     memory to bring into the second-level cache meanwhile, `pace` bytes of it for each step
+    rows           how many rows there are
+    indirection    for each of `taps` taps, `tile.rows` addresses, from each of which `depth` elements are read
+    skip           how many elements to skip at each of those addresses
+    panel          `taps * depth` rows of `tile.columns` elements
+    results        `rows` rows of `tile.columns` sums, which are added to if `accumulates` is not zero
+    prefetch_from  memory to prefetch into L2 meanwhile, `prefetch_step` bytes of it for each step
 
-    With several `streams` it walks as many parts of the depth side by side, and leaves the fetching to the hardware.
+    With several `streams` it reads the panel at as many places at once, and leaves prefetching to the hardware.
     """
     k = Builder(target, f"{tile.dot.name}_{tile.rows}x{tile.columns}_{panel_dtype}" + "_in_streams" * (streams > 1))
-    rows, taps, skip, depth, resumes, pace = (k.size(k.parameter()) for _ in range(6))
+    rows, taps, skip, depth, accumulates, prefetch_step = (k.size(k.parameter()) for _ in range(6))
     dtypes = (INT64, panel_dtype, tile.dtype, UINT8)
-    table, panel, results, ahead = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in dtypes)
+    indirection, panel, results, prefetch_from = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in dtypes)
 
     step_bytes = tile.columns * panel_dtype.itemsize
 
-    def multiply(part: Tile, bytes_per_prefetch: int) -> None:
-        sums = part.zeros(k)
-        with k.when(resumes):
-            for row, vector in part.cells():
-                sums[row][vector].set(results.load(row * tile.columns + vector * tile.lanes, tile.lanes))
+    def multiply(subtile: RegisterTile, bytes_per_prefetch: int) -> None:
+        sums = subtile.zeros(k)
+        with k.when(accumulates):
+            subtile.load(sums, results, tile.columns)
         for tap in k.loop(taps):
-            sources = [k.pointer(table[tap * tile.rows + row], tile.dtype) + skip for row in range(part.rows)]
-            weights, upcoming = panel + tap * depth * tile.columns, ahead + tap * depth * pace
-            accumulate(part, sums, sources, weights, upcoming, bytes_per_prefetch)
-        for row, vector in part.cells():
-            results.store(row * tile.columns + vector * tile.lanes, sums[row][vector].get())
+            sources = [k.pointer(indirection[tap * tile.rows + row], tile.dtype) + skip for row in range(subtile.rows)]
+            weights, upcoming = panel + tap * depth * tile.columns, prefetch_from + tap * depth * prefetch_step
+            accumulate(subtile, sums, sources, weights, upcoming, bytes_per_prefetch)
+        subtile.store(sums, results, tile.columns)
 
     def accumulate(
-        part: Tile, sums: Sums, sources: list[Pointer], weights: Pointer, upcoming: Pointer, bytes_per_prefetch: int
+        subtile: RegisterTile,
+        sums: Accumulators,
+        sources: list[Pointer],
+        weights: Pointer,
+        upcoming: Pointer,
+        bytes_per_prefetch: int,
     ) -> None:
-        sources, (weights, upcoming) = [_settled(p) for p in sources], map(_settled, (weights, upcoming))
+        sources, (weights, upcoming) = [_rebased(p) for p in sources], map(_rebased, (weights, upcoming))
         # LLVM regroups the additions of unrolled integer steps, and then runs out of registers.
-        unroll = _steps_in_a_turn(step_bytes) if part.rows in (1, tile.rows) and not tile.dot.spares else 1
+        unroll = _unroll_factor(step_bytes) if subtile.rows in (1, tile.rows) and not tile.dot.temporaries else 1
         unroll = streams if streams > 1 else unroll
         prefetches = -(-unroll * step_bytes // bytes_per_prefetch)
+        spacing = unroll * prefetch_step // prefetches
 
         def step(at: Size) -> None:
             row_of_panel = weights + at * tile.columns
-            part.step(sums, lambda row: sources[row][at], lambda v: row_of_panel.load(v * tile.lanes, tile.lanes))
+            subtile.step(sums, lambda row: sources[row][at], lambda v: row_of_panel.load(v * tile.lanes, tile.lanes))
 
-        for turn in k.loop(depth // unroll):
+        for iteration in k.loop(depth // unroll):
             for number in range(prefetches if streams == 1 else 0):
-                upcoming.prefetch(turn * unroll * pace + number * (unroll * pace // prefetches), level=2)
+                upcoming.prefetch(iteration * unroll * prefetch_step + number * spacing, level=2)
             for offset in range(unroll):
-                step(turn * unroll + offset if streams == 1 else offset * (depth // streams) + turn)
+                step(iteration * unroll + offset if streams == 1 else offset * (depth // streams) + iteration)
         for at in k.loop(depth, start=depth // unroll * unroll) if unroll > 1 else ():
             step(at)
 
-    # A tile with no other beside it has the whole next stretch to fetch. One of several has half of it at most.
+    # A tile with no other beside it has the whole next K block to prefetch. One of several has half of it at most.
     if streams == 1:
-        with k.when(equals(rows, tile.rows) * less(pace, step_bytes)), k.confined():
+        with k.when(equals(rows, tile.rows) * less(prefetch_step, step_bytes)), k.confined():
             multiply(tile, 2 * CACHE_LINE)
             k.leave()
     for height in range(tile.rows, 0, -1):
@@ -254,41 +288,36 @@ def microkernel(target: Target, tile: Tile, panel_dtype: DType, streams: int = 1
     return k.function
 
 
-def _steps_in_a_turn(step_bytes: int) -> int:
-    """A power of two, so that a turn takes whole lines of the cache."""
-    return max(1, _TURN_BYTES >> (step_bytes.bit_length() - 1))
+def _unroll_factor(step_bytes: int) -> int:
+    """A power of two, so that an iteration reads whole cache lines."""
+    return max(1, _UNROLL_BYTES >> (step_bytes.bit_length() - 1))
 
 
-def _settled(pointer: Pointer) -> Pointer:
+def _rebased(pointer: Pointer) -> Pointer:
     """The same pointer with its offset added in, so that a loop starts from one register."""
     return pointer.as_type(pointer.dtype)
 
 
-#: A packed stretch of the right operand stays in the first-level cache, and a task's sums in the second.
-_STRETCH_BYTES = 24 * 1024
+#: For `add_outer_products`: a packed K block of the right operand stays in L1, and a task's sums in L2.
+_K_BLOCK_BYTES = 24 * 1024
 _SUM_BYTES = 160 * 1024
-_LONGEST_STRETCH = 256
+_MAX_K_BLOCK = 256
 
 
-def stretch_for(tile: Tile) -> int:
-    """How many products to take at a time."""
-    return min(_STRETCH_BYTES // (tile.columns * FLOAT32.itemsize), _LONGEST_STRETCH)
+def k_block_for(tile: RegisterTile) -> int:
+    """How many outer products to add in one call."""
+    return min(_K_BLOCK_BYTES // (tile.columns * FLOAT32.itemsize), _MAX_K_BLOCK)
 
 
-def block_for(tile: Tile, count: int, rows_each: int = 1, room: int = _SUM_BYTES) -> int:
+def m_block_for(tile: RegisterTile, count: int, rows_each: int = 1, nbytes: int = _SUM_BYTES) -> int:
     """How many of `count` items a task takes, if each has that many rows of sums."""
-    most = max(room // (rows_each * tile.columns * FLOAT32.itemsize), tile.rows)
-    return guess(ceil_divide(count, ceil_divide(count, most)))
-
-
-def clear(k: KernelBuilder, memory: Pointer, count: Size) -> None:
-    for position in k.vectors(count):
-        memory[position] = 0
+    limit = max(nbytes // (rows_each * tile.columns * FLOAT32.itemsize), tile.rows)
+    return guess(ceil_divide(count, ceil_divide(count, limit)))
 
 
 def add_outer_products(
     k: KernelBuilder,
-    tile: Tile,
+    tile: RegisterTile,
     rows: Size,
     steps: Size,
     left: tuple[Pointer, Pointer],
@@ -300,32 +329,29 @@ def add_outer_products(
 
     The left operand is given as an address for each step, and an offset from those for each row.
     """
-    table, offsets = left
-    for part in blocks(k, rows, tile.rows):
-        pointers = table, offsets + part.start, panel, sums + part.start * stride
-        k.call(_routine(k.target, tile), part.count, steps, stride, *pointers)
+    indirection, offsets = left
+    for tile_rows in blocks(k, rows, tile.rows):
+        pointers = indirection, offsets + tile_rows.start, panel, sums + tile_rows.start * stride
+        k.call(_outer_product_microkernel(k.target, tile), tile_rows.count, steps, stride, *pointers)
 
 
 @cache
-def _routine(target: Target, tile: Tile) -> Function:
-    """One tile of rows. Products are summed before they join the results, so rounding errors do not pile up."""
+def _outer_product_microkernel(target: Target, tile: RegisterTile) -> Function:
+    """One register tile. A K block is summed before it is added to the results, so rounding errors do not pile up."""
     k = Builder(target, f"outer_products_{tile.rows}x{tile.columns}")
     rows, steps, stride = (k.size(k.parameter()) for _ in range(3))
-    table, offsets, panel, results = (k.pointer(k.parameter(ADDRESS), x) for x in (INT64, INT64, FLOAT32, FLOAT32))
+    dtypes = (INT64, INT64, FLOAT32, FLOAT32)
+    indirection, offsets, panel, results = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in dtypes)
 
-    def multiply(part: Tile) -> None:
-        sums, distances = part.zeros(k), [k.size(offsets[row]) for row in range(part.rows)]
+    for height in each_height(k, rows, tile.rows):
+        subtile = replace(tile, rows=height)
+        sums, distances = subtile.zeros(k), [k.size(offsets[row]) for row in range(subtile.rows)]
         for step in k.loop(steps):
-            left, right = k.pointer(table[step], FLOAT32), panel + step * tile.columns
+            left, right = k.pointer(indirection[step], FLOAT32), panel + step * tile.columns
             # There is a stream for each step, which is more than the hardware follows.
             left.prefetch(distances[0] + 2 * CACHE_LINE // FLOAT32.itemsize, level=2)
-            part.step(sums, lambda row: left[distances[row]], lambda v: right.load(v * tile.lanes, tile.lanes))
-        for row, vector in part.cells():
+            subtile.step(sums, lambda row: left[distances[row]], lambda v: right.load(v * tile.lanes, tile.lanes))
+        for row, vector in subtile.cells():
             at = row * stride + vector * tile.lanes
             results.store(at, results.load(at, tile.lanes) + sums[row][vector].get())
-
-    for height in range(tile.rows, 0, -1):
-        with k.when(k.value(rows).equals(height)), k.confined():
-            multiply(replace(tile, rows=height))
-            k.leave()
     return k.function

@@ -1,4 +1,4 @@
-"""Kernels that find the range of each row in one sweep, and quantise the row while it is in the cache."""
+"""Dynamic quantisation of activations: find each row's range in one pass, and quantise the row while it is in cache."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, UINT8
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, greater, lesser, multiply_add, round_to
-from tensorkiln.library.cpu.partition import share_out
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, row_major
+from tensorkiln.library.cpu.partition import parallel_for
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, row_major
 from tensorkiln.ops.quantized.qdq import LEVEL_SHARE, SMALLEST_SCALE, QuantizeRows, RowRanges
 from tensorkiln.sizes import Index, product
 from tensorkiln.targets import Target
@@ -20,7 +20,7 @@ def plan_row_ranges(node: Node, target: Target) -> Plan:
     assert isinstance(node.operator, RowRanges)
     (tensor,), rank = node.inputs, node.operator.rank
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source, highest: ops.Result) -> None:
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, highest: ops.Result) -> None:
         store = epilogue(row_major(tensor.rank))
         for row in _rows(k, x, rank, cost=3):
             lowest, highest[row] = _find_range(k, x, row[:-rank])
@@ -33,15 +33,15 @@ def plan_quantize_rows(node: Node, target: Target) -> Plan:
     assert isinstance(node.operator, QuantizeRows)
     (tensor,), rank = node.inputs, node.operator.rank
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source, scales: ops.Result, zeros: ops.Result) -> None:
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, scales: ops.Result, zero_points: ops.Result) -> None:
         store = epilogue(row_major(tensor.rank))
         for row in _rows(k, x, rank, cost=8):
             lowest, highest = _find_range(k, x, row[:-rank])
             scales[row] = scale = greater(SMALLEST_SCALE, highest * LEVEL_SHARE - lowest * LEVEL_SHARE)
             factor = 1 / scale
-            zeros[row] = zero = _to_level(-lowest * factor, 0)
+            zero_points[row] = zero_point = _quantize(-lowest * factor, 0)
             for index in _elements(k, x, row[:-rank]):
-                store(index, _to_level(x[index] * factor, zero.to(FLOAT32)))
+                store(index, _quantize(x[index] * factor, zero_point.to(FLOAT32)))
 
     return Plan("quantize rows", [_by_rows(tensor)], build, 6 * tensor.count)
 
@@ -50,32 +50,32 @@ def _by_rows(tensor: Tensor) -> Read:
     return Read(tensor, order=row_major(tensor.rank), dense_axes=1)
 
 
-def _rows(k: KernelBuilder, x: Source, rank: int, cost: int) -> Iterator[Index]:
+def _rows(k: KernelBuilder, x: Accessor, rank: int, cost: int) -> Iterator[Index]:
     """This task's rows, each as the index of its first element."""
-    for row in share_out(k, x.shape[:-rank], cost * product(x.shape[-rank:])):
+    for row in parallel_for(k, x.shape[:-rank], cost * product(x.shape[-rank:])):
         yield row + (0,) * rank
 
 
-def _elements(k: KernelBuilder, x: Source, row: Index, lanes: int | None = None) -> Iterator[Index]:
+def _elements(k: KernelBuilder, x: Accessor, row: Index, lanes: int | None = None) -> Iterator[Index]:
     for outer in k.loops(x.shape[len(row) : -1]):
         for last in k.vectors(x.shape[-1], lanes=lanes):
             yield (*row, *outer, last)
 
 
-def _find_range(k: KernelBuilder, x: Source, row: Index) -> tuple[Value, Value]:
-    """A NaN slips past the quick minimum and maximum, so a sum of zeros times the elements watches for one."""
+def _find_range(k: KernelBuilder, x: Accessor, row: Index) -> tuple[Value, Value]:
+    """A NaN slips past the quick minimum and maximum, so a sum of zeros times the elements detects one."""
     length = x.shape[-1]
     # Two registers of each, where that leaves no tail, since one chain of operations waits on itself.
     lanes = k.lanes_for(length, 2 * k.width if length % (2 * k.width) == 0 else k.width)
-    lowest, highest, watch = (k.variable(0, FLOAT32, lanes=lanes) for _ in range(3))
+    lowest, highest, nan_probe = (k.variable(0, FLOAT32, lanes=lanes) for _ in range(3))
     for index in _elements(k, x, row, lanes):
         element = x[index]
         lowest.set(lesser(element, lowest.get()))
         highest.set(greater(element, highest.get()))
-        watch.set(multiply_add(element, 0, watch.get()))
-    spoiler = fold_lanes(watch.get(), operator.add)
-    return fold_lanes(lowest.get(), lesser) + spoiler, fold_lanes(highest.get(), greater) + spoiler
+        nan_probe.set(multiply_add(element, 0, nan_probe.get()))
+    nan_or_zero = fold_lanes(nan_probe.get(), operator.add)
+    return fold_lanes(lowest.get(), lesser) + nan_or_zero, fold_lanes(highest.get(), greater) + nan_or_zero
 
 
-def _to_level(scaled: Value, zero: Value | float) -> Value:
-    return lesser(greater(round_to(scaled, "even") + zero, UINT8.lowest), UINT8.highest).to(UINT8)
+def _quantize(scaled: Value, zero_point: Value | float) -> Value:
+    return lesser(greater(round_to(scaled, "even") + zero_point, UINT8.lowest), UINT8.highest).to(UINT8)

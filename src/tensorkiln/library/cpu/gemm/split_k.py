@@ -1,4 +1,7 @@
-"""Long sums with few results are taken in parts. How many follows from the sizes, and never from the threads."""
+"""Deterministic split-K: a long reduction with few results is split over tasks, and a second dispatch adds the sums.
+
+The number of splits follows from the sizes alone, so results do not depend on the number of threads.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +11,19 @@ from dataclasses import dataclass
 from tensorkiln import sizes
 from tensorkiln.graph import TensorType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
-from tensorkiln.library.cpu.partition import Span, share_out
-from tensorkiln.library.cpu.transpose import copy_transposed
-from tensorkiln.library.plan import Epilogue, Source, SplitK, row_major
+from tensorkiln.library.cpu.partition import Chunk, copy_transposed, parallel_for
+from tensorkiln.library.plan import Accessor, Epilogue, SplitK, row_major
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess, unflatten
 
 _WANTED_TASKS = 32
 #: A task of the second dispatch takes this many elements of a row.
-_PIECE = 1024
+_COMBINE_WIDTH = 1024
 
 
 @dataclass(frozen=True)
-class Parts:
+class KSplits:
+    """A reduction of so many `terms`, as `count` splits that each leave partial sums."""
+
     result: TensorType
     terms: Size
     count: int
@@ -27,43 +31,43 @@ class Parts:
     axis: int
 
     @staticmethod
-    def of(result: TensorType, terms: Size, fewest_terms: int, tasks: Size, axis: int = 1) -> Parts:
-        """For a kernel that has so many `tasks` for each part."""
-        count = max(min(_WANTED_TASKS // max(guess(tasks), 1), guess(terms) // fewest_terms), 1)
-        return Parts(result, terms, 1 << count.bit_length() - 1, axis)
+    def of(result: TensorType, terms: Size, min_terms: int, tasks: Size, axis: int = 1) -> KSplits:
+        """For a kernel that has so many `tasks` for each split."""
+        count = max(min(_WANTED_TASKS // max(guess(tasks), 1), guess(terms) // min_terms), 1)
+        return KSplits(result, terms, 1 << count.bit_length() - 1, axis)
 
     @property
     def length(self) -> Size:
         return ceil_divide(self.terms, self.count)
 
     @property
-    def split(self) -> SplitK | None:
+    def split_k(self) -> SplitK | None:
         partials = TensorType(self.result.dtype.computed, (self.count, *self._rows, self._width))
-        return SplitK(partials, self._join) if self.count > 1 else None
+        return SplitK(partials, self._combine) if self.count > 1 else None
 
-    def span(self, part: Size) -> Span:
-        start = sizes.minimum(part * self.length, self.terms)
-        return Span(start, sizes.minimum(self.length, self.terms - start))
+    def chunk(self, split: Size) -> Chunk:
+        start = sizes.minimum(split * self.length, self.terms)
+        return Chunk(start, sizes.minimum(self.length, self.terms - start))
 
     def store(self, k: KernelBuilder, epilogue: Epilogue) -> Callable[[Size, Index, Size, Value], None]:
-        """`store(part, row, column, sum)`, for vectors that run along a row."""
-        keep = epilogue(row_major(self.axis + 2 if self.split else self.result.rank))
+        """`store(split, row, column, sum)`, for vectors that run along a row."""
+        keep = epilogue(row_major(self.axis + 2 if self.split_k else self.result.rank))
 
-        def store(part: Size, row: Index, column: Size, total: Value) -> None:
+        def store(split: Size, row: Index, column: Size, total: Value) -> None:
             column = k.let(column, below=self._width)
-            keep((part, *row, column) if self.split else self._index(row, column), total)
+            keep((split, *row, column) if self.split_k else self._index(row, column), total)
 
         return store
 
     def store_transposed(
         self, k: KernelBuilder, epilogue: Epilogue
-    ) -> Callable[[Size, Span, Span, Pointer, Size], None]:
-        """`store(part, rows, columns, sums, stride)`, for sums that lie column by column, that far apart."""
+    ) -> Callable[[Size, Chunk, Chunk, Pointer, Size], None]:
+        """`store(split, rows, columns, sums, stride)`, for sums that lie column by column, that far apart."""
         keep = self.store(k, epilogue)
 
-        def store(part: Size, rows: Span, columns: Span, sums: Pointer, stride: Size) -> None:
+        def store(split: Size, rows: Chunk, columns: Chunk, sums: Pointer, stride: Size) -> None:
             def write(column: Size, row: Size, total: Value) -> None:
-                keep(part, (k.let(rows.start + row, below=self._rows[0]),), columns.start + column, total)
+                keep(split, (k.let(rows.start + row, below=self._rows[0]),), columns.start + column, total)
 
             copy_transposed(k, columns.count, rows.count, lambda column, row: sums[column * stride + row], write)
 
@@ -80,13 +84,13 @@ class Parts:
     def _index(self, row: Index, column: Size) -> Index:
         return *row, *unflatten(column, self.result.shape[self.axis :])
 
-    def _join(self, k: KernelBuilder, epilogue: Epilogue, partials: Source) -> None:
+    def _combine(self, k: KernelBuilder, epilogue: Epilogue, partials: Accessor) -> None:
         store, width = epilogue(row_major(self.result.rank)), self._width
-        units, work = (*self._rows, ceil_divide(width, _PIECE)), sizes.minimum(width, _PIECE) * (self.count + 4)
-        for *row, piece in share_out(k, units, work):
-            span = Span.of(piece, _PIECE, width)
-            for step in k.vectors(span.count):
-                column, total = k.let(span.start + step, below=width), k.variable(0, partials.dtype)
-                for part in k.loop(self.count):
-                    total.set(total.get() + partials[part, *row, column])
+        work = sizes.minimum(width, _COMBINE_WIDTH) * (self.count + 4)
+        for *row, block in parallel_for(k, (*self._rows, ceil_divide(width, _COMBINE_WIDTH)), work):
+            chunk = Chunk.of(block, _COMBINE_WIDTH, width)
+            for step in k.vectors(chunk.count):
+                column, total = k.let(chunk.start + step, below=width), k.variable(0, partials.dtype)
+                for split in k.loop(self.count):
+                    total.set(total.get() + partials[split, *row, column])
                 store(self._index(tuple(row), column), total.get())

@@ -1,9 +1,8 @@
-"""The gradient of a convolution's weights, on channels-last tensors: a sum of outer products, one for each pixel.
+"""Weight gradients of convolutions, on channels-last tensors: an implicit GEMM whose depth is the pixels.
 
-A task owns the sums for one panel of filters and a block of channels. It takes the pixels a stretch at a time: their
-gradients are packed, and the input is read where it lies. If that leaves few tasks, the pixels are cut into parts.
-
-The gradient of a depthwise convolution's weights. Vectors run along the channels, and each tap sweeps a line.
+A task owns the sums for one panel of filters and a block of channels. It takes the pixels a K block at a time: their
+gradients are packed, and the input is read through an indirection buffer. If that leaves few tasks, it uses split-K.
+The depthwise kernel has no GEMM: its vectors run along the channels, and each tap sums a row of pixels.
 """
 
 from __future__ import annotations
@@ -13,20 +12,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, FLOAT32, INT64
+from tensorkiln.dtypes import FLOAT32, INT64
 from tensorkiln.graph import Node
-from tensorkiln.kernel import KernelBuilder, Pointer, multiply_add, where
+from tensorkiln.kernel import KernelBuilder, Pointer, multiply_add
+from tensorkiln.library.cpu.conv.implicit_gemm import tap_address
 from tensorkiln.library.cpu.gemm.microkernels import (
-    Tile,
+    RegisterTile,
     add_outer_products,
-    block_for,
     choose_tile,
-    clear,
-    stretch_for,
+    k_block_for,
+    m_block_for,
 )
-from tensorkiln.library.cpu.gemm.split_k import Parts
-from tensorkiln.library.cpu.partition import Span, blocks, locate, share_out, wide_lanes
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
+from tensorkiln.library.cpu.gemm.split_k import KSplits
+from tensorkiln.library.cpu.partition import Chunk, blocks, clear, delinearize, parallel_for, unrolled_lanes
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_last
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.nn.conv_pool import Window, margins, unpadded, visit_taps, window_sources
 from tensorkiln.ops.views import numbers
@@ -35,8 +34,8 @@ from tensorkiln.targets import Target
 
 #: With fewer channels than this, a tile takes its rows from several taps.
 _FEW_CHANNELS = 16
-#: Each part's sums go through memory, which this many pixels make up for.
-_FEWEST_PART_PIXELS = 1024
+#: Each split's partial sums go through memory, which this many pixels make up for.
+_MIN_SPLIT_PIXELS = 1024
 
 
 def plan_weight_gradient(node: Node, target: Target) -> Plan | None:
@@ -45,33 +44,33 @@ def plan_weight_gradient(node: Node, target: Target) -> Plan | None:
     if image.dtype.computed is not FLOAT32 or not all(isinstance(size, int) and size for size in node.output.shape):
         return None
     filters, depth, *window_shape = numbers(node.output.shape)
-    image, joins_taps = ops.cast(image, FLOAT32), depth < _FEW_CHANNELS
-    if joins_taps:
+    image, merges_taps = ops.cast(image, FLOAT32), depth < _FEW_CHANNELS
+    if merges_taps:
         image, windows = ops.pad(image, *margins(windows)), unpadded(windows)
     tile, pixels = choose_tile(target, FLOAT32, filters // groups), (gradient.shape[0], *gradient.shape[2:])
-    layer = _Layer(tile, windows, groups, filters // groups, depth, math.prod(window_shape), pixels, joins_taps)
-    parts = Parts.of(node.output.type, sizes.product(pixels), _FEWEST_PART_PIXELS, math.prod(layer.units))
+    layer = _Layer(tile, windows, groups, filters // groups, depth, math.prod(window_shape), pixels, merges_taps)
+    splits = KSplits.of(node.output.type, sizes.product(pixels), _MIN_SPLIT_PIXELS, math.prod(layer.units))
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source, gradients: Source, zeros: Source) -> None:
-        store, task = parts.store_transposed(k, epilogue), _Task(k, layer, x, gradients, zeros)
-        work = parts.length * layer.block * layer.taps * tile.vectors
-        for part, group, panel, block in share_out(k, (parts.count, *layer.units), work):
-            columns, channels = Span.of(panel, tile.columns, layer.columns), Span.of(block, layer.block, depth)
-            sums = task.add_up(parts.span(part), group, columns, channels)
-            rows = Span(group * layer.columns + columns.start, columns.count)
-            store(part, rows, Span(channels.start * layer.taps, channels.count * layer.taps), sums, tile.columns)
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, gradients: Accessor, zeros: Accessor) -> None:
+        store, task = splits.store_transposed(k, epilogue), _Task(k, layer, x, gradients, zeros)
+        work = splits.length * layer.block * layer.taps * tile.vectors
+        for split, group, panel, block in parallel_for(k, (splits.count, *layer.units), work):
+            columns, channels = Chunk.of(panel, tile.columns, layer.columns), Chunk.of(block, layer.block, depth)
+            sums = task.accumulate(splits.chunk(split), group, columns, channels)
+            rows = Chunk(group * layer.columns + columns.start, columns.count)
+            store(split, rows, Chunk(channels.start * layer.taps, channels.count * layer.taps), sums, tile.columns)
 
     reads = [
-        Read(image, order=channels_last(image.rank), dense_axes=image.rank - 1 if joins_taps else 1),
-        Read(gradient, order=channels_last(image.rank), dense_axes=1, widens=True),
+        Read(image, order=channels_last(image.rank), dense_axes=image.rank - 1 if merges_taps else 1),
+        Read(gradient, order=channels_last(image.rank), dense_axes=1, upcasts=True),
         Read.dense(ops.full([depth], 0, FLOAT32)),
     ]
-    return Plan("conv weight gradient", reads, build, 2 * sizes.product(pixels) * node.output.count, parts.split)
+    return Plan("conv weight gradient", reads, build, 2 * sizes.product(pixels) * node.output.count, splits.split_k)
 
 
 @dataclass(frozen=True)
 class _Layer:
-    tile: Tile
+    tile: RegisterTile
     windows: tuple[Window, ...]
     groups: int
     #: The filters and the channels of one group.
@@ -80,12 +79,12 @@ class _Layer:
     taps: int
     pixels: Shape
     #: Whether the input has no gaps and no padding, so that all taps lie at fixed distances from the first.
-    joins_taps: bool
+    merges_taps: bool
 
     @property
     def block(self) -> int:
         """How many channels a task takes."""
-        return block_for(self.tile, self.depth, self.taps)
+        return m_block_for(self.tile, self.depth, self.taps)
 
     @property
     def units(self) -> tuple[int, ...]:
@@ -97,62 +96,59 @@ class _Layer:
 
 
 class _Task:
-    def __init__(self, k: KernelBuilder, layer: _Layer, x: Source, gradients: Source, zeros: Source) -> None:
+    def __init__(self, k: KernelBuilder, layer: _Layer, x: Accessor, gradients: Accessor, zeros: Accessor) -> None:
         self._k, self._layer, self._x, self._gradients, self._zeros = k, layer, x, gradients, zeros
-        self._stretch = stretch_for(layer.tile)
+        self._k_block = k_block_for(layer.tile)
         #: The shape of the taps that have addresses of their own. The others count among a tile's rows.
-        self._addressed = (1,) * len(layer.windows) if layer.joins_taps else layer.window_shape
-        self._joined = layer.taps if layer.joins_taps else 1
+        self._addressed = (1,) * len(layer.windows) if layer.merges_taps else layer.window_shape
+        self._merged = layer.taps if layer.merges_taps else 1
         self._sums = k.scratch(FLOAT32, layer.block * layer.taps * layer.tile.columns)
-        self._panel = k.scratch(FLOAT32, self._stretch * layer.tile.columns)
-        self._table = k.scratch(INT64, self._stretch * layer.taps // self._joined)
-        self._offsets = k.scratch(INT64, layer.block * self._joined)
+        self._panel = k.scratch(FLOAT32, self._k_block * layer.tile.columns)
+        self._indirection = k.scratch(INT64, self._k_block * layer.taps // self._merged)
+        self._offsets = k.scratch(INT64, layer.block * self._merged)
 
-    def add_up(self, pixels: Span, group: Size, columns: Span, channels: Span) -> Pointer:
+    def accumulate(self, pixels: Chunk, group: Size, columns: Chunk, channels: Chunk) -> Pointer:
         """The sums over these pixels, as `[channels, taps, tile.columns]`."""
         k, layer, tile = self._k, self._layer, self._layer.tile
-        rows, tables = channels.count * self._joined, layer.taps // self._joined
+        rows, addressed_taps = channels.count * self._merged, layer.taps // self._merged
         clear(k, self._sums, channels.count * layer.taps * tile.columns)
         # Columns past the end are multiplied too, and stale bytes there could be denormals, which are slow.
-        clear(k, self._panel, sizes.less(columns.count, tile.columns) * self._stretch * tile.columns)
+        clear(k, self._panel, sizes.less(columns.count, tile.columns) * self._k_block * tile.columns)
         for row in k.loop(rows):
-            channel, *tap = locate(k, row, (layer.block, *layer.window_shape) if layer.joins_taps else (layer.block,))
+            channel, *tap = delinearize(k, row, (layer.block, *(layer.window_shape if layer.merges_taps else ())))
             distances = [each * window.dilation for each, window in zip(tap, layer.windows, strict=False)]
-            pixel = sizes.flatten(distances, self._x.shape[2:]) if layer.joins_taps else 0
+            pixel = sizes.flatten(distances, self._x.shape[2:]) if layer.merges_taps else 0
             self._offsets[row] = k.value(pixel * self._x.shape[1] + channel)
 
-        for stretch in blocks(k, pixels.count, self._stretch):
-            for step, image, places in self._visit(Span(pixels.start + stretch.start, stretch.count)):
+        for k_block in blocks(k, pixels.count, self._k_block):
+            for step, image, position in self._visit(Chunk(pixels.start + k_block.start, k_block.count)):
                 for column in k.vectors(columns.count, lanes=tile.lanes):
                     filter = k.let(group * layer.columns + columns.start + column, below=self._gradients.shape[1])
-                    self._panel[step * tile.columns + column] = self._gradients[image, filter, *places]
-                self._note_addresses(step, image, group * layer.depth + channels.start, places)
-            for table in k.loop(tables):
-                left, sums = (self._table + table * self._stretch, self._offsets), self._sums + table * tile.columns
-                add_outer_products(k, tile, rows, stretch.count, left, self._panel, sums, tables * tile.columns)
+                    self._panel[step * tile.columns + column] = self._gradients[image, filter, *position]
+                self._fill_indirection(step, image, group * layer.depth + channels.start, position)
+            for addressed_tap in k.loop(addressed_taps):
+                left = self._indirection + addressed_tap * self._k_block, self._offsets
+                sums = self._sums + addressed_tap * tile.columns
+                add_outer_products(k, tile, rows, k_block.count, left, self._panel, sums, addressed_taps * tile.columns)
         return self._sums
 
-    def _visit(self, pixels: Span) -> Iterator[tuple[Size, Size, Index]]:
-        """Each pixel's place in the span, its image and its position. Only each line of them costs divisions."""
+    def _visit(self, pixels: Chunk) -> Iterator[tuple[Size, Size, Index]]:
+        """Each pixel's number in the chunk, its image and its position. Only each line of them costs divisions."""
         k, (*lines, width) = self._k, self._layer.pixels
         end = pixels.start + pixels.count
         for line in k.loop(ceil_divide(end, width), start=pixels.start // width):
-            image, *outer = locate(k, line, lines)
+            image, *outer = delinearize(k, line, lines)
             first, stop = sizes.maximum(pixels.start - line * width, 0), sizes.minimum(end - line * width, width)
-            for place in k.loop(stop, start=first):
-                yield line * width + place - pixels.start, image, (*outer, k.let(place, below=width))
+            for column in k.loop(stop, start=first):
+                yield line * width + column - pixels.start, image, (*outer, k.let(column, below=width))
 
-    def _note_addresses(self, step: Size, image: Size, channel: Size, places: Index) -> None:
-        k, windows, x = self._k, self._layer.windows, self._x
-        for tap in k.loops(self._addressed):
-            address = x.pointer((image, channel, *window_sources(windows, places, tap))).integer
-            is_inside = sizes.product(map(Window.is_inside, windows, places, tap, x.shape[2:]))
-            if is_inside != 1:
-                address = where(k.value(is_inside, BOOL), address, self._zeros.pointer((0,)).integer)
-            self._table[sizes.flatten(tap, self._addressed) * self._stretch + step] = address
+    def _fill_indirection(self, step: Size, image: Size, channel: Size, position: Index) -> None:
+        for tap in self._k.loops(self._addressed):
+            address = tap_address(self._k, self._x, self._layer.windows, (image, channel, *position), tap, self._zeros)
+            self._indirection[sizes.flatten(tap, self._addressed) * self._k_block + step] = address
 
 
-_FEWEST_PART_LINES = 16
+_MIN_SPLIT_LINES = 16
 #: A task takes up to this many channels, so that it reads long runs of memory.
 _BLOCK = 512
 
@@ -164,29 +160,30 @@ def plan_depthwise_gradient(node: Node, target: Target) -> Plan | None:
     if not node.operator.groups == channels == image.shape[1] != 1 or image.dtype.computed is not FLOAT32:
         return None
     lines, taps, block = (batch, *outer_space), sizes.product(window_shape), sizes.minimum(channels, _BLOCK)
-    parts = Parts.of(node.output.type, sizes.product(lines), _FEWEST_PART_LINES, ceil_divide(channels, block))
+    splits = KSplits.of(node.output.type, sizes.product(lines), _MIN_SPLIT_LINES, ceil_divide(channels, block))
 
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Source, gradients: Source) -> None:
-        store, sums = parts.store_transposed(k, epilogue), k.scratch(FLOAT32, taps * block)
-        for part, number in share_out(k, (parts.count, ceil_divide(channels, block)), parts.length * width * block):
-            span, own = parts.span(part), Span.of(number, block, channels)
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, gradients: Accessor) -> None:
+        store, sums = splits.store_transposed(k, epilogue), k.scratch(FLOAT32, taps * block)
+        units = splits.count, ceil_divide(channels, block)
+        for split, number in parallel_for(k, units, splits.length * width * block):
+            chunk, task_channels = splits.chunk(split), Chunk.of(number, block, channels)
             clear(k, sums, taps * block)
-            for step in k.loop(span.count):
-                sample, *places = locate(k, span.start + step, lines)
-                for member in k.vectors(own.count, lanes=wide_lanes(k, channels)):
-                    channel = k.let(own.start + member, below=channels)
-                    for outer in visit_taps(k, outer_windows, tuple(places), x.shape[2:-1]):
-                        line = (sample, channel, *window_sources(outer_windows, tuple(places), outer))
+            for step in k.loop(chunk.count):
+                sample, *position = delinearize(k, chunk.start + step, lines)
+                for offset in k.vectors(task_channels.count, lanes=unrolled_lanes(k, channels)):
+                    channel = k.let(task_channels.start + offset, below=channels)
+                    for outer in visit_taps(k, outer_windows, tuple(position), x.shape[2:-1]):
+                        line = (sample, channel, *window_sources(outer_windows, tuple(position), outer))
                         for tap in k.loop(window.size):
                             first, stop = (
                                 ceil_divide(edge - window.source(0, tap), window.stride) for edge in (0, x.shape[-1])
                             )
                             total = k.variable(0, FLOAT32)
                             for at in k.loop(sizes.minimum(stop, width), start=sizes.maximum(first, 0)):
-                                seen = x[*line, window.source(at, tap)]
-                                total.set(multiply_add(seen, gradients[sample, channel, *places, at], total.get()))
-                            sums[sizes.flatten((*outer, tap), window_shape) * block + member] += total.get()
-            store(part, own, Span(0, taps), sums, block)
+                                element = x[*line, window.source(at, tap)]
+                                total.set(multiply_add(element, gradients[sample, channel, *position, at], total.get()))
+                            sums[sizes.flatten((*outer, tap), window_shape) * block + offset] += total.get()
+            store(split, task_channels, Chunk(0, taps), sums, block)
 
-    reads = [Read(x, order=channels_last(x.rank), dense_axes=1, widens=True) for x in node.inputs]
-    return Plan("depthwise weight gradient", reads, build, 2 * taps * gradient.count, parts.split)
+    reads = [Read(x, order=channels_last(x.rank), dense_axes=1, upcasts=True) for x in node.inputs]
+    return Plan("depthwise weight gradient", reads, build, 2 * taps * gradient.count, splits.split_k)

@@ -1,8 +1,8 @@
-"""The gradient of a 3×3 convolution's weights by Winograd's F(4,3), run backwards.
+"""The weight gradient of a 3×3 convolution by the transposed Winograd transforms (Lavin and Gray, CVPR 2016).
 
 Patches of the input and tiles of the result's gradient are transformed, each of the 36 points sums its own outer
 products, and only those sums are transformed to the nine taps. A task owns the sums for one panel of filters and a
-block of channels, and takes the tiles a stretch at a time.
+block of channels, and takes the tiles a K block at a time.
 
 A pixel meets gradients here that it never multiplies, and only rounding errors remain of that. As in `winograd_guard`,
 a task weighs the energy of all its products against that of each tap's own, and sums directly if they are far apart.
@@ -22,68 +22,68 @@ from tensorkiln.library.cpu.conv.winograd import (
     SKEW,
     TRANSFORM_COST,
     extent_of,
+    fill_indirection,
     grid_of,
-    note_square,
-    suits,
+    is_applicable,
 )
-from tensorkiln.library.cpu.conv.winograd_guard import MOST_ENERGY, patch_offset
+from tensorkiln.library.cpu.conv.winograd_guard import MAX_ENERGY, patch_offset
 from tensorkiln.library.cpu.conv.winograd_transforms import (
     PATCH,
     POINTS,
     TAPS,
     TILE,
     WINDOW,
-    filter_gradient_routine,
-    input_routine,
-    output_gradient_routine,
+    filter_gradient_transform,
+    input_transform,
+    output_gradient_transform,
 )
-from tensorkiln.library.cpu.gemm.microkernels import Tile, add_outer_products, block_for, choose_tile, clear
-from tensorkiln.library.cpu.gemm.split_k import Parts
-from tensorkiln.library.cpu.partition import Span, blocks, locate
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, channels_last
+from tensorkiln.library.cpu.gemm.microkernels import RegisterTile, add_outer_products, choose_tile, m_block_for
+from tensorkiln.library.cpu.gemm.split_k import KSplits
+from tensorkiln.library.cpu.partition import Chunk, blocks, clear, delinearize
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_last
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Shape, Size, ceil_divide, guess, round_up
 from tensorkiln.targets import Target
 
-#: Tiles in a stretch: each loads and stores all the sums, which share the second-level cache with it.
-_STRETCH = 16
-#: Each part's sums are transformed and go through memory, which this many tiles make up for.
-_FEWEST_PART_TILES = 128
+#: Tiles in a K block. Each block loads and stores all the sums, which share L2 with it.
+_K_BLOCK = 16
+#: Each split's sums are transformed and go through memory, which this many tiles make up for.
+_MIN_SPLIT_TILES = 128
 #: All products may have this many times the energy of the weakest central ones. On even data they have 36 × 16 times.
-_MOST_ENERGY_RATIO = 1 << 14
+_MAX_ENERGY_RATIO = 1 << 14
 
 
 def plan_winograd_gradient(node: Node, target: Target) -> Plan | None:
     assert isinstance(node.operator, ConvWeightGradient)
     (image, gradient), windows = node.inputs, node.operator.windows
-    if not suits(image, node.output.shape, windows, node.operator.groups):
+    if not is_applicable(image, node.output.shape, windows, node.operator.groups):
         return None
     filters, channels = numbers(node.output.shape[:2])
     tile = choose_tile(target, FLOAT32, filters)
-    block = block_for(tile, channels, POINTS, target.l2_bytes * 3 // 5)
+    block = m_block_for(tile, channels, POINTS, target.l2_bytes * 3 // 5)
     layer = _Layer(tile, gradient.shape, windows, channels, block)
     if layer.gain() < LEAST_GAIN:
         return None
     units, tiles = (ceil_divide(filters, tile.columns), ceil_divide(channels, block)), sizes.product(layer.grid)
-    parts = Parts.of(node.output.type, tiles, _FEWEST_PART_TILES, sizes.product(units))
+    splits = KSplits.of(node.output.type, tiles, _MIN_SPLIT_TILES, sizes.product(units))
 
-    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
-        store, (part, panel, number) = parts.store_transposed(k, epilogue), k.parallel(parts.count, *units)
-        columns, own = Span.of(panel, tile.columns, filters), Span.of(number, block, channels)
-        sums = _Task(k, layer, columns, own, *sources).add_up(parts.span(part))
-        store(part, columns, Span(own.start * TAPS, own.count * TAPS), sums, tile.columns)
+    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+        store, (split, panel, number) = splits.store_transposed(k, epilogue), k.parallel(splits.count, *units)
+        columns, task_channels = Chunk.of(panel, tile.columns, filters), Chunk.of(number, block, channels)
+        sums = _Task(k, layer, columns, task_channels, *sources).accumulate(splits.chunk(split))
+        store(split, columns, Chunk(task_channels.start * TAPS, task_channels.count * TAPS), sums, tile.columns)
 
     reads = [
         *(Read(ops.cast(x, FLOAT32), order=channels_last(4), dense_axes=1) for x in node.inputs),
         Read.dense(ops.full([max(block, tile.columns)], 0, FLOAT32)),
     ]
-    return Plan("winograd weight gradient", reads, build, 2 * POINTS * channels * filters * tiles, parts.split)
+    return Plan("winograd weight gradient", reads, build, 2 * POINTS * channels * filters * tiles, splits.split_k)
 
 
 @dataclass(frozen=True)
 class _Layer:
-    tile: Tile
+    tile: RegisterTile
     #: Of the result's gradient.
     shape: Shape
     windows: tuple[ops.Window, ...]
@@ -107,17 +107,17 @@ class _Task:
         self,
         k: KernelBuilder,
         layer: _Layer,
-        columns: Span,
-        channels: Span,
-        x: Source,
-        gradients: Source,
-        zeros: Source,
+        columns: Chunk,
+        channels: Chunk,
+        x: Accessor,
+        gradients: Accessor,
+        zeros: Accessor,
     ) -> None:
         self._k, self._layer, self._columns, self._channels = k, layer, columns, channels
         self._x, self._gradients, self._zeros = x, gradients, zeros
         self._row = guess(round_up(layer.block, SKEW))
-        self._input_stride = _STRETCH * self._row + SKEW
-        self._panel_stride = _STRETCH * layer.tile.columns + SKEW
+        self._input_stride = _K_BLOCK * self._row + SKEW
+        self._panel_stride = _K_BLOCK * layer.tile.columns + SKEW
         self._inputs = k.scratch(FLOAT32, POINTS * self._input_stride)
         self._panels = k.scratch(FLOAT32, POINTS * self._panel_stride)
         self._taps = k.scratch(FLOAT32, layer.block * TAPS * layer.tile.columns)
@@ -125,7 +125,7 @@ class _Task:
         #: The addresses of the current tile's inputs and gradients.
         self._patch, self._pixels = k.scratch(INT64, POINTS), k.scratch(INT64, TILE * TILE)
 
-    def add_up(self, tiles: Span) -> Pointer:
+    def accumulate(self, tiles: Chunk) -> Pointer:
         """The sums over these tiles, as `[channels, 9, tile.columns]`."""
         k = self._k
         # Columns past the end are multiplied too, and stale bytes there could be denormals, which are slow.
@@ -137,35 +137,36 @@ class _Task:
             self._add_directly(tiles)
         return self._taps
 
-    def _add_transformed(self, tiles: Span) -> Value:
+    def _add_transformed(self, tiles: Chunk) -> Value:
         """Gives whether the transforms' bounds show the sums to be accurate."""
         k, tile, block, rows = self._k, self._layer.tile, self._layer.block, self._channels.count
         stride = block * tile.columns + SKEW
-        sums, table = k.scratch(FLOAT32, POINTS * stride), k.scratch(INT64, POINTS * _STRETCH)
+        sums, indirection = k.scratch(FLOAT32, POINTS * stride), k.scratch(INT64, POINTS * _K_BLOCK)
         clear(k, sums, POINTS * stride)
-        for point, step in k.loops((POINTS, _STRETCH)):
-            table[point * _STRETCH + step] = (self._inputs + (point * self._input_stride + step * self._row)).integer
+        for point, step in k.loops((POINTS, _K_BLOCK)):
+            transformed = self._inputs + (point * self._input_stride + step * self._row)
+            indirection[point * _K_BLOCK + step] = transformed.integer
 
         # Each tap multiplies some central input by some central gradient. A lone outlier adds nothing to the least of
         # those, which is right: the channels that meet it only with zeros do not see it.
         total, least_own = k.variable(0, FLOAT64), k.variable(0, FLOAT64)
-        for stretch in blocks(k, tiles.count, _STRETCH):
-            for step, _ in self._visit(Span(tiles.start + stretch.start, stretch.count)):
+        for k_block in blocks(k, tiles.count, _K_BLOCK):
+            for step, _ in self._visit(Chunk(tiles.start + k_block.start, k_block.count)):
                 bounds = self._transform(step)
                 for number, energy in enumerate((total, least_own)):
                     energy.set(energy.get() + bounds[number].to(FLOAT64) * bounds[2 + number].to(FLOAT64))
             for point in k.loop(POINTS):
-                left, panel = (table + point * _STRETCH, self._offsets), self._panels + point * self._panel_stride
-                add_outer_products(k, tile, rows, stretch.count, left, panel, sums + point * stride, tile.columns)
+                left, panel = (indirection + point * _K_BLOCK, self._offsets), self._panels + point * self._panel_stride
+                add_outer_products(k, tile, rows, k_block.count, left, panel, sums + point * stride, tile.columns)
 
-        routine = filter_gradient_routine(k.target, tile.columns, stride)
+        function = filter_gradient_transform(k.target, tile.columns, stride)
         for row in k.loop(rows):
-            k.call(routine, sums + row * tile.columns, self._taps + row * TAPS * tile.columns)
-        return total.get() <= lesser(MOST_ENERGY, least_own.get() * _MOST_ENERGY_RATIO)
+            k.call(function, sums + row * tile.columns, self._taps + row * TAPS * tile.columns)
+        return total.get() <= lesser(MAX_ENERGY, least_own.get() * _MAX_ENERGY_RATIO)
 
-    def _add_directly(self, tiles: Span) -> None:
+    def _add_directly(self, tiles: Chunk) -> None:
         k, tile, rows = self._k, self._layer.tile, self._channels.count
-        table = k.scratch(INT64, TAPS * TILE * TILE)
+        indirection = k.scratch(INT64, TAPS * TILE * TILE)
         clear(k, self._taps, rows * TAPS * tile.columns)
         for _, (height, width) in self._visit(tiles):
             for down, across in k.loops((height, width)):
@@ -173,20 +174,21 @@ class _Task:
                 for column in k.vectors(self._columns.count):
                     self._panels[step * tile.columns + column] = gradients[column]
                 for tap in k.loop(TAPS):
-                    table[tap * TILE * TILE + step] = self._patch[down * PATCH + across + patch_offset(tap, WINDOW)]
+                    pixel = down * PATCH + across + patch_offset(tap, WINDOW)
+                    indirection[tap * TILE * TILE + step] = self._patch[pixel]
             for tap in k.loop(TAPS):
-                left, sums = (table + tap * TILE * TILE, self._offsets), self._taps + tap * tile.columns
+                left, sums = (indirection + tap * TILE * TILE, self._offsets), self._taps + tap * tile.columns
                 add_outer_products(k, tile, rows, height * width, left, self._panels, sums, TAPS * tile.columns)
 
-    def _visit(self, tiles: Span) -> Iterator[tuple[Size, Shape]]:
-        """Note each tile's addresses, and give its place in the span, with its height and width."""
+    def _visit(self, tiles: Chunk) -> Iterator[tuple[Size, Shape]]:
+        """Fill the indirection buffers for each tile, and give its number in the chunk, with its height and width."""
         k, layer = self._k, self._layer
         for step in k.loop(tiles.count):
-            image, down, across = locate(k, tiles.start + step, layer.grid)
+            image, down, across = delinearize(k, tiles.start + step, layer.grid)
             corner = down * TILE, across * TILE
             sources = tuple(window.source(at, 0) for window, at in zip(layer.windows, corner, strict=True))
-            note_square(k, self._patch, self._x, (image, self._channels.start, *sources), PATCH, self._zeros)
-            note_square(k, self._pixels, self._gradients, (image, self._columns.start, *corner), TILE, self._zeros)
+            fill_indirection(k, self._patch, self._x, (image, self._channels.start, *sources), PATCH, self._zeros)
+            fill_indirection(k, self._pixels, self._gradients, (image, self._columns.start, *corner), TILE, self._zeros)
             yield step, extent_of(layer.shape, *corner)
 
     def _transform(self, step: Size) -> Pointer:
@@ -194,20 +196,20 @@ class _Task:
         k, layer, filters = self._k, self._layer, guess(self._layer.shape[1])
         bounds = k.scratch(FLOAT32, 4)
         self._call(
-            lambda count: input_routine(k.target, FLOAT32, count, self._input_stride, layer.channels),
+            lambda count: input_transform(k.target, FLOAT32, count, self._input_stride, layer.channels),
             (self._channels.count, layer.block, layer.channels),
             *(self._patch, self._inputs + step * self._row, bounds),
         )
         self._call(
-            lambda count: output_gradient_routine(k.target, count, self._panel_stride, filters),
+            lambda count: output_gradient_transform(k.target, count, self._panel_stride, filters),
             (self._columns.count, layer.tile.columns, filters),
             *(self._pixels, self._panels + step * layer.tile.columns, bounds + 2),
         )
         return bounds
 
-    def _call(self, routine: Callable[[int], Function], cut: tuple[Size, int, int], *arguments: Pointer) -> None:
-        """Call the routine for this many channels, of a block so long, of so many in all. The last block is short."""
+    def _call(self, function: Callable[[int], Function], cut: tuple[Size, int, int], *arguments: Pointer) -> None:
+        """Call the transform for this many channels, of a block so long, of so many in all. The last block is short."""
         count, length, extent = cut
         for known in sorted({min(length, extent), extent % length} - {0}):
             with self._k.when(sizes.equals(count, known)):
-                self._k.call(routine(known), *arguments)
+                self._k.call(function(known), *arguments)

@@ -1,4 +1,4 @@
-"""Matrix products. An operand is read where it lies, whichever way round that is."""
+"""Matmul on GPUs, as a tiled GEMM or as a GEMV. An operand is read in place, transposed or not."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from tensorkiln.kernel import Value
 from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.staging import Matrix
 from tensorkiln.library.gpu.partition import gpu_of
-from tensorkiln.library.gpu.reduction import Sums
-from tensorkiln.library.plan import Order, Plan, Read, Source, as_stored, innermost, row_major
+from tensorkiln.library.gpu.reduction import Reduction
+from tensorkiln.library.plan import Accessor, Order, Plan, Read, as_stored, innermost, row_major
 from tensorkiln.sizes import Index
 from tensorkiln.targets import Target
 
@@ -25,7 +25,7 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     *batches, depth, columns = right.shape
     rows, last = left.shape[len(batches) : -1], left.rank - 1
 
-    def operands(batch: Index, a: Source, b: Source) -> tuple[Matrix, Matrix]:
+    def operands(batch: Index, a: Accessor, b: Accessor) -> tuple[Matrix, Matrix]:
         is_a_along = innermost(a.order, a.shape) == last
         is_b_along = innermost(b.order, b.shape) == len(batches)
         return (
@@ -36,16 +36,16 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     def result_index(batch: Index, row: Index, column: Index) -> Index:
         return (*batch, *row, *column)
 
-    product = Gemm(tuple(batches), rows, (columns,), (depth,), operands, result_index, row_major(left.rank))
+    gemm = Gemm(tuple(batches), rows, (columns,), (depth,), operands, result_index, row_major(left.rank))
     order = row_major(right.rank)
     if wants_depth_innermost(right.dtype, target):
         order = (*order[:-2], order[-1], order[-2])
-    reads = [Read(left), Read(right, order=order, widens=True) if right.is_constant else Read(right)]
-    return product.plan("matmul", node.output, reads, target)
+    reads = [Read(left), Read(right, order=order, upcasts=True) if right.is_constant else Read(right)]
+    return gemm.plan("matmul", node.output, reads, target)
 
 
 def plan_gemv(node: Node, target: Target) -> Plan | None:
-    """As a sum over the depth, since a tile would be nearly empty."""
+    """As a row reduction over the depth, since a tile would be nearly empty."""
     left, right = map(as_stored, node.inputs)
     batches = right.shape[:-2]
     rows, dtype = left.shape[len(batches) : -1], node.output.dtype.computed
@@ -54,19 +54,21 @@ def plan_gemv(node: Node, target: Target) -> Plan | None:
         return None
     indices = [sizes.unflatten(row, rows) for row in range(count)]
 
-    def terms(at: Index, a: Source, b: Source) -> list[Value]:
+    def terms(at: Index, a: Accessor, b: Accessor) -> list[Value]:
         return [a[*at[:-2], *row, at[-2]].to(dtype) * b[at].to(dtype) for row in indices]
 
-    def orders(a: Source, b: Source) -> tuple[Order, Order]:
+    def orders(a: Accessor, b: Accessor) -> tuple[Order, Order]:
         return b.order, row_major(left.rank)
 
-    sums = Sums(right.shape, [len(batches)], terms, lambda at: [(*at[:-2], *row, at[-1]) for row in indices], orders)
-    # Then a team reads one column's weights in a row, and a depth of thousands still needs no second dispatch.
+    reduction = Reduction(
+        right.shape, [len(batches)], terms, lambda at: [(*at[:-2], *row, at[-1]) for row in indices], orders
+    )
+    # Then neighbouring work-items read one column's weights, and a depth of thousands still needs no split-K.
     order = (*range(len(batches)), right.rank - 1, right.rank - 2)
-    reads = [Read(left), Read(right, order=order, widens=True) if right.is_constant else Read(right)]
-    return sums.plan("matmul", node.output, reads, target, 2 * len(indices))
+    reads = [Read(left), Read(right, order=order, upcasts=True) if right.is_constant else Read(right)]
+    return reduction.plan("matmul", node.output, reads, target, 2 * len(indices))
 
 
 def wants_depth_innermost(weights: DType, target: Target) -> bool:
-    """Intel's matrix units do. All other multipliers are best served by rows of columns."""
+    """Intel's matrix units do. Every other MMA is best served by row-major weights."""
     return weights is FLOAT16 and gpu_of(target).matrix_unit in ("dpas8", "dpas16")

@@ -1,6 +1,7 @@
-"""How a work-group multiplies two blocks that lie in its local memory.
+"""MMA (matrix multiply-accumulate): how a work-group multiplies two K blocks that lie in its local memory.
 
-Multipliers for the units that take fp16 matrices and add in fp32. A crew is a warp, or a sub-group.
+`FmaMma` needs no special hardware. The others drive matrix units that take fp16 and accumulate in fp32: NVIDIA's tensor
+cores and Intel's XMX. A subgroup is NVIDIA's warp.
 """
 
 from __future__ import annotations
@@ -15,14 +16,14 @@ from tensorkiln.sizes import Size
 from tensorkiln.targets.gpus import MatrixUnit
 
 
-class Tile(NamedTuple):
-    """What one work-group makes of a product, and the `depth` of the blocks in which its operands arrive."""
+class GroupTile(NamedTuple):
+    """The tile of a GEMM's result that one work-group computes, and the `depth` of its K blocks."""
 
     rows: int
     columns: int
     depth: int
     items: int
-    #: How many blocks of each operand local memory holds. All but one are on their way.
+    #: How many K blocks of each operand local memory holds: 2 is double buffering. All but one are in flight.
     stages: int = 2
 
 
@@ -36,7 +37,7 @@ class Panel(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """Sums that a work-item holds: one for each lane, from this column of the tile on."""
+    """Accumulators that a work-item holds: one for each lane, from this column of the tile on."""
 
     row: Size
     column: Size
@@ -44,22 +45,22 @@ class Cell(NamedTuple):
 
 
 class Mma:
-    """A step of a product: the layout that it wants its operands in, and which work-item holds which sums."""
+    """A GPU's microkernel: the layout of its operands in local memory, and which work-item holds which accumulators."""
 
-    #: How many work-items act as one, and the fewest rows, columns and steps that such a crew takes.
-    crew: ClassVar[int] = 1
-    least: ClassVar[tuple[int, int, int]] = (1, 1, 1)
+    #: How many work-items act as one, and the fewest rows, columns and steps that such a subgroup takes.
+    subgroup_size: ClassVar[int] = 1
+    min_shape: ClassVar[tuple[int, int, int]] = (1, 1, 1)
 
-    def __init__(self, tile: Tile, dtype: DType, are_along_depth: tuple[bool, bool] = (True, True)) -> None:
+    def __init__(self, tile: GroupTile, dtype: DType, are_along_depth: tuple[bool, bool] = (True, True)) -> None:
         """`are_along_depth` says how each operand lies in global memory."""
         self.tile, self.dtype, self.are_along_depth = tile, dtype, are_along_depth
         self.left, self.right = map(self.panel, (tile.rows, tile.columns), are_along_depth)
         rows, columns = tile.rows, tile.columns
-        for _ in range((tile.items // self.crew).bit_length() - 1):
-            has_rows_to_spare = columns == self.least[1] or (rows > columns and rows > self.least[0])
+        for _ in range((tile.items // self.subgroup_size).bit_length() - 1):
+            has_rows_to_spare = columns == self.min_shape[1] or (rows > columns and rows > self.min_shape[0])
             rows, columns = (rows // 2, columns) if has_rows_to_spare else (rows, columns // 2)
-        #: The rows and columns of one crew.
-        self.share = rows, columns
+        #: The rows and columns of one subgroup.
+        self.subgroup_tile = rows, columns
         self.cells: list[Cell] = []
 
     @property
@@ -78,14 +79,14 @@ class Mma:
         raise NotImplementedError
 
 
-class PlainMma(Mma):
+class FmaMma(Mma):
     """Each work-item adds up outer products of a few rows and columns, which it loads four at a time.
 
     Its fours lie as far apart as they can, so that neighbouring items load neighbouring vectors.
     """
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
-        # What arrives along the depth is transposed as it is stored, and padding spreads that over the banks.
+        # What arrives along the depth is transposed as it is stored, and padding avoids bank conflicts there.
         pitch = lines + 4 * is_along_depth
         return Panel(self.dtype, lines, pitch * self.tile.depth, lambda line, step: step * pitch + line)
 
@@ -109,17 +110,17 @@ class PlainMma(Mma):
 
     def _vectors(self, item: Size) -> tuple[tuple[list[Size], int], tuple[list[Size], int]]:
         """Along the rows and along the columns: where each of the item's vectors starts, and their lanes."""
-        down, across = self.tile.rows // self.share[0], self.tile.columns // self.share[1]
+        down, across = self.tile.rows // self.subgroup_tile[0], self.tile.columns // self.subgroup_tile[1]
         # Items that run together cover a patch that is 8 wide, and so load few distinct vectors.
         patch = min(across, 8)
 
-        def along(place: Size, places: int, share: int) -> tuple[list[Size], int]:
-            lanes = min(share, 4)
-            return [(number * places + place) * lanes for number in range(share // lanes)], lanes
+        def along(position: Size, items: int, extent: int) -> tuple[list[Size], int]:
+            lanes = min(extent, 4)
+            return [(number * items + position) * lanes for number in range(extent // lanes)], lanes
 
         return (
-            along(item // patch % down, down, self.share[0]),
-            along(item // (patch * down) * patch + item % patch, across, self.share[1]),
+            along(item // patch % down, down, self.subgroup_tile[0]),
+            along(item // (patch * down) * patch + item % patch, across, self.subgroup_tile[1]),
         )
 
 
@@ -127,26 +128,26 @@ class PlainMma(Mma):
 _CHUNK, _CHUNKS_ACROSS_BANKS = 8, 8
 
 
-class _Unit(Mma):
+class _MatrixUnitMma(Mma):
     def _corner(self, item: Size) -> tuple[Size, Size]:
-        """The first row and column of the item's crew."""
-        crew, across = item // self.crew, self.tile.columns // self.share[1]
-        return crew // across * self.share[0], crew % across * self.share[1]
+        """The first row and column of the item's subgroup."""
+        subgroup, across = item // self.subgroup_size, self.tile.columns // self.subgroup_tile[1]
+        return subgroup // across * self.subgroup_tile[0], subgroup % across * self.subgroup_tile[1]
 
 
-class NvidiaUnit(_Unit):
+class NvidiaMma(_MatrixUnitMma):
     """`mma.sync` on 16 × 8 × 16. Blocks lie as they do in global memory, since `ldmatrix` can transpose them."""
 
-    crew, least = 32, (16, 16, 16)
+    subgroup_size, min_shape = 32, (16, 16, 16)
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
         chunks = (self.tile.depth if is_along_depth else lines) // _CHUNK
 
         def offset(line: Size, step: Size) -> Size:
-            # Rows are rotated, so that the same chunk of any eight in a row lies in eight different banks.
-            row, place = (line, step) if is_along_depth else (step, line)
-            turn = row % _CHUNKS_ACROSS_BANKS // max(_CHUNKS_ACROSS_BANKS // chunks, 1)
-            return (row * chunks + (place // _CHUNK + turn) % chunks) * _CHUNK + place % _CHUNK
+            # A swizzle: rows are rotated, so that the same chunk of any eight in a row lies in eight different banks.
+            row, column = (line, step) if is_along_depth else (step, line)
+            rotation = row % _CHUNKS_ACROSS_BANKS // max(_CHUNKS_ACROSS_BANKS // chunks, 1)
+            return (row * chunks + (column // _CHUNK + rotation) % chunks) * _CHUNK + column % _CHUNK
 
         return Panel(FLOAT16, lines, lines * self.tile.depth, offset)
 
@@ -154,8 +155,8 @@ class NvidiaUnit(_Unit):
         top, left = self._corner(item)
         self.cells = [
             Cell(top + row + half + item % 32 // 4, left + column + item % 4 * 2, k.variable(0, FLOAT32, lanes=2))
-            for row in range(0, self.share[0], 16)
-            for column in range(0, self.share[1], 8)
+            for row in range(0, self.subgroup_tile[0], 16)
+            for column in range(0, self.subgroup_tile[1], 8)
             for half in (0, 8)
         ]
 
@@ -176,24 +177,24 @@ class NvidiaUnit(_Unit):
             return k.call("load_transposed", memory + panel.offset(line, step + row), result=Type(UINT32, 4))
 
         return [
-            *(load(0, top + first + odd, step + late) for first in range(0, self.share[0], 16)),
-            *(load(1, start + first + late, step + odd) for first in range(0, self.share[1], 16)),
+            *(load(0, top + first + odd, step + late) for first in range(0, self.subgroup_tile[0], 16)),
+            *(load(1, start + first + late, step + odd) for first in range(0, self.subgroup_tile[1], 16)),
         ]
 
     def add(self, k: KernelBuilder, fragments: list[Value]) -> None:
-        count = self.share[0] // 16
+        count = self.subgroup_tile[0] // 16
         across = [shuffle(pair, pair, half) for pair in fragments[count:] for half in ((0, 1), (2, 3))]
         for number, (a, b) in enumerate(itertools.product(fragments[:count], across)):
             upper, lower = (cell.sums for cell in self.cells[2 * number : 2 * number + 2])
-            sums = k.call("mma", a, b, _joined([upper.get(), lower.get()]), result=Type(FLOAT32, 4))
+            sums = k.call("mma", a, b, _concatenate([upper.get(), lower.get()]), result=Type(FLOAT32, 4))
             upper.set(shuffle(sums, sums, (0, 1)))
             lower.set(shuffle(sums, sums, (2, 3)))
 
 
-class IntelUnit(_Unit):
-    """The built-in on 8 rows, 16 steps, and a column for each work-item. Each holds a piece of every left row."""
+class IntelMma(_MatrixUnitMma):
+    """Intel's DPAS on 8 rows, 16 steps, and a column for each work-item. Each holds a piece of every left row."""
 
-    crew, least = 8, (8, 8, 16)
+    subgroup_size, min_shape = 8, (8, 8, 16)
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
         pitch = self.tile.depth + _CHUNK
@@ -202,44 +203,46 @@ class IntelUnit(_Unit):
     def start(self, k: KernelBuilder, item: Size) -> None:
         top, left = self._corner(item)
         self.cells = [
-            Cell(top + first + row, left + column + item % self.crew, k.variable(0, FLOAT32, lanes=1))
-            for first in range(0, self.share[0], 8)
-            for column in range(0, self.share[1], self.crew)
+            Cell(top + first + row, left + column + item % self.subgroup_size, k.variable(0, FLOAT32, lanes=1))
+            for first in range(0, self.subgroup_tile[0], 8)
+            for column in range(0, self.subgroup_tile[1], self.subgroup_size)
             for row in range(8)
         ]
 
     def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
-        (top, start), place, halves = self._corner(item), item % self.crew, 16 // self.crew
+        (top, start), member, halves = self._corner(item), item % self.subgroup_size, 16 // self.subgroup_size
 
         def piece(row: Size, step: Size) -> Value:
-            bits = left.raw.load(self.left.offset(row, step + place * halves), halves)
+            bits = left.raw.load(self.left.offset(row, step + member * halves), halves)
             return bits.bitcast(INT32 if halves == 2 else INT16)
 
         for block in k.loop(self.tile.depth // 16):
             step = block * 16
             down = [
-                _joined([piece(top + first + row, step) for row in range(8)]) for first in range(0, self.share[0], 8)
+                _concatenate([piece(top + first + row, step) for row in range(8)])
+                for first in range(0, self.subgroup_tile[0], 8)
             ]
             across = [
-                right.raw.load(self.right.offset(start + first + place, step), 16).bitcast(INT32)
-                for first in range(0, self.share[1], self.crew)
+                right.raw.load(self.right.offset(start + first + member, step), 16).bitcast(INT32)
+                for first in range(0, self.subgroup_tile[1], self.subgroup_size)
             ]
             for number, (a, b) in enumerate(itertools.product(down, across)):
                 rows = [cell.sums for cell in self.cells[8 * number : 8 * number + 8]]
-                sums = k.call(f"dpas{self.crew}", a, b, _joined([row.get() for row in rows]), result=Type(FLOAT32, 8))
+                old = _concatenate([row.get() for row in rows])
+                sums = k.call(f"dpas{self.subgroup_size}", a, b, old, result=Type(FLOAT32, 8))
                 for lane, row in enumerate(rows):
                     row.set(sums.lane(lane))
 
 
-class WideIntelUnit(IntelUnit):
-    crew, least = 16, (8, 16, 16)
+class IntelMma16(IntelMma):
+    subgroup_size, min_shape = 16, (8, 16, 16)
 
 
-UNITS: dict[MatrixUnit, type[Mma]] = {"mma": NvidiaUnit, "dpas8": IntelUnit, "dpas16": WideIntelUnit}
+MATRIX_UNITS: dict[MatrixUnit, type[Mma]] = {"mma": NvidiaMma, "dpas8": IntelMma, "dpas16": IntelMma16}
 
 
-def _joined(parts: list[Value]) -> Value:
+def _concatenate(vectors: list[Value]) -> Value:
     """Equally long vectors, a power of two of them, laid end to end."""
-    while len(parts) > 1:
-        parts = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
+    while len(vectors) > 1:
+        vectors = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]

@@ -1,4 +1,4 @@
-"""What an emitter must know of a function before it writes any of it."""
+"""Liveness analysis, for DCE and for phi nodes: what an emitter must know of a function before it writes any of it."""
 
 from __future__ import annotations
 

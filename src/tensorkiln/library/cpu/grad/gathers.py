@@ -1,4 +1,4 @@
-"""The gradient of an embedding. One core chains the rows in linear time, where a GPU's many would search."""
+"""Gradients of pools and of embeddings, each of which is a gather and so needs no atomics."""
 
 from __future__ import annotations
 
@@ -9,12 +9,31 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT32
 from tensorkiln.graph import Node, TensorType, add_node
 from tensorkiln.kernel import KernelBuilder
-from tensorkiln.library.cpu.partition import share_out
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, row_major
+from tensorkiln.library.cpu.partition import parallel_for, unrolled_lanes
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_last, row_major
 from tensorkiln.ops import Operand, Procedure, Result
 from tensorkiln.ops.grad.embedding import SumChains
 from tensorkiln.sizes import Index, Shape, Size
 from tensorkiln.targets import Target
+
+
+def plan_pooling(node: Node, target: Target) -> Plan | None:
+    """Locate maxima, or take a pool's gradient, with channels last. Several registers share each test and address."""
+    step, (batch, channels, *outer, width), order = node.operator, node.output.shape, channels_last(node.output.rank)
+    assert isinstance(step, ops.Map)
+    if sizes.guess(channels) < target.vector_bytes // 8:
+        return None
+    cost = step.cost(*(tensor.type for tensor in node.inputs))
+
+    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+        store = epilogue(order)
+        for image, *line in parallel_for(k, (batch, *outer), width * channels * cost):
+            for column in k.loop(width):
+                for channel in k.vectors(channels, lanes=unrolled_lanes(k, channels)):
+                    index = (image, channel, *line, column)
+                    store(index, step.element(k, index, *sources))
+
+    return Plan(step.name, [Read(x, order=order, dense_axes=1) for x in node.inputs], build, cost * node.output.count)
 
 
 @dataclass(frozen=True)
@@ -43,12 +62,13 @@ class _Chain(Procedure):
 
 
 def plan_sum_rows(node: Node, target: Target) -> Plan:
+    """An embedding's gradient. One core links the rows of each label in linear time, where a GPU would search."""
     (rows, labels), (count, width) = node.inputs, node.output.shape
     ops.require(sizes.at_most(labels.count, sizes.LARGEST_AXIS), "cannot sum the gradients of {0} rows", labels.count)
 
-    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Source) -> None:
+    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
         store = epilogue(row_major(2))
-        for (row,) in share_out(k, (count,), width * (4 + rows.shape[0] // sizes.maximum(count, 1))):
+        for (row,) in parallel_for(k, (count,), width * (4 + rows.shape[0] // sizes.maximum(count, 1))):
             for column in k.vectors(width):
                 store((row, column), SumChains().element(k, (row, column), *sources))
 

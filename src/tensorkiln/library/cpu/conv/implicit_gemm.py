@@ -1,17 +1,22 @@
-"""Direct convolution of any rank on channels-last tensors, as a product whose rows are pixels."""
+"""Convolution of any rank as an implicit GEMM, on channels-last tensors: rows are pixels, and columns are filters.
+
+An indirection buffer holds the address that each tap of each pixel reads, and points at a row of the fill value for the
+padding (Dukhan, "The Indirect Convolution Algorithm", 2019).
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL
 from tensorkiln.graph import Node, Tensor
-from tensorkiln.kernel import KernelBuilder, Value, where
-from tensorkiln.library.cpu.gemm.loops import Gemm, multiply, pack_panels, pad_axis
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, where
+from tensorkiln.library.cpu.gemm.loops import Gemm, build_gemm, pack_panels, pad_axis
 from tensorkiln.library.cpu.gemm.microkernels import choose_tile, dot_for
-from tensorkiln.library.plan import Epilogue, Plan, Read, Source, as_stored, channels_last
+from tensorkiln.library.cpu.partition import Chunk
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, as_stored, channels_last
 from tensorkiln.ops.nn.conv_pool import margins, unpadded, window_sources
 from tensorkiln.ops.quantized.matmul import IntegerConv
 from tensorkiln.ops.views import numbers
@@ -34,53 +39,56 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
     fill = dot.convert(fill_of(node))
 
     # Once the padding is really there, the taps along the last axis are one run of memory.
-    joins_taps = depth < _FEW_CHANNELS and groups == 1 and windows[-1].dilation == 1 and window_shape[-1] > 1
-    if joins_taps:
+    merges_taps = depth < _FEW_CHANNELS and groups == 1 and windows[-1].dilation == 1 and window_shape[-1] > 1
+    if merges_taps:
         image, windows = ops.pad(image, *margins(windows), fill), unpadded(windows)
         depth, window_shape[-1] = depth * window_shape[-1], 1
 
     pixels = (node.output.shape[0], *node.output.shape[2:])
     columns, taps = filters // groups, math.prod(window_shape)
     tile = choose_tile(target, dtype, columns, dot)
-    product = Gemm(tile, (groups,), sizes.product(pixels), columns, depth // dot.depth, taps)
+    gemm = Gemm(tile, (groups,), sizes.product(pixels), columns, depth // dot.depth, taps)
     matrices = ops.reshape(ops.transpose(weights, channels_last(rank)), (groups, columns, taps * depth))
     matrices = ops.move_axis(matrices, 1, 2)
 
     def build(
-        k: KernelBuilder, epilogue: Epilogue, x: Source, panels: Source, padding: Source, *shortfalls: Source
+        k: KernelBuilder, epilogue: Epilogue, x: Accessor, panels: Accessor, padding: Accessor, *compensation: Accessor
     ) -> None:
         store = epilogue(channels_last(rank))
 
         def locate_row(group: Index, row: Size) -> Iterator[tuple[Size, Value]]:
-            batch, *places = unflatten(row, pixels)
+            batch, *position = unflatten(row, pixels)
             for tap in k.loops(window_shape):
-                address = x.pointer((batch, group[0] * depth, *window_sources(windows, tuple(places), tap))).integer
-                is_inside = sizes.product(map(ops.Window.is_inside, windows, places, tap, x.shape[2:]))
-                if is_inside != 1:
-                    address = where(k.value(is_inside, BOOL), address, padding.pointer((0,)).integer)
+                address = tap_address(k, x, windows, (batch, group[0] * depth, *position), tap, padding)
                 yield sizes.flatten(tap, window_shape), address
 
         def finish(group: Index, row: Size, column: Size, total: Value) -> None:
-            batch, *places = unflatten(row, pixels)
-            total = sum((each[*group, 0, column] for each in shortfalls), total)
-            store((batch, group[0] * columns + column, *places), total)
+            batch, *position = unflatten(row, pixels)
+            total = sum((each[*group, 0, column] for each in compensation), total)
+            store((batch, group[0] * columns + column, *position), total)
 
-        multiply(
-            k,
-            product,
-            locate_row,
-            lambda group, panel, steps: panels.pointer((*group, panel, steps.start, 0)),
-            finish,
-            left=x.storage,
-        )
+        def find_k_block(group: Index, panel: Size, steps: Chunk) -> Pointer:
+            return panels.pointer((*group, panel, steps.start, 0))
+
+        build_gemm(k, gemm, locate_row, find_k_block, finish, left=x.storage)
 
     reads = [
-        Read(image, order=channels_last(rank), dense_axes=2 if joins_taps else 1, widens=True),
+        Read(image, order=channels_last(rank), dense_axes=2 if merges_taps else 1, upcasts=True),
         Read.dense(pack_panels(matrices, tile)),
         Read.dense(ops.broadcast_to(fill, [depth])),
-        *map(Read, dot.shortfalls(matrices)),
+        *map(Read, dot.zero_point_compensation(matrices)),
     ]
     return Plan(dot.label("conv"), reads, build, flops)
+
+
+def tap_address(
+    k: KernelBuilder, x: Accessor, windows: Sequence[ops.Window], output: Index, tap: Index, padding: Accessor
+) -> Value:
+    """An entry of the indirection buffer: where a tap reads for an output pixel, which may be in the padding."""
+    image, channel, *position = output
+    address = x.pointer((image, channel, *window_sources(windows, tuple(position), tap))).integer
+    is_inside = sizes.product(map(ops.Window.is_inside, windows, position, tap, x.shape[2:]))
+    return address if is_inside == 1 else where(k.value(is_inside, BOOL), address, padding.pointer((0,)).integer)
 
 
 def fill_of(conv: Node) -> Tensor:

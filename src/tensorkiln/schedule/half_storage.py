@@ -1,7 +1,7 @@
-"""Which activations are stored in 16 bits, under `precision="fp16"` and `"bf16"`.
+"""Half-precision storage: which activations are stored in 16 bits, under `precision="fp16"` and `"bf16"`.
 
-Only features are: what comes of a product or of a table of weights. So positions, timesteps and masks never are, nor
-are statistics. The graph stays in fp32, and nothing is rounded until it is written to memory.
+Only features are: what comes of a matmul, a convolution or an embedding table. So positions, timesteps and masks never
+are, nor are statistics. The graph stays in fp32, and nothing is rounded until it is written to memory.
 """
 
 from __future__ import annotations
@@ -30,15 +30,15 @@ Storage: TypeAlias = Mapping[Tensor, DType]
 
 class HalfStorage(NamedTuple):
     dtype: DType
-    #: The names of the tensors that have been seen to need more range.
-    wide: Collection[str] = ()
+    #: The names of the tensors that have overflowed before, and so are kept in fp32.
+    kept_in_fp32: Collection[str] = ()
 
     def choose(self, nodes: Sequence[Node], plans: Mapping[Node, Plan], outputs: Iterable[Tensor]) -> Storage:
         reads = (read for plan in plans.values() for read in plan.reads)
-        in_place = (read.tensor for read in reads if read.order is not None and not read.widens)
-        needed_wide = {look_through_views(x, any_index(x.shape))[0] for x in (*outputs, *in_place)}
-        features = (x for x in _features(nodes) - needed_wide if x.dtype is FLOAT32)
-        return {x: self.dtype for x in features if name_of(x) not in self.wide}
+        in_place = (read.tensor for read in reads if read.order is not None and not read.upcasts)
+        needs_fp32 = {look_through_views(x, any_index(x.shape))[0] for x in (*outputs, *in_place)}
+        features = (x for x in _features(nodes) - needs_fp32 if x.dtype is FLOAT32)
+        return {x: self.dtype for x in features if name_of(x) not in self.kept_in_fp32}
 
 
 def _features(nodes: Sequence[Node]) -> set[Tensor]:
@@ -74,6 +74,6 @@ def store(k: KernelBuilder, tensor: Tensor, stored: Stored, index: Index, value:
         name = stored.name.replace("{", "{{").replace("}", "}}")
         message = f"stores '{name}' as fp16, which cannot hold its values"
         outer, k.origins = k.origins, tensor.node.origins[-1:] if tensor.node else ()
-        is_lost = (abs(value) >= _FP16_OVERFLOW) & (abs(value) < FLOAT32.highest)
-        k.report(is_lost, k.value(0), message, overflowed=stored.name)
+        overflows = (abs(value) >= _FP16_OVERFLOW) & (abs(value) < FLOAT32.highest)
+        k.report(overflows, k.value(0), message, overflowed=stored.name)
         k.origins = outer

@@ -1,4 +1,8 @@
-"""What every attention kernel does to a score and to a query's total, when it takes its keys in blocks."""
+"""Online softmax (Milakov and Gimelshein, "Online normalizer calculation for softmax", 2018).
+
+These are the steps that the CPU's and the GPU's flash attention share: modifying a score, shifting it by the running
+maximum, and normalising by the running sum.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,13 @@ from tensorkiln.kernel import Value, where
 from tensorkiln.sizes import Size
 
 
-def modified(attention: ops.Attention, score: Value, extras: Sequence[Value]) -> Value:
+def modify_score(attention: ops.Attention, score: Value, extras: Sequence[Value]) -> Value:
     return attention.modify(score, extras, lambda name, *operands: ops.SCALARS[name].lower(*operands))
 
 
-def shift_for(top: Value) -> Value:
+def shift_for(row_max: Value) -> Value:
     """What to subtract from the scores: their maximum, unless all are minus infinity so far."""
-    return where(top.equals(FLOAT32.lowest), 0, top)
+    return where(row_max.equals(FLOAT32.lowest), 0, row_max)
 
 
 def reciprocal(attention: ops.Attention, total: Value, keys: Size) -> Value:
@@ -25,6 +29,6 @@ def reciprocal(attention: ops.Attention, total: Value, keys: Size) -> Value:
     return where(total.equals(0) & total.builder.value(gives_zeros, BOOL), 0, 1 / total)
 
 
-def scaled(attention: ops.Attention, weighted: Value, reciprocal: Value) -> Value:
+def normalize(attention: ops.Attention, weighted: Value, reciprocal: Value) -> Value:
     result = weighted * reciprocal
     return where(reciprocal.is_nan(), 0, result) if attention.zeroes_nan_rows else result
