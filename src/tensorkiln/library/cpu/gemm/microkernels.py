@@ -240,41 +240,31 @@ def microkernel(target: Target, tile: RegisterTile, panel_dtype: DType, streams:
     step_bytes = tile.columns * panel_dtype.itemsize
 
     def multiply(subtile: RegisterTile, bytes_per_prefetch: int) -> None:
+        # LLVM regroups the additions of unrolled integer steps, and then runs out of registers.
+        unroll = _unroll_factor(step_bytes) if subtile.rows in (1, tile.rows) and not tile.dot.temporaries else 1
+        unroll = streams if streams > 1 else unroll
+        prefetches = -(-unroll * step_bytes // bytes_per_prefetch) if streams == 1 else 0
         sums = subtile.zeros(k)
         with k.when(accumulates):
             subtile.load(sums, results, tile.columns)
         for tap in k.loop(taps):
-            sources = [k.pointer(indirection[tap * tile.rows + row], tile.dtype) + skip for row in range(subtile.rows)]
-            weights, upcoming = panel + tap * depth * tile.columns, prefetch_from + tap * depth * prefetch_step
-            accumulate(subtile, sums, sources, weights, upcoming, bytes_per_prefetch)
+            left = [k.pointer(indirection[tap * tile.rows + row], tile.dtype) + skip for row in range(subtile.rows)]
+            right, upcoming = panel + tap * depth * tile.columns, prefetch_from + tap * depth * prefetch_step
+            *left, right, upcoming = map(_rebased, (*left, right, upcoming))
+
+            def step(at: Size) -> None:
+                row_of_panel = right + at * tile.columns
+                subtile.step(sums, lambda row: left[row][at], lambda v: row_of_panel.load(v * tile.lanes, tile.lanes))
+
+            for iteration in k.loop(depth // unroll):
+                for number in range(prefetches):
+                    share = unroll * prefetch_step
+                    upcoming.prefetch(iteration * share + number * (share // prefetches), level=2)
+                for offset in range(unroll):
+                    step(iteration * unroll + offset if streams == 1 else offset * (depth // streams) + iteration)
+            for at in k.loop(depth, start=depth // unroll * unroll) if unroll > 1 else ():
+                step(at)
         subtile.store(sums, results, tile.columns)
-
-    def accumulate(
-        subtile: RegisterTile,
-        sums: Accumulators,
-        sources: list[Pointer],
-        weights: Pointer,
-        upcoming: Pointer,
-        bytes_per_prefetch: int,
-    ) -> None:
-        sources, (weights, upcoming) = [_rebased(p) for p in sources], map(_rebased, (weights, upcoming))
-        # LLVM regroups the additions of unrolled integer steps, and then runs out of registers.
-        unroll = _unroll_factor(step_bytes) if subtile.rows in (1, tile.rows) and not tile.dot.temporaries else 1
-        unroll = streams if streams > 1 else unroll
-        prefetches = -(-unroll * step_bytes // bytes_per_prefetch)
-        spacing = unroll * prefetch_step // prefetches
-
-        def step(at: Size) -> None:
-            row_of_panel = weights + at * tile.columns
-            subtile.step(sums, lambda row: sources[row][at], lambda v: row_of_panel.load(v * tile.lanes, tile.lanes))
-
-        for iteration in k.loop(depth // unroll):
-            for number in range(prefetches if streams == 1 else 0):
-                upcoming.prefetch(iteration * unroll * prefetch_step + number * spacing, level=2)
-            for offset in range(unroll):
-                step(iteration * unroll + offset if streams == 1 else offset * (depth // streams) + iteration)
-        for at in k.loop(depth, start=depth // unroll * unroll) if unroll > 1 else ():
-            step(at)
 
     # A tile with no other beside it has the whole next K block to prefetch. One of several has half of it at most.
     if streams == 1:

@@ -174,7 +174,7 @@ def accumulate(
                     variable.set(value)
                 mma.add(k, fragments)
         wait()
-    else:
+    else:  # Double buffering: the next block waits in registers while this one is multiplied.
         copy(0)
         k.barrier()
         for iteration in k.loop(count, unroll=1):
