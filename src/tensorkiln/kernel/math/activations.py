@@ -5,15 +5,7 @@ from __future__ import annotations
 import math
 
 from tensorkiln.dtypes import FLOAT32
-from tensorkiln.kernel.math import avx512
-from tensorkiln.kernel.math.coefficients import (
-    ERF,
-    ERF_PIECES,
-    LOG_ERFC,
-    LOG_NORMAL_TAIL,
-    NORMAL_TAIL_PIECES,
-    TANH_TAIL_PIECES,
-)
+from tensorkiln.kernel.math import avx512, coefficients
 from tensorkiln.kernel.math.exponential import exp, exp_nonpositive, log1p, saturating_exp
 from tensorkiln.kernel.math.floats import clamp, format_of, polynomial
 from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, where
@@ -40,26 +32,28 @@ def softplus(x: Value) -> Value:
 def erf(x: Value) -> Value:
     """Within 4 ulp, and never beyond ±1."""
     if avx512.applies_to(x):
-        return avx512.by_register(lambda x: copy_sign(avx512.piecewise(x, ERF_PIECES)[1], x), x)
+        return avx512.by_register(lambda x: copy_sign(avx512.piecewise(x, coefficients.ERF_PIECES)[1], x), x)
     magnitude = lesser(4 if x.dtype is FLOAT32 else 6, abs(x))
-    near = multiply_add(magnitude, polynomial(magnitude * magnitude, ERF), magnitude)
-    return copy_sign(where(magnitude < 1, near, 1 - saturating_exp(polynomial(magnitude - 1, LOG_ERFC))), x)
+    near = multiply_add(magnitude, polynomial(magnitude * magnitude, coefficients.ERF), magnitude)
+    return copy_sign(
+        where(magnitude < 1, near, 1 - saturating_exp(polynomial(magnitude - 1, coefficients.LOG_ERFC))), x
+    )
 
 
 def gelu(x: Value) -> Value:
     """`x * Phi(x)`, within 1.6 ulp of 1 times `max(1, abs(x))`: 2e-7 for float32. It is 0 at minus infinity."""
     if avx512.applies_to(x):
-        return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, NORMAL_TAIL_PIECES)), x)
+        return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, coefficients.NORMAL_TAIL_PIECES)), x)
     magnitude = lesser(_GELU_LIMIT, abs(x))
     if x.dtype is FLOAT32:
-        return _from_tail(x, magnitude, exp_nonpositive(polynomial(magnitude, LOG_NORMAL_TAIL)))
+        return _from_tail(x, magnitude, exp_nonpositive(polynomial(magnitude, coefficients.LOG_NORMAL_TAIL)))
     return _from_tail(x, magnitude, multiply_add(erf(magnitude * math.sqrt(0.5)), -0.5, 0.5))
 
 
 def gelu_tanh(x: Value) -> Value:
     """`x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`, to the error of `gelu`, and 0 at minus infinity."""
     if avx512.applies_to(x):
-        return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, TANH_TAIL_PIECES)), x)
+        return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, coefficients.TANH_TAIL_PIECES)), x)
     x = greater(-40, x)
     slope = -math.sqrt(8 / math.pi)
     return x / _one_plus_exp(x * multiply_add(x * x, slope * 0.044715, slope))

@@ -11,17 +11,7 @@ import math
 import numpy as np
 
 from tensorkiln.dtypes import FLOAT32, INT32
-from tensorkiln.kernel.math import avx512
-from tensorkiln.kernel.math.coefficients import (
-    ATANH,
-    ATANH_REST,
-    EXP,
-    EXP_STEP,
-    EXPM1,
-    POWERS_OF_TWO,
-    SINH,
-    TANH_PIECES,
-)
+from tensorkiln.kernel.math import avx512, coefficients
 from tensorkiln.kernel.math.floats import (
     Pair,
     clamp,
@@ -62,7 +52,7 @@ def scaled_exp(x: Value, exponent: int) -> Value:
     if avx512.applies_to(x):
         return avx512.by_register(lambda x: _by_table(x, exponent=exponent), x)
     rounded, whole = _nearest_power(x)
-    return _scale(horner(_reduced_argument(x, whole), (1, *EXP[x.dtype.bits])), rounded, exponent)
+    return _scale(horner(_reduced_argument(x, whole), (1, *coefficients.EXP[x.dtype.bits])), rounded, exponent)
 
 
 def exp_nonpositive(x: Value) -> Value:
@@ -80,8 +70,8 @@ def saturating_exp(x: Value, *, exponent: int = 0) -> Value:
     if avx512.applies_to(x):
         return avx512.by_register(lambda x: _by_table(x, is_rough=True), x)
     rounded, whole = _nearest_power(x, format_of(x).bias + exponent)
-    coefficients = [coefficient * 2.0**-exponent for coefficient in (1, *EXP[x.dtype.bits])]
-    return horner(_reduced_argument(x, whole, is_rough=True), coefficients) * _power_of_two(rounded)
+    series = [coefficient * 2.0**-exponent for coefficient in (1, *coefficients.EXP[x.dtype.bits])]
+    return horner(_reduced_argument(x, whole, is_rough=True), series) * _power_of_two(rounded)
 
 
 def expm1(x: Value) -> Value:
@@ -96,7 +86,9 @@ def scaled_expm1(x: Value, exponent: int) -> Value:
     """`expm1(x) * 2**exponent`, where `exp(x) * 2**exponent` is well inside the normal range."""
     rounded, whole = _nearest_power(x, format_of(x).bias + exponent)
     rest, power = _reduced_argument(x, whole), _power_of_two(rounded)
-    return multiply_add(multiply_add(rest * rest, polynomial(rest, EXPM1), rest), power, power - 2.0**exponent)
+    return multiply_add(
+        multiply_add(rest * rest, polynomial(rest, coefficients.EXPM1), rest), power, power - 2.0**exponent
+    )
 
 
 def exp_of_pair(x: Pair) -> Value:
@@ -106,7 +98,7 @@ def exp_of_pair(x: Pair) -> Value:
     rest_high = multiply_add(whole, -form.ln2_high, high)
     rest_low = multiply_add(whole, -form.ln2_low, where(high.equals(x.high), x.low, 0))
     rest = rest_high + rest_low
-    return _scale(multiply_add(rest * rest, polynomial(rest, EXPM1), rest_low) + rest_high + 1, rounded, 0)
+    return _scale(multiply_add(rest * rest, polynomial(rest, coefficients.EXPM1), rest_low) + rest_high + 1, rounded, 0)
 
 
 def _clamp_to_range(x: Value) -> Value:
@@ -145,9 +137,9 @@ def _scale(x: Value, rounded: Value, exponent: int) -> Value:
 
 
 def _by_table(x: Value, *, exponent: int = 0, is_rough: bool = False) -> Value:
-    rounded, whole = _nearest_power(x, steps=len(POWERS_OF_TWO))
-    rest, power = _reduced_argument(x, whole, is_rough=is_rough), avx512.look_up(POWERS_OF_TWO, rounded)
-    fraction = multiply_add(power * rest, polynomial(rest, EXP_STEP), power)
+    rounded, whole = _nearest_power(x, steps=len(coefficients.POWERS_OF_TWO))
+    rest, power = _reduced_argument(x, whole, is_rough=is_rough), avx512.look_up(coefficients.POWERS_OF_TWO, rounded)
+    fraction = multiply_add(power * rest, polynomial(rest, coefficients.EXP_STEP), power)
     return avx512.scale(fraction, whole + exponent if exponent else whole)
 
 
@@ -204,7 +196,7 @@ def _finite_log(x: Value) -> Value:
     ratio = excess / (excess + 2)
     square = ratio * ratio
     # 2 * ratio is excess - ratio * excess, whose larger part is exact.
-    correction = ratio * multiply_add(square * -2, polynomial(square, ATANH), excess)
+    correction = ratio * multiply_add(square * -2, polynomial(square, coefficients.ATANH), excess)
     return multiply_add(exponent, form.ln2_high, excess + multiply_add(exponent, form.ln2_low, -correction))
 
 
@@ -220,7 +212,7 @@ def _precise_log(x: Value) -> Pair:
     third = float(x.dtype.numpy.type(1 / 3))
     numerator, denominator = third.as_integer_ratio()
     third_low = (denominator - 3 * numerator) / (3 * denominator)
-    factor = exact_sum(third, multiply_add(square.high, polynomial(square.high, ATANH_REST), third_low))
+    factor = exact_sum(third, multiply_add(square.high, polynomial(square.high, coefficients.ATANH_REST), third_low))
     tail = pair_product(pair_product(square, ratio), factor)
 
     half = exact_sum(ratio.high, tail.high)
@@ -236,7 +228,7 @@ _LARGE = 2.0**30
 def tanh(x: Value) -> Value:
     """Within 4 ulp, and never beyond ±1."""
     if avx512.applies_to(x):
-        return avx512.by_register(lambda x: copy_sign(avx512.piecewise(x, TANH_PIECES)[1], x), x)
+        return avx512.by_register(lambda x: copy_sign(avx512.piecewise(x, coefficients.TANH_PIECES)[1], x), x)
     magnitude = lesser(20, abs(x))
     grown = scaled_expm1(magnitude + magnitude, 0)
     return copy_sign(grown / (grown + 2), x)
@@ -246,7 +238,7 @@ def sinh(x: Value) -> Value:
     """Within 4 ulp."""
     magnitude = abs(x)
     half = scaled_exp(magnitude, -1)
-    return copy_sign(where(magnitude < 1, odd_series(magnitude, SINH), half - 0.25 / half), x)
+    return copy_sign(where(magnitude < 1, odd_series(magnitude, coefficients.SINH), half - 0.25 / half), x)
 
 
 def cosh(x: Value) -> Value:
