@@ -26,6 +26,7 @@ from tensorkiln.ops.arithmetic import (
     select,
     sqrt,
     subtract,
+    upcast,
 )
 from tensorkiln.ops.checks import ReadSize, Require, any_integer, require, require_equal
 from tensorkiln.ops.concatenation import Concat, Pad, concat, pad, stack
@@ -61,6 +62,7 @@ from tensorkiln.ops.views import (
     broadcast_shape,
     broadcast_to,
     flip,
+    index_axis,
     move_axis,
     narrow,
     reshape,
@@ -125,6 +127,7 @@ __all__ = [
     "from_sizes",
     "full",
     "gather",
+    "index_axis",
     "iota",
     "less",
     "less_equal",
@@ -157,6 +160,7 @@ __all__ = [
     "take",
     "transpose",
     "unsqueeze",
+    "upcast",
     "value_of",
     "with_axis",
     "with_shape",

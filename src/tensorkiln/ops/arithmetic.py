@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import BOOL, INT32, INT64, UINT8, Array, DType
+from tensorkiln.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Interpreter, Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, narrow
@@ -108,6 +108,17 @@ def elementwise(operation: str, *operands: TensorLike) -> Tensor:
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else apply(Cast(dtype), x)
+
+
+def upcast(x: Tensor) -> Tensor:
+    """From a storage type to its compute type, so that a formula of several steps rounds only its result."""
+    return cast(x, x.dtype.computed)
+
+
+def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
+    """Downcast to a small float type, clamping to its finite range."""
+    largest = dtype.limits.largest
+    return cast(clip(cast(x, FLOAT32), -largest, largest), dtype)
 
 
 def full(shape: Sequence[Size], value: float | Size, dtype: DType) -> Tensor:

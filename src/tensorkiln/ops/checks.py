@@ -10,7 +10,7 @@ from tensorkiln import sizes
 from tensorkiln.dtypes import INT64, Array
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import Interpreter, Operator, TensorType, add_node
-from tensorkiln.sizes import Size, Symbol
+from tensorkiln.sizes import LARGEST_AXIS, Size, Symbol
 
 
 @dataclass(frozen=True)
@@ -71,3 +71,23 @@ def require_equal(size: Size, other: Size, message: str = "needs the sizes {0} a
 def any_integer(name: str, guess: int = 64) -> Symbol:
     """A symbol for a value that nothing is known about."""
     return Symbol(name, lowest=math.floor(INT64.lowest), below=math.floor(INT64.highest) + 1, guess=guess)
+
+
+def divide_evenly(size: Size, parts: Size) -> Size:
+    require(sizes.less(0, parts), "cannot cut an axis into {0} parts", parts)
+    require(sizes.equals(size % parts, 0), "cannot cut an axis of size {0} into {1} equal parts", size, parts)
+    return size // parts
+
+
+def as_length(size: Size, what: str) -> Size:
+    """A size from the model or its data, checked to be fit for the length of an axis."""
+    if not isinstance(size, int) and not is_from_data(size):
+        require(sizes.at_most(0, size), f"needs {what} of 0 or more, but got {{0}}", size)
+        return size
+    require(sizes.within(size, LARGEST_AXIS + 1), f"needs {what} from 0 to {LARGEST_AXIS}, but got {{0}}", size)
+    return sizes.clamp(size, 0, LARGEST_AXIS)
+
+
+def is_from_data(size: Size) -> bool:
+    """Whether it depends on an element of a tensor, which may be any number, and not only on sizes."""
+    return any(symbol.lowest < 0 for symbol in sizes.symbols_of(size))

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln import ops
+from tensorkiln import sizes
 from tensorkiln.dtypes import BOOL, INT64, Array
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, where
-from tensorkiln.ops.constants import apply
+from tensorkiln.ops.arithmetic import add, cast, divide, elementwise, equal, full, subtract
+from tensorkiln.ops.checks import require
+from tensorkiln.ops.constants import apply, iota
 from tensorkiln.ops.forms import Map, Operand, Procedure, Result
 from tensorkiln.ops.reduction import Combiner, with_axes
 from tensorkiln.ops.scalars import SCALARS
-from tensorkiln.ops.views import broadcast_to, reshape
+from tensorkiln.ops.views import along, broadcast_to, narrow, reshape, unsqueeze
 from tensorkiln.sizes import Index, Shape, Size
 
 BAD_INDEX = "got the index {0} for an axis of size {1}"
@@ -106,6 +108,31 @@ def take(data: Tensor, indices: Tensor, axis: int) -> Tensor:
     return gather(data, follows, [reshape(indices, indices.shape + (1,) * behind)], shape)
 
 
+def follows_except(axis: int, rank: int) -> list[int | None]:
+    """The `follows` of `take_along_axis`: one axis is indexed, and each of the others follows itself."""
+    return [None if other == axis % rank else other for other in range(rank)]
+
+
+def follows_along(data: Tensor, indices: Tensor, axis: int) -> list[int | None]:
+    """`follows_except`, with a check that the indices fit the data along the other axes."""
+    for other, (count, length) in enumerate(zip(indices.shape, data.shape, strict=True)):
+        if other != axis % data.rank:
+            require(sizes.at_most(count, length), "got {0} indices along an axis of size {1}", count, length)
+    return follows_except(axis, data.rank)
+
+
+def nd_indices(data: Tensor, indices: Tensor, batch: int, depth: int) -> tuple[list[int | None], list[Tensor], Shape]:
+    """The arguments of `gather` for gather-ND: after `batch` shared axes, `depth` coordinates lie in the last axis."""
+    front, rest = indices.shape[:-1], data.shape[batch + depth :]
+    coordinates = [reshape(narrow(indices, -1, axis, 1), front + (1,) * len(rest)) for axis in range(depth)]
+    return [*range(batch), *[None] * depth, *range(len(front), len(front) + len(rest))], coordinates, front + rest
+
+
+def one_hot(indices: Tensor, depth: Size, axis: int) -> Tensor:
+    """Bools, with `depth` classes along an axis on which the int64 indices have size 1."""
+    return equal(along(iota(depth), axis, indices.rank), indices)
+
+
 @dataclass(frozen=True)
 class Scatter(Procedure):
     """The reverse of `Gather`: the data, with `updates[i]` put where a gather's `result[i]` would come from.
@@ -170,27 +197,27 @@ def scatter(
         raise ModelError(f"needs integer indices, but got {indices[0].dtype}")
     if data.dtype is BOOL and combiner in ("add", "multiply"):
         combiner = "maximum" if combiner == "add" else "minimum"
-    updates = updates if updates.rank else ops.unsqueeze(updates, 0)
-    spread = (ops.broadcast_to(x, updates.shape) for x in indices)
-    return ops.apply(Scatter(tuple(follows), combiner), data, updates, *spread)
+    updates = updates if updates.rank else unsqueeze(updates, 0)
+    spread = (broadcast_to(x, updates.shape) for x in indices)
+    return apply(Scatter(tuple(follows), combiner), data, updates, *spread)
 
 
 def scatter_mean(data: Tensor, follows: Sequence[int | None], indices: Sequence[Tensor], updates: Tensor) -> Tensor:
     """The mean of each element and its updates. Integers round down."""
     if data.dtype is BOOL:
         raise ModelError("cannot take the mean of bools")
-    counts = scatter(ops.full(data.shape, 1, INT64), follows, indices, ops.full(updates.shape, 1, INT64), "add")
+    counts = scatter(full(data.shape, 1, INT64), follows, indices, full(updates.shape, 1, INT64), "add")
     dtype = data.dtype.computed if data.dtype.is_float or data.dtype.bits == 64 else INT64
-    counts, own, others = (ops.cast(x, dtype) for x in (counts, data, updates))
-    shares = ops.gather(counts, follows, indices, updates.shape) if indices else ops.broadcast_to(counts, updates.shape)
+    counts, own, others = (cast(x, dtype) for x in (counts, data, updates))
+    shares = gather(counts, follows, indices, updates.shape) if indices else broadcast_to(counts, updates.shape)
 
     def total(own: Tensor, others: Tensor) -> Tensor:
         return scatter(own, follows, indices, others, "add")
 
     # Dividing first keeps a sum from overflowing where the mean would not.
-    whole = total(ops.divide(own, counts), ops.divide(others, shares))
+    whole = total(divide(own, counts), divide(others, shares))
     if dtype.is_float:
-        return ops.cast(whole, data.dtype)
-    rest = total(ops.elementwise("fmod", own, counts), ops.elementwise("fmod", others, shares))
-    carried = ops.divide(ops.subtract(rest, ops.elementwise("remainder", rest, counts)), counts)
-    return ops.cast(ops.add(whole, carried), data.dtype)
+        return cast(whole, data.dtype)
+    rest = total(elementwise("fmod", own, counts), elementwise("fmod", others, shares))
+    carried = divide(subtract(rest, elementwise("remainder", rest, counts)), counts)
+    return cast(add(whole, carried), data.dtype)

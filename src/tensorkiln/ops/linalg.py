@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorkiln import sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add, where
+from tensorkiln.ops.arithmetic import multiply
 from tensorkiln.ops.constants import apply
 from tensorkiln.ops.forms import Map, Operand, Procedure, Result
-from tensorkiln.ops.views import broadcast_shape, broadcast_to, reshape, squeeze, unsqueeze, with_axis, with_shape
+from tensorkiln.ops.reduction import reduce
+from tensorkiln.ops.views import (
+    broadcast_shape,
+    broadcast_to,
+    narrow,
+    reshape,
+    squeeze,
+    transpose,
+    unsqueeze,
+    with_axis,
+    with_shape,
+)
 from tensorkiln.sizes import Index, Shape, Size
 
 
@@ -97,3 +113,83 @@ class Determinant(Procedure):
                     for column in k.vectors(left):
                         corner[row * side + column] -= factor * corner[column]
         result[index] = product.get()
+
+
+class _Term(NamedTuple):
+    """A tensor with a label for each axis. The axes under an ellipsis have digits, counted from its end."""
+
+    tensor: Tensor
+    labels: list[str]
+
+    def size(self, label: str) -> Size:
+        return self.tensor.shape[self.labels.index(label)]
+
+    def arranged(self, labels: Sequence[str]) -> Tensor:
+        return transpose(self.tensor, [self.labels.index(label) for label in labels])
+
+    def summed(self, kept: Sequence[str]) -> _Term:
+        axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
+        total = squeeze(reduce("add", self.tensor, axes), *axes)
+        return _Term(total, [label for label in self.labels if label in kept])
+
+
+def einsum(equation: str, tensors: Sequence[Tensor]) -> Tensor:
+    """As `numpy.einsum`, contracted from left to right with one batched matmul for each pair."""
+    left, arrow, right = equation.partition("->")
+    if len(operands := left.split(",")) != len(tensors):
+        raise ModelError(f"has {len(tensors)} inputs for the equation '{equation}'")
+    labelled = [_labels(subscripts, x.rank) for subscripts, x in zip(operands, tensors, strict=True)]
+    uses = Counter(label for labels in labelled for label in labels)
+    hidden = sum(label.isdigit() for label in uses)
+    if not arrow:
+        right = "..." + "".join(sorted(label for label, count in uses.items() if count == 1 and label.isalpha()))
+    wanted = _labels(right, len(right.replace("...", "")) + hidden * ("..." in right))
+    if len(set(wanted)) != len(wanted) or not uses.keys() >= set(wanted):
+        raise ModelError(f"has a result in '{equation}' whose labels repeat or belong to no input")
+
+    result, *others = (_diagonal(_Term(x, labels)) for x, labels in zip(tensors, labelled, strict=True))
+    while others:
+        other = others.pop(0)
+        result = _contract(result, other, [*wanted, *(label for term in others for label in term.labels)])
+    return result.summed(wanted).arranged(wanted)
+
+
+def _labels(subscripts: str, rank: int) -> list[str]:
+    front, ellipsis, back = subscripts.partition("...")
+    hidden = rank - len(front + back)
+    if not re.fullmatch("[a-zA-Z]*", front + back) or hidden < 0 or (hidden and not ellipsis):
+        raise ModelError(f"cannot label a tensor of rank {rank} with '{subscripts}'")
+    return [*front, *map(str, reversed(range(hidden))), *back]
+
+
+def _diagonal(term: _Term) -> _Term:
+    """Where a label repeats, the elements at which its axes have equal positions."""
+    for label in [label for label, count in Counter(term.labels).items() if count > 1]:
+        own = [axis for axis, other in enumerate(term.labels) if other == label]
+        others = [axis for axis, other in enumerate(term.labels) if other != label]
+        length, front = term.size(label), [term.tensor.shape[axis] for axis in others]
+        moved = with_shape(transpose(term.tensor, others + own), front + [length] * len(own))
+        strides = sizes.strides_of((length,) * len(own))
+        flat = reshape(moved, [*front, strides[0] * length])
+        diagonal = narrow(flat, -1, 0, length, sizes.maximum(sizes.total(strides), 1))
+        term = _Term(diagonal, [*(term.labels[axis] for axis in others), label])
+    return term
+
+
+def _contract(a: _Term, b: _Term, kept: Sequence[str]) -> _Term:
+    a, b = a.summed([*kept, *b.labels]), b.summed([*kept, *a.labels])
+    shared = {label: sizes.broadcast(a.size(label), b.size(label)) for label in a.labels if label in b.labels}
+    batch, inner = ([label for label in shared if (label in kept) == is_kept] for is_kept in (True, False))
+    rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
+    lengths = {label: term.size(label) for term in (a, b) for label in term.labels} | shared
+
+    def matrices(term: _Term, *groups: list[str]) -> Tensor:
+        order = [*batch, *groups[0], *groups[1]]
+        whole = broadcast_to(term.arranged(order), [lengths[label] for label in order])
+        merged = (sizes.product(lengths[label] for label in group) for group in groups)
+        return reshape(whole, [*whole.shape[: len(batch)], *merged])
+
+    contract = matmul if inner else multiply
+    labels = batch + rows + columns
+    product = contract(matrices(a, rows, inner), matrices(b, inner, columns))
+    return _Term(reshape(product, [lengths[label] for label in labels]), labels)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import BOOL, Array, DType
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value
-from tensorkiln.ops.arithmetic import divide
+from tensorkiln.ops.arithmetic import add, cast, divide, elementwise, exp, less, log, multiply, select, sqrt, subtract
+from tensorkiln.ops.checks import require
 from tensorkiln.ops.constants import apply, object_array
 from tensorkiln.ops.forms import Map, Operand
 from tensorkiln.ops.scalars import SCALARS
@@ -76,3 +78,31 @@ def reduce(combiner: Combiner, x: Tensor, axes: Iterable[int]) -> Tensor:
 def mean(x: Tensor, axes: Iterable[int]) -> Tensor:
     axes = {axis % x.rank for axis in axes}
     return divide(reduce("add", x, axes), sizes.product(x.shape[axis] for axis in axes))
+
+
+def sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce("add", multiply(x, x), axes)
+
+
+def vector_norm(x: Tensor, order: float, axes: Sequence[int]) -> Tensor:
+    """The Lp norm. Order 0 counts the elements that are not zero."""
+    magnitudes = elementwise("absolute", x)
+    if math.isinf(order):
+        require_elements(x, axes)
+        return reduce("maximum" if order > 0 else "minimum", magnitudes, axes)
+    if order in (0, 1):
+        return reduce("add", magnitudes if order else cast(cast(x, BOOL), x.dtype), axes)
+    if order == 2:
+        return sqrt(sum_of_squares(x, axes))
+    return elementwise("power", reduce("add", elementwise("power", magnitudes, order), axes), 1 / order)
+
+
+def require_elements(x: Tensor, axes: Sequence[int]) -> None:
+    require(sizes.all_of(sizes.less(0, x.shape[axis]) for axis in axes), "cannot find the extreme of no elements")
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Shifted by the maximum, where that is finite, so that no exponential overflows."""
+    largest = reduce("maximum", x, axes)
+    shift = select(less(elementwise("absolute", largest), math.inf), largest, 0)
+    return add(log(reduce("add", exp(subtract(x, shift)), axes)), shift)

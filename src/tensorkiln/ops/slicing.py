@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import numpy as np
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.ops.checks import as_length, divide_evenly
 from tensorkiln.ops.forms import View
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import LARGEST_AXIS, Index, Shape, Size
@@ -86,3 +88,68 @@ def extend(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor
         return ops.take(x, phase if mode == "wrap" else ops.minimum(phase, ops.subtract(period, phase)), axis)
 
     return ops.concat([margin(-before, before), x, margin(length, after)], axis)
+
+
+def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
+    """The caller guarantees that the lengths add up to the axis's size."""
+    ends = itertools.accumulate(lengths)
+    return [ops.narrow(x, axis, end - length, length) for end, length in zip(ends, lengths, strict=True)]
+
+
+def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
+    """As `numpy.tile`, with at least one count for each axis."""
+    pairs = list(zip(repeats, (1,) * (len(repeats) - x.rank) + x.shape, strict=True))
+    spaced = ops.reshape(x, [size for _, length in pairs for size in (1, length)])
+    return ops.reshape(ops.broadcast_to(spaced, [size for pair in pairs for size in pair]), [a * b for a, b in pairs])
+
+
+def resolve_shape(
+    count: Size, wanted: Sequence[Size], copied: Sequence[Size | None], is_plain: Sequence[bool]
+) -> list[Size]:
+    """The shape for `count` elements, where -1 is inferred, and a 0 means the axis's `copied` size if it has one.
+
+    The caller guarantees that an entry which `is_plain` has neither special meaning.
+    """
+    entries = [
+        (as_length(size, "sizes"), 0) if plain else _shape_entry(size, own)
+        for size, own, plain in zip(wanted, copied, is_plain, strict=True)
+    ]
+    inferred = sizes.total(is_inferred for _, is_inferred in entries)
+    ops.require(sizes.at_most(inferred, 1), "can work out only one size, but got -1 for {0}", inferred)
+    given = sizes.product(size for size, _ in entries)
+    rest = 0 if given == 0 else count // given
+    shape = []
+    for size, is_inferred in entries:
+        chosen = sizes.select(is_inferred, rest, size)
+        shape.append(chosen if isinstance(is_inferred, int) else as_length(chosen, "sizes"))
+    fields = ", ".join(f"{{{axis + 1}}}" for axis in range(len(wanted)))
+    message = f"cannot reshape {{0}} elements to ({fields})"
+    ops.require(sizes.equals(count, sizes.product(shape)), message, count, *wanted)
+    return shape
+
+
+def _shape_entry(size: Size, copied: Size | None) -> tuple[Size, Size]:
+    """An entry of a new shape as a factor, and whether it is the -1 that stands for the rest. A 0 copies a size."""
+    ops.require(sizes.at_most(-1, size), "cannot reshape to the size {0}", size)
+    factor = size if copied is None else size + sizes.equals(size, 0) * copied
+    is_inferred = sizes.less(size, 0)
+    return (
+        sizes.select(is_inferred, 1, factor) if isinstance(size, int) else sizes.maximum(factor, -size)
+    ), is_inferred
+
+
+def depth_to_space(x: Tensor, block: int, *, is_depth_last: bool) -> Tensor:
+    batch, channels, height, width = x.shape
+    depth = divide_evenly(channels, block * block)
+    blocks = ops.reshape(
+        x, [batch, *((block, block, depth) if is_depth_last else (depth, block, block)), height, width]
+    )
+    moved = ops.transpose(blocks, (0, 3, 4, 1, 5, 2) if is_depth_last else (0, 1, 4, 2, 5, 3))
+    return ops.reshape(moved, [batch, depth, height * block, width * block])
+
+
+def space_to_depth(x: Tensor, block: int, *, is_depth_last: bool) -> Tensor:
+    (batch, depth), (height, width) = x.shape[:2], (divide_evenly(size, block) for size in x.shape[2:])
+    blocks = ops.reshape(x, [batch, depth, height, block, width, block])
+    moved = ops.transpose(blocks, (0, 3, 5, 1, 2, 4) if is_depth_last else (0, 1, 3, 5, 2, 4))
+    return ops.reshape(moved, [batch, depth * block * block, height, width])

@@ -146,9 +146,14 @@ def narrow(x: Tensor, axis: int, start: Size, count: Size, step: Size = 1) -> Te
     return strided_slice(x, with_axis(zeros, axis, start), with_axis(ones, axis, step), with_axis(x.shape, axis, count))
 
 
+def index_axis(x: Tensor, axis: int, position: Size) -> Tensor:
+    """Index one axis and drop it. The caller guarantees that the position is in bounds."""
+    return squeeze(narrow(x, axis, position, 1), axis)
+
+
 def flip(x: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
-    return x if length == 1 else narrow(x, axis, length - 1, length, -1)
+    return x if length in (0, 1) else narrow(x, axis, length - 1, length, -1)
 
 
 def with_axis(values: Sequence[Size], axis: int, value: Size) -> tuple[Size, ...]:
@@ -184,3 +189,7 @@ def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
 def broadcast(*tensors: Tensor) -> list[Tensor]:
     shape = broadcast_shape(*(tensor.shape for tensor in tensors))
     return [broadcast_to(tensor, shape) for tensor in tensors]
+
+
+def per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return along(with_shape(vector, [x.shape[1]]), 1, x.rank)

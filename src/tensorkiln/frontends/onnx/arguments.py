@@ -6,7 +6,8 @@ from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes
 from tensorkiln.graph import Tensor
-from tensorkiln.sizes import LARGEST_AXIS, Size
+from tensorkiln.ops.checks import is_from_data
+from tensorkiln.sizes import Size
 
 #: Far beyond any axis, and yet so small that the sum of a few such numbers cannot overflow.
 _FAR = 2**40
@@ -37,23 +38,9 @@ def axes_from(node: SourceNode, given: Tensor | None, rank: int) -> list[int] | 
     return checked_axes(node.integers("axes") if given is None else node.known_integers(given), rank)
 
 
-def as_length(size: Size, what: str) -> Size:
-    """A size from the model or its data, checked to be fit for the length of an axis."""
-    if not isinstance(size, int) and not is_from_data(size):
-        ops.require(sizes.at_most(0, size), f"needs {what} of 0 or more, but got {{0}}", size)
-        return size
-    ops.require(sizes.within(size, LARGEST_AXIS + 1), f"needs {what} from 0 to {LARGEST_AXIS}, but got {{0}}", size)
-    return sizes.clamp(size, 0, LARGEST_AXIS)
-
-
 def as_scalar(x: Tensor, what: str) -> Tensor:
     ops.require(sizes.equals(x.count, 1), f"needs one number for '{what}', but got {{0}}", x.count)
     return ops.reshape(x, [])
-
-
-def is_from_data(size: Size) -> bool:
-    """Whether it depends on an element of a tensor, which may be any number, and not only on sizes."""
-    return any(symbol.lowest < 0 for symbol in sizes.symbols_of(size))
 
 
 def _tamed(size: Size) -> Size:

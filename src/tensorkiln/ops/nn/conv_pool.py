@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,13 +14,14 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add
+from tensorkiln.ops.arithmetic import add, cast, divide, maximum, minimum, multiply, subtract, upcast
 from tensorkiln.ops.checks import require
 from tensorkiln.ops.concatenation import pad
-from tensorkiln.ops.constants import apply
+from tensorkiln.ops.constants import apply, from_sizes, iota
 from tensorkiln.ops.forms import Map, Operand, View
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.scalars import SCALARS
-from tensorkiln.ops.views import move_axis, numbers, unsqueeze, with_axis, with_shape
+from tensorkiln.ops.views import along, move_axis, numbers, unsqueeze, with_axis, with_shape
 from tensorkiln.sizes import Index, Shape, Size
 
 
@@ -211,3 +213,44 @@ def conv(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int = 1)
 def pool(combiner: Combiner, x: Tensor, windows: Sequence[Window]) -> Tensor:
     _require_fit(x, windows)
     return apply(Pool(combiner, tuple(windows)), x)
+
+
+def same_padding(window: Window, length: Size, is_upper: bool) -> Window:
+    """Padded so that the window has a place for every stride."""
+    total = sizes.maximum(window.span - 1 - (length - 1) % window.stride, 0)
+    before = total // 2 if is_upper else (total + 1) // 2
+    # The window reaches no further into this than into the padding that the standard gives, and it is simpler.
+    return window._replace(before=before, after=total - before if isinstance(total, int) else window.span - 1 - before)
+
+
+def ceil_mode(windows: Sequence[Window]) -> list[Window]:
+    """A last window may hang over the padding, as long as it starts inside the tensor."""
+    return [w._replace(after=sizes.maximum(w.after, sizes.minimum(w.after + w.stride, w.span) - 1)) for w in windows]
+
+
+def average_pool(x: Tensor, windows: Sequence[Window], counted: Sequence[Window] | None) -> Tensor:
+    """The padding of the `counted` windows takes part in the mean, as zeros."""
+    total = pool("add", upcast(x), windows)
+    return cast(divide(total, cast(tap_counts(x, windows, counted), total.dtype)), x.dtype)
+
+
+def tap_counts(x: Tensor, windows: Sequence[Window], counted: Sequence[Window] | None) -> Tensor:
+    """What `average_pool` divides by."""
+    counts = []
+    for axis, window in enumerate(windows, 2):
+        before, after = (counted[axis - 2].before, counted[axis - 2].after) if counted else (0, 0)
+        counts.append(along(_count_taps(window, x.shape[axis], before, after), axis, x.rank))
+    return functools.reduce(multiply, counts)
+
+
+def _count_taps(window: Window, length: Size, before: Size, after: Size) -> Tensor:
+    """For each place of the window, how many of its taps fall on the axis or on that much of its padding."""
+    if sizes.proves_at_most(window.before, before) and sizes.proves_at_most(window.after, after):
+        return from_sizes([window.size])
+    starts = subtract(multiply(iota(window.places(length)), window.stride), window.before)
+
+    def taps_below(border: Size) -> Tensor:
+        reach = minimum(maximum(subtract(border, starts), 0), window.span)
+        return reach if window.dilation == 1 else divide(add(reach, window.dilation - 1), window.dilation)
+
+    return subtract(taps_below(length + after), taps_below(-before))

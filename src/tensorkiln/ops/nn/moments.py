@@ -16,6 +16,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, sqrt
 from tensorkiln.ops.forms import Composite, Operand, Procedure, Result
+from tensorkiln.ops.nn.normalization import moments
 from tensorkiln.sizes import Index, Shape, product
 
 
@@ -31,10 +32,7 @@ class Moments(Composite):
         return np.stack([mean[..., 0], np.square(x - mean).sum(-1) / x.shape[-1]])
 
     def expand(self, x: Tensor) -> Tensor:
-        x = ops.cast(x, x.dtype.computed)
-        mean = ops.mean(x, [-1])
-        centered = ops.subtract(x, mean)
-        return ops.squeeze(ops.stack([mean, ops.mean(ops.multiply(centered, centered), [-1])], 0), -1)
+        return ops.squeeze(ops.stack(moments(ops.upcast(x), [-1]), 0), -1)
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ class WeightedSums(Composite):
 
 
 def unstack(pair: Tensor) -> tuple[Tensor, Tensor]:
-    return ops.squeeze(ops.narrow(pair, 0, 0, 1), 0), ops.squeeze(ops.narrow(pair, 0, 1, 1), 0)
+    return ops.index_axis(pair, 0, 0), ops.index_axis(pair, 0, 1)
 
 
 def channel_count(x: Tensor) -> sizes.Size:

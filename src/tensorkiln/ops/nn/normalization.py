@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor, TensorType
-from tensorkiln.ops.arithmetic import add, cast, divide, elementwise, equal, exp, multiply, select, subtract
+from tensorkiln.ops.arithmetic import (
+    TensorLike,
+    add,
+    cast,
+    divide,
+    elementwise,
+    equal,
+    exp,
+    full,
+    multiply,
+    select,
+    sqrt,
+    subtract,
+    upcast,
+)
+from tensorkiln.ops.checks import divide_evenly
 from tensorkiln.ops.constants import apply
 from tensorkiln.ops.forms import Composite
 from tensorkiln.ops.reduction import mean, reduce
+from tensorkiln.ops.views import broadcast_to, per_channel, reshape
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,7 @@ class Softmax(Composite):
         return np.asarray(shifted - np.log1p(ties - 1 + rest))
 
     def expand(self, x: Tensor) -> Tensor:
-        wide = cast(x, x.dtype.computed)
+        wide = upcast(x)
         shifted = subtract(wide, reduce("maximum", wide, [self.axis]))
         weights = exp(shifted)
         if not self.is_log:
@@ -66,7 +82,7 @@ class Normalize(Composite):
         return np.asarray(y / np.sqrt((y * y).mean(self.axes, keepdims=True) + self.epsilon))
 
     def expand(self, x: Tensor) -> Tensor:
-        y = cast(x, x.dtype.computed)
+        y = upcast(x)
         if self.is_centered:
             y = subtract(y, mean(y, self.axes))
         deviation = elementwise("sqrt", add(mean(multiply(y, y), self.axes), self.epsilon))
@@ -86,3 +102,49 @@ def softmax(x: Tensor, axis: int, *, is_log: bool = False) -> Tensor:
 def normalize(x: Tensor, axes: Iterable[int], epsilon: float, *, is_centered: bool = True) -> Tensor:
     _require_float(x)
     return apply(Normalize(tuple(sorted({axis % x.rank for axis in axes})), epsilon, is_centered), x)
+
+
+def affine(x: Tensor, scale: Tensor | None, shift: Tensor | None = None) -> Tensor:
+    y = x if scale is None else multiply(x, broadcast_to(cast(scale, x.dtype), x.shape))
+    return y if shift is None else add(y, broadcast_to(cast(shift, x.dtype), x.shape))
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    means = mean(x, axes)
+    centered = subtract(x, means)
+    return means, mean(multiply(centered, centered), axes)
+
+
+def norm_statistics(x: Tensor, axes: Sequence[int], epsilon: float, dtype: DType, *, is_centered: bool) -> list[Tensor]:
+    """What a norm subtracts, and what it then multiplies by."""
+    x = upcast(x)
+    center, variance = moments(x, axes)
+    if not is_centered:
+        center, variance = full(center.shape, 0, x.dtype), mean(multiply(x, x), axes)
+    return [cast(y, dtype) for y in (center, divide(1, sqrt(add(variance, epsilon))))]
+
+
+def split_groups(x: Tensor, groups: int) -> Tensor:
+    """From `[batch, channels, *space]` to `[batch, groups, channels / groups, *space]`."""
+    return reshape(x, [x.shape[0], groups, divide_evenly(x.shape[1], groups), *x.shape[2:]])
+
+
+def channel_affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    return affine(x, scale and per_channel(scale, x), shift and per_channel(shift, x))
+
+
+def group_norm(x: Tensor, groups: int, epsilon: float, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    """The scale and the shift have an element for each channel, or for each group."""
+    grouped = split_groups(x, groups)
+    y = normalize(grouped, range(2, grouped.rank), epsilon)
+    if scale is not None and scale.shape == (groups,):
+        return reshape(channel_affine(y, scale, shift), x.shape)
+    return channel_affine(reshape(y, x.shape), scale, shift)
+
+
+def batch_norm(
+    x: Tensor, center: Tensor, variance: Tensor, epsilon: TensorLike, scale: Tensor | None, shift: Tensor | None
+) -> Tensor:
+    """With given statistics, as one multiply-add that can fold into weights. All operands have the type of `x`."""
+    factor = divide(scale or 1, sqrt(add(variance, epsilon)))
+    return affine(x, factor, subtract(shift or 0, multiply(center, factor)))

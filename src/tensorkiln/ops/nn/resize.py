@@ -255,3 +255,36 @@ def _taps(points: Tensor, length: Size, filter: Filter, wide: Size, narrow: Size
 def _require_source(x: Tensor, axis: int, length: Size) -> None:
     has_source = sizes.any_of([x.shape[axis], sizes.equals(length, 0)])
     ops.require(has_source, "cannot resize an empty axis to a size of {0}", length)
+
+
+class Scaling(NamedTuple):
+    """An axis's new length, and its scale as the fraction `up / down` of two positive numbers."""
+
+    length: Size
+    up: Size
+    down: Size
+
+
+def scaling_between(old: Size, new: Size) -> Scaling:
+    if old != 0 and isinstance(factor := sizes.divide_exactly(new, old), int) and factor > 0:
+        return Scaling(new, factor, 1)
+    return Scaling(new, sizes.maximum(new, 1), sizes.maximum(old, 1))
+
+
+def coordinate_map(transform: str, old: Size, scaling: Scaling) -> Ruler:
+    """The transforms are named as in ONNX's `coordinate_transformation_mode`. Any other name means `half_pixel`."""
+    new, up, down = scaling
+    match transform:
+        case "asymmetric":
+            return Ruler(new, down, 0, up)
+        case "align_corners":
+            return Ruler(new, old - 1, 0, sizes.maximum(new - 1, 1))
+        case "tf_half_pixel_for_nn":
+            start = down
+        case "half_pixel_symmetric":
+            start = down - up + old * up - new * down
+        case "pytorch_half_pixel":
+            start = (down - up) * sizes.differs(new, 1)
+        case _:
+            start = down - up
+    return Ruler(new, 2 * down, start, 2 * up)

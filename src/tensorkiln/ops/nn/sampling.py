@@ -23,7 +23,7 @@ def sample_grid(
     x: Tensor, grid: Tensor, interpolation: Interpolation, padding: Padding, aligns_corners: bool
 ) -> Tensor:
     """`x` is `[batch, channels, *space]`. The grid is `[batch, *places, axes]`, from -1 to 1, last axis first."""
-    grid = ops.cast(grid, grid.dtype.computed)
+    grid = ops.upcast(grid)
     taps = {}
     for axis, length in enumerate(x.shape[2:], 2):
         shares = ops.add(ops.move_axis(ops.narrow(grid, -1, x.rank - 1 - axis, 1), -1, 1), 1)
@@ -53,7 +53,7 @@ def deformed_patches(x: Tensor, offsets: Tensor, windows: Sequence[Window], grou
     taps = {}
     for axis, regular in enumerate(tap_positions(windows, places)):
         regular = ops.reshape(ops.broadcast_to(regular, [*extents, *places]), [count, *places])
-        points = ops.add(ops.squeeze(ops.narrow(offsets, 3, axis, 1), 3), ops.cast(regular, offsets.dtype))
+        points = ops.add(ops.index_axis(offsets, 3, axis), ops.cast(regular, offsets.dtype))
         positions, distances = taps_around(points, 1)
         taps[2 + axis] = Taps(positions, linear_weights(distances))
     seen = blend(ops.reshape(x, [batch * groups, channels // groups, *space]), taps)

@@ -138,7 +138,7 @@ def draw_classes(key: Tensor, logits: Tensor, count: Size) -> Tensor:
     """For each row of `[batch, classes]` log-probabilities, that many classes, drawn with replacement."""
     batch, classes = logits.shape
     ops.require(sizes.less(0, classes), "needs at least one class to draw from")
-    logits = ops.cast(logits, logits.dtype.computed)
+    logits = ops.upcast(logits)
     totals = accumulate("add", ops.exp(ops.subtract(logits, ops.reduce("maximum", logits, [1]))), 1)
     marks = ops.multiply(random(key, [batch, count], logits.dtype), ops.narrow(totals, 1, classes - 1, 1))
     are_passed = ops.less_equal(ops.unsqueeze(ops.narrow(totals, 1, 0, classes - 1), 1), ops.unsqueeze(marks, 2))

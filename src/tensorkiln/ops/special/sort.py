@@ -13,7 +13,7 @@ from tensorkiln.dtypes import INT32, INT64, UINT64, Array, DType
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, where
 from tensorkiln.ops.forms import Operand, Procedure, Result
-from tensorkiln.ops.indexing import scatter
+from tensorkiln.ops.indexing import follows_except, scatter
 from tensorkiln.ops.special.scan import accumulate, true_positions
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, minimum
 
@@ -202,7 +202,7 @@ def sort(x: Tensor, axis: int, count: Size | None = None, *, is_descending: bool
     ops.require(sizes.within(count, length + 1), "cannot take {0} elements from an axis of size {1}", count, length)
     order = ops.apply(Rank(count, is_descending), ops.unsqueeze(ops.move_axis(x, axis, -1), -1))
     order = ops.move_axis(order, -1, axis)
-    return ops.gather(x, [None if other == axis else other for other in range(x.rank)], [order], order.shape), order
+    return ops.gather(x, follows_except(axis, x.rank), [order], order.shape), order
 
 
 def find_extreme(x: Tensor, axis: int, *, is_largest: bool, prefers_last: bool = False) -> Tensor:

@@ -11,15 +11,7 @@ from collections.abc import Iterator
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.passes.matching import (
-    compact,
-    either_way,
-    only_reader,
-    operands,
-    source_of,
-    split_number,
-    split_scale,
-)
+from tensorkiln.passes.matching import compact, either_way, only_reader, operands, source_of, split_number, split_scale
 
 Axes = tuple[int, ...]
 

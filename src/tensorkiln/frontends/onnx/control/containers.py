@@ -94,7 +94,7 @@ class Joined:
 
     def at(self, position: Size) -> Tensor:
         if self.axis is None or self.lengths is None:
-            return ops.squeeze(ops.narrow(self.data, 0, position, 1), 0)
+            return ops.index_axis(self.data, 0, position)
         length = self._measure(ops.narrow(self.lengths, 0, position, 1))
         return ops.narrow(self.data, self.axis, self._start(position), length)
 

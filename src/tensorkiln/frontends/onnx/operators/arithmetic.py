@@ -12,8 +12,7 @@ from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel.narrow import FRACTION_BITS
-from tensorkiln.ops.arithmetic import bitcast
-from tensorkiln.ops.nn.layers import widened
+from tensorkiln.ops.arithmetic import bitcast, saturating_cast
 
 _FUNCTIONS = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Expm1 Log Log1p Sign Sin Sinh Sqrt Tan Tanh Not"
 _UNARY = {name: name.lower() for name in _FUNCTIONS.split()} | {
@@ -70,7 +69,7 @@ def variadic(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
 
 @converter("Mean")
 def mean(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
-    return ops.cast(ops.divide(reduce(ops.add, map(widened, rest), widened(first)), 1 + len(rest)), first.dtype)
+    return ops.cast(ops.divide(reduce(ops.add, map(ops.upcast, rest), ops.upcast(first)), 1 + len(rest)), first.dtype)
 
 
 @converter("Div", harmless=["broadcast"])
@@ -127,7 +126,7 @@ def is_nan(node: SourceNode, x: Tensor) -> Tensor:
 
 @converter("IsInf")
 def is_infinite(node: SourceNode, x: Tensor) -> Tensor:
-    wide = widened(x)
+    wide = ops.upcast(x)
     signs = [sign for sign, name in ((1, "detect_positive"), (-1, "detect_negative")) if node.flag(name, True)]
     if not signs:
         return ops.full(x.shape, False, BOOL)
@@ -164,16 +163,10 @@ def _convert(node: SourceNode, x: Tensor, dtype: DType) -> Tensor:
     if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
         # The standard leaves a float out of range undefined. NumPy's narrow integers make it 0.
         is_inside = ops.elementwise(
-            "and", ops.less(dtype.lowest - 1, widened(x)), ops.less(widened(x), dtype.highest + 1)
+            "and", ops.less(dtype.lowest - 1, ops.upcast(x)), ops.less(ops.upcast(x), dtype.highest + 1)
         )
-        x = ops.select(is_inside, widened(x), 0)
+        x = ops.select(is_inside, ops.upcast(x), 0)
     return (dtype in (INT32, INT64) and fractions.rounded_sizes(x, fractions.truncate, dtype)) or ops.cast(x, dtype)
-
-
-def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
-    """To a narrow float, whose largest number takes the place of all that are larger."""
-    largest = dtype.limits.largest
-    return ops.cast(ops.minimum(ops.maximum(ops.cast(x, FLOAT32), -largest), largest), dtype)
 
 
 def _to_power_of_two(x: Tensor, rounding: str, saturates: bool) -> Tensor:

@@ -97,7 +97,7 @@ def scan(node: SourceNode, *inputs: Tensor) -> list[Value]:
     sources = tuple(ops.move_axis(x, checked_axis(axis, x.rank), 0) for x, axis in zip(sources, axes, strict=True))
     finals, stacks = _scan(node, initial, sources, _per_tensor(node, "scan_input_directions", scanned))
     axes, directions = (_per_tensor(node, f"scan_output_{what}", len(stacks)) for what in ("axes", "directions"))
-    stacks = [reversed_along_first(x) if is_reversed else x for x, is_reversed in zip(stacks, directions, strict=True)]
+    stacks = [ops.flip(x, 0) if is_reversed else x for x, is_reversed in zip(stacks, directions, strict=True)]
     return [*finals, *(ops.move_axis(x, 0, checked_axis(axis, x.rank)) for x, axis in zip(stacks, axes, strict=True))]
 
 
@@ -108,7 +108,8 @@ def _scan(
 
     def step(iteration: Size, state: Sequence[Value]) -> Outcome:
         positions = (length - 1 - iteration if is_reversed else iteration for is_reversed in directions)
-        results = [_tensor(x) for x in node.run_graph(node.graph("body"), [*state, *map(row, sources, positions)])]
+        rows = [ops.index_axis(x, 0, position) for x, position in zip(sources, positions, strict=True)]
+        results = [_tensor(x) for x in node.run_graph(node.graph("body"), [*state, *rows])]
         if len(results) < len(state):
             raise ModelError(f"carries {len(state)} tensors, but its body gives {len(results)}")
         return Outcome(results[: len(state)], results[len(state) :])
@@ -124,14 +125,14 @@ def _scan_batches(
     directions = _per_tensor(node, "directions", len(sources))
 
     def step(member: Size, _: Sequence[Value]) -> Outcome:
-        rows = [row(x, member) for x in sources]
+        rows = [ops.index_axis(x, 0, member) for x in sources]
         length = longest = _shared_first_size(rows)
         if lengths is not None:
-            (given,) = ops.as_sizes(row(lengths, member))
+            (given,) = ops.as_sizes(ops.index_axis(lengths, 0, member))
             ops.require(sizes.within(given, longest + 1), "got the length {0} for a sequence of {1}", given, longest)
             length = sizes.clamp(given, 0, longest)
         rows = [ops.narrow(x, 0, 0, length) for x in rows]
-        finals, stacks = _scan(node, [row(x, member) for x in initial], rows, directions)
+        finals, stacks = _scan(node, [ops.index_axis(x, 0, member) for x in initial], rows, directions)
         padded = (ops.pad(x, (0,) * x.rank, ops.with_axis((0,) * x.rank, 0, longest - length)) for x in stacks)
         return Outcome([], [*finals, *padded])
 
@@ -151,11 +152,3 @@ def _shared_first_size(tensors: Sequence[Tensor]) -> Size:
     for x in tensors:
         ops.require_equal(x.shape[0], size)
     return size
-
-
-def row(x: Tensor, position: Size) -> Tensor:
-    return ops.squeeze(ops.narrow(x, 0, position, 1), 0)
-
-
-def reversed_along_first(x: Tensor) -> Tensor:
-    return x if x.shape[0] in (0, 1) else ops.narrow(x, 0, x.shape[0] - 1, x.shape[0], -1)

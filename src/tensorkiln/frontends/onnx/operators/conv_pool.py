@@ -6,16 +6,18 @@ from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import as_length, required_sizes
+from tensorkiln.frontends.onnx.arguments import required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
+from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import scatter
+from tensorkiln.ops.nn.conv_pool import average_pool, ceil_mode, same_padding, unpadded
 from tensorkiln.ops.nn.conv_transpose import add_patches, conv_transpose, locate_maxima, spread_length
-from tensorkiln.ops.nn.layers import average_pool, overhanging, per_channel, widened
 from tensorkiln.ops.nn.sampling import deformed_patches
+from tensorkiln.ops.views import per_channel
 from tensorkiln.sizes import Size
 
 
@@ -31,27 +33,20 @@ def windows_of(node: SourceNode, x: Tensor, kernel: Sequence[Size]) -> list[Wind
     mode = node.choice("auto_pad", ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""], "NOTSET")
     windows = [Window(*fields) for fields in zip(kernel, strides, dilations, pads, pads[rank:], strict=False)]
     if mode == "VALID":
-        return [window._replace(before=0, after=0) for window in windows]
+        return list(unpadded(windows))
     if mode.startswith("SAME"):
         return [
-            _same(window, length, mode == "SAME_UPPER") for window, length in zip(windows, x.shape[2:], strict=True)
+            same_padding(window, length, mode == "SAME_UPPER")
+            for window, length in zip(windows, x.shape[2:], strict=True)
         ]
     return windows
-
-
-def _same(window: Window, length: Size, is_upper: bool) -> Window:
-    """Padded so that the window has a place for every stride."""
-    total = sizes.maximum(window.span - 1 - (length - 1) % window.stride, 0)
-    before = total // 2 if is_upper else (total + 1) // 2
-    # The window reaches no further into this than into the padding that the standard gives, and it is simpler.
-    return window._replace(before=before, after=total - before if isinstance(total, int) else window.span - 1 - before)
 
 
 def pool_windows(node: SourceNode, x: Tensor) -> list[Window]:
     windows = windows_of(node, x, node.integers("kernel_shape"))
     if not node.flag("ceil_mode") or node.text("auto_pad", "NOTSET") not in ("NOTSET", ""):
         return windows
-    return overhanging(windows)
+    return ceil_mode(windows)
 
 
 @converter("Conv")
@@ -82,7 +77,7 @@ def lp_pool(node: SourceNode, x: Tensor) -> Tensor:
     order = node.number("p", 2) if node.opset < 2 else node.integer("p", 2)
     if order <= 0:
         raise ModelError(f"needs a positive p, but got {order}")
-    powers = ops.elementwise("power", ops.elementwise("absolute", widened(x)), order)
+    powers = ops.elementwise("power", ops.elementwise("absolute", ops.upcast(x)), order)
     if node.op_type == "LpPool":
         total = ops.pool("add", powers, pool_windows(node, x))
     else:
@@ -92,7 +87,7 @@ def lp_pool(node: SourceNode, x: Tensor) -> Tensor:
 
 @converter("GlobalAveragePool")
 def global_average_pool(node: SourceNode, x: Tensor) -> Tensor:
-    return ops.cast(ops.mean(widened(x), range(2, x.rank)), x.dtype)
+    return ops.cast(ops.mean(ops.upcast(x), range(2, x.rank)), x.dtype)
 
 
 @converter("GlobalMaxPool")

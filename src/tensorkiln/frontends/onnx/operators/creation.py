@@ -7,12 +7,12 @@ import numpy as np
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size, required_sizes
+from tensorkiln.frontends.onnx.arguments import as_scalar, one_size, required_sizes
 from tensorkiln.frontends.onnx.file.protos import AttributeProto
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.layers import widened
+from tensorkiln.ops.checks import as_length
 from tensorkiln.sizes import LARGEST_AXIS, Size
 
 _PLAIN_VALUES = {
@@ -60,7 +60,7 @@ def identity(node: SourceNode, value: object) -> list[object]:
 @converter("Range", harmless=["stash_type"])
 def arange(node: SourceNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     named = {"start": start, "limit": limit, "delta": delta}
-    first, last, step = (widened(as_scalar(x, name)) for name, x in named.items())
+    first, last, step = (ops.upcast(as_scalar(x, name)) for name, x in named.items())
     if start.dtype.is_integer or all(ops.sizes_in(x) is not None for x in (first, last, step)):
         count = _count_steps(*(ops.as_sizes(x)[0] for x in (first, last, step)))
     else:

@@ -11,7 +11,7 @@ from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.data_checks import in_range
-from tensorkiln.ops.indexing import BAD_INDEX, scatter, scatter_mean
+from tensorkiln.ops.indexing import BAD_INDEX, follows_along, follows_except, nd_indices, one_hot, scatter, scatter_mean
 from tensorkiln.ops.reduction import Combiner
 from tensorkiln.ops.special.scan import true_positions, unravel
 
@@ -32,10 +32,7 @@ def gather(node: SourceNode, data: Tensor, indices: Tensor) -> Tensor:
 def gather_elements(node: SourceNode, data: Tensor, indices: Tensor) -> Tensor:
     axis = node.axis(data.rank, default=0)
     require_rank(indices, "indices", data.rank)
-    for other, (count, length) in enumerate(zip(indices.shape, data.shape, strict=True)):
-        if other != axis:
-            ops.require(sizes.at_most(count, length), "got {0} indices along an axis of size {1}", count, length)
-    return ops.gather(data, [None if other == axis else other for other in range(data.rank)], [indices], indices.shape)
+    return ops.gather(data, follows_along(data, indices, axis), [indices], indices.shape)
 
 
 @converter("GatherND", domain=MICROSOFT)
@@ -49,14 +46,11 @@ def gather_nd(node: SourceNode, data: Tensor, indices: Tensor) -> Tensor:
     if not 1 <= depth <= data.rank - batch:
         raise ModelError(f"cannot index {data.type} by {depth} coordinates after {batch} batch axes")
     indices = ops.with_shape(indices, data.shape[:batch] + indices.shape[batch:])
-    front, rest = indices.shape[:-1], data.shape[batch + depth :]
-    coordinates = [ops.reshape(ops.narrow(indices, -1, axis, 1), front + (1,) * len(rest)) for axis in range(depth)]
-    follows = [*range(batch), *[None] * depth, *range(len(front), len(front) + len(rest))]
-    return ops.gather(data, follows, coordinates, front + rest)
+    return ops.gather(data, *nd_indices(data, indices, batch, depth))
 
 
 @converter("OneHot")
-def one_hot(node: SourceNode, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+def encode_one_hot(node: SourceNode, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     axis = node.axis(indices.rank + 1, default=-1)
     (count,) = ops.as_sizes(ops.with_shape(ops.reshape(ops.cast(depth, INT64), [depth.count]), [1]))
     ops.require(sizes.within(count, sizes.LARGEST_AXIS + 1), "got the depth {0}", count)
@@ -66,7 +60,7 @@ def one_hot(node: SourceNode, indices: Tensor, depth: Tensor, values: Tensor) ->
         positions = ops.select(ops.less(positions, 0), ops.add(positions, count), positions)
     values = ops.with_shape(values, [2])
     off, on = (ops.reshape(ops.narrow(values, 0, place, 1), []) for place in range(2))
-    return ops.select(ops.equal(positions, ops.along(ops.iota(count), axis, positions.rank)), on, off)
+    return ops.select(one_hot(positions, count, axis), on, off)
 
 
 _COMBINERS: dict[str, Combiner | None] = {
@@ -86,18 +80,11 @@ def _scatter(
     return scatter(data, follows, indices, updates, _COMBINERS[reduction])
 
 
-def _all_but(axis: int, rank: int) -> list[int | None]:
-    return [None if other == axis else other for other in range(rank)]
-
-
 @converter("Scatter", "ScatterElements")
 def scatter_elements(node: SourceNode, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     axis = node.axis(data.rank, default=0)
     require_rank(indices, "indices", data.rank)
-    for other, (count, length) in enumerate(zip(indices.shape, data.shape, strict=True)):
-        if other != axis:
-            ops.require(sizes.at_most(count, length), "got {0} indices along an axis of size {1}", count, length)
-    return _scatter(node, data, _all_but(axis, data.rank), [indices], ops.with_shape(updates, indices.shape))
+    return _scatter(node, data, follows_along(data, indices, axis), [indices], ops.with_shape(updates, indices.shape))
 
 
 @converter("ScatterND")
@@ -109,10 +96,8 @@ def scatter_nd(node: SourceNode, data: Tensor, indices: Tensor, updates: Tensor)
         indices = ops.with_shape(indices, ops.with_axis(indices.shape, -1, max(depth, 0)))
     if not 0 <= depth <= data.rank:
         raise ModelError(f"cannot index {data.type} by {depth} coordinates")
-    front, rest = indices.shape[:-1], data.shape[depth:]
-    coordinates = [ops.reshape(ops.narrow(indices, -1, axis, 1), front + (1,) * len(rest)) for axis in range(depth)]
-    follows = [*[None] * depth, *range(len(front), len(front) + len(rest))]
-    return _scatter(node, data, follows, coordinates, ops.with_shape(updates, front + rest))
+    follows, coordinates, shape = nd_indices(data, indices, 0, depth)
+    return _scatter(node, data, follows, coordinates, ops.with_shape(updates, shape))
 
 
 @converter("TensorScatter")
@@ -130,7 +115,7 @@ def tensor_scatter(node: SourceNode, cache: Tensor, update: Tensor, starts: Tens
     if is_circular:
         positions = ops.elementwise("remainder", positions, room)
     update = ops.with_shape(update, ops.with_axis(cache.shape, axis, count))
-    return scatter(cache, _all_but(axis, cache.rank), [positions], update)
+    return scatter(cache, follows_except(axis, cache.rank), [positions], update)
 
 
 @converter("NonZero")
@@ -156,4 +141,4 @@ def reverse_sequence(node: SourceNode, x: Tensor, lengths: Tensor) -> Tensor:
     lengths = ops.along(ops.with_shape(lengths, [x.shape[batch]]), batch, x.rank)
     steps = ops.along(ops.iota(x.shape[time]), time, x.rank)
     sources = ops.select(ops.less(steps, lengths), ops.subtract(ops.subtract(lengths, 1), steps), steps)
-    return ops.gather(x, _all_but(time, x.rank), [sources], x.shape)
+    return ops.gather(x, follows_except(time, x.rank), [sources], x.shape)

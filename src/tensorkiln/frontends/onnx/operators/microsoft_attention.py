@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size
+from tensorkiln.frontends.onnx.arguments import as_scalar, one_size
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.operators.attention import (
-    Step,
-    after,
-    angles_at,
-    banding,
-    capping,
-    masking,
-    merge_heads,
-    per_sequence,
-    rotate,
-    scaling,
-    scores_after,
-    share_heads,
-    split_heads,
-)
+from tensorkiln.frontends.onnx.operators.attention import per_sequence, rope_tables
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.checks import as_length, divide_evenly
 from tensorkiln.ops.data_checks import in_range
-from tensorkiln.ops.nn.layers import divided
+from tensorkiln.ops.nn.attention import (
+    Step,
+    append_kv,
+    attention_scores,
+    mask_step,
+    merge_heads,
+    repeat_kv,
+    rope,
+    scale_step,
+    softcap_steps,
+    split_heads,
+    window_steps,
+)
+from tensorkiln.ops.slicing import split
 from tensorkiln.sizes import Size
 
 
@@ -41,8 +40,7 @@ def _refuse(node: SourceNode, *flags: str, inputs: Sequence[Tensor | None] = (),
 
 
 def _cut(x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
-    x = ops.with_shape(x, ops.with_axis(x.shape, -1, sizes.total(widths)))
-    return [ops.narrow(x, -1, end - width, width) for end, width in zip(accumulate(widths), widths, strict=True)]
+    return split(ops.with_shape(x, ops.with_axis(x.shape, -1, sizes.total(widths))), -1, widths)
 
 
 def _biasing(bias: Tensor | None, queries: Tensor) -> list[Step]:
@@ -52,7 +50,7 @@ def _biasing(bias: Tensor | None, queries: Tensor) -> list[Step]:
 def _steps(
     node: SourceNode, queries: Tensor, keys: Tensor, mask: Tensor | None, bias: Tensor | None, past: Size
 ) -> list[Step]:
-    steps = [scaling(queries, node.number("scale", 0) or None), *_biasing(bias, queries)]
+    steps = [scale_step(queries, node.number("scale", 0) or None), *_biasing(bias, queries)]
     if mask is not None:
         penalty = ops.scalar(node.number("mask_filter_value", -10000), queries.dtype.computed)
         steps.append(("add", None, ops.select(_seen_keys(mask, queries.shape[0], keys.shape[2]), 0, penalty)))
@@ -60,10 +58,10 @@ def _steps(
         return steps
     length, key_count = queries.shape[2], keys.shape[2]
     if past + length == key_count:
-        return steps + banding(queries, keys, past, ahead=0)
+        return steps + window_steps(queries, keys, past, right=0)
     # As in ONNX Runtime, the last query sees every key. So does a lone one, whose cache was joined outside the node.
     is_last = ops.equal(ops.unsqueeze(ops.iota(length), 1), length - 1)
-    return steps + banding(queries, keys, ops.select(is_last, ops.scalar(key_count, INT64), past), ahead=0)
+    return steps + window_steps(queries, keys, ops.select(is_last, ops.scalar(key_count, INT64), past), right=0)
 
 
 def _seen_keys(mask: Tensor, batch: Size, key_count: Size) -> Tensor:
@@ -102,12 +100,12 @@ def projecting_attention(
     _refuse(node, "do_rotary", "past_present_share_buffer", inputs=[past_length], what="a shared cache buffer")
     require_rank(weights, "weights", 2)
     projected = ops.matmul(x, weights) if bias is None else ops.add(ops.matmul(x, weights), bias)
-    widths: Sequence[Size] = node.integers("qkv_hidden_sizes", []) or [divided(weights.shape[1], 3)] * 3
+    widths: Sequence[Size] = node.integers("qkv_hidden_sizes", []) or [divide_evenly(weights.shape[1], 3)] * 3
     parts = _cut(projected, [as_length(width, "sizes") for width in widths])
     queries, keys, values = (split_heads(part, node.integer("num_heads")) for part in parts)
     if past is not None:
         past = ops.with_shape(past, ops.with_axis(past.shape, 0, 2))
-        keys, values = (after(ops.squeeze(ops.narrow(past, 0, i, 1), 0), new) for i, new in enumerate((keys, values)))
+        keys, values = (append_kv(ops.index_axis(past, 0, i), new) for i, new in enumerate((keys, values)))
     steps = _steps(node, queries, keys, mask, score_bias, past.shape[3] if past else 0)
     y = merge_heads(ops.attention(queries, keys, values, steps))
     return y, ops.stack([keys, values], 0) if node.wants(1) else None
@@ -141,9 +139,9 @@ def multi_head_attention(
         # Keys and values that already have heads come from a cache, and have had their bias.
         parts = [ops.add(x, own) if x.rank == 3 else x for x, own in zip(parts, biases, strict=True)]
     queries, keys, values = (x if x.rank == 4 else split_heads(x, heads) for x in parts)
-    keys, values = after(past_keys, keys), after(past_values, values)
+    keys, values = append_kv(past_keys, keys), append_kv(past_values, values)
     steps = _steps(node, queries, keys, mask, score_bias, past_keys.shape[2] if past_keys else 0)
-    scores = ops.cast(scores_after(queries, keys, steps), queries.dtype) if node.wants(3) else None
+    scores = ops.cast(attention_scores(queries, keys, steps), queries.dtype) if node.wants(3) else None
     return [merge_heads(ops.attention(queries, keys, values, steps)), keys, values, scores]
 
 
@@ -188,7 +186,7 @@ def group_query_attention(
         raise ModelError("needs key and value together, and past_key and past_value together")
     heads, shared = node.integer("num_heads"), node.integer("kv_num_heads")
     if keys is None or values is None:
-        depth = divided(queries.shape[-1], heads + 2 * shared)
+        depth = divide_evenly(queries.shape[-1], heads + 2 * shared)
         queries, keys, values = _cut(queries, [count * depth for count in (heads, shared, shared)])
     queries, keys, values = split_heads(queries, heads), split_heads(keys, shared), split_heads(values, shared)
 
@@ -204,13 +202,13 @@ def group_query_attention(
     if node.flag("do_rotary"):
         if cosines is None or sines is None:
             raise ModelError("sets 'do_rotary', but lacks cos_cache or sin_cache")
-        tables = angles_at(_positions(positions, starts, length, is_first), length, cosines, sines)
-        queries, keys = (rotate(x, *tables, is_interleaved=node.flag("rotary_interleaved")) for x in (queries, keys))
+        tables = rope_tables(_positions(positions, starts, length, is_first), length, cosines, sines)
+        queries, keys = (rope(x, *tables, is_interleaved=node.flag("rotary_interleaved")) for x in (queries, keys))
     present = [_written(past, new, starts, total) for past, new in ((past_keys, keys), (past_values, values))]
-    keys, values = (share_heads(ops.narrow(x, 2, 0, total), heads) for x in present)
+    keys, values = (repeat_kv(ops.narrow(x, 2, 0, total), heads) for x in present)
 
-    steps = [scaling(queries, node.number("scale", 0) or None), *capping(node.number("softcap", 0))]
-    steps += [*_biasing(score_bias, queries), _visibility(node, starts, lasts, length, total)]
+    steps = [scale_step(queries, node.number("scale", 0) or None), *softcap_steps(node.number("softcap", 0))]
+    steps += [*_biasing(score_bias, queries), mask_step(_visibility(node, starts, lasts, length, total), queries)]
     return [merge_heads(ops.attention(queries, keys, values, steps, zeroes_masked_rows=True)), *present]
 
 
@@ -226,18 +224,16 @@ def _positions(given: Tensor | None, starts: Tensor, length: Size, is_first: Siz
     return ops.select(ops.scalar(is_first, BOOL), ops.add(first, ops.iota(length)), ops.narrow(given, 1, 0, length))
 
 
-def _visibility(node: SourceNode, starts: Tensor, lasts: Tensor, length: Size, total: Size) -> Step:
+def _visibility(node: SourceNode, starts: Tensor, lasts: Tensor, length: Size, total: Size) -> Tensor:
     """No query sees the padding behind its sequence. A window counts the query's own key."""
     window, others = node.integer("local_window_size", -1), ops.iota(total)
     if not node.flag("causal", True):
         if window != -1:
             raise ModelError(f"needs local_window_size to be -1 when causal is 0, but it is {window}")
-        return masking(ops.less_equal(others, lasts))
+        return ops.less_equal(others, lasts)
     own = ops.add(ops.unsqueeze(ops.iota(length), 1), starts)
     is_seen = ops.less_equal(others, ops.minimum(own, lasts))
-    return masking(
-        is_seen if window < 0 else ops.elementwise("and", is_seen, ops.less(ops.subtract(own, window), others))
-    )
+    return is_seen if window < 0 else ops.elementwise("and", is_seen, ops.less(ops.subtract(own, window), others))
 
 
 def _written(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> Tensor:
@@ -267,15 +263,15 @@ def rotary_embedding(node: SourceNode, x: Tensor, positions: Tensor, cosines: Te
     require_rank(cosines, "tables", 2)
     heads = x
     if x.rank == 3:
-        count = node.integer("num_heads", 0) or divided(x.shape[2], 2 * cosines.shape[1])
+        count = node.integer("num_heads", 0) or divide_evenly(x.shape[2], 2 * cosines.shape[1])
         heads = split_heads(x, count)
     if positions.rank < 2:
         first = ops.cast(as_scalar(positions, "position_ids"), INT64)
         positions = ops.unsqueeze(ops.add(ops.iota(heads.shape[2]), first), 0)
-    tables = angles_at(positions, heads.shape[2], cosines, sines)
+    tables = rope_tables(positions, heads.shape[2], cosines, sines)
     if width := node.integer("rotary_embedding_dim", 0):
-        pairs = as_length(divided(width, 2), "a rotary_embedding_dim")
+        pairs = as_length(divide_evenly(width, 2), "a rotary_embedding_dim")
         ops.require(sizes.at_most(pairs, cosines.shape[1]), "needs tables for {0} pairs", pairs)
         tables = [ops.narrow(ops.with_shape(table, tables[0].shape), -1, 0, pairs) for table in tables]
-    y = rotate(heads, *tables, is_interleaved=node.flag("interleaved"))
+    y = rope(heads, *tables, is_interleaved=node.flag("interleaved"))
     return merge_heads(y) if x.rank == 3 else y

@@ -7,14 +7,15 @@ from functools import reduce
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.operators.activations import activate, swish
+from tensorkiln.frontends.onnx.operators.activations import activate
 from tensorkiln.frontends.onnx.operators.conv_pool import conv
 from tensorkiln.frontends.onnx.operators.linalg import gemm, scaled
-from tensorkiln.frontends.onnx.operators.normalization import normalize_groups
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.checks import divide_evenly
 from tensorkiln.ops.data_checks import take_rows
-from tensorkiln.ops.nn.layers import affine, divided, statistics
+from tensorkiln.ops.nn.activations import swish
+from tensorkiln.ops.nn.normalization import affine, group_norm, norm_statistics
 
 _EPSILON = 1e-12
 
@@ -36,7 +37,7 @@ def quick_gelu(node: SourceNode, x: Tensor) -> Tensor:
 @converter("BiasSplitGelu", domain=MICROSOFT)
 def split_gelu(node: SourceNode, x: Tensor, bias: Tensor) -> Tensor:
     x = ops.add(x, bias)
-    half = divided(x.shape[-1], 2)
+    half = divide_evenly(x.shape[-1], 2)
     return ops.multiply(ops.narrow(x, -1, 0, half), ops.elementwise("gelu", ops.narrow(x, -1, half, half)))
 
 
@@ -77,7 +78,7 @@ def channels_last_conv(node: SourceNode, x: Tensor, weights: Tensor, bias: Tenso
 
 
 @converter("GroupNorm", "SkipGroupNorm", domain=MICROSOFT)
-def group_norm(
+def skip_group_norm(
     node: SourceNode, x: Tensor, scale: Tensor, shift: Tensor, skip: Tensor | None = None, bias: Tensor | None = None
 ) -> list[Tensor]:
     require_rank(x, "an input", 4)
@@ -85,7 +86,7 @@ def group_norm(
     if skip is not None and skip.rank == 2:
         skip = ops.move_axis(ops.unsqueeze(skip, 2, 3), 1, axis)
     x = _total(x, skip, bias and ops.along(bias, axis, 4))
-    y = normalize_groups(ops.move_axis(x, axis, 1), node.integer("groups"), node.number("epsilon", 1e-5), scale, shift)
+    y = group_norm(ops.move_axis(x, axis, 1), node.integer("groups"), node.number("epsilon", 1e-5), scale, shift)
     return [ops.move_axis(swish(y) if node.flag("activation") else y, 1, axis), x]
 
 
@@ -96,7 +97,7 @@ def skip_layer_norm(
     x, epsilon = _total(x, bias, skip), node.number("epsilon", _EPSILON)
     is_centered = node.op_type == "SkipLayerNormalization"
     y = affine(ops.normalize(x, [-1], epsilon, is_centered=is_centered), scale, shift)
-    return [y, *statistics(x, [-1], epsilon, FLOAT32, is_centered=is_centered), x]
+    return [y, *norm_statistics(x, [-1], epsilon, FLOAT32, is_centered=is_centered), x]
 
 
 @converter("SkipSimplifiedLayerNormalization", domain=MICROSOFT)

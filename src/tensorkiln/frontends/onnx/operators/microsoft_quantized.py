@@ -11,6 +11,7 @@ from tensorkiln.frontends.onnx.operators.linalg import gemm
 from tensorkiln.frontends.onnx.operators.quantization import quantize_dynamically
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.nn.activations import leaky_relu
 from tensorkiln.ops.quantized.qdq import dequantize, quantize
 
 
@@ -52,7 +53,7 @@ def activate(
     if node.op_type == "QLinearSigmoid":
         y = ops.elementwise("sigmoid", y)
     elif node.op_type == "QLinearLeakyRelu":
-        y = ops.select(ops.less(y, 0), ops.multiply(y, node.number("alpha", 0.01)), y)
+        y = leaky_relu(y, node.number("alpha", 0.01))
     else:
         axis = node.axis(x.rank, default=-1)
         shape = (*x.shape[:axis], sizes.product(x.shape[axis:])) if node.integer("opset", 13) < 13 else x.shape

@@ -6,12 +6,13 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT64
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes
-from tensorkiln.frontends.onnx.operators.reduction import FORMULAS
 from tensorkiln.frontends.onnx.operators.shapes import as_matrix
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.data_checks import in_range
-from tensorkiln.ops.nn.layers import affine, in_groups, moments, per_channel, statistics, widened
+from tensorkiln.ops.nn.normalization import affine, batch_norm, channel_affine, group_norm, moments, norm_statistics
+from tensorkiln.ops.reduction import vector_norm
+from tensorkiln.ops.views import per_channel
 
 
 @converter("Softmax", "LogSoftmax")
@@ -34,7 +35,7 @@ def layer_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor | None =
     y = affine(ops.normalize(x, axes, epsilon), scale, bias)
     if node.output_count == 1:
         return [y]
-    return [y, *statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=True)]
+    return [y, *norm_statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=True)]
 
 
 @converter("RMSNormalization", "SimplifiedLayerNormalization", harmless=["stash_type"])
@@ -44,36 +45,28 @@ def rms_norm(node: SourceNode, x: Tensor, scale: Tensor) -> list[Tensor]:
     y = affine(ops.cast(ops.normalize(x, axes, epsilon, is_centered=False), scale.dtype), scale)
     if node.output_count == 1:
         return [y]
-    return [y, statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=False)[1]]
+    return [y, norm_statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=False)[1]]
 
 
 @converter("InstanceNormalization")
 def instance_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     _require_channels(x)
     y = ops.normalize(x, range(2, x.rank), node.number("epsilon", 1e-5))
-    return affine(y, per_channel(scale, x), per_channel(bias, x))
-
-
-def normalize_groups(x: Tensor, groups: int, epsilon: float, scale: Tensor, bias: Tensor) -> Tensor:
-    _require_channels(x)
-    grouped = in_groups(x, groups)
-    y = ops.normalize(grouped, range(2, grouped.rank), epsilon)
-    if scale.shape == (groups,):
-        return ops.reshape(affine(y, per_channel(scale, y), per_channel(bias, y)), x.shape)
-    return affine(ops.reshape(y, x.shape), per_channel(scale, x), per_channel(bias, x))
+    return channel_affine(y, scale, bias)
 
 
 @converter("GroupNormalization", harmless=["stash_type"])
-def group_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def group_normalization(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     """Before opset 21 the scale and the bias had an element for each group."""
-    return normalize_groups(x, node.integer("num_groups"), node.number("epsilon", 1e-5), scale, bias)
+    _require_channels(x)
+    return group_norm(x, node.integer("num_groups"), node.number("epsilon", 1e-5), scale, bias)
 
 
 @converter("BatchNormalization", harmless=["momentum", "is_test"])
-def batch_norm(
+def batch_normalization(
     node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
 ) -> list[Tensor]:
-    wide = widened(ops.unsqueeze(x, 1) if x.rank == 1 else x)
+    wide = ops.upcast(ops.unsqueeze(x, 1) if x.rank == 1 else x)
     _require_channels(wide)
 
     def spread(parameter: Tensor) -> Tensor:
@@ -88,8 +81,7 @@ def batch_norm(
             blend = ops.add(ops.multiply(old, momentum), ops.multiply(new, 1 - momentum))
             running.append(ops.cast(ops.reshape(blend, given.shape), given.dtype))
         center, spread_out = measured
-    factor = ops.divide(spread(scale), ops.sqrt(ops.add(spread_out, node.number("epsilon", 1e-5))))
-    y = affine(wide, factor, ops.subtract(spread(bias), ops.multiply(center, factor)))
+    y = batch_norm(wide, center, spread_out, node.number("epsilon", 1e-5), spread(scale), spread(bias))
     return [ops.reshape(ops.cast(y, x.dtype), x.shape), *running]
 
 
@@ -97,8 +89,8 @@ def batch_norm(
 def mean_variance_norm(node: SourceNode, x: Tensor) -> Tensor:
     """Until opset 9 it had the flags `across_channels` and `normalize_variance`."""
     axes = node.integers("axes", [0, 1, 2, 3] if node.flag("across_channels") else [0, 2, 3])
-    mean, variance = moments(widened(x), checked_axes(axes, x.rank) or range(x.rank))
-    centred, deviation = ops.subtract(widened(x), mean), ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
+    mean, variance = moments(ops.upcast(x), checked_axes(axes, x.rank) or range(x.rank))
+    centred, deviation = ops.subtract(ops.upcast(x), mean), ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
     return ops.cast(ops.divide(centred, deviation) if node.flag("normalize_variance", True) else centred, x.dtype)
 
 
@@ -106,14 +98,14 @@ def mean_variance_norm(node: SourceNode, x: Tensor) -> Tensor:
 def lp_norm(node: SourceNode, x: Tensor) -> Tensor:
     if (order := node.integer("p", 2)) not in (1, 2):
         raise ModelError(f"needs p to be 1 or 2, but it is {order}")
-    norm = FORMULAS[f"ReduceL{order}"](widened(x), [node.axis(x.rank, default=-1)])
-    return ops.cast(ops.select(ops.equal(norm, 0), 0, ops.divide(widened(x), norm)), x.dtype)
+    norm = vector_norm(ops.upcast(x), order, [node.axis(x.rank, default=-1)])
+    return ops.cast(ops.select(ops.equal(norm, 0), 0, ops.divide(ops.upcast(x), norm)), x.dtype)
 
 
 @converter("LRN")
 def local_response_norm(node: SourceNode, x: Tensor) -> Tensor:
     _require_channels(x)
-    size, wide = node.integer("size"), widened(x)
+    size, wide = node.integer("size"), ops.upcast(x)
     squares = ops.reshape(ops.multiply(wide, wide), [x.shape[0], 1, x.shape[1], sizes.product(x.shape[2:])])
     nearby = ops.pool("add", squares, [ops.Window(size, before=(size - 1) // 2, after=size // 2), ops.Window(1)])
     base = ops.add(
@@ -126,7 +118,7 @@ def local_response_norm(node: SourceNode, x: Tensor) -> Tensor:
 def likelihood_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
     if x.rank < 2 or not labels.dtype.is_integer:
         raise ModelError(f"cannot score {x.type} against the labels {labels.type}")
-    wide = widened(x)
+    wide = ops.upcast(x)
     labels = ops.with_shape(ops.cast(labels, INT64), x.shape[:1] + x.shape[2:])
     is_ignored = ops.equal(labels, node.integer("ignore_index")) if node.has("ignore_index") else None
 
@@ -148,5 +140,5 @@ def likelihood_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor
 
 @converter("SoftmaxCrossEntropyLoss")
 def cross_entropy_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor | None = None) -> list[Tensor]:
-    logarithms = ops.softmax(widened(x), 1, is_log=True)
+    logarithms = ops.softmax(ops.upcast(x), 1, is_log=True)
     return [ops.cast(y, x.dtype) for y in (likelihood_loss(node, logarithms, labels, weights), logarithms)]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8, DType
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.arguments import as_scalar
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.operators.arithmetic import saturating_cast
 from tensorkiln.frontends.onnx.operators.conv_pool import conv
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.layers import widened
+from tensorkiln.ops.arithmetic import saturating_cast
+from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.nn.resize import Ruler, stretch
 from tensorkiln.ops.quantized import qdq
+from tensorkiln.ops.quantized.formats import GGUF_FORMATS, Blocks
 from tensorkiln.ops.quantized.qdq import to_levels
 
 
@@ -54,7 +57,7 @@ def quantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = N
         return qdq.quantize(x, scale, zero or ops.scalar(0, dtype))
     scaled = ops.divide(x, scale)
     if zero is not None and (dtype.bits < 8 or ops.number_in(zero) != 0):
-        scaled = ops.add(widened(scaled), widened(zero))
+        scaled = ops.add(ops.upcast(scaled), ops.upcast(zero))
     return saturating_cast(scaled, dtype) if node.flag("saturate", True) else ops.cast(scaled, dtype)
 
 
@@ -126,7 +129,7 @@ def integer_conv(
 
 
 def _requantize(sums: Tensor, a_scale: Tensor, b_scale: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    factor = widened(ops.divide(ops.multiply(a_scale, b_scale), scale))
+    factor = ops.upcast(ops.divide(ops.multiply(a_scale, b_scale), scale))
     return to_levels(ops.multiply(ops.cast(sums, factor.dtype), factor), zero)
 
 
@@ -165,3 +168,16 @@ def quantized_conv(
         sums = ops.add(sums, _per_filter(bias, 1, weights))
     x_scale, scale, zero = as_scalar(x_scale, "x_scale"), as_scalar(scale, "y_scale"), as_scalar(zero, "y_zero_point")
     return _requantize(sums, x_scale, _per_filter(weights_scale, 1, weights), scale, zero)
+
+
+@converter("DequantizePacked", limits=f"Only GGUF's formats {', '.join(GGUF_FORMATS)}.")
+def dequantize_packed(node: SourceNode, x: Tensor) -> Tensor:
+    name, shape = node.text("format"), node.integers("shape")
+    if not name.startswith("gguf:") or (format := GGUF_FORMATS.get(name.removeprefix("gguf:"))) is None:
+        raise UnsupportedError(f"has the format '{name}', which is not supported")
+    if x.dtype is not UINT8 or not shape or shape[-1] % format.elements:
+        raise ModelError(f"cannot make the shape {shape} from {x.type} in blocks of {format.elements}")
+    blocks = math.prod(shape) // format.elements
+    data = ops.reshape(ops.with_shape(x, [blocks * format.size]), [blocks, format.size])
+    values = ops.reshape(format.decode(Blocks(data)), [as_length(size, "sizes") for size in shape])
+    return ops.cast(values, node.dtype("output_dtype", FLOAT32))

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, FLOAT32, INT32, DType
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import as_length, as_scalar
+from tensorkiln.frontends.onnx.arguments import as_scalar
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.special.random import draw_classes, random, random_key
 from tensorkiln.sizes import Size
 

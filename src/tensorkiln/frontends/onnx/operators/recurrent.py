@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.operators.control import reversed_along_first, row
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.control.builders import Turn, loop
+from tensorkiln.ops.nn.activations import elu, hard_sigmoid, leaky_relu, softsign, thresholded_relu
+from tensorkiln.ops.nn.recurrent import Activation, Cell, run_over_time
 from tensorkiln.sizes import Size
-
-Activation: TypeAlias = Callable[[Tensor], Tensor]
 
 #: By name in lower case: the function, and the defaults of as many of alpha and beta as it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -23,28 +21,18 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (partial(ops.elementwise, "tanh"), ()),
     "sigmoid": (partial(ops.elementwise, "sigmoid"), ()),
     "softplus": (partial(ops.elementwise, "softplus"), ()),
-    "softsign": (lambda x: ops.divide(x, ops.add(ops.elementwise("absolute", x), 1)), ()),
+    "softsign": (softsign, ()),
     "affine": (lambda x, alpha, beta: ops.add(ops.multiply(x, alpha), beta), (1, 0)),
-    "leakyrelu": (lambda x, alpha: ops.select(ops.less(x, 0), ops.multiply(x, alpha), x), (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: ops.select(ops.less(alpha, x), x, 0), (1,)),
+    "leakyrelu": (leaky_relu, (0.01,)),
+    "thresholdedrelu": (thresholded_relu, (1,)),
     "scaledtanh": (lambda x, alpha, beta: ops.multiply(ops.elementwise("tanh", ops.multiply(x, beta)), alpha), (1, 1)),
-    "hardsigmoid": (lambda x, alpha, beta: _clipped(ops.add(ops.multiply(x, alpha), beta), 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: ops.select(ops.less(x, 0), ops.multiply(ops.elementwise("expm1", x), alpha), x), (1,)),
+    "hardsigmoid": (hard_sigmoid, (0.2, 0.5)),
+    "elu": (elu, (1,)),
 }
 
 
-class Direction(NamedTuple):
-    """What a cell needs for one direction."""
-
-    number: int
-    #: `[hidden, gates * hidden]`.
-    weights: Tensor
-    activations: Sequence[Activation]
-    clip: Activation
-
-
-#: The next state, the hidden one first, given the input's share of the gates and the state.
-Cell: TypeAlias = Callable[[Direction, Tensor, Sequence[Tensor]], Sequence[Tensor]]
+#: The next state, given the cell, the number of its direction, a step's input projection and the state.
+_Advance: TypeAlias = Callable[[Cell, int, Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
 
 @converter("RNN", harmless=["output_sequence"])
@@ -57,11 +45,11 @@ def rnn(
     lengths: Tensor | None = None,
     hidden: Tensor | None = None,
 ) -> list[Tensor]:
-    def cell(direction: Direction, given: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        return [direction.activations[0](direction.clip(ops.add(ops.matmul(state[0], direction.weights), given)))]
+    def advance(cell: Cell, direction: int, projected: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        return cell.rnn(projected, state)
 
     layer = _Layer(node, x, w, r, gates=1)
-    return layer.run(cell, ["tanh"], ops.add(*layer.biases(bias)), lengths, [hidden])
+    return layer.run(advance, ["tanh"], ops.add(*layer.biases(bias)), lengths, [hidden])
 
 
 @converter("GRU", harmless=["output_sequence"])
@@ -76,24 +64,12 @@ def gru(
 ) -> list[Tensor]:
     layer, is_reset_late = _Layer(node, x, w, r, gates=3), node.flag("linear_before_reset")
     input_bias, state_bias = layer.biases(bias)
-    part = layer.part
 
-    def cell(direction: Direction, given: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        (hidden,), (f, g), weights = state, direction.activations, direction.weights
-        if is_reset_late:
-            own = ops.add(ops.matmul(hidden, weights), row(state_bias, direction.number))
-        else:
-            own = ops.matmul(hidden, part(weights, 0, 2))
-        update, reset = (f(direction.clip(ops.add(part(own, gate), part(given, gate)))) for gate in range(2))
-        if is_reset_late:
-            remembered = ops.multiply(reset, part(own, 2))
-        else:
-            remembered = ops.matmul(ops.multiply(reset, hidden), part(weights, 2))
-        new = g(direction.clip(ops.add(remembered, part(given, 2))))
-        return [ops.add(ops.multiply(ops.subtract(1, update), new), ops.multiply(update, hidden))]
+    def advance(cell: Cell, direction: int, projected: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        return cell.gru(projected, state, ops.index_axis(state_bias, 0, direction) if is_reset_late else None)
 
     hoisted = input_bias if is_reset_late else ops.add(input_bias, state_bias)
-    return layer.run(cell, ["sigmoid", "tanh"], hoisted, lengths, [hidden])
+    return layer.run(advance, ["sigmoid", "tanh"], hoisted, lengths, [hidden])
 
 
 @converter("LSTM", harmless=["output_sequence"])
@@ -111,23 +87,11 @@ def lstm(
     layer = _Layer(node, x, w, r, gates=4)
     peepholes = peepholes and layer.checked(peepholes, "peepholes", [layer.directions, 3 * layer.size])
 
-    def cell(direction: Direction, given: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        (hidden, memory), (f, g, h) = state, direction.activations
-        sums = ops.add(ops.matmul(hidden, direction.weights), given)
+    def advance(cell: Cell, direction: int, projected: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        own = peepholes and ops.index_axis(peepholes, 0, direction)
+        return cell.lstm(projected, state, own, is_coupled=node.flag("input_forget"))
 
-        def gate(number: int, seen: Tensor) -> Tensor:
-            total = layer.part(sums, number)
-            if peepholes is not None:
-                total = ops.add(total, ops.multiply(seen, layer.part(row(peepholes, direction.number), number)))
-            return f(direction.clip(total))
-
-        # The gates lie in the order input, output, forget, cell.
-        admit = gate(0, memory)
-        keep = ops.subtract(1, admit) if node.flag("input_forget") else gate(2, memory)
-        memory = ops.add(ops.multiply(keep, memory), ops.multiply(admit, g(direction.clip(layer.part(sums, 3)))))
-        return [ops.multiply(gate(1, memory), h(memory)), memory]
-
-    return layer.run(cell, ["sigmoid", "tanh", "tanh"], ops.add(*layer.biases(bias)), lengths, [hidden, memory])
+    return layer.run(advance, ["sigmoid", "tanh", "tanh"], ops.add(*layer.biases(bias)), lengths, [hidden, memory])
 
 
 class _Layer:
@@ -154,9 +118,6 @@ class _Layer:
             raise ModelError(f"needs floats of one type, but got {what} of {x.dtype} for an input of {self.dtype}")
         return ops.cast(ops.with_shape(x, shape), x.dtype.computed)
 
-    def part(self, x: Tensor, first: int, count: int = 1) -> Tensor:
-        return ops.narrow(x, -1, first * self.size, count * self.size)
-
     def biases(self, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """For the products with the input, and with the state."""
         shape = [self.directions, 2 * self.width]
@@ -164,57 +125,43 @@ class _Layer:
         return ops.narrow(both, 1, 0, self.width), ops.narrow(both, 1, self.width, self.width)
 
     def run(
-        self, cell: Cell, usual: Sequence[str], bias: Tensor, lengths: Tensor | None, initial: Sequence[Tensor | None]
+        self,
+        advance: _Advance,
+        defaults: Sequence[str],
+        bias: Tensor,
+        lengths: Tensor | None,
+        initial: Sequence[Tensor | None],
     ) -> list[Tensor]:
         columns = self.directions * self.width
         weights = ops.transpose(ops.reshape(self.w, [columns, self.w.shape[2]]), [1, 0])
         products = ops.add(ops.matmul(self.x, weights), ops.reshape(bias, [columns]))
         states = [self._initial(state) for state in initial]
         lengths = lengths and self._checked_lengths(lengths)
-        outcomes = []
-        for direction in self._each_direction(usual):
-            given = ops.narrow(products, 2, direction.number * self.width, self.width)
-            outcomes.append(self._sweep(cell, direction, given, [row(x, direction.number) for x in states], lengths))
-        outputs, *finals = zip(*outcomes, strict=True)
+        runs = []
+        for direction, cell in enumerate(self._cells(defaults)):
+            projected = ops.narrow(products, 2, direction * self.width, self.width)
+            state = [ops.index_axis(x, 0, direction) for x in states]
+            step, is_reversed = partial(advance, cell, direction), self.way == "reverse" or direction == 1
+            runs.append(run_over_time(step, projected, state, lengths, is_reversed=is_reversed))
+        outputs, *finals = zip(*runs, strict=True)
         output = ops.stack(outputs, 1)
         results = [ops.move_axis(output, 2, 0) if self.is_batch_first else output]
         results += (self._swapped(ops.stack(final, 0)) for final in finals)
         return [ops.cast(result, self.dtype) for result in results]
 
-    def _sweep(
-        self, cell: Cell, direction: Direction, given: Tensor, initial: Sequence[Tensor], lengths: Tensor | None
-    ) -> list[Tensor]:
-        """The hidden state of every step, and the last state."""
-        is_reversed = self.way == "reverse" or direction.number == 1
-
-        def step(iteration: Size, state: list[Tensor]) -> Turn:
-            time = self.steps - 1 - iteration if is_reversed else iteration
-            following = cell(direction, row(given, time), state)
-            if lengths is None:
-                return Turn(following, following[:1])
-            is_live = ops.less(time, lengths)
-            kept = [ops.select(is_live, new, old) for new, old in zip(following, state, strict=True)]
-            return Turn(kept, [ops.select(is_live, following[0], 0)])
-
-        finals, (outputs,) = loop(step, initial, self.steps)
-        if lengths is not None:
-            # The standard is silent on an empty sequence. ONNX Runtime gives zeros.
-            finals = [ops.select(ops.less(0, lengths), final, 0) for final in finals]
-        return [reversed_along_first(outputs) if is_reversed else outputs, *finals]
-
-    def _each_direction(self, usual: Sequence[str]) -> Iterator[Direction]:
+    def _cells(self, defaults: Sequence[str]) -> Iterator[Cell]:
         node = self.node
-        names = [name.lower() for name in node.texts("activations", [*usual] * self.directions)]
-        if len(names) < len(usual) * self.directions or not set(names) <= set(_ACTIVATIONS):
-            raise ModelError(f"needs {len(usual)} known activations for each direction, but has {', '.join(names)}")
+        names = [name.lower() for name in node.texts("activations", [*defaults] * self.directions)]
+        if len(names) < len(defaults) * self.directions or not set(names) <= set(_ACTIVATIONS):
+            raise ModelError(f"needs {len(defaults)} known activations for each direction, but has {', '.join(names)}")
         # Each activation takes the next alpha and the next beta, if it has a use for them.
         parameters = [iter(node.numbers(name, [])) for name in ("activation_alpha", "activation_beta")]
         activations = [_activation(name, parameters) for name in names]
         bound = node.number("clip", 0)
-        clip: Activation = (lambda x: _clipped(x, -bound, bound)) if node.has("clip") else (lambda x: x)
+        clip: Activation = (lambda x: ops.clip(x, -bound, bound)) if node.has("clip") else (lambda x: x)
         for number in range(self.directions):
-            own = activations[number * len(usual) :][: len(usual)]
-            yield Direction(number, ops.transpose(row(self.r, number), [1, 0]), own, clip)
+            own = activations[number * len(defaults) :][: len(defaults)]
+            yield Cell(ops.transpose(ops.index_axis(self.r, 0, number), [1, 0]), own, clip)
 
     def _initial(self, state: Tensor | None) -> Tensor:
         shape = [self.directions, self.batch, self.size]
@@ -239,7 +186,3 @@ def _activation(name: str, parameters: Sequence[Iterator[float]]) -> Activation:
     function, defaults = _ACTIVATIONS[name]
     values = [next(given, default) for given, default in zip(parameters, defaults, strict=False)]
     return lambda x: function(x, *values)
-
-
-def _clipped(x: Tensor, lowest: float, highest: float) -> Tensor:
-    return ops.minimum(ops.maximum(x, lowest), highest)

@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT64
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import as_length, axes_from, one_size
+from tensorkiln.frontends.onnx.arguments import axes_from, one_size
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axis
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.layers import widened
-from tensorkiln.ops.reduction import Combiner
+from tensorkiln.ops.checks import as_length
+from tensorkiln.ops.indexing import one_hot
+from tensorkiln.ops.reduction import Combiner, log_sum_exp, sum_of_squares, vector_norm
 from tensorkiln.ops.special.scan import accumulate
 from tensorkiln.ops.special.sort import distinct, find_extreme, sort
 
 
 def _as_float(x: Tensor) -> Tensor:
     return x if x.dtype.is_float else ops.cast(x, FLOAT64)
-
-
-def sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return ops.reduce("add", ops.multiply(x, x), axes)
-
-
-def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
-    x = _as_float(x)
-    largest = ops.reduce("maximum", x, axes)
-    shift = ops.select(ops.less(ops.elementwise("absolute", largest), math.inf), largest, 0)
-    return ops.add(ops.log(ops.reduce("add", ops.exp(ops.subtract(x, shift)), axes)), shift)
 
 
 _COMBINERS: dict[str, Combiner] = {
@@ -42,10 +31,10 @@ _COMBINERS: dict[str, Combiner] = {
 FORMULAS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "ReduceMean": ops.mean,
     "ReduceSumSquare": sum_of_squares,
-    "ReduceL1": lambda x, axes: ops.reduce("add", ops.elementwise("absolute", x), axes),
-    "ReduceL2": lambda x, axes: ops.sqrt(sum_of_squares(_as_float(x), axes)),
+    "ReduceL1": lambda x, axes: vector_norm(x, 1, axes),
+    "ReduceL2": lambda x, axes: vector_norm(_as_float(x), 2, axes),
     "ReduceLogSum": lambda x, axes: ops.log(ops.reduce("add", _as_float(x), axes)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": lambda x, axes: log_sum_exp(_as_float(x), axes),
 }
 
 
@@ -55,7 +44,7 @@ def reduce(node: SourceNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     if node.op_type in _COMBINERS:
         result = ops.reduce(_COMBINERS[node.op_type], x, reduced)
     else:
-        result = ops.cast(FORMULAS[node.op_type](widened(x), reduced), x.dtype)
+        result = ops.cast(FORMULAS[node.op_type](ops.upcast(x), reduced), x.dtype)
     return result if node.flag("keepdims", True) else ops.squeeze(result, *reduced)
 
 
@@ -70,8 +59,8 @@ def arg_extreme(node: SourceNode, x: Tensor) -> Tensor:
 def hardmax(node: SourceNode, x: Tensor) -> Tensor:
     axis = node.axis(x.rank, default=-1 if node.opset >= 13 else 1)
     rows = x if node.opset >= 13 else ops.reshape(x, [*x.shape[:axis], sizes.product(x.shape[axis:])])
-    positions = ops.along(ops.iota(rows.shape[axis]), axis, rows.rank)
-    return ops.reshape(ops.cast(ops.equal(positions, find_extreme(rows, axis, is_largest=True)), x.dtype), x.shape)
+    is_largest = one_hot(find_extreme(rows, axis, is_largest=True), rows.shape[axis], axis)
+    return ops.reshape(ops.cast(is_largest, x.dtype), x.shape)
 
 
 @converter("TopK", harmless=["sorted"])

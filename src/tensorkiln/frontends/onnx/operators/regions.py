@@ -7,10 +7,11 @@ from typing import cast, get_args
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size, required_sizes
+from tensorkiln.frontends.onnx.arguments import as_scalar, one_size, required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, require_rank
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.nn.resize import Ruler
 from tensorkiln.ops.nn.sampling import Interpolation, Padding, align_regions, pool_regions, sample_grid
@@ -65,7 +66,7 @@ def center_crop_pad(node: SourceNode, x: Tensor, shape: Tensor) -> Tensor:
 
 def _columns(table: Tensor, count: int) -> list[Tensor]:
     table = ops.with_shape(table, [*table.shape[:-1], count])
-    return [ops.squeeze(ops.narrow(table, -1, column, 1), -1) for column in range(count)]
+    return [ops.index_axis(table, -1, column) for column in range(count)]
 
 
 def _bins(counts: list[int]) -> list[int]:
@@ -80,7 +81,7 @@ def roi_align(node: SourceNode, x: Tensor, regions: Tensor, images: Tensor) -> T
     require_rank(regions, "regions", 2)
     transforms = ("output_half_pixel", "half_pixel")
     is_centred = node.choice("coordinate_transformation_mode", transforms, transforms[node.opset >= 16]) == "half_pixel"
-    scaled = ops.multiply(ops.cast(regions, regions.dtype.computed), node.number("spatial_scale", 1))
+    scaled = ops.multiply(ops.upcast(regions), node.number("spatial_scale", 1))
     left, top, right, bottom = _columns(ops.subtract(scaled, 0.5) if is_centred else scaled, 4)
     extents = [ops.subtract(bottom, top), ops.subtract(right, left)]
     return align_regions(
@@ -98,7 +99,7 @@ def roi_align(node: SourceNode, x: Tensor, regions: Tensor, images: Tensor) -> T
 def max_roi_pool(node: SourceNode, x: Tensor, regions: Tensor) -> Tensor:
     require_rank(x, "images", 4)
     require_rank(regions, "regions", 2)
-    images, *corners = _columns(ops.cast(regions, regions.dtype.computed), 5)
+    images, *corners = _columns(ops.upcast(regions), 5)
 
     def pixel(corner: Tensor) -> Tensor:
         """Halves round away from zero."""

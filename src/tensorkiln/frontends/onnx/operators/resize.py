@@ -5,18 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import reduce
-from typing import NamedTuple, cast, get_args
+from typing import cast, get_args
 
 import numpy as np
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT64
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import as_length, required_sizes
+from tensorkiln.frontends.onnx.arguments import required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.resize import Filter, Rounding, Ruler, coordinate_type, interpolate, stretch, take_nearest
+from tensorkiln.ops.checks import as_length
+from tensorkiln.ops.nn.resize import (
+    Filter,
+    Rounding,
+    Ruler,
+    Scaling,
+    coordinate_map,
+    coordinate_type,
+    interpolate,
+    scaling_between,
+    stretch,
+    take_nearest,
+)
 from tensorkiln.sizes import Size, Symbol
 
 _TRANSFORMS = (
@@ -29,14 +41,6 @@ _TRANSFORMS = (
     "tf_crop_and_resize",
 )
 _FINEST_SCALE = 1 << 30
-
-
-class Scaling(NamedTuple):
-    """An axis's new length, and its scale as the fraction `up / down` of two positive numbers."""
-
-    length: Size
-    up: Size
-    down: Size
 
 
 #: Each belongs to one mode, one transformation or one way to give the new size.
@@ -65,7 +69,7 @@ def resize(
     if transform == "tf_crop_and_resize":
         return _crop(node, x, roi, by_axis, rounding)
 
-    rulers = {axis: _ruler(transform, x.shape[axis], scaling) for axis, scaling in by_axis.items()}
+    rulers = {axis: coordinate_map(transform, x.shape[axis], scaling) for axis, scaling in by_axis.items()}
     rulers = {axis: ruler for axis, ruler in rulers.items() if by_axis[axis] != (x.shape[axis], 1, 1)}
     if _mode(node) != "nearest":
         return _interpolate(
@@ -83,7 +87,7 @@ def upsample(node: SourceNode, x: Tensor, scales: Tensor | None = None) -> Tenso
     scalings = _by_scales(x.shape, scales or ops.constant(node.numbers("scales"), FLOAT32))
     points = {}
     for axis, scaling in enumerate(scalings):
-        ruler = _ruler("asymmetric", x.shape[axis], scaling)
+        ruler = coordinate_map("asymmetric", x.shape[axis], scaling)
         if _mode(node) == "nearest":
             # These old operators round down when they enlarge, and up when they shrink.
             x = stretch(x, axis, ruler._replace(start=sizes.less(scaling.up, scaling.down) * (ruler.unit - 1)), "floor")
@@ -102,24 +106,6 @@ def _interpolate(node: SourceNode, x: Tensor, points: dict[int, Tensor], scaling
     )
     widenings = {axis: (scaling.down, scaling.up) for axis, scaling in scalings.items() if node.flag("antialias")}
     return interpolate(x, points, filter, widenings) if points else x
-
-
-def _ruler(transform: str, old: Size, scaling: Scaling) -> Ruler:
-    new, up, down = scaling
-    match transform:
-        case "asymmetric":
-            return Ruler(new, down, 0, up)
-        case "align_corners":
-            return Ruler(new, old - 1, 0, sizes.maximum(new - 1, 1))
-        case "tf_half_pixel_for_nn":
-            start = down
-        case "half_pixel_symmetric":
-            start = down - up + old * up - new * down
-        case "pytorch_half_pixel":
-            start = (down - up) * sizes.differs(new, 1)
-        case _:
-            start = down - up
-    return Ruler(new, 2 * down, start, 2 * up)
 
 
 def _crop(node: SourceNode, x: Tensor, roi: Tensor | None, scalings: dict[int, Scaling], rounding: Rounding) -> Tensor:
@@ -144,7 +130,7 @@ def _crop(node: SourceNode, x: Tensor, roi: Tensor | None, scalings: dict[int, S
 
 def _to_lengths(node: SourceNode, olds: Sequence[Size], lengths: Tensor) -> list[Scaling]:
     news = required_sizes(node, "sizes", ops.with_shape(lengths, [len(olds)]))
-    scalings = [_ratio(old, as_length(new, "sizes")) for old, new in zip(olds, news, strict=True)]
+    scalings = [scaling_between(old, as_length(new, "sizes")) for old, new in zip(olds, news, strict=True)]
     policy = node.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
     if policy == "stretch":
         return scalings
@@ -155,12 +141,6 @@ def _to_lengths(node: SourceNode, olds: Sequence[Size], lengths: Tensor) -> list
         up, down = sizes.select(is_chosen, other.up, up), sizes.select(is_chosen, other.down, down)
     up, down = sizes.maximum(up, 1), sizes.maximum(down, 1)
     return [Scaling((2 * old * up + down) // (2 * down), up, down) for old in olds]
-
-
-def _ratio(old: Size, new: Size) -> Scaling:
-    if old != 0 and isinstance(factor := sizes.divide_exactly(new, old), int) and factor > 0:
-        return Scaling(new, factor, 1)
-    return Scaling(new, sizes.maximum(new, 1), sizes.maximum(old, 1))
 
 
 def _by_scales(olds: Sequence[Size], scales: Tensor) -> list[Scaling]:

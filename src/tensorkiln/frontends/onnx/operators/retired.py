@@ -6,10 +6,10 @@ import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import as_length
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.checks import as_length
 
 
 @converter("Scale")

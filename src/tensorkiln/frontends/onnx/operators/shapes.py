@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError, ReshapeError
-from tensorkiln.frontends.onnx.arguments import as_length, axes_from, is_from_data, one_size, required_sizes
+from tensorkiln.frontends.onnx.arguments import axes_from, one_size, required_sizes
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, checked_axis, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.layers import divided
+from tensorkiln.ops.checks import as_length, is_from_data
+from tensorkiln.ops.slicing import depth_to_space, resolve_shape, space_to_depth, tile
 from tensorkiln.sizes import Size
 
 
@@ -21,24 +22,7 @@ def reshape(node: SourceNode, x: Tensor, shape: Tensor | None = None) -> Tensor:
     computed = [not isinstance(size, int) and not is_from_data(size) for size in wanted]
     if any(computed) and not _may_take_as_sizes(node, x, wanted, copied, computed):
         computed = [False] * len(wanted)
-    entries = [
-        (as_length(size, "sizes"), 0) if is_computed else _entry(size, own)
-        for size, own, is_computed in zip(wanted, copied, computed, strict=True)
-    ]
-    open_count = sizes.total(is_open for _, is_open in entries)
-    ops.require(sizes.at_most(open_count, 1), "can work out only one size, but got -1 for {0}", open_count)
-    given = sizes.product(size for size, _ in entries)
-    rest = 0 if given == 0 else x.count // given
-    result = [
-        sizes.select(is_open, rest, size)
-        if isinstance(is_open, int)
-        else as_length(sizes.select(is_open, rest, size), "sizes")
-        for size, is_open in entries
-    ]
-    places = ", ".join(f"{{{place + 1}}}" for place in range(len(wanted)))
-    holds = sizes.equals(x.count, sizes.product(result))
-    ops.require(holds, f"cannot reshape {{0}} elements to ({places})", x.count, *wanted)
-    return ops.reshape(x, result)
+    return ops.reshape(x, resolve_shape(x.count, wanted, copied, computed))
 
 
 def _may_take_as_sizes(
@@ -73,14 +57,6 @@ def _may_take_as_sizes(
         return False
     ops.require(holds, ReshapeError.CHECK)
     return True
-
-
-def _entry(size: Size, copied: Size | None) -> tuple[Size, Size]:
-    """An entry of a new shape as a factor, and whether it is the -1 that stands for the rest. A 0 copies a size."""
-    ops.require(sizes.at_most(-1, size), "cannot reshape to the size {0}", size)
-    factor = size if copied is None else size + sizes.equals(size, 0) * copied
-    is_open = sizes.less(size, 0)
-    return (sizes.select(is_open, 1, factor) if isinstance(size, int) else sizes.maximum(factor, -size)), is_open
 
 
 def as_matrix(x: Tensor, axis: int) -> Tensor:
@@ -131,7 +107,7 @@ def expand(node: SourceNode, x: Tensor, shape: Tensor) -> Tensor:
 
 
 @converter("Tile")
-def tile(node: SourceNode, x: Tensor, repeats: Tensor, axis: Tensor | None = None) -> Tensor:
+def repeat(node: SourceNode, x: Tensor, repeats: Tensor, axis: Tensor | None = None) -> Tensor:
     if axis is None:
         counts: Sequence[Size] = required_sizes(node, "repeats", repeats)
     else:
@@ -140,33 +116,13 @@ def tile(node: SourceNode, x: Tensor, repeats: Tensor, axis: Tensor | None = Non
         )
     if len(counts) != x.rank:
         raise ModelError(f"needs a count for each axis of {x.type}, but got {len(counts)}")
-    pairs = [(as_length(count, "counts"), size) for count, size in zip(counts, x.shape, strict=True)]
-    apart = ops.reshape(x, [size for _, own in pairs for size in (1, own)])
-    repeated = ops.broadcast_to(apart, [size for pair in pairs for size in pair])
-    return ops.reshape(repeated, [count * size for count, size in pairs])
+    return tile(x, [as_length(count, "counts") for count in counts])
 
 
-def _block_size(node: SourceNode, x: Tensor) -> tuple[int, bool]:
+@converter("DepthToSpace", "SpaceToDepth")
+def move_blocks(node: SourceNode, x: Tensor) -> Tensor:
     require_rank(x, "an input", 4)
     if (block := node.integer("blocksize")) < 1:
         raise ModelError(f"needs a positive blocksize, but got {block}")
-    return block, node.choice("mode", ["DCR", "CRD"], "DCR") == "DCR"
-
-
-@converter("DepthToSpace")
-def depth_to_space(node: SourceNode, x: Tensor) -> Tensor:
-    block, is_depth_last = _block_size(node, x)
-    batch, channels, height, width = x.shape
-    depth = divided(channels, block * block)
-    split = ops.reshape(x, [batch, *((block, block, depth) if is_depth_last else (depth, block, block)), height, width])
-    moved = ops.transpose(split, (0, 3, 4, 1, 5, 2) if is_depth_last else (0, 1, 4, 2, 5, 3))
-    return ops.reshape(moved, [batch, depth, height * block, width * block])
-
-
-@converter("SpaceToDepth")
-def space_to_depth(node: SourceNode, x: Tensor) -> Tensor:
-    block, is_depth_last = _block_size(node, x)
-    (batch, depth), (height, width) = x.shape[:2], (divided(size, block) for size in x.shape[2:])
-    split = ops.reshape(x, [batch, depth, height, block, width, block])
-    moved = ops.transpose(split, (0, 3, 5, 1, 2, 4) if is_depth_last else (0, 1, 3, 5, 2, 4))
-    return ops.reshape(moved, [batch, depth * block * block, height, width])
+    move = depth_to_space if node.op_type == "DepthToSpace" else space_to_depth
+    return move(x, block, is_depth_last=node.choice("mode", ["DCR", "CRD"], "DCR") == "DCR")

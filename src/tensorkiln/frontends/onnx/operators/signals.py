@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, FLOAT64
 from tensorkiln.errors import DynamicSizeError, ModelError
-from tensorkiln.frontends.onnx.arguments import as_length, as_scalar, one_size
+from tensorkiln.frontends.onnx.arguments import as_scalar, one_size
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axis, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.special import fft
 from tensorkiln.ops.special.fft import Complex
 from tensorkiln.sizes import Size
@@ -24,7 +25,7 @@ def _parts(x: Tensor) -> tuple[Tensor, Tensor | None]:
         raise DynamicSizeError("needs to know when it is compiled whether its signal is real or complex", count)
     if count not in (1, 2):
         raise ModelError(f"needs a last size of 1 for real numbers or 2 for complex ones, but got {x.type}")
-    parts = [ops.squeeze(ops.narrow(ops.cast(x, x.dtype.computed), -1, part, 1), -1) for part in range(count)]
+    parts = [ops.squeeze(ops.narrow(ops.upcast(x), -1, part, 1), -1) for part in range(count)]
     return parts[0], parts[1] if count == 2 else None
 
 

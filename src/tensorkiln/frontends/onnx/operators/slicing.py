@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
-
 from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import (
-    as_length,
-    as_scalar,
-    axes_from,
-    is_from_data,
-    required_sizes,
-    sizes_from,
-)
+from tensorkiln.frontends.onnx.arguments import as_scalar, axes_from, required_sizes, sizes_from
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.layers import divided
-from tensorkiln.ops.slicing import extend, slice_range
+from tensorkiln.ops.checks import as_length, divide_evenly, is_from_data
+from tensorkiln.ops.slicing import extend, slice_range, split
 from tensorkiln.sizes import Size
 
 
@@ -43,18 +34,18 @@ def strided_slice(
 
 
 @converter("Split")
-def split(node: SourceNode, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
+def split_axis(node: SourceNode, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
     axis, count = node.axis(x.rank, default=0), node.output_count
     whole = x.shape[axis]
     if not (parts := sizes_from(node, "split", lengths)):
-        longest = sizes.ceil_divide(whole, count) if node.opset >= 18 else divided(whole, count)
+        longest = sizes.ceil_divide(whole, count) if node.opset >= 18 else divide_evenly(whole, count)
         parts = [longest] * (count - 1) + [whole - longest * (count - 1)]
     if len(parts) != count or node.integer("num_outputs", count) != count:
         raise ModelError(f"has {count} outputs, which is not the number of its parts")
     parts = [as_length(part, "parts of a size") for part in parts]
     total = sizes.total(parts)
     ops.require(sizes.equals(total, whole), "has parts that add up to {0}, for an axis of size {1}", total, whole)
-    return [ops.narrow(x, axis, end - part, part) for end, part in zip(accumulate(parts), parts, strict=True)]
+    return split(x, axis, parts)
 
 
 @converter("Concat")

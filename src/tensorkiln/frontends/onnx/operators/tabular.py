@@ -10,13 +10,13 @@ import numpy as np
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT32, INT64, Array
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.onnx.arguments import as_length
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import scatter
-from tensorkiln.ops.reduction import Combiner
+from tensorkiln.ops.reduction import Combiner, vector_norm
 from tensorkiln.ops.special.sort import is_same, look_up
 from tensorkiln.ops.special.trees import Descend, Outcome
 
@@ -58,12 +58,7 @@ def scale(node: SourceNode, x: Tensor) -> Tensor:
 def normalize_rows(node: SourceNode, x: Tensor) -> Tensor:
     require_rank(x, "features", 1, 2)
     x, norm = ops.cast(x, FLOAT32), node.choice("norm", ("MAX", "L1", "L2"), "MAX")
-    if norm == "L2":
-        size = ops.sqrt(ops.reduce("add", ops.multiply(x, x), [-1]))
-    else:
-        size = (
-            ops.reduce("maximum", x, [-1]) if norm == "MAX" else ops.reduce("add", ops.elementwise("absolute", x), [-1])
-        )
+    size = ops.reduce("maximum", x, [-1]) if norm == "MAX" else vector_norm(x, 1 if norm == "L1" else 2, [-1])
     return ops.divide(x, ops.select(ops.equal(size, 0), 1, size))
 
 

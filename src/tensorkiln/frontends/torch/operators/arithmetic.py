@@ -21,7 +21,7 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops import elementwise
 from tensorkiln.ops.arithmetic import bitcast
 from tensorkiln.ops.data_checks import asserted
-from tensorkiln.ops.nn import layers
+from tensorkiln.ops.nn import activations
 
 _SAME = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p sigmoid silu sin sinh sqrt tan tanh"
 
@@ -215,14 +215,13 @@ def gelu(call: Call, x: Tensor, *, approximate: str) -> Tensor:
 
 @converter("leaky_relu")
 def leaky_relu(call: Call, x: Tensor, slope: Operand) -> Tensor:
-    return layers.leaky_relu(call.computed(x), call.computed(slope))
+    return activations.leaky_relu(call.computed(x), call.computed(slope))
 
 
 @converter("elu")
 def elu(call: Call, x: Tensor, alpha: Operand, scale: Operand, input_scale: Operand) -> Tensor:
-    x = call.computed(x)
-    below = scaled(ops.elementwise("expm1", scaled(x, input_scale)), alpha)
-    return scaled(ops.select(ops.less(x, 0), below, x), scale)
+    y = activations.elu(call.computed(x), call.computed(alpha), input_scale=call.computed(input_scale))
+    return scaled(y, scale)
 
 
 @converter("_softmax", "_log_softmax")

@@ -11,9 +11,10 @@ from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
 from tensorkiln.ops.grad.pool import locate_maxima
+from tensorkiln.ops.nn.conv_pool import average_pool, ceil_mode
 from tensorkiln.ops.nn.conv_transpose import conv_transpose
-from tensorkiln.ops.nn.layers import average_pool, overhanging, per_channel, widened
 from tensorkiln.ops.special.sort import is_same
+from tensorkiln.ops.views import per_channel
 from tensorkiln.sizes import Size
 
 Numbers = Sequence[int] | int
@@ -78,7 +79,7 @@ def max_pool(
     call: Call, x: Tensor, kernel: Sequence[int], strides: Numbers, pads: Numbers, dilations: Numbers, rounds_up: bool
 ) -> list[Tensor]:
     images, windows = batched(x, rank_of(call)), windows_of(rank_of(call), kernel, strides, pads, dilations)
-    windows = overhanging(windows) if rounds_up else windows
+    windows = ceil_mode(windows) if rounds_up else windows
     results = [ops.pool("maximum", images, windows)]
     if call.wants(1):
         results.append(locate_maxima(images, windows))
@@ -97,9 +98,9 @@ def mean_pool(
     divisor: int | None,
 ) -> Tensor:
     images, padded = batched(x, rank_of(call)), windows_of(rank_of(call), kernel, strides, pads)
-    windows = overhanging(padded) if rounds_up else padded
+    windows = ceil_mode(padded) if rounds_up else padded
     if divisor is not None:
-        return unbatched(ops.divide(ops.pool("add", widened(images), windows), divisor), x)
+        return unbatched(ops.divide(ops.pool("add", ops.upcast(images), windows), divisor), x)
     return unbatched(average_pool(images, windows, padded if counts_padding else None), x)
 
 
@@ -115,7 +116,7 @@ def bins(length: Size, count: Size) -> tuple[Tensor, Tensor]:
 
 @converter("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_mean_pool(call: Call, x: Tensor, counts: Sequence[Size]) -> Tensor:
-    y = widened(x)
+    y = ops.upcast(x)
     for axis, count in enumerate(counts, x.rank - len(counts)):
         front, length, back = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
         if count != 0 and (width := sizes.divide_exactly(length, count)) is not None:

@@ -22,8 +22,9 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
 from tensorkiln.ops.grad.embedding import SumRows
 from tensorkiln.ops.grad.pool import pool_gradient
+from tensorkiln.ops.indexing import one_hot
+from tensorkiln.ops.nn.conv_pool import ceil_mode, tap_counts
 from tensorkiln.ops.nn.conv_transpose import spread_length
-from tensorkiln.ops.nn.layers import overhanging, tap_counts, widened
 from tensorkiln.ops.nn.moments import channel_sums
 from tensorkiln.sizes import Size, divide_exactly
 
@@ -53,7 +54,7 @@ def convolution_backward(
     else:
         of_input = conv_input_gradient(gradient, weights, windows, groups, x.shape[2:])
         of_weights = conv_weight_gradient(x, gradient, windows, groups)
-    return [of_input, of_weights, ops.reshape(channel_sums(widened(gradient)), [gradient.shape[1]])]
+    return [of_input, of_weights, ops.reshape(channel_sums(ops.upcast(gradient)), [gradient.shape[1]])]
 
 
 @converter("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
@@ -70,7 +71,7 @@ def max_pool_backward(
 ) -> Tensor:
     rank = rank_of(call)
     windows = windows_of(rank, kernel, strides, pads, dilations)
-    windows = overhanging(windows) if rounds_up else windows
+    windows = ceil_mode(windows) if rounds_up else windows
     return unbatched(pool_gradient(batched(gradient, rank), windows, x.shape[-rank:], batched(indices, rank)), x)
 
 
@@ -88,15 +89,15 @@ def mean_pool_backward(
 ) -> Tensor:
     rank = rank_of(call)
     images, padded = batched(x, rank), windows_of(rank, kernel, strides, pads)
-    windows = overhanging(padded) if rounds_up else padded
+    windows = ceil_mode(padded) if rounds_up else padded
     counts = ops.cast(tap_counts(images, windows, padded if counts_padding else None), x.dtype.computed)
-    shares = ops.divide(widened(batched(gradient, rank)), divisor or counts)
+    shares = ops.divide(ops.upcast(batched(gradient, rank)), divisor or counts)
     return unbatched(pool_gradient(shares, windows, images.shape[2:]), x)
 
 
 @converter("_adaptive_avg_pool2d_backward")
 def adaptive_mean_pool_backward(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
-    y = widened(gradient)
+    y = ops.upcast(gradient)
     for axis in (x.rank - 2, x.rank - 1):
         front, count, back = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
         length = x.shape[axis]
@@ -123,15 +124,15 @@ def likelihood_loss_backward(
     total_weight: Tensor,
 ) -> Tensor:
     """Each element compares its class with the label, so the result need never be stored."""
-    axis, labels, share = min(x.rank - 1, 1), ops.cast(labels, INT64), ops.elementwise("negate", widened(gradient))
+    axis, labels, share = min(x.rank - 1, 1), ops.cast(labels, INT64), ops.elementwise("negate", ops.upcast(gradient))
     if reduction == MEAN:
-        share = ops.divide(share, widened(total_weight))
+        share = ops.divide(share, ops.upcast(total_weight))
     per_label = ops.with_axis(x.shape, axis, 1)
     labels, share = (ops.reshape(ops.broadcast_to(each, labels.shape), per_label) for each in (labels, share))
     if weights is not None:
-        share = ops.multiply(share, ops.along(widened(weights), axis, x.rank))
+        share = ops.multiply(share, ops.along(ops.upcast(weights), axis, x.rank))
     labels = ops.select(ops.equal(labels, ignored), -1, labels)
-    return ops.select(ops.equal(ops.along(ops.iota(x.shape[axis]), axis, x.rank), labels), share, 0)
+    return ops.select(one_hot(labels, x.shape[axis], axis), share, 0)
 
 
 @converter("embedding_dense_backward")
@@ -140,7 +141,7 @@ def embedding_backward(
 ) -> Tensor:
     labels = ops.reshape(ops.cast(indices, INT64), [indices.count])
     labels = ops.select(ops.equal(labels, padding), -1, labels)
-    rows = ops.reshape(widened(gradient), [indices.count, gradient.shape[-1]])
+    rows = ops.reshape(ops.upcast(gradient), [indices.count, gradient.shape[-1]])
     sums = ops.apply(SumRows(count), rows, labels)
     if not scales_by_frequency:
         return sums

@@ -15,8 +15,7 @@ from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.frontends.torch.tensors import dtype_of
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.data_checks import asserted
-from tensorkiln.ops.indexing import scatter
-from tensorkiln.ops.nn.layers import widened
+from tensorkiln.ops.indexing import follows_along, scatter
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.special.scan import accumulate, true_positions, unravel
 from tensorkiln.sizes import Shape
@@ -47,22 +46,12 @@ def index_select(call: Call, x: Tensor, axis: int, indices: Tensor) -> Tensor:
     return ops.take(ranked(x), _from_start(ranked(indices), ranked(x).shape[axis]), axis)
 
 
-def _follows(x: Tensor, axis: int, indices: Tensor) -> list[int | None]:
-    """Each axis follows its own, but for one."""
-    follows = [None if other == axis % x.rank else other for other in range(x.rank)]
-    for other in follows:
-        if other is not None:
-            asked, length = indices.shape[other], x.shape[other]
-            ops.require(sizes.at_most(asked, length), "has {0} indices along an axis of size {1}", asked, length)
-    return follows
-
-
 @converter("gather")
 def gather(call: Call, x: Tensor, axis: int, indices: Tensor) -> Tensor:
     x, indices = ranked(x), ranked(indices)
     if 0 in indices.shape:
         return ops.full(indices.shape, 0, x.dtype)
-    return ops.gather(x, _follows(x, axis, indices), [_from_start(indices, x.shape[axis])], indices.shape)
+    return ops.gather(x, follows_along(x, indices, axis), [_from_start(indices, x.shape[axis])], indices.shape)
 
 
 @converter(
@@ -84,7 +73,7 @@ def scatter_along(
     for asked, length in zip(indices.shape, new.shape, strict=False):
         ops.require(sizes.at_most(asked, length), "has {0} indices along an axis with {1} updates", asked, length)
     new = ops.strided_slice(new, [0] * new.rank, [1] * new.rank, indices.shape) if new.rank else new
-    follows, positions = _follows(x, axis, indices), [_from_start(indices, x.shape[axis])]
+    follows, positions = follows_along(x, indices, axis), [_from_start(indices, x.shape[axis])]
     combiner = "add" if call.name == "scatter_add" else _COMBINERS[reduce]
 
     def put(data: Tensor, updates: Operand, combiner: Combiner | None) -> Tensor:
@@ -204,9 +193,9 @@ def embedding_bag(
     bags = ops.subtract(accumulate("add", ops.narrow(starts, 0, 0, indices.count), 0), 1)
     # Padding goes into one more bag, as does whatever lies behind a last offset.
     bags = ops.unsqueeze(ops.select(ops.equal(indices, padding_idx), count, bags), 1)
-    rows = widened(embedding(call, table, indices))
+    rows = ops.upcast(embedding(call, table, indices))
     if per_sample_weights is not None:
-        rows = ops.multiply(rows, ops.unsqueeze(widened(per_sample_weights), 1))
+        rows = ops.multiply(rows, ops.unsqueeze(ops.upcast(per_sample_weights), 1))
     empty = ops.full([count + 1, width], -math.inf if mode == _MAXIMUM else 0, rows.dtype)
     result = scatter(empty, [None, 1], [bags], rows, "maximum" if mode == _MAXIMUM else "add")
     members = scatter(ops.full([count + 1, 1], 0, INT64), [None, 1], [bags], ops.full(bags.shape, 1, INT64), "add")

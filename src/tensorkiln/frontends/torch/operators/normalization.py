@@ -14,18 +14,22 @@ from tensorkiln.dtypes import UINT8
 from tensorkiln.frontends.torch.call import Call, Operand, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.layers import affine, in_groups, per_channel, statistics, widened
 from tensorkiln.ops.nn.moments import channel_count, channel_moments, channel_weighted_sums
+from tensorkiln.ops.nn.normalization import (
+    affine,
+    batch_norm,
+    channel_affine,
+    group_norm,
+    norm_statistics,
+    split_groups,
+)
+from tensorkiln.ops.views import per_channel
 from tensorkiln.sizes import Size
 
 
 def _with_statistics(call: Call, y: Tensor, x: Tensor, axes: Sequence[int], epsilon: float) -> list[Tensor]:
     is_wanted = call.wants(1) or call.wants(2)
-    return [y, *statistics(x, axes, epsilon, x.dtype.computed, is_centered=True)] if is_wanted else [y]
-
-
-def _per_channel(x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
-    return [None if vector is None else per_channel(vector, x) for vector in vectors]
+    return [y, *norm_statistics(x, axes, epsilon, x.dtype.computed, is_centered=True)] if is_wanted else [y]
 
 
 @converter("native_layer_norm")
@@ -43,13 +47,11 @@ def rms_norm(call: Call, x: Tensor, shape: Sequence[Size], weight: Tensor | None
 
 
 @converter("native_group_norm")
-def group_norm(
+def native_group_norm(
     call: Call, x: Tensor, *, weight: Tensor | None, bias: Tensor | None, group: int, eps: float
 ) -> list[Tensor]:
-    grouped = in_groups(x, group)
-    axes = range(2, grouped.rank)
-    y = affine(ops.reshape(ops.normalize(grouped, axes, eps), x.shape), *_per_channel(x, weight, bias))
-    y, *rest = _with_statistics(call, y, grouped, axes, eps)
+    grouped = split_groups(x, group)
+    y, *rest = _with_statistics(call, group_norm(x, group, eps, weight, bias), grouped, range(2, grouped.rank), eps)
     return [y, *(ops.reshape(each, grouped.shape[:2]) for each in rest)]
 
 
@@ -57,16 +59,12 @@ def _inverse_deviation(variance: Tensor, epsilon: Operand) -> Tensor:
     return ops.divide(1, ops.sqrt(ops.add(variance, typed(epsilon, variance.dtype))))
 
 
-def _spread(vector: Tensor | None, x: Tensor) -> Tensor | None:
-    return None if vector is None else per_channel(vector, x)
-
-
 def _by_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: Operand) -> list[Tensor]:
     """The result, and each channel's mean, inverse deviation and variance."""
-    x = widened(x)
+    x = ops.upcast(x)
     mean, variance = channel_moments(x)
     inverse = _inverse_deviation(variance, epsilon)
-    y = affine(ops.subtract(x, mean), affine(inverse, _spread(weight, x)), _spread(bias, x))
+    y = affine(ops.subtract(x, mean), affine(inverse, weight and per_channel(weight, x)), bias and per_channel(bias, x))
     return [y, *(ops.reshape(each, [x.shape[1]]) for each in (mean, inverse, variance))]
 
 
@@ -74,10 +72,10 @@ def _by_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: Op
 def by_running_statistics(
     call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *, eps: Operand
 ) -> list[Tensor]:
-    x = widened(x)
-    factor = affine(_inverse_deviation(ops.cast(variance, x.dtype), eps), weight)
-    shift = affine(ops.elementwise("negate", ops.multiply(ops.cast(mean, x.dtype), factor)), None, bias)
-    return [affine(x, per_channel(factor, x), per_channel(shift, x)), *[ops.full([0], 0, x.dtype)] * 2]
+    x = ops.upcast(x)
+    center, variance = (per_channel(ops.cast(each, x.dtype), x) for each in (mean, variance))
+    scale, shift = (each and per_channel(ops.cast(each, x.dtype), x) for each in (weight, bias))
+    return [batch_norm(x, center, variance, typed(eps, x.dtype), scale, shift), *[ops.full([0], 0, x.dtype)] * 2]
 
 
 @converter("_native_batch_norm_legit.no_stats")
@@ -86,7 +84,7 @@ def by_batch(call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, 
         return _by_batch(x, weight, bias, eps)[:3]
     axes = [0, *range(2, x.rank)]
     y = ops.normalize(x, [axis for axis in axes if x.shape[axis] != 1] or axes, eps)
-    return [affine(y, _spread(weight, x), _spread(bias, x))]
+    return [channel_affine(y, weight, bias)]
 
 
 @converter("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional")
@@ -129,7 +127,7 @@ def backward(
     is_training: bool,
     epsilon: Operand,
 ) -> list[Tensor]:
-    x, gradient = widened(x), ops.with_shape(widened(gradient), x.shape)
+    x, gradient = ops.upcast(x), ops.with_shape(ops.upcast(gradient), x.shape)
     if not is_training:
         mean, inverse = running_mean, _inverse_deviation(ops.cast(running_variance, x.dtype), epsilon)
     mean, inverse = (per_channel(ops.cast(each, x.dtype), x) for each in (mean, inverse))
@@ -140,5 +138,5 @@ def backward(
         level, slope = (ops.divide(each, channel_count(x)) for each in (of_bias, ops.multiply(of_weight, inverse)))
         # Spelled as `x - mean`, the difference would be shared with the forward pass, and stored for that.
         gradient = ops.add(ops.subtract(gradient, level), ops.multiply(ops.subtract(mean, x), slope))
-    of_input = ops.multiply(gradient, affine(inverse, _spread(weight, x)))
+    of_input = ops.multiply(gradient, affine(inverse, weight and per_channel(weight, x)))
     return [of_input, *(ops.reshape(each, [x.shape[1]]) for each in (of_weight, of_bias))]

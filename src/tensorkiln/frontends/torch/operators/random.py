@@ -8,7 +8,6 @@ from tensorkiln.frontends.torch.call import Call, Operand, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.data_checks import asserted
-from tensorkiln.ops.nn.layers import widened
 from tensorkiln.ops.special.random import random
 from tensorkiln.ops.special.sort import sort
 from tensorkiln.sizes import Size
@@ -41,7 +40,7 @@ def toss_each(call: Call, chances: Tensor) -> Tensor:
 
 @converter("native_dropout")
 def dropout(call: Call, x: Tensor, share: float, is_training: bool | None) -> list[Tensor]:
-    return [x, ops.full(x.shape, 1, BOOL)] if is_training is False else dropped(call, widened(x), share)
+    return [x, ops.full(x.shape, 1, BOOL)] if is_training is False else dropped(call, ops.upcast(x), share)
 
 
 def dropped(call: Call, x: Tensor, share: float) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
@@ -10,8 +9,7 @@ from tensorkiln.dtypes import BOOL, FLOAT64, UINT8
 from tensorkiln.frontends.torch.call import Call, Operand, axes_of, ranked, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.layers import widened
-from tensorkiln.ops.reduction import Combiner
+from tensorkiln.ops.reduction import Combiner, require_elements, vector_norm
 from tensorkiln.ops.special.scan import Accumulator, accumulate
 from tensorkiln.ops.special.sort import find_extreme, sort
 from tensorkiln.sizes import Size
@@ -31,10 +29,6 @@ def _kept(y: Tensor, axes: Sequence[int], keeps: bool) -> Tensor:
     return y if keeps else ops.squeeze(y, *axes)
 
 
-def _require_elements(x: Tensor, axes: Sequence[int]) -> None:
-    ops.require(sizes.all_of(sizes.less(0, x.shape[axis]) for axis in axes), "cannot find the extreme of no elements")
-
-
 def _as_number(x: Tensor) -> Tensor:
     return ops.cast(x, UINT8) if x.dtype is BOOL else x
 
@@ -46,7 +40,7 @@ def combine(call: Call, x: Tensor, axes: Axes = None, keeps: bool = False) -> Te
         combiner = "maximum" if combiner in ("add", "maximum") else "minimum"
     axes = axes_of(x, axes)
     if call.name not in ("sum", "prod"):
-        _require_elements(x, axes)
+        require_elements(x, axes)
     return _kept(ops.reduce(combiner, call.computed(ops.cast(x, call.dtype)), axes), axes, keeps)
 
 
@@ -64,7 +58,7 @@ def mean(call: Call, x: Tensor, axes: Axes = None, keeps: bool = False) -> Tenso
 
 @converter("var.correction", "var_mean.correction")
 def variance(call: Call, x: Tensor, axes: Axes, *, correction: Operand | None, keepdim: bool) -> Tensor | list[Tensor]:
-    x, axes = widened(x), axes_of(x, axes)
+    x, axes = ops.upcast(x), axes_of(x, axes)
     center = ops.mean(x, axes)
     deviations = ops.subtract(x, center)
     count = ops.scalar(sizes.product(x.shape[axis] for axis in axes), x.dtype)
@@ -73,27 +67,15 @@ def variance(call: Call, x: Tensor, axes: Axes, *, correction: Operand | None, k
     return spread if call.name == "var" else [spread, _kept(center, axes, keepdim)]
 
 
-def _norm(x: Tensor, order: float, axes: Sequence[int]) -> Tensor:
-    magnitudes = ops.elementwise("absolute", x)
-    if math.isinf(order):
-        _require_elements(x, axes)
-        return ops.reduce("maximum" if order > 0 else "minimum", magnitudes, axes)
-    if order in (0, 1):
-        return ops.reduce("add", magnitudes if order else ops.cast(ops.cast(x, BOOL), x.dtype), axes)
-    if order == 2:
-        return ops.sqrt(ops.reduce("add", ops.multiply(x, x), axes))
-    return ops.elementwise("power", ops.reduce("add", ops.elementwise("power", magnitudes, order), axes), 1 / order)
-
-
 @converter("linalg_vector_norm")
-def vector_norm(call: Call, x: Tensor, order: float, axes: Axes, keeps: bool) -> Tensor:
+def linalg_vector_norm(call: Call, x: Tensor, order: float, axes: Axes, keeps: bool) -> Tensor:
     axes = axes_of(x, axes)
-    return _kept(_norm(call.computed(x), order, axes), axes, keeps)
+    return _kept(vector_norm(call.computed(x), order, axes), axes, keeps)
 
 
 def _distances(a: Tensor, b: Tensor, order: float) -> Tensor:
-    differences = ops.subtract(ops.unsqueeze(widened(a), -2), ops.unsqueeze(widened(b), -3))
-    return ops.maximum(ops.squeeze(_norm(differences, order, [-1]), -1), 0)
+    differences = ops.subtract(ops.unsqueeze(ops.upcast(a), -2), ops.unsqueeze(ops.upcast(b), -3))
+    return ops.maximum(ops.squeeze(vector_norm(differences, order, [-1]), -1), 0)
 
 
 @converter("_cdist_forward")
@@ -122,7 +104,7 @@ def locate_extreme(call: Call, x: Tensor, axis: int | None, keeps: bool) -> Tens
 @converter("max.dim", "min.dim")
 def extreme(call: Call, x: Tensor, axis: int, keeps: bool) -> list[Tensor]:
     x = _as_number(ranked(x))
-    _require_elements(x, [axis])
+    require_elements(x, [axis])
     results = (
         ops.reduce(_COMBINERS[call.name], x, [axis]),
         find_extreme(x, axis % x.rank, is_largest=call.name == "max"),

@@ -6,15 +6,24 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from tensorkiln import ops, sizes
+from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.torch.call import Call
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.resize import Filter, Ruler, coordinate_type, interpolate, stretch, take_nearest
+from tensorkiln.ops.nn.resize import (
+    Filter,
+    Ruler,
+    Scaling,
+    coordinate_map,
+    coordinate_type,
+    interpolate,
+    scaling_between,
+    stretch,
+    take_nearest,
+)
 from tensorkiln.ops.nn.sampling import Interpolation, Padding, sample_grid
-from tensorkiln.sizes import Size
 
 _NEAREST = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 _SMOOTH = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
@@ -25,19 +34,17 @@ _PADDINGS: tuple[Padding, ...] = ("zeros", "border", "reflection")
 Scales = Sequence[float] | float | None
 
 
-def _scalings(call: Call, x: Tensor, *given: Scales) -> dict[int, tuple[Size, Size, Size]]:
+def _scalings(call: Call, x: Tensor, *given: Scales) -> dict[int, Scaling]:
     """For each axis of space, its new length and its scale as a numerator and a denominator."""
     scales = given[0] if isinstance(given[0], Sequence) else given
-    scalings: dict[int, tuple[Size, Size, Size]] = {}
+    scalings: dict[int, Scaling] = {}
     for axis, (old, new, scale) in enumerate(zip(x.shape[2:], call.shape[2:], scales, strict=False), 2):
         if isinstance(scale, Tensor):
             raise UnsupportedError("with a scale that varies is not supported")
         if isinstance(scale, float | int) and scale > 0:
-            scalings[axis] = (new, *Fraction(scale).limit_denominator(1 << 24).as_integer_ratio())
-        elif isinstance(factor := sizes.divide_exactly(new, old), int):
-            scalings[axis] = (new, factor, 1)
+            scalings[axis] = Scaling(new, *Fraction(scale).limit_denominator(1 << 24).as_integer_ratio())
         else:
-            scalings[axis] = (new, sizes.maximum(new, 1), sizes.maximum(old, 1))
+            scalings[axis] = scaling_between(old, new)
     return scalings
 
 
@@ -70,12 +77,8 @@ def smooth(
     is_antialiased, scalings = call.name in _ANTIALIASED, _scalings(call, x, first, second, third)
     if is_antialiased and aligns_corners:
         raise UnsupportedError("with aligned corners is not supported")
-    points = {}
-    for axis, (new, up, down) in scalings.items():
-        corners = Ruler(new, x.shape[axis] - 1, 0, sizes.maximum(new - 1, 1))
-        points[axis] = (corners if aligns_corners else Ruler(new, 2 * down, down - up, 2 * up)).points(
-            coordinate_type(x)
-        )
+    transform, dtype = "align_corners" if aligns_corners else "half_pixel", coordinate_type(x)
+    points = {axis: coordinate_map(transform, x.shape[axis], each).points(dtype) for axis, each in scalings.items()}
     slope = (-0.5 if is_antialiased else -0.75) if "cubic" in call.name else None
     widenings = {axis: (down, up) for axis, (_, up, down) in scalings.items() if is_antialiased}
     return interpolate(x, points, Filter(slope, is_antialiased), widenings)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import accumulate
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import UnsupportedError
@@ -13,8 +12,8 @@ from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.frontends.torch.strides import restored, storage_order
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.arithmetic import bitcast
-from tensorkiln.ops.indexing import BAD_INDEX, scatter
-from tensorkiln.ops.slicing import extend, slice_range, strided
+from tensorkiln.ops.indexing import BAD_INDEX, follows_except, scatter
+from tensorkiln.ops.slicing import extend, slice_range, split, strided, tile
 from tensorkiln.sizes import Size
 
 
@@ -62,9 +61,7 @@ def expand(call: Call, x: Tensor) -> Tensor:
 
 @converter("repeat")
 def repeat(call: Call, x: Tensor, repeats: Sequence[Size]) -> Tensor:
-    pairs = list(zip(repeats, (1,) * (len(repeats) - x.rank) + x.shape, strict=True))
-    spaced = ops.reshape(x, [size for _, length in pairs for size in (1, length)])
-    return ops.reshape(ops.broadcast_to(spaced, [size for pair in pairs for size in pair]), [a * b for a, b in pairs])
+    return tile(x, repeats)
 
 
 @converter("flip")
@@ -87,16 +84,18 @@ def replace_slice(
     call: Call, x: Tensor, new: Tensor, axis: int, start: Size | None, end: Size | None, step: Size
 ) -> Tensor:
     first, step, count = _range(x.shape[axis], start, end, step)
-    return _replace(x, axis, first, step, ops.with_shape(ops.cast(new, x.dtype), ops.with_axis(x.shape, axis, count)))
+    return _update_slice(
+        x, axis, first, step, ops.with_shape(ops.cast(new, x.dtype), ops.with_axis(x.shape, axis, count))
+    )
 
 
-def _replace(x: Tensor, axis: int, first: Size, step: Size, new: Tensor) -> Tensor:
+def _update_slice(x: Tensor, axis: int, first: Size, step: Size, new: Tensor) -> Tensor:
     count, axis = new.shape[axis], axis % x.rank
     if step == 1:
         behind = ops.narrow(x, axis, first + count, x.shape[axis] - first - count)
         return ops.concat([ops.narrow(x, axis, 0, first), new, behind], axis)
     positions = ops.along(ops.add(ops.multiply(ops.iota(count), step), first), axis, x.rank)
-    return scatter(x, [None if other == axis else other for other in range(x.rank)], [positions], new)
+    return scatter(x, follows_except(axis, x.rank), [positions], new)
 
 
 def _position(index: Size, length: Size) -> Size:
@@ -106,20 +105,20 @@ def _position(index: Size, length: Size) -> Size:
 
 @converter("select.int")
 def select(call: Call, x: Tensor, axis: int, index: Size) -> Tensor:
-    return ops.squeeze(ops.narrow(x, axis, _position(index, x.shape[axis]), 1), axis)
+    return ops.index_axis(x, axis, _position(index, x.shape[axis]))
 
 
 @converter("select_scatter")
 def replace_selection(call: Call, x: Tensor, new: Tensor, axis: int, index: Size) -> Tensor:
     new = ops.with_shape(ops.unsqueeze(ops.cast(new, x.dtype), axis), ops.with_axis(x.shape, axis, 1))
-    return _replace(x, axis, _position(index, x.shape[axis]), 1, new)
+    return _update_slice(x, axis, _position(index, x.shape[axis]), 1, new)
 
 
 @converter("split_with_sizes")
-def split(call: Call, x: Tensor, parts: Sequence[Size], axis: int) -> list[Tensor]:
+def split_with_sizes(call: Call, x: Tensor, parts: Sequence[Size], axis: int) -> list[Tensor]:
     ops.require(sizes.all_of(sizes.at_most(0, part) for part in parts), "needs parts of a size of 0 or more")
     ops.require_equal(sizes.total(parts), x.shape[axis], "has parts that add up to {0}, for an axis of size {1}")
-    return [ops.narrow(x, axis, end - part, part) for end, part in zip(accumulate(parts), parts, strict=True)]
+    return split(x, axis, parts)
 
 
 @converter("cat")

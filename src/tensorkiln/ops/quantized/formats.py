@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16
-from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.onnx.arguments import as_length
-from tensorkiln.frontends.onnx.node import SourceNode
-from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.arithmetic import bitcast
 from tensorkiln.ops.nn.resize import Ruler, stretch
@@ -106,7 +101,7 @@ class Format(NamedTuple):
     decode: Callable[[Blocks], Tensor]
 
 
-_FORMATS = {
+GGUF_FORMATS = {
     "q4_0": Format(32, 18, lambda b: _times(b.half(0), ops.subtract(b.codes(2, 32, 4, 16), 8))),
     "q4_1": Format(32, 20, lambda b: _plus(_times(b.half(0), b.codes(4, 32, 4, 16)), b.half(2))),
     "q5_0": Format(32, 22, lambda b: _times(b.half(0), _joined(b.codes(6, 32, 4, 16), b.codes(2, 32, 1), 4, 16))),
@@ -127,16 +122,3 @@ _FORMATS = {
     "tq2_0": Format(256, 66, lambda b: _times(b.half(64), ops.subtract(b.codes(0, 256, 2, 32), 1))),
     "mxfp4": Format(32, 17, _mxfp4),
 }
-
-
-@converter("DequantizePacked", limits=f"Only GGUF's formats {', '.join(_FORMATS)}.")
-def dequantize_packed(node: SourceNode, x: Tensor) -> Tensor:
-    name, shape = node.text("format"), node.integers("shape")
-    if not name.startswith("gguf:") or (format := _FORMATS.get(name.removeprefix("gguf:"))) is None:
-        raise UnsupportedError(f"has the format '{name}', which is not supported")
-    if x.dtype is not UINT8 or not shape or shape[-1] % format.elements:
-        raise ModelError(f"cannot make the shape {shape} from {x.type} in blocks of {format.elements}")
-    blocks = prod(shape) // format.elements
-    data = ops.reshape(ops.with_shape(x, [blocks * format.size]), [blocks, format.size])
-    values = ops.reshape(format.decode(Blocks(data)), [as_length(size, "sizes") for size in shape])
-    return ops.cast(values, node.dtype("output_dtype", FLOAT32))
