@@ -29,7 +29,7 @@ from tensorkiln.ops.arithmetic import (
     upcast,
 )
 from tensorkiln.ops.checks import ReadSize, Require, any_integer, require, require_equal
-from tensorkiln.ops.concatenation import Concat, Pad, concat, pad, stack
+from tensorkiln.ops.concatenation import Concat, Pad, concat, pad, pad_axis, stack
 from tensorkiln.ops.constants import (
     Constant,
     Iota,
@@ -142,6 +142,7 @@ __all__ = [
     "normalize",
     "number_in",
     "pad",
+    "pad_axis",
     "pool",
     "read_size",
     "reduce",

@@ -90,3 +90,7 @@ def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: Tensor |
         return x
     filler = reshape(fill, ()) if isinstance(fill, Tensor) else scalar(fill, x.dtype)
     return apply(Pad(tuple(before), tuple(after)), x, filler)
+
+
+def pad_axis(x: Tensor, axis: int, before: Size, after: Size, fill: Tensor | float = 0) -> Tensor:
+    return pad(x, with_axis((0,) * x.rank, axis, before), with_axis((0,) * x.rank, axis, after), fill)

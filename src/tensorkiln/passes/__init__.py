@@ -12,7 +12,7 @@ from tensorkiln.passes.precision import float16, integer_lowering, qdq_propagati
 from tensorkiln.passes.precision.dynamic_int8 import LEAST_SHARE, Int8
 from tensorkiln.passes.precision.float16 import HalfPrecision
 from tensorkiln.passes.recognize import activations, attention, norms
-from tensorkiln.passes.simplify import arithmetic, constants, control, gathers, linear, slices, views
+from tensorkiln.passes.simplify import arithmetic, constants, control, linear, slices, views
 from tensorkiln.passes.simplify.equalities import assume_equalities
 
 #: These keep the graph in the form that all other rules expect, so they run in every phase.
@@ -20,7 +20,6 @@ SIMPLIFICATIONS: tuple[Rule, ...] = (
     *constants.RULES,
     *views.RULES,
     *slices.RULES,
-    *gathers.RULES,
     *arithmetic.RULES,
     views.compute_before_broadcast,
     *linear.RULES,

@@ -80,11 +80,8 @@ def convolve_before_concatenating(node: Node) -> Replacement:
         return None
     pieces = inputs_of(x)
     is_cheaper = sizes.proves_at_most(weights.shape[0] * (len(pieces) - 1), x.shape[1])
-    if (
-        x.dtype.is_narrow
-        or not is_cheaper
-        or not all(sizes.proves_at_most(_FEWEST_CHANNELS, p.shape[1]) for p in pieces)
-    ):
+    are_deep = all(sizes.proves_at_most(_FEWEST_CHANNELS, piece.shape[1]) for piece in pieces)
+    if x.dtype.is_narrow or not is_cheaper or not are_deep:
         return None
     start: sizes.Size = 0
     total = None

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.onnx.coverage import refuse_attributes
 from tensorkiln.frontends.onnx.file.protos import FunctionProto, ModelProto, NodeProto, TypeProto
 from tensorkiln.frontends.onnx.file.tensors import element_type_of
 from tensorkiln.frontends.onnx.graph_utils import DEEPEST_NESTING, bodies_of, domain_of, name_of, sorted_nodes
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
-from tensorkiln.frontends.onnx.registry import converters
+from tensorkiln.frontends.onnx.registry import converters, refuse_attributes
 from tensorkiln.graph import Tensor
 
 #: Functions that call functions can make a small file stand for any number of nodes.

@@ -12,13 +12,12 @@ from tensorkiln import ops
 from tensorkiln.errors import DynamicSizeError, ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.blame import blaming
 from tensorkiln.frontends.onnx.control.branches import Fork, Paths
-from tensorkiln.frontends.onnx.coverage import convert
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.file.tensors import Storage, check_made_constant
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.graph_utils import DEEPEST_NESTING, domain_of, name_of, sorted_nodes
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
-from tensorkiln.frontends.onnx.registry import Converter, converters
+from tensorkiln.frontends.onnx.registry import Converter, convert, converters
 from tensorkiln.graph import Tensor, building, current_graph
 from tensorkiln.ops.control.builders import Changes
 from tensorkiln.sizes import Size, Symbol, differs, guess, symbols_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import BOOL, INT32, INT64, UINT64
@@ -114,9 +114,12 @@ MOST_TURNS = 2**48
 _LARGEST_STEP = 2**12
 
 
-class Turn(NamedTuple):
+Carried = TypeVar("Carried", covariant=True)
+
+
+class Turn(NamedTuple, Generic[Carried]):
     #: What the next turn gets.
-    following: Sequence[Tensor]
+    following: Sequence[Carried]
     #: What is stacked.
     elements: Sequence[Tensor] = ()
     #: 1 or 0: whether another turn may run.
@@ -124,7 +127,7 @@ class Turn(NamedTuple):
 
 
 #: Builds a turn, given its number and the carried tensors. It may be called several times.
-Step: TypeAlias = Callable[[Size, list[Tensor]], Turn]
+Step: TypeAlias = Callable[[Size, list[Tensor]], Turn[Tensor]]
 
 
 @dataclass

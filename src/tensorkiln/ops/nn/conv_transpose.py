@@ -156,12 +156,8 @@ def add_patches(patches: Tensor, windows: Sequence[Window], space: Sequence[Size
     patches = ops.with_shape(patches, [batch, channels * sizes.product(extents), sizes.product(places)])
     padded = [window.before + length + window.after for window, length in zip(windows, space, strict=True)]
     positions = tap_positions([window._replace(before=0) for window in windows], places)
-    image = scatter(
-        ops.full([batch, channels, *padded], 0, patches.dtype),
-        [0, 1, *[None] * len(windows)],
-        positions,
-        ops.reshape(patches, [batch, channels, *extents, *places]),
-        "add",
-    )
+    updates = ops.reshape(patches, [batch, channels, *extents, *places])
+    zeros = ops.full([batch, channels, *padded], 0, patches.dtype)
+    image = scatter(zeros, [0, 1, *[None] * len(windows)], positions, updates, "add")
     starts = [0, 0, *(window.before for window in windows)]
     return ops.strided_slice(image, starts, [1] * image.rank, [batch, channels, *space])

@@ -90,10 +90,6 @@ class WeightedSums(Composite):
         return ops.squeeze(ops.stack(sums, 0), -1)
 
 
-def unstack(pair: Tensor) -> tuple[Tensor, Tensor]:
-    return ops.index_axis(pair, 0, 0), ops.index_axis(pair, 0, 1)
-
-
 def channel_count(x: Tensor) -> sizes.Size:
     """How many elements each channel has."""
     return x.shape[0] * sizes.product(x.shape[2:])
@@ -126,4 +122,5 @@ def _planes(x: Tensor) -> Tensor:
 
 
 def _by_image(pair: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    return unstack(ops.reshape(pair, [*pair.shape, *[1] * (x.rank - 2)]))
+    pair = ops.reshape(pair, [*pair.shape, *[1] * (x.rank - 2)])
+    return ops.index_axis(pair, 0, 0), ops.index_axis(pair, 0, 1)

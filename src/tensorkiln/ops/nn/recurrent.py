@@ -78,7 +78,7 @@ def run_over_time(
     """The hidden state of every step, and then the last state. Time is the first axis; `lengths` is `[batch, 1]`."""
     steps = projected.shape[0]
 
-    def step(iteration: Size, state: list[Tensor]) -> Turn:
+    def step(iteration: Size, state: list[Tensor]) -> Turn[Tensor]:
         time = steps - 1 - iteration if is_reversed else iteration
         following = advance(ops.index_axis(projected, 0, time), state)
         if lengths is None:

@@ -103,12 +103,9 @@ def pool_regions(
     for axis, (start, extent, count) in enumerate(zip(starts, extents, bins, strict=True), 2):
         width = ops.divide(ops.along(extent, 0, x.rank), count)
         edges = ops.along(ops.cast(ops.iota(count), width.dtype), axis, x.rank)
+        origin = ops.along(start, 0, x.rank)
         first, end = (
-            ops.clip(
-                ops.add(ops.elementwise(rounding, ops.multiply(edge, width)), ops.along(start, 0, x.rank)),
-                0,
-                x.shape[axis],
-            )
+            ops.clip(ops.add(ops.elementwise(rounding, ops.multiply(edge, width)), origin), 0, x.shape[axis])
             for rounding, edge in (("floor", edges), ("ceil", ops.add(edges, 1)))
         )
         positions = ops.minimum(ops.add(first, _steps(_most(ops.subtract(end, first)), width)), ops.subtract(end, 1))

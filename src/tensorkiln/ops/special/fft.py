@@ -112,7 +112,7 @@ def frames(x: Tensor, length: Size, step: Size) -> Tensor:
 def fitted(x: Tensor, length: Size) -> Tensor:
     """Cut the last axis to that length, or fill it up with zeros."""
     x = ops.narrow(x, -1, 0, sizes.minimum(x.shape[-1], length))
-    return ops.pad(x, [0] * x.rank, ops.with_axis([0] * x.rank, -1, length - x.shape[-1]))
+    return ops.pad_axis(x, -1, 0, length - x.shape[-1])
 
 
 def roots_of_unity(powers: Tensor, order: Size, dtype: DType) -> Complex:

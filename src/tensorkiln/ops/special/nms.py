@@ -48,9 +48,8 @@ class Suppress(Procedure):
             for place in range(result.shape[2]):
                 if len(waiting):
                     result[*index, place], rest = waiting[0], waiting[1:]
-                    waiting = rest[
-                        ~_overlaps(corners[:, waiting[0]], corners[:, rest], overlap, np.minimum, np.maximum)
-                    ]
+                    is_covered = _overlaps(corners[:, waiting[0]], corners[:, rest], overlap, np.minimum, np.maximum)
+                    waiting = rest[~is_covered]
         return result
 
     def space(self, boxes: TensorType, scores: TensorType, *others: TensorType) -> Shape:

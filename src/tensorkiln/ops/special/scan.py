@@ -94,8 +94,7 @@ def accumulate(
     if is_reversed:
         return ops.flip(accumulate(accumulator, ops.flip(x, axis), axis, is_exclusive=is_exclusive), axis)
     if is_exclusive:
-        zeros = (0,) * x.rank
-        x = ops.pad(x, ops.with_axis(zeros, axis, 1), ops.with_axis(zeros, axis, -1), _IDENTITIES[accumulator])
+        x = ops.pad_axis(x, axis, 1, -1, _IDENTITIES[accumulator])
     return ops.apply(Accumulate(accumulator, axis), x)
 
 

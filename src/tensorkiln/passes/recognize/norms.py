@@ -11,18 +11,25 @@ from collections.abc import Iterator
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.passes.matching import compact, either_way, only_reader, operands, source_of, split_number, split_scale
+from tensorkiln.passes.matching import (
+    compact,
+    either_way,
+    only_reader,
+    operands,
+    operator_of,
+    source_of,
+    split_number,
+    split_scale,
+)
 
 Axes = tuple[int, ...]
 
 
 def _reduced(tensor: Tensor, combiner: str) -> tuple[Tensor, Axes] | None:
     operator = tensor.operator
-    return (
-        (source_of(tensor), operator.axes)
-        if isinstance(operator, ops.Reduce) and operator.combiner == combiner
-        else None
-    )
+    if isinstance(operator, ops.Reduce) and operator.combiner == combiner:
+        return source_of(tensor), operator.axes
+    return None
 
 
 def _averaged(tensor: Tensor) -> tuple[Tensor, Axes] | None:
@@ -94,8 +101,7 @@ def recognize_log_softmax(node: Node) -> Replacement:
 @rule(ops.Softmax)
 def drop_shift_before_softmax(node: Node) -> Replacement:
     """A softmax subtracts the maximum itself."""
-    assert isinstance(node.operator, ops.Softmax)
-    x = _unshifted(node.inputs[0], (node.operator.axis,))
+    x = _unshifted(node.inputs[0], (operator_of(node, ops.Softmax).axis,))
     return ops.apply(node.operator, x) if x and only_reader(node.inputs[0]) else None
 
 

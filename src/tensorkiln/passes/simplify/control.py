@@ -28,6 +28,7 @@ from tensorkiln.ops.control.bodies import (
     respelled,
 )
 from tensorkiln.ops.control.operators import Control, If, Loop
+from tensorkiln.passes.matching import operator_of
 from tensorkiln.sizes import symbols_of
 
 #: These cannot fail, so they may run although the loop that they came from has no turn.
@@ -36,8 +37,7 @@ _HARMLESS = (ops.View, ops.Elementwise, ops.Cast, ops.Concat, ops.MatMul, ops.Re
 
 @rule(If)
 def take_known_branch(node: Node) -> Replacement:
-    operator = node.operator
-    assert isinstance(operator, If)
+    operator = operator_of(node, If)
     if not isinstance(operator.condition, int):
         return None
     body = operator.then if operator.condition else operator.otherwise
@@ -52,8 +52,7 @@ def take_known_branch(node: Node) -> Replacement:
 @rule(If, Loop)
 def drop_needless_captures(node: Node) -> Replacement:
     """Those that no body reads, that come twice, or that have become constants."""
-    operator = node.operator
-    assert isinstance(operator, Control)
+    operator = operator_of(node, Control)
     first = operator.carried if isinstance(operator, Loop) else 0
     captures = node.inputs[first:]
     for body in operator.graphs:
@@ -71,8 +70,7 @@ def drop_needless_captures(node: Node) -> Replacement:
 @rule(If, Loop)
 def sink_views(node: Node) -> Replacement:
     """A captured view would be copied. Inside, it is part of an address. Only a transposed copy pays off in a loop."""
-    operator = node.operator
-    assert isinstance(operator, Control)
+    operator = operator_of(node, Control)
     first = operator.carried if isinstance(operator, Loop) else 0
     kinds = (ops.Slice, ops.Broadcast, ops.Reshape) if isinstance(operator, Loop) else ops.View
     inputs = list(node.inputs)
@@ -90,8 +88,7 @@ def sink_views(node: Node) -> Replacement:
 @rule(If)
 def drop_needless_results(node: Node) -> Replacement:
     """Those that nothing reads, and those that both branches pass through."""
-    operator = node.operator
-    assert isinstance(operator, If)
+    operator = operator_of(node, If)
     passed = {
         result: respelled(outer, result.shape)
         for result, *pair in zip(node.outputs, operator.then.outputs, operator.otherwise.outputs, strict=True)
@@ -104,8 +101,7 @@ def drop_needless_results(node: Node) -> Replacement:
 
 @rule(Loop)
 def drop_unused_stacks(node: Node) -> Replacement:
-    loop = node.operator
-    assert isinstance(loop, Loop)
+    loop = operator_of(node, Loop)
     gone = {place for place, result in enumerate(node.outputs) if place >= loop.carried and not result.uses}
     # The host program measures sizes as it stacks.
     if not gone or loop.measured:
@@ -116,8 +112,7 @@ def drop_unused_stacks(node: Node) -> Replacement:
 @rule(Loop)
 def stop_carrying(node: Node) -> Replacement:
     """What never changes becomes a capture, and what nothing depends on goes."""
-    loop = node.operator
-    assert isinstance(loop, Loop)
+    loop = operator_of(node, Loop)
     for place, (current, following) in enumerate(
         zip(loop.body.inputs[: loop.carried], loop.body.outputs, strict=False)
     ):
@@ -133,8 +128,7 @@ def stop_carrying(node: Node) -> Replacement:
 @rule(Loop)
 def stack_instead_of_appending(node: Node) -> Replacement:
     """Appending to a carried tensor copies all of it in each turn. Stacking the pieces copies each of them once."""
-    loop = node.operator
-    assert isinstance(loop, Loop)
+    loop = operator_of(node, Loop)
     body, inner = loop.body, loop.varying | defined_in(loop.body)
     for place, (current, following) in enumerate(zip(body.inputs[: loop.carried], body.outputs, strict=False)):
         joining, start, final = following.node, node.inputs[place], node.outputs[place]
@@ -157,8 +151,7 @@ def stack_instead_of_appending(node: Node) -> Replacement:
 
 @rule(Loop)
 def lift_invariant_work(node: Node) -> Replacement:
-    loop = node.operator
-    assert isinstance(loop, Loop)
+    loop = operator_of(node, Loop)
     body = loop.body
     captures = dict(zip(body.inputs[loop.carried :], node.inputs[loop.carried :], strict=True))
     invariant, checks = _invariants(loop)

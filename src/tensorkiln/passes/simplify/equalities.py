@@ -15,6 +15,8 @@ from functools import lru_cache
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Graph, Node, Rewriter, Tensor, TensorType, building
+from tensorkiln.ops.control.bodies import respelled
+from tensorkiln.passes.matching import operator_of
 from tensorkiln.sizes import LARGEST_AXIS, Atom, Size, Symbol
 from tensorkiln.sizes.choices import Broadcast, Minimum, NonNegative, NonZero
 from tensorkiln.sizes.division import Quotient
@@ -196,7 +198,7 @@ class _Scope:
                 graph.nodes.append(node)
                 self._respell(node)
                 graph.nodes += checks.get(time, ())
-            graph.outputs = [_as_type(tensor, type) for tensor, type in zip(graph.outputs, results, strict=True)]
+            graph.outputs = [respelled(tensor, type.shape) for tensor, type in zip(graph.outputs, results, strict=True)]
 
     def _time_of(self, symbols: Iterable[Symbol]) -> int:
         return max((self.times.get(symbol, -1) for symbol in symbols), default=-1)
@@ -229,7 +231,7 @@ class _Scope:
         present = {node.operator for node in checks}
         added = []
         for node in checks:
-            for sharper in _sharper_checks(_check_of(node)):
+            for sharper in _sharper_checks(operator_of(node, ops.Require)):
                 is_new = sharper not in present and self.proven.spell(sharper.condition) != 1
                 if is_new and self.rewriter.admits("sharpen_check", node.origins):
                     present.add(sharper)
@@ -237,7 +239,7 @@ class _Scope:
         return added + checks
 
     def _is_needed(self, node: Node, time: int) -> bool:
-        written = _check_of(node).condition
+        written = operator_of(node, ops.Require).condition
         broadcasts = (atom for atom in all_atoms(written) if isinstance(atom, Broadcast))
         may_not_fit = any(len(set(map(self.proven.spell, atom.operands)) - {1}) > 1 for atom in broadcasts)
         condition = written if may_not_fit else self.proven.spell(written)
@@ -252,7 +254,7 @@ class _Scope:
 
     def _learn(self, facts: Facts, node: Node, time: int) -> None:
         """An atom that is known before the check runs may have been used by then, and so must stay as it is."""
-        condition = facts.spell(_check_of(node).condition)
+        condition = facts.spell(operator_of(node, ops.Require).condition)
         if not isinstance(condition, int) and self.rewriter.admits("assume_check", node.origins):
             facts.learn(condition, lambda atom: atom not in self.times and self._time_of(atom.symbols) >= time)
 
@@ -273,12 +275,7 @@ class _Scope:
         wanted = _spelled(tensor.type, self.facts)
         tensor.type = type
         if type != wanted and not all(isinstance(reader.operator, ops.Slice) for reader in tensor.uses):
-            tensor.replace_with(_as_type(tensor, wanted))
-
-
-def _check_of(node: Node) -> ops.Require:
-    assert isinstance(node.operator, ops.Require)
-    return node.operator
+            tensor.replace_with(respelled(tensor, wanted.shape))
 
 
 def _sharper_checks(check: ops.Require) -> Iterator[ops.Require]:
@@ -318,7 +315,3 @@ def _is_never_one(size: Size) -> bool:
 
 def _spelled(type: TensorType, facts: Facts) -> TensorType:
     return TensorType(type.dtype, tuple(map(facts.spell, type.shape)))
-
-
-def _as_type(tensor: Tensor, type: TensorType) -> Tensor:
-    return ops.strided_slice(tensor, (0,) * type.rank, (1,) * type.rank, type.shape)

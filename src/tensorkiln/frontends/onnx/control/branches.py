@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.control.containers import Value
-from tensorkiln.frontends.onnx.control.flatten import Layout, assemble, shared_layout, take_apart
+from tensorkiln.frontends.onnx.control.containers import Layout, Value, assemble, shared_layout, take_apart
 from tensorkiln.graph import Graph, Tensor, add_node, building, current_graph
 from tensorkiln.ops import Require
 from tensorkiln.ops.control.bodies import defined_in, discard, drafting, splice

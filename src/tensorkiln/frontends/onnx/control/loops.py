@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from tensorkiln import ops
 from tensorkiln.errors import NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.control.containers import Value
-from tensorkiln.frontends.onnx.control.flatten import Layout, assemble, shared_layout, take_apart
+from tensorkiln.frontends.onnx.control.containers import Layout, Value, assemble, shared_layout, take_apart
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.graph import Graph, Tensor
 from tensorkiln.ops.control.bodies import defined_in, discard, drafting, splice
@@ -23,15 +22,7 @@ _FEW_BODIES = 1024
 _LARGEST_SETTING = 8
 
 
-class Outcome(NamedTuple):
-    """As `Turn`."""
-
-    following: Sequence[Value]
-    elements: Sequence[Tensor] = ()
-    goes_on: Size = 1
-
-
-Step: TypeAlias = Callable[[Size, Sequence[Value]], Outcome]
+Step: TypeAlias = Callable[[Size, Sequence[Value]], Turn[Value]]
 
 
 def repeat(
@@ -44,21 +35,18 @@ def repeat(
     """
     paths = node.scope.model.paths
 
-    def step(iteration: Size, state: Sequence[Value]) -> Outcome:
+    def step(iteration: Size, state: Sequence[Value]) -> Turn[Value]:
         with paths.in_turn(iteration):
             return turn(iteration, state)
 
     is_plain = all(isinstance(value, Tensor) for value in initial)
-    if (
-        not is_plain
-        and paths.bodies < _FEW_BODIES
-        and (results := _unrolled(step, initial, limit, condition)) is not None
-    ):
+    prefers_unrolling = not is_plain and paths.bodies < _FEW_BODIES
+    if prefers_unrolling and (results := _unrolled(step, initial, limit, condition)) is not None:
         return results
     try:
         layouts = [shared_layout([x], set()) for x in initial] if is_plain else _probed_layouts(step, initial)
 
-        def flat_step(iteration: Size, state: list[Tensor]) -> Turn:
+        def flat_step(iteration: Size, state: list[Tensor]) -> Turn[Tensor]:
             following, elements, goes_on = step(iteration, assemble(layouts, state))
             return Turn(take_apart(layouts, following), elements, goes_on)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT64
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import as_scalar
-from tensorkiln.frontends.onnx.node import SourceNode
+from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.nn import activations
@@ -80,3 +81,29 @@ def clip(node: SourceNode, x: Tensor, lowest: Tensor | None = None, highest: Ten
         elif node.has(name):
             x = pick(x, node.number(name))
     return x
+
+
+# The rest are experimental operators that left the standard with opset 10. ONNX Runtime still runs them.
+@converter("Scale")
+def scale(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.multiply(x, node.number("scale", 1))
+
+
+@converter("Affine")
+def scale_and_shift(node: SourceNode, x: Tensor) -> Tensor:
+    return ops.add(ops.multiply(x, node.number("alpha", 1)), node.number("beta", 0))
+
+
+@converter("ScaledTanh", "ParametricSoftplus")
+def scaled_activation(node: SourceNode, x: Tensor) -> Tensor:
+    function = "tanh" if node.op_type == "ScaledTanh" else "softplus"
+    return ops.multiply(ops.elementwise(function, ops.multiply(x, node.number("beta"))), node.number("alpha"))
+
+
+@converter("ImageScaler")
+def image_scaler(node: SourceNode, x: Tensor) -> Tensor:
+    require_rank(x, "an image", 4)
+    if not (bias := node.numbers("bias", [])):
+        return scale(node, x)
+    ops.require_equal(x.shape[1], len(bias), "has {0} channels, but a bias for {1}")
+    return ops.add(scale(node, x), ops.constant(np.reshape(bias, (-1, 1, 1)), x.dtype))

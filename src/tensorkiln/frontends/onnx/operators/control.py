@@ -10,12 +10,12 @@ from tensorkiln.dtypes import BOOL, INT64, DType
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.control.branches import Fork
 from tensorkiln.frontends.onnx.control.containers import Value
-from tensorkiln.frontends.onnx.control.loops import Outcome, demand_settings, repeat
+from tensorkiln.frontends.onnx.control.loops import demand_settings, repeat
 from tensorkiln.frontends.onnx.file.protos import ValueInfoProto
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axis
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.control.builders import MOST_TURNS, as_condition
+from tensorkiln.ops.control.builders import MOST_TURNS, Turn, as_condition
 from tensorkiln.sizes import Size
 
 
@@ -48,12 +48,12 @@ def loop(node: SourceNode, count: Value | None = None, condition: Value | None =
         raise ModelError(f"carries {len(initial)} values, which its body does not take and give after the condition")
     count, condition = (None if x is None else _tensor(x) for x in (count, condition))
 
-    def step(iteration: Size, state: Sequence[Value]) -> Outcome:
+    def step(iteration: Size, state: Sequence[Value]) -> Turn[Value]:
         # A turn runs only if the condition holds.
         own = [_scalar_like(body.input[0], iteration, INT64), _scalar_like(body.input[1], 1, BOOL)]
         goes_on, *results = node.run_graph(body, [*own, *state])
         elements = [_tensor(result) for result in results[len(state) :]]
-        return Outcome(results[: len(state)], elements, as_condition(_tensor(goes_on)))
+        return Turn(results[: len(state)], elements, as_condition(_tensor(goes_on)))
 
     try:
         return repeat(node, step, initial, _limit(count), 1 if condition is None else as_condition(condition))
@@ -106,13 +106,13 @@ def _scan(
 ) -> tuple[list[Tensor], list[Tensor]]:
     length = _shared_first_size(sources)
 
-    def step(iteration: Size, state: Sequence[Value]) -> Outcome:
+    def step(iteration: Size, state: Sequence[Value]) -> Turn[Value]:
         positions = (length - 1 - iteration if is_reversed else iteration for is_reversed in directions)
         rows = [ops.index_axis(x, 0, position) for x, position in zip(sources, positions, strict=True)]
         results = [_tensor(x) for x in node.run_graph(node.graph("body"), [*state, *rows])]
         if len(results) < len(state):
             raise ModelError(f"carries {len(state)} tensors, but its body gives {len(results)}")
-        return Outcome(results[: len(state)], results[len(state) :])
+        return Turn(results[: len(state)], results[len(state) :])
 
     results = [_tensor(result) for result in repeat(node, step, initial, length)]
     return results[: len(initial)], results[len(initial) :]
@@ -124,7 +124,7 @@ def _scan_batches(
     """Until opset 9, every tensor had a batch axis, and each of its sequences a length of its own."""
     directions = _per_tensor(node, "directions", len(sources))
 
-    def step(member: Size, _: Sequence[Value]) -> Outcome:
+    def step(member: Size, _: Sequence[Value]) -> Turn[Value]:
         rows = [ops.index_axis(x, 0, member) for x in sources]
         length = longest = _shared_first_size(rows)
         if lengths is not None:
@@ -133,8 +133,8 @@ def _scan_batches(
             length = sizes.clamp(given, 0, longest)
         rows = [ops.narrow(x, 0, 0, length) for x in rows]
         finals, stacks = _scan(node, [ops.index_axis(x, 0, member) for x in initial], rows, directions)
-        padded = (ops.pad(x, (0,) * x.rank, ops.with_axis((0,) * x.rank, 0, longest - length)) for x in stacks)
-        return Outcome([], [*finals, *padded])
+        padded = (ops.pad_axis(x, 0, 0, longest - length) for x in stacks)
+        return Turn([], [*finals, *padded])
 
     return repeat(node, step, [], _shared_first_size([*initial, *sources, *filter(None, [lengths])]), role="batches")
 

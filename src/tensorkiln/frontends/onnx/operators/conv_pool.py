@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import required_sizes
-from tensorkiln.frontends.onnx.node import SourceNode, require_rank
+from tensorkiln.frontends.onnx.node import SourceNode, require_rank, required_sizes
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
@@ -35,10 +34,8 @@ def windows_of(node: SourceNode, x: Tensor, kernel: Sequence[Size]) -> list[Wind
     if mode == "VALID":
         return list(unpadded(windows))
     if mode.startswith("SAME"):
-        return [
-            same_padding(window, length, mode == "SAME_UPPER")
-            for window, length in zip(windows, x.shape[2:], strict=True)
-        ]
+        is_upper = mode == "SAME_UPPER"
+        return [same_padding(window, length, is_upper) for window, length in zip(windows, x.shape[2:], strict=True)]
     return windows
 
 
@@ -130,11 +127,8 @@ def deform_conv(
     mask: Tensor | None = None,
 ) -> Tensor:
     weights = _with_kernel(node, x, weights)
-    windows, groups, movers = (
-        windows_of(node, x, weights.shape[2:]),
-        node.integer("group", 1),
-        node.integer("offset_group", 1),
-    )
+    windows = windows_of(node, x, weights.shape[2:])
+    groups, movers = node.integer("group", 1), node.integer("offset_group", 1)
     if min(groups, movers) < 1:
         raise ModelError(f"needs positive numbers of groups, but got {groups} and {movers}")
     x = ops.with_shape(x, ops.with_axis(x.shape, 1, weights.shape[1] * groups))
@@ -142,9 +136,8 @@ def deform_conv(
     patches = deformed_patches(x, offsets, windows, movers, mask)
     batch, channels, taps, *places = patches.shape
     weights = ops.reshape(weights, [weights.shape[0], weights.shape[1] * taps, *[1] * len(places)])
-    y = ops.conv(
-        ops.reshape(patches, [batch, channels * taps, *places]), weights, [ops.Window(1)] * len(places), groups
-    )
+    columns = ops.reshape(patches, [batch, channels * taps, *places])
+    y = ops.conv(columns, weights, [Window(1)] * len(places), groups)
     return y if bias is None else ops.add(y, per_channel(bias, y))
 
 

@@ -7,8 +7,7 @@ import math
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8, DType
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.onnx.arguments import as_scalar
-from tensorkiln.frontends.onnx.node import SourceNode, require_rank
+from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, require_rank
 from tensorkiln.frontends.onnx.operators.conv_pool import conv
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
@@ -48,11 +47,8 @@ def quantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = N
     if zero is not None and zero.dtype is not dtype:
         raise ModelError(f"should give {dtype}, but got a zero point of type {zero.dtype}")
     precision = _output_type(node, "precision", x.dtype if x.dtype is scale.dtype and x.dtype.is_float else FLOAT32)
-    x, scale, zero = (
-        ops.cast(x, precision),
-        ops.cast(_spread(node, scale, x), precision),
-        zero and _spread(node, zero, x),
-    )
+    scale, zero = ops.cast(_spread(node, scale, x), precision), zero and _spread(node, zero, x)
+    x = ops.cast(x, precision)
     if dtype.is_integer:
         return qdq.quantize(x, scale, zero or ops.scalar(0, dtype))
     scaled = ops.divide(x, scale)
@@ -77,10 +73,8 @@ def dequantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None =
 
     # With an axis for the blocks, a product can tell that they are blocks, and leave its weights quantised.
     coarse = ops.with_axis(x.shape, axis, x.shape[axis] // block)
-    scale, zero = (
-        ops.unsqueeze(ops.with_shape(scale, coarse), axis + 1),
-        zero and ops.unsqueeze(ops.with_shape(zero, coarse), axis + 1),
-    )
+    scale = ops.unsqueeze(ops.with_shape(scale, coarse), axis + 1)
+    zero = zero and ops.unsqueeze(ops.with_shape(zero, coarse), axis + 1)
     levels = ops.reshape(x, ops.with_axis(scale.shape, axis + 1, block))
     return ops.cast(ops.reshape(qdq.dequantize(levels, scale, zero), x.shape), dtype)
 

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT64
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import axes_from, one_size
-from tensorkiln.frontends.onnx.node import SourceNode, checked_axis
+from tensorkiln.frontends.onnx.node import SourceNode, axes_from, checked_axis, one_size
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.indexing import one_hot
 from tensorkiln.ops.reduction import Combiner, log_sum_exp, sum_of_squares, vector_norm
-from tensorkiln.ops.special.scan import accumulate
+from tensorkiln.ops.special.scan import Accumulator, accumulate
 from tensorkiln.ops.special.sort import distinct, find_extreme, sort
 
 
@@ -79,13 +78,9 @@ def unique(node: SourceNode, x: Tensor) -> tuple[Tensor, ...]:
 def cumulate(node: SourceNode, x: Tensor, axis: Tensor) -> Tensor:
     if axis.count != 1:
         raise ModelError(f"needs one axis, but got {axis.type}")
-    return accumulate(
-        "add" if node.op_type == "CumSum" else "multiply",
-        x,
-        checked_axis(node.known_integers(axis)[0], x.rank),
-        is_exclusive=node.flag("exclusive"),
-        is_reversed=node.flag("reverse"),
-    )
+    along = checked_axis(node.known_integers(axis)[0], x.rank)
+    accumulator: Accumulator = "add" if node.op_type == "CumSum" else "multiply"
+    return accumulate(accumulator, x, along, is_exclusive=node.flag("exclusive"), is_reversed=node.flag("reverse"))
 
 
 @converter("LogCumSumExp")

@@ -7,8 +7,7 @@ from typing import cast, get_args
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import as_scalar, one_size, required_sizes
-from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, require_rank
+from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, checked_axes, one_size, require_rank, required_sizes
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length
@@ -36,9 +35,8 @@ def affine_grid(node: SourceNode, matrices: Tensor, size: Tensor) -> Tensor:
     rank = size.count - 2 if isinstance(size.count, int) else matrices.shape[1]
     if rank not in (2, 3):
         raise ModelError(f"needs the size of a 2-D or a 3-D image, but got {size.type}")
-    space = [
-        as_length(length, "sizes") for length in required_sizes(node, "size", ops.with_shape(size, [rank + 2]))[2:]
-    ]
+    shape = required_sizes(node, "size", ops.with_shape(size, [rank + 2]))
+    space = [as_length(length, "sizes") for length in shape[2:]]
     batch, dtype = matrices.shape[0], matrices.dtype.computed
     wide = ops.cast(ops.with_shape(matrices, [batch, rank, rank + 1]), dtype)
     *columns, result = (
@@ -57,10 +55,10 @@ def center_crop_pad(node: SourceNode, x: Tensor, shape: Tensor) -> Tensor:
     axes = checked_axes(node.integers("axes", range(x.rank)), x.rank)
     for axis, size in zip(axes, required_sizes(node, "shape", ops.with_shape(shape, [len(axes)])), strict=True):
         wanted = as_length(size, "sizes")
-        kept, zeros = sizes.minimum(x.shape[axis], wanted), (0,) * x.rank
+        kept = sizes.minimum(x.shape[axis], wanted)
         before = (wanted - kept) // 2
         x = ops.narrow(x, axis, (x.shape[axis] - kept) // 2, kept)
-        x = ops.pad(x, ops.with_axis(zeros, axis, before), ops.with_axis(zeros, axis, wanted - kept - before))
+        x = ops.pad_axis(x, axis, before, wanted - kept - before)
     return x
 
 
@@ -132,12 +130,24 @@ def non_max_suppression(
         corners = [ops.add(first, ops.multiply(second, side)) for side in (-0.5, 0.5)]
     else:
         corners = [ops.minimum(first, second), ops.maximum(first, second)]
-    return suppress(
-        ops.concat(corners, 2),
-        scores,
-        ops.full(scores.shape, 1, BOOL)
-        if threshold is None
-        else ops.less(as_scalar(threshold, "score_threshold"), scores),
-        ops.scalar(0, boxes.dtype) if overlap is None else ops.cast(as_scalar(overlap, "iou_threshold"), boxes.dtype),
-        0 if limit is None else sizes.clamp(one_size(node, "max_output_boxes_per_class", limit), 0, boxes.shape[1]),
+    eligible = (
+        ops.less(as_scalar(threshold, "score_threshold"), scores) if threshold else ops.full(scores.shape, 1, BOOL)
     )
+    overlap = ops.cast(as_scalar(overlap, "iou_threshold"), boxes.dtype) if overlap else ops.scalar(0, boxes.dtype)
+    count = sizes.clamp(one_size(node, "max_output_boxes_per_class", limit), 0, boxes.shape[1]) if limit else 0
+    return suppress(ops.concat(corners, 2), scores, eligible, overlap, count)
+
+
+@converter("Crop")
+def crop(node: SourceNode, x: Tensor) -> Tensor:
+    """An experimental operator that left the standard with opset 10."""
+    require_rank(x, "an image", 4)
+    border, kept = node.integers("border"), node.integers("scale", [])
+    if len(border) != 4 or len(kept) not in (0, 2) or min(border + kept) < 0:
+        raise ModelError(f"needs four borders and two sizes or none, all 0 or more, but got {border} and {kept}")
+    left, top, right, bottom = border
+    for axis, front, back in ((2, top, bottom), (3, left, right)):
+        length = kept[axis - 2] if kept else as_length(x.shape[axis] - front - back, "a cropped size")
+        as_length(x.shape[axis] - front - length, "a margin")
+        x = ops.narrow(x, axis, front, length)
+    return x

@@ -12,8 +12,7 @@ import numpy as np
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT64
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.arguments import required_sizes
-from tensorkiln.frontends.onnx.node import SourceNode, checked_axes
+from tensorkiln.frontends.onnx.node import SourceNode, checked_axes, required_sizes
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length

@@ -9,11 +9,12 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.control.containers import Joined, Listed, Maybe, TensorSequence, Value, joining_axis
-from tensorkiln.frontends.onnx.control.loops import MOST_UNROLLED, Outcome, demand_settings, repeat
+from tensorkiln.frontends.onnx.control.loops import MOST_UNROLLED, demand_settings, repeat
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Graph, Tensor
 from tensorkiln.ops.control.bodies import discard, drafting
+from tensorkiln.ops.control.builders import Turn
 from tensorkiln.ops.reduction import Combiner
 from tensorkiln.sizes import Size, Symbol
 
@@ -120,9 +121,9 @@ def sequence_map(node: SourceNode, first: Value, *others: Value) -> list[Value]:
         empty = [Listed(FLOAT32) for _ in body.output]
         return [Listed(column[0].dtype, column) for column in zip(*rows, strict=True)] or [*empty]
 
-    def step(position: Size, lists: Sequence[Value]) -> Outcome:
+    def step(position: Size, lists: Sequence[Value]) -> Turn[Value]:
         pairs = zip(map(_sequence, lists), results_at(position), strict=True)
-        return Outcome([_replacing(sequence, sequence.length, sequence.length, item) for sequence, item in pairs])
+        return Turn([_replacing(sequence, sequence.length, sequence.length, item) for sequence, item in pairs])
 
     with drafting(Graph()) as probe:
         empty = [Listed(result.dtype) for result in results_at(Symbol("position").size)]

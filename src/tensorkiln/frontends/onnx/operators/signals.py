@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, FLOAT64
 from tensorkiln.errors import DynamicSizeError, ModelError
-from tensorkiln.frontends.onnx.arguments import as_scalar, one_size
-from tensorkiln.frontends.onnx.node import SourceNode, checked_axis, require_rank
+from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, checked_axis, one_size, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length
@@ -36,11 +35,10 @@ def _positive(size: Size, what: str) -> Size:
 
 @converter("DFT")
 def dft(node: SourceNode, x: Tensor, dft_length: Tensor | None = None, axis_input: Tensor | None = None) -> Tensor:
-    given = (
-        node.integer("axis", 1 if node.opset < 20 else -2)
-        if axis_input is None
-        else node.known_integers(as_scalar(axis_input, "axis"))[0]
-    )
+    if axis_input is None:
+        given = node.integer("axis", 1 if node.opset < 20 else -2)
+    else:
+        given = node.known_integers(as_scalar(axis_input, "axis"))[0]
     if (axis := checked_axis(given, x.rank)) == x.rank - 1:
         raise ModelError("cannot transform the last axis, which holds the real and imaginary parts")
     real, imaginary = _parts(ops.move_axis(x, axis, -2))

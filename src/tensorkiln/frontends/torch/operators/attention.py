@@ -7,7 +7,7 @@ import math
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT64
 from tensorkiln.frontends.torch.call import Call, Operand, typed
-from tensorkiln.frontends.torch.operators.random import dropped
+from tensorkiln.frontends.torch.operators.creation import dropped
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.nn.attention import (

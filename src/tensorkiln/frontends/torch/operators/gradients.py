@@ -16,7 +16,7 @@ from tensorkiln.frontends.torch.operators.conv_pool import (
     unbatched,
     windows_of,
 )
-from tensorkiln.frontends.torch.operators.losses import MEAN
+from tensorkiln.frontends.torch.operators.normalization import MEAN
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient

@@ -105,11 +105,8 @@ def locate_extreme(call: Call, x: Tensor, axis: int | None, keeps: bool) -> Tens
 def extreme(call: Call, x: Tensor, axis: int, keeps: bool) -> list[Tensor]:
     x = _as_number(ranked(x))
     require_elements(x, [axis])
-    results = (
-        ops.reduce(_COMBINERS[call.name], x, [axis]),
-        find_extreme(x, axis % x.rank, is_largest=call.name == "max"),
-    )
-    return [_kept(y, [axis], keeps) for y in results]
+    positions = find_extreme(x, axis % x.rank, is_largest=call.name == "max")
+    return [_kept(y, [axis], keeps) for y in (ops.reduce(_COMBINERS[call.name], x, [axis]), positions)]
 
 
 @converter(*_ACCUMULATORS)

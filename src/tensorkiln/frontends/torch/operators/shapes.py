@@ -145,8 +145,7 @@ def pad_from_inside(call: Call, x: Tensor, amounts: Sequence[Size]) -> Tensor:
         if (before, after) != (0, 0):
             grown = (sizes.maximum(before, 0), sizes.maximum(after, 0))
             x = extend(x, axis, *grown, "reflect" if call.name.startswith("reflection") else "edge")
-            front, back = (ops.with_axis([0] * x.rank, axis, sizes.minimum(amount, 0)) for amount in (before, after))
-            x = ops.pad(x, front, back)
+            x = ops.pad_axis(x, axis, sizes.minimum(before, 0), sizes.minimum(after, 0))
     return x
 
 
