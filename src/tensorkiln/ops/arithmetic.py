@@ -1,4 +1,4 @@
-"""Elementwise operations, casts and bitcasts."""
+"""Elementwise operators, casts and bitcasts."""
 
 from __future__ import annotations
 

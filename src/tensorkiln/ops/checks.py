@@ -1,4 +1,4 @@
-"""Run-time checks on sizes, and sizes that come from data."""
+"""Run-time shape checks, and data-dependent sizes."""
 
 from __future__ import annotations
 
@@ -69,18 +69,18 @@ def require_equal(size: Size, other: Size, message: str = "needs the sizes {0} a
 
 
 def any_integer(name: str, guess: int = 64) -> Symbol:
-    """A symbol for a value that nothing is known about."""
+    """A symbol with the whole range of int64."""
     return Symbol(name, lowest=math.floor(INT64.lowest), below=math.floor(INT64.highest) + 1, guess=guess)
 
 
 def divide_evenly(size: Size, parts: Size) -> Size:
-    require(sizes.less(0, parts), "cannot cut an axis into {0} parts", parts)
-    require(sizes.equals(size % parts, 0), "cannot cut an axis of size {0} into {1} equal parts", size, parts)
+    require(sizes.less(0, parts), "cannot split an axis into {0} parts", parts)
+    require(sizes.equals(size % parts, 0), "cannot split an axis of size {0} into {1} equal parts", size, parts)
     return size // parts
 
 
 def as_length(size: Size, what: str) -> Size:
-    """A size from the model or its data, checked to be fit for the length of an axis."""
+    """A size from the model or its data, checked to be a valid length for an axis."""
     if not isinstance(size, int) and not is_from_data(size):
         require(sizes.at_most(0, size), f"needs {what} of 0 or more, but got {{0}}", size)
         return size

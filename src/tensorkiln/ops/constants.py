@@ -1,8 +1,8 @@
-"""Tensors that need no input, and what is known of a tensor at compile time.
+"""Constants, lazy constant folding, and symbolic shape tensors.
 
-Arithmetic on constants is not done when it is met. It stays in the graph, marked as constant, and runs when a
-value is asked for: for weights, as the artifact is written, one at a time. Arithmetic on a model's sizes
-(Shape, Gather, Concat) is done at once, symbolically, and so never costs a dispatch.
+Arithmetic on constants stays in the graph, marked as constant, and runs when a value is asked for: for weights, one at
+a time as the artifact is written. Shape arithmetic (Shape, Gather, Concat) is folded at once into symbolic sizes, and
+so never costs a dispatch.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Constant(Operator):
 
 @dataclass(frozen=True)
 class Sizes(Map):
-    """A small tensor of whole numbers that are symbolic sizes."""
+    """A shape tensor: a few integers that are symbolic sizes."""
 
     values: tuple[Size, ...]
     shape: tuple[int, ...]
@@ -77,8 +77,8 @@ class Sizes(Map):
         if (known := self.at(position)) is not None:
             return k.value(known).to(self.dtype.computed)
         chosen = k.value(self.values[0])
-        for place, size in enumerate(self.values[1:], 1):
-            chosen = where(k.value(position).equals(place), k.value(size), chosen)
+        for slot, size in enumerate(self.values[1:], 1):
+            chosen = where(k.value(position).equals(slot), k.value(size), chosen)
         return chosen.to(self.dtype.computed)
 
 
@@ -156,7 +156,7 @@ def value_of(tensor: Tensor) -> Array:
 
 
 def number_in(tensor: Tensor) -> float | None:
-    """The one number that fills the tensor, if that is known without computing anything large."""
+    """The value of a splat constant, if it is known without computing anything large."""
     while tensor.node and isinstance(tensor.node.operator, View):
         tensor = tensor.node.inputs[0]
     if not tensor.is_constant or 0 in tensor.shape or not is_small(tensor.type) or not _is_cheap(tensor, 6):
@@ -169,7 +169,7 @@ def number_in(tensor: Tensor) -> float | None:
 
 
 def _is_cheap(tensor: Tensor, depth: int) -> bool:
-    """Whether no weight lies close behind a small constant, as one does behind a bias that was folded from it."""
+    """Whether a small constant is not computed from a nearby weight, as a folded bias is."""
     if tensor.known is not None or not tensor.node or not depth:
         return True
     return all(is_small(source.type) and _is_cheap(source, depth - 1) for source in tensor.node.inputs)

@@ -22,7 +22,7 @@ from tensorkiln.sizes import Index, Shape, Size, Symbol
 
 
 def read_size(x: Tensor, symbol: Symbol) -> Size:
-    """The one element of a tensor, read at run time. The caller vouches for the symbol's bounds."""
+    """The one element of a tensor, read at run time. The caller guarantees for the symbol's bounds."""
     if x.is_constant:
         return int(value_of(cast(x, INT64)).item())
     is_readable = not (x.dtype.is_float or x.dtype.is_narrow or x.dtype is UINT64)
@@ -111,6 +111,6 @@ def in_range(x: Tensor, what: str, lowest: Size, highest: Size) -> Tensor:
     return apply(InRange(what, lowest, highest), x)
 
 
-def take_rows(table: Tensor, rows: Tensor, what: str) -> Tensor:
-    """An embedding lookup, in which a negative row is an error."""
+def embedding_lookup(table: Tensor, rows: Tensor, what: str) -> Tensor:
+    """Rows of a table. A negative index is an error."""
     return take(table, in_range(rows, what, 0, table.shape[0] - 1), 0)

@@ -1,4 +1,4 @@
-"""The forms in which operators lower. None knows a target: only the schedule adds threads and vectors."""
+"""The four forms in which operators lower: view, map, procedure and composite. None knows a target."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class Procedure(Operator):
 
 @dataclass(frozen=True)
 class Composite(Operator):
-    """An operator that stays whole until a tuned kernel takes it. If none does, it gives way to its expansion."""
+    """A fused operator with a decomposition, which is used if no tuned kernel takes it."""
 
     def expand(self, *inputs: Any, **unused: Any) -> Tensor | Sequence[Tensor]:
         """The same results from simpler operators, given a `Tensor` for each input."""

@@ -1,4 +1,4 @@
-"""Gather and scatter."""
+"""Gather and scatter, with bounds checks."""
 
 from __future__ import annotations
 
@@ -198,8 +198,8 @@ def scatter(
     if data.dtype is BOOL and combiner in ("add", "multiply"):
         combiner = "maximum" if combiner == "add" else "minimum"
     updates = updates if updates.rank else unsqueeze(updates, 0)
-    spread = (broadcast_to(x, updates.shape) for x in indices)
-    return apply(Scatter(tuple(follows), combiner), data, updates, *spread)
+    broadcasted = (broadcast_to(x, updates.shape) for x in indices)
+    return apply(Scatter(tuple(follows), combiner), data, updates, *broadcasted)
 
 
 def scatter_mean(data: Tensor, follows: Sequence[int | None], indices: Sequence[Tensor], updates: Tensor) -> Tensor:

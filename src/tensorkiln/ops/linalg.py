@@ -1,4 +1,4 @@
-"""Matrix product and determinant."""
+"""Matmul, einsum and the determinant."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Determinant(Procedure):
-    """Of each matrix of `[..., side, side]`, with partial pivoting."""
+    """Of each matrix of `[..., side, side]`, by Gaussian elimination with partial pivoting."""
 
     def infer(self, x: TensorType) -> TensorType:
         self.expect(x.dtype.is_float and x.rank >= 2 and x.shape[-1] == x.shape[-2], "square matrices", x)

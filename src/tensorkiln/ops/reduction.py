@@ -1,4 +1,4 @@
-"""Sums, products, maxima and minima along axes."""
+"""Reductions along axes: sum, product, maximum, minimum, mean, Lp norms and log-sum-exp."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ranges of positions: Python's slices, margins that repeat a tensor's edge, and views with any strides."""
+"""Shape manipulation: slice ranges, strided views, edge padding, split, tile, inferred reshape and depth-to-space."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _BEYOND_ANY_AXIS = 1 << 40
 
 @dataclass(frozen=True)
 class Strided(View):
-    """Element `i` is the vector's at `offset + sum(i * strides)`. Elements may repeat."""
+    """`as_strided`: element `i` is the vector's at `offset + sum(i * strides)`. Elements may repeat."""
 
     shape: Shape
     strides: tuple[Size, ...]
@@ -69,8 +69,8 @@ def _position(given: Size, length: Size, lowest: Size, highest: Size) -> Size:
     return sizes.clamp(given + length * sizes.less(given, 0), lowest, highest)
 
 
-def extend(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
-    """Only the margins are gathered: the middle is read as it lies."""
+def pad_from_edges(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
+    """Pad in the mode "edge", "reflect" or "wrap". Only the padding is gathered: the middle is a view."""
     length = x.shape[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0)
     x = ops.narrow(x, axis, sizes.maximum(-before, 0), length)
     before, after = sizes.maximum(before, 0), sizes.maximum(after, 0)
@@ -115,7 +115,7 @@ def resolve_shape(
         for size, own, plain in zip(wanted, copied, is_plain, strict=True)
     ]
     inferred = sizes.total(is_inferred for _, is_inferred in entries)
-    ops.require(sizes.at_most(inferred, 1), "can work out only one size, but got -1 for {0}", inferred)
+    ops.require(sizes.at_most(inferred, 1), "can infer only one size, but got -1 for {0}", inferred)
     given = sizes.product(size for size, _ in entries)
     rest = 0 if given == 0 else count // given
     shape = []

@@ -1,4 +1,4 @@
-"""Reshape, transpose, broadcast and slice."""
+"""Views: reshape, transpose, broadcast and slice."""
 
 from __future__ import annotations
 
@@ -105,12 +105,12 @@ class Slice(View):
 
 
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
-    """The caller vouches that the number of elements stays the same."""
+    """The caller guarantees that the number of elements stays the same."""
     return x if x.shape == tuple(shape) else apply(Reshape(tuple(shape)), x)
 
 
 def unsqueeze(x: Tensor, *axes: int) -> Tensor:
-    """Add axes of size 1, at these places of the result."""
+    """Add axes of size 1, at these positions of the result."""
     rank, rest = x.rank + len(axes), iter(x.shape)
     return reshape(x, [1 if axis in axes or axis - rank in axes else next(rest) for axis in range(rank)])
 
@@ -141,7 +141,7 @@ def strided_slice(x: Tensor, starts: Sequence[Size], steps: Sequence[Size], shap
 
 
 def narrow(x: Tensor, axis: int, start: Size, count: Size, step: Size = 1) -> Tensor:
-    """A slice along one axis. The caller vouches that it lies inside."""
+    """A slice along one axis. The caller guarantees that it lies inside."""
     zeros, ones = (0,) * x.rank, (1,) * x.rank
     return strided_slice(x, with_axis(zeros, axis, start), with_axis(ones, axis, step), with_axis(x.shape, axis, count))
 
@@ -162,7 +162,7 @@ def with_axis(values: Sequence[Size], axis: int, value: Size) -> tuple[Size, ...
 
 
 def with_shape(x: Tensor, shape: Sequence[Size]) -> Tensor:
-    """Check that the tensor has this shape, and give it as one whose sizes are spelled so."""
+    """Check that the tensor has this shape, and retype it with these expressions for its sizes."""
     require(int(x.rank == len(shape)), f"needs a tensor of rank {len(shape)}, but got one of rank {x.rank}")
     for size, wanted in zip(x.shape, shape, strict=True):
         require_equal(size, wanted)

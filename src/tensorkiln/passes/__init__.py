@@ -1,4 +1,4 @@
-"""Rewrites of the graph that hold on every target. Layouts, fusion and packing are the schedule's."""
+"""The graph optimisation pipeline. Layouts, fusion and packing are left to the schedule."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from tensorkiln.graph import Graph, Node, Operator, Rewriter, Rule
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize
 from tensorkiln.passes import decomposition, horizontal_fusion, scale_folding, slice_pushdown
 from tensorkiln.passes.precision import float16, integer_lowering, qdq_propagation
-from tensorkiln.passes.precision.dynamic_int8 import LEAST_SHARE, Int8
+from tensorkiln.passes.precision.dynamic_int8 import MIN_SHARE, Int8
 from tensorkiln.passes.precision.float16 import HalfPrecision
 from tensorkiln.passes.recognize import activations, attention, norms
 from tensorkiln.passes.simplify import arithmetic, constants, control, linear, slices, views
 from tensorkiln.passes.simplify.equalities import assume_equalities
 
-#: These keep the graph in the form that all other rules expect, so they run in every phase.
+#: Canonicalisation: these keep the graph in the form that all other rules expect, so they run in every phase.
 SIMPLIFICATIONS: tuple[Rule, ...] = (
     *constants.RULES,
     *views.RULES,
@@ -58,7 +58,7 @@ def optimize(graph: Graph, rewriter: Rewriter, int8: Int8 | None = None) -> dict
 
 def optimize_in_16_bits(graph: Graph, rewriter: Rewriter, precision: HalfPrecision) -> dict[Node, str]:
     """`optimize`, with all folding done in fp32, so that each weight is rounded once."""
-    rewriter.run(graph, float16.WIDENING)
+    rewriter.run(graph, float16.UPCAST_RULES)
     remarks = optimize(graph, rewriter)
     rewriter.run(graph, [precision.rule()])
     return remarks
@@ -66,17 +66,17 @@ def optimize_in_16_bits(graph: Graph, rewriter: Rewriter, precision: HalfPrecisi
 
 def _use_integers(graph: Graph, rewriter: Rewriter, int8: Int8 | None) -> dict[Node, str]:
     """Up to here a quantised layer is a float one between `Dequantize` and `Quantize`, so every rule serves it too."""
-    futility = None
-    if int8 and int8.is_futile(graph):
-        futility = f"all the layers that would gain are under {LEAST_SHARE:.0%} of the model's weights and of its work"
+    negligible = None
+    if int8 and int8.is_negligible(graph):
+        negligible = f"all the layers that would gain are under {MIN_SHARE:.0%} of the model's weights and of its work"
     elif int8:
         rewriter.run(graph, (*SIMPLIFICATIONS, int8.rule()))
     rewriter.run(graph, (*SIMPLIFICATIONS, *integer_lowering.RULES))
     reasons = dict.fromkeys(_nodes(graph, ops.Attention), "attention multiplies activations by activations")
     for node in _nodes(graph, ops.MatMul, ops.Conv):
-        reasons[node] = (int8 and int8.objection(node)) or futility or integer_lowering.obstacle(node) or ""
+        reasons[node] = (int8 and int8.reason_to_skip(node)) or negligible or integer_lowering.obstacle(node) or ""
     rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.fold_requantization))
-    rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.spell_out_quantization))
+    rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.expand_quantization))
     return {node: f"in float, because {reason}" for node, reason in reasons.items() if reason}
 
 

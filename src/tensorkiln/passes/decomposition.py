@@ -1,4 +1,4 @@
-"""Takes operators apart where the parts fuse into their neighbours and the whole does not."""
+"""Decomposition of operators whose pieces fuse into their neighbours where the whole would not."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments
 from tensorkiln.ops.quantized.qdq import dequantize
-from tensorkiln.passes.matching import inputs_of, is_wide_float, operator_of, source_of
+from tensorkiln.passes.matching import inputs_of, is_compute_float, operator_of, source_of
 from tensorkiln.passes.precision.qdq_propagation import quantized
 from tensorkiln.passes.scale_folding import channel_axis, has_own_weights, layer_from
 from tensorkiln.passes.simplify.linear import is_pointwise
 
 #: A product over fewer channels than this spends too much of its time outside the register tile.
-_FEWEST_CHANNELS = 64
+_MIN_CHANNELS = 64
 
 
 @rule(ops.Normalize)
@@ -36,21 +36,21 @@ def split_group_norm(node: Node) -> Replacement:
 
 
 def _before_reshape(tensor: Tensor) -> Tensor | None:
-    """A quantised tensor has had its reshape moved to its levels."""
-    if (parts := quantized(tensor)) and parts.is_uniform() and (levels := _before_reshape(parts.levels)):
-        return dequantize(levels, ops.reshape(parts.scale, ()), ops.reshape(parts.zero, ()))
+    """A quantised tensor has had its reshape moved to its codes."""
+    if (parts := quantized(tensor)) and parts.is_uniform() and (codes := _before_reshape(parts.codes)):
+        return dequantize(codes, ops.reshape(parts.scale, ()), ops.reshape(parts.zero, ()))
     return source_of(tensor) if isinstance(tensor.operator, ops.Reshape) else None
 
 
 @rule(ops.MatMul, ops.Conv)
 def split_gated_layer(node: Node) -> Replacement:
-    """As two layers, the halves of a gated unit meet in the second one's epilogue, and the whole is never stored."""
+    """The halves of a GLU become two layers, which meet in the second one's epilogue, so the whole is never stored."""
     if not has_own_weights(node) or (isinstance(node.operator, ops.Conv) and node.operator.groups > 1):
         return None
     layer, axis = layer_from(node), channel_axis(node)
     whole, parts = layer.result, [reader for reader in layer.result.uses if isinstance(reader.operator, ops.Slice)]
     width = whole.shape[axis] // 2
-    if len(parts) != 2 or len(whole.uses) != 2 or not sizes.proves_at_most(_FEWEST_CHANNELS, width):
+    if len(parts) != 2 or len(whole.uses) != 2 or not sizes.proves_at_most(_MIN_CHANNELS, width):
         return None
     halves: dict[Tensor, Tensor] = {}
     for part in parts:
@@ -73,14 +73,14 @@ def _channels(tensor: Tensor, axis: int) -> sizes.Shape:
 
 
 @rule(ops.Conv)
-def convolve_before_concatenating(node: Node) -> Replacement:
+def split_conv_of_concat(node: Node) -> Replacement:
     """A pointwise convolution of a skip connection is a sum of two, and then nothing needs the joined tensor stored."""
     conv, (x, weights) = operator_of(node, ops.Conv), node.inputs
     if x.operator != ops.Concat(1) or not is_pointwise(conv) or conv.groups > 1 or not weights.is_constant:
         return None
     pieces = inputs_of(x)
     is_cheaper = sizes.proves_at_most(weights.shape[0] * (len(pieces) - 1), x.shape[1])
-    are_deep = all(sizes.proves_at_most(_FEWEST_CHANNELS, piece.shape[1]) for piece in pieces)
+    are_deep = all(sizes.proves_at_most(_MIN_CHANNELS, piece.shape[1]) for piece in pieces)
     if x.dtype.is_narrow or not is_cheaper or not are_deep:
         return None
     start: sizes.Size = 0
@@ -92,12 +92,12 @@ def convolve_before_concatenating(node: Node) -> Replacement:
 
 
 @rule(ops.MatMul)
-def sum_products_of_one_column(node: Node) -> Replacement:
+def single_column_matmul_to_reduce(node: Node) -> Replacement:
     """A register tile would leave all its lanes but one idle."""
     a, b = node.inputs
-    if b.shape[-1] != 1 or not is_wide_float(a) or not sizes.proves_at_most(_FEWEST_CHANNELS, b.shape[-2]):
+    if b.shape[-1] != 1 or not is_compute_float(a) or not sizes.proves_at_most(_MIN_CHANNELS, b.shape[-2]):
         return None
     return ops.reduce("add", ops.multiply(a, ops.move_axis(b, -1, -2)), [-1])
 
 
-RULES = (sum_products_of_one_column, split_group_norm, split_gated_layer, convolve_before_concatenating)
+RULES = (single_column_matmul_to_reduce, split_group_norm, split_gated_layer, split_conv_of_concat)

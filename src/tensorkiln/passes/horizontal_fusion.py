@@ -1,4 +1,4 @@
-"""Merges products that share their operand, such as those for queries, keys and values, into one dispatch."""
+"""Horizontal fusion: matmuls or convolutions of one input, such as the QKV projections, become one dispatch."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from tensorkiln.sizes import Size
 #: Each part of the merged result then starts where a vector does, on any target.
 _ALIGNMENT = 16
 #: More siblings than this serve as many blocks of a network. Unless it is one row for each sample, their result
-#: would leave the cache before its turn.
-_MOST_NEAR_SIBLINGS = 4
+#: would leave the cache before it is read.
+_MAX_NEAR_SIBLINGS = 4
 
 
 @rule(ops.MatMul, ops.Conv)
-def merge_sibling_layers(node: Node) -> Replacement:
+def fuse_sibling_layers(node: Node) -> Replacement:
     x = node.inputs[0]
     if len(x.uses) < 2 or (isinstance(node.operator, ops.Conv) and node.operator.groups > 1):
         return None
     products = [reader for reader in x.uses if reader.operator == node.operator and reader.inputs[0] is x]
-    layers = [layer for layer in map(layer_from, filter(has_own_weights, products)) if _loses_nothing(layer)]
+    layers = [layer for layer in map(layer_from, filter(has_own_weights, products)) if _has_no_epilogue(layer)]
     if len(layers) < 2 or all(layer.product is not node for layer in layers):
         return None
     axis = channel_axis(node)
-    if len(layers) > _MOST_NEAR_SIBLINGS and x.count != x.shape[0] * x.shape[axis]:
+    if len(layers) > _MAX_NEAR_SIBLINGS and x.count != x.shape[0] * x.shape[axis]:
         return None
 
     weights = ops.concat([layer.weights for layer in layers], 1 if isinstance(node.operator, ops.MatMul) else 0)
@@ -41,7 +41,7 @@ def merge_sibling_layers(node: Node) -> Replacement:
     return parts
 
 
-def _loses_nothing(layer: Layer) -> bool:
+def _has_no_epilogue(layer: Layer) -> bool:
     """Alone, a layer could take elementwise work into its epilogue, or write an output in place. A slice cannot."""
     pending = [layer.result]
     while pending:
@@ -58,4 +58,4 @@ def _full_bias(layer: Layer, axis: int) -> Tensor:
     return ops.broadcast_to(layer.bias or ops.scalar(-0.0, layer.result.dtype), shape)
 
 
-RULES = (merge_sibling_layers,)
+RULES = (fuse_sibling_layers,)

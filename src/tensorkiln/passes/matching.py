@@ -1,4 +1,4 @@
-"""The questions that rules ask of tensors."""
+"""Pattern-matching helpers for rewrite rules."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Kind = TypeVar("Kind", bound=Operator)
 
 #: Operations in which the last bit of an operand can decide the whole result.
 _STEPS = frozenset({"floor", "ceil", "round", "sign", "equal", "less", "less_equal", "remainder", "fmod"})
-_FURTHEST_STEP = 32
+_MAX_VISITED = 32
 
 
 def operator_of(node: Node, kind: type[Kind]) -> Kind:
@@ -38,7 +38,7 @@ def operands(tensor: Tensor, operation: str) -> Sequence[Tensor]:
     return node.inputs if node and node.operator.kind == operation else ()
 
 
-def either_way(pair: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+def both_orders(pair: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Both orders of a commutative operation's operands, if there are any."""
     if pair:
         yield pair[0], pair[1]
@@ -49,21 +49,21 @@ def only_reader(tensor: Tensor) -> Node | None:
     return tensor.uses[0] if len(tensor.uses) == 1 else None
 
 
-def compact(tensor: Tensor) -> Tensor:
+def unbroadcast(tensor: Tensor) -> Tensor:
     """The tensor before it was broadcast. It has the same rank."""
     while isinstance(tensor.operator, ops.Broadcast):
         tensor = source_of(tensor)
     return tensor
 
 
-def spread(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
+def rebroadcast(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
     """Broadcast to a shape of the same rank, which the graph has already checked."""
     return tensor if tensor.shape == tuple(shape) else ops.apply(ops.Broadcast(tuple(shape)), tensor)
 
 
 def split_number(tensor: Tensor, operation: str) -> tuple[Tensor, float] | None:
     """The two operands of a commutative operation, if one is a known number."""
-    for x, other in either_way(operands(tensor, operation)):
+    for x, other in both_orders(operands(tensor, operation)):
         if (number := ops.number_in(other)) is not None:
             return x, number
     return None
@@ -91,35 +91,35 @@ def unscaled(tensor: Tensor) -> tuple[Tensor, float]:
     return tensor, 1
 
 
-def is_wide_float(tensor: Tensor) -> bool:
-    """Whether constants of its type are precise enough to be combined."""
+def is_compute_float(tensor: Tensor) -> bool:
+    """Whether it is fp32 or fp64, so that constants of its type are precise enough to be combined."""
     return tensor.dtype.is_float and not tensor.dtype.is_narrow
 
 
-def needs_last_bit(tensor: Tensor) -> bool:
+def is_rounding_sensitive(tensor: Tensor) -> bool:
     """Whether the tensor may be rounded or compared further on, where 49 * (1 / 49) would not pass for 1.
 
-    A sum has no last bit to rely on, since its order is free, so the search ends at one.
+    The search ends at a sum, whose order is free and whose last bit nothing can rely on.
     """
     pending, seen = [tensor], set[Node]()
     while pending:
         for reader in pending.pop().uses:
             operator = reader.operator
-            if reader in seen or _sums(operator) or _picks_slope(reader):
+            if reader in seen or _sums(operator) or _is_leaky_relu_test(reader):
                 continue
             seen.add(reader)
             is_rounding = isinstance(operator, ops.Cast) and not (operator.dtype.is_float and operator.dtype.bits >= 16)
-            if is_rounding or operator.kind in _STEPS or operator.graphs or len(seen) > _FURTHEST_STEP:
+            if is_rounding or operator.kind in _STEPS or operator.graphs or len(seen) > _MAX_VISITED:
                 return True
             pending += reader.outputs
     return False
 
 
-def _picks_slope(node: Node) -> bool:
+def _is_leaky_relu_test(node: Node) -> bool:
     """Whether it is the test of a leaky ReLU or its like, whose two sides meet where the test changes."""
     if node.operator.kind != "less" or not (choice := only_reader(node.output)) or choice.operator.kind != "select":
         return False
-    return any(x in choice.inputs and ops.number_in(other) == 0 for x, other in either_way(node.inputs))
+    return any(x in choice.inputs and ops.number_in(other) == 0 for x, other in both_orders(node.inputs))
 
 
 def _sums(operator: Operator) -> bool:

@@ -1,4 +1,4 @@
-"""Folds constant scales and shifts for each channel into the weights and the bias of a convolution or a product.
+"""Batch-norm folding: constant per-channel scales and shifts go into the weights and bias of a conv or a matmul.
 
 New weights are only described here. They are computed when the artifact is written.
 """
@@ -13,24 +13,24 @@ from tensorkiln import ops
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.constants import is_small
 from tensorkiln.passes.matching import (
-    compact,
-    either_way,
+    both_orders,
     inputs_of,
-    is_wide_float,
-    needs_last_bit,
+    is_compute_float,
+    is_rounding_sensitive,
     only_reader,
     operands,
+    rebroadcast,
     split_scale,
-    spread,
+    unbroadcast,
     unscaled,
 )
 
 #: A larger scale could make a weight overflow where the result does not.
-_LARGEST_SCALE = 2.0**32
+_MAX_SCALE = 2.0**32
 #: Adding a larger number and taking it away again is a way to round.
-_LARGEST_SHIFT = 2.0**16
+_MAX_SHIFT = 2.0**16
 #: Moved behind a sum, a larger shift could cancel digits that it left intact in front.
-_LARGEST_MOVED_SHIFT = 16
+_MAX_MOVED_SHIFT = 16
 
 
 class Layer(NamedTuple):
@@ -58,20 +58,20 @@ def has_own_weights(node: Node) -> bool:
     weights = node.inputs[1]
     if not weights.is_constant or (isinstance(node.operator, ops.MatMul) and weights.rank != 2):
         return False
-    while len(_lasting_readers(weights)) == 1 and isinstance(weights.operator, ops.Reshape | ops.Transpose):
+    while len(_run_time_readers(weights)) == 1 and isinstance(weights.operator, ops.Reshape | ops.Transpose):
         weights = inputs_of(weights)[0]
     # Small constants merge when they happen to be equal.
-    return len(_lasting_readers(weights)) == 1 or is_small(weights.type)
+    return len(_run_time_readers(weights)) == 1 or is_small(weights.type)
 
 
-def _lasting_readers(weights: Tensor) -> list[Node]:
+def _run_time_readers(weights: Tensor) -> list[Node]:
     """A product of constants leaves only a bias behind."""
     return [x for x in weights.uses if not (isinstance(x.operator, ops.MatMul | ops.Conv) and x.output.is_constant)]
 
 
 def per_channel(tensor: Tensor, axis: int) -> Tensor | None:
     """The constant behind the tensor, if it varies along that axis at most."""
-    source = compact(tensor)
+    source = unbroadcast(tensor)
     is_vector = all(
         size == 1 or (other == axis and size == tensor.shape[axis]) for other, size in enumerate(source.shape)
     )
@@ -81,7 +81,7 @@ def per_channel(tensor: Tensor, axis: int) -> Tensor | None:
 def layer_from(product: Node) -> Layer:
     result = product.output
     if (reader := only_reader(result)) and reader.operator.kind == "add":
-        for x, other in either_way(reader.inputs):
+        for x, other in both_orders(reader.inputs):
             if x is result and (bias := per_channel(other, channel_axis(product))):
                 return Layer(product, bias, reader.output)
     return Layer(product, None, result)
@@ -89,7 +89,7 @@ def layer_from(product: Node) -> Layer:
 
 def _layer_ending_in(tensor: Tensor) -> Layer | None:
     """The layer that gives the tensor, if nothing else reads any part of it."""
-    if only_reader(tensor) and is_wide_float(tensor):
+    if only_reader(tensor) and is_compute_float(tensor):
         for x in (tensor, *operands(tensor, "add")):
             if x.node and has_own_weights(x.node):
                 layer = Layer(x.node, None, x) if x is tensor else layer_from(x.node)
@@ -104,22 +104,22 @@ def _is_within(vector: Tensor, limit: float) -> bool:
 
 @rule("subtract")
 def add_negated_constant(node: Node) -> Replacement:
-    x, constant = node.inputs[0], compact(node.inputs[1])
+    x, constant = node.inputs[0], unbroadcast(node.inputs[1])
     is_vector = sum(size != 1 for size in constant.shape) <= 1
-    if not is_wide_float(x) or x.is_constant or not constant.is_constant or not is_vector:
+    if not is_compute_float(x) or x.is_constant or not constant.is_constant or not is_vector:
         return None
     return ops.add(x, ops.broadcast_to(ops.elementwise("negate", constant), x.shape))
 
 
 @rule("multiply", "divide")
-def fold_scale_into_layer_in_front(node: Node) -> Replacement:
+def fold_scale_into_producer(node: Node) -> Replacement:
     is_division = node.operator.kind == "divide"
-    for x, other in [node.inputs] if is_division else either_way(node.inputs):
-        if not compact(other).is_constant or not (layer := _layer_ending_in(x)):
+    for x, other in [node.inputs] if is_division else both_orders(node.inputs):
+        if not unbroadcast(other).is_constant or not (layer := _layer_ending_in(x)):
             continue
         if scale := per_channel(other, channel_axis(layer.product)):
             scale = ops.divide(1, scale) if is_division else scale
-            if not _is_within(scale, _LARGEST_SCALE):
+            if not _is_within(scale, _MAX_SCALE):
                 return None
             axis = 1 if isinstance(layer.product.operator, ops.MatMul) else 0
             weights = ops.multiply(layer.weights, ops.along(scale, axis, layer.weights.rank))
@@ -130,10 +130,10 @@ def fold_scale_into_layer_in_front(node: Node) -> Replacement:
 
 @rule("add")
 def fold_shift_into_bias(node: Node) -> Replacement:
-    for x, other in either_way(node.inputs):
-        if compact(other).is_constant and (layer := _layer_ending_in(x)) and layer.bias:
+    for x, other in both_orders(node.inputs):
+        if unbroadcast(other).is_constant and (layer := _layer_ending_in(x)) and layer.bias:
             shift = per_channel(other, channel_axis(layer.product))
-            if shift and _is_within(shift, _LARGEST_SHIFT):
+            if shift and _is_within(shift, _MAX_SHIFT):
                 return ops.add(layer.product.output, ops.add(layer.bias, shift))
     return None
 
@@ -141,37 +141,44 @@ def fold_shift_into_bias(node: Node) -> Replacement:
 @rule("multiply")
 def merge_scales(node: Node) -> Replacement:
     outer = split_scale(node.output)
-    if not outer or not only_reader(outer[0]) or not is_wide_float(node.output) or not (inner := split_scale(outer[0])):
+    if (
+        not outer
+        or not only_reader(outer[0])
+        or not is_compute_float(node.output)
+        or not (inner := split_scale(outer[0]))
+    ):
         return None
     is_moderate = all(2**-16 < abs(scale) < 2**16 for scale in (inner[1], outer[1]))
-    return ops.multiply(inner[0], inner[1] * outer[1]) if is_moderate and not needs_last_bit(node.output) else None
+    return (
+        ops.multiply(inner[0], inner[1] * outer[1]) if is_moderate and not is_rounding_sensitive(node.output) else None
+    )
 
 
 @rule(ops.MatMul, ops.Conv)
-def fold_scale_into_layer_behind(node: Node) -> Replacement:
+def fold_scale_into_consumer(node: Node) -> Replacement:
     x, weights = node.inputs
     if not _gains_from_folding(node):
         return None
     source, number = unscaled(x)
-    if source is not x and 1 / _LARGEST_SCALE <= abs(number) <= _LARGEST_SCALE:
+    if source is not x and 1 / _MAX_SCALE <= abs(number) <= _MAX_SCALE:
         return ops.apply(node.operator, source, ops.multiply(weights, number))
-    for source, other in either_way(operands(x, "multiply")):
-        if (scale := per_channel(other, channel_axis(node))) and _is_within(scale, _LARGEST_SCALE):
+    for source, other in both_orders(operands(x, "multiply")):
+        if (scale := per_channel(other, channel_axis(node))) and _is_within(scale, _MAX_SCALE):
             return ops.apply(node.operator, source, ops.multiply(weights, _for_each_weight(node, scale)))
     return None
 
 
 @rule(ops.MatMul, ops.Conv)
-def fold_shift_into_layer_behind(node: Node) -> Replacement:
+def fold_shift_into_consumer(node: Node) -> Replacement:
     """The layer must have no padding, whose zeros would be shifted too."""
     (x, weights), axis = node.inputs, channel_axis(node)
     windows = node.operator.windows if isinstance(node.operator, ops.Conv) else ()
     if not operands(x, "add") or any((w.before, w.after) != (0, 0) for w in windows) or not _gains_from_folding(node):
         return None
-    for source, other in either_way(operands(x, "add")):
-        if (shift := per_channel(other, axis)) and _is_within(shift, _LARGEST_MOVED_SHIFT):
+    for source, other in both_orders(operands(x, "add")):
+        if (shift := per_channel(other, axis)) and _is_within(shift, _MAX_MOVED_SHIFT):
             patch = (1, x.shape[1], *(w.span for w in windows)) if windows else (*shift.shape[:-1], x.shape[-1])
-            bias = ops.apply(node.operator, spread(shift, patch), weights)
+            bias = ops.apply(node.operator, rebroadcast(shift, patch), weights)
             return ops.add(ops.apply(node.operator, source, weights), bias)
     return None
 
@@ -179,7 +186,7 @@ def fold_shift_into_layer_behind(node: Node) -> Replacement:
 def _gains_from_folding(node: Node) -> bool:
     """A norm or a layer applies its own scale and shift for nothing. New weights would only slow compiling."""
     x = node.inputs[0]
-    if not only_reader(x) or not is_wide_float(x) or not has_own_weights(node) or 0 in node.inputs[1].shape:
+    if not only_reader(x) or not is_compute_float(x) or not has_own_weights(node) or 0 in node.inputs[1].shape:
         return False
     sources = (y for z in operands(x, "add") or [x] for y in (z, *operands(z, "multiply")))
     return not any(isinstance(y.operator, ops.Normalize | ops.MatMul | ops.Conv) and not y.is_constant for y in sources)
@@ -199,9 +206,9 @@ def _for_each_weight(product: Node, vector: Tensor) -> Tensor:
 
 RULES = (
     add_negated_constant,
-    fold_scale_into_layer_in_front,
+    fold_scale_into_producer,
     fold_shift_into_bias,
     merge_scales,
-    fold_scale_into_layer_behind,
-    fold_shift_into_layer_behind,
+    fold_scale_into_consumer,
+    fold_shift_into_consumer,
 )

@@ -1,4 +1,4 @@
-"""Makes whatever goes wrong in a converter an error that names the node."""
+"""Error context: whatever goes wrong in a converter becomes an error that names the node."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ PREFIX = "Node '"
 
 
 @contextmanager
-def blaming(node: SourceNode, inputs: Sequence[Any]) -> Iterator[None]:
+def naming_node(node: SourceNode, inputs: Sequence[Any]) -> Iterator[None]:
     try:
         yield
     except (NeedsValues, MemoryError, RecursionError):
         raise
     except (ModelError, UnsupportedError, InputError) as error:
-        if isinstance(error, DynamicSizeError) and (axes := node.scope.model.axes_behind(*error.sizes)):
+        if isinstance(error, DynamicSizeError) and (axes := node.scope.context.axes_behind(*error.sizes)):
             raise NeedsValues(axes=axes) from None
         if str(error).startswith(PREFIX) or node.scope.is_builtin:
             raise

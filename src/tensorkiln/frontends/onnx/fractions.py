@@ -1,4 +1,4 @@
-"""Exporters spell `ceil(length / 2)` in floats. Where floats and whole numbers agree, it stays a symbolic size."""
+"""Symbolic rounding of float shape arithmetic: `ceil(length / 2)` stays a size wherever floats would agree."""
 
 from __future__ import annotations
 
@@ -13,24 +13,24 @@ from tensorkiln.dtypes import DType
 from tensorkiln.graph import Tensor
 from tensorkiln.sizes import Size
 
-_MOST_ELEMENTS = 16
-_MOST_STEPS = 8
+_MAX_ELEMENTS = 16
+_MAX_STEPS = 8
 #: Constants with longer numerators or denominators, such as 0.1, round when they are multiplied.
-_LONGEST = 4096
+_MAX_TERM = 4096
 
 
 class Ratio(NamedTuple):
-    above: Size
-    below: int = 1
+    numerator: Size
+    denominator: int = 1
 
     @property
     def is_exact(self) -> bool:
         """Whether a float holds it unrounded."""
-        return self.below.bit_count() == 1
+        return self.denominator.bit_count() == 1
 
 
 def floor(ratio: Ratio) -> Size:
-    return ratio.above // ratio.below
+    return ratio.numerator // ratio.denominator
 
 
 def ceil(ratio: Ratio) -> Size:
@@ -38,26 +38,26 @@ def ceil(ratio: Ratio) -> Size:
 
 
 def truncate(ratio: Ratio) -> Size:
-    return sizes.select(sizes.less(ratio.above, 0), ceil(ratio), floor(ratio))
+    return sizes.select(sizes.less(ratio.numerator, 0), ceil(ratio), floor(ratio))
 
 
 def rounded_sizes(x: Tensor, rounding: Callable[[Ratio], Size], dtype: DType) -> Tensor | None:
     """The tensor rounded to whole numbers, if it is plain arithmetic on sizes."""
-    ratios = None if x.is_constant else _ratios_in(x, _MOST_STEPS)
+    ratios = None if x.is_constant else _ratios_in(x, _MAX_STEPS)
     return None if ratios is None else ops.from_sizes(map(rounding, ratios), x.shape, dtype)
 
 
 def _ratios_in(x: Tensor, steps: int) -> Sequence[Ratio] | None:
     if not x.node or not steps or not x.dtype.is_float or x.dtype.is_narrow:
         return None
-    if not isinstance(x.count, int) or x.count > _MOST_ELEMENTS:
+    if not isinstance(x.count, int) or x.count > _MAX_ELEMENTS:
         return None
     if (whole := ops.sizes_in(x)) is not None:
         return [Ratio(size) for size in whole.flat]
     if x.is_constant:
         array = ops.value_of(x)
         numbers = [Fraction(float(number)) for number in array.flat] if np.isfinite(array).all() else []
-        is_short = numbers and all(max(abs(n.numerator), n.denominator) <= _LONGEST for n in numbers)
+        is_short = numbers and all(max(abs(n.numerator), n.denominator) <= _MAX_TERM for n in numbers)
         return [Ratio(n.numerator, n.denominator) for n in numbers] if is_short else None
 
     operator = x.node.operator
@@ -75,10 +75,13 @@ def _ratios_in(x: Tensor, steps: int) -> Sequence[Ratio] | None:
 
 def _combine(operation: str, a: Ratio, b: Ratio) -> Ratio | None:
     """One rounded division cannot cross a whole number, but what is computed from it may."""
-    if operation in ("add", "subtract") and ((a.is_exact and b.is_exact) or 1 in (a.below, b.below)):
-        return Ratio(a.above * b.below + b.above * a.below * (1 if operation == "add" else -1), a.below * b.below)
+    if operation in ("add", "subtract") and ((a.is_exact and b.is_exact) or 1 in (a.denominator, b.denominator)):
+        return Ratio(
+            a.numerator * b.denominator + b.numerator * a.denominator * (1 if operation == "add" else -1),
+            a.denominator * b.denominator,
+        )
     if operation == "multiply" and a.is_exact and b.is_exact:
-        return Ratio(a.above * b.above, a.below * b.below)
-    if operation == "divide" and a.is_exact and b.is_exact and isinstance(b.above, int) and b.above:
-        return Ratio(a.above * b.below * (1 if b.above > 0 else -1), a.below * abs(b.above))
+        return Ratio(a.numerator * b.numerator, a.denominator * b.denominator)
+    if operation == "divide" and a.is_exact and b.is_exact and isinstance(b.numerator, int) and b.numerator:
+        return Ratio(a.numerator * b.denominator * (1 if b.numerator > 0 else -1), a.denominator * abs(b.numerator))
     return None

@@ -1,4 +1,4 @@
-"""Operators that are defined by other operators: a file's own functions, and the bodies in ONNX's schemas."""
+"""ONNX functions: a file's local ones, and the function bodies in ONNX's operator schemas."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.file.protos import FunctionProto, ModelProto, NodeProto, TypeProto
 from tensorkiln.frontends.onnx.file.tensors import element_type_of
-from tensorkiln.frontends.onnx.graph_utils import DEEPEST_NESTING, bodies_of, domain_of, name_of, sorted_nodes
+from tensorkiln.frontends.onnx.graph_utils import MAX_NESTING, bodies_of, domain_of, name_of, sorted_nodes
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
 from tensorkiln.frontends.onnx.registry import converters, refuse_attributes
 from tensorkiln.graph import Tensor
 
 #: Functions that call functions can make a small file stand for any number of nodes.
-MOST_NODES = 1_000_000
+MAX_NODES = 1_000_000
 
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
@@ -62,8 +62,8 @@ class Functions:
         sizes: dict[tuple[str, str, str], int | None] = {}
 
         def visit(nodes: Iterable[NodeProto], opsets: Mapping[str, int], depth: int) -> int:
-            if depth > DEEPEST_NESTING:
-                raise UnsupportedError(f"the model nests bodies and functions past the limit of {DEEPEST_NESTING}.")
+            if depth > MAX_NESTING:
+                raise UnsupportedError(f"the model nests bodies and functions past the limit of {MAX_NESTING}.")
             count = 0
             for node in nodes:
                 domain, key = domain_of(node), (node.domain, node.op_type, node.overload)
@@ -92,9 +92,9 @@ class Functions:
                 for operator, times in sorted(uses.items())
             )
             raise UnsupportedError(f"the model uses operators that Tensorkiln does not support:{listed}")
-        if count > MOST_NODES:
+        if count > MAX_NODES:
             raise UnsupportedError(
-                f"the model has {count:,} nodes with its functions inlined. The limit is {MOST_NODES:,}."
+                f"the model has {count:,} nodes with its functions inlined. The limit is {MAX_NODES:,}."
             )
 
 

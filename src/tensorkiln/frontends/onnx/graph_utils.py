@@ -1,4 +1,4 @@
-"""What can be told of a file's graphs without translating them: their order, and the operators that they use."""
+"""Utilities on ONNX's graph protos: names, subgraphs, free variables and topological order."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorkiln.frontends.onnx.file.protos import AttributeProto, GraphProto, No
 from tensorkiln.frontends.onnx.node import as_text
 
 #: Of bodies and function calls together.
-DEEPEST_NESTING = 32
+MAX_NESTING = 32
 
 
 def name_of(node: NodeProto) -> str:
@@ -42,32 +42,32 @@ def sorted_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str], given: Cont
     """The nodes that the outputs need, each after those that it reads, and otherwise in the file's order."""
     nodes = list(nodes)
     makers: dict[str, int] = {}
-    for place, node in enumerate(nodes):
+    for index, node in enumerate(nodes):
         for name in filter(None, node.output):
             if name in makers or name in given:
                 raise ModelError(f"Node '{name_of(node)}' gives '{as_text(name)}', a name that is already taken.")
-            makers[name] = place
+            makers[name] = index
 
     needs: dict[int, list[int]] = {}
     waiting = [makers[name] for name in outputs if name in makers]
     while waiting:
-        if (place := waiting.pop()) not in needs:
-            needs[place] = [makers[name] for name in names_read_by(nodes[place]) if name in makers]
-            waiting += needs[place]
+        if (index := waiting.pop()) not in needs:
+            needs[index] = [makers[name] for name in names_read_by(nodes[index]) if name in makers]
+            waiting += needs[index]
 
     done: dict[int, None] = {}
     for root in sorted(needs):
         path = {} if root in done else {root: iter(needs[root])}
         while path:
-            place = next(reversed(path))
-            needed = next((other for other in path[place] if other not in done), None)
+            index = next(reversed(path))
+            needed = next((other for other in path[index] if other not in done), None)
             if needed is None:
                 done[path.popitem()[0]] = None
             elif needed in path:
                 raise _cycle([nodes[other] for other in list(path)[list(path).index(needed) :]])
             else:
                 path[needed] = iter(needs[needed])
-    return [nodes[place] for place in done]
+    return [nodes[index] for index in done]
 
 
 def _cycle(nodes: Sequence[NodeProto]) -> ModelError:

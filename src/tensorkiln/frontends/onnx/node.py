@@ -1,4 +1,7 @@
-"""A node of the file, as converters see it."""
+"""An ONNX node as converters see it: attributes, axes, and sizes.
+
+Many operators take their sizes and axes from an attribute in old opsets, and from an input in new ones.
+"""
 
 from __future__ import annotations
 
@@ -96,7 +99,7 @@ class SourceNode:
         return dtype_of(self.integer(name)) if self.has(name) or default is _REQUIRED else default
 
     def array(self, name: str) -> Array:
-        return self.scope.model.storage.array(self.attribute(name, AttributeProto.TENSOR))
+        return self.scope.context.storage.array(self.attribute(name, AttributeProto.TENSOR))
 
     def graph(self, name: str) -> GraphProto:
         graph: GraphProto = self.attribute(name, AttributeProto.GRAPH)
@@ -109,7 +112,7 @@ class SourceNode:
     def known(self, x: Tensor) -> Array:
         """The value of an input that decides the graph's structure. Raises `NeedsValues` if it comes from the user."""
         if not x.is_constant:
-            self.scope.model.demand_value(x)
+            self.scope.context.specialize_on_value(x)
         return ops.value_of(x)
 
     def known_integers(self, x: Tensor) -> list[int]:
@@ -119,7 +122,7 @@ class SourceNode:
 
     def run_graph(self, graph: GraphProto, inputs: Sequence[Any]) -> list[Any]:
         """Translate one of the node's bodies into the graph that is being built, any number of times."""
-        self.scope.model.paths.count_body()
+        self.scope.context.control.count_body()
         return self.scope.nested().run_graph(graph, inputs)
 
 
@@ -147,7 +150,7 @@ def require_rank(x: Tensor, what: str, *ranks: int) -> None:
 
 
 #: Far beyond any axis, and yet so small that the sum of a few such numbers cannot overflow.
-_FAR = 2**40
+_SIZE_BOUND = 2**40
 
 
 def sizes_from(node: SourceNode, name: str, given: Tensor | None) -> list[Size] | None:
@@ -156,7 +159,7 @@ def sizes_from(node: SourceNode, name: str, given: Tensor | None) -> list[Size] 
         return list(node.integers(name)) if node.has(name) else None
     if not given.dtype.is_integer and ops.sizes_in(given) is None:
         raise ModelError(f"needs integers for '{name}', but got {given.type}")
-    return [_tamed(size) for size in ops.as_sizes(given)]
+    return [_clamped(size) for size in ops.as_sizes(given)]
 
 
 def required_sizes(node: SourceNode, name: str, given: Tensor | None) -> list[Size]:
@@ -180,5 +183,5 @@ def as_scalar(x: Tensor, what: str) -> Tensor:
     return ops.reshape(x, [])
 
 
-def _tamed(size: Size) -> Size:
-    return sizes.clamp(size, -_FAR, _FAR) if isinstance(size, int) or is_from_data(size) else size
+def _clamped(size: Size) -> Size:
+    return sizes.clamp(size, -_SIZE_BOUND, _SIZE_BOUND) if isinstance(size, int) or is_from_data(size) else size

@@ -9,7 +9,7 @@ node against the signature. Several outputs are returned as a tuple or a list, i
 ask for may be None. The message of an error continues the words "Node 'name' (Type) ".
 
 A node is refused if it has an attribute that the function did not read, or an optional input that it did not use.
-`harmless=` names those that cannot change the result whenever the function passes over them.
+`ignorable=` names those that cannot change the result whenever the function leaves them unread.
 
 `python -m tests.onnx.node_suite [--interpreter] [PATTERN...]` runs ONNX's own cases for an operator.
 """
@@ -42,8 +42,8 @@ class Converter:
     takes_any_value: bool
     #: What it refuses, as a sentence for the page of operators.
     limits: str
-    #: The attributes, and the parameters for optional inputs, that it may pass over.
-    harmless: frozenset[str]
+    #: The attributes, and the parameters for optional inputs, that it may leave unread.
+    ignorable: frozenset[str]
 
     @cached_property
     def inputs(self) -> list[inspect.Parameter]:
@@ -55,7 +55,7 @@ _converters: dict[tuple[str, str], Converter] = {}
 
 
 def converter(
-    *op_types: str, domain: str = "", takes_any_value: bool = False, limits: str = "", harmless: Iterable[str] = ()
+    *op_types: str, domain: str = "", takes_any_value: bool = False, limits: str = "", ignorable: Iterable[str] = ()
 ) -> Callable[[Function], Function]:
     """Register a function for these operators, in every opset. It finds the model's in `node.opset`."""
 
@@ -64,7 +64,7 @@ def converter(
             # A module runs a second time if Ctrl-C has cut its import short.
             earlier = _converters.get((domain, op_type))
             assert not earlier or earlier.function.__code__ == function.__code__, f"{op_type} has two converters"
-            _converters[domain, op_type] = Converter(function, takes_any_value, limits, frozenset(harmless))
+            _converters[domain, op_type] = Converter(function, takes_any_value, limits, frozenset(ignorable))
         return function
 
     return register
@@ -87,16 +87,16 @@ _PRIVATE = "__"
 def convert(converter: Converter, node: SourceNode, inputs: Sequence[Any]) -> Sequence[Any]:
     """The converter's results, if it has taken the whole node into account."""
     optional = [
-        (place, parameter.name, x, len(x.uses))
-        for place, (parameter, x) in enumerate(zip(converter.inputs, inputs, strict=False))
-        if isinstance(x, Tensor) and "None" in str(parameter.annotation) and parameter.name not in converter.harmless
+        (index, parameter.name, x, len(x.uses))
+        for index, (parameter, x) in enumerate(zip(converter.inputs, inputs, strict=False))
+        if isinstance(x, Tensor) and "None" in str(parameter.annotation) and parameter.name not in converter.ignorable
     ]
     results = converter.function(node, *inputs)
     results = results if isinstance(results, tuple | list) else [results]
-    refuse_attributes(node, node.attributes.keys() - node.read_attributes - converter.harmless)
-    for place, name, x, uses in optional:
+    refuse_attributes(node, node.attributes.keys() - node.read_attributes - converter.ignorable)
+    for index, name, x, uses in optional:
         if len(x.uses) == uses and x not in results and not _may_be_read_when_compiling(x):
-            raise UnsupportedError(f"has an input number {place} ({name}), which would be ignored")
+            raise UnsupportedError(f"has an input number {index} ({name}), which would be ignored")
     return results
 
 

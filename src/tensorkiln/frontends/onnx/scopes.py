@@ -1,4 +1,4 @@
-"""Translates graphs and functions node by node, and keeps track of what each name means."""
+"""Translation of graphs and functions node by node, with a lexical scope of names for each."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from typing import Any, NoReturn
 
 from tensorkiln import ops
 from tensorkiln.errors import DynamicSizeError, ModelError, NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.blame import blaming
-from tensorkiln.frontends.onnx.control.branches import Fork, Paths
+from tensorkiln.frontends.onnx.blame import naming_node
+from tensorkiln.frontends.onnx.control.branches import ControlContext, PendingIf
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.file.tensors import Storage, check_made_constant
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
-from tensorkiln.frontends.onnx.graph_utils import DEEPEST_NESTING, domain_of, name_of, sorted_nodes
+from tensorkiln.frontends.onnx.graph_utils import MAX_NESTING, domain_of, name_of, sorted_nodes
 from tensorkiln.frontends.onnx.node import SourceNode, as_text
 from tensorkiln.frontends.onnx.registry import Converter, convert, converters
 from tensorkiln.graph import Tensor, building, current_graph
-from tensorkiln.ops.control.builders import Changes
+from tensorkiln.ops.control.builders import LoopVariance
 from tensorkiln.sizes import Size, Symbol, differs, guess, symbols_of
 
 
@@ -37,9 +37,9 @@ class Model:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     #: For each dynamic size of those inputs, whether its guess comes from an example.
     has_example: dict[Symbol, bool] = field(default_factory=dict)
-    paths: Paths = field(default_factory=Paths)
+    control: ControlContext = field(default_factory=ControlContext)
     #: What has been learnt of each loop, by its node's name and its role there.
-    loop_changes: dict[tuple[str, str], Changes] = field(default_factory=dict)
+    loop_variance: dict[tuple[str, str], LoopVariance] = field(default_factory=dict)
 
     def is_one(self, size: Size) -> bool:
         """For a rank that depends on it. The answer follows the examples, and the caller checks it at run time."""
@@ -60,7 +60,7 @@ class Model:
         symbols = symbols_of(*sizes)
         return sorted(axes[symbol] for symbol in symbols) if symbols <= axes.keys() else []
 
-    def demand_value(self, x: Tensor) -> NoReturn:
+    def specialize_on_value(self, x: Tensor) -> NoReturn:
         """Say which inputs must be fixed for the tensor to be a constant, or that none would do."""
         names: dict[str, None] = {}
         waiting, seen = [x], {x}
@@ -85,7 +85,7 @@ class Model:
 class Scope:
     """The names of one graph or function. A value is a `Tensor`, or whatever a converter has made, like a sequence."""
 
-    model: Model
+    context: Model
     opsets: Mapping[str, int]
     values: dict[str, Any] = field(default_factory=dict)
     parent: Scope | None = None
@@ -111,7 +111,7 @@ class Scope:
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor) and not self.is_builtin:
             qualified = self._qualified(as_text(name))
-            value.name, self.model.tensors[qualified] = value.name or qualified, value
+            value.name, self.context.tensors[qualified] = value.name or qualified, value
         self.values[name] = value
 
     def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
@@ -121,7 +121,7 @@ class Scope:
 
     def run_graph(self, graph: GraphProto, inputs: Sequence[Any], fed: Collection[str] = ()) -> list[Any]:
         """The inputs are those that no initialiser gives and then those in `fed`, or else all that the graph lists."""
-        weights = self.model.storage.weights_of(graph)
+        weights = self.context.storage.weights_of(graph)
         names = [declared.name for declared in graph.input]
         if fed or len(names) != len(inputs):
             names = [name for name in names if name not in weights] + [name for name in names if name in fed]
@@ -136,17 +136,17 @@ class Scope:
         return self._run_nodes(graph.node, [declared.name for declared in graph.output])
 
     def _run_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Any]:
-        if self.depth > DEEPEST_NESTING:
-            raise UnsupportedError(f"nests bodies and functions more than {DEEPEST_NESTING} deep, which is the limit")
+        if self.depth > MAX_NESTING:
+            raise UnsupportedError(f"nests bodies and functions more than {MAX_NESTING} deep, which is the limit")
         return self._run_in_order(sorted_nodes(nodes, outputs, self.values), outputs)
 
     def _run_in_order(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Any]:
         for done, proto in enumerate(nodes, 1):
             with self._entering(proto) as (node, inputs):
                 results = self._translate(node, inputs)
-                if results and isinstance(fork := results[0], Fork):
+                if results and isinstance(pending := results[0], PendingIf):
                     rest = partial(self._resume, proto, nodes[done:], outputs)
-                    return list(fork.follow(rest, [self.ranks.get(name) for name in outputs]))
+                    return list(pending.duplicate_tail(rest, [self.ranks.get(name) for name in outputs]))
                 self._name(proto, results)
         for name in outputs:
             if name not in self.values and self.parent is None:
@@ -161,25 +161,25 @@ class Scope:
         return scope._run_in_order(rest, outputs)
 
     def _name(self, proto: NodeProto, results: Sequence[Any]) -> None:
-        for place, name in enumerate(proto.output):
-            if name and (place >= len(results) or results[place] is None):
-                raise ModelError(f"has no output number {place}, but the file calls it '{as_text(name)}'")
+        for index, name in enumerate(proto.output):
+            if name and (index >= len(results) or results[index] is None):
+                raise ModelError(f"has no output number {index}, but the file calls it '{as_text(name)}'")
             if name:
-                self[name] = results[place]
+                self[name] = results[index]
 
     @contextmanager
     def _entering(self, proto: NodeProto) -> Iterator[tuple[SourceNode, list[Any]]]:
         name = self.caller if self.is_builtin else self._qualified(name_of(proto))
         node = SourceNode(proto, name, self.opsets.get(domain_of(proto), 1), self)
         inputs: list[Any] = []
-        with blaming(node, inputs), building(current_graph(), (name,)):
+        with naming_node(node, inputs), building(current_graph(), (name,)):
             inputs += (self[name] if name else None for name in proto.input)
             while inputs and inputs[-1] is None:
                 inputs.pop()
             yield node, inputs
 
     def _translate(self, node: SourceNode, inputs: list[Any]) -> Sequence[Any]:
-        functions = self.model.functions
+        functions = self.context.functions
         if (function := functions.local(node.proto)) is not None:
             return self._call(function, node, inputs, is_builtin=False)
         if (converter := converters().get((domain_of(node.proto), node.op_type))) is None:
@@ -193,7 +193,7 @@ class Scope:
         if len(inputs) > len(function.input):
             raise ModelError(f"gives {len(inputs)} inputs to a function that takes {len(function.input)}")
         scope = Scope(
-            self.model,
+            self.context,
             {**self.opsets, **opsets_of(function)},
             dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)),
             depth=self.depth + 1,
@@ -201,12 +201,12 @@ class Scope:
             caller=node.name,
             is_builtin=is_builtin,
         )
-        wanted = {place: name for place, name in enumerate(function.output) if node.wants(place)}
+        wanted = {index: name for index, name in enumerate(function.output) if node.wants(index)}
         results = dict(zip(wanted, scope._run_nodes(function.node, list(wanted.values())), strict=True))
         for result in results.values():
             if isinstance(result, Tensor) and result.name.startswith(f"{node.name}/") and result not in inputs:
                 result.name = ""
-        return [results.get(place) for place in range(len(function.output))]
+        return [results.get(index) for index in range(len(function.output))]
 
     def _qualified(self, name: str) -> str:
         return f"{self.caller}/{name}" if self.caller else name
@@ -224,11 +224,11 @@ def _check_inputs(converter: Converter, inputs: Sequence[Any]) -> None:
     named = [parameter for parameter in converter.inputs if parameter.kind is not parameter.VAR_POSITIONAL]
     if len(inputs) > len(named) == len(converter.inputs):
         raise ModelError(f"takes at most {len(named)} inputs, but got {len(inputs)}")
-    for place, parameter in enumerate(named):
-        is_lacking = place >= len(inputs) or (inputs[place] is None and "None" not in str(parameter.annotation))
+    for index, parameter in enumerate(named):
+        is_lacking = index >= len(inputs) or (inputs[index] is None and "None" not in str(parameter.annotation))
         if is_lacking and parameter.default is parameter.empty:
-            raise ModelError(f"lacks its input number {place} ({parameter.name})")
+            raise ModelError(f"lacks its input number {index} ({parameter.name})")
     if not converter.takes_any_value:
-        for place, value in enumerate(inputs):
+        for index, value in enumerate(inputs):
             if value is not None and not isinstance(value, Tensor):
-                raise ModelError(f"needs a tensor as its input number {place}, but got a sequence or an optional")
+                raise ModelError(f"needs a tensor as its input number {index}, but got a sequence or an optional")

@@ -1,7 +1,7 @@
-"""Graphs inside operators: building them, closing them, and copying them.
+"""Subgraphs of `If` and `Loop`: construction, closure conversion and cloning.
 
-A body is built open: its nodes read the tensors around it directly, so all that is known of those stays known.
-Closing it turns each such tensor into an input of the body, or into a copy if it is a constant.
+A body is built open: its nodes read the enclosing graph's tensors directly, so all that is known of those stays known.
+Closing it turns each free tensor into a capture, which is an input of the body, or into a copy if it is a constant.
 """
 
 from __future__ import annotations
@@ -37,19 +37,19 @@ def discard(body: Graph) -> None:
 
 
 def splice(body: Graph) -> None:
-    """Make an open body's nodes a part of the graph that is being built."""
+    """Inline an open body into the graph that is being built."""
     current_graph().nodes += body.nodes
     body.nodes = []
 
 
 def close(*bodies: Graph) -> list[Tensor]:
-    """The tensors from outside that any of the bodies needs. Each body gets a further input for every one."""
+    """The captures: the free tensors of any of the bodies. Each body gets a further input for every one."""
     for body in bodies:
         copies: dict[Tensor, Tensor] = {}
-        for tensor in _outsiders(body):
-            if needs_no_input(tensor):
+        for tensor in _free_tensors(body):
+            if is_rematerializable(tensor):
                 _redirect(body, tensor, copy_into(body, tensor, copies))
-    captures = list(dict.fromkeys(tensor for body in bodies for tensor in _outsiders(body)))
+    captures = list(dict.fromkeys(tensor for body in bodies for tensor in _free_tensors(body)))
     for body in bodies:
         for tensor in captures:
             body.inputs.append(Tensor(tensor.type, name=tensor.name))
@@ -61,14 +61,14 @@ def close(*bodies: Graph) -> list[Tensor]:
 def drop_unused_inputs(bodies: Sequence[Graph], captures: Sequence[Tensor]) -> list[Tensor]:
     """The captures that some body reads. They are the last inputs of each, which loses those for the others."""
     first = len(bodies[0].inputs) - len(captures)
-    used = [place for place in range(len(captures)) if any(body.inputs[first + place].uses for body in bodies)]
+    used = [index for index in range(len(captures)) if any(body.inputs[first + index].uses for body in bodies)]
     for body in bodies:
-        body.inputs[first:] = [body.inputs[first + place] for place in used]
-    return [captures[place] for place in used]
+        body.inputs[first:] = [body.inputs[first + index] for index in used]
+    return [captures[index] for index in used]
 
 
-def needs_no_input(tensor: Tensor) -> bool:
-    """Whether a body had better have its own copy: weights are then still folded and packed, and sizes stay sizes."""
+def is_rematerializable(tensor: Tensor) -> bool:
+    """Whether a body should recompute it, not capture it: weights are then still packed, and sizes stay symbolic."""
     while tensor.node and isinstance(tensor.operator, View):
         tensor = tensor.node.inputs[0]
     return tensor.is_constant or isinstance(tensor.operator, Sizes | Iota)
@@ -95,13 +95,13 @@ def copy_nodes(
         graph.nodes.append(Node(operator, [copies[tensor] for tensor in node.inputs], node.origins))
         for old, new in zip(node.outputs, graph.nodes[-1].outputs, strict=True):
             new.name, new.known = old.name, old.known
-            # A type rule may spell a changed size in its own way, which the tensor's readers would not know.
+            # A type rule may infer another expression for a changed size than the tensor's readers expect.
             with building(graph, node.origins):
-                copies[old] = respelled(new, tuple(map(change, old.shape))) if change else new
+                copies[old] = with_equal_shape(new, tuple(map(change, old.shape))) if change else new
 
 
-def respelled(x: Tensor, shape: Shape) -> Tensor:
-    """The tensor, with sizes that the caller knows to equal its own."""
+def with_equal_shape(x: Tensor, shape: Shape) -> Tensor:
+    """The tensor, retyped with other expressions for its sizes. The caller guarantees that they are equal."""
     return strided_slice(x, (0,) * x.rank, (1,) * x.rank, shape)
 
 
@@ -120,7 +120,7 @@ def defined_in(*bodies: Graph) -> frozenset[Symbol]:
     return frozenset(symbol for body in bodies for node in body.nodes for symbol in node.operator.defines)
 
 
-def _outsiders(body: Graph) -> list[Tensor]:
+def _free_tensors(body: Graph) -> list[Tensor]:
     own = {*body.inputs, *(tensor for node in body.nodes for tensor in node.outputs)}
     return list(dict.fromkeys(x for node in (*body.nodes, body.sink) for x in node.inputs if x not in own))
 
@@ -136,6 +136,6 @@ def _redirect(body: Graph, outer: Tensor, inner: Tensor) -> None:
 def _forget_reads(body: Graph) -> None:
     """Sizes that the body read from a tensor outside it have no value anywhere else."""
     inner = defined_in(body)
-    for tensor in _outsiders(body):
+    for tensor in _free_tensors(body):
         if tensor.read_as and symbols_of(*tensor.read_as) & inner:
             tensor.read_as = None

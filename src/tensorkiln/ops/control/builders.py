@@ -1,4 +1,4 @@
-"""Builders of `If` and `Loop`."""
+"""Builders of `If` and `Loop`: conditions on the host, merged sizes, and induction variables."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tensorkiln.sizes import Size, Symbol, symbols_of
 
 #: Operations whose arithmetic on sizes cannot overflow into a wrong answer, whatever the data.
 _EXACT_TESTS = ("equal", "not", "and", "or", "xor")
-_DEEPEST_TEST = 6
+_MAX_TEST_DEPTH = 6
 
 
 def as_condition(x: Tensor) -> Size:
@@ -31,7 +31,7 @@ def as_condition(x: Tensor) -> Size:
     if x.dtype is not BOOL or (isinstance(x.count, int) and x.count != 1):
         raise ModelError(f"needs a condition of one bool, but got {x.type}")
     require_equal(x.count, 1, "needs a condition of one element, but got {0}")
-    if _tests_inputs(x, _DEEPEST_TEST):
+    if _tests_inputs(x, _MAX_TEST_DEPTH):
         return _as_size(x)
     return _read_flag(x)
 
@@ -83,7 +83,7 @@ def branch(condition: Size, then: Graph, otherwise: Graph, pairs: Sequence[tuple
         return merged[a, b].size
 
     def outside(a: Tensor, b: Tensor) -> Tensor | None:
-        """The result, if it needs no branch. Sizes that a model picks in a branch so stay sizes."""
+        """The result, if it needs no branch. Sizes that a branch selects then stay symbolic."""
         if a is b and a not in own:
             return a
         if a.shape != b.shape or a.dtype.is_float or (first := sizes_in(a)) is None or (second := sizes_in(b)) is None:
@@ -109,139 +109,141 @@ def branch(condition: Size, then: Graph, otherwise: Graph, pairs: Sequence[tuple
     return [result or next(computed) for result in results]
 
 
-#: No loop lives to run more turns than this, and a counter's arithmetic has room to spare in 64 bits.
-MOST_TURNS = 2**48
-_LARGEST_STEP = 2**12
+#: No loop lives to reach this, and below it a counter's arithmetic cannot overflow 64 bits.
+MAX_TRIP_COUNT = 2**48
+_MAX_STRIDE = 2**12
 
 
 Carried = TypeVar("Carried", covariant=True)
 
 
-class Turn(NamedTuple, Generic[Carried]):
-    #: What the next turn gets.
+class Iteration(NamedTuple, Generic[Carried]):
+    #: The loop-carried values for the next iteration.
     following: Sequence[Carried]
-    #: What is stacked.
+    #: One element of each scan output.
     elements: Sequence[Tensor] = ()
-    #: 1 or 0: whether another turn may run.
-    goes_on: Size = 1
+    #: 1 or 0: whether another iteration may run.
+    keep_going: Size = 1
 
 
-#: Builds a turn, given its number and the carried tensors. It may be called several times.
-Step: TypeAlias = Callable[[Size, list[Tensor]], Turn[Tensor]]
+#: Builds an iteration, given its number and the carried tensors. It may be called several times.
+Step: TypeAlias = Callable[[Size, list[Tensor]], Iteration[Tensor]]
 
 
 @dataclass
-class Changes:
-    """How carried tensors, named by their places, were found to change. Kept, it spares nested loops their trials."""
+class LoopVariance:
+    """What is known to vary among the carried tensors, by index. Reusing it saves nested loops their retries."""
 
-    #: The place and the axis of each size that changes.
+    #: The index and the axis of each size that changes.
     axes: set[tuple[int, int]] = field(default_factory=set)
-    #: Integers that do more than count.
+    #: Integer scalars that are not induction variables.
     data: set[int] = field(default_factory=set)
 
 
 def loop(
-    step: Step, initial: Sequence[Tensor], limit: Size | None, condition: Size = 1, changes: Changes | None = None
+    step: Step, initial: Sequence[Tensor], limit: Size | None, condition: Size = 1, variance: LoopVariance | None = None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The carried tensors after the last turn, and the stacked elements. `condition` is 1 if a first turn may run.
+    """The loop-carried tensors after the last iteration, and the scan outputs. `condition` is 1 if the first may run.
 
-    A turn is built on the hope that no size changes and that each integer scalar is a counter, which the host program
-    keeps with no dispatch. It is built again until what it hoped for is true.
+    The body is built speculatively: no size varies, and each integer scalar is an induction variable, which the host
+    program keeps with no dispatch. It is rebuilt with fewer assumptions until all of them hold.
     """
     if limit == 1 and condition == 1:
         only = step(0, list(initial))
         return list(only.following), [unsqueeze(element, 0) for element in only.elements]
-    changes = changes or Changes()
-    while not (trial := _Trial(step, initial, limit, changes)).confirms(changes):
-        discard(trial.body)
-    return trial.finish(limit, condition)
+    variance = variance or LoopVariance()
+    while not (attempt := _Speculation(step, initial, limit, variance)).holds(variance):
+        discard(attempt.body)
+    return attempt.finish(limit, condition)
 
 
-class _Trial:
-    def __init__(self, step: Step, initial: Sequence[Tensor], limit: Size | None, changes: Changes) -> None:
+class _Speculation:
+    def __init__(self, step: Step, initial: Sequence[Tensor], limit: Size | None, variance: LoopVariance) -> None:
         self.initial = initial
-        self.iteration = Symbol("iteration", below=MOST_TURNS if limit is None else limit, guess=0)
+        self.iteration = Symbol("iteration", below=MAX_TRIP_COUNT if limit is None else limit, guess=0)
         self.counters = {
-            place: _carried("counter", start, lowest=-(2**62), below=2**62)
-            for place, x in enumerate(initial)
-            if place not in changes.data and (start := _as_counter(x)) is not None
+            index: _carried("counter", start, lowest=-(2**62), below=2**62)
+            for index, x in enumerate(initial)
+            if index not in variance.data and (start := _as_counter(x)) is not None
         }
         self.axes = {
-            (place, axis): _carried("carried", size)
-            for place, x in enumerate(initial)
+            (index, axis): _carried("carried", size)
+            for index, x in enumerate(initial)
             for axis, size in enumerate(x.shape)
-            if (place, axis) in changes.axes
+            if (index, axis) in variance.axes
         }
-        self.places = [place for place in range(len(initial)) if place not in self.counters]
-        self.body = Graph(Tensor(self._type(place, "current")) for place in self.places)
+        self.tensor_indices = [index for index in range(len(initial)) if index not in self.counters]
+        self.body = Graph(Tensor(self._type(index, "current")) for index in self.tensor_indices)
         with drafting(self.body):
-            self.turn = step(self.iteration.size, self._state(self.body.inputs, "current"))
+            self.result = step(self.iteration.size, self._state(self.body.inputs, "current"))
 
-    def confirms(self, changes: Changes) -> bool:
-        """Whether the turn keeps to the changes. If not, they grow."""
-        before = len(changes.axes), len(changes.data)
-        for place, (first, following) in enumerate(zip(self.initial, self.turn.following, strict=True)):
+    def holds(self, variance: LoopVariance) -> bool:
+        """Whether the body varies no more than was assumed. If it does, `variance` grows."""
+        before = len(variance.axes), len(variance.data)
+        for index, (first, following) in enumerate(zip(self.initial, self.result.following, strict=True)):
             if first.dtype is not following.dtype:
                 raise ModelError(f"carries a tensor that starts as {first.type} and then becomes {following.type}")
             if first.rank != following.rank:
                 raise UnsupportedError(f"carries a tensor whose rank changes, from {first.rank} to {following.rank}")
-            changes.axes.update((place, axis) for axis, size in enumerate(first.shape) if size != following.shape[axis])
-            if place in self.counters:
+            variance.axes.update(
+                (index, axis) for axis, size in enumerate(first.shape) if size != following.shape[axis]
+            )
+            if index in self.counters:
                 value = _as_counter(following)
-                stride = None if value is None else value - self.counters[place].current.size
-                if not isinstance(stride, int) or abs(stride) > (_LARGEST_STEP if first.dtype is INT64 else 1):
-                    changes.data.add(place)
-        return before == (len(changes.axes), len(changes.data))
+                stride = None if value is None else value - self.counters[index].current.size
+                if not isinstance(stride, int) or abs(stride) > (_MAX_STRIDE if first.dtype is INT64 else 1):
+                    variance.data.add(index)
+        return before == (len(variance.axes), len(variance.data))
 
     def finish(self, limit: Size | None, condition: Size) -> tuple[list[Tensor], list[Tensor]]:
-        body, turn = self.body, self.turn
-        carried = [(size, turn.following[place].shape[axis]) for (place, axis), size in self.axes.items()]
-        carried += [(size, _counter_in(turn.following[place])) for place, size in self.counters.items()]
-        turns = Symbol("turns", guess=64 if limit is None else min(sizes.guess(limit), 1024))
+        body, result = self.body, self.result
+        carried = [(size, result.following[index].shape[axis]) for (index, axis), size in self.axes.items()]
+        carried += [(size, _counter_in(result.following[index])) for index, size in self.counters.items()]
+        turns = Symbol("trip_count", guess=64 if limit is None else min(sizes.guess(limit), 1024))
         count = turns.size
-        if turn.goes_on != 1:
-            carried.append((_carried("goes_on", condition, below=2), turn.goes_on))
+        if result.keep_going != 1:
+            carried.append((_carried("keep_going", condition, below=2), result.keep_going))
             condition = carried[-1][0].current.size
         elif limit is not None:
             count = condition * sizes.maximum(limit, 0)
 
         inner = defined_in(body) | {self.iteration, *(size.current for size, _ in carried)}
-        unknown = (size for x in turn.elements for size in x.shape if symbols_of(size) & inner)
+        unknown = (size for x in result.elements for size in x.shape if symbols_of(size) & inner)
         measured = {size: Symbol("measured", guess=sizes.guess(size)) for size in unknown}
         stacks = [
             TensorType(x.dtype, (count, *(measured[size].size if size in measured else size for size in x.shape)))
-            for x in turn.elements
+            for x in result.elements
         ]
-        body.outputs = [*(turn.following[place] for place in self.places), *turn.elements]
+        body.outputs = [*(result.following[index] for index in self.tensor_indices), *result.elements]
         body.exports = [*(following for _, following in carried), *measured]
         captures = close(body)
         operator = Loop(
-            results=(*(self._type(place, "final") for place in self.places), *stacks),
+            results=(*(self._type(index, "final") for index in self.tensor_indices), *stacks),
             limit=limit,
             condition=condition,
             body=body,
-            carried=len(self.places),
+            carried=len(self.tensor_indices),
             carried_sizes=tuple(size for size, _ in carried),
             measured=tuple(measured.values()),
             iteration=self.iteration,
             turns=turns,
         )
-        results = add_node(operator, *(self.initial[place] for place in self.places), *captures).outputs
-        return self._state(results, "final"), results[len(self.places) :]
+        results = add_node(operator, *(self.initial[index] for index in self.tensor_indices), *captures).outputs
+        return self._state(results, "final"), results[len(self.tensor_indices) :]
 
-    def _type(self, place: int, moment: str) -> TensorType:
-        x = self.initial[place]
-        changing = {axis: getattr(size, moment).size for (owner, axis), size in self.axes.items() if owner == place}
+    def _type(self, index: int, moment: str) -> TensorType:
+        x = self.initial[index]
+        changing = {axis: getattr(size, moment).size for (owner, axis), size in self.axes.items() if owner == index}
         return TensorType(x.dtype, tuple(changing.get(axis, size) for axis, size in enumerate(x.shape)))
 
     def _state(self, tensors: Sequence[Tensor], moment: str) -> list[Tensor]:
         """All that is carried, given the part that is not counters."""
         rest = iter(tensors)
         return [
-            from_sizes([getattr(self.counters[place], moment).size], x.shape, x.dtype)
-            if place in self.counters
+            from_sizes([getattr(self.counters[index], moment).size], x.shape, x.dtype)
+            if index in self.counters
             else next(rest)
-            for place, x in enumerate(self.initial)
+            for index, x in enumerate(self.initial)
         ]
 
 

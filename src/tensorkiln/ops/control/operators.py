@@ -1,4 +1,4 @@
-"""`If` and `Loop`. `ops.control.builders` and `ops.control.builders` build them.
+"""The `If` and `Loop` operators, which `ops.control.builders` adds to a graph.
 
 A body gets every tensor as an input, and sees the symbols around it. Its own symbols are gone when it ends: a size
 leaves it through `Graph.exports`, and is known outside by a fresh symbol that the operator defines.
@@ -22,7 +22,7 @@ from tensorkiln.sizes import Size, Symbol
 
 @dataclass(frozen=True)
 class Control(Operator):
-    #: Passes may come to spell a size differently inside a body, so the results' types are stated, not inferred.
+    #: Passes may rewrite a size differently inside a body, so the results' types are stated, not inferred.
     results: tuple[TensorType, ...] = field(repr=False)
 
     def infer(self, *inputs: TensorType) -> Sequence[TensorType]:
@@ -76,8 +76,8 @@ class CarriedSize(NamedTuple):
 class Loop(Control):
     """Runs its body while `iteration` is below the limit and the condition, which may test carried sizes, holds.
 
-    The node's first `carried` inputs are the first turn's, and the body's first `carried` outputs are the next turn's.
-    The other inputs are the same in every turn, and each other output is stacked along a new first axis.
+    The node's first `carried` inputs start the loop-carried tensors, and the body's first `carried` outputs update them.
+    The other inputs are captures. The other outputs are scan outputs, which are stacked along a new first axis.
     The body exports the next value of each carried size, and then a size for each of `measured`.
     """
 
@@ -86,10 +86,10 @@ class Loop(Control):
     body: Graph = field(repr=False)
     carried: int
     carried_sizes: tuple[CarriedSize, ...]
-    #: Sizes of stacked tensors that are known only inside. They must not change, and are 0 if no turn runs.
+    #: Sizes of scan outputs that are known only inside. They must not change, and are 0 if no iteration runs.
     measured: tuple[Symbol, ...]
     iteration: Symbol = field(repr=False)
-    #: How many turns have run.
+    #: How many iterations have run.
     turns: Symbol = field(repr=False)
 
     @property
@@ -102,7 +102,7 @@ class Loop(Control):
 
     @property
     def varying(self) -> frozenset[Symbol]:
-        """The symbols that it gives new values before each turn."""
+        """The symbols that it gives new values before each iteration."""
         return frozenset([self.iteration, *(size.current for size in self.carried_sizes)])
 
     def find_symbols(self) -> frozenset[Symbol]:
@@ -114,9 +114,9 @@ class Loop(Control):
         current = [size.current for size in self.carried_sizes]
         _assign(interpreter, current, [size.initial for size in self.carried_sizes])
         _assign(interpreter, self.measured, [0] * len(self.measured))
-        for turn in count():
-            interpreter.sizes[self.iteration] = interpreter.sizes[self.turns] = turn
-            is_over = self.limit is not None and turn >= interpreter.evaluate(self.limit)
+        for iteration in count():
+            interpreter.sizes[self.iteration] = interpreter.sizes[self.turns] = iteration
+            is_over = self.limit is not None and iteration >= interpreter.evaluate(self.limit)
             if is_over or not interpreter.evaluate(self.condition):
                 break
             results = interpreter.run(self.body, [*state, *captures])

@@ -1,4 +1,4 @@
-"""The two gradients of a convolution."""
+"""Convolution backward: the weight gradient and the input gradient."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add
 from tensorkiln.ops.forms import Map, Operand
 from tensorkiln.ops.nn.conv_pool import Window, slide, window_places, window_sources
-from tensorkiln.ops.nn.conv_transpose import conv_transpose, fitted
+from tensorkiln.ops.nn.conv_transpose import conv_transpose, padded_to_fit
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size
 
@@ -29,7 +29,7 @@ class ConvWeightGradient(Map):
     groups: int = 1
 
     def infer(self, x: TensorType, gradient: TensorType) -> TensorType:
-        # The gradient has a place for each window, which is checked at run time: passes may spell the two otherwise.
+        # Its sizes are checked at run time instead, since passes may give equal sizes different expressions.
         is_matched = x.dtype is gradient.dtype and x.rank == gradient.rank == len(self.windows) + 2
         self.expect(is_matched, "the gradient of a convolution's result", x, gradient)
         return TensorType(x.dtype, (gradient.shape[1], x.shape[1] // self.groups, *(w.size for w in self.windows)))
@@ -40,7 +40,7 @@ class ConvWeightGradient(Map):
 
         shape = (gradient.shape[1], x.shape[1] // self.groups, *numbers([window.size for window in self.windows]))
         rows = by_group(gradient)
-        taps = [rows @ by_group(seen).swapaxes(1, 2) for _, seen in slide(x, self.windows, 0)]
+        taps = [rows @ by_group(element).swapaxes(1, 2) for _, element in slide(x, self.windows, 0)]
         return np.stack(taps, -1).reshape(shape)
 
     def element(self, k: KernelBuilder, index: Index, x: Operand, gradient: Operand) -> Value:
@@ -51,10 +51,10 @@ class ConvWeightGradient(Map):
         result = k.variable(0, x.dtype.computed)
         for image in k.loop(x.shape[0]):
             total = k.variable(0, x.dtype.computed)
-            for places in k.loops(gradient.shape[2:]):
-                with k.when(sizes.product(map(Window.is_inside, self.windows, places, taps, x.shape[2:]))):
-                    seen = x[image, channel, *window_sources(self.windows, places, tuple(taps))]
-                    total.set(multiply_add(seen, gradient[image, filter, *places], total.get()))
+            for outputs in k.loops(gradient.shape[2:]):
+                with k.when(sizes.product(map(Window.is_inside, self.windows, outputs, taps, x.shape[2:]))):
+                    tap_input = x[image, channel, *window_sources(self.windows, outputs, tuple(taps))]
+                    total.set(multiply_add(tap_input, gradient[image, filter, *outputs], total.get()))
             result.set(result.get() + total.get())
         return result.get()
 
@@ -71,4 +71,4 @@ def conv_input_gradient(
     gradient: Tensor, weights: Tensor, windows: Sequence[Window], groups: int, space: Shape
 ) -> Tensor:
     """As a transposed convolution of the result's gradient. `space` holds the lengths of the input."""
-    return conv_transpose(gradient, weights, list(map(fitted, windows, gradient.shape[2:], space)), groups)
+    return conv_transpose(gradient, weights, list(map(padded_to_fit, windows, gradient.shape[2:], space)), groups)

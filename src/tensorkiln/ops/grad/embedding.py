@@ -1,4 +1,4 @@
-"""The gradient of looking rows up in a table."""
+"""Embedding backward, as a deterministic segment sum with no scatter."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class SumRows(Composite):
         return result
 
     def expand(self, rows: Tensor, labels: Tensor) -> Tensor:
-        """Rows of one label are chained, by searches that all run side by side, so nothing is scattered."""
+        """Rows of one label form a linked list, found by searches that all run in parallel."""
         numbers = ops.cast(ops.iota(rows.shape[0]), INT32)
 
         def first(is_match: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class SumRows(Composite):
 
 @dataclass(frozen=True)
 class SumChains(Map):
-    """For each head, the sum of the row that it names, of the row that is linked to that, and so on.
+    """For each head, the sum of the rows in its linked list.
 
     A link leads to a later row, or beyond the last to end the chain.
     """
@@ -56,19 +56,19 @@ class SumChains(Map):
         return TensorType(rows.dtype, (heads.shape[0], rows.shape[1]))
 
     def reference(self, rows: Array, heads: Array, links: Array) -> Array:
-        result, places = np.zeros((len(heads), rows.shape[1]), rows.dtype), heads.copy()
-        while (is_open := places < len(rows)).any():
-            result[is_open] += rows[places[is_open]]
-            places[is_open] = links[places[is_open]]
+        result, positions = np.zeros((len(heads), rows.shape[1]), rows.dtype), heads.copy()
+        while (is_open := positions < len(rows)).any():
+            result[is_open] += rows[positions[is_open]]
+            positions[is_open] = links[positions[is_open]]
         return result
 
     def element(self, k: KernelBuilder, index: Index, rows: Operand, heads: Operand, links: Operand) -> Value:
         head, count = heads[index[:1]], k.value(rows.shape[0], INT32)
-        result, place = k.variable(0, rows.dtype.computed), k.variable(head, lanes=head.lanes)
-        with k.repeat(lambda: _is_open(k, place.get() < count)), k.when(place.get() < count):
-            row = k.size(place.get(), below=rows.shape[0])
+        result, position = k.variable(0, rows.dtype.computed), k.variable(head, lanes=head.lanes)
+        with k.repeat(lambda: _is_open(k, position.get() < count)), k.when(position.get() < count):
+            row = k.size(position.get(), below=rows.shape[0])
             result.set(result.get() + rows[row, index[1]])
-            place.set(links[row,])
+            position.set(links[row,])
         return result.get()
 
     def cost(self, *inputs: TensorType) -> Size:

@@ -1,4 +1,4 @@
-"""The gradients of pools. Each element asks the windows that cover it, so nothing is scattered."""
+"""Pooling backward, in gather form: each input element visits the windows that cover it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tensorkiln.sizes import Index, Shape, Size
 
 @dataclass(frozen=True)
 class LocateMaxima(Map):
-    """Where in its flattened plane each window first meets its maximum, or last meets a NaN; -1 if it sees nothing."""
+    """Max-pool indices in the flattened plane: each window's first maximum or last NaN; -1 if it is all padding."""
 
     is_heavy = True
 
@@ -32,18 +32,18 @@ class LocateMaxima(Map):
     def reference(self, x: Array) -> Array:
         shape, lowest = x.shape[:2] + numbers(window_places(self.windows, x.shape[2:])), DType.of(x.dtype).lowest
         best, found = np.full(shape, lowest, x.dtype), np.full(shape, -1, np.int32)
-        for (_, seen), at in zip(slide(x, self.windows, lowest), _positions(self.windows, x.shape[2:]), strict=True):
-            wins = (at >= 0) & ((seen > best) | (seen != seen) | (found < 0))
-            best, found = np.where(wins, seen, best), np.where(wins, at, found)
+        for (_, element), at in zip(slide(x, self.windows, lowest), _positions(self.windows, x.shape[2:]), strict=True):
+            wins = (at >= 0) & ((element > best) | (element != element) | (found < 0))
+            best, found = np.where(wins, element, best), np.where(wins, at, found)
         return found
 
     def element(self, k: KernelBuilder, index: Index, x: Operand) -> Value:
         best, found = k.variable(x.dtype.lowest, x.dtype.computed), k.variable(-1, INT32)
         for taps in visit_taps(k, self.windows, index[2:], x.shape[2:]):
             sources = window_sources(self.windows, index[2:], taps)
-            seen, so_far, position = x[*index[:2], *sources], best.get(), found.get()
-            wins = (seen > so_far) | seen.is_nan() | (position < 0)
-            best.set(where(wins, seen, so_far))
+            tap_input, so_far, position = x[*index[:2], *sources], best.get(), found.get()
+            wins = (tap_input > so_far) | tap_input.is_nan() | (position < 0)
+            best.set(where(wins, tap_input, so_far))
             found.set(where(wins, k.value(sizes.flatten(sources, x.shape[2:]), INT32), position))
         return found.get()
 
@@ -80,8 +80,8 @@ class PoolGradient(Map):
     def element(self, k: KernelBuilder, index: Index, gradient: Operand, *maxima: Operand) -> Value:
         result = k.variable(0, gradient.dtype.computed)
         own = k.value(sizes.flatten(index[2:], self.space), INT32)
-        for places in _covering(k, self.windows, index[2:], gradient.shape[2:]):
-            at = (*index[:2], *places)
+        for outputs in _covering(k, self.windows, index[2:], gradient.shape[2:]):
+            at = (*index[:2], *outputs)
             share = where(maxima[0][at].equals(own), gradient[at], 0) if maxima else gradient[at]
             result.set(result.get() + share)
         return result.get()
@@ -91,23 +91,23 @@ class PoolGradient(Map):
 
 
 def _positions(windows: Sequence[Window], space: Sequence[int]) -> Iterator[Array]:
-    """For each tap, where in the flattened plane it falls from every place of the window; -1 in the padding."""
+    """For each tap, its position in the flattened plane for every output; -1 in the padding."""
     plane = np.arange(math.prod(space), dtype=np.int32).reshape(1, 1, *space)
-    return (seen for _, seen in slide(plane, windows, -1))
+    return (element for _, element in slide(plane, windows, -1))
 
 
 def _covering(k: KernelBuilder, windows: Sequence[Window], positions: Index, counts: Shape) -> Iterator[Index]:
-    """Loop over the places from which a window spans that position."""
+    """Loop over the outputs whose windows cover that position."""
     if not windows:
         yield ()
         return
     window, padded = windows[0], positions[0] + windows[0].before
     for back in k.loop(sizes.ceil_divide(window.span, window.stride)):
-        place = padded // window.stride - back
+        output = padded // window.stride - back
         is_spanned = sizes.less(padded % window.stride + back * window.stride, window.span)
-        with k.when(is_spanned * sizes.within(place, counts[0])):
+        with k.when(is_spanned * sizes.within(output, counts[0])):
             for rest in _covering(k, windows[1:], positions[1:], counts[1:]):
-                yield (k.let(place, below=counts[0]), *rest)
+                yield (k.let(output, below=counts[0]), *rest)
 
 
 def locate_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:

@@ -1,4 +1,8 @@
-"""Attention, with whatever a model does to its scores before the softmax."""
+"""Scaled dot-product attention, with its masks, GQA, KV-cache append and RoPE.
+
+Attention is from Vaswani et al., "Attention Is All You Need", 2017; RoPE from Su et al., "RoFormer", 2021. The tuned
+kernels run `Attention` as flash attention. Builders take `[batch, heads, length, depth]` unless they say otherwise.
+"""
 
 from __future__ import annotations
 
@@ -55,10 +59,10 @@ Step: TypeAlias = tuple[str, *tuple[TensorLike | None, ...]]
 
 
 class ScoreStep(NamedTuple):
-    """A row of `SCALARS` applied to the scores, which are its operand number `place` out of `arity`."""
+    """A row of `SCALARS` applied to the scores, which are its operand number `position` out of `arity`."""
 
     operation: str
-    place: int
+    position: int
     arity: int
 
 
@@ -87,8 +91,8 @@ class Attention(Composite):
     def modify(self, scores: Score, extras: Sequence[Score], apply_step: Callable[..., Score]) -> Score:
         """Take the scores through the steps, each by `apply_step(operation, *operands)`."""
         remaining = iter(extras)
-        for operation, place, arity in self.steps:
-            scores = apply_step(operation, *(scores if i == place else next(remaining) for i in range(arity)))
+        for operation, index, arity in self.steps:
+            scores = apply_step(operation, *(scores if i == index else next(remaining) for i in range(arity)))
         return scores
 
     def reference(self, queries: Array, keys: Array, values: Array, *extras: Array) -> Array:
@@ -201,7 +205,7 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 def rope(x: Tensor, cosines: Tensor, sines: Tensor, *, is_interleaved: bool) -> Tensor:
-    """Turn pairs of each head's first elements. The tables are `[batch, length, pairs]`."""
+    """Rotary position embedding of each head's first elements, in pairs. The tables are `[batch, length, pairs]`."""
     *front, depth = x.shape
     pairs = cosines.shape[-1]
     require(sizes.at_most(2 * pairs, depth), "cannot rope {0} pairs in heads of size {1}", pairs, depth)

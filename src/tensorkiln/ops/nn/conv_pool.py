@@ -26,7 +26,7 @@ from tensorkiln.sizes import Index, Shape, Size
 
 
 class Window(NamedTuple):
-    """How a window slides along one axis, which is padded by `before` and `after`."""
+    """The geometry of a sliding window along one axis, which is padded by `before` and `after`."""
 
     size: Size
     stride: int = 1
@@ -39,15 +39,15 @@ class Window(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     def places(self, length: Size) -> Size:
-        """How often it fits into an axis of that length."""
+        """The output size for an input of that length."""
         return (length + self.before + self.after - self.span) // self.stride + 1
 
-    def source(self, place: Size, tap: Size) -> Size:
-        """Where a tap falls. That is in the padding if it is outside the axis."""
-        return place * self.stride + tap * self.dilation - self.before
+    def source(self, output: Size, tap: Size) -> Size:
+        """The input position that a tap reads for an output. Outside the axis, it is in the padding."""
+        return output * self.stride + tap * self.dilation - self.before
 
-    def is_inside(self, place: Size, tap: Size, length: Size) -> Size:
-        position = self.source(place, tap)
+    def is_inside(self, output: Size, tap: Size, length: Size) -> Size:
+        position = self.source(output, tap)
         is_past_start = 1 if sizes.proves_at_most(self.before, 0) else sizes.at_most(0, position)
         return is_past_start * (1 if sizes.proves_at_most(self.after, 0) else sizes.less(position, length))
 
@@ -56,8 +56,8 @@ def window_places(windows: Sequence[Window], space: Shape) -> Shape:
     return tuple(window.places(length) for window, length in zip(windows, space, strict=True))
 
 
-def window_sources(windows: Sequence[Window], places: Index, taps: Index) -> Index:
-    return tuple(window.source(place, tap) for window, place, tap in zip(windows, places, taps, strict=True))
+def window_sources(windows: Sequence[Window], outputs: Index, taps: Index) -> Index:
+    return tuple(window.source(output, tap) for window, output, tap in zip(windows, outputs, taps, strict=True))
 
 
 def margins(windows: Sequence[Window]) -> tuple[Shape, Shape]:
@@ -69,25 +69,25 @@ def unpadded(windows: Sequence[Window]) -> tuple[Window, ...]:
     return tuple(window._replace(before=0, after=0) for window in windows)
 
 
-def visit_taps(k: KernelBuilder, windows: Sequence[Window], places: Index, space: Shape) -> Iterator[Index]:
+def visit_taps(k: KernelBuilder, windows: Sequence[Window], outputs: Index, space: Shape) -> Iterator[Index]:
     """Loop over the taps of one window that fall outside the padding."""
     if not windows:
         yield ()
         return
     for tap in k.loop(windows[0].size):
-        with k.when(windows[0].is_inside(places[0], tap, space[0])):
-            for rest in visit_taps(k, windows[1:], places[1:], space[1:]):
+        with k.when(windows[0].is_inside(outputs[0], tap, space[0])):
+            for rest in visit_taps(k, windows[1:], outputs[1:], space[1:]):
                 yield (tap, *rest)
 
 
 def slide(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """Each tap, with what it sees from every place of the window."""
-    places = numbers(window_places(windows, x.shape[2:]))
+    """Each tap, with the input elements that it reads for all outputs."""
+    outputs = numbers(window_places(windows, x.shape[2:]))
     pads = [numbers([sizes.maximum(w.before, 0), sizes.maximum(w.after, 0)]) for w in windows]
     padded = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=np.array(fill, x.dtype))
     for taps in np.ndindex(numbers([window.size for window in windows])):
         starts = numbers([w.source(0, tap) + ends[0] for w, tap, ends in zip(windows, taps, pads, strict=True)])
-        ranges = (slice(i, i + n * w.stride, w.stride) for i, n, w in zip(starts, places, windows, strict=True))
+        ranges = (slice(i, i + n * w.stride, w.stride) for i, n, w in zip(starts, outputs, windows, strict=True))
         yield taps, padded[:, :, *ranges]
 
 
@@ -106,25 +106,25 @@ class Conv(Map):
         return TensorType(x.dtype, (x.shape[0], weights.shape[0], *window_places(self.windows, x.shape[2:])))
 
     def reference(self, x: Array, weights: Array) -> Array:
-        places = numbers(window_places(self.windows, x.shape[2:]))
-        batch, filters, depth, pixels = len(x), len(weights), weights.shape[1], int(np.prod(places))
+        outputs = numbers(window_places(self.windows, x.shape[2:]))
+        batch, filters, depth, pixels = len(x), len(weights), weights.shape[1], int(np.prod(outputs))
         result = np.zeros((batch, self.groups, filters // self.groups, pixels), x.dtype)
         by_tap = np.moveaxis(weights, (0, 1), (-2, -1))
-        for taps, seen in slide(x, self.windows, 0):
+        for taps, element in slide(x, self.windows, 0):
             matrices = np.ascontiguousarray(by_tap[taps]).reshape(self.groups, filters // self.groups, depth)
-            result += matrices @ seen.reshape(batch, self.groups, depth, pixels)
-        return result.reshape(batch, filters, *places)
+            result += matrices @ element.reshape(batch, self.groups, depth, pixels)
+        return result.reshape(batch, filters, *outputs)
 
     def element(self, k: KernelBuilder, index: Index, x: Operand, weights: Operand) -> Value:
-        image, filter, *places = index
+        image, filter, *outputs = index
         depth = weights.shape[1]
         first = filter // (weights.shape[0] // self.groups) * depth if self.groups > 1 else 0
         result = k.variable(0, x.dtype.computed)
-        for taps in visit_taps(k, self.windows, tuple(places), x.shape[2:]):
-            sources = window_sources(self.windows, tuple(places), taps)
+        for taps in visit_taps(k, self.windows, tuple(outputs), x.shape[2:]):
+            sources = window_sources(self.windows, tuple(outputs), taps)
             for channel in k.loop(depth):
-                seen = x[image, first + channel, *sources]
-                result.set(multiply_add(seen, weights[filter, channel, *taps], result.get()))
+                tap_input = x[image, first + channel, *sources]
+                result.set(multiply_add(tap_input, weights[filter, channel, *taps], result.get()))
         return result.get()
 
     def cost(self, x: TensorType, weights: TensorType) -> Size:
@@ -133,7 +133,7 @@ class Conv(Map):
 
 @dataclass(frozen=True)
 class Pool(Map):
-    """Combines what each window sees of the tensor itself: padding takes no part. An average is a sum, divided."""
+    """Reduces each window, ignoring the padding. An average is a sum, divided."""
 
     is_heavy = True
 
@@ -146,15 +146,15 @@ class Pool(Map):
     def reference(self, x: Array) -> Array:
         identity = identity_of(self.combiner, DType.of(x.dtype))
         result = np.full(x.shape[:2] + numbers(window_places(self.windows, x.shape[2:])), identity, x.dtype)
-        for _, seen in slide(x, self.windows, identity):
-            result = SCALARS[self.combiner].reference(result, seen)
+        for _, element in slide(x, self.windows, identity):
+            result = SCALARS[self.combiner].reference(result, element)
         return result
 
     def element(self, k: KernelBuilder, index: Index, x: Operand) -> Value:
         result = k.variable(identity_of(self.combiner, x.dtype), x.dtype.computed)
         for taps in visit_taps(k, self.windows, index[2:], x.shape[2:]):
-            seen = x[*index[:2], *window_sources(self.windows, index[2:], taps)]
-            result.set(SCALARS[self.combiner].lower(result.get(), seen))
+            tap_input = x[*index[:2], *window_sources(self.windows, index[2:], taps)]
+            result.set(SCALARS[self.combiner].lower(result.get(), tap_input))
         return result.get()
 
     def cost(self, x: TensorType) -> Size:
@@ -163,7 +163,7 @@ class Pool(Map):
 
 @dataclass(frozen=True)
 class Patches(View):
-    """What windows with no padding see from each place, as `[batch, *places, *taps, channels]`."""
+    """im2col as a view: the unpadded windows of all outputs, as `[batch, *outputs, *taps, channels]`."""
 
     windows: tuple[Window, ...]
 
@@ -173,15 +173,15 @@ class Patches(View):
 
     def reference(self, x: Array) -> Array:
         shape = numbers(self.infer(TensorType(DType.of(x.dtype), x.shape)).shape)
-        return np.stack([np.moveaxis(seen, 1, -1) for _, seen in slide(x, self.windows, 0)], -2).reshape(shape)
+        return np.stack([np.moveaxis(element, 1, -1) for _, element in slide(x, self.windows, 0)], -2).reshape(shape)
 
     def source_index(self, index: Index, source: Shape) -> Index:
-        places, taps = index[1 : len(source) - 1], index[len(source) - 1 : -1]
-        return (index[0], index[-1], *window_sources(self.windows, places, taps))
+        outputs, taps = index[1 : len(source) - 1], index[len(source) - 1 : -1]
+        return (index[0], index[-1], *window_sources(self.windows, outputs, taps))
 
 
-def patches(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """See `Patches`. The padding is zeros, and the caller vouches that the windows fit."""
+def im2col(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """See `Patches`. The padding is zeros, and the caller guarantees that the windows fit."""
     padded = pad(x, *margins(windows))
     if all((window.size, window.stride) == (1, 1) for window in windows):
         return unsqueeze(move_axis(padded, 1, -1), *range(x.rank - 1, 2 * x.rank - 3))
@@ -204,7 +204,7 @@ def conv(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int = 1)
     if not are_numbers or weights.shape[2:] != tuple(window.size for window in windows) or groups < 1:
         raise ModelError(f"cannot convolve {x.type} with {weights.type} in {groups} groups")
     require(
-        sizes.equals(weights.shape[0] % groups, 0), "cannot cut {0} filters into {1} groups", weights.shape[0], groups
+        sizes.equals(weights.shape[0] % groups, 0), "cannot split {0} filters into {1} groups", weights.shape[0], groups
     )
     x = with_shape(x, with_axis(x.shape, 1, weights.shape[1] * groups))
     return apply(Conv(tuple(windows), groups), x, weights)
@@ -216,15 +216,15 @@ def pool(combiner: Combiner, x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def same_padding(window: Window, length: Size, is_upper: bool) -> Window:
-    """Padded so that the window has a place for every stride."""
+    """SAME padding: `ceil(length / stride)` outputs. An odd element goes to the end if `is_upper`."""
     total = sizes.maximum(window.span - 1 - (length - 1) % window.stride, 0)
     before = total // 2 if is_upper else (total + 1) // 2
-    # The window reaches no further into this than into the padding that the standard gives, and it is simpler.
+    # The window reaches no further into this than into the exact padding, and the expression is simpler.
     return window._replace(before=before, after=total - before if isinstance(total, int) else window.span - 1 - before)
 
 
-def ceil_mode(windows: Sequence[Window]) -> list[Window]:
-    """A last window may hang over the padding, as long as it starts inside the tensor."""
+def with_ceil_mode(windows: Sequence[Window]) -> list[Window]:
+    """`ceil_mode`: a last window may overhang the padding, as long as it starts inside the tensor."""
     return [w._replace(after=sizes.maximum(w.after, sizes.minimum(w.after + w.stride, w.span) - 1)) for w in windows]
 
 
@@ -244,7 +244,7 @@ def tap_counts(x: Tensor, windows: Sequence[Window], counted: Sequence[Window] |
 
 
 def _count_taps(window: Window, length: Size, before: Size, after: Size) -> Tensor:
-    """For each place of the window, how many of its taps fall on the axis or on that much of its padding."""
+    """For each output, how many of its taps fall on the axis or on that much of its padding."""
     if sizes.proves_at_most(window.before, before) and sizes.proves_at_most(window.after, after):
         return from_sizes([window.size])
     starts = subtract(multiply(iota(window.places(length)), window.stride), window.before)

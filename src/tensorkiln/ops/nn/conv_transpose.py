@@ -1,4 +1,4 @@
-"""The reverse of sliding a window: transposed convolution, adding patches back, and tracing maxima."""
+"""Transposed convolution by sub-pixel (polyphase) decomposition; col2im; and flat max-pool indices."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.nn.conv_pool import Window, window_places
 from tensorkiln.ops.special.scan import unravel
-from tensorkiln.ops.special.sort import is_same
+from tensorkiln.ops.special.sort import equal_or_both_nan
 from tensorkiln.sizes import Size
 
 
-def spread_length(window: Window, places: Size) -> Size:
-    """How long an axis is, less its padding, if the window just fits into it that often."""
-    return (places - 1) * window.stride + window.span - window.before - window.after
+def spread_length(window: Window, outputs: Size) -> Size:
+    """The output size of a transposed convolution: the least input length that gives that many outputs."""
+    return (outputs - 1) * window.stride + window.span - window.before - window.after
 
 
-def fitted(window: Window, places: Size, length: Size) -> Window:
-    """The window with such padding at the end that so many places spread to that length."""
-    return window._replace(after=window.after + spread_length(window, places) - length)
+def padded_to_fit(window: Window, outputs: Size, length: Size) -> Window:
+    """The window, with its end padded so that `spread_length` gives that length."""
+    return window._replace(after=window.after + spread_length(window, outputs) - length)
 
 
 def conv_transpose(
@@ -37,13 +37,13 @@ def conv_transpose(
     """
     rank = len(windows)
     if x.rank != rank + 2 or weights.rank != x.rank or groups < 1:
-        raise ModelError(f"cannot spread {x.type} with {weights.type} in {groups} groups")
+        raise ModelError(f"cannot apply a transposed convolution to {x.type} with {weights.type} in {groups} groups")
     if any(window.stride < 1 or window.dilation < 1 for window in windows):
         raise ModelError(f"needs positive strides and dilations, but got {list(windows)}")
     channels, filters = weights.shape[:2]
-    ops.require(sizes.equals(channels % groups, 0), "cannot cut {0} channels into {1} groups", channels, groups)
+    ops.require(sizes.equals(channels % groups, 0), "cannot split {0} channels into {1} groups", channels, groups)
     strides = [window.stride for window in windows]
-    lengths = [spread_length(window, places) for window, places in zip(windows, x.shape[2:], strict=True)]
+    lengths = [spread_length(window, outputs) for window, outputs in zip(windows, x.shape[2:], strict=True)]
     for length in lengths:
         ops.require(sizes.at_most(0, length), "would give an axis of size {0}", length)
     for axis, window in enumerate(windows, 2):
@@ -52,7 +52,7 @@ def conv_transpose(
 
     slides, skips = [], []
     for axis, (window, length) in enumerate(zip(windows, lengths, strict=True), 2):
-        weights = _reverse_rounds(weights, axis, window.stride)
+        weights = _reverse_periods(weights, axis, window.stride)
         slide = Window(window.size // window.stride, dilation=window.dilation)
         before = sizes.maximum(slide.span - 1 - window.before // window.stride, 0)
         skip = window.before - (slide.span - 1 - before) * window.stride
@@ -72,18 +72,18 @@ def conv_transpose(
         bias = ops.reshape(ops.with_shape(bias, [groups * filters]), [groups, *[1] * rank, filters])
         result = ops.add(result, ops.along(ops.broadcast_to(bias, sets), 1, x.rank))
 
-    batch, places = result.shape[0], result.shape[2:]
+    batch, outputs = result.shape[0], result.shape[2:]
     interleaved = [axis for i in range(rank) for axis in (3 + rank + i, 2 + i)]
-    result = ops.transpose(ops.reshape(result, [batch, *sets, *places]), [0, 1, 2 + rank, *interleaved])
-    whole = [count * stride for count, stride in zip(places, strides, strict=True)]
+    result = ops.transpose(ops.reshape(result, [batch, *sets, *outputs]), [0, 1, 2 + rank, *interleaved])
+    whole = [count * stride for count, stride in zip(outputs, strides, strict=True)]
     result = ops.reshape(result, [batch, groups * filters, *whole])
     return ops.strided_slice(result, [0, 0, *skips], [1] * x.rank, [*result.shape[:2], *lengths])
 
 
-def _reverse_rounds(weights: Tensor, axis: int, stride: int) -> Tensor:
-    """An axis holds whole rounds of the stride. Put the last round first."""
-    rounds = [*weights.shape[:axis], weights.shape[axis] // stride, stride, *weights.shape[axis + 1 :]]
-    return ops.reshape(ops.flip(ops.reshape(weights, rounds), axis), weights.shape)
+def _reverse_periods(weights: Tensor, axis: int, stride: int) -> Tensor:
+    """Reverse the order of the stride-long groups of taps along an axis."""
+    periods = [*weights.shape[:axis], weights.shape[axis] // stride, stride, *weights.shape[axis + 1 :]]
+    return ops.reshape(ops.flip(ops.reshape(weights, periods), axis), weights.shape)
 
 
 def _interleave_phases(
@@ -92,10 +92,10 @@ def _interleave_phases(
     """`conv_transpose`, as one of stride 1 for each phase of this axis's stride."""
     size, stride, dilation, before, _ = windows[axis - 2]
     whole = (x.shape[0], weights.shape[1] * groups, *map(spread_length, windows, x.shape[2:]))
-    # The phases choose their taps now, so of padding that is known only at run time they skip whole rounds alone.
+    # The phases choose their taps now, so of padding that is known only at run time they skip only whole strides.
     start = before if isinstance(before, int) else before // stride * stride
-    rounds = sizes.ceil_divide(whole[axis] + before - start, stride)
-    shape, common = ops.with_axis(whole, axis, rounds), math.gcd(stride, dilation)
+    periods = sizes.ceil_divide(whole[axis] + before - start, stride)
+    shape, common = ops.with_axis(whole, axis, periods), math.gcd(stride, dilation)
     period = stride // common
 
     def phase(position: Size) -> Tensor:
@@ -106,38 +106,38 @@ def _interleave_phases(
         steps = [period if each == axis else 1 for each in range(weights.rank)]
         taps = ops.strided_slice(weights, starts, steps, ops.with_axis(weights.shape, axis, count))
         own = Window(count, dilation=dilation // common, before=(position - first * dilation) // stride)
-        others = [*windows[: axis - 2], fitted(own, x.shape[axis], rounds), *windows[axis - 1 :]]
+        others = [*windows[: axis - 2], padded_to_fit(own, x.shape[axis], periods), *windows[axis - 1 :]]
         return ops.with_shape(conv_transpose(x, taps, others, groups, bias), shape)
 
-    woven = ops.stack([phase(start + number) for number in range(stride)], axis + 1)
-    woven = ops.reshape(woven, ops.with_axis(shape, axis, rounds * stride))
-    return ops.narrow(woven, axis, before - start, whole[axis])
+    interleaved = ops.stack([phase(start + number) for number in range(stride)], axis + 1)
+    interleaved = ops.reshape(interleaved, ops.with_axis(shape, axis, periods * stride))
+    return ops.narrow(interleaved, axis, before - start, whole[axis])
 
 
-def tap_positions(windows: Sequence[Window], places: Sequence[Size]) -> list[Tensor]:
-    """For each axis, where the taps fall. The tensors broadcast to `[*window, *places]`."""
+def tap_positions(windows: Sequence[Window], outputs: Sequence[Size]) -> list[Tensor]:
+    """For each axis, where the taps fall. The tensors broadcast to `[*window, *outputs]`."""
     rank = len(windows)
     return [
         ops.add(
             ops.along(ops.multiply(ops.iota(window.size), window.dilation), axis, 2 * rank),
             ops.along(ops.subtract(ops.multiply(ops.iota(count), window.stride), window.before), rank + axis, 2 * rank),
         )
-        for axis, (window, count) in enumerate(zip(windows, places, strict=True))
+        for axis, (window, count) in enumerate(zip(windows, outputs, strict=True))
     ]
 
 
-def locate_maxima(x: Tensor, maxima: Tensor, windows: Sequence[Window], is_column_major: bool) -> Tensor:
-    """Where in the flattened tensor each window first meets its maximum. The order concerns the axes of space."""
-    rank, space, places = len(windows), x.shape[2:], maxima.shape[2:]
+def flat_max_indices(x: Tensor, maxima: Tensor, windows: Sequence[Window], is_column_major: bool) -> Tensor:
+    """The position in the flattened tensor of each window's first maximum. The order concerns the spatial axes."""
+    rank, space, outputs = len(windows), x.shape[2:], maxima.shape[2:]
     # A tap in the padding moves, by whole dilations, onto one of the same window that is inside.
     positions = []
-    for taps, window, length in zip(tap_positions(windows, places), windows, space, strict=True):
+    for taps, window, length in zip(tap_positions(windows, outputs), windows, space, strict=True):
         first = ops.elementwise("remainder", taps, window.dilation)
         last = ops.subtract(length - 1, ops.elementwise("remainder", ops.subtract(length - 1, taps), window.dilation))
         positions.append(ops.maximum(ops.clip(taps, first, last), 0))
-    seen = ops.gather(x, [0, 1, *[None] * rank], positions, [*x.shape[:2], *(w.size for w in windows), *places])
+    element = ops.gather(x, [0, 1, *[None] * rank], positions, [*x.shape[:2], *(w.size for w in windows), *outputs])
     flat = reduce(ops.add, map(ops.multiply, positions, sizes.strides_of(space)))
-    is_found = is_same(seen, ops.unsqueeze(maxima, *range(2, 2 + rank)))
+    is_found = equal_or_both_nan(element, ops.unsqueeze(maxima, *range(2, 2 + rank)))
     found = ops.reduce("minimum", ops.select(is_found, flat, sizes.product(space) - 1), range(2, 2 + rank))
     found = ops.reshape(found, maxima.shape)
     if is_column_major:
@@ -146,17 +146,17 @@ def locate_maxima(x: Tensor, maxima: Tensor, windows: Sequence[Window], is_colum
     return ops.add(found, ops.multiply(planes, sizes.product(space)))
 
 
-def add_patches(patches: Tensor, windows: Sequence[Window], space: Sequence[Size]) -> Tensor:
-    """From `[batch, channels * taps, places]` to `[batch, channels, *space]`, summing where windows overlap."""
-    places, extents = window_places(windows, tuple(space)), [window.size for window in windows]
-    for window, length, count in zip(windows, space, places, strict=True):
+def col2im(patches: Tensor, windows: Sequence[Window], space: Sequence[Size]) -> Tensor:
+    """From `[batch, channels * taps, outputs]` to `[batch, channels, *space]`, summing where windows overlap."""
+    outputs, extents = window_places(windows, tuple(space)), [window.size for window in windows]
+    for window, length, count in zip(windows, space, outputs, strict=True):
         is_usable = sizes.all_of([sizes.less(0, window.size), sizes.at_most(0, length), sizes.at_most(0, count)])
         ops.require(is_usable, "cannot slide a window of {0} along an axis of size {1}", window.size, length)
     batch, channels = patches.shape[0], patches.shape[1] // sizes.product(extents)
-    patches = ops.with_shape(patches, [batch, channels * sizes.product(extents), sizes.product(places)])
+    patches = ops.with_shape(patches, [batch, channels * sizes.product(extents), sizes.product(outputs)])
     padded = [window.before + length + window.after for window, length in zip(windows, space, strict=True)]
-    positions = tap_positions([window._replace(before=0) for window in windows], places)
-    updates = ops.reshape(patches, [batch, channels, *extents, *places])
+    positions = tap_positions([window._replace(before=0) for window in windows], outputs)
+    updates = ops.reshape(patches, [batch, channels, *extents, *outputs])
     zeros = ops.full([batch, channels, *padded], 0, patches.dtype)
     image = scatter(zeros, [0, 1, *[None] * len(windows)], positions, updates, "add")
     starts = [0, 0, *(window.before for window in windows)]

@@ -1,7 +1,7 @@
-"""Means and variances for group norm and batch norm, and the sums for each channel that their gradients need.
+"""Per-channel statistics for group norm and batch norm, and the sums that their gradients need.
 
-Each takes two steps. One sweep, which reads memory in order whatever the layout, leaves a few numbers for each image
-and channel, and these are then combined. The results have the rank of the tensor.
+Each is a two-stage reduction. The first reads memory in order whatever the layout, and leaves a few numbers for each
+image and channel, which the second combines. The results have the rank of the tensor.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from tensorkiln.sizes import Index, Shape, product
 
 @dataclass(frozen=True)
 class Moments(Composite):
-    """The mean and the variance along the last axis, stacked in front, in the type that computes them."""
+    """The mean and the variance along the last axis, stacked in front, in the compute type."""
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.dtype.computed, (2, *x.shape[:-1]))
@@ -48,8 +48,8 @@ class GroupStatistics(Procedure):
     def reference(self, moments: Array) -> Sequence[Array]:
         batch, channels = moments.shape[1:3]
         means, variances = moments.reshape(2, batch, self.groups, np.prod(moments.shape[2:]) // self.groups)
-        mean, spread = Moments().reference(means)
-        scale = 1 / np.sqrt(spread + Moments().reference(variances)[0] + self.epsilon)
+        mean, broadcasted = Moments().reference(means)
+        scale = 1 / np.sqrt(broadcasted + Moments().reference(variances)[0] + self.epsilon)
         return [np.repeat(statistic, channels // self.groups, 1) for statistic in (mean, scale)]
 
     def space(self, moments: TensorType) -> Shape:
@@ -78,8 +78,8 @@ class WeightedSums(Composite):
     """The sums of `weights` and of `weights * (x - centers)` along the last axis, stacked in front."""
 
     def infer(self, weights: TensorType, x: TensorType, centers: TensorType) -> TensorType:
-        self.expect(weights == x and x.dtype is x.dtype.computed, "two wide tensors of one type", weights, x)
-        self.expect(centers == TensorType(x.dtype, (*x.shape[:-1], 1)), "a center for each row", x, centers)
+        self.expect(weights == x and x.dtype is x.dtype.computed, "two tensors of one compute type", weights, x)
+        self.expect(centers == TensorType(x.dtype, (*x.shape[:-1], 1)), "a centre for each row", x, centers)
         return TensorType(x.dtype, (2, *x.shape[:-1]))
 
     def reference(self, weights: Array, x: Array, centers: Array) -> Array:
@@ -108,7 +108,7 @@ def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def channel_weighted_sums(weights: Tensor, x: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
-    """See `WeightedSums`. There is one center for each channel."""
+    """See `WeightedSums`. There is one centre for each channel."""
     weights, planes = ops.with_shape(weights, x.shape), _planes(x)
     centers = ops.broadcast_to(ops.reshape(centers, [x.shape[1], 1]), [*planes.shape[:2], 1])
     plain, weighted = _by_image(ops.apply(WeightedSums(), _planes(weights), planes, centers), x)

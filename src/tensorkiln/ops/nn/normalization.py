@@ -1,4 +1,4 @@
-"""Softmax, and the core of every norm. A scale and a shift are ordinary arithmetic, which fuses behind it."""
+"""Softmax and the norms: layer, RMS, group and batch. Scale and shift are elementwise, and fuse as an epilogue."""
 
 from __future__ import annotations
 
@@ -54,13 +54,13 @@ class Softmax(Composite):
         return np.asarray(shifted - np.log1p(ties - 1 + rest))
 
     def expand(self, x: Tensor) -> Tensor:
-        wide = upcast(x)
-        shifted = subtract(wide, reduce("maximum", wide, [self.axis]))
+        computed = upcast(x)
+        shifted = subtract(computed, reduce("maximum", computed, [self.axis]))
         weights = exp(shifted)
         if not self.is_log:
             return cast(divide(weights, reduce("add", weights, [self.axis])), x.dtype)
         is_top = equal(shifted, 0)
-        ties, rest = (reduce("add", y, [self.axis]) for y in (cast(is_top, wide.dtype), select(is_top, 0, weights)))
+        ties, rest = (reduce("add", y, [self.axis]) for y in (cast(is_top, computed.dtype), select(is_top, 0, weights)))
         return cast(subtract(shifted, elementwise("log1p", add(subtract(ties, 1), rest))), x.dtype)
 
 
@@ -116,7 +116,7 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 def norm_statistics(x: Tensor, axes: Sequence[int], epsilon: float, dtype: DType, *, is_centered: bool) -> list[Tensor]:
-    """What a norm subtracts, and what it then multiplies by."""
+    """The mean and the reciprocal standard deviation. An RMS norm has a mean of zero."""
     x = upcast(x)
     center, variance = moments(x, axes)
     if not is_centered:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from tensorkiln import ops
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.control.builders import Turn, loop
+from tensorkiln.ops.control.builders import Iteration, loop
 from tensorkiln.sizes import Size
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -78,14 +78,14 @@ def run_over_time(
     """The hidden state of every step, and then the last state. Time is the first axis; `lengths` is `[batch, 1]`."""
     steps = projected.shape[0]
 
-    def step(iteration: Size, state: list[Tensor]) -> Turn[Tensor]:
+    def step(iteration: Size, state: list[Tensor]) -> Iteration[Tensor]:
         time = steps - 1 - iteration if is_reversed else iteration
         following = advance(ops.index_axis(projected, 0, time), state)
         if lengths is None:
-            return Turn(following, following[:1])
+            return Iteration(following, following[:1])
         is_live = ops.less(time, lengths)
         kept = [ops.select(is_live, new, old) for new, old in zip(following, state, strict=True)]
-        return Turn(kept, [ops.select(is_live, following[0], 0)])
+        return Iteration(kept, [ops.select(is_live, following[0], 0)])
 
     finals, (outputs,) = loop(step, initial, steps)
     if lengths is not None:

@@ -1,7 +1,4 @@
-"""Weighted reads around computed positions, on which resizing and every kind of sampling rest.
-
-Changing the lengths of axes, by nearest neighbours or by interpolation.
-"""
+"""Resize, by nearest neighbours or by separable interpolation; and the weighted gather that all sampling uses."""
 
 from __future__ import annotations
 
@@ -26,7 +23,7 @@ from tensorkiln.ops.scalars import SCALARS
 from tensorkiln.ops.views import along, broadcast, broadcast_shape, numbers, unsqueeze
 from tensorkiln.sizes import Index, Shape, Size
 
-_MOST_UNROLLED = 16
+_MAX_UNROLLED = 16
 
 
 class Taps(NamedTuple):
@@ -38,7 +35,7 @@ class Taps(NamedTuple):
 
 @dataclass(frozen=True)
 class Blend(Map):
-    """For every way to choose one tap on each of `axes`, the data there times the taps' weights; all combined.
+    """A weighted gather: for each choice of one tap on each of `axes`, the data times the weights; all combined.
 
     After the data come positions and weights for each of `axes`. They are `[taps, *shape]`, but with the constant 1
     wherever they do not vary. Other axes follow the result's. A position outside the data reads a zero.
@@ -75,11 +72,11 @@ class Blend(Map):
         for taps in _visit(k, [table.shape[0] for table in tables[::2]]):
             source, weight, is_inside = list(index[: len(data.shape)]), k.constant(1, dtype), k.constant(True, BOOL)
             for axis, tap, positions, weights in zip(self.axes, taps, tables[::2], tables[1::2], strict=True):
-                place = (tap, *(0 if size == 1 else i for i, size in zip(index, positions.shape[1:], strict=True)))
-                position, length = positions[place], data.shape[axis]
+                slot = (tap, *(0 if size == 1 else i for i, size in zip(index, positions.shape[1:], strict=True)))
+                position, length = positions[slot], data.shape[axis]
                 is_inside &= (position >= 0) & (position < length)
                 source[axis] = k.size_near(position, index[axis], below=length)
-                weight *= weights[place]
+                weight *= weights[slot]
             seen = k.choose(is_inside, partial(data.__getitem__, tuple(source)), lambda: 0)
             if self.combiner == "add":
                 result.set(multiply_add(seen, weight, result.get()))
@@ -93,12 +90,12 @@ class Blend(Map):
 
 def _visit(k: KernelBuilder, counts: Sequence[Size]) -> Iterator[Index]:
     total = sizes.product(counts)
-    if isinstance(total, int) and 0 < total <= _MOST_UNROLLED:
+    if isinstance(total, int) and 0 < total <= _MAX_UNROLLED:
         return iter(np.ndindex(numbers(counts)))
     return k.loops(counts)
 
 
-def blend(data: Tensor, taps: Mapping[int, Taps], combiner: Literal["add", "maximum"] = "add") -> Tensor:
+def weighted_gather(data: Tensor, taps: Mapping[int, Taps], combiner: Literal["add", "maximum"] = "add") -> Tensor:
     """See `Blend`. The tables may have more axes than the data; the result's other axes are the data's own."""
     tables: list[Tensor] = []
     for axis, (positions, weights) in taps.items():
@@ -125,7 +122,7 @@ def linear_weights(distances: Tensor) -> Tensor:
 
 
 def cubic_weights(distances: Tensor, slope: float) -> Tensor:
-    """Keys's kernel, which has that slope at a distance of one."""
+    """The cubic convolution kernel (Keys, 1981). `slope` is its coefficient `a`."""
 
     def polynomial(*coefficients: float) -> Tensor:
         result = add(multiply(distances, coefficients[0]), coefficients[1])
@@ -141,9 +138,9 @@ Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_pref
 
 
 class Ruler(NamedTuple):
-    """An axis of `length` elements, of which number `i` lies at `(i * step + start) / unit` in the source.
+    """An exact coordinate transform: output `i` of `length` lies at `(i * step + start) / unit` in the source.
 
-    The arithmetic is exact, so no element changes sides through a rounding error.
+    Integer arithmetic keeps a rounding error from picking the wrong neighbour.
     """
 
     length: Size
@@ -152,7 +149,7 @@ class Ruler(NamedTuple):
     unit: Size
 
     def rounded(self, rounding: Rounding) -> Ruler:
-        """The ruler whose points, rounded down, are these points rounded so."""
+        """The transform whose floor is that rounding of this one."""
         length, step, start, unit = self
         shift = {"floor": 0, "ceil": 2 * unit - 1, "round_prefer_floor": unit - 1, "round_prefer_ceil": unit}[rounding]
         step, start, unit = 2 * step, 2 * start + shift, 2 * unit
@@ -166,7 +163,7 @@ class Ruler(NamedTuple):
 
 @dataclass(frozen=True)
 class Stretch(View):
-    """Along one axis, the source's element at or below each of a ruler's points, or else the nearest there is."""
+    """Nearest-neighbour resize of one axis: the element at the floor of each coordinate, clamped to the source."""
 
     axis: int
     ruler: Ruler
@@ -199,15 +196,15 @@ def coordinate_type(x: Tensor) -> DType:
     return FLOAT64 if x.dtype is FLOAT64 else FLOAT32
 
 
-def stretch(x: Tensor, axis: int, ruler: Ruler, rounding: Rounding) -> Tensor:
+def stretch(x: Tensor, axis: int, mapping: Ruler, rounding: Rounding) -> Tensor:
     """Resize by nearest neighbours. This is a view."""
-    _require_source(x, axis, ruler.length)
-    ruler = ruler.rounded(rounding)
-    return x if ruler == (x.shape[axis], 1, 0, 1) else ops.apply(Stretch(axis, ruler), x)
+    _require_source(x, axis, mapping.length)
+    mapping = mapping.rounded(rounding)
+    return x if mapping == (x.shape[axis], 1, 0, 1) else ops.apply(Stretch(axis, mapping), x)
 
 
 def take_nearest(x: Tensor, axis: int, points: Tensor, rounding: Rounding) -> Tensor:
-    """Resize by nearest neighbours, where no ruler can give the points."""
+    """Resize by nearest neighbours, for coordinates that no exact transform gives."""
     _require_source(x, axis, points.count)
     shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
     whole = ops.elementwise("ceil" if rounding in ("ceil", "round_prefer_floor") else "floor", ops.add(points, shift))
@@ -215,11 +212,14 @@ def take_nearest(x: Tensor, axis: int, points: Tensor, rounding: Rounding) -> Te
 
 
 def interpolate(
-    x: Tensor, points: Mapping[int, Tensor], filter: Filter, widenings: Mapping[int, tuple[Size, Size]] | None = None
+    x: Tensor,
+    points: Mapping[int, Tensor],
+    filter: Filter,
+    antialias_scales: Mapping[int, tuple[Size, Size]] | None = None,
 ) -> Tensor:
     """The values at a vector of points along each of some axes. Integers are rounded, and saturate.
 
-    Against aliasing, `widenings` gives a numerator and a denominator by which to widen an axis's filter.
+    `antialias_scales` gives the fraction by which to enlarge the support of an axis's filter.
     """
     result = ops.cast(x, x.dtype.computed if x.dtype.is_float else FLOAT32)
     axes = sorted(points)
@@ -228,25 +228,27 @@ def interpolate(
         axes[-2:] = axes[-1], axes[-2]
     for axis in axes:
         _require_source(x, axis, points[axis].count)
-        widening = (widenings or {}).get(axis, (1, 1))
-        result = blend(result, {axis: _taps(ops.along(points[axis], axis, x.rank), x.shape[axis], filter, *widening)})
+        antialias_scale = (antialias_scales or {}).get(axis, (1, 1))
+        result = weighted_gather(
+            result, {axis: _taps(ops.along(points[axis], axis, x.rank), x.shape[axis], filter, *antialias_scale)}
+        )
     if x.dtype.is_integer:
         result = ops.clip(ops.elementwise("round", result), x.dtype.lowest, x.dtype.highest)
     return ops.cast(result, x.dtype)
 
 
-def _taps(points: Tensor, length: Size, filter: Filter, wide: Size, narrow: Size) -> Taps:
-    wide = sizes.maximum(wide, narrow)
+def _taps(points: Tensor, length: Size, filter: Filter, down: Size, up: Size) -> Taps:
+    down = sizes.maximum(down, up)
     reach = 1 if filter.slope is None else 2
-    is_widened = wide != narrow
-    positions, distances = taps_around(points, sizes.ceil_divide(reach * wide, narrow) if is_widened else reach)
-    if is_widened:
-        distances = ops.divide(ops.multiply(distances, narrow), wide)
+    is_antialiased = down != up
+    positions, distances = taps_around(points, sizes.ceil_divide(reach * down, up) if is_antialiased else reach)
+    if is_antialiased:
+        distances = ops.divide(ops.multiply(distances, up), down)
     weights = linear_weights(distances) if filter.slope is None else cubic_weights(distances, filter.slope)
     inside = ops.clip(positions, 0, length - 1)
     if filter.excludes_outside:
         weights = ops.select(ops.equal(inside, positions), weights, 0)
-    if filter.excludes_outside or is_widened:
+    if filter.excludes_outside or is_antialiased:
         weights = ops.divide(weights, ops.reduce("add", weights, [0]))
     # A tap of no weight is not read, so an infinity stays where it is.
     return Taps(ops.select(ops.equal(weights, 0), -1, inside), weights)

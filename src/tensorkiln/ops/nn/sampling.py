@@ -1,4 +1,4 @@
-"""Reading images between their pixels: at a grid of points, in regions, or under a deformed window."""
+"""Grid sampling, RoI align, RoI pooling, and the im2col of deformable convolution."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from tensorkiln.dtypes import INT64
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.nn.conv_pool import Window, window_places
 from tensorkiln.ops.nn.conv_transpose import tap_positions
-from tensorkiln.ops.nn.resize import Taps, blend, cubic_weights, linear_weights, taps_around
+from tensorkiln.ops.nn.resize import Taps, cubic_weights, linear_weights, taps_around, weighted_gather
 from tensorkiln.sizes import Size, Symbol
 
 Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
 Padding: TypeAlias = Literal["zeros", "border", "reflection"]
 
-_MOST_SAMPLES = 1 << 16
+_MAX_SAMPLES = 1 << 16
 
 
 def sample_grid(
     x: Tensor, grid: Tensor, interpolation: Interpolation, padding: Padding, aligns_corners: bool
 ) -> Tensor:
-    """`x` is `[batch, channels, *space]`. The grid is `[batch, *places, axes]`, from -1 to 1, last axis first."""
+    """`x` is `[batch, channels, *space]`. The grid is `[batch, *outputs, axes]`, from -1 to 1, last axis first."""
     grid = ops.upcast(grid)
     taps = {}
     for axis, length in enumerate(x.shape[2:], 2):
@@ -40,30 +40,30 @@ def sample_grid(
             phases = ops.elementwise("remainder", ops.add(positions, margin), period)
             positions = ops.subtract(ops.minimum(phases, ops.subtract(period, phases)), margin)
         taps[axis] = Taps(positions if padding == "zeros" else ops.clip(positions, 0, length - 1), weights)
-    return ops.cast(blend(x if x.dtype.is_float else ops.cast(x, grid.dtype), taps), x.dtype)
+    return ops.cast(weighted_gather(x if x.dtype.is_float else ops.cast(x, grid.dtype), taps), x.dtype)
 
 
 def deformed_patches(x: Tensor, offsets: Tensor, windows: Sequence[Window], groups: int, mask: Tensor | None) -> Tensor:
-    """What each window sees, as `[batch, channels, taps, *places]`, when each group of channels moves its taps."""
+    """im2col as `[batch, channels, taps, *outputs]`, with each group of channels sampling at its own offsets."""
     (batch, channels, *space), rank = x.shape, len(windows)
-    places, extents = window_places(windows, x.shape[2:]), [window.size for window in windows]
+    outputs, extents = window_places(windows, x.shape[2:]), [window.size for window in windows]
     count = sizes.product(extents)
-    offsets = ops.with_shape(offsets, [batch, groups * count * rank, *places])
-    offsets = ops.cast(ops.reshape(offsets, [batch * groups, 1, count, rank, *places]), offsets.dtype.computed)
+    offsets = ops.with_shape(offsets, [batch, groups * count * rank, *outputs])
+    offsets = ops.cast(ops.reshape(offsets, [batch * groups, 1, count, rank, *outputs]), offsets.dtype.computed)
     taps = {}
-    for axis, regular in enumerate(tap_positions(windows, places)):
-        regular = ops.reshape(ops.broadcast_to(regular, [*extents, *places]), [count, *places])
+    for axis, regular in enumerate(tap_positions(windows, outputs)):
+        regular = ops.reshape(ops.broadcast_to(regular, [*extents, *outputs]), [count, *outputs])
         points = ops.add(ops.index_axis(offsets, 3, axis), ops.cast(regular, offsets.dtype))
         positions, distances = taps_around(points, 1)
         taps[2 + axis] = Taps(positions, linear_weights(distances))
-    seen = blend(ops.reshape(x, [batch * groups, channels // groups, *space]), taps)
+    element = weighted_gather(ops.reshape(x, [batch * groups, channels // groups, *space]), taps)
     if mask is not None:
-        mask = ops.with_shape(mask, [batch, groups * count, *places])
-        seen = ops.multiply(seen, ops.reshape(mask, [batch * groups, 1, count, *places]))
-    return ops.reshape(seen, [batch, channels, count, *places])
+        mask = ops.with_shape(mask, [batch, groups * count, *outputs])
+        element = ops.multiply(element, ops.reshape(mask, [batch * groups, 1, count, *outputs]))
+    return ops.reshape(element, [batch, channels, count, *outputs])
 
 
-def align_regions(
+def roi_align(
     x: Tensor,
     images: Tensor,
     starts: Sequence[Tensor],
@@ -73,15 +73,15 @@ def align_regions(
     *,
     takes_maximum: bool,
 ) -> Tensor:
-    """Cut regions into bins, and pool `samples` interpolated points along each side of a bin; 0 is one a pixel.
+    """RoI align (He et al., "Mask R-CNN", 2017), with `samples` points along each side of a bin; 0 is one a pixel.
 
-    `images`, and the `starts` and `extents` for each axis of space, have one element for each region.
+    `images`, and the `starts` and `extents` for each spatial axis, have one element for each region.
     """
     taps = {0: _image_taps(x, images)}
     for axis, (start, extent, count) in enumerate(zip(starts, extents, bins, strict=True), 2):
         length, width = x.shape[axis], ops.divide(ops.along(extent, 0, x.rank), count)
         counts = ops.full(width.shape, samples, width.dtype) if samples else ops.elementwise("ceil", width)
-        steps = _steps(samples or _most(counts), width)
+        steps = _steps(samples or _read_maximum(counts), width)
         shares = ops.divide(ops.add(ops.minimum(steps, ops.subtract(counts, 1)), 0.5), counts)
         edges = ops.along(ops.cast(ops.iota(count), width.dtype), axis, x.rank)
         points = ops.add(ops.along(start, 0, x.rank), ops.multiply(ops.add(edges, shares), width))
@@ -92,13 +92,13 @@ def align_regions(
         weights = linear_weights(distances) if takes_maximum else ops.divide(linear_weights(distances), counts)
         tables = ops.select(is_seen, positions, -1), ops.select(is_seen, weights, 0)
         taps[axis] = Taps(*(ops.reshape(table, [2 * table.shape[1], *table.shape[2:]]) for table in tables))
-    return blend(x, taps, "maximum" if takes_maximum else "add")
+    return weighted_gather(x, taps, "maximum" if takes_maximum else "add")
 
 
-def pool_regions(
+def roi_pool(
     x: Tensor, images: Tensor, starts: Sequence[Tensor], extents: Sequence[Tensor], bins: Sequence[int]
 ) -> Tensor:
-    """The largest pixel that each bin of each region touches, or 0. See `align_regions`; here the bounds are whole."""
+    """The largest pixel that each bin of each region touches, or 0. See `roi_align`; here the bounds are whole."""
     taps = {0: _image_taps(x, images)}
     for axis, (start, extent, count) in enumerate(zip(starts, extents, bins, strict=True), 2):
         width = ops.divide(ops.along(extent, 0, x.rank), count)
@@ -108,10 +108,12 @@ def pool_regions(
             ops.clip(ops.add(ops.elementwise(rounding, ops.multiply(edge, width)), origin), 0, x.shape[axis])
             for rounding, edge in (("floor", edges), ("ceil", ops.add(edges, 1)))
         )
-        positions = ops.minimum(ops.add(first, _steps(_most(ops.subtract(end, first)), width)), ops.subtract(end, 1))
+        positions = ops.minimum(
+            ops.add(first, _steps(_read_maximum(ops.subtract(end, first)), width)), ops.subtract(end, 1)
+        )
         positions = ops.select(ops.less(first, end), positions, -1)
         taps[axis] = Taps(positions, ops.full(positions.shape, 1, width.dtype))
-    return blend(x, taps, "maximum")
+    return weighted_gather(x, taps, "maximum")
 
 
 def _image_taps(x: Tensor, images: Tensor) -> Taps:
@@ -120,12 +122,12 @@ def _image_taps(x: Tensor, images: Tensor) -> Taps:
     return Taps(ops.along(checked, 1, x.rank + 1), ops.full((1,) * (x.rank + 1), 1, checked.dtype))
 
 
-def _most(counts: Tensor) -> Size:
+def _read_maximum(counts: Tensor) -> Size:
     """The largest of some whole floats, and at least 1."""
-    counts = ops.select(ops.less(1, counts), ops.minimum(counts, _MOST_SAMPLES + 1), 1)
+    counts = ops.select(ops.less(1, counts), ops.minimum(counts, _MAX_SAMPLES + 1), 1)
     most = ops.maximum(ops.reduce("maximum", ops.cast(counts, INT64), range(counts.rank)), 1)
-    size = ops.read_size(most, Symbol("samples", lowest=1, below=_MOST_SAMPLES + 2, guess=2))
-    ops.require(sizes.at_most(size, _MOST_SAMPLES), f"got a region whose bins are over {_MOST_SAMPLES} pixels long")
+    size = ops.read_size(most, Symbol("samples", lowest=1, below=_MAX_SAMPLES + 2, guess=2))
+    ops.require(sizes.at_most(size, _MAX_SAMPLES), f"got a region whose bins are over {_MAX_SAMPLES} pixels long")
     return size
 
 

@@ -1,4 +1,4 @@
-"""Products with integer operands. Scales and zero points are ordinary arithmetic, which fuses behind them."""
+"""Integer matmul and convolution, and weight-only quantised matmul. Scales and zero points fuse as an epilogue."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tensorkiln.ops.nn.conv_pool import Conv, Window, margins, unpadded
 from tensorkiln.ops.quantized.qdq import Dequantize, dequantize
 from tensorkiln.ops.views import reshape
 
-#: If no two neighbouring weights add up to more, the sum of their products fits an int16, which x86 has a use for.
+#: If no two neighbouring weights add up to more, x86's `pmaddubsw` cannot saturate its int16 sums.
 LARGEST_SAFE_PAIR = 128
 
 
@@ -61,19 +61,19 @@ class IntegerConv(Composite):
 class BlockQuantizedMatMul(Composite):
     """Floats times a matrix that stays quantised in memory, with a scale and a zero point for each block of a column.
 
-    The levels are `[blocks, block, columns]`, and the scales and the zero points `[blocks, 1, columns]`.
+    The codes are `[blocks, block, columns]`, and the scales and the zero points `[blocks, 1, columns]`.
     """
 
-    def infer(self, a: TensorType, levels: TensorType, scales: TensorType, zeros: TensorType) -> TensorType:
-        blocks, block, columns = levels.shape
+    def infer(self, a: TensorType, codes: TensorType, scales: TensorType, zeros: TensorType) -> TensorType:
+        blocks, block, columns = codes.shape
         self.expect(scales.shape == zeros.shape == (blocks, 1, columns), "one of each for a block", scales, zeros)
         return MatMul().infer(a, TensorType(scales.dtype, (blocks * block, columns)))
 
-    def reference(self, a: Array, levels: Array, scales: Array, zeros: Array) -> Array:
-        return np.asarray(a @ Dequantize().reference(levels, scales, zeros).reshape(a.shape[-1], levels.shape[-1]))
+    def reference(self, a: Array, codes: Array, scales: Array, zeros: Array) -> Array:
+        return np.asarray(a @ Dequantize().reference(codes, scales, zeros).reshape(a.shape[-1], codes.shape[-1]))
 
-    def expand(self, a: Tensor, levels: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        return apply(MatMul(), a, reshape(dequantize(levels, scales, zeros), (a.shape[-1], levels.shape[-1])))
+    def expand(self, a: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        return apply(MatMul(), a, reshape(dequantize(codes, scales, zeros), (a.shape[-1], codes.shape[-1])))
 
 
 def _wrapped(sums: Array) -> Array:

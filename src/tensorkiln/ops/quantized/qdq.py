@@ -1,4 +1,4 @@
-"""Between floats and integer levels, where `float = (level - zero) * scale`."""
+"""Affine quantisation (QDQ), static and dynamic, where `float = (code - zero) * scale` and `zero` is the zero point."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from tensorkiln.ops.views import broadcast_to
 
 #: The least scale that is made from data. Its reciprocal is finite, so a row or a channel of zeros needs no care.
 SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
-#: The distance between two levels of a uint8, as a share of its range.
+#: The quantisation step of a uint8, as a fraction of its range.
 LEVEL_SHARE = 1 / UINT8.highest
 
 
 @dataclass(frozen=True)
 class Quantize(Composite):
-    """`x / scale`, rounded to even, plus `zero`, held to the range of the type. NaN becomes the lowest level."""
+    """`x / scale`, rounded to even, plus `zero`, held to the range of the type. NaN becomes the lowest code."""
 
     dtype: DType
 
@@ -32,26 +32,26 @@ class Quantize(Composite):
         return zero
 
     def reference(self, x: Array, scale: Array, zero: Array) -> Array:
-        return _numpy_levels(x / scale, zero, self.dtype)
+        return _numpy_codes(x / scale, zero, self.dtype)
 
     def expand(self, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        return to_levels(divide(x, scale), zero)
+        return to_codes(divide(x, scale), zero)
 
 
 @dataclass(frozen=True)
 class Dequantize(Composite):
-    """`(levels - zero) * scale`, in the scale's type. With an int32 scale of 1 it only takes off the zero point."""
+    """`(codes - zero) * scale`, in the scale's type. With an int32 scale of 1 it only takes off the zero point."""
 
-    def infer(self, levels: TensorType, scale: TensorType, zero: TensorType) -> TensorType:
-        self.expect(levels == zero and levels.shape == scale.shape, "equal shapes", levels, scale, zero)
+    def infer(self, codes: TensorType, scale: TensorType, zero: TensorType) -> TensorType:
+        self.expect(codes == zero and codes.shape == scale.shape, "equal shapes", codes, scale, zero)
         return scale
 
-    def reference(self, levels: Array, scale: Array, zero: Array) -> Array:
-        return np.asarray((levels.astype(scale.dtype) - zero.astype(scale.dtype)) * scale)
+    def reference(self, codes: Array, scale: Array, zero: Array) -> Array:
+        return np.asarray((codes.astype(scale.dtype) - zero.astype(scale.dtype)) * scale)
 
-    def expand(self, levels: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        wide = scale.dtype.computed
-        return cast(multiply(subtract(cast(levels, wide), cast(zero, wide)), cast(scale, wide)), scale.dtype)
+    def expand(self, codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        computed = scale.dtype.computed
+        return cast(multiply(subtract(cast(codes, computed), cast(zero, computed)), cast(scale, computed)), scale.dtype)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class RowRanges(Composite):
 
 @dataclass(frozen=True)
 class QuantizeRows(Composite):
-    """Levels of uint8, with the scale and the zero point that spread each row over all of them.
+    """Dynamic per-row quantisation: uint8 codes, and the scale and zero point that map each row onto their range.
 
     A NaN or an infinity makes its row's scale one too, and so shows in whatever is computed from the row.
     """
@@ -89,26 +89,26 @@ class QuantizeRows(Composite):
     def reference(self, x: Array) -> tuple[Array, Array, Array]:
         lowest, highest = RowRanges(self.rank).reference(x)
         scale = np.maximum(highest * LEVEL_SHARE - lowest * LEVEL_SHARE, SMALLEST_SCALE)
-        zero = _numpy_levels(-lowest * (1 / scale), 0, UINT8)
-        return _numpy_levels(x * (1 / scale), zero, UINT8), scale, zero
+        zero = _numpy_codes(-lowest * (1 / scale), 0, UINT8)
+        return _numpy_codes(x * (1 / scale), zero, UINT8), scale, zero
 
     def expand(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         lowest, highest = row_ranges(x, self.rank)
         scale = maximum(subtract(multiply(highest, LEVEL_SHARE), multiply(lowest, LEVEL_SHARE)), SMALLEST_SCALE)
-        zero = to_levels(multiply(elementwise("negate", lowest), divide(1, scale)), scalar(0, UINT8))
-        return to_levels(multiply(x, divide(1, scale)), zero), scale, zero
+        zero = to_codes(multiply(elementwise("negate", lowest), divide(1, scale)), scalar(0, UINT8))
+        return to_codes(multiply(x, divide(1, scale)), zero), scale, zero
 
 
-def _numpy_levels(scaled: Array, zero: Array | int, dtype: DType) -> Array:
-    levels = np.rint(scaled) + np.asarray(zero, scaled.dtype)
-    return np.asarray(np.minimum(np.fmax(levels, dtype.lowest), dtype.highest).astype(dtype.computed.numpy))
+def _numpy_codes(scaled: Array, zero: Array | int, dtype: DType) -> Array:
+    codes = np.rint(scaled) + np.asarray(zero, scaled.dtype)
+    return np.asarray(np.minimum(np.fmax(codes, dtype.lowest), dtype.highest).astype(dtype.computed.numpy))
 
 
-def to_levels(scaled: Tensor, zero: Tensor) -> Tensor:
+def to_codes(scaled: Tensor, zero: Tensor) -> Tensor:
     """What `Quantize` does after it has divided."""
     dtype = zero.dtype
-    levels = add(elementwise("round", cast(scaled, FLOAT32)), cast(zero, FLOAT32))
-    return cast(saturate(levels, dtype.lowest, dtype.highest), dtype)
+    codes = add(elementwise("round", cast(scaled, FLOAT32)), cast(zero, FLOAT32))
+    return cast(saturate(codes, dtype.lowest, dtype.highest), dtype)
 
 
 def saturate(x: Tensor, lowest: float, highest: float) -> Tensor:
@@ -121,12 +121,12 @@ def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return apply(Quantize(zero.dtype), x, broadcast_to(scale, x.shape), broadcast_to(zero, x.shape))
 
 
-def dequantize(levels: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    """The scale and the zero point broadcast to the levels."""
-    zero = zero or scalar(0, levels.dtype)
-    if not levels.dtype.is_integer or zero.dtype is not levels.dtype:
-        raise ModelError(f"needs integers with a zero point of their own type, but got {levels.dtype} and {zero.dtype}")
-    return apply(Dequantize(), levels, broadcast_to(scale, levels.shape), broadcast_to(zero, levels.shape))
+def dequantize(codes: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    """The scale and the zero point broadcast to the codes."""
+    zero = zero or scalar(0, codes.dtype)
+    if not codes.dtype.is_integer or zero.dtype is not codes.dtype:
+        raise ModelError(f"needs integers with a zero point of their own type, but got {codes.dtype} and {zero.dtype}")
+    return apply(Dequantize(), codes, broadcast_to(scale, codes.shape), broadcast_to(zero, codes.shape))
 
 
 def row_ranges(x: Tensor, rank: int = 1) -> list[Tensor]:
@@ -137,8 +137,8 @@ def quantize_rows(x: Tensor, rank: int = 1) -> list[Tensor]:
     return add_node(QuantizeRows(rank), x).outputs
 
 
-def with_sign(levels: Tensor, dtype: DType) -> Tensor:
-    """Eight-bit levels as int8 or uint8. They move by 128 if the sign changes, and so must their zero point."""
-    if levels.dtype.kind == dtype.kind:
-        return cast(levels, dtype)
-    return cast(elementwise("xor", cast(levels, INT8), INT8.lowest), dtype)
+def with_sign(codes: Tensor, dtype: DType) -> Tensor:
+    """Eight-bit codes as int8 or uint8. They move by 128 if the sign changes, and so must their zero point."""
+    if codes.dtype.kind == dtype.kind:
+        return cast(codes, dtype)
+    return cast(elementwise("xor", cast(codes, INT8), INT8.lowest), dtype)

@@ -1,4 +1,7 @@
-"""The discrete Fourier transform. A complex tensor is a pair of real ones, and transforms run along the last axis."""
+"""FFT: a DFT matrix for short lengths, Stockham's algorithm for powers of two, and Bluestein's for the rest.
+
+A complex tensor is a pair of real ones, and transforms run along the last axis.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,8 @@ from tensorkiln.ops.forms import Operand, Procedure, Result, View
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size, Symbol
 
-#: Up to this length a product with the whole basis beats the fewer, slower steps of a fast transform.
-LONGEST_BY_PRODUCT = 512
+#: Up to this length a matmul with the DFT matrix beats the fewer but slower operations of an FFT.
+MAX_MATRIX_DFT = 512
 
 
 class Complex(NamedTuple):
@@ -34,13 +37,13 @@ class Complex(NamedTuple):
     def conjugate(self) -> Complex:
         return Complex(self.real, ops.elementwise("negate", self.imaginary))
 
-    def fitted(self, length: Size) -> Complex:
-        return Complex(fitted(self.real, length), fitted(self.imaginary, length))
+    def resized(self, length: Size) -> Complex:
+        return Complex(resized(self.real, length), resized(self.imaginary, length))
 
 
 @dataclass(frozen=True)
 class FastFourier(Procedure):
-    """Stockham's transform of rows whose length is a power of two.
+    """The radix-2 Stockham FFT of rows whose length is a power of two.
 
     It takes the real and imaginary parts of the rows, and those of the first half of the roots of unity.
     """
@@ -59,34 +62,34 @@ class FastFourier(Procedure):
     def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
         length = operands[0].shape[-1]
         half = length // 2
-        # Each part has two rows, which the passes read and write in turn.
+        # Each part has two rows, between which the passes ping-pong.
         parts = [k.scratch(operands[0].dtype, 2 * length) for _ in range(2)]
-        for place in k.vectors(length):
+        for position in k.vectors(length):
             for part, operand in zip(parts, operands, strict=False):
-                part[place] = operand[*index, place]
+                part[position] = operand[*index, position]
         run, row = k.variable(1), k.variable(0)
         with k.repeat(lambda: run.get() < length):
             stride, source = k.size(run.get(), lowest=1), k.size(row.get())
             for group in k.loop(half // stride):
                 first = k.let(group * stride, below=half)
                 cosine, sine = (root[first,] for root in operands[2:])
-                for place in k.vectors(stride):
-                    (a, c), (b, d) = ([part[source + first + place + far] for far in (0, half)] for part in parts)
-                    target = length - source + 2 * first + place
+                for position in k.vectors(stride):
+                    (a, c), (b, d) = ([part[source + first + position + far] for far in (0, half)] for part in parts)
+                    target = length - source + 2 * first + position
                     parts[0][target], parts[1][target] = a + c, b + d
                     parts[0][target + stride] = (a - c) * cosine - (b - d) * sine
                     parts[1][target + stride] = (a - c) * sine + (b - d) * cosine
             run.set(run.get() * 2)
             row.set(length - row.get())
         source = k.size(row.get())
-        for place in k.vectors(length):
+        for position in k.vectors(length):
             for part, result in zip(parts, results, strict=True):
-                result[*index, place] = part[source + place]
+                result[*index, position] = part[source + position]
 
 
 @dataclass(frozen=True)
 class Frames(View):
-    """The last axis as `count` stretches of one length, which start `step` apart and may overlap."""
+    """The last axis as `count` frames of one length, which start `step` apart and may overlap."""
 
     count: Size
     length: Size
@@ -109,21 +112,21 @@ def frames(x: Tensor, length: Size, step: Size) -> Tensor:
     return ops.apply(Frames(sizes.maximum(total - length, 0) // step + 1, length, step), x)
 
 
-def fitted(x: Tensor, length: Size) -> Tensor:
-    """Cut the last axis to that length, or fill it up with zeros."""
+def resized(x: Tensor, length: Size) -> Tensor:
+    """Crop the last axis to that length, or pad it with zeros."""
     x = ops.narrow(x, -1, 0, sizes.minimum(x.shape[-1], length))
     return ops.pad_axis(x, -1, 0, length - x.shape[-1])
 
 
 def roots_of_unity(powers: Tensor, order: Size, dtype: DType) -> Complex:
-    """`exp(-2 pi i powers / order)`, exact at quarter turns. Whole turns go first, while the powers are integers."""
-    wide = FLOAT64 if powers.is_constant and isinstance(order, int) else dtype
+    """Twiddle factors `exp(-2 pi i powers / order)`, exact on the axes. The range is reduced in integers."""
+    computed = FLOAT64 if powers.is_constant and isinstance(order, int) else dtype
 
     def sine(quarters: Tensor) -> Tensor:
-        # A triangle wave brings the angle to within a quarter turn of zero.
+        # A triangle wave brings the angle to within π/2 of zero.
         sawtooth = ops.elementwise("remainder", ops.subtract(quarters, order), 4 * order)
         nearest = ops.subtract(ops.elementwise("absolute", ops.subtract(sawtooth, 2 * order)), order)
-        angle = ops.multiply(ops.divide(ops.cast(nearest, wide), order), math.pi / 2)
+        angle = ops.multiply(ops.divide(ops.cast(nearest, computed), order), math.pi / 2)
         return ops.cast(ops.elementwise("sin", angle), dtype)
 
     quarters = ops.multiply(ops.elementwise("remainder", powers, order), -4)
@@ -133,12 +136,12 @@ def roots_of_unity(powers: Tensor, order: Size, dtype: DType) -> Complex:
 def transform(real: Tensor, imaginary: Tensor | None, count: Size, window: Tensor | None = None) -> Complex:
     """The first `count` frequencies of the last axis, once it is multiplied by a window. The axis is not empty."""
     length, dtype = real.shape[-1], real.dtype
-    if isinstance(length, int) and length <= LONGEST_BY_PRODUCT:
+    if isinstance(length, int) and length <= MAX_MATRIX_DFT:
         basis = roots_of_unity(ops.multiply(ops.unsqueeze(ops.iota(length), 1), ops.iota(count)), length, dtype)
         matrix = ops.reshape(ops.stack(basis, 2), [length, 2 * count])
         if imaginary is not None:
-            turned = ops.reshape(ops.stack(basis.conjugate()[::-1], 2), matrix.shape)
-            real, matrix = ops.concat([real, imaginary], -1), ops.concat([matrix, turned], 0)
+            rotated = ops.reshape(ops.stack(basis.conjugate()[::-1], 2), matrix.shape)
+            real, matrix = ops.concat([real, imaginary], -1), ops.concat([matrix, rotated], 0)
         if window is not None:
             matrix = ops.multiply(matrix, ops.unsqueeze(ops.concat([window] * (1 + (imaginary is not None)), 0), 1))
         pairs = ops.matmul(real, matrix)
@@ -148,7 +151,7 @@ def transform(real: Tensor, imaginary: Tensor | None, count: Size, window: Tenso
     if window is not None:
         x = Complex(ops.multiply(x.real, window), ops.multiply(x.imaginary, window))
     is_power_of_two = isinstance(length, int) and length.bit_count() == 1
-    result = (_fast(x) if is_power_of_two else _by_chirp(x)).fitted(count)
+    result = (_stockham(x) if is_power_of_two else _bluestein(x)).resized(count)
     return result if imaginary else Complex(result.real, ops.select(_is_own_mirror(count, length), 0, result.imaginary))
 
 
@@ -160,9 +163,9 @@ def inverse_transform(x: Complex) -> Complex:
 
 def inverse_real_transform(x: Complex, length: Size) -> Tensor:
     """The real signal of that length whose first frequencies these are."""
-    x = x.fitted(length // 2 + 1)
+    x = x.resized(length // 2 + 1)
     doubled = (ops.select(_is_own_mirror(length // 2 + 1, length), part, ops.multiply(part, 2)) for part in x)
-    return inverse_transform(Complex(*doubled).fitted(length)).real
+    return inverse_transform(Complex(*doubled).resized(length)).real
 
 
 def _is_own_mirror(count: Size, length: Size) -> Tensor:
@@ -171,23 +174,23 @@ def _is_own_mirror(count: Size, length: Size) -> Tensor:
     return ops.maximum(ops.equal(doubled, 0), ops.equal(doubled, length))
 
 
-def _fast(x: Complex) -> Complex:
+def _stockham(x: Complex) -> Complex:
     length = x.real.shape[-1]
     roots = roots_of_unity(ops.iota(length // 2), length, x.real.dtype)
     return Complex(*add_node(FastFourier(), *x, *roots).outputs)
 
 
-def _by_chirp(x: Complex) -> Complex:
-    """Bluestein's way with any length: a convolution with a chirp, done by transforms of a power of two."""
+def _bluestein(x: Complex) -> Complex:
+    """Bluestein's algorithm for any length: a convolution with a chirp, by FFTs of a power of two."""
     length, dtype = x.real.shape[-1], x.real.dtype
     powers = ops.constant(2 ** np.arange(1, 33), INT64)
     enough = ops.reduce("minimum", ops.select(ops.less(powers, 2 * length - 1), 2**32, powers), [0])
     padded = ops.read_size(enough, Symbol("transform length", lowest=2, guess=2 * sizes.guess(length)))
 
-    def chirp(places: Tensor) -> Complex:
-        return roots_of_unity(ops.multiply(places, places), 2 * length, dtype)
+    def chirp(positions: Tensor) -> Complex:
+        return roots_of_unity(ops.multiply(positions, positions), 2 * length, dtype)
 
-    places, near = ops.iota(padded), chirp(ops.iota(length))
-    response = _fast(chirp(ops.minimum(places, ops.subtract(padded, places))).conjugate())
-    convolved = _fast(_fast(x.times(near).fitted(padded)).times(response).conjugate()).conjugate()
-    return convolved.fitted(length).times(Complex(*(ops.divide(part, padded) for part in near)))
+    positions, near = ops.iota(padded), chirp(ops.iota(length))
+    response = _stockham(chirp(ops.minimum(positions, ops.subtract(padded, positions))).conjugate())
+    convolved = _stockham(_stockham(x.times(near).resized(padded)).times(response).conjugate()).conjugate()
+    return convolved.resized(length).times(Complex(*(ops.divide(part, padded) for part in near)))

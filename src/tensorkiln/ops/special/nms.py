@@ -1,4 +1,4 @@
-"""Non-maximum suppression: keeping only the best of boxes that overlap."""
+"""Greedy non-maximum suppression (NMS)."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from tensorkiln.dtypes import BOOL, INT64, Array
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, greater, lesser
 from tensorkiln.ops.forms import Operand, Procedure, Result
-from tensorkiln.ops.special.scan import true_positions, unravel
+from tensorkiln.ops.special.scan import flat_nonzero, unravel
 from tensorkiln.ops.special.sort import Heap, key_type, sort_key
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size
 
 
 def _overlaps(a: Any, b: Any, threshold: Any, least: Callable[..., Any], most: Callable[..., Any]) -> Any:
-    """Whether intersection over union is above the threshold, for arrays or for a kernel's values."""
+    """Whether the IoU is above the threshold, for arrays or for a kernel's values."""
     height, width = (most(least(a[axis + 2], b[axis + 2]) - most(a[axis], b[axis]), 0) for axis in range(2))
     shared = height * width
     union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
@@ -45,9 +45,9 @@ class Suppress(Procedure):
         for index in np.ndindex(scores.shape[:2]):
             corners, waiting = boxes[index[0]].T, np.lexsort([-scores[index], ~np.isnan(scores[index])])
             waiting = waiting[eligible[index][waiting]]
-            for place in range(result.shape[2]):
+            for position in range(result.shape[2]):
                 if len(waiting):
-                    result[*index, place], rest = waiting[0], waiting[1:]
+                    result[*index, position], rest = waiting[0], waiting[1:]
                     is_covered = _overlaps(corners[:, waiting[0]], corners[:, rest], overlap, np.minimum, np.maximum)
                     waiting = rest[~is_covered]
         return result
@@ -71,28 +71,28 @@ class Suppress(Procedure):
                 keys[box] = sort_key(scores[*index, box])
                 heap[waiting.get()] = k.value(box)
                 waiting.set(waiting.get() + 1)
-        heap.arrange(waiting.get())
-        for place in k.vectors(self.limit):
-            result[*index, place] = k.value(-1)
+        heap.heapify(waiting.get())
+        for position in k.vectors(self.limit):
+            result[*index, position] = k.value(-1)
 
         with k.repeat(lambda: (waiting.get() > 0) & (count.get() < self.limit)):
             best = heap.pop(waiting.get())
             waiting.set(waiting.get() - 1)
             corners = [boxes[index[0], k.size(best, below=total), side] for side in range(4)]
-            place, is_covered = k.size(count.get(), below=self.limit), k.variable(False, BOOL, lanes=k.width)
-            for other in k.vectors(place):
+            position, is_covered = k.size(count.get(), below=self.limit), k.variable(False, BOOL, lanes=k.width)
+            for other in k.vectors(position):
                 others = [side[other] for side in kept]
                 is_covered.set(is_covered.get() | _overlaps(corners, others, overlap[()], lesser, greater))
             with k.when(~is_covered.get().any()):
                 for side, corner in zip(kept, corners, strict=True):
-                    side[place] = corner
-                result[*index, place] = best
+                    side[position] = corner
+                result[*index, position] = best
                 count.set(count.get() + 1)
 
 
-def suppress(boxes: Tensor, scores: Tensor, eligible: Tensor, overlap: Tensor, limit: Size) -> Tensor:
+def nms(boxes: Tensor, scores: Tensor, eligible: Tensor, overlap: Tensor, limit: Size) -> Tensor:
     """A row of image, class and box for each box that stays. See `Suppress`."""
     table = ops.apply(Suppress(limit), boxes, scores, eligible, overlap)
-    positions = true_positions(ops.less_equal(0, table), "boxes")
+    positions = flat_nonzero(ops.less_equal(0, table), "boxes")
     images, classes, _ = unravel(positions, table.shape)
     return ops.stack([images, classes, ops.take(ops.reshape(table, [table.count]), positions, 0)], 1)

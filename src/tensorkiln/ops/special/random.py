@@ -1,4 +1,4 @@
-"""Random numbers. Each is a function of a key and its own position, so lanes and threads cannot change it."""
+"""Counter-based random numbers. Each depends only on a key and its position, so lanes and threads cannot change it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _KEY_STEP = 0x5851F42D4C957F2D
 
 
 def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Threefry-2x32 with 20 rounds (Salmon and others, 2011), on uint32 arrays or on a kernel's values."""
+    """Threefry-2x32 with 20 rounds, on uint32 arrays or on a kernel's values.
+
+    Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3", SC 2011.
+    """
     keys = (*key, key[0] ^ key[1] ^ 0x1BD11BDA)
     a, b = counter[0] + keys[0], counter[1] + keys[1]
     for injection in range(1, 6):
@@ -78,7 +81,7 @@ class FreshKey(_FromContext):
 
 @dataclass(frozen=True)
 class Random(Map):
-    """Floats that are uniform from 0 to just below 1, or else standard normal, for an int64 key."""
+    """Floats for an int64 key: uniform in [0, 1), or standard normal by the Box-Muller transform."""
 
     shape: Shape
     dtype: DType
@@ -134,7 +137,7 @@ def random(key: Tensor, shape: Sequence[Size], dtype: DType, *, is_normal: bool 
     return ops.apply(Random(tuple(shape), FLOAT64 if dtype is FLOAT64 else FLOAT32, is_normal), key)
 
 
-def draw_classes(key: Tensor, logits: Tensor, count: Size) -> Tensor:
+def sample_categorical(key: Tensor, logits: Tensor, count: Size) -> Tensor:
     """For each row of `[batch, classes]` log-probabilities, that many classes, drawn with replacement."""
     batch, classes = logits.shape
     ops.require(sizes.less(0, classes), "needs at least one class to draw from")

@@ -1,4 +1,4 @@
-"""Passes along an axis that carry something with them: running totals, and picking out what is true."""
+"""Prefix scans and stream compaction."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _IDENTITIES = {"add": 0, "multiply": 1, "logaddexp": -np.inf}
 
 @dataclass(frozen=True)
 class Accumulate(Procedure):
-    """Each element combined with all those before it along an axis."""
+    """An inclusive prefix scan along an axis."""
 
     accumulator: Accumulator
     axis: int
@@ -47,9 +47,9 @@ class Accumulate(Procedure):
         for column in index[last:] or k.vectors(ops.with_axis(x.shape, self.axis, 1)[last]):
             total = k.variable(_IDENTITIES[self.accumulator], x.dtype.computed)
             for step in k.loop(x.shape[self.axis]):
-                place = ops.with_axis((*index[:last], column), self.axis, step)
-                total.set(combine(total.get(), x[place]))
-                result[place] = total.get()
+                position = ops.with_axis((*index[:last], column), self.axis, step)
+                total.set(combine(total.get(), x[position]))
+                result[position] = total.get()
 
 
 def _log_add_exp(a: Value, b: Value) -> Value:
@@ -59,7 +59,7 @@ def _log_add_exp(a: Value, b: Value) -> Value:
 
 @dataclass(frozen=True)
 class Compact(Procedure):
-    """The positions of a vector's true elements, followed by zeros; and how many there are."""
+    """Stream compaction: the positions of a vector's true elements, followed by zeros; and their count."""
 
     def infer(self, mask: TensorType) -> Sequence[TensorType]:
         self.expect(mask.dtype is BOOL and mask.rank == 1, "a vector of bools", mask)
@@ -98,7 +98,7 @@ def accumulate(
     return ops.apply(Accumulate(accumulator, axis), x)
 
 
-def true_positions(mask: Tensor, name: str = "count") -> Tensor:
+def flat_nonzero(mask: Tensor, name: str = "count") -> Tensor:
     """Where a tensor is not zero, in row-major order. The result's length is a new symbol of that name."""
     length = mask.count
     positions, count = add_node(Compact(), ops.reshape(ops.cast(mask, BOOL), [length])).outputs

@@ -14,13 +14,13 @@ from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, where
 from tensorkiln.ops.forms import Operand, Procedure, Result
 from tensorkiln.ops.indexing import follows_except, scatter
-from tensorkiln.ops.special.scan import accumulate, true_positions
+from tensorkiln.ops.special.scan import accumulate, flat_nonzero
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, minimum
 
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 
-#: Takes a place in the order, and the row that belongs there.
+#: Takes a position in the order, and the row that belongs there.
 Sink = Callable[[Size, Value], None]
 
 
@@ -29,7 +29,7 @@ def key_type(dtype: DType) -> DType:
 
 
 def sort_key(value: Value) -> Value:
-    """A signed integer that has the value's place in the order. Both zeros get the same one, as do all NaNs."""
+    """An order-preserving signed integer key. Both zeros get the same one, as do all NaNs."""
     dtype = key_type(value.dtype)
     if not value.dtype.is_float:
         return value.bitcast(INT64) ^ INT64.lowest if value.dtype is UINT64 else value.to(dtype)
@@ -38,12 +38,12 @@ def sort_key(value: Value) -> Value:
 
 
 class Heap:
-    """A binary heap of positions in scratch memory, whose root `outranks` all others."""
+    """A binary heap of positions in scratch memory, whose root `precedes` all others."""
 
-    def __init__(self, k: KernelBuilder, capacity: Size, outranks: Callable[[Value, Value], Value]) -> None:
+    def __init__(self, k: KernelBuilder, capacity: Size, precedes: Callable[[Value, Value], Value]) -> None:
         self._builder = k
         self._slots = k.scratch(INT64, capacity + 1)
-        self._outranks = outranks
+        self._precedes = precedes
 
     def __getitem__(self, slot: Value) -> Value:
         return self._slots[self._builder.size(slot)]
@@ -55,28 +55,28 @@ class Heap:
     def root(self) -> Value:
         return self._slots[0]
 
-    def arrange(self, count: Value) -> None:
+    def heapify(self, count: Value) -> None:
         """Make a heap of the first slots."""
         k, parents = self._builder, count >> 1
         for step in k.loop(k.size(parents)):
             slot = parents - 1 - step
-            self.sink(self[slot], slot, count)
+            self.sift_down(self[slot], slot, count)
 
     def pop(self, count: Value) -> Value:
         """Take the root from a heap of that many."""
         root = self.root
-        self.sink(self[count - 1], self._builder.value(0), count - 1)
+        self.sift_down(self[count - 1], self._builder.value(0), count - 1)
         return root
 
-    def sink(self, position: Value, start: Value, count: Value) -> None:
+    def sift_down(self, position: Value, start: Value, count: Value) -> None:
         """Put a position into a slot, and move it down as far as it belongs."""
         k = self._builder
         slot, end = k.variable(start), k.variable(count)
         with k.repeat(lambda: 2 * slot.get() + 1 < end.get()):
             left = 2 * slot.get() + 1
             right = where(left + 1 < count, left + 1, left)
-            child = where(self._outranks(self[right], self[left]), right, left)
-            with k.when(self._outranks(self[child], position)):
+            child = where(self._precedes(self[right], self[left]), right, left)
+            with k.when(self._precedes(self[child], position)):
                 self[slot.get()] = self[child]
                 slot.set(child)
             with k.otherwise():
@@ -84,7 +84,7 @@ class Heap:
         self[slot.get()] = position
 
 
-def select_first(k: KernelBuilder, keys: Pointer, rows: Size, width: Size, count: Size, sink: Sink) -> None:
+def heap_top_k(k: KernelBuilder, keys: Pointer, rows: Size, width: Size, count: Size, sink: Sink) -> None:
     """Find the first `count` rows, at least one, in time `rows * log(count)`. The keys are `[width, rows]`."""
 
     def is_later(row: Value, other: Value) -> Value:
@@ -105,29 +105,29 @@ def select_first(k: KernelBuilder, keys: Pointer, rows: Size, width: Size, count
     heap, kept = Heap(k, count, is_later), k.value(count)
     for row in k.loop(count):
         heap[k.value(row)] = k.value(row)
-    heap.arrange(kept)
+    heap.heapify(kept)
     for block in k.loop(ceil_divide(rows - count, k.width)):
         first = count + block * k.width
         left = minimum(rows - first, k.width)
         with k.when(may_enter(first, left) if width == 1 else 1):
             for row in k.loop(left):
                 with k.when(is_later(heap.root, k.value(first + row))):
-                    heap.sink(k.value(first + row), k.value(0), kept)
+                    heap.sift_down(k.value(first + row), k.value(0), kept)
     for step in k.loop(count):
         sink(count - 1 - step, heap.pop(kept - step))
 
 
-def sort_by_digits(k: KernelBuilder, keys: Pointer, rows: Size, width: Size, count: Size, sink: Sink) -> None:
-    """Like `select_first`, but by a radix sort of all rows, in linear time."""
+def radix_sort(k: KernelBuilder, keys: Pointer, rows: Size, width: Size, count: Size, sink: Sink) -> None:
+    """Like `heap_top_k`, but by an LSD radix sort of all rows, in linear time."""
     orders, starts, side = k.scratch(INT64, 2 * rows), k.scratch(INT64, _DIGITS), k.variable(0)
     for row in k.vectors(rows):
         orders[row] = k.value(row)
-    for column, place in k.loops([width, keys.dtype.bits // _DIGIT_BITS]):
+    for column, index in k.loops([width, keys.dtype.bits // _DIGIT_BITS]):
         source = k.size(side.get())
 
-        def digit(row: Size, column: Size = column, place: Size = place) -> Size:
+        def digit(row: Size, column: Size = column, index: Size = index) -> Size:
             unsigned = keys[(width - 1 - column) * rows + row] ^ keys.dtype.lowest
-            return k.size((unsigned >> place * _DIGIT_BITS) & (_DIGITS - 1), below=_DIGITS)
+            return k.size((unsigned >> index * _DIGIT_BITS) & (_DIGITS - 1), below=_DIGITS)
 
         for value in k.vectors(_DIGITS):
             starts[value] = 0
@@ -150,16 +150,13 @@ def sort_by_digits(k: KernelBuilder, keys: Pointer, rows: Size, width: Size, cou
 
 
 #: A heap is the faster for up to so many rows, and one in so many more.
-_FEWEST_FOR_RADIX = 48
-_SHARE_FOR_RADIX = 64
+_RADIX_MIN_COUNT = 48
+_RADIX_ROWS_PER_KEPT = 64
 
 
 @dataclass(frozen=True)
 class Rank(Procedure):
-    """The positions of the first `count` rows of `[..., rows, width]`, once sorted like words in a dictionary.
-
-    Equal rows keep their order.
-    """
+    """A stable argsort: the positions of the first `count` rows of `[..., rows, width]` in lexicographic order."""
 
     count: Size
     is_descending: bool = False
@@ -168,9 +165,9 @@ class Rank(Procedure):
         return TensorType(INT64, (*x.shape[:-2], self.count))
 
     def reference(self, x: Array) -> Array:
-        places = np.unique(x, return_inverse=True)[1].reshape(x.shape) * (-1 if self.is_descending else 1)
+        positions = np.unique(x, return_inverse=True)[1].reshape(x.shape) * (-1 if self.is_descending else 1)
         ties = np.broadcast_to(np.arange(x.shape[-2]), x.shape[:-1])
-        return np.asarray(np.lexsort([ties, *np.moveaxis(places, -1, 0)[::-1]]))[..., : self.count]
+        return np.asarray(np.lexsort([ties, *np.moveaxis(positions, -1, 0)[::-1]]))[..., : self.count]
 
     def space(self, x: TensorType) -> Shape:
         return x.shape[:-2]
@@ -184,11 +181,11 @@ class Rank(Procedure):
                 key = sort_key(x[*index, row, column])
                 keys[column * rows + row] = ~key if self.is_descending else key
 
-        def sink(place: Size, row: Value) -> None:
-            result[*index, place] = row
+        def sink(position: Size, row: Value) -> None:
+            result[*index, position] = row
 
-        is_large_share = sizes.less(_FEWEST_FOR_RADIX + rows // _SHARE_FOR_RADIX, self.count)
-        for is_chosen, method in ((is_large_share, sort_by_digits), (1 - is_large_share, select_first)):
+        is_large_share = sizes.less(_RADIX_MIN_COUNT + rows // _RADIX_ROWS_PER_KEPT, self.count)
+        for is_chosen, method in ((is_large_share, radix_sort), (1 - is_large_share, heap_top_k)):
             if (condition := is_chosen * sizes.less(0, self.count)) != 0:
                 with k.when(condition):
                     method(k, keys, rows, width, self.count, sink)
@@ -205,42 +202,41 @@ def sort(x: Tensor, axis: int, count: Size | None = None, *, is_descending: bool
     return ops.gather(x, follows_except(axis, x.rank), [order], order.shape), order
 
 
-def find_extreme(x: Tensor, axis: int, *, is_largest: bool, prefers_last: bool = False) -> Tensor:
-    """Where the largest or the smallest element is; a NaN beats both. The axis stays, with size 1."""
+def arg_extreme(x: Tensor, axis: int, *, is_largest: bool, prefers_last: bool = False) -> Tensor:
+    """Argmax or argmin; a NaN wins both. The axis stays, with size 1."""
     length = x.shape[axis]
     ops.require(sizes.less(0, length), "cannot find an extreme along an empty axis")
     extreme = ops.reduce("maximum" if is_largest else "minimum", x, [axis])
-    is_found = is_same(x, extreme)
+    is_found = equal_or_both_nan(x, extreme)
     dtype = INT32 if sizes.proves_at_most(length, sizes.LARGEST_AXIS) else INT64
     positions = ops.along(ops.cast(ops.iota(length), dtype), axis, x.rank)
     candidates = ops.select(is_found, positions, 0 if prefers_last else dtype.highest)
     return ops.cast(ops.reduce("maximum" if prefers_last else "minimum", candidates, [axis]), INT64)
 
 
-def is_same(a: Tensor, b: Tensor) -> Tensor:
-    """Whether they are equal, or both NaN."""
+def equal_or_both_nan(a: Tensor, b: Tensor) -> Tensor:
     if not a.dtype.is_float:
         return ops.equal(a, b)
     is_either_number = ops.elementwise("or", ops.equal(a, a), ops.equal(b, b))
     return ops.elementwise("or", ops.equal(a, b), ops.elementwise("not", is_either_number))
 
 
-def look_up(keys: Array, values: Array, wanted: Tensor, default: float) -> Tensor:
+def lookup(keys: Array, values: Array, wanted: Tensor, default: float) -> Tensor:
     """The value that goes with each wanted key, or the default, by binary search. Of equal keys the last counts."""
     if not len(keys):
         return ops.full(wanted.shape, default, DType.of(values.dtype))
     order = np.argsort(keys, kind="stable")
-    table, place = ops.constant(keys[order], wanted.dtype), ops.full(wanted.shape, 0, INT64)
+    table, index = ops.constant(keys[order], wanted.dtype), ops.full(wanted.shape, 0, INT64)
     for bit in reversed(range(len(keys).bit_length())):
-        further = ops.minimum(ops.add(place, 1 << bit), len(keys) - 1)
+        further = ops.minimum(ops.add(index, 1 << bit), len(keys) - 1)
         is_reached = ops.less_equal(ops.take(table, further, 0), wanted)
-        place = ops.select(ops.maximum(is_reached, ops.elementwise("not", ops.equal(wanted, wanted))), further, place)
+        index = ops.select(ops.maximum(is_reached, ops.elementwise("not", ops.equal(wanted, wanted))), further, index)
     return ops.select(
-        is_same(ops.take(table, place, 0), wanted), ops.take(ops.constant(values[order]), place, 0), default
+        equal_or_both_nan(ops.take(table, index, 0), wanted), ops.take(ops.constant(values[order]), index, 0), default
     )
 
 
-class Distinct(NamedTuple):
+class Unique(NamedTuple):
     values: Tensor
     #: Where each value first appears.
     firsts: Tensor
@@ -249,25 +245,25 @@ class Distinct(NamedTuple):
     counts: Tensor
 
 
-def distinct(x: Tensor, axis: int, *, is_sorted: bool = True) -> Distinct:
+def unique(x: Tensor, axis: int, *, is_sorted: bool = True) -> Unique:
     """The different slices along an axis, sorted or in the order in which they appear."""
     length = x.shape[axis]
     rows = ops.reshape(ops.move_axis(x, axis, 0), [length, sizes.product(ops.with_axis(x.shape, axis, 1))])
     order = ops.apply(Rank(length), rows)
-    places = ops.iota(length)
+    positions = ops.iota(length)
     ordered = ops.take(rows, order, 0)
-    previous = ops.take(ordered, ops.maximum(ops.subtract(places, 1), 0), 0)
-    is_repeat = ops.squeeze(ops.reduce("minimum", is_same(ordered, previous), [1]), 1)
-    is_first = ops.elementwise("or", ops.elementwise("not", is_repeat), ops.equal(places, 0))
+    previous = ops.take(ordered, ops.maximum(ops.subtract(positions, 1), 0), 0)
+    is_repeat = ops.squeeze(ops.reduce("minimum", equal_or_both_nan(ordered, previous), [1]), 1)
+    is_first = ops.elementwise("or", ops.elementwise("not", is_repeat), ops.equal(positions, 0))
 
-    starts = true_positions(is_first, "distinct")
+    starts = flat_nonzero(is_first, "distinct")
     firsts = ops.take(order, starts, 0)
     counts = ops.subtract(ops.pad(starts, [-1], [1], ops.scalar(length, INT64)), starts)
     groups = ops.subtract(accumulate("add", ops.cast(is_first, INT64), 0), 1)
     if not is_sorted:
         firsts, by_appearance = sort(firsts, 0)
         counts, groups = ops.take(counts, by_appearance, 0), ops.take(_inverted(by_appearance), groups, 0)
-    return Distinct(ops.take(x, firsts, axis), firsts, ops.take(groups, _inverted(order), 0), counts)
+    return Unique(ops.take(x, firsts, axis), firsts, ops.take(groups, _inverted(order), 0), counts)
 
 
 def _inverted(permutation: Tensor) -> Tensor:

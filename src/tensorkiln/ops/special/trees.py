@@ -1,4 +1,4 @@
-"""Decision trees."""
+"""Tree ensemble traversal."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorkiln.ops.forms import Map, Operand
 from tensorkiln.sizes import Index, Size
 
 
-class Outcome(IntFlag):
+class Comparison(IntFlag):
     """How a feature compares with a threshold."""
 
     BELOW = 1
@@ -27,44 +27,53 @@ class Outcome(IntFlag):
 class Descend(Map):
     """For each row of `[rows, features]` and each tree, the number of the leaf that it ends in.
 
-    After the rows come the trees' roots, the forks' thresholds, and the forks: four int32 for each, which are its
-    feature, the `Outcome`s that pass its test, and where a failure and a pass lead. Leaf `n` is spelled `~n`.
-    The caller vouches that every path ends, and that every feature exists.
+    After the rows come the trees' roots, the thresholds, and four int32 for each decision node: its feature, the
+    `Comparison`s that pass its test, and its false and true children. Leaf `n` is encoded as `~n`.
+    The caller guarantees that every path ends, and that every feature exists.
     """
 
     is_heavy = True
 
-    def infer(self, x: TensorType, roots: TensorType, thresholds: TensorType, forks: TensorType) -> TensorType:
-        self.expect(x.dtype is thresholds.dtype and forks.shape == (*thresholds.shape, 4), "forks", thresholds, forks)
+    def infer(self, x: TensorType, roots: TensorType, thresholds: TensorType, decisions: TensorType) -> TensorType:
+        self.expect(
+            x.dtype is thresholds.dtype and decisions.shape == (*thresholds.shape, 4),
+            "decision nodes",
+            thresholds,
+            decisions,
+        )
         return TensorType(INT32, (x.shape[0], *roots.shape))
 
-    def reference(self, x: Array, roots: Array, thresholds: Array, forks: Array) -> Array:
-        places = np.tile(roots, (len(x), 1))
-        while (is_going := places >= 0).any():
-            features, passing, failed, passed = forks[places[is_going]].T
-            seen, threshold = x[np.nonzero(is_going)[0], features], thresholds[places[is_going]]
-            outcomes = np.select(
-                [seen < threshold, seen == threshold, seen > threshold], list(Outcome)[:3], Outcome.MISSING
+    def reference(self, x: Array, roots: Array, thresholds: Array, decisions: Array) -> Array:
+        positions = np.tile(roots, (len(x), 1))
+        while (is_going := positions >= 0).any():
+            features, passing, failed, passed = decisions[positions[is_going]].T
+            seen, threshold = x[np.nonzero(is_going)[0], features], thresholds[positions[is_going]]
+            comparisons = np.select(
+                [seen < threshold, seen == threshold, seen > threshold], list(Comparison)[:3], Comparison.MISSING
             )
-            places[is_going] = np.where(outcomes & passing, passed, failed)
-        return ~places
+            positions[is_going] = np.where(comparisons & passing, passed, failed)
+        return ~positions
 
     def element(
-        self, k: KernelBuilder, index: Index, x: Operand, roots: Operand, thresholds: Operand, forks: Operand
+        self, k: KernelBuilder, index: Index, x: Operand, roots: Operand, thresholds: Operand, decisions: Operand
     ) -> Value:
-        place = k.variable(roots[index[1],])
+        position = k.variable(roots[index[1],])
 
         def is_going() -> Value:
-            return place.get() >= 0 if k.mask is None else (place.get() >= 0) & k.mask
+            return position.get() >= 0 if k.mask is None else (position.get() >= 0) & k.mask
 
         with k.repeat(lambda: is_going().any()), k.when(is_going()):
-            fork = k.size(place.get(), below=forks.shape[0])
-            seen, threshold = x[index[0], k.size(forks[fork, 0], below=x.shape[1])], thresholds[fork,]
-            outcome = k.constant(Outcome.MISSING, INT32)
-            for holds, flag in zip((seen < threshold, seen.equals(threshold), seen > threshold), Outcome, strict=False):
-                outcome = where(holds, int(flag), outcome)
-            place.set(where((outcome & forks[fork, 1]).differs(0), forks[fork, 3], forks[fork, 2]))
-        return ~place.get()
+            decision = k.size(position.get(), below=decisions.shape[0])
+            seen, threshold = x[index[0], k.size(decisions[decision, 0], below=x.shape[1])], thresholds[decision,]
+            comparison = k.constant(Comparison.MISSING, INT32)
+            for holds, flag in zip(
+                (seen < threshold, seen.equals(threshold), seen > threshold), Comparison, strict=False
+            ):
+                comparison = where(holds, int(flag), comparison)
+            position.set(
+                where((comparison & decisions[decision, 1]).differs(0), decisions[decision, 3], decisions[decision, 2])
+            )
+        return ~position.get()
 
     def cost(self, *inputs: TensorType) -> Size:
         return 200

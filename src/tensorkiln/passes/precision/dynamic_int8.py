@@ -1,7 +1,7 @@
-"""`precision="int8"`: quantises the layers that gain by it, with no calibration data.
+"""Dynamic int8 quantisation, for `precision="int8"`: needs no calibration, and takes only the layers that gain.
 
-Weights get a scale for each filter. Activations get a scale and a zero point for each row, in every run. A row of a
-convolution is all that its window sees from one place, so a loud part of an image or a sound leaves the rest intact.
+Weights are quantised per channel. Activations get a scale and a zero point for each row, in every run. A row of a
+convolution is one im2col patch, so an outlier in one part of an image or a sound leaves the rest intact.
 """
 
 from __future__ import annotations
@@ -12,24 +12,24 @@ from dataclasses import dataclass
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT8
 from tensorkiln.graph import Graph, Node, Replacement, Rule, Tensor, rule
-from tensorkiln.ops.nn.conv_pool import patches
+from tensorkiln.ops.nn.conv_pool import im2col
 from tensorkiln.ops.quantized.matmul import LARGEST_SAFE_PAIR
 from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE, dequantize, quantize_rows
 from tensorkiln.passes.precision.qdq_propagation import quantized
 from tensorkiln.targets import Target
 
 # What a row costs beside its product, in float multiply-adds of single elements.
-_COST_OF_A_ROW = 4000
-_COST_OF_AN_INPUT = 40
-_COST_OF_AN_OUTPUT = 12
+_ROW_COST = 4000
+_INPUT_COST = 40
+_OUTPUT_COST = 12
 #: Fewer weights than this take less time than one more dispatch.
-_FEWEST_WEIGHTS = 1 << 15
+_MIN_WEIGHTS = 1 << 15
 #: Weights that are only stored as integers must be so many that fetching them as floats would take longer.
-_FEWEST_STORED_WEIGHTS = 1 << 18
+_MIN_STORED_WEIGHTS = 1 << 18
 #: Midway between small maps and large ones, since one program serves every size.
 _WINOGRAD_SPEEDUP = 2.5
 #: Quantising a smaller share of a model costs accuracy, and does not show in its time.
-LEAST_SHARE = 0.05
+MIN_SHARE = 0.05
 _LARGE_SIZE = 1 << 16
 
 
@@ -46,7 +46,7 @@ class Int8:
             min(map(_speedup, targets)), any("+avx2" in each.features and not each.integer_dot for each in targets)
         )
 
-    def objection(self, product: Node) -> str | None:
+    def reason_to_skip(self, product: Node) -> str | None:
         """Why a product should stay in float, if it should."""
         (x, weights), conv = product.inputs, product.operator
         if x.dtype.computed is not FLOAT32:
@@ -57,36 +57,36 @@ class Int8:
             return "each of its groups sums too little to pay for quantising its input"
         columns = weights.shape[0 if isinstance(conv, ops.Conv) else 1]
         assert isinstance(columns, int) and isinstance(weights.count, int)
-        if weights.count < (_FEWEST_WEIGHTS if self.speedup > 1 else _FEWEST_STORED_WEIGHTS):
+        if weights.count < (_MIN_WEIGHTS if self.speedup > 1 else _MIN_STORED_WEIGHTS):
             return "it is too small to gain"
         if self.speedup <= 1:
             return "this target multiplies integers no faster than floats" if isinstance(conv, ops.Conv) else None
-        overhead = _COST_OF_A_ROW + _COST_OF_AN_INPUT * weights.count // columns + _COST_OF_AN_OUTPUT * columns
+        overhead = _ROW_COST + _INPUT_COST * weights.count // columns + _OUTPUT_COST * columns
         cost = weights.count / self.speedup + overhead
         if cost >= weights.count:
             return "it is too thin to pay for quantising its input"
-        return "Winograd's algorithm is as fast" if cost >= _cost_of_a_row(product) else None
+        return "Winograd's algorithm is as fast" if cost >= _float_row_cost(product) else None
 
-    def is_futile(self, graph: Graph) -> bool:
-        """Whether the layers that gain are too small a share of all, on small inputs and on large ones alike."""
+    def is_negligible(self, graph: Graph) -> bool:
+        """Whether the layers that gain are too small a share of the model, on small and on large inputs alike."""
         if any(node.operator.graphs for node in graph.nodes):
             return False  # Nobody knows how often a body runs.
         products = (node for node in graph.nodes if isinstance(node.operator, ops.MatMul | ops.Conv))
         layers = [node for node in products if node.inputs[1].is_constant and not node.output.is_constant]
-        gaining = [layer for layer in layers if not self.objection(layer)]
+        gaining = [layer for layer in layers if not self.reason_to_skip(layer)]
         costs = (_cost_on_small_inputs, _cost_on_large_inputs)
-        return all(sum(map(cost, gaining)) < LEAST_SHARE * sum(map(cost, layers)) for cost in costs)
+        return all(sum(map(cost, gaining)) < MIN_SHARE * sum(map(cost, layers)) for cost in costs)
 
     def rule(self) -> Rule:
         @rule(ops.MatMul, ops.Conv)
         def quantize_layer(node: Node) -> Replacement:
             x, weights = node.inputs
-            if x.is_constant or quantized(weights) or self.objection(node):
+            if x.is_constant or quantized(weights) or self.reason_to_skip(node):
                 return None
             if not isinstance(conv := node.operator, ops.Conv):
                 return self._multiply(x, weights)
             filters = ops.transpose(weights, (*range(2, x.rank), 1, 0))
-            return ops.move_axis(self._multiply(patches(x, conv.windows), filters), -1, 1)
+            return ops.move_axis(self._multiply(im2col(x, conv.windows), filters), -1, 1)
 
         return quantize_layer
 
@@ -97,37 +97,37 @@ class Int8:
         if self.speedup > 1:
             parts = zip(quantize_rows(rows, rank), (depth, 1, 1), strict=True)
             rows = dequantize(*(ops.reshape(part, (*x.shape[:-rank], length)) for part, length in parts))
-        scale = ops.maximum(ops.divide(_reach(matrix), INT8.highest), SMALLEST_SCALE)
+        scale = ops.maximum(ops.divide(_abs_max(matrix), INT8.highest), SMALLEST_SCALE)
         if self.limits_pairs:
             pairs = ops.add(*(ops.narrow(matrix, 0, first, depth // 2, step=2) for first in (0, 1)))
-            # Rounding can add half a level to each of the two.
-            scale = ops.maximum(scale, ops.divide(_reach(pairs), LARGEST_SAFE_PAIR - 1))
+            # Rounding can add half a code to each of the two.
+            scale = ops.maximum(scale, ops.divide(_abs_max(pairs), LARGEST_SAFE_PAIR - 1))
         weights = dequantize(ops.cast(ops.elementwise("round", ops.divide(matrix, scale)), INT8), scale)
         return ops.cast(ops.matmul(rows, weights), x.dtype)
 
 
-def _cost_of_a_row(layer: Node) -> float:
+def _float_row_cost(layer: Node) -> float:
     conv = layer.operator
     is_winograd = isinstance(conv, ops.Conv) and [window[:3] for window in conv.windows] == [(3, 1, 1)] * 2
-    return _when_large(layer.inputs[1].count) / (_WINOGRAD_SPEEDUP if is_winograd else 1)
+    return _at_large_size(layer.inputs[1].count) / (_WINOGRAD_SPEEDUP if is_winograd else 1)
 
 
 def _cost_on_small_inputs(layer: Node) -> float:
-    """It is that of fetching the weights."""
-    return _when_large(layer.inputs[1].count)
+    """Memory-bound: the cost is that of fetching the weights."""
+    return _at_large_size(layer.inputs[1].count)
 
 
 def _cost_on_large_inputs(layer: Node) -> float:
     columns = layer.output.shape[1 if isinstance(layer.operator, ops.Conv) else -1]
-    return _cost_of_a_row(layer) * _when_large(layer.output.count) / max(_when_large(columns), 1)
+    return _float_row_cost(layer) * _at_large_size(layer.output.count) / max(_at_large_size(columns), 1)
 
 
-def _when_large(size: sizes.Size) -> int:
-    """Not its guess, on which no result may depend."""
+def _at_large_size(size: sizes.Size) -> int:
+    """The size with every symbol large. Its guess will not do, since no result may depend on one."""
     return sizes.evaluate(size, dict.fromkeys(sizes.symbols_of(size), _LARGE_SIZE))
 
 
-def _reach(matrix: Tensor) -> Tensor:
+def _abs_max(matrix: Tensor) -> Tensor:
     return ops.reduce("maximum", ops.elementwise("absolute", matrix), [0])
 
 

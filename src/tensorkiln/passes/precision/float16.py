@@ -1,6 +1,6 @@
-"""`precision="fp16"` and `"bf16"`, as far as the graph shows them: it computes in fp32, from narrow weights.
+"""Half-precision weights, for `precision="fp16"` and `"bf16"`. The graph still computes in fp32.
 
-Which activations are stored at all is known only to the schedule, so it is `schedule.storage` that narrows those.
+Only the schedule knows which activations are stored at all, so it downcasts those.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tensorkiln.passes.matching import inputs_of, source_of
 
 @rule(ops.Map, ops.Composite, ops.Procedure)
 def compute_in_fp32(node: Node) -> Replacement:
-    """A model that was saved in 16 bits is stored like any other, so that it too can be kept from overflowing."""
+    """A model saved in 16 bits is upcast, so that it is stored like any other and can be kept from overflowing."""
     names_its_type = hasattr(node.operator, "dtype")
     if names_its_type or node.outputs[0].is_constant or not any(x.dtype in HALVES for x in node.inputs):
         return None
@@ -30,48 +30,48 @@ def compute_in_fp32(node: Node) -> Replacement:
 
 
 @rule(ops.Cast)
-def skip_rounding_to_half(node: Node) -> Replacement:
+def skip_round_trip_through_half(node: Node) -> Replacement:
     (x,) = node.inputs
     is_round_trip = node.output.dtype is FLOAT32 and x.dtype in HALVES and isinstance(x.operator, ops.Cast)
     return ops.cast(source_of(x), FLOAT32) if is_round_trip and not x.is_constant else None
 
 
-WIDENING = (compute_in_fp32, skip_rounding_to_half)
+UPCAST_RULES = (compute_in_fp32, skip_round_trip_through_half)
 
 
 @dataclass
 class HalfPrecision:
     dtype: DType
-    #: The names of the weights that the type cannot hold.
+    #: The names of the weights that are kept in fp32, because the type cannot hold them.
     wide_weights: dict[str, None] = field(default_factory=dict)
-    _verdicts: dict[Tensor, bool] = field(default_factory=dict)
+    _decisions: dict[Tensor, bool] = field(default_factory=dict)
 
     def rule(self) -> Rule:
         """Only the weights of products and lookups. Biases, scales, masks and the like are too few to matter."""
 
         @rule(ops.MatMul, ops.Conv, ops.Gather)
-        def narrow_weights(node: Node) -> Replacement:
-            if node.output.is_constant or not any(map(self._suits, node.inputs)):
+        def downcast_weights(node: Node) -> Replacement:
+            if node.output.is_constant or not any(map(self._should_downcast, node.inputs)):
                 return None
             if isinstance(node.operator, ops.Gather):
                 table, *indices = node.inputs
-                return ops.cast(ops.apply(node.operator, self._narrowed(table), *indices), FLOAT32)
-            # The kernels look through such a cast, and widen as they load.
-            operands = (ops.cast(self._narrowed(x), FLOAT32) if self._suits(x) else x for x in node.inputs)
+                return ops.cast(ops.apply(node.operator, self._downcast(table), *indices), FLOAT32)
+            # The kernels look through such a cast, and upcast as they load.
+            operands = (ops.cast(self._downcast(x), FLOAT32) if self._should_downcast(x) else x for x in node.inputs)
             return ops.apply(node.operator, *operands)
 
-        return narrow_weights
+        return downcast_weights
 
-    def _suits(self, weights: Tensor) -> bool:
+    def _should_downcast(self, weights: Tensor) -> bool:
         if not weights.is_constant or weights.dtype is not FLOAT32 or is_small(weights.type):
             return False
-        if weights not in self._verdicts:
+        if weights not in self._decisions:
             parts = list(_parts(weights))
-            is_narrow_already = isinstance(weights.operator, ops.Cast) and source_of(weights).dtype is self.dtype
+            is_half_already = isinstance(weights.operator, ops.Cast) and source_of(weights).dtype is self.dtype
             # A small constant that is merely broadcast is no weight.
-            is_candidate = not is_narrow_already and not all(is_small(part.type) for part in parts)
-            self._verdicts[weights] = is_candidate and all([self._holds(part) for part in parts])  # noqa: C419
-        return self._verdicts[weights]
+            is_candidate = not is_half_already and not all(is_small(part.type) for part in parts)
+            self._decisions[weights] = is_candidate and all([self._holds(part) for part in parts])  # noqa: C419
+        return self._decisions[weights]
 
     def _holds(self, part: Tensor) -> bool:
         """Whether nothing would overflow, and the largest value would keep all of its digits."""
@@ -86,12 +86,12 @@ class HalfPrecision:
         self.wide_weights[_name_of(part)] = None
         return False
 
-    def _narrowed(self, weights: Tensor) -> Tensor:
-        """Rounded before it is rearranged, which is then cheaper, and not at all if it was narrow to begin with."""
+    def _downcast(self, weights: Tensor) -> Tensor:
+        """Rounded before it is rearranged, which is then cheaper, and not at all if it was saved in that type."""
         if weights.operator and isinstance(weights.operator, ops.View | ops.Concat):
-            return ops.apply(weights.operator, *map(self._narrowed, inputs_of(weights)))
-        is_widened = isinstance(weights.operator, ops.Cast) and source_of(weights).dtype in HALVES
-        return ops.cast(source_of(weights) if is_widened else weights, self.dtype)
+            return ops.apply(weights.operator, *map(self._downcast, inputs_of(weights)))
+        is_upcast = isinstance(weights.operator, ops.Cast) and source_of(weights).dtype in HALVES
+        return ops.cast(source_of(weights) if is_upcast else weights, self.dtype)
 
 
 def _parts(weights: Tensor) -> Iterator[Tensor]:

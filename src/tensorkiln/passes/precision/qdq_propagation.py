@@ -1,4 +1,4 @@
-"""Moves `Dequantize` towards its readers and `Quantize` towards its source, so that tensors stay integers between."""
+"""QDQ propagation: sinks `Dequantize` and hoists `Quantize`, so that the tensors between them stay integers."""
 
 from __future__ import annotations
 
@@ -11,51 +11,53 @@ from tensorkiln.dtypes import FLOAT32, INT8, INT32, UINT8
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, dequantize, quantize, with_sign
 from tensorkiln.passes.matching import (
-    compact,
-    either_way,
+    both_orders,
     inputs_of,
-    is_wide_float,
+    is_compute_float,
     only_reader,
     operands,
     operator_of,
     source_of,
+    unbroadcast,
 )
-from tensorkiln.passes.simplify.views import compact_shape
+from tensorkiln.passes.simplify.views import unbroadcast_shape
 
 
 class Quantized(NamedTuple):
-    """What a `Dequantize` reads. The scale and the zero point have the levels' rank, and size 1 where they repeat."""
+    """What a `Dequantize` reads. The scale and the zero point have the codes' rank, and size 1 where they repeat."""
 
-    levels: Tensor
+    codes: Tensor
     scale: Tensor
     zero: Tensor
 
     def is_uniform(self, *axes: int) -> bool:
         """Whether the scale and the zero point repeat along these axes, or along all if none is given."""
-        return all(self.scale.shape[axis] == self.zero.shape[axis] == 1 for axis in axes or range(self.levels.rank))
+        return all(self.scale.shape[axis] == self.zero.shape[axis] == 1 for axis in axes or range(self.codes.rank))
 
 
 def quantized(tensor: Tensor) -> Quantized | None:
-    """The parts of a tensor that is made from levels of at most eight bits."""
+    """The parts of a tensor that is made from codes of at most eight bits."""
     if not isinstance(tensor.operator, Dequantize) or source_of(tensor).dtype.bits > 8:
         return None
-    levels, scale, zero = inputs_of(tensor)
-    return Quantized(levels, compact(scale), compact(zero))
+    codes, scale, zero = inputs_of(tensor)
+    return Quantized(codes, unbroadcast(scale), unbroadcast(zero))
 
 
 def is_positive(scale: Tensor) -> bool:
     """Whether a scale is known to be neither zero, nor negative, nor infinite."""
-    scale = compact(scale)
+    scale = unbroadcast(scale)
     return scale.is_constant and bool(np.all(((values := ops.value_of(scale)) > 0) & (values < np.inf)))
 
 
 @rule(ops.Reshape, ops.Transpose, ops.Slice)
-def rearrange_levels(node: Node) -> Replacement:
+def sink_dequantize_past_view(node: Node) -> Replacement:
     (x,), view = node.inputs, node.operator
     if not quantized(x):
         return None
     repeated = [parameter for parameter in inputs_of(x)[1:] if isinstance(parameter.operator, ops.Broadcast)]
-    if isinstance(view, ops.Reshape) and any(compact_shape(parameter, view.shape) is None for parameter in repeated):
+    if isinstance(view, ops.Reshape) and any(
+        unbroadcast_shape(parameter, view.shape) is None for parameter in repeated
+    ):
         return None
     return dequantize(*(ops.apply(view, part) for part in inputs_of(x)))
 
@@ -63,21 +65,21 @@ def rearrange_levels(node: Node) -> Replacement:
 @rule("multiply", "divide")
 def fold_factor_into_scale(node: Node) -> Replacement:
     operation = operator_of(node, ops.Elementwise).operation
-    for x, other in [node.inputs] if operation == "divide" else either_way(node.inputs):
-        factor = compact(other)
-        if not factor.is_constant or not is_wide_float(x) or not (parts := quantized(x)):
+    for x, other in [node.inputs] if operation == "divide" else both_orders(node.inputs):
+        factor = unbroadcast(other)
+        if not factor.is_constant or not is_compute_float(x) or not (parts := quantized(x)):
             continue
         # Activations need one scale for all that a product sums, and weights one for each filter.
         follows_scale = factor.count == 1 or factor.shape == parts.scale.shape
         is_for_filters = x.is_constant and parts.scale.count == 1 and factor.count in factor.shape
         if parts.scale.is_constant and (follows_scale or is_for_filters):
             scale = ops.elementwise(operation, parts.scale, factor)
-            return dequantize(parts.levels, scale, parts.zero) if np.isfinite(ops.value_of(scale)).all() else None
+            return dequantize(parts.codes, scale, parts.zero) if np.isfinite(ops.value_of(scale)).all() else None
     return None
 
 
 @rule(ops.Gather)
-def gather_levels(node: Node) -> Replacement:
+def sink_dequantize_past_gather(node: Node) -> Replacement:
     """An embedding table then stays as small as the file has it."""
     data, *indices = node.inputs
     if not (parts := quantized(data)):
@@ -86,58 +88,58 @@ def gather_levels(node: Node) -> Replacement:
         scale, zero = ops.reshape(parts.scale, ()), ops.reshape(parts.zero, ())
     else:
         scale, zero = (ops.apply(node.operator, parameter, *indices) for parameter in inputs_of(data)[1:])
-    return dequantize(ops.apply(node.operator, parts.levels, *indices), scale, zero)
+    return dequantize(ops.apply(node.operator, parts.codes, *indices), scale, zero)
 
 
 @rule(ops.Pool)
-def pool_levels(node: Node) -> Replacement:
-    """A window that sees nothing but padding gives minus infinity, which no level stands for."""
+def sink_dequantize_past_max_pool(node: Node) -> Replacement:
+    """A window that sees nothing but padding gives minus infinity, which no code stands for."""
     pool, parts = operator_of(node, ops.Pool), quantized(node.inputs[0])
-    if pool.combiner != "maximum" or not parts or not parts.is_uniform(*range(2, parts.levels.rank)):
+    if pool.combiner != "maximum" or not parts or not parts.is_uniform(*range(2, parts.codes.rank)):
         return None
     pads = ((pad, window) for window in pool.windows for pad in (window.before, window.after))
     if not all(sizes.proves_at_most(pad, window.size - 1 if window.dilation == 1 else 0) for pad, window in pads):
         return None
-    return dequantize(ops.apply(pool, parts.levels), parts.scale, parts.zero) if is_positive(parts.scale) else None
+    return dequantize(ops.apply(pool, parts.codes), parts.scale, parts.zero) if is_positive(parts.scale) else None
 
 
 @rule(ops.Concat)
-def join_levels(node: Node) -> Replacement:
+def sink_dequantize_past_concat(node: Node) -> Replacement:
     """Activations must share their scale. Weights may each bring their own, if they are joined along their filters."""
     axis, pieces = operator_of(node, ops.Concat).axis, [parts for x in node.inputs if (parts := quantized(x))]
-    if len(pieces) != len(node.inputs) or len({piece.levels.dtype for piece in pieces}) > 1:
+    if len(pieces) != len(node.inputs) or len({piece.codes.dtype for piece in pieces}) > 1:
         return None
-    levels = ops.apply(node.operator, *(piece.levels for piece in pieces))
+    codes = ops.apply(node.operator, *(piece.codes for piece in pieces))
     if len({piece[1:] for piece in pieces}) == 1 and pieces[0].is_uniform(axis):
-        return dequantize(levels, *pieces[0][1:])
-    others = [other for other in range(levels.rank) if other != axis]
-    if not levels.is_constant or not others or not all(piece.is_uniform(*others) for piece in pieces):
+        return dequantize(codes, *pieces[0][1:])
+    others = [other for other in range(codes.rank) if other != axis]
+    if not codes.is_constant or not others or not all(piece.is_uniform(*others) for piece in pieces):
         return None
-    shapes = [ops.with_axis((1,) * levels.rank, axis, piece.levels.shape[axis]) for piece in pieces]
+    shapes = [ops.with_axis((1,) * codes.rank, axis, piece.codes.shape[axis]) for piece in pieces]
     _, scales, zeros = zip(*pieces, strict=True)
-    return dequantize(levels, *(ops.concat(list(map(ops.broadcast_to, xs, shapes)), axis) for xs in (scales, zeros)))
+    return dequantize(codes, *(ops.concat(list(map(ops.broadcast_to, xs, shapes)), axis) for xs in (scales, zeros)))
 
 
 @rule(Quantize)
-def quantize_before_joining(node: Node) -> Replacement:
-    x, scale, zero = node.inputs[0], *map(compact, node.inputs[1:])
+def hoist_quantize_above_concat(node: Node) -> Replacement:
+    x, scale, zero = node.inputs[0], *map(unbroadcast, node.inputs[1:])
     if not isinstance(concat := x.operator, ops.Concat) or not only_reader(x) or not scale.count == zero.count == 1:
         return None
     return ops.apply(concat, *(quantize(piece, scale, zero) for piece in inputs_of(x)))
 
 
 @rule(Quantize)
-def keep_levels(node: Node) -> Replacement:
+def cancel_dequantize_quantize(node: Node) -> Replacement:
     x, scale, zero = node.inputs
     parts = quantized(x)
-    is_same = parts and parts[1:] == (compact(scale), compact(zero))
-    return source_of(x) if is_same and is_wide_float(x) and is_positive(scale) else None
+    is_same = parts and parts[1:] == (unbroadcast(scale), unbroadcast(zero))
+    return source_of(x) if is_same and is_compute_float(x) and is_positive(scale) else None
 
 
 @rule(Quantize)
 def drop_relu_before_quantizing(node: Node) -> Replacement:
     x, scale, zero = node.inputs
-    for source, other in either_way(operands(x, "maximum")):
+    for source, other in both_orders(operands(x, "maximum")):
         if ops.number_in(other) == 0 and ops.number_in(zero) == zero.dtype.lowest and is_positive(scale):
             return quantize(source, scale, zero)
     return None
@@ -145,48 +147,48 @@ def drop_relu_before_quantizing(node: Node) -> Replacement:
 
 @rule(Quantize)
 def make_activations_unsigned(node: Node) -> Replacement:
-    """The products want them so, and nobody can tell as long as the levels are only ever dequantised."""
-    (x, scale, zero), levels = node.inputs, node.output
-    if levels.dtype is not INT8 or levels.is_constant or not levels.uses:
+    """The integer kernels take uint8, and the change is invisible as long as the codes are only dequantised."""
+    (x, scale, zero), codes = node.inputs, node.output
+    if codes.dtype is not INT8 or codes.is_constant or not codes.uses:
         return None
-    if not all(isinstance(reader.operator, Dequantize) and reader.inputs[2] is not levels for reader in levels.uses):
+    if not all(isinstance(reader.operator, Dequantize) and reader.inputs[2] is not codes for reader in codes.uses):
         return None
     unsigned = quantize(x, scale, with_sign(zero, UINT8))
     return {
         reader.output: dequantize(unsigned, reader.inputs[1], with_sign(reader.inputs[2], UINT8))
-        for reader in levels.uses
+        for reader in codes.uses
     }
 
 
 @rule("multiply")
 def scale_operands_of_integer_product(node: Node) -> Replacement:
     """Gives ONNX Runtime's dynamic quantisation the form of QDQ, in which its layers fold and merge like any others."""
-    for x, other in either_way(node.inputs):
+    for x, other in both_orders(node.inputs):
         if x.dtype is not FLOAT32 or not isinstance(x.operator, ops.Cast) or not only_reader(x):
             continue
-        sums, factors = source_of(x), compact(other)
+        sums, factors = source_of(x), unbroadcast(other)
         if not isinstance(sums.operator, ops.MatMul) or sums.dtype is not INT32 or not only_reader(sums):
             continue
         a, b = map(quantized, inputs_of(sums))
-        if not a or not b or not b.levels.is_constant or any(size != 1 for size in factors.shape[:-1]):
+        if not a or not b or not b.codes.is_constant or any(size != 1 for size in factors.shape[:-1]):
             continue
         while isinstance(factors.operator, ops.Reshape):
             factors = source_of(factors)
-        for a_scale, b_scale in either_way(list(map(compact, operands(factors, "multiply")))):
+        for a_scale, b_scale in both_orders(list(map(unbroadcast, operands(factors, "multiply")))):
             if a_scale.count == 1 and b_scale.is_constant:
-                left = dequantize(a.levels, ops.reshape(a_scale, ()), a.zero)
-                return ops.apply(sums.operator, left, dequantize(b.levels, ops.along(b_scale, 0, 1), b.zero))
+                left = dequantize(a.codes, ops.reshape(a_scale, ()), a.zero)
+                return ops.apply(sums.operator, left, dequantize(b.codes, ops.along(b_scale, 0, 1), b.zero))
     return None
 
 
 RULES = (
-    rearrange_levels,
+    sink_dequantize_past_view,
     fold_factor_into_scale,
-    gather_levels,
-    pool_levels,
-    join_levels,
-    keep_levels,
-    quantize_before_joining,
+    sink_dequantize_past_gather,
+    sink_dequantize_past_max_pool,
+    sink_dequantize_past_concat,
+    cancel_dequantize_quantize,
+    hoist_quantize_above_concat,
     drop_relu_before_quantizing,
     make_activations_unsigned,
     scale_operands_of_integer_product,

@@ -16,7 +16,7 @@ from tensorkiln.passes.matching import inputs_of, only_reader
 Polynomial: TypeAlias = dict[tuple[int, int], float]
 
 _RING = ("add", "subtract", "multiply", "divide", "negate")
-_DEEPEST = 7
+_MAX_DEPTH = 7
 
 
 class Activation(NamedTuple):
@@ -60,7 +60,7 @@ def _is_ring_operation(tensor: Tensor) -> bool:
 def _terms_of(tensor: Tensor) -> list[Tensor]:
     """The tensor and those that it might be a polynomial of, nearest first."""
     found = layer = [tensor]
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         layer = list(dict.fromkeys(x for y in layer if _is_ring_operation(y) for x in inputs_of(y)))
         found = found + layer
     return [x for x in dict.fromkeys(found) if ops.number_in(x) is None]
@@ -68,14 +68,14 @@ def _terms_of(tensor: Tensor) -> list[Tensor]:
 
 def _sole_readers(tensor: Tensor) -> Iterator[Tensor]:
     """A gate that something else reads must be computed anyway, and is then better used than computed twice."""
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         if not (reader := only_reader(tensor)) or reader.operator.kind not in _RING:
             return
         tensor = reader.output
         yield tensor
 
 
-def _expand(tensor: Tensor, x: Tensor, gate: Tensor, depth: int = _DEEPEST) -> Polynomial | None:
+def _expand(tensor: Tensor, x: Tensor, gate: Tensor, depth: int = _MAX_DEPTH) -> Polynomial | None:
     if tensor is x or tensor is gate:
         return {(int(tensor is x), int(tensor is gate)): 1}
     if (number := ops.number_in(tensor)) is not None:

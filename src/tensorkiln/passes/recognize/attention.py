@@ -1,4 +1,4 @@
-"""Recognises attention: a product, steps on its scores, a softmax and a second product, with no other readers."""
+"""Attention fusion: a matmul, steps on its scores, a softmax and a second matmul, with no other readers."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from tensorkiln import ops
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.nn.attention import ScoreStep
 from tensorkiln.passes.matching import (
-    compact,
     inputs_of,
     only_reader,
     operands,
+    rebroadcast,
     source_of,
     split_number,
     split_scale,
-    spread,
+    unbroadcast,
     unscaled,
 )
 from tensorkiln.sizes import Shape
 
-_MOST_STEPS = 12
+_MAX_STEPS = 12
 
 
 class Scores(NamedTuple):
@@ -46,15 +46,15 @@ class Scores(NamedTuple):
 def recognize_attention(node: Node) -> Replacement:
     weights, values = node.inputs
     between = []
-    while only_reader(weights) and _only_passes_on(weights):
+    while only_reader(weights) and _preserves_matrices(weights):
         between.append(weights)
         weights = source_of(weights)
-    if not only_reader(weights) or not (softmax := _softmax_behind(weights)):
+    if not only_reader(weights) or not (softmax := _match_softmax(weights)):
         return None
-    if not (scores := _scores(softmax.scores, softmax.readers, _MOST_STEPS)):
+    if not (scores := _scores(softmax.scores, softmax.readers, _MAX_STEPS)):
         return None
     for tensor in reversed(between):
-        scores = _passed_on(scores, tensor)
+        scores = _forwarded(scores, tensor)
     if scores.queries.dtype is not values.dtype:
         return None
 
@@ -67,7 +67,7 @@ def recognize_attention(node: Node) -> Replacement:
     return ops.apply(attention, queries, keys, values, *extras)
 
 
-def _only_passes_on(tensor: Tensor) -> bool:
+def _preserves_matrices(tensor: Tensor) -> bool:
     """Whether the tensor holds its source's matrices: in another batch, repeated, or as floats of another width."""
     operator = tensor.operator
     if isinstance(operator, ops.Cast):
@@ -78,10 +78,10 @@ def _only_passes_on(tensor: Tensor) -> bool:
     return False
 
 
-def _passed_on(scores: Scores, tensor: Tensor) -> Scores:
+def _forwarded(scores: Scores, tensor: Tensor) -> Scores:
     if isinstance(tensor.operator, ops.Cast):
         return scores
-    return scores.viewed(spread if isinstance(tensor.operator, ops.Broadcast) else ops.reshape, tensor.shape)
+    return scores.viewed(rebroadcast if isinstance(tensor.operator, ops.Broadcast) else ops.reshape, tensor.shape)
 
 
 class _Softmax(NamedTuple):
@@ -92,7 +92,7 @@ class _Softmax(NamedTuple):
     zeroes_nan_rows: bool = False
 
 
-def _softmax_behind(weights: Tensor) -> _Softmax | None:
+def _match_softmax(weights: Tensor) -> _Softmax | None:
     last = ops.Softmax(weights.rank - 1)
     if weights.operator == last:
         return _Softmax(source_of(weights), 1, False)
@@ -107,7 +107,7 @@ def _softmax_behind(weights: Tensor) -> _Softmax | None:
         softmax, is_masked = if_false, True
     else:
         return None
-    is_guard = only_reader(softmax) and _tests_rows(compact(condition), source_of(softmax), is_masked)
+    is_guard = only_reader(softmax) and _tests_rows(unbroadcast(condition), source_of(softmax), is_masked)
     return _Softmax(source_of(softmax), 2, True) if is_guard else None
 
 
@@ -134,30 +134,30 @@ def _scores(tensor: Tensor, readers: int, depth: int) -> Scores | None:
         (queries, query_scale), (keys, key_scale) = map(unscaled, inputs)
         keys = ops.broadcast_to(keys, queries.shape[:-2] + keys.shape[-2:])
         return Scores(queries, ops.move_axis(keys, -1, -2), query_scale * key_scale)
-    if isinstance(operator, ops.Broadcast) or _only_passes_on(tensor):
+    if isinstance(operator, ops.Broadcast) or _preserves_matrices(tensor):
         scores = _scores(inputs[0], 1, depth - 1)
-        return scores and _passed_on(scores, tensor)
+        return scores and _forwarded(scores, tensor)
     if not isinstance(operator, ops.Elementwise):
         return None
-    for place, operand in enumerate(inputs):
+    for index, operand in enumerate(inputs):
         if scores := _scores(operand, 1, depth - 1):
             if not scores.steps and (scaled := split_scale(tensor)) and scaled[0] is operand:
                 return scores._replace(scale=scores.scale * scaled[1])
-            step = ScoreStep(operator.operation, place, len(inputs))
-            others = (*inputs[:place], *inputs[place + 1 :])
+            step = ScoreStep(operator.operation, index, len(inputs))
+            others = (*inputs[:index], *inputs[index + 1 :])
             return scores._replace(steps=(*scores.steps, step), extras=scores.extras + others)
     return None
 
 
 @rule(ops.Attention)
-def keep_batch_and_heads_apart(node: Node) -> Replacement:
-    """Joined, they would take a division to address."""
+def unflatten_attention_batch(node: Node) -> Replacement:
+    """A flattened batch and head axis would take a division to address."""
     for x in node.inputs:
-        if isinstance(x.operator, ops.Reshape) and _only_passes_on(x) and source_of(x).rank > x.rank:
+        if isinstance(x.operator, ops.Reshape) and _preserves_matrices(x) and source_of(x).rank > x.rank:
             batch = source_of(x).shape[:-2]
             result = ops.apply(node.operator, *(ops.reshape(y, batch + y.shape[-2:]) for y in node.inputs))
             return ops.reshape(result, node.output.shape)
     return None
 
 
-RULES = (recognize_attention, keep_batch_and_heads_apart)
+RULES = (recognize_attention, unflatten_attention_batch)

@@ -1,4 +1,4 @@
-"""Recognises spelled-out norms and softmax.
+"""Recognises decomposed layer norm, RMS norm and softmax.
 
 A statistic counts only if it is broadcast straight back along the axes that it was taken over. Any other view in
 between, as after `keepdims=0`, pairs it with other elements.
@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.passes.matching import (
-    compact,
-    either_way,
+    both_orders,
     only_reader,
     operands,
     operator_of,
     source_of,
     split_number,
     split_scale,
+    unbroadcast,
 )
 
 Axes = tuple[int, ...]
@@ -40,24 +40,24 @@ def _averaged(tensor: Tensor) -> tuple[Tensor, Axes] | None:
     count = sizes.product(found[0].shape[axis] for axis in found[1])
     if isinstance(count, int):
         return found if scaled and math.isclose(scaled[1] * count, 1, rel_tol=2e-7) else None
-    divisor = compact(quotient[1]).operator if quotient else None
+    divisor = unbroadcast(quotient[1]).operator if quotient else None
     return found if isinstance(divisor, ops.Sizes) and set(divisor.values) == {count} else None
 
 
 def _quotients(node: Node) -> Iterator[tuple[Tensor, Tensor]]:
     """The ways to see the node as a tensor over a divisor, the latter before its broadcast."""
     if node.operator.kind == "divide":
-        yield node.inputs[0], compact(node.inputs[1])
+        yield node.inputs[0], unbroadcast(node.inputs[1])
         return
-    for x, other in either_way(node.inputs):
-        if (pair := operands(compact(other), "divide")) and ops.number_in(pair[0]) == 1:
+    for x, other in both_orders(node.inputs):
+        if (pair := operands(unbroadcast(other), "divide")) and ops.number_in(pair[0]) == 1:
             yield x, pair[1]
 
 
 def _centered(tensor: Tensor, axes: Axes) -> Tensor | None:
     """`x`, if the tensor is `x - mean(x)`."""
     pair = operands(tensor, "subtract")
-    return pair[0] if pair and _averaged(compact(pair[1])) == (pair[0], axes) else None
+    return pair[0] if pair and _averaged(unbroadcast(pair[1])) == (pair[0], axes) else None
 
 
 @rule("divide", "multiply")
@@ -76,7 +76,7 @@ def recognize_norm(node: Node) -> Replacement:
 def _unshifted(tensor: Tensor, axes: Axes) -> Tensor | None:
     """`x`, if the tensor is `x - max(x)`. Without that shift exponentials may overflow, unlike a softmax's."""
     pair = operands(tensor, "subtract")
-    is_shifted = pair and len(axes) == 1 and _reduced(compact(pair[1]), "maximum") == (pair[0], axes)
+    is_shifted = pair and len(axes) == 1 and _reduced(unbroadcast(pair[1]), "maximum") == (pair[0], axes)
     return pair[0] if is_shifted else None
 
 
@@ -91,7 +91,7 @@ def recognize_softmax(node: Node) -> Replacement:
 
 @rule("subtract")
 def recognize_log_softmax(node: Node) -> Replacement:
-    shifted, total = node.inputs[0], operands(compact(node.inputs[1]), "log")
+    shifted, total = node.inputs[0], operands(unbroadcast(node.inputs[1]), "log")
     if not total or not (found := _reduced(total[0], "add")) or list(operands(found[0], "exp")) != [shifted]:
         return None
     x = _unshifted(shifted, found[1])

@@ -1,4 +1,4 @@
-"""Algebra on scalar operations. No rule makes or loses a NaN or an infinity: `x * 0` and `x - x` stay."""
+"""Algebraic simplification. No rule makes or loses a NaN or an infinity: `x * 0` and `x - x` stay."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BFLOAT16, BOOL, FLOAT16, DType
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.passes.matching import (
-    compact,
-    either_way,
+    both_orders,
     inputs_of,
-    is_wide_float,
-    needs_last_bit,
+    is_compute_float,
+    is_rounding_sensitive,
     operands,
     operator_of,
+    rebroadcast,
     source_of,
-    spread,
+    unbroadcast,
 )
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
-def _neutral_operand(operation: str, dtype: DType) -> float:
+def _identity_operand(operation: str, dtype: DType) -> float:
     if operation in ("maximum", "minimum"):
         return dtype.lowest if operation == "maximum" else dtype.highest
     if operation == "and":
@@ -34,10 +34,10 @@ def _neutral_operand(operation: str, dtype: DType) -> float:
 
 
 @rule(*_COMMUTATIVE, "subtract", "divide", "quotient", "power")
-def drop_neutral_operand(node: Node) -> Replacement:
+def drop_identity_operand(node: Node) -> Replacement:
     operation, result = operator_of(node, ops.Elementwise).operation, node.output
-    neutral = _neutral_operand(operation, result.dtype)
-    for x, other in either_way(node.inputs) if operation in _COMMUTATIVE else [node.inputs]:
+    neutral = _identity_operand(operation, result.dtype)
+    for x, other in both_orders(node.inputs) if operation in _COMMUTATIVE else [node.inputs]:
         if ops.number_in(other) == neutral:
             # Adding zero clears the sign of a zero, which decides the sign of the infinity that dividing by it gives.
             is_divisor = any(reader.operator.kind == "divide" and reader.inputs[1] is result for reader in result.uses)
@@ -46,8 +46,8 @@ def drop_neutral_operand(node: Node) -> Replacement:
 
 
 @rule("and", "or")
-def decide_logic(node: Node) -> Replacement:
-    for x, other in either_way(node.inputs):
+def fold_logic(node: Node) -> Replacement:
+    for x, other in both_orders(node.inputs):
         if x is other or (x.dtype is BOOL and ops.number_in(other) == (node.operator.kind == "or")):
             return other
     return None
@@ -60,12 +60,12 @@ def drop_double_negation(node: Node) -> Replacement:
 
 
 @rule("select")
-def decide_select(node: Node) -> Replacement:
+def fold_select(node: Node) -> Replacement:
     condition, if_true, if_false = node.inputs
     if (known := ops.number_in(condition)) is not None:
         return if_true if known else if_false
-    if opposite := operands(compact(condition), "not"):
-        return ops.apply(node.operator, spread(opposite[0], condition.shape), if_false, if_true)
+    if opposite := operands(unbroadcast(condition), "not"):
+        return ops.apply(node.operator, rebroadcast(opposite[0], condition.shape), if_false, if_true)
     return if_true if if_true is if_false else None
 
 
@@ -73,17 +73,17 @@ def decide_select(node: Node) -> Replacement:
 def multiply_by_reciprocal(node: Node) -> Replacement:
     """This is exact for a power of two, and otherwise may differ in the last bit."""
     x, divisor = node.inputs
-    if not is_wide_float(x) or x.is_constant or not (number := ops.number_in(divisor)):
+    if not is_compute_float(x) or x.is_constant or not (number := ops.number_in(divisor)):
         return None
     smallest = float(np.finfo(x.dtype.numpy).smallest_normal)
     if not smallest <= abs(number) <= 1 / smallest:
         return None
     is_exact = abs(math.frexp(number)[0]) == 0.5
-    return ops.multiply(x, 1 / number) if is_exact or not needs_last_bit(node.output) else None
+    return ops.multiply(x, 1 / number) if is_exact or not is_rounding_sensitive(node.output) else None
 
 
 @rule("power")
-def spell_out_power(node: Node) -> Replacement:
+def expand_power(node: Node) -> Replacement:
     x, exponent = node.inputs[0], ops.number_in(node.inputs[1])
     if exponent == 0:
         return ops.full(x.shape, 1, x.dtype)
@@ -123,31 +123,31 @@ def skip_lossless_cast(node: Node) -> Replacement:
     (x,), dtype = node.inputs, node.output.dtype
     if x.dtype is dtype:
         return x
-    if not isinstance(x.operator, ops.Cast) or not _holds(x.dtype, (source := source_of(x)).dtype):
+    if not isinstance(x.operator, ops.Cast) or not _represents(x.dtype, (source := source_of(x)).dtype):
         return None
     # An integer out of range wraps, but a float that holds the same number does not.
-    if x.dtype.is_float and source.dtype.is_integer and dtype.is_integer and not _holds(dtype, source.dtype):
+    if x.dtype.is_float and source.dtype.is_integer and dtype.is_integer and not _represents(dtype, source.dtype):
         return None
     return ops.cast(source, dtype)
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
+def _represents(target: DType, source: DType) -> bool:
     """Whether every value of one type is a value of the other."""
-    if not wide.is_float:
-        return not narrow.is_float and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
-    if wide.label not in _SIGNIFICANT_BITS:
+    if not target.is_float:
+        return not source.is_float and target.lowest <= source.lowest and source.highest <= target.highest
+    if target.label not in _SIGNIFICANT_BITS:
         return False
-    if narrow.is_float:
-        return wide is narrow or (wide not in (FLOAT16, BFLOAT16) and wide.bits > narrow.bits)
-    return narrow.bits <= _SIGNIFICANT_BITS[wide.label]
+    if source.is_float:
+        return target is source or (target not in (FLOAT16, BFLOAT16) and target.bits > source.bits)
+    return source.bits <= _SIGNIFICANT_BITS[target.label]
 
 
 RULES = (
-    drop_neutral_operand,
-    decide_logic,
+    drop_identity_operand,
+    fold_logic,
     drop_double_negation,
-    decide_select,
+    fold_select,
     multiply_by_reciprocal,
-    spell_out_power,
+    expand_power,
     skip_lossless_cast,
 )

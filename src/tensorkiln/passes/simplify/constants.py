@@ -1,4 +1,4 @@
-"""Tensors that turn out to need no input."""
+"""Constant folding, for tiny constants, shape arithmetic and empty tensors."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from tensorkiln import ops
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.reduction import identity_of
-from tensorkiln.passes.matching import compact, operator_of
+from tensorkiln.passes.matching import operator_of, unbroadcast
 
 #: Larger constants are left to be computed as the artifact is written.
-_MOST_FOLDED = 32
+_MAX_FOLDED = 32
 
 
 def _is_tiny(tensor: Tensor) -> bool:
-    return tensor.is_constant and isinstance(count := tensor.count, int) and 0 < count <= _MOST_FOLDED
+    return tensor.is_constant and isinstance(count := tensor.count, int) and 0 < count <= _MAX_FOLDED
 
 
 @rule(ops.Map)
@@ -23,7 +23,7 @@ def fold_tiny_constant(node: Node) -> Replacement:
     """Equal values then merge, however they were computed. Broadcasts stay, since they tell what is repeated."""
     if not _is_tiny(node.output) or isinstance(node.operator, ops.Broadcast):
         return None
-    if not all(isinstance(compact(tensor).operator, ops.Constant) and _is_tiny(tensor) for tensor in node.inputs):
+    if not all(isinstance(unbroadcast(tensor).operator, ops.Constant) and _is_tiny(tensor) for tensor in node.inputs):
         return None
     try:
         return ops.constant(ops.value_of(node.output))
@@ -40,7 +40,7 @@ def fold_size_arithmetic(node: Node) -> Replacement:
 
 
 @rule(ops.Map)
-def drop_work_on_empty_result(node: Node) -> Replacement:
+def fold_empty_result(node: Node) -> Replacement:
     result = node.output
     if 0 not in result.shape or (isinstance(node.operator, ops.Broadcast) and node.inputs[0].is_constant):
         return None
@@ -48,7 +48,7 @@ def drop_work_on_empty_result(node: Node) -> Replacement:
 
 
 @rule(ops.MatMul, ops.Conv, ops.Reduce)
-def fill_empty_combination(node: Node) -> Replacement:
+def fold_empty_reduction(node: Node) -> Replacement:
     if 0 not in node.inputs[0].shape:
         return None
     combiner = node.operator.combiner if isinstance(node.operator, ops.Reduce) else "add"
@@ -56,7 +56,7 @@ def fill_empty_combination(node: Node) -> Replacement:
 
 
 @rule(ops.Constant)
-def broadcast_uniform_constant(node: Node) -> Replacement:
+def broadcast_splat_constant(node: Node) -> Replacement:
     """A tensor of ones or zeros is then seen to be one number, whatever its size."""
     array = operator_of(node, ops.Constant).array
     if array.size < 2 or array.flat[0] != array.flat[-1] or array.flat[0] != array.flat[array.size // 2]:
@@ -68,9 +68,9 @@ def broadcast_uniform_constant(node: Node) -> Replacement:
 
 
 RULES = (
-    drop_work_on_empty_result,
-    fill_empty_combination,
+    fold_empty_result,
+    fold_empty_reduction,
     fold_tiny_constant,
     fold_size_arithmetic,
-    broadcast_uniform_constant,
+    broadcast_splat_constant,
 )

@@ -1,8 +1,7 @@
-"""What checks establish about sizes, and the simpler spellings that follow from it.
+"""Shape constraint propagation: rewrites sizes with the equalities and ranges that `Require` checks establish.
 
-Spells equal sizes alike. Once a `Require` has checked that two are equal, the rest of the graph needs only one.
-
-The checks that stay keep their own spelling, so that their errors can name the inputs at fault.
+Once a check has shown two sizes to be equal, the rest of the graph needs only one. The checks that stay keep their
+own expressions, so that their errors can name the inputs at fault.
 """
 
 from __future__ import annotations
@@ -15,7 +14,7 @@ from functools import lru_cache
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Graph, Node, Rewriter, Tensor, TensorType, building
-from tensorkiln.ops.control.bodies import respelled
+from tensorkiln.ops.control.bodies import with_equal_shape
 from tensorkiln.passes.matching import operator_of
 from tensorkiln.sizes import LARGEST_AXIS, Atom, Size, Symbol
 from tensorkiln.sizes.choices import Broadcast, Minimum, NonNegative, NonZero
@@ -25,34 +24,34 @@ from tensorkiln.sizes.polynomial import atoms_of, terms_of
 #: Whether what a check says of an atom may be used wherever the atom is.
 IsUsable = Callable[[Atom], bool]
 
-_MOST_ROUNDS = 4
+_MAX_ROUNDS = 4
 
 
 @dataclass
 class Facts:
-    #: In order: each is spelled as those before it leave it.
+    #: In order: each applies to the result of those before it.
     _replacements: list[tuple[Atom, Size, IsUsable]] = field(default_factory=list)
-    #: For an atom whose range has been narrowed, a symbol with that range.
-    _stand_ins: dict[Atom, Symbol] = field(default_factory=dict)
-    _spellings: dict[Size, Size] = field(default_factory=dict)
+    #: For an atom whose range has been tightened, a symbol with that range.
+    _range_symbols: dict[Atom, Symbol] = field(default_factory=dict)
+    _simplified: dict[Size, Size] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return bool(self._replacements or self._stand_ins)
+        return bool(self._replacements or self._range_symbols)
 
     def copy(self) -> Facts:
-        return Facts(self._replacements.copy(), self._stand_ins.copy())
+        return Facts(self._replacements.copy(), self._range_symbols.copy())
 
-    def spell(self, size: Size) -> Size:
+    def simplify(self, size: Size) -> Size:
         if isinstance(size, int):
             return size
-        if size not in self._spellings:
-            spelling: Size = size
-            for _ in range(_MOST_ROUNDS):
-                before, spelling = spelling, self._within_ranges(self._replaced(spelling))
-                if spelling == before:
+        if size not in self._simplified:
+            simplified: Size = size
+            for _ in range(_MAX_ROUNDS):
+                before, simplified = simplified, self._within_ranges(self._replaced(simplified))
+                if simplified == before:
                     break
-            self._spellings[size] = spelling
-        return self._spellings[size]
+            self._simplified[size] = simplified
+        return self._simplified[size]
 
     def _replaced(self, size: Size) -> Size:
         for atom, value, is_usable in self._replacements:
@@ -61,18 +60,18 @@ class Facts:
         return size
 
     def _within_ranges(self, size: Size) -> Size:
-        """Simplify as if each atom had been born with its narrower range."""
+        """Simplify as if each atom had been declared with its tighter range."""
         if all(isinstance(atom, Symbol) for atom in atoms_of(size)):
             return size
-        present = {atom: self._stand_ins[atom] for atom in all_atoms(size) if atom in self._stand_ins}
+        present = {atom: self._range_symbols[atom] for atom in all_atoms(size) if atom in self._range_symbols}
         if not present:
             return size
-        narrowed = sizes.substitute(size, {atom: symbol.size for atom, symbol in present.items()})
-        return sizes.substitute(narrowed, {symbol: atom.size for atom, symbol in present.items()})
+        bounded = sizes.substitute(size, {atom: symbol.size for atom, symbol in present.items()})
+        return sizes.substitute(bounded, {symbol: atom.size for atom, symbol in present.items()})
 
     def replace(self, atom: Atom, value: Size, is_usable: IsUsable = lambda atom: False) -> None:
         self._replacements.append((atom, value, is_usable))
-        self._spellings.clear()
+        self._simplified.clear()
 
     def learn(self, condition: Size, is_usable: IsUsable) -> None:
         """Take in each test without which the condition cannot hold."""
@@ -82,7 +81,7 @@ class Facts:
             slope, if_false = sizes.split_linear(condition, test)
             if if_false != 0 and if_false + slope != 0:
                 continue
-            holds, operand = if_false == 0, self.spell(test.operands[0])
+            holds, operand = if_false == 0, self.simplify(test.operands[0])
             if isinstance(test, NonNegative):
                 self._learn_nonnegative(operand if holds else -1 - operand, is_usable)
             elif not holds:
@@ -99,7 +98,7 @@ class Facts:
             return
         slope, rest = sizes.split_linear(size, atom)
         assert isinstance(slope, int) and isinstance(rest, int)
-        known = self._stand_ins.get(atom, atom)
+        known = self._range_symbols.get(atom, atom)
         lowest = max(known.lowest, -(rest // slope)) if slope > 0 else known.lowest
         highest = min(known.highest, rest // -slope) if slope < 0 else known.highest
         if (lowest, highest) == (known.lowest, known.highest) or lowest > highest:
@@ -107,8 +106,8 @@ class Facts:
         if isinstance(atom, Quotient) and isinstance(divisor := atom.operands[1], int) and slope > 0:
             self._learn_nonnegative(atom.operands[0] - lowest * divisor, is_usable)
         else:
-            self._stand_ins[atom] = Symbol(repr(atom), lowest=lowest, below=highest + 1)
-            self._spellings.clear()
+            self._range_symbols[atom] = Symbol(repr(atom), lowest=lowest, below=highest + 1)
+            self._simplified.clear()
 
     def _learn_zero(self, gap: Size, is_usable: IsUsable) -> None:
         if isinstance(gap, int):
@@ -116,7 +115,7 @@ class Facts:
         gap //= math.gcd(*terms_of(gap).values())
         for factor in set(atoms_of(gap)):
             slope, rest = sizes.split_linear(gap, factor)
-            if rest == 0 and self._stand_ins.get(factor, factor).lowest > 0:
+            if rest == 0 and self._range_symbols.get(factor, factor).lowest > 0:
                 gap = slope
         solutions = [(atom, value) for atom, value in _solutions(gap) if is_usable(atom)]
         if solutions:
@@ -158,20 +157,20 @@ def _substitute(size: Size, atom: Atom, value: Size, is_usable: IsUsable) -> Siz
 
 
 def assume_equalities(graph: Graph, rewriter: Rewriter) -> bool:
-    """Says whether any node has been given another spelling."""
-    before = _spelling_of(graph)
+    """Returns whether any size in the graph has changed."""
+    before = _snapshot(graph)
     _Scope(graph, rewriter, None).run()
-    return _spelling_of(graph) != before
+    return _snapshot(graph) != before
 
 
-def _spelling_of(graph: Graph) -> list[object]:
+def _snapshot(graph: Graph) -> list[object]:
     return [
         (node.operator, [x.type for x in node.inputs]) for body in graph.walk() for node in body.nodes if node.outputs
     ]
 
 
 class _Scope:
-    """One graph or body. A symbol's time is the place of the node that defines it, or -1 if it is known before."""
+    """One graph or body. A symbol's time is the position of the node that defines it, or -1 if it is known before."""
 
     def __init__(self, graph: Graph, rewriter: Rewriter, outer: _Scope | None) -> None:
         self.graph = graph
@@ -180,7 +179,7 @@ class _Scope:
         #: Simplifying a broadcast takes for granted that its sizes fit. These facts do not, so they can drop checks.
         self.proven: Facts = outer.proven.copy() if outer else Facts()
         self.checked: set[Size] = outer.checked.copy() if outer else set()
-        #: What a body checks holds inside it alone, so its inputs and outputs are spelled as around it.
+        #: What a body checks holds inside it alone, so its inputs and outputs keep the sizes that they have outside.
         self.border: Facts = outer.facts if outer else self.facts
         self.work = [node for node in graph.nodes if not isinstance(node.operator, ops.Require)]
         self.times = {symbol: time for time, node in enumerate(self.work) for symbol in node.operator.defines}
@@ -188,17 +187,19 @@ class _Scope:
     def run(self) -> None:
         graph = self.graph
         self._merge_reads()
-        checks = self._sift_checks()
-        results = [_spelled(tensor.type, self.border) for tensor in graph.outputs]
+        checks = self._filter_checks()
+        results = [_simplified_type(tensor.type, self.border) for tensor in graph.outputs]
         graph.nodes = checks[-1]
         with building(graph):
             for tensor in graph.inputs:
-                self._retype(tensor, _spelled(tensor.type, self.border))
+                self._retype(tensor, _simplified_type(tensor.type, self.border))
             for time, node in enumerate(self.work):
                 graph.nodes.append(node)
-                self._respell(node)
+                self._rewrite(node)
                 graph.nodes += checks.get(time, ())
-            graph.outputs = [respelled(tensor, type.shape) for tensor, type in zip(graph.outputs, results, strict=True)]
+            graph.outputs = [
+                with_equal_shape(tensor, type.shape) for tensor, type in zip(graph.outputs, results, strict=True)
+            ]
 
     def _time_of(self, symbols: Iterable[Symbol]) -> int:
         return max((self.times.get(symbol, -1) for symbol in symbols), default=-1)
@@ -214,10 +215,10 @@ class _Scope:
                     self.facts.replace(read.symbol, earlier.size)
                     self.proven.replace(read.symbol, earlier.size)
 
-    def _sift_checks(self) -> dict[int, list[Node]]:
+    def _filter_checks(self) -> dict[int, list[Node]]:
         """Learn from the checks, and give those that are needed, by the time at which they run."""
         by_time: dict[int, list[Node]] = defaultdict(list)
-        for node in self._with_sharper_checks():
+        for node in self._with_implied_checks():
             by_time[self._time_of(node.operator.symbols)].append(node)
         for time in sorted(by_time):
             by_time[time] = [node for node in by_time[time] if self._is_needed(node, time)]
@@ -226,23 +227,23 @@ class _Scope:
                 self._learn(self.facts, node, time)
         return by_time
 
-    def _with_sharper_checks(self) -> list[Node]:
+    def _with_implied_checks(self) -> list[Node]:
         checks = [node for node in self.graph.nodes if isinstance(node.operator, ops.Require)]
         present = {node.operator for node in checks}
         added = []
         for node in checks:
-            for sharper in _sharper_checks(operator_of(node, ops.Require)):
-                is_new = sharper not in present and self.proven.spell(sharper.condition) != 1
+            for implied in _implied_checks(operator_of(node, ops.Require)):
+                is_new = implied not in present and self.proven.simplify(implied.condition) != 1
                 if is_new and self.rewriter.admits("sharpen_check", node.origins):
-                    present.add(sharper)
-                    added.append(Node(sharper, (), node.origins))
+                    present.add(implied)
+                    added.append(Node(implied, (), node.origins))
         return added + checks
 
     def _is_needed(self, node: Node, time: int) -> bool:
         written = operator_of(node, ops.Require).condition
         broadcasts = (atom for atom in all_atoms(written) if isinstance(atom, Broadcast))
-        may_not_fit = any(len(set(map(self.proven.spell, atom.operands)) - {1}) > 1 for atom in broadcasts)
-        condition = written if may_not_fit else self.proven.spell(written)
+        may_not_fit = any(len(set(map(self.proven.simplify, atom.operands)) - {1}) > 1 for atom in broadcasts)
+        condition = written if may_not_fit else self.proven.simplify(written)
         if (condition == 1 or condition in self.checked) and self.rewriter.admits("drop_implied_check", node.origins):
             node.remove()
             return False
@@ -254,31 +255,31 @@ class _Scope:
 
     def _learn(self, facts: Facts, node: Node, time: int) -> None:
         """An atom that is known before the check runs may have been used by then, and so must stay as it is."""
-        condition = facts.spell(operator_of(node, ops.Require).condition)
+        condition = facts.simplify(operator_of(node, ops.Require).condition)
         if not isinstance(condition, int) and self.rewriter.admits("assume_check", node.origins):
             facts.learn(condition, lambda atom: atom not in self.times and self._time_of(atom.symbols) >= time)
 
-    def _respell(self, node: Node) -> None:
+    def _rewrite(self, node: Node) -> None:
         for body in node.operator.graphs:
             _Scope(body, self.rewriter, self).run()
             node.operator.forget_symbols()
         if not self.facts or (node.outputs and node.outputs[0].is_constant):
             return
-        node.operator = node.operator.map_sizes(self.facts.spell)
+        node.operator = node.operator.map_sizes(self.facts.simplify)
         node.refresh_constancy()
         with building(self.graph, node.origins):
             for tensor, type in zip(node.outputs, node.infer(), strict=True):
                 self._retype(tensor, type)
 
     def _retype(self, tensor: Tensor, type: TensorType) -> None:
-        """Give the tensor the type that its maker infers. Its readers get the old one, spelled by the facts."""
-        wanted = _spelled(tensor.type, self.facts)
+        """Give the tensor the type that its producer infers. Its readers get the old one, simplified by the facts."""
+        wanted = _simplified_type(tensor.type, self.facts)
         tensor.type = type
         if type != wanted and not all(isinstance(reader.operator, ops.Slice) for reader in tensor.uses):
-            tensor.replace_with(respelled(tensor, wanted.shape))
+            tensor.replace_with(with_equal_shape(tensor, wanted.shape))
 
 
-def _sharper_checks(check: ops.Require) -> Iterator[ops.Require]:
+def _implied_checks(check: ops.Require) -> Iterator[ops.Require]:
     """Checks that fail only where this one does, but give a plainer error and more to learn from."""
     if len(check.culprits) != 2:
         return
@@ -294,10 +295,10 @@ def _sharper_checks(check: ops.Require) -> Iterator[ops.Require]:
     is_equal = sizes.equals(given, wanted)
     is_implied = check.condition == sizes.any_of([is_equal, sizes.equals(given, 1)]) and _is_never_one(given)
     if check.is_equality or is_implied:
-        # The open size of a reshape means nothing if the other sizes hold no elements.
+        # The inferred size of a reshape means nothing if the other sizes hold no elements.
         for atom in atoms_of(given):
             if isinstance(atom, Quotient) and not isinstance(is_defined := sizes.differs(atom.operands[1], 0), int):
-                yield ops.Require(is_defined, "cannot work out an open size beside {0} elements", atom.operands[1:])
+                yield ops.Require(is_defined, "cannot infer a size beside {0} elements", atom.operands[1:])
     if is_implied:
         yield ops.Require(is_equal, check.message, check.culprits, is_equality=True)
 
@@ -313,5 +314,5 @@ def _is_never_one(size: Size) -> bool:
     return False
 
 
-def _spelled(type: TensorType, facts: Facts) -> TensorType:
-    return TensorType(type.dtype, tuple(map(facts.spell, type.shape)))
+def _simplified_type(type: TensorType, facts: Facts) -> TensorType:
+    return TensorType(type.dtype, tuple(map(facts.simplify, type.shape)))

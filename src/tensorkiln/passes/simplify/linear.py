@@ -1,10 +1,10 @@
-"""Simpler forms of matrix products, convolutions, pools and reductions."""
+"""Canonical forms of matmuls, convolutions, pools and reductions."""
 
 from __future__ import annotations
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, rule
-from tensorkiln.passes.matching import compact, inputs_of, operator_of, source_of
+from tensorkiln.passes.matching import inputs_of, operator_of, source_of, unbroadcast
 
 
 @rule(ops.Conv)
@@ -24,7 +24,7 @@ def merge_pad_into_conv(node: Node) -> Replacement:
 
 
 @rule(ops.Pool)
-def slice_for_pool_of_one(node: Node) -> Replacement:
+def pool_to_slice(node: Node) -> Replacement:
     windows = operator_of(node, ops.Pool).windows
     if any((window.size, window.before, window.after) != (1, 0, 0) for window in windows):
         return None
@@ -33,22 +33,22 @@ def slice_for_pool_of_one(node: Node) -> Replacement:
 
 
 @rule(ops.Reduce)
-def drop_reduction_of_one(node: Node) -> Replacement:
+def drop_unit_reduction_axes(node: Node) -> Replacement:
     reduce, (x,) = operator_of(node, ops.Reduce), node.inputs
     return ops.reduce(reduce.combiner, x, reduce.axes) if any(x.shape[axis] == 1 for axis in reduce.axes) else None
 
 
 @rule(ops.MatMul)
-def share_repeated_matrix(node: Node) -> Replacement:
+def unbroadcast_matmul_operand(node: Node) -> Replacement:
     a, b = node.inputs
-    matrix = compact(b)
+    matrix = unbroadcast(b)
     if b.rank == 2 or matrix.shape != (1,) * (b.rank - 2) + b.shape[-2:]:
         return None
     return ops.matmul(a, ops.reshape(matrix, b.shape[-2:]))
 
 
 @rule(ops.MatMul)
-def multiply_before_joining_rows(node: Node) -> Replacement:
+def matmul_before_flatten(node: Node) -> Replacement:
     """Exporters flatten a tensor for Gemm and restore it afterwards. The two reshapes then meet and cancel."""
     a, b = node.inputs
     if b.rank != 2 or not isinstance(a.operator, ops.Reshape):
@@ -63,7 +63,7 @@ def multiply_before_joining_rows(node: Node) -> Replacement:
 
 
 @rule(ops.Conv)
-def multiply_single_pixels(node: Node) -> Replacement:
+def single_pixel_conv_to_matmul(node: Node) -> Replacement:
     """After a global pool, as in a squeeze-and-excite block, the batch is all the rows that there are."""
     conv, (x, weights) = operator_of(node, ops.Conv), node.inputs
     if conv.groups > 1 or not is_pointwise(conv) or x.is_constant or any(size != 1 for size in x.shape[2:]):
@@ -78,9 +78,9 @@ def is_pointwise(conv: ops.Conv) -> bool:
 
 RULES = (
     merge_pad_into_conv,
-    slice_for_pool_of_one,
-    drop_reduction_of_one,
-    share_repeated_matrix,
-    multiply_before_joining_rows,
-    multiply_single_pixels,
+    pool_to_slice,
+    drop_unit_reduction_axes,
+    unbroadcast_matmul_operand,
+    matmul_before_flatten,
+    single_pixel_conv_to_matmul,
 )

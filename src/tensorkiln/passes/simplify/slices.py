@@ -1,4 +1,4 @@
-"""Slices, which move towards the source of their elements, and the concatenations and pads that they meet."""
+"""Canonicalisation of slices, which move towards their source; and of concats, pads and strided gathers."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT32, INT64
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.indexing import BAD_INDEX
-from tensorkiln.passes.matching import compact, inputs_of, only_reader, operator_of, source_of, spread
+from tensorkiln.passes.matching import inputs_of, only_reader, operator_of, rebroadcast, source_of, unbroadcast
 from tensorkiln.sizes import Index, Size, Symbol
 
-_WIDEST_MARGIN = 32
+_MAX_MARGIN = 32
 
 
-class Cut(NamedTuple):
+class AxisRange(NamedTuple):
     """What a slice takes of one axis."""
 
     start: Size
@@ -24,17 +24,19 @@ class Cut(NamedTuple):
     length: Size
 
     @staticmethod
-    def whole(size: Size) -> Cut:
-        return Cut(0, 1, size)
+    def whole(size: Size) -> AxisRange:
+        return AxisRange(0, 1, size)
 
 
-def cuts_of(node: Node) -> list[Cut]:
+def ranges_of(node: Node) -> list[AxisRange]:
     view = operator_of(node, ops.Slice)
-    return [Cut(*cut) for cut in zip(view.starts, view.steps, view.shape, strict=True)]
+    return [AxisRange(*span) for span in zip(view.starts, view.steps, view.shape, strict=True)]
 
 
-def take_cuts(x: Tensor, cuts: list[Cut]) -> Tensor:
-    return ops.strided_slice(x, [cut.start for cut in cuts], [cut.step for cut in cuts], [cut.length for cut in cuts])
+def take_ranges(x: Tensor, ranges: list[AxisRange]) -> Tensor:
+    return ops.strided_slice(
+        x, [span.start for span in ranges], [span.step for span in ranges], [span.length for span in ranges]
+    )
 
 
 def is_crop(tensor: Tensor) -> bool:
@@ -42,7 +44,7 @@ def is_crop(tensor: Tensor) -> bool:
     if not isinstance(view := tensor.operator, ops.Slice):
         return False
     for step, length, size in zip(view.steps, view.shape, source_of(tensor).shape, strict=True):
-        widest = size // 8 if isinstance(size, int) else _WIDEST_MARGIN
+        widest = size // 8 if isinstance(size, int) else _MAX_MARGIN
         if step != 1 or not isinstance(margin := size - length, int) or margin > widest:
             return False
     return True
@@ -51,8 +53,8 @@ def is_crop(tensor: Tensor) -> bool:
 @rule(ops.Slice)
 def drop_whole_slice(node: Node) -> Replacement:
     (x,) = node.inputs
-    pairs = zip(cuts_of(node), x.shape, strict=True)
-    return x if all(cut == Cut.whole(size) or cut.length == size == 1 for cut, size in pairs) else None
+    pairs = zip(ranges_of(node), x.shape, strict=True)
+    return x if all(span == AxisRange.whole(size) or span.length == size == 1 for span, size in pairs) else None
 
 
 @rule(ops.Slice)
@@ -60,16 +62,20 @@ def merge_slices(node: Node) -> Replacement:
     (x,) = node.inputs
     if not x.node or not isinstance(x.operator, ops.Slice):
         return None
-    pairs = zip(cuts_of(x.node), cuts_of(node), strict=True)
-    return take_cuts(source_of(x), [Cut(a.start + a.step * b.start, a.step * b.step, b.length) for a, b in pairs])
+    pairs = zip(ranges_of(x.node), ranges_of(node), strict=True)
+    return take_ranges(
+        source_of(x), [AxisRange(a.start + a.step * b.start, a.step * b.step, b.length) for a, b in pairs]
+    )
 
 
 @rule(ops.Slice)
 def slice_before_transpose(node: Node) -> Replacement:
-    (x,), cuts = node.inputs, cuts_of(node)
+    (x,), ranges = node.inputs, ranges_of(node)
     if not isinstance(transpose := x.operator, ops.Transpose):
         return None
-    return ops.apply(transpose, take_cuts(source_of(x), [cuts[transpose.axes.index(axis)] for axis in range(x.rank)]))
+    return ops.apply(
+        transpose, take_ranges(source_of(x), [ranges[transpose.axes.index(axis)] for axis in range(x.rank)])
+    )
 
 
 @rule(ops.Slice)
@@ -77,40 +83,40 @@ def slice_before_broadcast(node: Node) -> Replacement:
     (x,) = node.inputs
     if not isinstance(x.operator, ops.Broadcast):
         return None
-    cuts = []
-    for cut, size, full in zip(cuts_of(node), source_of(x).shape, x.shape, strict=True):
-        if size != 1 and size != full and cut != Cut.whole(full):
+    ranges = []
+    for span, size, full in zip(ranges_of(node), source_of(x).shape, x.shape, strict=True):
+        if size != 1 and size != full and span != AxisRange.whole(full):
             return None
-        cuts.append(cut if size == full != 1 else Cut.whole(size))
-    return spread(take_cuts(source_of(x), cuts), node.output.shape)
+        ranges.append(span if size == full != 1 else AxisRange.whole(size))
+    return rebroadcast(take_ranges(source_of(x), ranges), node.output.shape)
 
 
 @rule(ops.Slice)
 def slice_before_reshape(node: Node) -> Replacement:
     """This is possible if the reshape leaves alone the axes that are cut."""
-    (x,), cuts = node.inputs, cuts_of(node)
+    (x,), ranges = node.inputs, ranges_of(node)
     if not isinstance(x.operator, ops.Reshape):
         return None
     source = source_of(x)
-    moved: list[Cut] = []
+    moved: list[AxisRange] = []
     for old, new in sizes.reshape_groups(source.shape, x.shape):
         if source.shape[old] == x.shape[new]:
-            moved += cuts[new]
-        elif cuts[new] == list(map(Cut.whole, x.shape[new])):
-            moved += map(Cut.whole, source.shape[old])
+            moved += ranges[new]
+        elif ranges[new] == list(map(AxisRange.whole, x.shape[new])):
+            moved += map(AxisRange.whole, source.shape[old])
         else:
             return None
-    return ops.reshape(take_cuts(source, moved), node.output.shape)
+    return ops.reshape(take_ranges(source, moved), node.output.shape)
 
 
 @rule(ops.Slice)
 def skip_pieces_outside_slice(node: Node) -> Replacement:
-    (x,), cuts = node.inputs, cuts_of(node)
+    (x,), ranges = node.inputs, ranges_of(node)
     if not isinstance(concat := x.operator, ops.Concat):
         return None
-    cut, pieces = cuts[concat.axis], list(inputs_of(x))
-    ends = cut.start, cut.start + cut.step * (cut.length - 1)
-    lowest, highest = ends if sizes.proves_nonnegative(cut.step) else (sizes.minimum(*ends), sizes.maximum(*ends))
+    span, pieces = ranges[concat.axis], list(inputs_of(x))
+    ends = span.start, span.start + span.step * (span.length - 1)
+    lowest, highest = ends if sizes.proves_nonnegative(span.step) else (sizes.minimum(*ends), sizes.maximum(*ends))
     start: Size = 0
     end = x.shape[concat.axis]
     while len(pieces) > 1 and sizes.proves_at_most(start + pieces[0].shape[concat.axis], lowest):
@@ -120,8 +126,8 @@ def skip_pieces_outside_slice(node: Node) -> Replacement:
     # A second concatenation beside the first would be more work, not less.
     if len(pieces) == len(inputs_of(x)) or (len(pieces) > 1 and not only_reader(x)):
         return None
-    cuts[concat.axis] = cut._replace(start=cut.start - start)
-    return take_cuts(ops.concat(pieces, concat.axis), cuts)
+    ranges[concat.axis] = span._replace(start=span.start - start)
+    return take_ranges(ops.concat(pieces, concat.axis), ranges)
 
 
 @rule(ops.Concat)
@@ -138,49 +144,50 @@ def flatten_concat(node: Node) -> Replacement:
 
 
 @rule(ops.Pad)
-def slice_for_pad_that_adds_nothing(node: Node) -> Replacement:
+def pad_to_slice(node: Node) -> Replacement:
     pad, x = operator_of(node, ops.Pad), node.inputs[0]
     if not all(sizes.proves_at_most(amount, 0) for amount in (*pad.before, *pad.after)):
         return None
     return ops.strided_slice(x, [-amount for amount in pad.before], (1,) * x.rank, node.output.shape)
 
 
-_LONGEST_TABLE = 1 << 16
-_DEEPEST = 12
+_MAX_TABLE_LENGTH = 1 << 16
+_MAX_DEPTH = 12
 
 
 @rule(ops.Gather)
-def slice_for_regular_gather(node: Node) -> Replacement:
+def gather_to_slice(node: Node) -> Replacement:
+    """A gather whose indices are evenly spaced is a view."""
     data, *indices = node.inputs
     shape, given = node.output.shape, iter(indices)
-    cuts: list[Cut] = []
+    ranges: list[AxisRange] = []
     #: For each axis of the data, the axis of the result that it runs along, if any.
     targets: list[int | None] = []
     for axis, size in zip(operator_of(node, ops.Gather).follows, data.shape, strict=True):
-        found = _regular_cut(compact(next(given)), size) if axis is None else (Cut.whole(shape[axis]), axis)
+        found = _strided_range(unbroadcast(next(given)), size) if axis is None else (AxisRange.whole(shape[axis]), axis)
         if found is None or (found[1] is not None and found[1] in targets):
             return None
-        cuts.append(found[0])
+        ranges.append(found[0])
         targets.append(found[1])
 
-    lengths = dict(zip(targets, (cut.length for cut in cuts), strict=True))
+    lengths = dict(zip(targets, (span.length for span in ranges), strict=True))
     order = sorted(range(data.rank), key=lambda axis: targets[axis] or 0)
-    taken = ops.transpose(take_cuts(data, cuts), order)
-    return spread(ops.reshape(taken, [lengths.get(axis, 1) for axis in range(len(shape))]), shape)
+    taken = ops.transpose(take_ranges(data, ranges), order)
+    return rebroadcast(ops.reshape(taken, [lengths.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
-def _regular_cut(indices: Tensor, size: Size) -> tuple[Cut, int | None] | None:
+def _strided_range(indices: Tensor, size: Size) -> tuple[AxisRange, int | None] | None:
     """What evenly spaced indices take of an axis of that size, and their own axis. Their range is checked."""
     axes = [axis for axis, length in enumerate(indices.shape) if length != 1]
     if len(axes) > 1:
         return None
     count = indices.count
-    place = Symbol("place", below=count)
-    element = _element(indices, tuple(0 if length == 1 else place.size for length in indices.shape), _DEEPEST)
+    index = Symbol("place", below=count)
+    element = _element(indices, tuple(0 if length == 1 else index.size for length in indices.shape), _MAX_DEPTH)
     if element is None:
         return None
-    step, first = sizes.split_linear(element, place)
-    if not isinstance(step, int) or place in sizes.symbols_of(first):
+    step, first = sizes.split_linear(element, index)
+    if not isinstance(step, int) or index in sizes.symbols_of(first):
         return None
     if step == 0 and axes:
         return None
@@ -198,7 +205,7 @@ def _regular_cut(indices: Tensor, size: Size) -> tuple[Cut, int | None] | None:
     if (is_valid := sizes.any_of([sizes.equals(count, 0), is_inside])) == 0:
         return None
     ops.require(is_valid, BAD_INDEX, furthest, size)
-    return Cut(first + is_negative * size, step or 1, count), axes[0] if axes else None
+    return AxisRange(first + is_negative * size, step or 1, count), axes[0] if axes else None
 
 
 def _element(tensor: Tensor, index: Index, depth: int) -> Size | None:
@@ -218,7 +225,7 @@ def _element(tensor: Tensor, index: Index, depth: int) -> Size | None:
         return on_sizes(*elements) if on_sizes and None not in elements else None
     if isinstance(operator, ops.Sizes):
         return operator.at(sizes.flatten(index, tensor.shape))
-    if isinstance(operator, ops.Constant) and 0 < operator.array.size <= _LONGEST_TABLE:
+    if isinstance(operator, ops.Constant) and 0 < operator.array.size <= _MAX_TABLE_LENGTH:
         table = operator.array.ravel()
         steps = np.diff(table) if len(table) > 1 else np.zeros(1)
         if np.all(steps == steps[0]):
@@ -234,6 +241,6 @@ RULES = (
     slice_before_reshape,
     skip_pieces_outside_slice,
     flatten_concat,
-    slice_for_pad_that_adds_nothing,
-    slice_for_regular_gather,
+    pad_to_slice,
+    gather_to_slice,
 )

@@ -1,24 +1,24 @@
-"""Chains of views. They tend to one order: slice, reshape, transpose, broadcast. Neighbours of a kind merge.
+"""Canonicalisation of view chains, towards the order slice, reshape, transpose, broadcast.
 
-Moves elementwise work in front of views: it is done at its own size, and next to whatever makes its operand.
+Elementwise work is hoisted above views, so that it is done at its own size and next to its producer.
 """
 
 from __future__ import annotations
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.passes.matching import compact, operator_of, source_of, spread
-from tensorkiln.passes.simplify.slices import Cut, cuts_of, is_crop
+from tensorkiln.passes.matching import operator_of, rebroadcast, source_of, unbroadcast
+from tensorkiln.passes.simplify.slices import AxisRange, is_crop, ranges_of
 from tensorkiln.sizes import Shape, Size
 
 
 @rule(ops.Reshape, ops.Broadcast)
-def drop_idle_view(node: Node) -> Replacement:
+def drop_identity_view(node: Node) -> Replacement:
     return node.inputs[0] if node.inputs[0].shape == node.output.shape else None
 
 
 @rule(ops.Reshape, ops.Broadcast)
-def merge_views_of_a_kind(node: Node) -> Replacement:
+def merge_repeated_views(node: Node) -> Replacement:
     (x,) = node.inputs
     return ops.apply(node.operator, source_of(x)) if type(x.operator) is type(node.operator) else None
 
@@ -32,7 +32,7 @@ def merge_transposes(node: Node) -> Replacement:
 
 
 @rule(ops.Transpose)
-def reshape_for_idle_transpose(node: Node) -> Replacement:
+def transpose_to_reshape(node: Node) -> Replacement:
     """Moving only axes of size 1 moves no element."""
     (x,) = node.inputs
     moved = [axis for axis in operator_of(node, ops.Transpose).axes if x.shape[axis] != 1]
@@ -44,18 +44,18 @@ def transpose_before_broadcast(node: Node) -> Replacement:
     (x,) = node.inputs
     if not isinstance(x.operator, ops.Broadcast):
         return None
-    return spread(ops.apply(node.operator, source_of(x)), node.output.shape)
+    return rebroadcast(ops.apply(node.operator, source_of(x)), node.output.shape)
 
 
 @rule(ops.Reshape)
 def reshape_before_broadcast(node: Node) -> Replacement:
     (x,) = node.inputs
-    if not isinstance(x.operator, ops.Broadcast) or (shape := compact_shape(x, node.output.shape)) is None:
+    if not isinstance(x.operator, ops.Broadcast) or (shape := unbroadcast_shape(x, node.output.shape)) is None:
         return None
-    return spread(ops.reshape(source_of(x), shape), node.output.shape)
+    return rebroadcast(ops.reshape(source_of(x), shape), node.output.shape)
 
 
-def compact_shape(broadcast: Tensor, shape: Shape) -> Shape | None:
+def unbroadcast_shape(broadcast: Tensor, shape: Shape) -> Shape | None:
     """The shape to give a broadcast's source, so that it broadcasts to what reshaping the broadcast would give."""
     source = source_of(broadcast).shape
     result: list[Size] = []
@@ -81,9 +81,9 @@ def reshape_before_transpose(node: Node) -> Replacement:
     long_axes = [axis for axis, size in enumerate(source.shape) if size != 1]
     runs: list[tuple[int, range]] = []
     for old, new in sizes.reshape_groups(x.shape, shape):
-        places = [long_axes.index(axis) for axis in transpose.axes[old] if axis in long_axes]
-        first = places[0] if places else runs[-1][0] if runs else -1
-        if places != list(range(first, first + len(places))):
+        positions = [long_axes.index(axis) for axis in transpose.axes[old] if axis in long_axes]
+        first = positions[0] if positions else runs[-1][0] if runs else -1
+        if positions != list(range(first, first + len(positions))):
             return None
         runs.append((first, range(len(shape))[new]))
     order = [axis for _, axes in sorted(runs, key=lambda run: run[0]) for axis in axes]
@@ -92,10 +92,10 @@ def reshape_before_transpose(node: Node) -> Replacement:
 
 
 RULES = (
-    drop_idle_view,
-    merge_views_of_a_kind,
+    drop_identity_view,
+    merge_repeated_views,
     merge_transposes,
-    reshape_for_idle_transpose,
+    transpose_to_reshape,
     transpose_before_broadcast,
     reshape_before_broadcast,
     reshape_before_transpose,
@@ -103,21 +103,21 @@ RULES = (
 
 
 #: A constant may be repeated up to this many elements, if a view can then be taken of it.
-_MOST_REPEATED = 1 << 14
+_MAX_REPEATED = 1 << 14
 
 
 @rule(ops.Elementwise, ops.Cast)
 def compute_before_broadcast(node: Node) -> Replacement:
     if not all(isinstance(x.operator, ops.Broadcast) for x in node.inputs):
         return None
-    sources = [compact(x) for x in node.inputs]
+    sources = [unbroadcast(x) for x in node.inputs]
     shape: list[Size] = []
     for axis, full in enumerate(node.output.shape):
         lengths = {x.shape[axis] for x in sources} - {1}
         shape.append(full if len(lengths) > 1 else next(iter(lengths), 1))
     if tuple(shape) == node.output.shape:
         return None
-    return spread(ops.apply(node.operator, *(spread(x, shape) for x in sources)), node.output.shape)
+    return rebroadcast(ops.apply(node.operator, *(rebroadcast(x, shape) for x in sources)), node.output.shape)
 
 
 @rule(ops.Elementwise, ops.Cast)
@@ -148,22 +148,26 @@ def _undo(view: Tensor, x: Tensor) -> Tensor | None:
         return ops.transpose(x, [operator.axes.index(axis) for axis in range(x.rank)])
     if isinstance(operator, ops.Slice):
         assert view.node
-        axes = zip(cuts_of(view.node), shape, compact(x).shape, strict=True)
-        return spread(compact(x), shape) if all(own == 1 or cut == Cut.whole(size) for cut, size, own in axes) else None
-    if not isinstance(x.operator, ops.Broadcast) or compact_shape(x, shape) is not None:
+        axes = zip(ranges_of(view.node), shape, unbroadcast(x).shape, strict=True)
+        return (
+            rebroadcast(unbroadcast(x), shape)
+            if all(own == 1 or span == AxisRange.whole(size) for span, size, own in axes)
+            else None
+        )
+    if not isinstance(x.operator, ops.Broadcast) or unbroadcast_shape(x, shape) is not None:
         return ops.reshape(x, shape)
-    return _reshape_repeated(x, shape) if compact(x).is_constant else None
+    return _reshape_repeated(x, shape) if unbroadcast(x).is_constant else None
 
 
 def _reshape_repeated(x: Tensor, shape: Shape) -> Tensor | None:
     """Reshape a broadcast constant, writing out its repeats along the axes that are joined with its own."""
-    source = compact(x)
+    source = unbroadcast(x)
     before: list[Size] = []
     after: list[Size] = []
     for old, new in sizes.reshape_groups(x.shape, shape):
         is_repeated = all(size == 1 for size in source.shape[old])
         before += source.shape[old] if is_repeated else x.shape[old]
         after += [1] * len(shape[new]) if is_repeated else shape[new]
-    if not isinstance(count := sizes.product(before), int) or count > _MOST_REPEATED:
+    if not isinstance(count := sizes.product(before), int) or count > _MAX_REPEATED:
         return None
-    return spread(ops.reshape(spread(source, before), after), shape)
+    return rebroadcast(ops.reshape(rebroadcast(source, before), after), shape)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, Array, DType
 from tensorkiln.errors import NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.control.containers import Joined, Listed, Maybe, Value
+from tensorkiln.frontends.onnx.control.containers import DynamicSequence, OptionalValue, StaticSequence, Value
 from tensorkiln.frontends.onnx.file.protos import TypeProto, ValueInfoProto
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.node import as_text
@@ -44,11 +44,11 @@ class Container:
         except UnsupportedError as error:
             raise UnsupportedError(f"the model's '{self.name}' {error}.") from None
 
-    def declare_item(self, place: int, rank: int) -> ValueInfoProto:
+    def declare_item(self, index: int, rank: int) -> ValueInfoProto:
         from onnx import helper
 
         tensor_type = self.element.tensor_type
-        item = helper.make_tensor_value_info(part_name(self.name, place), tensor_type.elem_type, [None] * rank)
+        item = helper.make_tensor_value_info(part_name(self.name, index), tensor_type.elem_type, [None] * rank)
         # Exporters often give the tensors of a sequence an empty shape, and mean any.
         if tensor_type.HasField("shape") and (len(tensor_type.shape.dim) == rank or not self.is_sequence):
             item.type.CopyFrom(self.element)
@@ -75,7 +75,7 @@ class Boundary:
             if container is None:
                 yield declared
             elif (ranks := self._ranks[container.name]) != ABSENT:
-                yield from (container.declare_item(place, rank) for place, rank in enumerate(ranks))
+                yield from (container.declare_item(index, rank) for index, rank in enumerate(ranks))
 
     def assemble(self, tensors: Sequence[Tensor]) -> list[Value]:
         """The declared inputs, given a tensor for each of `tensor_inputs`."""
@@ -83,9 +83,9 @@ class Boundary:
 
         def value(container: Container | None) -> Value:
             if container and self._ranks[container.name] == ABSENT:
-                return Maybe()
+                return OptionalValue()
             if container and container.is_sequence:
-                return Listed(container.dtype, tuple(next(remaining) for _ in self._ranks[container.name]))
+                return StaticSequence(container.dtype, tuple(next(remaining) for _ in self._ranks[container.name]))
             return next(remaining)
 
         return [value(container) for _, container in self._inputs]
@@ -99,13 +99,13 @@ class Boundary:
 
 
 def _parts(value: Value) -> Iterator[tuple[str | int, Tensor]]:
-    is_present, content = (value.is_present, value.content) if isinstance(value, Maybe) else (1, value)
+    is_present, content = (value.is_present, value.content) if isinstance(value, OptionalValue) else (1, value)
     yield "present", ops.from_sizes([is_present], (), BOOL)
     if isinstance(content, Tensor):
         yield "tensor", content
-    elif isinstance(content, Listed):
+    elif isinstance(content, StaticSequence):
         yield from enumerate(content.items)
-    elif isinstance(content, Joined):
+    elif isinstance(content, DynamicSequence):
         yield "joined", content.data
         if content.lengths is not None:
             yield from (("axis", ops.constant(content.axis)), ("lengths", content.lengths))

@@ -1,4 +1,4 @@
-"""The two sides of an `If`, and what is done when they do not give the same kinds of value.
+"""Translation of `If`, with tail duplication where the branches differ in rank or kind.
 
 Ranks are fixed when a model is compiled, yet TorchScript writes `squeeze` as an `If` whose branches differ in rank.
 The rest of the graph is then translated once after each branch. Usually it can accept only one of them.
@@ -12,45 +12,45 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.control.containers import Layout, Value, assemble, shared_layout, take_apart
+from tensorkiln.frontends.onnx.control.containers import Value, ValueSpec, common_spec, flatten, unflatten
 from tensorkiln.graph import Graph, Tensor, add_node, building, current_graph
 from tensorkiln.ops import Require
 from tensorkiln.ops.control.bodies import defined_in, discard, drafting, splice
 from tensorkiln.ops.control.builders import branch
 from tensorkiln.sizes import Size
 
-#: Each fork that keeps both sides doubles the rest of the graph.
-_MOST_DOUBLINGS = 3
-#: A fault after many forks would otherwise be met once for each way through them.
-_MOST_DEAD_ENDS = 256
+#: Each tail duplication doubles the rest of the graph.
+_MAX_DUPLICATIONS = 3
+#: A fault after many such branches would otherwise be met once for each path through them.
+_MAX_FAILED_BRANCHES = 256
 #: A body may be translated several times for each time that the body around it is.
-_MOST_BODIES = 20_000
+_MAX_BODIES = 20_000
 
 
 @dataclass
-class Paths:
-    """What the bodies of one file share."""
+class ControlContext:
+    """The state of control-flow translation that all bodies of one file share."""
 
-    #: The conditions that surely hold, or surely do not, at the place that is being translated.
+    #: The conditions that surely hold, or surely do not, at the node that is being translated.
     assumed: dict[Size, int] = field(default_factory=dict)
-    #: The turn that each loop around that place is in, from the outermost.
-    turns: tuple[Size, ...] = ()
+    #: The iteration that each loop around that node is in, from the outermost.
+    iterations: tuple[Size, ...] = ()
     bodies: int = 0
-    doublings: int = 0
-    dead_ends: int = 0
+    duplications: int = 0
+    failed_branches: int = 0
 
     def count_body(self) -> None:
         self.bodies += 1
-        if self.bodies > _MOST_BODIES:
-            raise UnsupportedError(f"lies in loops and branches that unfold to more than {_MOST_BODIES:,} bodies")
+        if self.bodies > _MAX_BODIES:
+            raise UnsupportedError(f"lies in loops and branches that unfold to more than {_MAX_BODIES:,} bodies")
 
     @contextmanager
-    def in_turn(self, iteration: Size) -> Iterator[None]:
-        self.turns += (iteration,)
+    def in_iteration(self, iteration: Size) -> Iterator[None]:
+        self.iterations += (iteration,)
         try:
             yield
         finally:
-            self.turns = self.turns[:-1]
+            self.iterations = self.iterations[:-1]
 
     @contextmanager
     def assuming(self, condition: Size) -> Iterator[None]:
@@ -62,7 +62,7 @@ class Paths:
             self.assumed = outer
 
 
-class Side(NamedTuple):
+class Branch(NamedTuple):
     """An open body, and what it gives."""
 
     body: Graph
@@ -70,10 +70,10 @@ class Side(NamedTuple):
 
 
 @dataclass
-class Fork:
-    """A converter returns this in the place of results that depend on the side taken."""
+class PendingIf:
+    """An `If` whose branches could not be merged. Its converter returns this in place of results."""
 
-    paths: Paths
+    control: ControlContext
     name: str
     condition: Size
     #: Each translates one branch into the graph that is being built.
@@ -83,35 +83,37 @@ class Fork:
 
     def merge(self) -> Sequence[Value] | None:
         """The results, or None if the branches give different kinds."""
-        then, otherwise = self._draft(0, list), self._draft(1, list)
+        then, otherwise = self._translate(0, list), self._translate(1, list)
         for side, other in ((then, otherwise), (otherwise, then)):
             if isinstance(side, UnsupportedError):
-                if isinstance(other, Side):
+                if isinstance(other, Branch):
                     discard(other.body)
                 raise side
-        if isinstance(then, Side) and isinstance(otherwise, Side) and self._layouts(then, otherwise) is None:
+        if isinstance(then, Branch) and isinstance(otherwise, Branch) and self._specs(then, otherwise) is None:
             discard(then.body)
             discard(otherwise.body)
             return None
         return self._join(then, otherwise)
 
-    def follow(
+    def duplicate_tail(
         self, rest: Callable[[Sequence[Value]], Sequence[Value]], ranks: Sequence[int | None]
     ) -> Sequence[Value]:
         """What `rest` makes of the results of whichever branch runs. The file declares those `ranks` for that."""
 
-        def misfits(side: Side) -> int:
+        def rank_mismatches(side: Branch) -> int:
             pairs = zip(side.values, ranks, strict=True)
             return sum(isinstance(x, Tensor) and rank not in (None, x.rank) for x, rank in pairs)
 
-        then = self._draft(0, rest)
-        if isinstance(then, Side) and self.paths.doublings >= _MOST_DOUBLINGS and not misfits(then):
+        then = self._translate(0, rest)
+        if isinstance(then, Branch) and self.control.duplications >= _MAX_DUPLICATIONS and not rank_mismatches(then):
             return self._join(then, _other_ranks())
-        otherwise = self._draft(1, rest)
-        if isinstance(then, Side) and isinstance(otherwise, Side):
-            if self.paths.doublings < _MOST_DOUBLINGS and self._layouts(then, otherwise) is not None:
-                self.paths.doublings += 1
-            elif misfits(then) > misfits(otherwise) or (misfits(then) == misfits(otherwise) and not self.is_expected()):
+        otherwise = self._translate(1, rest)
+        if isinstance(then, Branch) and isinstance(otherwise, Branch):
+            if self.control.duplications < _MAX_DUPLICATIONS and self._specs(then, otherwise) is not None:
+                self.control.duplications += 1
+            elif rank_mismatches(then) > rank_mismatches(otherwise) or (
+                rank_mismatches(then) == rank_mismatches(otherwise) and not self.is_expected()
+            ):
                 discard(then.body)
                 then = _other_ranks()
             else:
@@ -119,26 +121,26 @@ class Fork:
                 otherwise = _other_ranks()
         return self._join(then, otherwise)
 
-    def _draft(self, side: int, rest: Callable[[Sequence[Value]], Sequence[Value]]) -> Side | Exception:
+    def _translate(self, side: int, rest: Callable[[Sequence[Value]], Sequence[Value]]) -> Branch | Exception:
         try:
-            with self.paths.assuming(1 - self.condition if side else self.condition), drafting(Graph()) as body:
-                return Side(body, rest(self.builders[side]()))
+            with self.control.assuming(1 - self.condition if side else self.condition), drafting(Graph()) as body:
+                return Branch(body, rest(self.builders[side]()))
         except (ModelError, UnsupportedError) as error:
-            self.paths.dead_ends += 1
-            if isinstance(error, NeedsValues) or self.paths.dead_ends > _MOST_DEAD_ENDS:
+            self.control.failed_branches += 1
+            if isinstance(error, NeedsValues) or self.control.failed_branches > _MAX_FAILED_BRANCHES:
                 raise
             return error
 
-    def _layouts(self, then: Side, otherwise: Side) -> list[Layout] | None:
+    def _specs(self, then: Branch, otherwise: Branch) -> list[ValueSpec] | None:
         if len(then.values) != len(otherwise.values):
             raise ModelError(f"has branches with {len(then.values)} and {len(otherwise.values)} outputs")
         inner = defined_in(then.body, otherwise.body)
         try:
-            return [shared_layout(pair, inner) for pair in zip(then.values, otherwise.values, strict=True)]
+            return [common_spec(pair, inner) for pair in zip(then.values, otherwise.values, strict=True)]
         except UnsupportedError:
             return None
 
-    def _join(self, then: Side | Exception, otherwise: Side | Exception) -> Sequence[Value]:
+    def _join(self, then: Branch | Exception, otherwise: Branch | Exception) -> Sequence[Value]:
         with building(current_graph(), (self.name,)):
             if isinstance(then, Exception):
                 if isinstance(otherwise, Exception):
@@ -146,17 +148,17 @@ class Fork:
                 return _only(otherwise, 1 - self.condition, then)
             if isinstance(otherwise, Exception):
                 return _only(then, self.condition, otherwise)
-            layouts = self._layouts(then, otherwise) or []
+            specs = self._specs(then, otherwise) or []
             tensors = []
             for side in (then, otherwise):
                 with drafting(side.body):
-                    tensors.append(take_apart(layouts, side.values))
+                    tensors.append(flatten(specs, side.values))
             pairs = list(zip(*tensors, strict=True))
-            return assemble(layouts, branch(self.condition, then.body, otherwise.body, pairs))
+            return unflatten(specs, branch(self.condition, then.body, otherwise.body, pairs))
 
 
-def _only(side: Side, condition: Size, fault: Exception) -> Sequence[Value]:
-    """Go on with one side, and make the other's fault an error of the runs that would take it."""
+def _only(side: Branch, condition: Size, fault: Exception) -> Sequence[Value]:
+    """Keep one branch, and make the other's fault an error of the runs that would take it."""
     reason = str(fault).rstrip(".").replace("{", "{{").replace("}", "}}")
     add_node(Require(condition, f"takes a branch that cannot run: {reason}", ()))
     splice(side.body)

@@ -1,4 +1,7 @@
-"""Sequences and optionals. They exist only while a model is imported: the graph sees the tensors that they hold."""
+"""Sequences and optionals, which exist only during import: the graph sees the tensors that they hold.
+
+`If` and `Loop` take only tensors of fixed ranks, so a `ValueSpec` flattens such a value and rebuilds it, like a pytree.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,11 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops.control.builders import as_condition
 from tensorkiln.sizes import Shape, Size, Symbol, symbols_of
 
-_UNEVEN = "puts tensors of the sizes {0} and {1} into a sequence of varying length, which Tensorkiln does not support"
+_RAGGED = "puts tensors of the sizes {0} and {1} into a sequence of varying length, which Tensorkiln does not support"
 
 
 @dataclass(frozen=True)
-class Listed:
+class StaticSequence:
     """A sequence whose length is known. Its tensors may have any shapes."""
 
     dtype: DType
@@ -32,21 +35,23 @@ class Listed:
         return [item.shape for item in self.items]
 
     @property
-    def uneven_axes(self) -> set[int]:
+    def ragged_axes(self) -> set[int]:
         return {axis for axis, along in enumerate(zip(*self.shapes, strict=False)) if len(set(along)) > 1}
 
-    def joined(self, axis: int | None) -> Joined:
-        """See `Joined` for the axis. There must be an item."""
+    def packed(self, axis: int | None) -> DynamicSequence:
+        """See `DynamicSequence` for the axis. There must be an item."""
         if len({item.rank for item in self.items}) > 1:
             raise UnsupportedError("needs a sequence of varying length whose tensors differ in rank")
         if axis is None:
-            return Joined(ops.stack(self.items, 0))
-        return Joined(ops.concat(self.items, axis), axis, ops.from_sizes(item.shape[axis] for item in self.items))
+            return DynamicSequence(ops.stack(self.items, 0))
+        return DynamicSequence(
+            ops.concat(self.items, axis), axis, ops.from_sizes(item.shape[axis] for item in self.items)
+        )
 
 
 @dataclass(frozen=True)
-class Joined:
-    """A sequence whose length is known only at run time, in one tensor.
+class DynamicSequence:
+    """A sequence whose length is known only at run time, packed into one tensor.
 
     With no `axis`, its tensors have one shape and are stacked. Otherwise they differ along that axis, where they have
     the given `lengths`, and are concatenated.
@@ -69,27 +74,29 @@ class Joined:
         return [self.data.shape[1:] if self.axis is None else self.data.shape]
 
     @property
-    def uneven_axes(self) -> set[int]:
+    def ragged_axes(self) -> set[int]:
         return set() if self.axis is None else {self.axis}
 
-    def joined(self, axis: int | None) -> Joined:
+    def packed(self, axis: int | None) -> DynamicSequence:
         if axis == self.axis:
             return self
         if axis is not None and self.axis is None:
             lengths = ops.full([self.length], self.data.shape[axis + 1], INT64)
-            return Joined(self.concatenated(axis), axis, lengths)
+            return DynamicSequence(self.concatenated(axis), axis, lengths)
         assert self.axis is not None
         assert self.lengths is not None
-        longest, shortest = (self._measure(ops.reduce(way, self.lengths, [0])) for way in ("maximum", "minimum"))
-        ops.require(sizes.at_most(longest, shortest), _UNEVEN, shortest, longest)
+        longest, shortest = (
+            self._measure(ops.reduce(combiner, self.lengths, [0])) for combiner in ("maximum", "minimum")
+        )
+        ops.require(sizes.at_most(longest, shortest), _RAGGED, shortest, longest)
         shape = self.data.shape
         split = ops.reshape(self.data, (*shape[: self.axis], self.length, longest, *shape[self.axis + 1 :]))
-        return Joined(ops.move_axis(split, self.axis, 0)).joined(axis)
+        return DynamicSequence(ops.move_axis(split, self.axis, 0)).packed(axis)
 
     def concatenated(self, axis: int) -> Tensor:
         if axis == self.axis:
             return self.data
-        moved = ops.move_axis(self.joined(None).data, 0, axis)
+        moved = ops.move_axis(self.packed(None).data, 0, axis)
         shape = moved.shape
         return ops.reshape(moved, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
 
@@ -99,7 +106,7 @@ class Joined:
         length = self._measure(ops.narrow(self.lengths, 0, position, 1))
         return ops.narrow(self.data, self.axis, self._start(position), length)
 
-    def replacing(self, start: Size, stop: Size, item: Tensor | None) -> Joined:
+    def replacing(self, start: Size, stop: Size, item: Tensor | None) -> DynamicSequence:
         """With the item, if any, in the place of those from `start` to just before `stop`."""
         axis, data = self.axis or 0, self.data
         pieces = [] if item is None else [ops.unsqueeze(item, 0) if self.axis is None else item]
@@ -108,13 +115,13 @@ class Joined:
                 raise UnsupportedError("needs a sequence of varying length whose tensors differ in rank")
             shape = ops.with_axis(piece.shape, axis, data.shape[axis])
             for own, given in zip(data.shape, shape, strict=True):
-                ops.require(sizes.any_of([sizes.equals(self.length, 0), sizes.equals(own, given)]), _UNEVEN, own, given)
+                ops.require(sizes.any_of([sizes.equals(self.length, 0), sizes.equals(own, given)]), _RAGGED, own, given)
             data = ops.reshape(data, shape)
         data = _replaced(data, axis, self._start(start), self._start(stop), pieces)
         if self.lengths is None:
-            return Joined(data)
+            return DynamicSequence(data)
         added = [ops.from_sizes([piece.shape[axis]]) for piece in pieces]
-        return Joined(data, axis, _replaced(self.lengths, 0, start, stop, added))
+        return DynamicSequence(data, axis, _replaced(self.lengths, 0, start, stop, added))
 
     def _start(self, position: Size) -> Size:
         if self.axis is None or self.lengths is None or position == 0:
@@ -134,30 +141,30 @@ def _replaced(x: Tensor, axis: int, start: Size, stop: Size, pieces: Sequence[Te
 
 
 @dataclass(frozen=True)
-class Maybe:
+class OptionalValue:
     """An optional that may be empty. One that surely is not is simply its content."""
 
     #: 1 or 0.
     is_present: Size = 0
-    content: Tensor | Listed | Joined | None = None
+    content: Tensor | StaticSequence | DynamicSequence | None = None
 
 
-TensorSequence: TypeAlias = Listed | Joined
-Value: TypeAlias = Tensor | Listed | Joined | Maybe
+TensorSequence: TypeAlias = StaticSequence | DynamicSequence
+Value: TypeAlias = Tensor | StaticSequence | DynamicSequence | OptionalValue
 
 
-def joining_axis(uneven_axes: Collection[int]) -> int | None:
-    if len(uneven_axes) > 1:
+def packing_axis(ragged_axes: Collection[int]) -> int | None:
+    if len(ragged_axes) > 1:
         raise UnsupportedError("needs a sequence of varying length whose tensors differ along several axes")
-    return next(iter(uneven_axes), None)
+    return next(iter(ragged_axes), None)
 
 
 @dataclass(frozen=True)
-class Single:
+class TensorSpec:
     dtype: DType
     rank: int
 
-    def take_apart(self, value: Value | None) -> list[Tensor]:
+    def flatten(self, value: Value | None) -> list[Tensor]:
         """None stands for the content of an empty optional."""
         if value is None:
             return [ops.full((0,) * self.rank, 0, self.dtype)]
@@ -165,97 +172,101 @@ class Single:
             raise ModelError("gives a tensor one time and a sequence or an optional another")
         return [value]
 
-    def assemble(self, tensors: Iterator[Tensor]) -> Tensor:
+    def unflatten(self, tensors: Iterator[Tensor]) -> Tensor:
         return next(tensors)
 
 
 @dataclass(frozen=True)
-class Items:
+class StaticSequenceSpec:
     dtype: DType
     ranks: tuple[int, ...]
 
-    def take_apart(self, value: Value | None) -> list[Tensor]:
+    def flatten(self, value: Value | None) -> list[Tensor]:
         if value is None:
             return [ops.full((0,) * rank, 0, self.dtype) for rank in self.ranks]
-        if not isinstance(value, Listed) or value.length != len(self.ranks):
-            raise UnsupportedError("has a sequence whose length starts to change only after the first turn")
+        if not isinstance(value, StaticSequence) or value.length != len(self.ranks):
+            raise UnsupportedError("has a sequence whose length starts to change only after the first iteration")
         return list(value.items)
 
-    def assemble(self, tensors: Iterator[Tensor]) -> Listed:
-        return Listed(self.dtype, tuple(next(tensors) for _ in self.ranks))
+    def unflatten(self, tensors: Iterator[Tensor]) -> StaticSequence:
+        return StaticSequence(self.dtype, tuple(next(tensors) for _ in self.ranks))
 
 
 @dataclass(frozen=True)
-class Pieces:
+class DynamicSequenceSpec:
     dtype: DType
-    #: As in `Joined`.
+    #: As in `DynamicSequence`.
     axis: int | None
     #: What the tensors of an empty sequence are taken to be like.
     shape: Shape
 
-    def take_apart(self, value: Value | None) -> list[Tensor]:
-        if isinstance(value, Tensor | Maybe):
+    def flatten(self, value: Value | None) -> list[Tensor]:
+        if isinstance(value, Tensor | OptionalValue):
             raise ModelError("gives a sequence one time and a tensor or an optional another")
         if value is not None and value.length != 0:
-            joined = value.joined(self.axis)
-            return [joined.data, joined.lengths] if joined.lengths else [joined.data]
+            packed = value.packed(self.axis)
+            return [packed.data, packed.lengths] if packed.lengths else [packed.data]
         if self.axis is None:
             return [ops.full((0, *self.shape), 0, self.dtype)]
         return [ops.full(ops.with_axis(self.shape, self.axis, 0), 0, self.dtype), ops.full([0], 0, INT64)]
 
-    def assemble(self, tensors: Iterator[Tensor]) -> Joined:
-        return Joined(next(tensors), self.axis, None if self.axis is None else next(tensors))
+    def unflatten(self, tensors: Iterator[Tensor]) -> DynamicSequence:
+        return DynamicSequence(next(tensors), self.axis, None if self.axis is None else next(tensors))
 
 
 @dataclass(frozen=True)
-class Flagged:
-    content: Single | Items | Pieces | None
+class OptionalSpec:
+    content: TensorSpec | StaticSequenceSpec | DynamicSequenceSpec | None
 
-    def take_apart(self, value: Value | None) -> list[Tensor]:
-        is_present, content = (value.is_present, value.content) if isinstance(value, Maybe) else (1, value)
+    def flatten(self, value: Value | None) -> list[Tensor]:
+        is_present, content = (value.is_present, value.content) if isinstance(value, OptionalValue) else (1, value)
         if self.content is None and content is not None:
-            raise UnsupportedError("has an optional that is filled only after the first turn")
-        return [ops.from_sizes([is_present], (), BOOL), *self.content.take_apart(content)] if self.content else []
+            raise UnsupportedError("has an optional that is filled only after the first iteration")
+        return [ops.from_sizes([is_present], (), BOOL), *self.content.flatten(content)] if self.content else []
 
-    def assemble(self, tensors: Iterator[Tensor]) -> Maybe:
-        return Maybe(as_condition(next(tensors)), self.content.assemble(tensors)) if self.content else Maybe()
+    def unflatten(self, tensors: Iterator[Tensor]) -> OptionalValue:
+        return (
+            OptionalValue(as_condition(next(tensors)), self.content.unflatten(tensors))
+            if self.content
+            else OptionalValue()
+        )
 
 
-Layout: TypeAlias = Single | Items | Pieces | Flagged
+ValueSpec: TypeAlias = TensorSpec | StaticSequenceSpec | DynamicSequenceSpec | OptionalSpec
 
 
-def shared_layout(values: Sequence[Value], inner: Set[Symbol], *, is_repeated: bool = False) -> Layout:
+def common_spec(values: Sequence[Value], inner: Set[Symbol], *, is_repeated: bool = False) -> ValueSpec:
     """One that fits each of the values, whose sizes may hold `inner` symbols. Raises `UnsupportedError` if none does.
 
     If `is_repeated`, those symbols take new values while a sequence grows.
     """
-    contents = [value.content if isinstance(value, Maybe) else value for value in values]
+    contents = [value.content if isinstance(value, OptionalValue) else value for value in values]
     present = [content for content in contents if content is not None]
-    layout = _layout_of(present, inner, is_repeated) if present else None
-    return Flagged(layout) if layout is None or any(isinstance(value, Maybe) for value in values) else layout
+    spec = _spec_of(present, inner, is_repeated) if present else None
+    return OptionalSpec(spec) if spec is None or any(isinstance(value, OptionalValue) for value in values) else spec
 
 
-def _layout_of(
-    values: Sequence[Tensor | Listed | Joined], inner: Set[Symbol], is_repeated: bool
-) -> Single | Items | Pieces:
+def _spec_of(
+    values: Sequence[Tensor | StaticSequence | DynamicSequence], inner: Set[Symbol], is_repeated: bool
+) -> TensorSpec | StaticSequenceSpec | DynamicSequenceSpec:
     dtype = values[0].dtype
     if others := [value.dtype for value in values if value.dtype is not dtype]:
         raise ModelError(f"gives {dtype} one time and {others[0]} another")
     sequences = [value for value in values if not isinstance(value, Tensor)]
     if not sequences:
-        return Single(dtype, _one_rank([value.shape for value in values if isinstance(value, Tensor)]))
+        return TensorSpec(dtype, _one_rank([value.shape for value in values if isinstance(value, Tensor)]))
     if len(sequences) != len(values):
         raise ModelError("gives a tensor one time and a sequence another")
     ranks = {tuple(map(len, sequence.shapes)) for sequence in sequences}
-    if len(ranks) == 1 and all(isinstance(sequence, Listed) for sequence in sequences):
-        return Items(dtype, ranks.pop())
+    if len(ranks) == 1 and all(isinstance(sequence, StaticSequence) for sequence in sequences):
+        return StaticSequenceSpec(dtype, ranks.pop())
 
     shapes = [shape for sequence in sequences for shape in sequence.shapes]
     _one_rank(shapes)
     unknown = {axis for shape in shapes for axis, size in enumerate(shape) if symbols_of(size) & inner}
-    uneven = set().union(unknown if is_repeated else (), *(sequence.uneven_axes for sequence in sequences))
+    ragged = set().union(unknown if is_repeated else (), *(sequence.ragged_axes for sequence in sequences))
     likely = tuple(0 if axis in unknown else size for axis, size in enumerate(shapes[-1]))
-    return Pieces(dtype, joining_axis(uneven), likely)
+    return DynamicSequenceSpec(dtype, packing_axis(ragged), likely)
 
 
 def _one_rank(shapes: Sequence[Shape]) -> int:
@@ -265,10 +276,10 @@ def _one_rank(shapes: Sequence[Shape]) -> int:
     return first
 
 
-def take_apart(layouts: Sequence[Layout], values: Sequence[Value]) -> list[Tensor]:
-    return [tensor for layout, value in zip(layouts, values, strict=True) for tensor in layout.take_apart(value)]
+def flatten(specs: Sequence[ValueSpec], values: Sequence[Value]) -> list[Tensor]:
+    return [tensor for spec, value in zip(specs, values, strict=True) for tensor in spec.flatten(value)]
 
 
-def assemble(layouts: Sequence[Layout], tensors: Sequence[Tensor]) -> list[Value]:
+def unflatten(specs: Sequence[ValueSpec], tensors: Sequence[Tensor]) -> list[Value]:
     remaining = iter(tensors)
-    return [layout.assemble(remaining) for layout in layouts]
+    return [spec.unflatten(remaining) for spec in specs]

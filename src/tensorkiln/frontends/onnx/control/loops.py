@@ -1,4 +1,4 @@
-"""Loops over values of any kind."""
+"""Translation of loops that carry tensors, sequences or optionals, with unrolling where that is needed."""
 
 from __future__ import annotations
 
@@ -7,60 +7,66 @@ from typing import TypeAlias
 
 from tensorkiln import ops
 from tensorkiln.errors import NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.control.containers import Layout, Value, assemble, shared_layout, take_apart
+from tensorkiln.frontends.onnx.control.containers import Value, ValueSpec, common_spec, flatten, unflatten
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.graph import Graph, Tensor
 from tensorkiln.ops.control.bodies import defined_in, discard, drafting, splice
-from tensorkiln.ops.control.builders import Changes, Turn, loop
+from tensorkiln.ops.control.builders import Iteration, LoopVariance, loop
 from tensorkiln.sizes import Size, Symbol
 
-#: The most turns that are written out one by one.
-MOST_UNROLLED = 256
-#: Once this many bodies have been translated, a loop is written out only if it must be.
-_FEW_BODIES = 1024
-#: An input of more integers than this is data, and no setting.
-_LARGEST_SETTING = 8
+#: The largest trip count that is unrolled.
+MAX_UNROLLED = 256
+#: Once this many bodies have been translated, a loop is unrolled only if it must be.
+_UNROLL_BUDGET = 1024
+#: An input of more integers than this is data, and is not specialised on.
+_MAX_SPECIALIZED_ELEMENTS = 8
 
 
-Step: TypeAlias = Callable[[Size, Sequence[Value]], Turn[Value]]
+Step: TypeAlias = Callable[[Size, Sequence[Value]], Iteration[Value]]
 
 
 def repeat(
-    node: SourceNode, turn: Step, initial: Sequence[Value], limit: Size | None, condition: Size = 1, *, role: str = ""
+    node: SourceNode,
+    translate: Step,
+    initial: Sequence[Value],
+    limit: Size | None,
+    condition: Size = 1,
+    *,
+    role: str = "",
 ) -> list[Value]:
-    """The carried values after the last turn, and then the stacked tensors. `role` tells a node's loops apart.
+    """The carried values after the last iteration, and then the scan outputs. `role` tells a node's loops apart.
 
-    Written out turn by turn, a loop may do anything to sequences and ranks. So one that carries a sequence is written
-    out if it can be, and any other if it must be.
+    An unrolled loop may do anything to sequences and ranks. So one that carries a sequence is unrolled if it can be,
+    and any other if it must be.
     """
-    paths = node.scope.model.paths
+    control = node.scope.context.control
 
-    def step(iteration: Size, state: Sequence[Value]) -> Turn[Value]:
-        with paths.in_turn(iteration):
-            return turn(iteration, state)
+    def step(iteration: Size, state: Sequence[Value]) -> Iteration[Value]:
+        with control.in_iteration(iteration):
+            return translate(iteration, state)
 
     is_plain = all(isinstance(value, Tensor) for value in initial)
-    prefers_unrolling = not is_plain and paths.bodies < _FEW_BODIES
+    prefers_unrolling = not is_plain and control.bodies < _UNROLL_BUDGET
     if prefers_unrolling and (results := _unrolled(step, initial, limit, condition)) is not None:
         return results
     try:
-        layouts = [shared_layout([x], set()) for x in initial] if is_plain else _probed_layouts(step, initial)
+        specs = [common_spec([x], set()) for x in initial] if is_plain else _probed_specs(step, initial)
 
-        def flat_step(iteration: Size, state: list[Tensor]) -> Turn[Tensor]:
-            following, elements, goes_on = step(iteration, assemble(layouts, state))
-            return Turn(take_apart(layouts, following), elements, goes_on)
+        def flat_step(iteration: Size, state: list[Tensor]) -> Iteration[Tensor]:
+            following, elements, keep_going = step(iteration, unflatten(specs, state))
+            return Iteration(flatten(specs, following), elements, keep_going)
 
-        changes = node.scope.model.loop_changes.setdefault((node.name, role), Changes())
-        finals, stacks = loop(flat_step, take_apart(layouts, initial), limit, condition, changes)
+        variance = node.scope.context.loop_variance.setdefault((node.name, role), LoopVariance())
+        finals, stacks = loop(flat_step, flatten(specs, initial), limit, condition, variance)
     except UnsupportedError as error:
         if isinstance(error, NeedsValues) or (results := _unrolled(step, initial, limit, condition)) is None:
             raise
         return results
-    return [*assemble(layouts, finals), *stacks]
+    return [*unflatten(specs, finals), *stacks]
 
 
 def _unrolled(step: Step, state: Sequence[Value], limit: Size | None, condition: Size) -> list[Value] | None:
-    if not isinstance(limit, int) or not 0 < limit <= MOST_UNROLLED or condition != 1:
+    if not isinstance(limit, int) or not 0 < limit <= MAX_UNROLLED or condition != 1:
         return None
     rows: list[Sequence[Tensor]] = []
     with drafting(Graph()) as body:
@@ -74,26 +80,26 @@ def _unrolled(step: Step, state: Sequence[Value], limit: Size | None, condition:
     return [*state, *(ops.stack(column, 0) for column in zip(*rows, strict=True))]
 
 
-def _probed_layouts(step: Step, initial: Sequence[Value]) -> list[Layout]:
-    """Build a turn only to see what it does to each value."""
+def _probed_specs(step: Step, initial: Sequence[Value]) -> list[ValueSpec]:
+    """Build an iteration only to see what it does to each value."""
     iteration = Symbol("iteration")
     with drafting(Graph()) as body:
         following = step(iteration.size, initial).following
     inner = defined_in(body) | {iteration}
     discard(body)
-    return [shared_layout(pair, inner, is_repeated=True) for pair in zip(initial, following, strict=True)]
+    return [common_spec(pair, inner, is_repeated=True) for pair in zip(initial, following, strict=True)]
 
 
-def demand_settings(node: SourceNode, *tensors: Tensor) -> None:
-    """If the tensors follow from a few integer inputs alone, have the model compiled for each value of those."""
-    inputs = node.scope.model.inputs
+def specialize_on_inputs(node: SourceNode, *tensors: Tensor) -> None:
+    """If the tensors follow from a few integer inputs alone, have the model specialised for each value of those."""
+    inputs = node.scope.context.inputs
     waiting, seen = list(tensors), set(tensors)
     while waiting:
         tensor = waiting.pop()
         if tensor.is_constant:
             continue
         if tensor.node is None:
-            is_small = isinstance(tensor.count, int) and tensor.count <= _LARGEST_SETTING
+            is_small = isinstance(tensor.count, int) and tensor.count <= _MAX_SPECIALIZED_ELEMENTS
             if tensor not in inputs or tensor.dtype.is_float or not is_small:
                 return
         elif tensor.node.operator.symbols or tensor.node.operator.graphs:

@@ -52,12 +52,12 @@ def unary(node: SourceNode, x: Tensor) -> Tensor:
     return ops.elementwise(_UNARY[node.op_type], x)
 
 
-@converter(*_BINARY, harmless=["broadcast"])
+@converter(*_BINARY, ignorable=["broadcast"])
 def binary(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return ops.elementwise(_BINARY[node.op_type], a, _aligned(node, a, b))
 
 
-@converter(*_MIRRORED, harmless=["broadcast"])
+@converter(*_MIRRORED, ignorable=["broadcast"])
 def greater(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return ops.elementwise(_MIRRORED[node.op_type], _aligned(node, a, b), a)
 
@@ -72,7 +72,7 @@ def mean(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
     return ops.cast(ops.divide(reduce(ops.add, map(ops.upcast, rest), ops.upcast(first)), 1 + len(rest)), first.dtype)
 
 
-@converter("Div", harmless=["broadcast"])
+@converter("Div", ignorable=["broadcast"])
 def divide(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return ops.divide(a, _aligned(node, a, b))
 
@@ -87,7 +87,7 @@ def modulo(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return ops.elementwise("fmod" if node.flag("fmod") else "remainder", a, b)
 
 
-@converter("Pow", harmless=["broadcast"])
+@converter("Pow", ignorable=["broadcast"])
 def power(node: SourceNode, base: Tensor, exponent: Tensor) -> Tensor:
     exponent = _aligned(node, base, exponent)
     if exponent.dtype is base.dtype:
@@ -126,22 +126,22 @@ def is_nan(node: SourceNode, x: Tensor) -> Tensor:
 
 @converter("IsInf")
 def is_infinite(node: SourceNode, x: Tensor) -> Tensor:
-    wide = ops.upcast(x)
+    computed = ops.upcast(x)
     signs = [sign for sign, name in ((1, "detect_positive"), (-1, "detect_negative")) if node.flag(name, True)]
     if not signs:
         return ops.full(x.shape, False, BOOL)
-    return ops.equal(ops.elementwise("absolute", wide) if len(signs) == 2 else wide, signs[0] * math.inf)
+    return ops.equal(ops.elementwise("absolute", computed) if len(signs) == 2 else computed, signs[0] * math.inf)
 
 
 _NAN_EXPONENT = 255
 
 
-@converter("Cast", harmless=["saturate", "round_mode"])
+@converter("Cast", ignorable=["saturate", "round_mode"])
 def cast(node: SourceNode, x: Tensor) -> Tensor:
     return _convert(node, x, node.dtype("to"))
 
 
-@converter("CastLike", harmless=["saturate", "round_mode"])
+@converter("CastLike", ignorable=["saturate", "round_mode"])
 def cast_like(node: SourceNode, x: Tensor, example: Tensor) -> Tensor:
     return _convert(node, x, example.dtype)
 
@@ -161,7 +161,7 @@ def _convert(node: SourceNode, x: Tensor, dtype: DType) -> Tensor:
     if dtype.is_float and dtype.bits == 8 and node.flag("saturate", True):
         return saturating_cast(x, dtype)
     if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
-        # The standard leaves a float out of range undefined. NumPy's narrow integers make it 0.
+        # The standard leaves a float out of range undefined. NumPy's sub-byte integers make it 0.
         is_inside = ops.elementwise(
             "and", ops.less(dtype.lowest - 1, ops.upcast(x)), ops.less(ops.upcast(x), dtype.highest + 1)
         )

@@ -1,4 +1,4 @@
-"""Attention and rotary position embeddings. Inside, tensors are `[batch, heads, length, depth]`."""
+"""Attention and RoPE: the standard's operators, and ONNX Runtime's `com.microsoft` ones, including MHA and GQA."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ from tensorkiln.ops.slicing import split
 from tensorkiln.sizes import Size
 
 
-def per_sequence(x: Tensor, batch: Size) -> Tensor:
+def _per_sequence(x: Tensor, batch: Size) -> Tensor:
     """A number for each sequence, which broadcasts to the scores."""
     return ops.along(ops.with_shape(ops.reshape(ops.cast(x, INT64), [x.count]), [batch]), 0, 4)
 
 
 @converter(
     "Attention",
-    harmless=["softmax_precision", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode", "right_window_size"],
+    ignorable=["softmax_precision", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode", "right_window_size"],
 )
 def attention(
     node: SourceNode,
@@ -66,7 +66,7 @@ def attention(
     steps = capped + ([] if mask is None else [mask_step(_padded_mask(mask, queries, keys.shape[2]), queries)])
     offset: ops.TensorLike = past_keys.shape[2] if past_keys else 0
     if key_counts is not None:
-        counts = per_sequence(in_range(key_counts, "nonpad_kv_seqlen", 0, keys.shape[2]), queries.shape[0])
+        counts = _per_sequence(in_range(key_counts, "nonpad_kv_seqlen", 0, keys.shape[2]), queries.shape[0])
         offset = ops.subtract(counts, queries.shape[2])
         steps.append(mask_step(ops.less(ops.iota(keys.shape[2]), counts), queries))
     right = 0 if node.flag("is_causal") else node.integer("right_window_size", -1)
@@ -83,7 +83,7 @@ def attention(
 
 
 def _padded_mask(mask: Tensor, queries: Tensor, key_count: Size) -> Tensor:
-    """Keys past the end of the mask are hidden."""
+    """Keys past the end of the mask are masked out."""
     require_rank(mask, "a mask", 1, 2, 3, 4)
     mask = mask if mask.dtype is BOOL else ops.cast(mask, queries.dtype.computed)
     length = mask.shape[-1]
@@ -91,7 +91,7 @@ def _padded_mask(mask: Tensor, queries: Tensor, key_count: Size) -> Tensor:
     return ops.pad_axis(mask, -1, 0, key_count - length, 0 if mask.dtype is BOOL else -math.inf)
 
 
-def rope_tables(positions: Tensor, length: Size, cosines: Tensor, sines: Tensor) -> list[Tensor]:
+def _rope_tables(positions: Tensor, length: Size, cosines: Tensor, sines: Tensor) -> list[Tensor]:
     """The tables of `rope`, for `[batch, length]` positions."""
     require_rank(positions, "position_ids", 2)
     ops.require_equal(positions.shape[1], length, "got {0} position_ids for {1} tokens")
@@ -99,14 +99,14 @@ def rope_tables(positions: Tensor, length: Size, cosines: Tensor, sines: Tensor)
     return [ops.take(table, positions, 0) for table in (cosines, sines)]
 
 
-@converter("RotaryEmbedding", harmless=["num_heads"])
+@converter("RotaryEmbedding", ignorable=["num_heads"])
 def rotary_embedding(
     node: SourceNode, x: Tensor, cosines: Tensor, sines: Tensor, positions: Tensor | None = None
 ) -> Tensor:
     require_rank(x, "an input", 3, 4)
     heads = split_heads(x, node.integer("num_heads")) if x.rank == 3 else x
     if positions is not None:
-        cosines, sines = rope_tables(positions, heads.shape[2], cosines, sines)
+        cosines, sines = _rope_tables(positions, heads.shape[2], cosines, sines)
     pairs = divide_evenly(node.integer("rotary_embedding_dim", 0) or heads.shape[-1], 2)
     cosines, sines = (ops.with_shape(table, [*table.shape[:2], pairs]) for table in (cosines, sines))
     y = rope(heads, cosines, sines, is_interleaved=node.flag("interleaved"))
@@ -121,21 +121,21 @@ def _refuse(node: SourceNode, *flags: str, inputs: Sequence[Tensor | None] = (),
         raise UnsupportedError(f"has inputs for {what}, which is not supported")
 
 
-def _cut(x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
+def _split_last(x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
     return split(ops.with_shape(x, ops.with_axis(x.shape, -1, sizes.total(widths))), -1, widths)
 
 
-def _biasing(bias: Tensor | None, queries: Tensor) -> list[Step]:
+def _bias_steps(bias: Tensor | None, queries: Tensor) -> list[Step]:
     return [] if bias is None else [("add", None, ops.cast(bias, queries.dtype.computed))]
 
 
 def _steps(
     node: SourceNode, queries: Tensor, keys: Tensor, mask: Tensor | None, bias: Tensor | None, past: Size
 ) -> list[Step]:
-    steps = [scale_step(queries, node.number("scale", 0) or None), *_biasing(bias, queries)]
+    steps = [scale_step(queries, node.number("scale", 0) or None), *_bias_steps(bias, queries)]
     if mask is not None:
         penalty = ops.scalar(node.number("mask_filter_value", -10000), queries.dtype.computed)
-        steps.append(("add", None, ops.select(_seen_keys(mask, queries.shape[0], keys.shape[2]), 0, penalty)))
+        steps.append(("add", None, ops.select(_key_padding_mask(mask, queries.shape[0], keys.shape[2]), 0, penalty)))
     if not node.flag("unidirectional"):
         return steps
     length, key_count = queries.shape[2], keys.shape[2]
@@ -146,7 +146,7 @@ def _steps(
     return steps + window_steps(queries, keys, ops.select(is_last, ops.scalar(key_count, INT64), past), right=0)
 
 
-def _seen_keys(mask: Tensor, batch: Size, key_count: Size) -> Tensor:
+def _key_padding_mask(mask: Tensor, batch: Size, key_count: Size) -> Tensor:
     """A mask has a flag for each key, or is a vector of each sequence's end, which their starts may follow."""
     if mask.rank in (2, 3):
         return ops.unsqueeze(ops.less(0, mask), *range(1, 5 - mask.rank))
@@ -156,20 +156,20 @@ def _seen_keys(mask: Tensor, batch: Size, key_count: Size) -> Tensor:
     is_known = sizes.any_of([sizes.equals(count, batch), sizes.equals(count, 2 * batch)])
     ops.require(is_known, "needs one or two mask indices for each of {0} sequences, but got {1}", batch, count)
     mask = in_range(mask, "mask indices", 0, key_count)
-    is_seen = ops.less(positions, per_sequence(ops.narrow(mask, 0, 0, batch), batch))
+    is_attended = ops.less(positions, _per_sequence(ops.narrow(mask, 0, 0, batch), batch))
     if count == batch:
-        return is_seen
+        return is_attended
     starts = ops.pad(ops.narrow(mask, 0, batch, count - batch), [0], [2 * batch - count])
-    return ops.elementwise("and", is_seen, ops.less_equal(per_sequence(starts, batch), positions))
+    return ops.elementwise("and", is_attended, ops.less_equal(_per_sequence(starts, batch), positions))
 
 
 @converter(
     "Attention",
     domain=MICROSOFT,
     limits="No `do_rotary`, shared cache buffer or mask of rank 4.",
-    harmless=["mask_filter_value", "rotary_embedding_dim"],
+    ignorable=["mask_filter_value", "rotary_embedding_dim"],
 )
-def projecting_attention(
+def contrib_attention(
     node: SourceNode,
     x: Tensor,
     weights: Tensor,
@@ -183,7 +183,7 @@ def projecting_attention(
     require_rank(weights, "weights", 2)
     projected = ops.matmul(x, weights) if bias is None else ops.add(ops.matmul(x, weights), bias)
     widths: Sequence[Size] = node.integers("qkv_hidden_sizes", []) or [divide_evenly(weights.shape[1], 3)] * 3
-    parts = _cut(projected, [as_length(width, "sizes") for width in widths])
+    parts = _split_last(projected, [as_length(width, "sizes") for width in widths])
     queries, keys, values = (split_heads(part, node.integer("num_heads")) for part in parts)
     if past is not None:
         past = ops.with_shape(past, ops.with_axis(past.shape, 0, 2))
@@ -197,7 +197,7 @@ def projecting_attention(
     "MultiHeadAttention",
     domain=MICROSOFT,
     limits="No shared cache buffer or beam search.",
-    harmless=["mask_filter_value"],
+    ignorable=["mask_filter_value"],
 )
 def multi_head_attention(
     node: SourceNode,
@@ -213,11 +213,11 @@ def multi_head_attention(
 ) -> list[Tensor | None]:
     _refuse(node, inputs=shared_buffer, what="a shared cache buffer")
     heads = node.integer("num_heads")
-    parts = [part for x in (queries, keys, values) if x is not None for part in _unpacked(x)]
+    parts = [part for x in (queries, keys, values) if x is not None for part in _unpack_qkv(x)]
     if len(parts) != 3:
         raise ModelError("needs queries, keys and values, apart or packed")
     if bias is not None:
-        biases = _cut(bias, [x.shape[2] if x.rank == 3 else heads * x.shape[3] for x in parts])
+        biases = _split_last(bias, [x.shape[2] if x.rank == 3 else heads * x.shape[3] for x in parts])
         # Keys and values that already have heads come from a cache, and have had their bias.
         parts = [ops.add(x, own) if x.rank == 3 else x for x, own in zip(parts, biases, strict=True)]
     queries, keys, values = (x if x.rank == 4 else split_heads(x, heads) for x in parts)
@@ -227,7 +227,7 @@ def multi_head_attention(
     return [merge_heads(ops.attention(queries, keys, values, steps)), keys, values, scores]
 
 
-def _unpacked(x: Tensor) -> list[Tensor]:
+def _unpack_qkv(x: Tensor) -> list[Tensor]:
     """`[batch, length, heads, parts, depth]` holds several of the queries, keys and values."""
     if x.rank != 5 or not isinstance(count := x.shape[3], int):
         return [x]
@@ -242,7 +242,7 @@ _FOR_ROTARY = ("rotary_interleaved", "cosines", "sines", "positions")
     "GroupQueryAttention",
     domain=MICROSOFT,
     limits="No quantised or sliding cache, smooth softmax, head sink, norm weights, `query_seqlens` or score output.",
-    harmless=[*_FOR_ROTARY, "kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"],
+    ignorable=[*_FOR_ROTARY, "kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"],
 )
 def group_query_attention(
     node: SourceNode,
@@ -269,28 +269,28 @@ def group_query_attention(
     heads, shared = node.integer("num_heads"), node.integer("kv_num_heads")
     if keys is None or values is None:
         depth = divide_evenly(queries.shape[-1], heads + 2 * shared)
-        queries, keys, values = _cut(queries, [count * depth for count in (heads, shared, shared)])
+        queries, keys, values = _split_last(queries, [count * depth for count in (heads, shared, shared)])
     queries, keys, values = split_heads(queries, heads), split_heads(keys, shared), split_heads(values, shared)
 
     batch, _, length, _ = queries.shape
     total = as_length(one_size(node, "total_sequence_length", total_length), "a total length")
     for x in (keys, values):
         ops.require_equal(x.shape[2], length, "got {0} new keys or values for {1} queries")
-    # A first prompt may be padded on the right, and then has fewer tokens than places.
+    # A first prompt may be padded on the right, and then has fewer tokens than positions.
     is_first = sizes.equals(total, length)
     least = sizes.select(is_first, 0, length - 1)
-    lasts = per_sequence(in_range(last_positions, "seqlens_k", least, total - 1), batch)
+    lasts = _per_sequence(in_range(last_positions, "seqlens_k", least, total - 1), batch)
     starts = ops.maximum(ops.subtract(lasts, length - 1), 0)
     if node.flag("do_rotary"):
         if cosines is None or sines is None:
             raise ModelError("sets 'do_rotary', but lacks cos_cache or sin_cache")
-        tables = rope_tables(_positions(positions, starts, length, is_first), length, cosines, sines)
+        tables = _rope_tables(_positions(positions, starts, length, is_first), length, cosines, sines)
         queries, keys = (rope(x, *tables, is_interleaved=node.flag("rotary_interleaved")) for x in (queries, keys))
-    present = [_written(past, new, starts, total) for past, new in ((past_keys, keys), (past_values, values))]
+    present = [_updated_cache(past, new, starts, total) for past, new in ((past_keys, keys), (past_values, values))]
     keys, values = (repeat_kv(ops.narrow(x, 2, 0, total), heads) for x in present)
 
     steps = [scale_step(queries, node.number("scale", 0) or None), *softcap_steps(node.number("softcap", 0))]
-    steps += [*_biasing(score_bias, queries), mask_step(_visibility(node, starts, lasts, length, total), queries)]
+    steps += [*_bias_steps(score_bias, queries), mask_step(_gqa_mask(node, starts, lasts, length, total), queries)]
     return [merge_heads(ops.attention(queries, keys, values, steps, zeroes_masked_rows=True)), *present]
 
 
@@ -306,20 +306,22 @@ def _positions(given: Tensor | None, starts: Tensor, length: Size, is_first: Siz
     return ops.select(ops.scalar(is_first, BOOL), ops.add(first, ops.iota(length)), ops.narrow(given, 1, 0, length))
 
 
-def _visibility(node: SourceNode, starts: Tensor, lasts: Tensor, length: Size, total: Size) -> Tensor:
-    """No query sees the padding behind its sequence. A window counts the query's own key."""
+def _gqa_mask(node: SourceNode, starts: Tensor, lasts: Tensor, length: Size, total: Size) -> Tensor:
+    """No query attends to the padding after its sequence. A window counts the query's own key."""
     window, others = node.integer("local_window_size", -1), ops.iota(total)
     if not node.flag("causal", True):
         if window != -1:
             raise ModelError(f"needs local_window_size to be -1 when causal is 0, but it is {window}")
         return ops.less_equal(others, lasts)
     own = ops.add(ops.unsqueeze(ops.iota(length), 1), starts)
-    is_seen = ops.less_equal(others, ops.minimum(own, lasts))
-    return is_seen if window < 0 else ops.elementwise("and", is_seen, ops.less(ops.subtract(own, window), others))
+    is_attended = ops.less_equal(others, ops.minimum(own, lasts))
+    return (
+        is_attended if window < 0 else ops.elementwise("and", is_attended, ops.less(ops.subtract(own, window), others))
+    )
 
 
-def _written(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> Tensor:
-    """The cache, at least `total` long, with each sequence's new entries at its own place and zeros behind them."""
+def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> Tensor:
+    """The cache, at least `total` long, with each sequence's new entries at its own offset and zeros after them."""
     length = new.shape[2]
     ops.require(sizes.within(length - 1, total), "got {0} new tokens for a total length of {1}", length, total)
     past = past or ops.narrow(new, 2, 0, 0)
@@ -328,13 +330,16 @@ def _written(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> T
     message = "got a total length of {0}, but only {1} cached tokens and {2} new ones"
     ops.require(sizes.at_most(total, held + length), message, total, held, length)
     grown = ops.pad_axis(past, 2, 0, sizes.maximum(total, held) - held)
-    places = ops.subtract(ops.along(ops.iota(grown.shape[2]), 2, 4), starts)
-    fresh = ops.gather(new, [0, 1, None, 3], [ops.minimum(ops.maximum(places, 0), length - 1)], grown.shape)
-    return ops.select(ops.less(places, 0), grown, ops.select(ops.less(places, length), fresh, 0))
+    positions = ops.subtract(ops.along(ops.iota(grown.shape[2]), 2, 4), starts)
+    fresh = ops.gather(new, [0, 1, None, 3], [ops.minimum(ops.maximum(positions, 0), length - 1)], grown.shape)
+    return ops.select(ops.less(positions, 0), grown, ops.select(ops.less(positions, length), fresh, 0))
 
 
 @converter(
-    "RotaryEmbedding", domain=MICROSOFT, limits="No `is_packed_batching`, and no `scale` but 1.", harmless=["num_heads"]
+    "RotaryEmbedding",
+    domain=MICROSOFT,
+    limits="No `is_packed_batching`, and no `scale` but 1.",
+    ignorable=["num_heads"],
 )
 def contrib_rotary_embedding(node: SourceNode, x: Tensor, positions: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
     _refuse(node, "is_packed_batching")
@@ -349,7 +354,7 @@ def contrib_rotary_embedding(node: SourceNode, x: Tensor, positions: Tensor, cos
     if positions.rank < 2:
         first = ops.cast(as_scalar(positions, "position_ids"), INT64)
         positions = ops.unsqueeze(ops.add(ops.iota(heads.shape[2]), first), 0)
-    tables = rope_tables(positions, heads.shape[2], cosines, sines)
+    tables = _rope_tables(positions, heads.shape[2], cosines, sines)
     if width := node.integer("rotary_embedding_dim", 0):
         pairs = as_length(divide_evenly(width, 2), "a rotary_embedding_dim")
         ops.require(sizes.at_most(pairs, cosines.shape[1]), "needs tables for {0} pairs", pairs)

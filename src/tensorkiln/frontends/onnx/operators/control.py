@@ -8,36 +8,36 @@ from functools import partial
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64, DType
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.control.branches import Fork
+from tensorkiln.frontends.onnx.control.branches import PendingIf
 from tensorkiln.frontends.onnx.control.containers import Value
-from tensorkiln.frontends.onnx.control.loops import demand_settings, repeat
+from tensorkiln.frontends.onnx.control.loops import repeat, specialize_on_inputs
 from tensorkiln.frontends.onnx.file.protos import ValueInfoProto
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axis
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.control.builders import MOST_TURNS, Turn, as_condition
+from tensorkiln.ops.control.builders import MAX_TRIP_COUNT, Iteration, as_condition
 from tensorkiln.sizes import Size
 
 
 @converter("If", limits="Where the branches give an output of the model different ranks, only one of them can run.")
-def if_(node: SourceNode, condition: Tensor) -> Sequence[Value] | Fork:
+def if_(node: SourceNode, condition: Tensor) -> Sequence[Value] | PendingIf:
     then, otherwise = (partial(node.run_graph, node.graph(name), []) for name in ("then_branch", "else_branch"))
-    paths, holds = node.scope.model.paths, as_condition(condition)
-    if isinstance(holds := paths.assumed.get(holds, holds), int):
+    control, holds = node.scope.context.control, as_condition(condition)
+    if isinstance(holds := control.assumed.get(holds, holds), int):
         return then() if holds else otherwise()
-    fork = Fork(paths, node.name, holds, (then, otherwise), partial(_is_expected, node, holds))
-    if (results := fork.merge()) is not None:
+    pending = PendingIf(control, node.name, holds, (then, otherwise), partial(_is_expected, node, holds))
+    if (results := pending.merge()) is not None:
         return results
-    demand_settings(node, condition)
-    return fork
+    specialize_on_inputs(node, condition)
+    return pending
 
 
 def _is_expected(node: SourceNode, condition: Size) -> bool:
-    """If it asks whether a size of an input is 1, the model is compiled for each answer."""
-    model = node.scope.model
-    for size in (symbol.size for symbol in sizes.symbols_of(condition) if symbol in model.has_example):
+    """If it asks whether a size of an input is 1, the model is specialised for each answer."""
+    context = node.scope.context
+    for size in (symbol.size for symbol in sizes.symbols_of(condition) if symbol in context.has_example):
         if condition in (sizes.equals(size, 1), sizes.differs(size, 1)):
-            return model.is_one(size) == (condition == sizes.equals(size, 1))
+            return context.is_one(size) == (condition == sizes.equals(size, 1))
     return True
 
 
@@ -48,18 +48,18 @@ def loop(node: SourceNode, count: Value | None = None, condition: Value | None =
         raise ModelError(f"carries {len(initial)} values, which its body does not take and give after the condition")
     count, condition = (None if x is None else _tensor(x) for x in (count, condition))
 
-    def step(iteration: Size, state: Sequence[Value]) -> Turn[Value]:
-        # A turn runs only if the condition holds.
+    def step(iteration: Size, state: Sequence[Value]) -> Iteration[Value]:
+        # An iteration runs only if the condition holds.
         own = [_scalar_like(body.input[0], iteration, INT64), _scalar_like(body.input[1], 1, BOOL)]
-        goes_on, *results = node.run_graph(body, [*own, *state])
+        keep_going, *results = node.run_graph(body, [*own, *state])
         elements = [_tensor(result) for result in results[len(state) :]]
-        return Turn(results[: len(state)], elements, as_condition(_tensor(goes_on)))
+        return Iteration(results[: len(state)], elements, as_condition(_tensor(keep_going)))
 
     try:
         return repeat(node, step, initial, _limit(count), 1 if condition is None else as_condition(condition))
     except UnsupportedError as error:
         if count is not None and not isinstance(error, NeedsValues):
-            demand_settings(node, count, *filter(None, [condition]))
+            specialize_on_inputs(node, count, *filter(None, [condition]))
         raise
 
 
@@ -70,7 +70,7 @@ def _limit(count: Tensor | None) -> Size | None:
         raise ModelError(f"needs a count of one integer, but got {count.type}")
     (limit,) = ops.as_sizes(count)
     # PyTorch writes `while` as a count of 2**63 - 1.
-    return None if isinstance(limit, int) and limit >= MOST_TURNS else limit
+    return None if isinstance(limit, int) and limit >= MAX_TRIP_COUNT else limit
 
 
 def _scalar_like(declared: ValueInfoProto, value: Size, dtype: DType) -> Tensor:
@@ -106,13 +106,13 @@ def _scan(
 ) -> tuple[list[Tensor], list[Tensor]]:
     length = _shared_first_size(sources)
 
-    def step(iteration: Size, state: Sequence[Value]) -> Turn[Value]:
+    def step(iteration: Size, state: Sequence[Value]) -> Iteration[Value]:
         positions = (length - 1 - iteration if is_reversed else iteration for is_reversed in directions)
         rows = [ops.index_axis(x, 0, position) for x, position in zip(sources, positions, strict=True)]
         results = [_tensor(x) for x in node.run_graph(node.graph("body"), [*state, *rows])]
         if len(results) < len(state):
             raise ModelError(f"carries {len(state)} tensors, but its body gives {len(results)}")
-        return Turn(results[: len(state)], results[len(state) :])
+        return Iteration(results[: len(state)], results[len(state) :])
 
     results = [_tensor(result) for result in repeat(node, step, initial, length)]
     return results[: len(initial)], results[len(initial) :]
@@ -124,7 +124,7 @@ def _scan_batches(
     """Until opset 9, every tensor had a batch axis, and each of its sequences a length of its own."""
     directions = _per_tensor(node, "directions", len(sources))
 
-    def step(member: Size, _: Sequence[Value]) -> Turn[Value]:
+    def step(member: Size, _: Sequence[Value]) -> Iteration[Value]:
         rows = [ops.index_axis(x, 0, member) for x in sources]
         length = longest = _shared_first_size(rows)
         if lengths is not None:
@@ -134,7 +134,7 @@ def _scan_batches(
         rows = [ops.narrow(x, 0, 0, length) for x in rows]
         finals, stacks = _scan(node, [ops.index_axis(x, 0, member) for x in initial], rows, directions)
         padded = (ops.pad_axis(x, 0, 0, longest - length) for x in stacks)
-        return Turn([], [*finals, *padded])
+        return Iteration([], [*finals, *padded])
 
     return repeat(node, step, [], _shared_first_size([*initial, *sources, *filter(None, [lengths])]), role="batches")
 

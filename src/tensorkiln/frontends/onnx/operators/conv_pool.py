@@ -13,8 +13,8 @@ from tensorkiln.ops import Window
 from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import scatter
-from tensorkiln.ops.nn.conv_pool import average_pool, ceil_mode, same_padding, unpadded
-from tensorkiln.ops.nn.conv_transpose import add_patches, conv_transpose, locate_maxima, spread_length
+from tensorkiln.ops.nn.conv_pool import average_pool, same_padding, unpadded, with_ceil_mode
+from tensorkiln.ops.nn.conv_transpose import col2im, conv_transpose, flat_max_indices, spread_length
 from tensorkiln.ops.nn.sampling import deformed_patches
 from tensorkiln.ops.views import per_channel
 from tensorkiln.sizes import Size
@@ -43,7 +43,7 @@ def pool_windows(node: SourceNode, x: Tensor) -> list[Window]:
     windows = windows_of(node, x, node.integers("kernel_shape"))
     if not node.flag("ceil_mode") or node.text("auto_pad", "NOTSET") not in ("NOTSET", ""):
         return windows
-    return ceil_mode(windows)
+    return with_ceil_mode(windows)
 
 
 @converter("Conv")
@@ -56,15 +56,15 @@ def conv(node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor | None = Non
     return y if bias is None else ops.add(y, per_channel(bias, y))
 
 
-@converter("MaxPool", harmless=["storage_order"])
+@converter("MaxPool", ignorable=["storage_order"])
 def max_pool(node: SourceNode, x: Tensor) -> tuple[Tensor, Tensor | None]:
     windows = pool_windows(node, x)
     maxima = ops.pool("maximum", x, windows)
-    return maxima, locate_maxima(x, maxima, windows, node.flag("storage_order")) if node.wants(1) else None
+    return maxima, flat_max_indices(x, maxima, windows, node.flag("storage_order")) if node.wants(1) else None
 
 
 @converter("AveragePool")
-def mean_pool(node: SourceNode, x: Tensor) -> Tensor:
+def avg_pool(node: SourceNode, x: Tensor) -> Tensor:
     counted = windows_of(node, x, node.integers("kernel_shape")) if node.flag("count_include_pad") else None
     return average_pool(x, pool_windows(node, x), counted)
 
@@ -106,10 +106,10 @@ def transposed_conv(node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor |
     lengths = node.integers("output_shape", [])[-len(windows) :]
     if len(extras) != len(windows) or len(lengths) not in (0, len(windows)):
         raise ModelError(f"has an output padding {extras} or an output shape {lengths} that does not fit {x.type}")
-    for axis, (window, places, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
+    for axis, (window, outputs, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
         if lengths or mode.startswith("SAME"):
-            whole = spread_length(window._replace(before=0, after=0), places) + extra
-            excess = whole - (lengths[axis] if lengths else places * window.stride)
+            whole = spread_length(window._replace(before=0, after=0), outputs) + extra
+            excess = whole - (lengths[axis] if lengths else outputs * window.stride)
             before = sizes.maximum(excess if mode == "SAME_UPPER" else excess + 1, 0) // 2
             windows[axis] = window._replace(before=before, after=excess - before - extra)
         else:
@@ -128,16 +128,21 @@ def deform_conv(
 ) -> Tensor:
     weights = _with_kernel(node, x, weights)
     windows = windows_of(node, x, weights.shape[2:])
-    groups, movers = node.integer("group", 1), node.integer("offset_group", 1)
-    if min(groups, movers) < 1:
-        raise ModelError(f"needs positive numbers of groups, but got {groups} and {movers}")
+    groups, offset_groups = node.integer("group", 1), node.integer("offset_group", 1)
+    if min(groups, offset_groups) < 1:
+        raise ModelError(f"needs positive numbers of groups, but got {groups} and {offset_groups}")
     x = ops.with_shape(x, ops.with_axis(x.shape, 1, weights.shape[1] * groups))
-    ops.require(sizes.equals(x.shape[1] % movers, 0), "cannot cut {0} channels into {1} groups", x.shape[1], movers)
-    patches = deformed_patches(x, offsets, windows, movers, mask)
-    batch, channels, taps, *places = patches.shape
-    weights = ops.reshape(weights, [weights.shape[0], weights.shape[1] * taps, *[1] * len(places)])
-    columns = ops.reshape(patches, [batch, channels * taps, *places])
-    y = ops.conv(columns, weights, [Window(1)] * len(places), groups)
+    ops.require(
+        sizes.equals(x.shape[1] % offset_groups, 0),
+        "cannot split {0} channels into {1} groups",
+        x.shape[1],
+        offset_groups,
+    )
+    patches = deformed_patches(x, offsets, windows, offset_groups, mask)
+    batch, channels, taps, *outputs = patches.shape
+    weights = ops.reshape(weights, [weights.shape[0], weights.shape[1] * taps, *[1] * len(outputs)])
+    columns = ops.reshape(patches, [batch, channels * taps, *outputs])
+    y = ops.conv(columns, weights, [Window(1)] * len(outputs), groups)
     return y if bias is None else ops.add(y, per_channel(bias, y))
 
 
@@ -154,11 +159,11 @@ def max_unpool(node: SourceNode, x: Tensor, positions: Tensor, output_shape: Ten
 
 
 @converter("Col2Im")
-def col2im(node: SourceNode, patches: Tensor, image_shape: Tensor, block_shape: Tensor) -> Tensor:
+def fold_columns(node: SourceNode, patches: Tensor, image_shape: Tensor, block_shape: Tensor) -> Tensor:
     require_rank(patches, "patches", 3)
     space = [as_length(size, "sizes") for size in required_sizes(node, "image_shape", image_shape)]
     kernel = [as_length(size, "sizes") for size in required_sizes(node, "block_shape", block_shape)]
     windows = windows_of(node, ops.full([1, 1, *space], 0, patches.dtype), kernel)
     if any(pad < 0 for pad in node.integers("pads", [])):
         raise ModelError(f"needs pads that are not negative, but got {node.integers('pads')}")
-    return add_patches(patches, windows, space)
+    return col2im(patches, windows, space)

@@ -1,4 +1,4 @@
-"""Tensors that are made from attributes and sizes, and tensors that pass through unchanged."""
+"""Constants, shapes, ranges and random tensors. A seeded sequence is repeatable, but unlike other engines'."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, one_size, requ
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length
-from tensorkiln.ops.special.random import draw_classes, random, random_key
+from tensorkiln.ops.special.random import random, random_key, sample_categorical
 from tensorkiln.sizes import LARGEST_AXIS, Size
 
 _PLAIN_VALUES = {
@@ -31,7 +31,7 @@ def constant(node: SourceNode) -> Tensor:
         if node.has(name):
             return ops.constant(node.attribute(name, kind), dtype)
     if node.has("sparse_value"):
-        storage = node.scope.model.storage
+        storage = node.scope.context.storage
         return ops.constant(storage.dense(node.attribute("sparse_value", AttributeProto.SPARSE_TENSOR)))
     if node.has("value_string") or node.has("value_strings"):
         raise UnsupportedError("has elements of type string, which is not supported")
@@ -59,7 +59,7 @@ def identity(node: SourceNode, value: object) -> list[object]:
     return [value]
 
 
-@converter("Range", harmless=["stash_type"])
+@converter("Range", ignorable=["stash_type"])
 def arange(node: SourceNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     named = {"start": start, "limit": limit, "delta": delta}
     first, last, step = (ops.upcast(as_scalar(x, name)) for name, x in named.items())
@@ -94,7 +94,7 @@ def eye_like(node: SourceNode, x: Tensor) -> Tensor:
 
 @converter("Trilu", domain=MICROSOFT)
 @converter("Trilu")
-def triangle(node: SourceNode, x: Tensor, k: Tensor | None = None) -> Tensor:
+def trilu(node: SourceNode, x: Tensor, k: Tensor | None = None) -> Tensor:
     if x.rank < 2:
         raise ModelError(f"needs matrices, but got {x.type}")
     diagonals, border = _diagonals(*x.shape[-2:]), 0 if k is None else as_scalar(k, "k")
@@ -104,7 +104,7 @@ def triangle(node: SourceNode, x: Tensor, k: Tensor | None = None) -> Tensor:
 
 def _key(node: SourceNode) -> Tensor:
     read = node.integer if node.op_type == "Dropout" else node.number
-    return random_key(read("seed") if node.has("seed") else None, node.scope.model.paths.turns)
+    return random_key(read("seed") if node.has("seed") else None, node.scope.context.control.iterations)
 
 
 def _draw(node: SourceNode, shape: Sequence[Size], dtype: DType) -> Tensor:
@@ -128,19 +128,19 @@ def random_like(node: SourceNode, x: Tensor) -> Tensor:
 
 
 @converter("Bernoulli")
-def bernoulli(node: SourceNode, chances: Tensor) -> Tensor:
-    draws = random(_key(node), chances.shape, chances.dtype)
-    return ops.cast(ops.less(draws, ops.cast(chances, draws.dtype)), node.dtype("dtype", chances.dtype))
+def bernoulli(node: SourceNode, probabilities: Tensor) -> Tensor:
+    draws = random(_key(node), probabilities.shape, probabilities.dtype)
+    return ops.cast(ops.less(draws, ops.cast(probabilities, draws.dtype)), node.dtype("dtype", probabilities.dtype))
 
 
 @converter("Multinomial")
 def multinomial(node: SourceNode, logits: Tensor) -> Tensor:
     require_rank(logits, "log-probabilities", 2)
     count = as_length(node.integer("sample_size", 1), "a sample size")
-    return ops.cast(draw_classes(_key(node), logits, count), node.dtype("dtype", INT32))
+    return ops.cast(sample_categorical(_key(node), logits, count), node.dtype("dtype", INT32))
 
 
-@converter("Dropout", harmless=["ratio", "seed", "is_test"])
+@converter("Dropout", ignorable=["ratio", "seed", "is_test"])
 def dropout(
     node: SourceNode, x: Tensor, ratio: Tensor | None = None, is_training: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import BAD_INDEX, follows_along, follows_except, nd_indices, one_hot, scatter, scatter_mean
 from tensorkiln.ops.reduction import Combiner
-from tensorkiln.ops.special.scan import true_positions, unravel
+from tensorkiln.ops.special.scan import flat_nonzero, unravel
 
 
 @converter("Gather")
@@ -59,7 +59,7 @@ def encode_one_hot(node: SourceNode, indices: Tensor, depth: Tensor, values: Ten
     if node.opset >= 11:
         positions = ops.select(ops.less(positions, 0), ops.add(positions, count), positions)
     values = ops.with_shape(values, [2])
-    off, on = (ops.reshape(ops.narrow(values, 0, place, 1), []) for place in range(2))
+    off, on = (ops.reshape(ops.narrow(values, 0, index, 1), []) for index in range(2))
     return ops.select(one_hot(positions, count, axis), on, off)
 
 
@@ -105,22 +105,22 @@ def tensor_scatter(node: SourceNode, cache: Tensor, update: Tensor, starts: Tens
     if (axis := node.axis(cache.rank, default=-2)) == 0:
         raise ModelError("cannot write along the batch axis")
     require_rank(update, "an update", cache.rank)
-    count, room = update.shape[axis], cache.shape[axis]
-    ops.require(sizes.at_most(count, room), "cannot write {0} entries into a cache of {1}", count, room)
+    count, capacity = update.shape[axis], cache.shape[axis]
+    ops.require(sizes.at_most(count, capacity), "cannot write {0} entries into a cache of {1}", count, capacity)
     positions = ops.along(ops.iota(count), axis, cache.rank)
     is_circular = node.choice("mode", ("linear", "circular"), "linear") == "circular"
     if starts is not None:
-        starts = starts if is_circular else in_range(starts, "write_indices", 0, room - count)
+        starts = starts if is_circular else in_range(starts, "write_indices", 0, capacity - count)
         positions = ops.add(positions, ops.along(ops.with_shape(starts, cache.shape[:1]), 0, cache.rank))
     if is_circular:
-        positions = ops.elementwise("remainder", positions, room)
+        positions = ops.elementwise("remainder", positions, capacity)
     update = ops.with_shape(update, ops.with_axis(cache.shape, axis, count))
     return scatter(cache, follows_except(axis, cache.rank), [positions], update)
 
 
 @converter("NonZero")
 def non_zero(node: SourceNode, x: Tensor) -> Tensor:
-    positions = true_positions(x, f"{node.name} count")
+    positions = flat_nonzero(x, f"{node.name} count")
     return ops.stack(unravel(positions, x.shape), 0) if x.rank else ops.full([0, positions.count], 0, INT64)
 
 
@@ -129,7 +129,7 @@ def compress(node: SourceNode, x: Tensor, condition: Tensor) -> Tensor:
     require_rank(condition, "a condition", 1)
     x, axis = (x, node.axis(x.rank)) if node.has("axis") else (ops.reshape(x, [x.count]), 0)
     condition = ops.narrow(condition, 0, 0, sizes.minimum(condition.count, x.shape[axis]))
-    return ops.take(x, true_positions(condition, f"{node.name} count"), axis)
+    return ops.take(x, flat_nonzero(condition, f"{node.name} count"), axis)
 
 
 @converter("ReverseSequence")

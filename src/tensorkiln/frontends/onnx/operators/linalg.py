@@ -1,4 +1,4 @@
-"""Matrix products, Einsum and the determinant."""
+"""MatMul, Gemm, Einsum and Det."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def scaled(x: Tensor, factor: float) -> Tensor:
     return ops.cast(ops.multiply(ops.cast(x, FLOAT64), factor), x.dtype)
 
 
-@converter("Gemm", harmless=["broadcast", "c"])
+@converter("Gemm", ignorable=["broadcast", "c"])
 def gemm(node: SourceNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     require_rank(b, "a second input", 2)
     a, b = (

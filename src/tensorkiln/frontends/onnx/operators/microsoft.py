@@ -1,4 +1,8 @@
-"""Fusions that ONNX Runtime's optimisers write. They are taken apart, and the schedule fuses them in its own way."""
+"""ONNX Runtime's contrib operators (`com.microsoft`) other than attention.
+
+Fused ones are decomposed, and the schedule fuses them in its own way. Quantised ones become their float operator
+between `Dequantize` and `Quantize`.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,13 @@ from tensorkiln.dtypes import FLOAT32, INT32, UINT8, DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.operators.activations import activate
-from tensorkiln.frontends.onnx.operators.conv_pool import conv, global_average_pool, mean_pool
+from tensorkiln.frontends.onnx.operators.conv_pool import avg_pool, conv, global_average_pool
 from tensorkiln.frontends.onnx.operators.linalg import gemm, scaled
 from tensorkiln.frontends.onnx.operators.quantization import quantize_dynamically
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import divide_evenly
-from tensorkiln.ops.data_checks import take_rows
+from tensorkiln.ops.data_checks import embedding_lookup
 from tensorkiln.ops.nn.activations import leaky_relu, swish
 from tensorkiln.ops.nn.normalization import affine, group_norm, norm_statistics
 from tensorkiln.ops.quantized.qdq import dequantize, quantize
@@ -58,7 +62,7 @@ def fused_matmul(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
     return scaled(ops.matmul(arranged(a, "A"), arranged(b, "B")), node.number("alpha", 1))
 
 
-@converter("FusedGemm", domain=MICROSOFT, harmless=["c"])
+@converter("FusedGemm", domain=MICROSOFT, ignorable=["c"])
 def fused_gemm(node: SourceNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     names = (f"activation_{letter}" for letter in ("alpha", "beta", "gamma"))
     return _activated(node, gemm(node, a, b, c), [node.number(name) for name in names if node.has(name)])
@@ -108,7 +112,7 @@ def skip_rms_norm(node: SourceNode, x: Tensor, skip: Tensor, scale: Tensor, bias
     return skip_layer_norm(node, x, skip, scale, None, bias)
 
 
-@converter("EmbedLayerNormalization", domain=MICROSOFT, harmless=["mask_index_type"])
+@converter("EmbedLayerNormalization", domain=MICROSOFT, ignorable=["mask_index_type"])
 def embed_layer_norm(
     node: SourceNode,
     tokens: Tensor,
@@ -126,9 +130,13 @@ def embed_layer_norm(
     if positions is None:
         ops.require(sizes.at_most(length, longest), "got {0} tokens, but has only {1} positions", length, longest)
     x = _total(
-        take_rows(token_table, tokens, "input_ids"),
-        take_rows(position_table, positions, "position_ids") if positions else ops.narrow(position_table, 0, 0, length),
-        segments and segment_table and take_rows(segment_table, ops.with_shape(segments, tokens.shape), "segment_ids"),
+        embedding_lookup(token_table, tokens, "input_ids"),
+        embedding_lookup(position_table, positions, "position_ids")
+        if positions
+        else ops.narrow(position_table, 0, 0, length),
+        segments
+        and segment_table
+        and embedding_lookup(segment_table, ops.with_shape(segments, tokens.shape), "segment_ids"),
     )
     counts = ops.full([batch], 0, INT32)
     if mask is not None:
@@ -141,8 +149,8 @@ def _parameter(parameter: Tensor) -> Tensor:
     return ops.reshape(parameter, []) if parameter.count == 1 else parameter
 
 
-def _dequantized(levels: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return dequantize(levels, _parameter(scale), zero and _parameter(zero))
+def _dequantized(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return dequantize(codes, _parameter(scale), zero and _parameter(zero))
 
 
 def _quantized(x: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: DType) -> Tensor:
@@ -190,7 +198,7 @@ def quantized_average_pool(
     node: SourceNode, x: Tensor, x_scale: Tensor, x_zero: Tensor | None, scale: Tensor, zero: Tensor | None = None
 ) -> Tensor:
     channels = -1 if node.flag("channels_last") else 1
-    pool = mean_pool if node.op_type == "QLinearAveragePool" else global_average_pool
+    pool = avg_pool if node.op_type == "QLinearAveragePool" else global_average_pool
     y = pool(node, _dequantized(ops.move_axis(x, channels, 1), x_scale, x_zero))
     return ops.move_axis(_quantized(y, scale, zero, x.dtype), 1, channels)
 
@@ -252,7 +260,7 @@ def dynamic_matmul(
     "MatMulNBits",
     domain=MICROSOFT,
     limits="2, 4 or 8 bits, and no `g_idx` or `weight_prepacked`.",
-    harmless=["accuracy_level"],
+    ignorable=["accuracy_level"],
 )
 def matmul_n_bits(
     node: SourceNode,
@@ -270,14 +278,14 @@ def matmul_n_bits(
         raise ModelError(f"needs a positive K and N and blocks of whole bytes, but got {depth}, {columns} and {block}")
     ops.require_equal(x.shape[-1] if x.rank else 0, depth, "got rows of {0} elements, but its weights are for {1}")
     blocks = -(-depth // block)
-    levels = ops.reshape(_unpacked(packed, bits, columns, blocks * block, "weights"), (columns, blocks, block))
+    codes = ops.reshape(_unpacked(packed, bits, columns, blocks * block, "weights"), (columns, blocks, block))
     scales = _shaped(scales, (columns, blocks, 1), "scales")
     if zeros is None:
-        weights = dequantize(levels, scales, ops.scalar(1 << (bits - 1), levels.dtype))
+        weights = dequantize(codes, scales, ops.scalar(1 << (bits - 1), codes.dtype))
     elif zeros.dtype is UINT8:
-        weights = dequantize(levels, scales, ops.unsqueeze(_unpacked(zeros, bits, columns, blocks, "zero points"), 2))
+        weights = dequantize(codes, scales, ops.unsqueeze(_unpacked(zeros, bits, columns, blocks, "zero points"), 2))
     else:
-        centered = ops.subtract(ops.cast(levels, zeros.dtype), _shaped(zeros, scales.shape, "zero points"))
+        centered = ops.subtract(ops.cast(codes, zeros.dtype), _shaped(zeros, scales.shape, "zero points"))
         weights = ops.multiply(centered, scales)
     if blocks * block > depth:
         # What fills the last block is arbitrary, and meets zeros.
@@ -292,7 +300,7 @@ def _shaped(x: Tensor, shape: sizes.Shape, what: str) -> Tensor:
 
 
 def _unpacked(packed: Tensor, bits: int, rows: int, length: int, what: str) -> Tensor:
-    """`[rows, length]` levels. Each row starts a new byte, and fills each from its lowest bit."""
+    """`[rows, length]` codes. Each row starts a new byte, and fills each from its lowest bit."""
     if packed.dtype is not UINT8:
         raise ModelError(f"needs {what} of type uint8, but got {packed.dtype}")
     fields = _shaped(packed, (rows, -(-length * bits // 8), 1), what)

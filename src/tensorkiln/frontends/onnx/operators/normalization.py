@@ -29,7 +29,7 @@ def _require_channels(x: Tensor) -> None:
         raise ModelError(f"needs a tensor with batch and channel axes, but got {x.type}")
 
 
-@converter("LayerNormalization", harmless=["stash_type"])
+@converter("LayerNormalization", ignorable=["stash_type"])
 def layer_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
     axes, epsilon = range(node.axis(x.rank, default=-1), x.rank), node.number("epsilon", 1e-5)
     y = affine(ops.normalize(x, axes, epsilon), scale, bias)
@@ -38,7 +38,7 @@ def layer_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor | None =
     return [y, *norm_statistics(x, axes, epsilon, node.dtype("stash_type", FLOAT32), is_centered=True)]
 
 
-@converter("RMSNormalization", "SimplifiedLayerNormalization", harmless=["stash_type"])
+@converter("RMSNormalization", "SimplifiedLayerNormalization", ignorable=["stash_type"])
 def rms_norm(node: SourceNode, x: Tensor, scale: Tensor) -> list[Tensor]:
     """ONNX Runtime's optimiser writes the second name into the standard domain."""
     axes, epsilon = range(node.axis(x.rank, default=-1), x.rank), node.number("epsilon", 1e-5)
@@ -55,33 +55,33 @@ def instance_norm(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> T
     return channel_affine(y, scale, bias)
 
 
-@converter("GroupNormalization", harmless=["stash_type"])
+@converter("GroupNormalization", ignorable=["stash_type"])
 def group_normalization(node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     """Before opset 21 the scale and the bias had an element for each group."""
     _require_channels(x)
     return group_norm(x, node.integer("num_groups"), node.number("epsilon", 1e-5), scale, bias)
 
 
-@converter("BatchNormalization", harmless=["momentum", "is_test"])
+@converter("BatchNormalization", ignorable=["momentum", "is_test"])
 def batch_normalization(
     node: SourceNode, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
 ) -> list[Tensor]:
-    wide = ops.upcast(ops.unsqueeze(x, 1) if x.rank == 1 else x)
-    _require_channels(wide)
+    computed = ops.upcast(ops.unsqueeze(x, 1) if x.rank == 1 else x)
+    _require_channels(computed)
 
-    def spread(parameter: Tensor) -> Tensor:
-        parameter = ops.cast(parameter, wide.dtype)
-        return per_channel(parameter, wide) if node.flag("spatial", True) else ops.unsqueeze(parameter, 0)
+    def broadcast(parameter: Tensor) -> Tensor:
+        parameter = ops.cast(parameter, computed.dtype)
+        return per_channel(parameter, computed) if node.flag("spatial", True) else ops.unsqueeze(parameter, 0)
 
-    center, spread_out, running = spread(mean), spread(variance), []
+    center, used_variance, running = broadcast(mean), broadcast(variance), []
     if node.flag("training_mode") or (node.opset < 14 and node.wants(1)):
         momentum = node.number("momentum", 0.9)
-        measured = moments(wide, [0, *range(2, wide.rank)])
-        for given, old, new in zip((mean, variance), (center, spread_out), measured, strict=True):
-            blend = ops.add(ops.multiply(old, momentum), ops.multiply(new, 1 - momentum))
-            running.append(ops.cast(ops.reshape(blend, given.shape), given.dtype))
-        center, spread_out = measured
-    y = batch_norm(wide, center, spread_out, node.number("epsilon", 1e-5), spread(scale), spread(bias))
+        measured = moments(computed, [0, *range(2, computed.rank)])
+        for given, old, new in zip((mean, variance), (center, used_variance), measured, strict=True):
+            averaged = ops.add(ops.multiply(old, momentum), ops.multiply(new, 1 - momentum))
+            running.append(ops.cast(ops.reshape(averaged, given.shape), given.dtype))
+        center, used_variance = measured
+    y = batch_norm(computed, center, used_variance, node.number("epsilon", 1e-5), broadcast(scale), broadcast(bias))
     return [ops.reshape(ops.cast(y, x.dtype), x.shape), *running]
 
 
@@ -90,8 +90,8 @@ def mean_variance_norm(node: SourceNode, x: Tensor) -> Tensor:
     """Until opset 9 it had the flags `across_channels` and `normalize_variance`."""
     axes = node.integers("axes", [0, 1, 2, 3] if node.flag("across_channels") else [0, 2, 3])
     mean, variance = moments(ops.upcast(x), checked_axes(axes, x.rank) or range(x.rank))
-    centred, deviation = ops.subtract(ops.upcast(x), mean), ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
-    return ops.cast(ops.divide(centred, deviation) if node.flag("normalize_variance", True) else centred, x.dtype)
+    centered, deviation = ops.subtract(ops.upcast(x), mean), ops.add(ops.sqrt(variance), node.number("epsilon", 1e-9))
+    return ops.cast(ops.divide(centered, deviation) if node.flag("normalize_variance", True) else centered, x.dtype)
 
 
 @converter("LpNormalization")
@@ -105,20 +105,20 @@ def lp_norm(node: SourceNode, x: Tensor) -> Tensor:
 @converter("LRN")
 def local_response_norm(node: SourceNode, x: Tensor) -> Tensor:
     _require_channels(x)
-    size, wide = node.integer("size"), ops.upcast(x)
-    squares = ops.reshape(ops.multiply(wide, wide), [x.shape[0], 1, x.shape[1], sizes.product(x.shape[2:])])
+    size, computed = node.integer("size"), ops.upcast(x)
+    squares = ops.reshape(ops.multiply(computed, computed), [x.shape[0], 1, x.shape[1], sizes.product(x.shape[2:])])
     nearby = ops.pool("add", squares, [ops.Window(size, before=(size - 1) // 2, after=size // 2), ops.Window(1)])
     base = ops.add(
         ops.multiply(ops.reshape(nearby, x.shape), node.number("alpha", 1e-4) / size), node.number("bias", 1)
     )
-    return ops.cast(ops.divide(wide, ops.elementwise("power", base, node.number("beta", 0.75))), x.dtype)
+    return ops.cast(ops.divide(computed, ops.elementwise("power", base, node.number("beta", 0.75))), x.dtype)
 
 
 @converter("NegativeLogLikelihoodLoss")
-def likelihood_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+def nll_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
     if x.rank < 2 or not labels.dtype.is_integer:
         raise ModelError(f"cannot score {x.type} against the labels {labels.type}")
-    wide = ops.upcast(x)
+    computed = ops.upcast(x)
     labels = ops.with_shape(ops.cast(labels, INT64), x.shape[:1] + x.shape[2:])
     is_ignored = ops.equal(labels, node.integer("ignore_index")) if node.has("ignore_index") else None
 
@@ -126,14 +126,14 @@ def likelihood_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor
         return values if is_ignored is None else ops.select(is_ignored, 0, values)
 
     classes = in_range(counted(labels), "labels", 0, x.shape[1] - 1)
-    chosen = ops.gather(wide, [0, None, *range(1, labels.rank)], [classes], labels.shape)
+    chosen = ops.gather(computed, [0, None, *range(1, labels.rank)], [classes], labels.shape)
     if weights is None:
-        shares = ops.full(labels.shape, 1, wide.dtype)
+        class_weights = ops.full(labels.shape, 1, computed.dtype)
     else:
-        shares = ops.take(ops.cast(ops.with_shape(weights, [x.shape[1]]), wide.dtype), classes, 0)
-    loss = counted(ops.multiply(ops.elementwise("negate", chosen), shares))
+        class_weights = ops.take(ops.cast(ops.with_shape(weights, [x.shape[1]]), computed.dtype), classes, 0)
+    loss = counted(ops.multiply(ops.elementwise("negate", chosen), class_weights))
     if (reduction := node.choice("reduction", ["none", "sum", "mean"], "mean")) != "none":
-        loss, whole = (ops.reshape(ops.reduce("add", y, range(y.rank)), []) for y in (loss, counted(shares)))
+        loss, whole = (ops.reshape(ops.reduce("add", y, range(y.rank)), []) for y in (loss, counted(class_weights)))
         loss = ops.divide(loss, whole) if reduction == "mean" else loss
     return ops.cast(loss, x.dtype)
 
@@ -141,4 +141,4 @@ def likelihood_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor
 @converter("SoftmaxCrossEntropyLoss")
 def cross_entropy_loss(node: SourceNode, x: Tensor, labels: Tensor, weights: Tensor | None = None) -> list[Tensor]:
     logarithms = ops.softmax(ops.upcast(x), 1, is_log=True)
-    return [ops.cast(y, x.dtype) for y in (likelihood_loss(node, logarithms, labels, weights), logarithms)]
+    return [ops.cast(y, x.dtype) for y in (nll_loss(node, logarithms, labels, weights), logarithms)]

@@ -1,4 +1,4 @@
-"""Linear quantisation, and products of quantised tensors. Sums are exact, in int32."""
+"""Quantisation operators: QDQ, dynamic, GGUF blocks, and the integer and QLinear products, which sum in int32."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.nn.resize import Ruler, stretch
 from tensorkiln.ops.quantized import qdq
 from tensorkiln.ops.quantized.formats import GGUF_FORMATS, Blocks
-from tensorkiln.ops.quantized.qdq import to_levels
+from tensorkiln.ops.quantized.qdq import to_codes
 
 
-def _spread(node: SourceNode, parameter: Tensor, x: Tensor) -> Tensor:
+def _broadcastable(node: SourceNode, parameter: Tensor, x: Tensor) -> Tensor:
     """A scale or a zero point, for the whole tensor, for an axis or for blocks, so that it broadcasts over `x`."""
     block = node.integer("block_size", 0)
     if parameter.count == 1 and not block:
@@ -32,22 +32,22 @@ def _spread(node: SourceNode, parameter: Tensor, x: Tensor) -> Tensor:
     return stretch(blocks, axis, Ruler(x.shape[axis], 1, 0, block), "floor")
 
 
-def _centred(levels: Tensor, zero: Tensor | None) -> Tensor:
-    return qdq.dequantize(levels, ops.scalar(1, INT32), zero)
+def _centered(codes: Tensor, zero: Tensor | None) -> Tensor:
+    return qdq.dequantize(codes, ops.scalar(1, INT32), zero)
 
 
 def _output_type(node: SourceNode, name: str, default: DType) -> DType:
     return node.dtype(name) if node.integer(name, 0) else default
 
 
-@converter("QuantizeLinear", harmless=["axis", "saturate"])
-@converter("QuantizeLinear", domain=MICROSOFT, harmless=["axis", "saturate"])
+@converter("QuantizeLinear", ignorable=["axis", "saturate"])
+@converter("QuantizeLinear", domain=MICROSOFT, ignorable=["axis", "saturate"])
 def quantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = _output_type(node, "output_dtype", UINT8 if zero is None else zero.dtype)
     if zero is not None and zero.dtype is not dtype:
         raise ModelError(f"should give {dtype}, but got a zero point of type {zero.dtype}")
     precision = _output_type(node, "precision", x.dtype if x.dtype is scale.dtype and x.dtype.is_float else FLOAT32)
-    scale, zero = ops.cast(_spread(node, scale, x), precision), zero and _spread(node, zero, x)
+    scale, zero = ops.cast(_broadcastable(node, scale, x), precision), zero and _broadcastable(node, zero, x)
     x = ops.cast(x, precision)
     if dtype.is_integer:
         return qdq.quantize(x, scale, zero or ops.scalar(0, dtype))
@@ -57,38 +57,40 @@ def quantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = N
     return saturating_cast(scaled, dtype) if node.flag("saturate", True) else ops.cast(scaled, dtype)
 
 
-@converter("DequantizeLinear", harmless=["axis"])
-@converter("DequantizeLinear", domain=MICROSOFT, harmless=["axis"])
+@converter("DequantizeLinear", ignorable=["axis"])
+@converter("DequantizeLinear", domain=MICROSOFT, ignorable=["axis"])
 def dequantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = _output_type(node, "output_dtype", scale.dtype)
     scale = scale if scale.dtype is dtype else ops.cast(scale, FLOAT32)
     if not x.dtype.is_integer:
-        wide = ops.cast(x, FLOAT32)
+        computed = ops.cast(x, FLOAT32)
         if zero is not None and ops.number_in(zero) != 0:
-            wide = ops.subtract(wide, ops.cast(_spread(node, zero, x), FLOAT32))
-        return ops.cast(ops.multiply(wide, ops.cast(_spread(node, scale, x), FLOAT32)), dtype)
+            computed = ops.subtract(computed, ops.cast(_broadcastable(node, zero, x), FLOAT32))
+        return ops.cast(ops.multiply(computed, ops.cast(_broadcastable(node, scale, x), FLOAT32)), dtype)
     block = node.integer("block_size", 0)
     if block <= 0 or x.shape[axis := node.axis(x.rank, default=1 if x.rank > 1 else 0)] % block != 0:
-        return ops.cast(qdq.dequantize(x, _spread(node, scale, x), zero and _spread(node, zero, x)), dtype)
+        return ops.cast(
+            qdq.dequantize(x, _broadcastable(node, scale, x), zero and _broadcastable(node, zero, x)), dtype
+        )
 
     # With an axis for the blocks, a product can tell that they are blocks, and leave its weights quantised.
     coarse = ops.with_axis(x.shape, axis, x.shape[axis] // block)
     scale = ops.unsqueeze(ops.with_shape(scale, coarse), axis + 1)
     zero = zero and ops.unsqueeze(ops.with_shape(zero, coarse), axis + 1)
-    levels = ops.reshape(x, ops.with_axis(scale.shape, axis + 1, block))
-    return ops.cast(ops.reshape(qdq.dequantize(levels, scale, zero), x.shape), dtype)
+    codes = ops.reshape(x, ops.with_axis(scale.shape, axis + 1, block))
+    return ops.cast(ops.reshape(qdq.dequantize(codes, scale, zero), x.shape), dtype)
 
 
 @converter("DynamicQuantizeLinear")
 def quantize_dynamically(node: SourceNode, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if x.dtype is not FLOAT32:
         raise ModelError(f"needs float32, but got {x.dtype}")
-    # Rows are swept on all threads, and little is left to do on one.
+    # Reducing by rows first uses all threads, and leaves little serial work.
     lowest, highest = qdq.row_ranges(_as_rows(x))
     lowest = ops.minimum(ops.reshape(ops.reduce("minimum", lowest, range(lowest.rank)), []), 0)
     highest = ops.maximum(ops.reshape(ops.reduce("maximum", highest, range(highest.rank)), []), 0)
     scale = ops.select(ops.equal(lowest, highest), 1, ops.divide(ops.subtract(highest, lowest), UINT8.highest))
-    zero = to_levels(ops.divide(ops.subtract(0, lowest), scale), ops.scalar(0, UINT8))
+    zero = to_codes(ops.divide(ops.subtract(0, lowest), scale), ops.scalar(0, UINT8))
     return qdq.quantize(x, scale, zero), scale, zero
 
 
@@ -111,20 +113,20 @@ def _per_filter(parameter: Tensor, axis: int, weights: Tensor) -> Tensor:
 def integer_matmul(
     node: SourceNode, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return ops.matmul(_centred(a, a_zero and _per_row(a_zero, a)), _centred(b, b_zero))
+    return ops.matmul(_centered(a, a_zero and _per_row(a_zero, a)), _centered(b, b_zero))
 
 
 @converter("ConvInteger")
 def integer_conv(
     node: SourceNode, x: Tensor, weights: Tensor, x_zero: Tensor | None = None, weights_zero: Tensor | None = None
 ) -> Tensor:
-    centred = _centred(x, x_zero and as_scalar(x_zero, "x_zero_point"))
-    return conv(node, centred, _centred(weights, weights_zero and _per_filter(weights_zero, 0, weights)))
+    centered = _centered(x, x_zero and as_scalar(x_zero, "x_zero_point"))
+    return conv(node, centered, _centered(weights, weights_zero and _per_filter(weights_zero, 0, weights)))
 
 
 def _requantize(sums: Tensor, a_scale: Tensor, b_scale: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     factor = ops.upcast(ops.divide(ops.multiply(a_scale, b_scale), scale))
-    return to_levels(ops.multiply(ops.cast(sums, factor.dtype), factor), zero)
+    return to_codes(ops.multiply(ops.cast(sums, factor.dtype), factor), zero)
 
 
 @converter("QLinearMatMul")

@@ -35,7 +35,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 _Advance: TypeAlias = Callable[[Cell, int, Tensor, Sequence[Tensor]], Sequence[Tensor]]
 
 
-@converter("RNN", harmless=["output_sequence"])
+@converter("RNN", ignorable=["output_sequence"])
 def rnn(
     node: SourceNode,
     x: Tensor,
@@ -52,7 +52,7 @@ def rnn(
     return layer.run(advance, ["tanh"], ops.add(*layer.biases(bias)), lengths, [hidden])
 
 
-@converter("GRU", harmless=["output_sequence"])
+@converter("GRU", ignorable=["output_sequence"])
 def gru(
     node: SourceNode,
     x: Tensor,
@@ -72,7 +72,7 @@ def gru(
     return layer.run(advance, ["sigmoid", "tanh"], hoisted, lengths, [hidden])
 
 
-@converter("LSTM", harmless=["output_sequence"])
+@converter("LSTM", ignorable=["output_sequence"])
 def lstm(
     node: SourceNode,
     x: Tensor,
@@ -95,14 +95,14 @@ def lstm(
 
 
 class _Layer:
-    """What the three have in common. It works with time as the first axis, and keeps the state in a wide type."""
+    """What the three have in common. It works with time as the first axis, and keeps the state in the compute type."""
 
     def __init__(self, node: SourceNode, x: Tensor, w: Tensor, r: Tensor, gates: int) -> None:
         require_rank(x, "an input", 3)
         require_rank(r, "recurrent weights", 3)
         self.node, self.dtype = node, x.dtype
-        self.way = node.choice("direction", ["forward", "reverse", "bidirectional"], "forward")
-        self.directions = 2 if self.way == "bidirectional" else 1
+        self.direction_name = node.choice("direction", ["forward", "reverse", "bidirectional"], "forward")
+        self.directions = 2 if self.direction_name == "bidirectional" else 1
         self.is_batch_first = node.flag("layout")
         self.size = node.integer("hidden_size") if node.has("hidden_size") else r.shape[2]
         self.width = gates * self.size
@@ -141,7 +141,7 @@ class _Layer:
         for direction, cell in enumerate(self._cells(defaults)):
             projected = ops.narrow(products, 2, direction * self.width, self.width)
             state = [ops.index_axis(x, 0, direction) for x in states]
-            step, is_reversed = partial(advance, cell, direction), self.way == "reverse" or direction == 1
+            step, is_reversed = partial(advance, cell, direction), self.direction_name == "reverse" or direction == 1
             runs.append(run_over_time(step, projected, state, lengths, is_reversed=is_reversed))
         outputs, *finals = zip(*runs, strict=True)
         output = ops.stack(outputs, 1)

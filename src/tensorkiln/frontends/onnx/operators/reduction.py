@@ -14,7 +14,7 @@ from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.indexing import one_hot
 from tensorkiln.ops.reduction import Combiner, log_sum_exp, sum_of_squares, vector_norm
 from tensorkiln.ops.special.scan import Accumulator, accumulate
-from tensorkiln.ops.special.sort import distinct, find_extreme, sort
+from tensorkiln.ops.special.sort import arg_extreme, sort, unique
 
 
 def _as_float(x: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ FORMULAS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
 }
 
 
-@converter(*_COMBINERS, *FORMULAS, harmless=["noop_with_empty_axes"])
+@converter(*_COMBINERS, *FORMULAS, ignorable=["noop_with_empty_axes"])
 def reduce(node: SourceNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     reduced = axes_from(node, axes, x.rank) or range(0 if node.flag("noop_with_empty_axes") else x.rank)
     if node.op_type in _COMBINERS:
@@ -48,9 +48,9 @@ def reduce(node: SourceNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
 
 
 @converter("ArgMax", "ArgMin")
-def arg_extreme(node: SourceNode, x: Tensor) -> Tensor:
+def arg_max_or_min(node: SourceNode, x: Tensor) -> Tensor:
     axis = node.axis(x.rank, default=0)
-    found = find_extreme(x, axis, is_largest=node.op_type == "ArgMax", prefers_last=node.flag("select_last_index"))
+    found = arg_extreme(x, axis, is_largest=node.op_type == "ArgMax", prefers_last=node.flag("select_last_index"))
     return found if node.flag("keepdims", True) else ops.squeeze(found, axis)
 
 
@@ -58,24 +58,24 @@ def arg_extreme(node: SourceNode, x: Tensor) -> Tensor:
 def hardmax(node: SourceNode, x: Tensor) -> Tensor:
     axis = node.axis(x.rank, default=-1 if node.opset >= 13 else 1)
     rows = x if node.opset >= 13 else ops.reshape(x, [*x.shape[:axis], sizes.product(x.shape[axis:])])
-    is_largest = one_hot(find_extreme(rows, axis, is_largest=True), rows.shape[axis], axis)
+    is_largest = one_hot(arg_extreme(rows, axis, is_largest=True), rows.shape[axis], axis)
     return ops.reshape(ops.cast(is_largest, x.dtype), x.shape)
 
 
-@converter("TopK", harmless=["sorted"])
+@converter("TopK", ignorable=["sorted"])
 def top_k(node: SourceNode, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
     count = as_length(node.integer("k") if k is None else one_size(node, "k", k), "k")
     return sort(x, node.axis(x.rank, default=-1), count, is_descending=node.flag("largest", True))
 
 
 @converter("Unique")
-def unique(node: SourceNode, x: Tensor) -> tuple[Tensor, ...]:
+def unique_slices(node: SourceNode, x: Tensor) -> tuple[Tensor, ...]:
     x, axis = (x, node.axis(x.rank)) if node.has("axis") else (ops.reshape(x, [x.count]), 0)
-    return tuple(distinct(x, axis, is_sorted=node.flag("sorted", True)))
+    return tuple(unique(x, axis, is_sorted=node.flag("sorted", True)))
 
 
 @converter("CumSum", "CumProd")
-def cumulate(node: SourceNode, x: Tensor, axis: Tensor) -> Tensor:
+def cumulative(node: SourceNode, x: Tensor, axis: Tensor) -> Tensor:
     if axis.count != 1:
         raise ModelError(f"needs one axis, but got {axis.type}")
     along = checked_axis(node.known_integers(axis)[0], x.rank)

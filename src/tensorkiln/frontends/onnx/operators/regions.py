@@ -1,4 +1,4 @@
-"""Sampling at grids of points, and the operators of object detection."""
+"""Grid sampling, cropping, and the operators of object detection: RoI align, RoI pooling and NMS."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.nn.resize import Ruler
-from tensorkiln.ops.nn.sampling import Interpolation, Padding, align_regions, pool_regions, sample_grid
-from tensorkiln.ops.special.nms import suppress
+from tensorkiln.ops.nn.sampling import Interpolation, Padding, roi_align, roi_pool, sample_grid
+from tensorkiln.ops.special.nms import nms
 
 
 @converter("GridSample", domain=MICROSOFT)
@@ -38,9 +38,9 @@ def affine_grid(node: SourceNode, matrices: Tensor, size: Tensor) -> Tensor:
     shape = required_sizes(node, "size", ops.with_shape(size, [rank + 2]))
     space = [as_length(length, "sizes") for length in shape[2:]]
     batch, dtype = matrices.shape[0], matrices.dtype.computed
-    wide = ops.cast(ops.with_shape(matrices, [batch, rank, rank + 1]), dtype)
+    computed = ops.cast(ops.with_shape(matrices, [batch, rank, rank + 1]), dtype)
     *columns, result = (
-        ops.reshape(ops.narrow(wide, 2, column, 1), [batch, *[1] * len(space), rank])
+        ops.reshape(ops.narrow(computed, 2, column, 1), [batch, *[1] * len(space), rank])
         for column in range(len(space) + 1)
     )
     for axis, (length, column) in enumerate(zip(space, reversed(columns), strict=True), 1):
@@ -74,19 +74,21 @@ def _bins(counts: list[int]) -> list[int]:
 
 
 @converter("RoiAlign")
-def roi_align(node: SourceNode, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
+def region_align(node: SourceNode, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
     require_rank(x, "images", 4)
     require_rank(regions, "regions", 2)
     transforms = ("output_half_pixel", "half_pixel")
-    is_centred = node.choice("coordinate_transformation_mode", transforms, transforms[node.opset >= 16]) == "half_pixel"
+    is_centered = (
+        node.choice("coordinate_transformation_mode", transforms, transforms[node.opset >= 16]) == "half_pixel"
+    )
     scaled = ops.multiply(ops.upcast(regions), node.number("spatial_scale", 1))
-    left, top, right, bottom = _columns(ops.subtract(scaled, 0.5) if is_centred else scaled, 4)
+    left, top, right, bottom = _columns(ops.subtract(scaled, 0.5) if is_centered else scaled, 4)
     extents = [ops.subtract(bottom, top), ops.subtract(right, left)]
-    return align_regions(
+    return roi_align(
         x,
         in_range(ops.with_shape(images, left.shape), "batch_indices", 0, x.shape[0] - 1),
         [top, left],
-        extents if is_centred else [ops.maximum(extent, 1) for extent in extents],
+        extents if is_centered else [ops.maximum(extent, 1) for extent in extents],
         _bins([node.integer("output_height", 1), node.integer("output_width", 1)]),
         max(node.integer("sampling_ratio", 0), 0),
         takes_maximum=node.choice("mode", ("avg", "max"), "avg") == "max",
@@ -108,7 +110,7 @@ def max_roi_pool(node: SourceNode, x: Tensor, regions: Tensor) -> Tensor:
     left, top, right, bottom = map(pixel, corners)
     extents = [ops.maximum(ops.add(ops.subtract(last, first), 1), 1) for first, last in ((top, bottom), (left, right))]
     images = in_range(ops.cast(images, INT64), "batch indices", 0, x.shape[0] - 1)
-    return pool_regions(x, images, [top, left], extents, _bins(node.integers("pooled_shape")))
+    return roi_pool(x, images, [top, left], extents, _bins(node.integers("pooled_shape")))
 
 
 @converter("NonMaxSuppression")
@@ -135,7 +137,7 @@ def non_max_suppression(
     )
     overlap = ops.cast(as_scalar(overlap, "iou_threshold"), boxes.dtype) if overlap else ops.scalar(0, boxes.dtype)
     count = sizes.clamp(one_size(node, "max_output_boxes_per_class", limit), 0, boxes.shape[1]) if limit else 0
-    return suppress(ops.concat(corners, 2), scores, eligible, overlap, count)
+    return nms(ops.concat(corners, 2), scores, eligible, overlap, count)
 
 
 @converter("Crop")

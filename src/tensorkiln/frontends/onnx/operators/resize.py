@@ -47,7 +47,7 @@ _CONDITIONAL = ("cubic_coeff_a", "exclude_outside", "antialias", "extrapolation_
 
 
 # Scales are always used, but `_elements` may read the pieces that they were joined from.
-@converter("Resize", harmless=[*_CONDITIONAL, "roi", "scales"])
+@converter("Resize", ignorable=[*_CONDITIONAL, "roi", "scales"])
 def resize(
     node: SourceNode, x: Tensor, roi: Tensor | None = None, scales: Tensor | None = None, lengths: Tensor | None = None
 ) -> Tensor:
@@ -68,30 +68,32 @@ def resize(
     if transform == "tf_crop_and_resize":
         return _crop(node, x, roi, by_axis, rounding)
 
-    rulers = {axis: coordinate_map(transform, x.shape[axis], scaling) for axis, scaling in by_axis.items()}
-    rulers = {axis: ruler for axis, ruler in rulers.items() if by_axis[axis] != (x.shape[axis], 1, 1)}
+    mappings = {axis: coordinate_map(transform, x.shape[axis], scaling) for axis, scaling in by_axis.items()}
+    mappings = {axis: mapping for axis, mapping in mappings.items() if by_axis[axis] != (x.shape[axis], 1, 1)}
     if _mode(node) != "nearest":
         return _interpolate(
-            node, x, {axis: ruler.points(coordinate_type(x)) for axis, ruler in rulers.items()}, by_axis
+            node, x, {axis: mapping.points(coordinate_type(x)) for axis, mapping in mappings.items()}, by_axis
         )
-    for axis, ruler in rulers.items():
-        x = stretch(x, axis, ruler, rounding)
+    for axis, mapping in mappings.items():
+        x = stretch(x, axis, mapping, rounding)
     return x
 
 
-@converter("Upsample", harmless=["scales"])
+@converter("Upsample", ignorable=["scales"])
 def upsample(node: SourceNode, x: Tensor, scales: Tensor | None = None) -> Tensor:
     if node.has("height_scale"):
         scales = ops.constant([1, 1, node.number("height_scale"), node.number("width_scale")], FLOAT32)
     scalings = _by_scales(x.shape, scales or ops.constant(node.numbers("scales"), FLOAT32))
     points = {}
     for axis, scaling in enumerate(scalings):
-        ruler = coordinate_map("asymmetric", x.shape[axis], scaling)
+        mapping = coordinate_map("asymmetric", x.shape[axis], scaling)
         if _mode(node) == "nearest":
             # These old operators round down when they enlarge, and up when they shrink.
-            x = stretch(x, axis, ruler._replace(start=sizes.less(scaling.up, scaling.down) * (ruler.unit - 1)), "floor")
+            x = stretch(
+                x, axis, mapping._replace(start=sizes.less(scaling.up, scaling.down) * (mapping.unit - 1)), "floor"
+            )
         elif scaling != (x.shape[axis], 1, 1):
-            points[axis] = ruler.points(coordinate_type(x))
+            points[axis] = mapping.points(coordinate_type(x))
     return _interpolate(node, x, points, {})
 
 
@@ -103,8 +105,10 @@ def _interpolate(node: SourceNode, x: Tensor, points: dict[int, Tensor], scaling
     filter = Filter(
         node.number("cubic_coeff_a", -0.75) if _mode(node) == "cubic" else None, node.flag("exclude_outside")
     )
-    widenings = {axis: (scaling.down, scaling.up) for axis, scaling in scalings.items() if node.flag("antialias")}
-    return interpolate(x, points, filter, widenings) if points else x
+    antialias_scales = {
+        axis: (scaling.down, scaling.up) for axis, scaling in scalings.items() if node.flag("antialias")
+    }
+    return interpolate(x, points, filter, antialias_scales) if points else x
 
 
 def _crop(node: SourceNode, x: Tensor, roi: Tensor | None, scalings: dict[int, Scaling], rounding: Rounding) -> Tensor:
@@ -113,8 +117,8 @@ def _crop(node: SourceNode, x: Tensor, roi: Tensor | None, scalings: dict[int, S
     dtype = coordinate_type(x)
     roi = ops.cast(ops.with_shape(roi, [2 * len(scalings)]), dtype)
     points, are_inside = {}, []
-    for place, (axis, scaling) in enumerate(scalings.items()):
-        start, end = (ops.narrow(roi, 0, i, 1) for i in (place, place + len(scalings)))
+    for index, (axis, scaling) in enumerate(scalings.items()):
+        start, end = (ops.narrow(roi, 0, i, 1) for i in (index, index + len(scalings)))
         last, is_single = x.shape[axis] - 1, sizes.equals(scaling.length, 1)
         shares = Ruler(scaling.length, 2, is_single, 2 * sizes.maximum(scaling.length - 1, 1)).points(dtype)
         points[axis] = ops.multiply(ops.add(ops.multiply(shares, ops.subtract(end, start)), start), last)
@@ -158,7 +162,7 @@ def _elements(vector: Tensor) -> list[Tensor]:
     if vector.node and isinstance(vector.operator, ops.Concat):
         return [element for piece in vector.node.inputs for element in _elements(piece)]
     assert isinstance(vector.count, int)
-    return [ops.narrow(vector, 0, place, 1) for place in range(vector.count)]
+    return [ops.narrow(vector, 0, index, 1) for index in range(vector.count)]
 
 
 def _simplest(scale: float) -> Fraction:

@@ -1,4 +1,4 @@
-"""The same elements in another shape or order."""
+"""Shape manipulation: reshape, transpose, expand, tile, slice, split, concat and pad."""
 
 from __future__ import annotations
 
@@ -20,11 +20,19 @@ from tensorkiln.frontends.onnx.node import (
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length, divide_evenly, is_from_data
-from tensorkiln.ops.slicing import depth_to_space, extend, resolve_shape, slice_range, space_to_depth, split, tile
+from tensorkiln.ops.slicing import (
+    depth_to_space,
+    pad_from_edges,
+    resolve_shape,
+    slice_range,
+    space_to_depth,
+    split,
+    tile,
+)
 from tensorkiln.sizes import Size
 
 
-@converter("Reshape", harmless=["allowzero"])
+@converter("Reshape", ignorable=["allowzero"])
 def reshape(node: SourceNode, x: Tensor, shape: Tensor | None = None) -> Tensor:
     wanted = required_sizes(node, "shape", shape)
     copied = [None if node.flag("allowzero") or axis >= x.rank else x.shape[axis] for axis in range(len(wanted))]
@@ -42,7 +50,7 @@ def _may_take_as_sizes(
     To allow for a 0 or a -1 in each would bury every later size in conditions. A 0 that cannot be a copy, because the
     elements would not add up, stays a 0: exporters mean an empty tensor by it.
     """
-    if node.name in node.scope.model.exact_reshapes:
+    if node.name in node.scope.context.exact_reshapes:
         return False
     rows = list(zip(wanted, copied, computed, strict=True))
     holds = sizes.all_of(sizes.at_most(0, size) for size, _, is_computed in rows if is_computed)
@@ -82,7 +90,7 @@ def flatten(node: SourceNode, x: Tensor) -> Tensor:
 def squeeze(node: SourceNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     dropped = axes_from(node, axes, x.rank)
     if dropped is None or (not dropped and axes is None):
-        dropped = [axis for axis, size in enumerate(x.shape) if node.scope.model.is_one(size)]
+        dropped = [axis for axis, size in enumerate(x.shape) if node.scope.context.is_one(size)]
         for axis, size in enumerate(x.shape):
             if axis not in dropped:
                 ops.require(sizes.differs(size, 1), f"was compiled to keep axis {axis}, which now has the size 1")
@@ -178,7 +186,7 @@ def concat(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
     return ops.concat([first, *rest], axis)
 
 
-@converter("Pad", harmless=["value"])
+@converter("Pad", ignorable=["value"])
 def pad(
     node: SourceNode, x: Tensor, pads: Tensor | None = None, value: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:
@@ -200,5 +208,5 @@ def pad(
         return ops.pad(x, before, after, ops.cast(fill, x.dtype) if isinstance(fill, Tensor) else fill)
     for axis in padded:
         as_length(x.shape[axis] + sizes.minimum(before[axis], 0) + sizes.minimum(after[axis], 0), "a cropped size")
-        x = extend(x, axis, before[axis], after[axis], mode)
+        x = pad_from_edges(x, axis, before[axis], after[axis], mode)
     return x

@@ -1,4 +1,4 @@
-"""Fourier transforms, their windows, and the mel scale."""
+"""DFT, STFT, window functions and the mel filter bank."""
 
 from __future__ import annotations
 
@@ -48,10 +48,10 @@ def dft(node: SourceNode, x: Tensor, dft_length: Tensor | None = None, axis_inpu
     parts: Sequence[Tensor]
     if is_inverse:
         z = Complex(real, imaginary or ops.full(real.shape, 0, real.dtype))
-        parts = [fft.inverse_real_transform(z, length)] if is_one_sided else fft.inverse_transform(z.fitted(length))
+        parts = [fft.inverse_real_transform(z, length)] if is_one_sided else fft.inverse_transform(z.resized(length))
     else:
         count = length // 2 + 1 if is_one_sided else length
-        parts = fft.transform(fft.fitted(real, length), imaginary and fft.fitted(imaginary, length), count)
+        parts = fft.transform(fft.resized(real, length), imaginary and fft.resized(imaginary, length), count)
     return ops.cast(ops.move_axis(ops.stack(parts, -1), -2, axis), x.dtype)
 
 
@@ -108,9 +108,9 @@ def mel_weight_matrix(
     )
     hertz = ops.multiply(ops.elementwise("expm1", mels), 700)
     edges = ops.elementwise("floor", ops.divide(ops.multiply(hertz, length + 1), ops.cast(sample_rate, dtype)))
-    left, centre, right = (ops.narrow(edges, 0, start, bands) for start in range(3))
+    left, center, right = (ops.narrow(edges, 0, start, bands) for start in range(3))
     bins = ops.unsqueeze(ops.cast(ops.iota(length // 2 + 1), dtype), 1)
-    foot = ops.select(ops.less(bins, centre), left, right)
-    slopes = ops.maximum(ops.divide(ops.subtract(bins, foot), ops.subtract(centre, foot)), 0)
-    weights = ops.select(ops.equal(bins, centre), 1, ops.select(ops.equal(foot, centre), 0, slopes))
+    foot = ops.select(ops.less(bins, center), left, right)
+    slopes = ops.maximum(ops.divide(ops.subtract(bins, foot), ops.subtract(center, foot)), 0)
+    weights = ops.select(ops.equal(bins, center), 1, ops.select(ops.equal(foot, center), 0, slopes))
     return ops.cast(weights, node.dtype("output_datatype", FLOAT32))

@@ -1,4 +1,4 @@
-"""Classical machine learning on numbers: features, linear models, decision trees and n-grams."""
+"""The `ai.onnx.ml` operators on numbers (preprocessing, linear models and tree ensembles), and TF-IDF."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.reduction import Combiner, vector_norm
-from tensorkiln.ops.special.sort import is_same, look_up
-from tensorkiln.ops.special.trees import Descend, Outcome
+from tensorkiln.ops.special.sort import equal_or_both_nan, lookup
+from tensorkiln.ops.special.trees import Comparison, Descend
 
 ml_converter = partial(converter, domain="ai.onnx.ml")
 
@@ -27,13 +27,13 @@ _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _COMMON_TRANSFORMS = "`post_transform` must be NONE, SOFTMAX or LOGISTIC."
 #: What passes each of the standard's tests. The last is membership of a set.
 _TESTS = (
-    Outcome.BELOW | Outcome.EQUAL,
-    Outcome.BELOW,
-    Outcome.ABOVE | Outcome.EQUAL,
-    Outcome.ABOVE,
-    Outcome.EQUAL,
-    ~Outcome.EQUAL,
-    Outcome.EQUAL,
+    Comparison.BELOW | Comparison.EQUAL,
+    Comparison.BELOW,
+    Comparison.ABOVE | Comparison.EQUAL,
+    Comparison.ABOVE,
+    Comparison.EQUAL,
+    ~Comparison.EQUAL,
+    Comparison.EQUAL,
 )
 
 
@@ -50,8 +50,8 @@ def binarize(node: SourceNode, x: Tensor) -> Tensor:
 
 @ml_converter("Scaler")
 def scale(node: SourceNode, x: Tensor) -> Tensor:
-    centred = ops.subtract(ops.cast(x, FLOAT32), ops.constant(node.numbers("offset", [0]), FLOAT32))
-    return ops.multiply(centred, ops.constant(node.numbers("scale", [1]), FLOAT32))
+    centered = ops.subtract(ops.cast(x, FLOAT32), ops.constant(node.numbers("offset", [0]), FLOAT32))
+    return ops.multiply(centered, ops.constant(node.numbers("scale", [1]), FLOAT32))
 
 
 @ml_converter("Normalizer")
@@ -63,15 +63,16 @@ def normalize_rows(node: SourceNode, x: Tensor) -> Tensor:
 
 
 @ml_converter(
-    "Imputer", harmless=["replaced_value_float", "replaced_value_int64", "imputed_value_floats", "imputed_value_int64s"]
+    "Imputer",
+    ignorable=["replaced_value_float", "replaced_value_int64", "imputed_value_floats", "imputed_value_int64s"],
 )
 def impute(node: SourceNode, x: Tensor) -> Tensor:
     gap = node.number("replaced_value_float", 0) if x.dtype.is_float else node.integer("replaced_value_int64", 0)
     fillers = node.numbers("imputed_value_floats") if x.dtype.is_float else node.integers("imputed_value_int64s")
-    return ops.select(is_same(x, ops.scalar(gap, x.dtype)), ops.constant(fillers, x.dtype), x)
+    return ops.select(equal_or_both_nan(x, ops.scalar(gap, x.dtype)), ops.constant(fillers, x.dtype), x)
 
 
-@ml_converter("LabelEncoder", limits=_NUMBERS_ONLY, harmless=["default_float", "default_int64", "default_string"])
+@ml_converter("LabelEncoder", limits=_NUMBERS_ONLY, ignorable=["default_float", "default_int64", "default_string"])
 def encode_labels(node: SourceNode, x: Tensor) -> Tensor:
     def column(name: str) -> Array:
         if node.has(f"{name}_tensor"):
@@ -86,7 +87,7 @@ def encode_labels(node: SourceNode, x: Tensor) -> Tensor:
     if len(keys) != len(values):
         raise ModelError(f"has {len(keys)} keys for {len(values)} values")
     default = node.number("default_float", -0.0) if values.dtype.kind == "f" else node.integer("default_int64", -1)
-    return look_up(keys, values, x, node.array("default_tensor").item() if node.has("default_tensor") else default)
+    return lookup(keys, values, x, node.array("default_tensor").item() if node.has("default_tensor") else default)
 
 
 def _transformed(scores: Tensor, transform: str) -> Tensor:
@@ -109,16 +110,16 @@ def regress(node: SourceNode, x: Tensor) -> Tensor:
     return _transformed(scores, node.choice("post_transform", _TRANSFORMS, "NONE"))
 
 
-@ml_converter("TreeEnsemble", limits=_COMMON_TRANSFORMS, harmless=["nodes_hitrates"])
+@ml_converter("TreeEnsemble", limits=_COMMON_TRANSFORMS, ignorable=["nodes_hitrates"])
 def tree_ensemble(node: SourceNode, x: Tensor) -> Tensor:
     require_rank(x, "features", 2)
-    thresholds, forks = _forks(node)
+    thresholds, decisions = _decisions(node)
     roots, targets = node.integers("tree_roots"), node.integers("leaf_targetids")
-    if not all(0 <= root < len(forks) for root in roots) or forks[:, 0].min(initial=0) < 0:
+    if not all(0 <= root < len(decisions) for root in roots) or decisions[:, 0].min(initial=0) < 0:
         raise ModelError("names a root or a feature that does not exist")
-    last = int(forks[:, 0].max(initial=-1))
+    last = int(decisions[:, 0].max(initial=-1))
     ops.require(sizes.less(last, x.shape[1]), "reads feature {0}, but got only {1}", last, x.shape[1])
-    tables = ops.constant(roots, INT32), ops.constant(thresholds, x.dtype), ops.constant(forks, INT32)
+    tables = ops.constant(roots, INT32), ops.constant(thresholds, x.dtype), ops.constant(decisions, INT32)
     leaves = ops.apply(Descend(), x, *tables)
     votes = ops.take(ops.constant(node.array("leaf_weights").ravel(), x.dtype.computed), leaves, 0)
     voted_for = ops.take(ops.constant(targets, INT64), leaves, 0)
@@ -141,7 +142,7 @@ def tree_ensemble(node: SourceNode, x: Tensor) -> Tensor:
     return ops.cast(_transformed(scores, dict(enumerate(_TRANSFORMS)).get(transform, str(transform))), x.dtype)
 
 
-def _forks(node: SourceNode) -> tuple[list[float], Array]:
+def _decisions(node: SourceNode) -> tuple[list[float], Array]:
     """The tables of `Descend`. A test for membership becomes a chain of tests for equality."""
     thresholds, modes = node.array("nodes_splits").ravel().tolist(), node.array("nodes_modes").ravel().tolist()
     names = ("featureids", "falsenodeids", "falseleafs", "truenodeids", "trueleafs")
@@ -149,32 +150,32 @@ def _forks(node: SourceNode) -> tuple[list[float], Array]:
     columns.append(node.integers("nodes_missing_value_tracks_true", [0] * len(modes)))
     if any(len(column) != len(modes) for column in (thresholds, *columns)) or not set(modes) <= set(range(len(_TESTS))):
         raise ModelError("needs a known mode, a split, a feature and two branches for each node")
-    forks = []
+    decisions = []
     for mode, feature, failed, fails_to_leaf, passed, passes_to_leaf, passes_missing in zip(
         modes, *columns, strict=True
     ):
         branches = ((failed, fails_to_leaf), (passed, passes_to_leaf))
-        if not all(0 <= place < (INT32.highest if is_leaf else len(modes)) for place, is_leaf in branches):
+        if not all(0 <= index < (INT32.highest if is_leaf else len(modes)) for index, is_leaf in branches):
             raise ModelError("has a branch that leads nowhere")
-        test = _TESTS[mode] | Outcome.MISSING if passes_missing else _TESTS[mode]
-        forks.append([feature, int(test), *(~place if is_leaf else place for place, is_leaf in branches)])
+        test = _TESTS[mode] | Comparison.MISSING if passes_missing else _TESTS[mode]
+        decisions.append([feature, int(test), *(~index if is_leaf else index for index, is_leaf in branches)])
 
     members = iter(node.array("membership_values").ravel().tolist() if node.has("membership_values") else ())
-    for place in (place for place, mode in enumerate(modes) if mode == len(_TESTS) - 1):
-        passing, forks[place][1] = int(Outcome.EQUAL), forks[place][1] & Outcome.MISSING
-        thresholds[place] = 0
+    for index in (index for index, mode in enumerate(modes) if mode == len(_TESTS) - 1):
+        passing, decisions[index][1] = int(Comparison.EQUAL), decisions[index][1] & Comparison.MISSING
+        thresholds[index] = 0
         while not np.isnan(member := next(members, np.nan)):
-            forks.append([forks[place][0], passing, *forks[place][2:]])
+            decisions.append([decisions[index][0], passing, *decisions[index][2:]])
             thresholds.append(member)
-            forks[place][2] = len(forks) - 1
+            decisions[index][2] = len(decisions) - 1
     try:
-        TopologicalSorter({place: fork[2:] for place, fork in enumerate(forks)}).prepare()
+        TopologicalSorter({index: decision[2:] for index, decision in enumerate(decisions)}).prepare()
     except CycleError:
         raise ModelError("has a tree that leads back into itself") from None
-    return thresholds, np.array(forks, np.int64).reshape(-1, 4)
+    return thresholds, np.array(decisions, np.int64).reshape(-1, 4)
 
 
-@converter("TfIdfVectorizer", limits=_NUMBERS_ONLY, harmless=["weights"])
+@converter("TfIdfVectorizer", limits=_NUMBERS_ONLY, ignorable=["weights"])
 def count_ngrams(node: SourceNode, x: Tensor) -> Tensor:
     require_rank(x, "tokens", 1, 2)
     pool, columns = node.integers("pool_int64s"), node.integers("ngram_indexes")
@@ -184,7 +185,7 @@ def count_ngrams(node: SourceNode, x: Tensor) -> Tensor:
     spare = max(columns, default=-1) + 1
     as_length(spare, "a number of columns")
     rows = ops.cast(x if x.rank == 2 else ops.unsqueeze(x, 0), INT64)
-    tokens = look_up(np.array(words, np.int64), np.arange(len(words)), rows, len(words))
+    tokens = lookup(np.array(words, np.int64), np.arange(len(words)), rows, len(words))
 
     # One more axis holds the distances between the tokens of an n-gram. What matches nothing goes to a spare column.
     length, counts = rows.shape[1], ops.full([rows.shape[0], spare + 1], 0, FLOAT32)
@@ -195,9 +196,9 @@ def count_ngrams(node: SourceNode, x: Tensor) -> Tensor:
         starts = ops.unsqueeze(ops.iota(length), 1)
         positions = ops.minimum(ops.add(starts, ops.multiply(distances, step)), length) if step else starts
         wanted = ops.add(ops.multiply(states, len(words) + 1), ops.take(tokens, positions, 1))
-        states = look_up(keys, np.array(list(prefixes.values()), np.int64), wanted, -1)
+        states = lookup(keys, np.array(list(prefixes.values()), np.int64), wanted, -1)
         if step + 1 >= shortest:
-            found = look_up(np.array(list(ends), np.int64), np.array(list(ends.values()), np.int64), states, spare)
+            found = lookup(np.array(list(ends), np.int64), np.array(list(ends.values()), np.int64), states, spare)
             counts = scatter(counts, [0, None], [found], ops.full(found.shape, 1, FLOAT32), "add")
     counts = ops.narrow(counts, 1, 0, spare)
 

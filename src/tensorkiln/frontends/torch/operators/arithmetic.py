@@ -1,8 +1,4 @@
-"""Elementwise arithmetic, comparisons and logic. Operands are promoted to the type that PyTorch gives the result.
-
-Activation functions that take parameters. The others are in `arithmetic`.
-Matrix products.
-"""
+"""Elementwise operators, activations, softmax and matmuls. Operands are promoted as PyTorch promotes them."""
 
 from __future__ import annotations
 
@@ -71,7 +67,7 @@ def _copy_sign(x: Tensor, sign: Tensor) -> Tensor:
     return ops.select(elementwise("xor", _is_negative(x), _is_negative(sign)), elementwise("negate", x), x)
 
 
-def _arc_tangent(y: Tensor, x: Tensor) -> Tensor:
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
     rise, run = elementwise("absolute", y), elementwise("absolute", x)
     # Two zeros or two infinities have no quotient, but they have an angle.
     slope = ops.select(ops.equal(rise, run), ops.minimum(ops.multiply(rise, math.inf), 1), ops.divide(rise, run))
@@ -102,7 +98,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     },
     **dict.fromkeys(["bitwise_left_shift", "__lshift__"], partial(elementwise, "shift_left")),
     **dict.fromkeys(["bitwise_right_shift", "__rshift__"], partial(elementwise, "shift_right")),
-    "atan2": _arc_tangent,
+    "atan2": _atan2,
     "copysign": _copy_sign,
     "floor_divide": _floor_divide,
     "fmax": _ignoring_nan(ops.maximum),
@@ -235,7 +231,7 @@ def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
 
 
 @converter("addmm", "baddbmm")
-def add_product(call: Call, addend: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand) -> Tensor:
+def addmm(call: Call, addend: Tensor, a: Tensor, b: Tensor, *, beta: Operand, alpha: Operand) -> Tensor:
     product = scaled(ops.matmul(a, b), alpha)
     return product if beta == 0 else ops.add(product, scaled(addend, beta))
 

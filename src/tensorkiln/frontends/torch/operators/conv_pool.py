@@ -11,9 +11,9 @@ from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
 from tensorkiln.ops.grad.pool import locate_maxima
-from tensorkiln.ops.nn.conv_pool import average_pool, ceil_mode
+from tensorkiln.ops.nn.conv_pool import average_pool, with_ceil_mode
 from tensorkiln.ops.nn.conv_transpose import conv_transpose
-from tensorkiln.ops.special.sort import is_same
+from tensorkiln.ops.special.sort import equal_or_both_nan
 from tensorkiln.ops.views import per_channel
 from tensorkiln.sizes import Size
 
@@ -76,10 +76,10 @@ def convolution(
 
 @converter("max_pool2d_with_indices", "max_pool3d_with_indices")
 def max_pool(
-    call: Call, x: Tensor, kernel: Sequence[int], strides: Numbers, pads: Numbers, dilations: Numbers, rounds_up: bool
+    call: Call, x: Tensor, kernel: Sequence[int], strides: Numbers, pads: Numbers, dilations: Numbers, ceil_mode: bool
 ) -> list[Tensor]:
     images, windows = batched(x, rank_of(call)), windows_of(rank_of(call), kernel, strides, pads, dilations)
-    windows = ceil_mode(windows) if rounds_up else windows
+    windows = with_ceil_mode(windows) if ceil_mode else windows
     results = [ops.pool("maximum", images, windows)]
     if call.wants(1):
         results.append(locate_maxima(images, windows))
@@ -87,24 +87,24 @@ def max_pool(
 
 
 @converter("avg_pool2d", "avg_pool3d")
-def mean_pool(
+def avg_pool(
     call: Call,
     x: Tensor,
     kernel: Sequence[int],
     strides: Numbers,
     pads: Numbers,
-    rounds_up: bool,
+    ceil_mode: bool,
     counts_padding: bool,
     divisor: int | None,
 ) -> Tensor:
     images, padded = batched(x, rank_of(call)), windows_of(rank_of(call), kernel, strides, pads)
-    windows = ceil_mode(padded) if rounds_up else padded
+    windows = with_ceil_mode(padded) if ceil_mode else padded
     if divisor is not None:
         return unbatched(ops.divide(ops.pool("add", ops.upcast(images), windows), divisor), x)
     return unbatched(average_pool(images, windows, padded if counts_padding else None), x)
 
 
-def bins(length: Size, count: Size) -> tuple[Tensor, Tensor]:
+def adaptive_bins(length: Size, count: Size) -> tuple[Tensor, Tensor]:
     """Whether each element of an axis is in each of that many bins, as `[count, length]`; and the bins' sizes."""
     numbers = ops.unsqueeze(ops.iota(count), 1)
     starts = ops.divide(ops.multiply(numbers, length), count)
@@ -115,14 +115,16 @@ def bins(length: Size, count: Size) -> tuple[Tensor, Tensor]:
 
 
 @converter("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
-def adaptive_mean_pool(call: Call, x: Tensor, counts: Sequence[Size]) -> Tensor:
+def adaptive_avg_pool(call: Call, x: Tensor, counts: Sequence[Size]) -> Tensor:
     y = ops.upcast(x)
     for axis, count in enumerate(counts, x.rank - len(counts)):
         front, length, back = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
         if count != 0 and (width := sizes.divide_exactly(length, count)) is not None:
             y = ops.mean(ops.reshape(y, [*front, count, width, *back]), [axis + 1])
         else:
-            is_inside, widths = (ops.reshape(each, [*each.shape, *[1] * len(back)]) for each in bins(length, count))
+            is_inside, widths = (
+                ops.reshape(each, [*each.shape, *[1] * len(back)]) for each in adaptive_bins(length, count)
+            )
             totals = ops.reduce("add", ops.select(is_inside, ops.unsqueeze(y, axis), 0), [axis + 1])
             y = ops.divide(totals, ops.cast(widths, y.dtype))
         y = ops.squeeze(y, axis + 1)
@@ -134,11 +136,11 @@ def adaptive_max_pool(call: Call, x: Tensor, counts: Sequence[Size]) -> list[Ten
     space = x.shape[x.rank - len(counts) :]
     y, positions = x, ops.broadcast_to(ops.reshape(ops.iota(sizes.product(space)), space), x.shape)
     for axis, count in enumerate(counts, x.rank - len(counts)):
-        is_inside, _ = bins(x.shape[axis], count)
+        is_inside, _ = adaptive_bins(x.shape[axis], count)
         is_inside = ops.reshape(is_inside, [*is_inside.shape, *[1] * (x.rank - axis - 1)])
         seen = ops.select(is_inside, ops.unsqueeze(y, axis), x.dtype.lowest)
         maxima = ops.reduce("maximum", seen, [axis + 1])
-        is_found = ops.elementwise("and", is_inside, is_same(seen, maxima))
+        is_found = ops.elementwise("and", is_inside, equal_or_both_nan(seen, maxima))
         found = ops.select(is_found, ops.unsqueeze(positions, axis), sizes.product(space))
         y, positions = (ops.squeeze(each, axis + 1) for each in (maxima, ops.reduce("minimum", found, [axis + 1])))
     return [y, positions]

@@ -1,4 +1,7 @@
-"""Tensors from nothing, numbers from tensors, and checks."""
+"""Factory functions, random numbers, dropout, `item` and assertions.
+
+Under `torch.compile` PyTorch draws the random numbers itself.
+"""
 
 from __future__ import annotations
 
@@ -81,7 +84,7 @@ def constrain_range(call: Call, number: Size, *, min: int | None, max: int | Non
 
 
 @converter("_assert_tensor_metadata")
-def settled_by_tracing(call: Call) -> None:
+def assert_tensor_metadata(call: Call) -> None:
     return None
 
 
@@ -101,23 +104,23 @@ def randperm(call: Call, count: Size) -> Tensor:
 
 
 @converter("bernoulli.p", "bernoulli.Tensor")
-def toss(call: Call, like: Tensor, chance: Operand) -> Tensor:
-    return ops.less(random(call.new_key(), call.shape, FLOAT32), as_probability(typed(chance, FLOAT32), "p"))
+def bernoulli_like(call: Call, like: Tensor, probability: Operand) -> Tensor:
+    return ops.less(random(call.new_key(), call.shape, FLOAT32), as_probability(typed(probability, FLOAT32), "p"))
 
 
 @converter("bernoulli")
-def toss_each(call: Call, chances: Tensor) -> Tensor:
-    return toss(call, chances, chances)
+def bernoulli(call: Call, probabilities: Tensor) -> Tensor:
+    return bernoulli_like(call, probabilities, probabilities)
 
 
 @converter("native_dropout")
-def dropout(call: Call, x: Tensor, share: float, is_training: bool | None) -> list[Tensor]:
-    return [x, ops.full(x.shape, 1, BOOL)] if is_training is False else dropped(call, ops.upcast(x), share)
+def dropout(call: Call, x: Tensor, rate: float, is_training: bool | None) -> list[Tensor]:
+    return [x, ops.full(x.shape, 1, BOOL)] if is_training is False else apply_dropout(call, ops.upcast(x), rate)
 
 
-def dropped(call: Call, x: Tensor, share: float) -> list[Tensor]:
+def apply_dropout(call: Call, x: Tensor, rate: float) -> list[Tensor]:
     """The result of dropout, and whether each element was kept."""
-    ops.require(int(0 <= share <= 1), f"needs a dropout probability between 0 and 1, but got {share}")
-    is_kept = ops.less_equal(share, random(call.new_key(), x.shape, FLOAT32))
-    factors = ops.multiply(ops.cast(is_kept, x.dtype), 1 / (1 - share) if share < 1 else 0)
+    ops.require(int(0 <= rate <= 1), f"needs a dropout probability between 0 and 1, but got {rate}")
+    is_kept = ops.less_equal(rate, random(call.new_key(), x.shape, FLOAT32))
+    factors = ops.multiply(ops.cast(is_kept, x.dtype), 1 / (1 - rate) if rate < 1 else 0)
     return [ops.multiply(x, factors), is_kept]

@@ -1,4 +1,4 @@
-"""The backward operators of convolutions, pools, embeddings and the likelihood loss."""
+"""The backward operators of convolution, pooling, embedding and the NLL loss."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from tensorkiln.dtypes import INT64
 from tensorkiln.frontends.torch.call import Call
 from tensorkiln.frontends.torch.operators.conv_pool import (
     Numbers,
+    adaptive_bins,
     batched,
-    bins,
     fixed_groups,
     rank_of,
     unbatched,
@@ -23,7 +23,7 @@ from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
 from tensorkiln.ops.grad.embedding import SumRows
 from tensorkiln.ops.grad.pool import pool_gradient
 from tensorkiln.ops.indexing import one_hot
-from tensorkiln.ops.nn.conv_pool import ceil_mode, tap_counts
+from tensorkiln.ops.nn.conv_pool import tap_counts, with_ceil_mode
 from tensorkiln.ops.nn.conv_transpose import spread_length
 from tensorkiln.ops.nn.moments import channel_sums
 from tensorkiln.sizes import Size, divide_exactly
@@ -44,17 +44,19 @@ def convolution_backward(
 ) -> list[Tensor]:
     windows, groups = windows_of(x.rank - 2, weights.shape[2:], stride, padding, dilation), fixed_groups(groups)
     if transposed:
-        of_input = ops.strided_slice(ops.conv(gradient, weights, windows, groups), [0] * x.rank, [1] * x.rank, x.shape)
+        grad_input = ops.strided_slice(
+            ops.conv(gradient, weights, windows, groups), [0] * x.rank, [1] * x.rank, x.shape
+        )
         # The result may be longer than the windows need, and what lies beyond them is not read.
         fitted = [
-            window._replace(after=spread_length(window, places) + window.after - length)
-            for window, places, length in zip(windows, x.shape[2:], gradient.shape[2:], strict=True)
+            window._replace(after=spread_length(window, outputs) + window.after - length)
+            for window, outputs, length in zip(windows, x.shape[2:], gradient.shape[2:], strict=True)
         ]
-        of_weights = conv_weight_gradient(gradient, x, fitted, groups)
+        grad_weights = conv_weight_gradient(gradient, x, fitted, groups)
     else:
-        of_input = conv_input_gradient(gradient, weights, windows, groups, x.shape[2:])
-        of_weights = conv_weight_gradient(x, gradient, windows, groups)
-    return [of_input, of_weights, ops.reshape(channel_sums(ops.upcast(gradient)), [gradient.shape[1]])]
+        grad_input = conv_input_gradient(gradient, weights, windows, groups, x.shape[2:])
+        grad_weights = conv_weight_gradient(x, gradient, windows, groups)
+    return [grad_input, grad_weights, ops.reshape(channel_sums(ops.upcast(gradient)), [gradient.shape[1]])]
 
 
 @converter("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
@@ -66,37 +68,37 @@ def max_pool_backward(
     strides: Numbers,
     pads: Numbers,
     dilations: Numbers,
-    rounds_up: bool,
+    ceil_mode: bool,
     indices: Tensor,
 ) -> Tensor:
     rank = rank_of(call)
     windows = windows_of(rank, kernel, strides, pads, dilations)
-    windows = ceil_mode(windows) if rounds_up else windows
+    windows = with_ceil_mode(windows) if ceil_mode else windows
     return unbatched(pool_gradient(batched(gradient, rank), windows, x.shape[-rank:], batched(indices, rank)), x)
 
 
 @converter("avg_pool2d_backward", "avg_pool3d_backward")
-def mean_pool_backward(
+def avg_pool_backward(
     call: Call,
     gradient: Tensor,
     x: Tensor,
     kernel: Sequence[int],
     strides: Numbers,
     pads: Numbers,
-    rounds_up: bool,
+    ceil_mode: bool,
     counts_padding: bool,
     divisor: int | None,
 ) -> Tensor:
     rank = rank_of(call)
     images, padded = batched(x, rank), windows_of(rank, kernel, strides, pads)
-    windows = ceil_mode(padded) if rounds_up else padded
+    windows = with_ceil_mode(padded) if ceil_mode else padded
     counts = ops.cast(tap_counts(images, windows, padded if counts_padding else None), x.dtype.computed)
     shares = ops.divide(ops.upcast(batched(gradient, rank)), divisor or counts)
     return unbatched(pool_gradient(shares, windows, images.shape[2:]), x)
 
 
 @converter("_adaptive_avg_pool2d_backward")
-def adaptive_mean_pool_backward(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
+def adaptive_avg_pool_backward(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
     y = ops.upcast(gradient)
     for axis in (x.rank - 2, x.rank - 1):
         front, count, back = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
@@ -106,14 +108,16 @@ def adaptive_mean_pool_backward(call: Call, gradient: Tensor, x: Tensor) -> Tens
             y = ops.reshape(ops.broadcast_to(shares, [*front, count, width, *back]), [*front, length, *back])
         else:
             # A product with a matrix of shares would carry an infinity out of its bin, as 0 times infinity.
-            is_inside, widths = (ops.reshape(each, [*each.shape, *[1] * len(back)]) for each in bins(length, count))
+            is_inside, widths = (
+                ops.reshape(each, [*each.shape, *[1] * len(back)]) for each in adaptive_bins(length, count)
+            )
             shares = ops.divide(ops.unsqueeze(y, axis + 1), ops.cast(widths, y.dtype))
             y = ops.squeeze(ops.reduce("add", ops.select(is_inside, shares, 0), [axis]), axis)
     return y
 
 
 @converter("nll_loss_backward", "nll_loss2d_backward")
-def likelihood_loss_backward(
+def nll_loss_backward(
     call: Call,
     gradient: Tensor,
     x: Tensor,

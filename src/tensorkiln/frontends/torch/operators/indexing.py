@@ -17,7 +17,7 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops.data_checks import asserted
 from tensorkiln.ops.indexing import follows_along, scatter
 from tensorkiln.ops.reduction import Combiner, identity_of
-from tensorkiln.ops.special.scan import accumulate, true_positions, unravel
+from tensorkiln.ops.special.scan import accumulate, flat_nonzero, unravel
 from tensorkiln.sizes import Shape
 
 Indices = Sequence[Tensor | None]
@@ -90,29 +90,33 @@ def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (BOOL, UINT8)
 
 
-def _advanced(x: Tensor, given: Indices) -> tuple[list[int | None], list[Tensor], Shape]:
+def _advanced_indexing(x: Tensor, given: Indices) -> tuple[list[int | None], list[Tensor], Shape]:
     """NumPy's indexing by arrays, as the arguments of `ops.gather`."""
     indices: list[Tensor | None] = []
     for index in given:
         if index is not None and _is_mask(index):
             mask = ops.with_shape(index, x.shape[len(indices) : len(indices) + index.rank])
-            indices += unravel(true_positions(mask), mask.shape)
+            indices += unravel(flat_nonzero(mask), mask.shape)
         else:
             indices.append(index)
     tensors = {axis: index for axis, index in enumerate(indices) if index is not None}
     common = ops.broadcast_shape(*(index.shape for index in tensors.values()))
     whole = [axis for axis in range(x.rank) if axis not in tensors]
     # Indexed axes give way to the indices' shape if they are neighbours. If not, that shape goes first.
-    place = min(tensors) if max(tensors) - min(tensors) < len(tensors) else 0
+    position = min(tensors) if max(tensors) - min(tensors) < len(tensors) else 0
     lengths = tuple(x.shape[axis] for axis in whole)
-    places = {axis: number + len(common) * (number >= place) for number, axis in enumerate(whole)}
-    spread = [ops.reshape(index, index.shape + (1,) * (len(whole) - place)) for index in tensors.values()]
-    return [places.get(axis) for axis in range(x.rank)], spread, lengths[:place] + common + lengths[place:]
+    positions = {axis: number + len(common) * (number >= position) for number, axis in enumerate(whole)}
+    broadcasted = [ops.reshape(index, index.shape + (1,) * (len(whole) - position)) for index in tensors.values()]
+    return (
+        [positions.get(axis) for axis in range(x.rank)],
+        broadcasted,
+        lengths[:position] + common + lengths[position:],
+    )
 
 
 @converter("index.Tensor", "_unsafe_index.Tensor")
 def index(call: Call, x: Tensor, indices: Indices) -> Tensor:
-    return ops.gather(x, *_advanced(x, indices))
+    return ops.gather(x, *_advanced_indexing(x, indices))
 
 
 @converter("index_put", "_unsafe_index_put")
@@ -121,7 +125,7 @@ def index_put(call: Call, x: Tensor, indices: Indices, new: Tensor, adds: bool) 
     if len(indices) == 1 and mask is not None and _is_mask(mask) and new.count == 1 and not adds:
         is_chosen = ops.reshape(ops.cast(mask, BOOL), mask.shape + (1,) * (x.rank - mask.rank))
         return ops.select(is_chosen, ops.reshape(new, ()), x)
-    follows, positions, shape = _advanced(x, indices)
+    follows, positions, shape = _advanced_indexing(x, indices)
     new = ops.squeeze(new, *range(new.rank - len(shape)))
     return scatter(x, follows, positions, ops.broadcast_to(new, shape), "add" if adds else None)
 
@@ -138,18 +142,18 @@ def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
 
 @converter("nonzero")
 def nonzero(call: Call, x: Tensor) -> Tensor:
-    positions = true_positions(ranked(x))
+    positions = flat_nonzero(ranked(x))
     return ops.stack(unravel(positions, x.shape), 1) if x.rank else ops.full([positions.count, 0], 0, INT64)
 
 
 @converter("masked_select")
 def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
     x, mask = ops.broadcast(ranked(x), mask)
-    return ops.take(ops.reshape(x, [x.count]), true_positions(mask), 0)
+    return ops.take(ops.reshape(x, [x.count]), flat_nonzero(mask), 0)
 
 
 @converter("repeat_interleave.Tensor")
-def repeated_positions(call: Call, counts: Tensor) -> Tensor:
+def repeat_interleave(call: Call, counts: Tensor) -> Tensor:
     counts = ops.cast(counts, INT64)
     total = ops.read_size(ops.reduce("add", ops.maximum(counts, 0), [0]), sizes.Symbol("repeats"))
     ends = accumulate("add", counts, 0)

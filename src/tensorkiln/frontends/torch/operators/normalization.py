@@ -1,6 +1,6 @@
-"""The norms of one sample. Each also gives the statistics that its backward pass reads, if they are used.
+"""Layer, RMS, group and batch norm, with the statistics that backward passes read; and binary cross-entropy.
 
-Batch norm, forward and backward. In training each direction is one sweep for the statistics, and then a map.
+In training, each direction of a batch norm is one reduction for the statistics, and then a map.
 """
 
 from __future__ import annotations
@@ -56,21 +56,21 @@ def native_group_norm(
     return [y, *(ops.reshape(each, grouped.shape[:2]) for each in rest)]
 
 
-def _inverse_deviation(variance: Tensor, epsilon: Operand) -> Tensor:
+def _rstd(variance: Tensor, epsilon: Operand) -> Tensor:
     return ops.divide(1, ops.sqrt(ops.add(variance, typed(epsilon, variance.dtype))))
 
 
-def _by_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: Operand) -> list[Tensor]:
-    """The result, and each channel's mean, inverse deviation and variance."""
+def _normalize_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: Operand) -> list[Tensor]:
+    """The result, and each channel's mean, reciprocal standard deviation and variance."""
     x = ops.upcast(x)
     mean, variance = channel_moments(x)
-    inverse = _inverse_deviation(variance, epsilon)
-    y = affine(ops.subtract(x, mean), affine(inverse, weight and per_channel(weight, x)), bias and per_channel(bias, x))
-    return [y, *(ops.reshape(each, [x.shape[1]]) for each in (mean, inverse, variance))]
+    rstd = _rstd(variance, epsilon)
+    y = affine(ops.subtract(x, mean), affine(rstd, weight and per_channel(weight, x)), bias and per_channel(bias, x))
+    return [y, *(ops.reshape(each, [x.shape[1]]) for each in (mean, rstd, variance))]
 
 
 @converter("_native_batch_norm_legit_no_training")
-def by_running_statistics(
+def batch_norm_inference(
     call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *, eps: Operand
 ) -> list[Tensor]:
     x = ops.upcast(x)
@@ -80,16 +80,18 @@ def by_running_statistics(
 
 
 @converter("_native_batch_norm_legit.no_stats")
-def by_batch(call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float | Tensor) -> list[Tensor]:
+def batch_norm_training(
+    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float | Tensor
+) -> list[Tensor]:
     if call.wants(1) or call.wants(2) or isinstance(eps, Tensor):
-        return _by_batch(x, weight, bias, eps)[:3]
+        return _normalize_batch(x, weight, bias, eps)[:3]
     axes = [0, *range(2, x.rank)]
     y = ops.normalize(x, [axis for axis in axes if x.shape[axis] != 1] or axes, eps)
     return [channel_affine(y, weight, bias)]
 
 
 @converter("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional")
-def with_update(
+def batch_norm_with_update(
     call: Call,
     x: Tensor,
     weight: Tensor | None,
@@ -103,20 +105,20 @@ def with_update(
 ) -> list[Tensor]:
     running = [running_mean, running_variance]
     if not training:
-        return [*by_running_statistics(call, x, weight, bias, *running, eps=eps), *running]
-    y, mean, inverse, variance = _by_batch(x, weight, bias, eps)
-    share, count = typed(momentum, y.dtype), channel_count(x)
+        return [*batch_norm_inference(call, x, weight, bias, *running, eps=eps), *running]
+    y, mean, rstd, variance = _normalize_batch(x, weight, bias, eps)
+    weight_of_new, count = typed(momentum, y.dtype), channel_count(x)
     unbiased = ops.multiply(variance, ops.divide(ops.scalar(count, y.dtype), count - 1))
     updated = [
-        ops.add(ops.multiply(new, share), ops.multiply(ops.cast(old, y.dtype), ops.subtract(1, share)))
+        ops.add(ops.multiply(new, weight_of_new), ops.multiply(ops.cast(old, y.dtype), ops.subtract(1, weight_of_new)))
         for old, new in zip(running, (mean, unbiased), strict=True)
     ]
     reserve = [ops.full([0], 0, UINT8)] if call.name == "_batch_norm_with_update_functional" else []
-    return [y, mean, inverse, *reserve, *updated]
+    return [y, mean, rstd, *reserve, *updated]
 
 
 @converter("native_batch_norm_backward")
-def backward(
+def batch_norm_backward(
     call: Call,
     gradient: Tensor,
     x: Tensor,
@@ -124,35 +126,36 @@ def backward(
     running_mean: Tensor,
     running_variance: Tensor,
     mean: Tensor,
-    inverse: Tensor,
+    rstd: Tensor,
     is_training: bool,
     epsilon: Operand,
 ) -> list[Tensor]:
     x, gradient = ops.upcast(x), ops.with_shape(ops.upcast(gradient), x.shape)
     if not is_training:
-        mean, inverse = running_mean, _inverse_deviation(ops.cast(running_variance, x.dtype), epsilon)
-    mean, inverse = (per_channel(ops.cast(each, x.dtype), x) for each in (mean, inverse))
-    of_bias, correlation = channel_weighted_sums(gradient, x, mean)
-    of_weight = ops.multiply(correlation, inverse)
+        mean, rstd = running_mean, _rstd(ops.cast(running_variance, x.dtype), epsilon)
+    mean, rstd = (per_channel(ops.cast(each, x.dtype), x) for each in (mean, rstd))
+    grad_bias, correlation = channel_weighted_sums(gradient, x, mean)
+    grad_weight = ops.multiply(correlation, rstd)
     if is_training:
         # The statistics depend on the input too, which takes out the gradient's mean and its slope along the input.
-        level, slope = (ops.divide(each, channel_count(x)) for each in (of_bias, ops.multiply(of_weight, inverse)))
-        # Spelled as `x - mean`, the difference would be shared with the forward pass, and stored for that.
-        gradient = ops.add(ops.subtract(gradient, level), ops.multiply(ops.subtract(mean, x), slope))
-    of_input = ops.multiply(gradient, affine(inverse, weight and per_channel(weight, x)))
-    return [of_input, *(ops.reshape(each, [x.shape[1]]) for each in (of_weight, of_bias))]
+        grad_mean, slope = (ops.divide(each, channel_count(x)) for each in (grad_bias, ops.multiply(grad_weight, rstd)))
+        # Written as `x - mean`, the difference would be shared with the forward pass, and stored for that.
+        gradient = ops.add(ops.subtract(gradient, grad_mean), ops.multiply(ops.subtract(mean, x), slope))
+    grad_input = ops.multiply(gradient, affine(rstd, weight and per_channel(weight, x)))
+    return [grad_input, *(ops.reshape(each, [x.shape[1]]) for each in (grad_weight, grad_bias))]
 
 
 #: How ATen spells `reduction=`.
 NONE, MEAN, SUM = range(3)
-_LOWEST_LOGARITHM = -100
+_MIN_LOG = -100
 
 
 @converter("binary_cross_entropy")
 def binary_cross_entropy(call: Call, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+    """PyTorch's decomposition would drop the checks of the arguments."""
     x, target = as_probability(call.computed(x), "input"), as_probability(call.computed(target), "target")
-    of_true = ops.maximum(ops.log(x), _LOWEST_LOGARITHM)
-    of_false = ops.maximum(ops.elementwise("log1p", ops.elementwise("negate", x)), _LOWEST_LOGARITHM)
+    of_true = ops.maximum(ops.log(x), _MIN_LOG)
+    of_false = ops.maximum(ops.elementwise("log1p", ops.elementwise("negate", x)), _MIN_LOG)
     loss = ops.subtract(ops.multiply(ops.subtract(target, 1), of_false), ops.multiply(target, of_true))
     loss = loss if weight is None else ops.multiply(loss, call.computed(weight))
     if reduction == NONE:

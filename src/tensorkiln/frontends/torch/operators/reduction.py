@@ -11,7 +11,7 @@ from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.reduction import Combiner, require_elements, vector_norm
 from tensorkiln.ops.special.scan import Accumulator, accumulate
-from tensorkiln.ops.special.sort import find_extreme, sort
+from tensorkiln.ops.special.sort import arg_extreme, sort
 from tensorkiln.sizes import Size
 
 Axes = int | Sequence[int] | None
@@ -62,9 +62,11 @@ def variance(call: Call, x: Tensor, axes: Axes, *, correction: Operand | None, k
     center = ops.mean(x, axes)
     deviations = ops.subtract(x, center)
     count = ops.scalar(sizes.product(x.shape[axis] for axis in axes), x.dtype)
-    freedom = ops.maximum(ops.subtract(count, typed(1 if correction is None else correction, x.dtype)), 0)
-    spread = _kept(ops.divide(ops.reduce("add", ops.multiply(deviations, deviations), axes), freedom), axes, keepdim)
-    return spread if call.name == "var" else [spread, _kept(center, axes, keepdim)]
+    degrees_of_freedom = ops.maximum(ops.subtract(count, typed(1 if correction is None else correction, x.dtype)), 0)
+    result = _kept(
+        ops.divide(ops.reduce("add", ops.multiply(deviations, deviations), axes), degrees_of_freedom), axes, keepdim
+    )
+    return result if call.name == "var" else [result, _kept(center, axes, keepdim)]
 
 
 @converter("linalg_vector_norm")
@@ -79,12 +81,12 @@ def _distances(a: Tensor, b: Tensor, order: float) -> Tensor:
 
 
 @converter("_cdist_forward")
-def distances(call: Call, a: Tensor, b: Tensor, order: float) -> Tensor:
+def cdist(call: Call, a: Tensor, b: Tensor, order: float) -> Tensor:
     return _distances(a, b, order)
 
 
 @converter("_pdist_forward")
-def distances_within(call: Call, x: Tensor, order: float) -> Tensor:
+def pdist(call: Call, x: Tensor, order: float) -> Tensor:
     """The pairs above the diagonal, row by row. A pair's number gives its row as the root of a quadratic."""
     count, numbers = x.shape[0], ops.iota(call.shape[0])
     root = ops.sqrt(ops.cast(ops.subtract(4 * count * (count - 1) - 7, ops.multiply(numbers, 8)), FLOAT64))
@@ -95,17 +97,17 @@ def distances_within(call: Call, x: Tensor, order: float) -> Tensor:
 
 
 @converter("argmax", "argmin")
-def locate_extreme(call: Call, x: Tensor, axis: int | None, keeps: bool) -> Tensor:
+def arg_max_or_min(call: Call, x: Tensor, axis: int | None, keeps: bool) -> Tensor:
     if axis is None or not x.rank:
-        return ops.reshape(find_extreme(ops.reshape(x, [x.count]), 0, is_largest=call.name == "argmax"), call.shape)
-    return _kept(find_extreme(x, axis % x.rank, is_largest=call.name == "argmax"), [axis], keeps)
+        return ops.reshape(arg_extreme(ops.reshape(x, [x.count]), 0, is_largest=call.name == "argmax"), call.shape)
+    return _kept(arg_extreme(x, axis % x.rank, is_largest=call.name == "argmax"), [axis], keeps)
 
 
 @converter("max.dim", "min.dim")
-def extreme(call: Call, x: Tensor, axis: int, keeps: bool) -> list[Tensor]:
+def max_or_min_with_indices(call: Call, x: Tensor, axis: int, keeps: bool) -> list[Tensor]:
     x = _as_number(ranked(x))
     require_elements(x, [axis])
-    positions = find_extreme(x, axis % x.rank, is_largest=call.name == "max")
+    positions = arg_extreme(x, axis % x.rank, is_largest=call.name == "max")
     return [_kept(y, [axis], keeps) for y in (ops.reduce(_COMBINERS[call.name], x, [axis]), positions)]
 
 
@@ -122,7 +124,7 @@ def sort_axis(call: Call, x: Tensor, *, dim: int, descending: bool) -> Sequence[
 
 
 @converter("topk")
-def top(call: Call, x: Tensor, count: Size, axis: int, is_largest: bool) -> Sequence[Tensor]:
+def top_k(call: Call, x: Tensor, count: Size, axis: int, is_largest: bool) -> Sequence[Tensor]:
     x = ranked(x)
     ops.require(sizes.within(count, x.shape[axis] + 1), "cannot take {0} of {1} elements", count, x.shape[axis])
     return sort(x, axis % x.rank, count, is_descending=is_largest)

@@ -26,7 +26,7 @@ from tensorkiln.ops.nn.resize import (
 from tensorkiln.ops.nn.sampling import Interpolation, Padding, sample_grid
 
 _NEAREST = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
-_SMOOTH = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
+_INTERPOLATED = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
 _ANTIALIASED = ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
 _INTERPOLATIONS: tuple[Interpolation, ...] = ("linear", "nearest", "cubic")
 _PADDINGS: tuple[Padding, ...] = ("zeros", "border", "reflection")
@@ -49,7 +49,7 @@ def _scalings(call: Call, x: Tensor, *given: Scales) -> dict[int, Scaling]:
 
 
 @converter(*_NEAREST, *(f"{name}.vec" for name in _NEAREST))
-def nearest(
+def upsample_nearest(
     call: Call, x: Tensor, lengths: object, first: Scales, second: Scales = None, third: Scales = None
 ) -> Tensor:
     is_exact = "exact" in call.name
@@ -64,8 +64,8 @@ def nearest(
     return x
 
 
-@converter(*_SMOOTH, *_ANTIALIASED, *(f"{name}.vec" for name in _SMOOTH + _ANTIALIASED))
-def smooth(
+@converter(*_INTERPOLATED, *_ANTIALIASED, *(f"{name}.vec" for name in _INTERPOLATED + _ANTIALIASED))
+def upsample_interpolated(
     call: Call,
     x: Tensor,
     lengths: object,
@@ -80,8 +80,8 @@ def smooth(
     transform, dtype = "align_corners" if aligns_corners else "half_pixel", coordinate_type(x)
     points = {axis: coordinate_map(transform, x.shape[axis], each).points(dtype) for axis, each in scalings.items()}
     slope = (-0.5 if is_antialiased else -0.75) if "cubic" in call.name else None
-    widenings = {axis: (down, up) for axis, (_, up, down) in scalings.items() if is_antialiased}
-    return interpolate(x, points, Filter(slope, is_antialiased), widenings)
+    antialias_scales = {axis: (down, up) for axis, (_, up, down) in scalings.items() if is_antialiased}
+    return interpolate(x, points, Filter(slope, is_antialiased), antialias_scales)
 
 
 @converter("grid_sampler_2d", "grid_sampler_3d")

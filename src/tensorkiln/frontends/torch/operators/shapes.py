@@ -1,4 +1,4 @@
-"""Views and copies. A tensor of ours has no strides, so the two are alike here; `layouts` tells them apart."""
+"""Views and copies. A tensor of ours has no strides, so the two are alike here; `specs` tells them apart."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from tensorkiln.frontends.torch.strides import restored, storage_order
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.arithmetic import bitcast
 from tensorkiln.ops.indexing import BAD_INDEX, follows_except, scatter
-from tensorkiln.ops.slicing import extend, slice_range, split, strided, tile
+from tensorkiln.ops.slicing import pad_from_edges, slice_range, split, strided, tile
 from tensorkiln.sizes import Size
 
 
 @converter("alias", "detach", "clone", "lift_fresh_copy", "_to_copy", "prims::convert_element_type")
-def same(call: Call, x: Tensor) -> Tensor:
+def identity(call: Call, x: Tensor) -> Tensor:
     return x
 
 
@@ -80,7 +80,7 @@ def slice_axis(call: Call, x: Tensor, axis: int, start: Size | None, end: Size |
 
 
 @converter("slice_scatter")
-def replace_slice(
+def slice_scatter(
     call: Call, x: Tensor, new: Tensor, axis: int, start: Size | None, end: Size | None, step: Size
 ) -> Tensor:
     first, step, count = _range(x.shape[axis], start, end, step)
@@ -109,7 +109,7 @@ def select(call: Call, x: Tensor, axis: int, index: Size) -> Tensor:
 
 
 @converter("select_scatter")
-def replace_selection(call: Call, x: Tensor, new: Tensor, axis: int, index: Size) -> Tensor:
+def select_scatter(call: Call, x: Tensor, new: Tensor, axis: int, index: Size) -> Tensor:
     new = ops.with_shape(ops.unsqueeze(ops.cast(new, x.dtype), axis), ops.with_axis(x.shape, axis, 1))
     return _update_slice(x, axis, _position(index, x.shape[axis]), 1, new)
 
@@ -128,7 +128,7 @@ def concat(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
     return ops.concat([ops.cast(x, call.dtype) for x in pieces], axis)
 
 
-def _margins(x: Tensor, amounts: Sequence[Size]) -> tuple[list[Size], list[Size]]:
+def _paddings(x: Tensor, amounts: Sequence[Size]) -> tuple[list[Size], list[Size]]:
     """PyTorch lists them from the last axis on."""
     filled = [*amounts, *[0] * (2 * x.rank - len(amounts))]
     return filled[::2][::-1], filled[1::2][::-1]
@@ -136,15 +136,15 @@ def _margins(x: Tensor, amounts: Sequence[Size]) -> tuple[list[Size], list[Size]
 
 @converter("constant_pad_nd")
 def pad(call: Call, x: Tensor, amounts: Sequence[Size], fill: Operand) -> Tensor:
-    return ops.pad(x, *_margins(x, amounts), typed(fill, x.dtype))
+    return ops.pad(x, *_paddings(x, amounts), typed(fill, x.dtype))
 
 
 @converter(*(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)))
 def pad_from_inside(call: Call, x: Tensor, amounts: Sequence[Size]) -> Tensor:
-    for axis, (before, after) in enumerate(zip(*_margins(x, amounts), strict=True)):
+    for axis, (before, after) in enumerate(zip(*_paddings(x, amounts), strict=True)):
         if (before, after) != (0, 0):
             grown = (sizes.maximum(before, 0), sizes.maximum(after, 0))
-            x = extend(x, axis, *grown, "reflect" if call.name.startswith("reflection") else "edge")
+            x = pad_from_edges(x, axis, *grown, "reflect" if call.name.startswith("reflection") else "edge")
             x = ops.pad_axis(x, axis, sizes.minimum(before, 0), sizes.minimum(after, 0))
     return x
 
@@ -168,14 +168,14 @@ def diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Ten
     return _diagonal(x, offset, first, second)
 
 
-def _written_through(flat: Tensor, positions: Tensor, new: Tensor) -> Tensor:
+def _scatter_flat(flat: Tensor, positions: Tensor, new: Tensor) -> Tensor:
     return scatter(flat, [None], [positions], ops.with_shape(ops.cast(new, flat.dtype), positions.shape))
 
 
 @converter("diagonal_scatter")
-def replace_diagonal(call: Call, x: Tensor, new: Tensor, offset: int, first: int, second: int) -> Tensor:
+def diagonal_scatter(call: Call, x: Tensor, new: Tensor, offset: int, first: int, second: int) -> Tensor:
     positions = _diagonal(ops.reshape(ops.iota(x.count), x.shape), offset, first, second)
-    return ops.reshape(_written_through(ops.reshape(x, [x.count]), positions, new), x.shape)
+    return ops.reshape(_scatter_flat(ops.reshape(x, [x.count]), positions, new), x.shape)
 
 
 @converter("unfold")
@@ -195,10 +195,10 @@ def as_strided(call: Call, x: Tensor, shape: Sequence[Size], strides: Sequence[S
 
 
 @converter("as_strided_scatter")
-def replace_strided(
+def as_strided_scatter(
     call: Call, x: Tensor, new: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
 ) -> Tensor:
     stored = ops.transpose(x, order := storage_order(call.argument_example(0)))
     positions = strided(ops.iota(x.count), shape, strides, 0 if offset is None else offset)
-    stored = ops.reshape(_written_through(ops.reshape(stored, [x.count]), positions, new), stored.shape)
+    stored = ops.reshape(_scatter_flat(ops.reshape(stored, [x.count]), positions, new), stored.shape)
     return restored(stored, order)
