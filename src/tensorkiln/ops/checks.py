@@ -91,3 +91,7 @@ def as_length(size: Size, what: str) -> Size:
 def is_from_data(size: Size) -> bool:
     """Whether it depends on an element of a tensor, which may be any number, and not only on sizes."""
     return any(symbol.lowest < 0 for symbol in sizes.symbols_of(size))
+
+
+def require_groups(size: Size, groups: int, what: str) -> None:
+    require(sizes.equals(size % groups, 0), f"cannot split {{0}} {what} into {{1}} groups", size, groups)

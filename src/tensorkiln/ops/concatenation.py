@@ -47,7 +47,7 @@ class Concat(Map):
 
 @dataclass(frozen=True)
 class Pad(Map):
-    """Surrounds a tensor with a scalar. An amount may be negative, and then cuts."""
+    """Constant padding. A negative amount crops."""
 
     before: tuple[Size, ...]
     after: tuple[Size, ...]

@@ -133,17 +133,15 @@ def _shape_entry(size: Size, copied: Size | None) -> tuple[Size, Size]:
     ops.require(sizes.at_most(-1, size), "cannot reshape to the size {0}", size)
     factor = size if copied is None else size + sizes.equals(size, 0) * copied
     is_inferred = sizes.less(size, 0)
-    return (
-        sizes.select(is_inferred, 1, factor) if isinstance(size, int) else sizes.maximum(factor, -size)
-    ), is_inferred
+    factor = sizes.select(is_inferred, 1, factor) if isinstance(size, int) else sizes.maximum(factor, -size)
+    return factor, is_inferred
 
 
 def depth_to_space(x: Tensor, block: int, *, is_depth_last: bool) -> Tensor:
     batch, channels, height, width = x.shape
     depth = divide_evenly(channels, block * block)
-    blocks = ops.reshape(
-        x, [batch, *((block, block, depth) if is_depth_last else (depth, block, block)), height, width]
-    )
+    channel_axes = (block, block, depth) if is_depth_last else (depth, block, block)
+    blocks = ops.reshape(x, [batch, *channel_axes, height, width])
     moved = ops.transpose(blocks, (0, 3, 4, 1, 5, 2) if is_depth_last else (0, 1, 4, 2, 5, 3))
     return ops.reshape(moved, [batch, depth, height * block, width * block])
 

@@ -19,9 +19,7 @@ _MIN_CHANNELS = 64
 def split_group_norm(node: Node) -> Replacement:
     """A group is not contiguous once channels are last. Its statistics are gathered first, and the rest is a map."""
     norm, (grouped,) = operator_of(node, ops.Normalize), node.inputs
-    spans_groups = norm.axes == tuple(
-        axis for axis in range(2, grouped.rank) if axis in norm.axes or grouped.shape[axis] != 1
-    )
+    spans_groups = norm.axes == tuple(i for i in range(2, grouped.rank) if i in norm.axes or grouped.shape[i] != 1)
     if not norm.is_centered or not spans_groups or grouped.rank < 3 or not (x := _before_reshape(grouped)):
         return None
     batch, groups = grouped.shape[:2]

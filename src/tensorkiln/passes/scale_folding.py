@@ -29,7 +29,7 @@ from tensorkiln.passes.matching import (
 _MAX_SCALE = 2.0**32
 #: Adding a larger number and taking it away again is a way to round.
 _MAX_SHIFT = 2.0**16
-#: Moved behind a sum, a larger shift could cancel digits that it left intact in front.
+#: Moved after a sum, a larger shift could cancel digits that it left intact before it.
 _MAX_MOVED_SHIFT = 16
 
 
@@ -70,11 +70,9 @@ def _run_time_readers(weights: Tensor) -> list[Node]:
 
 
 def per_channel(tensor: Tensor, axis: int) -> Tensor | None:
-    """The constant behind the tensor, if it varies along that axis at most."""
+    """The constant that the tensor broadcasts, if it varies along that axis at most."""
     source = unbroadcast(tensor)
-    is_vector = all(
-        size == 1 or (other == axis and size == tensor.shape[axis]) for other, size in enumerate(source.shape)
-    )
+    is_vector = all(size == 1 or (i == axis and size == tensor.shape[axis]) for i, size in enumerate(source.shape))
     return source if source.is_constant and is_vector else None
 
 
@@ -140,18 +138,11 @@ def fold_shift_into_bias(node: Node) -> Replacement:
 
 @rule("multiply")
 def merge_scales(node: Node) -> Replacement:
-    outer = split_scale(node.output)
-    if (
-        not outer
-        or not only_reader(outer[0])
-        or not is_compute_float(node.output)
-        or not (inner := split_scale(outer[0]))
-    ):
+    outer = split_scale(result := node.output)
+    if not outer or not only_reader(outer[0]) or not is_compute_float(result) or not (inner := split_scale(outer[0])):
         return None
     is_moderate = all(2**-16 < abs(scale) < 2**16 for scale in (inner[1], outer[1]))
-    return (
-        ops.multiply(inner[0], inner[1] * outer[1]) if is_moderate and not is_rounding_sensitive(node.output) else None
-    )
+    return ops.multiply(inner[0], inner[1] * outer[1]) if is_moderate and not is_rounding_sensitive(result) else None
 
 
 @rule(ops.MatMul, ops.Conv)

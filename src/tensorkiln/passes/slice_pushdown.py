@@ -22,7 +22,7 @@ def push_slice_into_operands(node: Node) -> Replacement:
 
 
 def _saves_work(tensor: Tensor, ranges: list[AxisRange], depth: int) -> bool:
-    """Elementwise work alone is not worth it: behind a slice, it could not join the kernel in front of it."""
+    """Elementwise work alone is not worth it: after a slice, it could not fuse into its producer's epilogue."""
     if not depth or tensor.is_constant or not only_reader(tensor) or not _operand_ranges(tensor, ranges):
         return False
     if isinstance(tensor.operator, ops.Elementwise | ops.Cast):
@@ -45,7 +45,7 @@ def _operand_ranges(tensor: Tensor, ranges: list[AxisRange]) -> list[list[AxisRa
             return [ranges]
         case ops.Softmax(axis=axis) if keeps(axis):
             return [ranges]
-        # Weights that are cut at run time could not be packed in advance.
+        # Weights that are sliced at run time could not be packed in advance.
         case ops.MatMul() if not (inputs[1].is_constant and symbols_of(*ranges[-1])):
             batch = ranges[:-2] if inputs[1].rank > 2 else []
             return [[*ranges[:-1], wholes[0][-1]], [*batch, wholes[1][-2], ranges[-1]]]

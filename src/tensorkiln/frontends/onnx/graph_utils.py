@@ -41,18 +41,18 @@ def names_read_by(node: NodeProto) -> Iterator[str]:
 def sorted_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str], given: Container[str] = ()) -> list[NodeProto]:
     """The nodes that the outputs need, each after those that it reads, and otherwise in the file's order."""
     nodes = list(nodes)
-    makers: dict[str, int] = {}
+    producers: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.output):
-            if name in makers or name in given:
+            if name in producers or name in given:
                 raise ModelError(f"Node '{name_of(node)}' gives '{as_text(name)}', a name that is already taken.")
-            makers[name] = index
+            producers[name] = index
 
     needs: dict[int, list[int]] = {}
-    waiting = [makers[name] for name in outputs if name in makers]
+    waiting = [producers[name] for name in outputs if name in producers]
     while waiting:
         if (index := waiting.pop()) not in needs:
-            needs[index] = [makers[name] for name in names_read_by(nodes[index]) if name in makers]
+            needs[index] = [producers[name] for name in names_read_by(nodes[index]) if name in producers]
             waiting += needs[index]
 
     done: dict[int, None] = {}

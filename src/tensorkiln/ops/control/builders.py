@@ -185,9 +185,7 @@ class _Speculation:
                 raise ModelError(f"carries a tensor that starts as {first.type} and then becomes {following.type}")
             if first.rank != following.rank:
                 raise UnsupportedError(f"carries a tensor whose rank changes, from {first.rank} to {following.rank}")
-            variance.axes.update(
-                (index, axis) for axis, size in enumerate(first.shape) if size != following.shape[axis]
-            )
+            variance.axes |= {(index, axis) for axis, size in enumerate(first.shape) if size != following.shape[axis]}
             if index in self.counters:
                 value = _as_counter(following)
                 stride = None if value is None else value - self.counters[index].current.size

@@ -76,7 +76,7 @@ class CarriedSize(NamedTuple):
 class Loop(Control):
     """Runs its body while `iteration` is below the limit and the condition, which may test carried sizes, holds.
 
-    The node's first `carried` inputs start the loop-carried tensors, and the body's first `carried` outputs update them.
+    The node's first `carried` inputs are loop-carried, and the body's first `carried` outputs update them.
     The other inputs are captures. The other outputs are scan outputs, which are stacked along a new first axis.
     The body exports the next value of each carried size, and then a size for each of `measured`.
     """

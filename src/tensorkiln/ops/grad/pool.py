@@ -82,8 +82,8 @@ class PoolGradient(Map):
         own = k.value(sizes.flatten(index[2:], self.space), INT32)
         for outputs in _covering(k, self.windows, index[2:], gradient.shape[2:]):
             at = (*index[:2], *outputs)
-            share = where(maxima[0][at].equals(own), gradient[at], 0) if maxima else gradient[at]
-            result.set(result.get() + share)
+            term = where(maxima[0][at].equals(own), gradient[at], 0) if maxima else gradient[at]
+            result.set(result.get() + term)
         return result.get()
 
     def cost(self, gradient: TensorType, *maxima: TensorType) -> Size:

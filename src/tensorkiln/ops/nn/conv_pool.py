@@ -15,7 +15,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add
 from tensorkiln.ops.arithmetic import add, cast, divide, maximum, minimum, multiply, subtract, upcast
-from tensorkiln.ops.checks import require
+from tensorkiln.ops.checks import require, require_groups
 from tensorkiln.ops.concatenation import pad
 from tensorkiln.ops.constants import apply, from_sizes, iota
 from tensorkiln.ops.forms import Map, Operand, View
@@ -203,9 +203,7 @@ def conv(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int = 1)
     are_numbers = weights.dtype is x.dtype and x.dtype.kind != "bool"
     if not are_numbers or weights.shape[2:] != tuple(window.size for window in windows) or groups < 1:
         raise ModelError(f"cannot convolve {x.type} with {weights.type} in {groups} groups")
-    require(
-        sizes.equals(weights.shape[0] % groups, 0), "cannot split {0} filters into {1} groups", weights.shape[0], groups
-    )
+    require_groups(weights.shape[0], groups, "filters")
     x = with_shape(x, with_axis(x.shape, 1, weights.shape[1] * groups))
     return apply(Conv(tuple(windows), groups), x, weights)
 

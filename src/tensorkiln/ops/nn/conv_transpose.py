@@ -9,6 +9,7 @@ from functools import reduce
 from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.checks import require_groups
 from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.nn.conv_pool import Window, window_places
 from tensorkiln.ops.special.scan import unravel
@@ -41,7 +42,7 @@ def conv_transpose(
     if any(window.stride < 1 or window.dilation < 1 for window in windows):
         raise ModelError(f"needs positive strides and dilations, but got {list(windows)}")
     channels, filters = weights.shape[:2]
-    ops.require(sizes.equals(channels % groups, 0), "cannot split {0} channels into {1} groups", channels, groups)
+    require_groups(channels, groups, "channels")
     strides = [window.stride for window in windows]
     lengths = [spread_length(window, outputs) for window, outputs in zip(windows, x.shape[2:], strict=True)]
     for length in lengths:

@@ -166,17 +166,17 @@ class Stretch(View):
     """Nearest-neighbour resize of one axis: the element at the floor of each coordinate, clamped to the source."""
 
     axis: int
-    ruler: Ruler
+    mapping: Ruler
 
     def infer(self, x: TensorType) -> TensorType:
-        return TensorType(x.dtype, ops.with_axis(x.shape, self.axis, self.ruler.length))
+        return TensorType(x.dtype, ops.with_axis(x.shape, self.axis, self.mapping.length))
 
     def reference(self, x: Array) -> Array:
-        length, step, start, unit = numbers(self.ruler)
+        length, step, start, unit = numbers(self.mapping)
         return np.take(x, (np.arange(length) * step + start) // unit, self.axis, mode="clip")
 
     def source_index(self, index: Index, source: Shape) -> Index:
-        length, step, start, unit = self.ruler
+        length, step, start, unit = self.mapping
         position = (index[self.axis] * step + start) // unit
         is_repetition = (step, start, length) == (1, 0, source[self.axis] * unit)
         last = source[self.axis] - 1
@@ -228,10 +228,9 @@ def interpolate(
         axes[-2:] = axes[-1], axes[-2]
     for axis in axes:
         _require_source(x, axis, points[axis].count)
-        antialias_scale = (antialias_scales or {}).get(axis, (1, 1))
-        result = weighted_gather(
-            result, {axis: _taps(ops.along(points[axis], axis, x.rank), x.shape[axis], filter, *antialias_scale)}
-        )
+        down, up = (antialias_scales or {}).get(axis, (1, 1))
+        taps = _taps(ops.along(points[axis], axis, x.rank), x.shape[axis], filter, down, up)
+        result = weighted_gather(result, {axis: taps})
     if x.dtype.is_integer:
         result = ops.clip(ops.elementwise("round", result), x.dtype.lowest, x.dtype.highest)
     return ops.cast(result, x.dtype)

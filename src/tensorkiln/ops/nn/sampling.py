@@ -26,9 +26,9 @@ def sample_grid(
     grid = ops.upcast(grid)
     taps = {}
     for axis, length in enumerate(x.shape[2:], 2):
-        shares = ops.add(ops.move_axis(ops.narrow(grid, -1, x.rank - 1 - axis, 1), -1, 1), 1)
+        fractions = ops.add(ops.move_axis(ops.narrow(grid, -1, x.rank - 1 - axis, 1), -1, 1), 1)
         span, margin = (length - 1, 0) if aligns_corners else (length, 0.5)
-        points = ops.subtract(ops.multiply(ops.multiply(shares, span), 0.5), margin)
+        points = ops.subtract(ops.multiply(ops.multiply(fractions, span), 0.5), margin)
         if interpolation == "nearest":
             positions = ops.unsqueeze(ops.elementwise("round", points), 0)
             weights = ops.full((1,) * positions.rank, 1, grid.dtype)
@@ -82,9 +82,9 @@ def roi_align(
         length, width = x.shape[axis], ops.divide(ops.along(extent, 0, x.rank), count)
         counts = ops.full(width.shape, samples, width.dtype) if samples else ops.elementwise("ceil", width)
         steps = _steps(samples or _read_maximum(counts), width)
-        shares = ops.divide(ops.add(ops.minimum(steps, ops.subtract(counts, 1)), 0.5), counts)
+        fractions = ops.divide(ops.add(ops.minimum(steps, ops.subtract(counts, 1)), 0.5), counts)
         edges = ops.along(ops.cast(ops.iota(count), width.dtype), axis, x.rank)
-        points = ops.add(ops.along(start, 0, x.rank), ops.multiply(ops.add(edges, shares), width))
+        points = ops.add(ops.along(start, 0, x.rank), ops.multiply(ops.add(edges, fractions), width))
         # A maximum may meet a sample twice, but a mean must not.
         is_counted = ops.less(0 if takes_maximum else steps, counts)
         is_seen = ops.minimum(is_counted, ops.equal(ops.clip(points, -1, length), points))
@@ -108,9 +108,8 @@ def roi_pool(
             ops.clip(ops.add(ops.elementwise(rounding, ops.multiply(edge, width)), origin), 0, x.shape[axis])
             for rounding, edge in (("floor", edges), ("ceil", ops.add(edges, 1)))
         )
-        positions = ops.minimum(
-            ops.add(first, _steps(_read_maximum(ops.subtract(end, first)), width)), ops.subtract(end, 1)
-        )
+        steps = _steps(_read_maximum(ops.subtract(end, first)), width)
+        positions = ops.minimum(ops.add(first, steps), ops.subtract(end, 1))
         positions = ops.select(ops.less(first, end), positions, -1)
         taps[axis] = Taps(positions, ops.full(positions.shape, 1, width.dtype))
     return weighted_gather(x, taps, "maximum")

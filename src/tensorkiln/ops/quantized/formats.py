@@ -40,7 +40,7 @@ class Blocks:
         return ops.cast(ops.reshape(ops.elementwise("and", shifted, (1 << bits) - 1), [blocks, count]), INT32)
 
 
-def _with_high_bits(low: Tensor, high: Tensor, bits: int, zero: int = 0) -> Tensor:
+def _combined(low: Tensor, high: Tensor, bits: int, zero: int = 0) -> Tensor:
     return ops.subtract(ops.add(low, ops.multiply(high, 1 << bits)), zero)
 
 
@@ -60,14 +60,18 @@ def _non_linear(codes: Tensor) -> Tensor:
     return ops.take(ops.constant(_NON_LINEAR, FLOAT32), codes, 0)
 
 
+def _q5_1(b: Blocks) -> Tensor:
+    return _shifted(_scaled(b.half(0), _combined(b.codes(8, 32, 4, 16), b.codes(4, 32, 1), 4)), b.half(2))
+
+
 def _q2_k(b: Blocks) -> Tensor:
     scales, minima = (ops.narrow(b.codes(0, 32, 4, 16), 1, start, 16) for start in (0, 16))
     return _shifted(_scaled(_scaled(b.half(80), scales), b.codes(16, 256, 2, 32)), _scaled(b.half(82), minima), -1)
 
 
 def _q3_k(b: Blocks) -> Tensor:
-    scales = _with_high_bits(b.codes(96, 16, 4, 8), b.codes(104, 16, 2, 4), 4, 32)
-    return _scaled(_scaled(b.half(108), scales), _with_high_bits(b.codes(32, 256, 2, 32), b.codes(0, 256, 1, 32), 2, 4))
+    scales = _combined(b.codes(96, 16, 4, 8), b.codes(104, 16, 2, 4), 4, 32)
+    return _scaled(_scaled(b.half(108), scales), _combined(b.codes(32, 256, 2, 32), b.codes(0, 256, 1, 32), 2, 4))
 
 
 def _with_six_bit_scales(b: Blocks, codes: Tensor) -> Tensor:
@@ -75,22 +79,23 @@ def _with_six_bit_scales(b: Blocks, codes: Tensor) -> Tensor:
 
     def field(which: int) -> Tensor:
         whole, rest = b.codes(4 + 4 * which, 4, 8), ops.narrow(b.codes(12, 8, 4, 4), 1, 4 * which, 4)
-        front, back = (
-            ops.elementwise("and", whole, 63),
-            _with_high_bits(rest, ops.elementwise("shift_right", whole, 6), 4),
-        )
+        front, back = ops.elementwise("and", whole, 63), _combined(rest, ops.elementwise("shift_right", whole, 6), 4)
         return _scaled(b.half(2 * which), ops.concat([front, back], 1))
 
     return _shifted(_scaled(field(0), codes), field(1), -1)
 
 
+def _q5_k(b: Blocks) -> Tensor:
+    return _with_six_bit_scales(b, _combined(b.codes(48, 256, 4, 32), b.codes(16, 256, 1, 32), 4))
+
+
 def _q6_k(b: Blocks) -> Tensor:
-    codes = _with_high_bits(b.codes(0, 256, 4, 64), b.codes(128, 256, 2, 32), 4, 32)
+    codes = _combined(b.codes(0, 256, 4, 64), b.codes(128, 256, 2, 32), 4, 32)
     return _scaled(_scaled(b.half(208), b.signed(192, 16)), codes)
 
 
 def _iq4_xs(b: Blocks) -> Tensor:
-    scales = _with_high_bits(b.codes(4, 8, 4), b.codes(2, 8, 2), 4, 32)
+    scales = _combined(b.codes(4, 8, 4), b.codes(2, 8, 2), 4, 32)
     return _scaled(_scaled(b.half(0), scales), _non_linear(b.codes(8, 256, 4, 16)))
 
 
@@ -110,24 +115,14 @@ class Format(NamedTuple):
 GGUF_FORMATS = {
     "q4_0": Format(32, 18, lambda b: _scaled(b.half(0), ops.subtract(b.codes(2, 32, 4, 16), 8))),
     "q4_1": Format(32, 20, lambda b: _shifted(_scaled(b.half(0), b.codes(4, 32, 4, 16)), b.half(2))),
-    "q5_0": Format(
-        32, 22, lambda b: _scaled(b.half(0), _with_high_bits(b.codes(6, 32, 4, 16), b.codes(2, 32, 1), 4, 16))
-    ),
-    "q5_1": Format(
-        32,
-        24,
-        lambda b: _shifted(_scaled(b.half(0), _with_high_bits(b.codes(8, 32, 4, 16), b.codes(4, 32, 1), 4)), b.half(2)),
-    ),
+    "q5_0": Format(32, 22, lambda b: _scaled(b.half(0), _combined(b.codes(6, 32, 4, 16), b.codes(2, 32, 1), 4, 16))),
+    "q5_1": Format(32, 24, _q5_1),
     "q8_0": Format(32, 34, lambda b: _scaled(b.half(0), b.signed(2, 32))),
     "q8_1": Format(32, 36, lambda b: _scaled(b.half(0), b.signed(4, 32))),
     "q2_k": Format(256, 84, _q2_k),
     "q3_k": Format(256, 110, _q3_k),
     "q4_k": Format(256, 144, lambda b: _with_six_bit_scales(b, b.codes(16, 256, 4, 32))),
-    "q5_k": Format(
-        256,
-        176,
-        lambda b: _with_six_bit_scales(b, _with_high_bits(b.codes(48, 256, 4, 32), b.codes(16, 256, 1, 32), 4)),
-    ),
+    "q5_k": Format(256, 176, _q5_k),
     "q6_k": Format(256, 210, _q6_k),
     "iq4_nl": Format(32, 18, lambda b: _scaled(b.half(0), _non_linear(b.codes(2, 32, 4, 16)))),
     "iq4_xs": Format(256, 136, _iq4_xs),

@@ -231,9 +231,8 @@ def lookup(keys: Array, values: Array, wanted: Tensor, default: float) -> Tensor
         further = ops.minimum(ops.add(index, 1 << bit), len(keys) - 1)
         is_reached = ops.less_equal(ops.take(table, further, 0), wanted)
         index = ops.select(ops.maximum(is_reached, ops.elementwise("not", ops.equal(wanted, wanted))), further, index)
-    return ops.select(
-        equal_or_both_nan(ops.take(table, index, 0), wanted), ops.take(ops.constant(values[order]), index, 0), default
-    )
+    is_found = equal_or_both_nan(ops.take(table, index, 0), wanted)
+    return ops.select(is_found, ops.take(ops.constant(values[order]), index, 0), default)
 
 
 class Unique(NamedTuple):

@@ -34,28 +34,22 @@ class Descend(Map):
 
     is_heavy = True
 
-    def infer(self, x: TensorType, roots: TensorType, thresholds: TensorType, decisions: TensorType) -> TensorType:
-        self.expect(
-            x.dtype is thresholds.dtype and decisions.shape == (*thresholds.shape, 4),
-            "decision nodes",
-            thresholds,
-            decisions,
-        )
+    def infer(self, x: TensorType, roots: TensorType, thresholds: TensorType, nodes: TensorType) -> TensorType:
+        self.expect(x.dtype is thresholds.dtype and nodes.shape == (*thresholds.shape, 4), "nodes", thresholds, nodes)
         return TensorType(INT32, (x.shape[0], *roots.shape))
 
-    def reference(self, x: Array, roots: Array, thresholds: Array, decisions: Array) -> Array:
+    def reference(self, x: Array, roots: Array, thresholds: Array, nodes: Array) -> Array:
         positions = np.tile(roots, (len(x), 1))
         while (is_going := positions >= 0).any():
-            features, passing, failed, passed = decisions[positions[is_going]].T
+            features, passing, failed, passed = nodes[positions[is_going]].T
             seen, threshold = x[np.nonzero(is_going)[0], features], thresholds[positions[is_going]]
-            comparisons = np.select(
-                [seen < threshold, seen == threshold, seen > threshold], list(Comparison)[:3], Comparison.MISSING
-            )
+            tests = [seen < threshold, seen == threshold, seen > threshold]
+            comparisons = np.select(tests, list(Comparison)[:3], Comparison.MISSING)
             positions[is_going] = np.where(comparisons & passing, passed, failed)
         return ~positions
 
     def element(
-        self, k: KernelBuilder, index: Index, x: Operand, roots: Operand, thresholds: Operand, decisions: Operand
+        self, k: KernelBuilder, index: Index, x: Operand, roots: Operand, thresholds: Operand, nodes: Operand
     ) -> Value:
         position = k.variable(roots[index[1],])
 
@@ -63,16 +57,13 @@ class Descend(Map):
             return position.get() >= 0 if k.mask is None else (position.get() >= 0) & k.mask
 
         with k.repeat(lambda: is_going().any()), k.when(is_going()):
-            decision = k.size(position.get(), below=decisions.shape[0])
-            seen, threshold = x[index[0], k.size(decisions[decision, 0], below=x.shape[1])], thresholds[decision,]
+            node = k.size(position.get(), below=nodes.shape[0])
+            seen, threshold = x[index[0], k.size(nodes[node, 0], below=x.shape[1])], thresholds[node,]
             comparison = k.constant(Comparison.MISSING, INT32)
-            for holds, flag in zip(
-                (seen < threshold, seen.equals(threshold), seen > threshold), Comparison, strict=False
-            ):
+            tests = seen < threshold, seen.equals(threshold), seen > threshold
+            for holds, flag in zip(tests, Comparison, strict=False):
                 comparison = where(holds, int(flag), comparison)
-            position.set(
-                where((comparison & decisions[decision, 1]).differs(0), decisions[decision, 3], decisions[decision, 2])
-            )
+            position.set(where((comparison & nodes[node, 1]).differs(0), nodes[node, 3], nodes[node, 2]))
         return ~position.get()
 
     def cost(self, *inputs: TensorType) -> Size:

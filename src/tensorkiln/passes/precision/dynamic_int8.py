@@ -42,9 +42,8 @@ class Int8:
 
     @staticmethod
     def for_targets(targets: Sequence[Target]) -> Int8:
-        return Int8(
-            min(map(_speedup, targets)), any("+avx2" in each.features and not each.integer_dot for each in targets)
-        )
+        can_saturate = any("+avx2" in each.features and not each.integer_dot for each in targets)
+        return Int8(min(map(_speedup, targets)), can_saturate)
 
     def reason_to_skip(self, product: Node) -> str | None:
         """Why a product should stay in float, if it should."""

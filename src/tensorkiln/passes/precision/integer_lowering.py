@@ -148,11 +148,8 @@ def _round_trip(codes: Tensor) -> Tensor | None:
     reader = only_reader(codes)
     if not reader or not isinstance(reader.operator, Dequantize) or not isinstance(codes.operator, Quantize):
         return None
-    return (
-        reader.output
-        if list(map(unbroadcast, reader.inputs[1:])) == list(map(unbroadcast, inputs_of(codes)[1:]))
-        else None
-    )
+    is_inverse = list(map(unbroadcast, reader.inputs[1:])) == list(map(unbroadcast, inputs_of(codes)[1:]))
+    return reader.output if is_inverse else None
 
 
 def _stays_in_epilogue(restored: Tensor) -> bool:

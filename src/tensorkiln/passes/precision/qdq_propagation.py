@@ -55,9 +55,7 @@ def sink_dequantize_past_view(node: Node) -> Replacement:
     if not quantized(x):
         return None
     repeated = [parameter for parameter in inputs_of(x)[1:] if isinstance(parameter.operator, ops.Broadcast)]
-    if isinstance(view, ops.Reshape) and any(
-        unbroadcast_shape(parameter, view.shape) is None for parameter in repeated
-    ):
+    if isinstance(view, ops.Reshape) and any(unbroadcast_shape(each, view.shape) is None for each in repeated):
         return None
     return dequantize(*(ops.apply(view, part) for part in inputs_of(x)))
 

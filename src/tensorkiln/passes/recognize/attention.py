@@ -115,9 +115,8 @@ def _tests_rows(condition: Tensor, scores: Tensor, is_masked: bool) -> bool:
     """Whether the condition is `is_masked` for just those rows whose scores are all minus infinity."""
     rows = (scores.rank - 1,)
     if is_masked and (found := split_number(condition, "equal")):
-        return (
-            found[1] == -math.inf and found[0].operator == ops.Reduce("maximum", rows) and source_of(found[0]) is scores
-        )
+        largest, number = found
+        return number == -math.inf and largest.operator == ops.Reduce("maximum", rows) and source_of(largest) is scores
     if condition.operator != ops.Reduce("minimum" if is_masked else "maximum", rows):
         return False
     tests = [source_of(condition)] if is_masked else operands(source_of(condition), "not")

@@ -58,9 +58,7 @@ def inline_known_branch(node: Node) -> Replacement:
     for symbol, size in zip(operator.merged, body.exports, strict=True):
         add_node(ops.ReadSize(symbol), ops.scalar(size, INT64))
     node.remove()
-    return [
-        with_equal_shape(copies[inner], outer.shape) for inner, outer in zip(body.outputs, node.outputs, strict=True)
-    ]
+    return [with_equal_shape(copies[x], outer.shape) for x, outer in zip(body.outputs, node.outputs, strict=True)]
 
 
 @rule(If, Loop)
@@ -127,9 +125,8 @@ def drop_unused_scan_outputs(node: Node) -> Replacement:
 def drop_unused_carries(node: Node) -> Replacement:
     """An invariant carried tensor becomes a capture, and a dead one is removed."""
     loop = operator_of(node, Loop)
-    for index, (current, following) in enumerate(
-        zip(loop.body.inputs[: loop.carried], loop.body.outputs, strict=False)
-    ):
+    for index in range(loop.carried):
+        current, following = loop.body.inputs[index], loop.body.outputs[index]
         is_fixed = current is following and symbols_of(*current.shape).isdisjoint(loop.varying)
         if is_fixed or (not node.outputs[index].uses and not _is_live(loop.body, index)):
             start, final = node.inputs[index], node.outputs[index]
@@ -169,11 +166,7 @@ def hoist_loop_invariants(node: Node) -> Replacement:
     body = loop.body
     captures = dict(zip(body.inputs[loop.carried :], node.inputs[loop.carried :], strict=True))
     invariant, checks = _invariants(loop)
-    hoisted = [
-        tensor
-        for tensor in invariant
-        if tensor.node and not isinstance(tensor.operator, ops.View) and not is_rematerializable(tensor)
-    ]
+    hoisted = [x for x in invariant if x.node and not isinstance(x.operator, ops.View) and not is_rematerializable(x)]
     if not hoisted:
         return None
     copy_nodes(current_graph(), checks, {})
@@ -197,9 +190,8 @@ def _invariants(loop: Loop) -> tuple[dict[Tensor, None], list[Node]]:
     found = dict.fromkeys(body.inputs[loop.carried :])
     for node in steady:
         relied_on = node.operator.symbols | symbols_of(*(size for x in node.inputs for size in x.shape))
-        is_safe = isinstance(node.operator, ops.Map if surely_runs else _SPECULATABLE) and unchecked.isdisjoint(
-            relied_on
-        )
+        can_move = isinstance(node.operator, ops.Map if surely_runs else _SPECULATABLE)
+        is_safe = can_move and unchecked.isdisjoint(relied_on)
         if all(x.is_constant for x in node.outputs) or (is_safe and all(x in found for x in node.inputs)):
             found |= dict.fromkeys(node.outputs)
     return found, checks if surely_runs else []
@@ -208,8 +200,8 @@ def _invariants(loop: Loop) -> tuple[dict[Tensor, None], list[Node]]:
 def _is_live(body: Graph, index: int) -> bool:
     """Whether anything but its own next value depends on a carried tensor."""
     roots = [tensor for other, tensor in enumerate(body.outputs) if other != index]
-    makers = [*(x.node for x in roots if x.node), *(node for node in body.nodes if node.operator.defines)]
-    needed = in_order(makers, lambda node: [x.node for x in node.inputs if x.node])
+    producers = [*(x.node for x in roots if x.node), *(node for node in body.nodes if node.operator.defines)]
+    needed = in_order(producers, lambda node: [x.node for x in node.inputs if x.node])
     return body.inputs[index] in roots or any(body.inputs[index] in node.inputs for node in needed)
 
 

@@ -119,9 +119,8 @@ class Facts:
                 gap = slope
         solutions = [(atom, value) for atom, value in _solutions(gap) if is_usable(atom)]
         if solutions:
-            self.replace(
-                *max(solutions, key=lambda solution: (len(solution[0].operands), solution[0].serial)), is_usable
-            )
+            atom, value = max(solutions, key=lambda solution: (len(solution[0].operands), solution[0].serial))
+            self.replace(atom, value, is_usable)
 
 
 def _solutions(gap: Size) -> Iterator[tuple[Atom, Size]]:
@@ -197,9 +196,7 @@ class _Scope:
                 graph.nodes.append(node)
                 self._rewrite(node)
                 graph.nodes += checks.get(time, ())
-            graph.outputs = [
-                with_equal_shape(tensor, type.shape) for tensor, type in zip(graph.outputs, results, strict=True)
-            ]
+            graph.outputs = [with_equal_shape(x, type.shape) for x, type in zip(graph.outputs, results, strict=True)]
 
     def _time_of(self, symbols: Iterable[Symbol]) -> int:
         return max((self.times.get(symbol, -1) for symbol in symbols), default=-1)

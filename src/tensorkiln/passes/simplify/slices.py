@@ -34,9 +34,7 @@ def ranges_of(node: Node) -> list[AxisRange]:
 
 
 def take_ranges(x: Tensor, ranges: list[AxisRange]) -> Tensor:
-    return ops.strided_slice(
-        x, [span.start for span in ranges], [span.step for span in ranges], [span.length for span in ranges]
-    )
+    return ops.strided_slice(x, *zip(*ranges, strict=True)) if ranges else x
 
 
 def is_crop(tensor: Tensor) -> bool:
@@ -63,9 +61,8 @@ def merge_slices(node: Node) -> Replacement:
     if not x.node or not isinstance(x.operator, ops.Slice):
         return None
     pairs = zip(ranges_of(x.node), ranges_of(node), strict=True)
-    return take_ranges(
-        source_of(x), [AxisRange(a.start + a.step * b.start, a.step * b.step, b.length) for a, b in pairs]
-    )
+    merged = [AxisRange(a.start + a.step * b.start, a.step * b.step, b.length) for a, b in pairs]
+    return take_ranges(source_of(x), merged)
 
 
 @rule(ops.Slice)
@@ -73,9 +70,8 @@ def slice_before_transpose(node: Node) -> Replacement:
     (x,), ranges = node.inputs, ranges_of(node)
     if not isinstance(transpose := x.operator, ops.Transpose):
         return None
-    return ops.apply(
-        transpose, take_ranges(source_of(x), [ranges[transpose.axes.index(axis)] for axis in range(x.rank)])
-    )
+    moved = [ranges[transpose.axes.index(axis)] for axis in range(x.rank)]
+    return ops.apply(transpose, take_ranges(source_of(x), moved))
 
 
 @rule(ops.Slice)
@@ -93,7 +89,7 @@ def slice_before_broadcast(node: Node) -> Replacement:
 
 @rule(ops.Slice)
 def slice_before_reshape(node: Node) -> Replacement:
-    """This is possible if the reshape leaves alone the axes that are cut."""
+    """This is possible if the reshape leaves alone the axes that are sliced."""
     (x,), ranges = node.inputs, ranges_of(node)
     if not isinstance(x.operator, ops.Reshape):
         return None
@@ -182,7 +178,7 @@ def _strided_range(indices: Tensor, size: Size) -> tuple[AxisRange, int | None] 
     if len(axes) > 1:
         return None
     count = indices.count
-    index = Symbol("place", below=count)
+    index = Symbol("index", below=count)
     element = _element(indices, tuple(0 if length == 1 else index.size for length in indices.shape), _MAX_DEPTH)
     if element is None:
         return None

@@ -149,11 +149,8 @@ def _undo(view: Tensor, x: Tensor) -> Tensor | None:
     if isinstance(operator, ops.Slice):
         assert view.node
         axes = zip(ranges_of(view.node), shape, unbroadcast(x).shape, strict=True)
-        return (
-            rebroadcast(unbroadcast(x), shape)
-            if all(own == 1 or span == AxisRange.whole(size) for span, size, own in axes)
-            else None
-        )
+        is_uniform = all(own == 1 or span == AxisRange.whole(size) for span, size, own in axes)
+        return rebroadcast(unbroadcast(x), shape) if is_uniform else None
     if not isinstance(x.operator, ops.Broadcast) or unbroadcast_shape(x, shape) is not None:
         return ops.reshape(x, shape)
     return _reshape_repeated(x, shape) if unbroadcast(x).is_constant else None

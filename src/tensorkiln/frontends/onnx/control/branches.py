@@ -100,19 +100,19 @@ class PendingIf:
     ) -> Sequence[Value]:
         """What `rest` makes of the results of whichever branch runs. The file declares those `ranks` for that."""
 
-        def rank_mismatches(side: Branch) -> int:
+        def mismatches(side: Branch) -> int:
             pairs = zip(side.values, ranks, strict=True)
             return sum(isinstance(x, Tensor) and rank not in (None, x.rank) for x, rank in pairs)
 
         then = self._translate(0, rest)
-        if isinstance(then, Branch) and self.control.duplications >= _MAX_DUPLICATIONS and not rank_mismatches(then):
+        if isinstance(then, Branch) and self.control.duplications >= _MAX_DUPLICATIONS and not mismatches(then):
             return self._join(then, _other_ranks())
         otherwise = self._translate(1, rest)
         if isinstance(then, Branch) and isinstance(otherwise, Branch):
             if self.control.duplications < _MAX_DUPLICATIONS and self._specs(then, otherwise) is not None:
                 self.control.duplications += 1
-            elif rank_mismatches(then) > rank_mismatches(otherwise) or (
-                rank_mismatches(then) == rank_mismatches(otherwise) and not self.is_expected()
+            elif mismatches(then) > mismatches(otherwise) or (
+                mismatches(then) == mismatches(otherwise) and not self.is_expected()
             ):
                 discard(then.body)
                 then = _other_ranks()

@@ -44,9 +44,8 @@ class StaticSequence:
             raise UnsupportedError("needs a sequence of varying length whose tensors differ in rank")
         if axis is None:
             return DynamicSequence(ops.stack(self.items, 0))
-        return DynamicSequence(
-            ops.concat(self.items, axis), axis, ops.from_sizes(item.shape[axis] for item in self.items)
-        )
+        lengths = ops.from_sizes(item.shape[axis] for item in self.items)
+        return DynamicSequence(ops.concat(self.items, axis), axis, lengths)
 
 
 @dataclass(frozen=True)
@@ -85,9 +84,7 @@ class DynamicSequence:
             return DynamicSequence(self.concatenated(axis), axis, lengths)
         assert self.axis is not None
         assert self.lengths is not None
-        longest, shortest = (
-            self._measure(ops.reduce(combiner, self.lengths, [0])) for combiner in ("maximum", "minimum")
-        )
+        longest, shortest = (self._measure(ops.reduce(each, self.lengths, [0])) for each in ("maximum", "minimum"))
         ops.require(sizes.at_most(longest, shortest), _RAGGED, shortest, longest)
         shape = self.data.shape
         split = ops.reshape(self.data, (*shape[: self.axis], self.length, longest, *shape[self.axis + 1 :]))
@@ -225,11 +222,9 @@ class OptionalSpec:
         return [ops.from_sizes([is_present], (), BOOL), *self.content.flatten(content)] if self.content else []
 
     def unflatten(self, tensors: Iterator[Tensor]) -> OptionalValue:
-        return (
-            OptionalValue(as_condition(next(tensors)), self.content.unflatten(tensors))
-            if self.content
-            else OptionalValue()
-        )
+        if self.content is None:
+            return OptionalValue()
+        return OptionalValue(as_condition(next(tensors)), self.content.unflatten(tensors))
 
 
 ValueSpec: TypeAlias = TensorSpec | StaticSequenceSpec | DynamicSequenceSpec | OptionalSpec

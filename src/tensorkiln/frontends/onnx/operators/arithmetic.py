@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparisons, logic and casts."""
+"""Elementwise arithmetic, comparisons, logic and casts; and MatMul, Gemm, Einsum and Det."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from functools import partial, reduce
 
 from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import fractions
-from tensorkiln.frontends.onnx.node import SourceNode
+from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel.narrow import FRACTION_BITS
 from tensorkiln.ops.arithmetic import bitcast, saturating_cast
+from tensorkiln.ops.linalg import Determinant, einsum
 
 _FUNCTIONS = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Expm1 Log Log1p Sign Sin Sinh Sqrt Tan Tanh Not"
 _UNARY = {name: name.lower() for name in _FUNCTIONS.split()} | {
@@ -155,17 +157,15 @@ def _convert(node: SourceNode, x: Tensor, dtype: DType) -> Tensor:
     if x.dtype is dtype:
         return x
     if dtype is DType.FLOAT8_E8M0FNU:
-        return _to_power_of_two(
-            x, node.choice("round_mode", ["up", "down", "nearest"], "up"), node.flag("saturate", True)
-        )
+        mode = node.choice("round_mode", ["up", "down", "nearest"], "up")
+        return _to_power_of_two(x, mode, node.flag("saturate", True))
     if dtype.is_float and dtype.bits == 8 and node.flag("saturate", True):
         return saturating_cast(x, dtype)
     if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
         # The standard leaves a float out of range undefined. NumPy's sub-byte integers make it 0.
-        is_inside = ops.elementwise(
-            "and", ops.less(dtype.lowest - 1, ops.upcast(x)), ops.less(ops.upcast(x), dtype.highest + 1)
-        )
-        x = ops.select(is_inside, ops.upcast(x), 0)
+        x = ops.upcast(x)
+        is_inside = ops.elementwise("and", ops.less(dtype.lowest - 1, x), ops.less(x, dtype.highest + 1))
+        x = ops.select(is_inside, x, 0)
     return (dtype in (INT32, INT64) and fractions.rounded_sizes(x, fractions.truncate, dtype)) or ops.cast(x, dtype)
 
 
@@ -183,3 +183,39 @@ def _to_power_of_two(x: Tensor, rounding: str, saturates: bool) -> Tensor:
     else:
         exponent = ops.select(ops.less(bits, smallest), _NAN_EXPONENT, exponent)
     return bitcast(ops.cast(exponent, UINT8), DType.FLOAT8_E8M0FNU)
+
+
+@converter("MatMul")
+def matmul(node: SourceNode, a: Tensor, b: Tensor) -> Tensor:
+    return ops.matmul(a, b)
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return x
+    if x.dtype.is_float or factor.is_integer():
+        return ops.multiply(x, factor)
+    return ops.cast(ops.multiply(ops.cast(x, FLOAT64), factor), x.dtype)
+
+
+@converter("Gemm", ignorable=["broadcast", "c"])
+def gemm(node: SourceNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    require_rank(b, "a second input", 2)
+    a, b = (
+        ops.move_axis(x, -1, -2) if node.flag(name) and x.rank > 1 else x for x, name in ((a, "transA"), (b, "transB"))
+    )
+    product, beta = scaled(ops.matmul(a, b), node.number("alpha", 1)), node.number("beta", 1)
+    return product if c is None or beta == 0 else ops.add(product, ops.broadcast_to(scaled(c, beta), product.shape))
+
+
+@converter("Det")
+def determinant(node: SourceNode, x: Tensor) -> Tensor:
+    if x.rank < 2 or not x.dtype.is_float:
+        raise ModelError(f"needs matrices of floats, but got {x.type}")
+    ops.require_equal(x.shape[-2], x.shape[-1], "needs square matrices, but got {0} rows of {1}")
+    return ops.apply(Determinant(), ops.with_shape(x, ops.with_axis(x.shape, -2, x.shape[-1])))
+
+
+@converter("Einsum")
+def contract(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
+    return einsum(node.text("equation").replace(" ", ""), (first, *rest))

@@ -314,10 +314,8 @@ def _gqa_mask(node: SourceNode, starts: Tensor, lasts: Tensor, length: Size, tot
             raise ModelError(f"needs local_window_size to be -1 when causal is 0, but it is {window}")
         return ops.less_equal(others, lasts)
     own = ops.add(ops.unsqueeze(ops.iota(length), 1), starts)
-    is_attended = ops.less_equal(others, ops.minimum(own, lasts))
-    return (
-        is_attended if window < 0 else ops.elementwise("and", is_attended, ops.less(ops.subtract(own, window), others))
-    )
+    mask = ops.less_equal(others, ops.minimum(own, lasts))
+    return mask if window < 0 else ops.elementwise("and", mask, ops.less(ops.subtract(own, window), others))
 
 
 def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> Tensor:

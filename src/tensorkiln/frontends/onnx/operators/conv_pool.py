@@ -10,7 +10,7 @@ from tensorkiln.frontends.onnx.node import SourceNode, require_rank, required_si
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
-from tensorkiln.ops.checks import as_length
+from tensorkiln.ops.checks import as_length, require_groups
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.nn.conv_pool import average_pool, same_padding, unpadded, with_ceil_mode
@@ -132,12 +132,7 @@ def deform_conv(
     if min(groups, offset_groups) < 1:
         raise ModelError(f"needs positive numbers of groups, but got {groups} and {offset_groups}")
     x = ops.with_shape(x, ops.with_axis(x.shape, 1, weights.shape[1] * groups))
-    ops.require(
-        sizes.equals(x.shape[1] % offset_groups, 0),
-        "cannot split {0} channels into {1} groups",
-        x.shape[1],
-        offset_groups,
-    )
+    require_groups(x.shape[1], offset_groups, "channels")
     patches = deformed_patches(x, offsets, windows, offset_groups, mask)
     batch, channels, taps, *outputs = patches.shape
     weights = ops.reshape(weights, [weights.shape[0], weights.shape[1] * taps, *[1] * len(outputs)])

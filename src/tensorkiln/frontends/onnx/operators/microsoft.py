@@ -13,8 +13,8 @@ from tensorkiln.dtypes import FLOAT32, INT32, UINT8, DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.operators.activations import activate
+from tensorkiln.frontends.onnx.operators.arithmetic import gemm, scaled
 from tensorkiln.frontends.onnx.operators.conv_pool import avg_pool, conv, global_average_pool
-from tensorkiln.frontends.onnx.operators.linalg import gemm, scaled
 from tensorkiln.frontends.onnx.operators.quantization import quantize_dynamically
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
@@ -172,9 +172,8 @@ def quantized_binary(
     zero: Tensor | None = None,
 ) -> Tensor:
     operation = ops.add if node.op_type == "QLinearAdd" else ops.multiply
-    return _quantized(
-        operation(_dequantized(a, a_scale, a_zero), _dequantized(b, b_scale, b_zero)), scale, zero, a.dtype
-    )
+    y = operation(_dequantized(a, a_scale, a_zero), _dequantized(b, b_scale, b_zero))
+    return _quantized(y, scale, zero, a.dtype)
 
 
 @converter("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", domain=MICROSOFT)

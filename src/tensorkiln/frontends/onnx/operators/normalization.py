@@ -108,9 +108,8 @@ def local_response_norm(node: SourceNode, x: Tensor) -> Tensor:
     size, computed = node.integer("size"), ops.upcast(x)
     squares = ops.reshape(ops.multiply(computed, computed), [x.shape[0], 1, x.shape[1], sizes.product(x.shape[2:])])
     nearby = ops.pool("add", squares, [ops.Window(size, before=(size - 1) // 2, after=size // 2), ops.Window(1)])
-    base = ops.add(
-        ops.multiply(ops.reshape(nearby, x.shape), node.number("alpha", 1e-4) / size), node.number("bias", 1)
-    )
+    scaled = ops.multiply(ops.reshape(nearby, x.shape), node.number("alpha", 1e-4) / size)
+    base = ops.add(scaled, node.number("bias", 1))
     return ops.cast(ops.divide(computed, ops.elementwise("power", base, node.number("beta", 0.75))), x.dtype)
 
 

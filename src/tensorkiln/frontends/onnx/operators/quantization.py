@@ -69,9 +69,8 @@ def dequantize(node: SourceNode, x: Tensor, scale: Tensor, zero: Tensor | None =
         return ops.cast(ops.multiply(computed, ops.cast(_broadcastable(node, scale, x), FLOAT32)), dtype)
     block = node.integer("block_size", 0)
     if block <= 0 or x.shape[axis := node.axis(x.rank, default=1 if x.rank > 1 else 0)] % block != 0:
-        return ops.cast(
-            qdq.dequantize(x, _broadcastable(node, scale, x), zero and _broadcastable(node, zero, x)), dtype
-        )
+        scale, zero = _broadcastable(node, scale, x), zero and _broadcastable(node, zero, x)
+        return ops.cast(qdq.dequantize(x, scale, zero), dtype)
 
     # With an axis for the blocks, a product can tell that they are blocks, and leave its weights quantised.
     coarse = ops.with_axis(x.shape, axis, x.shape[axis] // block)

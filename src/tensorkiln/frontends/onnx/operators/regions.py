@@ -78,9 +78,8 @@ def region_align(node: SourceNode, x: Tensor, regions: Tensor, images: Tensor) -
     require_rank(x, "images", 4)
     require_rank(regions, "regions", 2)
     transforms = ("output_half_pixel", "half_pixel")
-    is_centered = (
-        node.choice("coordinate_transformation_mode", transforms, transforms[node.opset >= 16]) == "half_pixel"
-    )
+    transform = node.choice("coordinate_transformation_mode", transforms, transforms[node.opset >= 16])
+    is_centered = transform == "half_pixel"
     scaled = ops.multiply(ops.upcast(regions), node.number("spatial_scale", 1))
     left, top, right, bottom = _columns(ops.subtract(scaled, 0.5) if is_centered else scaled, 4)
     extents = [ops.subtract(bottom, top), ops.subtract(right, left)]
@@ -132,9 +131,8 @@ def non_max_suppression(
         corners = [ops.add(first, ops.multiply(second, side)) for side in (-0.5, 0.5)]
     else:
         corners = [ops.minimum(first, second), ops.maximum(first, second)]
-    eligible = (
-        ops.less(as_scalar(threshold, "score_threshold"), scores) if threshold else ops.full(scores.shape, 1, BOOL)
-    )
+    threshold = threshold and as_scalar(threshold, "score_threshold")
+    eligible = ops.less(threshold, scores) if threshold else ops.full(scores.shape, 1, BOOL)
     overlap = ops.cast(as_scalar(overlap, "iou_threshold"), boxes.dtype) if overlap else ops.scalar(0, boxes.dtype)
     count = sizes.clamp(one_size(node, "max_output_boxes_per_class", limit), 0, boxes.shape[1]) if limit else 0
     return nms(ops.concat(corners, 2), scores, eligible, overlap, count)

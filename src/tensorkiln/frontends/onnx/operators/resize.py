@@ -71,9 +71,8 @@ def resize(
     mappings = {axis: coordinate_map(transform, x.shape[axis], scaling) for axis, scaling in by_axis.items()}
     mappings = {axis: mapping for axis, mapping in mappings.items() if by_axis[axis] != (x.shape[axis], 1, 1)}
     if _mode(node) != "nearest":
-        return _interpolate(
-            node, x, {axis: mapping.points(coordinate_type(x)) for axis, mapping in mappings.items()}, by_axis
-        )
+        points = {axis: mapping.points(coordinate_type(x)) for axis, mapping in mappings.items()}
+        return _interpolate(node, x, points, by_axis)
     for axis, mapping in mappings.items():
         x = stretch(x, axis, mapping, rounding)
     return x
@@ -89,9 +88,8 @@ def upsample(node: SourceNode, x: Tensor, scales: Tensor | None = None) -> Tenso
         mapping = coordinate_map("asymmetric", x.shape[axis], scaling)
         if _mode(node) == "nearest":
             # These old operators round down when they enlarge, and up when they shrink.
-            x = stretch(
-                x, axis, mapping._replace(start=sizes.less(scaling.up, scaling.down) * (mapping.unit - 1)), "floor"
-            )
+            start = sizes.less(scaling.up, scaling.down) * (mapping.unit - 1)
+            x = stretch(x, axis, mapping._replace(start=start), "floor")
         elif scaling != (x.shape[axis], 1, 1):
             points[axis] = mapping.points(coordinate_type(x))
     return _interpolate(node, x, points, {})
@@ -102,9 +100,8 @@ def _mode(node: SourceNode) -> str:
 
 
 def _interpolate(node: SourceNode, x: Tensor, points: dict[int, Tensor], scalings: dict[int, Scaling]) -> Tensor:
-    filter = Filter(
-        node.number("cubic_coeff_a", -0.75) if _mode(node) == "cubic" else None, node.flag("exclude_outside")
-    )
+    slope = node.number("cubic_coeff_a", -0.75) if _mode(node) == "cubic" else None
+    filter = Filter(slope, node.flag("exclude_outside"))
     antialias_scales = {
         axis: (scaling.down, scaling.up) for axis, scaling in scalings.items() if node.flag("antialias")
     }
@@ -120,8 +117,8 @@ def _crop(node: SourceNode, x: Tensor, roi: Tensor | None, scalings: dict[int, S
     for index, (axis, scaling) in enumerate(scalings.items()):
         start, end = (ops.narrow(roi, 0, i, 1) for i in (index, index + len(scalings)))
         last, is_single = x.shape[axis] - 1, sizes.equals(scaling.length, 1)
-        shares = Ruler(scaling.length, 2, is_single, 2 * sizes.maximum(scaling.length - 1, 1)).points(dtype)
-        points[axis] = ops.multiply(ops.add(ops.multiply(shares, ops.subtract(end, start)), start), last)
+        fractions = Ruler(scaling.length, 2, is_single, 2 * sizes.maximum(scaling.length - 1, 1)).points(dtype)
+        points[axis] = ops.multiply(ops.add(ops.multiply(fractions, ops.subtract(end, start)), start), last)
         are_inside.append(ops.along(ops.equal(ops.clip(points[axis], 0, last), points[axis]), axis, x.rank))
     if _mode(node) == "nearest":
         x = reduce(lambda x, axis: take_nearest(x, axis, points[axis], rounding), points, x)
@@ -181,8 +178,7 @@ def _read_scaling(old: Size, scale: Tensor) -> Scaling:
     is_ratio = ops.elementwise("and", ops.equal(ops.cast(new, FLOAT32), exact), ops.less(0, new))
     fine = ops.select(is_usable, ops.cast(ops.multiply(scale, _FINEST_SCALE), INT64), 0)
     up = ops.read_size(ops.select(is_ratio, new, fine), Symbol("scale numerator", below=1 << 51))
-    down = ops.read_size(
-        ops.select(is_ratio, old, ops.scalar(_FINEST_SCALE, INT64)), Symbol("scale denominator", lowest=1)
-    )
+    denominator = ops.select(is_ratio, old, ops.scalar(_FINEST_SCALE, INT64))
+    down = ops.read_size(denominator, Symbol("scale denominator", lowest=1))
     ops.require(sizes.less(0, up), "needs positive scales of an ordinary size")
     return Scaling(ops.read_size(new, Symbol("resized length")), sizes.maximum(up, 1), down)

@@ -103,9 +103,8 @@ def mel_weight_matrix(
     dtype = FLOAT64 if lowest.is_constant and isinstance(bands, int) else lowest.dtype.computed
     # Mels are in proportion to log(1 + hertz / 700), and the constant of proportion cancels.
     low, high = (ops.elementwise("log1p", ops.divide(ops.cast(edge, dtype), 700)) for edge in (lowest, highest))
-    mels = ops.add(
-        ops.multiply(ops.cast(ops.iota(bands + 2), dtype), ops.divide(ops.subtract(high, low), bands + 2)), low
-    )
+    step = ops.divide(ops.subtract(high, low), bands + 2)
+    mels = ops.add(ops.multiply(ops.cast(ops.iota(bands + 2), dtype), step), low)
     hertz = ops.multiply(ops.elementwise("expm1", mels), 700)
     edges = ops.elementwise("floor", ops.divide(ops.multiply(hertz, length + 1), ops.cast(sample_rate, dtype)))
     left, center, right = (ops.narrow(edges, 0, start, bands) for start in range(3))

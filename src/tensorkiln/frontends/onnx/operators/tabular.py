@@ -133,9 +133,8 @@ def tree_ensemble(node: SourceNode, x: Tensor) -> Tensor:
             scores = ops.divide(tally("add", 0, votes), 1 if function else len(roots))
         case 2 | 3 as function:
             # Any one vote is a fair start, and leaves 0 where there is none.
-            scores = scatter(
-                tally(None, 0, votes), [0, None], [voted_for], votes, "minimum" if function == 2 else "maximum"
-            )
+            extreme: Combiner = "minimum" if function == 2 else "maximum"
+            scores = scatter(tally(None, 0, votes), [0, None], [voted_for], votes, extreme)
         case function:
             raise ModelError(f"names the unknown aggregate function {function}")
     transform = node.integer("post_transform", 0)
@@ -151,9 +150,8 @@ def _decisions(node: SourceNode) -> tuple[list[float], Array]:
     if any(len(column) != len(modes) for column in (thresholds, *columns)) or not set(modes) <= set(range(len(_TESTS))):
         raise ModelError("needs a known mode, a split, a feature and two branches for each node")
     decisions = []
-    for mode, feature, failed, fails_to_leaf, passed, passes_to_leaf, passes_missing in zip(
-        modes, *columns, strict=True
-    ):
+    rows = zip(modes, *columns, strict=True)
+    for mode, feature, failed, fails_to_leaf, passed, passes_to_leaf, passes_missing in rows:
         branches = ((failed, fails_to_leaf), (passed, passes_to_leaf))
         if not all(0 <= index < (INT32.highest if is_leaf else len(modes)) for index, is_leaf in branches):
             raise ModelError("has a branch that leads nowhere")

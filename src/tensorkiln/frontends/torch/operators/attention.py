@@ -69,10 +69,8 @@ def attention_backward(
     delta = ops.reduce("add", ops.multiply(gradient, ops.upcast(result)), [-1])
     grad_weights = ops.matmul(gradient, _swapped(values))
     grad_scores = ops.multiply(ops.multiply(ops.subtract(grad_weights, delta), weights), _scale(queries, scale))
-    grad_keys, grad_values = (
-        ops.matmul(_swapped(grad_scores), ops.upcast(queries)),
-        ops.matmul(_swapped(weights), gradient),
-    )
+    grad_keys = ops.matmul(_swapped(grad_scores), ops.upcast(queries))
+    grad_values = ops.matmul(_swapped(weights), gradient)
     return [ops.matmul(grad_scores, keys), _sum_kv_groups(grad_keys, heads), _sum_kv_groups(grad_values, heads)]
 
 

@@ -104,12 +104,15 @@ def avg_pool(
     return unbatched(average_pool(images, windows, padded if counts_padding else None), x)
 
 
-def adaptive_bins(length: Size, count: Size) -> tuple[Tensor, Tensor]:
-    """Whether each element of an axis is in each of that many bins, as `[count, length]`; and the bins' sizes."""
-    numbers = ops.unsqueeze(ops.iota(count), 1)
+def adaptive_bins(length: Size, count: Size, trailing: int) -> tuple[Tensor, Tensor]:
+    """Whether each element of an axis is in each of that many bins, as `[count, length]`; and the bins' sizes.
+
+    Both have `trailing` more axes of size 1.
+    """
+    numbers = ops.along(ops.iota(count), 0, 2 + trailing)
     starts = ops.divide(ops.multiply(numbers, length), count)
     ends = ops.divide(ops.add(ops.multiply(numbers, length), length + count - 1), count)
-    positions = ops.iota(length)
+    positions = ops.along(ops.iota(length), 1, 2 + trailing)
     is_inside = ops.elementwise("and", ops.less_equal(starts, positions), ops.less(positions, ends))
     return is_inside, ops.subtract(ends, starts)
 
@@ -122,9 +125,7 @@ def adaptive_avg_pool(call: Call, x: Tensor, counts: Sequence[Size]) -> Tensor:
         if count != 0 and (width := sizes.divide_exactly(length, count)) is not None:
             y = ops.mean(ops.reshape(y, [*front, count, width, *back]), [axis + 1])
         else:
-            is_inside, widths = (
-                ops.reshape(each, [*each.shape, *[1] * len(back)]) for each in adaptive_bins(length, count)
-            )
+            is_inside, widths = adaptive_bins(length, count, len(back))
             totals = ops.reduce("add", ops.select(is_inside, ops.unsqueeze(y, axis), 0), [axis + 1])
             y = ops.divide(totals, ops.cast(widths, y.dtype))
         y = ops.squeeze(y, axis + 1)
@@ -136,8 +137,7 @@ def adaptive_max_pool(call: Call, x: Tensor, counts: Sequence[Size]) -> list[Ten
     space = x.shape[x.rank - len(counts) :]
     y, positions = x, ops.broadcast_to(ops.reshape(ops.iota(sizes.product(space)), space), x.shape)
     for axis, count in enumerate(counts, x.rank - len(counts)):
-        is_inside, _ = adaptive_bins(x.shape[axis], count)
-        is_inside = ops.reshape(is_inside, [*is_inside.shape, *[1] * (x.rank - axis - 1)])
+        is_inside, _ = adaptive_bins(x.shape[axis], count, x.rank - axis - 1)
         seen = ops.select(is_inside, ops.unsqueeze(y, axis), x.dtype.lowest)
         maxima = ops.reduce("maximum", seen, [axis + 1])
         is_found = ops.elementwise("and", is_inside, equal_or_both_nan(seen, maxima))

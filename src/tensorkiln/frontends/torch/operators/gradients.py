@@ -24,7 +24,7 @@ from tensorkiln.ops.grad.embedding import SumRows
 from tensorkiln.ops.grad.pool import pool_gradient
 from tensorkiln.ops.indexing import one_hot
 from tensorkiln.ops.nn.conv_pool import tap_counts, with_ceil_mode
-from tensorkiln.ops.nn.conv_transpose import spread_length
+from tensorkiln.ops.nn.conv_transpose import padded_to_fit
 from tensorkiln.ops.nn.moments import channel_sums
 from tensorkiln.sizes import Size, divide_exactly
 
@@ -44,14 +44,10 @@ def convolution_backward(
 ) -> list[Tensor]:
     windows, groups = windows_of(x.rank - 2, weights.shape[2:], stride, padding, dilation), fixed_groups(groups)
     if transposed:
-        grad_input = ops.strided_slice(
-            ops.conv(gradient, weights, windows, groups), [0] * x.rank, [1] * x.rank, x.shape
-        )
+        convolved = ops.conv(gradient, weights, windows, groups)
+        grad_input = ops.strided_slice(convolved, [0] * x.rank, [1] * x.rank, x.shape)
         # The result may be longer than the windows need, and what lies beyond them is not read.
-        fitted = [
-            window._replace(after=spread_length(window, outputs) + window.after - length)
-            for window, outputs, length in zip(windows, x.shape[2:], gradient.shape[2:], strict=True)
-        ]
+        fitted = list(map(padded_to_fit, windows, x.shape[2:], gradient.shape[2:]))
         grad_weights = conv_weight_gradient(gradient, x, fitted, groups)
     else:
         grad_input = conv_input_gradient(gradient, weights, windows, groups, x.shape[2:])
@@ -93,8 +89,8 @@ def avg_pool_backward(
     images, padded = batched(x, rank), windows_of(rank, kernel, strides, pads)
     windows = with_ceil_mode(padded) if ceil_mode else padded
     counts = ops.cast(tap_counts(images, windows, padded if counts_padding else None), x.dtype.computed)
-    shares = ops.divide(ops.upcast(batched(gradient, rank)), divisor or counts)
-    return unbatched(pool_gradient(shares, windows, images.shape[2:]), x)
+    terms = ops.divide(ops.upcast(batched(gradient, rank)), divisor or counts)
+    return unbatched(pool_gradient(terms, windows, images.shape[2:]), x)
 
 
 @converter("_adaptive_avg_pool2d_backward")
@@ -104,15 +100,13 @@ def adaptive_avg_pool_backward(call: Call, gradient: Tensor, x: Tensor) -> Tenso
         front, count, back = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
         length = x.shape[axis]
         if count != 0 and (width := divide_exactly(length, count)) is not None:
-            shares = ops.divide(ops.unsqueeze(y, axis + 1), width)
-            y = ops.reshape(ops.broadcast_to(shares, [*front, count, width, *back]), [*front, length, *back])
+            terms = ops.divide(ops.unsqueeze(y, axis + 1), width)
+            y = ops.reshape(ops.broadcast_to(terms, [*front, count, width, *back]), [*front, length, *back])
         else:
-            # A product with a matrix of shares would carry an infinity out of its bin, as 0 times infinity.
-            is_inside, widths = (
-                ops.reshape(each, [*each.shape, *[1] * len(back)]) for each in adaptive_bins(length, count)
-            )
-            shares = ops.divide(ops.unsqueeze(y, axis + 1), ops.cast(widths, y.dtype))
-            y = ops.squeeze(ops.reduce("add", ops.select(is_inside, shares, 0), [axis]), axis)
+            # A product with a matrix of weights would carry an infinity out of its bin, as 0 times infinity.
+            is_inside, widths = adaptive_bins(length, count, len(back))
+            terms = ops.divide(ops.unsqueeze(y, axis + 1), ops.cast(widths, y.dtype))
+            y = ops.squeeze(ops.reduce("add", ops.select(is_inside, terms, 0), [axis]), axis)
     return y
 
 
@@ -128,15 +122,15 @@ def nll_loss_backward(
     total_weight: Tensor,
 ) -> Tensor:
     """Each element compares its class with the label, so the result need never be stored."""
-    axis, labels, share = min(x.rank - 1, 1), ops.cast(labels, INT64), ops.elementwise("negate", ops.upcast(gradient))
+    axis, labels, term = min(x.rank - 1, 1), ops.cast(labels, INT64), ops.elementwise("negate", ops.upcast(gradient))
     if reduction == MEAN:
-        share = ops.divide(share, ops.upcast(total_weight))
+        term = ops.divide(term, ops.upcast(total_weight))
     per_label = ops.with_axis(x.shape, axis, 1)
-    labels, share = (ops.reshape(ops.broadcast_to(each, labels.shape), per_label) for each in (labels, share))
+    labels, term = (ops.reshape(ops.broadcast_to(each, labels.shape), per_label) for each in (labels, term))
     if weights is not None:
-        share = ops.multiply(share, ops.along(ops.upcast(weights), axis, x.rank))
+        term = ops.multiply(term, ops.along(ops.upcast(weights), axis, x.rank))
     labels = ops.select(ops.equal(labels, ignored), -1, labels)
-    return ops.select(one_hot(labels, x.shape[axis], axis), share, 0)
+    return ops.select(one_hot(labels, x.shape[axis], axis), term, 0)
 
 
 @converter("embedding_dense_backward")

@@ -107,11 +107,8 @@ def _advanced_indexing(x: Tensor, given: Indices) -> tuple[list[int | None], lis
     lengths = tuple(x.shape[axis] for axis in whole)
     positions = {axis: number + len(common) * (number >= position) for number, axis in enumerate(whole)}
     broadcasted = [ops.reshape(index, index.shape + (1,) * (len(whole) - position)) for index in tensors.values()]
-    return (
-        [positions.get(axis) for axis in range(x.rank)],
-        broadcasted,
-        lengths[:position] + common + lengths[position:],
-    )
+    shape = lengths[:position] + common + lengths[position:]
+    return [positions.get(axis) for axis in range(x.rank)], broadcasted, shape
 
 
 @converter("index.Tensor", "_unsafe_index.Tensor")
@@ -156,9 +153,13 @@ def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
 def repeat_interleave(call: Call, counts: Tensor) -> Tensor:
     counts = ops.cast(counts, INT64)
     total = ops.read_size(ops.reduce("add", ops.maximum(counts, 0), [0]), sizes.Symbol("repeats"))
-    ends = accumulate("add", counts, 0)
-    marks = scatter(ops.full([total + 1], 0, INT64), [None], [ends], ops.full(ends.shape, 1, INT64), "add")
-    return accumulate("add", ops.narrow(marks, 0, 0, total), 0)
+    return _count_up_to(accumulate("add", counts, 0), total)
+
+
+def _count_up_to(marks: Tensor, length: sizes.Size) -> Tensor:
+    """For each position below the length, how many of the marks are at or before it."""
+    counts = scatter(ops.full([length + 1], 0, INT64), [None], [marks], ops.full(marks.shape, 1, INT64), "add")
+    return accumulate("add", ops.narrow(counts, 0, 0, length), 0)
 
 
 @converter("bucketize.Tensor")
@@ -187,15 +188,11 @@ def embedding_bag(
         raise UnsupportedError("with the results that its backward pass reads is not supported")
     count, width = call.shape
     before = ops.narrow(ops.pad(offsets, [1], [0]), 0, 0, offsets.count)
-    is_in_order = ops.select(
-        ops.equal(ops.iota(offsets.count), 0), ops.equal(offsets, 0), ops.less_equal(before, offsets)
-    )
+    is_first = ops.equal(ops.iota(offsets.count), 0)
+    is_in_order = ops.select(is_first, ops.equal(offsets, 0), ops.less_equal(before, offsets))
     offsets = asserted(offsets, is_in_order, "needs offsets that start at 0 and never fall")
-    starts = scatter(
-        ops.full([indices.count + 1], 0, INT64), [None], [offsets], ops.full(offsets.shape, 1, INT64), "add"
-    )
-    bags = ops.subtract(accumulate("add", ops.narrow(starts, 0, 0, indices.count), 0), 1)
-    # Padding goes into one more bag, as does whatever lies behind a last offset.
+    bags = ops.subtract(_count_up_to(offsets, indices.count), 1)
+    # Padding goes into one more bag, as does whatever follows a last offset.
     bags = ops.unsqueeze(ops.select(ops.equal(indices, padding_idx), count, bags), 1)
     rows = ops.upcast(embedding(call, table, indices))
     if per_sample_weights is not None:

@@ -145,7 +145,7 @@ def batch_norm_backward(
     return [grad_input, *(ops.reshape(each, [x.shape[1]]) for each in (grad_weight, grad_bias))]
 
 
-#: How ATen spells `reduction=`.
+#: How ATen encodes `reduction=`.
 NONE, MEAN, SUM = range(3)
 _MIN_LOG = -100
 

@@ -9,7 +9,7 @@ from tensorkiln.dtypes import BOOL, FLOAT64, UINT8
 from tensorkiln.frontends.torch.call import Call, Operand, axes_of, ranked, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.reduction import Combiner, require_elements, vector_norm
+from tensorkiln.ops.reduction import Combiner, require_elements, sum_of_squares, vector_norm
 from tensorkiln.ops.special.scan import Accumulator, accumulate
 from tensorkiln.ops.special.sort import arg_extreme, sort
 from tensorkiln.sizes import Size
@@ -63,9 +63,7 @@ def variance(call: Call, x: Tensor, axes: Axes, *, correction: Operand | None, k
     deviations = ops.subtract(x, center)
     count = ops.scalar(sizes.product(x.shape[axis] for axis in axes), x.dtype)
     degrees_of_freedom = ops.maximum(ops.subtract(count, typed(1 if correction is None else correction, x.dtype)), 0)
-    result = _kept(
-        ops.divide(ops.reduce("add", ops.multiply(deviations, deviations), axes), degrees_of_freedom), axes, keepdim
-    )
+    result = _kept(ops.divide(sum_of_squares(deviations, axes), degrees_of_freedom), axes, keepdim)
     return result if call.name == "var" else [result, _kept(center, axes, keepdim)]
 
 

@@ -84,9 +84,8 @@ def slice_scatter(
     call: Call, x: Tensor, new: Tensor, axis: int, start: Size | None, end: Size | None, step: Size
 ) -> Tensor:
     first, step, count = _range(x.shape[axis], start, end, step)
-    return _update_slice(
-        x, axis, first, step, ops.with_shape(ops.cast(new, x.dtype), ops.with_axis(x.shape, axis, count))
-    )
+    new = ops.with_shape(ops.cast(new, x.dtype), ops.with_axis(x.shape, axis, count))
+    return _update_slice(x, axis, first, step, new)
 
 
 def _update_slice(x: Tensor, axis: int, first: Size, step: Size, new: Tensor) -> Tensor:
@@ -189,9 +188,8 @@ def unfold(call: Call, x: Tensor, axis: int, size: Size, step: Size) -> Tensor:
 
 @converter("as_strided")
 def as_strided(call: Call, x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None) -> Tensor:
-    return _restrided(
-        ops.transpose(x, storage_order(call.argument_example(0))), shape, strides, 0 if offset is None else offset
-    )
+    stored = ops.transpose(x, storage_order(call.argument_example(0)))
+    return _restrided(stored, shape, strides, 0 if offset is None else offset)
 
 
 @converter("as_strided_scatter")
