@@ -13,7 +13,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add
 from tensorkiln.ops.forms import Map, Operand
-from tensorkiln.ops.nn.conv_pool import Window, slide, window_places, window_sources
+from tensorkiln.ops.nn.conv_pool import Window, output_shape, slide, window_sources
 from tensorkiln.ops.nn.conv_transpose import conv_transpose, padded_to_fit
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size
@@ -63,7 +63,7 @@ class ConvWeightGradient(Map):
 
 
 def conv_weight_gradient(x: Tensor, gradient: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
-    gradient = ops.with_shape(gradient, [x.shape[0], gradient.shape[1], *window_places(windows, x.shape[2:])])
+    gradient = ops.with_shape(gradient, [x.shape[0], gradient.shape[1], *output_shape(windows, x.shape[2:])])
     return ops.apply(ConvWeightGradient(tuple(windows), groups), x, gradient)
 
 

@@ -13,7 +13,7 @@ from tensorkiln.dtypes import INT32, Array, DType
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, where
 from tensorkiln.ops.forms import Map, Operand
-from tensorkiln.ops.nn.conv_pool import Window, slide, visit_taps, window_places, window_sources
+from tensorkiln.ops.nn.conv_pool import Window, output_shape, slide, visit_taps, window_sources
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size
 
@@ -27,10 +27,10 @@ class LocateMaxima(Map):
     windows: tuple[Window, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        return TensorType(INT32, x.shape[:2] + window_places(self.windows, x.shape[2:]))
+        return TensorType(INT32, x.shape[:2] + output_shape(self.windows, x.shape[2:]))
 
     def reference(self, x: Array) -> Array:
-        shape, lowest = x.shape[:2] + numbers(window_places(self.windows, x.shape[2:])), DType.of(x.dtype).lowest
+        shape, lowest = x.shape[:2] + numbers(output_shape(self.windows, x.shape[2:])), DType.of(x.dtype).lowest
         best, found = np.full(shape, lowest, x.dtype), np.full(shape, -1, np.int32)
         for (_, element), at in zip(slide(x, self.windows, lowest), _positions(self.windows, x.shape[2:]), strict=True):
             wins = (at >= 0) & ((element > best) | (element != element) | (found < 0))
@@ -117,6 +117,6 @@ def locate_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def pool_gradient(gradient: Tensor, windows: Sequence[Window], space: Shape, maxima: Tensor | None = None) -> Tensor:
-    shape = gradient.shape[:2] + window_places(windows, space)
+    shape = gradient.shape[:2] + output_shape(windows, space)
     inputs = [gradient] if maxima is None else [gradient, ops.cast(maxima, INT32)]
     return ops.apply(PoolGradient(tuple(windows), space), *(ops.with_shape(x, shape) for x in inputs))

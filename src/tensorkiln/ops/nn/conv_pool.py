@@ -38,7 +38,7 @@ class Window(NamedTuple):
     def span(self) -> Size:
         return (self.size - 1) * self.dilation + 1
 
-    def places(self, length: Size) -> Size:
+    def output_size(self, length: Size) -> Size:
         """The output size for an input of that length."""
         return (length + self.before + self.after - self.span) // self.stride + 1
 
@@ -52,8 +52,8 @@ class Window(NamedTuple):
         return is_past_start * (1 if sizes.proves_at_most(self.after, 0) else sizes.less(position, length))
 
 
-def window_places(windows: Sequence[Window], space: Shape) -> Shape:
-    return tuple(window.places(length) for window, length in zip(windows, space, strict=True))
+def output_shape(windows: Sequence[Window], space: Shape) -> Shape:
+    return tuple(window.output_size(length) for window, length in zip(windows, space, strict=True))
 
 
 def window_sources(windows: Sequence[Window], outputs: Index, taps: Index) -> Index:
@@ -82,7 +82,7 @@ def visit_taps(k: KernelBuilder, windows: Sequence[Window], outputs: Index, spac
 
 def slide(x: Array, windows: Sequence[Window], fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each tap, with the input elements that it reads for all outputs."""
-    outputs = numbers(window_places(windows, x.shape[2:]))
+    outputs = numbers(output_shape(windows, x.shape[2:]))
     pads = [numbers([sizes.maximum(w.before, 0), sizes.maximum(w.after, 0)]) for w in windows]
     padded = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=np.array(fill, x.dtype))
     for taps in np.ndindex(numbers([window.size for window in windows])):
@@ -103,10 +103,10 @@ class Conv(Map):
     def infer(self, x: TensorType, weights: TensorType) -> TensorType:
         is_window_right = weights.shape[2:] == tuple(window.size for window in self.windows)
         self.expect(x.dtype is weights.dtype and x.rank == weights.rank and is_window_right, "its window", x, weights)
-        return TensorType(x.dtype, (x.shape[0], weights.shape[0], *window_places(self.windows, x.shape[2:])))
+        return TensorType(x.dtype, (x.shape[0], weights.shape[0], *output_shape(self.windows, x.shape[2:])))
 
     def reference(self, x: Array, weights: Array) -> Array:
-        outputs = numbers(window_places(self.windows, x.shape[2:]))
+        outputs = numbers(output_shape(self.windows, x.shape[2:]))
         batch, filters, depth, pixels = len(x), len(weights), weights.shape[1], int(np.prod(outputs))
         result = np.zeros((batch, self.groups, filters // self.groups, pixels), x.dtype)
         by_tap = np.moveaxis(weights, (0, 1), (-2, -1))
@@ -141,11 +141,11 @@ class Pool(Map):
     windows: tuple[Window, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        return TensorType(x.dtype, x.shape[:2] + window_places(self.windows, x.shape[2:]))
+        return TensorType(x.dtype, x.shape[:2] + output_shape(self.windows, x.shape[2:]))
 
     def reference(self, x: Array) -> Array:
         identity = identity_of(self.combiner, DType.of(x.dtype))
-        result = np.full(x.shape[:2] + numbers(window_places(self.windows, x.shape[2:])), identity, x.dtype)
+        result = np.full(x.shape[:2] + numbers(output_shape(self.windows, x.shape[2:])), identity, x.dtype)
         for _, element in slide(x, self.windows, identity):
             result = SCALARS[self.combiner].reference(result, element)
         return result
@@ -169,7 +169,7 @@ class Patches(View):
 
     def infer(self, x: TensorType) -> TensorType:
         taps = (window.size for window in self.windows)
-        return TensorType(x.dtype, (x.shape[0], *window_places(self.windows, x.shape[2:]), *taps, x.shape[1]))
+        return TensorType(x.dtype, (x.shape[0], *output_shape(self.windows, x.shape[2:]), *taps, x.shape[1]))
 
     def reference(self, x: Array) -> Array:
         shape = numbers(self.infer(TensorType(DType.of(x.dtype), x.shape)).shape)
@@ -194,7 +194,7 @@ def _require_fit(x: Tensor, windows: Sequence[Window]) -> None:
     for window, length in zip(windows, x.shape[2:], strict=True):
         if window.stride < 1 or window.dilation < 1 or sizes.proves_at_most(window.size, 0):
             raise ModelError(f"needs a positive window, stride and dilation, but got {window}")
-        fits = sizes.at_most(0, window.places(length))
+        fits = sizes.at_most(0, window.output_size(length))
         require(fits, "got an axis of size {0}, too short for its window of {1}", length, window.span)
 
 
@@ -245,7 +245,7 @@ def _count_taps(window: Window, length: Size, before: Size, after: Size) -> Tens
     """For each output, how many of its taps fall on the axis or on that much of its padding."""
     if sizes.proves_at_most(window.before, before) and sizes.proves_at_most(window.after, after):
         return from_sizes([window.size])
-    starts = subtract(multiply(iota(window.places(length)), window.stride), window.before)
+    starts = subtract(multiply(iota(window.output_size(length)), window.stride), window.before)
 
     def taps_below(border: Size) -> Tensor:
         reach = minimum(maximum(subtract(border, starts), 0), window.span)

@@ -11,7 +11,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import require_groups
 from tensorkiln.ops.indexing import scatter
-from tensorkiln.ops.nn.conv_pool import Window, window_places
+from tensorkiln.ops.nn.conv_pool import Window, output_shape
 from tensorkiln.ops.special.scan import unravel
 from tensorkiln.ops.special.sort import equal_or_both_nan
 from tensorkiln.sizes import Size
@@ -57,7 +57,9 @@ def conv_transpose(
         slide = Window(window.size // window.stride, dilation=window.dilation)
         before = sizes.maximum(slide.span - 1 - window.before // window.stride, 0)
         skip = window.before - (slide.span - 1 - before) * window.stride
-        after = sizes.ceil_divide(skip + length, window.stride) - slide._replace(before=before).places(x.shape[axis])
+        after = sizes.ceil_divide(skip + length, window.stride) - slide._replace(before=before).output_size(
+            x.shape[axis]
+        )
         slides.append(slide._replace(before=before, after=sizes.maximum(after, 0)))
         skips.append(skip)
 
@@ -149,7 +151,7 @@ def flat_max_indices(x: Tensor, maxima: Tensor, windows: Sequence[Window], is_co
 
 def col2im(patches: Tensor, windows: Sequence[Window], space: Sequence[Size]) -> Tensor:
     """From `[batch, channels * taps, outputs]` to `[batch, channels, *space]`, summing where windows overlap."""
-    outputs, extents = window_places(windows, tuple(space)), [window.size for window in windows]
+    outputs, extents = output_shape(windows, tuple(space)), [window.size for window in windows]
     for window, length, count in zip(windows, space, outputs, strict=True):
         is_usable = sizes.all_of([sizes.less(0, window.size), sizes.at_most(0, length), sizes.at_most(0, count)])
         ops.require(is_usable, "cannot slide a window of {0} along an axis of size {1}", window.size, length)

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT64
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.conv_pool import Window, window_places
+from tensorkiln.ops.nn.conv_pool import Window, output_shape
 from tensorkiln.ops.nn.conv_transpose import tap_positions
 from tensorkiln.ops.nn.resize import Taps, cubic_weights, linear_weights, taps_around, weighted_gather
 from tensorkiln.sizes import Size, Symbol
@@ -46,7 +46,7 @@ def sample_grid(
 def deformed_patches(x: Tensor, offsets: Tensor, windows: Sequence[Window], groups: int, mask: Tensor | None) -> Tensor:
     """im2col as `[batch, channels, taps, *outputs]`, with each group of channels sampling at its own offsets."""
     (batch, channels, *space), rank = x.shape, len(windows)
-    outputs, extents = window_places(windows, x.shape[2:]), [window.size for window in windows]
+    outputs, extents = output_shape(windows, x.shape[2:]), [window.size for window in windows]
     count = sizes.product(extents)
     offsets = ops.with_shape(offsets, [batch, groups * count * rank, *outputs])
     offsets = ops.cast(ops.reshape(offsets, [batch * groups, 1, count, rank, *outputs]), offsets.dtype.computed)

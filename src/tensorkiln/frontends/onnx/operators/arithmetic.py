@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial, reduce
+from typing import NamedTuple
 
-from tensorkiln import ops
+import numpy as np
+
+from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx import fractions
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel.narrow import FRACTION_BITS
 from tensorkiln.ops.arithmetic import bitcast, saturating_cast
 from tensorkiln.ops.linalg import Determinant, einsum
+from tensorkiln.sizes import Size
 
 _FUNCTIONS = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Expm1 Log Log1p Sign Sin Sinh Sqrt Tan Tanh Not"
 _UNARY = {name: name.lower() for name in _FUNCTIONS.split()} | {
@@ -107,8 +112,8 @@ def erf(node: SourceNode, x: Tensor) -> Tensor:
 def rounding(node: SourceNode, x: Tensor) -> Tensor:
     if x.dtype.is_integer:
         return x
-    on_sizes = {"Floor": fractions.floor, "Ceil": fractions.ceil}.get(node.op_type)
-    return (on_sizes and fractions.rounded_sizes(x, on_sizes, x.dtype)) or ops.elementwise(node.op_type.lower(), x)
+    on_sizes = {"Floor": _floor, "Ceil": _ceil}.get(node.op_type)
+    return (on_sizes and _rounded_sizes(x, on_sizes, x.dtype)) or ops.elementwise(node.op_type.lower(), x)
 
 
 @converter("BitShift")
@@ -166,7 +171,7 @@ def _convert(node: SourceNode, x: Tensor, dtype: DType) -> Tensor:
         x = ops.upcast(x)
         is_inside = ops.elementwise("and", ops.less(dtype.lowest - 1, x), ops.less(x, dtype.highest + 1))
         x = ops.select(is_inside, x, 0)
-    return (dtype in (INT32, INT64) and fractions.rounded_sizes(x, fractions.truncate, dtype)) or ops.cast(x, dtype)
+    return (dtype in (INT32, INT64) and _rounded_sizes(x, _truncate, dtype)) or ops.cast(x, dtype)
 
 
 def _to_power_of_two(x: Tensor, rounding: str, saturates: bool) -> Tensor:
@@ -219,3 +224,80 @@ def determinant(node: SourceNode, x: Tensor) -> Tensor:
 @converter("Einsum")
 def contract(node: SourceNode, first: Tensor, *rest: Tensor) -> Tensor:
     return einsum(node.text("equation").replace(" ", ""), (first, *rest))
+
+
+_MAX_RATIOS = 16
+_MAX_RATIO_DEPTH = 8
+#: Constants with longer numerators or denominators, such as 0.1, round when they are multiplied.
+_MAX_TERM = 4096
+
+
+class _Ratio(NamedTuple):
+    numerator: Size
+    denominator: int = 1
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a float holds it unrounded."""
+        return self.denominator.bit_count() == 1
+
+
+def _floor(ratio: _Ratio) -> Size:
+    return ratio.numerator // ratio.denominator
+
+
+def _ceil(ratio: _Ratio) -> Size:
+    return sizes.ceil_divide(*ratio)
+
+
+def _truncate(ratio: _Ratio) -> Size:
+    return sizes.select(sizes.less(ratio.numerator, 0), _ceil(ratio), _floor(ratio))
+
+
+def _rounded_sizes(x: Tensor, rounding: Callable[[_Ratio], Size], dtype: DType) -> Tensor | None:
+    """The tensor rounded to symbolic sizes, if it is float arithmetic on sizes that rationals would agree with.
+
+    Exporters write `ceil(length / 2)` in floats.
+    """
+    ratios = None if x.is_constant else _ratios_in(x, _MAX_RATIO_DEPTH)
+    return None if ratios is None else ops.from_sizes(map(rounding, ratios), x.shape, dtype)
+
+
+def _ratios_in(x: Tensor, steps: int) -> Sequence[_Ratio] | None:
+    if not x.node or not steps or not x.dtype.is_float or x.dtype.is_narrow:
+        return None
+    if not isinstance(x.count, int) or x.count > _MAX_RATIOS:
+        return None
+    if (whole := ops.sizes_in(x)) is not None:
+        return [_Ratio(size) for size in whole.flat]
+    if x.is_constant:
+        array = ops.value_of(x)
+        numbers = [Fraction(float(number)) for number in array.flat] if np.isfinite(array).all() else []
+        is_short = numbers and all(max(abs(n.numerator), n.denominator) <= _MAX_TERM for n in numbers)
+        return [_Ratio(n.numerator, n.denominator) for n in numbers] if is_short else None
+
+    operator = x.node.operator
+    if not isinstance(operator, ops.Elementwise | ops.Reshape | ops.Cast):
+        return None
+    operands = [ratios for source in x.node.inputs if (ratios := _ratios_in(source, steps - 1)) is not None]
+    if len(operands) != len(x.node.inputs):
+        return None
+    if not isinstance(operator, ops.Elementwise):
+        return operands[0]
+    results = [_combine_ratios(operator.operation, *pair) for pair in zip(*operands, strict=True) if len(pair) == 2]
+    known = [result for result in results if result is not None]
+    return known if len(known) == x.count else None
+
+
+def _combine_ratios(operation: str, a: _Ratio, b: _Ratio) -> _Ratio | None:
+    """One rounded division cannot cross a whole number, but what is computed from it may."""
+    if operation in ("add", "subtract") and ((a.is_exact and b.is_exact) or 1 in (a.denominator, b.denominator)):
+        return _Ratio(
+            a.numerator * b.denominator + b.numerator * a.denominator * (1 if operation == "add" else -1),
+            a.denominator * b.denominator,
+        )
+    if operation == "multiply" and a.is_exact and b.is_exact:
+        return _Ratio(a.numerator * b.numerator, a.denominator * b.denominator)
+    if operation == "divide" and a.is_exact and b.is_exact and isinstance(b.numerator, int) and b.numerator:
+        return _Ratio(a.numerator * b.denominator * (1 if b.numerator > 0 else -1), a.denominator * abs(b.numerator))
+    return None

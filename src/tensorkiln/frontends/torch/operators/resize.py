@@ -12,17 +12,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.torch.call import Call
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.nn.resize import (
-    Filter,
-    Ruler,
-    Scaling,
-    coordinate_map,
-    coordinate_type,
-    interpolate,
-    scaling_between,
-    stretch,
-    take_nearest,
-)
+from tensorkiln.ops.nn import resize
 from tensorkiln.ops.nn.sampling import Interpolation, Padding, sample_grid
 
 _NEAREST = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
@@ -34,17 +24,17 @@ _PADDINGS: tuple[Padding, ...] = ("zeros", "border", "reflection")
 Scales = Sequence[float] | float | None
 
 
-def _scalings(call: Call, x: Tensor, *given: Scales) -> dict[int, Scaling]:
+def _scalings(call: Call, x: Tensor, *given: Scales) -> dict[int, resize.Scaling]:
     """For each axis of space, its new length and its scale as a numerator and a denominator."""
     scales = given[0] if isinstance(given[0], Sequence) else given
-    scalings: dict[int, Scaling] = {}
+    scalings: dict[int, resize.Scaling] = {}
     for axis, (old, new, scale) in enumerate(zip(x.shape[2:], call.shape[2:], scales, strict=False), 2):
         if isinstance(scale, Tensor):
             raise UnsupportedError("with a scale that varies is not supported")
         if isinstance(scale, float | int) and scale > 0:
-            scalings[axis] = Scaling(new, *Fraction(scale).limit_denominator(1 << 24).as_integer_ratio())
+            scalings[axis] = resize.Scaling(new, *Fraction(scale).limit_denominator(1 << 24).as_integer_ratio())
         else:
-            scalings[axis] = scaling_between(old, new)
+            scalings[axis] = resize.scaling_between(old, new)
     return scalings
 
 
@@ -55,12 +45,12 @@ def upsample_nearest(
     is_exact = "exact" in call.name
     for axis, (new, up, down) in _scalings(call, x, first, second, third).items():
         if down == 1 or (isinstance(up, int) and isinstance(down, int) and (up // math.gcd(up, down)).bit_count() == 1):
-            x = stretch(x, axis, Ruler(new, 2 * down, down * is_exact, 2 * up), "floor")
+            x = resize.stretch(x, axis, resize.Ruler(new, 2 * down, down * is_exact, 2 * up), "floor")
         else:
             # PyTorch multiplies by a rounded step, which decides the points that lie on a border.
             step = ops.divide(ops.scalar(down, FLOAT32), up)
             points = ops.multiply(ops.add(ops.cast(ops.iota(new), FLOAT32), 0.5 * is_exact), step)
-            x = take_nearest(x, axis, points, "floor")
+            x = resize.take_nearest(x, axis, points, "floor")
     return x
 
 
@@ -77,11 +67,13 @@ def upsample_interpolated(
     is_antialiased, scalings = call.name in _ANTIALIASED, _scalings(call, x, first, second, third)
     if is_antialiased and aligns_corners:
         raise UnsupportedError("with aligned corners is not supported")
-    transform, dtype = "align_corners" if aligns_corners else "half_pixel", coordinate_type(x)
-    points = {axis: coordinate_map(transform, x.shape[axis], each).points(dtype) for axis, each in scalings.items()}
+    transform, dtype = "align_corners" if aligns_corners else "half_pixel", resize.coordinate_type(x)
+    points = {
+        axis: resize.coordinate_map(transform, x.shape[axis], each).points(dtype) for axis, each in scalings.items()
+    }
     slope = (-0.5 if is_antialiased else -0.75) if "cubic" in call.name else None
     antialias_scales = {axis: (down, up) for axis, (_, up, down) in scalings.items() if is_antialiased}
-    return interpolate(x, points, Filter(slope, is_antialiased), antialias_scales)
+    return resize.interpolate(x, points, resize.Filter(slope, is_antialiased), antialias_scales)
 
 
 @converter("grid_sampler_2d", "grid_sampler_3d")
