@@ -86,10 +86,11 @@ def lstm(
 ) -> list[Tensor]:
     layer = _Layer(node, x, w, r, gates=4)
     peepholes = peepholes and layer.checked(peepholes, "peepholes", [layer.directions, 3 * layer.size])
+    # Indexed here, since a loop's body takes its own copy of a constant, which would leave the input looking unused.
+    by_direction = [peepholes and ops.index_axis(peepholes, 0, direction) for direction in range(layer.directions)]
 
     def advance(cell: Cell, direction: int, projected: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        own = peepholes and ops.index_axis(peepholes, 0, direction)
-        return cell.lstm(projected, state, own, is_coupled=node.flag("input_forget"))
+        return cell.lstm(projected, state, by_direction[direction], is_coupled=node.flag("input_forget"))
 
     return layer.run(advance, ["sigmoid", "tanh", "tanh"], ops.add(*layer.biases(bias)), lengths, [hidden, memory])
 
