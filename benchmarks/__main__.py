@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 from benchmarks import int8, memory, overhead, profiling, quantizers, recognition, report, speed, startup
 from benchmarks.engines import TITLES, Options
@@ -39,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--engines", nargs="+", default=list(TITLES), metavar="NAME", help=f"default: {' '.join(TITLES)}")
     add("--target", help="the target that Tensorkiln compiles for (default: this machine)")
     add("--seconds", type=float, default=20, metavar="S", help="for each workload (default: 20; try 6 for a quick run)")
-    add("--json", type=Path, metavar="FILE", help="also write the figures here")
+    report.add_record_option(parser)
     arguments = parser.parse_intermixed_args()
 
     arguments.engines = tuple(dict.fromkeys(",".join(arguments.engines).split(",")))
@@ -48,8 +47,6 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"there is no {kind} '{unknown[0]}'. Choose from: {', '.join(known)}.")
     if arguments.threads < 1:
         parser.error(f"--threads must be at least 1, not {arguments.threads}.")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: the folder '{arguments.json.parent}' does not exist.")
     return arguments
 
 
@@ -63,14 +60,13 @@ def main() -> int:
         try:
             results.append(benchmark.measure(workload, options))
         except (UnavailableError, Error) as error:
-            results.append(Result(workload.name, notes=[str(error)], ok=False))
+            results.append(Result(workload.name, workload.description, notes=[str(error)], ok=False))
         except ModuleNotFoundError as error:
-            results.append(Result(workload.name, notes=[f"{error}: pip install -e '.[bench]'"], ok=False))
-    setting = report.environment(options)
-    print(report.markdown(benchmark.LEGEND, results, setting))
-    if arguments.json:
-        report.write_json(arguments.json, arguments.benchmark, results, setting)
-    return 0 if all(result.ok for result in results) else 1
+            remedy = f"{error}: pip install -e '.[bench]'"
+            results.append(Result(workload.name, workload.description, notes=[remedy], ok=False))
+    peers = options.peers + ["nncf"] * (benchmark in (quantizers, recognition))
+    setting = {"peers": peers, "machine": arguments.record, "threads": options.threads, "target": options.target}
+    return report.finish(arguments.benchmark, benchmark.LEGEND, results, **setting)
 
 
 if __name__ == "__main__":

@@ -18,11 +18,17 @@ from typing import Any
 import numpy as np
 
 import tensorkiln as kiln
+from benchmarks import report
+from benchmarks.engines import OURS
 from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.settings import CACHE_FOLDER_VARIABLE
 
 #: The precision of each network, and the most bytes and error that it is allowed.
 CASES = {"unet": ("fp16", 8e9, 1e-2), "vae": (None, 6e9, 1e-4)}
+TITLES = {
+    "unet": "SDXL UNet (seeded weights), fp16, batch 2, 128×128 latent",
+    "vae": "Stable Diffusion VAE decoder (seeded weights), fp32, to 1024×1024",
+}
 
 
 def prepare(name: str, artifacts: dict[str | None, Path]) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -69,22 +75,27 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.diffusion", description=__doc__)
     parser.add_argument("network", choices=CASES)
     parser.add_argument("--target", action="append", help="[default: this machine]")
+    report.add_record_option(parser)
     options = parser.parse_args()
     _, most_bytes, most_error = CASES[options.network]
-    has_failed = False
+    status = 0
     with tempfile.TemporaryDirectory() as folder:
         artifacts = {target: Path(folder, f"{target}.kiln") for target in options.target or [None]}
         feeds, expected = in_fresh_process(prepare, options.network, artifacts)
         for target, path in artifacts.items():
             result, peak, seconds = in_fresh_process(run, path, feeds)
             error = relative_error(result, expected)
-            has_failed |= not (peak <= most_bytes and error <= most_error)
-            print(
-                f"{options.network} on {target or 'this machine'}: artifact {path.stat().st_size / 1e9:.2f} GB, "
-                f"peak {peak / 1e9:.2f} GB, error {error:.1e}, {seconds:.0f} s of processor time",
-                flush=True,
-            )
-    return int(has_failed)
+            figures = {
+                "artifact_bytes": path.stat().st_size,
+                "peak_bytes": peak,
+                "error": error,
+                "cpu_seconds": seconds,
+            }
+            is_ok = peak <= most_bytes and error <= most_error
+            outcome = report.Result(options.network, TITLES[options.network], {OURS: figures}, ok=is_ok)
+            legend = f"The limits are {most_bytes / 1e9:.0f} GB and an error of {most_error:.0e}."
+            status |= report.finish("diffusion", legend, [outcome], peers=[], machine=options.record, target=target)
+    return status
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from tensorkiln.diagnostics import peers
 
 OURS = "tensorkiln"
 REFERENCE = "onnxruntime"
-TITLES = {OURS: "Tensorkiln", REFERENCE: "ONNX Runtime", "openvino": "OpenVINO"}
+#: With its default precision, which is bf16 on a CPU that has it. Only `speed` runs it.
+AS_INSTALLED = "openvino-as-installed"
+TITLES = {OURS: "Tensorkiln", REFERENCE: "ONNX Runtime", "openvino": "OpenVINO", AS_INSTALLED: "OpenVINO as installed"}
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,14 @@ class Options:
 
     @property
     def peers(self) -> list[str]:
-        return [engine for engine in self.engines if engine != OURS]
+        return [engine for engine in self.engines if engine not in (OURS, AS_INSTALLED)]
 
 
 def load(engine: str, model: Path, feeds: Feeds, options: Options) -> peers.Runner:
     if engine == OURS:
         return kiln.compile(model, threads=options.threads, target=options.target).run
+    if engine == AS_INSTALLED:
+        return peers.openvino(model, options.threads, in_fp32=False)
     return peers.load(engine, model, feeds, options.threads)
 
 

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 import tensorkiln as kiln
-from benchmarks.report import duration, megabytes, table_head, table_row
+from benchmarks import report
+from benchmarks.engines import OURS
 from benchmarks.resnets import resnet50
 from tensorkiln.diagnostics import benchmark
 
@@ -75,13 +76,13 @@ def decoder() -> Case:
 
 
 CASES = {
-    "matmul": partial(matmul, torch.float32),
-    "matmul-fp16": partial(matmul, torch.float16),
-    "resnet50": partial(resnet, 1),
-    "resnet50-batch-32": partial(resnet, 32),
-    "bert": bert,
-    "sd15-unet-fp16": unet,
-    "sd15-vae-1024": decoder,
+    "matmul": ("Matmul 4096³, fp32", partial(matmul, torch.float32)),
+    "matmul-fp16": ("Matmul 4096³, fp16", partial(matmul, torch.float16)),
+    "resnet50": ("ResNet-50", partial(resnet, 1)),
+    "resnet50-batch-32": ("ResNet-50, batch 32", partial(resnet, 32)),
+    "bert": ("BERT-base, 128 tokens", bert),
+    "sd15-unet-fp16": ("Stable Diffusion 1.5 UNet, fp16, batch 2", unet),
+    "sd15-vae-1024": ("Stable Diffusion 1.5 VAE decoder, to 1024×1024", decoder),
 }
 
 
@@ -103,10 +104,10 @@ def waited(call: Callable[[], object], wait: Callable[[], object]) -> Callable[[
     return lambda: (call(), wait())
 
 
-def measure(name: str, arguments: argparse.Namespace) -> bool:
-    """Prints a row, and gives whether the result was right and memory stayed flat."""
+def measure(name: str, arguments: argparse.Namespace) -> report.Result:
     torch.manual_seed(0)
-    case = CASES[name]()
+    description, make = CASES[name]
+    case = make()
     case.module.eval()
     model = kiln.compile(case.module, example_inputs=case.inputs, device=arguments.device, precision=case.precision)
     feeds = {port.name: model.to_device(x.numpy()) for port, x in zip(model.inputs, case.inputs, strict=True)}
@@ -124,12 +125,19 @@ def measure(name: str, arguments: argparse.Namespace) -> bool:
         title: timing.median for title, timing in benchmark.race(calls | {name: ours}, arguments.seconds).items()
     }
 
-    own, *rivals = medians[name], *(min(map(medians.get, group)) for group in (eager, graphs))
-    times = [duration(own), *(cell for rival in rivals for cell in (duration(rival), f"{rival / own:.2f}"))]
-    print(table_row(name, *times, f"{error:.0e}", f"{megabytes(held[0])}, {megabytes(max(held))}"), flush=True)
     if arguments.profile:
         print(model.profile(feeds, seconds=0.2))
-    return error <= TOLERANCES[case.dtype] and max(held) <= held[0]
+    figures = {
+        OURS: {"median_seconds": medians[name], "error": error, "device_bytes": max(held)},
+        "eager": {"median_seconds": min(map(medians.get, eager))},
+        "graph": {"median_seconds": min(map(medians.get, graphs))},
+    }
+    outcome = report.Result(name, description, figures)
+    if not error <= TOLERANCES[case.dtype]:
+        outcome.fail(OURS, f"its result differs from PyTorch's by {error:.1e} in relative norm.")
+    if max(held) > held[0]:
+        outcome.fail(OURS, f"its memory grew from {held[0]:,} to {max(held):,} bytes in {DECODES} calls.")
+    return outcome
 
 
 def main() -> int:
@@ -139,6 +147,7 @@ def main() -> int:
     add("--device", default="opencl", help="(default: %(default)s)")
     add("--seconds", type=float, default=4, metavar="S", help="for each case (default: %(default)s)")
     add("--profile", action="store_true", help="also print where Tensorkiln's time goes")
+    report.add_record_option(parser)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.cases if name not in CASES]:
         parser.error(f"there is no case '{unknown[0]}'. Choose from: {', '.join(CASES)}.")
@@ -148,11 +157,9 @@ def main() -> int:
     torch.backends.cudnn.benchmark = True
     torch.set_grad_enabled(False)
 
-    memory = f"Memory after 1 and {DECODES} calls"
-    print(table_head("Case", "Tensorkiln", "Eager", "Ratio", "CUDA graph", "Ratio", "Error", memory))
-    verdicts = [measure(name, arguments) for name in arguments.cases]
-    print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Above 1, Tensorkiln is faster.")
-    return 0 if all(verdicts) else 1
+    results = [measure(name, arguments) for name in arguments.cases]
+    gpu = torch.cuda.get_device_name()
+    return report.finish("gpu", __doc__.strip(), results, peers=["torch"], machine=arguments.record, gpu=gpu)
 
 
 if __name__ == "__main__":

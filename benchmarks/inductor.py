@@ -20,10 +20,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks import report
-from benchmarks.engines import OURS, TITLES, Options
-from benchmarks.report import Result, duration
+from benchmarks.engines import OURS, Options
+from benchmarks.report import Result
 from benchmarks.workloads import TOLERANCE
-from benchmarks.workloads.modules import MODULES
+from benchmarks.workloads.modules import MODULE_TITLES, MODULES
 from benchmarks.workloads.sources import FOLDER
 from tensorkiln.diagnostics.benchmark import race, relative_error
 from tensorkiln.runtime.system import usable_cores
@@ -35,7 +35,7 @@ KEPT = FOLDER / RIVAL
 LEGEND = (
     "The median time of a call. A ratio is Inductor's time over Tensorkiln's, so above 1 Tensorkiln is faster.\n"
     "Compiling is all that follows Dynamo's and AOTAutograd's tracing, with empty caches;\n"
-    "a trivial function is compiled beforehand. The error is the distance from eager's result, in relative norm."
+    "a trivial function is compiled beforehand."
 )
 
 
@@ -116,7 +116,8 @@ def contender(name: str, engine: str, weights: str, options: Options, cache: Pat
 
 
 def measure(name: str, weights: str, options: Options, *, keeps_cache: bool) -> Result:
-    result, calls, kept = Result(name), {}, KEPT / f"{name}-{weights}"
+    result = Result(f"{name}-{weights}", f"{MODULE_TITLES[name]}; {weights} weights")
+    calls, kept = {}, KEPT / result.workload
     record = kept / "cold.json"
     if not (keeps_cache and record.exists()):
         shutil.rmtree(kept, ignore_errors=True)
@@ -133,14 +134,6 @@ def measure(name: str, weights: str, options: Options, *, keeps_cache: bool) -> 
     ours.update(median_seconds=timings[OURS].median)
     if ours["error"] > TOLERANCE:
         result.fail(OURS, f"its result differs from eager's by {ours['error']:.1e} in relative norm.")
-    row = {"Weights": weights, TITLES[OURS]: duration(ours["median_seconds"])}
-    row |= {
-        "Inductor": duration(rival["median_seconds"]),
-        "Ratio": f"{rival['median_seconds'] / ours['median_seconds']:.2f}×",
-    }
-    for heading, key in ("Compiling", "compile_seconds"), ("in CPU time", "compile_cpu_seconds"):
-        row[heading] = f"{ours[key]:.1f} s against {rival[key]:.1f} s"
-    result.rows.append(row | {"Error": f"{ours['error']:.0e}"})
     return result
 
 
@@ -153,6 +146,7 @@ def main() -> int:
     add("--target", help="the target that Tensorkiln compiles for (default: this machine)")
     add("--seconds", type=float, default=10, metavar="S", help="for each race (default: %(default)s)")
     add("--keep", action="store_true", help="reuse Inductor's cache, and its compile time, from an earlier run")
+    report.add_record_option(parser)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in MODULES]:
         parser.error(f"there is no workload '{unknown[0]}'. Choose from: {', '.join(MODULES)}.")
@@ -162,8 +156,8 @@ def main() -> int:
         for weights in [arguments.weights] if arguments.weights else WEIGHTS:
             print(f"Measuring {name}, with {weights} weights", file=sys.stderr)
             results.append(measure(name, weights, options, keeps_cache=arguments.keep))
-    print(report.markdown(LEGEND, results, report.environment(options)))
-    return 0 if all(result.ok for result in results) else 1
+    setting = {"machine": arguments.record, "threads": options.threads, "target": options.target}
+    return report.finish("inductor", LEGEND, results, peers=["torch"], **setting)
 
 
 if __name__ == "__main__":

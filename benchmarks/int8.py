@@ -1,10 +1,10 @@
-"""The time of one call with precision="int8" and without, taking turns in one process."""
+"""The time of one call with precision="int8" and without, alternating in one process."""
 
 from functools import partial
 
 import tensorkiln as kiln
 from benchmarks.engines import Options
-from benchmarks.report import Result, duration
+from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload
 from tensorkiln.diagnostics.benchmark import race, worst_error
 
@@ -21,11 +21,6 @@ def measure(workload: Workload, options: Options) -> Result:
     calls = {"fp32": partial(compile().run, feeds), "int8": partial(compile(precision="int8").run, feeds)}
     error = worst_error(calls["int8"](), calls["fp32"]())
     medians = {name: timing.median for name, timing in race(calls, options.seconds).items()}
-    speedup = medians["fp32"] / medians["int8"]
-
-    result = Result(workload.name)
-    result.figures = {name: {"median_seconds": median} for name, median in medians.items()}
-    result.figures["int8"] |= {"speedup": speedup, "error": error}
-    times = {name: duration(median) for name, median in medians.items()}
-    result.rows.append(times | {"Speed-up": f"{speedup:.2f}×", "Error": f"{error:.3f}"})
-    return result
+    figures = {name: {"median_seconds": median} for name, median in medians.items()}
+    figures["int8"]["error"] = error
+    return Result(workload.name, workload.description, figures)

@@ -3,21 +3,18 @@
 from benchmarks.agreement import standard_for
 from benchmarks.engines import Options
 from benchmarks.processes import ARTIFACT, Launcher, Start, launcher, starts
-from benchmarks.report import Result, megabytes
+from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Feeds, Workload
 from tensorkiln.errors import Error
 
 DEFAULT_WORKLOADS = (WORKLOADS["minilm-128"], WORKLOADS["resnet50"])
-LEGEND = (
-    "The resident memory of a whole process, Python included. With an empty cache, Tensorkiln compiled in it.\n"
-    "Private memory leaves out mapped files, which processes share."
-)
+LEGEND = "The resident memory of a whole process, Python included. With an empty cache, Tensorkiln compiled in it."
 # A sweep takes about this long for each engine, so a quicker run leaves it out.
 SWEEP_SECONDS = 10
 
 
 def measure(workload: Workload, options: Options) -> Result:
-    result = Result(workload.name)
+    result = Result(workload.name, workload.description)
     model, feeds = workload.path(), workload.feeds()
     standard = standard_for(workload, feeds)
     sweep = workload.sweep() if options.seconds >= SWEEP_SECONDS else []
@@ -32,10 +29,7 @@ def measure(workload: Workload, options: Options) -> Result:
             error = result.check(start.engine, standard, outcome.outputs)
             private = outcome.resident_bytes - outcome.file_bytes
             figures = {"resident_bytes": outcome.resident_bytes, "private_bytes": private, **swept}
-            result.figures[start.key] = figures | {"error": error}
-            headings = ("After one call", "Of it private", f"After {len(sweep):,} sizes", "After the largest alone")
-            cells = zip(headings, map(megabytes, figures.values()), strict=False)
-            result.rows.append({"Engine": start.title, **dict(cells)})
+            result.figures[start.title] = figures | {"error": error}
     return result
 
 

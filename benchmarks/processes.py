@@ -30,10 +30,6 @@ class Start:
     source: str = ""
 
     @property
-    def key(self) -> str:
-        return f"{self.engine} {self.source}".strip().replace(" ", "-")
-
-    @property
     def title(self) -> str:
         return ", ".join(filter(None, (TITLES[self.engine], self.source)))
 

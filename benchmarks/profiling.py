@@ -8,18 +8,14 @@ import numpy as np
 
 import tensorkiln as kiln
 from benchmarks.engines import OURS, Options
-from benchmarks.report import Result, duration
+from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload
 from tensorkiln.diagnostics.profiling.recording import journaled
 from tensorkiln.runtime.abi import Entry
 from tensorkiln.runtime.hooks import Journal
 
 DEFAULT_WORKLOADS = (WORKLOADS["minilm-16"], WORKLOADS["minilm-128"])
-LEGEND = (
-    "Plain and profiled calls alternate, and each ratio is the median over such pairs. The noise is the same ratio\n"
-    "between two plain calls. Dispatches is the sum of their times, over the wall time of the plain call beside them.\n"
-    "Host overhead is what `Model.profile` reports."
-)
+LEGEND = "Plain and profiled calls alternate. The noise is the median difference between two plain calls."
 
 
 def measure(workload: Workload, options: Options) -> Result:
@@ -28,7 +24,7 @@ def measure(workload: Workload, options: Options) -> Result:
     overhead = model.profile(feeds, seconds=options.seconds / 5).overhead
     with journaled(model, journal) as profiled:
         calls = [partial(each.run, feeds) for each in (model, profiled, model)]
-        plain, watched, again = _take_turns(calls, options.seconds * 4 / 5)
+        plain, watched, again = _alternate(calls, options.seconds * 4 / 5)
     entries = journal.entries()
     in_dispatches = (entries[:, Entry.END] - entries[:, Entry.START]).reshape(len(watched), -1).sum(axis=1) * 1e-9
 
@@ -40,17 +36,10 @@ def measure(workload: Workload, options: Options) -> Result:
         "host_overhead": overhead,
         "pairs": len(plain),
     }
-    row = {
-        "Plain call": duration(figures["plain_seconds"]),
-        "Slowed by profiling": f"{figures['slowdown']:+.1%}",
-        "Noise": f"{figures['noise']:+.1%}",
-        "Dispatches": f"{figures['dispatches_over_wall']:.1%}",
-        "Host overhead": f"{overhead:.1%}",
-    }
-    return Result(workload.name, [row], {OURS: figures})
+    return Result(workload.name, workload.description, {OURS: figures})
 
 
-def _take_turns(calls: list[Callable[[], object]], seconds: float) -> np.ndarray:
+def _alternate(calls: list[Callable[[], object]], seconds: float) -> np.ndarray:
     """A row of times for each call. Their order is shuffled in each round."""
     generator, rounds = np.random.default_rng(0), []
     deadline = time.perf_counter() + seconds

@@ -1,12 +1,12 @@
-"""The time of one call in int8: Tensorkiln's two modes beside its peers' quantisers, taking turns in one process."""
+"""The time of one call in int8: Tensorkiln's two modes beside its peers' quantisers, alternating in one process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
 
 from benchmarks import engines
 from benchmarks.contenders import Contender, Subject, contenders, pytorch_conformer
 from benchmarks.engines import OURS, Options
-from benchmarks.report import Result, duration
+from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload, calibration
 from tensorkiln.diagnostics.benchmark import race, worst_error
 
@@ -26,19 +26,16 @@ def subject_of(workload: Workload) -> Subject:
 
 
 def measure(workload: Workload, options: Options) -> Result:
-    result, subject, feeds = Result(workload.name), subject_of(workload), workload.feeds()
+    result, subject, feeds = Result(workload.name, workload.description), subject_of(workload), workload.feeds()
     field = list(contenders(options, subject.is_transformer))
     if workload.name == "conformer" and options.peers:
         field.append(Contender("PyTorch", "dynamic quantiser", lambda _: pytorch_conformer(options.threads, feeds)))
     calls = entrants(field, lambda contender: partial(contender.open(subject), feeds), result)
     timings = race({contender.title: call for contender, call in calls.items()}, options.seconds)
     expected = engines.reference_outputs(subject.path, feeds)
-    medians = {contender: timings[contender.title].median for contender in calls}
     for contender, call in calls.items():
-        median, error = medians[contender], worst_error(call(), expected)
-        result.figures[contender.title] = {"median_seconds": median, "error": error}
-        row = {"Engine": contender.title, "Time": duration(median), "Error": f"{error:.3f}"}
-        result.rows.append(row | ratios(contender, medians))
+        median = timings[contender.title].median
+        result.figures[contender.title] = {"median_seconds": median, "error": worst_error(call(), expected)}
     return result
 
 
@@ -58,13 +55,3 @@ def entrants(
         else:
             calls[contender] = call
     return calls
-
-
-def ratios(contender: Contender, seconds: Mapping[Contender, float]) -> dict[str, str]:
-    """The first of `seconds` is Tensorkiln in fp32."""
-    if contender.engine != OURS:
-        return {}
-    rivals = {"Against fp32": next(iter(seconds.values()))}
-    if peers := [time for other, time in seconds.items() if other.engine != OURS]:
-        rivals["Against the fastest peer"] = min(peers)
-    return {heading: f"{time / seconds[contender]:.2f}×" for heading, time in rivals.items()}

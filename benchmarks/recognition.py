@@ -33,7 +33,7 @@ def measure(workload: Workload, options: Options) -> Result:
 
     if workload not in DEFAULT_WORKLOADS:
         raise UnavailableError("this benchmark is for the workload 'conformer'.")
-    folder, result = conformer.folder(), Result(workload.name)
+    folder, result = conformer.folder(), Result(workload.name, "The speech example with a U2++ Conformer")
     exact = WenetRecognizer.open(folder, Decoding(), partial(kiln.compile, threads=options.threads))
 
     @cache
@@ -67,8 +67,6 @@ def measure(workload: Workload, options: Options) -> Result:
     for contender, text in texts.items():
         factor, (errors, tokens) = medians[contender] / _SECONDS, count_errors([reference], [text])
         result.figures[contender.title] = {"real_time_factor": factor, "errors": errors, "tokens": tokens}
-        row = {"Engine": contender.title, "Real-time factor": f"{factor:.4f}", "Changed": f"{errors} of {tokens}"}
-        result.rows.append(row | quantizers.ratios(contender, medians))
     return result
 
 

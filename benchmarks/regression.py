@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks import overhead, startup
-from benchmarks.report import duration, table_head, table_row
+from benchmarks.tables import duration, head, line
 from benchmarks.workloads import WORKLOADS, Workload
 from benchmarks.workloads.sources import PROJECT
 
@@ -112,13 +112,13 @@ def main() -> int:
     if not (arguments.other / "src" / "tensorkiln").is_dir():
         parser.error(f"'{arguments.other}' is not a checkout of Tensorkiln")
 
-    print(table_head("Workload", "This", "The other", "This over the other", "Its quartiles", "Turns"))
+    print(head("Workload", "This", "The other", "This over the other", "Its quartiles", "Turns"))
     slower = []
     for name in arguments.workloads or known:
         turns = measure(name, [PROJECT, arguments.other], arguments.seconds)
         low, ratio, high = statistics.quantiles(this / other for this, other in turns)
         times = (duration(statistics.median(side)) for side in zip(*turns, strict=True))
-        print(table_row(name, *times, f"{ratio:.3f}", f"{low:.2f} to {high:.2f}", str(len(turns))), flush=True)
+        print(line(name, *times, f"{ratio:.3f}", f"{low:.2f} to {high:.2f}", str(len(turns))), flush=True)
         slower += [name] * (ratio > MOST_SLOWDOWN)
     print(f"\nMore than {MOST_SLOWDOWN - 1:.0%} slower: {', '.join(slower) or 'none'}.")
     return 1 if slower else 0

@@ -1,19 +1,26 @@
-"""Results as Markdown and as JSON, with the hardware and the versions that they belong to."""
+"""Printing a benchmark's results, and recording them in the results file with their hardware and versions."""
 
+import argparse
 import json
 import os
 import platform
 import re
-from collections.abc import Mapping
+import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from benchmarks import tables
 from benchmarks.agreement import Standard
-from benchmarks.engines import OURS, TITLES, Options
+from benchmarks.engines import AS_INSTALLED, OURS, TITLES
 from benchmarks.workloads import Feeds
+
+RESULTS = Path(__file__).with_name("results.jsonl")
 
 
 @dataclass
@@ -21,10 +28,8 @@ class Result:
     """What one benchmark found on one workload."""
 
     workload: str
-    rows: list[dict[str, str]] = field(default_factory=list)
-    """For the table: the text under each heading."""
-    figures: dict[str, dict[str, object]] = field(default_factory=dict)
-    """For programs: the measurements of each contender."""
+    title: str
+    figures: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     ok: bool = True
     """False if the workload could not be had, or Tensorkiln failed on it or gave another answer."""
@@ -36,68 +41,76 @@ class Result:
     def check(self, engine: str, standard: Standard, *runs: Feeds) -> float:
         """Gives the largest error of these runs, and notes if that is too large."""
         error = max(map(standard.error, runs))
-        if objection := standard.objection(error):
+        if engine != AS_INSTALLED and (objection := standard.objection(error)):
             self.fail(engine, objection)
         return error
 
 
-def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    value = seconds * scale
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+@dataclass(frozen=True)
+class Record:
+    """A line of the results file."""
+
+    benchmark: str
+    machine: str
+    workload: str
+    threads: int | None
+    target: str | None
+    title: str
+    figures: tables.Figures
+    hardware: str
+    software: dict[str, str]
+    commit: str | None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """The file has one record for each key."""
+        return self.benchmark, self.machine, self.workload, self.threads, self.target
 
 
-def table_row(*cells: str) -> str:
-    """For a table that is printed as it is measured."""
-    return f"| {' | '.join(cells)} |"
+def read_records(file: Path = RESULTS) -> list[Record]:
+    return [Record(**json.loads(line)) for line in file.read_text(encoding="utf-8").splitlines()]
 
 
-def table_head(*headings: str) -> str:
-    return f"{table_row(*headings)}\n{'|---' * len(headings)}|"
+def write_records(new: Iterable[Record], file: Path = RESULTS) -> None:
+    """Each takes the place of the record with its key."""
+    records = {record.key: record for record in (*read_records(file), *new)}
+    lines = (json.dumps(asdict(record), ensure_ascii=False) + "\n" for record in records.values())
+    file.write_text("".join(lines), encoding="utf-8", newline="\n")
 
 
-def megabytes(count: float) -> str:
-    return f"{count / 1e6:.0f} MB"
+def add_record_option(parser: argparse.ArgumentParser) -> None:
+    purpose = f"write the figures to {RESULTS.name}, as those of the machine with this name, such as 'Zen 5'"
+    parser.add_argument("--record", metavar="MACHINE", help=purpose)
 
 
-def environment(options: Options) -> dict[str, object]:
-    return {
-        "cpu": _processor(),
-        "cores": psutil.cpu_count(logical=False),
-        "system": f"{platform.system()} {platform.machine()}",
-        "python": platform.python_version(),
-        "versions": {engine: _version(engine) for engine in options.engines},
-        **asdict(options),
-    }
-
-
-def markdown(legend: str, results: list[Result], setting: Mapping) -> str:
-    rows = [{"Workload": result.workload} | row for result in results for row in result.rows]
+def finish(
+    benchmark: str,
+    legend: str,
+    results: list[Result],
+    *,
+    peers: Iterable[str],
+    machine: str | None,
+    threads: int | None = None,
+    target: str | None = None,
+    gpu: str | None = None,
+) -> int:
+    """Prints the results, records the sound ones if `machine` is given, and gives the exit status."""
+    hardware = f"{_processor()}, {psutil.cpu_count(logical=False)} cores, {platform.system()}"
+    hardware = f"{gpu}; {hardware}" if gpu else hardware
+    software = {"python": platform.python_version()} | dict(_versions(peers))
+    measured = [result for result in results if result.figures]
+    rows = [{"Workload": each.workload} | row for each in measured for row in tables.TABLES[benchmark](each.figures)]
     notes = [f"- {result.workload}: {note}" for result in results for note in result.notes]
-    versions = ", ".join(f"{TITLES.get(engine, engine)} {version}" for engine, version in setting["versions"].items())
-    machine = f"{setting['cpu']}, {setting['cores']} cores, {setting['system']}, Python {setting['python']}."
-    target = f" Tensorkiln is held to {setting['target']}." if setting["target"] else ""
-    if held := os.environ.get("ONEDNN_MAX_CPU_ISA"):
-        target += f" OpenVINO is held to {held}."
-    caption = f"{legend}\n{machine}\n{versions}. Threads: {setting['threads']}.{target}"
-    return "\n\n".join(part for part in (_table(rows), "\n".join(notes), caption) if part)
-
-
-def write_json(file: Path, benchmark: str, results: list[Result], setting: Mapping) -> None:
-    workloads = {result.workload: {"ok": result.ok, "notes": result.notes, **result.figures} for result in results}
-    file.write_text(json.dumps({"benchmark": benchmark, "environment": setting, "results": workloads}, indent=2) + "\n")
-
-
-def _table(rows: list[dict[str, str]]) -> str:
-    """In Markdown, from each row's text under each heading."""
-    if not rows:
-        return ""
-    # The fullest row sets the order of the columns.
-    headings = list(dict.fromkeys(heading for row in sorted(rows, key=len, reverse=True) for heading in row))
-    cells = [[row.get(heading, "") for heading in headings] for row in rows]
-    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
-    lines = [headings, ["-" * width for width in widths], *cells]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    setting = {"threads": threads, "target": target, "ONEDNN_MAX_CPU_ISA": os.environ.get("ONEDNN_MAX_CPU_ISA")}
+    caption = ", ".join([hardware, *(f"{name} {value}" for name, value in (software | setting).items() if value)])
+    print(*filter(None, (rows and tables.markdown(rows), "\n".join(notes), f"{legend}\n{caption}.")), sep="\n\n")
+    if machine:
+        write_records(
+            Record(benchmark, machine, x.workload, threads, target, x.title, x.figures, hardware, software, _commit())
+            for x in measured
+            if x.ok
+        )
+    return 0 if all(result.ok for result in results) else 1
 
 
 def _processor() -> str:
@@ -110,8 +123,14 @@ def _processor() -> str:
     return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
-def _version(distribution: str) -> str:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
+def _versions(distributions: Iterable[str]) -> Iterable[tuple[str, str]]:
+    for name in distributions:
+        with suppress(metadata.PackageNotFoundError):
+            yield name, metadata.version(name).partition("+")[0]
+
+
+def _commit() -> str | None:
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "-C", RESULTS.parent, "rev-parse", "--short", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    return None

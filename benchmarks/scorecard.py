@@ -9,7 +9,7 @@ import statistics
 import sys
 from dataclasses import replace
 
-from benchmarks import quantizers, report, speed
+from benchmarks import quantizers, report, speed, tables
 from benchmarks.engines import OURS, TITLES, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS
@@ -22,20 +22,16 @@ IN_FP32 = (
 )
 
 
-def measure(name: str, options: Options) -> tuple[Result, float]:
+def measure(name: str, options: Options) -> Result:
     """A streaming recogniser gets one thread. In int8, each engine brings its own quantiser."""
     options = replace(options, threads=1) if name.startswith("conformer") else options
     if name != QUANTIZED_CONFORMER:
-        result = speed.measure(WORKLOADS[name], options)
-        return result, result.figures[OURS]["against_fastest_peer"]
-    result = replace(quantizers.measure(WORKLOADS["conformer"], options), workload=name)
+        return speed.measure(WORKLOADS[name], options)
+    result = quantizers.measure(WORKLOADS["conformer"], options)
     seconds = {title: figures["median_seconds"] for title, figures in result.figures.items()}
-    own = seconds[f"{TITLES[OURS]}, kiln.quantize"]
     peer = min((title for title in seconds if not title.startswith(TITLES[OURS])), key=seconds.get)
-    times = {TITLES[OURS]: own, peer.partition(",")[0]: seconds[peer]}
-    row = {title: report.duration(time) for title, time in times.items()}
-    result.rows = [row | {"Against the fastest peer": f"{seconds[peer] / own:.2f}×"}]
-    return result, seconds[peer] / own
+    times = {OURS: seconds[f"{TITLES[OURS]}, kiln.quantize"], peer.partition(",")[0]: seconds[peer]}
+    return replace(result, workload=name, figures={engine: {"median_seconds": time} for engine, time in times.items()})
 
 
 def main() -> int:
@@ -54,14 +50,13 @@ def main() -> int:
 
     results, ratios = [], []
     for name in arguments.workloads or names:
-        result, ratio = measure(name, options)
-        print(f"{name}: {ratio:.2f}", file=sys.stderr)
-        results.append(result)
-        ratios.append(ratio)
-    print(report.markdown(speed.LEGEND, results, report.environment(options)))
+        results.append(measure(name, options))
+        ratios.append(tables.against_peers(results[-1].figures))
+        print(f"{name}: {ratios[-1]:.2f}", file=sys.stderr)
+    status = report.finish("speed", speed.LEGEND, results, peers=options.peers, machine=None, target=options.target)
     mean = statistics.geometric_mean(ratios)
     print(f"\nThe geometric mean of {len(ratios)} is {mean:.2f}; the least is {min(ratios):.2f}.")
-    return 0 if all(result.ok for result in results) else 1
+    return status
 
 
 if __name__ == "__main__":

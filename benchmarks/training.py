@@ -18,8 +18,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import tensorkiln.torch
-from benchmarks.report import table_head, table_row
+from benchmarks import report
 from benchmarks.resnets import resnet18, resnet50
+from benchmarks.tables import OUR_STEPS
 from tensorkiln.api.residents import to_device
 from tensorkiln.diagnostics import benchmark
 from tensorkiln.runtime.loader import opened_device
@@ -31,7 +32,7 @@ Step = Callable[[], float]
 INDUCTOR_CACHE = Path.home() / ".cache" / "tensorkiln-benchmarks" / "training"
 CHECKED_STEPS = 3
 TOLERANCE = 1e-3
-OURS = ("train_step", "torch.compile", "ocl")
+LEGEND = "The median time of a step, and the fastest rival's time over it. The error is that of the first losses."
 CONTENDERS = {
     "cpu": ["train_step", "torch.compile", "eager", "channels-last", "inductor"],
     "opencl": ["train_step", "cuda", "cuda-channels-last"],
@@ -45,6 +46,7 @@ def mnist_network() -> nn.Module:
 
 
 class Job(NamedTuple):
+    title: str
     network: Callable[[], nn.Module]
     optimizer: Callable[..., torch.optim.Optimizer]
     shape: tuple[int, ...]
@@ -53,9 +55,23 @@ class Job(NamedTuple):
 
 #: At these rates the loss falls by far more than the tolerance, and rounding errors do not yet grow into other losses.
 JOBS = {
-    "mnist": Job(mnist_network, partial(torch.optim.Adam, lr=1e-3), (128, 1, 28, 28), 10),
-    "resnet18": Job(resnet18, partial(torch.optim.SGD, lr=1e-3, momentum=0.9), (16, 3, 224, 224), 1000),
-    "resnet50": Job(resnet50, partial(torch.optim.SGD, lr=3e-6, momentum=0.9), (32, 3, 224, 224), 1000),
+    "mnist": Job(
+        "The MNIST example's network, Adam", mnist_network, partial(torch.optim.Adam, lr=1e-3), (128, 1, 28, 28), 10
+    ),
+    "resnet18": Job(
+        "ResNet-18, SGD with momentum",
+        resnet18,
+        partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
+        (16, 3, 224, 224),
+        1000,
+    ),
+    "resnet50": Job(
+        "ResNet-50, SGD with momentum",
+        resnet50,
+        partial(torch.optim.SGD, lr=3e-6, momentum=0.9),
+        (32, 3, 224, 224),
+        1000,
+    ),
 }
 
 
@@ -115,32 +131,28 @@ def contender(name: str, job: Job, model: nn.Module, batch: tuple[torch.Tensor, 
     return plain_step(job, model, *batch, **settings[name])
 
 
-def measure(title: str, names: list[str], arguments: argparse.Namespace) -> bool:
-    """Prints a row for each contender, and gives whether all of ours had the right losses."""
-    job = JOBS[title]
+def measure(workload: str, names: list[str], arguments: argparse.Namespace) -> report.Result:
+    job = JOBS[workload]
     torch.manual_seed(0)
     model = job.network()
     shape = (arguments.batch or job.shape[0], *job.shape[1:])
     batch = torch.randn(shape), torch.randint(job.classes, shape[:1])
     steps = {name: contender(name, job, copy.deepcopy(model), batch, arguments.device) for name in names}
     losses = {name: [step() for _ in range(CHECKED_STEPS)] for name, step in steps.items()}
-    rivals = [name for name in names if name not in OURS]
+    rivals = [name for name in names if name not in OUR_STEPS]
     if not rivals:
         plain = plain_step(job, model, *batch)
         losses["eager"] = [plain() for _ in range(CHECKED_STEPS)]
     expected = losses[rivals[0] if rivals else "eager"]
     errors = {name: benchmark.relative_error(losses[name], expected) for name in names}
 
-    print(f"{title}: the losses are {', '.join(f'{loss:.4f}' for loss in expected)}", file=sys.stderr)
+    print(f"{workload}: the losses are {', '.join(f'{loss:.4f}' for loss in expected)}", file=sys.stderr)
 
     timings = benchmark.race(steps, arguments.seconds, arguments.rounds)
-    fastest = min((timings[name].median for name in rivals), default=None)
-    for name, timing in timings.items():
-        ratio = f"{fastest / timing.median:.2f}" if fastest else ""
-        verdict = "" if errors[name] <= TOLERANCE else " WRONG"
-        times = f"{timing.median * 1e3:.2f}", " to ".join(f"{timing.percentile(p) * 1e3:.2f}" for p in (10, 90))
-        print(table_row(f"{title}, batch {shape[0]}", name, *times, ratio, f"{errors[name]:.0e}{verdict}"), flush=True)
-    return all(errors[name] <= TOLERANCE for name in names if name in OURS)
+    figures = {name: {"median_seconds": timing.median, "error": errors[name]} for name, timing in timings.items()}
+    wrong = [f"{name} has other losses than PyTorch." for name in OUR_STEPS if errors.get(name, 0) > TOLERANCE]
+    key = workload + " on ocl" * ("ocl" in names)
+    return report.Result(key, f"{job.title}, batch {shape[0]}", figures, wrong, ok=not wrong)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -153,6 +165,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=int, metavar="N", help="(default: the job's own)")
     add("--seconds", type=float, default=10, metavar="S", help="for each job (default: %(default)s)")
     add("--rounds", type=int, default=benchmark.FEWEST_ROUNDS, metavar="N", help="at least (default: %(default)s)")
+    report.add_record_option(parser)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.jobs if name not in JOBS]:
         parser.error(f"there is no job '{unknown[0]}'. Choose from: {', '.join(JOBS)}.")
@@ -170,15 +183,14 @@ def main() -> int:
     if not arguments.contenders and not is_on_cpu and not torch.cuda.is_available():
         names = ["train_step", "eager"]
 
-    times = "Median, ms", "10th to 90th percentile"
-    print(table_head("Job", "Contender", *times, "Speed over fastest rival", "Error of losses"))
     jobs = arguments.jobs or ["mnist", "resnet18" if is_on_cpu else "resnet50"]
-    verdicts = [measure(job, names, arguments) for job in jobs]
+    results = [measure(job, names, arguments) for job in jobs]
     if "mnist" in jobs and not is_on_cpu and not arguments.contenders:
         # This comes last, since PyTorch cannot train on CUDA once it has used "ocl".
-        verdicts.append(measure("mnist", ["ocl", "eager"], arguments))
-    print(f"\nPyTorch {torch.__version__}, {arguments.threads} threads, Tensorkiln on {arguments.device}.")
-    return 0 if all(verdicts) else 1
+        results.append(measure("mnist", ["ocl", "eager"], arguments))
+    gpu = None if is_on_cpu else opened_device(arguments.device).info.name
+    setting = {"machine": arguments.record, "threads": arguments.threads, "gpu": gpu}
+    return report.finish("training", LEGEND, results, peers=["torch"], **setting)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.workloads import diffusion, material, speech, text, vision
+from benchmarks.workloads import WORKLOADS, diffusion, material, speech, text, vision
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPT2 = "distilbert/distilgpt2"
@@ -71,4 +71,8 @@ MODULES = {
     "ddpm-unet": partial(denoiser, "ddpm_unet", diffusion.ddpm_feeds),
     "sd15-unet": partial(denoiser, "sd15_unet", diffusion.unet_feeds),
     "sd15-vae-decoder": vae_decoder,
+}
+MODULE_TITLES = {name: WORKLOADS[name].description for name in MODULES if name in WORKLOADS} | {
+    "whisper": "Whisper tiny, `generate`",
+    "distilgpt2": f"DistilGPT-2, `generate` of {NEW_TOKENS} tokens",
 }

@@ -1,0 +1,166 @@
+"""Each benchmark's figures as rows of text, for the terminal and for docs/performance.md alike."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from benchmarks.engines import AS_INSTALLED, OURS, REFERENCE, TITLES
+
+#: The measurements of each contender on one workload.
+Figures = Mapping[str, Mapping[str, Any]]
+#: The text under each heading.
+Row = dict[str, str]
+
+#: The contenders of `benchmarks.training` that are Tensorkiln.
+OUR_STEPS = ("train_step", "torch.compile", "ocl")
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    value = seconds * scale
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def size(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def error(distance: float) -> str:
+    return f"{distance:.3f}" if distance >= 0.01 else f"{distance:.0e}".replace("e-0", "e-") if distance else "0"
+
+
+def line(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def head(*headings: str) -> str:
+    return f"{line(*headings)}\n{'|---' * len(headings)}|"
+
+
+def markdown(rows: list[Row]) -> str:
+    # The fullest row sets the order of the columns.
+    headings = list(dict.fromkeys(heading for row in sorted(rows, key=len, reverse=True) for heading in row))
+    return "\n".join([head(*headings), *(line(*(row.get(heading, "–") for heading in headings)) for row in rows)])
+
+
+def ratio(figures: Figures, rivals: Iterable[str], ours: str = OURS, key: str = "median_seconds") -> float | None:
+    """The fastest rival's time over ours, if both ran."""
+    times = [figures[rival][key] for rival in rivals if rival in figures]
+    return min(times) / figures[ours][key] if times and ours in figures else None
+
+
+def against_peers(figures: Figures, ours: str = OURS, key: str = "median_seconds") -> float | None:
+    """Against every other engine at our precision. A contender's name starts with its engine's."""
+    peers = (name for name in figures if not name.lower().startswith(OURS) and name not in (AS_INSTALLED, *OUR_STEPS))
+    return ratio(figures, peers, ours, key)
+
+
+def _times(heading: str, factor: float | None) -> Row:
+    return {heading: f"{factor:.2f}×"} if factor else {}
+
+
+def _title(contender: str) -> str:
+    return TITLES.get(contender, contender)
+
+
+def speed(figures: Figures) -> list[Row]:
+    row = {_title(name): duration(each["median_seconds"]) for name, each in figures.items() if name != AS_INSTALLED}
+    row |= _times("Ratio", against_peers(figures))
+    if "error" in figures.get(OURS, {}):
+        row["Error"] = error(figures[OURS]["error"])
+        if theirs := figures.get(REFERENCE, {}).get("error", 0):
+            row["Error"] += f" ({error(theirs)})" * (theirs > 1e-3)
+    if installed := figures.get(AS_INSTALLED):
+        row[TITLES[AS_INSTALLED]] = duration(installed["median_seconds"])
+        row |= _times("Ratio to it", ratio(figures, [AS_INSTALLED])) | {"Its error": error(installed["error"])}
+    return [row]
+
+
+def startup(figures: Figures) -> list[Row]:
+    return [{name: duration(each["median_seconds"]) for name, each in figures.items()}]
+
+
+def memory(figures: Figures) -> list[Row]:
+    moments = {
+        "resident_bytes": "after one call",
+        "private_bytes": "of that, not mapped from files",
+        "after_sweep_bytes": "after 1,000 different sizes",
+        "after_largest_bytes": "after the largest of them alone",
+    }
+    cells = {key: {name: size(each[key]) for name, each in figures.items() if key in each} for key in moments}
+    return [{"Resident": moments[key]} | row for key, row in cells.items() if row]
+
+
+def profiling(figures: Figures) -> list[Row]:
+    ours = figures[OURS]
+    row = {"A call": duration(ours["plain_seconds"]), "Outside its dispatches": f"{ours['host_overhead']:.1%}"}
+    row |= {"Profiled dispatches over a plain call": f"{ours['dispatches_over_wall']:.1%}"}
+    return [row | {"Slowed by profiling": f"{ours['slowdown']:+.1%}", "Noise": f"{ours['noise']:+.1%}"}]
+
+
+def int8(figures: Figures) -> list[Row]:
+    row = {name: duration(each["median_seconds"]) for name, each in figures.items()}
+    return [row | _times("Speed-up", ratio(figures, ["fp32"], "int8")) | {"Error": error(figures["int8"]["error"])}]
+
+
+def _int8_contenders(figures: Figures, key: str, cells: Callable[[Mapping[str, Any]], Row]) -> list[Row]:
+    """The first contender is Tensorkiln in fp32."""
+    rows = []
+    for name, each in figures.items():
+        rows.append(row := {"Engine": name} | cells(each))
+        if len(rows) > 1 and name.startswith(TITLES[OURS]):
+            row |= _times("Against fp32", ratio(figures, list(figures)[:1], name, key))
+            row |= _times("Against the fastest peer", against_peers(figures, name, key))
+    return rows
+
+
+def quantizers(figures: Figures) -> list[Row]:
+    def cells(each: Mapping[str, Any]) -> Row:
+        return {"Time": duration(each["median_seconds"]), "Error": error(each["error"])}
+
+    return _int8_contenders(figures, "median_seconds", cells)
+
+
+def recognition(figures: Figures) -> list[Row]:
+    def cells(each: Mapping[str, Any]) -> Row:
+        return {
+            "Real-time factor": f"{each['real_time_factor']:.3f}",
+            "Changed": f"{each['errors']} of {each['tokens']}",
+        }
+
+    return _int8_contenders(figures, "real_time_factor", cells)
+
+
+def diffusion(figures: Figures) -> list[Row]:
+    ours = figures[OURS]
+    row = {"Artifact": size(ours["artifact_bytes"]), "Peak memory": size(ours["peak_bytes"])}
+    return [row | {"Error": error(ours["error"]), "CPU time of a call": duration(ours["cpu_seconds"])}]
+
+
+def inductor(figures: Figures) -> list[Row]:
+    ours, rival = figures[OURS], figures["inductor"]
+    row = {TITLES[OURS]: duration(ours["median_seconds"]), "Inductor": duration(rival["median_seconds"])}
+    compiling = f"{ours['compile_cpu_seconds']:.1f} s against {rival['compile_cpu_seconds']:.1f} s"
+    return [row | _times("Ratio", against_peers(figures)) | {"Compiling, in CPU time": compiling}]
+
+
+def training(figures: Figures) -> list[Row]:
+    row = {name: duration(each["median_seconds"]) for name, each in figures.items()}
+    ours = [name for name in figures if name in OUR_STEPS]
+    for name in ours:
+        row[name] += f", {factor:.2f}×" if (factor := against_peers(figures, name)) else ""
+    return [row | {"Error": error(max((figures[name]["error"] for name in ours), default=0))}]
+
+
+def gpu(figures: Figures) -> list[Row]:
+    row = {TITLES[OURS]: duration(figures[OURS]["median_seconds"])}
+    for rival, title, heading in ("eager", "PyTorch eager", "Ratio"), ("graph", "As a CUDA graph", "Ratio to it"):
+        row |= {title: duration(figures[rival]["median_seconds"])} | _times(heading, ratio(figures, [rival]))
+    return [row | {"Error": error(figures[OURS]["error"]), "Device memory": size(figures[OURS]["device_bytes"])}]
+
+
+TABLES: dict[str, Callable[[Figures], list[Row]]] = {
+    **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
+    **{table.__name__: table for table in (diffusion, inductor, training, gpu)},
+    "overhead": speed,
+    "gpu_startup": startup,
+}
