@@ -111,8 +111,8 @@ def measure(name: str, arguments: argparse.Namespace) -> report.Result:
     case.module.eval()
     model = kiln.compile(case.module, example_inputs=case.inputs, device=arguments.device, precision=case.precision)
     feeds = {port.name: model.to_device(x.numpy()) for port, x in zip(model.inputs, case.inputs, strict=True)}
-    ours = waited(partial(model.run, feeds, keep_on_device=True), model._wait)
-    held = [(ours(), model._device.memory.used)[1] for _ in range(DECODES)]
+    ours = waited(partial(model.run, feeds, keep_on_device=True), model.specializer.device.wait)
+    held = [(ours(), model.specializer.device.memory.used)[1] for _ in range(DECODES)]
     (result,) = model.run(feeds).values()
     error = benchmark.relative_error(result, on_cuda(case, torch.float32, torch.contiguous_format)().cpu())
 

@@ -18,7 +18,7 @@ from benchmarks import report
 from benchmarks.engines import reference_outputs
 from benchmarks.workloads import WORKLOADS
 from tensorkiln.diagnostics.benchmark import worst_error
-from tensorkiln.runtime.loader import opened_device
+from tensorkiln.runtime.executable import opened_device
 from tensorkiln.settings import CACHE_FOLDER_VARIABLE
 
 #: Where Tensorkiln and the drivers of NVIDIA, Intel and PoCL keep what they have built.

@@ -22,7 +22,7 @@ def measure(workload: Workload, options: Options) -> Result:
     model = kiln.compile(workload.path(), threads=options.threads, target=options.target)
     feeds, journal = workload.feeds(), Journal()
     overhead = model.profile(feeds, seconds=options.seconds / 5).overhead
-    with journaled(model, journal) as profiled:
+    with journaled(model.specializer.executable, journal) as profiled:
         calls = [partial(each.run, feeds) for each in (model, profiled, model)]
         plain, watched, again = _alternate(calls, options.seconds * 4 / 5)
     entries = journal.entries()

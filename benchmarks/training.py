@@ -21,9 +21,9 @@ import tensorkiln.torch
 from benchmarks import report
 from benchmarks.resnets import resnet18, resnet50
 from benchmarks.tables import OUR_STEPS
-from tensorkiln.api.residents import to_device
 from tensorkiln.diagnostics import benchmark
-from tensorkiln.runtime.loader import opened_device
+from tensorkiln.runtime.executable import opened_device
+from tensorkiln.runtime.io import to_device
 from tensorkiln.runtime.system import usable_cores
 
 #: Trains once, and gives the loss, which it waits for.

@@ -27,7 +27,10 @@ def cycles() -> Iterator[str]:
 
 
 def is_private(name: str) -> bool:
-    return name.startswith("_") and not name.startswith("__")
+    """A named tuple's public methods start with an underscore too."""
+    return (
+        name.startswith("_") and not name.startswith("__") and name not in ("_asdict", "_fields", "_make", "_replace")
+    )
 
 
 def is_own(owner: ast.expr) -> bool:

@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import pickle
+import struct
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ import onnx
 
 TARGETS = ["avx2", "avx512-vnni", "opencl"]
 PRECISIONS = [None, "fp16", "int8"]
+_SHT_PROGBITS = 1
 
 #: Each graph with the shapes of its weights. Together they reach every tuned kernel of inference.
 GRAPHS = {
@@ -153,15 +155,22 @@ def jobs(files: list[Path], targets: list[str], training: bool) -> Iterator[tupl
         yield f"training {device}", partial(train, device)
 
 
+def machine_code(elf: bytes) -> bytes:
+    """An object's code and constants, without its symbols: a kernel's is made of its operators' names."""
+    (headers,), (size, count) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<HH", elf, 58)
+    sections = (struct.unpack_from("<4xI16xQQ", elf, headers + size * number) for number in range(count))
+    return b"".join(elf[start : start + length] for kind, start, length in sections if kind == _SHT_PROGBITS)
+
+
 def digest_of(artifacts: list[Path]) -> Digest:
     kernels, host = [], []
     for path in artifacts:
         content = path.read_bytes()
         for variant in json.loads(content[int.from_bytes(content[32:40], "little") :])["variants"]:
             sources = [place for name, place in variant.get("attachments", {}).items() if name.startswith("source/")]
-            parts = [content[start : start + size] for start, size in variant["objects"] + sources]
-            host += parts[:2]
-            kernels += parts[2:]
+            objects = [machine_code(content[start : start + size]) for start, size in variant["objects"]]
+            host += objects[:2]
+            kernels += objects[2:] + [content[start : start + size] for start, size in sources]
     if not kernels:
         sys.exit("A job left no kernel in the cache.")
     return Digest(*(hashlib.sha256(b"".join(sorted(parts))).hexdigest()[:16] for parts in (kernels, host)))

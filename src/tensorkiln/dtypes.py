@@ -13,7 +13,7 @@ Kind = Literal["bool", "signed", "unsigned", "float"]
 
 
 #: NumPy's limit for an array.
-MOST_AXES = 64
+MAX_AXES = 64
 
 
 class FloatLimits(NamedTuple):
@@ -60,7 +60,7 @@ class DType(Enum):
         self.is_float = kind == "float"
         self.is_integer = kind in ("signed", "unsigned")
         #: Whether it is a storage type, which only memory holds: arithmetic on it happens in `computed`.
-        self.is_narrow = bits < 32 if self.is_float else self.is_integer and bits < 8
+        self.is_storage = bits < 32 if self.is_float else self.is_integer and bits < 8
 
     __hash__ = object.__hash__  # Enum's own hash is a Python function, and the compiler hashes types all the time.
 
@@ -76,7 +76,7 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        if self.is_narrow and self is not DType.FLOAT16:
+        if self.is_storage and self is not DType.FLOAT16:
             import ml_dtypes
 
             scalar: type[np.generic] = getattr(ml_dtypes, self.label)
@@ -86,7 +86,7 @@ class DType(Enum):
     @property
     def computed(self) -> DType:
         """The type that holds such an element in a register."""
-        if not self.is_narrow:
+        if not self.is_storage:
             return self
         return {"float": DType.FLOAT32, "signed": DType.INT8, "unsigned": DType.UINT8}[self.kind]
 
@@ -126,4 +126,4 @@ UINT8, UINT16, UINT32, UINT64 = DType.UINT8, DType.UINT16, DType.UINT32, DType.U
 BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, DType.FLOAT64
 
 #: The floats of 16 bits, and the names that `precision=` knows them by.
-HALVES = {FLOAT16: "fp16", BFLOAT16: "bf16"}
+HALF_TYPES = {FLOAT16: "fp16", BFLOAT16: "bf16"}

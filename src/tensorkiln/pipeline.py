@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tensorkiln import passes
-from tensorkiln.dtypes import HALVES
+from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.emit import llvm
 from tensorkiln.emit.assembly import assemble, distinct_kernels, distinct_sources, manifest
 from tensorkiln.errors import InputError, UnsupportedError
@@ -23,7 +23,7 @@ from tensorkiln.runtime.artifact.format import Artifact
 from tensorkiln.runtime.process import forks
 from tensorkiln.runtime.process.interrupts import interruptible
 from tensorkiln.runtime.process.stacks import on_large_stack
-from tensorkiln.schedule import Context, HalfStorage, new_context, schedule
+from tensorkiln.schedule import HalfStorage, ScheduleContext, new_context, schedule
 from tensorkiln.targets import Target
 
 STAGES = ("graph", "kernels", "host", "llvm", "asm", "opencl")
@@ -50,7 +50,7 @@ class Compilation:
     def read(self, source: Source | Network, options: CompileOptions) -> Network:
         self._int8 = passes.Int8.for_targets(options.targets) if options.precision == "int8" else None
         self._half_precision = next(
-            (passes.HalfPrecision(each) for each in HALVES if HALVES[each] == options.precision), None
+            (passes.HalfPrecision(each) for each in HALF_TYPES if HALF_TYPES[each] == options.precision), None
         )
         self._kept_in_fp32 = options.kept_in_fp32
         if isinstance(source, Network):
@@ -62,7 +62,7 @@ class Compilation:
     def optimize(self, network: Network) -> Network:
         with self._phase("rewriting the graph"):
             if self._half_precision:
-                self._remarks = passes.optimize_in_16_bits(network.graph, self.rewriter, self._half_precision)
+                self._remarks = passes.optimize_half_precision(network.graph, self.rewriter, self._half_precision)
             else:
                 self._remarks = passes.optimize(network.graph, self.rewriter, self._int8)
         return network
@@ -70,7 +70,7 @@ class Compilation:
     def copy(self, network: Network) -> Network:
         return replace(network, graph=self._copy_graph(network.graph))
 
-    def schedule(self, network: Network, context: Context) -> Program:
+    def schedule(self, network: Network, context: ScheduleContext) -> Program:
         with self._phase("building kernels"):
             context.remarks = self._remarks
             if self._half_precision and self._kept_in_fp32 is not None:
@@ -85,10 +85,10 @@ class Compilation:
             nodes = (node for graph in network.graph.walk() for node in graph.nodes if node.origins)
             producers = {tensor.name: node.origins[-1] for node in nodes for tensor in node.outputs}
             # Each with the source node that produces it, if it is no weight.
-            kept = dict.fromkeys(self._half_precision.wide_weights) | {
+            kept = dict.fromkeys(self._half_precision.fp32_weights) | {
                 x: producers.get(x) for x in self._kept_in_fp32 or ()
             }
-            described |= {"precision": HALVES[self._half_precision.dtype], "kept_wide": kept}
+            described |= {"precision": HALF_TYPES[self._half_precision.dtype], "kept_wide": kept}
         return Artifact(described, variants)
 
     def _copy_graph(self, graph: Graph) -> Graph:

@@ -95,7 +95,7 @@ def test_rules_that_undo_each_other_are_caught():
 
 
 def test_upkeep_sees_only_the_nodes_beside_a_change():
-    Rewriter().run(graph := chain("sin", "tanh", "exp", "log", "sin"), [join_exp_and_log], upkeep=[sine_to_cosine])
+    Rewriter().run(graph := chain("sin", "tanh", "exp", "log", "sin"), [join_exp_and_log], cleanup=[sine_to_cosine])
     assert names(graph) == ["sin", "tanh", "absolute", "cos"]
 
 

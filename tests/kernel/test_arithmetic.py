@@ -8,7 +8,7 @@ from tensorkiln.kernel import copy_sign, greater, lesser, multiply_add, round_to
 from tests.kernel.harness import apply, on_every_target, poisoned, run
 
 pytestmark = [on_every_target, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-WIDE = [dtype for dtype in DType if not dtype.is_narrow]
+WIDE = [dtype for dtype in DType if not dtype.is_storage]
 
 
 def corners(dtype):

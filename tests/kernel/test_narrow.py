@@ -4,7 +4,7 @@ import pytest
 from tensorkiln.dtypes import DType
 from tests.kernel.harness import apply, on_every_target
 
-NARROW = [dtype for dtype in DType if dtype.is_narrow]
+NARROW = [dtype for dtype in DType if dtype.is_storage]
 on_every_type = pytest.mark.parametrize("dtype", NARROW, ids=str)
 
 

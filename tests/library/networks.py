@@ -62,7 +62,7 @@ class Compiled:
                 for seed, x in enumerate(self.reference.inputs)
             ]
         feeds = {x.name: array for x, array in zip(self.reference.inputs, arrays, strict=True)}
-        expected = Interpreter(is_wide=True).run_network(self.reference, feeds)
+        expected = Interpreter(in_fp64=True).run_network(self.reference, feeds)
         results = self.model.run(feeds)
         for name, wanted in expected.items():
             scale = np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)

@@ -9,7 +9,7 @@ from tensorkiln.dtypes import BFLOAT16, FLOAT16
 from tensorkiln.graph import Interpreter
 from tensorkiln.ops import Window
 from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
-from tensorkiln.ops.nn.conv_transpose import conv_transpose, spread_length
+from tensorkiln.ops.nn.conv_transpose import conv_transpose, transposed_length
 
 SAME = [Window(3, before=1, after=1)] * 2
 OUTLIERS = [-9999, 1e9, 3e37, np.inf, -np.inf, np.nan]
@@ -22,7 +22,7 @@ def assert_bounded(compiled, x, other, *, is_filter=True, tolerance=1e-5):
     """
 
     def exactly(*arrays):
-        return Interpreter(is_wide=True).run_network(compiled.reference, {"x0": arrays[0], "x1": arrays[1]})["y0"]
+        return Interpreter(in_fp64=True).run_network(compiled.reference, {"x0": arrays[0], "x1": arrays[1]})["y0"]
 
     result = compiled.model(x, other).astype(float)
     with np.errstate(all="ignore"):
@@ -120,7 +120,7 @@ def scattered(x, weights, window):
     for tap in range(window.size):
         seen = result[..., margin + tap * window.dilation :: window.stride][..., :places]
         seen += np.einsum("ncp,cf->nfp", x, weights[..., tap])
-    return result[..., margin + window.before :][..., : spread_length(window, places)]
+    return result[..., margin + window.before :][..., : transposed_length(window, places)]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

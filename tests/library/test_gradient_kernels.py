@@ -8,8 +8,8 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT64, INT64
 from tensorkiln.ops import Window
 from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
-from tensorkiln.ops.grad.embedding import SumRows
-from tensorkiln.ops.grad.pool import locate_maxima, pool_gradient
+from tensorkiln.ops.grad.embedding import SegmentSum
+from tensorkiln.ops.grad.pool import max_pool_indices, pool_gradient
 from tensorkiln.ops.nn.moments import channel_moments, channel_weighted_sums
 
 SAME = [Window(3, before=1, after=1)] * 2
@@ -81,7 +81,7 @@ def test_pool_gradients_with_ties_and_special_values(target, channels):
     windows = [Window(3, 2, 1, 1, 1), Window(2, 1, 1, 0, 1)]
 
     def both(x):
-        gradient, maxima = ops.pool("add", ops.cast(ops.less(x, 1), x.dtype), windows), locate_maxima(x, windows)
+        gradient, maxima = ops.pool("add", ops.cast(ops.less(x, 1), x.dtype), windows), max_pool_indices(x, windows)
         return maxima, *(pool_gradient(gradient, windows, x.shape[2:], each) for each in (maxima, None))
 
     x = np.round(random(2, channels, 9, 6))
@@ -98,7 +98,7 @@ def test_batch_statistics_far_from_zero(target):
     Compiled(statistics, ("n", 20, "h", "w"), ("n", 20, "h", "w"), target=target).check(x, gradient, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("way", [lambda *inputs: ops.apply(SumRows(7), *inputs), SumRows(7).expand])
+@pytest.mark.parametrize("way", [lambda *inputs: ops.apply(SegmentSum(7), *inputs), SegmentSum(7).expand])
 def test_sum_rows_skips_labels_out_of_range(target, way):
     compiled = Compiled(
         lambda x, labels: way(x, ops.with_shape(labels, x.shape[:1])), ("n", 19), (INT64, ("n",)), target=target

@@ -28,7 +28,7 @@ class Scheduled:
         for launch in self.launches:
             verify(launch.kernel.function)
             assert launch.kernel.local_bytes <= gpu.local_bytes
-            assert launch.kernel.items <= gpu.most_items
+            assert launch.kernel.items <= gpu.max_items
 
     def run(self, arrays):
         context = cl.Context([discovery.named("opencl")._native])
@@ -73,7 +73,7 @@ class Scheduled:
             for seed, x in enumerate(self.reference.inputs)
         ]
         feeds = {x.name: array for x, array in zip(self.reference.inputs, arrays, strict=True)}
-        expected = Interpreter(is_wide=True).run_network(self.reference, feeds)
+        expected = Interpreter(in_fp64=True).run_network(self.reference, feeds)
         for result, wanted in zip(self.run(arrays), expected.values(), strict=True):
             tolerance = 0 if result.dtype.kind in "iu" else 1e-3 if result.dtype == np.float16 else 1e-5
             scale = np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)

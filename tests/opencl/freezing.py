@@ -28,5 +28,5 @@ def model():
 
 
 if __name__ == "__main__":
-    modest = targets.Gpu(targets.named("x86-64"), "other", 256, local_bytes=16 << 10, most_items=64, has_fp64=False)
+    modest = targets.Gpu(targets.named("x86-64"), "other", 256, local_bytes=16 << 10, max_items=64, has_fp64=False)
     MappedArtifact.in_memory(pipeline.build(Source.of(model()), CompileOptions([modest.target("opencl")]))).save(PATH)

@@ -16,9 +16,9 @@ from tests.library.networks import random
 from tests.opencl.direct import Scheduled
 
 #: One core takes the largest tiles, and many cores cut even small work into parts.
-ONE_CORE = targets.Gpu(targets.host(), "nvidia", lanes=128, local_bytes=48 << 10, most_items=1024, has_fp64=False)
+ONE_CORE = targets.Gpu(targets.host(), "nvidia", lanes=128, local_bytes=48 << 10, max_items=1024, has_fp64=False)
 MANY_CORES = replace(ONE_CORE, lanes=16384)
-SMALL = replace(ONE_CORE, vendor="other", local_bytes=32 << 10, most_items=128)
+SMALL = replace(ONE_CORE, vendor="other", local_bytes=32 << 10, max_items=128)
 SAME, STRIDED = Window(3, before=1, after=1), Window(3, stride=2, before=1, after=1)
 
 

@@ -175,7 +175,7 @@ def test_a_file_for_the_other_kind_of_device(tmp_path):
 def test_a_file_that_needs_more_than_the_device_has(monkeypatch, tmp_path):
     model = on_device(models.dense())
     model.save(tmp_path / "dense.kiln")
-    monkeypatch.setattr(model.specializer.device, "gpu", replace(model.specializer.device.gpu, most_items=2))
+    monkeypatch.setattr(model.specializer.device, "gpu", replace(model.specializer.device.gpu, max_items=2))
     with pytest.raises(kiln.DeviceError, match=r"work-groups of \d+, and the device allows 2.*\nCompile the model on"):
         kiln.load(tmp_path / "dense.kiln", device="opencl")
 

@@ -86,7 +86,7 @@ SEEDED = {
     "Multinomial": "Multinomial <sample_size = 64, seed = 1.0> (x)",
     "Dropout": "Dropout <seed = 1> (x, ratio, training)",
 }
-HALVES = np.full((1, 64), 0.5, np.float32)
+HALF_TYPES = np.full((1, 64), 0.5, np.float32)
 NOISE = "(float[n] x) => (float[n] y) { y = RandomUniformLike <seed = 1.0> (x) }"
 ZEROS = np.zeros(4, np.float32)
 
@@ -114,7 +114,9 @@ def test_a_seed_gives_a_repeatable_sequence_over_calls_and_iterations(op_type):
         ratio=np.float32(0.5),
         training=True,
     )
-    first, second = (np.vstack([model(HALVES, 3) for _ in range(3)]) for model in map(tensorkiln.compile, [proto] * 2))
+    first, second = (
+        np.vstack([model(HALF_TYPES, 3) for _ in range(3)]) for model in map(tensorkiln.compile, [proto] * 2)
+    )
     np.testing.assert_array_equal(first, second)
     assert len(np.unique(first, axis=0)) == 9
 

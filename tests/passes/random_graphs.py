@@ -12,7 +12,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import Interpreter, current_graph
-from tensorkiln.ops.nn.resize import Ruler, stretch
+from tensorkiln.ops.nn.resize import CoordinateMap, resize_nearest
 from tensorkiln.ops.special.scan import accumulate
 from tests.library.networks import network_of
 
@@ -46,7 +46,7 @@ def random_runs(seed, network, count=3):
             feeds[x.name] = numbers.standard_normal(shape).astype(np.float32)
         with contextlib.suppress(InputError):
             largest = [1.0]
-            interpreter = Interpreter(is_wide=True, watch=lambda _, array, to=largest: to.append(_largest(array)))
+            interpreter = Interpreter(in_fp64=True, hook=lambda _, array, to=largest: to.append(_largest(array)))
             expected = interpreter.run_network(network, feeds)
             yield feeds, expected, max(largest)
 
@@ -162,7 +162,7 @@ class Builder:
 
     def with_stretch(self, x):
         axis, factor = self.axis(x), self.rng.choice([2, 3])
-        return stretch(x, axis, Ruler(factor * x.shape[axis], 1, 0, factor), "floor")
+        return resize_nearest(x, axis, CoordinateMap(factor * x.shape[axis], 1, 0, factor), "floor")
 
     def with_running_sum(self, x):
         return accumulate("add", x, self.axis(x))

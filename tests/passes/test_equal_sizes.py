@@ -6,8 +6,8 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT64
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph
-from tensorkiln.ops.control.bodies import drafting
-from tensorkiln.ops.control.builders import branch
+from tensorkiln.ops.control.bodies import open_body
+from tensorkiln.ops.control.if_loop import branch
 from tensorkiln.sizes import Symbol
 
 
@@ -24,7 +24,7 @@ def test_sizes_that_are_checked_to_be_equal_get_one_spelling():
 def test_the_check_stays_in_the_inputs_own_symbols():
     rewritten = Rewritten(checked_sum, ("n",), ("n",))
     (check,) = rewritten.nodes(ops.Require)
-    assert set(check.operator.culprits) == {x.type.shape[0] for x in rewritten.network.inputs}
+    assert set(check.operator.bad_values) == {x.type.shape[0] for x in rewritten.network.inputs}
     with pytest.raises(InputError, match="sizes 2 and 3 to agree"):
         rewritten.run(rewritten.network, [np.zeros(3), np.zeros(2)])
 
@@ -107,9 +107,9 @@ def test_a_tensor_is_read_once():
 
 def test_what_a_branch_checks_holds_inside_it_alone():
     def function(x, y):
-        with drafting(Graph()) as then:
+        with open_body(Graph()) as then:
             first = checked_sum(ops.multiply(x, 1), y)
-        with drafting(Graph()) as otherwise:
+        with open_body(Graph()) as otherwise:
             second = ops.exp(x)
         return [*branch(sizes.less(3, x.shape[0]), then, otherwise, [(first, second)]), ops.exp(y)]
 

@@ -20,7 +20,7 @@ def assert_unchanged(seed, rewriter):
     passes.optimize(network.graph, rewriter)
     verify(network.graph)
     for feeds, expected, largest in random_runs(seed, random_network(seed)):
-        assert_agree(Interpreter(is_wide=True).run_network(network, feeds), expected, largest)
+        assert_agree(Interpreter(in_fp64=True).run_network(network, feeds), expected, largest)
 
 
 def test_most_random_graphs_accept_their_feeds():

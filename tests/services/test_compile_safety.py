@@ -80,7 +80,7 @@ def fresh_process(tmp_path):
 
 def test_the_code_is_the_same_on_any_number_of_cores_or_with_no_workers(monkeypatch):
     whole = compile_and_check().specializer.executable.runner.variant.objects
-    monkeypatch.setattr(modules, "_PART_CHARACTERS", 1000)
+    monkeypatch.setattr(modules, "_PARTITION_CHARACTERS", 1000)
     results = []
     for cores, is_frozen in ((1, False), (3, False), (3, True)):
         workers.stop_all()

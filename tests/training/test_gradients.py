@@ -264,10 +264,12 @@ def test_accumulation_frozen_layers_modes_and_other_sizes():
 
 
 def test_saved_feature_maps_are_never_copied(monkeypatch):
-    from tensorkiln.schedule.places import Places
+    from tensorkiln.schedule.buffer_assignment import BufferAssignment
 
-    copied, copy_tensor = [], Places.copy
-    monkeypatch.setattr(Places, "copy", lambda self, x, *rest: copied.append(x.shape) or copy_tensor(self, x, *rest))
+    copied, copy_tensor = [], BufferAssignment.copy
+    monkeypatch.setattr(
+        BufferAssignment, "copy", lambda self, x, *rest: copied.append(x.shape) or copy_tensor(self, x, *rest)
+    )
     check(small_network(), torch.randn(5, 2, 12, 12), options={"cache": False})
     assert copied
     assert not [shape for shape in copied if shape[0] == 5 and 16 in shape]

@@ -11,8 +11,10 @@ from tensorkiln import pipeline
 from tensorkiln.c_library.header import ENTRY_POINTS, check_ports, header_text, object_suffix
 from tensorkiln.emit.assembly import assemble_as_one
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError
+from tensorkiln.frontends.source import Source
 from tensorkiln.host.program import HostStep, Program
 from tensorkiln.host.segments import walk
+from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.format import Artifact, Variant, write_artifact
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.files.atomic import check_destination, replacing
@@ -23,7 +25,7 @@ from tensorkiln.targets import Target
 
 
 def write_c_library(
-    source: pipeline.Source, options: pipeline.Options, folder: Path, name: str, progress: Callable[[str], None]
+    source: Source, options: CompileOptions, folder: Path, name: str, progress: Callable[[str], None]
 ) -> list[Path]:
     """Gives the paths of the object file, the header and the weights. `name` starts their names, and those in C."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name == "kiln":
@@ -42,7 +44,7 @@ def write_c_library(
     check_ports(variant.program)
     progress("packing weights")
     try:
-        return _write_files(folder, name, target, variant, names, source if isinstance(source, SourceFiles) else None)
+        return _write_files(folder, name, target, variant, names, source.files)
     except OSError as error:
         raise ArtifactError(f"cannot write the C library to '{folder}': {error.strerror}.") from error
 

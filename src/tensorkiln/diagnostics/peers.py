@@ -31,15 +31,12 @@ def onnxruntime(model: Path, threads: int) -> Runner:
     return lambda feeds: dict(zip(names, session.run(names, feeds), strict=True))
 
 
-def openvino(model: Path, threads: int) -> Runner:
+def openvino(model: Path, threads: int, *, in_fp32: bool = True) -> Runner:
     # An entry of None makes the import fail, and OpenVINO then does without its telemetry.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        # Left alone, OpenVINO computes in bf16 wherever the CPU can.
-        "INFERENCE_PRECISION_HINT": "f32",
-    }
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if in_fp32:  # Left alone, OpenVINO computes in bf16 wherever the CPU can.
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     compiled = _import("openvino").Core().compile_model(str(model), "CPU", settings)
     request = compiled.create_infer_request()
     # A tensor has a name for each place that it had in the source, so the one of the output is among several.

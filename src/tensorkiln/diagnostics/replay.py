@@ -75,8 +75,8 @@ class SourceGraph:
 class Recorder(Interpreter):
     """Keeps the last value of some tensors, at any depth."""
 
-    def __init__(self, tensors: Iterable[Tensor], *, is_wide: bool = False) -> None:
-        super().__init__(is_wide=is_wide, watch=self._keep)
+    def __init__(self, tensors: Iterable[Tensor], *, in_fp64: bool = False) -> None:
+        super().__init__(in_fp64=in_fp64, hook=self._keep)
         self._wanted = set(tensors)
         self.arrays: dict[Tensor, Array] = {}
 

@@ -15,11 +15,11 @@ from tensorkiln.sizes import Size, Symbol, as_atom, evaluate
 
 
 class Interpreter:
-    """If `is_wide`, every float is a float64 and nothing is rounded to its own type."""
+    """If `in_fp64`, every float is a float64 and nothing is rounded to its own type."""
 
-    def __init__(self, *, is_wide: bool = False, watch: Callable[[Tensor, Array], None] | None = None) -> None:
-        self.is_wide = is_wide
-        self.watch = watch
+    def __init__(self, *, in_fp64: bool = False, hook: Callable[[Tensor, Array], None] | None = None) -> None:
+        self.in_fp64 = in_fp64
+        self.hook = hook
         self.sizes: dict[Symbol, int] = {}
         #: The node that is running.
         self.node: Node | None = None
@@ -67,12 +67,12 @@ class Interpreter:
         for tensor, array in zip(node.outputs, arrays, strict=True):
             if array.shape != tuple(map(self.evaluate, tensor.shape)):
                 raise CompilerError(f"the reference of {node} gave the shape {array.shape} for {tensor.type}")
-            if self.watch:
-                self.watch(tensor, array)
+            if self.hook:
+                self.hook(tensor, array)
         return arrays
 
     def _held(self, array: Array, dtype: DType) -> Array:
-        return np.asarray(array).astype((FLOAT64 if self.is_wide and dtype.is_float else dtype).numpy, copy=False)
+        return np.asarray(array).astype((FLOAT64 if self.in_fp64 and dtype.is_float else dtype).numpy, copy=False)
 
     def _computed(self, array: Array, dtype: DType) -> Array:
-        return array.astype(dtype.computed.numpy) if dtype.is_narrow and array.dtype == dtype.numpy else array
+        return array.astype(dtype.computed.numpy) if dtype.is_storage and array.dtype == dtype.numpy else array

@@ -56,12 +56,12 @@ class Rewriter:
         self.history.append(Application(name, origins))
         return True
 
-    def run(self, graph: Graph, rules: Sequence[Rule], upkeep: Sequence[Rule] = ()) -> None:
+    def run(self, graph: Graph, rules: Sequence[Rule], cleanup: Sequence[Rule] = ()) -> None:
         """Apply the rules, in the graph and every body inside it, until none applies.
 
-        The rules of `upkeep` have had a run of their own. They go first, but see only the nodes beside a change.
+        The rules of `cleanup` have had a run of their own. They go first, but see only the nodes beside a change.
         """
-        run = _Run(self, graph, rules, upkeep)
+        run = _Run(self, graph, rules, cleanup)
         graph.tidy()
         for _ in range(_MAX_ITERATIONS):
             if not run.iterate():
@@ -73,11 +73,11 @@ class Rewriter:
 class _Run:
     """One set of rules at work on one graph."""
 
-    def __init__(self, rewriter: Rewriter, graph: Graph, rules: Sequence[Rule], upkeep: Sequence[Rule]) -> None:
+    def __init__(self, rewriter: Rewriter, graph: Graph, rules: Sequence[Rule], cleanup: Sequence[Rule]) -> None:
         self.rewriter = rewriter
         self.graph = graph
         self.rules = rules
-        self.upkeep = upkeep
+        self.cleanup = cleanup
         self._rules_for: dict[tuple[object, bool], list[Rule]] = {}
         self._dirty: set[Node] = set()
         #: Most nodes are constants. What lies behind a constant is final, so the rules need to see it only once.
@@ -98,7 +98,7 @@ class _Run:
             if node.is_removed:
                 continue
             for body in node.operator.graphs:
-                self.rewriter.run(body, self.rules, self.upkeep)
+                self.rewriter.run(body, self.rules, self.cleanup)
                 self._dirty.add(node)
                 node.operator.forget_symbols()
             key = (node.operator, *node.inputs)
@@ -124,7 +124,7 @@ class _Run:
         node.refresh_constancy()
         key = node.operator.kind, node in self._dirty
         if (rules := self._rules_for.get(key)) is None:
-            offered = (*self.upkeep, *self.rules) if node in self._dirty else self.rules
+            offered = (*self.cleanup, *self.rules) if node in self._dirty else self.rules
             rules = self._rules_for[key] = [rule for rule in offered if rule.concerns(node.operator)]
         if not rules or self.rewriter.has_stopped:
             return None
@@ -133,7 +133,7 @@ class _Run:
             for rule in rules:
                 if (replacement := rule.rewrite(node)) is not None:
                     added, nodes[start:] = nodes[start:], []
-                    self._replace(rule, node, replacement, added)
+                    self._apply_replacement(rule, node, replacement, added)
                     return added
                 while len(nodes) > start:
                     nodes.pop().remove()
@@ -145,7 +145,7 @@ class _Run:
         """Their readers have changed, which may let a rule apply to those that are left."""
         self._dirty.update(*(tensor.uses for tensor in tensors if not tensor.is_constant))
 
-    def _replace(self, rule: Rule, node: Node, replacement: Replacement, added: list[Node]) -> None:
+    def _apply_replacement(self, rule: Rule, node: Node, replacement: Replacement, added: list[Node]) -> None:
         assert replacement is not None
         if not isinstance(replacement, Mapping):
             tensors = [replacement] if isinstance(replacement, Tensor) else replacement

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from tensorkiln.dtypes import MOST_AXES, DType
+from tensorkiln.dtypes import MAX_AXES, DType
 from tensorkiln.errors import CompilerError, UnsupportedError
 from tensorkiln.graph.operator import Operator, TensorType
 from tensorkiln.sizes import Shape, Size, Symbol, symbols_of
@@ -77,8 +77,8 @@ class Node:
         self.is_removed = False
         self.outputs = [Tensor(type, self) for type in self.infer()]
         for tensor in self.outputs:
-            if len(tensor.type.shape) > MOST_AXES:
-                raise UnsupportedError(f"makes a tensor of {tensor.rank} axes. The limit is {MOST_AXES}")
+            if len(tensor.type.shape) > MAX_AXES:
+                raise UnsupportedError(f"makes a tensor of {tensor.rank} axes. The limit is {MAX_AXES}")
         for tensor in inputs:
             tensor.uses.append(self)
         self.refresh_constancy()

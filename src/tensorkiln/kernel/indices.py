@@ -11,7 +11,7 @@ from tensorkiln.dtypes import BOOL, INT32, INT64, UINT32, DType
 from tensorkiln.kernel.ir import Block
 from tensorkiln.kernel.values import Value, greater, lesser, where
 from tensorkiln.sizes import Atom, Size, Symbol, bounds, proves_nonnegative, split_linear, substitute, symbols_of
-from tensorkiln.sizes.choices import Broadcast, Maximum, Minimum, NonNegative, NonZero
+from tensorkiln.sizes.choices import BroadcastSize, Maximum, Minimum, NonNegative, NonZero
 from tensorkiln.sizes.division import Quotient, Remainder
 from tensorkiln.sizes.polynomial import Monomial, Terms, from_terms, terms_of
 
@@ -153,7 +153,7 @@ class Indices:
                 return self._divide(*atom.operands, wants_remainder=isinstance(atom, Remainder))
             case Minimum() | Maximum():
                 return _chain(lesser if isinstance(atom, Minimum) else greater, self._exactly(*atom.operands))
-            case Broadcast():
+            case BroadcastSize():
                 return functools.reduce(lambda a, b: where(a.equals(1), b, a), self._exactly(*atom.operands))
         return self._test(atom).to(self.dtype)
 

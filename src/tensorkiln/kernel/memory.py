@@ -6,7 +6,7 @@ from typing import Literal
 
 from tensorkiln.dtypes import BOOL, INT32, UINT8, DType
 from tensorkiln.errors import CompilerError
-from tensorkiln.kernel import narrow
+from tensorkiln.kernel import conversions
 from tensorkiln.kernel.ir import ADDRESS, INDEX, Opcode, Type
 from tensorkiln.kernel.values import Operand, Value, shuffle, where
 from tensorkiln.sizes import Size, bounds, split_linear
@@ -177,15 +177,19 @@ class Pointer:
         return () if self._builder.mask is None else (self._builder.mask,)
 
     def _held(self, lanes: int) -> Type:
-        return Type(self.dtype.raw if self.dtype.is_narrow or self.dtype is BOOL else self.dtype, lanes)
+        return Type(self.dtype.raw if self.dtype.is_storage or self.dtype is BOOL else self.dtype, lanes)
 
     def _upcast(self, held: Value) -> Value:
-        return narrow.widen(held, self.dtype) if self.dtype.is_narrow else held.to(self.dtype)
+        return conversions.upcast(held, self.dtype) if self.dtype.is_storage else held.to(self.dtype)
 
     def _downcast(self, operand: Operand) -> Value:
         value = self._builder.value(operand, self.dtype.computed)
         if value.dtype is not self.dtype.computed:
             raise CompilerError(f"a value of type {value.type} was stored as {self.dtype}")
         return (
-            narrow.pack(value, self.dtype) if self.dtype.is_narrow else value.to(UINT8) if self.dtype is BOOL else value
+            conversions.downcast(value, self.dtype)
+            if self.dtype.is_storage
+            else value.to(UINT8)
+            if self.dtype is BOOL
+            else value
         )

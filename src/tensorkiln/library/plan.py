@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
-from tensorkiln.dtypes import FLOAT32, HALVES, DType
+from tensorkiln.dtypes import FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Operator, Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.ops import Cast, Operand
@@ -89,7 +89,7 @@ def as_stored(weights: Tensor) -> Tensor:
     """Undo an upcast of 16-bit weights to fp32, for a kernel that can upcast them as it loads."""
     if weights.node and weights.is_constant and isinstance(weights.operator, Cast) and weights.dtype is FLOAT32:
         (source,) = weights.node.inputs
-        return source if source.dtype in HALVES else weights
+        return source if source.dtype in HALF_TYPES else weights
     return weights
 
 

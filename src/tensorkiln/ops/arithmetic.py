@@ -13,7 +13,7 @@ from tensorkiln import sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Interpreter, Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Value, narrow
+from tensorkiln.kernel import KernelBuilder, Value, conversions
 from tensorkiln.ops.constants import apply, object_array, scalar
 from tensorkiln.ops.forms import Map, Operand
 from tensorkiln.ops.scalars import SCALARS
@@ -76,7 +76,7 @@ class Cast(Map):
 
     def interpret(self, interpreter: Interpreter, *inputs: Array) -> Array:
         # Rounding to 16 bits or more is an error to measure; rounding to fewer is what the model means to do.
-        is_exact = interpreter.is_wide and self.dtype.is_float and self.dtype.bits >= 16
+        is_exact = interpreter.in_fp64 and self.dtype.is_float and self.dtype.bits >= 16
         return inputs[0] if is_exact else self.reference(*inputs)
 
     def element(self, k: KernelBuilder, index: Index, x: Operand) -> Value:
@@ -84,7 +84,9 @@ class Cast(Map):
         if value.dtype.is_float and self.dtype.is_integer and self.dtype.bits < 32:
             value = value.to(INT32)
         value = value.to(self.dtype.computed)
-        return narrow.widen(narrow.pack(value, self.dtype), self.dtype) if self.dtype.is_narrow else value
+        return (
+            conversions.upcast(conversions.downcast(value, self.dtype), self.dtype) if self.dtype.is_storage else value
+        )
 
     def on_sizes(self, *inputs: Array) -> Array | None:
         if self.dtype is BOOL:
@@ -162,8 +164,10 @@ class Bitcast(Map):
         return x.astype(self.source.numpy).view(self.dtype.numpy)
 
     def element(self, k: KernelBuilder, index: Index, x: Operand) -> Value:
-        bits = narrow.pack(x[index], self.source) if self.source.is_narrow else x[index].bitcast(self.source.raw)
-        return narrow.widen(bits, self.dtype) if self.dtype.is_narrow else bits.bitcast(self.dtype)
+        bits = (
+            conversions.downcast(x[index], self.source) if self.source.is_storage else x[index].bitcast(self.source.raw)
+        )
+        return conversions.upcast(bits, self.dtype) if self.dtype.is_storage else bits.bitcast(self.dtype)
 
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:

@@ -20,10 +20,10 @@ class Require(Operator):
     has_effect = True
 
     condition: Size
-    #: Continues "Node 'name' ", as in "needs a size of {0} to be even". `{0}`, `{1}`... are the `culprits`.
+    #: Continues "Node 'name' ", as in "needs a size of {0} to be even". `{0}`, `{1}`... are the `bad_values`.
     message: str
-    culprits: tuple[Size, ...]
-    #: Whether the condition says that the first two culprits are equal, which passes may then assume.
+    bad_values: tuple[Size, ...]
+    #: Whether the condition says that the first two `bad_values` are equal, which passes may then assume.
     is_equality: bool = False
 
     def infer(self) -> Sequence[TensorType]:
@@ -32,7 +32,7 @@ class Require(Operator):
     def interpret(self, interpreter: Interpreter, *inputs: Array) -> Sequence[Array]:
         if not interpreter.evaluate(self.condition):
             origins = interpreter.node.origins if interpreter.node else ()
-            problem = self.message.format(*map(interpreter.evaluate, self.culprits))
+            problem = self.message.format(*map(interpreter.evaluate, self.bad_values))
             raise InputError(f"Node {', '.join(map(repr, origins))} {problem}.")
         return ()
 
@@ -56,12 +56,12 @@ class ReadSize(Operator):
         return ()
 
 
-def require(condition: Size, message: str, *culprits: Size, is_equality: bool = False) -> None:
+def require(condition: Size, message: str, *bad_values: Size, is_equality: bool = False) -> None:
     """Check at run time, or now if the answer is known. See `Require` for the message."""
     if condition == 0:
-        raise ModelError(message.format(*culprits))
+        raise ModelError(message.format(*bad_values))
     if not isinstance(condition, int):
-        add_node(Require(condition, message, culprits, is_equality))
+        add_node(Require(condition, message, bad_values, is_equality))
 
 
 def require_equal(size: Size, other: Size, message: str = "needs the sizes {0} and {1} to agree") -> None:

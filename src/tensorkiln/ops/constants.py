@@ -164,7 +164,7 @@ def number_in(tensor: Tensor) -> float | None:
     array = value_of(tensor)
     if array.size > 1 and (content := array.tobytes()) != content[: array.itemsize] * array.size:
         return None
-    number: float = (array.astype(tensor.dtype.computed.numpy) if tensor.dtype.is_narrow else array).item(0)
+    number: float = (array.astype(tensor.dtype.computed.numpy) if tensor.dtype.is_storage else array).item(0)
     return number
 
 

@@ -25,7 +25,7 @@ def read_size(x: Tensor, symbol: Symbol) -> Size:
     """The one element of a tensor, read at run time. The caller guarantees for the symbol's bounds."""
     if x.is_constant:
         return int(value_of(cast(x, INT64)).item())
-    is_readable = not (x.dtype.is_float or x.dtype.is_narrow or x.dtype is UINT64)
+    is_readable = not (x.dtype.is_float or x.dtype.is_storage or x.dtype is UINT64)
     add_node(ReadSize(symbol), x if is_readable else cast(x, INT64))
     return symbol.size
 

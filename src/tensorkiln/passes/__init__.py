@@ -50,13 +50,13 @@ def optimize(graph: Graph, rewriter: Rewriter, int8: Int8 | None = None) -> dict
     if assume_equalities(graph, rewriter):
         rewriter.run(graph, SIMPLIFICATIONS)
     for rules in PHASES.values():
-        rewriter.run(graph, rules, upkeep=SIMPLIFICATIONS)
+        rewriter.run(graph, rules, cleanup=SIMPLIFICATIONS)
     if int8 is None and not any(_nodes(graph, Quantize, Dequantize)):
         return {}
     return _use_integers(graph, rewriter, int8)
 
 
-def optimize_in_16_bits(graph: Graph, rewriter: Rewriter, precision: HalfPrecision) -> dict[Node, str]:
+def optimize_half_precision(graph: Graph, rewriter: Rewriter, precision: HalfPrecision) -> dict[Node, str]:
     """`optimize`, with all folding done in fp32, so that each weight is rounded once."""
     rewriter.run(graph, float16.UPCAST_RULES)
     remarks = optimize(graph, rewriter)
@@ -84,4 +84,12 @@ def _nodes(graph: Graph, *kinds: type[Operator]) -> Iterator[Node]:
     return (node for body in graph.walk() for node in body.nodes if isinstance(node.operator, kinds))
 
 
-__all__ = ["PHASES", "SIMPLIFICATIONS", "HalfPrecision", "Int8", "assume_equalities", "optimize", "optimize_in_16_bits"]
+__all__ = [
+    "PHASES",
+    "SIMPLIFICATIONS",
+    "HalfPrecision",
+    "Int8",
+    "assume_equalities",
+    "optimize",
+    "optimize_half_precision",
+]

@@ -79,7 +79,7 @@ def split_conv_of_concat(node: Node) -> Replacement:
     pieces = inputs_of(x)
     is_cheaper = sizes.proves_at_most(weights.shape[0] * (len(pieces) - 1), x.shape[1])
     are_deep = all(sizes.proves_at_most(_MIN_CHANNELS, piece.shape[1]) for piece in pieces)
-    if x.dtype.is_narrow or not is_cheaper or not are_deep:
+    if x.dtype.is_storage or not is_cheaper or not are_deep:
         return None
     start: sizes.Size = 0
     total = None

@@ -93,7 +93,7 @@ def unscaled(tensor: Tensor) -> tuple[Tensor, float]:
 
 def is_compute_float(tensor: Tensor) -> bool:
     """Whether it is fp32 or fp64, so that constants of its type are precise enough to be combined."""
-    return tensor.dtype.is_float and not tensor.dtype.is_narrow
+    return tensor.dtype.is_float and not tensor.dtype.is_storage
 
 
 def is_rounding_sensitive(tensor: Tensor) -> bool:

@@ -26,7 +26,7 @@ class Calibration:
     #: What each layer's bias needs added, to undo the mean error of its rounding.
     corrections: dict[Layer, Array] = field(default_factory=dict)
     #: As in `passes.Int8`: whether neighbouring weights must stay within what x86 can sum in 16 bits.
-    limits_pairs: bool = False
+    avoids_saturation: bool = False
 
 
 def calibrate(

@@ -90,4 +90,4 @@ def _winograd_gain(layer: Layer, result: sizes.Shape) -> float:
     if not is_dense or layer.groups > 1 or layer.filters.shape[2:] != (3, 3):
         return 1
     gain = winograd.gain((1, *result[1:]), layer.filters.shape[1])
-    return gain if gain >= winograd.LEAST_GAIN else 1
+    return gain if gain >= winograd.MIN_GAIN else 1

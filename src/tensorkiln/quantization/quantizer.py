@@ -62,7 +62,7 @@ class Quantizer:
         if self._layers:
             self._progress(f"calibrating on {counted(len(self._samples.calibrating), 'sample')}")
             self._calibration = calibrate(self._draft, self._layers, self._samples.calibrating, self._runner)
-            self._calibration.limits_pairs = target.limits_pairs
+            self._calibration.avoids_saturation = target.avoids_saturation
             faults = self._calibration.faults
             self._reasons |= {x: f"its input {faults[x.input]}" for x in self._layers if x.input in faults}
             self._give_up_if_futile(target)

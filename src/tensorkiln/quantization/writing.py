@@ -49,7 +49,7 @@ class Writer(Builder):
         input_scale = np.float32(self._calibration.grids[self._owners.get(layer.input, layer.input)].scale)
         is_bias_apart = layer.product.op_type == "MatMul"
         finest = 0 if is_bias_apart else np.abs(bias) / input_scale / _LARGEST_BIAS
-        if self._calibration.limits_pairs:
+        if self._calibration.avoids_saturation:
             finest = np.maximum(finest, _finest_for_pairs(filters))
         levels, scales = weight_levels(filters, finest)
         bias = (bias + self._calibration.corrections.get(layer, 0)).astype(np.float32)

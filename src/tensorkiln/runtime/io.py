@@ -191,7 +191,7 @@ def _from_foreign(port: Port, value: Any) -> Array:
     ways = {"__dlpack__": np.from_dlpack, "__array__": np.asarray, "__array_interface__": np.asarray}
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         # Its DLPack export drops a pending negation, and points at nothing for a zero tensor or a wrapper subclass.
-        from tensorkiln.frontends.torch.tensors import as_array
+        from tensorkiln.runtime.torch_tensors import as_array
 
         ways = {"numpy": as_array}
     reasons = []

@@ -8,28 +8,28 @@ from tensorkiln.graph import Network, Operator
 from tensorkiln.host.program import Port, Program, Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import row_major
-from tensorkiln.ops.control.operators import If, Loop
+from tensorkiln.ops.control.if_loop import If, Loop
 from tensorkiln.schedule.aliasing import find_aliases, with_alias
+from tensorkiln.schedule.buffer_assignment import Handler, ScheduleContext
 from tensorkiln.schedule.cpu import CpuProcessor
 from tensorkiln.schedule.gpu import GpuProcessor
 from tensorkiln.schedule.half_storage import HalfStorage
-from tensorkiln.schedule.places import Context, Handler
 from tensorkiln.schedule.processor import expand_composites
 from tensorkiln.schedule.scheduler import Scheduler, schedule_if, schedule_loop
 from tensorkiln.sizes import product
 from tensorkiln.targets import Target
 
-__all__ = ["Context", "HalfStorage", "new_context", "schedule"]
+__all__ = ["HalfStorage", "ScheduleContext", "new_context", "schedule"]
 
 #: The operators that become steps of the host program other than kernels.
 _HANDLERS: dict[type[Operator], Handler] = {If: schedule_if, Loop: schedule_loop}
 
 
-def new_context(target: Target) -> Context:
-    return Context(target, GpuProcessor(target) if target.gpu else CpuProcessor(target), _HANDLERS)
+def new_context(target: Target) -> ScheduleContext:
+    return ScheduleContext(target, GpuProcessor(target) if target.gpu else CpuProcessor(target), _HANDLERS)
 
 
-def schedule(network: Network, context: Context) -> Program:
+def schedule(network: Network, context: ScheduleContext) -> Program:
     graph = network.graph
     expand_composites(graph, context.processor)
     aliases, inputs = find_aliases(graph), []

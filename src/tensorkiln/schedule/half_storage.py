@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT16, FLOAT32, HALVES, DType
+from tensorkiln.dtypes import FLOAT16, FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.host.program import Stored
 from tensorkiln.kernel import KernelBuilder, Value
@@ -63,7 +63,7 @@ def _starts_features(node: Node) -> bool:
     if isinstance(node.operator, ops.MatMul):
         # Positions meet their frequencies in an outer product.
         return node.inputs[0].shape[-1] != 1
-    is_lookup = isinstance(node.operator, ops.Gather) and node.output.dtype in HALVES
+    is_lookup = isinstance(node.operator, ops.Gather) and node.output.dtype in HALF_TYPES
     return is_lookup or isinstance(node.operator, ops.Conv | ops.Attention)
 
 

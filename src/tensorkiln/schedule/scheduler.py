@@ -11,20 +11,24 @@ from tensorkiln.host import program
 from tensorkiln.host.program import Alias, Carried, Check, Merged, ReadSize, Stacked, Stored
 from tensorkiln.kernel import Value
 from tensorkiln.library.plan import Order, Plan, SplitK, Store, row_major
-from tensorkiln.ops.control.operators import If, Loop
+from tensorkiln.ops.control.if_loop import If, Loop
 from tensorkiln.schedule.aliasing import unwritten_slice, with_alias
+from tensorkiln.schedule.buffer_assignment import BufferAssignment, ScheduleContext, cost_of, find_folded
 from tensorkiln.schedule.epilogue import FusedEpilogue
 from tensorkiln.schedule.fusion import Fusion
 from tensorkiln.schedule.layout import new_stored, offset_in
 from tensorkiln.schedule.operands import FusedAccessor, ResultAccessor
-from tensorkiln.schedule.places import Context, Places, cost_of, find_folded
 from tensorkiln.schedule.processor import LoopNest, choose_plans
 from tensorkiln.sizes import Index, Symbol, guess
 
 
-class Scheduler(Places):
+class Scheduler(BufferAssignment):
     def __init__(
-        self, context: Context, graph: Graph, inputs: Sequence[Stored], aliases: Mapping[Tensor, Alias] | None = None
+        self,
+        context: ScheduleContext,
+        graph: Graph,
+        inputs: Sequence[Stored],
+        aliases: Mapping[Tensor, Alias] | None = None,
     ) -> None:
         self._outputs = graph.outputs
         self._aliases = {tensor: alias for tensor, alias in (aliases or {}).items() if tensor.node}
@@ -59,7 +63,7 @@ class Scheduler(Places):
         """Add the checks whose sizes are known, ahead of every kernel that relies on them, and give the rest."""
         for node in checks:
             if isinstance(check := node.operator, ops.Require) and unknown.isdisjoint(check.symbols):
-                self.steps.append(Check(check.condition, check.message, check.culprits, node.origins))
+                self.steps.append(Check(check.condition, check.message, check.bad_values, node.origins))
         return [node for node in checks if not unknown.isdisjoint(node.operator.symbols)]
 
     def _schedule(self, node: Node) -> None:
@@ -210,7 +214,7 @@ def schedule_loop(outer: Scheduler, node: Node) -> None:
         stacked.append(Stacked(element.buffer, result.buffer, () if stacked else measured))
     outer.steps.append(
         program.Loop(
-            loop.limit, loop.condition, loop.iteration, loop.turns, inner.steps, carried, stacked, node.origins
+            loop.limit, loop.condition, loop.iteration, loop.trip_count, inner.steps, carried, stacked, node.origins
         )
     )
 

@@ -44,7 +44,7 @@ class Maximum(Atom):
         return f"max{self.operands}"
 
 
-class Broadcast(Atom):
+class BroadcastSize(Atom):
     """The size that several axes broadcast to: the first that is not 1. All that are not 1 must be equal."""
 
     __slots__ = ()
@@ -120,11 +120,11 @@ def clamp(size: Size, lowest: Size, highest: Size) -> Size:
 
 def broadcast(*sizes: Size) -> Size:
     """The size that these broadcast to, given that they can."""
-    candidates = [size for size in _flatten(Broadcast, sizes) if size != 1]
+    candidates = [size for size in _flatten(BroadcastSize, sizes) if size != 1]
     for size in sorted(candidates, key=lambda size: not isinstance(size, int)):
         if len(candidates) == 1 or differs(size, 1) == 1:
             return size
-    return intern(Broadcast, *candidates, commutative=True) if candidates else 1
+    return intern(BroadcastSize, *candidates, commutative=True) if candidates else 1
 
 
 def at_most(left: Size, right: Size) -> Size:

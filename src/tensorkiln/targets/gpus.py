@@ -24,7 +24,7 @@ class Gpu:
     lanes: int
     #: The most local memory and work-items of one work-group.
     local_bytes: int
-    most_items: int
+    max_items: int
     has_fp64: bool
     matrix_unit: MatrixUnit | None = None
 
@@ -47,10 +47,10 @@ class Gpu:
 PRESENT = "opencl"
 
 _X86_64 = named("x86-64")
-_GEN9 = Gpu(_X86_64, "intel", lanes=192, local_bytes=64 << 10, most_items=256, has_fp64=True)
+_GEN9 = Gpu(_X86_64, "intel", lanes=192, local_bytes=64 << 10, max_items=256, has_fp64=True)
 _GEN11 = replace(_GEN9, lanes=512, has_fp64=False)
-_XE_LP = replace(_GEN11, lanes=768, most_items=512)
-_XE_HPG = replace(_XE_LP, lanes=4096, most_items=1024, matrix_unit="dpas8")
+_XE_LP = replace(_GEN11, lanes=768, max_items=512)
+_XE_HPG = replace(_XE_LP, lanes=4096, max_items=1024, matrix_unit="dpas8")
 _XE2 = replace(_XE_HPG, lanes=2560, matrix_unit="dpas16")
 
 #: Intel's GPUs, by the names that its offline compiler `ocloc` has for them.

@@ -20,8 +20,7 @@ from tensorkiln.frontends.torch.call import origin_of
 from tensorkiln.frontends.torch.decompositions import decompositions, without_upsample_decomposition
 from tensorkiln.frontends.torch.partition import Partition, Region, mark_guarded
 from tensorkiln.frontends.torch.regions import network_of
-from tensorkiln.frontends.torch.symbols import is_fixed
-from tensorkiln.frontends.torch.tensors import example_of
+from tensorkiln.frontends.torch.symbols import example_of, is_fixed
 from tensorkiln.frontends.torch.translation import UnsupportedNodesError, operator_name, unsupported_reason
 from tensorkiln.graph import Network
 from tensorkiln.torch.eager.memory import is_on_device

@@ -11,9 +11,9 @@ from torch.fx import Node
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.torch.partition import is_guarded, is_strided
 from tensorkiln.frontends.torch.strides import dense_order, memory_order
-from tensorkiln.frontends.torch.symbols import is_fixed
-from tensorkiln.frontends.torch.tensors import dtype_of, example_of, resolved
+from tensorkiln.frontends.torch.symbols import example_of, is_fixed
 from tensorkiln.runtime.addresses import view_at
+from tensorkiln.runtime.torch_tensors import dtype_of, resolved
 from tensorkiln.torch.eager import memory
 
 

@@ -11,8 +11,7 @@ from torch.fx import Node
 from tensorkiln import ops
 from tensorkiln.dtypes import INT64
 from tensorkiln.frontends.torch.exported import input_type, relate, signature_of
-from tensorkiln.frontends.torch.symbols import guess_of
-from tensorkiln.frontends.torch.tensors import example_of
+from tensorkiln.frontends.torch.symbols import example_of, guess_of
 from tensorkiln.frontends.torch.translation import Translation
 from tensorkiln.graph import Graph, Network, Tensor, TensorType, building
 

@@ -15,7 +15,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.frontends.torch.partition import Region
 from tensorkiln.frontends.torch.regions import network_of, scalar_type
 from tensorkiln.frontends.torch.strides import memory_order
-from tensorkiln.frontends.torch.tensors import example_of
+from tensorkiln.frontends.torch.symbols import example_of
 from tensorkiln.graph import Network
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.interop import OutputAllocator, entrance_for

@@ -31,7 +31,7 @@ def bisect(
     def interpreted(limit: int) -> Iterable[Array]:
         compilation = pipeline.Compilation(rewriter=Rewriter(limit))
         network = compilation.optimize(compilation.read(specimen.source, specimen.options))
-        return Interpreter(is_wide=True).run_network(network, feeds).values()
+        return Interpreter(in_fp64=True).run_network(network, feeds).values()
 
     def compiled(limit: int) -> Iterable[Array]:
         limited = DebugBuild(specimen.source, specimen.options, limit, specimen.device)

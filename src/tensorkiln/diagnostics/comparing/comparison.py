@@ -55,7 +55,7 @@ class _Reference(Interpreter):
     """Keeps each value of some tensors. Those that have `guides` then go on with these values instead."""
 
     def __init__(self, kept: Container[Tensor], guides: Mapping[Tensor, Sequence[Array]] | None = None) -> None:
-        super().__init__(is_wide=True)
+        super().__init__(in_fp64=True)
         self._kept, self._guides = kept, guides or {}
         self.arrays: dict[Tensor, list[Array]] = defaultdict(list)
 
@@ -162,9 +162,9 @@ def _explain(
     values = {write.tensor.name: write.arrays[-1] for write in earlier} | dict(feeds)
     part = source.part(source.nodes_from(culprit.origins), values)
     replays: list[list[tuple[Tensor, Array]]] = [[], []]
-    for steps, is_wide in zip(replays, (False, True), strict=True):
+    for steps, in_fp64 in zip(replays, (False, True), strict=True):
         with suppress(InputError):
-            source.replay(Interpreter(is_wide=is_wide, watch=lambda *step, to=steps: to.append(step)), part, values)
+            source.replay(Interpreter(in_fp64=in_fp64, hook=lambda *step, to=steps: to.append(step)), part, values)
 
     start = f"Dispatch {culprit.number} adds an error of {culprit.added:.1e}"
     for (tensor, own), (other, wide) in zip(*replays, strict=False):

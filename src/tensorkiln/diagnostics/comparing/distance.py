@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.diagnostics.statistics import is_float
-from tensorkiln.dtypes import HALVES, Array, DType
+from tensorkiln.dtypes import HALF_TYPES, Array, DType
 from tensorkiln.graph import Network
 
 _FP32_TOLERANCE, _INT8_TOLERANCE = 1e-4, 0.1
@@ -37,6 +37,6 @@ def default_tolerance(network: Network, precision: str | None) -> float:
         for tensor in node.outputs
         if tensor.dtype.is_float and not tensor.is_constant
     }
-    dtypes.update(dtype for dtype, name in HALVES.items() if name == precision)
+    dtypes.update(dtype for dtype, name in HALF_TYPES.items() if name == precision)
     steps = (dtype.limits.step for dtype in dtypes)
     return float(f"{max(_FP32_TOLERANCE, _STEPS_TOLERATED * max(steps, default=0)):.0e}")

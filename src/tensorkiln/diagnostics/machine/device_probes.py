@@ -33,7 +33,7 @@ Body = Callable[[KernelBuilder, Pointer, Pointer, Size], None]
 
 
 def measure_device(device: Device) -> Peaks:
-    items = min(_ITEMS, device.gpu.most_items)
+    items = min(_ITEMS, device.gpu.max_items)
     room = min(device.memory.page_bytes, device.memory.capacity // 8)
 
     def tasks_for(nbytes: int) -> int:

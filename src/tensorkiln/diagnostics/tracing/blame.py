@@ -12,7 +12,7 @@ from tensorkiln.diagnostics.tracing.causes import Blame
 from tensorkiln.diagnostics.tracing.trace import Cause, Kind
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Graph, Interpreter, Node, Tensor
-from tensorkiln.ops.control.operators import Loop
+from tensorkiln.ops.control.if_loop import Loop
 
 #: A mask may come out of these as plus infinity, and still be one.
 _KEEP_MASKS = ("select", "minimum", "maximum", "negate", "subtract", "cast", "reduce")

@@ -124,7 +124,7 @@ class InstructionWriter:
     def _convert(self, value: Value) -> str:
         (x,) = value.operands
         old, new, result = x.dtype, value.dtype, type_name(value.type)
-        if (old.is_narrow or new.is_narrow) and not (self._target.has_f16_conversion and 32 in (old.bits, new.bits)):
+        if (old.is_storage or new.is_storage) and not (self._target.has_f16_conversion and 32 in (old.bits, new.bits)):
             raise CompilerError(f"{self._target.name} cannot convert {old} to {new}; `kernel.conversions` can")
         if old.is_float and not new.is_float:
             # Small integers wrap, as they do in NumPy. Out of range LLVM's result is poison, until it is frozen.
@@ -289,7 +289,7 @@ def type_name(type: Type) -> str:
     dtype, lanes, is_address = type
     if lanes == 0:
         return "void"
-    if dtype.is_narrow and dtype is not FLOAT16:
+    if dtype.is_storage and dtype is not FLOAT16:
         raise CompilerError(f"a value has the type {dtype}, which only memory can hold")
     element = "ptr" if is_address else _FLOATS.get(dtype) or f"i{dtype.bits}"
     return element if lanes == 1 else f"<{lanes} x {element}>"

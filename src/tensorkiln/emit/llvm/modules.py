@@ -19,7 +19,7 @@ from tensorkiln.kernel import Function
 from tensorkiln.targets import Target
 
 #: LLVM takes about 50 ms for this much text. Each partition is one more object to link at every start.
-_PART_CHARACTERS, _MAX_PARTITIONS = 64_000, 16
+_PARTITION_CHARACTERS, _MAX_PARTITIONS = 64_000, 16
 
 
 class _Definition(NamedTuple):
@@ -58,7 +58,7 @@ def split_module(functions: Mapping[str, Function], target: Target) -> list[str]
     """
     definitions = _reached(functions, target)
     total = sum(len(each.rest) for each in definitions.values())
-    count = min(max(1, total // _PART_CHARACTERS), _MAX_PARTITIONS, len(definitions))
+    count = min(max(1, total // _PARTITION_CHARACTERS), _MAX_PARTITIONS, len(definitions))
     sizes, home = [0] * count, {}
     for symbol in sorted(definitions, key=lambda symbol: -len(definitions[symbol].rest)):
         home[symbol] = smallest = sizes.index(min(sizes))

@@ -1,16 +1,17 @@
-"""An ONNX node as converters see it: attributes, axes, and sizes.
+"""An ONNX node as converters see it: attributes, axes and sizes, and errors that name the node.
 
 Many operators take their sizes and axes from an attribute in old opsets, and from an input in new ones.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import DynamicSizeError, InputError, ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.graph import Tensor
@@ -185,3 +186,37 @@ def as_scalar(x: Tensor, what: str) -> Tensor:
 
 def _clamped(size: Size) -> Size:
     return sizes.clamp(size, -_SIZE_BOUND, _SIZE_BOUND) if isinstance(size, int) or is_from_data(size) else size
+
+
+NODE_PREFIX = "Node '"
+
+
+@contextmanager
+def naming_node(node: SourceNode, inputs: Sequence[Any]) -> Iterator[None]:
+    """Whatever goes wrong in a converter becomes an error that names the node."""
+    try:
+        yield
+    except (NeedsValues, MemoryError, RecursionError):
+        raise
+    except (ModelError, UnsupportedError, InputError) as error:
+        if isinstance(error, DynamicSizeError) and (axes := node.scope.context.axes_behind(*error.sizes)):
+            raise NeedsValues(axes=axes) from None
+        if str(error).startswith(NODE_PREFIX) or node.scope.is_builtin:
+            raise
+        # An `InputError` here is about a constant, such as an index, and so is the model's fault.
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelError
+        raise kind(f"{_place(node)} {str(error).rstrip('.')}.") from error.__cause__
+    except Exception as error:
+        if node.scope.is_builtin:
+            raise
+        got = ", ".join(
+            repr(x.type) if isinstance(x, Tensor) else "nothing" if x is None else "a value" for x in inputs
+        )
+        raise ModelError(
+            f"{_place(node)} has inputs ({got}) and attributes ({', '.join(map(as_text, node.attributes))}) "
+            f"that do not fit the operator: {error}."
+        ) from error
+
+
+def _place(node: SourceNode) -> str:
+    return f"{NODE_PREFIX}{node.name}' ({as_text(node.op_type)})"

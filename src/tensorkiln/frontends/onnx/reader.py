@@ -9,14 +9,13 @@ import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.blame import PREFIX
 from tensorkiln.frontends.onnx.control.boundary import Boundary, Container
 from tensorkiln.frontends.onnx.file.protos import ModelProto, TensorProto, ValueInfoProto
 from tensorkiln.frontends.onnx.file.source import OnnxSource, locations_in, open_model
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
-from tensorkiln.frontends.onnx.node import as_text
-from tensorkiln.frontends.onnx.scopes import Model, Scope
+from tensorkiln.frontends.onnx.node import NODE_PREFIX, as_text
+from tensorkiln.frontends.onnx.scopes import ImportState, Scope
 from tensorkiln.frontends.onnx.signatures import input_signatures, labels_of, output_signature
 from tensorkiln.frontends.source import Imported
 from tensorkiln.graph import Graph, Network, Tensor, building
@@ -45,7 +44,7 @@ def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
     if any(signature.labels == ANY_RANK for signature in inputs):
         raise NeedsValues(())
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
-    model = Model(storage, functions, {tensor: tensor.name for tensor in graph.inputs}, options.exact_reshapes)
+    model = ImportState(storage, functions, {tensor: tensor.name for tensor in graph.inputs}, options.exact_reshapes)
     for place, x in enumerate(graph.inputs):
         model.has_example |= dict.fromkeys(symbols_of(*x.shape), place in examples or x.name in examples)
     with building(graph):
@@ -55,7 +54,7 @@ def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
         try:
             results = Scope(model, opsets).run_graph(proto.graph, boundary.assemble(values), fed)
         except (ModelError, UnsupportedError) as error:
-            if isinstance(error, NeedsValues) or str(error).startswith(PREFIX):
+            if isinstance(error, NeedsValues) or str(error).startswith(NODE_PREFIX):
                 raise
             raise type(error)(f"the model {error}.") from None
         given = list(boundary.tensor_outputs(results))

@@ -10,21 +10,20 @@ from typing import Any, NoReturn
 
 from tensorkiln import ops
 from tensorkiln.errors import DynamicSizeError, ModelError, NeedsValues, UnsupportedError
-from tensorkiln.frontends.onnx.blame import naming_node
 from tensorkiln.frontends.onnx.control.branches import ControlContext, PendingIf
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.file.tensors import Storage, check_made_constant
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.graph_utils import MAX_NESTING, domain_of, name_of, sorted_nodes
-from tensorkiln.frontends.onnx.node import SourceNode, as_text
+from tensorkiln.frontends.onnx.node import SourceNode, as_text, naming_node
 from tensorkiln.frontends.onnx.registry import Converter, convert, converters
 from tensorkiln.graph import Tensor, building, current_graph
-from tensorkiln.ops.control.builders import LoopVariance
+from tensorkiln.ops.control.if_loop import LoopVariance
 from tensorkiln.sizes import Size, Symbol, differs, guess, symbols_of
 
 
 @dataclass
-class Model:
+class ImportState:
     """What all the scopes of one file share."""
 
     storage: Storage
@@ -85,7 +84,7 @@ class Model:
 class Scope:
     """The names of one graph or function. A value is a `Tensor`, or whatever a converter has made, like a sequence."""
 
-    context: Model
+    context: ImportState
     opsets: Mapping[str, int]
     values: dict[str, Any] = field(default_factory=dict)
     parent: Scope | None = None

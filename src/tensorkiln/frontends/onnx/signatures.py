@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.dtypes import MOST_AXES
+from tensorkiln.dtypes import MAX_AXES
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.file.protos import TypeProto, ValueInfoProto
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
@@ -61,8 +61,8 @@ def input_signature(name: str, type: TypeProto, options: CompileOptions, example
     labels = labels if fixed is None else tuple(fixed)
     if any(isinstance(label, int) and label > LARGEST_AXIS for label in labels):
         raise UnsupportedError(f"input '{name}' has the shape {labels}. The limit for an axis is {LARGEST_AXIS:,}.")
-    if len(labels) > MOST_AXES:
-        raise UnsupportedError(f"input '{name}' has {len(labels)} axes. The limit is {MOST_AXES}.")
+    if len(labels) > MAX_AXES:
+        raise UnsupportedError(f"input '{name}' has {len(labels)} axes. The limit is {MAX_AXES}.")
     sizes = (
         label if isinstance(label, int) else _symbol(label, axis, len(labels), example)
         for axis, label in enumerate(labels)

@@ -12,9 +12,9 @@ import torch
 
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT64, INT64, DType
-from tensorkiln.frontends.torch.symbols import Symbols
-from tensorkiln.frontends.torch.tensors import dtype_of, example_of
+from tensorkiln.frontends.torch.symbols import Symbols, example_of
 from tensorkiln.graph import Tensor
+from tensorkiln.runtime.torch_tensors import dtype_of
 from tensorkiln.sizes import Expression, Shape
 
 #: ATen takes a number wherever it takes a tensor. A symbolic float arrives as a tensor of rank 0.

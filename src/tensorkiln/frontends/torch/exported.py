@@ -18,10 +18,18 @@ from tensorkiln import ops, sizes
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.torch.decompositions import decompositions
 from tensorkiln.frontends.torch.guards import guards_of
-from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, as_scalar, expression_of, guess_of, is_fixed
-from tensorkiln.frontends.torch.tensors import as_array, as_tensor, check_tensor, dtype_of, example_of, resolved
+from tensorkiln.frontends.torch.symbols import (
+    SYMBOLIC,
+    Symbols,
+    as_scalar,
+    example_of,
+    expression_of,
+    guess_of,
+    is_fixed,
+)
 from tensorkiln.frontends.torch.translation import Translation, UnsupportedNodesError, unsupported_reason
 from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
+from tensorkiln.runtime.torch_tensors import as_array, as_tensor, check_tensor, dtype_of, resolved
 from tensorkiln.sizes import Symbol
 
 #: An input that the module changes in place comes back as an output with this behind its name.

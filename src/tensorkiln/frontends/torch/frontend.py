@@ -20,10 +20,10 @@ from tensorkiln.errors import InputError, SourceNeededError
 from tensorkiln.frontends.source import Frontend, Imported
 from tensorkiln.frontends.torch import exported
 from tensorkiln.frontends.torch.errors import as_in_eager
-from tensorkiln.frontends.torch.tensors import as_array, as_tensor
 from tensorkiln.graph import Network, format_graph
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.io import listed
+from tensorkiln.runtime.torch_tensors import as_array, as_tensor
 
 
 class TracedNetwork(Frontend):

@@ -16,8 +16,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from tensorkiln.frontends.torch.strides import dense_order
-from tensorkiln.frontends.torch.symbols import SYMBOLIC, expression_of
-from tensorkiln.frontends.torch.tensors import example_of
+from tensorkiln.frontends.torch.symbols import SYMBOLIC, example_of, expression_of
 from tensorkiln.frontends.torch.translation import is_size_arithmetic
 
 

@@ -12,11 +12,11 @@ from tensorkiln.dtypes import BOOL, FLOAT64, INT64, DType
 from tensorkiln.frontends.torch.exported import input_type, signature_of
 from tensorkiln.frontends.torch.partition import Number, Region, is_strided
 from tensorkiln.frontends.torch.strides import memory_order, restored
-from tensorkiln.frontends.torch.symbols import Symbols, as_scalar, expression_of, guess_of
-from tensorkiln.frontends.torch.tensors import as_array, example_of
+from tensorkiln.frontends.torch.symbols import Symbols, as_scalar, example_of, expression_of, guess_of
 from tensorkiln.frontends.torch.translation import Translation
 from tensorkiln.graph import Graph, Network, Tensor, TensorType, building
-from tensorkiln.ops.slicing import strided
+from tensorkiln.ops.shapes import strided
+from tensorkiln.runtime.torch_tensors import as_array
 
 
 def network_of(region: Region, frozen: Mapping[Node, torch.Tensor]) -> Network:

@@ -11,7 +11,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
-from tensorkiln.frontends.torch.tensors import example_of
+from tensorkiln.frontends.torch.symbols import example_of
 from tensorkiln.frontends.torch.translation import unsupported_reason
 
 aten = torch.ops.aten

@@ -183,3 +183,8 @@ def as_scalar(number: Any, value: Size | Tensor) -> Tensor:
 
 def _is_integer(expression: Any) -> bool:
     return bool(expression.is_Boolean or expression.is_Relational or expression.is_integer)
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    """What tracing saw there: tensors without data, symbolic numbers, or a tuple of such."""
+    return node.meta.get("val")

@@ -17,12 +17,12 @@ from tensorkiln.dtypes import BOOL
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.torch.call import Call, origin_of
 from tensorkiln.frontends.torch.registry import converters
-from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, expression_of
-from tensorkiln.frontends.torch.tensors import as_array, check_tensor, dtype_of, example_of
+from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, example_of, expression_of
 from tensorkiln.graph import Graph, Tensor, building, current_graph
-from tensorkiln.ops.control.bodies import drafting
-from tensorkiln.ops.control.builders import as_condition, branch
+from tensorkiln.ops.control.bodies import open_body
+from tensorkiln.ops.control.if_loop import as_condition, branch
 from tensorkiln.ops.special.random import random_key
+from tensorkiln.runtime.torch_tensors import as_array, check_tensor, dtype_of
 
 
 class UnsupportedNodesError(UnsupportedError):
@@ -137,7 +137,7 @@ class Translation:
             inner = Translation(self.symbols.copy())
             inner.seed, inner._draws = self.seed, self._draws
             inner.values.update(zip(branch_module.graph.find_nodes(op="placeholder"), operands, strict=True))
-            with drafting(body):
+            with open_body(body):
                 inner.run(branch_module.graph.nodes)
                 results.append(inner.value(branch_module.graph.output_node().args[0]))
         if not all(isinstance(result, Tensor) for result in tree_leaves(results)):

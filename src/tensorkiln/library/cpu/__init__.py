@@ -14,14 +14,14 @@ from tensorkiln.library.cpu.gemm.matmul import plan_matmul, plan_transposed_matm
 from tensorkiln.library.cpu.gemm.quantize import plan_quantize_rows, plan_row_ranges
 from tensorkiln.library.cpu.gemm.weight_only import plan_weight_only_matmul
 from tensorkiln.library.cpu.grad.conv import plan_depthwise_gradient, plan_weight_gradient
-from tensorkiln.library.cpu.grad.gathers import plan_pooling, plan_sum_rows
+from tensorkiln.library.cpu.grad.gathers import plan_pooling, plan_segment_sum
 from tensorkiln.library.cpu.grad.winograd import plan_winograd_gradient
 from tensorkiln.library.cpu.reduction import CpuRowReduction, plan_moments, plan_reduce, plan_weighted_sums
 from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.ops.grad.conv import ConvWeightGradient
-from tensorkiln.ops.grad.embedding import SumRows
-from tensorkiln.ops.grad.pool import LocateMaxima, PoolGradient
+from tensorkiln.ops.grad.embedding import SegmentSum
+from tensorkiln.ops.grad.pool import MaxPoolIndices, PoolGradient
 from tensorkiln.ops.nn.moments import Moments, WeightedSums
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
@@ -31,13 +31,13 @@ PLANNERS: Planners = {
     ops.Conv: (plan_depthwise, plan_winograd, plan_conv),
     ops.MatMul: (plan_transposed_matmul, plan_gemv, plan_matmul),
     ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),
-    LocateMaxima: (plan_pooling,),
+    MaxPoolIndices: (plan_pooling,),
     PoolGradient: (plan_pooling,),
     Moments: (plan_moments,),
     ops.Normalize: (partial(plan_normalize, CpuRowReduction),),
     ops.Reduce: (plan_reduce,),
     ops.Softmax: (partial(plan_softmax, CpuRowReduction),),
-    SumRows: (plan_sum_rows,),
+    SegmentSum: (plan_segment_sum,),
     WeightedSums: (plan_weighted_sums,),
     IntegerConv: (plan_depthwise, plan_conv),
     IntegerMatMul: (plan_matmul,),

@@ -36,7 +36,7 @@ _QUERIES = {64: 32 * 1024, 32: 20 * 1024, 16: 0}
 def plan_attention(node: Node, target: Target) -> Plan | None:
     attention, (queries, keys, values, *extras), gpu = node.operator, node.inputs, gpu_of(target)
     assert isinstance(attention, ops.Attention)
-    if queries.dtype.computed is not FLOAT32 or gpu.most_items < GROUP_ITEMS:
+    if queries.dtype.computed is not FLOAT32 or gpu.max_items < GROUP_ITEMS:
         return None
     *batches, length, depth = queries.shape
     # Wider values are shared between groups, each of which makes the scores for itself.

@@ -39,7 +39,7 @@ def lanes_dividing(extent: Size, max_lanes: int = 4) -> int:
 def parallel_for(k: KernelBuilder, units: Sequence[Size]) -> Iterator[Index]:
     """Give each index of a shape a work-item. Neighbouring items are neighbours along the last axis."""
     count = product(units)
-    items = min(GROUP_ITEMS, gpu_of(k.target).most_items, power_of_two(bounds(count)[1]))
+    items = min(GROUP_ITEMS, gpu_of(k.target).max_items, power_of_two(bounds(count)[1]))
     (group,) = k.parallel(ceil_divide(count, items))
     position = group * items + k.items(items)
     with k.when(1 if count % items == 0 else less(position, count)):

@@ -69,7 +69,7 @@ class GpuRowReduction(RowReduction):
     def _arrange(self, rows: int, steps: int, max_rows: int) -> tuple[int, int]:
         """How many work-items a row has, and how many rows a work-group."""
         gpu = gpu_of(self._k.target)
-        max_items = min(_MAX_ITEMS, gpu.most_items)
+        max_items = min(_MAX_ITEMS, gpu.max_items)
         min_rows = 1 if self._is_along else min(_ELEMENTS_ACROSS // self._lanes, power_of_two(max_rows), max_items)
         to_fill = max(power_of_two(4 * gpu.lanes // max(rows, 1)), _ITEMS_ALONG if self._is_along else 1)
         row_items = min(to_fill, power_of_two(steps // (2 if self._is_along else 4)), max_items // min_rows)

@@ -17,7 +17,7 @@ from tensorkiln.sizes import Shape, Size, Symbol, symbols_of
 
 
 @contextmanager
-def drafting(body: Graph) -> Iterator[Graph]:
+def open_body(body: Graph) -> Iterator[Graph]:
     """Add nodes to an open body. After an error the body is discarded. Otherwise close, splice or discard it."""
     try:
         with building(body, current_origins()):

@@ -15,7 +15,7 @@ from tensorkiln.sizes import Index, Size
 
 
 @dataclass(frozen=True)
-class SumRows(Composite):
+class SegmentSum(Composite):
     """Row `i` of the result is the sum, in order, of the rows whose label is `i`. Other labels take no part."""
 
     count: Size
@@ -39,11 +39,11 @@ class SumRows(Composite):
 
         heads = first(ops.equal(ops.unsqueeze(ops.cast(ops.iota(self.count), labels.dtype), 1), labels))
         is_alike, is_later = ops.equal(ops.unsqueeze(labels, 1), labels), ops.less(ops.unsqueeze(numbers, 1), numbers)
-        return ops.apply(SumChains(), rows, heads, first(ops.elementwise("and", is_alike, is_later)))
+        return ops.apply(LinkedSegmentSum(), rows, heads, first(ops.elementwise("and", is_alike, is_later)))
 
 
 @dataclass(frozen=True)
-class SumChains(Map):
+class LinkedSegmentSum(Map):
     """For each head, the sum of the rows in its linked list.
 
     A link leads to a later row, or beyond the last to end the chain.

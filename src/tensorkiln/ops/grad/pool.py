@@ -19,7 +19,7 @@ from tensorkiln.sizes import Index, Shape, Size
 
 
 @dataclass(frozen=True)
-class LocateMaxima(Map):
+class MaxPoolIndices(Map):
     """Max-pool indices in the flattened plane: each window's first maximum or last NaN; -1 if it is all padding."""
 
     is_heavy = True
@@ -55,7 +55,7 @@ class LocateMaxima(Map):
 class PoolGradient(Map):
     """The gradient of a `Pool`'s input, whose lengths are `space`, from that of its result.
 
-    For maxima, the second input is what `LocateMaxima` gave. Sums have none, and their windows are not dilated.
+    For maxima, the second input is what `MaxPoolIndices` gave. Sums have none, and their windows are not dilated.
     """
 
     is_heavy = True
@@ -110,10 +110,10 @@ def _covering(k: KernelBuilder, windows: Sequence[Window], positions: Index, cou
                 yield (k.let(output, below=counts[0]), *rest)
 
 
-def locate_maxima(x: Tensor, windows: Sequence[Window]) -> Tensor:
+def max_pool_indices(x: Tensor, windows: Sequence[Window]) -> Tensor:
     plane = sizes.product(x.shape[2:])
     ops.require(sizes.at_most(plane, int(INT32.highest)), "cannot locate maxima in planes of {0} elements", plane)
-    return ops.apply(LocateMaxima(tuple(windows)), x)
+    return ops.apply(MaxPoolIndices(tuple(windows)), x)
 
 
 def pool_gradient(gradient: Tensor, windows: Sequence[Window], space: Shape, maxima: Tensor | None = None) -> Tensor:

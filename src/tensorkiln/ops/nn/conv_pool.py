@@ -162,7 +162,7 @@ class Pool(Map):
 
 
 @dataclass(frozen=True)
-class Patches(View):
+class Im2Col(View):
     """im2col as a view: the unpadded windows of all outputs, as `[batch, *outputs, *taps, channels]`."""
 
     windows: tuple[Window, ...]
@@ -181,11 +181,11 @@ class Patches(View):
 
 
 def im2col(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """See `Patches`. The padding is zeros, and the caller guarantees that the windows fit."""
+    """See `Im2Col`. The padding is zeros, and the caller guarantees that the windows fit."""
     padded = pad(x, *margins(windows))
     if all((window.size, window.stride) == (1, 1) for window in windows):
         return unsqueeze(move_axis(padded, 1, -1), *range(x.rank - 1, 2 * x.rank - 3))
-    return apply(Patches(unpadded(windows)), padded)
+    return apply(Im2Col(unpadded(windows)), padded)
 
 
 def _require_fit(x: Tensor, windows: Sequence[Window]) -> None:

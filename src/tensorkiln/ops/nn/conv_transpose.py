@@ -17,14 +17,14 @@ from tensorkiln.ops.special.sort import equal_or_both_nan
 from tensorkiln.sizes import Size
 
 
-def spread_length(window: Window, outputs: Size) -> Size:
+def transposed_length(window: Window, outputs: Size) -> Size:
     """The output size of a transposed convolution: the least input length that gives that many outputs."""
     return (outputs - 1) * window.stride + window.span - window.before - window.after
 
 
 def padded_to_fit(window: Window, outputs: Size, length: Size) -> Window:
-    """The window, with its end padded so that `spread_length` gives that length."""
-    return window._replace(after=window.after + spread_length(window, outputs) - length)
+    """The window, with its end padded so that `transposed_length` gives that length."""
+    return window._replace(after=window.after + transposed_length(window, outputs) - length)
 
 
 def conv_transpose(
@@ -44,7 +44,7 @@ def conv_transpose(
     channels, filters = weights.shape[:2]
     require_groups(channels, groups, "channels")
     strides = [window.stride for window in windows]
-    lengths = [spread_length(window, outputs) for window, outputs in zip(windows, x.shape[2:], strict=True)]
+    lengths = [transposed_length(window, outputs) for window, outputs in zip(windows, x.shape[2:], strict=True)]
     for length in lengths:
         ops.require(sizes.at_most(0, length), "would give an axis of size {0}", length)
     for axis, window in enumerate(windows, 2):
@@ -94,7 +94,7 @@ def _interleave_phases(
 ) -> Tensor:
     """`conv_transpose`, as one of stride 1 for each phase of this axis's stride."""
     size, stride, dilation, before, _ = windows[axis - 2]
-    whole = (x.shape[0], weights.shape[1] * groups, *map(spread_length, windows, x.shape[2:]))
+    whole = (x.shape[0], weights.shape[1] * groups, *map(transposed_length, windows, x.shape[2:]))
     # The phases choose their taps now, so of padding that is known only at run time they skip only whole strides.
     start = before if isinstance(before, int) else before // stride * stride
     periods = sizes.ceil_divide(whole[axis] + before - start, stride)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from tensorkiln import ops
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.control.builders import Iteration, loop
+from tensorkiln.ops.control.if_loop import Iteration, loop
 from tensorkiln.sizes import Size
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]

@@ -34,7 +34,7 @@ class Taps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blend(Map):
+class WeightedGather(Map):
     """A weighted gather: for each choice of one tap on each of `axes`, the data times the weights; all combined.
 
     After the data come positions and weights for each of `axes`. They are `[taps, *shape]`, but with the constant 1
@@ -96,7 +96,7 @@ def _visit(k: KernelBuilder, counts: Sequence[Size]) -> Iterator[Index]:
 
 
 def weighted_gather(data: Tensor, taps: Mapping[int, Taps], combiner: Literal["add", "maximum"] = "add") -> Tensor:
-    """See `Blend`. The tables may have more axes than the data; the result's other axes are the data's own."""
+    """See `WeightedGather`. The tables may have more axes than the data; the result's other axes are the data's own."""
     tables: list[Tensor] = []
     for axis, (positions, weights) in taps.items():
         length = data.shape[axis]
@@ -106,7 +106,7 @@ def weighted_gather(data: Tensor, taps: Mapping[int, Taps], combiner: Literal["a
         tables += broadcast(cast(select(is_usable, positions, -1), INT32), cast(weights, data.dtype.computed))
     spanned = broadcast_shape(*(table.shape[1:] for table in tables))
     shape = [size if axis in taps or axis >= data.rank else data.shape[axis] for axis, size in enumerate(spanned)]
-    return apply(Blend(tuple(taps), tuple(shape), combiner), data, *tables)
+    return apply(WeightedGather(tuple(taps), tuple(shape), combiner), data, *tables)
 
 
 def taps_around(points: Tensor, reach: Size) -> tuple[Tensor, Tensor]:
@@ -137,7 +137,7 @@ def cubic_weights(distances: Tensor, slope: float) -> Tensor:
 Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 
 
-class Ruler(NamedTuple):
+class CoordinateMap(NamedTuple):
     """An exact coordinate transform: output `i` of `length` lies at `(i * step + start) / unit` in the source.
 
     Integer arithmetic keeps a rounding error from picking the wrong neighbour.
@@ -148,13 +148,13 @@ class Ruler(NamedTuple):
     start: Size
     unit: Size
 
-    def rounded(self, rounding: Rounding) -> Ruler:
+    def rounded(self, rounding: Rounding) -> CoordinateMap:
         """The transform whose floor is that rounding of this one."""
         length, step, start, unit = self
         shift = {"floor": 0, "ceil": 2 * unit - 1, "round_prefer_floor": unit - 1, "round_prefer_ceil": unit}[rounding]
         step, start, unit = 2 * step, 2 * start + shift, 2 * unit
         common = math.gcd(step, unit) if isinstance(step, int) and isinstance(unit, int) else 2
-        return Ruler(length, step // common, start // common, unit // common)
+        return CoordinateMap(length, step // common, start // common, unit // common)
 
     def points(self, dtype: DType) -> Tensor:
         scaled = ops.add(ops.multiply(ops.iota(self.length), self.step), self.start)
@@ -162,11 +162,11 @@ class Ruler(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stretch(View):
+class ResizeNearest(View):
     """Nearest-neighbour resize of one axis: the element at the floor of each coordinate, clamped to the source."""
 
     axis: int
-    mapping: Ruler
+    mapping: CoordinateMap
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.dtype, ops.with_axis(x.shape, self.axis, self.mapping.length))
@@ -196,11 +196,11 @@ def coordinate_type(x: Tensor) -> DType:
     return FLOAT64 if x.dtype is FLOAT64 else FLOAT32
 
 
-def stretch(x: Tensor, axis: int, mapping: Ruler, rounding: Rounding) -> Tensor:
+def resize_nearest(x: Tensor, axis: int, mapping: CoordinateMap, rounding: Rounding) -> Tensor:
     """Resize by nearest neighbours. This is a view."""
     _require_source(x, axis, mapping.length)
     mapping = mapping.rounded(rounding)
-    return x if mapping == (x.shape[axis], 1, 0, 1) else ops.apply(Stretch(axis, mapping), x)
+    return x if mapping == (x.shape[axis], 1, 0, 1) else ops.apply(ResizeNearest(axis, mapping), x)
 
 
 def take_nearest(x: Tensor, axis: int, points: Tensor, rounding: Rounding) -> Tensor:
@@ -272,14 +272,14 @@ def scaling_between(old: Size, new: Size) -> Scaling:
     return Scaling(new, sizes.maximum(new, 1), sizes.maximum(old, 1))
 
 
-def coordinate_map(transform: str, old: Size, scaling: Scaling) -> Ruler:
+def coordinate_map(transform: str, old: Size, scaling: Scaling) -> CoordinateMap:
     """The transforms are named as in ONNX's `coordinate_transformation_mode`. Any other name means `half_pixel`."""
     new, up, down = scaling
     match transform:
         case "asymmetric":
-            return Ruler(new, down, 0, up)
+            return CoordinateMap(new, down, 0, up)
         case "align_corners":
-            return Ruler(new, old - 1, 0, sizes.maximum(new - 1, 1))
+            return CoordinateMap(new, old - 1, 0, sizes.maximum(new - 1, 1))
         case "tf_half_pixel_for_nn":
             start = down
         case "half_pixel_symmetric":
@@ -288,4 +288,4 @@ def coordinate_map(transform: str, old: Size, scaling: Scaling) -> Ruler:
             start = (down - up) * sizes.differs(new, 1)
         case _:
             start = down - up
-    return Ruler(new, 2 * down, start, 2 * up)
+    return CoordinateMap(new, 2 * down, start, 2 * up)

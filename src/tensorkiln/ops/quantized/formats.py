@@ -11,7 +11,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.arithmetic import bitcast
-from tensorkiln.ops.nn.resize import Ruler, stretch
+from tensorkiln.ops.nn.resize import CoordinateMap, resize_nearest
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -45,7 +45,7 @@ def _combined(low: Tensor, high: Tensor, bits: int, zero: int = 0) -> Tensor:
 
 
 def _repeated(x: Tensor, like: Tensor) -> Tensor:
-    return stretch(x, 1, Ruler(like.shape[1], x.shape[1], 0, like.shape[1]), "floor")
+    return resize_nearest(x, 1, CoordinateMap(like.shape[1], x.shape[1], 0, like.shape[1]), "floor")
 
 
 def _scaled(scales: Tensor, codes: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from tensorkiln.ops.views import broadcast_to
 #: The least scale that is made from data. Its reciprocal is finite, so a row or a channel of zeros needs no care.
 SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
 #: The quantisation step of a uint8, as a fraction of its range.
-LEVEL_SHARE = 1 / UINT8.highest
+UINT8_STEP = 1 / UINT8.highest
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,13 @@ class QuantizeRows(Composite):
 
     def reference(self, x: Array) -> tuple[Array, Array, Array]:
         lowest, highest = RowRanges(self.rank).reference(x)
-        scale = np.maximum(highest * LEVEL_SHARE - lowest * LEVEL_SHARE, SMALLEST_SCALE)
+        scale = np.maximum(highest * UINT8_STEP - lowest * UINT8_STEP, SMALLEST_SCALE)
         zero = _numpy_codes(-lowest * (1 / scale), 0, UINT8)
         return _numpy_codes(x * (1 / scale), zero, UINT8), scale, zero
 
     def expand(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         lowest, highest = row_ranges(x, self.rank)
-        scale = maximum(subtract(multiply(highest, LEVEL_SHARE), multiply(lowest, LEVEL_SHARE)), SMALLEST_SCALE)
+        scale = maximum(subtract(multiply(highest, UINT8_STEP), multiply(lowest, UINT8_STEP)), SMALLEST_SCALE)
         zero = to_codes(multiply(elementwise("negate", lowest), divide(1, scale)), scalar(0, UINT8))
         return to_codes(multiply(x, divide(1, scale)), zero), scale, zero
 

@@ -42,7 +42,7 @@ class Complex(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FastFourier(Procedure):
+class StockhamFFT(Procedure):
     """The radix-2 Stockham FFT of rows whose length is a power of two.
 
     It takes the real and imaginary parts of the rows, and those of the first half of the roots of unity.
@@ -177,7 +177,7 @@ def _is_own_mirror(count: Size, length: Size) -> Tensor:
 def _stockham(x: Complex) -> Complex:
     length = x.real.shape[-1]
     roots = roots_of_unity(ops.iota(length // 2), length, x.real.dtype)
-    return Complex(*add_node(FastFourier(), *x, *roots).outputs)
+    return Complex(*add_node(StockhamFFT(), *x, *roots).outputs)
 
 
 def _bluestein(x: Complex) -> Complex:

@@ -28,7 +28,7 @@ def _overlaps(a: Any, b: Any, threshold: Any, least: Callable[..., Any], most: C
 
 
 @dataclass(frozen=True)
-class Suppress(Procedure):
+class NonMaxSuppression(Procedure):
     """For each image and class, the numbers of up to `limit` boxes that stay, best first, and then -1s.
 
     It takes boxes `[images, boxes, 4]` with their lower corner first, scores `[images, classes, boxes]`, bools of
@@ -91,8 +91,8 @@ class Suppress(Procedure):
 
 
 def nms(boxes: Tensor, scores: Tensor, eligible: Tensor, overlap: Tensor, limit: Size) -> Tensor:
-    """A row of image, class and box for each box that stays. See `Suppress`."""
-    table = ops.apply(Suppress(limit), boxes, scores, eligible, overlap)
+    """A row of image, class and box for each box that stays. See `NonMaxSuppression`."""
+    table = ops.apply(NonMaxSuppression(limit), boxes, scores, eligible, overlap)
     positions = flat_nonzero(ops.less_equal(0, table), "boxes")
     images, classes, _ = unravel(positions, table.shape)
     return ops.stack([images, classes, ops.take(ops.reshape(table, [table.count]), positions, 0)], 1)

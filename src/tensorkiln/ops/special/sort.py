@@ -155,7 +155,7 @@ _RADIX_ROWS_PER_KEPT = 64
 
 
 @dataclass(frozen=True)
-class Rank(Procedure):
+class ArgSort(Procedure):
     """A stable argsort: the positions of the first `count` rows of `[..., rows, width]` in lexicographic order."""
 
     count: Size
@@ -197,7 +197,7 @@ def sort(x: Tensor, axis: int, count: Size | None = None, *, is_descending: bool
     length = x.shape[axis]
     count = length if count is None else count
     ops.require(sizes.within(count, length + 1), "cannot take {0} elements from an axis of size {1}", count, length)
-    order = ops.apply(Rank(count, is_descending), ops.unsqueeze(ops.move_axis(x, axis, -1), -1))
+    order = ops.apply(ArgSort(count, is_descending), ops.unsqueeze(ops.move_axis(x, axis, -1), -1))
     order = ops.move_axis(order, -1, axis)
     return ops.gather(x, follows_except(axis, x.rank), [order], order.shape), order
 
@@ -248,7 +248,7 @@ def unique(x: Tensor, axis: int, *, is_sorted: bool = True) -> Unique:
     """The different slices along an axis, sorted or in the order in which they appear."""
     length = x.shape[axis]
     rows = ops.reshape(ops.move_axis(x, axis, 0), [length, sizes.product(ops.with_axis(x.shape, axis, 1))])
-    order = ops.apply(Rank(length), rows)
+    order = ops.apply(ArgSort(length), rows)
     positions = ops.iota(length)
     ordered = ops.take(rows, order, 0)
     previous = ops.take(ordered, ops.maximum(ops.subtract(positions, 1), 0), 0)

@@ -24,7 +24,7 @@ class Comparison(IntFlag):
 
 
 @dataclass(frozen=True)
-class Descend(Map):
+class TreeTraversal(Map):
     """For each row of `[rows, features]` and each tree, the number of the leaf that it ends in.
 
     After the rows come the trees' roots, the thresholds, and four int32 for each decision node: its feature, the

@@ -38,7 +38,7 @@ class Int8:
     #: How many times as fast as floats the slowest of the targets multiplies integers.
     speedup: float
     #: Whether weights give up about half a bit, so that x86 can add pairs of products in 16 bits without saturating.
-    limits_pairs: bool
+    avoids_saturation: bool
 
     @staticmethod
     def for_targets(targets: Sequence[Target]) -> Int8:
@@ -97,7 +97,7 @@ class Int8:
             parts = zip(quantize_rows(rows, rank), (depth, 1, 1), strict=True)
             rows = dequantize(*(ops.reshape(part, (*x.shape[:-rank], length)) for part, length in parts))
         scale = ops.maximum(ops.divide(_abs_max(matrix), INT8.highest), SMALLEST_SCALE)
-        if self.limits_pairs:
+        if self.avoids_saturation:
             pairs = ops.add(*(ops.narrow(matrix, 0, first, depth // 2, step=2) for first in (0, 1)))
             # Rounding can add half a code to each of the two.
             scale = ops.maximum(scale, ops.divide(_abs_max(pairs), LARGEST_SAFE_PAIR - 1))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT32, HALVES, DType
+from tensorkiln.dtypes import FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Replacement, Rule, Tensor, add_node, rule
 from tensorkiln.ops.constants import is_small
 from tensorkiln.passes.matching import inputs_of, source_of
@@ -21,9 +21,11 @@ from tensorkiln.passes.matching import inputs_of, source_of
 def compute_in_fp32(node: Node) -> Replacement:
     """A model saved in 16 bits is upcast, so that it is stored like any other and can be kept from overflowing."""
     names_its_type = hasattr(node.operator, "dtype")
-    if names_its_type or node.outputs[0].is_constant or not any(x.dtype in HALVES for x in node.inputs):
+    if names_its_type or node.outputs[0].is_constant or not any(x.dtype in HALF_TYPES for x in node.inputs):
         return None
-    results = add_node(node.operator, *(ops.cast(x, FLOAT32) if x.dtype in HALVES else x for x in node.inputs)).outputs
+    results = add_node(
+        node.operator, *(ops.cast(x, FLOAT32) if x.dtype in HALF_TYPES else x for x in node.inputs)
+    ).outputs
     for new, old in zip(results, node.outputs, strict=True):
         new.name = old.name
     return [ops.cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
@@ -32,7 +34,7 @@ def compute_in_fp32(node: Node) -> Replacement:
 @rule(ops.Cast)
 def skip_round_trip_through_half(node: Node) -> Replacement:
     (x,) = node.inputs
-    is_round_trip = node.output.dtype is FLOAT32 and x.dtype in HALVES and isinstance(x.operator, ops.Cast)
+    is_round_trip = node.output.dtype is FLOAT32 and x.dtype in HALF_TYPES and isinstance(x.operator, ops.Cast)
     return ops.cast(source_of(x), FLOAT32) if is_round_trip and not x.is_constant else None
 
 
@@ -43,7 +45,7 @@ UPCAST_RULES = (compute_in_fp32, skip_round_trip_through_half)
 class HalfPrecision:
     dtype: DType
     #: The names of the weights that are kept in fp32, because the type cannot hold them.
-    wide_weights: dict[str, None] = field(default_factory=dict)
+    fp32_weights: dict[str, None] = field(default_factory=dict)
     _decisions: dict[Tensor, bool] = field(default_factory=dict)
 
     def rule(self) -> Rule:
@@ -83,14 +85,14 @@ class HalfPrecision:
             peak = np.abs(array[np.isfinite(array)]).max(initial=0)
         if peak == 0 or limits.smallest_normal <= peak <= limits.largest:
             return True
-        self.wide_weights[_name_of(part)] = None
+        self.fp32_weights[_name_of(part)] = None
         return False
 
     def _downcast(self, weights: Tensor) -> Tensor:
         """Rounded before it is rearranged, which is then cheaper, and not at all if it was saved in that type."""
         if weights.operator and isinstance(weights.operator, ops.View | ops.Concat):
             return ops.apply(weights.operator, *map(self._downcast, inputs_of(weights)))
-        is_upcast = isinstance(weights.operator, ops.Cast) and source_of(weights).dtype in HALVES
+        is_upcast = isinstance(weights.operator, ops.Cast) and source_of(weights).dtype in HALF_TYPES
         return ops.cast(source_of(weights) if is_upcast else weights, self.dtype)
 
 

@@ -42,7 +42,7 @@ _BY_GATE: dict[object, Sequence[Activation]] = {
 def recognize_gated_activation(node: Node) -> Replacement:
     (argument,), gate = node.inputs, node.output
     # Constants match if they are the nearest that their type has, or were written with six digits.
-    tolerance = 2.0**-7 if gate.dtype.label == "bfloat16" else 2.0**-10 if gate.dtype.is_narrow else 2e-6
+    tolerance = 2.0**-7 if gate.dtype.label == "bfloat16" else 2.0**-10 if gate.dtype.is_storage else 2e-6
     for x, activation in itertools.product(_terms_of(argument), _BY_GATE[node.operator.kind]):
         scale = _ratio(_expand(argument, x, gate), activation.argument, tolerance)
         if scale is None or not math.isclose(scale, 1, rel_tol=tolerance):

@@ -27,7 +27,7 @@ from tensorkiln.ops.control.bodies import (
     is_rematerializable,
     with_equal_shape,
 )
-from tensorkiln.ops.control.operators import Control, If, Loop
+from tensorkiln.ops.control.if_loop import Control, If, Loop
 from tensorkiln.passes.matching import operator_of
 from tensorkiln.sizes import symbols_of
 
@@ -150,11 +150,11 @@ def append_to_scan_output(node: Node) -> Replacement:
         if not is_only_grown or symbols_of(*piece.shape) & inner:
             continue
         body.outputs = [*body.outputs, piece]
-        stacks = (*loop.results, TensorType(piece.dtype, (loop.turns.size, *piece.shape)))
+        stacks = (*loop.results, TensorType(piece.dtype, (loop.trip_count.size, *piece.shape)))
         operator = replace(loop, carried=loop.carried - 1, results=stacks)
         results = _without_results(node, operator, _as_capture(node, loop, index), {index})
         stack = ops.move_axis(current_graph().nodes[-1].outputs[-1], 0, axis)
-        added = ops.reshape(stack, ops.with_axis(piece.shape, axis, loop.turns.size * piece.shape[axis]))
+        added = ops.reshape(stack, ops.with_axis(piece.shape, axis, loop.trip_count.size * piece.shape[axis]))
         start = with_equal_shape(start, ops.with_axis(piece.shape, axis, start.shape[axis]))
         return {**results, final: with_equal_shape(ops.concat([start, added], axis), final.shape)}
     return None

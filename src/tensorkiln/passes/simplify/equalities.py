@@ -17,7 +17,7 @@ from tensorkiln.graph import Graph, Node, Rewriter, Tensor, TensorType, building
 from tensorkiln.ops.control.bodies import with_equal_shape
 from tensorkiln.passes.matching import operator_of
 from tensorkiln.sizes import LARGEST_AXIS, Atom, Size, Symbol
-from tensorkiln.sizes.choices import Broadcast, Minimum, NonNegative, NonZero
+from tensorkiln.sizes.choices import BroadcastSize, Minimum, NonNegative, NonZero
 from tensorkiln.sizes.division import Quotient
 from tensorkiln.sizes.polynomial import atoms_of, terms_of
 
@@ -144,12 +144,12 @@ def all_atoms(size: Size) -> tuple[Atom, ...]:
 
 def _substitute(size: Size, atom: Atom, value: Size, is_usable: IsUsable) -> Size:
     replacements = {atom: value} if atom in all_atoms(size) else {}
-    if isinstance(atom, Broadcast):
+    if isinstance(atom, BroadcastSize):
         # Broadcasts are flattened, so one of three sizes holds those of any two without showing them.
         whole = sizes.as_atom(value)
-        own, kept = set(atom.operands), set(whole.operands if isinstance(whole, Broadcast) else [value])
+        own, kept = set(atom.operands), set(whole.operands if isinstance(whole, BroadcastSize) else [value])
         for other in all_atoms(size):
-            members = set(other.operands) if isinstance(other, Broadcast) else set()
+            members = set(other.operands) if isinstance(other, BroadcastSize) else set()
             if own <= members or (own & members and kept <= members and is_usable(other)):
                 replacements[other] = sizes.broadcast(value, *(x for x in other.operands if x not in own))
     return sizes.substitute(size, replacements) if replacements else size
@@ -238,7 +238,7 @@ class _Scope:
 
     def _is_needed(self, node: Node, time: int) -> bool:
         written = operator_of(node, ops.Require).condition
-        broadcasts = (atom for atom in all_atoms(written) if isinstance(atom, Broadcast))
+        broadcasts = (atom for atom in all_atoms(written) if isinstance(atom, BroadcastSize))
         may_not_fit = any(len(set(map(self.proven.simplify, atom.operands)) - {1}) > 1 for atom in broadcasts)
         condition = written if may_not_fit else self.proven.simplify(written)
         if (condition == 1 or condition in self.checked) and self.rewriter.admits("drop_implied_check", node.origins):
@@ -278,12 +278,12 @@ class _Scope:
 
 def _implied_checks(check: ops.Require) -> Iterator[ops.Require]:
     """Checks that fail only where this one does, but give a plainer error and more to learn from."""
-    if len(check.culprits) != 2:
+    if len(check.bad_values) != 2:
         return
-    given, wanted = check.culprits
+    given, wanted = check.bad_values
     # A size and its minimum with a limit broadcast only if they are equal, as when positions are cut from a table.
     limited, full = sizes.as_atom(given), sizes.as_atom(wanted)
-    if isinstance(limited, Minimum) and len(limited.operands) == 2 and isinstance(full, Broadcast):
+    if isinstance(limited, Minimum) and len(limited.operands) == 2 and isinstance(full, BroadcastSize):
         limit, size = sorted(limited.operands, key=lambda size: not isinstance(size, int))
         if isinstance(limit, int) and limit > 1 and {size, given} <= set(full.operands):
             yield ops.Require(sizes.at_most(size, limit), f"needs a size of at most {limit}, but got {{0}}", (size,))
@@ -297,13 +297,13 @@ def _implied_checks(check: ops.Require) -> Iterator[ops.Require]:
             if isinstance(atom, Quotient) and not isinstance(is_defined := sizes.differs(atom.operands[1], 0), int):
                 yield ops.Require(is_defined, "cannot infer a size beside {0} elements", atom.operands[1:])
     if is_implied:
-        yield ops.Require(is_equal, check.message, check.culprits, is_equality=True)
+        yield ops.Require(is_equal, check.message, check.bad_values, is_equality=True)
 
 
 def _is_never_one(size: Size) -> bool:
     """Try the two cases of a broadcast inside it: each of its sizes is either the full one, or 1."""
     for atom in all_atoms(size):
-        for operand in atom.operands if isinstance(atom, Broadcast) else ():
+        for operand in atom.operands if isinstance(atom, BroadcastSize) else ():
             if own := sizes.as_atom(operand):
                 cases = sizes.substitute(size, {atom: operand}), sizes.substitute(size, {own: 1})
                 if all(sizes.differs(case, 1) == 1 for case in cases):

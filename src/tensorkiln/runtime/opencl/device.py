@@ -44,7 +44,7 @@ class Device:
             vendor=discovery.vendor_of(info),
             lanes=discovery.lanes_of(info),
             local_bytes=limited("local", native.local_mem_size),
-            most_items=limited("items", min(native.max_work_group_size, native.max_work_item_sizes[0])),
+            max_items=limited("items", min(native.max_work_group_size, native.max_work_item_sizes[0])),
             has_fp64=info.has_fp64 and limits.get("fp64", True),
         )
         self.claimed_unit = discovery.claimed_matrix_unit(info)

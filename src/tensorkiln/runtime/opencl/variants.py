@@ -90,7 +90,7 @@ def _lacks(device: Device, variant: MappedVariant) -> Iterator[str]:
         yield f"fp64, which the device lacks, for the node '{needs['fp64']}'"
     if needs["local_bytes"] > gpu.local_bytes:
         yield f"{needs['local_bytes']:,} bytes of local memory, and the device has {gpu.local_bytes:,}"
-    if needs["items"] > gpu.most_items:
-        yield f"work-groups of {needs['items']}, and the device allows {gpu.most_items}"
+    if needs["items"] > gpu.max_items:
+        yield f"work-groups of {needs['items']}, and the device allows {gpu.max_items}"
     if needs["matrix_unit"] and needs["matrix_unit"] not in device.verdict:
         yield f"a working matrix unit of the kind '{needs['matrix_unit']}'"

@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 from tensorkiln.errors import DeviceError
 from tensorkiln.frontends.torch.checks import FILLS, fill_in_range
 from tensorkiln.frontends.torch.registry import converters, overload_named
-from tensorkiln.frontends.torch.tensors import as_array, as_tensor
 from tensorkiln.runtime.opencl import tensors
+from tensorkiln.runtime.torch_tensors import as_array, as_tensor
 from tensorkiln.torch.eager import decompositions, memory, private
 from tensorkiln.torch.eager.operators import Operator
 from tensorkiln.torch.observing import transferring

@@ -16,14 +16,14 @@ from tensorkiln.api.model import Model
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.frontends.torch.exported import signature_of
 from tensorkiln.frontends.torch.strides import memory_order
-from tensorkiln.frontends.torch.tensors import as_array, as_tensor, dtype_of, torch_dtype_of
 from tensorkiln.graph import Graph, Network, Tensor, TensorType, building
 from tensorkiln.ops.indexing import scatter
-from tensorkiln.ops.slicing import strided
+from tensorkiln.ops.shapes import strided
 from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
+from tensorkiln.runtime.torch_tensors import as_array, as_tensor, dtype_of, torch_dtype_of
 from tensorkiln.sizes import Size, Symbol, guess, strides_of
 from tensorkiln.torch.eager import private
 from tensorkiln.torch.observing import execute

@@ -14,8 +14,8 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontends.torch.tensors import dtype_of
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
+from tensorkiln.runtime.torch_tensors import dtype_of
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.eager.memory import Layout, Order, Shape
 from tensorkiln.torch.eager.programs import Input, Program

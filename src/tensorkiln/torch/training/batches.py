@@ -12,9 +12,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import InputError
-from tensorkiln.frontends.torch.tensors import as_array, as_tensor, torch_dtype_of
 from tensorkiln.runtime.io import HostTensor
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
+from tensorkiln.runtime.torch_tensors import as_array, as_tensor, torch_dtype_of
 
 _TENSORS = (torch.Tensor, np.ndarray, DeviceTensor, HostTensor)
 

@@ -15,10 +15,10 @@ import torch
 
 from tensorkiln.api.model import Model
 from tensorkiln.dtypes import Array
-from tensorkiln.frontends.torch.tensors import as_array
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
+from tensorkiln.runtime.torch_tensors import as_array
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.observing import execute
 from tensorkiln.torch.training import proxies

@@ -10,8 +10,8 @@ import torch
 
 from tensorkiln.api.model import Model
 from tensorkiln.dtypes import Array
-from tensorkiln.frontends.torch.tensors import as_array
 from tensorkiln.runtime.addresses import aligned_empty
+from tensorkiln.runtime.torch_tensors import as_array
 from tensorkiln.torch.observing import execute
 from tensorkiln.torch.training.survey import Kept, placement_of
 

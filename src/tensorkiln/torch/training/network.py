@@ -12,8 +12,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64, DType
 from tensorkiln.frontends.torch.exported import UPDATED, input_type
 from tensorkiln.frontends.torch.strides import restored
-from tensorkiln.frontends.torch.symbols import as_scalar
-from tensorkiln.frontends.torch.tensors import example_of
+from tensorkiln.frontends.torch.symbols import as_scalar, example_of
 from tensorkiln.graph import Network, Tensor, TensorType, building
 from tensorkiln.torch.networks import Draft
 from tensorkiln.torch.training.labelling import LOSS

@@ -13,8 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 
 from tensorkiln.errors import Error, InputError
-from tensorkiln.frontends.torch.symbols import is_fixed
-from tensorkiln.frontends.torch.tensors import example_of
+from tensorkiln.frontends.torch.symbols import example_of, is_fixed
 from tensorkiln.frontends.torch.translation import is_size_arithmetic
 from tensorkiln.torch.eager.memory import order_of
 from tensorkiln.torch.tracing import NEEDS_VALUES, Tracing, ends_of, keep_only

@@ -15,8 +15,8 @@ from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.control.containers import Value, ValueSpec, common_spec, flatten, unflatten
 from tensorkiln.graph import Graph, Tensor, add_node, building, current_graph
 from tensorkiln.ops import Require
-from tensorkiln.ops.control.bodies import defined_in, discard, drafting, splice
-from tensorkiln.ops.control.builders import branch
+from tensorkiln.ops.control.bodies import defined_in, discard, open_body, splice
+from tensorkiln.ops.control.if_loop import branch
 from tensorkiln.sizes import Size
 
 #: Each tail duplication doubles the rest of the graph.
@@ -123,7 +123,7 @@ class PendingIf:
 
     def _translate(self, side: int, rest: Callable[[Sequence[Value]], Sequence[Value]]) -> Branch | Exception:
         try:
-            with self.control.assuming(1 - self.condition if side else self.condition), drafting(Graph()) as body:
+            with self.control.assuming(1 - self.condition if side else self.condition), open_body(Graph()) as body:
                 return Branch(body, rest(self.builders[side]()))
         except (ModelError, UnsupportedError) as error:
             self.control.failed_branches += 1
@@ -151,7 +151,7 @@ class PendingIf:
             specs = self._specs(then, otherwise) or []
             tensors = []
             for side in (then, otherwise):
-                with drafting(side.body):
+                with open_body(side.body):
                     tensors.append(flatten(specs, side.values))
             pairs = list(zip(*tensors, strict=True))
             return unflatten(specs, branch(self.condition, then.body, otherwise.body, pairs))

@@ -13,7 +13,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64, DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.control.builders import as_condition
+from tensorkiln.ops.control.if_loop import as_condition
 from tensorkiln.sizes import Shape, Size, Symbol, symbols_of
 
 _RAGGED = "puts tensors of the sizes {0} and {1} into a sequence of varying length, which Tensorkiln does not support"

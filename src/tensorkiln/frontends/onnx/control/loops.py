@@ -10,8 +10,8 @@ from tensorkiln.errors import NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.control.containers import Value, ValueSpec, common_spec, flatten, unflatten
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.graph import Graph, Tensor
-from tensorkiln.ops.control.bodies import defined_in, discard, drafting, splice
-from tensorkiln.ops.control.builders import Iteration, LoopVariance, loop
+from tensorkiln.ops.control.bodies import defined_in, discard, open_body, splice
+from tensorkiln.ops.control.if_loop import Iteration, LoopVariance, loop
 from tensorkiln.sizes import Size, Symbol
 
 #: The largest trip count that is unrolled.
@@ -69,7 +69,7 @@ def _unrolled(step: Step, state: Sequence[Value], limit: Size | None, condition:
     if not isinstance(limit, int) or not 0 < limit <= MAX_UNROLLED or condition != 1:
         return None
     rows: list[Sequence[Tensor]] = []
-    with drafting(Graph()) as body:
+    with open_body(Graph()) as body:
         while len(rows) < limit and condition == 1:
             state, elements, condition = step(len(rows), state)
             rows.append(elements)
@@ -83,7 +83,7 @@ def _unrolled(step: Step, state: Sequence[Value], limit: Size | None, condition:
 def _probed_specs(step: Step, initial: Sequence[Value]) -> list[ValueSpec]:
     """Build an iteration only to see what it does to each value."""
     iteration = Symbol("iteration")
-    with drafting(Graph()) as body:
+    with open_body(Graph()) as body:
         following = step(iteration.size, initial).following
     inner = defined_in(body) | {iteration}
     discard(body)

@@ -16,7 +16,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.kernel.narrow import FRACTION_BITS
+from tensorkiln.kernel.conversions import FRACTION_BITS
 from tensorkiln.ops.arithmetic import bitcast, saturating_cast
 from tensorkiln.ops.linalg import Determinant, einsum
 from tensorkiln.sizes import Size
@@ -166,7 +166,7 @@ def _convert(node: SourceNode, x: Tensor, dtype: DType) -> Tensor:
         return _to_power_of_two(x, mode, node.flag("saturate", True))
     if dtype.is_float and dtype.bits == 8 and node.flag("saturate", True):
         return saturating_cast(x, dtype)
-    if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
+    if x.dtype.is_float and dtype.is_integer and dtype.is_storage:
         # The standard leaves a float out of range undefined. NumPy's sub-byte integers make it 0.
         x = ops.upcast(x)
         is_inside = ops.elementwise("and", ops.less(dtype.lowest - 1, x), ops.less(x, dtype.highest + 1))
@@ -264,7 +264,7 @@ def _rounded_sizes(x: Tensor, rounding: Callable[[_Ratio], Size], dtype: DType) 
 
 
 def _ratios_in(x: Tensor, steps: int) -> Sequence[_Ratio] | None:
-    if not x.node or not steps or not x.dtype.is_float or x.dtype.is_narrow:
+    if not x.node or not steps or not x.dtype.is_float or x.dtype.is_storage:
         return None
     if not isinstance(x.count, int) or x.count > _MAX_RATIOS:
         return None

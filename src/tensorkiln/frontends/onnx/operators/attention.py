@@ -27,7 +27,7 @@ from tensorkiln.ops.nn.attention import (
     split_heads,
     window_steps,
 )
-from tensorkiln.ops.slicing import split
+from tensorkiln.ops.shapes import split
 from tensorkiln.sizes import Size
 
 

@@ -15,7 +15,7 @@ from tensorkiln.frontends.onnx.file.protos import ValueInfoProto
 from tensorkiln.frontends.onnx.node import SourceNode, checked_axis
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.control.builders import MAX_TRIP_COUNT, Iteration, as_condition
+from tensorkiln.ops.control.if_loop import MAX_TRIP_COUNT, Iteration, as_condition
 from tensorkiln.sizes import Size
 
 

@@ -14,7 +14,7 @@ from tensorkiln.ops.checks import as_length, require_groups
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.nn.conv_pool import average_pool, same_padding, unpadded, with_ceil_mode
-from tensorkiln.ops.nn.conv_transpose import col2im, conv_transpose, flat_max_indices, spread_length
+from tensorkiln.ops.nn.conv_transpose import col2im, conv_transpose, flat_max_indices, transposed_length
 from tensorkiln.ops.nn.sampling import deformed_patches
 from tensorkiln.ops.views import per_channel
 from tensorkiln.sizes import Size
@@ -108,7 +108,7 @@ def transposed_conv(node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor |
         raise ModelError(f"has an output padding {extras} or an output shape {lengths} that does not fit {x.type}")
     for axis, (window, outputs, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
         if lengths or mode.startswith("SAME"):
-            whole = spread_length(window._replace(before=0, after=0), outputs) + extra
+            whole = transposed_length(window._replace(before=0, after=0), outputs) + extra
             excess = whole - (lengths[axis] if lengths else outputs * window.stride)
             before = sizes.maximum(excess if mode == "SAME_UPPER" else excess + 1, 0) // 2
             windows[axis] = window._replace(before=before, after=excess - before - extra)
@@ -144,7 +144,7 @@ def deform_conv(
 @converter("MaxUnpool")
 def max_unpool(node: SourceNode, x: Tensor, positions: Tensor, output_shape: Tensor | None = None) -> Tensor:
     windows = windows_of(node, x, node.integers("kernel_shape"))
-    shape = [*x.shape[:2], *map(spread_length, windows, x.shape[2:])]
+    shape = [*x.shape[:2], *map(transposed_length, windows, x.shape[2:])]
     if output_shape is not None:
         shape = required_sizes(node, "output_shape", ops.with_shape(output_shape, [x.rank]))
     shape = [as_length(size, "sizes") for size in shape]

@@ -13,7 +13,7 @@ from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.arithmetic import saturating_cast
 from tensorkiln.ops.checks import as_length
-from tensorkiln.ops.nn.resize import Ruler, stretch
+from tensorkiln.ops.nn.resize import CoordinateMap, resize_nearest
 from tensorkiln.ops.quantized import qdq
 from tensorkiln.ops.quantized.formats import GGUF_FORMATS, Blocks
 from tensorkiln.ops.quantized.qdq import to_codes
@@ -29,7 +29,7 @@ def _broadcastable(node: SourceNode, parameter: Tensor, x: Tensor) -> Tensor:
         require_rank(parameter, "scales and zero points", 1)
         return ops.along(ops.broadcast_to(parameter, [x.shape[axis]]), axis, x.rank)
     blocks = ops.with_shape(parameter, ops.with_axis(x.shape, axis, sizes.ceil_divide(x.shape[axis], block)))
-    return stretch(blocks, axis, Ruler(x.shape[axis], 1, 0, block), "floor")
+    return resize_nearest(blocks, axis, CoordinateMap(x.shape[axis], 1, 0, block), "floor")
 
 
 def _centered(codes: Tensor, zero: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.data_checks import in_range
-from tensorkiln.ops.nn.resize import Ruler
+from tensorkiln.ops.nn.resize import CoordinateMap
 from tensorkiln.ops.nn.sampling import Interpolation, Padding, roi_align, roi_pool, sample_grid
 from tensorkiln.ops.special.nms import nms
 
@@ -45,7 +45,7 @@ def affine_grid(node: SourceNode, matrices: Tensor, size: Tensor) -> Tensor:
     )
     for axis, (length, column) in enumerate(zip(space, reversed(columns), strict=True), 1):
         span = sizes.maximum(length - 1 if node.flag("align_corners") else length, 1)
-        points = Ruler(length, 2, -span if node.flag("align_corners") else 1 - span, span).points(dtype)
+        points = CoordinateMap(length, 2, -span if node.flag("align_corners") else 1 - span, span).points(dtype)
         result = ops.add(result, ops.multiply(ops.along(points, axis, result.rank), column))
     return ops.cast(result, matrices.dtype)
 

@@ -17,15 +17,15 @@ from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.nn.resize import (
+    CoordinateMap,
     Filter,
     Rounding,
-    Ruler,
     Scaling,
     coordinate_map,
     coordinate_type,
     interpolate,
+    resize_nearest,
     scaling_between,
-    stretch,
     take_nearest,
 )
 from tensorkiln.sizes import Size, Symbol
@@ -74,7 +74,7 @@ def resize(
         points = {axis: mapping.points(coordinate_type(x)) for axis, mapping in mappings.items()}
         return _interpolate(node, x, points, by_axis)
     for axis, mapping in mappings.items():
-        x = stretch(x, axis, mapping, rounding)
+        x = resize_nearest(x, axis, mapping, rounding)
     return x
 
 
@@ -89,7 +89,7 @@ def upsample(node: SourceNode, x: Tensor, scales: Tensor | None = None) -> Tenso
         if _mode(node) == "nearest":
             # These old operators round down when they enlarge, and up when they shrink.
             start = sizes.less(scaling.up, scaling.down) * (mapping.unit - 1)
-            x = stretch(x, axis, mapping._replace(start=start), "floor")
+            x = resize_nearest(x, axis, mapping._replace(start=start), "floor")
         elif scaling != (x.shape[axis], 1, 1):
             points[axis] = mapping.points(coordinate_type(x))
     return _interpolate(node, x, points, {})
@@ -117,7 +117,7 @@ def _crop(node: SourceNode, x: Tensor, roi: Tensor | None, scalings: dict[int, S
     for index, (axis, scaling) in enumerate(scalings.items()):
         start, end = (ops.narrow(roi, 0, i, 1) for i in (index, index + len(scalings)))
         last, is_single = x.shape[axis] - 1, sizes.equals(scaling.length, 1)
-        fractions = Ruler(scaling.length, 2, is_single, 2 * sizes.maximum(scaling.length - 1, 1)).points(dtype)
+        fractions = CoordinateMap(scaling.length, 2, is_single, 2 * sizes.maximum(scaling.length - 1, 1)).points(dtype)
         points[axis] = ops.multiply(ops.add(ops.multiply(fractions, ops.subtract(end, start)), start), last)
         are_inside.append(ops.along(ops.equal(ops.clip(points[axis], 0, last), points[axis]), axis, x.rank))
     if _mode(node) == "nearest":

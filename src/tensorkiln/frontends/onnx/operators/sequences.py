@@ -20,8 +20,8 @@ from tensorkiln.frontends.onnx.control.loops import MAX_UNROLLED, repeat, specia
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Graph, Tensor
-from tensorkiln.ops.control.bodies import discard, drafting
-from tensorkiln.ops.control.builders import Iteration
+from tensorkiln.ops.control.bodies import discard, open_body
+from tensorkiln.ops.control.if_loop import Iteration
 from tensorkiln.ops.reduction import Combiner
 from tensorkiln.sizes import Size, Symbol
 
@@ -134,7 +134,7 @@ def sequence_map(node: SourceNode, first: Value, *others: Value) -> list[Value]:
         pairs = zip(map(_sequence, lists), results_at(position), strict=True)
         return Iteration([_replacing(sequence, sequence.length, sequence.length, item) for sequence, item in pairs])
 
-    with drafting(Graph()) as probe:
+    with open_body(Graph()) as probe:
         empty = [StaticSequence(result.dtype) for result in results_at(Symbol("position").size)]
     discard(probe)
     return repeat(node, step, empty, length)

@@ -19,7 +19,7 @@ from tensorkiln.frontends.onnx.node import (
 )
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops import slicing
+from tensorkiln.ops import shapes
 from tensorkiln.ops.checks import as_length, divide_evenly, is_from_data
 from tensorkiln.sizes import Size
 
@@ -31,7 +31,7 @@ def reshape(node: SourceNode, x: Tensor, shape: Tensor | None = None) -> Tensor:
     computed = [not isinstance(size, int) and not is_from_data(size) for size in wanted]
     if any(computed) and not _may_take_as_sizes(node, x, wanted, copied, computed):
         computed = [False] * len(wanted)
-    return ops.reshape(x, slicing.resolve_shape(x.count, wanted, copied, computed))
+    return ops.reshape(x, shapes.resolve_shape(x.count, wanted, copied, computed))
 
 
 def _may_take_as_sizes(
@@ -124,7 +124,7 @@ def repeat(node: SourceNode, x: Tensor, repeats: Tensor, axis: Tensor | None = N
         counts = ops.with_axis([1] * x.rank, tiled, one_size(node, "tiles", repeats))
     if len(counts) != x.rank:
         raise ModelError(f"needs a count for each axis of {x.type}, but got {len(counts)}")
-    return slicing.tile(x, [as_length(count, "counts") for count in counts])
+    return shapes.tile(x, [as_length(count, "counts") for count in counts])
 
 
 @converter("DepthToSpace", "SpaceToDepth")
@@ -132,7 +132,7 @@ def move_blocks(node: SourceNode, x: Tensor) -> Tensor:
     require_rank(x, "an input", 4)
     if (block := node.integer("blocksize")) < 1:
         raise ModelError(f"needs a positive blocksize, but got {block}")
-    move = slicing.depth_to_space if node.op_type == "DepthToSpace" else slicing.space_to_depth
+    move = shapes.depth_to_space if node.op_type == "DepthToSpace" else shapes.space_to_depth
     return move(x, block, is_depth_last=node.choice("mode", ["DCR", "CRD"], "DCR") == "DCR")
 
 
@@ -152,7 +152,7 @@ def strided_slice(
         raise ModelError(f"needs as many starts, ends, axes and steps, and no more than {x.type} has axes")
     ranges: list[tuple[Size, Size, Size]] = [(0, 1, length) for length in x.shape]
     for axis, first, last, stride in zip(sliced, firsts, lasts, strides, strict=True):
-        ranges[axis] = slicing.slice_range(first, last, stride, x.shape[axis])
+        ranges[axis] = shapes.slice_range(first, last, stride, x.shape[axis])
     return ops.strided_slice(x, *zip(*ranges, strict=True)) if ranges else x
 
 
@@ -168,7 +168,7 @@ def split_axis(node: SourceNode, x: Tensor, lengths: Tensor | None = None) -> li
     parts = [as_length(part, "parts of a size") for part in parts]
     total = sizes.total(parts)
     ops.require(sizes.equals(total, whole), "has parts that add up to {0}, for an axis of size {1}", total, whole)
-    return slicing.split(x, axis, parts)
+    return shapes.split(x, axis, parts)
 
 
 @converter("Concat")
@@ -199,5 +199,5 @@ def pad(
         return ops.pad(x, before, after, ops.cast(fill, x.dtype) if isinstance(fill, Tensor) else fill)
     for axis in padded:
         as_length(x.shape[axis] + sizes.minimum(before[axis], 0) + sizes.minimum(after[axis], 0), "a cropped size")
-        x = slicing.pad_from_edges(x, axis, before[axis], after[axis], mode)
+        x = shapes.pad_from_edges(x, axis, before[axis], after[axis], mode)
     return x

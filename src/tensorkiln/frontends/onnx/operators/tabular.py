@@ -18,7 +18,7 @@ from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.reduction import Combiner, vector_norm
 from tensorkiln.ops.special.sort import equal_or_both_nan, lookup
-from tensorkiln.ops.special.trees import Comparison, Descend
+from tensorkiln.ops.special.trees import Comparison, TreeTraversal
 
 ml_converter = partial(converter, domain="ai.onnx.ml")
 
@@ -120,7 +120,7 @@ def tree_ensemble(node: SourceNode, x: Tensor) -> Tensor:
     last = int(decisions[:, 0].max(initial=-1))
     ops.require(sizes.less(last, x.shape[1]), "reads feature {0}, but got only {1}", last, x.shape[1])
     tables = ops.constant(roots, INT32), ops.constant(thresholds, x.dtype), ops.constant(decisions, INT32)
-    leaves = ops.apply(Descend(), x, *tables)
+    leaves = ops.apply(TreeTraversal(), x, *tables)
     votes = ops.take(ops.constant(node.array("leaf_weights").ravel(), x.dtype.computed), leaves, 0)
     voted_for = ops.take(ops.constant(targets, INT64), leaves, 0)
     shape = x.shape[0], as_length(node.integer("n_targets", max(targets, default=0) + 1), "a number of targets")
@@ -142,7 +142,7 @@ def tree_ensemble(node: SourceNode, x: Tensor) -> Tensor:
 
 
 def _decisions(node: SourceNode) -> tuple[list[float], Array]:
-    """The tables of `Descend`. A test for membership becomes a chain of tests for equality."""
+    """The tables of `TreeTraversal`. A test for membership becomes a chain of tests for equality."""
     thresholds, modes = node.array("nodes_splits").ravel().tolist(), node.array("nodes_modes").ravel().tolist()
     names = ("featureids", "falsenodeids", "falseleafs", "truenodeids", "trueleafs")
     columns = [node.integers(f"nodes_{name}") for name in names]

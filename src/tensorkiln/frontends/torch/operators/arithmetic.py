@@ -12,12 +12,12 @@ from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, INT64, DType
 from tensorkiln.frontends.torch.call import Call, Operand, ranked, typed
 from tensorkiln.frontends.torch.registry import converter
-from tensorkiln.frontends.torch.tensors import dtype_of
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import elementwise
 from tensorkiln.ops.arithmetic import bitcast
 from tensorkiln.ops.data_checks import asserted
 from tensorkiln.ops.nn import activations
+from tensorkiln.runtime.torch_tensors import dtype_of
 
 _SAME = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p sigmoid silu sin sinh sqrt tan tanh"
 

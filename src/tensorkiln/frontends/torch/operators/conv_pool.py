@@ -10,7 +10,7 @@ from tensorkiln.frontends.torch.call import Call
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
-from tensorkiln.ops.grad.pool import locate_maxima
+from tensorkiln.ops.grad.pool import max_pool_indices
 from tensorkiln.ops.nn.conv_pool import average_pool, with_ceil_mode
 from tensorkiln.ops.nn.conv_transpose import conv_transpose
 from tensorkiln.ops.special.sort import equal_or_both_nan
@@ -82,7 +82,7 @@ def max_pool(
     windows = with_ceil_mode(windows) if ceil_mode else windows
     results = [ops.pool("maximum", images, windows)]
     if call.wants(1):
-        results.append(locate_maxima(images, windows))
+        results.append(max_pool_indices(images, windows))
     return [unbatched(y, x) for y in results]
 
 

@@ -20,7 +20,7 @@ from tensorkiln.frontends.torch.operators.normalization import MEAN
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
-from tensorkiln.ops.grad.embedding import SumRows
+from tensorkiln.ops.grad.embedding import SegmentSum
 from tensorkiln.ops.grad.pool import pool_gradient
 from tensorkiln.ops.indexing import one_hot
 from tensorkiln.ops.nn.conv_pool import tap_counts, with_ceil_mode
@@ -140,8 +140,8 @@ def embedding_backward(
     labels = ops.reshape(ops.cast(indices, INT64), [indices.count])
     labels = ops.select(ops.equal(labels, padding), -1, labels)
     rows = ops.reshape(ops.upcast(gradient), [indices.count, gradient.shape[-1]])
-    sums = ops.apply(SumRows(count), rows, labels)
+    sums = ops.apply(SegmentSum(count), rows, labels)
     if not scales_by_frequency:
         return sums
-    uses = ops.apply(SumRows(count), ops.full([indices.count, 1], 1, rows.dtype), labels)
+    uses = ops.apply(SegmentSum(count), ops.full([indices.count, 1], 1, rows.dtype), labels)
     return ops.divide(sums, ops.maximum(uses, 1))

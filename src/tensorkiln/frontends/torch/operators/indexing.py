@@ -12,12 +12,12 @@ from tensorkiln.dtypes import BOOL, INT64, UINT8
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.torch.call import Call, Operand, ranked, typed
 from tensorkiln.frontends.torch.registry import converter
-from tensorkiln.frontends.torch.tensors import dtype_of
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.data_checks import asserted
 from tensorkiln.ops.indexing import follows_along, scatter
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.special.scan import accumulate, flat_nonzero, unravel
+from tensorkiln.runtime.torch_tensors import dtype_of
 from tensorkiln.sizes import Shape
 
 Indices = Sequence[Tensor | None]

@@ -45,7 +45,7 @@ def upsample_nearest(
     is_exact = "exact" in call.name
     for axis, (new, up, down) in _scalings(call, x, first, second, third).items():
         if down == 1 or (isinstance(up, int) and isinstance(down, int) and (up // math.gcd(up, down)).bit_count() == 1):
-            x = resize.stretch(x, axis, resize.Ruler(new, 2 * down, down * is_exact, 2 * up), "floor")
+            x = resize.resize_nearest(x, axis, resize.CoordinateMap(new, 2 * down, down * is_exact, 2 * up), "floor")
         else:
             # PyTorch multiplies by a rounded step, which decides the points that lie on a border.
             step = ops.divide(ops.scalar(down, FLOAT32), up)

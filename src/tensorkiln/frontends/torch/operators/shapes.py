@@ -13,7 +13,7 @@ from tensorkiln.frontends.torch.strides import restored, storage_order
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.arithmetic import bitcast
 from tensorkiln.ops.indexing import BAD_INDEX, follows_except, scatter
-from tensorkiln.ops.slicing import pad_from_edges, slice_range, split, strided, tile
+from tensorkiln.ops.shapes import pad_from_edges, slice_range, split, strided, tile
 from tensorkiln.sizes import Size
 
 

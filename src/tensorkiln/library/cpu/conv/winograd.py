@@ -50,7 +50,7 @@ _MAX_BLOCK_TILES = 48
 #: Transforming one vector of inputs, outputs or filters takes as long as this many multiply-adds of vectors.
 TRANSFORM_COST = 240
 #: Winograd must promise this much more speed than direct convolution, to be worth its larger rounding error.
-LEAST_GAIN = 1.3
+MIN_GAIN = 1.3
 #: One more cache line for each point keeps the 36 of them from falling into one cache set.
 SKEW = CACHE_LINE // FLOAT32.itemsize
 
@@ -69,7 +69,7 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
     if weights.is_constant and weights.dtype is FLOAT32 and POINTS * channels * filters * FLOAT32.itemsize <= max_bytes:
         layer = replace(layer, is_pretransformed=True)
     # With constant weights the choice is made for one image, since such a model mostly serves any batch.
-    if layer.gain(1 if weights.is_constant else max(guess(image.shape[0]), 1)) < LEAST_GAIN:
+    if layer.gain(1 if weights.is_constant else max(guess(image.shape[0]), 1)) < MIN_GAIN:
         return None
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT16, HALVES, INT64, UINT8, DType
+from tensorkiln.dtypes import FLOAT16, HALF_TYPES, INT64, UINT8, DType
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel import THREADS, Function, KernelBuilder, Pointer, Value
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, RegisterTile, microkernel
@@ -192,7 +192,7 @@ def build_gemm(
             for tile_rows in blocks(k, task_rows.count, tile.rows):
                 results = sums + keeps_sums * tile_rows.start * tile.columns
                 addresses, skip = indirection + (tile_rows.start * taps + first_tap * tile.rows), steps.start
-                if left in HALVES:
+                if left in HALF_TYPES:
                     addresses, skip = _upcast_rows(k, gemm, addresses, left, tile_rows.count, steps), 0
                 scalars = (tile_rows.count, k_taps, skip, steps.count, accumulates, prefetch_step)
                 for panel in k.loop(panels.count):
@@ -212,7 +212,10 @@ def _microkernel_choices(
     tile, in_streams = gemm.tile, gemm.reads_streams()
     is_shared: Size = 0
     choices: list[tuple[Size, Function, Pointer]] = []
-    if k_block.dtype in HALVES and (is_shared := less(_max_upcasting_rows(k.target, tile, k_block.dtype), rows)) != 0:
+    if (
+        k_block.dtype in HALF_TYPES
+        and (is_shared := less(_max_upcasting_rows(k.target, tile, k_block.dtype), rows)) != 0
+    ):
         upcast = k.scratch(tile.dtype, n_block * sizes.product(gemm.k_block()) * tile.columns)
         for position in k.loop(is_shared * steps * tile.vectors):
             upcast.store(position * tile.lanes, k_block.load(position * tile.lanes, tile.lanes))

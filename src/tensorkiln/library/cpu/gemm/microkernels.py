@@ -15,7 +15,7 @@ from functools import cache
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT32, HALVES, INT8, INT16, INT32, INT64, UINT8, DType
+from tensorkiln.dtypes import FLOAT32, HALF_TYPES, INT8, INT16, INT32, INT64, UINT8, DType
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import (
     ADDRESS,
@@ -59,7 +59,7 @@ class Dot:
 
     def convert(self, left: Tensor) -> Tensor:
         """The left operand as the step reads it. The conversion fuses behind whatever makes the operand."""
-        if left.dtype in HALVES:
+        if left.dtype in HALF_TYPES:
             return left
         return with_sign(left, INT8) if self.left is INT8 else ops.cast(left, self.left or left.dtype.computed)
 

@@ -11,7 +11,7 @@ from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, greater, lesser, multiply_add, round_to
 from tensorkiln.library.cpu.partition import parallel_for
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, row_major
-from tensorkiln.ops.quantized.qdq import LEVEL_SHARE, SMALLEST_SCALE, QuantizeRows, RowRanges
+from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE, UINT8_STEP, QuantizeRows, RowRanges
 from tensorkiln.sizes import Index, product
 from tensorkiln.targets import Target
 
@@ -37,7 +37,7 @@ def plan_quantize_rows(node: Node, target: Target) -> Plan:
         store = epilogue(row_major(tensor.rank))
         for row in _rows(k, x, rank, cost=8):
             lowest, highest = _find_range(k, x, row[:-rank])
-            scales[row] = scale = greater(SMALLEST_SCALE, highest * LEVEL_SHARE - lowest * LEVEL_SHARE)
+            scales[row] = scale = greater(SMALLEST_SCALE, highest * UINT8_STEP - lowest * UINT8_STEP)
             factor = 1 / scale
             zero_points[row] = zero_point = _quantize(-lowest * factor, 0)
             for index in _elements(k, x, row[:-rank]):

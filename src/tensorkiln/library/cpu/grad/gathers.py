@@ -12,7 +12,7 @@ from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.cpu.partition import parallel_for, unrolled_lanes
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_last, row_major
 from tensorkiln.ops import Operand, Procedure, Result
-from tensorkiln.ops.grad.embedding import SumChains
+from tensorkiln.ops.grad.embedding import LinkedSegmentSum
 from tensorkiln.sizes import Index, Shape, Size
 from tensorkiln.targets import Target
 
@@ -38,7 +38,7 @@ def plan_pooling(node: Node, target: Target) -> Plan | None:
 
 @dataclass(frozen=True)
 class _Chain(Procedure):
-    """From the labels to the heads and the links of `SumChains`."""
+    """From the labels to the heads and the links of `LinkedSegmentSum`."""
 
     count: Size
 
@@ -61,7 +61,7 @@ class _Chain(Procedure):
                 links[row,], heads[head] = heads[head], k.value(row, INT32)
 
 
-def plan_sum_rows(node: Node, target: Target) -> Plan:
+def plan_segment_sum(node: Node, target: Target) -> Plan:
     """An embedding's gradient. One core links the rows of each label in linear time, where a GPU would search."""
     (rows, labels), (count, width) = node.inputs, node.output.shape
     ops.require(sizes.at_most(labels.count, sizes.LARGEST_AXIS), "cannot sum the gradients of {0} rows", labels.count)
@@ -70,7 +70,7 @@ def plan_sum_rows(node: Node, target: Target) -> Plan:
         store = epilogue(row_major(2))
         for (row,) in parallel_for(k, (count,), width * (4 + rows.shape[0] // sizes.maximum(count, 1))):
             for column in k.vectors(width):
-                store((row, column), SumChains().element(k, (row, column), *sources))
+                store((row, column), LinkedSegmentSum().element(k, (row, column), *sources))
 
     chains = add_node(_Chain(count), labels).outputs
     return Plan("sum of rows", [Read(rows, is_once=True), *map(Read, chains)], build, rows.count)

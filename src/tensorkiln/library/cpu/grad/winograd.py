@@ -18,7 +18,7 @@ from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64
 from tensorkiln.graph import Node
 from tensorkiln.kernel import Function, KernelBuilder, Pointer, Value, lesser
 from tensorkiln.library.cpu.conv.winograd import (
-    LEAST_GAIN,
+    MIN_GAIN,
     SKEW,
     TRANSFORM_COST,
     extent_of,
@@ -63,7 +63,7 @@ def plan_winograd_gradient(node: Node, target: Target) -> Plan | None:
     tile = choose_tile(target, FLOAT32, filters)
     block = m_block_for(tile, channels, POINTS, target.l2_bytes * 3 // 5)
     layer = _Layer(tile, gradient.shape, windows, channels, block)
-    if layer.gain() < LEAST_GAIN:
+    if layer.gain() < MIN_GAIN:
         return None
     units, tiles = (ceil_divide(filters, tile.columns), ceil_divide(channels, block)), sizes.product(layer.grid)
     splits = KSplits.of(node.output.type, tiles, _MIN_SPLIT_TILES, sizes.product(units))

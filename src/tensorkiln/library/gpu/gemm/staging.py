@@ -56,7 +56,7 @@ class _Stager:
         matrix, tile = self.matrix, self.mma.tile
         max_lanes = MAX_ACCESS_BYTES // max(matrix.dtype.itemsize, self.panel.dtype.itemsize)
         # fp16 that stays fp16 is moved as it is. Anything else is shared out among all the items, to convert.
-        self._is_raw = matrix.dtype.is_narrow and matrix.dtype is self.panel.dtype
+        self._is_raw = matrix.dtype.is_storage and matrix.dtype is self.panel.dtype
         max_lanes = max_lanes if self._is_raw else min(max_lanes, max(self.panel.lines * tile.depth // tile.items, 1))
         self.lanes = lanes_dividing((1, *(matrix.steps if matrix.is_along_depth else matrix.lines))[-1], max_lanes)
 

@@ -117,7 +117,7 @@ def _options(gpu: Gpu, *, is_half: bool) -> list[_Option]:
     return [
         _Option(fitted(mma_type, tile, gpu.local_bytes), speed, 4 if mma_type is FmaMma else 2)
         for tile, speed in speeds.items()
-        if tile.items <= gpu.most_items
+        if tile.items <= gpu.max_items
     ]
 
 

@@ -48,7 +48,7 @@ _FORMATS = {
 }
 
 
-def widen(bits: Value, dtype: DType) -> Value:
+def upcast(bits: Value, dtype: DType) -> Value:
     """From `dtype.raw` to `dtype.computed`."""
     if dtype.is_integer:
         low = bits & ((1 << dtype.bits) - 1)
@@ -64,7 +64,7 @@ def widen(bits: Value, dtype: DType) -> Value:
     return _upcast_float(code, _FORMATS[dtype], 1 << (dtype.bits - 1))
 
 
-def pack(value: Value, dtype: DType) -> Value:
+def downcast(value: Value, dtype: DType) -> Value:
     """From `dtype.computed` to `dtype.raw`, rounding to the nearest and wrapping integers, as NumPy does."""
     if dtype.is_integer:
         return value.to(dtype.raw) & ((1 << dtype.bits) - 1)

@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from tensorkiln.schedule.scheduler import Scheduler
 
 
-class Places:
+class BufferAssignment:
     """Knows where each tensor is stored, and adds the dispatches that put it there."""
 
     def __init__(
-        self, context: Context, inputs: dict[Tensor, Stored], folded: set[Tensor], positions: Mapping[Node, int]
+        self, context: ScheduleContext, inputs: dict[Tensor, Stored], folded: set[Tensor], positions: Mapping[Node, int]
     ) -> None:
         self.context = context
         self.steps: list[Step] = []
@@ -163,7 +163,7 @@ Handler = Callable[["Scheduler", Node], None]
 
 
 @dataclass
-class Context:
+class ScheduleContext:
     """What the schedules of a graph and of its bodies share."""
 
     target: Target

@@ -20,7 +20,7 @@ _TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
 _CARRIERS = {
     theirs: torch.int16 if ours.bits == 16 else torch.int8
     for theirs, ours in _DTYPES.items()
-    if ours.is_narrow and ours is not DType.FLOAT16
+    if ours.is_storage and ours is not DType.FLOAT16
 }
 
 
@@ -61,8 +61,3 @@ def as_tensor(array: Array) -> torch.Tensor:
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_TORCH_DTYPES[DType.of(array.dtype)])
-
-
-def example_of(node: torch.fx.Node) -> Any:
-    """What tracing saw there: tensors without data, symbolic numbers, or a tuple of such."""
-    return node.meta.get("val")
