@@ -8,7 +8,7 @@ BENCH ?= speed
 # The runtime with its cache, artifacts, threads and kernels.
 PORTABLE_TESTS := $(addprefix tests/,runtime artifacts host kernel library services)
 SHORT_WINE_TESTS := tests/runtime tests/host/test_threads.py tests/kernel/test_stack_probes.py \
-	tests/library/test_attention_kernel.py $(addprefix tests/artifacts/,test_starting.py test_windows.py)
+	tests/library/cpu/test_attention.py $(addprefix tests/artifacts/,test_starting.py test_windows.py)
 
 TORCH_VERSION ?= 2.13.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
@@ -42,10 +42,10 @@ stress: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m stress tests/stress
 
 test-install: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m large tests/services/test_installing.py
+	$(BIN)/python -m pytest -m large tests/packaging/test_installing.py
 
 test-floors: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m large tests/services/test_floors.py
+	$(BIN)/python -m pytest -m large tests/packaging/test_floors.py
 
 test-wine: $(VENV)/.installed-large .wine/.installed
 	tools/wine-python -m pytest -n 2 $(PORTABLE_TESTS)

@@ -19,6 +19,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if "PRETEND_TARGET" in os.environ:
     pretend(os.environ["PRETEND_TARGET"])
 
+pytest_plugins = ["tests.fixtures"]
+
 
 @pytest.fixture(autouse=True, scope="session")
 def scratch_cache():

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from tests.onnx.spelling import parse
+from tests.frontends.onnx.spelling import parse
 
 
 def sawtooth(*shape, period=17):

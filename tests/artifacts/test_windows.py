@@ -9,7 +9,9 @@ import pytest
 
 import tensorkiln as kiln
 from tests.artifacts import freeze, models
-from tests.onnx.spelling import parse
+from tests.frontends.onnx.spelling import parse
+
+pytestmark = pytest.mark.usefixtures("cache_folder")
 
 
 @pytest.mark.skipif(sys.platform != "win32", reason="the frozen code is for Windows")

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tests.onnx import spelling
+from tests.frontends.onnx import spelling
 
 
 def parse(text, **weights):

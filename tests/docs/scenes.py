@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import tensorkiln as kiln
-from tests.onnx.spelling import normal, parse
+from tests.frontends.onnx.spelling import normal, parse
 
 IMAGE = normal(1, 3, 8, 8)
 TOKENS = {"input_ids": np.array([[0, 1, 2, 3]])}

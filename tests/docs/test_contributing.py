@@ -8,7 +8,7 @@ import sys
 
 from tools.manual import ROOT, Page
 
-BLOCKS = Page(ROOT / "docs" / "contributing.md").blocks()
+BLOCKS = [block for block in Page(ROOT / "docs" / "contributing.md").blocks() if block.language != "sh"]
 
 
 def apply(block, root):

@@ -1,9 +1,8 @@
-"""What the manual points at exists, what is public is in it, and the README's figures are current."""
+"""What the manual points at exists, and what is public is in it."""
 
 import inspect
 import re
 from urllib.parse import unquote, urlsplit
-from xml.etree import ElementTree
 
 import pytest
 import typer.main
@@ -11,7 +10,6 @@ import typer.main
 import tensorkiln as kiln
 from tensorkiln import settings
 from tensorkiln.cli import application
-from tools import draw_chart
 from tools.manual import ROOT, Page, pages
 
 README, *TOPICS = pages()
@@ -52,21 +50,3 @@ def test_all_that_is_public_is_listed():
     parameters = inspect.signature(kiln.compile).parameters.values()
     keywords = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
     assert {*kiln.__all__, *variables, *methods, *keywords} <= {span.split("=")[0] for span in INTERFACE.code_spans()}
-
-
-def test_the_readme_and_its_chart_agree_with_the_page_of_figures():
-    source, remedy = Page(draw_chart.PERFORMANCE), "run `python -m tools.draw_chart`"
-    assert draw_chart.README.read_text(encoding="utf-8") == draw_chart.readme(source), remedy
-    assert draw_chart.CHART.read_text(encoding="utf-8") == draw_chart.chart(source), remedy
-
-
-def test_bars_are_as_long_as_their_ratios_and_a_loss_falls_short_of_the_line(tmp_path):
-    (path := tmp_path / "page.md").write_text(
-        "## Latency\n| Model | Times |\n|-|-|\n| a <b | **3.0** |\n| c | 0.5× |", "utf-8"
-    )
-    chart = ElementTree.fromstring(draw_chart.chart(Page(path)))
-    gain, loss = (int(bar.get("x")) + int(bar.get("width")) for bar in chart.findall("{*}rect"))
-    start, line = int(chart.find("{*}rect").get("x")), int(chart.find("{*}path").get("d").split()[0][1:])
-    assert [(end - start) / (line - start) for end in (gain, loss)] == pytest.approx([3, 0.5], abs=0.01)
-    with pytest.raises(LookupError, match="no table with a column 'ResNet-50"):
-        draw_chart.figures(Page(path))

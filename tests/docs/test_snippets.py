@@ -16,8 +16,8 @@ from tensorkiln.cli import main
 from tensorkiln.diagnostics.machine.roofline import Roofline
 from tensorkiln.diagnostics.profiling import recording
 from tests.docs import scenes
+from tests.frontends.onnx.spelling import normal
 from tests.kernel import harness
-from tests.onnx.spelling import normal
 from tools.manual import ROOT, Page, pages
 
 #: What is not run, by a part of its text, and why.

@@ -3,7 +3,6 @@ import threading
 
 import numpy as np
 import pytest
-from handmade import elementwise, launch, like, model, program, size, tensor
 from numpy.testing import assert_array_equal
 
 from tensorkiln import InputError
@@ -13,6 +12,7 @@ from tensorkiln.host.program import Carried, HostStep, If, Loop, Merged, ReadSiz
 from tensorkiln.kernel import where
 from tensorkiln.runtime.hooks import Watch
 from tensorkiln.sizes import Symbol, equals, less
+from tests.host.handmade import elementwise, launch, like, model, program, size, tensor
 
 pytestmark = pytest.mark.usefixtures("either_mode")
 

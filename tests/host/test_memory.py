@@ -4,7 +4,6 @@ import weakref
 
 import numpy as np
 import pytest
-from handmade import chain, elementwise, launch, like, model, program, size, tensor
 from numpy.testing import assert_array_equal
 
 from tensorkiln import DeviceError
@@ -17,6 +16,7 @@ from tensorkiln.kernel import Buffer
 from tensorkiln.runtime import context
 from tensorkiln.runtime.hooks import Hook, Watch
 from tensorkiln.sizes import Symbol
+from tests.host.handmade import chain, elementwise, launch, like, model, program, size, tensor
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from handmade import chain, elementwise, launch, like, model, size, tensor
 from numpy.testing import assert_array_equal
 
 from tensorkiln.dtypes import INT64
 from tensorkiln.kernel import THREADS
 from tensorkiln.runtime import pool
 from tensorkiln.runtime.abi import Pool
+from tests.host.handmade import chain, elementwise, launch, like, model, size, tensor
 
 pytestmark = pytest.mark.usefixtures("plain")
 
@@ -118,12 +118,15 @@ def test_workers_sleep_between_calls():
 
 def test_the_process_ends_cleanly_with_workers_spinning_and_the_first_model_gone():
     script = """if True:
-        import gc, handmade
+        import gc
+        from tests.host import handmade
         for _ in range(2):
             assert handmade.model(*handmade.chain(), threads=4)([0] * 5000).sum() == 15000
             gc.collect()
     """
-    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, check=False
+    )
     assert (done.returncode, done.stderr) == (0, b"")
 
 

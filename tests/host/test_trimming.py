@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-from handmade import launch, like, model, size, tensor
 from numpy.testing import assert_array_equal
 
 import tensorkiln as kiln
@@ -13,7 +12,8 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.runtime import context, trimming
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.hooks import Hook, Watch
-from tests.onnx.spelling import parse
+from tests.frontends.onnx.spelling import parse
+from tests.host.handmade import launch, like, model, size, tensor
 
 pytestmark = pytest.mark.usefixtures("plain")
 

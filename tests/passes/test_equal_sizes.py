@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from rewritten import Rewritten, weights
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT64
@@ -9,6 +8,7 @@ from tensorkiln.graph import Graph
 from tensorkiln.ops.control.bodies import open_body
 from tensorkiln.ops.control.if_loop import branch
 from tensorkiln.sizes import Symbol
+from tests.passes.rewritten import Rewritten, weights
 
 
 def checked_sum(x, y):

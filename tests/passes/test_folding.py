@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from rewritten import Rewritten, weights
 
 from tensorkiln import ops, passes
 from tensorkiln.graph import Interpreter, Rewriter
 from tensorkiln.ops import Window
 from tests.library.networks import network_of
+from tests.passes.rewritten import Rewritten, weights
 
 IMAGE = ("n", 4, 6, 6)
 

@@ -4,11 +4,11 @@ import os
 import random
 
 import pytest
-from random_graphs import assert_agree, random_case, random_network, random_runs
 
 from tensorkiln import ops, passes, sizes
 from tensorkiln.graph import Interpreter, Rewriter, verify
 from tests.library.networks import TARGETS, Compiled
+from tests.passes.random_graphs import assert_agree, random_case, random_network, random_runs
 
 
 def seeds(count):

@@ -2,12 +2,12 @@ import math
 
 import numpy as np
 import pytest
-from rewritten import Rewritten, weights
 
 from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32
 from tensorkiln.ops import add, divide, elementwise, multiply, subtract
 from tests.library.networks import random
+from tests.passes.rewritten import Rewritten, weights
 
 ROOT = math.sqrt(2 / math.pi)
 

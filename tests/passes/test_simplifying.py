@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from rewritten import Rewritten, weights
 
 from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8
 from tensorkiln.errors import InputError
 from tensorkiln.ops import Window, elementwise
+from tests.passes.rewritten import Rewritten, weights
 
 SPECIAL = np.array([-np.inf, -4, -0.0, 0, 0.3, 4, np.inf, np.nan], np.float32)
 

@@ -5,7 +5,7 @@ import onnxruntime
 
 import tensorkiln as kiln
 from tensorkiln.diagnostics.benchmark import relative_error
-from tests.onnx.spelling import build, parse
+from tests.frontends.onnx.spelling import build, parse
 
 TARGET = "avx512-vnni"
 

@@ -15,8 +15,8 @@ from tensorkiln.quantization import result as results
 from tensorkiln.quantization.accuracy import Distance
 from tensorkiln.quantization.draft import Draft
 from tensorkiln.quantization.statistics import Histogram
-from tests.onnx.spelling import build, parse
-from tests.onnx.test_quantized_files import launches
+from tests.frontends.onnx.spelling import build, parse
+from tests.frontends.onnx.test_quantized_files import launches
 from tests.quantization.float_models import (
     TARGET,
     assert_close,
@@ -29,6 +29,8 @@ from tests.quantization.float_models import (
     samples,
     weights,
 )
+
+pytestmark = pytest.mark.usefixtures("cache_folder")
 
 
 def one_product(matrix):

@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.onnx.spelling import parse
+from tests.frontends.onnx.spelling import parse
 from tests.quantization.float_models import assert_close, fates, named, quantize, samples, weights
+
+pytestmark = pytest.mark.usefixtures("cache_folder")
 
 CHANNELS = 32
 

@@ -15,7 +15,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln.runtime import system
 from tensorkiln.runtime.process import workers
-from tests.onnx.spelling import normal, parse
+from tests.frontends.onnx.spelling import normal, parse
 from tests.stress.amounts import amounts
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts what Linux says of a process")

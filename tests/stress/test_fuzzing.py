@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import tensorkiln as kiln
-from tests.onnx import node_suite
-from tests.services.kinds import X, assert_close, dense, written
+from tests.api.kinds import X, assert_close, dense, written
+from tests.frontends.onnx import node_suite
 from tests.stress.amounts import Hang, amounts, check_each, ending_a_hang, seeds
 from tests.stress.mutations import damaged_bytes, damaged_model
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
-from tests.onnx.spelling import assert_agrees, build, normal
+from tests.frontends.onnx.spelling import assert_agrees, build, normal
 from tests.stress.amounts import ending_a_hang
 from tests.stress.test_scaling import stacked
 

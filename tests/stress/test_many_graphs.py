@@ -6,9 +6,9 @@ import pytest
 
 from tensorkiln import targets
 from tensorkiln.api.devices import target_of
+from tests.library.gpu.direct import Scheduled
+from tests.library.gpu.kernel_cases import MANY_CORES, ONE_CORE, SMALL
 from tests.library.networks import Compiled
-from tests.opencl.direct import Scheduled
-from tests.opencl.kernel_cases import MANY_CORES, ONE_CORE, SMALL
 from tests.passes.random_graphs import assert_agree, random_case, random_network, random_runs
 from tests.stress.amounts import amounts, check_each, ending_a_hang, seeds
 

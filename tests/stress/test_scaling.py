@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.onnx.spelling import build, normal, parse
+from tests.frontends.onnx.spelling import build, normal, parse
 
 
 def stacked(layer, count, shape, /, **weights):

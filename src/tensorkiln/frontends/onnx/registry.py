@@ -11,7 +11,7 @@ ask for may be None. The message of an error continues the words "Node 'name' (T
 A node is refused if it has an attribute that the function did not read, or an optional input that it did not use.
 `ignorable=` names those that cannot change the result whenever the function leaves them unread.
 
-`python -m tests.onnx.node_suite [--interpreter] [PATTERN...]` runs ONNX's own cases for an operator.
+`python -m tests.frontends.onnx.node_suite [--interpreter] [PATTERN...]` runs ONNX's own cases for an operator.
 """
 
 from __future__ import annotations

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+from tensorkiln import targets
+from tensorkiln.emit.assembly import assemble, distinct_kernels
+from tensorkiln.errors import CompilerError
+from tensorkiln.host.program import Check, If, Merged, ReadSize
+from tensorkiln.host.verifier import verify
+from tensorkiln.runtime.abi import Entry
+from tensorkiln.runtime.hooks import Hook, Journal, Watch
+from tensorkiln.runtime.linking.linker import object_platform
+from tensorkiln.sizes import Symbol
+from tests.host.handmade import chain, elementwise, like, model, program, size, tensor
+
+
+def test_kernels_that_are_alike_are_compiled_once_under_telling_names():
+    x = tensor("x", size("n"))
+    steps = [elementwise(lambda a, c=c: a + c, like("t", x), x, name="add é one") for c in (1, 2, 1)]
+    kernels, symbols = distinct_kernels(program([x], [], steps), targets.host())
+    assert list(kernels) == ["kiln_add_one_0", "kiln_add_one_1"]
+    assert list(symbols.values()) == ["kiln_add_one_0", "kiln_add_one_1", "kiln_add_one_0"]
+
+
+def test_the_host_function_does_not_grow_with_the_dispatches():
+    short, long = (assemble(program(*chain(length)), targets.host()).objects for length in (3, 200))
+    assert sum(map(len, long)) < sum(map(len, short)) + 64
+
+
+@pytest.mark.parametrize("name", ["x86-64-windows", "avx2-macos", "aarch64", "aarch64-windows", "aarch64-macos"])
+def test_assembles_for_other_machines(name):
+    target = targets.named(name)
+    objects = assemble(program(*chain(1)), target).objects
+    assert set(map(object_platform, objects)) == {(target.architecture, target.system)}
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_a_hook_sees_each_dispatch_and_may_stop_the_run():
+    add, seen = model(*chain()), []
+
+    class Look(Hook):
+        def before(self, dispatch):
+            if dispatch.number == 2:
+                raise StopIteration
+
+        def after(self, dispatch):
+            tensors = {name: array.tolist() for name, array in (*dispatch.reads(), *dispatch.writes())}
+            seen.append((dispatch.description["origins"], tensors))
+
+    with pytest.raises(StopIteration):
+        add.specializer.run({"x": [5]}, watch=Watch([Look()]))
+    assert add([5]) == 8
+    assert seen == [(["map"], {"x": [5], "t1": [6]}), (["map"], {"t1": [6], "t2": [7]})]
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_the_journal_records_every_dispatch():
+    add, journal = model(*chain(5)), Journal(page_entries=2)
+    for length in (50, 1000):
+        add.specializer.run({"x": np.zeros(length, np.float32)}, watch=Watch(journal=journal))
+    add([1])
+    entries = journal.entries()
+    counts = entries[:, [Entry.DISPATCH, Entry.TASKS, Entry.FLOPS, Entry.BYTES]].tolist()
+    assert counts == [[number, tasks, n, 8 * n] for tasks, n in ((1, 50), (10, 1000)) for number in range(5)]
+    assert (np.diff(entries[:, [Entry.START, Entry.END]].ravel()) >= 0).all()
+    assert (entries[:, Entry.BUSY :].max(1) <= entries[:, Entry.END] - entries[:, Entry.START]).all()
+    assert entries[5:, Entry.BUSY :].any()
+
+
+def test_the_verifier_names_what_is_wrong():
+    x, late = tensor("x", size("n")), Symbol("late")
+    y, other = like("y", x), like("other", x)
+    write = elementwise(lambda a: a, y, x)
+    for steps, message in [
+        ([], "output 'y' reads 'y', which nothing has written"),
+        ([If(x.shape[0], [write], [], [])], "nothing has written"),
+        ([elementwise(lambda a: a, y, other)], "reads 'other'"),
+        ([write, elementwise(lambda a: a, x, y)], "writes 'x', which must not change"),
+        ([write, Check(late.size, "", (), ())], "needs {late}"),
+        ([write, ReadSize(late, y.buffer)], "floating point"),
+        ([If(1, [], [], [Merged(x.buffer, 3, y.buffer)])], "another type"),
+    ]:
+        with pytest.raises(CompilerError, match=message):
+            verify(program([x], [y], steps))

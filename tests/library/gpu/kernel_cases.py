@@ -1,0 +1,123 @@
+"""A case for each path through the tuned kernels."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln import ops, targets
+from tensorkiln.dtypes import FLOAT16, INT8, UINT8
+from tensorkiln.ops import Window
+from tensorkiln.ops.grad.conv import conv_weight_gradient
+from tensorkiln.ops.nn.attention import attention
+from tensorkiln.ops.nn.moments import Moments, channel_weighted_sums
+from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
+from tests.library.gpu.direct import Scheduled
+from tests.library.networks import random
+
+#: One core takes the largest tiles, and many cores cut even small work into parts.
+ONE_CORE = targets.Gpu(targets.host(), "nvidia", lanes=128, local_bytes=48 << 10, max_items=1024, has_fp64=False)
+MANY_CORES = replace(ONE_CORE, lanes=16384)
+SMALL = replace(ONE_CORE, vendor="other", local_bytes=32 << 10, max_items=128)
+SAME, STRIDED = Window(3, before=1, after=1), Window(3, stride=2, before=1, after=1)
+
+
+class Case(NamedTuple):
+    function: object
+    types: list
+    #: The dispatches other than copies.
+    kinds: list[str]
+    gpu: targets.Gpu = ONE_CORE
+    #: The length of each dynamic axis.
+    n: int = 5
+
+    def scheduled(self, gpu=None):
+        return Scheduled(self.function, *self.types, gpu=gpu or self.gpu)
+
+    def check(self, gpu=None):
+        scheduled = self.scheduled(gpu)
+        scheduled.check(n=self.n)
+        return scheduled
+
+
+def weights(*shape, dtype=np.float32):
+    return ops.constant(random(*shape, dtype=dtype))
+
+
+def swapped(x):
+    return ops.move_axis(x, -1, -2)
+
+
+def conv(*shape, windows=(SAME, STRIDED), groups=1, dtype=np.float32):
+    return lambda x: ops.maximum(ops.conv(x, weights(*shape, dtype=dtype), windows, groups), 0)
+
+
+def integer_conv(*shape, groups=1):
+    operator = IntegerConv((SAME, STRIDED), groups)
+    return lambda x: ops.apply(operator, x, weights(*shape, dtype=np.int8), ops.scalar(3, UINT8))
+
+
+def attend(queries, keys, values, *masks):
+    return attention(queries, keys, values, [("multiply", None, 0.2), *(("add", None, mask) for mask in masks)])
+
+
+def halves(*shapes):
+    return [(FLOAT16, shape) for shape in shapes]
+
+
+PLAIN = {
+    "matmul": Case(ops.matmul, [(70, 36), (36, 132)], ["matmul"]),
+    "matmul of odd sizes": Case(ops.matmul, [(2, 33, "n"), (2, "n", 7)], ["matmul"], n=37),
+    "matmul with no depth": Case(ops.matmul, [(4, "n"), ("n", 4)], ["matmul"], n=0),
+    "transposed matmul": Case(lambda a, b: ops.matmul(swapped(a), swapped(b)), [(20, 36), (28, 20)], ["matmul"]),
+    "deep matmul": Case(
+        lambda a: ops.exp(ops.matmul(ops.multiply(a, 0.02), weights(2004, 12))),
+        [(5, 2004)],
+        ["matmul", "join"],
+        MANY_CORES,
+    ),
+    "one row": Case(lambda a: ops.matmul(a, weights(100, 9)), [(1, 100)], ["matmul"]),
+    "integer matmul": Case(
+        lambda a, b: ops.apply(IntegerMatMul(), a, b), [(UINT8, (9, 24)), (INT8, (24, 12))], ["matmul"]
+    ),
+    "conv": Case(conv(12, 8, 3, 3), [(2, 8, 4, "n")], ["conv"]),
+    "conv of few channels": Case(conv(8, 3, 3, 3), [(1, 3, 6, 7)], ["conv"]),
+    "grouped conv": Case(conv(8, 4, 2, windows=[Window(2, dilation=3, after=2)], groups=2), [(1, 8, 9)], ["conv"]),
+    "integer conv": Case(integer_conv(4, 8, 3, 3), [(UINT8, (1, 8, 4, 5))], ["conv"]),
+    "depthwise conv": Case(conv(32, 1, 3, 3, groups=32), [(2, 32, 12, 21)], ["depthwise conv"]),
+    "integer depthwise conv": Case(integer_conv(6, 1, 3, 3, groups=6), [(UINT8, (1, 6, 4, 5))], ["depthwise conv"]),
+    "weight gradient": Case(
+        lambda x, y: conv_weight_gradient(x, y, [SAME, STRIDED]),
+        [(2, 8, 4, 5), (2, 12, 4, 3)],
+        ["conv weight gradient"],
+    ),
+    "depthwise weight gradient": Case(
+        lambda x, y: conv_weight_gradient(x, y, [SAME] * 2, 8), [(2, 8, 4, 5)] * 2, ["depthwise weight gradient"]
+    ),
+    "attention": Case(attend, [(1, "n", 12), (1, 70, 12), (1, 70, 12), (70,)], ["attention"], n=19),
+    "attention with wide values": Case(attend, [(2, 64, 8), (2, 64, 8), (2, 64, 132)], ["attention"]),
+    "softmax": Case(lambda x: ops.softmax(x, 1), [("n", 600)], ["softmax"], MANY_CORES),
+    "norm across memory": Case(lambda x: ops.normalize(x, [1], 1e-5), [(2, "n", 20)], ["norm"], MANY_CORES, n=50),
+    "group norm": Case(
+        lambda x: ops.normalize(ops.reshape(x, [2, 4, 180]), [2], 1e-5),
+        [(2, 24, 5, 6)],
+        ["moments", "group statistics", "elementwise"],
+    ),
+    "long maximum": Case(lambda x: ops.reduce("maximum", x, [0, 1]), [(100, 333)], ["reduce", "join"], MANY_CORES),
+    "long moments": Case(lambda x: ops.apply(Moments(), x), [(2, 17001)], ["moments", "join"], MANY_CORES),
+    "weighted sums": Case(channel_weighted_sums, [(1, 8, 5, 6), (1, 8, 5, 6), (8,)], ["weighted sums"]),
+}
+
+#: For a GPU with a matrix unit.
+HALF = {
+    "matmul": Case(ops.matmul, halves((20, 136), (136, 24)), ["matmul"]),
+    "transposed matmul": Case(lambda a, b: ops.matmul(swapped(a), swapped(b)), halves((40, 24), (21, 40)), ["matmul"]),
+    "largest tile": Case(ops.matmul, halves((128, 19), (19, 128)), ["matmul"]),
+    "conv": Case(conv(8, 8, 3, 3, dtype=np.float16), halves((1, 8, 4, "n")), ["conv"]),
+    "attention": Case(attend, halves((1, 9, 24), (1, 70, 24), (1, 70, 24)), ["attention"]),
+}
+UNITS = {
+    "mma": replace(ONE_CORE, matrix_unit="mma"),
+    "dpas8": replace(ONE_CORE, vendor="intel", matrix_unit="dpas8"),
+    "dpas16": replace(ONE_CORE, vendor="intel", matrix_unit="dpas16"),
+}
