@@ -14,10 +14,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import targets
-from tensorkiln.c_library import writing
 from tensorkiln.host.memory import ARENA, Block
-from tensorkiln.host.program import HostStep
-from tensorkiln.pipeline import Compilation
 from tensorkiln.runtime import abi, trimming
 from tensorkiln.runtime.linking.linker import ALLOWED_IMPORTS, object_platform
 from tests.artifacts import models
@@ -173,7 +170,7 @@ def test_python_and_c_fill_the_same_fields(library, tmp_path):
     context = kiln.compile(models.parse(NOISE), device="cpu", threads=2).specializer.executable.runner._take_context()
     in_python = {slot for slot in range(abi.Field.OUTCOME) if context.words[slot]}
     assert in_c == {abi.Field.VERSION, *abi.REQUIRED_FIELDS}
-    assert in_python - {abi.Field.HOST_STEP, abi.Field.POLL, abi.Field.GUARD} == in_c
+    assert in_python - {abi.Field.POLL, abi.Field.GUARD} == in_c
 
 
 @needs("cc")
@@ -277,16 +274,7 @@ def test_one_object_that_exports_only_its_own_names(library, tmp_path, name):
     assert needed <= ALLOWED_IMPORTS
 
 
-def test_what_a_c_library_cannot_be(library, monkeypatch, tmp_path):
+def test_what_a_c_library_cannot_be(library, tmp_path):
     assert "one target" in library(models.dense(), "--target", "avx2,avx512", status=2).err
     assert "C identifier" in library(models.dense(), "--name", "my-model", status=2).err
-
-    class WithHostStep(Compilation):
-        def schedule(self, network, context):
-            program = super().schedule(network, context)
-            program.steps.append(HostStep("builtins:print", {}, ("/boxes",), ("suppress",), [], []))
-            return program
-
-    monkeypatch.setattr(writing.pipeline, "Compilation", WithHostStep)
-    assert "host steps: suppress (node '/boxes')" in library(models.dense(), status=2).err
     assert not list(tmp_path.glob("model.*"))

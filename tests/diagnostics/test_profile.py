@@ -93,7 +93,6 @@ def test_findings(profile):
     assert advice_for(profile, arithmetic_seconds=0.1, memory_seconds=0.9) == ["memory bound"]
     assert advice_for(profile, arithmetic_seconds=0.1) == ["small or awkward sizes"]
     assert advice_for(profile, arithmetic_seconds=0.2, idle_seconds=0.5, tasks=1) == ["idle threads"]
-    assert advice_for(profile, kind="host") == ["host step"]
     assert advice_for(profile, seconds=0.5) == ["host overhead"]
     assert advice_for(replace(profile, interrupted=0.5), arithmetic_seconds=0.1) == ["busy machine"]
     assert profile.findings[0].kind == "debug mode"

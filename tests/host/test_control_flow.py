@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from tensorkiln import InputError
 from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.host.printer import format_program
-from tensorkiln.host.program import Carried, HostStep, If, Loop, Merged, ReadSize, Stacked
+from tensorkiln.host.program import Carried, If, Loop, Merged, ReadSize, Stacked
 from tensorkiln.kernel import where
 from tensorkiln.runtime.hooks import Watch
 from tensorkiln.sizes import Symbol, equals, less
@@ -230,23 +230,6 @@ def test_ctrl_c_or_a_cancellation_stops_an_endless_loop():
     with pytest.raises(TimeoutError):
         spin.specializer.run({"forever": 1}, watch=Watch(cancel=cancel))
     assert spin(0) == 1
-
-
-def sort_rows(x, y, *, sign):
-    if np.isnan(x).any():
-        raise InputError("cannot sort NaN")
-    y[...] = np.sort(x * sign)
-
-
-def test_a_host_step_runs_in_python_and_may_raise():
-    x = tensor("x", 2, size("n"))
-    ordered, y = like("ordered", x), like("y", x)
-    ordered.order = (1, 0)
-    step = HostStep(f"{__name__}:sort_rows", {"sign": -1}, ("sort",), ("Sort",), [x], [ordered])
-    sort = model([x], [y], [step, elementwise(lambda a: a + 10, y, ordered)])
-    with pytest.raises(InputError, match="cannot sort NaN"):
-        sort([[np.nan], [1]])
-    assert sort([[1, 3, 2], [4, 5, 6]]).ravel().tolist() == [7, 4, 8, 5, 9, 6]
 
 
 def test_prints_loops():

@@ -12,8 +12,6 @@ from tensorkiln.c_library.header import ENTRY_POINTS, check_ports, header_text, 
 from tensorkiln.emit.assembly import assemble_as_one
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError
 from tensorkiln.frontends.source import Source
-from tensorkiln.host.program import HostStep, Program
-from tensorkiln.host.segments import walk
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.format import Artifact, Variant, write_artifact
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
@@ -37,7 +35,6 @@ def write_c_library(
         raise UnsupportedError("a C library runs on a CPU, and not on OpenCL. Write a .kiln file for the device.")
     compilation = pipeline.Compilation(progress)
     program = compilation.schedule(compilation.optimize(compilation.read(source, options)), new_context(target))
-    _refuse_host_steps(program)
 
     progress("generating machine code")
     variant, names = assemble_as_one(program, target, ENTRY_POINTS, name)
@@ -47,15 +44,6 @@ def write_c_library(
         return _write_files(folder, name, target, variant, names, source.files)
     except OSError as error:
         raise ArtifactError(f"cannot write the C library to '{folder}': {error.strerror}.") from error
-
-
-def _refuse_host_steps(program: Program) -> None:
-    if steps := [step for step in walk(program.steps) if isinstance(step, HostStep)]:
-        nodes = ", ".join(f"{'+'.join(step.operators)} (node '{', '.join(step.origins)}')" for step in steps)
-        raise UnsupportedError(
-            f"a C library cannot hold this model, because these run in Python, as host steps: {nodes}.\n"
-            "Cut them out of the model and do their work in C, or use a .kiln file."
-        )
 
 
 def _write_files(

@@ -130,10 +130,6 @@ def _print_report(report: Json) -> None:
     memory, others = report["memory"], [name for name in report["targets"] if name != report["target"]]
     say(f"\ntarget      {report['target']}" + (f" (the file also holds {', '.join(others)})" if others else ""))
     say(f"dispatches  {len(report['dispatches'])}, on {report['kernels']} distinct kernels")
-    if report["host_steps"]:
-        say(
-            f"host steps  #{', #'.join(map(str, report['host_steps']))}: these run in Python, so a C library is refused"
-        )
     say(f"code        {bytes_text(memory['code_bytes'])}")
     say(f"weights     {bytes_text(memory['weight_bytes'])}, {'on the device' if 'opencl' in report else 'mapped'}")
     if needs := report.get("opencl"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkiln import pipeline
 from tensorkiln.frontends.source import Source
 from tensorkiln.graph import Rewriter, Tensor
-from tensorkiln.host.program import HostStep, Launch
+from tensorkiln.host.program import Launch
 from tensorkiln.host.segments import walk
 from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
@@ -29,9 +29,7 @@ class DebugBuild:
         self.artifact = MappedArtifact.in_memory(compilation.emit(self.network, {target: program}))
         #: For each dispatch, the tensor of `network` in each place that it writes.
         self.writes: list[list[Tensor | None]] = [
-            list(map(context.tensors.get, step.writes))
-            for step in walk(program.steps)
-            if isinstance(step, Launch | HostStep)
+            list(map(context.tensors.get, step.writes)) for step in walk(program.steps) if isinstance(step, Launch)
         ]
 
     def runner(self, threads: int | None) -> Runner:

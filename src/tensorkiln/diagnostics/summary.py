@@ -24,8 +24,7 @@ def describe(artifact: MappedArtifact, target: str | None = None) -> Json:
             {key: dispatch[key] for key in ("name", "kind", "operators", "origins", "remarks")}
             for dispatch in dispatches
         ],
-        "kernels": len({dispatch["symbol"] for dispatch in dispatches if "symbol" in dispatch}),
-        "host_steps": [number for number, dispatch in enumerate(dispatches) if dispatch["kind"] == "host"],
+        "kernels": len({dispatch["symbol"] for dispatch in dispatches}),
         "memory": {
             "code_bytes": sum(map(len, variant.objects)) + sum(span.nbytes for span in variant.attachments.values()),
             "weight_bytes": sum(span.nbytes for span in set(variant.weights[:-1])),

@@ -9,14 +9,13 @@ from collections.abc import Mapping
 
 from tensorkiln.host.frame import Frame
 from tensorkiln.host.program import Check, Launch, Stored
-from tensorkiln.host.segments import Dispatch
 from tensorkiln.kernel import Buffer
 from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.sizes import Symbol, symbols_of
 
 
 def describe_dispatch(
-    step: Dispatch, frame: Frame, symbols: Mapping[Launch, str], writable: list[Buffer], fresh: set[Buffer]
+    step: Launch, frame: Frame, symbols: Mapping[Launch, str], writable: list[Buffer], fresh: set[Buffer]
 ) -> Json:
     """`writable` are its buffers that cannot be an input or a weight. Those in `fresh` hold nothing yet."""
     shared = {
@@ -27,9 +26,6 @@ def describe_dispatch(
         "writes": [_tensor(tensor, frame) for tensor in step.writes],
         "buffers": [(each.name, frame.addresses[each], frame.slot(each.nbytes), each in fresh) for each in writable],
     }
-    if not isinstance(step, Launch):
-        name = step.function.rpartition(":")[2]
-        return {"name": name, "kind": "host", "function": step.function, "attributes": step.attributes, **shared}
     kernel = step.kernel
     return {
         "name": kernel.function.name,

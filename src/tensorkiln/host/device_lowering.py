@@ -8,7 +8,6 @@ from tensorkiln.host.lowering import HostCode, Lowering, host_code
 from tensorkiln.host.memory import fail, pass_failure
 from tensorkiln.host.program import Launch, Program, ReadSize
 from tensorkiln.host.queueing import CONCLUDE, FETCH, UNSET
-from tensorkiln.host.segments import Dispatch
 from tensorkiln.kernel import ENTROPY, INDEX, STATUS, Buffer, Pointer, greater
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
@@ -42,10 +41,8 @@ class _DeviceLowering(Lowering):
             with k.when(most >= abi.MOST_DEVICE_ELEMENTS):
                 fail(self._context, Outcome.TOO_MANY, value=most)
 
-    def _record(self, step: Dispatch, number: int, moved: int) -> list[int]:
+    def _record(self, step: Launch, number: int, moved: int) -> list[int]:
         frame, described = self.frame, self._dispatches[number]
-        if not isinstance(step, Launch):
-            return [number, 0, frame.slot(0), frame.slot(1), 1, frame.slot(0), moved, 0]
         kernel, arguments = step.kernel, []
         described["kernel"] = frame.add(0)
         for each in kernel.arguments:

@@ -38,7 +38,7 @@ _POLL_EVERY_NANOSECONDS = 150_000_000
 
 
 class Record(IntEnum):
-    """One dispatch. All but the first two words are slots. A host step's kernel is at address 0."""
+    """One dispatch. All but the first two words are slots."""
 
     NUMBER = 0
     ARGUMENT_COUNT = 1
@@ -106,10 +106,7 @@ def _dispatch(target: Target, reserve: Function) -> Function:
         with k.when(job[Job.THREADS] > 1):
             context.call(Field.SHARE, context[Field.POOL], job.pointer)
         with k.otherwise():
-            with k.when(job[Job.KERNEL].equals(0)):
-                ask(context, Field.HOST_STEP, number)
-            with k.otherwise():
-                run_tasks(job, 0, 0, job[Job.TASKS])
+            run_tasks(job, 0, 0, job[Job.TASKS])
         _close_entry(context, job)
         tell_hook(context, number * 2 + 1)
         with k.when(context[Field.FAULT].differs(0)):

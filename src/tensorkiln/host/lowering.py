@@ -16,7 +16,7 @@ from tensorkiln.host.frame import Frame
 from tensorkiln.host.memory import HOLD, LAY_OUT, Placement, add_holders, fail, forget_holders, pass_failure
 from tensorkiln.host.ports import Ports
 from tensorkiln.host.program import CALL, Check, If, Launch, Program, ReadSize
-from tensorkiln.host.segments import Control, Dispatch, Scope, Segment, currents_of, divide, own_buffers, results_of
+from tensorkiln.host.segments import Control, Scope, Segment, currents_of, divide, own_buffers, results_of
 from tensorkiln.host.trimming import count_call
 from tensorkiln.host.words import Words, set_float_mode, use_default_floats
 from tensorkiln.kernel import ADDRESS, ENTROPY, INDEX, STATUS, THREADS, Buffer, Builder, Function, Opcode, Pointer
@@ -127,7 +127,7 @@ class Lowering:
         frame = self.frame
         for check in segment.checks:
             self.check(check)
-        scratch = [step.kernel.scratch_bytes for step in segment.dispatches if isinstance(step, Launch)]
+        scratch = [step.kernel.scratch_bytes for step in segment.dispatches]
         frame.refuse_overflow([*(buffer.nbytes for buffer in segment.lifetimes), *scratch])
         self._admit(segment.lifetimes)
         self._give_memory(segment.born)
@@ -165,7 +165,7 @@ class Lowering:
             start += len(records[-1])
         return records
 
-    def _dispatch(self, step: Dispatch, fresh: set[Buffer]) -> list[int]:
+    def _dispatch(self, step: Launch, fresh: set[Buffer]) -> list[int]:
         frame, number, used = self.frame, len(self._dispatches), own_buffers(step)
         writable = [buffer for buffer in used if buffer not in self._read_only]
         fresh.difference_update(tensor.buffer for tensor in step.writes if tensor.room)
@@ -209,11 +209,8 @@ class Lowering:
     def _admit(self, buffers: Iterable[Buffer]) -> None:
         """End the run if kernels cannot index one of these. A CPU's can index any."""
 
-    def _record(self, step: Dispatch, number: int, moved: int) -> list[int]:
+    def _record(self, step: Launch, number: int, moved: int) -> list[int]:
         frame = self.frame
-        if not isinstance(step, Launch):
-            nothing = frame.slot(0)
-            return [number, 0, nothing, frame.slot(1), nothing, nothing, moved]
         kernel = step.kernel
         arguments = [
             frame.addresses[each] if isinstance(each, Buffer) else frame.slot(each) for each in kernel.arguments
@@ -226,10 +223,10 @@ class Lowering:
         return self._k.pointer(self.frame.memory_of(read.source)[0], read.source.dtype) + read.position
 
 
-def _bytes_moved(step: Dispatch) -> Size:
+def _bytes_moved(step: Launch) -> Size:
     tensors = {tensor.buffer: tensor for tensor in (*step.reads, *step.writes)}
     counts = {buffer: product(tensor.shape) for buffer, tensor in tensors.items()}
-    if isinstance(step, Launch) and step.kind in ("elementwise", "copy") and {"gather", "slice"} & {*step.operators}:
+    if step.kind in ("elementwise", "copy") and {"gather", "slice"} & {*step.operators}:
         # It reads no more of a table than it writes.
         counts = {buffer: minimum(count, product(step.writes[0].shape)) for buffer, count in counts.items()}
     return total(count * buffer.dtype.itemsize for buffer, count in counts.items())

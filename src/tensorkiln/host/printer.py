@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorkiln.host.arena import plan_arena
 from tensorkiln.host.program import If, Launch, Loop, Program, Stored
-from tensorkiln.host.segments import Dispatch, Scope, Segment, divide, walk
+from tensorkiln.host.segments import Scope, Segment, divide, walk
 from tensorkiln.kernel import Buffer
 from tensorkiln.sizes import Size, Symbol, symbols_of
 
@@ -22,7 +22,7 @@ class _Printer:
         self._program = program
         self._outputs = {port.tensor.buffer for port in program.outputs}
         self._names: dict[Buffer, str] = {}
-        dispatches = (step for step in walk(program.steps) if isinstance(step, Dispatch))
+        dispatches = (step for step in walk(program.steps) if isinstance(step, Launch))
         self._numbers = {step: number for number, step in enumerate(dispatches)}
 
     def lines(self) -> Iterator[str]:
@@ -65,15 +65,13 @@ class _Printer:
                 life = f"from {numbers[place.first]} to {numbers[place.last]}"
                 yield f"{_INDENT}{self._name(place.buffer)} at {place.offset:,}: {place.buffer.nbytes} bytes, {life}"
 
-    def _dispatch(self, step: Dispatch) -> Iterator[str]:
-        name = step.kernel.function.name if isinstance(step, Launch) else f"host {step.function}"
+    def _dispatch(self, step: Launch) -> Iterator[str]:
+        name = step.kernel.function.name
         reads = self._listed(dict.fromkeys(tensor.buffer for tensor in step.reads))
         writes = ", ".join(map(self._tensor, step.writes))
         yield f"{self._numbers[step]}: {writes} = {name}({reads}){_from(step.origins)}"
-        facts = [" ".join(step.operators), *step.remarks]
-        if isinstance(step, Launch):
-            facts += [f"tasks: {step.kernel.tasks}"]
-            facts += [f"scratch: {step.kernel.scratch_bytes} bytes"] if step.kernel.scratch_bytes != 0 else []
+        facts = [" ".join(step.operators), *step.remarks, f"tasks: {step.kernel.tasks}"]
+        facts += [f"scratch: {step.kernel.scratch_bytes} bytes"] if step.kernel.scratch_bytes != 0 else []
         yield from (_INDENT + fact for fact in facts if fact)
 
     def _if(self, step: If, scopes: list[Scope]) -> Iterator[str]:

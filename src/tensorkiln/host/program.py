@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import Array
 from tensorkiln.kernel import Buffer, Kernel
@@ -84,25 +84,6 @@ class ReadSize:
     symbol: Symbol
     source: Buffer
     position: int = 0
-
-
-@dataclass(eq=False)
-class HostStep:
-    """A dispatch that Python carries out, for an operator that makes a poor kernel.
-
-    `function` is "module:name", in a module that imports nothing of the compiler. It is called as
-    `function(*reads, *writes, **attributes)` on NumPy views, and fills the writes, whose sizes are known before it
-    runs. For a result whose size depends on data, write a count as well, and read that with `ReadSize`.
-    What the function raises, the run raises. The attributes must be JSON.
-    """
-
-    function: str
-    attributes: dict[str, Any]
-    origins: tuple[str, ...]
-    operators: tuple[str, ...]
-    reads: list[Stored]
-    writes: list[Stored]
-    remarks: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -187,7 +168,7 @@ class Loop:
     origins: tuple[str, ...] = ()
 
 
-Step: TypeAlias = Launch | HostStep | Check | ReadSize | If | Loop
+Step: TypeAlias = Launch | Check | ReadSize | If | Loop
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from enum import IntEnum
 
 from tensorkiln.dtypes import INT32, INT64
 from tensorkiln.host.dispatching import DISPATCH, POLL, advance_journal, count_work, poll_function, tell_hook
-from tensorkiln.host.memory import COPY, ask, fail, memory_functions, pass_failure, reserve_function
+from tensorkiln.host.memory import COPY, fail, memory_functions, pass_failure, reserve_function
 from tensorkiln.host.trimming import age_function
 from tensorkiln.host.words import Words, count, leave_if
 from tensorkiln.kernel import INDEX, Builder, Function, Pointer, Value, greater, where
@@ -29,7 +29,7 @@ _NO_DISPATCH = -1
 
 
 class Record(IntEnum):
-    """One dispatch. `KERNEL`, `TASKS`, `FLOPS` and `BYTES` are slots. A host step's kernel is 0."""
+    """One dispatch. `KERNEL`, `TASKS`, `FLOPS` and `BYTES` are slots."""
 
     NUMBER = 0
     ARGUMENT_COUNT = 1
@@ -105,10 +105,7 @@ def _dispatch(target: Target) -> Function:
         tasks = greater(context[record[Record.TASKS]], 0)
         tell_hook(context, number * 2)
         event = _open_entry(context, record, tasks)
-        with k.when(kernel.equals(0)):
-            driver.check_faults()
-            ask(context, Field.HOST_STEP, number)
-        with k.otherwise(), k.when(tasks > 0):
+        with k.when(tasks > 0):
             _set_arguments(driver, record, kernel)
             _launch(driver, record, kernel, tasks, event)
         with k.when(context[Field.JOURNAL].differs(0)):

@@ -8,12 +8,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
-from tensorkiln.host.program import Check, HostStep, If, Launch, Loop, Program, ReadSize, Step
+from tensorkiln.host.program import Check, If, Launch, Loop, Program, ReadSize, Step
 from tensorkiln.kernel import ENTROPY, STATUS, Buffer
-
-Dispatch: TypeAlias = Launch | HostStep
 
 
 @dataclass(eq=False)
@@ -30,7 +27,7 @@ class Segment(Stage):
     """The checks come first, since sizes that fail one may mean nothing. The reads come last."""
 
     checks: list[Check] = field(default_factory=list)
-    dispatches: list[Dispatch] = field(default_factory=list)
+    dispatches: list[Launch] = field(default_factory=list)
     reads: list[ReadSize] = field(default_factory=list)
     #: The buffers that no other stage uses, with the first and the last position among `dispatches` that does.
     lifetimes: dict[Buffer, tuple[int, int]] = field(default_factory=dict)
@@ -83,8 +80,8 @@ def inner_steps(step: Step) -> list[tuple[list[Step], list[Buffer]]]:
 def own_buffers(step: Step) -> list[Buffer]:
     """The buffers that a step uses, without those that only the steps inside it use or hand on."""
     match step:
-        case Launch() | HostStep():
-            arguments = _buffers(step.kernel.arguments) if isinstance(step, Launch) else []
+        case Launch():
+            arguments = _buffers(step.kernel.arguments)
             return list(dict.fromkeys([*(tensor.buffer for tensor in (*step.reads, *step.writes)), *arguments]))
         case ReadSize():
             return [step.source]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorkiln.errors import CompilerError
-from tensorkiln.host.program import CALL, Check, HostStep, If, Launch, Loop, Program, ReadSize, Step
+from tensorkiln.host.program import CALL, Check, If, Launch, Loop, Program, ReadSize, Step
 from tensorkiln.host.segments import own_buffers
 from tensorkiln.kernel import STATUS, THREADS, Buffer
 from tensorkiln.sizes import Size, Symbol, as_atom, product, symbols_of
@@ -62,7 +62,7 @@ class _State:
     def run(self, steps: list[Step]) -> None:
         for step in steps:
             match step:
-                case Launch() | HostStep():
+                case Launch():
                     self._dispatch(step)
                 case Check():
                     self.use(f"the check for {step.origins}", [step.condition, *step.sizes])
@@ -76,16 +76,15 @@ class _State:
                 case Loop():
                     self._loop(step)
 
-    def _dispatch(self, step: Launch | HostStep) -> None:
+    def _dispatch(self, step: Launch) -> None:
         where = f"the dispatch for {step.origins}"
         self.use(where, (tensor.buffer for tensor in step.reads))
         self.use(where, (buffer.count for buffer in own_buffers(step) if buffer not in self.filled))
         self.use(where, (size for tensor in (*step.reads, *step.writes) for size in tensor.shape))
-        if isinstance(step, Launch):
-            kernel = step.kernel
-            sizes = [argument for argument in kernel.arguments if not isinstance(argument, Buffer)]
-            sizes += [size for fault in kernel.faults for size in fault.sizes]
-            self.use(where, [*sizes, kernel.tasks, kernel.scratch_bytes, step.flops])
+        kernel = step.kernel
+        sizes = [argument for argument in kernel.arguments if not isinstance(argument, Buffer)]
+        sizes += [size for fault in kernel.faults for size in fault.sizes]
+        self.use(where, [*sizes, kernel.tasks, kernel.scratch_bytes, step.flops])
         for buffer in (tensor.buffer for tensor in step.writes):
             _expect(buffer not in self.read_only, f"{where} writes '{buffer.name}', which must not change")
             self.filled.add(buffer)

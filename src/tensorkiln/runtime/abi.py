@@ -65,12 +65,11 @@ class Field(IntEnum):
     RELEASE = 6
     #: `void *(int64_t output)`: `VALUE` bytes for an output whose sizes are in their slots, or null.
     PROVIDE = 7
-    #: `int64_t (int64_t dispatch)`: carries out a host step. Optional if the program has none.
-    HOST_STEP = 8
+    # Slot 8 is reserved.
     #: `int64_t (int64_t *context)`: called a few times a second during a long run. Optional.
     POLL = 9
     #: `int64_t (int64_t event)`: gets `2 * dispatch` before each dispatch and `2 * dispatch + 1` after it. Optional.
-    #: This, the two above and `DRAIN` give 1 to go on and 0 to end the run.
+    #: This, `POLL` and `DRAIN` give 1 to go on and 0 to end the run.
     HOOK = 10
     #: Where the next dispatch's `Entry` goes. Optional. Once that reaches `JOURNAL_END`,
     #: `int64_t DRAIN(int64_t *context)` must move it back.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
@@ -49,15 +48,9 @@ class Slots:
 
     def tensor(self, tensor: Json) -> Array:
         """A view of a tensor of the dispatch that is running. It means nothing once the run goes on."""
-        return self.arranged(tensor, self.stored(tensor))
-
-    def stored(self, tensor: Json) -> Array:
-        """A tensor's memory, with the axes in the order in which they lie."""
-        extents, dtype = self.values(tensor.get("extents") or tensor["sizes"]), DType.of(tensor["dtype"]).numpy
-        return self.read(self.words[tensor["address"]], tuple(extents[axis] for axis in tensor["order"]), dtype)
-
-    def arranged(self, tensor: Json, stored: Array) -> Array:
         shape, order = self.values(tensor["sizes"]), tensor["order"]
+        extents, dtype = self.values(tensor.get("extents") or tensor["sizes"]), DType.of(tensor["dtype"]).numpy
+        stored = self.read(self.words[tensor["address"]], tuple(extents[axis] for axis in order), dtype)
         return stored.transpose(np.argsort(order))[tuple(map(slice, shape))] if order else stored
 
     def read(self, address: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
@@ -93,7 +86,7 @@ class Context:
         #: The memory that the compiled code holds, by its address.
         self.blocks: dict[int, Any] = {}
         self._callbacks: dict[Field, Any] = {}
-        blocks, dispatches = self.blocks, variant.program["dispatches"]
+        blocks = self.blocks
 
         def allocate(nbytes: int) -> int:
             try:
@@ -114,7 +107,6 @@ class Context:
         self.serve(Field.ALLOCATE, allocate)
         self.serve(Field.RELEASE, lambda address: blocks.pop(address).nbytes)
         self.serve(Field.PROVIDE, lambda output: call.provide(output) if call.provide else 0)
-        self.serve(Field.HOST_STEP, lambda number: _host_step(dispatches[number], slots))
         self.serve(Field.POLL, poll)
 
     def serve(self, field: Field, service: Service | None) -> None:
@@ -152,15 +144,3 @@ def _serve(service: Service, call: Call) -> Generator[int, int, None]:
             return
         except BaseException as error:
             call.error, answer = error, 0
-
-
-def _host_step(dispatch: Json, slots: Slots) -> int:
-    call_host_step(dispatch, *([slots.tensor(tensor) for tensor in dispatch[kind]] for kind in ("reads", "writes")))
-    return 1
-
-
-def call_host_step(dispatch: Json, reads: Sequence[Array], writes: Sequence[Array]) -> None:
-    module, _, name = dispatch["function"].partition(":")
-    for array in reads:
-        array.flags.writeable = False
-    getattr(importlib.import_module(module), name)(*reads, *writes, **dispatch["attributes"])

@@ -18,7 +18,7 @@ from tensorkiln.api.devices import target_of
 from tensorkiln.api.specialize import Specializer
 from tensorkiln.diagnostics.machine.probes import probe_artifact
 from tensorkiln.errors import CompilerError
-from tensorkiln.host.program import HostStep, Launch
+from tensorkiln.host.program import Launch
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.options import RuntimeConfig
 from tensorkiln.runtime.abi import Link
@@ -232,19 +232,6 @@ def shifted(result, source, shift=0):
     (index,) = k.parallel(result.buffer.count)
     k.buffer(result.buffer)[index + shift] = k.buffer(source.buffer)[index] + 10
     return Launch(k.finish(), "test", ("shifted",), (), [source], [result])
-
-
-def sort_rows(x, y):
-    y[...] = np.sort(x)
-
-
-def test_a_host_step_makes_a_round_trip():
-    x = tensor("x", 2, size("n"))
-    raised, ordered, y = like("raised", x), like("ordered", x), like("y", x)
-    ordered.order = (1, 0)
-    sort = HostStep(f"{__name__}:sort_rows", {}, ("sort",), ("Sort",), [raised], [ordered])
-    model = handmade([x], [y], [shifted(raised, x), sort, shifted(y, ordered)])
-    assert model([[3, 1, 2], [6, 5, 4]]).ravel().tolist() == [21, 24, 22, 25, 23, 26]
 
 
 def test_guards_find_a_write_past_the_end(is_guarded):

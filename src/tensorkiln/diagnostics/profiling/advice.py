@@ -30,7 +30,7 @@ _REMEDY_FOR_STORING = "Put the arithmetic right behind the matmul, conv or norm 
 def advise(profile: Profile, *, is_guarded: bool = False) -> list[Advice]:
     """From the most costly down."""
     kernel_rules = (_generic_kernels, _unfused, _other_remarks, _memory_bound, _slow_products)
-    rules = (*kernel_rules, _host_steps, _idle_threads, _device_overhead if profile.device else _overhead)
+    rules = (*kernel_rules, _idle_threads, _device_overhead if profile.device else _overhead)
     found = [advice for rule in rules for advice in rule(profile) if advice.share >= _NOTABLE]
     return [*_spoilers(profile, is_guarded), *sorted(found, key=lambda advice: -advice.share)]
 
@@ -86,7 +86,7 @@ def _other_remarks(profile: Profile) -> Iterator[Advice]:
     by_remark = defaultdict(list)
     for each in profile.dispatches:
         for remark in each.remarks:
-            if each.kind != "host" and _GENERIC not in remark and not remark.startswith(_STORED):
+            if _GENERIC not in remark and not remark.startswith(_STORED):
                 by_remark[remark].append(each)
     for remark, dispatches in by_remark.items():
         remedy = "Change these layers in the model if their time matters."
@@ -125,13 +125,6 @@ def _slow_products(profile: Profile) -> Iterator[Advice]:
             "part empty, or too little work for each call.",
             "Run larger batches, and tell the compiler the sizes, with shapes= or example_inputs=.",
         )
-
-
-def _host_steps(profile: Profile) -> Iterator[Advice]:
-    if steps := [each for each in profile.dispatches if each.kind == "host" and each.calls]:
-        operators = ", ".join(dict.fromkeys(operator for each in steps for operator in each.operators))
-        message = f"Host steps ({operators}) run in Python, on one thread, and hold the interpreter's lock."
-        yield _about("host step", profile, steps, message, "Give them less data, or move them out of the model.")
 
 
 def _idle_threads(profile: Profile) -> Iterator[Advice]:

@@ -22,8 +22,8 @@ class DispatchProfile:
     kind: str
     operators: tuple[str, ...]
     remarks: tuple[str, ...]
-    #: The kernel's symbol, as `perf` and `kiln inspect --stage asm` show it. A host step has none.
-    symbol: str | None
+    #: The kernel's symbol, as `perf` and `kiln inspect --stage asm` show it.
+    symbol: str
     #: The shapes in its last call.
     reads: tuple[Shape, ...]
     writes: tuple[Shape, ...]

@@ -165,7 +165,7 @@ def _dispatches(
             kind=description["kind"],
             operators=tuple(description["operators"]),
             remarks=tuple(description["remarks"]),
-            symbol=description.get("symbol"),
+            symbol=description["symbol"],
             reads=survey.shapes.get(number, ((), ()))[0],
             writes=survey.shapes.get(number, ((), ()))[1],
             calls=round(calls[number]),

@@ -153,9 +153,9 @@ class _Function(NamedTuple):
 
 def publish(variant: MappedVariant, code: LinkedCode) -> None:
     """Add a line for each function. A kernel's also has the last source node of the first dispatch that uses it."""
-    users: dict[str | None, list[str]] = defaultdict(list)
+    users: dict[str, list[str]] = defaultdict(list)
     for dispatch in variant.program["dispatches"]:
-        users[dispatch.get("symbol")] += dispatch["origins"][-1:]
+        users[dispatch["symbol"]] += dispatch["origins"][-1:]
     lines = []
     for image in variant.objects:
         functions = list(_functions(image))

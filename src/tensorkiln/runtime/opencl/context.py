@@ -12,9 +12,8 @@ from tensorkiln.dtypes import Array
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Entry, Field, Link
 from tensorkiln.runtime.addresses import address_of
-from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.artifact.mapped import MappedVariant
-from tensorkiln.runtime.context import Context, Shape, Slots, call_host_step
+from tensorkiln.runtime.context import Context, Shape, Slots
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import calls
 from tensorkiln.runtime.opencl.device import Device
@@ -75,9 +74,8 @@ class DeviceContext(Context):
         kernels: list[int] = []
         weakref.finalize(self, _release, kernels).atexit = False
         for dispatch in dispatches:
-            if "symbol" in dispatch:
-                kernels.append(device.programs.new_kernel(programs[dispatch["symbol"]], described["entry"]))
-                words[dispatch["kernel"]] = kernels[-1]
+            kernels.append(device.programs.new_kernel(programs[dispatch["symbol"]], described["entry"]))
+            words[dispatch["kernel"]] = kernels[-1]
 
         #: The numbers of the dispatches that can report a fault, in the order of their places in the status buffer.
         self.reporters = [number for number, dispatch in enumerate(dispatches) if "status" in dispatch]
@@ -109,7 +107,6 @@ class DeviceContext(Context):
             return 1
 
         self.serve(Field.ALLOCATE, allocate)
-        self.serve(Field.HOST_STEP, lambda number: _host_step(dispatches[number], slots))
         self.serve(Field.POLL, poll)
 
     def use(self, queue: Queue) -> None:
@@ -134,16 +131,6 @@ class DeviceContext(Context):
             if event := int(entry[Entry.START]):
                 entry[Entry.START], entry[Entry.END] = start, end = queue.times(event)
                 entry[Entry.BUSY] = end - start
-
-
-def _host_step(dispatch: Json, slots: DeviceSlots) -> int:
-    """What a step writes is read first, since a loop may be filling it a part at a time."""
-    stored = list(map(slots.stored, dispatch["writes"]))
-    writes = [slots.arranged(each, array) for each, array in zip(dispatch["writes"], stored, strict=True)]
-    call_host_step(dispatch, list(map(slots.tensor, dispatch["reads"])), writes)
-    for each, array in zip(dispatch["writes"], stored, strict=True):
-        slots.write(slots.words[each["address"]], array)
-    return 1
 
 
 def _release(kernels: list[int]) -> None:
