@@ -1,7 +1,46 @@
-"""Every error that Tensorkiln raises on purpose."""
+"""Every error that Tensorkiln raises on purpose, and the codes that tell messages apart."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.artifact.program import Manifest
+
+
+class Code(StrEnum):
+    """What a failed check, a fault or a remark means to a program. Artifacts store the values, which never change."""
+
+    RESHAPE = "reshape"
+    BAD_INDEX = "bad_index"
+
+    #: A sum behind such a factor may hide the collapse from a trace, which sees only what is stored.
+    VANISHING_FACTOR = "vanishing_factor"
+    GENERIC_KERNEL = "generic_kernel"
+    #: Why a tensor was stored instead of being fused into its readers. The first stands for any other reason.
+    STORED = "stored"
+    STORED_FOR_LAYOUT = "stored_for_layout"
+    STORED_WHOLE = "stored_whole"
+    STORED_AS_OUTPUT = "stored_as_output"
+    STORED_FOR_UPDATE = "stored_for_update"
+    STORED_FOR_READERS = "stored_for_readers"
+
+
+class Coded(str):
+    """A message or a remark that carries its code through the compiler, so that its words are free to change."""
+
+    code: Code | None
+
+    def __new__(cls, text: str, code: Code | None = None) -> Coded:
+        coded = super().__new__(cls, text)
+        coded.code = code
+        return coded
+
+
+def code_of(text: str) -> Code | None:
+    return text.code if isinstance(text, Coded) else None
 
 
 class Error(Exception):
@@ -19,6 +58,10 @@ class UnsupportedError(Error):
 class InputError(Error):
     """An input or an option does not suit the model."""
 
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.code = code
+
 
 class SourceNeededError(InputError):
     """A diagnostic needs the model's source, which is not at hand. The message says why, and what to do."""
@@ -33,9 +76,10 @@ class ReshapeError(InputError):
     """A computed entry of a new shape was compiled as a plain size, but stands for a copied or an open one."""
 
     #: The message of the check that finds this.
-    CHECK = (
+    CHECK = Coded(
         "computes a 0 or a -1 that is no size, which the code for it does not expect. "
-        "Run the model from its ONNX file and not as a stream, or fix its sizes with shapes="
+        "Run the model from its ONNX file and not as a stream, or fix its sizes with shapes=",
+        Code.RESHAPE,
     )
 
     def __init__(self, message: str, nodes: Iterable[str] = ()) -> None:
@@ -69,7 +113,7 @@ class NeedsValues(UnsupportedError):  # noqa: N818
     def __init__(self, names: Iterable[str] = (), axes: Iterable[tuple[str, int]] = ()) -> None:
         self.names, self.axes = tuple(names), tuple(axes)
         #: The inputs, outputs and metadata that the model declares.
-        self.manifest: dict[str, Any] | None = None
+        self.manifest: Manifest | None = None
         super().__init__(self.names, self.axes)
 
     @property

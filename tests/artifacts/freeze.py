@@ -1,5 +1,6 @@
 """Writes the artifact that pins the current format: `python -m tests.artifacts.freeze`.
 
+`failing-1.kiln` and `profile-1.json` were written by the release of format 1, from `models.failing` in fp16.
 A file of a released format is never written again. A change that breaks it needs a new format number and a new file.
 """
 
@@ -15,3 +16,5 @@ if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     model = kiln.compile(models.dense(), target=["x86-64", "aarch64"], cache=False)
     model.save(FOLDER / f"format-{FORMAT_VERSION}.kiln")
+    model = kiln.compile(models.failing(), precision="fp16", target=["x86-64", "aarch64"], cache=False)
+    model.save(FOLDER / f"failing-{FORMAT_VERSION}.kiln")

@@ -75,3 +75,18 @@ def python(script, *arguments, emulator=()):
     result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def failing():
+    """Can fail a reshape's check, meet a bad index and overflow fp16, and has a factor of zero."""
+    return parse(
+        """(float[n, 64] x, int64[k] ids, float[m] z) => (float[] y, float[] rows, float[] folded, float[] faded) {
+            h = MatMul(x, w)  y = MatMul(h, w)
+            rows = Gather(x, ids)
+            length = Shape(z)  shape = Concat<axis = 0>(length, rest)  folded = Reshape(x, shape)
+            waves = Sin(z)  gone = Mul(waves, nothing)  faded = Add(gone, z)
+        }""",
+        w=sawtooth(64, 64, period=13),
+        rest=np.array([-1]),
+        nothing=np.float32(1e-38),
+    )

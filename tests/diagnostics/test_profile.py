@@ -102,14 +102,15 @@ def test_findings(profile):
 def test_findings_read_the_remarks_that_the_schedule_writes(profile, body, kind):
     model = kiln.compile(parse(f"one (float[n, 8] x) => (float[] y) {{ {body} }}"))
     (real,) = model.profile({"x": random(4, 8)}, seconds=0).dispatches
-    assert advice_for(profile, kind=real.kind, remarks=real.remarks) == [kind]
+    assert advice_for(profile, kind=real.kind, remarks=("reworded",), remark_codes=real.remark_codes) == [kind]
 
 
 def test_a_generic_kernel_is_a_finding(profile, monkeypatch):
     monkeypatch.setattr(CpuProcessor, "planners", {})
     model, feeds = network()
     real = kiln.compile(model, cache=False).profile(feeds, seconds=0).dispatches[0]
-    assert advice_for(profile, remarks=real.remarks, arithmetic_seconds=0.01) == ["generic kernel"]
+    reworded = {"remarks": ("reworded",), "remark_codes": real.remark_codes}
+    assert advice_for(profile, **reworded, arithmetic_seconds=0.01) == ["generic kernel"]
 
 
 def test_two_profiles_are_matched_however_they_fuse():

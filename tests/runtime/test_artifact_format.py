@@ -105,7 +105,10 @@ def test_any_flipped_bit_is_refused(tmp_path):
         (lambda data: data + b"\0", "but was written with"),
         (lambda data: data[:64] + b"\xff" + data[65:], "weights do not match"),
         (lambda data: data.replace(b"first", b"worst"), "code or its manifest does not match"),
-        (lambda data: Header.unpack(data)._replace(version=2).pack() + data[HEADER_BYTES:], "format 2, which is newer"),
+        (
+            lambda data: Header.unpack(data)._replace(version=99).pack() + data[HEADER_BYTES:],
+            "format 99, which is newer",
+        ),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (lambda data: b"\x08\x08\x12\x07pytorch", "looks like an ONNX model"),
     ],

@@ -18,6 +18,7 @@ from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.program import Manifest
 from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.failures import RangeError
@@ -94,7 +95,7 @@ class OverflowRecord:
             self._examples.update(note["examples"])
 
 
-def tensors_kept_in_fp32(manifest: Json) -> list[str]:
+def tensors_kept_in_fp32(manifest: Manifest | Json) -> list[str]:
     """Each with its node or module unless its name tells that."""
     pairs = manifest.get("kept_wide", {}).items()
     return [f"'{name}'" + (f" of '{node}'" if node and node not in name else "") for name, node in pairs]

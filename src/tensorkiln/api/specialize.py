@@ -24,12 +24,12 @@ from tensorkiln.api.build import build_artifact, log_progress, prepare_device
 from tensorkiln.api.fp16_fallback import OverflowRecord, warn_of_fallback
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import DeviceError, InputError, NeedsValues, ReshapeError, SourceNeededError
+from tensorkiln.errors import Code, DeviceError, InputError, NeedsValues, ReshapeError, SourceNeededError
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime import io
-from tensorkiln.runtime.artifact.format import ANY_RANK, Json
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.program import ANY_RANK, Manifest
 from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.executable import Executable, Stopwatch, opened_device
 from tensorkiln.runtime.failures import RangeError, format_shape
@@ -58,7 +58,7 @@ class InputDependence:
     """What the compiler has to know of the inputs. It asks for one thing at a time, by `NeedsValues`."""
 
     def __init__(
-        self, manifest: Json, values: Iterable[str] = (), axes: Iterable[tuple[str, int]] = (), shapes: bool = False
+        self, manifest: Manifest, values: Iterable[str] = (), axes: Iterable[tuple[str, int]] = (), shapes: bool = False
     ) -> None:
         self.manifest = manifest
         self.inputs, self.outputs = (tuple(map(io.Port.of, manifest[kind])) for kind in ("inputs", "outputs"))
@@ -353,4 +353,4 @@ class Specializer:
 
 
 def _checks_reshapes(executable: Executable) -> bool:
-    return any(check["message"] == ReshapeError.CHECK for check in executable.runner.program["checks"])
+    return any(check["code"] == Code.RESHAPE for check in executable.runner.program["checks"])

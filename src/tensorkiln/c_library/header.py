@@ -11,8 +11,8 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
-from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.artifact.mapped import MappedVariant
+from tensorkiln.runtime.artifact.program import PortInfo, ProgramInfo
 from tensorkiln.runtime.failures import format_shape, sentence
 from tensorkiln.targets import Target
 
@@ -56,12 +56,15 @@ ENTRY_POINTS = {
 """In the order of `kiln_layout`."""
 
 
-def header_text(name: str, symbols: Mapping[str, str], target: Target, program: Json, weights: MappedVariant) -> str:
+def header_text(
+    name: str, symbols: Mapping[str, str], target: Target, program: ProgramInfo, weights: MappedVariant
+) -> str:
     """`weights` is the file that goes with the header. Its last weight is the context's first image."""
     inputs, outputs = program["inputs"], program["outputs"]
     prototypes = "\n".join(prototype.format(symbols[entry]) for entry, prototype in ENTRY_POINTS.items())
     features = [(feature[1:], test) for feature in target.features if (test := _FEATURE_TESTS[feature[1:]])]
-    slots = [(port["address"], port["sizes"], port.get("capacity", 0)) for port in (*inputs, *outputs)]
+    slots = [(port["address"], port["sizes"], 0) for port in inputs]
+    slots += [(port["address"], port["sizes"], port["capacity"]) for port in outputs]
     words = weights.image[: weights.image.size // abi.WORD * abi.WORD].view("<u8")
     *others, image = weights.weights
     return f"""\
@@ -117,7 +120,7 @@ def object_suffix(target: Target) -> str:
     return ".obj" if target.system == "windows" else ".o"
 
 
-def check_ports(program: Json) -> None:
+def check_ports(program: ProgramInfo) -> None:
     for port in (*program["inputs"], *program["outputs"]):
         if len(port["shape"]) > _MOST_AXES:
             raise UnsupportedError(f"'{port['name']}' has more than the {_MOST_AXES} axes that a C library allows.")
@@ -136,18 +139,18 @@ def _runtime() -> str:
     return "\n".join([*parts, f"enum {{\n{used}}};\n", runtime])
 
 
-def _summary(title: str, ports: Sequence[Json]) -> str:
+def _summary(title: str, ports: Sequence[PortInfo]) -> str:
     lines = (f"{_literal(port['name'])} {port['dtype']} {tuple(port['shape'])!a}" for port in ports)
     # Names come from the model's file, and must not be able to end the comment.
     return f"   {title}:\n" + "".join(f"     {line}\n" for line in lines).replace("*", "_").replace("??", "?_")
 
 
-def _port(port: Json) -> tuple[object, ...]:
+def _port(port: PortInfo) -> tuple[object, ...]:
     shape = [size if isinstance(size, int) else -1 for size in port["shape"]]
     return port["name"], port["dtype"], DType.of(port["dtype"]).itemsize, len(shape), tuple(shape or [0])
 
 
-def _messages(program: Json) -> Iterator[tuple[int, int, int, str]]:
+def _messages(program: ProgramInfo) -> Iterator[tuple[int, int, int, str]]:
     def say(origins: Sequence[str], message: str, slots: Sequence[int]) -> str:
         return sentence(list(map(_plain, origins)), _plain(message), list(map(_word, slots)))
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from tensorkiln import pipeline
 from tensorkiln.c_library.header import ENTRY_POINTS, check_ports, header_text, object_suffix
@@ -15,6 +16,7 @@ from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.format import Artifact, Variant, write_artifact
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.program import Manifest, ProgramInfo
 from tensorkiln.runtime.files.atomic import check_destination, replacing
 from tensorkiln.runtime.files.snapshots import Snapshot
 from tensorkiln.runtime.files.sources import SourceFiles
@@ -54,7 +56,10 @@ def _write_files(
         check_destination(path, files.paths if files else ())
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(weights) as file:
-        write_artifact(Artifact({}, [replace(variant, objects=[], program={})]), file)
+        # Only the weights matter: the header says the rest.
+        write_artifact(
+            Artifact(cast(Manifest, {}), [replace(variant, objects=[], program=cast(ProgramInfo, {}))]), file
+        )
         if files:
             files.check_reads()
     placed = MappedArtifact.open(weights, check_weights=False, take=Snapshot.of_own).variant(target.name)

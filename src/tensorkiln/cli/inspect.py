@@ -14,6 +14,7 @@ from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say
 from tensorkiln.errors import Error, InputError, UnsupportedError
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions, RuntimeConfig
+from tensorkiln.runtime.artifact.program import Manifest
 from tensorkiln.runtime.cache.artifacts import open_checked
 
 if TYPE_CHECKING:
@@ -100,11 +101,11 @@ def _open(source: Source, options: CompileOptions, config: RuntimeConfig, *, as_
     try:
         return arguments.open_model(source, options, config)
     except UnsupportedError as error:
-        declared: Json = {"inputs": [], "outputs": [], "metadata": {}}
+        declared: Manifest = {"inputs": [], "outputs": [], "metadata": {}}
         with suppress(Error):
             declared = source.frontend.ports(options)
         if as_json:
-            print_json(declared | {"unsupported": str(error)})
+            print_json({**declared, "unsupported": str(error)})
         elif declared["outputs"]:
             _print_ports(declared)
         raise
@@ -149,11 +150,11 @@ def _print_report(report: Json) -> None:
         say(f"arena       {arena} of working memory, for a run whose dispatches write {written}")
 
 
-def _print_ports(manifest: Json) -> None:
+def _print_ports(manifest: Manifest | Json) -> None:
     rows = [
         (kind, port["name"], port["dtype"], shape_text(port["shape"]))
-        for kind in ("input", "output")
-        for port in manifest[f"{kind}s"]
+        for kind, ports in (("input", manifest["inputs"]), ("output", manifest["outputs"]))
+        for port in ports
     ]
     print_table(["", "name", "type", "shape"], rows)
     for key, value in manifest["metadata"].items():

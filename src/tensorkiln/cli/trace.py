@@ -140,7 +140,7 @@ _DUMP_MANIFEST = ".kiln-dump"
 def _write_dump(folder: Path, tracer: Tracer, result: Trace, stopped_at: int | None, read: Sequence[Path]) -> None:
     origins = [] if stopped_at is None else tracer.descriptions[stopped_at]["origins"]
     if finding := result.first_bad:
-        origins = [*finding.origins, finding.node]
+        origins = [*finding.origins, *filter(None, [finding.node])]
     writers: dict[Path, Callable[[Path], None]] = {}
     notes = []
     if result.tensors:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import DispatchInfo, split_kind
 
 #: Exporters name a node after its operator, which shows the one that gave a kernel its kind.
 _TELLTALES = {
@@ -16,14 +15,12 @@ _TELLTALES = {
 }
 
 
-def principal_node(description: Json) -> str:
+def principal_node(description: DispatchInfo) -> str:
     """The source node that stands for a dispatch: the one that does its main work, or else the one that ends it."""
-    origins: Sequence[str] = description["origins"]
-    kind = description["kind"].rpartition(" ")[2]
+    origins, anchors, (_, kind) = description["origins"], description["anchors"], split_kind(description["kind"])
     telltale = re.compile(_TELLTALES.get(kind, f"{re.escape(kind)}[^/]*$"), re.IGNORECASE)
     if not origins:
-        return str(next((tensor["name"] for tensor in description["writes"] if tensor["name"]), description["name"]))
-    anchors: Sequence[str] = description.get("anchors", ())
+        return next((tensor["name"] for tensor in description["writes"] if tensor["name"]), description["name"])
     return next(filter(telltale.search, [*anchors, *origins]), (anchors or origins)[-1])
 
 

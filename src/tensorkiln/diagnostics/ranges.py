@@ -18,7 +18,7 @@ _MOST_IN_FP16 = 16384.0
 def checked_tensors(artifact: MappedArtifact) -> set[str]:
     """The names of the tensors that the compiler chose to store as fp16."""
     dispatches = (each for target in artifact.targets for each in artifact.variant(target).program["dispatches"])
-    faults = (fault for dispatch in dispatches for fault in dispatch.get("faults", ()))
+    faults = (fault for dispatch in dispatches for fault in dispatch["faults"])
     return {fault["overflowed"] for fault in faults if "overflowed" in fault}
 
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Final
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.artifact.program import OpenCLInfo
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
+
+_SHOWN: Final = ("name", "kind", "operators", "origins", "remarks")
 
 
 def describe(artifact: MappedArtifact, target: str | None = None) -> Json:
@@ -20,10 +24,7 @@ def describe(artifact: MappedArtifact, target: str | None = None) -> Json:
         "format": artifact.format_version,
         "target": variant.target,
         "targets": artifact.targets,
-        "dispatches": [
-            {key: dispatch[key] for key in ("name", "kind", "operators", "origins", "remarks")}
-            for dispatch in dispatches
-        ],
+        "dispatches": [{key: dispatch[key] for key in _SHOWN} for dispatch in dispatches],
         "kernels": len({dispatch["symbol"] for dispatch in dispatches}),
         "memory": {
             "code_bytes": sum(map(len, variant.objects)) + sum(span.nbytes for span in variant.attachments.values()),
@@ -33,7 +34,7 @@ def describe(artifact: MappedArtifact, target: str | None = None) -> Json:
     } | ({"opencl": _needs(variant.program["opencl"])} if "opencl" in variant.program else {})
 
 
-def _needs(described: Json) -> Json:
+def _needs(described: OpenCLInfo) -> Json:
     return {key: described.get(key) for key in ("local_bytes", "items", "fp64", "matrix_unit", "built_for")}
 
 

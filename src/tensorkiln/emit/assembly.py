@@ -24,7 +24,8 @@ from tensorkiln.host.segments import walk
 from tensorkiln.host.verifier import verify
 from tensorkiln.kernel import Buffer, Function
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact.format import Json, Variant, Weight
+from tensorkiln.runtime.artifact.format import Variant, Weight
+from tensorkiln.runtime.artifact.program import Manifest, OpenCLInfo
 from tensorkiln.runtime.opencl.variants import OFFLINE, SOURCE, with_binaries
 from tensorkiln.targets import Gpu, Target, gpus
 
@@ -50,7 +51,7 @@ def _assemble_for_device(program: Program, target: Target, gpu: Gpu) -> Variant:
     sources, symbols = distinct_sources(program, target)
     launches = {symbol: launch for launch, symbol in symbols.items()}
     in_fp64 = (launches[symbol].origins or (symbol,) for symbol, source in sources.items() if source.needs_fp64)
-    needs = {
+    needs: OpenCLInfo = {
         "host": gpu.host.name,
         "entry": opencl.ENTRY,
         "vendor": gpu.vendor,
@@ -65,8 +66,7 @@ def _assemble_for_device(program: Program, target: Target, gpu: Gpu) -> Variant:
             f"node '{needs['fp64']}' computes in float64, and the device of the target '{target.name}' has no fp64.\n"
             "Export the model in float32, or run it with device='cpu'."
         )
-    host = lower_for_device(program, symbols, gpu.host)
-    host.description["opencl"] |= needs
+    host = lower_for_device(program, symbols, gpu.host, needs)
     objects = _objects(queueing_functions, host, {}, gpu.host)
     texts = {symbol: source.text for symbol, source in sources.items()}
     attachments = {SOURCE + symbol: text.encode() for symbol, text in texts.items()}
@@ -97,8 +97,7 @@ def _variant(program: Program, target: Target, host: HostCode, objects: list[byt
     return Variant(target.name, objects, host.description, [*weights, Weight.of(host.image)])
 
 
-def manifest(program: Program, metadata: dict[str, str]) -> Json:
-    """What is true of a model on every target."""
+def manifest(program: Program, metadata: dict[str, str]) -> Manifest:
     return {
         "inputs": list(map(describe_port, program.inputs)),
         "outputs": list(map(describe_port, program.outputs)),

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends import hub
 from tensorkiln.options import CompileOptions
-from tensorkiln.runtime.artifact.format import MAGIC, Json
+from tensorkiln.runtime.artifact.format import MAGIC
+from tensorkiln.runtime.artifact.program import Manifest
 from tensorkiln.runtime.files.sources import SourceFiles
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class Frontend(ABC):
     def read(self, options: CompileOptions) -> Imported:
         """A fresh network. `NeedsValues` if its structure depends on inputs that the options do not fix."""
 
-    def ports(self, options: CompileOptions) -> Json:
+    def ports(self, options: CompileOptions) -> Manifest:
         """The declared inputs, outputs and metadata, as a manifest, for a model that `read` refuses."""
         return {"inputs": [], "outputs": [], "metadata": {}}
 

@@ -11,20 +11,25 @@ from tensorkiln.host.queueing import CONCLUDE, FETCH, UNSET
 from tensorkiln.kernel import ENTROPY, INDEX, STATUS, Buffer, Pointer, greater
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import OpenCLInfo, ProgramInfo
 from tensorkiln.sizes import bounds
 from tensorkiln.targets import Target
 
 
-def lower_for_device(program: Program, symbols: Mapping[Launch, str], host: Target) -> HostCode:
+def lower_for_device(program: Program, symbols: Mapping[Launch, str], host: Target, needs: OpenCLInfo) -> HostCode:
     """Whoever makes a context fills the slots that each dispatch's "kernel" and "status" name, and "entropy"."""
-    return host_code(_DeviceLowering(program, symbols, host), host)
+    return host_code(_DeviceLowering(program, symbols, host, needs), host)
 
 
 class _DeviceLowering(Lowering):
-    def describe(self) -> Json:
-        slots = {"entropy": self.frame.addresses[ENTROPY]} if ENTROPY in self._arguments else {}
-        return super().describe() | {"opencl": slots}
+    def __init__(self, program: Program, symbols: Mapping[Launch, str], host: Target, needs: OpenCLInfo) -> None:
+        super().__init__(program, symbols, host)
+        self._needs: OpenCLInfo = (
+            {**needs, "entropy": self.frame.addresses[ENTROPY]} if ENTROPY in self._arguments else needs
+        )
+
+    def describe(self) -> ProgramInfo:
+        return {**super().describe(), "opencl": self._needs}
 
     def _begin(self) -> None:
         pass

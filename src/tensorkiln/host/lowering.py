@@ -22,7 +22,7 @@ from tensorkiln.host.words import Words, set_float_mode, use_default_floats
 from tensorkiln.kernel import ADDRESS, ENTROPY, INDEX, STATUS, THREADS, Buffer, Builder, Function, Opcode, Pointer
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Outcome
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import CheckInfo, DispatchInfo, ProgramInfo
 from tensorkiln.sizes import Size, Symbol, minimum, product, total
 from tensorkiln.targets import Target
 
@@ -31,7 +31,7 @@ from tensorkiln.targets import Target
 class HostCode:
     run: Function
     image: Array
-    description: Json
+    description: ProgramInfo
     #: The weights that the program uses, in the order of their slots.
     weights: list[Buffer]
 
@@ -69,8 +69,8 @@ class Lowering:
         self._kernels: dict[str, int] = {}
         self._given = [*self.weights, *(port.tensor.buffer for port in program.inputs)]
         self._read_only = {STATUS, ENTROPY, *self._given}
-        self._dispatches: list[Json] = []
-        self._checks: list[Json] = []
+        self._dispatches: list[DispatchInfo] = []
+        self._checks: list[CheckInfo] = []
 
     def build(self) -> Function:
         k, context, frame = self._k, self._context, self.frame
@@ -91,9 +91,16 @@ class Lowering:
         k.leave(Outcome.DONE)
         return k.function
 
-    def describe(self) -> Json:
-        parts = {"weights": self._first_weight, "dispatches": self._dispatches, "checks": self._checks}
-        return {"abi": abi.VERSION, **self._ports.describe(), **parts}
+    def describe(self) -> ProgramInfo:
+        inputs, outputs = self._ports.describe()
+        return {
+            "abi": abi.VERSION,
+            "inputs": inputs,
+            "outputs": outputs,
+            "weights": self._first_weight,
+            "dispatches": self._dispatches,
+            "checks": self._checks,
+        }
 
     def scope(self, scope: Scope, hand_on: Callable[[], None]) -> None:
         for stage in scope.stages:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from tensorkiln.host.frame import Frame
 from tensorkiln.host.memory import CLAIM, copy, fail, pass_failure
 from tensorkiln.host.program import Port, Program
 from tensorkiln.kernel import INDEX, Buffer
 from tensorkiln.runtime.abi import Outcome
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import InputInfo, OutputInfo, PortInfo, PortSlots
 from tensorkiln.sizes import Symbol, as_atom, bounds, symbols_of
 
 
@@ -60,27 +62,23 @@ class Ports:
             slot = self._claim(port)
             copy(frame.context, frame.context[slot], frame.memory_of(buffer)[0], frame.value(buffer.nbytes))
 
-    def describe(self) -> Json:
-        inputs = list(map(self._describe_input, self._program.inputs))
-        outputs = [
-            self._describe(port)
-            | {
-                "capacity": self._capacities[port],
-                "follows_input_shapes": symbols_of(*port.tensor.shape).issubset(self.sources),
-            }
-            for port in self._program.outputs
-        ]
-        return {"inputs": inputs, "outputs": outputs}
+    def describe(self) -> tuple[list[InputInfo], list[OutputInfo]]:
+        program = self._program
+        return list(map(self._describe_input, program.inputs)), list(map(self._describe_output, program.outputs))
 
-    def _describe_input(self, port: Port) -> Json:
-        described = self._describe(port) | {"bounds": list(map(bounds, port.tensor.shape))}
+    def _describe_output(self, port: Port) -> OutputInfo:
+        follows = symbols_of(*port.tensor.shape).issubset(self.sources)
+        return {**self._describe(port), "capacity": self._capacities[port], "follows_input_shapes": follows}
+
+    def _describe_input(self, port: Port) -> InputInfo:
+        described = cast(InputInfo, {**self._describe(port), "bounds": list(map(bounds, port.tensor.shape))})
         for number, output in enumerate(self._program.outputs):
             if (room := output.tensor.room) and room == port.tensor.room:
                 described["room"] = {"axis": room.axis, "capacity": self._rooms[room], "output": number}
         return described
 
-    def _describe(self, port: Port) -> Json:
-        return describe_port(port) | {"address": self._addresses[port], "sizes": self._sizes[port]}
+    def _describe(self, port: Port) -> PortSlots:
+        return {**describe_port(port), "address": self._addresses[port], "sizes": self._sizes[port]}
 
     def _claim(self, port: Port) -> int:
         frame, context = self._frame, self._frame.context
@@ -93,5 +91,5 @@ class Ports:
         return slot
 
 
-def describe_port(port: Port) -> Json:
+def describe_port(port: Port) -> PortInfo:
     return {"name": port.tensor.name, "dtype": port.tensor.buffer.dtype.label, "shape": list(port.labels)}

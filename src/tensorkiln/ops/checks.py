@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import INT64, Array
-from tensorkiln.errors import InputError, ModelError
+from tensorkiln.errors import InputError, ModelError, code_of
 from tensorkiln.graph import Interpreter, Operator, TensorType, add_node
 from tensorkiln.sizes import LARGEST_AXIS, Size, Symbol
 
@@ -33,7 +33,7 @@ class Require(Operator):
         if not interpreter.evaluate(self.condition):
             origins = interpreter.node.origins if interpreter.node else ()
             problem = self.message.format(*map(interpreter.evaluate, self.bad_values))
-            raise InputError(f"Node {', '.join(map(repr, origins))} {problem}.")
+            raise InputError(f"Node {', '.join(map(repr, origins))} {problem}.", code=code_of(self.message))
         return ()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import BOOL, INT64, Array
-from tensorkiln.errors import InputError, ModelError
+from tensorkiln.errors import Code, Coded, InputError, ModelError
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, where
 from tensorkiln.ops.arithmetic import add, cast, divide, elementwise, equal, full, subtract
@@ -21,7 +21,7 @@ from tensorkiln.ops.scalars import SCALARS
 from tensorkiln.ops.views import along, broadcast_to, narrow, reshape, unsqueeze
 from tensorkiln.sizes import Index, Shape, Size
 
-BAD_INDEX = "got the index {0} for an axis of size {1}"
+BAD_INDEX = Coded("got the index {0} for an axis of size {1}", Code.BAD_INDEX)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def checked_positions(
     positions = tuple(next(given).astype(np.int64) if axis is None else own[axis] for axis in follows)
     for position, size in zip(positions, lengths, strict=True):
         if all(shape) and (bad := position[(position < -size) | (position >= size)]).size:
-            raise InputError(BAD_INDEX.format(bad[0], size))
+            raise InputError(BAD_INDEX.format(bad[0], size), code=Code.BAD_INDEX)
     return positions
 
 

@@ -12,8 +12,8 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty, fresh_pages, function_address, view_at
-from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.artifact.mapped import MappedVariant
+from tensorkiln.runtime.artifact.program import PortSlots, TensorInfo
 from tensorkiln.runtime.overcommit import within_allowance
 from tensorkiln.runtime.pool import clock_address
 from tensorkiln.runtime.randomness import system_entropy
@@ -40,13 +40,13 @@ class Slots:
     def values(self, slots: list[int]) -> tuple[int, ...]:
         return tuple(self.words[slot] for slot in slots)
 
-    def port_shape(self, port: Json) -> tuple[int, ...]:
+    def port_shape(self, port: PortSlots) -> tuple[int, ...]:
         return tuple(self.words[port["sizes"] : port["sizes"] + len(port["shape"])])
 
-    def is_weight(self, tensor: Json) -> bool:
+    def is_weight(self, tensor: TensorInfo) -> bool:
         return self.words[tensor["address"]] in self._weights
 
-    def tensor(self, tensor: Json) -> Array:
+    def tensor(self, tensor: TensorInfo) -> Array:
         """A view of a tensor of the dispatch that is running. It means nothing once the run goes on."""
         shape, order = self.values(tensor["sizes"]), tensor["order"]
         extents, dtype = self.values(tensor.get("extents") or tensor["sizes"]), DType.of(tensor["dtype"]).numpy

@@ -5,9 +5,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-from tensorkiln.errors import CompilerError, DeviceError, Error, InputError, ReshapeError
+from tensorkiln.errors import Code, CompilerError, DeviceError, Error, InputError, ReshapeError
 from tensorkiln.runtime.abi import Field, Outcome
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import InputInfo, ProgramInfo
 from tensorkiln.runtime.context import Slots
 from tensorkiln.runtime.overcommit import obtainable_bytes
 
@@ -20,10 +20,10 @@ class OutOfMemoryError(DeviceError, MemoryError):
 
 
 class RangeError(InputError):
-    """A tensor that `precision="fp16"` made narrow has overflowed."""
+    """A tensor that `precision="fp16"` stores in fp16 has overflowed."""
 
     _REMEDY = (
-        'Compile the model with inputs like these as example_inputs, which keeps it wide, or with precision="bf16".'
+        'Compile the model with inputs like these as example_inputs, which keeps it in fp32, or with precision="bf16".'
     )
 
     def __init__(self, tensor: str, fault: str, remedy: str = _REMEDY) -> None:
@@ -34,7 +34,7 @@ class RangeError(InputError):
         return "\n".join(self.args[1:])
 
 
-def explain(program: Json, slots: Slots) -> Error:
+def explain(program: ProgramInfo, slots: Slots) -> Error:
     words, inputs = slots.words, program["inputs"]
     subject, value = words[Field.SUBJECT], words[Field.VALUE]
     match words[Field.OUTCOME]:
@@ -44,14 +44,16 @@ def explain(program: Json, slots: Slots) -> Error:
             check = program["checks"][subject]
             shapes = _shapes([inputs[number] for number in check["inputs"]], slots)
             message = shapes + sentence(check["origins"], check["message"], slots.values(check["sizes"]))
-            is_reshape = check["message"] == ReshapeError.CHECK
-            return ReshapeError(message, check["origins"]) if is_reshape else InputError(message)
+            is_reshape = check["code"] == Code.RESHAPE
+            return ReshapeError(message, check["origins"]) if is_reshape else InputError(message, code=check["code"])
         case Outcome.FAULT:
             dispatch = program["dispatches"][subject]
             fault = dispatch["faults"][words[Field.FAULT] - 1]
             values = (words[Field.CULPRIT], *slots.values(fault["sizes"]))
             message = sentence(fault["origins"] or dispatch["origins"], fault["message"], values)
-            return RangeError(fault["overflowed"], message) if "overflowed" in fault else InputError(message)
+            if "overflowed" in fault:
+                return RangeError(fault["overflowed"], message)
+            return InputError(message, code=fault["code"])
         case Outcome.NO_MEMORY:
             return _no_memory(f"this call needs {amount(value)} of memory in one piece", inputs, slots)
         case Outcome.NO_ROOM:
@@ -68,7 +70,7 @@ def format_shape(shape: Sequence[int | str]) -> str:
     return f"({', '.join(map(str, shape))}{',' if len(shape) == 1 else ''})"
 
 
-def _bad_input(port: Json, shape: tuple[int, ...]) -> InputError:
+def _bad_input(port: InputInfo, shape: tuple[int, ...]) -> InputError:
     message = f"input '{port['name']}' has shape {shape}, but the model takes {format_shape(port['shape'])}."
     for axis, (size, (lowest, highest)) in enumerate(zip(shape, port["bounds"], strict=True)):
         if not lowest <= size <= highest:
@@ -78,7 +80,7 @@ def _bad_input(port: Json, shape: tuple[int, ...]) -> InputError:
     return InputError(f"{message}\nSizes of the same name must agree.")
 
 
-def _shapes(ports: list[Json], slots: Slots) -> str:
+def _shapes(ports: list[InputInfo], slots: Slots) -> str:
     """A line that gives these inputs' shapes, or nothing."""
     if not ports:
         return ""
@@ -95,7 +97,7 @@ def sentence(origins: Sequence[str], message: str, values: Sequence[object]) -> 
     return f"{subject} {message.format(*values).rstrip('.')}."
 
 
-def _no_memory(need: str, inputs: list[Json], slots: Slots) -> OutOfMemoryError:
+def _no_memory(need: str, inputs: list[InputInfo], slots: Slots) -> OutOfMemoryError:
     shapes = _shapes([port for port in inputs if port["shape"]], slots).replace(", but '", ", and '")
     obtainable = obtainable_bytes()
     left = "" if obtainable is None else f" It has {amount(obtainable)} left for this process."

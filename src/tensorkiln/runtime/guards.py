@@ -13,7 +13,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import CompilerError
 from tensorkiln.runtime.abi import Field, Job
 from tensorkiln.runtime.addresses import address_of, aligned_empty
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import ProgramInfo
 from tensorkiln.runtime.context import Shape, Slots
 from tensorkiln.runtime.hooks import Dispatch, Hook
 
@@ -64,7 +64,7 @@ class Guards(Fences, ABC, Generic[Memory]):
 
     def __init__(
         self,
-        program: Json,
+        program: ProgramInfo,
         given: Sequence[Memory],
         shelved: Container[int],
         provider: Callable[[int, Shape], Memory | None] | None,

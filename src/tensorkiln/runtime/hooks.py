@@ -6,17 +6,17 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.runtime.abi import Entry, Field
 from tensorkiln.runtime.addresses import address_of
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import DispatchInfo, ProgramInfo, TensorInfo
 from tensorkiln.runtime.context import Context, Shape, Slots
 
-#: A remark on a dispatch. A sum behind such a factor may hide the collapse from whoever watches only what is stored.
-VANISHING_FACTOR = "it multiplies by zero, or by next to nothing"
+Access = Literal["reads", "writes"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Dispatch:
 
     #: Its place in `program["dispatches"]`, and its entry there, which `host.description` writes.
     number: int
-    description: Json
+    description: DispatchInfo
     slots: Slots
 
     def reads(self) -> list[tuple[str, Array]]:
@@ -41,14 +41,14 @@ class Dispatch:
     def weights(self) -> list[tuple[str, Array]]:
         return self._tensors("reads", self.slots.is_weight)
 
-    def shapes(self, kind: str) -> tuple[Shape, ...]:
+    def shapes(self, kind: Access) -> tuple[Shape, ...]:
         """Of its "reads" or its "writes". This and `nbytes` fetch nothing from a device."""
         return tuple(self.slots.values(tensor["sizes"]) for tensor in self.description[kind])
 
-    def nbytes(self, tensor: Json) -> int:
+    def nbytes(self, tensor: TensorInfo) -> int:
         return math.prod(self.slots.values(tensor["sizes"])) * DType.of(tensor["dtype"]).itemsize
 
-    def _tensors(self, kind: str, is_wanted: Callable[[Json], bool] = bool) -> list[tuple[str, Array]]:
+    def _tensors(self, kind: Access, is_wanted: Callable[[TensorInfo], bool] = bool) -> list[tuple[str, Array]]:
         return [(tensor["name"], self.slots.tensor(tensor)) for tensor in filter(is_wanted, self.description[kind])]
 
 
@@ -114,7 +114,7 @@ class Watch:
 
 
 @contextmanager
-def watching(context: Context, program: Json, watch: Watch) -> Iterator[None]:
+def watching(context: Context, program: ProgramInfo, watch: Watch) -> Iterator[None]:
     def tell(event: int) -> int:
         number, has_run = divmod(event, 2)
         dispatch = Dispatch(number, program["dispatches"][number], context.slots)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import Error, InputError
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import PortInfo
 from tensorkiln.runtime.containers import ABSENT, part_name
 from tensorkiln.runtime.failures import format_shape
 from tensorkiln.runtime.opencl.tensors import DeviceTensor, empty, owner, upload
@@ -41,7 +41,7 @@ class Port:
         return self.is_sequence or self.is_optional
 
     @staticmethod
-    def of(described: Json) -> Port:
+    def of(described: PortInfo) -> Port:
         kinds = described.get("is_sequence", False), described.get("is_optional", False)
         return Port(described["name"], DType.of(described["dtype"]).numpy, tuple(described["shape"]), *kinds)
 

@@ -23,6 +23,7 @@ from tensorkiln.runtime import abi, system, trimming
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty
 from tensorkiln.runtime.artifact.mapped import MappedVariant, check_lease
+from tensorkiln.runtime.artifact.program import PortSlots
 from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.failures import explain, format_shape
 from tensorkiln.runtime.group import RunnerGroup
@@ -79,7 +80,7 @@ class Runner:
         self._inputs, self._outputs = self.program["inputs"], self.program["outputs"]
         self._dtypes = [DType.of(port["dtype"]).numpy for port in self._outputs]
         self._shapes_recur = all(port["follows_input_shapes"] for port in self._outputs)
-        ports = [*self._inputs, *self._outputs]
+        ports: list[PortSlots] = [*self._inputs, *self._outputs]
         # The ports' addresses, the outputs' capacities and the inputs' sizes lie side by side, in that order.
         words = struct.Struct(f"{len(self._outputs) + sum(len(port['shape']) for port in self._inputs)}q")
         self._pack_words = words.pack

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.addresses import aligned_empty
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import ProgramInfo
 from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.guards import GUARD_BYTES
 
@@ -51,7 +51,7 @@ def roomy_shape(shape: Shape, axis: int) -> Shape:
 
 @contextmanager
 def shelved(
-    context: Context, program: Json, state_buffers: Mapping[int, StateBuffer], other: Provider | None
+    context: Context, program: ProgramInfo, state_buffers: Mapping[int, StateBuffer], other: Provider | None
 ) -> Iterator[Provider]:
     """Tell compiled code of the inputs' shelves. Gives a provider that puts their outputs there, or asks the other."""
     rooms = [(program["inputs"][number]["room"], state_buffer) for number, state_buffer in state_buffers.items()]

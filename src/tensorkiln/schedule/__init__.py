@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tensorkiln.errors import Code, Coded
 from tensorkiln.graph import Network, Operator
 from tensorkiln.host.program import Port, Program, Stored
 from tensorkiln.kernel import Buffer
@@ -44,7 +45,9 @@ def schedule(network: Network, context: ScheduleContext) -> Program:
     outputs, taken = [], {port.tensor.buffer for port in inputs}
     for (name, _, labels), tensor, stored in zip(network.outputs, graph.outputs, results, strict=True):
         if stored.buffer in taken or stored.buffer.count != product(stored.extents):
-            stored = scheduler.copy(tensor, stored.order, "each output has memory of its own")
+            stored = scheduler.copy(
+                tensor, stored.order, Coded("each output has memory of its own", Code.STORED_AS_OUTPUT)
+            )
         taken.add(stored.buffer)
         outputs.append(Port(replace(stored, name=name), labels))
     return Program(inputs, outputs, scheduler.steps, context.weights)

@@ -11,11 +11,11 @@ import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import Code, Coded, code_of
 from tensorkiln.graph import Node, Operator, Tensor, merge_origins
 from tensorkiln.host.program import Launch, Step, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder
 from tensorkiln.library.plan import Order, Read, row_major
-from tensorkiln.runtime.hooks import VANISHING_FACTOR
 from tensorkiln.schedule.half_storage import HalfStorage, store
 from tensorkiln.schedule.layout import any_index, is_dense, new_stored, offset_in
 from tensorkiln.schedule.operands import FusedAccessor, FusedKernel
@@ -25,6 +25,8 @@ from tensorkiln.targets import Target
 
 if TYPE_CHECKING:
     from tensorkiln.schedule.scheduler import Scheduler
+
+VANISHING_FACTOR = Coded("it multiplies by zero, or by next to nothing", Code.VANISHING_FACTOR)
 
 
 class BufferAssignment:
@@ -61,7 +63,7 @@ class BufferAssignment:
         location = (own, index) if own else self._fused("probe").locate(tensor, index)
         if location and location[0].buffer.dtype is tensor.dtype and offset_in(*location) == offset_in(wanted, index):
             return replace(wanted, buffer=location[0].buffer)
-        return self._shared_copy(tensor, order, "it is needed whole and in order")
+        return self._shared_copy(tensor, order, Coded("it is needed whole and in order", Code.STORED_WHOLE))
 
     def copy(self, tensor: Tensor, order: Order, reason: str) -> Stored:
         """Add a dispatch that writes the tensor into a new buffer."""
@@ -96,7 +98,8 @@ class BufferAssignment:
             and is_dense(offset_in(*location), index, tensor.shape, order[len(order) - read.dense_axes :])
         ):
             return FusedAccessor(fused, tensor)
-        return FusedAccessor(fused, tensor, self._shared_copy(tensor, order, "the next kernel needs another layout"))
+        reason = Coded("the next kernel needs another layout", Code.STORED_FOR_LAYOUT)
+        return FusedAccessor(fused, tensor, self._shared_copy(tensor, order, reason))
 
     def _store_elements(
         self,
@@ -114,9 +117,8 @@ class BufferAssignment:
         self.context.processor.map_elements(fused.k, nest, partial(store, fused.k, tensor, stored), cost)
         moves_only = all(isinstance(node.operator, ops.View | ops.Concat | ops.Pad) for node in fused.nodes)
         kind = "copy" if moves_only else "elementwise"
-        self._launch(
-            fused, kind, [stored], 0 if moves_only else cost * tensor.count, (f"stored because {reason}",), tensor
-        )
+        remark = Coded(f"stored because {reason}", code_of(reason) or Code.STORED)
+        self._launch(fused, kind, [stored], 0 if moves_only else cost * tensor.count, (remark,), tensor)
         return stored
 
     def _fused(self, name: str, node: Node | None = None) -> FusedKernel:

@@ -13,6 +13,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorkiln import ops
+from tensorkiln.errors import Code, Coded
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.library.plan import Order, Plan, Read
 from tensorkiln.schedule.layout import any_index, look_through_views, order_following
@@ -197,7 +198,7 @@ class Fusion:
         is_costly = self._costs[tensor] > _CHEAP
         for holds, reason in (
             (demand.needs_memory, "a kernel reads each of its elements many times"),
-            (is_costly and len(demand.paths) > 1, "it has several readers"),
+            (is_costly and len(demand.paths) > 1, Coded("it has several readers", Code.STORED_FOR_READERS)),
             (is_costly and demand.is_repeated, "it is broadcast, so a reader would compute it many times"),
             (demand.depth > _MAX_DEPTH, "the chain of operations behind it is very long"),
             (tensor in self._limit.must_store, "a kernel for this device can take no more buffers"),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln import ops
+from tensorkiln.errors import Code, Coded
 from tensorkiln.graph import Graph, Node, Tensor
 from tensorkiln.host import program
 from tensorkiln.host.program import Alias, Carried, Check, Merged, ReadSize, Stacked, Stored
@@ -20,6 +21,8 @@ from tensorkiln.schedule.layout import new_stored, offset_in
 from tensorkiln.schedule.operands import FusedAccessor, ResultAccessor
 from tensorkiln.schedule.processor import LoopNest, choose_plans
 from tensorkiln.sizes import Index, Symbol, guess
+
+GENERIC_KERNEL = Coded("it has no tuned kernel, and runs as generated loops", Code.GENERIC_KERNEL)
 
 
 class Scheduler(BufferAssignment):
@@ -76,7 +79,7 @@ class Scheduler(BufferAssignment):
             tensor, fused = node.output, self._fused("elementwise")
             source = FusedAccessor(fused, tensor, is_made_here=True)
             order = self._fusion.preferred_layouts.get(tensor) or source.order
-            reason = self._fusion.reasons.get(tensor, "it is an output")
+            reason = self._fusion.reasons.get(tensor, Coded("it is an output", Code.STORED_AS_OUTPUT))
             self.provide(tensor, self._store_elements(fused, source, tensor, order, reason, self._storage.get(tensor)))
         elif isinstance(operator, ops.Procedure):
             self._schedule_procedure(node, operator)
@@ -113,7 +116,7 @@ class Scheduler(BufferAssignment):
             source, cost = FusedAccessor(fused, node.output, is_made_here=True), cost_of(node)
             store, nest = epilogue.arrange(source.order), LoopNest.of(source, source.order, coalesces=False)
             self.context.processor.map_elements(fused.k, nest, store, guess(cost))
-            flops, remarks = cost * node.output.count, (*remarks, "it has no tuned kernel, and runs as generated loops")
+            flops, remarks = cost * node.output.count, (*remarks, GENERIC_KERNEL)
         writes = epilogue.writes | others
         for tensor, stored in writes.items():
             self.provide(tensor, stored)
@@ -148,7 +151,8 @@ class Scheduler(BufferAssignment):
         results = [new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs]
         fused = self._fused(procedure.name, node)
         if procedure.updates_first:
-            results[0] = self.copy(node.inputs[0], results[0].order, f"{procedure.name} changes it in place")
+            reason = Coded(f"{procedure.name} changes it in place", Code.STORED_FOR_UPDATE)
+            results[0] = self.copy(node.inputs[0], results[0].order, reason)
             fused.reads[results[0]] = None
         for index in self.context.processor.procedure_indices(fused.k, node, procedure):
             sources = [FusedAccessor(fused, tensor) for tensor in node.inputs]
@@ -210,7 +214,7 @@ def schedule_loop(outer: Scheduler, node: Node) -> None:
     stacked: list[Stacked] = []
     for tensor, element, result in zip(body.outputs[count:], given[count:], results[count:], strict=True):
         if element.buffer.count != tensor.count:
-            element = inner.copy(tensor, element.order, "a loop stacks whole buffers")
+            element = inner.copy(tensor, element.order, Coded("a loop stacks whole buffers", Code.STORED_WHOLE))
         stacked.append(Stacked(element.buffer, result.buffer, () if stacked else measured))
     outer.steps.append(
         program.Loop(

@@ -10,11 +10,12 @@ import numpy as np
 from tensorkiln import pipeline, targets
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions
+from tensorkiln.runtime.artifact.format import FORMAT_VERSION
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tests.artifacts.models import sawtooth
 from tests.frontends.onnx.spelling import parse
 
-PATH = Path(__file__).parents[2] / "artifacts" / "frozen" / "opencl-1.kiln"
+FOLDER = Path(__file__).parents[2] / "artifacts" / "frozen"
 
 
 def model():
@@ -29,4 +30,5 @@ def model():
 
 if __name__ == "__main__":
     modest = targets.Gpu(targets.named("x86-64"), "other", 256, local_bytes=16 << 10, max_items=64, has_fp64=False)
-    MappedArtifact.in_memory(pipeline.build(Source.of(model()), CompileOptions([modest.target("opencl")]))).save(PATH)
+    artifact = MappedArtifact.in_memory(pipeline.build(Source.of(model()), CompileOptions([modest.target("opencl")])))
+    artifact.save(FOLDER / f"opencl-{FORMAT_VERSION}.kiln")

@@ -16,6 +16,7 @@ from tensorkiln.diagnostics.machine import matrix_trial
 from tensorkiln.emit import opencl
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions
+from tensorkiln.runtime.artifact.format import FORMAT_VERSION
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.opencl import variants
@@ -132,8 +133,9 @@ def test_one_file_for_intel_gpus_and_a_cpu_is_built_with_no_device(monkeypatch, 
 
 
 @pytest.mark.skipif(not targets.can_run(targets.named("x86-64")), reason="its host program is for x86-64 under Linux")
-def test_a_frozen_file_still_runs():
-    model, x = kiln.load(freezing.PATH, device="opencl"), models.sawtooth(3, 8)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_frozen_file_still_runs(version):
+    model, x = kiln.load(freezing.FOLDER / f"opencl-{version}.kiln", device="opencl"), models.sawtooth(3, 8)
     for turns in (0, 3):
         feeds = {"x": x, "ids": np.array([2, 0]), "turns": np.array(turns)}
         for ours, theirs in zip(model.run(feeds).values(), peer(freezing.model(), feeds), strict=True):

@@ -21,7 +21,7 @@ from tensorkiln.diagnostics.replay import SourceGraph
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Interpreter, Network, Node, Tensor
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import DispatchInfo
 from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
 
 
@@ -136,7 +136,7 @@ def _measure(network: Network, feeds: Mapping[str, Array], pairs: Sequence[tuple
     return expected
 
 
-def _by_dispatch(writes: Sequence[_Write], descriptions: Sequence[Json]) -> tuple[DispatchError, ...]:
+def _by_dispatch(writes: Sequence[_Write], descriptions: Sequence[DispatchInfo]) -> tuple[DispatchError, ...]:
     errors = defaultdict(list)
     for write in writes:
         if write.errors:

@@ -29,6 +29,8 @@ _LIBRARIES = ("llvmlite", "numpy", "ml_dtypes", "onnx")
 _LITTLE_MEMORY, _LITTLE_DISK = 500e6, 1e9
 _SELF_TEST = "tensorkiln.diagnostics.machine.self_test"
 _SELF_TEST_SECONDS = 120
+#: The exit status of a self-test whose code could not be loaded.
+CANNOT_LINK = 3
 #: The status of a process that met one: a signal, or Windows' STATUS_ILLEGAL_INSTRUCTION.
 _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000_001D)
 _CODE_POLICIES = {
@@ -156,7 +158,7 @@ def self_test() -> Check:
         remedy = "The CPU claims an instruction that it lacks, as some virtual ones do. Compile with a lower --target."
         return Check("self-test", "it met an illegal instruction", "fault", remedy)
     last_words = last_line(ended.stderr, ended.returncode)
-    if "linked" in last_words:
+    if ended.returncode == CANNOT_LINK:
         remedy = f"Let this process make memory executable, which {_CODE_POLICIES[targets.host().system]} may forbid."
         return Check("self-test", last_words, "fault", remedy)
     return Check("self-test", last_words, "fault", f"`python -m {_SELF_TEST}` shows more. {_REINSTALL}")

@@ -9,6 +9,8 @@ from tensorkiln import targets
 from tensorkiln.diagnostics.comparing.comparison import compare
 from tensorkiln.diagnostics.comparing.report import Report
 from tensorkiln.diagnostics.debug_build import DebugBuild
+from tensorkiln.diagnostics.machine.checkup import CANNOT_LINK
+from tensorkiln.errors import ArtifactError
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions
 
@@ -32,7 +34,11 @@ def try_network(target: targets.Target, device: str = "cpu") -> Report:
 
 
 def main() -> None:
-    report = try_network(targets.host())
+    try:
+        report = try_network(targets.host())
+    except ArtifactError as error:
+        sys.stderr.write(f"{error}\n")
+        sys.exit(CANNOT_LINK)
     if report.first_divergence:
         sys.exit(report.first_divergence.message)
     sys.stdout.write(f"compiled and ran a small network, to within {report.outputs['y']:.0e} of float64\n")

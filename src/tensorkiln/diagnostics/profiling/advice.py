@@ -8,23 +8,24 @@ from collections.abc import Iterable, Iterator
 from tensorkiln import settings, targets
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.diagnostics.profiling.profile import Advice, DispatchProfile, Profile
+from tensorkiln.errors import Code
+from tensorkiln.runtime.artifact.program import split_kind
 
 #: What takes a smaller share of a run is not worth anybody's time.
 _NOTABLE = 0.03
 #: Below this share of the roofline, a kernel is slow for some other reason than the machine's limits.
 _SLOW = 0.25
 _PRODUCTS = ("matmul", "conv", "attention")
-_GENERIC, _STORED = "no tuned kernel", "stored because "
 
-#: For a word of each reason that the schedule gives for storing a tensor.
-_REMEDIES_FOR_STORING = {
-    "layout": "Remove the Transpose in front of it, or keep one layout throughout this part of the model.",
-    "whole": "Pass the tensor on as it is: slice, join or transpose it where it is used instead.",
-    "output": "Drop outputs that are not needed, and give the others the layout in which they are computed.",
-    "in place": "Scatter into a smaller tensor, or append with Concat and use Model.stream.",
-    "several readers": "Computing it again for each reader would cost more. Only a smaller tensor makes it cheaper.",
+#: For each reason that the schedule gives for storing a tensor.
+_REMEDIES_FOR_STORING: dict[str | None, str] = {
+    Code.STORED_FOR_LAYOUT: "Remove the Transpose in front of it, or keep one layout in this part of the model.",
+    Code.STORED_WHOLE: "Pass the tensor on as it is: slice, join or transpose it where it is used instead.",
+    Code.STORED_AS_OUTPUT: "Drop outputs that are not needed, and keep the others in the layout they are computed in.",
+    Code.STORED_FOR_UPDATE: "Scatter into a smaller tensor, or append with Concat and use Model.stream.",
+    Code.STORED_FOR_READERS: "Recomputing it for each reader would cost more. Only a smaller tensor makes it cheaper.",
+    Code.STORED: "Put the arithmetic right behind the matmul, conv or norm that feeds it, where it fuses for free.",
 }
-_REMEDY_FOR_STORING = "Put the arithmetic right behind the matmul, conv or norm that feeds it, where it fuses for free."
 
 
 def advise(profile: Profile, *, is_guarded: bool = False) -> list[Advice]:
@@ -56,7 +57,7 @@ def _is_disturbed(profile: Profile) -> bool:
 def _generic_kernels(profile: Profile) -> Iterator[Advice]:
     by_kind = defaultdict(list)
     for each in profile.dispatches:
-        if _reach([each]) < _SLOW and any(_GENERIC in remark for remark in each.remarks):
+        if _reach([each]) < _SLOW and Code.GENERIC_KERNEL in each.remark_codes:
             by_kind[each.kind].append(each)
     for kind, slow in by_kind.items():
         yield _about(
@@ -71,22 +72,21 @@ def _generic_kernels(profile: Profile) -> Iterator[Advice]:
 def _unfused(profile: Profile) -> Iterator[Advice]:
     by_reason = defaultdict(list)
     for each in profile.dispatches:
-        for remark in each.remarks:
-            if remark.startswith(_STORED):
-                by_reason[each.kind == "copy", remark.removeprefix(_STORED)].append(each)
-    for (is_copy, reason), stored in by_reason.items():
+        for remark, code in zip(each.remarks, each.remark_codes, strict=True):
+            if code in _REMEDIES_FOR_STORING:
+                by_reason[each.kind == "copy", remark, code].append(each)
+    for (is_copy, remark, code), stored in by_reason.items():
         what = "A copy that computes nothing" if is_copy else "Elementwise work"
-        remedy = next((text for word, text in _REMEDIES_FOR_STORING.items() if word in reason), _REMEDY_FOR_STORING)
-        message = f"{what} could not be fused into a neighbour, because {reason}."
-        yield _about("copy" if is_copy else "not fused", profile, stored, message, remedy)
+        message = f"{what} could not be fused into a neighbour. Its result is {remark}."
+        yield _about("copy" if is_copy else "not fused", profile, stored, message, _REMEDIES_FOR_STORING[code])
 
 
 def _other_remarks(profile: Profile) -> Iterator[Advice]:
     """Such as why a layer was left in floats."""
     by_remark = defaultdict(list)
     for each in profile.dispatches:
-        for remark in each.remarks:
-            if _GENERIC not in remark and not remark.startswith(_STORED):
+        for remark, code in zip(each.remarks, each.remark_codes, strict=True):
+            if code != Code.GENERIC_KERNEL and code not in _REMEDIES_FOR_STORING:
                 by_remark[remark].append(each)
     for remark, dispatches in by_remark.items():
         remedy = "Change these layers in the model if their time matters."
@@ -114,7 +114,7 @@ def _slow_products(profile: Profile) -> Iterator[Advice]:
     slow = [
         each
         for each in profile.dispatches
-        if each.kind.endswith(_PRODUCTS) and each.calls and _reach([each]) < _SLOW and not each.remarks
+        if split_kind(each.kind)[1] in _PRODUCTS and each.calls and _reach([each]) < _SLOW and not each.remarks
     ]
     if slow and not _is_disturbed(profile):
         yield _about(

@@ -21,7 +21,9 @@ class DispatchProfile:
     origins: tuple[str, ...]
     kind: str
     operators: tuple[str, ...]
+    #: What the compiler noted of it, and the `errors.Code` of each remark that has one.
     remarks: tuple[str, ...]
+    remark_codes: tuple[str | None, ...]
     #: The kernel's symbol, as `perf` and `kiln inspect --stage asm` show it.
     symbol: str
     #: The shapes in its last call.

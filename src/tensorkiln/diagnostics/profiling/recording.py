@@ -29,7 +29,7 @@ from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Event, Pro
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.abi import Entry
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import DispatchInfo, split_kind
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.hooks import Dispatch, Hook, Journal, Watch
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
@@ -135,7 +135,7 @@ class _Survey(Hook):
 
 
 def _dispatches(
-    descriptions: list[Json], runs: list[Run], survey: _Survey, limits: Roofline, target: Target | None
+    descriptions: list[DispatchInfo], runs: list[Run], survey: _Survey, limits: Roofline, target: Target | None
 ) -> tuple[DispatchProfile, ...]:
     entries = np.concatenate([run.entries for run in runs])
 
@@ -165,6 +165,7 @@ def _dispatches(
             kind=description["kind"],
             operators=tuple(description["operators"]),
             remarks=tuple(description["remarks"]),
+            remark_codes=tuple(description["remark_codes"]),
             symbol=description["symbol"],
             reads=survey.shapes.get(number, ((), ()))[0],
             writes=survey.shapes.get(number, ((), ()))[1],
@@ -181,9 +182,9 @@ def _dispatches(
     )
 
 
-def _speedup(description: Json, target: Target | None) -> int:
+def _speedup(description: DispatchInfo, target: Target | None) -> int:
     """How many products of bytes one instruction makes for each that it could make of floats."""
-    if target and description["kind"].startswith("int8 "):
+    if target and "int8" in split_kind(description["kind"])[0]:
         return 4 if target.integer_dot else 2
     return 1
 

@@ -12,7 +12,8 @@ from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.statistics import Summary, is_float
 from tensorkiln.diagnostics.tracing.trace import FEWEST_COLLAPSED, FEWEST_DEAD, DispatchTrace, Kind
 from tensorkiln.dtypes import Array
-from tensorkiln.runtime.hooks import VANISHING_FACTOR, Dispatch, Hook
+from tensorkiln.errors import Code
+from tensorkiln.runtime.hooks import Dispatch, Hook
 
 _LEADING_UP = 6
 _PARTS = 32
@@ -115,7 +116,7 @@ class Watcher(Hook):
         # Merged layers lie one after another in a weight. The first elements spare nearly every part a full pass.
         parts = (part for x in weights for part in np.array_split(x.ravel("K"), min(_PARTS, x.size // 256 + 1)))
         has_blank = any(not part[:256].any() and not part.any() for part in parts)
-        return has_blank or VANISHING_FACTOR in dispatch.description["remarks"]
+        return has_blank or Code.VANISHING_FACTOR in dispatch.description["remark_codes"]
 
 
 class Keeper(Hook):

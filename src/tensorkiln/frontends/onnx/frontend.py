@@ -16,7 +16,7 @@ from tensorkiln.frontends.onnx.file.source import LooseModel, OnnxSource, locati
 from tensorkiln.frontends.onnx.file.tensors import external_path
 from tensorkiln.frontends.source import Frontend, Imported
 from tensorkiln.options import CompileOptions
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import Manifest
 from tensorkiln.runtime.files.sources import SourceFiles
 
 
@@ -29,7 +29,7 @@ class OnnxFrontend(Frontend):
 
         return read(self.model, options)
 
-    def ports(self, options: CompileOptions) -> Json:
+    def ports(self, options: CompileOptions) -> Manifest:
         from tensorkiln.frontends.onnx.reader import declared_manifest
 
         return declared_manifest(open_model(self.model)[0], options)

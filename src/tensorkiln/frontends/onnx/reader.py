@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +20,7 @@ from tensorkiln.frontends.onnx.signatures import input_signatures, labels_of, ou
 from tensorkiln.frontends.source import Imported
 from tensorkiln.graph import Graph, Network, Tensor, building
 from tensorkiln.options import CompileOptions
-from tensorkiln.runtime.artifact.format import ANY_RANK, Json
+from tensorkiln.runtime.artifact.program import ANY_RANK, Manifest, PortInfo
 from tensorkiln.runtime.files.sources import SourceFiles
 from tensorkiln.sizes import symbols_of
 
@@ -64,11 +64,11 @@ def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
     return Imported(Network(graph, inputs, outputs, metadata_of(proto)), model.tensors)
 
 
-def declared_manifest(proto: ModelProto, options: CompileOptions) -> Json:
+def declared_manifest(proto: ModelProto, options: CompileOptions) -> Manifest:
     """The outputs' types are hints, which a compiled graph may overrule."""
     declared = declared_inputs(proto, options.fed_initializers)
     plain = [each for each in declared if not Container.of(each)]
-    tensors = (
+    tensors: Iterator[PortInfo] = (
         {"name": signature.name, "dtype": signature.type.dtype.label, "shape": list(signature.labels)}
         for signature in input_signatures(plain, replace(options, fixed_values={}, fixed_sizes={}))
     )
@@ -94,7 +94,7 @@ def metadata_of(proto: ModelProto) -> dict[str, str]:
     return {as_text(entry.key): as_text(entry.value) for entry in proto.metadata_props}
 
 
-def _container_port(declared: ValueInfoProto) -> Json | None:
+def _container_port(declared: ValueInfoProto) -> PortInfo | None:
     if (container := Container.of(declared)) is None:
         return None
     return {
@@ -106,7 +106,7 @@ def _container_port(declared: ValueInfoProto) -> Json | None:
     }
 
 
-def _output_port(declared: ValueInfoProto) -> Json:
+def _output_port(declared: ValueInfoProto) -> PortInfo:
     if described := _container_port(declared):
         return described
     name, dtype = as_text(declared.name), dtype_of(declared.type.tensor_type.elem_type or TensorProto.FLOAT)

@@ -11,7 +11,7 @@ from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.graph import Signature, Tensor, TensorType
 from tensorkiln.options import CompileOptions
-from tensorkiln.runtime.artifact.format import ANY_RANK
+from tensorkiln.runtime.artifact.program import ANY_RANK
 from tensorkiln.sizes import LARGEST_AXIS, Size, Symbol
 
 Labels = tuple[int | str, ...]

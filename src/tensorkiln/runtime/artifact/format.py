@@ -2,7 +2,7 @@
 
     header | weights | slack | each variant's objects, attachments and program | index
 
-The manifest and the programs are JSON that means nothing to this module.
+The manifest and the programs are JSON, whose schema is `runtime.artifact.program`.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_intdigest
 
 from tensorkiln.runtime import system
+from tensorkiln.runtime.artifact.program import Manifest, ProgramInfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # As in PNG's signature, these bytes show a transfer that dropped the eighth bit or changed the line endings.
 MAGIC = b"\x89KILN\r\n\x1a"
 HEADER_BYTES = 64
@@ -34,9 +35,8 @@ _MOST_THREADS = 8
 _BYTES_AHEAD = 192 << 20
 _FIELDS = struct.Struct("<8s6Q")
 
+#: For documents with no stored schema, such as reports.
 Json = dict[str, Any]
-#: In a manifest, the shape of an input whose rank the model leaves open.
-ANY_RANK = ("...",)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Variant:
 
     target: str
     objects: Sequence[bytes]
-    program: Json
+    program: ProgramInfo
     weights: Sequence[Weight]
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     """Code that is not linked, by name: the sources and binaries of a device's kernels."""
@@ -74,7 +74,7 @@ class Variant:
 class Artifact:
     """A compiled model that is yet to be written."""
 
-    manifest: Json
+    manifest: Manifest
     variants: Sequence[Variant]
 
     def size_bound(self) -> int:
@@ -204,5 +204,5 @@ def _alignment(nbytes: int) -> int:
     return _PAGE if nbytes >= _PAGE_ALIGNED_FROM else WEIGHT_ALIGNMENT
 
 
-def _encode(document: Json) -> bytes:
+def _encode(document: Mapping[str, object]) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()

@@ -29,6 +29,7 @@ from tensorkiln.runtime.artifact.format import (
     Weight,
     write_artifact,
 )
+from tensorkiln.runtime.artifact.program import Manifest, ProgramInfo, upgraded
 from tensorkiln.runtime.files.atomic import replacing
 from tensorkiln.runtime.files.snapshots import Buffer, Snapshot
 from tensorkiln.targets.gpus import is_opencl
@@ -46,7 +47,7 @@ class MappedVariant:
 
     target: str
     objects: list[bytes]
-    program: Json
+    program: ProgramInfo
     weights: list[Span]
     """Where each weight lies in `image`, in the order in which they were given."""
     image: np.ndarray
@@ -98,7 +99,7 @@ class MappedArtifact:
         if self._checksum(self._header.code_offset, self.nbytes) != self._header.code_checksum:
             raise self._damaged("its code or its manifest does not match the checksum")
         index = json.loads(bytes(self._view[self._header.index_offset :]))
-        self.manifest: Json = index["manifest"]
+        self.manifest: Manifest = index["manifest"]
         self._variants: dict[str, Json] = {variant["target"]: variant for variant in index["variants"]}
 
     @staticmethod
@@ -170,7 +171,7 @@ class MappedArtifact:
         return MappedVariant(
             target=target,
             objects=[self._read(Span(*span)) for span in entry["objects"]],
-            program=json.loads(self._read(Span(*entry["program"]))),
+            program=upgraded(json.loads(self._read(Span(*entry["program"]))), self.format_version),
             weights=[Span(*span) for span in entry["weights"]],
             image=np.frombuffer(self._view, np.uint8),
             attachments={name: Span(*span) for name, span in entry.get("attachments", {}).items()},

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.runtime.artifact.format import Json
+from tensorkiln.runtime.artifact.program import ProgramInfo
 from tensorkiln.runtime.context import Shape
 from tensorkiln.runtime.guards import GUARD_BYTES, POISON, Guards, Region
 from tensorkiln.runtime.opencl import tensors
@@ -22,7 +22,7 @@ _BYTE = np.dtype(np.uint8)
 class DeviceGuards(Guards[DeviceTensor]):
     def __init__(
         self,
-        program: Json,
+        program: ProgramInfo,
         device: Device,
         slots: DeviceSlots,
         given: Sequence[DeviceTensor],

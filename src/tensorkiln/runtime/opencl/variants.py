@@ -13,6 +13,7 @@ from tensorkiln import targets
 from tensorkiln.errors import ArtifactError, DeviceError
 from tensorkiln.runtime.artifact.format import Variant
 from tensorkiln.runtime.artifact.mapped import MappedArtifact, MappedVariant
+from tensorkiln.runtime.artifact.program import ProgramInfo
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.programs import Code
 from tensorkiln.targets.gpus import is_opencl
@@ -63,7 +64,7 @@ def why_no_binaries(variant: MappedVariant, device: Device) -> str | None:
 def with_binaries(variant: Variant, binaries: Mapping[str, bytes], built_for: str) -> Variant:
     """`binaries` are by symbol."""
     sources = {name: content for name, content in variant.attachments.items() if name.startswith(SOURCE)}
-    program = variant.program | {"opencl": variant.program["opencl"] | {"built_for": built_for}}
+    program: ProgramInfo = {**variant.program, "opencl": {**variant.program["opencl"], "built_for": built_for}}
     attachments = sources | {BINARY + symbol: binary for symbol, binary in binaries.items()}
     return replace(variant, program=program, attachments=attachments)
 
