@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tensorkiln import passes
+from tensorkiln import passes, settings
 from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.emit import llvm
 from tensorkiln.emit.assembly import assemble, distinct_kernels, distinct_sources, manifest
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.frontends.source import Source
-from tensorkiln.graph import Graph, Network, Node, Rewriter, Tensor, format_graph
+from tensorkiln.graph import Graph, Network, Node, Rewriter, Tensor, format_graph, verify
 from tensorkiln.host.program import Program
 from tensorkiln.kernel.printer import format_function
+from tensorkiln.kernel.verifier import verify as verify_kernel
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.format import Artifact
 from tensorkiln.runtime.process import forks
@@ -36,7 +37,10 @@ _pausing_gc: set[int] = set()
 
 
 class Compilation:
-    """The state of one compile. Each phase is a method, so a tool can stop after any and look."""
+    """The state of one compile. Each phase is a method, so a tool can stop after any and look.
+
+    Under `TENSORKILN_DEBUG`, a verifier checks what each phase gives. The host program is always verified.
+    """
 
     def __init__(self, progress: Callable[[str], None] | None = None, rewriter: Rewriter | None = None) -> None:
         self.rewriter = rewriter or Rewriter()
@@ -57,7 +61,7 @@ class Compilation:
             return source
         with self._phase("reading the model"):
             network, self.source_tensors = source.read(options)
-        return network
+        return _verified(network)
 
     def optimize(self, network: Network) -> Network:
         with self._phase("rewriting the graph"):
@@ -65,7 +69,7 @@ class Compilation:
                 self._remarks = passes.optimize_half_precision(network.graph, self.rewriter, self._half_precision)
             else:
                 self._remarks = passes.optimize(network.graph, self.rewriter, self._int8)
-        return network
+        return _verified(network)
 
     def copy(self, network: Network) -> Network:
         return replace(network, graph=self._copy_graph(network.graph))
@@ -75,7 +79,11 @@ class Compilation:
             context.remarks = self._remarks
             if self._half_precision and self._kept_in_fp32 is not None:
                 context.half_storage = HalfStorage(self._half_precision.dtype, set(self._kept_in_fp32))
-            return schedule(network, context)
+            program = schedule(network, context)
+            if settings.debug():
+                for launch in context.nodes:
+                    verify_kernel(launch.kernel.function)
+        return program
 
     def emit(self, network: Network, programs: Mapping[Target, Program]) -> Artifact:
         with self._phase("generating machine code"):
@@ -118,6 +126,12 @@ class Compilation:
                 f"Python's limit of {sys.getrecursionlimit():,} nested calls.\n"
                 "Fix its dynamic sizes with shapes=, or raise the limit with `sys.setrecursionlimit`."
             ) from error
+
+
+def _verified(network: Network) -> Network:
+    if settings.debug():
+        verify(network.graph)
+    return network
 
 
 @contextmanager

@@ -20,7 +20,7 @@ DEFAULT_CACHE_LIMIT = 20 * 1000**3
 
 
 def debug() -> bool:
-    """Whether a model that first runs now gets poisoned memory, and guard bytes around every buffer."""
+    """Whether to verify each phase of a compile, and to run models with poisoned memory and guard bytes."""
     return _is_on(DEBUG_VARIABLE)
 
 
