@@ -12,7 +12,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import ArtifactError, DeviceError, Error, InputError, ModelError, UnsupportedError
-from tensorkiln.runtime.process.stacks import on_large_stack as _on_large_stack
+from tensorkiln.runtime.process.threads import on_large_stack as _on_large_stack
 from tensorkiln.version import __version__
 
 if TYPE_CHECKING:

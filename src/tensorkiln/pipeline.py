@@ -22,8 +22,7 @@ from tensorkiln.kernel.verifier import verify as verify_kernel
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.format import Artifact
 from tensorkiln.runtime.process import forks
-from tensorkiln.runtime.process.interrupts import interruptible
-from tensorkiln.runtime.process.stacks import on_large_stack
+from tensorkiln.runtime.process.threads import interruptible, on_large_stack
 from tensorkiln.schedule import HalfStorage, ScheduleContext, new_context, schedule
 from tensorkiln.targets import Target
 

@@ -262,12 +262,14 @@ def test_ctrl_c_does_not_wait_for_an_opencl_build():
 
 
 def test_opencl_kernels_can_be_built_by_workers(monkeypatch):
-    from tensorkiln.runtime.opencl import builders
+    from tensorkiln.runtime.opencl import programs
     from tensorkiln.runtime.opencl.device import open_device
-    from tensorkiln.runtime.opencl.programs import Code
+    from tensorkiln.runtime.opencl.programs import KernelCode
 
-    monkeypatch.setattr(builders, "processes_for", lambda *_: 1)
+    monkeypatch.setattr(programs, "processes_for", lambda *_: 1)
     device, good = open_device("opencl"), b"kernel void one(global int *x) { *x = 1; }"
-    binaries = builders.build_apart(device.info, [b"no kernel", good])
+    binaries = programs.build_in_workers(device.info, [b"no kernel", good])
     assert list(binaries) == [good]
-    assert device.programs.build([Code("one", b"taken from the binary", binaries[good])], uses_cache=False)[1] == 0
+    assert (
+        device.programs.build([KernelCode("one", b"taken from the binary", binaries[good])], uses_cache=False)[1] == 0
+    )

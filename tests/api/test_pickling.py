@@ -170,7 +170,7 @@ def test_an_older_cpu_compiles_for_itself(kind, folder, travel, age_the_cpu):
 
 
 def test_without_the_source_an_older_cpu_says_what_to_do_at_the_first_call(folder, travel, age_the_cpu, monkeypatch):
-    monkeypatch.setattr(pickling, "_LARGEST_OPTIONAL_SOURCE", 0)
+    monkeypatch.setattr(pickling, "_MAX_OPTIONAL_SOURCE", 0)
     pickled, baseline = pickle.dumps(KINDS["file"](folder).model), age_the_cpu()
     arrived = travel(pickled)
     with pytest.raises(kiln.ArtifactError, match=f"Compile the model with the target '{baseline}' as well"):

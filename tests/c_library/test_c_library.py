@@ -15,7 +15,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import targets
 from tensorkiln.host.memory import ARENA, Block
-from tensorkiln.runtime import abi, trimming
+from tensorkiln.runtime import abi
 from tensorkiln.runtime.linking.linker import ALLOWED_IMPORTS, object_platform
 from tests.artifacts import models
 from tests.artifacts.symbols import global_symbols
@@ -196,7 +196,7 @@ def test_c_gives_back_the_memory_of_a_large_call(library, tmp_path):
     library(models.parse("(float[n] x) => (float[n] y) { s = CumSum(x, axis) y = CumSum(s, axis) }", axis=np.int64(0)))
     body = f"""
         static float x[1 << 20];
-        for (int number = 0; number <= 2 * {trimming.FIRST_PERIOD}; number++) {{
+        for (int number = 0; number <= 2 * {abi.TRIM_FIRST_PERIOD}; number++) {{
             kiln_tensor input = {{x, {{number ? 16 : 1 << 20}}, 0}};
             if (!kiln_run(model, &input, outputs, NULL)) return 1;
             printf("%d ", (int)model->context[{ARENA + Block.CAPACITY}]);

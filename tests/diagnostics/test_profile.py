@@ -9,7 +9,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln.diagnostics.profiling.advice import advise
-from tensorkiln.diagnostics.profiling.contrast import contrast
+from tensorkiln.diagnostics.profiling.profile import diff_profiles
 from tensorkiln.schedule.cpu import CpuProcessor
 from tests.diagnostics.planting import network, parse, random, third_turn
 
@@ -122,8 +122,8 @@ def test_two_profiles_are_matched_however_they_fuse():
 
     fused = side((["a", "b", "mask"], 4), (["c", "mask"], 2))
     apart = side((["quantize"], 5), (["a"], 1), (["b", "mask"], 1), (["c", "mask"], 2))
-    pairings = [(pairing.name, pairing.seconds) for pairing in contrast(fused, apart)]
-    assert pairings == [("quantize", [0, 5]), ("a", [4, 2]), ("c", [2, 2])]
+    diffs = [(diff.name, diff.seconds) for diff in diff_profiles(fused, apart)]
+    assert diffs == [("quantize", [0, 5]), ("a", [4, 2]), ("c", [2, 2])]
 
 
 def test_the_command_exports_and_compares(command, tmp_path):

@@ -170,7 +170,7 @@ def test_a_model_from_the_cache_or_from_large_bytes_finds_its_source(tmp_path, m
     cached = kiln.compile(path)
     assert "building kernels" not in cached.specializer.executable.startup.seconds
     assert cached.trace(feeds).first_bad.node == "fault"
-    monkeypatch.setattr(provenance, "_LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(provenance, "_MAX_IN_MEMORY", 0)
     assert first_bad(model, **feeds).node == "fault"
 
 

@@ -209,7 +209,7 @@ def test_stacked_sizes_come_from_the_body_and_must_not_change():
     row, rows = tensor("row", 2 + turn.size // 3), tensor("rows", turns.size, width.size)
     stacked = Stacked(row.buffer, rows.buffer, ((row.shape[0], width),))
     stack = model([given], [rows], [read, loop(limit, [fill(row, 4)], [], [stacked], iteration=turn, turns=turns)])
-    with pytest.raises(InputError, match=r"Node 'loop' stacks .* changed from 2 to 3 in turn 3"):
+    with pytest.raises(InputError, match=r"Node 'loop' stacks .* changed from 2 to 3 in iteration 3"):
         stack(5)
     assert stack(0).shape == (0, 0)
     assert stack(3).tolist() == [[4, 4]] * 3

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from tensorkiln import DeviceError
 from tensorkiln.dtypes import FLOAT32, INT64
 from tensorkiln.errors import CompilerError
-from tensorkiln.host.arena import plan_arena
+from tensorkiln.host.memory_plan import plan_arena
 from tensorkiln.host.printer import format_program
 from tensorkiln.host.program import ReadSize
 from tensorkiln.kernel import Buffer
@@ -75,7 +75,7 @@ def test_memory_is_what_the_largest_call_needed():
 def test_memory_goes_with_the_model():
     add = model(*chain())
     add([1])
-    (block,) = map(weakref.ref, add.specializer.executable.runner._idle[0].blocks.values())
+    (block,) = map(weakref.ref, add.specializer.executable.runner.idle_contexts[0].blocks.values())
     del add
     assert block() is None
 

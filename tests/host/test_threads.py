@@ -108,9 +108,9 @@ def test_runs_in_a_child_while_the_parent_is_in_the_middle_of_calls():
 def test_workers_sleep_between_calls():
     add = model(*chain(), threads=4)
     add(np.zeros(10_000, np.float32))
-    seats = pool._pool._words[Pool.SEATS :].reshape(-1, pool.Seat.END)[1:4]
+    workers = pool._pool._words[Pool.WORKERS :].reshape(-1, pool.Worker.END)[1:4]
     for _ in range(1000):
-        if seats[:, pool.Seat.ASLEEP].all():
+        if workers[:, pool.Worker.ASLEEP].all():
             return
         time.sleep(0.01)
     pytest.fail("a worker is still spinning")

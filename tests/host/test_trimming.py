@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import tensorkiln as kiln
 from tensorkiln.dtypes import FLOAT32
-from tensorkiln.runtime import context, trimming
+from tensorkiln.runtime import abi, context
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.hooks import Hook, Watch
 from tests.frontends.onnx.spelling import parse
@@ -18,7 +18,7 @@ from tests.host.handmade import launch, like, model, size, tensor
 pytestmark = pytest.mark.usefixtures("plain")
 
 LARGE, SMALL = np.ones(1 << 19, np.float32), np.ones(8, np.float32)
-ENOUGH = 2 * trimming.FIRST_PERIOD
+ENOUGH = 2 * abi.TRIM_FIRST_PERIOD
 ARENA = "(float[n] x) => (float[n] y) { sums = CumSum (x, zero) y = CumSum (sums, zero) }"
 LOOP = """(float[n] x) => (float y) {
     count = Constant <value = int64 {3}> ()
@@ -45,7 +45,7 @@ def large_allocations(monkeypatch):
     sizes, fresh_pages = [], context.fresh_pages
 
     def noting(nbytes):
-        sizes.extend([nbytes] * (nbytes >= trimming.LEAST_BYTES))
+        sizes.extend([nbytes] * (nbytes >= abi.TRIM_MIN_BYTES))
         return fresh_pages(nbytes)
 
     monkeypatch.setattr(context, "fresh_pages", noting)
@@ -59,7 +59,7 @@ def test_blocks_go_back_and_grow_again(graph):
     small, large = net(SMALL), net(LARGE)
     assert net.specializer.executable.runner.nbytes > LARGE.nbytes
     call_small(net)
-    assert net.specializer.executable.runner.nbytes < trimming.LEAST_BYTES
+    assert net.specializer.executable.runner.nbytes < abi.TRIM_MIN_BYTES
     assert_array_equal(net(SMALL), small)
     assert_array_equal(net(LARGE), large)
 
@@ -77,7 +77,7 @@ def test_scratch_goes_back():
     net(LARGE)
     assert net.specializer.executable.runner.nbytes > LARGE.nbytes
     call_small(net)
-    assert net.specializer.executable.runner.nbytes < trimming.LEAST_BYTES
+    assert net.specializer.executable.runner.nbytes < abi.TRIM_MIN_BYTES
 
 
 @pytest.mark.parametrize("graph", [ARENA, LOOP], ids=["arena", "loop"])
@@ -105,8 +105,8 @@ def test_a_large_call_much_later_starts_the_period_over():
     for _ in range(3):
         net(LARGE)
         call_small(net)
-        assert net.specializer.executable.runner.nbytes < trimming.LEAST_BYTES
-        net.specializer.executable.runner._idle[0].words[Field.TRIMMED_AT] -= trimming.SOON_NANOSECONDS
+        assert net.specializer.executable.runner.nbytes < abi.TRIM_MIN_BYTES
+        net.specializer.executable.runner.idle_contexts[0].words[Field.TRIMMED_AT] -= abi.TRIM_SOON_NANOSECONDS
 
 
 def test_the_contexts_of_threads_that_have_stopped_go_back():
@@ -125,7 +125,7 @@ def test_the_contexts_of_threads_that_have_stopped_go_back():
         thread.join()
     assert net.specializer.executable.runner.nbytes > 3 * LARGE.nbytes
     call_small(net)
-    assert net.specializer.executable.runner.nbytes < trimming.LEAST_BYTES
+    assert net.specializer.executable.runner.nbytes < abi.TRIM_MIN_BYTES
 
 
 def test_a_specialisation_that_is_no_longer_called_goes_back():
@@ -134,7 +134,7 @@ def test_a_specialisation_that_is_no_longer_called_goes_back():
     runner = net.specializer.resolve({"x": LARGE, "zero": -1})[0].executable.runner
     assert runner.nbytes > LARGE.nbytes
     call_small(net)
-    assert runner.nbytes < trimming.LEAST_BYTES
+    assert runner.nbytes < abi.TRIM_MIN_BYTES
 
 
 def test_dead_tensors_on_a_device_go_back_unless_sizes_alternate(monkeypatch):
@@ -143,7 +143,7 @@ def test_dead_tensors_on_a_device_go_back_unless_sizes_alternate(monkeypatch):
     memory = net.specializer.device.memory
     gc.collect()
     memory.trim()
-    for name, value in {"_period": trimming.FIRST_PERIOD, "_calls_left": 0, "_trimmed_at": {}}.items():
+    for name, value in {"_period": abi.TRIM_FIRST_PERIOD, "_calls_left": 0, "_trimmed_at": {}}.items():
         monkeypatch.setattr(memory, name, value)
     before, kept = memory.used, []
     for _ in range(4):

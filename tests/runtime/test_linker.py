@@ -95,7 +95,7 @@ def test_code_reaches_its_constants_in_a_fragmented_address_space():
 def test_more_relocations_than_a_coff_header_can_count():
     count = 70_000
     table = f"@table = constant [{count} x ptr] [{', '.join(['ptr @callee'] * count)}]\n{CALLEE}"
-    image = coff.Image([assemble(table, targets.named("x86-64-windows"))], {"fmodf": 0})
+    image = coff.CoffImage([assemble(table, targets.named("x86-64-windows"))], {"fmodf": 0})
     addresses = np.frombuffer(image.relocated(1 << 40), np.int64, count, image.offsets["table"])
     assert (addresses == (1 << 40) + image.offsets["callee"]).all()
 

@@ -23,8 +23,7 @@ from tensorkiln.runtime.files.atomic import check_destination
 from tensorkiln.runtime.files.snapshots import FileChangedError
 from tensorkiln.runtime.files.sources import SourceFiles
 from tensorkiln.runtime.linking.linker import release_llvm_pages
-from tensorkiln.runtime.process.interrupts import interruptible
-from tensorkiln.runtime.process.stacks import on_large_stack
+from tensorkiln.runtime.process.threads import interruptible, on_large_stack
 from tensorkiln.targets import gpus
 
 if TYPE_CHECKING:

@@ -21,8 +21,7 @@ from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache import artifacts
 from tensorkiln.runtime.executable import Stopwatch, variant_for
 from tensorkiln.runtime.io import Port, arrays_for, bind_arguments
-from tensorkiln.runtime.process.interrupts import interruptible
-from tensorkiln.runtime.process.stacks import on_large_stack
+from tensorkiln.runtime.process.threads import interruptible, on_large_stack
 
 if TYPE_CHECKING:
     import onnx

@@ -12,7 +12,7 @@ from tensorkiln.runtime.opencl import discovery, variants
 from tensorkiln.runtime.opencl.calls import refuse_if_inherited
 from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.discovery import DeviceInfo
-from tensorkiln.runtime.process.stacks import on_large_stack
+from tensorkiln.runtime.process.threads import on_large_stack
 from tensorkiln.targets import Target, gpus
 from tensorkiln.targets.gpus import MatrixUnit
 

@@ -24,7 +24,7 @@ from tensorkiln.runtime.executable import Executable
 from tensorkiln.runtime.failures import RangeError
 from tensorkiln.runtime.files.sources import SourceFiles
 
-_MOST_NAMES_SHOWN = 6
+_MAX_NAMES_SHOWN = 6
 
 
 class OverflowRecord:
@@ -103,8 +103,8 @@ def tensors_kept_in_fp32(manifest: Manifest | Json) -> list[str]:
 
 def warn_of_fallback(artifact: MappedArtifact) -> None:
     if names := tensors_kept_in_fp32(artifact.manifest):
-        hidden = len(names) - _MOST_NAMES_SHOWN
-        shown = ", ".join(names[:_MOST_NAMES_SHOWN])
+        hidden = len(names) - _MAX_NAMES_SHOWN
+        shown = ", ".join(names[:_MAX_NAMES_SHOWN])
         rest = f", and {hidden} more, which `kiln inspect` lists" if hidden > 0 else ""
         message = f"{artifact.manifest['precision']} has too little range for these tensors, so they are kept in fp32"
         warnings.warn(f"{message}: {shown}{rest}.", RuntimeWarning, stacklevel=2)

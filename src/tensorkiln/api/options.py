@@ -16,7 +16,7 @@ from tensorkiln.targets import Target, gpus
 Shape = tuple[int, ...]
 
 _PRECISIONS = ("fp16", "bf16", "int8")
-_MOST_THREADS = 4096
+_MAX_THREADS = 4096
 
 
 def checked_config(device: object = "cpu", threads: object = None, cache: object = True) -> RuntimeConfig:
@@ -67,8 +67,8 @@ def checked_threads(threads: object) -> int | None:
     if threads is None:
         return None
     count = _whole_number(threads)
-    if count is None or not 1 <= count <= _MOST_THREADS:
-        raise InputError(f"threads must be a whole number from 1 to {_MOST_THREADS}, or None, but it is {threads!r}.")
+    if count is None or not 1 <= count <= _MAX_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {_MAX_THREADS}, or None, but it is {threads!r}.")
     return count
 
 

@@ -36,7 +36,7 @@ from tensorkiln.targets import gpus
 from tensorkiln.version import __version__
 
 #: A source that the model can run without is pickled only up to this size, with its external data.
-_LARGEST_OPTIONAL_SOURCE = 16 << 20
+_MAX_OPTIONAL_SOURCE = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ class PickledSource:
         if provenance.frontend and provenance.frontend.fingerprint:
             return PickledSource(traced=_PickledFrontend(provenance.frontend, is_needed or is_required))
         pickled = PickledSource(None if provenance.owns_file else provenance.file)
-        limit = math.inf if is_needed or is_required else _LARGEST_OPTIONAL_SOURCE
+        limit = math.inf if is_needed or is_required else _MAX_OPTIONAL_SOURCE
         try:
             if provenance.source_bytes <= limit:
                 content, external = _read_all(provenance.source())

@@ -9,8 +9,8 @@ from pathlib import Path
 from tensorkiln.errors import SourceNeededError
 from tensorkiln.frontends.source import Frontend, Source
 
-_LARGEST_IN_MEMORY = 4 << 20
-_LARGEST_COPY = 64 << 20
+_MAX_IN_MEMORY = 4 << 20
+_MAX_COPY = 64 << 20
 
 
 class Provenance:
@@ -41,7 +41,7 @@ class Provenance:
             self.frontend = self.frontend or source.content
         elif isinstance(source.content, bytes):
             self._content = self._content or source.content
-        elif (files := source.files) and self.source_bytes <= _LARGEST_COPY:
+        elif (files := source.files) and self.source_bytes <= _MAX_COPY:
             with suppress(OSError):
                 self._content = _spilled(bytes(files.read(files.path)))
 
@@ -79,7 +79,7 @@ class Provenance:
 
 
 def _spilled(content: bytes) -> bytes | mmap.mmap:
-    if len(content) <= _LARGEST_IN_MEMORY:
+    if len(content) <= _MAX_IN_MEMORY:
         return content
     import tempfile
 

@@ -33,16 +33,16 @@ from tensorkiln.runtime.artifact.program import ANY_RANK, Manifest
 from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.executable import Executable, Stopwatch, opened_device
 from tensorkiln.runtime.failures import RangeError, format_shape
-from tensorkiln.runtime.group import RunnerGroup
 from tensorkiln.runtime.hooks import Hook, Watch
 from tensorkiln.runtime.process.locks import Lock, made_once
+from tensorkiln.runtime.runner import RunnerGroup
 from tensorkiln.runtime.state_buffers import StateBuffer
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.tracing.tracer import Tracer
     from tensorkiln.runtime.opencl.device import Device
 
-_MOST_SPECIALIZATIONS = 64
+_MAX_SPECIALIZATIONS = 64
 _UNKNOWN_OPTIONS = CompileOptions()
 
 
@@ -327,7 +327,7 @@ class Specializer:
             return specialization
         self._cache.pop(key, None)
         self._cache[key] = specialization
-        if len(self._cache) > _MOST_SPECIALIZATIONS:
+        if len(self._cache) > _MAX_SPECIALIZATIONS:
             del self._cache[next(iter(self._cache))]
         return specialization
 

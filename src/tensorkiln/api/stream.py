@@ -103,7 +103,7 @@ class Stream:
             arrays[source] = self._initial[source] if source in self._initial else self._zeros(source, named)
         new_buffer: Callable[[Any, int], Any] = StateBuffer.of
         if self._device:
-            from tensorkiln.runtime.opencl.state_buffers import DeviceStateBuffer
+            from tensorkiln.runtime.opencl.tensors import DeviceStateBuffer
 
             new_buffer = DeviceStateBuffer.of
             arrays = [None if array is None else upload(self._device, array) for array in arrays]

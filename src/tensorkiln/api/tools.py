@@ -21,7 +21,7 @@ from tensorkiln.api.options import checked_config, checked_options
 from tensorkiln.api.specialize import Specializer
 from tensorkiln.diagnostics.comparing import comparison
 from tensorkiln.diagnostics.comparing.report import Report
-from tensorkiln.diagnostics.debug_build import DebugBuild
+from tensorkiln.diagnostics.replay import DebugBuild
 from tensorkiln.errors import InputError, NeedsValues, SourceNeededError, UnsupportedError
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions, RuntimeConfig

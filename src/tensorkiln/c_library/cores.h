@@ -6,11 +6,11 @@
 /* Strict C99 hides `sched_getaffinity`, and a header cannot ask for it after the program's first #include. */
 extern int kiln_get_affinity(int process, size_t bytes, void *mask) __asm__("sched_getaffinity");
 
-enum { KILN_MOST_PROCESSORS = 8192, KILN_LONGEST_PATH = 4096 };
+enum { KILN_MAX_PROCESSORS = 8192, KILN_MAX_PATH = 4096 };
 
 /* Opens `folder/name` for reading, or gives NULL. */
 static inline FILE *kiln_open_in(const char *folder, const char *name) {
-    char path[KILN_LONGEST_PATH];
+    char path[KILN_MAX_PATH];
     return snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path ? fopen(path, "r") : NULL;
 }
 
@@ -25,16 +25,16 @@ static inline long long kiln_number_in(const char *folder, const char *name, int
 
 /* A core is known by the first of its hyper-threads. `root` stands before each path, and is "" outside tests. */
 static inline int kiln_physical_cores(const char *root) {
-    uint64_t mask[KILN_MOST_PROCESSORS / 64] = {0};
-    bool is_counted[KILN_MOST_PROCESSORS] = {false};
+    uint64_t mask[KILN_MAX_PROCESSORS / 64] = {0};
+    bool is_counted[KILN_MAX_PROCESSORS] = {false};
     if (kiln_get_affinity(0, sizeof mask, mask)) return (int)sysconf(_SC_NPROCESSORS_ONLN);
     int cores = 0;
-    for (int processor = 0; processor < KILN_MOST_PROCESSORS; processor++) {
+    for (int processor = 0; processor < KILN_MAX_PROCESSORS; processor++) {
         if (!(mask[processor / 64] >> processor % 64 & 1)) continue;
         char name[96];
         snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", processor);
         long long core = kiln_number_in(root, name, 0);
-        if (core < 0 || core >= KILN_MOST_PROCESSORS) core = processor;
+        if (core < 0 || core >= KILN_MAX_PROCESSORS) core = processor;
         cores += !is_counted[core];
         is_counted[core] = true;
     }
@@ -42,8 +42,8 @@ static inline int kiln_physical_cores(const char *root) {
 }
 
 /* No more cores than the quota of a cgroup, or of any above it, rounded up. */
-static inline int kiln_within_group(int cores, const char *root, const char *controller, const char *group) {
-    char folder[KILN_LONGEST_PATH];
+static inline int kiln_within_cgroup(int cores, const char *root, const char *controller, const char *group) {
+    char folder[KILN_MAX_PATH];
     if (snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s%s", root, controller, group) >= (int)sizeof folder)
         return cores;
     const char *top = folder + strlen(folder) - strlen(group);
@@ -58,16 +58,16 @@ static inline int kiln_within_group(int cores, const char *root, const char *con
 
 static inline int kiln_within_quota(int cores, const char *root) {
     FILE *file = kiln_open_in(root, "proc/self/cgroup");
-    if (!file) return kiln_within_group(kiln_within_group(cores, root, "", ""), root, "/cpu", "");
+    if (!file) return kiln_within_cgroup(kiln_within_cgroup(cores, root, "", ""), root, "/cpu", "");
     /* Each line is "number:controllers:group". The second version of cgroups names no controllers. */
-    for (char line[KILN_LONGEST_PATH]; fgets(line, sizeof line, file);) {
+    for (char line[KILN_MAX_PATH]; fgets(line, sizeof line, file);) {
         line[strcspn(line, "\n")] = '\0';
         char *controllers = strchr(line, ':'), *end = controllers ? strchr(controllers + 1, ':') : NULL;
         if (!end) continue;
         *controllers = *end = ',';
         const char *cpu = strstr(controllers, ",cpu,");
-        if (end == controllers + 1) cores = kiln_within_group(cores, root, "", end + 1);
-        if (cpu && cpu < end) cores = kiln_within_group(cores, root, "/cpu", end + 1);
+        if (end == controllers + 1) cores = kiln_within_cgroup(cores, root, "", end + 1);
+        if (cpu && cpu < end) cores = kiln_within_cgroup(cores, root, "/cpu", end + 1);
     }
     fclose(file);
     return cores;

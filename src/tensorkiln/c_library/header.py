@@ -10,13 +10,13 @@ import numpy as np
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.abi import Field, RunOutcome
 from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.artifact.program import PortInfo, ProgramInfo
 from tensorkiln.runtime.failures import format_shape, sentence
 from tensorkiln.targets import Target
 
-_MOST_AXES = 16
+_MAX_AXES = 16
 
 _EAX, _EBX, _ECX = range(3)
 _AVX_STATE, _AVX512_STATE = 0x06, 0xE6
@@ -51,7 +51,7 @@ ENTRY_POINTS = {
     abi.RUN: "int64_t {}(int64_t *context);",
     abi.RELEASE: "void {}(int64_t *context);",
     abi.POOL_SHARE: "void {}(int64_t *pool, int64_t *job);",
-    abi.POOL_WORK: "void {}(int64_t *seat);",
+    abi.POOL_WORK: "void {}(int64_t *worker);",
 }
 """In the order of `kiln_layout`."""
 
@@ -122,17 +122,17 @@ def object_suffix(target: Target) -> str:
 
 def check_ports(program: ProgramInfo) -> None:
     for port in (*program["inputs"], *program["outputs"]):
-        if len(port["shape"]) > _MOST_AXES:
-            raise UnsupportedError(f"'{port['name']}' has more than the {_MOST_AXES} axes that a C library allows.")
+        if len(port["shape"]) > _MAX_AXES:
+            raise UnsupportedError(f"'{port['name']}' has more than the {_MAX_AXES} axes that a C library allows.")
 
 
 def _runtime() -> str:
     *parts, runtime = (
         (resources.files(__package__) / f"{part}.h").read_text() for part in ("interface", "system", "cores", "runtime")
     )
-    constants = {"KILN_MOST_THREADS": abi.MOST_THREADS} | {
+    constants = {"KILN_MAX_THREADS": abi.MAX_THREADS} | {
         f"KILN_{layout.__name__.upper()}_{word.name}": word.value
-        for layout in (Field, abi.Pool, abi.Seat)
+        for layout in (Field, abi.Pool, abi.Worker)
         for word in layout
     }
     used = "".join(f"    {constant} = {value},\n" for constant, value in constants.items() if constant in runtime)
@@ -158,17 +158,17 @@ def _messages(program: ProgramInfo) -> Iterator[tuple[int, int, int, str]]:
         given = format_shape([_word(port["sizes"] + axis) for axis in range(len(port["shape"]))])
         taken = _plain(format_shape(port["shape"]))
         text = f"input '{_plain(port['name'])}' has shape {given}, but the model takes {taken}."
-        yield Outcome.BAD_INPUT, number, 0, text
+        yield RunOutcome.BAD_INPUT, number, 0, text
     for number, check in enumerate(program["checks"]):
-        yield Outcome.FAILED_CHECK, number, 0, say(check["origins"], check["message"], check["sizes"])
+        yield RunOutcome.FAILED_CHECK, number, 0, say(check["origins"], check["message"], check["sizes"])
     for number, dispatch in enumerate(program["dispatches"]):
         for place, fault in enumerate(dispatch["faults"], start=1):
-            text = say(fault["origins"] or dispatch["origins"], fault["message"], [Field.CULPRIT, *fault["sizes"]])
-            yield Outcome.FAULT, number, place, text
+            text = say(fault["origins"] or dispatch["origins"], fault["message"], [Field.BAD_VALUE, *fault["sizes"]])
+            yield RunOutcome.FAULT, number, place, text
 
 
 def _word(slot: int) -> str:
-    """What `kiln_fill_in` replaces with a word of the context."""
+    """What `kiln_format_message` replaces with a word of the context."""
     return f"\1{slot:d};"
 
 

@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { KILN_MOST_AXES = 16 };
+enum { KILN_MAX_AXES = 16 };
 
 /* An input or an output, as the model declares it. A size that varies is -1. */
 typedef struct {
@@ -12,14 +12,14 @@ typedef struct {
     const char *type; /* As NumPy names it: "float32", "int64"... */
     int element_bytes;
     int rank;
-    int64_t shape[KILN_MOST_AXES];
+    int64_t shape[KILN_MAX_AXES];
 } kiln_port;
 
 /* A tensor in row-major order, with the type and the rank of its port. */
 typedef struct {
     void *data;
-    int64_t shape[KILN_MOST_AXES];
-    size_t capacity; /* For an output: how many bytes `data` has room for. */
+    int64_t shape[KILN_MAX_AXES];
+    size_t capacity; /* For an output: how many bytes `data` can hold. */
 } kiln_tensor;
 
 typedef struct {

@@ -14,7 +14,7 @@ struct kiln_layout {
     int64_t (*run)(int64_t *context);
     void (*release)(int64_t *context);
     void (*share)(int64_t *pool, int64_t *job);
-    void (*work)(int64_t *seat);
+    void (*work)(int64_t *state);
     const char *target;
     const kiln_feature *features; /* Ends with a null name. */
     const kiln_slots *ports;      /* The inputs', then the outputs'. */
@@ -107,7 +107,7 @@ static inline bool kiln_make_context(kiln_model *model, int threads) {
 
 /* A thread that the system will not start costs only time. */
 static inline bool kiln_make_pool(kiln_model *model, int threads) {
-    int64_t bytes = (KILN_POOL_SEATS + (int64_t)threads * KILN_SEAT_END) * 8;
+    int64_t bytes = (KILN_POOL_WORKERS + (int64_t)threads * KILN_WORKER_END) * 8;
     int64_t *pool = model->pool = (int64_t *)kiln_allocate(bytes);
     model->workers = (kiln_worker *)calloc((size_t)threads, sizeof(kiln_worker));
     if (!pool || !model->workers) return false;
@@ -120,10 +120,10 @@ static inline bool kiln_make_pool(kiln_model *model, int threads) {
     for (int thread = 1; thread < threads; thread++) {
         kiln_worker *worker = &model->workers[thread - 1];
         worker->work = model->program->layout->work;
-        worker->seat = pool + KILN_POOL_SEATS + thread * KILN_SEAT_END;
-        worker->seat[KILN_SEAT_POOL] = (intptr_t)pool;
-        worker->seat[KILN_SEAT_NUMBER] = thread;
-        worker->seat[KILN_SEAT_SEMAPHORE] = (intptr_t)worker;
+        worker->state = pool + KILN_POOL_WORKERS + thread * KILN_WORKER_END;
+        worker->state[KILN_WORKER_POOL] = (intptr_t)pool;
+        worker->state[KILN_WORKER_NUMBER] = thread;
+        worker->state[KILN_WORKER_SEMAPHORE] = (intptr_t)worker;
         if (!kiln_start(worker)) break;
         model->worker_count += 1;
     }
@@ -131,10 +131,10 @@ static inline bool kiln_make_pool(kiln_model *model, int threads) {
 }
 
 static inline bool kiln_prepare(kiln_model *model, const char *weights, int threads, kiln_error *error) {
-    if (threads < 0 || threads > KILN_MOST_THREADS)
-        return kiln_fail(error, "threads must be from 0 to %d, but it is %d.", KILN_MOST_THREADS, threads);
+    if (threads < 0 || threads > KILN_MAX_THREADS)
+        return kiln_fail(error, "threads must be from 0 to %d, but it is %d.", KILN_MAX_THREADS, threads);
     if (!threads) threads = kiln_usable_cores();
-    threads = threads < 1 ? 1 : threads > KILN_MOST_THREADS ? KILN_MOST_THREADS : threads;
+    threads = threads < 1 ? 1 : threads > KILN_MAX_THREADS ? KILN_MAX_THREADS : threads;
     if (!kiln_check_cpu(model->program->layout, error) || !kiln_map_weights(model, weights, error)) return false;
     if (!kiln_make_context(model, threads) || !kiln_make_pool(model, threads))
         return kiln_fail(error, "out of memory.");
@@ -155,7 +155,7 @@ static inline void kiln_close(kiln_model *model) {
     if (!model) return;
     /* Workers wake one another, so every semaphore must outlive every thread. */
     for (int worker = 0; worker < model->worker_count; worker++) kiln_stop(&model->workers[worker]);
-    for (int worker = 0; worker < model->worker_count; worker++) kiln_forget(&model->workers[worker]);
+    for (int worker = 0; worker < model->worker_count; worker++) kiln_destroy(&model->workers[worker]);
     if (model->context) model->program->layout->release(model->context);
     if (model->file.memory) kiln_unmap(&model->file);
     kiln_free(model->context);
@@ -164,7 +164,7 @@ static inline void kiln_close(kiln_model *model) {
     free(model);
 }
 
-static inline void kiln_fill_in(kiln_error *error, const char *text, const int64_t *context) {
+static inline void kiln_format_message(kiln_error *error, const char *text, const int64_t *context) {
     size_t length = 0;
     for (; *text && length + 24 < sizeof error->message; text++) {
         if (*text == '\1') {
@@ -183,7 +183,7 @@ static inline bool kiln_explain(const kiln_model *model, int64_t outcome, kiln_e
     for (const kiln_message *message = model->program->layout->messages; error && message->text; message++) {
         bool is_about_this = message->outcome == outcome && message->subject == context[KILN_FIELD_SUBJECT];
         if (is_about_this && message->fault == context[KILN_FIELD_FAULT]) {
-            kiln_fill_in(error, message->text, context);
+            kiln_format_message(error, message->text, context);
             return false;
         }
     }

@@ -28,8 +28,8 @@
 /* A thread of the pool, and the semaphore that it sleeps on. The pool's loop never returns, so a worker that is to stop
    leaves it from inside `kiln_wait`. */
 typedef struct {
-    void (*work)(int64_t *seat);
-    int64_t *seat;
+    void (*work)(int64_t *state);
+    int64_t *state;
 #ifdef _WIN32
     HANDLE thread, wake, stop;
 #else
@@ -38,7 +38,7 @@ typedef struct {
     pthread_cond_t condition;
     int wakes;
     bool stops;
-    jmp_buf way_out;
+    jmp_buf exit_point;
 #endif
 } kiln_worker;
 
@@ -57,7 +57,7 @@ typedef struct {
 #ifdef _WIN32
 
 static inline DWORD WINAPI kiln_worker_main(void *worker) {
-    ((kiln_worker *)worker)->work(((kiln_worker *)worker)->seat);
+    ((kiln_worker *)worker)->work(((kiln_worker *)worker)->state);
     return 0;
 }
 
@@ -81,7 +81,7 @@ static inline void kiln_stop(kiln_worker *worker) {
     CloseHandle(worker->thread);
 }
 
-static inline void kiln_forget(kiln_worker *worker) { CloseHandle(worker->wake), CloseHandle(worker->stop); }
+static inline void kiln_destroy(kiln_worker *worker) { CloseHandle(worker->wake), CloseHandle(worker->stop); }
 
 static inline void kiln_yield(void) { SwitchToThread(); }
 
@@ -126,7 +126,7 @@ static inline void kiln_unmap(kiln_file *file) { UnmapViewOfFile(file->memory), 
 
 static inline void *kiln_worker_main(void *argument) {
     kiln_worker *worker = (kiln_worker *)argument;
-    if (!setjmp(worker->way_out)) worker->work(worker->seat);
+    if (!setjmp(worker->exit_point)) worker->work(worker->state);
     return NULL;
 }
 
@@ -142,7 +142,7 @@ static inline void kiln_wait(kiln_worker *worker) {
     bool stops = worker->stops;
     worker->wakes -= 1;
     pthread_mutex_unlock(&worker->mutex);
-    if (stops) longjmp(worker->way_out, 1);
+    if (stops) longjmp(worker->exit_point, 1);
 }
 
 static inline void kiln_wake(kiln_worker *worker) {
@@ -160,7 +160,7 @@ static inline void kiln_stop(kiln_worker *worker) {
     pthread_join(worker->thread, NULL);
 }
 
-static inline void kiln_forget(kiln_worker *worker) {
+static inline void kiln_destroy(kiln_worker *worker) {
     pthread_cond_destroy(&worker->condition);
     pthread_mutex_destroy(&worker->mutex);
 }

@@ -15,7 +15,7 @@ from tensorkiln.runtime import system
 from tensorkiln.targets import Target
 
 if TYPE_CHECKING:
-    from tensorkiln.diagnostics.machine.products import Speed
+    from tensorkiln.diagnostics.machine.kernel_benchmarks import Speed
     from tensorkiln.diagnostics.machine.roofline import Roofline
 
 
@@ -29,8 +29,7 @@ def doctor(
     as_json: arguments.AsJson = False,
 ) -> None:
     """Show what this machine has, what is wrong with it, and how to mend it. The exit status is 1 for a fault."""
-    from tensorkiln.diagnostics.machine.checkup import examine
-    from tensorkiln.diagnostics.machine.device_checkup import examine_devices
+    from tensorkiln.diagnostics.machine.doctor import examine, examine_devices
 
     options, config = arguments.checked(device, threads=threads)
     threads = config.threads or system.usable_cores()
@@ -59,7 +58,7 @@ def doctor(
 
 def _measure(threads: int, batch: int, target: Target, name: str) -> tuple[Roofline, list[Speed]]:
     """The peaks are measured before and after, in case the machine's speed drifts."""
-    from tensorkiln.diagnostics.machine.products import measure_products
+    from tensorkiln.diagnostics.machine.kernel_benchmarks import measure_products
     from tensorkiln.diagnostics.machine.roofline import device_roofline, roofline
     from tensorkiln.runtime.executable import opened_device
 
@@ -83,7 +82,7 @@ def _shares(speed: Speed, limits: Roofline) -> dict[str, object]:
 
 
 def _print_speeds(limits: Roofline, speeds: list[Speed], where: str, batch: int) -> None:
-    from tensorkiln.diagnostics.machine.products import LAYOUTS
+    from tensorkiln.diagnostics.machine.kernel_benchmarks import LAYOUTS
 
     def rate(value: float, peak: float) -> str:
         return f"{value / 1e9:.{0 if value >= 1e10 else 1}f} ({value / peak:4.0%})"

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tensorkiln.api.model import Model
     from tensorkiln.runtime.artifact.format import Json
 
-_MOST_ORIGINS_SHOWN = 2
+_MAX_ORIGINS_SHOWN = 2
 # These fold into addresses and cost nothing, and they would drown the rest of the table. The JSON has them.
 _VIEWS = {"broadcast", "reshape", "slice", "transpose"}
 
@@ -162,8 +162,8 @@ def _print_ports(manifest: Manifest | Json) -> None:
 
 
 def _origins_text(origins: Sequence[str]) -> str:
-    hidden = len(origins) - _MOST_ORIGINS_SHOWN
-    return ", ".join(origins[:_MOST_ORIGINS_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+    hidden = len(origins) - _MAX_ORIGINS_SHOWN
+    return ", ".join(origins[:_MAX_ORIGINS_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
 def _by_remark(dispatches: Sequence[Json]) -> Mapping[str, list[int]]:

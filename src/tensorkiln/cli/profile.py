@@ -19,11 +19,10 @@ from tensorkiln.frontends.source import Source
 from tensorkiln.runtime.files.atomic import check_destination
 
 if TYPE_CHECKING:
-    from tensorkiln.diagnostics.profiling.contrast import Pairing
-    from tensorkiln.diagnostics.profiling.profile import DispatchProfile, Profile
+    from tensorkiln.diagnostics.profiling.profile import DispatchDiff, DispatchProfile, Profile
     from tensorkiln.runtime.artifact.format import Json
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def profile(
@@ -48,7 +47,7 @@ def profile(
 ) -> None:
     """Show where the time goes, against this machine's limits. Inputs that are not given are made up."""
     from tensorkiln.diagnostics.profiling import exports
-    from tensorkiln.diagnostics.profiling.contrast import contrast
+    from tensorkiln.diagnostics.profiling.profile import diff_profiles
 
     options, config = arguments.checked(
         device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=no_cache
@@ -77,11 +76,11 @@ def profile(
     if folded:
         _write(folded, exports.folded_stacks(result))
     document = result.as_json()
-    pairings = contrast(other["dispatches"], document["dispatches"]) if other else []
+    diffs = diff_profiles(other["dispatches"], document["dispatches"]) if other else []
     if as_json:
-        print_json(document | ({"against": list(map(asdict, pairings))} if other else {}))
+        print_json(document | ({"against": list(map(asdict, diffs))} if other else {}))
     elif other:
-        _print_comparison(pairings[: top or None], other["seconds"], result.seconds)
+        _print_comparison(diffs[: top or None], other["seconds"], result.seconds)
     else:
         _print_profile(result, top)
 
@@ -141,7 +140,7 @@ def _print_profile(result: Profile, top: int) -> None:
     say(f"start-up   {seconds_text(sum(result.startup.values()))}: {phases}")
     for advice in result.findings:
         say(f"\n{advice.kind}, {advice.share:.0%} of the time\n  {advice.message}")
-        named = [f"#{number} {result.dispatches[number].name}" for number in advice.dispatches[:_MOST_NAMED]]
+        named = [f"#{number} {result.dispatches[number].name}" for number in advice.dispatches[:_MAX_NAMED]]
         if named:
             hidden = len(advice.dispatches) - len(named)
             say(f"  Where: {', '.join(named)}" + (f" and {hidden:,} more" if hidden else ""))
@@ -164,15 +163,15 @@ def _row(each: DispatchProfile, result: Profile) -> list[object]:
     return [each.number, each.kind, writes, each.calls, *(figures if each.calls else ["-"] * len(figures)), nodes]
 
 
-def _print_comparison(pairings: list[Pairing], other: float, own: float) -> None:
+def _print_comparison(diffs: list[DispatchDiff], other: float, own: float) -> None:
     rows = (
         [
-            *(seconds_text(seconds) if seconds else "-" for seconds in pairing.seconds),
-            ("-" if pairing.change < 0 else "+") + seconds_text(abs(pairing.change)),
-            *(" + ".join(dict.fromkeys(kinds)) or "-" for kinds in pairing.kinds),
-            pairing.name,
+            *(seconds_text(seconds) if seconds else "-" for seconds in diff.seconds),
+            ("-" if diff.change < 0 else "+") + seconds_text(abs(diff.change)),
+            *(" + ".join(dict.fromkeys(kinds)) or "-" for kinds in diff.kinds),
+            diff.name,
         ]
-        for pairing in pairings
+        for diff in diffs
     )
     headings = ["other", "this", "change", "other's kernels", "this one's kernels", "source node"]
     print_table(headings, rows, numbers=headings[:3])

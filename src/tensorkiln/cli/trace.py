@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tensorkiln.diagnostics.tracing.tracer import Tracer
 
 _STATISTICS = ["min", "max", "zeros", "NaN", "infinite"]
-_MOST_NODES_SHOWN = 12
+_MAX_NODES_SHOWN = 12
 
 
 def trace(
@@ -63,7 +63,7 @@ def trace(
     tracer = compiled.specializer.tracer(given_feeds(compiled, inputs, inputs_file), stop_after)
     result = tracer.trace(keep or (), every_node=every_node)
     tensors = [
-        *((role, *tensor) for role, listed in tracer.watcher.at_stop.items() for tensor in listed),
+        *((role, *tensor) for role, listed in tracer.hook.at_stop.items() for tensor in listed),
         *(("kept", name, array.shape, Summary.of(array)) for name, array in result.tensors.items()),
     ]
     if stop_after is not None and result.outputs is not None:
@@ -79,14 +79,14 @@ def trace(
             }
         )
     else:
-        _print_trace(result, show_all=show_all, has_stopped=bool(tracer.watcher.at_stop), every_node=every_node)
+        _print_trace(result, show_all=show_all, has_stopped=bool(tracer.hook.at_stop), every_node=every_node)
         if tensors:
             say()
             rows = ([role, shape_text(shape), *_statistics(x), name or "(unnamed)"] for role, name, shape, x in tensors)
             print_table(["", "shape", *_STATISTICS, "tensor"], rows, numbers=_STATISTICS)
     if dump:
         read = [*source.paths, *input_files(compiled, inputs, inputs_file)]
-        _write_dump(dump, tracer, result, stop_after if tracer.watcher.at_stop else None, read)
+        _write_dump(dump, tracer, result, stop_after if tracer.hook.at_stop else None, read)
     if result.first_bad:
         raise typer.Exit(FOUND_A_FAULT)
 
@@ -111,8 +111,8 @@ def _print_finding(finding: Finding, result: Trace) -> None:
     say(f"cause     {finding.cause}")
     say(f"node      {finding.node or 'not known'}")
     if finding.dispatch is not None:
-        hidden = len(finding.origins) - _MOST_NODES_SHOWN
-        nodes = [*finding.origins[:_MOST_NODES_SHOWN], *([f"and {hidden} more"] if hidden > 0 else [])]
+        hidden = len(finding.origins) - _MAX_NODES_SHOWN
+        nodes = [*finding.origins[:_MAX_NODES_SHOWN], *([f"and {hidden} more"] if hidden > 0 else [])]
         say(f"dispatch  {finding.dispatch}, which computes" + "".join(f"\n            {node}" for node in nodes))
     if result.outputs is not None:
         non_finite = [repr(name) for name, array in result.outputs.items() if not Summary.of(array).is_finite]

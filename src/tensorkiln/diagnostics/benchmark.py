@@ -1,6 +1,6 @@
-"""Timing several engines fairly in one process, and checking that they computed the same thing.
+"""Interleaved benchmarks of several engines in one process, and the relative error between their results.
 
-A machine's speed drifts, so the engines take turns in many short bursts and are compared by their medians.
+A machine's speed drifts, so the engines alternate in many short bursts and are compared by their medians.
 """
 
 import math
@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 BURST_SECONDS = 0.08
-# With four rounds, an engine raced against itself differs by up to 20 %.
-FEWEST_ROUNDS = 8
+# With four rounds, an engine compared with itself differs by up to 20 %.
+MIN_ROUNDS = 8
 # Longer than a scheduler's tick, which is how often another thread's CPU time is brought up to date.
 PAUSE_SECONDS = 0.02
-MOST_PAUSES = 25
+MAX_PAUSES = 25
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class Timings:
 
 
 def race(
-    engines: Mapping[str, Callable[[], object]], seconds: float, fewest_rounds: int = FEWEST_ROUNDS
+    engines: Mapping[str, Callable[[], object]], seconds: float, min_rounds: int = MIN_ROUNDS
 ) -> dict[str, Timings]:
-    """Time the engines in turns, for `seconds` in all or for `fewest_rounds` rounds if those take longer."""
+    """Time the engines in rotation, for `seconds` in all or for `min_rounds` rounds if those take longer."""
     calls: dict[str, list[float]] = {name: [] for name in engines}
     order = list(engines)
     rounds = 0
     deadline = time.perf_counter() + seconds
-    while rounds < fewest_rounds or time.perf_counter() < deadline:
+    while rounds < min_rounds or time.perf_counter() < deadline:
         for name in order:
             _let_threads_sleep()
             calls[name] += _burst(engines[name])
@@ -54,7 +54,7 @@ def race(
 
 def _let_threads_sleep() -> None:
     """Pause until the process is idle: a pool that still spins would slow the next engine."""
-    for _ in range(MOST_PAUSES):
+    for _ in range(MAX_PAUSES):
         before = time.process_time()
         time.sleep(PAUSE_SECONDS)
         if time.process_time() - before < PAUSE_SECONDS / 10:
@@ -62,7 +62,7 @@ def _let_threads_sleep() -> None:
 
 
 def _burst(call: Callable[[], object]) -> list[float]:
-    # The first call wakes the engine's threads and takes the caches back from its rival.
+    # The first call wakes the engine's threads and takes the caches back from the other engine.
     call()
     durations = []
     now = time.perf_counter()
@@ -81,7 +81,7 @@ def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
     finite = np.isfinite(wanted)
     if got.shape != wanted.shape or not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
         return math.inf
-    # `np.linalg.norm` would wake the threads of BLAS, which then spin through a race.
+    # `np.linalg.norm` would wake the threads of BLAS, which then spin through a benchmark.
     difference, scale = (math.sqrt(np.square(part).sum()) for part in (got[finite] - wanted[finite], wanted[finite]))
     if difference == 0:
         return 0.0

@@ -1,4 +1,4 @@
-"""Which of a model's fp16 tensors need more range than that, on given inputs."""
+"""Range analysis for fp16: which tensors overflow on given inputs, or come near to it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
 from tensorkiln.runtime.runner import Runner
 
 #: A quarter of fp16's range, since the next inputs may well go further than these.
-_MOST_IN_FP16 = 16384.0
+_MAX_IN_FP16 = 16384.0
 
 
 def checked_tensors(artifact: MappedArtifact) -> set[str]:
@@ -24,12 +24,12 @@ def checked_tensors(artifact: MappedArtifact) -> set[str]:
 
 def find_large(runner: Runner, inputs: Sequence[Array], names: Collection[str]) -> list[str]:
     """Those of these tensors that leave fp16's range in one run, or come near to it."""
-    finder = _Finder(names)
+    finder = _RangeHook(names)
     runner.run(inputs, watch=Watch([finder]))
     return list(finder.found)
 
 
-class _Finder(Hook):
+class _RangeHook(Hook):
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
         self.found: dict[str, None] = {}
@@ -44,7 +44,7 @@ class _Finder(Hook):
 def _is_large(array: Array) -> bool:
     """By the bits, since NumPy is slow at fp16. As integers, floats of one sign are in the order of their sizes."""
     signed, unsigned = (array.view(f"{kind}{array.itemsize}") for kind in "iu")
-    limit, infinity = map(int, np.array([_MOST_IN_FP16, np.inf], array.dtype).view(signed.dtype))
+    limit, infinity = map(int, np.array([_MAX_IN_FP16, np.inf], array.dtype).view(signed.dtype))
     magnitude = np.iinfo(signed.dtype).max
     peak = max(int(signed.max(initial=0)), int(unsigned.max(initial=0)) & magnitude)
     if peak < infinity:

@@ -1,4 +1,4 @@
-"""Running a part of the source model on the operators' references, from values that compiled code has computed."""
+"""Replaying parts of the source model on the interpreter, and debug builds that keep the compiler's state."""
 
 from __future__ import annotations
 
@@ -8,12 +8,19 @@ from typing import NamedTuple
 from tensorkiln import pipeline
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.source import Source
-from tensorkiln.graph import Graph, Interpreter, Node, Tensor, in_order
-from tensorkiln.options import CompileOptions
+from tensorkiln.graph import Graph, Interpreter, Node, Rewriter, Tensor, in_order
+from tensorkiln.host.memory_plan import walk
+from tensorkiln.host.program import Launch
+from tensorkiln.options import CompileOptions, RuntimeConfig
+from tensorkiln.runtime.artifact.mapped import MappedArtifact
+from tensorkiln.runtime.executable import Executable
+from tensorkiln.runtime.runner import Runner
+from tensorkiln.schedule import new_context
 from tensorkiln.sizes import symbols_of
+from tensorkiln.targets import best_runnable
 
 
-class Part(NamedTuple):
+class Subgraph(NamedTuple):
     """Nodes of the outermost graph, in order, and the results of other nodes that they must be given."""
 
     nodes: list[Node]
@@ -39,14 +46,14 @@ class SourceGraph:
         found = (outer for node, outer in self._outermost.items() if not wanted.isdisjoint(node.origins))
         return list(dict.fromkeys(found))
 
-    def maker_of(self, tensor: Tensor) -> Node | None:
+    def producer_of(self, tensor: Tensor) -> Node | None:
         """The node of the outermost graph during which a tensor comes to be. An input has none."""
         if tensor.node:
             return self._outermost.get(tensor.node, tensor.node)
         bodies = ((body, outer) for node, outer in self._outermost.items() for body in node.operator.graphs)
         return next((outer for body, outer in bodies if tensor in body.inputs), None)
 
-    def part(self, roots: Iterable[Node], known: Container[str]) -> Part:
+    def part(self, roots: Iterable[Node], known: Container[str]) -> Subgraph:
         """The roots and all that they need, back to the tensors whose names are known."""
 
         def is_known(tensor: Tensor) -> bool:
@@ -61,9 +68,9 @@ class SourceGraph:
         nodes = list(in_order(unknown, needs))
         members = set(nodes)
         given = (tensor for node in nodes for tensor in node.inputs if tensor.node and tensor.node not in members)
-        return Part(nodes, list(dict.fromkeys(given)))
+        return Subgraph(nodes, list(dict.fromkeys(given)))
 
-    def replay(self, interpreter: Interpreter, part: Part, values: Mapping[str, Array]) -> None:
+    def replay(self, interpreter: Interpreter, part: Subgraph, values: Mapping[str, Array]) -> None:
         """`values` holds the model's inputs, and what the part must be given, by name."""
         given = {tensor: values[tensor.name] for tensor in part.given}
         for signature, tensor in zip(self.network.inputs, self.network.graph.inputs, strict=True):
@@ -95,3 +102,24 @@ def _with_bodies(node: Node) -> Iterator[Node]:
     for body in node.operator.graphs:
         for inner in body.nodes:
             yield from _with_bodies(inner)
+
+
+class DebugBuild:
+    """With no limit on the rewrites, its code is that of `pipeline.build`."""
+
+    def __init__(self, source: Source, options: CompileOptions, limit: int | None = None, device: str = "cpu") -> None:
+        self.source, self.options, self.device = source, options, device
+        suited = [target for target in options.targets if bool(target.gpu) == (device != "cpu")] or options.targets
+        target = best_runnable(each for each in suited if not each.gpu) or suited[0]
+        compilation, context = pipeline.Compilation(rewriter=Rewriter(limit)), new_context(target)
+        self.network = compilation.optimize(compilation.read(source, options))
+        self.rewrites = compilation.rewriter.history
+        program = compilation.schedule(self.network, context)
+        self.artifact = MappedArtifact.in_memory(compilation.emit(self.network, {target: program}))
+        #: For each dispatch, the tensor of `network` in each place that it writes.
+        self.writes: list[list[Tensor | None]] = [
+            list(map(context.tensors.get, step.writes)) for step in walk(program.steps) if isinstance(step, Launch)
+        ]
+
+    def runner(self, threads: int | None) -> Runner:
+        return Executable(self.artifact, RuntimeConfig(self.device, threads, uses_cache=True)).runner

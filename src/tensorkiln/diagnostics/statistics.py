@@ -25,7 +25,7 @@ class Summary:
     def of(array: Array) -> Summary:
         if not array.size:
             return Summary()
-        values = widened(array)
+        values = upcast(array)
         least, most, zeros = float(values.min()), float(values.max()), int(np.count_nonzero(values == 0))
         if math.isfinite(least) and math.isfinite(most):
             return Summary(array.size, least, most, zeros)
@@ -67,7 +67,7 @@ class Summary:
         return f"{self.minimum:.3g} to {self.maximum:.3g}" if self.is_varied else f"{self.minimum:.3g}"
 
 
-def widened(array: Array) -> Array:
+def upcast(array: Array) -> Array:
     """In a type that NumPy can compute with."""
     return array.astype(DType.of(array.dtype).computed.numpy, copy=False)
 

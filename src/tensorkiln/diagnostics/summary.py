@@ -40,7 +40,7 @@ def _needs(described: OpenCLInfo) -> Json:
 
 def measure(description: Json, executable: Executable, feeds: Mapping[str, Array]) -> None:
     """Adds to a description what depends on sizes. A dispatch in a branch that is not taken gets no shapes."""
-    recorder = _Recorder()
+    recorder = _SizeHook()
     executable.run(feeds, watch=Watch(hooks=[recorder]))
     for number, shapes in recorder.shapes.items():
         description["dispatches"][number]["shapes"] = shapes
@@ -51,7 +51,7 @@ def measure(description: Json, executable: Executable, feeds: Mapping[str, Array
     }
 
 
-class _Recorder(Hook):
+class _SizeHook(Hook):
     def __init__(self) -> None:
         self.shapes: dict[int, list[tuple[int, ...]]] = {}
         self.written_bytes = 0

@@ -13,14 +13,13 @@ from xxhash import xxh32_hexdigest
 from tensorkiln.emit import ocloc, opencl
 from tensorkiln.emit.llvm import Module, compile_library, compile_modules, fingerprint, module_text, split_module
 from tensorkiln.errors import CompilerError, DeviceError
-from tensorkiln.host.device_lowering import lower_for_device
-from tensorkiln.host.dispatching import support_functions
-from tensorkiln.host.lowering import HostCode, lower
+from tensorkiln.host.cpu_dispatch import support_functions
+from tensorkiln.host.lowering import HostCode, lower, lower_for_device
+from tensorkiln.host.memory_plan import walk
+from tensorkiln.host.opencl_dispatch import opencl_support_functions
 from tensorkiln.host.pool import pool_functions
 from tensorkiln.host.ports import describe_port
 from tensorkiln.host.program import Launch, Program
-from tensorkiln.host.queueing import queueing_functions
-from tensorkiln.host.segments import walk
 from tensorkiln.host.verifier import verify
 from tensorkiln.kernel import Buffer, Function
 from tensorkiln.runtime import abi
@@ -67,7 +66,7 @@ def _assemble_for_device(program: Program, target: Target, gpu: Gpu) -> Variant:
             "Export the model in float32, or run it with device='cpu'."
         )
     host = lower_for_device(program, symbols, gpu.host, needs)
-    objects = _objects(queueing_functions, host, {}, gpu.host)
+    objects = _objects(opencl_support_functions, host, {}, gpu.host)
     texts = {symbol: source.text for symbol, source in sources.items()}
     attachments = {SOURCE + symbol: text.encode() for symbol, text in texts.items()}
     variant = replace(_variant(program, target, host, objects), attachments=attachments)
@@ -126,15 +125,15 @@ def _distinct(
     kernels: dict[str, Code] = {}
     symbols: dict[Launch, str] = {}
     by_fingerprint: dict[str, str] = {}
-    namesakes: Counter[str] = Counter()
+    name_counts: Counter[str] = Counter()
     for step in walk(program.steps):
         if isinstance(step, Launch):
             key, code = keyed(step)
             if key not in by_fingerprint:
                 name = re.sub(r"[^A-Za-z0-9]+", "_", step.kernel.function.name).strip("_")[:80]
-                by_fingerprint[key] = f"kiln_{name}_{namesakes[name]}"
+                by_fingerprint[key] = f"kiln_{name}_{name_counts[name]}"
                 kernels[by_fingerprint[key]] = code
-                namesakes[name] += 1
+                name_counts[name] += 1
             symbols[step] = by_fingerprint[key]
     return kernels, symbols
 

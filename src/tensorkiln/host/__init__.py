@@ -1,1 +1,1 @@
-"""The host program: which dispatch runs when, and on which memory."""
+"""The host program: the native code that evaluates sizes, allocates memory and launches dispatches."""

@@ -1,26 +1,26 @@
-"""The thread pool's native code. `runtime.abi` lays out its memory.
+"""The work-stealing thread pool, in native code. Idle workers spin-wait, yield, and then sleep.
 
-A job's tasks are grouped into units, and each thread gets a run of them as its share: one word that holds the job's
-generation, the run's end and its next unit. A thread takes units from the front of its own share. When that is empty it
-makes the back half of another's its own, so it still goes in ascending order and others can steal from it in turn.
+A job's tasks are grouped into chunks, and each thread gets a run of them as its share: one word that holds the job's
+generation, the run's end and its next chunk. A thread takes chunks from the front of its own share. When that is empty
+it steals the back half of another's, so it still goes in ascending order and others can steal from it in turn.
 
-Only a thread that has claimed a unit reads the job, and the job cannot end before that unit does. So the caller never
+Only a thread that has claimed a chunk reads the job, and the job cannot end before that chunk does. So the caller never
 waits for a worker that is late, asleep or missing, and such a worker can do no harm.
 """
 
 from __future__ import annotations
 
 from tensorkiln.dtypes import BOOL
-from tensorkiln.host.words import Words, count, leave_if, now, until_cleared, use_default_floats
+from tensorkiln.host.primitives import WordPointer, count, do_while, leave_if, now, use_default_floats
 from tensorkiln.kernel import Builder, Function, Opcode, Value, lesser, where
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Job, Pool, Seat
+from tensorkiln.runtime.abi import Job, Pool, Worker
 from tensorkiln.targets import Target
 
 _END_SHIFT = 16
 _GENERATION_SHIFT = 32
-_MOST_UNITS = (1 << _END_SHIFT) - 1
-_UNITS_IN_A_SHARE = 64
+_MAX_CHUNKS = (1 << _END_SHIFT) - 1
+_CHUNKS_IN_A_SHARE = 64
 
 #: Waking a thread is a system call, so each thread wakes only this many, which wake the next.
 _FAN_OUT = 4
@@ -32,128 +32,128 @@ _SLEEP_AFTER_NANOSECONDS = 600_000
 
 
 def pool_functions(target: Target) -> dict[str, Function]:
-    take_part = _take_part(target)
-    return {abi.POOL_SHARE: _share(target, take_part), abi.POOL_WORK: _work(target, take_part)}
+    join_job = _join_job(target)
+    return {abi.POOL_SHARE: _share(target, join_job), abi.POOL_WORK: _work(target, join_job)}
 
 
-def run_tasks(job: Words, thread: Value | int, first: Value | int, stop: Value) -> None:
-    kernel, arguments = Words(job[Job.KERNEL]), Words(job[Job.ARGUMENTS])
-    scratch = Words(job[Job.SCRATCH] + job[Job.SCRATCH_STRIDE] * thread)
+def run_tasks(job: WordPointer, thread: Value | int, first: Value | int, stop: Value) -> None:
+    kernel, arguments = WordPointer(job[Job.KERNEL]), WordPointer(job[Job.ARGUMENTS])
+    scratch = WordPointer(job[Job.SCRATCH] + job[Job.SCRATCH_STRIDE] * thread)
     for task in count(job.k, first, stop):
         job.k.call(kernel.pointer.address, arguments.pointer, task, scratch.pointer)
 
 
-def _share(target: Target, take_part: Function) -> Function:
+def _share(target: Target, join_job: Function) -> Function:
     """Run a job to its end. If another caller has the pool, the cores are busy anyway, and this one works alone."""
     k = Builder(target, "share")
-    pool, job = Words.parameter(k), Words.parameter(k)
+    pool, job = WordPointer.parameter(k), WordPointer.parameter(k)
     tasks, threads = job[Job.TASKS], job[Job.THREADS]
     with k.when(pool.shared(Pool.TAKEN).atomic("compare_exchange", 0, 1).differs(0)):
         job[Job.THREADS] = 1
         run_tasks(job, 0, 0, tasks)
         k.leave()
 
-    grain = (tasks - 1) / lesser(threads * _UNITS_IN_A_SHARE, _MOST_UNITS) + 1
-    units = (tasks - 1) / grain + 1
+    grain = (tasks - 1) / lesser(threads * _CHUNKS_IN_A_SHARE, _MAX_CHUNKS) + 1
+    chunks = (tasks - 1) / grain + 1
     job[Job.GRAIN] = grain
     generation = pool[Pool.GENERATION] + (1 << _GENERATION_SHIFT)
     pool[Pool.GENERATION] = generation
-    pool[Pool.UNFINISHED] = units
-    for turn in count(k, 0, threads):
-        # From the last seat down, so that a thread's share is there before anyone comes to wake it.
-        thread = threads - 1 - turn
-        seat = _seat(pool, thread)
-        seat[Seat.JOB], seat[Seat.THREADS] = job.pointer.integer, threads
-        share = _pack(generation, units * thread / threads, units * (thread + 1) / threads)
-        seat.shared(Seat.SHARE).atomic("store", share)
+    pool[Pool.UNFINISHED] = chunks
+    for step in count(k, 0, threads):
+        # From the last worker down, so that a thread's share is there before anyone comes to wake it.
+        thread = threads - 1 - step
+        worker = _worker(pool, thread)
+        worker[Worker.JOB], worker[Worker.THREADS] = job.pointer.integer, threads
+        share = _pack(generation, chunks * thread / threads, chunks * (thread + 1) / threads)
+        worker.shared(Worker.SHARE).atomic("store", share)
 
-    k.call(take_part, pool.pointer, 0)
-    patience = _Patience(pool, _seat(pool, 0))
+    k.call(join_job, pool.pointer, 0)
+    wait = _SpinWait(pool, _worker(pool, 0))
     with k.repeat(lambda: _is_unfinished(pool)):
-        patience.spin()
+        wait.spin()
     pool.shared(Pool.TAKEN).atomic("store", 0)
     return k.function
 
 
-def _work(target: Target, take_part: Function) -> Function:
+def _work(target: Target, join_job: Function) -> Function:
     k = Builder(target, "work")
-    seat = Words.parameter(k)
-    pool, thread = Words(seat[Seat.POOL]), seat[Seat.NUMBER]
-    use_default_floats(seat + Seat.FLOAT_MODE)
+    worker = WordPointer.parameter(k)
+    pool, thread = WordPointer(worker[Worker.POOL]), worker[Worker.NUMBER]
+    use_default_floats(worker + Worker.FLOAT_MODE)
     seen = k.variable(0)
 
     def generation() -> Value:
-        return _generation(seat.shared(Seat.SHARE).atomic("load"))
+        return _generation(worker.shared(Worker.SHARE).atomic("load"))
 
-    with until_cleared(k):
-        patience = _Patience(pool, seat)
+    with do_while(k):
+        wait = _SpinWait(pool, worker)
         with k.repeat(lambda: generation().equals(seen.get())):
-            with k.when(patience.spin() > _SLEEP_AFTER_NANOSECONDS):
-                asleep = seat.shared(Seat.ASLEEP)
+            with k.when(wait.spin() > _SLEEP_AFTER_NANOSECONDS):
+                asleep = worker.shared(Worker.ASLEEP)
                 asleep.atomic("store", 1)
                 # Whoever clears the flag owes one wake-up, so with work at hand this thread tries to clear it first.
                 must_wait = k.variable(True, BOOL)
                 with k.when(generation().differs(seen.get())):
                     must_wait.set(asleep.atomic("exchange", 0).equals(0))
                 with k.when(must_wait.get()):
-                    pool.call(Pool.WAIT, seat[Seat.SEMAPHORE], 1)
+                    pool.call(Pool.WAIT, worker[Worker.SEMAPHORE], 1)
         seen.set(generation())
-        k.call(take_part, pool.pointer, thread)
+        k.call(join_job, pool.pointer, thread)
     return k.function
 
 
-def _take_part(target: Target) -> Function:
-    k = Builder(target, "take_part")
-    pool, thread = Words.parameter(k), k.parameter()
-    threads = _seat(pool, thread)[Seat.THREADS]
+def _join_job(target: Target) -> Function:
+    k = Builder(target, "join_job")
+    pool, thread = WordPointer.parameter(k), k.parameter()
+    threads = _worker(pool, thread)[Worker.THREADS]
     for other in count(k, thread * _FAN_OUT + 1, lesser((thread + 1) * _FAN_OUT + 1, threads)):
-        seat = _seat(pool, other)
-        asleep = seat.shared(Seat.ASLEEP)
+        worker = _worker(pool, other)
+        asleep = worker.shared(Worker.ASLEEP)
         with k.when(asleep.atomic("load").differs(0)), k.when(asleep.atomic("exchange", 0).differs(0)):
-            pool.call(Pool.WAKE, seat[Seat.SEMAPHORE], 1)
+            pool.call(Pool.WAKE, worker[Worker.SEMAPHORE], 1)
 
     steal = _steal(target)
-    with until_cleared(k) as going:
+    with do_while(k) as again:
         _run_own_share(pool, thread)
-        going.set(k.call(steal, pool.pointer, thread, threads).differs(0))
+        again.set(k.call(steal, pool.pointer, thread, threads).differs(0))
     return k.function
 
 
-def _run_own_share(pool: Words, thread: Value) -> None:
-    k, seat = pool.k, _seat(pool, thread)
+def _run_own_share(pool: WordPointer, thread: Value) -> None:
+    k, worker = pool.k, _worker(pool, thread)
     done, started = k.variable(0), k.variable(0)
-    with until_cleared(k) as going:
-        share = seat.shared(Seat.SHARE).atomic("load")
-        unit, end = _unpack(share)
-        going.set(unit < end)
-        with k.when(unit < end):
-            with k.when(seat.shared(Seat.SHARE).atomic("compare_exchange", share, share + 1).equals(share)):
-                job = Words(seat[Seat.JOB])
+    with do_while(k) as again:
+        share = worker.shared(Worker.SHARE).atomic("load")
+        chunk, end = _unpack(share)
+        again.set(chunk < end)
+        with k.when(chunk < end):
+            with k.when(worker.shared(Worker.SHARE).atomic("compare_exchange", share, share + 1).equals(share)):
+                job = WordPointer(worker[Worker.JOB])
                 with k.when(job[Job.BUSY].differs(0) & done.get().equals(0)):
-                    started.set(now(pool, Pool.CLOCK, seat + Seat.TIME))
+                    started.set(now(pool, Pool.CLOCK, worker + Worker.TIME))
                 grain = job[Job.GRAIN]
-                run_tasks(job, thread, unit * grain, lesser((unit + 1) * grain, job[Job.TASKS]))
+                run_tasks(job, thread, chunk * grain, lesser((chunk + 1) * grain, job[Job.TASKS]))
                 done.set(done.get() + 1)
 
     with k.when(done.get() > 0):
-        busy = Words(seat[Seat.JOB])[Job.BUSY]
+        busy = WordPointer(worker[Worker.JOB])[Job.BUSY]
         with k.when(busy.differs(0)):
-            Words(busy)[thread] += now(pool, Pool.CLOCK, seat + Seat.TIME) - started.get()
+            WordPointer(busy)[thread] += now(pool, Pool.CLOCK, worker + Worker.TIME) - started.get()
         pool.shared(Pool.UNFINISHED).atomic("add", -done.get())
 
 
 def _steal(target: Target) -> Function:
     """Refill a thread's share from another's. Gives 0 if there is nothing left to take."""
     k = Builder(target, "steal")
-    pool, thread, threads = Words.parameter(k), k.parameter(), k.parameter()
-    own = _seat(pool, thread).shared(Seat.SHARE)
+    pool, thread, threads = WordPointer.parameter(k), k.parameter(), k.parameter()
+    own = _worker(pool, thread).shared(Worker.SHARE)
     mine = own.atomic("load")
     first, end = _unpack(mine)
     leave_if(first < end, 0)  # The next job has begun.
     generation = _generation(mine)
-    for turn in count(k, thread + 1, thread + threads):
+    for other in count(k, thread + 1, thread + threads):
         leave_if(~_is_unfinished(pool), 0)
-        victim = _seat(pool, where(turn < threads, turn, turn - threads)).shared(Seat.SHARE)
+        victim = _worker(pool, where(other < threads, other, other - threads)).shared(Worker.SHARE)
         share = victim.atomic("load")
         first, end = _unpack(share)
         with k.when(_generation(share).equals(generation) & (first < end)):
@@ -165,11 +165,11 @@ def _steal(target: Target) -> Function:
     return k.function
 
 
-class _Patience:
-    """The body of a spin loop. It reads the clock only once the wait has proved not to be short."""
+class _SpinWait:
+    """The body of a spin-wait. It reads the clock only once the wait has proved not to be short."""
 
-    def __init__(self, pool: Words, seat: Words) -> None:
-        self._pool, self._seat = pool, seat
+    def __init__(self, pool: WordPointer, worker: WordPointer) -> None:
+        self._pool, self._worker = pool, worker
         self._spins, self._since = pool.k.variable(0), pool.k.variable(0)
 
     def spin(self) -> Value:
@@ -180,7 +180,7 @@ class _Patience:
         self._spins.set(spins)
         waited = k.variable(0)
         with k.when((spins % _SPINS_BETWEEN_CLOCKS).equals(0)):
-            time = now(pool, Pool.CLOCK, self._seat + Seat.TIME)
+            time = now(pool, Pool.CLOCK, self._worker + Worker.TIME)
             self._since.set(where(spins.equals(_SPINS_BETWEEN_CLOCKS), time, self._since.get()))
             waited.set(abs(time - self._since.get()))  # The clock may be set back.
             with k.when(waited.get() > _YIELD_AFTER_NANOSECONDS):
@@ -188,11 +188,11 @@ class _Patience:
         return waited.get()
 
 
-def _seat(pool: Words, thread: Value | int) -> Words:
-    return pool + (thread * int(Seat.END) + int(Pool.SEATS))
+def _worker(pool: WordPointer, thread: Value | int) -> WordPointer:
+    return pool + (thread * int(Worker.END) + int(Pool.WORKERS))
 
 
-def _is_unfinished(pool: Words) -> Value:
+def _is_unfinished(pool: WordPointer) -> Value:
     return pool.shared(Pool.UNFINISHED).atomic("load").differs(0)
 
 
@@ -201,7 +201,7 @@ def _pack(generation: Value, first: Value, end: Value) -> Value:
 
 
 def _unpack(share: Value) -> tuple[Value, Value]:
-    return share & _MOST_UNITS, share >> _END_SHIFT & _MOST_UNITS
+    return share & _MAX_CHUNKS, share >> _END_SHIFT & _MAX_CHUNKS
 
 
 def _generation(share: Value) -> Value:

@@ -1,12 +1,11 @@
-"""A host program as text, with its memory plan."""
+"""The printer of host programs, with their memory plans."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tensorkiln.host.arena import plan_arena
+from tensorkiln.host.memory_plan import Scope, Segment, plan_arena, segment_program, walk
 from tensorkiln.host.program import If, Launch, Loop, Program, Stored
-from tensorkiln.host.segments import Scope, Segment, divide, walk
 from tensorkiln.kernel import Buffer
 from tensorkiln.sizes import Size, Symbol, symbols_of
 
@@ -31,13 +30,13 @@ class _Printer:
             yield f"input {self._tensor(port.tensor)} {port.tensor.name!r}"
         weights = sum(weight.nbytes for weight in program.weights if isinstance(weight.nbytes, int))
         yield f"weights: {len(program.weights)}, of {weights:,} bytes"
-        yield from self._scope(divide(program))
+        yield from self._scope(segment_program(program))
         for port in program.outputs:
             yield f"output {self._tensor(port.tensor)} {port.tensor.name!r}"
 
     def _scope(self, scope: Scope) -> Iterator[str]:
         for stage in scope.stages:
-            if held := [buffer for buffer in stage.born if buffer not in self._outputs]:
+            if held := [buffer for buffer in stage.allocated if buffer not in self._outputs]:
                 yield f"hold {self._listed(held)}"
             if isinstance(stage, Segment):
                 yield from self._segment(stage)
@@ -45,8 +44,8 @@ class _Printer:
                 yield from self._if(stage.step, stage.scopes)
             else:
                 yield from self._loop(stage.step, stage.scopes[0])
-            if stage.dead:
-                yield f"free {self._listed(stage.dead)}"
+            if stage.freed:
+                yield f"free {self._listed(stage.freed)}"
 
     def _segment(self, segment: Segment) -> Iterator[str]:
         for check in segment.checks:
@@ -55,15 +54,15 @@ class _Printer:
             yield from self._dispatch(step)
         for read in segment.reads:
             yield f"{read.symbol} = {self._name(read.source)}[{read.position}]"
-        if places := plan_arena(segment.lifetimes):
-            symbols = symbols_of(*(place.buffer.count for place in places))
+        if live_ranges := plan_arena(segment.lifetimes):
+            symbols = symbols_of(*(live.buffer.count for live in live_ranges))
             guesses = ", ".join(sorted(f"{symbol} = {symbol.guess}" for symbol in symbols))
-            peak, unshared = max(place.top for place in places), sum(place.nbytes for place in places)
+            peak, unshared = max(live.top for live in live_ranges), sum(live.nbytes for live in live_ranges)
             yield f"arena: {peak:,} bytes, for buffers of {unshared:,}" + (f", if {guesses}" if guesses else "")
             numbers = [str(self._numbers[step]) for step in segment.dispatches] + ["the end"] * len(segment.reads)
-            for place in sorted(places, key=lambda place: place.first):
-                life = f"from {numbers[place.first]} to {numbers[place.last]}"
-                yield f"{_INDENT}{self._name(place.buffer)} at {place.offset:,}: {place.buffer.nbytes} bytes, {life}"
+            for live in sorted(live_ranges, key=lambda live: live.first):
+                life = f"from {numbers[live.first]} to {numbers[live.last]}"
+                yield f"{_INDENT}{self._name(live.buffer)} at {live.offset:,}: {live.buffer.nbytes} bytes, {life}"
 
     def _dispatch(self, step: Launch) -> Iterator[str]:
         name = step.kernel.function.name
@@ -84,7 +83,7 @@ class _Printer:
         yield from self._assign([(carried.current, carried.initial) for carried in step.carried])
         limit = "" if step.limit is None else f" below {step.limit}"
         condition = "" if step.condition == 1 else f" while {step.condition}"
-        yield f"{step.turns} = loop {step.iteration}{limit}{condition}:{_from(step.origins)}"
+        yield f"{step.trip_count} = loop {step.iteration}{limit}{condition}:{_from(step.origins)}"
         yield from self._inner(body, [(carried.current, carried.following) for carried in step.carried])
         for stacked in step.stacked:
             yield f"{_INDENT}append {self._name(stacked.element)} to {self._name(stacked.result)}"
@@ -101,7 +100,7 @@ class _Printer:
         text = f"{self._name(tensor.buffer)} {tensor.buffer.dtype}[{', '.join(map(str, tensor.shape))}]"
         if list(tensor.order) != sorted(tensor.order):
             text += f" in order {tensor.order}"
-        return text + (f" with room along {tensor.room.axis}" if tensor.room else "")
+        return text + (f" with spare capacity along {tensor.alias.axis}" if tensor.alias else "")
 
     def _listed(self, values: Iterable[Buffer | Size | Symbol]) -> str:
         return ", ".join(self._name(value) if isinstance(value, Buffer) else str(value) for value in values)

@@ -1,4 +1,4 @@
-"""The host program as the schedule hands it over: steps in order, on buffers that have no addresses yet."""
+"""The host IR, as the schedule hands it over: steps in order, on buffers that have no addresses yet."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class Stored:
     buffer: Buffer
     shape: Shape
     order: tuple[int, ...]
-    room: Alias | None = None
+    alias: Alias | None = None
 
     @property
     def extents(self) -> Shape:
         """The shape that decides where each element lies."""
-        if self.room is None:
+        if self.alias is None:
             return self.shape
-        axis, capacity = self.room
+        axis, capacity = self.alias
         return (*self.shape[:axis], maximum(self.shape[axis], capacity.size), *self.shape[axis + 1 :])
 
 
@@ -49,7 +49,7 @@ class Launch:
     """One dispatch. A buffer is alive from the first step that writes it to the last that uses it."""
 
     kernel: Kernel
-    #: What sort of kernel it is, as in "matmul" or "elementwise".
+    #: A code for the sort of kernel, as in "matmul" or "elementwise".
     kind: str
     #: The source nodes that it computes, and the graph's operators that were fused into it.
     origins: tuple[str, ...]
@@ -57,7 +57,7 @@ class Launch:
     reads: list[Stored]
     writes: list[Stored]
     flops: Size = 0
-    #: Why it is slower than it might be, or why it exists at all, in plain words.
+    #: Why it is slower than it might be, or why it exists at all, in plain words. One that programs act on is `Coded`.
     remarks: tuple[str, ...] = ()
     #: Those of the `origins` that its heavy node has, if it has one.
     anchors: tuple[str, ...] = ()
@@ -88,7 +88,7 @@ class ReadSize:
 
 @dataclass(eq=False)
 class Merged:
-    """A result of an `If`: three buffers, or two sizes and a fresh symbol.
+    """A result of an `If` (a phi node): three buffers, or two sizes and a fresh symbol.
 
     `result` becomes another name for the value of the branch that ran, with no copy, so both branches must lay a
     tensor out in the same order. Either value may come from outside its branch (an input or a weight too) and may serve
@@ -118,12 +118,12 @@ class If:
 
 @dataclass(eq=False)
 class Carried:
-    """What one turn of a `Loop` hands to the next: four buffers, or sizes with fresh symbols for `current` and `final`.
+    """A loop-carried value: four buffers, or sizes with fresh symbols for `current` and `final`.
 
-    The body sees `current`, which is `initial` in the first turn and the last turn's `following` in the others. After
-    the loop, `final` is what `current` would have been in one more turn. All change at once, with no copy, so
-    `following` may be any buffer that the body sees, another's `current` included; all four share one order of axes.
-    No step writes `current` or `final`. A tensor that changes its shape carries those sizes as well.
+    The body sees `current`, which is `initial` at first and then the last iteration's `following`. After the loop,
+    `final` is what `current` would have been in one more iteration. All change at once, with no copy, so `following`
+    may be any buffer that the body sees, another's `current` included; all four share one order of axes. No step
+    writes `current` or `final`. A tensor that changes its shape carries those sizes as well.
     """
 
     initial: Buffer | Size
@@ -134,11 +134,11 @@ class Carried:
 
 @dataclass(eq=False)
 class Stacked:
-    """What `element` held at the end of each turn, laid end to end in `result`, which no step writes.
+    """A scan output: what `element` held after each iteration, laid end to end in `result`, which no step writes.
 
-    The count of `result` is `Loop.turns` times the element's. `sizes` pairs each size of the element that is known
-    only inside the body with a fresh symbol for use after the loop, which is 0 if no turn ran. If one of them changes
-    from turn to turn, the run ends with an `InputError`.
+    The count of `result` is `Loop.trip_count` times the element's. `sizes` pairs each size of the element that is known
+    only inside the body with a fresh symbol for use after the loop, which is 0 if the body never ran. If one of them
+    changes between iterations, the run ends with an `InputError`.
     """
 
     element: Buffer
@@ -150,18 +150,18 @@ class Stacked:
 class Loop:
     """Run `body` for `iteration` = 0, 1, 2... while it is below `limit` (None for no limit) and `condition` is not 0.
 
-    Both are tested before each turn, the first too. `condition` may depend on the carried `current` symbols, so a body
-    decides whether to go on by reading a flag with `ReadSize` and carrying it. `turns` is bound afterwards to how many
-    turns ran. Steps inside see every buffer and symbol from outside; symbols bound inside are gone afterwards.
+    Both are tested before each iteration, the first too. `condition` may depend on the carried `current` symbols, so a
+    body decides whether to go on by reading a flag with `ReadSize` and carrying it. `trip_count` is bound afterwards.
+    Steps inside see every buffer and symbol from outside; symbols bound inside are gone afterwards.
 
-    A buffer that only the body uses holds nothing from one turn to the next. One that is also used outside keeps its
-    contents, so with a count that is known before the loop, each turn may write its own part and save a `Stacked`.
+    A buffer that only the body uses holds nothing between iterations. One that is also used outside keeps its contents,
+    so with a count that is known before the loop, each iteration may write its own part and save a `Stacked`.
     """
 
     limit: Size | None
     condition: Size
     iteration: Symbol
-    turns: Symbol
+    trip_count: Symbol
     body: list[Step]
     carried: list[Carried]
     stacked: list[Stacked]

@@ -1,4 +1,4 @@
-"""Checks that a host program keeps the rules that `program` states. One that does not might touch stray memory."""
+"""The verifier of host programs: definition before use, and no write to a read-only buffer."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorkiln.errors import CompilerError
+from tensorkiln.host.memory_plan import own_buffers
 from tensorkiln.host.program import CALL, Check, If, Launch, Loop, Program, ReadSize, Step
-from tensorkiln.host.segments import own_buffers
 from tensorkiln.kernel import STATUS, THREADS, Buffer
 from tensorkiln.sizes import Size, Symbol, as_atom, product, symbols_of
 
@@ -113,7 +113,7 @@ class _State:
         for stacked in step.stacked:
             body.use(where, [stacked.element, stacked.element.count, *(size for size, _ in stacked.sizes)])
             self.define(where, [(stacked.result, stacked.element), *((symbol, 0) for _, symbol in stacked.sizes)])
-        self.define(where, [(step.turns, 0), *((carried.final, carried.following) for carried in step.carried)])
+        self.define(where, [(step.trip_count, 0), *((carried.final, carried.following) for carried in step.carried)])
 
     def _keep_written(self, filled: set[Buffer], borrowed: set[Buffer]) -> None:
         """Steps inside can fill a buffer for those outside only if its size is known out here."""

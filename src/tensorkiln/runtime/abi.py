@@ -1,12 +1,12 @@
-"""All that passes between a compiled model and whoever runs it, from Python or from C.
+"""The ABI between a compiled model and whoever runs it, from Python or from C.
 
 Everything is a 64-bit word: an integer, an address, or a "slot", which is a word's position in the context.
 
-    int64_t kiln_run(int64_t *context);                     one inference; gives an `Outcome`
+    int64_t kiln_run(int64_t *context);                     one inference; gives a `RunOutcome`
     void    kiln_release(int64_t *context);                 hands all of the context's memory to `RELEASE`
     int64_t kiln_age(int64_t *context, int64_t calls);      counts calls that an idle context was not needed for
     void    kiln_pool_share(int64_t *pool, int64_t *job);   goes in `Field.SHARE`
-    void    kiln_pool_work(int64_t *seat);                  a worker thread's whole life
+    void    kiln_pool_work(int64_t *worker);                  a worker thread's whole life
 
 A context holds all the state of one call at a time, and keeps the memory that recent calls needed. To make one:
 
@@ -17,12 +17,12 @@ A context holds all the state of one call at a time, and keeps the memory that r
 `program["inputs"]` and `program["outputs"]` give the slots of each port. Before a call, write each input's `address`
 and, from `sizes` on, its shape. For each output write the `address` and `capacity` in bytes of memory that it may use;
 if that is too little (-1 always is), `PROVIDE` is asked. After the call, `address` and `sizes` describe the output.
-Tensors are in row-major order and aligned to their elements. An input with a `room` may be appended to in place by
-writing that room's `capacity`, as `host.program.Alias` says; left at 0, it is an input like any other.
+Tensors are in row-major order and aligned to their elements. An input with an alias (the key "room") is appended to in
+place by writing its `capacity`, as `host.program.Alias` says; left at 0, it is an input like any other.
 
 A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models. Fill
-the `Pool` fields up to `CLOCK`. Then for each thread from 1 on, fill its `Seat` up to `SEMAPHORE` and start a thread in
-`kiln_pool_work`. Seat 0 is the caller's and needs nothing. A worker that is missing costs only time.
+the `Pool` fields up to `CLOCK`. Then for each thread from 1 on, fill its `Worker` up to `SEMAPHORE` and start a thread
+in `kiln_pool_work`. Worker 0 is the caller and needs nothing. A worker that is missing costs only time.
 
 For an OpenCL device there is no pool. Fill `PAGE_BYTES`, and point `LINK` at a `Link`. The addresses of tensors, and
 those from `ALLOCATE`, are then the device's, as `runtime.opencl.memory` makes them.
@@ -39,13 +39,19 @@ POOL_SHARE = "kiln_pool_share"
 POOL_WORK = "kiln_pool_work"
 
 WORD = 8
-MOST_THREADS = 4096
+MAX_THREADS = 4096
 #: Asking for more bytes than this fails at once, so sums of sizes never overflow.
-MOST_BYTES = 1 << 48
+MAX_BYTES = 1 << 48
 #: Kernels on a device index with 32 bits, so each buffer has fewer elements than this.
-MOST_DEVICE_ELEMENTS = 1 << 31
+MAX_DEVICE_ELEMENTS = 1 << 31
 #: On a device, each dispatch that can report a fault has this many words of the status buffer to itself.
 STATUS_WORDS = 8
+
+#: Trimming: a block of this size or more goes back to the system once a whole period of calls has not needed it.
+TRIM_MIN_BYTES = 1 << 20
+#: If it is soon needed again, the period backs off exponentially. If only much later, the period starts over.
+TRIM_FIRST_PERIOD, TRIM_MAX_PERIOD, TRIM_BACKOFF = 32, 8192, 4
+TRIM_SOON_NANOSECONDS = 10_000_000_000
 
 
 class Field(IntEnum):
@@ -88,7 +94,7 @@ class Field(IntEnum):
     VALUE = 18
     #: The two words of `kernel.STATUS`.
     FAULT = 19
-    CULPRIT = 20
+    BAD_VALUE = 20
 
     # The rest is the compiled code's own.
     COUNTDOWN = 21
@@ -109,7 +115,7 @@ class Field(IntEnum):
     #: 1 in the first image if the program reads `CALL` or `ENTROPY`.
     IS_RANDOM = 31
 
-    #: `int64_t (int64_t calls)`: called after each period of `runtime.trimming`. It gives 1 to go on. Optional.
+    #: `int64_t (int64_t calls)`: called after each trimming period. It gives 1 to go on. Optional.
     AGE_OTHERS = 40
     # The compiled code's own: that period, what is left of it, and the largest block of the last trim and its time.
     PERIOD = 41
@@ -131,20 +137,20 @@ REQUIRED_FIELDS = (
 )
 
 
-class Outcome(IntEnum):
+class RunOutcome(IntEnum):
     DONE = 0
     #: Input `SUBJECT` has a size that the model does not take.
     BAD_INPUT = 1
     #: `program["checks"][SUBJECT]` failed.
     FAILED_CHECK = 2
-    #: Dispatch `SUBJECT` reported its fault `FAULT`, counted from 1, and blames `CULPRIT`.
+    #: Dispatch `SUBJECT` reported its fault `FAULT`, counted from 1, with `BAD_VALUE`.
     FAULT = 3
     #: `VALUE` bytes could not be had.
     NO_MEMORY = 4
     #: A size does not fit in a word. `VALUE` holds the bits of a double that estimates it.
     OVERFLOW = 5
     #: Output `SUBJECT` needs `VALUE` bytes, and was given no such memory.
-    NO_ROOM = 6
+    NO_OUTPUT_MEMORY = 6
     #: A function of the context's asked for the run to end.
     STOPPED = 7
     #: A buffer of `VALUE` bytes does not fit a page of the device.
@@ -170,7 +176,7 @@ class Link(IntEnum):
     #: A `Page` for each page number.
     PAGES = 7
     #: The zeroed status buffer on the device, host memory of its size, and how many dispatches share it.
-    #: After `Outcome.FAULT`, `SUBJECT` counts among those.
+    #: After `RunOutcome.FAULT`, `SUBJECT` counts among those.
     STATUS = 8
     STATUS_COPY = 9
     REPORTERS = 10
@@ -231,11 +237,11 @@ class Pool(IntEnum):
     TAKEN = 16
     GENERATION = 17
     UNFINISHED = 32
-    SEATS = 48
+    WORKERS = 48
 
 
-class Seat(IntEnum):
-    """One thread's part of a pool. Seat `t` starts at word `Pool.SEATS + t * Seat.END`."""
+class Worker(IntEnum):
+    """One thread's state in a pool. Worker `t` starts at word `Pool.WORKERS + t * Worker.END`."""
 
     POOL = 0
     NUMBER = 1
@@ -252,4 +258,4 @@ class Seat(IntEnum):
 
 
 def pool_words(threads: int) -> int:
-    return Pool.SEATS + threads * Seat.END
+    return Pool.WORKERS + threads * Worker.END

@@ -1,4 +1,4 @@
-"""Between arrays and raw memory."""
+"""Raw memory: the addresses of arrays, aligned allocation, and anonymous pages."""
 
 from __future__ import annotations
 

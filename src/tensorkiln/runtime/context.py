@@ -14,7 +14,7 @@ from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty, fresh_pages, function_address, view_at
 from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.artifact.program import PortSlots, TensorInfo
-from tensorkiln.runtime.overcommit import within_allowance
+from tensorkiln.runtime.overcommit import without_overcommit
 from tensorkiln.runtime.pool import clock_address
 from tensorkiln.runtime.randomness import system_entropy
 
@@ -90,7 +90,7 @@ class Context:
 
         def allocate(nbytes: int) -> int:
             try:
-                pages = within_allowance(nbytes, lambda: fresh_pages(nbytes))
+                pages = without_overcommit(nbytes, lambda: fresh_pages(nbytes))
             except MemoryError:
                 return 0
             blocks[address_of(pages)] = pages

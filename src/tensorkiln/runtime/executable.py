@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.options import RuntimeConfig
 from tensorkiln.runtime.artifact.mapped import MappedArtifact, MappedVariant
-from tensorkiln.runtime.group import RunnerGroup
 from tensorkiln.runtime.hooks import Watch
 from tensorkiln.runtime.io import OutputBuffers, Port, arrays_for, as_device_tensor, checked_outputs
-from tensorkiln.runtime.process.interrupts import interruptible
 from tensorkiln.runtime.process.locks import Lock, made_once
-from tensorkiln.runtime.process.stacks import on_large_stack, require_address_space
-from tensorkiln.runtime.runner import Runner
+from tensorkiln.runtime.process.threads import interruptible, on_large_stack, require_address_space
+from tensorkiln.runtime.runner import Runner, RunnerGroup
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.opencl.device import Device

@@ -1,4 +1,4 @@
-"""Putting into words why a run ended early."""
+"""Run-time errors: from the outcome of a failed run to an exception with its message."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import struct
 from collections.abc import Sequence
 
 from tensorkiln.errors import Code, CompilerError, DeviceError, Error, InputError, ReshapeError
-from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.abi import Field, RunOutcome
 from tensorkiln.runtime.artifact.program import InputInfo, ProgramInfo
 from tensorkiln.runtime.context import Slots
 from tensorkiln.runtime.overcommit import obtainable_bytes
 
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth")
-_MOST_INPUTS_SHOWN = 6
+_MAX_INPUTS_SHOWN = 6
 
 
 class OutOfMemoryError(DeviceError, MemoryError):
@@ -38,29 +38,29 @@ def explain(program: ProgramInfo, slots: Slots) -> Error:
     words, inputs = slots.words, program["inputs"]
     subject, value = words[Field.SUBJECT], words[Field.VALUE]
     match words[Field.OUTCOME]:
-        case Outcome.BAD_INPUT:
+        case RunOutcome.BAD_INPUT:
             return _bad_input(inputs[subject], slots.port_shape(inputs[subject]))
-        case Outcome.FAILED_CHECK:
+        case RunOutcome.FAILED_CHECK:
             check = program["checks"][subject]
             shapes = _shapes([inputs[number] for number in check["inputs"]], slots)
             message = shapes + sentence(check["origins"], check["message"], slots.values(check["sizes"]))
             is_reshape = check["code"] == Code.RESHAPE
             return ReshapeError(message, check["origins"]) if is_reshape else InputError(message, code=check["code"])
-        case Outcome.FAULT:
+        case RunOutcome.FAULT:
             dispatch = program["dispatches"][subject]
             fault = dispatch["faults"][words[Field.FAULT] - 1]
-            values = (words[Field.CULPRIT], *slots.values(fault["sizes"]))
+            values = (words[Field.BAD_VALUE], *slots.values(fault["sizes"]))
             message = sentence(fault["origins"] or dispatch["origins"], fault["message"], values)
             if "overflowed" in fault:
                 return RangeError(fault["overflowed"], message)
             return InputError(message, code=fault["code"])
-        case Outcome.NO_MEMORY:
+        case RunOutcome.NO_MEMORY:
             return _no_memory(f"this call needs {amount(value)} of memory in one piece", inputs, slots)
-        case Outcome.NO_ROOM:
+        case RunOutcome.NO_OUTPUT_MEMORY:
             port = program["outputs"][subject]
             need = f"output '{port['name']}' of shape {slots.port_shape(port)} needs {amount(value)} of memory"
             return _no_memory(need, inputs, slots)
-        case Outcome.OVERFLOW:
+        case RunOutcome.OVERFLOW:
             (estimate,) = struct.unpack("d", struct.pack("q", value))
             return _no_memory(f"this call needs a tensor of about {estimate:.3g} bytes", inputs, slots)
     return CompilerError(f"the model's code ended with outcome {words[Field.OUTCOME]} for no reason that it gave")
@@ -84,7 +84,7 @@ def _shapes(ports: list[InputInfo], slots: Slots) -> str:
     """A line that gives these inputs' shapes, or nothing."""
     if not ports:
         return ""
-    first, *others = ((port["name"], slots.port_shape(port)) for port in ports[:_MOST_INPUTS_SHOWN])
+    first, *others = ((port["name"], slots.port_shape(port)) for port in ports[:_MAX_INPUTS_SHOWN])
     parts = ["input '{}' has shape {}".format(*first), *("'{}' has {}".format(*other) for other in others)]
     if others:
         parts[-1] = ("but " if len(ports) == 2 else "and ") + parts[-1]

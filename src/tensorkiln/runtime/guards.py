@@ -1,4 +1,4 @@
-"""Under `TENSORKILN_DEBUG`: catching kernels that read what nothing has written, or write outside their memory."""
+"""Guard bytes and poisoned memory, which catch out-of-bounds writes and uninitialised reads in debug mode."""
 
 from __future__ import annotations
 
@@ -36,15 +36,15 @@ class Region(NamedTuple):
     def guards(self) -> dict[str, int]:
         return {"before the start": self.address - GUARD_BYTES, "past the end": self.address + self.nbytes}
 
-    def fence(self, slots: Slots) -> None:
+    def write_guards(self, slots: Slots) -> None:
         for guard in self.guards.values():
             slots.write(guard, _GUARD)
 
 
-class Fences(Hook):
+class _DispatchGuards(Hook):
     def before(self, dispatch: Dispatch) -> None:
         for region in _regions(dispatch):
-            region.fence(dispatch.slots)
+            region.write_guards(dispatch.slots)
             if region.is_fresh:
                 dispatch.slots.fill(region.address, POISON, region.nbytes)
 
@@ -59,19 +59,19 @@ class Fences(Hook):
                     )
 
 
-class Guards(Fences, ABC, Generic[Memory]):
-    """For one call, which works on copies of the caller's memory. The inputs in `shelved` have guards of their own."""
+class Guards(_DispatchGuards, ABC, Generic[Memory]):
+    """For one call, which works on copies of the caller's memory. The inputs in `in_place` have guards of their own."""
 
     def __init__(
         self,
         program: ProgramInfo,
         given: Sequence[Memory],
-        shelved: Container[int],
+        in_place: Container[int],
         provider: Callable[[int, Shape], Memory | None] | None,
     ) -> None:
         self._program, self._given, self._provider = program, given, provider
         self._destinations: dict[int, Memory] = {}
-        self.inputs = [each if number in shelved else self._guarded_copy(each) for number, each in enumerate(given)]
+        self.inputs = [each if number in in_place else self._guarded_copy(each) for number, each in enumerate(given)]
 
     def provide(self, number: int, shape: Shape) -> Memory:
         if self._provider and (destination := self._provider(number, shape)) is not None:

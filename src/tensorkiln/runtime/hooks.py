@@ -1,4 +1,4 @@
-"""Watching the code that ships: a hook around each dispatch, and a journal of their times."""
+"""Instrumentation of the code that ships: hooks around each dispatch, and a journal of their times."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Access = Literal["reads", "writes"]
 class Dispatch:
     """A dispatch that is about to run or has just run. Its tensors last only until the hook returns."""
 
-    #: Its place in `program["dispatches"]`, and its entry there, which `host.description` writes.
+    #: Its place in `program["dispatches"]`, and its entry there.
     number: int
     description: DispatchInfo
     slots: Slots
@@ -114,7 +114,7 @@ class Watch:
 
 
 @contextmanager
-def watching(context: Context, program: ProgramInfo, watch: Watch) -> Iterator[None]:
+def instrumented(context: Context, program: ProgramInfo, watch: Watch) -> Iterator[None]:
     def tell(event: int) -> int:
         number, has_run = divmod(event, 2)
         dispatch = Dispatch(number, program["dispatches"][number], context.slots)

@@ -1,4 +1,15 @@
-"""A model's inputs and outputs: ports, feeds, output buffers, tensors on a device, and sequences and optionals."""
+"""A model's inputs and outputs: ports, feeds, output buffers, tensors on a device, and sequences and optionals.
+
+Compiled code knows only tensors. So a model is compiled for the structure of each sequence or optional input: a vector
+of the ranks of its tensors, or `ABSENT`. Those tensors are then inputs of their own, the parts 0, 1, 2...
+
+Such an output always has a part "present", and then:
+
+- nothing more, if it is an optional that is always empty, or a sequence that is;
+- a part "tensor", if it is an optional tensor;
+- its items, if it is a sequence whose length is known;
+- or else "joined", which holds the items stacked; or concatenated, if there are also "axis" and "lengths".
+"""
 
 from __future__ import annotations
 
@@ -14,7 +25,6 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import Error, InputError
 from tensorkiln.runtime.artifact.program import PortInfo
-from tensorkiln.runtime.containers import ABSENT, part_name
 from tensorkiln.runtime.failures import format_shape
 from tensorkiln.runtime.opencl.tensors import DeviceTensor, empty, owner, upload
 
@@ -86,7 +96,7 @@ def arrays_for(ports: Sequence[Port], feeds: Mapping[str, Any], device: Device |
         if type(value) is np.ndarray:
             is_ready = value.dtype is port.dtype and value.flags.num & _CONTIGUOUS == _CONTIGUOUS
         else:
-            is_ready = type(value) is DeviceTensor and value._device is device and value.dtype == port.dtype
+            is_ready = type(value) is DeviceTensor and value.device is device and value.dtype == port.dtype
         arrays.append(value if is_ready else as_input(port, value))
     return arrays
 
@@ -210,7 +220,7 @@ def _from_foreign(port: Port, value: Any) -> Array:
 
 
 def to_device(value: Any, device: Device | None) -> DeviceTensor | HostTensor:
-    if type(value) is DeviceTensor and value._device is device:
+    if type(value) is DeviceTensor and value.device is device:
         return value
     if isinstance(value, int | float | list | tuple):
         raise InputError(f"to_device needs an array, whose type is known, but it was given a {type(value).__name__}.")
@@ -258,7 +268,7 @@ class OutputBuffers:
             raise InputError(f"out['{name}'] has shape {array.shape}, but for these inputs the output has {shape}.")
         overlaps = any(_may_share(array, given) for given in self._inputs)
         if type(array) is DeviceTensor:
-            return empty(array._device, shape, array.dtype) if overlaps else array
+            return empty(array.device, shape, array.dtype) if overlaps else array
         return array if _is_contiguous(array) and not overlaps else None
 
     def fill(self, results: list[Any]) -> None:
@@ -266,7 +276,7 @@ class OutputBuffers:
         for number, array in self._arrays.items():
             result = results[number]._array if type(results[number]) is HostTensor else results[number]
             if result is not array and type(array) is DeviceTensor:
-                array._device.queue.copy(array._address, result._address, array.nbytes)
+                array.device.queue.copy(array.address, result.address, array.nbytes)
             elif result is not array:
                 array[...] = result
             results[number] = self._given[number]
@@ -284,8 +294,8 @@ def _check_output_buffer(port: Port, array: object, device: Device | None) -> No
     if array.dtype != port.dtype:
         raise InputError(f"out['{port.name}'] has type {array.dtype}, but the output has {port.dtype}.")
     if isinstance(array, DeviceTensor):
-        if array._device is not device:
-            raise InputError(f"out['{port.name}'] is on {array._device}, but the model runs on {device or 'cpu'}.")
+        if array.device is not device:
+            raise InputError(f"out['{port.name}'] is on {array.device}, but the model runs on {device or 'cpu'}.")
     elif not array.flags.writeable:
         raise InputError(f"out['{port.name}'] is read-only.")
     elif _has_masked_elements(array):
@@ -299,7 +309,7 @@ def _check_output_buffer(port: Port, array: object, device: Device | None) -> No
 def flatten_containers(
     inputs: Sequence[Port], outputs: Sequence[Port], feeds: Mapping[str, Any]
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The tensors in the feeds, and the structure of each container, both as `runtime.containers` describes."""
+    """The tensors in the feeds, and the structure of each container, both as `runtime.io` describes."""
     if not isinstance(feeds, Mapping):
         raise InputError(f"the inputs must be a dict by name, but they are of type {type(feeds).__name__}.")
     if unknown := feeds.keys() - {port.name for port in inputs}:
@@ -339,3 +349,10 @@ def assemble_container(name: str, results: Mapping[str, Array]) -> Array | list[
         return [joined[place, ...] for place in range(len(joined))]
     pieces = np.split(joined, np.cumsum(lengths), int(results[part_name(name, "axis")]))
     return [np.ascontiguousarray(piece) for piece in pieces[:-1]]
+
+
+ABSENT = (-1,)
+
+
+def part_name(name: str, part: str | int) -> str:
+    return f"{name}[{part}]"

@@ -1,4 +1,4 @@
-"""Refusing memory that the system would grant, and later end the process for using.
+"""A guard against overcommit: refusing memory that Linux would grant, and the OOM killer later take back.
 
 Linux promises more than it has, and heeds a cgroup's limit only when a page is first touched. So a large request is
 held against what is free, less what has been granted before and not touched yet.
@@ -37,7 +37,7 @@ def obtainable_bytes() -> int | None:
     return max(spare, 0)
 
 
-def within_allowance(nbytes: int, allocate: Callable[[], Array]) -> Array:
+def without_overcommit(nbytes: int, allocate: Callable[[], Array]) -> Array:
     """What `allocate` gives, or `MemoryError` if that many bytes could not all be used."""
     if nbytes < CHECKED_FROM:
         return allocate()
@@ -50,7 +50,7 @@ def within_allowance(nbytes: int, allocate: Callable[[], Array]) -> Array:
 
 
 def large_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    return within_allowance(math.prod(shape) * dtype.itemsize, lambda: aligned_empty(shape, dtype))
+    return without_overcommit(math.prod(shape) * dtype.itemsize, lambda: aligned_empty(shape, dtype))
 
 
 def _renew_lock() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.runtime import abi, system
-from tensorkiln.runtime.abi import Pool, Seat
+from tensorkiln.runtime.abi import Pool, Worker
 from tensorkiln.runtime.addresses import address_of, fresh_pages, function_address
 from tensorkiln.runtime.linking.linker import LinkedCode
 
@@ -29,7 +29,7 @@ _keep_for_ever = _python_function("Py_IncRef", None, ctypes.py_object)
 class ThreadPool:
     def __init__(self, code: LinkedCode) -> None:
         self._code = code
-        self._words = fresh_pages(abi.pool_words(abi.MOST_THREADS) * abi.WORD).view(np.int64)
+        self._words = fresh_pages(abi.pool_words(abi.MAX_THREADS) * abi.WORD).view(np.int64)
         self._words[Pool.WAIT], self._words[Pool.WAKE] = function_address(_acquire), function_address(_release)
         self._words[Pool.YIELD] = _c_function("sched_yield", "SwitchToThread")
         self._words[Pool.CLOCK] = clock_address()
@@ -43,9 +43,13 @@ class ThreadPool:
         """Start workers until there are that many threads with the caller's, or the system will start no more."""
         while self._threads < threads and (semaphore := _new_lock()):
             _acquire(semaphore, 1)
-            seat = self._words[abi.pool_words(self._threads) :]
-            seat[Seat.POOL], seat[Seat.NUMBER], seat[Seat.SEMAPHORE] = self.address, self._threads, semaphore
-            if _start_thread(self._code.address(abi.POOL_WORK), address_of(seat)) == ctypes.c_ulong(-1).value:
+            worker = self._words[abi.pool_words(self._threads) :]
+            worker[Worker.POOL], worker[Worker.NUMBER], worker[Worker.SEMAPHORE] = (
+                self.address,
+                self._threads,
+                semaphore,
+            )
+            if _start_thread(self._code.address(abi.POOL_WORK), address_of(worker)) == ctypes.c_ulong(-1).value:
                 return
             self._threads += 1
 

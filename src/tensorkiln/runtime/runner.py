@@ -1,14 +1,15 @@
-"""Running one variant of an artifact, on arrays that already have the right type and layout."""
+"""The runner: calls of one variant's code, on arrays that already have the right type and layout."""
 
 from __future__ import annotations
 
 import copy
 import ctypes
+import itertools
 import math
 import struct
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import attrgetter, call
@@ -19,31 +20,30 @@ import numpy as np
 from tensorkiln import settings
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ArtifactError, DeviceError, InputError
-from tensorkiln.runtime import abi, system, trimming
+from tensorkiln.runtime import abi, system
 from tensorkiln.runtime.abi import Field
 from tensorkiln.runtime.addresses import address_of, aligned_empty
 from tensorkiln.runtime.artifact.mapped import MappedVariant, check_lease
 from tensorkiln.runtime.artifact.program import PortSlots
 from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.failures import explain, format_shape
-from tensorkiln.runtime.group import RunnerGroup
 from tensorkiln.runtime.guards import GUARD_BYTES, Guards, HostGuards
-from tensorkiln.runtime.hooks import Journal, Watch, watching
+from tensorkiln.runtime.hooks import Journal, Watch, instrumented
 from tensorkiln.runtime.linking.linker import LinkedCode
 from tensorkiln.runtime.overcommit import CHECKED_FROM, large_empty
 from tensorkiln.runtime.pool import shared_pool
-from tensorkiln.runtime.randomness import FrozenRandomState
-from tensorkiln.runtime.state_buffers import StateBuffer, shelved
+from tensorkiln.runtime.randomness import FrozenRandomState, RandomState
+from tensorkiln.runtime.state_buffers import StateBuffer, bind_state_buffers
 
 #: Aligning a smaller output costs more than it saves.
 _ALIGNED_FROM = 32 * 1024
-_MOST_KNOWN = 256
+_MAX_CACHED_SHAPES = 256
 
 _shape_of = attrgetter("shape")
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()
 
 
-class _Known(NamedTuple):
+class _CachedShapes(NamedTuple):
     """What an earlier call with the same input shapes has shown, so that this one need not call back into Python."""
 
     #: The outputs' capacities and the inputs' sizes.
@@ -61,7 +61,7 @@ class Runner:
             raise ArtifactError(
                 "the model was compiled by a Tensorkiln that runs models differently. Compile it again."
             )
-        self.threads = min(threads or system.usable_cores(), abi.MOST_THREADS)
+        self.threads = min(threads or system.usable_cores(), abi.MAX_THREADS)
         self.code = LinkedCode(variant.objects)
         self._enter: Callable[[object], int] = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(
             self.code.address(abi.RUN)
@@ -69,9 +69,9 @@ class Runner:
         if variant.lease:
             self._enter = partial(_enter_leased, self._enter, variant)
         if settings.perf_map() and "opencl" not in self.program:
-            from tensorkiln.runtime.linking.linker import publish
+            from tensorkiln.runtime.linking.linker import write_perf_map
 
-            publish(variant, self.code)
+            write_perf_map(variant, self.code)
         self.is_guarded = settings.debug() if is_guarded is None else is_guarded
         self._is_random = bool(variant.weight(-1).view(np.int64)[Field.IS_RANDOM])
         #: Whether a call needs nothing but its inputs and outputs.
@@ -79,21 +79,21 @@ class Runner:
         self.group = RunnerGroup()
         self._inputs, self._outputs = self.program["inputs"], self.program["outputs"]
         self._dtypes = [DType.of(port["dtype"]).numpy for port in self._outputs]
-        self._shapes_recur = all(port["follows_input_shapes"] for port in self._outputs)
+        self._has_static_outputs = all(port["follows_input_shapes"] for port in self._outputs)
         ports: list[PortSlots] = [*self._inputs, *self._outputs]
         # The ports' addresses, the outputs' capacities and the inputs' sizes lie side by side, in that order.
         words = struct.Struct(f"{len(self._outputs) + sum(len(port['shape']) for port in self._inputs)}q")
         self._pack_words = words.pack
         self._write_ports = struct.Struct(f"{len(ports)}Q{words.size}s").pack_into
         self._ports_at = ports[0]["address"] * abi.WORD if ports else 0
-        self._known: dict[tuple[Shape, ...], _Known] = {}
-        self._idle: list[Context] = []
+        self._shape_cache: dict[tuple[Shape, ...], _CachedShapes] = {}
+        self.idle_contexts: list[Context] = []
         _runners.add(self)
 
     @property
     def nbytes(self) -> int:
         """The memory that is kept for the next call."""
-        return sum(context.nbytes for context in self._idle)
+        return sum(context.nbytes for context in self.idle_contexts)
 
     def run(
         self,
@@ -112,39 +112,39 @@ class Runner:
         try:
             if watch is None and not state_buffers and self._is_plain:
                 return self._run(context, inputs, provider)
-            return self._run_watched(context, inputs, provider, watch, state_buffers)
+            return self._run_instrumented(context, inputs, provider, watch, state_buffers)
         finally:
-            self._idle.append(context)
+            self.idle_contexts.append(context)
 
     @contextmanager
     def journaling(self, journal: Journal) -> Iterator[Runner]:
         """A runner for one thread, whose calls all go into the journal, with no cost in Python for each."""
         context = self._take_context()
         twin = copy.copy(self)
-        twin._idle, twin.group = [context], RunnerGroup()
+        twin.idle_contexts, twin.group = [context], RunnerGroup()
         with journal.recording(context):
             yield twin
-        self._idle.append(context)
+        self.idle_contexts.append(context)
 
     def forget_contexts(self) -> None:
-        self._idle.clear()
+        self.idle_contexts.clear()
 
     def age_idle_contexts(self, calls: int) -> None:
         """Only a call trims its own context, and one that a burst of threads left behind may never have another."""
-        for context in self._idle[::-1]:
+        for context in self.idle_contexts[::-1]:
             try:
-                self._idle.remove(context)
+                self.idle_contexts.remove(context)
             except ValueError:
                 continue  # Another thread has taken it.
             try:
-                if context.nbytes >= trimming.LEAST_BYTES and self._age(context.address, calls):
+                if context.nbytes >= abi.TRIM_MIN_BYTES and self._age(context.address, calls):
                     raise self._failure(context)
             finally:
-                self._idle.insert(0, context)
+                self.idle_contexts.insert(0, context)
 
     def _take_context(self) -> Any:
         try:
-            return self._idle.pop()
+            return self.idle_contexts.pop()
         except IndexError:
             context = self._new_context()
             self.group.add(self, context)
@@ -154,7 +154,7 @@ class Runner:
     def _age(self) -> Callable[[object, int], int]:
         return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(self.code.address(abi.AGE))
 
-    def _run_watched(
+    def _run_instrumented(
         self,
         context: Context,
         inputs: Sequence[Any],
@@ -173,22 +173,22 @@ class Runner:
                 inputs, provider = guards.inputs, guards.provide
                 watch = replace(watch, hooks=(guards, *watch.hooks)) if watch else Watch((guards,))
             if state_buffers:
-                provider = stack.enter_context(shelved(context, self.program, state_buffers, provider))
+                provider = stack.enter_context(bind_state_buffers(context, self.program, state_buffers, provider))
             if watch:
-                stack.enter_context(watching(context, self.program, watch))
+                stack.enter_context(instrumented(context, self.program, watch))
             outputs = self._run(context, inputs, provider)
             return guards.deliver(outputs) if self.is_guarded else outputs
 
     def _run(self, context: Context, inputs: Sequence[Array], provider: Provider | None) -> list[Array]:
         shapes = tuple(map(_shape_of, inputs))
-        known = self._known.get(shapes)
+        known = self._shape_cache.get(shapes)
         if known is None:
-            return self._run_asking(context, map(address_of, inputs), shapes, provider)
+            return self._run_with_callbacks(context, map(address_of, inputs), shapes, provider)
         if provider is None:
             try:
                 outputs = list(map(call, known.makers))
             except MemoryError:
-                return self._run_asking(context, map(address_of, inputs), shapes, provider)
+                return self._run_with_callbacks(context, map(address_of, inputs), shapes, provider)
         else:
             outputs = [self._output(number, shape, provider) for number, shape in enumerate(known.output_shapes)]
         self._write_ports(context.words, self._ports_at, *map(address_of, (*inputs, *outputs)), known.words)
@@ -196,7 +196,7 @@ class Runner:
             raise self._failure(context)
         return outputs
 
-    def _run_asking(
+    def _run_with_callbacks(
         self, context: Context, addresses: Iterable[int], shapes: tuple[Shape, ...], provider: Provider | None
     ) -> list[Array]:
         """Have compiled code ask for each output once it knows the shape."""
@@ -222,12 +222,14 @@ class Runner:
         finally:
             context.call.provide = None
 
-        if self._shapes_recur:
-            if len(self._known) >= _MOST_KNOWN:
-                self._known.clear()
+        if self._has_static_outputs:
+            if len(self._shape_cache) >= _MAX_CACHED_SHAPES:
+                self._shape_cache.clear()
             output_shapes = list(map(_shape_of, outputs))
             makers = list(map(self._maker, range(count), output_shapes))
-            self._known[shapes] = _Known(self._pack_words(*[abi.MOST_BYTES] * count, *sizes), output_shapes, makers)
+            self._shape_cache[shapes] = _CachedShapes(
+                self._pack_words(*[abi.MAX_BYTES] * count, *sizes), output_shapes, makers
+            )
         return outputs
 
     def _output(self, number: int, shape: Shape, provider: Provider | None) -> Array:
@@ -255,9 +257,9 @@ class Runner:
         return error or explain(self.program, context.slots)
 
     def _new_guards(
-        self, context: Context, inputs: Sequence[Any], shelved: Container[int], provider: Provider | None
+        self, context: Context, inputs: Sequence[Any], in_place: Container[int], provider: Provider | None
     ) -> Guards[Any]:
-        return HostGuards(self.program, inputs, shelved, provider)
+        return HostGuards(self.program, inputs, in_place, provider)
 
     def _new_context(self) -> Context:
         context = Context(self.variant, self.threads)
@@ -288,3 +290,30 @@ def _forget_all_contexts() -> None:
 
 
 system.around_fork(in_child=_forget_all_contexts)
+
+
+class RunnerGroup:
+    """What the runners of one model's specialisations share. Contexts refer to it, so it keeps no runner alive."""
+
+    def __init__(self) -> None:
+        self.random = RandomState()
+        self._members: weakref.WeakValueDictionary[int, Runner] = weakref.WeakValueDictionary()
+        self._count = itertools.count()
+        self._waiting: list[weakref.ref[Context]] = []
+
+    def add(self, member: Runner, context: Context) -> None:
+        """Have a new context's calls age the others. As long as it is the only one, its calls are spared that."""
+        self._members[id(member)] = member
+        self._waiting.append(weakref.ref(context))
+        if next(self._count):
+            with suppress(IndexError):
+                while True:
+                    if (each := self._waiting.pop()()) and not each.words[Field.AGE_OTHERS]:
+                        each.serve(Field.AGE_OTHERS, self.age)
+
+    def age(self, calls: int) -> int:
+        """One context has had so many calls, for which those that are idle were not needed."""
+        for reference in self._members.valuerefs():
+            if member := reference():
+                member.age_idle_contexts(calls)
+        return 1

@@ -1,4 +1,4 @@
-"""Memory with room to spare along one axis, for a tensor that compiled code appends to in place."""
+"""State buffers: spare capacity along one axis, so that compiled code appends to a KV cache in place."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorkiln.runtime.artifact.program import ProgramInfo
 from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.guards import GUARD_BYTES
 
-_LEAST_SPARE = 32
+_MIN_SPARE = 32
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,9 @@ class StateBuffer:
     @staticmethod
     def of(array: Array, axis: int) -> StateBuffer:
         """A copy of the array."""
-        state_buffer = StateBuffer(aligned_empty(roomy_shape(array.shape, axis), array.dtype, GUARD_BYTES), axis)
+        state_buffer = StateBuffer(
+            aligned_empty(with_spare_capacity(array.shape, axis), array.dtype, GUARD_BYTES), axis
+        )
         state_buffer.first(array.shape[axis])[...] = array
         return state_buffer
 
@@ -35,27 +37,27 @@ class StateBuffer:
         return self.memory[(slice(None),) * self.axis + (slice(length),)]
 
     def holding(self, output: Array) -> StateBuffer:
-        """This shelf if the output was appended in it, and else a larger one with a copy."""
+        """This buffer if the output was appended in it, and else a larger one with a copy."""
         return self if output.shape[self.axis] <= self.capacity else StateBuffer.of(output, self.axis)
 
     def copy(self, length: int) -> Array:
         return self.first(length).copy()
 
 
-def roomy_shape(shape: Shape, axis: int) -> Shape:
-    """With room for half as much again."""
+def with_spare_capacity(shape: Shape, axis: int) -> Shape:
+    """With a capacity of half as much again, so that appending takes amortised constant time."""
     # With an odd capacity, the starts of neighbouring rows do not compete for the same sets of the cache.
-    capacity = (shape[axis] + max(shape[axis] // 2, _LEAST_SPARE)) | 1
+    capacity = (shape[axis] + max(shape[axis] // 2, _MIN_SPARE)) | 1
     return (*shape[:axis], capacity, *shape[axis + 1 :])
 
 
 @contextmanager
-def shelved(
+def bind_state_buffers(
     context: Context, program: ProgramInfo, state_buffers: Mapping[int, StateBuffer], other: Provider | None
 ) -> Iterator[Provider]:
-    """Tell compiled code of the inputs' shelves. Gives a provider that puts their outputs there, or asks the other."""
-    rooms = [(program["inputs"][number]["room"], state_buffer) for number, state_buffer in state_buffers.items()]
-    by_output = {room["output"]: state_buffer for room, state_buffer in rooms}
+    """Tell compiled code the buffers' capacities. Gives a provider that puts outputs in them, or asks the other."""
+    aliases = [(program["inputs"][number]["room"], state_buffer) for number, state_buffer in state_buffers.items()]
+    by_output = {alias["output"]: state_buffer for alias, state_buffer in aliases}
 
     def provide(number: int, shape: Shape) -> Array | None:
         state_buffer = by_output.get(number)
@@ -64,9 +66,9 @@ def shelved(
         return other(number, shape) if other else None
 
     try:
-        for room, state_buffer in rooms:
-            context.words[room["capacity"]] = state_buffer.capacity
+        for alias, state_buffer in aliases:
+            context.words[alias["capacity"]] = state_buffer.capacity
         yield provide
     finally:
-        for room, _ in rooms:
-            context.words[room["capacity"]] = 0
+        for alias, _ in aliases:
+            context.words[alias["capacity"]] = 0

@@ -26,7 +26,7 @@ def find_aliases(graph: Graph) -> dict[Tensor, Alias]:
 def with_alias(stored: Stored, alias: Alias | None) -> Stored:
     if alias is None:
         return stored
-    aliased = replace(stored, room=alias)
+    aliased = replace(stored, alias=alias)
     return replace(aliased, buffer=Buffer(stored.buffer.name, stored.buffer.dtype, product(aliased.extents)))
 
 

@@ -11,7 +11,7 @@ from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.gpu import PLANNERS
 from tensorkiln.library.gpu.partition import is_filled_by, lanes_dividing, parallel_for, with_lane
 from tensorkiln.library.plan import Store
-from tensorkiln.runtime.abi import MOST_DEVICE_ELEMENTS
+from tensorkiln.runtime.abi import MAX_DEVICE_ELEMENTS
 from tensorkiln.schedule.fusion import ArgumentLimit, concatenate_in_rounds
 from tensorkiln.schedule.processor import LoopNest, Processor, extents_of, index_at
 from tensorkiln.sizes import Index, Size, ceil_divide
@@ -19,7 +19,7 @@ from tensorkiln.sizes import Index, Size, ceil_divide
 #: A GPU fetches memory in sectors of this many 32-bit elements.
 _SECTOR = 8
 _TOO_MANY = (
-    f"indexes {{0}} elements as one axis, and kernels for OpenCL take fewer than {MOST_DEVICE_ELEMENTS:,}.\n"
+    f"indexes {{0}} elements as one axis, and kernels for OpenCL take fewer than {MAX_DEVICE_ELEMENTS:,}.\n"
     "Give the model less at a time, or use device='cpu'"
 )
 
@@ -36,7 +36,7 @@ class GpuProcessor(Processor):
         counts = {each.buffer.count for each in stored}
         for node in nodes:
             for extent in _extents(node):
-                if extent not in counts and (fits := sizes.less(extent, MOST_DEVICE_ELEMENTS)) != 1:
+                if extent not in counts and (fits := sizes.less(extent, MAX_DEVICE_ELEMENTS)) != 1:
                     yield Check(fits, _TOO_MANY, (extent,), node.origins)
 
     def map_elements(self, k: KernelBuilder, nest: LoopNest, store: Store, cost: int) -> None:

@@ -12,7 +12,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import cli
-from tensorkiln.diagnostics.machine import device_checkup, products
+from tensorkiln.diagnostics.machine import doctor, kernel_benchmarks
 from tensorkiln.diagnostics.profiling import exports
 from tensorkiln.diagnostics.profiling.advice import advise
 from tensorkiln.emit import opencl
@@ -115,9 +115,9 @@ def test_the_commands_take_a_device(command, monkeypatch):
 
 
 def test_the_doctor_tries_the_devices_and_measures_one(monkeypatch, capsys):
-    monkeypatch.setattr(products, "MATMULS", [(20, 24, 28)])
-    monkeypatch.setattr(products, "LAYOUTS", ["NN"])
-    monkeypatch.setattr(products, "CONVS", [])
+    monkeypatch.setattr(kernel_benchmarks, "MATMULS", [(20, 24, 28)])
+    monkeypatch.setattr(kernel_benchmarks, "LAYOUTS", ["NN"])
+    monkeypatch.setattr(kernel_benchmarks, "CONVS", [])
     with pytest.raises(SystemExit) as ending:
         cli.main(["doctor", "--flops", "--device", "opencl", "--json"])
     document = json.loads(capsys.readouterr().out)
@@ -133,8 +133,8 @@ GPU |= {"flops": 9e12, "bandwidth": 4e11, "cpu_flops": 5e11, "matrix_unit": "dpa
 
 
 def findings(monkeypatch, root, *devices, death=None):
-    monkeypatch.setattr(device_checkup, "survey", lambda: (list(devices), death))
-    checks = device_checkup.examine_devices(root)
+    monkeypatch.setattr(doctor, "query_devices", lambda: (list(devices), death))
+    checks = doctor.examine_devices(root)
     return [f"{check.status}: {check.facts} | {check.remedy}" for check in checks if check.status != "ok"]
 
 
@@ -205,8 +205,8 @@ def test_the_doctor_outlives_a_driver_that_crashes(monkeypatch, tmp_path):
         f"import os\nprint('noise', '''{json.dumps(GPU)}''', sep='\\n', flush=True)\nos.kill(os.getpid(), 9)"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(device_checkup, "_SURVEY", "crashing")
-    checks = device_checkup.examine_devices(tmp_path)
+    monkeypatch.setattr(doctor, "_SELF_TEST", "crashing")
+    checks = doctor.examine_devices(tmp_path)
     assert [(check.subject, check.status) for check in checks] == [("opencl", "fault"), ("opencl:0", "ok")]
 
 

@@ -102,7 +102,7 @@ def test_a_failed_build_shows_the_log(monkeypatch):
 def test_a_failed_launch_names_the_kernel():
     model = adder()
     model(ramp(2), ramp(2))
-    link = model.specializer.executable.runner._idle[0]._link
+    link = model.specializer.executable.runner.idle_contexts[0]._link
     queue, link[Link.QUEUE] = link[Link.QUEUE], 0
     with pytest.raises(
         kiln.DeviceError, match=r"could not launch the kernel 'kiln_.*CL_INVALID_COMMAND_QUEUE.\n.*doctor"

@@ -112,7 +112,7 @@ def test_weights_and_the_arena_are_spread_over_small_buffers(monkeypatch):
     page, runner = model.specializer.device.memory.page_bytes, model.specializer.executable.runner
     assert page == 64 << 10
     assert runner.weights.nbytes > page
-    assert max(block.nbytes for block in runner._idle[0].blocks.values()) > page
+    assert max(block.nbytes for block in runner.idle_contexts[0].blocks.values()) > page
 
 
 def test_weights_are_copied_to_a_device_with_memory_of_its_own(monkeypatch):

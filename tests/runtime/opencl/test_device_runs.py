@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tensorkiln as kiln
 from tensorkiln.api.devices import target_of
 from tensorkiln.api.specialize import Specializer
-from tensorkiln.diagnostics.machine.probes import probe_artifact
+from tensorkiln.diagnostics.machine.microbenchmarks import probe_artifact
 from tensorkiln.errors import CompilerError
 from tensorkiln.host.program import Launch
 from tensorkiln.kernel import KernelBuilder
@@ -83,7 +83,7 @@ def test_an_array_may_change_as_soon_as_the_call_returns():
 def test_a_tensor_goes_to_another_device_by_a_copy_and_is_never_shared_by_mistake():
     x = adder().to_device(ramp(3))
     assert_array_equal(kiln.compile(parse(TWO))(x, x)[0], [0, 2, 4])
-    assert copy.copy(x)._address != x._address
+    assert copy.copy(x).address != x.address
     assert_array_equal(copy.deepcopy(x), ramp(3))
     with pytest.raises(TypeError, match="numpy"):
         pickle.dumps(x)
@@ -139,7 +139,7 @@ class Counter:
     """Stands between a context's compiled code and OpenCL."""
 
     def __init__(self, model, slot, name):
-        (context,), function, self.count = model.specializer.executable.runner._idle, getattr(calls(), name), 0
+        (context,), function, self.count = model.specializer.executable.runner.idle_contexts, getattr(calls(), name), 0
 
         def count(*arguments):
             self.count += 1
@@ -271,7 +271,7 @@ def test_a_profiled_context_is_back_on_the_shared_queue_before_another_thread_ca
         def append(self, context):
             queues.append(context.slots.queue)
 
-    runner._idle = Idle()
+    runner.idle_contexts = Idle()
     with runner.journaling(Journal()):
         pass
     assert queues == [runner.device.queue]

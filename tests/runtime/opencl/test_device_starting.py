@@ -21,7 +21,7 @@ from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.opencl import variants
 from tensorkiln.runtime.opencl.device import open_device
-from tensorkiln.runtime.opencl.programs import Programs
+from tensorkiln.runtime.opencl.programs import ProgramCache
 from tensorkiln.runtime.opencl.runner import DeviceRunner
 from tests.artifacts import models
 from tests.frontends.onnx.spelling import peer
@@ -44,8 +44,10 @@ def cache(monkeypatch, tmp_path):
 @pytest.fixture
 def builds(monkeypatch):
     """Grows by one for each kernel that is built from source."""
-    symbols, build = [], Programs._from_source
-    monkeypatch.setattr(Programs, "_from_source", lambda self, code: symbols.append(code.symbol) or build(self, code))
+    symbols, build = [], ProgramCache._from_source
+    monkeypatch.setattr(
+        ProgramCache, "_from_source", lambda self, code: symbols.append(code.symbol) or build(self, code)
+    )
     return symbols
 
 
@@ -201,7 +203,7 @@ def test_a_unit_is_used_only_if_its_product_is_right(is_right, monkeypatch):
     device = open_device("opencl")
     device.claimed_unit = "mma"
     monkeypatch.setattr(device, "gpu", replace(device.gpu, vendor="nvidia"))
-    monkeypatch.setattr(Programs, "build", lambda _, codes, **__: (codes, 0))
+    monkeypatch.setattr(ProgramCache, "build", lambda _, codes, **__: (codes, 0))
     monkeypatch.setattr(DeviceRunner, "run", multiply)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

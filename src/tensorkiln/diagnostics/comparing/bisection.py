@@ -9,32 +9,32 @@ from collections.abc import Callable, Iterable, Mapping
 from tensorkiln import pipeline
 from tensorkiln.diagnostics.comparing.distance import distance
 from tensorkiln.diagnostics.comparing.report import Bisection, Report
-from tensorkiln.diagnostics.debug_build import DebugBuild
+from tensorkiln.diagnostics.replay import DebugBuild
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Interpreter, Rewriter
 
-_MOST_NODES_NAMED = 6
+_MAX_NODES_NAMED = 6
 
 
 def bisect(
-    specimen: DebugBuild, feeds: Mapping[str, Array], expected: Mapping[str, Array], report: Report, threads: int | None
+    build: DebugBuild, feeds: Mapping[str, Array], expected: Mapping[str, Array], report: Report, threads: int | None
 ) -> Bisection:
     """A rewrite that is wrong in itself shows in the interpreter. Only if none is must each trial be compiled."""
     if report.ok:
         return Bisection("There is nothing to bisect: every result is within the tolerance.")
-    error, count = max(report.outputs.values()), len(specimen.rewrites)
+    error, count = max(report.outputs.values()), len(build.rewrites)
     threshold = min(report.tolerance, error / 2)
     if threshold < report.tolerance / 100:
         return Bisection("There is nothing to bisect: the error does not reach the outputs, which bisection tests.")
 
     def interpreted(limit: int) -> Iterable[Array]:
         compilation = pipeline.Compilation(rewriter=Rewriter(limit))
-        network = compilation.optimize(compilation.read(specimen.source, specimen.options))
+        network = compilation.optimize(compilation.read(build.source, build.options))
         return Interpreter(in_fp64=True).run_network(network, feeds).values()
 
     def compiled(limit: int) -> Iterable[Array]:
-        limited = DebugBuild(specimen.source, specimen.options, limit, specimen.device)
+        limited = DebugBuild(build.source, build.options, limit, build.device)
         return limited.runner(threads).run(list(feeds.values()))
 
     def is_wrong(run: Callable[[int], Iterable[Array]], limit: int) -> bool:
@@ -51,7 +51,7 @@ def bisect(
     else:
         run, effect = compiled, "is exact in float64, but leads to rounding or to a kernel that spoils the outputs"
     number = bisect_left(range(count), True, lo=min(1, count), key=lambda limit: is_wrong(run, limit))
-    rule, origins = specimen.rewrites[number - 1]
-    nodes = ", ".join(f"'{origin}'" for origin in origins[:_MOST_NODES_NAMED])
-    where = f" at {nodes}{' and others' if origins[_MOST_NODES_NAMED:] else ''}" if nodes else ""
+    rule, origins = build.rewrites[number - 1]
+    nodes = ", ".join(f"'{origin}'" for origin in origins[:_MAX_NODES_NAMED])
+    where = f" at {nodes}{' and others' if origins[_MAX_NODES_NAMED:] else ''}" if nodes else ""
     return Bisection(f"Rewrite {number:,} of {count:,}, the rule {rule}{where}, {effect}.", number, rule, origins)

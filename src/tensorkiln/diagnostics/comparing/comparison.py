@@ -15,9 +15,8 @@ from dataclasses import dataclass, field, replace
 from tensorkiln.diagnostics.comparing.bisection import bisect
 from tensorkiln.diagnostics.comparing.distance import default_tolerance, distance
 from tensorkiln.diagnostics.comparing.report import DispatchError, Divergence, Report
-from tensorkiln.diagnostics.debug_build import DebugBuild
 from tensorkiln.diagnostics.naming import principal_node
-from tensorkiln.diagnostics.replay import SourceGraph
+from tensorkiln.diagnostics.replay import DebugBuild, SourceGraph
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Interpreter, Network, Node, Tensor
@@ -36,9 +35,9 @@ class _Write:
     errors: tuple[float, ...] | None = None
 
 
-class _Collector(Hook):
-    def __init__(self, specimen: DebugBuild) -> None:
-        self._tensors = specimen.writes
+class _WriteHook(Hook):
+    def __init__(self, build: DebugBuild) -> None:
+        self._tensors = build.writes
         self.writes: dict[tuple[int, int], _Write] = {}
 
     def after(self, dispatch: Dispatch) -> None:
@@ -71,36 +70,35 @@ class _Reference(Interpreter):
 
 
 def compare(
-    specimen: DebugBuild, feeds: Mapping[str, Array], *, threads: int | None, tolerance: float | None, bisects: bool
+    build: DebugBuild, feeds: Mapping[str, Array], *, threads: int | None, tolerance: float | None, bisects: bool
 ) -> Report:
     """`feeds` are all of the model's inputs, in its order and its own types."""
-    runner, collector = specimen.runner(threads), _Collector(specimen)
+    runner, collector = build.runner(threads), _WriteHook(build)
     results = runner.run(list(feeds.values()), watch=Watch([collector]))
     writes = list(collector.writes.values())
-    source = SourceGraph(specimen.source, specimen.options)
-    precision = specimen.options.precision
-    tolerance = default_tolerance(specimen.network, precision) if tolerance is None else tolerance
+    source = SourceGraph(build.source, build.options)
+    precision = build.options.precision
+    tolerance = default_tolerance(build.network, precision) if tolerance is None else tolerance
 
     expected = _measure(source.network, feeds, _counterparts(writes, source))
     if any(write.errors is None for write in writes):
-        _measure(specimen.network, feeds, [(write, write.tensor) for write in writes])
+        _measure(build.network, feeds, [(write, write.tensor) for write in writes])
     outputs = {name: distance(array, wanted) for array, (name, wanted) in zip(results, expected.items(), strict=True)}
     dispatches = _by_dispatch(writes, runner.program["dispatches"])
 
     are_outputs_wrong = any(error > tolerance for error in outputs.values())
-    culprit = next((each for each in dispatches if each.added > tolerance), None)
+    first_bad = next((each for each in dispatches if each.added > tolerance), None)
     divergence = None
-    if culprit:
-        divergence = _explain(culprit, source, feeds, writes, tolerance)
+    if first_bad:
+        divergence = _explain(first_bad, source, feeds, writes, tolerance)
         if precision and divergence.cause == "compiled code":
-            message = (
-                f"Dispatch {culprit.number} adds an error of {culprit.added:.1e} in {precision}, at '{culprit.name}'."
-            )
+            added = f"an error of {first_bad.added:.1e} in {precision}"
+            message = f"Dispatch {first_bad.number} adds {added}, at '{first_bad.name}'."
             divergence = replace(divergence, cause="precision", message=message)
     elif are_outputs_wrong:
         divergence = _explain_growth(dispatches, outputs, source, tolerance)
     report = Report(tolerance, outputs, dispatches, divergence)
-    return replace(report, bisection=bisect(specimen, feeds, expected, report, threads)) if bisects else report
+    return replace(report, bisection=bisect(build, feeds, expected, report, threads)) if bisects else report
 
 
 def _counterparts(writes: Sequence[_Write], source: SourceGraph) -> list[tuple[_Write, Tensor]]:
@@ -155,33 +153,37 @@ def _by_dispatch(writes: Sequence[_Write], descriptions: Sequence[DispatchInfo])
 
 
 def _explain(
-    culprit: DispatchError, source: SourceGraph, feeds: Mapping[str, Array], writes: Sequence[_Write], tolerance: float
+    first_bad: DispatchError,
+    source: SourceGraph,
+    feeds: Mapping[str, Array],
+    writes: Sequence[_Write],
+    tolerance: float,
 ) -> Divergence:
     """Replays the dispatch's source nodes in their own types and in float64, to see whether they part by themselves."""
-    earlier = writes[: next(place for place, write in enumerate(writes) if write.dispatch == culprit.number)]
+    earlier = writes[: next(place for place, write in enumerate(writes) if write.dispatch == first_bad.number)]
     values = {write.tensor.name: write.arrays[-1] for write in earlier} | dict(feeds)
-    part = source.part(source.nodes_from(culprit.origins), values)
+    part = source.part(source.nodes_from(first_bad.origins), values)
     replays: list[list[tuple[Tensor, Array]]] = [[], []]
     for steps, in_fp64 in zip(replays, (False, True), strict=True):
         with suppress(InputError):
             source.replay(Interpreter(in_fp64=in_fp64, hook=lambda *step, to=steps: to.append(step)), part, values)
 
-    start = f"Dispatch {culprit.number} adds an error of {culprit.added:.1e}"
-    for (tensor, own), (other, wide) in zip(*replays, strict=False):
-        if tensor is other and tensor.node and tensor.node.origins and distance(own, wide) > tolerance:
+    start = f"Dispatch {first_bad.number} adds an error of {first_bad.added:.1e}"
+    for (tensor, own), (other, exact) in zip(*replays, strict=False):
+        if tensor is other and tensor.node and tensor.node.origins and distance(own, exact) > tolerance:
             node = tensor.node.origins[0]
             if tensor.node.operator.name in ("freshkey", "random"):
                 message = f"Node '{node}' draws new random numbers in each run, which no reference can match."
-                return Divergence(node, "randomness", message, culprit.number, culprit.origins)
+                return Divergence(node, "randomness", message, first_bad.number, first_bad.origins)
             message = (
                 f"{start}. Node '{node}' loses its result to the range or the precision of {own.dtype}, "
-                f"and does so in NumPy too: {tensor.node.operator.name} is off by {distance(own, wide):.1e} there."
+                f"and does so in NumPy too: {tensor.node.operator.name} is off by {distance(own, exact):.1e} there."
             )
-            return Divergence(node, "rounding", message, culprit.number, culprit.origins)
+            return Divergence(node, "rounding", message, first_bad.number, first_bad.origins)
     message = (
-        f"{start}, at '{culprit.name}'. Its source nodes are accurate in NumPy, so a rewrite or a kernel is wrong."
+        f"{start}, at '{first_bad.name}'. Its source nodes are accurate in NumPy, so a rewrite or a kernel is wrong."
     )
-    return Divergence(culprit.name, "compiled code", message, culprit.number, culprit.origins)
+    return Divergence(first_bad.name, "compiled code", message, first_bad.number, first_bad.origins)
 
 
 def _explain_growth(

@@ -11,7 +11,7 @@ from tensorkiln.dtypes import HALF_TYPES, Array, DType
 from tensorkiln.graph import Network
 
 _FP32_TOLERANCE, _INT8_TOLERANCE = 1e-4, 0.1
-#: For narrower types, so many times their own step.
+#: For less precise types, so many times their own step.
 _STEPS_TOLERATED = 10
 
 
@@ -27,7 +27,7 @@ def distance(actual: Array, reference: Array, dtype: DTypeLike | None = None) ->
 
 
 def default_tolerance(network: Network, precision: str | None) -> float:
-    """What suits the narrowest type that the model computes with."""
+    """What suits the least precise type that the model computes with."""
     if precision == "int8":
         return _INT8_TOLERANCE
     dtypes = {

@@ -1,1 +1,1 @@
-"""What this machine has, what it can do, and what is wrong with it."""
+"""Diagnosis of the machine: its installation, its roofline, and its OpenCL devices."""

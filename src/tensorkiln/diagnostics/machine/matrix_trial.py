@@ -1,4 +1,4 @@
-"""Trying a device's matrix unit before any model relies on it."""
+"""A test of a device's matrix unit (MMA or DPAS), before any model relies on it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The limits of this machine's arithmetic and memory, measured once and then remembered."""
+"""The roofline model (Williams, Waterman and Patterson, CACM 2009): peak FLOP/s and bandwidth, measured once."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Roofline:
 
 def roofline(target: str, threads: int, *, afresh: bool = False) -> Roofline:
     def measure() -> Roofline:
-        from tensorkiln.diagnostics.machine.probes import measure_roofline
+        from tensorkiln.diagnostics.machine.microbenchmarks import measure_roofline
 
         return Roofline(*measure_roofline(targets.named(target), threads))
 
@@ -53,7 +53,7 @@ def roofline(target: str, threads: int, *, afresh: bool = False) -> Roofline:
 
 def device_roofline(device: Device, *, afresh: bool = False) -> Roofline:
     def measure() -> Roofline:
-        from tensorkiln.diagnostics.machine.device_probes import measure_device
+        from tensorkiln.diagnostics.machine.microbenchmarks import measure_device
 
         return Roofline(*measure_device(device))
 

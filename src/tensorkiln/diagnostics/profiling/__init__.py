@@ -1,1 +1,1 @@
-"""Where a model's time goes. `recording` measures, `profile` holds the result, and the rest explain or export it."""
+"""The profiler. `recording` measures, `profile` holds the result, and the rest explain or export it."""

@@ -33,10 +33,10 @@ def advise(profile: Profile, *, is_guarded: bool = False) -> list[Advice]:
     kernel_rules = (_generic_kernels, _unfused, _other_remarks, _memory_bound, _slow_products)
     rules = (*kernel_rules, _idle_threads, _device_overhead if profile.device else _overhead)
     found = [advice for rule in rules for advice in rule(profile) if advice.share >= _NOTABLE]
-    return [*_spoilers(profile, is_guarded), *sorted(found, key=lambda advice: -advice.share)]
+    return [*_measurement_problems(profile, is_guarded), *sorted(found, key=lambda advice: -advice.share)]
 
 
-def _spoilers(profile: Profile, is_guarded: bool) -> Iterator[Advice]:
+def _measurement_problems(profile: Profile, is_guarded: bool) -> Iterator[Advice]:
     """What makes every other figure misleading."""
     if is_guarded:
         message = "Every buffer is being checked around every dispatch."
@@ -57,14 +57,14 @@ def _is_disturbed(profile: Profile) -> bool:
 def _generic_kernels(profile: Profile) -> Iterator[Advice]:
     by_kind = defaultdict(list)
     for each in profile.dispatches:
-        if _reach([each]) < _SLOW and Code.GENERIC_KERNEL in each.remark_codes:
+        if _efficiency([each]) < _SLOW and Code.GENERIC_KERNEL in each.remark_codes:
             by_kind[each.kind].append(each)
     for kind, slow in by_kind.items():
         yield _about(
             "generic kernel",
             profile,
             slow,
-            f"'{kind}' has no tuned kernel for this case. Generated loops reach {_reach(slow):.0%} of the roofline.",
+            f"'{kind}' has no tuned kernel for this case. Its loops reach {_efficiency(slow):.0%} of the roofline.",
             "Say the same with Conv, MatMul, Softmax or a reduction, in fp32, or apply it to a smaller tensor.",
         )
 
@@ -95,7 +95,9 @@ def _other_remarks(profile: Profile) -> Iterator[Advice]:
 
 def _memory_bound(profile: Profile) -> Iterator[Advice]:
     bound = [
-        each for each in profile.dispatches if each.bound == "memory" and _reach([each]) >= _SLOW and not each.remarks
+        each
+        for each in profile.dispatches
+        if each.bound == "memory" and _efficiency([each]) >= _SLOW and not each.remarks
     ]
     if seconds := sum(each.seconds for each in bound):
         moved = sum(each.bytes for each in bound)
@@ -114,14 +116,14 @@ def _slow_products(profile: Profile) -> Iterator[Advice]:
     slow = [
         each
         for each in profile.dispatches
-        if split_kind(each.kind)[1] in _PRODUCTS and each.calls and _reach([each]) < _SLOW and not each.remarks
+        if split_kind(each.kind)[1] in _PRODUCTS and each.calls and _efficiency([each]) < _SLOW and not each.remarks
     ]
     if slow and not _is_disturbed(profile):
         yield _about(
             "small or awkward sizes",
             profile,
             slow,
-            f"Tuned kernels reach only {_reach(slow):.0%} of the roofline: their sizes leave register tiles "
+            f"Tuned kernels reach only {_efficiency(slow):.0%} of the roofline: their sizes leave register tiles "
             "part empty, or too little work for each call.",
             "Run larger batches, and tell the compiler the sizes, with shapes= or example_inputs=.",
         )
@@ -184,7 +186,7 @@ def _about(kind: str, profile: Profile, dispatches: Iterable[DispatchProfile], m
     return Advice(kind, share, message, remedy, tuple(each.number for each in slowest))
 
 
-def _reach(dispatches: list[DispatchProfile]) -> float:
+def _efficiency(dispatches: list[DispatchProfile]) -> float:
     """Their share of the roofline while threads work on them. Waiting is a finding of its own."""
     working = sum(each.seconds - each.idle_seconds for each in dispatches)
     return sum(each.least_seconds for each in dispatches) / (working or 1)

@@ -1,7 +1,8 @@
-"""A profile, as `Model.profile` gives it."""
+"""A profile, as `Model.profile` gives it, and the diff of two."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
@@ -183,3 +184,44 @@ class Profile:
             f"<tensorkiln profile: {self.seconds * 1e3:.3g} ms a run, {len(self.dispatches)} dispatches, "
             f"{self.overhead:.1%} overhead, {len(self.findings)} findings>"
         )
+
+
+@dataclass
+class DispatchDiff:
+    """The dispatches on each side that do the same part of the model. Either side may have none."""
+
+    name: str
+    kinds: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
+    seconds: list[float] = field(default_factory=lambda: [0.0, 0.0])
+
+    @property
+    def change(self) -> float:
+        return self.seconds[1] - self.seconds[0]
+
+
+def diff_profiles(first: Sequence[Json], second: Sequence[Json]) -> list[DispatchDiff]:
+    """Matches the "dispatches" of two profiles' JSON by source node, with union-find. The greatest change is first."""
+    leaders: dict[str, str] = {}
+
+    def leader(name: str) -> str:
+        while name in leaders:
+            name = leaders[name]
+        return name
+
+    # Only a dispatch's principal node joins it to another: a mask's nodes are among the origins of every layer.
+    for own, other in ((second, first), (first, second)):
+        homes = {origin: each["name"] for each in reversed(other) for origin in each["origins"]}
+        homes |= {each["name"]: each["name"] for each in other}
+        for each in own:
+            name, home = leader(each["name"]), leader(homes.get(each["name"]) or each["name"])
+            if name != home:
+                leaders[name] = home
+
+    diffs: dict[str, DispatchDiff] = {}
+    for side, dispatches in enumerate((first, second)):
+        for each in dispatches:
+            if each["calls"]:
+                diff = diffs.setdefault(leader(each["name"]), DispatchDiff(each["name"]))
+                diff.kinds[side].append(each["kind"])
+                diff.seconds[side] += each["seconds"]
+    return sorted(diffs.values(), key=lambda diff: -abs(diff.change))

@@ -1,1 +1,1 @@
-"""Where a run goes bad. `watcher` finds suspects among the dispatches, and `blame` the source node behind one."""
+"""Tracing NaNs, infinities and zeros. `tracer` finds suspect dispatches, and `root_cause` the node behind one."""

@@ -1,4 +1,4 @@
-"""Cutting a few nodes out of an ONNX model, with the values that they were given in a traced run."""
+"""Reproducers: a few nodes cut out of an ONNX model, with the values that they were given in a traced run."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from tensorkiln.diagnostics.statistics import Summary
 from tensorkiln.dtypes import Array
 
 #: Fewer zeros than this may well be chance. A ReLU is expected to give some, so it takes far more to call it dead.
-FEWEST_COLLAPSED, FEWEST_DEAD = 4, 256
+MIN_COLLAPSED, MIN_DEAD = 4, 256
 
 
 class Kind(StrEnum):
@@ -56,7 +56,7 @@ class Finding:
     #: The dispatch in which it shows, and all the source nodes of that.
     dispatch: int | None
     origins: tuple[str, ...]
-    #: Inside a loop, which turn of the innermost it was, counted from 0.
+    #: Inside a loop, which iteration of the innermost it was, counted from 0.
     iteration: int | None = None
     #: The last few calls, of which the last is the one that went bad.
     leading_up: tuple[DispatchTrace, ...] = field(default=(), repr=False)
@@ -67,7 +67,7 @@ class Trace:
     first_bad: Finding | None
     #: Those that ran, in the order of their first calls.
     dispatches: tuple[DispatchTrace, ...]
-    #: The tensors that were asked for. One inside a loop has its value of the last turn.
+    #: The tensors that were asked for. One inside a loop has its value of the last iteration.
     tensors: dict[str, Array]
     #: None if the run did not reach its end.
     outputs: dict[str, Array] | None

@@ -17,7 +17,7 @@ from tensorkiln.emit.llvm.modules import module_text
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import Function
 from tensorkiln.runtime import system
-from tensorkiln.runtime.process.stacks import on_large_stack
+from tensorkiln.runtime.process.threads import on_large_stack
 from tensorkiln.runtime.process.workers import NoWorkersError, WorkerPool
 from tensorkiln.targets import Target
 

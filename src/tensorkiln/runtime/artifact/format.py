@@ -31,7 +31,7 @@ WEIGHT_SLACK = 4096
 
 _PAGE = 4096
 _PAGE_ALIGNED_FROM = 64 * 1024
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _BYTES_AHEAD = 192 << 20
 _FIELDS = struct.Struct("<8s6Q")
 
@@ -183,8 +183,8 @@ class _WeightSection(_Section):
 
 
 def _produced(weights: Sequence[Weight]) -> Iterator[memoryview]:
-    """In order. A large model's are made by several threads, a little ahead of their turn."""
-    threads = min(system.usable_cores(), _MOST_THREADS)
+    """In order. A large model's are made by several threads, a little ahead of the writer."""
+    threads = min(system.usable_cores(), _MAX_THREADS)
     if threads == 1 or sum(weight.nbytes for weight in weights) < 4 * _BYTES_AHEAD:
         yield from map(Weight.content, weights)
         return

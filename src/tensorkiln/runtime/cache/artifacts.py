@@ -1,6 +1,6 @@
-"""The compile cache. Nothing that is wrong with it ever fails a compile: the model is then built in memory.
+"""The compile cache, keyed by content. No fault in it ever fails a compile: the model is then built in memory.
 
-Finding a file that the processes of a machine can share, for an artifact that cannot be mapped where it lies.
+It also holds copies of artifacts that cannot be mapped where they lie, so that processes can share their pages.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def find_or_build(
     folder = CacheFolder(settings.cache_folder())
     try:
         folder.prepare()
-        slot = _Slot(folder, source, options)
+        slot = _Lookup(folder, source, options)
     except OSError as error:
         artifact = build()
         _warn_unusable(folder, error)
@@ -81,7 +81,7 @@ def compiler_identity() -> str:
     return digest.hexdigest()
 
 
-class _Slot:
+class _Lookup:
     """The place in the cache of one source under one set of options.
 
     Which external files a model has cannot be seen without parsing it, so a note under the slot's key lists them.

@@ -1,13 +1,10 @@
-"""The cache's folder: what lies where, who may write there, and what goes when it is full.
+"""The cache's folder: its layout, its permissions, and least-recently-used eviction.
 
 models/KEY.kiln   an artifact
 models/KEY.used   an empty file, touched whenever the artifact is used
-binaries/         see `runtime.cache.folder`
-notes/            see `runtime.cache.folder`
+binaries/         OpenCL kernels, each under a key that covers its source, the device and the driver
+notes/            small facts that spare a warm start from working them out again
 locks/            one lock for all the keys that start alike; none is ever deleted, so none is deleted while held
-
-Small facts that the cache remembers, so that a warm start need not work them out again.
-The cache's binaries of OpenCL kernels, each under a key that covers its source, the device and the driver.
 """
 
 from __future__ import annotations
@@ -27,15 +24,15 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest, xxh3_128_hexdigest
 from tensorkiln.runtime import system
 from tensorkiln.runtime.files.atomic import UNFINISHED_SUFFIX, remove, replacing
 
-_MOST_NOTES = 4096
+_MAX_NOTES = 4096
 # A file that nobody has written to for so long was left by a process that was killed.
 _ABANDONED_AFTER_SECONDS = 600
 # After so long, the holder of a lock is taken to be stopped, and the waiting process compiles for itself.
-_LOCK_PATIENCE_SECONDS = 600
+_LOCK_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     nbytes: int
     last_used: float
@@ -78,20 +75,20 @@ class CacheFolder:
                     held.enter_context(lock.acquire(timeout=0))
                 except filelock.Timeout:
                     on_wait()
-                    held.enter_context(lock.acquire(timeout=_LOCK_PATIENCE_SECONDS))
+                    held.enter_context(lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS))
             yield
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         """The artifacts, from the most recently used to the least."""
         used = {path.stem: status.st_mtime for path, status in _files(self._models, ".used")}
         found = [
-            Entry(path, status.st_size, max(status.st_mtime, used.get(path.stem, 0)))
+            CacheEntry(path, status.st_size, max(status.st_mtime, used.get(path.stem, 0)))
             for path, status in _files(self._models, ".kiln")
         ]
         return sorted(found, key=lambda entry: entry.last_used, reverse=True)
 
-    def binary_entries(self) -> list[Entry]:
-        return [Entry(path, x.st_size, x.st_mtime) for path, x in _files(self.binaries.folder, BINARY_SUFFIX)]
+    def binary_entries(self) -> list[CacheEntry]:
+        return [CacheEntry(path, x.st_size, x.st_mtime) for path, x in _files(self.binaries.folder, BINARY_SUFFIX)]
 
     def shrink_to(self, nbytes: int) -> None:
         """Evicts the least recently used. A process that has an evicted artifact mapped keeps it until it is done."""
@@ -102,7 +99,7 @@ class CacheFolder:
             _remove(evicted.path, evicted.path.with_suffix(".used"))
             total -= evicted.nbytes
         notes = sorted(_files(self.notes.folder, NOTE_SUFFIX), key=lambda note: note[1].st_mtime, reverse=True)
-        _remove(*(path for path, _ in notes[_MOST_NOTES:]))
+        _remove(*(path for path, _ in notes[_MAX_NOTES:]))
         abandoned = time.time() - _ABANDONED_AFTER_SECONDS
         _remove(*(path for path, status in self._unfinished() if status.st_mtime < abandoned))
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tensorkiln.runtime.cache.folder import Notes
     from tensorkiln.runtime.system.leases import Lease
 
-_LONGEST_WAIT_SECONDS = 0.05
+_MAX_WAIT_SECONDS = 0.05
 
 
 class Version(NamedTuple):
@@ -74,7 +74,7 @@ class SourceFiles:
     def read(self, path: Path) -> Buffer:
         """The pinned version. FileChangedError if the file no longer holds it."""
         identity = Identity.of(path.stat())
-        if identity.size >= LARGE_FILE and 0 <= (wait := identity.seconds_to_settle()) <= _LONGEST_WAIT_SECONDS:
+        if identity.size >= LARGE_FILE and 0 <= (wait := identity.seconds_to_settle()) <= _MAX_WAIT_SECONDS:
             # Otherwise a file that was just written would be known by its checksum, at every later start too.
             time.sleep(wait)
         snapshot = Snapshot.of(path)

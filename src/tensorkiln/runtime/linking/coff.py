@@ -33,7 +33,7 @@ class _Symbol(NamedTuple):
     is_external: bool
 
 
-class Image:
+class CoffImage:
     """The sections of some objects in one read-only block, with a thunk for each import."""
 
     def __init__(self, objects: Sequence[bytes], imports: Mapping[str, int]) -> None:

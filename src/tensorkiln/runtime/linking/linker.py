@@ -1,6 +1,6 @@
-"""Makes object code callable in this process, with LLVM's ORC linker or, for x86-64 Windows, our own.
+"""JIT linking: object code becomes callable through LLVM's ORC and JITLink or, on x86-64 Windows, our own linker.
 
-Names for compiled code under Linux `perf`, which looks them up in /tmp/perf-PID.map.
+Linux `perf` learns the names of the linked functions from /tmp/perf-PID.map.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -42,8 +43,8 @@ _MACHINES = {
     ("windows", 0xAA64): "aarch64",
 }
 
-# A child would wait for ever on llvmlite's lock if another thread held it at the fork.
-forks.hold_at_fork(llvm.ffi.lib._lock._lock)
+# A child would wait for ever on llvmlite's lock if another thread held it at the fork. It has no public name.
+forks.hold_at_fork(attrgetter("_lock._lock")(llvm.ffi.lib))
 
 
 class LinkedCode:
@@ -95,10 +96,10 @@ class _Coff:
     """Links all its objects at once."""
 
     def __init__(self, objects: Sequence[bytes], imports: Mapping[str, int]) -> None:
-        from tensorkiln.runtime.linking.coff import Image
+        from tensorkiln.runtime.linking.coff import CoffImage
         from tensorkiln.runtime.system.windows import CodePages
 
-        image = Image(objects, imports)
+        image = CoffImage(objects, imports)
         self._offsets, self._pages = image.offsets, CodePages(len(image))
         if not self._pages.fill(image.relocated(self._pages.address)):
             raise ArtifactError("the model's code cannot be linked: Windows will not make memory executable.")
@@ -151,7 +152,7 @@ class _Function(NamedTuple):
     is_exported: bool
 
 
-def publish(variant: MappedVariant, code: LinkedCode) -> None:
+def write_perf_map(variant: MappedVariant, code: LinkedCode) -> None:
     """Add a line for each function. A kernel's also has the last source node of the first dispatch that uses it."""
     users: dict[str, list[str]] = defaultdict(list)
     for dispatch in variant.program["dispatches"]:

@@ -1,9 +1,9 @@
-"""A context of `runtime.abi` whose memory and kernels are on a device."""
+"""A context of `runtime.abi` whose memory and kernels are on a device, and its guard bytes."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,15 @@ from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Entry, Field, Link
 from tensorkiln.runtime.addresses import address_of
 from tensorkiln.runtime.artifact.mapped import MappedVariant
+from tensorkiln.runtime.artifact.program import ProgramInfo
 from tensorkiln.runtime.context import Context, Shape, Slots
+from tensorkiln.runtime.guards import POISON, Guards, Region
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import calls
 from tensorkiln.runtime.opencl.device import Device
-from tensorkiln.runtime.opencl.programs import Program
-from tensorkiln.runtime.opencl.queue import Queue
+from tensorkiln.runtime.opencl.memory import Queue
+from tensorkiln.runtime.opencl.programs import BuiltProgram
+from tensorkiln.runtime.opencl.tensors import DeviceTensor
 
 _FUNCTIONS = {
     Link.SET_ARGUMENT: "SetKernelArg",
@@ -57,7 +60,7 @@ class DeviceContext(Context):
     slots: DeviceSlots
 
     def __init__(
-        self, variant: MappedVariant, device: Device, weights: Sequence[int], programs: Mapping[str, Program]
+        self, variant: MappedVariant, device: Device, weights: Sequence[int], programs: Mapping[str, BuiltProgram]
     ) -> None:
         slots = DeviceSlots(variant, weights, device.queue)
         super().__init__(variant, 1, slots)
@@ -68,7 +71,7 @@ class DeviceContext(Context):
         for slot, name in _FUNCTIONS.items():
             link[slot] = calls().address(name)
         link[Link.QUEUE], link[Link.PAGES] = device.queue.handle, address_of(memory.pages)
-        link[Link.FLUSH_EVERY] = abi.MOST_BYTES if device.gpu.vendor == "nvidia" else _FLUSH_EVERY
+        link[Link.FLUSH_EVERY] = abi.MAX_BYTES if device.gpu.vendor == "nvidia" else _FLUSH_EVERY
         words[Field.LINK], words[Field.PAGE_BYTES] = address_of(link), memory.page_bytes
 
         kernels: list[int] = []
@@ -82,14 +85,14 @@ class DeviceContext(Context):
         if self.reporters:
             self._status_copy = np.zeros((len(self.reporters), abi.STATUS_WORDS), _WORD)
             self._status = tensors.upload(device, self._status_copy)
-            link[Link.STATUS], link[Link.STATUS_COPY] = self._status._address, address_of(self._status_copy)
+            link[Link.STATUS], link[Link.STATUS_COPY] = self._status.address, address_of(self._status_copy)
             link[Link.REPORTERS] = len(self.reporters)
             for place, number in enumerate(self.reporters):
-                words[dispatches[number]["status"]] = self._status._address + place * self._status_copy.strides[0]
+                words[dispatches[number]["status"]] = self._status.address + place * self._status_copy.strides[0]
         self._entropy = None
         if "entropy" in described:
             self._entropy = tensors.upload(device, np.array([words[Field.ENTROPY]], _WORD))
-            words[described["entropy"]] = self._entropy._address
+            words[described["entropy"]] = self._entropy.address
 
         def allocate(nbytes: int) -> int:
             try:
@@ -116,13 +119,13 @@ class DeviceContext(Context):
     def seed(self, call: int, entropy: int) -> None:
         super().seed(call, entropy)
         if self._entropy:
-            self.slots.queue.fill(self._entropy._address, _WORD.type(entropy).tobytes(), abi.WORD)
+            self.slots.queue.fill(self._entropy.address, _WORD.type(entropy).tobytes(), abi.WORD)
 
     def forget_faults(self) -> None:
         """After a call that failed."""
         if self.reporters:
             self._link[Link.UNCHECKED] = 0
-            self.slots.fill(self._status._address, 0, self._status.nbytes)
+            self.slots.fill(self._status.address, 0, self._status.nbytes)
 
     def settle(self, entries: Array) -> None:
         queue = self.slots.queue
@@ -136,3 +139,37 @@ class DeviceContext(Context):
 def _release(kernels: list[int]) -> None:
     for kernel in kernels:
         calls().release("Kernel", kernel)
+
+
+_BYTE = np.dtype(np.uint8)
+
+
+class DeviceGuards(Guards[DeviceTensor]):
+    def __init__(
+        self,
+        program: ProgramInfo,
+        device: Device,
+        slots: DeviceSlots,
+        given: Sequence[DeviceTensor],
+        in_place: Container[int],
+        provider: Callable[[int, Shape], DeviceTensor | None] | None,
+    ) -> None:
+        self._device, self._slots = device, slots
+        super().__init__(program, given, in_place, provider)
+
+    def _guarded_copy(self, source: DeviceTensor) -> DeviceTensor:
+        copy = tensors.with_margins(self._device, source.shape, source.dtype)
+        self._assign(copy, source)
+        Region("", copy.address, copy.nbytes, is_fresh=False).write_guards(self._slots)
+        return copy
+
+    def _poisoned(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:
+        tensor = tensors.with_margins(self._device, shape, dtype)
+        self._slots.fill(tensor.address, POISON, tensor.nbytes)
+        return tensor
+
+    def _assign(self, destination: DeviceTensor, source: DeviceTensor) -> None:
+        self._slots.queue.copy(destination.address, source.address, destination.nbytes)
+
+    def _bytes(self, source: DeviceTensor) -> bytes:
+        return self._slots.read(source.address, (source.nbytes,), _BYTE).tobytes()

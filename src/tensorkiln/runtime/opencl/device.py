@@ -14,9 +14,8 @@ from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import system
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.runtime.opencl.calls import DOCTOR, pyopencl, refuse_if_inherited
-from tensorkiln.runtime.opencl.memory import Memory
-from tensorkiln.runtime.opencl.programs import Programs
-from tensorkiln.runtime.opencl.queue import Queue
+from tensorkiln.runtime.opencl.memory import DeviceMemory, Queue
+from tensorkiln.runtime.opencl.programs import KernelCode, ProgramCache
 from tensorkiln.runtime.process.locks import Lock
 from tensorkiln.targets.gpus import Gpu, MatrixUnit
 
@@ -30,7 +29,7 @@ _opening = Lock()
 class Device:
     def __init__(self, info: discovery.DeviceInfo, limits: dict[str, Any]) -> None:
         """`limits` make the device seem smaller than it is, as `TENSORKILN_OPENCL_LIMITS` does."""
-        cl, native = pyopencl(), info._native
+        cl, native = pyopencl(), info.native
         self.info, self.name = info, info.id
         #: What a binary or a trial's verdict is good for.
         self.identity = f"{info.name}, {info.platform} driver {info.driver}"
@@ -54,14 +53,14 @@ class Device:
             self._context = cl.Context([native])
         except cl.Error as error:
             raise DeviceError(f"{info} cannot be opened: {error}.\nIt may be out of memory. {DOCTOR}") from None
-        self.memory = Memory(
+        self.memory = DeviceMemory(
             self._context.int_ptr,
             page_bytes=limited("buffer", native.max_mem_alloc_size),
             capacity=limited("memory", info.memory_bytes),
             is_shared=discovery.shares_host_memory(info),
         )
         self.queue = self.memory.queue = Queue(cl.CommandQueue(self._context), self.memory, info)
-        self.programs = Programs(self._context.int_ptr, info, self.identity)
+        self.programs = ProgramCache(self._context.int_ptr, info, self.identity)
 
     @cached_property
     def timed_queue(self) -> Queue:
@@ -88,6 +87,16 @@ def open_device(name: str) -> Device:
             _opened[name, limits] = _opened.get((info.id, limits)) or Device(info, _parsed(limits))
             _opened[info.id, limits] = _opened[name, limits]
         return _opened[name, limits]
+
+
+def binary_of(device: str, text: bytes) -> bytes:
+    """Runs in a worker process of `programs.build_in_workers`. Empty if the kernel cannot be built."""
+    programs = open_device(device).programs
+    try:
+        (program,), _ = programs.build([KernelCode("kernel", text)], uses_cache=False)
+    except DeviceError:
+        return b""
+    return program.binary()
 
 
 def _parsed(text: str) -> dict[str, Any]:

@@ -48,7 +48,8 @@ class DeviceInfo:
     driver: str
     memory_bytes: int
     has_fp64: bool
-    _native: Any = field(repr=False, compare=False)
+    #: PyOpenCL's object, for the rest of Tensorkiln.
+    native: Any = field(repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.id} ({self.name})"
@@ -93,12 +94,12 @@ def named(name: str) -> DeviceInfo:
 
 
 def best(devices: Sequence[DeviceInfo]) -> DeviceInfo:
-    return max(devices, key=_merit)
+    return max(devices, key=_preference)
 
 
 def obstacle(device: DeviceInfo) -> tuple[str, str] | None:
     """Why it can run no model, and the remedy."""
-    native, update = device._native, "Update its driver, or choose another device."
+    native, update = device.native, "Update its driver, or choose another device."
     if re.search(r"PoCL.*x86_64.*-generic$", native.version, re.IGNORECASE) and native not in wheel_pocl.mended:
         return (
             f"PoCL {device.driver} was built with an LLVM that does not know this CPU, and can build no kernel",
@@ -113,24 +114,24 @@ def obstacle(device: DeviceInfo) -> tuple[str, str] | None:
 
 
 def vendor_of(device: DeviceInfo) -> Vendor:
-    return _VENDORS.get(device._native.vendor_id, "other") if device.kind == "gpu" else "other"
+    return _VENDORS.get(device.native.vendor_id, "other") if device.kind == "gpu" else "other"
 
 
 def lanes_of(device: DeviceInfo) -> int:
     each = _CPU_LANES if device.kind == "cpu" else _LANES[vendor_of(device)]
-    return int(device._native.max_compute_units) * each
+    return int(device.native.max_compute_units) * each
 
 
 def shares_host_memory(device: DeviceInfo) -> bool:
     try:
-        return bool(device._native.host_unified_memory)
+        return bool(device.native.host_unified_memory)
     except pyopencl().Error:
         return False
 
 
 def claimed_matrix_unit(device: DeviceInfo) -> MatrixUnit | None:
     """What the driver's own account suggests. Only a trial shows whether it works."""
-    native, extensions = device._native, device._native.extensions.split()
+    native, extensions = device.native, device.native.extensions.split()
     try:
         if "cl_nv_device_attribute_query" in extensions and native.compute_capability_major_nv >= 8:
             return "mma"
@@ -153,8 +154,8 @@ def _smallest_sub_group(native: Any) -> int:
     return min(filter(None, sizes), default=0)
 
 
-def _merit(device: DeviceInfo) -> tuple[bool, bool, bool, int]:
-    speed = lanes_of(device) * device._native.max_clock_frequency
+def _preference(device: DeviceInfo) -> tuple[bool, bool, bool, int]:
+    speed = lanes_of(device) * device.native.max_clock_frequency
     return not obstacle(device), device.kind != "cpu", not shares_host_memory(device), speed
 
 
@@ -171,5 +172,5 @@ def _described(number: int, platform: Any, native: Any) -> DeviceInfo:
         driver=native.driver_version.strip(),
         memory_bytes=native.global_mem_size,
         has_fp64="cl_khr_fp64" in native.extensions.split(),
-        _native=native,
+        native=native,
     )

@@ -14,7 +14,7 @@ from tensorkiln import targets
 from tensorkiln.targets.gpus import Vendor
 
 
-class Maker(NamedTuple):
+class VendorInfo(NamedTuple):
     name: str
     pci_id: int
     #: Its OpenCL drivers' libraries, and the nodes under /dev that they open.
@@ -24,8 +24,8 @@ class Maker(NamedTuple):
     docker_option: str
 
 
-MAKERS: dict[Vendor, Maker] = {
-    "nvidia": Maker(
+MAKERS: dict[Vendor, VendorInfo] = {
+    "nvidia": VendorInfo(
         "NVIDIA",
         0x10DE,
         ("libnvidia-opencl.so",),
@@ -33,7 +33,7 @@ MAKERS: dict[Vendor, Maker] = {
         "NVIDIA's driver with its compute libraries (nvidia-opencl-icd on Debian)",
         "--gpus all",
     ),
-    "amd": Maker(
+    "amd": VendorInfo(
         "AMD",
         0x1002,
         ("libamdocl64.so",),
@@ -41,7 +41,7 @@ MAKERS: dict[Vendor, Maker] = {
         "rocm-opencl-runtime, or mesa-opencl-icd with RUSTICL_ENABLE=radeonsi set",
         "--device /dev/kfd --device /dev/dri",
     ),
-    "intel": Maker("Intel", 0x8086, ("libigdrcl.so",), ("dri/renderD*",), "intel-opencl-icd", "--device /dev/dri"),
+    "intel": VendorInfo("Intel", 0x8086, ("libigdrcl.so",), ("dri/renderD*",), "intel-opencl-icd", "--device /dev/dri"),
 }
 
 _LIBRARY_FOLDERS = ("usr/lib*", "usr/lib/*-linux-gnu", "usr/local/lib*", "usr/local/nvidia/lib*", "opt/rocm*/lib")
@@ -96,7 +96,7 @@ def gpus_present(root: Path = Path("/")) -> set[Vendor]:
     return {vendor for vendor, maker in MAKERS.items() if maker.pci_id in ids}
 
 
-def _problems_of(maker: Maker, is_present: bool, registered: dict[Path, str], root: Path) -> Iterator[Problem]:
+def _problems_of(maker: VendorInfo, is_present: bool, registered: dict[Path, str], root: Path) -> Iterator[Problem]:
     library = next(_libraries(maker, root), None)
     is_registered = any(Path(named).name.startswith(maker.libraries) for named in registered.values())
     if library and not is_registered:
@@ -126,7 +126,7 @@ def _problems_of(maker: Maker, is_present: bool, registered: dict[Path, str], ro
         yield Problem("driver", f"{maker.name}'s OpenCL driver is registered, but lists no GPU", remedy)
 
 
-def _libraries(maker: Maker, root: Path) -> Iterator[Path]:
+def _libraries(maker: VendorInfo, root: Path) -> Iterator[Path]:
     searched = (folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder.startswith("/"))
     for folder in (*_LIBRARY_FOLDERS, *filter(None, (folder.strip("/") for folder in searched))):
         for pattern in (f"{folder}/{inner}{name}*" for inner in _SUBFOLDERS for name in maker.libraries):

@@ -1,14 +1,17 @@
-"""Building kernels for a device. Each is a program of its own, so the same text is built once, whatever the model."""
+"""Building kernels, and their binary cache. Each is a `cl_program` of its own, so any text is built only once."""
 
 from __future__ import annotations
 
 import ctypes
 import logging
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_128_hexdigest
 
@@ -17,9 +20,11 @@ from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import system
 from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.opencl.calls import DOCTOR, calls, failure, pyopencl, status_name
-from tensorkiln.runtime.opencl.discovery import DeviceInfo
-from tensorkiln.runtime.process.interrupts import POLL_SECONDS
-from tensorkiln.runtime.process.stacks import require_address_space, stack_size
+from tensorkiln.runtime.opencl.discovery import DeviceInfo, vendor_of
+from tensorkiln.runtime.process.threads import POLL_SECONDS, require_address_space, stack_size
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.process.workers import WorkerPool
 
 _log = logging.getLogger(__name__)
 
@@ -31,13 +36,13 @@ EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
 
 _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183
 #: Programs that outlive their models, for the next model with such a kernel.
-_MOST_KEPT = 1024
-_MOST_LOG_LINES = 12
+_MAX_KEPT = 1024
+_MAX_LOG_LINES = 12
 #: What a driver's compiler may map. PoCL's aborts if it cannot.
 _COMPILER_BYTES = 320 << 20
 
 
-class Code(NamedTuple):
+class KernelCode(NamedTuple):
     """One kernel of an artifact."""
 
     symbol: str
@@ -46,7 +51,7 @@ class Code(NamedTuple):
     binary: bytes | None = None
 
 
-class Program:
+class BuiltProgram:
     def __init__(self, handle: int) -> None:
         self.handle, self._calls = handle, calls()
         self.is_from_source = False
@@ -65,17 +70,17 @@ class Program:
             self._calls.release("Program", self.handle)
 
 
-class Programs:
+class ProgramCache:
     def __init__(self, context: int, device: DeviceInfo, identity: str) -> None:
         self._context, self._device, self._calls = context, device, calls()
-        self._handle = ctypes.c_void_p(device._native.int_ptr)
-        is_exact = device._native.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._handle = ctypes.c_void_p(device.native.int_ptr)
+        is_exact = device.native.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = f"{LANGUAGE} {EXACT_DIVISION}".encode() if is_exact else LANGUAGE.encode()
         self._salt = identity.encode() + self._options
-        self._built: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
-        self._kept: deque[Program] = deque(maxlen=_MOST_KEPT)
+        self._built: weakref.WeakValueDictionary[str, BuiltProgram] = weakref.WeakValueDictionary()
+        self._kept: deque[BuiltProgram] = deque(maxlen=_MAX_KEPT)
 
-    def build(self, codes: Sequence[Code], *, uses_cache: bool) -> tuple[list[Program], int]:
+    def build(self, codes: Sequence[KernelCode], *, uses_cache: bool) -> tuple[list[BuiltProgram], int]:
         """The programs, and how many of them had to be built from source just now."""
         keys = [xxh3_128_hexdigest(self._salt + code.text) for code in codes]
         programs = {key: program for key in keys if (program := self._built.get(key))}
@@ -86,20 +91,20 @@ class Programs:
         programs |= fresh
         return [programs[key] for key in keys], sum(program.is_from_source for program in fresh.values())
 
-    def new_kernel(self, program: Program, entry: str) -> int:
+    def new_kernel(self, program: BuiltProgram, entry: str) -> int:
         kernel, status = self._calls.create("Kernel", program.handle, entry.encode())
         if status:
             raise failure(self._device, "make a kernel", status)
         return kernel
 
-    def _build_all(self, codes: Mapping[str, Code], folder: CacheFolder | None) -> dict[str, Program]:
-        def restore(key: str) -> Program | None:
+    def _build_all(self, codes: Mapping[str, KernelCode], folder: CacheFolder | None) -> dict[str, BuiltProgram]:
+        def restore(key: str) -> BuiltProgram | None:
             if (binary := codes[key].binary) and (program := self._from_binary(binary)):
                 return program
             return self._from_binary(binary) if folder and (binary := folder.binaries.read(key)) else None
 
-        def build(key: str) -> Program:
-            binary = built_apart.get(codes[key].text)
+        def build(key: str) -> BuiltProgram:
+            binary = from_workers.get(codes[key].text)
             program = (self._from_binary(binary) if binary else None) or self._from_source(codes[key])
             program.is_from_source = True
             if folder and (binary := program.binary()):
@@ -111,25 +116,23 @@ class Programs:
         missing = sorted(codes.keys() - programs.keys(), key=lambda key: -len(codes[key].text))
         if not missing:
             return programs
-        from tensorkiln.runtime.opencl.builders import build_apart
-
         require_address_space(_COMPILER_BYTES, "build OpenCL kernels")
-        built_apart = build_apart(self._device, [codes[key].text for key in missing])
+        from_workers = build_in_workers(self._device, [codes[key].text for key in missing])
         return programs | in_threads(build, missing)
 
-    def _from_binary(self, binary: bytes) -> Program | None:
+    def _from_binary(self, binary: bytes) -> BuiltProgram | None:
         arguments = (self._handle, ctypes.c_size_t(len(binary)), ctypes.c_char_p(binary))
         handle, status = self._calls.create("ProgramWithBinary", self._context, 1, *map(ctypes.byref, arguments), None)
-        program = Program(handle)
+        program = BuiltProgram(handle)
         if status := status or self._link(program):
             _log.info("%s refuses a binary: %s", self._device, status_name(status))
             return None
         return program
 
-    def _from_source(self, code: Code) -> Program:
+    def _from_source(self, code: KernelCode) -> BuiltProgram:
         arguments: tuple[Any, ...] = (ctypes.c_char_p(code.text), ctypes.c_size_t(len(code.text)))
         handle, status = self._calls.create("ProgramWithSource", self._context, 1, *map(ctypes.byref, arguments))
-        program = Program(handle)
+        program = BuiltProgram(handle)
         if status := status or self._link(program):
             log = excerpt(self._log_of(program)) if handle else ""
             raise DeviceError(
@@ -139,10 +142,10 @@ class Programs:
             )
         return program
 
-    def _link(self, program: Program) -> int:
+    def _link(self, program: BuiltProgram) -> int:
         return int(self._calls.BuildProgram(program.handle, 1, ctypes.byref(self._handle), self._options, None, None))
 
-    def _log_of(self, program: Program) -> str:
+    def _log_of(self, program: BuiltProgram) -> str:
         size, ask = ctypes.c_size_t(), self._calls.GetProgramBuildInfo
         ask(program.handle, self._handle, _BUILD_LOG, 0, None, ctypes.byref(size))
         text = ctypes.create_string_buffer(size.value + 1)
@@ -152,7 +155,7 @@ class Programs:
 
 def excerpt(log: str) -> str:
     """The start of a compiler's output, indented on lines of its own."""
-    return "".join(f"\n  {line[:200]}" for line in log.strip().splitlines()[:_MOST_LOG_LINES])
+    return "".join(f"\n  {line[:200]}" for line in log.strip().splitlines()[:_MAX_LOG_LINES])
 
 
 def in_threads(function: Callable[[str], Result], keys: Sequence[str]) -> dict[str, Result]:
@@ -179,3 +182,38 @@ def _usable_folder() -> CacheFolder | None:
         folder.prepare()
         return folder
     return None
+
+
+#: A process takes as long to start as ten kernels take to build, and its driver takes some of the device's memory.
+_KERNELS_FOR_A_PROCESS, _BYTES_FOR_A_PROCESS, _MAX_PROCESSES = 12, 2 << 30, 8
+
+
+@cache
+def _pool() -> WorkerPool:
+    from tensorkiln.runtime.process.workers import WorkerPool
+
+    file, folders = Path(__file__).with_name("device.py"), [*sys.path, str(Path(__file__).parents[3])]
+    return WorkerPool("builds OpenCL kernels", str(file), "binary_of", folders)
+
+
+def processes_for(device: DeviceInfo, kernels: int) -> int:
+    """NVIDIA's compiler admits one thread at a time, so only processes build in parallel. Zero if they do not pay."""
+    if vendor_of(device) != "nvidia":
+        return 0
+    limits = kernels // _KERNELS_FOR_A_PROCESS, device.memory_bytes // _BYTES_FOR_A_PROCESS, system.usable_cores()
+    return count if (count := min(*limits, _MAX_PROCESSES)) > 1 else 0
+
+
+def build_in_workers(device: DeviceInfo, texts: Sequence[bytes]) -> dict[bytes, bytes]:
+    """Binaries by their text, if this pays. What is left out is for the caller to build, or to explain."""
+    if not (processes := processes_for(device, len(texts))):
+        return {}
+    from tensorkiln.runtime.process.workers import WorkerError
+
+    try:
+        binaries = _pool().map(((device.id, text) for text in texts), processes)
+    except (WorkerError, MemoryError):
+        return {}
+    finally:
+        _pool().stop()
+    return {text: binary for text, binary in zip(texts, binaries, strict=True) if binary}

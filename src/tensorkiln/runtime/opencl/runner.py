@@ -11,7 +11,7 @@ from typing import Any
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime.abi import Field, RunOutcome
 from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.context import Context, Shape
 from tensorkiln.runtime.failures import amount, explain
@@ -19,19 +19,17 @@ from tensorkiln.runtime.guards import GUARD_BYTES
 from tensorkiln.runtime.hooks import Journal, Watch
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import failure, refuse_if_inherited
-from tensorkiln.runtime.opencl.context import DeviceContext
+from tensorkiln.runtime.opencl.context import DeviceContext, DeviceGuards
 from tensorkiln.runtime.opencl.device import Device
-from tensorkiln.runtime.opencl.guards import DeviceGuards
-from tensorkiln.runtime.opencl.queue import Queue
+from tensorkiln.runtime.opencl.memory import Queue
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
-from tensorkiln.runtime.opencl.variants import codes_of, why_no_binaries
-from tensorkiln.runtime.opencl.weights import Weights
+from tensorkiln.runtime.opencl.variants import DeviceWeights, codes_of, why_no_binaries
 from tensorkiln.runtime.runner import Runner, allocator
 
 #: Gives a device tensor for the kernels to write, an array to copy the output to, or None.
 AnyProvider = Callable[[int, Shape], Any]
 
-_shape_of, _address_of = attrgetter("shape"), attrgetter("_address")
+_shape_of, _address_of = attrgetter("shape"), attrgetter("address")
 
 
 class DeviceRunner(Runner):
@@ -56,7 +54,7 @@ class DeviceRunner(Runner):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        self.weights = Weights(variant, device)
+        self.weights = DeviceWeights(variant, device)
 
     def run(
         self,
@@ -89,13 +87,13 @@ class DeviceRunner(Runner):
                 queue.finish()
             raise
         finally:
-            self._idle.append(context)
+            self.idle_contexts.append(context)
 
     @contextmanager
     def journaling(self, journal: Journal) -> Iterator[Runner]:
         """The twin's calls go through the device's timed queue, and each must be followed by a wait for that."""
         with super().journaling(journal) as twin:
-            (context,) = twin._idle
+            (context,) = twin.idle_contexts
             assert isinstance(context, DeviceContext)
             context.use(self.device.timed_queue)
             yield twin
@@ -123,20 +121,20 @@ class DeviceRunner(Runner):
         if watch is None and not state_buffers and self._is_plain:
             outputs = self._run(context, inputs, provider and provide)
         else:
-            outputs = self._run_watched(context, inputs, provide, watch, state_buffers)
+            outputs = self._run_instrumented(context, inputs, provide, watch, state_buffers)
         if keep and all(type(each) is DeviceTensor for each in results.values()):
             return outputs
         for number, tensor in enumerate(outputs):
             if number not in results:
                 results[number] = tensor if keep else allocator(tensor.nbytes)(tensor.shape, tensor.dtype)
             if type(array := results[number]) is not DeviceTensor:
-                queue.read(tensor._address, array, wait=False)
+                queue.read(tensor.address, array, wait=False)
         queue.finish()
         return [results[number] for number in range(len(outputs))]
 
     def _uploaded(self, array: Array, queue: Queue, *, wait: bool) -> DeviceTensor:
         tensor = tensors.empty(self.device, array.shape, array.dtype)
-        queue.write(tensor._address, array, wait=wait)
+        queue.write(tensor.address, array, wait=wait)
         return tensor
 
     def _run(self, context: Context, inputs: Sequence[Any], provider: AnyProvider | None) -> list[Any]:
@@ -146,9 +144,9 @@ class DeviceRunner(Runner):
         self, context: Context, inputs: Sequence[Any], addresses: list[int], provider: AnyProvider | None
     ) -> list[Any]:
         shapes = tuple(map(_shape_of, inputs))
-        known = self._known.get(shapes)
+        known = self._shape_cache.get(shapes)
         if known is None:
-            return self._run_asking(context, addresses, shapes, provider)
+            return self._run_with_callbacks(context, addresses, shapes, provider)
         if provider is None:
             outputs = list(map(call, known.makers))
         else:
@@ -163,7 +161,7 @@ class DeviceRunner(Runner):
         return tensors.maker(self.device, shape, self._dtypes[number])
 
     def _address(self, output: Any) -> int:
-        return int(output._address)
+        return int(output.address)
 
     def _failure(self, context: Context) -> BaseException:
         assert isinstance(context, DeviceContext)
@@ -173,27 +171,27 @@ class DeviceRunner(Runner):
         words, device = context.words, self.device
         subject, value = words[Field.SUBJECT], words[Field.VALUE]
         match words[Field.OUTCOME]:
-            case Outcome.FAULT:
+            case RunOutcome.FAULT:
                 words[Field.SUBJECT] = context.reporters[subject]
-            case Outcome.NO_MEMORY | Outcome.NO_ROOM:
-                return tensors.no_room(device, f"this call needs {amount(value)} more")
-            case Outcome.TOO_LARGE:
+            case RunOutcome.NO_MEMORY | RunOutcome.NO_OUTPUT_MEMORY:
+                return tensors.out_of_memory(device, f"this call needs {amount(value)} more")
+            case RunOutcome.TOO_LARGE:
                 return tensors.too_large(device, "a tensor of this call", value)
-            case Outcome.TOO_MANY:
+            case RunOutcome.TOO_MANY:
                 return DeviceError(
                     f"a tensor of this call has {value:,} elements, and kernels for {device} take fewer than "
-                    f"{abi.MOST_DEVICE_ELEMENTS:,}.\nGive the model less at a time, or use device='cpu'."
+                    f"{abi.MAX_DEVICE_ELEMENTS:,}.\nGive the model less at a time, or use device='cpu'."
                 )
-            case Outcome.DRIVER:
+            case RunOutcome.DRIVER:
                 launch = subject >= 0 and f"launch the kernel '{self.program['dispatches'][subject]['symbol']}'"
                 return failure(device, launch or "run the model", value)
         return explain(self.program, context.slots)
 
     def _new_guards(
-        self, context: Context, inputs: Sequence[Any], shelved: Container[int], provider: AnyProvider | None
+        self, context: Context, inputs: Sequence[Any], in_place: Container[int], provider: AnyProvider | None
     ) -> DeviceGuards:
         assert isinstance(context, DeviceContext)
-        return DeviceGuards(self.program, self.device, context.slots, inputs, shelved, provider)
+        return DeviceGuards(self.program, self.device, context.slots, inputs, in_place, provider)
 
     def _new_context(self) -> DeviceContext:
         refuse_if_inherited()

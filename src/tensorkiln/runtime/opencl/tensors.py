@@ -1,9 +1,10 @@
-"""Tensors that stay on a device."""
+"""Device-resident tensors, and state buffers made of them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from tensorkiln.errors import CompilerError
 from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.runtime.context import Shape
 from tensorkiln.runtime.failures import OutOfMemoryError, amount
+from tensorkiln.runtime.guards import GUARD_BYTES
+from tensorkiln.runtime.state_buffers import with_spare_capacity
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.opencl.device import Device
@@ -28,12 +31,13 @@ class DeviceTensor:
         dtype: NumPy's type.
     """
 
-    __slots__ = ("__weakref__", "_address", "_device", "_idle", "_owner", "dtype", "shape")
+    __slots__ = ("__weakref__", "_idle", "_owner", "address", "device", "dtype", "shape")
 
     shape: Shape
     dtype: np.dtype[Any]
-    _device: Device
-    _address: int
+    #: For the rest of Tensorkiln; neither is part of the public interface.
+    device: Device
+    address: int
     #: The list to put the address in afterwards. A view has None, and keeps the tensor that it shows as `_owner`.
     _idle: list[int] | None
     _owner: DeviceTensor
@@ -41,7 +45,7 @@ class DeviceTensor:
     def numpy(self) -> Array:
         """Waits for the device, and gives a copy in the host's memory."""
         array = np.empty(self.shape, self.dtype)
-        self._device.queue.read(self._address, array)
+        self.device.queue.read(self.address, array)
         return array
 
     @property
@@ -54,7 +58,7 @@ class DeviceTensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
-            raise ValueError(f"a tensor on {self._device} cannot be read without a copy")
+            raise ValueError(f"a tensor on {self.device} cannot be read without a copy")
         return np.asarray(self.numpy(), dtype)
 
     def __copy__(self) -> DeviceTensor:
@@ -67,11 +71,11 @@ class DeviceTensor:
         raise TypeError("a tensor on a device cannot be pickled. Its `.numpy()` can.")
 
     def __repr__(self) -> str:
-        return f"<tensorkiln tensor on {self._device.name}: {self.dtype}, {self.shape}>"
+        return f"<tensorkiln tensor on {self.device.name}: {self.dtype}, {self.shape}>"
 
     def __del__(self) -> None:
         if (idle := self._idle) is not None:
-            idle.append(self._address)
+            idle.append(self.address)
 
 
 def maker(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Callable[[], DeviceTensor]:
@@ -79,7 +83,7 @@ def maker(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Callable[[], De
     memory, nbytes = device.memory, math.prod(shape) * dtype.itemsize
     if nbytes > memory.page_bytes:
         raise too_large(device, f"a tensor of shape {shape}", nbytes)
-    idle, size = memory.recycler(nbytes)
+    idle, size = memory.free_list(nbytes)
 
     def make() -> DeviceTensor:
         try:
@@ -88,11 +92,11 @@ def maker(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Callable[[], De
             try:
                 address = memory.lend(size)
             except MemoryError:
-                raise no_room(device, f"a tensor of shape {shape} needs {amount(nbytes)}") from None
+                raise out_of_memory(device, f"a tensor of shape {shape} needs {amount(nbytes)}") from None
         tensor = _new(DeviceTensor)
         tensor._idle = idle
-        tensor._address = address
-        tensor._device = device
+        tensor.address = address
+        tensor.device = device
         tensor.shape = shape
         tensor.dtype = dtype
         return tensor
@@ -106,13 +110,13 @@ def empty(device: Device, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:
 
 def upload(device: Device, array: Array) -> DeviceTensor:
     tensor = empty(device, array.shape, array.dtype)
-    device.queue.write(tensor._address, np.require(array, requirements="C"))
+    device.queue.write(tensor.address, np.require(array, requirements="C"))
     return tensor
 
 
 def copy_of(tensor: DeviceTensor) -> DeviceTensor:
-    copy = empty(tensor._device, tensor.shape, tensor.dtype)
-    tensor._device.queue.copy(copy._address, tensor._address, tensor.nbytes)
+    copy = empty(tensor.device, tensor.shape, tensor.dtype)
+    tensor.device.queue.copy(copy.address, tensor.address, tensor.nbytes)
     return copy
 
 
@@ -123,8 +127,14 @@ def view(tensor: DeviceTensor, shape: Shape, dtype: np.dtype[Any] | None = None,
         raise CompilerError(f"{tensor} has no view of {dtype}, {shape} at byte {offset}")
     part = _new(DeviceTensor)
     part._idle, part._owner = None, owner(tensor)
-    part._address, part._device, part.shape, part.dtype = tensor._address + offset, tensor._device, shape, dtype
+    part.address, part.device, part.shape, part.dtype = tensor.address + offset, tensor.device, shape, dtype
     return part
+
+
+def with_margins(device: Device, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:
+    """A tensor with guard bytes on each side."""
+    whole = empty(device, (math.prod(shape) * dtype.itemsize + 2 * GUARD_BYTES,), np.dtype(np.uint8))
+    return view(whole, shape, dtype, GUARD_BYTES)
 
 
 def owner(tensor: DeviceTensor) -> DeviceTensor:
@@ -132,7 +142,7 @@ def owner(tensor: DeviceTensor) -> DeviceTensor:
     return tensor._owner if tensor._idle is None else tensor
 
 
-def no_room(device: Device, need: str) -> OutOfMemoryError:
+def out_of_memory(device: Device, need: str) -> OutOfMemoryError:
     memory = device.memory
     return OutOfMemoryError(
         f"{need}, and {device} cannot give that. It has {amount(memory.capacity)} of memory, "
@@ -146,3 +156,34 @@ def too_large(device: Device, what: str, nbytes: int) -> OutOfMemoryError:
         f"{what} needs {amount(nbytes)} in one piece, and the largest buffer of {device} has "
         f"{amount(device.memory.page_bytes)}.\nGive the model less at a time, or use precision='fp16' or device='cpu'."
     )
+
+
+@dataclass(frozen=True)
+class DeviceStateBuffer:
+    """A `StateBuffer` on a device."""
+
+    memory: DeviceTensor
+    axis: int
+
+    @staticmethod
+    def of(tensor: DeviceTensor, axis: int) -> DeviceStateBuffer:
+        device = tensor.device
+        memory = with_margins(device, with_spare_capacity(tensor.shape, axis), tensor.dtype)
+        pitch, row = (math.prod(each.shape[axis:]) * tensor.dtype.itemsize for each in (memory, tensor))
+        device.queue.copy_rows(memory.address, pitch, tensor.address, row, math.prod(tensor.shape[:axis]), row)
+        return DeviceStateBuffer(memory, axis)
+
+    @property
+    def capacity(self) -> int:
+        return self.memory.shape[self.axis]
+
+    def first(self, length: int) -> DeviceTensor:
+        """Only compiled code that is told the capacity can read this, since its rows lie further apart than it says."""
+        shape = self.memory.shape
+        return view(self.memory, (*shape[: self.axis], length, *shape[self.axis + 1 :]))
+
+    def holding(self, output: DeviceTensor) -> DeviceStateBuffer:
+        return self if output.shape[self.axis] <= self.capacity else DeviceStateBuffer.of(output, self.axis)
+
+    def copy(self, length: int) -> Array:
+        return self.memory.numpy()[(slice(None),) * self.axis + (slice(length),)].copy()

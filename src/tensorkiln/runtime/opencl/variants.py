@@ -1,21 +1,25 @@
-"""Which of an artifact's variants suits a device, and the sources and binaries of its kernels.
+"""Loading a variant on a device: choosing it, finding its kernels' code, and uploading its weights.
 
-A variant for OpenCL has the attachments "source/SYMBOL", and may have "binary/SYMBOL". `program["opencl"]` says what
-its kernels need of a device, and under "built_for", what the binaries are for.
+A variant for OpenCL has the attachments "source/SYMBOL", and may have "binary/SYMBOL".
 """
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from tensorkiln import targets
 from tensorkiln.errors import ArtifactError, DeviceError
-from tensorkiln.runtime.artifact.format import Variant
+from tensorkiln.runtime.artifact.format import Span, Variant
 from tensorkiln.runtime.artifact.mapped import MappedArtifact, MappedVariant
 from tensorkiln.runtime.artifact.program import ProgramInfo
+from tensorkiln.runtime.failures import amount
 from tensorkiln.runtime.opencl.device import Device
-from tensorkiln.runtime.opencl.programs import Code
+from tensorkiln.runtime.opencl.memory import Allocation
+from tensorkiln.runtime.opencl.programs import KernelCode
+from tensorkiln.runtime.opencl.tensors import out_of_memory, too_large
 from tensorkiln.targets.gpus import is_opencl
 
 SOURCE, BINARY = "source/", "binary/"
@@ -33,9 +37,9 @@ def best_for(device: Device, variants: list[MappedVariant], name: str = "the com
             f"{name} holds code for CPUs only, so it cannot run on {device}.\n"
             "Compile the model with device='opencl', or with a target such as 'opencl:dg2'."
         )
-    lacks = {variant.target: list(_lacks(device, variant)) for variant in variants}
+    lacks = {variant.target: list(_unmet_needs(device, variant)) for variant in variants}
     if runnable := [variant for variant in variants if not lacks[variant.target]]:
-        return max(runnable, key=lambda variant: _merit(device, variant))
+        return max(runnable, key=lambda variant: _preference(device, variant))
     needs = "".join(f"\n  {target} needs {' and '.join(lacking)}" for target, lacking in lacks.items())
     remedy = "Compile the model on this machine, with device='opencl'."
     if not device.gpu.has_fp64 and all(variant.program["opencl"]["fp64"] for variant in variants):
@@ -43,11 +47,13 @@ def best_for(device: Device, variants: list[MappedVariant], name: str = "the com
     raise DeviceError(f"{device} cannot run {name}:{needs}.\n{remedy}")
 
 
-def codes_of(variant: MappedVariant, device: Device) -> list[Code]:
+def codes_of(variant: MappedVariant, device: Device) -> list[KernelCode]:
     symbols = [name.removeprefix(SOURCE) for name in variant.attachments if name.startswith(SOURCE)]
     is_matched = _may_match(device, variant)
     return [
-        Code(symbol, variant.attachment(SOURCE + symbol), variant.attachment(BINARY + symbol) if is_matched else None)
+        KernelCode(
+            symbol, variant.attachment(SOURCE + symbol), variant.attachment(BINARY + symbol) if is_matched else None
+        )
         for symbol in symbols
     ]
 
@@ -76,14 +82,14 @@ def _may_match(device: Device, variant: MappedVariant) -> bool:
     return bool(built_for == device.identity or (built_for.startswith(OFFLINE) and is_intel))
 
 
-def _merit(device: Device, variant: MappedVariant) -> tuple[bool, bool, bool, float]:
+def _preference(device: Device, variant: MappedVariant) -> tuple[bool, bool, bool, float]:
     needs = variant.program["opencl"]
     likeness = min(needs["lanes"], device.gpu.lanes) / max(needs["lanes"], device.gpu.lanes)
     is_own = needs.get("built_for") == device.identity
     return is_own, needs["vendor"] == device.gpu.vendor, needs["matrix_unit"] is not None, likeness
 
 
-def _lacks(device: Device, variant: MappedVariant) -> Iterator[str]:
+def _unmet_needs(device: Device, variant: MappedVariant) -> Iterator[str]:
     needs, gpu = variant.program["opencl"], device.gpu
     if needs["host"] not in targets.names() or not targets.can_run(targets.named(needs["host"])):
         yield f"a host of the kind {needs['host']}"
@@ -95,3 +101,58 @@ def _lacks(device: Device, variant: MappedVariant) -> Iterator[str]:
         yield f"work-groups of {needs['items']}, and the device allows {gpu.max_items}"
     if needs["matrix_unit"] and needs["matrix_unit"] not in device.verdict:
         yield f"a working matrix unit of the kind '{needs['matrix_unit']}'"
+
+
+#: Drivers map the host's memory only from the start of a page, and in whole cache lines.
+_HOST_PAGE, _LINE = 4096, 64
+#: A wider gap holds another target's weights.
+_MAX_GAP = 64 << 10
+#: A driver may stage a whole transfer in pinned memory.
+_USUAL_CHUNK = 256 << 20
+
+
+class DeviceWeights:
+    def __init__(self, variant: MappedVariant, device: Device) -> None:
+        memory, spans = device.memory, variant.weights[:-1]
+        self._allocations: list[Allocation] = []
+        if memory.is_shared and spans:
+            weakref.finalize(self, _wait_with, device, variant.image).atexit = False
+        placed: dict[Span, int] = {}
+        for start, end, members in _chunks(sorted({span for span in spans if span.nbytes}), device):
+            try:
+                self._allocations.append(allocation := memory.constant(variant.image[start:end]))
+            except MemoryError:
+                self._allocations.clear()
+                raise out_of_memory(
+                    device, f"the weights need {amount(sum(span.nbytes for span in set(spans)))}"
+                ) from None
+            placed |= {span: allocation.address + span.offset - start for span in members}
+        #: An empty weight is at address 0, which a kernel gets as a null buffer.
+        self.addresses = [placed.get(span, 0) for span in spans]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(allocation.nbytes for allocation in self._allocations)
+
+
+def _chunks(spans: list[Span], device: Device) -> list[tuple[int, int, list[Span]]]:
+    limit = device.memory.page_bytes
+    chunks: list[tuple[int, int, list[Span]]] = []
+    for span in spans:
+        if span.nbytes > limit:
+            raise too_large(device, "one of the weights", span.nbytes)
+        end = -(-(span.offset + span.nbytes) // _LINE) * _LINE
+        if chunks and span.offset - chunks[-1][1] <= _MAX_GAP and end - chunks[-1][0] <= min(limit, _USUAL_CHUNK):
+            start, _, members = chunks.pop()
+        else:
+            start, members = span.offset - span.offset % _HOST_PAGE, []
+            start = start if end - start <= limit else span.offset
+        members.append(span)
+        chunks.append((start, end, members))
+    return chunks
+
+
+def _wait_with(device: Device, image: object) -> None:
+    """Keeps the artifact mapped for the kernels that are still to read it."""
+    with suppress(DeviceError):
+        device.wait()

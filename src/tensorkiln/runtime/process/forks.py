@@ -18,7 +18,7 @@ from functools import cached_property
 from types import FrameType
 
 #: An import may itself be waiting for the thread that forks.
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _RETRY_SECONDS = 0.002
 _PACKAGE = __name__.partition(".")[0]
 
@@ -61,7 +61,7 @@ def _calls_of_other_threads() -> list[list[str]]:
 
 def _before() -> None:
     _fork.is_mid_call = bool(_calls_of_other_threads())
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         # All or none, since other threads take these in any order: a finaliser can run anywhere.
         with ExitStack() as held:

@@ -2,8 +2,8 @@
 
 `multiprocessing` will not do: it imports the user's `__main__` again, and refuses to start from a daemonic process.
 
-One thread tends each process, since Windows cannot wait on several pipes. A caller shares only C queues and locks with
-those threads, so a KeyboardInterrupt at any instruction leaves the pool in order.
+One thread supervises each process, since Windows cannot wait on several pipes. A caller shares only C queues and locks
+with those threads, so a KeyboardInterrupt at any instruction leaves the pool in order.
 """
 
 from __future__ import annotations
@@ -26,14 +26,13 @@ from typing import Any
 
 from tensorkiln.errors import Error
 from tensorkiln.runtime.process import forks, worker_main
-from tensorkiln.runtime.process.interrupts import POLL_SECONDS
-from tensorkiln.runtime.process.stacks import start_thread
+from tensorkiln.runtime.process.threads import POLL_SECONDS, start_thread
 
 #: A worker that has had no request for this long ends, which gives its memory back.
 IDLE_SECONDS = 5.0
 
 _EXIT_SECONDS = 1.0
-_TENDER_STACK_BYTES = 512 << 10
+_SUPERVISOR_STACK_BYTES = 512 << 10
 _LAST_LINES = 8
 _NO_MEMORY = re.compile(r"out of memory|bad_alloc|MemoryError|allocate memory|failed to map|start new thread", re.I)
 
@@ -118,8 +117,8 @@ class _Worker:
 
     def _cause_of_death(self, status: int, printed: str) -> Exception:
         how = f"was ended by signal {-status}" if status < 0 else f"ended with status {status}"
-        last_words = "".join(f"\n  {line[:200]}" for line in printed.strip().splitlines()[-_LAST_LINES:])
-        what = f"the process that {self._purpose} {how}.{last_words}\n"
+        last_lines = "".join(f"\n  {line[:200]}" for line in printed.strip().splitlines()[-_LAST_LINES:])
+        what = f"the process that {self._purpose} {how}.{last_lines}\n"
         if _NO_MEMORY.search(printed):
             return MemoryError(f"{what}It ran out of memory. Free some, or raise the limit (`ulimit -v`).")
         return WorkerError(f"{what}If it was killed, the system may be out of memory. If not, please report this.")
@@ -184,10 +183,10 @@ class WorkerPool:
     def stop(self) -> None:
         """Ends the workers, once they have answered the requests so far. Later requests start new ones."""
         with _lock:
-            tenders = list(self._tenders)
-            for _ in tenders:
+            supervisors = list(self._supervisors)
+            for _ in supervisors:
                 self._jobs.put(None)
-        for retired in tenders:
+        for retired in supervisors:
             with suppress(Empty):
                 retired.get(timeout=2 * _EXIT_SECONDS)
 
@@ -199,7 +198,7 @@ class WorkerPool:
                 return finished.get(timeout=POLL_SECONDS)
 
     def _grow(self, workers: int) -> None:
-        if len(self._tenders) >= workers:
+        if len(self._supervisors) >= workers:
             return
         if getattr(sys, "frozen", False) or not Path(sys.executable or "").name.lower().startswith("python"):
             raise NoWorkersError(f"{sys.executable!r} is no Python interpreter")
@@ -207,18 +206,18 @@ class WorkerPool:
         if not isinstance(_thread.start_new_thread, BuiltinFunctionType):
             raise NoWorkersError("threads have been patched into greenlets")
         try:
-            for _ in range(workers - len(self._tenders)):
-                start_thread(partial(self._tend, workers), _TENDER_STACK_BYTES)
+            for _ in range(workers - len(self._supervisors)):
+                start_thread(partial(self._supervise, workers), _SUPERVISOR_STACK_BYTES)
         except RuntimeError as error:
             raise NoWorkersError(str(error)) from error
 
-    def _tend(self, workers: int) -> None:
+    def _supervise(self, workers: int) -> None:
         """Hands jobs to one worker, and replaces it if it dies."""
         retired: SimpleQueue[None] = SimpleQueue()
         with _lock:
-            if len(self._tenders) >= workers:
+            if len(self._supervisors) >= workers:
                 return
-            self._tenders.add(retired)
+            self._supervisors.add(retired)
         worker = None
         try:
             with suppress(Exception):  # The first job tries again, and takes the error to its caller.
@@ -228,7 +227,7 @@ class WorkerPool:
         finally:
             if worker:
                 worker.end()
-            self._tenders.discard(retired)
+            self._supervisors.discard(retired)
             retired.put(None)
 
     def _next_job(self) -> _Job | None:
@@ -257,7 +256,7 @@ class WorkerPool:
     def _forget_workers(self) -> None:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         #: For each thread, where it says that it has retired.
-        self._tenders: set[SimpleQueue[None]] = set()
+        self._supervisors: set[SimpleQueue[None]] = set()
 
 
 @atexit.register

@@ -19,7 +19,7 @@ from functools import cache
 
 import numpy as np
 
-from tensorkiln.runtime.process import forks, stacks
+from tensorkiln.runtime.process import forks, threads
 
 # Ignored by default, so one that strays to another thread does no harm.
 _SIGNAL = signal.SIGURG
@@ -43,7 +43,7 @@ class Lease:
     def _renew(self) -> None:
         """Maps the file anew, under a lease of this process. OSError if there is none to be had."""
         fcntl.fcntl(self._descriptor, fcntl.F_SETSIG, _SIGNAL)
-        fcntl.fcntl(self._descriptor, _F_SETOWN_EX, struct.pack("ii", _F_OWNER_TID, _watcher()))
+        fcntl.fcntl(self._descriptor, _F_SETOWN_EX, struct.pack("ii", _F_OWNER_TID, _signal_thread()))
         fcntl.fcntl(self._descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         if _last_write(self._descriptor) != self._written:
             raise OSError("the file has changed")
@@ -90,7 +90,7 @@ def map_leased(descriptor: int) -> tuple[mmap.mmap, Lease]:
     # This only reserves addresses that Python will free. A mapping of the file itself would hold one more descriptor.
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     # Starting a thread takes a lock that a fork takes before ours.
-    _watcher()
+    _signal_thread()
     with _lock:
         lease = Lease(memory, os.dup(descriptor), written)
         _leases.add(lease)
@@ -117,12 +117,12 @@ def _mmap() -> ctypes._FuncPointer:
 
 
 @cache
-def _watcher() -> int:
+def _signal_thread() -> int:
     """Starts the thread that takes the signal, and gives its id. It inherits the mask that makes the signal wait."""
-    thread = threading.Thread(target=_watch, name="tensorkiln-leases", daemon=True)
+    thread = threading.Thread(target=_handle_signals, name="tensorkiln-leases", daemon=True)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {_SIGNAL})
     try:
-        with stacks.stack_size(_STACK_BYTES):
+        with threads.stack_size(_STACK_BYTES):
             thread.start()
     except (MemoryError, RuntimeError) as error:
         raise OSError(str(error)) from None
@@ -132,7 +132,7 @@ def _watcher() -> int:
     return thread.native_id
 
 
-def _watch() -> None:
+def _handle_signals() -> None:
     while signal.sigwait({_SIGNAL}):
         with _lock:
             for lease in list(_leases):
@@ -145,7 +145,7 @@ def _watch() -> None:
 
 def _take_over() -> None:
     """A lease belongs to an open file, which a child of `fork` shares with its parent. So it opens each again."""
-    _watcher.cache_clear()
+    _signal_thread.cache_clear()
     with _lock:
         for lease in list(_leases):
             try:

@@ -1,4 +1,4 @@
-"""How near our matmul and conv come to this machine's peaks, on the sizes of dlprimitives' `dlprim_flops`."""
+"""Benchmarks of GEMM and convolution against the roofline, on the sizes of dlprimitives' `dlprim_flops`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from tensorkiln import targets
-from tensorkiln.diagnostics.debug_build import DebugBuild
+from tensorkiln.diagnostics.replay import DebugBuild
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.onnx.frontend import OnnxFrontend
 from tensorkiln.frontends.source import Source
@@ -57,7 +57,7 @@ CONVS = (
     Conv("resnet", 3, 1, 1, 1, 256, 256, 14),
     Conv("vgg", 3, 1, 1, 1, 3, 64, 224),
 )
-_FEWEST_CALLS, _SECONDS = 3, 0.1
+_MIN_CALLS, _SECONDS = 3, 0.1
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _best_call(runner: Runner, inputs: Sequence[Array]) -> tuple[Array, float]:
     """Each call writes into the same memory, so that none is timed fetching new pages."""
     (result,) = runner.run(inputs)
     durations: list[float] = []
-    while len(durations) < _FEWEST_CALLS or sum(durations) < _SECONDS:
+    while len(durations) < _MIN_CALLS or sum(durations) < _SECONDS:
         start = time.perf_counter()
         runner.run(inputs, lambda *_: result)
         durations.append(time.perf_counter() - start)
@@ -142,7 +142,7 @@ def _best_on_device(runner: DeviceRunner, inputs: Sequence[Array]) -> tuple[Any,
     runner.device.wait()
     durations: list[float] = []
     calls, deadline = 1, time.perf_counter() + _SECONDS
-    while len(durations) < _FEWEST_CALLS or time.perf_counter() < deadline:
+    while len(durations) < _MIN_CALLS or time.perf_counter() < deadline:
         start = time.perf_counter()
         for _ in range(calls):
             runner.run(tensors, keep=True)

@@ -1,4 +1,4 @@
-"""What the host's native code is written with: records of 64-bit words, the clock, and the floating-point mode."""
+"""Primitives of the host's native code: pointers to 64-bit words, loops, the clock and the floating-point mode."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _TIME_UTC = 1
 _DEFAULT_MXCSR = 0x1F80
 
 
-class Words:
+class WordPointer:
     """A record of 64-bit words. An index may be a run-time value."""
 
     def __init__(self, start: Value) -> None:
@@ -22,12 +22,12 @@ class Words:
         self.pointer = self.k.pointer(start, INT64)
 
     @staticmethod
-    def parameter(k: Builder) -> Words:
-        return Words(k.parameter(ADDRESS))
+    def parameter(k: Builder) -> WordPointer:
+        return WordPointer(k.parameter(ADDRESS))
 
-    def __add__(self, index: int | Value) -> Words:
+    def __add__(self, index: int | Value) -> WordPointer:
         step = self.k.value(index)
-        return Words(self.k.pure(Opcode.OFFSET, ADDRESS, self.pointer.address, step, detail=INT64.itemsize))
+        return WordPointer(self.k.pure(Opcode.OFFSET, ADDRESS, self.pointer.address, step, detail=INT64.itemsize))
 
     def __getitem__(self, index: int | Value) -> Value:
         return (self + index).pointer.load(0, 1)
@@ -41,7 +41,7 @@ class Words:
 
     def call(self, index: int | Value, *arguments: Operand | Pointer) -> Value:
         """Call the function whose address a word holds."""
-        return self.k.call(Words(self[index]).pointer.address, *arguments, result=INDEX)
+        return self.k.call(WordPointer(self[index]).pointer.address, *arguments, result=INDEX)
 
 
 def count(k: Builder, start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
@@ -54,11 +54,11 @@ def count(k: Builder, start: Operand, stop: Operand, step: int = 1) -> Iterator[
 
 
 @contextmanager
-def until_cleared(k: Builder) -> Iterator[Variable]:
+def do_while(k: Builder) -> Iterator[Variable]:
     """Repeat until the body sets the variable to false."""
-    going = k.variable(True, BOOL)
-    with k.repeat(going.get):
-        yield going
+    again = k.variable(True, BOOL)
+    with k.repeat(again.get):
+        yield again
 
 
 def leave_if(condition: Value, result: Operand | None = None) -> None:
@@ -66,14 +66,14 @@ def leave_if(condition: Value, result: Operand | None = None) -> None:
         condition.builder.leave(result)
 
 
-def now(owner: Words, clock: int, timespec: Words) -> Value:
+def now(owner: WordPointer, clock: int, timespec: WordPointer) -> Value:
     """The time in nanoseconds, from the function in a word of `owner`. `timespec` is two words to work in."""
     owner.call(clock, timespec.pointer, _TIME_UTC)
     # The nanoseconds are a C long, which has 32 bits on Windows.
     return timespec[0] * 1_000_000_000 + timespec[1].to(INT32).to(INT64)
 
 
-def use_default_floats(word: Words) -> Value:
+def use_default_floats(word: WordPointer) -> Value:
     """Give this thread IEEE arithmetic, whatever another library has asked for. Gives the mode that it had.
 
     Denormals are kept, although some CPUs are slow with them: flushing them changes results.
@@ -88,7 +88,7 @@ def use_default_floats(word: Words) -> Value:
     return mode
 
 
-def set_float_mode(word: Words, mode: Value) -> None:
+def set_float_mode(word: WordPointer, mode: Value) -> None:
     if word.k.target.architecture == "aarch64":
         word.k.call("llvm.aarch64.set.fpcr", mode)
     else:

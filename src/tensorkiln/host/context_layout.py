@@ -1,4 +1,4 @@
-"""The context as the compiler sees it: which slot holds what, and the code that fills the slots of sizes."""
+"""Slot allocation: which word of the context holds what, and the code that evaluates sizes into their slots."""
 
 from __future__ import annotations
 
@@ -8,28 +8,28 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tensorkiln.dtypes import FLOAT64, INT64
-from tensorkiln.host.memory import FIRST_BLOCK, FOREIGN, Block, Held, fail
-from tensorkiln.host.words import Words
+from tensorkiln.host.memory import FIRST_BLOCK, FOREIGN, BufferRef, MemoryBlock, fail
+from tensorkiln.host.primitives import WordPointer
 from tensorkiln.kernel import ENTROPY, STATUS, Buffer, Value, greater
-from tensorkiln.runtime import abi, trimming
-from tensorkiln.runtime.abi import Field, Outcome
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.abi import Field, RunOutcome
 from tensorkiln.sizes import Size, Symbol, bounds, symbols_of
 from tensorkiln.sizes.polynomial import Atom, Monomial, from_terms, terms_of
 
 #: A sum of a few products below this cannot overflow.
-_LARGEST_PRODUCT = 1 << 59
+_MAX_PRODUCT = 1 << 59
 _CACHE_LINE_PAIR = 16
 
 
-class Frame:
-    def __init__(self, context: Words, blocks: int) -> None:
+class ContextLayout:
+    def __init__(self, context: WordPointer, blocks: int) -> None:
         self.context = context
         self.k = context.k
         #: What a new context holds.
-        self.image = [0] * (FIRST_BLOCK + blocks * Block.END)
+        self.image = [0] * (FIRST_BLOCK + blocks * MemoryBlock.END)
         self.image[Field.VERSION], self.image[Field.BLOCKS_END] = abi.VERSION, len(self.image)
-        self.image[Field.PAGE_BYTES] = abi.MOST_BYTES
-        self.image[Field.PERIOD] = self.image[Field.CALLS_LEFT] = trimming.FIRST_PERIOD
+        self.image[Field.PAGE_BYTES] = abi.MAX_BYTES
+        self.image[Field.PERIOD] = self.image[Field.CALLS_LEFT] = abi.TRIM_FIRST_PERIOD
         #: The slot of each buffer's address.
         self.addresses: dict[Buffer, int] = {STATUS: self.add(0), ENTROPY: self.add(0)}
         self.held: set[Buffer] = set()
@@ -42,20 +42,20 @@ class Frame:
         self.image += words
         return len(self.image) - len(words)
 
-    def add_apart(self, count: int) -> int:
+    def add_padded(self, count: int) -> int:
         """Slots that other threads read, on cache lines of their own."""
         self.add(*[0] * (-len(self.image) % _CACHE_LINE_PAIR))
         return self.add(*[0] * (count + -count % _CACHE_LINE_PAIR))
 
     def add_held(self, buffer: Buffer) -> int:
         self.held.add(buffer)
-        self.addresses[buffer] = self.add(*[0] * Held.END)
+        self.addresses[buffer] = self.add(*[0] * BufferRef.END)
         return self.addresses[buffer]
 
     def memory_of(self, buffer: Buffer) -> tuple[Value, Value]:
         """A buffer's address, and the slot of the block that it lies in."""
         slot = self.addresses[buffer]
-        block = self.context[slot + Held.BLOCK] if buffer in self.held else self.k.value(FOREIGN)
+        block = self.context[slot + BufferRef.BLOCK] if buffer in self.held else self.k.value(FOREIGN)
         return self.context[slot], block
 
     @contextmanager
@@ -97,8 +97,8 @@ class Frame:
                     estimate = abs(math.prod(factors, start=k.constant(coefficient, FLOAT64)))
                     largest = estimate if largest is None else greater(largest, estimate)
         if largest is not None:
-            with k.when(largest > float(_LARGEST_PRODUCT)):
-                fail(self.context, Outcome.OVERFLOW, value=largest.bitcast(INT64))
+            with k.when(largest > float(_MAX_PRODUCT)):
+                fail(self.context, RunOutcome.OVERFLOW, value=largest.bitcast(INT64))
 
 
 def _risky_terms(size: Size, seen: set[Atom], *, is_inner: bool = False) -> Iterator[tuple[Monomial, int]]:
@@ -106,7 +106,7 @@ def _risky_terms(size: Size, seen: set[Atom], *, is_inner: bool = False) -> Iter
     for monomial, coefficient in terms_of(size).items():
         # A lone factor inside a minimum may well be huge: ONNX spells "to the end" as the largest int64.
         is_product = sum(max(-atom.lowest, atom.highest) > 1 for atom in monomial) > is_inner
-        if is_product and max(map(abs, bounds(from_terms({monomial: coefficient})))) > _LARGEST_PRODUCT:
+        if is_product and max(map(abs, bounds(from_terms({monomial: coefficient})))) > _MAX_PRODUCT:
             yield monomial, coefficient
         for atom in monomial:
             if atom not in seen:

@@ -1,4 +1,4 @@
-"""The native code that carries out a run of dispatches, the same for every model.
+"""The dispatch loop of a CPU, in native code that is the same for every model.
 
 A dispatch is a record in the context and not code, so a model of thousands takes no longer to compile than a small one.
 """
@@ -10,34 +10,34 @@ from enum import IntEnum
 from tensorkiln.host.memory import (
     COPY,
     SCRATCH,
-    Block,
-    ask,
+    MemoryBlock,
+    age_function,
+    call_service,
+    ensure_capacity,
     fail,
-    make_room,
     memory_functions,
     padded,
-    pass_failure,
     reserve_function,
+    return_if_failed,
     time_in,
 )
 from tensorkiln.host.pool import run_tasks
-from tensorkiln.host.trimming import age_function
-from tensorkiln.host.words import Words, count, leave_if
+from tensorkiln.host.primitives import WordPointer, count, leave_if
 from tensorkiln.kernel import Builder, Function, Value, greater, lesser, where
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Entry, Field, Job, Outcome
+from tensorkiln.runtime.abi import Entry, Field, Job, RunOutcome
 from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.targets import Target
 
 DISPATCH = "kiln_dispatch"
 POLL = "kiln_poll"
 
-#: The clock is read after this many tasks or turns. A poll can cost milliseconds beside a busy Python thread.
+#: The clock is read after this many tasks or iterations. A poll can cost milliseconds beside a busy Python thread.
 _WORK_BETWEEN_CLOCKS = 32
 _POLL_EVERY_NANOSECONDS = 150_000_000
 
 
-class Record(IntEnum):
+class CpuDispatch(IntEnum):
     """One dispatch. All but the first two words are slots."""
 
     NUMBER = 0
@@ -57,99 +57,99 @@ def support_functions(target: Target) -> dict[str, Function]:
     return functions | memory_functions(target, reserve) | {abi.AGE: age_function(target)}
 
 
-def reset_polling(context: Words) -> None:
+def reset_polling(context: WordPointer) -> None:
     context[Field.COUNTDOWN], context[Field.DEADLINE] = _WORK_BETWEEN_CLOCKS, 0
 
 
-def count_work(context: Words, amount: Value | int) -> None:
+def count_work(context: WordPointer, amount: Value | int) -> None:
     """Poll for cancellation, if it is time."""
     context[Field.COUNTDOWN] = left = context[Field.COUNTDOWN] - amount
     with context.k.when(left < 0):
-        pass_failure(context.k.call(POLL, context.pointer, result=left.type))
+        return_if_failed(context.k.call(POLL, context.pointer, result=left.type))
 
 
 def poll_function(target: Target) -> Function:
     k = Builder(target, "poll")
-    context = Words.parameter(k)
+    context = WordPointer.parameter(k)
     context[Field.COUNTDOWN] = _WORK_BETWEEN_CLOCKS
-    leave_if(context[Field.POLL].equals(0), Outcome.DONE)
+    leave_if(context[Field.POLL].equals(0), RunOutcome.DONE)
     time, deadline = time_in(context), context[Field.DEADLINE]
     # A deadline that is too far off means that the clock was set back.
     with k.when((time >= deadline) | (deadline - time > _POLL_EVERY_NANOSECONDS)):
         context[Field.DEADLINE] = time + _POLL_EVERY_NANOSECONDS
         with k.when(deadline.differs(0)):
-            ask(context, Field.POLL, context.pointer.integer)
-    k.leave(Outcome.DONE)
+            call_service(context, Field.POLL, context.pointer.integer)
+    k.leave(RunOutcome.DONE)
     return k.function
 
 
 def _copy(target: Target) -> Function:
     k = Builder(target, "copy")
-    _, destination, source, nbytes = Words.parameter(k), *(k.parameter() for _ in range(3))
+    _, destination, source, nbytes = WordPointer.parameter(k), *(k.parameter() for _ in range(3))
     k.call("memcpy", destination, source, nbytes)
-    k.leave(Outcome.DONE)
+    k.leave(RunOutcome.DONE)
     return k.function
 
 
 def _dispatch(target: Target, reserve: Function) -> Function:
     """Carry out the records between two slots."""
     k = Builder(target, "dispatch")
-    context, first, stop = Words.parameter(k), k.parameter(), k.parameter()
+    context, first, stop = WordPointer.parameter(k), k.parameter(), k.parameter()
     cursor = k.variable(first)
     with k.repeat(lambda: cursor.get() < stop):
         record = context + cursor.get()
-        cursor.set(cursor.get() + record[Record.ARGUMENT_COUNT] + Record.ARGUMENTS)
-        number = record[Record.NUMBER]
+        cursor.set(cursor.get() + record[CpuDispatch.ARGUMENT_COUNT] + CpuDispatch.ARGUMENTS)
+        number = record[CpuDispatch.NUMBER]
         job = _prepare_job(context, record, reserve)
-        tell_hook(context, number * 2)
+        call_hook(context, number * 2)
         _open_entry(context, record, job)
         with k.when(job[Job.THREADS] > 1):
             context.call(Field.SHARE, context[Field.POOL], job.pointer)
         with k.otherwise():
             run_tasks(job, 0, 0, job[Job.TASKS])
         _close_entry(context, job)
-        tell_hook(context, number * 2 + 1)
+        call_hook(context, number * 2 + 1)
         with k.when(context[Field.FAULT].differs(0)):
-            fail(context, Outcome.FAULT, subject=number)
+            fail(context, RunOutcome.FAULT, subject=number)
         count_work(context, job[Job.TASKS])
-    k.leave(Outcome.DONE)
+    k.leave(RunOutcome.DONE)
     return k.function
 
 
-def _prepare_job(context: Words, record: Words, reserve: Function) -> Words:
+def _prepare_job(context: WordPointer, record: WordPointer, reserve: Function) -> WordPointer:
     k, job = context.k, context + Field.JOB
     arguments = context + context[Field.ARGUMENTS]
-    for index in count(k, 0, record[Record.ARGUMENT_COUNT]):
-        arguments[index] = context[record[index + Record.ARGUMENTS]]
-    tasks = greater(context[record[Record.TASKS]], 0)
+    for index in count(k, 0, record[CpuDispatch.ARGUMENT_COUNT]):
+        arguments[index] = context[record[index + CpuDispatch.ARGUMENTS]]
+    tasks = greater(context[record[CpuDispatch.TASKS]], 0)
     threads = greater(lesser(tasks, context[Field.THREADS]), 1)
-    job[Job.KERNEL], job[Job.ARGUMENTS] = context[record[Record.KERNEL]], arguments.pointer.integer
+    job[Job.KERNEL], job[Job.ARGUMENTS] = context[record[CpuDispatch.KERNEL]], arguments.pointer.integer
     job[Job.TASKS], job[Job.THREADS], job[Job.SCRATCH_STRIDE] = tasks, threads, 0
 
-    nbytes = context[record[Record.SCRATCH_BYTES]]
+    nbytes = context[record[CpuDispatch.SCRATCH_BYTES]]
     with k.when((nbytes > 0) & (tasks > 0)):
-        needed = padded(context, nbytes) * where(nbytes > abi.MOST_BYTES, k.value(1), threads)
-        make_room(context, SCRATCH, needed, reserve)
+        needed = padded(context, nbytes) * where(nbytes > abi.MAX_BYTES, k.value(1), threads)
+        ensure_capacity(context, SCRATCH, needed, reserve)
         # Dividing the whole block keeps each thread's part in one place, and so in its own cache.
-        job[Job.SCRATCH_STRIDE] = (context[SCRATCH + Block.CAPACITY] / threads) & -ALIGNMENT
-        job[Job.SCRATCH] = context[SCRATCH + Block.ADDRESS] + context[Field.GUARD]
+        job[Job.SCRATCH_STRIDE] = (context[SCRATCH + MemoryBlock.CAPACITY] / threads) & -ALIGNMENT
+        job[Job.SCRATCH] = context[SCRATCH + MemoryBlock.ADDRESS] + context[Field.GUARD]
     return job
 
 
-def _open_entry(context: Words, record: Words, job: Words) -> None:
-    k, entry = context.k, Words(context[Field.JOURNAL])
+def _open_entry(context: WordPointer, record: WordPointer, job: WordPointer) -> None:
+    k, entry = context.k, WordPointer(context[Field.JOURNAL])
     job[Job.BUSY] = 0
     with k.when(context[Field.JOURNAL].differs(0)):
-        entry[Entry.DISPATCH], entry[Entry.TASKS] = record[Record.NUMBER], job[Job.TASKS]
-        entry[Entry.FLOPS], entry[Entry.BYTES] = context[record[Record.FLOPS]], context[record[Record.BYTES]]
+        entry[Entry.DISPATCH], entry[Entry.TASKS] = record[CpuDispatch.NUMBER], job[Job.TASKS]
+        entry[Entry.FLOPS], entry[Entry.BYTES] = context[record[CpuDispatch.FLOPS]], context[record[CpuDispatch.BYTES]]
         for thread in count(k, 0, context[Field.THREADS]):
             entry[thread + Entry.BUSY] = 0
         job[Job.BUSY] = (entry + Entry.BUSY).pointer.integer
         entry[Entry.START] = time_in(context)
 
 
-def _close_entry(context: Words, job: Words) -> None:
-    k, entry = context.k, Words(context[Field.JOURNAL])
+def _close_entry(context: WordPointer, job: WordPointer) -> None:
+    k, entry = context.k, WordPointer(context[Field.JOURNAL])
     with k.when(context[Field.JOURNAL].differs(0)):
         entry[Entry.END] = end = time_in(context)
         with k.when(job[Job.THREADS].equals(1)):
@@ -157,13 +157,13 @@ def _close_entry(context: Words, job: Words) -> None:
         advance_journal(context)
 
 
-def advance_journal(context: Words) -> None:
-    entry = Words(context[Field.JOURNAL])
+def advance_journal(context: WordPointer) -> None:
+    entry = WordPointer(context[Field.JOURNAL])
     context[Field.JOURNAL] = following = (entry + (context[Field.THREADS] + Entry.BUSY)).pointer.integer
     with context.k.when(following >= context[Field.JOURNAL_END]):
-        ask(context, Field.DRAIN, context.pointer.integer)
+        call_service(context, Field.DRAIN, context.pointer.integer)
 
 
-def tell_hook(context: Words, event: Value) -> None:
+def call_hook(context: WordPointer, event: Value) -> None:
     with context.k.when(context[Field.HOOK].differs(0)):
-        ask(context, Field.HOOK, event)
+        call_service(context, Field.HOOK, event)

@@ -1,7 +1,8 @@
-"""The checks of `kiln doctor`. None needs the compiler in this process, since the compiler may be what is broken."""
+"""The checks of `kiln doctor`. The compiler and OpenCL's drivers run in other processes, since they may crash."""
 
 from __future__ import annotations
 
+import json
 import os
 import platform
 import re
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -22,7 +24,10 @@ from tensorkiln.diagnostics.machine.roofline import processor_name
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import system
+from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.cache.folder import CacheFolder
+from tensorkiln.runtime.opencl import installation
+from tensorkiln.runtime.opencl.calls import INSTALL_PYOPENCL
 from tensorkiln.version import __version__
 
 _LIBRARIES = ("llvmlite", "numpy", "ml_dtypes", "onnx")
@@ -157,13 +162,92 @@ def self_test() -> Check:
     if ended.returncode in _ILLEGAL_INSTRUCTION:
         remedy = "The CPU claims an instruction that it lacks, as some virtual ones do. Compile with a lower --target."
         return Check("self-test", "it met an illegal instruction", "fault", remedy)
-    last_words = last_line(ended.stderr, ended.returncode)
+    last_error = _last_line(ended.stderr, ended.returncode)
     if ended.returncode == CANNOT_LINK:
         remedy = f"Let this process make memory executable, which {_CODE_POLICIES[targets.host().system]} may forbid."
-        return Check("self-test", last_words, "fault", remedy)
-    return Check("self-test", last_words, "fault", f"`python -m {_SELF_TEST}` shows more. {_REINSTALL}")
+        return Check("self-test", last_error, "fault", remedy)
+    return Check("self-test", last_error, "fault", f"`python -m {_SELF_TEST}` shows more. {_REINSTALL}")
 
 
-def last_line(errors: str, status: int) -> str:
-    """What a failed process said last. One that crashed may have said nothing."""
+def _last_line(errors: str, status: int) -> str:
+    """A process that crashed may have printed nothing."""
     return (errors.strip().splitlines() or [f"it ended with status {status}"])[-1]
+
+
+_DEVICE_TEST_SECONDS = 300
+
+
+def examine_devices(root: Path = Path("/")) -> list[Check]:
+    """Only a device that `device="opencl"` would choose, and that does not work, is a fault."""
+    try:
+        version = metadata.version("pyopencl")
+    except metadata.PackageNotFoundError:
+        facts, remedy = "PyOpenCL is not installed, so models run on the CPU only", INSTALL_PYOPENCL
+        if makers := [installation.MAKERS[vendor].name for vendor in sorted(installation.gpus_present(root))]:
+            return [Check("opencl", f"{facts}, and not on the {' or '.join(makers)} GPU", "warning", remedy)]
+        return [Check("opencl", f"{facts}; for a GPU, {remedy}")]
+    devices, failure = query_devices()
+    problems = installation.problems({device["vendor"] for device in devices if device["kind"] != "cpu"}, root)
+    best = next((f"; device='opencl' is {device['id']}" for device in devices if device["best"]), "")
+    checks = [Check("opencl", f"PyOpenCL {version} finds {counted(len(devices), 'device')}{best}")]
+    if not devices and not problems:
+        checks = [Check("opencl", f"{checks[0].facts}. {installation.driver_advice()}")]
+    if failure:
+        remedy = (
+            f"Update or remove the driver at fault. `python -X faulthandler -m {_SELF_TEST} opencl` shows which it is."
+        )
+        checks = [Check("opencl", f"trying the devices {failure}", "fault", remedy)]
+    checks += [Check(subject, facts, "warning", remedy) for subject, facts, remedy in problems]
+    return checks + [check for device in devices for check in _checks_of(device)]
+
+
+def query_devices() -> tuple[list[Json], str | None]:
+    """What is known of each device, and how the process that tried them ended if it did not end well."""
+    command = [sys.executable, "-P", "-m", _SELF_TEST, "opencl"]
+    try:
+        ended = subprocess.run(command, capture_output=True, timeout=_DEVICE_TEST_SECONDS, check=False)
+        last_error = _last_line(ended.stderr.decode(errors="replace"), ended.returncode)
+        how = f"was ended by signal {-ended.returncode}" if ended.returncode < 0 else f"failed: {last_error}"
+        output, failure = ended.stdout, how if ended.returncode else None
+    except subprocess.TimeoutExpired as timeout:
+        output, failure = timeout.stdout or b"", f"did not end within {_DEVICE_TEST_SECONDS} s"
+    devices: dict[str, Json] = {}
+    for line in output.splitlines():
+        # A driver may print lines of its own.
+        with suppress(KeyError, TypeError, ValueError):
+            facts = json.loads(line)
+            devices.setdefault(facts["id"], {}).update(facts)
+    return list(devices.values()), failure
+
+
+def _checks_of(device: Json) -> Iterator[Check]:
+    name, kind = device["id"], {"cpu": "a CPU", "gpu": "a GPU"}.get(device["kind"], "an accelerator")
+    facts = f"{device['name']}, {kind} with {device['memory_bytes'] / 1e9:.1f} GB"
+    facts += f"; {device['platform']}, driver {device['driver']}"
+    if device["obstacle"]:
+        reason, remedy = device["obstacle"]
+        yield Check(name, f"{facts}; it cannot be used, since {reason}", "warning", remedy)
+        return
+    if device.get("failure"):
+        *cause, remedy = device["failure"].splitlines()
+        yield Check(name, f"{facts}; {' '.join(cause)}", "fault" if device["best"] else "warning", remedy)
+        return
+    if "flops" not in device:
+        yield Check(name, f"{facts}; not tried")
+        return
+    speed = f"{device['flops'] / 1e9:,.0f} GFLOP/s and {device['bandwidth'] / 1e9:,.0f} GB/s"
+    unit = f"; matrix unit {device['matrix_unit']}" if device["matrix_unit"] and not device["objection"] else ""
+    yield Check(name, f"{facts}; ran a small network; {speed}; buffers of {device['buffer_bytes'] / 1e9:.1f} GB{unit}")
+    if device["kind"] == "cpu" and device["best"]:
+        remedy = "device='cpu' is faster on the same cores. For a GPU, install its maker's OpenCL driver."
+        yield Check(name, "device='opencl' gets this CPU, posing as a GPU", "warning", remedy)
+    if not device["has_fp64"]:
+        remedy = "Models that compute in float64 are refused. Export those in float32, or run them with device='cpu'."
+        yield Check(name, "it has no fp64", "warning", remedy)
+    if device["flops"] < device["cpu_flops"]:
+        rates = f"{device['flops'] / 1e9:,.0f} GFLOP/s against {device['cpu_flops'] / 1e9:,.0f}"
+        remedy = "Use device='cpu', unless its cores are needed for other work. On a laptop, plug the power in."
+        yield Check(name, f"it measures slower than the CPU: {rates}", "warning", remedy)
+    if device["objection"]:
+        remedy = "fp16 runs without it, more slowly. A newer driver may mend it."
+        yield Check(name, f"its matrix unit failed its test: {device['objection']}", "warning", remedy)
