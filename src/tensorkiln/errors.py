@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from tensorkiln.runtime.artifact.program import Manifest
+from typing import Any
 
 
 class Code(StrEnum):
@@ -112,8 +109,8 @@ class NeedsValues(UnsupportedError):  # noqa: N818
 
     def __init__(self, names: Iterable[str] = (), axes: Iterable[tuple[str, int]] = ()) -> None:
         self.names, self.axes = tuple(names), tuple(axes)
-        #: The inputs, outputs and metadata that the model declares.
-        self.manifest: Manifest | None = None
+        #: The inputs, outputs and metadata that the model declares, as a `Manifest` of the layer above.
+        self.manifest: Any = None
         super().__init__(self.names, self.axes)
 
     @property

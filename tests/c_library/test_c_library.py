@@ -14,7 +14,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import targets
-from tensorkiln.host.memory import ARENA, Block
+from tensorkiln.host.memory import ARENA, MemoryBlock
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.linking.linker import ALLOWED_IMPORTS, object_platform
 from tests.artifacts import models
@@ -199,7 +199,7 @@ def test_c_gives_back_the_memory_of_a_large_call(library, tmp_path):
         for (int number = 0; number <= 2 * {abi.TRIM_FIRST_PERIOD}; number++) {{
             kiln_tensor input = {{x, {{number ? 16 : 1 << 20}}, 0}};
             if (!kiln_run(model, &input, outputs, NULL)) return 1;
-            printf("%d ", (int)model->context[{ARENA + Block.CAPACITY}]);
+            printf("%d ", (int)model->context[{ARENA + MemoryBlock.CAPACITY}]);
         }}
     """
     first, *_, last = map(int, call(program_of(tmp_path, body), cwd=tmp_path).split())

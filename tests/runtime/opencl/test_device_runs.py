@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tensorkiln as kiln
 from tensorkiln.api.devices import target_of
 from tensorkiln.api.specialize import Specializer
-from tensorkiln.diagnostics.machine.microbenchmarks import probe_artifact
+from tensorkiln.diagnostics.machine.microbenchmarks import artifact_of
 from tensorkiln.errors import CompilerError
 from tensorkiln.host.program import Launch
 from tensorkiln.kernel import KernelBuilder
@@ -222,7 +222,7 @@ def test_a_long_run_can_be_cancelled():
 
 
 def handmade(inputs, outputs, steps):
-    artifact = probe_artifact(program(inputs, outputs, steps), target_of("opencl"))
+    artifact = artifact_of(program(inputs, outputs, steps), target_of("opencl"))
     return kiln.Model(Specializer(artifact, RuntimeConfig("opencl")))
 
 

@@ -114,10 +114,10 @@ def _runner(body: Body, target: Target, threads: int) -> Runner:
     total = body(k, k.buffer(data.tensor.buffer) + task * blocks * _BLOCK, blocks * _BLOCK, passes)
     k.buffer(sums.tensor.buffer).store(task * k.width, total)
     program = Program([data, counter], [sums], [Launch(k.finish(), "benchmark", (), (), [data.tensor], [sums.tensor])])
-    return Runner(_artifact(program, target).best_variant(), threads, is_guarded=False)
+    return Runner(artifact_of(program, target).best_variant(), threads, is_guarded=False)
 
 
-def _artifact(program: Program, target: Target) -> MappedArtifact:
+def artifact_of(program: Program, target: Target) -> MappedArtifact:
     return MappedArtifact.in_memory(Artifact(manifest(program, {}), [assemble(program, target)]))
 
 
@@ -213,7 +213,7 @@ def _device_runner(body: DeviceBody, device: Device, items: int) -> DeviceRunner
     body(k, k.buffer(data.tensor.buffer) + place, k.buffer(result.tensor.buffer) + place, passes)
     launch = Launch(k.finish(), "benchmark", (), (), [data.tensor], [result.tensor])
     program = Program([data, _float_port("passes", passes, 0)], [result], [launch])
-    return DeviceRunner(_artifact(program, target).variant(target.name), device, is_guarded=False)
+    return DeviceRunner(artifact_of(program, target).variant(target.name), device, is_guarded=False)
 
 
 def _device_multiply_add(k: KernelBuilder, data: Pointer, result: Pointer, passes: Size) -> None:
