@@ -250,4 +250,4 @@ def _checks_of(device: Json) -> Iterator[Check]:
         yield Check(name, f"it measures slower than the CPU: {rates}", "warning", remedy)
     if device["objection"]:
         remedy = "fp16 runs without it, more slowly. A newer driver may mend it."
-        yield Check(name, f"its matrix unit failed its test: {device['objection']}", "warning", remedy)
+        yield Check(name, f"its matrix unit failed the trial: {device['objection']}", "warning", remedy)
