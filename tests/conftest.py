@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,10 @@ os.environ.setdefault("TENSORKILN_DEBUG", "1")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# For this process and those that it starts. Its one module says why.
+if sys.platform == "linux":
+    sys.path.insert(0, str(Path(__file__).parent / "pocl_workaround"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
 # An option would come too late for the other conftest files, which list the targets as they are imported.
 if "PRETEND_TARGET" in os.environ:
     pretend(os.environ["PRETEND_TARGET"])

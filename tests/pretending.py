@@ -9,7 +9,6 @@ import re
 
 from tensorkiln import targets
 from tensorkiln.emit.llvm import compiling
-from tensorkiln.runtime.opencl import wheel_pocl
 from tensorkiln.targets import detection
 
 
@@ -26,7 +25,6 @@ def pretend(name):
 
     compiling._request = compile_for_real
     detection._cpu_features = lambda: features
-    wheel_pocl._NAMES = {feature: cpu for feature, cpu in wheel_pocl._NAMES.items() if feature in real.features}
     targets.host.cache_clear()
 
 

@@ -188,7 +188,8 @@ def measure_here(arguments: argparse.Namespace) -> dict[str, tuple[str, ...]]:
 
 def measure(checkout: Path) -> dict[str, Digest]:
     command = [sys.executable, "-P", __file__, *sys.argv[1:], "--here"]
-    variables = os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")}
+    folders = checkout.resolve() / "src", Path(__file__).resolve().parents[1] / "tests" / "pocl_workaround"
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     printed = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout
     return {name: Digest(*digest) for name, digest in pickle.loads(printed).items()}
 

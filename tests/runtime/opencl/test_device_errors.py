@@ -70,9 +70,9 @@ def test_no_such_device(name, message):
 
 
 @pytest.mark.parametrize("host", ["avx2", "aarch64", "avx2-windows", "aarch64-dotprod-macos"])
-def test_pocls_wheel_is_advised_only_where_there_is_one(host, monkeypatch):
+def test_a_recent_pocl_is_advised_on_linux(host, monkeypatch):
     monkeypatch.setattr(targets, "host", lambda: targets.named(host))
-    assert ("pyopencl[pocl]" in installation.driver_advice()) == (host == "avx2")
+    assert ("pocl-cpu" in installation.driver_advice()) == (targets.named(host).system == "linux")
 
 
 def test_the_best_device_is_a_discrete_gpu_that_works(monkeypatch):
@@ -81,7 +81,7 @@ def test_the_best_device_is_a_discrete_gpu_that_works(monkeypatch):
     devices += [fake(4, "gpu", vendor_id=0x10DE), fake(5, "gpu", vendor_id=0x10DE, opencl_c_version="OpenCL C 1.1")]
     assert [discovery.best(devices[:count]).id[-1] for count in range(2, 7)] == list("12344")
     monkeypatch.setattr(discovery, "all_devices", lambda: devices[:2])
-    with pytest.raises(kiln.DeviceError, match=r"does not know this CPU.*\nInstall a newer PoCL"):
+    with pytest.raises(kiln.DeviceError, match=r"does not know this CPU.*\nInstall a newer PoCL.*pocl-cpu"):
         discovery.named("opencl:0")
     monkeypatch.setattr(installation, "gpus_present", lambda *_: {"amd"})
     with pytest.warns(RuntimeWarning, match="a CPU, since OpenCL lists no GPU"):

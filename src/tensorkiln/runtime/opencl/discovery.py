@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.opencl import installation, wheel_pocl
+from tensorkiln.runtime.opencl import installation
 from tensorkiln.runtime.opencl.calls import DOCTOR, calls, pyopencl
 from tensorkiln.targets.gpus import MatrixUnit, Vendor
 
@@ -21,10 +21,7 @@ _LANES: dict[Vendor, int] = {"nvidia": 128, "amd": 128, "intel": 8, "other": 32}
 _CPU_LANES = 8
 _OLDEST = (1, 2)
 _SUB_GROUP_SIZES_INTEL = 0x4108
-_NEW_POCL = (
-    "Install a newer PoCL, such as conda-forge's `pocl-cpu`, and copy its .icd file to /etc/OpenCL/vendors. "
-    "The device 'cpu' needs none, and is faster."
-)
+_NEW_POCL = f"Install a newer PoCL: {installation.RECENT_POCL}. The device 'cpu' needs none, and is faster."
 
 
 @dataclass(frozen=True)
@@ -100,7 +97,7 @@ def best(devices: Sequence[DeviceInfo]) -> DeviceInfo:
 def obstacle(device: DeviceInfo) -> tuple[str, str] | None:
     """Why it can run no model, and the remedy."""
     native, update = device.native, "Update its driver, or choose another device."
-    if re.search(r"PoCL.*x86_64.*-generic$", native.version, re.IGNORECASE) and native not in wheel_pocl.mended:
+    if re.search(r"PoCL.*x86_64.*-generic$", native.version, re.IGNORECASE):
         return (
             f"PoCL {device.driver} was built with an LLVM that does not know this CPU, and can build no kernel",
             _NEW_POCL,
@@ -160,7 +157,6 @@ def _preference(device: DeviceInfo) -> tuple[bool, bool, bool, int]:
 
 
 def _described(number: int, platform: Any, native: Any) -> DeviceInfo:
-    wheel_pocl.mend(platform, native)
     types, name = pyopencl().device_type, native.name.strip()
     # Some software renderers call themselves GPUs.
     is_cpu = native.type & types.CPU or re.search("llvmpipe|swiftshader|basic render", name, re.IGNORECASE)

@@ -44,6 +44,12 @@ MAKERS: dict[Vendor, VendorInfo] = {
     "intel": VendorInfo("Intel", 0x8086, ("libigdrcl.so",), ("dri/renderD*",), "intel-opencl-icd", "--device /dev/dri"),
 }
 
+#: The PoCL on PyPI is too old for recent CPUs.
+RECENT_POCL = (
+    "conda-forge's `pocl-cpu`, with OCL_ICD_VENDORS set to its environment's etc/OpenCL/vendors, "
+    "or a recent distribution's `pocl-opencl-icd`"
+)
+
 _LIBRARY_FOLDERS = ("usr/lib*", "usr/lib/*-linux-gnu", "usr/local/lib*", "usr/local/nvidia/lib*", "opt/rocm*/lib")
 _SUBFOLDERS = ("", "intel-opencl/", "nvidia/current/", "opencl/")
 _DISPLAY_CLASS = 0x03
@@ -56,14 +62,13 @@ class Problem(NamedTuple):
 
 
 def driver_advice() -> str:
-    """How to get a first OpenCL device on this platform. PoCL has a wheel only for Linux on x86-64."""
+    """How to get a first OpenCL device on this platform."""
     host = targets.host()
     if host.system == "macos":
         return "macOS brings its own driver, but a virtual machine may have no GPU. The device 'cpu' needs none."
     if host.system == "windows":
         return "Install the graphics driver from your GPU's maker, which includes OpenCL. The device 'cpu' needs none."
-    pocl = '`pip install "pyopencl[pocl]"`' if host.architecture == "x86-64" else "PoCL (pocl-opencl-icd on Debian)"
-    return f"Install the OpenCL driver of your GPU, or for a trial on the CPU, {pocl}."
+    return f"Install the OpenCL driver of your GPU, or for a trial on the CPU, PoCL: {RECENT_POCL}."
 
 
 def problems(listed: Container[Vendor], root: Path = Path("/")) -> list[Problem]:
