@@ -14,6 +14,8 @@ from tensorkiln.runtime.artifact.format import FORMAT_VERSION
 from tests.artifacts import freeze, models
 from tests.artifacts.models import assert_right, sawtooth
 
+pytestmark = pytest.mark.usefixtures("cache_folder")
+
 FEEDS = {"x": sawtooth(3, 8)}
 
 
@@ -42,8 +44,6 @@ def test_without_the_cache_nothing_is_written(dense, cache_folder):
 
 WARM_START = """
 import sys, numpy, tensorkiln as kiln
-
-pytestmark = pytest.mark.usefixtures("cache_folder")
 for model in (kiln.compile(sys.argv[1]), kiln.load(sys.argv[2])):
     assert model(numpy.ones((2, 8), "float32")).shape == (2, 6)
 print(*sys.modules)

@@ -13,8 +13,8 @@ from tensorkiln.cli.feeds import check_writable_kind, given_feeds, input_files, 
 from tensorkiln.cli.output import print_json, print_table, say, shape_text
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.source import Source
+from tensorkiln.runtime.artifact.program import part_name
 from tensorkiln.runtime.files.atomic import check_destination
-from tensorkiln.runtime.io import part_name
 
 _FIRST_VALUES = 8
 

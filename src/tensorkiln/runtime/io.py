@@ -1,15 +1,4 @@
-"""A model's inputs and outputs: ports, feeds, output buffers, tensors on a device, and sequences and optionals.
-
-Compiled code knows only tensors. So a model is compiled for the structure of each sequence or optional input: a vector
-of the ranks of its tensors, or `ABSENT`. Those tensors are then inputs of their own, the parts 0, 1, 2...
-
-Such an output always has a part "present", and then:
-
-- nothing more, if it is an optional that is always empty, or a sequence that is;
-- a part "tensor", if it is an optional tensor;
-- its items, if it is a sequence whose length is known;
-- or else "joined", which holds the items stacked; or concatenated, if there are also "axis" and "lengths".
-"""
+"""A model's inputs and outputs: ports, feeds, output buffers, tensors on a device, and sequences and optionals."""
 
 from __future__ import annotations
 
@@ -24,7 +13,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import Error, InputError
-from tensorkiln.runtime.artifact.program import PortInfo
+from tensorkiln.runtime.artifact.program import ABSENT, PortInfo, part_name
 from tensorkiln.runtime.failures import format_shape
 from tensorkiln.runtime.opencl.tensors import DeviceTensor, empty, owner, upload
 
@@ -309,7 +298,7 @@ def _check_output_buffer(port: Port, array: object, device: Device | None) -> No
 def flatten_containers(
     inputs: Sequence[Port], outputs: Sequence[Port], feeds: Mapping[str, Any]
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """The tensors in the feeds, and the structure of each container, both as `runtime.io` describes."""
+    """The tensors in the feeds, and the structure of each container, both as `part_name` describes."""
     if not isinstance(feeds, Mapping):
         raise InputError(f"the inputs must be a dict by name, but they are of type {type(feeds).__name__}.")
     if unknown := feeds.keys() - {port.name for port in inputs}:
@@ -349,10 +338,3 @@ def assemble_container(name: str, results: Mapping[str, Array]) -> Array | list[
         return [joined[place, ...] for place in range(len(joined))]
     pieces = np.split(joined, np.cumsum(lengths), int(results[part_name(name, "axis")]))
     return [np.ascontiguousarray(piece) for piece in pieces[:-1]]
-
-
-ABSENT = (-1,)
-
-
-def part_name(name: str, part: str | int) -> str:
-    return f"{name}[{part}]"

@@ -14,6 +14,8 @@ from tensorkiln.targets.gpus import MatrixUnit, Vendor
 
 #: In a manifest, the shape of an input whose rank the model leaves open.
 ANY_RANK = ("...",)
+#: The structure of an optional that is empty.
+ABSENT = (-1,)
 
 
 class PortInfo(TypedDict):
@@ -146,6 +148,22 @@ class ProgramInfo(TypedDict):
     dispatches: list[DispatchInfo]
     checks: list[CheckInfo]
     opencl: NotRequired[OpenCLInfo]
+
+
+def part_name(name: str, part: str | int) -> str:
+    """The port of one tensor of a sequence or an optional.
+
+    Compiled code knows only tensors. So a model is compiled for the structure of each sequence or optional input: a
+    vector of the ranks of its tensors, or `ABSENT`. Those tensors are then inputs of their own, the parts 0, 1, 2...
+
+    Such an output always has a part "present", and then:
+
+    - nothing more, if it is an optional that is always empty, or a sequence that is;
+    - a part "tensor", if it is an optional tensor;
+    - its items, if it is a sequence whose length is known;
+    - or else "joined", which holds the items stacked; or concatenated, if there are also "axis" and "lengths".
+    """
+    return f"{name}[{part}]"
 
 
 def split_kind(kind: str) -> tuple[list[str], str]:

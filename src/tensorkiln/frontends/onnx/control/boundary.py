@@ -1,4 +1,4 @@
-"""Sequences and optionals among a model's inputs and outputs. `runtime.io` says how they become tensors."""
+"""Sequences and optionals among a model's inputs and outputs. `part_name` says how they become tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorkiln.frontends.onnx.file.protos import TypeProto, ValueInfoProto
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.graph import Tensor
-from tensorkiln.runtime.io import ABSENT, part_name
+from tensorkiln.runtime.artifact.program import ABSENT, part_name
 
 
 @dataclass(frozen=True)
