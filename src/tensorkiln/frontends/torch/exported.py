@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,24 +16,17 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.frontends.torch.builder import INPUT_ORIGINS, UPDATED, NetworkBuilder, axis_labels, input_type
 from tensorkiln.frontends.torch.decompositions import decompositions
 from tensorkiln.frontends.torch.guards import guards_of
 from tensorkiln.frontends.torch.symbols import (
     SYMBOLIC,
-    Symbols,
     as_scalar,
     example_of,
-    expression_of,
-    guess_of,
-    is_fixed,
 )
-from tensorkiln.frontends.torch.translation import Translation, UnsupportedNodesError, unsupported_reason
-from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
-from tensorkiln.runtime.torch_tensors import as_array, as_tensor, check_tensor, dtype_of, resolved
-from tensorkiln.sizes import Symbol
-
-#: An input that the module changes in place comes back as an output with this behind its name.
-UPDATED = ".updated"
+from tensorkiln.frontends.torch.translation import UnsupportedNodesError, unsupported_reason
+from tensorkiln.graph import Network, Tensor, TensorType, building
+from tensorkiln.runtime.torch_tensors import as_tensor, check_tensor, resolved
 
 
 @dataclass(frozen=True)
@@ -82,28 +75,27 @@ def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) ->
     if reasons := {node: reason for node in functional.graph.nodes if (reason := unsupported_reason(node))}:
         raise UnsupportedNodesError(reasons)
     importer = _ProgramImporter(functional, program, shapes)
-    with building(importer.graph, ("inputs",)):
-        inputs = list(importer.import_inputs())
+    with building(importer.builder.graph, INPUT_ORIGINS):
+        importer.import_inputs()
         importer.require(guards)
-        importer.translation.run(functional.graph.nodes)
-        outputs = list(importer.import_outputs())
-    importer.graph.tidy()
-    return Network(importer.graph, inputs, outputs), importer.structure
+        importer.builder.run(functional.graph.nodes)
+        outputs = importer.import_outputs()
+    return importer.builder.finish(outputs), importer.structure
 
 
 class _ProgramImporter:
     def __init__(
         self, program: ExportedProgram, original: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]
     ) -> None:
-        self.graph, self.translation = Graph(), Translation()
+        self.builder = NetworkBuilder()
         self._program, self._shapes = program, shapes
         self.structure = CallStructure(
             _arguments_of(original), _leaves_of(original), {}, program.call_spec.out_spec, []
         )
         self._input_names: dict[str, str] = {}
 
-    def import_inputs(self) -> Iterator[Signature]:
-        program, values, names = self._program, self.translation.values, iter(self.structure.leaves)
+    def import_inputs(self) -> None:
+        program, builder, names = self._program, self.builder, iter(self.structure.leaves)
         weights = {**program.state_dict, **program.constants}
         tensors: dict[torch.fx.Node, Tensor] = {}
         for spec, node in zip(
@@ -111,28 +103,24 @@ class _ProgramImporter:
         ):
             if spec.kind is not InputKind.USER_INPUT:
                 if node.users and isinstance(weight := weights.get(spec.target or ""), torch.Tensor):
-                    values[node] = ops.constant(as_array(weight))
-                    values[node].name = spec.target
+                    builder.bind_constant(node, weight).name = spec.target or ""
                 continue
             name, example = self._input_names.setdefault(node.name, next(names)), example_of(node)
             if isinstance(example, (torch.Tensor, *SYMBOLIC)):
-                signature = self._signature(name, example)
-                tensors[node] = Tensor(signature.type, name=name)
-                yield signature
+                tensors[node] = builder.add_input(name, self._input_type(name, example))
             else:
-                values[node] = self.structure.fixed[name] = getattr(spec.arg, "value", example)
-        self.graph.inputs = list(tensors.values())
-        if unknown := self._shapes.keys() - {tensor.name for tensor in self.graph.inputs}:
-            known = ", ".join(repr(tensor.name) for tensor in self.graph.inputs)
+                builder.values[node] = self.structure.fixed[name] = getattr(spec.arg, "value", example)
+        if unknown := self._shapes.keys() - {tensor.name for tensor in tensors.values()}:
+            known = ", ".join(repr(tensor.name) for tensor in tensors.values())
             raise InputError(f"shapes names {min(unknown)!r}, but the module's inputs are {known}.")
-        values.update(relate(tensors, self.translation.symbols))
+        builder.bind_inputs(tensors)
 
-    def import_outputs(self) -> Iterator[Signature]:
+    def import_outputs(self) -> dict[str, Tensor]:
         specs, (results,) = self._program.graph_signature.output_specs, self._program.graph.output_node().args
         names = iter(_leaf_names(self.structure.results, ""))
         outputs: dict[str, Tensor] = {}
         for spec, result in zip(specs, results, strict=True):
-            value = self.translation.value(result)
+            value = self.builder.value(result)
             if spec.kind is OutputKind.USER_INPUT_MUTATION:
                 outputs[self._input_names[str(spec.target)] + UPDATED] = value
             elif spec.kind is OutputKind.USER_OUTPUT:
@@ -150,25 +138,25 @@ class _ProgramImporter:
                     f"the module changes its own '{spec.target}', but a compiled module is a snapshot. Call its "
                     '`eval()`, pass the state in and out, or use torch.compile(module, backend="tensorkiln").'
                 )
-        self.graph.outputs = list(outputs.values())
-        return iter(signature_of(name, tensor.type) for name, tensor in outputs.items())
+        return outputs
 
-    def _signature(self, name: str, example: Any) -> Signature:
+    def _input_type(self, name: str, example: Any) -> TensorType:
         if isinstance(example, SYMBOLIC):
-            return Signature(name, TensorType(as_scalar(example, 0).dtype, ()), ())
+            return TensorType(as_scalar(example, 0).dtype, ())
         try:
             check_tensor(example)
         except UnsupportedError as error:
             raise UnsupportedError(f"at its input '{name}', the module {error}.") from None
-        traced = signature_of(name, input_type(name, example.dtype, example.shape))
+        traced = input_type(name, example.dtype, example.shape)
         if (fixed := self._shapes.get(name)) is None:
             return traced
-        if isinstance(fixed, int) or not _fits(fixed, traced.labels):
-            raise InputError(f"shapes gives {fixed} for input '{name}', but the module needs {traced.labels}.")
-        return signature_of(name, input_type(name, example.dtype, fixed))
+        labels = axis_labels(name, traced)
+        if isinstance(fixed, int) or not _fits(fixed, labels):
+            raise InputError(f"shapes gives {fixed} for input '{name}', but the module needs {labels}.")
+        return input_type(name, example.dtype, fixed)
 
     def require(self, guards: Sequence[Any]) -> None:
-        symbols, lengths = self.translation.symbols, _shape_symbols(_user_inputs(self._program))
+        symbols, lengths = self.builder.symbols, _shape_symbols(_user_inputs(self._program))
         for holds in map(symbols.size, guards):
             ops.require(holds, f"was exported for sizes that pass the test {holds}")
         for expression, bounds in self._program.range_constraints.items():
@@ -182,40 +170,6 @@ class _ProgramImporter:
                 if bounds.upper < sizes.LARGEST_AXIS:
                     message = f"was exported for sizes up to {bounds.upper}, but got {{0}}"
                     ops.require(sizes.at_most(size, int(bounds.upper)), message, size)
-
-
-def input_type(name: str, dtype: torch.dtype, shape: Sequence[int | torch.SymInt]) -> TensorType:
-    """Each size that varies is a symbol of its own."""
-    own = (
-        int(number) if is_fixed([number]) else Symbol(f"{name}[{axis}]", guess=guess_of(number)).size
-        for axis, number in enumerate(shape)
-    )
-    return TensorType(dtype_of(dtype), tuple(own))
-
-
-def signature_of(name: str, type: TensorType) -> Signature:
-    labels = (size if isinstance(size, int) else f"{name}[{axis}]" for axis, size in enumerate(type.shape))
-    return Signature(name, type, tuple(labels))
-
-
-def relate(tensors: Mapping[torch.fx.Node, Tensor], symbols: Symbols) -> dict[torch.fx.Node, Any]:
-    """Give PyTorch's symbols their values, and check the inputs' sizes against each other."""
-    pairs: list[tuple[Any, sizes.Size]] = []
-    for node, tensor in tensors.items():
-        example = example_of(node)
-        is_tensor = isinstance(example, torch.Tensor)
-        pairs += zip(example.shape, tensor.shape, strict=True) if is_tensor else [(example, ops.as_sizes(tensor)[0])]
-    for number, size in sorted(pairs, key=lambda pair: not expression_of(pair[0]).is_Symbol):
-        symbols.bind(number, size)
-    for node, tensor in tensors.items():
-        if isinstance(number := example_of(node), torch.SymInt):
-            message = f"was exported for '{tensor.name}' to be {{1}}, but got {{0}}"
-            ops.require_equal(ops.as_sizes(tensor)[0], symbols.size(expression_of(number)), message)
-    return {
-        node: ops.with_shape(tensor, symbols.shape(example_of(node).shape))
-        for node, tensor in tensors.items()
-        if isinstance(example_of(node), torch.Tensor)
-    }
 
 
 def _fits(shape: Sequence[int], labels: Sequence[int | str]) -> bool:

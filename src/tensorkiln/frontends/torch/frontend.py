@@ -19,6 +19,7 @@ from tensorkiln import ops
 from tensorkiln.errors import InputError, SourceNeededError
 from tensorkiln.frontends.source import Frontend, Imported
 from tensorkiln.frontends.torch import exported
+from tensorkiln.frontends.torch.builder import UPDATED
 from tensorkiln.frontends.torch.errors import as_in_eager
 from tensorkiln.graph import Network, format_graph
 from tensorkiln.options import CompileOptions
@@ -87,7 +88,7 @@ class _ModuleConvention:
 
     def __init__(self, structure: exported.CallStructure, output_names: list[str]) -> None:
         self._structure = structure
-        self._mutated = [name for name in structure.leaves if name + exported.UPDATED in output_names]
+        self._mutated = [name for name in structure.leaves if name + UPDATED in output_names]
         self._signature = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in structure.arguments]
         )
@@ -121,7 +122,7 @@ class _ModuleConvention:
         except InputError as error:
             raise as_in_eager(error) from None
         for name in self._mutated:
-            value, updated = feeds[name], outputs[name + exported.UPDATED]
+            value, updated = feeds[name], outputs[name + UPDATED]
             value.detach().copy_(as_tensor(updated)) if torch.is_tensor(value) else np.copyto(value, updated)
         kinds = set(map(type, feeds.values()))
         is_numpy = np.ndarray in kinds and not any(issubclass(kind, torch.Tensor) for kind in kinds)

@@ -9,14 +9,12 @@ from torch.fx import Node
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT64, INT64, DType
-from tensorkiln.frontends.torch.exported import input_type, signature_of
+from tensorkiln.frontends.torch.builder import INPUT_ORIGINS, NetworkBuilder, input_type
 from tensorkiln.frontends.torch.partition import Number, Region, is_strided
 from tensorkiln.frontends.torch.strides import memory_order, restored
-from tensorkiln.frontends.torch.symbols import Symbols, as_scalar, example_of, expression_of, guess_of
-from tensorkiln.frontends.torch.translation import Translation
-from tensorkiln.graph import Graph, Network, Tensor, TensorType, building
+from tensorkiln.frontends.torch.symbols import Symbols, as_scalar, example_of, expression_of
+from tensorkiln.graph import Network, Tensor, TensorType, building
 from tensorkiln.ops.shapes import strided
-from tensorkiln.runtime.torch_tensors import as_array
 
 
 def network_of(region: Region, frozen: Mapping[Node, torch.Tensor]) -> Network:
@@ -25,21 +23,17 @@ def network_of(region: Region, frozen: Mapping[Node, torch.Tensor]) -> Network:
     A tensor has its axes in `memory_order`, or is the vector that it spans if it `is_strided`. A number that is a size
     is the length of an empty matrix, so that the outputs' shapes follow from the inputs' shapes alone.
     """
-    live = {node: Tensor(_stored_type(node), name=node.name) for node in region.tensors if node not in frozen}
-    numbers = {number: Tensor(_number_type(number), name=_name_of(number)) for number in region.numbers}
-    graph, translation = Graph([*live.values(), *numbers.values()]), Translation()
-    with building(graph, ("inputs",)):
-        _bind_symbols(live, numbers, translation.symbols)
-        for node, stored in live.items():
-            translation.values[node] = _logical_view(node, stored, translation.symbols)
+    builder = NetworkBuilder()
+    live = {node: builder.add_input(node.name, _stored_type(node)) for node in region.tensors if node not in frozen}
+    numbers = {number: builder.add_input(_name_of(number), _number_type(number)) for number in region.numbers}
+    with building(builder.graph, INPUT_ORIGINS):
+        _bind_symbols(builder, live, numbers)
+        builder.values |= {node: _logical_view(node, stored, builder.symbols) for node, stored in live.items()}
         for node, tensor in frozen.items():
-            translation.values[node] = ops.constant(as_array(tensor))
-        translation.run(region.nodes)
-        graph.outputs = [_in_memory_order(node, translation.value(node)) for node in region.results]
-    graph.tidy()
-    inputs = [signature_of(tensor.name, tensor.type) for tensor in graph.inputs]
-    outputs = [signature_of(node.name, x.type) for node, x in zip(region.results, graph.outputs, strict=True)]
-    return Network(graph, inputs, outputs)
+            builder.bind_constant(node, tensor)
+        builder.run(region.nodes)
+        outputs = {node.name: _in_memory_order(node, builder.value(node)) for node in region.results}
+    return builder.finish(outputs)
 
 
 def scalar_type(number: Number) -> DType:
@@ -64,18 +58,17 @@ def _stored_type(node: Node) -> TensorType:
     return input_type(node.name, example.dtype, [example.shape[axis] for axis in memory_order(example)])
 
 
-def _bind_symbols(live: Mapping[Node, Tensor], numbers: Mapping[Number, Tensor], symbols: Symbols) -> None:
+def _bind_symbols(builder: NetworkBuilder, live: Mapping[Node, Tensor], numbers: Mapping[Number, Tensor]) -> None:
     for node, stored in live.items():
         example = example_of(node)
         for axis, size in () if is_strided(node) else zip(memory_order(example), stored.shape, strict=True):
             if expression_of(example.shape[axis]).is_Symbol:
-                symbols.bind(example.shape[axis], size)
+                builder.symbols.bind(example.shape[axis], size)
     for number, tensor in numbers.items():
         if number.is_size or tensor.dtype.is_float:
-            symbols.bind(number.example, tensor.shape[0] if number.is_size else tensor)
+            builder.symbols.bind(number.example, tensor.shape[0] if number.is_size else tensor)
         else:
-            guess = 1 if tensor.dtype is BOOL else guess_of(number.example)
-            symbols.bind(number.example, ops.read_size(tensor, ops.any_integer(tensor.name, guess)))
+            builder.bind_integer(number.example, tensor)
 
 
 def _logical_view(node: Node, stored: Tensor, symbols: Symbols) -> Tensor:

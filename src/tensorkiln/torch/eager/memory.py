@@ -14,9 +14,9 @@ import torch
 from tensorkiln import ops
 from tensorkiln.api.model import Model
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.frontends.torch.exported import signature_of
+from tensorkiln.frontends.torch.builder import NetworkBuilder
 from tensorkiln.frontends.torch.strides import memory_order
-from tensorkiln.graph import Graph, Network, Tensor, TensorType, building
+from tensorkiln.graph import Network, TensorType, building
 from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.shapes import strided
 from tensorkiln.runtime.addresses import ALIGNMENT
@@ -190,14 +190,13 @@ def _mover(rank: int, dtype: DType, writes: bool) -> Model:
             "shape": TensorType(DType.UINT8, (*shape, 0)),
             "strides": TensorType(DType.UINT8, (*strides, offset, 0)),
         } | ({"value": TensorType(dtype, symbols("value", [1 << 16]))} if writes else {})
-        graph = Graph(Tensor(type, name=name) for name, type in types.items())
-        with building(graph, ("copy",)):
-            whole = graph.inputs[0]
+        builder = NetworkBuilder()
+        whole, *_, last = [builder.add_input(name, type) for name, type in types.items()]
+        with building(builder.graph, ("copy",)):
             result = strided(ops.iota(whole.count) if writes else whole, shape, strides, offset)
             if writes:
                 positions = ops.reshape(result, [result.count])
-                result = scatter(whole, [None], [positions], ops.with_shape(graph.inputs[-1], positions.shape))
-        graph.outputs = [result]
-        return Network(graph, [signature_of(*each) for each in types.items()], [signature_of("result", result.type)])
+                result = scatter(whole, [None], [positions], ops.with_shape(last, positions.shape))
+        return builder.finish({"result": result})
 
     return the_options().compile(network(), network)

@@ -14,12 +14,12 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontends.torch.builder import new_seed
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.torch_tensors import dtype_of
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.eager.memory import Layout, Order, Shape
 from tensorkiln.torch.eager.programs import Input, Program
-from tensorkiln.torch.networks import new_seed
 from tensorkiln.torch.observing import compiling, execute
 
 #: The integer arguments that repeat some tensor's sizes, and so vary with them.

@@ -13,14 +13,14 @@ from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.torch.builder import SEED, NetworkBuilder
 from tensorkiln.frontends.torch.errors import OperatorError
 from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.strides import memory_order
 from tensorkiln.frontends.torch.translation import UnsupportedNodesError, operator_name
-from tensorkiln.graph import Network
+from tensorkiln.graph import Network, building
 from tensorkiln.torch.eager import decompositions
 from tensorkiln.torch.eager.memory import Order, Shape, the_options
-from tensorkiln.torch.networks import SEED, Draft
 from tensorkiln.torch.tracing import NEEDS_VALUES, Tracing, ends_of, keep_only
 
 _UNTRACEABLE = (NotImplementedError, UnsupportedOperatorException, *NEEDS_VALUES)
@@ -111,9 +111,12 @@ class Program:
 
     def _network(self) -> Network:
         placeholders = self._module.graph.find_nodes(op="placeholder")
-        draft = Draft({f"argument {place}": node for place, node in enumerate(placeholders)})
-        draft.translate(self._module.graph)
-        return draft.network({f"result {place}": draft.value(node) for place, node in enumerate(self._outputs)})
+        builder = NetworkBuilder(is_seeded=True)
+        builder.add_placeholders({f"argument {place}": node for place, node in enumerate(placeholders)})
+        with building(builder.graph):
+            builder.run(self._module.graph.nodes)
+            outputs = {f"result {place}": builder.value(node) for place, node in enumerate(self._outputs)}
+        return builder.finish(outputs)
 
 
 def _as_argument(kind: Input, stored: torch.Tensor) -> Any:

@@ -10,11 +10,10 @@ from torch.fx import Node
 
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64, DType
-from tensorkiln.frontends.torch.exported import UPDATED, input_type
+from tensorkiln.frontends.torch.builder import UPDATED, NetworkBuilder, input_type
 from tensorkiln.frontends.torch.strides import restored
 from tensorkiln.frontends.torch.symbols import as_scalar, example_of
 from tensorkiln.graph import Network, Tensor, TensorType, building
-from tensorkiln.torch.networks import Draft
 from tensorkiln.torch.training.labelling import LOSS
 from tensorkiln.torch.training.optimizers import Updater
 from tensorkiln.torch.training.survey import Kept, Survey
@@ -60,34 +59,34 @@ class Plan:
 
     def network(self) -> Network:
         traced, kept, start = self.traced, self.survey.kept, self.updater.cohorts[-1].span.stop
-        state = {each: Tensor(_stored_type(each), name=each.name) for each in (*self.written, *self.read.values())}
-        integers = {node: Tensor(TensorType(INT64, ()), name=f"integer {n}") for n, node in enumerate(traced.integers)}
-        floats = Tensor(TensorType(self.float_type, (start + len(traced.floats),)), name="optimiser settings")
-        fed = {self.names[place]: node for place, node in traced.fed.items()}
-        draft = Draft(fed, [*state.values()], [*integers.values(), floats])
-        for node, scalar in integers.items():
-            draft.bind_integer(node, scalar)
+        builder = NetworkBuilder(is_seeded=True)
+        state = {x: builder.add_input(x.name, _stored_type(x)) for x in (*self.written, *self.read.values())}
+        builder.add_placeholders({self.names[place]: node for place, node in traced.fed.items()})
+        for number, node in enumerate(traced.integers):
+            builder.bind_integer(example_of(node), builder.add_input(f"integer {number}", TensorType(INT64, ())))
+        floats = builder.add_input("optimiser settings", TensorType(self.float_type, (start + len(traced.floats),)))
         # What has no origin lends no name to the dispatches that share it.
-        with building(draft.graph):
-            seen = {node: restored(state[kept[x]], kept[x].order) for x, node in traced.kept.items()}
-            seen |= {node: _element(floats, at) for at, node in enumerate(traced.floats, start)}
-            draft.translate(traced.module.graph, seen)
-            new = dict(self._new_values(draft, state, floats))
+        with building(builder.graph):
+            builder.values |= {node: restored(state[kept[x]], kept[x].order) for x, node in traced.kept.items()}
+            builder.values |= {node: _element(floats, at) for at, node in enumerate(traced.floats, start)}
+            builder.run(traced.module.graph.nodes)
+            new = dict(self._new_values(builder, state, floats))
             outputs = {x.name + UPDATED: new[x] for x in self.written}
             outputs |= {
-                self.names[x] + UPDATED: draft.value(traced.changed[x]) for x in traced.changed if x in traced.fed
+                self.names[x] + UPDATED: builder.value(traced.changed[x]) for x in traced.changed if x in traced.fed
             }
-            outputs |= {f"stored {at}": as_scalar(example_of(x), draft.value(x)) for at, x in traced.stored.items()}
-        return draft.network(outputs | {LOSS: draft.value(traced.loss)})
+            outputs |= {f"stored {at}": as_scalar(example_of(x), builder.value(x)) for at, x in traced.stored.items()}
+            outputs[LOSS] = builder.value(traced.loss)
+        return builder.finish(outputs)
 
     def _changing(self) -> dict[int, None]:
         return dict.fromkeys(x for x in (*self.traced.gradients, *self.traced.changed) if x in self.survey.kept)
 
     def _new_values(
-        self, draft: Draft, state: Mapping[Kept, Tensor], coefficients: Tensor
+        self, builder: NetworkBuilder, state: Mapping[Kept, Tensor], coefficients: Tensor
     ) -> Iterator[tuple[Kept, Tensor]]:
         kept = self.survey.kept
-        changed = {each: ops.transpose(draft.value(node), each.order) for each, node in self.changed.items()}
+        changed = {each: ops.transpose(builder.value(node), each.order) for each, node in self.changed.items()}
         yield from changed.items()
         for cohort in self.updater.cohorts:
             for place in cohort.places:
@@ -96,8 +95,8 @@ class Plan:
                 shape = state[parameter].shape
                 numbers = [_element(coefficients, at) for at in cohort.span]
                 numbers = [ops.broadcast_to(number, shape) for number in _widened(numbers, dtype)]
-                with building(draft.graph, (f"{parameter.name} (update)",)):
-                    gradient = draft.value(self.traced.gradients[place])
+                with building(builder.graph, (f"{parameter.name} (update)",)):
+                    gradient = builder.value(self.traced.gradients[place])
                     gradient.name = f"{parameter.name}.grad"
                     operands = [changed.get(parameter, state[parameter]), ops.transpose(gradient, parameter.order)]
                     x, gradient = _widened(operands, dtype)

@@ -11,11 +11,11 @@ import torch
 
 from tensorkiln.api.model import Model
 from tensorkiln.errors import DeviceError
+from tensorkiln.frontends.torch.builder import SEED, new_seed
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.torch_tensors import as_tensor
 from tensorkiln.torch.eager import memory
-from tensorkiln.torch.networks import SEED, new_seed
 from tensorkiln.torch.training.batches import Batch
 from tensorkiln.torch.training.device_state import DeviceState
 from tensorkiln.torch.training.host_state import HostState
