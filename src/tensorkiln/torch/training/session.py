@@ -10,19 +10,16 @@ import numpy as np
 import torch
 
 from tensorkiln.api.model import Model
-from tensorkiln.errors import DeviceError
 from tensorkiln.frontends.torch.builder import SEED, new_seed
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.torch_tensors import as_tensor
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.training.batches import Batch
-from tensorkiln.torch.training.device_state import DeviceState
-from tensorkiln.torch.training.host_state import HostState
 from tensorkiln.torch.training.network import Plan
-from tensorkiln.torch.training.ocl_state import OclState
 from tensorkiln.torch.training.program import Program
-from tensorkiln.torch.training.survey import Kept, form_of
+from tensorkiln.torch.training.state import state_for
+from tensorkiln.torch.training.survey import form_of
 
 
 class Session:
@@ -42,7 +39,7 @@ class Session:
         #: Those that the state does not watch: the transient ones, and those of which only the form was asked.
         self._unwatched = [place for place in kept if place in program.transient or place not in plan.traced.kept]
         self.writes_to_batch = not program.leaves.keys().isdisjoint(plan.traced.changed)
-        self._state = _state_for(model, written, list(self._read.values()))
+        self._state = state_for(model, written, list(self._read.values()))
 
     def serves(self, given: Sequence[Any]) -> bool:
         forms = self.program.forms
@@ -86,18 +83,6 @@ class Session:
             if place in traced.fed:
                 _write_back(batch.leaves[leaves[place]] if place in leaves else given[place], results.pop(0))
         return as_tensor(loss), _outputs(dict(zip(traced.stored, results, strict=True)), numbers, traced.devices)
-
-
-def _state_for(model: Model, written: list[Kept], read: list[Kept]) -> HostState | DeviceState | OclState:
-    if elsewhere := next((each for each in (*written, *read) if memory.is_on_device(each.tensor)), None):
-        if model.specializer.device is not memory.the_device():
-            raise DeviceError(f"'{elsewhere.name}' is on 'ocl', but this step is for another device. Make a new step.")
-        return OclState(model, written, read)
-    return (
-        DeviceState(model, model.specializer.device, written, read)
-        if model.specializer.device
-        else HostState(model, written, read)
-    )
 
 
 def _loaded(x: Any, device: Device | None, order: tuple[int, ...] | None = None) -> Any:
