@@ -12,9 +12,9 @@ from tensorkiln import ops
 from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.quantization import result as results
-from tensorkiln.quantization.accuracy import Distance
-from tensorkiln.quantization.draft import Draft
-from tensorkiln.quantization.statistics import Histogram
+from tensorkiln.quantization.accuracy import OutputErrors
+from tensorkiln.quantization.float_model import FloatModel
+from tensorkiln.quantization.observers import HistogramObserver
 from tests.frontends.onnx.spelling import build, parse
 from tests.frontends.onnx.test_quantized_files import launches
 from tests.quantization.float_models import (
@@ -96,14 +96,14 @@ def test_weights_in_other_files_and_layers_in_functions(tmp_path, monkeypatch):
     onnx.save(onnx.ModelProto.FromString(model.SerializeToString()), tmp_path / "m.onnx", save_as_external_data=True)
     result = quantize(tmp_path / "m.onnx", samples(16, 64))
     assert [layer.precision for layer in result.layers] == ["int8", "int8"]
-    monkeypatch.setattr(results, "_LARGEST_EMBEDDED", 0)
+    monkeypatch.setattr(results, "_MAX_EMBEDDED_BYTES", 0)
     result.save(tmp_path / "int8.onnx")
     assert (tmp_path / "int8.onnx.data").stat().st_size == 2 * 64 * 64
     (feeds,) = samples(5, 64, count=1, seed=1)
     assert relative_error(kiln.compile(tmp_path / "int8.onnx")(**feeds), build(model)(**feeds)) < 0.03
 
 
-def test_outlying_channels_are_smoothed():
+def test_smoothquant_migrates_outlier_channels():
     gain, shift = np.ones(64), np.zeros(64)
     gain[[3, 40]], shift[7] = 100, 50
     model = one_product(weights(64, 64) / gain[:, None].astype(np.float32))
@@ -111,7 +111,7 @@ def test_outlying_channels_are_smoothed():
     assert result.layers[0].smoothed
     (feeds,) = samples(64, 64, count=1, seed=1, gain=gain, shift=shift)
     actual, expected = build(result.model)(**feeds), build(model)(**feeds)
-    # With one grid for all channels, the quiet ones would get a level or two.
+    # With one scale for all channels, the quiet ones would get a code or two.
     assert relative_error(actual - expected.mean(0), expected - expected.mean(0)) < 0.06
 
 
@@ -146,7 +146,7 @@ def fragile():
     return named(parse(graph, w1=weights(64, 64), w2=difference, w3=weights(64, 64, seed=1), tiny=np.float32(0.001)))
 
 
-def test_the_most_harmful_layer_alone_goes_back_to_float():
+def test_the_most_sensitive_layer_alone_goes_back_to_float():
     result = quantize(fragile(), samples(32, 64), max_error=0.05)
     assert fates(result) == {"a": "int8", "d": "float", "y": "int8"}
     assert "budget" in result.layers[1].reason
@@ -188,8 +188,8 @@ def test_a_quiet_sample_is_not_drowned_by_the_others():
         assert not quantize(model, calibration).ok
 
 
-def test_the_layer_that_harms_the_worst_sample_goes_back():
-    """On loud samples `b` does more harm than `a`, which alone sees how quiet a sample is."""
+def test_the_layer_that_spoils_the_worst_sample_goes_back():
+    """On loud samples `b` is more sensitive than `a`, which alone sees how quiet a sample is."""
     graph = """(float[N, 64] x) => (float[N, 64] y) {
         a = MatMul(x, w1)
         unit = LpNormalization(a)
@@ -251,7 +251,7 @@ def test_every_product_that_stays_in_float_has_its_reason():
 def test_the_choice_follows_the_target():
     result = quantize(residual(width=192), samples(1, 32, 6, 6), target="avx2")
     assert fates(result) == {"a": "float"} | dict.fromkeys("eghy", "int8")
-    (levels,) = (x for x in result.model.graph.initializer if x.name == "e_weights_levels")
+    (levels,) = (x for x in result.model.graph.initializer if x.name == "e_weights_quantized")
     assert np.abs(onnx.numpy_helper.to_array(levels).reshape(-1, 2).sum(1)).max() <= 128
     assert result.errors["y"] < 0.03
     with pytest.warns(UserWarning, match="no layer of the model would gain"):
@@ -404,11 +404,11 @@ def test_memory_does_not_grow_with_the_samples():
 
 def test_trials_read_the_weights_where_they_lie(tmp_path):
     onnx.save(one_product(weights(512, 512)), tmp_path / "model.onnx")
-    draft = Draft(tmp_path / "model.onnx", {})
-    trial = draft.assemble(draft.nodes, {})
+    float_model = FloatModel(tmp_path / "model.onnx", {})
+    trial = float_model.assemble(float_model.nodes, {})
     assert trial.opened()[0].ByteSize() < 1024
-    assert np.shares_memory(ops.value_of(read(trial).tensors["w"]), draft.weights["w"])
-    assert not draft.weights["w"].flags.owndata
+    assert np.shares_memory(ops.value_of(read(trial).tensors["w"]), float_model.weights["w"])
+    assert not float_model.weights["w"].flags.owndata
 
 
 def test_a_metric_may_trace_and_pickle_its_trials():
@@ -466,19 +466,19 @@ def test_a_quantised_model_is_refused():
         quantize(quantize(dense(), samples(4, 64)).model, samples(4, 64))
 
 
-def test_a_grid_drops_a_thin_tail_but_not_a_heavy_outlier():
+def test_calibration_clips_a_thin_tail_but_not_a_heavy_outlier():
     values = np.random.default_rng(0).exponential(size=1_000_000).astype(np.float32)
     scales = []
     for data in (values, np.append(values[:1000], np.float32(500))):
-        histogram = Histogram(data.min(), data.max())
+        histogram = HistogramObserver(data.min(), data.max())
         histogram.add(data)
-        scales.append(histogram.grid().scale * 255 / data.max())
+        scales.append(histogram.best_params().scale * 255 / data.max())
     assert scales[0] < 0.9
     assert scales[1] == pytest.approx(1)
 
 
 def test_distances_of_labels_masks_and_sizes():
-    distance, mask = Distance(), np.finfo(np.float32).min
+    distance, mask = OutputErrors(), np.finfo(np.float32).min
     expected = {"labels": np.arange(4), "scores": np.float32([3, 4, mask, -np.inf]), "boxes": np.ones(2, np.float32)}
     actual = {"labels": np.array([0, 1, 2, 99]), "scores": np.float32([3, 5, mask, -np.inf]), "boxes": np.ones(3)}
     distance.add(actual, expected)
@@ -486,7 +486,7 @@ def test_distances_of_labels_masks_and_sizes():
 
 
 def test_distances_are_those_of_the_worst_sample():
-    distance, mask = Distance(), np.float32([-np.inf])
+    distance, mask = OutputErrors(), np.float32([-np.inf])
     for label, level, off in [(0, 100, 1), (1, 2, 0), (0, 0, 1)]:
         expected = {"label": np.array([0]), "level": np.float32([level]), "mask": mask}
         distance.add({"label": np.array([label]), "level": np.float32([level + off]), "mask": mask}, expected)

@@ -1,1 +1,4 @@
-"""From a float model and samples of its inputs to standard QDQ ONNX. `quantizer.py` has the steps in their order."""
+"""Static post-training quantisation (PTQ), from a float model and calibration samples to standard QDQ ONNX.
+
+`quantizer.py` has the steps in their order.
+"""

@@ -1,4 +1,4 @@
-"""The budget, and how far a quantised model is from the float one."""
+"""The accuracy budget, and the error of a quantised model's outputs against the float model's."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tensorkiln.quantization.samples import Arrays
 DEFAULT_MAX_ERROR = 0.1
 
 
-class Distance:
+class OutputErrors:
     """Each output's error on its worst sample: in relative norm, or for whole numbers the share of them that differ."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Distance:
 
     @property
     def worst_samples(self) -> dict[str, int]:
-        """By their places in the order of adding."""
+        """By their indices in the order of adding."""
         return {name: int(np.argmax(self._by_sample(name))) for name in self._measures}
 
     @property
@@ -53,9 +53,9 @@ class Distance:
         return max(self.errors.values())
 
     def _by_sample(self, name: str) -> list[float]:
-        """An output of zeros has no relative error, so it is held to the size of the quietest that is not all zeros."""
-        quietest = min((size for _, size in self._measures[name] if size), default=0)
-        pairs = ((off, size or quietest) for off, size in self._measures[name])
+        """An output of zeros has no relative error, so it is measured against the smallest that is not all zeros."""
+        smallest = min((size for _, size in self._measures[name] if size), default=0)
+        pairs = ((off, size or smallest) for off, size in self._measures[name])
         return [float(off / size if size else off and math.inf) for off, size in pairs]
 
 
@@ -75,7 +75,9 @@ def _root_mean_square(values: Array) -> float:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Evaluation:
+    """How one trial model did on the validation samples."""
+
     errors: dict[str, float]
     #: How far the user's metric fell, if there is one.
     drop: float | None
@@ -114,16 +116,16 @@ class Budget:
         except (TypeError, ValueError):
             raise InputError(f"metric must give one number, higher for better, but it gave {score!r}.") from None
 
-    def excess(self, verdict: Verdict) -> str | None:
+    def excess(self, evaluation: Evaluation) -> str | None:
         """What is over the budget, if anything is."""
-        if self.max_error is not None and verdict.resized:
-            return f"output '{min(verdict.resized)}' changes its shape, which only a metric can judge"
-        name = verdict.worst_output
-        if self.max_error is not None and not (error := verdict.errors[name]) <= self.max_error:
+        if self.max_error is not None and evaluation.resized:
+            return f"output '{min(evaluation.resized)}' changes its shape, which only a metric can judge"
+        name = evaluation.worst_output
+        if self.max_error is not None and not (error := evaluation.errors[name]) <= self.max_error:
             return (
-                f"output '{name}' is off by {error:.3g} on sample {verdict.worst_samples[name]} (counting from 0), "
+                f"output '{name}' is off by {error:.3g} on sample {evaluation.worst_samples[name]} (counting from 0), "
                 f"and max_error is {self.max_error:g}"
             )
-        if verdict.drop is not None and self.max_drop is not None and not verdict.drop <= self.max_drop:
-            return f"the metric drops by {verdict.drop:.3g}, and max_drop is {self.max_drop:g}"
+        if evaluation.drop is not None and self.max_drop is not None and not evaluation.drop <= self.max_drop:
+            return f"the metric drops by {evaluation.drop:.3g}, and max_drop is {self.max_drop:g}"
         return None

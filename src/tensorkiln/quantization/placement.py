@@ -1,9 +1,9 @@
-"""Which tensors are kept in eight bits.
+"""QDQ placement: which activations are quantised for all of their readers.
 
-A layer's input is quantised for that layer alone, and its other readers still see floats. Some tensors are *narrow*
-instead, and every reader sees their levels: a convolution's result, as integer convolutions in other engines give
-nothing else, and whatever carries such a result to the next layer. A matrix product's result is left in float, since
-what follows is usually a norm, a softmax or a residual sum, which eight bits would harm and not quicken.
+A layer's input is quantised for that layer alone, and its other readers still see floats. Every reader sees the
+quantised values of a convolution's result, as integer convolutions in other engines give nothing else, and of whatever
+carries such a result to the next layer. A matmul's result is left in float, since what follows is usually a norm, a
+softmax or a residual sum, which int8 would make less accurate and no faster.
 """
 
 from __future__ import annotations
@@ -13,48 +13,52 @@ from collections.abc import Collection
 from onnx import NodeProto
 
 from tensorkiln.frontends.onnx.graph_utils import domain_of
-from tensorkiln.quantization.draft import Draft, attribute
-from tensorkiln.quantization.layers import Layer
+from tensorkiln.quantization.float_model import FloatModel, attribute
+from tensorkiln.quantization.layers import LinearLayer
 
-#: Each element of their results is one of their first input's, so they keep its grid.
+#: Each element of their results is one of their first input's, so they share its scale and zero point.
 _SELECTING = {"Flatten", "Identity", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 _COMBINING = {"Add", "AveragePool", "Concat", "GlobalAveragePool"}
 
 
-def narrow_tensors(draft: Draft, layers: Collection[Layer], unfit: Collection[str] = ()) -> dict[str, str]:
-    """Each narrow tensor, with the one whose grid it uses. The `unfit` have no grid."""
-    wanted = _leading_to(draft, {layer.input for layer in layers})
+def quantized_activations(
+    float_model: FloatModel, layers: Collection[LinearLayer], unfit: Collection[str] = ()
+) -> dict[str, str]:
+    """Maps each to the tensor whose scale and zero point it uses. The `unfit` could not be calibrated."""
+    wanted = _leading_to(float_model, {layer.input for layer in layers})
     convolved = {layer.output for layer in layers if layer.is_conv}
     owners: dict[str, str] = {}
 
     def keep(name: str, owner: str = "") -> None:
-        if name not in unfit and name not in draft.outputs and draft.is_activation(name):
+        if name not in unfit and name not in float_model.outputs and float_model.is_activation(name):
             owners[name] = owner or name
 
-    for node in draft.nodes:
+    for node in float_model.nodes:
         if (result := node.output[0]) in convolved:
-            keep(after_clamp(draft, result))
+            keep(after_clamp(float_model, result))
         elif _selects(node) and node.input[0] in owners:
             for name in wanted.intersection(node.output):
                 keep(name, owners[node.input[0]])
-        elif _combines(draft, node) and result in wanted and any(name in owners for name in node.input):
-            keep(joined := after_clamp(draft, result))
+        elif _combines(float_model, node) and result in wanted and any(name in owners for name in node.input):
+            keep(joined := after_clamp(float_model, result))
             if node.op_type == "Concat" and joined in owners:
-                pieces = {name for name in node.input if owners.get(name) == name and draft.only_reader(name)}
+                pieces = {name for name in node.input if owners.get(name) == name and float_model.only_reader(name)}
                 owners.update({name: joined for name, owner in owners.items() if owner in pieces})
     return owners
 
 
-def after_clamp(draft: Draft, name: str) -> str:
-    """A grid clamps anyway, so it is laid behind a ReLU, where no level is spent on what that drops."""
-    reader = draft.only_reader(name)
-    return str(reader.output[0]) if reader and _clamps(draft, reader) else name
+def after_clamp(float_model: FloatModel, name: str) -> str:
+    """Quantising clamps anyway, so it goes after a ReLU, where no code is spent on what that drops."""
+    reader = float_model.only_reader(name)
+    return str(reader.output[0]) if reader and _clamps(float_model, reader) else name
 
 
-def _leading_to(draft: Draft, inputs: set[str]) -> set[str]:
+def _leading_to(float_model: FloatModel, inputs: set[str]) -> set[str]:
     wanted = set(inputs)
-    for node in reversed(draft.nodes):
-        if not wanted.isdisjoint(node.output) and (_selects(node) or _combines(draft, node) or _clamps(draft, node)):
+    for node in reversed(float_model.nodes):
+        if not wanted.isdisjoint(node.output) and (
+            _selects(node) or _combines(float_model, node) or _clamps(float_model, node)
+        ):
             wanted.update(node.input)
     return wanted
 
@@ -65,10 +69,10 @@ def _selects(node: NodeProto) -> bool:
     return not domain_of(node) and (node.op_type in _SELECTING or (is_nearest and not is_cropping))
 
 
-def _combines(draft: Draft, node: NodeProto) -> bool:
-    return not domain_of(node) and node.op_type in _COMBINING and all(map(draft.is_activation, node.input))
+def _combines(float_model: FloatModel, node: NodeProto) -> bool:
+    return not domain_of(node) and node.op_type in _COMBINING and all(map(float_model.is_activation, node.input))
 
 
-def _clamps(draft: Draft, node: NodeProto) -> bool:
-    has_fixed_limits = node.op_type == "Clip" and not any(map(draft.is_activation, node.input[1:]))
+def _clamps(float_model: FloatModel, node: NodeProto) -> bool:
+    has_fixed_limits = node.op_type == "Clip" and not any(map(float_model.is_activation, node.input[1:]))
     return not domain_of(node) and (node.op_type == "Relu" or has_fixed_limits)

@@ -1,4 +1,4 @@
-"""The steps of quantising: choose layers, calibrate, correct biases, and give layers back until the budget holds."""
+"""Post-training quantisation: choose layers, calibrate, correct biases, and revert layers until within budget."""
 
 from __future__ import annotations
 
@@ -13,15 +13,14 @@ from tensorkiln.frontends.onnx.frontend import OnnxFrontend
 from tensorkiln.frontends.source import Source
 from tensorkiln.passes import Int8
 from tensorkiln.quantization import cost_model
-from tensorkiln.quantization.accuracy import Budget, Distance, Verdict
+from tensorkiln.quantization.accuracy import Budget, Evaluation, OutputErrors
 from tensorkiln.quantization.calibration import Calibration, calibrate
-from tensorkiln.quantization.draft import Draft
-from tensorkiln.quantization.layers import Layer, Site, find_sites
-from tensorkiln.quantization.probe import Probe
+from tensorkiln.quantization.float_model import FloatModel
+from tensorkiln.quantization.layers import Candidate, LinearLayer, find_candidates
+from tensorkiln.quantization.qdq import write_qdq
 from tensorkiln.quantization.result import LayerReport, Quantization
 from tensorkiln.quantization.samples import Arrays, Run, Samples
-from tensorkiln.quantization.sizing import deciding_sizes
-from tensorkiln.quantization.writing import write
+from tensorkiln.quantization.sensitivity import InstrumentedModel, shape_deciders
 
 #: Ranking takes a run for each layer and each of so many samples, and one more on the sample that is furthest off.
 _RANKING_SAMPLES = 2
@@ -44,51 +43,57 @@ class Quantizer:
             raise UnsupportedError("only an ONNX model can be quantised, since the result is an ONNX file.")
         self._samples, self._budget, self._compile_source, self._progress = samples, budget, compile, progress
         # Layers are chosen for the inputs that take longest.
-        self._draft = Draft(frontend.model, samples.largest_shapes())
-        self._sites = list(find_sites(self._draft))
+        self._float_model = FloatModel(frontend.model, samples.largest_shapes())
+        self._candidates = list(find_candidates(self._float_model))
         self._calibration = Calibration()
         #: Why each layer that is in float is so.
-        self._reasons: dict[Layer, str] = {}
-        self._errors: dict[Layer, float] = {}
-        self._harms: dict[Layer, float] = {}
+        self._reasons: dict[LinearLayer, str] = {}
+        self._errors: dict[LinearLayer, float] = {}
+        self._sensitivities: dict[LinearLayer, float] = {}
         self._float_score: float | None = None
 
     def quantize(self, original: Compiled, target: Int8) -> Quantization:
         self._float_score = self._budget.score(original)
         if self._float_score is not None and not math.isfinite(self._float_score):
             raise InputError(f"metric gives {self._float_score} for the float model, but must give a finite number.")
-        self._reasons = cost_model.objections(self._draft, self._layers, target.speedup)
-        self._give_up_if_futile(target)
+        self._reasons = cost_model.reasons_for_float(self._float_model, self._layers, target.speedup)
+        self._revert_all_if_no_gain(target)
         if self._layers:
-            self._progress(f"calibrating on {counted(len(self._samples.calibrating), 'sample')}")
-            self._calibration = calibrate(self._draft, self._layers, self._samples.calibrating, self._runner)
+            self._progress(f"calibrating on {counted(len(self._samples.calibration), 'sample')}")
+            self._calibration = calibrate(self._float_model, self._layers, self._samples.calibration, self._runner)
             self._calibration.avoids_saturation = target.avoids_saturation
             faults = self._calibration.faults
             self._reasons |= {x: f"its input {faults[x.input]}" for x in self._layers if x.input in faults}
-            self._give_up_if_futile(target)
+            self._revert_all_if_no_gain(target)
         if not self._layers:
             return self._in_float("no layer of the model would gain by int8")
 
         self._progress("correcting biases")
-        self._errors, self._calibration.corrections = self._probe().errors(self._samples.calibrating)
-        verdict = self._fit()
-        if excess := self._budget.excess(verdict):
-            return self._in_float(f"the budget cannot be met: even with only the least harmful layer in int8, {excess}")
-        self._give_up_if_futile(target)
+        self._errors, self._calibration.corrections = self._instrumented().errors(self._samples.calibration)
+        evaluation = self._fit()
+        if excess := self._budget.excess(evaluation):
+            return self._in_float(
+                f"the budget cannot be met: even with only the least sensitive layer in int8, {excess}"
+            )
+        self._revert_all_if_no_gain(target)
         if not self._layers:
             return self._in_float("the budget leaves too few layers in int8 to make the model faster")
-        return self._result(verdict, self._summary())
+        return self._result(evaluation, self._summary())
 
     @property
-    def _layers(self) -> list[Layer]:
+    def _layers(self) -> list[LinearLayer]:
         """Those that are still to be in int8."""
-        return [site.layer for site in self._sites if site.layer and site.layer not in self._reasons]
+        return [
+            candidate.layer
+            for candidate in self._candidates
+            if candidate.layer and candidate.layer not in self._reasons
+        ]
 
-    def _give_up_if_futile(self, target: Int8) -> None:
-        every = [site.layer for site in self._sites if site.layer]
-        if cost_model.saving(self._draft, every, self._layers, target.speedup) < cost_model.LEAST_SAVING:
-            least = cost_model.LEAST_SAVING
-            reason = f"int8 would be no faster: all that could be in it saves under {least:.0%} of the work"
+    def _revert_all_if_no_gain(self, target: Int8) -> None:
+        every = [candidate.layer for candidate in self._candidates if candidate.layer]
+        if cost_model.saving(self._float_model, every, self._layers, target.speedup) < cost_model.MIN_SAVING:
+            minimum = cost_model.MIN_SAVING
+            reason = f"int8 would be no faster: all that could be in it saves under {minimum:.0%} of the work"
             self._reasons |= dict.fromkeys(self._layers, reason)
 
     def _compile(self, model: LooseModel) -> Compiled:
@@ -97,80 +102,84 @@ class Quantizer:
     def _runner(self, model: LooseModel) -> Run:
         return self._compile(model).run
 
-    def _fit(self) -> Verdict:
-        """Gives layers back until the budget holds. If all must go, the verdict is that of the last trial."""
-        verdict = self._judge(self._layers)
-        if self._give_back_for_sizes(verdict):
+    def _fit(self) -> Evaluation:
+        """Reverts layers to float until the budget holds. If all must go, the evaluation is that of the last trial."""
+        evaluation = self._evaluate(self._layers)
+        if self._revert_shape_deciders(evaluation):
             return self._fit()
-        if not self._budget.excess(verdict):
-            return verdict
-        if not self._harms:
-            self._rank(verdict)
-        return self._search(verdict)
+        if not self._budget.excess(evaluation):
+            return evaluation
+        if not self._sensitivities:
+            self._rank(evaluation)
+        return self._search(evaluation)
 
-    def _give_back_for_sizes(self, verdict: Verdict) -> bool:
-        """The layers on which a changed size depends go back, unless that is all: then the search may do better."""
-        if not verdict.resized or self._budget.max_error is None:
+    def _revert_shape_deciders(self, evaluation: Evaluation) -> bool:
+        """Reverts the layers on which a changed size depends, unless that is all: then the search may do better."""
+        if not evaluation.resized or self._budget.max_error is None:
             return False
-        deciding = deciding_sizes(self._draft, verdict.resized)
+        deciding = shape_deciders(self._float_model, evaluation.resized)
         layers = [layer for layer in self._layers if layer.output in deciding]
         if len(layers) in (0, len(self._layers)):
             return False
         self._reasons |= dict.fromkeys(layers, "the size of an output depends on it, and int8 changed that size")
         return True
 
-    def _probe(self) -> Probe:
+    def _instrumented(self) -> InstrumentedModel:
         """It is compiled anew for each use, so that memory holds one trial's packed weights at a time."""
-        return Probe(self._draft, self._layers, self._calibration, self._runner)
+        return InstrumentedModel(self._float_model, self._layers, self._calibration, self._runner)
 
-    def _rank(self, verdict: Verdict) -> None:
-        worst = self._samples.set_aside(verdict.worst_samples[verdict.worst_output])
+    def _rank(self, evaluation: Evaluation) -> None:
+        worst = self._samples.validation_sample(evaluation.worst_samples[evaluation.worst_output])
         samples = [*self._samples.smallest(_RANKING_SAMPLES), worst]
-        for layer, harm in self._probe().harms(samples, self._calibration.corrections):
-            self._harms[layer] = harm
-            self._progress(f"ranking layers by harm: {len(self._harms)} of {len(self._layers)}")
+        for layer, sensitivity in self._instrumented().sensitivities(samples, self._calibration.corrections):
+            self._sensitivities[layer] = sensitivity
+            self._progress(f"ranking layers by sensitivity: {len(self._sensitivities)} of {len(self._layers)}")
 
-    def _search(self, verdict: Verdict) -> Verdict:
-        """Bisects on how many of the most harmful layers go back to float. Any trial may show that a size changes."""
-        ranked = sorted(self._layers, key=lambda layer: (self._harms[layer], self._errors[layer]), reverse=True)
-        verdicts, too_few, enough = {0: verdict}, 0, len(ranked)
+    def _search(self, evaluation: Evaluation) -> Evaluation:
+        """Bisects on how many of the most sensitive layers revert to float. Any trial may show that a size changes."""
+        ranked = sorted(self._layers, key=lambda layer: (self._sensitivities[layer], self._errors[layer]), reverse=True)
+        evaluations, too_few, enough = {0: evaluation}, 0, len(ranked)
         while too_few + 1 < enough:
             count = (too_few + 1 + enough) // 2
-            verdicts[count] = self._judge(ranked[count:])
-            if self._give_back_for_sizes(verdicts[count]):
+            evaluations[count] = self._evaluate(ranked[count:])
+            if self._revert_shape_deciders(evaluations[count]):
                 return self._fit()
-            too_few, enough = (count, enough) if self._budget.excess(verdicts[count]) else (too_few, count)
+            too_few, enough = (count, enough) if self._budget.excess(evaluations[count]) else (too_few, count)
         self._reasons |= dict.fromkeys(ranked[:enough], "it is among the most harmful, and the budget needs it back")
-        return verdicts[min(enough, len(ranked) - 1)]
+        return evaluations[min(enough, len(ranked) - 1)]
 
-    def _judge(self, layers: Sequence[Layer]) -> Verdict:
-        self._progress(f"judging the model with {counted(len(layers), 'layer')} in int8")
-        model, distance = self._compile(write(self._draft, layers, self._calibration)), Distance()
-        for feeds, expected in zip(self._samples.judging, self._samples.expected, strict=True):
+    def _evaluate(self, layers: Sequence[LinearLayer]) -> Evaluation:
+        self._progress(f"evaluating the model with {counted(len(layers), 'layer')} in int8")
+        model, distance = self._compile(write_qdq(self._float_model, layers, self._calibration)), OutputErrors()
+        for feeds, expected in zip(self._samples.validation, self._samples.expected, strict=True):
             distance.add(model.run(feeds), expected)
         score = self._budget.score(model)
         drop = None if score is None or self._float_score is None else self._float_score - score
-        worst_samples = {name: self._samples.numbers[place] for name, place in distance.worst_samples.items()}
-        return Verdict(distance.errors, drop, frozenset(distance.resized), worst_samples)
+        worst_samples = {name: self._samples.numbers[index] for name, index in distance.worst_samples.items()}
+        return Evaluation(distance.errors, drop, frozenset(distance.resized), worst_samples)
 
     def _summary(self) -> str:
-        weights = sum(site.layer.filters.size for site in self._sites if site.layer)
+        weights = sum(candidate.layer.filters.size for candidate in self._candidates if candidate.layer)
         share = sum(layer.filters.size for layer in self._layers) / weights
-        return f"{len(self._layers)} of {counted(len(self._sites), 'layer')} in int8, with {share:.0%} of the weights."
+        return f"{len(self._layers)} of {counted(len(self._candidates), 'layer')} in int8, with {share:.0%} of the weights."
 
     def _in_float(self, why: str) -> Quantization:
-        verdict = Verdict(dict.fromkeys(self._draft.outputs, 0.0), None if self._float_score is None else 0.0)
-        return self._result(verdict, f"{why}. The model is left in float.")
+        evaluation = Evaluation(
+            dict.fromkeys(self._float_model.outputs, 0.0), None if self._float_score is None else 0.0
+        )
+        return self._result(evaluation, f"{why}. The model is left in float.")
 
-    def _result(self, verdict: Verdict, message: str) -> Quantization:
-        model = write(self._draft, self._layers, self._calibration).whole()
-        layers = tuple(map(self._report, self._sites))
-        return Quantization(model, layers, bool(self._layers), message, verdict.errors, verdict.drop)
+    def _result(self, evaluation: Evaluation, message: str) -> Quantization:
+        model = write_qdq(self._float_model, self._layers, self._calibration).whole()
+        layers = tuple(map(self._report, self._candidates))
+        return Quantization(model, layers, bool(self._layers), message, evaluation.errors, evaluation.drop)
 
-    def _report(self, site: Site) -> LayerReport:
-        if not (layer := site.layer):
-            return LayerReport(site.name, site.op_type, "float", site.reason, None, None, False)
+    def _report(self, candidate: Candidate) -> LayerReport:
+        if not (layer := candidate.layer):
+            return LayerReport(candidate.name, candidate.op_type, "float", candidate.reason, None, None, False)
         reason = self._reasons.get(layer, "")
         is_smoothed = not reason and layer.input in self._calibration.smoothings
-        measured = self._errors.get(layer), self._harms.get(layer)
-        return LayerReport(site.name, site.op_type, "float" if reason else "int8", reason, *measured, is_smoothed)
+        measured = self._errors.get(layer), self._sensitivities.get(layer)
+        return LayerReport(
+            candidate.name, candidate.op_type, "float" if reason else "int8", reason, *measured, is_smoothed
+        )

@@ -1,4 +1,4 @@
-"""What `kiln.quantize` gives."""
+"""The result of `kiln.quantize`: the QDQ model, and a report on each layer."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from tensorkiln.errors import InputError
 from tensorkiln.runtime.files.atomic import check_destination, replacing
 
 #: The graph itself is left this much of what protobuf can hold.
-_LARGEST_EMBEDDED = checker.MAXIMUM_PROTOBUF - (64 << 20)
-_SMALLEST_EXTERNAL = 1024
+_MAX_EMBEDDED_BYTES = checker.MAXIMUM_PROTOBUF - (64 << 20)
+_MIN_EXTERNAL_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class LayerReport:
-    """The fate of one convolution or matrix product."""
+    """What became of one convolution or matmul."""
 
     name: str
     op_type: str
@@ -29,9 +29,9 @@ class LayerReport:
     reason: str
     #: What int8 does to the layer's own output, in relative norm. None if it was never tried.
     error: float | None
-    #: What the layer alone in int8 does to the model's outputs. None unless there had to be a search.
+    #: Its sensitivity: the error of the model's outputs with it alone in int8. None unless there was a search.
     harm: float | None
-    #: Whether outlying channels of its input were tamed.
+    #: Whether SmoothQuant was applied to its input.
     smoothed: bool
 
 
@@ -44,7 +44,7 @@ class Quantization:
     #: False if no layer could be put in int8 within the budget. `model` is then the float one.
     ok: bool
     message: str
-    #: Each output's largest error on any sample that was set aside.
+    #: Each output's largest error on any validation sample.
     errors: dict[str, float]
     #: How far the metric fell, if there was one.
     drop: float | None
@@ -56,7 +56,7 @@ class Quantization:
         file, model = Path(path), self.model
         check_destination(file, self.sources)
         try:
-            if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_EMBEDDED:
+            if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MAX_EMBEDDED_BYTES:
                 check_destination(data := file.with_name(f"{file.name}.data"), self.sources)
                 model = _with_weights_in(data, model)
             with replacing(file) as stream:
@@ -70,7 +70,7 @@ def _with_weights_in(file: Path, whole: onnx.ModelProto) -> onnx.ModelProto:
     model.CopyFrom(whole)
     with replacing(file) as stream:
         for tensor in model.graph.initializer:
-            if len(content := tensor.raw_data) >= _SMALLEST_EXTERNAL:
+            if len(content := tensor.raw_data) >= _MIN_EXTERNAL_BYTES:
                 external_data_helper.set_external_data(tensor, file.name, stream.tell(), len(content))
                 stream.write(content)
                 tensor.ClearField("raw_data")

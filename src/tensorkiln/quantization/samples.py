@@ -1,4 +1,4 @@
-"""The user's samples. They are read once and kept on the disk, so memory holds one at a time however many there are."""
+"""The calibration and validation samples. They are read once and spooled to disk, so memory holds one at a time."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ Arrays = dict[str, Array]
 Shapes = dict[str | int, tuple[int, ...]]
 Run = Callable[[Mapping[str, Any]], Arrays]
 
-#: One sample in so many is set aside, starting with the second.
-_ASIDE_EVERY = 4
+#: One sample in so many is set aside for validation, starting with the second.
+_VALIDATION_INTERVAL = 4
 
 
-class Spool:
+class SampleFile:
     """A list of dicts of arrays, in one file."""
 
     def __init__(self, path: Path) -> None:
@@ -57,51 +57,51 @@ class Spool:
 
 
 class Samples:
-    """Those that calibrate, and those set aside to judge by, with the float model's outputs for them."""
+    """The calibration set, and the validation set with the float model's outputs for it."""
 
     def __init__(self, given: object, folder: Path, check: Callable[[Any], Arrays], run: Run) -> None:
-        self.calibrating, self.judging, self.expected = (Spool(folder / name) for name in "abc")
-        #: Where each of those that judge stood among all that were given.
+        self.calibration, self.validation, self.expected = (SampleFile(folder / name) for name in "abc")
+        #: The index of each validation sample among all that were given.
         self.numbers: list[int] = []
         for number, feeds in enumerate(_checked(given)):
             try:
                 arrays = check(feeds)
                 if arrays and not any(array.size for array in arrays.values()):
                     continue
-                _refuse_nan(arrays, "input '{}' holds a NaN. Mend the sample, or leave it out.")
+                _refuse_nan(arrays, "input '{}' holds a NaN. Fix the sample, or leave it out.")
                 outputs = run(arrays)
                 _refuse_nan(outputs, "the float model gives a NaN in '{}'. `kiln trace` finds where it comes from.")
             except InputError as error:
                 raise InputError(f"calibration sample {number} (counting from 0): {error}") from None
-            if (len(self.calibrating) + len(self.judging)) % _ASIDE_EVERY == 1:
-                self.judging.append(arrays)
+            if (len(self.calibration) + len(self.validation)) % _VALIDATION_INTERVAL == 1:
+                self.validation.append(arrays)
                 self.expected.append(outputs)
                 self.numbers.append(number)
             else:
-                self.calibrating.append(arrays)
+                self.calibration.append(arrays)
                 latest = number
-        if not self.calibrating:
+        if not self.calibration:
             raise InputError("the calibration data is empty. Give real inputs: some dozens are usually enough.")
-        if not self.judging:
+        if not self.validation:
             warnings.warn(
                 "with one calibration sample none can be set aside, so the error is measured on that one, "
                 "and will be larger on other inputs.",
                 stacklevel=4,
             )
-            self.judging, self.numbers = self.calibrating, [latest]
+            self.validation, self.numbers = self.calibration, [latest]
             self.expected.append(outputs)
 
     def smallest(self, count: int) -> Iterator[Arrays]:
-        """Of those that calibrate."""
-        sizes = list(map(_size, self.calibrating.shapes()))
+        """Of the calibration set."""
+        sizes = list(map(_size, self.calibration.shapes()))
         chosen = sorted(range(len(sizes)), key=sizes.__getitem__)[:count]
-        return (arrays for number, arrays in enumerate(self.calibrating) if number in chosen)
+        return (arrays for number, arrays in enumerate(self.calibration) if number in chosen)
 
-    def set_aside(self, number: int) -> Arrays:
-        return next(islice(self.judging, self.numbers.index(number), None))
+    def validation_sample(self, number: int) -> Arrays:
+        return next(islice(self.validation, self.numbers.index(number), None))
 
     def largest_shapes(self) -> Shapes:
-        return max([*self.calibrating.shapes(), *self.judging.shapes()], key=_size)
+        return max([*self.calibration.shapes(), *self.validation.shapes()], key=_size)
 
 
 def _size(shapes: Shapes) -> int:

@@ -1,4 +1,8 @@
-"""The back end of `torch.compile`. AOTAutograd makes each graph pure, and sees to what changes or aliases an input."""
+"""The Dynamo back end of `torch.compile`.
+
+AOTAutograd functionalises each graph, and handles mutated and aliased inputs. Each graph that it hands over is
+partitioned into regions that we compile and operators that fall back to PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ from tensorkiln.frontends.torch.symbols import example_of, is_fixed
 from tensorkiln.frontends.torch.translation import UnsupportedNodesError, operator_name, unsupported_reason
 from tensorkiln.graph import Network
 from tensorkiln.torch.eager.memory import is_on_device
-from tensorkiln.torch.observing import compiling
+from tensorkiln.torch.hooks import compiling
 from tensorkiln.torch.options import BackendOptions
 from tensorkiln.torch.running import CompiledRegion, FrozenRegion
 
@@ -39,7 +43,7 @@ class FallbackWarning(UserWarning):
 
 @dataclass
 class _Weights:
-    """The inputs that may be frozen, by their places in Dynamo's graph."""
+    """The inputs that may be frozen, by their indices in Dynamo's graph."""
 
     parameters: set[int] = field(default_factory=set)
     buffers: set[int] = field(default_factory=set)
@@ -47,25 +51,25 @@ class _Weights:
     @staticmethod
     def of(module: GraphModule, examples: Sequence[Any]) -> _Weights:
         sources = [getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")]
-        parameters = {place for place, example in enumerate(examples) if isinstance(example, torch.nn.Parameter)}
-        buffers = {place for place, source in enumerate(sources) if source and "._buffers[" in source.name}
+        parameters = {index for index, example in enumerate(examples) if isinstance(example, torch.nn.Parameter)}
+        buffers = {index for index, source in enumerate(sources) if source and "._buffers[" in source.name}
         return _Weights(parameters, buffers)
 
     def among(self, graph: torch.fx.Graph) -> list[set[Node]]:
-        """The parameters and the buffers of AOTAutograd's graph, less those that it changes or that vary in size."""
+        """The parameters and the buffers of AOTAutograd's graph, less those that are mutated or have dynamic shapes."""
         changed = [getattr(output, "mutated_input", None) for output in graph.output_node().meta["desc"]]
         inputs = [node for node in graph.find_nodes(op="placeholder") if node.meta["desc"] not in changed]
         inputs = [node for node in inputs if torch.is_tensor(x := example_of(node)) and is_fixed(x.shape)]
         return [
-            {node for node in inputs if getattr(node.meta["desc"], "idx", None) in places}
-            for places in (self.parameters, self.buffers)
+            {node for node in inputs if getattr(node.meta["desc"], "idx", None) in indices}
+            for indices in (self.parameters, self.buffers)
         ]
 
 
 def backend(
     module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """What `backend="tensorkiln"` names. Every `mode` compiles alike."""
+    """The entry point of `backend="tensorkiln"`. Every `mode` compiles alike."""
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     checked = BackendOptions.checked(options or {}, is_on_ocl=any(map(is_on_device, values)))
     weights = _Weights.of(module, examples) if checked.freeze else None
@@ -100,7 +104,7 @@ def _compile_graph(
         return FrozenRegion(region, options, parameters, buffers)
 
     with compiling():
-        run = _joined(module, steps, compile_region).forward
+        run = _stitched(module, steps, compile_region).forward
 
     def boxed(arguments: list[Any]) -> Any:
         return run(*arguments)
@@ -110,19 +114,23 @@ def _compile_graph(
 
 
 def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Network]]:
-    """Some refusals show only when a node is translated, and the graph is then cut anew."""
+    """Some nodes prove unsupported only when they are translated, and the graph is then partitioned again."""
     # PyTorch draws the random numbers, so that `torch.manual_seed` gives what it gives without us.
-    drawing = {node for node in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())}
-    drawing = {node for node in drawing if "attention" not in str(node.target)}
-    reasons = {node: reason for node in graph.nodes if node not in drawing and (reason := unsupported_reason(node))}
+    random_nodes = {
+        node for node in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    }
+    random_nodes = {node for node in random_nodes if "attention" not in str(node.target)}
+    reasons = {
+        node: reason for node in graph.nodes if node not in random_nodes and (reason := unsupported_reason(node))
+    }
     while True:
-        steps = Partition(graph, drawing | reasons.keys()).steps()
+        steps = Partition(graph, random_nodes | reasons.keys()).steps()
         try:
             networks = {id(step): network_of(step, {}) for step in steps if isinstance(step, Region)}
-        except UnsupportedNodesError as refusal:
-            if refusal.reasons.keys() <= reasons.keys():
+        except UnsupportedNodesError as error:
+            if error.reasons.keys() <= reasons.keys():
                 raise
-            reasons |= refusal.reasons
+            reasons |= error.reasons
         else:
             break
     for node, reason in reasons.items():
@@ -137,12 +145,12 @@ def _warn(node: Node, reason: str) -> None:
         warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
-def _joined(
+def _stitched(
     module: GraphModule, steps: Sequence[Region | Node], compile_region: Callable[[Region], Boxed]
 ) -> GraphModule:
     """A module that runs the steps, and makes the views and sizes that they and the caller need."""
     graph = torch.fx.Graph()
-    compiled: dict[str, _Holder] = {}
+    compiled: dict[str, _RegionModule] = {}
     values = {node: graph.placeholder(node.name) for node in module.graph.find_nodes(op="placeholder")}
 
     def value(node: Node) -> Node:
@@ -158,10 +166,10 @@ def _joined(
             value(node) if axis is None else graph.call_method("size", (value(node), axis))
             for node, axis, _ in step.numbers
         ]
-        compiled[name := f"region_{len(compiled)}"] = _Holder(compile_region(step))
+        compiled[name := f"region_{len(compiled)}"] = _RegionModule(compile_region(step))
         results = graph.call_method("run", (graph.get_attr(name), [*map(value, step.tensors), *numbers]))
-        for place, node in enumerate(step.results):
-            values[node] = graph.call_function(operator.getitem, (results, place))
+        for index, node in enumerate(step.results):
+            values[node] = graph.call_function(operator.getitem, (results, index))
     value(module.graph.output_node())
     attributes = {
         str(node.target): operator.attrgetter(str(node.target))(module) for node in values if node.op == "get_attr"
@@ -169,8 +177,8 @@ def _joined(
     return GraphModule(attributes | compiled, graph)
 
 
-class _Holder(torch.nn.Module):
-    """What a graph can have as an attribute."""
+class _RegionModule(torch.nn.Module):
+    """Wraps a compiled region, since a `GraphModule` holds only modules and tensors as attributes."""
 
     def __init__(self, run: Boxed) -> None:
         super().__init__()

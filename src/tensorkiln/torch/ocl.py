@@ -1,5 +1,5 @@
 """Importing this makes "ocl" PyTorch's accelerator at once, even where there is another such as CUDA."""
 
-from tensorkiln.torch.eager.registration import claim
+from tensorkiln.torch.eager.registration import register
 
-claim()
+register()

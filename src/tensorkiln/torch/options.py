@@ -19,7 +19,7 @@ from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.io import listed
 
 _DEFAULTS = {"device": None, "precision": None, "threads": None, "target": None, "cache": True, "freeze": False}
-_ABOUT_SIZES = ("shapes", "example_inputs", "dynamic_shapes")
+_SHAPE_OPTIONS = ("shapes", "example_inputs", "dynamic_shapes")
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class BackendOptions:
     @staticmethod
     def checked(given: Mapping[str, Any], *, is_on_ocl: bool = False) -> BackendOptions:
         for name, value in given.items():
-            if name in _ABOUT_SIZES and value is not None:
+            if name in _SHAPE_OPTIONS and value is not None:
                 raise InputError(
                     f"the option {name!r} is for `kiln.compile`. Under torch.compile the calls give the sizes, and "
                     "`dynamic=True` or `torch._dynamo.mark_dynamic` lets them vary."
                 )
-            if name not in (*_DEFAULTS, *_ABOUT_SIZES):
+            if name not in (*_DEFAULTS, *_SHAPE_OPTIONS):
                 raise InputError(f"there is no option {name!r}. The options are {listed(_DEFAULTS)}.")
             if isinstance(_DEFAULTS.get(name), bool) and not isinstance(value, bool):
                 raise InputError(f"the option {name!r} must be True or False, but it is {value!r}.")
@@ -53,7 +53,7 @@ class BackendOptions:
         return BackendOptions(options, config, chosen["freeze"])
 
     def compile(self, network: Network, retrace: Callable[[], Network]) -> Model:
-        """The compiler consumes the network, so `trace` and the fp16 fallback need a way to another."""
+        """The compiler consumes the network, so `trace` and the fp16 fallback need a way to trace it again."""
         return compile_source(Source(TracedNetwork(network, retrace)), self.compile_options, self.config)
 
 

@@ -1,4 +1,4 @@
-"""Tracing a Python function of tensors into one pure graph of the operators that we have."""
+"""Tracing with `make_fx` on fake tensors: from a Python function to a functionalised, decomposed ATen graph."""
 
 from __future__ import annotations
 
@@ -31,18 +31,18 @@ NEEDS_VALUES = (
 )
 
 
-class Tracing:
-    """Whatever the real tensors' device, those that it traces on claim to be on the CPU."""
+class FakeTracer:
+    """Its fake tensors are on the CPU, whatever the device of the real ones."""
 
     def __init__(self, environment: ShapeEnv | None = None) -> None:
         self._environment = environment or ShapeEnv()
         self._mode = fake_tensor.FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
 
-    def fixed(self, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def static_tensor(self, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         with self._mode:
             return torch.empty_permuted(shape, tuple(order), dtype=dtype, device="cpu")
 
-    def varying(self, shape: Sequence[int], axes: Container[int], dtype: torch.dtype) -> torch.Tensor:
+    def dynamic_tensor(self, shape: Sequence[int], axes: Container[int], dtype: torch.dtype) -> torch.Tensor:
         """A row-major tensor with a symbol for each of these axes. PyTorch fixes a size of 0 or 1 all the same."""
         kinds = [DimDynamic.DYNAMIC if axis in axes else DimDynamic.STATIC for axis in range(len(shape))]
         context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
@@ -51,31 +51,30 @@ class Tracing:
     def graph_of(
         self, function: Callable[..., list[Any]], examples: Sequence[Any], extras: Table | None = None
     ) -> torch.fx.GraphModule:
-        """The function must return any input that it changes. One that it leaves alone comes back as itself."""
+        """The function must return any input that it mutates. One that it leaves alone comes back as itself."""
 
         def functional(*given: torch.Tensor) -> Any:
             return dispatch_functionalize(function, FunctionalTensorMode())(*given)
 
-        with enable_python_dispatcher(), _without_cpu_libraries(), unlogged():
+        with enable_python_dispatcher(), _without_cpu_libraries(), quiet_fake_tensor_log():
             module: torch.fx.GraphModule = make_fx(functional, (extras or {}) | decompositions(), "fake")(*examples)
         return module
 
     def guard(self, examples: Sequence[torch.Tensor]) -> Callable[[Shapes], bool]:
-        """Tells whether the graph is right for other shapes of these examples."""
+        """The shape guards: whether the graph is valid for other shapes of these examples."""
         environment = self._environment
         sizes: list[Any] = [size for x in examples for size in x.shape]
         code = environment.produce_guards_expression(sizes, ignore_static=False)
         return lambda shapes: not code or environment.evaluate_guards_expression(code, [n for x in shapes for n in x])
 
 
-def ends_of(graph: torch.fx.Graph) -> tuple[list[torch.fx.Node], list[torch.fx.Node]]:
-    """Its inputs and its outputs."""
+def inputs_and_outputs(graph: torch.fx.Graph) -> tuple[list[torch.fx.Node], list[torch.fx.Node]]:
     outputs: Any = graph.output_node().args[0]
     return list(graph.find_nodes(op="placeholder")), list(outputs)
 
 
-def keep_only(graph: torch.fx.Graph, outputs: Sequence[torch.fx.Node]) -> None:
-    """Drops what these do not need, and refuses the rest if we cannot compile it."""
+def prune_to(graph: torch.fx.Graph, outputs: Sequence[torch.fx.Node]) -> None:
+    """DCE down to these outputs. It raises if an unsupported node remains."""
     graph.output_node().args = (list(outputs),)
     graph.eliminate_dead_code()
     if reasons := {node: reason for node in graph.nodes if (reason := unsupported_reason(node))}:
@@ -84,13 +83,13 @@ def keep_only(graph: torch.fx.Graph, outputs: Sequence[torch.fx.Node]) -> None:
 
 @contextmanager
 def _without_cpu_libraries() -> Iterator[None]:
-    """PyTorch's choice among them would tie a convolution to a range of sizes, and put their operators in the graph."""
+    """Choosing NNPACK or oneDNN would add shape guards to a convolution, and put their operators in the graph."""
     with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(False, None, None, None):
         yield
 
 
 @contextmanager
-def unlogged() -> Iterator[None]:
+def quiet_fake_tensor_log() -> Iterator[None]:
     """PyTorch prints a traceback for each operator that refuses its arguments, before it raises the error."""
     was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
     try:

@@ -83,9 +83,9 @@ def test_an_alias_from_before_a_step_shows_it_and_may_be_written():
     def elements(alias):
         return torch.empty(0).set_(alias) if isinstance(alias, torch.UntypedStorage) else torch.as_tensor(alias)
 
-    for name, make in ALIASES.items():
+    for name, allocate in ALIASES.items():
         twins.train(2)
-        theirs, ours = (make(model[3].weight) for model in twins.models)
+        theirs, ours = (allocate(model[3].weight) for model in twins.models)
         for _ in range(2):
             twins.train()
             assert_near({name: elements(ours)}, {name: elements(theirs)})
@@ -141,7 +141,7 @@ def test_a_gradient_reaches_a_parameter_that_was_on_the_device():
 def test_a_read_in_the_middle_of_a_step_loses_no_update(monkeypatch):
     twins = Twins("opencl")
     twins.train(2)
-    specializer = twins.step._session.model.specializer
+    specializer = twins.step._bound.model.specializer
     execute = specializer.execute
     monkeypatch.setattr(specializer, "execute", lambda *given: (twins.model[3].bias.tolist(), execute(*given))[1])
     twins.train(2)

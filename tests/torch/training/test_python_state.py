@@ -234,7 +234,7 @@ def test_an_eager_step_leaves_gradients_alone_and_undoes_a_failure():
 
 
 def test_a_value_that_needs_a_program_each_time_stops_compiling(builds, monkeypatch):
-    monkeypatch.setattr("tensorkiln.torch.training.step._PATIENCE", 2)
+    monkeypatch.setattr("tensorkiln.torch.training.step._MAX_MISSES", 2)
     tail, edit = lambda m, y: y * len(m.scales), lambda m, number: number < 4 and m.scales.append(0)
     with pytest.warns(FallbackWarning, match="scales"):
         assert_near(run(tail, edit, "cpu", steps=10), run(tail, edit, steps=10))

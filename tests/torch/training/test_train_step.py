@@ -140,11 +140,11 @@ def test_every_way_of_reading_sees_the_last_step(device):
 def test_state_stays_on_the_device():
     twins = Twins("opencl")
     twins.train(3)
-    queue, moved = twins.step._session.model.specializer.device.queue, []
+    queue, moved = twins.step._bound.model.specializer.device.queue, []
     with pytest.MonkeyPatch.context() as patch:
         transfer = queue._transfer
         patch.setattr(queue, "_transfer", lambda *given: moved.append(given[3].shape) or transfer(*given))
-        patch.setattr(twins.step._session.model.specializer.executable.runner, "is_guarded", False)
+        patch.setattr(twins.step._bound.model.specializer.executable.runner, "is_guarded", False)
         twins.optimizer.zero_grad()
         assert next(twins.model.parameters()).device.type == "cpu"
         twins.train()

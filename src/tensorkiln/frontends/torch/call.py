@@ -49,8 +49,8 @@ class Call:
         """Of the first result. PyTorch may have assumed things about sizes, so it proves nothing about bounds."""
         return self.symbols.shape(self.example.shape)
 
-    def argument_example(self, place: int) -> Any:
-        argument = self.node.args[place]
+    def argument_example(self, index: int) -> Any:
+        argument = self.node.args[index]
         return example_of(argument) if isinstance(argument, torch.fx.Node) else argument
 
     def wants(self, number: int) -> bool:

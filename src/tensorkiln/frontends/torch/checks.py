@@ -1,4 +1,4 @@
-"""Argument checks that eager PyTorch makes, and that its decompositions and fake tensors leave out."""
+"""Parity with eager PyTorch: its exception types, and the argument checks that decompositions and fake tensors omit."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tensorkiln.errors import InputError
 from tensorkiln.frontends.torch.registry import overload_named
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, guess_of
+from tensorkiln.ops.indexing import BAD_INDEX
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]
@@ -86,3 +88,17 @@ def _tiny_example(argument: Any) -> Any:
     if isinstance(argument, list | tuple):
         return [max(0, min(guess_of(size), 2)) for size in argument]
     return argument
+
+
+class OperatorError(InputError, RuntimeError):
+    """An operator of PyTorch's refuses its arguments."""
+
+
+class OutOfBoundsError(OperatorError, IndexError):
+    """PyTorch raises `IndexError` for a bad index in some operators, and `RuntimeError` in others."""
+
+
+def as_in_eager(error: InputError) -> InputError:
+    if type(error) is not InputError:
+        return error
+    return (OutOfBoundsError if BAD_INDEX.partition("{")[0] in str(error) else OperatorError)(*error.args)

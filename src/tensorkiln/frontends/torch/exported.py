@@ -191,7 +191,7 @@ def _shape_symbols(examples: Sequence[Any]) -> set[Any]:
 
 
 def _user_inputs(program: ExportedProgram) -> list[Any]:
-    """What tracing saw for each leaf of the arguments."""
+    """The example value for each leaf of the arguments."""
     pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
     return [example_of(node) for spec, node in pairs if spec.kind is InputKind.USER_INPUT]
 

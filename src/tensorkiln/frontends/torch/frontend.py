@@ -20,7 +20,7 @@ from tensorkiln.errors import InputError, SourceNeededError
 from tensorkiln.frontends.source import Frontend, Imported
 from tensorkiln.frontends.torch import exported
 from tensorkiln.frontends.torch.builder import UPDATED
-from tensorkiln.frontends.torch.errors import as_in_eager
+from tensorkiln.frontends.torch.checks import as_in_eager
 from tensorkiln.graph import Network, format_graph
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.io import listed
@@ -60,7 +60,7 @@ class TorchFrontend(TracedNetwork):
         export = _Export(held, options, example_inputs, dynamic_shapes)
         network, structure = export.read()
         super().__init__(network, export.network)
-        self.convention = _ModuleConvention(structure, [output.name for output in network.outputs])
+        self.convention = _ModuleCallingConvention(structure, [output.name for output in network.outputs])
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class _Export:
         return self.read()[0]
 
 
-class _ModuleConvention:
+class _ModuleCallingConvention:
     """Takes the module's own arguments, and gives results in the module's own pytree."""
 
     def __init__(self, structure: exported.CallStructure, output_names: list[str]) -> None:
@@ -113,7 +113,7 @@ class _ModuleConvention:
         return feeds
 
     def call(self, run: Callable[[dict[str, Any]], dict[str, Any]], feeds: dict[str, Any]) -> Any:
-        """Gives tensors, unless the inputs are NumPy's arrays."""
+        """Returns tensors, unless the inputs are NumPy's arrays."""
         arrays = {name: _as_input(name, value) for name, value in feeds.items()}
         for name in self._mutated:
             _check_mutable(name, arrays)
@@ -175,7 +175,7 @@ def _fingerprint(network: Network) -> bytes:
             symbols += node.operator.defines
             if isinstance(node.operator, ops.Constant):
                 array = node.operator.array
-                # Hashed as it lies, since making it row-major could be a copy.
+                # Hashed in memory order, since making it row-major could be a copy.
                 order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
                 digest.update(order.tobytes())
                 digest.update(np.ascontiguousarray(array.transpose(order)).reshape(-1).view(np.uint8).data)

@@ -43,12 +43,12 @@ class Converter:
     def arguments(self, node: torch.fx.Node) -> tuple[list[Any], dict[str, Any]]:
         count, keywords = self._declared
         positional, named = [], {}
-        for place, parameter in enumerate(self.overload._schema.arguments):
+        for index, parameter in enumerate(self.overload._schema.arguments):
             default = parameter.default_value
-            value = node.args[place] if place < len(node.args) else node.kwargs.get(parameter.name, default)
+            value = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name, default)
             if parameter.name in keywords:
                 named[parameter.name] = value
-            elif place < count and not parameter.kwarg_only:
+            elif index < count and not parameter.kwarg_only:
                 positional.append(value)
         return positional, named
 

@@ -33,9 +33,9 @@ def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphMo
     outputs = tree_leaves(forward.graph.output_node().args[0])
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     features = _feature_maps(forward.graph).difference(outputs[: settings["num_fwd_outputs"]])
-    for place, node in enumerate(outputs):
+    for index, node in enumerate(outputs):
         if node in features and node.name in placeholders and example_of(node).is_contiguous():
-            outputs[place] = _save_channels_last(node, placeholders[node.name])
+            outputs[index] = _save_channels_last(node, placeholders[node.name])
     forward.graph.output_node().args = (tuple(outputs),)
     forward.recompile()
     backward.recompile()
@@ -71,7 +71,7 @@ def _feature_maps(graph: torch.fx.Graph) -> set[Node]:
 
 
 def _save_channels_last(node: Node, placeholder: Node) -> Node:
-    """Gives what is saved in the node's place. Inside a region these copies and casts come to nothing."""
+    """Returns what is saved in the node's place. Inside a region these copies and casts come to nothing."""
     example, readers = example_of(node), list(placeholder.users)
     is_pool_index = (
         node.target is operator.getitem and node.all_input_nodes[0].target in _MAX_POOLS and node.args[1] == 1

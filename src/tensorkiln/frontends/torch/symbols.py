@@ -78,7 +78,7 @@ def is_fixed(numbers: Iterable[Any]) -> bool:
 
 
 def guess_of(number: int | torch.SymInt) -> int:
-    """Its value while it was traced, where it had one."""
+    """PyTorch's hint: its value while it was traced, where it had one."""
     hint = number if isinstance(number, int) else number.node.hint
     return 64 if hint is None else int(hint)
 
@@ -186,5 +186,5 @@ def _is_integer(expression: Any) -> bool:
 
 
 def example_of(node: torch.fx.Node) -> Any:
-    """What tracing saw there: tensors without data, symbolic numbers, or a tuple of such."""
+    """The node's example value: a fake tensor, a symbolic number, or a tuple of such."""
     return node.meta.get("val")

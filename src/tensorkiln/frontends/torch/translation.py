@@ -30,12 +30,12 @@ class UnsupportedNodesError(UnsupportedError):
 
     def __init__(self, reasons: dict[Node, str]) -> None:
         self.reasons = reasons
-        places: dict[str, list[str]] = {}
+        origins: dict[str, list[str]] = {}
         for node, reason in reasons.items():
-            places.setdefault(f"{operator_name(node)} {reason}", []).append(origin_of(node))
+            origins.setdefault(f"{operator_name(node)} {reason}", []).append(origin_of(node))
         lines = (
             f"  {what} (in '{first}'{f' and {len(rest)} more' if rest else ''})"
-            for what, (first, *rest) in places.items()
+            for what, (first, *rest) in origins.items()
         )
         super().__init__("the module uses operators that Tensorkiln cannot compile:\n" + "\n".join(lines))
 
@@ -47,7 +47,7 @@ def operator_name(node: Node) -> str:
 
 
 def unsupported_reason(node: Node) -> str | None:
-    """What can be seen without translating it."""
+    """Why the node cannot be compiled, as far as shows without translating it."""
     if node.op != "call_function" or node.target is operator.getitem or is_size_arithmetic(node):
         return None
     if node.target is torch.ops.higher_order.cond:
@@ -133,7 +133,7 @@ class Translation:
         holds = as_condition(ops.cast(condition, BOOL)) if isinstance(condition, Tensor) else condition
         bodies, results = (Graph(), Graph()), []
         for body, branch_module in zip(bodies, (then, otherwise), strict=True):
-            # What an branch_module reads from data means nothing outside it.
+            # What a branch reads from data means nothing outside it.
             inner = Translation(self.symbols.copy())
             inner.seed, inner._draws = self.seed, self._draws
             inner.values.update(zip(branch_module.graph.find_nodes(op="placeholder"), operands, strict=True))

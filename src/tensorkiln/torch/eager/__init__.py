@@ -1,1 +1,1 @@
-"""The eager device "ocl": each operator is traced alone, compiled with its sizes as arguments, and queued."""
+"""The eager PrivateUse1 device "ocl": each operator is traced alone, compiled for dynamic shapes, and enqueued."""

@@ -1,4 +1,4 @@
-"""Operators that only an eager device is asked for, in terms of those that a traced graph would have held."""
+"""Decompositions of operators that only an eager device is asked for, and that no traced graph holds."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from tensorkiln.frontends.torch.registry import overload_named
 
 aten = torch.ops.aten
-Recipes = dict[OpOverload, Callable[..., Any]]
+Decompositions = dict[OpOverload, Callable[..., Any]]
 
 _UPSAMPLINGS = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
@@ -20,29 +20,31 @@ _UPSAMPLINGS = """
 """
 
 
-def traced() -> Recipes:
-    """Each is compiled in its operator's place."""
+def traced() -> Decompositions:
+    """Each is traced and compiled instead of its operator."""
     backward = {
         overload_named(f"{name}_backward"): partial(_upsampling_backward, overload_named(name))
         for name in _UPSAMPLINGS.split()
     }
-    return backward | {aten._index_put_impl_.default: _put}
+    return backward | {aten._index_put_impl_.default: _index_put}
 
 
-def differentiated() -> Recipes:
-    """Each runs above autograd, which thereby knows its gradient."""
+def differentiated() -> Decompositions:
+    """Each runs above autograd, which therefore differentiates it."""
     return {aten._thnn_fused_lstm_cell.default: _lstm_cell, aten._thnn_fused_gru_cell.default: _gru_cell}
 
 
 def _upsampling_backward(
-    forward: OpOverload, gradient: torch.Tensor, lengths: Sequence[int], shape: Sequence[int], *rest: Any
+    forward: OpOverload, gradient: torch.Tensor, output_size: Sequence[int], shape: Sequence[int], *rest: Any
 ) -> torch.Tensor:
     x = gradient.new_zeros(shape).requires_grad_()
-    return torch.autograd.grad(forward(x, lengths, *rest), x, gradient)[0]
+    return torch.autograd.grad(forward(x, output_size, *rest), x, gradient)[0]
 
 
-def _put(x: torch.Tensor, indices: Any, values: torch.Tensor, adds: bool = False, unsafe: bool = False) -> Any:
-    return aten.index_put_(x, indices, values, adds)
+def _index_put(
+    x: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Any:
+    return aten.index_put_(x, indices, values, accumulate)
 
 
 def _biased(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -51,15 +53,13 @@ def _biased(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
 
 def _lstm_cell(x: Any, h: Any, cell: Any, x_bias: Any = None, h_bias: Any = None) -> tuple[torch.Tensor, ...]:
     gates = _biased(x, x_bias) + _biased(h, h_bias)
-    intake, keep, news, output = gates.chunk(4, 1)
-    cell = keep.sigmoid() * cell + intake.sigmoid() * news.tanh()
-    return output.sigmoid() * cell.tanh(), cell, gates
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell, gates
 
 
 def _gru_cell(x: Any, h: Any, state: Any, x_bias: Any = None, h_bias: Any = None) -> tuple[torch.Tensor, ...]:
-    (x_reset, x_keep, x_news), (h_reset, h_keep, h_news) = (
-        _biased(x, x_bias).chunk(3, 1),
-        _biased(h, h_bias).chunk(3, 1),
-    )
-    news = (x_news + (x_reset + h_reset).sigmoid() * h_news).tanh()
-    return news + (x_keep + h_keep).sigmoid() * (state - news), news
+    x_reset, x_update, x_new = _biased(x, x_bias).chunk(3, 1)
+    h_reset, h_update, h_new = _biased(h, h_bias).chunk(3, 1)
+    candidate = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return candidate + (x_update + h_update).sigmoid() * (state - candidate), candidate

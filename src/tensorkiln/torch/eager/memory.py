@@ -1,4 +1,4 @@
-"""Between tensors on "ocl", which may have any strides, and the row-major tensors that compiled code works on."""
+"""Loads and stores between strided tensors on "ocl" and the row-major tensors that compiled code takes."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.torch_tensors import as_array, as_tensor, dtype_of, torch_dtype_of
 from tensorkiln.sizes import Size, Symbol, guess, strides_of
-from tensorkiln.torch.eager import private
-from tensorkiln.torch.observing import execute
+from tensorkiln.torch.eager import privateuse1
+from tensorkiln.torch.hooks import execute
 from tensorkiln.torch.options import BackendOptions
 
 Order = tuple[int, ...]
 Shape = tuple[int, ...]
 
-_MOST_LAYOUTS = 4096
+_MAX_LAYOUTS = 4096
 _BYTE = np.dtype(np.uint8)
 
 
@@ -54,10 +54,10 @@ class Layout:
         return _layout(tensor.shape, tensor.stride(), tensor.dtype, order, is_flat)
 
     def load(self, tensor: torch.Tensor) -> DeviceTensor:
-        """It is the tensor's own memory if it can be."""
-        memory, start = private.storage_of(tensor).memory, int(tensor.storage_offset()) * self.dtype.itemsize
+        """A view of the tensor's own memory if that is dense and aligned, and otherwise a copy."""
+        memory, start = privateuse1.storage_of(tensor).memory, int(tensor.storage_offset()) * self.dtype.itemsize
         if not self.is_dense:
-            return tensors.view(_move(tensor, self), self.seen, self.dtype)
+            return tensors.view(_strided_copy(tensor, self), self.seen, self.dtype)
         if not start and memory.shape == self.seen and memory.dtype is self.dtype:
             return memory
         if not start % ALIGNMENT and self.nbytes:
@@ -68,11 +68,11 @@ class Layout:
 
     def store(self, tensor: torch.Tensor, value: DeviceTensor, *, is_spare: bool = True) -> None:
         """If nothing else needs the value, the tensor may take over its memory."""
-        storage = private.storage_of(tensor)
+        storage = privateuse1.storage_of(tensor)
         if not self.is_dense:
             if any(size > 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True)):
                 raise RuntimeError("several elements of the tensor that is written share their memory. Clone it first.")
-            storage.memory = _move(tensor, self, value)
+            storage.memory = _strided_copy(tensor, self, value)
         elif is_spare and self.nbytes == storage.nbytes():
             storage.memory = value
         else:
@@ -83,17 +83,17 @@ class Layout:
 
 
 @cache
-def the_options() -> BackendOptions:
+def ocl_options() -> BackendOptions:
     return BackendOptions.checked({"device": "opencl"})
 
 
 @cache
-def the_device() -> Device:
-    return open_device(the_options().config.device)
+def ocl_device() -> Device:
+    return open_device(ocl_options().config.device)
 
 
 def is_on_device(tensor: object) -> bool:
-    return isinstance(tensor, torch.Tensor) and not tensor.is_cpu and tensor.device.type == private.NAME
+    return isinstance(tensor, torch.Tensor) and not tensor.is_cpu and tensor.device.type == privateuse1.NAME
 
 
 def order_of(tensor: torch.Tensor) -> Order:
@@ -123,31 +123,31 @@ def store(tensor: torch.Tensor, order: Order, value: DeviceTensor) -> None:
 def wrap(value: DeviceTensor, order: Order, stored: Shape | None = None) -> torch.Tensor:
     """A new tensor that owns the value, whose axes are in that order. A vector needs the shape that it stands for."""
     shape, strides, dtype, nbytes = _wrapping(stored or value.shape, order, value.dtype)
-    return private.new_tensor(private.new_storage(value, nbytes), dtype, shape, strides)
+    return privateuse1.new_tensor(privateuse1.new_storage(value, nbytes), dtype, shape, strides)
 
 
-def new_storage(nbytes: int) -> private.Storage:
-    return private.new_storage(tensors.empty(the_device(), (nbytes,), _BYTE), nbytes)
+def new_storage(nbytes: int) -> privateuse1.OclStorage:
+    return privateuse1.new_storage(tensors.empty(ocl_device(), (nbytes,), _BYTE), nbytes)
 
 
 def scalar(number: Any, dtype: np.dtype[Any]) -> DeviceTensor:
     """By a fill, which unlike a transfer never waits for the queue."""
-    tensor = tensors.empty(the_device(), (), dtype)
+    tensor = tensors.empty(ocl_device(), (), dtype)
     tensor._device.queue.fill(tensor._address, np.array(number, dtype).tobytes(), dtype.itemsize)
     return tensor
 
 
 def sizes_as_tensor(*sizes: int) -> DeviceTensor:
-    """Numbers cross as the shape of a tensor with no elements, so that they cost no transfer."""
-    return tensors.empty(the_device(), (*sizes, 0), _BYTE)
+    """Integers are passed as the shape of a tensor with no elements, so that they cost no transfer."""
+    return tensors.empty(ocl_device(), (*sizes, 0), _BYTE)
 
 
-@lru_cache(_MOST_LAYOUTS)
+@lru_cache(_MAX_LAYOUTS)
 def _order(shape: Shape, strides: Shape) -> Order:
     return tuple(memory_order(torch.empty_strided(shape, strides, device="meta")))
 
 
-@lru_cache(_MOST_LAYOUTS)
+@lru_cache(_MAX_LAYOUTS)
 def _layout(shape: Shape, strides: Shape, dtype: torch.dtype, order: Order, is_flat: bool) -> Layout:
     shape, strides = (tuple(numbers[axis] for axis in order) for numbers in (shape, strides))
     steps, count = zip(shape, strides, strides_of(shape), strict=True), math.prod(shape)
@@ -157,29 +157,29 @@ def _layout(shape: Shape, strides: Shape, dtype: torch.dtype, order: Order, is_f
     )
 
 
-@lru_cache(_MOST_LAYOUTS)
+@lru_cache(_MAX_LAYOUTS)
 def _wrapping(stored: Shape, order: Order, dtype: np.dtype[Any]) -> tuple[Shape, Shape, torch.dtype, int]:
     dense: Any = strides_of([max(size, 1) for size in stored])
     shape, strides = (tuple(numbers[order.index(axis)] for axis in sorted(order)) for numbers in (stored, dense))
     return shape, strides, torch_dtype_of(dtype), math.prod(stored) * dtype.itemsize
 
 
-def _move(tensor: torch.Tensor, layout: Layout, value: DeviceTensor | None = None) -> DeviceTensor:
-    """The tensor's elements. With a value, its whole storage instead, with the value in the tensor's place."""
-    storage, bits = private.storage_of(tensor), np.dtype(f"i{tensor.element_size()}")
+def _strided_copy(tensor: torch.Tensor, layout: Layout, value: DeviceTensor | None = None) -> DeviceTensor:
+    """Gathers the tensor's elements. Given a value, it scatters that into a copy of the whole storage instead."""
+    storage, bits = privateuse1.storage_of(tensor), np.dtype(f"i{tensor.element_size()}")
     inputs = [
         tensors.view(storage.memory, (storage.nbytes() // bits.itemsize,), bits),
         sizes_as_tensor(*layout.shape),
         sizes_as_tensor(*layout.strides, int(tensor.storage_offset())),
         *([] if value is None else [tensors.view(value, (math.prod(layout.shape),), bits)]),
     ]
-    mover = _mover(len(layout.shape), DType.of(bits), value is not None)
-    moved: DeviceTensor = execute(mover, inputs, keep=True, operator="aten.copy_")[0]
+    model = _strided_copy_model(len(layout.shape), DType.of(bits), value is not None)
+    moved: DeviceTensor = execute(model, inputs, keep=True, operator="aten.copy_")[0]
     return moved
 
 
 @cache
-def _mover(rank: int, dtype: DType, writes: bool) -> Model:
+def _strided_copy_model(rank: int, dtype: DType, writes: bool) -> Model:
     def symbols(name: str, guesses: Sequence[Size]) -> tuple[Any, ...]:
         return tuple(Symbol(f"{name}[{axis}]", guess=guess(size)).size for axis, size in enumerate(guesses))
 
@@ -199,4 +199,4 @@ def _mover(rank: int, dtype: DType, writes: bool) -> Model:
                 result = scatter(whole, [None], [positions], ops.with_shape(last, positions.shape))
         return builder.finish({"result": result})
 
-    return the_options().compile(network(), network)
+    return ocl_options().compile(network(), network)

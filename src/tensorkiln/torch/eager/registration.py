@@ -1,7 +1,7 @@
-"""When PyTorch learns the name "ocl".
+"""Registering "ocl" as PyTorch's PrivateUse1 backend, at once or lazily.
 
 Once it knows the name, its autograd engine takes that device for the process's one accelerator, and fails on tensors of
-any other, such as CUDA. That cannot be undone. So beside another accelerator the name waits until `to` is given it.
+any other, such as CUDA. That cannot be undone. So beside another accelerator registration waits for `to("ocl")`.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ import torch
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.process.locks import Lock
-from tensorkiln.torch.eager import private
-from tensorkiln.torch.eager.private import NAME
+from tensorkiln.torch.eager import privateuse1
+from tensorkiln.torch.eager.privateuse1 import NAME
 
-_claiming = Lock()
+_registration_lock = Lock()
 
 
 class _Backend(ModuleType):
@@ -43,9 +43,9 @@ class _Backend(ModuleType):
 
     def synchronize(self, device: object = None) -> None:
         """Waits until all queued operators have run."""
-        from tensorkiln.torch.eager.memory import the_device
+        from tensorkiln.torch.eager.memory import ocl_device
 
-        the_device().wait()
+        ocl_device().wait()
 
     def manual_seed_all(self, seed: int) -> None:
         """The device's random numbers follow the CPU's generator, which is also the one whose state counts."""
@@ -72,30 +72,30 @@ class _Backend(ModuleType):
     def _lazy_init(self) -> None:
         from tensorkiln.torch.eager import kernels
 
-        with _claiming:
+        with _registration_lock:
             if not self._is_started:
-                private.check_interface()
+                privateuse1.check_interface()
                 kernels.start()
                 self._is_started = True
 
 
-def offer() -> None:
+def register_lazily() -> None:
     """Makes `to("ocl")` work, or say why it cannot, and changes nothing else that a program could see."""
-    if _obstacle():
-        _claim_when_named(torch.nn.Module)
+    if _why_unavailable():
+        _register_on_first_use(torch.nn.Module)
     elif _other_accelerator():
-        _claim_when_named(torch.nn.Module)
-        _claim_when_named(torch.Tensor)
+        _register_on_first_use(torch.nn.Module)
+        _register_on_first_use(torch.Tensor)
     else:
-        claim()
+        register()
 
 
-def claim() -> None:
-    with _claiming:
+def register() -> None:
+    with _registration_lock:
         if isinstance(getattr(torch, NAME, None), _Backend):
             return
-        if obstacle := _obstacle():
-            raise DeviceError(f"the device '{NAME}' is not available, since {obstacle}.")
+        if reason := _why_unavailable():
+            raise DeviceError(f"the device '{NAME}' is not available, since {reason}.")
         if other := _other_accelerator():
             warnings.warn(
                 f"PyTorch allows one accelerator in a process, and that is now '{NAME}': backward passes on '{other}' "
@@ -103,14 +103,14 @@ def claim() -> None:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        private.take_name(_Backend(f"torch.{NAME}"), displaces=bool(other))
-        private.teach_checkpoints(_restore)
+        privateuse1.register_name(_Backend(f"torch.{NAME}"), displaces=bool(other))
+        privateuse1.register_serialization(_restore)
 
 
-def _obstacle() -> str | None:
+def _why_unavailable() -> str | None:
     if find_spec("pyopencl") is None:
         return "pyopencl is not installed. Run `pip install 'tensorkiln[opencl]'`"
-    if owner := private.owner():
+    if owner := privateuse1.owner():
         return f"PyTorch has room for one such device, and another package has put its '{owner}' there"
     return None
 
@@ -121,14 +121,14 @@ def _other_accelerator() -> str | None:
     return other.type if other and torch.get_device_module(other).device_count() else None
 
 
-def _claim_when_named(kind: Any) -> None:
+def _register_on_first_use(kind: Any) -> None:
     original: Callable[..., Any] = kind.to
 
     @functools.wraps(original)
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
         named = args[0] if args else kwargs.get("device")
-        if type(named) is str and named.startswith(NAME) and private.owner() != NAME:
-            claim()
+        if type(named) is str and named.startswith(NAME) and privateuse1.owner() != NAME:
+            register()
         return original(self, *args, **kwargs)
 
     kind.to = to

@@ -1,4 +1,4 @@
-"""The inputs and targets of one step, as a flat list."""
+"""A batch: the inputs and targets of one step, as a flattened pytree."""
 
 from __future__ import annotations
 
@@ -48,20 +48,20 @@ class Batch(NamedTuple):
         return Batch(structure, leaves, tensors, tuple(x.shape for x in tensors), tuple(x.dtype for x in tensors))
 
     def names(self) -> dict[int, str]:
-        """Of the tensors, by their places among the leaves."""
+        """Of the tensors, by their indices among the leaves."""
         paths = pytree.tree_flatten_with_path(unflattened(self.structure, list(range(len(self.leaves)))))[0]
         return {
-            place: ("inputs", "targets")[path[0].idx] + pytree.keystr(path[1:])  # type: ignore[attr-defined]
-            for path, place in paths
-            if isinstance(self.leaves[place], _TENSORS)
+            index: ("inputs", "targets")[path[0].idx] + pytree.keystr(path[1:])  # type: ignore[attr-defined]
+            for path, index in paths
+            if isinstance(self.leaves[index], _TENSORS)
         }
 
-    def stand_ins(self) -> list[Any]:
-        """The leaves as the guards see them: whatever kind a tensor is, an unwritten one of PyTorch's on the CPU."""
+    def guard_inputs(self) -> list[Any]:
+        """The leaves as the guards see them: each kind of tensor becomes an uninitialised CPU tensor."""
         return self._with(_empties(self.shapes, self.dtypes))
 
     def examples(self, varying: Collection[tuple[int, int]]) -> list[Any]:
-        """Stand-ins to capture with. `varying` has the sizes that are symbols, as a tensor's number and an axis."""
+        """Example inputs for Dynamo. `varying` has the dynamic sizes, each as a tensor's index and an axis."""
         tensors = _empties.__wrapped__(self.shapes, self.dtypes)
         for number, tensor in enumerate(tensors):
             for axis in range(tensor.dim()):

@@ -22,7 +22,7 @@ from torch.fx import GraphModule, Node
 from torch.nn import Module
 
 from tensorkiln.torch.training.batches import call_with, unflattened
-from tensorkiln.torch.training.dynamo import Guards, configured
+from tensorkiln.torch.training.dynamo import StepGuards, configured
 
 #: The Python cannot be traced, asks for the values of a tensor, or would raise in eager PyTorch too.
 Failure = Literal["unsupported", "needs values", "fails"]
@@ -64,7 +64,7 @@ torch.compiler.allow_in_graph([begin_loss, end_loss])
 
 
 def _forward(model: Module, loss_fn: Callable[..., Any], device: str, structure: Any, leaves: list[Any]) -> None:
-    # The batch's tensors are stand-ins. If the model stores one, this view makes it an output of the graph.
+    # The batch's tensors are placeholders. If the model stores one, this view makes it an output of the graph.
     leaves = [x.view_as(x).to(device) if isinstance(x, torch.Tensor) else x for x in leaves]
     inputs, targets = unflattened(structure, leaves)
     with torch.enable_grad():
@@ -114,17 +114,17 @@ class Capture:
         self.inputs: list[Node] = list(self.module.graph.find_nodes(op="placeholder"))
         tracked: Any = self.shape_env and self.shape_env.tracked_fakes
         floats = {x.source.name: x.fake for x in tracked if isinstance(x.fake, torch.SymFloat)}
-        #: The symbols of the inputs that are Python floats, by place. They come wrapped in tensors.
+        #: The symbols of the inputs that are Python floats, by index. They come wrapped in tensors.
         self.floats = {at: floats[_source_of(x)] for at, x in enumerate(self.inputs) if _source_of(x) in floats}
 
     def build_guards(self, unguarded: Collection[int]) -> None:
-        """Call it after the last tracing in `shape_env`. The caller checks the tensors at these places of `inputs`."""
-        sources, guards = {_source_of(self.inputs[place]) for place in unguarded}, self._output_graph.guards
+        """Call it after the last tracing in `shape_env`. The caller checks the tensors at these indices of `inputs`."""
+        sources, guards = {_source_of(self.inputs[index]) for index in unguarded}, self._output_graph.guards
         for guard in list(guards):
             if guard.name in sources and guard.create_fn_name() in ("TENSOR_MATCH", "TYPE_MATCH"):
                 guards.inner.discard(guard)
         with configured():
-            self._guards = Guards(self._code, self._output_graph, self._traced)
+            self._guards = StepGuards(self._code, self._output_graph, self._traced)
         if self._guards.reads_deque:
             raise CaptureError("it uses a deque")
         del self._output_graph

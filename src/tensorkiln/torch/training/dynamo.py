@@ -1,4 +1,4 @@
-"""Dynamo's settings for a step, and corrections where it would assume what eager PyTorch does not."""
+"""Dynamo's configuration and guards for a step, with patches where it would differ from eager PyTorch."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
-from tensorkiln.torch.tracing import unlogged
+from tensorkiln.torch.tracing import quiet_fake_tensor_log
 
 _CONFIG: dict[str, Any] = {
     # What Dynamo would otherwise leave unguarded, or draw from PyTorch's generator instead of NumPy's.
@@ -53,7 +53,7 @@ _GLOBAL_HOOKS = [
 ]
 
 
-class Guards(CheckFunctionManager):
+class StepGuards(CheckFunctionManager):
     """Dynamo's guards, and two that it lacks: on the traced methods of classes, and on the hooks for all modules."""
 
     def __init__(self, code: CodeType, output_graph: Any, traced: Collection[CodeType]) -> None:
@@ -71,7 +71,7 @@ class Guards(CheckFunctionManager):
         ]
         self._getters = [attrgetter(f"{name}.__code__") for _, name in methods]
         self._classes = [kind for kind, _ in methods]
-        self._seen = self._look()
+        self._expected = self._observe()
 
     @property
     def reads_deque(self) -> bool:
@@ -79,14 +79,14 @@ class Guards(CheckFunctionManager):
         return id(collections.deque) in self._pinned
 
     def hold(self, arguments: dict[str, Any]) -> bool:
-        return self._check(arguments) and self._look() == self._seen
+        return self._check(arguments) and self._observe() == self._expected
 
     def id_ref(self, obj: object, obj_str: str) -> int:
         """Keeps alive what a guard knows by `id`. Dynamo would drop the cache entry instead, and there is none here."""
         self._pinned[id(obj)] = obj
         return id(obj)
 
-    def _look(self) -> list[object]:
+    def _observe(self) -> list[object]:
         return [*map(call, self._getters, self._classes), *map(len, _GLOBAL_HOOKS)]
 
 
@@ -117,7 +117,7 @@ def configured(*, traces_numpy: bool = True) -> Iterator[None]:
         mock.patch.object(TorchInGraphFunctionVariable, "call_function", _call_math),
         mock.patch.object(LoggingLoggerVariable, "call_method", _call_logger),
         mock.patch.object(DebuggingVariable, "call_function", _defer),
-        unlogged(),
+        quiet_fake_tensor_log(),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", module=r"torch\._dynamo")

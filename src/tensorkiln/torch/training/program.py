@@ -1,67 +1,278 @@
-"""One capture of a step's Python, with its backward pass, and what it was made for."""
+"""A step's program: its joint graph, its network with the optimiser's update, and its binding to tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import is_
 from types import CodeType
 from typing import Any
 
+import numpy as np
 import torch
+from torch.fx import Node
 
+from tensorkiln import ops
 from tensorkiln.api.model import Model
-from tensorkiln.frontends.torch.symbols import is_fixed
+from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64, DType
+from tensorkiln.frontends.torch.builder import SEED, UPDATED, NetworkBuilder, input_type, new_seed
+from tensorkiln.frontends.torch.strides import restored
+from tensorkiln.frontends.torch.symbols import as_scalar, example_of, is_fixed
+from tensorkiln.graph import Network, Tensor, TensorType, building
+from tensorkiln.runtime.opencl.device import Device
+from tensorkiln.runtime.opencl.tensors import DeviceTensor
+from tensorkiln.runtime.torch_tensors import as_tensor
+from tensorkiln.torch.eager import memory
 from tensorkiln.torch.training.batches import Batch
 from tensorkiln.torch.training.capture import Arguments, Capture, CaptureError
-from tensorkiln.torch.training.survey import Survey, form_of
-from tensorkiln.torch.training.tracing import Traced, trace
+from tensorkiln.torch.training.joint_graph import JointGraph, trace_joint
+from tensorkiln.torch.training.optimizers import Updater
+from tensorkiln.torch.training.state import state_for
+from tensorkiln.torch.training.state_tensors import LOSS, CapturedState, StateTensor, metadata_of
 
 
 @dataclass(eq=False)
-class Program:
-    """A place is that of an input of the capture."""
+class StepProgram:
+    """One entry of a step's guard cache. An index is that of an input of the capture."""
 
     capture: Capture
-    traced: Traced
-    #: What it was traced for: the form of each kept tensor, and the places of those that are trained.
-    forms: dict[int, Hashable]
+    joint: JointGraph
+    #: What it was traced for: the metadata of each state tensor, and the indices of those that are trained.
+    metadata: dict[int, Hashable]
     trained: tuple[int, ...]
-    #: For the place of each tensor of the batch, its place among the leaves. The names are of all fed tensors.
+    #: For the index of each tensor of the batch, its index among the leaves. The names are of all fed tensors.
     leaves: dict[int, int]
     names: dict[int, str]
     #: One for each way in which the optimiser has had its parameters grouped.
     models: dict[Hashable, Model] = field(default_factory=dict)
-    #: The kept tensors that are only read and have been replaced, as recurrent state is. Each step loads them anew.
+    #: The state tensors that are only read and have been replaced, as recurrent state is. Each step loads them anew.
     transient: set[int] = field(default_factory=set)
     runs: int = 0
 
-    def fits(self, given: Sequence[Any]) -> bool:
-        are_distinct = len({id(given[place]) for place in self.forms}) == len(self.forms)
-        return are_distinct and all(form_of(given[place]) == form for place, form in self.forms.items())
+    def state_guards_hold(self, given: Sequence[Any]) -> bool:
+        are_distinct = len({id(given[index]) for index in self.metadata}) == len(self.metadata)
+        return are_distinct and all(metadata_of(given[index]) == expected for index, expected in self.metadata.items())
 
 
 def new_program(
     code: CodeType,
     batch: Batch,
     arguments: Arguments,
-    survey_of: Callable[[dict[int, torch.Tensor]], Survey],
+    captured_state_of: Callable[[dict[int, torch.Tensor]], CapturedState],
     *,
     traces_numpy: bool,
-) -> tuple[Program, Sequence[Any]]:
-    """It comes with the values of its inputs. Tensors are kept, but for the batch's and those whose sizes vary."""
+) -> tuple[StepProgram, Sequence[Any]]:
+    """It comes with the values of its inputs. All tensors are state, but for the batch's and dynamic ones."""
     capture = Capture(code, arguments, traces_numpy=traces_numpy)
-    given, places = capture.graph_inputs(arguments), {id(x): place for place, x in enumerate(arguments.leaves)}
-    tensors = {place: x for place, x in enumerate(given) if torch.is_tensor(x) and place not in capture.floats}
-    leaves, batch_names = {x: places[id(tensors[x])] for x in tensors if id(tensors[x]) in places}, batch.names()
-    names = {place: batch_names[leaf] for place, leaf in leaves.items()}
-    for place, tensor in tensors.items():
-        is_resized = not is_fixed(capture.inputs[place].meta["example_value"].shape)
+    given, indices = capture.graph_inputs(arguments), {id(x): index for index, x in enumerate(arguments.leaves)}
+    tensors = {index: x for index, x in enumerate(given) if torch.is_tensor(x) and index not in capture.floats}
+    leaves, batch_names = {x: indices[id(tensors[x])] for x in tensors if id(tensors[x]) in indices}, batch.names()
+    names = {index: batch_names[leaf] for index, leaf in leaves.items()}
+    for index, tensor in tensors.items():
+        is_resized = not is_fixed(capture.inputs[index].meta["example_value"].shape)
         if not tensor.is_leaf or (is_resized and tensor.requires_grad):
             raise CaptureError("it reads a tensor that was computed with gradients outside the step")
         if is_resized:
-            names.setdefault(place, f"tensor {place}")
-    survey = survey_of({place: x for place, x in tensors.items() if place not in names})
-    traced = trace(capture, survey, list(names))
-    capture.build_guards(unguarded=survey.kept)
-    forms = {place: form_of(kept.tensor) for place, kept in survey.kept.items()}
-    return Program(capture, traced, forms, tuple(survey.groups), leaves, names), given
+            names.setdefault(index, f"tensor {index}")
+    captured = captured_state_of({index: x for index, x in tensors.items() if index not in names})
+    joint = trace_joint(capture, captured, list(names))
+    capture.build_guards(unguarded=captured.tensors)
+    metadata = {index: metadata_of(entry.tensor) for index, entry in captured.tensors.items()}
+    return StepProgram(capture, joint, metadata, tuple(captured.groups), leaves, names), given
+
+
+@dataclass(frozen=True)
+class StepSpec:
+    """The network takes `written`, `read`, the fed tensors, the integers, the floats, and a seed if it needs one.
+
+    The floats are one vector: the optimiser's coefficients, and then those of the model and the loss. It gives the new
+    values of `written`, those of the fed tensors that change, what the Python stores, and the loss. No input is
+    changed, so a step that fails changes nothing.
+    """
+
+    joint: JointGraph
+    captured: CapturedState
+    updater: Updater
+    #: Of the fed tensors, by index.
+    names: Mapping[int, str]
+
+    @property
+    def float_type(self) -> DType:
+        values = (example_of(node) for node in self.joint.module.graph.nodes)
+        has_doubles = any(isinstance(x, torch.Tensor) and x.dtype is torch.float64 for x in values)
+        return FLOAT64 if has_doubles else FLOAT32
+
+    @property
+    def changed(self) -> dict[StateTensor, Node]:
+        """The state tensors that the forward pass writes to."""
+        state_tensors = self.captured.tensors
+        return {state_tensors[index]: node for index, node in self.joint.changed.items() if index in state_tensors}
+
+    @property
+    def written(self) -> list[StateTensor]:
+        state_tensors, moments = self.captured.tensors, self.updater.moments
+        return [each for index in self._changing() for each in (state_tensors[index], *moments.get(index, ()))]
+
+    @property
+    def read(self) -> dict[int, StateTensor]:
+        changing = self._changing()
+        return {index: self.captured.tensors[index] for index in self.joint.state if index not in changing}
+
+    def network(self) -> Network:
+        joint, state_tensors, start = self.joint, self.captured.tensors, self.updater.buckets[-1].span.stop
+        builder = NetworkBuilder(is_seeded=True)
+        state = {x: builder.add_input(x.name, _stored_type(x)) for x in (*self.written, *self.read.values())}
+        builder.add_placeholders({self.names[index]: node for index, node in joint.fed.items()})
+        for number, node in enumerate(joint.integers):
+            builder.bind_integer(example_of(node), builder.add_input(f"integer {number}", TensorType(INT64, ())))
+        floats = builder.add_input("optimiser settings", TensorType(self.float_type, (start + len(joint.floats),)))
+        # What has no origin lends no name to the dispatches that share it.
+        with building(builder.graph):
+            builder.values |= {
+                node: restored(state[state_tensors[x]], state_tensors[x].order) for x, node in joint.state.items()
+            }
+            builder.values |= {node: _element(floats, at) for at, node in enumerate(joint.floats, start)}
+            builder.run(joint.module.graph.nodes)
+            new = dict(self._new_values(builder, state, floats))
+            outputs = {x.name + UPDATED: new[x] for x in self.written}
+            outputs |= {
+                self.names[x] + UPDATED: builder.value(joint.changed[x]) for x in joint.changed if x in joint.fed
+            }
+            outputs |= {f"stored {at}": as_scalar(example_of(x), builder.value(x)) for at, x in joint.stored.items()}
+            outputs[LOSS] = builder.value(joint.loss)
+        return builder.finish(outputs)
+
+    def _changing(self) -> dict[int, None]:
+        return dict.fromkeys(x for x in (*self.joint.gradients, *self.joint.changed) if x in self.captured.tensors)
+
+    def _new_values(
+        self, builder: NetworkBuilder, state: Mapping[StateTensor, Tensor], coefficients: Tensor
+    ) -> Iterator[tuple[StateTensor, Tensor]]:
+        state_tensors = self.captured.tensors
+        changed = {each: ops.transpose(builder.value(node), each.order) for each, node in self.changed.items()}
+        yield from changed.items()
+        for bucket in self.updater.buckets:
+            for index in bucket.indices:
+                parameter, moments = state_tensors[index], self.updater.moments[index]
+                dtype = state[parameter].dtype
+                shape = state[parameter].shape
+                numbers = [_element(coefficients, at) for at in bucket.span]
+                numbers = [ops.broadcast_to(number, shape) for number in _upcast(numbers, dtype)]
+                with building(builder.graph, (f"{parameter.name} (update)",)):
+                    gradient = builder.value(self.joint.gradients[index])
+                    gradient.name = f"{parameter.name}.grad"
+                    operands = [changed.get(parameter, state[parameter]), ops.transpose(gradient, parameter.order)]
+                    x, gradient = _upcast(operands, dtype)
+                    old = _upcast([state[each] for each in moments], dtype)
+                    results = [ops.cast(y, dtype) for y in bucket.rule.update(x, gradient, old, numbers)]
+                for each, result in zip((parameter, *moments), results, strict=True):
+                    result.name = each.name + UPDATED
+                    yield each, result
+
+
+def _stored_type(entry: StateTensor) -> TensorType:
+    return input_type(entry.name, entry.tensor.dtype, [entry.tensor.shape[axis] for axis in entry.order])
+
+
+def _element(vector: Tensor, at: int) -> Tensor:
+    return ops.reshape(ops.narrow(vector, 0, at, 1), ())
+
+
+def _upcast(tensors: Sequence[Tensor], dtype: DType) -> list[Tensor]:
+    return [ops.cast(x, dtype.computed) for x in tensors]
+
+
+class BoundProgram:
+    """A program that is bound to the caller's tensors and optimiser, for as long as those are unchanged."""
+
+    def __init__(self, program: StepProgram, spec: StepSpec, model: Model) -> None:
+        self.program, self.model, self._updater = program, model, spec.updater
+        self._is_random, self._float_type = model.inputs[-1].name == SEED, spec.float_type.numpy
+        state_tensors, written, read = spec.captured.tensors, spec.written, spec.read
+        self._read = {index: each for index, each in read.items() if index not in program.transient}
+        #: Each with its position among the program's inputs.
+        self._transient = [
+            (at, index, read[index].order) for at, index in enumerate(read, len(written)) if index not in self._read
+        ]
+        self._indices = [index for index in state_tensors if index not in program.transient]
+        self._tensors = [state_tensors[index].tensor for index in self._indices]
+        #: Those that the state does not check: the transient ones, and those whose metadata alone was read.
+        self._unchecked = [
+            index for index in state_tensors if index in program.transient or index not in spec.joint.state
+        ]
+        self.writes_to_batch = not program.leaves.keys().isdisjoint(spec.joint.changed)
+        self._state = state_for(model, written, list(self._read.values()))
+
+    def is_valid_for(self, given: Sequence[Any]) -> bool:
+        metadata = self.program.metadata
+        return (
+            all(map(is_, map(given.__getitem__, self._indices), self._tensors))
+            and self._updater.is_current()
+            and self._state.is_current()
+            and (not self._unchecked or all(metadata_of(given[index]) == metadata[index] for index in self._unchecked))
+        )
+
+    def replaced(self, given: Sequence[Any]) -> set[int]:
+        """The indices of the tensors that it only reads, that are no parameters, and that have been replaced."""
+        others = (index for index, entry in self._read.items() if given[index] is not entry.tensor)
+        return {index for index in others if not isinstance(given[index], torch.nn.Parameter)}
+
+    def inputs(self, given: Sequence[Any], batch: Batch) -> list[Any]:
+        joint, leaves, device = self.program.joint, self.program.leaves, self.model.specializer.device
+        values = self._state.values()
+        for at, index, order in self._transient:
+            values.insert(at, _as_input(given[index], device, order))
+        for index in joint.fed:
+            values.append(_as_input(batch.leaves[leaves[index]] if index in leaves else given[index], device))
+        floats = self._updater.coefficients()
+        if numbers := joint.numbers(given):
+            floats += numbers[: len(joint.floats)]
+            values += (np.array(number, np.int64) for number in numbers[len(joint.floats) :])
+        values.append(np.array(floats, self._float_type))
+        if self._is_random:
+            values.append(np.array(new_seed()))
+        return values
+
+    def advance(self, given: Sequence[Any], batch: Batch) -> tuple[torch.Tensor, list[Any]]:
+        """Trains, and gives the loss and the outputs of the capture."""
+        joint, leaves = self.program.joint, self.program.leaves
+        numbers = joint.stored_numbers(given)
+        *results, loss = self._state.advance(self.inputs(given, batch))
+        self._updater.count_step()
+        if not results and not numbers:
+            return as_tensor(loss), []
+        for index in joint.changed:
+            if index in joint.fed:
+                _write_back(batch.leaves[leaves[index]] if index in leaves else given[index], results.pop(0))
+        return as_tensor(loss), _outputs(dict(zip(joint.stored, results, strict=True)), numbers, joint.devices)
+
+
+def _as_input(x: Any, device: Device | None, order: tuple[int, ...] | None = None) -> Any:
+    """As compiled code takes it: dense, and on the host unless it is on this device."""
+    if type(x) is not DeviceTensor and isinstance(x, torch.Tensor):
+        x = memory.load(x, order or tuple(range(x.dim())))
+    return x if type(x) is DeviceTensor and x._device is device else np.asarray(x, order="C")
+
+
+def _write_back(x: Any, value: Any) -> None:
+    """What the model wrote to its batch shows in the caller's tensor or array, as in eager PyTorch."""
+    if isinstance(x, torch.Tensor):
+        x.detach().copy_(_to_tensor(value, x.device.type))
+    elif isinstance(x, np.ndarray) and x.flags.writeable:
+        x[...] = value
+
+
+def _outputs(results: Mapping[int, Any], numbers: list[Any], devices: Sequence[str | None]) -> list[Any]:
+    outputs, rest = list[Any](), iter(numbers)
+    for at, device in enumerate(devices):
+        if at in results:
+            outputs.append(_to_tensor(results[at], device) if device else np.asarray(results[at]).item())
+        else:
+            outputs.append(torch.scalar_tensor(next(rest), dtype=torch.float64) if device else next(rest))
+    return outputs
+
+
+def _to_tensor(value: Any, device: str) -> torch.Tensor:
+    if type(value) is DeviceTensor and device != "cpu":
+        return memory.wrap(value, tuple(range(value.ndim)))
+    return as_tensor(np.asarray(value)).to(device)

@@ -1,8 +1,8 @@
-"""Proxies for CPU tensors whose elements are on a device, so that no reader can see the outdated ones.
+"""Offloading: proxies for CPU tensors whose elements are on a device, so that no reader sees stale ones.
 
-A tensor may become a proxy only if nothing else can reach its memory. The Python object then trades its TensorImpl for
+A tensor may become a proxy only if nothing else can reach its memory. The Python object then swaps its TensorImpl for
 one with no storage, whose every use comes here, from Python or through the dispatcher. The first use that needs the
-elements recalls them, and trades back.
+elements materialises the tensor: it downloads them, and swaps back.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ from torch.utils import _pytree as pytree
 
 from tensorkiln.torch.training.dynamo import call_before_compiled_code
 
-_LOAN, _OWNER = "_tensorkiln_loan", "_tensorkiln_owner"
+_OFFLOAD, _OWNER = "_tensorkiln_offload", "_tensorkiln_owner"
 _PROPERTIES = (
     "shape ndim dtype device layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_sparse is_meta "
     "_backward_hooks _post_accumulate_grad_hooks"
 )
 _METHODS = "size dim numel stride element_size is_contiguous is_floating_point is_complex __len__"
 #: What the original can answer without its elements.
-_HARMLESS = {
+_METADATA_QUERIES = {
     *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     torch.Tensor.grad.__set__,  # type: ignore[union-attr]
@@ -37,29 +37,29 @@ lock = threading.RLock()
 _proxies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
-class Holder(Protocol):
-    def give_back(self) -> None:
+class DeviceCopy(Protocol):
+    def download(self) -> None:
         """Brings the tensor's own memory up to date. PyTorch may be tracing, so it must call no operator."""
 
 
 @dataclass
-class Loan:
+class Offload:
     #: A second Python object, which has the tensor's own TensorImpl meanwhile.
     original: torch.Tensor
-    holder: Holder
+    device_copy: DeviceCopy
 
 
-def loan_of(tensor: object) -> Loan | None:
-    return vars(tensor).get(_LOAN) if isinstance(tensor, _Proxy) else None
+def offload_of(tensor: object) -> Offload | None:
+    return vars(tensor).get(_OFFLOAD) if isinstance(tensor, _Proxy) else None
 
 
 def is_proxy(tensor: object) -> bool:
-    return loan_of(tensor) is not None
+    return offload_of(tensor) is not None
 
 
 def original_of(tensor: Any) -> Any:
-    """To be asked for anything but its elements."""
-    return loan.original if (loan := loan_of(tensor)) else tensor
+    """Its metadata is valid, but its elements may be stale."""
+    return offload.original if (offload := offload_of(tensor)) else tensor
 
 
 def is_unshared(tensor: torch.Tensor) -> bool:
@@ -81,48 +81,48 @@ def is_unshared(tensor: torch.Tensor) -> bool:
     return True
 
 
-def lend(tensor: torch.Tensor, holder: Holder) -> None:
+def make_proxy(tensor: torch.Tensor, device_copy: DeviceCopy) -> None:
     """Makes a proxy of a tensor that `is_unshared`."""
     _intercept()
     with torch.inference_mode(False), torch.enable_grad():
         other = _Forwarding.apply(tensor)  # type: ignore[no-untyped-call]
     torch._C._set_throw_on_mutable_data_ptr(other)
-    _trade(tensor, other)
-    vars(tensor)[_LOAN], _proxies[id(tensor)] = Loan(other, holder), tensor
+    _swap_impls(tensor, other)
+    vars(tensor)[_OFFLOAD], _proxies[id(tensor)] = Offload(other, device_copy), tensor
 
 
-def recall(tensor: Any) -> Any:
-    """Gives the ordinary tensor that a proxy stands for, with its elements. Anything else comes back as it is."""
+def materialize(tensor: Any) -> Any:
+    """Returns the ordinary tensor that a proxy stands for, with its elements. Anything else comes back as it is."""
     if not isinstance(tensor, _Proxy):
         return tensor
     with lock:
         tensor = vars(tensor).get(_OWNER, tensor)
-        if loan := loan_of(tensor):
-            loan.holder.give_back()
-            _trade(tensor, loan.original)
-            del vars(tensor)[_LOAN], _proxies[id(tensor)]
+        if offload := offload_of(tensor):
+            offload.device_copy.download()
+            _swap_impls(tensor, offload.original)
+            del vars(tensor)[_OFFLOAD], _proxies[id(tensor)]
             # C++ code may still hold the proxy's TensorImpl, as a TorchScript module does. It becomes an alias.
-            vars(loan.original)[_OWNER] = tensor
+            vars(offload.original)[_OWNER] = tensor
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                loan.original.data = tensor
+                offload.original.data = tensor
     return tensor
 
 
-def recall_all() -> None:
+def materialize_all() -> None:
     if _proxies:
         for tensor in list(_proxies.values()):
-            recall(tensor)
+            materialize(tensor)
 
 
 @cache
 def _intercept() -> torch.library.Library:
-    """Two uses of a tensor ask it nothing: the guards of `torch.compile`, and `other.data = tensor`."""
+    """Two uses of a tensor bypass `__torch_function__`: the guards of `torch.compile`, and `other.data = tensor`."""
 
     def is_assignable(other: torch.Tensor, tensor: torch.Tensor) -> Any:
-        recall(tensor)
+        materialize(tensor)
         return check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, other, tensor)
 
-    call_before_compiled_code(recall_all)
+    call_before_compiled_code(materialize_all)
     # The assignment calls this operator first. Only tensors with a `__torch_dispatch__` have this key.
     check, library = torch.ops.aten._has_compatible_shallow_copy_type.default, torch.library.Library("aten", "IMPL")
     library.impl(check, is_assignable, "PythonTLSSnapshot")
@@ -136,7 +136,7 @@ def _references(tensor: torch.Tensor) -> tuple[int, ...]:
     return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)  # type: ignore[attr-defined]
 
 
-def _trade(first: torch.Tensor, second: torch.Tensor) -> None:
+def _swap_impls(first: torch.Tensor, second: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
     first.__class__, second.__class__ = type(second), type(first)
 
@@ -157,29 +157,29 @@ class _Forwarding(torch.autograd.Function):
 class _Proxy(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _HARMLESS and (loan := loan_of(args[0])):
-            return function(loan.original, *args[1:], **(kwargs or {}))
+        if function in _METADATA_QUERIES and (offload := offload_of(args[0])):
+            return function(offload.original, *args[1:], **(kwargs or {}))
         return cls.__torch_dispatch__(function, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = pytree.tree_map(recall, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map(materialize, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     # These would look at the class, or at the attributes, before they used the tensor.
     def __deepcopy__(self, memo: Any) -> Any:
-        return copy.deepcopy(recall(self), memo)
+        return copy.deepcopy(materialize(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return recall(self).__reduce_ex__(protocol)
+        return materialize(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(recall(self))
+        return repr(materialize(self))
 
 
 class _ParameterProxy(_Proxy, torch.nn.Parameter):
     def detach(self) -> torch.Tensor:
         """`Parameter(proxy)` insists that this gives the type of its argument, which by then is `Parameter`."""
         is_wrapped = sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__
-        detached: torch.Tensor = recall(self).detach()
+        detached: torch.Tensor = materialize(self).detach()
         return torch.nn.Parameter(detached, requires_grad=False) if is_wrapped else detached

@@ -1,9 +1,9 @@
-"""The function that `train_step` gives."""
+"""`train_step`: its cache of guarded programs, its recompilation policy, and its fallback to eager PyTorch."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,33 +12,37 @@ from torch.nn import Module
 from tensorkiln.api.model import Model
 from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
 from tensorkiln.torch.compiler import FallbackWarning
-from tensorkiln.torch.diagnosing.profiling import reworded
+from tensorkiln.torch.diagnostics import with_torch_remedies
 from tensorkiln.torch.eager.memory import is_on_device
-from tensorkiln.torch.observing import compiling
+from tensorkiln.torch.hooks import compiling
 from tensorkiln.torch.options import BackendOptions
 from tensorkiln.torch.training import proxies
-from tensorkiln.torch.training.batches import Batch, Shapes
+from tensorkiln.torch.training.batches import Batch, Shapes, call_with
 from tensorkiln.torch.training.capture import Arguments, CaptureError, new_code
-from tensorkiln.torch.training.fallback import depends_on, eager_step
-from tensorkiln.torch.training.labelling import path_of
-from tensorkiln.torch.training.network import Plan
+from tensorkiln.torch.training.joint_graph import checked_loss, path_of
 from tensorkiln.torch.training.optimizers import Updater, rule_for
-from tensorkiln.torch.training.program import Program, new_program
-from tensorkiln.torch.training.session import Session
-from tensorkiln.torch.training.survey import Survey, check_kind, named_tensors, paths_of, refuse_shared_memory
+from tensorkiln.torch.training.program import BoundProgram, StepProgram, StepSpec, new_program
+from tensorkiln.torch.training.state_tensors import (
+    CapturedState,
+    check_supported,
+    named_tensors,
+    paths_of,
+    refuse_hooks,
+    refuse_shared_memory,
+)
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.profiling.profile import Profile
     from tensorkiln.diagnostics.tracing.trace import Trace
 
-#: A full batch and a shorter last one each get code for their very sizes. After that, sizes that vary are symbols.
-_EXACT_SHAPES = 2
-_MOST_PROGRAMS = 16
+#: A full batch and a shorter last one are each specialised. After that, sizes that vary are dynamic.
+_MAX_STATIC_SHAPES = 2
+_MAX_PROGRAMS = 16
 #: After so many programs of which none ran twice, steps run eagerly, and compiling is tried at doubling intervals.
-_PATIENCE = 8
+_MAX_MISSES = 8
 
-#: A session that serves a call, the call's arguments, and the values of the capture's inputs.
-_Found = tuple[Session, Arguments, Sequence[Any]]
+#: A bound program whose guards hold, the call's arguments, and the values of the capture's inputs.
+_CacheHit = tuple[BoundProgram, Arguments, Sequence[Any]]
 
 
 def train_step(
@@ -50,7 +54,7 @@ def train_step(
     threads: int | None = None,
     cache: bool = True,
 ) -> TrainStep:
-    """Gives `step(inputs, targets) -> loss`: the forward pass, the backward pass and the update as one program.
+    """Returns `step(inputs, targets) -> loss`: the forward pass, the backward pass and the update as one program.
 
     Args:
         model: Called as `model(inputs)`; with a tuple or a list as `model(*inputs)`; with a dict as `model(**inputs)`.
@@ -91,133 +95,133 @@ class TrainStep:
         self, model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, options: BackendOptions
     ) -> None:
         self._model, self._loss_fn, self._optimizer, self._options = model, loss_fn, optimizer, options
-        self._code, self._home = new_code(), "cpu"
+        self._code, self._model_device = new_code(), "cpu"
         #: The one that ran last comes first.
-        self._programs: list[Program] = []
-        self._session: Session | None = None
+        self._programs: list[StepProgram] = []
+        self._bound: BoundProgram | None = None
         #: The shapes of the batches that were captured, for each kind of batch.
         self._shapes: dict[Hashable, list[Shapes]] = {}
         #: The calls that no program has served since one first ran again, and why the last of them ran eagerly.
-        self._misses, self._obstacle = 0, ""
+        self._misses, self._fallback_reason = 0, ""
         self._warned_of: set[str] = set()
 
     def __call__(self, inputs: Any, targets: Any = None) -> torch.Tensor:
         """Trains on one batch, and gives its loss as a tensor on the CPU. If it fails, nothing has changed."""
         batch = Batch.of(inputs, targets)
-        if (found := self._find(batch) or self._compile(batch)) is None:
+        if (found := self._look_up(batch) or self._compile(batch)) is None:
             return self._step_eagerly(batch)
-        session, arguments, given = found
-        if session.writes_to_batch and batch.has_aliases():
-            self._obstacle = "the model writes to a tensor of the batch that shares its memory with another"
+        bound, arguments, given = found
+        if bound.writes_to_batch and batch.has_aliases():
+            self._fallback_reason = "the model writes to a tensor of the batch that shares its memory with another"
             return self._step_eagerly(batch)
-        loss, outputs = session.advance(given, batch)
-        program = session.program
+        loss, outputs = bound.advance(given, batch)
+        program = bound.program
         program.capture.replay(arguments, outputs)
         program.runs += 1
         if program.runs == 2:
-            self._misses, self._obstacle = 0, ""
+            self._misses, self._fallback_reason = 0, ""
         return loss
 
     def profile(self, inputs: Any, targets: Any = None, *, seconds: float = 1.0) -> Profile:
         """Says where the time of a step goes, as `Model.profile` does. It trains nothing."""
-        model, feeds = self._rehearsal(inputs, targets)
-        return reworded(model.profile(feeds, seconds=seconds), is_one_call=True)
+        model, feeds = self._dry_run(inputs, targets)
+        return with_torch_remedies(model.profile(feeds, seconds=seconds), is_one_call=True)
 
     def trace(self, inputs: Any, targets: Any = None, keep: Sequence[str] = (), *, every_node: bool = False) -> Trace:
         """Says where the next step would first go bad, as `Model.trace` does. It trains nothing.
 
         `keep` may name gradients, as in "fc.weight.grad".
         """
-        model, feeds = self._rehearsal(inputs, targets)
+        model, feeds = self._dry_run(inputs, targets)
         return model.trace(feeds, keep, every_node=every_node)
 
-    def _rehearsal(self, inputs: Any, targets: Any) -> tuple[Model, dict[str, Any]]:
+    def _dry_run(self, inputs: Any, targets: Any) -> tuple[Model, dict[str, Any]]:
         """The next step's program and inputs, its random numbers included."""
         batch = Batch.of(inputs, targets)
-        if (found := self._find(batch) or self._compile(batch)) is None:
+        if (found := self._look_up(batch) or self._compile(batch)) is None:
             raise UnsupportedError(
-                f"this step runs in eager PyTorch, so there is no program to watch: {self._obstacle}."
+                f"this step runs in eager PyTorch, so there is no program to inspect: {self._fallback_reason}."
             )
-        session, _, given = found
+        bound, _, given = found
         with torch.random.fork_rng(devices=[], device_type="cpu"):
-            values = session.inputs(given, batch)
-        return session.model, {port.name: value for port, value in zip(session.model.inputs, values, strict=True)}
+            values = bound.inputs(given, batch)
+        return bound.model, {port.name: value for port, value in zip(bound.model.inputs, values, strict=True)}
 
     def _arguments(self, batch: Batch, leaves: list[Any]) -> Arguments:
-        return Arguments(self._model, self._loss_fn, self._home, batch.structure, leaves)
+        return Arguments(self._model, self._loss_fn, self._model_device, batch.structure, leaves)
 
-    def _find(self, batch: Batch) -> _Found | None:
+    def _look_up(self, batch: Batch) -> _CacheHit | None:
         """A program whose guards hold, bound to the caller's tensors."""
         if self._is_differentiable(batch):
             return None
-        arguments = self._arguments(batch, batch.stand_ins())
+        arguments = self._arguments(batch, batch.guard_inputs())
         for program in self._programs:
             if (given := program.capture.inputs_for(arguments)) is None:
                 continue
-            session = self._session
-            if session and session.program is program:
-                if session.serves(given):
-                    return session, arguments, given
-                program.transient |= session.replaced(given)
-            del session  # What it holds of the tensors would count as aliases.
-            if program.fits(given) and (bound := self._bind(program, given)):
-                return bound, arguments, given
+            bound = self._bound
+            if bound and bound.program is program:
+                if bound.is_valid_for(given):
+                    return bound, arguments, given
+                program.transient |= bound.replaced(given)
+            del bound  # What it holds of the tensors would count as aliases.
+            if program.state_guards_hold(given) and (rebound := self._bind(program, given)):
+                return rebound, arguments, given
         return None
 
     def _is_differentiable(self, batch: Batch) -> bool:
         """Whether the batch was itself computed from parameters that are trained."""
         tracked = [x for x in batch.tensors if getattr(x, "requires_grad", False)]
-        return bool(tracked) and depends_on(tracked, self._optimizer)
+        return bool(tracked) and _depends_on(tracked, self._optimizer)
 
-    def _bind(self, program: Program, given: Sequence[Any]) -> Session | None:
+    def _bind(self, program: StepProgram, given: Sequence[Any]) -> BoundProgram | None:
         rule_for(self._optimizer)
-        survey = self._survey({place: given[place] for place in program.forms})
-        if tuple(survey.groups) != program.trained:
+        captured = self._captured_state({index: given[index] for index in program.metadata})
+        if tuple(captured.groups) != program.trained:
             return None
-        self._session = None
-        updater = Updater(self._optimizer, survey, program.traced.gradients)
-        plan = Plan(program.traced, survey, updater, program.names)
-        refuse_shared_memory(plan.written, plan.changed, list(plan.read.values()))
-        if (cohorts := tuple(updater.cohorts)) not in program.models:
+        self._bound = None
+        updater = Updater(self._optimizer, captured, program.joint.gradients)
+        spec = StepSpec(program.joint, captured, updater, program.names)
+        refuse_shared_memory(spec.written, spec.changed, list(spec.read.values()))
+        if (buckets := tuple(updater.buckets)) not in program.models:
             with compiling():
-                program.models[cohorts] = self._options.compile(plan.network(), plan.network)
-        self._programs = [program, *(each for each in self._programs if each is not program)][:_MOST_PROGRAMS]
-        self._session = Session(program, plan, program.models[cohorts])
-        return self._session
+                program.models[buckets] = self._options.compile(spec.network(), spec.network)
+        self._programs = [program, *(each for each in self._programs if each is not program)][:_MAX_PROGRAMS]
+        self._bound = BoundProgram(program, spec, program.models[buckets])
+        return self._bound
 
-    def _survey(self, tensors: dict[int, torch.Tensor]) -> Survey:
-        is_moved = self._options.config.device != "cpu" and self._home == "cpu"
-        return Survey(self._model, self._loss_fn, self._optimizer, tensors, is_moved=is_moved)
+    def _captured_state(self, tensors: dict[int, torch.Tensor]) -> CapturedState:
+        is_offloaded = self._options.config.device != "cpu" and self._model_device == "cpu"
+        return CapturedState(self._model, self._loss_fn, self._optimizer, tensors, is_offloaded=is_offloaded)
 
-    def _compile(self, batch: Batch) -> _Found | None:
-        """None if this step is to run eagerly, for the reason in `_obstacle`."""
+    def _compile(self, batch: Batch) -> _CacheHit | None:
+        """None if this step is to run eagerly, for the reason in `_fallback_reason`."""
         rule_for(self._optimizer)
         for name, tensor in named_tensors(self._model, self._loss_fn):
-            check_kind(name, tensor)
-        self._home = "ocl" if any(map(is_on_device, self._model.parameters())) else "cpu"
+            check_supported(name, tensor)
+        self._model_device = "ocl" if any(map(is_on_device, self._model.parameters())) else "cpu"
         if self._is_differentiable(batch):
-            self._obstacle = "the batch was computed from the optimiser's parameters. Compute it in the model"
+            self._fallback_reason = "the batch was computed from the optimiser's parameters. Compute it in the model"
             return None
         # Dynamo must see ordinary tensors, and a proxy that another step made may be all that failed a guard.
-        proxies.recall_all()
-        if found := self._find(batch):
+        proxies.materialize_all()
+        if found := self._look_up(batch):
             return found
         misses = self._misses + 1
-        if misses > _PATIENCE and misses.bit_count() > 1:
-            self._obstacle = self._obstacle or self._why_guards_fail(batch)
+        if misses > _MAX_MISSES and misses.bit_count() > 1:
+            self._fallback_reason = self._fallback_reason or self._why_guards_fail(batch)
             self._misses = misses
             return None
         try:
             with compiling():
                 found = self._capture(batch)
         except CaptureError as error:
-            self._obstacle, misses = self._explain(error, batch), max(misses, _PATIENCE)
+            self._fallback_reason, misses = self._explain(error, batch), max(misses, _MAX_MISSES)
         self._misses = misses
         return found
 
-    def _capture(self, batch: Batch) -> _Found:
+    def _capture(self, batch: Batch) -> _CacheHit:
         seen = self._shapes.setdefault((repr(batch.structure), batch.dtypes, *map(len, batch.shapes)), [])
-        earlier = seen if len(seen) >= _EXACT_SHAPES and batch.shapes not in seen[:_EXACT_SHAPES] else []
+        earlier = seen if len(seen) >= _MAX_STATIC_SHAPES and batch.shapes not in seen[:_MAX_STATIC_SHAPES] else []
         varying = {
             (number, axis)
             for number, shape in enumerate(batch.shapes)
@@ -226,44 +230,93 @@ class TrainStep:
         }
         arguments = self._arguments(batch, batch.examples(varying))
 
-        def attempt(*, traces_numpy: bool) -> tuple[Session | None, Sequence[Any]]:
-            program, given = new_program(self._code, batch, arguments, self._survey, traces_numpy=traces_numpy)
+        def attempt(*, traces_numpy: bool) -> tuple[BoundProgram | None, Sequence[Any]]:
+            program, given = new_program(self._code, batch, arguments, self._captured_state, traces_numpy=traces_numpy)
             return self._bind(program, given), given
 
         try:
-            session, given = attempt(traces_numpy=True)
+            bound, given = attempt(traces_numpy=True)
         except (Error, CaptureError) as error:
             if isinstance(error, CaptureError) and error.kind == "unsupported":
                 raise
             # Dynamo makes tensors of NumPy's values. If that is what failed, this attempt blames NumPy instead.
-            session, given = attempt(traces_numpy=False)
-        assert session
+            bound, given = attempt(traces_numpy=False)
+        assert bound
         if batch.shapes not in seen:
             seen.append(batch.shapes)
-        return session, arguments, given
+        return bound, arguments, given
 
     def _explain(self, error: CaptureError, batch: Batch) -> str:
         """Why the step runs eagerly. It raises instead if the fault is the model's."""
         path = path_of(error.modules, paths_of(self._model, self._loss_fn))
-        place, line = f"'{path}'" if path else "the model or the loss", f" (at {error.line})" if error.line else ""
+        subject, line = f"'{path}'" if path else "the model or the loss", f" (at {error.line})" if error.line else ""
         if error.kind == "needs values":
             raise UnsupportedError(
-                f"{place} asks in Python for the values of a tensor{line}, which train_step does not have while it "
+                f"{subject} asks in Python for the values of a tensor{line}, which train_step does not have while it "
                 'traces. Say it with tensors, as by torch.where, or use torch.compile(model, backend="tensorkiln").'
             ) from error.__cause__
         if error.kind == "fails":
             shapes = ", ".join(f"{x} {tuple(batch.leaves[leaf].shape)}" for leaf, x in batch.names().items())
-            raise ModelError(f"{place} fails when it is traced on {shapes}{line}: {error}") from error.__cause__
-        return f"{place} cannot be captured as one graph{line}: {error}"
+            raise ModelError(f"{subject} fails when it is traced on {shapes}{line}: {error}") from error.__cause__
+        return f"{subject} cannot be captured as one graph{line}: {error}"
 
     def _why_guards_fail(self, batch: Batch) -> str:
-        arguments = self._arguments(batch, batch.stand_ins())
+        arguments = self._arguments(batch, batch.guard_inputs())
         guard = self._programs[0].capture.failing_guard(arguments) if self._programs else None
-        return f"each call needs another program, since {guard or 'the form of a tensor'} keeps changing"
+        return f"each call needs another program, since {guard or 'the metadata of a tensor'} keeps changing"
 
     def _step_eagerly(self, batch: Batch) -> torch.Tensor:
-        if self._obstacle not in self._warned_of:
-            warnings.warn(f"train_step runs in eager PyTorch: {self._obstacle}.", FallbackWarning, stacklevel=3)
-            self._warned_of.add(self._obstacle)
-        self._session = None
-        return eager_step(self._model, self._loss_fn, self._optimizer, batch, self._home)
+        if self._fallback_reason not in self._warned_of:
+            warnings.warn(f"train_step runs in eager PyTorch: {self._fallback_reason}.", FallbackWarning, stacklevel=3)
+            self._warned_of.add(self._fallback_reason)
+        self._bound = None
+        return _eager_step(self._model, self._loss_fn, self._optimizer, batch, self._model_device)
+
+
+def _eager_step(
+    model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, batch: Batch, device: str
+) -> torch.Tensor:
+    """For Python that is not one graph. `.grad` is preserved, and so are the buffers if the step fails."""
+    parameters = _parameters_of(optimizer)
+    named = named_tensors(model, loss_fn)
+    for name, tensor in named:
+        refuse_hooks(name, tensor)
+    buffers = [(x, x.clone()) for _, x in named if not isinstance(x, torch.nn.Parameter) and not x.requires_grad]
+    earlier = [(x, x.grad) for x in {*parameters, *(x for _, x in named if x.requires_grad and x.is_leaf)}]
+    try:
+        for x, _ in earlier:
+            x.grad = None
+        with torch.enable_grad():
+            inputs, targets = batch.on(device)
+            loss = loss_fn(call_with(model, inputs), targets)
+            loss = checked_loss(loss if isinstance(loss, torch.Tensor) else type(loss).__name__)
+        with torch.autocast("cpu", enabled=False):
+            loss.backward()
+    except BaseException:
+        for x, old in buffers:
+            if x.shape == old.shape and not torch.equal(x, old):
+                x.copy_(old)
+        raise
+    else:
+        optimizer.step()
+    finally:
+        for x, gradient in earlier:
+            x.grad = gradient
+    return loss.detach().cpu()
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [x for group in optimizer.param_groups for x in group["params"]]
+
+
+def _depends_on(tensors: Iterable[torch.Tensor], optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a gradient for these would go on to one of the optimiser's parameters."""
+    trained, seen = set(map(id, _parameters_of(optimizer))), set()
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(x).node for x in tensors]
+    while pending:
+        if (function := pending.pop()) is not None and function not in seen:
+            if id(getattr(function, "variable", None)) in trained:
+                return True
+            seen.add(function)
+            pending += (earlier for earlier, _ in function.next_functions)
+    return False

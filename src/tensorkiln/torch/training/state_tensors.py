@@ -1,4 +1,7 @@
-"""The caller's tensors that a step keeps from one call to the next: their names, and which of them are trained."""
+"""The state tensors of a step: the parameters, buffers and other tensors that persist between calls.
+
+The step guards their metadata itself, since Dynamo's guards would fail on proxies.
+"""
 
 from __future__ import annotations
 
@@ -13,32 +16,33 @@ from torch.nn import Module
 
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.torch.eager.memory import is_on_device, order_of, span
-from tensorkiln.torch.training.labelling import LOSS
 from tensorkiln.torch.training.proxies import is_proxy, original_of
 
-#: What a tensor has that decides whether and how it is trained.
-training_of = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-_traits_of = attrgetter("dtype", "shape", "device", "requires_grad", "is_leaf")
+#: The name of the loss function's module, and of the program's last output.
+LOSS = "loss"
+#: What decides whether and how it is trained.
+grad_settings_of = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_guarded_fields = attrgetter("dtype", "shape", "device", "requires_grad", "is_leaf")
 
 
 @dataclass(frozen=True, eq=False)
-class Kept:
-    """A tensor that lasts from step to step. Compiled code sees it with its axes in `order`."""
+class StateTensor:
+    """A tensor that persists between steps. Compiled code sees it with its axes in `order`."""
 
     name: str
     tensor: torch.Tensor
     order: tuple[int, ...]
 
     @staticmethod
-    def of(name: str, tensor: torch.Tensor, *, is_moved: bool) -> Kept:
+    def of(name: str, tensor: torch.Tensor, *, is_offloaded: bool) -> StateTensor:
         """Filters that move to a device take the order in which their gradients are made, which saves copies."""
-        check_kind(name, tensor)
-        is_filter = is_moved and tensor.dim() > 2 and tensor.requires_grad
-        return Kept(name, tensor, (0, *range(2, tensor.dim()), 1) if is_filter else order_of(tensor))
+        check_supported(name, tensor)
+        is_filter = is_offloaded and tensor.dim() > 2 and tensor.requires_grad
+        return StateTensor(name, tensor, (0, *range(2, tensor.dim()), 1) if is_filter else order_of(tensor))
 
 
-class Survey:
-    """Some inputs of a capture, by their places, as the model, the loss and the optimiser know them now."""
+class CapturedState:
+    """The state tensors among a capture's inputs, by index, with their current names and optimiser groups."""
 
     def __init__(
         self,
@@ -47,7 +51,7 @@ class Survey:
         optimizer: torch.optim.Optimizer,
         tensors: Mapping[int, torch.Tensor],
         *,
-        is_moved: bool,
+        is_offloaded: bool,
     ) -> None:
         #: For the `id` of each module, its path.
         self.paths = paths_of(model, loss_fn)
@@ -56,29 +60,31 @@ class Survey:
             for position, parameter in enumerate(group["params"]):
                 names[id(parameter)], groups[id(parameter)] = f"param_groups.{number}.{position}", number
         names |= {id(tensor): name for name, tensor in reversed(named_tensors(model, loss_fn))}
-        self.kept: dict[int, Kept] = {}
+        self.tensors: dict[int, StateTensor] = {}
         taken = {"inputs", "targets"}
-        for place, tensor in tensors.items():
-            name = names.get(id(tensor), f"tensor {place}")
+        for index, tensor in tensors.items():
+            name = names.get(id(tensor), f"tensor {index}")
             while name in taken:
                 name += "_"
             taken.add(name)
-            self.kept[place] = Kept.of(name, tensor, is_moved=is_moved)
-        #: For the place of each parameter that the optimiser may change, the number of its group.
-        self.groups = {place: groups[id(x)] for place, x in tensors.items() if id(x) in groups and x.requires_grad}
-        for place in self.groups:
-            refuse_hooks(self.kept[place].name, tensors[place])
+            self.tensors[index] = StateTensor.of(name, tensor, is_offloaded=is_offloaded)
+        #: For the index of each parameter that the optimiser may change, the number of its group.
+        self.groups = {index: groups[id(x)] for index, x in tensors.items() if id(x) in groups and x.requires_grad}
+        for index in self.groups:
+            refuse_hooks(self.tensors[index].name, tensors[index])
 
 
-def form_of(tensor: object) -> Hashable:
-    """What Dynamo would guard of a tensor. A step checks it itself, since the tensor may be a proxy by then."""
+def metadata_of(tensor: object) -> Hashable:
+    """What Dynamo's TENSOR_MATCH guard would check, taken from the original if the tensor is a proxy."""
     x = original_of(tensor)
-    return (type(x), _traits_of(x), x.stride()) if isinstance(x, torch.Tensor) and x.layout is torch.strided else None
+    return (
+        (type(x), _guarded_fields(x), x.stride()) if isinstance(x, torch.Tensor) and x.layout is torch.strided else None
+    )
 
 
 def placement_of(x: torch.Tensor) -> object:
     """Assigning to `data` moves a tensor or makes it another view, and freezing or hooking changes the program."""
-    return x.data_ptr(), x.shape, x.stride(), training_of(x)
+    return x.data_ptr(), x.shape, x.stride(), grad_settings_of(x)
 
 
 def paths_of(model: Module, loss_fn: object) -> dict[int, str]:
@@ -99,7 +105,7 @@ def _named_modules(model: Module, loss_fn: object) -> list[tuple[str, Module]]:
     return [*model.named_modules(), *(loss_fn.named_modules(prefix=LOSS) if isinstance(loss_fn, Module) else ())]
 
 
-def check_kind(name: str, tensor: torch.Tensor) -> None:
+def check_supported(name: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise InputError(f"'{name}' has no shape yet. Call the model once before its first step.")
     if not (tensor.is_cpu or is_on_device(tensor)) or tensor.layout is not torch.strided:
@@ -110,12 +116,14 @@ def check_kind(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def refuse_shared_memory(written: Collection[Kept], changed: Collection[Kept], read: Sequence[Kept]) -> None:
+def refuse_shared_memory(
+    written: Collection[StateTensor], changed: Collection[StateTensor], read: Sequence[StateTensor]
+) -> None:
     """One of two updates would be lost, and what the forward pass has `changed` would not show in its alias."""
-    storages: dict[int, list[Kept]] = {}
-    for kept in (*written, *read):
-        if not is_proxy(kept.tensor) and kept.tensor.numel():
-            storages.setdefault(kept.tensor.untyped_storage()._cdata, []).append(kept)
+    storages: dict[int, list[StateTensor]] = {}
+    for entry in (*written, *read):
+        if not is_proxy(entry.tensor) and entry.tensor.numel():
+            storages.setdefault(entry.tensor.untyped_storage()._cdata, []).append(entry)
     for first, second in chain.from_iterable(combinations(each, 2) for each in storages.values()):
         if (first in changed or second in written) and _overlap(first.tensor, second.tensor):
             raise UnsupportedError(

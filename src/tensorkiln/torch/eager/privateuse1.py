@@ -1,4 +1,4 @@
-"""All that we use of PyTorch's private interface for a device that is written in Python.
+"""PrivateUse1: all that we use of PyTorch's private interface for a device backend written in Python.
 
 A tensor on the device is a plain `torch.Tensor`. Its storage has an address that nothing reads, and carries the real
 memory as an attribute. So PyTorch's own code makes views and keeps track of what aliases what.
@@ -25,17 +25,17 @@ Kernels = Mapping[OpOverload, Callable[..., Any]]
 NAME = "ocl"
 _UNNAMED, _KEY = "privateuseone", "PrivateUse1"
 _ACCELERATOR_QUERIES = {"_accelerator_getAccelerator": None, "_get_accelerator": torch.device("cpu")}
-_FIRST_IN_LINE = 5
+_SERIALIZATION_PRIORITY = 5
 
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
-_set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+_SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 _addresses = itertools.count(1 << 32, 1 << 8)
 #: Kernels are unregistered when their library goes.
 _libraries: list[torch.library.Library] = []
 
 
 def owner() -> str | None:
-    """PyTorch has room for one such device in a process. This is its name, if there is one yet."""
+    """The name of the process's one PrivateUse1 backend, if it has one yet."""
     name: str = torch._C._get_privateuse1_backend_name()
     return None if name == _UNNAMED else name
 
@@ -49,10 +49,10 @@ def check_interface() -> None:
         )
 
 
-def take_name(module: ModuleType, *, displaces: bool) -> None:
+def register_name(module: ModuleType, *, displaces: bool) -> None:
     """From now on PyTorch parses the name, and calls the module's `_lazy_init` before the device's first use.
 
-    It would also report the device as its accelerator, and so draw in scripts and data loaders that never asked for it.
+    It would also report the device as its accelerator, and so affect scripts and data loaders that never asked for it.
     Python is told what it was told before, or that there is none if this device `displaces` one.
     """
     answers = {name: none if displaces else getattr(torch._C, name)() for name, none in _ACCELERATOR_QUERIES.items()}
@@ -81,19 +81,19 @@ def start(kernels: Kernels, above_autograd: Kernels, fallback: Callable[..., Any
     printing._tensor_str = partial(_print_from_host, printing._tensor_str)  # type: ignore[attr-defined]
 
 
-def teach_checkpoints(restore: Callable[[torch.UntypedStorage], torch.UntypedStorage]) -> None:
+def register_serialization(restore: Callable[[torch.UntypedStorage], torch.UntypedStorage]) -> None:
     """Tensors are saved as the CPU's, so that a checkpoint opens in any process. `map_location` may name the device."""
     torch.serialization.register_package(
-        _FIRST_IN_LINE,
+        _SERIALIZATION_PRIORITY,
         lambda storage: "cpu" if storage.device.type == NAME else None,
         lambda storage, location: restore(storage) if location.partition(":")[0] == NAME else None,  # type: ignore[arg-type]
     )
 
 
-class Storage(torch.UntypedStorage):
+class OclStorage(torch.UntypedStorage):
     memory: DeviceTensor
 
-    def clone(self) -> Storage:
+    def clone(self) -> OclStorage:
         """For `copy.deepcopy`, since PyTorch has no allocator for the device."""
         return new_storage(copy_of(self.memory), self.nbytes())
 
@@ -102,13 +102,13 @@ class Storage(torch.UntypedStorage):
         self.cpu()._write_file(*arguments)  # type: ignore[no-untyped-call]
 
 
-def new_storage(memory: DeviceTensor, nbytes: int) -> Storage:
+def new_storage(memory: DeviceTensor, nbytes: int) -> OclStorage:
     storage: Any = torch._C._construct_storage_from_data_pointer(next(_addresses), device(), nbytes)
-    storage.__class__, storage.memory = Storage, memory
+    storage.__class__, storage.memory = OclStorage, memory
     return storage  # type: ignore[no-any-return]
 
 
-def grown(storage: Storage, larger: Storage) -> Storage:
+def grown(storage: OclStorage, larger: OclStorage) -> OclStorage:
     """The storage with the other's memory and size, so that its aliases follow. An older PyTorch gives the other."""
     if not hasattr(storage, "_swap_data_ptr_"):
         return larger
@@ -119,22 +119,22 @@ def grown(storage: Storage, larger: Storage) -> Storage:
     return storage
 
 
-def storage_of(tensor: torch.Tensor) -> Storage:
+def storage_of(tensor: torch.Tensor) -> OclStorage:
     return tensor.untyped_storage()  # type: ignore[return-value]
 
 
-def new_tensor(storage: Storage, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+def new_tensor(storage: OclStorage, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
     # Autograd counts the devices at its first backward pass, and has no thread for one that comes later. This setting
     # belongs to the calling thread, and the end of an `inference_mode` block puts the old one back.
     torch._C._set_multithreading_enabled(False)
-    return place(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
+    return set_storage(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
 
 
-def place(
+def set_storage(
     tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
     """The storage must be large enough."""
-    return _set_storage.redispatch(_CPU, tensor, storage, offset, shape, strides)  # type: ignore[no-any-return]
+    return _SET_STORAGE.redispatch(_CPU, tensor, storage, offset, shape, strides)  # type: ignore[no-any-return]
 
 
 def negated_view(tensor: torch.Tensor) -> torch.Tensor:

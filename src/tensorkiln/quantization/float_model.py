@@ -1,4 +1,4 @@
-"""An ONNX model taken apart, and a way to put other models together from its pieces."""
+"""The float ONNX model as nodes and weights, from which calibration, trial and quantised models are assembled."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from tensorkiln.frontends.onnx.reader import declared_inputs, read
 from tensorkiln.options import CompileOptions
 
 #: The first to have a scale for each channel, and the version of the format that came with it.
-_OLDEST_OPSET, _OLDEST_FORMAT = 13, 7
+_MIN_OPSET, _MIN_IR_VERSION = 13, 7
 #: Converting between opsets reads axes and shapes, but never a tensor with more elements than this.
-_LARGEST_PARAMETER = 64
+_MAX_INLINE_ELEMENTS = 64
 
 
-class Draft:
+class FloatModel:
     """Functions are inlined, the opset can express quantisation, and the weights are still where the file has them."""
 
     def __init__(self, source: OnnxSource, example_shapes: Mapping[str | int, Sequence[int]]) -> None:
-        self._header, self.weights = _taken_apart(source)
+        self._header, self.weights = _split_weights(source)
         graph = self._header.graph
         self.inputs = [port.name for port in graph.input]
         self.outputs = [output.name for output in graph.output]
@@ -78,27 +78,27 @@ class Draft:
         return LooseModel(model, {name: x for name, x in {**self.weights, **weights}.items() if name in needed})
 
 
-class Builder:
-    """New nodes and weights for a draft, under names that it does not use."""
+class OnnxBuilder:
+    """New nodes and weights for a float model, under names that it does not use."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, float_model: FloatModel) -> None:
         self.nodes: list[NodeProto] = []
         self.weights: dict[str, Array] = {}
-        self._taken = set(draft.names)
+        self._taken = set(float_model.names)
 
-    def fresh(self, wish: str) -> str:
-        while wish in self._taken:
-            wish += "_"
-        self._taken.add(wish)
-        return wish
+    def fresh(self, hint: str) -> str:
+        while hint in self._taken:
+            hint += "_"
+        self._taken.add(hint)
+        return hint
 
-    def weight(self, wish: str, array: Any) -> str:
-        self.weights[name := self.fresh(wish)] = np.asarray(array)
+    def weight(self, hint: str, array: Any) -> str:
+        self.weights[name := self.fresh(hint)] = np.asarray(array)
         return name
 
-    def add(self, op_type: str, inputs: Sequence[str], wish: str, **attributes: Any) -> str:
-        """Gives the name of the node's result, which is the node's name too."""
-        name = self.fresh(wish)
+    def add(self, op_type: str, inputs: Sequence[str], hint: str, **attributes: Any) -> str:
+        """Returns the name of the node's result, which is the node's name too."""
+        name = self.fresh(hint)
         self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
@@ -118,7 +118,7 @@ def _names_in(nodes: Sequence[NodeProto]) -> Iterator[str]:
     return (name for node in (*nodes, *nested(nodes)) for name in (node.name, *node.input, *node.output))
 
 
-def _taken_apart(source: OnnxSource) -> tuple[ModelProto, dict[str, Array]]:
+def _split_weights(source: OnnxSource) -> tuple[ModelProto, dict[str, Array]]:
     opened, storage = open_model(source)
     model = ModelProto()
     model.CopyFrom(opened)
@@ -126,14 +126,14 @@ def _taken_apart(source: OnnxSource) -> tuple[ModelProto, dict[str, Array]]:
     embed_weights([*graph.node, *(node for function in model.functions for node in function.node)], storage)
     for field in ("initializer", "sparse_initializer", "value_info", "input"):
         graph.ClearField(field)
-    model.ir_version = max(model.ir_version, _OLDEST_FORMAT)
+    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
     graph.input.extend(inputs)
-    if not model.functions and opsets_of(model).get("", _OLDEST_OPSET) >= _OLDEST_OPSET:
+    if not model.functions and opsets_of(model).get("", _MIN_OPSET) >= _MIN_OPSET:
         return model, weights
 
     # ONNX's tools copy a model several times, so they get its weights as inputs.
     for name, array in weights.items():
-        if array.size <= _LARGEST_PARAMETER:
+        if array.size <= _MAX_INLINE_ELEMENTS:
             graph.initializer.append(numpy_helper.from_array(array, name))
         else:
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -154,12 +154,12 @@ def _taken_apart(source: OnnxSource) -> tuple[ModelProto, dict[str, Array]]:
 
 
 def _upgraded(model: ModelProto) -> ModelProto:
-    if (opset := opsets_of(model).get("", _OLDEST_OPSET)) >= _OLDEST_OPSET:
+    if (opset := opsets_of(model).get("", _MIN_OPSET)) >= _MIN_OPSET:
         return model
     try:
-        return version_converter.convert_version(model, _OLDEST_OPSET)
+        return version_converter.convert_version(model, _MIN_OPSET)
     except Exception as error:  # Its C++ raises several kinds, with no narrower base.
         raise UnsupportedError(
-            f"quantised files need opset {_OLDEST_OPSET}, and ONNX cannot convert this one from opset {opset}: "
-            f"{str(error).strip()}\nExport the model with opset {_OLDEST_OPSET} or later."
+            f"quantised files need opset {_MIN_OPSET}, and ONNX cannot convert this one from opset {opset}: "
+            f"{str(error).strip()}\nExport the model with opset {_MIN_OPSET} or later."
         ) from None

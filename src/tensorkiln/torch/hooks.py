@@ -1,4 +1,4 @@
-"""The one way from PyTorch into compiled code, where `profile` and `trace` can watch."""
+"""Execution hooks. Every call from PyTorch into compiled code passes here, for `profile` and `trace` to see."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 
 from tensorkiln.api.model import Model
 from tensorkiln.errors import InputError
-from tensorkiln.frontends.torch.errors import as_in_eager
+from tensorkiln.frontends.torch.checks import as_in_eager
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.runner import AnyProvider
 
 
-class Observer:
+class ExecutionHook:
     def before_call(self, model: Model, feeds: dict[str, Any], operator: object) -> None:
-        """`operator` is what the model stands for on "ocl", and None for a graph, whose nodes have their own names."""
+        """`operator` is the eager operator on "ocl". It is None for a graph, whose nodes have their own names."""
 
     def after_compiling(self, seconds: float) -> None:
         pass
@@ -26,7 +26,7 @@ class Observer:
 
 
 #: For the whole process, since autograd may run a backward pass on a thread of its own.
-observers: list[Observer] = []
+hooks: list[ExecutionHook] = []
 
 
 def execute(
@@ -37,8 +37,8 @@ def execute(
     keep: bool = False,
     operator: object = None,
 ) -> list[Any]:
-    for observer in observers:
-        observer.before_call(model, {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}, operator)
+    for hook in hooks:
+        hook.before_call(model, {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}, operator)
     try:
         return model.specializer.execute(inputs, provider, None, keep)
     except InputError as error:
@@ -49,15 +49,15 @@ def execute(
 def compiling() -> Iterator[None]:
     start = time.perf_counter()
     yield
-    for observer in observers:
-        observer.after_compiling(time.perf_counter() - start)
+    for hook in hooks:
+        hook.after_compiling(time.perf_counter() - start)
 
 
 @contextmanager
 def transferring(device: Device, is_upload: bool, nbytes: int) -> Iterator[None]:
-    if observers:
+    if hooks:
         device.wait()
     start = time.perf_counter()
     yield
-    for observer in observers:
-        observer.after_transfer(is_upload, nbytes, time.perf_counter() - start)
+    for hook in hooks:
+        hook.after_transfer(is_upload, nbytes, time.perf_counter() - start)

@@ -1,42 +1,53 @@
-"""From a captured forward pass to one pure graph that gives the loss, the gradients and the buffers' new values."""
+"""The joint forward and backward graph of a step, as in AOTAutograd.
+
+Dynamo's graph and its backward pass are traced into one functionalised graph that gives the loss, the gradients and the
+buffers' new values. Python numbers that change between steps are computed on the host, and become its inputs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_symbols
 from torch.fx.node import map_aggregate
+from torch.utils._sympy.printers import PythonPrinter
 
 from tensorkiln.errors import Error, InputError
-from tensorkiln.frontends.torch.symbols import example_of, is_fixed
+from tensorkiln.frontends.torch.symbols import SYMBOLIC, example_of, expression_of, is_fixed
 from tensorkiln.frontends.torch.translation import is_size_arithmetic
 from tensorkiln.torch.eager.memory import order_of
-from tensorkiln.torch.tracing import NEEDS_VALUES, Tracing, ends_of, keep_only
+from tensorkiln.torch.tracing import NEEDS_VALUES, FakeTracer, inputs_and_outputs, prune_to
 from tensorkiln.torch.training.capture import Capture, CaptureError, Failure, begin_loss, end_loss
-from tensorkiln.torch.training.labelling import LOSS, Labeller, path_of
-from tensorkiln.torch.training.numbers import Evaluator, evaluator, is_known_on_host
-from tensorkiln.torch.training.survey import Survey
+from tensorkiln.torch.training.state_tensors import LOSS, CapturedState
+
+#: Takes the values of a capture's inputs.
+Evaluator = Callable[[Sequence[Any]], list[Any]]
+
+_LABEL = "nn_module_stack"
 
 
 @dataclass
-class Traced:
-    """A place is that of an input of the capture."""
+class JointGraph:
+    """An index is that of an input of the capture."""
 
     module: GraphModule
-    #: The placeholders, by place: of the kept tensors that the graph needs, and of those that are fed at each step.
-    kept: dict[int, Node]
+    #: The placeholders, by index: of the state tensors that the graph needs, and of those that are fed at each step.
+    state: dict[int, Node]
     fed: dict[int, Node]
     #: The placeholders of the floats and the integers that the host computes, and what computes them, in that order.
     floats: list[Node]
     integers: list[Node]
     numbers: Evaluator
     loss: Node
-    #: By the place of a parameter that gets one, and of a tensor that the forward pass changes.
+    #: By the index of a parameter that gets one, and of a tensor that the forward pass changes.
     gradients: dict[int, Node]
     changed: dict[int, Node]
     #: What the Python stores, by its position among the capture's outputs: from the program, and from the host.
@@ -46,28 +57,28 @@ class Traced:
     devices: list[str | None]
 
 
-def trace(capture: Capture, survey: Survey, fed: Sequence[int]) -> Traced:
+def trace_joint(capture: Capture, captured: CapturedState, fed: Sequence[int]) -> JointGraph:
     """It traces in Dynamo's shape environment, so what the backward pass asks about sizes joins the guards."""
-    tracing = Tracing(capture.shape_env)
-    seen = map(_example, ends_of(capture.module.graph)[1])
+    tracer = FakeTracer(capture.shape_env)
+    seen = map(_example, inputs_and_outputs(capture.module.graph)[1])
     devices = [x.device.type if isinstance(x, torch.Tensor) else None for x in seen]
     numbers = _unwrap_numbers(capture)
-    outputs = ends_of(capture.module.graph)[1]
+    outputs = inputs_and_outputs(capture.module.graph)[1]
     on_host = {at: number for at, node in enumerate(outputs) if (number := _host_number(node, numbers)) is not None}
     positions = [at for at in range(len(outputs)) if at not in on_host]
-    _refuse_aliases([outputs[at] for at in positions], [capture.inputs[place] for place in survey.kept])
+    _refuse_aliases([outputs[at] for at in positions], [capture.inputs[index] for index in captured.tensors])
     _move_to_cpu(capture.module)
 
     examples = dict(numbers)
-    for place, kept in survey.kept.items():
-        examples[place] = tracing.fixed(kept.tensor.shape, order_of(kept.tensor), kept.tensor.dtype)
-    for place in fed:
-        x = _example(capture.inputs[place])
-        examples[place] = tracing.fixed(x.shape, range(x.dim()), x.dtype)
-    step = _Step(capture.module, survey, [*survey.kept, *fed], positions)
+    for index, entry in captured.tensors.items():
+        examples[index] = tracer.static_tensor(entry.tensor.shape, order_of(entry.tensor), entry.tensor.dtype)
+    for index in fed:
+        x = _example(capture.inputs[index])
+        examples[index] = tracer.static_tensor(x.shape, range(x.dim()), x.dtype)
+    step = _JointFunction(capture.module, captured, [*captured.tensors, *fed], positions)
     try:
         with torch.compiler.set_stance("force_eager"):
-            module = tracing.graph_of(step.run, [examples[place] for place in range(len(examples))])
+            module = tracer.graph_of(step.run, [examples[index] for index in range(len(examples))])
     except (Error, CaptureError):
         raise
     except Exception as error:
@@ -75,54 +86,56 @@ def trace(capture: Capture, survey: Survey, fed: Sequence[int]) -> Traced:
         raise CaptureError(str(error).partition("\n")[0], modules=step.modules, kind=kind) from error
 
     graph = module.graph
-    placeholders, (loss, *results) = ends_of(graph)
+    placeholders, (loss, *results) = inputs_and_outputs(graph)
     rest = iter(results)
     gradients, stored = dict(zip(step.trained, rest, strict=False)), dict(zip(positions, rest, strict=False))
     changed = {x: node for x, node in zip(step.tensors, rest, strict=True) if node is not placeholders[x]}
-    keep_only(graph, [loss, *gradients.values(), *stored.values(), *changed.values()])
+    prune_to(graph, [loss, *gradients.values(), *stored.values(), *changed.values()])
     floats = _lift_floats(graph, numbers)
     integers = [placeholders[x] for x in numbers if x not in capture.floats and not is_fixed([numbers[x]])]
     integers = _not_among_sizes(integers, graph, [placeholders[x] for x in fed])
-    return Traced(
+    return JointGraph(
         module,
-        {x: placeholders[x] for x in survey.kept if placeholders[x].users or x in gradients or x in changed},
+        {x: placeholders[x] for x in captured.tensors if placeholders[x].users or x in gradients or x in changed},
         {x: placeholders[x] for x in fed},
         floats,
         integers,
-        evaluator([example_of(node) for node in (*floats, *integers)], numbers),
+        _evaluator([example_of(node) for node in (*floats, *integers)], numbers),
         loss,
         gradients,
         changed,
         stored,
-        evaluator(list(on_host.values()), numbers),
+        _evaluator(list(on_host.values()), numbers),
         devices,
     )
 
 
-class _Step(Interpreter):
+class _JointFunction(Interpreter):
     """The function that is traced: Dynamo's graph, and then its backward pass."""
 
-    def __init__(self, module: GraphModule, survey: Survey, tensors: Sequence[int], stored: Sequence[int]) -> None:
+    def __init__(
+        self, module: GraphModule, captured: CapturedState, tensors: Sequence[int], stored: Sequence[int]
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self._survey, self.tensors, self._stored = survey, tensors, stored
-        #: The places of the parameters that get gradients, and the keys of the modules that ran last.
+        self._captured_state, self.tensors, self._stored = captured, tensors, stored
+        #: The indices of the parameters that get gradients, and the keys of the modules that ran last.
         self.trained: list[int] = []
         self.modules: list[str] = []
         self._outermost = ""
 
     def run(self, *given: Any) -> list[Any]:  # type: ignore[override]
-        """Gives the loss, the gradients, what the Python stores, and the last values of all `tensors`."""
-        groups = self._survey.groups
-        self._labeller = labeller = Labeller(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
-        parameters = [given[place].requires_grad_() for place in groups]
+        """Returns the loss, the gradients, what the Python stores, and the last values of all `tensors`."""
+        groups = self._captured_state.groups
+        self._labeller = labeller = _Labeller(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
+        parameters = [given[index].requires_grad_() for index in groups]
         with torch.enable_grad():
             outputs = super().run(*given)
         labeller.follow_backward(self._loss)
         with torch.autocast("cpu", enabled=False), torch.autograd.set_multithreading_enabled(False):
             gradients = torch.autograd.grad(self._loss, parameters, allow_unused=True)
         labeller.switch("")
-        self.trained = [place for place, x in zip(groups, gradients, strict=True) if x is not None]
+        self.trained = [index for index, x in zip(groups, gradients, strict=True) if x is not None]
         stored = [outputs[position] for position in self._stored]
         return [self._loss, *(x for x in gradients if x is not None), *stored, *(given[x] for x in self.tensors)]
 
@@ -130,14 +143,14 @@ class _Step(Interpreter):
         if n.target is begin_loss:
             self._outermost = LOSS
         self.modules = list(n.meta.get("nn_module_stack", ()))
-        self._labeller.switch(path_of(self.modules, self._survey.paths) or self._outermost)
+        self._labeller.switch(path_of(self.modules, self._captured_state.paths) or self._outermost)
         return super().run_node(n)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is end_loss:
             self._loss = checked_loss(args[0])
         if target is torch.ops.higher_order.tag_activation_checkpoint:
-            # The program's own memory plan decides what is kept.
+            # The program's own memory plan decides what is saved.
             return args[0](*args[1:])
         return super().call_function(target, args, kwargs)
 
@@ -156,21 +169,21 @@ def checked_loss(loss: torch.Tensor | str) -> torch.Tensor:
 
 
 def _example(node: Node) -> Any:
-    """What Dynamo saw there."""
+    """Dynamo's example value."""
     return node.meta.get("example_value")
 
 
 def _unwrap_numbers(capture: Capture) -> dict[int, Any]:
-    """Gives the symbols among the inputs, by place. The graph then takes each float itself, and not in a tensor."""
+    """Returns the symbols among the inputs, by index. The graph then takes each float itself, and not in a tensor."""
     symbols = {number.node._expr for number in capture.floats.values()}
     for graph in _graphs_of(capture.module):
         for item in graph.find_nodes(op="call_method", target="item"):
             if isinstance(number := _example(item), torch.SymFloat) and number.node._expr in symbols:
                 item.replace_all_uses_with(item.args[0])
                 graph.erase_node(item)
-    for place, number in capture.floats.items():
-        capture.inputs[place].meta["example_value"] = number
-    return {place: x for place, node in enumerate(capture.inputs) if not isinstance(x := _example(node), torch.Tensor)}
+    for index, number in capture.floats.items():
+        capture.inputs[index].meta["example_value"] = number
+    return {index: x for index, node in enumerate(capture.inputs) if not isinstance(x := _example(node), torch.Tensor)}
 
 
 def _graphs_of(module: GraphModule) -> Iterator[torch.fx.Graph]:
@@ -186,16 +199,16 @@ def _host_number(output: Node, numbers: Mapping[int, Any]) -> Any:
     is_wrapper = output.target is torch.scalar_tensor and output.kwargs == {"dtype": torch.float64}
     inner = output.args[0] if is_wrapper else output
     value = _example(inner) if isinstance(inner, Node) else inner
-    return value if is_known_on_host(value, numbers) else None
+    return value if _is_known_on_host(value, numbers) else None
 
 
-def _refuse_aliases(stored: Sequence[Node], kept: Sequence[Node]) -> None:
+def _refuse_aliases(stored: Sequence[Node], state: Sequence[Node]) -> None:
     """The program gives copies, which would not follow later writes."""
 
     def storages(nodes: Sequence[Node]) -> set[int]:
         return {x.untyped_storage()._cdata for node in nodes if isinstance(x := _example(node), torch.Tensor)}
 
-    if storages(stored) & storages(kept):
+    if storages(stored) & storages(state):
         raise CaptureError("it stores a view of a parameter or a buffer")
 
 
@@ -211,12 +224,12 @@ def _move_to_cpu(module: GraphModule) -> None:
 
 
 def _lift_floats(graph: torch.fx.Graph, numbers: Mapping[int, Any]) -> list[Node]:
-    """Gives a placeholder to each float that varies, that an operator takes and that the host can compute."""
+    """Returns a placeholder to each float that varies, that an operator takes and that the host can compute."""
     lifted: list[Node] = []
     for node in list(graph.nodes):
         value = example_of(node)
         is_operand = any(not is_size_arithmetic(user) for user in node.users)
-        if isinstance(value, torch.SymFloat) and is_operand and is_known_on_host(value, numbers):
+        if isinstance(value, torch.SymFloat) and is_operand and _is_known_on_host(value, numbers):
             with graph.inserting_before():
                 lifted.append(graph.placeholder(f"number_{len(lifted)}"))
             lifted[-1].meta["val"] = value
@@ -232,3 +245,78 @@ def _not_among_sizes(integers: Sequence[Node], graph: torch.fx.Graph, fed: Seque
     return [
         node for node in integers if (own := free_symbols(example_of(node))) - given and (node.users or own & needed)
     ]
+
+
+def path_of(stack: Sequence[str], paths: Mapping[int, str]) -> str:
+    """Of the innermost module that has one. Dynamo's key for a module is its `id`, and "@2" for its third call."""
+    known = (paths.get(int(head)) for key in reversed(stack) if (head := key.partition("@")[0]).isdigit())
+    return next(filter(None, known), "")
+
+
+class _Labeller:
+    """Labels each traced node with the path of the module that it came from, in the backward pass too."""
+
+    def __init__(self, graph: torch.fx.Graph) -> None:
+        self._graph, self.label = graph, ""
+        #: Autograd numbers its nodes as it makes them. These are the numbers from which each label held.
+        self._history: list[tuple[int, str]] = [(-1, "")]
+
+    def switch(self, label: str) -> None:
+        """An empty label leaves nodes with their own names."""
+        for node in reversed(self._graph.nodes):
+            if _LABEL in node.meta:
+                break
+            node.meta[_LABEL] = {self.label: (self.label, None)}
+        self.label = label
+        self._history.append((torch._C._autograd._get_sequence_nr(), label))
+
+    def follow_backward(self, loss: torch.Tensor) -> None:
+        seen, pending = set(), [loss.grad_fn]
+        while pending:
+            if (function := pending.pop()) is not None and function not in seen:
+                seen.add(function)
+                _, path = self._history[bisect_right(self._history, function._sequence_nr(), key=itemgetter(0)) - 1]
+                function.register_prehook(
+                    partial(self._enter_backward, f"{path} (backward)" if path else function.name())
+                )
+                pending += (earlier for earlier, _ in function.next_functions)
+
+    def _enter_backward(self, label: str, _: object) -> None:
+        self.switch(label)
+
+
+def _is_known_on_host(value: object, inputs: Mapping[int, Any]) -> bool:
+    """Whether it is a number that follows from those among a capture's inputs, and from no tensor's elements."""
+    known = {number.node._expr for number in inputs.values()}
+    return isinstance(value, (*SYMBOLIC, bool, int, float)) and expression_of(value).free_symbols <= known
+
+
+def _evaluator(numbers: Sequence[Any], inputs: Mapping[int, Any]) -> Evaluator:
+    """Computes these symbolic numbers from those among a capture's inputs, which are given by their indices."""
+    printer = _Printer(
+        {
+            number.node._expr: f"inputs[{index}]{'.item()' if isinstance(number, torch.SymFloat) else ''}"
+            for index, number in inputs.items()
+        }
+    )
+    terms = (
+        f"{each.node.pytype.__name__}({printer.doprint(expression_of(each))})"
+        if isinstance(each, SYMBOLIC)
+        else repr(each)
+        for each in numbers
+    )
+    evaluate: Evaluator = eval(f"lambda inputs: [{', '.join(terms)}]", dict(SYMPY_INTERP))
+    return evaluate
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, spellings: Mapping[Any, str]) -> None:
+        super().__init__()
+        self._spellings = spellings
+
+    def _print_Symbol(self, expr: Any) -> str:  # noqa: N802
+        return self._spellings[expr]
+
+    def _print_Float(self, expr: Any) -> str:  # noqa: N802
+        """SymPy would round it to 15 digits."""
+        return repr(float(expr))
