@@ -16,6 +16,14 @@ from examples.speech.wav2vec2 import Wav2Vec2Recognizer
 from examples.speech.wenet import Decoding, WenetRecognizer
 
 
+def text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"there is no text encoding '{name}'") from None
+    return name
+
+
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m examples.speech", description=__doc__)
     add = parser.add_argument
@@ -23,7 +31,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
         "model.onnx and vocab.json")  # fmt: skip
     add("audio", type=Path, nargs="+", help="sound files, or lists of them named *.scp or *.txt")
     add("--text", type=Path, metavar="FILE", help="the right transcripts: on each line a name, and then its text")
-    add("--encoding", default="utf-8", help="of the lists and the transcripts (default: %(default)s)")
+    add("--encoding", type=text_encoding, default="utf-8", help="of lists and transcripts (default: %(default)s)")
     add("--precision", choices=["int8"], help="default: the model's own types")
     add("--threads", type=int, default=1, metavar="N", help="default: %(default)s")
     add("--beam", type=int, default=Decoding.beam, metavar="N", help="for WeNet (default: %(default)s)")

@@ -5,9 +5,10 @@ import os
 import unicodedata
 from pathlib import Path
 
+import webencodings
+
 from examples.speech.errors import SpeechError
 
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
 _END_OF_FILE = "\x1a"
 
@@ -15,7 +16,7 @@ _END_OF_FILE = "\x1a"
 def read_table(file: Path, encoding: str = "utf-8") -> dict[str, str]:
     """From the first word of each line to the rest of it. A byte-order mark overrules `encoding`."""
     table, first_lines = {}, {}
-    for number, line in enumerate(_text_of(file, encoding).splitlines(), start=1):
+    for number, line in enumerate(_text_of(file, encoding).rstrip().removesuffix(_END_OF_FILE).splitlines(), start=1):
         # Files that were joined have a mark in the middle too.
         if words := line.replace(_BYTE_ORDER_MARK, "").split(maxsplit=1):
             if (earlier := first_lines.setdefault(words[0], number)) != number:
@@ -50,19 +51,16 @@ def _spellings(place: str) -> list[str]:
 
 
 def _text_of(file: Path, encoding: str) -> str:
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise SpeechError(f"cannot read '{file}': {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), encoding)
     remedy = "Save it as UTF-8, or name its encoding with --encoding."
     try:
-        text = content.decode(encoding)
-    except LookupError:
-        raise SpeechError(f"there is no text encoding '{encoding}'.") from None
+        text, _ = webencodings.decode(
+            file.read_bytes(), webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict"
+        )
+    except OSError as error:
+        raise SpeechError(f"cannot read '{file}': {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise SpeechError(f"'{file}', line {line}, is not text in {encoding}. {remedy}") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SpeechError(f"'{file}', line {line}, is not text in {error.encoding}: {error.reason}. {remedy}") from None
     if "\0" in text:
-        raise SpeechError(f"'{file}' is not text in {encoding}. {remedy}")
-    return text.rstrip().removesuffix(_END_OF_FILE)
+        raise SpeechError(f"'{file}' is not text in {encoding}: it has NUL bytes, as unmarked UTF-16 does. {remedy}")
+    return text

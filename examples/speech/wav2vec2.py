@@ -23,7 +23,7 @@ def normalized(samples: np.ndarray) -> np.ndarray:
 class Wav2Vec2Recognizer:
     def __init__(self, model: Path, vocabulary: Path, compile: Callable[[Path], kiln.Model]) -> None:
         try:
-            tokens = json.loads(vocabulary.read_text("utf-8-sig")).items()
+            tokens = json.loads(vocabulary.read_bytes()).items()
             self._letters = {number: token.replace("|", " ") for token, number in tokens if token not in _SILENT_TOKENS}
         except (OSError, ValueError, AttributeError, TypeError) as error:
             raise SpeechError(f"cannot read the table of tokens in '{vocabulary}': {error}") from None

@@ -65,6 +65,7 @@ LIST = "one one.wav\ntwo sub/deux é.wav\n"
         LIST.strip().replace("\n", "\r").encode(),
         codecs.BOM_UTF8 + LIST.replace("\n", "\r\n").encode(),
         LIST.encode("utf-16"),
+        codecs.BOM_UTF16_BE + LIST.encode("utf-16-be"),
         '\n  one\t\tone.wav \t\n\t\n\ufefftwo\t"sub\\deux e\u0301.wav"\n\n\x1a'.encode(),
     ],
 )
@@ -87,8 +88,9 @@ def test_a_list_as_people_save_it(tmp_path, content):
         (b"one lost.wav\n", "'lost.wav', does not exist"),
         (b"one a.wav\n\none b.wav\n", "line 3: 'one' is on line 1 already"),
         (b"one sox a.mp3 -t wav - |\n", "is a command"),
-        (b"one a.wav\ntwo \xe9.wav\n", "line 2, is not text in utf-8"),
-        (LIST.replace("é", "e").encode("utf-16-le"), "is not text in utf-8"),
+        (b"one a.wav\ntwo \xe9.wav\n", "line 2, is not text in utf-8: invalid continuation byte"),
+        (LIST.encode("utf-16")[:-1], "is not text in utf-16-le: truncated data"),
+        (LIST.replace("é", "e").encode("utf-16-le"), "is not text in utf-8: it has NUL bytes"),
     ],
 )
 def test_a_bad_list_is_explained(tmp_path, content, message):
