@@ -23,7 +23,7 @@ Batch = dict[str, np.ndarray]
 
 
 class Predictor:
-    """One for each worker."""
+    """The Ray actor, one for each worker."""
 
     def __init__(self, reference) -> None:
         import ray

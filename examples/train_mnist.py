@@ -39,12 +39,14 @@ class Net(nn.Module):
         return self.fc2(F.relu(self.fc1(x.flatten(1))))
 
 
-def read_array(folder: Path, part: str, kind: str, rank: int) -> np.ndarray:
+def read_array(folder: Path, split: str, kind: str, rank: int) -> np.ndarray:
     """One file of bytes in the IDX format, gzipped or not. torchvision keeps them in a folder called raw."""
-    name = f"{part}-{kind}[-.]idx{rank}-ubyte"
-    paths = (path for place in (folder, folder / "raw") for end in ("", ".gz") for path in place.glob(f"*{name}{end}"))
+    name = f"{split}-{kind}[-.]idx{rank}-ubyte"
+    paths = (
+        path for device in (folder, folder / "raw") for end in ("", ".gz") for path in device.glob(f"*{name}{end}")
+    )
     if (path := next(filter(Path.is_file, paths), None)) is None:
-        raise kiln.InputError(f"'{folder}' has no file {part}-{kind}-idx{rank}-ubyte, with or without .gz.")
+        raise kiln.InputError(f"'{folder}' has no file {split}-{kind}-idx{rank}-ubyte, with or without .gz.")
     try:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         magic, *shape = struct.unpack_from(f">{1 + rank}I", content)
@@ -55,18 +57,18 @@ def read_array(folder: Path, part: str, kind: str, rank: int) -> np.ndarray:
         raise kiln.InputError(f"'{path}' is not a whole IDX file of {kind}: {error}.") from None
 
 
-def read_part(folder: Path, part: str) -> tuple[torch.Tensor, torch.Tensor]:
-    pixels, labels = read_array(folder, part, "images", 3), read_array(folder, part, "labels", 1)
+def read_split(folder: Path, split: str) -> tuple[torch.Tensor, torch.Tensor]:
+    pixels, labels = read_array(folder, split, "images", 3), read_array(folder, split, "labels", 1)
     if len(pixels) != len(labels) or not len(labels):
-        raise kiln.InputError(f"the {part} files in '{folder}' have {len(pixels)} images and {len(labels)} labels.")
+        raise kiln.InputError(f"the {split} files in '{folder}' have {len(pixels)} images and {len(labels)} labels.")
     images = torch.tensor(pixels).unsqueeze(1).float().div_(255).sub_(MEAN).div_(DEVIATION)
     return images, torch.tensor(labels).long()
 
 
-def plain_step(model: Callable[..., torch.Tensor], optimizer: torch.optim.Optimizer, place: str) -> Step:
+def plain_step(model: Callable[..., torch.Tensor], optimizer: torch.optim.Optimizer, device: str) -> Step:
     def step(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(images.to(place)), labels.to(place))
+        loss = F.cross_entropy(model(images.to(device)), labels.to(device))
         loss.backward()
         optimizer.step()
         return loss
@@ -75,25 +77,25 @@ def plain_step(model: Callable[..., torch.Tensor], optimizer: torch.optim.Optimi
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, images: torch.Tensor, labels: torch.Tensor, place: str) -> float:
-    guesses = [model(batch.to(place)).argmax(1).cpu() for batch in images.split(TEST_BATCH)]
-    return (torch.cat(guesses) == labels).float().mean().item()
+def accuracy(model: nn.Module, images: torch.Tensor, labels: torch.Tensor, device: str) -> float:
+    predictions = [model(batch.to(device)).argmax(1).cpu() for batch in images.split(TEST_BATCH)]
+    return (torch.cat(predictions) == labels).float().mean().item()
 
 
 def train(options: argparse.Namespace) -> float:
-    """Gives the last accuracy on the test images."""
-    (images, labels), test = read_part(options.folder, "train"), read_part(options.folder, "t10k")
+    """Returns the last accuracy on the test images."""
+    (images, labels), test = read_split(options.folder, "train"), read_split(options.folder, "t10k")
     torch.manual_seed(options.seed)
     # Whole steps keep their own state on the device. The other modes need PyTorch's tensors to be there.
-    place = "cpu" if options.device == "cpu" or options.mode == "step" else "ocl"
-    model = Net(images.shape[2:], int(labels.max()) + 1).to(place)
+    device = "cpu" if options.device == "cpu" or options.mode == "step" else "ocl"
+    model = Net(images.shape[2:], int(labels.max()) + 1).to(device)
     optimizer = torch.optim.Adam(model.parameters(), options.lr)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.7)
     if options.mode == "step":
         step = tensorkiln.torch.train_step(model, F.cross_entropy, optimizer, device=options.device)
     else:
         compiled = torch.compile(model, backend="tensorkiln") if options.mode == "compiled" else model
-        step = plain_step(compiled, optimizer, place)
+        step = plain_step(compiled, optimizer, device)
 
     for epoch in range(1, options.epochs + 1):
         model.train()
@@ -101,9 +103,9 @@ def train(options: argparse.Namespace) -> float:
         loss = sum(step(images[batch], labels[batch]).item() * len(batch) for batch in batches) / len(images)
         seconds = time.perf_counter() - start
         scheduler.step()
-        reached = accuracy(model.eval(), *test, place)
+        reached = accuracy(model.eval(), *test, device)
         print(f"epoch {epoch}: {seconds:.1f} s, loss {loss:.4f}, test accuracy {reached:.2%}", flush=True)
-    if options.profile and (options.mode, place) != ("eager", "cpu"):
+    if options.profile and (options.mode, device) != ("eager", "cpu"):
         with tensorkiln.torch.profile() as profile:
             model.train()
             step(images[: options.batch_size], labels[: options.batch_size]).item()

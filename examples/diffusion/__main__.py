@@ -1,4 +1,4 @@
-"""Draw a picture: `python -m examples.diffusion [MODEL] [--prompt TEXT] [-o picture.png]`."""
+"""Generate an image: `python -m examples.diffusion [MODEL] [--prompt TEXT] [-o picture.png]`."""
 
 import sys
 from functools import partial

@@ -1,4 +1,7 @@
-"""From noise to a picture. Each network is let go before the next is loaded."""
+"""Diffusion sampling: text encoding, denoising with classifier-free guidance, and VAE decoding.
+
+Each network is released before the next is loaded.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -29,7 +32,7 @@ class Wish:
 
 
 def draw(folder: Folder, wish: Wish, track: Callable[[Any], Iterable[Any]] = iter, **options: Any) -> np.ndarray:
-    """Gives `[height, width, channels]`, from 0 to 1. The options are `kiln.compile`'s."""
+    """Returns `[height, width, channels]`, from 0 to 1. The options are `kiln.compile`'s."""
     is_latent = folder.has("vae") or folder.has("vae_decoder")
     vae = (folder.config("vae_decoder") or folder.config("vae")) if is_latent else {}
     # A folder with no configurations is taken for Stable Diffusion 1.5's.
@@ -57,7 +60,7 @@ def _scheduler(folder: Folder) -> Any:
 
 
 def _conditions(folder: Folder, wish: Wish, size: tuple[int, int], options: dict[str, Any]) -> Tensors:
-    """What the UNet is told of the prompt. With guidance that is a batch of two, the negative prompt first."""
+    """The UNet's conditioning. With guidance that is a batch of two, the negative prompt first."""
     prompts = [wish.negative_prompt or "", wish.prompt] if wish.guidance > 1 else [wish.prompt]
 
     def encode(suffix: str) -> Tensors:
@@ -81,7 +84,7 @@ def _denoise(
     unet: Network, scheduler: Any, shape: tuple[int, ...], conditions: Tensors, wish: Wish, track: Callable[..., Any]
 ) -> torch.Tensor:
     generator = torch.Generator().manual_seed(wish.seed)
-    chance = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
+    seeded = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
     copies = len(conditions["encoder_hidden_states"]) if conditions else 1
     scheduler.set_timesteps(wish.steps)
     sample = torch.randn(shape, generator=generator) * scheduler.init_noise_sigma
@@ -90,5 +93,5 @@ def _denoise(
         noise = unet(sample=scaled, timestep=timestep.float(), **conditions)["out_sample"]
         if copies > 1:
             noise = torch.lerp(noise[:1], noise[1:], wish.guidance)
-        sample = scheduler.step(noise, timestep, sample, **chance).prev_sample
+        sample = scheduler.step(noise, timestep, sample, **seeded).prev_sample
     return sample

@@ -20,28 +20,28 @@ class Folder:
         if "unet" not in self.index:
             raise kiln.ModelError(f"'{name}' has no model_index.json that names a UNet. Give a diffusers pipeline.")
 
-    def has(self, part: str) -> bool:
-        return self.class_name(part) is not None
+    def has(self, component: str) -> bool:
+        return self.class_name(component) is not None
 
-    def class_name(self, part: str) -> str | None:
-        return self.index.get(part, (None, None))[1]
+    def class_name(self, component: str) -> str | None:
+        return self.index.get(component, (None, None))[1]
 
-    def config(self, part: str, file: str = "config.json") -> dict[str, Any]:
+    def config(self, component: str, file: str = "config.json") -> dict[str, Any]:
         """Empty if there is none, as in some ONNX folders."""
-        return self._json(f"{part}/{file}") or ({} if self.subfolder() else self._json(file))
+        return self._json(f"{component}/{file}") or ({} if self.subfolder() else self._json(file))
 
-    def subfolder(self, part: str = "unet") -> str:
+    def subfolder(self, component: str = "unet") -> str:
         """The first pipelines that were published keep all of their files at the top."""
-        return "" if self._file("scheduler/scheduler_config.json") is None else part
+        return "" if self._file("scheduler/scheduler_config.json") is None else component
 
-    def onnx_model(self, part: str) -> str | None:
+    def onnx_model(self, component: str) -> str | None:
         """As `kiln.compile` takes it. That fetches any external weights itself."""
-        file = f"{part}/model.onnx"
+        file = f"{component}/model.onnx"
         return self._file(file) and (f"{self.name}/{file}" if self._is_local else f"hf:{self.name}/{file}")
 
     def _json(self, file: str) -> dict[str, Any]:
         path = self._file(file)
-        return json.loads(path.read_text(encoding="utf-8")) if path else {}
+        return json.loads(path.read_bytes()) if path else {}
 
     def _file(self, file: str) -> Path | None:
         if self._is_local:

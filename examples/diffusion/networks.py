@@ -14,15 +14,15 @@ from examples.diffusion.folders import Folder
 class Network:
     """Compiled at its first call, for the sizes of that call."""
 
-    def __init__(self, folder: Folder, part: str, **options: Any) -> None:
-        self._folder, self._part, self._options = folder, part, options
+    def __init__(self, folder: Folder, component: str, **options: Any) -> None:
+        self._folder, self._component, self._options = folder, component, options
         self._model: kiln.Model | None = None
 
     def __call__(self, **inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         if self._model is None:
             self._model = self._compile(inputs)
         if missing := [port.name for port in self._model.inputs if port.name not in inputs]:
-            raise kiln.UnsupportedError(f"the {self._part} takes {missing}, which this example does not provide.")
+            raise kiln.UnsupportedError(f"the {self._component} takes {missing}, which this example does not provide.")
         # Exports differ in their types, and in whether the timestep is a scalar or a vector.
         arrays = {port.name: inputs[port.name].numpy().astype(port.dtype, copy=False) for port in self._model.inputs}
         for port in self._model.inputs:
@@ -31,17 +31,17 @@ class Network:
         return {name: torch.from_numpy(array).float() for name, array in self._model.run(arrays).items()}
 
     def _compile(self, inputs: dict[str, torch.Tensor]) -> kiln.Model:
-        if file := self._folder.onnx_model(self._part):
+        if file := self._folder.onnx_model(self._component):
             return kiln.compile(file, **self._options)
-        return kiln.compile(load_module(self._folder, self._part), example_inputs=inputs, **self._options)
+        return kiln.compile(load_module(self._folder, self._component), example_inputs=inputs, **self._options)
 
 
-def load_module(folder: Folder, part: str) -> torch.nn.Module:
-    stored_as = "vae" if part == "vae_decoder" else part
-    library = transformers if part.startswith("text_encoder") else diffusers
+def load_module(folder: Folder, component: str) -> torch.nn.Module:
+    stored_as = "vae" if component == "vae_decoder" else component
+    library = transformers if component.startswith("text_encoder") else diffusers
     kind = getattr(library, str(folder.class_name(stored_as)))
     module = kind.from_pretrained(folder.name, subfolder=folder.subfolder(stored_as)).float()
-    return {"unet": _UNet, "vae_decoder": _Decoder}.get(part, _TextEncoder)(module).eval()
+    return {"unet": _UNet, "vae_decoder": _Decoder}.get(component, _TextEncoder)(module).eval()
 
 
 class _Wrapper(torch.nn.Module):

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import tensorkiln as kiln
+from examples.speech import SpeechError
 from examples.speech.audio import SAMPLE_RATE, read_audio
-from examples.speech.errors import SpeechError
-from examples.speech.lists import read_recordings, read_table
 from examples.speech.scoring import count_errors
+from examples.speech.tables import read_recordings, read_table
 from examples.speech.wav2vec2 import Wav2Vec2Recognizer
 from examples.speech.wenet import Decoding, WenetRecognizer
 
@@ -68,7 +68,7 @@ def transcribe_all(arguments: argparse.Namespace) -> None:
     if arguments.text and (missing := [name for name, _ in recordings if name not in references]):
         raise SpeechError(f"'{arguments.text}' has no line for '{missing[0]}'.")
     recognizer = open_recognizer(arguments)
-    transcripts, heard_seconds, spent_seconds = [], 0.0, 0.0
+    transcripts, audio_seconds, spent_seconds = [], 0.0, 0.0
     for name, file in recordings:
         samples, start = read_audio(file), time.perf_counter()
         try:
@@ -76,12 +76,12 @@ def transcribe_all(arguments: argparse.Namespace) -> None:
         except SpeechError as error:
             raise SpeechError(f"'{file}': {error}") from None
         spent_seconds += time.perf_counter() - start
-        heard_seconds += len(samples) / SAMPLE_RATE
+        audio_seconds += len(samples) / SAMPLE_RATE
         print(f"{name} {transcripts[-1]}", flush=True)
 
-    if heard_seconds:
-        factor = spent_seconds / heard_seconds
-        print(f"Real-time factor: {factor:.3f} ({spent_seconds:.2f} s for {heard_seconds:.2f} s)", file=sys.stderr)
+    if audio_seconds:
+        factor = spent_seconds / audio_seconds
+        print(f"Real-time factor: {factor:.3f} ({spent_seconds:.2f} s for {audio_seconds:.2f} s)", file=sys.stderr)
     if arguments.text:
         errors, tokens = count_errors([references[name] for name, _ in recordings], transcripts)
         print(f"Error rate: {errors / max(tokens, 1):.2%} ({errors} in {tokens})", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""From a sound file to what the models hear."""
+"""Reading and resampling sound files, and Kaldi's log-mel filter-bank features."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from examples.speech.errors import SpeechError
+from examples.speech import SpeechError
 
 SAMPLE_RATE = 16_000
 MEL_BINS = 80
@@ -31,7 +31,7 @@ def read_audio(file: Path) -> np.ndarray:
 
 
 class FilterBanks:
-    """Kaldi's log-mel features of a sound that comes in pieces: a frame of 25 ms for every 10 ms."""
+    """Kaldi's log-mel features of streamed audio: a frame of 25 ms for every 10 ms."""
 
     def __init__(self) -> None:
         options = kaldi.FbankOptions()

@@ -1,12 +1,12 @@
-"""WeNet's streaming encoder: windows of features go in, and the caches go round."""
+"""WeNet's streaming encoder: one chunk of features at a time, with attention and convolution caches."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 
 import numpy as np
 
+from examples.speech import SpeechError
 from examples.speech.audio import MEL_BINS
-from examples.speech.errors import SpeechError
 
 Arrays = Mapping[str, np.ndarray]
 Network = Callable[[Arrays], Arrays]
@@ -45,7 +45,7 @@ class Layout:
 
 
 class ChunkEncoder:
-    """The encoder's way through one utterance. It is fed only the `inputs` that its file declares."""
+    """The encoder's state during one utterance. It is fed only the `inputs` that its file declares."""
 
     def __init__(self, network: Network, inputs: Collection[str], layout: Layout) -> None:
         self._network, self._inputs, self._layout = network, inputs, layout

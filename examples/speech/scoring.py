@@ -1,4 +1,4 @@
-"""The error rate: by words, and by characters in scripts that put no spaces between words."""
+"""Word error rate (WER), or character error rate (CER) in scripts that put no spaces between words."""
 
 import re
 import unicodedata
@@ -20,7 +20,7 @@ def tokens_of(text: str) -> list[str]:
 
 def count_errors(references: Sequence[str], transcripts: Sequence[str]) -> tuple[int, int]:
     """The substitutions, deletions and insertions in all, and the number of tokens in the references."""
-    wanted, heard = ([" ".join(tokens_of(text)) for text in texts] for texts in (references, transcripts))
-    alignment = jiwer.process_words(wanted, heard)
+    wanted, actual = ([" ".join(tokens_of(text)) for text in texts] for texts in (references, transcripts))
+    alignment = jiwer.process_words(wanted, actual)
     missed = alignment.substitutions + alignment.deletions
     return missed + alignment.insertions, missed + alignment.hits

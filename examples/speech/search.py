@@ -1,4 +1,4 @@
-"""CTC prefix beam search, and the second pass in which the decoders rescore what it found."""
+"""CTC prefix beam search (Hannun et al., 2014), and the sentence scores of attention rescoring."""
 
 import heapq
 import math
@@ -20,9 +20,9 @@ class Hypothesis(NamedTuple):
 
 
 class PrefixSearch:
-    """Keeps the `beam` likeliest prefixes, each with the chance of its paths that end in a blank and in a token.
+    """Keeps the `beam` likeliest prefixes, each with the probabilities of ending in a blank and in a token.
 
-    The chances are divided by the best one after every frame, so they can be added and multiplied with no logarithms.
+    The probabilities are divided by the best one after every frame, so they need no logarithms to avoid underflow.
     """
 
     def __init__(self, beam: int, blank: int = BLANK) -> None:
@@ -34,8 +34,8 @@ class PrefixSearch:
         """By these frames, each a row."""
         kept = min(self._beam, log_probabilities.shape[1])
         tokens = np.argpartition(log_probabilities, -kept, axis=1)[:, -kept:]
-        chances = np.exp(np.take_along_axis(log_probabilities, tokens, axis=1).astype(np.float64))
-        for frame in zip(tokens.tolist(), chances.tolist(), strict=True):
+        probabilities = np.exp(np.take_along_axis(log_probabilities, tokens, axis=1).astype(np.float64))
+        for frame in zip(tokens.tolist(), probabilities.tolist(), strict=True):
             self._step(list(zip(*frame, strict=True)))
 
     def hypotheses(self) -> list[Hypothesis]:
@@ -46,14 +46,14 @@ class PrefixSearch:
         grown: dict[Tokens, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for prefix, after_blank, after_token in self._prefixes:
             either, last = after_blank + after_token, prefix[-1] if prefix else None
-            for token, chance in candidates:
+            for token, probability in candidates:
                 if token == self._blank:
-                    grown[prefix][0] += either * chance
+                    grown[prefix][0] += either * probability
                 elif token == last:
-                    grown[prefix][1] += after_token * chance
-                    grown[*prefix, token][1] += after_blank * chance
+                    grown[prefix][1] += after_token * probability
+                    grown[*prefix, token][1] += after_blank * probability
                 else:
-                    grown[*prefix, token][1] += either * chance
+                    grown[*prefix, token][1] += either * probability
         best = heapq.nlargest(self._beam, grown.items(), key=lambda item: item[1][0] + item[1][1])
         scale = sum(best[0][1])
         self._prefixes = [(prefix, ends[0] / scale, ends[1] / scale) for prefix, ends in best if any(ends)]
@@ -61,5 +61,5 @@ class PrefixSearch:
 
 
 def sentence_score(log_probabilities: np.ndarray, tokens: Tokens, end: int) -> float:
-    """What a decoder thinks of these tokens, and of ending after them."""
+    """A decoder's log-probability of these tokens, and of ending after them."""
     return float(log_probabilities[np.arange(len(tokens) + 1), [*tokens, end]].sum())

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 
 import tensorkiln as kiln
+from examples.speech import SpeechError
 from examples.speech.audio import SAMPLE_RATE, FilterBanks
 from examples.speech.chunks import ChunkEncoder, Layout, Network
-from examples.speech.errors import SpeechError
-from examples.speech.lists import read_table
 from examples.speech.search import Hypothesis, PrefixSearch, Tokens, sentence_score
+from examples.speech.tables import read_table
 
 PARTS = ("encoder", "ctc", "decoder")
 
 #: A recording is fed as a microphone would give it, so many samples at a time.
-_PIECE = SAMPLE_RATE * 64 // 100
-#: WeNet's table of positions ends here.
-_LONGEST_SECONDS = 190
+_PACKET_SAMPLES = SAMPLE_RATE * 64 // 100
+#: WeNet's positional encoding ends here.
+_MAX_SECONDS = 190
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
@@ -49,18 +49,18 @@ class WenetRecognizer:
         return WenetRecognizer({part: model.run for part, model in models.items()}, inputs, layout, units, decoding)
 
     def transcribe(self, samples: np.ndarray) -> str:
-        if len(samples) > _LONGEST_SECONDS * SAMPLE_RATE:
-            raise SpeechError(f"the model hears at most {_LONGEST_SECONDS} s at once. Cut the recording at its pauses.")
+        if len(samples) > _MAX_SECONDS * SAMPLE_RATE:
+            raise SpeechError(f"the model takes at most {_MAX_SECONDS} s at once. Cut the recording at its pauses.")
         utterance = Utterance(self)
-        for start in range(0, len(samples), _PIECE):
-            utterance.accept(samples[start : start + _PIECE])
+        for start in range(0, len(samples), _PACKET_SAMPLES):
+            utterance.accept(samples[start : start + _PACKET_SAMPLES])
         return utterance.finish()
 
     def spell(self, tokens: Tokens) -> str:
         return "".join(self.units[token] for token in tokens).replace(_WORD_START, " ").strip()
 
     def rescore(self, hypotheses: Sequence[Hypothesis], encoded: np.ndarray) -> list[Hypothesis]:
-        """Both decoders read all the hypotheses in one call. The file reverses them for the second by itself."""
+        """Attention rescoring: both decoders read all hypotheses in one call, and the file reverses them for one."""
         layout, lengths = self.layout, np.array([len(tokens) + 1 for tokens, _ in hypotheses], np.int64)
         rows = np.full((len(hypotheses), lengths.max()), layout.eos_symbol, np.int64)
         for row, (tokens, _) in zip(rows, hypotheses, strict=True):

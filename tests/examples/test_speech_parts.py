@@ -9,21 +9,21 @@ import numpy as np
 import pytest
 import soundfile
 
+from examples.speech import SpeechError
 from examples.speech.audio import FilterBanks, read_audio
-from examples.speech.errors import SpeechError
-from examples.speech.lists import read_recordings, read_table
 from examples.speech.scoring import count_errors
 from examples.speech.search import PrefixSearch
+from examples.speech.tables import read_recordings, read_table
 
 
 def test_a_wide_beam_sums_every_path():
-    chances = np.random.default_rng(0).dirichlet(np.ones(3), 6)
+    probabilities = np.random.default_rng(0).dirichlet(np.ones(3), 6)
     expected = Counter()
     for path in itertools.product(range(3), repeat=6):
-        expected[tuple(token for token, _ in itertools.groupby(path) if token)] += chances[range(6), path].prod()
+        expected[tuple(token for token, _ in itertools.groupby(path) if token)] += probabilities[range(6), path].prod()
     search = PrefixSearch(beam=1000)
-    search.advance(np.log(chances[:4]))
-    search.advance(np.log(chances[4:]))
+    search.advance(np.log(probabilities[:4]))
+    search.advance(np.log(probabilities[4:]))
     assert {tokens: math.exp(score) for tokens, score in search.hypotheses()} == pytest.approx(dict(expected))
     assert search.hypotheses()[0].tokens == expected.most_common(1)[0][0]
 

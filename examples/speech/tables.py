@@ -7,7 +7,7 @@ from pathlib import Path
 
 import webencodings
 
-from examples.speech.errors import SpeechError
+from examples.speech import SpeechError
 
 _BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}"
 _END_OF_FILE = "\x1a"
@@ -28,26 +28,26 @@ def read_table(file: Path, encoding: str = "utf-8") -> dict[str, str]:
 def read_recordings(file: Path, encoding: str = "utf-8") -> dict[str, Path]:
     """A `wav.scp`. A relative path is looked for in the working folder, as Kaldi does, and then beside the list."""
     recordings = {}
-    for key, place in read_table(file, encoding).items():
-        if not place:
+    for key, location in read_table(file, encoding).items():
+        if not location:
             raise SpeechError(f"'{file}': '{key}' has no recording. A line is a name, a space or a tab, and a path.")
-        if place.endswith("|"):
+        if location.endswith("|"):
             raise SpeechError(f"'{file}': '{key}' is a command, and none is ever run. Give the path of a recording.")
-        paths = [folder / spelling for spelling in _spellings(place) for folder in (Path(), file.parent)]
+        paths = [folder / candidate for candidate in _path_candidates(location) for folder in (Path(), file.parent)]
         if not (found := next(filter(os.path.isfile, paths), None)):
-            raise SpeechError(f"'{file}': the recording of '{key}', '{place}', does not exist.")
+            raise SpeechError(f"'{file}': the recording of '{key}', '{location}', does not exist.")
         recordings[key] = found
     if not recordings:
         raise SpeechError(f"'{file}' lists no recordings.")
     return recordings
 
 
-def _spellings(place: str) -> list[str]:
+def _path_candidates(location: str) -> list[str]:
     """As it is; then without quotes, with Windows' separators turned, and with accents composed either way."""
-    bare = place[1:-1] if len(place) > 1 and place[0] == place[-1] and place[0] in "\"'" else place
+    bare = location[1:-1] if len(location) > 1 and location[0] == location[-1] and location[0] in "\"'" else location
     plain = os.path.expanduser(bare.replace("\\", "/"))  # noqa: PTH111  `Path` would raise for an unknown user.
     # Files are named in UTF-8 even where the locale knows only ASCII.
-    return [place, bare, *(os.fsdecode(unicodedata.normalize(form, plain).encode()) for form in ("NFC", "NFD"))]
+    return [location, bare, *(os.fsdecode(unicodedata.normalize(form, plain).encode()) for form in ("NFC", "NFD"))]
 
 
 def _text_of(file: Path, encoding: str) -> str:
