@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -24,6 +25,8 @@ from tensorkiln.quantization.sensitivity import InstrumentedModel, shape_decider
 
 #: Ranking takes a run for each layer and each of so many samples, and one more on the sample that is furthest off.
 _RANKING_SAMPLES = 2
+#: A full garbage collection takes tenths of a second in a process with PyTorch, which smaller weights do not repay.
+_MIN_BYTES_TO_COLLECT = 16 << 20
 
 
 class Compiled(Protocol):
@@ -45,6 +48,9 @@ class Quantizer:
         # Layers are chosen for the inputs that take longest.
         self._float_model = FloatModel(frontend.model, samples.largest_shapes())
         self._candidates = list(find_candidates(self._float_model))
+        # Some files hold their weights in Constant nodes.
+        in_nodes = sum(node.ByteSize() for node in self._float_model.nodes)
+        self._weight_bytes = in_nodes + sum(x.nbytes for x in self._float_model.weights.values())
         self._calibration = Calibration()
         #: Why each layer that is in float is so.
         self._reasons: dict[LinearLayer, str] = {}
@@ -97,6 +103,9 @@ class Quantizer:
             self._reasons |= dict.fromkeys(self._layers, reason)
 
     def _compile(self, model: LooseModel) -> Compiled:
+        # The trial before this one is full of reference cycles, and holds as many weights.
+        if self._weight_bytes >= _MIN_BYTES_TO_COLLECT:
+            gc.collect()
         return self._compile_source(Source(OnnxFrontend(model)))
 
     def _runner(self, model: LooseModel) -> Run:
