@@ -42,9 +42,7 @@ class Net(nn.Module):
 def read_array(folder: Path, split: str, kind: str, rank: int) -> np.ndarray:
     """One file of bytes in the IDX format, gzipped or not. torchvision keeps them in a folder called raw."""
     name = f"{split}-{kind}[-.]idx{rank}-ubyte"
-    paths = (
-        path for device in (folder, folder / "raw") for end in ("", ".gz") for path in device.glob(f"*{name}{end}")
-    )
+    paths = (path for root in (folder, folder / "raw") for end in ("", ".gz") for path in root.glob(f"*{name}{end}"))
     if (path := next(filter(Path.is_file, paths), None)) is None:
         raise kiln.InputError(f"'{folder}' has no file {split}-{kind}-idx{rank}-ubyte, with or without .gz.")
     try:

@@ -170,7 +170,8 @@ class Quantizer:
     def _summary(self) -> str:
         weights = sum(candidate.layer.filters.size for candidate in self._candidates if candidate.layer)
         share = sum(layer.filters.size for layer in self._layers) / weights
-        return f"{len(self._layers)} of {counted(len(self._candidates), 'layer')} in int8, with {share:.0%} of the weights."
+        total = counted(len(self._candidates), "layer")
+        return f"{len(self._layers)} of {total} in int8, with {share:.0%} of the weights."
 
     def _in_float(self, why: str) -> Quantization:
         evaluation = Evaluation(

@@ -197,8 +197,8 @@ class BlockTrace(ExecutionHook):
         return bool(name) and finding.kind is Kind.ZEROS and finding.cause is not Cause.UNDERFLOW
 
     def __repr__(self) -> str:
-        verdict = self.first_bad.message if self.first_bad else "nothing goes bad"
-        return f"<tensorkiln trace of {len(self.dispatches)} dispatches: {verdict}>"
+        summary = self.first_bad.message if self.first_bad else "nothing goes bad"
+        return f"<tensorkiln trace of {len(self.dispatches)} dispatches: {summary}>"
 
 
 @contextmanager

@@ -62,7 +62,7 @@ def new_program(
     *,
     traces_numpy: bool,
 ) -> tuple[StepProgram, Sequence[Any]]:
-    """It comes with the values of its inputs. All tensors are state, but for the batch's and dynamic ones."""
+    """Returns it with the values of its inputs. All tensors are state, but for the batch's and dynamic ones."""
     capture = Capture(code, arguments, traces_numpy=traces_numpy)
     given, indices = capture.graph_inputs(arguments), {id(x): index for index, x in enumerate(arguments.leaves)}
     tensors = {index: x for index, x in enumerate(given) if torch.is_tensor(x) and index not in capture.floats}
@@ -83,11 +83,13 @@ def new_program(
 
 @dataclass(frozen=True)
 class StepSpec:
-    """The network takes `written`, `read`, the fed tensors, the integers, the floats, and a seed if it needs one.
+    """A joint graph and the optimiser's update, as one network.
 
-    The floats are one vector: the optimiser's coefficients, and then those of the model and the loss. It gives the new
-    values of `written`, those of the fed tensors that change, what the Python stores, and the loss. No input is
-    changed, so a step that fails changes nothing.
+    The network takes `written`, `read`, the fed tensors, the integers, the floats, and a seed if it needs one.
+
+    The floats are one vector: the optimiser's coefficients, and then those of the model and the loss. The outputs are
+    the new values of `written` and of mutated fed tensors, what the Python stores, and the loss. No input is
+    mutated, so a step that fails changes nothing.
     """
 
     joint: JointGraph
