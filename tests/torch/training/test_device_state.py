@@ -1,6 +1,7 @@
 """With the model on the CPU and its step on OpenCL, no way of reading a tensor gives outdated elements."""
 
 import io
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tensorkiln.torch.training import proxies
 from tests.torch.twins import Twins, assert_near, batch
 
 pytestmark = pytest.mark.filterwarnings("error::tensorkiln.torch.FallbackWarning", "ignore:To copy construct")
@@ -59,6 +61,18 @@ def test_every_route_reads_the_last_step():
         with torch.no_grad():
             pairs = zip(tensors(twins.model, twins.optimizer), tensors(twins.plain, twins.plain_optimizer), strict=True)
             assert_near(*zip(*(({name: read(x).clone()}, {name: read(y).clone()}) for x, y in pairs), strict=True))
+
+
+def test_assigning_a_proxy_to_data_reads_no_freed_memory():
+    twins = Twins("opencl")
+    twins.train()
+    weight = twins.model[3].weight
+    holder = weakref.ref(proxies.original_of(weight))
+    assert_near(assigned(weight), twins.plain[3].weight.detach())
+    assert holder() is not None
+    twins.train()
+    assert holder() is None
+    assert proxies.is_proxy(weight)
 
 
 def from_numpy(x):

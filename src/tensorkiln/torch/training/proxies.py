@@ -35,6 +35,8 @@ _METADATA_QUERIES = {
 
 lock = threading.RLock()
 _proxies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+#: Its `proxy_impl` keeps alive the TensorImpl that this thread's last `other.data = proxy` read from.
+_assignment = threading.local()
 
 
 class DeviceCopy(Protocol):
@@ -64,6 +66,7 @@ def original_of(tensor: Any) -> Any:
 
 def is_unshared(tensor: torch.Tensor) -> bool:
     """Whether this Python object is the only way to the tensor's memory."""
+    _assignment.proxy_impl = None  # That assignment is over, and this would count as an alias.
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_inference() or not tensor.is_leaf:
         return False
     if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
@@ -119,6 +122,9 @@ def _intercept() -> torch.library.Library:
     """Two uses of a tensor bypass `__torch_function__`: the guards of `torch.compile`, and `other.data = tensor`."""
 
     def is_assignable(other: torch.Tensor, tensor: torch.Tensor) -> Any:
+        if offload := offload_of(tensor):
+            # `set_data` goes on to read the proxy's TensorImpl, through a pointer that does not own it.
+            _assignment.proxy_impl = offload.original
         materialize(tensor)
         return check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, other, tensor)
 
