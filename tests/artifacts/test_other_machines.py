@@ -13,6 +13,8 @@ from tensorkiln.runtime.linking.linker import ALLOWED_IMPORTS, object_platform
 from tests.artifacts import models
 from tests.artifacts.symbols import global_symbols
 
+pytestmark = pytest.mark.usefixtures("cache_folder")
+
 
 @pytest.mark.parametrize("name", targets.names())
 def test_objects_are_emitted_and_need_little(name, tmp_path):
@@ -41,8 +43,6 @@ def test_a_model_for_another_machine_says_so(tmp_path):
 
 RUN_EACH = """
 import json, sys, numpy, tensorkiln as kiln
-
-pytestmark = pytest.mark.usefixtures("cache_folder")
 feeds = {"image": (numpy.arange(324, dtype="float32") % 17 / 8 - 1).reshape(1, 4, 9, 9), "ids": [[1] * 9]}
 model = kiln.load(sys.argv[1], threads=2)
 outputs = {name: array.tolist() for name, array in model.run(feeds).items()}

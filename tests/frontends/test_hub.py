@@ -11,10 +11,10 @@ import tensorkiln as kiln
 from tensorkiln.frontends.hub import HubFile
 from tests.artifacts import models
 
+pytestmark = pytest.mark.usefixtures("cache_folder")
+
 START = """
 import sys, numpy, tensorkiln as kiln
-
-pytestmark = pytest.mark.usefixtures("cache_folder")
 for name in sys.argv[1:]:
     assert kiln.compile(name)(numpy.ones((2, 8), "float32")).shape == (2, 6)
 print(*(name for name in sys.modules if name.startswith("huggingface_hub.")))

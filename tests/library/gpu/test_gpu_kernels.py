@@ -131,7 +131,7 @@ def oclgrind(tmp_path):
     environment = os.environ | checks | {"OCL_ICD_VENDORS": str(tmp_path), "OCLGRIND_LOCAL_MEM_SIZE": "65536"}
 
     def run(statements):
-        start = "from tests.opencl import direct; from tests.library.gpu.kernel_cases import *"
+        start = "from tests.library.gpu import direct; from tests.library.gpu.kernel_cases import *"
         program = f"{start}\nassert 'Oclgrind' in direct.discovery.named('opencl').name\n{statements}"
         # Its compiler remarks on the hints to unroll that it declines, in spite of -w. Those are no findings.
         command = [sys.executable, "-W", "ignore:Non-empty compiler output", "-c", program]
