@@ -5,26 +5,29 @@ BIN := $(VENV)/bin
 # What `make bench` passes to `python -m benchmarks`, as in: make bench BENCH="startup resnet50"
 BENCH ?= speed
 
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --durations 10
+
 # The runtime with its cache, artifacts, threads and kernels.
-PORTABLE_TESTS := $(addprefix tests/,runtime artifacts host kernel library services)
-SHORT_WINE_TESTS := tests/runtime tests/host/test_threads.py tests/kernel/test_stack_probes.py \
-	tests/library/cpu/test_attention.py $(addprefix tests/artifacts/,test_starting.py test_windows.py)
+PORTABLE_TESTS := $(addprefix tests/,api artifacts c_library cli emit host kernel library runtime schedule targets)
+SHORT_WINE_TESTS := $(addprefix tests/,api/test_starting.py artifacts/test_windows.py host/test_threads.py \
+	kernel/test_stack_probes.py library/cpu/test_attention.py runtime targets)
 
 TORCH_VERSION ?= 2.13.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-large stress test-install test-floors test-wine test-wine-short lint format bench clean
+.PHONY: help demo test test-all test-large stress test-install test-floors test-wine lint format bench clean
 
 help:
 	@echo "make demo        a semantic search with MiniLM (downloads 90 MB once)"
-	@echo "make test        the tests"
+	@echo "make test        the quick tests"
+	@echo "make test-all    those, and other targets, emulators, Wine, Ray and the browser (see .ci/run)"
 	@echo "make test-large  the tests on real models, downloaded or exported on first use"
 	@echo "make stress      random graphs, damaged files, many threads, calls and models"
 	@echo "make test-install  install a wheel and the repository into clean environments, and use them"
 	@echo "make test-floors   use the oldest dependencies that pyproject.toml allows"
 	@echo "make test-wine   tests and real models on Windows Python, under Wine (see tools/wine-python)"
-	@echo "make lint        ruff, mypy and the import layers"
+	@echo "make lint        ruff, mypy, the import layers and cycles"
 	@echo "make format      apply ruff's fixes and formatting"
 	@echo "make bench       time Tensorkiln beside ONNX Runtime and OpenVINO"
 	@echo "make clean       remove the environment and the tools' caches"
@@ -33,7 +36,11 @@ demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/semantic_search.py
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2
+	$(PYTEST)
+
+test-all: test .wine/.installed
+	$(PYTEST) -m "extended and not large and not stress"
+	tools/wine-python -m pytest -n 2 $(SHORT_WINE_TESTS)
 
 test-large: $(VENV)/.installed-large
 	$(BIN)/python -m pytest -m large
@@ -48,17 +55,15 @@ test-floors: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m large tests/packaging/test_floors.py
 
 test-wine: $(VENV)/.installed-large .wine/.installed
-	tools/wine-python -m pytest -n 2 $(PORTABLE_TESTS)
+	tools/wine-python -m pytest -n 2 -m "not large and not stress" $(PORTABLE_TESTS)
 	$(BIN)/python -m pytest -m large tests/large/test_windows.py
-
-test-wine-short: .wine/.installed
-	tools/wine-python -m pytest -n 2 $(SHORT_WINE_TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tools.check_imports
 
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .

@@ -20,6 +20,9 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
+        with:
+          # The tests run the snippets of the last release's manual.
+          fetch-depth: 0
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
@@ -48,5 +51,6 @@ jobs:
       - run: kiln doctor
       - run: python examples/semantic_search.py
       - run: >-
-          python -m pytest -n auto
-          tests/runtime tests/artifacts tests/host tests/kernel tests/library tests/services
+          python -m pytest -n auto -m "not large and not stress"
+          tests/api tests/artifacts tests/c_library tests/cli tests/emit tests/host tests/kernel tests/library
+          tests/runtime tests/schedule tests/targets

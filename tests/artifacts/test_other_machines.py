@@ -7,22 +7,33 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import targets
+from tensorkiln.diagnostics.benchmark import worst_error
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.linking.linker import ALLOWED_IMPORTS, object_platform
 from tests.artifacts import models
 from tests.artifacts.symbols import global_symbols
+from tests.frontends.onnx.spelling import normal, one_node
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("precision", [None, "int8"])
 @pytest.mark.parametrize("name", targets.names())
-def test_objects_are_emitted_and_need_little(name, tmp_path):
+def test_objects_are_emitted_need_little_and_run_where_they_can(name, precision, tmp_path):
     target = targets.named(name)
-    # Integer dot products change nothing in a model of floats, so those targets get the smaller one.
-    source = models.dense() if target.integer_dot else models.varied()
-    kiln.compile(source, target=name, cache=False).save(tmp_path / "m.kiln")
-    objects = MappedArtifact.open(tmp_path / "m.kiln").variant(name).objects
+    if precision:
+        source, feeds = one_node("MatMul", [normal(5, 1024), normal(1024, 1024)], constant=[1])
+    else:
+        source, feeds = models.varied(), models.varied_feeds(9)
+    model = kiln.compile(source, target=name, precision=precision, cache=False)
+    model.save(tmp_path / "m.kiln")
+    if targets.can_run(target):
+        assert worst_error(model.run(feeds), models.reference(source, feeds)) < (0.03 if precision else 1e-5)
+    variant = MappedArtifact.open(tmp_path / "m.kiln").variant(name)
+    assert any("int8" in dispatch["kind"] for dispatch in variant.program["dispatches"]) == bool(precision)
+    objects = variant.objects
     assert set(map(object_platform, objects)) == {(target.architecture, target.system)}
     defined, needed = (set().union(*names) for names in zip(*map(global_symbols, objects), strict=True))
     assert defined >= {abi.RUN, abi.POOL_WORK}
@@ -53,6 +64,7 @@ except kiln.ArtifactError as error:
 """
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(
     targets.host().architecture != "x86-64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
 )

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tools.manual import ROOT, Page
 
 BLOCKS = [block for block in Page(ROOT / "docs" / "contributing.md").blocks() if block.language != "sh"]
@@ -38,6 +40,7 @@ def outcomes(root, paths):
     return {path: set(re.findall(rf"^{re.escape(path)}::\S+ ([A-Z]+)", output, re.MULTILINE)) for path in paths}
 
 
+@pytest.mark.extended
 def test_each_example_makes_its_test_pass(tmp_path):
     for folder in ("src", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("test_*", "*.pyc.*"))

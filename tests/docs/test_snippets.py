@@ -27,6 +27,10 @@ NEEDS = {"--target opencl:dg2": "ocloc"}
 
 #: After a prompt, variables, or `perf record` and its options.
 COMMAND = re.compile(r"(?:\$ )?(?:perf record .*? )?((?:[A-Z_]+=\S* +)*kiln .*)")
+#: A line of a summary, such as "cause     bad weight".
+LABELLED = re.compile(r"[a-z-]+  ")
+#: The last release, whose manual must keep working.
+RELEASE = "2507169"
 
 
 def commands_in(block):
@@ -51,6 +55,20 @@ def run_command(line):
     assert ending.value.code == (1 if scenes.FAULTY_MODELS.intersection(arguments) else 0), line
 
 
+def assert_transcript(block, printed, *, is_exact):
+    """Most transcripts are of real models, so they share only their columns and labels with the tiny ones."""
+    shown = block.text.splitlines()[1:]
+    if is_exact:
+        pattern = "".join(r"(.*\n)*?" if line == "..." else re.escape(line) + r" *\n" for line in shown)
+        assert re.fullmatch(pattern, printed), printed
+    else:
+        lines = [line.split() for line in printed.splitlines()]
+        assert shown[0].split() in lines, printed
+        # That of a bisection comes from a compiler with a planted fault.
+        labels = set() if "--bisect" in block.text else {line.split()[0] for line in shown if LABELLED.match(line)}
+        assert labels <= {words[0] for words in lines if words}, printed
+
+
 def run_python(page, block, names):
     if '__name__ == "__main__"' in block.text:
         Path("program.py").write_text(block.text, encoding="utf-8")
@@ -60,13 +78,27 @@ def run_python(page, block, names):
         exec(compile("\n" * (block.line - 1) + block.text, page.path, "exec"), names)
 
 
-@pytest.mark.parametrize(
-    "page",
-    # The contributor's examples change the product, so test_contributing.py runs them on a copy.
-    [page for page in pages() if has_code(page) and page.path.name != "contributing.md"],
-    ids=lambda page: page.path.name,
-)
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+# The contributor's examples change the product, so test_contributing.py runs them on a copy.
+PAGES = [page for page in pages() if has_code(page) and page.path.name != "contributing.md"]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.path.name)
+
+
+@every_page
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, capsys):
+    run_page(page, tmp_path, monkeypatch, capsys)
+
+
+@pytest.mark.extended
+@every_page
+def test_the_code_of_the_released_page_still_runs(page, tmp_path, monkeypatch, capsys):
+    command = ["git", "-C", ROOT, "show", f"{RELEASE}:{page.path.relative_to(ROOT).as_posix()}"]
+    if (shown := subprocess.run(command, capture_output=True, check=False)).returncode:
+        pytest.skip("the page is new, or this clone lacks the release")
+    (tmp_path / page.path.name).write_bytes(shown.stdout)
+    run_page(Page(tmp_path / page.path.name), tmp_path, monkeypatch, capsys)
+
+
+def run_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     # Measuring this machine's limits takes seconds.
     for measure in ("roofline", "device_roofline"):
@@ -82,7 +114,10 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
             run_python(page, block, names)
         else:
             for line in commands_in(block):
+                capsys.readouterr()
                 run_command(line)
+                if block.text.startswith(f"$ {line}\n"):
+                    assert_transcript(block, capsys.readouterr().out, is_exact=page.path.name == "architecture.md")
     if lacking:
         pytest.skip(f"all ran but what needs {', '.join(lacking)}")
 

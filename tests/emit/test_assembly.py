@@ -8,7 +8,6 @@ from tensorkiln.host.program import Check, If, Merged, ReadSize
 from tensorkiln.host.verifier import verify
 from tensorkiln.runtime.abi import Entry
 from tensorkiln.runtime.hooks import Hook, Journal, Watch
-from tensorkiln.runtime.linking.linker import object_platform
 from tensorkiln.sizes import Symbol
 from tests.host.handmade import chain, elementwise, like, model, program, size, tensor
 
@@ -24,13 +23,6 @@ def test_kernels_that_are_alike_are_compiled_once_under_telling_names():
 def test_the_host_function_does_not_grow_with_the_dispatches():
     short, long = (assemble(program(*chain(length)), targets.host()).objects for length in (3, 200))
     assert sum(map(len, long)) < sum(map(len, short)) + 64
-
-
-@pytest.mark.parametrize("name", ["x86-64-windows", "avx2-macos", "aarch64", "aarch64-windows", "aarch64-macos"])
-def test_assembles_for_other_machines(name):
-    target = targets.named(name)
-    objects = assemble(program(*chain(1)), target).objects
-    assert set(map(object_platform, objects)) == {(target.architecture, target.system)}
 
 
 @pytest.mark.usefixtures("either_mode")

@@ -3,11 +3,13 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 import tensorkiln as kiln
 from tests.frontends.onnx.node_suite import as_value, cases, check, run_compiled
 from tests.frontends.onnx.spelling import peer
+from tools.manual import ROOT, Page
 
 #: Patterns for the cases that raise `UnsupportedError`.
 REFUSED = {
@@ -63,5 +65,16 @@ def test_a_faulty_case_agrees_with_onnx_runtime(name):
     np.testing.assert_allclose(run_compiled(model, inputs), peer(model, feeds), rtol=1e-3, atol=1e-4)
 
 
-def test_nine_in_ten_cases_pass():
-    assert len(PASSING) >= 0.9 * len(cases())
+def test_every_exemption_names_a_case():
+    for pattern in (*"|".join(REFUSED).split("|"), RANDOM, *FAULTY):
+        assert any(re.fullmatch(pattern, name) for name in cases()), pattern
+
+
+def test_the_manual_gives_these_counts():
+    (table,) = (table for table in Page(ROOT / "docs" / "models.md").tables() if "Count" in table.rows[0])
+    heading = next(iter(table.rows[0]))
+    if not heading.endswith(onnx.__version__.rpartition(".")[0]):
+        pytest.skip("the manual counts the cases of another version of onnx")
+    assert f" {len(cases()):,} cases" in heading
+    counts = [f"{len(names):,}" for names in (PASSING, REFUSED_NAMES, RANDOM_NAMES, FAULTY)]
+    assert [row["Count"] for row in table.rows] == counts
