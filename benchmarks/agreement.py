@@ -7,7 +7,7 @@ from benchmarks.workloads import TOLERANCE, Feeds, Workload
 from tensorkiln.diagnostics.benchmark import worst_error
 
 #: On a quantised file, how many times as far from the float model as ONNX Runtime an engine may be.
-_MOST_EXTRA_NOISE = 1.1
+_MAX_EXTRA_NOISE = 1.1
 
 
 @dataclass(frozen=True)
@@ -37,4 +37,4 @@ def standard_for(workload: Workload, feeds: Feeds) -> Standard:
     if not workload.original:
         return Standard("ONNX Runtime's", theirs, TOLERANCE)
     exact = reference_outputs(workload.original(), feeds)
-    return Standard("the float model's", exact, _MOST_EXTRA_NOISE * worst_error(theirs, exact))
+    return Standard("the float model's", exact, _MAX_EXTRA_NOISE * worst_error(theirs, exact))

@@ -122,7 +122,8 @@ def measure(name: str, arguments: argparse.Namespace) -> report.Result:
     graphs = {f"graph of {title}": as_graph(call) for title, call in eager.items()}
     calls = {title: waited(call, torch.cuda.synchronize) for title, call in (eager | graphs).items()}
     medians = {
-        title: timing.median for title, timing in benchmark.race(calls | {name: ours}, arguments.seconds).items()
+        title: timing.median
+        for title, timing in benchmark.time_interleaved(calls | {name: ours}, arguments.seconds).items()
     }
 
     if arguments.profile:

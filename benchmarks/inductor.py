@@ -25,7 +25,7 @@ from benchmarks.report import Result
 from benchmarks.workloads import TOLERANCE
 from benchmarks.workloads.modules import MODULE_TITLES, MODULES
 from benchmarks.workloads.sources import FOLDER
-from tensorkiln.diagnostics.benchmark import race, relative_error
+from tensorkiln.diagnostics.benchmark import relative_error, time_interleaved
 from tensorkiln.runtime.system import usable_cores
 from tensorkiln.settings import CACHE_FOLDER_VARIABLE
 
@@ -68,7 +68,7 @@ def serve(pipe: Connection, name: str, engine: str, weights: str, options: Optio
     from torch._functorch import aot_autograd
     from torch._inductor import config
 
-    from tensorkiln.torch.running import FrozenRegion
+    from tensorkiln.torch.compiled_region import FrozenRegion
 
     config.freezing = engine == RIVAL and weights == "frozen"
     # Spares each process Inductor's trial compilation for every instruction set.
@@ -128,7 +128,7 @@ def measure(name: str, weights: str, options: Options, *, keeps_cache: bool) -> 
             )
             if not record.exists():
                 record.write_text(json.dumps(result.figures[RIVAL]))
-        timings = race(calls, options.seconds)
+        timings = time_interleaved(calls, options.seconds)
     ours, rival = result.figures[OURS], result.figures[RIVAL]
     rival.update(json.loads(record.read_text()), median_seconds=timings[RIVAL].median)
     ours.update(median_seconds=timings[OURS].median)

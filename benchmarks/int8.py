@@ -6,7 +6,7 @@ import tensorkiln as kiln
 from benchmarks.engines import Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload
-from tensorkiln.diagnostics.benchmark import race, worst_error
+from tensorkiln.diagnostics.benchmark import time_interleaved, worst_error
 
 DEFAULT_WORKLOADS = tuple(workload for workload in WORKLOADS.values() if not workload.is_quantized)
 LEGEND = (
@@ -20,7 +20,7 @@ def measure(workload: Workload, options: Options) -> Result:
     feeds = workload.feeds()
     calls = {"fp32": partial(compile().run, feeds), "int8": partial(compile(precision="int8").run, feeds)}
     error = worst_error(calls["int8"](), calls["fp32"]())
-    medians = {name: timing.median for name, timing in race(calls, options.seconds).items()}
+    medians = {name: timing.median for name, timing in time_interleaved(calls, options.seconds).items()}
     figures = {name: {"median_seconds": median} for name, median in medians.items()}
     figures["int8"]["error"] = error
     return Result(workload.name, workload.description, figures)

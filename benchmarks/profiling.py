@@ -10,9 +10,9 @@ import tensorkiln as kiln
 from benchmarks.engines import OURS, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload
-from tensorkiln.diagnostics.profiling.recording import journaled
-from tensorkiln.runtime.abi import Entry
-from tensorkiln.runtime.hooks import Journal
+from tensorkiln.diagnostics.profiling.recording import with_timing_log
+from tensorkiln.runtime.abi import TimingRecord
+from tensorkiln.runtime.hooks import TimingLog
 
 DEFAULT_WORKLOADS = (WORKLOADS["minilm-16"], WORKLOADS["minilm-128"])
 LEGEND = "Plain and profiled calls alternate. The noise is the median difference between two plain calls."
@@ -20,13 +20,15 @@ LEGEND = "Plain and profiled calls alternate. The noise is the median difference
 
 def measure(workload: Workload, options: Options) -> Result:
     model = kiln.compile(workload.path(), threads=options.threads, target=options.target)
-    feeds, journal = workload.feeds(), Journal()
+    feeds, timing_log = workload.feeds(), TimingLog()
     overhead = model.profile(feeds, seconds=options.seconds / 5).overhead
-    with journaled(model.specializer.executable, journal) as profiled:
+    with with_timing_log(model.specializer.executable, timing_log) as profiled:
         calls = [partial(each.run, feeds) for each in (model, profiled, model)]
         plain, watched, again = _alternate(calls, options.seconds * 4 / 5)
-    entries = journal.entries()
-    in_dispatches = (entries[:, Entry.END] - entries[:, Entry.START]).reshape(len(watched), -1).sum(axis=1) * 1e-9
+    entries = timing_log.entries()
+    in_dispatches = (entries[:, TimingRecord.END] - entries[:, TimingRecord.START]).reshape(len(watched), -1).sum(
+        axis=1
+    ) * 1e-9
 
     figures = {
         "plain_seconds": float(np.median(plain)),

@@ -8,7 +8,7 @@ from benchmarks.contenders import Contender, Subject, contenders, pytorch_confor
 from benchmarks.engines import OURS, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload, calibration
-from tensorkiln.diagnostics.benchmark import race, worst_error
+from tensorkiln.diagnostics.benchmark import time_interleaved, worst_error
 
 DEFAULT_WORKLOADS = (WORKLOADS["resnet50"], WORKLOADS["minilm-128"], WORKLOADS["conformer"])
 LEGEND = (
@@ -31,7 +31,7 @@ def measure(workload: Workload, options: Options) -> Result:
     if workload.name == "conformer" and options.peers:
         field.append(Contender("PyTorch", "dynamic quantiser", lambda _: pytorch_conformer(options.threads, feeds)))
     calls = entrants(field, lambda contender: partial(contender.open(subject), feeds), result)
-    timings = race({contender.title: call for contender, call in calls.items()}, options.seconds)
+    timings = time_interleaved({contender.title: call for contender, call in calls.items()}, options.seconds)
     expected = engines.reference_outputs(subject.path, feeds)
     for contender, call in calls.items():
         median = timings[contender.title].median

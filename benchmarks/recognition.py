@@ -15,7 +15,7 @@ from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Feeds, UnavailableError, Workload, conformer
 from benchmarks.workloads.material import SAMPLE_RATE, speech
 from tensorkiln.diagnostics import peers
-from tensorkiln.diagnostics.benchmark import race
+from tensorkiln.diagnostics.benchmark import time_interleaved
 
 DEFAULT_WORKLOADS = (WORKLOADS["conformer"],)
 LEGEND = (
@@ -60,7 +60,9 @@ def measure(workload: Workload, options: Options) -> Result:
         return partial(replace(exact, networks=networks).transcribe, speech()[: _SECONDS * SAMPLE_RATE])
 
     calls = quantizers.entrants(list(contenders(options, is_transformer=True)), prepare, result)
-    timings = race({contender.title: call for contender, call in calls.items()}, options.seconds, fewest_rounds=4)
+    timings = time_interleaved(
+        {contender.title: call for contender, call in calls.items()}, options.seconds, min_rounds=4
+    )
     medians = {contender: timings[contender.title].median for contender in calls}
     texts = {contender: call() for contender, call in calls.items()}
     reference = next(text for contender, text in texts.items() if contender.engine == OURS)

@@ -25,8 +25,8 @@ from benchmarks.workloads.sources import PROJECT
 CALLS = WORKLOADS | {workload.name: workload for workload in overhead.DEFAULT_WORKLOADS}
 STARTS = {f"{how}:{each.name}": each for each in startup.DEFAULT_WORKLOADS for how in ("cached", "loaded")}
 TRAINING = [f"{how}:{job}" for job in ("mnist", "resnet18") for how in ("train_step", "torch.compile")]
-MOST_SLOWDOWN = 1.03
-PAIRS, FEWEST_TURNS = 4, 4
+MAX_SLOWDOWN = 1.03
+PAIRS, MIN_TURNS = 4, 4
 #: Lets the rival's threads go to sleep.
 PAUSE_SECONDS = 0.02
 
@@ -66,7 +66,7 @@ def race_calls(sides: list[Side], seconds: float, **request: object) -> Iterator
             order = sides[:: (-1) ** pair]
             processes = {side: stack.enter_context(side.process(**request)) for side in order}
             turns, deadline = 0, time.perf_counter() + seconds / PAIRS
-            while turns < FEWEST_TURNS or time.perf_counter() < deadline:
+            while turns < MIN_TURNS or time.perf_counter() < deadline:
                 times = {side: burst(processes[side]) for side in sides[:: (-1) ** turns]}
                 yield times[sides[0]], times[sides[1]]
                 turns += 1
@@ -83,7 +83,7 @@ def race_starts(sides: list[Side], seconds: float, how: str, workload: Workload)
     for side in sides:
         start(side, "saved")
     turns, deadline = 0, time.perf_counter() + seconds
-    while turns < PAIRS * FEWEST_TURNS or time.perf_counter() < deadline:
+    while turns < PAIRS * MIN_TURNS or time.perf_counter() < deadline:
         times = {side: start(side, how) for side in sides[:: (-1) ** turns]}
         yield times[sides[0]], times[sides[1]]
         turns += 1
@@ -119,8 +119,8 @@ def main() -> int:
         low, ratio, high = statistics.quantiles(this / other for this, other in turns)
         times = (duration(statistics.median(side)) for side in zip(*turns, strict=True))
         print(line(name, *times, f"{ratio:.3f}", f"{low:.2f} to {high:.2f}", str(len(turns))), flush=True)
-        slower += [name] * (ratio > MOST_SLOWDOWN)
-    print(f"\nMore than {MOST_SLOWDOWN - 1:.0%} slower: {', '.join(slower) or 'none'}.")
+        slower += [name] * (ratio > MAX_SLOWDOWN)
+    print(f"\nMore than {MAX_SLOWDOWN - 1:.0%} slower: {', '.join(slower) or 'none'}.")
     return 1 if slower else 0
 
 

@@ -7,7 +7,7 @@ from benchmarks.agreement import standard_for
 from benchmarks.engines import AS_INSTALLED, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload
-from tensorkiln.diagnostics.benchmark import race
+from tensorkiln.diagnostics.benchmark import time_interleaved
 from tensorkiln.errors import Error
 
 DEFAULT_WORKLOADS = tuple(WORKLOADS.values())
@@ -35,7 +35,7 @@ def measure(workload: Workload, options: Options) -> Result:
     if not calls:
         return result
 
-    timings = race(calls, options.seconds)
+    timings = time_interleaved(calls, options.seconds)
     for engine, timing in timings.items():
         # Checked last, so that an engine which goes wrong with use is caught too.
         error = result.check(engine, standard, calls[engine]())

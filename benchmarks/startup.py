@@ -12,7 +12,7 @@ from tensorkiln.errors import Error
 
 DEFAULT_WORKLOADS = (WORKLOADS["minilm-128"], WORKLOADS["resnet50"])
 LEGEND = "The median time from the start of a process to its first result, with the files in the page cache."
-FEWEST_ROUNDS = 3
+MIN_ROUNDS = 3
 
 
 def measure(workload: Workload, options: Options) -> Result:
@@ -23,7 +23,7 @@ def measure(workload: Workload, options: Options) -> Result:
     with launcher(model, options) as processes:
         rounds = 0
         deadline = time.perf_counter() + options.seconds
-        while outcomes and (rounds < FEWEST_ROUNDS or time.perf_counter() < deadline):
+        while outcomes and (rounds < MIN_ROUNDS or time.perf_counter() < deadline):
             for start in list(outcomes):
                 try:
                     outcomes[start].append(processes.run(start, [feeds]))

@@ -148,7 +148,7 @@ def measure(workload: str, names: list[str], arguments: argparse.Namespace) -> r
 
     print(f"{workload}: the losses are {', '.join(f'{loss:.4f}' for loss in expected)}", file=sys.stderr)
 
-    timings = benchmark.race(steps, arguments.seconds, arguments.rounds)
+    timings = benchmark.time_interleaved(steps, arguments.seconds, arguments.rounds)
     figures = {name: {"median_seconds": timing.median, "error": errors[name]} for name, timing in timings.items()}
     wrong = [f"{name} has other losses than PyTorch." for name in OUR_STEPS if errors.get(name, 0) > TOLERANCE]
     key = workload + " on ocl" * ("ocl" in names)
@@ -164,7 +164,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, default=min(usable_cores(), 2), metavar="N", help="(default: %(default)s)")
     add("--batch", type=int, metavar="N", help="(default: the job's own)")
     add("--seconds", type=float, default=10, metavar="S", help="for each job (default: %(default)s)")
-    add("--rounds", type=int, default=benchmark.FEWEST_ROUNDS, metavar="N", help="at least (default: %(default)s)")
+    add("--rounds", type=int, default=benchmark.MIN_ROUNDS, metavar="N", help="at least (default: %(default)s)")
     report.add_record_option(parser)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.jobs if name not in JOBS]:

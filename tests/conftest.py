@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tensorkiln as kiln
+from tensorkiln import targets
 from tests.pretending import pretend
 
 # Every model that a test runs gets poisoned memory, and guard bytes around its buffers.
@@ -63,6 +64,21 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("on_opencl_too") and metafunc.config.option.device == "cpu":
         metafunc.parametrize("default_device", ["cpu", "opencl"], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tests run this machine's own vectors. A test that is given another target is extended."""
+    host = targets.host()
+    for item in items:
+        given = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        target = targets.named(given) if isinstance(given, str) and given in targets.names() else given
+        if (
+            isinstance(target, targets.Target)
+            and not target.gpu
+            and (target.triple, target.vector_bytes) != (host.triple, host.vector_bytes)
+        ):
+            item.add_marker(pytest.mark.extended)
 
 
 def pytest_ignore_collect(collection_path, config):

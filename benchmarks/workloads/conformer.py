@@ -27,7 +27,7 @@ def encoder_path() -> Path:
 def encoder_steps(start: int = 0, seconds: int = 4) -> list[Feeds]:
     """What the recogniser feeds the encoder. From the fifth step on the cache is full, and the last step is short."""
     from examples.speech.audio import FilterBanks
-    from examples.speech.chunks import ChunkEncoder, Layout
+    from examples.speech.chunks import ChunkEncoder, EncoderConfig
     from tensorkiln.frontends.onnx.file.source import open_model
     from tensorkiln.frontends.onnx.reader import metadata_of
 
@@ -38,7 +38,7 @@ def encoder_steps(start: int = 0, seconds: int = 4) -> list[Feeds]:
         return run(feeds)
 
     model, _ = open_model(encoder_path())
-    encoder = ChunkEncoder(recorded, [port.name for port in model.graph.input], Layout.of(metadata_of(model)))
+    encoder = ChunkEncoder(recorded, [port.name for port in model.graph.input], EncoderConfig.of(metadata_of(model)))
     encoder.accept(FilterBanks().accept(speech()[start * SAMPLE_RATE :][: seconds * SAMPLE_RATE]))
     encoder.finish()
     return steps

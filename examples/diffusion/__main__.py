@@ -32,13 +32,13 @@ def main(
     if not output.absolute().parent.is_dir():
         raise typer.BadParameter(f"the folder '{output.parent}' does not exist.", param_hint="--output")
     # These take seconds to import, which `--help` should not.
-    from examples.diffusion.drawing import Wish, draw
     from examples.diffusion.folders import Folder
+    from examples.diffusion.sampling import Request, generate
 
-    wish = Wish(prompt, negative_prompt, steps, guidance, size, seed)
+    request = Request(prompt, negative_prompt, steps, guidance, size, seed)
     bar = partial(track, description="Denoising", console=Console(stderr=True))
     try:
-        picture = draw(Folder(model), wish, bar, precision=precision, threads=threads)
+        picture = generate(Folder(model), request, bar, precision=precision, threads=threads)
     except kiln.Error as error:
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2) from None

@@ -15,7 +15,7 @@ STATE = {"att_cache": "r_att_cache", "cnn_cache": "r_cnn_cache"}
 
 
 @dataclass(frozen=True)
-class Layout:
+class EncoderConfig:
     """What the metadata of `encoder.onnx` says, under WeNet's names."""
 
     output_size: int
@@ -31,9 +31,9 @@ class Layout:
     left_chunks: int
 
     @staticmethod
-    def of(metadata: Mapping[str, str]) -> "Layout":
+    def of(metadata: Mapping[str, str]) -> "EncoderConfig":
         values = {}
-        for name in (field.name for field in fields(Layout)):
+        for name in (field.name for field in fields(EncoderConfig)):
             try:
                 values[name] = int({"True": 1, "False": 0}.get(metadata[name], metadata[name]))
             except (KeyError, ValueError):
@@ -41,23 +41,23 @@ class Layout:
                     f"the metadata of encoder.onnx has no whole number for '{name}'. "
                     "Export the model with WeNet's export_onnx_cpu.py."
                 ) from None
-        return Layout(**values)
+        return EncoderConfig(**values)
 
 
 class ChunkEncoder:
     """The encoder's state during one utterance. It is fed only the `inputs` that its file declares."""
 
-    def __init__(self, network: Network, inputs: Collection[str], layout: Layout) -> None:
-        self._network, self._inputs, self._layout = network, inputs, layout
-        self._stride = layout.chunk_size * layout.subsampling_rate
-        self._window = self._stride - layout.subsampling_rate + layout.right_context + 1
+    def __init__(self, network: Network, inputs: Collection[str], config: EncoderConfig) -> None:
+        self._network, self._inputs, self._config = network, inputs, config
+        self._stride = config.chunk_size * config.subsampling_rate
+        self._window = self._stride - config.subsampling_rate + config.right_context + 1
         # A cache of limited size starts full of zeros, which the mask hides, and positions start behind them.
-        self._limit = self._offset = layout.chunk_size * max(layout.left_chunks, 0)
+        self._limit = self._offset = config.chunk_size * max(config.left_chunks, 0)
         self._waiting = np.zeros((0, MEL_BINS), np.float32)
-        blocks, width = layout.num_blocks, layout.output_size
+        blocks, width = config.num_blocks, config.output_size
         self._caches = {
-            "att_cache": np.zeros((blocks, layout.head, self._limit, 2 * width // layout.head), np.float32),
-            "cnn_cache": np.zeros((blocks, 1, width, layout.cnn_module_kernel - 1), np.float32),
+            "att_cache": np.zeros((blocks, config.head, self._limit, 2 * width // config.head), np.float32),
+            "cnn_cache": np.zeros((blocks, 1, width, config.cnn_module_kernel - 1), np.float32),
         }
 
     def accept(self, frames: np.ndarray) -> list[np.ndarray]:
@@ -71,14 +71,14 @@ class ChunkEncoder:
 
     def finish(self) -> list[np.ndarray]:
         """The output for the last, shorter window, if that is long enough to make a frame."""
-        return [self._encode(self._waiting)] if len(self._waiting) > self._layout.right_context else []
+        return [self._encode(self._waiting)] if len(self._waiting) > self._config.right_context else []
 
     def _encode(self, window: np.ndarray) -> np.ndarray:
         feeds = {
             "chunk": window[None],
             "offset": np.array(self._offset, np.int64),
-            "required_cache_size": np.array(self._layout.chunk_size * self._layout.left_chunks, np.int64),
-            "att_mask": np.arange(self._limit + self._layout.chunk_size)[None, None] >= 2 * self._limit - self._offset,
+            "required_cache_size": np.array(self._config.chunk_size * self._config.left_chunks, np.int64),
+            "att_mask": np.arange(self._limit + self._config.chunk_size)[None, None] >= 2 * self._limit - self._offset,
             **self._caches,
         }
         results = self._network({name: feeds[name] for name in self._inputs})

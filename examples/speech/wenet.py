@@ -9,7 +9,7 @@ import numpy as np
 import tensorkiln as kiln
 from examples.speech import SpeechError
 from examples.speech.audio import SAMPLE_RATE, FilterBanks
-from examples.speech.chunks import ChunkEncoder, Layout, Network
+from examples.speech.chunks import ChunkEncoder, EncoderConfig, Network
 from examples.speech.search import Hypothesis, PrefixSearch, Tokens, sentence_score
 from examples.speech.tables import read_table
 
@@ -34,7 +34,7 @@ class WenetRecognizer:
     networks: Mapping[str, Network]
     """By the names in `PARTS`. Any engine can stand behind them."""
     encoder_inputs: Collection[str]
-    layout: Layout
+    config: EncoderConfig
     units: Mapping[int, str]
     decoding: Decoding
 
@@ -45,8 +45,8 @@ class WenetRecognizer:
         vocabulary = models["ctc"].outputs[0].shape[-1]
         if isinstance(vocabulary, int) and units.keys() != set(range(vocabulary)):
             raise SpeechError(f"ctc.onnx has {vocabulary} units, and units.txt must number them from 0 with no gap.")
-        inputs, layout = [port.name for port in models["encoder"].inputs], Layout.of(models["encoder"].metadata)
-        return WenetRecognizer({part: model.run for part, model in models.items()}, inputs, layout, units, decoding)
+        inputs, config = [port.name for port in models["encoder"].inputs], EncoderConfig.of(models["encoder"].metadata)
+        return WenetRecognizer({part: model.run for part, model in models.items()}, inputs, config, units, decoding)
 
     def transcribe(self, samples: np.ndarray) -> str:
         if len(samples) > _MAX_SECONDS * SAMPLE_RATE:
@@ -61,18 +61,18 @@ class WenetRecognizer:
 
     def rescore(self, hypotheses: Sequence[Hypothesis], encoded: np.ndarray) -> list[Hypothesis]:
         """Attention rescoring: both decoders read all hypotheses in one call, and the file reverses them for one."""
-        layout, lengths = self.layout, np.array([len(tokens) + 1 for tokens, _ in hypotheses], np.int64)
-        rows = np.full((len(hypotheses), lengths.max()), layout.eos_symbol, np.int64)
+        config, lengths = self.config, np.array([len(tokens) + 1 for tokens, _ in hypotheses], np.int64)
+        rows = np.full((len(hypotheses), lengths.max()), config.eos_symbol, np.int64)
         for row, (tokens, _) in zip(rows, hypotheses, strict=True):
-            row[: len(tokens) + 1] = (layout.sos_symbol, *tokens)
+            row[: len(tokens) + 1] = (config.sos_symbol, *tokens)
         results = self.networks["decoder"]({"hyps": rows, "hyps_lens": lengths, "encoder_out": encoded})
         # Exported with a reverse weight of 0, a file holds a placeholder for the second decoder's scores.
-        has_both = layout.is_bidirectional_decoder and np.shape(results.get("r_score")) == results["score"].shape
+        has_both = config.is_bidirectional_decoder and np.shape(results.get("r_score")) == results["score"].shape
         reverse_weight, rescored = self.decoding.reverse_weight if has_both else 0, []
         for row, (tokens, ctc_score) in enumerate(hypotheses):
-            score = (1 - reverse_weight) * sentence_score(results["score"][row], tokens, layout.eos_symbol)
+            score = (1 - reverse_weight) * sentence_score(results["score"][row], tokens, config.eos_symbol)
             if reverse_weight:
-                score += reverse_weight * sentence_score(results["r_score"][row], tokens[::-1], layout.eos_symbol)
+                score += reverse_weight * sentence_score(results["r_score"][row], tokens[::-1], config.eos_symbol)
             rescored.append(Hypothesis(tokens, score + self.decoding.ctc_weight * ctc_score))
         return rescored
 
@@ -83,7 +83,7 @@ class Utterance:
     def __init__(self, recognizer: WenetRecognizer) -> None:
         self._recognizer = recognizer
         self._banks = FilterBanks()
-        self._encoder = ChunkEncoder(recognizer.networks["encoder"], recognizer.encoder_inputs, recognizer.layout)
+        self._encoder = ChunkEncoder(recognizer.networks["encoder"], recognizer.encoder_inputs, recognizer.config)
         self._search = PrefixSearch(recognizer.decoding.beam)
         self._encoded: list[np.ndarray] = []
 

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tensorkiln as kiln
-from tensorkiln.runtime.hooks import Hook, Watch
+from tensorkiln.runtime.hooks import Hook, Instruments
 from tests.frontends.onnx.spelling import parse
 
 pytestmark = pytest.mark.usefixtures("either_mode")
@@ -91,7 +91,7 @@ def test_appending_leaves_the_old_elements_where_they_are(monkeypatch):
     monkeypatch.setattr(
         model.specializer.executable.runner,
         "run",
-        lambda arrays, out, _, *rest: run(arrays, out, Watch([Look()]), *rest),
+        lambda arrays, out, _, *rest: run(arrays, out, Instruments([Look()]), *rest),
     )
     for _ in range(20):
         stream.run({"x": random(1, 2, 1, 8)})

@@ -43,7 +43,7 @@ def test_an_impossible_budget_is_a_table_and_no_file(run, tmp_path):
     np.save(tmp_path / "rows.npy", ROWS)
     printed = run("rows.npy", "--max-error", "1e-6", status=1)
     assert printed.out.splitlines()[0].split() == ["layer", "operator", "error", "harm", "fate"]
-    assert printed.out.count("float: it is among the most harmful") == 2
+    assert printed.out.count("float: it is among the most sensitive") == 2
     assert "the budget cannot be met" in printed.err
     assert not (tmp_path / "int8.onnx").exists()
 

@@ -54,7 +54,9 @@ def test_engines_take_turns_and_a_burst_drops_its_cold_call(clock):
 
         return call
 
-    timings = benchmark.race({"a": engine("a", 0.01), "b": engine("b", 0.2), "c": engine("c", 0.03)}, 0, min_rounds=3)
+    timings = benchmark.time_interleaved(
+        {"a": engine("a", 0.01), "b": engine("b", 0.2), "c": engine("c", 0.03)}, 0, min_rounds=3
+    )
     assert "".join(name for name, _ in groupby(log)) == "abcbcacab"
     assert [timing.percentile(100) for timing in timings.values()] == pytest.approx([0.01, 0.2, 0.03])
 
@@ -69,7 +71,7 @@ def test_an_engine_waits_until_its_rival_has_stopped_spinning(clock):
         clock.now += 0.01
         spinning.append(clock.busy)
 
-    benchmark.race({"spinner": spinner, "hook": hook}, seconds=5)
+    benchmark.time_interleaved({"spinner": spinner, "hook": hook}, seconds=5)
     assert clock.now >= 5
     assert max(spinning) == 0
 

@@ -55,6 +55,7 @@ def test_the_page_names_no_other_file_and_hides_markup_in_names():
     assert not re.search(r"https?:|url\(|@import|<link|<img", page)
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
 def test_two_thousand_dispatches_can_be_sorted_zoomed_and_filtered(tmp_path):
     (tmp_path / "page.html").write_text(html_page(large_profile(), HOSTILE), encoding="utf-8")

@@ -6,8 +6,8 @@ from tensorkiln.emit.assembly import assemble, distinct_kernels
 from tensorkiln.errors import CompilerError
 from tensorkiln.host.program import Check, If, Merged, ReadSize
 from tensorkiln.host.verifier import verify
-from tensorkiln.runtime.abi import Entry
-from tensorkiln.runtime.hooks import Hook, Journal, Watch
+from tensorkiln.runtime.abi import TimingRecord
+from tensorkiln.runtime.hooks import Hook, Instruments, TimingLog
 from tensorkiln.sizes import Symbol
 from tests.host.handmade import chain, elementwise, like, model, program, size, tensor
 
@@ -39,23 +39,25 @@ def test_a_hook_sees_each_dispatch_and_may_stop_the_run():
             seen.append((dispatch.description["origins"], tensors))
 
     with pytest.raises(StopIteration):
-        add.specializer.run({"x": [5]}, watch=Watch([Look()]))
+        add.specializer.run({"x": [5]}, instruments=Instruments([Look()]))
     assert add([5]) == 8
     assert seen == [(["map"], {"x": [5], "t1": [6]}), (["map"], {"t1": [6], "t2": [7]})]
 
 
 @pytest.mark.usefixtures("either_mode")
 def test_the_journal_records_every_dispatch():
-    add, journal = model(*chain(5)), Journal(page_entries=2)
+    add, timing_log = model(*chain(5)), TimingLog(page_entries=2)
     for length in (50, 1000):
-        add.specializer.run({"x": np.zeros(length, np.float32)}, watch=Watch(journal=journal))
+        add.specializer.run({"x": np.zeros(length, np.float32)}, instruments=Instruments(timing_log=timing_log))
     add([1])
-    entries = journal.entries()
-    counts = entries[:, [Entry.DISPATCH, Entry.TASKS, Entry.FLOPS, Entry.BYTES]].tolist()
+    entries = timing_log.entries()
+    counts = entries[:, [TimingRecord.DISPATCH, TimingRecord.TASKS, TimingRecord.FLOPS, TimingRecord.BYTES]].tolist()
     assert counts == [[number, tasks, n, 8 * n] for tasks, n in ((1, 50), (10, 1000)) for number in range(5)]
-    assert (np.diff(entries[:, [Entry.START, Entry.END]].ravel()) >= 0).all()
-    assert (entries[:, Entry.BUSY :].max(1) <= entries[:, Entry.END] - entries[:, Entry.START]).all()
-    assert entries[5:, Entry.BUSY :].any()
+    assert (np.diff(entries[:, [TimingRecord.START, TimingRecord.END]].ravel()) >= 0).all()
+    assert (
+        entries[:, TimingRecord.BUSY :].max(1) <= entries[:, TimingRecord.END] - entries[:, TimingRecord.START]
+    ).all()
+    assert entries[5:, TimingRecord.BUSY :].any()
 
 
 def test_the_verifier_names_what_is_wrong():

@@ -13,7 +13,7 @@ from tests.api.kinds import assert_close, dense, written
 from tests.examples.ray_job import ROWS
 from tests.frontends.onnx.spelling import normal
 
-pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
+pytestmark = [pytest.mark.extended, pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")]
 
 X = normal(ROWS, 64)
 

@@ -11,9 +11,9 @@ from PIL import Image
 
 import tensorkiln as kiln
 from examples.diffusion.__main__ import main
-from examples.diffusion.drawing import Wish, draw
 from examples.diffusion.folders import Folder
 from examples.diffusion.networks import load_module
+from examples.diffusion.sampling import Request, generate
 from tests.examples import tiny_pipelines
 
 
@@ -28,7 +28,7 @@ def test_the_command_writes_a_png(tmp_path, capsys):
     pipeline = tiny_pipelines.ddpm()
     pipeline.save_pretrained(tmp_path)
     main(str(tmp_path), output=tmp_path / "out.png", steps=4, seed=3)
-    expected = 255 * tiny_pipelines.picture(pipeline, Wish(steps=4, seed=3))
+    expected = 255 * tiny_pipelines.picture(pipeline, Request(steps=4, seed=3))
     np.testing.assert_allclose(np.asarray(Image.open(tmp_path / "out.png")), expected, atol=0.6)
     assert "Denoising" in capsys.readouterr().err
     with pytest.raises(typer.Exit):
@@ -76,8 +76,10 @@ def convert_to_onnx(folder, is_xl):
     ],
 )
 def test_stable_diffusion(name, is_onnx, tmp_path):
-    pipeline, wish = getattr(tiny_pipelines, name)(), Wish("a kiln", steps=3, size=(16, 24))
+    pipeline, request = getattr(tiny_pipelines, name)(), Request("a kiln", steps=3, size=(16, 24))
     pipeline.save_pretrained(tmp_path)
     if is_onnx:
         convert_to_onnx(tmp_path, is_xl=name == "sdxl")
-    np.testing.assert_allclose(draw(Folder(str(tmp_path)), wish), tiny_pipelines.picture(pipeline, wish), atol=1e-4)
+    np.testing.assert_allclose(
+        generate(Folder(str(tmp_path)), request), tiny_pipelines.picture(pipeline, request), atol=1e-4
+    )

@@ -51,7 +51,7 @@ def opened(folder):
 @pytest.mark.parametrize("left_chunks", [2, -1])
 def test_the_encoder_gives_what_pytorch_does_with_no_masks_and_no_padding(folder_for, left_chunks):
     recognizer, reference = opened(folder_for(left_chunks)), wenet.seeded_encoder(SIZES, FEATURES)
-    encoder = ChunkEncoder(recognizer.networks["encoder"], recognizer.encoder_inputs, recognizer.layout)
+    encoder = ChunkEncoder(recognizer.networks["encoder"], recognizer.encoder_inputs, recognizer.config)
     chunks = encoder.accept(FEATURES[:100]) + encoder.accept(FEATURES[100:]) + encoder.finish()
     assert [chunk.shape[1] for chunk in chunks] == [16, 16, 16, 16, 7]
     caches, kept = wenet.empty_caches(SIZES, 0).values(), max(16 * left_chunks, 0)

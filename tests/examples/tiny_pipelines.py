@@ -59,12 +59,16 @@ def _text_encoder(kind):
     return kind(transformers.CLIPTextConfig(max_position_embeddings=12, projection_dim=12, **sizes, **tokens)).eval()
 
 
-def picture(pipeline, wish):
+def picture(pipeline, request):
     """What the pipeline itself draws."""
     pipeline.set_progress_bar_config(disable=True)
-    options = {"num_inference_steps": wish.steps, "generator": torch.Generator().manual_seed(wish.seed)}
-    if wish.prompt:
-        height, width = wish.size or (None, None)
-        options |= {"prompt": wish.prompt, "negative_prompt": wish.negative_prompt, "guidance_scale": wish.guidance}
+    options = {"num_inference_steps": request.steps, "generator": torch.Generator().manual_seed(request.seed)}
+    if request.prompt:
+        height, width = request.size or (None, None)
+        options |= {
+            "prompt": request.prompt,
+            "negative_prompt": request.negative_prompt,
+            "guidance_scale": request.guidance,
+        }
         options |= {"height": height, "width": width}
     return pipeline(output_type="np", **options).images[0]

@@ -10,7 +10,7 @@ from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.host.printer import format_program
 from tensorkiln.host.program import Carried, If, Loop, Merged, ReadSize, Stacked
 from tensorkiln.kernel import where
-from tensorkiln.runtime.hooks import Watch
+from tensorkiln.runtime.hooks import Instruments
 from tensorkiln.sizes import Symbol, equals, less
 from tests.host.handmade import elementwise, launch, like, model, program, size, tensor
 
@@ -228,7 +228,7 @@ def test_ctrl_c_or_a_cancellation_stops_an_endless_loop():
         raise TimeoutError
 
     with pytest.raises(TimeoutError):
-        spin.specializer.run({"forever": 1}, watch=Watch(cancel=cancel))
+        spin.specializer.run({"forever": 1}, instruments=Instruments(cancel=cancel))
     assert spin(0) == 1
 
 

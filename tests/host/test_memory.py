@@ -14,7 +14,7 @@ from tensorkiln.host.printer import format_program
 from tensorkiln.host.program import ReadSize
 from tensorkiln.kernel import Buffer
 from tensorkiln.runtime import context
-from tensorkiln.runtime.hooks import Hook, Watch
+from tensorkiln.runtime.hooks import Hook, Instruments
 from tensorkiln.sizes import Symbol
 from tests.host.handmade import chain, elementwise, launch, like, model, program, size, tensor
 
@@ -88,7 +88,7 @@ def test_buffers_and_large_outputs_are_aligned():
         def after(self, dispatch):
             addresses.extend(array.ctypes.data for _, array in dispatch.writes())
 
-    model(*chain(4)).specializer.run({"x": np.zeros(10_001, np.float32)}, watch=Watch([Look()]))
+    model(*chain(4)).specializer.run({"x": np.zeros(10_001, np.float32)}, instruments=Instruments([Look()]))
     assert [address % 64 for address in addresses] == [0] * 4
 
 

@@ -11,7 +11,7 @@ import tensorkiln as kiln
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.runtime import abi, context
 from tensorkiln.runtime.abi import Field
-from tensorkiln.runtime.hooks import Hook, Watch
+from tensorkiln.runtime.hooks import Hook, Instruments
 from tests.frontends.onnx.spelling import parse
 from tests.host.handmade import launch, like, model, size, tensor
 
@@ -117,7 +117,8 @@ def test_the_contexts_of_threads_that_have_stopped_go_back():
             barrier.wait(60)
 
     threads = [
-        threading.Thread(target=net.specializer.run, args=({"x": LARGE}, None, None, Watch([Meet()]))) for _ in range(3)
+        threading.Thread(target=net.specializer.run, args=({"x": LARGE}, None, None, Instruments([Meet()])))
+        for _ in range(3)
     ]
     for thread in threads:
         thread.start()

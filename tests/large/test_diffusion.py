@@ -9,8 +9,8 @@ import torch
 import tensorkiln as kiln
 from benchmarks.exports import diffusion_networks as networks
 from benchmarks.workloads import TOLERANCE
-from examples.diffusion.drawing import Wish, draw
 from examples.diffusion.folders import Folder
+from examples.diffusion.sampling import Request, generate
 from tensorkiln.diagnostics.benchmark import relative_error
 
 pytestmark = pytest.mark.large
@@ -50,13 +50,13 @@ def test_modules_agree_with_pytorch(network, shapes):
 
 @pytest.mark.parametrize(("precision", "decibels"), [(None, 80), ("fp16", 40)])
 def test_the_trained_ddpm_draws_the_picture_that_pytorch_does(precision, decibels):
-    wish, scheduler = Wish(), diffusers.DDIMScheduler.from_pretrained(DDPM)
+    request, scheduler = Request(), diffusers.DDIMScheduler.from_pretrained(DDPM)
     pipeline, generator = (
         diffusers.DDIMPipeline(networks.ddpm_unet(), scheduler),
-        torch.Generator().manual_seed(wish.seed),
+        torch.Generator().manual_seed(request.seed),
     )
-    (expected,) = pipeline(generator=generator, num_inference_steps=wish.steps, output_type="np").images
-    psnr = -10 * np.log10(np.mean(np.square(draw(Folder(DDPM), wish, precision=precision) - expected)))
+    (expected,) = pipeline(generator=generator, num_inference_steps=request.steps, output_type="np").images
+    psnr = -10 * np.log10(np.mean(np.square(generate(Folder(DDPM), request, precision=precision) - expected)))
     print(f"PSNR {psnr:.1f} dB")
     assert psnr >= decibels
 

@@ -18,7 +18,7 @@ from tests.library.networks import network_of
 
 LABELS = ("a", "b")
 LENGTHS = (1, 2, 3, 4, 6, 16, 17, 32)
-MOST_ELEMENTS = 20_000
+MAX_ELEMENTS = 20_000
 
 
 def random_network(seed):
@@ -85,7 +85,7 @@ class Builder:
         return [self.pool[-1], *(rng.choice(self.pool) for _ in range(rng.choice([0, 0, 1, 2])))]
 
     def is_modest(self, x):
-        return sizes.evaluate(x.count, dict.fromkeys(sizes.symbols_of(x.count), 9)) <= MOST_ELEMENTS
+        return sizes.evaluate(x.count, dict.fromkeys(sizes.symbols_of(x.count), 9)) <= MAX_ELEMENTS
 
     def weights(self, *shape, scale=1.0):
         values = np.random.default_rng(self.rng.getrandbits(32)).standard_normal(shape)

@@ -292,13 +292,13 @@ def test_channels_last_under_autocast():
 
 
 def test_pytorch_still_runs_in_parallel_after_its_threads_were_sent_away(monkeypatch):
-    from tensorkiln.torch import running
+    from tensorkiln.torch import compiled_region
 
-    if not (pause := running._pause):
+    if not (pause := compiled_region._pause):
         pytest.skip("this PyTorch has no OpenMP 5")
     statuses, threads = [], torch.get_num_threads()
-    monkeypatch.setattr(running, "_MIN_SECONDS_PER_THREAD", 0)
-    monkeypatch.setattr(running, "_pause", lambda kind: statuses.append(pause(kind)))
+    monkeypatch.setattr(compiled_region, "_MIN_SECONDS_PER_THREAD", 0)
+    monkeypatch.setattr(compiled_region, "_pause", lambda kind: statuses.append(pause(kind)))
     double, x = compiled(Call(lambda x: 2 * x), {"threads": 2}), torch.ones(1 << 18)
     for _ in range(3):
         x = double(x) + 1

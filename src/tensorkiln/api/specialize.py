@@ -33,7 +33,7 @@ from tensorkiln.runtime.artifact.program import ANY_RANK, Manifest
 from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.executable import Executable, Stopwatch, opened_device
 from tensorkiln.runtime.failures import RangeError, format_shape
-from tensorkiln.runtime.hooks import Hook, Watch
+from tensorkiln.runtime.hooks import Hook, Instruments
 from tensorkiln.runtime.process.locks import Lock, made_once
 from tensorkiln.runtime.runner import RunnerGroup
 from tensorkiln.runtime.state_buffers import StateBuffer
@@ -187,16 +187,16 @@ class Specializer:
         feeds: Mapping[str, Any],
         outputs: Sequence[str] | None = None,
         out: Mapping[str, Any] | None = None,
-        watch: Watch | None = None,
+        instruments: Instruments | None = None,
         keep: bool = False,
     ) -> dict[str, Any]:
         """`Executable.run`, for any call."""
         if self.default and type(feeds) is dict and feeds.keys() == self._input_names:
-            return self._run(self.default, feeds, outputs, out, watch, keep)[1]
+            return self._run(self.default, feeds, outputs, out, instruments, keep)[1]
         if not (self.dependence and self.dependence.containers):
-            return self._run(*self._select(feeds), outputs, out, watch, keep)[1]
+            return self._run(*self._select(feeds), outputs, out, instruments, keep)[1]
         wanted = io.checked_outputs(self.outputs, [port.name for port in self.outputs] if outputs is None else outputs)
-        _, flat = self._run(*self._select(feeds), None, out, watch, False)
+        _, flat = self._run(*self._select(feeds), None, out, instruments, False)
         results = {
             name: io.assemble_container(name, flat) if self.outputs[number].is_container else flat[name]
             for name, number in wanted
@@ -209,7 +209,7 @@ class Specializer:
         if self.provenance and (self.overflows or _checks_reshapes(current.executable)):
             with suppress(InputError):
                 # Under a hook, a run uses up no random numbers.
-                current, _ = self._run(current, feeds, None, None, Watch([Hook()]), False)
+                current, _ = self._run(current, feeds, None, None, Instruments([Hook()]), False)
             current = self._latest(current)
         return current, feeds
 
@@ -230,12 +230,12 @@ class Specializer:
         feeds: Mapping[str, Any],
         outputs: Sequence[str] | None,
         out: Mapping[str, Any] | None,
-        watch: Watch | None,
+        instruments: Instruments | None,
         keep: bool,
     ) -> tuple[Specialization, dict[str, Any]]:
         while True:
             try:
-                return current, current.executable.run(feeds, outputs, out, watch, keep)
+                return current, current.executable.run(feeds, outputs, out, instruments, keep)
             except (ReshapeError, RangeError) as error:
                 arrays = io.arrays_for(current.executable.inputs, feeds, self.device)
                 current = self._after_failure(error, current, arrays, None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import tempfile
 import warnings
@@ -19,8 +18,8 @@ from tensorkiln.api.compile import compile_source
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import checked_config, checked_options
 from tensorkiln.api.specialize import Specializer
-from tensorkiln.diagnostics.comparing import comparison
-from tensorkiln.diagnostics.comparing.report import Report
+from tensorkiln.diagnostics import comparison
+from tensorkiln.diagnostics.comparison import Report
 from tensorkiln.diagnostics.replay import DebugBuild
 from tensorkiln.errors import InputError, NeedsValues, SourceNeededError, UnsupportedError
 from tensorkiln.frontends.source import Source
@@ -111,7 +110,7 @@ def quantize(
     Args:
         model: An ONNX model in float32, as for `compile`.
         calibration: Real inputs, each as for `Model.run`. They are read once, and kept in a temporary file.
-            Every fourth, from the second on, is set aside to judge by.
+            Every fourth, from the second on, is set aside for validation.
         max_error: The largest error of any output on any one of those, in relative norm. It is 0.1 unless there
             is a metric.
         metric: A function that scores a compiled model on data of your own. Higher is better.
@@ -150,8 +149,6 @@ def quantize_source(
         return model
 
     def compile(trial: Source) -> Model:
-        # The trial before this one is full of cycles, and holds as many weights.
-        gc.collect()
         return repeatable(compile_source(trial, for_host, config._replace(uses_cache=False)))
 
     original = repeatable(compile_source(source, for_host, config, progress=progress))

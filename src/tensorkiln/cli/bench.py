@@ -16,7 +16,7 @@ from tensorkiln.cli import arguments
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, print_json, print_table, say, seconds_text
 from tensorkiln.diagnostics import peers
-from tensorkiln.diagnostics.benchmark import Timings, race, worst_error
+from tensorkiln.diagnostics.benchmark import Timings, time_interleaved, worst_error
 from tensorkiln.errors import InputError
 from tensorkiln.frontends.source import Source
 from tensorkiln.runtime import system
@@ -74,7 +74,7 @@ def bench(
         with startups[name].measuring():
             calls[name] = partial(peers.load(name, path, feeds, threads), feeds)
     differences = {name: worst_error(calls[name](), ours) for name in others}
-    timings = race(calls, seconds * len(calls))
+    timings = time_interleaved(calls, seconds * len(calls))
 
     engines = [_result(name, startups[name], timings, differences.get(name)) for name in calls]
     if as_json:

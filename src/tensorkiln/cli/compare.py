@@ -16,7 +16,7 @@ from tensorkiln.frontends.source import Source
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
-    from tensorkiln.diagnostics.comparing.report import DispatchError, Report
+    from tensorkiln.diagnostics.comparison import DispatchError, Report
 
 _SHOWN_BEFORE, _SHOWN_AFTER = 3, 2
 

@@ -35,7 +35,7 @@ class Timings:
         return float(np.percentile(self.calls, rank))
 
 
-def race(
+def time_interleaved(
     engines: Mapping[str, Callable[[], object]], seconds: float, min_rounds: int = MIN_ROUNDS
 ) -> dict[str, Timings]:
     """Time the engines in rotation, for `seconds` in all or for `min_rounds` rounds if those take longer."""

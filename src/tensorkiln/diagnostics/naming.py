@@ -10,6 +10,7 @@ from tensorkiln.runtime.artifact.program import DispatchInfo, split_kind
 _NODE_PATTERNS = {
     "attention": "softmax|attention[^/]*$",
     "matmul": "(matmul|gemm|linear|conv|einsum)[^/]*$",
+    "gemv": "(matmul|gemm|linear|conv|einsum)[^/]*$",
     "norm": "(norm|div)[^/]*$",
     "reduce": "(reduce|pool|mean|sum)[^/]*$",
 }

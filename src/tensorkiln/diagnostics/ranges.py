@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
-from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
+from tensorkiln.runtime.hooks import Dispatch, Hook, Instruments
 from tensorkiln.runtime.runner import Runner
 
 #: A quarter of fp16's range, since the next inputs may well go further than these.
@@ -25,7 +25,7 @@ def checked_tensors(artifact: MappedArtifact) -> set[str]:
 def find_large(runner: Runner, inputs: Sequence[Array], names: Collection[str]) -> list[str]:
     """Those of these tensors that leave fp16's range in one run, or come near to it."""
     finder = _RangeHook(names)
-    runner.run(inputs, watch=Watch([finder]))
+    runner.run(inputs, instruments=Instruments([finder]))
     return list(finder.found)
 
 

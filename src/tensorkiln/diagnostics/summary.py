@@ -10,7 +10,7 @@ from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.artifact.program import OpenCLInfo
 from tensorkiln.runtime.executable import Executable
-from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
+from tensorkiln.runtime.hooks import Dispatch, Hook, Instruments
 
 _SHOWN: Final = ("name", "kind", "operators", "origins", "remarks")
 
@@ -41,7 +41,7 @@ def _needs(described: OpenCLInfo) -> Json:
 def measure(description: Json, executable: Executable, feeds: Mapping[str, Array]) -> None:
     """Adds to a description what depends on sizes. A dispatch in a branch that is not taken gets no shapes."""
     recorder = _SizeHook()
-    executable.run(feeds, watch=Watch(hooks=[recorder]))
+    executable.run(feeds, instruments=Instruments(hooks=[recorder]))
     for number, shapes in recorder.shapes.items():
         description["dispatches"][number]["shapes"] = shapes
     description["memory"] |= {

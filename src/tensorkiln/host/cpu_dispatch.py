@@ -25,7 +25,7 @@ from tensorkiln.host.pool import run_tasks
 from tensorkiln.host.primitives import WordPointer, count, leave_if
 from tensorkiln.kernel import Builder, Function, Value, greater, lesser, where
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Entry, Field, Job, RunOutcome
+from tensorkiln.runtime.abi import Field, Job, RunOutcome, TimingRecord
 from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.targets import Target
 
@@ -137,30 +137,33 @@ def _prepare_job(context: WordPointer, record: WordPointer, reserve: Function) -
 
 
 def _open_entry(context: WordPointer, record: WordPointer, job: WordPointer) -> None:
-    k, entry = context.k, WordPointer(context[Field.JOURNAL])
+    k, entry = context.k, WordPointer(context[Field.TIMING_LOG])
     job[Job.BUSY] = 0
-    with k.when(context[Field.JOURNAL].differs(0)):
-        entry[Entry.DISPATCH], entry[Entry.TASKS] = record[CpuDispatch.NUMBER], job[Job.TASKS]
-        entry[Entry.FLOPS], entry[Entry.BYTES] = context[record[CpuDispatch.FLOPS]], context[record[CpuDispatch.BYTES]]
+    with k.when(context[Field.TIMING_LOG].differs(0)):
+        entry[TimingRecord.DISPATCH], entry[TimingRecord.TASKS] = record[CpuDispatch.NUMBER], job[Job.TASKS]
+        entry[TimingRecord.FLOPS], entry[TimingRecord.BYTES] = (
+            context[record[CpuDispatch.FLOPS]],
+            context[record[CpuDispatch.BYTES]],
+        )
         for thread in count(k, 0, context[Field.THREADS]):
-            entry[thread + Entry.BUSY] = 0
-        job[Job.BUSY] = (entry + Entry.BUSY).pointer.integer
-        entry[Entry.START] = time_in(context)
+            entry[thread + TimingRecord.BUSY] = 0
+        job[Job.BUSY] = (entry + TimingRecord.BUSY).pointer.integer
+        entry[TimingRecord.START] = time_in(context)
 
 
 def _close_entry(context: WordPointer, job: WordPointer) -> None:
-    k, entry = context.k, WordPointer(context[Field.JOURNAL])
-    with k.when(context[Field.JOURNAL].differs(0)):
-        entry[Entry.END] = end = time_in(context)
+    k, entry = context.k, WordPointer(context[Field.TIMING_LOG])
+    with k.when(context[Field.TIMING_LOG].differs(0)):
+        entry[TimingRecord.END] = end = time_in(context)
         with k.when(job[Job.THREADS].equals(1)):
-            entry[Entry.BUSY] = end - entry[Entry.START]
-        advance_journal(context)
+            entry[TimingRecord.BUSY] = end - entry[TimingRecord.START]
+        advance_timing_log(context)
 
 
-def advance_journal(context: WordPointer) -> None:
-    entry = WordPointer(context[Field.JOURNAL])
-    context[Field.JOURNAL] = following = (entry + (context[Field.THREADS] + Entry.BUSY)).pointer.integer
-    with context.k.when(following >= context[Field.JOURNAL_END]):
+def advance_timing_log(context: WordPointer) -> None:
+    entry = WordPointer(context[Field.TIMING_LOG])
+    context[Field.TIMING_LOG] = following = (entry + (context[Field.THREADS] + TimingRecord.BUSY)).pointer.integer
+    with context.k.when(following >= context[Field.TIMING_LOG_END]):
         call_service(context, Field.DRAIN, context.pointer.integer)
 
 

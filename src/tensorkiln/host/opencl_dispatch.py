@@ -9,13 +9,13 @@ from __future__ import annotations
 from enum import IntEnum
 
 from tensorkiln.dtypes import INT32, INT64
-from tensorkiln.host.cpu_dispatch import DISPATCH, POLL, advance_journal, call_hook, count_work, poll_function
+from tensorkiln.host.cpu_dispatch import DISPATCH, POLL, advance_timing_log, call_hook, count_work, poll_function
 from tensorkiln.host.memory import COPY, age_function, fail, memory_functions, reserve_function, return_if_failed
 from tensorkiln.host.primitives import WordPointer, count, leave_if
 from tensorkiln.kernel import INDEX, Builder, Function, Pointer, Value, greater, where
 from tensorkiln.kernel.values import Operand
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Entry, Field, Link, Page, RunOutcome
+from tensorkiln.runtime.abi import Field, Link, Page, RunOutcome, TimingRecord
 from tensorkiln.targets import Target
 
 FETCH = "kiln_fetch"
@@ -107,8 +107,8 @@ def _dispatch(target: Target) -> Function:
         with k.when(tasks > 0):
             _set_arguments(driver, record, kernel)
             _launch(driver, record, kernel, tasks, event)
-        with k.when(context[Field.JOURNAL].differs(0)):
-            advance_journal(context)
+        with k.when(context[Field.TIMING_LOG].differs(0)):
+            advance_timing_log(context)
         call_hook(context, number * 2 + 1)
         with k.when(context[Field.HOOK].differs(0)):
             driver.check_faults()
@@ -154,17 +154,17 @@ def _launch(driver: _Driver, record: WordPointer, kernel: Value, tasks: Value, e
 
 
 def _open_entry(context: WordPointer, record: WordPointer, tasks: Value) -> Value:
-    """Gives where a launch leaves its event, or 0. Whoever drains the journal makes that into times."""
-    k, entry = context.k, WordPointer(context[Field.JOURNAL])
-    is_kept = context[Field.JOURNAL].differs(0)
+    """Gives where a launch leaves its event, or 0. Whoever drains the timing log makes that into times."""
+    k, entry = context.k, WordPointer(context[Field.TIMING_LOG])
+    is_kept = context[Field.TIMING_LOG].differs(0)
     with k.when(is_kept):
-        entry[Entry.DISPATCH], entry[Entry.TASKS] = record[DeviceDispatch.NUMBER], tasks
-        entry[Entry.FLOPS], entry[Entry.BYTES] = (
+        entry[TimingRecord.DISPATCH], entry[TimingRecord.TASKS] = record[DeviceDispatch.NUMBER], tasks
+        entry[TimingRecord.FLOPS], entry[TimingRecord.BYTES] = (
             context[record[DeviceDispatch.FLOPS]],
             context[record[DeviceDispatch.BYTES]],
         )
-        entry[Entry.START] = entry[Entry.END] = entry[Entry.BUSY] = 0
-    return where(is_kept, (entry + Entry.START).pointer.integer, 0)
+        entry[TimingRecord.START] = entry[TimingRecord.END] = entry[TimingRecord.BUSY] = 0
+    return where(is_kept, (entry + TimingRecord.START).pointer.integer, 0)
 
 
 def _check_faults(target: Target) -> Function:

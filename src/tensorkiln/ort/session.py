@@ -185,11 +185,11 @@ class InferenceSession:
             if options is None:
                 results = self._model.run(feeds, names or None, out=out)
             else:
-                from tensorkiln.runtime.hooks import Watch
+                from tensorkiln.runtime.hooks import Instruments
 
                 _check_terminate(options)
                 results = self._model.specializer.run(
-                    feeds, names or None, out, Watch(cancel=lambda: _check_terminate(options))
+                    feeds, names or None, out, Instruments(cancel=lambda: _check_terminate(options))
                 )
         except Error as error:
             raise translated(error) from None

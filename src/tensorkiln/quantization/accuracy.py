@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.diagnostics.comparing.distance import distance
+from tensorkiln.diagnostics.comparison import distance
 from tensorkiln.diagnostics.statistics import is_float
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError

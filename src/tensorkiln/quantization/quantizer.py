@@ -154,7 +154,7 @@ class Quantizer:
             if self._revert_shape_deciders(evaluations[count]):
                 return self._fit()
             too_few, enough = (count, enough) if self._budget.excess(evaluations[count]) else (too_few, count)
-        self._reasons |= dict.fromkeys(ranked[:enough], "it is among the most harmful, and the budget needs it back")
+        self._reasons |= dict.fromkeys(ranked[:enough], "it is among the most sensitive, and the budget needs it back")
         return evaluations[min(enough, len(ranked) - 1)]
 
     def _evaluate(self, layers: Sequence[LinearLayer]) -> Evaluation:

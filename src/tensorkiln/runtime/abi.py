@@ -77,10 +77,10 @@ class Field(IntEnum):
     #: `int64_t (int64_t event)`: gets `2 * dispatch` before each dispatch and `2 * dispatch + 1` after it. Optional.
     #: This, `POLL` and `DRAIN` give 1 to go on and 0 to end the run.
     HOOK = 10
-    #: Where the next dispatch's `Entry` goes. Optional. Once that reaches `JOURNAL_END`,
+    #: Where the next dispatch's `TimingRecord` goes. Optional. Once that reaches `TIMING_LOG_END`,
     #: `int64_t DRAIN(int64_t *context)` must move it back.
-    JOURNAL = 11
-    JOURNAL_END = 12
+    TIMING_LOG = 11
+    TIMING_LOG_END = 12
     DRAIN = 13
     #: Unused bytes to leave on each side of each buffer and of each thread's scratch, a multiple of 64. Optional.
     GUARD = 14
@@ -195,8 +195,8 @@ class Page(IntEnum):
     END = 2
 
 
-class Entry(IntEnum):
-    """What the journal records of one dispatch. Times are in nanoseconds."""
+class TimingRecord(IntEnum):
+    """What the timing log records of one dispatch. Times are in nanoseconds."""
 
     DISPATCH = 0
     START = 1

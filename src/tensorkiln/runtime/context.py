@@ -125,7 +125,7 @@ class Context:
         self.words[Field.CALL], self.words[Field.ENTROPY] = call, entropy
 
     def settle(self, entries: Array) -> None:
-        """Complete the entries that compiled code has written in a journal. On a CPU they lack nothing."""
+        """Complete the entries that compiled code has written in a timing log. On a CPU they lack nothing."""
 
     @property
     def nbytes(self) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.options import RuntimeConfig
 from tensorkiln.runtime.artifact.mapped import MappedArtifact, MappedVariant
-from tensorkiln.runtime.hooks import Watch
+from tensorkiln.runtime.hooks import Instruments
 from tensorkiln.runtime.io import OutputBuffers, Port, arrays_for, as_device_tensor, checked_outputs
 from tensorkiln.runtime.process.locks import Lock, made_once
 from tensorkiln.runtime.process.threads import interruptible, on_large_stack, require_address_space
@@ -84,21 +84,21 @@ class Executable:
         feeds: Mapping[str, Any],
         outputs: Sequence[str] | None = None,
         out: Mapping[str, Any] | None = None,
-        watch: Watch | None = None,
+        instruments: Instruments | None = None,
         keep: bool = False,
     ) -> dict[str, Any]:
-        """As `Model.run`. `watch` observes the call, or may cancel it."""
+        """As `Model.run`. `instruments` observe the call, or may cancel it."""
         device = self.device
         if outputs is None and out is None and not keep:
             arrays = arrays_for(self.inputs, feeds, device)
-            return dict(zip(self._output_names, self.runner.run(arrays, None, watch)))  # noqa: B905
+            return dict(zip(self._output_names, self.runner.run(arrays, None, instruments)))  # noqa: B905
         wanted = checked_outputs(self.outputs, self._output_names if outputs is None else outputs)
         arrays = arrays_for(self.inputs, feeds, device)
         buffers = None if out is None else OutputBuffers(self.outputs, out, arrays, device)
         # Outputs that nobody wants are not downloaded.
         is_partial = device is not None and len(wanted) < len(self.outputs)
         provider = buffers.provide if buffers else None
-        results: list[Any] = self.runner.run(arrays, provider, watch, None, keep or is_partial)
+        results: list[Any] = self.runner.run(arrays, provider, instruments, None, keep or is_partial)
         if keep:
             results = list(map(as_device_tensor, results))
         if buffers:

@@ -1,4 +1,4 @@
-"""Instrumentation of the code that ships: hooks around each dispatch, and a journal of their times."""
+"""Instrumentation of the code that ships: hooks around each dispatch, and a timing log of their times."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.runtime.abi import Entry, Field
+from tensorkiln.runtime.abi import Field, TimingRecord
 from tensorkiln.runtime.addresses import address_of
 from tensorkiln.runtime.artifact.program import DispatchInfo, ProgramInfo, TensorInfo
 from tensorkiln.runtime.context import Context, Shape, Slots
@@ -62,8 +62,8 @@ class Hook:
         pass
 
 
-class Journal:
-    """A record of every dispatch of the calls that it watches, one call at a time. Compiled code writes it."""
+class TimingLog:
+    """A record of every dispatch of some calls, which come one at a time. Compiled code writes it."""
 
     def __init__(self, page_entries: int = 4096) -> None:
         self._page_entries = page_entries
@@ -76,56 +76,56 @@ class Journal:
         return sum(map(len, self._pages)) + self._undrained()
 
     def entries(self) -> Array:
-        """One row for each dispatch that ran, in order, with the columns of `abi.Entry`."""
-        return np.concatenate(self._pages) if self._pages else np.zeros((0, Entry.BUSY + 1), np.int64)
+        """One row for each dispatch that ran, in order, with the columns of `abi.TimingRecord`."""
+        return np.concatenate(self._pages) if self._pages else np.zeros((0, TimingRecord.BUSY + 1), np.int64)
 
     @contextmanager
     def recording(self, context: Context) -> Iterator[None]:
         words = context.words
-        page = np.empty((self._page_entries, Entry.BUSY + words[Field.THREADS]), np.int64)
+        page = np.empty((self._page_entries, TimingRecord.BUSY + words[Field.THREADS]), np.int64)
         start = address_of(page)
 
-        self._undrained = lambda: (words[Field.JOURNAL] - start) // page.strides[0]
+        self._undrained = lambda: (words[Field.TIMING_LOG] - start) // page.strides[0]
 
         def drain(_: int) -> int:
             self._pages.append(page[: self._undrained()].copy())
-            words[Field.JOURNAL] = start
+            words[Field.TIMING_LOG] = start
             context.settle(self._pages[-1])
             return 1
 
-        words[Field.JOURNAL], words[Field.JOURNAL_END] = start, start + page.nbytes
+        words[Field.TIMING_LOG], words[Field.TIMING_LOG_END] = start, start + page.nbytes
         context.serve(Field.DRAIN, drain)
         try:
             yield
         finally:
             drain(0)
-            words[Field.JOURNAL], self._undrained = 0, lambda: 0
+            words[Field.TIMING_LOG], self._undrained = 0, lambda: 0
             context.serve(Field.DRAIN, None)
 
 
 @dataclass(frozen=True)
-class Watch:
-    """Who watches a call."""
+class Instruments:
+    """What observes a call, or may cancel it."""
 
     hooks: Sequence[Hook] = ()
-    journal: Journal | None = None
+    timing_log: TimingLog | None = None
     #: Called a few times a second during a long run, which it ends by raising.
     cancel: Callable[[], None] | None = None
 
 
 @contextmanager
-def instrumented(context: Context, program: ProgramInfo, watch: Watch) -> Iterator[None]:
+def instrumented(context: Context, program: ProgramInfo, instruments: Instruments) -> Iterator[None]:
     def tell(event: int) -> int:
         number, has_run = divmod(event, 2)
         dispatch = Dispatch(number, program["dispatches"][number], context.slots)
-        for hook in watch.hooks:
+        for hook in instruments.hooks:
             (hook.after if has_run else hook.before)(dispatch)
         return 1
 
     try:
-        context.serve(Field.HOOK, tell if watch.hooks else None)
-        context.call.cancel = watch.cancel
-        with watch.journal.recording(context) if watch.journal else nullcontext():
+        context.serve(Field.HOOK, tell if instruments.hooks else None)
+        context.call.cancel = instruments.cancel
+        with instruments.timing_log.recording(context) if instruments.timing_log else nullcontext():
             yield
     finally:
         context.serve(Field.HOOK, None)

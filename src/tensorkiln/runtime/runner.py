@@ -28,7 +28,7 @@ from tensorkiln.runtime.artifact.program import PortSlots
 from tensorkiln.runtime.context import Context, Provider, Shape
 from tensorkiln.runtime.failures import explain, format_shape
 from tensorkiln.runtime.guards import GUARD_BYTES, Guards, HostGuards
-from tensorkiln.runtime.hooks import Journal, Watch, instrumented
+from tensorkiln.runtime.hooks import Instruments, TimingLog, instrumented
 from tensorkiln.runtime.linking.linker import LinkedCode
 from tensorkiln.runtime.overcommit import CHECKED_FROM, large_empty
 from tensorkiln.runtime.pool import shared_pool
@@ -99,7 +99,7 @@ class Runner:
         self,
         inputs: Sequence[Array],
         provider: Provider | None = None,
-        watch: Watch | None = None,
+        instruments: Instruments | None = None,
         state_buffers: Mapping[int, StateBuffer] | None = None,
         keep: bool = False,
     ) -> list[Array]:
@@ -110,19 +110,19 @@ class Runner:
         """
         context = self._take_context()
         try:
-            if watch is None and not state_buffers and self._is_plain:
+            if instruments is None and not state_buffers and self._is_plain:
                 return self._run(context, inputs, provider)
-            return self._run_instrumented(context, inputs, provider, watch, state_buffers)
+            return self._run_instrumented(context, inputs, provider, instruments, state_buffers)
         finally:
             self.idle_contexts.append(context)
 
     @contextmanager
-    def journaling(self, journal: Journal) -> Iterator[Runner]:
-        """A runner for one thread, whose calls all go into the journal, with no cost in Python for each."""
+    def with_timing_log(self, timing_log: TimingLog) -> Iterator[Runner]:
+        """A runner for one thread, whose calls all go into the timing log, with no cost in Python for each."""
         context = self._take_context()
         twin = copy.copy(self)
         twin.idle_contexts, twin.group = [context], RunnerGroup()
-        with journal.recording(context):
+        with timing_log.recording(context):
             yield twin
         self.idle_contexts.append(context)
 
@@ -159,23 +159,29 @@ class Runner:
         context: Context,
         inputs: Sequence[Any],
         provider: Provider | None,
-        watch: Watch | None,
+        instruments: Instruments | None,
         state_buffers: Mapping[int, StateBuffer] | None,
     ) -> list[Any]:
         with ExitStack() as stack:
             if self._is_random:
                 # Diagnostics see the numbers of a first call, as the reference does, and use up none.
-                random = FrozenRandomState() if watch and (watch.hooks or watch.journal) else self.group.random
+                random = (
+                    FrozenRandomState()
+                    if instruments and (instruments.hooks or instruments.timing_log)
+                    else self.group.random
+                )
                 number = stack.enter_context(random.next_call())
                 context.seed(number, random.entropy(number))
             if self.is_guarded:
                 guards = self._new_guards(context, inputs, state_buffers or (), provider)
                 inputs, provider = guards.inputs, guards.provide
-                watch = replace(watch, hooks=(guards, *watch.hooks)) if watch else Watch((guards,))
+                instruments = (
+                    replace(instruments, hooks=(guards, *instruments.hooks)) if instruments else Instruments((guards,))
+                )
             if state_buffers:
                 provider = stack.enter_context(bind_state_buffers(context, self.program, state_buffers, provider))
-            if watch:
-                stack.enter_context(instrumented(context, self.program, watch))
+            if instruments:
+                stack.enter_context(instrumented(context, self.program, instruments))
             outputs = self._run(context, inputs, provider)
             return guards.deliver(outputs) if self.is_guarded else outputs
 

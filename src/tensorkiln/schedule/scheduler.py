@@ -98,7 +98,7 @@ class Scheduler(BufferAssignment):
     def _schedule_group(self, node: Node) -> None:
         plan = self._plans.get(node)
         partials = self._schedule_split_k(node, plan, plan.split_k) if plan and plan.split_k else None
-        kind = "join" if partials else plan.kind if plan else node.operator.name
+        kind = "split-K combine" if partials else plan.kind if plan else node.operator.name
         fused = self._fused(kind, node)
         epilogue = FusedEpilogue(fused, self._fusion.groups[node], self._fusion, self._kept, self._storage)
         remarks: tuple[str, ...] = (self.context.remarks[node],) if node in self.context.remarks else ()

@@ -27,10 +27,10 @@ from tensorkiln.frontends.torch.regions import network_of
 from tensorkiln.frontends.torch.symbols import example_of, is_fixed
 from tensorkiln.frontends.torch.translation import UnsupportedNodesError, operator_name, unsupported_reason
 from tensorkiln.graph import Network
+from tensorkiln.torch.compiled_region import CompiledRegion, FrozenRegion
 from tensorkiln.torch.eager.memory import is_on_device
 from tensorkiln.torch.hooks import compiling
 from tensorkiln.torch.options import BackendOptions
-from tensorkiln.torch.running import CompiledRegion, FrozenRegion
 
 Boxed = Callable[[list[Any]], Any]
 

@@ -19,7 +19,7 @@ def test_a_matrix_whose_columns_are_runs(target, depth, columns):
     compiled = Compiled(lambda x, w: linear(rows_of(x), w), ("rows", depth), (columns, depth), target=target)
     for rows in (0, 1, 2, 3, 5, 32, 71):
         compiled.check(rows=4 * rows)
-    assert compiled.kinds == ["matmul in place"]
+    assert compiled.kinds == ["gemv"]
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(1, 16), (37, 192), (64, 1344)])
@@ -27,7 +27,7 @@ def test_a_matrix_whose_rows_are_runs(target, depth, columns):
     compiled = Compiled(lambda x, w: ops.matmul(rows_of(x), w), ("rows", depth), (depth, columns), target=target)
     for rows in (0, 1, 2, 7, 32, 71):
         compiled.check(rows=4 * rows)
-    assert compiled.kinds == ["matmul in place"]
+    assert compiled.kinds == ["gemv"]
 
 
 def test_parts_of_a_narrow_matrix(target):
@@ -36,4 +36,4 @@ def test_parts_of_a_narrow_matrix(target):
 
     compiled = Compiled(products, (FLOAT16, (2, 3, 32)), (FLOAT16, (40, 32)), target=target)
     compiled.check(tolerance=2e-3)
-    assert compiled.kinds.count("matmul in place") == 2
+    assert compiled.kinds.count("gemv") == 2

@@ -57,7 +57,7 @@ def test_weight_gradient_of_other_floats(dtype, tolerance):
 )
 def test_sums_in_parts_do_not_depend_on_the_threads(function, shapes):
     alone, together = (Compiled(function, *shapes, threads=threads) for threads in (1, 3))
-    assert "join" in alone.kinds
+    assert "split-K combine" in alone.kinds
     np.testing.assert_array_equal(alone.check(), together.check())
 
 

@@ -31,7 +31,7 @@ class Scheduled:
             assert launch.kernel.items <= gpu.max_items
 
     def run(self, arrays):
-        context = cl.Context([discovery.named("opencl")._native])
+        context = cl.Context([discovery.named("opencl").native])
         queue, inputs = cl.CommandQueue(context), [port.tensor for port in self.program.inputs]
         lengths = {
             sizes.as_atom(size): length

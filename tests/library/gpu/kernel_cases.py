@@ -73,7 +73,7 @@ PLAIN = {
     "deep matmul": Case(
         lambda a: ops.exp(ops.matmul(ops.multiply(a, 0.02), weights(2004, 12))),
         [(5, 2004)],
-        ["matmul", "join"],
+        ["matmul", "split-K combine"],
         MANY_CORES,
     ),
     "one row": Case(lambda a: ops.matmul(a, weights(100, 9)), [(1, 100)], ["matmul"]),
@@ -103,8 +103,10 @@ PLAIN = {
         [(2, 24, 5, 6)],
         ["moments", "group statistics", "elementwise"],
     ),
-    "long maximum": Case(lambda x: ops.reduce("maximum", x, [0, 1]), [(100, 333)], ["reduce", "join"], MANY_CORES),
-    "long moments": Case(lambda x: ops.apply(Moments(), x), [(2, 17001)], ["moments", "join"], MANY_CORES),
+    "long maximum": Case(
+        lambda x: ops.reduce("maximum", x, [0, 1]), [(100, 333)], ["reduce", "split-K combine"], MANY_CORES
+    ),
+    "long moments": Case(lambda x: ops.apply(Moments(), x), [(2, 17001)], ["moments", "split-K combine"], MANY_CORES),
     "weighted sums": Case(channel_weighted_sums, [(1, 8, 5, 6), (1, 8, 5, 6), (8,)], ["weighted sums"]),
 }
 

@@ -142,21 +142,25 @@ def oclgrind(tmp_path):
     return run
 
 
+@pytest.mark.extended
 def test_oclgrind_finds_no_race_and_no_stray_access(oclgrind):
     assert oclgrind("for case in PLAIN.values(): case.check()") is None
 
 
+@pytest.mark.extended
 def test_oclgrind_would_find_a_missing_barrier(oclgrind):
     planted = "direct.emulated = lambda source, items: source.text.replace('barrier(CLK_LOCAL_MEM_FENCE)', '')"
     assert "data race" in oclgrind(f"{planted}; PLAIN['transposed matmul'].check()")
 
 
 @pytest.mark.parametrize("unit", UNITS)
+@pytest.mark.extended
 def test_the_lane_layout_of_a_matrix_unit(unit, oclgrind):
     used = f"[source.matrix_unit for source in case.check(UNITS['{unit}']).sources]"
     assert oclgrind(f"for case in HALF.values(): assert '{unit}' in {used}") is None
 
 
+@pytest.mark.extended
 @needs_ocloc
 @pytest.mark.parametrize("name", ["dg2", "tgllp"])
 def test_ocloc_compiles_the_tuned_kernels(name):
@@ -173,6 +177,7 @@ def test_ocloc_compiles_the_tuned_kernels(name):
     assert all(binaries.values())
 
 
+@pytest.mark.extended
 @needs_ocloc
 @pytest.mark.parametrize("name", ["largest tile", "attention"])
 def test_intels_built_in_becomes_its_instruction(name, monkeypatch, tmp_path):

@@ -23,7 +23,7 @@ from tensorkiln.kernel import KernelBuilder
 from tensorkiln.options import RuntimeConfig
 from tensorkiln.runtime.abi import Link
 from tensorkiln.runtime.addresses import function_address
-from tensorkiln.runtime.hooks import Journal, Watch
+from tensorkiln.runtime.hooks import Instruments, TimingLog
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import calls
 from tests.artifacts.models import python
@@ -217,7 +217,7 @@ def test_a_long_run_can_be_cancelled():
         raise TimeoutError
 
     with pytest.raises(TimeoutError):
-        model.specializer.run({"x": [1, 2], "n": 2**40}, watch=Watch(cancel=cancel))
+        model.specializer.run({"x": [1, 2], "n": 2**40}, instruments=Instruments(cancel=cancel))
     assert_array_equal(model([1, 2], 3), [-1, -2])
 
 
@@ -272,6 +272,6 @@ def test_a_profiled_context_is_back_on_the_shared_queue_before_another_thread_ca
             queues.append(context.slots.queue)
 
     runner.idle_contexts = Idle()
-    with runner.journaling(Journal()):
+    with runner.with_timing_log(TimingLog()):
         pass
     assert queues == [runner.device.queue]

@@ -114,6 +114,7 @@ def test_binaries_that_do_not_match_give_a_slow_start_and_a_warning(reason, monk
     assert saved.program["opencl"]["built_for"] == model.specializer.device.identity
 
 
+@pytest.mark.extended
 @needs_ocloc
 def test_one_file_for_intel_gpus_and_a_cpu_is_built_with_no_device(monkeypatch, tmp_path, capsys):
     onnx.save(models.dense(), tmp_path / "dense.onnx")

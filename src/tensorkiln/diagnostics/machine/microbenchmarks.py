@@ -16,11 +16,11 @@ from tensorkiln.emit.assembly import assemble, manifest
 from tensorkiln.host.program import Launch, Port, Program, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder, Pointer, Value, multiply_add
 from tensorkiln.runtime import system
-from tensorkiln.runtime.abi import Entry
+from tensorkiln.runtime.abi import TimingRecord
 from tensorkiln.runtime.addresses import fresh_pages
 from tensorkiln.runtime.artifact.format import Artifact
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
-from tensorkiln.runtime.hooks import Journal, Watch
+from tensorkiln.runtime.hooks import Instruments, TimingLog
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.runner import DeviceRunner
@@ -56,18 +56,18 @@ class _Benchmark:
     concurrency: float = 0.0
 
     def burst(self) -> None:
-        passes, journal = np.empty((self.passes, 0), np.float32), Journal(page_entries=256)
+        passes, timing_log = np.empty((self.passes, 0), np.float32), TimingLog(page_entries=256)
         deadline = time.perf_counter() + _BURST_SECONDS
         # The first call only wakes the threads and fills the caches.
         self.runner.run([next(self.windows), passes])
-        while not journal.count or time.perf_counter() < deadline:
-            self.runner.run([next(self.windows), passes], watch=Watch(journal=journal))
-        entries = journal.entries()
-        durations = np.maximum(entries[:, Entry.END] - entries[:, Entry.START], 1)
+        while not timing_log.count or time.perf_counter() < deadline:
+            self.runner.run([next(self.windows), passes], instruments=Instruments(timing_log=timing_log))
+        entries = timing_log.entries()
+        durations = np.maximum(entries[:, TimingRecord.END] - entries[:, TimingRecord.START], 1)
         # The quickest call of a burst may have found its window left in a cache.
         best = durations.argsort()[len(durations) // 2]
         if (rate := float(self.work / durations[best] * 1e9)) > self.best_rate:
-            self.best_rate, self.concurrency = rate, float(entries[best, Entry.BUSY :].sum() / durations[best])
+            self.best_rate, self.concurrency = rate, float(entries[best, TimingRecord.BUSY :].sum() / durations[best])
 
 
 def measure_roofline(target: Target, threads: int) -> Peaks:
@@ -193,14 +193,14 @@ def measure_device(device: Device) -> Peaks:
 
 
 def _best_seconds(runner: DeviceRunner, items: int, tasks: int, passes: int) -> float:
-    device, journal = runner.device, Journal(page_entries=_CALLS)
+    device, timing_log = runner.device, TimingLog(page_entries=_CALLS)
     inputs: list[Any] = [tensors.empty(device, shape, _FLOAT) for shape in ((tasks, items, _WIDTH), (passes, 0))]
     device.queue.fill(inputs[0].address, np.float32(0.5).tobytes(), inputs[0].nbytes)
-    with runner.journaling(journal) as twin:
+    with runner.with_timing_log(timing_log) as twin:
         for _ in range(_CALLS):
             twin.run(inputs, keep=True)
-    entries = journal.entries()
-    return max(int((entries[:, Entry.END] - entries[:, Entry.START]).min()), 1) * 1e-9
+    entries = timing_log.entries()
+    return max(int((entries[:, TimingRecord.END] - entries[:, TimingRecord.START]).min()), 1) * 1e-9
 
 
 def _device_runner(body: DeviceBody, device: Device, items: int) -> DeviceRunner:

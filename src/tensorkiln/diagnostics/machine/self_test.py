@@ -12,8 +12,7 @@ import numpy as np
 import onnx.parser
 
 from tensorkiln import targets
-from tensorkiln.diagnostics.comparing.comparison import compare
-from tensorkiln.diagnostics.comparing.report import Report
+from tensorkiln.diagnostics.comparison import Report, compare
 from tensorkiln.diagnostics.machine.doctor import CANNOT_LINK
 from tensorkiln.diagnostics.machine.matrix_trial import objection
 from tensorkiln.diagnostics.machine.roofline import device_roofline, roofline

@@ -1,4 +1,4 @@
-"""Recording a profile. Compiled code or the driver fills a journal, so Python is not entered between dispatches."""
+"""Recording a profile. Compiled code or the driver fills a timing log, so Python is not entered between dispatches."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from tensorkiln.diagnostics.profiling.advice import advise
 from tensorkiln.diagnostics.profiling.profile import DeviceTimes, DispatchProfile, Event, Profile, Shape, Transfer
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.abi import Entry
+from tensorkiln.runtime.abi import TimingRecord
 from tensorkiln.runtime.artifact.program import DispatchInfo, split_kind
 from tensorkiln.runtime.executable import Executable
-from tensorkiln.runtime.hooks import Dispatch, Hook, Journal, Watch
+from tensorkiln.runtime.hooks import Dispatch, Hook, Instruments, TimingLog
 from tensorkiln.runtime.opencl.memory import Queue, TransferEvent
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.targets import Target
@@ -70,9 +70,13 @@ def _device_times(
         return fmean(sum(amount(each) for each in moved if each.is_upload == is_upload) for _, moved in runs)
 
     upload, download = (mean(way, lambda each: each.end - each.start) * _NANOSECOND for way in (True, False))
-    launched = [entries[entries[:, Entry.START] != 0] for entries, _ in runs]
-    kernels = fmean(int(np.sum(each[:, Entry.END] - each[:, Entry.START])) for each in launched) * _NANOSECOND
-    gaps = fmean(int(np.maximum(each[1:, Entry.START] - each[:-1, Entry.END], 0).sum()) for each in launched)
+    launched = [entries[entries[:, TimingRecord.START] != 0] for entries, _ in runs]
+    kernels = (
+        fmean(int(np.sum(each[:, TimingRecord.END] - each[:, TimingRecord.START])) for each in launched) * _NANOSECOND
+    )
+    gaps = fmean(
+        int(np.maximum(each[1:, TimingRecord.START] - each[:-1, TimingRecord.END], 0).sum()) for each in launched
+    )
     origin = _origin_of(*runs[middle])
     return DeviceTimes(
         name=name,
@@ -91,7 +95,7 @@ def _device_times(
 
 def _origin_of(entries: Array, moved: list[_TimedTransfer]) -> int:
     """When the device began on a run."""
-    return min([*filter(None, entries[:, Entry.START].tolist()), *(each.start for each in moved)], default=0)
+    return min([*filter(None, entries[:, TimingRecord.START].tolist()), *(each.start for each in moved)], default=0)
 
 
 _MIN_RUNS, _MAX_RUNS = 3, 2000
@@ -106,7 +110,7 @@ class _Run(NamedTuple):
     seconds: float
     #: For how long the calling thread had a core.
     on_core: float
-    #: Its rows of the journal.
+    #: Its rows of the timing log.
     entries: Array
     moved: list[_TimedTransfer]
 
@@ -115,7 +119,7 @@ def record(executable: Executable, feeds: Mapping[str, Any], seconds: float) -> 
     if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
         raise InputError(f"seconds must be a number, 0 or more, but it is {seconds!r}.")
     runner, device, observed = executable.runner, executable.device, _ShapeHook()
-    executable.run(feeds, watch=Watch([observed]))
+    executable.run(feeds, instruments=Instruments([observed]))
     limits = device_roofline(device) if device else roofline(runner.variant.target, runner.threads)
     # Whoever keeps the inputs on the device is taken to keep the outputs there too.
     keep = any(type(value) is DeviceTensor for value in feeds.values())
@@ -151,21 +155,21 @@ def record(executable: Executable, feeds: Mapping[str, Any], seconds: float) -> 
 
 
 @contextmanager
-def journaled(executable: Executable, journal: Journal) -> Iterator[Executable]:
-    """The same executable for one thread, whose every call takes the usual way and is written in the journal."""
+def with_timing_log(executable: Executable, timing_log: TimingLog) -> Iterator[Executable]:
+    """The same executable for one thread, whose every call takes the usual way and is written in the timing log."""
     twin = copy.copy(executable)
-    with executable.runner.journaling(journal) as twin.runner:
+    with executable.runner.with_timing_log(timing_log) as twin.runner:
         yield twin
 
 
 def _timed_runs(executable: Executable, feeds: Mapping[str, Any], seconds: float, keep: bool) -> list[_Run]:
-    journal, queue = Journal(), executable.device and executable.device.timed_queue
+    timing_log, queue = TimingLog(), executable.device and executable.device.timed_queue
     moved: list[list[_TimedTransfer]] = []
     durations: list[float] = []
     on_core: list[float] = []
-    with journaled(executable, journal) as twin:
+    with with_timing_log(executable, timing_log) as twin:
         twin.run(feeds)
-        ends, deadline = [journal.count], time.perf_counter() + seconds
+        ends, deadline = [timing_log.count], time.perf_counter() + seconds
         while len(durations) < _MIN_RUNS or (
             time.perf_counter() < deadline and len(durations) < _MAX_RUNS and ends[-1] < _MAX_ENTRIES
         ):
@@ -177,12 +181,12 @@ def _timed_runs(executable: Executable, feeds: Mapping[str, Any], seconds: float
             durations.append(time.perf_counter() - start)
             # A thread that waits for a device may sleep.
             on_core.append(durations[-1] if queue else time.thread_time() - used)
-            ends.append(journal.count)
-    return list(map(_Run, durations, on_core, np.split(journal.entries(), ends)[1:], moved or repeat([])))
+            ends.append(timing_log.count)
+    return list(map(_Run, durations, on_core, np.split(timing_log.entries(), ends)[1:], moved or repeat([])))
 
 
 class _ShapeHook(Hook):
-    """What the journal does not say. It is gathered in a run of its own, which is not timed."""
+    """What the timing log does not say. It is gathered in a run of its own, which is not timed."""
 
     def __init__(self) -> None:
         self.shapes: dict[int, tuple[tuple[Shape, ...], tuple[Shape, ...]]] = {}
@@ -201,13 +205,15 @@ def _dispatches(
     entries = np.concatenate([run.entries for run in runs])
 
     def per_run(values: Array | None) -> list[float]:
-        totals = np.bincount(entries[:, Entry.DISPATCH], values, len(descriptions))
+        totals = np.bincount(entries[:, TimingRecord.DISPATCH], values, len(descriptions))
         return list(map(float, totals / len(runs)))
 
-    durations = np.maximum(entries[:, Entry.END] - entries[:, Entry.START], 0) * _NANOSECOND
-    idle = per_run(np.maximum(durations - entries[:, Entry.BUSY :].mean(axis=1) * _NANOSECOND, 0))
+    durations = np.maximum(entries[:, TimingRecord.END] - entries[:, TimingRecord.START], 0) * _NANOSECOND
+    idle = per_run(np.maximum(durations - entries[:, TimingRecord.BUSY :].mean(axis=1) * _NANOSECOND, 0))
     calls, seconds = per_run(None), per_run(durations)
-    flops, moved, tasks = (per_run(entries[:, column]) for column in (Entry.FLOPS, Entry.BYTES, Entry.TASKS))
+    flops, moved, tasks = (
+        per_run(entries[:, column]) for column in (TimingRecord.FLOPS, TimingRecord.BYTES, TimingRecord.TASKS)
+    )
     moved_in_call = [total / (count or 1) for total, count in zip(moved, calls, strict=True)]
     weights = [min(observed.weight_bytes[number], most) for number, most in enumerate(moved_in_call)]
     # A weight is next read a whole run later, so it comes from wherever all of them fit. Other data is fresh.
@@ -252,13 +258,13 @@ def _speedup(description: DispatchInfo, target: Target | None) -> int:
 
 def _timeline(run: _Run) -> tuple[Event, ...]:
     """A dispatch that a device had no work for has no time."""
-    rows, origin = [row for row in run.entries.tolist() if row[Entry.START]], _origin_of(run.entries, run.moved)
+    rows, origin = [row for row in run.entries.tolist() if row[TimingRecord.START]], _origin_of(run.entries, run.moved)
     return tuple(
         Event(
-            row[Entry.DISPATCH],
-            (row[Entry.START] - origin) * _NANOSECOND,
-            (row[Entry.END] - row[Entry.START]) * _NANOSECOND,
-            tuple(busy * _NANOSECOND for busy in row[Entry.BUSY :]),
+            row[TimingRecord.DISPATCH],
+            (row[TimingRecord.START] - origin) * _NANOSECOND,
+            (row[TimingRecord.END] - row[TimingRecord.START]) * _NANOSECOND,
+            tuple(busy * _NANOSECOND for busy in row[TimingRecord.BUSY :]),
         )
         for row in rows
     )

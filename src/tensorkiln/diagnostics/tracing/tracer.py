@@ -28,7 +28,7 @@ from tensorkiln.errors import Code, InputError, SourceNeededError
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.executable import Executable
-from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
+from tensorkiln.runtime.hooks import Dispatch, Hook, Instruments
 from tensorkiln.runtime.io import arrays_by_name
 
 if TYPE_CHECKING:
@@ -188,7 +188,7 @@ class Tracer:
             raise InputError(f"keep must be a list of tensors' names, but it is {keep!r}.")
         capture, outputs, failure = _CaptureHook(keep), None, None
         try:
-            outputs = self._executable.run(self._arrays, watch=Watch([capture, self.hook]))
+            outputs = self._executable.run(self._arrays, instruments=Instruments([capture, self.hook]))
         except StopRun:
             pass
         except InputError as error:
@@ -284,7 +284,7 @@ class Tracer:
         capture = _CaptureHook(names, calls)
         if names:
             with suppress(StopRun, InputError):
-                self._executable.run(self._arrays, watch=Watch([capture]))
+                self._executable.run(self._arrays, instruments=Instruments([capture]))
         return {**capture.tensors, **self._arrays}
 
 

@@ -13,10 +13,9 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tensorkiln.errors import InputError
+from tensorkiln.errors import Code, InputError
 from tensorkiln.frontends.torch.registry import overload_named
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, guess_of
-from tensorkiln.ops.indexing import BAD_INDEX
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]
@@ -101,4 +100,4 @@ class OutOfBoundsError(OperatorError, IndexError):
 def as_in_eager(error: InputError) -> InputError:
     if type(error) is not InputError:
         return error
-    return (OutOfBoundsError if BAD_INDEX.partition("{")[0] in str(error) else OperatorError)(*error.args)
+    return (OutOfBoundsError if error.code == Code.BAD_INDEX else OperatorError)(*error.args)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Entry, Field, Link
+from tensorkiln.runtime.abi import Field, Link, TimingRecord
 from tensorkiln.runtime.addresses import address_of
 from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.artifact.program import ProgramInfo
@@ -131,9 +131,9 @@ class DeviceContext(Context):
         queue = self.slots.queue
         queue.finish()
         for entry in entries:
-            if event := int(entry[Entry.START]):
-                entry[Entry.START], entry[Entry.END] = start, end = queue.times(event)
-                entry[Entry.BUSY] = end - start
+            if event := int(entry[TimingRecord.START]):
+                entry[TimingRecord.START], entry[TimingRecord.END] = start, end = queue.times(event)
+                entry[TimingRecord.BUSY] = end - start
 
 
 def _release(kernels: list[int]) -> None:

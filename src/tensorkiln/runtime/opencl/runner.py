@@ -16,7 +16,7 @@ from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.context import Context, Shape
 from tensorkiln.runtime.failures import amount, explain
 from tensorkiln.runtime.guards import GUARD_BYTES
-from tensorkiln.runtime.hooks import Journal, Watch
+from tensorkiln.runtime.hooks import Instruments, TimingLog
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import failure, refuse_if_inherited
 from tensorkiln.runtime.opencl.context import DeviceContext, DeviceGuards
@@ -60,7 +60,7 @@ class DeviceRunner(Runner):
         self,
         inputs: Sequence[Any],
         provider: AnyProvider | None = None,
-        watch: Watch | None = None,
+        instruments: Instruments | None = None,
         state_buffers: Mapping[int, Any] | None = None,
         keep: bool = False,
     ) -> list[Any]:
@@ -72,14 +72,14 @@ class DeviceRunner(Runner):
         context = self._take_context()
         queue: Queue = context.slots.queue
         try:
-            if keep and provider is None and watch is None and not state_buffers and self._is_plain:
+            if keep and provider is None and instruments is None and not state_buffers and self._is_plain:
                 try:
                     addresses = list(map(_address_of, inputs))
                 except AttributeError:
                     pass
                 else:
                     return self._enqueue(context, inputs, addresses, None)
-            return self._run_fully(context, queue, inputs, provider, watch, state_buffers, keep)
+            return self._run_fully(context, queue, inputs, provider, instruments, state_buffers, keep)
         except BaseException:
             # Transfers that are still queued name arrays that are about to go.
             with suppress(DeviceError):
@@ -90,9 +90,9 @@ class DeviceRunner(Runner):
             self.idle_contexts.append(context)
 
     @contextmanager
-    def journaling(self, journal: Journal) -> Iterator[Runner]:
+    def with_timing_log(self, timing_log: TimingLog) -> Iterator[Runner]:
         """The twin's calls go through the device's timed queue, and each must be followed by a wait for that."""
-        with super().journaling(journal) as twin:
+        with super().with_timing_log(timing_log) as twin:
             (context,) = twin.idle_contexts
             assert isinstance(context, DeviceContext)
             context.use(self.device.timed_queue)
@@ -105,7 +105,7 @@ class DeviceRunner(Runner):
         queue: Queue,
         given: Sequence[Any],
         provider: AnyProvider | None,
-        watch: Watch | None,
+        instruments: Instruments | None,
         state_buffers: Mapping[int, Any] | None,
         keep: bool,
     ) -> list[Any]:
@@ -118,10 +118,10 @@ class DeviceRunner(Runner):
                 return destination if type(destination) is DeviceTensor else None
             return None
 
-        if watch is None and not state_buffers and self._is_plain:
+        if instruments is None and not state_buffers and self._is_plain:
             outputs = self._run(context, inputs, provider and provide)
         else:
-            outputs = self._run_instrumented(context, inputs, provide, watch, state_buffers)
+            outputs = self._run_instrumented(context, inputs, provide, instruments, state_buffers)
         if keep and all(type(each) is DeviceTensor for each in results.values()):
             return outputs
         for number, tensor in enumerate(outputs):

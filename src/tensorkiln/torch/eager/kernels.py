@@ -150,7 +150,7 @@ def _set(x: torch.Tensor, storage: Any, offset: Any, shape: Sequence[int], strid
     strides = strides or _dense_strides(tuple(shape))
     if (span := memory.span(shape, strides)) and (needed := (offset + span) * x.element_size()) > storage.nbytes():
         larger = memory.new_storage(needed)
-        memory.ocl_device().queue.copy(larger.memory._address, storage.memory._address, storage.nbytes())
+        memory.ocl_device().queue.copy(larger.memory.address, storage.memory.address, storage.nbytes())
         storage = privateuse1.grown(storage, larger)
     return privateuse1.set_storage(x, storage, offset, shape, strides)
 
@@ -190,6 +190,6 @@ def _copy(source: torch.Tensor, destination: torch.Tensor, non_blocking: bool = 
 def _fill(x: torch.Tensor, number: Any) -> torch.Tensor:
     order, element = memory.order_of(x), as_array(torch.full((), number, dtype=x.dtype, device="cpu"))
     value = tensors.empty(device := memory.ocl_device(), tuple(x.shape[axis] for axis in order), element.dtype)
-    device.queue.fill(value._address, element.tobytes(), math.prod(value.shape) * element.itemsize)
+    device.queue.fill(value.address, element.tobytes(), math.prod(value.shape) * element.itemsize)
     memory.store(x, order, value)
     return x

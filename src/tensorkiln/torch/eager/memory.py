@@ -62,8 +62,8 @@ class Layout:
             return memory
         if not start % ALIGNMENT and self.nbytes:
             return tensors.view(memory, self.seen, self.dtype, start)
-        aligned = tensors.empty(memory._device, self.seen, self.dtype)
-        memory._device.queue.copy(aligned._address, memory._address + start, self.nbytes)
+        aligned = tensors.empty(memory.device, self.seen, self.dtype)
+        memory.device.queue.copy(aligned.address, memory.address + start, self.nbytes)
         return aligned
 
     def store(self, tensor: torch.Tensor, value: DeviceTensor, *, is_spare: bool = True) -> None:
@@ -78,8 +78,8 @@ class Layout:
         else:
             # OpenCL refuses a copy between ranges that overlap.
             value = tensors.copy_of(value) if tensors.owner(value) is tensors.owner(storage.memory) else value
-            start = storage.memory._address + int(tensor.storage_offset()) * self.dtype.itemsize
-            value._device.queue.copy(start, value._address, self.nbytes)
+            start = storage.memory.address + int(tensor.storage_offset()) * self.dtype.itemsize
+            value.device.queue.copy(start, value.address, self.nbytes)
 
 
 @cache
@@ -133,7 +133,7 @@ def new_storage(nbytes: int) -> privateuse1.OclStorage:
 def scalar(number: Any, dtype: np.dtype[Any]) -> DeviceTensor:
     """By a fill, which unlike a transfer never waits for the queue."""
     tensor = tensors.empty(ocl_device(), (), dtype)
-    tensor._device.queue.fill(tensor._address, np.array(number, dtype).tobytes(), dtype.itemsize)
+    tensor.device.queue.fill(tensor.address, np.array(number, dtype).tobytes(), dtype.itemsize)
     return tensor
 
 

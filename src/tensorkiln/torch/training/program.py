@@ -253,7 +253,7 @@ def _as_input(x: Any, device: Device | None, order: tuple[int, ...] | None = Non
     """As compiled code takes it: dense, and on the host unless it is on this device."""
     if type(x) is not DeviceTensor and isinstance(x, torch.Tensor):
         x = memory.load(x, order or tuple(range(x.dim())))
-    return x if type(x) is DeviceTensor and x._device is device else np.asarray(x, order="C")
+    return x if type(x) is DeviceTensor and x.device is device else np.asarray(x, order="C")
 
 
 def _write_back(x: Any, value: Any) -> None:

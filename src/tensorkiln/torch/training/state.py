@@ -184,7 +184,7 @@ class DeviceState:
             offload
             and isinstance(old := offload.device_copy, _Slot)
             and old.order == entry.order
-            and old.value._device is device
+            and old.value.device is device
         ):
             old.resident.is_valid = False
             offload.device_copy = _Slot(self._resident, index, entry.order, old.host_array, old.is_dirty or is_written)

@@ -7,7 +7,7 @@ from tensorkiln.frontends.onnx.file.tensors import IN_PLACE
 from tensorkiln.runtime.files.snapshots import Buffer
 
 _SMALLEST_MAPPED = 4096
-_MOST_DEPTH = 64
+_MAX_DEPTH = 64
 _LENGTH_DELIMITED, _VARINT, _FIXED_LENGTHS = 2, 0, {1: 8, 5: 4}
 
 #: For each message, the numbers of the fields that may lead to a tensor.
@@ -48,7 +48,7 @@ def _strip(content: Buffer, start: int, end: int, message: str, depth: int) -> b
             if depth == 0 and number in ModelProto.DESCRIPTOR.fields_by_number:
                 raise CutOffError(f"it has {end:,} bytes, and needs at least {position:,}")
             raise ValueError(f"the field at byte {head:,} is longer than what holds it")
-        if length < _SMALLEST_MAPPED or depth > _MOST_DEPTH:
+        if length < _SMALLEST_MAPPED or depth > _MAX_DEPTH:
             continue
         if message == "tensor" and number == TensorProto.RAW_DATA_FIELD_NUMBER:
             replacement = _reference(body, length)

@@ -69,7 +69,7 @@ def plan_gemv(node: Node, target: Target) -> Plan | None:
         Read(ops.cast(left, FLOAT32), order=row_major(left.rank), dense_axes=1),
         Read(right, order=(1 - contiguous, contiguous), dense_axes=1, upcasts=True),
     ]
-    return Plan("matmul in place", reads, build, 2 * depth * node.output.count)
+    return Plan("gemv", reads, build, 2 * depth * node.output.count)
 
 
 def _contiguous_axis(matrix: Tensor) -> int | None:

@@ -73,4 +73,4 @@ def plan_segment_sum(node: Node, target: Target) -> Plan:
                 store((row, column), LinkedSegmentSum().element(k, (row, column), *sources))
 
     chains = add_node(_Chain(count), labels).outputs
-    return Plan("sum of rows", [Read(rows, is_once=True), *map(Read, chains)], build, rows.count)
+    return Plan("segment sum", [Read(rows, is_once=True), *map(Read, chains)], build, rows.count)

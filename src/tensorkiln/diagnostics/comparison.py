@@ -1,27 +1,118 @@
-"""Holding each dispatch against float64.
+"""Differential testing of each dispatch against float64, and bisection of the rewrites.
 
-The reference runs twice: freely, and then guided, with each stored tensor replaced by what the compiled code made of
-it. The guided run tells what a dispatch added from what it inherited. A tensor that the source lacks, such as three
-merged products, is held against the rewritten graph instead.
+Every error is the norm of a difference over the reference's norm. The reference runs twice: freely, and then guided,
+with each stored tensor replaced by what the compiled code made of it. The guided run tells what a dispatch added from
+what it inherited. A tensor that the source lacks, such as three merged products, is compared with the rewritten graph.
 """
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from tensorkiln.diagnostics.comparing.bisection import bisect
-from tensorkiln.diagnostics.comparing.distance import default_tolerance, distance
-from tensorkiln.diagnostics.comparing.report import DispatchError, Divergence, Report
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tensorkiln import pipeline
+from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.replay import DebugBuild, SourceGraph
-from tensorkiln.dtypes import Array
+from tensorkiln.diagnostics.statistics import is_float
+from tensorkiln.dtypes import HALF_TYPES, Array, DType
 from tensorkiln.errors import InputError
-from tensorkiln.graph import Interpreter, Network, Node, Tensor
+from tensorkiln.graph import Interpreter, Network, Node, Rewriter, Tensor
 from tensorkiln.runtime.artifact.program import DispatchInfo
-from tensorkiln.runtime.hooks import Dispatch, Hook, Watch
+from tensorkiln.runtime.hooks import Dispatch, Hook, Instruments
+
+
+@dataclass(frozen=True)
+class DispatchError:
+    """The worst over all that a dispatch writes, in all of its calls."""
+
+    number: int
+    name: str
+    origins: tuple[str, ...]
+    kind: str
+    #: Against the reference.
+    error: float
+    #: Against what exact arithmetic makes of the values that the dispatch was really given.
+    added: float
+    #: The error that it would have even if it were exact.
+    inherited: float
+
+
+@dataclass(frozen=True)
+class Divergence:
+    node: str
+    #: "rounding" if the model's own types lose the result, "precision" if the one that was asked for does,
+    #: "compiled code" if only Tensorkiln does, or "randomness".
+    cause: str
+    message: str
+    dispatch: int | None
+    origins: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Bisection:
+    message: str
+    #: The rewrite after which the outputs are first wrong, counted from 1. None if no rewrite is at fault.
+    number: int | None = None
+    rule: str | None = None
+    origins: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    tolerance: float
+    outputs: dict[str, float]
+    #: In the order of their first calls. One that only prepares an operand for another is left out.
+    dispatches: tuple[DispatchError, ...]
+    first_divergence: Divergence | None
+    bisection: Bisection | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.first_divergence is None
+
+    def __repr__(self) -> str:
+        verdict = self.first_divergence.message if self.first_divergence else f"all is within {self.tolerance:g}"
+        return f"<tensorkiln comparison of {len(self.dispatches)} dispatches: {verdict}>"
+
+
+_FP32_TOLERANCE, _INT8_TOLERANCE = 1e-4, 0.1
+#: For less precise types, so many times their own step.
+_STEPS_TOLERATED = 10
+
+
+def distance(actual: Array, reference: Array, dtype: DTypeLike | None = None) -> float:
+    """Where both hold a mask, hugely negative for their type, they agree, and it does not drown the other values."""
+    if is_float(actual) and actual.shape == reference.shape:
+        lowest = -DType.of(actual.dtype if dtype is None else dtype).limits.largest
+        actual, reference = actual.astype(np.float64), reference.astype(np.float64, copy=False)
+        if lowest < -1e4 and (is_masked := (actual < lowest / 4) & (reference < lowest / 4)).any():
+            actual, reference = np.where(is_masked, 0, actual), np.where(is_masked, 0, reference)
+    with np.errstate(all="ignore"):
+        return relative_error(actual, reference)
+
+
+def default_tolerance(network: Network, precision: str | None) -> float:
+    """What suits the least precise type that the model computes with."""
+    if precision == "int8":
+        return _INT8_TOLERANCE
+    dtypes = {
+        tensor.dtype
+        for graph in network.graph.walk()
+        for node in graph.nodes
+        for tensor in node.outputs
+        if tensor.dtype.is_float and not tensor.is_constant
+    }
+    dtypes.update(dtype for dtype, name in HALF_TYPES.items() if name == precision)
+    steps = (dtype.limits.step for dtype in dtypes)
+    return float(f"{max(_FP32_TOLERANCE, _STEPS_TOLERATED * max(steps, default=0)):.0e}")
 
 
 @dataclass
@@ -74,7 +165,7 @@ def compare(
 ) -> Report:
     """`feeds` are all of the model's inputs, in its order and its own types."""
     runner, collector = build.runner(threads), _WriteHook(build)
-    results = runner.run(list(feeds.values()), watch=Watch([collector]))
+    results = runner.run(list(feeds.values()), instruments=Instruments([collector]))
     writes = list(collector.writes.values())
     source = SourceGraph(build.source, build.options)
     precision = build.options.precision
@@ -202,3 +293,46 @@ def _explain_growth(
     origins = tensor.node.origins if tensor.node else ()
     message = f"Each dispatch is right, but the output '{name}' is off by {outputs[name]:.1e}, so a rewrite is wrong."
     return Divergence(origins[0] if origins else name, "compiled code", message, None, origins)
+
+
+_MAX_NODES_NAMED = 6
+
+
+def bisect(
+    build: DebugBuild, feeds: Mapping[str, Array], expected: Mapping[str, Array], report: Report, threads: int | None
+) -> Bisection:
+    """A rewrite that is wrong in itself shows in the interpreter. Only if none is must each trial be compiled."""
+    if report.ok:
+        return Bisection("There is nothing to bisect: every result is within the tolerance.")
+    error, count = max(report.outputs.values()), len(build.rewrites)
+    threshold = min(report.tolerance, error / 2)
+    if threshold < report.tolerance / 100:
+        return Bisection("There is nothing to bisect: the error does not reach the outputs, which bisection tests.")
+
+    def interpreted(limit: int) -> Iterable[Array]:
+        compilation = pipeline.Compilation(rewriter=Rewriter(limit))
+        network = compilation.optimize(compilation.read(build.source, build.options))
+        return Interpreter(in_fp64=True).run_network(network, feeds).values()
+
+    def compiled(limit: int) -> Iterable[Array]:
+        limited = DebugBuild(build.source, build.options, limit, build.device)
+        return limited.runner(threads).run(list(feeds.values()))
+
+    def is_wrong(run: Callable[[int], Iterable[Array]], limit: int) -> bool:
+        try:
+            worst = max(map(distance, run(limit), expected.values()))
+        except InputError:
+            worst = math.inf
+        return worst > threshold
+
+    if is_wrong(interpreted, count):
+        run, effect = interpreted, "changes what the graph computes, even in float64"
+    elif is_wrong(compiled, 0):
+        return Bisection(f"No rewrite is at fault: the outputs are wrong even with none of the {count:,}.")
+    else:
+        run, effect = compiled, "is exact in float64, but leads to rounding or to a kernel that spoils the outputs"
+    number = bisect_left(range(count), True, lo=min(1, count), key=lambda limit: is_wrong(run, limit))
+    rule, origins = build.rewrites[number - 1]
+    nodes = ", ".join(f"'{origin}'" for origin in origins[:_MAX_NODES_NAMED])
+    where = f" at {nodes}{' and others' if origins[_MAX_NODES_NAMED:] else ''}" if nodes else ""
+    return Bisection(f"Rewrite {number:,} of {count:,}, the rule {rule}{where}, {effect}.", number, rule, origins)

@@ -21,7 +21,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Wish:
+class Request:
     prompt: str = ""
     negative_prompt: str | None = None
     steps: int = 40
@@ -31,22 +31,24 @@ class Wish:
     seed: int = 0
 
 
-def draw(folder: Folder, wish: Wish, track: Callable[[Any], Iterable[Any]] = iter, **options: Any) -> np.ndarray:
+def generate(
+    folder: Folder, request: Request, track: Callable[[Any], Iterable[Any]] = iter, **options: Any
+) -> np.ndarray:
     """Returns `[height, width, channels]`, from 0 to 1. The options are `kiln.compile`'s."""
     is_latent = folder.has("vae") or folder.has("vae_decoder")
     vae = (folder.config("vae_decoder") or folder.config("vae")) if is_latent else {}
     # A folder with no configurations is taken for Stable Diffusion 1.5's.
     scale = 2 ** (len(vae.get("block_out_channels", range(4))) - 1) if is_latent else 1
     unet = folder.config("unet")
-    height, width = map(int, wish.size or np.broadcast_to(unet.get("sample_size", 64), 2) * scale)
+    height, width = map(int, request.size or np.broadcast_to(unet.get("sample_size", 64), 2) * scale)
     if height % scale or width % scale:
         raise kiln.InputError(f"the size {height}x{width} is not a multiple of {scale}, as this model needs.")
-    if wish.prompt and not folder.has("text_encoder"):
+    if request.prompt and not folder.has("text_encoder"):
         raise kiln.InputError(f"'{folder.name}' has no text encoder, so it takes no prompt.")
 
-    conditions = _conditions(folder, wish, (height, width), options) if folder.has("text_encoder") else {}
+    conditions = _conditions(folder, request, (height, width), options) if folder.has("text_encoder") else {}
     shape = (1, unet.get("in_channels", 4), height // scale, width // scale)
-    sample = _denoise(Network(folder, "unet", **options), _scheduler(folder), shape, conditions, wish, track)
+    sample = _denoise(Network(folder, "unet", **options), _scheduler(folder), shape, conditions, request, track)
     if is_latent:
         latent = sample / vae.get("scaling_factor", 0.18215)
         sample = Network(folder, "vae_decoder", **options)(latent_sample=latent)["sample"]
@@ -59,9 +61,9 @@ def _scheduler(folder: Folder) -> Any:
     return getattr(diffusers, name).from_config(folder.config("scheduler", "scheduler_config.json"))
 
 
-def _conditions(folder: Folder, wish: Wish, size: tuple[int, int], options: dict[str, Any]) -> Tensors:
+def _conditions(folder: Folder, request: Request, size: tuple[int, int], options: dict[str, Any]) -> Tensors:
     """The UNet's conditioning. With guidance that is a batch of two, the negative prompt first."""
-    prompts = [wish.negative_prompt or "", wish.prompt] if wish.guidance > 1 else [wish.prompt]
+    prompts = [request.negative_prompt or "", request.prompt] if request.guidance > 1 else [request.prompt]
 
     def encode(suffix: str) -> Tensors:
         tokenizer = CLIPTokenizer.from_pretrained(folder.name, subfolder=f"tokenizer{suffix}")
@@ -73,7 +75,7 @@ def _conditions(folder: Folder, wish: Wish, size: tuple[int, int], options: dict
     first, second = encode(""), encode("_2")
     states = [[value for name, value in each.items() if name.startswith("hidden_states.")] for each in (first, second)]
     text = {"encoder_hidden_states": torch.cat([each[-2] for each in states], -1), "text_embeds": second["text_embeds"]}
-    if len(prompts) > 1 and wish.negative_prompt is None and folder.index.get("force_zeros_for_empty_prompt", True):
+    if len(prompts) > 1 and request.negative_prompt is None and folder.index.get("force_zeros_for_empty_prompt", True):
         for tensor in text.values():
             tensor[0] = 0
     # The original size, the corner of the crop, and the size that is wanted.
@@ -81,17 +83,22 @@ def _conditions(folder: Folder, wish: Wish, size: tuple[int, int], options: dict
 
 
 def _denoise(
-    unet: Network, scheduler: Any, shape: tuple[int, ...], conditions: Tensors, wish: Wish, track: Callable[..., Any]
+    unet: Network,
+    scheduler: Any,
+    shape: tuple[int, ...],
+    conditions: Tensors,
+    request: Request,
+    track: Callable[..., Any],
 ) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(wish.seed)
+    generator = torch.Generator().manual_seed(request.seed)
     seeded = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
     copies = len(conditions["encoder_hidden_states"]) if conditions else 1
-    scheduler.set_timesteps(wish.steps)
+    scheduler.set_timesteps(request.steps)
     sample = torch.randn(shape, generator=generator) * scheduler.init_noise_sigma
     for timestep in track(scheduler.timesteps):
         scaled = scheduler.scale_model_input(torch.cat([sample] * copies), timestep)
         noise = unet(sample=scaled, timestep=timestep.float(), **conditions)["out_sample"]
         if copies > 1:
-            noise = torch.lerp(noise[:1], noise[1:], wish.guidance)
+            noise = torch.lerp(noise[:1], noise[1:], request.guidance)
         sample = scheduler.step(noise, timestep, sample, **seeded).prev_sample
     return sample

@@ -1,1 +1,0 @@
-"""Where compiled code leaves the float64 reference, and which rewrite made it."""
