@@ -66,18 +66,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("default_device", ["cpu", "opencl"], indirect=True)
 
 
+def is_for_another_cpu(item):
+    """Whether the test is given a `target` whose vectors are not this machine's own."""
+    target, host = item.callspec.params.get("target") if hasattr(item, "callspec") else None, targets.host()
+    target = targets.named(target) if isinstance(target, str) and target in targets.names() else target
+    is_cpu = isinstance(target, targets.Target) and not target.gpu
+    return is_cpu and (target.triple, target.vector_bytes) != (host.triple, host.vector_bytes)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The quick tests run this machine's own vectors. A test that is given another target is extended."""
-    host = targets.host()
     for item in items:
-        given = item.callspec.params.get("target") if hasattr(item, "callspec") else None
-        target = targets.named(given) if isinstance(given, str) and given in targets.names() else given
-        if (
-            isinstance(target, targets.Target)
-            and not target.gpu
-            and (target.triple, target.vector_bytes) != (host.triple, host.vector_bytes)
-        ):
+        if is_for_another_cpu(item) or item.path.parent.name == "stress":
             item.add_marker(pytest.mark.extended)
 
 

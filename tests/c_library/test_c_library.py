@@ -75,6 +75,7 @@ def test_the_example(library, tmp_path):
     assert "cannot read the weights" in call(program, tmp_path / "absent", status=1)
 
 
+@pytest.mark.extended
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
 def test_the_example_on_aarch64(library, tmp_path):
     library(models.varied(), "--target", "aarch64-dotprod")
@@ -83,6 +84,7 @@ def test_the_example_on_aarch64(library, tmp_path):
     assert "lacks dotprod" in call("qemu-aarch64", "-cpu", "cortex-a53", program, tmp_path / "model.weights", status=1)
 
 
+@pytest.mark.extended
 @needs("cc", "qemu-x86_64")
 @pytest.mark.skipif(targets.host().architecture != "x86-64", reason="needs an x86-64 C compiler")
 def test_a_cpu_that_is_too_old_gets_an_error(library, tmp_path):

@@ -10,6 +10,7 @@ from tensorkiln.diagnostics.machine.roofline import Roofline, roofline
 from tensorkiln.runtime import system
 
 
+@pytest.mark.extended
 def test_a_healthy_machine_passes_and_measures_its_products(command, monkeypatch):
     monkeypatch.setattr(kernel_benchmarks, "MATMULS", [(20, 24, 28)])
     monkeypatch.setattr(kernel_benchmarks, "CONVS", [kernel_benchmarks.Conv("small", 3, 1, 2, 2, 4, 8, 9)])

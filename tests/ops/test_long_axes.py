@@ -22,6 +22,7 @@ def flattened(result, nodes, device="cpu", dtype="int8"):
     return kiln.compile(parse(text), device=device)(*arrays)
 
 
+@pytest.mark.extended
 def test_argmax(monkeypatch):
     monkeypatch.delenv("TENSORKILN_DEBUG")  # It would copy the input.
     x = np.zeros((COLUMN.size, ROW.size), np.int8)  # Pages that are never written take no memory.

@@ -248,6 +248,7 @@ def test_every_product_that_stays_in_float_has_its_reason():
     assert_close(model, result, calibration[1] | {"flag": np.array(True)}, 0.05)
 
 
+@pytest.mark.extended
 def test_the_choice_follows_the_target():
     result = quantize(residual(width=192), samples(1, 32, 6, 6), target="avx2")
     assert fates(result) == {"a": "float"} | dict.fromkeys("eghy", "int8")
@@ -271,6 +272,7 @@ def test_a_gain_that_the_whole_model_would_not_show_is_not_taken():
     assert list(result.model.graph.node) == list(model.graph.node)
 
 
+@pytest.mark.extended
 def test_the_budget_may_leave_too_little_to_gain():
     graph = """(float[N, 512] x) => (float[N, 512] y, float[N, 64] z) {
         a = MatMul(x, w)
@@ -298,6 +300,7 @@ def test_the_budget_may_leave_too_little_to_gain():
         ("avx2", "H, W", [4, 4], "on inputs larger than the samples"),
     ],
 )
+@pytest.mark.extended
 def test_winograd_gains_more_on_larger_maps(target, declared, sides, reason):
     """A pointwise layer follows, which always gains, so that the model as a whole has something to quantise."""
     graph = f"""(float[1, 256, {declared}] x) => (float[1, 1024, ?, ?] y) {{

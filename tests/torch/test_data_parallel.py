@@ -54,13 +54,14 @@ def be_rank(rank, folder):
                 (F.cross_entropy(compiled(first[0]), first[1]) / 2).backward()
             (F.cross_entropy(compiled(second[0]), second[1]) / 2).backward()
             optimizer.step()
-    products = Counter(each.name for each in trace.dispatches if "matmul" in each.kind)
+    products = Counter(each.name for each in trace.dispatches if "matmul" in each.kind or each.kind == "gemv")
     assert products.total() == STEPS * 2 * 8, products
     distributed.barrier()
     torch.save(model.state_dict(), folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
 
+@pytest.mark.extended
 def test_two_ranks_that_accumulate_gradients_train_as_one(tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback}

@@ -219,6 +219,7 @@ def test_small_network_on_opencl():
 
 
 @pytest.mark.parametrize("options", [CPUS[-1], *map(slow, [*CPUS[:-1], OPENCL])], ids=place_name)
+@pytest.mark.extended
 def test_resnet18(options):
     from benchmarks.resnets import resnet18
 

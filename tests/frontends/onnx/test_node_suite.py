@@ -36,11 +36,25 @@ RANDOM_NAMES = [name for name in cases() if re.fullmatch(RANDOM, name)]
 PASSING = [name for name in cases() if name not in {*REFUSED_NAMES, *RANDOM_NAMES, *FAULTY}]
 
 
+def one_for_each_operator():
+    """The middle one, since the first tends to be the plainest and the last an oddity."""
+    by_operator = {}
+    for name in PASSING:
+        if len(nodes := cases()[name].model.graph.node) == 1:
+            by_operator.setdefault(nodes[0].op_type, []).append(name)
+    return {names[len(names) // 2] for names in by_operator.values()}
+
+
+CHOSEN = one_for_each_operator()
+
+
 def first_values(name):
     return ([as_value(value) for value in values] for values in cases()[name].data_sets[0])
 
 
-@pytest.mark.parametrize("name", PASSING)
+@pytest.mark.parametrize(
+    "name", [name if name in CHOSEN else pytest.param(name, marks=pytest.mark.extended) for name in PASSING]
+)
 def test_passes(name):
     check(cases()[name], run_compiled)
 

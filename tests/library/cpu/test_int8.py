@@ -45,7 +45,9 @@ def test_each_step_is_exact_at_the_extremes(target, extremes):
     tile = choose_tile(target, INT32, 1024, dot)
     a, b = levels(tile.rows, 44), levels(44, tile.columns, dtype=np.int8).clip(*extremes)
     a[0], b[:, 0], b[:, 1] = 255, *extremes
-    rows, panel, *shortfalls = computed(lambda x, y: [dot.convert(x), pack_panels(y, tile), *dot.shortfalls(y)], a, b)
+    rows, panel, *compensation = computed(
+        lambda x, y: [dot.convert(x), pack_panels(y, tile), *dot.zero_point_compensation(y)], a, b
+    )
     sums = harness.poisoned((tile.rows, tile.columns), np.int32)
 
     def multiply(k, rows, panel, sums):
@@ -56,7 +58,7 @@ def test_each_step_is_exact_at_the_extremes(target, extremes):
         k.call(routine, tile.rows, 1, 0, a.shape[1] // dot.depth, 0, 0, table, words, sums, words)
 
     harness.run(target, multiply, np.array(rows), np.array(panel), sums)
-    np.testing.assert_array_equal(sum(shortfalls, sums), a.astype(int) @ b.astype(int))
+    np.testing.assert_array_equal(sum(compensation, sums), a.astype(int) @ b.astype(int))
 
 
 @on(NATIVE)

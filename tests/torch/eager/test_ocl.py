@@ -198,6 +198,7 @@ def run(before, after):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.extended
 def test_importing_changes_nothing_for_a_program_on_the_cpu():
     run(
         "accelerator = torch.accelerator.current_accelerator()",
@@ -225,6 +226,7 @@ assert x.grad.tolist() == [1, 1]
     )
 
 
+@pytest.mark.extended
 def test_beside_another_accelerator_the_name_waits_until_it_is_used():
     run(
         "torch.accelerator.current_accelerator = lambda **_: torch.device('cuda')\ntorch.cuda.device_count = lambda: 1",
@@ -237,6 +239,7 @@ with pytest.warns(RuntimeWarning, match="backward passes on 'cuda'"):
     )
 
 
+@pytest.mark.extended
 def test_without_pyopencl_or_a_free_slot_the_error_says_so():
     run(
         "sys.modules['pyopencl'] = None",
