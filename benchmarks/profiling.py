@@ -10,7 +10,7 @@ import tensorkiln as kiln
 from benchmarks.engines import OURS, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload
-from tensorkiln.diagnostics.profiling.recording import with_timing_log
+from tensorkiln.diagnostics.profiling.profiler import with_timing_log
 from tensorkiln.runtime.abi import TimingRecord
 from tensorkiln.runtime.hooks import TimingLog
 

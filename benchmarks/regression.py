@@ -1,7 +1,7 @@
 """Race this checkout against another, such as a `git worktree` of the last release: calls, warm starts and training.
 
-Each side runs in processes of its own, which take turns in short bursts. Where a process's pages happen to lie moves
-its time by a few percent, so several pairs of processes are raced, and the figure is the median of all turns' ratios.
+Each side runs in processes of its own, which alternate in short bursts. Where a process's pages happen to lie moves
+its time by a few percent, so several pairs of processes are raced, and the figure is the median of all rounds' ratios.
 """
 
 import argparse
@@ -26,7 +26,7 @@ CALLS = WORKLOADS | {workload.name: workload for workload in overhead.DEFAULT_WO
 STARTS = {f"{how}:{each.name}": each for each in startup.DEFAULT_WORKLOADS for how in ("cached", "loaded")}
 TRAINING = [f"{how}:{job}" for job in ("mnist", "resnet18") for how in ("train_step", "torch.compile")]
 MAX_SLOWDOWN = 1.03
-PAIRS, MIN_TURNS = 4, 4
+PAIRS, MIN_ROUNDS = 4, 4
 #: Lets the rival's threads go to sleep.
 PAUSE_SECONDS = 0.02
 
@@ -65,11 +65,11 @@ def race_calls(sides: list[Side], seconds: float, **request: object) -> Iterator
         with ExitStack() as stack:
             order = sides[:: (-1) ** pair]
             processes = {side: stack.enter_context(side.process(**request)) for side in order}
-            turns, deadline = 0, time.perf_counter() + seconds / PAIRS
-            while turns < MIN_TURNS or time.perf_counter() < deadline:
-                times = {side: burst(processes[side]) for side in sides[:: (-1) ** turns]}
+            rounds, deadline = 0, time.perf_counter() + seconds / PAIRS
+            while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+                times = {side: burst(processes[side]) for side in sides[:: (-1) ** rounds]}
                 yield times[sides[0]], times[sides[1]]
-                turns += 1
+                rounds += 1
 
 
 def race_starts(sides: list[Side], seconds: float, how: str, workload: Workload) -> Iterator[tuple[float, float]]:
@@ -82,11 +82,11 @@ def race_starts(sides: list[Side], seconds: float, how: str, workload: Workload)
 
     for side in sides:
         start(side, "saved")
-    turns, deadline = 0, time.perf_counter() + seconds
-    while turns < PAIRS * MIN_TURNS or time.perf_counter() < deadline:
-        times = {side: start(side, how) for side in sides[:: (-1) ** turns]}
+    rounds, deadline = 0, time.perf_counter() + seconds
+    while rounds < PAIRS * MIN_ROUNDS or time.perf_counter() < deadline:
+        times = {side: start(side, how) for side in sides[:: (-1) ** rounds]}
         yield times[sides[0]], times[sides[1]]
-        turns += 1
+        rounds += 1
 
 
 def measure(name: str, checkouts: list[Path], seconds: float) -> list[tuple[float, float]]:
@@ -112,13 +112,13 @@ def main() -> int:
     if not (arguments.other / "src" / "tensorkiln").is_dir():
         parser.error(f"'{arguments.other}' is not a checkout of Tensorkiln")
 
-    print(head("Workload", "This", "The other", "This over the other", "Its quartiles", "Turns"))
+    print(head("Workload", "This", "The other", "This over the other", "Its quartiles", "Rounds"))
     slower = []
     for name in arguments.workloads or known:
-        turns = measure(name, [PROJECT, arguments.other], arguments.seconds)
-        low, ratio, high = statistics.quantiles(this / other for this, other in turns)
-        times = (duration(statistics.median(side)) for side in zip(*turns, strict=True))
-        print(line(name, *times, f"{ratio:.3f}", f"{low:.2f} to {high:.2f}", str(len(turns))), flush=True)
+        rounds = measure(name, [PROJECT, arguments.other], arguments.seconds)
+        low, ratio, high = statistics.quantiles(this / other for this, other in rounds)
+        times = (duration(statistics.median(side)) for side in zip(*rounds, strict=True))
+        print(line(name, *times, f"{ratio:.3f}", f"{low:.2f} to {high:.2f}", str(len(rounds))), flush=True)
         slower += [name] * (ratio > MAX_SLOWDOWN)
     print(f"\nMore than {MAX_SLOWDOWN - 1:.0%} slower: {', '.join(slower) or 'none'}.")
     return 1 if slower else 0

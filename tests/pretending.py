@@ -8,12 +8,12 @@ results are right, and nothing of speed. Other processes see the real CPU.
 import re
 
 from tensorkiln import targets
-from tensorkiln.emit.llvm import compiling
+from tensorkiln.emit.llvm import driver
 from tensorkiln.targets import detection
 
 
 def pretend(name):
-    real, request = targets.host(), compiling._request
+    real, request = targets.host(), driver._request
     features = detection._cpu_features() | {feature[1:] for feature in targets.named(name).features}
 
     def compile_for_real(module):
@@ -23,7 +23,7 @@ def pretend(name):
         text = text.replace("@llvm.x86.avx512.", "@stand_in.") + _stand_ins(text)
         return request(module._replace(text=text, target=real))
 
-    compiling._request = compile_for_real
+    driver._request = compile_for_real
     detection._cpu_features = lambda: features
     targets.host.cache_clear()
 

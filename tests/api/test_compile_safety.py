@@ -16,7 +16,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import pipeline
-from tensorkiln.emit.llvm import compiling, modules
+from tensorkiln.emit.llvm import driver, modules
 from tensorkiln.runtime import system
 from tensorkiln.runtime.process import workers
 from tests.frontends.onnx.spelling import normal, parse
@@ -102,7 +102,7 @@ def test_a_process_that_may_start_no_other_still_compiles(monkeypatch, tmp_path)
 def test_a_fatal_error_in_llvm_is_an_exception():
     text = "define void @f() { call void @llvm.aarch64.isb(i32 15) ret void }"
     with pytest.raises(kiln.Error, match=r"(?s)generates machine code.*LLVM ERROR"):
-        compiling.compile_modules([compiling.Module(text, kiln.targets.named("avx2"))])
+        driver.compile_modules([driver.Module(text, kiln.targets.named("avx2"))])
 
 
 def test_a_warm_start_needs_no_worker(fresh_process, tmp_path):

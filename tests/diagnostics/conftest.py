@@ -3,7 +3,7 @@ import pytest
 
 from tensorkiln.cli import main
 from tensorkiln.diagnostics.machine.roofline import Roofline
-from tensorkiln.diagnostics.profiling import recording
+from tensorkiln.diagnostics.profiling import profiler
 
 LIMITS = Roofline(100e9, ((1 << 16, 200e9), (1 << 20, 100e9), (1 << 28, 10e9)))
 
@@ -11,7 +11,7 @@ LIMITS = Roofline(100e9, ((1 << 16, 200e9), (1 << 20, 100e9), (1 << 28, 10e9)))
 @pytest.fixture(autouse=True)
 def _own_cache_and_known_limits(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(recording, "roofline", lambda *_: LIMITS)
+    monkeypatch.setattr(profiler, "roofline", lambda *_: LIMITS)
 
 
 @pytest.fixture

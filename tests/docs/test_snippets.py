@@ -14,7 +14,7 @@ import pytest
 from tensorkiln import targets
 from tensorkiln.cli import main
 from tensorkiln.diagnostics.machine.roofline import Roofline
-from tensorkiln.diagnostics.profiling import recording
+from tensorkiln.diagnostics.profiling import profiler
 from tests.docs import scenes
 from tests.frontends.onnx.spelling import normal
 from tests.kernel import harness
@@ -102,7 +102,7 @@ def run_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     # Measuring this machine's limits takes seconds.
     for measure in ("roofline", "device_roofline"):
-        monkeypatch.setattr(recording, measure, lambda *_: Roofline(100e9, ((1 << 16, 200e9), (1 << 28, 10e9))))
+        monkeypatch.setattr(profiler, measure, lambda *_: Roofline(100e9, ((1 << 16, 200e9), (1 << 28, 10e9))))
     names = scenes.common() | scenes.SCENES.get(page.path.name, dict)()
     lacking = []
     for block in page.blocks():

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 from tensorkiln.dtypes import INT64
 from tensorkiln.kernel import THREADS
 from tensorkiln.runtime import pool
-from tensorkiln.runtime.abi import Pool
+from tensorkiln.runtime.abi import PoolHeader
 from tests.host.handmade import chain, elementwise, launch, like, model, size, tensor
 
 pytestmark = pytest.mark.usefixtures("plain")
@@ -62,11 +62,11 @@ def test_workers_wake_and_keep_to_their_own_shares():
 def test_one_task_never_touches_the_pool():
     add = model(*chain())
     add([1])
-    before = pool._pool._words[Pool.GENERATION]
+    before = pool._pool._words[PoolHeader.GENERATION]
     add([1] * 100)
-    assert pool._pool._words[Pool.GENERATION] == before
+    assert pool._pool._words[PoolHeader.GENERATION] == before
     add([1] * 101)
-    assert pool._pool._words[Pool.GENERATION] != before
+    assert pool._pool._words[PoolHeader.GENERATION] != before
 
 
 def test_python_threads_call_one_model_or_several_at_once():
@@ -108,7 +108,7 @@ def test_runs_in_a_child_while_the_parent_is_in_the_middle_of_calls():
 def test_workers_sleep_between_calls():
     add = model(*chain(), threads=4)
     add(np.zeros(10_000, np.float32))
-    workers = pool._pool._words[Pool.WORKERS :].reshape(-1, pool.Worker.END)[1:4]
+    workers = pool._pool._words[PoolHeader.WORKERS :].reshape(-1, pool.Worker.END)[1:4]
     for _ in range(1000):
         if workers[:, pool.Worker.ASLEEP].all():
             return

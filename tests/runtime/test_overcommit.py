@@ -19,6 +19,8 @@ MEMINFO = "MemTotal: 8000 kB\nMemAvailable: 6000 kB\nSwapFree: {} kB"
 def untouched(monkeypatch):
     """Debugging would fill the memory, which these kernels leave alone."""
     monkeypatch.setenv("TENSORKILN_DEBUG", "0")
+    # Pages that earlier tests have freed would be handed out again, already touched.
+    system.release_free_memory()
 
 
 def hungry():

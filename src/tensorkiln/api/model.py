@@ -102,7 +102,7 @@ class Model:
         the share of a run that lies outside them; and `findings`, each with a `message` and a `remedy`.
         On OpenCL, its `device` has the `launches`, `gap_seconds`, `upload_seconds` and `download_seconds` of a run.
         """
-        from tensorkiln.diagnostics.profiling.recording import record
+        from tensorkiln.diagnostics.profiling.profiler import record
 
         specialization, feeds = self.specializer.resolve(feeds)
         return record(specialization.executable, feeds, seconds)

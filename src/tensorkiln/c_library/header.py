@@ -132,7 +132,7 @@ def _runtime() -> str:
     )
     constants = {"KILN_MAX_THREADS": abi.MAX_THREADS} | {
         f"KILN_{layout.__name__.upper()}_{word.name}": word.value
-        for layout in (Field, abi.Pool, abi.Worker)
+        for layout in (Field, abi.PoolHeader, abi.Worker)
         for word in layout
     }
     used = "".join(f"    {constant} = {value},\n" for constant, value in constants.items() if constant in runtime)

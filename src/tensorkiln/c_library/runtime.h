@@ -107,20 +107,20 @@ static inline bool kiln_make_context(kiln_model *model, int threads) {
 
 /* A thread that the system will not start costs only time. */
 static inline bool kiln_make_pool(kiln_model *model, int threads) {
-    int64_t bytes = (KILN_POOL_WORKERS + (int64_t)threads * KILN_WORKER_END) * 8;
+    int64_t bytes = (KILN_POOLHEADER_WORKERS + (int64_t)threads * KILN_WORKER_END) * 8;
     int64_t *pool = model->pool = (int64_t *)kiln_allocate(bytes);
     model->workers = (kiln_worker *)calloc((size_t)threads, sizeof(kiln_worker));
     if (!pool || !model->workers) return false;
     memset(pool, 0, (size_t)bytes);
-    pool[KILN_POOL_WAIT] = (intptr_t)kiln_wait;
-    pool[KILN_POOL_WAKE] = (intptr_t)kiln_wake;
-    pool[KILN_POOL_YIELD] = (intptr_t)kiln_yield;
-    pool[KILN_POOL_CLOCK] = (intptr_t)kiln_clock;
+    pool[KILN_POOLHEADER_WAIT] = (intptr_t)kiln_wait;
+    pool[KILN_POOLHEADER_WAKE] = (intptr_t)kiln_wake;
+    pool[KILN_POOLHEADER_YIELD] = (intptr_t)kiln_yield;
+    pool[KILN_POOLHEADER_CLOCK] = (intptr_t)kiln_clock;
     model->context[KILN_FIELD_POOL] = (intptr_t)pool;
     for (int thread = 1; thread < threads; thread++) {
         kiln_worker *worker = &model->workers[thread - 1];
         worker->work = model->program->layout->work;
-        worker->state = pool + KILN_POOL_WORKERS + thread * KILN_WORKER_END;
+        worker->state = pool + KILN_POOLHEADER_WORKERS + thread * KILN_WORKER_END;
         worker->state[KILN_WORKER_POOL] = (intptr_t)pool;
         worker->state[KILN_WORKER_NUMBER] = thread;
         worker->state[KILN_WORKER_SEMAPHORE] = (intptr_t)worker;

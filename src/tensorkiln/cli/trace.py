@@ -147,7 +147,7 @@ def _write_dump(folder: Path, tracer: Tracer, result: Trace, stopped_at: int | N
         writers[folder / "tensors.npz"] = partial(write_arrays, arrays=result.tensors)
         notes.append(f"Wrote {folder / 'tensors.npz'}")
     if origins:
-        from tensorkiln.diagnostics.tracing.extracting import extract
+        from tensorkiln.diagnostics.tracing.reproducer import extract
 
         model, feeds = extract(tracer, origins)
         model_file, inputs_file = folder / "model.onnx", folder / "inputs.npz"

@@ -10,7 +10,7 @@ from tensorkiln.dtypes import BOOL
 from tensorkiln.host.context_layout import ContextLayout
 from tensorkiln.host.cpu_dispatch import count_work
 from tensorkiln.host.memory import APPEND, HOLD, BufferRef, add_references, return_if_failed
-from tensorkiln.host.memory_plan import Scope
+from tensorkiln.host.memory_plan import StepList
 from tensorkiln.host.primitives import do_while
 from tensorkiln.host.program import Check, If, Loop, Stacked
 from tensorkiln.kernel import INDEX, Buffer, Value
@@ -22,12 +22,12 @@ class Steps(Protocol):
 
     layout: ContextLayout
 
-    def scope(self, scope: Scope, yield_results: Callable[[], None]) -> None: ...
+    def scope(self, scope: StepList, yield_results: Callable[[], None]) -> None: ...
 
     def check(self, check: Check) -> None: ...
 
 
-def build_if(steps: Steps, step: If, scopes: list[Scope]) -> None:
+def build_if(steps: Steps, step: If, scopes: list[StepList]) -> None:
     layout, k = steps.layout, steps.layout.k
     results = _BlockArguments(layout, [merged.result for merged in step.results])
     with k.when(step.condition), layout.branch():
@@ -37,7 +37,7 @@ def build_if(steps: Steps, step: If, scopes: list[Scope]) -> None:
     results.name([merged.result for merged in step.results])
 
 
-def build_loop(steps: Steps, step: Loop, scopes: list[Scope]) -> None:
+def build_loop(steps: Steps, step: Loop, scopes: list[StepList]) -> None:
     layout, k = steps.layout, steps.layout.k
     currents = [carried.current for carried in step.carried]
     state = _BlockArguments(layout, currents)

@@ -23,10 +23,10 @@ from tensorkiln.host.memory import (
     return_if_failed,
 )
 from tensorkiln.host.memory_plan import (
-    Control,
+    ControlStage,
     LiveRange,
-    Scope,
     Segment,
+    StepList,
     currents_of,
     own_buffers,
     plan_arena,
@@ -133,7 +133,7 @@ class _Lowering:
             "checks": self._checks,
         }
 
-    def scope(self, scope: Scope, yield_results: Callable[[], None]) -> None:
+    def scope(self, scope: StepList, yield_results: Callable[[], None]) -> None:
         for stage in scope.stages:
             if isinstance(stage, Segment):
                 self._segment(stage)
@@ -150,7 +150,7 @@ class _Lowering:
             self._checks.append(_describe_check(check, self.layout, self._ports.sources))
             fail(self._context, RunOutcome.FAILED_CHECK, subject=len(self._checks) - 1)
 
-    def _control(self, control: Control) -> None:
+    def _control(self, control: ControlStage) -> None:
         results = results_of(control.step)
         # Each may be another name for an input, a weight, or the start of a larger buffer.
         self._read_only.update(results, currents_of(control.step))
@@ -270,13 +270,13 @@ def _bytes_moved(step: Launch) -> Size:
     return total(count * buffer.dtype.itemsize for buffer, count in counts.items())
 
 
-def _max_blocks(scope: Scope) -> int:
+def _max_blocks(scope: StepList) -> int:
     """No fewer than the buffers that are held at once. A stack holds two blocks while it moves."""
     most = held = 0
     for stage in scope.stages:
         held += len(stage.allocated)
         inner = 0
-        if isinstance(stage, Control):
+        if isinstance(stage, ControlStage):
             inner = len(currents_of(stage.step)) + 1 + max(map(_max_blocks, stage.scopes))
         most = max(most, held + inner)
         held -= len(stage.freed)

@@ -42,22 +42,22 @@ class Segment(Stage):
 
 
 @dataclass(eq=False, kw_only=True)
-class Control(Stage):
+class ControlStage(Stage):
     step: If | Loop
     #: The branches, or the body.
-    scopes: list[Scope]
+    scopes: list[StepList]
 
 
 @dataclass(eq=False)
-class Scope:
+class StepList:
     """A list of steps."""
 
-    stages: list[Segment | Control]
+    stages: list[Segment | ControlStage]
     #: The buffers of its own that it yields when it ends.
     kept: list[Buffer]
 
 
-def segment_program(program: Program) -> Scope:
+def segment_program(program: Program) -> StepList:
     """The program's steps in stages. Outputs are among the buffers that are allocated and kept."""
     outputs = [port.tensor.buffer for port in program.outputs]
     outside = {STATUS, ENTROPY, *program.weights, *(port.tensor.buffer for port in program.inputs)}
@@ -124,7 +124,7 @@ def _all_buffers(steps: Iterable[Step], yielded: Iterable[Buffer] = ()) -> dict[
     return found
 
 
-def _segment_steps(steps: list[Step], yielded: list[Buffer], outside: set[Buffer]) -> Scope:
+def _segment_steps(steps: list[Step], yielded: list[Buffer], outside: set[Buffer]) -> StepList:
     stages = _stages(steps)
     uses = [[buffer for buffer in _all_buffers(_steps_of(stage)) if buffer not in outside] for stage in stages]
     kept = dict.fromkeys(buffer for buffer in yielded if buffer not in outside)
@@ -133,7 +133,7 @@ def _segment_steps(steps: list[Step], yielded: list[Buffer], outside: set[Buffer
     for stage, used in zip(stages, uses, strict=True):
         fresh = [buffer for buffer in used if buffer not in shared]
         stage.allocated = [buffer for buffer in fresh if last[buffer] is not stage or buffer in kept]
-        if isinstance(stage, Control):
+        if isinstance(stage, ControlStage):
             # What a step uses itself, or both of its branches do, cannot belong to a list inside it.
             inner = inner_steps(stage.step)
             users = Counter(buffer for branch in inner for buffer in _all_buffers(*branch))
@@ -147,14 +147,14 @@ def _segment_steps(steps: list[Step], yielded: list[Buffer], outside: set[Buffer
             stage.lifetimes = _lifetimes(stage, set(used) - shared)
     if unwritten := [buffer for buffer in kept if buffer not in shared]:
         stages.append(Segment(allocated=unwritten))
-    return Scope(stages, list(kept))
+    return StepList(stages, list(kept))
 
 
-def _stages(steps: list[Step]) -> list[Segment | Control]:
-    stages: list[Segment | Control] = []
+def _stages(steps: list[Step]) -> list[Segment | ControlStage]:
+    stages: list[Segment | ControlStage] = []
     for step in steps:
         if isinstance(step, If | Loop):
-            stages.append(Control(step=step, scopes=[]))
+            stages.append(ControlStage(step=step, scopes=[]))
             continue
         segment = stages[-1] if stages else None
         if not isinstance(segment, Segment) or (segment.reads and not isinstance(step, ReadSize)):
@@ -168,8 +168,8 @@ def _stages(steps: list[Step]) -> list[Segment | Control]:
     return stages
 
 
-def _steps_of(stage: Segment | Control) -> list[Step]:
-    return [stage.step] if isinstance(stage, Control) else [*stage.dispatches, *stage.reads]
+def _steps_of(stage: Segment | ControlStage) -> list[Step]:
+    return [stage.step] if isinstance(stage, ControlStage) else [*stage.dispatches, *stage.reads]
 
 
 def _lifetimes(segment: Segment, local: set[Buffer]) -> dict[Buffer, tuple[int, int]]:

@@ -14,7 +14,7 @@ from tensorkiln.dtypes import BOOL
 from tensorkiln.host.primitives import WordPointer, count, do_while, leave_if, now, use_default_floats
 from tensorkiln.kernel import Builder, Function, Opcode, Value, lesser, where
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Job, Pool, Worker
+from tensorkiln.runtime.abi import Job, PoolHeader, Worker
 from tensorkiln.targets import Target
 
 _END_SHIFT = 16
@@ -48,7 +48,7 @@ def _share(target: Target, join_job: Function) -> Function:
     k = Builder(target, "share")
     pool, job = WordPointer.parameter(k), WordPointer.parameter(k)
     tasks, threads = job[Job.TASKS], job[Job.THREADS]
-    with k.when(pool.shared(Pool.TAKEN).atomic("compare_exchange", 0, 1).differs(0)):
+    with k.when(pool.shared(PoolHeader.TAKEN).atomic("compare_exchange", 0, 1).differs(0)):
         job[Job.THREADS] = 1
         run_tasks(job, 0, 0, tasks)
         k.leave()
@@ -56,9 +56,9 @@ def _share(target: Target, join_job: Function) -> Function:
     grain = (tasks - 1) / lesser(threads * _CHUNKS_IN_A_SHARE, _MAX_CHUNKS) + 1
     chunks = (tasks - 1) / grain + 1
     job[Job.GRAIN] = grain
-    generation = pool[Pool.GENERATION] + (1 << _GENERATION_SHIFT)
-    pool[Pool.GENERATION] = generation
-    pool[Pool.UNFINISHED] = chunks
+    generation = pool[PoolHeader.GENERATION] + (1 << _GENERATION_SHIFT)
+    pool[PoolHeader.GENERATION] = generation
+    pool[PoolHeader.UNFINISHED] = chunks
     for step in count(k, 0, threads):
         # From the last worker down, so that a thread's share is there before anyone comes to wake it.
         thread = threads - 1 - step
@@ -71,7 +71,7 @@ def _share(target: Target, join_job: Function) -> Function:
     wait = _SpinWait(pool, _worker(pool, 0))
     with k.repeat(lambda: _is_unfinished(pool)):
         wait.spin()
-    pool.shared(Pool.TAKEN).atomic("store", 0)
+    pool.shared(PoolHeader.TAKEN).atomic("store", 0)
     return k.function
 
 
@@ -96,7 +96,7 @@ def _work(target: Target, join_job: Function) -> Function:
                 with k.when(generation().differs(seen.get())):
                     must_wait.set(asleep.atomic("exchange", 0).equals(0))
                 with k.when(must_wait.get()):
-                    pool.call(Pool.WAIT, worker[Worker.SEMAPHORE], 1)
+                    pool.call(PoolHeader.WAIT, worker[Worker.SEMAPHORE], 1)
         seen.set(generation())
         k.call(join_job, pool.pointer, thread)
     return k.function
@@ -110,7 +110,7 @@ def _join_job(target: Target) -> Function:
         worker = _worker(pool, other)
         asleep = worker.shared(Worker.ASLEEP)
         with k.when(asleep.atomic("load").differs(0)), k.when(asleep.atomic("exchange", 0).differs(0)):
-            pool.call(Pool.WAKE, worker[Worker.SEMAPHORE], 1)
+            pool.call(PoolHeader.WAKE, worker[Worker.SEMAPHORE], 1)
 
     steal = _steal(target)
     with do_while(k) as again:
@@ -130,7 +130,7 @@ def _run_own_share(pool: WordPointer, thread: Value) -> None:
             with k.when(worker.shared(Worker.SHARE).atomic("compare_exchange", share, share + 1).equals(share)):
                 job = WordPointer(worker[Worker.JOB])
                 with k.when(job[Job.BUSY].differs(0) & done.get().equals(0)):
-                    started.set(now(pool, Pool.CLOCK, worker + Worker.TIME))
+                    started.set(now(pool, PoolHeader.CLOCK, worker + Worker.TIME))
                 grain = job[Job.GRAIN]
                 run_tasks(job, thread, chunk * grain, lesser((chunk + 1) * grain, job[Job.TASKS]))
                 done.set(done.get() + 1)
@@ -138,8 +138,8 @@ def _run_own_share(pool: WordPointer, thread: Value) -> None:
     with k.when(done.get() > 0):
         busy = WordPointer(worker[Worker.JOB])[Job.BUSY]
         with k.when(busy.differs(0)):
-            WordPointer(busy)[thread] += now(pool, Pool.CLOCK, worker + Worker.TIME) - started.get()
-        pool.shared(Pool.UNFINISHED).atomic("add", -done.get())
+            WordPointer(busy)[thread] += now(pool, PoolHeader.CLOCK, worker + Worker.TIME) - started.get()
+        pool.shared(PoolHeader.UNFINISHED).atomic("add", -done.get())
 
 
 def _steal(target: Target) -> Function:
@@ -180,20 +180,20 @@ class _SpinWait:
         self._spins.set(spins)
         waited = k.variable(0)
         with k.when((spins % _SPINS_BETWEEN_CLOCKS).equals(0)):
-            time = now(pool, Pool.CLOCK, self._worker + Worker.TIME)
+            time = now(pool, PoolHeader.CLOCK, self._worker + Worker.TIME)
             self._since.set(where(spins.equals(_SPINS_BETWEEN_CLOCKS), time, self._since.get()))
             waited.set(abs(time - self._since.get()))  # The clock may be set back.
             with k.when(waited.get() > _YIELD_AFTER_NANOSECONDS):
-                pool.call(Pool.YIELD)
+                pool.call(PoolHeader.YIELD)
         return waited.get()
 
 
 def _worker(pool: WordPointer, thread: Value | int) -> WordPointer:
-    return pool + (thread * int(Worker.END) + int(Pool.WORKERS))
+    return pool + (thread * int(Worker.END) + int(PoolHeader.WORKERS))
 
 
 def _is_unfinished(pool: WordPointer) -> Value:
-    return pool.shared(Pool.UNFINISHED).atomic("load").differs(0)
+    return pool.shared(PoolHeader.UNFINISHED).atomic("load").differs(0)
 
 
 def _pack(generation: Value, first: Value, end: Value) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tensorkiln.host.memory_plan import Scope, Segment, plan_arena, segment_program, walk
+from tensorkiln.host.memory_plan import Segment, StepList, plan_arena, segment_program, walk
 from tensorkiln.host.program import If, Launch, Loop, Program, Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.sizes import Size, Symbol, symbols_of
@@ -34,7 +34,7 @@ class _Printer:
         for port in program.outputs:
             yield f"output {self._tensor(port.tensor)} {port.tensor.name!r}"
 
-    def _scope(self, scope: Scope) -> Iterator[str]:
+    def _scope(self, scope: StepList) -> Iterator[str]:
         for stage in scope.stages:
             if held := [buffer for buffer in stage.allocated if buffer not in self._outputs]:
                 yield f"hold {self._listed(held)}"
@@ -73,13 +73,13 @@ class _Printer:
         facts += [f"scratch: {step.kernel.scratch_bytes} bytes"] if step.kernel.scratch_bytes != 0 else []
         yield from (_INDENT + fact for fact in facts if fact)
 
-    def _if(self, step: If, scopes: list[Scope]) -> Iterator[str]:
+    def _if(self, step: If, scopes: list[StepList]) -> Iterator[str]:
         yield f"if {step.condition}:{_from(step.origins)}"
         yield from self._inner(scopes[0], [(merged.result, merged.then) for merged in step.results])
         yield "else:"
         yield from self._inner(scopes[1], [(merged.result, merged.otherwise) for merged in step.results])
 
-    def _loop(self, step: Loop, body: Scope) -> Iterator[str]:
+    def _loop(self, step: Loop, body: StepList) -> Iterator[str]:
         yield from self._assign([(carried.current, carried.initial) for carried in step.carried])
         limit = "" if step.limit is None else f" below {step.limit}"
         condition = "" if step.condition == 1 else f" while {step.condition}"
@@ -89,7 +89,7 @@ class _Printer:
             yield f"{_INDENT}append {self._name(stacked.element)} to {self._name(stacked.result)}"
         yield from self._assign([(carried.final, carried.current) for carried in step.carried])
 
-    def _inner(self, scope: Scope, handed: list[tuple[Buffer | Symbol, Buffer | Size]]) -> Iterator[str]:
+    def _inner(self, scope: StepList, handed: list[tuple[Buffer | Symbol, Buffer | Size]]) -> Iterator[str]:
         return (_INDENT + line for line in (*self._scope(scope), *self._assign(handed)))
 
     def _assign(self, pairs: Iterable[tuple[Buffer | Symbol, Buffer | Size | Symbol]]) -> list[str]:

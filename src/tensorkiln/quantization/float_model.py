@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner, numpy_helper, version_converter
 
 from tensorkiln import ops
-from tensorkiln.diagnostics.tracing.extracting import embed_weights
+from tensorkiln.diagnostics.tracing.reproducer import embed_weights
 from tensorkiln.dtypes import FLOAT32, Array
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.onnx.file.source import LooseModel, OnnxSource, open_model

@@ -63,7 +63,7 @@ class Slots:
         ctypes.memset(address, byte, nbytes)
 
 
-class Call:
+class CallState:
     """What the services know of the call in progress."""
 
     __slots__ = ("cancel", "error", "provide")
@@ -82,7 +82,7 @@ class Context:
         self.slots = slots = slots or Slots(variant, variant.weight_addresses()[:-1])
         self.words = slots.words
         self.address = ctypes.c_void_p(address_of(slots.array))
-        self.call = call = Call()
+        self.call = call = CallState()
         #: The memory that the compiled code holds, by its address.
         self.blocks: dict[int, Any] = {}
         self._callbacks: dict[Field, Any] = {}
@@ -132,7 +132,7 @@ class Context:
         return sum(int(block.nbytes) for block in self.blocks.values()) + self.slots.array.size * abi.WORD
 
 
-def _serve(service: Service, call: Call) -> Generator[int, int, None]:
+def _serve(service: Service, call: CallState) -> Generator[int, int, None]:
     """A pending Ctrl-C is raised as soon as Python is entered: before a function's `try`, but inside a generator's."""
     answer = 0
     while True:

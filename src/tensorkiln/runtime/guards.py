@@ -26,7 +26,7 @@ POISON = 0xFF
 _GUARD = np.frombuffer(b"\xfe\xff" * (GUARD_BYTES // 2), np.uint8)
 
 
-class Region(NamedTuple):
+class GuardedRegion(NamedTuple):
     name: str
     address: int
     nbytes: int
@@ -105,7 +105,7 @@ class HostGuards(Guards[Array]):
     def _guarded_copy(self, source: Array) -> Array:
         copy = aligned_empty(source.shape, source.dtype, GUARD_BYTES)
         copy[...] = source
-        for guard in Region("", address_of(copy), copy.nbytes, is_fresh=False).guards.values():
+        for guard in GuardedRegion("", address_of(copy), copy.nbytes, is_fresh=False).guards.values():
             ctypes.memmove(guard, address_of(_GUARD), GUARD_BYTES)
         return copy
 
@@ -121,12 +121,12 @@ class HostGuards(Guards[Array]):
         return source.tobytes()
 
 
-def _regions(dispatch: Dispatch) -> Iterator[Region]:
+def _regions(dispatch: Dispatch) -> Iterator[GuardedRegion]:
     words = dispatch.slots.words
     for name, address, nbytes, is_fresh in dispatch.description["buffers"]:
-        yield Region(f"'{name}'", words[address], max(words[nbytes], 0), is_fresh)
+        yield GuardedRegion(f"'{name}'", words[address], max(words[nbytes], 0), is_fresh)
     job = words[Field.JOB :]
     if stride := job[Job.SCRATCH_STRIDE]:
         nbytes = words[dispatch.description["scratch"]]
         for thread in range(job[Job.THREADS]):
-            yield Region("its scratch memory", job[Job.SCRATCH] + thread * stride, nbytes, is_fresh=True)
+            yield GuardedRegion("its scratch memory", job[Job.SCRATCH] + thread * stride, nbytes, is_fresh=True)

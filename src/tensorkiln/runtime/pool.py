@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.runtime import abi, system
-from tensorkiln.runtime.abi import Pool, Worker
+from tensorkiln.runtime.abi import PoolHeader, Worker
 from tensorkiln.runtime.addresses import address_of, fresh_pages, function_address
 from tensorkiln.runtime.linking.linker import LinkedCode
 
@@ -30,9 +30,12 @@ class ThreadPool:
     def __init__(self, code: LinkedCode) -> None:
         self._code = code
         self._words = fresh_pages(abi.pool_words(abi.MAX_THREADS) * abi.WORD).view(np.int64)
-        self._words[Pool.WAIT], self._words[Pool.WAKE] = function_address(_acquire), function_address(_release)
-        self._words[Pool.YIELD] = _c_function("sched_yield", "SwitchToThread")
-        self._words[Pool.CLOCK] = clock_address()
+        self._words[PoolHeader.WAIT], self._words[PoolHeader.WAKE] = (
+            function_address(_acquire),
+            function_address(_release),
+        )
+        self._words[PoolHeader.YIELD] = _c_function("sched_yield", "SwitchToThread")
+        self._words[PoolHeader.CLOCK] = clock_address()
         self._threads = 1
         self.address = address_of(self._words)
         self.share = code.address(abi.POOL_SHARE)

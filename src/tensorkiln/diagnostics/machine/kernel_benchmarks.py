@@ -31,7 +31,7 @@ MATMULS = (
 LAYOUTS = ("weights", "NN", "NT", "TN", "TT")
 
 
-class Conv(NamedTuple):
+class ConvCase(NamedTuple):
     network: str
     kernel: int
     pad: int
@@ -43,19 +43,19 @@ class Conv(NamedTuple):
 
 
 CONVS = (
-    Conv("effnet", 3, 1, 1, 480, 480, 480, 14),
-    Conv("alexnet", 11, 2, 4, 1, 3, 64, 224),
-    Conv("alexnet", 5, 2, 1, 2, 96, 192, 27),
-    Conv("alexnet", 5, 2, 1, 1, 64, 192, 27),
-    Conv("alexnet", 3, 1, 1, 1, 384, 256, 13),
-    Conv("resnet", 7, 3, 2, 1, 3, 64, 224),
-    Conv("resnet", 1, 0, 1, 1, 64, 256, 56),
-    Conv("resnet", 1, 0, 1, 1, 64, 64, 56),
-    Conv("resnet", 3, 1, 1, 1, 64, 64, 56),
-    Conv("resnet", 1, 0, 2, 1, 1024, 2048, 14),
-    Conv("resnet", 1, 0, 1, 1, 1024, 256, 14),
-    Conv("resnet", 3, 1, 1, 1, 256, 256, 14),
-    Conv("vgg", 3, 1, 1, 1, 3, 64, 224),
+    ConvCase("effnet", 3, 1, 1, 480, 480, 480, 14),
+    ConvCase("alexnet", 11, 2, 4, 1, 3, 64, 224),
+    ConvCase("alexnet", 5, 2, 1, 2, 96, 192, 27),
+    ConvCase("alexnet", 5, 2, 1, 1, 64, 192, 27),
+    ConvCase("alexnet", 3, 1, 1, 1, 384, 256, 13),
+    ConvCase("resnet", 7, 3, 2, 1, 3, 64, 224),
+    ConvCase("resnet", 1, 0, 1, 1, 64, 256, 56),
+    ConvCase("resnet", 1, 0, 1, 1, 64, 64, 56),
+    ConvCase("resnet", 3, 1, 1, 1, 64, 64, 56),
+    ConvCase("resnet", 1, 0, 2, 1, 1024, 2048, 14),
+    ConvCase("resnet", 1, 0, 1, 1, 1024, 256, 14),
+    ConvCase("resnet", 3, 1, 1, 1, 256, 256, 14),
+    ConvCase("vgg", 3, 1, 1, 1, 3, 64, 224),
 )
 _MIN_CALLS, _SECONDS = 3, 0.1
 

@@ -1,1 +1,1 @@
-"""The profiler. `recording` measures, `profile` holds the result, and the rest explain or export it."""
+"""The profiler. `profiler` measures, `profile` holds the result, and the rest explain or export it."""

@@ -1,6 +1,6 @@
 """Code for CPUs: the loop IR as LLVM's text, and that text as object code."""
 
-from tensorkiln.emit.llvm.compiling import (
+from tensorkiln.emit.llvm.driver import (
     Module,
     assembly,
     compile_library,

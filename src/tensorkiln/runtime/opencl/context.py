@@ -15,7 +15,7 @@ from tensorkiln.runtime.addresses import address_of
 from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.artifact.program import ProgramInfo
 from tensorkiln.runtime.context import Context, Shape, Slots
-from tensorkiln.runtime.guards import POISON, Guards, Region
+from tensorkiln.runtime.guards import POISON, GuardedRegion, Guards
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import calls
 from tensorkiln.runtime.opencl.device import Device
@@ -160,7 +160,7 @@ class DeviceGuards(Guards[DeviceTensor]):
     def _guarded_copy(self, source: DeviceTensor) -> DeviceTensor:
         copy = tensors.with_margins(self._device, source.shape, source.dtype)
         self._assign(copy, source)
-        Region("", copy.address, copy.nbytes, is_fresh=False).write_guards(self._slots)
+        GuardedRegion("", copy.address, copy.nbytes, is_fresh=False).write_guards(self._slots)
         return copy
 
     def _poisoned(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceTensor:

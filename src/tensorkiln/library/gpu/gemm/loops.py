@@ -9,7 +9,7 @@ from tensorkiln.dtypes import FLOAT16, UINT8
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.library.gpu.gemm import tiling
-from tensorkiln.library.gpu.gemm.mma import Cell, GroupTile, Mma
+from tensorkiln.library.gpu.gemm.mma import Fragment, GroupTile, Mma
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import gpu_of, in_vectors, lanes_dividing, with_lane
 from tensorkiln.library.gpu.reduction import combine_partials
@@ -80,7 +80,7 @@ def slab_rows(tile: GroupTile, nbytes: int) -> int:
 def spill(k: KernelBuilder, mma: Mma, sums: Pointer, top: Size, slab: int) -> None:
     """Write a slab of the tile's rows to local memory, for the whole group to read."""
     pitch = mma.tile.columns + SUMS_PADDING
-    rows: dict[Size, list[Cell]] = {}
+    rows: dict[Size, list[Fragment]] = {}
     for cell in mma.cells:
         rows.setdefault(cell.row - top, []).append(cell)
     for row, cells in rows.items():

@@ -36,7 +36,7 @@ class Panel(NamedTuple):
     offset: Callable[[Size, Size], Size]
 
 
-class Cell(NamedTuple):
+class Fragment(NamedTuple):
     """Accumulators that a work-item holds: one for each lane, from this column of the tile on."""
 
     row: Size
@@ -61,7 +61,7 @@ class Mma:
             rows, columns = (rows // 2, columns) if has_rows_to_spare else (rows, columns // 2)
         #: The rows and columns of one subgroup.
         self.subgroup_tile = rows, columns
-        self.cells: list[Cell] = []
+        self.cells: list[Fragment] = []
 
     @property
     def nbytes(self) -> int:
@@ -93,7 +93,7 @@ class FmaMma(Mma):
     def start(self, k: KernelBuilder, item: Size) -> None:
         (rows, height), (columns, width) = self._vectors(item)
         self.cells = [
-            Cell(row + lane, column, k.variable(0, self.dtype, lanes=width))
+            Fragment(row + lane, column, k.variable(0, self.dtype, lanes=width))
             for row in rows
             for lane in range(height)
             for column in columns
@@ -154,7 +154,7 @@ class NvidiaMma(_MatrixUnitMma):
     def start(self, k: KernelBuilder, item: Size) -> None:
         top, left = self._corner(item)
         self.cells = [
-            Cell(top + row + half + item % 32 // 4, left + column + item % 4 * 2, k.variable(0, FLOAT32, lanes=2))
+            Fragment(top + row + half + item % 32 // 4, left + column + item % 4 * 2, k.variable(0, FLOAT32, lanes=2))
             for row in range(0, self.subgroup_tile[0], 16)
             for column in range(0, self.subgroup_tile[1], 8)
             for half in (0, 8)
@@ -203,7 +203,7 @@ class IntelMma(_MatrixUnitMma):
     def start(self, k: KernelBuilder, item: Size) -> None:
         top, left = self._corner(item)
         self.cells = [
-            Cell(top + first + row, left + column + item % self.subgroup_size, k.variable(0, FLOAT32, lanes=1))
+            Fragment(top + first + row, left + column + item % self.subgroup_size, k.variable(0, FLOAT32, lanes=1))
             for first in range(0, self.subgroup_tile[0], 8)
             for column in range(0, self.subgroup_tile[1], self.subgroup_size)
             for row in range(8)
