@@ -33,7 +33,9 @@ import numpy as np
 import tensorkiln as kiln
 
 def check(model):
-    np.testing.assert_allclose(model(np.load("x.npy")), np.load("y.npy"), atol=1e-5)
+    # In plain Python, since a ufunc of NumPy 2.0 overflows the smallest stack by itself.
+    pairs = zip(model(np.load("x.npy")).tolist(), np.load("y.npy").tolist(), strict=True)
+    assert all(abs(a - b) <= 1e-5 for rows in pairs for a, b in zip(*rows, strict=True))
 
 def compile_and_check(**keywords):
     check(kiln.compile("m.onnx", cache=False, **keywords))

@@ -21,7 +21,7 @@ Tensors are in row-major order and aligned to their elements. An input with an a
 place by writing its `capacity`, as `host.program.Alias` says; left at 0, it is an input like any other.
 
 A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models. Fill
-the `PoolHeader` fields up to `CLOCK`. Then for each thread from 1 on, fill its `Worker` up to `SEMAPHORE` and start a thread
+the `PoolHeader` up to `CLOCK`. Then for each thread from 1 on, fill its `Worker` up to `SEMAPHORE` and start a thread
 in `kiln_pool_work`. Worker 0 is the caller and needs nothing. A worker that is missing costs only time.
 
 For an OpenCL device there is no pool. Fill `PAGE_BYTES`, and point `LINK` at a `Link`. The addresses of tensors, and

@@ -124,7 +124,7 @@ def test_scans_and_scatters_give_each_column_a_work_item():
 @pytest.fixture
 def oclgrind(tmp_path):
     """Runs statements on the cases in a process whose device is Oclgrind's, and gives what that complains of."""
-    if not OCLGRIND:
+    if not OCLGRIND or sys.platform != "linux":
         pytest.skip("needs Oclgrind")
     (tmp_path / "oclgrind.icd").write_text(str(OCLGRIND))
     checks = {f"OCLGRIND_{name}": "1" for name in ("DATA_RACES", "UNIFORM_WRITES", "MAX_ERRORS")}
