@@ -5,7 +5,6 @@ A warm start needs both to find its artifact, so this imports nothing of the com
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -52,6 +51,16 @@ class RuntimeConfig(NamedTuple):
     uses_cache: bool = False
 
 
+def sha256(*pieces: Any) -> str:
+    """For cache keys. Importing `hashlib` loads OpenSSL, which would add 2 % to the start of a loaded artifact."""
+    import hashlib
+
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
 def _canonical(value: Any) -> Any:
     """Plain data, whose `repr` is the same in every process."""
     if value is None or isinstance(value, str | int):
@@ -59,7 +68,7 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_canonical(item) for item in value]
     if isinstance(value, np.ndarray):
-        return value.dtype.name, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+        return value.dtype.name, value.shape, sha256(value.tobytes())
     if isinstance(value, Target):
         return value.name, str(value.gpu)
     return sorted([(repr(key), _canonical(item)) for key, item in value.items()])

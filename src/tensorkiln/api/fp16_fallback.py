@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from tensorkiln.api.build import build_artifact
 from tensorkiln.api.options import runnable_target
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.source import Source
-from tensorkiln.options import CompileOptions, RuntimeConfig
+from tensorkiln.options import CompileOptions, RuntimeConfig, sha256
 from tensorkiln.runtime.artifact.format import Json
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.artifact.program import Manifest
@@ -43,7 +42,7 @@ class OverflowRecord:
                 # Two files may differ in nothing but the external weights that lie beside them.
                 self._subject = f"fp16 ranges of {identity.path!r} {identity.digest(identity.path, self._notes)}"
             elif identity is not None:
-                self._subject = f"fp16 ranges of {hashlib.sha256(identity).hexdigest()}"
+                self._subject = f"fp16 ranges of {sha256(identity)}"
 
     def applied_to(self, options: CompileOptions) -> CompileOptions:
         self._recall()
@@ -111,7 +110,4 @@ def warn_of_fallback(artifact: MappedArtifact) -> None:
 
 
 def _digest(arrays: Sequence[Array]) -> str:
-    digest = hashlib.sha256(repr([array.shape for array in arrays]).encode())
-    for array in arrays:
-        digest.update(array.tobytes())
-    return digest.hexdigest()
+    return sha256(repr([array.shape for array in arrays]).encode(), *(array.tobytes() for array in arrays))

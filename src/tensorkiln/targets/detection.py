@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import platform
 import sys
-import sysconfig
 from collections.abc import Iterable
 from functools import cache
 
@@ -46,7 +45,12 @@ def missing(target: Target) -> tuple[str, ...]:
 
 def _architecture() -> str:
     """Of this process. Windows would name the Arm machine on which it emulates an x86-64 Python."""
-    machine = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine().lower()
+    if sys.platform == "win32":
+        import sysconfig
+
+        machine = sysconfig.get_platform().removeprefix("win-")
+    else:
+        machine = platform.machine().lower()
     return _ARCHITECTURES.get(machine, machine) if sys.maxsize > 2**32 else f"32-bit {machine}"
 
 

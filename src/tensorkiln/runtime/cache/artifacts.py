@@ -6,7 +6,6 @@ It also holds copies of artifacts that cannot be mapped where they lie, so that 
 from __future__ import annotations
 
 import errno
-import hashlib
 import logging
 import os
 import warnings
@@ -20,6 +19,7 @@ from xxhash import xxh3_128
 
 from tensorkiln import settings
 from tensorkiln.errors import ArtifactError, NeedsValues
+from tensorkiln.options import sha256
 from tensorkiln.runtime import system
 from tensorkiln.runtime.artifact.format import HEADER_BYTES, Artifact, write_artifact
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
@@ -92,7 +92,7 @@ class _Lookup:
         self._folder = folder
         self._notes: Notes = folder.notes
         self._files = source if isinstance(source, SourceFiles) else None
-        content = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else self._digest(source.path)
+        content = sha256(source) if isinstance(source, bytes) else self._digest(source.path)
         self.key = _key(compiler_identity(), options, content)
 
     def find(self) -> MappedArtifact | None:
@@ -170,7 +170,7 @@ def _name_beside(model: Path, path: Path) -> str:
 
 
 def _key(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+    return sha256("\0".join(parts).encode())[:32]
 
 
 def _warn_unusable(folder: CacheFolder, error: Exception) -> None:
@@ -238,7 +238,7 @@ def _cached(content: memoryview) -> MappedArtifact | None:
 
 
 def _content_key(content: bytes | memoryview) -> str:
-    return hashlib.sha256(content[:HEADER_BYTES]).hexdigest()[:32]
+    return sha256(content[:HEADER_BYTES])[:32]
 
 
 def _same(path: Path, content: memoryview, take: Callable[[Path], Snapshot]) -> MappedArtifact | None:

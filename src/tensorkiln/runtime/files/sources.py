@@ -6,7 +6,6 @@ it and the diagnostics all come from the same bytes, or there is an error.
 
 from __future__ import annotations
 
-import hashlib
 import os
 import time
 import weakref
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from tensorkiln.options import sha256
 from tensorkiln.runtime.files.snapshots import LARGE_FILE, Buffer, FileChangedError, Identity, Snapshot
 
 if TYPE_CHECKING:
@@ -46,7 +46,9 @@ class Version(NamedTuple):
                 identity = Identity.of(os.fstat(file.fileno()))
                 if self.checksum is None or identity.size != self.identity.size:
                     return identity == self.identity
-                return hashlib.file_digest(file, xxh3_128).hexdigest() == self.checksum
+                from hashlib import file_digest
+
+                return file_digest(file, xxh3_128).hexdigest() == self.checksum
         except OSError:
             return False
 
@@ -97,7 +99,7 @@ class SourceFiles:
             if noted == self.versions.get(path) or (path not in self.versions and noted.is_at(path)):
                 self.versions[path] = noted
                 return str(note["digest"])
-        digest, version = hashlib.sha256(self.read(path)).hexdigest(), self.versions[path]
+        digest, version = sha256(self.read(path)), self.versions[path]
         if version.identity.size >= LARGE_FILE:
             notes.remember(subject, {"version": version, "digest": digest})
         return digest
