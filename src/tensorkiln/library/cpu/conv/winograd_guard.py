@@ -55,11 +55,14 @@ def range_check(target: Target, dtype: DType) -> Function:
 
     total = whole.get()
     repairs = k.variable(where(total <= MAX_ENERGY, k.value(0), _DIRECT))
-    for pixel in k.loop(TILE * TILE):
-        first, *others = (energies[patch_offset(pixel, TILE) + patch_offset(tap, WINDOW)] for tap in range(TAPS))
-        own = sum(others, first)
-        repair = where(own.equals(0), k.value(1) << pixel, _DIRECT)
-        repairs.set(repairs.get() | where(total <= own * MAX_ENERGY_RATIO, 0, repair))
+    # Patches of nothing but zeros are common at the edges of a gradient, and come out exact.
+    with k.when(total > 0):
+        for pixel in k.loop(TILE * TILE):
+            corner = energies + patch_offset(pixel, TILE)
+            first, *others = (corner[patch_offset(tap, WINDOW)] for tap in range(TAPS))
+            own = sum(others, first)
+            repair = where(own.equals(0), k.value(1) << pixel, _DIRECT)
+            repairs.set(repairs.get() | where(total <= own * MAX_ENERGY_RATIO, 0, repair))
     k.leave(repairs.get())
     return k.function
 
