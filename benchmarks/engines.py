@@ -31,7 +31,11 @@ def load(engine: str, model: Path, feeds: Feeds, options: Options) -> peers.Runn
     if engine == OURS:
         return kiln.compile(model, threads=options.threads, target=options.target).run
     if engine == AS_INSTALLED:
-        return peers.openvino(model, options.threads, in_fp32=False)
+        try:
+            (run := peers.openvino(model, options.threads, in_fp32=False))(feeds)
+        except RuntimeError as error:
+            raise kiln.Error(f"it cannot run '{model}': {str(error).strip()}") from None
+        return run
     return peers.load(engine, model, feeds, options.threads)
 
 

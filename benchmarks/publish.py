@@ -8,6 +8,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from html import escape
+from itertools import chain
 from pathlib import Path
 from textwrap import fill
 
@@ -46,7 +47,9 @@ def machines(records: list[Record]) -> str:
     for machine in dict.fromkeys(record.machine for record in records):
         own = [record for record in records if record.machine == machine]
         software = sorted({f"{_SOFTWARE[name]} {version}" for each in own for name, version in each.software.items()})
-        rows.append({"Machine": machine, "Hardware": own[-1].hardware, "Software": ", ".join(software)})
+        commits = dict.fromkeys(record.commit for record in own if record.commit)
+        row = {"Machine": machine, "Hardware": own[0].hardware, "Software": ", ".join(software)}
+        rows.append(row | {"Tensorkiln at": ", ".join(commits)})
     return tables.markdown(rows)
 
 
@@ -116,9 +119,9 @@ def readme(records: list[Record]) -> str:
     return text
 
 
-def chart(ratios: Mapping[str, tuple[float, float]]) -> str:
+def chart(ratios: Mapping[str, tuple[float | None, float | None]]) -> str:
     """Two bars for each workload: against the peers in fp32, and against OpenVINO as installed."""
-    unit, bottom = _LONGEST_BAR / max(1, *map(max, ratios.values())), _TOP + _ROW * len(ratios)
+    unit, bottom = _LONGEST_BAR / max(1, *filter(None, chain(*ratios.values()))), _TOP + _ROW * len(ratios)
     title = "Speed on a CPU in fp32, as a multiple of a peer's"
     keys = (_BAR, "■ the faster of ONNX Runtime and OpenVINO in fp32"), (_SECOND_BAR, " ■ OpenVINO as installed")
     legend = "".join(f'<tspan fill="{colour}">{text}</tspan>' for colour, text in keys)
@@ -131,10 +134,10 @@ def chart(ratios: Mapping[str, tuple[float, float]]) -> str:
         top = _TOP + _ROW * place
         parts.append(f'<text x="{_LABELS - 8}" y="{top + 16}" text-anchor="end">{escape(model)}</text>')
         for y, colour, ratio in zip((top + 1, top + 12), (_BAR, _SECOND_BAR), pair, strict=True):
-            length = round(ratio * unit)
+            length, label = (round(ratio * unit), f"{ratio:.2f}×") if ratio else (0, "the peer fails")
             parts += [
                 f'<rect x="{_LABELS}" y="{y}" width="{length}" height="10" fill="{colour}"/>',
-                f'<text x="{_LABELS + max(length, round(unit)) + 6}" y="{y + 9}" font-size="11">{ratio:.2f}×</text>',
+                f'<text x="{_LABELS + max(length, round(unit)) + 6}" y="{y + 9}" font-size="11">{label}</text>',
             ]
     even = _LABELS + round(unit)
     parts += [
