@@ -17,6 +17,8 @@ from tensorkiln.ops.nn.conv_pool import Window, output_shape, slide, visit_taps,
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size
 
+_MAX_UNROLLED_TAPS = 9
+
 
 @dataclass(frozen=True)
 class MaxPoolIndices(Map):
@@ -39,7 +41,10 @@ class MaxPoolIndices(Map):
 
     def element(self, k: KernelBuilder, index: Index, x: Operand) -> Value:
         best, found = k.variable(x.dtype.lowest, x.dtype.computed), k.variable(-1, INT32)
-        for taps in visit_taps(k, self.windows, index[2:], x.shape[2:]):
+        # Unrolled, a window with no padding loses its tests of `position`.
+        count = sizes.product(window.size for window in self.windows)
+        is_small = isinstance(count, int) and 0 < count <= _MAX_UNROLLED_TAPS
+        for taps in visit_taps(k, self.windows, index[2:], x.shape[2:], unroll=is_small):
             sources = window_sources(self.windows, index[2:], taps)
             tap_input, so_far, position = x[*index[:2], *sources], best.get(), found.get()
             wins = (tap_input > so_far) | tap_input.is_nan() | (position < 0)

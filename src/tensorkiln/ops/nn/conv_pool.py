@@ -69,14 +69,16 @@ def unpadded(windows: Sequence[Window]) -> tuple[Window, ...]:
     return tuple(window._replace(before=0, after=0) for window in windows)
 
 
-def visit_taps(k: KernelBuilder, windows: Sequence[Window], outputs: Index, space: Shape) -> Iterator[Index]:
+def visit_taps(
+    k: KernelBuilder, windows: Sequence[Window], outputs: Index, space: Shape, *, unroll: bool = False
+) -> Iterator[Index]:
     """Loop over the taps of one window that fall outside the padding."""
     if not windows:
         yield ()
         return
-    for tap in k.loop(windows[0].size):
+    for tap in range(*numbers([windows[0].size])) if unroll else k.loop(windows[0].size):
         with k.when(windows[0].is_inside(outputs[0], tap, space[0])):
-            for rest in visit_taps(k, windows[1:], outputs[1:], space[1:]):
+            for rest in visit_taps(k, windows[1:], outputs[1:], space[1:], unroll=unroll):
                 yield (tap, *rest)
 
 
