@@ -85,7 +85,8 @@ def headline(records: list[Record]) -> str:
     def row(work: str, rival: str, ratios: Iterable[float | None]) -> tables.Row:
         known = sorted(filter(None, ratios))
         mean, span = statistics.geometric_mean(known), f"{known[0]:.2f}× to {known[-1]:.2f}×"
-        return {"Work": work, "Beside": rival, "Cases": str(len(known)), "Mean": f"{mean:.2f}×", "Range": span}
+        wins = f"{sum(ratio > 1 for ratio in known)} of {len(known)}"
+        return {"Work": work, "Beside": rival, "Faster in": wins, "Mean": f"{mean:.2f}×", "Range": span}
 
     def figures(name: str, machine: str = CPU) -> list[tables.Figures]:
         return [record.figures for record in select(records, name, machine)]

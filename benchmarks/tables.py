@@ -1,5 +1,6 @@
 """Each benchmark's figures as rows of text, for the terminal and for docs/performance.md alike."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -25,7 +26,9 @@ def size(count: float) -> str:
 
 
 def error(distance: float) -> str:
-    return f"{distance:.3f}" if distance >= 0.01 else f"{distance:.0e}".replace("e-0", "e-") if distance else "0"
+    if math.isinf(distance):
+        return "another shape"
+    return f"{distance:.3f}" if distance >= 0.0095 else f"{distance:.0e}".replace("e-0", "e-") if distance else "0"
 
 
 def line(*cells: str) -> str:
