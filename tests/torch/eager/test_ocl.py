@@ -30,6 +30,11 @@ def views_share_memory(device):
 def aliases_follow_a_storage_that_grows(device):
     x = torch.arange(4.0).to(device)
     front = x[:2]
+    if device == "ocl" and not hasattr(x.untyped_storage(), "_swap_data_ptr_"):
+        with pytest.raises(kiln.UnsupportedError, match="shares its memory"):
+            x.resize_(100)
+        assert x.clone().resize_(100)[:4].tolist() == x.tolist()
+        pytest.skip("this PyTorch cannot swap a storage's memory")
     x.resize_(100)[4:] = 7
     x.add_(1)
     return x, front, front.untyped_storage().nbytes()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import _check as torch_check
+from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
@@ -58,6 +59,17 @@ def _unpool(decompose: Decomposition, x: Any, indices: Any, lengths: Any, *rest:
     is_inside = (indices >= 0) & (indices < math.prod(lengths))
     aten._assert_async.msg(is_inside.all(), "Found an invalid max index")
     return decompose(x, indices, lengths, *rest)
+
+
+def _one_hot(labels: Any, num_classes: int = -1) -> Any:
+    is_inside = (labels >= 0) & (labels < num_classes) if num_classes != -1 else labels >= 0
+    aten._assert_async.msg(is_inside.all(), "one_hot: Class values must be from 0 to num_classes - 1")
+    return aten.one_hot.default._op_dk(DispatchKey.CompositeImplicitAutograd, labels, num_classes)
+
+
+# It is decomposed before any table is consulted, and PyTorch 2.11 then checks nothing.
+if not aten.one_hot.default.py_kernels:
+    aten.one_hot.default.py_impl(DispatchKey.CompositeImplicitAutograd)(_one_hot)
 
 
 def fill_in_range(overload: OpOverload, fill: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:

@@ -151,7 +151,7 @@ def _set(x: torch.Tensor, storage: Any, offset: Any, shape: Sequence[int], strid
     if (span := memory.span(shape, strides)) and (needed := (offset + span) * x.element_size()) > storage.nbytes():
         larger = memory.new_storage(needed)
         memory.ocl_device().queue.copy(larger.memory.address, storage.memory.address, storage.nbytes())
-        storage = privateuse1.grown(storage, larger)
+        storage = privateuse1.grown(storage, larger, x)
     return privateuse1.set_storage(x, storage, offset, shape, strides)
 
 

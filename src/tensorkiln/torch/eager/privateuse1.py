@@ -17,7 +17,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils import backend_registration
 
-from tensorkiln.errors import DeviceError
+from tensorkiln.errors import DeviceError, UnsupportedError
 from tensorkiln.runtime.opencl.tensors import DeviceTensor, copy_of
 
 Kernels = Mapping[OpOverload, Callable[..., Any]]
@@ -108,9 +108,15 @@ def new_storage(memory: DeviceTensor, nbytes: int) -> OclStorage:
     return storage  # type: ignore[no-any-return]
 
 
-def grown(storage: OclStorage, larger: OclStorage) -> OclStorage:
-    """The storage with the other's memory and size, so that its aliases follow. An older PyTorch gives the other."""
+def grown(storage: OclStorage, larger: OclStorage, tensor: torch.Tensor) -> OclStorage:
+    """The storage with the other's memory and size, so that its aliases follow. It grows for the sake of `tensor`."""
     if not hasattr(storage, "_swap_data_ptr_"):
+        # The storage's Python object counts as a use too.
+        if torch._C._storage_Use_Count(storage._cdata) > 1 + (storage_of(tensor) is storage):
+            raise UnsupportedError(
+                f"PyTorch {torch.__version__} cannot grow a tensor on 'ocl' that shares its memory with another. "
+                "Clone it first, or upgrade PyTorch."
+            )
         return larger
     # Of two storages that swap, one must be empty.
     storage._swap_data_ptr_(new_storage(storage.memory, 0))

@@ -102,15 +102,16 @@ class Capture:
             finally:
                 has_drawn = random.getstate() != state
                 random.setstate(state)
-        if has_drawn or "setstate" in output.graph_capture_output.bytecode.co_names:
+        captured = output.graph_capture_output
+        if has_drawn or any(x == "setstate" or x.startswith("__gen_rand_values") for x in captured.bytecode.co_names):
             # Dynamo would draw before a step that may fail, and would give a `Random` the same state each time.
             raise CaptureError("it draws from Python's `random`")
         assert output.backend_input
         self.module: GraphModule = output.backend_input.graph_module
         self.shape_env = output.backend_input.fake_mode.shape_env
-        self._output_graph, self._graph_name = output.graph_capture_output.output_graph, output.backend_input.backend_id
-        self._traced = set(output.graph_capture_output.traced_code)
-        self._bytecode = types.FunctionType(output.graph_capture_output.bytecode, self._globals)
+        self._output_graph, self._graph_name = captured.output_graph, output.backend_input.backend_id
+        self._traced = set(captured.traced_code)
+        self._bytecode = types.FunctionType(captured.bytecode, self._globals)
         self.inputs: list[Node] = list(self.module.graph.find_nodes(op="placeholder"))
         tracked: Any = self.shape_env and self.shape_env.tracked_fakes
         floats = {x.source.name: x.fake for x in tracked if isinstance(x.fake, torch.SymFloat)}
