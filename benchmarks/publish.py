@@ -28,7 +28,9 @@ _SOFTWARE = TITLES | {"python": "Python", "torch": "PyTorch", "nncf": "NNCF"}
 
 # The chart has no background, and cannot know the page's. Each colour has a contrast of 4 to white and to black.
 _INK, _BAR, _SECOND_BAR = "#777d85", "#d4601c", "#3b7dd8"
-_WIDTH, _LABELS, _LONGEST_BAR, _TOP, _ROW = 800, 440, 310, 48, 28
+_WIDTH, _LABELS, _LONGEST_BAR, _TOP, _ROW = 920, 500, 330, 48, 28
+#: A longer bar is cut, since it would leave the others too short to compare.
+_MAX_DRAWN_RATIO = 4
 
 
 def section_of(record: Record) -> str:
@@ -122,7 +124,8 @@ def readme(records: list[Record]) -> str:
 
 def chart(ratios: Mapping[str, tuple[float | None, float | None]]) -> str:
     """Two bars for each workload: against the peers in fp32, and against OpenVINO as installed."""
-    unit, bottom = _LONGEST_BAR / max(1, *filter(None, chain(*ratios.values()))), _TOP + _ROW * len(ratios)
+    scale = min(max(1, *filter(None, chain(*ratios.values()))), _MAX_DRAWN_RATIO)
+    unit, bottom = _LONGEST_BAR / scale, _TOP + _ROW * len(ratios)
     title = "Speed on a CPU in fp32, as a multiple of a peer's"
     keys = (_BAR, "■ the faster of ONNX Runtime and OpenVINO in fp32"), (_SECOND_BAR, " ■ OpenVINO as installed")
     legend = "".join(f'<tspan fill="{colour}">{text}</tspan>' for colour, text in keys)
@@ -135,7 +138,8 @@ def chart(ratios: Mapping[str, tuple[float | None, float | None]]) -> str:
         top = _TOP + _ROW * place
         parts.append(f'<text x="{_LABELS - 8}" y="{top + 16}" text-anchor="end">{escape(model)}</text>')
         for y, colour, ratio in zip((top + 1, top + 12), (_BAR, _SECOND_BAR), pair, strict=True):
-            length, label = (round(ratio * unit), f"{ratio:.2f}×") if ratio else (0, "the peer fails")
+            length = round(min(ratio or 0, scale) * unit)
+            label = f"{ratio:.2f}×" + ", cut" * (ratio > scale) if ratio else "the peer fails"
             parts += [
                 f'<rect x="{_LABELS}" y="{y}" width="{length}" height="10" fill="{colour}"/>',
                 f'<text x="{_LABELS + max(length, round(unit)) + 6}" y="{y + 9}" font-size="11">{label}</text>',

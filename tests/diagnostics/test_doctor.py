@@ -13,7 +13,7 @@ from tensorkiln.runtime import system
 @pytest.mark.extended
 def test_a_healthy_machine_passes_and_measures_its_products(command, monkeypatch):
     monkeypatch.setattr(kernel_benchmarks, "MATMULS", [(20, 24, 28)])
-    monkeypatch.setattr(kernel_benchmarks, "CONVS", [kernel_benchmarks.Conv("small", 3, 1, 2, 2, 4, 8, 9)])
+    monkeypatch.setattr(kernel_benchmarks, "CONVS", [kernel_benchmarks.ConvCase("small", 3, 1, 2, 2, 4, 8, 9)])
     monkeypatch.setattr(kernel_benchmarks, "_SECONDS", 0)
     monkeypatch.setattr(microbenchmarks, "_ROUNDS", 1)
     status, text, _ = command("doctor", "--flops", "--json")

@@ -65,7 +65,8 @@ def be_rank(rank, folder):
 def test_two_ranks_that_accumulate_gradients_train_as_one(tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback}
-    ranks = [subprocess.Popen([sys.executable, __file__, str(x), tmp_path], env=environment) for x in range(RANKS)]
+    command, root = [sys.executable, "-m", "tests.torch.test_data_parallel"], Path(__file__).parents[2]
+    ranks = [subprocess.Popen([*command, str(x), tmp_path], cwd=root, env=environment) for x in range(RANKS)]
     try:
         assert [rank.wait(600) for rank in ranks] == [0] * RANKS
     finally:
