@@ -45,16 +45,12 @@ class Compilation:
         self.rewriter = rewriter or Rewriter()
         self.source_tensors: Mapping[str, Tensor] = {}
         self._progress = progress
-        self._int8: passes.Int8 | None = None
-        self._half_precision: passes.HalfPrecision | None = None
+        self._precision = passes.Precision()
         self._kept_in_fp32: Sequence[str] | None = ()
         self._remarks: Mapping[Node, str] = {}
 
     def read(self, source: Source | Network, options: CompileOptions) -> Network:
-        self._int8 = passes.Int8.for_targets(options.targets) if options.precision == "int8" else None
-        self._half_precision = next(
-            (passes.HalfPrecision(each) for each in HALF_TYPES if HALF_TYPES[each] == options.precision), None
-        )
+        self._precision = passes.Precision(options.precision, options.targets)
         self._kept_in_fp32 = options.kept_in_fp32
         if isinstance(source, Network):
             return source
@@ -64,10 +60,7 @@ class Compilation:
 
     def optimize(self, network: Network) -> Network:
         with self._phase("rewriting the graph"):
-            if self._half_precision:
-                self._remarks = passes.optimize_half_precision(network.graph, self.rewriter, self._half_precision)
-            else:
-                self._remarks = passes.optimize(network.graph, self.rewriter, self._int8)
+            self._remarks = passes.optimize(network.graph, self.rewriter, self._precision)
         return _verified(network)
 
     def copy(self, network: Network) -> Network:
@@ -76,8 +69,8 @@ class Compilation:
     def schedule(self, network: Network, context: ScheduleContext) -> Program:
         with self._phase("building kernels"):
             context.remarks = self._remarks
-            if self._half_precision and self._kept_in_fp32 is not None:
-                context.half_storage = HalfStorage(self._half_precision.dtype, set(self._kept_in_fp32))
+            if self._precision.half and self._kept_in_fp32 is not None:
+                context.half_storage = HalfStorage(self._precision.half.dtype, set(self._kept_in_fp32))
             program = schedule(network, context)
             if settings.debug():
                 for launch in context.nodes:
@@ -88,14 +81,12 @@ class Compilation:
         with self._phase("generating machine code"):
             variants = [assemble(program, target) for target, program in programs.items()]
         described = manifest(next(iter(programs.values())), network.metadata)
-        if self._half_precision:
+        if half := self._precision.half:
             nodes = (node for graph in network.graph.walk() for node in graph.nodes if node.origins)
             producers = {tensor.name: node.origins[-1] for node in nodes for tensor in node.outputs}
             # Each with the source node that produces it, if it is no weight.
-            kept = dict.fromkeys(self._half_precision.fp32_weights) | {
-                x: producers.get(x) for x in self._kept_in_fp32 or ()
-            }
-            described |= {"precision": HALF_TYPES[self._half_precision.dtype], "kept_wide": kept}
+            kept = dict.fromkeys(half.fp32_weights) | {x: producers.get(x) for x in self._kept_in_fp32 or ()}
+            described |= {"precision": HALF_TYPES[half.dtype], "kept_wide": kept}
         return Artifact(described, variants)
 
     def _copy_graph(self, graph: Graph) -> Graph:

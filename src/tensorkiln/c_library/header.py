@@ -128,7 +128,8 @@ def check_ports(program: ProgramInfo) -> None:
 
 def _runtime() -> str:
     *parts, runtime = (
-        (resources.files(__package__) / f"{part}.h").read_text() for part in ("interface", "system", "cores", "runtime")
+        (resources.files(__package__) / f"{part}.h").read_text()
+        for part in ("interface", "system", "features", "cores", "runtime")
     )
     constants = {"KILN_MAX_THREADS": abi.MAX_THREADS} | {
         f"KILN_{layout.__name__.upper()}_{word.name}": word.value

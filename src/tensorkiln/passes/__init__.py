@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tensorkiln import ops
+from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.graph import Graph, Node, Operator, Rewriter, Rule
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize
 from tensorkiln.passes import decomposition, horizontal_fusion, scale_folding, slice_pushdown
@@ -14,6 +15,7 @@ from tensorkiln.passes.precision.float16 import HalfPrecision
 from tensorkiln.passes.recognize import activations, attention, norms
 from tensorkiln.passes.simplify import arithmetic, constants, control, linear, slices, views
 from tensorkiln.passes.simplify.equalities import assume_equalities
+from tensorkiln.targets import Target
 
 #: Canonicalisation: these keep the graph in the form that all other rules expect, so they run in every phase.
 SIMPLIFICATIONS: tuple[Rule, ...] = (
@@ -42,8 +44,19 @@ PHASES: dict[str, tuple[Rule, ...]] = {
 }
 
 
-def optimize(graph: Graph, rewriter: Rewriter, int8: Int8 | None = None) -> dict[Node, str]:
+class Precision:
+    """What `precision=` asks of the passes, for these targets."""
+
+    def __init__(self, name: str | None = None, targets: Sequence[Target] = ()) -> None:
+        self.int8 = Int8.for_targets(targets) if name == "int8" else None
+        self.half = next((HalfPrecision(dtype) for dtype in HALF_TYPES if HALF_TYPES[dtype] == name), None)
+
+
+def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = None) -> dict[Node, str]:
     """Rewrite the graph, and the bodies inside it, in place. Gives the reason for each product that stays in float."""
+    if precision and precision.half:
+        return _optimize_half_precision(graph, rewriter, precision.half)
+    int8 = precision and precision.int8
     assume_equalities(graph, rewriter)
     rewriter.run(graph, SIMPLIFICATIONS)
     # Simplifying has added checks, and merged the tensors that sizes are read from.
@@ -56,7 +69,7 @@ def optimize(graph: Graph, rewriter: Rewriter, int8: Int8 | None = None) -> dict
     return _use_integers(graph, rewriter, int8)
 
 
-def optimize_half_precision(graph: Graph, rewriter: Rewriter, precision: HalfPrecision) -> dict[Node, str]:
+def _optimize_half_precision(graph: Graph, rewriter: Rewriter, precision: HalfPrecision) -> dict[Node, str]:
     """`optimize`, with all folding done in fp32, so that each weight is rounded once."""
     rewriter.run(graph, float16.UPCAST_RULES)
     remarks = optimize(graph, rewriter)
@@ -87,9 +100,8 @@ def _nodes(graph: Graph, *kinds: type[Operator]) -> Iterator[Node]:
 __all__ = [
     "PHASES",
     "SIMPLIFICATIONS",
-    "HalfPrecision",
     "Int8",
+    "Precision",
     "assume_equalities",
     "optimize",
-    "optimize_half_precision",
 ]
