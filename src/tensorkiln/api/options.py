@@ -15,7 +15,7 @@ from tensorkiln.targets import Target, gpus
 
 Shape = tuple[int, ...]
 
-_PRECISIONS = ("fp16", "bf16", "int8")
+_PRECISIONS = ("fp16", "bf16", "int16", "int8")
 _MAX_THREADS = 4096
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln import passes, targets
+from tensorkiln import targets
 from tensorkiln.api.build import Progress, log_progress, reading
 from tensorkiln.api.compile import compile_source
 from tensorkiln.api.model import Model
@@ -24,6 +24,7 @@ from tensorkiln.diagnostics.replay import DebugBuild
 from tensorkiln.errors import InputError, NeedsValues, SourceNeededError, UnsupportedError
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions, RuntimeConfig
+from tensorkiln.passes.precision.cost_model import static_int8
 from tensorkiln.runtime.io import arrays_by_name
 from tensorkiln.runtime.randomness import FrozenRandomState
 
@@ -160,5 +161,5 @@ def quantize_source(
             calibration_for(original), Path(folder), partial(arrays_by_name, original.inputs), original.run
         )
         quantizer = Quantizer(source, samples, budget, compile, progress)
-        result = quantizer.quantize(original, passes.Int8.for_targets(options.targets))
+        result = quantizer.quantize(original, static_int8(options.targets))
     return replace(result, sources=tuple(source.paths))

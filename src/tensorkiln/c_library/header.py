@@ -14,38 +14,10 @@ from tensorkiln.runtime.abi import Field, RunOutcome
 from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.artifact.program import PortInfo, ProgramInfo
 from tensorkiln.runtime.failures import format_shape, sentence
-from tensorkiln.targets import Target
+from tensorkiln.targets import Target, amx
+from tensorkiln.targets.features import AMX_STATE, FEATURES, Cpuid, Hwcap
 
 _MAX_AXES = 16
-
-_EAX, _EBX, _ECX = range(3)
-_AVX_STATE, _AVX512_STATE = 0x06, 0xE6
-#: The fields of a `kiln_feature`. A feature that every CPU of its architecture has is None.
-_FEATURE_TESTS: dict[str, tuple[int, int, int, int, int] | None] = {
-    "sse2": None,
-    "sse3": (1, 0, _ECX, 0, 0),
-    "ssse3": (1, 0, _ECX, 9, 0),
-    "sse4.1": (1, 0, _ECX, 19, 0),
-    "sse4.2": (1, 0, _ECX, 20, 0),
-    "movbe": (1, 0, _ECX, 22, 0),
-    "popcnt": (1, 0, _ECX, 23, 0),
-    "fma": (1, 0, _ECX, 12, _AVX_STATE),
-    "avx": (1, 0, _ECX, 28, _AVX_STATE),
-    "f16c": (1, 0, _ECX, 29, _AVX_STATE),
-    "bmi": (7, 0, _EBX, 3, 0),
-    "avx2": (7, 0, _EBX, 5, _AVX_STATE),
-    "bmi2": (7, 0, _EBX, 8, 0),
-    "avx512f": (7, 0, _EBX, 16, _AVX512_STATE),
-    "avx512dq": (7, 0, _EBX, 17, _AVX512_STATE),
-    "avx512cd": (7, 0, _EBX, 28, _AVX512_STATE),
-    "avx512bw": (7, 0, _EBX, 30, _AVX512_STATE),
-    "avx512vl": (7, 0, _EBX, 31, _AVX512_STATE),
-    "avx512vnni": (7, 0, _ECX, 11, _AVX512_STATE),
-    "avxvnni": (7, 1, _EAX, 4, _AVX_STATE),
-    "lzcnt": (0x8000_0001, 0, _ECX, 5, 0),
-    "neon": None,
-    "dotprod": (0, 0, 0, 20, 0),
-}
 
 ENTRY_POINTS = {
     abi.RUN: "int64_t {}(int64_t *context);",
@@ -62,7 +34,6 @@ def header_text(
     """`weights` is the file that goes with the header. Its last weight is the context's first image."""
     inputs, outputs = program["inputs"], program["outputs"]
     prototypes = "\n".join(prototype.format(symbols[entry]) for entry, prototype in ENTRY_POINTS.items())
-    features = [(feature[1:], test) for feature in target.features if (test := _FEATURE_TESTS[feature[1:]])]
     slots = [(port["address"], port["sizes"], 0) for port in inputs]
     slots += [(port["address"], port["sizes"], port["capacity"]) for port in outputs]
     words = weights.image[: weights.image.size // abi.WORD * abi.WORD].view("<u8")
@@ -94,7 +65,7 @@ extern "C" {{
 
 {_table(f"kiln_port {name}_ports", map(_port, (*inputs, *outputs)))}
 {_table(f"kiln_slots {name}_slots", slots)}
-{_table(f"kiln_feature {name}_features", [*((feature, *test) for feature, test in features), (None, 0, 0, 0, 0, 0)])}
+{_table(f"kiln_feature {name}_features", [*_features(target), (None, 0, 0, 0, 0, 0)])}
 {_table(f"kiln_message {name}_messages", [*_messages(program), (0, 0, 0, None)])}
 {_table(f"int64_t {name}_offsets", (span.offset for span in weights.weights))}
 static const struct kiln_layout {name}_layout = {{
@@ -137,7 +108,27 @@ def _runtime() -> str:
         for word in layout
     }
     used = "".join(f"    {constant} = {value},\n" for constant, value in constants.items() if constant in runtime)
-    return "\n".join([*parts, f"enum {{\n{used}}};\n", runtime])
+    return "\n".join([_amx_trial(), *parts, f"enum {{\n{used}}};\n", runtime])
+
+
+def _amx_trial() -> str:
+    numbers = {
+        "STATE": [AMX_STATE],
+        "CONFIGURATION": amx.CONFIGURATION,
+        "TRIAL": amx.TRIAL,
+        "OPERAND": [amx.TRIAL_OPERAND],
+        "RESULTS": amx.TRIAL_RESULTS,
+    }
+    return "".join(f"#define KILN_AMX_{name} {', '.join(map(str, each))}\n" for name, each in numbers.items())
+
+
+def _features(target: Target) -> Iterator[tuple[object, ...]]:
+    """Each as a `kiln_feature`."""
+    for name, (test, _) in FEATURES.items():
+        if target.has(name) and isinstance(test, Cpuid):
+            yield name, *test
+        elif target.has(name) and isinstance(test, Hwcap):
+            yield test.macos if target.system == "macos" else name, test.entry, test.windows, 0, test.bit, 0
 
 
 def _summary(title: str, ports: Sequence[PortInfo]) -> str:

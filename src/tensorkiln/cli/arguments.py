@@ -42,7 +42,8 @@ Targets = Annotated[
 ]
 Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Where to run: cpu, opencl or opencl:N.")]
 Precision = Annotated[
-    str | None, typer.Option("--precision", metavar="NAME", help="fp16, bf16 or int8 [default: the model's types]")
+    str | None,
+    typer.Option("--precision", metavar="NAME", help="fp16, bf16, int16 or int8 [default: the model's types]"),
 ]
 Threads = Annotated[int | None, typer.Option("--threads", metavar="N", help="[default: every usable core]")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the compile cache.")]

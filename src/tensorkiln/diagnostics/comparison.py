@@ -22,7 +22,7 @@ from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.diagnostics.naming import principal_node
 from tensorkiln.diagnostics.replay import DebugBuild, SourceGraph
 from tensorkiln.diagnostics.statistics import is_float
-from tensorkiln.dtypes import HALF_TYPES, Array, DType
+from tensorkiln.dtypes import FLOAT16, HALF_TYPES, Array, DType
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Interpreter, Network, Node, Rewriter, Tensor
 from tensorkiln.runtime.artifact.program import DispatchInfo
@@ -111,6 +111,8 @@ def default_tolerance(network: Network, precision: str | None) -> float:
         if tensor.dtype.is_float and not tensor.is_constant
     }
     dtypes.update(dtype for dtype, name in HALF_TYPES.items() if name == precision)
+    if precision == "int16":  # It is about as precise as fp16.
+        dtypes.add(FLOAT16)
     steps = (dtype.limits.step for dtype in dtypes)
     return float(f"{max(_FP32_TOLERANCE, _STEPS_TOLERATED * max(steps, default=0)):.0e}")
 

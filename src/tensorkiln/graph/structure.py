@@ -306,5 +306,5 @@ def _lines(graph: Graph, numbers: dict[Tensor, int], indent: str) -> Iterator[st
 def _attributes(node: Node) -> Iterator[str]:
     for each in fields(node.operator):
         attribute = getattr(node.operator, each.name)
-        if each.repr and not isinstance(attribute, Graph) and attribute is not node.operator.name:
+        if each.repr and not isinstance(attribute, Graph | None) and attribute is not node.operator.name:
             yield f"{each.name}={attribute!r}"

@@ -82,6 +82,14 @@ def downcast(value: Value, dtype: DType) -> Value:
     return code.to(dtype.raw)
 
 
+def round_to_bf16(value: Value) -> Value:
+    """`downcast` in one instruction where there is one. Like x86's bf16 products, that takes denormals for zero."""
+    is_whole_vector = value.lanes >= 4 and value.lanes.bit_count() == 1
+    if is_whole_vector and value.builder.target.has_bf16_conversion:
+        return value.to(BFLOAT16).bitcast(BFLOAT16.raw)
+    return downcast(value, BFLOAT16)
+
+
 def _upcast_float(code: Value, form: _Format, sign: int) -> Value:
     magnitude = code & (sign - 1)
     denormal = magnitude.to(FLOAT32) * form.least_denormal

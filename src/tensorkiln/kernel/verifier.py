@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tensorkiln.dtypes import BOOL, FLOAT16, INT32
+from tensorkiln.dtypes import BOOL, HALF_TYPES, INT32
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel.ir import ADDRESS, INDEX, Block, Function, If, Loop, Opcode, Type
 from tensorkiln.kernel.printer import Printer
@@ -73,7 +73,9 @@ class _Verifier:
             wants_variable = position == 0 and value.opcode in (Opcode.READ, Opcode.WRITE)
             if (operand.opcode is Opcode.VARIABLE) != wants_variable:
                 raise self._error(value, f"operand {position} must {'' if wants_variable else 'not '}be a variable")
-        if value.dtype.is_storage and not (value.dtype is FLOAT16 and value.opcode in (Opcode.BITCAST, Opcode.CONVERT)):
+        if value.dtype.is_storage and not (
+            value.dtype in HALF_TYPES and value.opcode in (Opcode.BITCAST, Opcode.CONVERT)
+        ):
             raise self._error(value, f"only memory can hold {value.dtype}")
         types = [operand.type for operand in value.operands]
         if not _is_well_typed(value, types, self._function.result):

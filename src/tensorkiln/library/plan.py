@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Operator, Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
-from tensorkiln.ops import Cast, Operand
+from tensorkiln.ops import Cast, Operand, Result
 from tensorkiln.sizes import Index, Shape, Size
 from tensorkiln.targets import Target
 
@@ -52,6 +52,12 @@ class Accessor(Operand, Protocol):
         """Where an element lies. Only for an operand that was read with an `order`."""
 
 
+class Output(Result, Protocol):
+    """A result after the first. It is stored in row-major order."""
+
+    def pointer(self, index: Index) -> Pointer: ...
+
+
 #: Applies the fused epilogue to one element of the result, and writes the tensors that are stored.
 Store: TypeAlias = Callable[[Index, Value], None]
 
@@ -75,7 +81,7 @@ class Plan:
     kind: str
     reads: list[Read]
     #: `build(k, epilogue, *sources)`, with a `Accessor` for each of the reads. The epilogue takes the node's first
-    #: result. If it has more, an `ops.Result` for each follows the sources.
+    #: result. If it has more, an `Output` for each follows the sources.
     build: Callable[..., None]
     flops: Size = 0
     split_k: SplitK | None = None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add, where
@@ -38,6 +38,9 @@ class MatMul(Map):
     """`[..., rows, depth]` times either one `[depth, columns]` matrix, or a batch of them of the same shape."""
 
     is_heavy = True
+
+    #: The type that a kernel may round the operands to, if it then multiplies faster. Only the last pass sets it.
+    arithmetic: DType | None = None
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         is_batch_right = a.rank >= 2 and b.rank >= 2 and b.shape[:-2] in ((), a.shape[:-2])

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
-from tensorkiln import ops
 from tensorkiln.dtypes import HALF_TYPES
-from tensorkiln.graph import Graph, Node, Operator, Rewriter, Rule
+from tensorkiln.graph import Graph, Node, Rewriter, Rule
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize
 from tensorkiln.passes import decomposition, horizontal_fusion, scale_folding, slice_pushdown
-from tensorkiln.passes.precision import float16, integer_lowering, qdq_propagation
-from tensorkiln.passes.precision.dynamic_int8 import MIN_SHARE, Int8
+from tensorkiln.passes.precision import cost_model, float16, integer_lowering, qdq_propagation
+from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, products_of
+from tensorkiln.passes.precision.bfloat16 import Bfloat16
+from tensorkiln.passes.precision.dynamic_int8 import Int8
 from tensorkiln.passes.precision.float16 import HalfPrecision
+from tensorkiln.passes.precision.int16 import Int16, quantize_in_norm
+from tensorkiln.passes.precision.size_deciders import DECIDES_A_SIZE, size_deciders
 from tensorkiln.passes.recognize import activations, attention, norms
 from tensorkiln.passes.simplify import arithmetic, constants, control, linear, slices, views
 from tensorkiln.passes.simplify.equalities import assume_equalities
@@ -48,15 +51,23 @@ class Precision:
     """What `precision=` asks of the passes, for these targets."""
 
     def __init__(self, name: str | None = None, targets: Sequence[Target] = ()) -> None:
-        self.int8 = Int8.for_targets(targets) if name == "int8" else None
+        self.name, self._targets = name, targets
         self.half = next((HalfPrecision(dtype) for dtype in HALF_TYPES if HALF_TYPES[dtype] == name), None)
+
+    def arithmetic(self) -> ReducedArithmetic | None:
+        if self.name == "int8":
+            return Int8(cost_model.dynamic_int8(self._targets))
+        if self.name == "int16":
+            return (int16 := cost_model.int16(self._targets)) and Int16(int16)
+        return (bf16 := cost_model.bf16(self._targets)) and Bfloat16(bf16, rounds=self.name == "bf16")
 
 
 def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = None) -> dict[Node, str]:
     """Rewrite the graph, and the bodies inside it, in place. Gives the reason for each product that stays in float."""
-    if precision and precision.half:
-        return _optimize_half_precision(graph, rewriter, precision.half)
-    int8 = precision and precision.int8
+    precision = precision or Precision()
+    if precision.half:
+        # All folding is then done in fp32, so that each weight is rounded once.
+        rewriter.run(graph, float16.UPCAST_RULES)
     assume_equalities(graph, rewriter)
     rewriter.run(graph, SIMPLIFICATIONS)
     # Simplifying has added checks, and merged the tensors that sizes are read from.
@@ -64,43 +75,43 @@ def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = Non
         rewriter.run(graph, SIMPLIFICATIONS)
     for rules in PHASES.values():
         rewriter.run(graph, rules, cleanup=SIMPLIFICATIONS)
-    if int8 is None and not any(_nodes(graph, Quantize, Dequantize)):
-        return {}
-    return _use_integers(graph, rewriter, int8)
-
-
-def _optimize_half_precision(graph: Graph, rewriter: Rewriter, precision: HalfPrecision) -> dict[Node, str]:
-    """`optimize`, with all folding done in fp32, so that each weight is rounded once."""
-    rewriter.run(graph, float16.UPCAST_RULES)
-    remarks = optimize(graph, rewriter)
-    rewriter.run(graph, [precision.rule()])
-    return remarks
-
-
-def _use_integers(graph: Graph, rewriter: Rewriter, int8: Int8 | None) -> dict[Node, str]:
-    """Up to here a quantised layer is a float one between `Dequantize` and `Quantize`, so every rule serves it too."""
-    negligible = None
-    if int8 and int8.is_negligible(graph):
-        negligible = f"all the layers that would gain are under {MIN_SHARE:.0%} of the model's weights and of its work"
-    elif int8:
-        rewriter.run(graph, (*SIMPLIFICATIONS, int8.rule()))
-    rewriter.run(graph, (*SIMPLIFICATIONS, *integer_lowering.RULES))
-    reasons = dict.fromkeys(_nodes(graph, ops.Attention), "attention multiplies activations by activations")
-    for node in _nodes(graph, ops.MatMul, ops.Conv):
-        reasons[node] = (int8 and int8.reason_to_skip(node)) or negligible or integer_lowering.obstacle(node) or ""
-    rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.fold_requantization))
-    rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.expand_quantization))
+    reasons = _reduce_precision(graph, rewriter, precision)
     return {node: f"in float, because {reason}" for node, reason in reasons.items() if reason}
 
 
-def _nodes(graph: Graph, *kinds: type[Operator]) -> Iterator[Node]:
-    return (node for body in graph.walk() for node in body.nodes if isinstance(node.operator, kinds))
+def _reduce_precision(graph: Graph, rewriter: Rewriter, precision: Precision) -> dict[Node, str | None]:
+    arithmetic, reasons = precision.arithmetic(), dict[Node, str | None]()
+    if isinstance(arithmetic, Int8):
+        reasons = arithmetic.apply(graph, rewriter, SIMPLIFICATIONS)
+    if any(isinstance(node.operator, Quantize | Dequantize) for body in graph.walk() for node in body.nodes):
+        reasons = _lower_to_integers(graph, rewriter, reasons)
+    if precision.half:
+        deciders = size_deciders(graph)
+        rewriter.run(graph, [precision.half.rule(exempt=deciders)])
+        reasons |= dict.fromkeys(deciders.intersection(products_of(graph)), DECIDES_A_SIZE)
+    if isinstance(arithmetic, Int16):
+        reasons |= arithmetic.apply(graph, rewriter, SIMPLIFICATIONS)
+        rewriter.run(graph, [quantize_in_norm])
+    elif isinstance(arithmetic, Bfloat16):
+        # Simplifying would undo the casts that stand for rounded weights.
+        reasons |= arithmetic.apply(graph, rewriter)
+    elif precision.name == "int16":
+        reasons |= dict.fromkeys(products_of(graph), "this target has no dot products of 16-bit integers")
+    return reasons
+
+
+def _lower_to_integers(graph: Graph, rewriter: Rewriter, known: Mapping[Node, str | None]) -> dict[Node, str | None]:
+    """Up to here a quantised layer is a float one between `Dequantize` and `Quantize`, so every rule serves it too."""
+    rewriter.run(graph, (*SIMPLIFICATIONS, *integer_lowering.RULES))
+    reasons = {node: known.get(node) or integer_lowering.obstacle(node) for node in products_of(graph)}
+    rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.fold_requantization))
+    rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.expand_quantization))
+    return reasons
 
 
 __all__ = [
     "PHASES",
     "SIMPLIFICATIONS",
-    "Int8",
     "Precision",
     "assume_equalities",
     "optimize",

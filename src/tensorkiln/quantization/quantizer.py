@@ -12,8 +12,9 @@ from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.frontends.onnx.file.source import LooseModel
 from tensorkiln.frontends.onnx.frontend import OnnxFrontend
 from tensorkiln.frontends.source import Source
-from tensorkiln.passes import Int8
-from tensorkiln.quantization import cost_model
+from tensorkiln.passes.precision.cost_model import MIN_SAVING, Arithmetic
+from tensorkiln.passes.precision.size_deciders import DECIDES_A_SIZE
+from tensorkiln.quantization import gains
 from tensorkiln.quantization.accuracy import Budget, Evaluation, OutputErrors
 from tensorkiln.quantization.calibration import Calibration, calibrate
 from tensorkiln.quantization.float_model import FloatModel
@@ -58,11 +59,12 @@ class Quantizer:
         self._sensitivities: dict[LinearLayer, float] = {}
         self._float_score: float | None = None
 
-    def quantize(self, original: Compiled, target: Int8) -> Quantization:
+    def quantize(self, original: Compiled, target: Arithmetic) -> Quantization:
         self._float_score = self._budget.score(original)
         if self._float_score is not None and not math.isfinite(self._float_score):
             raise InputError(f"metric gives {self._float_score} for the float model, but must give a finite number.")
-        self._reasons = cost_model.reasons_for_float(self._float_model, self._layers, target.speedup)
+        self._reasons = self._size_deciders()
+        self._reasons |= gains.reasons_for_float(self._float_model, self._layers, target)
         self._revert_all_if_no_gain(target)
         if self._layers:
             self._progress(f"calibrating on {counted(len(self._samples.calibration), 'sample')}")
@@ -95,11 +97,17 @@ class Quantizer:
             if candidate.layer and candidate.layer not in self._reasons
         ]
 
-    def _revert_all_if_no_gain(self, target: Int8) -> None:
-        every = [candidate.layer for candidate in self._candidates if candidate.layer]
-        if cost_model.saving(self._float_model, every, self._layers, target.speedup) < cost_model.MIN_SAVING:
-            minimum = cost_model.MIN_SAVING
-            reason = f"int8 would be no faster: all that could be in it saves under {minimum:.0%} of the work"
+    def _size_deciders(self) -> dict[LinearLayer, str]:
+        """In a detector that is every layer, and then a metric may judge them."""
+        deciding = shape_deciders(self._float_model, self._float_model.outputs)
+        layers = [layer for layer in self._layers if layer.output in deciding]
+        is_judged = len(layers) == len(self._layers) and self._float_score is not None
+        return {} if is_judged else dict.fromkeys(layers, DECIDES_A_SIZE)
+
+    def _revert_all_if_no_gain(self, target: Arithmetic) -> None:
+        costs = {x.layer: gains.as_sampled(self._float_model, x.layer) for x in self._candidates if x.layer}
+        if target.saving(costs.values(), map(costs.__getitem__, self._layers)) < MIN_SAVING:
+            reason = f"int8 would be no faster: all that could be in it saves under {MIN_SAVING:.0%} of the work"
             self._reasons |= dict.fromkeys(self._layers, reason)
 
     def _compile(self, model: LooseModel) -> Compiled:
@@ -114,24 +122,11 @@ class Quantizer:
     def _fit(self) -> Evaluation:
         """Reverts layers to float until the budget holds. If all must go, the evaluation is that of the last trial."""
         evaluation = self._evaluate(self._layers)
-        if self._revert_shape_deciders(evaluation):
-            return self._fit()
         if not self._budget.excess(evaluation):
             return evaluation
         if not self._sensitivities:
             self._rank(evaluation)
         return self._search(evaluation)
-
-    def _revert_shape_deciders(self, evaluation: Evaluation) -> bool:
-        """Reverts the layers on which a changed size depends, unless that is all: then the search may do better."""
-        if not evaluation.resized or self._budget.max_error is None:
-            return False
-        deciding = shape_deciders(self._float_model, evaluation.resized)
-        layers = [layer for layer in self._layers if layer.output in deciding]
-        if len(layers) in (0, len(self._layers)):
-            return False
-        self._reasons |= dict.fromkeys(layers, "the size of an output depends on it, and int8 changed that size")
-        return True
 
     def _instrumented(self) -> InstrumentedModel:
         """It is compiled anew for each use, so that memory holds one trial's packed weights at a time."""
@@ -145,14 +140,12 @@ class Quantizer:
             self._progress(f"ranking layers by sensitivity: {len(self._sensitivities)} of {len(self._layers)}")
 
     def _search(self, evaluation: Evaluation) -> Evaluation:
-        """Bisects on how many of the most sensitive layers revert to float. Any trial may show that a size changes."""
+        """Bisects on how many of the most sensitive layers revert to float."""
         ranked = sorted(self._layers, key=lambda layer: (self._sensitivities[layer], self._errors[layer]), reverse=True)
         evaluations, too_few, enough = {0: evaluation}, 0, len(ranked)
         while too_few + 1 < enough:
             count = (too_few + 1 + enough) // 2
             evaluations[count] = self._evaluate(ranked[count:])
-            if self._revert_shape_deciders(evaluations[count]):
-                return self._fit()
             too_few, enough = (count, enough) if self._budget.excess(evaluations[count]) else (too_few, count)
         self._reasons |= dict.fromkeys(ranked[:enough], "it is among the most sensitive, and the budget needs it back")
         return evaluations[min(enough, len(ranked) - 1)]

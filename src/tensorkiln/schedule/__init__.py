@@ -10,6 +10,7 @@ from tensorkiln.host.program import Port, Program, Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import row_major
 from tensorkiln.ops.control.if_loop import If, Loop
+from tensorkiln.passes.precision.size_deciders import size_deciders
 from tensorkiln.schedule.aliasing import find_aliases, with_alias
 from tensorkiln.schedule.buffer_assignment import Handler, ScheduleContext
 from tensorkiln.schedule.cpu import CpuProcessor
@@ -33,6 +34,8 @@ def new_context(target: Target) -> ScheduleContext:
 def schedule(network: Network, context: ScheduleContext) -> Program:
     graph = network.graph
     expand_composites(graph, context.processor)
+    if context.half_storage:
+        context.half_storage = context.half_storage._replace(exempt=size_deciders(graph))
     aliases, inputs = find_aliases(graph), []
     for (name, type, labels), tensor in zip(network.inputs, graph.inputs, strict=True):
         stored = Stored(name, Buffer(name, type.dtype, type.count), type.shape, row_major(type.rank))

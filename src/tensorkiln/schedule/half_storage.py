@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT16, FLOAT32, HALF_TYPES, DType
+from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.host.program import Stored
 from tensorkiln.kernel import KernelBuilder, Value
+from tensorkiln.kernel.conversions import round_to_bf16
 from tensorkiln.library.plan import Plan
 from tensorkiln.ops.nn.moments import Moments
 from tensorkiln.schedule.layout import any_index, look_through_views, name_of, offset_in
@@ -32,12 +33,17 @@ class HalfStorage(NamedTuple):
     dtype: DType
     #: The names of the tensors that have overflowed before, and so are kept in fp32.
     kept_in_fp32: Collection[str] = ()
+    #: The nodes whose results are too, since the size of an output depends on them.
+    exempt: Collection[Node] = ()
 
     def choose(self, nodes: Sequence[Node], plans: Mapping[Node, Plan], outputs: Iterable[Tensor]) -> Storage:
         reads = (read for plan in plans.values() for read in plan.reads)
         in_place = (read.tensor for read in reads if read.order is not None and not read.upcasts)
         needs_fp32 = {look_through_views(x, any_index(x.shape))[0] for x in (*outputs, *in_place)}
-        features = (x for x in _features(nodes) - needs_fp32 if x.dtype is FLOAT32)
+        if self.dtype is BFLOAT16:
+            # A transformer's residual stream, whose roundings would pile up from layer to layer.
+            needs_fp32.update(node.inputs[0] for node in nodes if isinstance(node.operator, ops.Normalize))
+        features = (x for x in _features(nodes) - needs_fp32 if x.dtype is FLOAT32 and x.node not in self.exempt)
         return {x: self.dtype for x in features if name_of(x) not in self.kept_in_fp32}
 
 
@@ -69,6 +75,9 @@ def _starts_features(node: Node) -> bool:
 
 def store(k: KernelBuilder, tensor: Tensor, stored: Stored, index: Index, value: Value) -> None:
     """Write an element. If fp16 was our choice and not the model's, a number that it cannot hold ends the run."""
+    if stored.buffer.dtype is BFLOAT16 and tensor.dtype is not BFLOAT16:
+        k.buffer(stored.buffer).raw[offset_in(stored, index)] = round_to_bf16(value)
+        return
     k.buffer(stored.buffer)[offset_in(stored, index)] = value
     if stored.buffer.dtype is FLOAT16 and tensor.dtype is not FLOAT16:
         name = stored.name.replace("{", "{{").replace("}", "}}")

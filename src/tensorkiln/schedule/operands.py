@@ -138,6 +138,9 @@ class ResultAccessor:
     def __setitem__(self, index: Index, value: Value) -> None:
         self._k.buffer(self._stored.buffer)[offset_in(self._stored, index)] = value
 
+    def pointer(self, index: Index) -> Pointer:
+        return self._k.buffer(self._stored.buffer) + offset_in(self._stored, index)
+
 
 class _ProbeBuilder(KernelBuilder):
     """A kernel that is thrown away, built only to see what an element does with its index."""

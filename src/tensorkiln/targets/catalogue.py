@@ -36,18 +36,32 @@ class Target:
     has_masks: bool = False
     """Whether loads, stores and arithmetic take a predicate for each lane at no cost."""
     has_f16_conversion: bool = False
-    integer_dot: Literal["vnni", "dotprod"] | None = None
+    has_spare_adders: bool = False
+    """Whether most members add vectors on pipes of their own, while they multiply at the full rate."""
     gpu: Gpu | None = None
     """Set if kernels run on an OpenCL device. The other fields then describe one of its work-items."""
+
+    def has(self, feature: str) -> bool:
+        """For a name in `features.FEATURES`."""
+        return f"+{feature}" in self.features
+
+    @property
+    def llvm_features(self) -> str:
+        # Unless it is told that `vpdpwssd` is fast, LLVM splits it in two.
+        return ",".join(self.features + ("+fast-dpwssd",) * (self.architecture == "x86-64"))
 
     @property
     def triple(self) -> str:
         return _TRIPLES[self.architecture, self.system]
 
     @property
+    def has_bf16_conversion(self) -> bool:
+        return self.has("avx512bf16") or self.has("bf16")
+
+    @property
     def has_rounding(self) -> bool:
         """Whether one instruction rounds a float to a whole one."""
-        return bool(self.gpu) or self.architecture != "x86-64" or "+sse4.1" in self.features
+        return bool(self.gpu) or self.architecture != "x86-64" or self.has("sse4.1")
 
 
 _TRIPLES: dict[tuple[Architecture, System], str] = {
@@ -106,15 +120,27 @@ _AARCH64 = Target(
     has_f16_conversion=True,
 )
 
+
+def _extended(target: Target, name: str, features: str) -> Target:
+    return replace(target, name=name, features=target.features + _features(features))
+
+
+_AVX512_VNNI = _extended(_AVX512, "avx512-vnni", "avx512vnni")
+_AARCH64_DOTPROD = _extended(_AARCH64, "aarch64-dotprod", "dotprod")
+
 # From the least capable of each architecture to the most: `preference` is the place in this list.
 _LINUX_TARGETS = (
     _X86_64,
     _AVX2,
-    replace(_AVX2, name="avx2-vnni", features=(*_AVX2.features, "+avxvnni"), integer_dot="vnni", l2_bytes=1024 * _KIB),
+    replace(_extended(_AVX2, "avx2-vnni", "avxvnni"), l2_bytes=1024 * _KIB),
     _AVX512,
-    replace(_AVX512, name="avx512-vnni", features=(*_AVX512.features, "+avx512vnni"), integer_dot="vnni"),
+    _AVX512_VNNI,
+    # Nearly all CPUs that have bf16 and no AMX are AMD's, from Zen 4 on.
+    replace(_extended(_AVX512_VNNI, "avx512-bf16", "avx512bf16"), has_spare_adders=True),
+    _extended(_AVX512_VNNI, "amx", "avx512bf16 amx-tile amx-bf16 amx-int8"),
     _AARCH64,
-    replace(_AARCH64, name="aarch64-dotprod", features=(*_AARCH64.features, "+dotprod"), integer_dot="dotprod"),
+    _AARCH64_DOTPROD,
+    _extended(_AARCH64_DOTPROD, "aarch64-i8mm", "i8mm bf16"),
 )
 _OTHER_SYSTEMS: tuple[System, ...] = ("windows", "macos")
 

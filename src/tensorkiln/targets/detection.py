@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
 import sys
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from functools import cache
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.targets.catalogue import Target, named, names, preference
+from tensorkiln.targets.features import FEATURES, Hwcap
 
 _ARCHITECTURES = {"x86_64": "x86-64", "amd64": "x86-64", "aarch64": "aarch64", "arm64": "aarch64"}
 _SYSTEMS = {"win32": "windows", "darwin": "macos"}
@@ -60,14 +62,29 @@ def _system() -> str:
 
 @cache
 def _cpu_features() -> frozenset[str]:
-    """Asks the CPU itself, through LLVM: under an emulator, /proc/cpuinfo describes the machine beneath."""
+    """Never from /proc/cpuinfo, which under an emulator describes the machine beneath."""
+    if _architecture() != "x86-64":
+        tests = ((name, feature.test) for name, feature in FEATURES.items())
+        return frozenset(["neon", *(name for name, test in tests if isinstance(test, Hwcap) and _arm_has(test))])
     import llvmlite.binding as llvm
 
-    always = {"sse2"} if _architecture() == "x86-64" else {"neon"}
-    if (_architecture(), _system()) == ("aarch64", "macos"):
-        always.add("dotprod")
-    try:
-        reported = llvm.get_host_cpu_features()
-    except RuntimeError:
-        return frozenset(always)
-    return frozenset(always | {feature for feature, present in reported.items() if present})
+    features = {"sse2", *(name for name, is_present in llvm.get_host_cpu_features().items() if is_present)}
+    tiles = {name for name in FEATURES if name.startswith("amx-")}
+    if tiles <= features:
+        from tensorkiln.targets import amx
+
+        if amx.is_granted() and amx.passes_trial():
+            return frozenset(features)
+    return frozenset(features - tiles)
+
+
+def _arm_has(test: Hwcap) -> bool:
+    if sys.platform == "win32":
+        return bool(ctypes.WinDLL("kernel32").IsProcessorFeaturePresent(test.windows))
+    libc = ctypes.CDLL(None)
+    if sys.platform == "darwin":
+        answer = ctypes.c_int(0)
+        size = ctypes.c_size_t(ctypes.sizeof(answer))
+        libc.sysctlbyname(test.macos.encode(), ctypes.byref(answer), ctypes.byref(size), None, ctypes.c_size_t(0))
+        return bool(answer)
+    return bool(libc.getauxval(ctypes.c_ulong(test.entry)) >> test.bit & 1)

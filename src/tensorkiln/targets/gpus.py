@@ -38,7 +38,7 @@ class Gpu:
             has_fma=True,
             has_masks=False,
             has_f16_conversion=True,
-            integer_dot=None,
+            has_spare_adders=False,
             gpu=self,
         )
 

@@ -21,6 +21,7 @@ from tensorkiln.diagnostics.profiling.advice import advise
 from tensorkiln.diagnostics.profiling.profile import DeviceTimes, DispatchProfile, Event, Profile, Shape, Transfer
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
+from tensorkiln.library.cpu.gemm.microkernels import rates_of
 from tensorkiln.runtime.abi import TimingRecord
 from tensorkiln.runtime.artifact.program import DispatchInfo, split_kind
 from tensorkiln.runtime.executable import Executable
@@ -249,11 +250,11 @@ def _dispatches(
     )
 
 
-def _speedup(description: DispatchInfo, target: Target | None) -> int:
-    """How many products of bytes one instruction makes for each that it could make of floats."""
-    if target and "int8" in split_kind(description["kind"])[0]:
-        return 4 if target.integer_dot else 2
-    return 1
+def _speedup(description: DispatchInfo, target: Target | None) -> float:
+    """How many times as fast as fp32 the target multiplies in the dispatch's arithmetic."""
+    qualifiers = split_kind(description["kind"])[0]
+    rates = rates_of(target) if target else {}
+    return next((rates[name] for name in qualifiers if name in rates), 1)
 
 
 def _timeline(run: _Run) -> tuple[Event, ...]:

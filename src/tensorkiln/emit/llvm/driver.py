@@ -85,7 +85,7 @@ def _within_limits(workers: int) -> int:
 def _request(module: Module) -> tuple[Any, ...]:
     """The arguments of `codegen.generate`."""
     target = module.target
-    machine = target.triple, target.cpu, ",".join(target.features), 2 if module.optimize else 0
+    machine = target.triple, target.cpu, target.llvm_features, 2 if module.optimize else 0
     return module.text, machine, module.exported, module.as_assembly
 
 

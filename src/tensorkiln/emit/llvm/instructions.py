@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import ClassVar
 
-from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from tensorkiln.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from tensorkiln.emit.llvm.intrinsics import check_intrinsic
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import ADDRESS, Function, Opcode, Type, Value
@@ -124,7 +124,8 @@ class InstructionWriter:
     def _convert(self, value: Value) -> str:
         (x,) = value.operands
         old, new, result = x.dtype, value.dtype, type_name(value.type)
-        if (old.is_storage or new.is_storage) and not (self._target.has_f16_conversion and 32 in (old.bits, new.bits)):
+        is_native = self._target.has_bf16_conversion if BFLOAT16 in (old, new) else self._target.has_f16_conversion
+        if (old.is_storage or new.is_storage) and not (is_native and 32 in (old.bits, new.bits)):
             raise CompilerError(f"{self._target.name} cannot convert {old} to {new}; `kernel.conversions` can")
         if old.is_float and not new.is_float:
             # Small integers wrap, as they do in NumPy. Out of range LLVM's result is poison, until it is frozen.
@@ -281,7 +282,7 @@ class InstructionWriter:
     }
 
 
-_FLOATS = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
+_FLOATS = {BFLOAT16: "bfloat", FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
 
 
 @cache
@@ -289,7 +290,7 @@ def type_name(type: Type) -> str:
     dtype, lanes, is_address = type
     if lanes == 0:
         return "void"
-    if dtype.is_storage and dtype is not FLOAT16:
+    if dtype.is_storage and dtype not in _FLOATS:
         raise CompilerError(f"a value has the type {dtype}, which only memory can hold")
     element = "ptr" if is_address else _FLOATS.get(dtype) or f"i{dtype.bits}"
     return element if lanes == 1 else f"<{lanes} x {element}>"

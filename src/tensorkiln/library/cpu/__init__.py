@@ -7,11 +7,11 @@ from functools import partial
 from tensorkiln import ops
 from tensorkiln.library.cpu.attention import plan_attention
 from tensorkiln.library.cpu.conv.depthwise import plan_depthwise
-from tensorkiln.library.cpu.conv.implicit_gemm import plan_conv
+from tensorkiln.library.cpu.conv.implicit_gemm import plan_conv, plan_narrow_conv
 from tensorkiln.library.cpu.conv.winograd import plan_winograd
 from tensorkiln.library.cpu.gemm.gemv import plan_gemv
-from tensorkiln.library.cpu.gemm.matmul import plan_matmul, plan_transposed_matmul
-from tensorkiln.library.cpu.gemm.quantize import plan_quantize_rows, plan_row_ranges
+from tensorkiln.library.cpu.gemm.matmul import plan_matmul, plan_split_matmul, plan_transposed_matmul
+from tensorkiln.library.cpu.gemm.quantize import plan_quantize_rows, plan_quantize_rows_int16, plan_row_ranges
 from tensorkiln.library.cpu.gemm.weight_only import plan_weight_only_matmul
 from tensorkiln.library.cpu.grad.conv import plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.cpu.grad.gathers import plan_pooling, plan_segment_sum
@@ -23,13 +23,14 @@ from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.grad.embedding import SegmentSum
 from tensorkiln.ops.grad.pool import MaxPoolIndices, PoolGradient
 from tensorkiln.ops.nn.moments import Moments, WeightedSums
+from tensorkiln.ops.quantized.int16 import Int16MatMul, QuantizeRowsInt16
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
-    ops.Conv: (plan_depthwise, plan_winograd, plan_conv),
-    ops.MatMul: (plan_transposed_matmul, plan_gemv, plan_matmul),
+    ops.Conv: (plan_depthwise, plan_narrow_conv, plan_winograd, plan_conv),
+    ops.MatMul: (plan_transposed_matmul, plan_gemv, plan_split_matmul, plan_matmul),
     ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),
     MaxPoolIndices: (plan_pooling,),
     PoolGradient: (plan_pooling,),
@@ -41,6 +42,8 @@ PLANNERS: Planners = {
     WeightedSums: (plan_weighted_sums,),
     IntegerConv: (plan_depthwise, plan_conv),
     IntegerMatMul: (plan_matmul,),
+    Int16MatMul: (plan_matmul,),
+    QuantizeRowsInt16: (plan_quantize_rows_int16,),
     BlockQuantizedMatMul: (plan_weight_only_matmul,),
     QuantizeRows: (plan_quantize_rows,),
     RowRanges: (plan_row_ranges,),

@@ -1,28 +1,37 @@
 """Flash attention on CPUs (Dao et al., "FlashAttention", NeurIPS 2022): only one block of scores exists at a time.
 
 A task takes a block of queries, one in each lane, so it works on the transposed scores. Then the online softmax needs
-no sum across lanes, and keys and values are broadcast from where they lie, with no packing. Only the queries and the
-result are transposed. Decoding, which has too few queries to fill the lanes, takes them one by one.
+no sum across lanes. Decoding, which has too few queries to fill the lanes, takes them one by one.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT32
+from tensorkiln.dtypes import BFLOAT16, FLOAT32
 from tensorkiln.graph import Node
-from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, multiply_add
+from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, Value, fold_lanes, greater, math, multiply_add
 from tensorkiln.library import online_softmax
-from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, RegisterTile
+from tensorkiln.library.cpu.attention_products import BLOCK_KEYS, SPARE_ROWS, Keys, PackedKeys, PackedValues, Values
+from tensorkiln.library.cpu.gemm.microkernels import (
+    CACHE_LINE,
+    MULTIPLY_ADD,
+    Microkernel,
+    RegisterTile,
+    microkernels_for,
+)
+from tensorkiln.library.cpu.gemm.operands import label
 from tensorkiln.library.cpu.partition import Chunk, blocks, clear, copy_transposed, parallel_for, unrolled_lanes
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, row_major
 from tensorkiln.sizes import Index, Size, ceil_divide
 from tensorkiln.targets import Target
 
-_BLOCK_KEYS = 128
+#: A task that packs its keys takes up to this many blocks of queries.
+_MAX_RUN = 16
 #: With no more queries than this, as when decoding, lanes are better spent on the depth.
 _FEW_QUERIES = 2
 
@@ -38,28 +47,45 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     *batches, length, depth = queries.shape
     pair_work = 2 * (depth + values.shape[-1])
     lanes = target.vector_bytes // 4
-    wide = RegisterTile(FLOAT32, lanes, 8, 2) if target.vector_registers >= 32 else RegisterTile(FLOAT32, lanes, 4, 3)
-    slim = RegisterTile(FLOAT32, lanes, 8, 1)
+    choices = microkernels_for(target, attention.arithmetic) if attention.arithmetic else []
+    microkernel = next((each for each in choices if not each.adds_pair_products), MULTIPLY_ADD)
+    rows, vectors = (8, 2) if target.vector_registers >= 32 else (4, 3) if microkernel is MULTIPLY_ADD else (6, 2)
+    wide, slim = RegisterTile(FLOAT32, lanes, rows, vectors), RegisterTile(FLOAT32, lanes, 8, 1)
+    query_blocks = ceil_divide(length, wide.columns)
+    run: Size = 1
+    if microkernel is not MULTIPLY_ADD:
+        groups = ceil_divide(4 * THREADS.size, sizes.maximum(sizes.product(batches), 1))
+        run = sizes.maximum(ceil_divide(query_blocks, sizes.maximum(groups, ceil_divide(query_blocks, _MAX_RUN), 1)), 1)
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-        store = epilogue(row_major(queries.rank))
-        work = keys.shape[-2] * (pair_work // 4 + 16) * sizes.minimum(length, wide.columns)
-        for *batch, block in parallel_for(k, (*batches, ceil_divide(length, wide.columns)), work):
-            head = _Head(k, attention, tuple(batch), store, sources[0], sources[1], sources[2], sources[3:])
-            chunk = Chunk.of(block, wide.columns, length)
-            _prefetch_next_head(k, sources[1:3], tuple(batch), block, ceil_divide(length, wide.columns))
-            is_few, is_slim = sizes.at_most(chunk.count, _FEW_QUERIES), sizes.at_most(chunk.count, slim.columns)
-            for condition, tile in ((is_few, None), (is_slim * (1 - is_few), slim), (1 - is_slim, wide)):
-                if condition != 0:
-                    with k.when(condition), k.confined():
-                        head.flash_attention(tile, chunk) if tile else head.decode(chunk)
+        store, tasks = epilogue(row_major(queries.rank)), ceil_divide(query_blocks, run)
+        work = keys.shape[-2] * (pair_work // 4 + 16) * sizes.minimum(length, run * wide.columns)
+        with microkernel.configured(k):
+            for *batch, number in parallel_for(k, (*batches, tasks), work):
+                head = _Head(k, attention, tuple(batch), store, sources[0], sources[1], sources[2], sources[3:])
+                chunk = Chunk.of(number, run * wide.columns, length)
+                if microkernel is MULTIPLY_ADD:
+                    _prefetch_next_head(k, sources[1:3], tuple(batch), number, tasks)
+                # So few queries would not pay for packing. The choice must not depend on how the tasks are cut.
+                count = chunk.count if microkernel is MULTIPLY_ADD else length
+                is_few, is_slim = sizes.at_most(count, _FEW_QUERIES), sizes.at_most(count, slim.columns)
+                for condition, attend in (
+                    (is_few, partial(head.decode, chunk)),
+                    (is_slim * (1 - is_few), partial(head.attend, MULTIPLY_ADD, chunk, slim)),
+                    (1 - is_slim, partial(head.attend, microkernel, chunk, wide, slim)),
+                ):
+                    if condition != 0:
+                        with k.when(condition), k.confined():
+                            attend()
 
     reads = [
         Read(queries, is_once=True),
         *(Read(ops.cast(x, FLOAT32), order=row_major(x.rank), dense_axes=1) for x in (keys, values)),
         *(Read(extra, is_once=True) for extra in extras),
     ]
-    return Plan("attention", reads, build, sizes.product(batches) * length * keys.shape[-2] * pair_work)
+    return Plan(
+        label(microkernel, "attention"), reads, build, sizes.product(batches) * length * keys.shape[-2] * pair_work
+    )
 
 
 def _prefetch_next_head(k: KernelBuilder, operands: Sequence[Accessor], batch: Index, block: Size, count: Size) -> None:
@@ -84,11 +110,27 @@ class _Head:
     values: Accessor
     extras: Sequence[Accessor]
 
-    def flash_attention(self, tile: RegisterTile, chunk: Chunk) -> None:
+    def attend(self, microkernel: Microkernel, chunk: Chunk, *tiles: RegisterTile) -> None:
+        """In 16 bits, these queries may be several blocks. One that is narrow enough takes the last of the tiles."""
+        k, batch = self.k, self.batch
+        if microkernel is MULTIPLY_ADD:
+            self._flash_attention(tiles[0], chunk, Keys(k, self.keys, batch), Values(k, self.values, batch))
+            return
+        keys = PackedKeys(k, self.keys, batch, microkernel)
+        # One scale for a column of values would let masked keys take the others' precision, so int16 stops here.
+        is_bf16 = microkernel.right is BFLOAT16
+        values = PackedValues(k, self.values, batch, microkernel) if is_bf16 else Values(k, self.values, batch)
+        for block in blocks(k, chunk.count, tiles[0].columns):
+            is_slim = sizes.at_most(block.count, tiles[-1].columns)
+            for condition, tile in ((1 - is_slim, tiles[0]), (is_slim, tiles[-1])):
+                with k.when(condition), k.confined():
+                    self._flash_attention(tile, Chunk(chunk.start + block.start, block.count), keys, values)
+
+    def _flash_attention(self, tile: RegisterTile, chunk: Chunk, keys: Keys, values: Values) -> None:
         k, batch, width = self.k, self.batch, tile.columns
         (key_count, depth), value_depth = self.keys.shape[-2:], self.values.shape[-1]
-        queries, scores = k.scratch(FLOAT32, depth * width), k.scratch(FLOAT32, _BLOCK_KEYS * width)
-        sums = k.scratch(FLOAT32, value_depth * width)
+        queries, scores = k.scratch(FLOAT32, depth * width), k.scratch(FLOAT32, (BLOCK_KEYS + SPARE_ROWS) * width)
+        sums = k.scratch(FLOAT32, (value_depth + SPARE_ROWS) * width)
         starts = range(0, width, tile.lanes)
 
         def query(number: Size) -> Size:
@@ -98,32 +140,24 @@ class _Head:
             clear(k, queries, depth * width)
         clear(k, sums, value_depth * width)
         _pack_transposed(k, queries, width, chunk.count, depth, lambda n, at: self.queries[*batch, query(n), at])
+        multiply_keys = keys.scorer(tile, queries)
         maxima = [k.variable(FLOAT32.lowest, FLOAT32, lanes=tile.lanes) for _ in starts]
         totals = [k.variable(0, FLOAT32, lanes=tile.lanes) for _ in starts]
 
-        for block in blocks(k, key_count, _BLOCK_KEYS):
+        for block in blocks(k, key_count, BLOCK_KEYS):
 
             def key(number: Size, block: Chunk = block) -> Size:
                 return k.let(block.start + number, below=key_count)
 
-            # The first GEMM: scores = keys × queriesᵀ.
-            for subtile, first in _overlapping_tiles(k, tile, block.count):
-                products = subtile.multiply(
-                    k,
-                    depth,
-                    lambda row, at: self.keys[*batch, block.start + first + row, at],
-                    lambda at, vector: queries.load(at * width + starts[vector], tile.lanes),
-                )
-                subtile.store(products, scores + first * width, width)
+            product = multiply_keys(block, scores)
 
             # Online softmax: raise the running maxima, and rescale the running sums to match.
             extras = [self._stage(extra, tile, chunk.count, block.count, query, key) for extra in self.extras]
             old_maxima = [row_max.get() for row_max in maxima]
             for number in k.loop(block.count):
-                for start, row_max in zip(starts, maxima, strict=True):
-                    score = scores.load(number * width + start, tile.lanes)
+                for vector, (start, row_max) in enumerate(zip(starts, maxima, strict=True)):
                     operands = [extra(number, start) for extra in extras]
-                    score = online_softmax.modify_score(self.attention, score, operands)
+                    score = online_softmax.modify_score(self.attention, product(number, vector), operands)
                     scores.store(number * width + start, score)
                     row_max.set(greater(score, row_max.get()))
 
@@ -131,24 +165,13 @@ class _Head:
             rescales = [math.exp_nonpositive(old - shift) for old, shift in zip(old_maxima, shifts, strict=True)]
             for total, rescale in zip(totals, rescales, strict=True):
                 total.set(total.get() * rescale)
-            for number in k.loop(block.count):
-                for start, total, shift in zip(starts, totals, shifts, strict=True):
-                    weight = math.exp_nonpositive(scores.load(number * width + start, tile.lanes) - shift)
-                    scores.store(number * width + start, weight)
-                    total.set(total.get() + weight)
 
-            # The second GEMM: sums = sums × rescale + valuesᵀ × weights.
-            for subtile, first in _disjoint_tiles(k, tile, value_depth):
-                products = subtile.multiply(
-                    k,
-                    block.count,
-                    lambda row, number: self.values[*batch, block.start + number, first + row],
-                    lambda number, vector: scores.load(number * width + starts[vector], tile.lanes),
-                )
-                for row, vector in subtile.cells():
-                    cell = (first + row) * width + starts[vector]
-                    old = sums.load(cell, tile.lanes)
-                    sums.store(cell, multiply_add(old, rescales[vector], products[row][vector].get()))
+            def weight(number: Size, vector: int, shifts: list[Value] = shifts) -> Value:
+                result = math.exp_nonpositive(scores.load(number * width + starts[vector], tile.lanes) - shifts[vector])
+                totals[vector].set(totals[vector].get() + result)
+                return result
+
+            values.accumulate(tile, block, weight, scores, sums, rescales)
 
         scales = k.scratch(FLOAT32, width)
         for start, total in zip(starts, totals, strict=True):
@@ -206,7 +229,7 @@ class _Head:
         if not extra.depends_on(len(self.batch)):
             return lambda number, start: extra[*self.batch, 0, key(number)]
         k, width = self.k, tile.columns
-        staged = k.scratch(FLOAT32, _BLOCK_KEYS * width)
+        staged = k.scratch(FLOAT32, BLOCK_KEYS * width)
         _pack_transposed(k, staged, width, queries, keys, lambda q, n: extra[*self.batch, query(q), key(n)].to(FLOAT32))
         return lambda number, start: staged.load(number * width + start, tile.lanes).to(extra.dtype.computed)
 
@@ -216,20 +239,3 @@ def _pack_transposed(
 ) -> None:
     """`out[at, row] = load(row, at)`, where the rows of `out` are `width` long."""
     copy_transposed(k, rows, count, load, lambda row, at, value: out.__setitem__(at * width + row, value))
-
-
-def _overlapping_tiles(k: KernelBuilder, tile: RegisterTile, extent: Size) -> Iterator[tuple[RegisterTile, Size]]:
-    """Tiles with their first rows, for work that may be repeated: the last steps back rather than run over the end."""
-    is_short = sizes.less(extent, tile.rows)
-    for number in k.loop((1 - is_short) * ceil_divide(extent, tile.rows)):
-        yield tile, sizes.minimum(number * tile.rows, extent - tile.rows)
-    for row in k.loop(is_short * extent):
-        yield replace(tile, rows=1), row
-
-
-def _disjoint_tiles(k: KernelBuilder, tile: RegisterTile, extent: Size) -> Iterator[tuple[RegisterTile, Size]]:
-    """Tiles with their first rows, which take each row once."""
-    for number in k.loop(extent // tile.rows):
-        yield tile, number * tile.rows
-    for row in k.loop(extent % tile.rows):
-        yield replace(tile, rows=1), extent // tile.rows * tile.rows + row

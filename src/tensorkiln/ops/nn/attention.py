@@ -79,6 +79,8 @@ class Attention(Composite):
     zeroes_masked_rows: bool = False
     #: Whether a query gives zeros whenever its softmax is NaN, as it also is after a NaN or an infinite score.
     zeroes_nan_rows: bool = False
+    #: As in `MatMul`.
+    arithmetic: DType | None = None
 
     def infer(self, queries: TensorType, keys: TensorType, values: TensorType, *extras: TensorType) -> TensorType:
         scores = (*queries.shape[:-1], keys.shape[-2])

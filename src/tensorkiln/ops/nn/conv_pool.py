@@ -101,6 +101,8 @@ class Conv(Map):
 
     windows: tuple[Window, ...]
     groups: int = 1
+    #: As in `MatMul`.
+    arithmetic: DType | None = None
 
     def infer(self, x: TensorType, weights: TensorType) -> TensorType:
         is_window_right = weights.shape[2:] == tuple(window.size for window in self.windows)

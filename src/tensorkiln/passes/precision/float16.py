@@ -1,11 +1,11 @@
-"""Half-precision weights, for `precision="fp16"` and `"bf16"`. The graph still computes in fp32.
+"""Half-precision weights, for `precision="fp16"` and `"bf16"`. The graph's tensors stay in fp32.
 
 Only the schedule knows which activations are stored at all, so it downcasts those.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,12 +48,12 @@ class HalfPrecision:
     fp32_weights: dict[str, None] = field(default_factory=dict)
     _decisions: dict[Tensor, bool] = field(default_factory=dict)
 
-    def rule(self) -> Rule:
+    def rule(self, exempt: Collection[Node]) -> Rule:
         """Only the weights of products and lookups. Biases, scales, masks and the like are too few to matter."""
 
         @rule(ops.MatMul, ops.Conv, ops.Gather)
         def downcast_weights(node: Node) -> Replacement:
-            if node.output.is_constant or not any(map(self._should_downcast, node.inputs)):
+            if node in exempt or node.output.is_constant or not any(map(self._should_downcast, node.inputs)):
                 return None
             if isinstance(node.operator, ops.Gather):
                 table, *indices = node.inputs

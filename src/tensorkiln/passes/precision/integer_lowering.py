@@ -30,6 +30,8 @@ _SMALLEST_MODERATE_SCALE = 2.0**-40
 
 def obstacle(product: Node) -> str | None:
     """What keeps a product off the integer kernels, if anything does."""
+    if isinstance(product.operator, ops.Attention):
+        return "attention multiplies activations by activations"
     a, b = map(quantized, product.inputs)
     if not a or not b:
         return f"its {'weights are' if a else 'input is' if b else 'operands are'} not quantised to eight bits"

@@ -9,7 +9,6 @@ from tensorkiln.dtypes import BOOL, FLOAT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value, where
 from tensorkiln.library.cpu.conv.implicit_gemm import fill_of
-from tensorkiln.library.cpu.gemm.microkernels import dot_for
 from tensorkiln.library.cpu.partition import Chunk, parallel_for
 from tensorkiln.library.depthwise import accumulate_row, is_unrollable
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_last
@@ -93,4 +92,4 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
         Read(ops.cast(weights, FLOAT32) if is_integer else weights, order=(*range(1, image.rank), 0), dense_axes=1),
         Read.dense(ops.broadcast_to(fill, [channels])),
     ]
-    return Plan(dot_for(node, target).label("depthwise conv"), reads, build, 2 * taps * node.output.count)
+    return Plan("int8 " * is_integer + "depthwise conv", reads, build, 2 * taps * node.output.count)

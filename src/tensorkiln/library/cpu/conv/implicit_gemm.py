@@ -10,14 +10,18 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL
+from tensorkiln.dtypes import BOOL, INT16, UINT8
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, where
-from tensorkiln.library.cpu.gemm.loops import Gemm, build_gemm, pack_panels, pad_axis
-from tensorkiln.library.cpu.gemm.microkernels import choose_tile, dot_for
+from tensorkiln.library.cpu.gemm.blocking import Gemm
+from tensorkiln.library.cpu.gemm.loops import build_gemm
+from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, choose_tile, microkernel_of
+from tensorkiln.library.cpu.gemm.operands import label, left_operand, right_operand
+from tensorkiln.library.cpu.gemm.packing import pack_panels, pad_axis
 from tensorkiln.library.cpu.partition import Chunk
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, as_stored, channels_last
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_last
 from tensorkiln.ops.nn.conv_pool import margins, unpadded, window_sources
+from tensorkiln.ops.quantized.int16 import quantize_filters
 from tensorkiln.ops.quantized.matmul import IntegerConv
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Size, unflatten
@@ -27,16 +31,27 @@ from tensorkiln.targets import Target
 _FEW_CHANNELS = 16
 
 
+def plan_narrow_conv(node: Node, target: Target) -> Plan | None:
+    """One for which the passes have chosen 16-bit products, and so no faster algorithm in float."""
+    assert isinstance(node.operator, ops.Conv)
+    is_chosen = node.operator.arithmetic and microkernel_of(node, target) is not MULTIPLY_ADD
+    return plan_conv(node, target) if is_chosen else None
+
+
 def plan_conv(node: Node, target: Target) -> Plan | None:
     assert isinstance(node.operator, ops.Conv | IntegerConv)
     (image, weights), windows, groups = node.inputs[:2], node.operator.windows, node.operator.groups
-    dtype, rank, dot = node.output.dtype.computed, image.rank, dot_for(node, target)
+    dtype, rank, microkernel = node.output.dtype.computed, image.rank, microkernel_of(node, target)
     if dtype.bits < 32 or not all(isinstance(size, int) and size for size in weights.shape):
         return None
     flops = 2 * sizes.product(weights.shape[1:]) * node.output.count
-    image, weights = dot.convert(_pad_groups(image, groups, dot.depth)), pad_axis(as_stored(weights), 1, dot.depth)
+    if image.dtype is UINT8:
+        image, weights = _pad_groups(image, groups, microkernel.word), pad_axis(weights, 1, microkernel.word)
+    image, fill = left_operand(image, microkernel), left_operand(fill_of(node), microkernel)
+    weights, *scales = (
+        quantize_filters(weights, 0) if microkernel.right is INT16 else [right_operand(weights, microkernel)]
+    )
     filters, depth, *window_shape = numbers(weights.shape)
-    fill = dot.convert(fill_of(node))
 
     # Once the padding is really there, the taps along the last axis are one run of memory.
     merges_taps = depth < _FEW_CHANNELS and groups == 1 and windows[-1].dilation == 1 and window_shape[-1] > 1
@@ -46,15 +61,16 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
 
     pixels = (node.output.shape[0], *node.output.shape[2:])
     columns, taps = filters // groups, math.prod(window_shape)
-    tile = choose_tile(target, dtype, columns, dot)
-    gemm = Gemm(tile, (groups,), sizes.product(pixels), columns, depth // dot.depth, taps)
-    matrices = ops.reshape(ops.transpose(weights, channels_last(rank)), (groups, columns, taps * depth))
-    matrices = ops.move_axis(matrices, 1, 2)
+    tile = choose_tile(target, dtype, columns, microkernel)
+    gemm = Gemm(tile, (groups,), sizes.product(pixels), columns, depth, taps)
+    by_tap = ops.reshape(ops.transpose(weights, channels_last(rank)), (groups, columns, taps, depth))
+    by_tap = pad_axis(by_tap, -1, microkernel.word)
+    matrices = ops.move_axis(ops.reshape(by_tap, (groups, columns, taps * by_tap.shape[-1])), 1, 2)
 
     def build(
-        k: KernelBuilder, epilogue: Epilogue, x: Accessor, panels: Accessor, padding: Accessor, *compensation: Accessor
+        k: KernelBuilder, epilogue: Epilogue, x: Accessor, panels: Accessor, padding: Accessor, *by_filter: Accessor
     ) -> None:
-        store = epilogue(channels_last(rank))
+        store, scale, compensation = epilogue(channels_last(rank)), by_filter[: len(scales)], by_filter[len(scales) :]
 
         def locate_row(group: Index, row: Size) -> Iterator[tuple[Size, Value]]:
             batch, *position = unflatten(row, pixels)
@@ -64,21 +80,21 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
 
         def finish(group: Index, row: Size, column: Size, total: Value) -> None:
             batch, *position = unflatten(row, pixels)
-            total = sum((each[*group, 0, column] for each in compensation), total)
-            store((batch, group[0] * columns + column, *position), total)
+            number = group[0] * columns + column
+            store((batch, number, *position), total * scale[0][number,] if scale else total)
 
         def find_k_block(group: Index, panel: Size, steps: Chunk) -> Pointer:
             return panels.pointer((*group, panel, steps.start, 0))
 
-        build_gemm(k, gemm, locate_row, find_k_block, finish, left=x.storage)
+        build_gemm(k, gemm, locate_row, find_k_block, finish, left=x.storage, compensation=compensation)
 
     reads = [
         Read(image, order=channels_last(rank), dense_axes=2 if merges_taps else 1, upcasts=True),
         Read.dense(pack_panels(matrices, tile)),
         Read.dense(ops.broadcast_to(fill, [depth])),
-        *map(Read, dot.zero_point_compensation(matrices)),
+        *map(Read, (*scales, *microkernel.compensation(matrices))),
     ]
-    return Plan(dot.label("conv"), reads, build, flops)
+    return Plan(label(microkernel, "conv"), reads, build, flops)
 
 
 def tap_address(

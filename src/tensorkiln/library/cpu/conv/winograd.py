@@ -31,8 +31,8 @@ from tensorkiln.library.cpu.conv.winograd_transforms import (
     input_transform,
     output_transform,
 )
-from tensorkiln.library.cpu.gemm.loops import pack_panels
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, RegisterTile, choose_tile, microkernel
+from tensorkiln.library.cpu.gemm.packing import pack_panels
 from tensorkiln.library.cpu.partition import Chunk, blocks, delinearize
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, as_stored, channels_last
 from tensorkiln.ops.views import numbers

@@ -5,59 +5,100 @@ A transposed left operand, as in a linear layer's weight gradient, has a kernel 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT64
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
-from tensorkiln.library.cpu.gemm.loops import Gemm, build_gemm, pack_panels, pad_axis
-from tensorkiln.library.cpu.gemm.microkernels import (
-    RegisterTile,
-    add_outer_products,
-    choose_tile,
-    dot_for,
-    k_block_for,
-    m_block_for,
-)
+from tensorkiln.library.cpu.gemm.blocking import Gemm
+from tensorkiln.library.cpu.gemm.loops import as_multiplied, build_gemm
+from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, choose_tile, microkernel_of
+from tensorkiln.library.cpu.gemm.operands import label, left_operand, right_operand
+from tensorkiln.library.cpu.gemm.outer_products import add_outer_products, k_block_for, m_block_for
+from tensorkiln.library.cpu.gemm.packing import pack_k_block, pack_panels
 from tensorkiln.library.cpu.gemm.split_k import KSplits
-from tensorkiln.library.cpu.partition import Chunk, blocks, clear, copy_transposed, parallel_for
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, as_stored, innermost, row_major
+from tensorkiln.library.cpu.partition import Chunk, blocks, clear, parallel_for
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, row_major
 from tensorkiln.sizes import Index, Size, ceil_divide, guess, unflatten
 from tensorkiln.targets import Target
 
+#: Each split's partial sums go through memory, which this many steps make up for.
+_MIN_SPLIT_STEPS = 1024
+#: A second dispatch costs next to nothing beside reading this many weights.
+_MIN_SPLIT_WEIGHTS = 1 << 20
+
 
 def plan_matmul(node: Node, target: Target) -> Plan | None:
-    left, right = map(as_stored, node.inputs)
-    dtype, dot = node.output.dtype.computed, dot_for(node, target)
+    dtype, microkernel = node.output.dtype.computed, microkernel_of(node, target)
     if dtype.bits < 32:
         return None
+    left, right = left_operand(node.inputs[0], microkernel), right_operand(node.inputs[1], microkernel)
     *batches, depth, columns = right.shape
-    tile = choose_tile(target, dtype, columns, dot)
+    tile = choose_tile(target, dtype, columns, microkernel)
     rows = sizes.product(left.shape[len(batches) : -1])
-    is_packed = right.is_constant or dot.depth > 1
-    steps = sizes.ceil_divide(depth, dot.depth)
-    gemm = Gemm(tile, tuple(batches), rows, columns, steps, packs=not is_packed, is_streamed=is_packed)
+    is_packed = right.is_constant or (microkernel is not MULTIPLY_ADD and not dtype.is_float)
+    gemm = Gemm(tile, tuple(batches), rows, columns, depth, packs=not is_packed, is_streamed=is_packed)
+    pair_products = node.inputs[2:] if microkernel.adds_pair_products else []
 
-    def build(k: KernelBuilder, epilogue: Epilogue, a: Accessor, b: Accessor, *compensation: Accessor) -> None:
-        store = epilogue(row_major(left.rank))
+    def build(k: KernelBuilder, epilogue: Epilogue, a: Accessor, b: Accessor, *terms: Accessor) -> None:
+        store, by_row, by_column = (
+            epilogue(row_major(left.rank)),
+            terms[: len(pair_products)],
+            terms[len(pair_products) :],
+        )
 
         def find_k_block(batch: Index, panel: Size, steps: Chunk) -> Pointer:
             if is_packed:
                 return b.pointer((*batch, panel, steps.start, 0))
-            return pack_k_block(k, tile, b, batch, Chunk.of(panel, tile.columns, columns), steps, gemm.k_block()[1])
+            capacity = as_multiplied(gemm, a.storage).k_block()[1]
+            return pack_k_block(k, tile, b, batch, Chunk.of(panel, tile.columns, columns), steps, capacity)
 
         def finish(index: Index, total: Value) -> None:
-            store(index, sum((each[*index[: len(batches)], 0, index[-1]] for each in compensation), total))
+            store(index, total - by_row[0][*index[:-1], 0] if by_row else total)
 
-        build_matmul(k, gemm, a, find_k_block, finish)
+        build_matmul(k, gemm, a, find_k_block, finish, by_column)
 
     reads = [
-        Read(dot.convert(pad_axis(left, -1, dot.depth)), order=row_major(left.rank), dense_axes=1, upcasts=True),
+        _by_rows(left),
         Read.dense(pack_panels(right, tile)) if is_packed else Read(right),
-        *map(Read, dot.zero_point_compensation(right)),
+        *map(Read, (*pair_products, *microkernel.compensation(right))),
     ]
-    return Plan(dot.label("matmul"), reads, build, 2 * depth * node.output.count)
+    return Plan(label(microkernel, "matmul"), reads, build, 2 * depth * node.output.count)
+
+
+def plan_split_matmul(node: Node, target: Target) -> Plan | None:
+    """Split-K for a large weight that makes few tiles. The splits are the batches of one GEMM."""
+    left, right = node.inputs
+    if not right.is_constant or right.rank != 2 or guess(right.count) < _MIN_SPLIT_WEIGHTS:
+        return None
+    dtype, microkernel, (depth, columns) = node.output.dtype.computed, microkernel_of(node, target), right.shape
+    if dtype is not FLOAT32:
+        return None
+    tile, rows = choose_tile(target, dtype, columns, microkernel), sizes.product(left.shape[:-1])
+    tiles = ceil_divide(rows, tile.rows) * ceil_divide(columns, tile.columns)
+    splits = KSplits.of(node.output.type, depth, _MIN_SPLIT_STEPS // 2, tiles, left.rank - 1)
+    if splits.count == 1 or depth % splits.count:
+        return None
+    gemm = Gemm(tile, (splits.count,), rows, columns, splits.length)
+
+    def build(k: KernelBuilder, epilogue: Epilogue, a: Accessor, b: Accessor) -> None:
+        store = splits.store(k, epilogue)
+
+        def find_k_block(batch: Index, panel: Size, steps: Chunk) -> Pointer:
+            return b.pointer((*batch, panel, steps.start, 0))
+
+        build_matmul(k, gemm, a, find_k_block, lambda index, total: store(index[0], index[1:-1], index[-1], total))
+
+    pieces = ops.reshape(left_operand(left, microkernel), (*left.shape[:-1], splits.count, splits.length))
+    matrices = ops.reshape(right_operand(right, microkernel), (splits.count, splits.length, columns))
+    order = (*range(1, left.rank), 0, left.rank)
+    reads = [_by_rows(ops.move_axis(pieces, -2, 0))._replace(order=order), Read.dense(pack_panels(matrices, tile))]
+    return Plan(label(microkernel, "matmul"), reads, build, 2 * depth * node.output.count, splits.split_k)
+
+
+def _by_rows(left: Tensor) -> Read:
+    return Read(left, order=row_major(left.rank), dense_axes=1, upcasts=True)
 
 
 def build_matmul(
@@ -66,6 +107,7 @@ def build_matmul(
     a: Accessor,
     find_k_block: Callable[[Index, Size, Chunk], Pointer],
     store: Store,
+    compensation: Sequence[Accessor] = (),
 ) -> None:
     """`build_gemm`, for a left operand whose rows lie in memory."""
     row_shape = a.shape[len(gemm.batches) : -1]
@@ -76,41 +118,14 @@ def build_matmul(
     def finish(batch: Index, row: Size, column: Size, total: Value) -> None:
         store((*batch, *unflatten(row, row_shape), column), total)
 
-    build_gemm(k, gemm, locate_row, find_k_block, finish, left=a.storage)
-
-
-def pack_k_block(
-    k: KernelBuilder, tile: RegisterTile, b: Accessor, batch: Index, columns: Chunk, steps: Chunk, capacity: Size
-) -> Pointer:
-    """Pack a K block of a panel of a run-time operand into scratch memory, which holds `capacity` steps."""
-    packed = k.scratch(tile.dtype, capacity * tile.columns)
-
-    def load(column: Size, step: Size) -> Value:
-        row = k.let(steps.start + step, below=b.shape[-2])
-        return b[*batch, row, k.let(columns.start + column, below=b.shape[-1])]
-
-    def keep(column: Size, step: Size, value: Value) -> None:
-        packed[step * tile.columns + column] = value
-
-    # Columns past the end are multiplied too, and stale bytes there could be denormals, which are slow.
-    with k.when(sizes.less(columns.count, tile.columns)):
-        clear(k, packed, steps.count * tile.columns, tile.lanes)
-    if innermost(b.order, b.shape) == len(batch) and tile.dtype.bits == 32:
-        copy_transposed(k, columns.count, steps.count, load, keep)
-    else:
-        for step in k.loop(steps.count):
-            for column in k.vectors(columns.count, lanes=tile.lanes):
-                keep(column, step, load(column, step))
-    return packed
-
-
-#: Each split's partial sums go through memory, which this many steps make up for.
-_MIN_SPLIT_STEPS = 1024
+    build_gemm(k, gemm, locate_row, find_k_block, finish, left=a.storage, compensation=compensation)
 
 
 def plan_transposed_matmul(node: Node, target: Target) -> Plan | None:
     left, right = node.inputs
     order = (*range(left.rank - 2), left.rank - 1, left.rank - 2)
+    if microkernel_of(node, target) is not MULTIPLY_ADD:
+        return None
     if left.dtype is not FLOAT32 or left.rank != right.rank or right.is_constant or not left.node:
         return None
     # A right operand that is transposed too is a layer's weights, which other kernels read better.

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT32, UINT8
+from tensorkiln.dtypes import FLOAT32, INT16, UINT8
 from tensorkiln.graph import Node, Tensor
-from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, greater, lesser, multiply_add, round_to
-from tensorkiln.library.cpu.partition import parallel_for
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, row_major
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, lesser, multiply_add, round_to, sqrt
+from tensorkiln.library.cpu.gemm.microkernels import microkernels_for
+from tensorkiln.library.cpu.gemm.packing import pair_products, quantize_row
+from tensorkiln.library.cpu.partition import parallel_for, unrolled_lanes
+from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major
+from tensorkiln.ops.quantized.int16 import Limits, QuantizeRowsInt16
 from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE, UINT8_STEP, QuantizeRows, RowRanges
-from tensorkiln.sizes import Index, product
+from tensorkiln.ops.views import numbers
+from tensorkiln.sizes import Index, Size, product
 from tensorkiln.targets import Target
 
 
@@ -44,6 +48,51 @@ def plan_quantize_rows(node: Node, target: Target) -> Plan:
                 store(index, _quantize(x[index] * factor, zero_point.to(FLOAT32)))
 
     return Plan("quantize rows", [_by_rows(tensor)], build, 6 * tensor.count)
+
+
+def plan_quantize_rows_int16(node: Node, target: Target) -> Plan | None:
+    """Whatever makes a row runs here, a norm too, and leaves it in scratch memory for the passes that follow."""
+    assert isinstance(node.operator, QuantizeRowsInt16)
+    if not microkernels_for(target, INT16):
+        return None
+    norm, (tensor, *affine) = node.operator.norm, node.inputs
+    (depth,) = numbers(tensor.shape[-1:])
+
+    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, *others: Output) -> None:
+        store, (codes, pairs, *floats) = epilogue(row_major(tensor.rank)), others[len(affine) :]
+        lanes, staged = unrolled_lanes(k, depth), k.scratch(FLOAT32, depth)
+
+        def elements() -> Iterator[tuple[Size, Value]]:
+            return ((position, staged[position]) for position in k.vectors(depth, lanes=lanes))
+
+        for row in _rows(k, x, 1, cost=16 if norm else 8):
+            for position in k.vectors(depth):
+                staged[position] = x[*row[:-1], position]
+            if norm:
+                mean, factor = _statistics(k, norm, staged, depth, lanes)
+                for position in k.vectors(depth):
+                    index = (*row[:-1], position)
+                    staged[position] = y = (staged[position] - mean) * factor * others[0][index] + others[1][index]
+                    for kept in floats:
+                        kept[index] = y
+            store(row, quantize_row(k, elements, lanes, Limits.of_rows(depth), codes.pointer(row)))
+            pairs[row] = pair_products(k, codes.pointer(row), depth // 2)
+
+    reads = [Read(tensor, is_once=True), *map(Read, affine)]
+    return Plan("quantizing norm" if norm else "quantize rows", reads, build, (12 if norm else 6) * tensor.count)
+
+
+def _statistics(k: KernelBuilder, norm: ops.Normalize, row: Pointer, length: int, lanes: int) -> tuple[Value, Value]:
+    """What a norm subtracts from a row, and what it then multiplies by."""
+
+    def mean_of(term: Callable[[Value], Value]) -> Value:
+        total = k.variable(0, FLOAT32, lanes=lanes)
+        for position in k.vectors(length, lanes=lanes):
+            total.set(total.get() + term(row[position]))
+        return fold_lanes(total.get(), operator.add) / length
+
+    mean = mean_of(lambda x: x) if norm.is_centered else k.value(0, FLOAT32)
+    return mean, 1 / sqrt(mean_of(lambda x: (x - mean) * (x - mean)) + norm.epsilon)
 
 
 def _by_rows(tensor: Tensor) -> Read:

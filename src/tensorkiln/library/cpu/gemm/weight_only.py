@@ -9,9 +9,10 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, multiply_add
-from tensorkiln.library.cpu.gemm.loops import Gemm, pack_panels
+from tensorkiln.library.cpu.gemm.blocking import Gemm
 from tensorkiln.library.cpu.gemm.matmul import build_matmul
 from tensorkiln.library.cpu.gemm.microkernels import choose_tile
+from tensorkiln.library.cpu.gemm.packing import pack_panels
 from tensorkiln.library.cpu.partition import Chunk
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, row_major
 from tensorkiln.ops.views import numbers

@@ -16,13 +16,8 @@ from tensorkiln.dtypes import FLOAT32, INT64
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer, multiply_add
 from tensorkiln.library.cpu.conv.implicit_gemm import tap_address
-from tensorkiln.library.cpu.gemm.microkernels import (
-    RegisterTile,
-    add_outer_products,
-    choose_tile,
-    k_block_for,
-    m_block_for,
-)
+from tensorkiln.library.cpu.gemm.microkernels import RegisterTile, choose_tile
+from tensorkiln.library.cpu.gemm.outer_products import add_outer_products, k_block_for, m_block_for
 from tensorkiln.library.cpu.gemm.split_k import KSplits
 from tensorkiln.library.cpu.partition import Chunk, blocks, clear, delinearize, parallel_for, unrolled_lanes
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_last

@@ -37,7 +37,8 @@ from tensorkiln.library.cpu.conv.winograd_transforms import (
     input_transform,
     output_gradient_transform,
 )
-from tensorkiln.library.cpu.gemm.microkernels import RegisterTile, add_outer_products, choose_tile, m_block_for
+from tensorkiln.library.cpu.gemm.microkernels import RegisterTile, choose_tile
+from tensorkiln.library.cpu.gemm.outer_products import add_outer_products, m_block_for
 from tensorkiln.library.cpu.gemm.split_k import KSplits
 from tensorkiln.library.cpu.partition import Chunk, blocks, clear, delinearize
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_last

@@ -1,0 +1,221 @@
+"""The two GEMMs of flash attention: scores = keys × queriesᵀ, and sums += valuesᵀ × weights.
+
+In fp32, keys and values are broadcast from where they lie. For a 16-bit microkernel a task packs those of its head
+once, and then takes several blocks of queries.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from tensorkiln import sizes
+from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT16
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, greater, multiply_add, sqrt
+from tensorkiln.kernel.conversions import round_to_bf16
+from tensorkiln.library.cpu.gemm.microkernels import Microkernel, RegisterTile, take_steps
+from tensorkiln.library.cpu.gemm.packing import (
+    PackedRows,
+    packed_steps,
+    row_stride,
+    store_rounded,
+    store_words,
+    to_int16,
+)
+from tensorkiln.library.cpu.partition import Chunk, clear, copy_transposed, unrolled_lanes
+from tensorkiln.library.plan import Accessor
+from tensorkiln.ops.quantized.int16 import Limits
+from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE
+from tensorkiln.sizes import Index, Size, ceil_divide, round_up
+
+BLOCK_KEYS = 128
+#: A buffer has room for this many rows past its last, which a tile may run over.
+SPARE_ROWS = 32
+
+#: By a key's number within its block, and by the number of a vector of queries.
+ByKey: TypeAlias = Callable[[Size, int], Value]
+#: Multiplies a block of keys into the scores' memory, and gives the way to read them.
+Scorer: TypeAlias = Callable[[Chunk, Pointer], ByKey]
+
+
+class Keys:
+    """One head's, in fp32."""
+
+    def __init__(self, k: KernelBuilder, keys: Accessor, batch: Index) -> None:
+        self._k, self._keys, self._batch, self._depth = k, keys, batch, keys.shape[-1]
+
+    def scorer(self, tile: RegisterTile, queries: Pointer) -> Scorer:
+        """For queries that are transposed, as `[depth, tile.columns]`."""
+        k, width, lanes = self._k, tile.columns, tile.lanes
+
+        def multiply(block: Chunk, scores: Pointer) -> ByKey:
+            for subtile, first in _overlapping_tiles(k, tile, block.count):
+                products = subtile.multiply(
+                    k,
+                    self._depth,
+                    lambda row, at: self._keys[*self._batch, block.start + first + row, at],
+                    lambda at, vector: queries.load(at * width + vector * lanes, lanes),
+                )
+                subtile.store(products, scores + first * width, width)
+            return lambda number, vector: scores.load(number * width + vector * lanes, lanes)
+
+        return multiply
+
+
+class PackedKeys(Keys):
+    """In bf16, or in int16 with a scale for each key and for each query."""
+
+    def __init__(self, k: KernelBuilder, keys: Accessor, batch: Index, microkernel: Microkernel) -> None:
+        super().__init__(k, keys, batch)
+        self._microkernel, count = microkernel, keys.shape[-2]
+        self._rows = PackedRows(k, _tile_like(k, microkernel, 1), count + SPARE_ROWS, 1, self._depth)
+        for key in k.loop(count):
+            self._rows.pack(key, lambda _: keys.pointer((*batch, key, 0)), unrolled_lanes(k, self._depth))
+
+    def scorer(self, tile: RegisterTile, queries: Pointer) -> Scorer:
+        k, rows, tile = self._k, self._rows, _tile_like(self._k, self._microkernel, tile.vectors)
+        width, lanes, word = tile.columns, tile.lanes, self._microkernel.word
+        panel = k.scratch(tile.left, rows.length * width)
+        scales = [self._pack_queries(queries + start, panel + start * word, tile) for start in range(0, width, lanes)]
+
+        def multiply(block: Chunk, scores: Pointer) -> ByKey:
+            sums = scores.as_type(tile.dtype)
+            for number in k.loop(ceil_divide(block.count, tile.rows)):
+                left = [rows[block.start + number * tile.rows + row] for row in range(tile.rows)]
+                _multiply(k, tile, left, panel, rows.length // word, sums + number * tile.rows * width, adds=False)
+
+            def score(number: Size, vector: int) -> Value:
+                total = rows.restore(block.start + number, sums.load(number * width + vector * lanes, lanes))
+                return total if (scale := scales[vector]) is None else total * scale
+
+            return score
+
+        return multiply
+
+    def _pack_queries(self, queries: Pointer, panel: Pointer, tile: RegisterTile) -> Value | None:
+        """One vector of them. Gives their scales, if they have any."""
+        k, depth, word = self._k, self._depth, self._microkernel.word
+
+        def load(at: Size) -> Value:
+            zeros = k.constant(0, FLOAT32, tile.lanes)
+            return k.choose(sizes.less(at, depth), lambda: queries.load(at * tile.columns, tile.lanes), lambda: zeros)
+
+        scale = None
+        if tile.left is INT16:
+            assert isinstance(depth, int)
+            limits = Limits.of_filters(depth)
+            peak, squares = (k.variable(start, FLOAT32, lanes=tile.lanes) for start in (SMALLEST_SCALE, 0))
+            for at in k.loop(depth):
+                peak.set(greater(abs(load(at)), peak.get()))
+            factor = 1 / (unit := peak.get())
+            for at in k.loop(depth):
+                share = load(at) * factor
+                squares.set(multiply_add(share, share, squares.get()))
+            scale = greater(SMALLEST_SCALE, greater(1 / limits.peak, sqrt(squares.get()) / limits.norm) * unit)
+        for step in k.loop(self._rows.length // word):
+            floats = [load(step * word + place) for place in range(word)]
+            codes = [round_to_bf16(x) if scale is None else to_int16(x, 1 / scale) for x in floats]
+            store_words(panel + step * word * tile.columns, codes)
+        return scale
+
+
+class Values:
+    """One head's, in fp32."""
+
+    def __init__(self, k: KernelBuilder, values: Accessor, batch: Index) -> None:
+        self._k, self._values, self._batch = k, values, batch
+
+    def accumulate(
+        self, tile: RegisterTile, block: Chunk, weight: ByKey, scores: Pointer, sums: Pointer, rescales: Sequence[Value]
+    ) -> None:
+        """`sums = sums × rescales + valuesᵀ × weights`. Each weight is asked for once, and may replace its score."""
+        k, width, lanes = self._k, tile.columns, tile.lanes
+        for number in k.loop(block.count):
+            for vector in range(tile.vectors):
+                scores.store(number * width + vector * lanes, weight(number, vector))
+        for subtile, first in _disjoint_tiles(k, tile, self._values.shape[-1]):
+            products = subtile.multiply(
+                k,
+                block.count,
+                lambda row, number: self._values[*self._batch, block.start + number, first + row],
+                lambda number, vector: scores.load(number * width + vector * lanes, lanes),
+            )
+            for row, vector in subtile.cells():
+                cell = (first + row) * width + vector * lanes
+                sums.store(cell, multiply_add(sums.load(cell, lanes), rescales[vector], products[row][vector].get()))
+
+
+class PackedValues(Values):
+    """Transposed, in bf16."""
+
+    def __init__(self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel) -> None:
+        super().__init__(k, values, batch)
+        self._microkernel, (count, depth) = microkernel, values.shape[-2:]
+        #: Keys are taken in multiples of this.
+        self._multiple = packed_steps(_tile_like(k, microkernel, 1), 1) * microkernel.word
+        self._stride = stride = row_stride(round_up(count, self._multiple), BFLOAT16)
+        self._rows = rows = k.scratch(BFLOAT16, (depth + SPARE_ROWS) * stride)
+        copy_transposed(
+            k,
+            count,
+            depth,
+            lambda key, at: values[*batch, key, at],
+            lambda key, at, value: store_rounded(rows, at * stride + key, value),
+        )
+        for at in k.loop(depth):
+            clear(k, rows.raw + (at * stride + count), -count % self._multiple)
+
+    def accumulate(
+        self, tile: RegisterTile, block: Chunk, weight: ByKey, scores: Pointer, sums: Pointer, rescales: Sequence[Value]
+    ) -> None:
+        k, tile, word = self._k, _tile_like(self._k, self._microkernel, tile.vectors), self._microkernel.word
+        width, lanes, depth = tile.columns, tile.lanes, self._values.shape[-1]
+        panel, count = k.scratch(BFLOAT16, BLOCK_KEYS * width), round_up(block.count, self._multiple)
+        for position in k.vectors((count - block.count) * width):
+            scores[block.count * width + position] = FLOAT32.lowest
+        for step in k.loop(count // word):
+            for vector in range(tile.vectors):
+                weights = [round_to_bf16(weight(step * word + place, vector)) for place in range(word)]
+                store_words(panel + (step * width + vector * lanes) * word, weights)
+        for at in k.loop(depth):
+            for vector, rescale in enumerate(rescales):
+                sums.store(at * width + vector * lanes, sums.load(at * width + vector * lanes, lanes) * rescale)
+        for number in k.loop(ceil_divide(depth, tile.rows)):
+            left = [self._rows + ((number * tile.rows + row) * self._stride + block.start) for row in range(tile.rows)]
+            _multiply(k, tile, left, panel, count // word, sums + number * tile.rows * width, adds=True)
+
+
+def _tile_like(k: KernelBuilder, microkernel: Microkernel, vectors: int) -> RegisterTile:
+    rows = next(shape.rows for shape in microkernel.shapes(k.target) if shape.vectors == vectors)
+    return RegisterTile(microkernel.sums, k.width, rows, vectors, microkernel)
+
+
+def _multiply(
+    k: KernelBuilder, tile: RegisterTile, rows: list[Pointer], panel: Pointer, steps: Size, out: Pointer, *, adds: bool
+) -> None:
+    """One whole tile, with the microkernel inline: a head is too short to pay for a call."""
+    family, rows, panel = tile.microkernel, list(map(tile.words, rows)), tile.words(panel)
+    sums = family.zeros(k, tile)
+    if adds:
+        family.load(k, tile, sums, out, tile.columns)
+    for iteration in k.loop(steps // family.span):
+        take_steps(k, tile, sums, rows, panel, iteration * family.span, family.span)
+    family.store(k, tile, sums, out, tile.columns)
+
+
+def _overlapping_tiles(k: KernelBuilder, tile: RegisterTile, extent: Size) -> Iterator[tuple[RegisterTile, Size]]:
+    """Tiles with their first rows, for work that may be repeated: the last steps back rather than run over the end."""
+    is_short = sizes.less(extent, tile.rows)
+    for number in k.loop((1 - is_short) * ceil_divide(extent, tile.rows)):
+        yield tile, sizes.minimum(number * tile.rows, extent - tile.rows)
+    for row in k.loop(is_short * extent):
+        yield replace(tile, rows=1), row
+
+
+def _disjoint_tiles(k: KernelBuilder, tile: RegisterTile, extent: Size) -> Iterator[tuple[RegisterTile, Size]]:
+    """Tiles with their first rows, which take each row once."""
+    for number in k.loop(extent // tile.rows):
+        yield tile, number * tile.rows
+    for row in k.loop(extent % tile.rows):
+        yield replace(tile, rows=1), extent // tile.rows * tile.rows + row

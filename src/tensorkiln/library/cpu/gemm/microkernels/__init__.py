@@ -1,0 +1,28 @@
+"""GEMM microkernels: one protocol, its implementations for each instruction set, and the K loop that they share."""
+
+from tensorkiln.library.cpu.gemm.microkernels.k_loop import each_height, microkernel, take_steps
+from tensorkiln.library.cpu.gemm.microkernels.protocol import CACHE_LINE, MULTIPLY_ADD, Microkernel, RegisterTile
+from tensorkiln.library.cpu.gemm.microkernels.selection import (
+    NAMES,
+    can_saturate,
+    choose_tile,
+    microkernel_of,
+    microkernels_for,
+    rates_of,
+)
+
+__all__ = [
+    "CACHE_LINE",
+    "MULTIPLY_ADD",
+    "NAMES",
+    "Microkernel",
+    "RegisterTile",
+    "can_saturate",
+    "choose_tile",
+    "each_height",
+    "microkernel",
+    "microkernel_of",
+    "microkernels_for",
+    "rates_of",
+    "take_steps",
+]

@@ -1,0 +1,105 @@
+"""Microkernels on x86's vector dot products: `pmaddwd`, `pmaddubsw`, VNNI and AVX-512 BF16."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln import ops
+from tensorkiln.dtypes import BFLOAT16, INT8, INT16, INT32, UINT8
+from tensorkiln.graph import Tensor
+from tensorkiln.kernel import Builder, Pointer, Type, Value
+from tensorkiln.library.cpu.gemm.microkernels.protocol import Accumulators, Dot, RegisterTile, TileShape, intrinsic
+from tensorkiln.ops.quantized.int16 import PAIRED_WORDS, pair_products
+from tensorkiln.sizes import Size
+from tensorkiln.targets import Target
+
+
+def multiply_pairs(a: Value, b: Value) -> Value:
+    """`pmaddwd`: for each word, the dot product of its two int16."""
+    a, b = a.bitcast(INT16), b.bitcast(INT16)
+    name = {8: "sse2.pmadd.wd", 16: "avx2.pmadd.wd", 32: "avx512.pmaddw.d.512"}[a.lanes]
+    return intrinsic(f"x86.{name}", Type(INT32, a.lanes // 2), a, b)
+
+
+def _pmaddwd(row: Value, columns: Value, sums: Value) -> Value:
+    return sums + multiply_pairs(row, columns)
+
+
+def _pmaddwd_of_bytes(row: Value, columns: Value, sums: Value) -> Value:
+    return sums + multiply_pairs(row, columns.bitcast(INT8).to(INT16))
+
+
+def _pmaddubsw(row: Value, columns: Value, sums: Value) -> Value:
+    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[sums.lanes]
+    pairs = intrinsic(f"x86.{name}", Type(INT16, 2 * sums.lanes), row.bitcast(UINT8), columns.bitcast(INT8))
+    return sums + multiply_pairs(pairs, sums.builder.constant(1, INT16, pairs.lanes))
+
+
+def _vpdpbusd(row: Value, columns: Value, sums: Value) -> Value:
+    name = f"x86.avx512.vpdpbusd.{32 * sums.lanes}"
+    return intrinsic(name, sums.type, sums, row.bitcast(UINT8), columns.bitcast(INT8))
+
+
+def _vpdpwssd(row: Value, columns: Value, sums: Value) -> Value:
+    name = f"x86.avx512.vpdpwssd.{32 * sums.lanes}"
+    return intrinsic(name, sums.type, sums, row.bitcast(INT16), columns.bitcast(INT16))
+
+
+def _vdpbf16ps(row: Value, columns: Value, sums: Value) -> Value:
+    return intrinsic("x86.avx512bf16.dpbf16ps.512", sums.type, sums, row.bitcast(BFLOAT16), columns.bitcast(BFLOAT16))
+
+
+@dataclass(frozen=True)
+class WinogradDot(Dot):
+    """Winograd's inner product ("A New Algorithm for Inner Product", IEEE Transactions on Computers, 1968), in int16.
+
+    `a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) - a₀a₁ - b₀b₁`. The last two terms belong to the row and to the column alone, so
+    two additions take the place of one multiplication. Integers wrap, so the result is exactly that of plain products,
+    if only each `a + b` fits int16. Of every three steps two are taken so, which fills two adders and two multipliers.
+    """
+
+    span = PAIRED_WORDS
+    adds_pair_products = True
+
+    @property
+    def unrolls(self) -> bool:
+        return False
+
+    def shapes(self, target: Target) -> Sequence[TileShape]:
+        import os
+
+        if t := os.environ.get("TILE"):
+            return [TileShape(*map(int, t.split("x")))]
+        return [TileShape(8, 2), TileShape(6, 3, 0.97), TileShape(8, 1, 0.5)]
+
+    def compensation(self, matrices: Tensor) -> list[Tensor]:
+        return [ops.elementwise("negate", ops.move_axis(pair_products(ops.move_axis(matrices, -2, -1)), -1, -2))]
+
+    def accumulate(
+        self, k: Builder, tile: RegisterTile, sums: Accumulators, rows: Sequence[Pointer], panel: Pointer, steps: int
+    ) -> None:
+        def columns(step: Size) -> list[Value]:
+            starts = range(0, tile.columns, tile.lanes)
+            return [panel.load(step * tile.columns + start, tile.lanes).bitcast(INT16) for start in starts]
+
+        if steps == self.span:
+            firsts, seconds = columns(0), columns(1)
+            for row, row_sums in zip(rows, sums, strict=True):
+                a0, a1 = (row[step].splat(tile.lanes).bitcast(INT16) for step in (0, 1))
+                for total, b0, b1 in zip(row_sums, firsts, seconds, strict=True):
+                    total.set(self.add(a0 + b1, a1 + b0, total.get()))
+        last = steps - 1
+        super().accumulate(k, tile, sums, [row + last for row in rows], panel + last * tile.columns, 1)
+
+
+VPDPBUSD = Dot("vnni", UINT8, INT8, 4, 3.3, _vpdpbusd)
+#: It saturates, so it serves only for weights that are too small to make it.
+PMADDUBSW = Dot("pmaddubsw", UINT8, INT8, 4, 4 / 3, _pmaddubsw, temporaries=1)
+PMADDWD_OF_BYTES = Dot("pmaddwd", INT16, INT8, 2, 4 / 3, _pmaddwd_of_bytes, temporaries=1)
+
+WINOGRAD_VPDPWSSD = WinogradDot("winograd", INT16, INT16, 2, 2.5, _vpdpwssd)
+VPDPWSSD = Dot("vnni", INT16, INT16, 2, 1.95, _vpdpwssd)
+PMADDWD = Dot("pmaddwd", INT16, INT16, 2, 1.35, _pmaddwd, temporaries=1)
+
+VDPBF16PS = Dot("vdpbf16ps", BFLOAT16, BFLOAT16, 2, 1.95, _vdpbf16ps)

@@ -1,0 +1,70 @@
+"""Norm-scaled int16 products, for `precision="int16"`. `ops.quantized.int16` has the scaling.
+
+A matmul's rows are quantised once, by the norm that makes them if one does. A convolution's rows are its windows, which
+its kernel quantises as it packs them, so they are never stored.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tensorkiln import ops
+from tensorkiln.dtypes import FLOAT32, INT16
+from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
+from tensorkiln.library.cpu.gemm.packing import pad_axis
+from tensorkiln.ops.quantized.int16 import Int16MatMul, QuantizeRowsInt16, quantize_filters
+from tensorkiln.passes.matching import both_orders, only_reader, operands, source_of, unbroadcast
+from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, has_one_weight
+from tensorkiln.passes.precision.qdq_propagation import quantized
+
+#: With fewer keys or queries than this, or shorter heads, scaling them costs what the products gain.
+_MIN_ATTENTION_SIZES = 64, 64, 32
+
+
+class Int16(ReducedArithmetic):
+    def reason_for_float(self, product: Node) -> str | None:
+        if isinstance(product.operator, ops.Attention):
+            queries, keys = product.inputs[:2]
+            given = zip((queries.shape[-2], *keys.shape[-2:]), _MIN_ATTENTION_SIZES, strict=True)
+            if not isinstance(keys.shape[-1], int) or any(isinstance(n, int) and n < least for n, least in given):
+                return "it is too small to gain"
+        elif not has_one_weight(product):
+            return "its second operand is not one constant matrix"
+        elif quantized(product.inputs[1]):
+            return "its weights are quantised already"
+        return super().reason_for_float(product)
+
+    def rewrite(self, product: Node) -> Replacement:
+        if isinstance(operator := product.operator, ops.Conv | ops.Attention):
+            return ops.apply(replace(operator, arithmetic=INT16), *product.inputs)
+        x, weights = product.inputs
+        row_scales, rows, pairs = add_node(QuantizeRowsInt16(), pad_axis(ops.cast(x, FLOAT32), -1, 2)).outputs
+        codes, scales = quantize_filters(pad_axis(weights, 0, 2), 1)
+        sums = ops.cast(ops.apply(Int16MatMul(), rows, codes, pairs), FLOAT32)
+        return ops.cast(ops.multiply(ops.multiply(sums, scales), row_scales), x.dtype)
+
+
+@rule(ops.Normalize, "add", "multiply")
+def quantize_in_norm(node: Node) -> Replacement:
+    """The rule stands at what makes the rows, since their other readers may come before the quantiser."""
+    rows = node.output
+    if not (quantizers := [reader for reader in rows.uses if reader.operator == QuantizeRowsInt16()]):
+        return None
+    scaled, bias = _split_constant(rows, "add", 0)
+    normalized, gain = _split_constant(scaled, "multiply", 1)
+    if not isinstance(norm := normalized.operator, ops.Normalize) or norm.axes != (rows.rank - 1,):
+        return None
+    keeps_floats = len(rows.uses) > len(quantizers)
+    results = add_node(QuantizeRowsInt16(norm, keeps_floats), source_of(normalized), gain, bias).outputs
+    replaced = {old: new for reader in quantizers for old, new in zip(reader.outputs, results, strict=False)}
+    if keeps_floats:
+        replaced[rows], results[-1].name = results[-1], rows.name
+    return replaced
+
+
+def _split_constant(x: Tensor, operation: str, identity: float) -> tuple[Tensor, Tensor]:
+    """The operands, if the second is a constant and nothing else reads the first. Otherwise `x` and the identity."""
+    for source, other in both_orders(operands(x, operation)):
+        if unbroadcast(other).is_constant and only_reader(source):
+            return source, other
+    return x, ops.full(x.shape, identity, x.dtype)
