@@ -8,3 +8,8 @@ def native(*names):
     system = targets.host().system
     twins = (targets.named(name if system == "linux" else f"{name}-{system}") for name in names)
     return [target for target in twins if targets.can_run(target)]
+
+
+def is_plain(target):
+    """Whether it is more than another target with further dot products."""
+    return not any(map(target.has, ("avxvnni", "avx512vnni", "dotprod")))

@@ -47,11 +47,12 @@ def _sums_of_products(group, lanes, a, b):
     return "\n".join(lines)
 
 
-def _add_quads(lanes):
-    sums, levels = f"<{lanes} x i32>", f"<{4 * lanes} x i8>"
+def _dot_product(name, lanes, a, b):
+    group = 32 // int(a[1][1:])
+    sums, codes = f"<{lanes} x i32>", f"<{group * lanes} x {a[1]}>"
     return f"""
-define internal {sums} @stand_in.vpdpbusd.{32 * lanes}({sums} %before, {levels} %a, {levels} %b) nounwind {{
-  {_sums_of_products(4, lanes, ("zext", "i8"), ("sext", "i8"))}
+define internal {sums} @stand_in.{name}.{32 * lanes}({sums} %before, {codes} %a, {codes} %b) nounwind {{
+  {_sums_of_products(group, lanes, a, b)}
   %after = add {sums} %before, %sums
   ret {sums} %after
 }}"""
@@ -110,8 +111,8 @@ define internal <16 x float> @stand_in.mask.scalef.ps.512(
 }"""
 
 _DEFINITIONS = {
-    "vpdpbusd.256": _add_quads(8),
-    "vpdpbusd.512": _add_quads(16),
+    **{f"vpdpbusd.{32 * n}": _dot_product("vpdpbusd", n, ("zext", "i8"), ("sext", "i8")) for n in (8, 16)},
+    **{f"vpdpwssd.{32 * n}": _dot_product("vpdpwssd", n, ("sext", "i16"), ("sext", "i16")) for n in (8, 16)},
     "pmaddw.d.512": _MULTIPLY_WORDS,
     "pmaddubs.w.512": _MULTIPLY_BYTES,
     "vpermi2var.ps.512": _LOOK_UP,

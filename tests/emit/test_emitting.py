@@ -14,8 +14,9 @@ from tensorkiln.emit import llvm
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import ADDRESS, Builder, Opcode, Type, math, multiply_add, round_to
 from tensorkiln.runtime.linking.linker import LinkedCode, object_platform
+from tests.native_targets import is_plain
 
-PLAIN_TARGETS = [target for target in map(targets.named, targets.names()) if target.integer_dot is None]
+PLAIN_TARGETS = [target for target in map(targets.named, targets.names()) if is_plain(target)]
 
 
 def pointer(k, dtype):

@@ -18,6 +18,7 @@ from tensorkiln.kernel.verifier import verify
 from tensorkiln.runtime.addresses import ALIGNMENT
 from tensorkiln.runtime.linking.linker import LinkedCode
 from tensorkiln.sizes import Symbol, evaluate
+from tests.native_targets import is_plain
 
 GUARD_BYTES = 256
 GUARD = 0xA5
@@ -27,7 +28,7 @@ _CROSS_COMPILER, _CROSS_LINKER, _EMULATOR = "aarch64-linux-gnu-gcc", "aarch64-li
 _ALL = [targets.named(name) for name in targets.names()]
 
 #: One target for each instruction set that this machine runs. AArch64 is among them where it can be emulated.
-TARGETS = [target for target in _ALL if targets.can_run(target) and target.integer_dot is None]
+TARGETS = [target for target in _ALL if targets.can_run(target) and is_plain(target)]
 if targets.host().architecture != "aarch64" and all(map(shutil.which, (_CROSS_COMPILER, _CROSS_LINKER, _EMULATOR))):
     TARGETS.append(targets.named("aarch64"))
 

@@ -364,10 +364,10 @@ def test_a_size_that_changes_only_during_the_search_counts_too():
     assert all("the size of an output depends on it" in layer.reason for layer in result.layers[:4])
 
 
-def test_a_metric_may_allow_an_output_another_size():
+def test_a_metric_does_not_change_that():
     (feeds,) = samples(512, 64, count=1, seed=1)
     result = quantize(speaking(), samples(512, 64), metric=lambda model: model(**feeds).mean(), max_drop=0.01)
-    assert set(fates(result).values()) == {"int8"}
+    assert fates(result) == {"durations": "float", "voice": "int8"}
 
 
 def test_it_says_so_if_every_layer_changes_the_size_of_an_output():

@@ -22,7 +22,7 @@ def saved_bits(model, folder, weights, **options):
     return 8 * ((folder / "model.kiln").stat().st_size - OVERHEAD_BYTES) / weights
 
 
-@pytest.mark.parametrize(("precision", "bits"), [(None, 32), ("fp16", 16), ("bf16", 16), ("int8", 8)])
+@pytest.mark.parametrize(("precision", "bits"), [(None, 32), ("fp16", 16), ("bf16", 16), ("int16", 16), ("int8", 8)])
 def test_a_weight_takes_the_bits_of_its_precision(precision, bits, tmp_path):
     model, _ = one_node("MatMul", [normal(4, 1024), normal(1024, 1024)], constant=[1])
     assert bits - 0.5 < saved_bits(model, tmp_path, 1024**2, precision=precision) <= bits
@@ -45,11 +45,11 @@ def matmul(depth, columns):
 @pytest.mark.parametrize(
     ("layer", "shape", "fewest"),
     [
-        (matmul(1536, 384), (16, 1536), 6),
-        (matmul(384, 384), (128, 384), 12),
-        (matmul(4096, 512), (1, 4096), 8),
+        (matmul(1536, 384), (16, 1536), 32),
+        (matmul(384, 384), (128, 384), 32),
+        (matmul(4096, 512), (1, 4096), 32),
         (matmul(768, 3072), (512, 768), 64),
-        (conv(512), (1, 512, 7, 7), 8),
+        (conv(512), (1, 512, 7, 7), 32),
         (conv(256), (1, 256, 14, 14), 12),
     ],
 )

@@ -19,7 +19,7 @@ AVX512 = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
 def test_llvm_knows_every_cpu_and_feature(name, capfd):
     target = targets.named(name)
     llvm.initialize_all_targets()
-    llvm.Target.from_triple(target.triple).create_target_machine(cpu=target.cpu, features=",".join(target.features))
+    llvm.Target.from_triple(target.triple).create_target_machine(cpu=target.cpu, features=target.llvm_features)
     assert capfd.readouterr().err == ""
 
 
@@ -38,7 +38,10 @@ def test_a_wrong_name_gets_the_nearest_and_the_list():
         ("x86-64", "windows", f"{HASWELL} avxvnni", "avx2-vnni-windows"),
         ("x86-64", "linux", AVX512, "avx512"),
         ("x86-64", "linux", f"{AVX512} avxvnni avx512vnni", "avx512-vnni"),
+        ("x86-64", "linux", f"{AVX512} avx512vnni avx512bf16 amx-tile", "avx512-bf16"),
+        ("x86-64", "windows", f"{AVX512} avx512vnni avx512bf16 amx-tile amx-bf16 amx-int8", "amx-windows"),
         ("aarch64", "linux", "neon", "aarch64"),
+        ("aarch64", "linux", "neon dotprod i8mm bf16", "aarch64-i8mm"),
         ("aarch64", "macos", "neon dotprod", "aarch64-dotprod-macos"),
     ],
 )

@@ -85,16 +85,18 @@ def _reduce_precision(graph: Graph, rewriter: Rewriter, precision: Precision) ->
         reasons = arithmetic.apply(graph, rewriter, SIMPLIFICATIONS)
     if any(isinstance(node.operator, Quantize | Dequantize) for body in graph.walk() for node in body.nodes):
         reasons = _lower_to_integers(graph, rewriter, reasons)
+    if isinstance(arithmetic, Bfloat16):
+        arithmetic.apply(graph, rewriter)
     if precision.half:
         deciders = size_deciders(graph)
-        rewriter.run(graph, [precision.half.rule(exempt=deciders)])
+        exempt = deciders | (arithmetic.unrounded(graph) if isinstance(arithmetic, Bfloat16) else set())
+        rewriter.run(graph, [precision.half.rule(exempt)])
         reasons |= dict.fromkeys(deciders.intersection(products_of(graph)), DECIDES_A_SIZE)
-    if isinstance(arithmetic, Int16):
+    if isinstance(arithmetic, Bfloat16):
+        reasons |= arithmetic.reasons(graph)
+    elif isinstance(arithmetic, Int16):
         reasons |= arithmetic.apply(graph, rewriter, SIMPLIFICATIONS)
         rewriter.run(graph, [quantize_in_norm])
-    elif isinstance(arithmetic, Bfloat16):
-        # Simplifying would undo the casts that stand for rounded weights.
-        reasons |= arithmetic.apply(graph, rewriter)
     elif precision.name == "int16":
         reasons |= dict.fromkeys(products_of(graph), "this target has no dot products of 16-bit integers")
     return reasons

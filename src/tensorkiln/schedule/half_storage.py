@@ -17,7 +17,7 @@ from tensorkiln.kernel import KernelBuilder, Value
 from tensorkiln.kernel.conversions import round_to_bf16
 from tensorkiln.library.plan import Plan
 from tensorkiln.ops.nn.moments import Moments
-from tensorkiln.schedule.layout import any_index, look_through_views, name_of, offset_in
+from tensorkiln.schedule.layout import name_of, offset_in
 from tensorkiln.sizes import Index
 
 #: The least number that fp16 rounds to infinity.
@@ -39,12 +39,18 @@ class HalfStorage(NamedTuple):
     def choose(self, nodes: Sequence[Node], plans: Mapping[Node, Plan], outputs: Iterable[Tensor]) -> Storage:
         reads = (read for plan in plans.values() for read in plan.reads)
         in_place = (read.tensor for read in reads if read.order is not None and not read.upcasts)
-        needs_fp32 = {look_through_views(x, any_index(x.shape))[0] for x in (*outputs, *in_place)}
-        if self.dtype is BFLOAT16:
-            # A transformer's residual stream, whose roundings would pile up from layer to layer.
-            needs_fp32.update(node.inputs[0] for node in nodes if isinstance(node.operator, ops.Normalize))
-        features = (x for x in _features(nodes) - needs_fp32 if x.dtype is FLOAT32 and x.node not in self.exempt)
+        # The roundings of a transformer's residual stream, which its norms read, would pile up from layer to layer.
+        streams = (x.inputs[0] for x in nodes if self.dtype is BFLOAT16 and isinstance(x.operator, ops.Normalize))
+        needs_fp32 = set(map(_behind_views, (*outputs, *in_place, *streams)))
+        needs_fp32.update(tensor for node in self.exempt for tensor in node.outputs)
+        features = (x for x in _features(nodes) if x.dtype is FLOAT32 and _behind_views(x) not in needs_fp32)
         return {x: self.dtype for x in features if name_of(x) not in self.kept_in_fp32}
+
+
+def _behind_views(tensor: Tensor) -> Tensor:
+    while tensor.node and isinstance(tensor.operator, ops.View):
+        (tensor,) = tensor.node.inputs
+    return tensor
 
 
 def _features(nodes: Sequence[Node]) -> set[Tensor]:

@@ -7,17 +7,19 @@ import pytest
 from tensorkiln import ops, targets
 from tensorkiln.dtypes import FLOAT32, INT8, INT32, INT64, UINT8
 from tensorkiln.graph import Graph, Interpreter, building
-from tensorkiln.library.cpu.gemm import microkernels
-from tensorkiln.library.cpu.gemm.loops import pack_panels
-from tensorkiln.library.cpu.gemm.microkernels import choose_tile, microkernel
+from tensorkiln.library.cpu.gemm.microkernels import choose_tile, microkernel, selection
+from tensorkiln.library.cpu.gemm.operands import left_operand
+from tensorkiln.library.cpu.gemm.packing import pack_panels
 from tensorkiln.ops import Window
 from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges, dequantize, quantize_rows, row_ranges
 from tests.kernel import harness
 from tests.library.networks import Compiled, network_of, random
-from tests.native_targets import native
+from tests.native_targets import is_plain, native
 
-NATIVE = [target for target in map(targets.named, targets.names()) if targets.can_run(target)]
+NATIVE = [
+    target for target in map(targets.named, targets.names()) if targets.can_run(target) and not target.has("amx-tile")
+]
 EMULATED = [
     targets.named(name) for name in ("aarch64", "aarch64-dotprod") if targets.named("aarch64") in harness.TARGETS
 ]
@@ -41,21 +43,21 @@ def computed(function, *arrays):
 @pytest.mark.parametrize("extremes", [(-128, 127), (-64, 64), (-65, 64), (-64, 65)])
 def test_each_step_is_exact_at_the_extremes(target, extremes):
     with building(Graph()):
-        dot = microkernels.integer_dot(target, ops.constant(np.repeat(extremes, 2), INT8), 0)
+        dot = selection.int8_microkernel(target, ops.constant(np.repeat(extremes, 2), INT8), 0)
     tile = choose_tile(target, INT32, 1024, dot)
-    a, b = levels(tile.rows, 44), levels(44, tile.columns, dtype=np.int8).clip(*extremes)
+    a, b = levels(tile.rows, 40), levels(40, tile.columns, dtype=np.int8).clip(*extremes)
     a[0], b[:, 0], b[:, 1] = 255, *extremes
     rows, panel, *compensation = computed(
-        lambda x, y: [dot.convert(x), pack_panels(y, tile), *dot.zero_point_compensation(y)], a, b
+        lambda x, y: [left_operand(x, dot), pack_panels(y, tile), *dot.compensation(y)], a, b
     )
     sums = harness.poisoned((tile.rows, tile.columns), np.int32)
 
     def multiply(k, rows, panel, sums):
-        table, words = k.scratch(INT64, tile.rows), dot.words(panel)
+        table, words = k.scratch(INT64, tile.rows), tile.words(panel)
         for row in range(tile.rows):
             table[row] = (rows + row * a.shape[1]).integer
         routine = microkernel(target, tile, words.dtype)
-        k.call(routine, tile.rows, 1, 0, a.shape[1] // dot.depth, 0, 0, table, words, sums, words)
+        k.call(routine, tile.rows, 1, 0, a.shape[1] // dot.word, 0, 0, table, words, sums, words)
 
     harness.run(target, multiply, np.array(rows), np.array(panel), sums)
     np.testing.assert_array_equal(sum(compensation, sums), a.astype(int) @ b.astype(int))
@@ -104,19 +106,6 @@ def test_conv_pads_with_the_zero_point(name, target):
     check_conv(name, target)
 
 
-def test_a_step_for_signed_rows_gets_back_what_the_shift_takes(monkeypatch):
-    """AArch64's arrangement of the operands, with arithmetic that any machine has."""
-
-    def add(row, columns, sums):
-        return sum((((row << shift) >> 24) * ((columns << shift) >> 24) for shift in (0, 8, 16, 24)), sums)
-
-    monkeypatch.setattr(microkernels, "integer_dot", lambda *_: microkernels.Dot("signed", add, INT8))
-    check_conv("ragged groups", targets.host())
-    weights = levels(2, 21, 9, dtype=np.int8)
-    product = Compiled(lambda x: ops.apply(IntegerMatMul(), x, ops.constant(weights)), (UINT8, (2, 5, 21)))
-    product.check(levels(2, 5, 21), tolerance=0)
-
-
 @pytest.mark.parametrize(("dtype", "block"), [(ml_dtypes.uint4, 16), (ml_dtypes.int4, 7), (np.int8, 32), (np.uint8, 2)])
 def test_weights_that_stay_quantised(dtype, block):
     blocks, columns = 41, 70
@@ -135,7 +124,7 @@ def test_weights_that_stay_quantised(dtype, block):
         product.check(rows=rows)
 
 
-@on([target for target in NATIVE if not target.integer_dot])
+@on([target for target in NATIVE if is_plain(target)])
 def test_rows_are_quantised_as_the_reference_has_it(target):
     x = random(7, 37) * np.float32([[1], [1e-30], [1e37], [0], [1], [1], [1]])
     x[4], x[5, 36], x[6, 0] = np.abs(x[4]), np.nan, np.inf

@@ -16,7 +16,15 @@ from tensorkiln.dtypes import BFLOAT16, FLOAT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, Value, fold_lanes, greater, math, multiply_add
 from tensorkiln.library import online_softmax
-from tensorkiln.library.cpu.attention_products import BLOCK_KEYS, SPARE_ROWS, Keys, PackedKeys, PackedValues, Values
+from tensorkiln.library.cpu.attention_products import (
+    BLOCK_KEYS,
+    SPARE_ROWS,
+    Bfloat16Values,
+    Int16Values,
+    Keys,
+    PackedKeys,
+    Values,
+)
 from tensorkiln.library.cpu.gemm.microkernels import (
     CACHE_LINE,
     MULTIPLY_ADD,
@@ -117,9 +125,7 @@ class _Head:
             self._flash_attention(tiles[0], chunk, Keys(k, self.keys, batch), Values(k, self.values, batch))
             return
         keys = PackedKeys(k, self.keys, batch, microkernel)
-        # One scale for a column of values would let masked keys take the others' precision, so int16 stops here.
-        is_bf16 = microkernel.right is BFLOAT16
-        values = PackedValues(k, self.values, batch, microkernel) if is_bf16 else Values(k, self.values, batch)
+        values = (Bfloat16Values if microkernel.right is BFLOAT16 else Int16Values)(k, self.values, batch, microkernel)
         for block in blocks(k, chunk.count, tiles[0].columns):
             is_slim = sizes.at_most(block.count, tiles[-1].columns)
             for condition, tile in ((1 - is_slim, tiles[0]), (is_slim, tiles[-1])):

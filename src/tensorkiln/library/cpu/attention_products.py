@@ -11,15 +11,14 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT16
-from tensorkiln.kernel import KernelBuilder, Pointer, Value, greater, multiply_add, sqrt
+from tensorkiln.dtypes import FLOAT32, INT16, INT32
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, multiply_add, sqrt
 from tensorkiln.kernel.conversions import round_to_bf16
 from tensorkiln.library.cpu.gemm.microkernels import Microkernel, RegisterTile, take_steps
 from tensorkiln.library.cpu.gemm.packing import (
     PackedRows,
     packed_steps,
     row_stride,
-    store_rounded,
     store_words,
     to_int16,
 )
@@ -32,6 +31,8 @@ from tensorkiln.sizes import Index, Size, ceil_divide, round_up
 BLOCK_KEYS = 128
 #: A buffer has room for this many rows past its last, which a tile may run over.
 SPARE_ROWS = 32
+#: Scales that are made from no smaller a number are normal floats, and so are their reciprocals.
+_MIN_PEAK = 2.0**-96
 
 #: By a key's number within its block, and by the number of a vector of queries.
 ByKey: TypeAlias = Callable[[Size, int], Value]
@@ -146,44 +147,110 @@ class Values:
                 sums.store(cell, multiply_add(sums.load(cell, lanes), rescales[vector], products[row][vector].get()))
 
 
-class PackedValues(Values):
-    """Transposed, in bf16."""
+class _PackedValues(Values):
+    """Transposed, in 16 bits."""
 
     def __init__(self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel) -> None:
         super().__init__(k, values, batch)
         self._microkernel, (count, depth) = microkernel, values.shape[-2:]
         #: Keys are taken in multiples of this.
         self._multiple = packed_steps(_tile_like(k, microkernel, 1), 1) * microkernel.word
-        self._stride = stride = row_stride(round_up(count, self._multiple), BFLOAT16)
-        self._rows = rows = k.scratch(BFLOAT16, (depth + SPARE_ROWS) * stride)
-        copy_transposed(
-            k,
-            count,
-            depth,
-            lambda key, at: values[*batch, key, at],
-            lambda key, at, value: store_rounded(rows, at * stride + key, value),
-        )
+        self._stride = row_stride(round_up(count, self._multiple), microkernel.left)
+        self._rows = k.scratch(microkernel.left, (depth + SPARE_ROWS) * self._stride)
         for at in k.loop(depth):
-            clear(k, rows.raw + (at * stride + count), -count % self._multiple)
+            clear(k, self._rows.raw + (at * self._stride + count), -count % self._multiple)
+
+    def _pack(self, encode: Callable[[Size, Value], Value]) -> None:
+        """`encode(key, values)` gives 16-bit codes."""
+        rows, values = self._rows.raw, self._values
+
+        def keep(key: Size, at: Size, value: Value) -> None:
+            rows[at * self._stride + key] = encode(key, value).bitcast(rows.dtype)
+
+        copy_transposed(self._k, *values.shape[-2:], lambda key, at: values[*self._batch, key, at], keep)
+
+    def _multiply(self, tile: RegisterTile, block: Chunk, code: ByKey, out: Pointer, *, adds: bool) -> None:
+        """`code` is asked for the keys that fill up the last step, too."""
+        k, tile, word = self._k, _tile_like(self._k, self._microkernel, tile.vectors), self._microkernel.word
+        panel, steps = k.scratch(tile.left, BLOCK_KEYS * tile.columns), round_up(block.count, self._multiple) // word
+        for step in k.loop(steps):
+            for vector in range(tile.vectors):
+                codes = [code(step * word + place, vector) for place in range(word)]
+                store_words(panel + (step * tile.columns + vector * tile.lanes) * word, codes)
+        for number in k.loop(ceil_divide(self._values.shape[-1], tile.rows)):
+            left = [self._rows + ((number * tile.rows + row) * self._stride + block.start) for row in range(tile.rows)]
+            _multiply(k, tile, left, panel, steps, out + number * tile.rows * tile.columns, adds=adds)
+
+    def _fill_up(self, tile: RegisterTile, block: Chunk, scores: Pointer, number: float) -> None:
+        for position in self._k.vectors(-block.count % self._multiple * tile.columns):
+            scores[block.count * tile.columns + position] = number
+
+
+class Bfloat16Values(_PackedValues):
+    def __init__(self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel) -> None:
+        super().__init__(k, values, batch, microkernel)
+        self._pack(lambda _, value: round_to_bf16(value))
 
     def accumulate(
         self, tile: RegisterTile, block: Chunk, weight: ByKey, scores: Pointer, sums: Pointer, rescales: Sequence[Value]
     ) -> None:
-        k, tile, word = self._k, _tile_like(self._k, self._microkernel, tile.vectors), self._microkernel.word
-        width, lanes, depth = tile.columns, tile.lanes, self._values.shape[-1]
-        panel, count = k.scratch(BFLOAT16, BLOCK_KEYS * width), round_up(block.count, self._multiple)
-        for position in k.vectors((count - block.count) * width):
-            scores[block.count * width + position] = FLOAT32.lowest
-        for step in k.loop(count // word):
-            for vector in range(tile.vectors):
-                weights = [round_to_bf16(weight(step * word + place, vector)) for place in range(word)]
-                store_words(panel + (step * width + vector * lanes) * word, weights)
-        for at in k.loop(depth):
+        for at in self._k.loop(self._values.shape[-1]):
             for vector, rescale in enumerate(rescales):
-                sums.store(at * width + vector * lanes, sums.load(at * width + vector * lanes, lanes) * rescale)
-        for number in k.loop(ceil_divide(depth, tile.rows)):
-            left = [self._rows + ((number * tile.rows + row) * self._stride + block.start) for row in range(tile.rows)]
-            _multiply(k, tile, left, panel, count // word, sums + number * tile.rows * width, adds=True)
+                cell = at * tile.columns + vector * tile.lanes
+                sums.store(cell, sums.load(cell, tile.lanes) * rescale)
+        self._fill_up(tile, block, scores, FLOAT32.lowest)
+        self._multiply(tile, block, lambda number, vector: round_to_bf16(weight(number, vector)), sums, adds=True)
+
+
+class Int16Values(_PackedValues):
+    """Each key's values are scaled by their peak, which its weight takes on. So a masked key affects no other.
+
+    Each query's weights for a block are then scaled by their sum, which by Hölder's inequality bounds the products'.
+    """
+
+    _MAX_VALUE = 8191
+    _MAX_WEIGHT_SUM = INT32.highest // _MAX_VALUE - BLOCK_KEYS  # Rounding adds to each weight.
+
+    def __init__(self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel) -> None:
+        super().__init__(k, values, batch, microkernel)
+        count, depth = values.shape[-2:]
+        self._peaks, lanes = k.scratch(FLOAT32, count), k.lanes_for(depth)
+        for key in k.loop(count):
+            # As integers, magnitudes keep their order, and a NaN is the largest.
+            peak = k.variable(k.constant(_MIN_PEAK, FLOAT32).bitcast(INT32), lanes=lanes)
+            for at in k.vectors(depth, lanes=lanes):
+                peak.set(greater(abs(values[*batch, key, at]).bitcast(INT32), peak.get()))
+            self._peaks[key] = fold_lanes(peak.get(), greater).bitcast(FLOAT32)
+        self._pack(lambda key, value: to_int16(value, self._MAX_VALUE / self._peaks[key]))
+
+    def accumulate(
+        self, tile: RegisterTile, block: Chunk, weight: ByKey, scores: Pointer, sums: Pointer, rescales: Sequence[Value]
+    ) -> None:
+        k, width, lanes, depth = self._k, tile.columns, tile.lanes, self._values.shape[-1]
+        peaks, totals = ([k.variable(_MIN_PEAK, FLOAT32, lanes=lanes) for _ in rescales] for _ in range(2))
+        for number in k.loop(block.count):
+            for vector, (peak, total) in enumerate(zip(peaks, totals, strict=True)):
+                scaled = weight(number, vector) * self._peaks[block.start + number]
+                scores.store(number * width + vector * lanes, scaled)
+                peak.set(greater(scaled, peak.get()))
+                total.set(total.get() + scaled)
+        self._fill_up(tile, block, scores, 0)
+        # An infinity makes a NaN here, as in a matmul.
+        scales = [
+            greater(peak.get() / INT16.highest, total.get() / self._MAX_WEIGHT_SUM + total.get() * 0)
+            for peak, total in zip(peaks, totals, strict=True)
+        ]
+
+        def code(number: Size, vector: int) -> Value:
+            return to_int16(scores.load(number * width + vector * lanes, lanes), 1 / scales[vector])
+
+        products = k.scratch(INT32, (depth + SPARE_ROWS) * width)
+        self._multiply(tile, block, code, products, adds=False)
+        for at in k.loop(depth):
+            for vector, (scale, rescale) in enumerate(zip(scales, rescales, strict=True)):
+                cell = at * width + vector * lanes
+                product = products.load(cell, lanes).to(FLOAT32) * (scale / self._MAX_VALUE)
+                sums.store(cell, multiply_add(sums.load(cell, lanes), rescale, product))
 
 
 def _tile_like(k: KernelBuilder, microkernel: Microkernel, vectors: int) -> RegisterTile:

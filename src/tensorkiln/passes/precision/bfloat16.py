@@ -7,12 +7,12 @@ from dataclasses import replace
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BFLOAT16
 from tensorkiln.graph import Graph, Node, Replacement
-from tensorkiln.library.plan import as_stored
-from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, products_of
-from tensorkiln.passes.precision.cost_model import Arithmetic
+from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, has_one_weight, products_of
+from tensorkiln.passes.precision.cost_model import Arithmetic, Layer
 
 #: Shorter sums gain little, and are often of positions or coordinates, which need their digits.
 _MIN_DEPTH = 16
+_MIN_ROUNDED_WEIGHTS = 1 << 18
 
 
 class Bfloat16(ReducedArithmetic):
@@ -32,10 +32,12 @@ class Bfloat16(ReducedArithmetic):
         depth = sizes.product(weights.shape[1:]) if isinstance(product.operator, ops.Conv) else x.shape[-1]
         if sizes.proves_at_most(depth, _MIN_DEPTH - 1):
             return "it sums too little to pay for converting"
-        is_attention = isinstance(product.operator, ops.Attention)
-        if weights.is_constant and not is_attention and as_stored(weights).dtype is not BFLOAT16:
-            return "its weights are too few to be rounded"
         return super().reason_for_float(product)
+
+    def unrounded(self, graph: Graph) -> set[Node]:
+        """The layers that stay in float, and whose weights are so few that rounding them would only cost."""
+        floats = (node for node in products_of(graph) if self._rounds and has_one_weight(node))
+        return {node for node in floats if Layer.of(node).weights < _MIN_ROUNDED_WEIGHTS}
 
     def rewrite(self, product: Node) -> Replacement:
         assert isinstance(product.operator, ops.MatMul | ops.Conv | ops.Attention)

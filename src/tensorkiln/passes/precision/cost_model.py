@@ -14,6 +14,7 @@ from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT8, INT16, DType
 from tensorkiln.graph import Node
 from tensorkiln.library.cpu.conv import winograd
 from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, Microkernel, can_saturate, microkernels_for
+from tensorkiln.ops.constants import SMALL
 from tensorkiln.sizes import Shape
 from tensorkiln.targets import Target
 
@@ -117,7 +118,9 @@ FLOAT = Arithmetic("fp32", MULTIPLY_ADD)
 def bf16(targets: Sequence[Target]) -> Arithmetic | None:
     """Activations are rounded as they are stored. A target with no such products ignores the choice."""
     microkernel = _slowest([each for each in targets if microkernels_for(each, BFLOAT16)], BFLOAT16)
-    return microkernel and Arithmetic("bf16", microkernel, 0, 4 * microkernel.packs_rows, converts_windows=True)
+    if not microkernel:
+        return None
+    return Arithmetic("bf16", microkernel, 0, 4 * microkernel.packs_rows, converts_windows=True, min_weights=SMALL + 1)
 
 
 def int16(targets: Sequence[Target]) -> Arithmetic | None:

@@ -68,9 +68,14 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
 
 
 def plan_split_matmul(node: Node, target: Target) -> Plan | None:
-    """Split-K for a large weight that makes few tiles. The splits are the batches of one GEMM."""
+    """Split-K for a large weight that makes few tiles of a known number of rows. The splits are one GEMM's batches."""
     left, right = node.inputs
-    if not right.is_constant or right.rank != 2 or guess(right.count) < _MIN_SPLIT_WEIGHTS:
+    if (
+        not right.is_constant
+        or right.rank != 2
+        or not isinstance(left.count, int)
+        or guess(right.count) < _MIN_SPLIT_WEIGHTS
+    ):
         return None
     dtype, microkernel, (depth, columns) = node.output.dtype.computed, microkernel_of(node, target), right.shape
     if dtype is not FLOAT32:

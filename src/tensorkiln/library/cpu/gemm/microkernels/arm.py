@@ -50,6 +50,14 @@ class SignedDot(Dot):
 
 
 @dataclass(frozen=True)
+class WideningDot(Dot):
+    """The halves of each row's word take registers too."""
+
+    def shapes(self, target: Target) -> Sequence[TileShape]:
+        return [TileShape(4, 4), TileShape(4, 3, 0.98), TileShape(6, 2, 0.88), TileShape(6, 1, 0.6)]
+
+
+@dataclass(frozen=True)
 class Mmla(Microkernel):
     """One instruction multiplies 64-bit words of two rows by those of two columns, into a 2×2 block of sums.
 
@@ -61,7 +69,7 @@ class Mmla(Microkernel):
     row_multiple = 2
 
     def shapes(self, target: Target) -> Sequence[TileShape]:
-        return [TileShape(6, 3), TileShape(8, 2, 0.9), TileShape(8, 1, 0.6)]
+        return [TileShape(6, 4), TileShape(8, 3, 0.97), TileShape(8, 2, 0.85), TileShape(8, 1, 0.6)]
 
     def zeros(self, k: Builder, tile: RegisterTile) -> Accumulators:
         blocks = range(tile.columns // 2)
@@ -102,7 +110,7 @@ def _swap_halves(a: Value, b: Value) -> tuple[Value, Value]:
     return shuffle(a, b, (0, 1, 4, 5)), shuffle(a, b, (2, 3, 6, 7))
 
 
-USMMLA = Mmla("usmmla", UINT8, INT8, 8, 6, _usmmla)
+USMMLA = Mmla("usmmla", UINT8, INT8, 8, 5.5, _usmmla)
 SDOT = SignedDot("sdot", INT8, INT8, 4, 3.3, _sdot)
-SMLAL = Dot("pairs", INT16, INT8, 2, 1, _smlal, temporaries=2)
-BFMMLA = Mmla("bfmmla", BFLOAT16, BFLOAT16, 4, 2, _bfmmla)
+SMLAL = WideningDot("smlal", INT16, INT8, 2, 1, _smlal, temporaries=2)
+BFMMLA = Mmla("bfmmla", BFLOAT16, BFLOAT16, 4, 3, _bfmmla)

@@ -37,7 +37,7 @@ def microkernel(target: Target, tile: RegisterTile, panel_dtype: DType, streams:
     step_bytes = tile.columns * panel_dtype.itemsize
 
     def multiply(subtile: RegisterTile, bytes_per_prefetch: int) -> None:
-        is_unrolled = subtile.rows in (1, tile.rows) and family.unrolls and target.architecture == "x86-64"
+        is_unrolled = subtile.rows in (1, tile.rows) and family.unrolls(target)
         unroll = streams if streams > 1 else _unroll_factor(step_bytes) if is_unrolled else 1
         length = unroll * family.span
         prefetches = -(-length * step_bytes // bytes_per_prefetch) if streams == 1 else 0

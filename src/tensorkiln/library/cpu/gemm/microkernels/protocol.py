@@ -61,8 +61,7 @@ class Microkernel(ABC):
     def sums(self) -> DType:
         return FLOAT32 if self.left.is_float else INT32
 
-    @property
-    def unrolls(self) -> bool:
+    def unrolls(self, target: Target) -> bool:
         """Whether LLVM keeps the tile in registers if several steps are unrolled."""
         return False
 
@@ -103,16 +102,13 @@ class Dot(Microkernel):
     #: If that takes several instructions: their temporary registers, and as many again for each vector of the panel.
     temporaries: int = 0
 
-    @property
-    def unrolls(self) -> bool:
-        # LLVM regroups the additions of unrolled integer steps, and then runs out of registers.
-        return not self.temporaries
+    def unrolls(self, target: Target) -> bool:
+        # LLVM regroups steps that take several instructions, and on AArch64 it hoists their loads.
+        return target.architecture == "x86-64" and target.has_fma and not self.temporaries
 
     def shapes(self, target: Target) -> Sequence[TileShape]:
         # Each row takes a general register for its address, which is why tiles of few vectors are no taller.
-        if target.architecture == "aarch64":  # Each row's word takes a register while its load is under way.
-            shapes = [(5, 4, 1.0), (6, 3, 0.99), (8, 2, 0.92), (8, 1, 0.65)]
-        elif target.vector_registers >= 32:
+        if target.vector_registers >= 32:
             shapes = [(6, 4, 1.0), (8, 3, 0.99), (8, 2, 0.92), (8, 1, 0.65)]
         elif target.has_fma:
             shapes = [(4, 3, 1.0), (6, 2, 0.98), (8, 1, 0.65)]

@@ -52,7 +52,7 @@ def rates_of(target: Target) -> dict[str, float]:
 
 
 def can_saturate(microkernel: Microkernel) -> bool:
-    return microkernel is x86.PMADDUBSW
+    return isinstance(microkernel, x86.SaturatingDot)
 
 
 def int8_microkernel(target: Target, weights: Tensor, depth_axis: int) -> Microkernel:

@@ -51,6 +51,14 @@ def _vdpbf16ps(row: Value, columns: Value, sums: Value) -> Value:
 
 
 @dataclass(frozen=True)
+class SaturatingDot(Dot):
+    """`pmaddubsw` serves only for weights that are too small to make it saturate. A vector of ones takes a register."""
+
+    def shapes(self, target: Target) -> Sequence[TileShape]:
+        return super().shapes(target) if target.vector_registers >= 32 else [TileShape(5, 2), TileShape(8, 1, 0.65)]
+
+
+@dataclass(frozen=True)
 class WinogradDot(Dot):
     """Winograd's inner product ("A New Algorithm for Inner Product", IEEE Transactions on Computers, 1968), in int16.
 
@@ -62,15 +70,10 @@ class WinogradDot(Dot):
     span = PAIRED_WORDS
     adds_pair_products = True
 
-    @property
-    def unrolls(self) -> bool:
+    def unrolls(self, target: Target) -> bool:
         return False
 
     def shapes(self, target: Target) -> Sequence[TileShape]:
-        import os
-
-        if t := os.environ.get("TILE"):
-            return [TileShape(*map(int, t.split("x")))]
         return [TileShape(8, 2), TileShape(6, 3, 0.97), TileShape(8, 1, 0.5)]
 
     def compensation(self, matrices: Tensor) -> list[Tensor]:
@@ -94,8 +97,7 @@ class WinogradDot(Dot):
 
 
 VPDPBUSD = Dot("vnni", UINT8, INT8, 4, 3.3, _vpdpbusd)
-#: It saturates, so it serves only for weights that are too small to make it.
-PMADDUBSW = Dot("pmaddubsw", UINT8, INT8, 4, 4 / 3, _pmaddubsw, temporaries=1)
+PMADDUBSW = SaturatingDot("pmaddubsw", UINT8, INT8, 4, 4 / 3, _pmaddubsw, temporaries=1)
 PMADDWD_OF_BYTES = Dot("pmaddwd", INT16, INT8, 2, 4 / 3, _pmaddwd_of_bytes, temporaries=1)
 
 WINOGRAD_VPDPWSSD = WinogradDot("winograd", INT16, INT16, 2, 2.5, _vpdpwssd)
