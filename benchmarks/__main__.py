@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks import int8, memory, overhead, profiling, quantizers, recognition, report, speed, startup
+from benchmarks import int8, memory, overhead, precisions, profiling, quantizers, recognition, report, speed, startup
 from benchmarks.engines import TITLES, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, UnavailableError
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "memory": memory,
     "overhead": overhead,
     "profiling": profiling,
+    "precisions": precisions,
     "int8": int8,
     "quantizers": quantizers,
     "recognition": recognition,

@@ -9,7 +9,7 @@ from tensorkiln.diagnostics import peers
 
 OURS = "tensorkiln"
 REFERENCE = "onnxruntime"
-#: With its default precision, which is bf16 on a CPU that has it. Only `speed` runs it.
+#: With its default precision, which is bf16 on a CPU that has it. Only `speed` and `precisions` run it.
 AS_INSTALLED = "openvino-as-installed"
 TITLES = {OURS: "Tensorkiln", REFERENCE: "ONNX Runtime", "openvino": "OpenVINO", AS_INSTALLED: "OpenVINO as installed"}
 

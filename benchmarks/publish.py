@@ -94,11 +94,15 @@ def headline(records: list[Record]) -> str:
         return [record.figures for record in select(records, name, machine)]
 
     fp32, on_gpu, against = figures("speed"), figures("gpu", GPU), tables.against_peers
+    narrow = figures("precisions")
     calibrated = (against(each, f"{TITLES[OURS]}, kiln.quantize") for each in figures("quantizers"))
     steps = (against(each, "train_step") for each in figures("training"))
     rows = [
         row("CPU, fp32", "the faster of ONNX Runtime and OpenVINO, **held to fp32**", map(against, fp32)),
         row("CPU, fp32", "OpenVINO **as installed**, in bf16", (tables.ratio(x, [AS_INSTALLED]) for x in fp32)),
+        row("CPU, int16", "the faster peer, held to fp32", (against(x, f"{OURS}-int16") for x in narrow)),
+        row("CPU, int16", "OpenVINO as installed", (tables.ratio(x, [AS_INSTALLED], f"{OURS}-int16") for x in narrow)),
+        row("CPU, bf16", "OpenVINO as installed", (tables.ratio(x, [AS_INSTALLED], f"{OURS}-bf16") for x in narrow)),
         row("CPU, int8", "the fastest peer's int8", calibrated),
         row("CPU, `torch.compile`", "Inductor", map(against, figures("inductor"))),
         row("CPU, `train_step`", "the fastest of eager PyTorch and Inductor", steps),

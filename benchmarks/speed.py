@@ -1,13 +1,16 @@
 """The time of one call, with the engines alternating in one process."""
 
+import math
+from collections.abc import Mapping
 from functools import partial
 
 from benchmarks import engines
 from benchmarks.agreement import standard_for
-from benchmarks.engines import AS_INSTALLED, Options
+from benchmarks.engines import AS_INSTALLED, OURS, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload
 from tensorkiln.diagnostics.benchmark import time_interleaved
+from tensorkiln.diagnostics.peers import Runner
 from tensorkiln.errors import Error
 
 DEFAULT_WORKLOADS = tuple(WORKLOADS.values())
@@ -18,7 +21,8 @@ LEGEND = (
 )
 
 
-def measure(workload: Workload, options: Options) -> Result:
+def measure(workload: Workload, options: Options, rounded: Mapping[str, Runner] | None = None) -> Result:
+    """The `rounded` contenders run too. Their errors are reported, and fail only if they are not finite."""
     result = Result(workload.name, workload.description)
     model, feeds = workload.path(), workload.feeds()
     standard = standard_for(workload, feeds)
@@ -35,10 +39,14 @@ def measure(workload: Workload, options: Options) -> Result:
     if not calls:
         return result
 
+    calls |= {name: partial(run, feeds) for name, run in (rounded or {}).items()}
     timings = time_interleaved(calls, options.seconds)
     for engine, timing in timings.items():
         # Checked last, so that an engine which goes wrong with use is caught too.
-        error = result.check(engine, standard, calls[engine]())
+        outputs = calls[engine]()
+        error = result.check(engine, standard, outputs) if engine in options.engines else standard.error(outputs)
+        if engine not in options.engines and not math.isfinite(error):
+            result.fail(OURS, f"{engine} changes the shape of an output, or gives a NaN.")
         result.figures[engine] = {
             "median_seconds": timing.median,
             "p10_seconds": timing.percentile(10),

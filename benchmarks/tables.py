@@ -78,6 +78,18 @@ def speed(figures: Figures) -> list[Row]:
     return [row]
 
 
+def precisions(figures: Figures) -> list[Row]:
+    int16, bf16 = f"{OURS}-int16", f"{OURS}-bf16"
+    row = {title: duration(figures[name]["median_seconds"]) for title, name in (("fp32", OURS), ("int16", int16))}
+    row |= _times("Against fp32 peers", against_peers(figures, int16)) | {
+        "int16's error": error(figures[int16]["error"])
+    }
+    row |= {"bf16": duration(figures[bf16]["median_seconds"])}
+    row |= _times("Against OpenVINO as installed", ratio(figures, [AS_INSTALLED], bf16))
+    row |= {"bf16's error": error(figures[bf16]["error"])}
+    return [row | ({"OpenVINO's error": error(figures[AS_INSTALLED]["error"])} if AS_INSTALLED in figures else {})]
+
+
 def startup(figures: Figures) -> list[Row]:
     return [{name: duration(each["median_seconds"]) for name, each in figures.items()}]
 
@@ -162,7 +174,10 @@ def gpu(figures: Figures) -> list[Row]:
 
 
 TABLES: dict[str, Callable[[Figures], list[Row]]] = {
-    **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
+    **{
+        table.__name__: table
+        for table in (speed, precisions, startup, memory, profiling, int8, quantizers, recognition)
+    },
     **{table.__name__: table for table in (diffusion, inductor, training, gpu)},
     "overhead": speed,
     "gpu_startup": startup,

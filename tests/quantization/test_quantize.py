@@ -292,11 +292,11 @@ def test_the_budget_may_leave_too_little_to_gain():
     ("target", "declared", "sides", "reason"),
     [
         ("avx512-vnni", "8, 8", [8, 8], ""),
-        ("avx512-vnni", "64, 64", [64, 64], "no faster than Winograd's"),
+        ("avx512-vnni", "64, 64", [64, 64], "Winograd's algorithm in float is as fast"),
         ("avx512-vnni", "H, W", [8, 8], ""),
-        ("avx512-vnni", "H, W", [8, 8, 64], "no faster than Winograd's"),
+        ("avx512-vnni", "H, W", [8, 8, 64], "Winograd's algorithm in float is as fast"),
         ("avx2", "4, 4", [4, 4], ""),
-        ("avx2", "16, 16", [16, 16], "no faster than Winograd's"),
+        ("avx2", "16, 16", [16, 16], "Winograd's algorithm in float is as fast"),
         ("avx2", "H, W", [4, 4], "on inputs larger than the samples"),
     ],
 )
@@ -376,8 +376,11 @@ def test_it_says_so_if_every_layer_changes_the_size_of_an_output():
         b = Greater(a, zero)
         y = NonZero(b)
     }"""
-    with pytest.warns(UserWarning, match="output 'y' changes its shape, which only a metric can judge"):
+    with pytest.warns(UserWarning, match="depends on every layer, which only a metric can judge"):
         assert not quantize(parse(graph, w=weights(64, 64)), samples(512, 64)).ok
+    (feeds,) = samples(512, 64, count=1, seed=1)
+    judged = {"metric": lambda model: model(**feeds).shape[1], "max_drop": 100}
+    assert quantize(parse(graph, w=weights(64, 64)), samples(512, 64), **judged).ok
 
 
 def test_channels_of_zeros_stay_exact():

@@ -15,7 +15,7 @@ from tensorkiln.targets import Target, gpus
 
 Shape = tuple[int, ...]
 
-_PRECISIONS = ("fp16", "bf16", "int16", "int8")
+PRECISIONS = ("fp16", "bf16", "int16", "int8")
 _MAX_THREADS = 4096
 
 
@@ -73,9 +73,9 @@ def checked_threads(threads: object) -> int | None:
 
 
 def _checked_precision(precision: object) -> str | None:
-    if precision is None or (isinstance(precision, str) and precision in _PRECISIONS):
+    if precision is None or (isinstance(precision, str) and precision in PRECISIONS):
         return precision
-    choices = ", ".join(map(repr, _PRECISIONS))
+    choices = ", ".join(map(repr, PRECISIONS))
     raise InputError(f"there is no precision {precision!r}. Give one of {choices}, or none to keep the model's types.")
 
 

@@ -58,8 +58,8 @@ class Precision:
         if self.name == "int8":
             return Int8(cost_model.dynamic_int8(self._targets))
         if self.name == "int16":
-            return (int16 := cost_model.int16(self._targets)) and Int16(int16)
-        return (bf16 := cost_model.bf16(self._targets)) and Bfloat16(bf16, rounds=self.name == "bf16")
+            return Int16(int16) if (int16 := cost_model.int16(self._targets)) else None
+        return Bfloat16(bf16, rounds=self.name == "bf16") if (bf16 := cost_model.bf16(self._targets)) else None
 
 
 def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = None) -> dict[Node, str]:

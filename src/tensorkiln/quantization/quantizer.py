@@ -64,6 +64,8 @@ class Quantizer:
         if self._float_score is not None and not math.isfinite(self._float_score):
             raise InputError(f"metric gives {self._float_score} for the float model, but must give a finite number.")
         self._reasons = self._size_deciders()
+        if self._reasons and not self._layers:
+            return self._in_float("the size of an output depends on every layer, which only a metric can judge")
         self._reasons |= gains.reasons_for_float(self._float_model, self._layers, target)
         self._revert_all_if_no_gain(target)
         if self._layers:

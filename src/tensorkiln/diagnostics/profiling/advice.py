@@ -9,12 +9,15 @@ from tensorkiln import settings, targets
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.diagnostics.profiling.profile import Advice, DispatchProfile, Profile
 from tensorkiln.errors import Code
+from tensorkiln.library.cpu.gemm.microkernels import NAMES, rates_of
 from tensorkiln.runtime.artifact.program import split_kind
 
 #: What takes a smaller share of a run is not worth anybody's time.
 _NOTABLE = 0.03
 #: Below this share of the roofline, a kernel is slow for some other reason than the machine's limits.
 _SLOW = 0.25
+#: A smaller speed-up is not worth any loss of precision.
+_CLEAR_GAIN = 1.25
 _PRODUCTS = ("matmul", "conv", "attention")
 
 #: For each reason that the schedule gives for storing a tensor.
@@ -30,7 +33,7 @@ _REMEDIES_FOR_STORING: dict[str | None, str] = {
 
 def advise(profile: Profile, *, is_guarded: bool = False) -> list[Advice]:
     """From the most costly down."""
-    kernel_rules = (_generic_kernels, _unfused, _other_remarks, _memory_bound, _slow_products)
+    kernel_rules = (_generic_kernels, _unfused, _other_remarks, _memory_bound, _slow_products, _narrower_arithmetic)
     rules = (*kernel_rules, _idle_threads, _device_overhead if profile.device else _overhead)
     found = [advice for rule in rules for advice in rule(profile) if advice.share >= _NOTABLE]
     return [*_measurement_problems(profile, is_guarded), *sorted(found, key=lambda advice: -advice.share)]
@@ -127,6 +130,33 @@ def _slow_products(profile: Profile) -> Iterator[Advice]:
             "part empty, or too little work for each call.",
             "Run larger batches, and tell the compiler the sizes, with shapes= or example_inputs=.",
         )
+
+
+def _narrower_arithmetic(profile: Profile) -> Iterator[Advice]:
+    """By each product's roofline, with the target's rate and half the bytes. The rest of its time stays."""
+    is_reduced = any(name in split_kind(each.kind)[0] for each in profile.dispatches for name in NAMES.values())
+    if profile.device or is_reduced:
+        return
+    rates = rates_of(targets.named(profile.target))
+    products = [each for each in profile.dispatches if each.kind in _PRODUCTS and not each.remarks]
+
+    def speedup(rate: float) -> float:
+        shares = ((each, max(each.arithmetic_seconds / rate, each.memory_seconds / 2)) for each in products)
+        saved = sum(
+            min(each.least_seconds, each.seconds) * (1 - least / each.least_seconds) for each, least in shares if least
+        )
+        return profile.seconds / (profile.seconds - saved)
+
+    gains = {
+        name: gain for name in ("int16", "bf16") if name in rates and (gain := speedup(rates[name])) >= _CLEAR_GAIN
+    }
+    if gains:
+        estimates = ", and ".join(
+            f"up to {gain:.1f} times as fast with precision='{name}'" for name, gain in gains.items()
+        )
+        message = f"These products are in fp32. On this target the model could be {estimates}."
+        remedy = "Time each precision, and see its error on real inputs, with `kiln bench --precisions all`."
+        yield _about("narrower arithmetic", profile, products, message, remedy)
 
 
 def _idle_threads(profile: Profile) -> Iterator[Advice]:

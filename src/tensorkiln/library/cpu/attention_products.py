@@ -17,7 +17,7 @@ from tensorkiln.kernel.conversions import round_to_bf16
 from tensorkiln.library.cpu.gemm.microkernels import Microkernel, RegisterTile, take_steps
 from tensorkiln.library.cpu.gemm.packing import (
     PackedRows,
-    packed_steps,
+    packed_multiple,
     row_stride,
     store_words,
     to_int16,
@@ -154,7 +154,7 @@ class _PackedValues(Values):
         super().__init__(k, values, batch)
         self._microkernel, (count, depth) = microkernel, values.shape[-2:]
         #: Keys are taken in multiples of this.
-        self._multiple = packed_steps(_tile_like(k, microkernel, 1), 1) * microkernel.word
+        self._multiple = packed_multiple(_tile_like(k, microkernel, 1))
         self._stride = row_stride(round_up(count, self._multiple), microkernel.left)
         self._rows = k.scratch(microkernel.left, (depth + SPARE_ROWS) * self._stride)
         for at in k.loop(depth):
@@ -167,7 +167,9 @@ class _PackedValues(Values):
         def keep(key: Size, at: Size, value: Value) -> None:
             rows[at * self._stride + key] = encode(key, value).bitcast(rows.dtype)
 
-        copy_transposed(self._k, *values.shape[-2:], lambda key, at: values[*self._batch, key, at], keep)
+        copy_transposed(
+            self._k, values.shape[-2], values.shape[-1], lambda key, at: values[*self._batch, key, at], keep
+        )
 
     def _multiply(self, tile: RegisterTile, block: Chunk, code: ByKey, out: Pointer, *, adds: bool) -> None:
         """`code` is asked for the keys that fill up the last step, too."""

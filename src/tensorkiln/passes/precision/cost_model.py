@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT8, INT16, DType
+from tensorkiln.dtypes import BFLOAT16, INT8, INT16, DType
 from tensorkiln.graph import Node
 from tensorkiln.library.cpu.conv import winograd
 from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, Microkernel, can_saturate, microkernels_for
@@ -124,21 +124,22 @@ def bf16(targets: Sequence[Target]) -> Arithmetic | None:
 
 
 def int16(targets: Sequence[Target]) -> Arithmetic | None:
-    microkernel = _slowest(targets, INT16)
-    return microkernel and Arithmetic("int16", microkernel, 1500, 8, 3, converts_windows=True, min_weights=1 << 13)
+    if not (microkernel := _slowest(targets, INT16)):
+        return None
+    return Arithmetic("int16", microkernel, 1500, 8, 3, converts_windows=True, min_weights=1 << 13)
 
 
 def dynamic_int8(targets: Sequence[Target]) -> Arithmetic:
     """Each row finds its own range."""
-    costs = {"row_cost": 4000, "input_cost": 40, "output_cost": 12, "min_weights": 1 << 15}
-    return replace(static_int8(targets), converts_windows=True, **costs)  # type: ignore[arg-type]
+    int8 = replace(static_int8(targets), converts_windows=True, min_weights=1 << 15)
+    return replace(int8, row_cost=4000, input_cost=40, output_cost=12)
 
 
 def static_int8(targets: Sequence[Target]) -> Arithmetic:
     """Scales are constants, and converting is part of epilogues that run anyway."""
     microkernel = _slowest(targets, INT8) or replace(MULTIPLY_ADD, right=INT8)
     avoids_saturation = any(map(can_saturate, _fastest(targets, INT8)))
-    return Arithmetic("int8", microkernel, 0, FLOAT32.itemsize, 10, avoids_saturation=avoids_saturation)
+    return Arithmetic("int8", microkernel, 0, 4, 10, avoids_saturation=avoids_saturation)
 
 
 def _fastest(targets: Sequence[Target], weights: DType) -> list[Microkernel]:

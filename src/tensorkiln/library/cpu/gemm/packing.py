@@ -37,7 +37,7 @@ def pack_panels(matrices: Tensor, tile: RegisterTile) -> Tensor:
     *batch, depth, columns = matrices.shape
     word = tile.microkernel.word
     steps, panels = packed_steps(tile, ceil_divide(depth, word)), ceil_divide(columns, tile.columns)
-    padded = pad_axis(pad_axis(matrices, -1, tile.columns), -2, word * packed_steps(tile, 1))
+    padded = pad_axis(pad_axis(matrices, -1, tile.columns), -2, packed_multiple(tile))
     words = ops.move_axis(ops.reshape(padded, (*batch, steps, word, panels, tile.columns)), -3, -1)
     return ops.reshape(ops.move_axis(words, -3, -4), (*batch, panels, steps, tile.columns * word))
 
@@ -50,7 +50,12 @@ def pad_axis(x: Tensor, axis: int, multiple: int) -> Tensor:
 
 def packed_steps(tile: RegisterTile, steps: Size) -> Size:
     """With the steps of zeros that the microkernel needs at the end."""
-    return round_up(steps, tile.microkernel.span) if tile.microkernel.packs_rows else steps
+    return round_up(steps, packed_multiple(tile) // tile.microkernel.word)
+
+
+def packed_multiple(tile: RegisterTile) -> int:
+    """The elements of a packed row are a multiple of this."""
+    return tile.microkernel.word * (tile.microkernel.span if tile.microkernel.packs_rows else 1)
 
 
 def row_stride(length: Size, dtype: DType) -> Size:

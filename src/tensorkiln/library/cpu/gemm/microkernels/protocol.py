@@ -113,7 +113,7 @@ class Dot(Microkernel):
         elif target.has_fma:
             shapes = [(4, 3, 1.0), (6, 2, 0.98), (8, 1, 0.65)]
         else:  # Each product needs a register on its way to the sum.
-            shapes = [(6, 2, 1.0), (4, 3, 0.99), (8, 1, 0.65)]
+            shapes = [(6, 2, 1.0), (3, 3, 0.9), (8, 1, 0.65)]
         spare = self.temporaries
         return [TileShape(*each) for each in shapes if (each[0] + spare) * each[1] + spare < target.vector_registers]
 
