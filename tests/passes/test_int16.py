@@ -144,7 +144,7 @@ def test_the_expansions_agree_with_the_references():
         quantizer = QuantizeRowsInt16(ops.Normalize((1,), 1e-5), keeps_floats=True)
         inputs = [ops.constant(each) for each in (x, x + 2, x - 1)]
         _, codes, pairs, _ = fused = add_node(quantizer, *inputs).outputs
-        operands = codes, quantize_filters(ops.constant(weights), 1)[0], pairs
+        operands = codes, quantize_filters(ops.constant(weights))[0], pairs
         return [
             *fused,
             ops.apply(Int16MatMul(), *operands),

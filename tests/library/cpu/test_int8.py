@@ -48,7 +48,7 @@ def test_each_step_is_exact_at_the_extremes(target, extremes):
     a, b = levels(tile.rows, 40), levels(40, tile.columns, dtype=np.int8).clip(*extremes)
     a[0], b[:, 0], b[:, 1] = 255, *extremes
     rows, panel, *compensation = computed(
-        lambda x, y: [left_operand(x, dot), pack_panels(y, tile), *dot.compensation(y)], a, b
+        lambda x, y: [left_operand(x, dot), pack_panels(y, tile), *filter(None, [dot.compensation(y)])], a, b
     )
     sums = harness.poisoned((tile.rows, tile.columns), np.int32)
 

@@ -21,7 +21,7 @@ from tensorkiln.diagnostics.profiling.advice import advise
 from tensorkiln.diagnostics.profiling.profile import DeviceTimes, DispatchProfile, Event, Profile, Shape, Transfer
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.library.cpu.gemm.microkernels import rates_of
+from tensorkiln.library.cpu.gemm.microkernels import fp32_rate, rates_of
 from tensorkiln.runtime.abi import TimingRecord
 from tensorkiln.runtime.artifact.program import DispatchInfo, split_kind
 from tensorkiln.runtime.executable import Executable
@@ -251,10 +251,12 @@ def _dispatches(
 
 
 def _speedup(description: DispatchInfo, target: Target | None) -> float:
-    """How many times as fast as fp32 the target multiplies in the dispatch's arithmetic."""
-    qualifiers = split_kind(description["kind"])[0]
-    rates = rates_of(target) if target else {}
-    return next((rates[name] for name in qualifiers if name in rates), 1)
+    """How many times as fast as plain FMAs the target multiplies in the dispatch's arithmetic."""
+    qualifiers, operation = split_kind(description["kind"])
+    if not target or (not qualifiers and operation not in ("matmul", "conv")):
+        return 1
+    rate = rates_of(target).get(qualifiers[0]) if qualifiers else 1
+    return rate * fp32_rate(target) if rate else 1
 
 
 def _timeline(run: _Run) -> tuple[Event, ...]:

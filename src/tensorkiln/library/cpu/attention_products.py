@@ -15,14 +15,9 @@ from tensorkiln.dtypes import FLOAT32, INT16, INT32
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, multiply_add, sqrt
 from tensorkiln.kernel.conversions import round_to_bf16
 from tensorkiln.library.cpu.gemm.microkernels import Microkernel, RegisterTile, take_steps
-from tensorkiln.library.cpu.gemm.packing import (
-    PackedRows,
-    packed_multiple,
-    row_stride,
-    store_words,
-    to_int16,
-)
-from tensorkiln.library.cpu.partition import Chunk, clear, copy_transposed, unrolled_lanes
+from tensorkiln.library.cpu.gemm.packing import packed_multiple, store_words
+from tensorkiln.library.cpu.gemm.rows import Int16Rows, PackedRows, row_stride, to_int16
+from tensorkiln.library.cpu.partition import Chunk, clear, copy_transposed
 from tensorkiln.library.plan import Accessor
 from tensorkiln.ops.quantized.int16 import Limits
 from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE
@@ -70,9 +65,10 @@ class PackedKeys(Keys):
     def __init__(self, k: KernelBuilder, keys: Accessor, batch: Index, microkernel: Microkernel) -> None:
         super().__init__(k, keys, batch)
         self._microkernel, count = microkernel, keys.shape[-2]
-        self._rows = PackedRows(k, _tile_like(k, microkernel, 1), count + SPARE_ROWS, 1, self._depth)
+        kind = Int16Rows if microkernel.left is INT16 else PackedRows
+        self._rows = kind(k, _tile_like(k, microkernel, 1), count + SPARE_ROWS, 1, self._depth)
         for key in k.loop(count):
-            self._rows.pack(key, lambda _: keys.pointer((*batch, key, 0)), unrolled_lanes(k, self._depth))
+            self._rows.pack(key, lambda _: keys.pointer((*batch, key, 0)))
 
     def scorer(self, tile: RegisterTile, queries: Pointer) -> Scorer:
         k, rows, tile = self._k, self._rows, _tile_like(self._k, self._microkernel, tile.vectors)

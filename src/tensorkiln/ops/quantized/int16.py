@@ -21,7 +21,7 @@ from tensorkiln.ops.linalg import MatMul
 from tensorkiln.ops.nn.normalization import Normalize
 from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE
 from tensorkiln.ops.reduction import reduce
-from tensorkiln.ops.views import along, narrow, numbers, reshape, with_axis
+from tensorkiln.ops.views import narrow, numbers, reshape, with_axis
 
 #: The square root of 2³¹ is 46,340. The rest is for the error of a norm that is summed in fp32.
 MAX_NORM = 46_000
@@ -52,19 +52,19 @@ class Limits(NamedTuple):
 
 
 def _scales(x: Array, limits: Limits) -> Array:
-    """Of each row of a matrix. A NaN or an infinity makes its row's NaN."""
-    peak = np.maximum(x.max(1), -x.min(1))
-    norm = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))
+    """Of each row. A NaN or an infinity makes its row's NaN."""
+    peak = np.maximum(x.max(-1), -x.min(-1))
+    norm = np.sqrt(np.einsum("...k,...k->...", x, x, dtype=np.float64))
     scale = np.maximum(np.maximum(norm / limits.norm, peak / limits.peak), SMALLEST_SCALE)
     return np.where(np.isfinite(peak), scale, np.nan).astype(np.float32)
 
 
-def quantize_filters(weights: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """The codes of constant weights, and a vector of scales for the filters along that axis."""
-    weights = cast(weights, FLOAT32)
-    filters = np.moveaxis(value_of(weights), axis, 0)
-    scales = constant(_scales(filters.reshape(len(filters), -1), Limits.of_filters(filters[0].size)))
-    return _codes(weights, along(scales, axis, weights.rank)), scales
+def quantize_filters(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes of constant `[..., depth, columns]`, and the scale of each column."""
+    matrices = cast(matrices, FLOAT32)
+    filters = value_of(matrices).swapaxes(-1, -2)
+    scales = constant(_scales(filters, Limits.of_filters(filters.shape[-1]))[..., None, :])
+    return _codes(matrices, scales), scales
 
 
 def _codes(x: Tensor, scales: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class QuantizeRowsInt16(Composite):
 
     def reference(self, x: Array, *affine: Array) -> tuple[Array, ...]:
         x = self.norm.reference(x) * affine[0] + affine[1] if self.norm else x
-        scale = _scales(x.reshape(-1, x.shape[-1]), Limits.of_rows(x.shape[-1])).reshape(*x.shape[:-1], 1)
+        scale = _scales(x, Limits.of_rows(x.shape[-1]))[..., None]
         codes = np.nan_to_num(np.rint(x / scale)).astype(np.int16)
         groups, width = x.shape[-1] // (2 * PAIRED_WORDS), 2 * PAIRED_WORDS
         grouped = codes[..., : groups * width].reshape(*x.shape[:-1], groups, width).astype(np.int32)

@@ -39,7 +39,7 @@ class Int16(ReducedArithmetic):
             return ops.apply(replace(operator, arithmetic=INT16), *product.inputs)
         x, weights = product.inputs
         row_scales, rows, pairs = add_node(QuantizeRowsInt16(), pad_axis(ops.cast(x, FLOAT32), -1, 2)).outputs
-        codes, scales = quantize_filters(pad_axis(weights, 0, 2), 1)
+        codes, scales = quantize_filters(pad_axis(weights, 0, 2))
         sums = ops.cast(ops.apply(Int16MatMul(), rows, codes, pairs), FLOAT32)
         return ops.cast(ops.multiply(ops.multiply(sums, scales), row_scales), x.dtype)
 

@@ -10,18 +10,17 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, INT16, UINT8
+from tensorkiln.dtypes import BOOL, UINT8
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, where
 from tensorkiln.library.cpu.gemm.blocking import Gemm
 from tensorkiln.library.cpu.gemm.loops import build_gemm
 from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, choose_tile, microkernel_of
-from tensorkiln.library.cpu.gemm.operands import label, left_operand, right_operand
+from tensorkiln.library.cpu.gemm.operands import RightOperand, label, left_operand
 from tensorkiln.library.cpu.gemm.packing import pack_panels, pad_axis
 from tensorkiln.library.cpu.partition import Chunk
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_last
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, as_stored, channels_last
 from tensorkiln.ops.nn.conv_pool import margins, unpadded, window_sources
-from tensorkiln.ops.quantized.int16 import quantize_filters
 from tensorkiln.ops.quantized.matmul import IntegerConv
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Size, unflatten
@@ -48,9 +47,7 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
     if image.dtype is UINT8:
         image, weights = _pad_groups(image, groups, microkernel.word), pad_axis(weights, 1, microkernel.word)
     image, fill = left_operand(image, microkernel), left_operand(fill_of(node), microkernel)
-    weights, *scales = (
-        quantize_filters(weights, 0) if microkernel.right is INT16 else [right_operand(weights, microkernel)]
-    )
+    weights = as_stored(weights)
     filters, depth, *window_shape = numbers(weights.shape)
 
     # Once the padding is really there, the taps along the last axis are one run of memory.
@@ -61,16 +58,17 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
 
     pixels = (node.output.shape[0], *node.output.shape[2:])
     columns, taps = filters // groups, math.prod(window_shape)
-    tile = choose_tile(target, dtype, columns, microkernel)
-    gemm = Gemm(tile, (groups,), sizes.product(pixels), columns, depth, taps)
     by_tap = ops.reshape(ops.transpose(weights, channels_last(rank)), (groups, columns, taps, depth))
     by_tap = pad_axis(by_tap, -1, microkernel.word)
     matrices = ops.move_axis(ops.reshape(by_tap, (groups, columns, taps * by_tap.shape[-1])), 1, 2)
+    right = RightOperand.of(matrices, microkernel, target)
+    tile = choose_tile(target, dtype, columns, right.microkernel)
+    gemm = Gemm(tile, (groups,), sizes.product(pixels), columns, depth, taps)
 
     def build(
-        k: KernelBuilder, epilogue: Epilogue, x: Accessor, panels: Accessor, padding: Accessor, *by_filter: Accessor
+        k: KernelBuilder, epilogue: Epilogue, x: Accessor, panels: Accessor, padding: Accessor, *terms: Accessor
     ) -> None:
-        store, scale, compensation = epilogue(channels_last(rank)), by_filter[: len(scales)], by_filter[len(scales) :]
+        store = epilogue(channels_last(rank))
 
         def locate_row(group: Index, row: Size) -> Iterator[tuple[Size, Value]]:
             batch, *position = unflatten(row, pixels)
@@ -80,19 +78,18 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
 
         def finish(group: Index, row: Size, column: Size, total: Value) -> None:
             batch, *position = unflatten(row, pixels)
-            number = group[0] * columns + column
-            store((batch, number, *position), total * scale[0][number,] if scale else total)
+            store((batch, group[0] * columns + column, *position), total)
 
         def find_k_block(group: Index, panel: Size, steps: Chunk) -> Pointer:
             return panels.pointer((*group, panel, steps.start, 0))
 
-        build_gemm(k, gemm, locate_row, find_k_block, finish, left=x.storage, compensation=compensation)
+        build_gemm(k, gemm, locate_row, find_k_block, finish, left=x.storage, terms=right.bind(terms))
 
     reads = [
         Read(image, order=channels_last(rank), dense_axes=2 if merges_taps else 1, upcasts=True),
-        Read.dense(pack_panels(matrices, tile)),
+        Read.dense(pack_panels(right.matrices, tile)),
         Read.dense(ops.broadcast_to(fill, [depth])),
-        *map(Read, (*scales, *microkernel.compensation(matrices))),
+        *right.reads,
     ]
     return Plan(label(microkernel, "conv"), reads, build, flops)
 

@@ -8,18 +8,19 @@ one M block of rows times some N blocks of panels, and it takes the depth one K 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import FLOAT16, HALF_TYPES, INT64, UINT8, DType
+from tensorkiln.dtypes import FLOAT16, HALF_TYPES, INT16, INT64, UINT8, DType
 from tensorkiln.kernel import Function, KernelBuilder, Pointer, Value
 from tensorkiln.library.cpu.gemm.blocking import Gemm
 from tensorkiln.library.cpu.gemm.microkernels import RegisterTile, microkernel
-from tensorkiln.library.cpu.gemm.packing import PackedRows
-from tensorkiln.library.cpu.partition import Chunk, blocks, parallel_for, unrolled_lanes
-from tensorkiln.library.plan import Accessor
+from tensorkiln.library.cpu.gemm.operands import Terms
+from tensorkiln.library.cpu.gemm.rows import BalancedRows, Int16Rows, PackedRows
+from tensorkiln.library.cpu.partition import Chunk, blocks, parallel_for
 from tensorkiln.sizes import Index, Size, ceil_divide, differs, equals, guess, less, maximum, round_up, select
 from tensorkiln.targets import Target
 
@@ -27,6 +28,7 @@ from tensorkiln.targets import Target
 _STREAMS = 3
 #: How many steps of a tile's cell take as long as one operation of ordinary code.
 _TILE_SPEEDUP = 4
+_NO_TERMS = Terms()
 
 
 def build_gemm(
@@ -37,7 +39,7 @@ def build_gemm(
     store: Callable[[Index, Size, Size, Value], None],
     *,
     left: DType,
-    compensation: Sequence[Accessor] = (),
+    terms: Terms = _NO_TERMS,
 ) -> None:
     """Build the whole kernel.
 
@@ -45,7 +47,6 @@ def build_gemm(
     find_k_block(batch, panel, steps)   gives those steps of a packed panel
     store(batch, row, column, sum)      applies the epilogue
     left                                is the type in which the rows are stored
-    compensation                        is what the microkernel asks to have added to each column
     """
     source, gemm = gemm, as_multiplied(gemm, left)
     tile, rows, taps, depth = gemm.tile, gemm.rows, gemm.taps, gemm.steps
@@ -58,35 +59,47 @@ def build_gemm(
     keeps_sums = differs(tap_groups + depth_blocks, 2)
     indirection = k.scratch(INT64, capacity * taps)
     sums = k.scratch(tile.dtype, select(keeps_sums, capacity, n_block * tile.rows) * tile.columns)
-    packed = PackedRows(k, tile, m_block, source.taps, source.depth) if gemm.packs_rows else None
 
-    def find_rows(batch: Index, task_rows: Chunk) -> None:
-        if not packed:
+    def find_rows(batch: Index, task_rows: Chunk) -> PackedRows | None:
+        if not gemm.packs_rows:
             for tile_rows in blocks(k, task_rows.count, tile.rows):
                 for row in k.loop(tile_rows.count):
                     for tap, address in locate_row(batch, k.let(task_rows.start + tile_rows.start + row, below=rows)):
                         indirection[tile_rows.start * taps + tap * tile.rows + row] = address
-            return
-        addresses, lanes = k.scratch(INT64, source.taps), unrolled_lanes(k, source.depth)
+            return None
+        addresses, packed = k.scratch(INT64, source.taps), _packed_rows(k, source, m_block, left, batch, terms)
         for row in k.loop(task_rows.count):
             for tap, address in locate_row(batch, k.let(task_rows.start + row, below=rows)):
                 addresses[tap] = address
-            packed.pack(row, lambda tap: k.pointer(addresses[tap], left), lanes)
+            packed.pack(row, lambda tap: k.pointer(addresses[tap], left))
             indirection[row] = packed[row].integer
         packed.finish(task_rows.count)
+        return packed
 
-    def store_tiles(batch: Index, first: Size, tile_rows: Chunk, panels: Chunk, results: Pointer) -> None:
-        for row in k.loop(tile_rows.count):
-            at = k.let(first + tile_rows.start + row, below=rows)
-            for panel in k.loop(panels.count):
-                columns = Chunk.of(k.let(panels.start + panel, below=gemm.panels), tile.columns, gemm.columns)
-                for lane in k.vectors(columns.count, lanes=tile.lanes):
-                    column = k.let(columns.start + lane, below=gemm.columns)
-                    total = results[(panel * tile.rows + row) * tile.columns + lane]
-                    total = sum((each[*batch, 0, column] for each in compensation), total)
-                    store(batch, at, column, packed.restore(tile_rows.start + row, total) if packed else total)
+    def store_tiles(
+        batch: Index, packed: PackedRows | None, first: Size, tile_rows: Chunk, panels: Chunk, results: Pointer
+    ) -> None:
+        for row, panel in k.loops((tile_rows.count, panels.count)):
+            at, number = (
+                k.let(first + tile_rows.start + row, below=rows),
+                k.let(panels.start + panel, below=gemm.panels),
+            )
+            columns, totals = (
+                Chunk.of(number, tile.columns, gemm.columns),
+                results + (panel * tile.rows + row) * tile.columns,
+            )
+            if packed:
+                packed.repair(tile_rows.start + row, partial(find_k_block, batch, number, Chunk(0, depth)), totals)
+            for lane in k.vectors(columns.count, lanes=tile.lanes):
+                column, total = k.let(columns.start + lane, below=gemm.columns), totals[lane]
+                compensation, scale = (x[*batch, 0, column] if x else None for x in (terms.compensation, terms.scales))
+                if packed:
+                    total = packed.restore(tile_rows.start + row, total, (compensation, scale))
+                elif compensation is not None:
+                    total += compensation
+                store(batch, at, column, total)
 
-    def multiply(batch: Index, task_rows: Chunk, panels: Chunk) -> None:
+    def multiply(batch: Index, packed: PackedRows | None, task_rows: Chunk, panels: Chunk) -> None:
         """From the outside in: K blocks, register tiles down the M block, and panels across the N block."""
         for tap_group, depth_block in k.loops((tap_groups, depth_blocks)):
             first_tap, steps = tap_group * k_taps, Chunk.of(depth_block, k_depth, depth)
@@ -111,22 +124,30 @@ def build_gemm(
                         with nullcontext() if condition == 1 else k.when(condition):
                             k.call(function, *scalars, addresses, weights + panel * length * tile.columns, own, ahead)
                 with k.when(is_last):
-                    store_tiles(batch, task_rows.start, tile_rows, panels, results)
+                    store_tiles(batch, packed, task_rows.start, tile_rows, panels, results)
 
     with tile.microkernel.configured(k):
         for batch, task_rows, task_panels in _tasks(k, gemm, m_block, n_blocks * n_block):
-            find_rows(batch, task_rows)
+            packed = find_rows(batch, task_rows)
             for block in [Chunk(0, task_panels.count)] if n_blocks == 1 else blocks(k, task_panels.count, n_block):
                 first = task_panels.start + block.start
-                multiply(batch, task_rows, Chunk(first, 1 if n_block == 1 else block.count))
+                multiply(batch, packed, task_rows, Chunk(first, 1 if n_block == 1 else block.count))
 
 
 def as_multiplied(gemm: Gemm, left: DType) -> Gemm:
     """As the microkernel sees it, given how the rows are stored. A packed row holds all its taps."""
     word = gemm.tile.microkernel.word
-    if left is gemm.tile.left and gemm.depth % word == 0 and not gemm.tile.microkernel.packs_rows:
+    must_pack = gemm.tile.microkernel.packs_rows or (gemm.tile.microkernel.adds_pair_products and left.is_float)
+    if left is gemm.tile.left and gemm.depth % word == 0 and not must_pack:
         return gemm
     return replace(gemm, depth=gemm.taps * round_up(gemm.depth, word), taps=1, packs_rows=True)
+
+
+def _packed_rows(k: KernelBuilder, gemm: Gemm, capacity: Size, left: DType, batch: Index, terms: Terms) -> PackedRows:
+    shape = gemm.tile, capacity, gemm.taps, gemm.depth
+    if factors := terms.factors:
+        return BalancedRows(k, *shape, lambda position: factors[*batch, position])
+    return Int16Rows(k, *shape) if gemm.tile.left is INT16 and left.is_float else PackedRows(k, *shape)
 
 
 def _microkernel_choices(

@@ -5,7 +5,7 @@ A transposed left operand, as in a linear layer's weight gradient, has a kernel 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT64
@@ -14,12 +14,12 @@ from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.library.cpu.gemm.blocking import Gemm
 from tensorkiln.library.cpu.gemm.loops import as_multiplied, build_gemm
 from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, choose_tile, microkernel_of
-from tensorkiln.library.cpu.gemm.operands import label, left_operand, right_operand
+from tensorkiln.library.cpu.gemm.operands import RightOperand, Terms, label, left_operand
 from tensorkiln.library.cpu.gemm.outer_products import add_outer_products, k_block_for, m_block_for
 from tensorkiln.library.cpu.gemm.packing import pack_k_block, pack_panels
 from tensorkiln.library.cpu.gemm.split_k import KSplits
 from tensorkiln.library.cpu.partition import Chunk, blocks, clear, parallel_for
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, row_major
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, as_stored, row_major
 from tensorkiln.sizes import Index, Size, ceil_divide, guess, unflatten
 from tensorkiln.targets import Target
 
@@ -27,13 +27,15 @@ from tensorkiln.targets import Target
 _MIN_SPLIT_STEPS = 1024
 #: A second dispatch costs next to nothing beside reading this many weights.
 _MIN_SPLIT_WEIGHTS = 1 << 20
+_NO_TERMS = Terms()
 
 
 def plan_matmul(node: Node, target: Target) -> Plan | None:
     dtype, microkernel = node.output.dtype.computed, microkernel_of(node, target)
     if dtype.bits < 32:
         return None
-    left, right = left_operand(node.inputs[0], microkernel), right_operand(node.inputs[1], microkernel)
+    weights = RightOperand.of(as_stored(node.inputs[1]), microkernel, target)
+    left, right, microkernel = left_operand(node.inputs[0], microkernel), weights.matrices, weights.microkernel
     *batches, depth, columns = right.shape
     tile = choose_tile(target, dtype, columns, microkernel)
     rows = sizes.product(left.shape[len(batches) : -1])
@@ -42,11 +44,7 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     pair_products = node.inputs[2:] if microkernel.adds_pair_products else []
 
     def build(k: KernelBuilder, epilogue: Epilogue, a: Accessor, b: Accessor, *terms: Accessor) -> None:
-        store, by_row, by_column = (
-            epilogue(row_major(left.rank)),
-            terms[: len(pair_products)],
-            terms[len(pair_products) :],
-        )
+        store, by_row = epilogue(row_major(left.rank)), terms[len(weights.terms) :]
 
         def find_k_block(batch: Index, panel: Size, steps: Chunk) -> Pointer:
             if is_packed:
@@ -57,12 +55,13 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
         def finish(index: Index, total: Value) -> None:
             store(index, total - by_row[0][*index[:-1], 0] if by_row else total)
 
-        build_matmul(k, gemm, a, find_k_block, finish, by_column)
+        build_matmul(k, gemm, a, find_k_block, finish, weights.bind(terms[: len(weights.terms)]))
 
     reads = [
         _by_rows(left),
         Read.dense(pack_panels(right, tile)) if is_packed else Read(right),
-        *map(Read, (*pair_products, *microkernel.compensation(right))),
+        *weights.reads,
+        *map(Read, pair_products),
     ]
     return Plan(label(microkernel, "matmul"), reads, build, 2 * depth * node.output.count)
 
@@ -96,7 +95,8 @@ def plan_split_matmul(node: Node, target: Target) -> Plan | None:
         build_matmul(k, gemm, a, find_k_block, lambda index, total: store(index[0], index[1:-1], index[-1], total))
 
     pieces = ops.reshape(left_operand(left, microkernel), (*left.shape[:-1], splits.count, splits.length))
-    matrices = ops.reshape(right_operand(right, microkernel), (splits.count, splits.length, columns))
+    matrices = ops.reshape(as_stored(right), (splits.count, splits.length, columns))
+    matrices = matrices if microkernel is MULTIPLY_ADD else ops.cast(matrices, microkernel.right)
     order = (*range(1, left.rank), 0, left.rank)
     reads = [_by_rows(ops.move_axis(pieces, -2, 0))._replace(order=order), Read.dense(pack_panels(matrices, tile))]
     return Plan(label(microkernel, "matmul"), reads, build, 2 * depth * node.output.count, splits.split_k)
@@ -112,7 +112,7 @@ def build_matmul(
     a: Accessor,
     find_k_block: Callable[[Index, Size, Chunk], Pointer],
     store: Store,
-    compensation: Sequence[Accessor] = (),
+    terms: Terms = _NO_TERMS,
 ) -> None:
     """`build_gemm`, for a left operand whose rows lie in memory."""
     row_shape = a.shape[len(gemm.batches) : -1]
@@ -123,7 +123,7 @@ def build_matmul(
     def finish(batch: Index, row: Size, column: Size, total: Value) -> None:
         store((*batch, *unflatten(row, row_shape), column), total)
 
-    build_gemm(k, gemm, locate_row, find_k_block, finish, left=a.storage, compensation=compensation)
+    build_gemm(k, gemm, locate_row, find_k_block, finish, left=a.storage, terms=terms)
 
 
 def plan_transposed_matmul(node: Node, target: Target) -> Plan | None:

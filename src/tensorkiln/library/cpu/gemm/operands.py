@@ -2,12 +2,70 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
 from tensorkiln import ops
-from tensorkiln.dtypes import BFLOAT16, INT8, UINT8
+from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT8, INT16, UINT8
 from tensorkiln.graph import Tensor
-from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, NAMES, Microkernel
-from tensorkiln.library.plan import as_stored
+from tensorkiln.library.cpu.gemm.balancing import balance
+from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, NAMES, Microkernel, microkernels_for
+from tensorkiln.library.plan import Accessor, Read, as_stored
+from tensorkiln.ops.quantized.int16 import quantize_filters
 from tensorkiln.ops.quantized.qdq import with_sign
+from tensorkiln.ops.views import numbers
+from tensorkiln.targets import Target
+
+#: What balancing costs for each row, for each of its inputs and for each of its results, in multiply-adds. It is
+#: counted twice, since several tasks may each pack the same rows.
+_ROW_COST, _INPUT_COST, _OUTPUT_COST = 5000, 16, 3
+
+
+class Terms(NamedTuple):
+    """What a GEMM reads beside its operands, if its weights are not the model's own."""
+
+    #: For each column: what to add to its sums, and what to multiply them by.
+    compensation: Accessor | None = None
+    scales: Accessor | None = None
+    #: For each step along the depth: what to multiply the rows by.
+    factors: Accessor | None = None
+
+
+@dataclass(frozen=True)
+class RightOperand:
+    microkernel: Microkernel
+    #: As `[..., depth, columns]`.
+    matrices: Tensor
+    #: By their names in `Terms`.
+    terms: dict[str, Tensor] = field(default_factory=dict)
+
+    @staticmethod
+    def of(matrices: Tensor, microkernel: Microkernel, target: Target) -> RightOperand:
+        """Dense fp32 weights take Winograd's inner product in place of plain FMAs, where that is faster."""
+        terms = {}
+        if matrices.is_constant and microkernel is MULTIPLY_ADD and matrices.dtype is FLOAT32:
+            depth, columns = numbers(matrices.shape[-2:])
+            cost = _ROW_COST + _INPUT_COST * depth + _OUTPUT_COST * columns
+            for faster in microkernels_for(target, FLOAT32):
+                if depth * columns * (1 - 1 / faster.rate) > cost and (balanced := balance(matrices)):
+                    terms = balanced._asdict()
+                    return RightOperand(faster, terms.pop("matrices"), terms)
+        elif matrices.is_constant and microkernel.right is BFLOAT16:
+            matrices = ops.cast(matrices, BFLOAT16)
+        elif microkernel.right is INT16 and matrices.dtype.is_float:
+            matrices, terms["scales"] = quantize_filters(matrices)
+        if compensation := microkernel.compensation(matrices):
+            terms["compensation"] = compensation
+        return RightOperand(microkernel, matrices, terms)
+
+    @property
+    def reads(self) -> list[Read]:
+        return list(map(Read, self.terms.values()))
+
+    def bind(self, accessors: Sequence[Accessor]) -> Terms:
+        """Given one for each of the `reads`."""
+        return Terms(**dict(zip(self.terms, accessors, strict=True)))
 
 
 def left_operand(x: Tensor, microkernel: Microkernel) -> Tensor:
@@ -17,10 +75,6 @@ def left_operand(x: Tensor, microkernel: Microkernel) -> Tensor:
     return with_sign(x, INT8) if microkernel.left is INT8 else ops.cast(x, microkernel.left)
 
 
-def right_operand(x: Tensor, microkernel: Microkernel) -> Tensor:
-    return ops.cast(as_stored(x), BFLOAT16) if microkernel.right is BFLOAT16 and x.is_constant else as_stored(x)
-
-
 def label(microkernel: Microkernel, kind: str) -> str:
-    """The kind of a dispatch, which names its arithmetic unless that is plain."""
-    return kind if microkernel is MULTIPLY_ADD else f"{NAMES[microkernel.right]} {kind}"
+    """The kind of a dispatch, which names its arithmetic unless that is float."""
+    return f"{NAMES[microkernel.right]} {kind}" if microkernel.right in NAMES else kind

@@ -10,7 +10,7 @@ from tensorkiln.dtypes import FLOAT32, INT16, UINT8
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, lesser, multiply_add, round_to, sqrt
 from tensorkiln.library.cpu.gemm.microkernels import microkernels_for
-from tensorkiln.library.cpu.gemm.packing import pair_products, quantize_row
+from tensorkiln.library.cpu.gemm.rows import pair_products, quantize_row
 from tensorkiln.library.cpu.partition import parallel_for, unrolled_lanes
 from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major
 from tensorkiln.ops.quantized.int16 import Limits, QuantizeRowsInt16

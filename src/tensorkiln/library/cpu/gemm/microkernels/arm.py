@@ -45,8 +45,8 @@ def _bfmmla(rows: Value, columns: Value, sums: Value) -> Value:
 class SignedDot(Dot):
     """Its rows are uint8 that have been shifted to int8."""
 
-    def compensation(self, matrices: Tensor) -> list[Tensor]:
-        return [ops.multiply(ops.reduce("add", ops.cast(matrices, INT32), [-2]), -INT8.lowest)]
+    def compensation(self, matrices: Tensor) -> Tensor | None:
+        return ops.multiply(ops.reduce("add", ops.cast(matrices, INT32), [-2]), -INT8.lowest)
 
 
 @dataclass(frozen=True)

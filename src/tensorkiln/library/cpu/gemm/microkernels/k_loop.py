@@ -54,8 +54,7 @@ def microkernel(target: Target, tile: RegisterTile, panel_dtype: DType, streams:
 
             for iteration in k.loop(depth // length):
                 for number in range(prefetches):
-                    share = length * prefetch_step
-                    upcoming.prefetch(iteration * share + number * (share // prefetches), level=2)
+                    upcoming.prefetch(iteration * length * prefetch_step + number * CACHE_LINE, level=2)
                 for offset in range(unroll):
                     at = iteration * length + offset if streams == 1 else offset * (depth // streams) + iteration
                     take_steps(k, subtile, sums, left, right, at, family.span)

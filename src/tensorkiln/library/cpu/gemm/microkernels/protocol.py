@@ -45,7 +45,7 @@ class Microkernel(ABC):
     right: DType
     #: The elements in a word.
     word: int
-    #: How many times as fast as the same target's fp32 a large GEMM runs.
+    #: How many times as fast as with the same target's FMAs a large GEMM runs.
     rate: float
 
     #: The steps that `accumulate` likes to take at once. K blocks start at multiples of it.
@@ -69,9 +69,9 @@ class Microkernel(ABC):
     def shapes(self, target: Target) -> Sequence[TileShape]:
         """The tiles that fit the registers."""
 
-    def compensation(self, matrices: Tensor) -> list[Tensor]:
+    def compensation(self, matrices: Tensor) -> Tensor | None:
         """What to add to each column's sums, as `[..., 1, columns]`."""
-        return []
+        return None
 
     @contextmanager
     def configured(self, k: KernelBuilder) -> Iterator[None]:

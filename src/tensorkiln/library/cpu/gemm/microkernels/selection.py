@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.dtypes import BFLOAT16, INT8, INT16, DType
+from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT8, INT16, DType
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.library.cpu.gemm.microkernels import amx, arm, x86
 from tensorkiln.library.cpu.gemm.microkernels.protocol import MULTIPLY_ADD, Microkernel, RegisterTile
@@ -19,6 +19,7 @@ NAMES = {INT16: "int16", BFLOAT16: "bf16", INT8: "int8"}
 
 #: Each microkernel with the feature that it needs. For each type of weights, the fastest come first.
 MICROKERNELS: tuple[tuple[str, Microkernel], ...] = (
+    ("avx512f", x86.WINOGRAD_FMA),
     ("amx-int8", amx.TDPBUSD),
     ("avx512vnni", x86.VPDPBUSD),
     ("avxvnni", x86.VPDPBUSD),
@@ -46,9 +47,15 @@ def microkernels_for(target: Target, weights: DType) -> list[Microkernel]:
     ]
 
 
+def fp32_rate(target: Target) -> float:
+    """Of a large GEMM by dense weights."""
+    return max((each.rate for each in microkernels_for(target, FLOAT32)), default=1)
+
+
 def rates_of(target: Target) -> dict[str, float]:
     """For each narrow arithmetic that the target has: how many times as fast as fp32 it is."""
-    return {name: each.rate for dtype, name in NAMES.items() for each in microkernels_for(target, dtype)[:1]}
+    fp32 = fp32_rate(target)
+    return {name: each.rate / fp32 for dtype, name in NAMES.items() for each in microkernels_for(target, dtype)[:1]}
 
 
 def can_saturate(microkernel: Microkernel) -> bool:

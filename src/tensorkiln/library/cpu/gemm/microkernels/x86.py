@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln import ops
-from tensorkiln.dtypes import BFLOAT16, INT8, INT16, INT32, UINT8
+from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
 from tensorkiln.graph import Tensor
-from tensorkiln.kernel import Builder, Pointer, Type, Value
+from tensorkiln.kernel import Builder, Pointer, Type, Value, multiply_add
 from tensorkiln.library.cpu.gemm.microkernels.protocol import Accumulators, Dot, RegisterTile, TileShape, intrinsic
 from tensorkiln.ops.quantized.int16 import PAIRED_WORDS, pair_products
-from tensorkiln.sizes import Size
 from tensorkiln.targets import Target
 
 
@@ -60,11 +59,11 @@ class SaturatingDot(Dot):
 
 @dataclass(frozen=True)
 class WinogradDot(Dot):
-    """Winograd's inner product ("A New Algorithm for Inner Product", IEEE Transactions on Computers, 1968), in int16.
+    """Winograd's inner product ("A New Algorithm for Inner Product", IEEE Transactions on Computers, 1968).
 
     `a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) - a₀a₁ - b₀b₁`. The last two terms belong to the row and to the column alone, so
-    two additions take the place of one multiplication. Integers wrap, so the result is exactly that of plain products,
-    if only each `a + b` fits int16. Of every three steps two are taken so, which fills two adders and two multipliers.
+    two additions take the place of one multiplication. Of every three steps two are taken so, which fills two adders
+    and two multipliers. Integers wrap, so their sums are exact if only each `a + b` fits. Floats need `balancing`.
     """
 
     span = PAIRED_WORDS
@@ -74,32 +73,34 @@ class WinogradDot(Dot):
         return False
 
     def shapes(self, target: Target) -> Sequence[TileShape]:
-        return [TileShape(8, 2), TileShape(6, 3, 0.97), TileShape(8, 1, 0.5)]
+        return [TileShape(8, 2), TileShape(7, 3, 0.95), TileShape(8, 1, 0.5)]
 
-    def compensation(self, matrices: Tensor) -> list[Tensor]:
-        return [ops.elementwise("negate", ops.move_axis(pair_products(ops.move_axis(matrices, -2, -1)), -1, -2))]
+    def compensation(self, matrices: Tensor) -> Tensor | None:
+        return ops.elementwise("negate", ops.move_axis(pair_products(ops.move_axis(matrices, -2, -1)), -1, -2))
 
     def accumulate(
         self, k: Builder, tile: RegisterTile, sums: Accumulators, rows: Sequence[Pointer], panel: Pointer, steps: int
     ) -> None:
-        def columns(step: Size) -> list[Value]:
+        def columns(step: int) -> list[Value]:
             starts = range(0, tile.columns, tile.lanes)
-            return [panel.load(step * tile.columns + start, tile.lanes).bitcast(INT16) for start in starts]
+            return [panel.load(step * tile.columns + start, tile.lanes).bitcast(self.left) for start in starts]
 
+        # The plain step goes first. Behind the others, LLVM would move the sums from register to register.
+        last = steps - 1
+        super().accumulate(k, tile, sums, [row + last for row in rows], panel + last * tile.columns, 1)
         if steps == self.span:
             firsts, seconds = columns(0), columns(1)
             for row, row_sums in zip(rows, sums, strict=True):
-                a0, a1 = (row[step].splat(tile.lanes).bitcast(INT16) for step in (0, 1))
+                a0, a1 = (row[step].splat(tile.lanes).bitcast(self.left) for step in (0, 1))
                 for total, b0, b1 in zip(row_sums, firsts, seconds, strict=True):
                     total.set(self.add(a0 + b1, a1 + b0, total.get()))
-        last = steps - 1
-        super().accumulate(k, tile, sums, [row + last for row in rows], panel + last * tile.columns, 1)
 
 
 VPDPBUSD = Dot("vnni", UINT8, INT8, 4, 3.3, _vpdpbusd)
 PMADDUBSW = SaturatingDot("pmaddubsw", UINT8, INT8, 4, 4 / 3, _pmaddubsw, temporaries=1)
 PMADDWD_OF_BYTES = Dot("pmaddwd", INT16, INT8, 2, 4 / 3, _pmaddwd_of_bytes, temporaries=1)
 
+WINOGRAD_FMA = WinogradDot("winograd", FLOAT32, FLOAT32, 1, 4 / 3, multiply_add)
 WINOGRAD_VPDPWSSD = WinogradDot("winograd", INT16, INT16, 2, 2.5, _vpdpwssd)
 VPDPWSSD = Dot("vnni", INT16, INT16, 2, 1.95, _vpdpwssd)
 PMADDWD = Dot("pmaddwd", INT16, INT16, 2, 1.35, _pmaddwd, temporaries=1)
