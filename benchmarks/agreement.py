@@ -1,9 +1,11 @@
 """Whether an engine gave the right answer."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from benchmarks.engines import reference_outputs
+from benchmarks.engines import REFERENCE, reference_outputs
 from benchmarks.workloads import TOLERANCE, Feeds, Workload
+from tensorkiln.diagnostics import peers
 from tensorkiln.diagnostics.benchmark import worst_error
 
 #: On a quantised file, how many times as far from the float model as ONNX Runtime an engine may be.
@@ -33,7 +35,7 @@ def standard_for(workload: Workload, feeds: Feeds) -> Standard:
     Once a last bit tips one rounding, later layers round differently too. So two right engines differ by as much as
     the quantisation noise, and a limit on that difference would hide a fault of the same size.
     """
-    theirs = reference_outputs(workload.path(), feeds)
+    theirs = workload.prepare(partial(peers.load, REFERENCE, threads=1), feeds)()
     if not workload.original:
         return Standard("ONNX Runtime's", theirs, TOLERANCE)
     exact = reference_outputs(workload.original(), feeds)

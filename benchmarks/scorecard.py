@@ -1,6 +1,6 @@
-"""Sixteen workloads, each against its fastest peer, and the geometric mean of those ratios.
+"""Eighteen workloads, each against its fastest peer, and the geometric mean of those ratios.
 
-With `--target avx2` it takes the fourteen in fp32, against OpenVINO held to AVX2. ONNX Runtime cannot be held so.
+With `--target avx2` it takes the sixteen in fp32, against OpenVINO held to AVX2. ONNX Runtime cannot be held so.
 """
 
 import argparse
@@ -18,7 +18,7 @@ QUANTIZED_CONFORMER = "conformer-int8"
 IN_INT8 = ("minilm-int8", QUANTIZED_CONFORMER)
 IN_FP32 = (
     *("minilm-16", "minilm-128", "resnet50", "vit", "wav2vec2", "distilgpt2", "ocr-detector", "ocr-recognizer"),
-    *("silero-vad", "piper", "conformer", "ddpm-unet", "sd15-unet", "sd15-vae-decoder"),
+    *("silero-vad", "piper", "conformer", "ddpm-unet", "sd15-unet", "sd15-vae-decoder", "detr", "t5-generate"),
 )
 
 

@@ -20,14 +20,14 @@ LEGEND = (
 
 def measure(workload: Workload, options: Options) -> Result:
     result = Result(workload.name, workload.description)
-    model, feeds = workload.path(), workload.feeds()
+    feeds = workload.feeds()
     standard = standard_for(workload, feeds)
     calls = {}
     for engine in options.engines:
         if engine == AS_INSTALLED and "openvino" not in calls:
             continue
         try:
-            call = partial(engines.load(engine, model, feeds, options), feeds)
+            call = workload.prepare(partial(engines.load, engine, options=options), feeds)
             call()
             calls[engine] = call
         except Error as error:

@@ -3,12 +3,15 @@
 PyTorch's two exporters write very different graphs, so some models take each.
 """
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 from transformers import DynamicCache, EncoderDecoderCache
 
 Tensors = dict[str, torch.Tensor]
@@ -92,6 +95,38 @@ def vit(file: Path) -> None:
     image_classifier("google/vit-base-patch16-224", export_by_dynamo, file)
 
 
+def name_in_transformers(name: str) -> str:
+    """From the name of a weight in timm's ResNet."""
+    name = re.sub(r"\.layer(\d)\.", lambda stage: f".encoder.stages.{int(stage[1]) - 1}.layers.", name)
+    for number, (theirs, ours) in enumerate({"conv": "convolution", "bn": "normalization"}.items()):
+        name = name.replace(f".model.{theirs}1.", f".model.embedder.embedder.{ours}.")
+        name = name.replace(f".downsample.{number}.", f".shortcut.{ours}.")
+        for layer in range(3):
+            name = name.replace(f".{theirs}{layer + 1}.", f".layer.{layer}.{ours}.")
+    return name
+
+
+def detr(file: Path) -> None:
+    """The checkpoint names timm's ResNet. Transformers' own is the same network, and needs no other package."""
+    repository = "facebook/detr-resnet-50"
+    config = transformers.DetrConfig.from_pretrained(repository)
+    config.backbone_config = transformers.ResNetConfig(out_features=["stage4"])
+    weights = load_file(hf_hub_download(repository, "model.safetensors"))
+    weights = {name_in_transformers(name): weight for name, weight in weights.items()}
+    model, report = transformers.DetrForObjectDetection.from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True
+    )
+    assert not report["missing_keys"], report
+
+    def detect(pixels: torch.Tensor) -> object:
+        result = model(pixels)
+        return result.logits, result.pred_boxes
+
+    outputs = ["logits", "pred_boxes"]
+    axes = {"pixel_values": {0: "batch", 2: "height", 3: "width"}, **{name: {0: "batch"} for name in outputs}}
+    export_by_tracing(Flat(model, detect), {"pixel_values": torch.randn(2, 3, 96, 128)}, outputs, axes, file)
+
+
 def wav2vec2(file: Path) -> None:
     model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
     module = Flat(model, lambda samples: model(samples).logits)
@@ -118,6 +153,53 @@ def distilgpt2(file: Path) -> None:
         "attention_mask": {0: "batch", 1: "total_length"},
         **cache_axes(past, "past_length"),
         **cache_axes(present, "total_length"),
+    }
+    export_by_tracing(Flat(model, step), inputs, ["logits", *present], axes, file)
+
+
+def t5_encoder(file: Path) -> None:
+    """It gives the keys and values of cross-attention, which every step of the decoder then reads."""
+    model = transformers.T5Model.from_pretrained("google-t5/t5-small")
+    config, outputs = model.config, cache_names("cross", model.config.num_decoder_layers)
+
+    def encode(tokens: torch.Tensor, mask: torch.Tensor) -> object:
+        hidden = model.encoder(tokens, attention_mask=mask).last_hidden_state
+        attentions = [block.layer[1].EncDecAttention for block in model.decoder.block]
+        projected = [project(hidden) for attention in attentions for project in (attention.k, attention.v)]
+        return tuple(x.reshape(x.shape[0], -1, config.num_heads, config.d_kv).transpose(1, 2) for x in projected)
+
+    inputs = {
+        "input_ids": torch.ones(2, 7, dtype=torch.int64),
+        "attention_mask": torch.tril(torch.ones(2, 7), 5).long(),
+    }
+    axes = {**{name: {0: "batch", 1: "source_length"} for name in inputs}, **cache_axes(outputs, "source_length")}
+    export_by_tracing(Flat(model, encode), inputs, outputs, axes, file)
+
+
+def t5_decoder(file: Path) -> None:
+    model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
+    config = model.config
+    past, present, cross = (cache_names(prefix, config.num_decoder_layers) for prefix in ("past", "present", "cross"))
+
+    def step(tokens: torch.Tensor, mask: torch.Tensor, *caches: torch.Tensor) -> object:
+        cache = EncoderDecoderCache(gather_cache(caches[: len(past)]), gather_cache(caches[len(past) :]))
+        # With a full cross-attention cache the decoder reads none of the encoder's values, but wants a tensor there.
+        unread = torch.zeros(mask.shape[0], mask.shape[1], config.d_model)
+        result = model(attention_mask=mask, decoder_input_ids=tokens, encoder_outputs=(unread,), past_key_values=cache)
+        return result.logits, *flatten_cache(cache.self_attention_cache)
+
+    inputs = {
+        "input_ids": torch.ones(2, 3, dtype=torch.int64),
+        "encoder_attention_mask": torch.tril(torch.ones(2, 7), 5).long(),
+        **{name: torch.randn(2, config.num_heads, 5, config.d_kv) for name in past},
+        **{name: torch.randn(2, config.num_heads, 7, config.d_kv) for name in cross},
+    }
+    axes = {
+        **{name: {0: "batch", 1: "length"} for name in ("input_ids", "logits")},
+        "encoder_attention_mask": {0: "batch", 1: "source_length"},
+        **cache_axes(past, "past_length"),
+        **cache_axes(present, "total_length"),
+        **cache_axes(cross, "source_length"),
     }
     export_by_tracing(Flat(model, step), inputs, ["logits", *present], axes, file)
 
@@ -162,7 +244,8 @@ def whisper_decoder(file: Path) -> None:
 
 
 EXPORTS = {
-    export.__name__: export for export in (resnet50, vit, wav2vec2, distilgpt2, whisper_encoder, whisper_decoder)
+    export.__name__: export
+    for export in (resnet50, vit, detr, wav2vec2, distilgpt2, t5_encoder, t5_decoder, whisper_encoder, whisper_decoder)
 }
 
 if __name__ == "__main__":

@@ -81,6 +81,13 @@ WORKLOADS = (
     sized("resnet50", "ResNet-50", partial(from_pytorch, "resnet50"), resnet_feeds, *BATCHES),
     sized("vit", "ViT-B/16", partial(from_pytorch, "vit"), vit_feeds, *BATCHES),
     sized(
+        "detr",
+        "DETR with ResNet-50",
+        partial(from_pytorch, "detr"),
+        resnet_feeds,
+        *((1, 800, 1066), (1, 480, 640), (2, 301, 419)),
+    ),
+    sized(
         "keras-efficientnet",
         "EfficientNet-B0 from Keras, seeded weights",
         keras_path,

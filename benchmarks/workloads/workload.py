@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from tensorkiln.diagnostics import peers
 
 Feeds = dict[str, np.ndarray]
+Loader = Callable[[Path, Feeds], peers.Runner]
+"""An engine: it opens a file, given inputs that the file takes."""
 
 TOLERANCE = 1e-4
 """How far an output may lie from ONNX Runtime's, in relative norm."""
@@ -34,10 +37,16 @@ class Workload:
     """For a model that is quick enough, a thousand inputs, no two of one size."""
     original: Callable[[], Path] | None = None
     """For a quantised file, the float one that it was made from."""
+    loop: Callable[[Loader], Callable[[], Feeds]] | None = None
+    """For a task of many calls: prepares it on an engine. `path` and `feeds` are then those of its main call."""
 
     @property
     def is_quantized(self) -> bool:
         return self.original is not None
+
+    def prepare(self, load: Loader, feeds: Feeds) -> Callable[[], Feeds]:
+        """What `speed` times on an engine."""
+        return self.loop(load) if self.loop else partial(load(self.path(), feeds), feeds)
 
 
 def thread_state(path: Path, state: Mapping[str, str], initial: Feeds, steps: Iterable[Feeds]) -> list[Feeds]:
