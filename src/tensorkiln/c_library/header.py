@@ -133,7 +133,7 @@ def _runtime() -> str:
     )
     constants = {"KILN_MAX_THREADS": abi.MAX_THREADS} | {
         f"KILN_{layout.__name__.upper()}_{word.name}": word.value
-        for layout in (Field, abi.PoolHeader, abi.Worker)
+        for layout in (Field, abi.PoolHeader, abi.Worker, abi.Team, abi.Place)
         for word in layout
     }
     used = "".join(f"    {constant} = {value},\n" for constant, value in constants.items() if constant in runtime)

@@ -37,6 +37,7 @@ from tensorkiln.host.opencl_dispatch import FETCH, FINISH, UNSET
 from tensorkiln.host.ports import Ports
 from tensorkiln.host.primitives import WordPointer, set_float_mode, use_default_floats
 from tensorkiln.host.program import CALL, Check, If, Launch, Program, ReadSize, Stored
+from tensorkiln.host.teams import leave_pool
 from tensorkiln.kernel import (
     ADDRESS,
     ENTROPY,
@@ -79,6 +80,7 @@ def _host_code(lowering: _Lowering, target: Target) -> HostCode:
     context = WordPointer.parameter(k)
     mode = use_default_floats(context + Field.FLOAT_MODE)
     context[Field.OUTCOME] = outcome = k.call(steps, context.pointer)
+    leave_pool(context)
     set_float_mode(context + Field.FLOAT_MODE, mode)
     k.leave(outcome)
     return HostCode(k.function, np.array(lowering.layout.image, "<i8"), lowering.describe(), lowering.weights)
