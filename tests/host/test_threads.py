@@ -15,8 +15,8 @@ from numpy.testing import assert_array_equal
 
 from tensorkiln.dtypes import INT64
 from tensorkiln.kernel import THREADS
-from tensorkiln.runtime import pool
-from tensorkiln.runtime.abi import PoolHeader
+from tensorkiln.runtime import abi, pool
+from tensorkiln.runtime.abi import PoolHeader, Team
 from tests.host.handmade import chain, elementwise, launch, like, model, size, tensor
 
 pytestmark = pytest.mark.usefixtures("plain")
@@ -59,14 +59,15 @@ def test_workers_wake_and_keep_to_their_own_shares():
     pytest.fail("no worker ever took its share")
 
 
-def test_one_task_never_touches_the_pool():
+def test_one_task_is_never_shared():
     add = model(*chain())
     add([1])
-    before = pool._pool._words[PoolHeader.GENERATION]
+    team = pool._pools[abi.REVISION]._teams[0]
+    before = team[Team.TICKET]
     add([1] * 100)
-    assert pool._pool._words[PoolHeader.GENERATION] == before
+    assert team[Team.TICKET] == before
     add([1] * 101)
-    assert pool._pool._words[PoolHeader.GENERATION] != before
+    assert team[Team.TICKET] != before
 
 
 def test_python_threads_call_one_model_or_several_at_once():
@@ -108,7 +109,7 @@ def test_runs_in_a_child_while_the_parent_is_in_the_middle_of_calls():
 def test_workers_sleep_between_calls():
     add = model(*chain(), threads=4)
     add(np.zeros(10_000, np.float32))
-    workers = pool._pool._words[PoolHeader.WORKERS :].reshape(-1, pool.Worker.END)[1:4]
+    workers = pool._pools[abi.REVISION]._words[PoolHeader.WORKERS :].reshape(-1, pool.Worker.END)[1:4]
     for _ in range(1000):
         if workers[:, pool.Worker.ASLEEP].all():
             return

@@ -105,9 +105,10 @@ static inline bool kiln_make_context(kiln_model *model, int threads) {
     return true;
 }
 
-/* A thread that the system will not start costs only time. */
+/* The team of its one caller lies behind it. A thread that the system will not start costs only time. */
 static inline bool kiln_make_pool(kiln_model *model, int threads) {
-    int64_t bytes = (KILN_POOLHEADER_WORKERS + (int64_t)threads * KILN_WORKER_END) * 8;
+    int64_t pool_words = KILN_POOLHEADER_WORKERS + (int64_t)threads * KILN_WORKER_END;
+    int64_t bytes = (pool_words + KILN_TEAM_PLACES + (int64_t)threads * KILN_PLACE_END) * 8;
     int64_t *pool = model->pool = (int64_t *)kiln_allocate(bytes);
     model->workers = (kiln_worker *)calloc((size_t)threads, sizeof(kiln_worker));
     if (!pool || !model->workers) return false;
@@ -116,6 +117,8 @@ static inline bool kiln_make_pool(kiln_model *model, int threads) {
     pool[KILN_POOLHEADER_WAKE] = (intptr_t)kiln_wake;
     pool[KILN_POOLHEADER_YIELD] = (intptr_t)kiln_yield;
     pool[KILN_POOLHEADER_CLOCK] = (intptr_t)kiln_clock;
+    pool[KILN_POOLHEADER_CORES] = pool[KILN_POOLHEADER_THREADS] = threads;
+    pool[KILN_POOLHEADER_TEAMS] = (intptr_t)(pool + pool_words);
     model->context[KILN_FIELD_POOL] = (intptr_t)pool;
     for (int thread = 1; thread < threads; thread++) {
         kiln_worker *worker = &model->workers[thread - 1];
@@ -153,6 +156,7 @@ static inline kiln_model *kiln_open(const kiln_program *program, const char *wei
 
 static inline void kiln_close(kiln_model *model) {
     if (!model) return;
+    if (model->worker_count) ((volatile int64_t *)model->pool)[KILN_POOLHEADER_CORES] = 0;
     /* Workers wake one another, so every semaphore must outlive every thread. */
     for (int worker = 0; worker < model->worker_count; worker++) kiln_stop(&model->workers[worker]);
     for (int worker = 0; worker < model->worker_count; worker++) kiln_destroy(&model->workers[worker]);

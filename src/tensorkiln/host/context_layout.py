@@ -28,7 +28,7 @@ class ContextLayout:
         #: What a new context holds.
         self.image = [0] * (FIRST_BLOCK + blocks * MemoryBlock.END)
         self.image[Field.VERSION], self.image[Field.BLOCKS_END] = abi.VERSION, len(self.image)
-        self.image[Field.PAGE_BYTES] = abi.MAX_BYTES
+        self.image[Field.REVISION], self.image[Field.PAGE_BYTES] = abi.REVISION, abi.MAX_BYTES
         self.image[Field.PERIOD] = self.image[Field.CALLS_LEFT] = abi.TRIM_FIRST_PERIOD
         #: The slot of each buffer's address.
         self.addresses: dict[Buffer, int] = {STATUS: self.add(0), ENTROPY: self.add(0)}

@@ -21,9 +21,9 @@ from tensorkiln.host.memory import (
     return_if_failed,
     time_in,
 )
-from tensorkiln.host.pool import run_tasks
+from tensorkiln.host.pool import ENTER, RUN_JOB
 from tensorkiln.host.primitives import WordPointer, count, leave_if
-from tensorkiln.kernel import Builder, Function, Value, greater, lesser, where
+from tensorkiln.kernel import INDEX, Builder, Function, Value, greater, lesser, where
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Job, RunOutcome, TimingRecord
 from tensorkiln.runtime.addresses import ALIGNMENT
@@ -103,10 +103,10 @@ def _dispatch(target: Target, reserve: Function) -> Function:
         job = _prepare_job(context, record, reserve)
         call_hook(context, number * 2)
         _open_entry(context, record, job)
-        with k.when(job[Job.THREADS] > 1):
-            context.call(Field.SHARE, context[Field.POOL], job.pointer)
-        with k.otherwise():
-            run_tasks(job, 0, 0, job[Job.TASKS])
+        # A serial dispatch takes a core too. A caller that found no team asks again.
+        with k.when((context[Field.THREADS] > 1) & context[Field.TEAM].equals(0)):
+            context[Field.TEAM] = k.call(ENTER, context[Field.POOL], result=INDEX)
+        k.call(RUN_JOB, context[Field.TEAM], job.pointer)
         _close_entry(context, job)
         call_hook(context, number * 2 + 1)
         with k.when(context[Field.FAULT].differs(0)):

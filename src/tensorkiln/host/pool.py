@@ -1,8 +1,9 @@
 """The work-stealing thread pool, in native code. Idle workers spin-wait, yield, and then sleep.
 
-A job's tasks are grouped into chunks, and each thread gets a run of them as its share: one word that holds the job's
-generation, the run's end and its next chunk. A thread takes chunks from the front of its own share. When that is empty
-it steals the back half of another's, so it still goes in ascending order and others can steal from it in turn.
+Each caller runs its jobs with a team (`host.teams`), and each of the team's places has a share of a job's chunks
+(`host.shares`). A thread takes chunks from the front of its own share. When that is empty it steals the back half of
+another's, so it still goes in ascending order and others can steal from it in turn. Each place counts the chunks that
+it has finished, and only the caller adds them up, so no word is written by every thread.
 
 Only a thread that has claimed a chunk reads the job, and the job cannot end before that chunk does. So the caller never
 waits for a worker that is late, asleep or missing, and such a worker can do no harm.
@@ -11,20 +12,23 @@ waits for a worker that is late, asleep or missing, and such a worker can do no 
 from __future__ import annotations
 
 from tensorkiln.dtypes import BOOL
-from tensorkiln.host.primitives import WordPointer, count, do_while, leave_if, now, use_default_floats
-from tensorkiln.kernel import Builder, Function, Opcode, Value, lesser, where
+from tensorkiln.host import teams
+from tensorkiln.host.primitives import WordPointer, count, do_while, now, use_default_floats
+from tensorkiln.host.shares import MAX_CHUNKS, Ticket, is_empty, unpack
+from tensorkiln.kernel import INDEX, Builder, Function, Opcode, Value, lesser, where
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Job, PoolHeader, Worker
+from tensorkiln.runtime.abi import Job, Place, PoolHeader, Team, Worker
 from tensorkiln.targets import Target
 
-_END_SHIFT = 16
-_GENERATION_SHIFT = 32
-_MAX_CHUNKS = (1 << _END_SHIFT) - 1
-_CHUNKS_IN_A_SHARE = 64
+#: `(pool)`: gives a team, or 0.
+ENTER = "kiln_pool_enter"
+#: `(team or 0, job)`: runs a job to its end.
+RUN_JOB = "kiln_pool_run_job"
 
-#: Waking a thread is a system call, so each thread wakes only this many, which wake the next.
-_FAN_OUT = 4
+_CHUNKS_IN_A_SHARE = 64
 _SPINS_BETWEEN_CLOCKS = 64
+#: After this long a waiting worker goes to any team that has work for it.
+_MOVE_AFTER_NANOSECONDS = 5_000
 #: After this long a waiting thread offers its core to whatever else could run there.
 _YIELD_AFTER_NANOSECONDS = 50_000
 #: Long enough to bridge a serial dispatch, or the Python between two calls.
@@ -32,145 +36,153 @@ _SLEEP_AFTER_NANOSECONDS = 600_000
 
 
 def pool_functions(target: Target) -> dict[str, Function]:
-    join_job = _join_job(target)
-    return {abi.POOL_SHARE: _share(target, join_job), abi.POOL_WORK: _work(target, join_job)}
+    vacancy = teams.vacancy_function(target)
+    recruit = teams.recruit_function(target, vacancy)
+    join_job = _join_job(target, recruit)
+    return {
+        ENTER: teams.enter_function(target),
+        RUN_JOB: _run_job(target, join_job),
+        abi.POOL_SHARE: _share(target),
+        abi.POOL_WORK: _work(target, join_job, recruit, teams.rebalance_function(target, vacancy)),
+    }
 
 
-def run_tasks(job: WordPointer, thread: Value | int, first: Value | int, stop: Value) -> None:
+def _run_tasks(job: WordPointer, thread: Value | int, first: Value | int, stop: Value) -> None:
     kernel, arguments = WordPointer(job[Job.KERNEL]), WordPointer(job[Job.ARGUMENTS])
     scratch = WordPointer(job[Job.SCRATCH] + job[Job.SCRATCH_STRIDE] * thread)
     for task in count(job.k, first, stop):
         job.k.call(kernel.pointer.address, arguments.pointer, task, scratch.pointer)
 
 
-def _share(target: Target, join_job: Function) -> Function:
-    """Run a job to its end. If another caller has the pool, the cores are busy anyway, and this one works alone."""
+def _share(target: Target) -> Function:
+    """For the code of earlier revisions, which knows no teams: it holds one for a single job."""
     k = Builder(target, "share")
     pool, job = WordPointer.parameter(k), WordPointer.parameter(k)
-    tasks, threads = job[Job.TASKS], job[Job.THREADS]
-    with k.when(pool.shared(PoolHeader.TAKEN).atomic("compare_exchange", 0, 1).differs(0)):
+    team = k.call(ENTER, pool.pointer.integer, result=INDEX)
+    k.call(RUN_JOB, team, job.pointer)
+    with k.when(team.differs(0)):
+        teams.give_back(WordPointer(team))
+    return k.function
+
+
+def _run_job(target: Target, join_job: Function) -> Function:
+    k = Builder(target, "run_job")
+    address, job = k.parameter(), WordPointer.parameter(k)
+    team, tasks, threads = WordPointer(address), job[Job.TASKS], job[Job.THREADS]
+    with k.when(address.equals(0) | threads.equals(1)):
         job[Job.THREADS] = 1
-        run_tasks(job, 0, 0, tasks)
+        _run_tasks(job, 0, 0, tasks)
         k.leave()
 
-    grain = (tasks - 1) / lesser(threads * _CHUNKS_IN_A_SHARE, _MAX_CHUNKS) + 1
+    job[Job.GRAIN] = grain = (tasks - 1) / lesser(threads * _CHUNKS_IN_A_SHARE, MAX_CHUNKS) + 1
     chunks = (tasks - 1) / grain + 1
-    job[Job.GRAIN] = grain
-    generation = pool[PoolHeader.GENERATION] + (1 << _GENERATION_SHIFT)
-    pool[PoolHeader.GENERATION] = generation
-    pool[PoolHeader.UNFINISHED] = chunks
-    for step in count(k, 0, threads):
-        # From the last worker down, so that a thread's share is there before anyone comes to wake it.
-        thread = threads - 1 - step
-        worker = _worker(pool, thread)
-        worker[Worker.JOB], worker[Worker.THREADS] = job.pointer.integer, threads
-        share = _pack(generation, chunks * thread / threads, chunks * (thread + 1) / threads)
-        worker.shared(Worker.SHARE).atomic("store", share)
+    team[Team.JOB], team[Team.ARGUMENTS] = job.pointer.integer, job[Job.ARGUMENTS]
+    ticket, pool = Ticket.of(team).publish_next(threads, chunks), WordPointer(team[Team.POOL])
+    k.call(join_job, pool.pointer, team.pointer, ticket.word, 0)
 
-    k.call(join_job, pool.pointer, 0)
-    wait = _SpinWait(pool, _worker(pool, 0))
-    with k.repeat(lambda: _is_unfinished(pool)):
+    def is_unfinished() -> Value:
+        left = k.variable(chunks)
+        for place in count(k, 0, threads):
+            left.set(left.get() - _finished_at(ticket, place))
+        return left.get().differs(0)
+
+    wait = _SpinWait(pool, team + Team.TIME)
+    with k.repeat(is_unfinished):
         wait.spin()
-    pool.shared(PoolHeader.TAKEN).atomic("store", 0)
     return k.function
 
 
-def _work(target: Target, join_job: Function) -> Function:
+def _work(target: Target, join_job: Function, recruit: Function, rebalance: Function) -> Function:
     k = Builder(target, "work")
     worker = WordPointer.parameter(k)
-    pool, thread = WordPointer(worker[Worker.POOL]), worker[Worker.NUMBER]
+    pool = WordPointer(worker[Worker.POOL])
     use_default_floats(worker + Worker.FLOAT_MODE)
-    seen = k.variable(0)
-
-    def generation() -> Value:
-        return _generation(worker.shared(Worker.SHARE).atomic("load"))
-
     with do_while(k):
-        wait = _SpinWait(pool, worker)
-        with k.repeat(lambda: generation().equals(seen.get())):
-            with k.when(wait.spin() > _SLEEP_AFTER_NANOSECONDS):
-                asleep = worker.shared(Worker.ASLEEP)
-                asleep.atomic("store", 1)
-                # Whoever clears the flag owes one wake-up, so with work at hand this thread tries to clear it first.
-                must_wait = k.variable(True, BOOL)
-                with k.when(generation().differs(seen.get())):
-                    must_wait.set(asleep.atomic("exchange", 0).equals(0))
-                with k.when(must_wait.get()):
-                    pool.call(PoolHeader.WAIT, worker[Worker.SEMAPHORE], 1)
-        seen.set(generation())
-        k.call(join_job, pool.pointer, thread)
+        teams.sleep(worker, recruit)
+        wait, seen = _SpinWait(pool, worker + Worker.TIME), k.variable(0)
+        with do_while(k) as is_member:
+            address, place = worker[Worker.TEAM], worker[Worker.PLACE]
+            ticket = Ticket.of(team := WordPointer(address))
+            waited, is_due = k.variable(0), k.variable(True, BOOL)
+            with k.when(ticket.word.differs(seen.get()) & (place < ticket.threads)):
+                seen.set(ticket.word)
+                # These misses then overlap with that of the claim, which must come before any read.
+                for word in (Team.JOB, Team.ARGUMENTS):
+                    WordPointer(team.load(word)).pointer.prefetch(0, 1)
+                k.call(join_job, pool.pointer, team.pointer, ticket.word, place)
+                wait.restart()
+            with k.otherwise():
+                waited.set(wait.spin())
+                is_due.set(waited.get() > 0)
+            with k.when(is_due.get()):
+                moods = (waited.get() > limit for limit in (_MOVE_AFTER_NANOSECONDS, _SLEEP_AFTER_NANOSECONDS))
+                is_member.set(k.call(rebalance, worker.pointer, *(x.to(place.dtype) for x in moods)).differs(0))
+                seen.set(where(worker[Worker.TEAM].equals(address), seen.get(), 0))
     return k.function
 
 
-def _join_job(target: Target) -> Function:
+def _join_job(target: Target, recruit: Function) -> Function:
+    """Run chunks at one place, until there are none left to take."""
     k = Builder(target, "join_job")
-    pool, thread = WordPointer.parameter(k), k.parameter()
-    threads = _worker(pool, thread)[Worker.THREADS]
-    for other in count(k, thread * _FAN_OUT + 1, lesser((thread + 1) * _FAN_OUT + 1, threads)):
-        worker = _worker(pool, other)
-        asleep = worker.shared(Worker.ASLEEP)
-        with k.when(asleep.atomic("load").differs(0)), k.when(asleep.atomic("exchange", 0).differs(0)):
-            pool.call(PoolHeader.WAKE, worker[Worker.SEMAPHORE], 1)
-
-    steal = _steal(target)
+    pool, ticket, place = WordPointer.parameter(k), Ticket(WordPointer.parameter(k), k.parameter()), k.parameter()
+    team, own = ticket.team, ticket.place(place)
+    steal, done, started = _steal(target), k.variable(0), k.variable(0)
     with do_while(k) as again:
-        _run_own_share(pool, thread)
-        again.set(k.call(steal, pool.pointer, thread, threads).differs(0))
-    return k.function
-
-
-def _run_own_share(pool: WordPointer, thread: Value) -> None:
-    k, worker = pool.k, _worker(pool, thread)
-    done, started = k.variable(0), k.variable(0)
-    with do_while(k) as again:
-        share = worker.shared(Worker.SHARE).atomic("load")
-        chunk, end = _unpack(share)
-        again.set(chunk < end)
-        with k.when(chunk < end):
-            with k.when(worker.shared(Worker.SHARE).atomic("compare_exchange", share, share + 1).equals(share)):
-                job = WordPointer(worker[Worker.JOB])
+        held, share = ticket.read_share(place)
+        with k.when(is_empty(share)):
+            again.set(k.call(steal, team.pointer, ticket.word, place).differs(0))
+        with k.otherwise():
+            # Before each chunk, so that a core which falls free joins a long job.
+            with k.when(team.load(Team.MEMBERS) + 1 < ticket.threads):
+                k.call(recruit, pool.pointer, team.pointer, (own + Place.TIME).pointer)
+            with k.when(own.swap(Place.SHARE, held, share + 1)):
+                job, (chunk, _) = WordPointer(team[Team.JOB]), unpack(share)
                 with k.when(job[Job.BUSY].differs(0) & done.get().equals(0)):
-                    started.set(now(pool, PoolHeader.CLOCK, worker + Worker.TIME))
+                    started.set(now(pool, PoolHeader.CLOCK, own + Place.TIME))
                 grain = job[Job.GRAIN]
-                run_tasks(job, thread, chunk * grain, lesser((chunk + 1) * grain, job[Job.TASKS]))
+                _run_tasks(job, place, chunk * grain, lesser((chunk + 1) * grain, job[Job.TASKS]))
                 done.set(done.get() + 1)
 
     with k.when(done.get() > 0):
-        busy = WordPointer(worker[Worker.JOB])[Job.BUSY]
+        busy = WordPointer(team[Team.JOB])[Job.BUSY]
         with k.when(busy.differs(0)):
-            WordPointer(busy)[thread] += now(pool, PoolHeader.CLOCK, worker + Worker.TIME) - started.get()
-        pool.shared(PoolHeader.UNFINISHED).atomic("add", -done.get())
+            WordPointer(busy)[place] += now(pool, PoolHeader.CLOCK, own + Place.TIME) - started.get()
+        # Another worker may have had this place earlier in the job.
+        own.store(Place.FINISHED, ticket.pack(_finished_at(ticket, place) + done.get(), 0))
+    return k.function
 
 
 def _steal(target: Target) -> Function:
-    """Refill a thread's share from another's. Gives 0 if there is nothing left to take."""
+    """Refill a place's share from another's. Gives 0 if there is nothing left to take."""
     k = Builder(target, "steal")
-    pool, thread, threads = WordPointer.parameter(k), k.parameter(), k.parameter()
-    own = _worker(pool, thread).shared(Worker.SHARE)
-    mine = own.atomic("load")
-    first, end = _unpack(mine)
-    leave_if(first < end, 0)  # The next job has begun.
-    generation = _generation(mine)
-    for other in count(k, thread + 1, thread + threads):
-        leave_if(~_is_unfinished(pool), 0)
-        victim = _worker(pool, where(other < threads, other, other - threads)).shared(Worker.SHARE)
-        share = victim.atomic("load")
-        first, end = _unpack(share)
-        with k.when(_generation(share).equals(generation) & (first < end)):
+    ticket, place = Ticket(WordPointer.parameter(k), k.parameter()), k.parameter()
+    for step in count(k, place + 1, place + ticket.threads):
+        victim = where(step < ticket.threads, step, step - ticket.threads)
+        held, share = ticket.read_share(victim)
+        with k.when(~is_empty(share)):
+            first, end = unpack(share)
             middle = (first + end) >> 1
-            with k.when(victim.atomic("compare_exchange", share, _pack(generation, first, middle)).equals(share)):
-                own.atomic("store", _pack(generation, middle, end))
+            with k.when(ticket.place(victim).swap(Place.SHARE, held, ticket.pack(first, middle))):
+                ticket.place(place).store(Place.SHARE, ticket.pack(middle, end))
             k.leave(1)
     k.leave(0)
     return k.function
 
 
+def _finished_at(ticket: Ticket, place: Value) -> Value:
+    word = ticket.place(place).load(Place.FINISHED)
+    return where(ticket.owns(word), unpack(word)[0], 0)
+
+
 class _SpinWait:
     """The body of a spin-wait. It reads the clock only once the wait has proved not to be short."""
 
-    def __init__(self, pool: WordPointer, worker: WordPointer) -> None:
-        self._pool, self._worker = pool, worker
+    def __init__(self, pool: WordPointer, time: WordPointer) -> None:
+        self._pool, self._time = pool, time
         self._spins, self._since = pool.k.variable(0), pool.k.variable(0)
+
+    def restart(self) -> None:
+        self._spins.set(0)
 
     def spin(self) -> Value:
         """Wait a moment. Gives the nanoseconds waited so far now and then, and otherwise 0."""
@@ -180,29 +192,9 @@ class _SpinWait:
         self._spins.set(spins)
         waited = k.variable(0)
         with k.when((spins % _SPINS_BETWEEN_CLOCKS).equals(0)):
-            time = now(pool, PoolHeader.CLOCK, self._worker + Worker.TIME)
+            time = now(pool, PoolHeader.CLOCK, self._time)
             self._since.set(where(spins.equals(_SPINS_BETWEEN_CLOCKS), time, self._since.get()))
             waited.set(abs(time - self._since.get()))  # The clock may be set back.
             with k.when(waited.get() > _YIELD_AFTER_NANOSECONDS):
                 pool.call(PoolHeader.YIELD)
         return waited.get()
-
-
-def _worker(pool: WordPointer, thread: Value | int) -> WordPointer:
-    return pool + (thread * int(Worker.END) + int(PoolHeader.WORKERS))
-
-
-def _is_unfinished(pool: WordPointer) -> Value:
-    return pool.shared(PoolHeader.UNFINISHED).atomic("load").differs(0)
-
-
-def _pack(generation: Value, first: Value, end: Value) -> Value:
-    return generation | end << _END_SHIFT | first
-
-
-def _unpack(share: Value) -> tuple[Value, Value]:
-    return share & _MAX_CHUNKS, share >> _END_SHIFT & _MAX_CHUNKS
-
-
-def _generation(share: Value) -> Value:
-    return share & -(1 << _GENERATION_SHIFT)

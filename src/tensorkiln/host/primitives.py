@@ -35,9 +35,20 @@ class WordPointer:
     def __setitem__(self, index: int | Value, word: Operand) -> None:
         (self + index).pointer.store(0, self.k.value(word))
 
-    def shared(self, index: int) -> Pointer:
-        """A word for atomic access."""
-        return (self + index).pointer
+    # Words that other threads write are accessed atomically, with sequential consistency.
+
+    def load(self, index: int) -> Value:
+        return (self + index).pointer.atomic("load")
+
+    def store(self, index: int, word: Operand) -> None:
+        (self + index).pointer.atomic("store", word)
+
+    def add(self, index: int, change: int) -> None:
+        (self + index).pointer.atomic("add", change)
+
+    def swap(self, index: int, old: Operand, new: Operand) -> Value:
+        """Compare and swap. Gives whether the word held `old`."""
+        return (self + index).pointer.atomic("compare_exchange", old, new).equals(old)
 
     def call(self, index: int | Value, *arguments: Operand | Pointer) -> Value:
         """Call the function whose address a word holds."""

@@ -20,9 +20,10 @@ if that is too little (-1 always is), `PROVIDE` is asked. After the call, `addre
 Tensors are in row-major order and aligned to their elements. An input with an alias (the key "room") is appended to in
 place by writing its `capacity`, as `host.program.Alias` says; left at 0, it is an input like any other.
 
-A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models. Fill
-the `PoolHeader` up to `CLOCK`. Then for each thread from 1 on, fill its `Worker` up to `SEMAPHORE` and start a thread
-in `kiln_pool_work`. Worker 0 is the caller and needs nothing. A worker that is missing costs only time.
+A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models whose
+`REVISION` is no later than its code's. Fill the `PoolHeader` up to `TEAMS`. Then for each thread from 1 on, fill its
+`Worker` up to `SEMAPHORE` and start a thread in `kiln_pool_work`. Worker 0 stands for the callers and needs nothing.
+Each caller that is to have workers needs a `Team`. A worker or a team that is missing costs only time.
 
 For an OpenCL device there is no pool. Fill `PAGE_BYTES`, and point `LINK` at a `Link`. The addresses of tensors, and
 those from `ALLOCATE`, are then the device's, as `runtime.opencl.memory` makes them.
@@ -31,6 +32,8 @@ those from `ALLOCATE`, are then the device's, as `runtime.opencl.memory` makes t
 from enum import IntEnum
 
 VERSION = 1
+#: Of the code that is the same for every model. Formats 1 and 2 have revision 0.
+REVISION = 1
 
 RUN = "kiln_run"
 RELEASE = "kiln_release"
@@ -60,7 +63,7 @@ class Field(IntEnum):
     VERSION = 0
     #: How many threads a dispatch may use, the caller's included.
     THREADS = 1
-    #: The pool, and the `kiln_pool_share` that goes with its workers.
+    #: The pool, and the `kiln_pool_share` that goes with its workers, through which revision 0 reaches it.
     POOL = 2
     SHARE = 3
     #: C11's `timespec_get`.
@@ -122,6 +125,11 @@ class Field(IntEnum):
     CALLS_LEFT = 42
     TRIMMED_BYTES = 43
     TRIMMED_AT = 44
+
+    #: The code's `REVISION`, in the first image.
+    REVISION = 45
+    #: The compiled code's own: the team that the call holds.
+    TEAM = 46
 
 
 #: What every maker of a context fills, be it Python or C. With one thread, `POOL` and `SHARE` are not read.
@@ -233,15 +241,20 @@ class PoolHeader(IntEnum):
     YIELD = 2
     #: C11's `timespec_get`.
     CLOCK = 3
+    #: How many threads may be awake, callers included. 0 sends the workers to `WAIT` for good.
+    CORES = 4
+    #: The number of the last worker that has been started, plus 1.
+    THREADS = 5
+    #: The first `Team`.
+    TEAMS = 6
 
-    TAKEN = 16
-    GENERATION = 17
-    UNFINISHED = 32
+    # The compiled code's own. Revision 0 uses the words 16, 17 and 32 in its way.
+    LOAD = 16
     WORKERS = 48
 
 
 class Worker(IntEnum):
-    """One thread's state in a pool. Worker `t` starts at word `Pool.WORKERS + t * Worker.END`."""
+    """One thread's state in a pool. Worker `t` starts at word `PoolHeader.WORKERS + t * Worker.END`."""
 
     POOL = 0
     NUMBER = 1
@@ -249,13 +262,43 @@ class Worker(IntEnum):
     SEMAPHORE = 2
 
     ASLEEP = 3
-    SHARE = 16
-    JOB = 17
-    THREADS = 18
+    TEAM = 16
+    PLACE = 17
     TIME = 32
     FLOAT_MODE = 34
     END = 48
 
 
+class Team(IntEnum):
+    """One caller's part of a pool: `team_words(threads)` zeroed words aligned to 64 bytes."""
+
+    #: The next team, or 0.
+    NEXT = 0
+
+    # The compiled code's own: what the members watch, then what the caller writes once in a call.
+    TICKET = 1
+    JOB = 2
+    ARGUMENTS = 3
+    MEMBERS = 4
+    STATE = 16
+    LEFT_AT = 17
+    POOL = 18
+    TIME = 32
+    PLACES = 48
+
+
+class Place(IntEnum):
+    """One thread's state in a team. The caller has place 0."""
+
+    SHARE = 0
+    FINISHED = 1
+    TIME = 8
+    END = 16
+
+
 def pool_words(threads: int) -> int:
     return PoolHeader.WORKERS + threads * Worker.END
+
+
+def team_words(threads: int) -> int:
+    return Team.PLACES + threads * Place.END

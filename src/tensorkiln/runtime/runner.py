@@ -270,7 +270,7 @@ class Runner:
     def _new_context(self) -> Context:
         context = Context(self.variant, self.threads)
         if self.threads > 1:
-            pool = shared_pool(self.code, self.threads)
+            pool = shared_pool(self.code, context.words[Field.REVISION], context, self.threads)
             context.words[Field.POOL], context.words[Field.SHARE] = pool.address, pool.share
         context.words[Field.GUARD] = GUARD_BYTES if self.is_guarded else 0
         return context
