@@ -59,6 +59,8 @@ class Model:
         """
         specializer = self.specializer
         if outputs is None and out is None and type(feeds) is dict and len(feeds) == self._fast_path_inputs:
+            if not keep_on_device and (by_name := specializer.try_execute(feeds)) is not None:
+                return by_name  # type: ignore[no-any-return]
             arrays = arrays_for(self.inputs, feeds, specializer.device)
             results = specializer.execute(arrays, None, None, keep_on_device)
             if keep_on_device and not specializer.device:
@@ -70,11 +72,9 @@ class Model:
         """Runs the model on inputs by position or by name. Gives its one output, or a tuple of them."""
         if self._convention:
             return self._convention.call(self.run, self._convention.feeds(positional, named))
-        specializer, feeds = self.specializer, bind_arguments(self.inputs, positional, named)
-        if len(feeds) == self._fast_path_inputs:
-            results = specializer.execute(arrays_for(self.inputs, feeds, specializer.device))
-        else:
-            results = list(map(specializer.run(feeds).__getitem__, self._output_names))
+        if named or (results := self.specializer.try_execute(positional)) is None:
+            by_name = self.run(bind_arguments(self.inputs, positional, named))
+            results = list(map(by_name.__getitem__, self._output_names))
         return results[0] if len(results) == 1 else tuple(results)
 
     def to_device(self, array: Any) -> DeviceTensor | HostTensor:

@@ -150,6 +150,7 @@ class Specializer:
         self._input_names = frozenset(port.name for port in self.inputs)
         #: By the initialisers that are fed, since those too may decide a rank.
         self._dependences = {tuple(options.fed_initializers): self.dependence} if self.dependence else {}
+        self._has_failed_over = False
         #: In the order of their last use.
         self._cache: dict[str, Specialization] = {}
         with suppress(DeviceError):  # The first call will raise it again.
@@ -165,6 +166,16 @@ class Specializer:
         """The default one, for a caller that knows it to exist."""
         assert self.default
         return self.default.executable
+
+    def try_execute(self, inputs: object, state_buffers: Mapping[int, StateBuffer] | None = None) -> Any:
+        """The fastest path: `Runner.try_run` on the default executable, or None."""
+        if self.default and not self._has_failed_over:
+            try:
+                return self.default.executable.runner.try_run(inputs, state_buffers)
+            except (ReshapeError, RangeError):
+                # `execute` will meet this again and deal with it, which later calls are spared.
+                self._has_failed_over = True
+        return None
 
     def execute(
         self,

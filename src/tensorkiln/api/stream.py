@@ -27,9 +27,10 @@ class Stream:
     def __init__(self, specializer: Specializer, state: Mapping[str, str], initial: Mapping[str, Any]) -> None:
         program, inputs, outputs = specializer.executable.runner.program, specializer.inputs, specializer.outputs
         self._device = specializer.device
-        self._execute, self._all_inputs, self._all_outputs = specializer.execute, inputs, outputs
+        self._specializer, self._all_inputs, self._all_outputs = specializer, inputs, outputs
         #: From the number of each state input to that of its output.
         self._feedback = _feedback(inputs, outputs, state)
+        self._feedback_names = list(state.items())
         self._fed = [number for number in range(len(inputs)) if number not in self._feedback]
         self._returned = [(port.name, number) for number, port in enumerate(outputs) if port.name not in state.values()]
         self.inputs = tuple(inputs[number] for number in self._fed)
@@ -41,7 +42,7 @@ class Stream:
             if (alias := program["inputs"][source].get("room")) and alias["output"] == result
         }
         self._initial = self._checked_initial(initial)
-        self._arrays: list[Any] | None = None
+        self._state: dict[str, Any] | None = None
         self._state_buffers: dict[int, Any] = {}
 
     def __getstate__(self) -> object:
@@ -55,44 +56,51 @@ class Stream:
             outputs: The outputs to give. None gives all but the state. Naming a state output gives a copy of it.
         """
         wanted = None if outputs is None else checked_outputs(self._all_outputs, outputs)
+        results = None
+        # With the right number of feeds, one that names state leaves an input missing, and the call is declined.
+        if self._state is not None and type(feeds) is dict and len(feeds) == len(self.inputs):
+            results = self._specializer.try_execute(feeds | self._state, self._state_buffers)
+        if results is None:
+            results = self._convert_and_run(feeds)
+
+        state, state_buffers = {source: results[result] for source, result in self._feedback_names}, self._state_buffers
+        for number, state_buffer in self._state_buffers.items():
+            name = self._all_inputs[number].name
+            if (holder := state_buffer.holding(state[name])) is not state_buffer:
+                state[name] = holder.first(state[name].shape[holder.axis])
+                state_buffers = state_buffers | {number: holder}
+        self._state, self._state_buffers = state, state_buffers
+
+        if wanted is None and not self._device:
+            return {name: results[name] for name, _ in self._returned}
+        chosen = self._returned if wanted is None else wanted
+        return {name: self._copy_out(results[name], number) for name, number in chosen}
+
+    def reset(self) -> None:
+        """Returns to the initial state."""
+        self._state, self._state_buffers = None, {}
+
+    def _convert_and_run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         try:
             fed = arrays_for(self.inputs, feeds, self._device)
         except InputError:
             self._refuse_state_among(feeds)
             raise
-        arrays = self._initial_state(fed) if self._arrays is None else self._arrays.copy()
+        state = self._state
+        arrays = self._initial_state(fed) if state is None else [state.get(port.name) for port in self._all_inputs]
         for number, array in zip(self._fed, fed, strict=True):
             arrays[number] = array
-        results = self._execute(arrays, None, self._state_buffers, True)
+        results = self._specializer.execute(arrays, None, self._state_buffers, True)
+        return {port.name: result for port, result in zip(self._all_outputs, results, strict=True)}
 
-        state: list[Any] = [None] * len(arrays)
-        for source, result in self._feedback.items():
-            state[source] = results[result]
-        state_buffers = {
-            source: state_buffer.holding(state[source]) for source, state_buffer in self._state_buffers.items()
-        }
-        for source, state_buffer in state_buffers.items():
-            state[source] = state_buffer.first(state[source].shape[state_buffer.axis])
-        self._arrays, self._state_buffers = state, state_buffers
-
-        if wanted is None and not self._device:
-            return {name: results[number] for name, number in self._returned}
-        return {
-            name: self._copy_out(results, number) for name, number in (self._returned if wanted is None else wanted)
-        }
-
-    def reset(self) -> None:
-        """Returns to the initial state."""
-        self._arrays, self._state_buffers = None, {}
-
-    def _copy_out(self, results: list[Any], number: int) -> Any:
+    def _copy_out(self, result: Any, number: int) -> Any:
         """An output as an array of the caller's own."""
         for source, state_buffer in self._state_buffers.items():
             if self._feedback[source] == number:
-                return state_buffer.copy(results[number].shape[state_buffer.axis])
+                return state_buffer.copy(result.shape[state_buffer.axis])
         if self._device:
-            return results[number].numpy()
-        return results[number].copy() if number in self._feedback.values() else results[number]
+            return result.numpy()
+        return result.copy() if number in self._feedback.values() else result
 
     def _initial_state(self, fed: Sequence[Array]) -> list[Any]:
         shapes = [(port.shape, array.shape) for port, array in zip(self.inputs, fed, strict=True)]

@@ -23,6 +23,7 @@ from tensorkiln.host.memory import (
 )
 from tensorkiln.host.pool import ENTER, RUN_JOB
 from tensorkiln.host.primitives import WordPointer, count, leave_if
+from tensorkiln.host.python_entry import python_entry_functions
 from tensorkiln.kernel import INDEX, Builder, Function, Value, greater, lesser, where
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Field, Job, RunOutcome, TimingRecord
@@ -51,10 +52,12 @@ class CpuDispatch(IntEnum):
 
 
 def support_functions(target: Target) -> dict[str, Function]:
-    """All that a host program calls, besides its kernels and the pool."""
+    """All that calls a host program or is called by it, besides its kernels and the pool."""
     reserve = reserve_function(target)
     functions = {DISPATCH: _dispatch(target, reserve), POLL: poll_function(target), COPY: _copy(target)}
-    return functions | memory_functions(target, reserve) | {abi.AGE: age_function(target)}
+    return (
+        functions | memory_functions(target, reserve) | {abi.AGE: age_function(target)} | python_entry_functions(target)
+    )
 
 
 def reset_polling(context: WordPointer) -> None:

@@ -6,9 +6,10 @@ from typing import cast
 
 from tensorkiln.host.context_layout import ContextLayout
 from tensorkiln.host.memory import CLAIM, copy, fail, return_if_failed
+from tensorkiln.host.primitives import WordPointer
 from tensorkiln.host.program import Port, Program
 from tensorkiln.kernel import INDEX, Buffer
-from tensorkiln.runtime.abi import RunOutcome
+from tensorkiln.runtime.abi import Binding, Field, RunOutcome
 from tensorkiln.runtime.artifact.program import InputInfo, OutputInfo, PortInfo, PortSlots
 from tensorkiln.sizes import Symbol, as_atom, bounds, symbols_of
 
@@ -46,6 +47,23 @@ class Ports:
             if is_bad is not None:
                 with k.when(is_bad):
                     fail(layout.context, RunOutcome.BAD_INPUT, subject=number)
+        self._announce_outputs()
+
+    def _announce_outputs(self) -> None:
+        """Shape inference for a `Binding`, which allocates before any work begins."""
+        layout, context = self._layout, self._layout.context
+        with layout.k.when(context[Field.BINDING].differs(0)), layout.branch():
+            for port in filter(self._follows_inputs, self._program.outputs):
+                self._write_sizes(port)
+            binding = WordPointer(context[Field.BINDING])
+            binding.call(Binding.PREPARE, binding.pointer)
+
+    def _follows_inputs(self, port: Port) -> bool:
+        return symbols_of(*port.tensor.shape).issubset(self.sources)
+
+    def _write_sizes(self, port: Port) -> None:
+        for axis, size in enumerate(port.tensor.shape):
+            self._layout.context[self._sizes[port] + axis] = self._layout.k.value(size)
 
     def claim(self, buffer: Buffer) -> bool:
         """Put a buffer in the caller's memory, if it is an output and its shape is known by now."""
@@ -67,7 +85,7 @@ class Ports:
         return list(map(self._describe_input, program.inputs)), list(map(self._describe_output, program.outputs))
 
     def _describe_output(self, port: Port) -> OutputInfo:
-        follows = symbols_of(*port.tensor.shape).issubset(self.sources)
+        follows = self._follows_inputs(port)
         return {**self._describe(port), "capacity": self._capacities[port], "follows_input_shapes": follows}
 
     def _describe_input(self, port: Port) -> InputInfo:
@@ -83,8 +101,7 @@ class Ports:
     def _claim(self, port: Port) -> int:
         layout, context = self._layout, self._layout.context
         del self._unclaimed[port.tensor.buffer]
-        for axis, size in enumerate(port.tensor.shape):
-            context[self._sizes[port] + axis] = layout.value(size)
+        self._write_sizes(port)
         number, slot = self._program.outputs.index(port), self._addresses[port]
         capacity, nbytes = context[self._capacities[port]], layout.value(port.tensor.buffer.nbytes)
         return_if_failed(layout.k.call(CLAIM, context.pointer, number, slot, capacity, nbytes, result=INDEX))

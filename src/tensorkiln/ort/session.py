@@ -56,6 +56,7 @@ class InferenceSession:
         self._model.specializer.group.random.seed = current_seed()
         self._input_names = frozenset(port.name for port in self._model.inputs)
         self._output_names = [port.name for port in self._model.outputs]
+        self._known_outputs = frozenset(self._output_names)
         if options.optimized_model_filepath:
             self._save_optimized(Path(options.optimized_model_filepath))
 
@@ -178,22 +179,36 @@ class InferenceSession:
         options: RunOptions | None,
         out: Mapping[str, Array] | None = None,
     ) -> list[Any]:
-        if feeds.keys() != self._input_names:
-            self._check_complete(feeds)
-        feeds = {name: unwrapped(value) for name, value in feeds.items()}
+        is_plain = options is None and out is None and type(feeds) is dict and self._knows(names)
         try:
-            if options is None:
-                results = self._model.run(feeds, names or None, out=out)
-            else:
-                from tensorkiln.runtime.hooks import Instruments
-
-                _check_terminate(options)
-                results = self._model.specializer.run(
-                    feeds, names or None, out, Instruments(cancel=lambda: _check_terminate(options))
-                )
+            if not is_plain or (results := self._model.specializer.try_execute(feeds)) is None:
+                results = self._convert_and_run(names or None, feeds, options, out)
         except Error as error:
             raise translated(error) from None
         return [results[name] for name in names or self._output_names]
+
+    def _knows(self, names: Sequence[str] | None) -> bool:
+        try:
+            return names is None or (type(names) is list and self._known_outputs.issuperset(names))
+        except TypeError:
+            return False
+
+    def _convert_and_run(
+        self,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        out: Mapping[str, Array] | None,
+    ) -> dict[str, Any]:
+        if feeds.keys() != self._input_names:
+            self._check_complete(feeds)
+        feeds = {name: unwrapped(value) for name, value in feeds.items()}
+        if options is None:
+            return self._model.run(feeds, names, out=out)
+        from tensorkiln.runtime.hooks import Instruments
+
+        _check_terminate(options)
+        return self._model.specializer.run(feeds, names, out, Instruments(cancel=lambda: _check_terminate(options)))
 
 
 def _check_terminate(options: RunOptions) -> None:

@@ -40,6 +40,9 @@ RELEASE = "kiln_release"
 AGE = "kiln_age"
 POOL_SHARE = "kiln_pool_share"
 POOL_WORK = "kiln_pool_work"
+#: From revision 1, for a CPU. `Binding` says how they are used.
+PYTHON_CALL = "kiln_python_call"
+PYTHON_PREPARE = "kiln_python_prepare"
 
 WORD = 8
 MAX_THREADS = 4096
@@ -49,6 +52,8 @@ MAX_BYTES = 1 << 48
 MAX_DEVICE_ELEMENTS = 1 << 31
 #: On a device, each dispatch that can report a fault has this many words of the status buffer to itself.
 STATUS_WORDS = 8
+#: A loop holds the last call's output while the next is made, so recycling needs two blocks.
+BLOCKS_FOR_AN_OUTPUT = 2
 
 #: Trimming: a block of this size or more goes back to the system once a whole period of calls has not needed it.
 TRIM_MIN_BYTES = 1 << 20
@@ -130,6 +135,8 @@ class Field(IntEnum):
     REVISION = 45
     #: The compiled code's own: the team that the call holds.
     TEAM = 46
+    #: A `Binding`, during a call that has come through it.
+    BINDING = 47
 
 
 #: What every maker of a context fills, be it Python or C. With one thread, `POOL` and `SHARE` are not read.
@@ -294,6 +301,76 @@ class Place(IntEnum):
     FINISHED = 1
     TIME = 8
     END = 16
+
+
+class PythonApi(IntEnum):
+    """The first words of a `Binding`: the addresses of these functions of CPython and NumPy."""
+
+    Py_IncRef = 0
+    Py_DecRef = 1
+    PyErr_Clear = 2
+    PyEval_SaveThread = 3
+    PyEval_RestoreThread = 4
+    PyObject_Size = 5
+    PyObject_GetItem = 6
+    PyDict_New = 7
+    PyDict_SetItem = 8
+    PyList_GetItem = 9
+    PyList_SetItem = 10
+    PyList_GetSlice = 11
+    PyArray_NewFromDescr = 12
+    PyArray_SetBaseObject = 13
+    PyArray_EquivTypes = 14
+
+
+class Binding(IntEnum):
+    """What `kiln_python_call` knows of one context. It is used only with code of the runtime's own `REVISION`."""
+
+    #: `kiln_run`, and `kiln_python_prepare`, which that calls once it has written the outputs' sizes that it can.
+    RUN = 15
+    PREPARE = 16
+    CONTEXT = 17
+    #: How many there are of each.
+    INPUTS = 18
+    OUTPUTS = 19
+    #: Python's objects. The last two are lists of None at first: an item for each output, and `BLOCKS_FOR_AN_OUTPUT`.
+    NONE = 20
+    DICT_TYPE = 21
+    ARRAY_TYPE = 22
+    BYTE_DTYPE = 23
+    RESULTS = 24
+    BLOCKS = 25
+
+    # The compiled code's own.
+    THREAD_STATE = 26
+    BLOCK_BYTES = 27
+
+    #: A `BoundPort` for each input, and then for each output.
+    PORTS = 28
+
+
+class BoundPort(IntEnum):
+    #: Python's objects.
+    NAME = 0
+    NUMBER = 1
+    DTYPE = 2
+    #: Numbers.
+    RANK = 3
+    ITEM_BYTES = 4
+    IS_SHAPE_KNOWN = 5
+    #: Slots.
+    ADDRESS = 6
+    SIZES = 7
+    CAPACITY = 8
+    #: For both ports of an alias: the slot of its capacity, its axis, and the number of its input. Otherwise 0.
+    ROOM = 9
+    AXIS = 10
+    SOURCE = 11
+
+    # The compiled code's own.
+    HELD = 12
+    TURN = 13
+    END = 14
 
 
 def pool_words(threads: int) -> int:

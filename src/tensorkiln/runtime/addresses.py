@@ -31,6 +31,11 @@ def function_address(function: Any) -> int:
     return _pointer_at(ctypes.addressof(function)).value
 
 
+def python_function(name: str, result: Any, *parameters: Any) -> Any:
+    """A function of Python's C API."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
 def view_at(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An array on memory that it does not keep alive."""
     nbytes = math.prod(shape) * dtype.itemsize

@@ -20,6 +20,8 @@ from tensorkiln.runtime.addresses import address_of, aligned_empty
 
 #: Asking the system takes a small part of the time that touching this many new bytes does.
 CHECKED_FROM = 32 << 20
+#: Aligning a smaller output costs more than it saves.
+ALIGNED_FROM = 32 * 1024
 
 _promised: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -51,6 +53,13 @@ def without_overcommit(nbytes: int, allocate: Callable[[], Array]) -> Array:
 
 def large_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return without_overcommit(math.prod(shape) * dtype.itemsize, lambda: aligned_empty(shape, dtype))
+
+
+def allocator(nbytes: int) -> Callable[[tuple[int, ...], np.dtype[Any]], Array]:
+    """For an output of that size."""
+    if nbytes >= CHECKED_FROM:
+        return large_empty
+    return aligned_empty if nbytes >= ALIGNED_FROM else np.empty
 
 
 def _renew_lock() -> None:

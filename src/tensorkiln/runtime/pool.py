@@ -6,27 +6,21 @@ import ctypes
 import threading
 import weakref
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import abi, system
 from tensorkiln.runtime.abi import PoolHeader, Team, Worker
-from tensorkiln.runtime.addresses import address_of, fresh_pages, function_address
+from tensorkiln.runtime.addresses import address_of, fresh_pages, function_address, python_function
 from tensorkiln.runtime.linking.linker import LinkedCode
 
-
-def _python_function(name: str, result: Any, *parameters: Any) -> Any:
-    """A function of Python's C API, whose threads and locks are the same on every system."""
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-_start_thread = _python_function("PyThread_start_new_thread", ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)
-_new_lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)
-_acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
-_release = _python_function("PyThread_release_lock", None, ctypes.c_void_p)
-_keep_for_ever = _python_function("Py_IncRef", None, ctypes.py_object)
+# Python's threads and locks are the same on every system.
+_start_thread = python_function("PyThread_start_new_thread", ctypes.c_ulong, ctypes.c_void_p, ctypes.c_void_p)
+_new_lock = python_function("PyThread_allocate_lock", ctypes.c_void_p)
+_acquire = python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+_release = python_function("PyThread_release_lock", None, ctypes.c_void_p)
+_keep_for_ever = python_function("Py_IncRef", None, ctypes.py_object)
 
 
 class ThreadPool:

@@ -22,21 +22,19 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ArtifactError, DeviceError, InputError
 from tensorkiln.runtime import abi, system
 from tensorkiln.runtime.abi import Field
-from tensorkiln.runtime.addresses import address_of, aligned_empty
+from tensorkiln.runtime.addresses import address_of
 from tensorkiln.runtime.artifact.mapped import MappedVariant, check_lease
 from tensorkiln.runtime.artifact.program import PortSlots
-from tensorkiln.runtime.context import Context, Provider, Shape
+from tensorkiln.runtime.context import Context, Provider, PythonEntry, Shape, has_known_layouts
 from tensorkiln.runtime.failures import explain, format_shape
 from tensorkiln.runtime.guards import GUARD_BYTES, Guards, HostGuards
 from tensorkiln.runtime.hooks import Instruments, TimingLog, instrumented
 from tensorkiln.runtime.linking.linker import LinkedCode
-from tensorkiln.runtime.overcommit import CHECKED_FROM, large_empty
+from tensorkiln.runtime.overcommit import allocator
 from tensorkiln.runtime.pool import shared_pool
 from tensorkiln.runtime.randomness import FrozenRandomState, RandomState
-from tensorkiln.runtime.state_buffers import StateBuffer, bind_state_buffers
+from tensorkiln.runtime.state_buffers import StateBuffer, bind_state_buffers, spare_capacity
 
-#: Aligning a smaller output costs more than it saves.
-_ALIGNED_FROM = 32 * 1024
 _MAX_CACHED_SHAPES = 256
 
 _shape_of = attrgetter("shape")
@@ -73,9 +71,12 @@ class Runner:
 
             write_perf_map(variant, self.code)
         self.is_guarded = settings.debug() if is_guarded is None else is_guarded
-        self._is_random = bool(variant.weight(-1).view(np.int64)[Field.IS_RANDOM])
+        image = variant.weight(-1).view(np.int64)
+        self._is_random, self._revision = bool(image[Field.IS_RANDOM]), int(image[Field.REVISION])
         #: Whether a call needs nothing but its inputs and outputs.
         self._is_plain = not self.is_guarded and not self._is_random
+        is_current = self._revision == abi.REVISION and "opencl" not in self.program
+        self._has_python_entry = self._is_plain and is_current and has_known_layouts()
         self.group = RunnerGroup()
         self._inputs, self._outputs = self.program["inputs"], self.program["outputs"]
         self._dtypes = [DType.of(port["dtype"]).numpy for port in self._outputs]
@@ -92,7 +93,7 @@ class Runner:
 
     @property
     def nbytes(self) -> int:
-        """The memory that is kept for the next call."""
+        """The memory that is kept for the next call's intermediate tensors."""
         return sum(context.nbytes for context in self.idle_contexts)
 
     def run(
@@ -108,11 +109,33 @@ class Runner:
         An input whose number is in `state_buffers` lies at the start of that buffer, as will its output if it fits.
         `keep` leaves outputs on the device, which a CPU does anyway.
         """
+        if provider is None and instruments is None and (outputs := self.try_run(inputs, state_buffers)) is not None:
+            return outputs  # type: ignore[no-any-return]
         context = self._take_context()
         try:
             if instruments is None and not state_buffers and self._is_plain:
                 return self._run(context, inputs, provider)
             return self._run_instrumented(context, inputs, provider, instruments, state_buffers)
+        finally:
+            self.idle_contexts.append(context)
+
+    def try_run(self, inputs: object, state_buffers: Mapping[int, StateBuffer] | None = None) -> Any:
+        """The whole call in native code: from a dict to a dict by name, or from a list or a tuple to a list.
+
+        The inputs need not have been checked. If any is wrong, or cannot be read in place, this gives None.
+        """
+        if not self._has_python_entry or (state_buffers and not self._has_static_outputs):
+            return None
+        context = self._take_context()
+        try:
+            if state_buffers:
+                with spare_capacity(context, self.program, state_buffers):
+                    outputs = context.python_entry.call(inputs)
+            else:
+                outputs = context.python_entry.call(inputs)
+            if outputs is None and context.words[Field.OUTCOME]:
+                raise self._failure(context)
+            return outputs
         finally:
             self.idle_contexts.append(context)
 
@@ -137,6 +160,8 @@ class Runner:
             except ValueError:
                 continue  # Another thread has taken it.
             try:
+                if context.python_entry:
+                    context.python_entry.forget_blocks()
                 if context.nbytes >= abi.TRIM_MIN_BYTES and self._age(context.address, calls):
                     raise self._failure(context)
             finally:
@@ -221,12 +246,12 @@ class Runner:
 
         words = self._pack_words(*[-1] * count, *sizes)
         self._write_ports(context.words, self._ports_at, *addresses, *[0] * count, words)
-        context.call.provide = provide
+        usual, context.call.provide = context.call.provide, provide
         try:
             if self._enter(context.address):
                 raise self._failure(context)
         finally:
-            context.call.provide = None
+            context.call.provide = usual
 
         if self._has_static_outputs:
             if len(self._shape_cache) >= _MAX_CACHED_SHAPES:
@@ -270,23 +295,22 @@ class Runner:
     def _new_context(self) -> Context:
         context = Context(self.variant, self.threads)
         if self.threads > 1:
-            pool = shared_pool(self.code, context.words[Field.REVISION], context, self.threads)
+            pool = shared_pool(self.code, self._revision, context, self.threads)
             context.words[Field.POOL], context.words[Field.SHARE] = pool.address, pool.share
         context.words[Field.GUARD] = GUARD_BYTES if self.is_guarded else 0
+        if self._has_python_entry:
+            context.python_entry = entry = PythonEntry(self.program, self.code, context.slots)
+            context.call.provide = entry.provide
+            if self.variant.lease:
+                entry.call = partial(_enter_leased, entry.call, self.variant)
         return context
 
 
-def _enter_leased(enter: Callable[[object], int], variant: MappedVariant, context: object) -> int:
+def _enter_leased(enter: Callable[[object], Any], variant: MappedVariant, argument: object) -> Any:
     check_lease(variant.lease)
-    status = enter(context)
+    result = enter(argument)
     check_lease(variant.lease)
-    return status
-
-
-def allocator(nbytes: int) -> Callable[[Shape, np.dtype[Any]], Array]:
-    if nbytes >= CHECKED_FROM:
-        return large_empty
-    return aligned_empty if nbytes >= _ALIGNED_FROM else np.empty
+    return result
 
 
 def _forget_all_contexts() -> None:

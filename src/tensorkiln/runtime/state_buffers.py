@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.addresses import aligned_empty
@@ -29,7 +30,7 @@ class StateBuffer:
         state_buffer.first(array.shape[axis])[...] = array
         return state_buffer
 
-    @property
+    @cached_property
     def capacity(self) -> int:
         return int(self.memory.shape[self.axis])
 
@@ -55,9 +56,8 @@ def with_spare_capacity(shape: Shape, axis: int) -> Shape:
 def bind_state_buffers(
     context: Context, program: ProgramInfo, state_buffers: Mapping[int, StateBuffer], other: Provider | None
 ) -> Iterator[Provider]:
-    """Tell compiled code the buffers' capacities. Gives a provider that puts outputs in them, or asks the other."""
-    aliases = [(program["inputs"][number]["room"], state_buffer) for number, state_buffer in state_buffers.items()]
-    by_output = {alias["output"]: state_buffer for alias, state_buffer in aliases}
+    """Gives a provider that puts outputs in the buffers, or asks the other."""
+    by_output = {program["inputs"][number]["room"]["output"]: each for number, each in state_buffers.items()}
 
     def provide(number: int, shape: Shape) -> Array | None:
         state_buffer = by_output.get(number)
@@ -65,10 +65,19 @@ def bind_state_buffers(
             return state_buffer.first(shape[state_buffer.axis])
         return other(number, shape) if other else None
 
-    try:
-        for alias, state_buffer in aliases:
-            context.words[alias["capacity"]] = state_buffer.capacity
+    with spare_capacity(context, program, state_buffers):
         yield provide
+
+
+@contextmanager
+def spare_capacity(context: Context, program: ProgramInfo, state_buffers: Mapping[int, StateBuffer]) -> Iterator[None]:
+    """Tell compiled code the buffers' capacities."""
+    words, inputs = context.words, program["inputs"]
+    slots = [inputs[number]["room"]["capacity"] for number in state_buffers]
+    try:
+        for slot, state_buffer in zip(slots, state_buffers.values(), strict=True):
+            words[slot] = state_buffer.capacity
+        yield
     finally:
-        for alias, _ in aliases:
-            context.words[alias["capacity"]] = 0
+        for slot in slots:
+            words[slot] = 0

@@ -24,7 +24,8 @@ from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.memory import Queue
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.opencl.variants import DeviceWeights, codes_of, why_no_binaries
-from tensorkiln.runtime.runner import Runner, allocator
+from tensorkiln.runtime.overcommit import allocator
+from tensorkiln.runtime.runner import Runner
 
 #: Gives a device tensor for the kernels to write, an array to copy the output to, or None.
 AnyProvider = Callable[[int, Shape], Any]
