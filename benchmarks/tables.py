@@ -100,6 +100,11 @@ def profiling(figures: Figures) -> list[Row]:
     return [row | {"Slowed by profiling": f"{ours['slowdown']:+.1%}", "Noise": f"{ours['noise']:+.1%}"}]
 
 
+def callers(figures: Figures) -> list[Row]:
+    row = {name: duration(each["median_seconds"]) for name, each in figures.items()}
+    return [row | _times("Ratio", ratio(figures, ["In turn"], "At once"))]
+
+
 def int8(figures: Figures) -> list[Row]:
     row = {name: duration(each["median_seconds"]) for name, each in figures.items()}
     return [row | _times("Speed-up", ratio(figures, ["fp32"], "int8")) | {"Error": error(figures["int8"]["error"])}]
@@ -163,7 +168,7 @@ def gpu(figures: Figures) -> list[Row]:
 
 TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
-    **{table.__name__: table for table in (diffusion, inductor, training, gpu)},
+    **{table.__name__: table for table in (callers, diffusion, inductor, training, gpu)},
     "overhead": speed,
     "gpu_startup": startup,
 }
