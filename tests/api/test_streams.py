@@ -88,6 +88,7 @@ def test_appending_leaves_the_old_elements_where_they_are(monkeypatch):
                 places.append((present.ctypes.data, dict(dispatch.reads())["past"].ctypes.data, present.shape[2]))
 
     run = model.specializer.executable.runner.run
+    monkeypatch.setattr(model.specializer, "try_execute", lambda *_: None)
     monkeypatch.setattr(
         model.specializer.executable.runner,
         "run",
@@ -143,3 +144,13 @@ def test_refuses_what_cannot_be_state():
     ]:
         with pytest.raises(kiln.InputError, match=message):
             attempt()
+
+
+def test_a_cache_may_be_fed_back_to_a_second_input():
+    text = """(float[2, n] x, float[2, p] past, float[2, q] other) => (float[2, ?] present, float[2, q] y) {
+        present = Concat<axis = 1>(past, x)  y = Neg(other)
+    }"""
+    empty, x = np.zeros((2, 0), np.float32), random(2, 3)
+    stream = compiled(text).stream({"past": "present", "other": "present"}, {"past": empty, "other": empty})
+    stream.run({"x": x})
+    assert_array_equal(stream.run({"x": x})["y"], -x)

@@ -35,11 +35,14 @@ class Stream:
         self._returned = [(port.name, number) for number, port in enumerate(outputs) if port.name not in state.values()]
         self.inputs = tuple(inputs[number] for number in self._fed)
         self.outputs = tuple(outputs[number] for _, number in self._returned)
-        #: The axis along which each state input is appended to, for those that are.
+        #: The axis along which each state input is appended to, for those that are. An output that feeds several
+        #: inputs is not, since the others would read it without its spare capacity.
         self._axes = {
             source: alias["axis"]
             for source, result in self._feedback.items()
-            if (alias := program["inputs"][source].get("room")) and alias["output"] == result
+            if (alias := program["inputs"][source].get("room"))
+            and alias["output"] == result
+            and list(self._feedback.values()).count(result) == 1
         }
         self._initial = self._checked_initial(initial)
         self._state: dict[str, Any] | None = None
