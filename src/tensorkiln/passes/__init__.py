@@ -8,7 +8,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.graph import Graph, Node, Operator, Rewriter, Rule
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize
-from tensorkiln.passes import decomposition, horizontal_fusion, scale_folding, slice_pushdown
+from tensorkiln.passes import decomposition, horizontal_fusion, lossless_narrowing, scale_folding, slice_pushdown
 from tensorkiln.passes.precision import float16, integer_lowering, qdq_propagation
 from tensorkiln.passes.precision.dynamic_int8 import MIN_SHARE, Int8
 from tensorkiln.passes.precision.float16 import HalfPrecision
@@ -50,13 +50,14 @@ class Precision:
     def __init__(self, name: str | None = None, targets: Sequence[Target] = ()) -> None:
         self.int8 = Int8.for_targets(targets) if name == "int8" else None
         self.half = next((HalfPrecision(dtype) for dtype in HALF_TYPES if HALF_TYPES[dtype] == name), None)
+        self.narrow_types = lossless_narrowing.narrow_types(targets) if name is None else ()
 
 
 def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = None) -> dict[Node, str]:
     """Rewrite the graph, and the bodies inside it, in place. Gives the reason for each product that stays in float."""
     if precision and precision.half:
         return _optimize_half_precision(graph, rewriter, precision.half)
-    int8 = precision and precision.int8
+    int8 = precision.int8 if precision else None
     assume_equalities(graph, rewriter)
     rewriter.run(graph, SIMPLIFICATIONS)
     # Simplifying has added checks, and merged the tensors that sizes are read from.
@@ -65,6 +66,8 @@ def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = Non
     for rules in PHASES.values():
         rewriter.run(graph, rules, cleanup=SIMPLIFICATIONS)
     if int8 is None and not any(_nodes(graph, Quantize, Dequantize)):
+        if precision and precision.narrow_types:
+            rewriter.run(graph, [lossless_narrowing.narrowing_rule(graph, precision.narrow_types)])
         return {}
     return _use_integers(graph, rewriter, int8)
 
