@@ -134,3 +134,18 @@ def test_a_child_can_link_though_another_thread_was_in_llvm_at_the_fork():
     finally:
         done.set()
         thread.join()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="our own linker has no look-ups")
+def test_two_look_ups_of_one_symbol_at_once_leave_the_code_alive(monkeypatch):
+    code = LinkedCode([assemble(CALLEE)])
+    jit = code._linked._jit
+    look_up = jit.lookup
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        code.address("callee")
+        return look_up(*arguments)
+
+    monkeypatch.setattr(jit, "lookup", overtaken)
+    assert FUNCTION(code.address("callee"))(7.5) == 1.5

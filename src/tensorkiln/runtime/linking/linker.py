@@ -75,6 +75,8 @@ class _Orc:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         self._symbols: dict[str, Any] = {}
+        #: Dropping any of these frees the code, and two threads may look up one symbol at once.
+        self._lookups: list[Any] = []
         try:
             # The older linker may place sections too far apart for AArch64; the newer one is not ready for Windows.
             use_jit_link = targets.host().system != "windows"
@@ -86,7 +88,8 @@ class _Orc:
     def address(self, symbol: str) -> int:
         if symbol not in self._symbols:
             try:
-                self._symbols[symbol] = self._jit.lookup(_LIBRARY, symbol)
+                self._lookups.append(found := self._jit.lookup(_LIBRARY, symbol))
+                self._symbols[symbol] = found
             except RuntimeError as error:
                 raise ArtifactError(f"'{symbol}' of the model's code cannot be linked: {error}") from None
         return int(self._symbols[symbol][symbol])
