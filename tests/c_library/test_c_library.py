@@ -158,6 +158,22 @@ def program_of(folder, body):
     return link(folder, folder / "main.c")
 
 
+@needs("cc")
+def test_closing_ends_workers_that_are_still_waking(library, tmp_path):
+    library(models.dense())
+    body = """
+        static float x[20000 * 8];
+        kiln_tensor input = {x, {20000, 8}, 0};
+        for (int turn = 0; turn < 300; turn++) {
+            for (int call = 0; call < turn % 3; call++)
+                if (!kiln_run(model, &input, outputs, NULL)) return 1;
+            kiln_close(model);
+            model = kiln_open(model_program(), "model.weights", 2 + turn % 7, NULL);
+        }
+    """
+    call(program_of(tmp_path, body), cwd=tmp_path)
+
+
 NOISE = "() => (float[1] y, float[1] z) { y = RandomNormal <shape = [1], seed = 1.0> () z = RandomNormalLike (y) }"
 
 

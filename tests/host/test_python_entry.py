@@ -2,8 +2,10 @@
 
 import gc
 import pickle
+import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,3 +143,24 @@ def test_a_stream_appends_in_place_and_outgrows_its_buffer():
     assert address_of(stream._state["past"]) == before
     with pytest.raises(kiln.InputError, match="is state"):
         stream.run({"past": cache})
+
+
+def test_the_process_ends_cleanly_while_daemon_threads_are_calling():
+    script = """if True:
+        import threading, time
+        import numpy as np
+        from tests.host import handmade
+
+        def call(add, x):
+            while True:
+                add(x)
+
+        add = handmade.model(*handmade.chain())
+        for length in (10, 50_000):
+            threading.Thread(target=call, args=(add, np.zeros(length, np.float32)), daemon=True).start()
+        time.sleep(0.1)
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, check=False
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
