@@ -125,13 +125,19 @@ def _join_job(target: Target, recruit: Function) -> Function:
     """Run chunks at one place, until there are none left to take."""
     k = Builder(target, "join_job")
     pool, ticket, place = WordPointer.parameter(k), Ticket(WordPointer.parameter(k), k.parameter()), k.parameter()
-    team, own = ticket.team, ticket.place(place)
-    steal, done, started = _steal(target), k.variable(0), k.variable(0)
+    with do_while(k) as again:
+        _run_own_share(pool, ticket, place, recruit)
+        again.set(k.call(_steal(target), ticket.team.pointer, ticket.word, place).differs(0))
+    return k.function
+
+
+def _run_own_share(pool: WordPointer, ticket: Ticket, place: Value, recruit: Function) -> None:
+    k, team, own = pool.k, ticket.team, ticket.place(place)
+    done, started = k.variable(0), k.variable(0)
     with do_while(k) as again:
         held, share = ticket.read_share(place)
-        with k.when(is_empty(share)):
-            again.set(k.call(steal, team.pointer, ticket.word, place).differs(0))
-        with k.otherwise():
+        again.set(~is_empty(share))
+        with k.when(again.get()):
             # Before each chunk, so that a core which falls free joins a long job.
             with k.when(team.load(Team.MEMBERS) + 1 < ticket.threads):
                 k.call(recruit, pool.pointer, team.pointer, (own + Place.TIME).pointer)
@@ -149,7 +155,6 @@ def _join_job(target: Target, recruit: Function) -> Function:
             WordPointer(busy)[place] += now(pool, PoolHeader.CLOCK, own + Place.TIME) - started.get()
         # Another worker may have had this place earlier in the job.
         own.store(Place.FINISHED, ticket.pack(_finished_at(ticket, place) + done.get(), 0))
-    return k.function
 
 
 def _steal(target: Target) -> Function:

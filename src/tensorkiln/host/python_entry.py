@@ -147,6 +147,7 @@ def _new_output(target: Target) -> Function:
 
     for axis in count(k, 0, port[BoundPort.RANK]):
         nbytes.set(lesser(nbytes.get() * lesser(greater(shape[axis], 0), CHECKED_FROM), CHECKED_FROM))
+    # Even an output that needs no block releases those of larger ones.
     block = k.call(_block_for(target), binding.pointer, number, nbytes.get())
     leave_if(nbytes.get() >= CHECKED_FROM, 0)
     with k.when(nbytes.get() < ALIGNED_FROM):

@@ -6,7 +6,7 @@ Everything is a 64-bit word: an integer, an address, or a "slot", which is a wor
     void    kiln_release(int64_t *context);                 hands all of the context's memory to `RELEASE`
     int64_t kiln_age(int64_t *context, int64_t calls);      counts calls that an idle context was not needed for
     void    kiln_pool_share(int64_t *pool, int64_t *job);   goes in `Field.SHARE`
-    void    kiln_pool_work(int64_t *worker);                  a worker thread's whole life
+    void    kiln_pool_work(int64_t *worker);                a worker thread's whole life
 
 A context holds all the state of one call at a time, and keeps the memory that recent calls needed. To make one:
 
