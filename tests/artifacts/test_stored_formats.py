@@ -70,3 +70,27 @@ def test_a_saved_profile_still_opens(command):
     }
     assert saved.keys() <= new.keys()
     assert saved["dispatches"][0].keys() <= new["dispatches"][0].keys()
+
+
+@pytest.mark.parametrize("versions", ["1 2 3", "3 2 1", "2 3 1"])
+def test_artifacts_of_every_format_run_at_once_in_any_order_of_loading(versions):
+    """Formats 1 and 2 carry a pool that takes one job at a time, and the first code to ask serves the process."""
+    script = """if True:
+        import os, sys
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np
+        import tensorkiln as kiln
+
+        os.environ["TENSORKILN_DEBUG"] = "0"
+        x, loaded = np.linspace(-1, 1, 160_000, dtype=np.float32).reshape(-1, 8), []
+        for version in sys.argv[2].split():
+            loaded.append(kiln.load(f"{sys.argv[1]}/format-{version}.kiln", threads=3))
+            wanted = loaded[-1](x)
+
+        def call(model):
+            return all(np.allclose(model(x[:rows]), wanted[:rows], atol=1e-6) for rows in range(0, len(x), 500))
+
+        with ThreadPoolExecutor(6) as callers:
+            assert all(callers.map(call, loaded * 2))
+    """
+    models.python(script, FOLDER, versions)
