@@ -90,6 +90,8 @@ class Executable:
         """As `Model.run`. `instruments` observe the call, or may cancel it."""
         device = self.device
         if outputs is None and out is None and not keep:
+            if instruments is None and type(feeds) is dict and (by_name := self.runner.try_run(feeds)) is not None:
+                return by_name  # type: ignore[no-any-return]
             arrays = arrays_for(self.inputs, feeds, device)
             return dict(zip(self._output_names, self.runner.run(arrays, None, instruments)))  # noqa: B905
         wanted = checked_outputs(self.outputs, self._output_names if outputs is None else outputs)
