@@ -8,7 +8,7 @@ from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.graph import Graph, Node, Rewriter, Rule
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize
 from tensorkiln.passes import decomposition, horizontal_fusion, scale_folding, slice_pushdown
-from tensorkiln.passes.precision import cost_model, float16, integer_lowering, qdq_propagation
+from tensorkiln.passes.precision import cost_model, float16, integer_lowering, lossless_half, qdq_propagation
 from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, products_of
 from tensorkiln.passes.precision.bfloat16 import Bfloat16
 from tensorkiln.passes.precision.dynamic_int8 import Int8
@@ -51,15 +51,15 @@ class Precision:
     """What `precision=` asks of the passes, for these targets."""
 
     def __init__(self, name: str | None = None, targets: Sequence[Target] = ()) -> None:
-        self.name, self._targets = name, targets
+        self.name, self.targets = name, targets
         self.half = next((HalfPrecision(dtype) for dtype in HALF_TYPES if HALF_TYPES[dtype] == name), None)
 
     def arithmetic(self) -> ReducedArithmetic | None:
         if self.name == "int8":
-            return Int8(cost_model.dynamic_int8(self._targets))
+            return Int8(cost_model.dynamic_int8(self.targets))
         if self.name == "int16":
-            return Int16(int16) if (int16 := cost_model.int16(self._targets)) else None
-        return Bfloat16(bf16, rounds=self.name == "bf16") if (bf16 := cost_model.bf16(self._targets)) else None
+            return Int16(int16) if (int16 := cost_model.int16(self.targets)) else None
+        return Bfloat16(bf16, rounds=self.name == "bf16") if (bf16 := cost_model.bf16(self.targets)) else None
 
 
 def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = None) -> dict[Node, str]:
@@ -85,6 +85,8 @@ def _reduce_precision(graph: Graph, rewriter: Rewriter, precision: Precision) ->
         reasons = arithmetic.apply(graph, rewriter, SIMPLIFICATIONS)
     if any(isinstance(node.operator, Quantize | Dequantize) for body in graph.walk() for node in body.nodes):
         reasons = _lower_to_integers(graph, rewriter, reasons)
+    elif precision.name is None and (dtypes := lossless_half.half_types(precision.targets)):
+        rewriter.run(graph, [lossless_half.downcasting_rule(graph, dtypes)])
     if isinstance(arithmetic, Bfloat16):
         arithmetic.apply(graph, rewriter)
     if precision.half:

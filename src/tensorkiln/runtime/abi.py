@@ -6,7 +6,7 @@ Everything is a 64-bit word: an integer, an address, or a "slot", which is a wor
     void    kiln_release(int64_t *context);                 hands all of the context's memory to `RELEASE`
     int64_t kiln_age(int64_t *context, int64_t calls);      counts calls that an idle context was not needed for
     void    kiln_pool_share(int64_t *pool, int64_t *job);   goes in `Field.SHARE`
-    void    kiln_pool_work(int64_t *worker);                  a worker thread's whole life
+    void    kiln_pool_work(int64_t *worker);                a worker thread's whole life
 
 A context holds all the state of one call at a time, and keeps the memory that recent calls needed. To make one:
 
@@ -20,9 +20,10 @@ if that is too little (-1 always is), `PROVIDE` is asked. After the call, `addre
 Tensors are in row-major order and aligned to their elements. An input with an alias (the key "room") is appended to in
 place by writing its `capacity`, as `host.program.Alias` says; left at 0, it is an input like any other.
 
-A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models. Fill
-the `PoolHeader` up to `CLOCK`. Then for each thread from 1 on, fill its `Worker` up to `SEMAPHORE` and start a thread
-in `kiln_pool_work`. Worker 0 is the caller and needs nothing. A worker that is missing costs only time.
+A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models whose
+`REVISION` is no later than its code's. Fill the `PoolHeader` up to `TEAMS`. Then for each thread from 1 on, fill its
+`Worker` up to `SEMAPHORE` and start a thread in `kiln_pool_work`. Worker 0 stands for the callers and needs nothing.
+Each caller that is to have workers needs a `Team`. A worker or a team that is missing costs only time.
 
 For an OpenCL device there is no pool. Fill `PAGE_BYTES`, and point `LINK` at a `Link`. The addresses of tensors, and
 those from `ALLOCATE`, are then the device's, as `runtime.opencl.memory` makes them.
@@ -31,12 +32,17 @@ those from `ALLOCATE`, are then the device's, as `runtime.opencl.memory` makes t
 from enum import IntEnum
 
 VERSION = 1
+#: Of the code that is the same for every model. Formats 1 and 2 have revision 0.
+REVISION = 1
 
 RUN = "kiln_run"
 RELEASE = "kiln_release"
 AGE = "kiln_age"
 POOL_SHARE = "kiln_pool_share"
 POOL_WORK = "kiln_pool_work"
+#: From revision 1, for a CPU. `Binding` says how they are used.
+PYTHON_CALL = "kiln_python_call"
+PYTHON_PREPARE = "kiln_python_prepare"
 
 WORD = 8
 MAX_THREADS = 4096
@@ -46,6 +52,8 @@ MAX_BYTES = 1 << 48
 MAX_DEVICE_ELEMENTS = 1 << 31
 #: On a device, each dispatch that can report a fault has this many words of the status buffer to itself.
 STATUS_WORDS = 8
+#: A loop holds the last call's output while the next is made, so recycling needs two blocks.
+BLOCKS_FOR_AN_OUTPUT = 2
 
 #: Trimming: a block of this size or more goes back to the system once a whole period of calls has not needed it.
 TRIM_MIN_BYTES = 1 << 20
@@ -60,7 +68,7 @@ class Field(IntEnum):
     VERSION = 0
     #: How many threads a dispatch may use, the caller's included.
     THREADS = 1
-    #: The pool, and the `kiln_pool_share` that goes with its workers.
+    #: The pool, and the `kiln_pool_share` that goes with its workers, through which revision 0 reaches it.
     POOL = 2
     SHARE = 3
     #: C11's `timespec_get`.
@@ -122,6 +130,13 @@ class Field(IntEnum):
     CALLS_LEFT = 42
     TRIMMED_BYTES = 43
     TRIMMED_AT = 44
+
+    #: The code's `REVISION`, in the first image.
+    REVISION = 45
+    #: The compiled code's own: the team that the call holds.
+    TEAM = 46
+    #: A `Binding`, during a call that has come through it.
+    BINDING = 47
 
 
 #: What every maker of a context fills, be it Python or C. With one thread, `POOL` and `SHARE` are not read.
@@ -233,15 +248,20 @@ class PoolHeader(IntEnum):
     YIELD = 2
     #: C11's `timespec_get`.
     CLOCK = 3
+    #: How many threads may be awake, callers included. 0 sends the workers to `WAIT` for good.
+    CORES = 4
+    #: The number of the last worker that has been started, plus 1.
+    THREADS = 5
+    #: The first `Team`.
+    TEAMS = 6
 
-    TAKEN = 16
-    GENERATION = 17
-    UNFINISHED = 32
+    # The compiled code's own. Revision 0 uses the words 16, 17 and 32 in its way.
+    LOAD = 16
     WORKERS = 48
 
 
 class Worker(IntEnum):
-    """One thread's state in a pool. Worker `t` starts at word `Pool.WORKERS + t * Worker.END`."""
+    """One thread's state in a pool. Worker `t` starts at word `PoolHeader.WORKERS + t * Worker.END`."""
 
     POOL = 0
     NUMBER = 1
@@ -249,13 +269,113 @@ class Worker(IntEnum):
     SEMAPHORE = 2
 
     ASLEEP = 3
-    SHARE = 16
-    JOB = 17
-    THREADS = 18
+    TEAM = 16
+    PLACE = 17
     TIME = 32
     FLOAT_MODE = 34
     END = 48
 
 
+class Team(IntEnum):
+    """One caller's part of a pool: `team_words(threads)` zeroed words aligned to 64 bytes."""
+
+    #: The next team, or 0.
+    NEXT = 0
+
+    # The compiled code's own: what the members watch, then what the caller writes once in a call.
+    TICKET = 1
+    JOB = 2
+    ARGUMENTS = 3
+    MEMBERS = 4
+    STATE = 16
+    LEFT_AT = 17
+    POOL = 18
+    TIME = 32
+    PLACES = 48
+
+
+class Place(IntEnum):
+    """One thread's state in a team. The caller has place 0."""
+
+    SHARE = 0
+    FINISHED = 1
+    TIME = 8
+    END = 16
+
+
+class PythonApi(IntEnum):
+    """The first words of a `Binding`: the addresses of these functions of CPython and NumPy."""
+
+    Py_IncRef = 0
+    Py_DecRef = 1
+    PyErr_Clear = 2
+    PyEval_SaveThread = 3
+    PyEval_RestoreThread = 4
+    PyObject_Size = 5
+    PyObject_GetItem = 6
+    PyDict_New = 7
+    PyDict_SetItem = 8
+    PyList_GetItem = 9
+    PyList_SetItem = 10
+    PyList_GetSlice = 11
+    PyArray_NewFromDescr = 12
+    PyArray_SetBaseObject = 13
+    PyArray_EquivTypes = 14
+
+
+class Binding(IntEnum):
+    """What `kiln_python_call` knows of one context. It is used only with code of the runtime's own `REVISION`."""
+
+    #: `kiln_run`, and `kiln_python_prepare`, which that calls once it has written the outputs' sizes that it can.
+    RUN = 15
+    PREPARE = 16
+    CONTEXT = 17
+    #: How many there are of each.
+    INPUTS = 18
+    OUTPUTS = 19
+    #: Python's objects. The last two are lists of None at first: an item for each output, and `BLOCKS_FOR_AN_OUTPUT`.
+    NONE = 20
+    DICT_TYPE = 21
+    ARRAY_TYPE = 22
+    BYTE_DTYPE = 23
+    RESULTS = 24
+    BLOCKS = 25
+
+    # The compiled code's own.
+    THREAD_STATE = 26
+    BLOCK_BYTES = 27
+
+    #: A `BoundPort` for each input, and then for each output.
+    PORTS = 28
+
+
+class BoundPort(IntEnum):
+    #: Python's objects.
+    NAME = 0
+    NUMBER = 1
+    DTYPE = 2
+    #: Numbers.
+    RANK = 3
+    ITEM_BYTES = 4
+    IS_SHAPE_KNOWN = 5
+    #: Slots.
+    ADDRESS = 6
+    SIZES = 7
+    CAPACITY = 8
+    #: For both ports of an alias: the slot of its capacity, its axis, and the number of its input. Otherwise 0.
+    ROOM = 9
+    AXIS = 10
+    SOURCE = 11
+
+    # The compiled code's own.
+    HELD = 12
+    TURN = 13
+    END = 14
+
+
 def pool_words(threads: int) -> int:
     return PoolHeader.WORKERS + threads * Worker.END
+
+
+def team_words(threads: int) -> int:
+    return Team.PLACES + threads * Place.END
