@@ -12,6 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 from tests.artifacts import models
 from tests.artifacts.models import assert_right, sawtooth
+from tests.frontends.onnx.test_quantized_files import model_of
+from tests.library.networks import random
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
@@ -90,6 +92,19 @@ def test_a_model_that_specialises_can_be_inspected_but_not_compiled_ahead(comman
     assert np.prod(report["dispatches"][-1]["shapes"]) == 3
     for destination in (["-o", "m.kiln"], ["--c-library", "c"]):
         assert "make them constants" in command("compile", "m.onnx", *destination, status=2).err
+
+
+def test_bench_races_the_precisions(command, dense):
+    onnx.save(model_of("net (float[N, 256] x) => (float[N, 256] y) { y = MatMul(x, w) }", w=random(256, 256)), "m.onnx")
+    printed = command("bench", "m.onnx", "--precisions", "all", "--seconds", 0, "--json")
+    errors = {each["engine"]: each["output_difference"] for each in json.loads(printed.out)["engines"]}
+    assert list(errors) == ["tensorkiln", *(f"tensorkiln {name}" for name in ("fp16", "bf16", "int16", "int8"))]
+    assert errors["tensorkiln int16"] < errors["tensorkiln fp16"] < errors["tensorkiln bf16"] < 5e-3
+    assert "times as fast, with an error of" in command("bench", dense, "--precisions", "fp16", "--seconds", 0).out
+    assert "the precisions are fp16" in command("bench", dense, "--precisions", "int4", status=2).err
+    assert (
+        "leave out --precision" in command("bench", dense, "--precisions", "all", "--precision", "fp16", status=2).err
+    )
 
 
 def test_bench_against_a_peer(command, dense):

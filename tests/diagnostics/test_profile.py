@@ -81,11 +81,24 @@ def test_a_bad_duration_is_refused():
         kiln.compile(model).profile(feeds, seconds=float("nan"))
 
 
-def advice_for(profile, **changes):
+def advice_for(profile, of_precision=False, **changes):
     """For a run of one second in one dispatch, at 80 % of the peak unless the changes say otherwise."""
     figures = {"seconds": 1.0, "idle_seconds": 0.0, "arithmetic_seconds": 0.8, "memory_seconds": 0.1, "tasks": 64}
     dispatch = replace(profile.dispatches[0], **figures | changes)
-    return [advice.kind for advice in advise(replace(profile, seconds=1.0, threads=2, dispatches=(dispatch,)))]
+    kinds = [advice.kind for advice in advise(replace(profile, seconds=1.0, threads=2, dispatches=(dispatch,)))]
+    return [kind for kind in kinds if (kind == "narrower arithmetic") == of_precision]
+
+
+def test_it_says_when_another_precision_would_clearly_gain(profile):
+    def gains(target="avx512-vnni", **changes):
+        return bool(advice_for(replace(profile, target=target), of_precision=True, **changes))
+
+    assert gains()
+    assert gains("aarch64-i8mm")
+    assert not gains("aarch64")
+    assert not gains(kind="int16 matmul")
+    assert not gains(kind="winograd conv")
+    assert not gains(arithmetic_seconds=0.2)
 
 
 def test_findings(profile):

@@ -76,6 +76,19 @@ def test_a_row_that_equals_a_filter_cannot_overflow(depth):
     assert relative_error(compiled(dense(weights))(rows), rows.astype(float) @ weights) < 5e-3
 
 
+@on_x86
+@pytest.mark.parametrize("depth", [255, 2400])
+def test_a_weight_that_is_an_input(depth):
+    def linear(rows):
+        graph = f"net (float[{rows}, {depth}] x, float[130, {depth}] w) => (float[{rows}, 130] y)"
+        return model_of(graph + "{ y = Gemm<transB = 1>(x, w) }")
+
+    x, weights = random(70, depth), random(130, depth)
+    x[:, :4], weights[:, :4] = 100, -100
+    assert 1e-6 < relative_error(compiled(linear(70))(x, weights), x.astype(float) @ weights.T) < 3e-4
+    assert "too few rows" in launches(linear(8), precision="int16")[0].remarks[0]
+
+
 def block(returned):
     return model_of(
         f"""net (float[N, 256] x) => (float[N, 256] y) {{

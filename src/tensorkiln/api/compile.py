@@ -47,7 +47,9 @@ def compile(
             Or a PyTorch module or `ExportedProgram`, whose weights are copied as they are now.
         device: "cpu"; "opencl", for the best OpenCL device; or "opencl:N", as `devices` numbers them.
         precision: None keeps the model's own types. "fp16" and "bf16" store weights and activations in 16 bits; a
-            tensor that overflows fp16 is kept in fp32, with a warning. "int8" quantises the layers that gain by it.
+            tensor that overflows fp16 is kept in fp32, with a warning. "bf16" also multiplies so where a CPU can.
+            "int16" multiplies the layers that gain in 16-bit integers, about as accurately as fp16. "int8" quantises
+            those that gain by it.
         threads: How many threads a call may use. None uses the cores that the process may use.
         shapes: Fixes sizes, by input (`{"x": (1, 3, 224, 224)}`) or by dimension name (`{"batch": 1}`).
         target: What to compile for, such as "avx2", "aarch64-macos" or "opencl:dg2", or a list. None is the device.

@@ -89,6 +89,11 @@ class QuantizeRowsInt16(Composite):
 
     norm: Normalize | None = None
     keeps_floats: bool = False
+    #: Whether the rows are the filters of a weight that is an input.
+    are_filters: bool = False
+
+    def limits(self, depth: int) -> Limits:
+        return Limits.of_filters(depth) if self.are_filters else Limits.of_rows(depth)
 
     def infer(self, x: TensorType, *affine: TensorType) -> tuple[TensorType, ...]:
         (depth,) = numbers(x.shape[-1:])
@@ -99,7 +104,7 @@ class QuantizeRowsInt16(Composite):
 
     def reference(self, x: Array, *affine: Array) -> tuple[Array, ...]:
         x = self.norm.reference(x) * affine[0] + affine[1] if self.norm else x
-        scale = _scales(x, Limits.of_rows(x.shape[-1]))[..., None]
+        scale = _scales(x, self.limits(x.shape[-1]))[..., None]
         codes = np.nan_to_num(np.rint(x / scale)).astype(np.int16)
         groups, width = x.shape[-1] // (2 * PAIRED_WORDS), 2 * PAIRED_WORDS
         grouped = codes[..., : groups * width].reshape(*x.shape[:-1], groups, width).astype(np.int32)
@@ -108,7 +113,7 @@ class QuantizeRowsInt16(Composite):
 
     def expand(self, x: Tensor, *affine: Tensor) -> tuple[Tensor, ...]:
         x = add(multiply(apply(self.norm, x), affine[0]), affine[1]) if self.norm else x
-        limits = Limits.of_rows(*numbers(x.shape[-1:]))
+        limits = self.limits(*numbers(x.shape[-1:]))
         peak = maximum(reduce("maximum", elementwise("absolute", x), [-1]), SMALLEST_SCALE)
         # The squares of these can neither overflow nor vanish.
         unit = divide(x, peak)
@@ -119,14 +124,18 @@ class QuantizeRowsInt16(Composite):
 
 @dataclass(frozen=True)
 class Int16MatMul(Composite):
-    """`MatMul` of codes within their `Limits`, summed exactly in int32. The last input is the rows' `pair_products`."""
+    """`MatMul` of codes within their `Limits`, summed exactly in int32.
 
-    def infer(self, a: TensorType, b: TensorType, pairs: TensorType) -> TensorType:
-        self.expect((a.dtype, b.dtype, pairs) == (INT16, INT16, (INT32, with_axis(a.shape, -1, 1))), "codes", a, b)
+    The `pair_products` of the rows follow, and then as `[1, columns]` those of filters that are no constant.
+    """
+
+    def infer(self, a: TensorType, b: TensorType, *pairs: TensorType) -> TensorType:
+        expected = (INT32, with_axis(a.shape, -1, 1)), (INT32, with_axis(b.shape, -2, 1))
+        self.expect((a.dtype, b.dtype) == (INT16, INT16) and pairs in (expected, expected[:1]), "codes", a, b, *pairs)
         return MatMul().infer(a._replace(dtype=INT32), b._replace(dtype=INT32))
 
-    def reference(self, a: Array, b: Array, pairs: Array) -> Array:
+    def reference(self, a: Array, b: Array, *pairs: Array) -> Array:
         return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int32)
 
-    def expand(self, a: Tensor, b: Tensor, pairs: Tensor) -> Tensor:
+    def expand(self, a: Tensor, b: Tensor, *pairs: Tensor) -> Tensor:
         return apply(MatMul(), cast(a, INT32), cast(b, INT32))

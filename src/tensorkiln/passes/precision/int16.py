@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorkiln import ops
+from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT16
 from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
+from tensorkiln.library.cpu.gemm.gemv import MAX_ROWS, contiguous_axis
 from tensorkiln.library.cpu.gemm.packing import pad_axis
 from tensorkiln.ops.quantized.int16 import Int16MatMul, QuantizeRowsInt16, quantize_filters
 from tensorkiln.passes.matching import both_orders, only_reader, operands, source_of, unbroadcast
 from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, has_one_weight
 from tensorkiln.passes.precision.qdq_propagation import quantized
+from tensorkiln.sizes import guess
 
 #: With fewer keys or queries than this, or shorter heads, scaling them costs what the products gain.
 _MIN_ATTENTION_SIZES = 64, 64, 32
@@ -29,7 +31,10 @@ class Int16(ReducedArithmetic):
             if not isinstance(keys.shape[-1], int) or any(isinstance(n, int) and n < least for n, least in given):
                 return "it is too small to gain"
         elif not has_one_weight(product):
-            return "its second operand is not one constant matrix"
+            if not _has_live_filters(product):
+                return "its second operand is neither a constant matrix nor a linear layer's weight"
+            if guess(sizes.product(product.output.shape[:-1])) <= MAX_ROWS:
+                return "it has too few rows to pay for quantising a weight in every run"
         elif quantized(product.inputs[1]):
             return "its weights are quantised already"
         return super().reason_for_float(product)
@@ -39,9 +44,21 @@ class Int16(ReducedArithmetic):
             return ops.apply(replace(operator, arithmetic=INT16), *product.inputs)
         x, weights = product.inputs
         row_scales, rows, pairs = add_node(QuantizeRowsInt16(), pad_axis(ops.cast(x, FLOAT32), -1, 2)).outputs
-        codes, scales = quantize_filters(pad_axis(weights, 0, 2))
-        sums = ops.cast(ops.apply(Int16MatMul(), rows, codes, pairs), FLOAT32)
+        weights, filter_pairs = pad_axis(ops.cast(weights, FLOAT32), 0, 2), list[Tensor]()
+        if weights.is_constant:
+            codes, scales = quantize_filters(weights)
+        else:
+            filters = add_node(QuantizeRowsInt16(are_filters=True), ops.move_axis(weights, 0, 1)).outputs
+            scales, codes, *filter_pairs = (ops.move_axis(each, 0, 1) for each in filters)
+        sums = ops.cast(ops.apply(Int16MatMul(), rows, codes, pairs, *filter_pairs), FLOAT32)
         return ops.cast(ops.multiply(ops.multiply(sums, scales), row_scales), x.dtype)
+
+
+def _has_live_filters(product: Node) -> bool:
+    """Whether its weight is an input that lies filter by filter, as PyTorch's do unless they are frozen."""
+    weights = product.inputs[1]
+    is_matrix = isinstance(product.operator, ops.MatMul) and weights.rank == 2 and isinstance(weights.count, int)
+    return is_matrix and contiguous_axis(weights) == 0
 
 
 @rule(ops.Normalize, "add", "multiply")
@@ -50,8 +67,8 @@ def quantize_in_norm(node: Node) -> Replacement:
     rows = node.output
     if not (quantizers := [reader for reader in rows.uses if reader.operator == QuantizeRowsInt16()]):
         return None
-    scaled, bias = _split_constant(rows, "add", 0)
-    normalized, gain = _split_constant(scaled, "multiply", 1)
+    scaled, bias = _split_affine(rows, "add", 0)
+    normalized, gain = _split_affine(scaled, "multiply", 1)
     if not isinstance(norm := normalized.operator, ops.Normalize) or norm.axes != (rows.rank - 1,):
         return None
     keeps_floats = len(rows.uses) > len(quantizers)
@@ -62,9 +79,10 @@ def quantize_in_norm(node: Node) -> Replacement:
     return replaced
 
 
-def _split_constant(x: Tensor, operation: str, identity: float) -> tuple[Tensor, Tensor]:
-    """The operands, if the second is a constant and nothing else reads the first. Otherwise `x` and the identity."""
+def _split_affine(x: Tensor, operation: str, identity: float) -> tuple[Tensor, Tensor]:
+    """The operands, if the second is a parameter and nothing else reads the first. Otherwise `x` and the identity."""
     for source, other in both_orders(operands(x, operation)):
-        if unbroadcast(other).is_constant and only_reader(source):
+        parameter = unbroadcast(other)
+        if (parameter.is_constant or parameter.count == x.shape[-1] != x.count) and only_reader(source):
             return source, other
     return x, ops.full(x.shape, identity, x.dtype)

@@ -21,7 +21,7 @@ from tensorkiln.sizes import Size, ceil_divide, guess, minimum, unflatten
 from tensorkiln.targets import Target
 
 #: With more rows than this, packing pays.
-_MAX_ROWS = 32
+MAX_ROWS = 32
 #: The columns whose dot products are taken together.
 _DOT_COLUMNS = 4
 #: A strip is wide enough for memory to stream it, and is read in K blocks of so many of the matrix's rows.
@@ -34,8 +34,8 @@ Multiply = Callable[[KernelBuilder, Accessor, Pointer, Size, Chunk, Pointer], No
 
 def plan_gemv(node: Node, target: Target) -> Plan | None:
     left, right = node.inputs
-    rows, contiguous = sizes.product(left.shape[:-1]), _contiguous_axis(right)
-    if right.rank != 2 or contiguous is None or right.dtype.computed is not FLOAT32 or guess(rows) > _MAX_ROWS:
+    rows, contiguous = sizes.product(left.shape[:-1]), contiguous_axis(right)
+    if right.rank != 2 or contiguous is None or right.dtype.computed is not FLOAT32 or guess(rows) > MAX_ROWS:
         return None
     depth, columns = right.shape
     if not isinstance(depth, int) or not isinstance(columns, int) or not depth * columns:
@@ -53,10 +53,10 @@ def plan_gemv(node: Node, target: Target) -> Plan | None:
 
     def build(k: KernelBuilder, epilogue: Epilogue, a: Accessor, b: Accessor) -> None:
         store, row_shape = epilogue(row_major(left.rank)), a.shape[:-1]
-        indirection, sums = k.scratch(INT64, _MAX_ROWS), k.scratch(FLOAT32, _MAX_ROWS * width)
-        units = (ceil_divide(rows, _MAX_ROWS), ceil_divide(columns, width))
+        indirection, sums = k.scratch(INT64, MAX_ROWS), k.scratch(FLOAT32, MAX_ROWS * width)
+        units = (ceil_divide(rows, MAX_ROWS), ceil_divide(columns, width))
         for row_block, strip in parallel_for(k, units, depth * width):
-            block, chunk = Chunk.of(row_block, _MAX_ROWS, rows), Chunk.of(strip, width, columns)
+            block, chunk = Chunk.of(row_block, MAX_ROWS, rows), Chunk.of(strip, width, columns)
             for row in k.loop(block.count):
                 indirection[row] = a.pointer((*unflatten(k.let(block.start + row, below=rows), row_shape), 0)).integer
             multiply(k, b, indirection, block.count, chunk, sums)
@@ -72,13 +72,13 @@ def plan_gemv(node: Node, target: Target) -> Plan | None:
     return Plan("gemv", reads, build, 2 * depth * node.output.count)
 
 
-def _contiguous_axis(matrix: Tensor) -> int | None:
+def contiguous_axis(matrix: Tensor) -> int | None:
     """Along which axis its elements are neighbours, if it is a part of an input."""
     if matrix.node is None:
         return matrix.rank - 1
     operator = matrix.node.operator
     if isinstance(operator, ops.Transpose) or (isinstance(operator, ops.Slice) and set(operator.steps) == {1}):
-        axis = _contiguous_axis(matrix.node.inputs[0])
+        axis = contiguous_axis(matrix.node.inputs[0])
         return operator.axes.index(axis) if axis is not None and isinstance(operator, ops.Transpose) else axis
     return None
 

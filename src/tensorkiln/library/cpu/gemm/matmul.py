@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT32, INT64
+from tensorkiln.dtypes import FLOAT32, INT8, INT16, INT64
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.library.cpu.gemm.blocking import Gemm
@@ -39,12 +39,12 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     *batches, depth, columns = right.shape
     tile = choose_tile(target, dtype, columns, microkernel)
     rows = sizes.product(left.shape[len(batches) : -1])
-    is_packed = right.is_constant or (microkernel is not MULTIPLY_ADD and not dtype.is_float)
+    is_packed = right.is_constant or microkernel.right is INT8
     gemm = Gemm(tile, tuple(batches), rows, columns, depth, packs=not is_packed, is_streamed=is_packed)
     pair_products = node.inputs[2:] if microkernel.adds_pair_products else []
 
     def build(k: KernelBuilder, epilogue: Epilogue, a: Accessor, b: Accessor, *terms: Accessor) -> None:
-        store, by_row = epilogue(row_major(left.rank)), terms[len(weights.terms) :]
+        store, own_pairs = epilogue(row_major(left.rank)), terms[len(weights.terms) :]
 
         def find_k_block(batch: Index, panel: Size, steps: Chunk) -> Pointer:
             if is_packed:
@@ -53,13 +53,15 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
             return pack_k_block(k, tile, b, batch, Chunk.of(panel, tile.columns, columns), steps, capacity)
 
         def finish(index: Index, total: Value) -> None:
-            store(index, total - by_row[0][*index[:-1], 0] if by_row else total)
+            for pairs, at in zip(own_pairs, ((*index[:-1], 0), (0, index[-1])), strict=False):
+                total -= pairs[at]
+            store(index, total)
 
         build_matmul(k, gemm, a, find_k_block, finish, weights.bind(terms[: len(weights.terms)]))
 
     reads = [
         _by_rows(left),
-        Read.dense(pack_panels(right, tile)) if is_packed else Read(right),
+        Read.dense(pack_panels(right, tile)) if is_packed else _by_columns(right),
         *weights.reads,
         *map(Read, pair_products),
     ]
@@ -100,6 +102,11 @@ def plan_split_matmul(node: Node, target: Target) -> Plan | None:
     order = (*range(1, left.rank), 0, left.rank)
     reads = [_by_rows(ops.move_axis(pieces, -2, 0))._replace(order=order), Read.dense(pack_panels(matrices, tile))]
     return Plan(label(microkernel, "matmul"), reads, build, 2 * depth * node.output.count, splits.split_k)
+
+
+def _by_columns(right: Tensor) -> Read:
+    """The words of int16 are packed whole, so they must lie so."""
+    return Read(right, order=(1, 0), dense_axes=1) if right.dtype is INT16 else Read(right)
 
 
 def _by_rows(left: Tensor) -> Read:

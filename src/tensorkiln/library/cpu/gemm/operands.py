@@ -55,7 +55,8 @@ class RightOperand:
             matrices = ops.cast(matrices, BFLOAT16)
         elif microkernel.right is INT16 and matrices.dtype.is_float:
             matrices, terms["scales"] = quantize_filters(matrices)
-        if compensation := microkernel.compensation(matrices):
+        has_own_pairs = microkernel.adds_pair_products and not matrices.is_constant
+        if not has_own_pairs and (compensation := microkernel.compensation(matrices)):
             terms["compensation"] = compensation
         return RightOperand(microkernel, matrices, terms)
 

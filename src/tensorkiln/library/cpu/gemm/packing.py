@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BFLOAT16
+from tensorkiln.dtypes import BFLOAT16, INT16
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, shuffle
 from tensorkiln.kernel.conversions import round_to_bf16
@@ -54,13 +54,16 @@ def pack_k_block(
     k: KernelBuilder, tile: RegisterTile, b: Accessor, batch: Index, columns: Chunk, steps: Chunk, capacity: Size
 ) -> Pointer:
     """Pack a K block of a panel of a run-time operand into scratch memory, which holds `capacity` steps."""
-    word, depth = tile.microkernel.word, b.shape[-2]
+    is_of_words = b.dtype is INT16
+    word = 1 if is_of_words else tile.microkernel.word
+    depth = b.shape[-2] // 2 if is_of_words else b.shape[-2]
     start, length = steps.start * word, steps.count * word
     count = length if word == 1 else sizes.minimum(length, depth - start)
     packed = k.scratch(tile.dtype, capacity * word * tile.columns)
 
     def load(column: Size, step: Size) -> Value:
-        return b[*batch, k.let(start + step, below=depth), k.let(columns.start + column, below=b.shape[-1])]
+        at, column = k.let(start + step, below=depth), k.let(columns.start + column, below=b.shape[-1])
+        return tile.words(b.pointer((*batch, 0, column)))[at] if is_of_words else b[*batch, at, column]
 
     def keep(column: Size, step: Size, value: Value) -> None:
         packed[step * tile.columns + column] = value
@@ -75,7 +78,7 @@ def pack_k_block(
             for column in k.vectors(columns.count, lanes=tile.lanes):
                 keep(column, step, load(column, step))
     if word == 1:
-        return packed
+        return packed.as_type(INT16) if is_of_words else packed
 
     words = k.scratch(BFLOAT16, capacity * word * tile.columns)
     for step in k.loop(steps.count):

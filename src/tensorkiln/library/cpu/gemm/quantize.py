@@ -13,7 +13,7 @@ from tensorkiln.library.cpu.gemm.microkernels import microkernels_for
 from tensorkiln.library.cpu.gemm.rows import pair_products, quantize_row
 from tensorkiln.library.cpu.partition import parallel_for, unrolled_lanes
 from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major
-from tensorkiln.ops.quantized.int16 import Limits, QuantizeRowsInt16
+from tensorkiln.ops.quantized.int16 import QuantizeRowsInt16
 from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE, UINT8_STEP, QuantizeRows, RowRanges
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Size, product
@@ -57,6 +57,7 @@ def plan_quantize_rows_int16(node: Node, target: Target) -> Plan | None:
         return None
     norm, (tensor, *affine) = node.operator.norm, node.inputs
     (depth,) = numbers(tensor.shape[-1:])
+    limits = node.operator.limits(depth)
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, *others: Output) -> None:
         store, (codes, pairs, *floats) = epilogue(row_major(tensor.rank)), others[len(affine) :]
@@ -75,7 +76,7 @@ def plan_quantize_rows_int16(node: Node, target: Target) -> Plan | None:
                     staged[position] = y = (staged[position] - mean) * factor * others[0][index] + others[1][index]
                     for kept in floats:
                         kept[index] = y
-            store(row, quantize_row(k, elements, lanes, Limits.of_rows(depth), codes.pointer(row)))
+            store(row, quantize_row(k, elements, lanes, limits, codes.pointer(row)))
             pairs[row] = pair_products(k, codes.pointer(row), depth // 2)
 
     reads = [Read(tensor, is_once=True), *map(Read, affine)]
