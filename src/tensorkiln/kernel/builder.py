@@ -47,6 +47,13 @@ class Builder:
         #: The block that pure instructions are hoisted no further than.
         self.outermost = self.function.body
         self._constants: dict[object, Value] = {}
+        self._closed: list[Block] = []
+
+    def forget(self) -> None:
+        """Free the tables that only building needs. Values refer to their builder, so those would outlive it."""
+        for block in (*self._blocks, *self._closed):
+            block.known.clear()
+        self.indices, self._constants, self._closed = Indices(self), {}, []
 
     @property
     def width(self) -> int:
@@ -161,7 +168,7 @@ class Builder:
         """Build a block. Its statement is added afterwards, behind whatever was hoisted out of it."""
         self._blocks.append(block or Block(depth=len(self._blocks)))
         yield self.block
-        self._blocks.pop()
+        self._closed.append(self._blocks.pop())
 
     def loop(self, extent: Size, *, start: Size = 0, unroll: int | None = None) -> Iterator[Size]:
         """`for index in range(start, extent)`, at run time. The Python body runs at most once."""

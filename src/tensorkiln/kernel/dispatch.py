@@ -83,6 +83,7 @@ class KernelBuilder(Builder):
                 status.store(1, bad_value)
 
     def finish(self) -> Kernel:
+        self.forget()
         arguments, group = list(self._arguments), (self._items, self._local_bytes)
         return Kernel(self.function, arguments, self._tasks, self._scratch_bytes, self._faults, *group)
 
