@@ -32,6 +32,10 @@ from tensorkiln.ops.views import (
 )
 from tensorkiln.sizes import Index, Shape, Size
 
+#: OpenBLAS does up to so many multiply-adds on the calling thread.
+_SERIAL_PRODUCTS = 1 << 18
+_SMALL_MATRIX = 1 << 12
+
 
 @dataclass(frozen=True)
 class MatMul(Map):
@@ -45,6 +49,10 @@ class MatMul(Map):
         return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
 
     def reference(self, a: Array, b: Array) -> Array:
+        if 0 < (size := a.shape[-2] * a.shape[-1]) <= _SMALL_MATRIX and b.shape[-1]:
+            # A small transform of many weights. BLAS would wake its threads for the whole, and they go on spinning.
+            width = _SERIAL_PRODUCTS // size
+            return np.concatenate([a @ b[..., at : at + width] for at in range(0, b.shape[-1], width)], -1)
         return np.asarray(a @ b)
 
     def element(self, k: KernelBuilder, index: Index, a: Operand, b: Operand) -> Value:
