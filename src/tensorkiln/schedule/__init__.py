@@ -13,7 +13,6 @@ from tensorkiln.ops.control.if_loop import If, Loop
 from tensorkiln.schedule.aliasing import find_aliases, with_alias
 from tensorkiln.schedule.buffer_assignment import Handler, ScheduleContext
 from tensorkiln.schedule.cpu import CpuProcessor
-from tensorkiln.schedule.gpu import GpuProcessor
 from tensorkiln.schedule.half_storage import HalfStorage
 from tensorkiln.schedule.processor import expand_composites
 from tensorkiln.schedule.scheduler import Scheduler, schedule_if, schedule_loop
@@ -27,7 +26,11 @@ _HANDLERS: dict[type[Operator], Handler] = {If: schedule_if, Loop: schedule_loop
 
 
 def new_context(target: Target) -> ScheduleContext:
-    return ScheduleContext(target, GpuProcessor(target) if target.gpu else CpuProcessor(target), _HANDLERS)
+    if not target.gpu:
+        return ScheduleContext(target, CpuProcessor(target), _HANDLERS)
+    from tensorkiln.schedule.gpu import GpuProcessor
+
+    return ScheduleContext(target, GpuProcessor(target), _HANDLERS)
 
 
 def schedule(network: Network, context: ScheduleContext) -> Program:
