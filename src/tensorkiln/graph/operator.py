@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from tensorkiln.dtypes import Array, DType
@@ -85,8 +85,10 @@ class Operator:
         return self.find_symbols()
 
     def find_symbols(self) -> frozenset[Symbol]:
-        found = symbols_of(*_sizes_in(tuple(getattr(self, field.name) for field in dataclasses.fields(self))))
-        return found.union(*(graph.free_symbols() for graph in self.graphs)).difference(self.defines)
+        found = symbols_of(*_sizes_in([getattr(self, name) for name in self._field_names()]))
+        for graph in self.graphs:
+            found |= graph.free_symbols()
+        return found.difference(self.defines) if self.defines else found
 
     def forget_symbols(self) -> None:
         """To be called when one of its bodies has been rewritten."""
@@ -96,9 +98,14 @@ class Operator:
         """The same operator with each symbolic attribute changed."""
         if not self.symbols:
             return self
-        fields = {field.name: _map_sizes(getattr(self, field.name), change) for field in dataclasses.fields(self)}
+        fields = {name: _map_sizes(getattr(self, name), change) for name in self._field_names()}
         is_same = all(getattr(self, name) == value for name, value in fields.items())
         return self if is_same else dataclasses.replace(self, **fields)
+
+    @classmethod
+    @cache
+    def _field_names(cls) -> tuple[str, ...]:
+        return tuple(field.name for field in dataclasses.fields(cls))
 
     def expect(self, holds: bool, what: str, *inputs: TensorType) -> None:
         """For type rules. Front ends check what users can get wrong, so a failure here is Tensorkiln's own."""
@@ -106,12 +113,12 @@ class Operator:
             raise CompilerError(f"{self} expects {what}, but got {', '.join(map(repr, inputs))}")
 
 
-def _sizes_in(attribute: object) -> Iterator[Size]:
-    if isinstance(attribute, Expression):
-        yield attribute
-    elif isinstance(attribute, tuple):
-        for element in attribute:
-            yield from _sizes_in(element)
+def _sizes_in(attributes: Iterable[object]) -> Iterator[Size]:
+    for attribute in attributes:
+        if isinstance(attribute, Expression):
+            yield attribute
+        elif isinstance(attribute, tuple):
+            yield from _sizes_in(attribute)
 
 
 def _map_sizes(attribute: Any, change: Callable[[Size], Size]) -> Any:

@@ -9,6 +9,9 @@ from tensorkiln.sizes.division import split_digits
 from tensorkiln.sizes.polynomial import Atom, Size, as_atom, bounds, intern, memoized, ordered_terms, product, terms_of
 from tensorkiln.sizes.prover import proves_at_most, proves_nonnegative
 
+#: A broadcast of more sizes than this nests, so that one which grows by a size at a time takes linear work.
+_MAX_BROADCAST = 32
+
 
 class Minimum(Atom):
     __slots__ = ()
@@ -47,10 +50,12 @@ class Maximum(Atom):
 class BroadcastSize(Atom):
     """The size that several axes broadcast to: the first that is not 1. All that are not 1 must be equal."""
 
-    __slots__ = ()
+    __slots__ = ("members",)
 
     def __init__(self, *operands: Size) -> None:
         super().__init__(operands, 0, max(bounds(operand)[1] for operand in operands))
+        #: Its operands, or those of an operand that is a broadcast itself.
+        self.members: frozenset[Size] = frozenset().union(*map(_members_of, operands))
 
     def rebuild(self, *operands: Size) -> Size:
         return broadcast(*operands)
@@ -85,6 +90,10 @@ class NonZero(Atom):
         return f"({self.operands[0]} != 0)"
 
 
+def _members_of(size: Size) -> frozenset[Size]:
+    return atom.members if isinstance(atom := as_atom(size), BroadcastSize) else frozenset((size,))
+
+
 def _tight_bounds(size: Size) -> tuple[int, int]:
     lowest, highest = bounds(size)
     return (0 if lowest < 0 and proves_nonnegative(size) else lowest), highest
@@ -106,10 +115,12 @@ def _extreme(kind: type[Atom], sizes: Iterable[Size], beats: Callable[[Size, Siz
     return contenders[0] if len(contenders) == 1 else intern(kind, *contenders, commutative=True)
 
 
+@memoized
 def minimum(*sizes: Size) -> Size:
     return _extreme(Minimum, sizes, proves_at_most)
 
 
+@memoized
 def maximum(*sizes: Size) -> Size:
     return _extreme(Maximum, sizes, lambda left, right: proves_at_most(right, left))
 
@@ -118,15 +129,24 @@ def clamp(size: Size, lowest: Size, highest: Size) -> Size:
     return minimum(maximum(size, lowest), highest)
 
 
+@memoized
 def broadcast(*sizes: Size) -> Size:
     """The size that these broadcast to, given that they can."""
     candidates = [size for size in _flatten(BroadcastSize, sizes) if size != 1]
+    for nest in [atom for atom in map(as_atom, candidates) if isinstance(atom, BroadcastSize)]:
+        candidates = [size for size in candidates if size not in nest.members]
     for size in sorted(candidates, key=lambda size: not isinstance(size, int)):
         if len(candidates) == 1 or differs(size, 1) == 1:
             return size
+    while len(candidates) > _MAX_BROADCAST:
+        # Nesting the smallest, as Huffman's code does, keeps the tree shallow.
+        candidates.sort(key=lambda size: len(_members_of(size)))
+        half = _MAX_BROADCAST // 2
+        candidates = [*candidates[half:], intern(BroadcastSize, *candidates[:half], commutative=True)]
     return intern(BroadcastSize, *candidates, commutative=True) if candidates else 1
 
 
+@memoized
 def at_most(left: Size, right: Size) -> Size:
     margin = right - left
     if proves_nonnegative(margin):

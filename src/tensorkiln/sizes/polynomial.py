@@ -26,7 +26,7 @@ by_age = attrgetter("serial")
 class Atom:
     """A factor that is no polynomial: a symbol, a quotient, a minimum. Equal atoms are the same object."""
 
-    __slots__ = ("__weakref__", "highest", "lowest", "operands", "serial", "symbols", "witnesses")
+    __slots__ = ("__weakref__", "_guess", "highest", "lowest", "operands", "serial", "symbols", "witnesses")
 
     def __init__(self, operands: tuple[Size, ...], lowest: int, highest: int) -> None:
         self.serial = next(_serials)
@@ -36,10 +36,17 @@ class Atom:
         self.symbols: frozenset[Symbol] = symbols_of(*operands)
         #: Its value at those trial points that the prover has visited, or None where it has none.
         self.witnesses: dict[bool, int | None] = {}
+        self._guess: int | None = None
 
     @property
     def size(self) -> Size:
         return Expression({(self,): 1})
+
+    @property
+    def guess(self) -> int:
+        if self._guess is None:
+            self._guess = guess(self.rebuild(*map(guess, self.operands)))
+        return self._guess
 
     def rebuild(self, *operands: Size) -> Size:
         """The same function of other operands."""
@@ -64,14 +71,21 @@ class Symbol(Atom):
     `lowest` and `below` are facts, which results may depend on. `guess` is for tuning, and results never do.
     """
 
-    __slots__ = ("below", "guess", "name")
+    __slots__ = ("_size", "below", "name")
 
     def __init__(self, name: str, *, lowest: int = 0, below: Size = LARGEST_AXIS + 1, guess: int = 64) -> None:
         super().__init__((), lowest, max(lowest, bounds(below)[1] - 1))
         self.symbols = frozenset((self,))
         self.name = name
         self.below = below
-        self.guess = min(max(guess, lowest), self.highest)
+        self._guess = min(max(guess, lowest), self.highest)
+        self._size = Expression({(self,): 1})
+        self._size._symbols = self.symbols
+
+    @property
+    def size(self) -> Size:
+        """Always the same object, which remembers its hash and its bounds."""
+        return self._size
 
     def upper_bounds(self) -> Iterable[Size]:
         return (self.below - 1,)
@@ -101,7 +115,7 @@ class Expression:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expression) and self.terms == other.terms
+        return self is other or (isinstance(other, Expression) and self.terms == other.terms)
 
     def __bool__(self) -> bool:
         raise TypeError(f"whether {self} is zero is not known at compile time")
@@ -222,9 +236,18 @@ def symbols_of(*sizes: Size) -> frozenset[Symbol]:
     for size in sizes:
         if isinstance(size, Expression):
             if size._symbols is None:
-                size._symbols = frozenset().union(*(atom.symbols for atom in atoms_of(size)))
-            found = found | size._symbols if found else size._symbols
+                size._symbols = _union([atom.symbols for term in size.terms for atom in term])
+            found = _union([found, size._symbols]) if found else size._symbols
     return found
+
+
+def _union(sets: list[frozenset[Symbol]]) -> frozenset[Symbol]:
+    """One of them itself if it can be, so that the many sizes which follow from a wide one share its set."""
+    if len(sets) == 1:
+        return sets[0]
+    largest = max(sets, key=len)
+    others = [each for each in sets if each is not largest and not each <= largest]
+    return largest.union(*others) if others else largest
 
 
 def bounds(size: Size) -> tuple[int, int]:
@@ -236,8 +259,12 @@ def bounds(size: Size) -> tuple[int, int]:
         for monomial, coefficient in size.terms.items():
             low = high = coefficient
             for atom in monomial:
-                corners = (low * atom.lowest, low * atom.highest, high * atom.lowest, high * atom.highest)
-                low, high = min(corners), max(corners)
+                if atom.lowest >= 0:
+                    low *= atom.lowest if low >= 0 else atom.highest
+                    high *= atom.highest if high >= 0 else atom.lowest
+                else:
+                    corners = (low * atom.lowest, low * atom.highest, high * atom.lowest, high * atom.highest)
+                    low, high = min(corners), max(corners)
             lowest, highest = lowest + low, highest + high
         size._bounds = lowest, highest
     return size._bounds
@@ -267,10 +294,17 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    result: Size = 0
+    constant = 0
+    terms: Terms = {}
     for size in sizes:
-        result = result + size
-    return result
+        if isinstance(size, Expression):
+            for monomial, coefficient in size.terms.items():
+                terms[monomial] = terms.get(monomial, 0) + coefficient
+        else:
+            constant += size
+    if terms:
+        terms[()] = terms.get((), 0) + constant
+    return from_terms(terms) if terms else constant
 
 
 _atoms: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
@@ -305,8 +339,11 @@ def substitute(size: Size, replacements: Mapping[Atom, Size] | Mapping[Symbol, S
     if isinstance(size, int):
         return size
     known: dict[Atom, Size | None] = {}
+    involved = frozenset().union(*[atom.symbols for atom in replacements])
 
     def replace(atom: Atom) -> Size | None:
+        if involved.isdisjoint(atom.symbols):
+            return None
         if atom not in known:
             found = replacements.get(atom)  # type: ignore[call-overload]
             if found is None:
@@ -320,7 +357,7 @@ def substitute(size: Size, replacements: Mapping[Atom, Size] | Mapping[Symbol, S
 
 
 def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
-    result = substitute(size, values)
+    result = substitute(size, {symbol: values[symbol] for symbol in symbols_of(size) if symbol in values})
     if not isinstance(result, int):
         raise KeyError(f"no value for {set(symbols_of(result))}")
     return result
@@ -328,7 +365,9 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
 
 def guess(size: Size) -> int:
     """A likely value, to tune for. No result may depend on it."""
-    return evaluate(size, {symbol: symbol.guess for symbol in symbols_of(size)})
+    if not isinstance(size, Expression):
+        return size
+    return sum(math.prod([atom.guess for atom in monomial], start=c) for monomial, c in size.terms.items())
 
 
 # `//` and `%` build atoms whose rules are written in terms of polynomials, so the two modules need each other.
