@@ -146,8 +146,9 @@ class _Lowering:
     def check(self, check: Check) -> None:
         if isinstance(check.condition, int) and check.condition:
             return
+        # Outside the branch, which could not use what earlier checks have computed of its sizes.
+        self._checks.append(_describe_check(check, self.layout, self._ports.sources))
         with self._k.when(~self._k.value(check.condition, BOOL)), self.layout.branch():
-            self._checks.append(_describe_check(check, self.layout, self._ports.sources))
             fail(self._context, RunOutcome.FAILED_CHECK, subject=len(self._checks) - 1)
 
     def _control(self, control: ControlStage) -> None:

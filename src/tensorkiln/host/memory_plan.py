@@ -9,11 +9,11 @@ low as that order lets it, so the plan is safe for every size and tight near the
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from tensorkiln.host.program import Check, If, Launch, Loop, Program, ReadSize, Step
 from tensorkiln.kernel import ENTROPY, STATUS, Buffer
@@ -183,6 +183,7 @@ def _lifetimes(segment: Segment, local: set[Buffer]) -> dict[Buffer, tuple[int, 
 
 #: Memory that was last used within this many dispatches counts as warm.
 _WARM_FOR = 3
+_by_offset = attrgetter("offset")
 
 
 @dataclass(eq=False)
@@ -204,37 +205,42 @@ class LiveRange:
 
 def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> list[LiveRange]:
     """From the lowest offset to the highest. The largest buffers are placed first."""
-    guessed = functools.cache(guess)
     live_ranges = [
-        LiveRange(buffer, first, last, -(-max(guessed(buffer.nbytes), 1) // ALIGNMENT) * ALIGNMENT)
+        LiveRange(buffer, first, last, -(-max(guess(buffer.nbytes), 1) // ALIGNMENT) * ALIGNMENT)
         for buffer, (first, last) in lifetimes.items()
     ]
-    in_use: list[list[LiveRange]] = [[] for _ in range(max((live.last + 1 for live in live_ranges), default=0))]
+    steps = range(max((live.last + 1 for live in live_ranges), default=0))
+    # Of those that are placed: which are in use at each step, which begin there, and which end there.
+    in_use: list[list[LiveRange]] = [[] for _ in steps]
+    beginning: list[list[LiveRange]] = [[] for _ in steps]
+    ending: list[list[LiveRange]] = [[] for _ in steps]
     peak = 0
     for live in sorted(live_ranges, key=lambda live: (-live.nbytes, live.first)):
-        steps = in_use[live.first : live.last + 1]
-        recent = in_use[max(live.first - _WARM_FOR, 0) : live.first]
-        warm = {other for step in recent for other in step if other.last < live.first}
-        live.offset = _choose_offset(live, {other for step in steps for other in step}, warm, peak)
+        conflicts = itertools.chain(in_use[live.first], *beginning[live.first + 1 : live.last + 1])
+        warm = list(itertools.chain(*ending[max(live.first - _WARM_FOR, 0) : live.first]))
+        live.offset = _choose_offset(live, conflicts, warm, peak)
         peak = max(peak, live.top)
-        for step in steps:
+        beginning[live.first].append(live)
+        ending[live.last].append(live)
+        for step in in_use[live.first : live.last + 1]:
             step.append(live)
 
     # All that are in use at one step form a column, so the one just beneath stands for the rest.
     for step in in_use:
-        step.sort(key=lambda live: live.offset)
+        step.sort(key=_by_offset)
         for lower, upper in itertools.pairwise(step):
             if lower not in upper.below:
                 upper.below.append(lower)
-    return sorted(live_ranges, key=lambda live: live.offset)
+    return sorted(live_ranges, key=_by_offset)
 
 
-def _choose_offset(live: LiveRange, conflicts: set[LiveRange], warm: set[LiveRange], peak: int) -> int:
+def _choose_offset(live: LiveRange, conflicts: Iterable[LiveRange], warm: list[LiveRange], peak: int) -> int:
     """The warmest offset of those that leave the arena no larger, or else the top of those that are live with it."""
     gaps, floor = [], 0
-    for conflict in sorted(conflicts, key=lambda conflict: conflict.offset):
-        gaps.append(range(floor, conflict.offset - live.nbytes + 1))
-        floor = max(floor, conflict.top)
+    for conflict in sorted(conflicts, key=_by_offset):
+        if conflict.offset > floor:
+            gaps.append(range(floor, conflict.offset - live.nbytes + 1))
+        floor = max(floor, conflict.offset + conflict.nbytes)
     gaps.append(range(floor, peak - live.nbytes + 1))
     # Only the ends of a gap are tried, for a buffer in its middle would split it.
     starts = [start for gap in gaps if gap for start in (gap[0], gap[-1])]

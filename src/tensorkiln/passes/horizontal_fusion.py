@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 from tensorkiln import ops
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.graph.structure import Return
@@ -21,12 +23,13 @@ def fuse_sibling_layers(node: Node) -> Replacement:
     x = node.inputs[0]
     if len(x.uses) < 2 or (isinstance(node.operator, ops.Conv) and node.operator.groups > 1):
         return None
-    products = [reader for reader in x.uses if reader.operator == node.operator and reader.inputs[0] is x]
-    layers = [layer for layer in map(layer_from, filter(has_own_weights, products)) if _has_no_epilogue(layer)]
-    if len(layers) < 2 or all(layer.product is not node for layer in layers):
+    if not has_own_weights(node) or not _has_no_epilogue(layer_from(node)):
         return None
     axis = channel_axis(node)
-    if len(layers) > _MAX_NEAR_SIBLINGS and x.count != x.shape[0] * x.shape[axis]:
+    most = len(x.uses) if x.count == x.shape[0] * x.shape[axis] else _MAX_NEAR_SIBLINGS
+    products = (reader for reader in x.uses if reader.operator == node.operator and reader.inputs[0] is x)
+    layers = list(islice(filter(_has_no_epilogue, map(layer_from, filter(has_own_weights, products))), most + 1))
+    if not 2 <= len(layers) <= most:
         return None
 
     weights = ops.concat([layer.weights for layer in layers], 1 if isinstance(node.operator, ops.MatMul) else 0)

@@ -5,6 +5,7 @@ New weights are only described here. They are computed when the artifact is writ
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -58,15 +59,16 @@ def has_own_weights(node: Node) -> bool:
     weights = node.inputs[1]
     if not weights.is_constant or (isinstance(node.operator, ops.MatMul) and weights.rank != 2):
         return False
-    while len(_run_time_readers(weights)) == 1 and isinstance(weights.operator, ops.Reshape | ops.Transpose):
+    while _has_one_reader(weights) and isinstance(weights.operator, ops.Reshape | ops.Transpose):
         weights = inputs_of(weights)[0]
     # Small constants merge when they happen to be equal.
-    return len(_run_time_readers(weights)) == 1 or is_small(weights.type)
+    return _has_one_reader(weights) or is_small(weights.type)
 
 
-def _run_time_readers(weights: Tensor) -> list[Node]:
-    """A product of constants leaves only a bias behind."""
-    return [x for x in weights.uses if not (isinstance(x.operator, ops.MatMul | ops.Conv) and x.output.is_constant)]
+def _has_one_reader(weights: Tensor) -> bool:
+    """At run time. A product of constants leaves only a bias behind."""
+    readers = (x for x in weights.uses if not (isinstance(x.operator, ops.MatMul | ops.Conv) and x.output.is_constant))
+    return len(list(islice(readers, 2))) == 1
 
 
 def per_channel(tensor: Tensor, axis: int) -> Tensor | None:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from heapq import heappop, heappush
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Graph, Node, Rewriter, Tensor, TensorType, building
@@ -31,15 +32,19 @@ _MAX_ROUNDS = 4
 class Facts:
     #: In order: each applies to the result of those before it.
     _replacements: list[tuple[Atom, Size, IsUsable]] = field(default_factory=list)
+    #: For each symbol, the positions of those whose atoms hold it.
+    _positions: dict[Symbol, tuple[int, ...]] = field(default_factory=dict)
     #: For an atom whose range has been tightened, a symbol with that range.
     _range_symbols: dict[Atom, Symbol] = field(default_factory=dict)
+    #: The symbols of those atoms.
+    _ranged: frozenset[Symbol] = frozenset()
     _simplified: dict[Size, Size] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self._replacements or self._range_symbols)
 
     def copy(self) -> Facts:
-        return Facts(self._replacements.copy(), self._range_symbols.copy())
+        return Facts(self._replacements.copy(), self._positions.copy(), self._range_symbols.copy(), self._ranged)
 
     def simplify(self, size: Size) -> Size:
         if isinstance(size, int):
@@ -54,14 +59,24 @@ class Facts:
         return self._simplified[size]
 
     def _replaced(self, size: Size) -> Size:
-        for atom, value, is_usable in self._replacements:
-            if not atom.symbols.isdisjoint(sizes.symbols_of(size)):
-                size = _substitute(size, atom, value, is_usable)
-        return size
+        pending: list[int] = []
+        seen: set[Symbol] = set()
+        done = -1
+        while True:
+            for symbol in (self._positions.keys() & sizes.symbols_of(size)) - seen:
+                seen.add(symbol)
+                for position in self._positions.get(symbol, ()):
+                    heappush(pending, position)
+            while pending and pending[0] <= done:
+                heappop(pending)
+            if not pending:
+                return size
+            done = heappop(pending)
+            size = _substitute(size, *self._replacements[done])
 
     def _within_ranges(self, size: Size) -> Size:
         """Simplify as if each atom had been declared with its tighter range."""
-        if all(isinstance(atom, Symbol) for atom in atoms_of(size)):
+        if self._ranged.isdisjoint(sizes.symbols_of(size)) or all(isinstance(x, Symbol) for x in atoms_of(size)):
             return size
         present = {atom: self._range_symbols[atom] for atom in all_atoms(size) if atom in self._range_symbols}
         if not present:
@@ -70,6 +85,8 @@ class Facts:
         return sizes.substitute(bounded, {symbol: atom.size for atom, symbol in present.items()})
 
     def replace(self, atom: Atom, value: Size, is_usable: IsUsable = lambda atom: False) -> None:
+        for symbol in atom.symbols:
+            self._positions[symbol] = (*self._positions.get(symbol, ()), len(self._replacements))
         self._replacements.append((atom, value, is_usable))
         self._simplified.clear()
 
@@ -107,6 +124,7 @@ class Facts:
             self._learn_nonnegative(atom.operands[0] - lowest * divisor, is_usable)
         else:
             self._range_symbols[atom] = Symbol(repr(atom), lowest=lowest, below=highest + 1)
+            self._ranged |= atom.symbols
             self._simplified.clear()
 
     def _learn_zero(self, gap: Size, is_usable: IsUsable) -> None:
@@ -140,6 +158,16 @@ def all_atoms(size: Size) -> tuple[Atom, ...]:
     """Its factors, and those nested in them."""
     nested = (inner for atom in atoms_of(size) for operand in atom.operands for inner in all_atoms(operand))
     return tuple(dict.fromkeys((*atoms_of(size), *nested)))
+
+
+def _walk_atoms(size: Size) -> Iterator[Atom]:
+    """The same, lazily, for a search that tends to end near the top."""
+    pending, seen = list(atoms_of(size)), set()
+    for atom in pending:
+        if atom not in seen:
+            seen.add(atom)
+            yield atom
+            pending += (inner for operand in atom.operands for inner in atoms_of(operand))
 
 
 def _substitute(size: Size, atom: Atom, value: Size, is_usable: IsUsable) -> Size:
@@ -198,8 +226,8 @@ class _Scope:
                 graph.nodes += checks.get(time, ())
             graph.outputs = [with_equal_shape(x, type.shape) for x, type in zip(graph.outputs, results, strict=True)]
 
-    def _time_of(self, symbols: Iterable[Symbol]) -> int:
-        return max((self.times.get(symbol, -1) for symbol in symbols), default=-1)
+    def _time_of(self, symbols: frozenset[Symbol]) -> int:
+        return max((self.times[symbol] for symbol in self.times.keys() & symbols), default=-1)
 
     def _merge_reads(self) -> None:
         """Sizes that are read from one tensor are equal, with no check."""
@@ -238,7 +266,7 @@ class _Scope:
 
     def _is_needed(self, node: Node, time: int) -> bool:
         written = operator_of(node, ops.Require).condition
-        broadcasts = (atom for atom in all_atoms(written) if isinstance(atom, BroadcastSize))
+        broadcasts = (atom for atom in _walk_atoms(written) if isinstance(atom, BroadcastSize))
         may_not_fit = any(len(set(map(self.proven.simplify, atom.operands)) - {1}) > 1 for atom in broadcasts)
         condition = written if may_not_fit else self.proven.simplify(written)
         if (condition == 1 or condition in self.checked) and self.rewriter.admits("drop_implied_check", node.origins):
