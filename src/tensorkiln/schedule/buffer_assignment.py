@@ -17,6 +17,7 @@ from tensorkiln.host.program import Launch, Step, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder
 from tensorkiln.library.plan import Order, Read, row_major
 from tensorkiln.schedule.half_storage import HalfStorage, store
+from tensorkiln.schedule.kernel_cache import Built, KernelCache, Writes
 from tensorkiln.schedule.layout import any_index, is_dense, new_stored, offset_in
 from tensorkiln.schedule.operands import FusedAccessor, FusedKernel
 from tensorkiln.schedule.processor import LoopNest, Processor
@@ -69,7 +70,7 @@ class BufferAssignment:
         """Add a dispatch that writes the tensor into a new buffer."""
         fused = self._fused("copy")
         source = FusedAccessor(fused, tensor, self._stored.get(tensor))
-        return self._store_elements(fused, source, tensor, order, reason)
+        return self._store_elements(fused, source, order, reason)
 
     def _shared_copy(self, tensor: Tensor, order: Order, reason: str) -> Stored:
         if (tensor, order) not in self._copies:
@@ -102,24 +103,19 @@ class BufferAssignment:
         return FusedAccessor(fused, tensor, self._shared_copy(tensor, order, reason))
 
     def _store_elements(
-        self,
-        fused: FusedKernel,
-        source: FusedAccessor,
-        tensor: Tensor,
-        order: Order,
-        reason: str,
-        dtype: DType | None = None,
+        self, fused: FusedKernel, source: FusedAccessor, order: Order | None, reason: str, dtype: DType | None = None
     ) -> Stored:
-        stored = new_stored(tensor, order, dtype)
-        self.context.tensors[stored] = tensor
-        cost = sum(guess(cost_of(node)) for node in source.nodes)
-        nest = LoopNest.of(source, order, coalesces=True)
-        self.context.processor.map_elements(fused.k, nest, partial(store, fused.k, tensor, stored), cost)
-        moves_only = all(isinstance(node.operator, ops.View | ops.Concat | ops.Pad) for node in fused.nodes)
-        kind = "copy" if moves_only else "elementwise"
+        """With no order, it is stored as it is read."""
+        tensor, built = source.tensor, self._build(fused, _build_elements, self.context.processor, source, order, dtype)
+        self.context.tensors[stored := built.writes[tensor]] = tensor
+        moves_only = all(isinstance(node.operator, ops.View | ops.Concat | ops.Pad) for node in built.nodes)
+        kind, flops = ("copy", 0) if moves_only else ("elementwise", guessed_cost(built.nodes) * tensor.count)
         remark = Coded(f"stored because {reason}", code_of(reason) or Code.STORED)
-        self._launch(fused, kind, [stored], 0 if moves_only else cost * tensor.count, (remark,), tensor)
+        self._launch(built, kind, [stored], flops, (remark,), of=tensor)
         return stored
+
+    def _build(self, fused: FusedKernel, function: Callable[..., Writes], *arguments: object) -> Built:
+        return self.context.kernels.build(fused, function, *arguments)
 
     def _fused(self, name: str, node: Node | None = None) -> FusedKernel:
         fused = FusedKernel(KernelBuilder(self.context.target, name.replace(" ", "_")), self)
@@ -129,27 +125,43 @@ class BufferAssignment:
 
     def _launch(
         self,
-        fused: FusedKernel,
+        built: Built,
         kind: str,
         writes: list[Stored],
         flops: Size,
         remarks: tuple[str, ...],
+        *,
+        anchor: Node | None = None,
         of: Tensor | None = None,
     ) -> None:
-        nodes = sorted((node for node in fused.nodes if node in self._positions), key=self._positions.__getitem__)
+        nodes = sorted((node for node in built.nodes if node in self._positions), key=self._positions.__getitem__)
         # A plain number is shared by all who use it, and has all of their origins.
         own = (node for node in nodes if not isinstance(node.operator, ops.View) or ops.number_in(node.output) is None)
         origins = merge_origins(*(node.origins for node in own)) or (of.node.origins if of and of.node else ())
         operators = tuple(node.operator.name for node in nodes)
         remarks += (VANISHING_FACTOR,) if any(map(has_vanishing_factor, nodes)) else ()
-        launch = Launch(fused.k.finish(), kind, origins, operators, list(fused.reads), writes, flops, remarks)
-        launch.anchors = tuple(origin for origin in fused.k.origins if origin in origins)
+        launch = Launch(built.kernel, kind, origins, operators, built.reads, writes, flops, remarks)
+        launch.anchors = tuple(filter(set(origins).__contains__, anchor.origins)) if anchor else ()
         self.context.nodes[launch] = nodes
-        for check in self.context.processor.checks_for(nodes, [*fused.reads, *writes]):
+        for check in self.context.processor.checks_for(nodes, [*built.reads, *writes]):
             if check.condition not in self._checked:
                 self._checked.add(check.condition)
                 self.steps.append(check)
         self.steps.append(launch)
+        self.context.on_launch(launch)
+
+
+def _build_elements(
+    fused: FusedKernel, processor: Processor, source: FusedAccessor, order: Order | None, dtype: DType | None
+) -> Writes:
+    stored = new_stored(source.tensor, order or source.order, dtype)
+    nest = LoopNest.of(source, stored.order, coalesces=True)
+    processor.map_elements(fused.k, nest, partial(store, fused.k, source.tensor, stored), guessed_cost(source.nodes))
+    return {source.tensor: stored}
+
+
+def guessed_cost(nodes: Iterable[Node]) -> int:
+    return sum(guess(cost_of(node)) for node in nodes)
 
 
 def cost_of(node: Node) -> Size:
@@ -176,6 +188,9 @@ class ScheduleContext:
     #: What the passes have to say of a node, such as why it stayed in float.
     remarks: Mapping[Node, str] = field(default_factory=dict)
     half_storage: HalfStorage | None = None
+    kernels: KernelCache = field(default_factory=KernelCache)
+    #: Is shown each dispatch as soon as it is built, so that code generation need not wait for the last.
+    on_launch: Callable[[Launch], object] = lambda launch: None
     #: For the diagnostics: the nodes inside each dispatch, and the tensor in each buffer.
     nodes: dict[Launch, list[Node]] = field(default_factory=dict)
     tensors: dict[Stored, Tensor] = field(default_factory=dict)

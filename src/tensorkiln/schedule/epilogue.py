@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from tensorkiln import ops
 from tensorkiln.graph import Tensor
@@ -29,15 +29,21 @@ class FusedEpilogue:
         for tensor in reversed(group.members):
             if tensor in needed and tensor.node:
                 needed.update(tensor.node.inputs)
-        self._members = [tensor for tensor in group.members if tensor in needed]
+        self.members = [tensor for tensor in group.members if tensor in needed]
         self.writes: dict[Tensor, Stored] = {}
+
+    def placement(self, tensor: Tensor) -> Hashable:
+        """All that `arrange` knows of a member from outside the group."""
+        if tensor not in self._fusion.stored:
+            return None
+        return self._fusion.preferred_layouts.get(tensor), tensor in self._outputs, self._storage.get(tensor)
 
     def arrange(self, order: Order) -> FusedEpilogue:
         """Choose the layouts of what is stored, for a kernel whose loops run in this order."""
         loops = tuple(self._group.index[axis] for axis in order)
-        shape = self._members[0].shape
+        shape = self.members[0].shape
         is_thin = (inner := innermost(order, shape)) is None or guess(shape[inner]) <= _MAX_SCATTERED
-        for tensor in self._members:
+        for tensor in self.members:
             if tensor in self._fusion.stored:
                 natural = order_following(self._group.members[tensor], loops)
                 preferred = self._fusion.preferred_layouts.get(tensor, natural)
@@ -50,7 +56,7 @@ class FusedEpilogue:
 
     def __call__(self, index: Index, value: Value) -> None:
         fused, indices = self._fused, self._indices(index)
-        values = {self._members[0]: value}
+        values = {self.members[0]: value}
         for tensor, position in indices.items():
             assert tensor.node
             fused.nodes[tensor.node] = None
@@ -63,8 +69,8 @@ class FusedEpilogue:
             store(fused.k, tensor, stored, indices[tensor], values[tensor])
 
     def _indices(self, index: Index) -> dict[Tensor, Index]:
-        indices = {self._members[0]: index}
-        for tensor in self._members[1:]:
+        indices = {self.members[0]: index}
+        for tensor in self.members[1:]:
             assert tensor.node
             source = next(operand for operand in tensor.node.inputs if operand in indices)
             view = tensor.node.operator

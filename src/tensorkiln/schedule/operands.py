@@ -84,16 +84,16 @@ class FusedAccessor:
     def __init__(
         self, fused: FusedKernel, tensor: Tensor, copy: Stored | None = None, *, is_made_here: bool = False
     ) -> None:
-        self._fused, self._tensor, self._copy, self._is_made_here = fused, tensor, copy, is_made_here
+        self._fused, self.tensor, self.copy, self.is_made_here = fused, tensor, copy, is_made_here
         self.dtype, self.shape = tensor.type
 
     def __getitem__(self, index: Index) -> Value:
-        if self._copy:
-            return self._fused.load(self._copy, index)
-        return (self._fused.compute if self._is_made_here else self._fused.element)(self._tensor, index)
+        if self.copy:
+            return self._fused.load(self.copy, index)
+        return (self._fused.compute if self.is_made_here else self._fused.element)(self.tensor, index)
 
     def pointer(self, index: Index) -> Pointer:
-        location = (self._copy, index) if self._copy else self._fused.locate(self._tensor, index)
+        location = (self.copy, index) if self.copy else self._fused.locate(self.tensor, index)
         assert location is not None
         return self._fused.pointer(*location)
 
@@ -114,7 +114,7 @@ class FusedAccessor:
     def _probe(self) -> _Probe:
         footprint = Footprint(self.shape, any_index(self.shape))
         probe = _Probe(_ProbeBuilder(self._fused.k, footprint), self._fused.memory, footprint)
-        FusedAccessor(probe, self._tensor, self._copy, is_made_here=self._is_made_here)[footprint.index]
+        FusedAccessor(probe, self.tensor, self.copy, is_made_here=self.is_made_here)[footprint.index]
         return probe
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln import ops
@@ -14,12 +14,13 @@ from tensorkiln.kernel import Value
 from tensorkiln.library.plan import Order, Plan, SplitK, Store, row_major
 from tensorkiln.ops.control.if_loop import If, Loop
 from tensorkiln.schedule.aliasing import unwritten_slice, with_alias
-from tensorkiln.schedule.buffer_assignment import BufferAssignment, ScheduleContext, cost_of, find_folded
+from tensorkiln.schedule.buffer_assignment import BufferAssignment, ScheduleContext, cost_of, find_folded, guessed_cost
 from tensorkiln.schedule.epilogue import FusedEpilogue
 from tensorkiln.schedule.fusion import Fusion
+from tensorkiln.schedule.kernel_cache import Writes
 from tensorkiln.schedule.layout import new_stored, offset_in
-from tensorkiln.schedule.operands import FusedAccessor, ResultAccessor
-from tensorkiln.schedule.processor import LoopNest, choose_plans
+from tensorkiln.schedule.operands import FusedAccessor, FusedKernel, ResultAccessor
+from tensorkiln.schedule.processor import LoopNest, Processor, choose_plans
 from tensorkiln.sizes import Index, Symbol, guess
 
 GENERIC_KERNEL = Coded("it has no tuned kernel, and runs as generated loops", Code.GENERIC_KERNEL)
@@ -78,9 +79,9 @@ class Scheduler(BufferAssignment):
         elif isinstance(operator, ops.Map):
             tensor, fused = node.output, self._fused("elementwise")
             source = FusedAccessor(fused, tensor, is_made_here=True)
-            order = self._fusion.preferred_layouts.get(tensor) or source.order
+            order = self._fusion.preferred_layouts.get(tensor)
             reason = self._fusion.reasons.get(tensor, Coded("it is an output", Code.STORED_AS_OUTPUT))
-            self.provide(tensor, self._store_elements(fused, source, tensor, order, reason, self._storage.get(tensor)))
+            self.provide(tensor, self._store_elements(fused, source, order, reason, self._storage.get(tensor)))
         elif isinstance(operator, ops.Procedure):
             self._schedule_procedure(node, operator)
         elif isinstance(operator, ops.ReadSize):
@@ -105,47 +106,36 @@ class Scheduler(BufferAssignment):
         others = {tensor: new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs[1:]}
         if plan and plan.split_k and partials:
             source = FusedAccessor(fused, Tensor(plan.split_k.partials), partials)
-            plan.split_k.combine(fused.k, epilogue.arrange, source)
+            built = self._build(fused, _build_plan, plan.split_k.combine, epilogue, [source], [])
             flops = partials.buffer.count
         elif plan:
             sources = [self._source(fused, read) for read in plan.reads]
-            results = [ResultAccessor(fused, stored) for stored in others.values()]
-            plan.build(fused.k, epilogue.arrange, *sources, *results)
+            built = self._build(fused, _build_plan, plan.build, epilogue, sources, list(others.values()))
             flops = plan.flops
         else:
             source, cost = FusedAccessor(fused, node.output, is_made_here=True), cost_of(node)
-            store, nest = epilogue.arrange(source.order), LoopNest.of(source, source.order, coalesces=False)
-            self.context.processor.map_elements(fused.k, nest, store, guess(cost))
+            built = self._build(fused, _build_loops, self.context.processor, source, epilogue, guess(cost))
             flops, remarks = cost * node.output.count, (*remarks, GENERIC_KERNEL)
-        writes = epilogue.writes | others
+        writes = built.writes | others
         for tensor, stored in writes.items():
             self.provide(tensor, stored)
-        self._launch(fused, kind, list(writes.values()), flops, remarks)
+        self._launch(built, kind, list(writes.values()), flops, remarks, anchor=node)
 
     def _schedule_split_k(self, node: Node, plan: Plan, split_k: SplitK) -> Stored:
-        fused, partials = self._fused(plan.kind, node), new_stored(Tensor(split_k.partials), ())
-
-        def arrange(order: Order) -> Store:
-            partials.order = order
-            return ResultAccessor(fused, partials).__setitem__
-
-        plan.build(fused.k, arrange, *(self._source(fused, read) for read in plan.reads))
-        self._launch(fused, plan.kind, [partials], plan.flops, ("it uses split-K, to occupy more cores",))
+        fused = self._fused(plan.kind, node)
+        sources = [self._source(fused, read) for read in plan.reads]
+        built = self._build(fused, _build_splits, plan.build, Tensor(split_k.partials), sources)
+        (partials,) = built.writes.values()
+        self._launch(built, plan.kind, [partials], plan.flops, ("it uses split-K, to occupy more cores",), anchor=node)
         return partials
 
     def _schedule_append(self, tensor: Tensor) -> None:
         fused, alias = self._fused("append"), self._aliases[tensor]
         stored = with_alias(new_stored(tensor, row_major(tensor.rank)), alias)
         appended, start = unwritten_slice(tensor, alias)
-        source, written = FusedAccessor(fused, appended), ResultAccessor(fused, stored)
-
-        def store(index: Index, value: Value) -> None:
-            written[tuple(a + b for a, b in zip(start, index, strict=True))] = value
-
-        cost = sum(guess(cost_of(x)) for x in source.nodes)
-        self.context.processor.map_elements(fused.k, LoopNest.of(source, stored.order, coalesces=False), store, cost)
+        built = self._build(fused, _build_append, self.context.processor, FusedAccessor(fused, appended), stored, start)
         self.provide(tensor, stored)
-        self._launch(fused, "copy", [stored], 0, ("in a stream, only the new elements are written",), tensor)
+        self._launch(built, "copy", [stored], 0, ("in a stream, only the new elements are written",), of=tensor)
 
     def _schedule_procedure(self, node: Node, procedure: ops.Procedure) -> None:
         results = [new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs]
@@ -153,13 +143,69 @@ class Scheduler(BufferAssignment):
         if procedure.updates_first:
             reason = Coded(f"{procedure.name} changes it in place", Code.STORED_FOR_UPDATE)
             results[0] = self.copy(node.inputs[0], results[0].order, reason)
-            fused.reads[results[0]] = None
-        for index in self.context.processor.procedure_indices(fused.k, node, procedure):
-            sources = [FusedAccessor(fused, tensor) for tensor in node.inputs]
-            procedure.run(fused.k, index, sources, [ResultAccessor(fused, stored) for stored in results])
+        sources = [FusedAccessor(fused, tensor) for tensor in node.inputs]
+        built = self._build(fused, _build_procedure, self.context.processor, node, sources, results)
         for tensor, stored in zip(node.outputs, results, strict=True):
             self.provide(tensor, stored)
-        self._launch(fused, procedure.name, results, 0, ())
+        self._launch(built, procedure.name, results, 0, (), anchor=node)
+
+
+# Each of these builds a kernel from its arguments alone, as `KernelCache` needs.
+
+
+def _build_plan(
+    fused: FusedKernel,
+    build: Callable[..., None],
+    epilogue: FusedEpilogue,
+    sources: Sequence[FusedAccessor],
+    others: Sequence[Stored],
+) -> Writes:
+    build(fused.k, epilogue.arrange, *sources, *(ResultAccessor(fused, stored) for stored in others))
+    return epilogue.writes
+
+
+def _build_splits(
+    fused: FusedKernel, build: Callable[..., None], partials: Tensor, sources: Sequence[FusedAccessor]
+) -> Writes:
+    stored = new_stored(partials, ())
+
+    def arrange(order: Order) -> Store:
+        stored.order = order
+        return ResultAccessor(fused, stored).__setitem__
+
+    build(fused.k, arrange, *sources)
+    return {partials: stored}
+
+
+def _build_loops(
+    fused: FusedKernel, processor: Processor, source: FusedAccessor, epilogue: FusedEpilogue, cost: int
+) -> Writes:
+    store, nest = epilogue.arrange(source.order), LoopNest.of(source, source.order, coalesces=False)
+    processor.map_elements(fused.k, nest, store, cost)
+    return epilogue.writes
+
+
+def _build_append(
+    fused: FusedKernel, processor: Processor, source: FusedAccessor, stored: Stored, start: Index
+) -> Writes:
+    def store(index: Index, value: Value) -> None:
+        ResultAccessor(fused, stored)[tuple(a + b for a, b in zip(start, index, strict=True))] = value
+
+    nest = LoopNest.of(source, stored.order, coalesces=False)
+    processor.map_elements(fused.k, nest, store, guessed_cost(source.nodes))
+    return {}
+
+
+def _build_procedure(
+    fused: FusedKernel, processor: Processor, node: Node, sources: Sequence[FusedAccessor], results: Sequence[Stored]
+) -> Writes:
+    procedure = node.operator
+    assert isinstance(procedure, ops.Procedure)
+    if procedure.updates_first:
+        fused.reads[results[0]] = None
+    for index in processor.procedure_indices(fused.k, node, procedure):
+        procedure.run(fused.k, index, sources, [ResultAccessor(fused, stored) for stored in results])
+    return {}
 
 
 def _kept_for(output: Tensor) -> tuple[Tensor, Order]:
