@@ -95,6 +95,7 @@ class Fusion:
     def _grow_epilogues(self) -> None:
         # For each tensor and symbol, the position of the last dispatch that it waits for.
         ready: dict[Tensor | Symbol, int] = {}
+        defined = {symbol for node in self.positions for symbol in node.operator.defines}
         for node, position in self.positions.items():
             operator = node.operator
             if not self._is_light(node):
@@ -105,7 +106,7 @@ class Fusion:
                     self.groups[node] = self._group_of[result] = Group(node, index, {result: index})
                 continue
             assert isinstance(operator, ops.Map)
-            needs: list[Tensor | Symbol] = [*node.inputs, *operator.symbols]
+            needs: list[Tensor | Symbol] = [*node.inputs, *(operator.symbols & defined)]
             ready[node.output] = latest = max((ready.get(need, -1) for need in needs), default=-1)
             last = [need for need in needs if ready.get(need, -1) == latest]
             if not self._fuse_into_epilogue(node, last):
@@ -201,6 +202,7 @@ class Fusion:
             (is_costly and len(demand.paths) > 1, Coded("it has several readers", Code.STORED_FOR_READERS)),
             (is_costly and demand.is_repeated, "it is broadcast, so a reader would compute it many times"),
             (demand.depth > _MAX_DEPTH, "the chain of operations behind it is very long"),
+            (_is_run_of_pieces(tensor), "it is a part of a concatenation of very many pieces"),
             (tensor in self._limit.must_store, "a kernel for this device can take no more buffers"),
         ):
             if holds:
@@ -223,6 +225,34 @@ class Fusion:
             index = any_index(read.tensor.shape)
             source, source_index = look_through_views(read.tensor, index)
             self.preferred_layouts[source] = order_following(source_index, tuple(index[axis] for axis in read.order))
+
+
+#: A kernel finds each element's piece by a binary search, and LLVM's time for that grows faster than the pieces do.
+_MAX_PIECES, _RUN = 64, 16
+#: So many concatenations that start alike had better share what they have in common.
+_MIN_SHARING = 4
+
+
+@rule(ops.Concat)
+def concatenate_in_runs(node: Node) -> Replacement:
+    """Runs of pieces are joined first. CSE then shares them between the ever longer concatenations of a DenseNet."""
+    pieces, first = node.inputs, node.inputs[0]
+    if len(pieces) <= _RUN or node.output.is_constant:
+        return None
+    alike = {x for x in first.uses if x.operator == node.operator and x.inputs[:_RUN] == pieces[:_RUN]}
+    is_shared = len(alike) >= _MIN_SHARING or any(len(x.inputs) == _RUN for x in alike)
+    if len(pieces) <= _MAX_PIECES and (not is_shared or first.operator == node.operator):
+        return None
+    end = len(pieces) // _RUN * _RUN
+    runs = (ops.apply(node.operator, *pieces[start : start + _RUN]) for start in range(0, end, _RUN))
+    return ops.apply(node.operator, *runs, *pieces[end:])
+
+
+def _is_run_of_pieces(tensor: Tensor) -> bool:
+    node = tensor.node
+    if not node or not isinstance(node.operator, ops.Concat) or len(node.inputs) != _RUN:
+        return False
+    return any(reader.operator == node.operator for reader in tensor.uses)
 
 
 #: For the operands of a node, and for what an epilogue adds to them. The other arguments are for sizes.
