@@ -10,6 +10,7 @@ from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.cpu import PLANNERS
 from tensorkiln.library.cpu.partition import TASK_WORK, Chunk, copy_transposed, parallel_for
 from tensorkiln.library.plan import Store
+from tensorkiln.schedule.fusion import concatenate_in_runs
 from tensorkiln.schedule.processor import LoopAxes, LoopNest, Processor, extents_of, index_at
 from tensorkiln.sizes import Index, Size, ceil_divide, guess
 
@@ -18,6 +19,7 @@ class CpuProcessor(Processor):
     """Each task of a generated kernel is worth waking a core for, and runs on whole vectors."""
 
     planners = PLANNERS
+    rules = (concatenate_in_runs,)
 
     def map_elements(self, k: KernelBuilder, nest: LoopNest, store: Store, cost: int) -> None:
         source, load_loop, loops = nest.source, nest.load_loop, _arranged(nest, k.width)
