@@ -81,6 +81,8 @@ def fresh_process(tmp_path):
 
 
 def test_the_code_is_the_same_on_any_number_of_cores_or_with_no_workers(monkeypatch):
+    monkeypatch.setattr(modules, "_PARTITION_CHARACTERS", 1 << 30)
+    monkeypatch.setattr(modules, "_PARTITION_SHARE", 1 << 30)
     whole = compile_and_check().specializer.executable.runner.variant.objects
     monkeypatch.setattr(modules, "_PARTITION_CHARACTERS", 1000)
     results = []

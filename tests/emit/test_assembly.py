@@ -1,8 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from tensorkiln import targets
 from tensorkiln.emit.assembly import assemble, distinct_kernels
+from tensorkiln.emit.llvm import Partitioner
 from tensorkiln.errors import CompilerError
 from tensorkiln.host.program import Check, If, Merged, ReadSize
 from tensorkiln.host.verifier import verify
@@ -75,3 +78,11 @@ def test_the_verifier_names_what_is_wrong():
     ]:
         with pytest.raises(CompilerError, match=message):
             verify(program([x], [y], steps))
+
+
+def test_partitions_are_ready_before_the_last_kernel_and_stay_few():
+    target, x = targets.host(), tensor("x", size("n"))
+    partitioner, function = Partitioner(target), elementwise(lambda a: a + 1, like("t", x), x).kernel.function
+    counts = list(itertools.accumulate(len(list(partitioner.add(f"f{n}", function))) for n in range(8000)))
+    assert counts[100] > 0
+    assert counts[-1] < 60

@@ -17,6 +17,7 @@ from tensorkiln.runtime.artifact.format import Artifact, Variant, Weight
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache import artifacts
 from tensorkiln.runtime.cache.folder import CacheFolder
+from tensorkiln.runtime.files import sources
 from tensorkiln.runtime.files.snapshots import Identity
 from tensorkiln.runtime.files.sources import SourceFiles
 
@@ -280,3 +281,40 @@ def test_that_a_model_needs_values_is_remembered(copier):
         with pytest.raises(NeedsValues, match="'axes'"):
             copier(b"model", on_build=need_values)
     assert copier.builds == 1
+
+
+def test_the_compiler_is_loaded_early_only_for_a_model_that_cannot_be_there(folder):
+    events = []
+
+    def find_or_build(content):
+        artifact = Artifact({}, [Variant("avx2", [], {}, [])])
+        build, prepare = lambda: events.append("build") or artifact, lambda: events.append("prepare")
+        artifacts.find_or_build(content, "", build, lambda step: None, prepare)
+
+    for content in (bytes(2 << 20), bytes(2 << 20), b"\1" * (2 << 20), b"small"):
+        find_or_build(content)
+    assert events == ["prepare", "build", "build", "build"]
+
+
+def test_a_digest_covers_every_leaf_on_any_number_of_cores(monkeypatch):
+    monkeypatch.setattr(sources, "_LEAF_BYTES", 4)
+    contents = [b"", b"abcd", b"abcdefghi", b"abcdefghj", b"efghabcdi", b"abcdxfghi"]
+    digests = []
+    for cores in (1, 3):
+        monkeypatch.setattr(sources.system, "usable_cores", lambda cores=cores: cores)
+        digests.append(list(map(sources.tree_digest, contents)))
+    assert digests[0] == digests[1]
+    assert len(set(digests[0])) == len(contents)
+
+
+def test_code_that_arrives_after_the_weights_counts_towards_the_limit(folder, monkeypatch):
+    def store(name, nbytes):
+        artifact = Artifact({}, [Variant("avx2", [bytes(nbytes)], {}, [])])
+        return artifacts.find_or_build(name, "", lambda: artifact, lambda step: None)
+
+    monkeypatch.setenv("TENSORKILN_CACHE_LIMIT", "300000")
+    store(b"old", 200_000)
+    new = store(b"new", 200_000)
+    with pytest.warns(RuntimeWarning, match="larger than"):
+        store(b"huge", 400_000)
+    assert [entry.path for entry in folder.entries()] == [new.path]

@@ -7,12 +7,13 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorkiln.errors import ArtifactError, DeviceError, Error, ModelError, NeedsValues
-from tensorkiln.frontends.source import Source
+from tensorkiln.frontends.source import Frontend, Source
 from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime import system
 from tensorkiln.runtime.artifact.format import Artifact, Variant
@@ -47,36 +48,60 @@ def log_progress(step: str) -> None:
 def build_artifact(
     source: Source, options: CompileOptions, *, uses_cache: bool, progress: Progress = log_progress
 ) -> MappedArtifact:
-    memory_before: int | None = None
+    with reading(source.files), ExitStack() as compiling:
+        build = _Build(source, options, progress, compiling)
+        if uses_cache and (identity := source.cache_identity) is not None:
+            artifact = find_or_build(identity, options.key(), build.run, progress, build.prepare)
+        else:
+            artifact = MappedArtifact.in_memory(build.run())
+        build.tidy_up(artifact)
+        return artifact
 
-    def build() -> Artifact:
-        nonlocal memory_before
-        memory_before = system.resident_bytes()
-        progress("loading the compiler")
-        from tensorkiln.emit.llvm import start_workers
 
-        start_workers(1)  # It gets ready during the next import.
+class _Build:
+    """One run of the compiler, which goes on generating code until its artifact is written and `scope` ends."""
+
+    def __init__(self, source: Source, options: CompileOptions, progress: Progress, scope: ExitStack) -> None:
+        self._source, self._options, self._progress, self._scope = source, options, progress, scope
+        self._memory_before = 0
+        self._collect: Callable[[], object] | None = None
+
+    def prepare(self, *, has_idle_core: bool = False) -> None:
+        """Loads the compiler. The cache calls this while it hashes a model that it cannot have."""
+        if self._collect:
+            return
+        self._memory_before = system.resident_bytes()
+        self._progress("loading the compiler")
+        from tensorkiln.runtime.process.garbage import collector_paused
+
+        self._collect = self._scope.enter_context(collector_paused())
+        if has_idle_core:
+            from tensorkiln.emit.llvm import start_workers
+
+            start_workers(1)  # It gets ready during the next import.
+        import_module("tensorkiln.pipeline")
+
+    def run(self) -> Artifact:
+        self.prepare(has_idle_core=True)
         from tensorkiln import pipeline
+        from tensorkiln.emit.llvm import CodeGenerator
 
+        generator = self._scope.enter_context(closing(CodeGenerator()))
         try:
-            return pipeline.build(source, options, progress)
+            return pipeline.build(self._source, self._options, self._progress, generator)
         except NeedsValues as need:
-            need.manifest = source.frontend.ports(options)
+            need.manifest = self._source.frontend.ports(self._options)
             raise need.with_traceback(None) from None
 
-    with reading(source.files):
-        if uses_cache and (identity := source.cache_identity) is not None:
-            artifact = find_or_build(identity, options.key(), build, progress)
-        else:
-            artifact = MappedArtifact.in_memory(build())
-        if memory_before is not None and (
-            artifact.nbytes > _SMALL_ARTIFACT or system.resident_bytes() - memory_before > _LITTLE_MEMORY
+    def tidy_up(self, artifact: MappedArtifact) -> None:
+        """Graphs are full of cycles, and they hold the source's weights."""
+        if self._collect and (
+            artifact.nbytes > _SMALL_ARTIFACT or system.resident_bytes() - self._memory_before > _LITTLE_MEMORY
         ):
-            # Graphs are full of cycles, and they hold the source's weights.
-            gc.collect()
+            # A model in memory may have made its graph before the compile began.
+            (gc.collect if isinstance(self._source.content, Frontend) else self._collect)()
             system.release_free_memory()
             release_llvm_pages()
-        return artifact
 
 
 @contextmanager

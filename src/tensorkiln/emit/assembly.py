@@ -1,17 +1,21 @@
-"""Assembling one target's variant of an artifact: its kernels, its host program and its weights."""
+"""Assembling one target's variant of an artifact: its kernels, its host program and its weights.
+
+Code generation is pipelined. A CPU's kernels go to LLVM while later ones are still being built, and a variant's objects
+are waited for only when they are read, which is after its weights have been packed.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from xxhash import xxh32_hexdigest
 
-from tensorkiln.emit import ocloc, opencl
-from tensorkiln.emit.llvm import Module, compile_library, compile_modules, fingerprint, module_text, split_module
+from tensorkiln.emit.llvm import CodeGenerator, Module, Partitioner, compile_library, fingerprint, module_text
 from tensorkiln.errors import CompilerError, DeviceError
 from tensorkiln.host.cpu_dispatch import support_functions
 from tensorkiln.host.lowering import HostCode, lower, lower_for_device
@@ -21,58 +25,128 @@ from tensorkiln.host.pool import pool_functions
 from tensorkiln.host.ports import describe_port
 from tensorkiln.host.program import Launch, Program
 from tensorkiln.host.verifier import verify
-from tensorkiln.kernel import Buffer, Function
+from tensorkiln.kernel import Buffer, Function, Kernel
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact.format import Variant, Weight
 from tensorkiln.runtime.artifact.program import Manifest, OpenCLInfo
-from tensorkiln.runtime.opencl.variants import OFFLINE, SOURCE, with_binaries
 from tensorkiln.targets import Gpu, Target, gpus
+
+if TYPE_CHECKING:
+    from tensorkiln.emit.opencl import KernelSource
 
 Code = TypeVar("Code")
 #: Makes functions that are the same for every model.
 Support = Callable[[Target], dict[str, Function]]
+#: Waits for an object file.
+_Pending = Callable[[], bytes]
 
 _compiled_support: dict[tuple[Support, Target], bytes] = {}
 
 
-def assemble(program: Program, target: Target) -> Variant:
-    """Compile a program. `runtime.abi` says how to run the result."""
-    verify(program)
-    if target.gpu:
-        return _assemble_for_device(program, target, target.gpu)
-    kernels, symbols = distinct_kernels(program, target)
-    host = lower(program, symbols, target)
-    return _variant(program, target, host, _objects(_support, host, kernels, target))
+class Assembler:
+    """Compiles a program for a CPU. `runtime.abi` says how to run the result."""
+
+    def __init__(self, target: Target, generator: CodeGenerator, support: Support | None = None) -> None:
+        self._target, self._generator = target, generator
+        self._kernels, self._partitioner = _distinct_functions(target), Partitioner(target)
+        self._support = self._submit_support(support or _support)
+        self._partitions: list[_Pending] = []
+
+    def add(self, launch: Launch) -> None:
+        """Starts on a kernel ahead of `finish`."""
+        if symbol := self._kernels.add(launch):
+            self._submit_partitions(self._partitioner.add(symbol, launch.kernel.function))
+
+    def finish(self, program: Program) -> Variant:
+        verify(program)
+        for launch in _launches_of(program):
+            self.add(launch)
+        self._submit_partitions(self._partitioner.flush())
+        return self._with_host(program, self._target, lower(program, self._kernels.symbols, self._target))
+
+    def _with_host(self, program: Program, target: Target, host: HostCode) -> Variant:
+        # The host function only evaluates sizes and calls the support, so optimising it would gain nothing.
+        module = Module(module_text({abi.RUN: host.run}, self._target), self._target, optimize=False)
+        objects = _Objects([self._support, self._generator.submit(module), *self._partitions])
+        return _variant(program, target, host, objects)
+
+    def _submit_partitions(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            self._partitions.append(self._generator.submit(Module(text, self._target), self._partitioner.workers))
+
+    def _submit_support(self, support: Support) -> _Pending:
+        key = support, self._target
+        if key in _compiled_support:
+            return lambda: _compiled_support[key]
+        wait = self._generator.submit(Module(module_text(support(self._target), self._target), self._target))
+        return lambda: _compiled_support.setdefault(key, wait())
 
 
-def _assemble_for_device(program: Program, target: Target, gpu: Gpu) -> Variant:
+class _DeviceAssembler(Assembler):
     """The kernels stay OpenCL C, for a driver to build. Those of a named Intel GPU are built now as well."""
-    sources, symbols = distinct_sources(program, target)
-    launches = {symbol: launch for launch, symbol in symbols.items()}
-    in_fp64 = (launches[symbol].origins or (symbol,) for symbol, source in sources.items() if source.needs_fp64)
-    needs: OpenCLInfo = {
-        "host": gpu.host.name,
-        "entry": opencl.ENTRY,
-        "vendor": gpu.vendor,
-        "lanes": gpu.lanes,
-        "fp64": next((origins[0] for origins in in_fp64), None),
-        "local_bytes": max((source.local_bytes for source in sources.values()), default=0),
-        "items": max((launch.kernel.items for launch in symbols), default=0),
-        "matrix_unit": next((source.matrix_unit for source in sources.values() if source.matrix_unit), None),
-    }
-    if needs["fp64"] and not gpu.has_fp64:
-        raise DeviceError(
-            f"node '{needs['fp64']}' computes in float64, and the device of the target '{target.name}' has no fp64.\n"
-            "Export the model in float32, or run it with device='cpu'."
-        )
-    host = lower_for_device(program, symbols, gpu.host, needs)
-    objects = _objects(opencl_support_functions, host, {}, gpu.host)
-    texts = {symbol: source.text for symbol, source in sources.items()}
-    attachments = {SOURCE + symbol: text.encode() for symbol, text in texts.items()}
-    variant = replace(_variant(program, target, host, objects), attachments=attachments)
-    if intel := gpus.ocloc_name(target.name):
-        return with_binaries(variant, ocloc.compile_all(texts, intel), OFFLINE + intel)
-    return variant
+
+    def __init__(self, target: Target, gpu: Gpu, generator: CodeGenerator) -> None:
+        super().__init__(gpu.host, generator, opencl_support_functions)
+        self._device, self._gpu = target, gpu
+
+    def add(self, launch: Launch) -> None:
+        pass
+
+    def finish(self, program: Program) -> Variant:
+        from tensorkiln.emit import ocloc, opencl
+        from tensorkiln.runtime.opencl.variants import OFFLINE, SOURCE, with_binaries
+
+        verify(program)
+        target, gpu = self._device, self._gpu
+        sources, symbols = distinct_sources(program, target)
+        launches = {symbol: launch for launch, symbol in symbols.items()}
+        in_fp64 = (launches[symbol].origins or (symbol,) for symbol, source in sources.items() if source.needs_fp64)
+        needs: OpenCLInfo = {
+            "host": gpu.host.name,
+            "entry": opencl.ENTRY,
+            "vendor": gpu.vendor,
+            "lanes": gpu.lanes,
+            "fp64": next((origins[0] for origins in in_fp64), None),
+            "local_bytes": max((source.local_bytes for source in sources.values()), default=0),
+            "items": max((launch.kernel.items for launch in symbols), default=0),
+            "matrix_unit": next((source.matrix_unit for source in sources.values() if source.matrix_unit), None),
+        }
+        if needs["fp64"] and not gpu.has_fp64:
+            raise DeviceError(
+                f"node '{needs['fp64']}' computes in float64, and the device of the target '{target.name}' has no "
+                "fp64.\nExport the model in float32, or run it with device='cpu'."
+            )
+        host = lower_for_device(program, symbols, gpu.host, needs)
+        texts = {symbol: source.text for symbol, source in sources.items()}
+        attachments = {SOURCE + symbol: text.encode() for symbol, text in texts.items()}
+        variant = replace(self._with_host(program, target, host), attachments=attachments)
+        if intel := gpus.ocloc_name(target.name):
+            return with_binaries(variant, ocloc.compile_all(texts, intel), OFFLINE + intel)
+        return variant
+
+
+def new_assembler(target: Target, generator: CodeGenerator) -> Assembler:
+    return _DeviceAssembler(target, target.gpu, generator) if target.gpu else Assembler(target, generator)
+
+
+def assemble(program: Program, target: Target) -> Variant:
+    """Compile a finished program, and wait for its code."""
+    with closing(CodeGenerator()) as generator:
+        variant = new_assembler(target, generator).finish(program)
+        return replace(variant, objects=list(variant.objects))
+
+
+class _Objects(Sequence[bytes]):
+    """The code of the support functions, of the host function, and of the kernels in their partitions."""
+
+    def __init__(self, pending: list[_Pending]) -> None:
+        self._pending = pending
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    def __getitem__(self, index: Any) -> Any:
+        return [wait() for wait in self._pending[index]] if isinstance(index, slice) else self._pending[index]()
 
 
 def assemble_as_one(
@@ -91,7 +165,7 @@ def assemble_as_one(
     return _variant(program, target, host, [compile_library(text, target, names)]), names
 
 
-def _variant(program: Program, target: Target, host: HostCode, objects: list[bytes]) -> Variant:
+def _variant(program: Program, target: Target, host: HostCode, objects: Sequence[bytes]) -> Variant:
     weights = [Weight(_constant_bytes(buffer), program.weights[buffer]) for buffer in host.weights]
     return Variant(target.name, objects, host.description, [*weights, Weight.of(host.image)])
 
@@ -104,54 +178,59 @@ def manifest(program: Program, metadata: dict[str, str]) -> Manifest:
     }
 
 
+class _DistinctKernels(Generic[Code]):
+    """One symbol and one copy of the code for each set of kernels that are alike."""
+
+    def __init__(self, keyed: Callable[[Kernel], tuple[str, Code]]) -> None:
+        """`keyed` gives a kernel's code, behind a text that is the same for those that are alike."""
+        self.codes: dict[str, Code] = {}
+        self.symbols: dict[Launch, str] = {}
+        self._keyed = keyed
+        self._by_function: dict[Function, str] = {}
+        self._by_key: dict[str, str] = {}
+        self._name_counts: Counter[str] = Counter()
+
+    def add(self, launch: Launch) -> str | None:
+        """Gives the symbol if it is new."""
+        function, symbol = launch.kernel.function, None
+        if function not in self._by_function:
+            key, code = self._keyed(launch.kernel)
+            if key not in self._by_key:
+                name = re.sub(r"[^A-Za-z0-9]+", "_", function.name).strip("_")[:80]
+                symbol = self._by_key[key] = f"kiln_{name}_{self._name_counts[name]}"
+                self.codes[symbol] = code
+                self._name_counts[name] += 1
+            self._by_function[function] = self._by_key[key]
+        self.symbols[launch] = self._by_function[function]
+        return symbol
+
+    def of(self, program: Program) -> tuple[dict[str, Code], dict[Launch, str]]:
+        """The code by its symbol, and the symbol that each launch calls."""
+        for launch in _launches_of(program):
+            self.add(launch)
+        return self.codes, self.symbols
+
+
 def distinct_kernels(program: Program, target: Target) -> tuple[dict[str, Function], dict[Launch, str]]:
-    """One function for each set of kernels that are alike, by its symbol, and the symbol that each launch calls."""
-    return _distinct(program, lambda launch: (fingerprint(launch.kernel.function, target), launch.kernel.function))
+    return _distinct_functions(target).of(program)
 
 
-def distinct_sources(program: Program, target: Target) -> tuple[dict[str, opencl.KernelSource], dict[Launch, str]]:
-    """The same, for a device."""
+def _distinct_functions(target: Target) -> _DistinctKernels[Function]:
+    return _DistinctKernels(lambda kernel: (fingerprint(kernel.function, target), kernel.function))
 
-    def keyed(launch: Launch) -> tuple[str, opencl.KernelSource]:
-        source = opencl.kernel_source(launch.kernel, target)
+
+def distinct_sources(program: Program, target: Target) -> tuple[dict[str, KernelSource], dict[Launch, str]]:
+    from tensorkiln.emit.opencl import kernel_source
+
+    def keyed(kernel: Kernel) -> tuple[str, KernelSource]:
+        source = kernel_source(kernel, target)
         return source.text, source
 
-    return _distinct(program, keyed)
+    return _DistinctKernels(keyed).of(program)
 
 
-def _distinct(
-    program: Program, keyed: Callable[[Launch], tuple[str, Code]]
-) -> tuple[dict[str, Code], dict[Launch, str]]:
-    kernels: dict[str, Code] = {}
-    symbols: dict[Launch, str] = {}
-    by_fingerprint: dict[str, str] = {}
-    name_counts: Counter[str] = Counter()
-    for step in walk(program.steps):
-        if isinstance(step, Launch):
-            key, code = keyed(step)
-            if key not in by_fingerprint:
-                name = re.sub(r"[^A-Za-z0-9]+", "_", step.kernel.function.name).strip("_")[:80]
-                by_fingerprint[key] = f"kiln_{name}_{name_counts[name]}"
-                kernels[by_fingerprint[key]] = code
-                name_counts[name] += 1
-            symbols[step] = by_fingerprint[key]
-    return kernels, symbols
-
-
-def _objects(support: Support, host: HostCode, kernels: dict[str, Function], target: Target) -> list[bytes]:
-    """The code of the support functions, of the host function, and of the kernels in one or more partitions."""
-    partitions, known = split_module(kernels, target), _compiled_support.get((support, target))
-
-    def modules() -> Iterator[Module]:
-        yield from (Module(partition, target) for partition in partitions)
-        # The host function only evaluates sizes and calls the support, so optimising it would gain nothing.
-        yield Module(module_text({abi.RUN: host.run}, target), target, optimize=False)
-        if not known:
-            yield Module(module_text(support(target), target), target)
-
-    objects = compile_modules(modules(), workers=len(partitions))
-    known = _compiled_support[support, target] = known or objects.pop()
-    return [known, objects.pop(), *objects]
+def _launches_of(program: Program) -> Iterable[Launch]:
+    return (step for step in walk(program.steps) if isinstance(step, Launch))
 
 
 def _support(target: Target) -> dict[str, Function]:

@@ -6,8 +6,9 @@ processes of their own, modules compile in parallel, Ctrl-C kills them, and a cr
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import Function
 from tensorkiln.runtime import system
 from tensorkiln.runtime.process.threads import on_large_stack
-from tensorkiln.runtime.process.workers import NoWorkersError, WorkerPool
+from tensorkiln.runtime.process.workers import Batch, NoWorkersError, WorkerPool
 from tensorkiln.targets import Target
 
 _MAX_WORKERS = 8
@@ -42,26 +43,50 @@ class Module(NamedTuple):
 
 def start_workers(count: int) -> None:
     """Lets them start while the caller is still making the modules."""
-    _pool.prestart(_within_limits(count))
+    _pool.prestart(1 if count <= 1 else min(count, _MAX_WORKERS, system.usable_cores()))
 
 
-def compile_modules(modules: Iterable[Module], workers: int = 1) -> list[bytes]:
-    """An object file for each, whatever the number of workers. They begin while later modules are being made."""
-    requests, sent = map(_request, modules), []
+class CodeGenerator:
+    """Compiles modules in the background. Closing it abandons those that are unfinished."""
 
-    def remembered() -> Iterator[tuple[Any, ...]]:
-        for request in requests:
-            sent.append(request)
-            yield request
+    def __init__(self) -> None:
+        self._batch = Batch(_pool)
+        self._requests: list[tuple[Any, ...]] = []
+        self._results: list[Any] = []
+        self._has_workers = True
 
-    try:
-        results = _pool.map(remembered(), _within_limits(workers))
-    except NoWorkersError:
-        results = _generate_here(chain(sent, requests))
-    for result in results:
-        if isinstance(result, str):
+    def submit(self, module: Module, workers: int = 1) -> Callable[[], bytes]:
+        """Gives a function that waits for the module's code, which is the same with any number of workers."""
+        self._requests.append(_request(module))
+        start_workers(workers)
+        self._batch.submit(self._requests[-1])
+        return partial(self._code, len(self._requests) - 1)
+
+    def wait(self) -> None:
+        """For all the modules so far."""
+        if self._has_workers:
+            try:
+                self._results = self._batch.results()
+            except NoWorkersError:
+                self._has_workers = False
+                self._batch.close()
+        if not self._has_workers:
+            self._results += _generate_here(self._requests[len(self._results) :])
+
+    def close(self) -> None:
+        self._batch.close()
+
+    def _code(self, number: int) -> bytes:
+        if number >= len(self._results):
+            self.wait()
+        if isinstance(result := self._results[number], str):
             raise CompilerError(result)
-    return results
+        return bytes(result)
+
+
+def compile_modules(modules: Iterable[Module]) -> list[bytes]:
+    with closing(CodeGenerator()) as generator:
+        return [wait() for wait in list(map(generator.submit, modules))]
 
 
 def compile_module(functions: Mapping[str, Function], target: Target, *, optimize: bool = True) -> bytes:
@@ -76,10 +101,6 @@ def compile_library(text: str, target: Target, exported: Mapping[str, str]) -> b
 
 def assembly(functions: Mapping[str, Function], target: Target) -> str:
     return compile_modules([Module(module_text(functions, target), target, as_assembly=True)])[0].decode()
-
-
-def _within_limits(workers: int) -> int:
-    return 1 if workers <= 1 else min(workers, _MAX_WORKERS, system.usable_cores())
 
 
 def _request(module: Module) -> tuple[Any, ...]:

@@ -13,6 +13,8 @@ from tensorkiln.targets import Target
 
 #: A way into a block: the label that it comes from, and what the variables hold along it.
 _Edge = tuple[str, dict[Value, str]]
+#: Instruction selection takes quadratic time in a basic block, and a host function's can be very long.
+_MAX_BLOCK_LINES = 2000
 
 
 class FunctionWriter(InstructionWriter):
@@ -21,7 +23,7 @@ class FunctionWriter(InstructionWriter):
         self._function = function
         self._usage = Usage(function)
         self._held: dict[Value, str] = {}
-        self._label = "entry"
+        self._label, self._label_line = "entry", 0
 
     def write(self) -> str:
         """All of the definition that follows the function's name."""
@@ -55,6 +57,9 @@ class FunctionWriter(InstructionWriter):
                     self._start(self._new_label())
                 else:
                     self.instruction(statement)
+                    if len(self.lines) > self._label_line + _MAX_BLOCK_LINES:
+                        self.lines.append(f"br label %{(label := self._new_label())}")
+                        self._start(label)
             elif isinstance(statement, Loop):
                 self._loop(statement)
             elif isinstance(statement, If):
@@ -80,7 +85,7 @@ class FunctionWriter(InstructionWriter):
         self.names[loop.counter] = self.assign(f"freeze i64 {counter}") if is_outer else counter
         self._block(loop.body)
         self.lines[line_number] = f"{counter} = phi i64 [{start}, %{entry[0]}], [{following}, %{self._label}]"
-        self.lines.append(f"{following} = add nsw i64 {counter}, 1")
+        self.lines.append(f"{following} = add nsw i64 {self.names[loop.counter]}, 1")
         self._fork(self.assign(f"icmp ne i64 {following}, {stop}"), body, done)
         last = close()
         if loop.is_entered:
@@ -151,7 +156,7 @@ class FunctionWriter(InstructionWriter):
         return self.fresh()[1:]
 
     def _start(self, label: str) -> None:
-        self._label = label
+        self._label, self._label_line = label, len(self.lines)
         self.lines[-1] += f"\n{label}:"
 
 

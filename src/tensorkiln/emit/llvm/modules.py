@@ -6,7 +6,7 @@ A function must be finished before it comes here, for its text is kept.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,8 +18,10 @@ from tensorkiln.emit.llvm.intrinsics import check_intrinsic
 from tensorkiln.kernel import Function
 from tensorkiln.targets import Target
 
-#: LLVM takes about 50 ms for this much text. Each partition is one more object to link at every start.
-_PARTITION_CHARACTERS, _MAX_PARTITIONS = 64_000, 16
+#: LLVM takes about 30 ms for this much text.
+_PARTITION_CHARACTERS = 32_000
+#: Each partition is one more object to link at every start, so they grow to this share of all the text so far.
+_PARTITION_SHARE = 10
 
 
 class _Definition(NamedTuple):
@@ -47,30 +49,6 @@ def fingerprint(function: Function, target: Target) -> str:
 
 def module_text(functions: Mapping[str, Function], target: Target) -> str:
     """A module that exports the functions under these names, and holds one copy of each that they reach."""
-    definitions = _reached(functions, target)
-    return _text(definitions, definitions, target)
-
-
-def split_module(functions: Mapping[str, Function], target: Target) -> list[str]:
-    """The same as modules to compile in parallel and link together, the largest first.
-
-    The cut depends on the functions alone, so an artifact is the same on any number of cores.
-    """
-    definitions = _reached(functions, target)
-    total = sum(len(each.rest) for each in definitions.values())
-    count = min(max(1, total // _PARTITION_CHARACTERS), _MAX_PARTITIONS, len(definitions))
-    sizes, home = [0] * count, {}
-    for symbol in sorted(definitions, key=lambda symbol: -len(definitions[symbol].rest)):
-        home[symbol] = smallest = sizes.index(min(sizes))
-        sizes[smallest] += len(definitions[symbol].rest)
-    return [
-        _text({symbol: each for symbol, each in definitions.items() if home[symbol] == partition}, definitions, target)
-        for partition in sorted(range(count), key=lambda partition: -sizes[partition])
-    ]
-
-
-def _reached(functions: Mapping[str, Function], target: Target) -> dict[str, _Definition]:
-    """The functions and all that they call, by symbol."""
     definitions = {global_name(name): _define(function, target) for name, function in functions.items()}
     reached = list(definitions.values())
     for definition in reached:
@@ -78,16 +56,53 @@ def _reached(functions: Mapping[str, Function], target: Target) -> dict[str, _De
             if callee.symbol not in definitions:
                 definitions[callee.symbol] = callee
                 reached.append(callee)
-    return definitions
+    return _text(definitions, definitions, target, inner_linkage="internal ")
 
 
-def _text(own: Mapping[str, _Definition], whole: Mapping[str, _Definition], target: Target) -> str:
-    """The module of one partition. An inner function is internal unless another partition calls it."""
-    shared = {callee.symbol for symbol, each in whole.items() if symbol not in own for callee in each.callees}
+class Partitioner:
+    """Cuts a stream of functions into modules, to compile in parallel and link together.
+
+    The cuts depend on the functions alone, so an artifact is the same on any number of cores.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._placed: dict[str, _Definition] = {}
+        self._open: dict[str, _Definition] = {}
+        self._open_characters = self._characters = 0
+
+    @property
+    def workers(self) -> int:
+        """How many the text so far is worth, since a worker's start takes as long as two partitions."""
+        return max(self._characters // (2 * _PARTITION_CHARACTERS), 1)
+
+    def add(self, name: str, function: Function) -> Iterator[str]:
+        """Exports a function under that name. Gives the modules that it and its callees have filled."""
+        return self._place(global_name(name), _define(function, self._target))
+
+    def flush(self) -> Iterator[str]:
+        """Gives the last module, unless it is empty."""
+        definitions, self._open, self._open_characters = self._open, {}, 0
+        if definitions:
+            # A later module may call an inner function too.
+            yield _text(definitions, self._placed, self._target, inner_linkage="")
+
+    def _place(self, symbol: str, definition: _Definition) -> Iterator[str]:
+        self._placed[symbol] = definition
+        for callee in definition.callees:
+            if callee.symbol not in self._placed:
+                yield from self._place(callee.symbol, callee)
+        self._open[symbol] = definition
+        self._open_characters += len(definition.rest)
+        self._characters += len(definition.rest)
+        if self._open_characters >= max(_PARTITION_CHARACTERS, self._characters // _PARTITION_SHARE):
+            yield from self.flush()
+
+
+def _text(own: Mapping[str, _Definition], whole: Mapping[str, _Definition], target: Target, inner_linkage: str) -> str:
     parts = [f'target triple = "{target.triple}"']
     for symbol, each in own.items():
-        linkage = "internal " if symbol == each.symbol and symbol not in shared else ""
-        parts.append(f"define {linkage}{each.result} {symbol}{each.rest}")
+        parts.append(f"define {inner_linkage if symbol == each.symbol else ''}{each.result} {symbol}{each.rest}")
 
     # A call spells out its own signature, so a declaration needs none. LLVM declares its intrinsics itself.
     called = [global_name(name) for each in own.values() for name in each.externals]

@@ -31,6 +31,7 @@ WEIGHT_SLACK = 4096
 
 _PAGE = 4096
 _PAGE_ALIGNED_FROM = 64 * 1024
+_INDEX_ENTRY = 64
 _MAX_THREADS = 8
 _BYTES_AHEAD = 192 << 20
 _FIELDS = struct.Struct("<8s6Q")
@@ -64,6 +65,7 @@ class Variant:
 
     target: str
     objects: Sequence[bytes]
+    """Reading one may wait for its code to be generated, so they are written after the weights."""
     program: ProgramInfo
     weights: Sequence[Weight]
     attachments: Mapping[str, bytes] = field(default_factory=dict)
@@ -79,14 +81,17 @@ class Artifact:
 
     def size_bound(self) -> int:
         """No fewer bytes than `write_artifact` writes."""
-        index_entry = 64
-        size = HEADER_BYTES + WEIGHT_SLACK + _PAGE + len(_encode(self.manifest))
+        size = HEADER_BYTES + WEIGHT_SLACK + _PAGE + len(_encode(self.manifest)) + self.weights_bound()
         for variant in self.variants:
             size += _PAGE + len(_encode(variant.program))
-            size += sum(len(code) + index_entry for code in variant.objects)
-            size += sum(len(code) + len(_encode({name: 0})) + index_entry for name, code in variant.attachments.items())
-            size += sum(weight.nbytes + _alignment(weight.nbytes) + index_entry for weight in variant.weights)
+            size += sum(len(code) + _INDEX_ENTRY for code in variant.objects)
+            size += sum(len(x) + len(_encode({name: 0})) + _INDEX_ENTRY for name, x in variant.attachments.items())
         return size
+
+    def weights_bound(self) -> int:
+        """The part of that which is known without waiting for the objects."""
+        weights = (weight for variant in self.variants for weight in variant.weights)
+        return sum(weight.nbytes + _alignment(weight.nbytes) + _INDEX_ENTRY for weight in weights)
 
 
 class Header(NamedTuple):

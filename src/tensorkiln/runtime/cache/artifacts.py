@@ -26,7 +26,7 @@ from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache.folder import CacheFolder, Notes
 from tensorkiln.runtime.files.atomic import replacing
 from tensorkiln.runtime.files.snapshots import LARGE_FILE, FileChangedError, Identity, Snapshot
-from tensorkiln.runtime.files.sources import SourceFiles
+from tensorkiln.runtime.files.sources import SourceFiles, tree_digest
 from tensorkiln.version import __version__
 
 _log = logging.getLogger(__name__)
@@ -36,13 +36,20 @@ _CHECKED_ONCE_FROM = 256 << 20
 
 
 def find_or_build(
-    source: SourceFiles | bytes, options: str, build: Callable[[], Artifact], progress: Callable[[str], None]
+    source: SourceFiles | bytes,
+    options: str,
+    build: Callable[[], Artifact],
+    progress: Callable[[str], None],
+    prepare: Callable[[], None] = lambda: None,
 ) -> MappedArtifact:
-    """The artifact of `source` under `options` (any text that tells them apart), built only if the cache lacks it."""
+    """The artifact of `source` under `options` (any text that tells them apart), built only if the cache lacks it.
+
+    `prepare` runs while a large source is being hashed, if no model of its size has ever been compiled.
+    """
     folder = CacheFolder(settings.cache_folder())
     try:
         folder.prepare()
-        slot = _Lookup(folder, source, options)
+        slot = _Lookup(folder, source, options, prepare)
     except OSError as error:
         artifact = build()
         _warn_unusable(folder, error)
@@ -88,11 +95,23 @@ class _Lookup:
     The artifact's key then adds their contents: two models may differ in nothing but their external weights.
     """
 
-    def __init__(self, folder: CacheFolder, source: SourceFiles | bytes, options: str) -> None:
+    def __init__(
+        self, folder: CacheFolder, source: SourceFiles | bytes, options: str, prepare: Callable[[], None]
+    ) -> None:
         self._folder = folder
         self._notes: Notes = folder.notes
         self._files = source if isinstance(source, SourceFiles) else None
-        content = sha256(source) if isinstance(source, bytes) else self._digest(source.path)
+        self._size = len(source) if isinstance(source, bytes) else source.path.stat().st_size
+        self._size_subject = f"a model of {self._size} bytes under {_key(compiler_identity(), options)}"
+
+        def if_new() -> None:
+            if self._size >= LARGE_FILE and not self._notes.recall(self._size_subject):
+                prepare()
+
+        if isinstance(source, bytes):
+            content = tree_digest(source, if_new)
+        else:
+            content = source.digest(source.path, self._notes, if_new)
         self.key = _key(compiler_identity(), options, content)
 
     def find(self) -> MappedArtifact | None:
@@ -119,6 +138,8 @@ class _Lookup:
         return None
 
     def fill(self, build: Callable[[], Artifact], progress: Callable[[str], None]) -> MappedArtifact:
+        if self._size >= LARGE_FILE:
+            self._notes.remember(self._size_subject, True)
         try:
             artifact = build()
         except NeedsValues as error:
@@ -135,19 +156,20 @@ class _Lookup:
         return MappedArtifact.in_memory(artifact)
 
     def _store(self, artifact: Artifact) -> MappedArtifact:
-        size, limit = artifact.size_bound(), settings.cache_limit()
-        if size > limit:
-            raise OSError(errno.EFBIG, f"The model is larger than {settings.CACHE_LIMIT_VARIABLE} ({limit:,} bytes)")
+        size = artifact.weights_bound()
+        room = _room_beside(size)
         files = self._files
         external_files = sorted(_name_beside(files.path, path) for path in files.paths[1:]) if files else []
         key = self._artifact_key(external_files)
         path = self._folder.artifact_path(key)
         self._folder.remove_unfinished(key)
-        self._folder.shrink_to(limit - size)
+        others = self._folder.shrink_to(room)
         with replacing(path, private=True, durable=size >= _CHECKED_ONCE_FROM) as file:
             write_artifact(artifact, file)
             if files:
                 files.check_reads()
+            if others > (room := _room_beside(artifact.size_bound())):
+                self._folder.shrink_to(room)
         self._notes.remember(self.key, {"external_files": external_files})
         return MappedArtifact.open(path, check_weights=False, take=Snapshot.of_own)
 
@@ -162,6 +184,13 @@ class _Lookup:
     def _digest(self, path: Path) -> str:
         assert self._files
         return self._files.digest(path, self._notes)
+
+
+def _room_beside(nbytes: int) -> int:
+    """What the rest of the cache may take."""
+    if nbytes > (limit := settings.cache_limit()):
+        raise OSError(errno.EFBIG, f"The model is larger than {settings.CACHE_LIMIT_VARIABLE} ({limit:,} bytes)")
+    return limit - nbytes
 
 
 def _name_beside(model: Path, path: Path) -> str:

@@ -90,8 +90,8 @@ class CacheFolder:
     def binary_entries(self) -> list[CacheEntry]:
         return [CacheEntry(path, x.st_size, x.st_mtime) for path, x in _files(self.binaries.folder, BINARY_SUFFIX)]
 
-    def shrink_to(self, nbytes: int) -> None:
-        """Evicts the least recently used. A process that has an evicted artifact mapped keeps it until it is done."""
+    def shrink_to(self, nbytes: int) -> int:
+        """Evicts the least recently used, and gives the bytes that stay. A process that has one mapped keeps it."""
         entries = sorted([*self.entries(), *self.binary_entries()], key=lambda entry: entry.last_used, reverse=True)
         total = sum(entry.nbytes for entry in entries)
         while entries and total > nbytes:
@@ -102,6 +102,7 @@ class CacheFolder:
         _remove(*(path for path, _ in notes[_MAX_NOTES:]))
         abandoned = time.time() - _ABANDONED_AFTER_SECONDS
         _remove(*(path for path, status in self._unfinished() if status.st_mtime < abandoned))
+        return total
 
     def remove_unfinished(self, key: str) -> None:
         """Removes what killed processes left of one artifact. The caller holds its lock."""

@@ -7,21 +7,57 @@ it and the diagnostics all come from the same bytes, or there is an error.
 from __future__ import annotations
 
 import os
+import threading
 import time
 import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tensorkiln.options import sha256
+from tensorkiln.runtime import system
 from tensorkiln.runtime.files.snapshots import LARGE_FILE, Buffer, FileChangedError, Identity, Snapshot
+from tensorkiln.runtime.process.threads import stack_size
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.cache.folder import Notes
     from tensorkiln.runtime.system.leases import Lease
 
 _MAX_WAIT_SECONDS = 0.05
+_LEAF_BYTES, _MAX_THREADS = 8 << 20, 8
+
+
+def tree_digest(content: Buffer, meanwhile: Callable[[], None] = lambda: None) -> str:
+    """SHA-256 as a Merkle tree of one level, so that every core takes part. This thread first does `meanwhile`."""
+    starts = range(0, len(content), _LEAF_BYTES)
+    pending, leaves = deque(starts), {}
+
+    def hash_leaves() -> None:
+        with suppress(IndexError):
+            while True:
+                start = pending.popleft()
+                leaves[start] = sha256(memoryview(content)[start : start + _LEAF_BYTES]).encode()
+
+    sha256()  # It imports `hashlib`, for which another thread would have to fight for the GIL.
+    helpers = min(len(starts), system.usable_cores(), _MAX_THREADS) - 1 if len(starts) > 1 else 0
+    threads = [threading.Thread(target=hash_leaves, name="tensorkiln-hash", daemon=True) for _ in range(helpers)]
+    try:
+        with suppress(RuntimeError, MemoryError):  # The process may have no more threads.
+            for thread in threads:
+                with stack_size():
+                    thread.start()
+        meanwhile()
+        hash_leaves()
+    finally:
+        pending.clear()
+    for thread in threads:
+        if thread.ident:
+            thread.join()
+    return sha256(*(leaves[start] for start in starts))
 
 
 class Version(NamedTuple):
@@ -90,16 +126,16 @@ class SourceFiles:
             self._leases.append((path, snapshot.lease))
         return snapshot.content
 
-    def digest(self, path: Path, notes: Notes) -> str:
-        """The SHA-256 of the pinned version. A note spares a large file from being hashed again."""
-        subject = f"version and digest of {os.fsencode(path)!r}"
+    def digest(self, path: Path, notes: Notes, meanwhile: Callable[[], None] = lambda: None) -> str:
+        """The `tree_digest` of the pinned version. A note spares a large file from being hashed again."""
+        subject = f"version and tree digest of {os.fsencode(path)!r}"
         if note := notes.recall(subject):
             identity, checksum = note["version"]
             noted = Version(Identity(*identity), checksum)
             if noted == self.versions.get(path) or (path not in self.versions and noted.is_at(path)):
                 self.versions[path] = noted
                 return str(note["digest"])
-        digest, version = sha256(self.read(path)), self.versions[path]
+        digest, version = tree_digest(self.read(path), meanwhile), self.versions[path]
         if version.identity.size >= LARGE_FILE:
             notes.remember(subject, {"version": version, "digest": digest})
         return digest

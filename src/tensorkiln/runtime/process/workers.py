@@ -17,7 +17,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -156,29 +156,17 @@ class WorkerPool:
         _pools.append(self)
 
     def prestart(self, workers: int) -> None:
-        """Has that many get ready in the background. If they cannot, `map` will say why."""
+        """Has that many get ready in the background. If they cannot, waiting for a result will say why."""
         with suppress(NoWorkersError, MemoryError):
             self._grow(workers)
 
     def map(self, requests: Iterable[tuple[object, ...]], workers: int) -> list[Any]:
-        """The function's result for each tuple of arguments. Work begins while later ones are still being made.
-
-        After an error or a KeyboardInterrupt, the processes that still work on these requests are killed.
-        """
-        jobs: list[_Job] = []
-        finished: SimpleQueue[_Job] = SimpleQueue()
-        try:
+        """The function's result for each tuple of arguments. Work begins while later ones are still being made."""
+        with closing(Batch(self)) as batch:
             self.prestart(workers)
             for arguments in requests:
-                jobs.append(_Job(arguments, finished))
-                self._jobs.put(jobs[-1])
-            for _ in jobs:
-                if error := self._wait(finished).error:
-                    raise error
-            return [job.result for job in jobs]
-        finally:
-            for job in jobs:
-                job.cancel()
+                batch.submit(arguments)
+            return batch.results()
 
     def stop(self) -> None:
         """Ends the workers, once they have answered the requests so far. Later requests start new ones."""
@@ -190,7 +178,10 @@ class WorkerPool:
             with suppress(Empty):
                 retired.get(timeout=2 * _EXIT_SECONDS)
 
-    def _wait(self, finished: SimpleQueue[_Job]) -> _Job:
+    def enqueue(self, job: _Job) -> None:
+        self._jobs.put(job)
+
+    def wait(self, finished: SimpleQueue[_Job]) -> _Job:
         while True:
             # The last worker may have retired just as the request came.
             self._grow(1)
@@ -257,6 +248,33 @@ class WorkerPool:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         #: For each thread, where it says that it has retired.
         self._supervisors: set[SimpleQueue[None]] = set()
+
+
+class Batch:
+    """One caller's requests, which are served while it does other work."""
+
+    def __init__(self, pool: WorkerPool) -> None:
+        self._pool = pool
+        self._jobs: list[_Job] = []
+        self._finished: SimpleQueue[_Job] = SimpleQueue()
+        self._answered = 0
+
+    def submit(self, arguments: tuple[object, ...]) -> None:
+        self._jobs.append(_Job(arguments, self._finished))
+        self._pool.enqueue(self._jobs[-1])
+
+    def results(self) -> list[Any]:
+        """Waits for all the requests so far. After an error the batch can only be closed."""
+        while self._answered < len(self._jobs):
+            if error := self._pool.wait(self._finished).error:
+                raise error
+            self._answered += 1
+        return [job.result for job in self._jobs]
+
+    def close(self) -> None:
+        """Kills the processes that still work on these requests, as after an error or a KeyboardInterrupt."""
+        for job in self._jobs:
+            job.cancel()
 
 
 @atexit.register
