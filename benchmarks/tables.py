@@ -82,6 +82,12 @@ def startup(figures: Figures) -> list[Row]:
     return [{name: duration(each["median_seconds"]) for name, each in figures.items()}]
 
 
+def compile_time(figures: Figures) -> list[Row]:
+    small, large = (figures[title]["median_seconds"] for title in ("small", "large"))
+    times = {"Time": duration(small), "At four times the size": duration(large), "Ratio": f"{large / small:.1f}"}
+    return [{"Count": str(figures["small"]["count"])} | times]
+
+
 def memory(figures: Figures) -> list[Row]:
     moments = {
         "resident_bytes": "after one call",
@@ -166,4 +172,5 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (diffusion, inductor, training, gpu)},
     "overhead": speed,
     "gpu_startup": startup,
+    "compile_time": compile_time,
 }
