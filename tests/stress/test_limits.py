@@ -4,9 +4,15 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
-from tests.frontends.onnx.spelling import assert_agrees, build, normal
+from tests.frontends.onnx.spelling import assert_agrees, build, normal, parse
 from tests.stress.amounts import ending_a_hang
-from tests.stress.test_scaling import stacked
+
+
+def stacked(layer, count, shape, /, **weights):
+    """In `layer`, `{x}` is its input, `{y}` its output, and `{n}` its number. Each has weights of its own."""
+    body = "\n".join(layer.format(x=f"t{n}", y=f"t{n + 1}", n=n) for n in range(count))
+    own = {f"{name}{n}": array + (array.dtype.kind == "f") * n for n in range(count) for name, array in weights.items()}
+    return parse(f"(float[{shape}] t0) => (float[{shape}] t{count}) {{ {body} }}", **own)
 
 
 def chain(layer, count, shape, **weights):
