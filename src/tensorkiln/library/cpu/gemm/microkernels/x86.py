@@ -66,14 +66,14 @@ class WinogradDot(Dot):
     and two multipliers. Integers wrap, so their sums are exact if only each `a + b` fits. Floats need `balancing`.
     """
 
-    span = PAIRED_WORDS
+    span, row_multiple = PAIRED_WORDS, 2
     adds_pair_products = True
 
     def unrolls(self, target: Target) -> bool:
         return False
 
     def shapes(self, target: Target) -> Sequence[TileShape]:
-        return [TileShape(8, 2), TileShape(7, 3, 0.95), TileShape(8, 1, 0.5)]
+        return [TileShape(8, 2), TileShape(8, 1, 0.5)]
 
     def compensation(self, matrices: Tensor) -> Tensor | None:
         return ops.elementwise("negate", ops.move_axis(pair_products(ops.move_axis(matrices, -2, -1)), -1, -2))
