@@ -1,30 +1,43 @@
-"""Balancing of fp32 weights for Winograd's inner product (Brent, Numerische Mathematik 16, 1970).
+"""Balancing of fp32 operands for Winograd's inner product (Brent, Numerische Mathematik 16, 1970).
 
 That product adds an input to a weight, so it is as accurate as a plain one only if the two are of a size. Each input
 channel and each filter is therefore scaled by a power of two, which is exact, until the weights' root mean square is
-about 1; `rows.BalancedRows` does the same for each row. A result's error is then in proportion to the norms of its row
+about 1; in every run, so is each row. A result's error is then in proportion to the norms of its row
 and its filter. That would hide the exact zeros of a sparse or a structured matrix, so such a one is multiplied plainly.
 """
 
 from __future__ import annotations
 
+import math
+import operator
+from collections.abc import Callable
+from enum import Enum
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import FLOAT32, INT32, Array
 from tensorkiln.graph import Tensor
+from tensorkiln.kernel import ADDRESS, Builder, Function, Value, fold_lanes, greater, multiply_add, shuffle, sqrt, where
 from tensorkiln.ops.quantized.int16 import PAIRED_WORDS
+from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE
+from tensorkiln.targets import Target
 
 #: For each element of the depth: how large the squares of the pair products may be in all, where 1/3 is usual.
-MAX_PAIR_ENERGY = 16
+_MAX_PAIR_ENERGY = 16
 #: Once balanced, a weight is small below the first of these. The second is the share of a dense filter's that are not.
 _SMALL_WEIGHT, _MIN_DENSITY = 2.0**-8, 0.75
 #: Odd, so as not to fall in with a pattern.
 _SAMPLING_STEPS, _MIN_SAMPLES = (13, 7, 3, 1), 48
 #: Trained weights are scaled by no more than this, either way.
 _MAX_SCALE = 2.0**30
+#: A sum of squares between this and its reciprocal has lost nothing that matters to overflow or underflow.
+_MIN_SQUARES = 2.0**-80
+#: This brings any other row far enough from the ends of the range for a plain product.
+_EXTREME_SCALE = 2.0**64
+_EXPONENT_BITS = 0x7F80_0000
 
 
 class Balanced(NamedTuple):
@@ -52,11 +65,11 @@ def balance(matrices: Tensor) -> Balanced | None:
         return None
     inverses = np.where(scales > 0, 1 / scales, 0)
 
-    firsts, seconds = (slice(place, depth - depth % PAIRED_WORDS, PAIRED_WORDS) for place in (0, 1))
+    firsts, seconds = slice(0, depth - 1, PAIRED_WORDS), slice(1, depth, PAIRED_WORDS)
     pairs = weights[..., firsts, :] * (1 / (factors[..., firsts, :] * factors[..., seconds, :]))
     pairs *= inverses * inverses
     pairs *= weights[..., seconds, :]
-    if not np.einsum("...kn,...kn->...n", pairs, pairs).max() <= 4 * MAX_PAIR_ENERGY * depth:
+    if not np.einsum("...kn,...kn->...n", pairs, pairs).max() <= 4 * _MAX_PAIR_ENERGY * depth:
         return None
     compensation = -pairs.sum(-2, keepdims=True)
     balanced = ops.multiply(ops.multiply(matrices, ops.constant(1 / factors)), ops.constant(inverses))
@@ -77,3 +90,92 @@ def _filter_scales(weights: Array, factors: Array, is_read: Array) -> Array | No
 def _power_of_two(x: Array) -> Array:
     """The nearest, or zero for zero."""
     return np.asarray(np.exp2(np.rint(np.log2(x))), np.float32)
+
+
+class RowTerm(Enum):
+    """What `row_balancer` says of each row, as floats in this order."""
+
+    SCALE = 0
+    PAIR_PRODUCTS = 1
+    #: Whether it holds an infinity, a NaN, or numbers too large or too small to square. It then needs `plain_product`.
+    IS_EXTREME = 2
+
+
+@cache
+def row_balancer(target: Target) -> Function:
+    """Scales `count` rows in place, which lie `stride` apart. With its zeros, each is whole vectors of groups."""
+    k = Builder(target, "balance_rows")
+    count, length, stride = (k.size(k.parameter()) for _ in range(3))
+    rows, terms = (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(2))
+    lanes, elements = PAIRED_WORDS * k.width, k.value(length, FLOAT32)
+
+    for number in k.loop(count):
+        row, own = rows + number * stride, terms + number * len(RowTerm)
+        squares, bits = (k.variable(0, dtype, lanes=lanes) for dtype in (FLOAT32, INT32))
+        for block in k.loop(length // lanes):
+            x = row.load(block * lanes, lanes)
+            squares.set(multiply_add(x, x, squares.get()))
+            bits.set(bits.get() | x.bitcast(INT32))
+        # A row of zeros gets the scale zero, and so its sums are exactly that.
+        total = _fold_groups(squares.get(), operator.add)
+        own[RowTerm.SCALE.value], own[RowTerm.IS_EXTREME.value] = _floor_to_power_of_two(sqrt(2 * total / elements)), 0
+        with (
+            k.when(~is_moderate(total)),
+            k.confined(),
+            k.when((_fold_groups(bits.get(), operator.or_) << 1).differs(0)),
+        ):
+            own[RowTerm.SCALE.value] = where(total < 1, k.value(1 / _EXTREME_SCALE, FLOAT32), _EXTREME_SCALE)
+            own[RowTerm.IS_EXTREME.value] = 1
+
+    for number in k.loop(count):
+        row, own = rows + number * stride, terms + number * len(RowTerm)
+        factor = 1 / greater(own[RowTerm.SCALE.value], SMALLEST_SCALE)
+        sums, energies = (k.variable(0, FLOAT32, lanes=k.width) for _ in range(2))
+        for block in k.loop(length // lanes):
+            row.store(block * lanes, x := row.load(block * lanes, lanes) * factor)
+            products = operator.mul(*split_pairs(x))
+            sums.set(sums.get() + products)
+            energies.set(multiply_add(products, products, energies.get()))
+        own[RowTerm.PAIR_PRODUCTS.value] = fold_lanes(sums.get(), operator.add)
+        # Two large inputs in one pair would swamp the sums. In a smaller row they do so far less.
+        energy = fold_lanes(energies.get(), operator.add) / elements
+        with k.when((energy > _MAX_PAIR_ENERGY) & own[RowTerm.IS_EXTREME.value].equals(0)), k.confined():
+            excess = _floor_to_power_of_two(sqrt(sqrt(energy)) * math.sqrt(2))
+            for block in k.loop(length // lanes):
+                row.store(block * lanes, row.load(block * lanes, lanes) * (1 / excess))
+            own[RowTerm.SCALE.value] *= excess
+            own[RowTerm.PAIR_PRODUCTS.value] /= excess * excess
+    return k.function
+
+
+@cache
+def plain_product(target: Target, columns: int) -> Function:
+    """`sums = row @ panel`, for a row of that `length`."""
+    k = Builder(target, f"plain_product_{columns}")
+    length, (row, panel, sums) = k.size(k.parameter()), (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(3))
+    total = k.variable(0, FLOAT32, lanes=columns)
+    for step in k.loop(length):
+        total.set(multiply_add(row[step], panel.load(step * columns, columns), total.get()))
+    sums.store(0, total.get())
+    return k.function
+
+
+def split_pairs(words: Value) -> tuple[Value, Value]:
+    """The first and the second word of each group."""
+    first, second = (shuffle(words, words, range(place, words.lanes, PAIRED_WORDS)) for place in (0, 1))
+    return first, second
+
+
+def is_moderate(squares: Value) -> Value:
+    return (squares > _MIN_SQUARES) & (squares < 1 / _MIN_SQUARES)
+
+
+def _fold_groups(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """A register at a time, and then across its lanes."""
+    width = x.lanes // PAIRED_WORDS
+    registers = (shuffle(x, x, range(start, start + width)) for start in range(0, x.lanes, width))
+    return fold_lanes(reduce(combine, registers), combine)
+
+
+def _floor_to_power_of_two(x: Value) -> Value:
+    return (x.bitcast(INT32) & _EXPONENT_BITS).bitcast(FLOAT32)

@@ -137,8 +137,7 @@ def build_gemm(
 def as_multiplied(gemm: Gemm, left: DType) -> Gemm:
     """As the microkernel sees it, given how the rows are stored. A packed row holds all its taps."""
     word = gemm.tile.microkernel.word
-    must_pack = gemm.tile.microkernel.packs_rows or (gemm.tile.microkernel.adds_pair_products and left.is_float)
-    if left is gemm.tile.left and gemm.depth % word == 0 and not must_pack:
+    if left is gemm.tile.left and gemm.depth % word == 0 and not gemm.tile.microkernel.packs_rows:
         return gemm
     return replace(gemm, depth=gemm.taps * round_up(gemm.depth, word), taps=1, packs_rows=True)
 

@@ -96,11 +96,16 @@ class WinogradDot(Dot):
                     total.set(self.add(a0 + b1, a1 + b0, total.get()))
 
 
+@dataclass(frozen=True)
+class BalancedWinogradDot(WinogradDot):
+    packs_rows = True
+
+
 VPDPBUSD = Dot("vnni", UINT8, INT8, 4, 3.3, _vpdpbusd)
 PMADDUBSW = SaturatingDot("pmaddubsw", UINT8, INT8, 4, 4 / 3, _pmaddubsw, temporaries=1)
 PMADDWD_OF_BYTES = Dot("pmaddwd", INT16, INT8, 2, 4 / 3, _pmaddwd_of_bytes, temporaries=1)
 
-WINOGRAD_FMA = WinogradDot("winograd", FLOAT32, FLOAT32, 1, 4 / 3, multiply_add)
+WINOGRAD_FMA = BalancedWinogradDot("winograd", FLOAT32, FLOAT32, 1, 4 / 3, multiply_add)
 WINOGRAD_VPDPWSSD = WinogradDot("winograd", INT16, INT16, 2, 2.5, _vpdpwssd)
 VPDPWSSD = Dot("vnni", INT16, INT16, 2, 1.95, _vpdpwssd)
 PMADDWD = Dot("pmaddwd", INT16, INT16, 2, 1.35, _pmaddwd, temporaries=1)
