@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from enum import Enum
 from functools import cache, reduce
 from typing import NamedTuple
@@ -20,7 +20,19 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT32, Array
 from tensorkiln.graph import Tensor
-from tensorkiln.kernel import ADDRESS, Builder, Function, Value, fold_lanes, greater, multiply_add, shuffle, sqrt, where
+from tensorkiln.kernel import (
+    ADDRESS,
+    Builder,
+    Function,
+    Pointer,
+    Value,
+    fold_lanes,
+    greater,
+    multiply_add,
+    shuffle,
+    sqrt,
+    where,
+)
 from tensorkiln.ops.quantized.int16 import PAIRED_WORDS
 from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE
 from tensorkiln.targets import Target
@@ -107,22 +119,30 @@ def row_balancer(target: Target) -> Function:
     k = Builder(target, "balance_rows")
     count, length, stride = (k.size(k.parameter()) for _ in range(3))
     rows, terms = (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(2))
-    lanes, elements = PAIRED_WORDS * k.width, k.value(length, FLOAT32)
+    width, lanes, elements = k.width, PAIRED_WORDS * k.width, k.value(length, FLOAT32)
+    starts = range(0, lanes, width)
+
+    def scale(block: Pointer, factor: Value) -> list[Value]:
+        scaled = [block.load(start, width) * factor for start in starts]
+        for start, x in zip(starts, scaled, strict=True):
+            block.store(start, x)
+        return scaled
 
     for number in k.loop(count):
         row, own = rows + number * stride, terms + number * len(RowTerm)
-        squares, bits = (k.variable(0, dtype, lanes=lanes) for dtype in (FLOAT32, INT32))
+        squares, bits = [k.variable(0, FLOAT32, lanes=width) for _ in starts], k.variable(0, INT32, lanes=width)
         for block in k.loop(length // lanes):
-            x = row.load(block * lanes, lanes)
-            squares.set(multiply_add(x, x, squares.get()))
-            bits.set(bits.get() | x.bitcast(INT32))
+            for start, square in zip(starts, squares, strict=True):
+                x = row.load(block * lanes + start, width)
+                square.set(multiply_add(x, x, square.get()))
+                bits.set(bits.get() | x.bitcast(INT32))
         # A row of zeros gets the scale zero, and so its sums are exactly that.
-        total = _fold_groups(squares.get(), operator.add)
+        total = fold_lanes(reduce(operator.add, [square.get() for square in squares]), operator.add)
         own[RowTerm.SCALE.value], own[RowTerm.IS_EXTREME.value] = _floor_to_power_of_two(sqrt(2 * total / elements)), 0
         with (
             k.when(~is_moderate(total)),
             k.confined(),
-            k.when((_fold_groups(bits.get(), operator.or_) << 1).differs(0)),
+            k.when((fold_lanes(bits.get(), operator.or_) << 1).differs(0)),
         ):
             own[RowTerm.SCALE.value] = where(total < 1, k.value(1 / _EXTREME_SCALE, FLOAT32), _EXTREME_SCALE)
             own[RowTerm.IS_EXTREME.value] = 1
@@ -132,8 +152,7 @@ def row_balancer(target: Target) -> Function:
         factor = 1 / greater(own[RowTerm.SCALE.value], SMALLEST_SCALE)
         sums, energies = (k.variable(0, FLOAT32, lanes=k.width) for _ in range(2))
         for block in k.loop(length // lanes):
-            row.store(block * lanes, x := row.load(block * lanes, lanes) * factor)
-            products = operator.mul(*split_pairs(x))
+            products = operator.mul(*split_pairs(scale(row + block * lanes, factor)))
             sums.set(sums.get() + products)
             energies.set(multiply_add(products, products, energies.get()))
         own[RowTerm.PAIR_PRODUCTS.value] = fold_lanes(sums.get(), operator.add)
@@ -142,7 +161,7 @@ def row_balancer(target: Target) -> Function:
         with k.when((energy > _MAX_PAIR_ENERGY) & own[RowTerm.IS_EXTREME.value].equals(0)), k.confined():
             excess = _floor_to_power_of_two(sqrt(sqrt(energy)) * math.sqrt(2))
             for block in k.loop(length // lanes):
-                row.store(block * lanes, row.load(block * lanes, lanes) * (1 / excess))
+                scale(row + block * lanes, 1 / excess)
             own[RowTerm.SCALE.value] *= excess
             own[RowTerm.PAIR_PRODUCTS.value] /= excess * excess
     return k.function
@@ -160,21 +179,16 @@ def plain_product(target: Target, columns: int) -> Function:
     return k.function
 
 
-def split_pairs(words: Value) -> tuple[Value, Value]:
-    """The first and the second word of each group."""
-    first, second = (shuffle(words, words, range(place, words.lanes, PAIRED_WORDS)) for place in (0, 1))
+def split_pairs(vectors: Sequence[Value]) -> tuple[Value, Value]:
+    """The first and the second word of each group, from as many neighbouring vectors as a group has words."""
+    (a, b, c), both = vectors, range(2 * vectors[0].lanes)
+    low, high = shuffle(a, b, both), shuffle(c, c, both)
+    first, second = (shuffle(low, high, range(place, PAIRED_WORDS * a.lanes, PAIRED_WORDS)) for place in (0, 1))
     return first, second
 
 
 def is_moderate(squares: Value) -> Value:
     return (squares > _MIN_SQUARES) & (squares < 1 / _MIN_SQUARES)
-
-
-def _fold_groups(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """A register at a time, and then across its lanes."""
-    width = x.lanes // PAIRED_WORDS
-    registers = (shuffle(x, x, range(start, start + width)) for start in range(0, x.lanes, width))
-    return fold_lanes(reduce(combine, registers), combine)
 
 
 def _floor_to_power_of_two(x: Value) -> Value:

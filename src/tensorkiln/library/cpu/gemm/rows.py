@@ -179,10 +179,19 @@ def pair_products(k: KernelBuilder, codes: Pointer, steps: int) -> Value:
     """`ops.quantized.int16.pair_products` of a row of so many words."""
     words, lanes, length = codes.as_type(INT32), PAIRED_WORDS * k.width, steps - steps % PAIRED_WORDS
     sums = k.variable(0, INT32, lanes=k.width)
+
+    def load(start: Size, count: int) -> Value:
+        if count <= 0:
+            return k.constant(0, INT32, k.width)
+        with k.vector(active=count) as lane:
+            return words[start + lane]
+
+    def add(start: Size, count: int) -> None:
+        vectors = [load(start + offset, count - offset) for offset in range(0, lanes, k.width)]
+        sums.set(sums.get() + multiply_pairs(*split_pairs(vectors)))
+
     for block in k.loop(length // lanes):
-        sums.set(sums.get() + multiply_pairs(*split_pairs(words.load(block * lanes, lanes))))
+        add(block * lanes, lanes)
     if length % lanes:
-        with k.vector(lanes, active=length % lanes) as lane:
-            last = words[length - length % lanes + lane]
-        sums.set(sums.get() + multiply_pairs(*split_pairs(last)))
+        add(length - length % lanes, length % lanes)
     return fold_lanes(sums.get(), operator.add)
