@@ -99,7 +99,7 @@ class Gemm:
         limit = 2 * _MAX_M_BLOCK if self.packs else _MAX_M_BLOCK
         if self.packs_rows:
             limit = guess(clamp(_PACKED_ROW_BYTES // max(guess(self.steps) * self.word_bytes, 1), _MIN_M_BLOCK, limit))
-        wanted = self._blocks_wanted(1 if self.packs_rows else n_blocks)
+        wanted = self._blocks_wanted(1, 1) if self.packs_rows else self._blocks_wanted(n_blocks)
         count = maximum(clamp(wanted, 1, self.rows // _MIN_M_BLOCK), ceil_divide(self.rows, limit), 1)
         if self.packs_rows:
             count = select(less(THREADS.size, count), round_up(count, THREADS.size), count)

@@ -21,7 +21,7 @@ from tensorkiln.library.cpu.gemm.microkernels import RegisterTile, microkernel
 from tensorkiln.library.cpu.gemm.operands import Terms
 from tensorkiln.library.cpu.gemm.rows import BalancedRows, Int16Rows, PackedRows
 from tensorkiln.library.cpu.partition import Chunk, blocks, parallel_for
-from tensorkiln.sizes import Index, Size, ceil_divide, differs, equals, guess, less, maximum, round_up, select
+from tensorkiln.sizes import Index, Size, ceil_divide, differs, equals, guess, less, maximum, minimum, round_up, select
 from tensorkiln.targets import Target
 
 #: Memory feeds a core faster from several places at once than from one.
@@ -189,4 +189,11 @@ def _tasks(k: KernelBuilder, gemm: Gemm, rows: Size, panels: Size) -> Iterator[t
         down = k.let(select(is_tall, outer, inner), below=downs)
         across = k.let(select(is_tall, inner, outer), below=acrosses)
         own_panels = Chunk(across, 1) if panels == 1 else Chunk.of(across, panels, gemm.panels)
-        yield tuple(batch), Chunk.of(down, rows, gemm.rows), own_panels
+        yield tuple(batch), _even_share(k, down, downs, gemm.rows, minimum(rows, gemm.tile.rows)), own_panels
+
+
+def _even_share(k: KernelBuilder, number: Size, count: Size, extent: Size, unit: Size) -> Chunk:
+    """One of `count` runs of whole units, which differ by one unit at most."""
+    units = ceil_divide(extent, unit)
+    first, stop = (k.let(each * units // maximum(count, 1), below=units + 1) * unit for each in (number, number + 1))
+    return Chunk(first, minimum(stop, extent) - first)
