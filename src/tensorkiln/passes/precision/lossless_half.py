@@ -17,7 +17,7 @@ from tensorkiln.graph import Graph, Node, Replacement, Rule, Tensor, in_order, r
 from tensorkiln.ops.constants import Constant, is_small
 from tensorkiln.passes.matching import both_orders, operands, source_of
 from tensorkiln.passes.scale_folding import per_channel
-from tensorkiln.sizes import guess, product
+from tensorkiln.sizes import guess, product, symbols_of
 from tensorkiln.targets import Target
 
 #: A smaller weight stays in the caches.
@@ -60,7 +60,12 @@ def downcasting_rule(graph: Graph, dtypes: Sequence[DType]) -> Rule:
             return None
         if not isinstance(count := weights.type.count, int) or count < _MIN_ELEMENTS:
             return None
-        if isinstance(weights.operator, ops.Cast) or guess(product(left.shape[:-1])) > max_rows:
+        # A sound's guessed length makes few frames, but a real one's does not.
+        rows = product(left.shape[:-1])
+        if (
+            isinstance(weights.operator, ops.Cast)
+            or max(guess(rows), *(x.guess for x in symbols_of(rows)), 0) > max_rows
+        ):
             return None
 
         def multiply_by(matrices: Tensor) -> Tensor | None:

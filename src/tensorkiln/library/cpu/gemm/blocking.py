@@ -16,7 +16,7 @@ from tensorkiln.sizes import Shape, Size, ceil_divide, clamp, equals, guess, les
 _K_BLOCK_BYTES = 128 * 1024
 _SHORT_K_BLOCK_BYTES = 32 * 1024
 #: Packed rows stay in L2 beside those, while all of a task's panels pass.
-_PACKED_ROW_BYTES = 320 * 1024
+_PACKED_ROW_BYTES = 640 * 1024
 #: In rows, and in columns.
 _MAX_M_BLOCK, _MAX_N_BLOCK = 144, 256
 #: A panel that is fetched for fewer rows than this keeps the core waiting.
