@@ -245,8 +245,6 @@ def microkernel(target: Target, tile: RegisterTile, panel_dtype: DType, streams:
         unroll = streams if streams > 1 else unroll
         prefetches = -(-unroll * step_bytes // bytes_per_prefetch) if streams == 1 else 0
         sums = subtile.zeros(k)
-        with k.when(accumulates):
-            subtile.load(sums, results, tile.columns)
         for tap in k.loop(taps):
             left = [k.pointer(indirection[tap * tile.rows + row], tile.dtype) + skip for row in range(subtile.rows)]
             right, upcoming = panel + tap * depth * tile.columns, prefetch_from + tap * depth * prefetch_step
@@ -264,6 +262,11 @@ def microkernel(target: Target, tile: RegisterTile, panel_dtype: DType, streams:
                     step(iteration * unroll + offset if streams == 1 else offset * (depth // streams) + iteration)
             for at in k.loop(depth, start=depth // unroll * unroll) if unroll > 1 else ():
                 step(at)
+        # Blocked summation: a K block is summed before it is added, so rounding errors do not pile up.
+        with k.when(accumulates):
+            for row, vector in subtile.cells():
+                earlier = results.load(row * tile.columns + vector * tile.lanes, tile.lanes)
+                sums[row][vector].set(sums[row][vector].get() + earlier)
         subtile.store(sums, results, tile.columns)
 
     # A tile with no other beside it has the whole next K block to prefetch. One of several has half of it at most.
