@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Operator, Tensor, TensorType
@@ -54,6 +54,15 @@ class Accessor(Operand, Protocol):
 
 #: Applies the fused epilogue to one element of the result, and writes the tensors that are stored.
 Store: TypeAlias = Callable[[Index, Value], None]
+
+
+@runtime_checkable
+class Prefetching(Protocol):
+    """A `Store` that can be told of an element ahead of time."""
+
+    def prefetch(self, index: Index) -> None:
+        """Start to fetch the memory that storing it will touch. The index may lie anywhere."""
+
 
 #: Called once by a kernel, with the order in which it makes its result. Layouts are chosen to suit.
 Epilogue: TypeAlias = Callable[[Order], Store]

@@ -11,7 +11,7 @@ from tensorkiln.kernel import Value
 from tensorkiln.library.plan import Order, innermost
 from tensorkiln.schedule.fusion import Fusion, Group
 from tensorkiln.schedule.half_storage import Storage, store
-from tensorkiln.schedule.layout import new_stored, order_following
+from tensorkiln.schedule.layout import new_stored, offset_in, order_following
 from tensorkiln.schedule.operands import FusedKernel
 from tensorkiln.sizes import Index, guess
 
@@ -61,6 +61,20 @@ class FusedEpilogue:
         # All loads come first, since a store might overlap them as far as the code generator knows.
         for tensor, stored in self.writes.items():
             store(fused.k, tensor, stored, indices[tensor], values[tensor])
+
+    def prefetch(self, index: Index) -> None:
+        """Start to fetch what is written for this element, and what is read for it alone, such as a residual."""
+        fused = self._fused
+        for tensor, position in self._indices(index).items():
+            assert tensor.node
+            if tensor in self.writes:
+                stored = self.writes[tensor]
+                fused.k.buffer(stored.buffer).prefetch(offset_in(stored, position), level=2)
+            if tensor is not self._members[0] and isinstance(tensor.operator, ops.Elementwise):
+                for operand in (x for x in tensor.node.inputs if x not in self._group.members):
+                    location = fused.locate(operand, position)
+                    if location and guess(location[0].buffer.count) >= guess(tensor.count):
+                        fused.pointer(*location).prefetch(0, level=2)
 
     def _indices(self, index: Index) -> dict[Tensor, Index]:
         indices = {self._members[0]: index}
