@@ -49,8 +49,10 @@ def matmul(depth, columns):
         (matmul(384, 384), (128, 384), 12),
         (matmul(4096, 512), (1, 4096), 8),
         (matmul(768, 3072), (512, 768), 64),
-        (conv(512), (1, 512, 7, 7), 8),
-        (conv(256), (1, 256, 14, 14), 12),
+        (conv(512), (1, 512, 7, 7), 32),
+        (conv(256), (1, 256, 14, 14), 32),
+        (conv(128), (1, 128, 28, 28), 32),
+        (conv(64), (1, 64, 56, 56), 32),
     ],
 )
 def test_a_layer_has_tasks_for_sixteen_threads(layer, shape, fewest):

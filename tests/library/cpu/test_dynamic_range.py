@@ -9,6 +9,7 @@ from tensorkiln.graph import Interpreter
 from tensorkiln.ops import Window
 from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
 from tensorkiln.ops.nn.conv_transpose import conv_transpose, transposed_length
+from tests.library.cpu.winograd_cases import CASES, compiled_case
 from tests.library.networks import Compiled, network_of, random
 
 SAME = [Window(3, before=1, after=1)] * 2
@@ -37,7 +38,7 @@ def assert_bounded(compiled, x, other, *, is_filter=True, tolerance=1e-5):
 def with_outliers(x, value, places=((0, 0), (5, 6), (8, 3), (-1, -2))):
     spoilt = x.copy()
     for channel, place in enumerate(places):
-        spoilt[-1, channel, *place] = value
+        spoilt[-1, channel % x.shape[1], *place] = value
     return spoilt
 
 
@@ -65,6 +66,14 @@ def test_winograd(target, is_constant):
     assert "winograd conv" in compiled.kinds
     for case in hard_cases(x):
         assert_bounded(compiled, case, weights)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_winograd_algorithm(name, monkeypatch):
+    compiled, x, weights = compiled_case(name, monkeypatch)
+    image = x.reshape(*x.shape[:2], -1, x.shape[-1]) if x.ndim > 3 else x.reshape(*x.shape[:2], 13, -1)
+    for case in hard_cases(image):
+        assert_bounded(compiled, case.reshape(x.shape), weights)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FLOAT16, 1e-3), (BFLOAT16, 8e-3)])

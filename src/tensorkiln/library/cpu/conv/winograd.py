@@ -1,173 +1,194 @@
-"""Winograd convolution F(4×4, 3×3) (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", CVPR 2016).
+"""Winograd convolution (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", CVPR 2016).
 
-A 4×4 tile of outputs takes 36 small GEMMs, a quarter of the arithmetic. A task transforms a block of input tiles, and
-then takes panels of filters through the GEMMs and the output transform. Transformed filters take four times the memory,
-so only small ones are stored so. Large ones are transformed into the cache as they are needed, which also costs less
-than fetching them would. All arithmetic is in fp32.
+A tile of outputs takes one small GEMM for each point: 36 for the 4×4 outputs of F(4×4, 3×3), which is a quarter of the
+arithmetic. A task transforms a block of input tiles, and then takes panels of filters through the GEMMs and the output
+transform. Transformed filters take several times the memory, so only small ones are stored so. Large ones are
+transformed into the cache as they are needed, which also costs less than fetching them would. Arithmetic is in fp32.
 
-An output that a far larger value outside its own window would spoil is convolved directly: see `winograd_guard`.
+`toom_cook` makes the algorithms, `winograd_cost` chooses among them, and `winograd_tiling` fits them to any rank,
+window, stride and dilation. An output that a far larger value outside its own window would spoil is convolved directly:
+see `winograd_guard`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8
+from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64
 from tensorkiln.graph import Node, Tensor
-from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, where
-from tensorkiln.library.cpu.conv.winograd_guard import MAX_ENERGY_RATIO, range_check, tile_repair
+from tensorkiln.kernel import THREADS, KernelBuilder, Pointer
+from tensorkiln.library.cpu.conv.winograd_cost import MAX_BLOCK_TILES, Filters, Problem, choose
+from tensorkiln.library.cpu.conv.winograd_gemm import BatchedGemm, tile_for
+from tensorkiln.library.cpu.conv.winograd_guard import (
+    geometry_table,
+    least_window_energy,
+    max_energy_ratio,
+    range_check,
+    tile_repair,
+)
+from tensorkiln.library.cpu.conv.winograd_tiling import Tiling
 from tensorkiln.library.cpu.conv.winograd_transforms import (
-    PATCH,
-    POINTS,
-    TAPS,
-    TILE,
-    WINDOW,
     filter_matrix,
-    filter_transform,
     input_transform,
     output_transform,
 )
 from tensorkiln.library.cpu.gemm.loops import pack_panels
-from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, RegisterTile, choose_tile, microkernel
-from tensorkiln.library.cpu.partition import Chunk, blocks, delinearize
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, as_stored, channels_last
-from tensorkiln.ops.views import numbers
-from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess, maximum, minimum, round_up
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, RegisterTile
+from tensorkiln.library.cpu.partition import Chunk, delinearize
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Prefetching, Read, Store, as_stored, channels_last
+from tensorkiln.ops.nn.conv_pool import Window, im2col
+from tensorkiln.ops.nn.resize import ResizeNearest
+from tensorkiln.sizes import Index, Size, at_most, ceil_divide, clamp, differs, guess, less, minimum, round_up, select
 from tensorkiln.targets import Target
 
-#: Filters are stored transformed if they then take no more than the first of these, or than the second while enough
-#: tiles share each fetch of them to hide it.
-_SMALL_FILTER_BYTES = 5 << 20
-_LARGE_FILTER_BYTES = 64 << 20
-#: The K block: the channels whose filters are transformed at a time.
-_K_BLOCK = 128
-#: Blocks grow with the filters, whose cost each block pays, from what keeps the points in the cache up to this.
-_MAX_BLOCK_TILES = 48
-#: Transforming one vector of inputs, outputs or filters takes as long as this many multiply-adds of vectors.
-TRANSFORM_COST = 240
-#: Winograd must promise this much more speed than direct convolution, to be worth its larger rounding error.
-MIN_GAIN = 1.3
-#: One more cache line for each point keeps the 36 of them from falling into one cache set.
-SKEW = CACHE_LINE // FLOAT32.itemsize
+#: So many tiles in a block hide fetching the filters, or dwarf transforming them.
+_TILES_TO_FETCH, _TILES_TO_TRANSFORM = 24, 48
+#: A bound on a block's transformed inputs, which each thread holds.
+_MAX_BLOCK_BYTES = 16 << 20
 
 
 def plan_winograd(node: Node, target: Target) -> Plan | None:
     assert isinstance(node.operator, ops.Conv)
-    image, weights, windows = node.inputs[0], as_stored(node.inputs[1]), node.operator.windows
-    if not is_applicable(image, weights.shape, windows, node.operator.groups):
-        return None
-    filters, channels = numbers(weights.shape[:2])
-    tile = choose_tile(target, FLOAT32, filters)
-    layer = _Layer(tile, node.output.shape, windows, channels, is_pretransformed=False)
-    has_many_tiles = guess(sizes.product(layer.grid)) >= _MAX_BLOCK_TILES
-    max_bytes = _LARGE_FILTER_BYTES if has_many_tiles else _SMALL_FILTER_BYTES
-    # Weights in half precision are meant to be small, and transformed ones would be eight times their size.
-    if weights.is_constant and weights.dtype is FLOAT32 and POINTS * channels * filters * FLOAT32.itemsize <= max_bytes:
-        layer = replace(layer, is_pretransformed=True)
+    image, weights = node.inputs[0], as_stored(node.inputs[1])
+    windows, groups = node.operator.windows, node.operator.groups
     # With constant weights the choice is made for one image, since such a model mostly serves any batch.
-    if layer.gain(1 if weights.is_constant else max(guess(image.shape[0]), 1)) < MIN_GAIN:
+    batch = 1 if weights.is_constant else image.shape[0]
+    problem = Problem.of((batch, *node.output.shape[1:]), weights.shape, windows, groups)
+    if not problem or image.dtype.computed is not FLOAT32:
         return None
+    problem = problem._replace(
+        lanes=target.vector_bytes // FLOAT32.itemsize,
+        has_fma=target.has_fma,
+        # Weights in half precision are meant to be small, and transformed ones would be many times their size.
+        may_pretransform=weights.is_constant and weights.dtype is FLOAT32,
+        is_doubled=tuple(_is_doubled(image, axis) and isinstance(w.before, int) for axis, w in enumerate(windows, 2)),
+    )
+    if not (choice := choose(problem)):
+        return None
+    if problem.merges_taps:
+        image, weights, windows = _merge_last_taps(image, weights, windows)
+    tiling = choice.tiling(node.output.shape, windows)
+    tile = tile_for(target, choice.filters, problem.filters, tiling.tiles)
+    layer = _Layer(target, tile, tiling, groups, problem.channels, problem.filters, choice.filters)
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-        _Task(k, layer, epilogue(channels_last(4)), *sources).build()
+        _Task(k, layer, epilogue(channels_last(image.rank)), *sources).build()
 
     reads = [
-        Read(image, order=channels_last(4), dense_axes=1, upcasts=True),
-        Read.dense(ops.constant(np.zeros(channels, image.dtype.numpy))),
+        Read(image, order=channels_last(image.rank), dense_axes=1, upcasts=True),
+        Read.dense(ops.constant(np.zeros(layer.channels, image.dtype.numpy))),
+        Read.dense(ops.constant(geometry_table(tiling, layer.channels))),
         Read.dense(layer.pack_taps(weights)),
     ]
-    if layer.is_pretransformed:
+    if layer.mode is Filters.STORED:
         reads.append(Read.dense(layer.pack_points(weights)))
-    return Plan("winograd conv", reads, build, 2 * POINTS * channels * filters * sizes.product(layer.grid))
+    return Plan("winograd conv", reads, build, 2 * tiling.points * layer.depth * weights.shape[0] * tiling.tiles)
 
 
-def is_applicable(image: Tensor, weights: Shape, windows: Sequence[ops.Window], groups: int) -> bool:
-    """Whether Winograd can be used at all, for weights of that shape."""
-    is_plain = len(windows) == 2 and all(window[:3] == (WINDOW, 1, 1) for window in windows)
-    has_known_channels = all(isinstance(size, int) and size for size in weights[:2])
-    return is_plain and has_known_channels and groups == 1 and image.dtype.computed is FLOAT32
+def _merge_last_taps(
+    image: Tensor, weights: Tensor, windows: tuple[Window, ...]
+) -> tuple[Tensor, Tensor, tuple[Window, ...]]:
+    """The same convolution with the last axis's taps as channels. With its padding in place, they are contiguous."""
+    *outer, last = windows
+    depth = last.size * image.shape[1]
+    rows = im2col(image, [*(Window(1) for _ in outer), last])
+    rows = ops.move_axis(ops.reshape(rows, (*rows.shape[: image.rank - 1], depth)), -1, 1)
+    weights = ops.reshape(ops.move_axis(weights, -1, 1), (weights.shape[0], depth, *weights.shape[2:-1], 1))
+    return rows, weights, (*outer, Window(1))
 
 
-def gain(result: Shape, channels: int, *, lanes: int = 1, is_pretransformed: bool = False) -> float:
-    """How many times as fast as direct convolution the method should be, for a result of that shape.
-
-    A map of any size is taken to be large.
-    """
-    batch, filters, height, width = (size if isinstance(size, int) else 16 * TILE for size in result)
-    tiles = max(guess(sizes.product(grid_of((batch, filters, height, width)))), 1)
-    transforms = tiles * (max(channels, lanes) + 2 * filters)
-    if not is_pretransformed:
-        transforms += channels * filters * guess(ceil_divide(tiles, _MAX_BLOCK_TILES))
-    products = POINTS * tiles * channels * filters
-    return TAPS * batch * height * width * channels * filters / (products + TRANSFORM_COST * transforms)
-
-
-def grid_of(result: Shape) -> Shape:
-    """How many images there are, and how many tiles down and across each."""
-    batch, _, height, width = result
-    return batch, ceil_divide(height, TILE), ceil_divide(width, TILE)
-
-
-def extent_of(result: Shape, top: Size, left: Size) -> Shape:
-    """The height and width of the tile that starts at this pixel."""
-    return minimum(TILE, result[2] - top), minimum(TILE, result[3] - left)
-
-
-def fill_indirection(k: KernelBuilder, pixels: Pointer, x: Accessor, corner: Index, side: int, zeros: Accessor) -> None:
-    """Fill an indirection buffer for a square of pixels. Those outside the tensor point at the zeros."""
-    image, channel, top, left = corner
-    for down in k.loop(side):
-        for across in range(side):
-            at = top + down, left + across
-            is_inside = k.value(sizes.product(map(sizes.within, at, x.shape[2:])), BOOL)
-            own, outside = x.pointer((image, channel, *at)).integer, zeros.pointer((0,)).integer
-            pixels[down * side + across] = where(is_inside, own, outside)
+def _is_doubled(image: Tensor, axis: int) -> bool:
+    """Whether it is made by repeating each element along that axis."""
+    while image.node and isinstance(resize := image.operator, ResizeNearest):
+        (image,) = image.node.inputs
+        if resize.axis == axis:
+            length, step, start, unit = resize.mapping
+            return (step, start) == (1, 0) and unit % 2 == 0 and length == image.shape[axis] * unit
+    return False
 
 
 @dataclass(frozen=True)
 class _Layer:
+    target: Target
     tile: RegisterTile
-    shape: Shape
-    windows: tuple[ops.Window, ...]
+    tiling: Tiling
+    groups: int
+    #: Of one group.
     channels: int
-    is_pretransformed: bool
+    filters: int
+    mode: Filters
 
     @property
-    def grid(self) -> Shape:
-        return grid_of(self.shape)
+    def depth(self) -> int:
+        return self.tiling.segments * self.channels
 
     @property
     def panels(self) -> int:
-        return guess(ceil_divide(self.shape[1], self.tile.columns))
+        return guess(ceil_divide(self.filters, self.tile.columns))
 
-    def gain(self, batch: int) -> float:
-        result = batch, self.panels * self.tile.columns, *self.shape[2:]
-        return gain(result, self.channels, lanes=self.tile.lanes, is_pretransformed=self.is_pretransformed)
+    @property
+    def tile_bytes(self) -> int:
+        """Of one tile's points: its inputs, and its products with one panel."""
+        return self.tiling.points * (self.depth + self.tile.columns) * FLOAT32.itemsize
 
-    def max_block_tiles(self, target: Target) -> int:
-        points_of_a_tile = POINTS * (self.channels + self.tile.columns) * FLOAT32.itemsize
-        filter_bytes = POINTS * self.channels * self.panels * self.tile.columns * FLOAT32.itemsize
-        fitting = (target.l2_bytes * 3 // 4 - filter_bytes) // points_of_a_tile // self.tile.rows * self.tile.rows
-        if not self.is_pretransformed:
-            return _MAX_BLOCK_TILES
-        # With no filters being transformed beside them, more tiles' products fit into the cache.
-        return min(fitting, 3 * self.tile.rows) if fitting > 0 else _MAX_BLOCK_TILES * 3 // 2
+    @property
+    def filter_bytes(self) -> int:
+        return self.tiling.filter_points * self.depth * self.panels * self.tile.columns * FLOAT32.itemsize
+
+    @property
+    def cached_tiles(self) -> int:
+        """How many tiles' points fit into L2 beside all the filters, in whole register tiles."""
+        fitting = max(self.target.l2_bytes * 3 // 4 - self.filter_bytes, 0) // self.tile_bytes
+        return fitting // self.tile.rows * self.tile.rows if self.mode is Filters.STORED else 0
+
+    @property
+    def max_block_tiles(self) -> int:
+        """A block is small if the filters stay in the cache. If not, it pays for them, and grows with them."""
+        most = min(MAX_BLOCK_TILES, _MAX_BLOCK_BYTES // self.tile_bytes)
+        if self.mode is Filters.STORED:
+            most = min(self.cached_tiles, 3 * self.tile.rows) or min(most, self.filter_bytes // self.tile_bytes // 2)
+        return guess(round_up(max(int(min(most, sizes.bounds(self.tiling.tiles)[1])), 1), self.tile.rows))
+
+    def partition(self) -> tuple[Size, Size]:
+        """Into how many runs the panels are cut, and into how many blocks the tiles. A task takes one of each.
+
+        Each block pays for the filters and each run for the inputs, so there are as few as keep the threads busy.
+        """
+        tiles, threads = self.tiling.tiles, THREADS.size
+        # Among many threads some are always late, and others must find something to steal.
+        wanted = ceil_divide(select(less(2, threads), 2 * threads, threads), self.groups)
+        fewest = ceil_divide(tiles, self.max_block_tiles)
+        enough = min(_TILES_TO_FETCH, self.max_block_tiles // 2) if self.mode is Filters.STORED else _TILES_TO_TRANSFORM
+        runs = clamp(wanted, 1, self.panels)
+        is_uneven = differs(self.panels % runs, 0) * less(self.panels, 4 * runs)
+        are_tiles_enough = at_most(round_up(fewest, wanted) * select(is_uneven, enough // 3, enough), tiles)
+        runs = select(are_tiles_enough, 1, runs)
+        return runs, minimum(round_up(fewest, ceil_divide(wanted, runs)), tiles)
 
     def pack_taps(self, weights: Tensor) -> Tensor:
-        """The filters as `[panels, channels, 9, columns]`."""
-        rows = ops.reshape(weights, (weights.shape[0], self.channels * TAPS))
-        return pack_panels(ops.transpose(rows, (1, 0)), self.tile)
+        """The filters as `[groups, panels, depth * taps, columns]`."""
+        shape = self.groups, self.depth * self.tiling.taps, self.filters
+        return pack_panels(ops.reshape(self._by_tap(weights), shape), self.tile)
 
     def pack_points(self, weights: Tensor) -> Tensor:
-        """The transformed filters as `[panels, 36, channels, columns]`."""
-        filters = weights.shape[0]
-        taps = ops.reshape(ops.transpose(ops.cast(weights, FLOAT32), (2, 3, 1, 0)), (TAPS, self.channels * filters))
-        points = ops.matmul(ops.constant(filter_matrix()), taps)
-        return pack_panels(ops.reshape(points, (POINTS * self.channels, filters)), self.tile)
+        """The transformed filters as `[groups, panels, points * depth, columns]`."""
+        taps = ops.move_axis(self._by_tap(weights), 2, 1)
+        taps = ops.reshape(taps, (self.groups, self.tiling.taps, self.depth * self.filters))
+        transform = ops.constant(filter_matrix(self.tiling.algorithms).astype(np.float32))
+        shape = self.groups, self.tiling.filter_points * self.depth, self.filters
+        return pack_panels(ops.reshape(ops.matmul(transform, taps), shape), self.tile)
+
+    def _by_tap(self, weights: Tensor) -> Tensor:
+        """`[groups, depth, taps, filters]`, where the depth is the channels of each segment in turn."""
+        cuts = [size for axis in self.tiling.axes for size in (axis.segments, axis.algorithm.taps)]
+        cut = ops.reshape(weights, (self.groups, self.filters, self.channels, *cuts))
+        ordered = ops.transpose(cut, (0, *range(3, cut.rank, 2), 2, *range(4, cut.rank, 2), 1))
+        return ops.reshape(ordered, (self.groups, self.depth, self.tiling.taps, self.filters))
 
 
 class _Task:
@@ -178,114 +199,102 @@ class _Task:
         store: Store,
         x: Accessor,
         zeros: Accessor,
+        geometry: Accessor,
         taps: Accessor,
         points: Accessor | None = None,
     ) -> None:
-        self._k, self._layer, self._store, self._x, self._zeros = k, layer, store, x, zeros
+        self._k, self._layer, self._tiling, self._store = k, layer, layer.tiling, store
+        self._x, self._zeros, self._geometry = x, zeros, geometry.pointer((0,))
         self._taps, self._filters = taps, points or taps
-        self._max_tiles = layer.max_block_tiles(k.target)
-        self._row = guess(round_up(layer.channels, SKEW))
-        self._input_stride = self._max_tiles * self._row + SKEW
-        self._product_stride = self._max_tiles * layer.tile.columns + SKEW
-        self._inputs = k.scratch(FLOAT32, POINTS * self._input_stride)
-        self._products = k.scratch(FLOAT32, POINTS * self._product_stride)
-        self._indirection = k.scratch(INT64, self._max_tiles)
-        self._patches = k.scratch(INT64, self._max_tiles * POINTS)
-        self._repairs = k.scratch(INT64, self._max_tiles)
+        tiling = layer.tiling
+        runs, block_count = layer.partition()
+        self._group, run, number = k.parallel(layer.groups, runs, block_count)
+        grain = select(less(tiling.tiles, block_count * layer.tile.rows), 1, layer.tile.rows)
+        self._block = _share(k, number, block_count, tiling.tiles, grain)
+        self._panels = _share(k, run, runs, layer.panels, 1)
+        max_tiles = layer.max_block_tiles
+        self._gemm = BatchedGemm.allocate(k, layer.tile, tiling, layer.mode, layer.depth, self._block.count, max_tiles)
+        self._patches = k.scratch(INT64, max_tiles * tiling.segments * tiling.pixels)
+        self._repairs = k.scratch(INT64, max_tiles)
 
     def build(self) -> None:
         k, layer = self._k, self._layer
-        count, threads = sizes.product(layer.grid), THREADS.size
-        # Each block pays for the filters and each group of panels for the inputs: as few of both as keep threads busy.
-        block_count = maximum(ceil_divide(count, self._max_tiles), 1)
-        is_split = sizes.less(block_count, 4 * threads) * sizes.differs(block_count % threads, 0)
-        groups = minimum(sizes.select(is_split, threads, 1), layer.panels)
-        block_count = sizes.select(sizes.less(groups, threads), round_up(block_count, threads), block_count)
-        block_tiles = sizes.clamp(round_up(ceil_divide(count, block_count), layer.tile.rows), 1, self._max_tiles)
-        group_panels = ceil_divide(layer.panels, maximum(groups, 1))
-        group, number = k.parallel(ceil_divide(layer.panels, group_panels), ceil_divide(count, block_tiles))
-        block, panels = Chunk.of(number, block_tiles, count), Chunk.of(group, group_panels, layer.panels)
+        is_stream = layer.cached_tiles and self._tiling.outputs == self._tiling.tile_shape[-1]
+        self._transform_inputs()
+        for step in k.loop(self._panels.count):
+            panel = k.let(self._panels.start + step, below=layer.panels)
+            gemm = replace(self._gemm, meanwhile=partial(self._prefetch_streams, panel)) if is_stream else self._gemm
+            gemm.multiply(self._filters.pointer((self._group, panel, 0, 0)))
+            self._transform_outputs(panel)
 
-        self._transform_inputs(block)
-        for step in k.loop(panels.count):
-            panel = k.let(panels.start + step, below=layer.panels)
-            self._multiply(block.count, self._filters.pointer((panel, 0, 0)))
-            self._transform_outputs(block, panel)
+    def _tiles(self) -> Iterator[tuple[Size, Pointer, Size, Index]]:
+        """Each tile's number in the block, its indirection buffer, its image, and its first output."""
+        tiling = self._tiling
+        for number in self._k.loop(self._block.count):
+            patches = self._patches + number * tiling.segments * tiling.pixels
+            yield number, patches, *tiling.locate(self._k, self._block.start + number)
 
-    def _tiles(self, block: Chunk) -> Iterator[tuple[Size, Size, Size, Size]]:
-        """Each tile's number in the block, its image, and its first pixel."""
-        for number in self._k.loop(block.count):
-            image, down, across = delinearize(self._k, block.start + number, self._layer.grid)
-            yield number, image, down * TILE, across * TILE
+    def _transform_inputs(self) -> None:
+        k, tiling, channels, dtype = self._k, self._tiling, self._layer.channels, self._x.storage
+        for _, patches, image, first in self._tiles():
+            tiling.fill_patches(k, patches, self._x, (image, self._group * channels, *first), self._zeros)
 
-    def _transform_inputs(self, block: Chunk) -> None:
-        k, layer, x = self._k, self._layer, self._x
-        transform = input_transform(k.target, x.storage, layer.channels, self._input_stride, layer.channels)
-        bounds, energies = k.scratch(FLOAT32, 2), k.scratch(FLOAT64, POINTS)
-        for number, image, top, left in self._tiles(block):
-            corner = (image, 0, layer.windows[0].source(top, 0), layer.windows[1].source(left, 0))
-            patch, points = self._patches + number * POINTS, self._inputs + number * self._row
-            fill_indirection(k, patch, x, corner, PATCH, self._zeros)
-            self._indirection[number], self._repairs[number] = points.integer, 0
-            k.call(transform, patch, points, bounds)
-            with k.when(~(bounds[0] < bounds[1] * MAX_ENERGY_RATIO)):
-                check, zeros = range_check(k.target, x.storage), self._zeros.pointer((0,))
-                self._repairs[number] = k.call(check, layer.channels, patch, zeros, energies)
+        inputs = self._gemm.inputs
+        transform = input_transform(k.target, tiling.algorithms, dtype, channels, inputs.stride)
+        energies = k.scratch(FLOAT64, tiling.pixels)
+        for number, patches, _, first in self._tiles():
+            points, energy = inputs.row(0, number), k.variable(0, FLOAT32)
+            self._repairs[number] = 0
+            to_next_tile = less(number + 1, self._block.count) * tiling.segments * tiling.pixels
+            for segment in k.loop(tiling.segments):
+                patch = patches + segment * tiling.pixels
+                energy.set(energy.get() + k.call(transform, patch, patch + to_next_tile, points + segment * channels))
+            least = least_window_energy(k, tiling, first, patches, dtype, channels)
+            with k.when(~(energy.get() < least * max_energy_ratio(tiling))):
+                arguments = self._geometry, patches, self._zeros.pointer((0,)), energies
+                self._repairs[number] = k.call(range_check(k.target, dtype), *arguments)
 
-    def _multiply(self, tiles: Size, filters: Pointer) -> None:
-        k, layer, columns = self._k, self._layer, self._layer.tile.columns
-        if layer.is_pretransformed:
-            for point in k.loop(POINTS):
-                panel = filters + point * layer.channels * columns
-                following = (panel + layer.channels * columns).as_type(UINT8)
-                self._multiply_point(
-                    tiles, point, Chunk(0, layer.channels), panel, following, columns * FLOAT32.itemsize
-                )
-            return
+    def _prefetch_streams(self, panel: Size, call: Size) -> None:
+        """One call's share of what this block's epilogue and the next block's inputs need, along a single axis.
 
-        length = guess(ceil_divide(layer.channels, ceil_divide(layer.channels, _K_BLOCK)))
-        stride = _K_BLOCK * columns + SKEW
-        transformed = k.scratch(FLOAT32, PATCH * stride)
-        share = TAPS * columns * filters.dtype.itemsize // POINTS
-        for steps in blocks(k, layer.channels, length):
-            taps = filters + steps.start * TAPS * columns
-            following = (taps + steps.count * TAPS * columns).as_type(UINT8)
-            for row in k.loop(PATCH):
-                k.call(filter_transform(k.target, filters.dtype, columns, stride), row, steps.count, taps, transformed)
-                for column in k.loop(PATCH):
-                    point = row * PATCH + column
-                    prefetch_from = following + point * steps.count * share
-                    self._multiply_point(tiles, point, steps, transformed + column * stride, prefetch_from, share)
+        A long signal of few channels takes as long to pass through memory as to multiply, so the two must overlap.
+        """
+        k, layer, tile, axis = self._k, self._layer, self._layer.tile, self._tiling.axes[-1]
+        image, *outer, first = delinearize(k, self._block.start, self._tiling.grid)
+        outputs, line = axis.algorithm.tile, CACHE_LINE // FLOAT32.itemsize
+        share = guess(ceil_divide(tile.rows * outputs, axis.algorithm.points))
+        channels = guess(round_up(ceil_divide(layer.channels, layer.panels), line))
+        for step in k.loop(share):
+            # The tiles of a dilated convolution interleave, and so reach further.
+            position = (first + axis.spacing - 1) * outputs + call * share + step
+            if isinstance(self._store, Prefetching):
+                for column in range(0, tile.columns, line):
+                    filter = self._group * layer.filters + panel * tile.columns + column
+                    self._store.prefetch((image, filter, *outer, position))
+            rows = (each.window.source(at, 0) for each, at in zip(self._tiling.axes, outer, strict=False))
+            corner = image, self._group * layer.channels, *rows
+            for phase in range(axis.window.stride):
+                at = axis.window.source(position + self._block.count * outputs, axis.window.size - 1) + phase
+                for channel in range(0, channels, line):
+                    self._x.pointer((*corner, at)).prefetch(panel * channels + channel, level=2)
 
-    def _multiply_point(
-        self, tiles: Size, point: Size, steps: Chunk, panel: Pointer, prefetch_from: Pointer, share: int
-    ) -> None:
-        """One of the 36 GEMMs, over these channels. It prefetches `share` bytes for each of them."""
-        k, tile = self._k, self._layer.tile
-        prefetch_step = ceil_divide(share, ceil_divide(tiles, tile.rows))
-        skip = point * self._input_stride + steps.start
-        for tile_rows in blocks(k, tiles, tile.rows):
-            k.call(
-                microkernel(k.target, tile, FLOAT32),
-                *(tile_rows.count, 1, skip, steps.count, steps.start, prefetch_step),
-                self._indirection + tile_rows.start,
-                panel,
-                self._products + (point * self._product_stride + tile_rows.start * tile.columns),
-                prefetch_from + tile_rows.start // tile.rows * steps.count * prefetch_step,
-            )
-
-    def _transform_outputs(self, block: Chunk, panel: Size) -> None:
-        k, layer, width = self._k, self._layer, self._layer.tile.columns
-        _, filters, height, image_width = layer.shape
-        columns, taps = Chunk.of(panel, width, filters), self._taps.pointer((panel, 0, 0))
-        pixels = k.scratch(FLOAT32, TILE * TILE * width)
-        for number, image, top, left in self._tiles(block):
-            k.call(output_transform(k.target, width, self._product_stride), self._products + number * width, pixels)
+    def _transform_outputs(self, panel: Size) -> None:
+        k, layer, tiling, width = self._k, self._layer, self._tiling, self._layer.tile.columns
+        columns, taps = Chunk.of(panel, width, layer.filters), self._taps.pointer((self._group, panel, 0, 0))
+        transform = output_transform(k.target, tiling.algorithms, width, self._gemm.products.stride)
+        results = k.scratch(FLOAT32, tiling.outputs * width)
+        for number, patches, image, first in self._tiles():
+            k.call(transform, self._gemm.products.row(0, number), results)
             with k.when((repairs := self._repairs[number]).differs(0)):
                 repair = tile_repair(k.target, layer.tile, self._x.storage, taps.dtype)
-                k.call(repair, repairs, layer.channels, self._patches + number * POINTS, taps, pixels)
-            for down, across in k.loops(extent_of(layer.shape, top, left)):
-                at = k.let(top + down, below=height), k.let(left + across, below=image_width)
+                k.call(repair, self._geometry, repairs, patches, taps, results)
+            for output, position in tiling.visit_outputs(k, first):
                 for column in k.vectors(columns.count):
-                    total = pixels[(down * TILE + across) * width + column]
-                    self._store((image, k.let(columns.start + column, below=filters), *at), total)
+                    own = self._group * layer.filters + k.let(columns.start + column, below=layer.filters)
+                    self._store((image, own, *position), results[output * width + column])
+
+
+def _share(k: KernelBuilder, number: Size, count: Size, extent: Size, grain: Size) -> Chunk:
+    """One of `count` nearly equal parts of `range(extent)`, which start at multiples of the grain."""
+    start, stop = (ceil_divide(extent, grain) * each // count * grain for each in (number, number + 1))
+    return Chunk(k.let(start, below=extent), k.size(k.value(minimum(stop, extent) - start), lowest=1, below=extent + 1))

@@ -1,181 +1,225 @@
-"""The input, filter and output transforms of Winograd's F(4,3): 4 outputs of a 3-tap filter by 6 multiplications.
+"""The input, filter and output transforms of Winograd convolution, generated from their matrices.
 
-The interpolation points are 0, ±1/√2, ±√2 and infinity, whose rounding error is a fraction of that of Lavin and Gray's
-±1 and ±2. All scale factors sit in the output transform, where they cost least.
+A nested transform is one pass for each axis, in place. Vectors run along the channels, and a pass is a loop over
+lines, so its code is that of a single line.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial, reduce
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
+from typing import TypeAlias
 
 import numpy as np
 
+from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32, INT64, Array, DType
-from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, fold_lanes, lesser, multiply_add, where
-from tensorkiln.sizes import Size
+from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, fold_lanes, multiply_add, where
+from tensorkiln.library.cpu.conv.toom_cook import Algorithm
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE
+from tensorkiln.sizes import Index
 from tensorkiln.targets import Target
 
-#: The sides of a tile of outputs, of the patch of inputs that it needs, and of the window.
-TILE, PATCH, WINDOW = 4, 6, 3
-POINTS, TAPS = PATCH * PATCH, WINDOW * WINDOW
+#: One for each axis that is transformed.
+Algorithms: TypeAlias = tuple[Algorithm, ...]
 
-_A, _B = math.sqrt(0.5), math.sqrt(2)
 #: Sums of squares start from the least normal number, so that they never become denormals, which are slow.
-_FLOOR = float(np.finfo(np.float32).tiny)
-
-_Transform = Callable[[Sequence[Value]], list[Value]]
-
-
-def _input_1d(d: Sequence[Value]) -> list[Value]:
-    points = [multiply_add(d[2], -(_A**2 + _B**2), d[0] + d[4])]
-    for point, other in ((_A, _B), (_B, _A)):
-        even, odd = multiply_add(d[2], -(other**2), d[4]), multiply_add(d[1], -(other**2), d[3])
-        points += [multiply_add(odd, point, even), multiply_add(odd, -point, even)]
-    return [*points, multiply_add(d[3], -(_A**2 + _B**2), d[1] + d[5])]
+ENERGY_FLOOR = float(np.finfo(np.float32).tiny)
+#: One chain of additions would wait on itself.
+_ENERGY_CHAINS = 4
+#: So many channels of a patch stay in L1 between two passes.
+_CHANNEL_BLOCK = 32
 
 
-def _filter_1d(g: Sequence[Value]) -> list[Value]:
-    points = [g[0]]
-    for point in (_A, _B):
-        even = multiply_add(g[2], point**2, g[0])
-        points += [multiply_add(g[1], point, even), multiply_add(g[1], -point, even)]
-    return [*points, g[2]]
+def linear_map(matrix: Array, operands: Sequence[Value]) -> list[Value]:
+    """`matrix @ operands`. Neighbouring rows or columns that differ only in signs share their even and odd parts."""
+    matrix, operands = matrix.copy(), list(operands)
+    for column, even, odd in list(_mirrored_pairs(matrix.T)):
+        first, second = operands[column : column + 2]
+        operands[column : column + 2] = first + second, first - second
+        matrix[:, column], matrix[:, column + 1] = even, odd
+    results: dict[int, Value] = {}
+    for row, even, odd in _mirrored_pairs(matrix):
+        scale = odd[odd != 0][-1]
+        shared, signed = _dot(even, operands), _dot(odd / scale, operands)
+        results[row], results[row + 1] = _add_multiple(shared, scale, signed), _add_multiple(shared, -scale, signed)
+    return [results[row] if row in results else _dot(matrix[row], operands) for row in range(len(matrix))]
 
 
-def _output_1d(m: Sequence[Value]) -> list[Value]:
-    return _gather_powers(m, TILE)
+def _mirrored_pairs(rows: Array) -> Iterator[tuple[int, Array, Array]]:
+    """The first row of each pair, with half the pair's sum and half its difference."""
+    row = 0
+    while row + 1 < len(rows):
+        even, odd = (rows[row] + rows[row + 1]) / 2, (rows[row] - rows[row + 1]) / 2
+        is_pair = even.any() and odd.any() and not (even * odd).any()
+        if is_pair:
+            yield row, even, odd
+        row += 2 if is_pair else 1
 
 
-def _gather_powers(m: Sequence[Value], count: int) -> list[Value]:
-    outputs: list[Value | None] = [m[0], *[None] * (count - 2), m[5]]
-    for point, other, plus, minus in ((_A, _B, m[1], m[2]), (_B, _A, m[3], m[4])):
-        scale = 1 / (2 * point**2 * (point**2 - other**2))
-        for power, so_far in enumerate(outputs):
-            term, factor = plus - minus if power % 2 else plus + minus, scale * point**power
-            outputs[power] = term * factor if so_far is None else multiply_add(term, factor, so_far)
-    return [output for output in outputs if output is not None]
+def _dot(factors: Array, operands: Sequence[Value]) -> Value:
+    terms: list[int] = np.flatnonzero(factors).tolist()
+    first, *others = sorted(terms, key=lambda term: np.float32(factors[term]) != 1)
+    total = operands[first] if np.float32(factors[first]) == 1 else operands[first] * float(factors[first])
+    for term in others:
+        total = _add_multiple(total, factors[term], operands[term])
+    return total
 
 
-def _output_transposed_1d(d: Sequence[Value]) -> list[Value]:
-    """The transpose of `_output_1d`, less its scale factors, which cost less in `_filter_transposed_1d`."""
-    points = [d[0]]
-    for point in (_A, _B):
-        even, odd = multiply_add(d[2], point**2, d[0]), multiply_add(d[3], point**2, d[1])
-        points += [multiply_add(odd, point, even), multiply_add(odd, -point, even)]
-    return [*points, d[3]]
+def _add_multiple(total: Value, factor: float, term: Value) -> Value:
+    if abs(np.float32(factor)) == 1:
+        return total + term if factor > 0 else total - term
+    return multiply_add(term, float(factor), total)
 
 
-def _filter_transposed_1d(m: Sequence[Value]) -> list[Value]:
-    """The transpose of `_filter_1d`, with those scale factors."""
-    return _gather_powers(m, WINDOW)
+def skewed(count: int) -> int:
+    """Room for so many fp32 in an odd number of cache lines, so that rows so far apart fall into different sets."""
+    line = CACHE_LINE // FLOAT32.itemsize
+    return (-(-count // line) | 1) * line
 
 
-def filter_matrix() -> Array:
-    """The whole filter transform, from 9 taps to 36 points, for filters that are transformed at compile time."""
-    transform = np.array([[1, 0, 0], *([1, point, point**2] for point in (_A, -_A, _B, -_B)), [0, 0, 1]])
-    return np.kron(transform, transform).astype(np.float32)
-
-
-def _transform_2d(transform: _Transform, square: Sequence[Callable[[], Value]]) -> Iterator[tuple[int, Value]]:
-    """Transform a square down and then across. Values are loaded and given one by one, to spare registers."""
-    side = math.isqrt(len(square))
-    columns = [transform([load() for load in square[column::side]]) for column in range(side)]
-    return enumerate(value for line in zip(*columns, strict=True) for value in transform(line))
+def input_slots(algorithms: Algorithms) -> tuple[int, ...]:
+    """The shape of the rows that `input_transform` needs, of which the points take the first along each axis."""
+    first, *others = algorithms
+    return first.points, *(max(each.points, each.patch) for each in others)
 
 
 @cache
-def input_transform(target: Target, dtype: DType, channels: int, stride: int, pitch: int) -> Function:
-    """`(pixels, points, bounds)`: from the addresses of a patch's 36 pixels to rows of points that are `stride` apart.
+def input_transform(target: Target, algorithms: Algorithms, dtype: DType, channels: int, stride: int) -> Function:
+    """`(pixels, upcoming, points)`: from the addresses of a patch's pixels to rows of points that are `stride` apart.
 
-    Neighbouring pixels are likely to be `pitch` apart. `_to_points` describes the bounds.
+    It gives the patch's sum of squares, or a little more, for `winograd_guard`. It prefetches the next tile's pixels,
+    which are at the `upcoming` addresses.
     """
-    return _to_points(Builder(target, f"winograd_input_{channels}"), _input_1d, PATCH, dtype, channels, stride, pitch)
+    k = Builder(target, _name("input", algorithms, channels))
+    return _to_points(k, [each.inputs for each in algorithms], input_slots(algorithms), dtype, channels, stride)
 
 
 @cache
-def output_transform(target: Target, columns: int, stride: int) -> Function:
-    """`(points, pixels)`: from rows of points that are `stride` apart to a row for each of a tile's 16 pixels."""
-    return _from_points(Builder(target, f"winograd_output_{columns}"), _output_1d, columns, stride)
+def output_transform(target: Target, algorithms: Algorithms, columns: int, stride: int) -> Function:
+    """`(points, pixels)`: from rows of points that are `stride` apart, which it spoils, to a row for each output."""
+    k = Builder(target, _name("output", algorithms, columns))
+    return _from_points(k, [each.outputs for each in algorithms], columns, stride)
 
 
 @cache
-def filter_transform(target: Target, dtype: DType, columns: int, stride: int) -> Function:
-    """`(row, count, filters, points)`: from `[count, 9, columns]` taps to the six points of one row, `stride` apart."""
-    k = Builder(target, f"winograd_filter_{columns}")
-    row, count = k.parameter(), k.size(k.parameter())
+def output_gradient_transform(target: Target, algorithms: Algorithms, filters: int, stride: int) -> Function:
+    """Like `input_transform`, for a tile's gradients."""
+    k = Builder(target, _name("output_gradient", algorithms, filters))
+    matrices = [each.outputs.T for each in algorithms]
+    return _to_points(k, matrices, input_slots(algorithms), FLOAT32, filters, stride)
+
+
+@cache
+def filter_gradient_transform(target: Target, algorithms: Algorithms, columns: int, stride: int) -> Function:
+    """Like `output_transform`, to a row for each tap."""
+    k = Builder(target, _name("filter_gradient", algorithms, columns))
+    return _from_points(k, [each.filters.T for each in algorithms], columns, stride)
+
+
+def filter_matrix(algorithms: Algorithms) -> Array:
+    """The whole filter transform, from taps to distinct points, for filters that are transformed at compile time."""
+    return reduce(np.kron, (each.filters[: each.filter_points] for each in algorithms), np.ones((1, 1)))
+
+
+@cache
+def filter_transform(target: Target, algorithms: Algorithms, dtype: DType, columns: int, stride: int) -> Function:
+    """`(line, count, filters, points)`: from `[count, taps, columns]` to one line of points, which are `stride` apart.
+
+    A line runs along the last axis. Those that combine equally many lines of taps share their code.
+    """
+    k = Builder(target, _name("filter", algorithms, columns))
+    line, count = k.parameter(), k.size(k.parameter())
     filters, points = (k.pointer(k.parameter(ADDRESS), type) for type in (dtype, FLOAT32))
+    down, across = filter_matrix(algorithms[:-1]), filter_matrix(algorithms[-1:])
+    line_length = algorithms[-1].taps * columns
 
-    def transform(down: Callable[[Pointer], Value]) -> None:
-        for channel in k.loop(count):
-            for column in range(0, columns, k.width):
-                taps = filters + (channel * WINDOW * WINDOW * columns + column)
-                for number, value in enumerate(_filter_1d([down(taps + x * columns) for x in range(WINDOW)])):
-                    points.store(number * stride + channel * columns + column, value)
+    def by_line(choices: dict[int, float], dtype: DType) -> Value:
+        first, *others = choices
+        chosen = k.constant(choices[first], dtype)
+        for other in (other for other in others if choices[other] != choices[first]):
+            chosen = where(line.equals(other), k.constant(choices[other], dtype), chosen)
+        return chosen
 
-    def tap(taps: Pointer, y: Size) -> Value:
-        return taps.load(y * WINDOW * columns, k.width)
+    for terms in sorted(set(np.count_nonzero(down, axis=1).tolist())):
+        used = {row: np.flatnonzero(down[row]) for row in range(len(down)) if np.count_nonzero(down[row]) == terms}
+        with k.when(reduce(Value.__or__, map(line.equals, used))), k.confined():
+            starts = [k.size(by_line({row: used[row][term] for row in used}, INT64)) for term in range(terms)]
+            factors = [by_line({row: down[row, used[row][term]] for row in used}, FLOAT32) for term in range(terms)]
 
-    with k.when(row.equals(0) | row.equals(PATCH - 1)):
-        outer = k.size(lesser(row, WINDOW - 1))
-        transform(lambda taps: tap(taps, outer))
-    with k.otherwise():
-        size = where(row <= 2, k.constant(_A, FLOAT32), _B)
-        point = where((row & 1).equals(1), size, -size)
-        transform(lambda taps: multiply_add(multiply_add(tap(taps, 2), point, tap(taps, 1)), point, tap(taps, 0)))
+            def combine(taps: Pointer) -> Value:
+                """The first factor of each line is 1."""
+                total, *others = (taps.load(start * line_length, k.width) for start in starts)
+                for factor, other in zip(factors[1:], others, strict=True):
+                    total = multiply_add(other, factor, total)
+                return total
+
+            for channel, vector in k.loops((count, columns // k.width)):
+                taps = filters + (channel * down.shape[1] * line_length + vector * k.width)
+                combined = [combine(taps + tap * columns) for tap in range(across.shape[1])]
+                for point, value in enumerate(linear_map(across, combined)):
+                    points.store(point * stride + channel * columns + vector * k.width, value)
     return k.function
 
 
-@cache
-def output_gradient_transform(target: Target, filters: int, stride: int, pitch: int) -> Function:
-    """Like `input_transform`, for a tile's 16 gradients."""
-    k = Builder(target, f"winograd_output_gradient_{filters}")
-    return _to_points(k, _output_transposed_1d, TILE, FLOAT32, filters, stride, pitch)
-
-
-@cache
-def filter_gradient_transform(target: Target, columns: int, stride: int) -> Function:
-    """`(points, taps)`: from rows of points that are `stride` apart to a row for each of the nine taps."""
-    return _from_points(Builder(target, f"winograd_filter_gradient_{columns}"), _filter_transposed_1d, columns, stride)
+def _name(kind: str, algorithms: Algorithms, count: int) -> str:
+    return "_".join(["winograd", kind, *(each.name for each in algorithms), str(count)])
 
 
 def _to_points(
-    k: Builder, transform: _Transform, side: int, dtype: DType, channels: int, stride: int, pitch: int
+    k: Builder, matrices: Sequence[Array], slots: Sequence[int], dtype: DType, channels: int, stride: int
 ) -> Function:
-    """Transform a square of pixels, and leave two bounds for `winograd_guard`, both sums of squares.
+    pixels, upcoming, points = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, INT64, FLOAT32))
+    patch = [len(matrix.T) for matrix in matrices]
+    energies = [k.variable(ENERGY_FLOOR, FLOAT32, lanes=k.lanes_for(channels)) for _ in range(_ENERGY_CHAINS)]
 
-    The first is no less than that of the whole square, and the second no more than that of any of its four central
-    pixels. Every window of a patch holds one of those.
-    """
-    pixels, points, bounds = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, FLOAT32, FLOAT32))
-    lanes, middle = k.lanes_for(channels), (side // 2 - 1, side // 2)
-    center = [down * side + across for down in middle for across in middle]
-    # The other pixels share two sums, since one chain of additions would wait on itself.
-    energies = [k.variable(_FLOOR, FLOAT32, lanes=lanes) for _ in range(len(center) + 2)]
+    def pixel(addresses: Pointer, index: Index) -> Pointer:
+        return k.pointer(addresses[sizes.flatten(index, patch)], dtype)
 
-    def load(pixel: int, channel: Size) -> Value:
-        value = k.pointer(pixels[pixel], dtype)[channel]
-        energy = energies[center.index(pixel) if pixel in center else len(center) + pixel // side % 2]
-        energy.set(multiply_add(value, value, energy.get()))
-        return value
+    def slot(index: Index) -> Pointer:
+        return points + sizes.flatten(index, slots) * stride
 
-    for channel in k.vectors(channels):
-        # The next tile most likely lies just to the right, where these columns of it are new.
-        for pixel in (pixel for pixel in range(side * side) if pixel % side >= side - TILE):
-            k.pointer(pixels[pixel], dtype).prefetch(TILE * pitch + channel, level=1)
-        for point, value in _transform_2d(transform, [partial(load, pixel, channel) for pixel in range(side * side)]):
-            points[point * stride + channel] = value
-    sums = [energy.get() for energy in energies]
-    bounds[0] = fold_lanes(reduce(Value.__add__, sums), Value.__add__)
-    bounds[1] = reduce(lesser, (fold_lanes(each, Value.__add__) for each in sums[: len(center)])) - lanes * _FLOOR
+    block = _CHANNEL_BLOCK if len(matrices) > 1 and channels % _CHANNEL_BLOCK == 0 else channels
+    for number in k.loop(channels // block):
+        for axis, sources, results in _lines(k, matrices):
+            rows = [slot(index) if axis else pixel(pixels, index) for index in sources]
+            # The last pass finds its own rows in the cache, so it has time for the next tile's.
+            ahead = [pixel(upcoming, index) for index in sources] if axis == len(matrices) - 1 else []
+            for channel in (number * block + offset for offset in k.vectors(block)):
+                for row in ahead:
+                    row.prefetch(channel, level=1)
+                line = [row[channel] for row in rows]
+                for energy, value in zip(itertools.cycle(energies), [] if axis else line):
+                    energy.set(multiply_add(value, value, energy.get()))
+                for index, value in zip(results, linear_map(matrices[axis], line), strict=True):
+                    slot(index)[channel] = value
+    k.leave(fold_lanes(reduce(Value.__add__, [energy.get() for energy in energies]), Value.__add__))
     return k.function
 
 
-def _from_points(k: Builder, transform: _Transform, columns: int, stride: int) -> Function:
-    points, results = (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(2))
-    for column in k.vectors(columns):
-        loads = [partial(points.__getitem__, point * stride + column) for point in range(POINTS)]
-        for pixel, value in _transform_2d(transform, loads):
-            results[pixel * columns + column] = value
+def _from_points(k: Builder, matrices: Sequence[Array], columns: int, stride: int) -> Function:
+    points, outputs = (k.pointer(k.parameter(ADDRESS), FLOAT32) for _ in range(2))
+
+    def slot(index: Index) -> Pointer:
+        return points + sizes.flatten(index, [len(matrix.T) for matrix in matrices]) * stride
+
+    def output(index: Index) -> Pointer:
+        return outputs + sizes.flatten(index, [len(matrix) for matrix in matrices]) * columns
+
+    for axis, sources, results in _lines(k, matrices):
+        for column in k.vectors(columns):
+            line = linear_map(matrices[axis], [slot(index)[column] for index in sources])
+            for index, value in zip(results, line, strict=True):
+                (output if axis == len(matrices) - 1 else slot)(index)[column] = value
     return k.function
+
+
+def _lines(k: Builder, matrices: Sequence[Array]) -> Iterator[tuple[int, list[Index], list[Index]]]:
+    """For one matrix along each axis in turn, loop over the lines: the indices that each reads, and that it writes."""
+    shape = [len(matrix.T) for matrix in matrices]
+    for axis, matrix in enumerate(matrices):
+        for others in k.loops(shape[:axis] + shape[axis + 1 :]):
+            line: list[Index] = [(*others[:axis], step, *others[axis:]) for step in range(max(matrix.shape))]
+            yield axis, line[: shape[axis]], line[: len(matrix)]
+        shape[axis] = len(matrix)
