@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32
-from tensorkiln.library.cpu.conv import winograd
+from tensorkiln.library.cpu.conv import winograd_cost
+from tensorkiln.ops import Window
 from tensorkiln.quantization.float_model import FloatModel, attribute
 from tensorkiln.quantization.layers import LinearLayer
 from tensorkiln.quantization.placement import after_clamp, quantized_activations
@@ -95,8 +96,8 @@ def _is_memory_bound(float_model: FloatModel, layer: LinearLayer) -> bool:
 
 def _winograd_gain(layer: LinearLayer, result: sizes.Shape) -> float:
     """1 where the method is not used. On large maps of many channels it equals what a dot-product instruction gains."""
-    is_dense = all(set(attribute(layer.product, name, [1])) == {1} for name in ("strides", "dilations"))
-    if not is_dense or layer.groups > 1 or layer.filters.shape[2:] != (3, 3):
+    if not layer.is_conv:
         return 1
-    gain = winograd.gain((1, *result[1:]), layer.filters.shape[1])
-    return gain if gain >= winograd.MIN_GAIN else 1
+    window = layer.filters.shape[2:]
+    strides, dilations = (attribute(layer.product, name, [1] * len(window)) for name in ("strides", "dilations"))
+    return winograd_cost.gain(result, layer.filters.shape, list(map(Window, window, strides, dilations)), layer.groups)
