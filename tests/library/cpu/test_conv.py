@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tensorkiln import ops
+from tensorkiln.library.cpu.conv import winograd
 from tensorkiln.ops import Window
 from tests.library.networks import Compiled, random
 
@@ -14,6 +15,9 @@ CONVOLUTIONS = {
     "deep": (600, 20, 1, [SAME, Window(2)]),
     "few channels": (3, 32, 1, [Window(7, 2, 1, 3, 3), Window(7, 2, 1, 3, 2)]),
     "one channel": (1, 9, 1, [Window(10, 5, 1, 4, 4)]),
+    "a stem": (3, 80, 1, [Window(3, 2, 1, 1, 1), Window(3, 2, 1, 0, 1)]),
+    "a head": (37, 3, 1, [SAME, Window(3, 2, 2, 2, 1)]),
+    "a head, 1-D": (32, 1, 1, [Window(7, 1, 1, 3, 3)]),
     "dilated": (5, 8, 1, [Window(3, 1, 2, 2, 2), Window(2, 2, 3, 0, 3)]),
     "grouped": (12, 30, 3, [SAME, SAME]),
     "a multiplier": (4, 8, 4, [SAME]),
@@ -21,12 +25,15 @@ CONVOLUTIONS = {
     "3-D": (16, 5, 1, [SAME, Window(2), SAME]),
     "depthwise": (37, 37, 37, [SAME, SAME]),
     "depthwise, strided": (16, 16, 16, [Window(5, 2, 1, 2, 2), Window(5, 2, 1, 1, 2)]),
+    "depthwise, in blocks": (150, 150, 150, [Window(5, 1, 1, 2, 2), Window(5, 1, 1, 2, 2)]),
+    "depthwise, 3-D": (80, 80, 80, [Window(2), Window(4, 1, 1, 2, 1), SAME]),
     "depthwise, 1-D": (8, 8, 8, [Window(15, 1, 2, 28, 0)]),
 }
 
 
 @pytest.mark.parametrize("case", CONVOLUTIONS)
-def test_convolution(target, case):
+def test_convolution(target, case, monkeypatch):
+    monkeypatch.setattr(winograd, "choose", lambda problem: None)
     channels, filters, groups, windows = CONVOLUTIONS[case]
     weights = random(filters, channels // groups, *(window.size for window in windows))
     bias = random(filters, *[1] * len(windows))
@@ -39,6 +46,20 @@ def test_convolution(target, case):
     for batch, d, h, w in [(0, 2, 3, 4), (1, 1, 2, 2), (2, 3, 7, 5), (1, 2, 13, 41)]:
         compiled.check(batch=batch, d=d, h=h, w=w)
     assert ("depthwise conv" if case.startswith("depthwise") else "conv") in compiled.kinds
+
+
+@pytest.mark.parametrize("width", [1, 7, 14, 33])
+@pytest.mark.parametrize(("channels", "filters", "groups"), [(72, 72, 72), (3, 24, 1), (24, 2, 1)])
+def test_thin_layers_of_known_width(target, channels, filters, groups, width):
+    weights, windows = random(filters, channels // groups, 5, 3), [Window(5, before=2, after=2), SAME]
+    shape = 2, channels, 11, width
+    Compiled(lambda x: ops.conv(x, ops.constant(weights), windows, groups), shape, target=target).check()
+
+
+def test_a_stem_reads_its_image_in_place():
+    weights = random(16, 3, 3, 3)
+    compiled = Compiled(lambda x: ops.move_axis(ops.conv(x, ops.constant(weights), [SAME] * 2), 1, 3), (1, 3, "h", "w"))
+    assert compiled.kinds == ["conv"]
 
 
 @pytest.mark.parametrize("groups", [1, 6])

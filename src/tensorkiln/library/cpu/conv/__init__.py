@@ -1,1 +1,1 @@
-"""Convolution on CPUs: implicit GEMM, depthwise and Winograd."""
+"""Convolution on CPUs: implicit GEMM, direct convolution of thin layers, and Winograd."""
