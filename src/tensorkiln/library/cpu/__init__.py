@@ -6,7 +6,7 @@ from functools import partial
 
 from tensorkiln import ops
 from tensorkiln.library.cpu.attention import plan_attention
-from tensorkiln.library.cpu.conv.depthwise import plan_depthwise
+from tensorkiln.library.cpu.conv.depthwise import plan_depthwise, plan_head, plan_stem
 from tensorkiln.library.cpu.conv.implicit_gemm import plan_conv
 from tensorkiln.library.cpu.conv.winograd import plan_winograd
 from tensorkiln.library.cpu.gemm.gemv import plan_gemv
@@ -28,7 +28,7 @@ from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
-    ops.Conv: (plan_depthwise, plan_winograd, plan_conv),
+    ops.Conv: (plan_depthwise, plan_head, plan_stem, plan_winograd, plan_conv),
     ops.MatMul: (plan_transposed_matmul, plan_gemv, plan_matmul),
     ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),
     MaxPoolIndices: (plan_pooling,),
