@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tensorkiln import sizes
 from tensorkiln.dtypes import BOOL, FLOAT32
 from tensorkiln.kernel import KernelBuilder, Value, Variable, where
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE
 from tensorkiln.library.cpu.partition import TASK_WORK, Chunk, parallel_for
 from tensorkiln.library.depthwise import accumulate_row
 from tensorkiln.library.plan import Accessor
@@ -65,6 +66,8 @@ class Run:
         k, x, (*outer, window) = self.k, self.x, self.windows
         for tap, is_inside in self._lines():
             line = window_sources(outer, self.position, tap)
+            if outer and not is_at_edge and not k.indices.varies(channel):
+                self._prefetch_next_row(channel, line)
 
             def load(offset: int) -> Value:
                 at = window.source(self.pixels.start, 0) + offset
@@ -78,6 +81,14 @@ class Run:
                 return source[channel - first].to(FLOAT32)
 
             accumulate_row(window, sums, load, lambda last: weight((*tap, last)))
+
+    def _prefetch_next_row(self, channel: Size, line: Index) -> None:
+        """Scalar loads from so many short streams keep too few cache lines in flight."""
+        x, window = self.x, self.windows[-1]
+        pixel_bytes = x.storage.itemsize * (guess(x.shape[1]) if x.order[-1] == 1 else 1)
+        below = *line[:-1], line[-1] + self.windows[-2].stride
+        for offset in range(0, self.length * window.stride, max(CACHE_LINE // pixel_bytes, 1)):
+            x.pointer((self.batch, channel, *below, window.source(self.pixels.start, 0) + offset)).prefetch(0, level=2)
 
     def _lines(self) -> Iterator[tuple[Index, Size]]:
         """The lines of the window that matter, and whether each is inside. Padding of zeros does not."""
