@@ -5,6 +5,7 @@ from tensorkiln import ops
 from tensorkiln.library.cpu.conv.toom_cook import for_doubled_input, toom_cook
 from tensorkiln.library.cpu.conv.winograd_cost import gain
 from tensorkiln.ops import Window
+from tensorkiln.ops.nn.activations import leaky_relu
 from tensorkiln.ops.nn.resize import CoordinateMap, ResizeNearest
 from tests.library.cpu.winograd_cases import CASES, HALVING, SAME, compiled_case
 from tests.library.networks import Compiled, random
@@ -71,6 +72,23 @@ def test_only_the_points_that_upsampling_clears_are_left_out(factor, before):
         return ops.conv(x, ops.constant(random(48, 40, 3, 3)), [Window(3, 1, 1, before, 1)] * 2)
 
     Compiled(layer, (1, 40, "h", "w")).check(h=7, w=10)
+
+
+def test_a_residual_block_applies_its_leaky_relu_as_it_loads(target):
+    def blocks(x):
+        x = ops.move_axis(x, 2, 1)
+        for dilation in 1, 3:
+            window = Window(5, 1, dilation, 2 * dilation, 2 * dilation)
+            x = ops.add(x, ops.conv(leaky_relu(x, 0.1), ops.constant(random(40, 40, 5) / 16), [window]))
+        return ops.move_axis(x, 1, 2)
+
+    compiled, x = Compiled(blocks, (2, "length", 40), target=target), random(2, 300, 40)
+    assert compiled.kinds == ["winograd conv"] * 2
+    compiled.check(x)
+    # These tiles are convolved directly.
+    x[0, 100:140] *= 1e-6
+    x[1, 7, 3] = np.nan
+    compiled.check(x)
 
 
 def test_the_gain_is_1_where_no_algorithm_pays():

@@ -31,6 +31,7 @@ from tensorkiln.library.cpu.conv.winograd_guard import (
     range_check,
     tile_repair,
 )
+from tensorkiln.library.cpu.conv.winograd_operand import PixelReader, before_leaky_relu, is_doubled, merge_last_taps
 from tensorkiln.library.cpu.conv.winograd_tiling import Tiling
 from tensorkiln.library.cpu.conv.winograd_transforms import (
     filter_matrix,
@@ -41,8 +42,6 @@ from tensorkiln.library.cpu.gemm.loops import pack_panels
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, RegisterTile
 from tensorkiln.library.cpu.partition import Chunk, delinearize
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Prefetching, Read, Store, as_stored, channels_last
-from tensorkiln.ops.nn.conv_pool import Window, im2col
-from tensorkiln.ops.nn.resize import ResizeNearest
 from tensorkiln.sizes import Index, Size, at_most, ceil_divide, clamp, differs, guess, less, minimum, round_up, select
 from tensorkiln.targets import Target
 
@@ -66,18 +65,19 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
         has_fma=target.has_fma,
         # Weights in half precision are meant to be small, and transformed ones would be many times their size.
         may_pretransform=weights.is_constant and weights.dtype is FLOAT32,
-        is_doubled=tuple(_is_doubled(image, axis) and isinstance(w.before, int) for axis, w in enumerate(windows, 2)),
+        is_doubled=tuple(is_doubled(image, axis) and isinstance(w.before, int) for axis, w in enumerate(windows, 2)),
     )
     if not (choice := choose(problem)):
         return None
     if problem.merges_taps:
-        image, weights, windows = _merge_last_taps(image, weights, windows)
+        image, weights, windows = merge_last_taps(image, weights, windows)
+    image, slope = before_leaky_relu(image)
     tiling = choice.tiling(node.output.shape, windows)
     tile = tile_for(target, choice.filters, problem.filters, tiling.tiles)
     layer = _Layer(target, tile, tiling, groups, problem.channels, problem.filters, choice.filters)
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-        _Task(k, layer, epilogue(channels_last(image.rank)), *sources).build()
+        _Task(k, layer, slope, epilogue(channels_last(image.rank)), *sources).build()
 
     reads = [
         Read(image, order=channels_last(image.rank), dense_axes=1, upcasts=True),
@@ -88,28 +88,6 @@ def plan_winograd(node: Node, target: Target) -> Plan | None:
     if layer.mode is Filters.STORED:
         reads.append(Read.dense(layer.pack_points(weights)))
     return Plan("winograd conv", reads, build, 2 * tiling.points * layer.depth * weights.shape[0] * tiling.tiles)
-
-
-def _merge_last_taps(
-    image: Tensor, weights: Tensor, windows: tuple[Window, ...]
-) -> tuple[Tensor, Tensor, tuple[Window, ...]]:
-    """The same convolution with the last axis's taps as channels. With its padding in place, they are contiguous."""
-    *outer, last = windows
-    depth = last.size * image.shape[1]
-    rows = im2col(image, [*(Window(1) for _ in outer), last])
-    rows = ops.move_axis(ops.reshape(rows, (*rows.shape[: image.rank - 1], depth)), -1, 1)
-    weights = ops.reshape(ops.move_axis(weights, -1, 1), (weights.shape[0], depth, *weights.shape[2:-1], 1))
-    return rows, weights, (*outer, Window(1))
-
-
-def _is_doubled(image: Tensor, axis: int) -> bool:
-    """Whether it is made by repeating each element along that axis."""
-    while image.node and isinstance(resize := image.operator, ResizeNearest):
-        (image,) = image.node.inputs
-        if resize.axis == axis:
-            length, step, start, unit = resize.mapping
-            return (step, start) == (1, 0) and unit % 2 == 0 and length == image.shape[axis] * unit
-    return False
 
 
 @dataclass(frozen=True)
@@ -196,6 +174,7 @@ class _Task:
         self,
         k: KernelBuilder,
         layer: _Layer,
+        slope: float | None,
         store: Store,
         x: Accessor,
         zeros: Accessor,
@@ -205,7 +184,7 @@ class _Task:
     ) -> None:
         self._k, self._layer, self._tiling, self._store = k, layer, layer.tiling, store
         self._x, self._zeros, self._geometry = x, zeros, geometry.pointer((0,))
-        self._taps, self._filters = taps, points or taps
+        self._reader, self._taps, self._filters = PixelReader(x.storage, slope), taps, points or taps
         tiling = layer.tiling
         runs, block_count = layer.partition()
         self._group, run, number = k.parallel(layer.groups, runs, block_count)
@@ -235,12 +214,12 @@ class _Task:
             yield number, patches, *tiling.locate(self._k, self._block.start + number)
 
     def _transform_inputs(self) -> None:
-        k, tiling, channels, dtype = self._k, self._tiling, self._layer.channels, self._x.storage
+        k, tiling, channels, reader = self._k, self._tiling, self._layer.channels, self._reader
         for _, patches, image, first in self._tiles():
             tiling.fill_patches(k, patches, self._x, (image, self._group * channels, *first), self._zeros)
 
         inputs = self._gemm.inputs
-        transform = input_transform(k.target, tiling.algorithms, dtype, channels, inputs.stride)
+        transform = input_transform(k.target, tiling.algorithms, reader, channels, inputs.stride)
         energies = k.scratch(FLOAT64, tiling.pixels)
         for number, patches, _, first in self._tiles():
             points, energy = inputs.row(0, number), k.variable(0, FLOAT32)
@@ -249,10 +228,10 @@ class _Task:
             for segment in k.loop(tiling.segments):
                 patch = patches + segment * tiling.pixels
                 energy.set(energy.get() + k.call(transform, patch, patch + to_next_tile, points + segment * channels))
-            least = least_window_energy(k, tiling, first, patches, dtype, channels)
+            least = least_window_energy(k, tiling, first, patches, reader, channels)
             with k.when(~(energy.get() < least * max_energy_ratio(tiling))):
                 arguments = self._geometry, patches, self._zeros.pointer((0,)), energies
-                self._repairs[number] = k.call(range_check(k.target, dtype), *arguments)
+                self._repairs[number] = k.call(range_check(k.target, reader), *arguments)
 
     def _prefetch_streams(self, panel: Size, call: Size) -> None:
         """One call's share of what this block's epilogue and the next block's inputs need, along a single axis.
@@ -286,7 +265,7 @@ class _Task:
         for number, patches, image, first in self._tiles():
             k.call(transform, self._gemm.products.row(0, number), results)
             with k.when((repairs := self._repairs[number]).differs(0)):
-                repair = tile_repair(k.target, layer.tile, self._x.storage, taps.dtype)
+                repair = tile_repair(k.target, layer.tile, self._reader, taps.dtype)
                 k.call(repair, self._geometry, repairs, patches, taps, results)
             for output, position in tiling.visit_outputs(k, first):
                 for column in k.vectors(columns.count):

@@ -21,6 +21,7 @@ import numpy as np
 from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64, Array, DType
 from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, fold_lanes, lesser, multiply_add, where
+from tensorkiln.library.cpu.conv.winograd_operand import PixelReader
 from tensorkiln.library.cpu.conv.winograd_tiling import Tiling
 from tensorkiln.library.cpu.conv.winograd_transforms import ENERGY_FLOOR
 from tensorkiln.library.cpu.gemm.microkernels import RegisterTile
@@ -43,19 +44,19 @@ def max_energy_ratio(tiling: Tiling) -> int:
     return round(_MAX_ENERGY_RATIO * min(_TOLERATED_GROWTH / growth, 1) ** 2)
 
 
-def energy_of(k: Builder, pixels: Iterable[Pointer], channels: Size) -> Value:
-    """The sum of squares of the pixels that a loop gives, or a little less."""
+def energy_of(k: Builder, addresses: Iterable[Value], reader: PixelReader, channels: Size) -> Value:
+    """The sum of squares of the pixels whose addresses a loop gives, or a little less."""
     lanes = k.lanes_for(channels)
     squares = k.variable(ENERGY_FLOOR, FLOAT32, lanes=lanes)
-    for pixel in pixels:
+    for address in addresses:
         for channel in k.vectors(channels):
-            value = pixel[channel]
+            value = reader.load(address, channel)
             squares.set(multiply_add(value, value, squares.get()))
     return fold_lanes(squares.get(), Value.__add__) - lanes * ENERGY_FLOOR
 
 
 def least_window_energy(
-    k: Builder, tiling: Tiling, first: Index, patches: Pointer, dtype: DType, channels: int
+    k: Builder, tiling: Tiling, first: Index, patches: Pointer, reader: PixelReader, channels: int
 ) -> Value:
     """A lower bound for the tile that starts at this output: the least energy of some pixels, one in every window."""
     algorithms = [axis.algorithm for axis in tiling.axes]
@@ -68,8 +69,8 @@ def least_window_energy(
             # A run of windows shares the first one's last pixel. Beyond the last window's centre that may be padding.
             position.append(minimum(run * count * stride + taps - 1, (axis.extent(start) - 1) * stride + taps // 2))
         pixel = patches + sizes.flatten(position, tiling.patch_shape)
-        segments = (k.pointer(pixel[segment * tiling.pixels], dtype) for segment in k.loop(tiling.segments))
-        least.set(lesser(least.get(), energy_of(k, segments, channels)))
+        segments = (pixel[segment * tiling.pixels] for segment in k.loop(tiling.segments))
+        least.set(lesser(least.get(), energy_of(k, segments, reader, channels)))
     return least.get()
 
 
@@ -100,22 +101,22 @@ class _Geometry(NamedTuple):
 
 
 @cache
-def range_check(target: Target, dtype: DType) -> Function:
+def range_check(target: Target, reader: PixelReader) -> Function:
     """`(geometry, patches, zeros, energies)`: the repairs that a tile needs, or 0.
 
     The patches are an indirection buffer. The energies are scratch for an fp64 for each pixel, which holds the square
     of any fp32.
     """
-    k = Builder(target, f"winograd_triage_{dtype}")
+    k = Builder(target, f"winograd_triage_{reader.storage}")
     geometry = _Geometry.read(k)
-    patches, zeros, energies = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, dtype, FLOAT64))
+    patches, zeros, energies = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, reader.storage, FLOAT64))
     whole = k.variable(0, FLOAT64)
     for pixel in k.loop(geometry.pixels):
         squares = k.variable(0, FLOAT64, lanes=k.width)
         for segment in k.loop(geometry.segments):
             with k.when((address := patches[segment * geometry.pixels + pixel]).differs(zeros.integer)):
                 for channel in k.vectors(geometry.channels):
-                    value = k.pointer(address, dtype)[channel].to(FLOAT64)
+                    value = reader.load(address, channel).to(FLOAT64)
                     squares.set(multiply_add(value, value, squares.get()))
         energies[pixel] = energy = fold_lanes(squares.get(), Value.__add__)
         whole.set(whole.get() + energy)
@@ -135,12 +136,12 @@ def range_check(target: Target, dtype: DType) -> Function:
 
 
 @cache
-def tile_repair(target: Target, tile: RegisterTile, dtype: DType, filter_dtype: DType) -> Function:
+def tile_repair(target: Target, tile: RegisterTile, reader: PixelReader, filter_dtype: DType) -> Function:
     """`(geometry, repairs, patches, filters, results)`: mend a tile's rows of results, one for each output.
 
     The filters are a panel that is not transformed, `[segments, channels, taps, columns]`.
     """
-    k = Builder(target, f"winograd_repair_{tile.columns}_{dtype}_{filter_dtype}")
+    k = Builder(target, f"winograd_repair_{tile.columns}_{reader.storage}_{filter_dtype}")
     geometry, repairs = _Geometry.read(k), k.parameter()
     patches, filters, results = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, filter_dtype, FLOAT32))
     tile = replace(tile, rows=_DIRECT_ROWS)
@@ -151,10 +152,11 @@ def tile_repair(target: Target, tile: RegisterTile, dtype: DType, filter_dtype: 
             sums = tile.zeros(k)
             for segment, tap in k.loops((geometry.segments, geometry.taps)):
                 patch = patches + segment * geometry.pixels
-                rows = [k.pointer(patch[geometry.pixel(k, output, tap)], dtype) for output in outputs]
+                rows = [patch[geometry.pixel(k, output, tap)] for output in outputs]
                 for channel in k.loop(geometry.channels):
                     weights = filters + ((segment * geometry.channels + channel) * geometry.taps + tap) * tile.columns
-                    tile.step(sums, lambda row: rows[row][channel], lambda v: weights.load(v * tile.lanes, tile.lanes))
+                    inputs = [reader.load(row, channel) for row in rows]
+                    tile.step(sums, inputs.__getitem__, lambda v: weights.load(v * tile.lanes, tile.lanes))
             for row, vector in tile.cells():
                 results.store(outputs[row] * tile.columns + vector * tile.lanes, sums[row][vector].get())
     with k.otherwise():

@@ -17,6 +17,7 @@ from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32, INT64, Array, DType
 from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, fold_lanes, multiply_add, where
 from tensorkiln.library.cpu.conv.toom_cook import Algorithm
+from tensorkiln.library.cpu.conv.winograd_operand import PixelReader
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE
 from tensorkiln.sizes import Index
 from tensorkiln.targets import Target
@@ -86,14 +87,16 @@ def input_slots(algorithms: Algorithms) -> tuple[int, ...]:
 
 
 @cache
-def input_transform(target: Target, algorithms: Algorithms, dtype: DType, channels: int, stride: int) -> Function:
+def input_transform(
+    target: Target, algorithms: Algorithms, reader: PixelReader, channels: int, stride: int
+) -> Function:
     """`(pixels, upcoming, points)`: from the addresses of a patch's pixels to rows of points that are `stride` apart.
 
     It gives the patch's sum of squares, or a little more, for `winograd_guard`. It prefetches the next tile's pixels,
     which are at the `upcoming` addresses.
     """
     k = Builder(target, _name("input", algorithms, channels))
-    return _to_points(k, [each.inputs for each in algorithms], input_slots(algorithms), dtype, channels, stride)
+    return _to_points(k, [each.inputs for each in algorithms], input_slots(algorithms), reader, channels, stride)
 
 
 @cache
@@ -108,7 +111,7 @@ def output_gradient_transform(target: Target, algorithms: Algorithms, filters: i
     """Like `input_transform`, for a tile's gradients."""
     k = Builder(target, _name("output_gradient", algorithms, filters))
     matrices = [each.outputs.T for each in algorithms]
-    return _to_points(k, matrices, input_slots(algorithms), FLOAT32, filters, stride)
+    return _to_points(k, matrices, input_slots(algorithms), PixelReader(FLOAT32), filters, stride)
 
 
 @cache
@@ -168,14 +171,14 @@ def _name(kind: str, algorithms: Algorithms, count: int) -> str:
 
 
 def _to_points(
-    k: Builder, matrices: Sequence[Array], slots: Sequence[int], dtype: DType, channels: int, stride: int
+    k: Builder, matrices: Sequence[Array], slots: Sequence[int], reader: PixelReader, channels: int, stride: int
 ) -> Function:
     pixels, upcoming, points = (k.pointer(k.parameter(ADDRESS), type) for type in (INT64, INT64, FLOAT32))
     patch = [len(matrix.T) for matrix in matrices]
     energies = [k.variable(ENERGY_FLOOR, FLOAT32, lanes=k.lanes_for(channels)) for _ in range(_ENERGY_CHAINS)]
 
-    def pixel(addresses: Pointer, index: Index) -> Pointer:
-        return k.pointer(addresses[sizes.flatten(index, patch)], dtype)
+    def addresses(buffer: Pointer, indices: Sequence[Index]) -> list[Value]:
+        return [buffer[sizes.flatten(index, patch)] for index in indices]
 
     def slot(index: Index) -> Pointer:
         return points + sizes.flatten(index, slots) * stride
@@ -183,15 +186,16 @@ def _to_points(
     block = _CHANNEL_BLOCK if len(matrices) > 1 and channels % _CHANNEL_BLOCK == 0 else channels
     for number in k.loop(channels // block):
         for axis, sources, results in _lines(k, matrices):
-            rows = [slot(index) if axis else pixel(pixels, index) for index in sources]
+            own = [] if axis else addresses(pixels, sources)
             # The last pass finds its own rows in the cache, so it has time for the next tile's.
-            ahead = [pixel(upcoming, index) for index in sources] if axis == len(matrices) - 1 else []
+            ahead = addresses(upcoming, sources) if axis == len(matrices) - 1 else []
             for channel in (number * block + offset for offset in k.vectors(block)):
-                for row in ahead:
-                    row.prefetch(channel, level=1)
-                line = [row[channel] for row in rows]
-                for energy, value in zip(itertools.cycle(energies), [] if axis else line):
+                for address in ahead:
+                    k.pointer(address, reader.storage).prefetch(channel, level=1)
+                loaded = [reader.load(address, channel) for address in own]
+                for energy, value in zip(itertools.cycle(energies), loaded):
                     energy.set(multiply_add(value, value, energy.get()))
+                line = loaded or [slot(index)[channel] for index in sources]
                 for index, value in zip(results, linear_map(matrices[axis], line), strict=True):
                     slot(index)[channel] = value
     k.leave(fold_lanes(reduce(Value.__add__, [energy.get() for energy in energies]), Value.__add__))

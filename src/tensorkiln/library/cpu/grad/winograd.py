@@ -20,6 +20,7 @@ from tensorkiln.graph import Node
 from tensorkiln.kernel import Function, KernelBuilder, Pointer, Value, lesser
 from tensorkiln.library.cpu.conv.toom_cook import toom_cook
 from tensorkiln.library.cpu.conv.winograd_guard import MAX_ENERGY, energy_of
+from tensorkiln.library.cpu.conv.winograd_operand import PixelReader
 from tensorkiln.library.cpu.conv.winograd_tiling import Axis, Tiling, point_at
 from tensorkiln.library.cpu.conv.winograd_transforms import (
     filter_gradient_transform,
@@ -203,7 +204,7 @@ class _Task:
             for pixel in k.vectors(count):
                 addresses[count + pixel] = addresses[pixel] + _TILE * channels * FLOAT32.itemsize
         inputs = self._call(
-            lambda count: input_transform(k.target, algorithms, FLOAT32, count, self._input_stride),
+            lambda count: input_transform(k.target, algorithms, PixelReader(FLOAT32), count, self._input_stride),
             (self._channels.count, layer.block, layer.channels),
             *(self._patch, self._patch + _POINTS, self._inputs + step * self._row),
         )
@@ -228,6 +229,6 @@ class _Task:
         k = self._k
         least = k.variable(math.inf, FLOAT32)
         for down, across in k.loops((2, 2)):
-            pixel = k.pointer(pixels[(side // 2 - down) * side + side // 2 - across], FLOAT32)
-            least.set(lesser(least.get(), energy_of(k, [pixel], channels)))
+            address = pixels[(side // 2 - down) * side + side // 2 - across]
+            least.set(lesser(least.get(), energy_of(k, [address], PixelReader(FLOAT32), channels)))
         return least.get().to(FLOAT64)
