@@ -52,8 +52,8 @@ _MIN_STORED_GAIN = 1.05
 #: How many tiles share the filters' cost.
 MAX_BLOCK_TILES = 72
 _FEW_CHANNELS = 8
-#: How many pixels an image of any size is taken to have at least.
-_LIKELY_PIXELS = {1: 256, 2: 64 * 64}
+#: The least length that a signal, and an image, of any size is taken to have: as a large one, and as a small one.
+_LIKELY_LENGTHS = {1: (256, 128), 2: (28, 16)}
 
 
 class Filters(Enum):
@@ -90,9 +90,8 @@ class Problem(NamedTuple):
         if not windows or not all(isinstance(size, int) and size for size in weights):
             return None
         (filters, channels, *taps), rank = numbers(weights), len(windows)
-        likely = round(_LIKELY_PIXELS[min(rank, 2)] ** (1 / rank))
         is_guessed = tuple(not isinstance(length, int) for length in result[2:])
-        lengths = tuple(max(guess(length), 1 if isinstance(length, int) else likely) for length in result[2:])
+        lengths = tuple(max(guess(length), 1) for length in result[2:])
         windows = tuple(window._replace(before=guess(window.before), after=0) for window in windows)
         if merges_taps := channels < _FEW_CHANNELS and groups == windows[-1].dilation == 1 and taps[-1] > 1:
             channels, windows = channels * taps[-1], (*windows[:-1], Window(1))
@@ -114,7 +113,7 @@ class Choice:
 def gain(result: Shape, weights: Shape, windows: Sequence[Window], groups: int = 1) -> float:
     """How many times as fast as a direct fp32 convolution with these constant weights Winograd's should be, or 1.
 
-    The batch is taken to be one image, and a length that is not known to be long.
+    The batch is taken to be one image.
     """
     problem = Problem.of((1, *result[1:]), weights, windows, groups)
     choice = problem and choose(problem)
@@ -123,7 +122,23 @@ def gain(result: Shape, weights: Shape, windows: Sequence[Window], groups: int =
 
 @cache
 def choose(problem: Problem) -> Choice | None:
-    """The fastest algorithm once its error is priced in, unless that is direct convolution."""
+    """The fastest algorithm once its error is priced in, unless that is direct convolution.
+
+    Guesses of lengths are low for most images, so filters are stored if that suits larger ones. If they are too large
+    for that, each call pays for them, which matters most on small images.
+    """
+    large, small = _LIKELY_LENGTHS[min(len(problem.windows), 2)]
+    choice = _fastest(_scaled(problem, 2, large))
+    return choice if choice and choice.filters is Filters.STORED else _fastest(_scaled(problem, 1, small))
+
+
+def _scaled(problem: Problem, factor: int, least: int) -> Problem:
+    axes = zip(problem.lengths, problem.is_guessed, strict=True)
+    return problem._replace(lengths=tuple(max(factor * size, least) if is_guess else size for size, is_guess in axes))
+
+
+@cache
+def _fastest(problem: Problem) -> Choice | None:
     rank = len(problem.windows)
     axes = [list(_candidates(problem, axis)) if axis >= rank - 2 else [toom_cook(1, 1)] for axis in range(rank)]
     best, best_merit = None, _MIN_GAIN
