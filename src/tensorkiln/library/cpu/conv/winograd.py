@@ -203,6 +203,11 @@ class _Task:
         for step in k.loop(self._panels.count):
             panel = k.let(self._panels.start + step, below=layer.panels)
             gemm = replace(self._gemm, meanwhile=partial(self._prefetch_streams, panel)) if is_stream else self._gemm
+            if layer.mode is Filters.IN_L1:
+                # A narrow panel's results are scattered, and these few can all be on their way during the GEMMs.
+                for _, _, image, first in self._tiles():
+                    for _, position in self._tiling.visit_outputs(k, first):
+                        self._prefetch_results(image, panel, position)
             gemm.multiply(self._filters.pointer((self._group, panel, 0, 0)))
             self._transform_outputs(panel)
 
@@ -233,6 +238,13 @@ class _Task:
                 arguments = self._geometry, patches, self._zeros.pointer((0,)), energies
                 self._repairs[number] = k.call(range_check(k.target, reader), *arguments)
 
+    def _prefetch_results(self, image: Size, panel: Size, position: Index) -> None:
+        layer = self._layer
+        if isinstance(self._store, Prefetching):
+            for column in range(0, layer.tile.columns, CACHE_LINE // FLOAT32.itemsize):
+                filter = self._group * layer.filters + panel * layer.tile.columns + column
+                self._store.prefetch((image, filter, *position))
+
     def _prefetch_streams(self, panel: Size, call: Size) -> None:
         """One call's share of what this block's epilogue and the next block's inputs need, along a single axis.
 
@@ -246,10 +258,7 @@ class _Task:
         for step in k.loop(share):
             # The tiles of a dilated convolution interleave, and so reach further.
             position = (first + axis.spacing - 1) * outputs + call * share + step
-            if isinstance(self._store, Prefetching):
-                for column in range(0, tile.columns, line):
-                    filter = self._group * layer.filters + panel * tile.columns + column
-                    self._store.prefetch((image, filter, *outer, position))
+            self._prefetch_results(image, panel, (*outer, position))
             rows = (each.window.source(at, 0) for each, at in zip(self._tiling.axes, outer, strict=False))
             corner = image, self._group * layer.channels, *rows
             for phase in range(axis.window.stride):

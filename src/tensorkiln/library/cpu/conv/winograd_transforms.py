@@ -29,8 +29,6 @@ Algorithms: TypeAlias = tuple[Algorithm, ...]
 ENERGY_FLOOR = float(np.finfo(np.float32).tiny)
 #: One chain of additions would wait on itself.
 _ENERGY_CHAINS = 4
-#: So many channels of a patch stay in L1 between two passes.
-_CHANNEL_BLOCK = 32
 
 
 def linear_map(matrix: Array, operands: Sequence[Value]) -> list[Value]:
@@ -183,21 +181,19 @@ def _to_points(
     def slot(index: Index) -> Pointer:
         return points + sizes.flatten(index, slots) * stride
 
-    block = _CHANNEL_BLOCK if len(matrices) > 1 and channels % _CHANNEL_BLOCK == 0 else channels
-    for number in k.loop(channels // block):
-        for axis, sources, results in _lines(k, matrices):
-            own = [] if axis else addresses(pixels, sources)
-            # The last pass finds its own rows in the cache, so it has time for the next tile's.
-            ahead = addresses(upcoming, sources) if axis == len(matrices) - 1 else []
-            for channel in (number * block + offset for offset in k.vectors(block)):
-                for address in ahead:
-                    k.pointer(address, reader.storage).prefetch(channel, level=1)
-                loaded = [reader.load(address, channel) for address in own]
-                for energy, value in zip(itertools.cycle(energies), loaded):
-                    energy.set(multiply_add(value, value, energy.get()))
-                line = loaded or [slot(index)[channel] for index in sources]
-                for index, value in zip(results, linear_map(matrices[axis], line), strict=True):
-                    slot(index)[channel] = value
+    for axis, sources, results in _lines(k, matrices):
+        own = [] if axis else addresses(pixels, sources)
+        # The last pass finds its own rows in the cache, so it has time for the next tile's.
+        ahead = addresses(upcoming, sources) if axis == len(matrices) - 1 else []
+        for channel in k.vectors(channels):
+            for address in ahead:
+                k.pointer(address, reader.storage).prefetch(channel, level=1)
+            loaded = [reader.load(address, channel) for address in own]
+            for energy, value in zip(itertools.cycle(energies), loaded):
+                energy.set(multiply_add(value, value, energy.get()))
+            line = loaded or [slot(index)[channel] for index in sources]
+            for index, value in zip(results, linear_map(matrices[axis], line), strict=True):
+                slot(index)[channel] = value
     k.leave(fold_lanes(reduce(Value.__add__, [energy.get() for energy in energies]), Value.__add__))
     return k.function
 
