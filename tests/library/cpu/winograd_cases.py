@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tensorkiln import ops
 from tensorkiln.library.cpu.conv import winograd
-from tensorkiln.library.cpu.conv.toom_cook import for_doubled_input, toom_cook
+from tensorkiln.library.cpu.conv.toom_cook import for_doubled_input, in_pieces, toom_cook
 from tensorkiln.library.cpu.conv.winograd_cost import Choice, Filters
 from tensorkiln.ops import Window
 from tensorkiln.ops.nn.resize import CoordinateMap, ResizeNearest
@@ -39,6 +39,7 @@ CASES = {
     "a stem": Case([Window(7, 2, 1, 3, 3)] * 2, [(7, 7), (1, 1)], channels=3),
     "3-D": Case([SAME, SAME, SAME], [(1, 1), (2, 3), (4, 3)], channels=9),
     "1-D": Case([Window(7, 1, 12, 36, 36)], [(4, 7)], filters=70),
+    "1-D, in pieces": Case([Window(11, 1, 3, 15, 15)], [(4, 11)]),
     "1-D, stride 3": Case([Window(7, 3)], [(5, 7)], Filters.IN_L2),
     "1-D, long and grouped": Case([Window(32, 1, 1, 16, 15)], [(5, 4)], channels=60, filters=51, groups=3),
     "1-D, deep": Case([Window(8, 2, 1, 4, 0)], [(5, 4)], channels=300),
@@ -54,7 +55,8 @@ def compiled_case(name, monkeypatch, **options):
         algorithms = []
         for window, is_doubled, (tile, taps) in zip(case.windows, problem.is_doubled, case.algorithms, strict=True):
             assert is_doubled == case.is_upsampled
-            algorithm = toom_cook(tile, taps, window.stride if tile > 1 else 1)
+            stride = window.stride if tile > 1 else 1
+            algorithm = in_pieces(tile, taps, 6) if taps > 10 else toom_cook(tile, taps, stride)
             algorithms.append(for_doubled_input(algorithm, window.before % 2) if is_doubled else algorithm)
         return Choice(tuple(algorithms), case.mode, 2)
 

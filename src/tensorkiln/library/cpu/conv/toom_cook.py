@@ -8,6 +8,7 @@ whose rounding error is a fraction of that of small integers. Pairs also halve t
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
 
@@ -66,12 +67,27 @@ def toom_cook(tile: int, taps: int, stride: int = 1) -> Algorithm:
     """F(tile, taps). With a stride, by polyphase decomposition: each phase of the taps is a filter of stride 1."""
     if stride == 1:
         return Algorithm(f"f{tile}_{taps}", *_matrices(tile, taps))
-    phases = [toom_cook(tile, len(range(phase, taps, stride))) for phase in range(min(stride, taps))]
+    phases = [range(phase, taps, stride) for phase in range(min(stride, taps))]
+    return _sum_of_parts(f"f{tile}_{taps}_stride{stride}", tile, phases)
+
+
+@cache
+def in_pieces(tile: int, taps: int, longest: int) -> Algorithm:
+    """For a filter too long to interpolate accurately: the sum of nearly equal pieces of it."""
+    count = -(-taps // longest)
+    pieces = [range(taps * number // count, taps * (number + 1) // count) for number in range(count)]
+    return _sum_of_parts(f"f{tile}_{taps}_pieces{count}", tile, pieces)
+
+
+def _sum_of_parts(name: str, tile: int, parts: Sequence[range]) -> Algorithm:
+    """One algorithm for each of these sets of taps, whose step is the stride, side by side."""
+    taps, stride = sum(map(len, parts)), parts[0].step
     patch = (tile - 1) * stride + taps
-    inputs = [each.inputs @ np.eye(patch)[phase::stride][: each.patch] for phase, each in enumerate(phases)]
-    filters = [each.filters @ np.eye(taps)[phase::stride] for phase, each in enumerate(phases)]
-    outputs = np.hstack([each.outputs for each in phases])
-    return Algorithm(f"f{tile}_{taps}_stride{stride}", np.vstack(inputs), np.vstack(filters), outputs, stride)
+    own = {part: toom_cook(tile, len(part)) for part in parts}
+    inputs = [each.inputs @ np.eye(patch)[part.start :: stride][: each.patch] for part, each in own.items()]
+    filters = [each.filters @ np.eye(taps)[list(part)] for part, each in own.items()]
+    outputs = [each.outputs for each in own.values()]
+    return Algorithm(name, np.vstack(inputs), np.vstack(filters), np.hstack(outputs), stride)
 
 
 @cache

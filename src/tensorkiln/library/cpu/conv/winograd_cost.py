@@ -15,7 +15,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tensorkiln.dtypes import FLOAT32
-from tensorkiln.library.cpu.conv.toom_cook import Algorithm, for_doubled_input, toom_cook
+from tensorkiln.library.cpu.conv.toom_cook import Algorithm, for_doubled_input, in_pieces, toom_cook
 from tensorkiln.library.cpu.conv.winograd_tiling import Axis, Tiling
 from tensorkiln.ops import Window
 from tensorkiln.ops.views import numbers
@@ -29,6 +29,8 @@ _MAX_ERROR_GROWTH, _MAX_CAREFUL_GROWTH = 12, 21
 _MAX_POINTS, _MAX_TILE = 10, 8
 #: With a single axis, more points than this or than twice the taps would double the error to save an eighth.
 _FREE_POINTS = 6
+#: A long window, which may have no equal segments, is also tried in pieces. Their transforms are unrolled together.
+_MAX_PIECED_TAPS, _PIECED_TILE = 19, 4
 
 #: For each vector of each point: one pass of the input's or the output's transform, and moving it through the caches.
 _PASS_COST, _POINT_MOVE_COST = 4, 5
@@ -159,6 +161,8 @@ def _candidates(problem: Problem, axis: int) -> Iterator[Algorithm]:
     yield toom_cook(1, 1)
     if stride > 1 and dilation > 1:
         return
+    if stride == 1 and _MAX_POINTS <= size <= _MAX_PIECED_TAPS:
+        yield in_pieces(_PIECED_TILE, size, _MAX_POINTS - _PIECED_TILE)
     for taps in (taps for taps in range(stride + 1, min(size, _MAX_POINTS * stride) + 1) if size % taps == 0):
         longest_phase = -(-taps // stride)
         points = _MAX_POINTS if len(problem.windows) > 1 else min(max(_FREE_POINTS, 2 * longest_phase), _MAX_POINTS)
