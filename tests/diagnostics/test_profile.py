@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
+from tensorkiln import targets
 from tensorkiln.diagnostics.profiling.advice import advise
 from tensorkiln.diagnostics.profiling.profile import diff_profiles
+from tensorkiln.library.cpu.gemm.microkernels import fp32_rate
 from tensorkiln.schedule.cpu import CpuProcessor
 from tests.diagnostics.planting import network, parse, random, third_turn
 
@@ -23,7 +25,8 @@ def profile():
 def test_each_dispatch_has_its_nodes_and_its_work(profile):
     first = profile.dispatches[0]
     assert (first.kind, first.origins, first.writes) == ("matmul", ("FIRST", "BIASED", "ACTIVE"), ((8, 64),))
-    assert (first.calls, first.flops, first.arithmetic_seconds) == (1, 2 * 8 * 32 * 64, 2 * 8 * 32 * 64 / 100e9)
+    least = 2 * 8 * 32 * 64 / (100e9 * fp32_rate(targets.host()))
+    assert (first.calls, first.flops, first.arithmetic_seconds) == (1, 2 * 8 * 32 * 64, least)
     assert first.bytes >= 4 * (8 * 32 + 32 * 64 + 8 * 64)
     assert all(each.seconds > 0 for each in profile.dispatches)
     assert profile.kernel_seconds + profile.overhead * profile.seconds == pytest.approx(profile.seconds)

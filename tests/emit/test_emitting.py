@@ -137,7 +137,7 @@ def test_an_intrinsic_that_the_target_has(name):
 @pytest.mark.parametrize(
     ("name", "intrinsic", "complaint"),
     [
-        ("avx512", "llvm.x86.avx512.vpdpbusd.256", "needs avx512vnni or avxvnni"),
+        ("avx512", "llvm.x86.avx512.vpdpbusd.256", "needs avxvnni or avx512vnni"),
         ("aarch64", "llvm.x86.avx2.pmadd.wd", "needs avx2"),
         ("avx2", "llvm.sin.f32", "is not listed"),
         ("avx2", "llvm.x86.avx2.no.such.thing", "LLVM"),

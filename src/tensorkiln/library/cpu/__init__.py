@@ -6,8 +6,8 @@ from functools import partial
 
 from tensorkiln import ops
 from tensorkiln.library.cpu.attention import plan_attention
-from tensorkiln.library.cpu.conv.depthwise import plan_depthwise
-from tensorkiln.library.cpu.conv.implicit_gemm import plan_conv, plan_narrow_conv
+from tensorkiln.library.cpu.conv.depthwise import plan_depthwise, plan_head, plan_stem
+from tensorkiln.library.cpu.conv.implicit_gemm import plan_16_bit_conv, plan_conv
 from tensorkiln.library.cpu.conv.winograd import plan_winograd
 from tensorkiln.library.cpu.gemm.gemv import plan_gemv
 from tensorkiln.library.cpu.gemm.matmul import plan_matmul, plan_split_matmul, plan_transposed_matmul
@@ -29,7 +29,7 @@ from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
-    ops.Conv: (plan_depthwise, plan_narrow_conv, plan_winograd, plan_conv),
+    ops.Conv: (plan_depthwise, plan_16_bit_conv, plan_head, plan_stem, plan_winograd, plan_conv),
     ops.MatMul: (plan_transposed_matmul, plan_gemv, plan_split_matmul, plan_matmul),
     ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),
     MaxPoolIndices: (plan_pooling,),

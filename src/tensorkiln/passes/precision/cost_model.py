@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BFLOAT16, INT8, INT16, DType
 from tensorkiln.graph import Node
-from tensorkiln.library.cpu.conv import winograd
+from tensorkiln.library.cpu.conv import winograd_cost
 from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, Microkernel, can_saturate, microkernels_for
 from tensorkiln.ops.constants import SMALL
 from tensorkiln.sizes import Shape
@@ -51,9 +51,7 @@ class Layer:
     @staticmethod
     def of_conv(result: Shape, weights: Shape, windows: Sequence[ops.Window], groups: int) -> Layer:
         filters, channels, taps = map(_at_large_size, (weights[:1], weights[1:2], weights[2:]))
-        is_plain = groups == 1 and [window[:3] for window in windows] == [(3, 1, 1)] * 2
-        gain = winograd.gain((1, *result[1:]), channels) if is_plain else 1
-        gain = gain if gain >= winograd.MIN_GAIN else 1
+        gain = winograd_cost.gain(result, weights, windows, groups)
         return Layer(_at_large_size((result[0], *result[2:])), filters, channels, taps, groups, gain)
 
     @property

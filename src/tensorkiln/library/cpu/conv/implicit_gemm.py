@@ -19,7 +19,7 @@ from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, choose_tile, 
 from tensorkiln.library.cpu.gemm.operands import RightOperand, label, left_operand
 from tensorkiln.library.cpu.gemm.packing import pack_panels, pad_axis
 from tensorkiln.library.cpu.partition import Chunk
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, as_stored, channels_last
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Prefetching, Read, as_stored, channels_last
 from tensorkiln.ops.nn.conv_pool import margins, unpadded, window_sources
 from tensorkiln.ops.quantized.matmul import IntegerConv
 from tensorkiln.ops.views import numbers
@@ -28,9 +28,11 @@ from tensorkiln.targets import Target
 
 #: With fewer channels than this, a tap is too short to pay for looking up its address.
 _FEW_CHANNELS = 16
+#: A layer that widens its input, and sums no more than this, waits for the memory of its results and their residuals.
+_MAX_PREFETCHING_DEPTH = 256
 
 
-def plan_narrow_conv(node: Node, target: Target) -> Plan | None:
+def plan_16_bit_conv(node: Node, target: Target) -> Plan | None:
     """One for which the passes have chosen 16-bit products, and so no faster algorithm in float."""
     assert isinstance(node.operator, ops.Conv)
     is_chosen = node.operator.arithmetic and microkernel_of(node, target) is not MULTIPLY_ADD
@@ -65,6 +67,8 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
     tile = choose_tile(target, dtype, columns, right.microkernel)
     gemm = Gemm(tile, (groups,), sizes.product(pixels), columns, depth, taps)
 
+    waits_for_results = taps * depth <= min(columns, _MAX_PREFETCHING_DEPTH)
+
     def build(
         k: KernelBuilder, epilogue: Epilogue, x: Accessor, panels: Accessor, padding: Accessor, *terms: Accessor
     ) -> None:
@@ -76,14 +80,30 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
                 address = tap_address(k, x, windows, (batch, group[0] * depth, *position), tap, padding)
                 yield sizes.flatten(tap, window_shape), address
 
-        def finish(group: Index, row: Size, column: Size, total: Value) -> None:
+        def index_of(group: Index, row: Size, column: Size) -> Index:
             batch, *position = unflatten(row, pixels)
-            store((batch, group[0] * columns + column, *position), total)
+            return batch, group[0] * columns + column, *position
+
+        def finish(group: Index, row: Size, column: Size, total: Value) -> None:
+            store(index_of(group, row, column), total)
+
+        def prefetch(group: Index, row: Size, column: Size) -> None:
+            if isinstance(store, Prefetching):
+                store.prefetch(index_of(group, row, column))
 
         def find_k_block(group: Index, panel: Size, steps: Chunk) -> Pointer:
             return panels.pointer((*group, panel, steps.start, 0))
 
-        build_gemm(k, gemm, locate_row, find_k_block, finish, left=x.storage, terms=right.bind(terms))
+        build_gemm(
+            k,
+            gemm,
+            locate_row,
+            find_k_block,
+            finish,
+            left=x.storage,
+            terms=right.bind(terms),
+            prefetch=prefetch if waits_for_results else None,
+        )
 
     reads = [
         Read(image, order=channels_last(rank), dense_axes=2 if merges_taps else 1, upcasts=True),

@@ -17,7 +17,7 @@ from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT16, HALF_TYPES, INT16, INT64, UINT8, DType
 from tensorkiln.kernel import Function, KernelBuilder, Pointer, Value
 from tensorkiln.library.cpu.gemm.blocking import Gemm
-from tensorkiln.library.cpu.gemm.microkernels import RegisterTile, microkernel
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, GO_ON, RegisterTile, microkernel
 from tensorkiln.library.cpu.gemm.operands import Terms
 from tensorkiln.library.cpu.gemm.rows import BalancedRows, Int16Rows, PackedRows
 from tensorkiln.library.cpu.partition import Chunk, blocks, parallel_for
@@ -40,6 +40,7 @@ def build_gemm(
     *,
     left: DType,
     terms: Terms = _NO_TERMS,
+    prefetch: Callable[[Index, Size, Size], None] | None = None,
 ) -> None:
     """Build the whole kernel.
 
@@ -47,6 +48,7 @@ def build_gemm(
     find_k_block(batch, panel, steps)   gives those steps of a packed panel
     store(batch, row, column, sum)      applies the epilogue
     left                                is the type in which the rows are stored
+    prefetch(batch, row, column)        is told of each cache line of a tile, just before the tile is multiplied
     """
     source, gemm = gemm, as_multiplied(gemm, left)
     tile, rows, taps, depth = gemm.tile, gemm.rows, gemm.taps, gemm.steps
@@ -109,7 +111,7 @@ def build_gemm(
             # Each tile prefetches its share of the next K block, so memory is kept busy at an even pace.
             step_bytes = tile.columns * k_block.dtype.itemsize
             prefetch_step = ceil_divide(step_bytes, ceil_divide(task_rows.count, tile.rows)) if gemm.is_streamed else 0
-            accumulates = differs(tap_group + depth_block, 0)
+            accumulates = GO_ON * differs(tap_group + depth_block, 0)
             is_last = equals(tap_group + depth_block, tap_groups + depth_blocks - 2)
             choices = _microkernel_choices(k, gemm, k_block, task_rows.count, panels.count * length, n_block)
 
@@ -118,6 +120,11 @@ def build_gemm(
                 addresses = indirection + (tile_rows.start * taps + first_tap * tile.rows)
                 scalars = (tile_rows.count, k_taps, steps.start, steps.count, accumulates, prefetch_step)
                 for panel in k.loop(panels.count):
+                    if prefetch:
+                        for row in k.loop(is_last * tile_rows.count):
+                            at = k.let(task_rows.start + tile_rows.start + row, below=rows)
+                            for column in range(0, tile.columns, CACHE_LINE // tile.dtype.itemsize):
+                                prefetch(batch, at, (panels.start + panel) * tile.columns + column)
                     own = results + panel * tile.rows * tile.columns
                     ahead = next_block + (panel * step_bytes + tile_rows.start // tile.rows * prefetch_step) * length
                     for condition, function, weights in choices:

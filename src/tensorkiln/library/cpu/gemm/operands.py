@@ -45,12 +45,11 @@ class RightOperand:
         """Dense fp32 weights take Winograd's inner product in place of plain FMAs, where that is faster."""
         terms = {}
         if matrices.is_constant and microkernel is MULTIPLY_ADD and matrices.dtype is FLOAT32:
-            depth, columns = numbers(matrices.shape[-2:])
-            cost = _ROW_COST + _INPUT_COST * depth + _OUTPUT_COST * columns
-            for faster in microkernels_for(target, FLOAT32):
-                if depth * columns * (1 - 1 / faster.rate) > cost and (balanced := balance(matrices)):
-                    terms = balanced._asdict()
-                    return RightOperand(faster, terms.pop("matrices"), terms)
+            if (faster := balanced_microkernel(target, *numbers(matrices.shape[-2:]))) and (
+                balanced := balance(matrices)
+            ):
+                terms = balanced._asdict()
+                return RightOperand(faster, terms.pop("matrices"), terms)
         elif matrices.is_constant and microkernel.right is BFLOAT16:
             matrices = ops.cast(matrices, BFLOAT16)
         elif microkernel.right is INT16 and matrices.dtype.is_float:
@@ -67,6 +66,14 @@ class RightOperand:
     def bind(self, accessors: Sequence[Accessor]) -> Terms:
         """Given one for each of the `reads`."""
         return Terms(**dict(zip(self.terms, accessors, strict=True)))
+
+
+def balanced_microkernel(target: Target, depth: int, columns: int) -> Microkernel | None:
+    """For fp32 weights of that shape, if the target has one that would pay for balancing."""
+    cost = _ROW_COST + _INPUT_COST * depth + _OUTPUT_COST * columns
+    return next(
+        (each for each in microkernels_for(target, FLOAT32) if depth * columns * (1 - 1 / each.rate) > cost), None
+    )
 
 
 def left_operand(x: Tensor, microkernel: Microkernel) -> Tensor:

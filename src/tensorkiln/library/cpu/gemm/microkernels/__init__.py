@@ -1,6 +1,6 @@
 """GEMM microkernels: one protocol, its implementations for each instruction set, and the K loop that they share."""
 
-from tensorkiln.library.cpu.gemm.microkernels.k_loop import each_height, microkernel, take_steps
+from tensorkiln.library.cpu.gemm.microkernels.k_loop import ADD_AT_THE_END, GO_ON, each_height, microkernel, take_steps
 from tensorkiln.library.cpu.gemm.microkernels.protocol import CACHE_LINE, MULTIPLY_ADD, Microkernel, RegisterTile
 from tensorkiln.library.cpu.gemm.microkernels.selection import (
     NAMES,
@@ -13,7 +13,9 @@ from tensorkiln.library.cpu.gemm.microkernels.selection import (
 )
 
 __all__ = [
+    "ADD_AT_THE_END",
     "CACHE_LINE",
+    "GO_ON",
     "MULTIPLY_ADD",
     "NAMES",
     "Microkernel",

@@ -8,12 +8,16 @@ from functools import cache
 
 from tensorkiln.dtypes import INT64, UINT8, DType
 from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer
-from tensorkiln.library.cpu.gemm.microkernels.protocol import CACHE_LINE, Accumulators, RegisterTile
+from tensorkiln.library.cpu.gemm.microkernels.protocol import CACHE_LINE, MULTIPLY_ADD, Accumulators, RegisterTile
 from tensorkiln.sizes import Size, equals, less, minimum, round_up
 from tensorkiln.targets import Target
 
 #: The K loop is unrolled until one iteration reads about this much of a panel, so that its overhead is small.
 _UNROLL_BYTES = 256
+
+#: What to do with the results so far, if anything. Going on from them gives the same sums however the depth is cut.
+#: Blocked summation, which adds them at the end, has less rounding error. It is for plain FMAs only.
+GO_ON, ADD_AT_THE_END = 1, 2
 
 
 @cache
@@ -24,7 +28,7 @@ def microkernel(target: Target, tile: RegisterTile, panel_dtype: DType, streams:
     indirection    for each of `taps` taps, `tile.rows` addresses, from each of which `depth` words are read
     skip           how many words to skip at each of those addresses
     panel          `taps * depth` steps of `tile.columns` words
-    results        `rows` rows of `tile.columns` sums, which are added to if `accumulates` is not zero
+    results        `rows` rows of `tile.columns` sums, with which it does as `accumulates` says
     prefetch_from  memory to prefetch into L2 meanwhile, `prefetch_step` bytes of it for each step
 
     With several `streams` it reads the panel at as many places at once, and leaves prefetching to the hardware.
@@ -42,7 +46,7 @@ def microkernel(target: Target, tile: RegisterTile, panel_dtype: DType, streams:
         length = unroll * family.span
         prefetches = -(-length * step_bytes // bytes_per_prefetch) if streams == 1 else 0
         sums = family.zeros(k, subtile)
-        with k.when(accumulates):
+        with k.when(equals(accumulates, GO_ON)):
             family.load(k, subtile, sums, results, tile.columns)
         for tap in k.loop(taps):
             # The rows that only fill up the height repeat the last.
@@ -60,6 +64,11 @@ def microkernel(target: Target, tile: RegisterTile, panel_dtype: DType, streams:
                     take_steps(k, subtile, sums, left, right, at, family.span)
             for at in k.loop(depth, start=depth // length * length) if length > 1 and not family.packs_rows else ():
                 take_steps(k, subtile, sums, left, right, at, 1)
+        if family is MULTIPLY_ADD:
+            with k.when(equals(accumulates, ADD_AT_THE_END)):
+                for row, vector in subtile.cells():
+                    earlier = results.load(row * tile.columns + vector * tile.lanes, tile.lanes)
+                    sums[row][vector].set(sums[row][vector].get() + earlier)
         family.store(k, subtile, sums, results, tile.columns)
 
     # A tile with no other beside it has the whole next K block to prefetch. One of several has half of it at most.
