@@ -45,14 +45,14 @@ def time_interleaved(
     deadline = time.perf_counter() + seconds
     while rounds < min_rounds or time.perf_counter() < deadline:
         for name in order:
-            _let_threads_sleep()
-            calls[name] += _burst(engines[name])
+            let_threads_sleep()
+            calls[name] += burst(engines[name])
         order = order[1:] + order[:1]
         rounds += 1
     return {name: Timings(np.array(durations), rounds) for name, durations in calls.items()}
 
 
-def _let_threads_sleep() -> None:
+def let_threads_sleep() -> None:
     """Pause until the process is idle: a pool that still spins would slow the next engine."""
     for _ in range(MAX_PAUSES):
         before = time.process_time()
@@ -61,12 +61,12 @@ def _let_threads_sleep() -> None:
             return
 
 
-def _burst(call: Callable[[], object]) -> list[float]:
+def burst(call: Callable[[], object], seconds: float = BURST_SECONDS) -> list[float]:
     # The first call wakes the engine's threads and takes the caches back from the other engine.
     call()
     durations = []
     now = time.perf_counter()
-    deadline = now + BURST_SECONDS
+    deadline = now + seconds
     while now < deadline:
         start = time.perf_counter()
         call()
