@@ -13,6 +13,8 @@ Row = dict[str, str]
 
 #: The contenders of `benchmarks.training` that are Tensorkiln.
 OUR_STEPS = ("train_step", "torch.compile", "ocl")
+#: An operator form is slow if it takes more than this many times ONNX Runtime's time.
+SLOW_FORM = 1.5
 
 
 def duration(seconds: float) -> str:
@@ -161,9 +163,16 @@ def gpu(figures: Figures) -> list[Row]:
     return [row | {"Error": error(figures[OURS]["error"]), "Device memory": size(figures[OURS]["device_bytes"])}]
 
 
+def operators(figures: Figures) -> list[Row]:
+    ours = figures[OURS]
+    row = {"Forms": str(ours["forms"])} | _times("Mean slowdown", ours["mean_slowdown"])
+    worst = "; ".join(f"{name.split()[0]} {slowdown:.2f}×" for name, slowdown in ours["worst"].items())
+    return [row | {f"Over {SLOW_FORM}×": str(ours["slow_forms"]), "The slowest": worst}]
+
+
 TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
-    **{table.__name__: table for table in (diffusion, inductor, training, gpu)},
+    **{table.__name__: table for table in (diffusion, inductor, training, gpu, operators)},
     "overhead": speed,
     "gpu_startup": startup,
 }

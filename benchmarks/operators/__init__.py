@@ -1,0 +1,1 @@
+"""Single operators at real sizes, beside ONNX Runtime. Run `python -m benchmarks.operators --help`."""

@@ -1,0 +1,125 @@
+"""Elementwise operators, casts, reductions, scans and contractions."""
+
+import numpy as np
+from onnx import TensorProto
+
+from benchmarks.operators.form import Form, bools, integers, normal, pixels, uniform, weight
+
+_MAP, _TOKENS = "1? 64 56? 56?", "1? 128? 768"
+_UNARY = (
+    "Abs Acos Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid HardSwish IsInf IsNaN "
+    "LeakyRelu Log Mish Neg Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh "
+    "ThresholdedRelu ms.FastGelu ms.QuickGelu"
+)
+
+ELEMENTWISE = (
+    *(Form(operator, uniform(_MAP if place % 2 else "128 768")) for place, operator in enumerate(_UNARY.split())),
+    Form("Acosh", uniform(_TOKENS, 1, 9)),
+    Form("Relu", normal("1? 16?")),
+    Form("Relu", normal("8 64 112 112")),
+    Form("Exp", normal("512 512", np.float64)),
+    Form("Tanh", normal("512? 512?", np.float64)),
+    Form("Sigmoid", normal("512 512", np.float16), tolerance=2e-3),
+    Form("Clip", normal(_MAP), 0.0, 6.0),
+    Form("Clip", pixels("1080? 1920? 3"), np.uint8(16), np.uint8(235)),
+    Form("PRelu", normal(_MAP), weight("64 1 1")),
+    Form("Add", normal(_MAP), normal(_MAP)),
+    Form("Add", normal("1? 64? 56? 56?"), normal("1? 64? 1? 1?")),
+    Form("Add", normal("1000? 1"), normal("1 1000?")),
+    Form("Add", normal("100000? 2?"), normal("100000? 2?")),
+    Form("Add", integers("512 512", 99), integers("512", 99)),
+    Form("Sub", normal("1? 480? 640? 3"), weight("3")),
+    Form("Mul", normal("100000 4"), normal("100000 1")),
+    Form("Mul", normal("8? 1? 64?"), normal("8? 1? 64?")),
+    Form("Div", normal(_TOKENS), uniform("1? 128? 1")),
+    Form("Div", integers("500 500", 10**6, np.int32), integers("500 500", 99, np.int32, low=1)),
+    Form("Div", integers("250000?", 10**6), 7),
+    Form("Mod", integers("500 500", 10**9), integers("500 500", 999, low=1)),
+    Form("Mod", uniform("500 500", 0, 99), uniform("500 500"), fmod=1),
+    Form("Pow", uniform(_TOKENS), 2.0),
+    Form("Pow", uniform(_TOKENS), 2.2),
+    Form("Pow", integers("500 500", 9), integers("500 500", 9)),
+    Form("Max", normal("512 512"), normal("512 512"), normal("512 1")),
+    Form("Min", integers("512? 512?", 99, np.int32), integers("512? 512?", 99, np.int32)),
+    Form("Sum", *[normal(_TOKENS)] * 4),
+    Form("Mean", *[normal("128 768")] * 3),
+    Form("Equal", integers("8? 512? 1", 9), integers("8? 1 512?", 9)),
+    Form("Greater", normal("1000 1000"), 0.5),
+    Form("LessOrEqual", normal("1000? 1000?"), normal("1000? 1000?")),
+    Form("And", bools("8? 1 512? 512?"), bools("8? 1 1 512?")),
+    Form("Xor", bools("1000 1000"), bools("1000 1000")),
+    Form("Not", bools("1000? 1000?")),
+    Form("BitwiseAnd", pixels("1000 1000"), pixels("1000 1000")),
+    Form("BitShift", pixels("1000 1000"), np.uint8(4), direction="RIGHT"),
+    Form("Where", bools("1? 1 128? 128?"), normal("1? 12 128? 128?"), -1e4),
+    Form("Cast", pixels("1? 480? 640? 3"), to=TensorProto.FLOAT),
+    Form("Cast", uniform("480 640 3", 0, 255), to=TensorProto.UINT8),
+    Form("Cast", normal("1000 1000"), to=TensorProto.FLOAT16),
+    Form("Cast", normal("1000? 1000?", scale=99), to=TensorProto.INT64),
+    Form("Cast", integers("1000 1000", 2), to=TensorProto.BOOL),
+    Form("QuantizeLinear", normal(_MAP), 0.03, np.uint8(128), tolerance=1e-3),
+    Form("DequantizeLinear", integers("768 768", 127, np.int8), weight("768"), axis=0),
+    Form("DynamicQuantizeLinear", normal(_TOKENS), outputs=3, tolerance=1e-3),
+    Form("ms.QLinearAdd", *[pixels(_MAP), 0.1, np.uint8(128)] * 2, 0.17, np.uint8(128), tolerance=1e-2),
+    Form("ms.QLinearSigmoid", pixels(_MAP), 0.05, np.uint8(128), 1 / 256, np.uint8(0), tolerance=1e-2),
+    Form("ms.BiasGelu", normal("1? 128? 3072"), weight("3072")),
+)
+
+REDUCTIONS = (
+    Form("ReduceSum", uniform("4096 4096"), tolerance=1e-3),
+    Form("ReduceSum", normal("4096? 512?"), [0]),
+    Form("ReduceSum", normal("200000 3"), [1]),
+    Form("ReduceSum", uniform("200000? 3"), [0], tolerance=1e-3),
+    Form("ReduceSum", normal("100000? 4?"), [1]),
+    Form("ReduceSum", integers("512 512", 99), [1]),
+    Form("ReduceMean", normal(_TOKENS), [1]),
+    Form("ReduceMean", normal("8 64 56 56"), [0, 2, 3]),
+    Form("ReduceMean", normal("1? 2048 7? 7?"), [2, 3]),
+    Form("ReduceMean", normal("1 480 640 3"), [3]),
+    Form("ReduceMax", normal("1 8400 80"), [2]),
+    Form("ReduceMax", normal("1? 80 8400?"), [1]),
+    Form("ReduceMax", pixels("1080? 1920?")),
+    Form("ReduceMin", normal("1000 1000", np.float64), [1]),
+    Form("ReduceProd", uniform("10000 16", 0.9, 1.1), [1]),
+    Form("ReduceL1", normal("64 64 64"), [0, 2]),
+    Form("ReduceL2", normal("1000? 384"), [1]),
+    Form("ReduceSumSquare", normal("64? 4096?"), [1]),
+    Form("ReduceLogSum", uniform("512 512"), [0]),
+    Form("ReduceLogSumExp", normal("64? 5000"), [1]),
+    Form("ArgMax", normal("1? 150000"), axis=1),
+    Form("ArgMax", normal("1? 21 256? 256?"), axis=1),
+    Form("ArgMax", normal("100000 4"), axis=1),
+    Form("ArgMin", normal("1000? 1024?"), axis=1, select_last_index=1),
+    Form("Hardmax", normal("1000 1000")),
+    Form("CumSum", normal("10000 256"), 0),
+    Form("CumSum", normal("256? 4000?"), 1),
+    Form("CumSum", integers("500000?", 2), 0),
+    Form("CumSum", normal("16 512 64"), 1, reverse=1, exclusive=1),
+    Form("TopK", normal("1? 50257"), [50], outputs=2),
+    Form("TopK", normal("4096? 8"), [2], outputs=2),
+    Form("TopK", normal("1 24000"), [300], outputs=2),
+    Form("TopK", normal("64 1000"), [1000], outputs=2),
+    Form("TopK", normal("256 512"), [1], outputs=2, axis=0, largest=0),
+)
+
+CONTRACTIONS = (
+    Form("Einsum", normal("200? 32?"), normal("32? 32?"), normal("32? 32?"), equation="ij,kl,jk->il"),
+    Form("Einsum", normal("256 256"), normal("256 256"), normal("256"), equation="ij,jk,k->i"),
+    Form("Einsum", normal("2? 128? 8 64"), normal("2? 128? 8 64"), equation="bqhd,bkhd->bhqk"),
+    Form("Einsum", normal("2000 128"), normal("2000 128"), equation="bd,bd->b"),
+    Form("Einsum", normal("512?"), normal("512?"), equation="i,j->ij"),
+    Form("Einsum", normal("64 128 128"), equation="bii->b"),
+    Form("Einsum", normal("1 100 256"), normal("1 256 40 40"), equation="bqc,bchw->bqhw"),
+    Form("MatMul", normal(_TOKENS), weight("768 768")),
+    Form("MatMul", normal("20000? 3 3"), normal("20000? 3 3")),
+    Form("MatMul", normal("100000? 3"), weight("3 3")),
+    Form("MatMul", normal("1024 1024"), normal("1024")),
+    Form("MatMul", normal("128 128", np.float64), normal("128 128", np.float64)),
+    Form("MatMul", integers("128 128", 9, np.int32), integers("128 128", 9, np.int32)),
+    Form("Gemm", normal("1? 2048"), weight("1000 2048"), weight("1000"), transB=1),
+    Form("ms.FusedMatMul", normal("12 128 64"), normal("12 128 64"), transB=1, alpha=0.125),
+    Form("Det", normal("2000? 4 4")),
+    Form("Det", normal("128 128", scale=0.15), tolerance=1e-3),
+)
+
+FORMS = (*ELEMENTWISE, *REDUCTIONS, *CONTRACTIONS)
