@@ -18,13 +18,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tensorkiln.dtypes import BOOL, INT32, INT64, DType
+from tensorkiln.dtypes import BOOL, INT32, INT64, UINT8, DType
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel.indices import Indices
 from tensorkiln.kernel.ir import ADDRESS, INDEX, Block, Function, If, Loop, Opcode, Type, While
 from tensorkiln.kernel.memory import Pointer, Variable
 from tensorkiln.kernel.values import Operand, Value, lesser, where
-from tensorkiln.sizes import Expression, Size, Symbol, bounds, ceil_divide, product, proves_at_most, within
+from tensorkiln.sizes import Expression, Size, Symbol, bounds, ceil_divide, less, product, proves_at_most, within
 from tensorkiln.targets import Target
 
 _VOID = Type(BOOL, 0)
@@ -42,7 +42,7 @@ class Builder:
         self.lanes = 1
         #: The lanes that loads, stores and variables act on, or None for all. At least one is always set.
         self.mask: Value | None = None
-        self._prefix: tuple[Value, int] | None = None
+        self._prefix: tuple[Value, Size] | None = None
         self._blocks = [self.function.body]
         #: The block that pure instructions are hoisted no further than.
         self.outermost = self.function.body
@@ -98,7 +98,7 @@ class Builder:
         return self.constant(operand, dtype)
 
     def _computed(self, size: Size, dtype: DType) -> Value:
-        return self.indices.compute(size, dtype if dtype is self.indices.dtype else INT64).to(dtype)
+        return self.indices.compute(size, dtype if dtype is INT32 else INT64).to(dtype)
 
     def parameter(self, type: Type = INDEX) -> Value:
         parameters = self.function.parameters
@@ -282,16 +282,21 @@ class Builder:
         self.lanes = lanes or self.width
         self.lane, self.mask = self.indices.lane(self.lanes), None
         if active is not None and not proves_at_most(self.lanes, active):
-            numbers = self.constant(tuple(range(self.lanes)), INT32)
-            count = active if isinstance(active, int) else lesser(self.value(active), self.lanes).to(INT32)
-            self.mask = numbers < count
-            self._prefix = (self.mask, active) if isinstance(active, int) else None
+            self.mask = self.below(range(self.lanes), active)
+            self._prefix = self.mask, active
         yield self.lane.size if self.lanes > 1 else 0
         self.lane, self.lanes, self.mask, self._prefix = outer
 
+    def below(self, numbers: Sequence[int], count: Size) -> Value:
+        """Which of these lane numbers are among the first `count`. Bytes let one comparison serve many lanes."""
+        is_wide = self.target.has_masks and len(numbers) > self.width and self.lanes <= UINT8.highest
+        dtype = UINT8 if is_wide else INT32
+        limit = count if isinstance(count, int) else lesser(self.value(count), self.lanes).to(dtype)
+        return self.constant(tuple(numbers), dtype) < limit
+
     @property
-    def active(self) -> int | None:
-        """How many lanes the mask keeps, if it is one that keeps a fixed number of the first."""
+    def active(self) -> Size | None:
+        """How many lanes the mask keeps, if it is one that keeps the first."""
         return self._prefix[1] if self._prefix and self._prefix[0] is self.mask else None
 
     def lanes_for(self, extent: Size, lanes: int | None = None) -> int:
@@ -305,6 +310,11 @@ class Builder:
         if lanes == 1:
             yield from self.loop(extent)
             return
+        if not isinstance(extent, int) and bounds(extent)[1] <= lanes:
+            # With no counter, what depends on the lane alone is hoisted.
+            with self.when(less(0, extent)), self.vector(lanes, active=extent) as lane:
+                yield self.let(lane, below=extent)
+            return
         whole, left = extent // lanes, extent % lanes
         # With predicate registers a mask costs so little that one masked body beats compiling two.
         is_always_masked = self.target.has_masks and left != 0
@@ -314,6 +324,20 @@ class Builder:
         if left != 0 and not is_always_masked:
             with self.when(left), self.vector(lanes, active=left) as lane:
                 yield self.let(whole * lanes + lane, below=extent)
+
+    def peeled_vectors(self, extent: Size, lanes: int) -> Iterator[Size]:
+        """Like `vectors`, but whole vectors never pay for a mask. It suits a short body, which is built once more."""
+        whole, left = extent // lanes, extent % lanes
+        for block in self.loop(whole):
+            with self.vector(lanes) as lane:
+                yield self.let(block * lanes + lane, below=extent)
+        if left == 0:
+            return
+        if self.target.has_masks or lanes <= self.width:
+            with self.when(left), self.vector(self.lanes_for(left, lanes), active=left) as lane:
+                yield self.let(whole * lanes + lane, below=extent)
+        else:
+            yield from (self.let(whole * lanes + step, below=extent) for step in self.vectors(left))
 
     def inside(self, index: Sequence[Size], shape: Sequence[Size], load: Callable[..., Value], fill: Value) -> Value:
         """`load(index)` where the index lies inside the shape, and `fill` elsewhere."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tensorkiln.dtypes import BOOL, INT32, INT64, UINT32, DType
 from tensorkiln.kernel.ir import Block
-from tensorkiln.kernel.values import Value, greater, lesser, where
+from tensorkiln.kernel.values import Value, divide_integers, greater, lesser, where
 from tensorkiln.sizes import Atom, Size, Symbol, bounds, proves_nonnegative, split_linear, substitute, symbols_of
 from tensorkiln.sizes.choices import BroadcastSize, Maximum, Minimum, NonNegative, NonZero
 from tensorkiln.sizes.division import Quotient, Remainder
@@ -33,6 +34,8 @@ class Indices:
         self._varying: set[Symbol] = set()
         self._lanes: dict[int, Symbol] = {}
         self._computed: dict[tuple[Size, DType, Block], Value] = {}
+        #: The sizes whose values the code that is being built has tested for. They simplify its addresses.
+        self.assumed: Mapping[Atom, Size] = {}
         #: The type of an offset into a tensor. A GPU is slow with 64 bits, so a tensor there must do with 32.
         self.dtype = INT32 if builder.target.gpu else INT64
 
@@ -57,6 +60,12 @@ class Indices:
             self._lanes[lanes] = Symbol("lane", below=lanes)
             self.bind(self._lanes[lanes], self._builder.constant(tuple(range(lanes)) if lanes > 1 else 0, self.dtype))
         return self._lanes[lanes]
+
+    @contextmanager
+    def assuming(self, atom: Atom, value: int) -> Iterator[None]:
+        outer, self.assumed = self.assumed, {**self.assumed, atom: value}
+        yield
+        self.assumed = outer
 
     def varies(self, size: Size) -> bool:
         """Whether the size may differ from lane to lane."""
@@ -163,7 +172,7 @@ class Indices:
         def quotient(dtype: DType) -> Value:
             # It may be hoisted out of a loop that an empty tensor never enters, and unused lanes keep no promise.
             safe = divisor if isinstance(divisor, int) else greater(by.to(dtype), 1)
-            return (value.to(dtype) / safe).to(value.dtype)
+            return divide_integers(value.to(dtype), safe).to(value.dtype)
 
         if isinstance(divisor, int) and divisor.bit_count() == 1:
             return value & (divisor - 1) if wants_remainder else value >> (divisor.bit_length() - 1)

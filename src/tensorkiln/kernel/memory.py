@@ -7,9 +7,10 @@ from typing import Literal
 from tensorkiln.dtypes import BOOL, INT32, UINT8, DType
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import conversions
+from tensorkiln.kernel.interleaving import load_interleaved
 from tensorkiln.kernel.ir import ADDRESS, INDEX, Opcode, Type
 from tensorkiln.kernel.values import Operand, Value, shuffle, where
-from tensorkiln.sizes import Size, bounds, split_linear
+from tensorkiln.sizes import Size, bounds, equals, evaluate, recombine, split_linear, substitute, symbols_of
 from tensorkiln.sizes.polynomial import from_terms, terms_of
 
 
@@ -73,8 +74,13 @@ class Pointer:
     def __getitem__(self, offset: Size) -> Value:
         k = self._builder
         start, stride, offsets = self._analyze(offset)
-        if offsets is not None:
-            return self._upcast(k.effect(Opcode.GATHER, self._held(k.lanes), start, offsets, *self._mask()))
+
+        def gather() -> Value:
+            assert offsets is not None
+            is_known = offsets.opcode is Opcode.CONSTANT and isinstance(offsets.detail, tuple)
+            if is_known and (held := load_interleaved(start, offsets.detail, self._held(1).dtype)) is not None:
+                return held
+            return k.effect(Opcode.GATHER, self._held(k.lanes), start, offsets, *self._mask())
 
         def scalar() -> Value:
             return k.effect(Opcode.LOAD, self._held(1), start)
@@ -83,13 +89,15 @@ class Pointer:
             is_aligned = self._is_aligned(offset, k.lanes)
             return k.effect(Opcode.LOAD, self._held(k.lanes), start, *self._mask(), detail=is_aligned)
 
-        return self._upcast(k.choose(stride, vector, scalar))
+        if offsets is None:
+            return self._upcast(k.choose(stride, vector, scalar))
+        return self._upcast(gather() if k.target.gpu else k.choose(equals(stride, 1), vector, gather))
 
     def __setitem__(self, offset: Size, operand: Operand) -> None:
         k = self._builder
         value = self._downcast(operand)
         start, stride, offsets = self._analyze(offset)
-        if stride == 1 and k.active and not (k.target.has_masks or k.target.gpu):
+        if stride == 1 and isinstance(k.active, int) and not (k.target.has_masks or k.target.gpu):
             self._store_first(k.active, start, value.splat(k.lanes))
         elif stride == 1:
             is_aligned = self._is_aligned(offset, k.lanes)
@@ -137,13 +145,22 @@ class Pointer:
         if not k.indices.varies(offset):
             return self._address(offset), 0, None
         assert k.lane is not None
+        offset = substitute(offset, k.indices.assumed) if k.indices.assumed else offset
         stride, start = split_linear(offset, k.lane)
+        if k.indices.varies(stride) or k.indices.varies(start):
+            offset = recombine(offset)
+            stride, start = split_linear(offset, k.lane)
         if k.indices.varies(stride) or k.indices.varies(start):
             varying = from_terms(
                 {m: c for m, c in terms_of(offset).items() if any(k.indices.varies(a.size) for a in m)}
             )
             lowest, highest = bounds(varying)
             fits = INT32.lowest <= lowest and highest <= INT32.highest
+            if fits and symbols_of(varying) == {k.lane}:
+                known = tuple(evaluate(varying, {k.lane: lane}) for lane in range(k.lanes))
+                if known == tuple(range(known[0], known[0] + k.lanes)):
+                    return self._address(offset - varying + known[0]), 1, None
+                return self._address(offset - varying), 0, k.constant(known, INT32)
             return self._address(offset - varying), 0, k.value(varying, INT32 if fits else k.indices.dtype)
         lowest, highest = bounds(stride)
         return self._address(start), stride, None if lowest >= 0 and highest <= 1 else self._strided(stride)

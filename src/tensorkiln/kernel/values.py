@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from tensorkiln.dtypes import BOOL, DType
+from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, UINT8, DType
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel.ir import Block, Opcode, Type
 from tensorkiln.sizes import Expression
@@ -138,6 +138,9 @@ class Value:
             raise CompilerError(f"a value of {self.lanes} lanes met one of {lanes}")
         if self.opcode is Opcode.CONSTANT:
             return self.builder.constant(self.detail, self.dtype, lanes)
+        if self.dtype is BOOL and lanes > self.builder.width and self.builder.target.has_masks:
+            # LLVM would build so long a predicate bit by bit.
+            return self.to(UINT8).splat(lanes).differs(0)
         return self.builder.pure(Opcode.SPLAT, Type(self.dtype, lanes), self)
 
     def lane(self, lane: int) -> Value:
@@ -196,6 +199,20 @@ def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
     return x.builder.pure(Opcode.MULTIPLY_ADD, x.type, x, y, z) if x.dtype.is_float else x * y + z
 
 
+def divide_integers(dividend: Value, divisor: Operand) -> Value:
+    """`dividend / divisor`. No CPU divides vectors of integers, but floats with a bit to spare truncate to the same."""
+    a, b = unify(dividend, divisor)
+    k, dtype = a.builder, a.dtype
+    # LLVM multiplies by a constant's reciprocal up to 32 bits. Only AVX-512 converts 64-bit vectors and gains by it.
+    if k.target.gpu or a.lanes == 1 or (b.number is not None if dtype.bits < 64 else not k.target.has_masks):
+        return a / b
+    exact = FLOAT32 if dtype.bits < 32 else FLOAT64
+    quotient = (a.to(exact) / b.to(exact)).to(dtype)
+    if dtype.bits < 64:
+        return quotient
+    return k.where_rarely(abs(a).bitcast(dtype.raw) >= 1 << 52, lambda: [a / b], (quotient,))[0]
+
+
 def sqrt(x: Value) -> Value:
     return x.builder.pure(Opcode.SQUARE_ROOT, x.type, x)
 
@@ -231,12 +248,20 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
     return a.builder.pure(Opcode.SHUFFLE, Type(a.dtype, len(lanes)), a, b, detail=tuple(lanes))
 
 
-def fold_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """A horizontal reduction: combine all lanes into a scalar, by halves."""
-    if x.lanes == 1:
+def pick(vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
+    """Like `shuffle`, for any number of vectors of one type."""
+    while len(vectors) > 2:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+    return shuffle(vectors[0], vectors[-1], lanes)
+
+
+def fold_lanes(x: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+    """A horizontal reduction: combine all lanes into a scalar, or into so many, by halves."""
+    if x.lanes == lanes:
         return x
     half = x.lanes // 2
-    folded = fold_lanes(combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, 2 * half))), combine)
+    folded = fold_lanes(combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, 2 * half))), combine, lanes)
     return combine(folded, x.lane(x.lanes - 1)) if x.lanes % 2 else folded
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import BOOL, Array, Kind
-from tensorkiln.kernel import Value, greater, lesser, math, round_to, sqrt, where
+from tensorkiln.kernel import Value, divide_integers, greater, lesser, math, round_to, sqrt, where
 from tensorkiln.sizes import Size
 
 FLOATS: tuple[Kind, ...] = ("float",)
@@ -51,7 +51,8 @@ def _keeping_nan(pick: Callable[[Value, Value], Value], a: Value, b: Value) -> V
 def _quotient(a: Value, b: Value) -> Value:
     """Rounds to zero. Dividing by zero gives zero, and the lowest integer over -1 wraps: either would trap."""
     is_reflection = b.equals(-1) if b.dtype.kind == "signed" else b.equals(0)
-    quotient = a / where(b.equals(0) | is_reflection, b.builder.constant(1, b.dtype), b)
+    divisor = where(b.equals(0) | is_reflection, b.builder.constant(1, b.dtype), b)
+    quotient = divide_integers(a, b if b.number not in (None, 0, -1) else divisor)
     return where(b.equals(0), 0, where(is_reflection, -a, quotient))
 
 
@@ -69,10 +70,11 @@ def _power(base: Value, exponent: Value) -> Value:
         return math.pow(base, exponent)
     k, lanes = base.builder, max(base.lanes, exponent.lanes)
     result, square = k.variable(1, base.dtype, lanes=lanes), k.variable(base, lanes=lanes)
-    for bit in k.loop(base.dtype.bits):
-        is_set = ((exponent >> bit) & 1).differs(0)
-        result.set(where(is_set, result.get() * square.get(), result.get()))
+    bits = k.variable(exponent.bitcast(exponent.dtype.raw), lanes=lanes)
+    with k.repeat(lambda: bits.get().differs(0)):
+        result.set(where((bits.get() & 1).differs(0), result.get() * square.get(), result.get()))
         square.set(square.get() * square.get())
+        bits.set(bits.get() >> 1)
     return where((exponent < 0) & abs(base).differs(1), 0, result.get())
 
 
