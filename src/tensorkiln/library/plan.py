@@ -48,6 +48,9 @@ class Accessor(Operand, Protocol):
     def depends_on(self, axis: int) -> bool:
         """False if the elements are known to repeat along the axis."""
 
+    def can_coalesce(self, outer: int, inner: int) -> bool:
+        """Whether one loop can read along both axes with no division."""
+
     def pointer(self, index: Index) -> Pointer:
         """Where an element lies. Only for an operand that was read with an `order`."""
 

@@ -14,7 +14,7 @@ from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.kernel.values import Operand
 from tensorkiln.library.plan import Order
 from tensorkiln.schedule.layout import Footprint, any_index, offset_in
-from tensorkiln.sizes import Expression, Index, Size, symbols_of
+from tensorkiln.sizes import Expression, Index, Size
 
 
 class Locator(Protocol):
@@ -124,6 +124,9 @@ class FusedAccessor:
     def depends_on(self, axis: int) -> bool:
         return self.footprint.depends_on(axis)
 
+    def can_coalesce(self, outer: int, inner: int) -> bool:
+        return self.footprint.can_coalesce(outer, inner)
+
 
 class ResultAccessor:
     """A tensor that the kernel writes, and may read back."""
@@ -146,6 +149,10 @@ class _ProbeBuilder(KernelBuilder):
         super().__init__(real.target, "probe")
         self._footprint = footprint
 
+    def size(self, value: Value, *, lowest: int = 0, below: Size = 1 << 62) -> Size:
+        self._footprint.private.append(size := super().size(value, lowest=lowest, below=below))
+        return size
+
     def size_near(self, value: Value, neighbour: Size, *, below: Size) -> Size:
         return neighbour
 
@@ -154,7 +161,7 @@ class _ProbeBuilder(KernelBuilder):
 
     def value(self, operand: Operand, dtype: DType = INT64) -> Value:
         if isinstance(operand, Expression):
-            self._footprint.consulted |= symbols_of(operand)
+            self._footprint.consulted.append(operand)
         return super().value(operand, dtype)
 
 
