@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -14,8 +15,11 @@ from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value
 from tensorkiln.ops.constants import apply, scalar
 from tensorkiln.ops.forms import Map, Operand
+from tensorkiln.ops.reduction import with_axes
 from tensorkiln.ops.views import numbers, reshape, unsqueeze, with_axis, with_shape
 from tensorkiln.sizes import Index, Size
+
+EdgeMode: TypeAlias = Literal["edge", "reflect", "wrap"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,9 @@ class Concat(Map):
     def element(self, k: KernelBuilder, index: Index, *operands: Operand) -> Value:
         def search(pieces: Sequence[Operand], position: Size) -> Value:
             if len(pieces) == 1:
-                return pieces[0][with_axis(index, self.axis, k.let(position, below=pieces[0].shape[self.axis]))]
+                length = pieces[0].shape[self.axis]
+                own = position if sizes.proves_within(position, length) else k.let(position, below=length)
+                return pieces[0][with_axis(index, self.axis, own)]
             front, back = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
             border = sizes.total(piece.shape[self.axis] for piece in front)
             is_front = sizes.less(position, border)
@@ -64,7 +70,43 @@ class Pad(Map):
 
     def element(self, k: KernelBuilder, index: Index, x: Operand, fill: Operand) -> Value:
         source = [position - before for position, before in zip(index, self.before, strict=True)]
-        return k.inside(source, x.shape, x.__getitem__, fill[()])
+        padded = [axis for axis, amounts in enumerate(zip(self.before, self.after, strict=True)) if amounts != (0, 0)]
+
+        def load(checked: Index) -> Value:
+            return x[with_axes(index, padded, checked)]
+
+        return k.inside([source[axis] for axis in padded], [x.shape[axis] for axis in padded], load, fill[()])
+
+
+@dataclass(frozen=True)
+class PadFromEdges(Map):
+    """Pads one axis with its own elements, as `numpy.pad` does. No amount is negative."""
+
+    axis: int
+    before: Size
+    after: Size
+    mode: EdgeMode
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, with_axis(x.shape, self.axis, self.before + x.shape[self.axis] + self.after))
+
+    def reference(self, x: Array) -> Array:
+        positions = np.pad(np.arange(x.shape[self.axis]), numbers([self.before, self.after]), self.mode)
+        return np.take(x, positions, self.axis)
+
+    def element(self, k: KernelBuilder, index: Index, x: Operand) -> Value:
+        position, length = index[self.axis] - self.before, x.shape[self.axis]
+        period = sizes.maximum(2 * length - 2 if self.mode == "reflect" else length, 1)
+        if self.mode == "edge":
+            source = sizes.clamp(position, 0, length - 1)
+        else:
+            source = position % period
+            source = source if self.mode == "wrap" else sizes.minimum(source, period - source)
+
+        def load(at: Size) -> Value:
+            return x[with_axis(index, self.axis, at if sizes.proves_within(at, length) else k.let(at, below=length))]
+
+        return k.choose(sizes.within(position, length), lambda: load(position), lambda: load(source))
 
 
 def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.ops.checks import as_length, divide_evenly
+from tensorkiln.ops.concatenation import EdgeMode, PadFromEdges
 from tensorkiln.ops.forms import View
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import LARGEST_AXIS, Index, Shape, Size
@@ -70,24 +72,13 @@ def _position(given: Size, length: Size, lowest: Size, highest: Size) -> Size:
 
 
 def pad_from_edges(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
-    """Pad in the mode "edge", "reflect" or "wrap". Only the padding is gathered: the middle is a view."""
+    """Pad in the mode "edge", "reflect" or "wrap". A negative amount crops."""
     length = x.shape[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0)
     x = ops.narrow(x, axis, sizes.maximum(-before, 0), length)
     before, after = sizes.maximum(before, 0), sizes.maximum(after, 0)
     can_fill = sizes.any_of([sizes.less(0, length), sizes.equals(before + after, 0)])
     ops.require(can_fill, f"cannot pad an empty axis in the mode '{mode}'")
-
-    def margin(start: Size, count: Size) -> Tensor:
-        if count == 0:
-            return ops.narrow(x, axis, 0, 0)
-        positions = ops.add(ops.iota(count), start)
-        if mode == "edge":
-            return ops.take(x, ops.minimum(ops.maximum(positions, 0), length - 1), axis)
-        period = sizes.maximum(length if mode == "wrap" else 2 * length - 2, 1)
-        phase = ops.elementwise("remainder", positions, period)
-        return ops.take(x, phase if mode == "wrap" else ops.minimum(phase, ops.subtract(period, phase)), axis)
-
-    return ops.concat([margin(-before, before), x, margin(length, after)], axis)
+    return x if before == after == 0 else ops.apply(PadFromEdges(axis % x.rank, before, after, cast(EdgeMode, mode)), x)
 
 
 def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:

@@ -41,7 +41,7 @@ class GpuProcessor(Processor):
 
     def map_elements(self, k: KernelBuilder, nest: LoopNest, store: Store, cost: int) -> None:
         """If loads run across the stores, neighbouring items take a small rectangle, so that both use whole sectors."""
-        source, _, loops, load_loop = nest
+        source, _, loops, load_loop, _ = nest
         if 0 in source.shape:
             return
         loops = [*(loop for loop in loops[:-1] if loop is not load_loop), load_loop or [], *(loops[-1:] or [[]])]

@@ -11,6 +11,7 @@ from tensorkiln.host.program import Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import Order, row_major
 from tensorkiln.sizes import Index, Shape, Size, Symbol, guess, symbols_of
+from tensorkiln.sizes.choices import NonNegative
 from tensorkiln.sizes.division import Quotient
 from tensorkiln.sizes.polynomial import atoms_of, memoized
 
@@ -86,11 +87,13 @@ class Footprint:
     shape: Shape
     index: Index
     offsets: list[Size] = field(default_factory=list)
-    #: The symbols that serve for more than addresses, as in a test for the padding.
-    consulted: set[Symbol] = field(default_factory=set)
+    #: The sizes that serve for more than addresses, as in a test for the padding.
+    consulted: list[Size] = field(default_factory=list)
+    #: The sizes that only an element's own code knows: its loops' counters, and what it has loaded.
+    private: list[Size] = field(default_factory=list)
 
     def depends_on(self, axis: int) -> bool:
-        return sizes.as_atom(self.index[axis]) in symbols_of(*self.offsets) | self.consulted
+        return sizes.as_atom(self.index[axis]) in symbols_of(*self.offsets, *self.consulted)
 
     def order(self) -> Order:
         """The layout of the largest operand. An axis along which that stands still follows the axis before it."""
@@ -104,15 +107,42 @@ class Footprint:
                 order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
         return tuple(order)
 
+    def is_consulted(self, axis: int) -> bool:
+        return sizes.as_atom(self.index[axis]) in symbols_of(*self.consulted)
+
     def can_coalesce(self, outer: int, inner: int) -> bool:
         """Whether one loop can run over both axes with no division."""
-        if not self.consulted.isdisjoint(symbols_of(self.index[outer], self.index[inner])):
-            return False
+        is_plain = not self.is_consulted(outer) and not self.is_consulted(inner)
+        return is_plain and self.gaps(outer, inner, self.shape[inner]) == []
+
+    def gaps(self, outer: int, inner: int, steps: Size, *, skips_uneven: bool = False) -> list[Size] | None:
+        """The distances, other than 0, between one step along `outer` and so many along `inner`.
+
+        It is None if an operand starts again at each outer step, or, unless that is skipped, moves unevenly.
+        """
+        gaps = []
         for offset in self.offsets:
             far, near = stride_along(offset, self.index[outer]), stride_along(offset, self.index[inner])
-            if near is None or far != near * self.shape[inner]:
-                return False
-        return True
+            if far == 0 and near != 0:
+                return None
+            if near is not None and far is not None:
+                gaps.append(far - near * steps)
+            elif not skips_uneven:
+                return None
+        return [gap for gap in dict.fromkeys(gaps) if gap != 0]
+
+    def borders(self, axis: int) -> list[Size] | None:
+        """The positions along an axis at which a test changes its outcome, or None if the axis serves for more."""
+        symbol, borders = sizes.as_atom(self.index[axis]), []
+        for atom in (atom for size in self.consulted for atom in atoms_of(size) if symbol in atom.symbols):
+            if not isinstance(atom, NonNegative):
+                return None
+            slope = stride_along(atom.operands[0], self.index[axis])
+            rest = atom.operands[0] - (slope or 0) * self.index[axis]
+            if slope not in (1, -1) or not symbols_of(rest).isdisjoint(symbols_of(*self.index, *self.private)):
+                return None
+            borders.append(-rest if slope == 1 else rest + 1)
+        return sorted(dict.fromkeys(borders), key=guess)
 
     def _reach(self, offset: Size) -> int:
         moved = (size for size, at in zip(self.shape, self.index, strict=True) if symbols_of(at) <= symbols_of(offset))

@@ -57,10 +57,11 @@ class LoopNest(NamedTuple):
     loops: list[LoopAxes]
     #: The loop along which loads are contiguous, if stores are so along another. The kernel then transposes.
     load_loop: LoopAxes | None
+    #: Whether the store is a plain one, which allows any axes to be coalesced.
+    coalesces: bool
 
     @staticmethod
     def of(source: FusedAccessor, order: Order, *, coalesces: bool) -> LoopNest:
-        """If `coalesces`, the store allows any axes to be coalesced."""
         footprint = source.footprint
         loops: list[LoopAxes] = []
         for axis in order:
@@ -72,7 +73,7 @@ class LoopNest(NamedTuple):
                 loops.append([axis])
         read_along = innermost(source.order, source.shape)
         load_loop = next((loop for loop in loops[:-1] if read_along in loop), None)
-        return LoopNest(source, order, loops, load_loop if source.dtype.computed.bits == 32 else None)
+        return LoopNest(source, order, loops, load_loop, coalesces)
 
 
 def extents_of(shape: Shape, loops: Sequence[LoopAxes]) -> Shape:

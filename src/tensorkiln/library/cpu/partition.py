@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from tensorkiln.dtypes import FLOAT32
+from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, UINT8, UINT16, DType
 from tensorkiln.kernel import ADDRESS, Builder, Function, KernelBuilder, Pointer, Value, transpose
-from tensorkiln.sizes import Index, Size, bounds, ceil_divide, maximum, minimum, product, unflatten
+from tensorkiln.sizes import Index, Shape, Size, bounds, ceil_divide, maximum, minimum, product, unflatten
 from tensorkiln.targets import Target
 
 #: About two microseconds of arithmetic, in operations on single elements. Less is not worth waking another core for.
 TASK_WORK = 1 << 16
+
+#: The type in which a transpose moves elements of each size.
+_HELD = {1: UINT8, 2: UINT16, 4: FLOAT32, 8: FLOAT64}
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,37 @@ def blocks(k: KernelBuilder, extent: Size, length: Size) -> Iterator[Chunk]:
 
 def parallel_for(k: KernelBuilder, units: Sequence[Size], unit_work: Size) -> Iterator[Index]:
     """A parallel loop over a space of units. Each task takes a run of them that is worth waking a core for."""
-    run = maximum(1, TASK_WORK // maximum(unit_work, 1))
-    count = product(units)
-    (task,) = k.parallel(ceil_divide(count, run))
-    chunk = Chunk.of(task, run, count)
+    chunk = _own_run(k, product(units), unit_work)
     for step in k.loop(chunk.count):
         yield delinearize(k, chunk.start + step, units)
+
+
+def parallel_indices(k: KernelBuilder, units: Sequence[Size], unit_work: Size) -> Iterator[Index]:
+    """`parallel_for` for units that may be tiny. Counters with carries take the place of divisions by dynamic sizes."""
+    axes = [axis for axis, extent in enumerate(units) if extent != 1]
+    if all(isinstance(units[axis], int) for axis in axes[1:]):
+        yield from parallel_for(k, units, unit_work)
+        return
+    chunk = _own_run(k, product(units), unit_work)
+    first = delinearize(k, chunk.start, units)
+    counters = {axis: k.variable(first[axis]) for axis in axes}
+
+    def advance(axis: int, *outer: int) -> None:
+        counters[axis].set(counters[axis].get() + 1)
+        if outer:
+            with k.when(counters[axis].get().equals(units[axis])):
+                counters[axis].set(0)
+                advance(*outer)
+
+    for _ in k.loop(chunk.count):
+        yield tuple(k.size(counters[n].get(), below=extent) if n in axes else 0 for n, extent in enumerate(units))
+        advance(*reversed(axes))
+
+
+def _own_run(k: KernelBuilder, count: Size, unit_work: Size) -> Chunk:
+    run = maximum(1, TASK_WORK // maximum(unit_work, 1))
+    (task,) = k.parallel(ceil_divide(count, run))
+    return Chunk.of(task, run, count)
 
 
 def delinearize(k: KernelBuilder, position: Size, shape: Sequence[Size]) -> Index:
@@ -56,35 +84,50 @@ def unrolled_lanes(k: KernelBuilder, extent: Size) -> int:
     return k.lanes_for(extent, next((k.width * count for count in (4, 2) if extent % (k.width * count) == 0), k.width))
 
 
+def parallel_vectors(k: KernelBuilder, shape: Shape, order: Sequence[int], cost: Size) -> Iterator[Index]:
+    """A parallel loop over a shape, with several registers along the order's last axis to share tests and addresses."""
+    *outer, length, width = (shape[axis] for axis in order)
+    run = maximum(minimum(TASK_WORK // maximum(width * cost, 1), length), 1)
+    for *position, block in parallel_indices(k, (*outer, ceil_divide(length, run)), run * width * cost):
+        chunk = Chunk.of(block, run, length)
+        for step in k.loop(chunk.count):
+            for lane in k.vectors(width, lanes=unrolled_lanes(k, width)):
+                at = (*position, k.let(chunk.start + step, below=length), lane)
+                yield tuple(at[order.index(axis)] for axis in range(len(shape)))
+
+
 def copy_transposed(
     k: KernelBuilder,
     rows: Size,
     columns: Size,
     load: Callable[[Size, Size], Value],
     store: Callable[[Size, Size, Value], None],
+    itemsize: int = 4,
 ) -> None:
-    """`store(row, column, load(row, column))` for 32-bit elements: loads run along a row, and stores down a column."""
-    side = k.width
-    square = k.scratch(FLOAT32, side * side)
+    """`store(row, column, load(row, column))`: loads run along a row, and stores down a column."""
+    held = _HELD[itemsize]
+    side = min(k.width, k.target.vector_bytes // itemsize)
+    square = k.scratch(held, side * side)
     for down in blocks(k, rows, side):
         for across in blocks(k, columns, side):
-            dtype = FLOAT32
+            dtype = held
             for row in k.loop(down.count):
-                with k.vector(active=across.count) as lane:
+                with k.vector(side, active=across.count) as lane:
                     value = load(k.let(down.start + row, below=rows), k.let(across.start + lane, below=columns))
-                    square.store(row * side, value.splat(side).bitcast(FLOAT32))
-                    dtype = value.dtype
-            k.call(_transpose_square(k.target), square)
+                    dtype, value = value.dtype, value.splat(side)
+                    square.store(row * side, value.to(held) if dtype is BOOL else value.bitcast(held))
+            k.call(_transpose_square(k.target, held, side), square)
             for column in k.loop(across.count):
-                for lane in k.vectors(down.count, lanes=k.lanes_for(bounds(rows)[1])):
-                    value = square.load(column * side, k.lanes).bitcast(dtype)
+                for lane in k.vectors(down.count, lanes=k.lanes_for(bounds(rows)[1], side)):
+                    value = square.load(column * side, k.lanes)
+                    value = value.to(BOOL) if dtype is BOOL else value.bitcast(dtype)
                     store(k.let(down.start + lane, below=rows), k.let(across.start + column, below=columns), value)
 
 
 @cache
-def _transpose_square(target: Target) -> Function:
-    k = Builder(target, "transpose_square")
-    square = k.pointer(k.parameter(ADDRESS), FLOAT32)
-    for row, value in enumerate(transpose([square.load(row * k.width, k.width) for row in range(k.width)])):
-        square.store(row * k.width, value)
+def _transpose_square(target: Target, dtype: DType, side: int) -> Function:
+    k = Builder(target, "transpose_square" if dtype is FLOAT32 else f"transpose_square_{dtype}")
+    square = k.pointer(k.parameter(ADDRESS), dtype)
+    for row, value in enumerate(transpose([square.load(row * side, side) for row in range(side)])):
+        square.store(row * side, value)
     return k.function
