@@ -6,12 +6,11 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 
-from tensorkiln import ops, sizes
+from tensorkiln import sizes
 from tensorkiln.dtypes import DType
-from tensorkiln.graph import Node, Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, sqrt, where
+from tensorkiln.graph import Node
+from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, sqrt
 from tensorkiln.library.gpu.partition import (
     GROUP_ITEMS,
     cores_of,
@@ -21,11 +20,11 @@ from tensorkiln.library.gpu.partition import (
     power_of_two,
     with_lane,
 )
-from tensorkiln.library.normalization import Combine, RowReduction, statistics_order
-from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, SplitK, row_major, stacked, unstacked
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, row_major
+from tensorkiln.library.reduction import Combine, RowReduction
 from tensorkiln.ops.forms import Result
 from tensorkiln.ops.nn.moments import GroupStatistics
-from tensorkiln.ops.reduction import Combiner, identity_of, with_axes
+from tensorkiln.ops.reduction import with_axes
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess
 from tensorkiln.targets import Target
 
@@ -34,6 +33,8 @@ _MAX_ITEMS = 256
 _ITEMS_ALONG, _ELEMENTS_ACROSS = 32, 32
 #: The most terms that are combined one after another: by a work-item alone, and in each round of the tree.
 _MAX_CHAIN, _RADIX = 1024, 8
+#: A work-group takes up to this many rows. More elements than that are worth a second dispatch, and that many a split.
+_MAX_GROUP_ROWS, _WORTH_SPLITTING, _SPLIT_ELEMENTS = 32, 1 << 15, 1 << 13
 
 
 class GpuRowReduction(RowReduction):
@@ -43,8 +44,16 @@ class GpuRowReduction(RowReduction):
     row. If it runs across, they have neighbouring rows.
     """
 
-    def __init__(self, k: KernelBuilder, shape: Shape, order: Order, axes: Sequence[int], splits: int = 1) -> None:
-        super().__init__(k, shape, order, axes)
+    def __init__(
+        self,
+        k: KernelBuilder,
+        shape: Shape,
+        order: Order,
+        axes: Sequence[int],
+        splits: Size = 1,
+        source: Accessor | None = None,
+    ) -> None:
+        super().__init__(k, shape, order, axes, splits, source)
         kept, reduced = (tuple(shape[axis] for axis in each) for each in (self._kept, self._reduced))
         self._lanes = lanes_dividing((1, *(reduced if self._is_along else kept))[-1])
         self._row_lanes, step_lanes = (1, self._lanes) if self._is_along else (self._lanes, 1)
@@ -52,7 +61,7 @@ class GpuRowReduction(RowReduction):
         rows, steps = sizes.product(self._rows), sizes.product(self._steps)
         share = ceil_divide(steps, splits)
 
-        self._row_items, self._group_rows = self._arrange(guess(rows) * splits, guess(share), sizes.bounds(rows)[1])
+        self._row_items, self._group_rows = self._arrange(guess(rows * splits), guess(share), sizes.bounds(rows)[1])
         self.split, group = k.parallel(splits, ceil_divide(rows, self._group_rows))
         self._item = item = k.items(self._row_items * self._group_rows)
         #: How far apart the items of one row are among the group's items.
@@ -65,6 +74,15 @@ class GpuRowReduction(RowReduction):
         self._first = self.split * share
         self._count = steps if splits == 1 else sizes.clamp(steps - self._first, 0, share)
         self.length = self._count * step_lanes
+
+    @staticmethod
+    def choose_splits(shape: Shape, axes: Sequence[int], target: Target) -> int:
+        length = guess(sizes.product(shape[axis] for axis in axes))
+        rows = guess(sizes.product(shape)) // max(length, 1)
+        work, groups, cores = length * min(rows, _MAX_GROUP_ROWS), -(-rows // _MAX_GROUP_ROWS), cores_of(gpu_of(target))
+        if work <= _WORTH_SPLITTING or groups >= 2 * cores:
+            return 1
+        return min(4 * cores // groups, work // _SPLIT_ELEMENTS)
 
     def _arrange(self, rows: int, steps: int, max_rows: int) -> tuple[int, int]:
         """How many work-items a row has, and how many rows a work-group."""
@@ -82,7 +100,6 @@ class GpuRowReduction(RowReduction):
             yield with_axes((0,) * len(self._shape), self._kept, index)
 
     def as_leader(self) -> AbstractContextManager[None]:
-        """Act once for the row."""
         return self._k.when(self._is_real * sizes.less(self._item_in_row, 1))
 
     def elements(self, row: Index) -> Iterator[Index]:
@@ -147,135 +164,6 @@ class GpuRowReduction(RowReduction):
                 share(gather(self._item, _RADIX, left))
             k.barrier()
         return gather(self._item - self._item_in_row * self._spacing, left, 1)
-
-
-#: A work-group takes up to this many rows. More elements than that are worth a second dispatch, and that many a split.
-_MAX_GROUP_ROWS, _WORTH_SPLITTING, _SPLIT_ELEMENTS = 32, 1 << 15, 1 << 13
-
-
-def choose_splits(shape: Shape, axes: Sequence[int], target: Target) -> int:
-    length = guess(sizes.product(shape[axis] for axis in axes))
-    rows = guess(sizes.product(shape)) // max(length, 1)
-    work, groups, cores = length * min(rows, _MAX_GROUP_ROWS), -(-rows // _MAX_GROUP_ROWS), cores_of(gpu_of(target))
-    return 1 if work <= _WORTH_SPLITTING or groups >= 2 * cores else min(4 * cores // groups, work // _SPLIT_ELEMENTS)
-
-
-def combine_partials(combiner: Combiner, partials: TensorType) -> SplitK:
-    """Split-K whose partial results are stacked along a new first axis."""
-    combine, start = ops.SCALARS[combiner].lower, identity_of(combiner, partials.dtype)
-
-    def combine_splits(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
-        store, reducer = epilogue(unstacked(x.order)), GpuRowReduction.of(k, x, [0])
-        for row in reducer.rows():
-            total = reducer.fold(row, x.__getitem__, combine, start, x.dtype)
-            with reducer.as_leader():
-                store(row[1:], total)
-
-    return SplitK(partials, combine_splits)
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """A reduction of arbitrary terms over an index space, along some of its axes."""
-
-    space: Shape
-    axes: Sequence[int]
-    #: `terms(index, *sources)` gives one term for each result that a row has.
-    terms: Callable[..., list[Value]]
-    #: Where in the node's result those go, for a row.
-    result_indices: Callable[[Index], Sequence[Index]]
-    #: From the sources to the order in which to visit the space, and to that of the result.
-    orders: Callable[..., tuple[Order, Order]]
-    combiner: Combiner = "add"
-
-    def plan(self, kind: str, result: Tensor, reads: list[Read], target: Target, term_flops: int = 1) -> Plan:
-        splits, dtype = choose_splits(self.space, self.axes, target), result.dtype.computed
-        combine, start = ops.SCALARS[self.combiner].lower, identity_of(self.combiner, dtype)
-
-        def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-            order, made = self.orders(*sources)
-            store = epilogue(made if splits == 1 else stacked(made))
-            reducer = GpuRowReduction(k, self.space, order, self.axes, splits)
-            for row in reducer.rows():
-                result_indices = self.result_indices(row)
-                totals = reducer.fold_each(
-                    row, lambda at: self.terms(at, *sources), combine, [start] * len(result_indices), dtype
-                )
-                with reducer.as_leader():
-                    for index, total in zip(result_indices, totals, strict=True):
-                        store(index if splits == 1 else (reducer.split, *index), total)
-
-        split_k = combine_partials(self.combiner, TensorType(dtype, (splits, *result.shape))) if splits > 1 else None
-        return Plan(kind, reads, build, term_flops * sizes.product(self.space), split_k)
-
-
-def plan_reduce(node: Node, target: Target) -> Plan:
-    reduce, (tensor,) = node.operator, node.inputs
-    assert isinstance(reduce, ops.Reduce)
-    reduction = Reduction(
-        tensor.shape,
-        reduce.axes,
-        lambda at, x: [x[at]],
-        lambda row: [row],
-        lambda x: (x.order, x.order),
-        reduce.combiner,
-    )
-    return reduction.plan("reduce", node.output, [Read(tensor, is_once=True)], target)
-
-
-def plan_weighted_sums(node: Node, target: Target) -> Plan:
-    def terms(at: Index, weights: Accessor, x: Accessor, centers: Accessor) -> list[Value]:
-        return [weights[at], weights[at] * (x[at] - centers[*at[:-1], 0])]
-
-    def result_indices(row: Index) -> list[Index]:
-        return [(0, *row[:-1]), (1, *row[:-1])]
-
-    shape = node.inputs[0].shape
-    reduction = Reduction(
-        shape, [len(shape) - 1], terms, result_indices, lambda weights, x, centers: (x.order, statistics_order(x.order))
-    )
-    return reduction.plan("weighted sums", node.output, [Read(x, is_once=True) for x in node.inputs], target, 4)
-
-
-def plan_moments(node: Node, target: Target) -> Plan:
-    (tensor,), dtype = node.inputs, node.output.dtype
-    axes, length = [tensor.rank - 1], tensor.shape[-1]
-    splits = choose_splits(tensor.shape, axes, target)
-
-    def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
-        made = statistics_order(x.order)
-        store = epilogue(made if splits == 1 else stacked(made))
-        reducer = GpuRowReduction(k, x.shape, x.order, axes, splits)
-        for row in reducer.rows():
-            moments = reducer.moments(row, x, is_centered=True)
-            with reducer.as_leader():
-                for number, value in enumerate([*moments, *[k.value(reducer.length, dtype)] * (splits > 1)]):
-                    store((*[reducer.split] * (splits > 1), number, *row[:-1]), value)
-
-    def combine_splits(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
-        """Each split has left a mean, a variance and its length, which may be zero."""
-        store = epilogue(unstacked(x.order))
-        reducer = GpuRowReduction(k, ops.with_axis(x.shape, 1, 1), x.order, [0])
-
-        def pooled(row: Index) -> tuple[Value, Value]:
-            def average(term: Callable[[Value, Value], Value]) -> Value:
-                def weighed(at: Index) -> Value:
-                    mean, variance, count = (x[ops.with_axis(at, 1, number)] for number in range(3))
-                    return where(count > 0, count * term(mean, variance), 0)
-
-                return reducer.fold(row, weighed, operator.add, 0, dtype) / k.value(length, dtype)
-
-            mean = average(lambda own, _: own)
-            return mean, average(lambda own, variance: variance + (own - mean) * (own - mean))
-
-        for row in reducer.rows():
-            mean, variance = pooled(row)
-            with reducer.as_leader():
-                store((0, *row[2:]), mean)
-                store((1, *row[2:]), variance)
-
-    split_k = SplitK(TensorType(dtype, (splits, 3, *tensor.shape[:-1])), combine_splits) if splits > 1 else None
-    return Plan("moments", [Read(tensor, is_once=True)], build, 4 * tensor.count, split_k)
 
 
 def plan_group_statistics(node: Node, target: Target) -> Plan:

@@ -231,15 +231,15 @@ def with_ceil_mode(windows: Sequence[Window]) -> list[Window]:
 def average_pool(x: Tensor, windows: Sequence[Window], counted: Sequence[Window] | None) -> Tensor:
     """The padding of the `counted` windows takes part in the mean, as zeros."""
     total = pool("add", upcast(x), windows)
-    return cast(divide(total, cast(tap_counts(x, windows, counted), total.dtype)), x.dtype)
+    return cast(divide(total, tap_counts(x, windows, counted, total.dtype)), x.dtype)
 
 
-def tap_counts(x: Tensor, windows: Sequence[Window], counted: Sequence[Window] | None) -> Tensor:
+def tap_counts(x: Tensor, windows: Sequence[Window], counted: Sequence[Window] | None, dtype: DType) -> Tensor:
     """What `average_pool` divides by."""
     counts = []
     for axis, window in enumerate(windows, 2):
         before, after = (counted[axis - 2].before, counted[axis - 2].after) if counted else (0, 0)
-        counts.append(along(_count_taps(window, x.shape[axis], before, after), axis, x.rank))
+        counts.append(along(cast(_count_taps(window, x.shape[axis], before, after), dtype), axis, x.rank))
     return functools.reduce(multiply, counts)
 
 

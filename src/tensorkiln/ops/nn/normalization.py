@@ -58,7 +58,7 @@ class Softmax(Composite):
         shifted = subtract(computed, reduce("maximum", computed, [self.axis]))
         weights = exp(shifted)
         if not self.is_log:
-            return cast(divide(weights, reduce("add", weights, [self.axis])), x.dtype)
+            return cast(multiply(weights, divide(1, reduce("add", weights, [self.axis]))), x.dtype)
         is_top = equal(shifted, 0)
         ties, rest = (reduce("add", y, [self.axis]) for y in (cast(is_top, computed.dtype), select(is_top, 0, weights)))
         return cast(subtract(shifted, elementwise("log1p", add(subtract(ties, 1), rest))), x.dtype)

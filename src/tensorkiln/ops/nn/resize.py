@@ -223,9 +223,12 @@ def interpolate(
     """
     result = ops.cast(x, x.dtype.computed if x.dtype.is_float else FLOAT32)
     axes = sorted(points)
-    # The pass along the last axis may need gathers, so it runs when the axis before it is at its shortest.
-    if len(axes) > 1 and sizes.guess(points[axes[-2]].count) >= sizes.guess(x.shape[axes[-2]]):
+    # A pass along the last axis needs gathers, so it runs when the axis before it is at its shortest.
+    if len(axes) > 1 and _is_enlarged(x.shape[axes[-2]], points[axes[-2]].count):
         axes[-2:] = axes[-1], axes[-2]
+    # A dynamic batch that is resized to a fixed size most likely has that size, and its pass runs on the least data.
+    if len(axes) > 2 and not _is_enlarged(x.shape[max(axes)], points[max(axes)].count):
+        axes = axes[-2:] + axes[:-2]
     for axis in axes:
         _require_source(x, axis, points[axis].count)
         down, up = (antialias_scales or {}).get(axis, (1, 1))
@@ -234,6 +237,11 @@ def interpolate(
     if x.dtype.is_integer:
         result = ops.clip(ops.elementwise("round", result), x.dtype.lowest, x.dtype.highest)
     return ops.cast(result, x.dtype)
+
+
+def _is_enlarged(old: Size, new: Size) -> bool:
+    """A dynamic length's guess says nothing of how it compares with a fixed one."""
+    return isinstance(old, int) == isinstance(new, int) and sizes.guess(new) >= sizes.guess(old)
 
 
 def _taps(points: Tensor, length: Size, filter: Filter, down: Size, up: Size) -> Taps:

@@ -32,6 +32,18 @@ def pool_to_slice(node: Node) -> Replacement:
     return ops.strided_slice(node.inputs[0], (0,) * len(steps), steps, node.output.shape)
 
 
+@rule(ops.Pool)
+def pool_to_reduce(node: Node) -> Replacement:
+    """Each axis has one window that spans it, or is left alone."""
+    pool, (x,) = operator_of(node, ops.Pool), node.inputs
+    windows = dict(enumerate(pool.windows, 2))
+    axes = [axis for axis, window in windows.items() if window != ops.Window(1)]
+    for axis in axes:
+        if windows[axis]._replace(stride=1) != ops.Window(x.shape[axis]):
+            return None
+    return ops.reduce(pool.combiner, x, axes)
+
+
 @rule(ops.Reduce)
 def drop_unit_reduction_axes(node: Node) -> Replacement:
     reduce, (x,) = operator_of(node, ops.Reduce), node.inputs
@@ -79,6 +91,7 @@ def is_pointwise(conv: ops.Conv) -> bool:
 RULES = (
     merge_pad_into_conv,
     pool_to_slice,
+    pool_to_reduce,
     drop_unit_reduction_axes,
     unbroadcast_matmul_operand,
     matmul_before_flatten,

@@ -88,7 +88,7 @@ def avg_pool_backward(
     rank = rank_of(call)
     images, padded = batched(x, rank), windows_of(rank, kernel, strides, pads)
     windows = with_ceil_mode(padded) if ceil_mode else padded
-    counts = ops.cast(tap_counts(images, windows, padded if counts_padding else None), x.dtype.computed)
+    counts = tap_counts(images, windows, padded if counts_padding else None, x.dtype.computed)
     terms = ops.divide(ops.upcast(batched(gradient, rank)), divisor or counts)
     return unbatched(pool_gradient(terms, windows, images.shape[2:]), x)
 
