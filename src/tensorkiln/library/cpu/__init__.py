@@ -16,13 +16,17 @@ from tensorkiln.library.cpu.gemm.weight_only import plan_weight_only_matmul
 from tensorkiln.library.cpu.grad.conv import plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.cpu.grad.gathers import plan_pooling, plan_segment_sum
 from tensorkiln.library.cpu.grad.winograd import plan_winograd_gradient
-from tensorkiln.library.cpu.reduction import CpuRowReduction, plan_moments, plan_reduce, plan_weighted_sums
+from tensorkiln.library.cpu.pool import plan_pool
+from tensorkiln.library.cpu.reduction import CpuRowReduction
+from tensorkiln.library.cpu.sampling import plan_sampling
 from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
+from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighted_sums
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.grad.embedding import SegmentSum
 from tensorkiln.ops.grad.pool import MaxPoolIndices, PoolGradient
 from tensorkiln.ops.nn.moments import Moments, WeightedSums
+from tensorkiln.ops.nn.resize import WeightedGather
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
 
@@ -33,12 +37,14 @@ PLANNERS: Planners = {
     ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),
     MaxPoolIndices: (plan_pooling,),
     PoolGradient: (plan_pooling,),
-    Moments: (plan_moments,),
+    Moments: (partial(plan_moments, CpuRowReduction),),
     ops.Normalize: (partial(plan_normalize, CpuRowReduction),),
-    ops.Reduce: (plan_reduce,),
+    ops.Pool: (plan_pool,),
+    ops.Reduce: (partial(plan_reduce, CpuRowReduction),),
     ops.Softmax: (partial(plan_softmax, CpuRowReduction),),
     SegmentSum: (plan_segment_sum,),
-    WeightedSums: (plan_weighted_sums,),
+    WeightedGather: (plan_sampling,),
+    WeightedSums: (partial(plan_weighted_sums, CpuRowReduction),),
     IntegerConv: (plan_depthwise, plan_conv),
     IntegerMatMul: (plan_matmul,),
     BlockQuantizedMatMul: (plan_weight_only_matmul,),

@@ -8,15 +8,10 @@ from tensorkiln import ops
 from tensorkiln.library.gpu.attention import plan_attention
 from tensorkiln.library.gpu.conv import plan_conv, plan_depthwise, plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
-from tensorkiln.library.gpu.reduction import (
-    GpuRowReduction,
-    plan_group_statistics,
-    plan_moments,
-    plan_reduce,
-    plan_weighted_sums,
-)
+from tensorkiln.library.gpu.reduction import GpuRowReduction, plan_group_statistics
 from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
+from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighted_sums
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments, WeightedSums
 from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
@@ -29,9 +24,9 @@ PLANNERS: Planners = {
     IntegerConv: (plan_depthwise, plan_conv),
     IntegerMatMul: (plan_gemv, plan_matmul),
     ops.MatMul: (plan_gemv, plan_matmul),
-    Moments: (plan_moments,),
+    Moments: (partial(plan_moments, GpuRowReduction),),
     ops.Normalize: (partial(plan_normalize, GpuRowReduction),),
-    ops.Reduce: (plan_reduce,),
+    ops.Reduce: (partial(plan_reduce, GpuRowReduction),),
     ops.Softmax: (partial(plan_softmax, GpuRowReduction),),
-    WeightedSums: (plan_weighted_sums,),
+    WeightedSums: (partial(plan_weighted_sums, GpuRowReduction),),
 }

@@ -22,8 +22,8 @@ from tensorkiln.library.gpu.gemm.loops import SUMS_PADDING, results, slab_rows, 
 from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
-from tensorkiln.library.normalization import Combine
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, innermost, row_major
+from tensorkiln.library.reduction import Combine
 from tensorkiln.sizes import Index, Size, ceil_divide, guess
 from tensorkiln.targets import Gpu, Target
 

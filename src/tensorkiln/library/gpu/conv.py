@@ -17,8 +17,9 @@ from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.matmul import wants_depth_innermost
 from tensorkiln.library.gpu.gemm.staging import Matrix
 from tensorkiln.library.gpu.partition import is_filled_by, lanes_dividing, parallel_for, with_lane
-from tensorkiln.library.gpu.reduction import Reduction
+from tensorkiln.library.gpu.reduction import GpuRowReduction
 from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, as_stored, channels_last, innermost
+from tensorkiln.library.reduction import Reduction
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.nn.conv_pool import Window, window_sources
 from tensorkiln.ops.quantized.matmul import IntegerConv
@@ -155,6 +156,8 @@ def plan_depthwise_gradient(node: Node, target: Target) -> Plan | None:
     def orders(x: Accessor, y: Accessor) -> tuple[Order, Order]:
         return tuple(range(len(space))), (*range(1, image.rank), 0)
 
-    reduction = Reduction(space, range(rank, len(space) - 1), terms, lambda row: [(row[-1], 0, *row[:rank])], orders)
+    reduction = Reduction(
+        GpuRowReduction, space, range(rank, len(space) - 1), terms, lambda row: [(row[-1], 0, *row[:rank])], orders
+    )
     reads = [read_image(image), read_image(gradient)]
     return reduction.plan("depthwise weight gradient", node.output, reads, target, 2)

@@ -12,8 +12,9 @@ from tensorkiln.library.gpu.gemm import tiling
 from tensorkiln.library.gpu.gemm.mma import Fragment, GroupTile, Mma
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import gpu_of, in_vectors, lanes_dividing, with_lane
-from tensorkiln.library.gpu.reduction import combine_partials
+from tensorkiln.library.gpu.reduction import GpuRowReduction
 from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, stacked
+from tensorkiln.library.reduction import combine_partials
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, clamp, guess, less, maximum, product, unflatten, within
 from tensorkiln.targets import Target
 
@@ -68,7 +69,11 @@ class Gemm:
                 index = self.result_index(tuple(batch), row, column)
                 store(index if max_splits == 1 else (split, *index), sums)
 
-        split_k = combine_partials("add", TensorType(dtype, (splits, *result.shape))) if max_splits > 1 else None
+        split_k = (
+            combine_partials(GpuRowReduction, "add", TensorType(dtype, (splits, *result.shape)))
+            if max_splits > 1
+            else None
+        )
         return Plan(kind, reads, build, 2 * product(map(product, shapes)), split_k)
 
 

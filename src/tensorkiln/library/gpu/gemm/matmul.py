@@ -9,8 +9,9 @@ from tensorkiln.kernel import Value
 from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.staging import Matrix
 from tensorkiln.library.gpu.partition import gpu_of
-from tensorkiln.library.gpu.reduction import Reduction
+from tensorkiln.library.gpu.reduction import GpuRowReduction
 from tensorkiln.library.plan import Accessor, Order, Plan, Read, as_stored, innermost, row_major
+from tensorkiln.library.reduction import Reduction
 from tensorkiln.sizes import Index
 from tensorkiln.targets import Target
 
@@ -61,7 +62,12 @@ def plan_gemv(node: Node, target: Target) -> Plan | None:
         return b.order, row_major(left.rank)
 
     reduction = Reduction(
-        right.shape, [len(batches)], terms, lambda at: [(*at[:-2], *row, at[-1]) for row in indices], orders
+        GpuRowReduction,
+        right.shape,
+        [len(batches)],
+        terms,
+        lambda at: [(*at[:-2], *row, at[-1]) for row in indices],
+        orders,
     )
     # Then neighbouring work-items read one column's weights, and a depth of thousands still needs no split-K.
     order = (*range(len(batches)), right.rank - 1, right.rank - 2)
