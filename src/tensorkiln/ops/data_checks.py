@@ -16,7 +16,7 @@ from tensorkiln.ops.arithmetic import cast
 from tensorkiln.ops.checks import ReadSize, any_integer, require
 from tensorkiln.ops.constants import SMALL, apply, sizes_in, value_of
 from tensorkiln.ops.forms import Map, Operand, Procedure, Result
-from tensorkiln.ops.indexing import take
+from tensorkiln.ops.indexing import range_message, require_in_range, take
 from tensorkiln.ops.views import broadcast_to, narrow, reshape
 from tensorkiln.sizes import Index, Shape, Size, Symbol
 
@@ -82,26 +82,27 @@ class InRange(Procedure):
     lowest: Size
     highest: Size
 
-    @property
-    def _message(self) -> str:
-        return f"needs {self.what} from {{1}} to {{2}}, but got {{0}}"
-
     def infer(self, x: TensorType) -> TensorType:
         self.expect(x.dtype.is_integer, "integers", x)
         return TensorType(INT64, x.shape)
 
     def reference(self, x: Array) -> Array:
         x = x.astype(np.int64)
-        if (bad := x[(x < self.lowest) | (x > self.highest)]).size:
-            raise InputError(self._message.format(bad[0], self.lowest, self.highest))
+        require_in_range(x, self.what, self.lowest, self.highest)
         return x
 
     def space(self, x: TensorType) -> Shape:
+        return x.shape[:-1]
+
+    def finest_space(self, x: TensorType) -> Shape:
         return x.shape
 
     def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
-        results[0][index] = given = operands[0][index].to(INT64)
-        k.report((given < self.lowest) | (given > self.highest), given, self._message, self.lowest, self.highest)
+        (x,), (result,) = operands, results
+        for at in [index] if len(index) == len(x.shape) else ((*index, last) for last in k.vectors(x.shape[-1])):
+            result[at] = given = x[at].to(INT64)
+            is_outside = (given < self.lowest) | (given > self.highest)
+            k.report(is_outside, given, range_message(self.what), self.lowest, self.highest)
 
 
 def in_range(x: Tensor, what: str, lowest: Size, highest: Size) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import BOOL, INT64, Array
+from tensorkiln.dtypes import BOOL, INT64, UINT64, Array
 from tensorkiln.errors import Code, Coded, InputError, ModelError
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, where
@@ -56,6 +56,15 @@ class Gather(Map):
         return 4
 
 
+def range_message(what: str) -> str:
+    return f"needs {what} from {{1}} to {{2}}, but got {{0}}"
+
+
+def require_in_range(x: Array, what: str, lowest: Size, highest: Size) -> None:
+    if (bad := x[(x < lowest) | (x > highest)]).size:
+        raise InputError(range_message(what).format(bad[0], lowest, highest))
+
+
 def checked_positions(
     follows: Sequence[int | None], lengths: Sequence[int], shape: Sequence[int], indices: Sequence[Array]
 ) -> tuple[Array, ...]:
@@ -69,7 +78,12 @@ def checked_positions(
 
 
 def checked_source(
-    k: KernelBuilder, follows: Sequence[int | None], lengths: Shape, index: Index, indices: Sequence[Operand]
+    k: KernelBuilder,
+    follows: Sequence[int | None],
+    lengths: Shape,
+    index: Index,
+    indices: Sequence[Operand],
+    nonnegative: str | None = None,
 ) -> tuple[Index, Value]:
     """One element's index into data of those lengths, and whether it may be used."""
     given = iter(indices)
@@ -77,18 +91,21 @@ def checked_source(
     is_valid = k.constant(True, BOOL)
     for axis, size in zip(follows, lengths, strict=True):
         if axis is None:
-            position, is_inside = checked_index(k, next(given)[index], size)
+            position, is_inside = checked_index(k, next(given)[index], size, nonnegative)
             is_valid &= is_inside
         source.append(position if axis is None else index[axis])
     return tuple(source), is_valid
 
 
-def checked_index(k: KernelBuilder, given: Value, size: Size) -> tuple[Size, Value]:
-    """An index from data, counted from the end if negative, and whether it may be used. A bad one is reported."""
+def checked_index(k: KernelBuilder, given: Value, size: Size, nonnegative: str | None = None) -> tuple[Size, Value]:
+    """An index from data, and whether it may be used. A bad one is reported. See `Scatter.nonnegative`."""
     given = given.to(INT64)
-    position = where(given < 0, given + size, given)
-    is_inside = (position >= 0) & (position < size)
-    k.report(~is_inside, given, BAD_INDEX, size)
+    position = given if nonnegative else where(given < 0, given + size, given)
+    is_inside = position.bitcast(UINT64) < size
+    if nonnegative:
+        k.report(~is_inside, given, range_message(nonnegative), 0, size - 1)
+    else:
+        k.report(~is_inside, given, BAD_INDEX, size)
     return k.size(position, below=size), is_inside
 
 
@@ -146,6 +163,8 @@ class Scatter(Procedure):
     follows: tuple[int | None, ...]
     #: How an update joins what is there. None replaces it.
     combiner: Combiner | None = None
+    #: What errors call the indices, if a negative one is an error and does not count from the end.
+    nonnegative: str | None = None
 
     def infer(self, data: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
         self.expect(data.rank == len(self.follows) and data.dtype is updates.dtype, "matching data", data, updates)
@@ -155,6 +174,9 @@ class Scatter(Procedure):
 
     def reference(self, data: Array, updates: Array, *indices: Array) -> Array:
         result = data.copy()
+        if self.nonnegative:
+            for given, size in zip(indices, np.array(data.shape)[[axis is None for axis in self.follows]], strict=True):
+                require_in_range(given, self.nonnegative, 0, size - 1)
         positions = checked_positions(self.follows, data.shape, updates.shape, indices)
         targets = tuple(np.broadcast_to(position, updates.shape).ravel() for position in positions)
         if self.combiner is None:
@@ -177,7 +199,7 @@ class Scatter(Procedure):
             length = updates.shape[last]
             for column in (index[last:] or k.vectors(length)) if last in self.follows else k.loop(length):
                 source = (*with_axes(index[:last], serial, steps), column)
-                target, is_valid = checked_source(k, self.follows, result.shape, source, indices)
+                target, is_valid = checked_source(k, self.follows, result.shape, source, indices, self.nonnegative)
                 with k.when(is_valid):
                     value = updates[source]
                     result[target] = SCALARS[self.combiner].lower(result[target], value) if self.combiner else value
@@ -189,6 +211,8 @@ def scatter(
     indices: Sequence[Tensor],
     updates: Tensor,
     combiner: Combiner | None = None,
+    *,
+    nonnegative: str | None = None,
 ) -> Tensor:
     """See `Scatter`. The indices are broadcast to the updates' shape, and followed axes must fit into the data's."""
     if data.dtype is not updates.dtype:
@@ -199,7 +223,7 @@ def scatter(
         combiner = "maximum" if combiner == "add" else "minimum"
     updates = updates if updates.rank else unsqueeze(updates, 0)
     broadcasted = (broadcast_to(x, updates.shape) for x in indices)
-    return apply(Scatter(tuple(follows), combiner), data, updates, *broadcasted)
+    return apply(Scatter(tuple(follows), combiner, nonnegative), data, updates, *broadcasted)
 
 
 def scatter_mean(data: Tensor, follows: Sequence[int | None], indices: Sequence[Tensor], updates: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -134,7 +135,7 @@ class _Term(NamedTuple):
 
 
 def einsum(equation: str, tensors: Sequence[Tensor]) -> Tensor:
-    """As `numpy.einsum`, contracted from left to right with one batched matmul for each pair."""
+    """As `numpy.einsum`, with one batched matmul for each pair, in a greedy contraction order."""
     left, arrow, right = equation.partition("->")
     if len(operands := left.split(",")) != len(tensors):
         raise ModelError(f"has {len(tensors)} inputs for the equation '{equation}'")
@@ -147,11 +148,22 @@ def einsum(equation: str, tensors: Sequence[Tensor]) -> Tensor:
     if len(set(wanted)) != len(wanted) or not uses.keys() >= set(wanted):
         raise ModelError(f"has a result in '{equation}' whose labels repeat or belong to no input")
 
-    result, *others = (_diagonal(_Term(x, labels)) for x, labels in zip(tensors, labelled, strict=True))
-    while others:
-        other = others.pop(0)
-        result = _contract(result, other, [*wanted, *(label for term in others for label in term.labels)])
-    return result.summed(wanted).arranged(wanted)
+    terms = [_diagonal(_Term(x, labels)) for x, labels in zip(tensors, labelled, strict=True)]
+
+    def kept(pair: tuple[int, int]) -> list[str]:
+        return [*wanted, *(label for place, term in enumerate(terms) if place not in pair for label in term.labels)]
+
+    def expense(pair: tuple[int, int]) -> tuple[bool, int]:
+        """An outer product comes last whatever its size is guessed to be, and else the smallest result comes first."""
+        a, b = (terms[place] for place in pair)
+        lengths = {label: term.size(label) for term in (a, b) for label in term.labels if label in kept(pair)}
+        return set(a.labels).isdisjoint(b.labels), sizes.guess(sizes.product(lengths.values()))
+
+    while len(terms) > 1:
+        first, second = pair = min(itertools.combinations(range(len(terms)), 2), key=expense)
+        terms[first] = _contract(terms[first], terms[second], kept(pair))
+        del terms[second]
+    return terms[0].summed(wanted).arranged(wanted)
 
 
 def _labels(subscripts: str, rank: int) -> list[str]:

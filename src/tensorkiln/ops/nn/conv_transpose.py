@@ -1,4 +1,4 @@
-"""Transposed convolution by sub-pixel (polyphase) decomposition; col2im; and flat max-pool indices."""
+"""Transposed convolution by sub-pixel (polyphase) decomposition; and flat max-pool indices."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import require_groups
-from tensorkiln.ops.indexing import scatter
-from tensorkiln.ops.nn.conv_pool import Window, output_shape
+from tensorkiln.ops.nn.conv_pool import Window
 from tensorkiln.ops.special.scan import unravel
 from tensorkiln.ops.special.sort import equal_or_both_nan
 from tensorkiln.sizes import Size
@@ -147,20 +146,3 @@ def flat_max_indices(x: Tensor, maxima: Tensor, windows: Sequence[Window], is_co
         found = reduce(ops.add, map(ops.multiply, unravel(found, space), sizes.strides_of(space[::-1])[::-1]))
     planes = ops.reshape(ops.iota(x.shape[0] * x.shape[1]), [*x.shape[:2], *[1] * rank])
     return ops.add(found, ops.multiply(planes, sizes.product(space)))
-
-
-def col2im(patches: Tensor, windows: Sequence[Window], space: Sequence[Size]) -> Tensor:
-    """From `[batch, channels * taps, outputs]` to `[batch, channels, *space]`, summing where windows overlap."""
-    outputs, extents = output_shape(windows, tuple(space)), [window.size for window in windows]
-    for window, length, count in zip(windows, space, outputs, strict=True):
-        is_usable = sizes.all_of([sizes.less(0, window.size), sizes.at_most(0, length), sizes.at_most(0, count)])
-        ops.require(is_usable, "cannot slide a window of {0} along an axis of size {1}", window.size, length)
-    batch, channels = patches.shape[0], patches.shape[1] // sizes.product(extents)
-    patches = ops.with_shape(patches, [batch, channels * sizes.product(extents), sizes.product(outputs)])
-    padded = [window.before + length + window.after for window, length in zip(windows, space, strict=True)]
-    positions = tap_positions([window._replace(before=0) for window in windows], outputs)
-    updates = ops.reshape(patches, [batch, channels, *extents, *outputs])
-    zeros = ops.full([batch, channels, *padded], 0, patches.dtype)
-    image = scatter(zeros, [0, 1, *[None] * len(windows)], positions, updates, "add")
-    starts = [0, 0, *(window.before for window in windows)]
-    return ops.strided_slice(image, starts, [1] * image.rank, [batch, channels, *space])

@@ -6,7 +6,7 @@ A complex tensor is a pair of real ones, and transforms run along the last axis.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,13 +15,15 @@ import numpy as np
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT64, INT64, Array, DType
 from tensorkiln.graph import Tensor, TensorType, add_node
-from tensorkiln.kernel import KernelBuilder
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, shuffle
 from tensorkiln.ops.forms import Operand, Procedure, Result, View
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size, Symbol
 
 #: Up to this length a matmul with the DFT matrix beats the fewer but slower operations of an FFT.
 MAX_MATRIX_DFT = 512
+#: Unless the matrix is this many times as large as the signals, and reading it takes longer than their FFT.
+_MAX_ENTRIES_PER_INPUT = 32
 
 
 class Complex(NamedTuple):
@@ -68,19 +70,40 @@ class StockhamFFT(Procedure):
             for part, operand in zip(parts, operands, strict=False):
                 part[position] = operand[*index, position]
         run, row = k.variable(1), k.variable(0)
+
+        def butterflies(position: Size, root: Size, source: Size) -> Iterator[tuple[Pointer, Value, Value]]:
+            """For each part, the row to write, the sums, and the rotated differences."""
+            cosine, sine = (part[k.let(root, below=half),] for part in operands[2:])
+            (a, c), (b, d) = ([part[source + position + far] for far in (0, half)] for part in parts)
+            yield parts[0] + (length - source), a + c, (a - c) * cosine - (b - d) * sine
+            yield parts[1] + (length - source), b + d, (a - c) * sine + (b - d) * cosine
+
+        def advance() -> None:
+            run.set(run.get() * 2)
+            row.set(length - row.get())
+
+        # While runs are shorter than a vector, a vector takes several and shuffles interleave its results.
+        lanes = 1 if k.target.gpu else k.width
+        with k.when(sizes.at_most(lanes, half)):
+            for short in (1 << power for power in range(lanes.bit_length() - 1)):
+                order = [n // (2 * short) * short + n % short + n // short % 2 * lanes for n in range(2 * lanes)]
+                source = k.size(row.get())
+                for block in k.loop(half // lanes):
+                    with k.vector(lanes) as lane:
+                        first = block * lanes
+                        for target, sums, differences in butterflies(
+                            first + lane, first + lane // short * short, source
+                        ):
+                            target.store(2 * first, shuffle(sums, differences, order))
+                advance()
         with k.repeat(lambda: run.get() < length):
             stride, source = k.size(run.get(), lowest=1), k.size(row.get())
             for group in k.loop(half // stride):
-                first = k.let(group * stride, below=half)
-                cosine, sine = (root[first,] for root in operands[2:])
                 for position in k.vectors(stride):
-                    (a, c), (b, d) = ([part[source + first + position + far] for far in (0, half)] for part in parts)
-                    target = length - source + 2 * first + position
-                    parts[0][target], parts[1][target] = a + c, b + d
-                    parts[0][target + stride] = (a - c) * cosine - (b - d) * sine
-                    parts[1][target + stride] = (a - c) * sine + (b - d) * cosine
-            run.set(run.get() * 2)
-            row.set(length - row.get())
+                    at = 2 * group * stride + position
+                    for target, sums, differences in butterflies(group * stride + position, group * stride, source):
+                        target[at], target[at + stride] = sums, differences
+            advance()
         source = k.size(row.get())
         for position in k.vectors(length):
             for part, result in zip(parts, results, strict=True):
@@ -136,7 +159,9 @@ def roots_of_unity(powers: Tensor, order: Size, dtype: DType) -> Complex:
 def transform(real: Tensor, imaginary: Tensor | None, count: Size, window: Tensor | None = None) -> Complex:
     """The first `count` frequencies of the last axis, once it is multiplied by a window. The axis is not empty."""
     length, dtype = real.shape[-1], real.dtype
-    if isinstance(length, int) and length <= MAX_MATRIX_DFT:
+    is_power_of_two = isinstance(length, int) and length.bit_count() == 1
+    is_matrix_wasted = is_power_of_two and sizes.proves_at_most(real.count * _MAX_ENTRIES_PER_INPUT, length * length)
+    if isinstance(length, int) and length <= MAX_MATRIX_DFT and not is_matrix_wasted:
         basis = roots_of_unity(ops.multiply(ops.unsqueeze(ops.iota(length), 1), ops.iota(count)), length, dtype)
         matrix = ops.reshape(ops.stack(basis, 2), [length, 2 * count])
         if imaginary is not None:
@@ -150,7 +175,6 @@ def transform(real: Tensor, imaginary: Tensor | None, count: Size, window: Tenso
     x = Complex(real, imaginary or ops.full(real.shape, 0, dtype))
     if window is not None:
         x = Complex(ops.multiply(x.real, window), ops.multiply(x.imaginary, window))
-    is_power_of_two = isinstance(length, int) and length.bit_count() == 1
     result = (_stockham(x) if is_power_of_two else _bluestein(x)).resized(count)
     return result if imaginary else Complex(result.real, ops.select(_is_own_mirror(count, length), 0, result.imaginary))
 
@@ -184,7 +208,9 @@ def _bluestein(x: Complex) -> Complex:
     """Bluestein's algorithm for any length: a convolution with a chirp, by FFTs of a power of two."""
     length, dtype = x.real.shape[-1], x.real.dtype
     powers = ops.constant(2 ** np.arange(1, 33), INT64)
-    enough = ops.reduce("minimum", ops.select(ops.less(powers, 2 * length - 1), 2**32, powers), [0])
+    # The chirp of an even length has that period, so a power of two needs no padding.
+    is_enough = ops.maximum(ops.less_equal(2 * length - 1, powers), ops.equal(powers, length))
+    enough = ops.reduce("minimum", ops.select(is_enough, powers, 2**32), [0])
     padded = ops.read_size(enough, Symbol("transform length", lowest=2, guess=2 * sizes.guess(length)))
 
     def chirp(positions: Tensor) -> Complex:

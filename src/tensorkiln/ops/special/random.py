@@ -17,6 +17,7 @@ from tensorkiln.host.program import CALL
 from tensorkiln.kernel import ENTROPY, KernelBuilder, Value, sqrt
 from tensorkiln.kernel.math import cos, log
 from tensorkiln.ops.forms import Map, Operand, Procedure, Result
+from tensorkiln.ops.special.lookup import SearchSorted
 from tensorkiln.ops.special.scan import accumulate
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Shape, Size
@@ -144,5 +145,4 @@ def sample_categorical(key: Tensor, logits: Tensor, count: Size) -> Tensor:
     logits = ops.upcast(logits)
     totals = accumulate("add", ops.exp(ops.subtract(logits, ops.reduce("maximum", logits, [1]))), 1)
     marks = ops.multiply(random(key, [batch, count], logits.dtype), ops.narrow(totals, 1, classes - 1, 1))
-    are_passed = ops.less_equal(ops.unsqueeze(ops.narrow(totals, 1, 0, classes - 1), 1), ops.unsqueeze(marks, 2))
-    return ops.squeeze(ops.reduce("add", ops.cast(are_passed, INT32), [2]), 2)
+    return ops.apply(SearchSorted(), ops.narrow(totals, 1, 0, classes - 1), marks)

@@ -23,16 +23,23 @@ _IDENTITIES = {"add": 0, "multiply": 1, "logaddexp": -np.inf}
 
 @dataclass(frozen=True)
 class Accumulate(Procedure):
-    """An inclusive prefix scan along an axis."""
+    """A prefix scan along an axis."""
 
     accumulator: Accumulator
     axis: int
+    #: Whether an element's own value is left out of its result.
+    is_exclusive: bool = False
+    is_reversed: bool = False
 
     def infer(self, x: TensorType) -> TensorType:
         return x
 
     def reference(self, x: Array) -> Array:
-        return np.asarray(getattr(np, self.accumulator).accumulate(x, self.axis, x.dtype))
+        steps = np.moveaxis(x, self.axis, 0)[:: -1 if self.is_reversed else 1]
+        if self.is_exclusive:
+            steps = np.concatenate([np.full_like(steps[:1], _IDENTITIES[self.accumulator]), steps[:-1]])
+        totals: Array = getattr(np, self.accumulator).accumulate(steps, 0, x.dtype)
+        return np.moveaxis(totals[:: -1 if self.is_reversed else 1], 0, self.axis)
 
     def space(self, x: TensorType) -> Shape:
         return self.finest_space(x)[:-1]
@@ -44,12 +51,15 @@ class Accumulate(Procedure):
         (x,), (result,) = operands, results
         combine = _log_add_exp if self.accumulator == "logaddexp" else SCALARS[self.accumulator].lower
         last = len(x.shape) - 1
-        for column in index[last:] or k.vectors(ops.with_axis(x.shape, self.axis, 1)[last]):
+        width = ops.with_axis(x.shape, self.axis, 1)[last]
+        # Several registers hide the latency of the chain, and each step down a long stride uses several cache lines.
+        for column in index[last:] or k.peeled_vectors(width, 4 * k.width):
             total = k.variable(_IDENTITIES[self.accumulator], x.dtype.computed)
-            for step in k.loop(x.shape[self.axis]):
-                position = ops.with_axis((*index[:last], column), self.axis, step)
-                total.set(combine(total.get(), x[position]))
-                result[position] = total.get()
+            for step in k.loop(length := x.shape[self.axis]):
+                at = ops.with_axis((*index[:last], column), self.axis, length - 1 - step if self.is_reversed else step)
+                before = total.get()
+                total.set(combine(before, x[at]))
+                result[at] = before if self.is_exclusive else total.get()
 
 
 def _log_add_exp(a: Value, b: Value) -> Value:
@@ -89,13 +99,7 @@ class Compact(Procedure):
 def accumulate(
     accumulator: Accumulator, x: Tensor, axis: int, *, is_exclusive: bool = False, is_reversed: bool = False
 ) -> Tensor:
-    """If `is_exclusive`, an element's own value is left out of its result."""
-    axis %= x.rank
-    if is_reversed:
-        return ops.flip(accumulate(accumulator, ops.flip(x, axis), axis, is_exclusive=is_exclusive), axis)
-    if is_exclusive:
-        x = ops.pad_axis(x, axis, 1, -1, _IDENTITIES[accumulator])
-    return ops.apply(Accumulate(accumulator, axis), x)
+    return ops.apply(Accumulate(accumulator, axis % x.rank, is_exclusive, is_reversed), x)
 
 
 def flat_nonzero(mask: Tensor, name: str = "count") -> Tensor:

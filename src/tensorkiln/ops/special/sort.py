@@ -12,13 +12,17 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT32, INT64, UINT64, Array, DType
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, where
-from tensorkiln.ops.forms import Operand, Procedure, Result
+from tensorkiln.ops.forms import Map, Operand, Procedure, Result
 from tensorkiln.ops.indexing import follows_except, scatter
 from tensorkiln.ops.special.scan import accumulate, flat_nonzero
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, minimum
 
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
+#: Of a float32 these are the sign, the exponent and two more.
+_LEADING_BITS = 11
+#: A selection pays for its tallies if it is likely to drop half of the rows, and this many more.
+_SELECTION_MIN_DROPPED = 512
 
 #: Takes a position in the order, and the row that belongs there.
 Sink = Callable[[Size, Value], None]
@@ -117,32 +121,59 @@ def heap_top_k(k: KernelBuilder, keys: Pointer, rows: Size, width: Size, count: 
         sink(count - 1 - step, heap.pop(kept - step))
 
 
+def radix_select(k: KernelBuilder, keys: Pointer, rows: Size, count: Size, candidates: Pointer) -> Size:
+    """Find rows, in order, among which are the first `count`, by the leading bits of their keys. Gives how many."""
+    tallies = k.scratch(INT64, 1 << _LEADING_BITS)
+
+    def leading(row: Size) -> Value:
+        return (keys[row] >> keys.dtype.bits - _LEADING_BITS).to(INT64) + (1 << _LEADING_BITS - 1)
+
+    for value in k.vectors(1 << _LEADING_BITS):
+        tallies[value] = 0
+    for row in k.loop(rows):
+        tallies[k.size(leading(row))] += 1
+    border, found = k.variable(0), k.variable(0)
+    with k.repeat(lambda: found.get() < count):
+        found.set(found.get() + tallies[k.size(border.get())])
+        border.set(border.get() + 1)
+    found.set(0)
+    for row in k.loop(rows):
+        candidates[k.size(found.get())] = k.value(row)
+        found.set(found.get() + (leading(row) < border.get()).to(INT64))
+    return k.size(found.get())
+
+
 def radix_sort(k: KernelBuilder, keys: Pointer, rows: Size, width: Size, count: Size, sink: Sink) -> None:
-    """Like `heap_top_k`, but by an LSD radix sort of all rows, in linear time."""
+    """Like `heap_top_k`, but by an LSD radix sort, in linear time."""
     orders, starts, side = k.scratch(INT64, 2 * rows), k.scratch(INT64, _DIGITS), k.variable(0)
-    for row in k.vectors(rows):
-        orders[row] = k.value(row)
+
+    def select_all() -> Value:
+        for row in k.vectors(rows):
+            orders[row] = k.value(row)
+        return k.value(rows)
+
+    is_selective = sizes.less(0, width) * sizes.at_most(2 * count + _SELECTION_MIN_DROPPED, rows)
+    chosen = k.size(k.choose(is_selective, lambda: k.value(radix_select(k, keys, rows, count, orders)), select_all))
     for column, index in k.loops([width, keys.dtype.bits // _DIGIT_BITS]):
         source = k.size(side.get())
 
-        def digit(row: Size, column: Size = column, index: Size = index) -> Size:
-            unsigned = keys[(width - 1 - column) * rows + row] ^ keys.dtype.lowest
+        def digit(position: Size, column: Size = column, index: Size = index, source: Size = source) -> Size:
+            unsigned = keys[(width - 1 - column) * rows + k.size(orders[source + position])] ^ keys.dtype.lowest
             return k.size((unsigned >> index * _DIGIT_BITS) & (_DIGITS - 1), below=_DIGITS)
 
         for value in k.vectors(_DIGITS):
             starts[value] = 0
-        for row in k.loop(rows):
-            starts[digit(row)] += 1
-        with k.when(starts[digit(0)] < rows):
+        for position in k.loop(chosen):
+            starts[digit(position)] += 1
+        with k.when(starts[digit(0)] < chosen):
             total = k.variable(rows - source)
             for value in k.loop(_DIGITS):
                 tally, starts[value] = starts[value], total.get()
                 total.set(total.get() + tally)
-            for position in k.loop(rows):
-                next_row = orders[source + position]
-                start = starts + digit(k.size(next_row))
+            for position in k.loop(chosen):
+                start = starts + digit(position)
                 target = start[0]
-                orders[k.size(target)], start[0] = next_row, target + 1
+                orders[k.size(target)], start[0] = orders[source + position], target + 1
             side.set(rows - side.get())
     source = k.size(side.get())
     for position in k.vectors(count):
@@ -151,7 +182,7 @@ def radix_sort(k: KernelBuilder, keys: Pointer, rows: Size, width: Size, count: 
 
 #: A heap is the faster for up to so many rows, and one in so many more.
 _RADIX_MIN_COUNT = 48
-_RADIX_ROWS_PER_KEPT = 64
+_RADIX_ROWS_PER_KEPT = 96
 
 
 @dataclass(frozen=True)
@@ -202,6 +233,24 @@ def sort(x: Tensor, axis: int, count: Size | None = None, *, is_descending: bool
     return ops.gather(x, follows_except(axis, x.rank), [order], order.shape), order
 
 
+@dataclass(frozen=True)
+class PositionWhere(Map):
+    """Each true element's position along an axis, and `fill` for the others. It needs no table of the positions."""
+
+    axis: int
+    dtype: DType
+    fill: int
+
+    def infer(self, mask: TensorType) -> TensorType:
+        return TensorType(self.dtype, mask.shape)
+
+    def reference(self, mask: Array) -> Array:
+        return np.where(mask, np.indices(mask.shape, sparse=True)[self.axis], self.fill).astype(self.dtype.numpy)
+
+    def element(self, k: KernelBuilder, index: Index, mask: Operand) -> Value:
+        return where(mask[index], k.value(index[self.axis], self.dtype), self.fill)
+
+
 def arg_extreme(x: Tensor, axis: int, *, is_largest: bool, prefers_last: bool = False) -> Tensor:
     """Argmax or argmin; a NaN wins both. The axis stays, with size 1."""
     length = x.shape[axis]
@@ -209,8 +258,7 @@ def arg_extreme(x: Tensor, axis: int, *, is_largest: bool, prefers_last: bool = 
     extreme = ops.reduce("maximum" if is_largest else "minimum", x, [axis])
     is_found = equal_or_both_nan(x, extreme)
     dtype = INT32 if sizes.proves_at_most(length, sizes.LARGEST_AXIS) else INT64
-    positions = ops.along(ops.cast(ops.iota(length), dtype), axis, x.rank)
-    candidates = ops.select(is_found, positions, 0 if prefers_last else dtype.highest)
+    candidates = ops.apply(PositionWhere(axis % x.rank, dtype, 0 if prefers_last else int(dtype.highest)), is_found)
     return ops.cast(ops.reduce("maximum" if prefers_last else "minimum", candidates, [axis]), INT64)
 
 
@@ -219,20 +267,6 @@ def equal_or_both_nan(a: Tensor, b: Tensor) -> Tensor:
         return ops.equal(a, b)
     is_either_number = ops.elementwise("or", ops.equal(a, a), ops.equal(b, b))
     return ops.elementwise("or", ops.equal(a, b), ops.elementwise("not", is_either_number))
-
-
-def lookup(keys: Array, values: Array, wanted: Tensor, default: float) -> Tensor:
-    """The value that goes with each wanted key, or the default, by binary search. Of equal keys the last counts."""
-    if not len(keys):
-        return ops.full(wanted.shape, default, DType.of(values.dtype))
-    order = np.argsort(keys, kind="stable")
-    table, index = ops.constant(keys[order], wanted.dtype), ops.full(wanted.shape, 0, INT64)
-    for bit in reversed(range(len(keys).bit_length())):
-        further = ops.minimum(ops.add(index, 1 << bit), len(keys) - 1)
-        is_reached = ops.less_equal(ops.take(table, further, 0), wanted)
-        index = ops.select(ops.maximum(is_reached, ops.elementwise("not", ops.equal(wanted, wanted))), further, index)
-    is_found = equal_or_both_nan(ops.take(table, index, 0), wanted)
-    return ops.select(is_found, ops.take(ops.constant(values[order]), index, 0), default)
 
 
 class Unique(NamedTuple):

@@ -11,10 +11,10 @@ from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import Window
 from tensorkiln.ops.checks import as_length, require_groups
-from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import scatter
+from tensorkiln.ops.nn.col2im import col2im
 from tensorkiln.ops.nn.conv_pool import average_pool, same_padding, unpadded, with_ceil_mode
-from tensorkiln.ops.nn.conv_transpose import col2im, conv_transpose, flat_max_indices, transposed_length
+from tensorkiln.ops.nn.conv_transpose import conv_transpose, flat_max_indices, transposed_length
 from tensorkiln.ops.nn.sampling import deformed_patches
 from tensorkiln.ops.views import per_channel
 from tensorkiln.sizes import Size
@@ -149,8 +149,7 @@ def max_unpool(node: SourceNode, x: Tensor, positions: Tensor, output_shape: Ten
         shape = required_sizes(node, "output_shape", ops.with_shape(output_shape, [x.rank]))
     shape = [as_length(size, "sizes") for size in shape]
     zeros = ops.full([sizes.product(shape)], 0, x.dtype)
-    positions = in_range(positions, "indices", 0, zeros.count - 1)
-    return ops.reshape(scatter(zeros, [None], [ops.with_shape(positions, x.shape)], x), shape)
+    return ops.reshape(scatter(zeros, [None], [ops.with_shape(positions, x.shape)], x, nonnegative="indices"), shape)
 
 
 @converter("Col2Im")

@@ -81,15 +81,19 @@ def _count_steps(start: Size, limit: Size, delta: Size) -> Size:
     return sizes.maximum(sizes.ceil_divide(distance, sizes.maximum(delta, -delta, 1)), 0)
 
 
-def _diagonals(rows: Size, columns: Size) -> Tensor:
-    """For each element of a matrix, how far it lies above the main diagonal."""
-    return ops.subtract(ops.iota(columns), ops.unsqueeze(ops.iota(rows), 1))
+def _diagonal(x: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's number; and each row's column on the diagonal so far above the main one, or one just outside."""
+    rows, columns = x.shape[-2:]
+    dtype = INT32 if sizes.proves_at_most(columns, LARGEST_AXIS) else INT64
+    own = ops.add(ops.unsqueeze(ops.iota(rows), 1), ops.clip(offset, -rows, columns))
+    return ops.cast(ops.iota(columns), dtype), ops.cast(ops.clip(own, -1, columns), dtype)
 
 
 @converter("EyeLike")
 def eye_like(node: SourceNode, x: Tensor) -> Tensor:
     require_rank(x, "an input", 2)
-    return ops.cast(ops.equal(_diagonals(*x.shape), node.integer("k", 0)), node.dtype("dtype", x.dtype))
+    is_diagonal = ops.equal(*_diagonal(x, ops.scalar(node.integer("k", 0), INT64)))
+    return ops.cast(is_diagonal, node.dtype("dtype", x.dtype))
 
 
 @converter("Trilu", domain=MICROSOFT)
@@ -97,8 +101,8 @@ def eye_like(node: SourceNode, x: Tensor) -> Tensor:
 def trilu(node: SourceNode, x: Tensor, k: Tensor | None = None) -> Tensor:
     if x.rank < 2:
         raise ModelError(f"needs matrices, but got {x.type}")
-    diagonals, border = _diagonals(*x.shape[-2:]), 0 if k is None else as_scalar(k, "k")
-    is_kept = ops.less_equal(border, diagonals) if node.flag("upper", True) else ops.less_equal(diagonals, border)
+    columns, border = _diagonal(x, as_scalar(k or ops.scalar(0, INT64), "k"))
+    is_kept = ops.less_equal(border, columns) if node.flag("upper", True) else ops.less_equal(columns, border)
     return ops.select(is_kept, x, 0)
 
 

@@ -17,7 +17,8 @@ from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.reduction import Combiner, vector_norm
-from tensorkiln.ops.special.sort import equal_or_both_nan, lookup
+from tensorkiln.ops.special.lookup import lookup
+from tensorkiln.ops.special.sort import equal_or_both_nan
 from tensorkiln.ops.special.trees import Comparison, TreeTraversal
 
 ml_converter = partial(converter, domain="ai.onnx.ml")
