@@ -72,6 +72,7 @@ REDUCTIONS = (
     Form("ReduceSum", uniform("200000? 3"), [0], tolerance=1e-3),
     Form("ReduceSum", normal("100000? 4?"), [1]),
     Form("ReduceSum", integers("512 512", 99), [1]),
+    Form("ReduceSum", normal("64? 64? 8? 8?"), [0]),
     Form("ReduceMean", normal(_TOKENS), [1]),
     Form("ReduceMean", normal("8 64 56 56"), [0, 2, 3]),
     Form("ReduceMean", normal("1? 2048 7? 7?"), [2, 3]),
@@ -98,6 +99,7 @@ REDUCTIONS = (
     Form("TopK", normal("1? 50257"), [50], outputs=2),
     Form("TopK", normal("4096? 8"), [2], outputs=2),
     Form("TopK", normal("1 24000"), [300], outputs=2),
+    Form("TopK", normal("1 8400"), [1000], outputs=2),
     Form("TopK", normal("64 1000"), [1000], outputs=2),
     Form("TopK", normal("256 512"), [1], outputs=2, axis=0, largest=0),
 )

@@ -1,5 +1,6 @@
 """An operator form: one node with its attributes, and the types and sizes of its inputs."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -89,7 +90,9 @@ class Form:
 
     @property
     def name(self) -> str:
-        inputs = (str(x) if isinstance(x, Input) else _brief(x) for x in self.inputs if x is not None)
+        texts = (str(x) if isinstance(x, Input) else _brief(x) for x in self.inputs if x is not None)
+        runs = ((text, len(list(run))) for text, run in itertools.groupby(texts))
+        inputs = (f"{count}×{text}" if count > 2 else " ".join([text] * count) for text, count in runs)
         attributes = (f"{name}={text}" for name, value in self.attributes.items() if (text := _brief(value)))
         return " ".join(filter(None, [self.operator, *inputs, *attributes]))
 
