@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper, parser
 
 import tensorkiln as kiln
-from tensorkiln import cli, pipeline
+from tensorkiln import cli, pipeline, targets
 from tensorkiln.diagnostics.benchmark import relative_error
 from tests.native_targets import native
 
@@ -136,13 +136,18 @@ def test_weights_and_activations_are_narrow_and_the_result_is_close(network, nar
     assert sum(span.nbytes for span in model.specializer.executable.runner.variant.weights[:-1]) < 0.65 * source_bytes
 
 
+def storing(source, precision):
+    """Compiled for a target that has no bf16 products, so that only storing rounds."""
+    return kiln.compile(source, precision=precision, target=targets.baseline(targets.host()).name)
+
+
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_what_is_fused_is_not_rounded(precision):
     graph = """(float[n, 64] x) => (float[n, 64] y) {
         product = MatMul(x, w)  huge = Mul(product, product)  biased = Add(huge, bias)  y = Sqrt(biased)
     }"""
     source = parse(graph, w=np.round(normal(64, 64)), bias=abs(normal(64, scale=1e6)))
-    np.testing.assert_array_equal(kiln.compile(source, precision=precision)(LOUD), kiln.compile(source)(LOUD))
+    np.testing.assert_array_equal(storing(source, precision)(LOUD), storing(source, None)(LOUD))
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
@@ -152,7 +157,9 @@ def test_positions_and_timesteps_are_not_rounded(precision):
     }"""
     source = parse(graph, frequencies=abs(normal(1, 64)), w=np.round(normal(64, 64)))
     time = np.float32([[999], [4097], [70001]])
-    np.testing.assert_array_equal(kiln.compile(source, precision=precision)(time), kiln.compile(source)(time))
+    np.testing.assert_array_equal(storing(source, precision)(time), storing(source, None)(time))
+    # Products of bf16 round the waves, but a rounded angle would give another wave altogether.
+    assert relative_error(kiln.compile(source, precision=precision)(time), kiln.compile(source)(time)) < 3e-3
 
 
 def test_statistics_and_masked_scores_stay_wide():

@@ -59,11 +59,6 @@ def gpu():
     return {"latents": IMAGE, "steps": 2}
 
 
-def precision():
-    Path("model.onnx").rename("unet.onnx")
-    return {}
-
-
 def quantization():
     save("model.onnx", "(float[n, 512] x) => (float[n, 512] y) { y = MatMul(x, w) }", w=normal(512, 512))
     feeds = [{"x": x} for x in normal(4, 16, 512)]
@@ -155,7 +150,6 @@ def training():
 SCENES: dict[str, Callable[[], dict[str, Any]]] = {
     "control-flow.md": control_flow,
     "gpu.md": gpu,
-    "precision.md": precision,
     "pytorch.md": pytorch,
     "quantization.md": quantization,
     "running.md": running,

@@ -74,9 +74,11 @@ def test_a_model_with_almost_nothing_to_gain_keeps_its_precision():
         a = Conv(x, first)
         b = Conv(a, second)
         c = Conv(b, third)
-        y = Conv(c, pointwise)
+        d = Conv(c, fourth)
+        e = Conv(d, fifth)
+        y = Conv(e, pointwise)
     }"""
-    squares = dict.fromkeys(("first", "second", "third"), normal(512, 512, 3, 3))
+    squares = dict.fromkeys(("first", "second", "third", "fourth", "fifth"), normal(512, 512, 3, 3))
     slight, ample = (model_of(graph, **squares, pointwise=normal(filters, 512, 1, 1)) for filters in (256, 512))
     assert products(ample, target="avx2", precision="int8")[-1] == "int8 matmul"
     last = [step for step in launches(slight, "avx2", "int8") if "conv" in step.kind or "matmul" in step.kind][-1]

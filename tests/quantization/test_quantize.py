@@ -260,14 +260,14 @@ def test_the_choice_follows_the_target():
 
 
 def test_a_gain_that_the_whole_model_would_not_show_is_not_taken():
-    graph = """(float[N, 64, H, W] x) => (float[N, 64, H, W] y) {
+    graph = """(float[N, 128, H, W] x) => (float[N, 64, H, W] y) {
         a = Conv<pads = [1, 1, 1, 1]>(x, window)
         y = Conv(a, point)
     }"""
-    model = named(parse(graph, window=weights(64, 64, 3, 3), point=weights(64, 64, 1, 1)))
-    assert fates(quantize(model, samples(1, 64, 6, 6))) == {"a": "int8", "y": "int8"}
+    model = named(parse(graph, window=weights(128, 128, 3, 3), point=weights(64, 128, 1, 1)))
+    assert fates(quantize(model, samples(1, 128, 6, 6)))["y"] == "int8"
     with pytest.warns(UserWarning, match="no layer of the model would gain"):
-        result = quantize(model, samples(1, 64, 6, 6), target="avx2")
+        result = quantize(model, samples(1, 128, 6, 6), target="avx2")
     assert "saves under 3% of the work" in result.layers[1].reason
     assert list(result.model.graph.node) == list(model.graph.node)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
+from tensorkiln.ops.matching import inputs_of, is_compute_float, operator_of, source_of
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments
 from tensorkiln.ops.quantized.qdq import dequantize
-from tensorkiln.passes.matching import inputs_of, is_compute_float, operator_of, source_of
 from tensorkiln.passes.precision.qdq_propagation import quantized
 from tensorkiln.passes.scale_folding import channel_axis, has_own_weights, layer_from
 from tensorkiln.passes.simplify.linear import is_pointwise

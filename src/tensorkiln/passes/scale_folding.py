@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.constants import is_small
-from tensorkiln.passes.matching import (
+from tensorkiln.ops.matching import (
     both_orders,
     inputs_of,
     is_compute_float,

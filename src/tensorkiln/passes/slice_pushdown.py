@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln import ops
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.passes.matching import inputs_of, only_reader
+from tensorkiln.ops.matching import inputs_of, only_reader
 from tensorkiln.passes.simplify.slices import AxisRange, is_crop, ranges_of, take_ranges
 from tensorkiln.sizes import symbols_of
 

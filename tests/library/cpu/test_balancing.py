@@ -100,8 +100,20 @@ def test_infinities_and_nan_are_those_of_a_plain_product():
         np.where(np.eye(512), np.inf, random(512, 512)).astype(np.float32),
         np.hstack([random(512, 509), np.eye(512, 3, dtype=np.float32)]),
         np.hstack([random(512, 511), np.triu(random(512, 512))[:, 300:301]]),
+        np.full((512, 512), 1 / 512, np.float32),
+        np.rint(1000 * random(512, 512)),
     ],
-    ids=["permutation", "triangle", "blocks", "pruned", "infinite", "a few selections", "one half-empty filter"],
+    ids=[
+        "permutation",
+        "triangle",
+        "blocks",
+        "pruned",
+        "infinite",
+        "a few selections",
+        "one half-empty filter",
+        "constant",
+        "integers",
+    ],
 )
 def test_a_structured_matrix_is_multiplied_plainly(weights):
     assert not is_balanced(weights)

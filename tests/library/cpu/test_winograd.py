@@ -1,7 +1,9 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
-from tensorkiln import ops
+from tensorkiln import ops, targets
 from tensorkiln.library.cpu.conv.toom_cook import for_doubled_input, toom_cook
 from tensorkiln.library.cpu.conv.winograd_cost import gain
 from tensorkiln.ops import Window
@@ -59,7 +61,10 @@ def test_results_do_not_depend_on_the_threads(name, monkeypatch):
     ],
 )
 def test_the_cost_model_s_own_choices(weights, windows, groups, shape):
-    compiled = Compiled(lambda x: ops.conv(x, ops.constant(random(*weights)), windows, groups), (1, *shape))
+    def layer(x):
+        return ops.conv(x, ops.constant(random(*weights)), windows, groups)
+
+    compiled = Compiled(layer, (1, *shape), target=dataclasses.replace(targets.host(), has_spare_adders=False))
     compiled.check()
     assert "winograd conv" in compiled.kinds
 

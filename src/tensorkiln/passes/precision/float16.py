@@ -14,7 +14,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Replacement, Rule, Tensor, add_node, rule
 from tensorkiln.ops.constants import is_small
-from tensorkiln.passes.matching import inputs_of, source_of
+from tensorkiln.ops.matching import inputs_of, source_of
 
 
 @rule(ops.Map, ops.Composite, ops.Procedure)

@@ -13,8 +13,8 @@ from tensorkiln.dtypes import FLOAT32, INT16
 from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
 from tensorkiln.library.cpu.gemm.gemv import MAX_ROWS, contiguous_axis
 from tensorkiln.library.cpu.gemm.packing import pad_axis
+from tensorkiln.ops.matching import both_orders, only_reader, operands, source_of, unbroadcast
 from tensorkiln.ops.quantized.int16 import Int16MatMul, QuantizeRowsInt16, quantize_filters
-from tensorkiln.passes.matching import both_orders, only_reader, operands, source_of, unbroadcast
 from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, has_one_weight
 from tensorkiln.passes.precision.qdq_propagation import quantized
 from tensorkiln.sizes import guess

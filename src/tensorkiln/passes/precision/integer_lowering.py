@@ -9,9 +9,7 @@ from __future__ import annotations
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT8, INT32, UINT8
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
-from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, dequantize, saturate, to_codes, with_sign
-from tensorkiln.passes.matching import (
+from tensorkiln.ops.matching import (
     both_orders,
     inputs_of,
     only_reader,
@@ -20,6 +18,8 @@ from tensorkiln.passes.matching import (
     source_of,
     unbroadcast,
 )
+from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, dequantize, saturate, to_codes, with_sign
 from tensorkiln.passes.precision.qdq_propagation import Quantized, is_positive, quantized
 
 _MAX_DEPTH = 12

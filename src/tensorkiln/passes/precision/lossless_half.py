@@ -15,7 +15,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from tensorkiln.graph import Graph, Node, Replacement, Rule, Tensor, in_order, rule
 from tensorkiln.ops.constants import Constant, is_small
-from tensorkiln.passes.matching import both_orders, operands, source_of
+from tensorkiln.ops.matching import both_orders, operands, source_of
 from tensorkiln.passes.scale_folding import per_channel
 from tensorkiln.sizes import guess, product, symbols_of
 from tensorkiln.targets import Target

@@ -9,8 +9,7 @@ import numpy as np
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT8, INT32, UINT8
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, dequantize, quantize, with_sign
-from tensorkiln.passes.matching import (
+from tensorkiln.ops.matching import (
     both_orders,
     inputs_of,
     is_compute_float,
@@ -20,6 +19,7 @@ from tensorkiln.passes.matching import (
     source_of,
     unbroadcast,
 )
+from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, dequantize, quantize, with_sign
 from tensorkiln.passes.simplify.views import unbroadcast_shape
 
 

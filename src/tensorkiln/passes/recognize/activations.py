@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from tensorkiln import ops
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.passes.matching import inputs_of, only_reader
+from tensorkiln.ops.matching import inputs_of, only_reader
 
 #: The coefficient for each pair of powers: that of an activation's operand, and that of its gate.
 Polynomial: TypeAlias = dict[tuple[int, int], float]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from tensorkiln import ops
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.ops.nn.attention import ScoreStep
-from tensorkiln.passes.matching import (
+from tensorkiln.ops.matching import (
     inputs_of,
     only_reader,
     operands,
@@ -20,6 +19,7 @@ from tensorkiln.passes.matching import (
     unbroadcast,
     unscaled,
 )
+from tensorkiln.ops.nn.attention import ScoreStep
 from tensorkiln.sizes import Shape
 
 _MAX_STEPS = 12

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.passes.matching import (
+from tensorkiln.ops.matching import (
     both_orders,
     only_reader,
     operands,

@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BFLOAT16, BOOL, FLOAT16, DType
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.passes.matching import (
+from tensorkiln.ops.matching import (
     both_orders,
     inputs_of,
     is_compute_float,

@@ -7,8 +7,8 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Node, Replacement, Tensor, rule
+from tensorkiln.ops.matching import operator_of, unbroadcast
 from tensorkiln.ops.reduction import identity_of
-from tensorkiln.passes.matching import operator_of, unbroadcast
 
 #: Larger constants are left to be computed as the artifact is written.
 _MAX_FOLDED = 32

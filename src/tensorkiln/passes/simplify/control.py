@@ -28,7 +28,7 @@ from tensorkiln.ops.control.bodies import (
     with_equal_shape,
 )
 from tensorkiln.ops.control.if_loop import Control, If, Loop
-from tensorkiln.passes.matching import operator_of
+from tensorkiln.ops.matching import operator_of
 from tensorkiln.sizes import symbols_of
 
 #: These cannot fail, so they may run although the loop that they came from runs no iteration.

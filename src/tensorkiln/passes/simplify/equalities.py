@@ -16,7 +16,7 @@ from heapq import heappop, heappush
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Graph, Node, Rewriter, Tensor, TensorType, building
 from tensorkiln.ops.control.bodies import with_equal_shape
-from tensorkiln.passes.matching import operator_of
+from tensorkiln.ops.matching import operator_of
 from tensorkiln.sizes import LARGEST_AXIS, Atom, Size, Symbol
 from tensorkiln.sizes.choices import BroadcastSize, Minimum, NonNegative, NonZero
 from tensorkiln.sizes.division import Quotient

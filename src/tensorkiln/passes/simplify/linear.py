@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, rule
-from tensorkiln.passes.matching import inputs_of, operator_of, source_of, unbroadcast
+from tensorkiln.ops.matching import inputs_of, operator_of, source_of, unbroadcast
 
 
 @rule(ops.Conv)

@@ -10,7 +10,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT32, INT64
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.indexing import BAD_INDEX
-from tensorkiln.passes.matching import inputs_of, only_reader, operator_of, rebroadcast, source_of, unbroadcast
+from tensorkiln.ops.matching import inputs_of, only_reader, operator_of, rebroadcast, source_of, unbroadcast
 from tensorkiln.sizes import Index, Size, Symbol
 
 _MAX_MARGIN = 32

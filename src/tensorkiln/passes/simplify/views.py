@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.passes.matching import operator_of, rebroadcast, source_of, unbroadcast
+from tensorkiln.ops.matching import operator_of, rebroadcast, source_of, unbroadcast
 from tensorkiln.passes.simplify.slices import AxisRange, is_crop, ranges_of
 from tensorkiln.sizes import Shape, Size
 

@@ -9,9 +9,9 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, DType
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel import Value, where
+from tensorkiln.ops.matching import operands, split_number
 from tensorkiln.ops.nn.conv_pool import Window, im2col
 from tensorkiln.ops.nn.resize import ResizeNearest
-from tensorkiln.passes.matching import operands, split_number
 from tensorkiln.sizes import Size
 
 

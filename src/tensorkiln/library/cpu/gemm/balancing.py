@@ -43,6 +43,7 @@ _MAX_PAIR_ENERGY = 16
 _SMALL_WEIGHT, _MIN_DENSITY = 2.0**-8, 0.75
 #: Odd, so as not to fall in with a pattern.
 _SAMPLING_STEPS, _MIN_SAMPLES = (13, 7, 3, 1), 48
+_DISTINCT_SAMPLES = 256
 #: Trained weights are scaled by no more than this, either way.
 _MAX_SCALE = 2.0**30
 #: A sum of squares between this and its reciprocal has lost nothing that matters to overflow or underflow.
@@ -64,9 +65,11 @@ class Balanced(NamedTuple):
 
 @np.errstate(all="ignore")
 def balance(matrices: Tensor) -> Balanced | None:
-    """None unless the weights are finite, dense and of moderate size."""
+    """None unless the weights are finite, dense, varied and of moderate size."""
     weights = ops.value_of(matrices)
     depth, columns = weights.shape[-2:]
+    if _may_be_exact(weights):
+        return None
     sizes = _power_of_two(np.sqrt(np.einsum("...kn,...kn->...k", weights, weights) / columns))[..., None]
     if not 1 / _MAX_SCALE < (largest := sizes.max()) < _MAX_SCALE:
         return None
@@ -87,6 +90,12 @@ def balance(matrices: Tensor) -> Balanced | None:
     balanced = ops.multiply(ops.multiply(matrices, ops.constant(1 / factors)), ops.constant(inverses))
     # A channel that no filter reads must not set the size of a row.
     return Balanced(balanced, *map(ops.constant, ((factors * (sizes > 0))[..., 0], scales, compensation)))
+
+
+def _may_be_exact(weights: Array) -> bool:
+    """Whether they are integers or few distinct numbers, whose plain products often have no rounding error at all."""
+    sample = weights.flat[np.linspace(0, weights.size - 1, _DISTINCT_SAMPLES, dtype=np.int64)]
+    return len(set(sample.tolist())) < _DISTINCT_SAMPLES // 2 or bool((sample == np.rint(sample)).all())
 
 
 def _filter_scales(weights: Array, factors: Array, is_read: Array) -> Array | None:

@@ -9,6 +9,7 @@ from tensorkiln import sizes
 from tensorkiln.kernel import THREADS
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, RegisterTile
 from tensorkiln.library.cpu.gemm.packing import packed_steps
+from tensorkiln.library.cpu.partition import TASK_WORK
 from tensorkiln.sizes import Shape, Size, ceil_divide, clamp, equals, guess, less, maximum, minimum, round_up, select
 
 #: Every tile of an M block reads the same K block of a panel, while the next is prefetched. Long K blocks save calls
@@ -23,6 +24,9 @@ _MAX_M_BLOCK, _MAX_N_BLOCK = 144, 256
 _MIN_M_BLOCK = 48
 #: What balances the threads well, and the least that is worth smaller blocks than suit the caches.
 _TASKS_PER_THREAD, _MIN_TASKS_PER_THREAD = 4, 2
+#: How many multiply-adds of a tile take as long as one operation of ordinary code.
+_TILE_SPEEDUP = 4
+_MIN_SHARED_WORK = 8 * TASK_WORK
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Gemm:
         return select(less(self.rows, _MIN_M_BLOCK), 1, clamp(ceil_divide(self.panels, count), 1, limit))
 
     def task_shape(self, n_block: Size) -> tuple[Size, Size]:
-        """How many rows and how many N blocks a task takes: an even share that leaves every thread a few tasks."""
+        """How many rows a task takes at most, and in how many shares the N blocks are: a few tasks for every thread."""
         n_blocks, height = ceil_divide(self.panels, n_block), self.tile.rows
         limit = 2 * _MAX_M_BLOCK if self.packs else _MAX_M_BLOCK
         if self.packs_rows:
@@ -110,9 +114,15 @@ class Gemm:
         few = select(less(1, needed), self.rows // maximum(needed, 1) // height * height, m_block)
         m_block = maximum(minimum(m_block, few), max(height // 2, self.tile.microkernel.row_multiple))
         if not self.packs_rows:
-            return m_block, 1
-        groups = maximum(self._blocks_wanted(ceil_divide(self.rows, m_block), _MIN_TASKS_PER_THREAD), 1)
-        return m_block, maximum(ceil_divide(n_blocks, groups), 1)
+            return m_block, n_blocks
+        return m_block, minimum(self._blocks_wanted(ceil_divide(self.rows, m_block), _MIN_TASKS_PER_THREAD), n_blocks)
+
+    def unit_work(self, units: Size) -> Size:
+        """For `parallel_for`, which joins small units into tasks. A GEMM that is worth sharing keeps enough of them."""
+        each = self.taps * self.depth // _TILE_SPEEDUP + 1
+        work = sizes.product(self.batches) * self.rows * self.panels * self.tile.columns * each
+        shared = select(less(work, _MIN_SHARED_WORK), 0, _MIN_TASKS_PER_THREAD * THREADS.size * TASK_WORK)
+        return ceil_divide(maximum(work, shared), maximum(units, 1))
 
     def _blocks_wanted(self, others: Size, tasks_per_thread: int = _TASKS_PER_THREAD) -> Size:
         """How many blocks one axis needs, if the other has so many."""

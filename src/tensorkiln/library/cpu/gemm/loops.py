@@ -26,8 +26,6 @@ from tensorkiln.targets import Target
 
 #: Memory feeds a core faster from several places at once than from one.
 _STREAMS = 3
-#: How many steps of a tile's cell take as long as one operation of ordinary code.
-_TILE_SPEEDUP = 4
 _NO_TERMS = Terms()
 
 
@@ -53,7 +51,7 @@ def build_gemm(
     source, gemm = gemm, as_multiplied(gemm, left)
     tile, rows, taps, depth = gemm.tile, gemm.rows, gemm.taps, gemm.steps
     n_block = gemm.n_block()
-    m_block, n_blocks = gemm.task_shape(n_block)
+    m_block, n_shares = gemm.task_shape(n_block)
     capacity = round_up(m_block, tile.rows)
     k_taps, k_depth = gemm.k_block()
     tap_groups, depth_blocks = taps // k_taps, maximum(ceil_divide(depth, k_depth), 1)
@@ -134,9 +132,9 @@ def build_gemm(
                     store_tiles(batch, packed, task_rows.start, tile_rows, panels, results)
 
     with tile.microkernel.configured(k):
-        for batch, task_rows, task_panels in _tasks(k, gemm, m_block, n_blocks * n_block):
+        for batch, task_rows, task_panels in _tasks(k, gemm, m_block, n_block, n_shares):
             packed = find_rows(batch, task_rows)
-            for block in [Chunk(0, task_panels.count)] if n_blocks == 1 else blocks(k, task_panels.count, n_block):
+            for block in blocks(k, task_panels.count, n_block) if packed else [Chunk(0, task_panels.count)]:
                 first = task_panels.start + block.start
                 multiply(batch, packed, task_rows, Chunk(first, 1 if n_block == 1 else block.count))
 
@@ -184,10 +182,12 @@ def _max_upcasting_rows(target: Target, tile: RegisterTile, dtype: DType) -> int
     return 2 * tile.rows if is_cheap else tile.rows - 1
 
 
-def _tasks(k: KernelBuilder, gemm: Gemm, rows: Size, panels: Size) -> Iterator[tuple[Index, Chunk, Chunk]]:
-    """This task's batches, rows and panels, so many at a time. Threads split the larger operand and share the other."""
-    downs, acrosses = ceil_divide(gemm.rows, rows), ceil_divide(gemm.panels, panels)
-    work = rows * panels * gemm.tile.columns * (gemm.taps * gemm.steps // _TILE_SPEEDUP + 1)
+def _tasks(
+    k: KernelBuilder, gemm: Gemm, rows: Size, n_block: Size, acrosses: Size
+) -> Iterator[tuple[Index, Chunk, Chunk]]:
+    """This task's batches, rows and panels. Threads split the larger operand and share the other."""
+    downs = ceil_divide(gemm.rows, rows)
+    work = gemm.unit_work(sizes.product(gemm.batches) * downs * acrosses)
     # What is likely to be tall loses nothing by being taken so always. A long audio clip shows only at run time.
     is_tall = less(gemm.columns * gemm.taps, gemm.rows)
     is_tall = 1 if guess(is_tall) else is_tall
@@ -195,7 +195,10 @@ def _tasks(k: KernelBuilder, gemm: Gemm, rows: Size, panels: Size) -> Iterator[t
     for *batch, outer, inner in parallel_for(k, (*gemm.batches, *counts), work):
         down = k.let(select(is_tall, outer, inner), below=downs)
         across = k.let(select(is_tall, inner, outer), below=acrosses)
-        own_panels = Chunk(across, 1) if panels == 1 else Chunk.of(across, panels, gemm.panels)
+        if gemm.packs_rows:
+            own_panels = _even_share(k, across, acrosses, gemm.panels, n_block)
+        else:
+            own_panels = Chunk(across, 1) if n_block == 1 else Chunk.of(across, n_block, gemm.panels)
         yield tuple(batch), _even_share(k, down, downs, gemm.rows, minimum(rows, gemm.tile.rows)), own_panels
 
 

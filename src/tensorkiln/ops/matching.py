@@ -1,4 +1,4 @@
-"""Pattern-matching helpers for rewrite rules."""
+"""Pattern-matching helpers, for rewrite rules and planners."""
 
 from __future__ import annotations
 
