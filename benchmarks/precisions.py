@@ -1,12 +1,14 @@
 """int16 and bf16 beside our fp32, the peers' fp32 and OpenVINO as installed, alternating in one process."""
 
 from functools import partial
+from pathlib import Path
 
 import tensorkiln as kiln
 from benchmarks import speed
 from benchmarks.engines import OURS, Options
 from benchmarks.report import Result
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Feeds, Workload
+from tensorkiln.diagnostics.peers import Runner
 
 PRECISIONS = ("int16", "bf16")
 DEFAULT_WORKLOADS = tuple(workload for workload in WORKLOADS.values() if not workload.is_quantized)
@@ -17,5 +19,7 @@ LEGEND = (
 
 
 def measure(workload: Workload, options: Options) -> Result:
-    compile = partial(kiln.compile, workload.path(), threads=options.threads, target=options.target)
-    return speed.measure(workload, options, {f"{OURS}-{name}": compile(precision=name).run for name in PRECISIONS})
+    def load(precision: str, model: Path, feeds: Feeds) -> Runner:
+        return kiln.compile(model, precision=precision, threads=options.threads, target=options.target).run
+
+    return speed.measure(workload, options, {f"{OURS}-{name}": partial(load, name) for name in PRECISIONS})

@@ -9,8 +9,8 @@ from benchmarks.agreement import standard_for
 from benchmarks.engines import AS_INSTALLED, OURS, Options
 from benchmarks.report import Result
 from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads.workload import Loader
 from tensorkiln.diagnostics.benchmark import time_interleaved
-from tensorkiln.diagnostics.peers import Runner
 from tensorkiln.errors import Error
 
 DEFAULT_WORKLOADS = tuple(WORKLOADS.values())
@@ -21,7 +21,7 @@ LEGEND = (
 )
 
 
-def measure(workload: Workload, options: Options, rounded: Mapping[str, Runner] | None = None) -> Result:
+def measure(workload: Workload, options: Options, rounded: Mapping[str, Loader] | None = None) -> Result:
     """The `rounded` contenders run too. Their errors are reported, and fail only if they are not finite."""
     result = Result(workload.name, workload.description)
     feeds = workload.feeds()
@@ -39,7 +39,7 @@ def measure(workload: Workload, options: Options, rounded: Mapping[str, Runner] 
     if not calls:
         return result
 
-    calls |= {name: partial(run, feeds) for name, run in (rounded or {}).items()}
+    calls |= {name: workload.prepare(load, feeds) for name, load in (rounded or {}).items()}
     timings = time_interleaved(calls, options.seconds)
     for engine, timing in timings.items():
         # Checked last, so that an engine which goes wrong with use is caught too.

@@ -84,7 +84,7 @@ def test_a_weight_that_is_an_input(depth):
         return model_of(graph + "{ y = Gemm<transB = 1>(x, w) }")
 
     x, weights = random(70, depth), random(130, depth)
-    x[:, :4], weights[:, :4] = 100, -100
+    x[:, 2:6], weights[:, 2:6] = 100, -100
     assert 1e-6 < relative_error(compiled(linear(70))(x, weights), x.astype(float) @ weights.T) < 3e-4
     assert "too few rows" in launches(linear(8), precision="int16")[0].remarks[0]
 

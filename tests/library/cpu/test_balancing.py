@@ -54,7 +54,7 @@ def test_rows_of_any_size_and_sign():
 
 def test_two_outliers_in_one_pair():
     weights, x = random(DEPTH, COLUMNS), random(3, DEPTH)
-    x[:, :2] = [[1e2], [1e4], [1e8]]
+    x[:, 1:3] = [[1e2], [1e4], [1e8]]
     assert_accurate(product(weights)(x), x, weights, 5e-6)
 
 

@@ -106,10 +106,10 @@ def test_results_do_not_depend_on_the_threads(precision):
 def test_winograds_inner_product_gives_the_plain_products_bits(monkeypatch):
     """With `pmaddwd` for its multiplications, so that any x86 runs it. Peaks bring both codes to their limits."""
     feeds = feeds_for(19, 5)
-    feeds["long"][:, :4] = 1e4 * np.sign(random(19, 4))
+    feeds["long"][:, 2:6] = 1e4 * np.sign(random(19, 4))
     model = layers()
     tall = random(2307, 77)
-    tall[:4] = 1e4 * np.sign(random(4, 77))
+    tall[2:6] = 1e4 * np.sign(random(4, 77))
     model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(tall, "tall"))
     results = []
     for each in (

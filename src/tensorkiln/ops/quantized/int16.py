@@ -72,11 +72,11 @@ def _codes(x: Tensor, scales: Tensor) -> Tensor:
 
 
 def pair_products(codes: Tensor) -> Tensor:
-    """For each row: the dot product of the first word of a group with the second, summed over the whole groups."""
+    """For each row: the dot product of the second word of a group with the third, summed over the whole groups."""
     *rows, depth = codes.shape
     groups = depth // (2 * PAIRED_WORDS)
     grouped = reshape(narrow(codes, -1, 0, groups * 2 * PAIRED_WORDS), (*rows, groups, 2 * PAIRED_WORDS))
-    first, second = (cast(narrow(grouped, -1, start, 2), INT32) for start in (0, 2))
+    first, second = (cast(narrow(grouped, -1, start, 2), INT32) for start in (2, 4))
     return reshape(reduce("add", multiply(first, second), [-2, -1]), (*rows, 1))
 
 
@@ -108,7 +108,7 @@ class QuantizeRowsInt16(Composite):
         codes = np.nan_to_num(np.rint(x / scale)).astype(np.int16)
         groups, width = x.shape[-1] // (2 * PAIRED_WORDS), 2 * PAIRED_WORDS
         grouped = codes[..., : groups * width].reshape(*x.shape[:-1], groups, width).astype(np.int32)
-        products = (grouped[..., :2] * grouped[..., 2:4]).sum((-2, -1), np.int32)[..., None]
+        products = (grouped[..., 2:4] * grouped[..., 4:]).sum((-2, -1), np.int32)[..., None]
         return (scale.astype(x.dtype), codes, products, x)[: 3 + self.keeps_floats]
 
     def expand(self, x: Tensor, *affine: Tensor) -> tuple[Tensor, ...]:

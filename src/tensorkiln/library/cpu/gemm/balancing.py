@@ -80,7 +80,7 @@ def balance(matrices: Tensor) -> Balanced | None:
         return None
     inverses = np.where(scales > 0, 1 / scales, 0)
 
-    firsts, seconds = slice(0, depth - 1, PAIRED_WORDS), slice(1, depth, PAIRED_WORDS)
+    firsts, seconds = slice(1, depth - 1, PAIRED_WORDS), slice(2, depth, PAIRED_WORDS)
     pairs = weights[..., firsts, :] * (1 / (factors[..., firsts, :] * factors[..., seconds, :]))
     pairs *= inverses * inverses
     pairs *= weights[..., seconds, :]
@@ -189,10 +189,10 @@ def plain_product(target: Target, columns: int) -> Function:
 
 
 def split_pairs(vectors: Sequence[Value]) -> tuple[Value, Value]:
-    """The first and the second word of each group, from as many neighbouring vectors as a group has words."""
+    """The second and the third word of each group, from as many neighbouring vectors as a group has words."""
     (a, b, c), both = vectors, range(2 * vectors[0].lanes)
     low, high = shuffle(a, b, both), shuffle(c, c, both)
-    first, second = (shuffle(low, high, range(place, PAIRED_WORDS * a.lanes, PAIRED_WORDS)) for place in (0, 1))
+    first, second = (shuffle(low, high, range(place, PAIRED_WORDS * a.lanes, PAIRED_WORDS)) for place in (1, 2))
     return first, second
 
 

@@ -62,7 +62,7 @@ class WinogradDot(Dot):
     """Winograd's inner product ("A New Algorithm for Inner Product", IEEE Transactions on Computers, 1968).
 
     `a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) - a₀a₁ - b₀b₁`. The last two terms belong to the row and to the column alone, so
-    two additions take the place of one multiplication. Of every three steps two are taken so, which fills two adders
+    two additions take the place of one multiplication. Of three steps the last two are taken so, which fills two adders
     and two multipliers. Integers wrap, so their sums are exact if only each `a + b` fits. Floats need `balancing`.
     """
 
@@ -85,13 +85,13 @@ class WinogradDot(Dot):
             starts = range(0, tile.columns, tile.lanes)
             return [panel.load(step * tile.columns + start, tile.lanes).bitcast(self.left) for start in starts]
 
-        # The plain step goes first. Behind the others, LLVM would move the sums from register to register.
-        last = steps - 1
-        super().accumulate(k, tile, sums, [row + last for row in rows], panel + last * tile.columns, 1)
+        # The plain step goes first, or LLVM would move the sums from register to register. It is also the first in
+        # memory, since loads that are out of order throw off the hardware's prefetcher.
+        super().accumulate(k, tile, sums, rows, panel, 1)
         if steps == self.span:
-            firsts, seconds = columns(0), columns(1)
+            firsts, seconds = columns(1), columns(2)
             for row, row_sums in zip(rows, sums, strict=True):
-                a0, a1 = (row[step].splat(tile.lanes).bitcast(self.left) for step in (0, 1))
+                a0, a1 = (row[step].splat(tile.lanes).bitcast(self.left) for step in (1, 2))
                 for total, b0, b1 in zip(row_sums, firsts, seconds, strict=True):
                     total.set(self.add(a0 + b1, a1 + b0, total.get()))
 
