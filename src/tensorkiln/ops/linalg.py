@@ -6,7 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +44,10 @@ class MatMul(Map):
 
     is_heavy = True
 
-    #: The type that a kernel may round the operands to, if it then multiplies faster. Only the last pass sets it.
+    #: The type that a kernel may round the operands to, if it then multiplies faster. Only the last passes set it.
     arithmetic: DType | None = None
+    #: A hint, from the same passes: it is likely to have so few rows that fetching its weights takes all its time.
+    is_memory_bound: bool = field(default=False, repr=False)
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         is_batch_right = a.rank >= 2 and b.rank >= 2 and b.shape[:-2] in ((), a.shape[:-2])

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.graph import Graph, Node, Rewriter, Rule
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize
-from tensorkiln.passes import decomposition, horizontal_fusion, scale_folding, slice_pushdown
+from tensorkiln.passes import decomposition, horizontal_fusion, memory_bound, scale_folding, slice_pushdown
 from tensorkiln.passes.precision import cost_model, float16, integer_lowering, lossless_half, qdq_propagation
 from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, products_of
 from tensorkiln.passes.precision.bfloat16 import Bfloat16
@@ -85,8 +85,9 @@ def _reduce_precision(graph: Graph, rewriter: Rewriter, precision: Precision) ->
         reasons = arithmetic.apply(graph, rewriter, SIMPLIFICATIONS)
     if any(isinstance(node.operator, Quantize | Dequantize) for body in graph.walk() for node in body.nodes):
         reasons = _lower_to_integers(graph, rewriter, reasons)
-    elif precision.name is None and (dtypes := lossless_half.half_types(precision.targets)):
-        rewriter.run(graph, [lossless_half.downcasting_rule(graph, dtypes)])
+    elif precision.name != "int8" and (dtypes := lossless_half.half_types(precision.targets)):
+        rules = [lossless_half.downcasting_rule(dtypes)] if precision.name is None else []
+        rewriter.run(graph, [memory_bound.marking_rule(graph), *rules])
     if isinstance(arithmetic, Bfloat16):
         arithmetic.apply(graph, rewriter)
     if precision.half:

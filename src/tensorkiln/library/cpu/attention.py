@@ -30,7 +30,7 @@ from tensorkiln.library.cpu.gemm.microkernels import (
     MULTIPLY_ADD,
     Microkernel,
     RegisterTile,
-    microkernels_for,
+    microkernel_of,
 )
 from tensorkiln.library.cpu.gemm.operands import label
 from tensorkiln.library.cpu.partition import Chunk, blocks, clear, copy_transposed, parallel_for, unrolled_lanes
@@ -55,8 +55,7 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     *batches, length, depth = queries.shape
     pair_work = 2 * (depth + values.shape[-1])
     lanes = target.vector_bytes // 4
-    choices = microkernels_for(target, attention.arithmetic) if attention.arithmetic else []
-    microkernel = next((each for each in choices if not each.adds_pair_products), MULTIPLY_ADD)
+    microkernel = microkernel_of(node, target)
     rows, vectors = (8, 2) if target.vector_registers >= 32 else (4, 3) if microkernel is MULTIPLY_ADD else (6, 2)
     wide, slim = RegisterTile(FLOAT32, lanes, rows, vectors), RegisterTile(FLOAT32, lanes, 8, 1)
     query_blocks = ceil_divide(length, wide.columns)

@@ -129,6 +129,9 @@ class Int16MatMul(Composite):
     The `pair_products` of the rows follow, and then as `[1, columns]` those of filters that are no constant.
     """
 
+    #: As in `MatMul`.
+    is_memory_bound: bool = False
+
     def infer(self, a: TensorType, b: TensorType, *pairs: TensorType) -> TensorType:
         expected = (INT32, with_axis(a.shape, -1, 1)), (INT32, with_axis(b.shape, -2, 1))
         self.expect((a.dtype, b.dtype) == (INT16, INT16) and pairs in (expected, expected[:1]), "codes", a, b, *pairs)

@@ -13,7 +13,7 @@ from tensorkiln.dtypes import FLOAT32, INT16
 from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
 from tensorkiln.library.cpu.gemm.gemv import MAX_ROWS, contiguous_axis
 from tensorkiln.library.cpu.gemm.packing import pad_axis
-from tensorkiln.ops.matching import both_orders, only_reader, operands, source_of, unbroadcast
+from tensorkiln.ops.matching import both_orders, only_reader, operands, operator_of, source_of, unbroadcast
 from tensorkiln.ops.quantized.int16 import Int16MatMul, QuantizeRowsInt16, quantize_filters
 from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, has_one_weight
 from tensorkiln.passes.precision.qdq_propagation import quantized
@@ -50,7 +50,10 @@ class Int16(ReducedArithmetic):
         else:
             filters = add_node(QuantizeRowsInt16(are_filters=True), ops.move_axis(weights, 0, 1)).outputs
             scales, codes, *filter_pairs = (ops.move_axis(each, 0, 1) for each in filters)
-        sums = ops.cast(ops.apply(Int16MatMul(), rows, codes, pairs, *filter_pairs), FLOAT32)
+        sums = ops.cast(
+            ops.apply(Int16MatMul(operator_of(product, ops.MatMul).is_memory_bound), rows, codes, pairs, *filter_pairs),
+            FLOAT32,
+        )
         return ops.cast(ops.multiply(ops.multiply(sums, scales), row_scales), x.dtype)
 
 

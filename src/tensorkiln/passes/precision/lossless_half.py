@@ -13,19 +13,12 @@ import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
-from tensorkiln.graph import Graph, Node, Replacement, Rule, Tensor, in_order, rule
+from tensorkiln.graph import Node, Replacement, Rule, Tensor, in_order, rule
 from tensorkiln.ops.constants import Constant, is_small
-from tensorkiln.ops.matching import both_orders, operands, source_of
+from tensorkiln.ops.matching import both_orders, operands, operator_of
 from tensorkiln.passes.scale_folding import per_channel
-from tensorkiln.sizes import guess, product, symbols_of
 from tensorkiln.targets import Target
 
-#: A smaller weight stays in the caches.
-_MIN_ELEMENTS = 1 << 16
-#: From about twice as many rows, arithmetic hides the memory, and upcasting costs a few percent for no gain.
-_FEW_ROWS = 4
-#: A decoder's length is guessed like any other, although it is 1 in all its calls but the first.
-_FEW_ROWS_IN_A_DECODER = 512
 #: Elements are checked this many at a time: first very few, which settle nearly every weight that does not fit.
 _SAMPLE, _BLOCK = 64, 1 << 16
 #: The low bits of an fp32 significand that each type lacks.
@@ -41,9 +34,7 @@ def half_types(targets: Sequence[Target]) -> tuple[DType, ...]:
     return (BFLOAT16, FLOAT16) if all(target.has_f16_conversion for target in targets) else (BFLOAT16,)
 
 
-def downcasting_rule(graph: Graph, dtypes: Sequence[DType]) -> Rule:
-    max_rows = _FEW_ROWS_IN_A_DECODER if any(map(_has_kv_cache, graph.walk())) else _FEW_ROWS
-
+def downcasting_rule(dtypes: Sequence[DType]) -> Rule:
     @cache
     def exact_type(weights: Tensor) -> DType | None:
         # Folded weights are costly to compute, so what they are made from is sampled first.
@@ -56,16 +47,9 @@ def downcasting_rule(graph: Graph, dtypes: Sequence[DType]) -> Rule:
     @rule(ops.MatMul)
     def downcast_exact_weights(node: Node) -> Replacement:
         left, weights = node.inputs
-        if left.is_constant or not weights.is_constant or weights.dtype is not FLOAT32:
-            return None
-        if not isinstance(count := weights.type.count, int) or count < _MIN_ELEMENTS:
-            return None
-        # A sound's guessed length makes few frames, but a real one's does not.
-        rows = product(left.shape[:-1])
-        if (
-            isinstance(weights.operator, ops.Cast)
-            or max(guess(rows), *(x.guess for x in symbols_of(rows)), 0) > max_rows
-        ):
+        # With more rows, upcasting costs a few percent for no gain.
+        is_memory_bound = operator_of(node, ops.MatMul).is_memory_bound
+        if not is_memory_bound or weights.dtype is not FLOAT32 or isinstance(weights.operator, ops.Cast):
             return None
 
         def multiply_by(matrices: Tensor) -> Tensor | None:
@@ -80,10 +64,6 @@ def downcasting_rule(graph: Graph, dtypes: Sequence[DType]) -> Rule:
         return multiply_by(weights)
 
     return downcast_exact_weights
-
-
-def _has_kv_cache(graph: Graph) -> bool:
-    return any(isinstance(x.operator, ops.Concat) and source_of(x) in graph.inputs for x in graph.outputs)
 
 
 def _sources(weights: Tensor) -> list[Array]:

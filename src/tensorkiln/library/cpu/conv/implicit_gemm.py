@@ -63,7 +63,7 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
     by_tap = ops.reshape(ops.transpose(weights, channels_last(rank)), (groups, columns, taps, depth))
     by_tap = pad_axis(by_tap, -1, microkernel.word)
     matrices = ops.move_axis(ops.reshape(by_tap, (groups, columns, taps * by_tap.shape[-1])), 1, 2)
-    right = RightOperand.of(matrices, microkernel, target)
+    right = RightOperand.of(node, matrices, microkernel, target)
     tile = choose_tile(target, dtype, columns, right.microkernel)
     gemm = Gemm(tile, (groups,), sizes.product(pixels), columns, depth, taps)
 

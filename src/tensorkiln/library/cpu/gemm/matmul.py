@@ -34,7 +34,7 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     dtype, microkernel = node.output.dtype.computed, microkernel_of(node, target)
     if dtype.bits < 32:
         return None
-    weights = RightOperand.of(as_stored(node.inputs[1]), microkernel, target)
+    weights = RightOperand.of(node, as_stored(node.inputs[1]), microkernel, target)
     left, right, microkernel = left_operand(node.inputs[0], microkernel), weights.matrices, weights.microkernel
     *batches, depth, columns = right.shape
     tile = choose_tile(target, dtype, columns, microkernel)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tensorkiln import ops
 from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT8, INT16, UINT8
-from tensorkiln.graph import Tensor
+from tensorkiln.graph import Node, Tensor
 from tensorkiln.library.cpu.gemm.balancing import balance
-from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, NAMES, Microkernel, microkernels_for
+from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, NAMES, Microkernel, gains_by_pairs, microkernels_for
 from tensorkiln.library.plan import Accessor, Read, as_stored
 from tensorkiln.ops.quantized.int16 import quantize_filters
 from tensorkiln.ops.quantized.qdq import with_sign
@@ -41,10 +41,15 @@ class RightOperand:
     terms: dict[str, Tensor] = field(default_factory=dict)
 
     @staticmethod
-    def of(matrices: Tensor, microkernel: Microkernel, target: Target) -> RightOperand:
+    def of(product: Node, matrices: Tensor, microkernel: Microkernel, target: Target) -> RightOperand:
         """Dense fp32 weights take Winograd's inner product in place of plain FMAs, where that is faster."""
         terms = {}
-        if matrices.is_constant and microkernel is MULTIPLY_ADD and matrices.dtype is FLOAT32:
+        if (
+            matrices.is_constant
+            and microkernel is MULTIPLY_ADD
+            and matrices.dtype is FLOAT32
+            and gains_by_pairs(product)
+        ):
             if (faster := balanced_microkernel(target, *numbers(matrices.shape[-2:]))) and (
                 balanced := balance(matrices)
             ):

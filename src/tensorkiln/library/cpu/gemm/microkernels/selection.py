@@ -86,7 +86,18 @@ def microkernel_of(product: Node, target: Target) -> Microkernel:
     else:
         assert isinstance(operator, ops.MatMul | ops.Conv | ops.Attention)
         arithmetic = operator.arithmetic
-    return next(iter(microkernels_for(target, arithmetic)), MULTIPLY_ADD) if arithmetic else MULTIPLY_ADD
+    choices = microkernels_for(target, arithmetic) if arithmetic else []
+    return next((each for each in choices if gains_by_pairs(product) or not each.adds_pair_products), MULTIPLY_ADD)
+
+
+def gains_by_pairs(product: Node) -> bool:
+    """Whether Winograd's inner product may serve. It needs a weight, and its slim panels stream more slowly."""
+    operator = product.operator
+    return (
+        not operator.is_memory_bound
+        if isinstance(operator, ops.MatMul | Int16MatMul)
+        else isinstance(operator, ops.Conv)
+    )
 
 
 def choose_tile(target: Target, dtype: DType, columns: Size, microkernel: Microkernel = MULTIPLY_ADD) -> RegisterTile:
