@@ -118,6 +118,18 @@ def test_an_outputs_memory_is_used_again_only_when_nothing_refers_to_it():
 
 
 @pytest.mark.usefixtures("only_native")
+def test_an_output_that_is_checked_against_overcommit_is_recycled_too():
+    add, x = model(*chain(1)), np.zeros(9 << 20, np.float32)
+    kept, y = add(x), add(x + 1)
+    block = weakref.ref(y.base)
+    del y
+    assert add(x + 2).base is block()
+    assert (kept == 1).all()
+    add(x[:1])
+    assert block() is None
+
+
+@pytest.mark.usefixtures("only_native")
 def test_outputs_of_every_size_outlive_the_model_and_their_memory_does_not_outlive_them():
     add = model(*chain(1))
     block = weakref.ref(add(np.zeros(LARGE, np.float32)).base)

@@ -18,7 +18,7 @@ from tensorkiln.kernel.values import Operand
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.abi import Binding, BoundPort, Field, PythonApi
 from tensorkiln.runtime.addresses import ALIGNMENT
-from tensorkiln.runtime.overcommit import ALIGNED_FROM, CHECKED_FROM
+from tensorkiln.runtime.overcommit import ALIGNED_FROM, CHECKED_FROM, RECYCLED_BELOW
 from tensorkiln.targets import Target
 
 
@@ -146,10 +146,9 @@ def _new_output(target: Target) -> Function:
         k.leave(view(past, WordPointer(past)[_Array.STRIDES], WordPointer(past)[_Array.DATA]))
 
     for axis in count(k, 0, port[BoundPort.RANK]):
-        nbytes.set(lesser(nbytes.get() * lesser(greater(shape[axis], 0), CHECKED_FROM), CHECKED_FROM))
+        nbytes.set(lesser(nbytes.get() * lesser(greater(shape[axis], 0), RECYCLED_BELOW), RECYCLED_BELOW))
     # Even an output that needs no block releases those of larger ones.
     block = k.call(_block_for(target), binding.pointer, number, nbytes.get())
-    leave_if(nbytes.get() >= CHECKED_FROM, 0)
     with k.when(nbytes.get() < ALIGNED_FROM):
         k.leave(array())
     leave_if(block.equals(0), 0)
@@ -166,7 +165,7 @@ def _block_for(target: Target) -> Function:
     k = Builder(target, "block_for")
     binding, number, nbytes = WordPointer.parameter(k), k.parameter(), k.parameter()
     first, needed = number * abi.BLOCKS_FOR_AN_OUTPUT, nbytes + ALIGNMENT
-    is_wanted = (nbytes >= ALIGNED_FROM) & (nbytes < CHECKED_FROM)
+    is_wanted = (nbytes >= ALIGNED_FROM) & (nbytes < RECYCLED_BELOW)
     found, vacant, size = k.variable(0), k.variable(-1), k.variable(needed)
     for index in count(k, first, first + abi.BLOCKS_FOR_AN_OUTPUT):
         block = binding.call(PythonApi.PyList_GetItem, binding[Binding.BLOCKS], index)
@@ -181,7 +180,8 @@ def _block_for(target: Target) -> Function:
                 size.set(where(capacity < needed, needed + (needed >> 2), size.get()))
                 _set_item(binding, Binding.BLOCKS, index, _new_reference(binding, Binding.NONE))
                 vacant.set(index)
-    leave_if(found.get().differs(0) | ~is_wanted, found.get())
+    # A large block must pass the guard against overcommit, so `Field.PROVIDE` adds it.
+    leave_if(found.get().differs(0) | ~is_wanted | (nbytes >= CHECKED_FROM), found.get())
 
     binding[Binding.BLOCK_BYTES] = size.get()
     block = _new_array(binding, binding[Binding.BYTE_DTYPE], 1, binding + Binding.BLOCK_BYTES, 0, 0)

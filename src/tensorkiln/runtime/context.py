@@ -25,7 +25,7 @@ from tensorkiln.runtime.addresses import (
 from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.artifact.program import PortSlots, ProgramInfo, TensorInfo
 from tensorkiln.runtime.linking.linker import LinkedCode
-from tensorkiln.runtime.overcommit import allocator, without_overcommit
+from tensorkiln.runtime.overcommit import CHECKED_FROM, RECYCLED_BELOW, allocator, without_overcommit
 from tensorkiln.runtime.pool import clock_address
 from tensorkiln.runtime.randomness import system_entropy
 
@@ -188,6 +188,10 @@ class PythonEntry:
             self._results[number] = array = allocator(math.prod(shape) * dtype.itemsize)(shape, dtype)
         except MemoryError:
             return 0
+        if port["follows_input_shapes"] and CHECKED_FROM <= array.nbytes < RECYCLED_BELOW:
+            own = slice(number * abi.BLOCKS_FOR_AN_OUTPUT, (number + 1) * abi.BLOCKS_FOR_AN_OUTPUT)
+            latest = sorted(self.blocks[own], key=lambda block: block is None)[:-1]
+            self.blocks[own] = array.base, *latest
         return address_of(array)
 
     def forget_blocks(self) -> None:

@@ -22,6 +22,8 @@ from tensorkiln.runtime.addresses import address_of, aligned_empty
 CHECKED_FROM = 32 << 20
 #: Aligning a smaller output costs more than it saves.
 ALIGNED_FROM = 32 * 1024
+#: The memory of a larger output is too much to keep for the next call.
+RECYCLED_BELOW = 256 << 20
 
 _promised: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
