@@ -1,4 +1,4 @@
-"""Direct convolution of layers too thin for a GEMM: depthwise ones, stems of few channels and heads of few filters.
+"""Direct convolution of layers too thin for a GEMM: small groups, stems of few channels and heads of few filters.
 
 All three slide a window along runs of pixels. They differ in what a vector holds.
 """
@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32
-from tensorkiln.graph import Node
-from tensorkiln.kernel import KernelBuilder, Value, shuffle
+from tensorkiln.graph import Node, Tensor
+from tensorkiln.kernel import KernelBuilder, Value, Variable, shuffle
 from tensorkiln.library.cpu.conv.implicit_gemm import fill_of
 from tensorkiln.library.cpu.conv.sliding_window import Run, each_run, run_length
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE
@@ -24,6 +26,8 @@ from tensorkiln.targets import Target
 
 #: Eight-bit integers are multiplied as floats, which hold a sum of this many of their products exactly.
 _MAX_INTEGER_TAPS = 512
+#: The channels of a group that lies within one vector. A larger one is better off as a GEMM.
+_GROUP_SIZES = (1, 2, 4, 8)
 #: The filters that a task takes at a time, so that their taps and a run's inputs fit into L1.
 _MAX_BLOCK = 64
 #: How far ahead the results are prefetched.
@@ -33,20 +37,43 @@ _MAX_STEM_CHANNELS, _MAX_STEM_DEPTH, _MAX_HEAD_FILTERS = 4, 100, 4
 
 
 def plan_depthwise(node: Node, target: Target) -> Plan | None:
-    """Each lane is a channel."""
+    """Each lane is a channel. In a small group the filters' sums go round its lanes, and so meet each of its channels.
+
+    A block-diagonal GEMM would multiply by zeros, and thereby carry a NaN or an infinity into other groups.
+    """
     assert isinstance(node.operator, ops.Conv | IntegerConv)
     (image, weights), channels = node.inputs[:2], node.output.shape[1]
-    is_depthwise = node.operator.groups == channels == image.shape[1] != 1
+    group, *_ = depth = weights.shape[1:]
+    if not isinstance(group, int) or group not in _GROUP_SIZES or group * FLOAT32.itemsize > target.vector_bytes:
+        return None
+    is_depthwise = node.operator.groups > 1 and node.operator.groups * group == channels == image.shape[1]
     is_exact = image.dtype.computed is FLOAT32
     if isinstance(node.operator, IntegerConv):
-        is_exact = sizes.proves_at_most(sizes.product(weights.shape[2:]), _MAX_INTEGER_TAPS)
+        is_exact = sizes.proves_at_most(sizes.product(depth), _MAX_INTEGER_TAPS)
     if not is_depthwise or not is_exact or not is_unrollable(node.operator.windows[-1]):
         return None
     if not isinstance(channels, int) or not channels:
         return None
     read = Read(image, order=channels_last(image.rank), dense_axes=1, upcasts=True)
-    kind = "int8 " * isinstance(node.operator, IntegerConv) + "depthwise conv"
-    return _plan_along_filters(node, target, kind, read, lambda k, filter: iter([(filter, 0)]))
+    kind = "int8 " * isinstance(node.operator, IntegerConv) + ("depthwise conv" if group == 1 else "conv")
+
+    def rotate(k: KernelBuilder, channel: Size, sums: Sequence[Variable]) -> Iterator[tuple[Size, Size]]:
+        for step in k.loop(group):
+            yield channel, step
+            for total in sums if group > 1 else ():
+                held = total.get()
+                total.set(shuffle(held, held, [lane - lane % group + (lane + 1) % group for lane in range(k.lanes)]))
+
+    return _plan_along_filters(node, target, kind, read, _diagonals(weights, group), rotate)
+
+
+def _diagonals(weights: Tensor, group: int) -> Tensor:
+    """At `[channel, step]`, the weights on that channel of the filter which lies so many steps further in its group."""
+    if group == 1:
+        return weights
+    channel, step = np.indices((group, group)).reshape(2, -1)
+    squares = ops.reshape(weights, (weights.shape[0] // group, group * group, *weights.shape[2:]))
+    return ops.reshape(ops.take(squares, ops.constant((channel + step) % group * group + channel), 1), weights.shape)
 
 
 def plan_stem(node: Node, target: Target) -> Plan | None:
@@ -60,7 +87,9 @@ def plan_stem(node: Node, target: Target) -> Plan | None:
     if not is_shallow or not shares_loads or filters <= _MAX_HEAD_FILTERS:
         return None
     read = Read(image, order=channels_last(image.rank), upcasts=True)
-    return _plan_along_filters(node, target, "conv", read, lambda k, _: ((each, each) for each in k.loop(channels)))
+    return _plan_along_filters(
+        node, target, "conv", read, node.inputs[1], lambda k, *_: ((each, each) for each in k.loop(channels))
+    )
 
 
 def plan_head(node: Node, target: Target) -> Plan | None:
@@ -117,11 +146,12 @@ def _plan_along_filters(
     target: Target,
     kind: str,
     image: Read,
-    channels_of: Callable[[KernelBuilder, Size], Iterator[tuple[Size, Size]]],
+    weights: Tensor,
+    channels_of: Callable[[KernelBuilder, Size, Sequence[Variable]], Iterator[tuple[Size, Size]]],
 ) -> Plan:
-    """`channels_of` loops over the channels that a filter reads, as the image and the filter number them."""
+    """`channels_of` loops over the channels that a filter reads, as the image and the weights number them."""
     assert isinstance(node.operator, ops.Conv | IntegerConv)
-    weights, windows, result, fill = node.inputs[1], node.operator.windows, node.output, fill_of(node)
+    windows, result, fill = node.operator.windows, node.output, fill_of(node)
     filters, width, depth = numbers([result.shape[1]])[0], result.shape[-1], sizes.product(weights.shape[1:])
     length, line = run_length(target, width), CACHE_LINE // FLOAT32.itemsize
     block = min(guess(round_up(ceil_divide(filters, ceil_divide(filters, _MAX_BLOCK)), line)), filters)
@@ -140,7 +170,7 @@ def _plan_along_filters(
                 for offset in k.vectors(own.count):
                     filter = k.let(own.start + offset, below=filters)
                     sums = [k.variable(0, FLOAT32) for _ in range(length)]
-                    for channel, in_filter in channels_of(k, filter):
+                    for channel, in_filter in channels_of(k, filter, sums):
                         run.accumulate(sums, is_at_edge, channel, lambda tap: taps[filter, in_filter, *tap])
                     for place, total in enumerate(sums):
                         results[place * block + offset] = total.get()
