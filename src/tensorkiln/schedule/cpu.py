@@ -14,11 +14,18 @@ from typing import NamedTuple
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL
 from tensorkiln.graph import Node
-from tensorkiln.kernel import KernelBuilder, pick, transpose
+from tensorkiln.kernel import KernelBuilder, transpose
 from tensorkiln.kernel.interleaving import MAX_STRIDE
 from tensorkiln.library.cpu import PLANNERS
 from tensorkiln.library.cpu.conv.multiplier import repeat_channels_for_multiplier
-from tensorkiln.library.cpu.partition import TASK_WORK, Chunk, blocks, copy_transposed, parallel_indices
+from tensorkiln.library.cpu.partition import (
+    TASK_WORK,
+    Chunk,
+    blocks,
+    copy_interleaved,
+    copy_transposed,
+    parallel_indices,
+)
 from tensorkiln.library.plan import Store
 from tensorkiln.schedule.fusion import concatenate_in_runs
 from tensorkiln.schedule.layout import stride_along
@@ -224,18 +231,14 @@ def _is_interleaved(nest: LoopNest, lanes: int, cost: int) -> bool:
 
 def _interleave(k: KernelBuilder, source: FusedAccessor, store: Store, rectangle: _Rectangle, width: int) -> None:
     """Each column of a few rows is computed as a vector, and shuffles interleave those for the stores."""
-    (down, _, index_of, at), lanes = rectangle, k.width
-    for block in k.loop(down.count // lanes):
-        with k.vector(lanes) as lane:
-            top = down.start + block * lanes
-            columns = [source[index_of(top + lane, column)].splat(lanes) for column in range(width)]
-            for first in range(0, width * lanes, lanes):
-                value = pick(columns, [n % width * lanes + n // width for n in range(first, first + lanes)])
-                store(index_of(top + (first + lane) // width, (first + lane) % width), value)
-    for row in k.loop(down.count, start=down.count // lanes * lanes):
-        for column in k.vectors(width):
-            index = at(row, column)
-            store(index, source[index])
+    down, _, index_of, _ = rectangle
+    copy_interleaved(
+        k,
+        down,
+        width,
+        lambda row, column: source[index_of(row, column)],
+        lambda row, column, value: store(index_of(row, column), value),
+    )
 
 
 def _deinterleave(k: KernelBuilder, source: FusedAccessor, store: Store, rectangle: _Rectangle) -> None:

@@ -20,6 +20,11 @@ CONVOLUTIONS = {
     "a head, 1-D": (32, 1, 1, [Window(7, 1, 1, 3, 3)]),
     "dilated": (5, 8, 1, [Window(3, 1, 2, 2, 2), Window(2, 2, 3, 0, 3)]),
     "grouped": (12, 30, 3, [SAME, SAME]),
+    "groups of 2": (6, 6, 3, [SAME, SAME]),
+    "groups of 4": (84, 84, 21, [SAME, Window(3, 2, 1, 1, 1)]),
+    "groups of 8": (24, 24, 3, [Window(2, 1, 2, 2, 0)]),
+    "a stencil": (1, 1, 1, [Window(5, 1, 1, 2, 2), Window(3, 1, 2, 3, 1)]),
+    "a stencil, in groups": (4, 2, 2, [SAME, Window(3, 2, 1, 1, 0)]),
     "a multiplier": (4, 8, 4, [SAME]),
     "1-D": (32, 16, 1, [Window(5, 1, 3, 6, 6)]),
     "3-D": (16, 5, 1, [SAME, Window(2), SAME]),
@@ -54,6 +59,23 @@ def test_thin_layers_of_known_width(target, channels, filters, groups, width):
     weights, windows = random(filters, channels // groups, 5, 3), [Window(5, before=2, after=2), SAME]
     shape = 2, channels, 11, width
     Compiled(lambda x: ops.conv(x, ops.constant(weights), windows, groups), shape, target=target).check()
+
+
+@pytest.mark.parametrize("width", [16, 83, 2200, "w"])
+def test_a_stencil_along_long_lines(target, width):
+    def filtered(x, weights):
+        return ops.maximum(ops.conv(x, weights, [Window(9, before=4, after=4)]), 0)
+
+    Compiled(filtered, (2, 2, width), (3, 2, 9), target=target).check(w=2125)
+
+
+@pytest.mark.parametrize("group", [2, 4, 8])
+def test_a_nan_stays_in_its_group(target, group):
+    x, weights = random(1, 40, 5, 12), random(40, group, 3, 3)
+    x[0, 9, 2, 3], x[0, 39, 0, 11] = np.nan, np.inf
+    Compiled(lambda x, w: ops.conv(x, w, [SAME, SAME], 40 // group), x.shape, weights.shape, target=target).check(
+        x, weights
+    )
 
 
 def test_a_stem_reads_its_image_in_place():

@@ -22,6 +22,16 @@ def test_weights_with_any_number_of_rows(target, depth, columns):
     assert len(compiled.kinds) == 1
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(2, 2), (3, 3), (4, 1), (5, 8)])
+def test_many_rows_by_a_tiny_matrix(target, depth, columns):
+    def products(x, matrix, bias):
+        return ops.add(ops.matmul(x, matrix), bias), ops.move_axis(ops.matmul(x, ops.multiply(matrix, 2)), 2, 0)
+
+    compiled = Compiled(products, ("batch", "rows", depth), (depth, columns), (columns,), target=target)
+    for batch, rows in [(0, 3), (2, 0), (3, 1), (2, 16), (2, 531)]:
+        compiled.check(batch=batch, rows=rows)
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_two_run_time_operands(target, is_transposed):
     def product(a, b):

@@ -8,6 +8,7 @@ from tensorkiln import ops
 from tensorkiln.library.cpu.attention import plan_attention
 from tensorkiln.library.cpu.conv.depthwise import plan_depthwise, plan_head, plan_stem
 from tensorkiln.library.cpu.conv.implicit_gemm import plan_16_bit_conv, plan_conv
+from tensorkiln.library.cpu.conv.stencil import plan_stencil
 from tensorkiln.library.cpu.conv.winograd import plan_winograd
 from tensorkiln.library.cpu.gemm.gemv import plan_gemv
 from tensorkiln.library.cpu.gemm.matmul import plan_matmul, plan_split_matmul, plan_transposed_matmul
@@ -16,6 +17,7 @@ from tensorkiln.library.cpu.gemm.weight_only import plan_weight_only_matmul
 from tensorkiln.library.cpu.grad.conv import plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.cpu.grad.gathers import plan_pooling, plan_segment_sum
 from tensorkiln.library.cpu.grad.winograd import plan_winograd_gradient
+from tensorkiln.library.cpu.narrow_matmul import plan_narrow_matmul
 from tensorkiln.library.cpu.pool import plan_pool
 from tensorkiln.library.cpu.reduction import CpuRowReduction
 from tensorkiln.library.cpu.sampling import plan_sampling
@@ -33,8 +35,8 @@ from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
-    ops.Conv: (plan_depthwise, plan_16_bit_conv, plan_head, plan_stem, plan_winograd, plan_conv),
-    ops.MatMul: (plan_transposed_matmul, plan_gemv, plan_split_matmul, plan_matmul),
+    ops.Conv: (plan_stencil, plan_depthwise, plan_16_bit_conv, plan_head, plan_stem, plan_winograd, plan_conv),
+    ops.MatMul: (plan_transposed_matmul, plan_narrow_matmul, plan_gemv, plan_split_matmul, plan_matmul),
     ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),
     MaxPoolIndices: (plan_pooling,),
     PoolGradient: (plan_pooling,),

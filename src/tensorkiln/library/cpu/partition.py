@@ -1,4 +1,4 @@
-"""Loop tiling on CPUs: parallel loops, blocked loops, and a transpose that is blocked in registers."""
+"""Loop tiling on CPUs: parallel loops, blocked loops, and transposes that are done in registers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, UINT8, UINT16, DType
-from tensorkiln.kernel import ADDRESS, Builder, Function, KernelBuilder, Pointer, Value, transpose
+from tensorkiln.kernel import ADDRESS, Builder, Function, KernelBuilder, Pointer, Value, pick, transpose
 from tensorkiln.sizes import Index, Shape, Size, bounds, ceil_divide, maximum, minimum, product, unflatten
 from tensorkiln.targets import Target
 
@@ -94,6 +94,27 @@ def parallel_vectors(k: KernelBuilder, shape: Shape, order: Sequence[int], cost:
             for lane in k.vectors(width, lanes=unrolled_lanes(k, width)):
                 at = (*position, k.let(chunk.start + step, below=length), lane)
                 yield tuple(at[order.index(axis)] for axis in range(len(shape)))
+
+
+def copy_interleaved(
+    k: KernelBuilder,
+    rows: Chunk,
+    width: int,
+    load: Callable[[Size, Size], Value],
+    store: Callable[[Size, Size, Value], None],
+) -> None:
+    """`store(row, column, load(row, column))` for short rows: loads run down a column, and shuffles interleave them."""
+    lanes = k.width
+    for block in k.loop(rows.count // lanes):
+        with k.vector(lanes) as lane:
+            top = rows.start + block * lanes
+            columns = [load(top + lane, column).splat(lanes) for column in range(width)]
+            for first in range(0, width * lanes, lanes):
+                value = pick(columns, [n % width * lanes + n // width for n in range(first, first + lanes)])
+                store(top + (first + lane) // width, (first + lane) % width, value)
+    for row in k.loop(rows.count, start=rows.count // lanes * lanes):
+        for at in k.vectors(width):
+            store(rows.start + row, at, load(rows.start + row, at))
 
 
 def copy_transposed(
