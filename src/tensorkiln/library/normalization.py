@@ -48,6 +48,7 @@ def plan_softmax(kind: type[RowReduction], node: Node, target: Target) -> Plan |
             row_max = reducer.fold(row, x.__getitem__, greater, dtype.lowest, dtype)
 
             def terms(index: Index, row_max: Value = row_max) -> list[Value]:
+                reducer.prefetch(index, store)
                 shifted = x[index] - row_max
                 is_top = shifted.equals(0)
                 return [where(is_top, 0, exp(shifted)), is_top.to(dtype)] if softmax.is_log else [exp(shifted)]

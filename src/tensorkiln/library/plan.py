@@ -67,10 +67,10 @@ Store: TypeAlias = Callable[[Index, Value], None]
 
 @runtime_checkable
 class Prefetching(Protocol):
-    """A `Store` that can be told of an element ahead of time."""
+    """A `Store` or an `Accessor` that can be told of an element ahead of time."""
 
     def prefetch(self, index: Index) -> None:
-        """Start to fetch the memory that storing it will touch. The index may lie anywhere."""
+        """Start to fetch the memory that storing or loading it will touch. The index may lie anywhere."""
 
 
 #: Called once by a kernel, with the order in which it makes its result. Layouts are chosen to suit.

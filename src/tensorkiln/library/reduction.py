@@ -12,7 +12,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node, Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, where
-from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, SplitK, innermost, stacked, unstacked
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, SplitK, Store, innermost, stacked, unstacked
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.sizes import Index, Shape, Size
 from tensorkiln.targets import Target
@@ -67,6 +67,9 @@ class RowReduction:
 
     def elements(self, row: Index) -> Iterator[Index]:
         raise NotImplementedError
+
+    def prefetch(self, index: Index, store: Store) -> None:
+        """In a pass that is bound by arithmetic, fetch this element's result, and its counterpart in the next row."""
 
     def fold_each(
         self, row: Index, terms: Callable[[Index], list[Value]], combine: Combine, starts: list[float], dtype: DType

@@ -97,6 +97,11 @@ class FusedAccessor:
         assert location is not None
         return self._fused.pointer(*location)
 
+    def prefetch(self, index: Index) -> None:
+        """Start to fetch an element, if it lies in memory."""
+        if location := (self.copy, index) if self.copy else self._fused.locate(self.tensor, index):
+            self._fused.pointer(*location).prefetch(0, level=2)
+
     @property
     def storage(self) -> DType:
         return self.pointer((0,) * len(self.shape)).dtype

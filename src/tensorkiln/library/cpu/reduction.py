@@ -7,9 +7,11 @@ from functools import cached_property
 from typing import TypeVar
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import FLOAT32, DType
 from tensorkiln.kernel import KernelBuilder, Value, fold_lanes
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE
 from tensorkiln.library.cpu.partition import Chunk, blocks, parallel_indices, unrolled_lanes
+from tensorkiln.library.plan import Prefetching, Store
 from tensorkiln.library.reduction import Combine, RowReduction
 from tensorkiln.ops.reduction import with_axes
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess
@@ -27,6 +29,8 @@ _SPLIT_ELEMENTS, _SPLIT_LENGTH = 1 << 14, 1 << 9
 _CHEAP = 2
 #: A row this short is over sooner than the horizontal reduction of a vector.
 _TINY = 4
+#: A tensor of no more elements is likely to be in a cache.
+_CACHED_ELEMENTS = 1 << 20
 
 
 class CpuRowReduction(RowReduction):
@@ -139,6 +143,15 @@ class CpuRowReduction(RowReduction):
                 continue
             for last in k.vectors(extents[-1]):
                 yield with_axes(row, self._reduced, (*outer, last))
+
+    def prefetch(self, index: Index, store: Store) -> None:
+        if not self._is_along or sizes.proves_at_most(sizes.product(self._shape), _CACHED_ELEMENTS):
+            return
+        axis = self._reduced[-1]
+        for memory, ahead in (store, 0), (self._source, self.length):
+            for lane in range(0, self._k.lanes, CACHE_LINE // FLOAT32.itemsize):
+                if isinstance(memory, Prefetching):
+                    memory.prefetch(with_axes(index, [axis], [index[axis] + ahead + lane]))
 
     def fold_each(
         self, row: Index, terms: Callable[[Index], list[Value]], combine: Combine, starts: list[float], dtype: DType
