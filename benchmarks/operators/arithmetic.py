@@ -87,6 +87,7 @@ REDUCTIONS = (
     Form("ReduceSumSquare", normal("64? 4096?"), [1]),
     Form("ReduceLogSum", uniform("512 512"), [0]),
     Form("ReduceLogSumExp", normal("64? 5000"), [1]),
+    Form("ArgMin", normal("100000? 2?"), axis=1),
     Form("ArgMax", normal("1? 150000"), axis=1),
     Form("ArgMax", normal("1? 21 256? 256?"), axis=1),
     Form("ArgMax", normal("100000 4"), axis=1),

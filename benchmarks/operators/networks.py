@@ -38,6 +38,7 @@ POOLS = (
 NORMS = (
     Form("Softmax", normal("1 150000")),
     Form("Softmax", normal("1? 12 128? 128?")),
+    Form("Softmax", normal("8 1500 1500")),
     Form("Softmax", normal("1? 1000")),
     Form("Softmax", normal("100000? 2")),
     Form("Softmax", normal("1? 21 128? 128?"), axis=1),
@@ -66,6 +67,7 @@ CONVOLUTIONS = (
     Form("Conv", normal("1 3 224 224"), weight("32 3 3 3"), strides=[2, 2], pads=[1] * 4),
     Form("Conv", normal("1? 1 512? 512?"), weight("1 1 5 5"), pads=[2] * 4),
     Form("Conv", normal("1 128 28 28"), weight("128 4 3 3"), group=32, pads=[1] * 4),
+    Form("Conv", normal("1? 104 56? 56?"), weight("104 8 3 3"), group=13, strides=[2, 2], pads=[1] * 4),
     Form("Conv", normal("1? 256 500?"), weight("256 1 31"), group=256, pads=[15, 15]),
     Form("Conv", normal("1 8 16 32 32"), weight("16 8 3 3 3"), pads=[1] * 6),
     Form("ConvTranspose", normal("1? 64? 80? 32?"), weight("64 1 4 4"), strides=[2, 2], pads=[1] * 4, group=64),
@@ -80,6 +82,8 @@ CONVOLUTIONS = (
 RESAMPLING = (
     Form("Resize", normal("1? 128 40? 40?"), None, [1.0, 1.0, 2.0, 2.0], mode="nearest"),
     Form("Resize", normal("1 3 480 640"), None, None, [1, 3, 224, 224], mode="nearest"),
+    Form("Resize", normal("1? 3? 200? 300?"), None, [1.0, 1.0, 1.5, 1.5], mode="nearest"),
+    Form("Resize", normal("1? 64? 40? 40?"), None, None, [1, 64, 80, 80], mode="nearest"),
     Form("Resize", pixels("1? 240? 320? 3"), None, [1.0, 2.0, 2.0, 1.0], mode="nearest"),
     Form("Resize", normal("1? 21 64? 64?"), None, [1.0, 1.0, 4.0, 4.0], mode="linear"),
     Form("Resize", normal("1? 3 720? 1280?"), None, None, [1, 3, 224, 224], mode="linear"),
