@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize("target", TARGETS, ids=lambda target: targe
 @pytest.mark.parametrize("dtype", [BOOL, UINT8, INT16, FLOAT16, FLOAT32, FLOAT64])
 def test_transposes_of_every_width_and_of_short_sides(target, dtype):
     compiled = Compiled(lambda x: ops.transpose(x, (0, 2, 1)), (dtype, ("a", "b", "c")), target=target)
-    for short in (0, 1, 2, 3, 4, 5, 33):
+    for short in (*range(9), 33):
         compiled.check(a=2, b=short, c=1501, tolerance=0)
         compiled.check(a=2, b=1501, c=short, tolerance=0)
 
@@ -29,6 +29,16 @@ def test_short_rows_are_interleaved(target, dtype, width):
     compiled = Compiled(moves, (dtype, ("n", width)), (dtype, (width, "n")), target=target)
     for n in (0, 1, 15, 16, 67, 9001):
         compiled.check(n=n)
+
+
+@pytest.mark.parametrize("dtype", [UINT8, FLOAT32])
+def test_copies_whose_rows_turn_out_to_be_tiny(target, dtype):
+    def moves(x):
+        return ops.narrow(x, 1, 0, x.shape[1] // 2), ops.concat([x, x], 0), ops.take(x, ops.constant([0, -1, 0]), 0)
+
+    compiled = Compiled(moves, (dtype, ("rows", "width")), target=target)
+    for rows, width in [(3, 0), (1, 1), (40_001, 1), (9001, 2), (77, 4), (77, 6)]:
+        compiled.check(rows=rows, width=width, tolerance=0)
 
 
 @pytest.mark.parametrize("dtype", [UINT8, FLOAT32])

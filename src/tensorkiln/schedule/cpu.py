@@ -39,8 +39,10 @@ from tensorkiln.sizes.polynomial import atoms_of
 _MAX_PEELED_COST = 4
 #: The most that all the copies of a loop's body may cost together, which bounds the time to compile them.
 _MAX_COPIED_COST = 1024
-#: The short sides for which a transpose of dynamic sizes has code of its own.
-_VERSIONED_LENGTHS = (2, 3, 4)
+#: A masked vector takes longer than so many single elements of a copy that costs no more than this.
+_TINY_ROW, _MAX_VERSIONED_COST = 2, 16
+#: The short sides for which a transpose of dynamic sizes has code of its own. A plain copy can afford more.
+_VERSIONED_LENGTHS, _PLAIN_VERSIONED_LENGTHS = range(2, 5), range(2, 8)
 #: A task of a transpose reads whole cache lines, of so many bytes.
 _CACHE_LINE = 64
 
@@ -132,11 +134,21 @@ def _vectors(k: KernelBuilder, nest: LoopNest, count: Size, most: Size, cost: in
 
 def _map_rows(k: KernelBuilder, nest: LoopNest, store: Store, cost: int) -> None:
     extents = _coalesced_at_run_time(nest, k.width)
+    # Loop versioning: a copy whose rows turn out to be tiny takes single elements, down each column.
+    is_copy = nest.coalesces and not any(isinstance(node.operator, ops.Elementwise) for node in nest.source.nodes)
+    is_versioned = is_copy and cost <= _MAX_VERSIONED_COST and not isinstance(extents[-1], int) and extents[-2] != 1
     for down, along, _, at in _rectangles(k, nest, cost, extents=extents):
-        for row in k.loop(down.count):
-            for column in _vectors(k, nest, along.count, extents[-1], cost):
-                index = at(row, column)
-                store(index, nest.source[index])
+        with ExitStack() as otherwise:
+            if is_versioned:
+                with k.when(sizes.at_most(extents[-1], _TINY_ROW)), k.confined():
+                    for column, row in k.loops((along.count, down.count)):
+                        index = at(row, column)
+                        store(index, nest.source[index])
+                otherwise.enter_context(k.otherwise())
+            for row in k.loop(down.count):
+                for column in _vectors(k, nest, along.count, extents[-1], cost):
+                    index = at(row, column)
+                    store(index, nest.source[index])
 
 
 def _coalesced_at_run_time(nest: LoopNest, lanes: int) -> Shape:
@@ -269,10 +281,11 @@ def _map_transposed(k: KernelBuilder, nest: LoopNest, store: Store, cost: int) -
     is_versioned = cost <= _MAX_PEELED_COST and not isinstance(height, int) and not isinstance(width, int)
     sides = [as_atom(side) for side in extents_of(source.shape, loops[-2:])] if is_versioned else []
     is_plain = cost == 0 and nest.coalesces and source.dtype is not BOOL
+    lengths = _PLAIN_VERSIONED_LENGTHS if is_plain else _VERSIONED_LENGTHS
     row_step = max(k.width, _CACHE_LINE // source.dtype.computed.itemsize)
     for rectangle in _rectangles(k, nest._replace(loops=loops), cost, row_step=row_step):
         with ExitStack() as others:
-            for (number, side), length in product(enumerate(sides), _VERSIONED_LENGTHS):
+            for (number, side), length in product(enumerate(sides), lengths):
                 if side is None or not _is_short(length, k.width) or (number and nest.loops[-2] is not load_loop):
                     continue
                 with k.when(sizes.equals(side.size, length)), k.confined(), k.indices.assuming(side, length):

@@ -191,7 +191,9 @@ def _build_append(
     def store(index: Index, value: Value) -> None:
         ResultAccessor(fused, stored)[tuple(a + b for a, b in zip(start, index, strict=True))] = value
 
-    nest = LoopNest.of(source, stored.order, coalesces=False)
+    assert stored.alias
+    # Spare capacity leaves gaps only between the positions on the axes in front of the one that grows.
+    nest = LoopNest.of(source, stored.order, coalesces=all(size == 1 for size in stored.shape[: stored.alias.axis]))
     processor.map_elements(fused.k, nest, store, guessed_cost(source.nodes))
     return {}
 

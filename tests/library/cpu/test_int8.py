@@ -83,6 +83,7 @@ CONVS = {
     "padded": ((24, 20, 3, 3), [Window(3, 1, 1, 1, 1)] * 2, 1, "int8 conv"),
     "few channels": ((17, 3, 5, 5), [Window(5, 2, 1, 2, 1)] * 2, 1, "int8 conv"),
     "ragged groups": ((6, 5, 2), [Window(2, 1, 3, 2, 0)], 3, "int8 conv"),
+    "small groups": ((20, 4, 3, 3), [Window(3, 1, 1, 1, 1)] * 2, 5, "int8 conv"),
     "depthwise": ((19, 1, 3, 3), [Window(3, 2, 1, 1, 1)] * 2, 19, "int8 depthwise conv"),
 }
 
