@@ -8,6 +8,7 @@ from tensorkiln.graph import Graph
 from tensorkiln.ops.control.bodies import open_body
 from tensorkiln.ops.control.if_loop import branch
 from tensorkiln.sizes import Symbol
+from tests.library.networks import Compiled
 from tests.passes.rewritten import Rewritten, weights
 
 
@@ -138,3 +139,15 @@ def test_what_follows_from_a_broadcast_fitting_cannot_show_that_it_fits():
     rewritten = Rewritten(function, ("n",), n=3)
     with pytest.raises(InputError, match="to agree"):
         rewritten.run(rewritten.network, [np.zeros(2)])
+
+
+def test_checks_that_contradict_each_other_fail_at_run_time():
+    def impossible(x):
+        ops.require_equal(x.shape[2], 1)
+        pooled = ops.pool("add", ops.full(x.shape, 1, x.dtype), [ops.Window(4)])
+        return ops.add(pooled, ops.pool("add", x, [ops.Window(4)]))
+
+    model = Compiled(impossible, (1, 1, "length")).model
+    for length in 1, 4:
+        with pytest.raises(InputError):
+            model.run({"x0": np.ones((1, 1, length), np.float32)})

@@ -208,6 +208,9 @@ class _Scope:
         self.checked: set[Size] = outer.checked.copy() if outer else set()
         #: What a body checks holds inside it alone, so its inputs and outputs keep the sizes that they have outside.
         self.border: Facts = outer.facts if outer else self.facts
+        self.outer = outer
+        #: Whether the checks contradict each other, so that every run fails.
+        self.is_infeasible = False
         self.work = [node for node in graph.nodes if not isinstance(node.operator, ops.Require)]
         self.times = {symbol: time for time, node in enumerate(self.work) for symbol in node.operator.defines}
 
@@ -215,6 +218,9 @@ class _Scope:
         graph = self.graph
         self._merge_reads()
         checks = self._filter_checks()
+        if self.is_infeasible:
+            # Anything follows from a contradiction, negative sizes included.
+            self.facts = self.border = self.outer.facts if self.outer else Facts()
         results = [_simplified_type(tensor.type, self.border) for tensor in graph.outputs]
         graph.nodes = checks[-1]
         with building(graph):
@@ -281,6 +287,7 @@ class _Scope:
     def _learn(self, facts: Facts, node: Node, time: int) -> None:
         """An atom that is known before the check runs may have been used by then, and so must stay as it is."""
         condition = facts.simplify(operator_of(node, ops.Require).condition)
+        self.is_infeasible |= condition == 0
         if not isinstance(condition, int) and self.rewriter.admits("assume_check", node.origins):
             facts.learn(condition, lambda atom: atom not in self.times and self._time_of(atom.symbols) >= time)
 
