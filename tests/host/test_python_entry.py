@@ -143,6 +143,18 @@ def test_outputs_of_every_size_outlive_the_model_and_their_memory_does_not_outli
     assert block() is None
 
 
+def test_a_stream_appends_short_rows():
+    graph = """net (float[n, w] past, float[m, w] x) => (float[?, w] present, float[?, w] y) {
+        present = Concat <axis = 0> (past, x)
+        y = Neg(present)
+    }"""
+    rows = random(2, 3)
+    stream = kiln.compile(parse(graph), device="cpu").stream({"past": "present"}, initial={"past": rows})
+    for seed, length in enumerate([1, 5, 0, 27, 1, 9001, 2]):
+        rows = np.concatenate([rows, x := random(length, 3, seed=seed)])
+        np.testing.assert_array_equal(stream.run({"x": x})["y"], -rows)
+
+
 @pytest.mark.usefixtures("only_native")
 def test_a_stream_appends_in_place_and_outgrows_its_buffer():
     stream, cache = kiln.compile(parse(DECODER), device="cpu").stream({"past": "present"}), random(3, 2, 0, 8)
