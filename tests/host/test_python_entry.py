@@ -118,6 +118,18 @@ def test_an_outputs_memory_is_used_again_only_when_nothing_refers_to_it():
 
 
 @pytest.mark.usefixtures("only_native")
+def test_an_output_that_is_checked_against_overcommit_is_recycled_too():
+    add, x = model(*chain(1)), np.zeros(9 << 20, np.float32)
+    kept, y = add(x), add(x + 1)
+    block = weakref.ref(y.base)
+    del y
+    assert add(x + 2).base is block()
+    assert (kept == 1).all()
+    add(x[:1])
+    assert block() is None
+
+
+@pytest.mark.usefixtures("only_native")
 def test_outputs_of_every_size_outlive_the_model_and_their_memory_does_not_outlive_them():
     add = model(*chain(1))
     block = weakref.ref(add(np.zeros(LARGE, np.float32)).base)
@@ -129,6 +141,18 @@ def test_outputs_of_every_size_outlive_the_model_and_their_memory_does_not_outli
     assert all(y.shape == (length,) and (y == length + 1).all() for y, length in zip(outputs, lengths, strict=True))
     block = weakref.ref(outputs.pop().base)
     assert block() is None
+
+
+def test_a_stream_appends_short_rows():
+    graph = """net (float[n, w] past, float[m, w] x) => (float[?, w] present, float[?, w] y) {
+        present = Concat <axis = 0> (past, x)
+        y = Neg(present)
+    }"""
+    rows = random(2, 3)
+    stream = kiln.compile(parse(graph), device="cpu").stream({"past": "present"}, initial={"past": rows})
+    for seed, length in enumerate([1, 5, 0, 27, 1, 9001, 2]):
+        rows = np.concatenate([rows, x := random(length, 3, seed=seed)])
+        np.testing.assert_array_equal(stream.run({"x": x})["y"], -rows)
 
 
 @pytest.mark.usefixtures("only_native")
