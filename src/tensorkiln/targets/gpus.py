@@ -27,6 +27,10 @@ class Gpu:
     max_items: int
     has_fp64: bool
     matrix_unit: MatrixUnit | None = None
+    #: Whether three TF32 products on the matrix unit take less time than one in fp32.
+    has_fast_tf32: bool = False
+    #: NVIDIA's packed dot product of bytes.
+    has_dp4a: bool = False
 
     def target(self, name: str) -> Target:
         """A work-item is a CPU whose vectors have one lane."""

@@ -1,5 +1,6 @@
 """Runs a schedule's kernels with nothing but PyOpenCL, for any description of a GPU.
 
+A matrix unit that the device lacks is emulated.
 Each tensor is a buffer of its exact size, full of NaN, so a checker sees every access that strays.
 """
 
@@ -17,6 +18,9 @@ from tensorkiln.schedule import new_context
 from tests.library.gpu.emulation import emulated
 from tests.library.networks import network_of, random
 
+#: Of the largest result. bf16 has three bits fewer than fp16.
+TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3}
+
 
 class Scheduled:
     def __init__(self, function, *types, gpu):
@@ -31,7 +35,8 @@ class Scheduled:
             assert launch.kernel.items <= gpu.max_items
 
     def run(self, arrays):
-        context = cl.Context([discovery.named("opencl").native])
+        device = discovery.named("opencl")
+        context, real_unit = cl.Context([device.native]), discovery.claimed_matrix_unit(device)
         queue, inputs = cl.CommandQueue(context), [port.tensor for port in self.program.inputs]
         lengths = {
             sizes.as_atom(size): length
@@ -53,9 +58,8 @@ class Scheduled:
         for launch, source in zip(self.launches, self.sources, strict=True):
             kernel = launch.kernel
             if items := sizes.evaluate(kernel.tasks, lengths) * kernel.items:
-                entry = cl.Kernel(
-                    cl.Program(context, emulated(source, kernel.items)).build("-w", cache_dir=False), opencl.ENTRY
-                )
+                text = source.text if source.matrix_unit == real_unit else emulated(source, kernel.items)
+                entry = cl.Kernel(cl.Program(context, text).build("-w", cache_dir=False), opencl.ENTRY)
                 entry(queue, (items,), (kernel.items,), *(x for each in kernel.arguments for x in arguments(each)))
         results = []
         for tensor in (port.tensor for port in self.program.outputs):
@@ -75,6 +79,6 @@ class Scheduled:
         feeds = {x.name: array for x, array in zip(self.reference.inputs, arrays, strict=True)}
         expected = Interpreter(in_fp64=True).run_network(self.reference, feeds)
         for result, wanted in zip(self.run(arrays), expected.values(), strict=True):
-            tolerance = 0 if result.dtype.kind in "iu" else 1e-3 if result.dtype == np.float16 else 1e-5
+            tolerance = 0 if result.dtype.kind in "iu" else TOLERANCES.get(result.dtype.name, 1e-5)
             scale = np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)
             np.testing.assert_allclose(result.astype(float), wanted, rtol=0, atol=tolerance * scale)

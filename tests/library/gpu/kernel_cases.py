@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln import ops, targets
-from tensorkiln.dtypes import FLOAT16, INT8, UINT8
+from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8, DType
 from tensorkiln.ops import Window
 from tensorkiln.ops.grad.conv import conv_weight_gradient
 from tensorkiln.ops.nn.attention import attention
 from tensorkiln.ops.nn.moments import Moments, channel_weighted_sums
-from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 from tests.library.gpu.direct import Scheduled
 from tests.library.networks import random
 
@@ -61,8 +61,22 @@ def attend(queries, keys, values, *masks):
     return attention(queries, keys, values, [("multiply", None, 0.2), *(("add", None, mask) for mask in masks)])
 
 
-def halves(*shapes):
-    return [(FLOAT16, shape) for shape in shapes]
+def integer_matmul(a, b):
+    """Shifted, so that both operands use their top bit."""
+    return ops.apply(IntegerMatMul(), ops.multiply(a, 37), ops.subtract(b, 5))
+
+
+def quantized_matmul(blocks, block, columns, dtype):
+    def codes(*shape):
+        drawn = np.random.default_rng(shape).integers(dtype.lowest, dtype.highest + 1, shape)
+        return ops.constant(drawn.astype(dtype.numpy))
+
+    def function(x):
+        # Powers of two, so that no type rounds a weight.
+        scales = ops.constant(2.0 ** np.round(random(blocks, 1, columns) - 4), x.dtype)
+        return ops.apply(BlockQuantizedMatMul(), x, codes(blocks, block, columns), scales, codes(blocks, 1, columns))
+
+    return function
 
 
 PLAIN = {
@@ -77,9 +91,11 @@ PLAIN = {
         MANY_CORES,
     ),
     "one row": Case(lambda a: ops.matmul(a, weights(100, 9)), [(1, 100)], ["matmul"]),
-    "integer matmul": Case(
-        lambda a, b: ops.apply(IntegerMatMul(), a, b), [(UINT8, (9, 24)), (INT8, (24, 12))], ["matmul"]
-    ),
+    "integer matmul": Case(integer_matmul, [(UINT8, (9, 24)), (INT8, (24, 12))], ["elementwise"] * 2 + ["matmul"]),
+    "int4 weights": Case(quantized_matmul(3, 16, 24, DType.INT4), [("n", 48)], ["matmul by int4 weights"]),
+    "odd blocks of weights": Case(quantized_matmul(3, 7, 5, DType.UINT4), [(2, 3, 21)], ["matmul by int8 weights"]),
+    "one row by int4 weights": Case(quantized_matmul(3, 32, 12, DType.UINT4), [(1, 96)], ["matmul by int4 weights"]),
+    "two rows by int8 weights": Case(quantized_matmul(1, 37, 7, INT8), [(2, 1, 37)], ["matmul by int8 weights"]),
     "conv": Case(conv(12, 8, 3, 3), [(2, 8, 4, "n")], ["conv"]),
     "conv of few channels": Case(conv(8, 3, 3, 3), [(1, 3, 6, 7)], ["conv"]),
     "grouped conv": Case(conv(8, 4, 2, windows=[Window(2, dilation=3, after=2)], groups=2), [(1, 8, 9)], ["conv"]),
@@ -110,16 +126,39 @@ PLAIN = {
     "weighted sums": Case(channel_weighted_sums, [(1, 8, 5, 6), (1, 8, 5, 6), (8,)], ["weighted sums"]),
 }
 
-#: For a GPU with a matrix unit.
-HALF = {
-    "matmul": Case(ops.matmul, halves((20, 136), (136, 24)), ["matmul"]),
-    "transposed matmul": Case(lambda a, b: ops.matmul(swapped(a), swapped(b)), halves((40, 24), (21, 40)), ["matmul"]),
-    "largest tile": Case(ops.matmul, halves((128, 19), (19, 128)), ["matmul"]),
-    "conv": Case(conv(8, 8, 3, 3, dtype=np.float16), halves((1, 8, 4, "n")), ["conv"]),
-    "attention": Case(attend, halves((1, 9, 24), (1, 70, 24), (1, 70, 24)), ["attention"]),
+
+def float_cases(dtype):
+    def case(function, *shapes, kind="matmul"):
+        return Case(function, [(dtype, shape) for shape in shapes], [kind])
+
+    cases = {
+        "matmul": case(ops.matmul, (20, 136), (136, 24)),
+        "transposed matmul": case(lambda a, b: ops.matmul(swapped(a), swapped(b)), (40, 24), (21, 40)),
+        "largest tile": case(ops.matmul, (128, 19), (19, 128)),
+        "conv": case(conv(8, 8, 3, 3, dtype=dtype.numpy), (1, 8, 4, "n"), kind="conv"),
+        "int4 weights": case(quantized_matmul(5, 16, 24, DType.INT4), (9, 80), kind="matmul by int4 weights"),
+    }
+    if dtype is not FLOAT32:
+        cases["attention"] = case(attend, (1, 9, 24), (1, 70, 24), (1, 70, 24), kind="attention")
+    return {f"{dtype} {name}": each for name, each in cases.items()}
+
+
+#: For a GPU with a matrix unit. Only NVIDIA's takes the last ones.
+ON_ANY_UNIT = {
+    **float_cases(FLOAT16),
+    **float_cases(BFLOAT16),
+    "int8 matmul": Case(integer_matmul, [(UINT8, (20, 144)), (INT8, (144, 24))], ["matmul"]),
+    "int8 matmul of odd sizes": Case(integer_matmul, [(UINT8, (5, 37)), (INT8, (37, 3))], ["matmul"]),
+    "int8 conv": Case(integer_conv(8, 16, 3, 3), [(UINT8, (1, 16, 4, 5))], ["conv"]),
 }
+ON_TF32 = float_cases(FLOAT32)
 UNITS = {
     "mma": replace(ONE_CORE, matrix_unit="mma"),
     "dpas8": replace(ONE_CORE, vendor="intel", matrix_unit="dpas8"),
     "dpas16": replace(ONE_CORE, vendor="intel", matrix_unit="dpas16"),
 }
+FAST_TF32 = replace(UNITS["mma"], has_fast_tf32=True)
+
+
+def check_on_unit(case, gpu):
+    assert gpu.matrix_unit in [source.matrix_unit for source in case.check(gpu).sources]

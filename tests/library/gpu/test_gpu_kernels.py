@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,22 @@ from tensorkiln.kernel import Buffer
 from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.nn.attention import attention
 from tensorkiln.ops.special.scan import accumulate
+from tensorkiln.runtime.opencl import discovery
 from tensorkiln.targets.gpus import intel_target
 from tests.kernel.test_math import ULP, assert_within, errors_in_ulp, reference, samples
 from tests.library.gpu.direct import Scheduled
-from tests.library.gpu.kernel_cases import HALF, MANY_CORES, ONE_CORE, PLAIN, SMALL, UNITS, weights
+from tests.library.gpu.kernel_cases import (
+    FAST_TF32,
+    MANY_CORES,
+    ON_ANY_UNIT,
+    ON_TF32,
+    ONE_CORE,
+    PLAIN,
+    SMALL,
+    UNITS,
+    check_on_unit,
+    weights,
+)
 from tests.library.networks import random
 
 OCLGRIND = next(Path("/usr/lib").glob("**/oclgrind/liboclgrind-rt-icd.so"), None)
@@ -52,6 +65,45 @@ def test_a_matrix_unit_never_rounds_an_operand():
         lambda a: ops.matmul(a, ops.cast(weights(64, 64, dtype=np.float16), a.dtype)), (64, 64), gpu=UNITS["mma"]
     )
     assert not any(source.matrix_unit for source in scheduled.sources)
+
+
+@pytest.fixture
+def tensor_cores():
+    if discovery.claimed_matrix_unit(discovery.named("opencl")) != "mma":
+        pytest.skip("needs NVIDIA's tensor cores")
+
+
+@pytest.mark.parametrize("name", ON_ANY_UNIT | ON_TF32)
+def test_a_kernel_on_real_tensor_cores(name, tensor_cores):
+    check_on_unit((ON_ANY_UNIT | ON_TF32)[name], FAST_TF32)
+
+
+def test_tf32_is_used_only_where_it_is_fast():
+    assert not ON_TF32["float32 matmul"].scheduled(UNITS["mma"]).sources[0].matrix_unit
+    assert ON_TF32["float32 matmul"].scheduled(FAST_TF32).sources[0].matrix_unit
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("lanes", [128, 16384])
+def test_tf32_products_have_the_accuracy_and_the_range_of_fp32(lanes):
+    a, b = random(9, 1000), random(1000, 8)
+    a[0, 5], a[1, 900], a[2, 7], a[3, :2] = np.inf, -np.inf, np.nan, (np.inf, -np.inf)
+    a[4, 8], b[8], b[5, 0], b[5, 1] = np.finfo(np.float32).max, 0.5, 0, 1
+    a[5], a[6] = a[5] * 1e30, a[6] * 1e-30
+    (got,) = Scheduled(ops.matmul, a.shape, b.shape, gpu=replace(FAST_TF32, lanes=lanes)).run([a, b])
+    wanted = (a[:, :, None].astype(np.float64) * b).sum(1)
+    np.testing.assert_array_equal(got[:4], wanted[:4])
+    assert (np.linalg.norm(got[4:] - wanted[4:], axis=1) < 1e-6 * np.linalg.norm(wanted[4:], axis=1)).all()
+
+
+@pytest.mark.parametrize("has_dp4a", [False, True])
+def test_packed_dot_products(has_dp4a):
+    ON_ANY_UNIT["int8 matmul"].check(replace(ONE_CORE, has_dp4a=has_dp4a))
+
+
+@pytest.mark.parametrize("rows", [70, 2200])
+def test_tiles_in_bands_cover_the_result(rows):
+    Scheduled(ops.matmul, ("n", 2), (2, 2300), gpu=ONE_CORE).check(n=rows)
 
 
 @pytest.mark.parametrize("zeroes", [False, True])
@@ -156,8 +208,12 @@ def test_oclgrind_would_find_a_missing_barrier(oclgrind):
 @pytest.mark.parametrize("unit", UNITS)
 @pytest.mark.extended
 def test_the_lane_layout_of_a_matrix_unit(unit, oclgrind):
-    used = f"[source.matrix_unit for source in case.check(UNITS['{unit}']).sources]"
-    assert oclgrind(f"for case in HALF.values(): assert '{unit}' in {used}") is None
+    assert oclgrind(f"for case in ON_ANY_UNIT.values(): check_on_unit(case, UNITS['{unit}'])") is None
+
+
+@pytest.mark.extended
+def test_the_lane_layout_of_tf32(oclgrind):
+    assert oclgrind("for case in ON_TF32.values(): check_on_unit(case, FAST_TF32)") is None
 
 
 @pytest.mark.extended
@@ -165,7 +221,7 @@ def test_the_lane_layout_of_a_matrix_unit(unit, oclgrind):
 @pytest.mark.parametrize("name", ["dg2", "tgllp"])
 def test_ocloc_compiles_the_tuned_kernels(name):
     gpu = intel_target(f"opencl:{name}").gpu
-    schedules = [case.scheduled(gpu) for case in (*PLAIN.values(), *HALF.values())]
+    schedules = [case.scheduled(gpu) for case in (*PLAIN.values(), *ON_ANY_UNIT.values())]
     texts = {
         source.text
         for each in schedules
@@ -179,11 +235,12 @@ def test_ocloc_compiles_the_tuned_kernels(name):
 
 @pytest.mark.extended
 @needs_ocloc
-@pytest.mark.parametrize("name", ["largest tile", "attention"])
+@pytest.mark.parametrize("name", ["float16 largest tile", "float16 attention", "bfloat16 matmul", "int8 conv"])
 def test_intels_built_in_becomes_its_instruction(name, monkeypatch, tmp_path):
     """A misspelt built-in compiles too."""
     monkeypatch.setenv("IGC_ShaderDumpEnable", "1")
     monkeypatch.setenv("IGC_DumpToCustomDir", str(tmp_path))
-    (source,) = HALF[name].scheduled(intel_target("opencl:dg2").gpu).sources
+    sources = ON_ANY_UNIT[name].scheduled(intel_target("opencl:dg2").gpu).sources
+    (source,) = (each for each in sources if each.matrix_unit)
     ocloc.compile_all({name: source.text}, "dg2")
     assert any("dpas.8x8" in path.read_text() for path in tmp_path.glob("*.asm"))

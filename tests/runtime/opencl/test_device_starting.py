@@ -193,13 +193,16 @@ def test_a_unit_that_does_not_build_is_left_unused_and_not_tried_again(monkeypat
     assert working_unit(claiming()) is None
 
 
-@pytest.mark.parametrize("is_right", [True, False])
-def test_a_unit_is_used_only_if_its_product_is_right(is_right, monkeypatch):
+@pytest.mark.parametrize("wrong", [None, 0, 1, 2, 3])
+def test_a_unit_is_used_only_if_its_product_in_each_type_is_right(wrong, monkeypatch):
+    is_right = wrong is None
+
     def multiply(runner, inputs):
         assert runner.program["opencl"]["matrix_unit"] == "mma"
-        product = inputs[0].astype(np.float32) @ inputs[1]
-        product[-1, -1] += not is_right
-        return [product.astype(np.float16)]
+        products = [a.astype(float) @ b.astype(float) for a, b in zip(inputs[::2], inputs[1::2], strict=True)]
+        products[wrong or 0][-1, -1] += 8 * (wrong is not None)
+        types = (np.int32 if b.dtype == np.int8 else b.dtype for b in inputs[1::2])
+        return [product.astype(dtype) for product, dtype in zip(products, types, strict=True)]
 
     device = open_device("opencl")
     device.claimed_unit = "mma"

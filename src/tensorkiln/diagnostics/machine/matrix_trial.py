@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorkiln import settings
-from tensorkiln.dtypes import FLOAT16
+from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8, Array, DType
 from tensorkiln.errors import DeviceError
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
@@ -25,7 +25,9 @@ from tensorkiln.targets.gpus import MatrixUnit
 _log = logging.getLogger(__name__)
 
 #: Several tiles each way, and a last one that is part empty.
-_ROWS, _DEPTH, _COLUMNS = 136, 104, 120
+_ROWS, _DEPTH, _COLUMNS = 136, 112, 120
+#: The types of the operands of each product that a unit is used for.
+_OPERANDS = [(FLOAT16, FLOAT16), (BFLOAT16, BFLOAT16), (UINT8, INT8)]
 
 
 def objection(device: Device, unit: MatrixUnit) -> str | None:
@@ -38,40 +40,58 @@ def objection(device: Device, unit: MatrixUnit) -> str | None:
             folder.prepare()
             folder.notes.remember(subject, note)
         if note["objection"]:
-            message = f"The matrix unit of {device} is left unused, so fp16 is slower than it might be"
+            message = f"The matrix unit of {device} is left unused, so products are slower than they might be"
             warnings.warn(f"{message}: {note['objection']}", RuntimeWarning, stacklevel=2)
     return str(note["objection"]) if note["objection"] else None
 
 
 def _try(device: Device, unit: MatrixUnit) -> str | None:
-    # These products and their sums are exact in any order, so a single element in a wrong lane shows.
-    generator = np.random.default_rng(0)
-    left, right = (
-        generator.integers(-3, 4, shape).astype(np.float16) for shape in ((_ROWS, _DEPTH), (_DEPTH, _COLUMNS))
-    )
+    types = _OPERANDS + [(FLOAT32, FLOAT32)] * (unit == "mma")
+    pairs = [_operands(*each) for each in types]
     try:
-        variant = _product(device, unit).variant(gpus.PRESENT)
+        variant = _products(device, unit, types).variant(gpus.PRESENT)
         if variant.program["opencl"]["matrix_unit"] != unit:
             return "the kernels for it do not fit this device's limits."
-        (result,) = DeviceRunner(variant, device, uses_cache=False, is_guarded=False).run([left, right])
+        runner = DeviceRunner(variant, device, uses_cache=False, is_guarded=False)
+        results = runner.run([operand for pair in pairs for operand in pair])
     except OutOfMemoryError:
         raise
     except DeviceError as error:
         _log.info("The trial of the matrix unit failed: %s", error)
         return str(error).splitlines()[0]
-    wrong = np.count_nonzero(result != left.astype(np.float32) @ right.astype(np.float32))
-    return f"a trial product had {wrong:,} wrong elements of {result.size:,}." if wrong else None
+    for (left, right), result in zip(pairs, results, strict=True):
+        expected = (left.astype(np.float64) @ right.astype(np.float64)).astype(result.dtype)
+        if wrong := np.count_nonzero(result != expected):
+            return f"a trial product in {right.dtype} had {wrong:,} wrong elements of {result.size:,}."
+    return None
 
 
-def _product(device: Device, unit: MatrixUnit) -> MappedArtifact:
+def _operands(left: DType, right: DType) -> tuple[Array, Array]:
+    """Their products and the sums of those are exact in any order, so a single element in a wrong lane shows."""
+    generator = np.random.default_rng(0)
+    # Bytes need their top bit, and fp32 needs more digits than TF32 has.
+    lowest, highest = {UINT8: (0, 255), FLOAT32: (-9999, 9999)}.get(left, (-3, 3))
+    return (
+        generator.integers(lowest, highest + 1, (_ROWS, _DEPTH)).astype(left.numpy),
+        generator.integers(-3, 4, (_DEPTH, _COLUMNS)).astype(right.numpy),
+    )
+
+
+def _products(device: Device, unit: MatrixUnit, types: list[tuple[DType, DType]]) -> MappedArtifact:
     from tensorkiln import ops, pipeline
     from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
+    from tensorkiln.ops.quantized.matmul import IntegerMatMul
 
-    shapes = {"left": (_ROWS, _DEPTH), "right": (_DEPTH, _COLUMNS)}
-    inputs = [Signature(name, TensorType(FLOAT16, shape), shape) for name, shape in shapes.items()]
+    inputs = [
+        Signature(f"{side} {dtype}", TensorType(dtype, shape), shape)
+        for pair in types
+        for side, dtype, shape in zip(("left", "right"), pair, ((_ROWS, _DEPTH), (_DEPTH, _COLUMNS)), strict=True)
+    ]
     graph = Graph(Tensor(each.type, name=each.name) for each in inputs)
     with building(graph, ("trial",)):
-        graph.outputs = [ops.matmul(*graph.inputs)]
-    network = Network(graph, inputs, [Signature("product", graph.outputs[0].type, (_ROWS, _COLUMNS))])
-    target = replace(device.gpu, matrix_unit=unit).target(gpus.PRESENT)
-    return MappedArtifact.in_memory(pipeline.build(network, CompileOptions([target])))
+        pairs = zip(graph.inputs[::2], graph.inputs[1::2], strict=True)
+        graph.outputs = [ops.apply(IntegerMatMul() if b.dtype is INT8 else ops.MatMul(), a, b) for a, b in pairs]
+    outputs = [Signature(f"product {y.dtype}", y.type, (_ROWS, _COLUMNS)) for y in graph.outputs]
+    # A file that was compiled for another device may hold TF32 products, so they are tried even where they are slow.
+    target = replace(device.gpu, matrix_unit=unit, has_fast_tf32=True).target(gpus.PRESENT)
+    return MappedArtifact.in_memory(pipeline.build(Network(graph, inputs, outputs), CompileOptions([target])))

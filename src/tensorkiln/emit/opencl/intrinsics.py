@@ -1,10 +1,11 @@
-"""OpenCL intrinsics, which a kernel calls by name: barriers, fp16 conversions, MMA and asynchronous copies.
+"""OpenCL intrinsics, which a kernel calls by name: barriers, fp16 conversions, dot products, MMA and async copies.
 
 A vector is passed and returned as an OpenCL vector.
 """
 
 from __future__ import annotations
 
+from string import Template
 from typing import NamedTuple
 
 from tensorkiln.targets.gpus import MatrixUnit
@@ -27,14 +28,35 @@ ushort round_to_half(float x) {
     return bits;
 }"""
 
-_MMA = """\
-float4 mma(uint4 a, uint2 b, float4 c) {
-    float w = c.s0, x = c.s1, y = c.s2, z = c.s3;
-    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(w), "+f"(x), "+f"(y), "+f"(z) : "r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3), "r"(b.s0), "r"(b.s1));
-    return (float4)(w, x, y, z);
+# Four unsigned bytes times four signed ones.
+_DOT_BYTES = """\
+int dot_bytes(int a, int b, int sum) {
+#ifdef __opencl_c_integer_dot_product_input_4x8bit_packed
+    return (uint)sum + dot_4x8packed_us_int(a, b);
+#else
+    int4 products = convert_int4(as_uchar4(a)) * convert_int4(as_char4(b));
+    return (uint)sum + products.s0 + products.s1 + products.s2 + products.s3;
+#endif
 }"""
+# A file that holds it may be run on another maker's device.
+_DP4A = f"""\
+#ifdef __NV_CL_C_VERSION
+int dot_bytes(int a, int b, int sum) {{
+    __asm__("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}}
+#else
+{_DOT_BYTES}
+#endif"""
+
+_MMA = Template("""\
+${sum}4 $name(uint4 a, uint2 b, ${sum}4 c) {
+    $sum w = c.s0, x = c.s1, y = c.s2, z = c.s3;
+    __asm__ volatile("mma.sync.aligned.m16n8k$depth.row.col.$types "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+$r"(w), "+$r"(x), "+$r"(y), "+$r"(z) : "r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3), "r"(b.s0), "r"(b.s1));
+    return (${sum}4)(w, x, y, z);
+}""")
 # As an integer, a pointer to local memory is the address that PTX wants.
 _LOAD_MATRICES = """\
 uint4 NAME(__local char *row) {
@@ -43,24 +65,46 @@ uint4 NAME(__local char *row) {
         : "=r"(w), "=r"(x), "=r"(y), "=r"(z) : "r"((uint)(size_t)row) : "memory");
     return (uint4)(w, x, y, z);
 }"""
-_COPY = """\
-void start_copy(__local char *to, __global char *from, bool is_real) {
-    __asm__ volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2;"
-        :: "r"((uint)(size_t)to), "l"((ulong)from), "r"(is_real ? 16 : 0) : "memory");
-}"""
+_COPY = Template("""\
+void $name(__local char *to, __global char *from, bool is_real) {
+    __asm__ volatile("cp.async.$cache.shared.global.L2::128B [%0], [%1], $nbytes, %2;"
+        :: "r"((uint)(size_t)to), "l"((ulong)from), "r"(is_real ? $nbytes : 0) : "memory");
+}""")
 _CLOSE_COPIES = """#define close_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")"""
 _AWAIT_COPIES = """#define await_copies(but) __asm__ volatile("cp.async.wait_group " #but ";" ::: "memory")"""
 
-_DPAS = "intel_sub_group_f16_f16_matrix_mad_k16"
+#: For each type of operand: Intel's name for the product, and the type of its sums.
+_DPAS = {
+    "float16": ("f16_f16_matrix_mad_k16", "float8"),
+    "bfloat16": ("bf16_bf16_matrix_mad_k16", "float8"),
+    "int8": ("u8_i8_matrix_mad_k32", "int8"),
+}
+
+
+def _mma(operand: str, depth: int, types: str) -> dict[str, Intrinsic]:
+    name, (sums, register) = f"mma_{operand}", ("int", "r") if types.startswith("s32") else ("float", "f")
+    definition = _MMA.substitute(name=name, depth=depth, types=types, sum=sums, r=register)
+    return {name: Intrinsic(f"{name}({{}}, {{}}, {{}})", definition, matrix_unit="mma")}
+
+
+def _copy(nbytes: int, cache: str) -> dict[str, Intrinsic]:
+    name = f"start_copy_{nbytes}"
+    definition = _COPY.substitute(name=name, nbytes=nbytes, cache=cache)
+    return {name: Intrinsic(f"{name}({{}}, {{}}, {{}})", definition, matrix_unit="mma")}
 
 
 def _load_matrices(name: str, form: str) -> Intrinsic:
     return Intrinsic(f"{name}({{}})", _LOAD_MATRICES.replace("NAME", name).replace("FORM", form), matrix_unit="mma")
 
 
-def _dpas(unit: MatrixUnit, items: int, left: str) -> Intrinsic:
-    prototype = f"float8 __attribute__((overloadable)) {_DPAS}({left} a, int8 b, float8 c);"
-    return Intrinsic(f"{_DPAS}({{}}, {{}}, {{}})", prototype, f"intel_reqd_sub_group_size({items})", unit)
+def _dpas(unit: MatrixUnit, items: int, left: str) -> dict[str, Intrinsic]:
+    intrinsics = {}
+    for operand, (product, sums) in _DPAS.items():
+        name, a = f"intel_sub_group_{product}", "u" * (operand == "int8") + left
+        prototype = f"{sums} __attribute__((overloadable)) {name}({a} a, int8 b, {sums} c);"
+        call = f"{name}(as_{a}({{}}), {{}}, {{}})"
+        intrinsics[f"{unit}_{operand}"] = Intrinsic(call, prototype, f"intel_reqd_sub_group_size({items})", unit)
+    return intrinsics
 
 
 INTRINSICS = {
@@ -68,12 +112,20 @@ INTRINSICS = {
     "barrier": Intrinsic("barrier(CLK_LOCAL_MEM_FENCE)"),
     "widen_half": Intrinsic("widen_half({})", _UPCAST),
     "round_to_half": Intrinsic("round_to_half({})", _DOWNCAST),
-    "mma": Intrinsic("mma({}, {}, {})", _MMA, matrix_unit="mma"),
+    "dot_bytes": Intrinsic("dot_bytes({}, {}, {})", _DOT_BYTES),
+    "dp4a": Intrinsic("dot_bytes({}, {}, {})", _DP4A),
+    **_mma("float16", 16, "f32.f16.f16.f32"),
+    **_mma("bfloat16", 16, "f32.bf16.bf16.f32"),
+    **_mma("tf32", 8, "f32.tf32.tf32.f32"),
+    **_mma("int8", 32, "s32.u8.s8.s32"),
     "load_matrices": _load_matrices("load_matrices", ""),
     "load_transposed": _load_matrices("load_transposed", ".trans"),
-    "start_copy": Intrinsic("start_copy({}, {}, {})", _COPY, matrix_unit="mma"),
+    **_copy(4, "ca"),
+    **_copy(8, "ca"),
+    # Only the widest can bypass L1.
+    **_copy(16, "cg"),
     "close_copies": Intrinsic("close_copies()", _CLOSE_COPIES, matrix_unit="mma"),
     "await_copies": Intrinsic("await_copies({})", _AWAIT_COPIES, matrix_unit="mma"),
-    "dpas8": _dpas("dpas8", 8, "int8"),
-    "dpas16": _dpas("dpas16", 16, "short8"),
+    **_dpas("dpas8", 8, "int8"),
+    **_dpas("dpas16", 16, "short8"),
 }

@@ -19,6 +19,8 @@ ENTRY = "kiln_kernel"
 # The elementary functions count on each rounding that they ask for.
 _PRAGMAS = "#pragma OPENCL FP_CONTRACT OFF"
 _FP64 = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"
+# NVIDIA's driver would start it 16 bytes into a line, which halves the speed of asynchronous copies.
+_LOCAL_ALIGNMENT = "__attribute__((aligned(128)))"
 
 
 class KernelSource(NamedTuple):
@@ -67,7 +69,7 @@ class _KernelWriter(InstructionWriter):
         with self._braces(""):
             self.line("long task = get_group_id(0);")
             if self._kernel.local_bytes:
-                self.line(f"__local uint4 memory[{self._kernel.local_bytes // 16}];")
+                self.line(f"__local uint4 memory[{self._kernel.local_bytes // 16}] {_LOCAL_ALIGNMENT};")
                 self.line("__local char *shared = (__local char *)memory;")
             self._block(self._kernel.function.body)
 

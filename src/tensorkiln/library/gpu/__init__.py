@@ -8,6 +8,7 @@ from tensorkiln import ops
 from tensorkiln.library.gpu.attention import plan_attention
 from tensorkiln.library.gpu.conv import plan_conv, plan_depthwise, plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
+from tensorkiln.library.gpu.gemm.weight_only import plan_weight_only_matmul
 from tensorkiln.library.gpu.reduction import (
     GpuRowReduction,
     plan_group_statistics,
@@ -19,10 +20,11 @@ from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments, WeightedSums
-from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
+    BlockQuantizedMatMul: (plan_weight_only_matmul,),
     ops.Conv: (plan_depthwise, plan_conv),
     ConvWeightGradient: (plan_depthwise_gradient, plan_weight_gradient),
     GroupStatistics: (plan_group_statistics,),

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, UINT8
+from tensorkiln.dtypes import BOOL, FLOAT32, UINT8
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, where
 from tensorkiln.library import online_softmax
 from tensorkiln.library.gpu.gemm import tiling
 from tensorkiln.library.gpu.gemm.loops import SUMS_PADDING, results, slab_rows, spill
-from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma
+from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma, MmaKind
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
 from tensorkiln.library.normalization import Combine
@@ -47,11 +47,13 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     def build(
         k: KernelBuilder, epilogue: Epilogue, query: Accessor, key: Accessor, value: Accessor, *more: Accessor
     ) -> None:
-        mma_type = tiling.mma_for(gpu, is_half=all(source.storage is FLOAT16 for source in (query, key, value)))
+        kind = tiling.mma_for(gpu, FLOAT32, query.storage, key.storage)
+        if kind.operand is not value.storage or kind.mma.needs_finite_operands:
+            kind = MmaKind(FmaMma, FLOAT32)
         *batch, block, column_block = k.parallel(*batches, ceil_divide(length, height), column_blocks)
         head = _Head(k, k.items(GROUP_ITEMS), attention, tuple(batch), block * height, query, key, value, more)
         tile = GroupTile(height, width, _KEYS, GROUP_ITEMS, 1)
-        head.flash_attention(mma_type, tile, column_block * width, epilogue(row_major(queries.rank)))
+        head.flash_attention(kind, tile, column_block * width, epilogue(row_major(queries.rank)))
 
     reads = [Read(queries), Read(keys), Read(values), *(Read(extra, is_once=True) for extra in extras)]
     pairs = sizes.product(batches) * length * keys.shape[-2]
@@ -77,13 +79,13 @@ class _Head:
     values: Accessor
     extras: Sequence[Accessor]
 
-    def flash_attention(self, mma_type: type[Mma], tile: GroupTile, first_column: Size, store: Store) -> None:
+    def flash_attention(self, kind: MmaKind, tile: GroupTile, first_column: Size, store: Store) -> None:
         k, item, key_count = self.k, self.item, self.keys.shape[-2]
         # Several work-items share each query's online softmax. Each keeps the running sum of its own scores.
         row_items = tile.items // tile.rows
         scores, exchange, factors = (k.local(FLOAT32, count) for count in (tile.rows * _PITCH, tile.items, tile.rows))
         nbytes = gpu_of(k.target).local_bytes - 4 * (tile.rows * (_PITCH + 1) + tile.items)
-        qk, pv = self._mmas(mma_type, tile, nbytes)
+        qk, pv = self._mmas(kind, tile, nbytes)
         memory = k.local(UINT8, max(qk.nbytes, pv.nbytes))
         row, row_max, total = item // row_items, k.variable(FLOAT32.lowest, FLOAT32), k.variable(0, FLOAT32)
 
@@ -128,13 +130,13 @@ class _Head:
         ):
             store((*self.batch, *query, *column), online_softmax.normalize(self.attention, sums, factors[own_row]))
 
-    def _mmas(self, mma_type: type[Mma], tile: GroupTile, nbytes: int) -> tuple[Mma, Mma]:
+    def _mmas(self, kind: MmaKind, tile: GroupTile, nbytes: int) -> tuple[Mma, Mma]:
         """For the scores, and for the sums. Blocks end in zeros where they overhang the depth, so few should."""
-        depth, steps = guess(self.keys.shape[-1]), (32, 16, 8) if mma_type is FmaMma else (64, 32)
+        depth, steps = guess(self.keys.shape[-1]), (32, 16, 8) if kind.mma is FmaMma else (64, 32)
         step = min(steps, key=lambda step: -depth % step)
-        qk, pv = (tiling.fitted(mma_type, each, nbytes) for each in (tile._replace(columns=_KEYS, depth=step), tile))
+        qk, pv = (tiling.fitted(kind, each, nbytes) for each in (tile._replace(columns=_KEYS, depth=step), tile))
         queries, keys, values = map(self._is_along_depth, (self.queries, self.keys, self.values))
-        return mma_type(qk, FLOAT32, (queries, keys)), mma_type(pv, FLOAT32, (True, not values))
+        return kind(qk, (queries, keys)), kind(pv, (True, not values))
 
     def _is_along_depth(self, x: Accessor) -> bool:
         return innermost(x.order, x.shape) != len(self.batch)

@@ -45,6 +45,8 @@ class Device:
             local_bytes=limited("local", native.local_mem_size),
             max_items=limited("items", min(native.max_work_group_size, native.max_work_item_sizes[0])),
             has_fp64=info.has_fp64 and limits.get("fp64", True),
+            has_fast_tf32=discovery.has_fast_tf32(info),
+            has_dp4a=discovery.has_dp4a(info),
         )
         self.claimed_unit = discovery.claimed_matrix_unit(info)
         #: The matrix unit that is known to work, or None. Until a trial has been held, there is no entry.

@@ -6,6 +6,7 @@ import ctypes
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -128,15 +129,33 @@ def shares_host_memory(device: DeviceInfo) -> bool:
 
 def claimed_matrix_unit(device: DeviceInfo) -> MatrixUnit | None:
     """What the driver's own account suggests. Only a trial shows whether it works."""
-    native, extensions = device.native, device.native.extensions.split()
-    try:
-        if "cl_nv_device_attribute_query" in extensions and native.compute_capability_major_nv >= 8:
-            return "mma"
-        if "cl_intel_subgroup_matrix_multiply_accumulate" in extensions:
-            return "dpas8" if _smallest_sub_group(native) == 8 else "dpas16"
-    except pyopencl().Error:
-        pass
+    if _compute_capability(device) >= (8, 0):
+        return "mma"
+    if "cl_intel_subgroup_matrix_multiply_accumulate" in device.native.extensions.split():
+        return "dpas8" if _smallest_sub_group(device.native) == 8 else "dpas16"
     return None
+
+
+def has_fast_tf32(device: DeviceInfo) -> bool:
+    """By NVIDIA's data sheets, the A100, H100 and B200 have at least 7 times their fp32 rate in TF32.
+
+    GeForce and workstation chips have at most twice, and so has the H20, which is a Hopper.
+    """
+    capability = _compute_capability(device)
+    return (capability == (8, 0) or capability[0] in (9, 10)) and not re.search(r"\bH20\b", device.name)
+
+
+def has_dp4a(device: DeviceInfo) -> bool:
+    return _compute_capability(device) >= (6, 1)
+
+
+def _compute_capability(device: DeviceInfo) -> tuple[int, int]:
+    """NVIDIA's version of the hardware. It is zero for other makers."""
+    native = device.native
+    with suppress(pyopencl().Error):
+        if "cl_nv_device_attribute_query" in native.extensions.split():
+            return native.compute_capability_major_nv, native.compute_capability_minor_nv
+    return 0, 0
 
 
 def _first_problem() -> str | None:

@@ -5,22 +5,39 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.dtypes import FLOAT16, UINT8
+from tensorkiln.dtypes import FLOAT32, HALF_TYPES, INT32, UINT8
 from tensorkiln.graph import Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Pointer, Value
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, multiply_add, where
 from tensorkiln.library.gpu.gemm import tiling
 from tensorkiln.library.gpu.gemm.mma import Fragment, GroupTile, Mma
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import gpu_of, in_vectors, lanes_dividing, with_lane
 from tensorkiln.library.gpu.reduction import combine_partials
 from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, stacked
-from tensorkiln.sizes import Index, Shape, Size, ceil_divide, clamp, guess, less, maximum, product, unflatten, within
+from tensorkiln.sizes import (
+    Index,
+    Shape,
+    Size,
+    ceil_divide,
+    clamp,
+    guess,
+    less,
+    maximum,
+    minimum,
+    product,
+    unflatten,
+    within,
+)
 from tensorkiln.targets import Target
 
 #: Sums reach the epilogue through local memory, a slab of rows at a time. This much seldom limits occupancy.
 _SLAB_BYTES = 18 * 1024
 #: Padding each row of sums avoids bank conflicts along a column.
 SUMS_PADDING = 4
+#: How many rows of tiles a band has.
+_BAND = 16
+#: The most sums that a work-item gives the epilogue at once: 16 bytes of fp16.
+_EPILOGUE_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -38,25 +55,26 @@ class Gemm:
     order: Order
 
     def plan(self, kind: str, result: Tensor, reads: list[Read], target: Target) -> Plan:
-        """The first two reads are the operands."""
+        """The first two reads have the types of the operands."""
         gpu, dtype = gpu_of(target), result.dtype.computed
         shapes = self.batches, self.rows, self.columns, self.depth
         extents = tiling.Extents(*(guess(product(shape)) for shape in shapes))
         # How an activation is stored is settled only when the kernel is built.
-        is_likely_half = any(read.tensor.dtype is FLOAT16 for read in reads[:2])
-        max_splits = tiling.choose_splits(gpu, extents, is_half=is_likely_half)
+        given = [read.tensor.dtype for read in reads[:2]]
+        likely = next(([each] * 2 for each in given if each in HALF_TYPES), given)
+        max_splits = tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents)
         # A result that is larger than the guess fills the device with fewer.
         splits = clamp(ceil_divide(max_splits * guess(result.count), maximum(result.count, 1)), 1, max_splits)
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-            is_half = all(source.storage is FLOAT16 for source in sources[:2])
-            mma_type = tiling.mma_for(gpu, is_half=is_half)
-            tile = tiling.choose_tile(gpu, extents, max_splits, is_half=is_half)
+            mma_kind = tiling.mma_for(gpu, dtype, sources[0].storage, sources[1].storage)
+            tile = tiling.choose_tile(gpu, mma_kind, extents, max_splits)
             tiles = ceil_divide(product(self.rows), tile.rows), ceil_divide(product(self.columns), tile.columns)
             split, *batch, down, across = k.parallel(splits, *self.batches, *tiles)
+            down, across = _in_bands(k, down, across, tiles)
             item, corner = k.items(tile.items), (down * tile.rows, across * tile.columns)
             left, right = self.operands(tuple(batch), *sources)
-            mma = mma_type(tile, dtype, (left.is_along_depth, right.is_along_depth))
+            mma = mma_kind(tile, (left.is_along_depth, right.is_along_depth))
             slab = slab_rows(tile, max(mma.nbytes, min(_SLAB_BYTES, gpu.local_bytes)))
             memory = k.local(UINT8, max(mma.nbytes, slab * (tile.columns + SUMS_PADDING) * dtype.itemsize))
 
@@ -66,10 +84,42 @@ class Gemm:
             store = epilogue(self.order if max_splits == 1 else stacked(self.order))
             for _, row, column, sums in results(k, item, mma, memory, slab, corner, (self.rows, self.columns)):
                 index = self.result_index(tuple(batch), row, column)
+                if mma.needs_finite_operands:
+                    steps = split * blocks * tile.depth, (split + 1) * blocks * tile.depth
+                    sums = _recompute_non_finite(k, sums, (left, right), (row, column), steps)
                 store(index if max_splits == 1 else (split, *index), sums)
 
         split_k = combine_partials("add", TensorType(dtype, (splits, *result.shape))) if max_splits > 1 else None
         return Plan(kind, reads, build, 2 * product(map(product, shapes)), split_k)
+
+
+def _in_bands(k: KernelBuilder, down: Size, across: Size, tiles: tuple[Size, Size]) -> tuple[Size, Size]:
+    """Grouped launch order: tiles go down the columns of a band, so those that run together share operands in L2."""
+    if guess(tiles[1]) <= _BAND or guess(tiles[0]) == 1:
+        return down, across
+    top, position = down // _BAND * _BAND, down % _BAND * tiles[1] + across
+    height = _BAND if tiles[0] % _BAND == 0 else k.let(minimum(tiles[0] - top, _BAND) - 1, below=_BAND) + 1
+    return k.let(top + position % height, below=tiles[0]), k.let(position // height, below=tiles[1])
+
+
+def _recompute_non_finite(
+    k: KernelBuilder, sums: Value, operands: tuple[Matrix, Matrix], lines: tuple[Index, Index], steps: tuple[Size, Size]
+) -> Value:
+    """By plain multiply-adds over that range of steps. It stops at a NaN, so a tensor full of those costs little."""
+    shape, result, is_finite = operands[0].steps, k.variable(sums), abs(sums) < FLOAT32.highest
+    with k.when((~is_finite).any()), k.confined():
+        total, step = k.variable(0, FLOAT32), k.variable(steps[0], INT32, lanes=1)
+        stop = k.value(minimum(steps[1], product(shape)), INT32)
+        with k.repeat(lambda: (step.get() < stop) & ~total.get().is_nan()):
+            at = unflatten(k.size(step.get(), below=product(shape)), shape)
+            a, b = (
+                matrix.value(matrix.load(k, *matrix.locate(line, at)), line, at)
+                for matrix, line in zip(operands, lines, strict=True)
+            )
+            total.set(multiply_add(a, b, total.get()))
+            step.set(step.get() + 1)
+        result.set(where(is_finite, sums, total.get()))
+    return result.get()
 
 
 def slab_rows(tile: GroupTile, nbytes: int) -> int:
@@ -104,7 +154,7 @@ def results(
     They pass through local memory. So whatever the MMA, an epilogue is built once, and its stores coalesce.
     """
     tile, sums, (rows, columns) = mma.tile, memory.as_type(mma.dtype), shapes
-    lanes = lanes_dividing((1, *columns)[-1])
+    lanes = lanes_dividing((1, *columns)[-1], min(_EPILOGUE_LANES, tile.columns))
     vectors = in_vectors(columns, lanes)
     height, width, across = product(rows), product(vectors), tile.columns // lanes
     for number in k.loop(tile.rows // slab, unroll=1):

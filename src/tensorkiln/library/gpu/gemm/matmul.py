@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import FLOAT16, DType
+from tensorkiln.dtypes import HALF_TYPES, INT8, INT32, UINT8, DType
 from tensorkiln.graph import Node
 from tensorkiln.kernel import Value
+from tensorkiln.library.gpu.gemm import tiling
 from tensorkiln.library.gpu.gemm.loops import Gemm
+from tensorkiln.library.gpu.gemm.mma import FmaMma
 from tensorkiln.library.gpu.gemm.staging import Matrix
+from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma
 from tensorkiln.library.gpu.partition import gpu_of
 from tensorkiln.library.gpu.reduction import Reduction
 from tensorkiln.library.plan import Accessor, Order, Plan, Read, as_stored, innermost, row_major
-from tensorkiln.sizes import Index
+from tensorkiln.sizes import Index, Shape, Size
 from tensorkiln.targets import Target
 
 #: With no more rows than this, a product is as fast as its right operand can be read.
@@ -23,13 +26,12 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     if node.output.dtype.computed.bits != 32:
         return None
     *batches, depth, columns = right.shape
-    rows, last = left.shape[len(batches) : -1], left.rank - 1
+    rows = left.shape[len(batches) : -1]
 
     def operands(batch: Index, a: Accessor, b: Accessor) -> tuple[Matrix, Matrix]:
-        is_a_along = innermost(a.order, a.shape) == last
         is_b_along = innermost(b.order, b.shape) == len(batches)
         return (
-            Matrix(rows, (depth,), lambda row, step: (a.pointer((*batch, *row, *step)), 1), a.storage, is_a_along),
+            left_matrix(a, batch, depth),
             Matrix((columns,), (depth,), lambda at, step: (b.pointer((*batch, *step, *at)), 1), b.storage, is_b_along),
         )
 
@@ -49,10 +51,8 @@ def plan_gemv(node: Node, target: Target) -> Plan | None:
     left, right = map(as_stored, node.inputs)
     batches = right.shape[:-2]
     rows, dtype = left.shape[len(batches) : -1], node.output.dtype.computed
-    count = sizes.product(rows)
-    if dtype.bits < 32 or not isinstance(count, int) or not 0 < count <= _FEW_ROWS:
+    if dtype.bits < 32 or not (indices := few_rows(rows)):
         return None
-    indices = [sizes.unflatten(row, rows) for row in range(count)]
 
     def terms(at: Index, a: Accessor, b: Accessor) -> list[Value]:
         return [a[*at[:-2], *row, at[-2]].to(dtype) * b[at].to(dtype) for row in indices]
@@ -69,6 +69,20 @@ def plan_gemv(node: Node, target: Target) -> Plan | None:
     return reduction.plan("matmul", node.output, reads, target, 2 * len(indices))
 
 
+def few_rows(rows: Shape) -> list[Index]:
+    """The index of each row, if they are few enough for a GEMV."""
+    count = sizes.product(rows)
+    return [sizes.unflatten(row, rows) for row in range(count)] if isinstance(count, int) and count <= _FEW_ROWS else []
+
+
+def left_matrix(a: Accessor, batch: Index, depth: Size) -> Matrix:
+    is_along_depth = innermost(a.order, a.shape) == len(a.shape) - 1
+    rows = a.shape[len(batch) : -1]
+    return Matrix(rows, (depth,), lambda row, step: (a.pointer((*batch, *row, *step)), 1), a.storage, is_along_depth)
+
+
 def wants_depth_innermost(weights: DType, target: Target) -> bool:
-    """Intel's matrix units do. Every other MMA is best served by row-major weights."""
-    return weights is FLOAT16 and gpu_of(target).matrix_unit in ("dpas8", "dpas16")
+    """Row-major weights suit plain FMAs, and NVIDIA's 16-bit loads transpose them at no cost. No other MMA's do."""
+    sums, left = (INT32, UINT8) if weights is INT8 else (weights.computed, weights)
+    kind = tiling.mma_for(gpu_of(target), sums, left, weights)
+    return kind.mma is not FmaMma and not (kind.mma is NvidiaMma and weights in HALF_TYPES)

@@ -1,19 +1,17 @@
 """MMA (matrix multiply-accumulate): how a work-group multiplies two K blocks that lie in its local memory.
 
-`FmaMma` needs no special hardware. The others drive matrix units that take fp16 and accumulate in fp32: NVIDIA's tensor
-cores and Intel's XMX. A subgroup is NVIDIA's warp.
+Those here need no matrix unit. `tensor_cores` has NVIDIA's, and `xmx` has Intel's. Sums always have 32 bits.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-from tensorkiln.dtypes import FLOAT16, FLOAT32, INT16, INT32, UINT32, DType
-from tensorkiln.kernel import KernelBuilder, Pointer, Type, Value, Variable, multiply_add, shuffle
+from tensorkiln.dtypes import INT8, INT32, DType
+from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Type, Value, Variable, multiply_add, shuffle
+from tensorkiln.library.gpu.partition import gpu_of
 from tensorkiln.sizes import Size
-from tensorkiln.targets.gpus import MatrixUnit
 
 
 class GroupTile(NamedTuple):
@@ -23,14 +21,13 @@ class GroupTile(NamedTuple):
     columns: int
     depth: int
     items: int
-    #: How many K blocks of each operand local memory holds: 2 is double buffering. All but one are in flight.
+    #: How many K blocks of each operand local memory holds: 2 is double buffering.
     stages: int = 2
 
 
 class Panel(NamedTuple):
     """One operand's block in local memory. Its lines are the left operand's rows, or the right one's columns."""
 
-    dtype: DType
     lines: int
     elements: int
     offset: Callable[[Size, Size], Size]
@@ -47,13 +44,23 @@ class Fragment(NamedTuple):
 class Mma:
     """A GPU's microkernel: the layout of its operands in local memory, and which work-item holds which accumulators."""
 
-    #: How many work-items act as one, and the fewest rows, columns and steps that such a subgroup takes.
+    #: How many work-items act as one, and the fewest rows and columns that such a subgroup takes.
     subgroup_size: ClassVar[int] = 1
-    min_shape: ClassVar[tuple[int, int, int]] = (1, 1, 1)
+    min_shape: ClassVar[tuple[int, int]] = (1, 1)
+    #: The least depth of a K block, in bytes.
+    step_bytes: ClassVar[int] = MAX_ACCESS_BYTES
+    #: Whether a sum that is not finite may differ from what plain arithmetic gives.
+    needs_finite_operands: ClassVar[bool] = False
 
-    def __init__(self, tile: GroupTile, dtype: DType, are_along_depth: tuple[bool, bool] = (True, True)) -> None:
-        """`are_along_depth` says how each operand lies in global memory."""
-        self.tile, self.dtype, self.are_along_depth = tile, dtype, are_along_depth
+    def __init__(self, tile: GroupTile, operand: DType, are_along_depth: tuple[bool, bool] = (True, True)) -> None:
+        """`operand` is the type in local memory, where int8 stands for uint8 times int8.
+
+        `are_along_depth` says how each operand lies in global memory.
+        """
+        self.tile, self.operand, self.are_along_depth = tile, operand, are_along_depth
+        #: The type of the sums.
+        self.dtype = INT32 if operand is INT8 else operand.computed
+        self.min_depth = self.step_bytes // operand.itemsize
         self.left, self.right = map(self.panel, (tile.rows, tile.columns), are_along_depth)
         rows, columns = tile.rows, tile.columns
         for _ in range((tile.items // self.subgroup_size).bit_length() - 1):
@@ -65,10 +72,12 @@ class Mma:
 
     @property
     def nbytes(self) -> int:
-        return self.tile.stages * (self.left.elements + self.right.elements) * self.left.dtype.itemsize
+        return self.tile.stages * (self.left.elements + self.right.elements) * self.operand.itemsize
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
-        raise NotImplementedError
+        """Unless an MMA knows better, lines lie one after another, and are padded against bank conflicts."""
+        pitch = self.tile.depth + MAX_ACCESS_BYTES // self.operand.itemsize
+        return Panel(lines, lines * pitch, lambda line, step: line * pitch + step)
 
     def start(self, k: KernelBuilder, item: Size) -> None:
         """Fill `cells`, with sums of zero."""
@@ -78,6 +87,21 @@ class Mma:
         """Add the product of one block of each operand to the sums."""
         raise NotImplementedError
 
+    def corner(self, item: Size) -> tuple[Size, Size]:
+        """The first row and column of the item's subgroup."""
+        subgroup, across = item // self.subgroup_size, self.tile.columns // self.subgroup_tile[1]
+        return subgroup // across * self.subgroup_tile[0], subgroup % across * self.subgroup_tile[1]
+
+
+class MmaKind(NamedTuple):
+    """An MMA before its tile is chosen."""
+
+    mma: type[Mma]
+    operand: DType
+
+    def __call__(self, tile: GroupTile, are_along_depth: tuple[bool, bool] = (True, True)) -> Mma:
+        return self.mma(tile, self.operand, are_along_depth)
+
 
 class FmaMma(Mma):
     """Each work-item adds up outer products of a few rows and columns, which it loads four at a time.
@@ -85,10 +109,12 @@ class FmaMma(Mma):
     Its fours lie as far apart as they can, so that neighbouring items load neighbouring vectors.
     """
 
+    _max_lanes: ClassVar[int] = 4
+
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
         # What arrives along the depth is transposed as it is stored, and padding avoids bank conflicts there.
         pitch = lines + 4 * is_along_depth
-        return Panel(self.dtype, lines, pitch * self.tile.depth, lambda line, step: step * pitch + line)
+        return Panel(lines, pitch * self.tile.depth, lambda line, step: step * pitch + line)
 
     def start(self, k: KernelBuilder, item: Size) -> None:
         (rows, height), (columns, width) = self._vectors(item)
@@ -115,7 +141,7 @@ class FmaMma(Mma):
         patch = min(across, 8)
 
         def along(position: Size, items: int, extent: int) -> tuple[list[Size], int]:
-            lanes = min(extent, 4)
+            lanes = min(extent, self._max_lanes)
             return [(number * items + position) * lanes for number in range(extent // lanes)], lanes
 
         return (
@@ -124,124 +150,32 @@ class FmaMma(Mma):
         )
 
 
-#: The halves in 16 bytes, and how many such chunks span the banks of local memory once.
-_CHUNK, _CHUNKS_ACROSS_BANKS = 8, 8
+class DotMma(FmaMma):
+    """Packed dot products of four bytes (NVIDIA's DP4A). A work-item loads 16 steps of each of its lines at a time."""
 
-
-class _MatrixUnitMma(Mma):
-    def _corner(self, item: Size) -> tuple[Size, Size]:
-        """The first row and column of the item's subgroup."""
-        subgroup, across = item // self.subgroup_size, self.tile.columns // self.subgroup_tile[1]
-        return subgroup // across * self.subgroup_tile[0], subgroup % across * self.subgroup_tile[1]
-
-
-class NvidiaMma(_MatrixUnitMma):
-    """`mma.sync` on 16 × 8 × 16. Blocks lie as they do in global memory, since `ldmatrix` can transpose them."""
-
-    subgroup_size, min_shape = 32, (16, 16, 16)
-
-    def panel(self, lines: int, is_along_depth: bool) -> Panel:
-        chunks = (self.tile.depth if is_along_depth else lines) // _CHUNK
-
-        def offset(line: Size, step: Size) -> Size:
-            # A swizzle: rows are rotated, so that the same chunk of any eight in a row lies in eight different banks.
-            row, column = (line, step) if is_along_depth else (step, line)
-            rotation = row % _CHUNKS_ACROSS_BANKS // max(_CHUNKS_ACROSS_BANKS // chunks, 1)
-            return (row * chunks + (column // _CHUNK + rotation) % chunks) * _CHUNK + column % _CHUNK
-
-        return Panel(FLOAT16, lines, lines * self.tile.depth, offset)
-
-    def start(self, k: KernelBuilder, item: Size) -> None:
-        top, left = self._corner(item)
-        self.cells = [
-            Fragment(top + row + half + item % 32 // 4, left + column + item % 4 * 2, k.variable(0, FLOAT32, lanes=2))
-            for row in range(0, self.subgroup_tile[0], 16)
-            for column in range(0, self.subgroup_tile[1], 8)
-            for half in (0, 8)
-        ]
+    _max_lanes = 1
+    panel = Mma.panel
 
     def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
-        for step in range(0, self.tile.depth, 16):
-            self.add(k, self.fragments(k, item, left, right, step))
-
-    def fragments(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer, step: int) -> list[Value]:
-        """The registers for 16 steps from this one: those of each 16 rows, and then those of each 16 columns."""
-        top, start = self._corner(item)
-        # One instruction loads four matrices of 8 × 8, and each work-item names a row of one.
-        row, odd, late = item % 8, item // 8 % 2 * 8, item // 16 % 2 * 8
-
-        def load(side: int, line: Size, step: Size) -> Value:
-            memory, panel = (right, self.right) if side else (left, self.left)
-            if self.are_along_depth[side]:
-                return k.call("load_matrices", memory + panel.offset(line + row, step), result=Type(UINT32, 4))
-            return k.call("load_transposed", memory + panel.offset(line, step + row), result=Type(UINT32, 4))
-
-        return [
-            *(load(0, top + first + odd, step + late) for first in range(0, self.subgroup_tile[0], 16)),
-            *(load(1, start + first + late, step + odd) for first in range(0, self.subgroup_tile[1], 16)),
-        ]
-
-    def add(self, k: KernelBuilder, fragments: list[Value]) -> None:
-        count = self.subgroup_tile[0] // 16
-        across = [shuffle(pair, pair, half) for pair in fragments[count:] for half in ((0, 1), (2, 3))]
-        for number, (a, b) in enumerate(itertools.product(fragments[:count], across)):
-            upper, lower = (cell.sums for cell in self.cells[2 * number : 2 * number + 2])
-            sums = k.call("mma", a, b, _concatenate([upper.get(), lower.get()]), result=Type(FLOAT32, 4))
-            upper.set(shuffle(sums, sums, (0, 1)))
-            lower.set(shuffle(sums, sums, (2, 3)))
+        (rows, _), (columns, _) = self._vectors(item)
+        dot = "dp4a" if gpu_of(k.target).has_dp4a else "dot_bytes"
+        for block in k.loop(self.tile.depth // self.min_depth):
+            step = block * self.min_depth
+            down = [words_at(left + self.left.offset(row, step), 4) for row in rows]
+            across = [words_at(right + self.right.offset(column, step), 4) for column in columns]
+            for cell, (a, b) in zip(self.cells, ((a, b) for a in down for b in across), strict=True):
+                total = cell.sums.get()
+                for word in range(4):
+                    total = k.call(dot, a.lane(word), b.lane(word), total, result=Type(INT32))
+                cell.sums.set(total)
 
 
-class IntelMma(_MatrixUnitMma):
-    """Intel's DPAS on 8 rows, 16 steps, and a column for each work-item. Each holds a piece of every left row."""
-
-    subgroup_size, min_shape = 8, (8, 8, 16)
-
-    def panel(self, lines: int, is_along_depth: bool) -> Panel:
-        pitch = self.tile.depth + _CHUNK
-        return Panel(FLOAT16, lines, lines * pitch, lambda line, step: line * pitch + step)
-
-    def start(self, k: KernelBuilder, item: Size) -> None:
-        top, left = self._corner(item)
-        self.cells = [
-            Fragment(top + first + row, left + column + item % self.subgroup_size, k.variable(0, FLOAT32, lanes=1))
-            for first in range(0, self.subgroup_tile[0], 8)
-            for column in range(0, self.subgroup_tile[1], self.subgroup_size)
-            for row in range(8)
-        ]
-
-    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
-        (top, start), member, halves = self._corner(item), item % self.subgroup_size, 16 // self.subgroup_size
-
-        def piece(row: Size, step: Size) -> Value:
-            bits = left.raw.load(self.left.offset(row, step + member * halves), halves)
-            return bits.bitcast(INT32 if halves == 2 else INT16)
-
-        for block in k.loop(self.tile.depth // 16):
-            step = block * 16
-            down = [
-                _concatenate([piece(top + first + row, step) for row in range(8)])
-                for first in range(0, self.subgroup_tile[0], 8)
-            ]
-            across = [
-                right.raw.load(self.right.offset(start + first + member, step), 16).bitcast(INT32)
-                for first in range(0, self.subgroup_tile[1], self.subgroup_size)
-            ]
-            for number, (a, b) in enumerate(itertools.product(down, across)):
-                rows = [cell.sums for cell in self.cells[8 * number : 8 * number + 8]]
-                old = _concatenate([row.get() for row in rows])
-                sums = k.call(f"dpas{self.subgroup_size}", a, b, old, result=Type(FLOAT32, 8))
-                for lane, row in enumerate(rows):
-                    row.set(sums.lane(lane))
+def words_at(start: Pointer, count: int, word: DType = INT32) -> Value:
+    """Elements as they are packed in registers."""
+    return start.as_type(word).load(0, count)
 
 
-class IntelMma16(IntelMma):
-    subgroup_size, min_shape = 16, (8, 16, 16)
-
-
-MATRIX_UNITS: dict[MatrixUnit, type[Mma]] = {"mma": NvidiaMma, "dpas8": IntelMma, "dpas16": IntelMma16}
-
-
-def _concatenate(vectors: list[Value]) -> Value:
+def concatenate(vectors: list[Value]) -> Value:
     """Equally long vectors, a power of two of them, laid end to end."""
     while len(vectors) > 1:
         vectors = [shuffle(a, b, range(2 * a.lanes)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]

@@ -8,13 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from tensorkiln.dtypes import BOOL, INT32, DType
-from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value
-from tensorkiln.library.gpu.gemm.mma import Mma, NvidiaMma, Panel
+from tensorkiln.dtypes import BOOL, INT8, INT32, DType
+from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value, conversions, where
+from tensorkiln.library.gpu.gemm.mma import FmaMma, Mma, Panel
+from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma
 from tensorkiln.library.gpu.partition import in_vectors, lanes_dividing, with_lane
 from tensorkiln.sizes import Index, Shape, Size, less, minimum, product, unflatten
+
+#: The sizes of an asynchronous copy.
+_COPY_BYTES = (4, 8, 16)
+
+#: Where the left and the right block lie in local memory.
+Stage: TypeAlias = tuple[Pointer, Pointer]
 
 
 class Matrix(NamedTuple):
@@ -27,13 +34,26 @@ class Matrix(NamedTuple):
     dtype: DType
     #: Whether neighbours in memory are neighbouring steps. If not, they are likely to be neighbouring lines.
     is_along_depth: bool
-    #: The value of an element that is out of bounds.
+    #: The bits of an element that is out of bounds.
     fill: Value | int = 0
+    #: For quantised elements: from what lies in memory, with its line and step, to its value. `dtype` is that value's.
+    decode: Callable[[Value, Index, Index], Value] | None = None
+
+    def load(self, k: KernelBuilder, source: Pointer, is_in_bounds: Size) -> Value:
+        """Bits as they lie in memory. Nothing here waits for them, so that many such loads can be in flight."""
+        return k.choose(is_in_bounds, lambda: source.raw[0], lambda: k.value(self.fill, source.raw.dtype))
+
+    def value(self, bits: Value, line: Index, step: Index) -> Value:
+        if self.decode:
+            return self.decode(bits, line, step)
+        return conversions.upcast(bits, self.dtype) if self.dtype.is_storage else bits.bitcast(self.dtype)
 
 
 class _Piece(NamedTuple):
     """One vector of a block, on its way through one work-item."""
 
+    line: Index
+    step: Index
     source: Pointer
     is_in_bounds: Size
     destination: Size
@@ -53,42 +73,66 @@ class _Stager:
     stop: Size
 
     def __post_init__(self) -> None:
-        matrix, tile = self.matrix, self.mma.tile
-        max_lanes = MAX_ACCESS_BYTES // max(matrix.dtype.itemsize, self.panel.dtype.itemsize)
-        # fp16 that stays fp16 is moved as it is. Anything else is shared out among all the items, to convert.
-        self._is_raw = matrix.dtype.is_storage and matrix.dtype is self.panel.dtype
+        matrix, tile, operand = self.matrix, self.mma.tile, self.mma.operand
+        max_lanes = MAX_ACCESS_BYTES // max(matrix.dtype.itemsize, operand.itemsize)
+        # What keeps its type, and lies as it did, is moved as it is. The rest is shared out among all the items.
+        is_kept = matrix.dtype is operand and not matrix.decode and not isinstance(self.mma, FmaMma)
+        self._is_raw = is_kept or operand is INT8
         max_lanes = max_lanes if self._is_raw else min(max_lanes, max(self.panel.lines * tile.depth // tile.items, 1))
         self.lanes = lanes_dividing((1, *(matrix.steps if matrix.is_along_depth else matrix.lines))[-1], max_lanes)
 
     def load(self, block: Size) -> list[tuple[_Piece, Value]]:
-        with self.k.vector(self.lanes):
-            return [(piece, self._load(piece)) for piece in self._pieces(block)]
+        k, load = self.k, self.matrix.load
+        with k.vector(self.lanes):
+            return [(piece, load(k, piece.source, piece.is_in_bounds * piece.is_own)) for piece in self._pieces(block)]
 
     def store(self, loaded: list[tuple[_Piece, Value]], memory: Pointer) -> None:
-        for piece, value in loaded:
-            with self.k.when(piece.is_own), self.k.vector(self.lanes):
-                (memory.raw if self._is_raw else memory)[piece.destination] = value
+        k = self.k
+        for piece, bits in loaded:
+            with k.when(piece.is_own), k.vector(self.lanes):
+                if self._is_raw:
+                    memory.raw[piece.destination] = bits
+                else:
+                    memory[piece.destination] = self._converted(piece, bits)
+
+    def can_copy(self, block: Size, memory: Pointer) -> bool:
+        """Whether each piece is one run of bytes, at both its ends, that an asynchronous copy can take."""
+        if not (isinstance(self.mma, NvidiaMma) and self._is_raw and self._piece_bytes in _COPY_BYTES):
+            return False
+        with self.k.vector(self.lanes):
+            ends = [end for piece in self._pieces(block) for end in (piece.source, memory + piece.destination)]
+            return all(self._address(end) is not None for end in ends)
 
     def copy(self, block: Size, memory: Pointer) -> None:
-        """`load` and `store`, as an asynchronous copy for the pieces that allow one."""
-        k, waiting = self.k, []
-        is_widest = self.lanes * self.matrix.dtype.itemsize == MAX_ACCESS_BYTES
-        is_direct = isinstance(self.mma, NvidiaMma) and self._is_raw and is_widest
+        """`load` and `store`, as asynchronous copies."""
+        k, fill = self.k, self.matrix.fill
         with k.vector(self.lanes):
             for piece in self._pieces(block):
-                source, destination = piece.source.whole_vector(), (memory + piece.destination).whole_vector()
-                if is_direct and source is not None and destination is not None:
-                    with k.when(piece.is_own):
-                        k.call("start_copy", destination, source, k.value(piece.is_in_bounds, BOOL))
-                else:
-                    waiting.append((piece, self._load(piece)))
-        self.store(waiting, memory)
+                source, destination = self._address(piece.source), self._address(memory + piece.destination)
+                assert source is not None
+                assert destination is not None
+                # A copy can fill with nothing but zeros.
+                is_copied = piece.is_in_bounds if isinstance(fill, Value) else 1
+                with k.when(piece.is_own * is_copied):
+                    k.call(f"start_copy_{self._piece_bytes}", destination, source, k.value(piece.is_in_bounds, BOOL))
+                if is_copied != 1:
+                    with k.when(piece.is_own * (1 - is_copied)):
+                        memory.raw[piece.destination] = fill
 
-    def _load(self, piece: _Piece) -> Value:
-        k, source = self.k, piece.source.raw if self._is_raw else piece.source
-        dtype = source.dtype if self._is_raw else self.panel.dtype.computed
-        fill = k.value(self.matrix.fill, dtype).to(dtype)
-        return k.choose(piece.is_in_bounds * piece.is_own, lambda: source[0].to(dtype), lambda: fill)
+    def _converted(self, piece: _Piece, bits: Value) -> Value:
+        k, matrix, dtype = self.k, self.matrix, self.mma.dtype
+        # Decoding reads a scale, and out of bounds there is none.
+        is_real = piece.is_in_bounds if matrix.decode else 1
+        return k.choose(
+            is_real, lambda: matrix.value(bits, piece.line, piece.step).to(dtype), lambda: k.value(0, dtype)
+        )
+
+    @property
+    def _piece_bytes(self) -> int:
+        return self.lanes * self.matrix.dtype.itemsize
+
+    def _address(self, pointer: Pointer) -> Value | None:
+        return pointer.whole_vector() if self.lanes > 1 else pointer.address
 
     def _pieces(self, block: Size) -> Iterator[_Piece]:
         k, matrix, tile = self.k, self.matrix, self.mma.tile
@@ -103,7 +147,9 @@ class _Stager:
             # Lines past the end repeat the last one, and their sums are never stored.
             global_line, count = self.first_line // line_lanes + line, product(lines)
             is_whole = count % height == 0 and height * depth >= tile.items
-            global_line = k.let(global_line if is_whole else minimum(global_line, count - 1), below=count)
+            # Whole tiles of a plain matrix need no promise, and their pieces then share one address.
+            if not is_whole or len(lines) > 1:
+                global_line = k.let(global_line if is_whole else minimum(global_line, count - 1), below=count)
             global_step = block * depth + step
             line_index, step_index = unflatten(global_line, lines), unflatten(global_step, steps)
             lane = k.lane.size if k.lane and self.lanes > 1 else 0
@@ -113,7 +159,52 @@ class _Stager:
                 line_index, destination = with_lane(k, line_index, matrix.lines), (line * self.lanes + lane, step)
             source, is_in_bounds = matrix.locate(line_index, step_index)
             is_in_bounds *= less(global_step * step_lanes, self.stop)
-            yield _Piece(source, is_in_bounds, self.panel.offset(*destination), less(number, height * depth))
+            is_own = less(number, height * depth)
+            yield _Piece(line_index, step_index, source, is_in_bounds, self.panel.offset(*destination), is_own)
+
+
+class _Ring:
+    """The stages of local memory. An operand gets there by asynchronous copies if it can, or else through registers."""
+
+    def __init__(self, k: KernelBuilder, mma: Mma, memory: Pointer, stagers: list[_Stager], first_block: Size) -> None:
+        self._k, self._mma, self._memory, self._stagers, self._first = k, mma, memory, stagers, first_block
+        # What holds for the first block may not hold for the others.
+        any_block = k.size(k.variable(0, INT32, lanes=1).get(), below=INT32.highest)
+        self._copied = [side for side in (0, 1) if stagers[side].can_copy(any_block, self.stage(0)[side])]
+
+    def stage(self, number: Size) -> Stage:
+        mma = self._mma
+        start = (self._memory + number * (mma.left.elements + mma.right.elements)).as_type(mma.operand)
+        return start, start + mma.left.elements
+
+    def iterations(self, count: Size) -> Iterator[tuple[Size, Stage, Stage]]:
+        """Each with its stage and the next. They are counted round, since a remainder would delay every load."""
+        k, stages = self._k, self._mma.tile.stages
+        number = k.variable(0, INT32, lanes=1)
+        for iteration in k.loop(count, unroll=1):
+            current = number.get()
+            following = where(current.equals(stages - 1), 0, current + 1)
+            number.set(following)
+            yield iteration, self.stage(k.size(current, below=stages)), self.stage(k.size(following, below=stages))
+
+    def start_copies(self, iteration: Size, stage: Stage) -> None:
+        for side in self._copied:
+            self._stagers[side].copy(self._first + iteration, stage[side])
+        if self._copied:
+            self._k.call("close_copies")
+
+    def load(self, iteration: Size) -> dict[int, list[tuple[_Piece, Value]]]:
+        return {side: self._stagers[side].load(self._first + iteration) for side in (0, 1) if side not in self._copied}
+
+    def store(self, loaded: dict[int, list[tuple[_Piece, Value]]], stage: Stage) -> None:
+        for side, pieces in loaded.items():
+            self._stagers[side].store(pieces, stage[side])
+
+    def wait(self, in_flight: int = 0) -> None:
+        """For the whole group's stores, and for the copies of all blocks but the latest few."""
+        if self._copied:
+            self._k.call("await_copies", self._k.value(in_flight, INT32))
+        self._k.barrier()
 
 
 def accumulate(
@@ -133,53 +224,48 @@ def accumulate(
     panels = mma.left, mma.right
     stop = minimum(product(operands[0].steps), (first + count) * tile.depth)
     stagers = [_Stager(k, item, mma, *each, stop) for each in zip(operands, panels, corner, strict=True)]
-    memory = memory.as_type(panels[0].dtype)
-
-    def stage(iteration: Size) -> tuple[Pointer, Pointer]:
-        start = memory + iteration % tile.stages * (panels[0].elements + panels[1].elements)
-        return start, start + panels[0].elements
-
-    def copy(iteration: Size) -> None:
-        for stager, destination in zip(stagers, stage(iteration), strict=True):
-            stager.copy(first + iteration, destination)
-        if isinstance(mma, NvidiaMma):
-            k.call("close_copies")
-
-    def wait(in_flight: int = 0) -> None:
-        if isinstance(mma, NvidiaMma):
-            k.call("await_copies", k.value(in_flight, INT32))
-        k.barrier()
-
+    ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, first)
     if tile.stages == 1:
         for iteration in k.loop(count, unroll=1):
-            copy(iteration)
-            wait()
-            mma.multiply(k, item, *stage(iteration))
+            ring.start_copies(iteration, ring.stage(0))
+            ring.store(ring.load(iteration), ring.stage(0))
+            ring.wait()
+            mma.multiply(k, item, *ring.stage(0))
             k.barrier()
-    elif isinstance(mma, NvidiaMma):
-        # Registers are loaded one step ahead too, so the matrix unit has work while the group waits for the next block.
-        for iteration in k.loop(tile.stages - 1):
-            copy(iteration)
-        wait(in_flight=tile.stages - 2)
-        ahead = [k.variable(each) for each in mma.fragments(k, item, *stage(0), 0)]
-        for iteration in k.loop(count, unroll=1):
-            for step in range(0, tile.depth, 16):
-                fragments, is_last = [each.get() for each in ahead], step + 16 == tile.depth
-                if step == 0:
-                    copy(iteration + tile.stages - 1)
-                if is_last:
-                    wait(in_flight=tile.stages - 2)
-                following = mma.fragments(k, item, *stage(iteration + is_last), (step + 16) % tile.depth)
-                for variable, value in zip(ahead, following, strict=True):
-                    variable.set(value)
-                mma.add(k, fragments)
-        wait()
-    else:  # Double buffering: the next block waits in registers while this one is multiplied.
-        copy(0)
-        k.barrier()
-        for iteration in k.loop(count, unroll=1):
-            loaded = [stager.load(first + iteration + 1) for stager in stagers]
-            mma.multiply(k, item, *stage(iteration))
-            for stager, pieces, destination in zip(stagers, loaded, stage(iteration + 1), strict=True):
-                stager.store(pieces, destination)
-            k.barrier()
+        return
+    for iteration in k.loop(tile.stages):
+        ring.start_copies(iteration, ring.stage(iteration))
+    ring.store(ring.load(0), ring.stage(0))
+    ring.wait(in_flight=tile.stages - 1)
+    if isinstance(mma, NvidiaMma) and mma.loads_ahead:
+        _multiply_ahead(k, item, mma, ring, count)
+    else:
+        for iteration, stage, following in ring.iterations(count):
+            loaded = ring.load(iteration + 1)
+            mma.multiply(k, item, *stage)
+            ring.store(loaded, following)
+            ring.wait(in_flight=tile.stages - 2)
+            ring.start_copies(iteration + tile.stages, stage)
+    ring.wait()
+
+
+def _multiply_ahead(k: KernelBuilder, item: Size, mma: NvidiaMma, ring: _Ring, count: Size) -> None:
+    """Fragments are loaded a step ahead, so the matrix unit has work while the group waits for the next block.
+
+    By then all of this block is in registers, and so its stage can be filled again at once.
+    """
+    depth, stages = mma.tile.depth, mma.tile.stages
+    ahead = [k.variable(each) for each in mma.fragments(k, item, *ring.stage(0), 0)]
+    for iteration, stage, following in ring.iterations(count):
+        loaded = ring.load(iteration + 1)
+        for step in range(0, depth, mma.min_depth):
+            fragments, is_last = [each.get() for each in ahead], step + mma.min_depth == depth
+            if is_last:
+                ring.store(loaded, following)
+                ring.wait(in_flight=stages - 2)
+            coming = mma.fragments(k, item, *(following if is_last else stage), (step + mma.min_depth) % depth)
+            for variable, value in zip(ahead, coming, strict=True):
+                variable.set(value)
+            if is_last:
+                ring.start_copies(iteration + stages, stage)
+            mma.add(k, fragments)

@@ -5,10 +5,15 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
-from tensorkiln.dtypes import FLOAT32
-from tensorkiln.library.gpu.gemm.mma import MATRIX_UNITS, FmaMma, GroupTile, Mma, NvidiaMma
+from tensorkiln.dtypes import FLOAT32, HALF_TYPES, INT8, INT32, UINT8, DType
+from tensorkiln.library.gpu.gemm.mma import DotMma, FmaMma, GroupTile, Mma, MmaKind
+from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma, Tf32Mma
+from tensorkiln.library.gpu.gemm.xmx import IntelMma, IntelMma16
 from tensorkiln.library.gpu.partition import cores_of
 from tensorkiln.targets import Gpu
+from tensorkiln.targets.gpus import MatrixUnit
+
+_MATRIX_UNITS: dict[MatrixUnit, type[Mma]] = {"mma": NvidiaMma, "dpas8": IntelMma, "dpas16": IntelMma16}
 
 #: The most sums that a work-item holds with no matrix unit. Intel's have half the registers, at their usual width.
 _MAX_SUMS = {"nvidia": 64, "amd": 64, "intel": 32, "other": 16}
@@ -30,13 +35,21 @@ _FMA_TILES = {
     GroupTile(16, 16, 32, 16): 0.05,
 }
 _NVIDIA_TILES = {
-    GroupTile(128, 128, 32, 128, 3): 8.0,
-    GroupTile(128, 64, 32, 128, 4): 6.0,
-    GroupTile(64, 128, 32, 128, 4): 6.0,
-    GroupTile(64, 64, 64, 128, 3): 4.0,
-    GroupTile(32, 64, 64, 128, 4): 2.5,
-    GroupTile(128, 16, 32, 128, 4): 1.0,
-    GroupTile(16, 64, 64, 128, 4): 1.5,
+    GroupTile(128, 128, 32, 128, 3): 9.0,
+    GroupTile(64, 128, 32, 128, 4): 8.2,
+    GroupTile(128, 64, 32, 128, 4): 7.6,
+    GroupTile(64, 64, 64, 128, 3): 6.4,
+    GroupTile(32, 64, 64, 128, 4): 4.4,
+    GroupTile(16, 64, 64, 128, 4): 2.9,
+    GroupTile(128, 16, 32, 128, 4): 2.0,
+}
+_TF32_TILES = {
+    GroupTile(64, 128, 32, 128, 2): 1.04,
+    GroupTile(128, 64, 32, 128, 2): 1.02,
+    GroupTile(64, 64, 32, 128, 3): 0.90,
+    GroupTile(32, 64, 32, 128, 4): 0.83,
+    GroupTile(16, 64, 32, 128, 4): 0.67,
+    GroupTile(128, 16, 16, 128, 4): 0.50,
 }
 #: With more than 32 sums in a work-item, Intel's compiler spills registers.
 _INTEL_TILES = {
@@ -48,11 +61,41 @@ _INTEL_TILES = {
     GroupTile(64, 16, 32, 64): 0.8,
 }
 
-# Times are in cycles, and a core is 128 lanes. These and the speeds above are fitted to NVIDIA's Hopper.
-_MEMORY_LATENCY = 1300
-_PROLOGUE_AND_EPILOGUE = 8000
-_COMBINE = 12000
-_BYTES_PER_CYCLE = 20
+
+class _Costs(NamedTuple):
+    """In cycles of a core, which is 128 lanes. These and the speeds above are fitted to NVIDIA's Hopper."""
+
+    #: Of a K block's way to local memory, as far as the kernel itself does not hide it.
+    latency: int
+    #: Before and after the main loop: for each wave of work-groups, and for each sum.
+    each_wave: int
+    each_sum: float
+    #: The dispatch that ends a split-K.
+    combine: int
+    each_staged_byte: float
+    each_partial_byte: float
+
+
+_THROUGH_REGISTERS = _Costs(1300, 8000, 0, 12000, 1 / 20, 1 / 20)
+_ASYNCHRONOUS = _Costs(400, 3600, 0.17, 8900, 0, 1 / 30)
+
+
+class _Family(NamedTuple):
+    speeds: dict[GroupTile, float]
+    #: Of the operands that the tiles are given for. Narrower ones go deeper and faster in proportion.
+    itemsize: int
+    costs: _Costs = _THROUGH_REGISTERS
+
+
+_FAMILIES: dict[type[Mma], _Family] = {
+    FmaMma: _Family(_FMA_TILES, 4),
+    DotMma: _Family(_FMA_TILES, 4),
+    NvidiaMma: _Family(_NVIDIA_TILES, 2, _ASYNCHRONOUS),
+    Tf32Mma: _Family(_TF32_TILES, 4, _ASYNCHRONOUS),
+    IntelMma: _Family(_INTEL_TILES, 2),
+    IntelMma16: _Family(_INTEL_TILES, 2),
+}
+
 _SUMS_PER_CORE = 128 * 128 * 2
 _ITEMS_PER_CORE = 1024
 #: The least depth of a split.
@@ -73,64 +116,68 @@ class _Option(NamedTuple):
     speed: float
     #: Of an operand's element in local memory.
     itemsize: int
+    costs: _Costs
 
 
 def has_many_registers(gpu: Gpu) -> bool:
     return _MAX_SUMS[gpu.vendor] >= 64
 
 
-def mma_for(gpu: Gpu, *, is_half: bool) -> type[Mma]:
-    return MATRIX_UNITS[gpu.matrix_unit] if is_half and gpu.matrix_unit else FmaMma
+def mma_for(gpu: Gpu, sums: DType, left: DType, right: DType) -> MmaKind:
+    """The fastest that rounds neither operand, given the types that those are stored in."""
+    unit = _MATRIX_UNITS[gpu.matrix_unit] if gpu.matrix_unit else None
+    if (sums, left, right) == (INT32, UINT8, INT8):
+        return MmaKind(unit or DotMma, INT8)
+    if unit and left is right and left in HALF_TYPES:
+        return MmaKind(unit, left)
+    return MmaKind(Tf32Mma if unit is NvidiaMma and gpu.has_fast_tf32 and sums is FLOAT32 else FmaMma, sums)
 
 
 @cache
-def choose_splits(gpu: Gpu, extents: Extents, *, is_half: bool) -> int:
-    options = _options(gpu, is_half=is_half)
+def choose_splits(gpu: Gpu, kind: MmaKind, extents: Extents) -> int:
+    options = _options(gpu, kind)
     counts = [
         count for power in range(10) for count in (2 << power, 3 << power) if count * _MIN_SPLIT_DEPTH <= extents.depth
     ]
     return min([1, *counts], key=lambda splits: min(_cycles(gpu, option, extents, splits) for option in options))
 
 
-def choose_tile(gpu: Gpu, extents: Extents, splits: int, *, is_half: bool) -> GroupTile:
-    return min(_options(gpu, is_half=is_half), key=lambda option: _cycles(gpu, option, extents, splits)).tile
+def choose_tile(gpu: Gpu, kind: MmaKind, extents: Extents, splits: int) -> GroupTile:
+    return min(_options(gpu, kind), key=lambda option: _cycles(gpu, option, extents, splits)).tile
 
 
-def fitted(mma_type: type[Mma], tile: GroupTile, nbytes: int) -> GroupTile:
+def fitted(kind: MmaKind, tile: GroupTile, nbytes: int) -> GroupTile:
     """With fewer stages or shallower blocks, if that much local memory calls for it."""
-    while mma_type(tile, FLOAT32).nbytes > nbytes and (tile.stages > 2 or tile.depth > max(mma_type.min_shape[2], 4)):
+    while (mma := kind(tile)).nbytes > nbytes and (tile.stages > 2 or tile.depth > mma.min_depth):
         tile = tile._replace(stages=tile.stages - 1) if tile.stages > 2 else tile._replace(depth=tile.depth // 2)
     return tile
 
 
 @cache
-def _options(gpu: Gpu, *, is_half: bool) -> list[_Option]:
+def _options(gpu: Gpu, kind: MmaKind) -> list[_Option]:
     """The tiles that the device can run."""
-    mma_type = mma_for(gpu, is_half=is_half)
-    if mma_type is FmaMma:
-        max_sums = _MAX_SUMS[gpu.vendor]
-        speeds = {
-            tile: speed for tile, speed in _FMA_TILES.items() if tile.rows * tile.columns <= max_sums * tile.items
-        }
-    else:
-        speeds = _NVIDIA_TILES if mma_type is NvidiaMma else _INTEL_TILES
+    (speeds, given_for, costs), itemsize = _FAMILIES[kind.mma], kind.operand.itemsize
+    packed = given_for // itemsize
+    max_sums = _MAX_SUMS[gpu.vendor] if issubclass(kind.mma, FmaMma) else _SUMS_PER_CORE
     return [
-        _Option(fitted(mma_type, tile, gpu.local_bytes), speed, 4 if mma_type is FmaMma else 2)
+        _Option(
+            fitted(kind, tile._replace(depth=tile.depth * packed), gpu.local_bytes), speed * packed, itemsize, costs
+        )
         for tile, speed in speeds.items()
-        if tile.items <= gpu.max_items
+        if tile.items <= gpu.max_items and tile.rows * tile.columns <= max_sums * tile.items
     ]
 
 
 def _cycles(gpu: Gpu, option: _Option, extents: Extents, splits: int) -> float:
-    tile, speed, itemsize = option
+    tile, speed, itemsize, costs = option
     cores, area = cores_of(gpu), tile.rows * tile.columns
     groups = extents.batches * splits * -(-extents.rows // tile.rows) * -(-extents.columns // tile.columns)
     blocks = -(-extents.depth // (tile.depth * splits))
     groups_per_core = -(-groups // cores)
     waves = -(-groups_per_core // max(min(_SUMS_PER_CORE // area, _ITEMS_PER_CORE // tile.items), 1))
-    busy = tile.depth * max(area / 128 / speed, (tile.rows + tile.columns) * itemsize / _BYTES_PER_CYCLE)
+    busy = tile.depth * max(area / 128 / speed, (tile.rows + tile.columns) * itemsize * costs.each_staged_byte)
     # A group that is alone on its core has nothing to hide its waits behind.
-    each_block = max(groups_per_core * busy, waves * (busy + _MEMORY_LATENCY / max(tile.stages - 1, 1)))
+    each_block = max(groups_per_core * busy, waves * (busy + costs.latency / max(tile.stages - 1, 1)))
     results = extents.batches * extents.rows * extents.columns
-    combine = _COMBINE + 8 * splits * results / (cores * _BYTES_PER_CYCLE) if splits > 1 else 0
-    return blocks * each_block + waves * _PROLOGUE_AND_EPILOGUE + combine
+    combine = costs.combine + 8 * splits * results * costs.each_partial_byte / cores if splits > 1 else 0
+    return blocks * each_block + waves * costs.each_wave + groups_per_core * area * costs.each_sum + combine

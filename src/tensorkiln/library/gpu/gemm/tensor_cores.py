@@ -1,0 +1,139 @@
+"""The MMAs of NVIDIA's tensor cores, by `mma.sync`. A subgroup is a warp.
+
+Counted in bytes, every type has the same fragments: an instruction takes 16 rows, 8 columns and 32 bytes of depth.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import ClassVar
+
+from tensorkiln.dtypes import FLOAT32, INT8, UINT32
+from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Type, Value, shuffle
+from tensorkiln.library.gpu.gemm.mma import Fragment, Mma, Panel, concatenate
+from tensorkiln.sizes import Size
+
+#: How many chunks of 16 bytes span the banks of local memory once.
+_CHUNKS_ACROSS_BANKS = 8
+_HALVES = (0, 1), (2, 3)
+#: The bits of an fp32 that TF32 lacks.
+_DROPPED_BITS = 13
+
+
+class NvidiaMma(Mma):
+    """For fp16, bf16 and int8. Blocks lie as they do in global memory, if they can be transposed as they are read."""
+
+    subgroup_size, min_shape, step_bytes = 32, (16, 16), 32
+    #: Whether there are registers to spare for the fragments of the next step.
+    loads_ahead: ClassVar[bool] = True
+
+    def panel(self, lines: int, is_along_depth: bool) -> Panel:
+        is_transposed, chunk = self._is_transposed(is_along_depth), MAX_ACCESS_BYTES // self.operand.itemsize
+        chunks = (lines if is_transposed else self.tile.depth) // chunk
+        # One access takes a chunk from each of eight rows, or, to transpose fp32, two from each of four.
+        taken = 2 if is_transposed and self.operand is FLOAT32 else 1
+
+        def offset(line: Size, step: Size) -> Size:
+            row, column = (step, line) if is_transposed else (line, step)
+            # A swizzle, so that the chunks of an access lie in different banks. A rotation would do that too, but it
+            # parts the halves of a 32-byte sector, which an asynchronous copy then fetches twice.
+            key = row % (_CHUNKS_ACROSS_BANKS // taken) * taken // max(_CHUNKS_ACROSS_BANKS // chunks, 1)
+            swizzled = _xor(column // chunk, key, below=min(chunks, _CHUNKS_ACROSS_BANKS))
+            return (row * chunks + swizzled) * chunk + column % chunk
+
+        return Panel(lines, lines * self.tile.depth, offset)
+
+    def start(self, k: KernelBuilder, item: Size) -> None:
+        top, left = self.corner(item)
+        top, left = top + item % 32 // 4, left + item % 4 * 2
+        self.cells = [
+            Fragment(top + row + half, left + column, k.variable(0, self.dtype, lanes=2))
+            for row in range(0, self.subgroup_tile[0], 16)
+            for column in range(0, self.subgroup_tile[1], 8)
+            for half in (0, 8)
+        ]
+
+    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
+        for step in range(0, self.tile.depth, self.min_depth):
+            self.add(k, self.fragments(k, item, left, right, step))
+
+    def fragments(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer, step: int) -> list[Value]:
+        """The registers for `min_depth` steps from this one: those of each 16 rows, then those of each 16 columns."""
+        corner, chunk = self.corner(item), self.min_depth // 2
+
+        def load(side: int, first: int) -> Value:
+            memory, panel = (right, self.right) if side else (left, self.left)
+
+            def quarter(number: Size, line: Size, steps: Size) -> Pointer:
+                """A fragment is four matrices of 8 lines and 16 bytes, a register for each."""
+                is_lower, is_late = (number // 2, number % 2) if side else (number % 2, number // 2)
+                return memory + panel.offset(corner[side] + first + is_lower * 8 + line, step + is_late * chunk + steps)
+
+            if not self._is_transposed(self.are_along_depth[side]):
+                return k.call("load_matrices", quarter(item // 8 % 4, item % 8, 0), result=Type(UINT32, 4))
+            if self.operand is FLOAT32:
+                return concatenate([quarter(number, item % 32 // 4, item % 4).raw.load(0, 1) for number in range(4)])
+            return k.call("load_transposed", quarter(item // 8 % 4, 0, item % 8), result=Type(UINT32, 4))
+
+        return [load(side, first) for side in (0, 1) for first in range(0, self.subgroup_tile[side], 16)]
+
+    def add(self, k: KernelBuilder, fragments: list[Value]) -> None:
+        """In serpentine order, so that each instruction shares an operand with the one before."""
+        down, across = self._operands(fragments)
+        for column, b in enumerate(across):
+            for row in reversed(range(len(down))) if column % 2 else range(len(down)):
+                sums = self._sums(number := row * len(across) + column)
+                self._set_sums(number, k.call(f"mma_{self.operand}", down[row], b, sums, result=sums.type))
+
+    def _operands(self, fragments: list[Value]) -> tuple[list[Value], list[Value]]:
+        """Those of an instruction: for each 16 rows, and for each 8 columns."""
+        count = self.subgroup_tile[0] // 16
+        return fragments[:count], [shuffle(pair, pair, half) for pair in fragments[count:] for half in _HALVES]
+
+    def _sums(self, number: int) -> Value:
+        return concatenate([cell.sums.get() for cell in self.cells[2 * number : 2 * number + 2]])
+
+    def _set_sums(self, number: int, sums: Value) -> None:
+        for cell, half in zip(self.cells[2 * number : 2 * number + 2], _HALVES, strict=True):
+            cell.sums.set(shuffle(sums, sums, half))
+
+    def _is_transposed(self, is_along_depth: bool) -> bool:
+        """Whether a block's lines are neighbours in local memory. No load can transpose bytes."""
+        return not is_along_depth and self.operand is not INT8
+
+
+class Tf32Mma(NvidiaMma):
+    """3xTF32: fp32 as three TF32 products of high and low parts, at the accuracy of fp32.
+
+    Ootomo and Yokota, "Recovering single precision accuracy from Tensor Cores while surpassing the FP32 theoretical
+    peak performance", 2022.
+    """
+
+    # The low part of an infinity is NaN.
+    needs_finite_operands, loads_ahead = True, False
+
+    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
+        """A tensor core rounds its sums towards zero, and that bias would pile up. So it sums only one K block."""
+        steps = [self.fragments(k, item, left, right, step) for step in range(0, self.tile.depth, self.min_depth)]
+        for number, products in enumerate(
+            zip(*(itertools.product(*self._operands(each)) for each in steps), strict=True)
+        ):
+            parts = [(*_split(a), *_split(b)) for a, b in products]
+            corrections = [pair for a, a_low, b, b_low in parts for pair in ((a, b_low), (a_low, b))]
+            terms = k.constant(0, FLOAT32, 4)
+            # The small terms go first, while the sum's last bit is small too.
+            for a, b in (*corrections, *((a, b) for a, _, b, _ in parts)):
+                terms = k.call("mma_tf32", a, b, terms, result=terms.type)
+            self._set_sums(number, self._sums(number) + terms)
+
+
+def _xor(a: Size, b: Size, below: int) -> Size:
+    """For a `b` that is below that power of two."""
+    bits = (1 << bit for bit in range(below.bit_length() - 1))
+    return a // below * below + sum((a // bit + b // bit) % 2 * bit for bit in bits)
+
+
+def _split(bits: Value) -> tuple[Value, Value]:
+    """The nearest TF32 and the rest, of which the tensor core ignores at most the last bit."""
+    high = (bits + (1 << _DROPPED_BITS - 1)) & (1 << 32) - (1 << _DROPPED_BITS)
+    return high, (bits.bitcast(FLOAT32) - high.bitcast(FLOAT32)).bitcast(UINT32)
