@@ -6,14 +6,15 @@ Each K block of a panel is dequantised into scratch memory as it is needed, and 
 from __future__ import annotations
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT32, INT32, UINT8
-from tensorkiln.graph import Node, Tensor
+from tensorkiln.dtypes import FLOAT32, INT32
+from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer, multiply_add
 from tensorkiln.library.cpu.gemm.blocking import Gemm
 from tensorkiln.library.cpu.gemm.matmul import build_matmul
 from tensorkiln.library.cpu.gemm.microkernels import choose_tile
 from tensorkiln.library.cpu.gemm.packing import pack_panels
 from tensorkiln.library.cpu.partition import Chunk
+from tensorkiln.library.packed_codes import codes_per_byte, pack_codes
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, row_major
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Size
@@ -29,7 +30,7 @@ def plan_weight_only_matmul(node: Node, target: Target) -> Plan | None:
         return None
     blocks, block, columns = numbers(codes.shape)
     # K blocks start at even steps, so the two nibbles of a byte are never parted.
-    per_byte = 2 if codes.dtype.bits <= 4 and block % 2 == 0 else 1
+    per_byte = codes_per_byte(codes)
     bits, tile = 8 // per_byte, choose_tile(target, FLOAT32, columns)
     gemm = Gemm(tile, (), sizes.product(left.shape[:-1]), columns, blocks * block, is_streamed=False)
 
@@ -59,16 +60,6 @@ def plan_weight_only_matmul(node: Node, target: Target) -> Plan | None:
     bases = ops.multiply(ops.subtract(zero_points.dtype.lowest, zeros), slopes)
     reads = [
         Read(ops.cast(left, FLOAT32), order=row_major(left.rank), dense_axes=1),
-        *(Read.dense(pack_panels(matrix, tile)) for matrix in (_pack_codes(codes, per_byte), slopes, bases)),
+        *(Read.dense(pack_panels(matrix, tile)) for matrix in (pack_codes(codes, per_byte), slopes, bases)),
     ]
     return Plan(f"matmul by int{bits} weights", reads, build, 2 * gemm.depth * node.output.count)
-
-
-def _pack_codes(codes: Tensor, per_byte: int) -> Tensor:
-    """The codes, made unsigned, as a matrix that packs `per_byte` neighbouring rows into a byte, the first lowest."""
-    blocks, block, columns = codes.shape
-    rows = blocks * block // per_byte
-    unsigned = ops.reshape(ops.add(ops.cast(codes, UINT8), -codes.dtype.lowest), (rows, per_byte, columns))
-    if per_byte == 2:
-        unsigned = ops.add(ops.narrow(unsigned, 1, 0, 1), ops.multiply(ops.narrow(unsigned, 1, 1, 1), 16))
-    return ops.reshape(unsigned, (rows, columns))
