@@ -179,9 +179,17 @@ def training(figures: Figures) -> list[Row]:
 
 def gpu(figures: Figures) -> list[Row]:
     row = {TITLES[OURS]: duration(figures[OURS]["median_seconds"])}
-    for rival, title, heading in ("eager", "PyTorch eager", "Ratio"), ("graph", "As a CUDA graph", "Ratio to it"):
+    rivals = (
+        ("eager", "PyTorch eager", "Ratio"),
+        ("graph", "As a CUDA graph", "Ratio to it"),
+        ("default graph", "With its defaults", "Ratio to that"),
+    )
+    for rival, title, heading in (each for each in rivals if each[0] in figures):
         row |= {title: duration(figures[rival]["median_seconds"])} | _times(heading, ratio(figures, [rival]))
-    return [row | {"Error": error(figures[OURS]["error"]), "Device memory": size(figures[OURS]["device_bytes"])}]
+    row["Error"] = error(figures[OURS]["error"])
+    if "default graph" in figures:
+        row["PyTorch's error"] = error(figures["default graph"]["error"])
+    return [row | {"Device memory": size(figures[OURS]["device_bytes"])}]
 
 
 TABLES: dict[str, Callable[[Figures], list[Row]]] = {
