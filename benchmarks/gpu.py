@@ -1,6 +1,8 @@
-"""Tensorkiln on an OpenCL device beside PyTorch on CUDA, with TF32 off and the data on the device for both.
+"""Tensorkiln on an OpenCL device beside PyTorch on CUDA, with the data on the device for both.
 
-Each call is waited for. The weights are seeded. The error is the distance from PyTorch's fp32 result, in relative norm.
+PyTorch runs eagerly and as a CUDA graph with TF32 off, and as a CUDA graph with its default settings, under which cuDNN
+uses TF32. Each call is waited for. The weights are seeded. The error is the distance from PyTorch's fp32 result, or for
+a lone matmul from its float64 result, in relative norm.
 """
 
 import argparse
@@ -10,6 +12,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import ml_dtypes
+import numpy as np
+import onnx
 import torch
 from torch import nn
 
@@ -20,7 +25,8 @@ from benchmarks.resnets import resnet50
 from tensorkiln.diagnostics import benchmark
 
 #: By the type that PyTorch computes in.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2, torch.int8: 0}
+SIDE = 4096
 DECODES = 10
 
 
@@ -30,6 +36,10 @@ class Case(NamedTuple):
     #: PyTorch runs a copy of the module in this type, and Tensorkiln compiles the module with this precision.
     dtype: torch.dtype = torch.float32
     precision: str | None = None
+    #: What Tensorkiln compiles, if not the module.
+    source: onnx.ModelProto | None = None
+    #: The type in which PyTorch computes the reference.
+    exact: torch.dtype = torch.float32
 
 
 class Calling(nn.Module):
@@ -42,7 +52,25 @@ class Calling(nn.Module):
 
 
 def matmul(dtype: torch.dtype) -> Case:
-    return Case(Calling(lambda _, a, b: a @ b), tuple(torch.randn(2, 4096, 4096).to(dtype)), dtype)
+    return Case(Calling(lambda _, a, b: a @ b), tuple(torch.randn(2, SIDE, SIDE).to(dtype)), dtype, exact=torch.float64)
+
+
+class IntegerLinear(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Buffer(torch.randint(-128, 128, (SIDE, SIDE), dtype=torch.int8))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch._int_mm(x.view(torch.int8), self.weight.T)
+
+
+def integer_matmul() -> Case:
+    """By constant weights, as in a quantised model. The codes are below 128, since PyTorch takes them to be signed."""
+    module = IntegerLinear()
+    source = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+        product (uint8[{SIDE}, {SIDE}] x) => (int32[{SIDE}, {SIDE}] y) {{ y = MatMulInteger(x, w) }}""")
+    source.graph.initializer.append(onnx.numpy_helper.from_array(module.weight.T.numpy(), "w"))
+    return Case(module, (torch.randint(128, (SIDE, SIDE), dtype=torch.uint8),), torch.int8, source=source)
 
 
 def resnet(batch: int) -> Case:
@@ -59,6 +87,13 @@ def bert() -> Case:
 
     module = Calling(lambda model, ids: model(ids).last_hidden_state, BertModel(BertConfig(), add_pooling_layer=False))
     return Case(module, (torch.randint(30000, (1, 128)),))
+
+
+def vit(dtype: torch.dtype, precision: str) -> Case:
+    from transformers import ViTConfig, ViTModel
+
+    module = Calling(lambda model, x: model(x).last_hidden_state, ViTModel(ViTConfig(), add_pooling_layer=False))
+    return Case(module, (torch.randn(32, 3, 224, 224),), dtype, precision)
 
 
 def unet() -> Case:
@@ -78,16 +113,20 @@ def decoder() -> Case:
 CASES = {
     "matmul": ("Matmul 4096³, fp32", partial(matmul, torch.float32)),
     "matmul-fp16": ("Matmul 4096³, fp16", partial(matmul, torch.float16)),
+    "matmul-bf16": ("Matmul 4096³, bf16", partial(matmul, torch.bfloat16)),
+    "matmul-int8": ("Matmul 4096³, int8", integer_matmul),
     "resnet50": ("ResNet-50", partial(resnet, 1)),
     "resnet50-batch-32": ("ResNet-50, batch 32", partial(resnet, 32)),
     "bert": ("BERT-base, 128 tokens", bert),
+    "vit-fp16": ("ViT-B, fp16, batch 32", partial(vit, torch.float16, "fp16")),
+    "vit-bf16": ("ViT-B, bf16, batch 32", partial(vit, torch.bfloat16, "bf16")),
     "sd15-unet-fp16": ("Stable Diffusion 1.5 UNet, fp16, batch 2", unet),
     "sd15-vae-1024": ("Stable Diffusion 1.5 VAE decoder, to 1024×1024", decoder),
 }
 
 
 def on_cuda(case: Case, dtype: torch.dtype, layout: torch.memory_format) -> Callable[[], torch.Tensor]:
-    module = copy.deepcopy(case.module).to("cuda", dtype, memory_format=layout)
+    module = copy.deepcopy(case.module).to("cuda", dtype if dtype.is_floating_point else None, memory_format=layout)
     inputs = [x.to("cuda", dtype if x.is_floating_point() else x.dtype) for x in case.inputs]
     return partial(module, *(x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs))
 
@@ -100,6 +139,10 @@ def as_graph(call: Callable[[], object]) -> Callable[[], object]:
     return graph.replay
 
 
+def as_array(x: torch.Tensor) -> np.ndarray:
+    return x.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if x.dtype is torch.bfloat16 else x.numpy()
+
+
 def waited(call: Callable[[], object], wait: Callable[[], object]) -> Callable[[], object]:
     return lambda: (call(), wait())
 
@@ -109,18 +152,25 @@ def measure(name: str, arguments: argparse.Namespace) -> report.Result:
     description, make = CASES[name]
     case = make()
     case.module.eval()
-    model = kiln.compile(case.module, example_inputs=case.inputs, device=arguments.device, precision=case.precision)
-    feeds = {port.name: model.to_device(x.numpy()) for port, x in zip(model.inputs, case.inputs, strict=True)}
+    examples = None if case.source else case.inputs
+    model = kiln.compile(
+        case.source or case.module, example_inputs=examples, device=arguments.device, precision=case.precision
+    )
+    feeds = {port.name: model.to_device(as_array(x)) for port, x in zip(model.inputs, case.inputs, strict=True)}
     ours = waited(partial(model.run, feeds, keep_on_device=True), model.specializer.device.wait)
     held = [(ours(), model.specializer.device.memory.used)[1] for _ in range(DECODES)]
     (result,) = model.run(feeds).values()
-    error = benchmark.relative_error(result, on_cuda(case, torch.float32, torch.contiguous_format)().cpu())
+    expected = on_cuda(case, case.exact, torch.contiguous_format)().cpu()
+    error = benchmark.relative_error(result, expected)
 
     has_images = any(x.dim() == 4 for x in case.inputs)
     layouts = [torch.contiguous_format, *[torch.channels_last] * has_images]
     eager = {f"eager {layout}": on_cuda(case, case.dtype, layout) for layout in layouts}
     graphs = {f"graph of {title}": as_graph(call) for title, call in eager.items()}
-    calls = {title: waited(call, torch.cuda.synchronize) for title, call in (eager | graphs).items()}
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=True):
+        defaults = {f"default graph of {title}": as_graph(call) for title, call in eager.items()}
+        default_error = benchmark.relative_error(next(iter(eager.values()))().double().cpu(), expected)
+    calls = {title: waited(call, torch.cuda.synchronize) for title, call in (eager | graphs | defaults).items()}
     medians = {
         title: timing.median
         for title, timing in benchmark.time_interleaved(calls | {name: ours}, arguments.seconds).items()
@@ -132,6 +182,7 @@ def measure(name: str, arguments: argparse.Namespace) -> report.Result:
         OURS: {"median_seconds": medians[name], "error": error, "device_bytes": max(held)},
         "eager": {"median_seconds": min(map(medians.get, eager))},
         "graph": {"median_seconds": min(map(medians.get, graphs))},
+        "default graph": {"median_seconds": min(map(medians.get, defaults)), "error": default_error},
     }
     outcome = report.Result(name, description, figures)
     if not error <= TOLERANCES[case.dtype]:
