@@ -56,6 +56,24 @@ uint4 emulate_load(__local uint8 *board, __local char *row, bool transposes) {
     return as_uint4(vload8(0, halves));
 }
 
+float emulate_shuffle(__local uint8 *board, float x, int distance) {
+    post(board, as_uint(x));
+    return as_float(registers_of(board, LANE ^ distance).s0);
+}
+
+uint pack_float16(float2 pair) {
+    uint packed;
+    vstore_half2_rte(pair, 0, (half *)&packed);
+    return packed;
+}
+
+uint pack_bfloat16(float2 pair) {
+    uint2 bits = as_uint2(pair), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return rounded.s0 | rounded.s1 << 16;
+}
+
+#define fast_exp2(x) exp2(x)
+#define shuffle_xor(x, distance) emulate_shuffle(board, x, distance)
 #define mma_float16(a, b, c) emulate_float16(board, a, b, c)
 #define mma_bfloat16(a, b, c) emulate_bfloat16(board, a, b, c)
 #define mma_tf32(a, b, c) emulate_tf32(board, a, b, c)

@@ -143,15 +143,28 @@ def float_cases(dtype):
     return {f"{dtype} {name}": each for name, each in cases.items()}
 
 
+def attention_case(function, *shapes, n=5):
+    return Case(function, [(FLOAT16, shape) for shape in shapes], ["attention"], n=n)
+
+
 #: For a GPU with a matrix unit. Only NVIDIA's takes the last ones.
 ON_ANY_UNIT = {
     **float_cases(FLOAT16),
     **float_cases(BFLOAT16),
+    "float16 wide attention": attention_case(attend, (1, 3, 8), (1, 9, 8), (1, 9, 136)),
     "int8 matmul": Case(integer_matmul, [(UINT8, (20, 144)), (INT8, (144, 24))], ["matmul"]),
     "int8 matmul of odd sizes": Case(integer_matmul, [(UINT8, (5, 37)), (INT8, (37, 3))], ["matmul"]),
     "int8 conv": Case(integer_conv(8, 16, 3, 3), [(UINT8, (1, 16, 4, 5))], ["conv"]),
 }
 ON_TF32 = float_cases(FLOAT32)
+#: The paths of attention in registers.
+ON_WARPS = {
+    "many queries": attention_case(attend, (2, 130, 16), (2, 128, 16), (2, 128, 8)),
+    "wide heads and a mask": attention_case(attend, (1, "n", 80), (1, 70, 80), (1, 70, 72), (70,)),
+    "odd widths": attention_case(attend, (1, 3, 5), (1, "n", 5), (1, "n", 7), n=67),
+    "no keys": attention_case(attend, (1, 3, 8), (1, "n", 8), (1, "n", 8), n=0),
+    "transposed operands": attention_case(lambda *x: attend(*map(swapped, x)), (1, 24, 16), (1, 24, 72), (1, 40, 72)),
+}
 UNITS = {
     "mma": replace(ONE_CORE, matrix_unit="mma"),
     "dpas8": replace(ONE_CORE, vendor="intel", matrix_unit="dpas8"),
@@ -162,3 +175,27 @@ FAST_TF32 = replace(UNITS["mma"], has_fast_tf32=True)
 
 def check_on_unit(case, gpu):
     assert gpu.matrix_unit in [source.matrix_unit for source in case.check(gpu).sources]
+
+
+@np.errstate(invalid="ignore")
+def check_range_of_tf32(gpu, depth):
+    a, b = random(9, depth), random(depth, 8)
+    a[0, 5], a[1, -1], a[2, 7], a[3, :2] = np.inf, -np.inf, np.nan, (np.inf, -np.inf)
+    a[4, 8], b[8], b[5, 0], b[5, 1] = np.finfo(np.float32).max, 0.5, 0, 1
+    a[5], a[6] = a[5] * 1e30, a[6] * 1e-30
+    (got,) = Scheduled(ops.matmul, a.shape, b.shape, gpu=gpu).run([a, b])
+    wanted = (a[:, :, None].astype(np.float64) * b).sum(1)
+    np.testing.assert_array_equal(got[:4], wanted[:4])
+    assert (np.linalg.norm(got[4:] - wanted[4:], axis=1) < 1e-6 * np.linalg.norm(wanted[4:], axis=1)).all()
+
+
+def check_masked_rows(gpu, dtype, zeroes):
+    """With a maximum that rises from each block of keys to the next."""
+
+    def attend(*x):
+        return attention(*x[:3], [("add", None, x[3])], zeroes_masked_rows=zeroes)
+
+    mask = np.repeat(np.arange(150, dtype=np.float32)[None] * (1000 if dtype is FLOAT32 else 16), 3, 0)
+    mask[1], mask[2, :70] = -np.inf, -np.inf
+    arrays = [array.astype(dtype.numpy) for array in (random(3, 8), random(150, 8), random(150, 4), mask)]
+    Scheduled(attend, *((dtype, array.shape) for array in arrays), gpu=gpu).check(*arrays)

@@ -12,11 +12,10 @@ import numpy as np
 import pytest
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT64
+from tensorkiln.dtypes import FLOAT16, FLOAT32, FLOAT64
 from tensorkiln.emit import ocloc
 from tensorkiln.kernel import Buffer
 from tensorkiln.ops.indexing import scatter
-from tensorkiln.ops.nn.attention import attention
 from tensorkiln.ops.special.scan import accumulate
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.targets.gpus import intel_target
@@ -27,11 +26,14 @@ from tests.library.gpu.kernel_cases import (
     MANY_CORES,
     ON_ANY_UNIT,
     ON_TF32,
+    ON_WARPS,
     ONE_CORE,
     PLAIN,
     SMALL,
     UNITS,
+    check_masked_rows,
     check_on_unit,
+    check_range_of_tf32,
     weights,
 )
 from tests.library.networks import random
@@ -73,9 +75,9 @@ def tensor_cores():
         pytest.skip("needs NVIDIA's tensor cores")
 
 
-@pytest.mark.parametrize("name", ON_ANY_UNIT | ON_TF32)
+@pytest.mark.parametrize("name", ON_ANY_UNIT | ON_TF32 | ON_WARPS)
 def test_a_kernel_on_real_tensor_cores(name, tensor_cores):
-    check_on_unit((ON_ANY_UNIT | ON_TF32)[name], FAST_TF32)
+    check_on_unit((ON_ANY_UNIT | ON_TF32 | ON_WARPS)[name], FAST_TF32)
 
 
 def test_tf32_is_used_only_where_it_is_fast():
@@ -83,17 +85,14 @@ def test_tf32_is_used_only_where_it_is_fast():
     assert ON_TF32["float32 matmul"].scheduled(FAST_TF32).sources[0].matrix_unit
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("lanes", [128, 16384])
-def test_tf32_products_have_the_accuracy_and_the_range_of_fp32(lanes):
-    a, b = random(9, 1000), random(1000, 8)
-    a[0, 5], a[1, 900], a[2, 7], a[3, :2] = np.inf, -np.inf, np.nan, (np.inf, -np.inf)
-    a[4, 8], b[8], b[5, 0], b[5, 1] = np.finfo(np.float32).max, 0.5, 0, 1
-    a[5], a[6] = a[5] * 1e30, a[6] * 1e-30
-    (got,) = Scheduled(ops.matmul, a.shape, b.shape, gpu=replace(FAST_TF32, lanes=lanes)).run([a, b])
-    wanted = (a[:, :, None].astype(np.float64) * b).sum(1)
-    np.testing.assert_array_equal(got[:4], wanted[:4])
-    assert (np.linalg.norm(got[4:] - wanted[4:], axis=1) < 1e-6 * np.linalg.norm(wanted[4:], axis=1)).all()
+def test_tf32_has_the_accuracy_and_the_range_of_fp32_on_real_tensor_cores(lanes, tensor_cores):
+    check_range_of_tf32(replace(FAST_TF32, lanes=lanes), depth=10_000)
+
+
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_masked_rows_on_real_tensor_cores(zeroes, tensor_cores):
+    check_masked_rows(FAST_TF32, FLOAT16, zeroes)
 
 
 @pytest.mark.parametrize("has_dp4a", [False, True])
@@ -108,13 +107,7 @@ def test_tiles_in_bands_cover_the_result(rows):
 
 @pytest.mark.parametrize("zeroes", [False, True])
 def test_attention_with_masked_rows_and_a_maximum_that_rises(zeroes):
-    def attend(*x):
-        return attention(*x[:3], [("add", None, x[3])], zeroes_masked_rows=zeroes)
-
-    mask = np.repeat(np.arange(150, dtype=np.float32)[None] * 1000, 3, 0)
-    mask[1], mask[2, :70] = -np.inf, -np.inf
-    arrays = random(3, 8), random(150, 8), random(150, 4), mask
-    Scheduled(attend, *(array.shape for array in arrays), gpu=ONE_CORE).check(*arrays)
+    check_masked_rows(ONE_CORE, FLOAT32, zeroes)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -212,8 +205,14 @@ def test_the_lane_layout_of_a_matrix_unit(unit, oclgrind):
 
 
 @pytest.mark.extended
-def test_the_lane_layout_of_tf32(oclgrind):
-    assert oclgrind("for case in ON_TF32.values(): check_on_unit(case, FAST_TF32)") is None
+@pytest.mark.parametrize("cases", ["ON_TF32", "ON_WARPS"])
+def test_the_lane_layout_of_what_only_tensor_cores_run(cases, oclgrind):
+    assert oclgrind(f"for case in {cases}.values(): check_on_unit(case, FAST_TF32)") is None
+
+
+@pytest.mark.extended
+def test_infinities_and_nans_on_tensor_cores(oclgrind):
+    assert oclgrind("check_range_of_tf32(FAST_TF32, depth=70); check_masked_rows(FAST_TF32, FLOAT16, True)") is None
 
 
 @pytest.mark.extended

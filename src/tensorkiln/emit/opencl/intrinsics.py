@@ -70,6 +70,22 @@ void $name(__local char *to, __global char *from, bool is_real) {
     __asm__ volatile("cp.async.$cache.shared.global.L2::128B [%0], [%1], $nbytes, %2;"
         :: "r"((uint)(size_t)to), "l"((ulong)from), "r"(is_real ? $nbytes : 0) : "memory");
 }""")
+_PACK = Template("""\
+uint $name(float2 pair) {
+    uint packed;
+    __asm__("cvt.rn.${type}x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(pair.s1), "f"(pair.s0));
+    return packed;
+}""")
+_SHUFFLE_XOR = """\
+float shuffle_xor(float x, int distance) {
+    __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(x) : "r"(distance));
+    return x;
+}"""
+_FAST_EXP2 = """\
+float fast_exp2(float x) {
+    __asm__("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}"""
 _CLOSE_COPIES = """#define close_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")"""
 _AWAIT_COPIES = """#define await_copies(but) __asm__ volatile("cp.async.wait_group " #but ";" ::: "memory")"""
 
@@ -93,6 +109,11 @@ def _copy(nbytes: int, cache: str) -> dict[str, Intrinsic]:
     return {name: Intrinsic(f"{name}({{}}, {{}}, {{}})", definition, matrix_unit="mma")}
 
 
+def _pack(operand: str, type: str) -> dict[str, Intrinsic]:
+    name = f"pack_{operand}"
+    return {name: Intrinsic(f"{name}({{}})", _PACK.substitute(name=name, type=type), matrix_unit="mma")}
+
+
 def _load_matrices(name: str, form: str) -> Intrinsic:
     return Intrinsic(f"{name}({{}})", _LOAD_MATRICES.replace("NAME", name).replace("FORM", form), matrix_unit="mma")
 
@@ -112,12 +133,17 @@ INTRINSICS = {
     "barrier": Intrinsic("barrier(CLK_LOCAL_MEM_FENCE)"),
     "widen_half": Intrinsic("widen_half({})", _UPCAST),
     "round_to_half": Intrinsic("round_to_half({})", _DOWNCAST),
+    "fmax": Intrinsic("fmax({}, {})"),
     "dot_bytes": Intrinsic("dot_bytes({}, {}, {})", _DOT_BYTES),
     "dp4a": Intrinsic("dot_bytes({}, {}, {})", _DP4A),
     **_mma("float16", 16, "f32.f16.f16.f32"),
     **_mma("bfloat16", 16, "f32.bf16.bf16.f32"),
     **_mma("tf32", 8, "f32.tf32.tf32.f32"),
     **_mma("int8", 32, "s32.u8.s8.s32"),
+    **_pack("float16", "f16"),
+    **_pack("bfloat16", "bf16"),
+    "shuffle_xor": Intrinsic("shuffle_xor({}, {})", _SHUFFLE_XOR, matrix_unit="mma"),
+    "fast_exp2": Intrinsic("fast_exp2({})", _FAST_EXP2, matrix_unit="mma"),
     "load_matrices": _load_matrices("load_matrices", ""),
     "load_transposed": _load_matrices("load_transposed", ".trans"),
     **_copy(4, "ca"),

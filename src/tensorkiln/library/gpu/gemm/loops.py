@@ -9,7 +9,7 @@ from tensorkiln.dtypes import FLOAT32, HALF_TYPES, INT32, UINT8
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, multiply_add, where
 from tensorkiln.library.gpu.gemm import tiling
-from tensorkiln.library.gpu.gemm.mma import Fragment, GroupTile, Mma
+from tensorkiln.library.gpu.gemm.mma import GroupTile, Mma
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import gpu_of, in_vectors, lanes_dividing, with_lane
 from tensorkiln.library.gpu.reduction import combine_partials
@@ -130,13 +130,10 @@ def slab_rows(tile: GroupTile, nbytes: int) -> int:
 def spill(k: KernelBuilder, mma: Mma, sums: Pointer, top: Size, slab: int) -> None:
     """Write a slab of the tile's rows to local memory, for the whole group to read."""
     pitch = mma.tile.columns + SUMS_PADDING
-    rows: dict[Size, list[Fragment]] = {}
-    for cell in mma.cells:
-        rows.setdefault(cell.row - top, []).append(cell)
-    for row, cells in rows.items():
-        with k.when(within(row, slab)):
+    for row, cells in mma.cells_by_row.items():
+        with k.when(within(row - top, slab)):
             for cell in cells:
-                sums.store(row * pitch + cell.column, cell.sums.get())
+                sums.store((row - top) * pitch + cell.column, cell.sums.get())
     k.barrier()
 
 

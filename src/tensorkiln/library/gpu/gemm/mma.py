@@ -74,6 +74,13 @@ class Mma:
     def nbytes(self) -> int:
         return self.tile.stages * (self.left.elements + self.right.elements) * self.operand.itemsize
 
+    @property
+    def cells_by_row(self) -> dict[Size, list[Fragment]]:
+        rows: dict[Size, list[Fragment]] = {}
+        for cell in self.cells:
+            rows.setdefault(cell.row, []).append(cell)
+        return rows
+
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
         """Unless an MMA knows better, lines lie one after another, and are padded against bank conflicts."""
         pitch = self.tile.depth + MAX_ACCESS_BYTES // self.operand.itemsize

@@ -62,7 +62,9 @@ class _Piece(NamedTuple):
 
 
 @dataclass
-class _Stager:
+class Stager:
+    """Moves one operand's K blocks to local memory."""
+
     k: KernelBuilder
     item: Size
     mma: Mma
@@ -95,10 +97,19 @@ class _Stager:
                 else:
                     memory[piece.destination] = self._converted(piece, bits)
 
-    def can_copy(self, block: Size, memory: Pointer) -> bool:
+    def fetch(self, block: Size, memory: Pointer) -> None:
+        """By asynchronous copies if it can, which the caller must close and await."""
+        if self.can_copy(memory):
+            self.copy(block, memory)
+        else:
+            self.store(self.load(block), memory)
+
+    def can_copy(self, memory: Pointer) -> bool:
         """Whether each piece is one run of bytes, at both its ends, that an asynchronous copy can take."""
         if not (isinstance(self.mma, NvidiaMma) and self._is_raw and self._piece_bytes in _COPY_BYTES):
             return False
+        # Any block, since what holds for the first may not hold for the others.
+        block = self.k.size(self.k.variable(0, INT32, lanes=1).get(), below=INT32.highest)
         with self.k.vector(self.lanes):
             ends = [end for piece in self._pieces(block) for end in (piece.source, memory + piece.destination)]
             return all(self._address(end) is not None for end in ends)
@@ -166,11 +177,9 @@ class _Stager:
 class _Ring:
     """The stages of local memory. An operand gets there by asynchronous copies if it can, or else through registers."""
 
-    def __init__(self, k: KernelBuilder, mma: Mma, memory: Pointer, stagers: list[_Stager], first_block: Size) -> None:
+    def __init__(self, k: KernelBuilder, mma: Mma, memory: Pointer, stagers: list[Stager], first_block: Size) -> None:
         self._k, self._mma, self._memory, self._stagers, self._first = k, mma, memory, stagers, first_block
-        # What holds for the first block may not hold for the others.
-        any_block = k.size(k.variable(0, INT32, lanes=1).get(), below=INT32.highest)
-        self._copied = [side for side in (0, 1) if stagers[side].can_copy(any_block, self.stage(0)[side])]
+        self._copied = [side for side in (0, 1) if stagers[side].can_copy(self.stage(0)[side])]
 
     def stage(self, number: Size) -> Stage:
         mma = self._mma
@@ -223,7 +232,7 @@ def accumulate(
     tile, (first, count) = mma.tile, blocks
     panels = mma.left, mma.right
     stop = minimum(product(operands[0].steps), (first + count) * tile.depth)
-    stagers = [_Stager(k, item, mma, *each, stop) for each in zip(operands, panels, corner, strict=True)]
+    stagers = [Stager(k, item, mma, *each, stop) for each in zip(operands, panels, corner, strict=True)]
     ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, first)
     if tile.stages == 1:
         for iteration in k.loop(count, unroll=1):

@@ -59,15 +59,17 @@ class NvidiaMma(Mma):
 
     def fragments(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer, step: int) -> list[Value]:
         """The registers for `min_depth` steps from this one: those of each 16 rows, then those of each 16 columns."""
-        corner, chunk = self.corner(item), self.min_depth // 2
+        return [*self.fragments_of(k, item, 0, left, step), *self.fragments_of(k, item, 1, right, step)]
 
-        def load(side: int, first: int) -> Value:
-            memory, panel = (right, self.right) if side else (left, self.left)
+    def fragments_of(self, k: KernelBuilder, item: Size, side: int, memory: Pointer, step: int) -> list[Value]:
+        """Those of one operand. Side 0 is the left."""
+        panel, start, chunk = (self.left, self.right)[side], self.corner(item)[side], self.min_depth // 2
 
+        def load(first: int) -> Value:
             def quarter(number: Size, line: Size, steps: Size) -> Pointer:
                 """A fragment is four matrices of 8 lines and 16 bytes, a register for each."""
                 is_lower, is_late = (number // 2, number % 2) if side else (number % 2, number // 2)
-                return memory + panel.offset(corner[side] + first + is_lower * 8 + line, step + is_late * chunk + steps)
+                return memory + panel.offset(start + first + is_lower * 8 + line, step + is_late * chunk + steps)
 
             if not self._is_transposed(self.are_along_depth[side]):
                 return k.call("load_matrices", quarter(item // 8 % 4, item % 8, 0), result=Type(UINT32, 4))
@@ -75,7 +77,7 @@ class NvidiaMma(Mma):
                 return concatenate([quarter(number, item % 32 // 4, item % 4).raw.load(0, 1) for number in range(4)])
             return k.call("load_transposed", quarter(item // 8 % 4, 0, item % 8), result=Type(UINT32, 4))
 
-        return [load(side, first) for side in (0, 1) for first in range(0, self.subgroup_tile[side], 16)]
+        return [load(first) for first in range(0, self.subgroup_tile[side], 16)]
 
     def add(self, k: KernelBuilder, fragments: list[Value]) -> None:
         """In serpentine order, so that each instruction shares an operand with the one before."""
@@ -115,9 +117,8 @@ class Tf32Mma(NvidiaMma):
     def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
         """A tensor core rounds its sums towards zero, and that bias would pile up. So it sums only one K block."""
         steps = [self.fragments(k, item, left, right, step) for step in range(0, self.tile.depth, self.min_depth)]
-        for number, products in enumerate(
-            zip(*(itertools.product(*self._operands(each)) for each in steps), strict=True)
-        ):
+        pairs = [itertools.product(*self._operands(fragments)) for fragments in steps]
+        for number, products in enumerate(zip(*pairs, strict=True)):
             parts = [(*_split(a), *_split(b)) for a, b in products]
             corrections = [pair for a, a_low, b, b_low in parts for pair in ((a, b_low), (a_low, b))]
             terms = k.constant(0, FLOAT32, 4)

@@ -159,11 +159,10 @@ def _options(gpu: Gpu, kind: MmaKind) -> list[_Option]:
     (speeds, given_for, costs), itemsize = _FAMILIES[kind.mma], kind.operand.itemsize
     packed = given_for // itemsize
     max_sums = _MAX_SUMS[gpu.vendor] if issubclass(kind.mma, FmaMma) else _SUMS_PER_CORE
+    deepened = {tile._replace(depth=tile.depth * packed): speed * packed for tile, speed in speeds.items()}
     return [
-        _Option(
-            fitted(kind, tile._replace(depth=tile.depth * packed), gpu.local_bytes), speed * packed, itemsize, costs
-        )
-        for tile, speed in speeds.items()
+        _Option(fitted(kind, tile, gpu.local_bytes), speed, itemsize, costs)
+        for tile, speed in deepened.items()
         if tile.items <= gpu.max_items and tile.rows * tile.columns <= max_sums * tile.items
     ]
 

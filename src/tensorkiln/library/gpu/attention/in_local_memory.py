@@ -10,22 +10,21 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, FLOAT32, UINT8
-from tensorkiln.graph import Node
-from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, where
+from tensorkiln.dtypes import FLOAT32, UINT8
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math
 from tensorkiln.library import online_softmax
+from tensorkiln.library.gpu.attention.head import Head
 from tensorkiln.library.gpu.gemm import tiling
 from tensorkiln.library.gpu.gemm.loops import SUMS_PADDING, results, slab_rows, spill
 from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma, MmaKind
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
 from tensorkiln.library.normalization import Combine
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, innermost, row_major
-from tensorkiln.sizes import Index, Size, ceil_divide, guess
-from tensorkiln.targets import Gpu, Target
+from tensorkiln.library.plan import Accessor, Epilogue, Store, row_major
+from tensorkiln.sizes import Size, ceil_divide, guess
+from tensorkiln.targets import Gpu
 
 _KEYS = 64
 _PITCH = _KEYS + SUMS_PADDING
@@ -33,31 +32,17 @@ _PITCH = _KEYS + SUMS_PADDING
 _QUERIES = {64: 32 * 1024, 32: 20 * 1024, 16: 0}
 
 
-def plan_attention(node: Node, target: Target) -> Plan | None:
-    attention, (queries, keys, values, *extras), gpu = node.operator, node.inputs, gpu_of(target)
-    assert isinstance(attention, ops.Attention)
-    if queries.dtype.computed is not FLOAT32 or gpu.max_items < GROUP_ITEMS:
-        return None
-    *batches, length, depth = queries.shape
+def build(k: KernelBuilder, epilogue: Epilogue, attention: ops.Attention, kind: MmaKind, *sources: Accessor) -> None:
+    (queries, keys, values, *extras), gpu = sources, gpu_of(k.target)
+    *batches, length, _ = queries.shape
     # Wider values are shared between groups, each of which makes the scores for itself.
     width = 128 if guess(values.shape[-1]) > 64 and tiling.has_many_registers(gpu) else 64
     column_blocks = ceil_divide(values.shape[-1], width)
     height = _queries_in_a_group(gpu, guess(sizes.product(batches) * column_blocks), guess(length))
-
-    def build(
-        k: KernelBuilder, epilogue: Epilogue, query: Accessor, key: Accessor, value: Accessor, *more: Accessor
-    ) -> None:
-        kind = tiling.mma_for(gpu, FLOAT32, query.storage, key.storage)
-        if kind.operand is not value.storage or kind.mma.needs_finite_operands:
-            kind = MmaKind(FmaMma, FLOAT32)
-        *batch, block, column_block = k.parallel(*batches, ceil_divide(length, height), column_blocks)
-        head = _Head(k, k.items(GROUP_ITEMS), attention, tuple(batch), block * height, query, key, value, more)
-        tile = GroupTile(height, width, _KEYS, GROUP_ITEMS, 1)
-        head.flash_attention(kind, tile, column_block * width, epilogue(row_major(queries.rank)))
-
-    reads = [Read(queries), Read(keys), Read(values), *(Read(extra, is_once=True) for extra in extras)]
-    pairs = sizes.product(batches) * length * keys.shape[-2]
-    return Plan("attention", reads, build, 2 * pairs * (depth + values.shape[-1]))
+    *batch, block, column_block = k.parallel(*batches, ceil_divide(length, height), column_blocks)
+    head = _Head(k, k.items(GROUP_ITEMS), attention, tuple(batch), block * height, queries, keys, values, extras)
+    tile = GroupTile(height, width, _KEYS, GROUP_ITEMS, 1)
+    head.flash_attention(kind, tile, column_block * width, epilogue(row_major(len(queries.shape))))
 
 
 def _queries_in_a_group(gpu: Gpu, heads: int, length: int) -> int:
@@ -67,18 +52,7 @@ def _queries_in_a_group(gpu: Gpu, heads: int, length: int) -> int:
     return next((n for n in fitting if n < 2 * length and heads * -(-length // n) >= 2 * cores_of(gpu)), fitting[-1])
 
 
-@dataclass
-class _Head:
-    k: KernelBuilder
-    item: Size
-    attention: ops.Attention
-    batch: Index
-    first_query: Size
-    queries: Accessor
-    keys: Accessor
-    values: Accessor
-    extras: Sequence[Accessor]
-
+class _Head(Head):
     def flash_attention(self, kind: MmaKind, tile: GroupTile, first_column: Size, store: Store) -> None:
         k, item, key_count = self.k, self.item, self.keys.shape[-2]
         # Several work-items share each query's online softmax. Each keeps the running sum of its own scores.
@@ -98,12 +72,12 @@ class _Head:
         for block in k.loop(ceil_divide(key_count, _KEYS), unroll=1):
             qk.start(k, item)
             blocks = ceil_divide(self.keys.shape[-1], qk.tile.depth)
-            operands = self._rows_of(self.queries), self._rows_of(self.keys)
+            operands = self.rows_of(self.queries), self.rows_of(self.keys)
             accumulate(k, item, qk, memory, operands, (self.first_query, block * _KEYS), (0, blocks))
             spill(k, qk, scores, 0, tile.rows)
 
             firsts = [(vector * row_items + item % row_items) * 4 for vector in range(_KEYS // row_items // 4)]
-            own = [self._modify(scores.load(row * _PITCH + first, 4), row, block * _KEYS + first) for first in firsts]
+            own = [self.modify(scores.load(row * _PITCH + first, 4), row, block * _KEYS + first) for first in firsts]
             old_max = row_max.get()
             row_max.set(greater(all_reduce(fold_lanes(_greatest(own), greater), greater), old_max))
             shift = online_softmax.shift_for(row_max.get())
@@ -118,7 +92,7 @@ class _Head:
 
             for cell in pv.cells:
                 cell.sums.set(cell.sums.get() * factors[cell.row])
-            operands = self._weights_and_values(scores, tile.rows, block * _KEYS)
+            operands = _as_matrix(scores, tile.rows), self.block_of_values(block * _KEYS, _KEYS)
             accumulate(k, item, pv, memory, operands, (0, first_column), (0, _KEYS // pv.tile.depth))
 
         reciprocal = online_softmax.reciprocal(self.attention, all_reduce(total.get(), operator.add), key_count)
@@ -135,41 +109,12 @@ class _Head:
         depth, steps = guess(self.keys.shape[-1]), (32, 16, 8) if kind.mma is FmaMma else (64, 32)
         step = min(steps, key=lambda step: -depth % step)
         qk, pv = (tiling.fitted(kind, each, nbytes) for each in (tile._replace(columns=_KEYS, depth=step), tile))
-        queries, keys, values = map(self._is_along_depth, (self.queries, self.keys, self.values))
+        queries, keys, values = map(self.is_along_depth, (self.queries, self.keys, self.values))
         return kind(qk, (queries, keys)), kind(pv, (True, not values))
 
-    def _is_along_depth(self, x: Accessor) -> bool:
-        return innermost(x.order, x.shape) != len(self.batch)
 
-    def _rows_of(self, x: Accessor) -> Matrix:
-        def locate(row: Index, step: Index) -> tuple[Pointer, Size]:
-            return x.pointer((*self.batch, *row, *step)), 1
-
-        return Matrix(x.shape[-2:-1], x.shape[-1:], locate, x.storage, self._is_along_depth(x))
-
-    def _weights_and_values(self, weights: Pointer, rows: int, first_key: Size) -> tuple[Matrix, Matrix]:
-        values = self.values
-        key_count, columns = values.shape[-2:]
-
-        def value(column: Index, step: Index) -> tuple[Pointer, Size]:
-            key = first_key + step[0]
-            return values.pointer((*self.batch, key, *column)), sizes.less(key, key_count)
-
-        return (
-            Matrix((rows,), (_KEYS,), lambda row, step: (weights + row[0] * _PITCH + step[0], 1), FLOAT32, True),
-            Matrix((columns,), (_KEYS,), value, values.storage, not self._is_along_depth(values)),
-        )
-
-    def _modify(self, scores: Value, row: Size, first_key: Size) -> Value:
-        """Four scores after the model's steps. Those of keys past the end are minus infinity."""
-        k, length, key_count = self.k, self.queries.shape[-2], self.keys.shape[-2]
-        with k.vector(4) as lane:
-            query = k.let(sizes.minimum(self.first_query + row, length - 1), below=length)
-            key = k.let(sizes.minimum(first_key + lane, key_count - 1), below=key_count)
-            operands = [extra[*self.batch, query, key] for extra in self.extras]
-            scores = online_softmax.modify_score(self.attention, scores, operands)
-            is_real = sizes.less(first_key + lane, key_count)
-            return scores if is_real == 1 else where(k.value(is_real, BOOL), scores, FLOAT32.lowest)
+def _as_matrix(weights: Pointer, rows: int) -> Matrix:
+    return Matrix((rows,), (_KEYS,), lambda row, step: (weights + row[0] * _PITCH + step[0], 1), FLOAT32, True)
 
 
 def _greatest(scores: Sequence[Value]) -> Value:
