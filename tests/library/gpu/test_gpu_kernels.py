@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,6 +84,23 @@ def test_a_kernel_on_real_tensor_cores(name, tensor_cores):
 def test_tf32_is_used_only_where_it_is_fast():
     assert not ON_TF32["float32 matmul"].scheduled(UNITS["mma"]).sources[0].matrix_unit
     assert ON_TF32["float32 matmul"].scheduled(FAST_TF32).sources[0].matrix_unit
+    assert not any(source.matrix_unit for source in PLAIN["conv of few channels"].scheduled(FAST_TF32).sources)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "is_fast"),
+    [
+        ("NVIDIA A100-SXM4-40GB", (8, 0), True),
+        ("NVIDIA H200", (9, 0), True),
+        ("NVIDIA H20", (9, 0), False),
+        ("NVIDIA GeForce RTX 4090", (8, 9), False),
+        ("NVIDIA GeForce RTX 5090", (12, 0), False),
+    ],
+)
+def test_which_gpus_have_fast_tf32(name, capability, is_fast):
+    native = SimpleNamespace(extensions="cl_nv_device_attribute_query")
+    native.compute_capability_major_nv, native.compute_capability_minor_nv = capability
+    assert discovery.has_fast_tf32(SimpleNamespace(name=name, native=native)) == is_fast
 
 
 @pytest.mark.parametrize("lanes", [128, 16384])

@@ -7,6 +7,7 @@ vectors and neighbouring work-items run along the channels.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32
@@ -16,7 +17,7 @@ from tensorkiln.library.depthwise import accumulate_row, is_unrollable
 from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.matmul import wants_depth_innermost
 from tensorkiln.library.gpu.gemm.staging import Matrix
-from tensorkiln.library.gpu.partition import is_filled_by, lanes_dividing, parallel_for, with_lane
+from tensorkiln.library.gpu.partition import gpu_of, is_filled_by, lanes_dividing, parallel_for, with_lane
 from tensorkiln.library.gpu.reduction import Reduction
 from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, as_stored, channels_last, innermost
 from tensorkiln.ops.grad.conv import ConvWeightGradient
@@ -36,6 +37,7 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
         return None
     weights = as_stored(weights)
     filters, channels = weights.shape[0] // groups, weights.shape[1]
+    target = _for_channels(target, channels)
     pixels, depth = (node.output.shape[0], *node.output.shape[2:]), (*weights.shape[2:], channels)
 
     def operands(group: Index, x: Accessor, w: Accessor, *padding: Accessor) -> tuple[Matrix, Matrix]:
@@ -84,7 +86,14 @@ def plan_weight_gradient(node: Node, target: Target) -> Plan | None:
         return (group[0] * filters + row[0], column[-1], *column[:-1])
 
     gemm = Gemm((groups,), (filters,), columns, pixels, operands, result_index, channels_last(image.rank))
-    return gemm.plan("conv weight gradient", node.output, [read_image(image), read_image(gradient)], target)
+    reads = [read_image(image), read_image(gradient)]
+    return gemm.plan("conv weight gradient", node.output, reads, _for_channels(target, channels))
+
+
+def _for_channels(target: Target, channels: Size) -> Target:
+    """Few channels are gathered one element at a time, and 3xTF32 has no registers left for so many addresses."""
+    is_thin = sizes.proves_at_most(channels, _FEW_CHANNELS - 1)
+    return replace(target, gpu=replace(gpu_of(target), has_fast_tf32=False)) if is_thin else target
 
 
 def read_image(image: Tensor) -> Read:
