@@ -93,5 +93,6 @@ def _products(device: Device, unit: MatrixUnit, types: list[tuple[DType, DType]]
         graph.outputs = [ops.apply(IntegerMatMul() if b.dtype is INT8 else ops.MatMul(), a, b) for a, b in pairs]
     outputs = [Signature(f"product {y.dtype}", y.type, (_ROWS, _COLUMNS)) for y in graph.outputs]
     # A file that was compiled for another device may hold TF32 products, so they are tried even where they are slow.
-    target = replace(device.gpu, matrix_unit=unit, has_fast_tf32=True).target(gpus.PRESENT)
+    # A device of one core gets large tiles, which show whether the driver grants all the local memory that it reports.
+    target = replace(device.gpu, matrix_unit=unit, has_fast_tf32=True, lanes=128).target(gpus.PRESENT)
     return MappedArtifact.in_memory(pipeline.build(Network(graph, inputs, outputs), CompileOptions([target])))
