@@ -89,11 +89,33 @@ def bert() -> Case:
     return Case(module, (torch.randint(30000, (1, 128)),))
 
 
-def vit(dtype: torch.dtype, precision: str) -> Case:
-    from transformers import ViTConfig, ViTModel
+class VisionTransformer(nn.Module):
+    """ViT-B/16. That of `transformers` takes twice as long in a CUDA graph as eagerly, which would flatter us."""
 
-    module = Calling(lambda model, x: model(x).last_hidden_state, ViTModel(ViTConfig(), add_pooling_layer=False))
-    return Case(module, (torch.randn(32, 3, 224, 224),), dtype, precision)
+    def __init__(self, width: int = 768, heads: int = 12, depth: int = 12) -> None:
+        super().__init__()
+        self.heads, self.patches, self.norm = heads, nn.Conv2d(3, width, 16, 16), nn.LayerNorm(width)
+        self.first, self.positions = (nn.Parameter(torch.randn(1, tokens, width) / 50) for tokens in (1, 197))
+        self.layers = nn.ModuleList(self._layer(width) for _ in range(depth))
+
+    @staticmethod
+    def _layer(width: int) -> nn.ModuleList:
+        qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        return nn.ModuleList([qkv, nn.Linear(width, width), mlp])
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        x = self.patches(images).flatten(2).transpose(1, 2)
+        x = torch.cat([self.first.expand(x.shape[0], -1, -1), x], 1) + self.positions
+        for qkv, project, mlp in self.layers:
+            heads = qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+            x = x + project(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+            x = x + mlp(x)
+        return self.norm(x)
+
+
+def vit(dtype: torch.dtype, precision: str) -> Case:
+    return Case(VisionTransformer(), (torch.randn(32, 3, 224, 224),), dtype, precision)
 
 
 def unet() -> Case:

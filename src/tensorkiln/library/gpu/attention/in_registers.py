@@ -99,9 +99,9 @@ class _Head(Head):
                     cell.sums.set(weights)
             # Four cells in a row are the fragment of 16 queries and 16 keys.
             packed = [k.call(f"pack_{qk.operand}", cell.sums.get(), result=Type(UINT32)) for cell in qk.cells]
-            weights = [concatenate(packed[first : first + 4]) for first in range(0, len(packed), 4)]
+            fragments = [concatenate(packed[first : first + 4]) for first in range(0, len(packed), 4)]
             for number, step in enumerate(range(0, keys, 16)):
-                pv.add(k, weights[number :: keys // 16] + pv.fragments_of(k, item, 1, stage(block)[1], step))
+                pv.add(k, fragments[number :: keys // 16] + pv.fragments_of(k, item, 1, stage(block)[1], step))
 
         for each in rows.values():
             each.normalize(self.attention, key_count)

@@ -6,6 +6,7 @@ Those here need no matrix unit. `tensor_cores` has NVIDIA's, and `xmx` has Intel
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from tensorkiln.dtypes import INT8, INT32, DType
@@ -100,7 +101,8 @@ class Mma:
         return subgroup // across * self.subgroup_tile[0], subgroup % across * self.subgroup_tile[1]
 
 
-class MmaKind(NamedTuple):
+@dataclass(frozen=True)
+class MmaKind:
     """An MMA before its tile is chosen."""
 
     mma: type[Mma]

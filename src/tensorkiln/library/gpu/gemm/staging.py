@@ -109,7 +109,7 @@ class Stager:
         if not (isinstance(self.mma, NvidiaMma) and self._is_raw and self._piece_bytes in _COPY_BYTES):
             return False
         # Any block, since what holds for the first may not hold for the others.
-        block = self.k.size(self.k.variable(0, INT32, lanes=1).get(), below=INT32.highest)
+        block = self.k.size(self.k.variable(0, INT32, lanes=1).get(), below=int(INT32.highest))
         with self.k.vector(self.lanes):
             ends = [end for piece in self._pieces(block) for end in (piece.source, memory + piece.destination)]
             return all(self._address(end) is not None for end in ends)
