@@ -108,6 +108,7 @@ def headline(records: list[Record]) -> str:
         row("CPU, `train_step`", "the fastest of eager PyTorch and Inductor", steps),
         row("GPU", "eager PyTorch on CUDA, with TF32 off", (tables.ratio(each, ["eager"]) for each in on_gpu)),
         row("GPU", "the same, as a CUDA graph", (tables.ratio(each, ["graph"]) for each in on_gpu)),
+        row("GPU", "the same, with its default settings", (tables.ratio(each, ["default graph"]) for each in on_gpu)),
     ]
     (starts,) = (record.figures for record in select(records, "startup", CPU) if record.workload == "resnet50")
     ways = f"{TITLES[OURS]}, empty cache", f"{TITLES[OURS]}, warm cache", TITLES[REFERENCE]
