@@ -5,22 +5,38 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import FLOAT64
+from tensorkiln.dtypes import FLOAT16, FLOAT32, FLOAT64
 from tensorkiln.emit import ocloc
 from tensorkiln.kernel import Buffer
 from tensorkiln.ops.indexing import scatter
-from tensorkiln.ops.nn.attention import attention
 from tensorkiln.ops.special.scan import accumulate
+from tensorkiln.runtime.opencl import discovery
 from tensorkiln.targets.gpus import intel_target
 from tests.kernel.test_math import ULP, assert_within, errors_in_ulp, reference, samples
 from tests.library.gpu.direct import Scheduled
-from tests.library.gpu.kernel_cases import HALF, MANY_CORES, ONE_CORE, PLAIN, SMALL, UNITS, weights
+from tests.library.gpu.kernel_cases import (
+    FAST_TF32,
+    MANY_CORES,
+    ON_ANY_UNIT,
+    ON_TF32,
+    ON_WARPS,
+    ONE_CORE,
+    PLAIN,
+    SMALL,
+    UNITS,
+    check_masked_rows,
+    check_on_unit,
+    check_range_of_tf32,
+    weights,
+)
 from tests.library.networks import random
 
 OCLGRIND = next(Path("/usr/lib").glob("**/oclgrind/liboclgrind-rt-icd.so"), None)
@@ -54,15 +70,62 @@ def test_a_matrix_unit_never_rounds_an_operand():
     assert not any(source.matrix_unit for source in scheduled.sources)
 
 
+@pytest.fixture
+def tensor_cores():
+    if discovery.claimed_matrix_unit(discovery.named("opencl")) != "mma":
+        pytest.skip("needs NVIDIA's tensor cores")
+
+
+@pytest.mark.parametrize("name", ON_ANY_UNIT | ON_TF32 | ON_WARPS)
+def test_a_kernel_on_real_tensor_cores(name, tensor_cores):
+    check_on_unit((ON_ANY_UNIT | ON_TF32 | ON_WARPS)[name], FAST_TF32)
+
+
+def test_tf32_is_used_only_where_it_is_fast():
+    assert not ON_TF32["float32 matmul"].scheduled(UNITS["mma"]).sources[0].matrix_unit
+    assert ON_TF32["float32 matmul"].scheduled(FAST_TF32).sources[0].matrix_unit
+    assert not any(source.matrix_unit for source in PLAIN["conv of few channels"].scheduled(FAST_TF32).sources)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "is_fast"),
+    [
+        ("NVIDIA A100-SXM4-40GB", (8, 0), True),
+        ("NVIDIA H200", (9, 0), True),
+        ("NVIDIA H20", (9, 0), False),
+        ("NVIDIA GeForce RTX 4090", (8, 9), False),
+        ("NVIDIA GeForce RTX 5090", (12, 0), False),
+    ],
+)
+def test_which_gpus_have_fast_tf32(name, capability, is_fast):
+    native = SimpleNamespace(extensions="cl_nv_device_attribute_query")
+    native.compute_capability_major_nv, native.compute_capability_minor_nv = capability
+    assert discovery.has_fast_tf32(SimpleNamespace(name=name, native=native)) == is_fast
+
+
+@pytest.mark.parametrize("lanes", [128, 16384])
+def test_tf32_has_the_accuracy_and_the_range_of_fp32_on_real_tensor_cores(lanes, tensor_cores):
+    check_range_of_tf32(replace(FAST_TF32, lanes=lanes), depth=10_000)
+
+
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_masked_rows_on_real_tensor_cores(zeroes, tensor_cores):
+    check_masked_rows(FAST_TF32, FLOAT16, zeroes)
+
+
+@pytest.mark.parametrize("has_dp4a", [False, True])
+def test_packed_dot_products(has_dp4a):
+    ON_ANY_UNIT["int8 matmul"].check(replace(ONE_CORE, has_dp4a=has_dp4a))
+
+
+@pytest.mark.parametrize("rows", [70, 2200])
+def test_tiles_in_bands_cover_the_result(rows):
+    Scheduled(ops.matmul, ("n", 2), (2, 2300), gpu=ONE_CORE).check(n=rows)
+
+
 @pytest.mark.parametrize("zeroes", [False, True])
 def test_attention_with_masked_rows_and_a_maximum_that_rises(zeroes):
-    def attend(*x):
-        return attention(*x[:3], [("add", None, x[3])], zeroes_masked_rows=zeroes)
-
-    mask = np.repeat(np.arange(150, dtype=np.float32)[None] * 1000, 3, 0)
-    mask[1], mask[2, :70] = -np.inf, -np.inf
-    arrays = random(3, 8), random(150, 8), random(150, 4), mask
-    Scheduled(attend, *(array.shape for array in arrays), gpu=ONE_CORE).check(*arrays)
+    check_masked_rows(ONE_CORE, FLOAT32, zeroes)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -156,8 +219,18 @@ def test_oclgrind_would_find_a_missing_barrier(oclgrind):
 @pytest.mark.parametrize("unit", UNITS)
 @pytest.mark.extended
 def test_the_lane_layout_of_a_matrix_unit(unit, oclgrind):
-    used = f"[source.matrix_unit for source in case.check(UNITS['{unit}']).sources]"
-    assert oclgrind(f"for case in HALF.values(): assert '{unit}' in {used}") is None
+    assert oclgrind(f"for case in ON_ANY_UNIT.values(): check_on_unit(case, UNITS['{unit}'])") is None
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("cases", ["ON_TF32", "ON_WARPS"])
+def test_the_lane_layout_of_what_only_tensor_cores_run(cases, oclgrind):
+    assert oclgrind(f"for case in {cases}.values(): check_on_unit(case, FAST_TF32)") is None
+
+
+@pytest.mark.extended
+def test_infinities_and_nans_on_tensor_cores(oclgrind):
+    assert oclgrind("check_range_of_tf32(FAST_TF32, depth=70); check_masked_rows(FAST_TF32, FLOAT16, True)") is None
 
 
 @pytest.mark.extended
@@ -165,7 +238,7 @@ def test_the_lane_layout_of_a_matrix_unit(unit, oclgrind):
 @pytest.mark.parametrize("name", ["dg2", "tgllp"])
 def test_ocloc_compiles_the_tuned_kernels(name):
     gpu = intel_target(f"opencl:{name}").gpu
-    schedules = [case.scheduled(gpu) for case in (*PLAIN.values(), *HALF.values())]
+    schedules = [case.scheduled(gpu) for case in (*PLAIN.values(), *ON_ANY_UNIT.values())]
     texts = {
         source.text
         for each in schedules
@@ -179,11 +252,12 @@ def test_ocloc_compiles_the_tuned_kernels(name):
 
 @pytest.mark.extended
 @needs_ocloc
-@pytest.mark.parametrize("name", ["largest tile", "attention"])
+@pytest.mark.parametrize("name", ["float16 largest tile", "float16 attention", "bfloat16 matmul", "int8 conv"])
 def test_intels_built_in_becomes_its_instruction(name, monkeypatch, tmp_path):
     """A misspelt built-in compiles too."""
     monkeypatch.setenv("IGC_ShaderDumpEnable", "1")
     monkeypatch.setenv("IGC_DumpToCustomDir", str(tmp_path))
-    (source,) = HALF[name].scheduled(intel_target("opencl:dg2").gpu).sources
+    sources = ON_ANY_UNIT[name].scheduled(intel_target("opencl:dg2").gpu).sources
+    (source,) = (each for each in sources if each.matrix_unit)
     ocloc.compile_all({name: source.text}, "dg2")
     assert any("dpas.8x8" in path.read_text() for path in tmp_path.glob("*.asm"))
