@@ -16,9 +16,10 @@ from tensorkiln.kernel import Pointer, Value
 from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.matmul import few_rows, left_matrix
 from tensorkiln.library.gpu.gemm.staging import Matrix
-from tensorkiln.library.gpu.reduction import Reduction
+from tensorkiln.library.gpu.reduction import GpuRowReduction
 from tensorkiln.library.packed_codes import codes_per_byte, pack_codes
 from tensorkiln.library.plan import Accessor, Plan, Read, row_major
+from tensorkiln.library.reduction import Reduction
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Size
 from tensorkiln.targets import Target
@@ -65,6 +66,7 @@ def plan_weight_only_matmul(node: Node, target: Target) -> Plan | None:
         return [functools.reduce(operator.add, each) * factor for each in products]
 
     reduction = Reduction(
+        GpuRowReduction,
         (depth // run, columns),
         [0],
         terms,
