@@ -20,9 +20,10 @@ class Block(nn.Module):
         self.branch = nn.Sequential(*[x for conv in convs for x in (*normed_conv(*conv), nn.ReLU(inplace=True))][:-1])
         is_same = (channels, stride) == (self.filters, 1)
         self.shortcut = nn.Sequential(*[] if is_same else normed_conv(channels, self.filters, 1, stride))
+        self.relu = nn.ReLU(inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.branch(x).add_(self.shortcut(x)).relu_()
+        return self.relu(self.branch(x).add_(self.shortcut(x)))
 
 
 def resnet(depths: tuple[int, ...], *, is_bottleneck: bool) -> nn.Module:

@@ -1,5 +1,6 @@
 """What each page of the manual takes for granted: files in the working folder, and names that its Python uses."""
 
+import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -57,6 +58,11 @@ def gpu():
     # A convolution takes PoCL and ocloc long to build.
     save("model.onnx", f"{PICTURES} {{ y = Neg(x) }}")
     return {"latents": IMAGE, "steps": 2}
+
+
+def precision():
+    shutil.copy("model.onnx", "unet.onnx")
+    return {}
 
 
 def quantization():
@@ -150,6 +156,7 @@ def training():
 SCENES: dict[str, Callable[[], dict[str, Any]]] = {
     "control-flow.md": control_flow,
     "gpu.md": gpu,
+    "precision.md": precision,
     "pytorch.md": pytorch,
     "quantization.md": quantization,
     "running.md": running,

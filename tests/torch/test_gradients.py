@@ -218,12 +218,27 @@ def test_small_network_on_opencl():
     check(small_network()[:4], torch.randn(3, 2, 9, 8), options=OPENCL)
 
 
+class ReluClearOfZero(nn.Module):
+    """Drops the units that the first call finds near zero, where any rounding can switch a gradient on or off."""
+
+    is_clear = None
+
+    def forward(self, x):
+        if self.is_clear is None:
+            self.is_clear = x.abs() > 1e-3
+        return x.relu_() * self.is_clear
+
+
 @pytest.mark.parametrize("options", [CPUS[-1], *map(slow, [*CPUS[:-1], OPENCL])], ids=place_name)
 @pytest.mark.extended
 def test_resnet18(options):
     from benchmarks.resnets import resnet18
 
-    check(resnet18(), torch.randn(4, 3, 64, 64), options=options, tolerance=1e-4)
+    model, x = resnet18(), torch.randn(4, 3, 64, 64)
+    for name in [name for name, layer in model.named_modules() if isinstance(layer, nn.ReLU)]:
+        model.set_submodule(name, ReluClearOfZero())
+    model(x)
+    check(model, x, options=options, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("options", [CPUS[-1], *map(slow, [*CPUS[:-1], OPENCL])], ids=place_name)

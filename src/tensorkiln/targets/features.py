@@ -38,21 +38,22 @@ _EAX, _EBX, _ECX, _EDX = range(4)
 _AVX_STATE, _AVX512_STATE, AMX_STATE = 0x06, 0xE6, 0x6_0000
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 
+#: The C library's error names the first that a CPU lacks, so the well-known stand before those that come with them.
 FEATURES = {
     "sse2": Feature(None, r"x86\.sse2?\."),
     "sse3": Feature(Cpuid(1, 0, _ECX, 0), r"x86\.sse3\."),
     "ssse3": Feature(Cpuid(1, 0, _ECX, 9), r"x86\.ssse3\."),
     "sse4.1": Feature(Cpuid(1, 0, _ECX, 19), r"x86\.sse41\."),
     "sse4.2": Feature(Cpuid(1, 0, _ECX, 20), r"x86\.sse42\."),
+    "avx": Feature(Cpuid(1, 0, _ECX, 28, _AVX_STATE), r"x86\.avx\."),
+    "avx2": Feature(Cpuid(7, 0, _EBX, 5, _AVX_STATE), r"x86\.avx2\.(?!vpdp)"),
     "movbe": Feature(Cpuid(1, 0, _ECX, 22)),
     "popcnt": Feature(Cpuid(1, 0, _ECX, 23)),
     "lzcnt": Feature(Cpuid(0x8000_0001, 0, _ECX, 5)),
     "bmi": Feature(Cpuid(7, 0, _EBX, 3)),
     "bmi2": Feature(Cpuid(7, 0, _EBX, 8)),
     "fma": Feature(Cpuid(1, 0, _ECX, 12, _AVX_STATE), r"fma\b"),
-    "avx": Feature(Cpuid(1, 0, _ECX, 28, _AVX_STATE), r"x86\.avx\."),
     "f16c": Feature(Cpuid(1, 0, _ECX, 29, _AVX_STATE)),
-    "avx2": Feature(Cpuid(7, 0, _EBX, 5, _AVX_STATE), r"x86\.avx2\.(?!vpdp)"),
     "avxvnni": Feature(Cpuid(7, 1, _EAX, 4, _AVX_STATE), r"x86\.avx512\.vpdp(busd|wssd)s?\.(128|256)$"),
     "avx512f": Feature(
         Cpuid(7, 0, _EBX, 16, _AVX512_STATE),

@@ -58,7 +58,8 @@ class Scheduled:
         for launch, source in zip(self.launches, self.sources, strict=True):
             kernel = launch.kernel
             if items := sizes.evaluate(kernel.tasks, lengths) * kernel.items:
-                text = source.text if source.matrix_unit == real_unit else emulated(source, kernel.items)
+                is_on_real_unit = real_unit and source.matrix_unit == real_unit
+                text = source.text if is_on_real_unit else emulated(source, kernel.items)
                 entry = cl.Kernel(cl.Program(context, text).build("-w", cache_dir=False), opencl.ENTRY)
                 entry(queue, (items,), (kernel.items,), *(x for each in kernel.arguments for x in arguments(each)))
         results = []
