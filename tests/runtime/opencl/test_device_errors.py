@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import tensorkiln as kiln
 from tensorkiln import targets
+from tensorkiln.api.devices import target_of
 from tensorkiln.emit import opencl
 from tensorkiln.runtime.abi import Link
 from tensorkiln.runtime.opencl import discovery, installation
@@ -113,6 +114,7 @@ def test_a_failed_launch_names_the_kernel():
 
 
 def test_too_little_memory_for_the_weights_a_tensor_or_a_call(limit):
+    target_of("opencl")  # the trial of a matrix unit needs more than the limit
     limit("memory=100KB")
     heavy = parse("(float[n, 256] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=models.sawtooth(256, 256))
     with pytest.raises(kiln.DeviceError, match=r"the weights need 262 kB.*It has 100 kB.*\n.*precision='fp16'"):

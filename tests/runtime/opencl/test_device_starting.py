@@ -43,7 +43,8 @@ def cache(monkeypatch, tmp_path):
 
 @pytest.fixture
 def builds(monkeypatch):
-    """Grows by one for each kernel that is built from source."""
+    """Grows by one for each kernel that is built from source. A matrix unit is spared its trial, which builds some."""
+    monkeypatch.setattr(matrix_trial, "objection", lambda *_: None)
     symbols, build = [], ProgramCache._from_source
     monkeypatch.setattr(
         ProgramCache, "_from_source", lambda self, code: symbols.append(code.symbol) or build(self, code)
@@ -90,6 +91,8 @@ def test_a_file_holds_binaries_and_loads_without_the_compiler(cache, builds, mon
     check(kiln.load(tmp_path / "dense.kiln", device="opencl"))
     assert not builds
     script = """import sys, tensorkiln
+from tensorkiln.runtime.opencl.device import open_device
+open_device("opencl").verdict.append(open_device("opencl").claimed_unit)
 tensorkiln.load(sys.argv[1], device="opencl")([[0.0] * 8])
 print(*sorted({"onnx", "torch", "tensorkiln.graph", "tensorkiln.kernel"} & set(sys.modules)))"""
     assert models.python(script, tmp_path / "dense.kiln") == "\n"
