@@ -57,7 +57,7 @@ def products_of(graph: Graph) -> list[Node]:
         for body in graph.walk()
         for node in body.nodes
         if isinstance(operator := node.operator, ops.MatMul | ops.Conv | ops.Attention)
-        and not (operator.arithmetic or node.output.is_constant)
+        and not (operator.arithmetic or node.outputs[0].is_constant)
     ]
 
 

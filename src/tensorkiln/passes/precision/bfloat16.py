@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BFLOAT16
-from tensorkiln.graph import Graph, Node, Replacement
+from tensorkiln.graph import Graph, Node, Replacement, add_node
 from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, has_one_weight, products_of
 from tensorkiln.passes.precision.cost_model import Arithmetic, Layer
 
@@ -41,4 +41,4 @@ class Bfloat16(ReducedArithmetic):
 
     def rewrite(self, product: Node) -> Replacement:
         assert isinstance(product.operator, ops.MatMul | ops.Conv | ops.Attention)
-        return ops.apply(replace(product.operator, arithmetic=BFLOAT16), *product.inputs)
+        return add_node(replace(product.operator, arithmetic=BFLOAT16), *product.inputs).outputs

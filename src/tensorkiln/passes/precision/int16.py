@@ -41,7 +41,7 @@ class Int16(ReducedArithmetic):
 
     def rewrite(self, product: Node) -> Replacement:
         if isinstance(operator := product.operator, ops.Conv | ops.Attention):
-            return ops.apply(replace(operator, arithmetic=INT16), *product.inputs)
+            return add_node(replace(operator, arithmetic=INT16), *product.inputs).outputs
         x, weights = product.inputs
         row_scales, rows, pairs = add_node(QuantizeRowsInt16(), pad_axis(ops.cast(x, FLOAT32), -1, 2)).outputs
         weights, filter_pairs = pad_axis(ops.cast(weights, FLOAT32), 0, 2), list[Tensor]()
