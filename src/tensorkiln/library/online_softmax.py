@@ -1,21 +1,15 @@
 """Online softmax (Milakov and Gimelshein, "Online normalizer calculation for softmax", 2018).
 
-These are the steps that the CPU's and the GPU's flash attention share: modifying a score, shifting it by the running
-maximum, and normalising by the running sum.
+These are the steps that every attention kernel shares: shifting a score by the running maximum, and normalising by the
+running sum.
 """
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32
 from tensorkiln.kernel import Value, where
 from tensorkiln.sizes import Size
-
-
-def modify_score(attention: ops.Attention, score: Value, extras: Sequence[Value]) -> Value:
-    return attention.modify(score, extras, lambda name, *operands: ops.SCALARS[name].lower(*operands))
 
 
 def shift_for(row_max: Value) -> Value:

@@ -15,7 +15,7 @@ from tensorkiln.passes.precision.dynamic_int8 import Int8
 from tensorkiln.passes.precision.float16 import HalfPrecision
 from tensorkiln.passes.precision.int16 import Int16, quantize_in_norm
 from tensorkiln.passes.precision.size_deciders import DECIDES_A_SIZE, size_deciders
-from tensorkiln.passes.recognize import activations, attention, norms
+from tensorkiln.passes.recognize import activations, attention, masks, norms
 from tensorkiln.passes.simplify import arithmetic, constants, control, linear, slices, views
 from tensorkiln.passes.simplify.equalities import assume_equalities
 from tensorkiln.targets import Target
@@ -41,9 +41,9 @@ PHASES: dict[str, tuple[Rule, ...]] = {
     # Patterns are sought as the exporter wrote them, before anything is moved through them or folded out of them.
     "recognize": RECOGNITIONS,
     "fold": (views.compute_before_rearranging, *RECOGNITIONS, *scale_folding.RULES, *slice_pushdown.RULES),
-    "split": (*decomposition.RULES, views.compute_before_rearranging),
+    "split": (*decomposition.RULES, *masks.RULES, views.compute_before_rearranging),
     # This comes last, because a merged product has several readers, and so takes part in nothing more.
-    "merge": horizontal_fusion.RULES,
+    "merge": (*masks.FOLDING_RULES, *horizontal_fusion.RULES),
 }
 
 

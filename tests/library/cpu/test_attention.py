@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tensorkiln import ops
-from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT64
+from tensorkiln.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT64
+from tests.library.attention_cases import CASES, caches_with_spare_capacity, grouped
 from tests.library.networks import Compiled, random
 
 LENGTHS = [(0, 4), (3, 0), (1, 1), (2, 300), (5, 7), (16, 16), (33, 9), (49, 131), (70, 257)]
@@ -22,7 +23,7 @@ def test_a_bias_for_each_key(target, depth, value_depth):
     )
     for q, k in LENGTHS:
         compiled.check(batch=2, q=q, k=k)
-    assert compiled.kinds == ["attention"]
+    assert compiled.kinds == ["key ranges", "attention", "split-K combine"]
 
 
 @pytest.mark.parametrize("zeroes", [False, True])
@@ -65,3 +66,38 @@ def test_a_guard_against_nan_is_kept_for_every_cause(target, queries):
         (result,) = compiled.check(random(queries, 8), random(9, 8, seed=1), random(9, 8, seed=2), bias)
         assert not result[:2].any()
     assert compiled.kinds == ["attention"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention_with_structure(target, name):
+    case = CASES[name]
+    compiled = Compiled(case.function, *case.types, target=target)
+    for arrays in case.arrays():
+        compiled.check(*arrays)
+    assert [kind for kind in compiled.kinds if kind != "elementwise"] == case.kinds
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16])
+def test_a_16_bit_cache_is_read_as_it_is_stored(target, dtype):
+    def attend(queries, keys, values):
+        return grouped(queries, ops.upcast(keys), ops.upcast(values), [("multiply", None, 0.2)])
+
+    compiled = Compiled(attend, (1, 6, "q", 24), *[(dtype, (1, 2, "k", 24))] * 2, target=target)
+    for q, k in (1, 1100), (3, 131), (30, 200):
+        compiled.check(q=q, k=k)
+    assert compiled.kinds == ["attention", "split-K combine"]
+
+
+def test_the_spare_capacity_of_a_cache_is_never_read(target):
+    function, types, runs = caches_with_spare_capacity()
+    compiled = Compiled(function, *types, target=target)
+    for clean, poisoned in runs:
+        (result,) = compiled.model.run({f"x{n}": x for n, x in enumerate(poisoned)}).values()
+        np.testing.assert_array_equal(result, *compiled.check(*clean))
+
+
+def test_a_split_over_keys_does_not_depend_on_the_threads():
+    case = CASES["decoding"]
+    *_, arrays = case.arrays()
+    results = [Compiled(case.function, *case.types, threads=threads).check(*arrays) for threads in (1, 3)]
+    np.testing.assert_array_equal(*results)

@@ -151,7 +151,7 @@ def attention_case(function, *shapes, n=5):
 ON_ANY_UNIT = {
     **float_cases(FLOAT16),
     **float_cases(BFLOAT16),
-    "float16 wide attention": attention_case(attend, (1, 3, 8), (1, 9, 8), (1, 9, 136)),
+    "float16 wide attention": attention_case(attend, (1, 3, 8), (1, 19, 8), (1, 19, 136)),
     "int8 matmul": Case(integer_matmul, [(UINT8, (20, 144)), (INT8, (144, 24))], ["matmul"]),
     "int8 matmul of odd sizes": Case(integer_matmul, [(UINT8, (5, 37)), (INT8, (37, 3))], ["matmul"]),
     "int8 conv": Case(integer_conv(8, 16, 3, 3), [(UINT8, (1, 16, 4, 5))], ["conv"]),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from tensorkiln import ops
+from tensorkiln.library.attention import plan_key_ranges
 from tensorkiln.library.cpu.attention import plan_attention
 from tensorkiln.library.cpu.conv.depthwise import plan_depthwise, plan_head, plan_stem
 from tensorkiln.library.cpu.conv.implicit_gemm import plan_16_bit_conv, plan_conv
@@ -27,6 +28,7 @@ from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighte
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.grad.embedding import SegmentSum
 from tensorkiln.ops.grad.pool import MaxPoolIndices, PoolGradient
+from tensorkiln.ops.nn.key_ranges import KeyRanges
 from tensorkiln.ops.nn.moments import Moments, WeightedSums
 from tensorkiln.ops.nn.resize import WeightedGather
 from tensorkiln.ops.quantized.int16 import Int16MatMul, QuantizeRowsInt16
@@ -40,6 +42,7 @@ PLANNERS: Planners = {
     ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),
     MaxPoolIndices: (plan_pooling,),
     PoolGradient: (plan_pooling,),
+    KeyRanges: (partial(plan_key_ranges, CpuRowReduction),),
     Moments: (partial(plan_moments, CpuRowReduction),),
     ops.Normalize: (partial(plan_normalize, CpuRowReduction),),
     ops.Pool: (plan_pool,),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from tensorkiln import ops
+from tensorkiln.library.attention import plan_key_ranges
 from tensorkiln.library.gpu.attention import plan_attention
 from tensorkiln.library.gpu.conv import plan_conv, plan_depthwise, plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
@@ -14,6 +15,7 @@ from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighted_sums
 from tensorkiln.ops.grad.conv import ConvWeightGradient
+from tensorkiln.ops.nn.key_ranges import KeyRanges
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments, WeightedSums
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 
@@ -26,6 +28,7 @@ PLANNERS: Planners = {
     IntegerConv: (plan_depthwise, plan_conv),
     IntegerMatMul: (plan_gemv, plan_matmul),
     ops.MatMul: (plan_gemv, plan_matmul),
+    KeyRanges: (partial(plan_key_ranges, GpuRowReduction),),
     Moments: (partial(plan_moments, GpuRowReduction),),
     ops.Normalize: (partial(plan_normalize, GpuRowReduction),),
     ops.Reduce: (partial(plan_reduce, GpuRowReduction),),

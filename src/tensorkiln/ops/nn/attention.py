@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, TypeVar
+from functools import reduce as fold
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import BOOL, Array, DType
+from tensorkiln.dtypes import BOOL, INT64, Array, DType
 from tensorkiln.errors import ModelError
-from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.graph import Tensor, TensorType, add_node
 from tensorkiln.ops.arithmetic import (
     TensorLike,
     add,
@@ -23,7 +24,10 @@ from tensorkiln.ops.arithmetic import (
     divide,
     elementwise,
     equal,
+    less,
     less_equal,
+    maximum,
+    minimum,
     multiply,
     select,
     sqrt,
@@ -32,11 +36,11 @@ from tensorkiln.ops.arithmetic import (
 )
 from tensorkiln.ops.checks import divide_evenly, require
 from tensorkiln.ops.concatenation import concat
-from tensorkiln.ops.constants import apply, constant, iota, scalar
+from tensorkiln.ops.constants import constant, iota, scalar
 from tensorkiln.ops.forms import Composite
 from tensorkiln.ops.linalg import matmul
 from tensorkiln.ops.nn.normalization import Softmax, softmax
-from tensorkiln.ops.reduction import reduce
+from tensorkiln.ops.reduction import log_sum_exp, reduce
 from tensorkiln.ops.scalars import SCALARS
 from tensorkiln.ops.views import (
     along,
@@ -45,6 +49,7 @@ from tensorkiln.ops.views import (
     move_axis,
     narrow,
     reshape,
+    squeeze,
     transpose,
     unsqueeze,
     with_axis,
@@ -52,10 +57,24 @@ from tensorkiln.ops.views import (
 )
 from tensorkiln.sizes import Size
 
-Score = TypeVar("Score")
+Item = TypeVar("Item")
 
-#: A score step as builders write it: an operation and its operands, with None for the scores.
-Step: TypeAlias = tuple[str, *tuple[TensorLike | None, ...]]
+
+class KeyRange(NamedTuple):
+    """A query attends to the keys from `start` up to, but not including, `stop`. Either may lie outside the keys.
+
+    Each is int64, and broadcasts to `[*batch, queries, 1]`. The kernels skip the blocks of keys outside it.
+    """
+
+    start: Tensor
+    stop: Tensor
+
+    def __and__(self, other: KeyRange) -> KeyRange:
+        return KeyRange(maximum(self.start, other.start), minimum(self.stop, other.stop))
+
+
+#: As builders write it: an operation and its operands, with None for the scores; or a range, which acts after them all.
+Step: TypeAlias = tuple[str, *tuple[TensorLike | None, ...]] | KeyRange
 
 
 class ScoreStep(NamedTuple):
@@ -64,14 +83,34 @@ class ScoreStep(NamedTuple):
     operation: str
     position: int
     arity: int
+    #: Whether kernels may leave it out for the queries that `needs_masks` is false of.
+    is_mask: bool = False
+
+
+class Operands(NamedTuple, Generic[Item]):
+    """The inputs of `Attention`."""
+
+    queries: Item
+    keys: Item
+    values: Item
+    #: Of shape `[*batch, queries, 1]`: `start` and `stop`, if it has ranges; then `needs_masks`, if a step is a mask.
+    #: Where that is false, it is a promise that the masks change no score inside the query's range.
+    by_query: Sequence[Item]
+    #: The other operands of the steps, in order. They have the shape of the scores.
+    extras: Sequence[Item]
+
+    @property
+    def flat(self) -> list[Item]:
+        return [self.queries, self.keys, self.values, *self.by_query, *self.extras]
 
 
 @dataclass(frozen=True)
 class Attention(Composite):
     """`softmax(steps(queries @ keys.T)) @ values`, each `[*batch, length, depth]` with the same batch.
 
-    Scales, masks, biases and caps are all steps. The other operands of the steps follow the values as inputs, in
-    order, and have the shape of the scores. Floats among them have the queries' `computed` type or their own.
+    Scales, masks, biases and caps are all steps. Floats among their operands have the queries' `computed` type or their
+    own. Keys and values may be stored in another type than the queries, and in GQA they are broadcast along the last
+    axes of the batch. Whether a NaN or an infinity in a key or a value that is masked reaches the result is left open.
     """
 
     steps: tuple[ScoreStep, ...]
@@ -81,68 +120,121 @@ class Attention(Composite):
     zeroes_nan_rows: bool = False
     #: As in `MatMul`.
     arithmetic: DType | None = None
+    #: Whether each query has a `KeyRange`, outside which its scores end as minus infinity.
+    has_ranges: bool = False
+    #: Whether a second result holds the log-sum-exp of each query's scores, as `[*batch, queries]`.
+    gives_log_sum_exp: bool = False
 
-    def infer(self, queries: TensorType, keys: TensorType, values: TensorType, *extras: TensorType) -> TensorType:
-        scores = (*queries.shape[:-1], keys.shape[-2])
+    @property
+    def has_masks(self) -> bool:
+        return any(step.is_mask for step in self.steps)
+
+    def operands(self, inputs: Sequence[Item]) -> Operands[Item]:
+        queries, keys, values, *others = inputs
+        count = 2 * self.has_ranges + self.has_masks
+        return Operands(queries, keys, values, others[:count], others[count:])
+
+    def operands_by_step(self, extras: Sequence[Item]) -> list[list[Item]]:
+        remaining = iter(extras)
+        return [[next(remaining) for _ in range(step.arity - 1)] for step in self.steps]
+
+    def infer(self, *inputs: TensorType) -> list[TensorType]:
+        queries, keys, values, by_query, extras = self.operands(inputs)
+        rows = queries.shape[:-1]
+        scores = (*rows, keys.shape[-2])
         are_matched = keys.shape == with_axis(queries.shape, -2, scores[-1]) and values.shape[:-1] == keys.shape[:-1]
         self.expect(are_matched, "matching sizes", queries, keys, values)
+        self.expect(self.has_ranges or not self.has_masks, "ranges beside its masks", *inputs)
+        self.expect(all(x.shape == (*rows, 1) for x in by_query), "a range for each query", *by_query)
         self.expect(len(extras) == sum(step.arity - 1 for step in self.steps), "the operands of its steps", *extras)
         self.expect(all(extra.shape == scores for extra in extras), f"operands of shape {scores}", *extras)
-        return TensorType(queries.dtype, (*queries.shape[:-1], values.shape[-1]))
+        result = TensorType(queries.dtype, (*rows, values.shape[-1]))
+        return [result, TensorType(queries.dtype.computed, rows)] if self.gives_log_sum_exp else [result]
 
-    def modify(self, scores: Score, extras: Sequence[Score], apply_step: Callable[..., Score]) -> Score:
+    def modify(self, scores: Item, extras: Sequence[Item], apply_step: Callable[..., Item]) -> Item:
         """Take the scores through the steps, each by `apply_step(operation, *operands)`."""
-        remaining = iter(extras)
-        for operation, index, arity in self.steps:
-            scores = apply_step(operation, *(scores if i == index else next(remaining) for i in range(arity)))
+        for step, others in zip(self.steps, self.operands_by_step(extras), strict=True):
+            scores = apply_step(step.operation, *others[: step.position], scores, *others[step.position :])
         return scores
 
-    def reference(self, queries: Array, keys: Array, values: Array, *extras: Array) -> Array:
+    def reference(self, *inputs: Array) -> list[Array]:
+        queries, keys, values, by_query, extras = self.operands(inputs)
         products = queries @ keys.swapaxes(-1, -2)
         scores = self.modify(products, extras, lambda name, *operands: SCALARS[name].reference(*operands))
+        if self.has_ranges:
+            positions = np.arange(scores.shape[-1])
+            scores = np.where((by_query[0] <= positions) & (positions < by_query[1]), scores, -np.inf)
         weights = Softmax(-1).reference(scores)
         if self.zeroes_masked_rows:
             weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, weights)
         if self.zeroes_nan_rows:
             weights = np.where(np.isnan(weights), 0, weights)
-        return np.asarray(weights @ values)
+        result = np.asarray(weights @ values)
+        return [result, np.logaddexp.reduce(scores, -1, initial=-np.inf)] if self.gives_log_sum_exp else [result]
 
-    def scores(self, queries: Tensor, keys: Tensor, extras: Sequence[Tensor]) -> Tensor:
-        return self.modify(matmul(queries, move_axis(keys, -1, -2)), extras, elementwise)
+    def scores(self, operands: Operands[Tensor]) -> Tensor:
+        """Materialised, in the compute type."""
+        queries = upcast(operands.queries)
+        products = matmul(queries, move_axis(cast(operands.keys, queries.dtype), -1, -2))
+        scores = self.modify(products, list(map(upcast, operands.extras)), elementwise)
+        if not self.has_ranges:
+            return scores
+        start, stop = (cast(x, INT64) for x in operands.by_query[:2])
+        positions = iota(scores.shape[-1])
+        return select(elementwise("and", less_equal(start, positions), less(positions, stop)), scores, -np.inf)
 
-    def expand(self, *inputs: Tensor) -> Tensor:
-        queries, keys, values, *extras = map(upcast, inputs)
-        scores = self.scores(queries, keys, extras)
+    def expand(self, *inputs: Tensor) -> list[Tensor]:
+        operands = self.operands(inputs)
+        scores = self.scores(operands)
         weights = masked_softmax(scores) if self.zeroes_masked_rows else softmax(scores, -1)
         if self.zeroes_nan_rows:
             weights = select(equal(weights, weights), weights, 0)
-        return cast(matmul(weights, values), inputs[0].dtype)
+        result = cast(matmul(weights, cast(operands.values, weights.dtype)), operands.queries.dtype)
+        return [result, squeeze(log_sum_exp(scores, [-1]), -1)] if self.gives_log_sum_exp else [result]
 
 
 def attention(
     queries: Tensor, keys: Tensor, values: Tensor, steps: Sequence[Step], *, zeroes_masked_rows: bool = False
 ) -> Tensor:
-    score_steps, extras = _split_steps(steps, queries)
-    batch = broadcast_shape(*(x.shape[:-2] for x in (queries, keys, values, *extras)))
-    keys = with_shape(keys, with_axis(keys.shape, -1, queries.shape[-1]))
-    values = with_shape(values, with_axis(values.shape, -2, keys.shape[-2]))
-    return apply(
-        Attention(score_steps, zeroes_masked_rows),
-        *(broadcast_to(x, batch + x.shape[-2:]) for x in (queries, keys, values)),
-        *(broadcast_to(extra, (*batch, queries.shape[-2], keys.shape[-2])) for extra in extras),
-    )
+    return _attend(queries, keys, values, steps, zeroes_masked_rows=zeroes_masked_rows)[0]
+
+
+def attention_with_log_sum_exp(
+    queries: Tensor, keys: Tensor, values: Tensor, steps: Sequence[Step], *, zeroes_masked_rows: bool = False
+) -> list[Tensor]:
+    """The log-sum-exp is minus infinity for a query whose keys are all masked."""
+    return _attend(queries, keys, values, steps, zeroes_masked_rows=zeroes_masked_rows, gives_log_sum_exp=True)
 
 
 def attention_scores(queries: Tensor, keys: Tensor, steps: Sequence[Step]) -> Tensor:
     """The materialised score matrix after the steps, in the compute type."""
-    score_steps, extras = _split_steps(steps, queries)
-    return Attention(score_steps).scores(upcast(queries), upcast(keys), extras)
+    score_steps, ends, extras = _split_steps(steps, queries)
+    return Attention(score_steps, has_ranges=bool(ends)).scores(Operands(queries, keys, keys, ends, extras))
 
 
-def _split_steps(steps: Sequence[Step], queries: Tensor) -> tuple[tuple[ScoreStep, ...], list[Tensor]]:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, steps: Sequence[Step], **flags: bool) -> list[Tensor]:
+    score_steps, ends, extras = _split_steps(steps, queries)
+    batch = broadcast_shape(*(x.shape[:-2] for x in (queries, keys, values, *ends, *extras)))
+    keys = with_shape(keys, with_axis(keys.shape, -1, queries.shape[-1]))
+    values = with_shape(values, with_axis(values.shape, -2, keys.shape[-2]))
+    return add_node(
+        Attention(score_steps, arithmetic=None, has_ranges=bool(ends), **flags),
+        *(broadcast_to(x, batch + x.shape[-2:]) for x in (queries, keys, values)),
+        *(broadcast_to(end, (*batch, queries.shape[-2], 1)) for end in ends),
+        *(broadcast_to(extra, (*batch, queries.shape[-2], keys.shape[-2])) for extra in extras),
+    ).outputs
+
+
+def _split_steps(steps: Sequence[Step], queries: Tensor) -> tuple[tuple[ScoreStep, ...], list[Tensor], list[Tensor]]:
+    """The operations, the ends of the range that all the ranges have in common, and the operations' operands."""
+    ranges = [step for step in steps if isinstance(step, KeyRange)]
+    operations = [(step[0], step[1:]) for step in steps if not isinstance(step, KeyRange)]
     dtype = queries.dtype.computed
-    extras = [x if isinstance(x, Tensor) else scalar(x, dtype) for _, *rest in steps for x in rest if x is not None]
-    return tuple(ScoreStep(operation, rest.index(None), len(rest)) for operation, *rest in steps), extras
+    return (
+        tuple(ScoreStep(operation, rest.index(None), len(rest)) for operation, rest in operations),
+        list(fold(KeyRange.__and__, ranges)) if ranges else [],
+        [x if isinstance(x, Tensor) else scalar(x, dtype) for _, rest in operations for x in rest if x is not None],
+    )
 
 
 def masked_softmax(scores: Tensor) -> Tensor:
@@ -174,10 +266,18 @@ def window_steps(queries: Tensor, keys: Tensor, offset: TensorLike, *, left: int
 
     Query `i` is at position `offset + i`, and attends to that many keys on each side; -1 means all.
     """
-    own, other = add(unsqueeze(iota(queries.shape[-2]), 1), offset), iota(keys.shape[-2])
-    tests = [less_equal(other, add(own, right))] if right >= 0 else []
-    tests += [less_equal(subtract(own, left), other)] if left >= 0 else []
-    return [mask_step(tests[0] if len(tests) == 1 else elementwise("and", *tests), queries)] if tests else []
+    if left < 0 and right < 0:
+        return []
+    own = add(unsqueeze(iota(queries.shape[-2]), 1), offset)
+    start = subtract(own, left) if left >= 0 else scalar(0, INT64)
+    # No axis is as long as the limit, and with it the sum cannot overflow.
+    stop = add(own, min(right, sizes.LARGEST_AXIS) + 1) if right >= 0 else scalar(keys.shape[-2], INT64)
+    return [KeyRange(start, stop)]
+
+
+def length_step(counts: Tensor) -> Step:
+    """A query attends to only so many keys, as when sequences are padded or a KV cache has spare capacity."""
+    return KeyRange(scalar(0, INT64), counts)
 
 
 def repeat_kv(x: Tensor, heads: Size) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorkiln import ops
-from tensorkiln.graph import Node, Replacement, Tensor, rule
+from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
 from tensorkiln.ops.matching import (
     inputs_of,
     only_reader,
@@ -154,8 +154,9 @@ def unflatten_attention_batch(node: Node) -> Replacement:
     for x in node.inputs:
         if isinstance(x.operator, ops.Reshape) and _preserves_matrices(x) and source_of(x).rank > x.rank:
             batch = source_of(x).shape[:-2]
-            result = ops.apply(node.operator, *(ops.reshape(y, batch + y.shape[-2:]) for y in node.inputs))
-            return ops.reshape(result, node.output.shape)
+            inputs = (ops.reshape(y, batch + y.shape[-2:]) for y in node.inputs)
+            results = add_node(node.operator, *inputs).outputs
+            return [ops.reshape(new, old.shape) for new, old in zip(results, node.outputs, strict=True)]
     return None
 
 

@@ -14,9 +14,11 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length, divide_evenly
 from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.nn.attention import (
+    KeyRange,
     Step,
     append_kv,
     attention_scores,
+    length_step,
     mask_step,
     masked_softmax,
     merge_heads,
@@ -59,7 +61,7 @@ def attention(
         queries = split_heads(queries, node.integer("q_num_heads"))
         keys, values = (split_heads(x, node.integer("kv_num_heads")) for x in (keys, values))
     present = append_kv(past_keys, keys), append_kv(past_values, values)
-    keys, values = (ops.cast(repeat_kv(x, queries.shape[1]), queries.dtype) for x in present)
+    keys, values = (repeat_kv(ops.cast(x, queries.dtype), queries.shape[1]) for x in present)
 
     scale = [scale_step(queries, node.number("scale") if node.has("scale") else None)]
     capped = scale + softcap_steps(node.number("softcap", 0))
@@ -68,7 +70,7 @@ def attention(
     if key_counts is not None:
         counts = _per_sequence(in_range(key_counts, "nonpad_kv_seqlen", 0, keys.shape[2]), queries.shape[0])
         offset = ops.subtract(counts, queries.shape[2])
-        steps.append(mask_step(ops.less(ops.iota(keys.shape[2]), counts), queries))
+        steps.append(length_step(counts))
     right = 0 if node.flag("is_causal") else node.integer("right_window_size", -1)
     steps += window_steps(queries, keys, offset, left=node.integer("left_window_size", -1), right=right)
 
@@ -290,7 +292,7 @@ def group_query_attention(
     keys, values = (repeat_kv(ops.narrow(x, 2, 0, total), heads) for x in present)
 
     steps = [scale_step(queries, node.number("scale", 0) or None), *softcap_steps(node.number("softcap", 0))]
-    steps += [*_bias_steps(score_bias, queries), mask_step(_gqa_mask(node, starts, lasts, length, total), queries)]
+    steps += [*_bias_steps(score_bias, queries), _gqa_range(node, starts, lasts, length)]
     return [merge_heads(ops.attention(queries, keys, values, steps, zeroes_masked_rows=True)), *present]
 
 
@@ -306,16 +308,16 @@ def _positions(given: Tensor | None, starts: Tensor, length: Size, is_first: Siz
     return ops.select(ops.scalar(is_first, BOOL), ops.add(first, ops.iota(length)), ops.narrow(given, 1, 0, length))
 
 
-def _gqa_mask(node: SourceNode, starts: Tensor, lasts: Tensor, length: Size, total: Size) -> Tensor:
+def _gqa_range(node: SourceNode, starts: Tensor, lasts: Tensor, length: Size) -> Step:
     """No query attends to the padding after its sequence. A window counts the query's own key."""
-    window, others = node.integer("local_window_size", -1), ops.iota(total)
+    window = node.integer("local_window_size", -1)
     if not node.flag("causal", True):
         if window != -1:
             raise ModelError(f"needs local_window_size to be -1 when causal is 0, but it is {window}")
-        return ops.less_equal(others, lasts)
+        return length_step(ops.add(lasts, 1))
     own = ops.add(ops.unsqueeze(ops.iota(length), 1), starts)
-    mask = ops.less_equal(others, ops.minimum(own, lasts))
-    return mask if window < 0 else ops.elementwise("and", mask, ops.less(ops.subtract(own, window), others))
+    stop = ops.add(ops.minimum(own, lasts), 1)
+    return length_step(stop) if window < 0 else KeyRange(ops.subtract(own, window - 1), stop)
 
 
 def _updated_cache(past: Tensor | None, new: Tensor, starts: Tensor, total: Size) -> Tensor:

@@ -13,6 +13,7 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops.nn.attention import (
     Step,
     attention_scores,
+    attention_with_log_sum_exp,
     default_scale,
     mask_step,
     repeat_kv,
@@ -41,11 +42,13 @@ def attention(
     steps = _steps(queries, keys, attn_mask, is_causal, scale)
     if dropout_p:
         scores = attention_scores(queries, keys, steps)
-        return ops.matmul(apply_dropout(call, _weights(scores, _logsumexp(scores)), dropout_p)[0], ops.upcast(values))
-    result = ops.attention(queries, keys, values, steps, zeroes_masked_rows=attn_mask is not None)
+        weights = _weights(scores, _zero_if_masked(ops.squeeze(log_sum_exp(scores, [-1]), -1)))
+        return ops.matmul(apply_dropout(call, weights, dropout_p)[0], ops.upcast(values))
+    zeroes = attn_mask is not None
     if call.name == "scaled_dot_product_attention" or not call.wants(1):
-        return result
-    return [result, _logsumexp(attention_scores(queries, keys, steps))]
+        return ops.attention(queries, keys, values, steps, zeroes_masked_rows=zeroes)
+    result, logsumexp = attention_with_log_sum_exp(queries, keys, values, steps, zeroes_masked_rows=zeroes)
+    return [result, _zero_if_masked(logsumexp)]
 
 
 @converter("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -83,10 +86,9 @@ def _steps(queries: Tensor, keys: Tensor, mask: Tensor | None, is_causal: bool, 
     return steps if mask is None else [*steps, mask_step(mask, queries)]
 
 
-def _logsumexp(scores: Tensor) -> Tensor:
-    """Each row's log-sum-exp, which the backward pass reads. It is 0 for a fully masked row."""
-    total = log_sum_exp(scores, [-1])
-    return ops.squeeze(ops.select(ops.equal(total, -math.inf), 0, total), -1)
+def _zero_if_masked(logsumexp: Tensor) -> Tensor:
+    """PyTorch has 0 for a fully masked row, so that the weights which the backward pass makes from it are zeros."""
+    return ops.select(ops.equal(logsumexp, -math.inf), 0, logsumexp)
 
 
 def _swapped(x: Tensor) -> Tensor:

@@ -11,19 +11,20 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from tensorkiln import ops, sizes
+from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32, UINT8
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math
 from tensorkiln.library import online_softmax
-from tensorkiln.library.gpu.attention.head import Head
+from tensorkiln.library.attention import Problem
+from tensorkiln.library.gpu.attention.head import GpuHead
 from tensorkiln.library.gpu.gemm import tiling
 from tensorkiln.library.gpu.gemm.loops import SUMS_PADDING, results, slab_rows, spill
 from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma, MmaKind
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
-from tensorkiln.library.plan import Accessor, Epilogue, Store, row_major
+from tensorkiln.library.plan import Accessor, Epilogue
 from tensorkiln.library.reduction import Combine
-from tensorkiln.sizes import Size, ceil_divide, guess
+from tensorkiln.sizes import ceil_divide, guess
 from tensorkiln.targets import Gpu
 
 _KEYS = 64
@@ -32,17 +33,14 @@ _PITCH = _KEYS + SUMS_PADDING
 _QUERIES = {64: 32 * 1024, 32: 20 * 1024, 16: 0}
 
 
-def build(k: KernelBuilder, epilogue: Epilogue, attention: ops.Attention, kind: MmaKind, *sources: Accessor) -> None:
-    (queries, keys, values, *extras), gpu = sources, gpu_of(k.target)
-    *batches, length, _ = queries.shape
+def build(k: KernelBuilder, epilogue: Epilogue, problem: Problem, kind: MmaKind, sources: Sequence[Accessor]) -> None:
+    gpu = gpu_of(k.target)
     # Wider values are shared between groups, each of which makes the scores for itself.
-    width = 128 if guess(values.shape[-1]) > 64 and tiling.has_many_registers(gpu) else 64
-    column_blocks = ceil_divide(values.shape[-1], width)
-    height = _queries_in_a_group(gpu, guess(sizes.product(batches) * column_blocks), guess(length))
-    *batch, block, column_block = k.parallel(*batches, ceil_divide(length, height), column_blocks)
-    head = _Head(k, k.items(GROUP_ITEMS), attention, tuple(batch), block * height, queries, keys, values, extras)
-    tile = GroupTile(height, width, _KEYS, GROUP_ITEMS, 1)
-    head.flash_attention(kind, tile, column_block * width, epilogue(row_major(len(queries.shape))))
+    width = 128 if guess(problem.value_depth) > 64 and tiling.has_many_registers(gpu) else 64
+    parts = sizes.maximum(ceil_divide(problem.value_depth, width), 1)
+    groups = guess(sizes.product(problem.heads) * problem.splits * parts)
+    height = _queries_in_a_group(gpu, groups, guess(problem.row_count))
+    _Head(k, problem, height, epilogue, sources, parts).attend(kind, GroupTile(height, width, _KEYS, GROUP_ITEMS, 1))
 
 
 def _queries_in_a_group(gpu: Gpu, heads: int, length: int) -> int:
@@ -52,9 +50,9 @@ def _queries_in_a_group(gpu: Gpu, heads: int, length: int) -> int:
     return next((n for n in fitting if n < 2 * length and heads * -(-length // n) >= 2 * cores_of(gpu)), fitting[-1])
 
 
-class _Head(Head):
-    def flash_attention(self, kind: MmaKind, tile: GroupTile, first_column: Size, store: Store) -> None:
-        k, item, key_count = self.k, self.item, self.keys.shape[-2]
+class _Head(GpuHead):
+    def attend(self, kind: MmaKind, tile: GroupTile) -> None:
+        k, item, first_column = self.k, self.item, self.part * tile.columns
         # Several work-items share each query's online softmax. Each keeps the running sum of its own scores.
         row_items = tile.items // tile.rows
         scores, exchange, factors = (k.local(FLOAT32, count) for count in (tile.rows * _PITCH, tile.items, tile.rows))
@@ -68,16 +66,22 @@ class _Head(Head):
             k.barrier()
             return functools.reduce(combine, [exchange[row * row_items + other] for other in range(row_items)])
 
+        span, is_leader = self.own_span(_KEYS, scores), sizes.less(item % row_items, 1)
         pv.start(k, item)
-        for block in k.loop(ceil_divide(key_count, _KEYS), unroll=1):
+        for block in k.loop(ceil_divide(span.count, _KEYS), unroll=1):
+            first_key = span.start + block * _KEYS
             qk.start(k, item)
-            blocks = ceil_divide(self.keys.shape[-1], qk.tile.depth)
-            operands = self.rows_of(self.queries), self.rows_of(self.keys)
-            accumulate(k, item, qk, memory, operands, (self.first_query, block * _KEYS), (0, blocks))
+            blocks = ceil_divide(self.problem.depth, qk.tile.depth)
+            operands = self.query_matrix(), self.key_matrix()
+            accumulate(k, item, qk, memory, operands, (self.first_row, first_key), (0, blocks))
             spill(k, qk, scores, 0, tile.rows)
 
             firsts = [(vector * row_items + item % row_items) * 4 for vector in range(_KEYS // row_items // 4)]
-            own = [self.modify(scores.load(row * _PITCH + first, 4), row, block * _KEYS + first) for first in firsts]
+            cells = [k.variable(scores.load(row * _PITCH + first, 4)) for first in firsts]
+            for is_inner in self.cases(span, first_key, _KEYS):
+                for first, each in zip(firsts, cells, strict=True):
+                    each.set(self.scores(each.get(), row, first_key + first, is_inner=is_inner))
+            own = [each.get() for each in cells]
             old_max = row_max.get()
             row_max.set(greater(all_reduce(fold_lanes(_greatest(own), greater), greater), old_max))
             shift = online_softmax.shift_for(row_max.get())
@@ -86,23 +90,24 @@ class _Head(Head):
                 scores.store(row * _PITCH + first, weight)
             rescale = math.exp_nonpositive(old_max - shift)
             total.set(total.get() * rescale + fold_lanes(functools.reduce(operator.add, weights), operator.add))
-            with k.when(sizes.less(item % row_items, 1)):
+            with k.when(is_leader):
                 factors[row] = rescale
             k.barrier()
 
             for cell in pv.cells:
                 cell.sums.set(cell.sums.get() * factors[cell.row])
-            operands = _as_matrix(scores, tile.rows), self.block_of_values(block * _KEYS, _KEYS)
+            operands = _as_matrix(scores, tile.rows), self.block_of_values(first_key, _KEYS, span)
             accumulate(k, item, pv, memory, operands, (0, first_column), (0, _KEYS // pv.tile.depth))
 
-        reciprocal = online_softmax.reciprocal(self.attention, all_reduce(total.get(), operator.add), key_count)
-        with k.when(sizes.less(item % row_items, 1)):
-            factors[row] = reciprocal
-        slab, shapes = slab_rows(tile, 4 * tile.rows * _PITCH), (self.queries.shape[-2:-1], self.values.shape[-1:])
-        for own_row, query, column, sums in results(
-            k, item, pv, scores, slab, (self.first_query, first_column), shapes
+        row_total = all_reduce(total.get(), operator.add)
+        with k.when(is_leader):
+            factors[row] = self.reciprocal(row_total)
+        self.store_row_statistics(row, is_leader, row_max.get(), row_total)
+        slab, shapes = slab_rows(tile, 4 * tile.rows * _PITCH), (self.problem.rows, self.values.shape[-1:])
+        for own_row, index, (column,), sums in results(
+            k, item, pv, scores, slab, (self.first_row, first_column), shapes
         ):
-            store((*self.batch, *query, *column), online_softmax.normalize(self.attention, sums, factors[own_row]))
+            self.store(self.index_of(index), column, online_softmax.normalize(self.attention, sums, factors[own_row]))
 
     def _mmas(self, kind: MmaKind, tile: GroupTile, nbytes: int) -> tuple[Mma, Mma]:
         """For the scores, and for the sums. Blocks end in zeros where they overhang the depth, so few should."""

@@ -9,19 +9,20 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from tensorkiln import ops, sizes
+from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32, INT32, UINT32
 from tensorkiln.kernel import KernelBuilder, Pointer, Type, Value, fold_lanes
 from tensorkiln.library import online_softmax
-from tensorkiln.library.gpu.attention.head import Head
+from tensorkiln.library.attention import Problem
+from tensorkiln.library.gpu.attention.head import GpuHead
 from tensorkiln.library.gpu.gemm.loops import results, slab_rows
 from tensorkiln.library.gpu.gemm.mma import Fragment, GroupTile, MmaKind, concatenate
 from tensorkiln.library.gpu.gemm.staging import Stager
 from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of, power_of_two
-from tensorkiln.library.plan import Accessor, Epilogue, Store, row_major
+from tensorkiln.library.plan import Accessor, Epilogue
 from tensorkiln.sizes import Size, ceil_divide, guess
 from tensorkiln.targets import Gpu
 
@@ -32,37 +33,38 @@ _MAX_WIDTH, _NARROW = 128, 64
 _WARPS = GROUP_ITEMS // NvidiaMma.subgroup_size
 
 
-def suits(gpu: Gpu, kind: MmaKind, keys: Accessor, values: Accessor) -> bool:
-    fit = all(isinstance(width, int) and 0 < width <= _MAX_WIDTH for width in (keys.shape[-1], values.shape[-1]))
-    return kind.mma is NvidiaMma and fit and keys.shape[-2] != 0 and gpu.local_bytes >= _LOCAL_BYTES
+def suits(gpu: Gpu, kind: MmaKind, problem: Problem) -> bool:
+    fit = all(isinstance(width, int) and 0 < width <= _MAX_WIDTH for width in (problem.depth, problem.value_depth))
+    return kind.mma is NvidiaMma and fit and gpu.local_bytes >= _LOCAL_BYTES
 
 
-def build(k: KernelBuilder, epilogue: Epilogue, attention: ops.Attention, kind: MmaKind, *sources: Accessor) -> None:
-    queries, keys, values, *extras = sources
-    *batches, length, _ = queries.shape
+def build(k: KernelBuilder, epilogue: Epilogue, problem: Problem, kind: MmaKind, sources: Sequence[Accessor]) -> None:
+    queries, keys, values, *_ = sources
     depth, width = (-(-guess(x.shape[-1]) // 16) * 16 for x in (keys, values))
     is_narrow = max(depth, width) <= _NARROW
     # Twice the queries halve the traffic of keys and values, if that leaves every core work.
-    is_plentiful = guess(sizes.product(batches)) * (guess(length) // (32 * _WARPS)) >= 2 * cores_of(gpu_of(k.target))
+    groups = guess(sizes.product(problem.heads)) * (guess(problem.row_count) // (32 * _WARPS))
+    is_plentiful = groups >= 2 * cores_of(gpu_of(k.target))
     rows, block = 32 if is_narrow and is_plentiful else 16, 64 if is_narrow else 32
 
-    *batch, down = k.parallel(*batches, ceil_divide(length, rows * _WARPS))
-    head = _Head(k, k.items(GROUP_ITEMS), attention, tuple(batch), down * rows * _WARPS, queries, keys, values, extras)
+    head = _Head(k, problem, rows * _WARPS, epilogue, sources)
     # A swizzle needs a power of two. The instructions stop short of that.
     scores = GroupTile(rows * _WARPS, block, power_of_two(depth), GROUP_ITEMS)
     sums = scores._replace(columns=power_of_two(width), depth=block)
     qk = NvidiaMma(scores, kind.operand, (head.is_along_depth(queries), head.is_along_depth(keys)))
     pv = NvidiaMma(sums, kind.operand, (True, not head.is_along_depth(values)))
     qk.subgroup_tile, pv.subgroup_tile = (rows, block), (rows, width)
-    head.flash_attention(qk, pv, depth, epilogue(row_major(len(queries.shape))))
+    head.attend(qk, pv, depth)
 
 
-class _Head(Head):
-    def flash_attention(self, qk: NvidiaMma, pv: NvidiaMma, depth: int, store: Store) -> None:
-        k, item, (key_count, steps), keys = self.k, self.item, self.keys.shape[-2:], qk.tile.columns
-        stage_size, blocks = qk.right.elements + pv.right.elements, ceil_divide(key_count, keys)
+class _Head(GpuHead):
+    def attend(self, qk: NvidiaMma, pv: NvidiaMma, depth: int) -> None:
+        k, item, steps, keys = self.k, self.item, self.problem.depth, qk.tile.columns
+        stage_size = qk.right.elements + pv.right.elements
         elements = stage_size + max(stage_size, qk.left.elements)
         memory = k.local(qk.operand, elements)
+        span = self.own_span(keys, memory)
+        blocks = ceil_divide(span.count, keys)
 
         def stage(block: Size) -> tuple[Pointer, Pointer]:
             start = (memory + block % 2 * stage_size).as_type(qk.operand)
@@ -70,9 +72,9 @@ class _Head(Head):
 
         def fetch(block: Size) -> None:
             with k.when(sizes.less(block, blocks)):
-                first, (for_keys, for_values) = block * keys, stage(block)
-                Stager(k, item, qk, self.rows_of(self.keys), qk.right, first, steps).fetch(0, for_keys)
-                Stager(k, item, pv, self.block_of_values(first, keys), pv.right, 0, keys).fetch(0, for_values)
+                first, (for_keys, for_values) = span.start + block * keys, stage(block)
+                Stager(k, item, qk, self.key_matrix(), qk.right, first, steps).fetch(0, for_keys)
+                Stager(k, item, pv, self.block_of_values(first, keys, span), pv.right, 0, keys).fetch(0, for_values)
 
         def wait() -> None:
             k.call("close_copies")
@@ -81,7 +83,7 @@ class _Head(Head):
 
         # The queries borrow the second stage.
         borrowed = stage(1)[0]
-        Stager(k, item, qk, self.rows_of(self.queries), qk.left, self.first_query, steps).fetch(0, borrowed)
+        Stager(k, item, qk, self.query_matrix(), qk.left, self.first_row, steps).fetch(0, borrowed)
         fetch(0)
         wait()
         queries = {step: qk.fragments_of(k, item, 0, borrowed, step) for step in range(0, depth, 16)}
@@ -93,9 +95,12 @@ class _Head(Head):
             qk.start(k, item)
             for step, fragments in queries.items():
                 qk.add(k, fragments + qk.fragments_of(k, item, 1, stage(block)[0], step))
+            first = span.start + block * keys
+            for is_inner in self.cases(span, first, keys):
+                for cell in qk.cells:
+                    cell.sums.set(self.scores(cell.sums.get(), cell.row, first + cell.column, is_inner=is_inner))
             for row, cells in qk.cells_by_row.items():
-                scores = [self.modify(cell.sums.get(), row, block * keys + cell.column) for cell in cells]
-                for cell, weights in zip(cells, rows[row].weights(scores), strict=True):
+                for cell, weights in zip(cells, rows[row].weights([cell.sums.get() for cell in cells]), strict=True):
                     cell.sums.set(weights)
             # Four cells in a row are the fragment of 16 queries and 16 keys.
             packed = [k.call(f"pack_{qk.operand}", cell.sums.get(), result=Type(UINT32)) for cell in qk.cells]
@@ -103,12 +108,12 @@ class _Head(Head):
             for number, step in enumerate(range(0, keys, 16)):
                 pv.add(k, fragments[number :: keys // 16] + pv.fragments_of(k, item, 1, stage(block)[1], step))
 
-        for each in rows.values():
-            each.normalize(self.attention, key_count)
+        for row, each in rows.items():
+            each.finish(self, row)
         k.barrier()
-        slab, shapes = slab_rows(pv.tile, 2 * elements), (self.queries.shape[-2:-1], self.values.shape[-1:])
-        for _, query, column, sums in results(k, item, pv, memory, slab, (self.first_query, 0), shapes):
-            store((*self.batch, *query, *column), sums)
+        slab, shapes = slab_rows(pv.tile, 2 * elements), (self.problem.rows, self.values.shape[-1:])
+        for _, index, (column,), sums in results(k, item, pv, memory, slab, (self.first_row, 0), shapes):
+            self.store(self.index_of(index), column, sums)
 
 
 class _Row:
@@ -129,10 +134,11 @@ class _Row:
             each.set(each.get() * rescale)
         return weights
 
-    def normalize(self, attention: ops.Attention, key_count: Size) -> None:
-        reciprocal = online_softmax.reciprocal(attention, self._all_reduce(self._total.get(), operator.add), key_count)
+    def finish(self, head: GpuHead, row: Size) -> None:
+        total = self._all_reduce(self._total.get(), operator.add)
+        head.store_row_statistics(row, sizes.less(head.item % 4, 1), self._max.get(), total)
         for each in self._sums:
-            each.set(online_softmax.normalize(attention, each.get(), reciprocal.splat(2)))
+            each.set(online_softmax.normalize(head.attention, each.get(), head.reciprocal(total).splat(2)))
 
     def _all_reduce(self, own: Value, combine: Callable[[Value, Value], Value]) -> Value:
         for distance in (1, 2):

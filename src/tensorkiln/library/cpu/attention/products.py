@@ -1,7 +1,7 @@
 """The two GEMMs of flash attention: scores = keys × queriesᵀ, and sums += valuesᵀ × weights.
 
-In fp32, keys and values are broadcast from where they lie. For a 16-bit microkernel a task packs those of its head
-once, and then takes several blocks of queries.
+In fp32, keys and values are broadcast from where they lie, or from one upcast block if they are stored in 16 bits. For
+a 16-bit microkernel a task packs those that it attends to once, and then takes several blocks of queries.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ from tensorkiln.sizes import Index, Size, ceil_divide, round_up
 BLOCK_KEYS = 128
 #: A buffer has room for this many rows past its last, which a tile may run over.
 SPARE_ROWS = 32
+#: Blocks of keys start at multiples of this, as every microkernel's steps do.
+KEY_ALIGNMENT = 32
 #: Scales that are made from no smaller a number are normal floats, and so are their reciprocals.
 _MIN_PEAK = 2.0**-96
 
@@ -33,6 +35,19 @@ _MIN_PEAK = 2.0**-96
 ByKey: TypeAlias = Callable[[Size, int], Value]
 #: Multiplies a block of keys into the scores' memory, and gives the way to read them.
 Scorer: TypeAlias = Callable[[Chunk, Pointer], ByKey]
+
+
+def _block_in_fp32(k: KernelBuilder, x: Accessor, batch: Index, block: Chunk) -> Callable[[Size, Size], Value]:
+    """By a key's number within the block, and by depth. Upcasting each scalar as it is broadcast would be slower."""
+    if x.dtype is FLOAT32:
+        return lambda number, at: x[*batch, block.start + number, at]
+    depth = x.shape[-1]
+    stride = row_stride(depth, FLOAT32)
+    rows = k.scratch(FLOAT32, BLOCK_KEYS * stride)
+    for number in k.loop(block.count):
+        for at in k.vectors(depth):
+            rows[number * stride + at] = x[*batch, block.start + number, at]
+    return lambda number, at: rows[number * stride + at]
 
 
 class Keys:
@@ -46,11 +61,12 @@ class Keys:
         k, width, lanes = self._k, tile.columns, tile.lanes
 
         def multiply(block: Chunk, scores: Pointer) -> ByKey:
+            keys = _block_in_fp32(k, self._keys, self._batch, block)
             for subtile, first in _overlapping_tiles(k, tile, block.count):
                 products = subtile.multiply(
                     k,
                     self._depth,
-                    lambda row, at: self._keys[*self._batch, block.start + first + row, at],
+                    lambda row, at: keys(first + row, at),
                     lambda at, vector: queries.load(at * width + vector * lanes, lanes),
                 )
                 subtile.store(products, scores + first * width, width)
@@ -62,12 +78,12 @@ class Keys:
 class PackedKeys(Keys):
     """In bf16, or in int16 with a scale for each key and for each query."""
 
-    def __init__(self, k: KernelBuilder, keys: Accessor, batch: Index, microkernel: Microkernel) -> None:
+    def __init__(self, k: KernelBuilder, keys: Accessor, batch: Index, microkernel: Microkernel, needed: Chunk) -> None:
         super().__init__(k, keys, batch)
         self._microkernel, count = microkernel, keys.shape[-2]
         kind = Int16Rows if microkernel.left is INT16 else PackedRows
         self._rows = kind(k, _tile_like(k, microkernel, 1), count + SPARE_ROWS, 1, self._depth)
-        for key in k.loop(count):
+        for key in k.loop(needed.start + needed.count, start=needed.start):
             self._rows.pack(key, lambda _: keys.pointer((*batch, key, 0)))
 
     def scorer(self, tile: RegisterTile, queries: Pointer) -> Scorer:
@@ -131,11 +147,12 @@ class Values:
         for number in k.loop(block.count):
             for vector in range(tile.vectors):
                 scores.store(number * width + vector * lanes, weight(number, vector))
+        values = _block_in_fp32(k, self._values, self._batch, block)
         for subtile, first in _disjoint_tiles(k, tile, self._values.shape[-1]):
             products = subtile.multiply(
                 k,
                 block.count,
-                lambda row, number: self._values[*self._batch, block.start + number, first + row],
+                lambda row, number: values(number, first + row),
                 lambda number, vector: scores.load(number * width + vector * lanes, lanes),
             )
             for row, vector in subtile.cells():
@@ -146,26 +163,29 @@ class Values:
 class _PackedValues(Values):
     """Transposed, in 16 bits."""
 
-    def __init__(self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel) -> None:
+    def __init__(
+        self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel, needed: Chunk
+    ) -> None:
         super().__init__(k, values, batch)
-        self._microkernel, (count, depth) = microkernel, values.shape[-2:]
+        self._microkernel, self._needed, (count, depth) = microkernel, needed, values.shape[-2:]
         #: Keys are taken in multiples of this.
         self._multiple = packed_multiple(_tile_like(k, microkernel, 1))
         self._stride = row_stride(round_up(count, self._multiple), microkernel.left)
         self._rows = k.scratch(microkernel.left, (depth + SPARE_ROWS) * self._stride)
         for at in k.loop(depth):
-            clear(k, self._rows.raw + (at * self._stride + count), -count % self._multiple)
+            clear(k, self._rows.raw + (at * self._stride + needed.start + needed.count), -needed.count % self._multiple)
 
     def _pack(self, encode: Callable[[Size, Value], Value]) -> None:
         """`encode(key, values)` gives 16-bit codes."""
-        rows, values = self._rows.raw, self._values
+        rows, values, first = self._rows.raw, self._values, self._needed.start
 
-        def keep(key: Size, at: Size, value: Value) -> None:
-            rows[at * self._stride + key] = encode(key, value).bitcast(rows.dtype)
+        def load(number: Size, at: Size) -> Value:
+            return values[*self._batch, first + number, at]
 
-        copy_transposed(
-            self._k, values.shape[-2], values.shape[-1], lambda key, at: values[*self._batch, key, at], keep
-        )
+        def keep(number: Size, at: Size, value: Value) -> None:
+            rows[at * self._stride + first + number] = encode(first + number, value).bitcast(rows.dtype)
+
+        copy_transposed(self._k, self._needed.count, values.shape[-1], load, keep)
 
     def _multiply(self, tile: RegisterTile, block: Chunk, code: ByKey, out: Pointer, *, adds: bool) -> None:
         """`code` is asked for the keys that fill up the last step, too."""
@@ -185,8 +205,10 @@ class _PackedValues(Values):
 
 
 class Bfloat16Values(_PackedValues):
-    def __init__(self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel) -> None:
-        super().__init__(k, values, batch, microkernel)
+    def __init__(
+        self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel, needed: Chunk
+    ) -> None:
+        super().__init__(k, values, batch, microkernel, needed)
         self._pack(lambda _, value: round_to_bf16(value))
 
     def accumulate(
@@ -209,11 +231,13 @@ class Int16Values(_PackedValues):
     _MAX_VALUE = 8191
     _MAX_WEIGHT_SUM = INT32.highest // _MAX_VALUE - BLOCK_KEYS  # Rounding adds to each weight.
 
-    def __init__(self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel) -> None:
-        super().__init__(k, values, batch, microkernel)
+    def __init__(
+        self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel, needed: Chunk
+    ) -> None:
+        super().__init__(k, values, batch, microkernel, needed)
         count, depth = values.shape[-2:]
         self._peaks, lanes = k.scratch(FLOAT32, count), k.lanes_for(depth)
-        for key in k.loop(count):
+        for key in k.loop(needed.start + needed.count, start=needed.start):
             # As integers, magnitudes keep their order, and a NaN is the largest.
             peak = k.variable(k.constant(_MIN_PEAK, FLOAT32).bitcast(INT32), lanes=lanes)
             for at in k.vectors(depth, lanes=lanes):

@@ -1,0 +1,259 @@
+"""What the attention kernels of CPUs and GPUs share: GQA packing, ranges of keys, and the split over keys.
+
+The query heads that share their keys and values are packed as the rows of one matrix, so a shared head is read once for
+all of them. A task takes a block of those rows, and visits only the keys that one of them attends to. If that makes few
+tasks, each takes one split of the keys, and a second dispatch combines them (Dao et al., "Flash-Decoding for
+long-context inference", 2023). The number of splits follows from the sizes alone.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import BOOL, FLOAT32, HALF_TYPES, INT32, INT64
+from tensorkiln.graph import Node, Tensor, TensorType
+from tensorkiln.kernel import KernelBuilder, Value, greater, lesser, math, where
+from tensorkiln.library import online_softmax
+from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, SplitK, row_major, stacked
+from tensorkiln.library.reduction import Combine, RowReduction
+from tensorkiln.ops.matching import operator_of, source_of, unbroadcast
+from tensorkiln.ops.nn.key_ranges import KeyRanges
+from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess, product
+from tensorkiln.targets import Target
+
+#: A split's sums are followed by their maximum and their total, and by padding that keeps vectors aligned.
+_STATISTICS = 8
+#: With a likely number of queries above this, there are tasks enough.
+_MAX_SPLIT_QUERIES = 256
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The sizes of an attention node. Its batch is `heads`, which have keys of their own, and then `group`."""
+
+    attention: ops.Attention
+    heads: Shape
+    group: Shape
+    query_count: Size
+    key_count: Size
+    depth: Size
+    value_depth: Size
+    splits: Size = 1
+
+    @staticmethod
+    def of(node: Node) -> Problem:
+        queries, keys, values = node.inputs[:3]
+        batch, own = queries.shape[:-2], [unbroadcast(x).shape for x in (keys, values)]
+        axis = len(batch)
+        while axis and isinstance(batch[axis - 1], int) and all(shape[axis - 1] == 1 for shape in own):
+            axis -= 1
+        axis = axis if guess(product(batch[axis:])) > 1 else len(batch)
+        lengths = queries.shape[-2], *keys.shape[-2:], values.shape[-1]
+        return Problem(operator_of(node, ops.Attention), batch[:axis], batch[axis:], *lengths)
+
+    @property
+    def rows(self) -> Shape:
+        """Of a head's matrix. Rows at one position are neighbours, so that a block's ranges differ little."""
+        return self.query_count, *self.group
+
+    @property
+    def row_count(self) -> Size:
+        return product(self.rows)
+
+    def split_into(self, wanted_tasks: int, task_rows: int, min_keys: int, max_splits: int) -> Problem:
+        """With enough splits for so many tasks, if it may ever have few queries and many keys."""
+        is_plain = self.query_count == self.key_count or guess(self.query_count) > _MAX_SPLIT_QUERIES
+        if is_plain or self.attention.gives_log_sum_exp:
+            return self
+        tasks = sizes.maximum(product(self.heads) * ceil_divide(self.row_count, task_rows), 1)
+        splits = sizes.maximum(sizes.minimum(wanted_tasks // tasks, self.key_count // min_keys, max_splits), 1)
+        return replace(self, splits=splits) if sizes.bounds(splits)[1] > 1 else self
+
+    def plan(
+        self,
+        kind: str,
+        node: Node,
+        read_kv: Callable[[Tensor], Read],
+        read_queries: Callable[[Tensor], Read],
+        build: Callable[..., None],
+        reduction: type[RowReduction],
+    ) -> Plan:
+        queries, keys, values, *others = node.inputs
+        reads = [read_queries(queries), *(read_kv(_as_stored(x)) for x in (keys, values))]
+        reads += [Read(x, is_once=True) for x in others]
+        rows = (*self.heads, *self.group, self.query_count)
+
+        def combine(k: KernelBuilder, epilogue: Epilogue, partials: Accessor) -> None:
+            self._combine(k, epilogue, partials, reduction)
+
+        partials = TensorType(FLOAT32, (self.splits, *rows, self.value_depth + _STATISTICS))
+        flops = 2 * product(rows) * self.key_count * (self.depth + self.value_depth)
+        return Plan(kind, reads, build, flops, SplitK(partials, combine) if self.splits != 1 else None)
+
+    def _combine(self, k: KernelBuilder, epilogue: Epilogue, partials: Accessor, reduction: type[RowReduction]) -> None:
+        rank, width = len(partials.shape), self.value_depth
+        store = epilogue(row_major(rank - 1))
+        reducer = reduction(k, (*partials.shape[:-1], width), row_major(rank), [0])
+        for row in reducer.rows(cost=24):
+            largest = reducer.fold(row, lambda at: partials[*at[:-1], width], greater, FLOAT32.lowest, FLOAT32)
+
+            def rescaled(at: Index, largest: Value = largest) -> list[Value]:
+                factor = math.exp_nonpositive(partials[*at[:-1], width] - online_softmax.shift_for(largest.lane(0)))
+                return [partials[at] * factor, partials[*at[:-1], width + 1] * factor]
+
+            weighted, total = reducer.fold_each(row, rescaled, operator.add, [0, 0], FLOAT32)
+            reciprocal = online_softmax.reciprocal(self.attention, total, self.key_count)
+            with reducer.as_leader():
+                store(row[1:], online_softmax.normalize(self.attention, weighted, reciprocal))
+
+
+def _as_stored(x: Tensor) -> Tensor:
+    """Undo an upcast from 16 bits, since the kernels upcast as they load."""
+    if isinstance(view := x.operator, ops.View):
+        source = _as_stored(source_of(x))
+        return x if source is source_of(x) else ops.apply(view, source)
+    is_upcast = x.operator == ops.Cast(FLOAT32) and source_of(x).dtype in HALF_TYPES
+    return source_of(x) if is_upcast else x
+
+
+@dataclass(frozen=True)
+class KeySpan:
+    """The keys that a block of rows visits."""
+
+    start: Size
+    count: Size
+    #: Every row attends to the keys between these, and no mask changes their scores.
+    inner_start: Size
+    inner_stop: Size
+
+    @property
+    def stop(self) -> Size:
+        return self.start + self.count
+
+    def is_inner(self, first: Size, count: Size) -> Size:
+        return sizes.at_most(self.inner_start, first) * sizes.at_most(first + count, self.inner_stop)
+
+
+class Head:
+    """One head of keys and values with its rows of queries, as a task sees them."""
+
+    def __init__(
+        self,
+        k: KernelBuilder,
+        problem: Problem,
+        head: Index,
+        split: Size,
+        epilogue: Epilogue,
+        sources: Sequence[Accessor],
+    ) -> None:
+        self.k, self.problem, self.attention, self._head, self._split = k, problem, problem.attention, head, split
+        count = len(sources) - self.attention.gives_log_sum_exp
+        self.queries, self.keys, self.values, self._by_query, self.extras = self.attention.operands(sources[:count])
+        self._log_sum_exp: Sequence[Output] = sources[count:]  # type: ignore[assignment]
+        self._store = epilogue(row_major(len(self.queries.shape) + (problem.splits != 1)))
+        #: Where its keys and values are.
+        self.batch = (*head, *[0] * len(problem.group))
+
+    def index_of(self, row: Index) -> Index:
+        """From an index into `Problem.rows` to one into the batch and the queries."""
+        return *self._head, *row[1:], row[0]
+
+    def index(self, row: Size) -> Index:
+        return self.index_of(sizes.unflatten(self.k.let(row, below=self.problem.row_count), self.problem.rows))
+
+    def varies_by_row(self, x: Accessor) -> bool:
+        return any(map(x.depends_on, range(len(self._head), len(self.batch) + 1)))
+
+    def range_of(self, index: Index) -> tuple[Value, Value]:
+        """A row's start and stop, as int32 and clamped to the keys."""
+        start, stop = (lesser(greater(x[*index, 0].to(INT64), 0), self.problem.key_count) for x in self._by_query[:2])
+        return start.to(INT32), stop.to(INT32)
+
+    def span_terms(self, index: Index) -> list[Value]:
+        """Four numbers, none negative, whose maxima over a block of rows make its `span`."""
+        (start, stop), count = self.range_of(index), self.problem.key_count
+        unmasked = where(self._by_query[2][*index, 0].to(BOOL), 0, stop) if self.attention.has_masks else stop
+        return [where(start < stop, count - start, 0), where(start < stop, stop, 0), start, count - unmasked]
+
+    def span(self, maxima: Callable[[], Sequence[Value]], alignment: int, *, is_split: bool = True) -> KeySpan:
+        """This task's split of the keys that any of its rows attends to. It starts at a multiple of `alignment`."""
+        k, key_count, splits = self.k, self.problem.key_count, self.problem.splits if is_split else 1
+        span = KeySpan(0, key_count, 0, key_count)
+        if self.attention.has_ranges:
+            from_end, stop, inner_start, masked = (k.size(x, below=key_count + 1) for x in maxima())
+            start = self._named(sizes.minimum(key_count - from_end, stop) // alignment) * alignment
+            span = KeySpan(start, self._named(stop - start), inner_start, key_count - masked)
+        if splits == 1:
+            return span
+        length = self._named(ceil_divide(span.count, splits * alignment)) * alignment
+        skipped = self._split * length
+        count = self._named(sizes.clamp(span.count - skipped, 0, length))
+        return replace(span, start=span.start + self._named(skipped // alignment) * alignment, count=count)
+
+    def _named(self, size: Size) -> Size:
+        """As one symbol, which keeps the expressions that follow short."""
+        return self.k.let(size, below=sizes.LARGEST_AXIS + 1)
+
+    def needed_extras(self, *, is_inner: bool) -> list[int]:
+        """The numbers of the `extras` that the scores of such keys need."""
+        steps = zip(self.attention.steps, self.attention.operands_by_step(range(len(self.extras))), strict=True)
+        return [number for step, numbers in steps if not (is_inner and step.is_mask) for number in numbers]
+
+    def modify(self, score: Value, extras: Mapping[int, Value]) -> Value:
+        """A score after the model's steps, less those whose operands are not given."""
+
+        def apply_step(operation: str, *operands: Value | None) -> Value:
+            given = [operand for operand in operands if operand is not None]
+            return ops.SCALARS[operation].lower(*given) if len(given) == len(operands) else given[0]
+
+        result = self.attention.modify(score, [extras.get(number) for number in range(len(self.extras))], apply_step)
+        assert result is not None
+        return result
+
+    def reciprocal(self, total: Value) -> Value:
+        """What to multiply a row's sums by. Those of a split wait for the others."""
+        if self.problem.splits != 1:
+            return self.k.constant(1, FLOAT32, total.lanes)
+        return online_softmax.reciprocal(self.attention, total, self.problem.key_count)
+
+    @property
+    def has_statistics(self) -> bool:
+        return self.problem.splits != 1 or self.attention.gives_log_sum_exp
+
+    def store_statistics(self, index: Index, row_max: Value, total: Value) -> None:
+        if self.problem.splits != 1:
+            for column, value in enumerate((row_max, total)):
+                self.store(index, self.problem.value_depth + column, value)
+        for output in self._log_sum_exp:
+            output[index] = online_softmax.shift_for(row_max) + math.log(total)
+
+    def store(self, index: Index, column: Size, value: Value) -> None:
+        self._store((*index, column) if self.problem.splits == 1 else (self._split, *index, column), value)
+
+
+def within_range(score: Value, key: Value, start: Value, stop: Value) -> Value:
+    return where((start <= key) & (key < stop), score, FLOAT32.lowest)
+
+
+def plan_key_ranges(kind: type[RowReduction], node: Node, target: Target) -> Plan:
+    ranges, shape = operator_of(node, KeyRanges), node.inputs[0].shape
+
+    def build(k: KernelBuilder, epilogue: Epilogue, bias: Accessor, is_untouched: Accessor) -> None:
+        order = row_major(len(shape))
+        store, reducer = epilogue(stacked(order)), kind(k, shape, order, [len(shape) - 1])
+        for row in reducer.rows(cost=8):
+
+            def fold(
+                terms: Callable[[Index], list[Value]], combine: Combine, count: int, row: Index = row
+            ) -> list[Value]:
+                return reducer.fold_each(row, terms, combine, [0] * count, INT32)
+
+            results = ranges.scan(k, fold, bias, is_untouched)
+            with reducer.as_leader():
+                for number, result in enumerate(results):
+                    store((number, *row), result)
+
+    return Plan("key ranges", [Read(x, is_once=True) for x in node.inputs], build, 8 * product(shape))

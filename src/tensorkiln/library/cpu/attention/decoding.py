@@ -1,0 +1,159 @@
+"""Flash attention for a few rows, as in decoding, where lanes are better spent on the depth than on the rows.
+
+It is bound by memory. Each key and value is loaded in its stored type, and is upcast once for a whole tile of rows.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+from tensorkiln import sizes
+from tensorkiln.dtypes import FLOAT32, INT32
+from tensorkiln.kernel import Pointer, Value, fold_lanes, greater, math, multiply_add, shuffle
+from tensorkiln.library import online_softmax
+from tensorkiln.library.attention import Problem, within_range
+from tensorkiln.library.cpu.attention.head import CpuHead
+from tensorkiln.library.cpu.attention.products import BLOCK_KEYS
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE
+from tensorkiln.library.cpu.partition import Chunk, clear
+from tensorkiln.library.plan import Accessor
+from tensorkiln.sizes import Size, ceil_divide, guess, round_up
+
+_MAX_TILE_ROWS = 4
+
+
+def _tile_rows(problem: Problem) -> int:
+    """If the number of queries is dynamic, the tile suits one."""
+    rows = problem.row_count if isinstance(problem.row_count, int) else guess(sizes.product(problem.group))
+    return min(1 << max(rows - 1, 0).bit_length(), _MAX_TILE_ROWS)
+
+
+def max_rows(problem: Problem, lanes: int) -> int:
+    """With more, a row in each lane is faster."""
+    return min(2 * _tile_rows(problem), max(lanes // 2, _MAX_TILE_ROWS))
+
+
+def attend(head: CpuHead, rows: Chunk) -> None:
+    _FewRows(head, rows).attend()
+
+
+class _FewRows:
+    def __init__(self, head: CpuHead, rows: Chunk) -> None:
+        self._k, self._head, self._rows = k, _, _ = head.k, head, rows
+        self._height, self._depth, self._width = _tile_rows(head.problem), head.problem.depth, head.problem.value_depth
+        self._tiles, capacity = ceil_divide(rows.count, self._height), max_rows(head.problem, k.width)
+        self._queries, self._scores, self._sums, self._maxima, self._totals, self._rescales = (
+            k.scratch(FLOAT32, capacity * length) for length in (self._depth, BLOCK_KEYS, self._width, 1, 1, 1)
+        )
+
+    def attend(self) -> None:
+        k, head, rows = self._k, self._head, self._rows
+        # The rows that fill up the last tile have queries of zero, and their sums are never stored.
+        filled = round_up(rows.count, self._height)
+        clear(k, self._queries + rows.count * self._depth, (filled - rows.count) * self._depth)
+        clear(k, self._sums, filled * self._width)
+        for row in k.loop(filled):
+            self._maxima[row], self._totals[row], self._rescales[row] = FLOAT32.lowest, 0, 0
+        for row in k.loop(rows.count):
+            for at in k.vectors(self._depth):
+                self._queries[row * self._depth + at] = head.queries[*head.index(rows.start + row), at]
+
+        for block in head.blocks_of(head.span_of(rows)):
+            for tile in k.loop(self._tiles):
+                self._multiply_keys(tile * self._height, block)
+            for row in k.loop(rows.count):
+                self._weigh(row, block)
+            for tile in k.loop(self._tiles):
+                self._add_values(tile * self._height, block)
+
+        for row in k.loop(rows.count):
+            index, reciprocal = head.index(rows.start + row), head.reciprocal(self._totals[row])
+            for at in k.vectors(self._width):
+                weighted = self._sums[row * self._width + at]
+                head.store(index, at, online_softmax.normalize(head.attention, weighted, reciprocal))
+            head.store_statistics(index, self._maxima[row], self._totals[row])
+
+    def _multiply_keys(self, top: Size, block: Chunk) -> None:
+        """A tile has as many dot products as a vector has lanes, so that one tree of shuffles sums them all."""
+        k, head, depth = self._k, self._head, self._depth
+        count = k.width // self._height
+        for step in k.loop(ceil_divide(block.count, count)):
+            keys = [block.start + sizes.minimum(step * count + n, block.count - 1) for n in range(count)]
+            self._prefetch(head.values, block.start + step * count, count)
+            sums = [[k.variable(0, FLOAT32, lanes=k.width) for _ in keys] for _ in range(self._height)]
+            for number in k.loop(ceil_divide(depth, k.width)):
+                with k.vector(active=None if depth % k.width == 0 else depth - number * k.width) as lane:
+                    at = k.let(number * k.width + lane, below=depth)
+                    queries = [self._queries[(top + row) * depth + at] for row in range(self._height)]
+                    for column, key in enumerate(keys):
+                        loaded = head.keys[*head.batch, key, at]
+                        for own, query in zip(sums, queries, strict=True):
+                            own[column].set(multiply_add(query, loaded, own[column].get()))
+            totals = _sum_each([each.get() for own in sums for each in own])
+            for row in range(self._height):
+                own_totals = shuffle(totals, totals, range(row * count, (row + 1) * count))
+                self._scores.store((top + row) * BLOCK_KEYS + step * count, own_totals)
+
+    def _weigh(self, row: Size, block: Chunk) -> None:
+        """Online softmax: turn a row's products into weights."""
+        k, head = self._k, self._head
+        index, scores = head.index(self._rows.start + row), self._scores + row * BLOCK_KEYS
+        ends = head.range_of(index) if head.attention.has_ranges else None
+
+        def fold(start: float, combine: Callable[[Value, Value], Value], rewrite: Callable[[Size], Value]) -> Value:
+            result = k.variable(start, FLOAT32, lanes=k.lanes_for(block.count))
+            for number in k.vectors(block.count):
+                scores[number] = value = rewrite(number)
+                result.set(combine(value, result.get()))
+            return fold_lanes(result.get(), combine)
+
+        def modified(number: Size) -> Value:
+            key = k.let(block.start + number, below=head.problem.key_count)
+            score = head.modify(scores[number], {n: extra[*index, key] for n, extra in enumerate(head.extras)})
+            return within_range(score, k.value(key, INT32), *ends) if ends else score
+
+        old_max = self._maxima[row]
+        self._maxima[row] = row_max = greater(fold(FLOAT32.lowest, greater, modified), old_max)
+        shift = online_softmax.shift_for(row_max)
+        self._rescales[row] = rescale = math.exp_nonpositive(old_max - shift)
+        total = fold(0, operator.add, lambda number: math.exp_nonpositive(scores[number] - shift))
+        self._totals[row] = multiply_add(self._totals[row], rescale, total)
+
+    def _add_values(self, top: Size, block: Chunk) -> None:
+        k, head, width = self._k, self._head, self._width
+        rows = [top + row for row in range(self._height)]
+        # Half of the registers hold sums.
+        most = min(k.target.vector_registers // 2 // self._height, 8)
+        vectors = next((n for n in range(most, 1, -1) if width % (n * k.width) == 0), 1)
+        for first in k.vectors(width // vectors):
+            columns = [k.let(first + number * (width // vectors), below=width) for number in range(vectors)]
+            sums = [[k.variable(self._sums[row * width + at] * self._rescales[row]) for at in columns] for row in rows]
+            for number in k.loop(block.count):
+                self._prefetch(head.keys, block.start + BLOCK_KEYS + number, 1)
+                values = [head.values[*head.batch, block.start + number, at] for at in columns]
+                for row, own in zip(rows, sums, strict=True):
+                    weight = self._scores[row * BLOCK_KEYS + number]
+                    for each, value in zip(own, values, strict=True):
+                        each.set(multiply_add(weight, value, each.get()))
+            for row, own in zip(rows, sums, strict=True):
+                for at, each in zip(columns, own, strict=True):
+                    self._sums[row * width + at] = each.get()
+
+    def _prefetch(self, x: Accessor, first: Size, count: int) -> None:
+        """Keys and values take turns, and each pass fetches what the next will read."""
+        k, line = self._k, CACHE_LINE // x.dtype.itemsize
+        for number in range(count):
+            start: Pointer = x.pointer((*self._head.batch, first + number, 0))
+            for step in k.loop(ceil_divide(x.shape[-1], line)):
+                start.prefetch(step * line, level=2)
+
+
+def _sum_each(vectors: Sequence[Value]) -> Value:
+    """Lane `n` is the sum of vector `n`'s lanes. There are as many vectors as lanes."""
+    lanes = run = len(vectors)
+    while (run := run // 2) >= 1:
+        low = [lane for lane in range(2 * lanes) if not lane & run]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(a, b, low) + shuffle(a, b, [lane + run for lane in low]) for a, b in pairs]
+    return vectors[0]
