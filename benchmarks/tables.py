@@ -194,6 +194,15 @@ def gpu(figures: Figures) -> list[Row]:
     return [row | {"Device memory": size(figures[OURS]["device_bytes"])}]
 
 
+def attention(figures: Figures) -> list[Row]:
+    ours = figures[OURS]
+    row = {TITLES[OURS]: duration(ours["median_seconds"]), "PyTorch": duration(figures["eager"]["median_seconds"])}
+    share = f"{ours['share_of_full']:.2f}" if "share_of_full" in ours else ""
+    return [
+        row | _times("Ratio", ratio(figures, ["eager"])) | {"Of full attention": share, "Error": error(ours["error"])}
+    ]
+
+
 def operators(figures: Figures) -> list[Row]:
     ours = figures[OURS]
     row = {"Forms": str(ours["forms"])} | _times("Mean slowdown", ours["mean_slowdown"])
@@ -204,6 +213,7 @@ def operators(figures: Figures) -> list[Row]:
 TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
+    "attention": attention,
     "overhead": speed,
     "gpu_startup": startup,
     "compile_time": compile_time,
