@@ -9,7 +9,8 @@ import math
 from typing import Literal, NamedTuple
 
 from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT32, DType
-from tensorkiln.kernel.values import Value, lesser, where
+from tensorkiln.kernel.ir import Type
+from tensorkiln.kernel.values import Value, lesser, pick, shuffle, where
 
 #: Of a float32.
 FRACTION_BITS = 23
@@ -84,9 +85,13 @@ def downcast(value: Value, dtype: DType) -> Value:
 
 def round_to_bf16(value: Value) -> Value:
     """`downcast` in one instruction where there is one. Like x86's bf16 products, that takes denormals for zero."""
-    is_whole_vector = value.lanes >= 4 and value.lanes.bit_count() == 1
-    if is_whole_vector and value.builder.target.has_bf16_conversion:
+    k, is_whole_vector = value.builder, value.lanes >= 4 and value.lanes.bit_count() == 1
+    if is_whole_vector and k.target.has_bf16_conversion:
         return value.to(BFLOAT16).bitcast(BFLOAT16.raw)
+    if is_whole_vector and (gpu := k.target.gpu) and gpu.matrix_unit == "mma":
+        pairs = (shuffle(value, value, (lane, lane + 1)) for lane in range(0, value.lanes, 2))
+        words = [k.call("pack_bfloat16", pair, result=Type(UINT32)) for pair in pairs]
+        return pick(words, range(len(words))).bitcast(BFLOAT16.raw)
     return downcast(value, BFLOAT16)
 
 

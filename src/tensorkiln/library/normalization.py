@@ -25,6 +25,7 @@ def plan_normalize(kind: type[RowReduction], node: Node, target: Target) -> Plan
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
         store, reducer = epilogue(x.order), kind.of(k, x, norm.axes)
         for row in reducer.rows(cost=12):
+            reducer.prefetch_epilogue(row, store)
             mean, variance = reducer.moments(row, x, is_centered=norm.is_centered)
             scale = 1 / sqrt(variance + norm.epsilon)
             for index in reducer.elements(row):

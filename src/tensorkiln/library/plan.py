@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES, DType
@@ -28,6 +29,8 @@ class Read(NamedTuple):
     dense_axes: int = 0
     #: Whether a kernel that reads through `pointer` upcasts what it loads, so that fp32 may be stored in 16 bits.
     upcasts: bool = False
+    #: Whether it gains so much from 16 bits that what is stored in fp32 is worth a copy, where `precision` allows it.
+    prefers_half: bool = False
 
     @staticmethod
     def dense(tensor: Tensor) -> Read:
@@ -71,6 +74,22 @@ class Prefetching(Protocol):
 
     def prefetch(self, index: Index) -> None:
         """Start to fetch the memory that storing or loading it will touch. The index may lie anywhere."""
+
+
+@runtime_checkable
+class Preloading(Protocol):
+    """A `Store` that loads operands of its own, such as a bias or a residual."""
+
+    def preload(self, index: Index) -> Callable[[Value], None]:
+        """Load them for this element now, and give what takes its value later, in this block or in one inside it."""
+
+    def prefetch_operands(self, index: Index) -> None:
+        """Start to fetch them."""
+
+
+def preload(store: Store, index: Index) -> Callable[[Value], None]:
+    """Several elements' loads can so be in flight at once, although their stores are behind branches."""
+    return store.preload(index) if isinstance(store, Preloading) else partial(store, index)
 
 
 #: Called once by a kernel, with the order in which it makes its result. Layouts are chosen to suit.

@@ -9,13 +9,13 @@ from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.graph.structure import Return
 from tensorkiln.ops.quantized.qdq import Quantize
 from tensorkiln.passes.scale_folding import Layer, channel_axis, has_own_weights, layer_from
-from tensorkiln.sizes import Size
+from tensorkiln.sizes import Size, guess
 
 #: Each part of the merged result then starts where a vector does, on any target.
 _ALIGNMENT = 16
-#: More siblings than this serve as many blocks of a network. Unless it is one row for each sample, their result
-#: would leave the cache before it is read.
-_MAX_NEAR_SIBLINGS = 4
+#: More siblings than this serve as many blocks of a network. Their result would leave the cache before it is
+#: read, which matters unless it is one row for each sample, or this many times smaller than their weights.
+_MAX_NEAR_SIBLINGS, _FEW_ROWS = 4, 4
 
 
 @rule(ops.MatMul, ops.Conv)
@@ -26,7 +26,9 @@ def fuse_sibling_layers(node: Node) -> Replacement:
     if not has_own_weights(node) or not _has_no_epilogue(layer_from(node)):
         return None
     axis = channel_axis(node)
-    most = len(x.uses) if x.count == x.shape[0] * x.shape[axis] else _MAX_NEAR_SIBLINGS
+    depth = guess(x.shape[axis])
+    has_few_rows = x.count == x.shape[0] * x.shape[axis] or guess(x.count) * _FEW_ROWS <= depth * depth
+    most = len(x.uses) if has_few_rows else _MAX_NEAR_SIBLINGS
     products = (reader for reader in x.uses if reader.operator == node.operator and reader.inputs[0] is x)
     layers = list(islice(filter(_has_no_epilogue, map(layer_from, filter(has_own_weights, products))), most + 1))
     if not 2 <= len(layers) <= most:

@@ -41,7 +41,7 @@ class BufferAssignment:
         self._stored = inputs
         self._folded = folded
         self._positions = positions
-        self._copies: dict[tuple[Tensor, Order], Stored] = {}
+        self._copies: dict[tuple[Tensor, Order, DType | None], Stored] = {}
         self._checked: set[Size] = set()
 
     def find(self, tensor: Tensor) -> Stored | None:
@@ -66,26 +66,32 @@ class BufferAssignment:
             return replace(wanted, buffer=location[0].buffer)
         return self._shared_copy(tensor, order, Coded("it is needed whole and in order", Code.STORED_WHOLE))
 
-    def copy(self, tensor: Tensor, order: Order, reason: str) -> Stored:
+    def copy(self, tensor: Tensor, order: Order, reason: str, dtype: DType | None = None) -> Stored:
         """Add a dispatch that writes the tensor into a new buffer."""
         fused = self._fused("copy")
         source = FusedAccessor(fused, tensor, self._stored.get(tensor))
-        return self._store_elements(fused, source, order, reason)
+        return self._store_elements(fused, source, order, reason, dtype)
 
-    def _shared_copy(self, tensor: Tensor, order: Order, reason: str) -> Stored:
-        if (tensor, order) not in self._copies:
-            self._copies[tensor, order] = self.copy(tensor, order, reason)
-        return self._copies[tensor, order]
+    def _shared_copy(self, tensor: Tensor, order: Order, reason: str, dtype: DType | None = None) -> Stored:
+        if (tensor, order, dtype) not in self._copies:
+            self._copies[tensor, order, dtype] = self.copy(tensor, order, reason, dtype)
+        return self._copies[tensor, order, dtype]
 
     def _weight(self, tensor: Tensor, order: Order) -> Stored:
-        if (tensor, order) not in self._copies:
-            self._copies[tensor, order] = stored = new_stored(tensor, order)
+        if (tensor, order, None) not in self._copies:
+            self._copies[tensor, order, None] = stored = new_stored(tensor, order)
             self.context.tensors[stored] = tensor
             self.context.weights[stored.buffer] = partial(_compute_weight, tensor, order)
-        return self._copies[tensor, order]
+        return self._copies[tensor, order, None]
 
     def _source(self, fused: FusedKernel, read: Read) -> FusedAccessor:
-        tensor, order = read.tensor, read.order
+        tensor, order, storage = read.tensor, read.order, self.context.half_storage
+        half = storage.of_copy(tensor) if storage and read.prefers_half and tensor not in self._folded else None
+        if half and FusedAccessor(fused, tensor).storage is not half:
+            reason = Coded("a matrix unit needs it in 16 bits", Code.STORED_FOR_LAYOUT)
+            return FusedAccessor(
+                fused, tensor, self._shared_copy(tensor, order or row_major(tensor.rank), reason, half)
+            )
         if order is None:
             return FusedAccessor(fused, tensor)
         if tensor in self._folded:
@@ -100,7 +106,7 @@ class BufferAssignment:
         ):
             return FusedAccessor(fused, tensor)
         reason = Coded("the next kernel needs another layout", Code.STORED_FOR_LAYOUT)
-        return FusedAccessor(fused, tensor, self._shared_copy(tensor, order, reason))
+        return FusedAccessor(fused, tensor, self._shared_copy(tensor, order, reason, half))
 
     def _store_elements(
         self, fused: FusedKernel, source: FusedAccessor, order: Order | None, reason: str, dtype: DType | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from tensorkiln import ops
 from tensorkiln.graph import Tensor
@@ -67,6 +67,27 @@ class FusedEpilogue:
         # All loads come first, since a store might overlap them as far as the code generator knows.
         for tensor, stored in self.writes.items():
             store(fused.k, tensor, stored, indices[tensor], values[tensor])
+
+    def preload(self, index: Index) -> Callable[[Value], None]:
+        loaded = [(*each, self._fused.element(*each)) for each in self._operands(index)]
+
+        def finish(value: Value) -> None:
+            for each in loaded:
+                self._fused.remember(*each)
+            self(index, value)
+
+        return finish
+
+    def prefetch_operands(self, index: Index) -> None:
+        for operand, position in self._operands(index):
+            if ops.number_in(operand) is None and (location := self._fused.locate(operand, position)):
+                self._fused.pointer(*location).prefetch(0, level=2)
+
+    def _operands(self, index: Index) -> list[tuple[Tensor, Index]]:
+        """What the members read from outside the group."""
+        indices = self._indices(index)
+        nodes = ((x.node, position) for x, position in indices.items() if x.node and x is not self.members[0])
+        return [(operand, position) for node, position in nodes for operand in node.inputs if operand not in indices]
 
     def prefetch(self, index: Index) -> None:
         """Start to fetch what is written for this element, and what is read for it alone, such as a residual."""

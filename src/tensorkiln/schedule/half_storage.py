@@ -1,7 +1,8 @@
 """Half-precision storage: which activations are stored in 16 bits, under `precision="fp16"` and `"bf16"`.
 
-Only features are: what comes of a matmul, a convolution or an embedding table. So positions, timesteps and masks never
-are, nor are statistics. The graph stays in fp32, and nothing is rounded until it is written to memory.
+Only features are: what comes of a matmul, a convolution or an embedding table, and on a GPU what goes into its matrix
+unit. So positions, timesteps and masks never are, nor are statistics. The graph stays in fp32, and nothing is rounded
+until it is written to memory.
 """
 
 from __future__ import annotations
@@ -43,14 +44,34 @@ class HalfStorage(NamedTuple):
         streams = (x.inputs[0] for x in nodes if self.dtype is BFLOAT16 and isinstance(x.operator, ops.Normalize))
         needs_fp32 = set(map(_behind_views, (*outputs, *in_place, *streams)))
         needs_fp32.update(tensor for node in self.exempt for tensor in node.outputs)
-        features = (x for x in _features(nodes) if x.dtype is FLOAT32 and _behind_views(x) not in needs_fp32)
-        return {x: self.dtype for x in features if name_of(x) not in self.kept_in_fp32}
+        wanted = _features(nodes) | _only_multiplied(plans)
+        allowed = (x for x in wanted if x.dtype is FLOAT32 and _behind_views(x) not in needs_fp32)
+        return {x: self.dtype for x in allowed if name_of(x) not in self.kept_in_fp32}
+
+    def of_copy(self, tensor: Tensor) -> DType | None:
+        """The type for a copy of a product's operand, if the tensor may be rounded."""
+        source = _behind_views(tensor)
+        is_kept = not {name_of(tensor), name_of(source)}.isdisjoint(self.kept_in_fp32) or source.node in self.exempt
+        return self.dtype if tensor.dtype is FLOAT32 and not is_kept else None
 
 
 def _behind_views(tensor: Tensor) -> Tensor:
     while tensor.node and isinstance(tensor.operator, ops.View):
         (tensor,) = tensor.node.inputs
     return tensor
+
+
+def _only_multiplied(plans: Mapping[Node, Plan]) -> set[Tensor]:
+    """Those whose one reader would copy them to 16 bits anyway."""
+    found = set()
+    for node, plan in plans.items():
+        for tensor in (read.tensor for read in plan.reads if read.prefers_half):
+            reader = node
+            while tensor.node and set(tensor.uses) <= {reader} and isinstance(tensor.operator, ops.View):
+                reader, tensor = tensor.node, tensor.node.inputs[0]
+            if tensor.node and set(tensor.uses) <= {reader}:
+                found.add(tensor)
+    return found
 
 
 def _features(nodes: Sequence[Node]) -> set[Tensor]:
@@ -89,6 +110,8 @@ def store(k: KernelBuilder, tensor: Tensor, stored: Stored, index: Index, value:
         name = stored.name.replace("{", "{{").replace("}", "}}")
         message = f"stores '{name}' as fp16, which cannot hold its values"
         outer, k.origins = k.origins, tensor.node.origins[-1:] if tensor.node else ()
-        overflows = (abs(value) >= _FP16_OVERFLOW) & (abs(value) < FLOAT32.highest)
-        k.report(overflows, k.value(0), message, overflowed=stored.name)
+        # An infinity is no overflow, but only a rare branch pays for telling them apart.
+        with k.when((abs(value) > FLOAT16.limits.largest).any()), k.confined():
+            overflows = (abs(value) >= _FP16_OVERFLOW) & (abs(value) < FLOAT32.highest)
+            k.report(overflows, k.value(0), message, overflowed=stored.name)
         k.origins = outer

@@ -188,6 +188,10 @@ class InstructionWriter:
             self.line(f"{guard}{pointer}[{offset}] = {element};")
         return []
 
+    def _prefetch(self, value: Value) -> Lanes:
+        self.line(f"{self._use('prefetch').format(self._packed(value.operands[0]))};")
+        return []
+
     def _atomic(self, value: Value) -> Lanes:
         address, *operands = value.operands
         if value.detail not in _ATOMICS or not (value.dtype.is_integer and value.dtype.bits == 32):
@@ -227,6 +231,7 @@ class InstructionWriter:
         Opcode.STORE: _store,
         Opcode.GATHER: lambda self, value: self._read(value, self.names[value.operands[1]], [*value.operands[2:]]),
         Opcode.SCATTER: _scatter,
+        Opcode.PREFETCH: _prefetch,
         Opcode.VARIABLE: _variable,
         Opcode.READ: lambda self, value: self._each_lane(value, "{}"),
         Opcode.WRITE: _assign,

@@ -49,6 +49,14 @@ int dot_bytes(int a, int b, int sum) {{
 {_DOT_BYTES}
 #endif"""
 
+# OpenCL's own `prefetch` needs an address that is valid.
+_PREFETCH = """\
+void prefetch_line(__global char *address) {
+#ifdef __NV_CL_C_VERSION
+    __asm__ volatile("prefetch.global.L2 [%0];" :: "l"((ulong)address));
+#endif
+}"""
+
 _MMA = Template("""\
 ${sum}4 $name(uint4 a, uint2 b, ${sum}4 c) {
     $sum w = c.s0, x = c.s1, y = c.s2, z = c.s3;
@@ -134,6 +142,7 @@ INTRINSICS = {
     "widen_half": Intrinsic("widen_half({})", _UPCAST),
     "round_to_half": Intrinsic("round_to_half({})", _DOWNCAST),
     "fmax": Intrinsic("fmax({}, {})"),
+    "prefetch": Intrinsic("prefetch_line({})", _PREFETCH),
     "dot_bytes": Intrinsic("dot_bytes({}, {}, {})", _DOT_BYTES),
     "dp4a": Intrinsic("dot_bytes({}, {}, {})", _DP4A),
     **_mma("float16", 16, "f32.f16.f16.f32"),

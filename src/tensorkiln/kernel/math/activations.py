@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from tensorkiln.dtypes import FLOAT32
+from tensorkiln.kernel.ir import Type
 from tensorkiln.kernel.math import avx512, coefficients
 from tensorkiln.kernel.math.exponential import exp, exp_nonpositive, log1p, saturating_exp
 from tensorkiln.kernel.math.floats import clamp, format_of, polynomial
-from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, where
+from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, pick, where
 
 # Here the polynomial for log(Phi(-x)) has fallen far enough to give 0. Further out it would rise again.
 _GELU_LIMIT = 15
@@ -45,6 +46,10 @@ def gelu(x: Value) -> Value:
     if avx512.applies_to(x):
         return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, coefficients.NORMAL_TAIL_PIECES)), x)
     magnitude = lesser(_GELU_LIMIT, abs(x))
+    if x.dtype is FLOAT32 and (gpu := x.builder.target.gpu) and gpu.matrix_unit == "mma":
+        power = polynomial(magnitude, {32: tuple(each / math.log(2) for each in coefficients.LOG_NORMAL_TAIL[32])})
+        tails = [x.builder.call("fast_exp2", power.lane(lane), result=Type(FLOAT32)) for lane in range(x.lanes)]
+        return _from_tail(x, magnitude, pick(tails, range(x.lanes)))
     if x.dtype is FLOAT32:
         return _from_tail(x, magnitude, exp_nonpositive(polynomial(magnitude, coefficients.LOG_NORMAL_TAIL)))
     return _from_tail(x, magnitude, multiply_add(erf(magnitude * math.sqrt(0.5)), -0.5, 0.5))

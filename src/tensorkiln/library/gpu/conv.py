@@ -15,7 +15,7 @@ from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.library.depthwise import accumulate_row, is_unrollable
 from tensorkiln.library.gpu.gemm.loops import Gemm
-from tensorkiln.library.gpu.gemm.matmul import wants_depth_innermost
+from tensorkiln.library.gpu.gemm.matmul import gains_from_half, wants_depth_innermost
 from tensorkiln.library.gpu.gemm.staging import Matrix
 from tensorkiln.library.gpu.partition import gpu_of, is_filled_by, lanes_dividing, parallel_for, with_lane
 from tensorkiln.library.gpu.reduction import GpuRowReduction
@@ -29,6 +29,8 @@ from tensorkiln.targets import Target
 
 #: An image with fewer channels than this is read as it lies, since a copy would not make its loads much wider.
 _FEW_CHANNELS = 8
+#: The fewest 16-bit channels that are worth a load.
+_MIN_HALF_LANES = 4
 
 
 def plan_conv(node: Node, target: Target) -> Plan | None:
@@ -37,6 +39,10 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
     if node.output.dtype.computed.bits != 32:
         return None
     weights = as_stored(weights)
+    prefers_half = gains_from_half(weights, sizes.product(weights.shape[1:]), target)
+    # Channels of zeros make each pixel a whole vector.
+    if pads := prefers_half and groups == 1 and weights.shape[1] % _MIN_HALF_LANES != 0:
+        image, weights = (ops.pad_axis(x, 1, 0, -x.shape[1] % _MIN_HALF_LANES) for x in (image, weights))
     filters, channels = weights.shape[0] // groups, weights.shape[1]
     target = _for_channels(target, channels)
     pixels, depth = (node.output.shape[0], *node.output.shape[2:]), (*weights.shape[2:], channels)
@@ -62,7 +68,9 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
     # Weights that change are read in place if that is along their filters or their channels.
     is_pointwise = sizes.product(weights.shape[2:]) == 1
     weights_read = Read(weights) if is_pointwise and not weights.is_constant else Read(weights, False, order, 1, True)
-    return gemm.plan("conv", node.output, [read_image(image), weights_read, *map(Read, fill)], target)
+    image_read = read_image(image)._replace(prefers_half=prefers_half)
+    image_read = image_read._replace(dense_axes=1) if pads else image_read
+    return gemm.plan("conv", node.output, [image_read, weights_read, *map(Read, fill)], target)
 
 
 def plan_weight_gradient(node: Node, target: Target) -> Plan | None:
@@ -110,7 +118,7 @@ def locate_tap(x: Accessor, windows: Sequence[Window], pixel: Index, tap: Index,
 
 
 #: Neighbouring pixels that share their loads, if enough work-items remain.
-_RUN = 4
+_RUNS = (4, 7, 8)
 
 
 def plan_depthwise(node: Node, target: Target) -> Plan | None:
@@ -121,7 +129,9 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
     if not is_depthwise or not is_unrollable(window):
         return None
     lanes = lanes_dividing(channels)
-    run = _RUN if is_filled_by(target, node.output.count // (4 * lanes * _RUN)) else 1
+    runs = (run for run in _RUNS if is_filled_by(target, node.output.count // (4 * lanes * run)))
+    # A run of pixels loads its own inputs, those of the window's overhang, and the weights.
+    run = min(runs, key=lambda run: -(-sizes.guess(width) // run) * (run * window.stride + 2 * window.size), default=1)
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, filters: Accessor, *padding: Accessor) -> None:
         store = epilogue(channels_last(image.rank))

@@ -10,11 +10,17 @@ from tensorkiln.targets import Gpu, Target
 
 #: A work-group of this many keeps a core busy, and small enough work still spreads over all the cores.
 GROUP_ITEMS = 128
+#: Of the L2 cache.
+LINE_BYTES = 128
 
 
 def gpu_of(target: Target) -> Gpu:
     assert target.gpu
     return target.gpu
+
+
+def can_prefetch(gpu: Gpu) -> bool:
+    return gpu.vendor == "nvidia"
 
 
 def cores_of(gpu: Gpu) -> int:

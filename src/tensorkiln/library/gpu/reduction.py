@@ -13,6 +13,7 @@ from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, sqrt
 from tensorkiln.library.gpu.partition import (
     GROUP_ITEMS,
+    can_prefetch,
     cores_of,
     gpu_of,
     in_vectors,
@@ -20,7 +21,7 @@ from tensorkiln.library.gpu.partition import (
     power_of_two,
     with_lane,
 )
-from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, row_major
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Preloading, Read, Store, row_major
 from tensorkiln.library.reduction import Combine, RowReduction
 from tensorkiln.ops.forms import Result
 from tensorkiln.ops.nn.moments import GroupStatistics
@@ -33,6 +34,7 @@ _MAX_ITEMS = 256
 _ITEMS_ALONG, _ELEMENTS_ACROSS = 32, 32
 #: The most terms that are combined one after another: by a work-item alone, and in each round of the tree.
 _MAX_CHAIN, _RADIX = 1024, 8
+_MAX_UNROLLED = 8
 #: A work-group takes up to this many rows. More elements than that are worth a second dispatch, and that many a split.
 _MAX_GROUP_ROWS, _WORTH_SPLITTING, _SPLIT_ELEMENTS = 32, 1 << 15, 1 << 13
 
@@ -91,6 +93,9 @@ class GpuRowReduction(RowReduction):
         min_rows = 1 if self._is_along else min(_ELEMENTS_ACROSS // self._lanes, power_of_two(max_rows), max_items)
         to_fill = max(power_of_two(4 * gpu.lanes // max(rows, 1)), _ITEMS_ALONG if self._is_along else 1)
         row_items = min(to_fill, power_of_two(steps // (2 if self._is_along else 4)), max_items // min_rows)
+        # Equal shares need no tests, so all their loads can be in flight at once.
+        even = (items for items in (row_items, row_items // 2, row_items // 4) if items and steps % items == 0)
+        row_items = next((items for items in even if steps // items <= _MAX_UNROLLED), row_items)
         return row_items, min(max(min(GROUP_ITEMS, max_items) // row_items, min_rows), power_of_two(max_rows))
 
     def rows(self, cost: int = 0) -> Iterator[Index]:
@@ -105,6 +110,12 @@ class GpuRowReduction(RowReduction):
     def elements(self, row: Index) -> Iterator[Index]:
         with self._k.when(self._is_real):
             yield from self._visit(row, 0, self._iterations)
+
+    def prefetch_epilogue(self, row: Index, store: Store) -> None:
+        gpu, items = gpu_of(self._k.target), guess(sizes.product(self._rows)) * self._row_items
+        if can_prefetch(gpu) and items <= 2 * gpu.lanes and isinstance(store, Preloading):
+            for index in self.elements(row):
+                store.prefetch_operands(index)
 
     def fold_each(
         self, row: Index, terms: Callable[[Index], list[Value]], combine: Combine, starts: list[float], dtype: DType
@@ -135,7 +146,8 @@ class GpuRowReduction(RowReduction):
 
     def _visit(self, row: Index, first: Size, iterations: Size) -> Iterator[Index]:
         k, reduced = self._k, tuple(self._shape[axis] for axis in self._reduced)
-        for iteration in k.loop(iterations, unroll=4):
+        is_short = isinstance(iterations, int) and iterations <= _MAX_UNROLLED
+        for iteration in k.loop(iterations, unroll=_MAX_UNROLLED if is_short else 4):
             position = self._first + (first + iteration) * self._row_items + self._item_in_row
             step = sizes.unflatten(k.let(position, below=sizes.product(self._steps)), self._steps)
             with k.vector(self._lanes) if self._is_along else nullcontext():

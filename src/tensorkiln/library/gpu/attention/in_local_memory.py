@@ -17,7 +17,7 @@ from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater
 from tensorkiln.library import online_softmax
 from tensorkiln.library.gpu.attention.head import Head
 from tensorkiln.library.gpu.gemm import tiling
-from tensorkiln.library.gpu.gemm.loops import SUMS_PADDING, results, slab_rows, spill
+from tensorkiln.library.gpu.gemm.epilogue import SUMS_PADDING, results, slab_rows, spill
 from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma, MmaKind
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of

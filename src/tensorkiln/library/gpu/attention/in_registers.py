@@ -16,7 +16,7 @@ from tensorkiln.dtypes import FLOAT32, INT32, UINT32
 from tensorkiln.kernel import KernelBuilder, Pointer, Type, Value, fold_lanes
 from tensorkiln.library import online_softmax
 from tensorkiln.library.gpu.attention.head import Head
-from tensorkiln.library.gpu.gemm.loops import results, slab_rows
+from tensorkiln.library.gpu.gemm.epilogue import results, slab_rows
 from tensorkiln.library.gpu.gemm.mma import Fragment, GroupTile, MmaKind, concatenate
 from tensorkiln.library.gpu.gemm.staging import Stager
 from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES, INT32, UINT8
 from tensorkiln.graph import Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Pointer, Value, multiply_add, where
+from tensorkiln.kernel import KernelBuilder, Value, multiply_add, where
 from tensorkiln.library.gpu.gemm import tiling
-from tensorkiln.library.gpu.gemm.mma import GroupTile, Mma
-from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
-from tensorkiln.library.gpu.partition import gpu_of, in_vectors, lanes_dividing, with_lane
+from tensorkiln.library.gpu.gemm.epilogue import Sums
+from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate, prefetch_panel
+from tensorkiln.library.gpu.partition import can_prefetch, gpu_of
 from tensorkiln.library.gpu.reduction import GpuRowReduction
-from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, stacked
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Preloading, Read, preload, stacked
 from tensorkiln.library.reduction import combine_partials
 from tensorkiln.sizes import (
     Index,
@@ -22,23 +22,19 @@ from tensorkiln.sizes import (
     ceil_divide,
     clamp,
     guess,
-    less,
     maximum,
     minimum,
     product,
     unflatten,
-    within,
 )
 from tensorkiln.targets import Target
 
-#: Sums reach the epilogue through local memory, a slab of rows at a time. This much seldom limits occupancy.
-_SLAB_BYTES = 18 * 1024
-#: Padding each row of sums avoids bank conflicts along a column.
-SUMS_PADDING = 4
 #: How many rows of tiles a band has.
 _BAND = 16
-#: The most sums that a work-item gives the epilogue at once: 16 bytes of fp16.
-_EPILOGUE_LANES = 8
+#: What the device's memory must have been asked for to run at its full rate, and the most weights that L2 would keep.
+_BYTES_IN_FLIGHT, _MAX_PREFETCHED = 2 << 20, 4 << 20
+#: With no more results than this for each lane, no other work-group hides the latency of an epilogue.
+_FEW_RESULTS = 48
 
 
 @dataclass(frozen=True)
@@ -66,6 +62,9 @@ class Gemm:
         max_splits = tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents)
         # A result that is larger than the guess fills the device with fewer.
         splits = clamp(ceil_divide(max_splits * guess(result.count), maximum(result.count, 1)), 1, max_splits)
+        is_packed = can_prefetch(gpu) and reads[1].tensor.is_constant
+        has_few_weights = is_packed and extents.columns * extents.depth <= _MAX_PREFETCHED
+        has_few_results = can_prefetch(gpu) and guess(result.count) <= _FEW_RESULTS * gpu.lanes
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
             mma_kind = tiling.mma_for(gpu, dtype, sources[0].storage, sources[1].storage)
@@ -76,19 +75,30 @@ class Gemm:
             item, corner = k.items(tile.items), (down * tile.rows, across * tile.columns)
             left, right = self.operands(tuple(batch), *sources)
             mma = mma_kind(tile, (left.is_along_depth, right.is_along_depth))
-            slab = slab_rows(tile, max(mma.nbytes, min(_SLAB_BYTES, gpu.local_bytes)))
-            memory = k.local(UINT8, max(mma.nbytes, slab * (tile.columns + SUMS_PADDING) * dtype.itemsize))
-
-            blocks = ceil_divide(product(self.depth), tile.depth * splits)
-            mma.start(k, item)
-            accumulate(k, item, mma, memory, (left, right), corner, (split * blocks, blocks))
+            sums = Sums(k, item, mma, corner, (self.rows, self.columns), is_wide=max_splits > 1)
+            memory = k.local(UINT8, max(mma.nbytes, sums.nbytes))
             store = epilogue(self.order if max_splits == 1 else stacked(self.order))
-            for _, row, column, sums in results(k, item, mma, memory, slab, corner, (self.rows, self.columns)):
+            blocks = ceil_divide(product(self.depth), tile.depth * splits)
+            steps = split * blocks * tile.depth, (split + 1) * blocks * tile.depth
+
+            def prefetch() -> None:
+                in_flight = extents.columns * max_splits * tile.depth * tile.stages * right.dtype.itemsize
+                if has_few_weights and in_flight < _BYTES_IN_FLIGHT:
+                    prefetch_panel(k, item, tile, right, corner[1], steps, (down, tiles[0]))
+                if has_few_results and isinstance(store, Preloading):
+                    for row, column in sums.cache_lines():
+                        store.prefetch_operands(self.result_index(tuple(batch), row, column))
+
+            def begin(row: Index, column: Index) -> Callable[[Value], None]:
                 index = self.result_index(tuple(batch), row, column)
+                finish = preload(store, index if max_splits == 1 else (split, *index))
                 if mma.needs_finite_operands:
-                    steps = split * blocks * tile.depth, (split + 1) * blocks * tile.depth
-                    sums = _recompute_non_finite(k, sums, (left, right), (row, column), steps)
-                store(index if max_splits == 1 else (split, *index), sums)
+                    return lambda total: finish(_recompute_non_finite(k, total, (left, right), (row, column), steps))
+                return finish
+
+            mma.start(k, item)
+            accumulate(k, item, mma, memory, (left, right), corner, (split * blocks, blocks), prefetch)
+            sums.store(memory, begin)
 
         split_k = (
             combine_partials(GpuRowReduction, "add", TensorType(dtype, (splits, *result.shape)))
@@ -125,50 +135,3 @@ def _recompute_non_finite(
             step.set(step.get() + 1)
         result.set(where(is_finite, sums, total.get()))
     return result.get()
-
-
-def slab_rows(tile: GroupTile, nbytes: int) -> int:
-    """How many rows of a tile's sums fit."""
-    return min(tile.rows, 1 << (nbytes // (4 * (tile.columns + SUMS_PADDING))).bit_length() - 1)
-
-
-def spill(k: KernelBuilder, mma: Mma, sums: Pointer, top: Size, slab: int) -> None:
-    """Write a slab of the tile's rows to local memory, for the whole group to read."""
-    pitch = mma.tile.columns + SUMS_PADDING
-    for row, cells in mma.cells_by_row.items():
-        with k.when(within(row - top, slab)):
-            for cell in cells:
-                sums.store((row - top) * pitch + cell.column, cell.sums.get())
-    k.barrier()
-
-
-def results(
-    k: KernelBuilder,
-    item: Size,
-    mma: Mma,
-    memory: Pointer,
-    slab: int,
-    corner: tuple[Size, Size],
-    shapes: Sequence[Shape],
-) -> Iterator[tuple[Size, Index, Index, Value]]:
-    """Visit the sums that lie inside the product: each with its row of the tile, and its row and column of the whole.
-
-    They pass through local memory. So whatever the MMA, an epilogue is built once, and its stores coalesce.
-    """
-    tile, sums, (rows, columns) = mma.tile, memory.as_type(mma.dtype), shapes
-    lanes = lanes_dividing((1, *columns)[-1], min(_EPILOGUE_LANES, tile.columns))
-    vectors = in_vectors(columns, lanes)
-    height, width, across = product(rows), product(vectors), tile.columns // lanes
-    for number in k.loop(tile.rows // slab, unroll=1):
-        spill(k, mma, sums, number * slab, slab)
-        for iteration in k.loop(-(-slab * across // tile.items), unroll=2):
-            position = iteration * tile.items + item
-            row, vector = position // across, position % across
-            global_row, global_vector = corner[0] + number * slab + row, corner[1] // lanes + vector
-            is_inside = less(row, slab) * less(global_row, height) * less(global_vector, width)
-            with k.when(is_inside), k.vector(lanes):
-                column = with_lane(k, unflatten(k.let(global_vector, below=width), vectors), columns)
-                value = sums.load(row * (tile.columns + SUMS_PADDING) + vector * lanes, lanes)
-                yield number * slab + row, unflatten(k.let(global_row, below=height), rows), column, value
-        if slab < tile.rows:
-            k.barrier()

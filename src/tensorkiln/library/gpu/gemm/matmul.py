@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import HALF_TYPES, INT8, INT32, UINT8, DType
-from tensorkiln.graph import Node
+from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import Value
 from tensorkiln.library.gpu.gemm import tiling
 from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.mma import FmaMma
 from tensorkiln.library.gpu.gemm.staging import Matrix
-from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma
 from tensorkiln.library.gpu.partition import gpu_of
 from tensorkiln.library.gpu.reduction import GpuRowReduction
 from tensorkiln.library.plan import Accessor, Order, Plan, Read, as_stored, innermost, row_major
@@ -20,6 +19,8 @@ from tensorkiln.targets import Target
 
 #: With no more rows than this, a product is as fast as its right operand can be read.
 _FEW_ROWS = 2
+#: Shorter sums gain little, and are often of positions or coordinates, which need their digits.
+_MIN_ROUNDED_DEPTH = 16
 
 
 def plan_matmul(node: Node, target: Target) -> Plan | None:
@@ -43,7 +44,10 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     order = row_major(right.rank)
     if wants_depth_innermost(right.dtype, target):
         order = (*order[:-2], order[-1], order[-2])
-    reads = [Read(left), Read(right, order=order, upcasts=True) if right.is_constant else Read(right)]
+    reads = [
+        Read(left, prefers_half=gains_from_half(right, depth, target)),
+        Read(right, order=order, upcasts=True) if right.is_constant else Read(right),
+    ]
     return gemm.plan("matmul", node.output, reads, target)
 
 
@@ -88,7 +92,12 @@ def left_matrix(a: Accessor, batch: Index, depth: Size) -> Matrix:
 
 
 def wants_depth_innermost(weights: DType, target: Target) -> bool:
-    """Row-major weights suit plain FMAs, and NVIDIA's 16-bit loads transpose them at no cost. No other MMA's do."""
+    """Row-major weights suit plain FMAs alone."""
     sums, left = (INT32, UINT8) if weights is INT8 else (weights.computed, weights)
-    kind = tiling.mma_for(gpu_of(target), sums, left, weights)
-    return kind.mma is not FmaMma and not (kind.mma is NvidiaMma and weights in HALF_TYPES)
+    return tiling.mma_for(gpu_of(target), sums, left, weights).mma is not FmaMma
+
+
+def gains_from_half(weights: Tensor, depth: Size, target: Target) -> bool:
+    """Whether the product reaches a matrix unit if its other operand has 16 bits too."""
+    is_deep = not sizes.proves_at_most(depth, _MIN_ROUNDED_DEPTH - 1)
+    return is_deep and weights.is_constant and weights.dtype in HALF_TYPES and bool(gpu_of(target).matrix_unit)

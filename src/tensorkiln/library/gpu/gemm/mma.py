@@ -48,6 +48,8 @@ class Mma:
     #: How many work-items act as one, and the fewest rows and columns that such a subgroup takes.
     subgroup_size: ClassVar[int] = 1
     min_shape: ClassVar[tuple[int, int]] = (1, 1)
+    #: A subgroup's columns had better be a multiple of this.
+    column_multiple: ClassVar[int] = 1
     #: The least depth of a K block, in bytes.
     step_bytes: ClassVar[int] = MAX_ACCESS_BYTES
     #: Whether a sum that is not finite may differ from what plain arithmetic gives.
@@ -63,12 +65,15 @@ class Mma:
         self.dtype = INT32 if operand is INT8 else operand.computed
         self.min_depth = self.step_bytes // operand.itemsize
         self.left, self.right = map(self.panel, (tile.rows, tile.columns), are_along_depth)
-        rows, columns = tile.rows, tile.columns
-        for _ in range((tile.items // self.subgroup_size).bit_length() - 1):
-            has_rows_to_spare = columns == self.min_shape[1] or (rows > columns and rows > self.min_shape[0])
-            rows, columns = (rows // 2, columns) if has_rows_to_spare else (rows, columns // 2)
-        #: The rows and columns of one subgroup.
-        self.subgroup_tile = rows, columns
+        subgroups, (least_rows, least_columns) = tile.items // self.subgroup_size, self.min_shape
+        grids = ((1 << power, subgroups >> power) for power in range(subgroups.bit_length()))
+        shapes = (
+            (tile.rows // down, tile.columns // across)
+            for down, across in grids
+            if tile.rows % (down * least_rows) == tile.columns % (across * least_columns) == 0
+        )
+        #: The rows and columns of one subgroup. The squarest loads the least.
+        self.subgroup_tile = min(shapes, key=lambda shape: (sum(shape), shape[1] % self.column_multiple))
         self.cells: list[Fragment] = []
 
     @property
@@ -94,6 +99,13 @@ class Mma:
     def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
         """Add the product of one block of each operand to the sums."""
         raise NotImplementedError
+
+    def arrange_runs(self, lanes: int) -> bool:
+        """Before `start`: give each work-item runs of so many neighbouring columns, if that is free.
+
+        Its rows are then evenly spaced, and have the same columns.
+        """
+        return False
 
     def corner(self, item: Size) -> tuple[Size, Size]:
         """The first row and column of the item's subgroup."""

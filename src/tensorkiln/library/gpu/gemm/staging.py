@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import BOOL, INT8, INT32, DType
 from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value, conversions, where
-from tensorkiln.library.gpu.gemm.mma import FmaMma, Mma, Panel
+from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma, Panel
 from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma
-from tensorkiln.library.gpu.partition import in_vectors, lanes_dividing, with_lane
-from tensorkiln.sizes import Index, Shape, Size, less, minimum, product, unflatten
+from tensorkiln.library.gpu.partition import LINE_BYTES, in_vectors, lanes_dividing, with_lane
+from tensorkiln.sizes import Index, Shape, Size, ceil_divide, less, maximum, minimum, product, unflatten
 
 #: The sizes of an asynchronous copy.
 _COPY_BYTES = (4, 8, 16)
@@ -155,13 +155,11 @@ class Stager:
             line, step = (
                 (number // depth, number % depth) if matrix.is_along_depth else (number % height, number // height)
             )
-            # Lines past the end repeat the last one, and their sums are never stored.
-            global_line, count = self.first_line // line_lanes + line, product(lines)
-            is_whole = count % height == 0 and height * depth >= tile.items
-            # Whole tiles of a plain matrix need no promise, and their pieces then share one address.
-            if not is_whole or len(lines) > 1:
-                global_line = k.let(global_line if is_whole else minimum(global_line, count - 1), below=count)
-            global_step = block * depth + step
+            global_line, global_step = self.first_line // line_lanes + line, block * depth + step
+            # Lines past the end are not read. Repeating the last one would have every group queue for one cache line.
+            has_line = 1 if product(lines) % height == 0 else less(global_line, product(lines))
+            # A plain matrix needs no promise, and its pieces then share one address.
+            global_line = k.let(global_line, below=product(lines)) if len(lines) > 1 else global_line
             line_index, step_index = unflatten(global_line, lines), unflatten(global_step, steps)
             lane = k.lane.size if k.lane and self.lanes > 1 else 0
             if matrix.is_along_depth:
@@ -169,7 +167,7 @@ class Stager:
             else:
                 line_index, destination = with_lane(k, line_index, matrix.lines), (line * self.lanes + lane, step)
             source, is_in_bounds = matrix.locate(line_index, step_index)
-            is_in_bounds *= less(global_step * step_lanes, self.stop)
+            is_in_bounds *= has_line * less(global_step * step_lanes, self.stop)
             is_own = less(number, height * depth)
             yield _Piece(line_index, step_index, source, is_in_bounds, self.panel.offset(*destination), is_own)
 
@@ -224,10 +222,12 @@ def accumulate(
     operands: tuple[Matrix, Matrix],
     corner: tuple[Size, Size],
     blocks: tuple[Size, Size],
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     """Add to the sums of the tile at that corner. `blocks` are the first K block and how many to take.
 
-    The group must be done with `memory` beforehand, and is so afterwards.
+    The group must be done with `memory` beforehand, and is so afterwards. `meanwhile` builds what the group may do while
+    a pipeline's first blocks are on their way.
     """
     tile, (first, count) = mma.tile, blocks
     panels = mma.left, mma.right
@@ -244,6 +244,7 @@ def accumulate(
         return
     for iteration in k.loop(tile.stages):
         ring.start_copies(iteration, ring.stage(iteration))
+    meanwhile()
     ring.store(ring.load(0), ring.stage(0))
     ring.wait(in_flight=tile.stages - 1)
     if isinstance(mma, NvidiaMma) and mma.loads_ahead:
@@ -278,3 +279,27 @@ def _multiply_ahead(k: KernelBuilder, item: Size, mma: NvidiaMma, ring: _Ring, c
             if is_last:
                 ring.start_copies(iteration + stages, stage)
             mma.add(k, fragments)
+
+
+def prefetch_panel(
+    k: KernelBuilder,
+    item: Size,
+    tile: GroupTile,
+    weights: Matrix,
+    first_column: Size,
+    steps: tuple[Size, Size],
+    share: tuple[Size, Size],
+) -> None:
+    """Have L2 fetch all of a tile's weights at once. Of the groups that need them, this one takes its `share`.
+
+    With few rows, the blocks in the pipelines are too few bytes to hide the latency of the device's memory.
+    """
+    if not weights.is_along_depth:
+        return
+    (number, groups), pitch = share, LINE_BYTES // weights.dtype.itemsize
+    stop, lines = minimum(steps[1], product(weights.steps)), tile.columns * ceil_divide(steps[1] - steps[0], pitch)
+    for iteration in k.loop(ceil_divide(lines, tile.items * maximum(groups, 1)), unroll=1):
+        position = (iteration * groups + number) * tile.items + item
+        column, step = first_column + position % tile.columns, steps[0] + position // tile.columns * pitch
+        with k.when(less(column, product(weights.lines)) * less(step, stop)):
+            weights.locate(unflatten(column, weights.lines), unflatten(step, weights.steps))[0].prefetch(0, level=2)

@@ -23,9 +23,11 @@ _DROPPED_BITS = 13
 class NvidiaMma(Mma):
     """For fp16, bf16 and int8. Blocks lie as they do in global memory, if they can be transposed as they are read."""
 
-    subgroup_size, min_shape, step_bytes = 32, (16, 16), 32
+    subgroup_size, min_shape, column_multiple, step_bytes = 32, (16, 16), 32, 32
     #: Whether there are registers to spare for the fragments of the next step.
     loads_ahead: ClassVar[bool] = True
+    #: How many neighbouring columns a work-item holds.
+    _run = 2
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
         is_transposed, chunk = self._is_transposed(is_along_depth), MAX_ACCESS_BYTES // self.operand.itemsize
@@ -43,13 +45,27 @@ class NvidiaMma(Mma):
 
         return Panel(lines, lines * self.tile.depth, offset)
 
+    def arrange_runs(self, lanes: int) -> bool:
+        """An instruction gives a work-item 2 columns in 8. So columns are permuted on their way to local memory."""
+        if self._is_transposed(self.are_along_depth[1]) or self.subgroup_tile[1] % (4 * lanes) or lanes < 2:
+            return False
+        self._run, plain = lanes, self.right.offset
+
+        def offset(line: Size, step: Size) -> Size:
+            owner, pair = line // lanes % 4, line % lanes // 2
+            return plain(line // (4 * lanes) * 4 * lanes + pair * 8 + owner * 2 + line % 2, step)
+
+        self.right = self.right._replace(offset=offset)
+        return True
+
     def start(self, k: KernelBuilder, item: Size) -> None:
-        top, left = self.corner(item)
-        top, left = top + item % 32 // 4, left + item % 4 * 2
+        (top, left), span = self.corner(item), 4 * self._run
+        top, left = top + item % 32 // 4, left + item % 4 * self._run
         self.cells = [
-            Fragment(top + row + half, left + column, k.variable(0, self.dtype, lanes=2))
+            Fragment(top + row + half, left + first + column, k.variable(0, self.dtype, lanes=2))
             for row in range(0, self.subgroup_tile[0], 16)
-            for column in range(0, self.subgroup_tile[1], 8)
+            for first in range(0, self.subgroup_tile[1], span)
+            for column in range(0, self._run, 2)
             for half in (0, 8)
         ]
 
@@ -63,7 +79,8 @@ class NvidiaMma(Mma):
 
     def fragments_of(self, k: KernelBuilder, item: Size, side: int, memory: Pointer, step: int) -> list[Value]:
         """Those of one operand. Side 0 is the left."""
-        panel, start, chunk = (self.left, self.right)[side], self.corner(item)[side], self.min_depth // 2
+        panel = self.panel(self.tile[side], self.are_along_depth[side])
+        start, chunk = self.corner(item)[side], self.min_depth // 2
 
         def load(first: int) -> Value:
             def quarter(number: Size, line: Size, steps: Size) -> Pointer:

@@ -34,14 +34,22 @@ _FMA_TILES = {
     GroupTile(16, 16, 32, 64): 0.19,
     GroupTile(16, 16, 32, 16): 0.05,
 }
+#: All are bound by the bandwidth of local memory. Those of 96 rows and 160 columns fill a last wave that others do not.
 _NVIDIA_TILES = {
-    GroupTile(128, 128, 32, 128, 3): 9.0,
-    GroupTile(64, 128, 32, 128, 4): 8.2,
-    GroupTile(128, 64, 32, 128, 4): 7.6,
-    GroupTile(64, 64, 64, 128, 3): 6.4,
-    GroupTile(32, 64, 64, 128, 4): 4.4,
-    GroupTile(16, 64, 64, 128, 4): 2.9,
-    GroupTile(128, 16, 32, 128, 4): 2.0,
+    GroupTile(128, 128, 64, 128, 3): 7.8,
+    GroupTile(128, 128, 32, 128, 3): 7.5,
+    GroupTile(96, 128, 64, 128, 3): 7.3,
+    GroupTile(96, 128, 32, 128, 3): 6.8,
+    GroupTile(64, 160, 64, 128, 3): 6.6,
+    GroupTile(64, 128, 64, 128, 3): 6.5,
+    GroupTile(128, 64, 64, 128, 3): 6.3,
+    GroupTile(128, 64, 32, 128, 4): 5.9,
+    GroupTile(64, 128, 32, 128, 4): 5.7,
+    GroupTile(64, 64, 64, 128, 3): 5.2,
+    GroupTile(32, 64, 64, 128, 4): 3.3,
+    GroupTile(32, 32, 128, 128, 3): 2.6,
+    GroupTile(16, 64, 64, 128, 4): 2.3,
+    GroupTile(128, 16, 32, 128, 4): 1.7,
 }
 _TF32_TILES = {
     GroupTile(64, 128, 32, 128, 2): 1.04,
@@ -77,7 +85,8 @@ class _Costs(NamedTuple):
 
 
 _THROUGH_REGISTERS = _Costs(1300, 8000, 0, 12000, 1 / 20, 1 / 20)
-_ASYNCHRONOUS = _Costs(400, 3600, 0.17, 8900, 0, 1 / 30)
+_ASYNCHRONOUS = _Costs(120, 1600, 0.21, 5000, 0, 1 / 50)
+_TF32_COSTS = _Costs(400, 3600, 0.17, 8900, 0, 1 / 30)
 
 
 class _Family(NamedTuple):
@@ -91,13 +100,15 @@ _FAMILIES: dict[type[Mma], _Family] = {
     FmaMma: _Family(_FMA_TILES, 4),
     DotMma: _Family(_FMA_TILES, 4),
     NvidiaMma: _Family(_NVIDIA_TILES, 2, _ASYNCHRONOUS),
-    Tf32Mma: _Family(_TF32_TILES, 4, _ASYNCHRONOUS),
+    Tf32Mma: _Family(_TF32_TILES, 4, _TF32_COSTS),
     IntelMma: _Family(_INTEL_TILES, 2),
     IntelMma16: _Family(_INTEL_TILES, 2),
 }
 
 _SUMS_PER_CORE = 128 * 128 * 2
 _ITEMS_PER_CORE = 1024
+#: What NVIDIA's driver reports. A tile that needs more has a twin that does not.
+_NVIDIA_LOCAL_BYTES = 48 << 10
 #: The least depth of a split.
 _MIN_SPLIT_DEPTH = 64
 
@@ -136,10 +147,11 @@ def mma_for(gpu: Gpu, sums: DType, left: DType, right: DType) -> MmaKind:
 @cache
 def choose_splits(gpu: Gpu, kind: MmaKind, extents: Extents) -> int:
     options = _options(gpu, kind)
-    counts = [
-        count for power in range(10) for count in (2 << power, 3 << power) if count * _MIN_SPLIT_DEPTH <= extents.depth
-    ]
-    return min([1, *counts], key=lambda splits: min(_cycles(gpu, option, extents, splits) for option in options))
+    counts = {factor << power for factor in (2, 3, 5) for power in range(10)}
+    counts = {count for count in counts if count * _MIN_SPLIT_DEPTH <= extents.depth}
+    return min(
+        [1, *sorted(counts)], key=lambda splits: min(_cycles(gpu, option, extents, splits) for option in options)
+    )
 
 
 def choose_tile(gpu: Gpu, kind: MmaKind, extents: Extents, splits: int) -> GroupTile:
@@ -164,6 +176,7 @@ def _options(gpu: Gpu, kind: MmaKind) -> list[_Option]:
         _Option(fitted(kind, tile, gpu.local_bytes), speed, itemsize, costs)
         for tile, speed in deepened.items()
         if tile.items <= gpu.max_items and tile.rows * tile.columns <= max_sums * tile.items
+        if kind.mma is not NvidiaMma or kind(tile).nbytes <= max(gpu.local_bytes, _NVIDIA_LOCAL_BYTES)
     ]
 
 
@@ -173,7 +186,13 @@ def _cycles(gpu: Gpu, option: _Option, extents: Extents, splits: int) -> float:
     groups = extents.batches * splits * -(-extents.rows // tile.rows) * -(-extents.columns // tile.columns)
     blocks = -(-extents.depth // (tile.depth * splits))
     groups_per_core = -(-groups // cores)
-    waves = -(-groups_per_core // max(min(_SUMS_PER_CORE // area, _ITEMS_PER_CORE // tile.items), 1))
+    resident = min(_SUMS_PER_CORE // area, _ITEMS_PER_CORE // tile.items)
+    if not costs.each_staged_byte:
+        # A core has twice the local memory that a group may take.
+        resident = min(
+            resident, 2 * gpu.local_bytes // (tile.stages * tile.depth * (tile.rows + tile.columns) * itemsize)
+        )
+    waves = -(-groups_per_core // max(resident, 1))
     busy = tile.depth * max(area / 128 / speed, (tile.rows + tile.columns) * itemsize * costs.each_staged_byte)
     # A group that is alone on its core has nothing to hide its waits behind.
     each_block = max(groups_per_core * busy, waves * (busy + costs.latency / max(tile.stages - 1, 1)))
