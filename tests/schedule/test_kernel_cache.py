@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tensorkiln import ops, targets
+from tensorkiln import ops, pipeline, targets
 from tensorkiln.errors import CompilerError
+from tensorkiln.frontends.source import Source
 from tensorkiln.graph import add_node
 from tensorkiln.host.program import Launch
 from tensorkiln.library.cpu import PLANNERS
 from tensorkiln.library.plan import Plan, Read
 from tensorkiln.ops.forms import Map
+from tensorkiln.options import CompileOptions
+from tensorkiln.schedule import new_context
 from tests.frontends.onnx.spelling import assert_agrees, build, normal, parse
 from tests.library.networks import Compiled, random
 
@@ -78,11 +82,26 @@ def test_reused_kernels_have_their_own_scratch_memory_and_sizes():
     assert_agrees(model, {"x": normal(2, 40), "y": normal(90, 40)}, {"x": normal(33, 40), "y": normal(1, 40)})
 
 
-def test_each_fault_names_its_own_node():
-    ports = "(float[4] x, int64[2] i, int64[2] j) => (float[2] y, float[2] z)"
-    model = build(parse(ports + "{ [first] y = Gather(x, i)  [second] z = Gather(x, j) }"))
-    with pytest.raises(Exception, match="second"):
-        model(normal(4), np.array([0, 1]), np.array([0, 9]))
+@pytest.mark.on_opencl_too
+def test_each_fault_names_its_own_node_and_sizes():
+    ports = "(float[a] x, float[b] w, int64[2] i, int64[2] j) => (float[2] y, float[2] z)"
+    model = build(parse(ports + "{ [first] y = Gather(x, i)  [second] z = Gather(w, j) }"))
+    with pytest.raises(Exception, match=r"second.* 9\b.* 7\b"):
+        model(normal(4), normal(7), np.array([0, 1]), np.array([0, 9]))
+
+
+def test_kernels_that_report_an_overflow_share_code_and_name_their_own_tensors():
+    layers = " ".join(f"h{n} = MatMul(r{n - 1}, w{n}) [relu{n}] r{n} = Relu(h{n})" for n in range(1, 6))
+    weights = {f"w{n}": normal(64, 64) + n for n in range(1, 6)}
+    source = Source.of(parse(f"(float[n, 64] r0) => (float[n, 64] r5) {{ {layers} }}", **weights))
+    compilation, options = pipeline.Compilation(), CompileOptions([targets.host()], precision="fp16")
+    network = compilation.optimize(compilation.read(source, options))
+    program = compilation.schedule(network, new_context(targets.host()))
+    assert built(SimpleNamespace(program=program)) == [0, 1, 1, 1, 2]
+    faults = [fault for step in program.steps if isinstance(step, Launch) for fault in step.kernel.faults]
+    assert [(x.overflowed, x.origins, x.message.split()[1]) for x in faults] == [
+        (f"r{n}", (f"relu{n}",), f"'r{n}'") for n in range(1, 5)
+    ]
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,9 @@ from tensorkiln.errors import CompilerError
 from tensorkiln.graph import Node, Tensor, TensorType
 from tensorkiln.host.program import CALL, Stored
 from tensorkiln.kernel import ENTROPY, STATUS, THREADS, Buffer, Kernel
+from tensorkiln.kernel.ir import Fault
 from tensorkiln.schedule.epilogue import FusedEpilogue
-from tensorkiln.schedule.layout import new_stored
+from tensorkiln.schedule.layout import name_of, new_stored
 from tensorkiln.schedule.operands import FusedAccessor, FusedKernel
 from tensorkiln.sizes import Atom, Expression, Size, Symbol, substitute, symbols_of
 from tensorkiln.sizes.polynomial import ordered_terms
@@ -60,8 +61,7 @@ class KernelCache:
         """The outcome of `function(fused, *arguments)`, which runs only if no call like it has."""
         signature = _Signature(fused)
         key = fused.k.function.name, signature.of((function, *arguments)), signature.fixed_symbols()
-        if known := self._known.get(key):
-            built = _rebound(*known, signature)
+        if (known := self._known.get(key)) and (built := _rebound(*known, signature)):
             # With other symbols the algebra may spell the same code differently.
             if settings.debug() and known[0].symbols == signature.symbols:
                 _verify(built, _built(fused, function, arguments))
@@ -78,12 +78,11 @@ def _built(fused: FusedKernel, function: Callable[..., Writes], arguments: Itera
 
 
 def _is_reusable(built: Built, signature: _Signature) -> bool:
-    """A fault names the nodes and the tensors of its own dispatch."""
-    return not built.kernel.faults and all(x in signature for x in (*built.nodes, *built.reads, *built.writes))
+    return all(x in signature for x in (*built.nodes, *built.reads, *built.writes))
 
 
-def _rebound(old: _Signature, built: Built, new: _Signature) -> Built:
-    """The same code, on the counterparts of all that it touches."""
+def _rebound(old: _Signature, built: Built, new: _Signature) -> Built | None:
+    """The same code, on the counterparts of all that it touches. None if its faults have no clear counterparts."""
 
     def counterpart(thing: _Thing) -> _Thing:
         found: _Thing = new.things[old.number(thing)]
@@ -93,6 +92,20 @@ def _rebound(old: _Signature, built: Built, new: _Signature) -> Built:
 
     def respelled(size: Size) -> Size:
         return size if renamed.keys().isdisjoint(symbols_of(size)) else substitute(size, renamed)
+
+    # A fault names the nodes and the tensors of its own dispatch.
+    blamed = [(old.origins, new.origins), *((node.origins, counterpart(node).origins) for node in built.nodes)]
+    names = [(stored.name, counterpart(tensor)) for tensor, stored in built.writes.items()]
+    faults: list[Fault] = []
+    for fault in built.kernel.faults:
+        fault = fault._replace(sizes=tuple(map(respelled, fault.sizes)))
+        if fault.overflowed is None:
+            candidates = {fault._replace(origins=now) for before, now in blamed if before == fault.origins}
+        else:
+            candidates = {_overflow_of(tensor, fault) for name, tensor in names if name == fault.overflowed}
+        if len(candidates) != 1 or not candidates.isdisjoint(faults):
+            return None
+        faults += candidates
 
     writes, buffers = {}, {STATUS: STATUS, ENTROPY: ENTROPY}
     for tensor, stored in built.writes.items():
@@ -109,8 +122,15 @@ def _rebound(old: _Signature, built: Built, new: _Signature) -> Built:
 
     tasks, scratch_bytes = map(respelled, (built.kernel.tasks, built.kernel.scratch_bytes))
     arguments = list(map(rebound, built.kernel.arguments))
-    kernel = replace(built.kernel, arguments=arguments, tasks=tasks, scratch_bytes=scratch_bytes)
+    kernel = replace(built.kernel, arguments=arguments, tasks=tasks, scratch_bytes=scratch_bytes, faults=faults)
     return Built(kernel, list(map(counterpart, built.nodes)), list(map(counterpart, built.reads)), writes)
+
+
+def _overflow_of(tensor: Tensor, other: Fault) -> Fault:
+    """The fault that reports this tensor's overflow, as `other` does another's."""
+    name, origins = name_of(tensor), tensor.node.origins[-1:] if tensor.node else ()
+    before, now = (f"'{each}'".replace("{", "{{").replace("}", "}}") for each in (other.overflowed, name))
+    return Fault(other.message.replace(before, now, 1), other.sizes, origins, name)
 
 
 def _verify(reused: Built, fresh: Built) -> None:
@@ -140,7 +160,7 @@ class _Signature:
     """
 
     def __init__(self, fused: FusedKernel) -> None:
-        self._memory = fused.memory
+        self._memory, self.origins = fused.memory, fused.k.origins
         self.things: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._described: set[Tensor] = set()
