@@ -72,7 +72,7 @@ class Cast(Map):
         return TensorType(self.dtype, x.shape)
 
     def reference(self, x: Array) -> Array:
-        return x.astype(self.dtype.computed.numpy).astype(self.dtype.numpy)
+        return x.astype(self.dtype.computed.numpy, copy=False).astype(self.dtype.numpy)
 
     def interpret(self, interpreter: Interpreter, *inputs: Array) -> Array:
         # Rounding to 16 bits or more is an error to measure; rounding to fewer is what the model means to do.
