@@ -5,6 +5,7 @@ fp32 outputs, in relative norm.
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+import tensorkiln as kiln
 from benchmarks import report
 from benchmarks.engines import reference_outputs
 from benchmarks.workloads import WORKLOADS
@@ -35,6 +37,8 @@ def main() -> int:
     workload = WORKLOADS[arguments.workload]
     model, feeds = workload.path(), workload.feeds()
 
+    # An installed package has its bytecode compiled, and a checkout may not.
+    compileall.compile_dir(Path(kiln.__file__).parent, quiet=2)
     starts = {}
     with tempfile.TemporaryDirectory() as folder:
         inputs, outputs = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")

@@ -11,7 +11,15 @@ from functools import partial
 from tensorkiln import passes, settings
 from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.emit import llvm
-from tensorkiln.emit.assembly import Assembler, assemble, distinct_kernels, distinct_sources, manifest, new_assembler
+from tensorkiln.emit.assembly import (
+    Assembler,
+    OnSource,
+    assemble,
+    distinct_kernels,
+    distinct_sources,
+    manifest,
+    new_assembler,
+)
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.frontends.source import Source
 from tensorkiln.graph import Graph, Network, Node, Rewriter, Tensor, format_graph, verify
@@ -46,9 +54,11 @@ class Compilation:
         self._remarks: Mapping[Node, str] = {}
         self._assemblers: dict[Target, Assembler] = {}
 
-    def start_assembly(self, targets: Sequence[Target], generator: llvm.CodeGenerator) -> None:
+    def start_assembly(
+        self, targets: Sequence[Target], generator: llvm.CodeGenerator, on_source: OnSource | None = None
+    ) -> None:
         """Has code generated as the phases go on: first what every model needs, and then each kernel once built."""
-        self._assemblers = {target: new_assembler(target, generator) for target in targets}
+        self._assemblers = {target: new_assembler(target, generator, on_source) for target in targets}
 
     def read(self, source: Source | Network, options: CompileOptions) -> Network:
         self._precision = passes.Precision(options.precision, options.targets)
@@ -138,16 +148,17 @@ def build(
     options: CompileOptions,
     progress: Callable[[str], None] | None = None,
     generator: llvm.CodeGenerator | None = None,
+    on_source: OnSource | None = None,
 ) -> Artifact:
     """Given a `generator`, it leaves that at work, and reading the artifact's objects waits for them."""
     if generator is None:
         with closing(llvm.CodeGenerator()) as own:
-            artifact = build(source, options, progress, own)
+            artifact = build(source, options, progress, own, on_source)
             own.wait()
             return artifact
     llvm.start_workers(1)
     compilation = Compilation(progress)
-    compilation.start_assembly(options.targets, generator)
+    compilation.start_assembly(options.targets, generator, on_source)
     network = compilation.read(source, options)
     if not all(target.gpu for target in options.targets):
         llvm.start_workers(1 + sum(len(graph.nodes) for graph in network.graph.walk()) // _NODES_PER_WORKER)

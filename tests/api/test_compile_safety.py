@@ -260,20 +260,6 @@ def test_ctrl_c_does_not_wait_for_an_opencl_build():
         outcome.put(obeyed.wait(20))
 
     with pytest.raises(KeyboardInterrupt):
-        in_threads(build, ["kernel"])
+        list(in_threads(build, ["kernel"]))
     obeyed.set()
     assert outcome.get()
-
-
-def test_opencl_kernels_can_be_built_by_workers(monkeypatch):
-    from tensorkiln.runtime.opencl import programs
-    from tensorkiln.runtime.opencl.device import open_device
-    from tensorkiln.runtime.opencl.programs import KernelCode
-
-    monkeypatch.setattr(programs, "processes_for", lambda *_: 1)
-    device, good = open_device("opencl"), b"kernel void one(global int *x) { *x = 1; }"
-    binaries = programs.build_in_workers(device.info, [b"no kernel", good])
-    assert list(binaries) == [good]
-    assert (
-        device.programs.build([KernelCode("one", b"taken from the binary", binaries[good])], uses_cache=False)[1] == 0
-    )

@@ -1,7 +1,7 @@
 """Assembling one target's variant of an artifact: its kernels, its host program and its weights.
 
-Code generation is pipelined. A CPU's kernels go to LLVM while later ones are still being built, and a variant's objects
-are waited for only when they are read, which is after its weights have been packed.
+Code generation is pipelined. Kernels go to LLVM, or to a device's driver, while later ones are still being built, and a
+variant's objects are waited for only when they are read, which is after its weights have been packed.
 """
 
 from __future__ import annotations
@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 Code = TypeVar("Code")
 #: Makes functions that are the same for every model.
 Support = Callable[[Target], dict[str, Function]]
+#: Is shown the symbol and the OpenCL C of each distinct kernel for the device at hand, as soon as it is built.
+OnSource = Callable[[str, str], None]
 #: Waits for an object file.
 _Pending = Callable[[], bytes]
 
@@ -85,20 +87,22 @@ class Assembler:
 class _DeviceAssembler(Assembler):
     """The kernels stay OpenCL C, for a driver to build. Those of a named Intel GPU are built now as well."""
 
-    def __init__(self, target: Target, gpu: Gpu, generator: CodeGenerator) -> None:
+    def __init__(self, target: Target, gpu: Gpu, generator: CodeGenerator, on_source: OnSource | None) -> None:
         super().__init__(gpu.host, generator, opencl_support_functions)
-        self._device, self._gpu = target, gpu
+        self._device, self._gpu, self._sources = target, gpu, _distinct_sources(target)
+        self._on_source = on_source if target.name == gpus.PRESENT else None
 
     def add(self, launch: Launch) -> None:
-        pass
+        if (symbol := self._sources.add(launch)) and self._on_source:
+            self._on_source(symbol, self._sources.codes[symbol].text)
 
     def finish(self, program: Program) -> Variant:
         from tensorkiln.emit import ocloc, opencl
-        from tensorkiln.runtime.opencl.variants import OFFLINE, SOURCE, with_binaries
+        from tensorkiln.runtime.opencl.variants import BINARY, OFFLINE, SOURCE, with_binaries
 
         verify(program)
         target, gpu = self._device, self._gpu
-        sources, symbols = distinct_sources(program, target)
+        sources, symbols = self._sources.of(program)
         launches = {symbol: launch for launch, symbol in symbols.items()}
         in_fp64 = (launches[symbol].origins or (symbol,) for symbol, source in sources.items() if source.needs_fp64)
         needs: OpenCLInfo = {
@@ -121,12 +125,13 @@ class _DeviceAssembler(Assembler):
         attachments = {SOURCE + symbol: text.encode() for symbol, text in texts.items()}
         variant = replace(self._with_host(program, target, host), attachments=attachments)
         if intel := gpus.ocloc_name(target.name):
-            return with_binaries(variant, ocloc.compile_all(texts, intel), OFFLINE + intel)
+            binaries = {BINARY + symbol: binary for symbol, binary in ocloc.compile_all(texts, intel).items()}
+            return with_binaries(variant, binaries, OFFLINE + intel)
         return variant
 
 
-def new_assembler(target: Target, generator: CodeGenerator) -> Assembler:
-    return _DeviceAssembler(target, target.gpu, generator) if target.gpu else Assembler(target, generator)
+def new_assembler(target: Target, generator: CodeGenerator, on_source: OnSource | None = None) -> Assembler:
+    return _DeviceAssembler(target, target.gpu, generator, on_source) if target.gpu else Assembler(target, generator)
 
 
 def assemble(program: Program, target: Target) -> Variant:
@@ -220,13 +225,17 @@ def _distinct_functions(target: Target) -> _DistinctKernels[Function]:
 
 
 def distinct_sources(program: Program, target: Target) -> tuple[dict[str, KernelSource], dict[Launch, str]]:
+    return _distinct_sources(target).of(program)
+
+
+def _distinct_sources(target: Target) -> _DistinctKernels[KernelSource]:
     from tensorkiln.emit.opencl import kernel_source
 
     def keyed(kernel: Kernel) -> tuple[str, KernelSource]:
         source = kernel_source(kernel, target)
         return source.text, source
 
-    return _DistinctKernels(keyed).of(program)
+    return _DistinctKernels(keyed)
 
 
 def _launches_of(program: Program) -> Iterable[Launch]:

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.opencl.programs import EXACT_DIVISION, LANGUAGE, excerpt, in_threads
+from tensorkiln.runtime.opencl.code import EXACT_DIVISION, LANGUAGE, excerpt
+from tensorkiln.runtime.opencl.programs import in_threads
 
 
 def compile_all(texts: Mapping[str, str], gpu: str) -> dict[str, bytes]:
@@ -36,4 +37,4 @@ def compile_all(texts: Mapping[str, str], gpu: str) -> dict[str, bytes]:
                 )
             return made[0].read_bytes()
 
-    return in_threads(build, list(texts))
+    return dict(zip(texts, in_threads(build, list(texts)), strict=True))

@@ -40,7 +40,7 @@ class Stopwatch:
 
     def following(self, progress: Callable[[str], None]) -> Callable[[str], None]:
         def step(phase: str) -> None:
-            self.begin(phase)
+            self.begin(phase.partition(":")[0])  # A count may follow.
             progress(phase)
 
         return step

@@ -12,6 +12,9 @@ Vendor = Literal["nvidia", "amd", "intel", "other"]
 #: NVIDIA's `mma.sync`, or Intel's DPAS for subgroups of 8 or of 16.
 MatrixUnit = Literal["mma", "dpas8", "dpas16"]
 
+#: The smallest work-group that has a GEMM tile, and the smallest that has one on every matrix unit.
+MIN_ITEMS, _MIN_UNIT_ITEMS = 16, 128
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -31,6 +34,11 @@ class Gpu:
     has_fast_tf32: bool = False
     #: NVIDIA's packed dot product of bytes.
     has_dp4a: bool = False
+
+    def within(self, items: int) -> Gpu:
+        """With work-groups of at most so many work-items."""
+        items = 1 << min(items, self.max_items).bit_length() - 1
+        return replace(self, max_items=items, matrix_unit=self.matrix_unit if items >= _MIN_UNIT_ITEMS else None)
 
     def target(self, name: str) -> Target:
         """A work-item is a CPU whose vectors have one lane."""

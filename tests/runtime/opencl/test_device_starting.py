@@ -4,6 +4,7 @@ import shutil
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -20,6 +21,7 @@ from tensorkiln.runtime.artifact.format import FORMAT_VERSION
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.opencl import variants
+from tensorkiln.runtime.opencl.bundles import BundleQueue
 from tensorkiln.runtime.opencl.device import open_device
 from tensorkiln.runtime.opencl.programs import ProgramCache
 from tensorkiln.runtime.opencl.runner import DeviceRunner
@@ -45,10 +47,8 @@ def cache(monkeypatch, tmp_path):
 def builds(monkeypatch):
     """Grows by one for each kernel that is built from source. A matrix unit is spared its trial, which builds some."""
     monkeypatch.setattr(matrix_trial, "objection", lambda *_: None)
-    symbols, build = [], ProgramCache._from_source
-    monkeypatch.setattr(
-        ProgramCache, "_from_source", lambda self, code: symbols.append(code.symbol) or build(self, code)
-    )
+    symbols, add = [], BundleQueue.add
+    monkeypatch.setattr(BundleQueue, "add", lambda self, code: symbols.append(code.symbol) or add(self, code))
     return symbols
 
 
@@ -58,8 +58,8 @@ def check(model):
 
 def test_binaries_are_cached_by_device_and_driver(cache, builds, monkeypatch):
     check(on_device(models.dense()))
-    count = len(builds)
-    assert len(cache.binary_entries()) == count > 0
+    count, entries = len(builds), len(cache.binary_entries())
+    assert entries > count > 0
     start_afresh(monkeypatch)
     check(on_device(models.dense(scale=1)))
     assert len(builds) == count
@@ -73,7 +73,8 @@ def test_binaries_are_cached_by_device_and_driver(cache, builds, monkeypatch):
     start_afresh(monkeypatch)
     open_device("opencl").programs._salt += b"a newer driver"
     check(on_device(models.dense()))
-    assert len(builds) == len(cache.binary_entries()) + count == 3 * count
+    assert len(builds) == 3 * count
+    assert len(cache.binary_entries()) >= 2 * entries
     cache.clear()
     assert not cache.binary_entries()
 
@@ -99,13 +100,15 @@ print(*sorted({"onnx", "torch", "tensorkiln.graph", "tensorkiln.kernel"} & set(s
 
 
 @pytest.mark.parametrize("reason", ["its binaries are for another GPU, and this is", "refuses its binaries"])
-def test_binaries_that_do_not_match_give_a_slow_start_and_a_warning(reason, monkeypatch, tmp_path):
+def test_binaries_that_do_not_match_give_a_slow_start_and_a_warning(reason, cache, monkeypatch, tmp_path):
     artifact, built_for = on_device(models.dense()).specializer.executable.artifact, "another GPU"
     if "refuses" in reason:
         built_for = open_device("opencl").identity
     symbols = [code.symbol for code in variants.codes_of(artifact.variant("opencl"), open_device("opencl"))]
+    start_afresh(monkeypatch)
+    cache.clear()
     foreign = variants.with_binaries(
-        artifact.variant("opencl").unmapped(), dict.fromkeys(symbols, b"?" * 99), built_for
+        artifact.variant("opencl").unmapped(), {variants.BUNDLE + ",".join(symbols): b"?" * 99}, built_for
     )
     artifact.save(tmp_path / "foreign.kiln", foreign)
     with pytest.warns(RuntimeWarning, match=f"built from source: .*{reason}"):
@@ -210,7 +213,9 @@ def test_a_unit_is_used_only_if_its_product_in_each_type_is_right(wrong, monkeyp
     device = open_device("opencl")
     device.claimed_unit = "mma"
     monkeypatch.setattr(device, "gpu", replace(device.gpu, vendor="nvidia"))
-    monkeypatch.setattr(ProgramCache, "build", lambda _, codes, **__: (codes, 0))
+    monkeypatch.setattr(
+        ProgramCache, "build", lambda _, codes, **__: ([SimpleNamespace(lower_limit=None)] * len(codes), 0)
+    )
     monkeypatch.setattr(DeviceRunner, "run", multiply)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

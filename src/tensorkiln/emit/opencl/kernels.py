@@ -11,10 +11,9 @@ from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import Buffer, Kernel, Value
 from tensorkiln.kernel.ir import Block, If, Loop, While
 from tensorkiln.kernel.liveness import Usage
+from tensorkiln.runtime.opencl.code import ENTRY, PARAGRAPH
 from tensorkiln.targets import Target
 from tensorkiln.targets.gpus import MatrixUnit
-
-ENTRY = "kiln_kernel"
 
 # The elementary functions count on each rounding that they ask for.
 _PRAGMAS = "#pragma OPENCL FP_CONTRACT OFF"
@@ -44,16 +43,15 @@ def kernel_source(kernel: Kernel, target: Target) -> KernelSource:
         f"__global char *restrict b{number}, long a{number}" if isinstance(argument, Buffer) else f"long a{number}"
         for number, argument in enumerate(kernel.arguments)
     )
+    preamble = [_PRAGMAS, *[_FP64] * writer.needs_fp64, *(each.definition for each in used if each.definition)]
     lines = [
-        _PRAGMAS,
-        *[_FP64] * writer.needs_fp64,
-        *(each.definition for each in used if each.definition),
         f"__kernel {' '.join(f'__attribute__(({attribute}))' for attribute in attributes)}",
         f"void {ENTRY}({', '.join(parameters)})",
         *writer.lines,
     ]
     unit = next((each.matrix_unit for each in used if each.matrix_unit), None)
-    return KernelSource("\n".join(lines) + "\n", writer.needs_fp64, kernel.local_bytes, unit)
+    text = PARAGRAPH.decode().join([*preamble, "\n".join(lines)]) + "\n"
+    return KernelSource(text, writer.needs_fp64, kernel.local_bytes, unit)
 
 
 class _KernelWriter(InstructionWriter):

@@ -41,6 +41,7 @@ _PARAMETERS = {
     "Flush": "p",
     "GetDeviceInfo": "puzpp",
     "GetEventProfilingInfo": "puzpp",
+    "GetKernelWorkGroupInfo": "ppuzpp",
     "GetProgramBuildInfo": "ppuzpp",
     "GetProgramInfo": "puzpp",
     "ReleaseEvent": "p",

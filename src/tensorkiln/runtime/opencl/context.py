@@ -20,7 +20,7 @@ from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import calls
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.memory import Queue
-from tensorkiln.runtime.opencl.programs import BuiltProgram
+from tensorkiln.runtime.opencl.programs import BuiltKernel
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 
 _FUNCTIONS = {
@@ -60,7 +60,7 @@ class DeviceContext(Context):
     slots: DeviceSlots
 
     def __init__(
-        self, variant: MappedVariant, device: Device, weights: Sequence[int], programs: Mapping[str, BuiltProgram]
+        self, variant: MappedVariant, device: Device, weights: Sequence[int], built: Mapping[str, BuiltKernel]
     ) -> None:
         slots = DeviceSlots(variant, weights, device.queue)
         super().__init__(variant, 1, slots)
@@ -77,7 +77,7 @@ class DeviceContext(Context):
         kernels: list[int] = []
         weakref.finalize(self, _release, kernels).atexit = False
         for dispatch in dispatches:
-            kernels.append(device.programs.new_kernel(programs[dispatch["symbol"]], described["entry"]))
+            kernels.append(built[dispatch["symbol"]].instance())
             words[dispatch["kernel"]] = kernels[-1]
 
         #: The numbers of the dispatches that can report a fault, in the order of their places in the status buffer.

@@ -15,7 +15,7 @@ from tensorkiln.runtime import system
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.runtime.opencl.calls import DOCTOR, pyopencl, refuse_if_inherited
 from tensorkiln.runtime.opencl.memory import DeviceMemory, Queue
-from tensorkiln.runtime.opencl.programs import KernelCode, ProgramCache
+from tensorkiln.runtime.opencl.programs import ProgramCache
 from tensorkiln.runtime.process.locks import Lock
 from tensorkiln.targets.gpus import Gpu, MatrixUnit
 
@@ -92,13 +92,11 @@ def open_device(name: str) -> Device:
 
 
 def binary_of(device: str, text: bytes) -> bytes:
-    """Runs in a worker process of `programs.build_in_workers`. Empty if the kernel cannot be built."""
-    programs = open_device(device).programs
+    """Runs in a worker process of a `BundleQueue`. Empty if the text cannot be built."""
     try:
-        (program,), _ = programs.build([KernelCode("kernel", text)], uses_cache=False)
+        return open_device(device).programs.from_source(text, "bundle").binary()
     except DeviceError:
         return b""
-    return program.binary()
 
 
 def _parsed(text: str) -> dict[str, Any]:

@@ -46,8 +46,15 @@ class DeviceRunner(Runner):
 
         self._enter = enter_alone
         codes = codes_of(variant, device)
-        programs, from_source = device.programs.build(codes, uses_cache=uses_cache)
-        self.programs = {code.symbol: program for code, program in zip(codes, programs, strict=True)}
+        kernels, from_source = device.programs.build(codes, uses_cache=uses_cache)
+        self.kernels = {code.symbol: kernel for code, kernel in zip(codes, kernels, strict=True)}
+        for symbol, kernel in self.kernels.items():
+            if kernel.lower_limit:
+                raise DeviceError(
+                    f"{device} allows the kernel '{symbol}' work-groups of only {kernel.lower_limit}, which is less "
+                    "than it was compiled for.\nCompile the model on this machine, with device='opencl', or else use "
+                    "device='cpu'."
+                )
         if from_source and (reason := why_no_binaries(variant, device)):
             warnings.warn(
                 f"The start was slow, since {from_source} of the model's kernels had to be built from source: "
@@ -196,7 +203,7 @@ class DeviceRunner(Runner):
 
     def _new_context(self) -> DeviceContext:
         refuse_if_inherited()
-        context = DeviceContext(self.variant, self.device, self.weights.addresses, self.programs)
+        context = DeviceContext(self.variant, self.device, self.weights.addresses, self.kernels)
         context.words[Field.GUARD] = GUARD_BYTES if self.is_guarded else 0
         memory, group = self.device.memory, self.group
 

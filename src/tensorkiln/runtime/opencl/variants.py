@@ -1,6 +1,7 @@
 """Loading a variant on a device: choosing it, finding its kernels' code, and uploading its weights.
 
-A variant for OpenCL has the attachments "source/SYMBOL", and may have "binary/SYMBOL".
+A variant for OpenCL has the attachments "source/SYMBOL". It may have binaries: "binary/SYMBOL" is a program of just
+that text, and "bundle/SYMBOL,SYMBOL..." one of several kernels.
 """
 
 from __future__ import annotations
@@ -16,13 +17,14 @@ from tensorkiln.runtime.artifact.format import Span, Variant
 from tensorkiln.runtime.artifact.mapped import MappedArtifact, MappedVariant
 from tensorkiln.runtime.artifact.program import ProgramInfo
 from tensorkiln.runtime.failures import amount
+from tensorkiln.runtime.opencl.code import KernelCode
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.memory import Allocation
-from tensorkiln.runtime.opencl.programs import KernelCode
+from tensorkiln.runtime.opencl.programs import Build
 from tensorkiln.runtime.opencl.tensors import out_of_memory, too_large
 from tensorkiln.targets.gpus import is_opencl
 
-SOURCE, BINARY = "source/", "binary/"
+SOURCE, BINARY, BUNDLE = "source/", "binary/", "bundle/"
 #: What "built_for" holds in front of the name of an Intel GPU, for binaries that were made without one.
 OFFLINE = "Intel's "
 
@@ -48,14 +50,13 @@ def best_for(device: Device, variants: list[MappedVariant], name: str = "the com
 
 
 def codes_of(variant: MappedVariant, device: Device) -> list[KernelCode]:
+    binaries: dict[str, tuple[bytes, bool]] = {}
+    for name in variant.attachments if _may_match(device, variant) else ():
+        if not name.startswith(SOURCE):
+            binary = variant.attachment(name), name.startswith(BUNDLE)
+            binaries |= dict.fromkeys(name.partition("/")[2].split(","), binary)
     symbols = [name.removeprefix(SOURCE) for name in variant.attachments if name.startswith(SOURCE)]
-    is_matched = _may_match(device, variant)
-    return [
-        KernelCode(
-            symbol, variant.attachment(SOURCE + symbol), variant.attachment(BINARY + symbol) if is_matched else None
-        )
-        for symbol in symbols
-    ]
+    return [KernelCode(symbol, variant.attachment(SOURCE + symbol), *binaries.get(symbol, ())) for symbol in symbols]
 
 
 def why_no_binaries(variant: MappedVariant, device: Device) -> str | None:
@@ -68,11 +69,16 @@ def why_no_binaries(variant: MappedVariant, device: Device) -> str | None:
 
 
 def with_binaries(variant: Variant, binaries: Mapping[str, bytes], built_for: str) -> Variant:
-    """`binaries` are by symbol."""
+    """`binaries` are by the names of their attachments."""
     sources = {name: content for name, content in variant.attachments.items() if name.startswith(SOURCE)}
     program: ProgramInfo = {**variant.program, "opencl": {**variant.program["opencl"], "built_for": built_for}}
-    attachments = sources | {BINARY + symbol: binary for symbol, binary in binaries.items()}
-    return replace(variant, program=program, attachments=attachments)
+    return replace(variant, program=program, attachments={**sources, **binaries})
+
+
+def with_own_binaries(variant: MappedVariant, device: Device, build: Build) -> Variant:
+    bundles = build.binaries(codes_of(variant, device))
+    binaries = {BUNDLE + ",".join(symbols): binary for symbols, binary in bundles.items()}
+    return with_binaries(variant.unmapped(), binaries, device.identity)
 
 
 def _may_match(device: Device, variant: MappedVariant) -> bool:
