@@ -8,6 +8,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +29,7 @@ from tensorkiln.runtime.process.threads import interruptible, on_large_stack
 from tensorkiln.targets import gpus
 
 if TYPE_CHECKING:
+    from tensorkiln.emit.assembly import OnSource
     from tensorkiln.runtime.opencl.device import Device
 
 Progress = Callable[[str], None]
@@ -46,10 +48,15 @@ def log_progress(step: str) -> None:
 @on_large_stack
 @interruptible()
 def build_artifact(
-    source: Source, options: CompileOptions, *, uses_cache: bool, progress: Progress = log_progress
+    source: Source,
+    options: CompileOptions,
+    *,
+    uses_cache: bool,
+    progress: Progress = log_progress,
+    on_source: OnSource | None = None,
 ) -> MappedArtifact:
     with reading(source.files), ExitStack() as compiling:
-        build = _Build(source, options, progress, compiling)
+        build = _Build(source, options, progress, compiling, on_source)
         if uses_cache and (identity := source.cache_identity) is not None:
             artifact = find_or_build(identity, options.key(), build.run, progress, build.prepare)
         else:
@@ -58,12 +65,26 @@ def build_artifact(
         return artifact
 
 
+def build_runnable(
+    source: Source, options: CompileOptions, config: RuntimeConfig, progress: Progress = log_progress
+) -> tuple[MappedArtifact, CompileOptions]:
+    """Has the driver of a device build the kernels too. Gives the options that it ended with, which those may limit."""
+    build = partial(build_artifact, source, uses_cache=config.uses_cache, progress=progress)
+    if all(target.name != gpus.PRESENT for target in options.targets):
+        return build(options), options
+    from tensorkiln.api.devices import build_for_device
+
+    return build_for_device(build, options, config, progress)
+
+
 class _Build:
     """One run of the compiler, which goes on generating code until its artifact is written and `scope` ends."""
 
-    def __init__(self, source: Source, options: CompileOptions, progress: Progress, scope: ExitStack) -> None:
+    def __init__(
+        self, source: Source, options: CompileOptions, progress: Progress, scope: ExitStack, on_source: OnSource | None
+    ) -> None:
         self._source, self._options, self._progress, self._scope = source, options, progress, scope
-        self._memory_before = 0
+        self._on_source, self._memory_before = on_source, 0
         self._collect: Callable[[], object] | None = None
 
     def prepare(self, *, has_idle_core: bool = False) -> None:
@@ -88,7 +109,7 @@ class _Build:
 
         generator = self._scope.enter_context(closing(CodeGenerator()))
         try:
-            return pipeline.build(self._source, self._options, self._progress, generator)
+            return pipeline.build(self._source, self._options, self._progress, generator, self._on_source)
         except NeedsValues as need:
             need.manifest = self._source.frontend.ports(self._options)
             raise need.with_traceback(None) from None
@@ -154,10 +175,7 @@ def save_artifact(
 
 
 def _with_binaries(artifact: MappedArtifact, device: Device, uses_cache: bool) -> Variant:
-    from tensorkiln.runtime.opencl import variants
+    from tensorkiln.runtime.opencl import programs, variants
 
-    variant = artifact.variant(gpus.PRESENT)
-    codes = variants.codes_of(variant, device)
-    programs, _ = device.programs.build(codes, uses_cache=uses_cache)
-    binaries = {code.symbol: program.binary() for code, program in zip(codes, programs, strict=True)}
-    return variants.with_binaries(variant.unmapped(), binaries, device.identity)
+    with closing(programs.Build(device.programs, uses_cache=uses_cache)) as build:
+        return variants.with_own_binaries(artifact.variant(gpus.PRESENT), device, build)

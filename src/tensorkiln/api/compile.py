@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.api.build import Progress, build_artifact, log_progress
+from tensorkiln.api.build import Progress, build_runnable, log_progress
 from tensorkiln.api.fp16_fallback import OverflowRecord, warn_of_fallback
 from tensorkiln.api.model import Model
 from tensorkiln.api.options import checked_config, checked_options
@@ -96,7 +96,7 @@ def compile_source(
     options = overflows.applied_to(options) if overflows else options
     startup.begin("looking in the cache")
     try:
-        artifact = build_artifact(source, options, uses_cache=config.uses_cache, progress=startup.following(progress))
+        artifact, options = build_runnable(source, options, config, startup.following(progress))
     except NeedsValues as need:
         provenance.pin(source)
         return Model(Specializer(InputDependence.of(need), config, options, provenance, overflows), convention)
@@ -104,7 +104,7 @@ def compile_source(
         startup.begin("checking the range of fp16")
         if overflows.add_from_examples(source, options, artifact, arrays):
             options = overflows.applied_to(options)
-            artifact = build_artifact(source, options, uses_cache=config.uses_cache)
+            artifact, options = build_runnable(source, options, config)
     startup.stop()
     warn_of_fallback(artifact)
     return Model(Specializer(artifact, config, options, provenance, overflows, startup), convention)

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorkiln.api.build import build_artifact, log_progress, prepare_device
+from tensorkiln.api.build import build_runnable, log_progress, prepare_device
 from tensorkiln.api.fp16_fallback import OverflowRecord, warn_of_fallback
 from tensorkiln.api.provenance import Provenance
 from tensorkiln.dtypes import Array
@@ -346,7 +346,7 @@ class Specializer:
         options, startup = self.overflows.applied_to(options) if self.overflows else options, Stopwatch()
         progress = startup.following(log_progress)
         startup.begin("looking in the cache")
-        artifact = build_artifact(source, options, uses_cache=self.config.uses_cache, progress=progress)
+        artifact, options = build_runnable(source, options, self.config, progress)
         startup.stop()
         return self._load(artifact, options, key, startup)
 

@@ -14,7 +14,7 @@ from tensorkiln.errors import InputError, NeedsValues
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.files.atomic import check_destination
-from tensorkiln.targets import best_runnable, gpus, host
+from tensorkiln.targets import best_runnable, host
 
 
 def compile(
@@ -78,7 +78,7 @@ def _write(
     c_library: Path | None,
     name: str,
 ) -> list[Path]:
-    from tensorkiln.api.build import build_artifact, save_artifact
+    from tensorkiln.api.build import build_runnable, save_artifact
     from tensorkiln.api.fp16_fallback import OverflowRecord, warn_of_fallback
 
     if options.precision == "fp16":
@@ -91,9 +91,7 @@ def _write(
 
             written += write_c_library(source, options, c_library, name, progress)
         if output:
-            artifact = build_artifact(source, options, uses_cache=config.uses_cache, progress=progress)
-            if any(target.name == gpus.PRESENT for target in options.targets):
-                progress("building for the device")
+            artifact, _ = build_runnable(source, options, config, progress)
             save_artifact(artifact, output, config, source.paths, is_fresh=True)
             warn_of_fallback(artifact)
             written.append(output)
