@@ -30,6 +30,12 @@ FAULTY = {
     "dft_inverse": "expects its own rounding error, 1.9e-7 within 1e-7, where the exact result is 0",
     "dft_inverse_opset19": "the same",
 }
+if onnx.__version__.startswith("1.23."):
+    FAULTY |= {
+        "maxunpool_export_with_output_shape": "takes the indices for those of the inferred shape; mended in 1.24",
+        "resize_downsample_scales_linear_align_corners": "aligns with a length that is no integer; mended in 1.24",
+        "resize_downsample_scales_cubic_align_corners": "the same",
+    }
 
 REFUSED_NAMES = [name for name in cases() if re.fullmatch("|".join(REFUSED), name)]
 RANDOM_NAMES = [name for name in cases() if re.fullmatch(RANDOM, name)]
