@@ -1,7 +1,8 @@
 """OpenCL C for types, literals and single instructions.
 
 A work-item has no vector arithmetic, so each lane is a variable of its own, and moving lanes about costs no text. Only
-aligned loads and stores, and intrinsics, use OpenCL's vectors.
+aligned loads and stores, and intrinsics, use OpenCL's vectors. Lanes of 8 or 16 bits that are loaded together stay
+packed in 32-bit words until one is used, since a driver would give each a register, even to move them all again.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT32, DType
 from tensorkiln.emit.opencl.intrinsics import INTRINSICS, Intrinsic
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import MAX_ACCESS_BYTES, Opcode, Value
@@ -65,6 +66,8 @@ class InstructionWriter:
         self.intrinsics: dict[Intrinsic, None] = {}
         self.needs_fp64 = False
         self._numbers = itertools.count()
+        #: For lanes that are packed, the vector of words that holds just them.
+        self._words: dict[tuple[str, ...], str] = {}
 
     def instruction(self, value: Value) -> None:
         if value.opcode not in self._WRITERS:
@@ -122,6 +125,21 @@ class InstructionWriter:
     def _packed(self, value: Value) -> str:
         return vector(value.dtype, self.names[value])
 
+    def _as_words(self, dtype: DType, lanes: Lanes) -> str:
+        """The operand for a vector of `_moved_type`."""
+        if not _is_packable(dtype, len(lanes)):
+            return vector(dtype, lanes)
+        return self._words.get(tuple(lanes)) or f"as_{_moved_type(dtype, len(lanes))}({vector(dtype, lanes)})"
+
+    def _from_words(self, dtype: DType, lanes: int, expression: str) -> Lanes:
+        """The lanes of a vector of `_moved_type`."""
+        if not _is_packable(dtype, lanes):
+            return self._unpack(dtype, lanes, expression)
+        (name,) = self.define(_moved_type(dtype, lanes), [expression])
+        parts = [f"as_{_vector_name(dtype, lanes)}({name}).s{lane:x}" for lane in range(lanes)]
+        self._words[tuple(parts)] = name
+        return parts
+
     def _unpack(self, dtype: DType, lanes: int, expression: str) -> Lanes:
         (name,) = self.define(_vector_name(dtype, lanes), [expression])
         return [f"{name}.s{lane:x}" for lane in range(lanes)] if lanes > 1 else [name]
@@ -151,14 +169,14 @@ class InstructionWriter:
         return self._address(value, space, f"{address} + {'(long)' * (space == '__global')}{steps} * {value.detail}")
 
     def _pointer(self, address: Value, dtype: DType, lanes: int = 1) -> str:
-        return f"(({self.spaces[address]} {_vector_name(dtype, lanes)} *){self.names[address][0]})"
+        return f"(({self.spaces[address]} {_moved_type(dtype, lanes)} *){self.names[address][0]})"
 
     def _load(self, value: Value) -> Lanes:
         address, *mask = value.operands
         if mask or (width := _access_lanes(value, value)) == 1:
             return self._read(value, map(str, range(value.lanes)), mask)
         pointer = self._pointer(address, value.dtype, width)
-        parts = (self._unpack(value.dtype, width, f"{pointer}[{part}]") for part in range(value.lanes // width))
+        parts = (self._from_words(value.dtype, width, f"{pointer}[{part}]") for part in range(value.lanes // width))
         return [lane for part in parts for lane in part]
 
     def _read(self, value: Value, offsets: Iterable[str], mask: list[Value]) -> Lanes:
@@ -174,7 +192,7 @@ class InstructionWriter:
             return self._write(address, map(str, range(stored.lanes)), stored, mask)
         pointer, lanes = self._pointer(address, stored.dtype, width), self.names[stored]
         for part in range(stored.lanes // width):
-            self.line(f"{pointer}[{part}] = {vector(stored.dtype, lanes[part * width :][:width])};")
+            self.line(f"{pointer}[{part}] = {self._as_words(stored.dtype, lanes[part * width :][:width])};")
         return []
 
     def _scatter(self, value: Value) -> Lanes:
@@ -198,10 +216,19 @@ class InstructionWriter:
     # Variables
 
     def _variable(self, value: Value) -> Lanes:
+        if _is_packable(value.dtype, value.lanes):
+            return self._from_words(value.dtype, value.lanes, "0")
         return self.define(type_name(value.dtype), "0" * value.lanes)
+
+    def _contents(self, value: Value) -> Lanes:
+        if _is_packable(value.dtype, value.lanes):
+            return self._from_words(value.dtype, value.lanes, self._words[tuple(self.names[value.operands[0]])])
+        return self._each_lane(value, "{}")
 
     def _assign(self, value: Value) -> Lanes:
         cells, lanes = map(self.names.__getitem__, value.operands)
+        if words := self._words.get(tuple(cells)):
+            cells, lanes = [words], [self._as_words(value.operands[0].dtype, lanes)]
         self.line(" ".join(f"{cell} = {lane};" for cell, lane in zip(cells, lanes, strict=True)))
         return []
 
@@ -228,7 +255,7 @@ class InstructionWriter:
         Opcode.GATHER: lambda self, value: self._read(value, self.names[value.operands[1]], [*value.operands[2:]]),
         Opcode.SCATTER: _scatter,
         Opcode.VARIABLE: _variable,
-        Opcode.READ: lambda self, value: self._each_lane(value, "{}"),
+        Opcode.READ: _contents,
         Opcode.WRITE: _assign,
         Opcode.CALL: _call,
         Opcode.ATOMIC: _atomic,
@@ -237,6 +264,17 @@ class InstructionWriter:
 
 def _vector_name(dtype: DType, lanes: int) -> str:
     return type_name(dtype) + (str(lanes) if lanes > 1 else "")
+
+
+def _is_packable(dtype: DType, lanes: int) -> bool:
+    """Not into a single word: C lets vectors alias any type, but not scalars."""
+    return dtype is not BOOL and dtype.bits < 32 and lanes * dtype.itemsize in (8, 16)
+
+
+def _moved_type(dtype: DType, lanes: int) -> str:
+    return (
+        _vector_name(UINT32, lanes * dtype.itemsize // 4) if _is_packable(dtype, lanes) else _vector_name(dtype, lanes)
+    )
 
 
 def _access_lanes(access: Value, moved: Value) -> int:
