@@ -9,8 +9,8 @@ from tensorkiln.errors import DeviceError
 from tensorkiln.targets.catalogue import Target, named
 
 Vendor = Literal["nvidia", "amd", "intel", "other"]
-#: NVIDIA's `mma.sync`, or Intel's DPAS for subgroups of 8 or of 16.
-MatrixUnit = Literal["mma", "dpas8", "dpas16"]
+#: NVIDIA's `mma.sync`; Intel's DPAS for subgroups of 8 or of 16; AMD's WMMA of gfx11 (RDNA 3) or of gfx12 (RDNA 4).
+MatrixUnit = Literal["mma", "dpas8", "dpas16", "wmma11", "wmma12"]
 
 #: The smallest work-group that has a GEMM tile, and the smallest that has one on every matrix unit.
 MIN_ITEMS, _MIN_UNIT_ITEMS = 16, 128

@@ -1,4 +1,4 @@
-"""A test of a device's matrix unit (MMA or DPAS), before any model relies on it."""
+"""A test of a device's matrix unit (MMA, DPAS or WMMA), before any model relies on it."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 _ROWS, _DEPTH, _COLUMNS = 136, 112, 120
 #: The types of the operands of each product that a unit is used for.
 _OPERANDS = [(FLOAT16, FLOAT16), (BFLOAT16, BFLOAT16), (UINT8, INT8)]
+#: The results are integers, but a unit need not round as IEEE 754 does, and may leave a trace where terms cancel.
+_SLACK = 1 / 64
 
 
 def objection(device: Device, unit: MatrixUnit) -> str | None:
@@ -60,8 +62,8 @@ def _try(device: Device, unit: MatrixUnit) -> str | None:
         _log.info("The trial of the matrix unit failed: %s", error)
         return str(error).splitlines()[0]
     for (left, right), result in zip(pairs, results, strict=True):
-        expected = (left.astype(np.float64) @ right.astype(np.float64)).astype(result.dtype)
-        if wrong := np.count_nonzero(result != expected):
+        expected = (left.astype(np.float64) @ right.astype(np.float64)).astype(result.dtype).astype(np.float64)
+        if wrong := np.count_nonzero(~(abs(result.astype(np.float64) - expected) <= _SLACK)):
             return f"a trial product in {right.dtype} had {wrong:,} wrong elements of {result.size:,}."
     return None
 

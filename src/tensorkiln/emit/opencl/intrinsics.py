@@ -14,7 +14,7 @@ from tensorkiln.targets.gpus import MatrixUnit
 class Intrinsic(NamedTuple):
     #: The expression, with a field for each operand.
     call: str
-    #: What must stand before a kernel that uses it, and among that kernel's attributes.
+    #: What must stand before a kernel that uses it, with no blank line, and among that kernel's attributes.
     definition: str = ""
     attribute: str = ""
     matrix_unit: MatrixUnit | None = None
@@ -28,9 +28,18 @@ ushort round_to_half(float x) {
     return bits;
 }"""
 
-# Four unsigned bytes times four signed ones.
+# Four unsigned bytes times four signed ones. Intel's compiler finds its instruction in the plain form. AMD's needs a
+# built-in, which before RDNA 3 takes only signed bytes. Until Clang 15, `__has_builtin` ignored which GPU it was for.
 _DOT_BYTES = """\
 int dot_bytes(int a, int b, int sum) {
+#if defined(__AMDGCN__) && __clang_major__ >= 15
+#if __has_builtin(__builtin_amdgcn_sudot4)
+    return __builtin_amdgcn_sudot4(false, a, true, b, sum, false);
+#elif __has_builtin(__builtin_amdgcn_sdot4)
+    uint offset = __builtin_amdgcn_sdot4(0x80808080, b, 0, false);
+    return __builtin_amdgcn_sdot4(a ^ 0x80808080, b, sum, false) - offset;
+#endif
+#endif
 #ifdef __opencl_c_integer_dot_product_input_4x8bit_packed
     return (uint)sum + dot_4x8packed_us_int(a, b);
 #else
@@ -96,6 +105,18 @@ _DPAS = {
     "int8": ("u8_i8_matrix_mad_k32", "int8"),
 }
 
+_WMMA_FLOATS = Template("""\
+float8 $name(int$words a, int$words b, float8 c) {
+    return __builtin_amdgcn_wmma_f32_16x16x16_${type}_$suffix(as_$elements(a), as_$elements(b), c);
+}""")
+# An instruction takes 16 steps of any type. Here the first operand is the signed one.
+_WMMA_BYTES = Template("""\
+int8 $name(int$words a, int$words b, int8 c) {
+    c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_$suffix(true, a.lo, false, b.lo, c, false);
+    return __builtin_amdgcn_wmma_i32_16x16x16_iu8_$suffix(true, a.hi, false, b.hi, c, false);
+}""")
+_FP16 = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n"
+
 
 def _mma(operand: str, depth: int, types: str) -> dict[str, Intrinsic]:
     name, (sums, register) = f"mma_{operand}", ("int", "r") if types.startswith("s32") else ("float", "f")
@@ -128,6 +149,19 @@ def _dpas(unit: MatrixUnit, items: int, left: str) -> dict[str, Intrinsic]:
     return intrinsics
 
 
+def _wmma(unit: MatrixUnit, words: int, suffix: str) -> dict[str, Intrinsic]:
+    def form(operand: str, template: Template, preface: str = "", **types: str) -> dict[str, Intrinsic]:
+        name = f"{unit}_{operand}"
+        definition = preface + template.substitute(types, name=name, words=words, suffix=suffix)
+        return {name: Intrinsic(f"{name}({{}}, {{}}, {{}})", definition, matrix_unit=unit)}
+
+    return {
+        **form("float16", _WMMA_FLOATS, _FP16, type="f16", elements=f"half{2 * words}"),
+        **form("bfloat16", _WMMA_FLOATS, type="bf16", elements=f"short{2 * words}"),
+        **form("int8", _WMMA_BYTES),
+    }
+
+
 INTRINSICS = {
     "item": Intrinsic("get_local_id(0)"),
     "barrier": Intrinsic("barrier(CLK_LOCAL_MEM_FENCE)"),
@@ -154,4 +188,6 @@ INTRINSICS = {
     "await_copies": Intrinsic("await_copies({})", _AWAIT_COPIES, matrix_unit="mma"),
     **_dpas("dpas8", 8, "int8"),
     **_dpas("dpas16", 16, "short8"),
+    **_wmma("wmma11", 8, "w32"),
+    **_wmma("wmma12", 4, "w32_gfx12"),
 }

@@ -1,0 +1,61 @@
+"""The MMAs of AMD's RDNA 3 and RDNA 4, by WMMA (wave matrix multiply-accumulate). A subgroup is a wave of 32.
+
+An instruction gives each work-item eight rows of one column. So the operands are exchanged, which transposes that into
+eight neighbouring columns of one row.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import ClassVar
+
+from tensorkiln.kernel import KernelBuilder, Pointer, Value
+from tensorkiln.library.gpu.gemm.mma import Fragment, Mma, Panel, words_at
+from tensorkiln.sizes import Size
+from tensorkiln.targets.gpus import MatrixUnit
+
+
+class Rdna4Mma(Mma):
+    """On 16 rows, 16 columns and 32 bytes of depth. Each half of a wave holds half the depth of every line."""
+
+    subgroup_size, min_shape, step_bytes = 32, (16, 16), 32
+    _unit: ClassVar[MatrixUnit] = "wmma12"
+
+    def start(self, k: KernelBuilder, item: Size) -> None:
+        top, left = self.corner(item)
+        self.cells = [
+            Fragment(top + row + item % 16, left + column + item // 16 % 2 * 8, k.variable(0, self.dtype, lanes=8))
+            for row in range(0, self.subgroup_tile[0], 16)
+            for column in range(0, self.subgroup_tile[1], 16)
+        ]
+
+    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
+        (top, start), (rows, columns) = self.corner(item), self.subgroup_tile
+        top, start = top + item % 16, start + self._column_of(item % 16)
+        for block in k.loop(self.tile.depth // self.min_depth):
+            step = block * self.min_depth
+            down = [self._operand(item, left, self.left, top + row, step) for row in range(0, rows, 16)]
+            across = [self._operand(item, right, self.right, start + first, step) for first in range(0, columns, 16)]
+            for cell, (a, b) in zip(self.cells, itertools.product(down, across), strict=True):
+                sums = cell.sums.get()
+                cell.sums.set(k.call(f"{self._unit}_{self.operand}", b, a, sums, result=sums.type))
+
+    def _operand(self, item: Size, memory: Pointer, panel: Panel, line: Size, step: Size) -> Value:
+        return words_at(memory + panel.offset(line, step + item // 16 % 2 * (self.min_depth // 2)), 4)
+
+    def _column_of(self, lane: Size) -> Size:
+        """Which of 16 a lane loads."""
+        return lane
+
+
+class Rdna3Mma(Rdna4Mma):
+    """Both halves of a wave hold the whole depth."""
+
+    _unit = "wmma11"
+
+    def _operand(self, item: Size, memory: Pointer, panel: Panel, line: Size, step: Size) -> Value:
+        return words_at(memory + panel.offset(line, step), 8)
+
+    def _column_of(self, lane: Size) -> Size:
+        """The first half of a wave gets the sums of the even lanes' lines, so those lanes load the first eight."""
+        return lane % 2 * 8 + lane // 2
