@@ -8,12 +8,19 @@ from typing import NamedTuple
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES, INT8, INT32, UINT8, DType
 from tensorkiln.library.gpu.gemm.mma import DotMma, FmaMma, GroupTile, Mma, MmaKind
 from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma, Tf32Mma
+from tensorkiln.library.gpu.gemm.wmma import Rdna3Mma, Rdna4Mma
 from tensorkiln.library.gpu.gemm.xmx import IntelMma, IntelMma16
 from tensorkiln.library.gpu.partition import cores_of
 from tensorkiln.targets import Gpu
 from tensorkiln.targets.gpus import MatrixUnit
 
-_MATRIX_UNITS: dict[MatrixUnit, type[Mma]] = {"mma": NvidiaMma, "dpas8": IntelMma, "dpas16": IntelMma16}
+_MATRIX_UNITS: dict[MatrixUnit, type[Mma]] = {
+    "mma": NvidiaMma,
+    "dpas8": IntelMma,
+    "dpas16": IntelMma16,
+    "wmma11": Rdna3Mma,
+    "wmma12": Rdna4Mma,
+}
 
 #: The most sums that a work-item holds with no matrix unit. Intel's have half the registers, at their usual width.
 _MAX_SUMS = {"nvidia": 64, "amd": 64, "intel": 32, "other": 16}
@@ -60,6 +67,15 @@ _INTEL_TILES = {
     GroupTile(16, 64, 32, 64): 0.8,
     GroupTile(64, 16, 32, 64): 0.8,
 }
+#: Estimates, from RDNA 3's peak of 4 and the traffic in local memory.
+_AMD_TILES = {
+    GroupTile(128, 128, 32, 256): 2.8,
+    GroupTile(128, 64, 32, 128): 2.6,
+    GroupTile(64, 64, 32, 128): 2.0,
+    GroupTile(32, 64, 32, 128): 1.3,
+    GroupTile(16, 64, 32, 128): 0.9,
+    GroupTile(64, 16, 32, 128): 0.9,
+}
 
 
 class _Costs(NamedTuple):
@@ -94,6 +110,8 @@ _FAMILIES: dict[type[Mma], _Family] = {
     Tf32Mma: _Family(_TF32_TILES, 4, _ASYNCHRONOUS),
     IntelMma: _Family(_INTEL_TILES, 2),
     IntelMma16: _Family(_INTEL_TILES, 2),
+    Rdna3Mma: _Family(_AMD_TILES, 2),
+    Rdna4Mma: _Family(_AMD_TILES, 2),
 }
 
 _SUMS_PER_CORE = 128 * 128 * 2
