@@ -23,7 +23,7 @@ uint8 registers_of(__local uint8 *board, int lane) {
     return board[get_local_id(0) - LANE + lane];
 }
 
-#if CREW == 32
+#ifdef UNIT_mma
 
 // A register holds PACK neighbouring steps. Four lanes share a row of `a`, or a column of `b`.
 #define MMA(name, sum, PACK, LEFT, RIGHT) \
@@ -86,6 +86,66 @@ uint pack_bfloat16(float2 pair) {
 #define start_copy_16(to, from, is_real) COPY(uint4, to, from, is_real)
 #define close_copies()
 #define await_copies(but)
+
+#elif defined(UNIT_wmma11) || defined(UNIT_wmma12)
+
+// Lane l holds row l % 16 of `a`, and that column of `b` and of the sums. Each operand is posted as one uint8.
+#ifdef UNIT_wmma11
+// Both halves of the wave hold all 16 steps. Sum i is in row 2 * i + l / 16.
+#define ROW(i) (2 * (i) + LANE / 16)
+#define HOLDER(line, k) ((line) + LANE / 16 * 16)
+#define PLACE(k) (k)
+#define HALVES(x) as_uint8(x)
+#define BYTES(x) (uint8)(as_uint4(x), 0, 0, 0, 0)
+#else
+// Each half of the wave holds 8 steps. Sum i is in row i + l / 16 * 8.
+#define ROW(i) ((i) + LANE / 16 * 8)
+#define HOLDER(line, k) ((line) + (k) / 8 * 16)
+#define PLACE(k) ((k) % 8)
+#define HALVES(x) (uint8)(as_uint4(x), 0, 0, 0, 0)
+#define BYTES(x) (uint8)(as_uint2(x), 0, 0, 0, 0, 0, 0)
+#endif
+
+#define WMMA(name, sum, ELEMENT) \
+sum##8 name(__local uint8 *board, bool is_a_signed, uint8 a, bool is_b_signed, uint8 b, sum##8 c) { \
+    post(board, b); \
+    uint8 columns[2] = {registers_of(board, HOLDER(LANE % 16, 0)), registers_of(board, HOLDER(LANE % 16, 8))}; \
+    post(board, a); \
+    sum sums[8]; \
+    vstore8(c, 0, sums); \
+    for (int i = 0; i < 8; ++i) \
+        for (int late = 0; late < 2; ++late) { \
+            uint8 row = registers_of(board, HOLDER(ROW(i), late * 8)); \
+            for (int k = late * 8; k < late * 8 + 8; ++k) \
+                sums[i] += ELEMENT(is_a_signed, row, PLACE(k)) * ELEMENT(is_b_signed, columns[late], PLACE(k)); \
+        } \
+    return vload8(0, sums); \
+}
+
+#define ANY_FLOAT16(is_signed, registers, place) FLOAT16(registers, place)
+#define ANY_BFLOAT16(is_signed, registers, place) BFLOAT16(registers, place)
+#define ANY_BYTE(is_signed, registers, place) (is_signed ? (int)INT8(registers, place) : UINT8(registers, place))
+WMMA(emulate_float16, float, ANY_FLOAT16)
+WMMA(emulate_bfloat16, float, ANY_BFLOAT16)
+WMMA(emulate_bytes, int, ANY_BYTE)
+
+// Few devices have vectors of `half`.
+#undef as_half8
+#undef as_half16
+#define as_half8 as_short8
+#define as_half16 as_short16
+#define F16(a, b, c) emulate_float16(board, true, HALVES(a), true, HALVES(b), c)
+#define BF16(a, b, c) emulate_bfloat16(board, true, HALVES(a), true, HALVES(b), c)
+#define IU8(is_a_signed, a, is_b_signed, b, c, clamps) emulate_bytes(board, is_a_signed, BYTES(a), is_b_signed, BYTES(b), c)
+#ifdef UNIT_wmma11
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 F16
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 BF16
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32 IU8
+#else
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 F16
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 BF16
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12 IU8
+#endif
 
 #else
 

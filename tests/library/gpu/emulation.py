@@ -12,9 +12,14 @@ def emulated(source, items):
     text = source.text
     if source.matrix_unit is None:
         return text
-    for intrinsic in (each for each in INTRINSICS.values() if each.matrix_unit):
-        text = text.replace(intrinsic.definition, "").replace(f"__attribute__(({intrinsic.attribute}))", "")
-    crew = source.matrix_unit.removeprefix("dpas").replace("mma", "32")
-    return f"#define CREW {crew}\n{DEFINITIONS}" + text.replace(
-        "long task =", f"__local uint8 board[{items}]; long task ="
-    )
+    # AMD's definitions stay, since it is the built-ins inside them that are emulated.
+    for name, intrinsic in INTRINSICS.items():
+        if name.startswith("wmma"):
+            text = text.replace(f"{name}(int", f"{name}(__local uint8 *board, int").replace(
+                f"= {name}(", f"= {name}(board, "
+            )
+        elif intrinsic.matrix_unit:
+            text = text.replace(intrinsic.definition, "").replace(f"__attribute__(({intrinsic.attribute}))", "")
+    unit = source.matrix_unit
+    start = f"#define CREW {unit.removeprefix('dpas') if 'dpas' in unit else 32}\n#define UNIT_{unit}\n"
+    return start + DEFINITIONS + text.replace("long task =", f"__local uint8 board[{items}]; long task =")

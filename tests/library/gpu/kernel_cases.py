@@ -169,6 +169,8 @@ UNITS = {
     "mma": replace(ONE_CORE, matrix_unit="mma"),
     "dpas8": replace(ONE_CORE, vendor="intel", matrix_unit="dpas8"),
     "dpas16": replace(ONE_CORE, vendor="intel", matrix_unit="dpas16"),
+    "wmma11": replace(ONE_CORE, vendor="amd", matrix_unit="wmma11"),
+    "wmma12": replace(ONE_CORE, vendor="amd", matrix_unit="wmma12"),
 }
 FAST_TF32 = replace(UNITS["mma"], has_fast_tf32=True)
 

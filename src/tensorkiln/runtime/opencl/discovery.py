@@ -20,6 +20,10 @@ _VENDORS = {maker.pci_id: vendor for vendor, maker in installation.MAKERS.items(
 #: The fp32 lanes of what each vendor calls a compute unit. For Intel that is one vector engine.
 _LANES: dict[Vendor, int] = {"nvidia": 128, "amd": 128, "intel": 8, "other": 32}
 _CPU_LANES = 8
+#: A launch's time at the device's peak rate. Windows allows 2 s, which leaves room for a kernel at 1 % of that rate.
+_LAUNCH_SECONDS = 0.01
+#: Some drivers report no clock.
+_LOWEST_MHZ = 300
 _OLDEST = (1, 2)
 _SUB_GROUP_SIZES_INTEL = 0x4108
 _NEW_POCL = f"Install a newer PoCL: {installation.RECENT_POCL}. The device 'cpu' needs none, and is faster."
@@ -133,6 +137,9 @@ def claimed_matrix_unit(device: DeviceInfo) -> MatrixUnit | None:
         return "mma"
     if "cl_intel_subgroup_matrix_multiply_accumulate" in device.native.extensions.split():
         return "dpas8" if _smallest_sub_group(device.native) == 8 else "dpas16"
+    # AMD's own drivers name a GPU by its instruction set. Mesa's does not, and its compiler has no such built-ins.
+    if found := re.match(r"gfx(11[0-5]|120)[0-9a-f]\b", device.name):
+        return "wmma12" if found[1] == "120" else "wmma11"
     return None
 
 
@@ -143,6 +150,14 @@ def has_fast_tf32(device: DeviceInfo) -> bool:
     """
     capability = _compute_capability(device)
     return (capability == (8, 0) or capability[0] in (9, 10)) and not re.search(r"\bH20\b", device.name)
+
+
+def launch_limit(device: DeviceInfo) -> int | None:
+    """How many operations one launch may have. None if no watchdog resets the device when a launch takes too long."""
+    if device.kind == "cpu" or (_compute_capability(device)[0] and not device.native.kernel_exec_timeout_nv):
+        return None
+    hertz = max(device.native.max_clock_frequency, _LOWEST_MHZ) * 10**6
+    return int(2 * lanes_of(device) * hertz * _LAUNCH_SECONDS)
 
 
 def has_dp4a(device: DeviceInfo) -> bool:
