@@ -294,9 +294,9 @@ def lower_for_device(program: Program, symbols: Mapping[Launch, str], host: Targ
 class _DeviceLowering(_Lowering):
     def __init__(self, program: Program, symbols: Mapping[Launch, str], host: Target, needs: OpenCLInfo) -> None:
         super().__init__(program, symbols, host)
-        self._needs: OpenCLInfo = (
-            {**needs, "entropy": self.layout.addresses[ENTROPY]} if ENTROPY in self._arguments else needs
-        )
+        self._needs: OpenCLInfo = {**needs, "pace": self.layout.add(abi.MAX_BYTES, *[0] * (abi.Pace.END - 1))}
+        if ENTROPY in self._arguments:
+            self._needs["entropy"] = self.layout.addresses[ENTROPY]
 
     def describe(self) -> ProgramInfo:
         return {**super().describe(), "opencl": self._needs}
@@ -326,7 +326,7 @@ class _DeviceLowering(_Lowering):
             else:
                 slot = layout.addresses[each] if isinstance(each, Buffer) else layout.slot(each)
             arguments += [slot, isinstance(each, Buffer), UNSET, UNSET]
-        work = [layout.slot(kernel.tasks), kernel.items, layout.slot(step.flops), moved]
+        work = [layout.slot(kernel.tasks), kernel.items, layout.slot(step.flops), moved, self._needs["pace"]]
         return [number, len(kernel.arguments), described["kernel"], *work, "status" in described, *arguments]
 
     def _element(self, read: ReadSize) -> Pointer:

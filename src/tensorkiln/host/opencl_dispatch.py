@@ -12,10 +12,10 @@ from tensorkiln.dtypes import INT32, INT64
 from tensorkiln.host.cpu_dispatch import DISPATCH, POLL, advance_timing_log, call_hook, count_work, poll_function
 from tensorkiln.host.memory import COPY, age_function, fail, memory_functions, reserve_function, return_if_failed
 from tensorkiln.host.primitives import WordPointer, count, leave_if
-from tensorkiln.kernel import INDEX, Builder, Function, Pointer, Value, greater, where
+from tensorkiln.kernel import INDEX, Builder, Function, Pointer, Value, greater, lesser, where
 from tensorkiln.kernel.values import Operand
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Field, Link, Page, RunOutcome, TimingRecord
+from tensorkiln.runtime.abi import Field, Link, Pace, Page, RunOutcome, TimingRecord
 from tensorkiln.targets import Target
 
 FETCH = "kiln_fetch"
@@ -25,10 +25,12 @@ _CHECK_FAULTS = "kiln_check_faults"
 #: What an argument is remembered as before it is first set. No size, offset or serial number has this value.
 UNSET = -(2**63)
 _NO_DISPATCH = -1
+#: About how many operations a GPU does while it moves a byte.
+_WORK_OF_A_BYTE = 32
 
 
 class DeviceDispatch(IntEnum):
-    """One dispatch. `KERNEL`, `TASKS`, `FLOPS` and `BYTES` are slots."""
+    """One dispatch. `KERNEL`, `TASKS`, `FLOPS`, `BYTES` and `PACE` are slots."""
 
     NUMBER = 0
     ARGUMENT_COUNT = 1
@@ -37,8 +39,9 @@ class DeviceDispatch(IntEnum):
     ITEMS = 4
     FLOPS = 5
     BYTES = 6
-    CAN_FAULT = 7
-    ARGUMENTS = 8
+    PACE = 7
+    CAN_FAULT = 8
+    ARGUMENTS = 9
 
 
 class Argument(IntEnum):
@@ -103,10 +106,10 @@ def _dispatch(target: Target) -> Function:
         number, kernel = record[DeviceDispatch.NUMBER], context[record[DeviceDispatch.KERNEL]]
         tasks = greater(context[record[DeviceDispatch.TASKS]], 0)
         call_hook(context, number * 2)
-        event = _open_entry(context, record, tasks)
+        _open_entry(context, record, tasks)
         with k.when(tasks > 0):
             _set_arguments(driver, record, kernel)
-            _launch(driver, record, kernel, tasks, event)
+            _launch(driver, record, kernel, tasks)
         with k.when(context[Field.TIMING_LOG].differs(0)):
             advance_timing_log(context)
         call_hook(context, number * 2 + 1)
@@ -142,29 +145,47 @@ def _set_arguments(driver: _Driver, record: WordPointer, kernel: Value) -> None:
         position.set(position.get() + 1)
 
 
-def _launch(driver: _Driver, record: WordPointer, kernel: Value, tasks: Value, event: Value) -> None:
-    link = driver.link
-    link[Link.WORD] = tasks * record[DeviceDispatch.ITEMS]
-    sizes = (link + Link.WORD).pointer, (record + DeviceDispatch.ITEMS).pointer
-    driver.call(Link.LAUNCH, link[Link.QUEUE], kernel, 1, 0, *sizes, 0, 0, event, subject=record[DeviceDispatch.NUMBER])
-    link[Link.UNCHECKED] |= record[DeviceDispatch.CAN_FAULT]
-    link[Link.UNFLUSHED] += 1
-    with record.k.when(link[Link.UNFLUSHED] >= link[Link.FLUSH_EVERY]):
+def _launch(driver: _Driver, record: WordPointer, kernel: Value, tasks: Value) -> None:
+    """Long work is cut into ranges of tasks, each flushed apart, since a watchdog times what is submitted together."""
+    context, link, k = driver.context, driver.link, record.k
+    pace, items = context + record[DeviceDispatch.PACE], record[DeviceDispatch.ITEMS]
+    work = context[record[DeviceDispatch.FLOPS]] + context[record[DeviceDispatch.BYTES]] * _WORK_OF_A_BYTE
+    parts = greater(work, 0) / pace[Pace.MAX_WORK] + 1
+    step, first = greater((tasks + parts - 1) / parts, pace[Pace.MIN_ITEMS] / items), k.variable(0)
+    with k.repeat(lambda: first.get() < tasks):
+        pace[Pace.UNFLUSHED_WORK] += work / parts
+        with k.when(pace[Pace.UNFLUSHED_WORK] >= pace[Pace.MAX_WORK]):
+            driver.flush()
+            pace[Pace.UNFLUSHED_WORK] = work / parts
+        # A kernel adds the global offset to the number of its work-group.
+        pace[Pace.FIRST_TASK] = start = first.get()
+        first.set(stop := lesser(start + step, tasks))
+        link[Link.WORD] = (stop - start) * items
+        ranges = [each.pointer for each in (pace + Pace.FIRST_TASK, link + Link.WORD, record + DeviceDispatch.ITEMS)]
+        event, number = _place_of_event(context, start.equals(0), stop.equals(tasks)), record[DeviceDispatch.NUMBER]
+        driver.call(Link.LAUNCH, link[Link.QUEUE], kernel, 1, *ranges, 0, 0, event, subject=number)
+        link[Link.UNCHECKED] |= record[DeviceDispatch.CAN_FAULT]
+        link[Link.UNFLUSHED] += 1
+    with k.when(link[Link.UNFLUSHED] >= link[Link.FLUSH_EVERY]):
         driver.flush()
 
 
-def _open_entry(context: WordPointer, record: WordPointer, tasks: Value) -> Value:
-    """Gives where a launch leaves its event, or 0. Whoever drains the timing log makes that into times."""
+def _open_entry(context: WordPointer, record: WordPointer, tasks: Value) -> None:
     k, entry = context.k, WordPointer(context[Field.TIMING_LOG])
-    is_kept = context[Field.TIMING_LOG].differs(0)
-    with k.when(is_kept):
+    with k.when(context[Field.TIMING_LOG].differs(0)):
         entry[TimingRecord.DISPATCH], entry[TimingRecord.TASKS] = record[DeviceDispatch.NUMBER], tasks
         entry[TimingRecord.FLOPS], entry[TimingRecord.BYTES] = (
             context[record[DeviceDispatch.FLOPS]],
             context[record[DeviceDispatch.BYTES]],
         )
         entry[TimingRecord.START] = entry[TimingRecord.END] = entry[TimingRecord.BUSY] = 0
-    return where(is_kept, (entry + TimingRecord.START).pointer.integer, 0)
+
+
+def _place_of_event(context: WordPointer, is_first: Value, is_last: Value) -> Value:
+    """Where a launch leaves its event, or 0. Whoever drains the timing log makes the events into times."""
+    entry = WordPointer(context[Field.TIMING_LOG])
+    place = where(is_first, (entry + TimingRecord.START).pointer.integer, (entry + TimingRecord.END).pointer.integer)
+    return where(context[Field.TIMING_LOG].differs(0) & (is_first | is_last), place, 0)
 
 
 def _check_faults(target: Target) -> Function:

@@ -203,6 +203,20 @@ class Link(IntEnum):
     END = 14
 
 
+class Pace(IntEnum):
+    """How a context keeps its launches short, for a watchdog. The slots begin at `program["opencl"]["pace"]`."""
+
+    #: The most operations of one launch, and of all those between two flushes. It starts as no limit.
+    MAX_WORK = 0
+    #: No launch is cut into parts of fewer work-items, since those would leave lanes idle and take as long.
+    MIN_ITEMS = 1
+
+    # The rest is the compiled code's own.
+    UNFLUSHED_WORK = 2
+    FIRST_TASK = 3
+    END = 4
+
+
 class Page(IntEnum):
     #: A `cl_mem`, and a number that no other buffer has had.
     BUFFER = 0

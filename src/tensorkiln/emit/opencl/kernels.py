@@ -65,7 +65,7 @@ class _KernelWriter(InstructionWriter):
         self.names.update({table: [], task: ["task"], local: ["shared"]})
         self.spaces[local] = "__local"
         with self._braces(""):
-            self.line("long task = get_group_id(0);")
+            self.line("long task = get_global_offset(0) + get_group_id(0);")
             if self._kernel.local_bytes:
                 self.line(f"__local uint4 memory[{self._kernel.local_bytes // 16}] {_LOCAL_ALIGNMENT};")
                 self.line("__local char *shared = (__local char *)memory;")

@@ -135,6 +135,8 @@ class OpenCLInfo(TypedDict):
     matrix_unit: MatrixUnit | None
     #: The slot for the address of the entropy word.
     entropy: NotRequired[int]
+    #: The first slot of an `abi.Pace`. Older code has none, and never cuts a launch.
+    pace: NotRequired[int]
     #: The device and driver that the attached binaries are for.
     built_for: NotRequired[str]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Field, Link, TimingRecord
+from tensorkiln.runtime.abi import Field, Link, Pace, TimingRecord
 from tensorkiln.runtime.addresses import address_of
 from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.artifact.program import ProgramInfo
@@ -32,6 +32,10 @@ _FUNCTIONS = {
 }
 #: A driver may hold launches back until it is told to start. NVIDIA's starts each at once.
 _FLUSH_EVERY = 32
+#: Most GPUs have few units for float64.
+_FP64_SLOWDOWN = 16
+#: A lane needs several work-items to hide their waits.
+_ITEMS_FOR_A_LANE = 4
 _WORD = np.dtype(np.int64)
 
 
@@ -73,6 +77,10 @@ class DeviceContext(Context):
         link[Link.QUEUE], link[Link.PAGES] = device.queue.handle, address_of(memory.pages)
         link[Link.FLUSH_EVERY] = abi.MAX_BYTES if device.gpu.vendor == "nvidia" else _FLUSH_EVERY
         words[Field.LINK], words[Field.PAGE_BYTES] = address_of(link), memory.page_bytes
+        if device.launch_limit and "pace" in described:
+            limit = device.launch_limit // (_FP64_SLOWDOWN if described["fp64"] else 1)
+            words[described["pace"] + Pace.MAX_WORK] = max(limit, 1)
+            words[described["pace"] + Pace.MIN_ITEMS] = _ITEMS_FOR_A_LANE * device.gpu.lanes
 
         kernels: list[int] = []
         weakref.finalize(self, _release, kernels).atexit = False
@@ -132,7 +140,10 @@ class DeviceContext(Context):
         queue.finish()
         for entry in entries:
             if event := int(entry[TimingRecord.START]):
-                entry[TimingRecord.START], entry[TimingRecord.END] = start, end = queue.times(event)
+                start, end = queue.times(event)
+                if last := int(entry[TimingRecord.END]):  # The dispatch took several launches.
+                    _, end = queue.times(last)
+                entry[TimingRecord.START], entry[TimingRecord.END] = start, end
                 entry[TimingRecord.BUSY] = end - start
 
 

@@ -19,7 +19,7 @@ from tensorkiln.runtime.opencl.programs import ProgramCache
 from tensorkiln.runtime.process.locks import Lock
 from tensorkiln.targets.gpus import Gpu, MatrixUnit
 
-_SIZE_LIMITS = ("buffer", "memory", "local", "items")
+_SIZE_LIMITS = ("buffer", "memory", "local", "items", "launch")
 _UNITS = (*get_args(MatrixUnit), "none")
 
 _opened: dict[tuple[str, str], Device] = {}
@@ -48,6 +48,7 @@ class Device:
             has_fast_tf32=discovery.has_fast_tf32(info),
             has_dp4a=discovery.has_dp4a(info),
         )
+        self.launch_limit: int | None = limits.get("launch", discovery.launch_limit(info))
         self.claimed_unit = discovery.claimed_matrix_unit(info)
         #: The matrix unit that is known to work, or None. Until a trial has been held, there is no entry.
         self.verdict: list[MatrixUnit | None] = [limits["matrix"]] if "matrix" in limits else []
@@ -62,7 +63,7 @@ class Device:
             is_shared=discovery.shares_host_memory(info),
         )
         self.queue = self.memory.queue = Queue(cl.CommandQueue(self._context), self.memory, info)
-        self.programs = ProgramCache(self._context.int_ptr, info, self.identity)
+        self.programs = ProgramCache(self._context.int_ptr, info, self.identity, limits.get("denormals", True))
 
     @cached_property
     def timed_queue(self) -> Queue:
@@ -105,14 +106,15 @@ def _parsed(text: str) -> dict[str, Any]:
         name, _, value = part.partition("=")
         if name in _SIZE_LIMITS and (size := settings.parse_size(value)):
             limits[name] = size
-        elif (name, value) == ("fp64", "0"):
+        elif name in ("fp64", "denormals") and value == "0":
             limits[name] = False
         elif name == "matrix" and value in _UNITS:
             limits[name] = None if value == "none" else cast(MatrixUnit, value)
         else:
             raise DeviceError(
                 f"{settings.OPENCL_LIMITS_VARIABLE} has {part!r}, which is no limit. "
-                "Give any of these, with commas: buffer=256MiB, memory=2GB, local=32KiB, items=64, fp64=0, matrix=none."
+                "Give any of these, with commas: buffer=256MiB, memory=2GB, local=32KiB, items=64, launch=1G, fp64=0, "
+                "denormals=0, matrix=none."
             )
     return limits
 

@@ -36,6 +36,7 @@ BUILDING = "building for the device"
 
 _BINARY_SIZES, _BINARIES, _KERNEL_COUNT, _BUILD_LOG = 0x1165, 0x1166, 0x1167, 0x1183
 _WORK_GROUP_SIZE, _COMPILE_WORK_GROUP_SIZE = 0x11B0, 0x11B1
+_FLUSHING = "-cl-denorms-are-zero"
 #: Kernels that outlive their models, for the next model that has one of them.
 _MAX_KEPT = 1024
 #: What a driver's compiler may map. PoCL's aborts if it cannot.
@@ -97,11 +98,13 @@ class BuiltKernel:
 class ProgramCache:
     """The driver's compiler for one device, and the kernels that it has built in this process."""
 
-    def __init__(self, context: int, device: DeviceInfo, identity: str) -> None:
+    def __init__(self, context: int, device: DeviceInfo, identity: str, keeps_denormals: bool) -> None:
         self._context, self.device, self._calls = context, device, calls()
         self._handle = ctypes.c_void_p(device.native.int_ptr)
         is_exact = device.native.single_fp_config & pyopencl().device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self._options = f"{LANGUAGE} {EXACT_DIVISION}".encode() if is_exact else LANGUAGE.encode()
+        self._options = " ".join(
+            [LANGUAGE, *[EXACT_DIVISION] * bool(is_exact), *[_FLUSHING] * (not keeps_denormals)]
+        ).encode()
         self._salt = identity.encode() + self._options
         #: By `KernelCode.name`.
         self.built: weakref.WeakValueDictionary[str, BuiltKernel] = weakref.WeakValueDictionary()
