@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.abi import Field, Link, TimingRecord
+from tensorkiln.runtime.abi import Field, Link, Pace, TimingRecord
 from tensorkiln.runtime.addresses import address_of
 from tensorkiln.runtime.artifact.mapped import MappedVariant
 from tensorkiln.runtime.artifact.program import ProgramInfo
@@ -20,7 +20,7 @@ from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.calls import calls
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.memory import Queue
-from tensorkiln.runtime.opencl.programs import BuiltProgram
+from tensorkiln.runtime.opencl.programs import BuiltKernel
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 
 _FUNCTIONS = {
@@ -32,6 +32,10 @@ _FUNCTIONS = {
 }
 #: A driver may hold launches back until it is told to start. NVIDIA's starts each at once.
 _FLUSH_EVERY = 32
+#: Most GPUs have few units for float64.
+_FP64_SLOWDOWN = 16
+#: A lane needs several work-items to hide their waits.
+_ITEMS_FOR_A_LANE = 4
 _WORD = np.dtype(np.int64)
 
 
@@ -60,7 +64,7 @@ class DeviceContext(Context):
     slots: DeviceSlots
 
     def __init__(
-        self, variant: MappedVariant, device: Device, weights: Sequence[int], programs: Mapping[str, BuiltProgram]
+        self, variant: MappedVariant, device: Device, weights: Sequence[int], built: Mapping[str, BuiltKernel]
     ) -> None:
         slots = DeviceSlots(variant, weights, device.queue)
         super().__init__(variant, 1, slots)
@@ -73,11 +77,15 @@ class DeviceContext(Context):
         link[Link.QUEUE], link[Link.PAGES] = device.queue.handle, address_of(memory.pages)
         link[Link.FLUSH_EVERY] = abi.MAX_BYTES if device.gpu.vendor == "nvidia" else _FLUSH_EVERY
         words[Field.LINK], words[Field.PAGE_BYTES] = address_of(link), memory.page_bytes
+        if device.launch_limit and "pace" in described:
+            limit = device.launch_limit // (_FP64_SLOWDOWN if described["fp64"] else 1)
+            words[described["pace"] + Pace.MAX_WORK] = max(limit, 1)
+            words[described["pace"] + Pace.MIN_ITEMS] = _ITEMS_FOR_A_LANE * device.gpu.lanes
 
         kernels: list[int] = []
         weakref.finalize(self, _release, kernels).atexit = False
         for dispatch in dispatches:
-            kernels.append(device.programs.new_kernel(programs[dispatch["symbol"]], described["entry"]))
+            kernels.append(built[dispatch["symbol"]].instance())
             words[dispatch["kernel"]] = kernels[-1]
 
         #: The numbers of the dispatches that can report a fault, in the order of their places in the status buffer.
@@ -132,7 +140,10 @@ class DeviceContext(Context):
         queue.finish()
         for entry in entries:
             if event := int(entry[TimingRecord.START]):
-                entry[TimingRecord.START], entry[TimingRecord.END] = start, end = queue.times(event)
+                start, end = queue.times(event)
+                if last := int(entry[TimingRecord.END]):  # The dispatch took several launches.
+                    _, end = queue.times(last)
+                entry[TimingRecord.START], entry[TimingRecord.END] = start, end
                 entry[TimingRecord.BUSY] = end - start
 
 

@@ -15,11 +15,11 @@ from tensorkiln.runtime import system
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.runtime.opencl.calls import DOCTOR, pyopencl, refuse_if_inherited
 from tensorkiln.runtime.opencl.memory import DeviceMemory, Queue
-from tensorkiln.runtime.opencl.programs import KernelCode, ProgramCache
+from tensorkiln.runtime.opencl.programs import ProgramCache
 from tensorkiln.runtime.process.locks import Lock
 from tensorkiln.targets.gpus import Gpu, MatrixUnit
 
-_SIZE_LIMITS = ("buffer", "memory", "local", "items")
+_SIZE_LIMITS = ("buffer", "memory", "local", "items", "launch")
 _UNITS = (*get_args(MatrixUnit), "none")
 
 _opened: dict[tuple[str, str], Device] = {}
@@ -48,6 +48,7 @@ class Device:
             has_fast_tf32=discovery.has_fast_tf32(info),
             has_dp4a=discovery.has_dp4a(info),
         )
+        self.launch_limit: int | None = limits.get("launch", discovery.launch_limit(info))
         self.claimed_unit = discovery.claimed_matrix_unit(info)
         #: The matrix unit that is known to work, or None. Until a trial has been held, there is no entry.
         self.verdict: list[MatrixUnit | None] = [limits["matrix"]] if "matrix" in limits else []
@@ -62,7 +63,7 @@ class Device:
             is_shared=discovery.shares_host_memory(info),
         )
         self.queue = self.memory.queue = Queue(cl.CommandQueue(self._context), self.memory, info)
-        self.programs = ProgramCache(self._context.int_ptr, info, self.identity)
+        self.programs = ProgramCache(self._context.int_ptr, info, self.identity, limits.get("denormals", True))
 
     @cached_property
     def timed_queue(self) -> Queue:
@@ -92,13 +93,11 @@ def open_device(name: str) -> Device:
 
 
 def binary_of(device: str, text: bytes) -> bytes:
-    """Runs in a worker process of `programs.build_in_workers`. Empty if the kernel cannot be built."""
-    programs = open_device(device).programs
+    """Runs in a worker process of a `BundleQueue`. Empty if the text cannot be built."""
     try:
-        (program,), _ = programs.build([KernelCode("kernel", text)], uses_cache=False)
+        return open_device(device).programs.from_source(text, "bundle").binary()
     except DeviceError:
         return b""
-    return program.binary()
 
 
 def _parsed(text: str) -> dict[str, Any]:
@@ -107,14 +106,15 @@ def _parsed(text: str) -> dict[str, Any]:
         name, _, value = part.partition("=")
         if name in _SIZE_LIMITS and (size := settings.parse_size(value)):
             limits[name] = size
-        elif (name, value) == ("fp64", "0"):
+        elif name in ("fp64", "denormals") and value == "0":
             limits[name] = False
         elif name == "matrix" and value in _UNITS:
             limits[name] = None if value == "none" else cast(MatrixUnit, value)
         else:
             raise DeviceError(
                 f"{settings.OPENCL_LIMITS_VARIABLE} has {part!r}, which is no limit. "
-                "Give any of these, with commas: buffer=256MiB, memory=2GB, local=32KiB, items=64, fp64=0, matrix=none."
+                "Give any of these, with commas: buffer=256MiB, memory=2GB, local=32KiB, items=64, launch=1G, fp64=0, "
+                "denormals=0, matrix=none."
             )
     return limits
 
