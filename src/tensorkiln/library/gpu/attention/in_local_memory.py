@@ -18,7 +18,7 @@ from tensorkiln.library import online_softmax
 from tensorkiln.library.attention import Problem
 from tensorkiln.library.gpu.attention.head import GpuHead
 from tensorkiln.library.gpu.gemm import tiling
-from tensorkiln.library.gpu.gemm.loops import SUMS_PADDING, results, slab_rows, spill
+from tensorkiln.library.gpu.gemm.epilogue import SUMS_PADDING, results, slab_rows, spill
 from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma, MmaKind
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
