@@ -6,6 +6,8 @@ Counted in bytes, every type has the same fragments: an instruction takes 16 row
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterable
 from typing import ClassVar
 
 from tensorkiln.dtypes import FLOAT32, INT8, UINT32
@@ -34,13 +36,14 @@ class NvidiaMma(Mma):
         chunks = (lines if is_transposed else self.tile.depth) // chunk
         # One access takes a chunk from each of eight rows, or, to transpose fp32, two from each of four.
         taken = 2 if is_transposed and self.operand is FLOAT32 else 1
+        period = math.gcd(chunks, _CHUNKS_ACROSS_BANKS)
 
         def offset(line: Size, step: Size) -> Size:
             row, column = (step, line) if is_transposed else (line, step)
             # A swizzle, so that the chunks of an access lie in different banks. A rotation would do that too, but it
             # parts the halves of a 32-byte sector, which an asynchronous copy then fetches twice.
-            key = row % (_CHUNKS_ACROSS_BANKS // taken) * taken // max(_CHUNKS_ACROSS_BANKS // chunks, 1)
-            swizzled = _xor(column // chunk, key, below=min(chunks, _CHUNKS_ACROSS_BANKS))
+            key = row % (_CHUNKS_ACROSS_BANKS // taken) * taken // (_CHUNKS_ACROSS_BANKS // period)
+            swizzled = _xor(column // chunk, key, below=period)
             return (row * chunks + swizzled) * chunk + column % chunk
 
         return Panel(lines, lines * self.tile.depth, offset)
@@ -70,8 +73,8 @@ class NvidiaMma(Mma):
         ]
 
     def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
-        for step in range(0, self.tile.depth, self.min_depth):
-            self.add(k, self.fragments(k, item, left, right, step))
+        steps = range(0, self.tile.depth, self.min_depth)
+        self.add_steps(k, (self.fragments(k, item, left, right, step) for step in steps))
 
     def fragments(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer, step: int) -> list[Value]:
         """The registers for `min_depth` steps from this one: those of each 16 rows, then those of each 16 columns."""
@@ -104,6 +107,11 @@ class NvidiaMma(Mma):
                 sums = self._sums(number := row * len(across) + column)
                 self._set_sums(number, k.call(f"mma_{self.operand}", down[row], b, sums, result=sums.type))
 
+    def add_steps(self, k: KernelBuilder, steps: Iterable[list[Value]]) -> None:
+        """`add`, for the fragments of each step of one K block."""
+        for fragments in steps:
+            self.add(k, fragments)
+
     def _operands(self, fragments: list[Value]) -> tuple[list[Value], list[Value]]:
         """Those of an instruction: for each 16 rows, and for each 8 columns."""
         count = self.subgroup_tile[0] // 16
@@ -130,19 +138,28 @@ class Tf32Mma(NvidiaMma):
 
     # The low part of an infinity is NaN.
     needs_finite_operands, loads_ahead = True, False
+    #: So many chains of instructions, in which each waits for the one before, take turns.
+    interleaved = 1
 
-    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
+    def add_steps(self, k: KernelBuilder, steps: Iterable[list[Value]]) -> None:
         """A tensor core rounds its sums towards zero, and that bias would pile up. So it sums only one K block."""
-        steps = [self.fragments(k, item, left, right, step) for step in range(0, self.tile.depth, self.min_depth)]
         pairs = [itertools.product(*self._operands(fragments)) for fragments in steps]
-        for number, products in enumerate(zip(*pairs, strict=True)):
-            parts = [(*_split(a), *_split(b)) for a, b in products]
-            corrections = [pair for a, a_low, b, b_low in parts for pair in ((a, b_low), (a_low, b))]
-            terms = k.constant(0, FLOAT32, 4)
-            # The small terms go first, while the sum's last bit is small too.
-            for a, b in (*corrections, *((a, b) for a, _, b, _ in parts)):
-                terms = k.call("mma_tf32", a, b, terms, result=terms.type)
-            self._set_sums(number, self._sums(number) + terms)
+        chains = list(enumerate(zip(*pairs, strict=True)))
+        for first in range(0, len(chains), self.interleaved):
+            products = {number: _three_products(own) for number, own in chains[first : first + self.interleaved]}
+            terms = dict.fromkeys(products, k.constant(0, FLOAT32, 4))
+            for operands in zip(*products.values(), strict=True):
+                for number, (a, b) in zip(products, operands, strict=True):
+                    terms[number] = k.call("mma_tf32", a, b, terms[number], result=terms[number].type)
+            for number, own in terms.items():
+                self._set_sums(number, self._sums(number) + own)
+
+
+def _three_products(pairs: Iterable[tuple[Value, Value]]) -> list[tuple[Value, Value]]:
+    """The small terms go first, while the sum's last bit is small too."""
+    parts = [(*_split(a), *_split(b)) for a, b in pairs]
+    corrections = [pair for a, a_low, b, b_low in parts for pair in ((a, b_low), (a_low, b))]
+    return [*corrections, *((a, b) for a, _, b, _ in parts)]
 
 
 def _xor(a: Size, b: Size, below: int) -> Size:
