@@ -49,7 +49,8 @@ def working_unit(device: Device) -> MatrixUnit | None:
 
 def target_of(name: str) -> Target:
     device = open_device(name)
-    return replace(device.gpu, matrix_unit=working_unit(device)).target(gpus.PRESENT)
+    unit = working_unit(device)
+    return replace(device.gpu, matrix_unit=unit).target(gpus.PRESENT)
 
 
 def verify_unit_for(artifact: MappedArtifact, device: Device) -> None:

@@ -13,6 +13,7 @@ from tensorkiln.graph import Interpreter
 from tensorkiln.host.program import Launch
 from tensorkiln.kernel import STATUS, Buffer
 from tensorkiln.kernel.verifier import verify
+from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.schedule import new_context
 from tests.library.gpu.emulation import emulated
@@ -23,9 +24,10 @@ TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3}
 
 
 class Scheduled:
-    def __init__(self, function, *types, gpu):
+    def __init__(self, function, *types, gpu, precision=None):
         self.reference, target, compilation = network_of(function, *types), gpu.target("opencl"), pipeline.Compilation()
-        self.program = compilation.schedule(compilation.optimize(network_of(function, *types)), new_context(target))
+        network = compilation.read(network_of(function, *types), CompileOptions([target], precision=precision))
+        self.program = compilation.schedule(compilation.optimize(network), new_context(target))
         self.launches = [step for step in self.program.steps if isinstance(step, Launch)]
         self.sources = [opencl.kernel_source(launch.kernel, target) for launch in self.launches]
         self.kinds = [launch.kind for launch in self.launches]

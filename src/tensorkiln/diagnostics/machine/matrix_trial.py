@@ -20,7 +20,7 @@ from tensorkiln.runtime.failures import OutOfMemoryError
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.runner import DeviceRunner
 from tensorkiln.targets import gpus
-from tensorkiln.targets.gpus import MatrixUnit
+from tensorkiln.targets.gpus import Gpu, MatrixUnit
 
 _log = logging.getLogger(__name__)
 
@@ -33,25 +33,31 @@ _SLACK = 1 / 64
 
 
 def objection(device: Device, unit: MatrixUnit) -> str | None:
-    """Why the unit cannot be used, or None. The cache remembers it, so that a warm start needs no compiler."""
+    """Why the unit cannot be used, or None. The cache remembers it, so that a warm start needs no compiler.
+
+    If the trial passes with local memory that the driver does not report, the device is credited with that.
+    """
     folder = CacheFolder(settings.cache_folder())
-    subject = f"trial of {unit} on {device.identity}, {device.gpu}, by {compiler_identity()}"
+    roomy = replace(device.gpu, local_bytes=max(device.gpu.local_bytes, device.unreported_local_bytes))
+    subject = f"trial of {unit} on {device.identity}, {roomy}, by {compiler_identity()}"
     if (note := folder.notes.recall(subject)) is None:
-        note = {"objection": _try(device, unit)}
+        has_room = roomy != device.gpu and not _try(device, roomy, unit)
+        note = {"objection": None if has_room else _try(device, device.gpu, unit), "has_room": has_room}
         with suppress(OSError):
             folder.prepare()
             folder.notes.remember(subject, note)
         if note["objection"]:
             message = f"The matrix unit of {device} is left unused, so products are slower than they might be"
             warnings.warn(f"{message}: {note['objection']}", RuntimeWarning, stacklevel=2)
+    device.gpu = roomy if note["has_room"] else device.gpu
     return str(note["objection"]) if note["objection"] else None
 
 
-def _try(device: Device, unit: MatrixUnit) -> str | None:
+def _try(device: Device, gpu: Gpu, unit: MatrixUnit) -> str | None:
     types = _OPERANDS + [(FLOAT32, FLOAT32)] * (unit == "mma")
     pairs = [_operands(*each) for each in types]
     try:
-        variant = _products(device, unit, types).variant(gpus.PRESENT)
+        variant = _products(gpu, unit, types).variant(gpus.PRESENT)
         if variant.program["opencl"]["matrix_unit"] != unit:
             return "the kernels for it do not fit this device's limits."
         runner = DeviceRunner(variant, device, uses_cache=False, is_guarded=False)
@@ -79,7 +85,7 @@ def _operands(left: DType, right: DType) -> tuple[Array, Array]:
     )
 
 
-def _products(device: Device, unit: MatrixUnit, types: list[tuple[DType, DType]]) -> MappedArtifact:
+def _products(gpu: Gpu, unit: MatrixUnit, types: list[tuple[DType, DType]]) -> MappedArtifact:
     from tensorkiln import ops, pipeline
     from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
     from tensorkiln.ops.quantized.matmul import IntegerMatMul
@@ -95,6 +101,6 @@ def _products(device: Device, unit: MatrixUnit, types: list[tuple[DType, DType]]
         graph.outputs = [ops.apply(IntegerMatMul() if b.dtype is INT8 else ops.MatMul(), a, b) for a, b in pairs]
     outputs = [Signature(f"product {y.dtype}", y.type, (_ROWS, _COLUMNS)) for y in graph.outputs]
     # A file that was compiled for another device may hold TF32 products, so they are tried even where they are slow.
-    # A device of one core gets large tiles, which show whether the driver grants all the local memory that it reports.
-    target = replace(device.gpu, matrix_unit=unit, has_fast_tf32=True, lanes=128).target(gpus.PRESENT)
+    # A device of one core gets large tiles, which show whether the driver grants all the local memory that they need.
+    target = replace(gpu, matrix_unit=unit, has_fast_tf32=True, lanes=128).target(gpus.PRESENT)
     return MappedArtifact.in_memory(pipeline.build(Network(graph, inputs, outputs), CompileOptions([target])))

@@ -9,6 +9,7 @@ from tensorkiln.library.gpu.attention import plan_attention
 from tensorkiln.library.gpu.conv import plan_conv, plan_depthwise, plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
 from tensorkiln.library.gpu.gemm.weight_only import plan_weight_only_matmul
+from tensorkiln.library.gpu.quantize import plan_quantize_rows
 from tensorkiln.library.gpu.reduction import GpuRowReduction, plan_group_statistics
 from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
@@ -16,6 +17,7 @@ from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighte
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments, WeightedSums
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.qdq import QuantizeRows
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
@@ -28,6 +30,7 @@ PLANNERS: Planners = {
     ops.MatMul: (plan_gemv, plan_matmul),
     Moments: (partial(plan_moments, GpuRowReduction),),
     ops.Normalize: (partial(plan_normalize, GpuRowReduction),),
+    QuantizeRows: (plan_quantize_rows,),
     ops.Reduce: (partial(plan_reduce, GpuRowReduction),),
     ops.Softmax: (partial(plan_softmax, GpuRowReduction),),
     WeightedSums: (partial(plan_weighted_sums, GpuRowReduction),),

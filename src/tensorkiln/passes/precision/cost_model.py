@@ -16,7 +16,7 @@ from tensorkiln.library.cpu.conv import winograd_cost
 from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, Microkernel, can_saturate, microkernels_for
 from tensorkiln.ops.constants import SMALL
 from tensorkiln.sizes import Shape
-from tensorkiln.targets import Target
+from tensorkiln.targets import Gpu, Target
 
 #: A smaller saving is lost in what this model leaves out, such as the fusions that converting breaks.
 MIN_SAVING = 0.03
@@ -24,6 +24,7 @@ MIN_SAVING = 0.03
 _FETCH_COST, _MIN_FETCHED_WEIGHTS = 4, 1 << 16
 #: Storing a result, with a typical epilogue.
 _STORE_COST = 10
+_LAUNCH_CYCLES = 4000
 #: Stands for a dynamic size. Its guess will not do, since no result may depend on one beyond rounding.
 _LARGE_SIZE = 1 << 16
 
@@ -79,6 +80,8 @@ class Arithmetic:
     min_weights: int = 0
     #: Whether weights give up about half a bit, so that x86 can add pairs of products in 16 bits without saturating.
     avoids_saturation: bool = False
+    #: On a GPU, what a dispatch costs. Floats have no Winograd's algorithm there.
+    launch_cost: int = 0
 
     def time(self, layer: Layer) -> float:
         family = self.microkernel
@@ -93,6 +96,7 @@ class Arithmetic:
 
     def reason_for_float(self, layer: Layer) -> str | None:
         """Why the layer would be no faster so, if it would not."""
+        layer = replace(layer, winograd_gain=1) if self.launch_cost else layer
         time = self.time(layer)
         if time < (1 - MIN_SAVING) * FLOAT.time(layer) and layer.weights >= self.min_weights and not layer.is_depthwise:
             return None
@@ -135,9 +139,17 @@ def dynamic_int8(targets: Sequence[Target]) -> Arithmetic:
 
 def static_int8(targets: Sequence[Target]) -> Arithmetic:
     """Scales are constants, and converting is part of epilogues that run anyway."""
+    if targets and len(gpus := [target.gpu for target in targets if target.gpu]) == len(targets):
+        microkernel = replace(MULTIPLY_ADD, right=INT8, rate=min(map(_int8_rate, gpus)))
+        return Arithmetic("int8", microkernel, 0, 4, 10, launch_cost=_LAUNCH_CYCLES * max(gpu.lanes for gpu in gpus))
     microkernel = _slowest(targets, INT8) or replace(MULTIPLY_ADD, right=INT8)
     avoids_saturation = any(map(can_saturate, _fastest(targets, INT8)))
     return Arithmetic("int8", microkernel, 0, 4, 10, avoids_saturation=avoids_saturation)
+
+
+def _int8_rate(gpu: Gpu) -> int:
+    """Every GPU of the three makers that lacks a matrix unit and is still in use has packed dot products."""
+    return 8 if gpu.matrix_unit else 1 if gpu.vendor == "other" else 3
 
 
 def _fastest(targets: Sequence[Target], weights: DType) -> list[Microkernel]:

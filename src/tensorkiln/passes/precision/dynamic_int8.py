@@ -19,15 +19,19 @@ from tensorkiln.passes.precision.qdq_propagation import quantized
 
 #: Weights that are only stored as integers must be so many that fetching them as floats would take longer.
 _MIN_STORED_WEIGHTS = 1 << 18
+#: With fewer rows, a product on a GPU is as fast as its weights can be read.
+_MIN_GPU_ROWS = 16
 #: Quantising a smaller share of a model costs accuracy, and does not show in its time.
 _MIN_SHARE = 0.05
 
 
 class Int8(ReducedArithmetic):
-    @property
-    def _multiplies_integers(self) -> bool:
-        """If not, weights are only stored so."""
-        return self.arithmetic.microkernel.rate > 1
+    def _multiplies_integers(self, product: Node) -> bool:
+        """If not, weights are only stored so. On a GPU, quantising the input must repay its dispatch."""
+        if not (launch := self.arithmetic.launch_cost) or self.arithmetic.microkernel.rate <= 1:
+            return self.arithmetic.microkernel.rate > 1
+        layer = Layer.of(product)
+        return layer.rows >= _MIN_GPU_ROWS and layer.rows * layer.weights >= 2 * launch
 
     def reason_for_float(self, product: Node) -> str | None:
         if isinstance(operator := product.operator, ops.Attention):
@@ -36,13 +40,11 @@ class Int8(ReducedArithmetic):
             return "its second operand is not one constant matrix"
         if isinstance(operator, ops.Conv) and operator.groups > 1:
             return "each of its groups sums too little to pay for quantising its input"
-        if (
-            isinstance(operator, ops.MatMul)
-            and product.output.dtype.computed is FLOAT32
-            and not self._multiplies_integers
-        ):
+        if product.output.dtype.computed is not FLOAT32 or self._multiplies_integers(product):
+            return super().reason_for_float(product)
+        if isinstance(operator, ops.MatMul):
             return "it is too small to gain" if Layer.of(product).weights < _MIN_STORED_WEIGHTS else None
-        return super().reason_for_float(product)
+        return super().reason_for_float(product) or "it is too small to gain"
 
     def reasons(self, graph: Graph) -> dict[Node, str | None]:
         reasons = super().reasons(graph)
@@ -62,15 +64,15 @@ class Int8(ReducedArithmetic):
         if quantized(weights):
             return None
         if not isinstance(conv := product.operator, ops.Conv):
-            return self._multiply(x, weights)
+            return self._multiply(x, weights, in_integers=self._multiplies_integers(product))
         filters = ops.transpose(weights, (*range(2, x.rank), 1, 0))
-        return ops.move_axis(self._multiply(im2col(x, conv.windows), filters), -1, 1)
+        return ops.move_axis(self._multiply(im2col(x, conv.windows), filters, in_integers=True), -1, 1)
 
-    def _multiply(self, x: Tensor, filters: Tensor) -> Tensor:
+    def _multiply(self, x: Tensor, filters: Tensor, *, in_integers: bool) -> Tensor:
         """Sums over all axes of the filters but their last, and as many of the last axes of `x`."""
         rank, depth = filters.rank - 1, sizes.product(filters.shape[:-1])
         rows, matrix = ops.cast(x, FLOAT32), ops.reshape(ops.cast(filters, FLOAT32), (depth, filters.shape[-1]))
-        if self._multiplies_integers:
+        if in_integers:
             parts = zip(quantize_rows(rows, rank), (depth, 1, 1), strict=True)
             rows = dequantize(*(ops.reshape(part, (*x.shape[:-rank], length)) for part, length in parts))
         scale = ops.maximum(ops.divide(_abs_max(matrix), INT8.highest), SMALLEST_SCALE)

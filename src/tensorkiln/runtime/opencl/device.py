@@ -49,6 +49,8 @@ class Device:
             has_dp4a=discovery.has_dp4a(info),
         )
         self.launch_limit: int | None = limits.get("launch", discovery.launch_limit(info))
+        #: The trial of the matrix unit adds this to `gpu`, if the driver grants it.
+        self.unreported_local_bytes = limited("local", discovery.unreported_local_bytes(info))
         self.claimed_unit = discovery.claimed_matrix_unit(info)
         #: The matrix unit that is known to work, or None. Until a trial has been held, there is no entry.
         self.verdict: list[MatrixUnit | None] = [limits["matrix"]] if "matrix" in limits else []

@@ -152,6 +152,14 @@ def has_fast_tf32(device: DeviceInfo) -> bool:
     return (capability == (8, 0) or capability[0] in (9, 10)) and not re.search(r"\bH20\b", device.name)
 
 
+def unreported_local_bytes(device: DeviceInfo) -> int:
+    """What a work-group may get although the driver reports less. Only a trial shows whether it does.
+
+    NVIDIA's reports 48 KiB for every GPU. This is half of what a core of an H100 or a B200 has.
+    """
+    return 113 << 10 if _compute_capability(device)[0] in (9, 10) else 0
+
+
 def launch_limit(device: DeviceInfo) -> int | None:
     """How many operations one launch may have. None if no watchdog resets the device when a launch takes too long."""
     if device.kind == "cpu" or (_compute_capability(device)[0] and not device.native.kernel_exec_timeout_nv):

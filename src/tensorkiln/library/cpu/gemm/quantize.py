@@ -12,6 +12,7 @@ from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater
 from tensorkiln.library.cpu.gemm.microkernels import microkernels_for
 from tensorkiln.library.cpu.gemm.rows import pair_products, quantize_row
 from tensorkiln.library.cpu.partition import parallel_for, unrolled_lanes
+from tensorkiln.library.dynamic_quantization import RowQuantizer
 from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major
 from tensorkiln.ops.quantized.int16 import QuantizeRowsInt16
 from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE, UINT8_STEP, QuantizeRows, RowRanges
@@ -40,12 +41,10 @@ def plan_quantize_rows(node: Node, target: Target) -> Plan:
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, scales: ops.Result, zero_points: ops.Result) -> None:
         store = epilogue(row_major(tensor.rank))
         for row in _rows(k, x, rank, cost=8):
-            lowest, highest = _find_range(k, x, row[:-rank])
-            scales[row] = scale = greater(SMALLEST_SCALE, highest * UINT8_STEP - lowest * UINT8_STEP)
-            factor = 1 / scale
-            zero_points[row] = zero_point = _quantize(-lowest * factor, 0)
+            quantize = RowQuantizer.of_range(*_find_range(k, x, row[:-rank]))
+            scales[row], zero_points[row] = quantize
             for index in _elements(k, x, row[:-rank]):
-                store(index, _quantize(x[index] * factor, zero_point.to(FLOAT32)))
+                store(index, quantize(x[index]))
 
     return Plan("quantize rows", [_by_rows(tensor)], build, 6 * tensor.count)
 
@@ -125,7 +124,3 @@ def _find_range(k: KernelBuilder, x: Accessor, row: Index) -> tuple[Value, Value
         nan_probe.set(multiply_add(element, 0, nan_probe.get()))
     nan_or_zero = fold_lanes(nan_probe.get(), operator.add)
     return fold_lanes(lowest.get(), lesser) + nan_or_zero, fold_lanes(highest.get(), greater) + nan_or_zero
-
-
-def _quantize(scaled: Value, zero_point: Value | float) -> Value:
-    return lesser(greater(round_to(scaled, "even") + zero_point, UINT8.lowest), UINT8.highest).to(UINT8)

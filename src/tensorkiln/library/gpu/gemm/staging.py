@@ -226,7 +226,7 @@ def accumulate(
 ) -> None:
     """Add to the sums of the tile at that corner. `blocks` are the first K block and how many to take.
 
-    The group must be done with `memory` beforehand, and is so afterwards. `meanwhile` builds what the group may do while
+    The group must be done with `memory` beforehand, and is so afterwards. `meanwhile` builds what it does while
     a pipeline's first blocks are on their way.
     """
     tile, (first, count) = mma.tile, blocks
