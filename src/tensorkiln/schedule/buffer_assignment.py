@@ -87,7 +87,7 @@ class BufferAssignment:
     def _source(self, fused: FusedKernel, read: Read) -> FusedAccessor:
         tensor, order, storage = read.tensor, read.order, self.context.half_storage
         half = storage.of_copy(tensor) if storage and read.prefers_half and tensor not in self._folded else None
-        if half and FusedAccessor(fused, tensor).storage is not half:
+        if half and FusedAccessor(self._fused("probe"), tensor).storage is not half:
             reason = Coded("a matrix unit needs it in 16 bits", Code.STORED_FOR_LAYOUT)
             return FusedAccessor(
                 fused, tensor, self._shared_copy(tensor, order or row_major(tensor.rank), reason, half)

@@ -73,15 +73,17 @@ class Scheduled:
                 cl.enqueue_copy(queue, results[-1], arguments(tensor.buffer)[0])
         return results
 
+    def expected(self, arrays):
+        feeds = {x.name: array for x, array in zip(self.reference.inputs, arrays, strict=True)}
+        return list(Interpreter(in_fp64=True).run_network(self.reference, feeds).values())
+
     def check(self, *arrays, **lengths):
         """Against the float64 reference, on these arrays or on random ones with these lengths."""
         arrays = arrays or [
             random(*(lengths.get(label, label) for label in x.labels), dtype=x.type.dtype.numpy, seed=seed)
             for seed, x in enumerate(self.reference.inputs)
         ]
-        feeds = {x.name: array for x, array in zip(self.reference.inputs, arrays, strict=True)}
-        expected = Interpreter(in_fp64=True).run_network(self.reference, feeds)
-        for result, wanted in zip(self.run(arrays), expected.values(), strict=True):
+        for result, wanted in zip(self.run(arrays), self.expected(arrays), strict=True):
             tolerance = 0 if result.dtype.kind in "iu" else TOLERANCES.get(result.dtype.name, 1e-5)
             scale = np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)
             np.testing.assert_allclose(result.astype(float), wanted, rtol=0, atol=tolerance * scale)

@@ -43,4 +43,4 @@ def check_rounded_input(precision):
     assert scheduled.kinds.count("copy") == 2
     arrays = random(1, 3, 5, 6), random(9, 48)
     for got, wanted in zip(scheduled.run(arrays), scheduled.expected(arrays), strict=True):
-        assert np.linalg.norm(got - wanted) < 2 * half.limits.epsilon * np.linalg.norm(wanted)
+        assert np.linalg.norm(got - wanted) < 2 * half.limits.step * np.linalg.norm(wanted)

@@ -12,7 +12,6 @@ from tests.library.attention_cases import CASES
 from tests.library.gpu.attention_checks import check_spare_capacity, check_structure
 from tests.library.gpu.direct import Scheduled
 from tests.library.gpu.kernel_cases import MANY_CORES, ONE_CORE, UNITS, attend
-from tests.library.gpu.test_gpu_kernels import oclgrind, tensor_cores  # noqa: F401
 
 SOME_CORES = replace(ONE_CORE, lanes=1024)
 
@@ -52,7 +51,7 @@ def test_tiny_attention_does_not_round_its_weights():
 
 @pytest.mark.extended
 @pytest.mark.parametrize(("unit", "dtype"), [(None, "FLOAT32"), ("mma", "FLOAT16")])
-def test_oclgrind_finds_no_race_and_no_stray_access(unit, dtype, oclgrind):  # noqa: F811
+def test_oclgrind_finds_no_race_and_no_stray_access(unit, dtype, oclgrind):
     statements = [
         "from tests.library.gpu.attention_checks import *",
         f"gpu = replace(ONE_CORE, lanes=1024, matrix_unit={unit!r})",

@@ -1,12 +1,7 @@
 """The kernels for GPUs: their results, their accesses under Oclgrind, and what Intel's compiler makes of them."""
 
-import os
-import re
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -39,7 +34,6 @@ from tests.library.gpu.kernel_cases import (
 )
 from tests.library.networks import random
 
-OCLGRIND = next(Path("/usr/lib").glob("**/oclgrind/liboclgrind-rt-icd.so"), None)
 needs_ocloc = pytest.mark.skipif(not shutil.which("ocloc"), reason="needs Intel's ocloc")
 
 
@@ -68,12 +62,6 @@ def test_a_matrix_unit_never_rounds_an_operand():
         lambda a: ops.matmul(a, ops.cast(weights(64, 64, dtype=np.float16), a.dtype)), (64, 64), gpu=UNITS["mma"]
     )
     assert not any(source.matrix_unit for source in scheduled.sources)
-
-
-@pytest.fixture
-def tensor_cores():
-    if discovery.claimed_matrix_unit(discovery.named("opencl")) != "mma":
-        pytest.skip("needs NVIDIA's tensor cores")
 
 
 @pytest.mark.parametrize("name", ON_ANY_UNIT | ON_TF32 | ON_WARPS)
@@ -182,27 +170,6 @@ def test_scans_and_scatters_give_each_column_a_work_item():
     scheduled = Scheduled(function, (4, 300), (3, 300), gpu=MANY_CORES)
     scheduled.check()
     assert all(launch.kernel.tasks * launch.kernel.items >= 300 for launch in scheduled.launches)
-
-
-@pytest.fixture
-def oclgrind(tmp_path):
-    """Runs statements on the cases in a process whose device is Oclgrind's, and gives what that complains of."""
-    if not OCLGRIND or sys.platform != "linux":
-        pytest.skip("needs Oclgrind")
-    (tmp_path / "oclgrind.icd").write_text(str(OCLGRIND))
-    checks = {f"OCLGRIND_{name}": "1" for name in ("DATA_RACES", "UNIFORM_WRITES", "MAX_ERRORS")}
-    environment = os.environ | checks | {"OCL_ICD_VENDORS": str(tmp_path), "OCLGRIND_LOCAL_MEM_SIZE": "65536"}
-
-    def run(statements):
-        start = "from tests.library.gpu import direct; from tests.library.gpu.kernel_cases import *"
-        program = f"{start}\nassert 'Oclgrind' in direct.discovery.named('opencl').name\n{statements}"
-        # Its compiler remarks on the hints to unroll that it declines, in spite of -w. Those are no findings.
-        command = [sys.executable, "-W", "ignore:Non-empty compiler output", "-c", program]
-        root = Path(__file__).parents[3]
-        ended = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, check=False)
-        return re.sub(r"\d+ warnings? generated\.\n", "", ended.stderr)[:3000] or ended.returncode or None
-
-    return run
 
 
 @pytest.mark.extended

@@ -6,16 +6,16 @@ import operator
 from collections.abc import Callable, Iterator
 
 from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT32, INT16, UINT8
+from tensorkiln.dtypes import FLOAT32, INT16
 from tensorkiln.graph import Node, Tensor
-from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, lesser, multiply_add, round_to, sqrt
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, lesser, multiply_add, sqrt
 from tensorkiln.library.cpu.gemm.microkernels import microkernels_for
 from tensorkiln.library.cpu.gemm.rows import pair_products, quantize_row
 from tensorkiln.library.cpu.partition import parallel_for, unrolled_lanes
 from tensorkiln.library.dynamic_quantization import RowQuantizer
 from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major
 from tensorkiln.ops.quantized.int16 import QuantizeRowsInt16
-from tensorkiln.ops.quantized.qdq import SMALLEST_SCALE, UINT8_STEP, QuantizeRows, RowRanges
+from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Index, Size, product
 from tensorkiln.targets import Target
