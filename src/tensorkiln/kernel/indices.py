@@ -175,7 +175,12 @@ class Indices:
             return divide_integers(value.to(dtype), safe).to(value.dtype)
 
         if isinstance(divisor, int) and divisor.bit_count() == 1:
-            return value & (divisor - 1) if wants_remainder else value >> (divisor.bit_length() - 1)
+            shift, lowest = divisor.bit_length() - 1, bounds(dividend)[0]
+            if self._builder.target.gpu and not wants_remainder and -divisor <= lowest < 0:
+                # This is how a work-item counts its share of a loop. Intel's CPU runtime runs such a loop too often if
+                # the count comes of an arithmetic shift, as in `2 + (8 - item % 16 >> 4)`.
+                return ((value + divisor).to(value.dtype.raw) >> shift).to(value.dtype) - 1
+            return value & (divisor - 1) if wants_remainder else value >> shift
         if proves_nonnegative(dividend):
             is_short = max(bounds(dividend)[1], bounds(divisor)[1]) <= UINT32.highest
             whole = quotient(UINT32 if is_short else value.dtype.raw)
