@@ -4,10 +4,12 @@ That PoCL's LLVM calls such a CPU "generic", which its own Clang then refuses, a
 So this writes one into its private record of the device, in the one build whose record is known.
 
 It takes effect wherever this folder comes before PyOpenCL on the path. That reaches subprocesses and worker processes
-too, and costs nothing in those that use no device.
+too, and costs nothing in those that use no device. With HIDE_POCL set, it leaves that PoCL out, so that tests get
+another driver.
 """
 
 import ctypes
+import os
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -56,5 +58,7 @@ def version(device):
 
 
 cl, named = import_real(), {}
+if "HIDE_POCL" in os.environ:
+    del os.environ["PYOPENCL_HOME"]  # Where PyOpenCL's loader looks for the PoCL beside it.
 real_get_devices = cl.Platform.get_devices
 cl.Platform.get_devices, cl.Device.version = get_devices, property(version)

@@ -16,7 +16,7 @@ from tensorkiln.diagnostics.machine import doctor, kernel_benchmarks
 from tensorkiln.diagnostics.profiling import exports
 from tensorkiln.diagnostics.profiling.advice import advise
 from tensorkiln.emit import opencl
-from tensorkiln.runtime.opencl import installation
+from tensorkiln.runtime.opencl import discovery, installation
 from tests.artifacts import models
 from tests.diagnostics.planting import parse
 from tests.runtime.opencl.devices import on_device
@@ -132,6 +132,14 @@ GPU |= {"memory_bytes": 8e9, "buffer_bytes": 4e9, "has_fp64": True, "obstacle": 
 GPU |= {"flops": 9e12, "bandwidth": 4e11, "cpu_flops": 5e11, "matrix_unit": "dpas8", "objection": None}
 
 
+@pytest.fixture
+def no_chosen_drivers(monkeypatch):
+    """A machine that is made of files has none of this one's drivers."""
+    discovery.all_devices()  # The loader reads these only once.
+    for variable in ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH", "LD_LIBRARY_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+
+
 def findings(monkeypatch, root, *devices, death=None):
     monkeypatch.setattr(doctor, "query_devices", lambda: (list(devices), death))
     checks = doctor.examine_devices(root)
@@ -139,10 +147,8 @@ def findings(monkeypatch, root, *devices, death=None):
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
+def machine(tmp_path, no_chosen_drivers):
     """Makes the files of a machine, and gives its root."""
-    for variable in ("OCL_ICD_VENDORS", "OPENCL_VENDOR_PATH", "LD_LIBRARY_PATH"):
-        monkeypatch.delenv(variable, raising=False)
 
     def make(pci_id, files):
         bus = {"sys/bus/pci/devices/0/class": "0x030000\n", "sys/bus/pci/devices/0/vendor": f"{pci_id:#x}\n"}
@@ -165,7 +171,7 @@ def machine(tmp_path, monkeypatch):
         ({"obstacle": ["it is old", "Buy one."]}, ("warning", "since it is old | Buy one.")),
     ],
 )
-def test_the_doctor_explains_a_device(changes, words, monkeypatch, tmp_path):
+def test_the_doctor_explains_a_device(changes, words, no_chosen_drivers, monkeypatch, tmp_path):
     assert findings(monkeypatch, tmp_path, GPU) == []
     (finding,) = findings(monkeypatch, tmp_path, GPU | changes)
     assert all(word in finding for word in words)
@@ -200,7 +206,7 @@ def test_the_doctor_finds_missing_permissions_and_a_driver_that_is_gone(machine,
     assert installation.problems({"intel"}, root)[1:] == []
 
 
-def test_the_doctor_outlives_a_driver_that_crashes(monkeypatch, tmp_path):
+def test_the_doctor_outlives_a_driver_that_crashes(no_chosen_drivers, monkeypatch, tmp_path):
     (tmp_path / "crashing.py").write_text(
         f"import os\nprint('noise', '''{json.dumps(GPU)}''', sep='\\n', flush=True)\nos.kill(os.getpid(), 9)"
     )
