@@ -80,10 +80,11 @@ uint pack_bfloat16(float2 pair) {
 #define mma_int8(a, b, c) emulate_int8(board, a, b, c)
 #define load_matrices(row) emulate_load(board, row, false)
 #define load_transposed(row) emulate_load(board, row, true)
-#define COPY(type, to, from, is_real) (*(__local type *)(to) = (is_real) ? *(__global type *)(from) : 0)
-#define start_copy_4(to, from, is_real) COPY(uint, to, from, is_real)
-#define start_copy_8(to, from, is_real) COPY(uint2, to, from, is_real)
-#define start_copy_16(to, from, is_real) COPY(uint4, to, from, is_real)
+#define COPY(type, to, from, is_real, is_wanted) \
+    if (is_wanted) *(__local type *)(to) = (is_real) ? *(__global type *)(from) : 0
+#define start_copy_4(to, from, is_real, is_wanted) COPY(uint, to, from, is_real, is_wanted)
+#define start_copy_8(to, from, is_real, is_wanted) COPY(uint2, to, from, is_real, is_wanted)
+#define start_copy_16(to, from, is_real, is_wanted) COPY(uint4, to, from, is_real, is_wanted)
 #define close_copies()
 #define await_copies(but)
 

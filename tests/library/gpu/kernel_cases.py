@@ -136,6 +136,7 @@ def float_cases(dtype):
         "transposed matmul": case(lambda a, b: ops.matmul(swapped(a), swapped(b)), (40, 24), (21, 40)),
         "largest tile": case(ops.matmul, (128, 19), (19, 128)),
         "conv": case(conv(8, 8, 3, 3, dtype=dtype.numpy), (1, 8, 4, "n"), kind="conv"),
+        "conv of few channels": case(conv(8, 3, 3, 3, dtype=dtype.numpy), (1, 3, 4, "n"), kind="conv"),
         "int4 weights": case(quantized_matmul(5, 16, 24, DType.INT4), (9, 80), kind="matmul by int4 weights"),
     }
     if dtype is not FLOAT32:

@@ -40,7 +40,7 @@ def check_rounded_input(precision):
     pairs = zip(scheduled.kinds, scheduled.sources, strict=True)
     (half,) = (dtype for dtype, name in HALF_TYPES.items() if name == precision)
     assert [f"mma_{half}(" in source.text for kind, source in pairs if kind != "copy"] == [True] * 3
-    assert scheduled.kinds.count("copy") == 2
+    assert sum(stored.buffer.dtype is half for launch in scheduled.launches for stored in launch.writes) == 2
     arrays = random(1, 3, 5, 6), random(9, 48)
     for got, wanted in zip(scheduled.run(arrays), scheduled.expected(arrays), strict=True):
         assert np.linalg.norm(got - wanted) < 2 * half.limits.step * np.linalg.norm(wanted)

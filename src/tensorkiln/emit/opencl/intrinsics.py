@@ -83,9 +83,10 @@ uint4 NAME(__local char *row) {
     return (uint4)(w, x, y, z);
 }"""
 _COPY = Template("""\
-void $name(__local char *to, __global char *from, bool is_real) {
-    __asm__ volatile("cp.async.$cache.shared.global.L2::128B [%0], [%1], $nbytes, %2;"
-        :: "r"((uint)(size_t)to), "l"((ulong)from), "r"(is_real ? $nbytes : 0) : "memory");
+void $name(__local char *to, __global char *from, bool is_real, bool is_wanted) {
+    __asm__ volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; "
+        "@p cp.async.$cache.shared.global.L2::128B [%0], [%1], $nbytes, %2; }"
+        :: "r"((uint)(size_t)to), "l"((ulong)from), "r"(is_real ? $nbytes : 0), "r"((int)is_wanted) : "memory");
 }""")
 _PACK = Template("""\
 uint $name(float2 pair) {
@@ -135,7 +136,7 @@ def _mma(operand: str, depth: int, types: str) -> dict[str, Intrinsic]:
 def _copy(nbytes: int, cache: str) -> dict[str, Intrinsic]:
     name = f"start_copy_{nbytes}"
     definition = _COPY.substitute(name=name, nbytes=nbytes, cache=cache)
-    return {name: Intrinsic(f"{name}({{}}, {{}}, {{}})", definition, matrix_unit="mma")}
+    return {name: Intrinsic(f"{name}({{}}, {{}}, {{}}, {{}})", definition, matrix_unit="mma")}
 
 
 def _pack(operand: str, type: str) -> dict[str, Intrinsic]:

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
-from tensorkiln.library.gpu.gemm.mma import GroupTile, Mma, concatenate
-from tensorkiln.library.gpu.partition import LINE_BYTES, gpu_of, in_vectors, lanes_dividing, with_lane
+from tensorkiln.library.gpu.gemm.mma import Fragment, GroupTile, Mma, concatenate
+from tensorkiln.library.gpu.partition import gpu_of, in_vectors, lanes_dividing, with_lane
 from tensorkiln.sizes import Index, Shape, Size, less, minimum, product, unflatten, within
 
 #: Sums pass through local memory a slab of rows at a time. This much seldom limits occupancy.
@@ -21,11 +21,19 @@ _SLAB_BYTES = 18 * 1024
 SUMS_PADDING = 4
 #: The most sums that a work-item gives the epilogue at once: 16 bytes of fp16.
 _EPILOGUE_LANES = 8
-#: How many such runs have their loads in flight together.
-_RUNS_IN_FLIGHT = 4
+#: How many have their epilogue's loads in flight together.
+_SUMS_IN_FLIGHT = 32
 
 #: Loads what the epilogue needs for a row and a column, and gives what takes their sums.
 Begin: TypeAlias = Callable[[Index, Index], Callable[[Value], None]]
+
+
+class _Run(NamedTuple):
+    """Sums of neighbouring columns, whose epilogue has begun."""
+
+    is_inside: Size
+    finish: Callable[[Value], None]
+    cells: list[Fragment]
 
 
 class Sums:
@@ -48,56 +56,56 @@ class Sums:
         self._run = next((lanes for lanes in (8, 4) if lanes <= most and mma.arrange_runs(lanes)), 0)
         room = max(mma.nbytes, min(_SLAB_BYTES, gpu_of(k.target).local_bytes))
         self._slab = 0 if self._run else slab_rows(mma.tile, room)
+        self._area, self._begun = mma.tile.rows * mma.tile.columns, list[_Run]()
         #: The local memory that `store` needs.
         self.nbytes = self._slab * (mma.tile.columns + SUMS_PADDING) * mma.dtype.itemsize
+
+    def load_ahead(self, begin: Begin) -> None:
+        """Once the MMA has started: load the epilogue's operands now, if the sums are so few that those fit too."""
+        if self._run and self._rows_together == len(self._mma.cells_by_row):
+            self._begun = self._begin_rows(begin, 0)
 
     def store(self, memory: Pointer, begin: Begin) -> None:
         if self._run:
             self._store_from_registers(begin)
             return
-        for _, row, column, sums in results(
-            self._k, self._item, self._mma, memory, self._slab, self._corner, self._shapes
-        ):
+        visits = results(self._k, self._item, self._mma, memory, self._slab, self._corner, self._shapes)
+        for _, row, column, sums in visits:
             begin(row, column)(sums)
 
-    def cache_lines(self) -> Iterator[tuple[Index, Index]]:
-        """This work-item's share of the tile's rows and columns, with one for each cache line of fp32."""
-        k, tile, pitch = self._k, self._mma.tile, LINE_BYTES // FLOAT32.itemsize
-        across = -(-tile.columns // pitch)
-        for iteration in k.loop(-(-tile.rows * across // tile.items), unroll=1):
-            position = iteration * tile.items + self._item
-            row, has_row = _clamped(k, self._corner[0] + position // across, self._shapes[0], tile.rows)
-            column, has_column = _clamped(k, self._corner[1] + position % across * pitch, self._shapes[1], tile.columns)
-            with k.when(less(position, tile.rows * across) * has_row * has_column):
-                yield row, column
+    @property
+    def _rows_together(self) -> int:
+        rows = self._mma.cells_by_row
+        return math.gcd(len(rows), max(_SUMS_IN_FLIGHT * len(rows) * self._mma.tile.items // self._area, 1))
 
     def _store_from_registers(self, begin: Begin) -> None:
         """A few rows at a time. Then the later ones are shifted into their registers."""
-        k, tile, lanes, (top, left), (rows, columns) = self._k, self._mma.tile, self._run, self._corner, self._shapes
-        by_row = list(self._mma.cells_by_row.values())
-        per_run = lanes // by_row[0][0].sums.get().lanes
-        together = math.gcd(len(by_row), max(_RUNS_IN_FLIGHT * per_run // len(by_row[0]), 1))
+        k, by_row, together = self._k, list(self._mma.cells_by_row.values()), self._rows_together
         pitch = by_row[together % len(by_row)][0].row - by_row[0][0].row
         for number in k.loop(len(by_row) // together, unroll=1):
-            with k.vector(lanes):
-                lines = [_clamped(k, top + number * pitch + row[0].row, rows, tile.rows) for row in by_row[:together]]
-                runs = []
-                for cell in by_row[0][::per_run]:
-                    vector, is_inside = _clamped(
-                        k, (left + cell.column) // lanes, in_vectors(columns, lanes), tile.columns // lanes
-                    )
-                    runs.append((with_lane(k, vector, columns), is_inside))
-                pending = [
-                    (has_row * has_column, begin(row, column), cells[run * per_run :][:per_run])
-                    for cells, (row, has_row) in zip(by_row, lines, strict=False)
-                    for run, (column, has_column) in enumerate(runs)
-                ]
-                for is_inside, finish, cells in pending:
-                    with k.when(is_inside):
-                        finish(concatenate([cell.sums.get() for cell in cells]))
+            for is_inside, finish, cells in self._begun or self._begin_rows(begin, number * pitch):
+                with k.when(is_inside), k.vector(self._run):
+                    finish(concatenate([cell.sums.get() for cell in cells]))
             for cells, later in zip(by_row, by_row[together:], strict=False):
                 for cell, source in zip(cells, later, strict=True):
                     cell.sums.set(source.sums.get())
+
+    def _begin_rows(self, begin: Begin, offset: Size) -> list[_Run]:
+        """The runs of the first few rows, as if those lay `offset` further down."""
+        k, tile, lanes, (top, left), (rows, columns) = self._k, self._mma.tile, self._run, self._corner, self._shapes
+        by_row, vectors = list(self._mma.cells_by_row.values())[: self._rows_together], in_vectors(columns, lanes)
+        per_run = lanes // by_row[0][0].sums.get().lanes
+        with k.vector(lanes):
+            lines = [_clamped(k, top + offset + cells[0].row, rows, tile.rows) for cells in by_row]
+            starts = (
+                _clamped(k, (left + x.column) // lanes, vectors, tile.columns // lanes) for x in by_row[0][::per_run]
+            )
+            runs = [(with_lane(k, vector, columns), is_inside) for vector, is_inside in starts]
+            return [
+                _Run(has_row * has_column, begin(row, column), cells[number * per_run :][:per_run])
+                for cells, (row, has_row) in zip(by_row, lines, strict=True)
+                for number, (column, has_column) in enumerate(runs)
+            ]
 
 
 def _clamped(k: KernelBuilder, position: Size, shape: Shape, tile_extent: int) -> tuple[Index, Size]:

@@ -13,7 +13,7 @@ from tensorkiln.library.gpu.gemm.epilogue import Sums
 from tensorkiln.library.gpu.gemm.staging import Matrix, accumulate, prefetch_panel
 from tensorkiln.library.gpu.partition import can_prefetch, gpu_of
 from tensorkiln.library.gpu.reduction import GpuRowReduction
-from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Preloading, Read, preload, stacked
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, preload, stacked
 from tensorkiln.library.reduction import combine_partials
 from tensorkiln.sizes import (
     Index,
@@ -33,8 +33,6 @@ from tensorkiln.targets import Target
 _BAND = 16
 #: What the device's memory must have been asked for to run at its full rate, and the most weights that L2 would keep.
 _BYTES_IN_FLIGHT, _MAX_PREFETCHED = 2 << 20, 4 << 20
-#: With no more results than this for each lane, no other work-group hides the latency of an epilogue.
-_FEW_RESULTS = 48
 
 
 @dataclass(frozen=True)
@@ -62,13 +60,14 @@ class Gemm:
         max_splits = tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents)
         # A result that is larger than the guess fills the device with fewer.
         splits = clamp(ceil_divide(max_splits * guess(result.count), maximum(result.count, 1)), 1, max_splits)
-        is_packed = can_prefetch(gpu) and reads[1].tensor.is_constant
-        has_few_weights = is_packed and extents.columns * extents.depth <= _MAX_PREFETCHED
-        has_few_results = can_prefetch(gpu) and guess(result.count) <= _FEW_RESULTS * gpu.lanes
+        has_few_weights = reads[1].tensor.is_constant and extents.columns * extents.depth <= _MAX_PREFETCHED
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
             mma_kind = tiling.mma_for(gpu, dtype, sources[0].storage, sources[1].storage)
             tile = tiling.choose_tile(gpu, mma_kind, extents, max_splits)
+            blocks = ceil_divide(product(self.depth), tile.depth * splits)
+            # Local memory that is never filled would only keep other groups off the core.
+            tile = tile._replace(stages=min(tile.stages, max(blocks, 1))) if isinstance(blocks, int) else tile
             tiles = ceil_divide(product(self.rows), tile.rows), ceil_divide(product(self.columns), tile.columns)
             split, *batch, down, across = k.parallel(splits, *self.batches, *tiles)
             down, across = _in_bands(k, down, across, tiles)
@@ -78,16 +77,7 @@ class Gemm:
             sums = Sums(k, item, mma, corner, (self.rows, self.columns), is_wide=max_splits > 1)
             memory = k.local(UINT8, max(mma.nbytes, sums.nbytes))
             store = epilogue(self.order if max_splits == 1 else stacked(self.order))
-            blocks = ceil_divide(product(self.depth), tile.depth * splits)
             steps = split * blocks * tile.depth, (split + 1) * blocks * tile.depth
-
-            def prefetch() -> None:
-                in_flight = extents.columns * max_splits * tile.depth * tile.stages * right.dtype.itemsize
-                if has_few_weights and in_flight < _BYTES_IN_FLIGHT:
-                    prefetch_panel(k, item, tile, right, corner[1], steps, (down, tiles[0]))
-                if has_few_results and isinstance(store, Preloading):
-                    for row, column in sums.cache_lines():
-                        store.prefetch_operands(self.result_index(tuple(batch), row, column))
 
             def begin(row: Index, column: Index) -> Callable[[Value], None]:
                 index = self.result_index(tuple(batch), row, column)
@@ -96,8 +86,12 @@ class Gemm:
                     return lambda total: finish(_recompute_non_finite(k, total, (left, right), (row, column), steps))
                 return finish
 
+            in_flight = extents.columns * max_splits * tile.depth * tile.stages * right.dtype.itemsize
+            if can_prefetch(gpu) and has_few_weights and in_flight < _BYTES_IN_FLIGHT:
+                prefetch_panel(k, item, tile, right, corner[1], steps, (down, tiles[0]))
             mma.start(k, item)
-            accumulate(k, item, mma, memory, (left, right), corner, (split * blocks, blocks), prefetch)
+            sums.load_ahead(begin)
+            accumulate(k, item, mma, memory, (left, right), corner, (split * blocks, blocks))
             sums.store(memory, begin)
 
         split_k = (

@@ -44,8 +44,10 @@ def plan_matmul(node: Node, target: Target) -> Plan | None:
     order = row_major(right.rank)
     if wants_depth_innermost(right.dtype, target):
         order = (*order[:-2], order[-1], order[-2])
+    prefers_half = gains_from_half(right, depth, target)
     reads = [
-        Read(left, prefers_half=gains_from_half(right, depth, target)),
+        # Whatever makes a layer's input, such as attention's heads, had better leave it as a plain matrix.
+        Read(left, order=row_major(left.rank) if right.is_constant else None, upcasts=True, prefers_half=prefers_half),
         Read(right, order=order, upcasts=True) if right.is_constant else Read(right),
     ]
     return gemm.plan("matmul", node.output, reads, target)

@@ -114,8 +114,8 @@ class Stager:
             ends = [end for piece in self._pieces(block) for end in (piece.source, memory + piece.destination)]
             return all(self._address(end) is not None for end in ends)
 
-    def copy(self, block: Size, memory: Pointer) -> None:
-        """`load` and `store`, as asynchronous copies."""
+    def copy(self, block: Size, memory: Pointer, is_wanted: Size = 1) -> None:
+        """`load` and `store`, as asynchronous copies. `is_wanted` is their predicate, so it costs no branch."""
         k, fill = self.k, self.matrix.fill
         with k.vector(self.lanes):
             for piece in self._pieces(block):
@@ -124,10 +124,12 @@ class Stager:
                 assert destination is not None
                 # A copy can fill with nothing but zeros.
                 is_copied = piece.is_in_bounds if isinstance(fill, Value) else 1
-                with k.when(piece.is_own * is_copied):
-                    k.call(f"start_copy_{self._piece_bytes}", destination, source, k.value(piece.is_in_bounds, BOOL))
+                conditions = (
+                    k.value(each, BOOL) for each in (piece.is_in_bounds, is_wanted * piece.is_own * is_copied)
+                )
+                k.call(f"start_copy_{self._piece_bytes}", destination, source, *conditions)
                 if is_copied != 1:
-                    with k.when(piece.is_own * (1 - is_copied)):
+                    with k.when(is_wanted * piece.is_own * (1 - is_copied)):
                         memory.raw[piece.destination] = fill
 
     def _converted(self, piece: _Piece, bits: Value) -> Value:
@@ -175,8 +177,11 @@ class Stager:
 class _Ring:
     """The stages of local memory. An operand gets there by asynchronous copies if it can, or else through registers."""
 
-    def __init__(self, k: KernelBuilder, mma: Mma, memory: Pointer, stagers: list[Stager], first_block: Size) -> None:
-        self._k, self._mma, self._memory, self._stagers, self._first = k, mma, memory, stagers, first_block
+    def __init__(
+        self, k: KernelBuilder, mma: Mma, memory: Pointer, stagers: list[Stager], blocks: tuple[Size, Size]
+    ) -> None:
+        self._k, self._mma, self._memory, self._stagers = k, mma, memory, stagers
+        self._first, self._count = blocks
         self._copied = [side for side in (0, 1) if stagers[side].can_copy(self.stage(0)[side])]
 
     def stage(self, number: Size) -> Stage:
@@ -195,8 +200,10 @@ class _Ring:
             yield iteration, self.stage(k.size(current, below=stages)), self.stage(k.size(following, below=stages))
 
     def start_copies(self, iteration: Size, stage: Stage) -> None:
+        """None past the last block, where even filling with zeros would take the bandwidth of local memory."""
+        block, is_wanted = self._first + self._k.let(iteration, below=self._count), less(iteration, self._count)
         for side in self._copied:
-            self._stagers[side].copy(self._first + iteration, stage[side])
+            self._stagers[side].copy(block, stage[side], is_wanted)
         if self._copied:
             self._k.call("close_copies")
 
@@ -222,18 +229,16 @@ def accumulate(
     operands: tuple[Matrix, Matrix],
     corner: tuple[Size, Size],
     blocks: tuple[Size, Size],
-    meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     """Add to the sums of the tile at that corner. `blocks` are the first K block and how many to take.
 
-    The group must be done with `memory` beforehand, and is so afterwards. `meanwhile` builds what it does while
-    a pipeline's first blocks are on their way.
+    The group must be done with `memory` beforehand, and is so afterwards.
     """
     tile, (first, count) = mma.tile, blocks
     panels = mma.left, mma.right
     stop = minimum(product(operands[0].steps), (first + count) * tile.depth)
     stagers = [Stager(k, item, mma, *each, stop) for each in zip(operands, panels, corner, strict=True)]
-    ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, first)
+    ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, blocks)
     if tile.stages == 1:
         for iteration in k.loop(count, unroll=1):
             ring.start_copies(iteration, ring.stage(0))
@@ -244,7 +249,6 @@ def accumulate(
         return
     for iteration in k.loop(tile.stages):
         ring.start_copies(iteration, ring.stage(iteration))
-    meanwhile()
     ring.store(ring.load(0), ring.stage(0))
     ring.wait(in_flight=tile.stages - 1)
     if isinstance(mma, NvidiaMma) and mma.loads_ahead:
