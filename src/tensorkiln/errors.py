@@ -63,7 +63,7 @@ class InputError(Error):
 class SourceNeededError(InputError):
     """A diagnostic needs the model's source, which is not at hand. The message says why, and what to do."""
 
-    ARTIFACT = "a compiled artifact holds only machine code. Give the ONNX model"
+    ARTIFACT = "a compiled artifact holds only machine code. Give the file that it was compiled from"
 
     def __str__(self) -> str:
         return f"this needs the source model, but {self.args[0]}."
@@ -75,7 +75,7 @@ class ReshapeError(InputError):
     #: The message of the check that finds this.
     CHECK = Coded(
         "computes a 0 or a -1 that is no size, which the code for it does not expect. "
-        "Run the model from its ONNX file and not as a stream, or fix its sizes with shapes=",
+        "Run the model from its source and not as a stream, or fix its sizes with shapes=",
         Code.RESHAPE,
     )
 

@@ -21,6 +21,8 @@ class CompileOptions:
 
     targets: Sequence[Target] = ()
     precision: str | None = None
+    #: Which function to compile, of a file that holds several. None is its default.
+    signature: str | None = None
     #: Sizes to fix, by input or by dimension name.
     shapes: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
     #: Shapes to tune for, by an input's name or position.

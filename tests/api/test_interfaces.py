@@ -11,7 +11,7 @@ import tensorkiln as kiln
 from tensorkiln import ops, pipeline, targets
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.errors import ReshapeError
-from tensorkiln.frontends import source
+from tensorkiln.frontends import formats, source
 from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
 from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.executable import Executable
@@ -20,6 +20,7 @@ from tests.frontends.onnx.spelling import parse
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
 OTHER_VALUES = {
+    "signature": ["serve"],
     "targets": [[targets.named("avx2")], [targets.named("aarch64")]],
     "precision": ["fp16", "bf16"],
     "shapes": [{"x": 1}, {"x": (1,)}, {"y": 1}],
@@ -83,7 +84,7 @@ class Scaling(source.Frontend):
 
 def test_a_new_format_needs_only_a_front_end_and_a_row(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "Scaling", Scaling, raising=False)
-    monkeypatch.setattr(source, "_FORMATS", (source._Format("source.Scaling", magic=b"SCALE"), *source._FORMATS))
+    monkeypatch.setattr(formats, "FORMATS", (formats.Format("source.Scaling", magic=b"SCALE"), *formats.FORMATS))
     (path := tmp_path / "model.scale").write_bytes(b"SCALE3")
     model = kiln.compile(path)
     assert model([1, 2]).tolist() == kiln.compile(b"SCALE3", cache=False)([1, 2]).tolist() == [3, 6]

@@ -58,7 +58,7 @@ def test_a_warm_start_imports_neither_onnx_nor_the_compiler(dense, tmp_path):
     ours = {parts[1] for parts in modules if parts[0] == "tensorkiln" and parts[1:]}
     assert ours == {"api", "dtypes", "errors", "frontends", "options", "runtime", "settings", "targets", "version"}
     frontends = {parts[2] for parts in modules if parts[:2] == ["tensorkiln", "frontends"] and parts[2:]}
-    assert frontends == {"hub", "source"}
+    assert frontends == {"formats", "source"}
 
 
 def test_new_sizes_compile_nothing_and_hold_what_the_largest_needs(builds, monkeypatch):

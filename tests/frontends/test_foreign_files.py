@@ -35,17 +35,20 @@ HDF5 = b"\x89HDF\r\n\x1a\n" + bytes(500)
 SAVED_MODEL = b"\x08\x01" + field(2, field(1, field(4, b"serve")))
 PADDLE_WEIGHTS = bytes(16) + b"\x04\0\0\0\x08\x05\x10\x02" + bytes(8)
 
+#: Those that have front ends.
+COMPILED = {
+    "keras": (KERAS, "a Keras model"),
+    "h5": (HDF5 + b"model_config", "a Keras model"),
+    "saved_model.pb": (SAVED_MODEL, "SavedModel"),
+    "tflite": (b"\x1c\0\0\0TFL3" + bytes(20), "TensorFlow Lite"),
+    "pdmodel": (field(1, b"\x08\x00\x10" + b"\xff" * 9 + b"\x01"), "a Paddle model"),
+    "paddle json": (b'{"base_code":{"magic":"pir","version":1}}', "a Paddle model"),
+}
 FILES = {
-    "keras": (KERAS, "a Keras model", 'format="onnx"'),
-    "h5": (HDF5 + b"model_config", "a Keras model", "keras.saving.load_model"),
     "weights.h5": (HDF5, "Keras's weights", "load_weights"),
-    "saved_model.pb": (SAVED_MODEL, "SavedModel", "tf2onnx.convert --saved-model"),
     "frozen.pb": (field(1, field(1, b"input") + field(2, b"Placeholder")), "TensorFlow graph", "--graphdef"),
-    "tflite": (b"\x1c\0\0\0TFL3" + bytes(20), "TensorFlow Lite", "tf2onnx.convert --tflite"),
-    "pdmodel": (field(1, b"\x08\x00\x10" + b"\xff" * 9 + b"\x01"), "a Paddle model", "paddle2onnx --model_dir"),
-    "paddle json": (b'{"base_code":{"magic":"pir","version":1}}', "a Paddle model", "paddle2onnx --model_dir"),
     "pdiparams": (PADDLE_WEIGHTS, "Paddle model's weights", ".pdmodel"),
-    "pdparams": (pickle.dumps({"StructuredToParameterName@@": Tripwire()}), "Paddle checkpoint", "paddle.onnx.export"),
+    "pdparams": (pickle.dumps({"StructuredToParameterName@@": Tripwire()}), "Paddle checkpoint", "paddle.jit.save"),
     "pickle": (pickle.dumps(Tripwire()), "a Python pickle", "never unpickled"),
     "safetensors": (save({"weight": np.ones(3)}), "safetensors", "load_state_dict"),
     "gguf": (b"GGUF\x03\0\0\0" + bytes(20), "GGUF", "gguf_file="),
@@ -69,12 +72,17 @@ def test_a_file_is_known_whatever_its_name(content, kind, remedy, tmp_path):
         assert remedy in message
 
 
+@pytest.mark.parametrize(("content", "kind"), COMPILED.values(), ids=COMPILED)
+def test_what_reads_only_onnx_names_the_way_in(content, kind):
+    with pytest.raises(kiln.ModelError, match=f"{kind}.*`kiln.compile` takes it"):
+        ort.InferenceSession(content)
+
+
 @pytest.mark.parametrize(
     ("files", "remedy"),
     [
-        ({"saved_model.pb": SAVED_MODEL}, "--saved-model {} --output model.onnx"),
-        ({"a.pdmodel": b"", "a.pdiparams": b""}, "--model_dir {} --model_filename a.pdmodel --params_filename a.pdi"),
-        ({"a.json": b"", "a.pdiparams": b""}, "--model_filename a.json"),
+        ({"saved_model.pb": b""}, "saved_model.pb is empty or damaged"),
+        ({"a.pdmodel": b"", "a.pdiparams": b""}, ".pdmodel is missing or damaged"),
         ({"config.json": b"{}"}, "optimum-cli export onnx --model {} --task"),
         ({"config.json": b"{}", "encoder.onnx": b""}, "encoder.onnx"),
     ],
@@ -94,10 +102,10 @@ def test_a_folder_in_python_and_on_the_command_line(files, remedy, tmp_path, cap
 
 
 def test_a_command_survives_the_shell_whatever_the_path(tmp_path):
-    (path := tmp_path / "it's $HOME é.keras").write_bytes(KERAS)
+    (path := tmp_path / "it's $HOME é.gguf").write_bytes(FILES["gguf"][0])
     (command,) = (line for line in refusal(path).splitlines() if "python -c" in line)
     _, _, code = shlex.split(command)
-    assert str(path) in compile(code, "command", "exec").co_consts
+    assert path.name in compile(code, "command", "exec").co_consts
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -24,12 +24,17 @@ from tensorkiln.runtime.io import Port, arrays_for, bind_arguments
 from tensorkiln.runtime.process.threads import interruptible, on_large_stack
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     import onnx
     import torch
 
+    #: The models of Keras, TensorFlow and JAX are all callable.
+    ModelLike = str | os.PathLike[str] | bytes | onnx.ModelProto | torch.export.ExportedProgram | Callable[..., Any]
+
 
 def compile(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto | torch.nn.Module | torch.export.ExportedProgram,
+    model: ModelLike,
     *,
     device: str = "cpu",
     precision: str | None = None,
@@ -38,13 +43,16 @@ def compile(
     target: str | Sequence[str] | None = None,
     example_inputs: tuple[Any, ...] | Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    signature: str | None = None,
     cache: bool = True,
 ) -> Model:
     """Compiles a model to native code, or finds it already compiled in the cache.
 
     Args:
-        model: The path of an ONNX file, "hf:owner/repo/file.onnx", a file's bytes, or an `onnx.ModelProto`.
-            Or a PyTorch module or `ExportedProgram`, whose weights are copied as they are now.
+        model: The path of an ONNX, Keras, TFLite or StableHLO file, or of a SavedModel's or a Paddle model's folder;
+            "hf:owner/repo/file.onnx"; a file's bytes; or an `onnx.ModelProto`. Or a PyTorch module or
+            `ExportedProgram`, a Keras model, a `tf.function` or a jitted JAX function, whose weights are copied as
+            they are now.
         device: "cpu"; "opencl", for the best OpenCL device; or "opencl:N", as `devices` numbers them.
         precision: None keeps the model's own types. "fp16" and "bf16" store weights and activations in 16 bits; a
             tensor that overflows fp16 is kept in fp32, with a warning. "bf16" also multiplies so where a CPU can.
@@ -54,27 +62,36 @@ def compile(
         shapes: Fixes sizes, by input (`{"x": (1, 3, 224, 224)}`) or by dimension name (`{"batch": 1}`).
         target: What to compile for, such as "avx2", "aarch64-macos" or "opencl:dg2", or a list. None is the device.
             A model for another machine can be saved, but not run.
-        example_inputs: Inputs of typical sizes, to tune for. Other sizes still run. A PyTorch module is traced
-            on them, and only the sizes in `dynamic_shapes` may then differ. Under "fp16" the model is run on them
-            once, to find the tensors that need more range.
-        dynamic_shapes: For a PyTorch module, as in `torch.export`. An ONNX model declares its own dynamic sizes.
+        example_inputs: Inputs of typical sizes, to tune for. Other sizes still run. A module or a function is
+            traced on them, and only the sizes in `dynamic_shapes` may then differ. Under "fp16" the model is run on
+            them once, to find the tensors that need more range.
+        dynamic_shapes: For a model that is traced, as in `torch.export`. A file declares its own dynamic sizes.
+        signature: Which function to compile, of a file that holds several, as a SavedModel may. None is its default.
         cache: Whether to use the cache, which is in `TENSORKILN_CACHE_DIR` or else in the user's cache folder.
     """
     is_traced, startup = needs_tracing(model), Stopwatch()
     # Checking may open a driver.
     config = on_large_stack(checked_config)(device, threads, cache)
     options = on_large_stack(checked_options)(
-        config, target=target, precision=precision, shapes=shapes, example_inputs=None if is_traced else example_inputs
+        config,
+        target=target,
+        precision=precision,
+        shapes=shapes,
+        example_inputs=None if is_traced else example_inputs,
+        signature=signature,
     )
     if is_traced:
         # On the caller's thread, whose modes the framework heeds.
         with interruptible():
-            startup.following(log_progress)("tracing the module")
+            startup.following(log_progress)("tracing the model")
             source = Source.traced(model, options, example_inputs, dynamic_shapes)
     else:
         source = on_large_stack(Source.of)(model)
         if dynamic_shapes is not None:
-            raise InputError("dynamic_shapes is for PyTorch modules. An ONNX model declares which of its sizes vary.")
+            raise InputError(
+                "dynamic_shapes is for PyTorch modules and other code that is traced. This model declares which of "
+                "its sizes vary."
+            )
     return compile_source(source, options, config, examples=example_inputs, startup=startup)
 
 

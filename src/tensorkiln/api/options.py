@@ -33,10 +33,14 @@ def checked_options(
     precision: object = None,
     shapes: object = None,
     example_inputs: object = None,
+    signature: object = None,
 ) -> CompileOptions:
+    if signature is not None and not isinstance(signature, str):
+        raise InputError(f"signature must be a name such as 'serving_default', or None, but it is {signature!r}.")
     return CompileOptions(
         targets=_checked_targets(target, config.device),
         precision=_checked_precision(precision),
+        signature=signature,
         shapes=_checked_shapes(shapes),
         example_shapes=_example_shapes(example_inputs),
     )

@@ -138,7 +138,9 @@ class PickledSource:
     #: Where the file lay. It is used only if it is still that very file.
     file: Source | None = None
     content: Any = None
-    #: The contents of the files of external data, by the model's names for them.
+    #: The name of its file, by which its companions are found.
+    name: str = ""
+    #: The contents of those, and of the files of external data, by their names from the model's folder.
     external: dict[str, Any] = field(default_factory=dict)
     traced: _PickledFrontend | None = None
 
@@ -148,6 +150,7 @@ class PickledSource:
         if provenance.frontend and provenance.frontend.fingerprint:
             return PickledSource(traced=_PickledFrontend(provenance.frontend, is_needed or is_required))
         pickled = PickledSource(None if provenance.owns_file else provenance.file)
+        pickled.name = provenance.paths[0].name if provenance.paths else ""
         limit = math.inf if is_needed or is_required else _MAX_OPTIONAL_SOURCE
         try:
             if provenance.source_bytes <= limit:
@@ -170,7 +173,7 @@ class PickledSource:
         """External data needs a folder, which lasts as long as its owner."""
         folder = Path(tempfile.mkdtemp(prefix="tensorkiln-"))
         weakref.finalize(owner, _remove_folder, folder, os.getpid())
-        owner.owns_file, model = True, folder / f"{folder.name}.model"
+        owner.owns_file, model = True, folder / self.name
         for name, content in {**self.external, model.name: self.content}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
@@ -197,14 +200,16 @@ class _PickledFrontend(Frontend):
 
 
 def _read_all(source: Source) -> tuple[Buffer, dict[str, Buffer]]:
-    """The model's own bytes, and those of its external data."""
+    """The model's own bytes, and those of its other files."""
     if (files := source.files) is None:
         content = source.content if isinstance(source.content, bytes) else source.frontend.serialized()
         if content is None:
             raise SourceNeededError("a model of more than 2 GB in memory cannot be pickled. Compile it from a file")
         return content, {}
     try:
-        return files.read(files.path), {name: files.read(path) for name, path in source.frontend.files().items()}
+        others = {path.relative_to(files.path.parent).as_posix(): path for path in files.companions}
+        others |= source.frontend.files()
+        return files.read(files.path), {name: files.read(path) for name, path in others.items()}
     except (OSError, ModelError) as error:
         raise SourceNeededError(f"'{files.path}' cannot be read with all its data: {error}") from None
 

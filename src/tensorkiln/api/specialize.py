@@ -112,7 +112,7 @@ class InputDependence:
         if values:
             return (
                 f"a rank or an axis in it depends on the values of {io.listed(sorted(values))}, so it is compiled "
-                "anew for each.\nThose values must be fixed: make them constants of the ONNX model."
+                "anew for each.\nThose values must be fixed: make them constants of the model."
             )
         if axes:
             names = io.listed(sorted({name for name, _ in axes}))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,14 +28,13 @@ from tensorkiln.runtime.io import arrays_by_name
 from tensorkiln.runtime.randomness import FrozenRandomState
 
 if TYPE_CHECKING:
-    import onnx
-
+    from tensorkiln.api.compile import ModelLike
     from tensorkiln.quantization.accuracy import Budget
     from tensorkiln.quantization.result import Quantization
 
 
 def compare(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: ModelLike,
     feeds: Mapping[str, Any],
     *,
     device: str = "cpu",
@@ -44,6 +42,7 @@ def compare(
     threads: int | None = None,
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     target: str | None = None,
+    signature: str | None = None,
     tolerance: float | None = None,
     bisect: bool = False,
 ) -> Report:
@@ -59,7 +58,7 @@ def compare(
         bisect: Whether to look for the rewrite that changed the outputs. The result's `bisection` names its `rule`.
     """
     config = checked_config(device, threads, cache=False)
-    options = checked_options(config, target=target, shapes=shapes, precision=precision)
+    options = checked_options(config, target=target, shapes=shapes, precision=precision, signature=signature)
     return compare_source(Source.of(model), options, config, lambda _: feeds, tolerance, bisect)
 
 
@@ -93,7 +92,7 @@ def compare_source(
 
 
 def quantize(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: ModelLike,
     calibration: Iterable[Mapping[str, Any]],
     *,
     max_error: float | None = None,
@@ -101,6 +100,7 @@ def quantize(
     max_drop: float | None = None,
     target: str | Sequence[str] | None = None,
     threads: int | None = None,
+    signature: str | None = None,
 ) -> Quantization:
     """Puts as many layers in int8 as gain by it and as the budget allows, and gives standard QDQ ONNX.
 
@@ -109,7 +109,7 @@ def quantize(
     int8 there is a warning, `ok` is False, `message` says why, and the model is the float one.
 
     Args:
-        model: An ONNX model in float32, as for `compile`.
+        model: A model in float32, as for `compile`: ONNX, or one of TensorFlow, Keras or Paddle.
         calibration: Real inputs, each as for `Model.run`. They are read once, and kept in a temporary file.
             Every fourth, from the second on, is set aside for validation.
         max_error: The largest error of any output on any one of those, in relative norm. It is 0.1 unless there
@@ -118,11 +118,12 @@ def quantize(
         max_drop: How far that score may fall below the float model's.
         target: The CPUs that the file must be no slower on, as for `compile`. None is this machine.
         threads: How many threads calibration may use.
+        signature: As for `compile`.
     """
     from tensorkiln.quantization.accuracy import Budget
 
     budget, config = Budget.checked(max_error, metric, max_drop), checked_config(threads=threads)
-    options = checked_options(config, target=target)
+    options = checked_options(config, target=target, signature=signature)
     result = quantize_source(Source.of(model), options, config, lambda _: calibration, budget)
     if not result.ok:
         warnings.warn(result.message, stacklevel=2)
@@ -150,16 +151,18 @@ def quantize_source(
         return model
 
     def compile(trial: Source) -> Model:
-        return repeatable(compile_source(trial, for_host, config._replace(uses_cache=False)))
+        return repeatable(compile_source(trial, replace(for_host, signature=None), config._replace(uses_cache=False)))
 
     original = repeatable(compile_source(source, for_host, config, progress=progress))
     if containers := [port.name for port in (*original.inputs, *original.outputs) if port.is_container]:
         raise UnsupportedError(f"'{containers[0]}' is a sequence or an optional. To be quantised, all must be tensors.")
     with tempfile.TemporaryDirectory(prefix="tensorkiln-samples-") as folder, reading(source.files):
+        if (in_onnx := source.frontend.as_onnx(options)) is None:
+            raise UnsupportedError("the result is an ONNX file, and this model's format has no converter to ONNX.")
         progress("reading the samples")
         samples = Samples(
             calibration_for(original), Path(folder), partial(arrays_by_name, original.inputs), original.run
         )
-        quantizer = Quantizer(source, samples, budget, compile, progress)
+        quantizer = Quantizer(Source(in_onnx), samples, budget, compile, progress)
         result = quantizer.quantize(original, static_int8(options.targets))
     return replace(result, sources=tuple(source.paths))

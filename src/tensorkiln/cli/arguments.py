@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tensorkiln.api.model import Model
 
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, a .kiln file, or hf:owner/repo/file.onnx.")
+    str, typer.Argument(metavar="MODEL", help="A model's file or folder, a .kiln file, or hf:owner/repo/file.onnx.")
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -35,6 +35,9 @@ InputsFile = Annotated[
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=SIZES", help="Fix an input's shape (x=1x3x224x224) or a size (batch=1)."),
+]
+Signature = Annotated[
+    str | None, typer.Option("--signature", metavar="NAME", help="Which function to take, of a file that has several.")
 ]
 Targets = Annotated[
     list[str] | None,
@@ -58,10 +61,12 @@ def checked(
     targets: list[str] | None = None,
     threads: int | None = None,
     no_cache: bool = False,
+    signature: str | None = None,
 ) -> tuple[CompileOptions, RuntimeConfig]:
     names = [name for listed in targets or [] for name in listed.split(",")]
     sizes, config = dict(map(_fixed_sizes, shapes or [])), checked_config(device, threads, not no_cache)
-    return checked_options(config, target=names or None, shapes=sizes, precision=precision), config
+    options = checked_options(config, target=names or None, shapes=sizes, precision=precision, signature=signature)
+    return options, config
 
 
 def artifact_path(source: Source) -> Path | None:
@@ -82,9 +87,9 @@ def open_model(source: Source, options: CompileOptions, config: RuntimeConfig) -
 
 
 def refuse_options_for_artifact(path: Path, options: CompileOptions) -> None:
-    if options.shapes or options.precision:
-        option = "--shape" if options.shapes else "--precision"
-        raise InputError(f"'{path}' is compiled already, so {option} cannot apply. Give the ONNX model.")
+    if options.shapes or options.precision or options.signature:
+        option = "--shape" if options.shapes else "--precision" if options.precision else "--signature"
+        raise InputError(f"'{path}' is compiled already, so {option} cannot apply. Give its source.")
 
 
 def parse_shape(text: str) -> tuple[int, ...] | None:

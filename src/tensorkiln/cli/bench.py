@@ -19,6 +19,7 @@ from tensorkiln.cli.output import bytes_text, print_json, print_table, say, seco
 from tensorkiln.diagnostics import peers
 from tensorkiln.diagnostics.benchmark import Timings, time_interleaved, worst_error
 from tensorkiln.errors import InputError
+from tensorkiln.frontends.formats import ONNX
 from tensorkiln.frontends.source import Source
 from tensorkiln.runtime import system
 
@@ -59,6 +60,7 @@ def bench(
     precision: arguments.Precision = None,
     threads: arguments.Threads = None,
     shapes: arguments.Shapes = None,
+    signature: arguments.Signature = None,
     no_cache: arguments.NoCache = False,
     as_json: arguments.AsJson = False,
 ) -> None:
@@ -69,7 +71,7 @@ def bench(
     startups = {name: _Startup() for name in (_OURS, *rounded, *others)}
     with startups[_OURS].measuring():
         options, config = arguments.checked(
-            device, precision=precision, shapes=shapes, threads=threads, no_cache=no_cache
+            device, precision=precision, shapes=shapes, threads=threads, no_cache=no_cache, signature=signature
         )
         compiled = arguments.open_model(source, options, config)
     feeds = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
@@ -103,7 +105,7 @@ def _other_engines(listed: str, source: Source) -> dict[str, Path]:
         return {}
     if unknown := [name for name in names if name not in peers.PEERS]:
         raise InputError(f"--against names {unknown[0]!r}, but the engines are {', '.join(peers.PEERS)}.")
-    if arguments.artifact_path(source) or not isinstance(source.content, Path):
+    if arguments.artifact_path(source) or not isinstance(source.content, Path) or source.format != ONNX:
         raise InputError("--against needs the model as an ONNX file, since the other engines read nothing else.")
     return dict.fromkeys(names, source.content)
 

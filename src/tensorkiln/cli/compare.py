@@ -35,6 +35,7 @@ def compare(
     precision: arguments.Precision = None,
     threads: arguments.Threads = None,
     shapes: arguments.Shapes = None,
+    signature: arguments.Signature = None,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Find where results leave the float64 reference. Inputs that are not given are made up.
@@ -44,7 +45,7 @@ def compare(
     from tensorkiln.api.tools import compare_source
 
     options, config = arguments.checked(
-        device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=True
+        device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=True, signature=signature
     )
 
     def feeds_for(compiled: Model) -> dict[str, Array]:

@@ -32,12 +32,15 @@ def compile(
     device: arguments.Device = "cpu",
     precision: arguments.Precision = None,
     shapes: arguments.Shapes = None,
+    signature: arguments.Signature = None,
     no_cache: arguments.NoCache = False,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Compile a model ahead of time. One .kiln file may hold several targets."""
     started = time.perf_counter()
-    options, config = arguments.checked(device, precision=precision, shapes=shapes, targets=targets, no_cache=no_cache)
+    options, config = arguments.checked(
+        device, precision=precision, shapes=shapes, targets=targets, no_cache=no_cache, signature=signature
+    )
     source = Source.of(model)
     if output is None and c_library is None:
         raise InputError("say what to write: -o model.kiln, or --c-library DIR.")
@@ -47,7 +50,7 @@ def compile(
         written = _write(source, options, config, output, c_library, name)
     except NeedsValues as need:
         need.manifest = need.manifest or source.frontend.ports(options)
-        remedy = "make them constants of the ONNX model" if need.names else "fix them with --shape"
+        remedy = "make them constants of the model" if need.names else "fix them with --shape"
         remedy = "export it with tensors in their place" if need.has_containers else remedy
         raise InputError(f"{need} To compile it ahead of time, {remedy}.") from None
 

@@ -39,6 +39,7 @@ def inspect(
     precision: arguments.Precision = None,
     threads: arguments.Threads = None,
     shapes: arguments.Shapes = None,
+    signature: arguments.Signature = None,
     no_cache: arguments.NoCache = False,
     as_json: arguments.AsJson = False,
 ) -> None:
@@ -49,7 +50,13 @@ def inspect(
     if stage == "opencl" and device == "cpu" and not targets:
         device = "opencl"
     options, config = arguments.checked(
-        device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=no_cache
+        device,
+        precision=precision,
+        shapes=shapes,
+        targets=targets,
+        threads=threads,
+        no_cache=no_cache,
+        signature=signature,
     )
     source = Source.of(model)
     if stage is not None:
@@ -79,7 +86,7 @@ def inspect(
 
 def _print_stage(source: Source, options: CompileOptions, stage: str, as_json: bool) -> None:
     if path := arguments.artifact_path(source):
-        raise InputError(f"'{path}' holds only machine code. --stage needs the ONNX model.")
+        raise InputError(f"'{path}' holds only machine code. --stage needs the model's source.")
     from tensorkiln import pipeline
 
     text = pipeline.stage_text(source, options, stage)

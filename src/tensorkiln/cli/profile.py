@@ -42,6 +42,7 @@ def profile(
     precision: arguments.Precision = None,
     threads: arguments.Threads = None,
     shapes: arguments.Shapes = None,
+    signature: arguments.Signature = None,
     no_cache: arguments.NoCache = False,
     as_json: arguments.AsJson = False,
 ) -> None:
@@ -50,7 +51,13 @@ def profile(
     from tensorkiln.diagnostics.profiling.profile import diff_profiles
 
     options, config = arguments.checked(
-        device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=no_cache
+        device,
+        precision=precision,
+        shapes=shapes,
+        targets=targets,
+        threads=threads,
+        no_cache=no_cache,
+        signature=signature,
     )
     source = Source.of(model)
     other = _read_profile(Path(against)) if against and against.endswith(".json") else None

@@ -41,6 +41,7 @@ def quantize(
     ] = None,
     targets: arguments.Targets = None,
     threads: arguments.Threads = None,
+    signature: arguments.Signature = None,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Write a model in int8, as far as an accuracy budget allows, and say what stayed in float.
@@ -51,7 +52,7 @@ def quantize(
     from tensorkiln.quantization.accuracy import Budget
 
     source, budget = Source.of(model), Budget.checked(max_error, None, None)
-    options, config = arguments.checked(targets=targets, threads=threads)
+    options, config = arguments.checked(targets=targets, threads=threads, signature=signature)
     files = _sample_files(calibration)
     _check_output(output, [*source.paths, *files])
 

@@ -31,11 +31,14 @@ def run(
     precision: arguments.Precision = None,
     threads: arguments.Threads = None,
     shapes: arguments.Shapes = None,
+    signature: arguments.Signature = None,
     no_cache: arguments.NoCache = False,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
-    options, config = arguments.checked(device, precision=precision, shapes=shapes, threads=threads, no_cache=no_cache)
+    options, config = arguments.checked(
+        device, precision=precision, shapes=shapes, threads=threads, no_cache=no_cache, signature=signature
+    )
     source = Source.of(model)
     compiled = arguments.open_model(source, options, config)
     if output:

@@ -51,12 +51,19 @@ def trace(
     precision: arguments.Precision = None,
     threads: arguments.Threads = None,
     shapes: arguments.Shapes = None,
+    signature: arguments.Signature = None,
     no_cache: arguments.NoCache = False,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Find where the first NaN, infinity or collapse to zeros comes from. The exit status is 1 if there is one."""
     options, config = arguments.checked(
-        device, precision=precision, shapes=shapes, targets=targets, threads=threads, no_cache=no_cache
+        device,
+        precision=precision,
+        shapes=shapes,
+        targets=targets,
+        threads=threads,
+        no_cache=no_cache,
+        signature=signature,
     )
     source = Source.of(model)
     compiled = arguments.open_model(source, options, config)

@@ -32,7 +32,7 @@ class SourceGraph:
 
     def __init__(self, source: Source, options: CompileOptions) -> None:
         compilation = pipeline.Compilation()
-        self.source = source
+        self.source, self.options = source, options
         self.network = compilation.read(source, options)
         nodes = self.network.graph.nodes
         #: By every name that the file has for them. A network that comes from no file has their own names.

@@ -1,26 +1,31 @@
-"""Detection of formats with no front end: what a file is, and how to convert it. Nothing is unpickled."""
+"""What a file or a folder is that no front end takes, or that ONNX's was given. Nothing is unpickled."""
 
 from __future__ import annotations
 
-import io
 import json
 import mmap
 import re
 import shlex
-from contextlib import suppress
 from pathlib import Path
 
-_TF2ONNX = "python -m tf2onnx.convert {} --output model.onnx"
+from tensorkiln.frontends.formats import VARINT, ZIP, members_of
+
 _FROM_PYTORCH = """Load it into its module, and compile that:
   module.load_state_dict({})
   model = kiln.compile(module.eval(), example_inputs=(x,))"""
-_VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+#: Formats that have front ends, and so come here only from what reads ONNX alone.
+_COMPILED = {
+    "keras": "a Keras model",
+    "saved model": "a TensorFlow SavedModel",
+    "tflite": "a TensorFlow Lite model",
+    "paddle": "a Paddle model",
+}
 
 #: Magic numbers. They are tried only on what does not parse as an ONNX model.
 _MAGIC = {
     "lfs": rb"version https://git-lfs",
     "page": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)",
-    "zip": rb"PK\x03\x04",
+    "zip": ZIP,
     "checkpoint": rb"\x80[\x02-\x05](\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19",
     "pickle": rb"\x80[\x02-\x05]",
     "gzip": rb"\x1f\x8b",
@@ -30,10 +35,10 @@ _MAGIC = {
     "tflite": rb".{4}TFL3",
     "ort": rb".{4}ORTM",
     "safetensors": rb'.{4}\0{4}\{"',
-    "paddle": rb'\s*\{\s*"base_code"|\n%s\x08\x00\x10\xff{9}\x01' % _VARINT,
+    "paddle": rb'\s*\{\s*"base_code"|\n%s\x08\x00\x10\xff{9}\x01' % VARINT,
     "paddle weights": rb"\0{16}.\0{3}\x08",
-    "saved model": rb"\x08\x01\x12%s\n" % _VARINT,
-    "graph def": rb"\n%s\n.{2,128}?\x12(\x0bPlaceholder|\x05Const)" % _VARINT,
+    "saved model": rb"\x08\x01\x12%s\n" % VARINT,
+    "graph def": rb"\n%s\n.{2,128}?\x12(\x0bPlaceholder|\x05Const)" % VARINT,
     "json": rb'\s*\{\s*"',
 }
 #: What an archive of each kind has among its members.
@@ -52,7 +57,7 @@ def describe_file(content: bytes | mmap.mmap, path: Path | None) -> str | None:
     """What follows "the file is", or None if it is nothing that we know."""
     kind = next((kind for kind, magic in _MAGIC.items() if re.match(magic, content[:256], re.DOTALL)), None)
     if kind == "zip":
-        kind = _kind_of_archive(path or io.BytesIO(content))
+        kind = _kind_of_archive(path or bytes(content))
     elif kind in _MARKS and content.find(_MARKS[kind][0]) >= 0:
         kind = _MARKS[kind][1]
     return kind and _description(kind, path or Path("FILE"))
@@ -62,51 +67,41 @@ def describe_folder(folder: Path) -> str:
     if models := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
         return f"a folder. Name the model's .onnx file, such as '{models[0]}'."
     if (folder / "saved_model.pb").is_file():
-        return _description("saved model", folder / "saved_model.pb")
-    if weights := sorted(folder.glob("*.pdiparams")):
-        return _description("paddle weights", weights[0])
+        return "a SavedModel's folder. `kiln.compile` takes one, unless its saved_model.pb is empty or damaged."
+    if any(folder.glob("*.pdiparams")):
+        return "a Paddle model's folder. `kiln.compile` takes one, unless its .json or .pdmodel is missing or damaged."
     if any((folder / name).is_file() for name in ("config.json", "model_index.json")):
         return f"the folder of a Hugging Face model, which has no .onnx file. {_with_optimum(folder)}"
-    return "a folder. Name the model's .onnx file."
+    return "a folder. Name the model's file."
 
 
-def _kind_of_archive(file: Path | io.BytesIO) -> str:
-    import zipfile
-
-    with suppress(zipfile.BadZipFile, OSError, ValueError, NotImplementedError), zipfile.ZipFile(file) as archive:
-        names = archive.namelist()
-        return next((kind for kind, name in _MEMBERS.items() if any(re.match(name, x) for x in names)), "zip")
-    return "broken zip"
+def _kind_of_archive(file: Path | bytes) -> str:
+    if (names := members_of(file)) is None:
+        return "broken zip"
+    return next((kind for kind, name in _MEMBERS.items() if any(re.match(name, x) for x in names)), "zip")
 
 
 def _description(kind: str, path: Path) -> str:
-    name, file, folder = str(path), shlex.quote(str(path)), shlex.quote(str(path.parent))
+    name, file = str(path), shlex.quote(str(path))
+    if kind in _COMPILED:
+        return f"{_COMPILED[kind]}, not an ONNX model. `kiln.compile` takes it."
     match kind:
-        case "keras":
-            code = f'import keras; keras.saving.load_model({_literal(name)}).export("model.onnx", format="onnx")'
-            remark = "If Keras says that the model was never called, call it on an example before `export`."
-            return f"a Keras model. {_converted('keras tensorflow tf2onnx', _python(code))}\n{remark}"
         case "hdf5":
             return (
-                "an HDF5 file with no model in it, such as Keras's weights. Build the model, and export it:\n"
-                f'  model.load_weights({name!r})\n  model.export("model.onnx", format="onnx")'
+                "an HDF5 file with no model in it, such as Keras's weights. Build the model, and compile that:\n"
+                f"  model.load_weights({name!r})\n  compiled = kiln.compile(model)"
             )
-        case "saved model":
-            return f"a TensorFlow SavedModel. {_with_tf2onnx(f'--saved-model {folder}')}"
         case "graph def":
-            return f"a TensorFlow graph. {_with_tf2onnx(f'--graphdef {file} --inputs INPUT:0 --outputs OUTPUT:0')}"
-        case "tflite":
-            return f"a TensorFlow Lite model. {_with_tf2onnx(f'--tflite {file}')}"
-        case "paddle":
-            return f"a Paddle model. {_with_paddle2onnx(path)}"
+            command = f"python -m tf2onnx.convert --graphdef {file} --inputs INPUT:0 --outputs OUTPUT:0"
+            remedy = _converted("tensorflow tf2onnx", f"{command} --output model.onnx")
+            return f"a frozen TensorFlow graph, which does not say what its outputs are. {remedy}"
         case "paddle weights":
-            program = path.with_suffix(".json" if path.with_suffix(".json").is_file() else ".pdmodel")
-            return f"a Paddle model's weights. {_with_paddle2onnx(program)}"
+            return "a Paddle model's weights. Give `kiln.compile` their folder, or the .json or .pdmodel beside them."
         case "paddle checkpoint":
             return (
-                "a Paddle checkpoint, which holds weights but no graph. Load it into its layer, and export that:\n"
+                "a Paddle checkpoint, which holds weights but no graph. Load it into its layer, and save that:\n"
                 f"  layer.set_state_dict(paddle.load({name!r}))\n"
-                '  paddle.onnx.export(layer, "model", input_spec=[paddle.static.InputSpec(shape)])'
+                '  paddle.jit.save(layer, "inference/model", input_spec=[paddle.static.InputSpec(shape)])'
             )
         case "exported":
             return f"an exported PyTorch program. Compile that:\n  model = kiln.compile(torch.export.load({name!r}))"
@@ -145,16 +140,6 @@ def _description(kind: str, path: Path) -> str:
 
 def _converted(packages: str, *commands: str) -> str:
     return "\n  ".join(["Convert it to ONNX:", f"pip install {packages}", *commands])
-
-
-def _with_tf2onnx(arguments: str) -> str:
-    return _converted("tensorflow tf2onnx", _TF2ONNX.format(arguments))
-
-
-def _with_paddle2onnx(program: Path) -> str:
-    files = ["--model_filename", program.name, "--params_filename", program.with_suffix(".pdiparams").name]
-    command = ["paddle2onnx", "--model_dir", str(program.parent), *files, "--save_file", "model.onnx"]
-    return _converted("paddlepaddle paddle2onnx", shlex.join(command))
 
 
 def _with_optimum(folder: Path) -> str:

@@ -11,11 +11,11 @@ from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.formats import HUB_PREFIX
 
-PREFIX = "hf:"
 #: The Hub's own `hf://` addresses fit too. A slash in a revision is written %2F, except in the Hub's special refs.
 _ADDRESS = (
-    rf"{PREFIX}(?://(?:models/)?)?(?P<repository>[\w.-]+/[\w.-]+)"
+    rf"{HUB_PREFIX}(?://(?:models/)?)?(?P<repository>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[\w.%-]+))?/(?P<name>.+)"
 )
 _SPELLING = "Write hf:owner/repo/file.onnx, with the owner."

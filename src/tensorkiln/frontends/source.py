@@ -1,52 +1,30 @@
-"""The front-end protocol, format detection, and `Source`: a model in any format, before it is read.
+"""The front-end protocol, and `Source`: a model in any format, before it is read.
 
-To add a format, implement `Frontend` and give it a row in `_FORMATS`. A front end is imported only when something has
-to be read, so a file that is in the cache starts without its framework.
+To add a format, implement `Frontend`, or `converted.ConvertedFrontend`, and give it a row in `formats.FORMATS`.
+A front end is imported only when something has to be read.
 """
 
 from __future__ import annotations
 
 import importlib
 import os
-import re
 import stat
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends import hub
+from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.frontends.formats import HUB_PREFIX, Format, format_of_file, format_of_object, header_of, main_file_in
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.format import MAGIC
 from tensorkiln.runtime.artifact.program import Manifest
 from tensorkiln.runtime.files.sources import SourceFiles
 
 if TYPE_CHECKING:
+    from tensorkiln.frontends.hub import HubFile
     from tensorkiln.graph import Network, Tensor
-
-_HEADER_BYTES = 256
-
-
-class _Format(NamedTuple):
-    """How to detect a format without importing it."""
-
-    #: Its `Frontend`, as a dotted name under this package.
-    frontend: str
-    #: The classes of its models in memory.
-    classes: tuple[str, ...] = ()
-    #: A regular expression for the start of its files.
-    magic: bytes | None = None
-    #: Whether a model is code, which has a graph only once it is traced on example inputs.
-    is_traced: bool = False
-
-
-_FORMATS = (
-    _Format("torch.frontend.TorchFrontend", ("torch.nn.Module", "torch.export.ExportedProgram"), is_traced=True),
-    # ONNX has no magic number, so it comes last and takes every other file.
-    _Format("onnx.frontend.OnnxFrontend", ("onnx.ModelProto",), magic=b""),
-)
 
 
 class Imported(NamedTuple):
@@ -68,13 +46,15 @@ class CallingConvention(Protocol):
 class Frontend(ABC):
     """One model, as the importer of its format sees it.
 
-    It is constructed from `SourceFiles`, bytes or one of the format's classes. That of a traced format is also given
-    the options, `example_inputs` and `dynamic_shapes`.
+    It is constructed from `SourceFiles`, bytes or one of the format's classes. With a class that is traced it is also
+    given the options, `example_inputs` and `dynamic_shapes`, of which the last two may be None.
     """
 
     #: What the cache knows a traced model by, since no bytes stand for it.
     fingerprint: bytes | None = None
     convention: CallingConvention | None = None
+    #: Whether its files may hold several functions, of which `CompileOptions.signature` chooses one.
+    has_signatures = False
 
     @abstractmethod
     def read(self, options: CompileOptions) -> Imported:
@@ -85,8 +65,12 @@ class Frontend(ABC):
         return {"inputs": [], "outputs": [], "metadata": {}}
 
     def files(self) -> dict[str, Path]:
-        """The files of external data, by the model's names for them."""
+        """The files of external data, by the model's names for them. The format's companions are not among them."""
         return {}
+
+    def as_onnx(self, options: CompileOptions) -> Frontend | None:
+        """The same model under ONNX's front end, if it can be: quantising and `kiln trace --dump` write ONNX files."""
+        return None
 
     def overridable_initializers(self) -> frozenset[str]:
         """The weights that a call may feed, as if they were inputs."""
@@ -104,35 +88,42 @@ class Frontend(ABC):
 class Source:
     """Whatever a user may hand to `compile`, reduced to a file, bytes, or a front end that holds it in memory."""
 
-    def __init__(self, content: Path | bytes | Frontend, hub_file: hub.HubFile | None = None) -> None:
+    def __init__(self, content: Path | bytes | Frontend, hub_file: HubFile | None = None) -> None:
         self.content, self._hub_file = content, hub_file
+        #: That of a file or of bytes.
+        self.format = None if isinstance(content, Frontend) else format_of_file(content)
         #: What a path is read through.
-        self.files = SourceFiles(content.absolute()) if isinstance(content, Path) else None
+        self.files = None
+        if isinstance(content, Path) and self.format:
+            self.files = SourceFiles(content.absolute(), self.format.companions_of(content.absolute()))
 
     @staticmethod
     def of(model: object) -> Source:
-        """Any model that needs no tracing."""
-        if isinstance(model, str) and model.startswith(hub.PREFIX):
-            hub_file = hub.HubFile.parse(model)
+        """Any model that declares its inputs."""
+        if isinstance(model, str) and model.startswith(HUB_PREFIX):
+            from tensorkiln.frontends.hub import HubFile
+
+            hub_file = HubFile.parse(model)
             return Source(hub_file.fetch(), hub_file)
         if isinstance(model, str | os.PathLike):
             return Source(_checked_file(Path(os.fsdecode(model))))
         if isinstance(model, bytes | bytearray | memoryview):
             return Source(bytes(model))
         if needs_tracing(model):
-            raise UnsupportedError("this takes an ONNX model. Compile a PyTorch module with `kiln.compile`.")
-        frontend = _frontend_for(model)(model)
+            return Source.traced(model, CompileOptions(), None, None)
+        frontend = _construct(_checked_format(model), model)
         return Source(frontend if (content := frontend.serialized()) is None else content)
 
     @staticmethod
     def traced(model: object, options: CompileOptions, example_inputs: Any, dynamic_shapes: Any) -> Source:
-        return Source(_frontend_for(model)(model, options, example_inputs, dynamic_shapes))
+        return Source(_construct(_checked_format(model), model, options, example_inputs, dynamic_shapes))
 
     @property
     def frontend(self) -> Frontend:
         if isinstance(self.content, Frontend):
             return self.content
-        return _frontend_for(self._header())(self.files or self.content)
+        assert self.format
+        return _construct(self.format, self.files or self.content)
 
     @property
     def cache_identity(self) -> SourceFiles | bytes | None:
@@ -147,49 +138,50 @@ class Source:
         return self.files.paths if self.files else []
 
     def is_artifact(self) -> bool:
-        return self._header().startswith(MAGIC)
+        return not isinstance(self.content, Frontend) and header_of(self.content).startswith(MAGIC)
 
     def read(self, options: CompileOptions) -> Imported:
+        what = f"'{self.content}'" if isinstance(self.content, Path) else "the model"
         if self.is_artifact():
-            what = f"'{self.content}'" if isinstance(self.content, Path) else "this"
-            raise ModelError(f"{what} is a compiled artifact, and the ONNX model is needed. `kiln.load` opens it.")
+            raise ModelError(f"{what} is a compiled artifact, and its source is needed. `kiln.load` opens it.")
+        frontend = self.frontend
+        if options.signature is not None and not frontend.has_signatures:
+            raise InputError(f"signature is {options.signature!r}, but {what} has no signatures to choose from.")
         if self._hub_file and isinstance(self.content, Path):
-            self._hub_file.fetch_external_data(self.content, self.frontend.files())
-        return self.frontend.read(options)
-
-    def _header(self) -> bytes:
-        if not isinstance(self.content, Path):
-            return self.content[:_HEADER_BYTES] if isinstance(self.content, bytes) else b""
-        try:
-            with self.content.open("rb") as file:
-                return file.read(_HEADER_BYTES)
-        except OSError:
-            return b""  # The front end will say why it cannot be read.
+            self._hub_file.fetch_external_data(self.content, frontend.files())
+        with _needing_extra(self.format):
+            return frontend.read(options)
 
 
 def needs_tracing(model: object) -> bool:
-    return any(_is_in(each, model) for each in _FORMATS if each.is_traced)
+    return (format := format_of_object(model)) is not None and format.is_traced
 
 
-def _frontend_for(model: object) -> Callable[..., Frontend]:
-    """Detects the format of a model in memory, or of a file by its first bytes."""
-    for each in _FORMATS:
-        if _is_in(each, model):
-            module, _, name = each.frontend.rpartition(".")
-            frontend: type[Frontend] = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-            return frontend
+def _checked_format(model: object) -> Format:
+    if format := format_of_object(model):
+        return format
     raise ModelError(
-        "a model is a path, 'hf:owner/repo/file.onnx', bytes, an onnx.ModelProto or a PyTorch module, "
-        f"but this is of type {type(model).__name__}."
+        "a model is a path, 'hf:owner/repo/file.onnx', bytes, an onnx.ModelProto, a PyTorch module, a Keras model, "
+        f"a tf.function or a jitted JAX function, but this is of type {type(model).__name__}."
     )
 
 
-def _is_in(format: _Format, model: object) -> bool:
-    if isinstance(model, bytes):
-        return format.magic is not None and re.match(format.magic, model, re.DOTALL) is not None
-    # Nothing can be an instance of a class whose module has not been imported.
-    places = (name.rpartition(".") for name in format.classes)
-    return any(isinstance(model, getattr(sys.modules.get(module), name, ())) for module, _, name in places)
+def _construct(format: Format, *arguments: Any) -> Frontend:
+    module, _, name = format.frontend.rpartition(".")
+    with _needing_extra(format):
+        frontend: Frontend = getattr(importlib.import_module(f"{__package__}.{module}"), name)(*arguments)
+    return frontend
+
+
+@contextmanager
+def _needing_extra(format: Format | None) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if format is None or format.extra is None:
+            raise
+        package = str(error.name).partition(".")[0]
+        raise UnsupportedError(f'this model needs `{package}`: pip install "tensorkiln[{format.extra}]"') from error
 
 
 def _checked_file(path: Path) -> Path | bytes:
@@ -198,11 +190,13 @@ def _checked_file(path: Path) -> Path | bytes:
         if stat.S_ISFIFO(mode):
             return path.read_bytes()
         if stat.S_ISDIR(mode):
+            if main := main_file_in(path):
+                return main.absolute()
             from tensorkiln.frontends.foreign import describe_folder
 
             raise ModelError(f"'{path}' is {describe_folder(path)}")
         if not stat.S_ISREG(mode):
-            raise ModelError(f"'{path}' is not a regular file. Name the model's .onnx file.")
+            raise ModelError(f"'{path}' is not a regular file. Name the model's file.")
         path.open("rb").close()
     except FileNotFoundError:
         raise ModelError(f"the model file '{path}' does not exist.") from None

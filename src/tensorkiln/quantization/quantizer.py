@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tensorkiln.diagnostics.naming import counted
-from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.errors import InputError
 from tensorkiln.frontends.onnx.file.source import LooseModel
 from tensorkiln.frontends.onnx.frontend import OnnxFrontend
 from tensorkiln.frontends.source import Source
@@ -43,8 +43,8 @@ class Quantizer:
         compile: Callable[[Source], Compiled],
         progress: Callable[[str], None],
     ) -> None:
-        if not isinstance(frontend := source.frontend, OnnxFrontend):
-            raise UnsupportedError("only an ONNX model can be quantised, since the result is an ONNX file.")
+        frontend = source.frontend
+        assert isinstance(frontend, OnnxFrontend)
         self._samples, self._budget, self._compile_source, self._progress = samples, budget, compile, progress
         # Layers are chosen for the inputs that take longest.
         self._float_model = FloatModel(frontend.model, samples.largest_shapes())

@@ -22,8 +22,9 @@ _OLDEST_FORMAT = 4
 def extract(tracer: Tracer, origins: Collection[str]) -> tuple[ModelProto, dict[str, Array]]:
     """A model of these source nodes, and its inputs. A node inside a loop, a branch or a function brings all of it."""
     source = tracer.source
-    frontend = source.source.frontend
-    assert isinstance(frontend, OnnxFrontend)
+    frontend = source.source.frontend.as_onnx(source.options)
+    if not isinstance(frontend, OnnxFrontend):
+        raise InputError("nodes are dumped as ONNX, which this format has no converter to. --keep NAME dumps tensors.")
     whole, storage = open_model(frontend.model)
     functions = {(function.domain, function.name) for function in whole.functions}
     nodes = [node for node in whole.graph.node if _holds(node, origins, functions)]

@@ -34,6 +34,9 @@ class OnnxFrontend(Frontend):
 
         return declared_manifest(open_model(self.model)[0], options)
 
+    def as_onnx(self, options: CompileOptions) -> Frontend:
+        return self
+
     def overridable_initializers(self) -> frozenset[str]:
         from tensorkiln.frontends.onnx.reader import overridable_in
 

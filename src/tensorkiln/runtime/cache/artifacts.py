@@ -112,7 +112,9 @@ class _Lookup:
             content = tree_digest(source, if_new)
         else:
             content = source.digest(source.path, self._notes, if_new)
-        self.key = _key(compiler_identity(), options, content)
+        # Equal files of different names have different companions.
+        companions = [_name_beside(self._files.path, path) for path in self._files.companions] if self._files else []
+        self.key = _key(compiler_identity(), options, content, *companions)
 
     def find(self) -> MappedArtifact | None:
         note = self._notes.recall(self.key)

@@ -1,4 +1,4 @@
-"""A model's file and its external data, each pinned to the version that was seen first.
+"""A model's file, its companions and its external data, each pinned to the version that was seen first.
 
 Everything that reads a model's files reads them through here. So the cache's key, the compiled code, later variants of
 it and the diagnostics all come from the same bytes, or there is an error.
@@ -90,9 +90,11 @@ class Version(NamedTuple):
 
 
 class SourceFiles:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, companions: tuple[Path, ...] = ()) -> None:
         #: Of the model itself.
         self.path = path
+        #: The files that belong to it by their names, in its folder or below, as a SavedModel's variables do.
+        self.companions = companions
         self.versions: dict[Path, Version] = {}
         self._leases: list[tuple[Path, Lease]] = []
         self._mappings: list[weakref.ref[Buffer]] = []
@@ -103,7 +105,7 @@ class SourceFiles:
     @property
     def paths(self) -> list[Path]:
         """All that are known so far."""
-        return list(dict.fromkeys([self.path, *self.versions]))
+        return list(dict.fromkeys([self.path, *self.companions, *self.versions]))
 
     @property
     def is_mapped(self) -> bool:

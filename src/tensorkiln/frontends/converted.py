@@ -1,0 +1,68 @@
+"""The base of front ends that have an established converter write ONNX, and import that."""
+
+from __future__ import annotations
+
+import tempfile
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.file.source import OnnxSource
+from tensorkiln.frontends.onnx.frontend import OnnxFrontend
+from tensorkiln.frontends.source import Frontend, Imported
+from tensorkiln.options import CompileOptions
+from tensorkiln.runtime.artifact.program import Manifest
+from tensorkiln.runtime.files.snapshots import FileChangedError
+from tensorkiln.runtime.files.sources import SourceFiles
+
+
+class ConvertedFrontend(Frontend):
+    """A model's file, or the bytes of one. A subclass imports its framework only inside `convert`."""
+
+    #: What bytes are called when they are staged.
+    file_name = "model"
+
+    def __init__(self, model: SourceFiles | bytes) -> None:
+        self.model = model
+        #: The subject of an error's sentence.
+        self.what = f"'{model.path}'" if isinstance(model, SourceFiles) else "the model given as bytes"
+
+    @abstractmethod
+    def convert(self, signature: str | None) -> OnnxSource:
+        """The model in ONNX, with the framework's names on its nodes. Its faults are raised as our own errors."""
+
+    def as_onnx(self, options: CompileOptions) -> Frontend:
+        return OnnxFrontend(self.convert(options.signature))
+
+    def read(self, options: CompileOptions) -> Imported:
+        return self.as_onnx(options).read(options)
+
+    def ports(self, options: CompileOptions) -> Manifest:
+        return self.as_onnx(options).ports(options)
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """The main file in a private copy of the model's snapshots, for a converter that wants a path."""
+        with tempfile.TemporaryDirectory(prefix="tensorkiln-", ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            if isinstance(files := self.model, bytes):
+                (main := folder / self.file_name).write_bytes(files)
+            else:
+                main = folder / files.path.name
+                for path in (files.path, *files.companions):
+                    _copy(files, path, folder / path.relative_to(files.path.parent))
+                # An export that is under way could have given us some of each model.
+                if files.companions and (changed := files.changed()):
+                    raise ModelError(f"{FileChangedError(changed)}.")
+            yield main
+
+
+def _copy(files: SourceFiles, path: Path, destination: Path) -> None:
+    try:
+        content = files.read(path)
+    except OSError as error:
+        raise ModelError(f"cannot read '{path}': {error.strerror}.") from None
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    destination.write_bytes(content)

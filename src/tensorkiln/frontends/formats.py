@@ -1,0 +1,108 @@
+"""The table of model formats, and detection: of a model in memory by its class, and of a file by its contents.
+
+Nothing here imports a front end, so a file that is in the cache starts without its framework.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorkiln.errors import ModelError
+
+HUB_PREFIX = "hf:"
+_HEADER_BYTES = 256
+VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+ZIP = rb"PK\x03\x04"
+
+
+class Format(NamedTuple):
+    #: Its `Frontend`, as a dotted name under this package.
+    frontend: str
+    #: The classes of its models in memory.
+    classes: tuple[str, ...] = ()
+    #: Whether those are code, which has a graph only once it is traced.
+    is_traced: bool = False
+    #: A regular expression for the start of its files.
+    magic: bytes | None = None
+    #: If those are zip archives, a regular expression for the name of a member that they have.
+    member: str | None = None
+    #: If a folder may stand for a model, glob patterns for its main file, the one with the magic. The first is best.
+    main_files: tuple[str, ...] = ()
+    #: Glob patterns for the model's other files, from the folder of the main one, whose stem is "{stem}".
+    companions: tuple[str, ...] = ()
+    #: The extra of this package that has what the front end imports.
+    extra: str | None = None
+
+    def companions_of(self, main: Path) -> tuple[Path, ...]:
+        stem = re.sub(r"[*?[]", r"[\g<0>]", main.stem)
+        found = (path for pattern in self.companions for path in main.parent.glob(pattern.format(stem=stem)))
+        return tuple(sorted({path for path in found if path != main and path.is_file()}))
+
+
+#: ONNX has no magic number, so it takes every other file.
+ONNX = Format("onnx.frontend.OnnxFrontend", ("onnx.ModelProto",), magic=b"")
+
+FORMATS = (
+    Format(
+        "torch.frontend.TorchFrontend",
+        ("torch.nn.Module", "torch.export.ExportedProgram"),
+        is_traced=True,
+    ),
+    ONNX,
+)
+
+
+def format_of_object(model: object) -> Format | None:
+    for each in FORMATS:
+        # Nothing can be an instance of a class whose module has not been imported.
+        places = (name.rpartition(".") for name in each.classes)
+        if any(isinstance(model, getattr(sys.modules.get(module), name, ())) for module, _, name in places):
+            return each
+    return None
+
+
+def format_of_file(file: Path | bytes) -> Format:
+    header = header_of(file)
+    for each in FORMATS:
+        if each.magic is None or not re.match(each.magic, header, re.DOTALL):
+            continue
+        if each.member is None or any(re.match(each.member, name) for name in members_of(file) or ()):
+            return each
+    return ONNX
+
+
+def main_file_in(folder: Path) -> Path | None:
+    """The file that a folder stands for, if it holds a model of several files."""
+    for each in FORMATS:
+        for pattern in each.main_files:
+            found = [path for path in sorted(folder.glob(pattern)) if path.is_file() and format_of_file(path) is each]
+            if len(found) > 1:
+                raise ModelError(f"'{folder}' holds {len(found)} models. Name the file of one, such as '{found[0]}'.")
+            if found:
+                return found[0]
+    return None
+
+
+def header_of(file: Path | bytes) -> bytes:
+    if isinstance(file, bytes):
+        return file[:_HEADER_BYTES]
+    try:
+        with file.open("rb") as opened:
+            return opened.read(_HEADER_BYTES)
+    except OSError:
+        return b""  # The front end will say why it cannot be read.
+
+
+def members_of(archive: Path | bytes) -> list[str] | None:
+    """The names in a zip archive, or None if it is damaged."""
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(archive) if isinstance(archive, bytes) else archive) as opened:
+            return opened.namelist()
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+        return None
