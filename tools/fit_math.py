@@ -88,6 +88,11 @@ def tanh_tail(x: Any) -> Any:
     return (1 - mp.tanh(mp.sqrt(2 / mp.pi) * (x + mp.mpf("0.044715") * x**3))) / 2
 
 
+def scaled_erfc(t: Any) -> Any:
+    x = 2 / t - 2
+    return mp.erfc(x) * mp.exp(x**2) / t
+
+
 HALF_LN2 = 0.3467
 QUARTER_PI = 0.786
 ATANH_REACH = 0.1716
@@ -148,6 +153,14 @@ SERIES = {
     ),
     "LOG_ERFC": Series(
         "log(erfc(1 + x))", lambda x: mp.log(mp.erfc(1 + x)), lambda x: mp.erfc(1 + x) + 1e-10, 0, 5, {32: 7, 64: 18}
+    ),
+    "SCALED_ERFC": Series(
+        "erfc(x) * exp(x**2) / t, in powers of t - 1 / 2, where t is 2 / (2 + x)",
+        lambda u: scaled_erfc(u + 0.5),
+        lambda u: 1 / scaled_erfc(u + 0.5),
+        -0.44,
+        0.5,
+        {32: 11, 64: 25},
     ),
     # The floor under the weight holds the relative error of a small result to that of `1 + erf` in float32.
     "LOG_NORMAL_TAIL": Series(

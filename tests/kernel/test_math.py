@@ -2,6 +2,7 @@
 
 import functools
 from math import erf as python_erf
+from math import erfc as python_erfc
 
 import mpmath
 import numpy as np
@@ -33,6 +34,19 @@ def erf(x):
         return np.array([one(value) for value in x])
 
 
+def erfc(x):
+    def one(value):
+        if not 1e-20 < abs(value) < 28:
+            return 1 - np.sign(value) if not abs(value) < 1 else np.longdouble(1)
+        numerator, denominator = value.as_integer_ratio()
+        return np.longdouble(str(mpmath.erfc(mpmath.mpf(numerator) / denominator)))
+
+    if x.dtype == np.float64:
+        return np.vectorize(python_erfc)(x)
+    with mpmath.workdps(22):
+        return np.array([one(value) for value in x])
+
+
 def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
@@ -43,6 +57,7 @@ def gelu_tanh(x):
 
 REFERENCES = {
     "erf": erf,
+    "erfc": erfc,
     "sigmoid": sigmoid,
     "silu": lambda x: x * sigmoid(x),
     "softplus": lambda x: np.logaddexp(0, x),
@@ -52,7 +67,7 @@ REFERENCES = {
 }
 ULP = {
     "exp": 3, "expm1": 2, "log": 1.5, "log1p": 2, "tanh": 4, "erf": 4, "softplus": 4, "sin": 2.5, "cos": 2.5, "tan": 4,
-    "asin": 3, "acos": 2, "atan": 2.5, "sinh": 4, "cosh": 3, "asinh": 3, "acosh": 3, "atanh": 3,
+    "asin": 3, "acos": 2, "atan": 2.5, "sinh": 4, "cosh": 3, "asinh": 3, "acosh": 3, "atanh": 3, "erfc": 8,
 }  # fmt: skip
 
 

@@ -174,6 +174,7 @@ SCALARS: dict[str, Scalar] = {
     "log": Scalar(FLOATS, np.log, math.log, cost=20),
     "log1p": Scalar(FLOATS, np.log1p, math.log1p, cost=24),
     "erf": Scalar(FLOATS, _numpy_erf, math.erf, cost=16),
+    "erfc": Scalar(FLOATS, np.vectorize(pymath.erfc, otypes=[np.float64]), math.erfc, cost=36),
     "sigmoid": Scalar(FLOATS, _numpy_sigmoid, math.sigmoid, cost=16),
     "silu": Scalar(FLOATS, lambda x: x * _numpy_sigmoid(x), math.silu, cost=16),
     "gelu": Scalar(FLOATS, _numpy_gelu, math.gelu, cost=16),

@@ -7,7 +7,7 @@ import math
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.kernel.math import avx512, coefficients
 from tensorkiln.kernel.math.exponential import exp, exp_nonpositive, log1p, saturating_exp
-from tensorkiln.kernel.math.floats import clamp, format_of, polynomial
+from tensorkiln.kernel.math.floats import clamp, exact_product, format_of, polynomial
 from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, where
 
 # Here the polynomial for log(Phi(-x)) has fallen far enough to give 0. Further out it would rise again.
@@ -38,6 +38,15 @@ def erf(x: Value) -> Value:
     return copy_sign(
         where(magnitude < 1, near, 1 - saturating_exp(polynomial(magnitude - 1, coefficients.LOG_ERFC))), x
     )
+
+
+def erfc(x: Value) -> Value:
+    """`1 - erf(x)`, within 8 ulp however small it is."""
+    magnitude = lesser(28, abs(x))
+    square, t = exact_product(magnitude, magnitude), 2 / (2 + magnitude)
+    scaled = t * polynomial(t - 0.5, coefficients.SCALED_ERFC)
+    tail = exp(-square.high) * multiply_add(scaled, -square.low, scaled)
+    return where(x < 0, 2 - tail, tail)
 
 
 def gelu(x: Value) -> Value:

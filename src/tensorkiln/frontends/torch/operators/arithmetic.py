@@ -39,7 +39,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: _on_floats(partial(elementwise, name)) for name in ("ceil", "floor", "round")},
     "abs": partial(elementwise, "absolute"),
     "bitwise_not": lambda x: elementwise("not" if x.dtype is BOOL else "invert", x),
-    "erfc": lambda x: ops.subtract(1, elementwise("erf", x)),
+    "erfc": lambda x: elementwise("erfc", x),
     "exp2": lambda x: elementwise("power", 2, x),
     "log10": lambda x: ops.multiply(ops.log(x), 1 / math.log(10)),
     "log2": lambda x: ops.divide(ops.log(x), math.log(2)),
