@@ -55,6 +55,36 @@ def test_a_near_miss_is_no_gelu(gate):
     assert not {"gelu", "gelu_tanh"} & set(Rewritten(lambda x: multiply(multiply(x, gate(x)), 0.5), (9,)).names)
 
 
+def test_gelu_by_erfc():
+    def function(x):
+        return multiply(multiply(0.5, x), elementwise("erfc", multiply(elementwise("negate", x), 0.5**0.5)))
+
+    assert Rewritten(function, (9,)).names == ["gelu"]
+
+
+@pytest.mark.parametrize(("far", "names"), [("erfc", ["erfc"]), ("exp", None)])
+def test_an_expansion_of_erfc_is_known_by_its_values(far, names):
+    def function(x):
+        near = subtract(1, elementwise("erf", x))
+        return ops.select(ops.less(elementwise("absolute", x), 1), near, elementwise(far, x))
+
+    found = Rewritten(function, (9,)).names
+    assert found == names if names else "select" in found
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (lambda x, total: divide(1, total), ["sigmoid"]),
+        (lambda x, total: multiply(x, divide(1, total)), ["silu"]),
+        (divide, ["silu"]),
+        (lambda x, total: divide(2, total), ["negate", "exp", "add", "divide"]),
+    ],
+)
+def test_sigmoid_by_its_formula(function, names):
+    assert Rewritten(lambda x: function(x, add(1, ops.exp(elementwise("negate", x)))), (9,)).names == names
+
+
 def test_silu():
     assert Rewritten(lambda x: multiply(elementwise("sigmoid", x), x), (9,)).names == ["silu"]
 
@@ -86,6 +116,72 @@ def test_a_norm_by_an_inverse_root_and_behind_a_transpose():
         return multiply(x, elementwise("power", add(ops.mean(multiply(x, x), [1]), 1e-6), -0.5))
 
     assert Rewritten(function, (7, 3)).work == ["normalize"]
+
+
+def dropped_mean(x, axes):
+    return ops.squeeze(ops.mean(x, axes), *axes)
+
+
+def two_pass(x, axes):
+    difference = subtract(ops.mean(x, axes), x)
+    return dropped_mean(x, axes), dropped_mean(multiply(difference, difference), axes)
+
+
+def one_pass(x, axes):
+    mean = dropped_mean(x, axes)
+    return mean, ops.maximum(0, subtract(dropped_mean(multiply(x, x), axes), multiply(mean, mean)))
+
+
+def inverse_root(variance):
+    return divide(1, ops.sqrt(add(variance, 1e-3)))
+
+
+SCALINGS = [
+    lambda x, mean, inverse, scale, shift: add(multiply(subtract(x, mean), multiply(inverse, scale)), shift),
+    lambda x, mean, inverse, scale, shift: add(multiply(multiply(scale, subtract(x, mean)), inverse), shift),
+    lambda x, mean, inverse, scale, shift: add(
+        multiply(x, multiply(inverse, scale)), subtract(shift, multiply(mean, multiply(inverse, scale)))
+    ),
+    lambda x, mean, inverse, scale, shift: add(
+        add(multiply(elementwise("negate", mean), multiply(inverse, scale)), shift),
+        multiply(multiply(inverse, scale), x),
+    ),
+]
+
+
+@pytest.mark.parametrize("moments", [one_pass, two_pass])
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("is_affine", [True, False])
+def test_layer_norm_as_flax_keras_and_tensorflow_spell_it(moments, scaling, is_affine):
+    def function(x):
+        mean, variance = (ops.unsqueeze(statistic, 2) for statistic in moments(x, [2]))
+        affine = (weights(7), weights(7, seed=1)) if is_affine else (1, 0)
+        return scaling(x, mean, inverse_root(variance), *affine)
+
+    assert Rewritten(function, ("n", 3, 7)).work == ["normalize", "multiply", "add"][: 1 + 2 * is_affine]
+
+
+@pytest.mark.parametrize("is_repeated_in_place", [True, False])
+def test_group_norm_with_channels_last_and_repeated_statistics(is_repeated_in_place):
+    def function(x):
+        batch = x.shape[0]
+
+        def repeated(statistic):
+            spaced = ops.unsqueeze(statistic, 2 if is_repeated_in_place else 1)
+            return ops.reshape(ops.broadcast_to(spaced, [batch, 4, 4]), [batch, 1, 1, 16])
+
+        mean, variance = map(repeated, one_pass(ops.reshape(x, [batch, 3, 5, 4, 4]), [1, 2, 4]))
+        return SCALINGS[0](x, mean, inverse_root(variance), weights(16), weights(16, seed=1))
+
+    assert ("groupstatistics" in Rewritten(function, ("n", 3, 5, 16)).names) == is_repeated_in_place
+
+
+def test_a_mean_that_is_added_makes_no_norm():
+    def function(x):
+        mean, variance = (ops.unsqueeze(statistic, 1) for statistic in two_pass(x, [1]))
+        return add(multiply(x, inverse_root(variance)), multiply(mean, inverse_root(variance)))
+
+    assert "normalize" not in Rewritten(function, (3, 7)).names
 
 
 def test_means_that_lose_their_axis_make_no_norm():

@@ -19,18 +19,34 @@ _MIN_CHANNELS = 64
 def split_group_norm(node: Node) -> Replacement:
     """A group is not contiguous once channels are last. Its statistics are gathered first, and the rest is a map."""
     norm, (grouped,) = operator_of(node, ops.Normalize), node.inputs
-    spans_groups = norm.axes == tuple(i for i in range(2, grouped.rank) if i in norm.axes or grouped.shape[i] != 1)
-    if not norm.is_centered or not spans_groups or grouped.rank < 3 or not (x := _before_reshape(grouped)):
+    if not norm.is_centered or grouped.rank < 3:
         return None
-    batch, groups = grouped.shape[:2]
+    if _spans_all_but(norm, grouped, 1) and (x := _before_reshape(grouped)):
+        normalized = _normalize_groups(x, *grouped.shape[:2], norm.epsilon)
+    elif _spans_all_but(norm, grouped, grouped.rank - 2) and sizes.product(grouped.shape[1:-2]) != 1:
+        *front, groups, members = grouped.shape
+        x = ops.move_axis(ops.reshape(grouped, [*front, groups * members]), -1, 1)
+        normalized = _normalize_groups(x, front[0], groups, norm.epsilon)
+        normalized = normalized and ops.move_axis(normalized, 1, -1)
+    else:
+        return None
+    return normalized and ops.reshape(normalized, grouped.shape)
+
+
+def _spans_all_but(norm: ops.Normalize, grouped: Tensor, group_axis: int) -> bool:
+    others = (axis for axis in range(1, grouped.rank) if axis != group_axis)
+    return norm.axes == tuple(axis for axis in others if axis in norm.axes or grouped.shape[axis] != 1)
+
+
+def _normalize_groups(x: Tensor, batch: sizes.Size, groups: sizes.Size, epsilon: float) -> Tensor | None:
+    """Of `[batch, channels, *space]`, if each group is several whole channels."""
     if x.rank < 3 or x.shape[0] != batch or not isinstance(groups, int) or not isinstance(x.shape[1], int):
         return None
     if not 0 < groups < x.shape[1] or x.shape[1] % groups:
         return None
-    statistics = add_node(GroupStatistics(groups, norm.epsilon), ops.apply(Moments(), x)).outputs
+    statistics = add_node(GroupStatistics(groups, epsilon), ops.apply(Moments(), x)).outputs
     mean, scale = (ops.unsqueeze(statistic, *range(2, x.rank)) for statistic in statistics)
-    normalized = ops.multiply(ops.subtract(ops.cast(x, mean.dtype), mean), scale)
-    return ops.reshape(ops.cast(normalized, x.dtype), grouped.shape)
+    return ops.cast(ops.multiply(ops.subtract(ops.cast(x, mean.dtype), mean), scale), x.dtype)
 
 
 def _before_reshape(tensor: Tensor) -> Tensor | None:

@@ -1,4 +1,7 @@
-"""Recognises GELU and SiLU. Expressions are compared as polynomials, so the order of their operations is free."""
+"""Recognises GELU, SiLU, the sigmoid and erfc.
+
+Gated activations are compared as polynomials, so the order of their operations is free.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from tensorkiln import ops
+from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Replacement, Tensor, rule
-from tensorkiln.ops.matching import inputs_of, only_reader
+from tensorkiln.ops.matching import inputs_of, only_reader, operands, split_number
 
 #: The coefficient for each pair of powers: that of an activation's operand, and that of its gate.
 Polynomial: TypeAlias = dict[tuple[int, int], float]
@@ -35,10 +41,11 @@ _BY_GATE: dict[object, Sequence[Activation]] = {
         Activation("gelu", {(1, 0): math.sqrt(0.5)}, {(1, 0): 0.5, (1, 1): 0.5}),
         Activation("gelu", {(1, 0): -math.sqrt(0.5)}, {(1, 0): 0.5, (1, 1): -0.5}),
     ],
+    "erfc": [Activation("gelu", {(1, 0): -math.sqrt(0.5)}, {(1, 1): 0.5})],
 }
 
 
-@rule("sigmoid", "tanh", "erf")
+@rule("sigmoid", "tanh", "erf", "erfc")
 def recognize_gated_activation(node: Node) -> Replacement:
     (argument,), gate = node.inputs, node.output
     # Constants match if they are the nearest that their type has, or were written with six digits.
@@ -121,4 +128,56 @@ def _ratio(found: Polynomial | None, wanted: Polynomial, tolerance: float) -> fl
     return first if is_multiple and first != 0 and math.isfinite(first) else None
 
 
-RULES = (recognize_gated_activation,)
+@rule("divide")
+def recognize_sigmoid(node: Node) -> Replacement:
+    """`1 / (1 + exp(-x))`, or `x` over the same."""
+    numerator, total = node.inputs
+    if not only_reader(total) or not (added := split_number(total, "add")) or added[1] != 1:
+        return None
+    if not only_reader(added[0]) or not (exponent := operands(added[0], "exp")):
+        return None
+    if ops.number_in(numerator) == 1:
+        return ops.elementwise("sigmoid", ops.elementwise("negate", exponent[0]))
+    return ops.elementwise("silu", numerator) if list(operands(exponent[0], "negate")) == [numerator] else None
+
+
+#: More operations than XLA's expansion of erfc has in fp64.
+_MAX_EXPANSION = 192
+
+
+@rule("select")
+def recognize_erfc(node: Node) -> Replacement:
+    """XLA expands erfc as it exports, into polynomials that meet where `abs(x)` is 1.
+
+    Their coefficients differ between types and releases, so the expression is known by its values.
+    """
+    test, near = operands(node.inputs[0], "less"), operands(node.inputs[1], "subtract")
+    if not test or not near or not (magnitude := operands(test[0], "absolute")) or not node.output.dtype.is_float:
+        return None
+    if ops.number_in(test[1]) != 1 or ops.number_in(near[0]) != 1 or magnitude[0].dtype is not node.output.dtype:
+        return None
+    samples = np.linspace(-9, 9, 577)
+    with np.errstate(all="ignore"):
+        values = _evaluate(node.output, {magnitude[0]: samples}, _MAX_EXPANSION)
+    is_erfc = values is not None and np.allclose(values, ops.SCALARS["erfc"].reference(samples), rtol=1e-5, atol=0)
+    return ops.elementwise("erfc", magnitude[0]) if is_erfc else None
+
+
+def _evaluate(tensor: Tensor, known: dict[Tensor, Array], depth: int) -> Array | None:
+    """In fp64, if the tensor is a short elementwise function of those that are known."""
+    if tensor in known:
+        return known[tensor]
+    if (number := ops.number_in(tensor)) is not None:
+        return np.array(number)
+    if not isinstance(operator := tensor.operator, ops.Elementwise) or not depth:
+        return None
+    arguments = []
+    for operand in inputs_of(tensor):
+        if (argument := _evaluate(operand, known, depth - 1)) is None:
+            return None
+        arguments.append(argument)
+    known[tensor] = operator.reference(*arguments)
+    return known[tensor]
+
+
+RULES = (recognize_gated_activation, recognize_sigmoid, recognize_erfc)
