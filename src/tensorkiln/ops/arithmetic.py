@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -177,3 +178,20 @@ def bitcast(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype.bits != dtype.bits:
         raise ModelError(f"cannot read {x.dtype} as {dtype}, which has another width")
     return x if x.dtype is dtype else apply(Bitcast(x.dtype, dtype), x)
+
+
+def is_negative(x: Tensor) -> Tensor:
+    """Minus zero is."""
+    return less(bitcast(x, DType.of(f"int{x.dtype.bits}")), 0)
+
+
+def copy_sign(x: Tensor, sign: Tensor) -> Tensor:
+    return select(elementwise("xor", is_negative(x), is_negative(sign)), elementwise("negate", x), x)
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    rise, run = elementwise("absolute", y), elementwise("absolute", x)
+    # Two zeros or two infinities have no quotient, but they have an angle.
+    slope = select(equal(rise, run), minimum(multiply(rise, math.inf), 1), divide(rise, run))
+    angle = elementwise("atan", select(equal(maximum(rise, run), 0), 0, slope))
+    return copy_sign(select(is_negative(x), subtract(math.pi, angle), angle), y)

@@ -11,10 +11,13 @@ import numpy as np
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.ops.checks import as_length, divide_evenly
 from tensorkiln.ops.concatenation import EdgeMode, PadFromEdges
+from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.forms import View
+from tensorkiln.ops.indexing import BAD_INDEX, follows_except
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import LARGEST_AXIS, Index, Shape, Size
 
@@ -69,6 +72,28 @@ def _position(given: Size, length: Size, lowest: Size, highest: Size) -> Size:
     if isinstance(given, int) and abs(given) >= _BEYOND_ANY_AXIS:
         return highest if given > 0 else sizes.minimum(lowest, highest)
     return sizes.clamp(given + length * sizes.less(given, 0), lowest, highest)
+
+
+def take_or_view(data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As `numpy.take`, along an axis that is counted from the front."""
+    if indices.count != 1 or not indices.dtype.is_integer or (known := ops.sizes_in(indices)) is None:
+        return ops.take(data, indices, axis)
+    # One known index is a view, which costs nothing.
+    index, length = known.flat[0], data.shape[axis]
+    position = index + length * sizes.less(index, 0)
+    ops.require(sizes.within(position, length), BAD_INDEX, index, length)
+    return ops.reshape(ops.narrow(data, axis, position, 1), data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
+
+
+def reverse_sequences(x: Tensor, lengths: Tensor, batch: int, time: int) -> Tensor:
+    """Each sequence is reversed up to its own length, and keeps the rest."""
+    if batch == time:
+        raise ModelError("needs its batch and time axes to differ")
+    lengths = in_range(lengths, "sequence_lens", 0, x.shape[time])
+    lengths = ops.along(ops.with_shape(lengths, [x.shape[batch]]), batch, x.rank)
+    steps = ops.along(ops.iota(x.shape[time]), time, x.rank)
+    sources = ops.select(ops.less(steps, lengths), ops.subtract(ops.subtract(lengths, 1), steps), steps)
+    return ops.gather(x, follows_except(time, x.rank), [sources], x.shape)
 
 
 def pad_from_edges(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:

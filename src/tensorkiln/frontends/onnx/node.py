@@ -6,16 +6,20 @@ Many operators take their sizes and axes from an attribute in old opsets, and fr
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln import ops, sizes
+from tensorkiln import ops
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import DynamicSizeError, InputError, ModelError, NeedsValues, UnsupportedError
+from tensorkiln.errors import DynamicSizeError, ModelError, NeedsValues
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
+from tensorkiln.frontends.operands import as_scalar as as_scalar
+from tensorkiln.frontends.operands import checked_axes as checked_axes
+from tensorkiln.frontends.operands import checked_axis as checked_axis
+from tensorkiln.frontends.operands import clamped, naming_errors
+from tensorkiln.frontends.operands import require_rank as require_rank
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.checks import is_from_data
 from tensorkiln.sizes import Size
 
 if TYPE_CHECKING:
@@ -132,35 +136,13 @@ def as_text(text: str | bytes) -> str:
     return text.decode(errors="replace") if isinstance(text, bytes) else text
 
 
-def checked_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ModelError(f"names the axis {axis} of a tensor of rank {rank}")
-    return axis % rank
-
-
-def checked_axes(axes: Iterable[int], rank: int) -> list[int]:
-    checked = [checked_axis(axis, rank) for axis in axes]
-    if len(set(checked)) != len(checked):
-        raise ModelError(f"names an axis twice in {checked}")
-    return checked
-
-
-def require_rank(x: Tensor, what: str, *ranks: int) -> None:
-    if x.rank not in ranks:
-        raise ModelError(f"needs {what} of rank {' or '.join(map(str, ranks))}, but got {x.type}")
-
-
-#: Far beyond any axis, and yet so small that the sum of a few such numbers cannot overflow.
-_SIZE_BOUND = 2**40
-
-
 def sizes_from(node: SourceNode, name: str, given: Tensor | None) -> list[Size] | None:
     """The elements of the input if there is one, or else those of the attribute of that name."""
     if given is None:
         return list(node.integers(name)) if node.has(name) else None
     if not given.dtype.is_integer and ops.sizes_in(given) is None:
         raise ModelError(f"needs integers for '{name}', but got {given.type}")
-    return [_clamped(size) for size in ops.as_sizes(given)]
+    return [clamped(size) for size in ops.as_sizes(given)]
 
 
 def required_sizes(node: SourceNode, name: str, given: Tensor | None) -> list[Size]:
@@ -179,44 +161,14 @@ def axes_from(node: SourceNode, given: Tensor | None, rank: int) -> list[int] | 
     return checked_axes(node.integers("axes") if given is None else node.known_integers(given), rank)
 
 
-def as_scalar(x: Tensor, what: str) -> Tensor:
-    ops.require(sizes.equals(x.count, 1), f"needs one number for '{what}', but got {{0}}", x.count)
-    return ops.reshape(x, [])
-
-
-def _clamped(size: Size) -> Size:
-    return sizes.clamp(size, -_SIZE_BOUND, _SIZE_BOUND) if isinstance(size, int) or is_from_data(size) else size
-
-
-NODE_PREFIX = "Node '"
-
-
 @contextmanager
 def naming_node(node: SourceNode, inputs: Sequence[Any]) -> Iterator[None]:
     """Whatever goes wrong in a converter becomes an error that names the node."""
-    try:
-        yield
-    except (NeedsValues, MemoryError, RecursionError):
-        raise
-    except (ModelError, UnsupportedError, InputError) as error:
-        if isinstance(error, DynamicSizeError) and (axes := node.scope.context.axes_behind(*error.sizes)):
-            raise NeedsValues(axes=axes) from None
-        if str(error).startswith(NODE_PREFIX) or node.scope.is_builtin:
+    named = naming_errors(node.name, as_text(node.op_type), inputs, map(as_text, node.attributes))
+    with nullcontext() if node.scope.is_builtin else named:
+        try:
+            yield
+        except DynamicSizeError as error:
+            if axes := node.scope.context.axes_behind(*error.sizes):
+                raise NeedsValues(axes=axes) from None
             raise
-        # An `InputError` here is about a constant, such as an index, and so is the model's fault.
-        kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelError
-        raise kind(f"{_place(node)} {str(error).rstrip('.')}.") from error.__cause__
-    except Exception as error:
-        if node.scope.is_builtin:
-            raise
-        got = ", ".join(
-            repr(x.type) if isinstance(x, Tensor) else "nothing" if x is None else "a value" for x in inputs
-        )
-        raise ModelError(
-            f"{_place(node)} has inputs ({got}) and attributes ({', '.join(map(as_text, node.attributes))}) "
-            f"that do not fit the operator: {error}."
-        ) from error
-
-
-def _place(node: SourceNode) -> str:
-    return f"{NODE_PREFIX}{node.name}' ({as_text(node.op_type)})"

@@ -14,9 +14,10 @@ from tensorkiln.frontends.onnx.file.protos import ModelProto, TensorProto, Value
 from tensorkiln.frontends.onnx.file.source import OnnxSource, locations_in, open_model
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
-from tensorkiln.frontends.onnx.node import NODE_PREFIX, as_text
+from tensorkiln.frontends.onnx.node import as_text
 from tensorkiln.frontends.onnx.scopes import ImportState, Scope
 from tensorkiln.frontends.onnx.signatures import input_signatures, labels_of, output_signature
+from tensorkiln.frontends.operands import NODE_PREFIX
 from tensorkiln.frontends.source import Imported
 from tensorkiln.graph import Graph, Network, Tensor, building
 from tensorkiln.options import CompileOptions

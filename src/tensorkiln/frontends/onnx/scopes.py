@@ -12,11 +12,12 @@ from tensorkiln import ops
 from tensorkiln.errors import DynamicSizeError, ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.control.branches import ControlContext, PendingIf
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
-from tensorkiln.frontends.onnx.file.tensors import Storage, check_made_constant
+from tensorkiln.frontends.onnx.file.tensors import Storage
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.graph_utils import MAX_NESTING, domain_of, name_of, sorted_nodes
 from tensorkiln.frontends.onnx.node import SourceNode, as_text, naming_node
 from tensorkiln.frontends.onnx.registry import Converter, convert, converters
+from tensorkiln.frontends.operands import check_growth
 from tensorkiln.graph import Tensor, building, current_graph
 from tensorkiln.ops.control.if_loop import LoopVariance
 from tensorkiln.sizes import Size, Symbol, differs, guess, symbols_of
@@ -185,7 +186,7 @@ class Scope:
             return self._call(functions.builtin(node, inputs), node, inputs, is_builtin=True)
         _check_inputs(converter, inputs)
         results = convert(converter, node, inputs)
-        _check_growth(inputs, results)
+        check_growth(inputs, results)
         return results
 
     def _call(self, function: FunctionProto, node: SourceNode, inputs: list[Any], *, is_builtin: bool) -> list[Any]:
@@ -209,14 +210,6 @@ class Scope:
 
     def _qualified(self, name: str) -> str:
         return f"{self.caller}/{name}" if self.caller else name
-
-
-def _check_growth(inputs: Sequence[Any], results: Sequence[Any]) -> None:
-    for result in results:
-        if isinstance(result, Tensor) and result.is_constant and isinstance(count := result.count, int):
-            given = sum(x.count for x in inputs if isinstance(x, Tensor) and isinstance(x.count, int))
-            if count > given and not isinstance(result.operator, ops.Constant):
-                check_made_constant(count * result.dtype.itemsize)
 
 
 def _check_inputs(converter: Converter, inputs: Sequence[Any]) -> None:

@@ -19,8 +19,6 @@ from tensorkiln.runtime.files.sources import SourceFiles
 
 #: The key of `external_data` that marks a tensor whose bytes were left in the model's own file.
 IN_PLACE = "in_place"
-#: In bytes, for a constant that takes less space in the file: it is sparse, or computed from smaller ones.
-LARGEST_MADE_CONSTANT = 2**32
 
 _NAMES = {dtype: dtype.name.replace("_", "") for dtype in DType} | {
     DType.FLOAT4_E2M1FN: "FLOAT4E2M1",
@@ -49,11 +47,6 @@ def dtype_of(element_type: int) -> DType:
 
 def element_type_of(dtype: DType) -> int:
     return int(TensorProto.DataType.Value(_NAMES[dtype]))
-
-
-def check_made_constant(length: int) -> None:
-    if length > LARGEST_MADE_CONSTANT:
-        raise UnsupportedError(f"makes a constant of {length:,} bytes. The limit is {LARGEST_MADE_CONSTANT:,}")
 
 
 class Storage:
@@ -115,6 +108,8 @@ class Storage:
             raise ModelError(f"holds data that does not fit {dtype}{list(shape)}: {error}") from None
 
     def dense(self, tensor: SparseTensorProto) -> Array:
+        from tensorkiln.frontends.operands import check_made_constant
+
         values, indices, shape = self.array(tensor.values), self.array(tensor.indices), tuple(tensor.dims)
         check_made_constant(math.prod(shape) * values.itemsize)
         try:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from tensorkiln.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.file.protos import AttributeProto
-from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, one_size, require_rank, required_sizes
+from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, require_rank, required_sizes
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops import ranges
 from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.special.random import random, random_key, sample_categorical
 from tensorkiln.sizes import LARGEST_AXIS, Size
@@ -62,23 +63,7 @@ def identity(node: SourceNode, value: object) -> list[object]:
 @converter("Range", ignorable=["stash_type"])
 def arange(node: SourceNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     named = {"start": start, "limit": limit, "delta": delta}
-    first, last, step = (ops.upcast(as_scalar(x, name)) for name, x in named.items())
-    if start.dtype.is_integer or all(ops.sizes_in(x) is not None for x in (first, last, step)):
-        count = _count_steps(*(ops.as_sizes(x)[0] for x in (first, last, step)))
-    else:
-        ratio = ops.divide(ops.cast(ops.subtract(last, first), FLOAT64), ops.cast(step, FLOAT64))
-        # What is not a number, or is too large for an axis, becomes a length that is refused below.
-        capped = ops.select(ops.less(ratio, LARGEST_AXIS), ops.maximum(ratio, 0), LARGEST_AXIS + 1)
-        count = one_size(node, "limit", ops.cast(ops.elementwise("ceil", capped), INT64))
-    values = ops.cast(ops.iota(as_length(count, "a length")), first.dtype)
-    values = values if ops.number_in(step) == 1 else ops.multiply(values, step)
-    return ops.cast(values if ops.number_in(first) == 0 else ops.add(values, first), start.dtype)
-
-
-def _count_steps(start: Size, limit: Size, delta: Size) -> Size:
-    ops.require(sizes.differs(delta, 0), "needs a step other than 0")
-    distance = sizes.select(sizes.less(delta, 0), start - limit, limit - start)
-    return sizes.maximum(sizes.ceil_divide(distance, sizes.maximum(delta, -delta, 1)), 0)
+    return ranges.arange(*(as_scalar(x, name) for name, x in named.items()))
 
 
 def _diagonal(x: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:

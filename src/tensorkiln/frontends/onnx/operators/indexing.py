@@ -11,21 +11,15 @@ from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.data_checks import in_range
-from tensorkiln.ops.indexing import BAD_INDEX, follows_along, follows_except, nd_indices, one_hot, scatter, scatter_mean
+from tensorkiln.ops.indexing import follows_along, follows_except, nd_indices, one_hot, scatter, scatter_mean
 from tensorkiln.ops.reduction import Combiner
+from tensorkiln.ops.shapes import reverse_sequences, take_or_view
 from tensorkiln.ops.special.scan import flat_nonzero, unravel
 
 
 @converter("Gather")
 def gather(node: SourceNode, data: Tensor, indices: Tensor) -> Tensor:
-    axis = node.axis(data.rank, default=0)
-    if indices.count != 1 or not indices.dtype.is_integer or (known := ops.sizes_in(indices)) is None:
-        return ops.take(data, indices, axis)
-    # One known index is a view, which costs nothing.
-    index, length = known.flat[0], data.shape[axis]
-    position = index + length * sizes.less(index, 0)
-    ops.require(sizes.within(position, length), BAD_INDEX, index, length)
-    return ops.reshape(ops.narrow(data, axis, position, 1), data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
+    return take_or_view(data, indices, node.axis(data.rank, default=0))
 
 
 @converter("GatherElements")
@@ -135,10 +129,4 @@ def compress(node: SourceNode, x: Tensor, condition: Tensor) -> Tensor:
 @converter("ReverseSequence")
 def reverse_sequence(node: SourceNode, x: Tensor, lengths: Tensor) -> Tensor:
     batch, time = node.axis(x.rank, "batch_axis", default=1), node.axis(x.rank, "time_axis", default=0)
-    if batch == time:
-        raise ModelError("needs its batch and time axes to differ")
-    lengths = in_range(lengths, "sequence_lens", 0, x.shape[time])
-    lengths = ops.along(ops.with_shape(lengths, [x.shape[batch]]), batch, x.rank)
-    steps = ops.along(ops.iota(x.shape[time]), time, x.rank)
-    sources = ops.select(ops.less(steps, lengths), ops.subtract(ops.subtract(lengths, 1), steps), steps)
-    return ops.gather(x, follows_except(time, x.rank), [sources], x.shape)
+    return reverse_sequences(x, lengths, batch, time)

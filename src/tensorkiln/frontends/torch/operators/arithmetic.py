@@ -14,7 +14,7 @@ from tensorkiln.frontends.torch.call import Call, Operand, ranked, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import elementwise
-from tensorkiln.ops.arithmetic import bitcast
+from tensorkiln.ops.arithmetic import atan2, copy_sign, is_negative
 from tensorkiln.ops.data_checks import asserted
 from tensorkiln.ops.nn import activations
 from tensorkiln.runtime.torch_tensors import dtype_of
@@ -58,23 +58,6 @@ def unary(call: Call, x: Tensor) -> Tensor:
     return _UNARY[call.name](call.computed(x))
 
 
-def _is_negative(x: Tensor) -> Tensor:
-    """Minus zero is."""
-    return ops.less(bitcast(x, DType.of(f"int{x.dtype.bits}")), 0)
-
-
-def _copy_sign(x: Tensor, sign: Tensor) -> Tensor:
-    return ops.select(elementwise("xor", _is_negative(x), _is_negative(sign)), elementwise("negate", x), x)
-
-
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    rise, run = elementwise("absolute", y), elementwise("absolute", x)
-    # Two zeros or two infinities have no quotient, but they have an angle.
-    slope = ops.select(ops.equal(rise, run), ops.minimum(ops.multiply(rise, math.inf), 1), ops.divide(rise, run))
-    angle = elementwise("atan", ops.select(ops.equal(ops.maximum(rise, run), 0), 0, slope))
-    return _copy_sign(ops.select(_is_negative(x), ops.subtract(math.pi, angle), angle), y)
-
-
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     rest = elementwise("fmod", a, b)
     is_above = elementwise("and", _differ(rest, 0), elementwise("xor", ops.less(rest, 0), ops.less(b, 0)))
@@ -98,8 +81,8 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     },
     **dict.fromkeys(["bitwise_left_shift", "__lshift__"], partial(elementwise, "shift_left")),
     **dict.fromkeys(["bitwise_right_shift", "__rshift__"], partial(elementwise, "shift_right")),
-    "atan2": _atan2,
-    "copysign": _copy_sign,
+    "atan2": atan2,
+    "copysign": copy_sign,
     "floor_divide": _floor_divide,
     "fmax": _ignoring_nan(ops.maximum),
     "fmin": _ignoring_nan(ops.minimum),
@@ -189,7 +172,7 @@ def is_infinite(call: Call, x: Tensor) -> Tensor:
 
 @converter("signbit")
 def sign_bit(call: Call, x: Tensor) -> Tensor:
-    return _is_negative(x) if x.dtype.kind in ("float", "signed") else ops.full(x.shape, 0, BOOL)
+    return is_negative(x) if x.dtype.kind in ("float", "signed") else ops.full(x.shape, 0, BOOL)
 
 
 @converter("where.self")
