@@ -20,7 +20,12 @@ from tensorkiln.ops.matching import (
 )
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, dequantize, saturate, to_codes, with_sign
-from tensorkiln.passes.precision.qdq_propagation import Quantized, is_positive, quantized
+from tensorkiln.passes.precision.qdq_propagation import (
+    Quantized,
+    is_positive,
+    quantized,
+    sink_dequantize_past_pad_or_resize,
+)
 
 _MAX_DEPTH = 12
 _MAX_TERMS = int(INT32.highest // UINT8.highest**2)
@@ -198,4 +203,4 @@ def expand_quantization(node: Node) -> Replacement:
     return operator_of(node, ops.Composite).expand(*node.inputs)
 
 
-RULES = (lower_to_integer_product, keep_weights_quantized)
+RULES = (sink_dequantize_past_pad_or_resize, lower_to_integer_product, keep_weights_quantized)

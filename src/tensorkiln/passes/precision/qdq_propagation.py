@@ -19,6 +19,7 @@ from tensorkiln.ops.matching import (
     source_of,
     unbroadcast,
 )
+from tensorkiln.ops.nn.resize import ResizeNearest
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, dequantize, quantize, with_sign
 from tensorkiln.passes.simplify.views import unbroadcast_shape
 
@@ -116,6 +117,16 @@ def sink_dequantize_past_concat(node: Node) -> Replacement:
     shapes = [ops.with_axis((1,) * codes.rank, axis, piece.codes.shape[axis]) for piece in pieces]
     _, scales, zeros = zip(*pieces, strict=True)
     return dequantize(codes, *(ops.concat(list(map(ops.broadcast_to, xs, shapes)), axis) for xs in (scales, zeros)))
+
+
+@rule(ops.Pad, ResizeNearest)
+def sink_dequantize_past_pad_or_resize(node: Node) -> Replacement:
+    """This waits until convolutions have taken the pads in front of them. A zero is the zero point's code."""
+    x, *fill = node.inputs
+    if not (parts := quantized(x)) or not parts.is_uniform() or any(ops.number_in(each) != 0 for each in fill):
+        return None
+    codes = ops.apply(node.operator, parts.codes, *(ops.reshape(parts.zero, ()) for _ in fill))
+    return dequantize(codes, parts.scale, parts.zero)
 
 
 @rule(Quantize)

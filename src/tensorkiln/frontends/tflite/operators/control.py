@@ -1,0 +1,105 @@
+"""Branches, loops, composites and resource variables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ai_edge_litert import schema_py_generated as schema
+
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.tflite.node import SourceNode, Value, Variable
+from tensorkiln.frontends.tflite.registry import converter
+from tensorkiln.graph import Graph, Tensor, current_graph
+from tensorkiln.ops.control.bodies import open_body
+from tensorkiln.ops.control.if_loop import Iteration, LoopVariance, as_condition, branch, loop
+from tensorkiln.sizes import Size
+
+
+def _tensors(values: Sequence[Value]) -> list[Tensor]:
+    if len(tensors := [value for value in values if isinstance(value, Tensor)]) != len(values):
+        raise UnsupportedError("takes complex numbers or a variable out of a subgraph, which is not supported")
+    return tensors
+
+
+@converter("IF", takes_any_value=True)
+def if_(node: SourceNode, condition: Tensor, *inputs: Value) -> list[Value] | list[Tensor]:
+    options = node.options("If")
+    if isinstance(holds := as_condition(condition), int):
+        return node.call(options.thenSubgraphIndex if holds else options.elseSubgraphIndex, inputs)
+    with open_body(Graph()) as then:
+        first = _tensors(node.call(options.thenSubgraphIndex, inputs))
+    with open_body(Graph()) as otherwise:
+        second = _tensors(node.call(options.elseSubgraphIndex, inputs))
+    if [x.dtype for x in first] != [x.dtype for x in second]:
+        raise ModelError(f"has branches that give {[x.type for x in first]} and {[x.type for x in second]}")
+    if [x.rank for x in first] != [x.rank for x in second]:
+        raise UnsupportedError("has branches whose results differ in rank")
+    return branch(holds, then, otherwise, list(zip(first, second, strict=True)))
+
+
+@converter("WHILE", "STABLEHLO_WHILE", takes_any_value=True)
+def while_(node: SourceNode, *initial: Value) -> list[Value]:
+    options = node.options("While" if node.type == "WHILE" else "StablehloWhile")
+    body = node.subgraph(options.bodySubgraphIndex)
+    if not len(initial) == len(body.inputs) == len(body.outputs):
+        raise ModelError(f"carries {len(initial)} values, which its body does not take and give")
+    # The file passes weights and all else that a body reads from iteration to iteration. Those are captured instead.
+    varying = [index for index, (x, y) in enumerate(zip(body.inputs, body.outputs, strict=True)) if x is not y]
+
+    def completed(state: Sequence[Tensor]) -> list[Value]:
+        changed = dict(zip(varying, state, strict=True))
+        return [changed.get(index, value) for index, value in enumerate(initial)]
+
+    def condition(values: Sequence[Value]) -> Size:
+        if len(results := _tensors(node.call(options.condSubgraphIndex, values))) != 1:
+            raise ModelError(f"needs one condition, but got {len(results)}")
+        return as_condition(results[0])
+
+    def step(iteration: Size, state: list[Tensor]) -> Iteration[Tensor]:
+        following = node.call(options.bodySubgraphIndex, completed(state))
+        return Iteration(_tensors([following[index] for index in varying]), (), condition(following))
+
+    variance = node.scope.context.loop_variance.setdefault(options.bodySubgraphIndex, LoopVariance())
+    finals, _ = loop(step, _tensors([initial[index] for index in varying]), None, condition(initial), variance)
+    return completed(finals)
+
+
+@converter("STABLEHLO_COMPOSITE", takes_any_value=True)
+def composite(node: SourceNode, *inputs: Value) -> list[Value]:
+    """Its decomposition is its definition, and the passes recognise norms and attention in that."""
+    if not isinstance(options := node.operation.options, schema.StableHLOCompositeOptionsT):
+        raise ModelError("names no decomposition")
+    return node.call(options.decompositionSubgraphIndex, inputs, is_inlined=True)
+
+
+@converter("CALL_ONCE")
+def initialize(node: SourceNode) -> list[Value]:
+    """It gives the variables their first values. As no call may change them, it can as well run in every one."""
+    return node.call(node.options("CallOnce").initSubgraphIndex, [])
+
+
+@converter("VAR_HANDLE")
+def variable(node: SourceNode) -> Variable:
+    options = node.options("VarHandle")
+    return Variable(b"/".join(filter(None, [options.container, options.sharedName])).decode(errors="replace"))
+
+
+@converter("READ_VARIABLE", takes_any_value=True)
+def read_variable(node: SourceNode, handle: Variable) -> Value:
+    context = node.scope.context
+    if handle not in context.variables:
+        raise ModelError(f"reads the variable '{handle.name}', which has no value")
+    context.read_variables.add(handle)
+    return context.variables[handle]
+
+
+@converter("ASSIGN_VARIABLE", takes_any_value=True)
+def assign_variable(node: SourceNode, handle: Variable, value: Value) -> list[Value]:
+    context = node.scope.context
+    if handle in context.read_variables or current_graph() is not context.graph:
+        raise UnsupportedError(
+            f"changes the variable '{handle.name}', but a compiled model keeps no state between calls. "
+            "Convert the model with its state as inputs and outputs, which a stream then carries"
+        )
+    context.variables[handle] = value
+    return []
