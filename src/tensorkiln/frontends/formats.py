@@ -52,6 +52,7 @@ FORMATS = (
         ("torch.nn.Module", "torch.export.ExportedProgram"),
         is_traced=True,
     ),
+    Format("tflite.frontend.TfliteFrontend", magic=rb".{4}TFL3", extra="tflite"),
     ONNX,
 )
 
