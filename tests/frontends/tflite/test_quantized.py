@@ -1,0 +1,164 @@
+"""Quantised and compressed tensors. Codes may differ from the interpreter's by its rounding, which is one step."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensorkiln as kiln
+from tests.frontends.tflite.cases import window
+from tests.frontends.tflite.writer import (
+    RELU6,
+    SAME,
+    VALID,
+    assert_agrees,
+    by_litert,
+    codes,
+    ints,
+    new_model,
+    normal,
+    options,
+    schema,
+)
+
+#: For each scheme: the types of the activations, the weights and the biases, and the activations' zero point.
+SCHEMES = {
+    "int8": ("int8", "int8", "int32", -9),
+    "uint8": ("uint8", "uint8", "int32", 119),
+    "16x8": ("int16", "int8", "int64", 0),
+}
+#: The shape of the weights, the axis of their filters, and the options.
+LAYERS = {
+    "CONV_2D": ((24, 3, 3, 20), 0, window("Conv2D", SAME, (2, 1), fusedActivationFunction=RELU6)),
+    "DEPTHWISE_CONV_2D": ((1, 3, 3, 20), 3, window("DepthwiseConv2D", SAME, (1, 1))),
+    "FULLY_CONNECTED": ((24, 20), 0, options("FullyConnected", keepNumDims=True)),
+}
+
+
+def step(dtype):
+    return 2.0 ** (4 - np.iinfo(dtype).bits)
+
+
+def layer(graph, type, x, scheme):
+    (activations, weights, biases, zero), (shape, axis, table) = SCHEMES[scheme], LAYERS[type]
+    scales = 0.001 if scheme == "uint8" else np.linspace(0.0005, 0.002, shape[axis])
+    kernel = graph.constant(codes(*shape, dtype=weights), (scales, 135 if scheme == "uint8" else 0, axis))
+    bias = graph.constant(codes(shape[axis]).astype(biases) * 50, (scales * step(activations), 0))
+    return graph.add(type, [x, kernel, bias], table, [activations], (step(activations), zero))
+
+
+def quantized_input(graph, scheme):
+    activations, _, _, zero = SCHEMES[scheme]
+    return graph.input(activations, (-1, 7, 6, 20), (step(activations), zero))
+
+
+def operators_in(model, *inputs):
+    feeds = {port.name: x for port, x in zip(model.inputs, inputs, strict=True)}
+    return [name for dispatch in model.profile(feeds).dispatches for name in dispatch.operators]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("type", LAYERS)
+def test_a_quantized_layer(type, scheme):
+    graph = new_model()
+    graph.gives(layer(graph, type, quantized_input(graph, scheme), scheme))
+    calls = [[codes(batch, 7, 6, 20, dtype=SCHEMES[scheme][0])] for batch in (1, 3)]
+    model = assert_agrees(graph.file(), *calls, atol=1)
+    assert any("integer" in name for name in operators_in(model, *calls[0])) == (scheme != "16x8")
+
+
+@pytest.mark.on_opencl_too
+def test_codes_stay_integers_between_layers():
+    graph, same = new_model(), {"outputs": ["int8"], "quantized": (step("int8"), -9)}
+    x = graph.add("QUANTIZE", [graph.input(shape=(-1, 7, 6, 12))], **same)
+    x = graph.add("PAD", [x, ints(0, 0, 0, 0, 0, 0, 3, 5).reshape(4, 2)], **same)
+    x = graph.add(
+        "CONCATENATION", [x, layer(graph, "DEPTHWISE_CONV_2D", x, "int8")], options("Concatenation", axis=1), **same
+    )
+    x = graph.add("MAX_POOL_2D", [x], window("Pool2D", VALID, (2, 2), filterHeight=2, filterWidth=2), **same)
+    x = graph.add("RESIZE_NEAREST_NEIGHBOR", [x, ints(14, 6)], options("ResizeNearestNeighbor"), **same)
+    x = graph.add("PAD", [x, ints(0, 0, 1, 2, 0, 1, 0, 0).reshape(4, 2)], **same)
+    graph.gives(graph.add("DEQUANTIZE", [layer(graph, "CONV_2D", x, "int8")]))
+    model = assert_agrees(graph.file(), [normal(2, 7, 6, 12)], atol=1.01 * step("int8"))
+    assert [name for name in operators_in(model, normal(2, 7, 6, 12)) if "conv" in name] == ["integerconv"] * 2
+
+
+@pytest.mark.parametrize(
+    ("type", "table", "result"),
+    [
+        ("ADD", options("Add", fusedActivationFunction=RELU6), (0.03, -128)),
+        ("MUL", options("Mul"), (0.3, 5)),
+        ("LOGISTIC", None, (1 / 256, -128)),
+        ("SOFTMAX", options("Softmax", beta=1), (1 / 256, -128)),
+        ("HARD_SWISH", None, (0.04, -100)),
+        ("QUANTIZE", None, (0.11, 17)),
+        ("AVERAGE_POOL_2D", window("Pool2D", SAME, (2, 2), filterHeight=3, filterWidth=3), (step("int8"), -9)),
+    ],
+)
+def test_any_operator_rounds_its_real_result(type, table, result):
+    graph, x = new_model(), codes(2, 7, 6, 20)
+    operands = [quantized_input(graph, "int8"), graph.constant(codes(20), (0.05, 3))]
+    graph.gives(graph.add(type, operands[: 1 + (type in ("ADD", "MUL"))], table, ["int8"], result))
+    assert_agrees(graph.file(), [x], atol=1)
+
+
+def test_a_ports_scale_is_in_the_metadata():
+    graph = new_model()
+    graph.gives(graph.add("QUANTIZE", [graph.input("uint8", (4,), (0.5, 120))], None, ["int8"], (0.25, -3), "y"))
+    metadata = kiln.compile(graph.file()).metadata
+    assert metadata == {"x0.scale": "0.5", "x0.zero_point": "120", "y.scale": "0.25", "y.zero_point": "-3"}
+
+
+def dense_layer(weights):
+    graph = new_model()
+    x = graph.input(shape=(-1, 64))
+    return graph.gives(graph.add("FULLY_CONNECTED", [x, weights(graph), None], options("FullyConnected"))).file()
+
+
+def test_dynamic_range_quantization_runs_in_integers():
+    weights, scales, x = codes(24, 64), np.linspace(0.001, 0.002, 24), normal(5, 64)
+    file = dense_layer(lambda graph: graph.constant(weights, (scales, 0)))
+    model, exact = kiln.compile(file), x @ (weights.T * scales)
+    assert np.linalg.norm(model(x) - exact) <= 1.1 * np.linalg.norm(by_litert(file, x)[0] - exact)
+    assert "integermatmul" in operators_in(model, x)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int2, ml_dtypes.int4, np.int8, np.float16])
+def test_weights_that_the_file_dequantizes(dtype):
+    weights = (codes(24, 64) >> 8 - {ml_dtypes.int2: 2, ml_dtypes.int4: 4}.get(dtype, 8)).astype(dtype)
+    scales = np.ones(24) if dtype is np.float16 else np.linspace(0.1, 0.2, 24)
+    file = dense_layer(lambda graph: graph.add("DEQUANTIZE", [graph.constant(weights, (scales, 0))]))
+    np.testing.assert_allclose(
+        kiln.compile(file)(normal(3, 64)), normal(3, 64) @ (weights.astype(float).T * scales), atol=1e-3
+    )
+
+
+def test_weights_in_blocks_stay_quantized():
+    weights, scales, x = (codes(24, 64) >> 4).astype(ml_dtypes.int4), normal(24, 2).astype(np.float16), normal(3, 64)
+
+    def blocks(graph):
+        details = schema.BlockwiseQuantizationT(graph.constant(scales), -1, 32)
+        kind = schema.QuantizationDetails.BlockwiseQuantization
+        return graph.constant(weights, quantization=schema.QuantizationParametersT(detailsType=kind, details=details))
+
+    model = kiln.compile(dense_layer(blocks))
+    np.testing.assert_allclose(model(x), x @ (weights.astype(float) * scales.repeat(32, 1)).T, atol=1e-4)
+    assert "blockquantizedmatmul" in operators_in(model, x)
+
+
+@pytest.mark.parametrize("block", [1, 4])
+def test_sparse_weights(block):
+    blocks = normal(24, 64 // block, block) * (normal(24, 64 // block, 1, seed=1) > 0.5)
+    rows, columns = np.nonzero(blocks.any(2))
+    kind, starts = schema.SparseIndexVector, np.searchsorted(rows, np.arange(25)).astype(np.int32)
+    indices = kind.Int32Vector, schema.Int32VectorT(starts), kind.Uint8Vector, schema.Uint8VectorT(columns.astype("u1"))
+    levels = [
+        schema.DimensionMetadataT(0, 24),
+        schema.DimensionMetadataT(1, 0, *indices),
+        schema.DimensionMetadataT(0, block),
+    ]
+    sparsity = schema.SparsityParametersT(*(([0, 1], None, levels[:2]) if block == 1 else ([0, 1, 2], [1], levels)))
+
+    def weights(graph):
+        return graph.add("DENSIFY", [graph.constant(blocks[rows, columns], shape=(24, 64), sparsity=sparsity)])
+
+    assert_agrees(dense_layer(weights), [normal(3, 64)])
