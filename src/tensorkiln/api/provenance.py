@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tensorkiln.errors import SourceNeededError
 from tensorkiln.frontends.source import Frontend, Source
+from tensorkiln.runtime.files.snapshots import spilled
 
-_MAX_IN_MEMORY = 4 << 20
 _MAX_COPY = 64 << 20
 
 
@@ -33,7 +33,7 @@ class Provenance:
             self.frontend = source.content.retained()
         elif isinstance(source.content, bytes):
             with suppress(OSError):
-                self._content = _spilled(source.content)
+                self._content = spilled(source.content)
 
     def pin(self, source: Source) -> None:
         """For a model that cannot run without its source, whose file may change or go before it is called."""
@@ -43,7 +43,7 @@ class Provenance:
             self._content = self._content or source.content
         elif (files := source.files) and self.source_bytes <= _MAX_COPY:
             with suppress(OSError):
-                self._content = _spilled(bytes(files.read(files.path)))
+                self._content = spilled(bytes(files.read(files.path)))
 
     @property
     def source_bytes(self) -> int:
@@ -76,14 +76,3 @@ class Provenance:
 
     def _changed_file(self) -> Path | None:
         return self.file.files.changed() if self.file and self.file.files else None
-
-
-def _spilled(content: bytes) -> bytes | mmap.mmap:
-    if len(content) <= _MAX_IN_MEMORY:
-        return content
-    import tempfile
-
-    with tempfile.TemporaryFile() as file:
-        file.write(content)
-        file.flush()
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

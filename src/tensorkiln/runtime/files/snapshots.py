@@ -26,6 +26,7 @@ Buffer = bytes | mmap.mmap
 #: A smaller file costs less to read than to map, or to keep a note of.
 LARGE_FILE = 1 << 20
 
+_MAX_IN_MEMORY = 4 << 20
 _SECOND = 1_000_000_000
 # tmpfs, ramfs and hugetlbfs, by their numbers in statfs(2).
 _IN_MEMORY = (0x01021994, 0x858458F6, 0x958458F6)
@@ -122,6 +123,18 @@ class Snapshot:
             if (count, status.st_size, status.st_mtime_ns) != (after.st_size, after.st_size, after.st_mtime_ns):
                 raise FileChangedError(path)
             return Snapshot(path, content, status, False, is_dated)
+
+
+def spilled(content: bytes) -> Buffer:
+    """Large bytes go to a temporary file, which lasts as long as its mapping."""
+    if len(content) <= _MAX_IN_MEMORY:
+        return content
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _is_dated(descriptor: int, status: os.stat_result) -> bool:
