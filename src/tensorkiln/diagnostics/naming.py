@@ -9,8 +9,8 @@ from tensorkiln.runtime.artifact.program import DispatchInfo, split_kind
 #: Exporters name a node after its operator, which shows the one that gave a kernel its kind.
 _NODE_PATTERNS = {
     "attention": "softmax|attention[^/]*$",
-    "matmul": "(matmul|gemm|linear|conv|einsum)[^/]*$",
-    "gemv": "(matmul|gemm|linear|conv|einsum)[^/]*$",
+    "matmul": "(matmul|gemm|linear|conv|einsum|dot_general)[^/]*$",
+    "gemv": "(matmul|gemm|linear|conv|einsum|dot_general)[^/]*$",
     "norm": "(norm|div)[^/]*$",
     "reduce": "(reduce|pool|mean|sum)[^/]*$",
 }

@@ -84,6 +84,8 @@ def checked_source(
     index: Index,
     indices: Sequence[Operand],
     nonnegative: str | None = None,
+    *,
+    is_silent: bool = False,
 ) -> tuple[Index, Value]:
     """One element's index into data of those lengths, and whether it may be used."""
     given = iter(indices)
@@ -91,10 +93,16 @@ def checked_source(
     is_valid = k.constant(True, BOOL)
     for axis, size in zip(follows, lengths, strict=True):
         if axis is None:
-            position, is_inside = checked_index(k, next(given)[index], size, nonnegative)
+            own = next(given)[index]
+            position, is_inside = _bounded(k, own, size) if is_silent else checked_index(k, own, size, nonnegative)
             is_valid &= is_inside
         source.append(position if axis is None else index[axis])
     return tuple(source), is_valid
+
+
+def _bounded(k: KernelBuilder, given: Value, size: Size) -> tuple[Size, Value]:
+    position = given.to(INT64)
+    return k.size(position, below=size), position.bitcast(UINT64) < size
 
 
 def checked_index(k: KernelBuilder, given: Value, size: Size, nonnegative: str | None = None) -> tuple[Size, Value]:
@@ -165,6 +173,8 @@ class Scatter(Procedure):
     combiner: Combiner | None = None
     #: What errors call the indices, if a negative one is an error and does not count from the end.
     nonnegative: str | None = None
+    #: Whether an update is dropped if an index is negative or too large, and is no error.
+    drops_outside: bool = False
 
     def infer(self, data: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
         self.expect(data.rank == len(self.follows) and data.dtype is updates.dtype, "matching data", data, updates)
@@ -173,16 +183,23 @@ class Scatter(Procedure):
         return data
 
     def reference(self, data: Array, updates: Array, *indices: Array) -> Array:
-        result = data.copy()
+        result, lengths = data.copy(), np.array(data.shape)[[axis is None for axis in self.follows]]
         if self.nonnegative:
-            for given, size in zip(indices, np.array(data.shape)[[axis is None for axis in self.follows]], strict=True):
+            for given, size in zip(indices, lengths, strict=True):
                 require_in_range(given, self.nonnegative, 0, size - 1)
+        is_kept = np.ones(updates.shape, bool)
+        if self.drops_outside:
+            for given, size in zip(indices, lengths, strict=True):
+                is_kept &= (given >= 0) & (given < size)
+            if not is_kept.any():
+                return result
+            indices = tuple(np.where(is_kept, given, 0) for given in indices)
         positions = checked_positions(self.follows, data.shape, updates.shape, indices)
-        targets = tuple(np.broadcast_to(position, updates.shape).ravel() for position in positions)
+        targets = tuple(np.broadcast_to(position, updates.shape)[is_kept] for position in positions)
         if self.combiner is None:
-            result[targets] = updates.ravel()
+            result[targets] = updates[is_kept]
         else:
-            getattr(np, self.combiner).at(result, targets, updates.ravel())
+            getattr(np, self.combiner).at(result, targets, updates[is_kept])
         return result
 
     def space(self, data: TensorType, updates: TensorType, *indices: TensorType) -> Shape:
@@ -199,7 +216,9 @@ class Scatter(Procedure):
             length = updates.shape[last]
             for column in (index[last:] or k.vectors(length)) if last in self.follows else k.loop(length):
                 source = (*with_axes(index[:last], serial, steps), column)
-                target, is_valid = checked_source(k, self.follows, result.shape, source, indices, self.nonnegative)
+                target, is_valid = checked_source(
+                    k, self.follows, result.shape, source, indices, self.nonnegative, is_silent=self.drops_outside
+                )
                 with k.when(is_valid):
                     value = updates[source]
                     result[target] = SCALARS[self.combiner].lower(result[target], value) if self.combiner else value
@@ -213,6 +232,7 @@ def scatter(
     combiner: Combiner | None = None,
     *,
     nonnegative: str | None = None,
+    drops_outside: bool = False,
 ) -> Tensor:
     """See `Scatter`. The indices are broadcast to the updates' shape, and followed axes must fit into the data's."""
     if data.dtype is not updates.dtype:
@@ -223,7 +243,7 @@ def scatter(
         combiner = "maximum" if combiner == "add" else "minimum"
     updates = updates if updates.rank else unsqueeze(updates, 0)
     broadcasted = (broadcast_to(x, updates.shape) for x in indices)
-    return apply(Scatter(tuple(follows), combiner, nonnegative), data, updates, *broadcasted)
+    return apply(Scatter(tuple(follows), combiner, nonnegative, drops_outside), data, updates, *broadcasted)
 
 
 def scatter_mean(data: Tensor, follows: Sequence[int | None], indices: Sequence[Tensor], updates: Tensor) -> Tensor:

@@ -119,6 +119,26 @@ def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     return ops.reshape(ops.broadcast_to(spaced, [size for pair in pairs for size in pair]), [a * b for a, b in pairs])
 
 
+def dilate(x: Tensor, spacings: Sequence[Size], fill: Tensor) -> Tensor:
+    """Put each axis's elements that far apart, with `fill` between them."""
+    for axis, (length, spacing) in enumerate(zip(x.shape, spacings, strict=True)):
+        if spacing != 1 and length not in (0, 1):
+            spaced = ops.pad_axis(ops.unsqueeze(x, axis + 1), axis + 1, 0, spacing - 1, fill)
+            spaced = ops.reshape(spaced, ops.with_axis(x.shape, axis, length * spacing))
+            x = ops.narrow(spaced, axis, 0, sizes.maximum((length - 1) * spacing + 1, 0))
+    return x
+
+
+def update_slice(x: Tensor, update: Tensor, starts: Sequence[Size]) -> Tensor:
+    """The tensor with a block replaced. The caller guarantees that it lies inside."""
+    axis = next((axis for axis in range(x.rank) if update.shape[axis] != x.shape[axis]), None)
+    if axis is None:
+        return update
+    start, end = starts[axis], starts[axis] + update.shape[axis]
+    middle = update_slice(ops.narrow(x, axis, start, end - start), update, ops.with_axis(starts, axis, 0))
+    return ops.concat([ops.narrow(x, axis, 0, start), middle, ops.narrow(x, axis, end, x.shape[axis] - end)], axis)
+
+
 def resolve_shape(
     count: Size, wanted: Sequence[Size], copied: Sequence[Size | None], is_plain: Sequence[bool]
 ) -> list[Size]:

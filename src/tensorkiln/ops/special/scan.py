@@ -9,16 +9,15 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, INT64, Array
+from tensorkiln.dtypes import BOOL, INT64, Array, DType
 from tensorkiln.graph import Tensor, TensorType, add_node
 from tensorkiln.kernel import KernelBuilder, Value, math, where
 from tensorkiln.ops.forms import Operand, Procedure, Result
+from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.scalars import SCALARS
 from tensorkiln.sizes import Index, Shape, Symbol
 
-Accumulator: TypeAlias = Literal["add", "multiply", "logaddexp"]
-
-_IDENTITIES = {"add": 0, "multiply": 1, "logaddexp": -np.inf}
+Accumulator: TypeAlias = Combiner | Literal["logaddexp"]
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,13 @@ class Accumulate(Procedure):
     def infer(self, x: TensorType) -> TensorType:
         return x
 
+    def _identity(self, dtype: DType) -> float:
+        return -np.inf if self.accumulator == "logaddexp" else identity_of(self.accumulator, dtype)
+
     def reference(self, x: Array) -> Array:
         steps = np.moveaxis(x, self.axis, 0)[:: -1 if self.is_reversed else 1]
         if self.is_exclusive:
-            steps = np.concatenate([np.full_like(steps[:1], _IDENTITIES[self.accumulator]), steps[:-1]])
+            steps = np.concatenate([np.full_like(steps[:1], self._identity(DType.of(x.dtype))), steps[:-1]])
         totals: Array = getattr(np, self.accumulator).accumulate(steps, 0, x.dtype)
         return np.moveaxis(totals[:: -1 if self.is_reversed else 1], 0, self.axis)
 
@@ -54,7 +56,7 @@ class Accumulate(Procedure):
         width = ops.with_axis(x.shape, self.axis, 1)[last]
         # Several registers hide the latency of the chain, and each step down a long stride uses several cache lines.
         for column in index[last:] or k.peeled_vectors(width, 4 * k.width):
-            total = k.variable(_IDENTITIES[self.accumulator], x.dtype.computed)
+            total = k.variable(self._identity(x.dtype), x.dtype.computed)
             for step in k.loop(length := x.shape[self.axis]):
                 at = ops.with_axis((*index[:last], column), self.axis, length - 1 - step if self.is_reversed else step)
                 before = total.get()

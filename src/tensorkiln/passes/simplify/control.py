@@ -28,8 +28,8 @@ from tensorkiln.ops.control.bodies import (
     with_equal_shape,
 )
 from tensorkiln.ops.control.if_loop import Control, If, Loop
-from tensorkiln.ops.matching import operator_of
-from tensorkiln.sizes import symbols_of
+from tensorkiln.ops.matching import inputs_of, only_reader, operator_of, source_of
+from tensorkiln.sizes import Size, symbols_of
 
 #: These cannot fail, so they may run although the loop that they came from runs no iteration.
 _SPECULATABLE = (
@@ -161,6 +161,41 @@ def append_to_scan_output(node: Node) -> Replacement:
 
 
 @rule(Loop)
+def updates_to_scan_output(node: Node) -> Replacement:
+    """XLA and TensorFlow collect results by replacing one slice of a carried tensor, which would copy all of it."""
+    loop = operator_of(node, Loop)
+    body, iteration = loop.body, loop.iteration.size
+    for index, (current, following) in enumerate(zip(body.inputs[: loop.carried], body.outputs, strict=False)):
+        if not isinstance(concat := following.operator, ops.Concat) or len(inputs_of(following)) != 3:
+            continue
+        (front, piece, back), axis, final = inputs_of(following), concat.axis, node.outputs[index]
+        position, length = front.shape[axis], current.shape[axis]
+        is_each_replaced = (loop.limit, loop.condition, piece.shape[axis]) == (length, 1, 1)
+        if not is_each_replaced or position not in (iteration, length - 1 - iteration) or len(current.uses) != 2:
+            continue
+        if not all(map(only_reader, (front, back, following))) or symbols_of(*current.shape) & loop.varying:
+            continue
+        if not _is_slice(front, current, axis, 0) or not _is_slice(back, current, axis, position + 1):
+            continue
+        with building(body, node.origins):
+            body.outputs = [*body.outputs, element := ops.squeeze(piece, axis)]
+        stacks = (*loop.results, TensorType(piece.dtype, (length, *element.shape)))
+        operator = replace(loop, carried=loop.carried - 1, results=stacks)
+        results = _without_results(node, operator, _as_capture(node, loop, index), {index})
+        stack = ops.move_axis(current_graph().nodes[-1].outputs[-1], 0, axis)
+        return {
+            **results,
+            final: with_equal_shape(stack if position == iteration else ops.flip(stack, axis), final.shape),
+        }
+    return None
+
+
+def _is_slice(part: Tensor, whole: Tensor, axis: int, start: Size) -> bool:
+    view = ops.Slice(ops.with_axis((0,) * whole.rank, axis, start), (1,) * whole.rank, part.shape)
+    return part.operator == view and source_of(part) is whole
+
+
+@rule(Loop)
 def hoist_loop_invariants(node: Node) -> Replacement:
     loop = operator_of(node, Loop)
     body = loop.body
@@ -238,5 +273,6 @@ RULES = (
     drop_unused_scan_outputs,
     drop_unused_carries,
     append_to_scan_output,
+    updates_to_scan_output,
     hoist_loop_invariants,
 )
