@@ -17,6 +17,10 @@ HUB_PREFIX = "hf:"
 _HEADER_BYTES = 256
 VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 ZIP = rb"PK\x03\x04"
+#: Bytecode, or text.
+MLIR = rb'ML\xefR|\s*(//|module\b|func\.func\b|"builtin\.module"|[#!][\w.]+ = )'
+#: A flatbuffer with no identifier: its root's table of fields comes first, unless it shares that of its gradient.
+_JAX_EXPORT = rb".\0{3}(\0\0)?[\x24-\x7e]\0(.\0){7}|[\x04\x08]\0{3}(\0{4})?...[\x80-\xff]"
 
 
 class Format(NamedTuple):
@@ -53,6 +57,8 @@ FORMATS = (
         is_traced=True,
     ),
     Format("tflite.frontend.TfliteFrontend", magic=rb".{4}TFL3", extra="tflite"),
+    Format("stablehlo.jitted.JaxFrontend", ("jax.stages.Wrapped", "jax.export.Exported"), is_traced=True, extra="jax"),
+    Format("stablehlo.frontend.StableHloFrontend", magic=MLIR + b"|" + _JAX_EXPORT, extra="jax"),
     ONNX,
 )
 
