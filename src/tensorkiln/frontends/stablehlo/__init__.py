@@ -1,0 +1,1 @@
+"""The StableHLO front end, which also serves JAX."""
