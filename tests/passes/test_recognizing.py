@@ -6,6 +6,7 @@ import pytest
 from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32
 from tensorkiln.ops import add, divide, elementwise, multiply, subtract
+from tensorkiln.ops.linalg import einsum
 from tests.library.networks import random
 from tests.passes.rewritten import Rewritten, weights
 
@@ -287,6 +288,32 @@ def test_keys_that_are_permuted_in_another_way_are_followed():
         return ops.matmul(ops.softmax(ops.matmul(q, ops.transpose(k, (0, 3, 1, 2))), -1), v)
 
     assert Rewritten(function, *HEADS).names == ["transpose", "attention"]
+
+
+@pytest.mark.parametrize(
+    ("scoring", "weighing", "is_attention"),
+    [
+        ("btkgh,bskh->bkgts", "bkgts,bskh->btkgh", True),
+        ("btkgh,bskh->gbkts", "gbkts,bskh->bktgh", True),
+        ("btkgh,bskh->btgks", "btgks,bskh->btkgh", False),
+    ],
+)
+@pytest.mark.parametrize("length", [1, "t"])
+def test_einsums_over_groups_of_heads(scoring, weighing, is_attention, length):
+    def function(q, k, v):
+        scores = einsum(scoring, [q, k])
+        return einsum(weighing, [ops.softmax(add(multiply(scores, 0.5), weights(6)), -1), v])
+
+    rewritten = Rewritten(function, (2, length, 2, 3, 4), (2, 6, 2, 4), (2, 6, 2, 4))
+    assert rewritten.work == ["attention"] or not is_attention
+
+
+def test_scores_that_are_computed_with_the_keys_first():
+    def function(q, k, v, mask):
+        scores = add(einsum("aecd,abcd->acbe", [k, q]), mask)
+        return einsum("acbe,aecd->abcd", [ops.softmax(scores, -1), v])
+
+    assert Rewritten(function, (2, 5, 3, 4), (2, 6, 3, 4), (2, 6, 3, 4), (5, 6)).work == ["attention"]
 
 
 def test_casts_around_the_softmax_go():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 from tensorkiln import ops
@@ -20,6 +21,7 @@ from tensorkiln.ops.matching import (
     unscaled,
 )
 from tensorkiln.ops.nn.attention import ScoreStep
+from tensorkiln.passes.recognize import row_views
 from tensorkiln.sizes import Shape
 
 _MAX_STEPS = 12
@@ -46,14 +48,20 @@ class Scores(NamedTuple):
 def recognize_attention(node: Node) -> Replacement:
     weights, values = node.inputs
     between = []
-    while only_reader(weights) and _preserves_matrices(weights):
+    while only_reader(weights) and (_preserves_matrices(weights) or row_views.is_row_view(weights)):
         between.append(weights)
         weights = source_of(weights)
     if not only_reader(weights) or not (softmax := _match_softmax(weights)):
         return None
     if not (scores := _scores(softmax.scores, softmax.readers, _MAX_STEPS)):
         return None
-    for tensor in reversed(between):
+    # Rows that are regrouped for the second product are attended where the softmax has them, and regrouped after.
+    after = [] if all(map(_preserves_matrices, between)) else between
+    restored = row_views.view_matrices(values, node.output.shape[:-1], row_views.inverses(after))
+    if not restored or any(isinstance(x.operator, ops.Broadcast) for x in after):
+        return None
+    values = restored
+    for tensor in reversed(between[len(after) :]):
         scores = _forwarded(scores, tensor)
     if scores.queries.dtype is not values.dtype:
         return None
@@ -61,10 +69,10 @@ def recognize_attention(node: Node) -> Replacement:
     queries, keys, scale, steps, extras = scores
     if scale != 1:
         steps = (ScoreStep("multiply", 0, 2), *steps)
-        extras = (ops.full(node.inputs[0].shape, scale, queries.dtype.computed), *extras)
+        extras = (ops.full((*queries.shape[:-1], keys.shape[-2]), scale, queries.dtype.computed), *extras)
     values = ops.broadcast_to(values, keys.shape[:-1] + values.shape[-1:])
     attention = ops.Attention(steps, softmax.zeroes_masked_rows, softmax.zeroes_nan_rows)
-    return ops.apply(attention, queries, keys, values, *extras)
+    return row_views.view_rows(ops.apply(attention, queries, keys, values, *extras), row_views.views_of(after))
 
 
 def _preserves_matrices(tensor: Tensor) -> bool:
@@ -123,6 +131,25 @@ def _tests_rows(condition: Tensor, scores: Tensor, is_masked: bool) -> bool:
     return any(split_number(test, "equal") == (scores, -math.inf) for test in tests)
 
 
+def _regrouped(tensor: Tensor, depth: int) -> Scores | None:
+    """An einsum moves the axes of heads and of queries about, and may give the keys first."""
+    run = [tensor]
+    while not row_views.swaps_matrices(run[-1]) and only_reader(x := source_of(run[-1])) and _moves_rows(x):
+        run.append(x)
+    if not (scores := _scores(source_of(run[-1]), 1, depth - 1)):
+        return None
+    queries, keys, views = scores.queries, scores.keys, row_views.views_of(run)
+    extras = tuple(reduce(lambda y, view: ops.apply(view, y), views, extra) for extra in scores.extras)
+    if row_views.swaps_matrices(run[-1]):
+        queries, keys, views[0] = keys, queries, row_views.without_swap(views[0])
+    moved = row_views.view_matrices(keys, queries.shape[:-1], views)
+    return moved and scores._replace(queries=row_views.view_rows(queries, views), keys=moved, extras=extras)
+
+
+def _moves_rows(tensor: Tensor) -> bool:
+    return row_views.is_row_view(tensor) or row_views.swaps_matrices(tensor)
+
+
 def _scores(tensor: Tensor, readers: int, depth: int) -> Scores | None:
     operator, inputs = tensor.operator, inputs_of(tensor)
     if len(tensor.uses) != readers or not tensor.dtype.is_float or not depth:
@@ -136,6 +163,8 @@ def _scores(tensor: Tensor, readers: int, depth: int) -> Scores | None:
     if isinstance(operator, ops.Broadcast) or _preserves_matrices(tensor):
         scores = _scores(inputs[0], 1, depth - 1)
         return scores and _forwarded(scores, tensor)
+    if _moves_rows(tensor):
+        return _regrouped(tensor, depth)
     if not isinstance(operator, ops.Elementwise):
         return None
     for index, operand in enumerate(inputs):
