@@ -208,3 +208,12 @@ def test_only_the_last_position_is_computed_unless_all_are_needed(is_shared):
 
 def test_a_slice_of_the_normalised_axis_stays_behind_the_norm():
     assert Rewritten(lambda x: ops.narrow(ops.normalize(x, [1], 0.1), 1, 0, 2), (3, 8)).names == ["normalize", "slice"]
+
+
+def test_with_channels_last_a_pad_joins_its_conv_and_a_concat_needs_no_transpose():
+    def layer(x, seed):
+        planes = ops.move_axis(ops.pad(x, (0, 1, 0, 0), (0, 1, 2, 0)), -1, 1)
+        return ops.move_axis(ops.conv(planes, weights(4, x.shape[-1], 3, 3, seed=seed), [ops.Window(3)] * 2), 1, -1)
+
+    rewritten = Rewritten(lambda x: layer(ops.concat([layer(x, 0), layer(x, 1)], -1), 2), ("n", 5, 6, 3))
+    assert rewritten.names == ["transpose", "conv", "conv", "concat", "conv", "transpose"]

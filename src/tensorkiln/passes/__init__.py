@@ -40,7 +40,13 @@ PHASES: dict[str, tuple[Rule, ...]] = {
     "keep weights": (integer_lowering.keep_weights_quantized,),
     # Patterns are sought as the exporter wrote them, before anything is moved through them or folded out of them.
     "recognize": RECOGNITIONS,
-    "fold": (views.compute_before_rearranging, *RECOGNITIONS, *scale_folding.RULES, *slice_pushdown.RULES),
+    "fold": (
+        views.compute_before_rearranging,
+        views.concatenate_before_transposing,
+        *RECOGNITIONS,
+        *scale_folding.RULES,
+        *slice_pushdown.RULES,
+    ),
     "split": (*decomposition.RULES, *masks.RULES, views.compute_before_rearranging),
     # This comes last, because a merged product has several readers, and so takes part in nothing more.
     "merge": (*masks.FOLDING_RULES, *horizontal_fusion.RULES),

@@ -17,15 +17,20 @@ WEIGHTS = normal(8, 8) / 3
 def test_a_scan_of_any_length_collects_its_results_with_no_copies(is_reversed):
     def function(x):
         def step(state, element):
-            state = jnp.tanh(state @ WEIGHTS + element)
+            state = jnp.tanh(state @ WEIGHTS + element @ WEIGHTS.T)
             return state, state
 
         return lax.scan(step, jnp.zeros_like(x[0]), x, reverse=is_reversed)
 
     others = [(normal(1, 3, 8),), (normal(40, 1, 8),)]
     model = assert_agrees(function, normal(5, 2, 8), others=others, dynamic_shapes=("length, batch, _",))
-    assert [kind for kind in kinds(model) if kind != "copy"] == ["matmul"]
-    assert not any("update" in name for each in dispatches(model) for name in each["anchors"])
+    steps = model.profile({"x": normal(5, 2, 8)}, seconds=0).dispatches
+    assert sorted(
+        each.calls
+        for each in steps
+        if any(name.endswith("dot_general") or "dot_general_" in name for name in each.origins)
+    ) == [1, 5]
+    assert not any("dynamic_update_slice" in name for each in steps for name in each.origins)
 
 
 @pytest.mark.on_opencl_too

@@ -171,7 +171,7 @@ def updates_to_scan_output(node: Node) -> Replacement:
         (front, piece, back), axis, final = inputs_of(following), concat.axis, node.outputs[index]
         position, length = front.shape[axis], current.shape[axis]
         is_each_replaced = (loop.limit, loop.condition, piece.shape[axis]) == (length, 1, 1)
-        if not is_each_replaced or position not in (iteration, length - 1 - iteration) or len(current.uses) != 2:
+        if not is_each_replaced or not _visits_each(loop, position) or len(current.uses) != 2:
             continue
         if not all(map(only_reader, (front, back, following))) or symbols_of(*current.shape) & loop.varying:
             continue
@@ -193,6 +193,40 @@ def updates_to_scan_output(node: Node) -> Replacement:
 def _is_slice(part: Tensor, whole: Tensor, axis: int, start: Size) -> bool:
     view = ops.Slice(ops.with_axis((0,) * whole.rank, axis, start), (1,) * whole.rank, part.shape)
     return part.operator == view and source_of(part) is whole
+
+
+@rule(Loop)
+def hoist_projection(node: Node) -> Replacement:
+    """A layer that takes each step of a sequence in turn becomes one GEMM before the loop, as in an LSTM's kernel."""
+    loop = operator_of(node, Loop)
+    body, captures = loop.body, dict(zip(loop.body.inputs[loop.carried :], node.inputs[loop.carried :], strict=True))
+    for product in (each for each in body.nodes if isinstance(each.operator, ops.MatMul) and loop.condition == 1):
+        x, weights = product.inputs
+        step = source_of(x) if isinstance(x.operator, ops.Reshape) else x
+        if not weights.is_constant or weights.rank != 2 or not isinstance(view := step.operator, ops.Slice):
+            continue
+        whole, axis = source_of(step), next((axis for axis, start in enumerate(view.starts) if start != 0), 0)
+        position, length = view.starts[axis], whole.shape[axis]
+        if whole not in captures or length != loop.limit or not _visits_each(loop, position):
+            continue
+        if step.shape != ops.with_axis(whole.shape, axis, 1) or not _is_slice(step, whole, axis, position):
+            continue
+        if symbols_of(*x.shape) & (loop.varying | defined_in(body)):
+            continue
+        steps = ops.reshape(ops.move_axis(with_equal_shape(captures[whole], whole.shape), axis, 0), (length, *x.shape))
+        with building(current_graph(), product.origins):
+            projected = ops.matmul(steps, copy_into(current_graph(), weights, {}))
+        body.inputs.append(Tensor(projected.type))
+        with building(body, product.origins):
+            product.output.replace_with(ops.index_axis(body.inputs[-1], 0, position))
+        body.tidy()
+        return _rebuilt(node, replace(loop), [*node.inputs, projected])
+    return None
+
+
+def _visits_each(loop: Loop, position: Size) -> bool:
+    """Whether the position runs through all those below the loop's limit, forwards or backwards."""
+    return loop.limit is not None and position in (loop.iteration.size, loop.limit - 1 - loop.iteration.size)
 
 
 @rule(Loop)
@@ -274,5 +308,6 @@ RULES = (
     drop_unused_carries,
     append_to_scan_output,
     updates_to_scan_output,
+    hoist_projection,
     hoist_loop_invariants,
 )

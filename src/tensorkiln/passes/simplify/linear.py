@@ -11,8 +11,11 @@ from tensorkiln.ops.matching import inputs_of, operator_of, source_of, unbroadca
 def merge_pad_into_conv(node: Node) -> Replacement:
     """A pool cannot do the same: its own padding takes no part, while a pad's zeros do."""
     conv, (x, weights) = operator_of(node, ops.Conv), node.inputs
+    # With channels last, a transpose lies between the two.
+    axes, x = (x.operator.axes, source_of(x)) if isinstance(x.operator, ops.Transpose) else (range(x.rank), x)
     if not isinstance(pad := x.operator, ops.Pad) or ops.number_in(inputs_of(x)[1]) != 0:
         return None
+    pad = ops.Pad(*(tuple(amounts[axis] for axis in axes) for amounts in (pad.before, pad.after)))
     amounts = (*pad.before, *pad.after, *(amount for w in conv.windows for amount in (w.before, w.after)))
     if (*pad.before[:2], *pad.after[:2]) != (0, 0, 0, 0) or not all(map(sizes.proves_nonnegative, amounts)):
         return None
@@ -20,7 +23,7 @@ def merge_pad_into_conv(node: Node) -> Replacement:
         window._replace(before=window.before + before, after=window.after + after)
         for window, before, after in zip(conv.windows, pad.before[2:], pad.after[2:], strict=True)
     )
-    return ops.apply(ops.Conv(windows, conv.groups), source_of(x), weights)
+    return ops.apply(ops.Conv(windows, conv.groups), ops.transpose(source_of(x), axes), weights)
 
 
 @rule(ops.Pool)

@@ -137,6 +137,18 @@ def compute_before_rearranging(node: Node) -> Replacement:
     return ops.apply(view.operator, ops.apply(node.operator, *sources))
 
 
+@rule(ops.Concat)
+def concatenate_before_transposing(node: Node) -> Replacement:
+    """With channels last, the transposes between the convolutions on both sides of a concat then cancel."""
+    transpose = node.inputs[0].operator
+    if not isinstance(transpose, ops.Transpose) or any(x.operator != transpose for x in node.inputs):
+        return None
+    if node.output.is_constant:
+        return None
+    joined = ops.apply(ops.Concat(transpose.axes[operator_of(node, ops.Concat).axis]), *map(source_of, node.inputs))
+    return ops.apply(transpose, joined)
+
+
 def _undo(view: Tensor, x: Tensor) -> Tensor | None:
     """A tensor of which the same view gives `x`, if one can be had at no cost."""
     operator, shape = view.operator, source_of(view).shape
