@@ -80,6 +80,12 @@ def speed(figures: Figures) -> list[Row]:
     return [row]
 
 
+def jax_models(figures: Figures) -> list[Row]:
+    titles = {OURS: TITLES[OURS], "jax": "Jitted JAX", f"{OURS}-onnx": "Tensorkiln from ONNX"}
+    row = {title: duration(figures[name]["median_seconds"]) for name, title in titles.items() if name in figures}
+    return [row | _times("Ratio", against_peers(figures)) | {"Error": error(figures[OURS]["error"])}]
+
+
 def precisions(figures: Figures) -> list[Row]:
     int16, bf16 = f"{OURS}-int16", f"{OURS}-bf16"
     row = {title: duration(figures[name]["median_seconds"]) for title, name in (("fp32", OURS), ("int16", int16))}
@@ -214,6 +220,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
     "attention": attention,
+    "jax_models": jax_models,
     "overhead": speed,
     "gpu_startup": startup,
     "compile_time": compile_time,
