@@ -7,7 +7,7 @@ import pytest
 from jax import export, lax
 
 import tensorkiln as kiln
-from tests.frontends.stablehlo.agreeing import assert_agrees, dispatches, kinds, normal
+from tests.frontends.stablehlo.agreeing import assert_agrees, kinds, normal
 
 WEIGHTS = normal(8, 8) / 3
 
