@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Operator, Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Pointer, Value
+from tensorkiln.kernel import Pointer, Value
 from tensorkiln.ops import Cast, Operand, Result
 from tensorkiln.sizes import Index, Shape, Size
 from tensorkiln.targets import Target
@@ -101,8 +101,8 @@ class SplitK(NamedTuple):
 
     #: The partial results of all the splits. The first dispatch stores them with no epilogue.
     partials: TensorType
-    #: `combine(k, epilogue, partials)` makes the node's result from them.
-    combine: Callable[[KernelBuilder, Epilogue, Accessor], None]
+    #: `combine(k, epilogue, partials)` makes the node's result from them. An `Output` for each further result follows.
+    combine: Callable[..., None]
 
 
 @dataclass

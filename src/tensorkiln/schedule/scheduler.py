@@ -106,7 +106,7 @@ class Scheduler(BufferAssignment):
         others = {tensor: new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs[1:]}
         if plan and plan.split_k and partials:
             source = FusedAccessor(fused, Tensor(plan.split_k.partials), partials)
-            built = self._build(fused, _build_plan, plan.split_k.combine, epilogue, [source], [])
+            built = self._build(fused, _build_plan, plan.split_k.combine, epilogue, [source], list(others.values()))
             flops = partials.buffer.count
         elif plan:
             sources = [self._source(fused, read) for read in plan.reads]
