@@ -180,3 +180,25 @@ def test_layers_share_one_scan():
 
     rewritten = Rewritten(function, HEADS[0], PADDING)
     assert (len(rewritten.nodes(ops.Attention)), len(rewritten.nodes(KeyRanges))) == (2, 1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST, -1e9, -1.0])
+@pytest.mark.parametrize("is_inverted", [False, True])
+def test_a_mask_that_zeroes_the_weights_too(fill, is_inverted):
+    """As in Keras and WeNet. A fill of -1 leaves the masked keys a large share of the softmax."""
+
+    def function(queries, keys, values, padding):
+        is_attended = is_real(padding)
+
+        def masked(x, number):
+            return ops.select(is_attended, number, x) if is_inverted else ops.select(is_attended, x, number)
+
+        scores = masked(ops.matmul(queries, ops.move_axis(keys, -1, -2)), fill)
+        return ops.matmul(masked(ops.softmax(scores, -1), 0), values)
+
+    rewritten = Rewritten(function, *HEADS, PADDING, arrays=inputs(3, [[0, 0, 0], [1, 0, 1]]))
+    rewritten.check(*inputs(3, [[1, 1, 1], [0, 1, 0]]))
+    (node,) = rewritten.nodes(ops.Attention)
+    assert node.operator.has_ranges
+    assert node.operator.gives_log_sum_exp == (fill > LOWEST)

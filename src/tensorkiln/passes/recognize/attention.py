@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from tensorkiln import ops
+from tensorkiln import ops, sizes
 from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
 from tensorkiln.ops.matching import (
     inputs_of,
@@ -22,6 +23,7 @@ from tensorkiln.ops.matching import (
 )
 from tensorkiln.ops.nn.attention import ScoreStep
 from tensorkiln.passes.recognize import row_views
+from tensorkiln.passes.recognize.masks import HUGE_PENALTY
 from tensorkiln.sizes import Shape
 
 _MAX_STEPS = 12
@@ -72,7 +74,32 @@ def recognize_attention(node: Node) -> Replacement:
         extras = (ops.full((*queries.shape[:-1], keys.shape[-2]), scale, queries.dtype.computed), *extras)
     values = ops.broadcast_to(values, keys.shape[:-1] + values.shape[-1:])
     attention = ops.Attention(steps, softmax.zeroes_masked_rows, softmax.zeroes_nan_rows)
-    return row_views.view_rows(ops.apply(attention, queries, keys, values, *extras), row_views.views_of(after))
+    if softmax.fill is None:
+        result: Tensor | None = ops.apply(attention, queries, keys, values, *extras)
+    else:
+        result = _mask_twice(attention, [queries, keys, values, *extras], softmax.fill)
+    return result and row_views.view_rows(result, row_views.views_of(after))
+
+
+def _mask_twice(attention: ops.Attention, inputs: list[Tensor], fill: float) -> Tensor | None:
+    """The last step replaces the masked scores by `fill`, and their weights are then zeroed too, as Keras and WeNet do.
+
+    That is a mask of minus infinity, but for the share of the softmax that the masked keys take before they lose it.
+    """
+    *others, mask, filler = inputs
+    inputs = [*others, mask, ops.full(filler.shape, -math.inf, filler.dtype)]
+    attention = replace(attention, zeroes_masked_rows=True)
+    if fill <= -HUGE_PENALTY and all(unbroadcast(extra).count == 1 for extra in others[3:]):
+        return ops.apply(attention, *inputs)
+    if not math.isfinite(fill):
+        return None
+    result, log_sum = add_node(replace(attention, gives_log_sum_exp=True), *inputs).outputs
+    own = rebroadcast(unbroadcast(mask), (*unbroadcast(mask).shape[:-1], mask.shape[-1]))
+    is_masked = ops.elementwise("not", own) if attention.steps[-1].position == 1 else own
+    count = ops.add(ops.reduce("add", ops.cast(is_masked, log_sum.dtype), [-1]), sizes.equals(mask.shape[-1], 0))
+    log_sum = ops.unsqueeze(log_sum, -1)
+    lead = ops.subtract(ops.subtract(log_sum, fill), rebroadcast(ops.log(count), log_sum.shape))
+    return ops.cast(ops.multiply(ops.upcast(result), ops.elementwise("sigmoid", lead)), result.dtype)
 
 
 def _preserves_matrices(tensor: Tensor) -> bool:
@@ -98,6 +125,8 @@ class _Softmax(NamedTuple):
     readers: int
     zeroes_masked_rows: bool
     zeroes_nan_rows: bool = False
+    #: If the weights are zeroed where a mask has just replaced the scores by a number: that number.
+    fill: float | None = None
 
 
 def _match_softmax(weights: Tensor) -> _Softmax | None:
@@ -115,6 +144,10 @@ def _match_softmax(weights: Tensor) -> _Softmax | None:
         softmax, is_masked = if_false, True
     else:
         return None
+    masked = operands(source_of(softmax), "select")
+    if only_reader(softmax) and masked and masked[0] is condition:
+        fill = ops.number_in(masked[1 if is_masked else 2])
+        return None if fill is None else _Softmax(source_of(softmax), 1, False, fill=fill)
     is_guard = only_reader(softmax) and _tests_rows(unbroadcast(condition), source_of(softmax), is_masked)
     return _Softmax(source_of(softmax), 2, True) if is_guard else None
 

@@ -28,7 +28,7 @@ from tensorkiln.sizes import Shape
 #: BERT's 10,000, which bf16 rounds down, is the least in use.
 _MIN_PENALTY = 9000.0
 #: A score that could undo this one is on the verge of overflowing. Against a lesser penalty, the scores are bounded.
-_HUGE_PENALTY = 1e30
+HUGE_PENALTY = 1e30
 #: The share of a penalty that no score may pass. The rest of the gap lets every masked key's weight underflow.
 _MAX_SCORE = (MASKED - ATTENDED) / 2 - 0.05
 #: With fewer keys there is too little to skip: for a constant mask, and for one that is scanned in each run.
@@ -96,7 +96,7 @@ def find_key_ranges(node: Node) -> Replacement:
         return None
 
     found, needs_masks = masking.scan((*scores[:-1], 1))
-    is_exact = [_are_scores_small(queries, keys, masking)] if masking.penalty < _HUGE_PENALTY else []
+    is_exact = [_are_scores_small(queries, keys, masking)] if masking.penalty < HUGE_PENALTY else []
     given = KeyRange(*by_query) if by_query else None
     if given:
         found &= given
@@ -136,13 +136,13 @@ class _Masking(NamedTuple):
             return None
 
         # Another step might lower the attended keys as much as a finite penalty does the masked ones.
-        lowest = math.inf if start + len(scanned) < len(steps) else _HUGE_PENALTY
+        lowest = math.inf if start + len(scanned) < len(steps) else HUGE_PENALTY
         is_long = sizes.at_most(_MIN_BOUNDED_QUERIES, scores[-2]) != 0
-        if lowest == _HUGE_PENALTY and is_long and shape[-2] != 1 and all(x.is_scale for x in steps[:start]):
+        if lowest == HUGE_PENALTY and is_long and shape[-2] != 1 and all(x.is_scale for x in steps[:start]):
             lowest = _MIN_PENALTY
         if not (usable := [penalty for penalty in penalties if penalty >= lowest]):
             return None
-        penalty = min(usable) if math.isinf(min(usable)) else min(*usable, _HUGE_PENALTY)
+        penalty = min(usable) if math.isinf(min(usable)) else min(*usable, HUGE_PENALTY)
         return _Masking(list(steps[:start]), scanned, (*shape[:-1], scores[-1]), penalty)
 
     @property
@@ -179,7 +179,7 @@ def _penalties(operand: Tensor, scores: Shape) -> set[float] | None:
             large = np.unique(np.abs((values := x.operator.array)[np.abs(values) >= _MIN_PENALTY]).astype(float))
             found.update(large.tolist())
         elif x.node is None and is_shared:
-            found.update([math.inf, FLOAT16.limits.largest if x.dtype is FLOAT16 else _HUGE_PENALTY])
+            found.update([math.inf, FLOAT16.limits.largest if x.dtype is FLOAT16 else HUGE_PENALTY])
         elif (
             x.node is None or isinstance(x.operator, ops.MatMul | ops.Conv | ops.Attention) or len(seen) > _MAX_VISITED
         ):
