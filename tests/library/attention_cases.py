@@ -50,7 +50,7 @@ def windowed(queries, keys, values):
 
 def with_log_sum_exp(queries, keys, values):
     """The first query attends to nothing."""
-    steps = [SCALE, *window_steps(queries, keys, -1, right=0)]
+    steps = [SCALE, length_step(ops.multiply(ops.unsqueeze(ops.iota(queries.shape[2]), 1), 600))]
     return grouped(queries, keys, values, steps, attention_with_log_sum_exp, zeroes_masked_rows=True)
 
 
@@ -88,11 +88,21 @@ def counts_of(q, k):
 SPLIT = ["attention", "split-K combine"]
 CASES = {
     "window": Case(windowed, [(1, 1, "q", 8), (1, 1, "k", 8), (1, 1, "k", 8)], [(0, 3), (200, 197)], SPLIT),
-    "log-sum-exp": Case(with_log_sum_exp, heads(2, 1, 16, 24), [(2, 0), (1, 5), (3, 3), (75, 75)], ["attention"]),
+    "log-sum-exp": Case(with_log_sum_exp, heads(2, 1, 16, 24), [(2, 0), (1, 5), (3, 1100), (75, 75)], SPLIT),
+    "log-sum-exp of few keys": Case(
+        with_log_sum_exp, [(1, 2, "q", 8), (1, 1, 70, 8), (1, 1, 70, 8)], [(1, 70), (37, 70)], ["attention"]
+    ),
     "decoding": Case(
         decoding,
         [*heads(6, 2, 20, 32, batch=2), (INT64, (2, 1, 1, 1))],
         [(1, 0), (1, 2), (2, 140), (12, 1030), (1, 1100)],
+        SPLIT,
+        counts_of,
+    ),
+    "one query": Case(
+        decoding,
+        [(2, 3, 1, 40), (2, 1, "k", 40), (2, 1, "k", 12), (INT64, (2, 1, 1, 1))],
+        [(1, 1), (1, 1100)],
         SPLIT,
         counts_of,
     ),

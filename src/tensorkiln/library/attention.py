@@ -8,14 +8,14 @@ long-context inference", 2023). The number of splits follows from the sizes alon
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, HALF_TYPES, INT32, INT64
 from tensorkiln.graph import Node, Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Value, greater, lesser, math, where
+from tensorkiln.kernel import KernelBuilder, Value, greater, lesser, math, multiply_add, where
 from tensorkiln.library import online_softmax
 from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, SplitK, row_major, stacked
 from tensorkiln.library.reduction import Combine, RowReduction
@@ -41,6 +41,8 @@ class Problem:
     key_count: Size
     depth: Size
     value_depth: Size
+    #: The factor of the only step, if that multiplies the scores by a number between 0 and 1.
+    scale: float | None
     splits: Size = 1
 
     @staticmethod
@@ -52,7 +54,9 @@ class Problem:
             axis -= 1
         axis = axis if guess(product(batch[axis:])) > 1 else len(batch)
         lengths = queries.shape[-2], *keys.shape[-2:], values.shape[-1]
-        return Problem(operator_of(node, ops.Attention), batch[:axis], batch[axis:], *lengths)
+        attention = operator_of(node, ops.Attention)
+        number = ops.number_in(node.inputs[-1]) if [x.operation for x in attention.steps] == ["multiply"] else None
+        return Problem(attention, batch[:axis], batch[axis:], *lengths, number if number and 0 < number < 1 else None)
 
     @property
     def rows(self) -> Shape:
@@ -63,10 +67,16 @@ class Problem:
     def row_count(self) -> Size:
         return product(self.rows)
 
+    @property
+    def has_statistics(self) -> bool:
+        """Whether each row's maximum and total are stored too."""
+        return self.splits != 1 or self.attention.gives_log_sum_exp
+
     def split_into(self, wanted_tasks: int, task_rows: int, min_keys: int, max_splits: int) -> Problem:
         """With enough splits for so many tasks, if it may ever have few queries and many keys."""
-        is_plain = self.query_count == self.key_count or guess(self.query_count) > _MAX_SPLIT_QUERIES
-        if is_plain or self.attention.gives_log_sum_exp:
+        # A task that has no column of the result to combine could not give a log-sum-exp.
+        is_empty = self.attention.gives_log_sum_exp and not sizes.proves_at_most(1, self.value_depth)
+        if self.query_count == self.key_count or guess(self.query_count) > _MAX_SPLIT_QUERIES or is_empty:
             return self
         tasks = sizes.maximum(product(self.heads) * ceil_divide(self.row_count, task_rows), 1)
         splits = sizes.maximum(sizes.minimum(wanted_tasks // tasks, self.key_count // min_keys, max_splits), 1)
@@ -79,35 +89,47 @@ class Problem:
         read_kv: Callable[[Tensor], Read],
         read_queries: Callable[[Tensor], Read],
         build: Callable[..., None],
-        reduction: type[RowReduction],
+        combine: Callable[..., None],
     ) -> Plan:
+        """`combine` is that of `SplitK`, with the problem in front."""
         queries, keys, values, *others = node.inputs
         reads = [read_queries(queries), *(read_kv(_as_stored(x)) for x in (keys, values))]
         reads += [Read(x, is_once=True) for x in others]
         rows = (*self.heads, *self.group, self.query_count)
-
-        def combine(k: KernelBuilder, epilogue: Epilogue, partials: Accessor) -> None:
-            self._combine(k, epilogue, partials, reduction)
-
         partials = TensorType(FLOAT32, (self.splits, *rows, self.value_depth + _STATISTICS))
         flops = 2 * product(rows) * self.key_count * (self.depth + self.value_depth)
-        return Plan(kind, reads, build, flops, SplitK(partials, combine) if self.splits != 1 else None)
+        return Plan(kind, reads, build, flops, SplitK(partials, partial(combine, self)) if self.splits != 1 else None)
 
-    def _combine(self, k: KernelBuilder, epilogue: Epilogue, partials: Accessor, reduction: type[RowReduction]) -> None:
-        rank, width = len(partials.shape), self.value_depth
-        store = epilogue(row_major(rank - 1))
-        reducer = reduction(k, (*partials.shape[:-1], width), row_major(rank), [0])
-        for row in reducer.rows(cost=24):
-            largest = reducer.fold(row, lambda at: partials[*at[:-1], width], greater, FLOAT32.lowest, FLOAT32)
 
-            def rescaled(at: Index, largest: Value = largest) -> list[Value]:
-                factor = math.exp_nonpositive(partials[*at[:-1], width] - online_softmax.shift_for(largest.lane(0)))
-                return [partials[at] * factor, partials[*at[:-1], width + 1] * factor]
+class Combined:
+    """Some columns of a row, from the results of its splits so far. They are merged as blocks of keys are."""
 
-            weighted, total = reducer.fold_each(row, rescaled, operator.add, [0, 0], FLOAT32)
-            reciprocal = online_softmax.reciprocal(self.attention, total, self.key_count)
-            with reducer.as_leader():
-                store(row[1:], online_softmax.normalize(self.attention, weighted, reciprocal))
+    def __init__(self, k: KernelBuilder, problem: Problem) -> None:
+        self._problem, self._sums = problem, k.variable(0, FLOAT32)
+        self._max, self._total = (k.variable(start, FLOAT32, lanes=1) for start in (FLOAT32.lowest, 0))
+
+    @property
+    def state(self) -> tuple[Value, Value, Value]:
+        return self._sums.get(), self._max.get(), self._total.get()
+
+    def add(self, sums: Value, row_max: Value, total: Value) -> None:
+        old_max = self._max.get()
+        self._max.set(greater(row_max, old_max))
+        old, new = (math.exp_nonpositive(x - online_softmax.shift_for(self._max.get())) for x in (old_max, row_max))
+        for variable, term in (self._sums, sums), (self._total, total):
+            variable.set(multiply_add(variable.get(), old, term * new))
+
+    def add_split(self, partials: Accessor, row: Index, column: Size) -> None:
+        width = self._problem.value_depth
+        self.add(*(partials[*row, at] for at in (column, width, width + 1)))
+
+    def result(self) -> Value:
+        attention = self._problem.attention
+        reciprocal = online_softmax.reciprocal(attention, self._total.get(), self._problem.key_count)
+        return online_softmax.normalize(attention, self._sums.get(), reciprocal)
+
+    def log_sum_exp(self) -> Value:
+        return online_softmax.log_sum_exp(self._max.get(), self._total.get())
 
 
 def _as_stored(x: Tensor) -> Tensor:
@@ -150,7 +172,7 @@ class Head:
         sources: Sequence[Accessor],
     ) -> None:
         self.k, self.problem, self.attention, self._head, self._split = k, problem, problem.attention, head, split
-        count = len(sources) - self.attention.gives_log_sum_exp
+        count = len(sources) - (self.attention.gives_log_sum_exp and problem.splits == 1)
         self.queries, self.keys, self.values, self._by_query, self.extras = self.attention.operands(sources[:count])
         self._log_sum_exp: Sequence[Output] = sources[count:]  # type: ignore[assignment]
         self._store = epilogue(row_major(len(self.queries.shape) + (problem.splits != 1)))
@@ -219,16 +241,12 @@ class Head:
             return self.k.constant(1, FLOAT32, total.lanes)
         return online_softmax.reciprocal(self.attention, total, self.problem.key_count)
 
-    @property
-    def has_statistics(self) -> bool:
-        return self.problem.splits != 1 or self.attention.gives_log_sum_exp
-
     def store_statistics(self, index: Index, row_max: Value, total: Value) -> None:
         if self.problem.splits != 1:
             for column, value in enumerate((row_max, total)):
                 self.store(index, self.problem.value_depth + column, value)
         for output in self._log_sum_exp:
-            output[index] = online_softmax.shift_for(row_max) + math.log(total)
+            output[index] = online_softmax.log_sum_exp(row_max, total)
 
     def store(self, index: Index, column: Size, value: Value) -> None:
         self._store((*index, column) if self.problem.splits == 1 else (self._split, *index, column), value)

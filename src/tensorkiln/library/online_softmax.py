@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32
-from tensorkiln.kernel import Value, where
+from tensorkiln.kernel import Value, math, where
 from tensorkiln.sizes import Size
 
 
@@ -21,6 +21,10 @@ def reciprocal(attention: ops.Attention, total: Value, keys: Size) -> Value:
     """A total is zero only if there are no keys, or all are masked. A plain softmax makes NaN of the latter."""
     gives_zeros = 1 if attention.zeroes_masked_rows else sizes.equals(keys, 0)
     return where(total.equals(0) & total.builder.value(gives_zeros, BOOL), 0, 1 / total)
+
+
+def log_sum_exp(row_max: Value, total: Value) -> Value:
+    return shift_for(row_max) + math.log(total)
 
 
 def normalize(attention: ops.Attention, weighted: Value, reciprocal: Value) -> Value:

@@ -2,15 +2,20 @@
 
 import numpy as np
 
-from tensorkiln.dtypes import FLOAT16
+from tensorkiln import ops
+from tensorkiln.dtypes import FLOAT16, FLOAT32
+from tensorkiln.ops.nn.attention import window_steps
 from tests.library.attention_cases import CASES, caches_with_spare_capacity, heads
 from tests.library.gpu.direct import Scheduled
+from tests.library.networks import random
 
 #: Emulation is slow, so each case has the fewest keys that reach its paths.
 SHORT = {
     "window": [(135, 140)],
-    "log-sum-exp": [(2, 0), (35, 35)],
-    "decoding": [(1, 0), (2, 260)],
+    "log-sum-exp": [(2, 0), (2, 257)],
+    "log-sum-exp of few keys": [(19, 70)],
+    "decoding": [(1, 0), (2, 70)],
+    "one query": [(1, 640)],
     "any ranges": [(2, 9), (3, 70)],
     "finite mask": [(4, 5), (5, 140)],
 }
@@ -24,7 +29,8 @@ def check_structure(name, gpu, dtype, lengths=None):
     for arrays in case.arrays():
         scheduled.check(*arrays)
     assert [kind for kind in scheduled.kinds if kind != "elementwise"] == case.kinds
-    assert dtype is not FLOAT16 or gpu.matrix_unit in [source.matrix_unit for source in scheduled.sources]
+    takes_unit = dtype is FLOAT16 and name != "one query"
+    assert not takes_unit or gpu.matrix_unit in [source.matrix_unit for source in scheduled.sources]
 
 
 def check_spare_capacity(gpu, dtype):
@@ -32,3 +38,18 @@ def check_spare_capacity(gpu, dtype):
     scheduled = Scheduled(function, *types, gpu=gpu)
     for clean, poisoned in runs:
         np.testing.assert_array_equal(scheduled.run(poisoned), scheduled.run(clean), strict=True)
+
+
+@np.errstate(invalid="ignore")
+def check_tf32(gpu, length, depth):
+    """It has the accuracy of fp32, and its infinities."""
+
+    def causal(queries, keys, values):
+        return ops.attention(queries, keys, values, [("multiply", None, 0.3), *window_steps(queries, keys, 0, right=0)])
+
+    queries, keys, values = (random(length, depth, seed=seed) for seed in range(3))
+    scheduled = Scheduled(causal, *[(FLOAT32, queries.shape)] * 3, gpu=gpu)
+    assert scheduled.sources[-1].matrix_unit
+    scheduled.check(queries, keys, values)
+    queries[:, 0], keys[3, 0], values[0, 1], queries[-1, 2] = 1, -np.inf, np.inf, np.nan
+    scheduled.check(queries, keys, values)

@@ -152,7 +152,7 @@ def attention_case(function, *shapes, n=5):
 ON_ANY_UNIT = {
     **float_cases(FLOAT16),
     **float_cases(BFLOAT16),
-    "float16 wide attention": attention_case(attend, (1, 3, 8), (1, 19, 8), (1, 19, 136)),
+    "float16 wide attention": attention_case(attend, (1, 9, 8), (1, 19, 8), (1, 19, 264)),
     "int8 matmul": Case(integer_matmul, [(UINT8, (20, 144)), (INT8, (144, 24))], ["matmul"]),
     "int8 matmul of odd sizes": Case(integer_matmul, [(UINT8, (5, 37)), (INT8, (37, 3))], ["matmul"]),
     "int8 conv": Case(integer_conv(8, 16, 3, 3), [(UINT8, (1, 16, 4, 5))], ["conv"]),
@@ -162,6 +162,7 @@ ON_TF32 = float_cases(FLOAT32)
 ON_WARPS = {
     "many queries": attention_case(attend, (2, 130, 16), (2, 128, 16), (2, 128, 8)),
     "wide heads and a mask": attention_case(attend, (1, "n", 80), (1, 70, 80), (1, 70, 72), (70,)),
+    "the widest heads": attention_case(attend, (1, 3, 200), (1, 20, 200), (1, 20, 160)),
     "odd widths": attention_case(attend, (1, 3, 5), (1, "n", 5), (1, "n", 7), n=67),
     "no keys": attention_case(attend, (1, 3, 8), (1, "n", 8), (1, "n", 8), n=0),
     "transposed operands": attention_case(lambda *x: attend(*map(swapped, x)), (1, 24, 16), (1, 24, 72), (1, 40, 72)),

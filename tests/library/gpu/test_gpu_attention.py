@@ -9,15 +9,16 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT32
 from tensorkiln.ops.nn.attention import window_steps
 from tests.library.attention_cases import CASES
-from tests.library.gpu.attention_checks import check_spare_capacity, check_structure
+from tests.library.gpu.attention_checks import check_structure, check_tf32
 from tests.library.gpu.direct import Scheduled
-from tests.library.gpu.kernel_cases import MANY_CORES, ONE_CORE, UNITS, attend
+from tests.library.gpu.kernel_cases import FAST_TF32, ONE_CORE, UNITS, attend
 
 SOME_CORES = replace(ONE_CORE, lanes=1024)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ["one query", "log-sum-exp of few keys"])
 def test_attention_with_structure(name):
+    """Oclgrind runs the other cases too, and builds them far sooner."""
     check_structure(name, SOME_CORES, FLOAT32)
 
 
@@ -28,10 +29,13 @@ def test_attention_with_structure_on_real_tensor_cores(name, lanes):
     check_structure(name, replace(UNITS["mma"], lanes=lanes), FLOAT16)
 
 
-def test_the_spare_capacity_of_a_cache_does_not_count():
-    check_spare_capacity(MANY_CORES, FLOAT32)
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("depth", [20, 64, 128])
+def test_tf32_on_real_tensor_cores(depth):
+    check_tf32(FAST_TF32, 300, depth)
 
 
+@pytest.mark.extended
 def test_bands_of_heads_cover_every_block():
     def causal(queries, keys, values):
         return ops.attention(queries, keys, values, window_steps(queries, keys, 0, right=0))
@@ -59,3 +63,8 @@ def test_oclgrind_finds_no_race_and_no_stray_access(unit, dtype, oclgrind):
         f"check_spare_capacity(gpu, {dtype})",
     ]
     assert oclgrind("\n".join(statements)) is None
+
+
+@pytest.mark.extended
+def test_tf32_under_oclgrind(oclgrind):
+    assert oclgrind("from tests.library.gpu.attention_checks import *; check_tf32(FAST_TF32, 21, 40)") is None

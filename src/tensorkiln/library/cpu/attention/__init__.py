@@ -8,14 +8,13 @@ from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import THREADS, KernelBuilder
-from tensorkiln.library.attention import Problem
+from tensorkiln.library.attention import Combined, Problem
 from tensorkiln.library.cpu.attention import decoding, flash
 from tensorkiln.library.cpu.attention.head import CpuHead
 from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, RegisterTile, microkernel_of
 from tensorkiln.library.cpu.gemm.operands import label
-from tensorkiln.library.cpu.partition import Chunk, parallel_for
-from tensorkiln.library.cpu.reduction import CpuRowReduction
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, row_major
+from tensorkiln.library.cpu.partition import Chunk, parallel_for, unrolled_lanes
+from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major
 from tensorkiln.ops import cast
 from tensorkiln.sizes import Size, ceil_divide
 from tensorkiln.targets import Target
@@ -61,7 +60,22 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
                             attend()
 
     kind = label(microkernel, "attention")
-    return problem.plan(kind, node, _read_by_rows, partial(Read, is_once=True), build, CpuRowReduction)
+    return problem.plan(kind, node, _read_by_rows, partial(Read, is_once=True), build, _combine_splits)
+
+
+def _combine_splits(
+    problem: Problem, k: KernelBuilder, epilogue: Epilogue, partials: Accessor, *others: Output
+) -> None:
+    rows, width = partials.shape[1:-1], problem.value_depth
+    store = epilogue(row_major(len(rows) + 1))
+    for row in parallel_for(k, rows, problem.splits * (width + 32)):
+        for column in k.vectors(width, lanes=unrolled_lanes(k, width)):
+            combined = Combined(k, problem)
+            for split in k.loop(problem.splits):
+                combined.add_split(partials, (split, *row), column)
+            store((*row, column), combined.result())
+            for output in others:
+                output[row] = combined.log_sum_exp()
 
 
 def _blocks_in_a_run(problem: Problem, block_rows: int) -> Size:

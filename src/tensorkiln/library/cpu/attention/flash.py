@@ -172,7 +172,7 @@ class _RowBlock:
             lambda at, number: online_softmax.normalize(head.attention, sums[at * width + number], scales[number]),
             lambda at, number, value: head.store(head.index(rows.start + number), at, value),
         )
-        if head.has_statistics:
+        if head.problem.has_statistics:
             row_maxima, row_totals = by_row(maxima), by_row(totals)
             for number in k.vectors(rows.count):
                 head.store_statistics(head.index(rows.start + number), row_maxima[number], row_totals[number])

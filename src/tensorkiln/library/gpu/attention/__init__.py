@@ -1,4 +1,7 @@
-"""Attention on GPUs: flash attention, with its scores in registers where the MMA allows, and else in local memory."""
+"""Attention on GPUs: flash attention, with its scores in registers where the MMA allows, and else in local memory.
+
+A few rows, as in decoding, have a kernel of their own.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +10,43 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.attention import Problem
-from tensorkiln.library.gpu.attention import in_local_memory, in_registers
+from tensorkiln.library.gpu.attention import decoding, in_local_memory, in_registers
+from tensorkiln.library.gpu.attention.splits import combine_splits
 from tensorkiln.library.gpu.gemm import tiling
 from tensorkiln.library.gpu.gemm.mma import FmaMma, MmaKind
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
-from tensorkiln.library.gpu.reduction import GpuRowReduction
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read
 from tensorkiln.targets import Target
 
-#: Keys are split until each core has so many work-groups, of about that many rows.
-_GROUPS_PER_CORE, _GROUP_ROWS = 4, 64
+#: Keys are split until each core has as many work-groups as it can hold, each of about so many rows.
+_GROUP_ROWS = 64
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 128, 64
 #: A matrix unit takes the weights in 16 bits. Fewer keys than one of its steps gain nothing by it, and are too few for
 #: those roundings to average out.
 _MIN_UNIT_KEYS = 16
+_PLAIN = MmaKind(FmaMma, FLOAT32)
 
 
 def plan_attention(node: Node, target: Target) -> Plan | None:
     gpu = gpu_of(target)
     if node.inputs[0].dtype.computed is not FLOAT32 or gpu.max_items < GROUP_ITEMS:
         return None
-    problem = Problem.of(node).split_into(_GROUPS_PER_CORE * cores_of(gpu), _GROUP_ROWS, _MIN_SPLIT_KEYS, _MAX_SPLITS)
+    problem = Problem.of(node)
+    groups = (4 if isinstance(problem.row_count, int) else 3) * cores_of(gpu)
+    problem = problem.split_into(groups, _GROUP_ROWS, _MIN_SPLIT_KEYS, _MAX_SPLITS)
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
         queries, keys, values, *_ = sources
         kind = tiling.mma_for(gpu, FLOAT32, queries.storage, keys.storage)
         is_tiny = sizes.proves_at_most(problem.key_count, _MIN_UNIT_KEYS - 1)
-        if kind.operand is not values.storage or kind.mma.needs_finite_operands or is_tiny:
-            kind = MmaKind(FmaMma, FLOAT32)
-        kernel = in_registers.build if in_registers.suits(gpu, kind, problem) else in_local_memory.build
-        kernel(k, epilogue, problem, kind, sources)
+        if any(x.storage is not kind.operand for x in (queries, keys, values)) or is_tiny:
+            kind = _PLAIN
+        few_rows = decoding.tile_rows(gpu, problem)
+        if few_rows and isinstance(problem.row_count, int):
+            decoding.build(k, epilogue, problem, few_rows, sources)
+        elif in_registers.suits(gpu, kind, problem):
+            in_registers.build(k, epilogue, problem, kind, sources)
+        else:
+            in_local_memory.build(k, epilogue, problem, _PLAIN if kind.mma.needs_finite_operands else kind, sources)
 
-    return problem.plan("attention", node, Read, Read, build, GpuRowReduction)
+    return problem.plan("attention", node, Read, Read, build, combine_splits)

@@ -80,10 +80,11 @@ class GpuHead(Head):
                 for number, term in enumerate(self.span_terms(self.clamped_index(item))):
                     terms[item * 4 + number] = term
             k.barrier()
-            with k.when(sizes.less(item, _RADIX)):
-                terms.store(item * 4, gather(item, self.height // _RADIX, _RADIX))
-            k.barrier()
-            result = gather(0, _RADIX, 1)
+            if self.height > _RADIX:
+                with k.when(sizes.less(item, _RADIX)):
+                    terms.store(item * 4, gather(item, self.height // _RADIX, _RADIX))
+                k.barrier()
+            result = gather(0, min(self.height, _RADIX), 1)
             k.barrier()
             return [result.lane(number) for number in range(4)]
 
@@ -105,22 +106,26 @@ class GpuHead(Head):
             yield False
 
     def scores(self, products: Value, row: Size, first_key: Size, *, is_inner: bool) -> Value:
-        """From neighbouring products. The scores of keys outside the row's range are minus infinity."""
+        """From neighbouring products, by the model's steps and the row's range."""
         k, key_count, index = self.k, self.problem.key_count, self.clamped_index(row)
         with k.vector(products.lanes) as lane:
-            position = first_key + lane
-            key = k.let(position if is_inner else sizes.minimum(position, key_count - 1), below=key_count)
-            scores = self.modify(
-                products, {n: self.extras[n][*index, key] for n in self.needed_extras(is_inner=is_inner)}
+            key = k.let(
+                first_key + lane if is_inner else sizes.minimum(first_key + lane, key_count - 1), below=key_count
             )
-            if is_inner:
-                return scores
+            extras = {n: self.extras[n][*index, key] for n in self.needed_extras(is_inner=is_inner)}
+            scores = self.modify(products, extras)
+        return scores if is_inner else self.masked(scores, row, first_key)
+
+    def masked(self, scores: Value, row: Size, first_key: Size) -> Value:
+        """Those of keys outside the row's range become minus infinity."""
+        k = self.k
+        with k.vector(scores.lanes) as lane:
             if self.attention.has_ranges:
-                return within_range(scores, k.value(position, INT32), *self.range_of(index))
-            return where(k.value(sizes.less(position, key_count), BOOL), scores, FLOAT32.lowest)
+                return within_range(scores, k.value(first_key + lane, INT32), *self.range_of(self.clamped_index(row)))
+            return where(k.value(sizes.less(first_key + lane, self.problem.key_count), BOOL), scores, FLOAT32.lowest)
 
     def store_row_statistics(self, row: Size, is_leader: Size, row_max: Value, total: Value) -> None:
-        if self.has_statistics:
+        if self.problem.has_statistics:
             is_real = sizes.less(self.first_row + row, self.problem.row_count)
             with self.k.when(is_leader * is_real * sizes.less(self.part, 1)):
                 self.store_statistics(self.index(self.first_row + row), row_max, total)
