@@ -202,3 +202,12 @@ def test_a_mask_that_zeroes_the_weights_too(fill, is_inverted):
     (node,) = rewritten.nodes(ops.Attention)
     assert node.operator.has_ranges
     assert node.operator.gives_log_sum_exp == (fill > LOWEST)
+
+
+def test_a_mask_may_be_broadcast_along_the_keys_at_run_time():
+    def function(queries, keys, values, bias):
+        return ops.attention(queries, keys, values, [mask_step(bias, queries)], zeroes_masked_rows=True)
+
+    arrays = inputs(3, [[0], [-np.inf], [LOWEST]])
+    rewritten = Rewritten(function, *HEADS, ("n", "n"), arrays=arrays)
+    assert ranges_in(rewritten, arrays)[1] == [[3, 0, 3]] * 2

@@ -53,7 +53,7 @@ class Problem:
         while axis and isinstance(batch[axis - 1], int) and all(shape[axis - 1] == 1 for shape in own):
             axis -= 1
         axis = axis if guess(product(batch[axis:])) > 1 else len(batch)
-        lengths = queries.shape[-2], *keys.shape[-2:], values.shape[-1]
+        lengths = queries.shape[-2], keys.shape[-2], keys.shape[-1], values.shape[-1]
         attention = operator_of(node, ops.Attention)
         number = ops.number_in(node.inputs[-1]) if [x.operation for x in attention.steps] == ["multiply"] else None
         return Problem(attention, batch[:axis], batch[axis:], *lengths, number if number and 0 < number < 1 else None)
@@ -92,9 +92,10 @@ class Problem:
         combine: Callable[..., None],
     ) -> Plan:
         """`combine` is that of `SplitK`, with the problem in front."""
-        queries, keys, values, *others = node.inputs
+        queries, keys, values, by_query, extras = self.attention.operands(node.inputs)
         reads = [read_queries(queries), *(read_kv(_as_stored(x)) for x in (keys, values))]
-        reads += [Read(x, is_once=True) for x in others]
+        # Computing a range again for each head costs less than the dispatch that would store it.
+        reads += [Read(x, is_once=True) for x in (*map(unbroadcast, by_query), *extras)]
         rows = (*self.heads, *self.group, self.query_count)
         partials = TensorType(FLOAT32, (self.splits, *rows, self.value_depth + _STATISTICS))
         flops = 2 * product(rows) * self.key_count * (self.depth + self.value_depth)
@@ -189,15 +190,19 @@ class Head:
     def varies_by_row(self, x: Accessor) -> bool:
         return any(map(x.depends_on, range(len(self._head), len(self.batch) + 1)))
 
+    def _of_query(self, number: int, index: Index) -> Value:
+        return ops.Broadcast((*self.queries.shape[:-1], 1)).element(self.k, (*index, 0), self._by_query[number])
+
     def range_of(self, index: Index) -> tuple[Value, Value]:
         """A row's start and stop, as int32 and clamped to the keys."""
-        start, stop = (lesser(greater(x[*index, 0].to(INT64), 0), self.problem.key_count) for x in self._by_query[:2])
+        ends = (self._of_query(number, index).to(INT64) for number in (0, 1))
+        start, stop = (lesser(greater(end, 0), self.problem.key_count) for end in ends)
         return start.to(INT32), stop.to(INT32)
 
     def span_terms(self, index: Index) -> list[Value]:
         """Four numbers, none negative, whose maxima over a block of rows make its `span`."""
         (start, stop), count = self.range_of(index), self.problem.key_count
-        unmasked = where(self._by_query[2][*index, 0].to(BOOL), 0, stop) if self.attention.has_masks else stop
+        unmasked = where(self._of_query(2, index).to(BOOL), 0, stop) if self.attention.has_masks else stop
         return [where(start < stop, count - start, 0), where(start < stop, stop, 0), start, count - unmasked]
 
     def span(self, maxima: Callable[[], Sequence[Value]], alignment: int, *, is_split: bool = True) -> KeySpan:

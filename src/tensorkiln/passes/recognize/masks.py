@@ -95,7 +95,7 @@ def find_key_ranges(node: Node) -> Replacement:
     if not (masking := _Masking.of(steps, scores)) or not masking.masks:
         return None
 
-    found, needs_masks = masking.scan((*scores[:-1], 1))
+    found, needs_masks = masking.scan(scores)
     is_exact = [_are_scores_small(queries, keys, masking)] if masking.penalty < HUGE_PENALTY else []
     given = KeyRange(*by_query) if by_query else None
     if given:
@@ -143,24 +143,26 @@ class _Masking(NamedTuple):
         if not (usable := [penalty for penalty in penalties if penalty >= lowest]):
             return None
         penalty = min(usable) if math.isinf(min(usable)) else min(*usable, HUGE_PENALTY)
-        return _Masking(list(steps[:start]), scanned, (*shape[:-1], scores[-1]), penalty)
+        return _Masking(list(steps[:start]), scanned, shape, penalty)
 
     @property
     def masks(self) -> list[_Step]:
         """A lower limit or a scale among them acts on every score."""
         return [each for each in self.scanned if each.step.operation not in ("maximum", "multiply")]
 
-    def scan(self, rows: Shape) -> tuple[KeyRange, Tensor]:
+    def scan(self, scores: Shape) -> tuple[KeyRange, Tensor]:
+        """At the masks' own shape, since each layer of a decoder has a symbol of its own for its number of keys."""
         bias = functools.reduce(lambda x, each: each.apply(x), self.scanned, ops.full(self.shape, 0, FLOAT32))
         is_untouched = ops.full(self.shape, True, BOOL)
         for each in self.masks:
             is_untouched = ops.elementwise("and", is_untouched, each.leaves_alone(self.shape))
         stacked = ops.apply(KeyRanges(self.penalty), bias, is_untouched)
-        start, stop, needs_masks = (
-            rebroadcast(ops.cast(ops.index_axis(stacked, 0, number), dtype), rows)
-            for number, dtype in enumerate((INT64, INT64, BOOL))
-        )
-        return KeyRange(start, stop), needs_masks
+        start, stop, needs_masks = (ops.index_axis(stacked, 0, number) for number in range(3))
+        # A mask whose length turns out to be 1 is broadcast to all the keys.
+        repeats = 1 if self.shape[-1] == scores[-1] else sizes.select(sizes.equals(self.shape[-1], 1), scores[-1], 1)
+        rows = (*scores[:-1], 1)
+        ends = (ops.multiply(rebroadcast(ops.cast(end, INT64), rows), repeats) for end in (start, stop))
+        return KeyRange(*ends), rebroadcast(ops.cast(needs_masks, BOOL), rows)
 
 
 def _joint_shape(tensors: Sequence[Tensor], scores: Shape) -> Shape:

@@ -48,7 +48,7 @@ def attention(
     if call.name == "scaled_dot_product_attention" or not call.wants(1):
         return ops.attention(queries, keys, values, steps, zeroes_masked_rows=zeroes)
     result, logsumexp = attention_with_log_sum_exp(queries, keys, values, steps, zeroes_masked_rows=zeroes)
-    return [result, _zero_if_masked(logsumexp)]
+    return [result, _zero_if_masked(logsumexp) if zeroes else logsumexp]
 
 
 @converter("_scaled_dot_product_flash_attention_for_cpu_backward")

@@ -158,8 +158,8 @@ class _Head(GpuHead):
         k.barrier()
         slab = slab_rows(pv.tile, elements * qk.operand.itemsize)
         shapes = self.problem.rows, (self.problem.value_depth,)
-        for _, row, (column,), sums in results(k, item, pv, memory, slab, (self.first_row, 0), shapes):
-            index = self.index_of(row)
+        for _, line, (column,), sums in results(k, item, pv, memory, slab, (self.first_row, 0), shapes):
+            index = self.index_of(line)
             self.store(
                 index, column, recompute_non_finite(self, index, column, sums) if pv.needs_finite_operands else sums
             )
