@@ -11,6 +11,7 @@ from tensorkiln.ops import Window
 from tensorkiln.ops.grad.conv import conv_weight_gradient
 from tensorkiln.ops.nn.attention import attention
 from tensorkiln.ops.nn.moments import Moments, channel_weighted_sums
+from tensorkiln.ops.nn.resize import CoordinateMap, ResizeNearest
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 from tests.library.gpu.direct import Scheduled
 from tests.library.networks import random
@@ -50,6 +51,15 @@ def swapped(x):
 
 def conv(*shape, windows=(SAME, STRIDED), groups=1, dtype=np.float32):
     return lambda x: ops.maximum(ops.conv(x, weights(*shape, dtype=dtype), windows, groups), 0)
+
+
+def upsampled(function):
+    def doubled(x):
+        for axis in range(2, x.rank):
+            x = ops.apply(ResizeNearest(axis, CoordinateMap(2 * x.shape[axis], 1, 0, 2)), x)
+        return function(x)
+
+    return doubled
 
 
 def integer_conv(*shape, groups=1):
@@ -98,6 +108,7 @@ PLAIN = {
     "two rows by int8 weights": Case(quantized_matmul(1, 37, 7, INT8), [(2, 1, 37)], ["matmul by int8 weights"]),
     "conv": Case(conv(12, 8, 3, 3), [(2, 8, 4, "n")], ["conv"]),
     "conv of few channels": Case(conv(8, 3, 3, 3), [(1, 3, 6, 7)], ["conv"]),
+    "upsampled conv": Case(upsampled(conv(12, 8, 3, 3, windows=[SAME] * 2)), [(2, 8, 3, "n")], ["sub-pixel conv"]),
     "grouped conv": Case(conv(8, 4, 2, windows=[Window(2, dilation=3, after=2)], groups=2), [(1, 8, 9)], ["conv"]),
     "integer conv": Case(integer_conv(4, 8, 3, 3), [(UINT8, (1, 8, 4, 5))], ["conv"]),
     "depthwise conv": Case(conv(32, 1, 3, 3, groups=32), [(2, 32, 12, 21)], ["depthwise conv"]),
@@ -136,10 +147,13 @@ def float_cases(dtype):
         "transposed matmul": case(lambda a, b: ops.matmul(swapped(a), swapped(b)), (40, 24), (21, 40)),
         "largest tile": case(ops.matmul, (128, 19), (19, 128)),
         "conv": case(conv(8, 8, 3, 3, dtype=dtype.numpy), (1, 8, 4, "n"), kind="conv"),
-        "conv of few channels": case(conv(8, 3, 3, 3, dtype=dtype.numpy), (1, 3, 4, "n"), kind="conv"),
+        "upsampled conv": case(
+            upsampled(conv(8, 8, 3, 3, windows=[SAME] * 2, dtype=dtype.numpy)), (1, 8, 2, 3), kind="sub-pixel conv"
+        ),
         "int4 weights": case(quantized_matmul(5, 16, 24, DType.INT4), (9, 80), kind="matmul by int4 weights"),
     }
     if dtype is not FLOAT32:
+        cases["conv of few channels"] = case(conv(8, 3, 3, 3, dtype=dtype.numpy), (1, 3, 4, "n"), kind="conv")
         cases["attention"] = case(attend, (1, 9, 24), (1, 70, 24), (1, 70, 24), kind="attention")
     return {f"{dtype} {name}": each for name, each in cases.items()}
 

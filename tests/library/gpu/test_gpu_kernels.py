@@ -72,7 +72,7 @@ def test_a_kernel_on_real_tensor_cores(name, tensor_cores):
 def test_tf32_is_used_only_where_it_is_fast():
     assert not ON_TF32["float32 matmul"].scheduled(UNITS["mma"]).sources[0].matrix_unit
     assert ON_TF32["float32 matmul"].scheduled(FAST_TF32).sources[0].matrix_unit
-    assert not any(source.matrix_unit for source in PLAIN["grouped conv"].scheduled(FAST_TF32).sources)
+    assert not any(source.matrix_unit for source in PLAIN["conv of few channels"].scheduled(FAST_TF32).sources)
 
 
 @pytest.mark.parametrize(

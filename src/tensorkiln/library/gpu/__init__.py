@@ -12,6 +12,7 @@ from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
 from tensorkiln.library.gpu.gemm.weight_only import plan_weight_only_matmul
 from tensorkiln.library.gpu.quantize import plan_quantize_rows
 from tensorkiln.library.gpu.reduction import GpuRowReduction, plan_group_statistics
+from tensorkiln.library.gpu.subpixel_conv import plan_subpixel_conv
 from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighted_sums
@@ -24,7 +25,7 @@ from tensorkiln.ops.quantized.qdq import QuantizeRows
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
     BlockQuantizedMatMul: (plan_weight_only_matmul,),
-    ops.Conv: (plan_depthwise, plan_conv),
+    ops.Conv: (plan_depthwise, plan_subpixel_conv, plan_conv),
     ConvWeightGradient: (plan_depthwise_gradient, plan_weight_gradient),
     GroupStatistics: (plan_group_statistics,),
     IntegerConv: (plan_depthwise, plan_conv),

@@ -29,7 +29,7 @@ from tensorkiln.targets import Target
 
 #: An image with fewer channels than this is read as it lies, since a copy would not make its loads much wider.
 _FEW_CHANNELS = 8
-#: The fewest channels that are worth a matrix unit's load.
+#: The fewest 16-bit channels that are worth a matrix unit's load.
 _MIN_LANES = 4
 
 
@@ -40,12 +40,11 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
         return None
     weights = as_stored(weights)
     prefers_half = gains_from_half(weights, sizes.product(weights.shape[1:]), target)
-    is_on_unit = prefers_half or (weights.is_constant and wants_depth_innermost(weights.dtype, target))
     # Channels of zeros make each pixel a whole vector.
-    if pads := is_on_unit and weights.dtype.is_float and groups == 1 and weights.shape[1] % _MIN_LANES != 0:
+    if pads := prefers_half and groups == 1 and weights.shape[1] % _MIN_LANES != 0:
         image, weights = (ops.pad_axis(x, 1, 0, -x.shape[1] % _MIN_LANES) for x in (image, weights))
     filters, channels = weights.shape[0] // groups, weights.shape[1]
-    target = target if pads else _for_channels(target, channels)
+    target = _for_channels(target, channels)
     pixels, depth = (node.output.shape[0], *node.output.shape[2:]), (*weights.shape[2:], channels)
 
     def operands(group: Index, x: Accessor, w: Accessor, *padding: Accessor) -> tuple[Matrix, Matrix]:

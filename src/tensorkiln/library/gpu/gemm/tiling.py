@@ -41,30 +41,34 @@ _FMA_TILES = {
     GroupTile(16, 16, 32, 64): 0.19,
     GroupTile(16, 16, 32, 16): 0.05,
 }
-#: All are bound by the bandwidth of local memory. Those of 96 rows and 160 columns fill a last wave that others do not.
+#: All are bound by the bandwidth of local memory. The uneven ones fill a last wave that powers of two do not.
 _NVIDIA_TILES = {
-    GroupTile(128, 128, 64, 128, 3): 7.8,
+    GroupTile(96, 192, 64, 128, 3): 7.9,
+    GroupTile(128, 128, 64, 128, 3): 8.0,
     GroupTile(128, 128, 32, 128, 3): 7.5,
-    GroupTile(96, 128, 64, 128, 3): 7.3,
-    GroupTile(96, 128, 32, 128, 3): 6.8,
-    GroupTile(64, 160, 64, 128, 3): 6.6,
-    GroupTile(64, 128, 64, 128, 3): 6.5,
-    GroupTile(128, 64, 64, 128, 3): 6.3,
+    GroupTile(96, 128, 64, 128, 3): 7.35,
+    GroupTile(96, 128, 32, 128, 3): 6.55,
+    GroupTile(64, 160, 64, 128, 3): 7.1,
+    GroupTile(64, 128, 64, 128, 3): 6.75,
+    GroupTile(128, 64, 64, 128, 3): 6.6,
     GroupTile(128, 64, 32, 128, 4): 5.9,
-    GroupTile(64, 128, 32, 128, 4): 5.7,
-    GroupTile(64, 64, 64, 128, 3): 5.2,
-    GroupTile(32, 64, 64, 128, 4): 3.3,
-    GroupTile(32, 32, 128, 128, 3): 2.6,
-    GroupTile(16, 64, 64, 128, 4): 2.3,
+    GroupTile(64, 128, 32, 128, 4): 5.8,
+    GroupTile(64, 64, 64, 128, 3): 5.25,
+    GroupTile(32, 64, 64, 128, 4): 3.35,
+    GroupTile(32, 32, 128, 128, 3): 2.7,
+    GroupTile(16, 64, 64, 128, 4): 2.25,
     GroupTile(128, 16, 32, 128, 4): 1.7,
 }
 _TF32_TILES = {
-    GroupTile(64, 128, 32, 128, 2): 1.04,
-    GroupTile(128, 64, 32, 128, 2): 1.02,
-    GroupTile(64, 64, 32, 128, 3): 0.90,
-    GroupTile(32, 64, 32, 128, 4): 0.83,
-    GroupTile(16, 64, 32, 128, 4): 0.67,
-    GroupTile(128, 16, 16, 128, 4): 0.50,
+    GroupTile(64, 128, 32, 128, 2): 1.07,
+    GroupTile(48, 128, 32, 128, 2): 1.03,
+    GroupTile(96, 64, 32, 128, 2): 1.02,
+    GroupTile(128, 64, 32, 128, 2): 0.98,
+    GroupTile(32, 128, 32, 128, 2): 0.97,
+    GroupTile(64, 64, 32, 128, 3): 0.95,
+    GroupTile(32, 64, 32, 128, 4): 0.78,
+    GroupTile(16, 64, 32, 128, 4): 0.63,
+    GroupTile(128, 16, 16, 128, 4): 0.47,
 }
 #: With more than 32 sums in a work-item, Intel's compiler spills registers.
 _INTEL_TILES = {
@@ -94,15 +98,17 @@ class _Costs(NamedTuple):
     #: Before and after the main loop: for each wave of work-groups, and for each sum.
     each_wave: int
     each_sum: float
-    #: The dispatch that ends a split-K.
+    #: The dispatch that ends a split-K. That is mostly the host's time to launch it.
     combine: int
     each_staged_byte: float
     each_partial_byte: float
+    #: For each wave, and each sum of one tile: the waits of an epilogue that takes a few sums at a time.
+    each_serial_sum: float = 0
 
 
 _THROUGH_REGISTERS = _Costs(1300, 8000, 0, 12000, 1 / 20, 1 / 20)
-_ASYNCHRONOUS = _Costs(120, 1600, 0.21, 5000, 0, 1 / 50)
-_TF32_COSTS = _Costs(400, 3600, 0.17, 8900, 0, 1 / 30)
+_ASYNCHRONOUS = _Costs(40, 700, 0.15, 9000, 0, 1 / 40, 0.23)
+_TF32_COSTS = _Costs(400, 700, 0.23, 9000, 0, 1 / 30, 0.57)
 
 
 class _Family(NamedTuple):
@@ -166,10 +172,8 @@ def mma_for(gpu: Gpu, sums: DType, left: DType, right: DType) -> MmaKind:
 def choose_splits(gpu: Gpu, kind: MmaKind, extents: Extents) -> int:
     options = _options(gpu, kind)
     counts = {factor << power for factor in (2, 3, 5) for power in range(10)}
-    counts = {count for count in counts if count * _MIN_SPLIT_DEPTH <= extents.depth}
-    return min(
-        [1, *sorted(counts)], key=lambda splits: min(_cycles(gpu, option, extents, splits) for option in options)
-    )
+    possible = [1, *sorted(count for count in counts if count * _MIN_SPLIT_DEPTH <= extents.depth)]
+    return min(possible, key=lambda splits: min(_cycles(gpu, option, extents, splits) for option in options))
 
 
 def choose_tile(gpu: Gpu, kind: MmaKind, extents: Extents, splits: int) -> GroupTile:
@@ -206,14 +210,14 @@ def _cycles(gpu: Gpu, option: _Option, extents: Extents, splits: int) -> float:
     groups_per_core = -(-groups // cores)
     resident = min(_SUMS_PER_CORE // area, _ITEMS_PER_CORE // tile.items)
     if not costs.each_staged_byte:
-        # A core has twice the local memory that a group may take.
-        resident = min(
-            resident, 2 * gpu.local_bytes // (tile.stages * tile.depth * (tile.rows + tile.columns) * itemsize)
-        )
+        # A core has twice the local memory that a group may take, and registers for two groups of any tile.
+        nbytes = min(tile.stages, max(blocks, 1)) * tile.depth * (tile.rows + tile.columns) * itemsize
+        resident = min(max(resident, 2), 2 * gpu.local_bytes // nbytes)
     waves = -(-groups_per_core // max(resident, 1))
     busy = tile.depth * max(area / 128 / speed, (tile.rows + tile.columns) * itemsize * costs.each_staged_byte)
     # A group that is alone on its core has nothing to hide its waits behind.
     each_block = max(groups_per_core * busy, waves * (busy + costs.latency / max(tile.stages - 1, 1)))
     results = extents.batches * extents.rows * extents.columns
     combine = costs.combine + 8 * splits * results * costs.each_partial_byte / cores if splits > 1 else 0
-    return blocks * each_block + waves * costs.each_wave + groups_per_core * area * costs.each_sum + combine
+    each_wave = costs.each_wave + area * costs.each_serial_sum
+    return blocks * each_block + waves * each_wave + groups_per_core * area * costs.each_sum + combine
