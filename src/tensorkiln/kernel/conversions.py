@@ -5,7 +5,6 @@ They agree with NumPy and `ml_dtypes` bit for bit, except in the payload of a Na
 
 from __future__ import annotations
 
-import math
 from typing import Literal, NamedTuple
 
 from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT32, DType
@@ -16,6 +15,8 @@ from tensorkiln.kernel.values import Value, lesser, pick, shuffle, where
 FRACTION_BITS = 23
 _BIAS = 127
 _INFINITY = 0x7F80_0000
+#: The bits of 2**-127, E8M0's least power. It is a denormal, which a device that flushes those would compare as zero.
+_LEAST_POWER = 1 << (FRACTION_BITS - 1)
 
 
 class _Format(NamedTuple):
@@ -60,8 +61,8 @@ def upcast(bits: Value, dtype: DType) -> Value:
     if dtype is BFLOAT16:
         return (code << 16).bitcast(FLOAT32)
     if dtype is DType.FLOAT8_E8M0FNU:
-        power = where(code.equals(0), 2.0**-_BIAS, (code << FRACTION_BITS).bitcast(FLOAT32))
-        return where(code.equals(0xFF), math.nan, power)
+        power = where(code.equals(0), _LEAST_POWER, code << FRACTION_BITS)
+        return where(code.equals(0xFF), power | _LEAST_POWER, power).bitcast(FLOAT32)
     return _upcast_float(code, _FORMATS[dtype], 1 << (dtype.bits - 1))
 
 
@@ -75,9 +76,9 @@ def downcast(value: Value, dtype: DType) -> Value:
     if dtype is BFLOAT16:
         code = where(value.is_nan(), (bits >> 16) | 0x40, _shift_rounding(bits, 16))
     elif dtype is DType.FLOAT8_E8M0FNU:
-        # Ties go up. The least power, 2**-127, is a denormal of float32.
-        nearest = where(value < 1.5 * 2.0**-_BIAS, 0, (bits + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS)
-        code = where(value > 0, nearest, 0xFF)
+        # Ties go up.
+        nearest = where(bits < _LEAST_POWER * 3 // 2, 0, (bits + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS)
+        code = where(bits - 1 < _INFINITY, nearest, 0xFF)
     else:
         code = _downcast_float(value, _FORMATS[dtype], 1 << (dtype.bits - 1))
     return code.to(dtype.raw)
