@@ -11,6 +11,8 @@ from torch import nn
 from benchmarks.resnets import Block, resnet50
 
 SIDE = 4096
+#: With residual branches as strong as their shortcuts, seeded weights amplify each rounding far more than trained ones.
+BRANCH_SCALE = 0.2
 HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 #: By name: a title, and what makes the case.
@@ -70,9 +72,8 @@ def on_images(module: nn.Module, batch: int) -> Case:
 
 def resnet(batch: int) -> Case:
     module = resnet50()
-    # With branches as strong as their shortcuts, seeded weights would amplify each rounding far more than trained ones.
     for block in (each for each in module.modules() if isinstance(each, Block)):
-        block.branch[-1].weight.fill_(0.2)
+        block.branch[-1].weight.fill_(BRANCH_SCALE)
     return on_images(module, batch)
 
 
@@ -163,6 +164,15 @@ def from_transformers(name: str, batch: int, **settings: object) -> Case:
     return on_images(features_of(AutoModel.from_config(AutoConfig.for_model(name, **settings))), batch)
 
 
+def regnet() -> Case:
+    from transformers import RegNetConfig, RegNetModel
+
+    model = RegNetModel(RegNetConfig())
+    for block in (block for stage in model.encoder.stages for block in stage.layers):
+        block.layer[-1].normalization.weight.fill_(BRANCH_SCALE)
+    return on_images(features_of(model), 8)
+
+
 def convnext() -> Case:
     """Its layer scales start at 1e-6, which fp16 cannot hold. Training leaves them near 1."""
     return from_transformers("convnext", 32, layer_scale_init_value=0.5)
@@ -212,7 +222,7 @@ UNTUNED = in_precisions(
     ["fp16"],
     {
         "swin": ("Swin-T, batch 8", partial(from_transformers, "swin", 8)),
-        "regnet": ("RegNetY-4GF, batch 8", partial(from_transformers, "regnet", 8)),
+        "regnet": ("RegNetY-4GF, batch 8", regnet),
         "whisper-encoder": ("Whisper-base's encoder", whisper_encoder),
     },
 )

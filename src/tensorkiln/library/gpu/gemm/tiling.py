@@ -43,7 +43,6 @@ _FMA_TILES = {
 }
 #: All are bound by the bandwidth of local memory. The uneven ones fill a last wave that powers of two do not.
 _NVIDIA_TILES = {
-    GroupTile(96, 192, 64, 128, 3): 7.9,
     GroupTile(128, 128, 64, 128, 3): 8.0,
     GroupTile(128, 128, 32, 128, 3): 7.5,
     GroupTile(96, 128, 64, 128, 3): 7.35,
@@ -210,9 +209,9 @@ def _cycles(gpu: Gpu, option: _Option, extents: Extents, splits: int) -> float:
     groups_per_core = -(-groups // cores)
     resident = min(_SUMS_PER_CORE // area, _ITEMS_PER_CORE // tile.items)
     if not costs.each_staged_byte:
-        # A core has twice the local memory that a group may take, and registers for two groups of any tile.
+        # A core has twice the local memory that a group may take.
         nbytes = min(tile.stages, max(blocks, 1)) * tile.depth * (tile.rows + tile.columns) * itemsize
-        resident = min(max(resident, 2), 2 * gpu.local_bytes // nbytes)
+        resident = min(resident, 2 * gpu.local_bytes // nbytes)
     waves = -(-groups_per_core // max(resident, 1))
     busy = tile.depth * max(area / 128 / speed, (tile.rows + tile.columns) * itemsize * costs.each_staged_byte)
     # A group that is alone on its core has nothing to hide its waits behind.
