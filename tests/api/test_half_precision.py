@@ -287,3 +287,15 @@ def test_the_diagnostics_watch_the_code_that_is_left_after_widening():
 
 def test_bf16_has_the_range_of_fp32(loud_result):
     assert relative_error(kiln.compile(growing(), precision="bf16")(LOUD), loud_result) < TOLERANCES["bf16"]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_16_bit_kv_cache_is_not_widened(precision):
+    source = parser.parse_model("""<ir_version: 11, opset_import: ["": 24]>
+        step (float16[1, 2, 1, 8] x, float16[1, 2, p, 8] k, float16[1, 2, p, 8] v) => (y, all_k, all_v) {
+            y, all_k, all_v = Attention(x, x, x, "", k, v)
+        }""")
+    feeds = {name: normal(1, 2, length, 8).astype(np.float16) for name, length in (("x", 1), ("k", 5), ("v", 5))}
+    model = kiln.compile(source, precision=precision)
+    assert relative_error(model.run(feeds)["y"], kiln.compile(source).run(feeds)["y"]) < 1e-2
+    assert [each.kind for each in model.profile(feeds, seconds=0.01).dispatches][:2] == ["copy", "copy"]

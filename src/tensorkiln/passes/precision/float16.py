@@ -13,6 +13,7 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Replacement, Rule, Tensor, add_node, rule
+from tensorkiln.graph.structure import Return
 from tensorkiln.ops.constants import is_small
 from tensorkiln.ops.matching import inputs_of, source_of
 
@@ -22,6 +23,10 @@ def compute_in_fp32(node: Node) -> Replacement:
     """A model saved in 16 bits is upcast, so that it is stored like any other and can be kept from overflowing."""
     names_its_type = hasattr(node.operator, "dtype")
     if names_its_type or node.outputs[0].is_constant or not any(x.dtype in HALF_TYPES for x in node.inputs):
+        return None
+    # An updated KV cache must leave in 16 bits anyway. Its readers then take that, and no widened copy.
+    only_moves = isinstance(node.operator, ops.Concat) or node.operator.kind == "select"
+    if only_moves and any(isinstance(reader.operator, Return) for reader in node.outputs[0].uses):
         return None
     results = add_node(
         node.operator, *(ops.cast(x, FLOAT32) if x.dtype in HALF_TYPES else x for x in node.inputs)
