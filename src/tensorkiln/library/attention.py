@@ -17,7 +17,7 @@ from tensorkiln.dtypes import BOOL, FLOAT32, HALF_TYPES, INT32, INT64
 from tensorkiln.graph import Node, Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, greater, lesser, math, multiply_add, where
 from tensorkiln.library import online_softmax
-from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, SplitK, row_major, stacked
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Output, Plan, Read, SplitK, Store, row_major, stacked
 from tensorkiln.library.reduction import Combine, RowReduction
 from tensorkiln.ops.matching import operator_of, source_of, unbroadcast
 from tensorkiln.ops.nn.key_ranges import KeyRanges
@@ -66,6 +66,11 @@ class Problem:
     @property
     def row_count(self) -> Size:
         return product(self.rows)
+
+    @property
+    def order(self) -> Order:
+        """In which a kernel makes its result, or its splits' results."""
+        return row_major(len(self.heads) + len(self.group) + 2 + (self.splits != 1))
 
     @property
     def has_statistics(self) -> bool:
@@ -169,14 +174,14 @@ class Head:
         problem: Problem,
         head: Index,
         split: Size,
-        epilogue: Epilogue,
+        store: Store,
         sources: Sequence[Accessor],
     ) -> None:
         self.k, self.problem, self.attention, self._head, self._split = k, problem, problem.attention, head, split
         count = len(sources) - (self.attention.gives_log_sum_exp and problem.splits == 1)
         self.queries, self.keys, self.values, self._by_query, self.extras = self.attention.operands(sources[:count])
         self._log_sum_exp: Sequence[Output] = sources[count:]  # type: ignore[assignment]
-        self._store = epilogue(row_major(len(self.queries.shape) + (problem.splits != 1)))
+        self._store = store
         #: Where its keys and values are.
         self.batch = (*head, *[0] * len(problem.group))
 

@@ -47,6 +47,11 @@ def test_fp16_scores_past_its_range_that_rise_from_block_to_block(target):
     assert np.isfinite(compiled.check(*arrays, tolerance=1e-3)).all()
 
 
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(0, 3, 9), (2, 0, 9), (2, 3, 0)])
+def test_sizes_that_are_known_to_be_zero(heads, queries, keys):
+    Compiled(lambda *x: ops.attention(*x, []), (heads, queries, 8), *[(heads, keys, 8)] * 2).check()
+
+
 def test_float64_takes_the_expansion():
     compiled = Compiled(lambda *x: ops.attention(*x, []), *[(FLOAT64, (2, 9, 5))] * 3)
     compiled.check(tolerance=1e-13)

@@ -35,12 +35,13 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     task_rows = wide.columns * (1 if microkernel is MULTIPLY_ADD else _blocks_in_a_run(problem, wide.columns))
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+        store = epilogue(problem.order)
         length, tasks = problem.row_count, ceil_divide(problem.row_count, task_rows)
         key_work = ((problem.depth + problem.value_depth) // 2 + 16) * sizes.minimum(length, task_rows)
         units, work = (*problem.heads, problem.splits, tasks), problem.key_count // problem.splits * key_work
         with microkernel.configured(k):
             for *batch, split, number in parallel_for(k, units, work):
-                head = CpuHead(k, problem, tuple(batch), split, epilogue, sources)
+                head = CpuHead(k, problem, tuple(batch), split, store, sources)
                 # Under a causal mask the last rows take longest. With them first, what is left to steal is small.
                 block = k.let(tasks - 1 - number, below=tasks) if problem.attention.has_ranges else number
                 chunk = Chunk.of(block, task_rows, length)

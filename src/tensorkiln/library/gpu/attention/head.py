@@ -38,7 +38,7 @@ class GpuHead(Head):
         else:
             *index, split, block, self.part = k.parallel(*problem.heads, problem.splits, blocks, parts)
             head = tuple(index)
-        super().__init__(k, problem, head, split, epilogue, sources)
+        super().__init__(k, problem, head, split, epilogue(problem.order), sources)
         self.item, self.height, self.first_row = k.items(GROUP_ITEMS), height, block * height
 
     def is_along_depth(self, x: Accessor) -> bool:
