@@ -176,9 +176,9 @@ ON_TF32 = float_cases(FLOAT32)
 ON_WARPS = {
     "many queries": attention_case(attend, (2, 130, 16), (2, 128, 16), (2, 128, 8)),
     "wide heads and a mask": attention_case(attend, (1, "n", 80), (1, 70, 80), (1, 70, 72), (70,)),
-    "the widest heads": attention_case(attend, (1, 3, 200), (1, 20, 200), (1, 20, 160)),
-    "odd widths": attention_case(attend, (1, 3, 5), (1, "n", 5), (1, "n", 7), n=67),
-    "no keys": attention_case(attend, (1, 3, 8), (1, "n", 8), (1, "n", 8), n=0),
+    "the widest heads": attention_case(attend, (1, 9, 200), (1, 20, 200), (1, 20, 160)),
+    "odd widths": attention_case(attend, (1, 9, 5), (1, "n", 5), (1, "n", 7), n=67),
+    "no keys": attention_case(attend, (1, 9, 8), (1, "n", 8), (1, "n", 8), n=0),
     "transposed operands": attention_case(lambda *x: attend(*map(swapped, x)), (1, 24, 16), (1, 24, 72), (1, 40, 72)),
 }
 UNITS = {
@@ -207,13 +207,13 @@ def check_range_of_tf32(gpu, depth):
     assert (np.linalg.norm(got[4:] - wanted[4:], axis=1) < 1e-6 * np.linalg.norm(wanted[4:], axis=1)).all()
 
 
-def check_masked_rows(gpu, dtype, zeroes):
+def check_masked_rows(gpu, dtype, zeroes, rows=9):
     """With a maximum that rises from each block of keys to the next."""
 
     def attend(*x):
         return attention(*x[:3], [("add", None, x[3])], zeroes_masked_rows=zeroes)
 
-    mask = np.repeat(np.arange(150, dtype=np.float32)[None] * (1000 if dtype is FLOAT32 else 16), 3, 0)
+    mask = np.repeat(np.arange(150, dtype=np.float32)[None] * (1000 if dtype is FLOAT32 else 16), rows, 0)
     mask[1], mask[2, :70] = -np.inf, -np.inf
-    arrays = [array.astype(dtype.numpy) for array in (random(3, 8), random(150, 8), random(150, 4), mask)]
+    arrays = [array.astype(dtype.numpy) for array in (random(rows, 8), random(150, 8), random(150, 4), mask)]
     Scheduled(attend, *((dtype, array.shape) for array in arrays), gpu=gpu).check(*arrays)

@@ -11,7 +11,7 @@ from tensorkiln.ops.nn.attention import window_steps
 from tests.library.attention_cases import CASES
 from tests.library.gpu.attention_checks import check_structure, check_tf32
 from tests.library.gpu.direct import Scheduled
-from tests.library.gpu.kernel_cases import FAST_TF32, ONE_CORE, UNITS, attend
+from tests.library.gpu.kernel_cases import FAST_TF32, ONE_CORE, UNITS, attend, check_masked_rows
 
 SOME_CORES = replace(ONE_CORE, lanes=1024)
 
@@ -43,10 +43,14 @@ def test_bands_of_heads_cover_every_block():
     Scheduled(causal, *[("n", 130, 4)] * 3, gpu=ONE_CORE).check(n=7)
 
 
+def test_few_rows_of_which_some_are_masked():
+    check_masked_rows(ONE_CORE, FLOAT32, zeroes=True, rows=3)
+
+
 def test_tiny_attention_does_not_round_its_weights():
     """On a matrix unit, results over so few keys are up to 2 ulp off."""
-    arrays = list(np.random.default_rng(0).random((3, 6, 6, 8)).astype(np.float16))
-    scheduled = Scheduled(attend, *[(FLOAT16, (6, 6, 8))] * 3, gpu=UNITS["mma"])
+    arrays = list(np.random.default_rng(0).random((3, 6, 12, 8)).astype(np.float16))
+    scheduled = Scheduled(attend, *[(FLOAT16, (6, 12, 8))] * 3, gpu=UNITS["mma"])
     queries, keys, values = (x.astype(float) for x in arrays)
     weights = np.exp(0.2 * queries @ keys.swapaxes(1, 2))
     wanted = (weights / weights.sum(-1, keepdims=True)) @ values

@@ -31,7 +31,7 @@ def _tile_rows(problem: Problem) -> int:
 
 def max_rows(problem: Problem, lanes: int) -> int:
     """With more, a row in each lane is faster."""
-    return min(2 * _tile_rows(problem), max(lanes // 2, _MAX_TILE_ROWS))
+    return max(min(2 * _tile_rows(problem), lanes // 2), _MAX_TILE_ROWS)
 
 
 def attend(head: CpuHead, rows: Chunk) -> None:
