@@ -71,6 +71,11 @@ def attend(queries, keys, values, *masks):
     return attention(queries, keys, values, [("multiply", None, 0.2), *(("add", None, mask) for mask in masks)])
 
 
+def attend_sharply(queries, keys, values, bias):
+    """Some rows' maxima rise a little from one block to the next, and some a lot."""
+    return attend(queries, keys, values, ops.multiply(ops.upcast(bias), 8))
+
+
 def integer_matmul(a, b):
     """Shifted, so that both operands use their top bit."""
     return ops.apply(IntegerMatMul(), ops.multiply(a, 37), ops.subtract(b, 5))
@@ -176,7 +181,10 @@ ON_TF32 = float_cases(FLOAT32)
 ON_WARPS = {
     "many queries": attention_case(attend, (2, 130, 16), (2, 128, 16), (2, 128, 8)),
     "wide heads and a mask": attention_case(attend, (1, "n", 80), (1, 70, 80), (1, 70, 72), (70,)),
-    "the widest heads": attention_case(attend, (1, 9, 200), (1, 20, 200), (1, 20, 160)),
+    "the widest heads": attention_case(attend_sharply, (1, 9, 200), (1, 36, 200), (1, 36, 176), (9, 36)),
+    "transposed fp32 operands": Case(
+        lambda *x: attend(*map(swapped, x)), [(1, 12, 16), (1, 12, 20), (1, 8, 20), (20, 16)], ["attention"]
+    ),
     "odd widths": attention_case(attend, (1, 9, 5), (1, "n", 5), (1, "n", 7), n=67),
     "no keys": attention_case(attend, (1, 9, 8), (1, "n", 8), (1, "n", 8), n=0),
     "transposed operands": attention_case(lambda *x: attend(*map(swapped, x)), (1, 24, 16), (1, 24, 72), (1, 40, 72)),

@@ -57,7 +57,7 @@ class _Tile(NamedTuple):
 def suits(gpu: Gpu, kind: MmaKind, problem: Problem) -> bool:
     most = _MAX_BYTES // kind.operand.itemsize
     fit = all(isinstance(length, int) and 0 < length <= most for length in (problem.depth, problem.value_depth))
-    # With few rows, the smaller tiles of FMAs occupy more cores. Statistics could not be recomputed.
+    # With few rows, the smaller tiles of FMAs occupy more cores. And `recompute_non_finite` mends no statistics.
     groups = guess(sizes.product(problem.heads) * ceil_divide(problem.row_count, 16 * _WARPS))
     if kind.mma is Tf32Mma and (2 * groups < cores_of(gpu) or problem.has_statistics):
         return False
@@ -72,9 +72,8 @@ def _choose_tile(gpu: Gpu, kind: MmaKind, problem: Problem) -> _Tile:
     is_tall = max(depth, width) <= _MAX_TALL[itemsize] and groups >= 2 * cores_of(gpu)
     count = problem.key_count if isinstance(problem.key_count, int) else _LIKELY_KEYS
     fitting = (keys for keys in (96, 64, 48, 32, 16) if 2 * keys * (depth + width) * itemsize <= _LOCAL_BYTES)
-    return _Tile(
-        32 if is_tall else 16, min(fitting, key=lambda keys: -(-count // keys) * (keys + _BLOCK_COST)), depth, width
-    )
+    block = min(fitting, key=lambda keys: -(-count // keys) * (keys + _BLOCK_COST))
+    return _Tile(32 if is_tall else 16, block, depth, width)
 
 
 def build(k: KernelBuilder, epilogue: Epilogue, problem: Problem, kind: MmaKind, sources: Sequence[Accessor]) -> None:
@@ -132,7 +131,7 @@ class _Head(GpuHead):
         pv.start(k, item)
         # A scale that is the only step can wait for the exponent, which is scaled anyway.
         scale = self.problem.scale
-        # Its branch pays only where a work-item has so many sums.
+        # The branch of lazy rescaling pays only where a work-item has so many sums.
         is_lazy = len(pv.cells) > 40
         rows = {row: _Row(k, cells, scale or 1, is_lazy) for row, cells in pv.cells_by_row.items()}
         for number in k.loop(blocks, unroll=1):
