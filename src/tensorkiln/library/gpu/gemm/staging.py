@@ -6,7 +6,7 @@ asynchronous copies.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -108,10 +108,13 @@ class Stager:
         """Whether each piece is one run of bytes, at both its ends, that an asynchronous copy can take."""
         if not (isinstance(self.mma, NvidiaMma) and self._is_raw and self._piece_bytes in _COPY_BYTES):
             return False
-        # Any block, since what holds for the first may not hold for the others.
-        block = self.k.size(self.k.variable(0, INT32, lanes=1).get(), below=int(INT32.highest))
+        # Any piece of any block, since what holds for the first may not hold for the others.
+        counts = int(INT32.highest), self.panel.lines * self.mma.tile.depth // self.lanes
+        block, number = (self.k.size(self.k.variable(0, INT32, lanes=1).get(), below=count) for count in counts)
         with self.k.vector(self.lanes):
-            ends = [end for piece in self._pieces(block) for end in (piece.source, memory + piece.destination)]
+            ends = [
+                end for piece in self._pieces(block, [number]) for end in (piece.source, memory + piece.destination)
+            ]
             return all(self._address(end) is not None for end in ends)
 
     def copy(self, block: Size, memory: Pointer, is_wanted: Size = 1) -> None:
@@ -147,13 +150,12 @@ class Stager:
     def _address(self, pointer: Pointer) -> Value | None:
         return pointer.whole_vector() if self.lanes > 1 else pointer.address
 
-    def _pieces(self, block: Size) -> Iterator[_Piece]:
+    def _pieces(self, block: Size, numbers: Sequence[Size] = ()) -> Iterator[_Piece]:
         k, matrix, tile = self.k, self.matrix, self.mma.tile
         line_lanes, step_lanes = (1, self.lanes) if matrix.is_along_depth else (self.lanes, 1)
         lines, steps = in_vectors(matrix.lines, line_lanes), in_vectors(matrix.steps, step_lanes)
         height, depth = self.panel.lines // line_lanes, tile.depth // step_lanes
-        for first in range(0, height * depth, tile.items):
-            number = first + self.item
+        for number in numbers or [first + self.item for first in range(0, height * depth, tile.items)]:
             line, step = (
                 (number // depth, number % depth) if matrix.is_along_depth else (number % height, number // height)
             )
