@@ -1,7 +1,7 @@
 """Kernels that are alike are built once, and those that differ in anything never share code."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +18,8 @@ from tensorkiln.ops.forms import Map
 from tensorkiln.options import CompileOptions
 from tensorkiln.schedule import new_context
 from tests.frontends.onnx.spelling import assert_agrees, build, normal, parse
+from tests.library.gpu.direct import Scheduled
+from tests.library.gpu.kernel_cases import ONE_CORE
 from tests.library.networks import Compiled, random
 
 
@@ -102,6 +104,26 @@ def test_kernels_that_report_an_overflow_share_code_and_name_their_own_tensors()
     assert [(x.overflowed, x.origins, x.message.split()[1]) for x in faults] == [
         (f"r{n}", (f"relu{n}",), f"'r{n}'") for n in range(1, 5)
     ]
+
+
+@pytest.mark.parametrize("width", [16, 3])
+def test_on_a_gpu_the_readers_of_many_slices_share_a_kernel(width):
+    def network(x):
+        parts = (ops.apply(ops.Slice((0, n * width), (1, 1), (x.shape[0], width)), x) for n in range(1, 16, 2))
+        return [ops.softmax(part, 1) for part in parts]
+
+    scheduled = Scheduled(network, ("n", 16 * width), gpu=ONE_CORE)
+    assert built(scheduled) == [0] * 8
+    scheduled.check(n=5)
+
+
+def test_one_kernel_that_reads_many_slices_takes_few_of_their_starts_as_arguments():
+    def network(x):
+        return reduce(ops.add, (ops.apply(ops.Slice((n,), (1,), (4,)), x) for n in range(40)))
+
+    scheduled = Scheduled(network, (44,), gpu=ONE_CORE)
+    assert all(len(launch.kernel.arguments) <= 8 for launch in scheduled.launches)
+    scheduled.check()
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,9 @@ class KernelCache:
                 _verify(built, _built(fused, function, arguments))
         elif _is_reusable(built := _built(fused, function, arguments), signature):
             self._known[key] = signature, built
+        if fused.starts:
+            known_sizes = [x if isinstance(x, Buffer) else substitute(x, fused.starts) for x in built.kernel.arguments]
+            built = built._replace(kernel=replace(built.kernel, arguments=known_sizes))
         return built._replace(nodes=list(dict.fromkeys([*fused.nodes, *built.nodes])))
 
 
@@ -160,7 +163,7 @@ class _Signature:
     """
 
     def __init__(self, fused: FusedKernel) -> None:
-        self._memory, self.origins = fused.memory, fused.k.origins
+        self._memory, self._operator_of, self.origins = fused.memory, fused.operator_of, fused.k.origins
         self.things: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._described: set[Tensor] = set()
@@ -282,7 +285,7 @@ class _Signature:
     def _computed(self, tensor: Tensor) -> object:
         node = tensor.node
         assert node
-        own = self.number(tensor), self.number(node), self._type(tensor.type), self.of(node.operator)
+        own = self.number(tensor), self.number(node), self._type(tensor.type), self.of(self._operator_of(node))
         return own, *map(self._operand, node.inputs)
 
 

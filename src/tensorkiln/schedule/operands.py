@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
 
 from tensorkiln import ops
 from tensorkiln.dtypes import INT64, DType
-from tensorkiln.graph import Node, Tensor
+from tensorkiln.graph import Node, Operator, Tensor
 from tensorkiln.host.program import Stored
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.kernel.values import Operand
 from tensorkiln.library.plan import Order
 from tensorkiln.schedule.layout import Footprint, any_index, offset_in
-from tensorkiln.sizes import Expression, Index, Size
+from tensorkiln.sizes import Expression, Index, Size, Symbol
+
+#: A tensor that has this many slices holds the results of merged products, as of every layer's keys.
+_MANY_SLICES = 6
+_MAX_OPEN_STARTS = 4
+#: In elements. No access needs to know of more.
+_ALIGNMENT = 16
 
 
 class Locator(Protocol):
@@ -32,7 +40,30 @@ class FusedKernel:
         self.memory = memory
         self.nodes: dict[Node, None] = {}
         self.reads: dict[Stored, None] = {}
+        #: The values of the symbols that `operator_of` has brought in.
+        self.starts: dict[Symbol, int] = {}
+        self._operators: dict[Node, Operator] = {}
         self._known: dict[Hashable, Value] = {}
+
+    def operator_of(self, node: Node) -> Operator:
+        """On a GPU, where one of many slices starts is an argument, so that their readers can share a kernel."""
+        operator = node.operator
+        if not (self.k.target.gpu and isinstance(operator, ops.Slice)):
+            return operator
+        if node not in self._operators:
+            (source,) = node.inputs
+            siblings = sum(isinstance(reader.operator, ops.Slice) for reader in source.uses)
+            if siblings >= _MANY_SLICES and len(self.starts) < _MAX_OPEN_STARTS and self.memory.find(source):
+                operator = replace(operator, starts=tuple(map(self._open, operator.starts, source.shape)))
+            self._operators[node] = operator
+        return self._operators[node]
+
+    def _open(self, start: Size, length: Size) -> Size:
+        if not (isinstance(start, int) and isinstance(length, int) and start):
+            return start
+        unit = math.gcd(start, _ALIGNMENT)
+        self.starts[symbol := Symbol("start", below=-(-length // unit))] = start // unit
+        return symbol.size * unit
 
     def element(self, tensor: Tensor, index: Index) -> Value:
         key = self._key(tensor, index)
@@ -47,10 +78,12 @@ class FusedKernel:
 
     def compute(self, tensor: Tensor, index: Index) -> Value:
         node = tensor.node
-        assert node and isinstance(node.operator, ops.Map)
+        assert node
+        operator = self.operator_of(node)
+        assert isinstance(operator, ops.Map)
         self.nodes[node] = None
         outer, self.k.origins = self.k.origins, node.origins
-        value = node.operator.element(self.k, index, *(FusedAccessor(self, operand) for operand in node.inputs))
+        value = operator.element(self.k, index, *(FusedAccessor(self, operand) for operand in node.inputs))
         self.k.origins = outer
         return value
 
@@ -67,7 +100,7 @@ class FusedKernel:
     def locate(self, tensor: Tensor, index: Index) -> tuple[Stored, Index] | None:
         """Where an element lies, if the tensor is in memory or is a view of one that is."""
         while (stored := self.memory.find(tensor)) is None:
-            if not tensor.node or not isinstance(view := tensor.node.operator, ops.View):
+            if not tensor.node or not isinstance(view := self.operator_of(tensor.node), ops.View):
                 return None
             self.nodes[tensor.node] = None
             tensor = tensor.node.inputs[0]
