@@ -156,7 +156,7 @@ def test_saving_keeps_a_link_and_a_mode(tmp_path):
 
 
 def test_threads_make_a_large_models_weights_in_order_and_only_a_little_ahead(monkeypatch):
-    monkeypatch.setattr("tensorkiln.runtime.artifact.format._BYTES_AHEAD", 3 * 4096)
+    monkeypatch.setattr("tensorkiln.runtime.artifact.format._BYTES_AHEAD", 3 * 1024)
     monkeypatch.setattr("tensorkiln.runtime.system.usable_cores", lambda: 4)
     sink, leads = io.BytesIO(), []
 

@@ -32,8 +32,9 @@ WEIGHT_SLACK = 4096
 _PAGE = 4096
 _PAGE_ALIGNED_FROM = 64 * 1024
 _INDEX_ENTRY = 64
-_MAX_THREADS = 8
-_BYTES_AHEAD = 192 << 20
+_MAX_THREADS = 12
+#: For each thread. A model with less than eight times as much is not worth threads.
+_BYTES_AHEAD = 96 << 20
 _FIELDS = struct.Struct("<8s6Q")
 
 #: For documents with no stored schema, such as reports.
@@ -190,7 +191,7 @@ class _WeightSection(_Section):
 def _produced(weights: Sequence[Weight]) -> Iterator[memoryview]:
     """In order. A large model's are made by several threads, a little ahead of the writer."""
     threads = min(system.usable_cores(), _MAX_THREADS)
-    if threads == 1 or sum(weight.nbytes for weight in weights) < 4 * _BYTES_AHEAD:
+    if threads == 1 or sum(weight.nbytes for weight in weights) < 8 * _BYTES_AHEAD:
         yield from map(Weight.content, weights)
         return
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -198,7 +199,7 @@ def _produced(weights: Sequence[Weight]) -> Iterator[memoryview]:
     ahead: deque[tuple[int, Future[memoryview]]] = deque()
     with ThreadPoolExecutor(threads, "tensorkiln-weights") as pool:
         for weight in weights:
-            while ahead and sum(nbytes for nbytes, _ in ahead) + weight.nbytes > _BYTES_AHEAD:
+            while ahead and sum(nbytes for nbytes, _ in ahead) + weight.nbytes > threads * _BYTES_AHEAD:
                 yield ahead.popleft()[1].result()
             ahead.append((weight.nbytes, pool.submit(weight.content)))
         while ahead:
