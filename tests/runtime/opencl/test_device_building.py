@@ -80,7 +80,7 @@ def test_workers_build_while_the_compiler_goes_on_and_progress_is_counted(compil
 
     monkeypatch.setattr(bundles.Batch, "submit", submit)
     monkeypatch.setattr(bundles, "processes_for", lambda *_: 2)
-    monkeypatch.setattr(bundles, "_LARGE_KERNEL", 0)
+    monkeypatch.setattr(bundles, "_FULL_BUNDLE", 0)
     monkeypatch.setattr(programs, "_PROGRESS_SECONDS", 0)
     with caplog.at_level(logging.INFO, "tensorkiln"):
         check(model := separate_kernels("Neg", "Abs"))

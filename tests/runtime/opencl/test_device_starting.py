@@ -1,6 +1,7 @@
 """Binaries in the cache and in files, building for a GPU that is not here, and the trial of a matrix unit."""
 
 import shutil
+import threading
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
@@ -197,6 +198,25 @@ def test_a_unit_that_does_not_build_is_left_unused_and_not_tried_again(monkeypat
         assert target_of("opencl").gpu.matrix_unit is None
     monkeypatch.setattr(matrix_trial, "_try", None)
     assert working_unit(claiming()) is None
+
+
+@pytest.mark.parametrize("objection", [None, "it is wrong."])
+def test_the_first_compile_goes_on_during_the_trial_and_is_repeated_if_that_fails(objection, monkeypatch):
+    units, has_begun = [], threading.Event()
+
+    def build(source, options, *rest, build=pipeline.build):
+        units.append(options.targets[0].gpu.matrix_unit)
+        has_begun.set()
+        return build(source, options, *rest)
+
+    monkeypatch.setattr(pipeline, "build", build)
+    monkeypatch.setattr(matrix_trial, "_try", lambda *_: objection if has_begun.wait(60) else "it came first.")
+    open_device("opencl").claimed_unit = "dpas8"
+    with pytest.warns(RuntimeWarning, match="left unused.*it is wrong") if objection else nullcontext():
+        model = on_device(models.dense())
+    check(model)
+    assert units == ["dpas8", *[None] * bool(objection)]
+    assert model.specializer.options.targets == (target_of("opencl"),)
 
 
 @pytest.mark.parametrize("wrong", [None, 0, 1, 2, 3])

@@ -37,9 +37,7 @@ def objection(device: Device, unit: MatrixUnit) -> str | None:
 
     If the trial passes with local memory that the driver does not report, the device is credited with that.
     """
-    folder = CacheFolder(settings.cache_folder())
-    roomy = replace(device.gpu, local_bytes=max(device.gpu.local_bytes, device.unreported_local_bytes))
-    subject = f"trial of {unit} on {device.identity}, {roomy}, by {compiler_identity()}"
+    folder, roomy, subject = CacheFolder(settings.cache_folder()), at_best(device), _subject(device, unit)
     if (note := folder.notes.recall(subject)) is None:
         has_room = roomy != device.gpu and not _try(device, roomy, unit)
         note = {"objection": None if has_room else _try(device, device.gpu, unit), "has_room": has_room}
@@ -51,6 +49,19 @@ def objection(device: Device, unit: MatrixUnit) -> str | None:
             warnings.warn(f"{message}: {note['objection']}", RuntimeWarning, stacklevel=2)
     device.gpu = roomy if note["has_room"] else device.gpu
     return str(note["objection"]) if note["objection"] else None
+
+
+def at_best(device: Device) -> Gpu:
+    """Its description, but for the unit itself, if the trial passes in full."""
+    return replace(device.gpu, local_bytes=max(device.gpu.local_bytes, device.unreported_local_bytes))
+
+
+def is_remembered(device: Device, unit: MatrixUnit) -> bool:
+    return CacheFolder(settings.cache_folder()).notes.recall(_subject(device, unit)) is not None
+
+
+def _subject(device: Device, unit: MatrixUnit) -> str:
+    return f"trial of {unit} on {device.identity}, {at_best(device)}, by {compiler_identity()}"
 
 
 def _try(device: Device, gpu: Gpu, unit: MatrixUnit) -> str | None:

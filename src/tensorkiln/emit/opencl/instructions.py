@@ -64,7 +64,6 @@ class InstructionWriter:
         #: The address space that each address points into.
         self.spaces: dict[Value, str] = {}
         self.intrinsics: dict[Intrinsic, None] = {}
-        self.needs_fp64 = False
         self._numbers = itertools.count()
         #: For lanes that are packed, the vector of words that holds just them.
         self._words: dict[tuple[str, ...], str] = {}
@@ -72,7 +71,6 @@ class InstructionWriter:
     def instruction(self, value: Value) -> None:
         if value.opcode not in self._WRITERS:
             raise CompilerError(f"a GPU has no {value.opcode.name}")
-        self.needs_fp64 |= any(each.dtype is FLOAT64 for each in (value, *value.operands))
         self.names[value] = self._WRITERS[value.opcode](self, value)
 
     def line(self, text: str) -> None:
@@ -82,8 +80,8 @@ class InstructionWriter:
         return f"v{next(self._numbers)}"
 
     def define(self, type: str, expressions: Iterable[str]) -> Lanes:
-        named = {self.fresh(): expression for expression in expressions}
-        self.line(f"{type} {', '.join(f'{name} = {expression}' for name, expression in named.items())};")
+        named = {f"v{next(self._numbers)}": expression for expression in expressions}
+        self.line(f"{type} {', '.join(map(' = '.join, named.items()))};")
         return list(named)
 
     def _each_lane(self, value: Value, form: str) -> Lanes:

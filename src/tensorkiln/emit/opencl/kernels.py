@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tensorkiln.dtypes import FLOAT64
 from tensorkiln.emit.opencl.instructions import InstructionWriter, type_name
 from tensorkiln.errors import CompilerError
 from tensorkiln.kernel import Buffer, Kernel, Value
@@ -37,21 +38,22 @@ def kernel_source(kernel: Kernel, target: Target) -> KernelSource:
         writer.write()
     except CompilerError as error:
         raise CompilerError(f"in {kernel.function.name}, for {target.name}: {error}") from None
-    used = writer.intrinsics
+    used, body = writer.intrinsics, "\n".join(writer.lines)
+    needs_fp64 = type_name(FLOAT64) in body
     attributes = [f"reqd_work_group_size({kernel.items}, 1, 1)", *(each.attribute for each in used if each.attribute)]
     parameters = (
         f"__global char *restrict b{number}, long a{number}" if isinstance(argument, Buffer) else f"long a{number}"
         for number, argument in enumerate(kernel.arguments)
     )
-    preamble = [_PRAGMAS, *[_FP64] * writer.needs_fp64, *(each.definition for each in used if each.definition)]
+    preamble = [_PRAGMAS, *[_FP64] * needs_fp64, *(each.definition for each in used if each.definition)]
     lines = [
         f"__kernel {' '.join(f'__attribute__(({attribute}))' for attribute in attributes)}",
         f"void {ENTRY}({', '.join(parameters)})",
-        *writer.lines,
+        body,
     ]
     unit = next((each.matrix_unit for each in used if each.matrix_unit), None)
     text = PARAGRAPH.decode().join([*preamble, "\n".join(lines)]) + "\n"
-    return KernelSource(text, writer.needs_fp64, kernel.local_bytes, unit)
+    return KernelSource(text, needs_fp64, kernel.local_bytes, unit)
 
 
 class _KernelWriter(InstructionWriter):

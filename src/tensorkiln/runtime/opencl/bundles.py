@@ -1,6 +1,6 @@
 """Bundles: several kernels to a program, which worker processes build in parallel while more are being made.
 
-A driver spends as long on an empty program as on two small kernels. Its compiler may admit one thread at a time, as
+A driver spends as long on an empty program as on a small kernel or two. Its compiler may admit one thread at a time, as
 NVIDIA's does, so only processes are sure to build in parallel.
 """
 
@@ -18,8 +18,8 @@ from tensorkiln.runtime.opencl.discovery import DeviceInfo
 from tensorkiln.runtime.process.workers import Batch, WorkerError, WorkerPool
 
 # The time of a build follows the length of its text. These are measured on NVIDIA's driver.
-#: A kernel from this length on gains little from company, and a bundle is closed at the second.
-_LARGE_KERNEL, _FULL_BUNDLE = 16_000, 48_000
+#: A bundle of this much takes ten times as long as an empty one. Larger ones would share out less evenly.
+_FULL_BUNDLE = 64_000
 #: A process takes as long to start as this much takes to build.
 _TEXT_FOR_A_PROCESS = 250_000
 #: Each process has a context, which takes some of the device's memory.
@@ -56,7 +56,7 @@ class BundleQueue:
     def add(self, code: KernelCode) -> None:
         self._length += len(code.text)
         # In older files the definitions are not set apart, so those of two kernels would collide.
-        if len(code.text) >= _LARGE_KERNEL or PARAGRAPH not in code.text:
+        if PARAGRAPH not in code.text:
             self._close(Bundle([code]))
             return
         self._open.append(code)

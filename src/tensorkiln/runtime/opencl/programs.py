@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from xxhash import xxh3_128_hexdigest
@@ -24,6 +24,8 @@ from tensorkiln.runtime.opencl.discovery import DeviceInfo, vendor_of
 from tensorkiln.runtime.process.threads import POLL_SECONDS, require_address_space, stack_size
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from tensorkiln.runtime.opencl.bundles import Bundle, BundleQueue
 
 _log = logging.getLogger(__name__)
@@ -297,16 +299,32 @@ def in_threads(function: Callable[[Task], Result], tasks: Sequence[Task]) -> Ite
     """The results, in order. After an error or Ctrl-C, no more calls begin, and those under way are abandoned."""
     if not tasks:
         return
-    from concurrent.futures import ThreadPoolExecutor, wait
+    from concurrent.futures import ThreadPoolExecutor
 
     pool = ThreadPoolExecutor(system.usable_cores(), "tensorkiln-opencl")
     try:
         with stack_size():
             futures = [pool.submit(function, task) for task in tasks]
-        for future in futures:
-            while wait([future], POLL_SECONDS).not_done:
-                pass
-            yield future.result()
+        yield from map(_result_of, futures)
         pool.shutdown()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_background(function: Callable[[], Result]) -> Callable[[], Result]:
+    """Starts it on another thread, and gives what waits for its result."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(1, "tensorkiln-opencl")
+    with stack_size():
+        future = pool.submit(function)
+    pool.shutdown(wait=False)
+    return partial(_result_of, future)
+
+
+def _result_of(future: Future[Result]) -> Result:
+    from concurrent.futures import wait
+
+    while wait([future], POLL_SECONDS).not_done:
+        pass
+    return future.result()
