@@ -49,7 +49,9 @@ def checked_options(
 def runnable_target(options: CompileOptions, device: str) -> Target:
     """A target whose code runs on the device: one of the options', if possible."""
     if device != "cpu":
-        return _gpu_target(device, device)
+        from tensorkiln.api.devices import target_of
+
+        return target_of(device)
     return targets.best_runnable(each for each in options.targets if not each.gpu) or targets.host()
 
 
@@ -99,9 +101,9 @@ def _gpu_target(name: str, device: str) -> Target:
     """As a target, "opencl" is the model's device if that is one."""
     if name != gpus.PRESENT and name != device:
         return gpus.intel_target(name)
-    from tensorkiln.api.devices import target_of
+    from tensorkiln.api.devices import expected_target
 
-    return target_of(name if device == "cpu" else device)
+    return expected_target(name if device == "cpu" else device)
 
 
 def _checked_shapes(shapes: object) -> dict[str, int | Shape]:
