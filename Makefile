@@ -12,11 +12,15 @@ PORTABLE_TESTS := $(addprefix tests/,api artifacts c_library cli emit host kerne
 SHORT_WINE_TESTS := $(addprefix tests/,api/test_starting.py artifacts/test_windows.py host/test_threads.py \
 	kernel/test_stack_probes.py library/cpu/test_attention.py runtime targets)
 
+DEVICE_TESTS := $(addprefix tests/,api frontends/onnx host library/gpu ops runtime/opencl schedule stress/test_many_graphs.py)
+ON_THE_DEVICE := (opencl or gpu) and not (oclgrind or lane_layout or tensor_cores or ocloc or makers_compilers)
+INTEL_OPENCL ?= $(abspath $(VENV))/intel-opencl
+
 TORCH_VERSION ?= 2.13.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-all test-large stress test-install test-floors test-wine lint format bench clean
+.PHONY: help demo test test-all test-large stress test-install test-floors test-wine test-intel-opencl lint format bench clean
 
 help:
 	@echo "make demo        a semantic search with MiniLM (downloads 90 MB once)"
@@ -27,6 +31,7 @@ help:
 	@echo "make test-install  install a wheel and the repository into clean environments, and use them"
 	@echo "make test-floors   use the oldest dependencies that pyproject.toml allows"
 	@echo "make test-wine   tests and real models on Windows Python, under Wine (see tools/wine-python)"
+	@echo "make test-intel-opencl  the device tests on Intel's OpenCL runtime for CPUs, which micromamba fetches"
 	@echo "make lint        ruff, mypy, the import layers and cycles"
 	@echo "make format      apply ruff's fixes and formatting"
 	@echo "make bench       time Tensorkiln beside ONNX Runtime and OpenVINO"
@@ -58,6 +63,11 @@ test-wine: $(VENV)/.installed-large .wine/.installed
 	tools/wine-python -m pytest -n 2 -m "not large and not stress" $(PORTABLE_TESTS)
 	$(BIN)/python -m pytest -m large tests/large/test_windows.py
 
+# The runtime needs conda-forge's C++ library, and Python would have loaded the system's by then.
+test-intel-opencl: $(VENV)/.installed-dev $(INTEL_OPENCL)
+	OCL_ICD_VENDORS=$(INTEL_OPENCL)/etc/OpenCL/vendors LD_PRELOAD=$(INTEL_OPENCL)/lib/libstdc++.so.6 HIDE_POCL=1 \
+		$(PYTEST) -m "not large" -k "$(ON_THE_DEVICE)" $(DEVICE_TESTS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -82,6 +92,9 @@ $(BIN)/python:
 .wine/.installed: tools/wine-python $(VENV)/.installed-dev
 	PATH="$(abspath $(BIN)):$$PATH" tools/wine-python --install
 	@touch $@
+
+$(INTEL_OPENCL): | $(BIN)/python
+	micromamba create --yes --quiet --prefix $@ --channel conda-forge intel-opencl-rt
 
 # One stamp for each extra of pyproject.toml. OpenVINO brings a telemetry package, and works without it.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
