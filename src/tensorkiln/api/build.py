@@ -29,8 +29,8 @@ from tensorkiln.runtime.process.threads import interruptible, on_large_stack
 from tensorkiln.targets import gpus
 
 if TYPE_CHECKING:
-    from tensorkiln.emit.assembly import OnSource
     from tensorkiln.runtime.opencl.device import Device
+    from tensorkiln.runtime.opencl.programs import Build
 
 Progress = Callable[[str], None]
 
@@ -53,10 +53,10 @@ def build_artifact(
     *,
     uses_cache: bool,
     progress: Progress = log_progress,
-    on_source: OnSource | None = None,
+    driver: Build | None = None,
 ) -> MappedArtifact:
     with reading(source.files), ExitStack() as compiling:
-        build = _Build(source, options, progress, compiling, on_source)
+        build = _Build(source, options, progress, compiling, driver)
         if uses_cache and (identity := source.cache_identity) is not None:
             artifact = find_or_build(identity, options.key(), build.run, progress, build.prepare)
         else:
@@ -81,10 +81,10 @@ class _Build:
     """One run of the compiler, which goes on generating code until its artifact is written and `scope` ends."""
 
     def __init__(
-        self, source: Source, options: CompileOptions, progress: Progress, scope: ExitStack, on_source: OnSource | None
+        self, source: Source, options: CompileOptions, progress: Progress, scope: ExitStack, driver: Build | None
     ) -> None:
         self._source, self._options, self._progress, self._scope = source, options, progress, scope
-        self._on_source, self._memory_before = on_source, 0
+        self._driver, self._memory_before = driver, 0
         self._collect: Callable[[], object] | None = None
 
     def prepare(self, *, has_idle_core: bool = False) -> None:
@@ -109,7 +109,7 @@ class _Build:
 
         generator = self._scope.enter_context(closing(CodeGenerator()))
         try:
-            return pipeline.build(self._source, self._options, self._progress, generator, self._on_source)
+            return pipeline.build(self._source, self._options, self._progress, generator, self._driver)
         except NeedsValues as need:
             need.manifest = self._source.frontend.ports(self._options)
             raise need.with_traceback(None) from None

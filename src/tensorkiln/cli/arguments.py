@@ -81,7 +81,12 @@ def open_model(source: Source, options: CompileOptions, config: RuntimeConfig) -
 
     if path := artifact_path(source):
         refuse_options_for_artifact(path, options)
-        return load(path, device=config.device, threads=config.threads)
+        model = load(path, device=config.device, threads=config.threads)
+        if config.device != "cpu":
+            # The file's binaries may be for another driver.
+            with showing_progress() as model.specializer.executable.progress:
+                model.specializer.executable.runner  # noqa: B018
+        return model
     with showing_progress() as progress:
         return compile_source(source, options, config, progress=progress)
 

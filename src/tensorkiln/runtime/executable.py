@@ -65,6 +65,8 @@ class Executable:
         self.outputs = tuple(map(Port.of, artifact.manifest["outputs"]))
         self._output_names = [port.name for port in self.outputs]
         self._lock = Lock()
+        #: Is told how far a driver has got, if it has to build kernels from source.
+        self.progress: Callable[[str], None] | None = None
 
     @made_once
     def device(self) -> Device | None:
@@ -74,7 +76,7 @@ class Executable:
     @made_once
     def runner(self) -> Runner:
         self.startup.begin("building for the device" if self.device else "linking")
-        runner = _runner_for(self.artifact, self.device, self.config)
+        runner = _runner_for(self.artifact, self.device, self.config, self.progress)
         runner.group = self.group
         self.startup.stop()
         return runner
@@ -135,11 +137,13 @@ def variant_for(artifact: MappedArtifact, device: Device | None) -> MappedVarian
 
 @on_large_stack
 @interruptible()
-def _runner_for(artifact: MappedArtifact, device: Device | None, config: RuntimeConfig) -> Runner:
+def _runner_for(
+    artifact: MappedArtifact, device: Device | None, config: RuntimeConfig, progress: Callable[[str], None] | None
+) -> Runner:
     variant = variant_for(artifact, device)
     require_address_space(_LINKER_BYTES + _LINKER_FACTOR * sum(map(len, variant.objects)), "link the model's code")
     if device is None:
         return Runner(variant, config.threads)
     from tensorkiln.runtime.opencl.runner import DeviceRunner
 
-    return DeviceRunner(variant, device, uses_cache=config.uses_cache)
+    return DeviceRunner(variant, device, uses_cache=config.uses_cache, progress=progress)
