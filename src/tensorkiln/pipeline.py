@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tensorkiln import passes, settings
 from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.emit import llvm
 from tensorkiln.emit.assembly import (
     Assembler,
-    OnSource,
     assemble,
     distinct_kernels,
     distinct_sources,
@@ -32,6 +32,9 @@ from tensorkiln.runtime.process.garbage import collector_paused
 from tensorkiln.runtime.process.threads import interruptible, on_large_stack
 from tensorkiln.schedule import HalfStorage, ScheduleContext, new_context, schedule
 from tensorkiln.targets import Target
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.opencl.programs import Build
 
 STAGES = ("graph", "kernels", "host", "llvm", "asm", "opencl")
 
@@ -55,10 +58,10 @@ class Compilation:
         self._assemblers: dict[Target, Assembler] = {}
 
     def start_assembly(
-        self, targets: Sequence[Target], generator: llvm.CodeGenerator, on_source: OnSource | None = None
+        self, targets: Sequence[Target], generator: llvm.CodeGenerator, driver: Build | None = None
     ) -> None:
         """Has code generated as the phases go on: first what every model needs, and then each kernel once built."""
-        self._assemblers = {target: new_assembler(target, generator, on_source) for target in targets}
+        self._assemblers = {target: new_assembler(target, generator, driver) for target in targets}
 
     def read(self, source: Source | Network, options: CompileOptions) -> Network:
         self._precision = passes.Precision(options.precision, options.targets)
@@ -148,17 +151,17 @@ def build(
     options: CompileOptions,
     progress: Callable[[str], None] | None = None,
     generator: llvm.CodeGenerator | None = None,
-    on_source: OnSource | None = None,
+    driver: Build | None = None,
 ) -> Artifact:
     """Given a `generator`, it leaves that at work, and reading the artifact's objects waits for them."""
     if generator is None:
         with closing(llvm.CodeGenerator()) as own:
-            artifact = build(source, options, progress, own, on_source)
+            artifact = build(source, options, progress, own, driver)
             own.wait()
             return artifact
     llvm.start_workers(1)
     compilation = Compilation(progress)
-    compilation.start_assembly(options.targets, generator, on_source)
+    compilation.start_assembly(options.targets, generator, driver)
     network = compilation.read(source, options)
     if not all(target.gpu for target in options.targets):
         llvm.start_workers(1 + sum(len(graph.nodes) for graph in network.graph.walk()) // _NODES_PER_WORKER)

@@ -15,7 +15,6 @@ from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.opencl import discovery, variants
 from tensorkiln.runtime.opencl.calls import refuse_if_inherited
-from tensorkiln.runtime.opencl.code import KernelCode
 from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.discovery import DeviceInfo
 from tensorkiln.runtime.opencl.programs import BUILDING, Build, in_background
@@ -82,7 +81,7 @@ def build_for_device(
     config: RuntimeConfig,
     progress: Callable[[str], None],
 ) -> tuple[MappedArtifact, CompileOptions]:
-    """The driver builds each kernel while `compile(options, on_source=...)` goes on to the next, and packs weights.
+    """The driver builds each kernel while `compile(options, driver=...)` goes on to the next, and packs weights.
 
     The model is compiled again if the device turns out to offer less than the options expect: its matrix unit may fail
     its trial, and a kernel that needs many registers may be allowed a smaller work-group than the device's limit.
@@ -99,7 +98,7 @@ def build_for_device(
         options = _limited(options, await_unit(), device.gpu.local_bytes)
     while True:
         with closing(Build(device.programs, uses_cache=config.uses_cache, progress=progress)) as build:
-            artifact = compile(options, on_source=lambda symbol, text: build.foresee(KernelCode(symbol, text.encode())))
+            artifact = compile(options, driver=build)
             progress(BUILDING)
             limited = _limited(options, await_unit(), device.gpu.local_bytes)
             # The first call will raise it again. Until then the model can be inspected.

@@ -33,12 +33,11 @@ from tensorkiln.targets import Gpu, Target, gpus
 
 if TYPE_CHECKING:
     from tensorkiln.emit.opencl import KernelSource
+    from tensorkiln.runtime.opencl.programs import Build
 
 Code = TypeVar("Code")
 #: Makes functions that are the same for every model.
 Support = Callable[[Target], dict[str, Function]]
-#: Is shown the symbol and the OpenCL C of each distinct kernel for the device at hand, as soon as it is built.
-OnSource = Callable[[str, str], None]
 #: Waits for an object file.
 _Pending = Callable[[], bytes]
 
@@ -85,21 +84,23 @@ class Assembler:
 
 
 class _DeviceAssembler(Assembler):
-    """The kernels stay OpenCL C, for a driver to build. Those of a named Intel GPU are built now as well."""
+    """The kernels stay OpenCL C, for a driver to build: at once, if `driver` is given or it is a named Intel GPU."""
 
-    def __init__(self, target: Target, gpu: Gpu, generator: CodeGenerator, on_source: OnSource | None) -> None:
+    def __init__(self, target: Target, gpu: Gpu, generator: CodeGenerator, driver: Build | None) -> None:
         super().__init__(gpu.host, generator, opencl_support_functions)
         self._device, self._gpu, self._sources = target, gpu, _distinct_sources(target)
-        self._on_source = on_source if target.name == gpus.PRESENT else None
+        self._driver = driver if target.name == gpus.PRESENT else None
 
     def add(self, launch: Launch) -> None:
-        if (symbol := self._sources.add(launch)) and self._on_source:
-            self._on_source(symbol, self._sources.codes[symbol].text)
+        if (symbol := self._sources.add(launch)) and self._driver:
+            self._driver.foresee(symbol, self._sources.codes[symbol].text)
 
     def finish(self, program: Program) -> Variant:
         from tensorkiln.emit import ocloc, opencl
         from tensorkiln.runtime.opencl.variants import BINARY, OFFLINE, SOURCE, with_binaries
 
+        if self._driver:
+            self._driver.flush()
         verify(program)
         target, gpu = self._device, self._gpu
         sources, symbols = self._sources.of(program)
@@ -130,8 +131,8 @@ class _DeviceAssembler(Assembler):
         return variant
 
 
-def new_assembler(target: Target, generator: CodeGenerator, on_source: OnSource | None = None) -> Assembler:
-    return _DeviceAssembler(target, target.gpu, generator, on_source) if target.gpu else Assembler(target, generator)
+def new_assembler(target: Target, generator: CodeGenerator, driver: Build | None = None) -> Assembler:
+    return _DeviceAssembler(target, target.gpu, generator, driver) if target.gpu else Assembler(target, generator)
 
 
 def assemble(program: Program, target: Target) -> Variant:

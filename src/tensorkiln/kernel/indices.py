@@ -14,7 +14,7 @@ from tensorkiln.kernel.values import Value, divide_integers, greater, lesser, wh
 from tensorkiln.sizes import Atom, Size, Symbol, bounds, proves_nonnegative, split_linear, substitute, symbols_of
 from tensorkiln.sizes.choices import BroadcastSize, Maximum, Minimum, NonNegative, NonZero
 from tensorkiln.sizes.division import Quotient, Remainder
-from tensorkiln.sizes.polynomial import Monomial, Terms, from_terms, terms_of
+from tensorkiln.sizes.polynomial import Monomial, Terms, from_terms, memoized, terms_of
 
 if TYPE_CHECKING:
     from tensorkiln.kernel.builder import Builder
@@ -195,6 +195,7 @@ def _fits(size: Size) -> bool:
     return INT32.lowest <= lowest and highest <= INT32.highest
 
 
+@memoized
 def _is_count(size: Size) -> bool:
     """Whether it fits 32 bits, or is made of nothing but the lengths of axes and what is below them."""
     if _fits(size):

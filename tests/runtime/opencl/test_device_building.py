@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
+from tensorkiln import cli
 from tensorkiln.api.devices import target_of
 from tensorkiln.emit import opencl
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
@@ -85,6 +86,7 @@ def test_workers_build_while_the_compiler_goes_on_and_progress_is_counted(compil
     with caplog.at_level(logging.INFO, "tensorkiln"):
         check(model := separate_kernels("Neg", "Abs"))
     assert not compiled_here
+    assert not bundles._pool()._supervisors
     assert caplog.messages[caplog.messages.index("building kernels") + 1 :] == [
         *["submitted"] * 2,
         "generating machine code",
@@ -93,6 +95,17 @@ def test_workers_build_while_the_compiler_goes_on_and_progress_is_counted(compil
         *(f"building for the device: {done} of 2 kernels" for done in (1, 2)),
     ]
     assert not any(":" in phase for phase in model.specializer.executable.startup.seconds)
+
+
+def test_a_command_shows_progress_on_a_file_that_has_no_binaries(monkeypatch, tmp_path, capsys):
+    separate_kernels("Neg", "Abs").specializer.executable.artifact.save(path := tmp_path / "model.kiln")
+    monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path / "empty"))
+    monkeypatch.setattr(programs, "_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("tensorkiln.cli.output._LONG_SECONDS", 0)
+    start_afresh(monkeypatch)
+    with pytest.raises(SystemExit):
+        cli.main(["run", str(path), "--device", "opencl", "--input", "xNeg=3", "--input", "xAbs=3"])
+    assert "building for the device: 2 of 2 kernels" in capsys.readouterr().err
 
 
 def allow_work_groups_of(items, monkeypatch):
@@ -110,8 +123,8 @@ def allow_work_groups_of(items, monkeypatch):
 
 
 def test_a_kernel_that_is_allowed_a_smaller_work_group_gets_a_smaller_tile(monkeypatch, tmp_path):
-    x, w = normal(128, 16), normal(16, 128)
-    product = parse("(float[128, 16] x) => (float[128, 128] y) { y = MatMul(x, w) }", w=w)
+    x, w = normal(4096, 16), normal(16, 512)
+    product = parse("(float[4096, 16] x) => (float[4096, 512] y) { y = MatMul(x, w) }", w=w)
     on_device(product).save(path := tmp_path / "large.kiln")
     assert MappedArtifact.open(path).variant("opencl").program["opencl"]["items"] > 96
 

@@ -46,8 +46,8 @@ def cache(monkeypatch, tmp_path):
 
 @pytest.fixture
 def builds(monkeypatch):
-    """Grows by one for each kernel that is built from source. A matrix unit is spared its trial, which builds some."""
-    monkeypatch.setattr(matrix_trial, "objection", lambda *_: None)
+    """Grows by one for each kernel that is built from source. A matrix unit's trial would build some too."""
+    monkeypatch.setenv("TENSORKILN_OPENCL_LIMITS", "matrix=none")
     symbols, add = [], BundleQueue.add
     monkeypatch.setattr(BundleQueue, "add", lambda self, code: symbols.append(code.symbol) or add(self, code))
     return symbols

@@ -112,9 +112,11 @@ class ProgramCache:
         self.built: weakref.WeakValueDictionary[str, BuiltKernel] = weakref.WeakValueDictionary()
         self._kept: deque[BuiltKernel] = deque(maxlen=_MAX_KEPT)
 
-    def build(self, codes: Sequence[KernelCode], *, uses_cache: bool) -> tuple[list[BuiltKernel], int]:
+    def build(
+        self, codes: Sequence[KernelCode], *, uses_cache: bool, progress: Callable[[str], None] | None = None
+    ) -> tuple[list[BuiltKernel], int]:
         """The kernels, and how many of them had to be built from source just now."""
-        with closing(Build(self, uses_cache=uses_cache)) as build:
+        with closing(Build(self, uses_cache=uses_cache, progress=progress)) as build:
             return build.finish(codes), build.from_source
 
     def keep(self, code: KernelCode, program: Program, entry: str) -> BuiltKernel:
@@ -166,18 +168,24 @@ class Build:
     """
 
     def __init__(
-        self, programs: ProgramCache, *, uses_cache: bool, progress: Callable[[str], None] = _log.info
+        self, programs: ProgramCache, *, uses_cache: bool, progress: Callable[[str], None] | None = None
     ) -> None:
-        self._programs, self._uses_cache, self._progress = programs, uses_cache, progress
+        self._programs, self._uses_cache, self._progress = programs, uses_cache, progress or _log.info
         self._kernels: dict[str, BuiltKernel] = {}
         self._queued: set[str] = set()
         self._next_report = 0.0
         self.from_source = 0
 
-    def foresee(self, code: KernelCode) -> None:
+    def foresee(self, symbol: str, text: str) -> None:
         """A kernel that `finish` will be asked for. Other processes may build it meanwhile."""
+        code = KernelCode(symbol, text.encode())
         if code.name not in self._programs.built and not self._bundle_key(code):
             self._enqueue(code)
+
+    def flush(self) -> None:
+        """All have been foreseen."""
+        if self._queued:
+            self._queue.flush()
 
     def finish(self, codes: Sequence[KernelCode]) -> list[BuiltKernel]:
         self._kernels |= {code.name: kernel for code in codes if (kernel := self._programs.built.get(code.name))}

@@ -35,7 +35,13 @@ _shape_of, _address_of = attrgetter("shape"), attrgetter("address")
 
 class DeviceRunner(Runner):
     def __init__(
-        self, variant: MappedVariant, device: Device, *, uses_cache: bool = True, is_guarded: bool | None = None
+        self,
+        variant: MappedVariant,
+        device: Device,
+        *,
+        uses_cache: bool = True,
+        is_guarded: bool | None = None,
+        progress: Callable[[str], None] | None = None,
     ) -> None:
         super().__init__(variant, 1, is_guarded=is_guarded)
         self.device, enter, lock = device, self._enter, device.memory.lock
@@ -46,7 +52,7 @@ class DeviceRunner(Runner):
 
         self._enter = enter_alone
         codes = codes_of(variant, device)
-        kernels, from_source = device.programs.build(codes, uses_cache=uses_cache)
+        kernels, from_source = device.programs.build(codes, uses_cache=uses_cache, progress=progress)
         self.kernels = {code.symbol: kernel for code, kernel in zip(codes, kernels, strict=True)}
         for symbol, kernel in self.kernels.items():
             if kernel.lower_limit:

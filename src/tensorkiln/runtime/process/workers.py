@@ -16,7 +16,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -170,13 +170,21 @@ class WorkerPool:
 
     def stop(self) -> None:
         """Ends the workers, once they have answered the requests so far. Later requests start new ones."""
+        self.retire()()
+
+    def retire(self, prestarted: int = 0) -> Callable[[], None]:
+        """`stop` in the background, also of so many that may not have begun yet. Gives what waits for it."""
         with _lock:
             supervisors = list(self._supervisors)
-            for _ in supervisors:
+            for _ in range(max(len(supervisors), prestarted)):
                 self._jobs.put(None)
-        for retired in supervisors:
-            with suppress(Empty):
-                retired.get(timeout=2 * _EXIT_SECONDS)
+
+        def wait() -> None:
+            for retired in supervisors:
+                with suppress(Empty):
+                    retired.get(timeout=2 * _EXIT_SECONDS)
+
+        return wait
 
     def enqueue(self, job: _Job) -> None:
         self._jobs.put(job)
