@@ -63,6 +63,26 @@ def test_a_file_holds_no_kernel_of_another_model(compiled_here, monkeypatch, tmp
     assert len(compiled_here) == 2
 
 
+def test_a_file_with_a_program_for_each_kernel_is_loaded_from_those(compiled_here, monkeypatch, tmp_path):
+    """Older files have them, and so have those that `ocloc` builds."""
+    specializer = separate_kernels("Neg", "Abs").specializer
+    artifact, device = specializer.executable.artifact, specializer.device
+    binaries = {
+        variants.BINARY + code.symbol: device.programs.from_source(code.text, code.symbol).binary()
+        for code in variants.codes_of(artifact.variant("opencl"), device)
+    }
+    changed = variants.with_binaries(artifact.variant("opencl").unmapped(), binaries, device.identity)
+    artifact.save(path := tmp_path / "model.kiln", changed)
+    monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path / "empty"))
+    start_afresh(monkeypatch)
+    compiled_here.clear()
+    check(model := kiln.load(path, device="opencl"))
+    assert not compiled_here
+    model.save(again := tmp_path / "again.kiln")
+    start_afresh(monkeypatch)
+    check(kiln.load(again, device="opencl"))
+
+
 def test_an_error_in_a_bundle_names_the_kernel_that_has_it(monkeypatch):
     def damaged(*given, source_of=opencl.kernel_source):
         source = source_of(*given)
