@@ -132,7 +132,9 @@ class Indices:
             for candidate, is_negated in ((size, False), (1 - size, True)):
                 (monomial, coefficient), *others = terms_of(candidate).items()
                 if not others and coefficient == 1 and all(isinstance(a, (NonNegative, NonZero)) for a in monomial):
-                    holds = _chain(operator.and_, [self._test(atom) for atom in monomial])
+                    # As in `_compute`, the order owes nothing to the ages of outer atoms.
+                    factors = sorted(monomial, key=lambda atom: not self._local.isdisjoint(atom.symbols))
+                    holds = _chain(operator.and_, [self._test(atom) for atom in factors])
                     return ~holds if is_negated else holds
         return self._exactly(size)[0].differs(0)
 
