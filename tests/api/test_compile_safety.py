@@ -236,6 +236,7 @@ def test_an_opencl_build_with_little_address_space_and_then_little_stack(fresh_p
     fresh_process("""
 import resource
 model, before = kiln.compile("m.onnx", cache=False, device="opencl"), resource.getrlimit(resource.RLIMIT_AS)
+model.specializer.device.programs.built.clear()  # So the first call builds them, as it does for a loaded file.
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (size + (40 << 20), before[1]))
 try:

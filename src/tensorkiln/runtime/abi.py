@@ -26,7 +26,7 @@ A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve 
 Each caller that is to have workers needs a `Team`. A worker or a team that is missing costs only time.
 
 For an OpenCL device there is no pool. Fill `PAGE_BYTES`, and point `LINK` at a `Link`. The addresses of tensors, and
-those from `ALLOCATE`, are then the device's, as `runtime.opencl.memory` makes them.
+those from `ALLOCATE`, are then the device's, as `runtime.opencl.memory` makes them. A `Pace` is optional.
 """
 
 from enum import IntEnum

@@ -7,7 +7,7 @@ NVIDIA's does, so only processes are sure to build in parallel.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -52,7 +52,7 @@ class BundleQueue:
         self._length = 0
         #: One for each closed bundle that the workers have been given.
         self._batches: list[Batch] = []
-        self._await_exits: Callable[[], None] | None = None
+        self._has_workers = False
 
     def add(self, code: KernelCode) -> None:
         self._length += len(code.text)
@@ -67,8 +67,7 @@ class BundleQueue:
     def flush(self) -> None:
         """No more are expected. Each process ends once its work is done, since the weights may need its memory."""
         self._close_open()
-        if self._batches and not self._await_exits:
-            self._await_exits = _pool().retire(processes_for(self._device, self._length))
+        self._retire()
 
     def drain(self) -> Iterator[tuple[Bundle, bytes]]:
         """Each bundle, with its binary if a worker has built it. The rest are for the caller to build, or explain."""
@@ -85,7 +84,13 @@ class BundleQueue:
         for batch in self._batches:
             batch.close()
         if self._batches:
-            (self._await_exits or _pool().stop)()
+            self._retire()
+            _pool().join()
+
+    def _retire(self) -> None:
+        if self._has_workers:
+            _pool().retire(processes_for(self._device, self._length))
+            self._has_workers = False
 
     def _close_open(self) -> None:
         if self._open:
@@ -95,7 +100,7 @@ class BundleQueue:
     def _close(self, bundle: Bundle) -> None:
         self._closed.append(bundle)
         if (processes := processes_for(self._device, self._length)) > 1:
-            self._await_exits = None
+            self._has_workers = True
             _pool().prestart(processes)
             for waiting in self._closed[len(self._batches) :]:
                 self._batches.append(batch := Batch(_pool()))

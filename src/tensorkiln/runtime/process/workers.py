@@ -16,7 +16,7 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -170,21 +170,21 @@ class WorkerPool:
 
     def stop(self) -> None:
         """Ends the workers, once they have answered the requests so far. Later requests start new ones."""
-        self.retire()()
+        self.retire()
+        self.join()
 
-    def retire(self, prestarted: int = 0) -> Callable[[], None]:
-        """`stop` in the background, also of so many that may not have begun yet. Gives what waits for it."""
+    def retire(self, prestarted: int = 0) -> None:
+        """`stop` with no wait, also for so many workers that may not have begun yet."""
         with _lock:
-            supervisors = list(self._supervisors)
-            for _ in range(max(len(supervisors), prestarted)):
+            for _ in range(max(len(self._supervisors), prestarted)):
                 self._jobs.put(None)
 
-        def wait() -> None:
-            for retired in supervisors:
-                with suppress(Empty):
-                    retired.get(timeout=2 * _EXIT_SECONDS)
-
-        return wait
+    def join(self) -> None:
+        with _lock:
+            supervisors = list(self._supervisors)
+        for retired in supervisors:
+            with suppress(Empty):
+                retired.get(timeout=2 * _EXIT_SECONDS)
 
     def enqueue(self, job: _Job) -> None:
         self._jobs.put(job)
@@ -192,7 +192,8 @@ class WorkerPool:
     def wait(self, finished: SimpleQueue[_Job]) -> _Job:
         while True:
             # The last worker may have retired just as the request came.
-            self._grow(1)
+            if finished.empty():
+                self._grow(1)
             with suppress(Empty):
                 return finished.get(timeout=POLL_SECONDS)
 
