@@ -83,7 +83,7 @@ def prepare(name: str, arguments: argparse.Namespace) -> Callable[[], report.Res
         # cuDNN times its algorithms here, so the device must be idle.
         graphs = {f"graph of {title}": as_graph(call) for title, call in eager.items()}
         calls = {title: waited(call, torch.cuda.synchronize) for title, call in (eager | graphs | defaults).items()}
-        timings = benchmark.time_interleaved(calls | {name: ours}, arguments.seconds)
+        timings = benchmark.time_interleaved(calls | {name: ours}, arguments.seconds, min_rounds=4)
         medians = {title: timing.median for title, timing in timings.items()}
         if arguments.profile:
             print(model.profile(feeds, seconds=0.2))
