@@ -25,6 +25,8 @@ class CompileOptions:
     shapes: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
     #: Shapes to tune for, by an input's name or position.
     example_shapes: Mapping[str | int, Sequence[int]] = field(default_factory=dict)
+    #: Whether ONNX Runtime or the standard decides where the two disagree, and the file's shapes do not.
+    follows_onnxruntime: bool = False
     #: The values of the inputs that a rank or an axis depends on. They stay inputs, but the graph holds constants.
     fixed_values: Mapping[str, Array] = field(default_factory=dict)
     #: Likewise their sizes, by input and axis.

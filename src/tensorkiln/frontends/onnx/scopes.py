@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from tensorkiln import ops
 from tensorkiln.errors import DynamicSizeError, ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.control.branches import ControlContext, PendingIf
+from tensorkiln.frontends.onnx.disputes import Readings
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.file.tensors import Storage, check_made_constant
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
@@ -37,6 +38,7 @@ class ImportState:
     #: For each dynamic size of those inputs, whether its guess comes from an example.
     has_example: dict[Symbol, bool] = field(default_factory=dict)
     control: ControlContext = field(default_factory=ControlContext)
+    readings: Readings = field(default_factory=Readings)
     #: What has been learnt of each loop, by its node's name and its role there.
     loop_variance: dict[tuple[str, str], LoopVariance] = field(default_factory=dict)
 

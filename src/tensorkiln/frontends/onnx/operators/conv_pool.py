@@ -41,7 +41,9 @@ def windows_of(node: SourceNode, x: Tensor, kernel: Sequence[Size]) -> list[Wind
 
 def pool_windows(node: SourceNode, x: Tensor) -> list[Window]:
     windows = windows_of(node, x, node.integers("kernel_shape"))
-    if not node.flag("ceil_mode") or node.text("auto_pad", "NOTSET") not in ("NOTSET", ""):
+    if not node.flag("ceil_mode") or (mode := node.text("auto_pad", "NOTSET")).startswith("SAME"):
+        return windows
+    if mode == "VALID" and not node.scope.context.readings.follows_onnxruntime("ceil_mode with VALID"):
         return windows
     return with_ceil_mode(windows)
 

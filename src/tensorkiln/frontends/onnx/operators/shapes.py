@@ -80,8 +80,9 @@ def flatten(node: SourceNode, x: Tensor) -> Tensor:
 
 @converter("Squeeze", limits="Without `axes`, a size that depends on data must not be 1.")
 def squeeze(node: SourceNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
-    dropped = axes_from(node, axes, x.rank)
-    if dropped is None or (not dropped and axes is None):
+    named = node.integers("axes", []) if axes is None else node.known_integers(axes)
+    dropped = sorted({checked_axis(axis, x.rank) for axis in named})
+    if not named and (axes is None or node.scope.context.readings.follows_onnxruntime("empty axes")):
         dropped = [axis for axis, size in enumerate(x.shape) if node.scope.context.is_one(size)]
         for axis, size in enumerate(x.shape):
             if axis not in dropped:
