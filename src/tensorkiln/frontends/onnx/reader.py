@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.control.boundary import Boundary, Container
+from tensorkiln.frontends.onnx.disputes import Readings, settled
 from tensorkiln.frontends.onnx.file.protos import ModelProto, TensorProto, ValueInfoProto
 from tensorkiln.frontends.onnx.file.source import OnnxSource, locations_in, open_model
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
@@ -28,6 +30,10 @@ _DEFAULTS = CompileOptions()
 
 
 def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
+    return settled(source, partial(_read, source, options), prefers_onnxruntime=options.follows_onnxruntime)
+
+
+def _read(source: OnnxSource, options: CompileOptions, readings: Readings) -> Imported:
     fixed_values, fed = options.fixed_values, options.fed_initializers
     proto, storage = open_model(source)
     if isinstance(source, SourceFiles):
@@ -45,6 +51,7 @@ def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
         raise NeedsValues(())
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
     model = ImportState(storage, functions, {tensor: tensor.name for tensor in graph.inputs}, options.exact_reshapes)
+    model.readings = readings
     for place, x in enumerate(graph.inputs):
         model.has_example |= dict.fromkeys(symbols_of(*x.shape), place in examples or x.name in examples)
     with building(graph):
