@@ -1,10 +1,14 @@
 """`tensorkiln.ort` against the real ONNX Runtime: most tests run on both."""
 
+import gc
 import json
 import queue
+import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import onnx
@@ -158,6 +162,100 @@ def test_session_options(ort, tmp_path):
         options.get_session_config_entry("other")
     with pytest.raises(AttributeError):
         options.misspelt = 1
+
+
+def test_a_scalar_input_takes_any_rank(ort):
+    session = ort.InferenceSession(
+        serialized("g(float[2] x, float k) => (float[2] y, float n) { y = Mul(x, k)  n = Neg(k) }")
+    )
+    for k in (np.array(3, np.float32), np.float32([3]), W):
+        y, n = session.run(None, {"x": W, "k": k})
+        np.testing.assert_array_equal(y, W * k, strict=True)
+        np.testing.assert_array_equal(n, -k, strict=True)
+
+
+def test_a_feed_that_is_none_is_left_out(session):
+    np.testing.assert_array_equal(session.run(["y"], {"x": X, "speaker": None, "w": None})[0], X + W)
+
+
+@pytest.mark.parametrize("way", ["folder", "memory"])
+def test_a_model_in_bytes_finds_its_external_data(ort, tmp_path, way):
+    model = onnx.load_from_string(serialized("g(float[2] x) => (float[2] y) { t = Mul(x, v)  y = Add(t, w) }"))
+    model.graph.initializer.extend([onnx.numpy_helper.from_array(W * 5, "v"), onnx.numpy_helper.from_array(W, "w")])
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    options, data = ort.SessionOptions(), (tmp_path / "data").read_bytes()
+    if way == "folder":
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
+    else:
+        options.add_external_initializers_from_files_in_memory(["data"], [data], [len(data)])
+    assert ort.InferenceSession((tmp_path / "model.onnx").read_bytes(), options).run(None, {"x": W})[0].tolist() == [
+        6,
+        22,
+    ]
+
+
+def test_profiling_writes_a_trace_of_the_runs_so_far(ort, tmp_path):
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    session = ort.InferenceSession(
+        serialized("g(float[N, 3, 2] x) => (float[N, 3, 2] y) { [soft] y = Softmax(x) }"), options
+    )
+    for _ in range(3):
+        session.run(None, {"x": X})
+    path = Path(session.end_profiling())
+    session.run(None, {"x": X})
+    assert list(tmp_path.glob("trace_*.json")) == [path]
+    events = json.loads(path.read_text())
+    runs, nodes = ([each for each in events if each["name"] == name] for name in ("model_run", "soft_kernel_time"))
+    assert len(runs) == len(nodes) == 3
+    for run, node in zip(runs, nodes, strict=True):
+        assert (run["cat"], node["cat"], node["ph"], node["args"]["op_name"].lower()) == (
+            "Session",
+            "Node",
+            "X",
+            "softmax",
+        )
+        assert run["ts"] <= node["ts"] <= node["ts"] + node["dur"] <= run["ts"] + run["dur"] + 1
+
+
+def test_a_trace_is_written_when_its_session_goes(ort, tmp_path):
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    ort.InferenceSession(MODEL, options).run(None, {"x": X})
+    gc.collect()
+    (path,) = tmp_path.iterdir()
+    assert "model_run" in [each["name"] for each in json.loads(path.read_text())]
+
+
+def test_devices_and_allocators(ort):
+    (cpu,) = [each for each in ort.get_ep_devices() if each.ep_name == "CPUExecutionProvider"]
+    options = ort.SessionOptions()
+    assert not options.has_providers()
+    options.add_provider_for_devices([cpu], {})
+    assert options.has_providers()
+    assert cpu.device.type == ort.OrtHardwareDeviceType.CPU
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    assert ort.OrtArenaCfg(8, 0, -1, -1).max_mem == ort.OrtArenaCfg({"max_mem": 8}).max_mem == 8
+    session = ort.InferenceSession(MODEL, options)
+    assert [each.name for each in session.get_output_memory_infos()] == [memory.name] * 2
+    assert ort.OrtDevice.make("cpu", 0).device_type() == 0
+    copy = session.create_ortvalue_from_shape_and_type([2], np.float32, "cpu")
+    copy.update_inplace(W)
+    np.testing.assert_array_equal(copy.numpy(), W)
+
+
+def test_the_public_names_that_are_missing_are_those_that_the_manual_lists():
+    def public(owner):
+        return {name for name in dir(owner) if name[0] != "_" and not isinstance(getattr(owner, name), ModuleType)}
+
+    missing = public(onnxruntime) - public(tensorkiln.ort) - {"import_capi_exception"}
+    for name in ("InferenceSession", "IOBinding", "OrtValue", "RunOptions", "SessionOptions"):
+        missing |= public(getattr(onnxruntime, name)) - public(getattr(tensorkiln.ort, name))
+    subjects = (
+        "adapter|sparse|ModelPackage|compile|context|assign|tuning|captured|ortvaluevector|epdevices|cancellation"
+        "|VendorId|SyncStream|ExternalInitializerInfo"
+    )
+    assert not {name for name in missing if not re.search(subjects, name, re.IGNORECASE)}
 
 
 def test_terminate_ends_an_endless_run(ort, errors):

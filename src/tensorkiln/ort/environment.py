@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -61,6 +62,14 @@ def get_build_info() -> str:
     return f"Tensorkiln {version.__version__}, with the interface of ONNX Runtime {VERSION}"
 
 
+def has_collective_ops() -> bool:
+    return False
+
+
+def print_debug_info() -> None:
+    sys.stdout.write(f"{get_build_info()}\nPython {sys.version}\n")
+
+
 def set_seed(seed: int) -> None:
     """Seeds the random operators that have no seed of their own, in every session that is made from now on."""
     global _seed
@@ -76,5 +85,7 @@ def _no_op(*arguments: object, **keywords: object) -> None:
 
 
 disable_telemetry_events = enable_telemetry_events = _no_op
-set_default_logger_severity = set_default_logger_verbosity = _no_op
+set_default_logger_severity = set_default_logger_verbosity = set_default_logger_callback = _no_op
+create_and_register_allocator = create_and_register_allocator_v2 = _no_op
+register_execution_provider_library = unregister_execution_provider_library = _no_op
 preload_dlls = set_global_thread_pool_sizes = _no_op

@@ -7,6 +7,7 @@ import sys
 import warnings
 
 from tensorkiln.ort.environment import NAME
+from tensorkiln.ort.real_package import ToolFinder
 
 _MODULES = (
     "",
@@ -33,4 +34,4 @@ def install() -> None:
     for name in [name for name in sys.modules if name.startswith(f"{NAME}.")]:
         del sys.modules[name]
     sys.modules.update({NAME + suffix: importlib.import_module(__package__ + suffix) for suffix in _MODULES})
-    sys.meta_path.insert(0, DistributionFinder())
+    sys.meta_path[:0] = DistributionFinder(), ToolFinder()

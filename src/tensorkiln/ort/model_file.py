@@ -10,14 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
-from tensorkiln.ort.errors import InvalidProtobuf, NoSuchFile
+from tensorkiln.ort.errors import Fail, InvalidProtobuf, NoSuchFile
 from tensorkiln.ort.values import numpy_type, tensor_type_name
 
 if TYPE_CHECKING:
     import onnx
 
+    from tensorkiln.ort.options import SessionOptions
     from tensorkiln.runtime.io import Port
 
 
@@ -131,19 +131,32 @@ class ModelFile:
             and (size := by_name.get(dimension.dim_param, by_denotation.get(dimension.denotation.upper()))) is not None
         }
 
-    def edited(self, replaced: Mapping[str, Array]) -> onnx.ModelProto:
-        """The whole model, with some initialisers replaced."""
+    def edited(self, options: SessionOptions, ranks: Mapping[str, int] | None = None) -> onnx.ModelProto:
+        """The whole model, with the initialisers and external data that the options give, and inputs of these ranks."""
         import onnx
+        from onnx import external_data_helper
 
         content = self.content
-        model = (
-            onnx.load(content, load_external_data=False)
-            if isinstance(content, Path)
-            else onnx.load_from_string(content)
-        )
-        for tensor in model.graph.initializer:
-            if tensor.name in replaced:
-                tensor.CopyFrom(onnx.numpy_helper.from_array(replaced[tensor.name], tensor.name))
         if isinstance(content, Path):
-            onnx.load_external_data_for_model(model, str(content.parent))
+            model, folder = onnx.load(content, "protobuf", load_external_data=False), str(content.parent)
+        else:
+            model, folder = onnx.load_from_string(content), options.external_folder
+        for tensor in model.graph.initializer:
+            if tensor.name in options.initializers:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(options.initializers[tensor.name].numpy(), tensor.name))
+            elif external_data_helper.uses_external_data(tensor):
+                place = external_data_helper.ExternalDataInfo(tensor)
+                if (file := options.external_files.get(place.location)) is not None:
+                    start = place.offset or 0
+                    tensor.raw_data = file[start : None if place.length is None else start + place.length]
+                    tensor.ClearField("data_location")
+                    tensor.ClearField("external_data")
+        for declaration in model.graph.input:
+            for _ in range((ranks or {}).get(declaration.name, 0)):
+                declaration.type.tensor_type.shape.dim.add()
+        try:
+            if folder:
+                onnx.load_external_data_for_model(model, folder)
+        except (OSError, ValueError, onnx.checker.ValidationError) as error:
+            raise Fail(f"cannot read the model's external data: {error}") from None
         return model

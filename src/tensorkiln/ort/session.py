@@ -6,25 +6,28 @@ import ctypes
 import math
 import os
 import threading
+import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tensorkiln import settings
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import Error, ModelError
-from tensorkiln.ort.environment import PROVIDER, Providers, check_providers, current_seed
+from tensorkiln.ort.environment import PROVIDER, Providers, check_providers
 from tensorkiln.ort.errors import Fail, translated
+from tensorkiln.ort.memory import OrtMemoryInfo
 from tensorkiln.ort.model_file import ModelFile, ModelMetadata, NodeArg
 from tensorkiln.ort.options import RunOptions, SessionOptions
 from tensorkiln.ort.values import OrtValue, check_device_type, numpy_type, unwrapped
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
+    from tensorkiln.ort.profiling import SessionTrace
 
 
 class InferenceSession:
@@ -41,24 +44,22 @@ class InferenceSession:
         check_providers(providers, provider_options)
         self._file = ModelFile(path_or_bytes)
         self._options = options = sess_options or SessionOptions()
+        self._trace = self._open_trace() if options.enable_profiling else None
         # Programs read these, although ONNX Runtime keeps them to itself.
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
 
-        self._replaced = {name: value.numpy() for name, value in options.initializers.items()}
-        self._keywords: dict[str, Any] = {
-            "device": settings.drop_in_device(),
-            "precision": settings.drop_in_precision(),
-            "threads": options.intra_op_num_threads if options.intra_op_num_threads > 0 else None,
-            "shapes": self._file.shapes(options.sizes_by_name, options.sizes_by_denotation),
-        }
         self._model = self._compile()
-        self._model.specializer.group.random.seed = current_seed()
+        #: For runs that feed more than a scalar where the file declares one, by the ranks that they feed.
+        self._variants: dict[tuple[tuple[str, int], ...], Model] = {}
+        self._scalar_inputs = [port.name for port in self._model.inputs if not port.shape and not port.is_container]
         self._input_names = frozenset(port.name for port in self._model.inputs)
         self._output_names = [port.name for port in self._model.outputs]
         self._known_outputs = frozenset(self._output_names)
         if options.optimized_model_filepath:
             self._save_optimized(Path(options.optimized_model_filepath))
+        if self._trace:
+            self._trace.add_span("session_initialization", self._trace.start)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -115,6 +116,12 @@ class InferenceSession:
     def get_session_options(self) -> SessionOptions:
         return self._options
 
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo() for _ in self._model.inputs]
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        return [OrtMemoryInfo() for _ in self._model.outputs]
+
     def get_providers(self) -> list[str]:
         return [PROVIDER]
 
@@ -131,31 +138,57 @@ class InferenceSession:
 
     disable_fallback = enable_fallback
 
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """The provider has none."""
+
+    create_ortvalue_from_shape_and_type = staticmethod(OrtValue.ortvalue_from_shape_and_type)
+
     def end_profiling(self) -> str:
-        """No file is written."""
-        return ""
+        """Writes the trace of the runs so far, and gives its path. Later runs are not recorded."""
+        trace, self._trace = self._trace, None
+        try:
+            return trace.close() if trace else ""
+        except OSError as error:
+            raise Fail(f"cannot write '{error.filename}': {error.strerror}.") from None
 
     def get_profiling_start_time_ns(self) -> int:
-        return 0
+        return self._trace.start if self._trace else 0
+
+    def _open_trace(self) -> SessionTrace:
+        from tensorkiln.ort.profiling import SessionTrace
+
+        trace = SessionTrace(self._options.profile_file_prefix)
+        weakref.finalize(self, trace.close)
+        return trace
 
     def _save_optimized(self, path: Path) -> None:
         from tensorkiln.runtime.files.atomic import check_destination, replacing
 
+        if path.suffix == ".ort":
+            raise Fail(f"cannot write '{path}': only the ONNX format is written. Give a name that ends in .onnx.")
         try:
             check_destination(path, self._file.paths())
             with replacing(path) as file:
-                file.write(self._file.edited(self._replaced).SerializeToString())
+                file.write(self._file.edited(self._options).SerializeToString())
         except OSError as error:
             raise Fail(f"cannot write '{path}': {error.strerror}.") from None
         except Error as error:
             raise Fail(str(error)) from None
 
-    def _compile(self) -> Model:
-        from tensorkiln import compile
+    def _compile(self, ranks: Mapping[str, int] | None = None) -> Model:
+        from tensorkiln.ort.compiling import compile_for_session
 
-        source = self._file.edited(self._replaced) if self._replaced else self._file.content
+        options, content = self._options, self._file.content
+        is_edited = (
+            ranks
+            or options.initializers
+            or options.external_files
+            or (options.external_folder and isinstance(content, bytes))
+        )
+        shapes = self._file.shapes(options.sizes_by_name, options.sizes_by_denotation)
+        threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
         try:
-            return compile(source, **self._keywords)
+            return compile_for_session(self._file.edited(options, ranks) if is_edited else content, threads, shapes)
         except Error as error:
             if isinstance(error, ModelError):
                 self._file.proto  # noqa: B018 - A file that cannot even be parsed has an exception of its own.
@@ -179,7 +212,7 @@ class InferenceSession:
         options: RunOptions | None,
         out: Mapping[str, Array] | None = None,
     ) -> list[Any]:
-        is_plain = options is None and out is None and type(feeds) is dict and self._knows(names)
+        is_plain = options is None and out is None and type(feeds) is dict and self._knows(names) and not self._trace
         try:
             if not is_plain or (results := self._model.specializer.try_execute(feeds)) is None:
                 results = self._convert_and_run(names or None, feeds, options, out)
@@ -202,17 +235,34 @@ class InferenceSession:
     ) -> dict[str, Any]:
         if feeds.keys() != self._input_names:
             self._check_complete(feeds)
+            # One dict may then serve models with and without some input.
+            feeds = {name: value for name, value in feeds.items() if value is not None or name in self._input_names}
         feeds = {name: unwrapped(value) for name, value in feeds.items()}
-        if options is None:
-            return self._model.run(feeds, names, out=out)
-        from tensorkiln.runtime.hooks import Instruments
+        model, trace = self._model_for(feeds), self._trace
+        if options is None and trace is None:
+            return model.run(feeds, names, out=out)
+        from tensorkiln.runtime.hooks import Instruments, TimingLog
 
         _check_terminate(options)
-        return self._model.specializer.run(feeds, names, out, Instruments(cancel=lambda: _check_terminate(options)))
+        cancel = partial(_check_terminate, options)
+        if trace is None:
+            return model.specializer.run(feeds, names, out, Instruments(cancel=cancel))
+        dispatches, log = model.specializer.resolve(feeds)[0].executable.runner.program["dispatches"], TimingLog()
+        start = time.time_ns()
+        results = model.specializer.run(feeds, names, out, Instruments(timing_log=log, cancel=cancel))
+        trace.add_run(start, log.entries(), dispatches)
+        return results
+
+    def _model_for(self, feeds: Mapping[str, Any]) -> Model:
+        """ONNX Runtime takes a tensor of any rank for an input that is declared as a scalar."""
+        ranks = tuple((name, rank) for name in self._scalar_inputs if (rank := np.ndim(feeds[name])))
+        if ranks and ranks not in self._variants:
+            self._variants[ranks] = self._compile(dict(ranks))
+        return self._variants[ranks] if ranks else self._model
 
 
-def _check_terminate(options: RunOptions) -> None:
-    if options.terminate:
+def _check_terminate(options: RunOptions | None) -> None:
+    if options and options.terminate:
         raise Fail("the run was ended because its options have `terminate` set.")
 
 

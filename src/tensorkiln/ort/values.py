@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,15 @@ def tensor_type_name(dtype: DTypeLike) -> str:
     """As in "tensor(float)"."""
     name = np.dtype(dtype).name
     return f"tensor({_RENAMED.get(name, name.replace('_', ''))})"
+
+
+@cache
+def type_named(name: str) -> np.dtype[Any]:
+    """The inverse of `tensor_type_name`."""
+    for dtype in _ELEMENT_TYPES.values():
+        if tensor_type_name(dtype.numpy) == name:
+            return dtype.numpy
+    raise ValueError(f"{name!r} does not name a tensor of numbers.")
 
 
 def numpy_type(element_type: DTypeLike | int) -> np.dtype[Any]:
@@ -146,6 +156,11 @@ class OrtValue:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
+
+
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: object = None) -> None:
+    for source, destination in zip(src, dst, strict=True):
+        destination.update_inplace(source)
 
 
 def unwrapped(value: Any) -> Any:

@@ -1,6 +1,14 @@
 """Where ONNX Runtime keeps its exceptions, options and enumerations."""
 
-from tensorkiln.ort.environment import get_all_providers, get_available_providers, get_device
+from tensorkiln.ort.environment import (
+    get_all_providers,
+    get_available_providers,
+    get_build_info,
+    get_device,
+    get_version_string,
+    set_default_logger_severity,
+    set_seed,
+)
 from tensorkiln.ort.errors import (
     EngineError,
     EPFail,
@@ -15,8 +23,12 @@ from tensorkiln.ort.errors import (
     NotImplemented,
     RuntimeException,
 )
+from tensorkiln.ort.memory import OrtAllocatorType, OrtArenaCfg, OrtMemoryInfo, OrtMemType
 from tensorkiln.ort.model_file import ModelMetadata, NodeArg
 from tensorkiln.ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from tensorkiln.ort.real_package import native_helper
+
+__getattr__ = native_helper
 
 __all__ = [
     "EPFail",
@@ -35,10 +47,18 @@ __all__ = [
     "NodeArg",
     "NotFound",
     "NotImplemented",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "RunOptions",
     "RuntimeException",
     "SessionOptions",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
+    "get_version_string",
+    "set_default_logger_severity",
+    "set_seed",
 ]
