@@ -150,6 +150,13 @@ def require_rank(x: Tensor, what: str, *ranks: int) -> None:
         raise ModelError(f"needs {what} of rank {' or '.join(map(str, ranks))}, but got {x.type}")
 
 
+def fixed_shape(x: Tensor, what: str, rank: int) -> list[int]:
+    require_rank(x, what, rank)
+    if len(fixed := [size for size in x.shape if isinstance(size, int)]) < rank:
+        raise DynamicSizeError(f"needs {what} of a fixed shape, but got {x.type}", *x.shape)
+    return fixed
+
+
 #: Far beyond any axis, and yet so small that the sum of a few such numbers cannot overflow.
 _SIZE_BOUND = 2**40
 

@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+
 from tensorkiln import ops, sizes
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.node import SourceNode, require_rank
-from tensorkiln.frontends.onnx.registry import converter
+from tensorkiln.frontends.onnx.node import SourceNode, fixed_shape, require_rank
+from tensorkiln.frontends.onnx.operators.quantization import quantize_dynamically
+from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.nn.activations import elu, hard_sigmoid, leaky_relu, softsign, thresholded_relu
 from tensorkiln.ops.nn.recurrent import Activation, Cell, run_over_time
+from tensorkiln.ops.quantized.qdq import dequantize
 from tensorkiln.sizes import Size
 
 #: By name in lower case: the function, and the defaults of as many of alpha and beta as it takes.
@@ -84,13 +88,59 @@ def lstm(
     memory: Tensor | None = None,
     peepholes: Tensor | None = None,
 ) -> list[Tensor]:
-    layer = _Layer(node, x, w, r, gates=4)
+    return _lstm(_Layer(node, x, w, r, gates=4), bias, lengths, hidden, memory, peepholes)
+
+
+@converter("DynamicQuantizeLSTM", domain=MICROSOFT)
+def quantized_lstm(
+    node: SourceNode,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    hidden: Tensor | None,
+    memory: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+) -> list[Tensor]:
+    """The whole input is quantised once, and the hidden state at each step. The weights are stored transposed."""
+
+    def weights(codes: Tensor, *parameters: Tensor) -> Tensor:
+        directions, _, width = fixed_shape(codes, "weights", 3)
+        # One for each column, and no broadcast, so that the directions' columns can be joined and stay quantised.
+        columns = (
+            ops.constant(np.broadcast_to(node.known(each).reshape(directions, -1, 1), (directions, width, 1)).copy())
+            for each in parameters
+        )
+        return dequantize(ops.transpose(codes, [0, 2, 1]), *columns)
+
+    def rounded(x: Tensor) -> Tensor:
+        return dequantize(*quantize_dynamically(node, x))
+
+    layer = _Layer(node, rounded(x), weights(w, w_scale, w_zero), weights(r, r_scale, r_zero), gates=4)
+    return _lstm(layer, bias, lengths, hidden, memory, peepholes, rounded)
+
+
+def _lstm(
+    layer: _Layer,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    hidden: Tensor | None,
+    memory: Tensor | None,
+    peepholes: Tensor | None,
+    as_operand: Activation = lambda hidden: hidden,
+) -> list[Tensor]:
     peepholes = peepholes and layer.checked(peepholes, "peepholes", [layer.directions, 3 * layer.size])
     # Indexed here, since a loop's body takes its own copy of a constant, which would leave the input looking unused.
     by_direction = [peepholes and ops.index_axis(peepholes, 0, direction) for direction in range(layer.directions)]
 
     def advance(cell: Cell, direction: int, projected: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-        return cell.lstm(projected, state, by_direction[direction], is_coupled=node.flag("input_forget"))
+        state = [as_operand(state[0]), state[1]]
+        return cell.lstm(projected, state, by_direction[direction], is_coupled=layer.node.flag("input_forget"))
 
     return layer.run(advance, ["sigmoid", "tanh", "tanh"], ops.add(*layer.biases(bias)), lengths, [hidden, memory])
 
