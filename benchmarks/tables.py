@@ -205,6 +205,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
     "overhead": speed,
+    "optimum_pipelines": speed,
     "gpu_startup": startup,
     "compile_time": compile_time,
 }
