@@ -93,6 +93,20 @@ def test_arithmetic_on_sizes_costs_nothing(nodes):
     assert_agrees(model, *({"x": normal(length)} for length in range(9)))
 
 
+def test_an_open_size_beside_one_that_was_broadcast():
+    model = parse(
+        """(float[b, n, 4] x, float[c, 1, 4] cache) => (y) {
+            sum = Add(x, cache)  batch = Shape<end = 1>(x)  shape = Concat<axis = 0>(batch, rest)  y = Reshape(sum, shape)
+        }""",
+        rest=[-1, 2, 2],
+    )
+    graph = read(model).network.graph
+    assert graph.outputs[0].shape[:2] == graph.inputs[0].shape[:2]
+    assert_agrees(
+        model, *({"x": normal(b, 5, 4), "cache": normal(c, 1, 4)} for b, c in [(3, 3), (3, 1), (1, 3), (1, 1)])
+    )
+
+
 def test_a_factor_that_rounds_is_applied_in_floats():
     nodes = "n = Shape(x)  f = Cast<to = 1>(n)  h = Mul(f, factor)  s = Cast<to = 7>(h)  y = ConstantOfShape(s)"
     assert build(parse(f"(float[?] x) => (y) {{ {nodes} }}", factor=floats(0.7)))(normal(10)).shape == (7,)

@@ -21,17 +21,40 @@ from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import shapes
 from tensorkiln.ops.checks import as_length, divide_evenly, is_from_data
+from tensorkiln.ops.control.bodies import with_equal_shape
 from tensorkiln.sizes import Size
+from tensorkiln.sizes.choices import BroadcastSize
 
 
 @converter("Reshape", ignorable=["allowzero"])
 def reshape(node: SourceNode, x: Tensor, shape: Tensor | None = None) -> Tensor:
     wanted = required_sizes(node, "shape", shape)
+    if -1 in wanted and node.name not in node.scope.context.exact_reshapes:
+        x = _assuming_no_broadcast(x, wanted)
     copied = [None if node.flag("allowzero") or axis >= x.rank else x.shape[axis] for axis in range(len(wanted))]
     computed = [not isinstance(size, int) and not is_from_data(size) for size in wanted]
     if any(computed) and not _may_take_as_sizes(node, x, wanted, copied, computed):
         computed = [False] * len(wanted)
     return ops.reshape(x, shapes.resolve_shape(x.count, wanted, copied, computed))
+
+
+def _assuming_no_broadcast(x: Tensor, wanted: Sequence[Size]) -> Tensor:
+    """A size in the new shape that was broadcast to make an axis is taken to equal that axis. Runs check it.
+
+    A decoder writes `view(batch, -1, width)` after attending to a cache, whose batch size is a symbol of its own.
+    The -1 would otherwise be a quotient of the two, and each layer would nest that in another.
+    """
+
+    def members(size: Size) -> set[Size]:
+        return set(atom.operands) if isinstance(atom := sizes.as_atom(size), BroadcastSize) else {size}
+
+    shape = list(x.shape)
+    for axis, size in enumerate(x.shape):
+        named = next((each for each in wanted if not isinstance(each, int) and members(each) < members(size)), None)
+        if named is not None and size not in wanted and named not in shape and sizes.guess(sizes.equals(size, named)):
+            ops.require(sizes.equals(size, named), ReshapeError.CHECK)
+            shape[axis] = named
+    return with_equal_shape(x, tuple(shape))
 
 
 def _may_take_as_sizes(
