@@ -16,6 +16,7 @@ from heapq import heappop, heappush
 from tensorkiln import ops, sizes
 from tensorkiln.graph import Graph, Node, Rewriter, Tensor, TensorType, building
 from tensorkiln.ops.control.bodies import with_equal_shape
+from tensorkiln.ops.control.if_loop import If
 from tensorkiln.ops.matching import operator_of
 from tensorkiln.sizes import LARGEST_AXIS, Atom, Size, Symbol
 from tensorkiln.sizes.choices import BroadcastSize, Minimum, NonNegative, NonZero
@@ -214,7 +215,7 @@ class _Scope:
         self.work = [node for node in graph.nodes if not isinstance(node.operator, ops.Require)]
         self.times = {symbol: time for time, node in enumerate(self.work) for symbol in node.operator.defines}
 
-    def run(self) -> None:
+    def run(self, *, is_branch: bool = False) -> None:
         graph = self.graph
         self._merge_reads()
         checks = self._filter_checks()
@@ -230,7 +231,11 @@ class _Scope:
                 graph.nodes.append(node)
                 self._rewrite(node)
                 graph.nodes += checks.get(time, ())
-            graph.outputs = [with_equal_shape(x, type.shape) for x, type in zip(graph.outputs, results, strict=True)]
+            # An `If` states its results' types, and takes over their buffers. A retyped one would be copied first.
+            graph.outputs = [
+                x if is_branch and not isinstance(x.operator, ops.View) else with_equal_shape(x, type.shape)
+                for x, type in zip(graph.outputs, results, strict=True)
+            ]
 
     def _time_of(self, symbols: frozenset[Symbol]) -> int:
         return max((self.times[symbol] for symbol in self.times.keys() & symbols), default=-1)
@@ -293,7 +298,7 @@ class _Scope:
 
     def _rewrite(self, node: Node) -> None:
         for body in node.operator.graphs:
-            _Scope(body, self.rewriter, self).run()
+            _Scope(body, self.rewriter, self).run(is_branch=isinstance(node.operator, If))
             node.operator.forget_symbols()
         if not self.facts or (node.outputs and node.outputs[0].is_constant):
             return
