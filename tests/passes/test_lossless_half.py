@@ -63,3 +63,27 @@ def test_a_sequence_of_any_length_is_taken_for_few_rows_only_beside_a_kv_cache()
         y = MatMul(x, w)  present = Concat<axis = 1>(past, y)
     }}"""
     assert [is_half(compiled(graph, w=w)) for graph in (encoder, decoder)] == [False, True]
+
+
+def test_a_merged_decoder_is_one_too_and_copies_each_cache_once():
+    """Each cache has a length of its own, and only the branch that uses them shows that these are equal."""
+    caches = f"float[b, p, {COLUMNS}] keys, float[b, p, {COLUMNS}] values"
+    decoder = f"""(float[b, n, {DEPTH}] x, {caches}, bool has_past) => (all_keys, all_values, scores) {{
+        all_keys, all_values, scores = If(has_past) <
+            then_branch = t() => (k, v, s) {{
+                y = MatMul(x, w)  k = Concat<axis = 1>(keys, y)  v = Concat<axis = 1>(values, y)
+                s = Einsum<equation = "bpc,bpd->bcd">(k, v)
+            }},
+            else_branch = e() => (k, v, s) {{ k = MatMul(x, w)  v = Neg(k)  s = Einsum<equation = "bpc,bpd->bcd">(k, v) }}>
+    }}"""
+    model = compiled(decoder, w=(w := rounded(BFLOAT16)))
+    feeds = {
+        "x": normal(2, 1, DEPTH),
+        "keys": normal(2, 3, COLUMNS),
+        "values": -normal(2, 3, COLUMNS),
+        "has_past": True,
+    }
+    assert_allclose(model(**feeds)[1], np.concatenate([feeds["values"], feeds["x"] @ w], 1), atol=1e-4)
+    assert is_half(model)
+    dispatches = model.specializer.executable.runner.program["dispatches"]
+    assert all("concat" in each["operators"] for each in dispatches if each["kind"] == "copy")

@@ -35,4 +35,6 @@ def marking_rule(graph: Graph) -> Rule:
 
 
 def _has_kv_cache(graph: Graph) -> bool:
-    return any(isinstance(x.operator, ops.Concat) and source_of(x) in graph.inputs for x in graph.outputs)
+    """In a branch, an input is first sliced to the sizes that the branch's own checks prove it to have."""
+    pasts = (source_of(x) for x in graph.outputs if isinstance(x.operator, ops.Concat))
+    return any((source_of(x) if isinstance(x.operator, ops.Slice) else x) in graph.inputs for x in pasts)
