@@ -68,13 +68,13 @@ def test_a_sequence_of_any_length_is_taken_for_few_rows_only_beside_a_kv_cache()
 def test_a_merged_decoder_is_one_too_and_copies_each_cache_once():
     """Each cache has a length of its own, and only the branch that uses them shows that these are equal."""
     caches = f"float[b, p, {COLUMNS}] keys, float[b, p, {COLUMNS}] values"
-    decoder = f"""(float[b, n, {DEPTH}] x, {caches}, bool has_past) => (all_keys, all_values, scores) {{
-        all_keys, all_values, scores = If(has_past) <
+    decoder = f"""(float[b, n, {DEPTH}] x, {caches}, bool has_past) => (all_keys, all_values, both) {{
+        all_keys, all_values, both = If(has_past) <
             then_branch = t() => (k, v, s) {{
                 y = MatMul(x, w)  k = Concat<axis = 1>(keys, y)  v = Concat<axis = 1>(values, y)
-                s = Einsum<equation = "bpc,bpd->bcd">(k, v)
+                s = Concat<axis = 2>(k, v)
             }},
-            else_branch = e() => (k, v, s) {{ k = MatMul(x, w)  v = Neg(k)  s = Einsum<equation = "bpc,bpd->bcd">(k, v) }}>
+            else_branch = e() => (k, v, s) {{ k = MatMul(x, w)  v = Neg(k)  s = Concat<axis = 2>(k, v) }}>
     }}"""
     model = compiled(decoder, w=(w := rounded(BFLOAT16)))
     feeds = {

@@ -96,7 +96,8 @@ def test_arithmetic_on_sizes_costs_nothing(nodes):
 def test_an_open_size_beside_one_that_was_broadcast():
     model = parse(
         """(float[b, n, 4] x, float[c, 1, 4] cache) => (y) {
-            sum = Add(x, cache)  batch = Shape<end = 1>(x)  shape = Concat<axis = 0>(batch, rest)  y = Reshape(sum, shape)
+            sum = Add(x, cache)  batch = Shape<end = 1>(x)  shape = Concat<axis = 0>(batch, rest)
+            y = Reshape(sum, shape)
         }""",
         rest=[-1, 2, 2],
     )
