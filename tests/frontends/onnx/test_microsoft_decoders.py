@@ -1,11 +1,12 @@
-"""What ONNX Runtime GenAI's builder writes beside ordinary attention, against ONNX Runtime."""
+"""What ONNX Runtime GenAI's builder writes for a CPU, against ONNX Runtime."""
 
 import numpy as np
 import pytest
+from onnxruntime import OrtValue
 
 import tensorkiln as kiln
-from tests.frontends.onnx.spelling import assert_agrees, build, normal, peer
-from tests.frontends.onnx.test_microsoft_quantized import codes, kinds, microsoft, steps, with_constants
+from tests.frontends.onnx.spelling import assert_agrees, build, normal, peer, session_for
+from tests.frontends.onnx.test_microsoft_quantized import codes, kinds, microsoft, steps, weights, with_constants
 
 X, LOGITS = normal(7, 32), normal(7, 4) * 2
 
@@ -106,7 +107,95 @@ def test_a_state_carries_linear_attention_from_call_to_call():
     np.testing.assert_allclose(np.concatenate(parts, 1), expected, rtol=1e-4, atol=1e-5)
 
 
+TABLES = [np.cos(normal(40, 8)), np.sin(normal(40, 8))]
+
+
+def grouped(new, past, totals, *others, cache=normal, **attributes):
+    """Four heads of 16 share two."""
+    batch = len(totals)
+    inputs = [normal(batch, new, 64), normal(batch, new, 32), -normal(1, batch, new, 32)[0]]
+    inputs += [cache(batch, 2, past, 16), cache(1, batch, 2, past, 16)[0], np.int32(totals) - 1, np.int32(max(totals))]
+    inputs += [*TABLES, None, None, *others]
+    return microsoft("GroupQueryAttention", inputs, outputs=3, num_heads=4, kv_num_heads=2, do_rotary=1, **attributes)
+
+
+def quantized_cache(new, past, bits, mode):
+    scale = steps(*{"PER_TENSOR": [1], "PER_CHANNEL": [1, 2, 1, 16]}[mode]) * 2 ** (9 - bits)
+    cache = weights if bits == 8 else lambda *shape: codes(*shape[:-1], 8)
+    attributes = {"k_quant_type": mode, "v_quant_type": mode, "kv_cache_bit_width": bits}
+    return grouped(new, past, [new + past], None, scale, scale * 2, cache=cache, **attributes)
+
+
+def multimodal(x, **attributes):
+    return microsoft("MRotaryEmbedding", [x, codes(3, 2, 5, dtype=np.int64, highest=39), *TABLES], **attributes)
+
+
+ATTENTION = {
+    "sinks in a prompt": grouped(5, 0, [5, 5], normal(4), local_window_size=3),
+    "sinks in a step": grouped(1, 6, [7, 4], normal(4) * 3),
+    "smooth softmax": grouped(3, 4, [7], smooth_softmax=1),
+    "int8 prompt": quantized_cache(5, 0, 8, "PER_TENSOR"),
+    "int8 step": quantized_cache(1, 6, 8, "PER_CHANNEL"),
+    "int4 prompt": quantized_cache(3, 2, 4, "PER_CHANNEL"),
+    "int4 step": quantized_cache(1, 6, 4, "PER_TENSOR"),
+    "positions in sections": multimodal(normal(2, 5, 32), mrope_section=[2, 3, 3], interleaved=1, num_heads=2),
+    "positions in turn": multimodal(normal(2, 3, 5, 16), mrope_section=[4, 2, 2], mrope_layout=1, scale=0.5),
+    "positions for part of a head": multimodal(
+        normal(2, 5, 64), mrope_section=[3, 3, 2], num_heads=2, rotary_embedding_dim=16
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_agrees_with_onnx_runtime(name):
+    assert_agrees(*ATTENTION[name])
+
+
+@pytest.mark.parametrize(("capacity", "chunks"), [(4, [3, 1, 1, 1, 6, 1]), (7, [9, 1, 1, 1, 1, 3, 1])])
+def test_a_windowed_cache_evicts_as_onnx_runtime_does(capacity, chunks):
+    model, feeds = grouped(1, capacity, [1], local_window_size=4, sliding_window_cache=1)
+    for declared in model.graph.input[:3]:
+        declared.type.tensor_type.shape.dim[1].dim_param = "length"
+    compiled, session, total = build(model), session_for(model), 0
+    for length in chunks:
+        total += length
+        feeds |= {
+            f"x{place}": normal(total, place + 1, length, width)[:1, 0] for place, width in enumerate((64, 32, 32))
+        }
+        feeds |= {"x5": np.int32([total - 1]), "x6": np.array(total, np.int32)}
+        (y, *caches), (expected, *their_caches) = compiled(**feeds), session.run(None, feeds)
+        np.testing.assert_allclose(y, expected, rtol=1e-4, atol=1e-5)
+        held = total - (capacity - 3) * max(-((capacity - total) // (capacity - 3)), 0)
+        np.testing.assert_allclose(np.array(caches)[..., :held, :], np.array(their_caches)[..., :held, :], atol=1e-5)
+        feeds["x3"], feeds["x4"] = caches
+
+
+@pytest.mark.parametrize(("new", "total"), [(40, 40), (1, 38)])
+def test_block_sparse_attention(new, total):
+    """ONNX Runtime needs each cache to be updated in place."""
+    layouts = [np.int32([[0, 1, 3, 4], [0, 1, 2, 4]]), np.int32([[0, 0, 1, 2], [0, 1, 0, 2]])]
+    inputs = [normal(1, new, 128), None, None, normal(1, 2, 48, 16), -normal(1, 2, 48, 16), *layouts]
+    inputs += [np.int32(total), np.int32([total]), *TABLES]
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "sparse_block_size": 16, "do_rotary": 1}
+    model, feeds = microsoft("SparseAttention", inputs, outputs=3, constant=[5, 6], **attributes)
+    y, keys, _ = build(model)(**feeds)
+    session = session_for(model)
+    binding = session.io_binding()
+    values = {name: OrtValue.ortvalue_from_numpy(x.copy()) for name, x in feeds.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("y0")
+    binding.bind_ortvalue_output("y1", values["x3"])
+    binding.bind_ortvalue_output("y2", values["x4"])
+    session.run_with_iobinding(binding)
+    np.testing.assert_allclose(y, binding.get_outputs()[0].numpy(), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(keys[:, :, :total], values["x3"].numpy()[:, :, :total], atol=1e-5)
+
+
 REFUSED = {
+    "a cache of at least 4 rows": grouped(1, 3, [2], local_window_size=4, sliding_window_cache=1),
+    "needs a cache of int8": grouped(1, 3, [4], None, steps(1), k_quant_type="PER_TENSOR"),
+    "three sections": multimodal(normal(2, 5, 32), mrope_section=[8]),
     "cannot choose 5 of 4 experts": experts(k=5),
     "use_sparse_mixer": experts(k=2, use_sparse_mixer=1),
     "integer weights": quantized_experts(4, 32, quant_type="fp4"),

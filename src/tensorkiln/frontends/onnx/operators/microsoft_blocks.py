@@ -30,20 +30,20 @@ def _shaped(x: Tensor, shape: sizes.Shape, what: str) -> Tensor:
     return ops.reshape(x, shape)
 
 
-def _fields(packed: Tensor, bits: int) -> Tensor:
+def fields(packed: Tensor, bits: int) -> Tensor:
     """The codes along the last axis. Each byte is filled from its lowest bit."""
     if bits == 8:
         return packed
     shifted = ops.elementwise("shift_right", ops.unsqueeze(packed, packed.rank), ops.constant(range(0, 8, bits), UINT8))
-    fields = ops.cast(ops.elementwise("and", shifted, (1 << bits) - 1), DType.of(f"uint{bits}"))
-    return ops.reshape(fields, ops.with_axis(packed.shape, -1, packed.shape[-1] * (8 // bits)))
+    codes = ops.cast(ops.elementwise("and", shifted, (1 << bits) - 1), DType.of(f"uint{bits}"))
+    return ops.reshape(codes, ops.with_axis(packed.shape, -1, packed.shape[-1] * (8 // bits)))
 
 
 def unpacked(packed: Tensor, bits: int, rows: int, length: int, what: str) -> Tensor:
     """`[rows, length]` codes. Each row starts a new byte."""
     if packed.dtype is not UINT8:
         raise ModelError(f"needs {what} of type uint8, but got {packed.dtype}")
-    return ops.narrow(_fields(_shaped(packed, (rows, -(-length * bits // 8)), what), bits), 1, 0, length)
+    return ops.narrow(fields(_shaped(packed, (rows, -(-length * bits // 8)), what), bits), 1, 0, length)
 
 
 def block_quantized_matrix(codes: Tensor, scales: Tensor, zeros: Tensor | None, block: int) -> Tensor:
@@ -160,11 +160,11 @@ def gather_blocks(
     def gathered(parameter: Tensor) -> Tensor:
         return ops.take(_repeated(ops.broadcast_to(parameter, coarse), blocked, span, shape[blocked]), rows, axis)
 
-    codes = _fields(ops.take(table, rows, axis), bits)
+    codes = fields(ops.take(table, rows, axis), bits)
     if not codes.dtype.is_integer:
         y = ops.cast(ops.multiply(ops.cast(codes, FLOAT32), ops.upcast(gathered(scales))), scales.dtype)
     elif zeros is not None:
-        zeros = _fields(zeros, bits)
+        zeros = fields(zeros, bits)
         ops.require(sizes.at_most(coarse[-1], zeros.shape[-1]), "has too few zero points for its blocks")
         y = dequantize(codes, gathered(scales), gathered(ops.narrow(zeros, -1, 0, coarse[-1])))
     else:
