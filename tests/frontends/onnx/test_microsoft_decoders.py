@@ -5,6 +5,8 @@ import pytest
 from onnxruntime import OrtValue
 
 import tensorkiln as kiln
+from tensorkiln.frontends.onnx.reader import read
+from tensorkiln.graph import Interpreter
 from tests.frontends.onnx.spelling import assert_agrees, build, normal, peer, session_for
 from tests.frontends.onnx.test_microsoft_quantized import codes, kinds, microsoft, steps, weights, with_constants
 
@@ -38,8 +40,8 @@ def quantized_experts(bits, block, *, has_zeros=False, router=None, **attributes
 
 
 def linear(rule, query_heads=2, key_heads=2, heads=2, decay_depth=1, **attributes):
-    inputs = [normal(2, 5, query_heads * 8), normal(1, 2, 5, key_heads * 8)[0] / 3, normal(2, 5, heads * 6)]
-    inputs += [normal(2, heads, 8, 6), -np.abs(normal(2, 5, heads * decay_depth)), steps(2, 5, heads) * 30]
+    inputs = [normal(2, 5, query_heads * 8), normal(1, 2, 5, key_heads * 8)[0] / 3, normal(2, 5, heads * 70)]
+    inputs += [normal(2, heads, 8, 70), -np.abs(normal(2, 5, heads * decay_depth)), steps(2, 5, heads) * 30]
     attributes |= {"q_num_heads": query_heads, "kv_num_heads": heads, "update_rule": rule}
     return microsoft("LinearAttention", inputs, outputs=2, dynamic=[0, 1], **attributes)
 
@@ -96,6 +98,15 @@ def test_experts_serve_any_number_of_tokens_and_stay_quantised():
     assert [kind for kind in kinds(model) if "matmul" in kind] == ["matmul by int4 weights"] * 8
 
 
+@pytest.mark.parametrize("name", ["gated", "grouped queries"])
+def test_the_reference_of_linear_attention(name):
+    model, feeds = CASES[name]
+    results = Interpreter().run_network(read(model).network, feeds).values()
+    for ours, theirs in zip(results, peer(model, feeds), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.on_opencl_too
 def test_a_state_carries_linear_attention_from_call_to_call():
     model, feeds = linear("gated_delta")
     expected, _ = peer(model, feeds)

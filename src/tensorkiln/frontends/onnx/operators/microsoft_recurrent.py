@@ -95,12 +95,12 @@ def recurrent_attention(
     queries = ops.reshape(queries, [*tokens, heads, divide_evenly(queries.shape[2], heads), depth])
     shape = [tokens[0], heads, depth, values.shape[3]]
     y, last = linear_attention(
+        ops.upcast(ops.with_shape(state, shape)) if state else ops.full(shape, 0, values.dtype),
         queries,
         keys,
         values,
-        ops.upcast(ops.with_shape(state, shape)) if state else ops.full(shape, 0, values.dtype),
         _with_heads(decays, heads, tokens) if decays and "gated" in rule else None,
-        _with_heads(ops.broadcast_to(rates, [*tokens, heads]), heads, tokens) if rates and "delta" in rule else None,
+        ops.upcast(rates) if rates and "delta" in rule else None,
     )
     y = ops.reshape(y, [*tokens, sizes.product(y.shape[2:])])
     return [ops.cast(y, dtype), ops.cast(last, state.dtype if state else dtype)]
