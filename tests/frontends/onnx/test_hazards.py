@@ -157,3 +157,24 @@ def test_integer_division_never_traps(run, dtype):
     inputs = [np.array([7, lowest, -7], dtype), np.array([0, -1, 2], dtype)]
     assert_array_equal(run(*one_node("Div", inputs)), [0, lowest, -3])
     assert_array_equal(run(*one_node("Mod", inputs)), [0, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("spectrum", "phase"), [("DFT<onesided = 1>(x)", np.pi), ("Concat<axis = 2>(x, zeros)", -np.pi)]
+)
+def test_the_exported_phase_of_a_negative_first_bin_is_pi(spectrum, phase):
+    """Outside a spectrum, the file's own -π stands."""
+    model = parse(
+        f"""(float[n, 20, 1] x) => (y) {{
+            z = {spectrum}  re = Gather<axis = 2>(z, first)  im = Gather<axis = 2>(z, second)
+            slope = Div(im, re)  angle = Atan(slope)  up = Add(angle, pi)  down = Sub(angle, pi)
+            is_above = Greater(im, zero)  turned = Where(is_above, up, down)
+            is_left = Less(re, zero)  y = Where(is_left, turned, angle)
+        }}""",
+        first=0,
+        second=1,
+        pi=floats(np.pi),
+        zero=floats(0),
+        zeros=np.zeros((2, 20, 1), np.float32),
+    )
+    assert_allclose(build(model)(normal(2, 20, 1) - 5)[:, 0], [phase] * 2, rtol=1e-6)

@@ -38,6 +38,8 @@ class ImportState:
     #: For each dynamic size of those inputs, whether its guess comes from an example.
     has_example: dict[Symbol, bool] = field(default_factory=dict)
     control: ControlContext = field(default_factory=ControlContext)
+    #: The results of Fourier transforms.
+    spectra: set[Tensor] = field(default_factory=set)
     readings: Readings = field(default_factory=Readings)
     #: What has been learnt of each loop, by its node's name and its role there.
     loop_variance: dict[tuple[str, str], LoopVariance] = field(default_factory=dict)

@@ -14,6 +14,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
+from tensorkiln.frontends.onnx.operators.signals import with_phase_of_zero
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel.conversions import FRACTION_BITS
@@ -123,7 +124,7 @@ def bit_shift(node: SourceNode, x: Tensor, count: Tensor) -> Tensor:
 
 @converter("Where")
 def where(node: SourceNode, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return ops.select(condition, x, y)
+    return ops.select(with_phase_of_zero(node, condition, x), x, y)
 
 
 @converter("IsNaN")

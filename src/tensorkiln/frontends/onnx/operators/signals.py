@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tensorkiln import ops, sizes
@@ -11,6 +12,7 @@ from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, checked_axis, 
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import as_length
+from tensorkiln.ops.matching import operands, source_of, split_number
 from tensorkiln.ops.special import fft
 from tensorkiln.ops.special.fft import Complex
 from tensorkiln.sizes import Size
@@ -52,7 +54,7 @@ def dft(node: SourceNode, x: Tensor, dft_length: Tensor | None = None, axis_inpu
     else:
         count = length // 2 + 1 if is_one_sided else length
         parts = fft.transform(fft.resized(real, length), imaginary and fft.resized(imaginary, length), count)
-    return ops.cast(ops.move_axis(ops.stack(parts, -1), -2, axis), x.dtype)
+    return _spectrum(node, ops.cast(ops.move_axis(ops.stack(parts, -1), -2, axis), x.dtype))
 
 
 @converter("STFT")
@@ -78,7 +80,29 @@ def stft(
         length // 2 + 1 if node.flag("onesided", True) else length,
         window and ops.cast(ops.with_shape(window, [length]), real.dtype),
     )
-    return ops.cast(ops.stack(parts, -1), signal.dtype)
+    return _spectrum(node, ops.cast(ops.stack(parts, -1), signal.dtype))
+
+
+def _spectrum(node: SourceNode, x: Tensor) -> Tensor:
+    node.scope.context.spectra.add(x)
+    return x
+
+
+def with_phase_of_zero(node: SourceNode, condition: Tensor, chosen: Tensor) -> Tensor:
+    """The condition of a `Where`. The `y > 0` by which an exported `atan2` adds π to a spectrum's phase takes in 0.
+
+    As PyTorch exports it, a negative real number has the phase -π, and not the π that a vocoder was trained on. ONNX
+    Runtime escapes by a rounding error in the imaginary part of the first bin, where ours is exactly 0. Nothing can
+    rely on the sign of such an error, so either result is the file's.
+    """
+    tested, turned = operands(condition, "less"), split_number(chosen, "add")
+    if not tested or ops.number_in(tested[0]) != 0 or not turned or not math.isclose(turned[1], math.pi, rel_tol=1e-3):
+        return condition
+    source = tested[1]
+    while source not in node.scope.context.spectra and isinstance(source.operator, ops.View | ops.Gather | ops.Cast):
+        source = source_of(source)
+    is_phase = source in node.scope.context.spectra and operands(turned[0], "atan")
+    return ops.less_equal(*tested) if is_phase else condition
 
 
 @converter("HannWindow", "HammingWindow", "BlackmanWindow")
