@@ -166,6 +166,19 @@ def test_group_norm_with_a_skip():
     np.testing.assert_allclose(result, np.moveaxis(y / (1 + np.exp(-y)), 1, -1), atol=1e-5)
 
 
+@pytest.mark.parametrize(("is_bidirectional", "first_row"), [(0, [0] * 12), (1, [0, 5, 6, 6, 6, 7, 7, 7, 7, 7, 7, 7])])
+def test_relative_position_bias(is_bidirectional, first_row):
+    """ONNX Runtime's optimiser writes it for T5, although it has no kernel for a CPU."""
+    table = np.arange(16, dtype=np.float32).reshape(8, 2)
+    model, feeds = microsoft(
+        "RelativePositionBias", [table, 12, 12], max_distance=10, is_bidirectional=is_bidirectional
+    )
+    first, second = build(model)(**feeds)[0]
+    first_column = [0, 1, 2, 2, 2, 3, 3, 3, 3, 3, 3, 3] if is_bidirectional else [0, 1, 2, 3, 4, 4, 5, 6, 7, 7, 7, 7]
+    assert (first[0].tolist(), first[:, 0].tolist()) == (first_row, first_column)
+    np.testing.assert_array_equal(second, first + 8)
+
+
 def test_split_gelu():
     left, right = np.split(X + VECTOR, 2, -1)
     expected = left * peer(*one_node("Gelu", [right]))[0]

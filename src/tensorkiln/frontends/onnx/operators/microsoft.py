@@ -7,20 +7,24 @@ from __future__ import annotations
 
 from functools import reduce
 
+import numpy as np
+
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT32
-from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, require_rank
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, fixed_shape, one_size, require_rank
 from tensorkiln.frontends.onnx.operators.activations import activate
 from tensorkiln.frontends.onnx.operators.arithmetic import gemm, scaled
 from tensorkiln.frontends.onnx.operators.conv_pool import conv, max_pool
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.checks import divide_evenly
+from tensorkiln.ops.checks import as_length, divide_evenly
 from tensorkiln.ops.data_checks import embedding_lookup
 from tensorkiln.ops.nn.activations import swish
 from tensorkiln.ops.nn.normalization import affine, group_norm, norm_statistics
 
 _EPSILON = 1e-12
+_MAX_DISTANCE = 1 << 20
 
 
 def _total(*terms: Tensor | None) -> Tensor:
@@ -130,6 +134,28 @@ def skip_layer_norm(
 @converter("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_norm(node: SourceNode, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
     return skip_layer_norm(node, x, skip, scale, None, bias)
+
+
+@converter("RelativePositionBias", domain=MICROSOFT)
+def relative_position_bias(node: SourceNode, table: Tensor, query_count: Tensor, key_count: Tensor) -> Tensor:
+    """T5's: half of the buckets are for the nearest distances, and the others grow geometrically.
+
+    The table is declared as `[buckets, heads]`, but its elements lie the other way round.
+    """
+    (count, heads), farthest = fixed_shape(table, "a table", 2), node.integer("max_distance")
+    is_two_sided = node.flag("is_bidirectional")
+    buckets = count // 2 if is_two_sided else count
+    if not 0 < (exact := buckets // 2) < farthest <= _MAX_DISTANCE:
+        raise ModelError(f"cannot spread {count} buckets over distances of up to {farthest}")
+    offsets = np.arange(-farthest, farthest + 1)
+    distances = np.abs(offsets) if is_two_sided else np.maximum(-offsets, 0)
+    growth = np.log(np.maximum(distances, 1).astype(np.float32) / exact) / np.float32(np.log(farthest / exact))
+    numbers = np.where(distances < exact, distances, np.minimum(exact + growth * (buckets - exact), buckets - 1))
+    numbers = numbers.astype(np.int64) + buckets * (is_two_sided & (offsets > 0))
+    by_offset = ops.take(ops.reshape(table, [heads, count]), ops.constant(numbers), 1)
+    queries, keys = (ops.iota(as_length(one_size(node, "a length", x), "a length")) for x in (query_count, key_count))
+    places = ops.clip(ops.add(ops.subtract(keys, ops.unsqueeze(queries, 1)), farthest), 0, 2 * farthest)
+    return ops.unsqueeze(ops.take(by_offset, places, 1), 0)
 
 
 @converter("EmbedLayerNormalization", domain=MICROSOFT, ignorable=["mask_index_type"])
