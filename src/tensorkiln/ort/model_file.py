@@ -136,11 +136,14 @@ class ModelFile:
         import onnx
         from onnx import external_data_helper
 
-        content = self.content
+        from tensorkiln.frontends.onnx.file.ort_format import as_onnx
+        from tensorkiln.frontends.onnx.file.source import is_ort_format
+
+        self.proto  # noqa: B018 - It raises if the file cannot be parsed.
+        content, folder = self.content, options.external_folder
         if isinstance(content, Path):
-            model, folder = onnx.load(content, "protobuf", load_external_data=False), str(content.parent)
-        else:
-            model, folder = onnx.load_from_string(content), options.external_folder
+            content, folder = content.read_bytes(), str(content.parent)
+        model = as_onnx(content, copies_weights=True) if is_ort_format(content) else onnx.load_from_string(content)
         for tensor in model.graph.initializer:
             if tensor.name in options.initializers:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(options.initializers[tensor.name].numpy(), tensor.name))

@@ -10,6 +10,9 @@ import pytest
 from onnxruntime import quantization
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
+import tensorkiln as kiln
+import tensorkiln.ort
+from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.frontends.onnx.registry import converters
 from tests.frontends.onnx.spelling import assert_agrees, build, floats, normal, parse, peer
 from tests.frontends.onnx.test_microsoft_quantized import kinds
@@ -144,3 +147,51 @@ def test_every_cpu_operator_that_the_quantisers_and_the_optimiser_name_is_suppor
     for_cpus = {kernel.op_name for kernel in native.get_all_opkernel_def() if kernel.provider == "CPUExecutionProvider"}
     assert {"DynamicQuantizeLSTM", "SkipLayerNormalization"} <= named & for_cpus
     assert not (named & for_cpus) - {name for _, name in converters()}
+
+
+@pytest.fixture(scope="module")
+def ort_file(tmp_path_factory):
+    text = """(float[N, 32, 3, 3] x, bool flag) => (float[N, 32, 3, 3] y, int64[2, 2] z) {
+        a = Conv<group = 2>(x, grouped, bias)
+        b = LeakyRelu<alpha = 0.25>(a)
+        c = Resize<mode = "linear">(b, , same)
+        y = If(flag) <then_branch = t() => (p) { p = Neg(c) }, else_branch = e() => (q) { q = Add(c, x) }>
+        rank = Size(x)
+        z = Mul(rank, table)
+    }"""
+    model = parse(text, **WEIGHTS, same=floats([1, 1, 1, 1]), table=np.int64([[1, 2], [3, 4]]))
+    onnx.helper.set_model_props(model, {"a": "b"})
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path_factory.mktemp("ort") / "model.ort"), 4
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return Path(options.optimized_model_filepath)
+
+
+def test_the_ort_format(ort_file, tmp_path):
+    options = tensorkiln.ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "plain.onnx")
+    theirs = onnxruntime.InferenceSession(ort_file)
+    for source in (ort_file.read_bytes(), tmp_path / "plain.onnx"):
+        ours = tensorkiln.ort.InferenceSession(source, options if isinstance(source, bytes) else None)
+        assert [each.shape for each in ours.get_inputs()] == [["N", 32, 3, 3], []]
+        assert ours.get_modelmeta().custom_metadata_map == {"a": "b"}
+        for flag in (True, False):
+            feeds = {"x": normal(2, 32, 3, 3), "flag": np.array(flag)}
+            for actual, expected in zip(ours.run(None, feeds), theirs.run(None, feeds), strict=True):
+                np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
+    assert build(ort_file)(**feeds)[1].tolist() == [[576, 1152], [1728, 2304]]
+
+
+def test_a_damaged_ort_file_is_read_or_refused(ort_file):
+    content, generator = ort_file.read_bytes(), np.random.default_rng(0)
+    with pytest.raises(kiln.ModelError, match=r"is a damaged \.ort file: it has 4,000 bytes, but refers to"):
+        build(content[:4000])
+    refusals = 0
+    for _ in range(300):
+        damaged = np.frombuffer(content, np.uint8).copy()
+        damaged[generator.integers(8, len(content), 6)] = generator.integers(0, 256, 6)
+        try:
+            read(damaged.tobytes())
+        except kiln.Error:
+            refusals += 1
+    assert 0 < refusals < 300

@@ -88,10 +88,21 @@ def locations_in(model: ModelProto) -> set[str]:
     return locations
 
 
+def is_ort_format(content: Buffer) -> bool:
+    return content[4:8] == b"ORTM"
+
+
 def _parse(content: Buffer, path: Path | None) -> ModelProto:
     what = f"'{path}'" if path else "the model given as bytes"
     if not len(content):
         raise ModelError(f"{what} is empty.")
+    if is_ort_format(content):
+        from tensorkiln.frontends.onnx.file.ort_format import as_onnx
+
+        try:
+            return _checked(as_onnx(content), what)
+        except ValueError as error:
+            raise ModelError(f"{what} is a damaged .ort file: {error}. Download or convert it again.") from None
     start = content[:256]
     # A model starts with the number of its format, unless its writer has an unusual order of fields.
     looks_like_onnx = start[0] == ModelProto.IR_VERSION_FIELD_NUMBER << 3
