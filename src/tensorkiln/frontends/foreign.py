@@ -33,7 +33,6 @@ _MAGIC = {
     "numpy": rb"\x93NUMPY",
     "gguf": rb"GGUF",
     "tflite": rb".{4}TFL3",
-    "ort": rb".{4}ORTM",
     "safetensors": rb'.{4}\0{4}\{"',
     "paddle": rb'\s*\{\s*"base_code"|\n%s\x08\x00\x10\xff{9}\x01' % VARINT,
     "paddle weights": rb"\0{16}.\0{3}\x08",
@@ -133,7 +132,6 @@ def _description(kind: str, path: Path) -> str:
         "pickle": "a Python pickle, and is never unpickled. Export the model to ONNX with the library that made it.",
         "gzip": "compressed with gzip. Unpack it first.",
         "numpy": "a file of NumPy arrays, not an ONNX model.",
-        "ort": "in ONNX Runtime's own .ort format. Give the .onnx file that it was made from.",
         "json": "JSON text, not an ONNX model.",
     }[kind]
 
