@@ -35,6 +35,16 @@ def export(task: str, repository: str, folder: str, keywords: dict[str, Any]) ->
     model.save_pretrained(folder)
 
 
+def rewrite(source: str, folder: str, tool: str) -> None:
+    """Takes an exported model through optimum's "optimizer" or its "quantizer"."""
+    tools = optimum.onnxruntime
+    if tool == "optimizer":
+        tools.ORTOptimizer.from_pretrained(source).optimize(tools.AutoOptimizationConfig.O2(), folder, file_suffix=None)
+    else:
+        settings = tools.AutoQuantizationConfig.avx2(is_static=False)
+        tools.ORTQuantizer.from_pretrained(source).quantize(settings, folder, file_suffix=None)
+
+
 def load(task: str, repository: str, folder: str, inputs: list[Any], keywords: dict[str, Any], threads: int) -> float:
     """Gives the seconds that loading the model took."""
     options = onnxruntime.SessionOptions()
@@ -68,8 +78,10 @@ def call(seconds: float) -> tuple[list[float], Any]:
     return durations, result
 
 
+_REQUESTS = {function.__name__: function for function in (export, rewrite, load, call)}
+
 if __name__ == "__main__":
     replies, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         name, arguments = json.loads(line)
-        print(json.dumps({"export": export, "load": load, "call": call}[name](*arguments)), file=replies, flush=True)
+        print(json.dumps(_REQUESTS[name](*arguments)), file=replies, flush=True)
