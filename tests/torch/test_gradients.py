@@ -7,6 +7,7 @@ import pytest
 
 from tensorkiln import targets
 from tensorkiln.diagnostics.benchmark import relative_error
+from tensorkiln.runtime.process import openmp
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -308,13 +309,12 @@ def test_channels_last_under_autocast():
 
 
 def test_pytorch_still_runs_in_parallel_after_its_threads_were_sent_away(monkeypatch):
-    from tensorkiln.torch import compiled_region
 
-    if not (pause := compiled_region._pause):
+    if not (pause := openmp.pause_function()):
         pytest.skip("this PyTorch has no OpenMP 5")
     statuses, threads = [], torch.get_num_threads()
-    monkeypatch.setattr(compiled_region, "_MIN_SECONDS_PER_THREAD", 0)
-    monkeypatch.setattr(compiled_region, "_pause", lambda kind: statuses.append(pause(kind)))
+    monkeypatch.setattr(openmp, "_MIN_SECONDS_PER_THREAD", 0)
+    monkeypatch.setattr(openmp, "pause_function", lambda: lambda kind: statuses.append(pause(kind)))
     double, x = compiled(Call(lambda x: 2 * x), {"threads": 2}), torch.ones(1 << 18)
     for _ in range(3):
         x = double(x) + 1

@@ -5,8 +5,6 @@ Tensors cross into compiled code by address. PyTorch owns all of the memory.
 
 from __future__ import annotations
 
-import ctypes
-import time
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +21,7 @@ from tensorkiln.frontends.torch.strides import dense_order, memory_order
 from tensorkiln.frontends.torch.symbols import example_of, is_fixed
 from tensorkiln.graph import Network
 from tensorkiln.runtime.addresses import view_at
+from tensorkiln.runtime.process.openmp import PauseOpenMP
 from tensorkiln.runtime.torch_tensors import dtype_of, resolved
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.hooks import execute
@@ -182,31 +181,3 @@ class OutputAllocator:
         else:
             tensor = torch.empty_strided(shape, self._strides, dtype=self._dtype, device="cpu")
         return tensor, view_at(tensor.data_ptr(), stored_shape, self._array_dtype)
-
-
-_SOFT_PAUSE = 1
-#: PyTorch has to restart its threads afterwards, so shorter graphs do not pause them.
-_MIN_SECONDS_PER_THREAD = 1e-3
-
-# OpenMP 5's call, from whichever library PyTorch is linked with.
-_pause = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
-
-
-class PauseOpenMP:
-    """Stops PyTorch's OpenMP threads before a call of a graph whose last call was long enough to repay that.
-
-    After each parallel operator, such as an optimiser's, they spin for milliseconds. A compiled graph that starts
-    meanwhile would have only the calling thread's core.
-    """
-
-    def __init__(self, threads: int) -> None:
-        self._is_shared, self._min_seconds = threads > 1, threads * _MIN_SECONDS_PER_THREAD
-        self._start = self._seconds = 0.0
-
-    def __enter__(self) -> None:
-        if self._seconds > self._min_seconds and self._is_shared and _pause:
-            _pause(_SOFT_PAUSE)
-        self._start = time.perf_counter()
-
-    def __exit__(self, *exception: object) -> None:
-        self._seconds = time.perf_counter() - self._start
