@@ -9,7 +9,9 @@ import onnx
 import pytest
 import torch
 
+import tensorkiln.ort
 from tensorkiln.ort.transformers.io_binding_helper import TypeHelper
+from tensorkiln.runtime.process import openmp
 from tests.frontends.onnx.spelling import normal, parse, peer
 
 
@@ -84,3 +86,15 @@ def test_the_names_of_types(name, in_numpy, in_torch):
     assert TypeHelper.ort_type_to_torch_type(f"tensor({name})") is in_torch
     with pytest.raises(ValueError, match="does not name a tensor"):
         TypeHelper.ort_type_to_numpy_type(name)
+
+
+@pytest.mark.parametrize(("threads", "pauses"), [(1, 0), (2, 2)])
+def test_pytorchs_threads_are_paused_before_runs_that_are_known_to_be_long(monkeypatch, threads, pauses):
+    calls, options = [], tensorkiln.ort.SessionOptions()
+    monkeypatch.setattr(openmp, "pause_function", lambda: calls.append)
+    monkeypatch.setattr(openmp, "_MIN_SECONDS_PER_THREAD", 0)
+    options.intra_op_num_threads = threads
+    session = tensorkiln.ort.InferenceSession(parse("(float[2] x) => (y) { y = Neg(x) }").SerializeToString(), options)
+    for _ in range(3):
+        session.run(None, {"x": normal(2)})
+    assert len(calls) == pauses

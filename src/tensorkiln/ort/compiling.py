@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tensorkiln import settings
 from tensorkiln.api.compile import compile_source
@@ -12,6 +14,10 @@ from tensorkiln.api.options import checked_config, checked_options
 from tensorkiln.frontends.source import Source
 from tensorkiln.ort.environment import current_seed
 from tensorkiln.runtime.process.threads import on_large_stack
+from tensorkiln.runtime.system import usable_cores
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.process.openmp import PauseOpenMP
 
 
 @on_large_stack
@@ -21,3 +27,12 @@ def compile_for_session(model: object, threads: int | None, shapes: Mapping[str,
     compiled = compile_source(Source.of(model), replace(options, follows_onnxruntime=True), config)
     compiled.specializer.group.random.seed = current_seed()
     return compiled
+
+
+def openmp_pause_for(model: Model) -> PauseOpenMP | None:
+    """Libraries such as optimum run PyTorch's operators between a session's runs."""
+    if "torch" not in sys.modules or (config := model.specializer.config).device != "cpu":
+        return None
+    from tensorkiln.runtime.process.openmp import PauseOpenMP
+
+    return PauseOpenMP(config.threads or usable_cores())

@@ -41,6 +41,8 @@ class InferenceSession:
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
         **unused: Any,
     ) -> None:
+        from tensorkiln.ort.compiling import openmp_pause_for
+
         check_providers(providers, provider_options)
         self._file = ModelFile(path_or_bytes)
         self._options = options = sess_options or SessionOptions()
@@ -50,6 +52,7 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
 
         self._model = self._compile()
+        self._pause_openmp = openmp_pause_for(self._model)
         #: For runs that feed more than a scalar where the file declares one, by the ranks that they feed.
         self._variants: dict[tuple[tuple[str, int], ...], Model] = {}
         self._scalar_inputs = [port.name for port in self._model.inputs if not port.shape and not port.is_container]
@@ -213,11 +216,16 @@ class InferenceSession:
         out: Mapping[str, Array] | None = None,
     ) -> list[Any]:
         is_plain = options is None and out is None and type(feeds) is dict and self._knows(names) and not self._trace
+        # Not in a `with` statement, whose null context would slow the shortest calls.
+        if self._pause_openmp:
+            self._pause_openmp.begin_call()
         try:
             if not is_plain or (results := self._model.specializer.try_execute(feeds)) is None:
                 results = self._convert_and_run(names or None, feeds, options, out)
         except Error as error:
             raise translated(error) from None
+        if self._pause_openmp:
+            self._pause_openmp.end_call()
         return [results[name] for name in names or self._output_names]
 
     def _knows(self, names: Sequence[str] | None) -> bool:
