@@ -142,7 +142,7 @@ class ModelFile:
         self.proto  # noqa: B018 - It raises if the file cannot be parsed.
         content, folder = self.content, options.external_folder
         if isinstance(content, Path):
-            content, folder = content.read_bytes(), str(content.parent)
+            folder, content = str(content.parent), content.read_bytes()
         model = as_onnx(content, copies_weights=True) if is_ort_format(content) else onnx.load_from_string(content)
         for tensor in model.graph.initializer:
             if tensor.name in options.initializers:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, GraphProto, ModelProto, TensorProto, TypeProto
-from tensorkiln.frontends.onnx.file.wire import IN_PLACE
+from tensorkiln.frontends.onnx.file.tensors import IN_PLACE
 from tensorkiln.runtime.files.snapshots import Buffer
 
 #: Protobuf could not copy a deeper model.
