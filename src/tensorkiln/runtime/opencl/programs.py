@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from xxhash import xxh3_128_hexdigest
@@ -24,6 +24,8 @@ from tensorkiln.runtime.opencl.discovery import DeviceInfo, vendor_of
 from tensorkiln.runtime.process.threads import POLL_SECONDS, require_address_space, stack_size
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from tensorkiln.runtime.opencl.bundles import Bundle, BundleQueue
 
 _log = logging.getLogger(__name__)
@@ -110,9 +112,11 @@ class ProgramCache:
         self.built: weakref.WeakValueDictionary[str, BuiltKernel] = weakref.WeakValueDictionary()
         self._kept: deque[BuiltKernel] = deque(maxlen=_MAX_KEPT)
 
-    def build(self, codes: Sequence[KernelCode], *, uses_cache: bool) -> tuple[list[BuiltKernel], int]:
+    def build(
+        self, codes: Sequence[KernelCode], *, uses_cache: bool, progress: Callable[[str], None] | None = None
+    ) -> tuple[list[BuiltKernel], int]:
         """The kernels, and how many of them had to be built from source just now."""
-        with closing(Build(self, uses_cache=uses_cache)) as build:
+        with closing(Build(self, uses_cache=uses_cache, progress=progress)) as build:
             return build.finish(codes), build.from_source
 
     def keep(self, code: KernelCode, program: Program, entry: str) -> BuiltKernel:
@@ -164,18 +168,24 @@ class Build:
     """
 
     def __init__(
-        self, programs: ProgramCache, *, uses_cache: bool, progress: Callable[[str], None] = _log.info
+        self, programs: ProgramCache, *, uses_cache: bool, progress: Callable[[str], None] | None = None
     ) -> None:
-        self._programs, self._uses_cache, self._progress = programs, uses_cache, progress
+        self._programs, self._uses_cache, self._progress = programs, uses_cache, progress or _log.info
         self._kernels: dict[str, BuiltKernel] = {}
         self._queued: set[str] = set()
         self._next_report = 0.0
         self.from_source = 0
 
-    def foresee(self, code: KernelCode) -> None:
+    def foresee(self, symbol: str, text: str) -> None:
         """A kernel that `finish` will be asked for. Other processes may build it meanwhile."""
+        code = KernelCode(symbol, text.encode())
         if code.name not in self._programs.built and not self._bundle_key(code):
             self._enqueue(code)
+
+    def flush(self) -> None:
+        """All have been foreseen."""
+        if self._queued:
+            self._queue.flush()
 
     def finish(self, codes: Sequence[KernelCode]) -> list[BuiltKernel]:
         self._kernels |= {code.name: kernel for code in codes if (kernel := self._programs.built.get(code.name))}
@@ -297,16 +307,32 @@ def in_threads(function: Callable[[Task], Result], tasks: Sequence[Task]) -> Ite
     """The results, in order. After an error or Ctrl-C, no more calls begin, and those under way are abandoned."""
     if not tasks:
         return
-    from concurrent.futures import ThreadPoolExecutor, wait
+    from concurrent.futures import ThreadPoolExecutor
 
     pool = ThreadPoolExecutor(system.usable_cores(), "tensorkiln-opencl")
     try:
         with stack_size():
             futures = [pool.submit(function, task) for task in tasks]
-        for future in futures:
-            while wait([future], POLL_SECONDS).not_done:
-                pass
-            yield future.result()
+        yield from map(_result_of, futures)
         pool.shutdown()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_background(function: Callable[[], Result]) -> Callable[[], Result]:
+    """Starts it on another thread, and gives what waits for its result."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(1, "tensorkiln-opencl")
+    with stack_size():
+        future = pool.submit(function)
+    pool.shutdown(wait=False)
+    return partial(_result_of, future)
+
+
+def _result_of(future: Future[Result]) -> Result:
+    from concurrent.futures import wait
+
+    while wait([future], POLL_SECONDS).not_done:
+        pass
+    return future.result()
