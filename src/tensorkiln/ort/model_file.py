@@ -155,7 +155,8 @@ class ModelFile:
                     tensor.ClearField("data_location")
                     tensor.ClearField("external_data")
         for declaration in model.graph.input:
-            for _ in range((ranks or {}).get(declaration.name, 0)):
+            is_tensor = declaration.type.HasField("tensor_type")
+            for _ in range(ranks.get(declaration.name, 0) if ranks and is_tensor else 0):
                 declaration.type.tensor_type.shape.dim.add()
         try:
             if folder:
