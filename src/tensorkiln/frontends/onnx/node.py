@@ -136,6 +136,13 @@ def as_text(text: str | bytes) -> str:
     return text.decode(errors="replace") if isinstance(text, bytes) else text
 
 
+def fixed_shape(x: Tensor, what: str, rank: int) -> list[int]:
+    require_rank(x, what, rank)
+    if len(fixed := [size for size in x.shape if isinstance(size, int)]) < rank:
+        raise DynamicSizeError(f"needs {what} of a fixed shape, but got {x.type}", *x.shape)
+    return fixed
+
+
 def sizes_from(node: SourceNode, name: str, given: Tensor | None) -> list[Size] | None:
     """The elements of the input if there is one, or else those of the attribute of that name."""
     if given is None:
