@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.scipy import special
 
-from tests.frontends.stablehlo.agreeing import assert_agrees, integers, normal
+from tests.frontends.stablehlo.agreeing import assert_agrees, integers, kinds, normal
 
 ODD = np.array([0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 0.49999997, 8, -27, 3e9, -3e9, np.inf, -np.inf, np.nan], "f")
 WHOLE = integers(0, 1, -1, 7, -7, 31, 32, 33, 2**31 - 1, -(2**31))
@@ -238,7 +238,16 @@ def test_complex_numbers_and_the_fft():
     def function(x, z):
         spectrum = jnp.fft.rfft2(x)
         arithmetic = z * turns / (z + 1), jnp.exp(z), jnp.log(z), jnp.sqrt(z), z.conj().T @ z, z.sum(0), z == z[::-1]
-        return spectrum, jnp.abs(spectrum), jnp.fft.irfft2(spectrum), jnp.fft.ifft(z, axis=0), arithmetic, z[1:, ::2]
+        functions = jnp.sin(z), jnp.cos(z), jnp.tanh(z), lax.rsqrt(z), z**turns
+        return (
+            spectrum,
+            jnp.abs(spectrum),
+            jnp.fft.irfft2(spectrum),
+            jnp.fft.ifft(z, axis=0),
+            arithmetic,
+            z[1:, ::2],
+            functions,
+        )
 
     assert_agrees(function, X, X + 1j * normal(4, 6, seed=1))
 
@@ -249,7 +258,20 @@ def test_random_numbers_are_jaxs_own():
         first, second = jax.random.split(key)
         return jax.random.bits(first, (9,)), jax.random.normal(second, (3, 5))
 
-    assert_agrees(function, jax.random.key(7))
+    assert len(kinds(assert_agrees(function, jax.random.key(7)))) < 12
+
+
+def test_a_function_is_not_taken_for_the_generator_by_its_name():
+    @jax.jit
+    def threefry2x32(a, b, c, d):
+        return a + b, c ^ d
+
+    assert_agrees(lambda x: threefry2x32(*x), np.arange(8, dtype="uint32").reshape(4, 2))
+
+
+def test_a_masked_softmax_is_one():
+    x = np.concatenate([X, np.full((1, 6), -2, "f")])
+    assert "softmax" in kinds(assert_agrees(lambda x: jax.nn.softmax(x, where=x > -1), x))
 
 
 def test_sixty_four_bits():

@@ -65,6 +65,8 @@ class Translation:
         self.tensors: dict[str, Tensor] = {}
         #: The symbols that count the iterations of loops.
         self.counters: set[Symbol] = set()
+        #: For the functions that are named like JAX's random number generator, whether they are it.
+        self.generators: dict[str, bool] = {}
         self.operations_left = MAX_OPERATIONS
         self._uses_of_names = Counter[str]()
         self._inlined_sizes: dict[str, int] = {}

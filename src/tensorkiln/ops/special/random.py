@@ -42,6 +42,28 @@ def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
     return a, b
 
 
+@dataclass(frozen=True)
+class Threefry(Map):
+    """One word of `threefry`, from the two of a key and the two of a counter. In one kernel, the other is free."""
+
+    word: int
+
+    def infer(self, *words: TensorType) -> TensorType:
+        self.expect(set(words) == {TensorType(UINT32, words[0].shape)}, "uint32 of one shape", *words)
+        return words[0]
+
+    def reference(self, *words: Array) -> Array:
+        return np.asarray(threefry((words[0], words[1]), (words[2], words[3]))[self.word])
+
+    def element(self, k: KernelBuilder, index: Index, *words: Operand) -> Value:
+        a, b, c, d = (word[index] for word in words)
+        result: Value = threefry((a, b), (c, d))[self.word]
+        return result
+
+    def cost(self, *words: TensorType) -> Size:
+        return 60
+
+
 class _FromContext(Procedure):
     """An int64 that no input decides, and that is no constant."""
 

@@ -97,6 +97,8 @@ def recognize_norm(node: Node) -> Replacement:
 @rule("add", "subtract")
 def center_before_scaling(node: Node) -> Replacement:
     """TensorFlow's `x * scale + (shift - mean * scale)` becomes `(x - mean) * scale + shift`."""
+    if not any(operands(x, "multiply") and not x.is_constant for x in node.inputs):
+        return None
     for (scaled, is_negated), others in splits(Part(Viewed.root(node.output)), "add", 1):
         pair = scaled.operands("multiply")
         for x, scale in [pair, pair[::-1]] if pair and others and not is_negated else []:
@@ -133,12 +135,20 @@ def _softmax_of(shifted: Viewed, rows: Rows, *, is_log: bool = False) -> Tensor 
     )
 
 
+def _unmasked(terms: Viewed, shifted: Viewed) -> Viewed:
+    """JAX's `where=` leaves out of the sum what it has made minus infinity, whose exponential is zero already."""
+    outer, pair = terms.operands("select"), shifted.operands("subtract")
+    inner = pair[0].operands("select") if outer and pair else []
+    is_masked = inner and inner[0].is_same(outer[0]) and (inner[2].number, outer[2].number) == (-math.inf, 0)
+    return outer[1] if is_masked else terms
+
+
 @rule("divide", "multiply")
 def recognize_softmax(node: Node) -> Replacement:
     for (total, is_divisor), others in splits(Part(Viewed.root(node.output)), "multiply", 2):
         if is_divisor and len(others) == 1 and not others[0].is_inverse and (found := total.reduced("add")):
             weights = others[0].value
-            if (exponent := weights.operands("exp")) and found[0].is_same(weights):
+            if (exponent := weights.operands("exp")) and _unmasked(found[0], exponent[0]).is_same(weights):
                 return _softmax_of(exponent[0], found[1])
     return None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial, reduce
 
 import numpy as np
@@ -21,6 +21,7 @@ from tensorkiln.ops import elementwise
 from tensorkiln.ops.arithmetic import atan2, bitcast, copy_sign
 from tensorkiln.ops.nn.normalization import affine, batch_norm, moments
 from tensorkiln.ops.special.fft import Complex
+from tensorkiln.sizes import Size, Symbol
 
 _SAME = "add and ceil floor log maximum minimum multiply negate or power select sign sqrt subtract tan tanh xor"
 _SAME_IN_CHLO = "acos acosh asin asinh atan atanh cosh erf erfc sinh tan"
@@ -44,11 +45,16 @@ _ON_BOOLS = {"add": "or", "multiply": "and"}
 def scalar(call: Call, *operands: Tensor) -> Tensor:
     name = _SCALARS[call.name]
     result = elementwise(_ON_BOOLS.get(name, name) if operands[0].dtype is BOOL else name, *agreeing(operands))
-    # Sizes never wrap, but a hash of a loop's counter must.
-    known = result.operator
-    if isinstance(known, ops.Sizes) and result.dtype is INT32 and known.symbols & call.frame.translation.counters:
-        return ops.from_sizes([wrapped(size, INT32) for size in known.values], result.shape, INT32)
+    known, counters = result.operator, call.frame.translation.counters
+    if isinstance(known, ops.Sizes) and result.dtype is INT32 and known.symbols & counters:
+        return ops.from_sizes([_in_32_bits(size, counters) for size in known.values], result.shape, INT32)
     return result
+
+
+def _in_32_bits(size: Size, counters: Set[Symbol]) -> Size:
+    """Sizes never wrap, but a hash of a loop's counter must. A counter's own step stays plain, to remain one."""
+    is_step = any(size - symbol.size in (-1, 0, 1) for symbol in sizes.symbols_of(size) & counters)
+    return size if is_step else wrapped(size, INT32)
 
 
 def _sibling(dtype: DType, prefix: str) -> DType:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln import ops
+from tensorkiln.dtypes import BOOL
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.stablehlo.integers import agreeing
 from tensorkiln.frontends.stablehlo.registry import converter
@@ -54,6 +55,29 @@ def _sign(z: Complex) -> Complex:
     return _scaled(z, ops.maximum(_magnitude(z), z.real.dtype.limits.smallest_normal))
 
 
+def _power(base: Complex, exponent: Complex) -> Complex:
+    """Zero has no logarithm, but has powers."""
+    is_zero, is_zeroth = (ops.equal(_magnitude(z), 0) for z in (base, exponent))
+    of_zero = Complex(*(ops.cast(part, base.real.dtype) for part in (is_zeroth, ops.full(is_zero.shape, False, BOOL))))
+    return _select(is_zero, of_zero, _exp(exponent.times(_log(base))))
+
+
+def _sine(z: Complex) -> Complex:
+    (a, b), apply = z, elementwise
+    return Complex(multiply(apply("sin", a), apply("cosh", b)), multiply(apply("cos", a), apply("sinh", b)))
+
+
+def _cosine(z: Complex) -> Complex:
+    (a, b), apply = z, elementwise
+    return Complex(multiply(apply("cos", a), apply("cosh", b)), multiply(apply("sin", a), apply("sinh", b))).conjugate()
+
+
+def _tanh(z: Complex) -> Complex:
+    """By the addition theorem, in which nothing overflows."""
+    a, b = elementwise("tanh", z.real), elementwise("tan", z.imaginary)
+    return _divide(Complex(a, b), Complex(ops.full(a.shape, 1, a.dtype), multiply(a, b)))
+
+
 def _select(condition: Tensor, a: Complex, b: Complex) -> Complex:
     return Complex(ops.select(condition, a.real, b.real), ops.select(condition, a.imaginary, b.imaginary))
 
@@ -62,15 +86,20 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "abs": _magnitude,
     "add": lambda a, b: Complex(*map(add, a, b)),
     "chlo.square": lambda z: z.times(z),
+    "cosine": _cosine,
     "divide": _divide,
     "exponential": _exp,
     "log": _log,
     "multiply": Complex.times,
     "negate": lambda z: Complex(*(elementwise("negate", part) for part in z)),
+    "power": _power,
+    "rsqrt": lambda z: _scaled(_sqrt(z).conjugate(), _magnitude(z)),
     "select": _select,
     "sign": _sign,
+    "sine": _sine,
     "sqrt": _sqrt,
     "subtract": lambda a, b: Complex(*map(subtract, a, b)),
+    "tanh": _tanh,
 }
 
 

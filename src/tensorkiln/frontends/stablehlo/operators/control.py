@@ -10,6 +10,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT32, INT64
 from tensorkiln.frontends.stablehlo.integers import as_index
 from tensorkiln.frontends.stablehlo.module import NATIVE_CHLO, Block, Operation
+from tensorkiln.frontends.stablehlo.operators.random import as_threefry
 from tensorkiln.frontends.stablehlo.registry import converter
 from tensorkiln.frontends.stablehlo.translation import Bundle, Call, Value, tensors_in, with_tensors
 from tensorkiln.graph import Graph, Tensor
@@ -26,7 +27,7 @@ _MAX_LAYERS = 128
 
 @converter("func.call", is_elementwise=True, takes_any_value=True)
 def call_function(call: Call, *arguments: Value) -> list[Value]:
-    return call.inline(call["callee"], arguments)
+    return as_threefry(call, arguments) or call.inline(call["callee"], arguments)
 
 
 @converter("composite", is_elementwise=True, takes_any_value=True)
