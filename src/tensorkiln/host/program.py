@@ -123,13 +123,15 @@ class Carried:
     The body sees `current`, which is `initial` at first and then the last iteration's `following`. After the loop,
     `final` is what `current` would have been in one more iteration. All change at once, with no copy, so `following`
     may be any buffer that the body sees, another's `current` included; all four share one order of axes. No step
-    writes `current` or `final`. A tensor that changes its shape carries those sizes as well.
+    writes `final`, nor `current` unless it `is_mutable`. A tensor that changes its shape carries those sizes as well.
     """
 
     initial: Buffer | Size
     current: Buffer | Symbol
     following: Buffer | Size
     final: Buffer | Symbol
+    #: Whether `initial` is the loop's own copy, which the body changes in place and gives as `following`.
+    is_mutable: bool = False
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorkiln.errors import CompilerError
-from tensorkiln.host.memory_plan import own_buffers
+from tensorkiln.host.memory_plan import currents_of, own_buffers
 from tensorkiln.host.program import CALL, Check, If, Launch, Loop, Program, ReadSize, Step
 from tensorkiln.kernel import STATUS, THREADS, Buffer
 from tensorkiln.sizes import Size, Symbol, as_atom, product, symbols_of
@@ -106,10 +106,11 @@ class _State:
         self.use(where, [0 if step.limit is None else step.limit, *(carried.initial for carried in step.carried)])
         body = self.inner()
         body.define(where, [(step.iteration, 0), *((carried.current, carried.initial) for carried in step.carried)])
+        body.read_only -= {carried.current for carried in step.carried if carried.is_mutable}
         body.use(where, [step.condition])
         body.run(step.body)
         body.use(where, (carried.following for carried in step.carried))
-        self._keep_written(body.filled, body.read_only)
+        self._keep_written(body.filled, body.read_only.union(currents_of(step)))
         for stacked in step.stacked:
             body.use(where, [stacked.element, stacked.element.count, *(size for size, _ in stacked.sizes)])
             self.define(where, [(stacked.result, stacked.element), *((symbol, 0) for _, symbol in stacked.sizes)])

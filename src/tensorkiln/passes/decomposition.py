@@ -22,7 +22,7 @@ def split_group_norm(node: Node) -> Replacement:
     if not norm.is_centered or grouped.rank < 3:
         return None
     if _spans_all_but(norm, grouped, 1) and (x := _before_reshape(grouped)):
-        normalized = _normalize_groups(x, *grouped.shape[:2], norm.epsilon)
+        normalized = _normalize_groups(x, grouped.shape[0], grouped.shape[1], norm.epsilon)
     elif _spans_all_but(norm, grouped, grouped.rank - 2) and sizes.product(grouped.shape[1:-2]) != 1:
         *front, groups, members = grouped.shape
         x = ops.move_axis(ops.reshape(grouped, [*front, groups * members]), -1, 1)

@@ -17,6 +17,7 @@ from tensorkiln.schedule.aliasing import unwritten_slice, with_alias
 from tensorkiln.schedule.buffer_assignment import BufferAssignment, ScheduleContext, cost_of, find_folded, guessed_cost
 from tensorkiln.schedule.epilogue import FusedEpilogue
 from tensorkiln.schedule.fusion import Fusion
+from tensorkiln.schedule.in_place import Update, find_updates
 from tensorkiln.schedule.kernel_cache import Writes
 from tensorkiln.schedule.layout import new_stored, offset_in
 from tensorkiln.schedule.operands import FusedAccessor, FusedKernel, ResultAccessor
@@ -33,6 +34,7 @@ class Scheduler(BufferAssignment):
         graph: Graph,
         inputs: Sequence[Stored],
         aliases: Mapping[Tensor, Alias] | None = None,
+        carried: int = 0,
     ) -> None:
         self._outputs = graph.outputs
         self._aliases = {tensor: alias for tensor, alias in (aliases or {}).items() if tensor.node}
@@ -41,6 +43,7 @@ class Scheduler(BufferAssignment):
         folded = find_folded(nodes)
         self._storage = context.half_storage.choose(nodes, self._plans, graph.outputs) if context.half_storage else {}
         self._fusion = Fusion(nodes, self._plans, folded, self._kept, context.processor.fusion_limit())
+        self.updates = find_updates(graph, carried, self._fusion.sequence)
         super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 
     def run(self) -> list[Stored]:
@@ -76,6 +79,8 @@ class Scheduler(BufferAssignment):
             self._schedule_group(node)
         elif isinstance(operator, ops.Concat) and node.output in self._aliases:
             self._schedule_append(node.output)
+        elif isinstance(operator, ops.Concat) and node in self.updates:
+            self._schedule_update(node.output, self.updates[node])
         elif isinstance(operator, ops.Map):
             tensor, fused = node.output, self._fused("elementwise")
             source = FusedAccessor(fused, tensor, is_made_here=True)
@@ -137,10 +142,22 @@ class Scheduler(BufferAssignment):
         self.provide(tensor, stored)
         self._launch(built, "copy", [stored], 0, ("in a stream, only the new elements are written",), of=tensor)
 
+    def _schedule_update(self, tensor: Tensor, update: Update) -> None:
+        assert update.block
+        fused, stored = self._fused("update"), replace(self._stored[update.target], name=tensor.name)
+        source = FusedAccessor(fused, update.block)
+        built = self._build(fused, _build_append, self.context.processor, source, stored, update.starts)
+        self.provide(tensor, stored)
+        assert tensor.node
+        built = built._replace(nodes=[*built.nodes, tensor.node])
+        self._launch(built, "copy", [stored], 0, ("in a loop, only the new elements are written",), of=tensor)
+
     def _schedule_procedure(self, node: Node, procedure: ops.Procedure) -> None:
         results = [new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs]
         fused = self._fused(procedure.name, node)
-        if procedure.updates_first:
+        if node in self.updates:
+            results[0] = replace(self._stored[node.inputs[0]], name=node.outputs[0].name)
+        elif procedure.updates_first:
             reason = Coded(f"{procedure.name} changes it in place", Code.STORED_FOR_UPDATE)
             results[0] = self.copy(node.inputs[0], results[0].order, reason)
         sources = [FusedAccessor(fused, tensor) for tensor in node.inputs]
@@ -191,9 +208,11 @@ def _build_append(
     def store(index: Index, value: Value) -> None:
         ResultAccessor(fused, stored)[tuple(a + b for a, b in zip(start, index, strict=True))] = value
 
-    assert stored.alias
-    # Spare capacity leaves gaps only between the positions on the axes in front of the one that grows.
-    nest = LoopNest.of(source, stored.order, coalesces=all(size == 1 for size in stored.shape[: stored.alias.axis]))
+    # What is not written leaves gaps only between the positions on the axes in front of the last partial one.
+    partial = [axis for axis, size in enumerate(source.shape) if size != stored.extents[axis]]
+    nest = LoopNest.of(
+        source, stored.order, coalesces=all(size == 1 for size in source.shape[: max(partial, default=0)])
+    )
     processor.map_elements(fused.k, nest, store, guessed_cost(source.nodes))
     return {}
 
@@ -248,13 +267,19 @@ def schedule_loop(outer: Scheduler, node: Node) -> None:
     loop = node.operator
     assert isinstance(loop, Loop)
     body, count = loop.body, loop.carried
-    initial = [outer.dense(tensor) for tensor in node.inputs[:count]]
     current = [new_stored(tensor, row_major(tensor.rank)) for tensor in body.inputs[:count]]
-    inner = _inner(outer, body, [*current, *_captures(outer, node.inputs[count:])])
+    inner = _inner(outer, body, [*current, *_captures(outer, node.inputs[count:])], count)
+    updated = {update.target for update in inner.updates.values()}
+    is_mutable = [tensor in updated for tensor in body.inputs[:count]]
+    reason = Coded("the loop changes it in place", Code.STORED_FOR_UPDATE)
+    initial = [
+        outer.copy(tensor, row_major(tensor.rank), reason) if is_own else outer.dense(tensor)
+        for tensor, is_own in zip(node.inputs, is_mutable, strict=False)
+    ]
     given, results = inner.run(), _results(outer, node)
 
-    stages = zip(initial, current, given[:count], results[:count], strict=True)
-    carried = [Carried(*(stored.buffer for stored in stage)) for stage in stages]
+    stages = zip(initial, current, given[:count], results[:count], is_mutable, strict=True)
+    carried = [Carried(a.buffer, b.buffer, c.buffer, d.buffer, is_own) for a, b, c, d, is_own in stages]
     for size, following in zip(loop.carried_sizes, body.exports, strict=False):
         carried.append(Carried(size.initial, size.current, following, size.final))
 
@@ -276,9 +301,9 @@ def _captures(outer: Scheduler, tensors: Sequence[Tensor]) -> list[Stored]:
     return [outer.find(tensor) or outer.dense(tensor) for tensor in tensors]
 
 
-def _inner(outer: Scheduler, body: Graph, buffers: Sequence[Stored]) -> Scheduler:
+def _inner(outer: Scheduler, body: Graph, buffers: Sequence[Stored], carried: int = 0) -> Scheduler:
     respelled = [replace(stored, shape=tensor.shape) for stored, tensor in zip(buffers, body.inputs, strict=True)]
-    return Scheduler(outer.context, body, respelled)
+    return Scheduler(outer.context, body, respelled, carried=carried)
 
 
 def _results(outer: Scheduler, node: Node) -> list[Stored]:

@@ -7,7 +7,7 @@ import pytest
 from jax import export, lax
 
 import tensorkiln as kiln
-from tests.frontends.stablehlo.agreeing import assert_agrees, kinds, normal
+from tests.frontends.stablehlo.agreeing import assert_agrees, dispatches, kinds, normal
 
 WEIGHTS = normal(8, 8) / 3
 
@@ -56,6 +56,31 @@ def test_a_loop_that_replaces_only_some_rows_keeps_the_others():
         return some, lax.fori_loop(0, 70, lambda i, y: lax.dynamic_update_index_in_dim(y, y[i - 1] + 1, i, 0), x)
 
     assert_agrees(function, normal(70, 2))
+
+
+def put(y, block, *starts):
+    return lax.dynamic_update_slice(y, block, starts)
+
+
+#: Each gives a loop's next state, and whether its first tensor can then be changed in place.
+STEPS = {
+    "a row": (lambda i, y, z: (y := put(y, z[:1] + i, i, 0), y[::-1] * 0.5), True),
+    "a block": (lambda i, y, z: (put(y, z[:2, :3] * i, i, 5 - i), z), True),
+    "a scatter": (lambda i, y, z: (y.at[jnp.stack([i, i * i])].add(z[:2]), z), True),
+    "what a matmul has made of it": (lambda i, y, z: (put(y, jnp.tanh(y[:1] @ WEIGHTS), i, 0), z), True),
+    "its own rows, moved": (lambda i, y, z: (put(y, lax.dynamic_slice(y, (i, 0), (4, 8)), i + 1, 0), z), False),
+    "with the old one kept": (lambda i, y, z: (put(y, z[:1] + 1, i, 0), y), False),
+    "with the new one kept twice": (lambda i, y, z: (y := put(y, jnp.tanh(z[:1] @ WEIGHTS), i, 0), y), False),
+    "with the old one read later": (lambda i, y, z: (new := put(y, z[:1] + 1, i, 0), jnp.tanh(new @ y) - y), False),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_carried_tensor_is_updated_in_place_if_nothing_needs_the_old_one(name):
+    (step, is_in_place), x = STEPS[name], normal(8, 8)
+    model = assert_agrees(lambda x, end: lax.fori_loop(0, end, lambda i, state: step(i, *state), (x, x)), x, 5)
+    np.testing.assert_array_equal(x, normal(8, 8))
+    assert ("stored because the loop changes it in place" in str(dispatches(model))) == is_in_place
 
 
 def test_nested_loops_and_branches():

@@ -60,7 +60,7 @@ class JaxFrontend(Frontend):
             leaves = [] if example_inputs is None else arguments.leaves(*_split(example_inputs))
         self.convention = Convention(arguments, exported.out_tree, interface, names)
         shapes = (getattr(leaf, "shape", ()) for leaf in leaves)
-        self._guesses = {
+        self._guesses: dict[str | int, Sequence[int]] = {
             name: tuple(shape)
             for name, shape, value in zip(names, shapes, interface.inputs, strict=False)
             if all(isinstance(size, int) for size in shape) and not value.dtype.startswith(("key", "complex"))
@@ -77,8 +77,7 @@ class JaxFrontend(Frontend):
         from tensorkiln.frontends.stablehlo.reader import read
 
         parsed, self._parsed = self._parsed or self._parse(), None
-        guesses: dict[str | int, Sequence[int]] = {**self._guesses}
-        return read(functions_in(parsed), self._interface, replace(options, example_shapes=guesses))
+        return read(functions_in(parsed), self._interface, replace(options, example_shapes=self._guesses))
 
     def retained(self) -> Frontend | None:
         with suppress(OSError):

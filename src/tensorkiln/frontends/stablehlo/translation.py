@@ -81,10 +81,10 @@ class Translation:
             raise UnsupportedError(f"has a function that calls itself, or calls more than {_MAX_CALL_DEPTH} deep")
         total = 0
         for operation in block.walk():
-            callee = operation.attributes.get("callee") or operation.attributes.get("decomposition")
+            callee: str = operation.attributes.get("callee") or operation.attributes.get("decomposition", "")
             if callee in self.functions and callee not in self._inlined_sizes:
                 self._inlined_sizes[callee] = self.inlined_size(self.functions[callee].body, depth + 1)
-            total += 1 + self._inlined_sizes.get(callee, 0)  # type: ignore[arg-type]
+            total += 1 + self._inlined_sizes.get(callee, 0)
         return total
 
 

@@ -143,7 +143,7 @@ def _regrouped(tensor: Tensor, depth: int) -> Scores | None:
     if row_views.swaps_matrices(run[-1]):
         queries, keys, views[0] = keys, queries, row_views.without_swap(views[0])
     moved = row_views.view_matrices(keys, queries.shape[:-1], views)
-    return moved and scores._replace(queries=row_views.view_rows(queries, views), keys=moved, extras=extras)
+    return scores._replace(queries=row_views.view_rows(queries, views), keys=moved, extras=extras) if moved else None
 
 
 def _moves_rows(tensor: Tensor) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT32, INT64, UINT64
@@ -33,10 +34,9 @@ class _Windows:
     Some of that tensor's axes run along a window. The others are those of the indices, which give the window's start.
     """
 
-    def __init__(self, numbers: dict[str, list[int]], names: str, data: Tensor, indices: Tensor) -> None:
+    def __init__(self, numbers: dict[str, Any], names: str, data: Tensor, indices: Tensor) -> None:
         window_axes, collapsed, indexed, batched, index_batches = (numbers[name] for name in names.split())
         vector = numbers["index_vector_dim"]
-        assert isinstance(vector, int)
         if indices.dtype is UINT64:
             indices = ops.minimum(indices, sizes.LARGEST_AXIS + 1)
         indices = indices if indices.dtype is INT32 else ops.cast(indices, INT64)
@@ -176,7 +176,7 @@ def _update_in_turn(
         steps = list(zip(serial, sizes.unflatten(iteration, lengths), strict=True))
 
         def own(x: Tensor) -> Tensor:
-            return reduce(lambda y, at: ops.narrow(y, *at, 1), steps, ops.broadcast_to(x, shape))
+            return reduce(lambda y, at: ops.narrow(y, at[0], at[1], 1), steps, ops.broadcast_to(x, shape))
 
         return Iteration(_update(call, region, state, follows, list(map(own, positions)), list(map(own, updates))))
 

@@ -122,9 +122,9 @@ def convolution(call: Call, x: Tensor, weights: Tensor, given: Tensor | None = N
     if not rank:
         result = ops.squeeze(ops.conv(ops.unsqueeze(x, 2), ops.unsqueeze(weights, 2), [Window(1)], groups), 2)
     elif set(spacings) == {1}:
-        crops = ([0, 0, *(sizes.minimum(margins[side], 0) for margins in padding)] for side in range(2))
+        before, after = ([0, 0, *(sizes.minimum(margins[side], 0) for margins in padding)] for side in range(2))
         windows = [w._replace(before=sizes.maximum(w.before, 0), after=sizes.maximum(w.after, 0)) for w in windows]
-        result = ops.conv(ops.pad(x, *crops), weights, windows, groups)
+        result = ops.conv(ops.pad(x, before, after), weights, windows, groups)
     else:
         result = _conv_of_dilated(x, weights, windows, spacings, groups)
     wanted = order("output", "batch", "feature")
