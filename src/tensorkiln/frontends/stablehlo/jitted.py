@@ -167,6 +167,7 @@ def _specs(tree: Any, spec: Any, name: str) -> Iterator[Any]:
     if isinstance(tree, jax.ShapeDtypeStruct) or spec is None or isinstance(spec, str):
         yield from [spec] * len(tree_util.tree_leaves(tree))
         return
+    structure: Any
     children, structure = tree_util.tree_flatten(tree, is_leaf=lambda node: node is not tree)
     if isinstance(tree, Mapping) and isinstance(spec, Mapping):
         spec = dict.fromkeys(tree) | dict(spec)

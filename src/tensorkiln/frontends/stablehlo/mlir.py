@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
@@ -181,11 +181,11 @@ class _Description:
         if isinstance(attribute, ir.ArrayAttr):
             return [self._attribute(element) for element in attribute]
         if isinstance(attribute, ir.DictAttr):
-            return {entry.name: self._attribute(entry.attr) for entry in attribute}
+            return {attribute[i].name: self._attribute(attribute[i].attr) for i in range(len(attribute))}
         if isinstance(attribute, ir.DenseElementsAttr):
             with suppress(BufferError):  # Only the types that NumPy has can be read so.
                 if not attribute.is_splat:
-                    return str(attribute.type), memoryview(attribute).tobytes()
+                    return str(attribute.type), memoryview(cast(Any, attribute)).tobytes()
             return _printed_tensor(str(attribute))
         text = str(attribute)
         if resource := re.fullmatch(r'dense_resource<"?(.*?)"?> : (.*)', text):
