@@ -66,14 +66,14 @@ def _norm_dividing_by(deviation: Viewed) -> _Norm | None:
     if not (found := _averaged(second_moment)) or not (y := _squared(found[0])):
         return None
     rows = found[1]
-    if correction:
-        mean = _squared(correction[0])
-        return _Norm(y, rows, epsilon, True) if mean and _is_mean(mean, y, rows) else None
+    if correction and not ((mean := _squared(correction[0])) and _is_mean(mean, y, rows)):
+        return None
+    # TensorFlow corrects the two-pass form in that way too.
     pair = y.operands("subtract")
     for x, mean in [pair, pair[::-1]] if pair else []:
         if _is_mean(mean, x, rows):
             return _Norm(x, rows, epsilon, True)
-    return _Norm(y, rows, epsilon, False)
+    return _Norm(y, rows, epsilon, bool(correction))
 
 
 def _norms_in(product: Viewed) -> Iterator[tuple[_Norm, list[Part]]]:
