@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import tempfile
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from xxhash import xxh3_128
+
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.file.source import OnnxSource
+from tensorkiln.frontends.onnx.file.source import LooseModel, OnnxSource
 from tensorkiln.frontends.onnx.frontend import OnnxFrontend
 from tensorkiln.frontends.source import Frontend, Imported
+from tensorkiln.frontends.tracing import Spec
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.artifact.program import Manifest
 from tensorkiln.runtime.files.snapshots import FileChangedError
 from tensorkiln.runtime.files.sources import SourceFiles
 
 
-class ConvertedFrontend(Frontend):
-    """A model's file, or the bytes of one. A subclass imports its framework only inside `convert`."""
+class ModelFiles(Frontend):
+    """A model's files, or the bytes of one, which another library is to open."""
 
     #: What bytes are called when they are staged.
     file_name = "model"
@@ -28,19 +33,6 @@ class ConvertedFrontend(Frontend):
         self.model = model
         #: The subject of an error's sentence.
         self.what = f"'{model.path}'" if isinstance(model, SourceFiles) else "the model given as bytes"
-
-    @abstractmethod
-    def convert(self, signature: str | None) -> OnnxSource:
-        """The model in ONNX, with the framework's names on its nodes. Its faults are raised as our own errors."""
-
-    def as_onnx(self, options: CompileOptions) -> Frontend:
-        return OnnxFrontend(self.convert(options.signature))
-
-    def read(self, options: CompileOptions) -> Imported:
-        return self.as_onnx(options).read(options)
-
-    def ports(self, options: CompileOptions) -> Manifest:
-        return self.as_onnx(options).ports(options)
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
@@ -59,6 +51,23 @@ class ConvertedFrontend(Frontend):
             yield main
 
 
+class ConvertedFrontend(ModelFiles):
+    """A subclass imports its framework only inside `convert`."""
+
+    @abstractmethod
+    def convert(self, signature: str | None) -> OnnxSource:
+        """The model in ONNX, with the framework's names on its nodes. Its faults are raised as our own errors."""
+
+    def as_onnx(self, options: CompileOptions) -> Frontend:
+        return OnnxFrontend(self.convert(options.signature))
+
+    def read(self, options: CompileOptions) -> Imported:
+        return self.as_onnx(options).read(options)
+
+    def ports(self, options: CompileOptions) -> Manifest:
+        return self.as_onnx(options).ports(options)
+
+
 def _copy(files: SourceFiles, path: Path, destination: Path) -> None:
     try:
         content = files.read(path)
@@ -66,3 +75,30 @@ def _copy(files: SourceFiles, path: Path, destination: Path) -> None:
         raise ModelError(f"cannot read '{path}': {error.strerror}.") from None
     destination.parent.mkdir(parents=True, exist_ok=True)
     destination.write_bytes(content)
+
+
+class ConvertedInMemory(Frontend):
+    """A model that is converted as it is traced. It keeps nothing of its framework, so it can be pickled."""
+
+    def hold(self, model: LooseModel, specs: Iterable[Spec]) -> None:
+        self.model = model
+        self._examples = {spec.name: spec.example for spec in specs if spec.example is not None}
+        digest = xxh3_128(model.proto.SerializeToString(deterministic=True) + repr(self._examples).encode())
+        for name, array in model.weights.items():
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        self.fingerprint = digest.digest()
+
+    def as_onnx(self, options: CompileOptions) -> Frontend:
+        return OnnxFrontend(self.model)
+
+    def read(self, options: CompileOptions) -> Imported:
+        examples = {name: shape for name, shape in self._examples.items() if not options.shapes}
+        return self.as_onnx(options).read(replace(options, example_shapes=options.example_shapes or examples))
+
+    def ports(self, options: CompileOptions) -> Manifest:
+        return self.as_onnx(options).ports(options)
+
+    def retained(self) -> Frontend:
+        """Its weights are the framework's own buffers, until the framework changes them."""
+        return self

@@ -51,6 +51,29 @@ class Format(NamedTuple):
 ONNX = Format("onnx.frontend.OnnxFrontend", ("onnx.ModelProto",), magic=b"")
 
 FORMATS = (
+    # A Keras model on the PyTorch back end is a module too, so this comes first.
+    Format("keras.frontend.KerasFrontend", ("keras.Layer",), is_traced=True),
+    Format("keras.files.KerasFileFrontend", magic=ZIP, member=r"model\.weights\.\w+$", extra="tensorflow"),
+    Format(
+        "keras.files.KerasFileFrontend",
+        magic=rb"\x89HDF\r\n",
+        main_files=("model.weights.h5",),
+        companions=("config.json",),
+        extra="tensorflow",
+    ),
+    Format(
+        "tensorflow.frontend.SavedModelFrontend",
+        magic=rb"\x08\x01\x12%s\n" % VARINT,
+        main_files=("saved_model.pb",),
+        companions=("variables/variables.index", "variables/variables.data-*"),
+        extra="tensorflow",
+    ),
+    Format(
+        "tensorflow.frontend.FunctionFrontend",
+        ("tensorflow.python.types.core.PolymorphicFunction", "tensorflow.python.types.core.ConcreteFunction"),
+        is_traced=True,
+        extra="tensorflow",
+    ),
     Format(
         "torch.frontend.TorchFrontend",
         ("torch.nn.Module", "torch.export.ExportedProgram"),

@@ -10,10 +10,13 @@ from tensorkiln.frontends.onnx.node import as_text
 
 #: Of bodies and function calls together.
 MAX_NESTING = 32
+#: A converter may write several nodes for one of the framework's, whose name they all have under this metadata key.
+ORIGIN = "tensorkiln.origin"
 
 
 def name_of(node: NodeProto) -> str:
-    return as_text(node.name) or f"{as_text(node.op_type)}:{as_text(next(filter(None, node.output), ''))}"
+    origin = next((entry.value for entry in node.metadata_props if entry.key == ORIGIN), node.name)
+    return as_text(origin) or f"{as_text(node.op_type)}:{as_text(next(filter(None, node.output), ''))}"
 
 
 def domain_of(node: NodeProto) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -42,6 +42,17 @@ class LooseModel:
         for name, array in self.weights.items():
             model.graph.initializer.append(numpy_helper.from_array(array, name))
         return model
+
+    def with_inputs(self, names: Collection[str]) -> LooseModel:
+        """These weights become its last inputs."""
+        model = self._copy_of_proto()
+        for name in names:
+            declared = model.graph.input.add(name=name).type.tensor_type
+            declared.elem_type = element_type_of(DType.of(self.weights[name].dtype))
+            declared.shape.SetInParent()
+            for size in self.weights[name].shape:
+                declared.shape.dim.add(dim_value=size)
+        return LooseModel(model, {name: array for name, array in self.weights.items() if name not in names})
 
     def _copy_of_proto(self) -> ModelProto:
         model = ModelProto()

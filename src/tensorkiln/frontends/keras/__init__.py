@@ -1,0 +1,1 @@
+"""Keras 3, through the front end of whichever back end it runs on: TensorFlow, JAX or PyTorch."""
