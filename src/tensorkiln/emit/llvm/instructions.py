@@ -119,7 +119,8 @@ class InstructionWriter:
     def _round(self, value: Value) -> str:
         if not self._target.has_rounding:
             raise CompilerError(f"the target {self._target.name} has no ROUND; `round_to` does without it")
-        return self._overloaded(value, "roundeven" if value.detail == "even" else value.detail)
+        # Unlike `roundeven`, `rint` joins a conversion behind it into one instruction.
+        return self._overloaded(value, "rint" if value.detail == "even" else value.detail)
 
     def _convert(self, value: Value) -> str:
         (x,) = value.operands
