@@ -85,6 +85,15 @@ CONVS = {
     "ragged groups": ((6, 5, 2), [Window(2, 1, 3, 2, 0)], 3, "int8 conv"),
     "small groups": ((20, 4, 3, 3), [Window(3, 1, 1, 1, 1)] * 2, 5, "int8 conv"),
     "depthwise": ((19, 1, 3, 3), [Window(3, 2, 1, 1, 1)] * 2, 19, "int8 depthwise conv"),
+    "depthwise of two words": (
+        (272, 1, 5, 5),
+        [Window(5, 1, 2, 4, 3), Window(5, 1, 1, 2, 2)],
+        272,
+        "int8 depthwise conv",
+    ),
+    "depthwise with a dilated row": ((8, 1, 3, 3), [Window(3, 1, 2, 2, 2)] * 2, 8, "int8 depthwise conv"),
+    "shallow": ((88, 22, 1, 1), [Window(1, 2)] * 2, 1, "int8 conv"),
+    "shallow stem": ((32, 3, 3, 3), [Window(3, 2, 1, 0, 1), Window(3, 1, 2, 2, 1)], 1, "int8 conv"),
 }
 
 
@@ -98,10 +107,11 @@ def check_conv(name, target):
         target=target,
     )
     assert kind in conv.kinds
-    conv.check(levels(2, channels, *[37, 9][-len(windows) :][::-1]), np.array(201, np.uint8), tolerance=0)
+    for space in ([37, 9], [3, 4]):
+        conv.check(levels(2, channels, *space[-len(windows) :][::-1]), np.array(201, np.uint8), tolerance=0)
 
 
-@on([target for target in NATIVE if target in (*native("avx2"), targets.host())])
+@on([target for target in NATIVE if target in (*native("avx2"), *native("avx2-vnni"), targets.host())])
 @pytest.mark.parametrize("name", CONVS)
 def test_conv_pads_with_the_zero_point(name, target):
     check_conv(name, target)

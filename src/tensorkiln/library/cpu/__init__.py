@@ -7,7 +7,9 @@ from functools import partial
 from tensorkiln import ops
 from tensorkiln.library.cpu.attention import plan_attention
 from tensorkiln.library.cpu.conv.depthwise import plan_depthwise, plan_head, plan_stem
+from tensorkiln.library.cpu.conv.depthwise_int8 import plan_integer_depthwise
 from tensorkiln.library.cpu.conv.implicit_gemm import plan_16_bit_conv, plan_conv
+from tensorkiln.library.cpu.conv.shallow_int8 import plan_shallow_integer_conv
 from tensorkiln.library.cpu.conv.stencil import plan_stencil
 from tensorkiln.library.cpu.conv.winograd import plan_winograd
 from tensorkiln.library.cpu.gemm.gemv import plan_gemv
@@ -48,7 +50,7 @@ PLANNERS: Planners = {
     SegmentSum: (plan_segment_sum,),
     WeightedGather: (plan_sampling,),
     WeightedSums: (partial(plan_weighted_sums, CpuRowReduction),),
-    IntegerConv: (plan_depthwise, plan_conv),
+    IntegerConv: (plan_integer_depthwise, plan_depthwise, plan_shallow_integer_conv, plan_conv),
     IntegerMatMul: (plan_matmul,),
     Int16MatMul: (plan_matmul,),
     QuantizeRowsInt16: (plan_quantize_rows_int16,),

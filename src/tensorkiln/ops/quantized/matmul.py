@@ -19,6 +19,8 @@ from tensorkiln.ops.views import reshape
 
 #: If no two neighbouring weights add up to more, x86's `pmaddubsw` cannot saturate its int16 sums.
 LARGEST_SAFE_PAIR = 128
+#: A float32 holds a sum of this many products of eight-bit integers exactly.
+MAX_EXACT_PRODUCTS = 512
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,11 @@ from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE
 from tensorkiln.library.cpu.partition import Chunk
 from tensorkiln.library.depthwise import is_unrollable
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Prefetching, Read, channels_last, row_major
-from tensorkiln.ops.quantized.matmul import IntegerConv
+from tensorkiln.ops.quantized.matmul import MAX_EXACT_PRODUCTS, IntegerConv
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import Size, ceil_divide, guess, minimum, round_up
 from tensorkiln.targets import Target
 
-#: Eight-bit integers are multiplied as floats, which hold a sum of this many of their products exactly.
-_MAX_INTEGER_TAPS = 512
 #: The channels of a group that lies within one vector. A larger one is better off as a GEMM.
 _GROUP_SIZES = (1, 2, 4, 8)
 #: The filters that a task takes at a time, so that their taps and a run's inputs fit into L1.
@@ -49,7 +47,8 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
     is_depthwise = node.operator.groups > 1 and node.operator.groups * group == channels == image.shape[1]
     is_exact = image.dtype.computed is FLOAT32
     if isinstance(node.operator, IntegerConv):
-        is_exact = sizes.proves_at_most(sizes.product(depth), _MAX_INTEGER_TAPS)
+        # Eight-bit integers are multiplied as floats.
+        is_exact = sizes.proves_at_most(sizes.product(depth), MAX_EXACT_PRODUCTS)
     if not is_depthwise or not is_exact or not is_unrollable(node.operator.windows[-1]):
         return None
     if not isinstance(channels, int) or not channels:
