@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import BOOL, Array, Kind
-from tensorkiln.kernel import Value, divide_integers, greater, lesser, math, round_to, sqrt, where
+from tensorkiln.kernel import Value, divide_integers, greater, lesser, math, multiply_add, round_to, sqrt, where
 from tensorkiln.sizes import Size
 
 FLOATS: tuple[Kind, ...] = ("float",)
@@ -91,6 +91,10 @@ def _shift_right(x: Value, count: Value) -> Value:
     return where(count.bitcast(count.dtype.raw) < x.dtype.bits, x >> (count & (x.dtype.bits - 1)), beyond)
 
 
+def _numpy_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    return np.asarray(a.astype(np.float64) * b + c, a.dtype)
+
+
 def _numpy_quotient(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, b)) // b)
 
@@ -144,6 +148,7 @@ SCALARS: dict[str, Scalar] = {
     "add": Scalar(NUMBERS, np.add, operator.add, operator.add),
     "subtract": Scalar(NUMBERS, np.subtract, operator.sub, operator.sub),
     "multiply": Scalar(NUMBERS, np.multiply, operator.mul, operator.mul),
+    "multiply_add": Scalar(FLOATS, _numpy_multiply_add, multiply_add),
     "divide": Scalar(FLOATS, np.divide, operator.truediv, sizes.divide_exactly, cost=4),
     "quotient": Scalar(INTEGERS, _numpy_quotient, _quotient, _size_quotient, cost=20),
     "remainder": Scalar(NUMBERS, np.mod, _floored_remainder, _size_remainder, cost=20),

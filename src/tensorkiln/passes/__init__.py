@@ -14,7 +14,9 @@ from tensorkiln.passes.precision.bfloat16 import Bfloat16
 from tensorkiln.passes.precision.dynamic_int8 import Int8
 from tensorkiln.passes.precision.float16 import HalfPrecision
 from tensorkiln.passes.precision.int16 import Int16, quantize_in_norm
+from tensorkiln.passes.precision.requantization import fold_requantization
 from tensorkiln.passes.precision.size_deciders import DECIDES_A_SIZE, size_deciders
+from tensorkiln.passes.precision.tabulation import tabulate
 from tensorkiln.passes.recognize import activations, attention, norms
 from tensorkiln.passes.simplify import arithmetic, constants, control, linear, slices, views
 from tensorkiln.passes.simplify.equalities import assume_equalities
@@ -84,7 +86,7 @@ def _reduce_precision(graph: Graph, rewriter: Rewriter, precision: Precision) ->
     if isinstance(arithmetic, Int8):
         reasons = arithmetic.apply(graph, rewriter, SIMPLIFICATIONS)
     if any(isinstance(node.operator, Quantize | Dequantize) for body in graph.walk() for node in body.nodes):
-        reasons = _lower_to_integers(graph, rewriter, reasons)
+        reasons = _lower_to_integers(graph, rewriter, precision.targets, reasons)
     elif precision.name != "int8" and (dtypes := lossless_half.half_types(precision.targets)):
         rules = [lossless_half.downcasting_rule(dtypes)] if precision.name is None else []
         rewriter.run(graph, [memory_bound.marking_rule(graph), *rules])
@@ -105,11 +107,15 @@ def _reduce_precision(graph: Graph, rewriter: Rewriter, precision: Precision) ->
     return reasons
 
 
-def _lower_to_integers(graph: Graph, rewriter: Rewriter, known: Mapping[Node, str | None]) -> dict[Node, str | None]:
+def _lower_to_integers(
+    graph: Graph, rewriter: Rewriter, targets: Sequence[Target], known: Mapping[Node, str | None]
+) -> dict[Node, str | None]:
     """Up to here a quantised layer is a float one between `Dequantize` and `Quantize`, so every rule serves it too."""
     rewriter.run(graph, (*SIMPLIFICATIONS, *integer_lowering.RULES))
     reasons = {node: known.get(node) or integer_lowering.obstacle(node) for node in products_of(graph)}
-    rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.fold_requantization))
+    if targets and all(target.has("avx512f") for target in targets):
+        rewriter.run(graph, [tabulate])
+    rewriter.run(graph, (*SIMPLIFICATIONS, fold_requantization))
     rewriter.run(graph, (*SIMPLIFICATIONS, integer_lowering.expand_quantization))
     return reasons
 

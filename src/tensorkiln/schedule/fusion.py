@@ -16,6 +16,7 @@ from tensorkiln import ops
 from tensorkiln.errors import Code, Coded
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.library.plan import Order, Plan, Read
+from tensorkiln.ops.quantized.table import LookUp
 from tensorkiln.schedule.layout import any_index, look_through_views, order_following
 from tensorkiln.sizes import Index, Symbol, guess
 
@@ -126,7 +127,7 @@ class Fusion:
             return False
         if isinstance(node.operator, ops.View):
             index = node.operator.result_index(group.members[operands[0]], operands[0].shape)
-        elif not isinstance(node.operator, ops.Elementwise | ops.Cast):
+        elif not isinstance(node.operator, ops.Elementwise | ops.Cast | LookUp):
             return False
         shared = [x for x in operands if len(x.uses) > 1 or x in self._outputs]
         if not self._limit.admits(group, (x for x in node.inputs if x not in operands), shared):
@@ -213,7 +214,7 @@ class Fusion:
     def _propagate(self, node: Node, demand: _Demand, demands: dict[Tensor, _Demand]) -> None:
         """Propagate a tensor's demand to the operands that it is computed from."""
         operator = node.operator
-        keeps_index = isinstance(operator, ops.Elementwise | ops.Cast)
+        keeps_index = isinstance(operator, ops.Elementwise | ops.Cast | LookUp)
         for number, operand in enumerate(node.inputs):
             paths: set[Hashable] = demand.paths if keeps_index else {(path, node, number) for path in demand.paths}
             grows = not keeps_index and guess(node.output.count) > guess(operand.count)

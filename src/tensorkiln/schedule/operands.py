@@ -13,6 +13,7 @@ from tensorkiln.host.program import Stored
 from tensorkiln.kernel import KernelBuilder, Pointer, Value
 from tensorkiln.kernel.values import Operand
 from tensorkiln.library.plan import Order
+from tensorkiln.ops.quantized.table import LookUp
 from tensorkiln.schedule.layout import Footprint, any_index, offset_in
 from tensorkiln.sizes import Expression, Index, Size
 
@@ -184,7 +185,7 @@ class _Probe(FusedKernel):
 
     def compute(self, tensor: Tensor, index: Index) -> Value:
         assert tensor.node
-        if not isinstance(tensor.node.operator, ops.Elementwise | ops.Cast):
+        if not isinstance(tensor.node.operator, ops.Elementwise | ops.Cast | LookUp):
             return super().compute(tensor, index)
         self.nodes[tensor.node] = None
         for operand in tensor.node.inputs:

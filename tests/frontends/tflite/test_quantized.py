@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
+from tensorkiln import targets
 from tests.frontends.tflite.cases import window
 from tests.frontends.tflite.writer import (
     RELU6,
@@ -162,3 +163,24 @@ def test_sparse_weights(block):
         return graph.add("DENSIFY", [graph.constant(blocks[rows, columns], shape=(24, 64), sparsity=sparsity)])
 
     assert_agrees(dense_layer(weights), [normal(3, 64)])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_an_activation_of_several_roundings_is_one_table(dtype):
+    graph, shift = new_model(), np.iinfo(dtype).min
+    x = graph.input(dtype, (-1,), (0.06, shift + 131))
+    gate = graph.add("LOGISTIC", [x], None, [dtype], (1 / 256, shift))
+    graph.gives(graph.add("MUL", [x, gate], options("Mul"), [dtype], (0.03, shift + 9)))
+    every = np.arange(300).astype(dtype)
+    model = assert_agrees(graph.file(), [every], [every[:3]], atol=1)
+    assert ("lookup" in operators_in(model, every)) == targets.host().has("avx512f")
+
+
+@pytest.mark.parametrize("zero", [-128, -3, 4])
+def test_requantization_rounds_ties_to_even_and_takes_in_the_activation(zero):
+    graph, x, weights = new_model(), codes(50, 4) // 8, codes(16, 4) // 16
+    operands = [graph.input("int8", (-1, 4), (0.25, 3)), graph.constant(weights, (0.125, 0)), None]
+    table = options("FullyConnected", fusedActivationFunction=RELU6)
+    model = kiln.compile(graph.gives(graph.add("FULLY_CONNECTED", operands, table, ["int8"], (1 / 16, zero))).file())
+    np.testing.assert_array_equal(model(x), np.rint(((x - 3.0) @ weights.T / 2).clip(0, 96)) + zero)
+    assert not {"divide", "maximum", "subtract"} & set(operators_in(model, x))

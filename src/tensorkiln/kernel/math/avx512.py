@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 
 from tensorkiln.dtypes import FLOAT32, INT16, INT32
 from tensorkiln.kernel.ir import Opcode, Type
 from tensorkiln.kernel.math.floats import format_of, horner
-from tensorkiln.kernel.values import Value, lesser, multiply_add, shuffle
+from tensorkiln.kernel.values import Value, lesser, multiply_add, shuffle, where
 
 Pieces = tuple[float, float, float, Sequence[tuple[float, ...]]]
 
@@ -40,6 +41,21 @@ def look_up(table: tuple[float, ...], index: Value) -> Value:
     return k.pure(
         Opcode.INTRINSIC, _REGISTER, low, index.bitcast(INT32), high, detail="llvm.x86.avx512.vpermi2var.ps.512"
     )
+
+
+def look_up_byte(table: bytes, index: Value) -> Value:
+    """The entry of a table of 256 bytes, in the lowest byte of each int32. A word holds four that are 64 apart."""
+    k, words = index.builder, struct.unpack("<64i", bytes(table[place % 4 * 64 + place // 4] for place in range(256)))
+    a, b, c, d = (k.constant(words[start : start + _LANES], INT32) for start in range(0, 64, _LANES))
+
+    def fetch(index: Value) -> Value:
+        low, high = (
+            k.pure(Opcode.INTRINSIC, index.type, first, index, second, detail="llvm.x86.avx512.vpermi2var.d.512")
+            for first, second in ((a, b), (c, d))
+        )
+        return where((index & 32).equals(0), low, high) >> (index >> 3 & 24)
+
+    return by_register(fetch, index)
 
 
 def scale(x: Value, exponent: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Lowering of QDQ matmuls and convolutions to integer ones, with zero-point compensation and requantisation.
+"""Lowering of QDQ matmuls and convolutions to integer ones, with zero-point compensation.
 
 With `a` and `b` for codes, `Σ (a - a₀)(b - b₀) = Σ ab - a₀ Σ b - b₀ Σ (a - a₀)` (Jacob et al., CVPR 2018). The sums of
 the weights are constants, and most files have `b₀ = 0`, so the kernel computes little but the first term.
@@ -10,27 +10,18 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT8, INT32, UINT8
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.matching import (
-    both_orders,
-    inputs_of,
-    only_reader,
-    operands,
     operator_of,
     source_of,
-    unbroadcast,
 )
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
-from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, dequantize, saturate, to_codes, with_sign
+from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, with_sign
 from tensorkiln.passes.precision.qdq_propagation import (
     Quantized,
-    is_positive,
     quantized,
     sink_dequantize_past_pad_or_resize,
 )
 
-_MAX_DEPTH = 12
 _MAX_TERMS = int(INT32.highest // UINT8.highest**2)
-#: Scales between this and its reciprocal can be combined with no fear of leaving the range of a float.
-_SMALLEST_MODERATE_SCALE = 2.0**-40
 
 
 def obstacle(product: Node) -> str | None:
@@ -132,70 +123,6 @@ def _as_blocks(matrix: Tensor) -> Quantized | None:
     if parts.codes.rank != 3 or parts.codes.shape[0 if is_transposed else 2] != matrix.shape[1]:
         return None
     return Quantized(*(ops.move_axis(part, 0, 2) for part in parts)) if is_transposed else parts
-
-
-@rule(Quantize)
-def fold_requantization(node: Node) -> Replacement:
-    """Nothing can rely on the last bit of a sum, so the division may fold into the scales that precede it."""
-    x, scale, zero = node.inputs[0], *map(unbroadcast, node.inputs[1:])
-    if x.dtype is not FLOAT32 or x.is_constant or scale.count != 1 or not is_positive(scale):
-        return None
-    size = ops.value_of(scale).item()
-    if not _SMALLEST_MODERATE_SCALE < size < 1 / _SMALLEST_MODERATE_SCALE or not _follows_sum(x, _MAX_DEPTH):
-        return None
-    scaled, restored = _scaled(x, 1 / size), _round_trip(node.output)
-    if not restored or (middle := ops.number_in(zero)) is None or not _stays_in_epilogue(restored):
-        return to_codes(scaled, zero)
-    steps = saturate(ops.elementwise("round", scaled), zero.dtype.lowest - middle, zero.dtype.highest - middle)
-    return {restored: ops.multiply(steps, size)}
-
-
-def _round_trip(codes: Tensor) -> Tensor | None:
-    """The result of dequantising the codes with their own scale and zero point, if nothing else reads them."""
-    reader = only_reader(codes)
-    if not reader or not isinstance(reader.operator, Dequantize) or not isinstance(codes.operator, Quantize):
-        return None
-    is_inverse = list(map(unbroadcast, reader.inputs[1:])) == list(map(unbroadcast, inputs_of(codes)[1:]))
-    return reader.output if is_inverse else None
-
-
-def _stays_in_epilogue(restored: Tensor) -> bool:
-    """Whether it goes on in the same epilogue, and so need never be an integer. Of two that meet, one must wait."""
-    if not (reader := only_reader(restored)) or not isinstance(reader.operator, ops.Elementwise):
-        return False
-    others = [parts.codes for x in reader.inputs if x is not restored and (parts := quantized(x))]
-    return not any(only_reader(codes) and only_reader(codes.uses[0].output) for codes in others)
-
-
-def _follows_sum(x: Tensor, depth: int) -> bool:
-    operator = x.operator
-    if isinstance(operator, IntegerConv | IntegerMatMul | ops.MatMul | ops.Conv | ops.Normalize | ops.Attention):
-        return True
-    if (terms := operands(x, "add")) and all(map(quantized, terms)):
-        return True
-    passes_on = isinstance(operator, ops.Elementwise | ops.Cast | ops.View) and not x.is_constant
-    return passes_on and depth > 0 and any(_follows_sum(source, depth - 1) for source in inputs_of(x))
-
-
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    """Multiply by a positive factor, folding it into constants where possible."""
-    return _absorbing(x, factor, _MAX_DEPTH) or ops.multiply(x, factor)
-
-
-def _absorbing(x: Tensor, factor: float, depth: int) -> Tensor | None:
-    if unbroadcast(x).is_constant:
-        return ops.broadcast_to(ops.multiply(unbroadcast(x), factor), x.shape)
-    if (parts := quantized(x)) and parts.scale.is_constant:
-        return dequantize(parts.codes, ops.multiply(parts.scale, factor), parts.zero)
-    if not only_reader(x) or not depth or not isinstance(operator := x.operator, ops.Elementwise):
-        return None
-    for source, other in both_orders(operands(x, "multiply")):
-        if unbroadcast(other).is_constant:
-            return ops.multiply(source, _scaled(other, factor))
-    if operator.operation not in ("add", "subtract", "maximum", "minimum"):
-        return None
-    first, second = (_absorbing(source, factor, depth - 1) for source in inputs_of(x))
-    return first and second and ops.apply(operator, first, second)
 
 
 @rule(Quantize, Dequantize)

@@ -138,11 +138,31 @@ def hoist_quantize_above_concat(node: Node) -> Replacement:
 
 
 @rule(Quantize)
+def hoist_quantize_above_view(node: Node) -> Replacement:
+    """It then meets the product whose scale it folds into, and the view meets its inverse."""
+    x, scale, zero = node.inputs[0], *map(unbroadcast, node.inputs[1:])
+    is_rearranged = isinstance(x.operator, ops.Transpose | ops.Reshape) and only_reader(x) and not x.is_constant
+    if not is_rearranged or not scale.count == zero.count == 1 or not x.operator:
+        return None
+    codes = quantize(source_of(x), ops.reshape(scale, ()), ops.reshape(zero, ()))
+    return ops.apply(x.operator, codes)
+
+
+@rule(Quantize)
 def cancel_dequantize_quantize(node: Node) -> Replacement:
     x, scale, zero = node.inputs
-    parts = quantized(x)
-    is_same = parts and parts[1:] == (unbroadcast(scale), unbroadcast(zero))
-    return source_of(x) if is_same and is_compute_float(x) and is_positive(scale) else None
+    if not (parts := quantized(x)) or parts.scale is not unbroadcast(scale):
+        return None
+    if not is_compute_float(x) or not is_positive(scale):
+        return None
+    if parts.zero is unbroadcast(zero):
+        return parts.codes
+    # The codes that a model gives out keep the sign which those inside it have lost.
+    ours, theirs = ops.number_in(parts.zero), ops.number_in(zero)
+    is_shifted = (
+        (parts.codes.dtype, zero.dtype) == (UINT8, INT8) and theirs is not None and ours == theirs - INT8.lowest
+    )
+    return with_sign(parts.codes, INT8) if is_shifted else None
 
 
 @rule(Quantize)
@@ -200,5 +220,6 @@ RULES = (
     hoist_quantize_above_concat,
     drop_relu_before_quantizing,
     make_activations_unsigned,
+    hoist_quantize_above_view,
     scale_operands_of_integer_product,
 )
