@@ -223,6 +223,14 @@ def test_softmax(function, is_softmax):
     assert (Rewritten(function, (4, 4)).names == ["softmax"]) == is_softmax
 
 
+def test_a_softmax_whose_reductions_have_other_axes_of_size_one():
+    def function(x):
+        terms = ops.exp(ops.squeeze(shifted(ops.unsqueeze(x, 1), 2), 1))
+        return divide(terms, ops.squeeze(ops.reduce("add", ops.unsqueeze(terms, 0), [2]), 0))
+
+    assert Rewritten(function, ("n", 4)).work == ["softmax"]
+
+
 def swapped(x):
     return ops.move_axis(x, -1, -2)
 

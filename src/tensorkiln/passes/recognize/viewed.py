@@ -24,6 +24,13 @@ class Rows(NamedTuple):
     shape: Shape
     axes: tuple[int, ...]
 
+    def like(self, shape: Shape) -> Rows:
+        """In that shape, if the two differ only by axes of size 1, as each `vmap` leaves them in another place."""
+        own, other = ([axis for axis, size in enumerate(each) if size != 1] for each in (self.shape, shape))
+        if [self.shape[axis] for axis in own] != [shape[axis] for axis in other]:
+            return self
+        return Rows(shape, tuple(new for old, new in zip(own, other, strict=True) if old in self.axes))
+
 
 @dataclass(frozen=True)
 class Viewed:
@@ -84,7 +91,7 @@ class Viewed:
         repeated = ops.Broadcast(source.shape), self.tensor.shape
         if not self.is_same(Viewed(self.tensor, self.shape, (*regrouped, repeated))):
             return None
-        return Viewed(source, self.shape, regrouped).operand(source), Rows(source.shape, reduce.axes)
+        return Viewed(source, self.shape, regrouped).operand(source), Rows(source.shape, reduce.axes).like(self.shape)
 
     def _source_index(self, index: Index) -> Index:
         for view, source in self.views:
