@@ -108,6 +108,22 @@ def test_profiles_and_traces_use_flaxs_names():
     np.testing.assert_array_equal(np.isnan(model(X)), trace.tensors["Block/up/add"] < 0)
 
 
+def test_flaxs_own_cache_as_a_stream():
+    attention, x = nn.MultiHeadDotProductAttention(2, decode=True), normal(1, 3, 4)
+    variables = attention.init(jax.random.key(0), x)
+
+    @jax.jit
+    def step(x, cache):
+        y, changed = attention.apply(variables | {"cache": cache}, x, mutable="cache")
+        return {"x": y, "cache": changed["cache"]}
+
+    model, wanted = kiln.compile(step, example_inputs=(x[:, :1], variables["cache"])), variables
+    stream = model.stream({port.name: port.name for port in model.inputs[1:]})
+    for token in np.split(x, 3, 1):
+        wanted = step(token, wanted["cache"])
+        assert_same(stream.run({"x": token})["x"], wanted["x"])
+
+
 def test_an_nnx_module():
     layers = nnx.Sequential(nnx.Linear(3, 8, rngs=nnx.Rngs(0)), nnx.LayerNorm(8, rngs=nnx.Rngs(0)), nnx.gelu)
     assert_agrees(partial(layers), X)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
-import marshal
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from tensorkiln.frontends.stablehlo.exported import AbstractValue, Interface
 from tensorkiln.frontends.stablehlo.module import functions_in, parse
 from tensorkiln.frontends.stablehlo.names import distinct, dotted, input_names
 from tensorkiln.options import CompileOptions
+from tensorkiln.runtime import system
 from tensorkiln.runtime.files.snapshots import Buffer, spilled
 from tensorkiln.runtime.io import listed
 
@@ -33,61 +34,69 @@ class JaxFrontend(Frontend):
     """It holds the exported module, in which the arrays that the function closes over are constants."""
 
     def __init__(self, model: Any, options: CompileOptions, example_inputs: Any, dynamic_shapes: Any) -> None:
-        is_exported = isinstance(model, export.Exported)
-        if is_exported and dynamic_shapes is not None:
-            raise InputError("dynamic_shapes is for functions. An Exported has those that it was exported with.")
-        exported = model
-        if not is_exported:
+        # An export may have been deserialised, and is then as little to be trusted as its file.
+        self._is_traced = not isinstance(model, export.Exported)
+        if self._is_traced:
             arguments, leaves = _bind(model, example_inputs)
             exported = _export(model, arguments, _abstract(arguments, leaves, dynamic_shapes))
-        self._content: Buffer = exported.mlir_module_serialized
-        # One that was deserialised is as little to be trusted as its file.
-        self._is_trusted = not is_exported
-        self._parsed = self._parse()
+            self._describe(exported, arguments, leaves)
+        elif dynamic_shapes is not None:
+            raise InputError("dynamic_shapes is for functions. An Exported has those that it was exported with.")
+        else:
+            self._describe(model, None, example_inputs)
+        # Exporting and parsing have each left a copy of the weights behind.
+        system.release_free_memory()
 
+    def _describe(self, exported: Any, arguments: Arguments | None, examples: Any) -> None:
+        """The examples are leaves if there are `arguments`, and otherwise as the caller gave them."""
+        self._content: Buffer = exported.mlir_module_serialized
         self._interface = interface = Interface(
             inputs=[_abstract_value(x) for x in exported.in_avals],
             outputs=[_abstract_value(x) for x in exported.out_avals],
             kept=exported.module_kept_var_idx,
             platforms=exported.platforms,
-            input_names=() if is_exported else _leaf_names(arguments),
+            input_names=_leaf_names(arguments) if arguments else (),
             output_names=distinct([dotted(tree_util.keystr(path)) for path in _paths(exported.out_tree)], "output"),
         )
-        functions = functions_in(self._parsed)
+        functions = functions_in(parsed := self._parse())
         names = input_names(functions, functions["main"], interface)
-        if is_exported:
+        if arguments is None:
             arguments = Arguments.of_exported(exported.in_tree, names)
-            leaves = [] if example_inputs is None else arguments.leaves(*_split(example_inputs))
+            examples = [] if examples is None else arguments.leaves(*_split(examples))
         self.convention = Convention(arguments, exported.out_tree, interface, names)
-        shapes = (getattr(leaf, "shape", ()) for leaf in leaves)
+        shapes = (getattr(leaf, "shape", ()) for leaf in examples)
         self._guesses: dict[str | int, Sequence[int]] = {
             name: tuple(shape)
             for name, shape, value in zip(names, shapes, interface.inputs, strict=False)
             if all(isinstance(size, int) for size in shape) and not value.dtype.startswith(("key", "complex"))
         }
         # Lines of source are left out, so that moving the code keeps its place in the cache.
-        digest = xxh3_128(marshal.dumps(self._parsed[:2], 2))
-        digest.update(repr((interface, self._guesses)).encode())
-        self.fingerprint = digest.digest()
+        self.fingerprint = _digest((parsed[:2], repr(interface), self._guesses))
+        with suppress(OSError):
+            self._content = spilled(exported.mlir_module_serialized)
 
     def _parse(self) -> Any:
-        return parse(self._content, "what JAX has exported", is_trusted=self._is_trusted)
+        return parse(self._content, "what JAX has exported", is_trusted=self._is_traced)
 
     def read(self, options: CompileOptions) -> Imported:
         from tensorkiln.frontends.stablehlo.reader import read
 
-        parsed, self._parsed = self._parsed or self._parse(), None
-        return read(functions_in(parsed), self._interface, replace(options, example_shapes=self._guesses))
+        return read(functions_in(self._parse()), self._interface, replace(options, example_shapes=self._guesses))
 
-    def retained(self) -> Frontend | None:
-        with suppress(OSError):
-            on_disk = copy.copy(self)
-            on_disk._content, on_disk._parsed = spilled(bytes(self._content)), None
-            return on_disk
-        return None
+    def retained(self) -> Frontend:
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_content": bytes(self._content)}
+
+
+def _digest(plain: Any) -> bytes:
+    """A pickler hands over the weights with no copy. With no memo, it writes equal data alike."""
+    digest = xxh3_128()
+    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=5)
+    pickler.fast = True
+    pickler.dump(plain)
+    return digest.digest()
 
 
 def _abstract_value(value: Any) -> AbstractValue:
