@@ -104,6 +104,7 @@ REFUSED = {
         kiln.UnsupportedError,
         function(f'%y = "a.b"{UNARY}'.replace("2x", "*x"), "tensor<*xf32>"),
     ),
+    "dialect 'tosa', which is not": (kiln.UnsupportedError, function("%y = tosa.abs %x : tensor<2xf32>")),
     "calls itself": (kiln.UnsupportedError, function(f"%y = func.call @main{UNARY}")),
     "over 1,000,000 operations": (kiln.UnsupportedError, doubling(40)),
     "'w' was left out": (kiln.ModelError, function("%y = stablehlo.constant dense_resource<w> : tensor<2xf32>")),

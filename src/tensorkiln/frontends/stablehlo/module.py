@@ -167,6 +167,8 @@ def parse(content: Buffer, what: str, *, is_trusted: bool) -> Any:
 
         parsed = mlir.parse(bytes(content), NATIVE_CHLO)
     if isinstance(parsed, str):
+        if foreign := re.search(r"Dialect `(\w+)' not found|!(quant)\.", parsed):
+            raise UnsupportedError(f"{what} uses MLIR's dialect '{foreign[1] or foreign[2]}', which is not supported.")
         raise ModelError(f"{what} is not valid StableHLO: {parsed[:400].rstrip('.')}.")
     return parsed
 

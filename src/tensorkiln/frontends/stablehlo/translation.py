@@ -244,7 +244,7 @@ def _refusal(name: str) -> str:
     if re.match("all_|collective_|reduce_scatter|cross_replica|async_|send|recv|(in|out)feed", name):
         return "communicates with other devices or the host, which is not supported. Export the model for one device"
     if name.startswith("rng"):
-        return "draws numbers that StableHLO leaves undefined, and is not supported. JAX's default generator is"
+        return "draws numbers that StableHLO leaves undefined, which is not supported. Use JAX's default, threefry2x32"
     if re.match("@.*(callback|debug)", name):
         return "calls back into Python, which a compiled model never does"
     if re.match("@(lapack|cu|hip)", name):
