@@ -65,6 +65,8 @@ class Translation:
         self.tensors: dict[str, Tensor] = {}
         #: The symbols that count the iterations of loops.
         self.counters: set[Symbol] = set()
+        #: For the functions that are named like JAX's random number generator, whether they are it.
+        self.generators: dict[str, bool] = {}
         self.operations_left = MAX_OPERATIONS
         self._uses_of_names = Counter[str]()
         self._inlined_sizes: dict[str, int] = {}
@@ -79,10 +81,10 @@ class Translation:
             raise UnsupportedError(f"has a function that calls itself, or calls more than {_MAX_CALL_DEPTH} deep")
         total = 0
         for operation in block.walk():
-            callee = operation.attributes.get("callee") or operation.attributes.get("decomposition")
+            callee: str = operation.attributes.get("callee") or operation.attributes.get("decomposition", "")
             if callee in self.functions and callee not in self._inlined_sizes:
                 self._inlined_sizes[callee] = self.inlined_size(self.functions[callee].body, depth + 1)
-            total += 1 + self._inlined_sizes.get(callee, 0)  # type: ignore[arg-type]
+            total += 1 + self._inlined_sizes.get(callee, 0)
         return total
 
 
@@ -242,7 +244,7 @@ def _refusal(name: str) -> str:
     if re.match("all_|collective_|reduce_scatter|cross_replica|async_|send|recv|(in|out)feed", name):
         return "communicates with other devices or the host, which is not supported. Export the model for one device"
     if name.startswith("rng"):
-        return "draws numbers that StableHLO leaves undefined, and is not supported. JAX's default generator is"
+        return "draws numbers that StableHLO leaves undefined, which is not supported. Use JAX's default, threefry2x32"
     if re.match("@.*(callback|debug)", name):
         return "calls back into Python, which a compiled model never does"
     if re.match("@(lapack|cu|hip)", name):
