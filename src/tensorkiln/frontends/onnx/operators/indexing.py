@@ -120,6 +120,8 @@ def non_zero(node: SourceNode, x: Tensor) -> Tensor:
 
 @converter("Compress")
 def compress(node: SourceNode, x: Tensor, condition: Tensor) -> Tensor:
+    # paddle2onnx gives a mask of the tensor's own shape, which ONNX Runtime flattens.
+    condition = condition if node.has("axis") else ops.reshape(condition, [condition.count])
     require_rank(condition, "a condition", 1)
     x, axis = (x, node.axis(x.rank)) if node.has("axis") else (ops.reshape(x, [x.count]), 0)
     condition = ops.narrow(condition, 0, 0, sizes.minimum(condition.count, x.shape[axis]))
