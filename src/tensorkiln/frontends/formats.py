@@ -57,6 +57,13 @@ FORMATS = (
         is_traced=True,
     ),
     Format("tflite.frontend.TfliteFrontend", magic=rb".{4}TFL3", extra="tflite"),
+    Format(
+        "paddle.frontend.PaddleFrontend",
+        magic=rb'\s*\{\s*"base_code"|\n%s\x08\x00\x10\xff{9}\x01' % VARINT,
+        main_files=("*.json", "*.pdmodel", "__model__"),
+        companions=("{stem}.pdiparams", "__params__"),
+        extra="paddle",
+    ),
     Format("stablehlo.jitted.JaxFrontend", ("jax.stages.Wrapped", "jax.export.Exported"), is_traced=True, extra="jax"),
     Format("stablehlo.frontend.StableHloFrontend", magic=MLIR + b"|" + _JAX_EXPORT, extra="jax"),
     ONNX,
