@@ -87,7 +87,7 @@ def test_every_command_takes_a_file(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.tflite").write_bytes(programs.composite()[0].file())
     with pytest.raises(SystemExit, match="0"):
-        cli.main([command, "model.tflite"])
+        cli.main([command, "model.tflite", *(["-o", "model.kiln"] if command == "compile" else ["--input", "x0=3x16"])])
     assert capsys.readouterr().out
 
 

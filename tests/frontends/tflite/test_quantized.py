@@ -7,6 +7,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import targets
 from tests.frontends.tflite.cases import window
+from tests.frontends.tflite.quantized import LAYERS, SCHEMES, dense_layer, layer, quantized_input, sparse_layer, step
 from tests.frontends.tflite.writer import (
     RELU6,
     SAME,
@@ -20,36 +21,6 @@ from tests.frontends.tflite.writer import (
     options,
     schema,
 )
-
-#: For each scheme: the types of the activations, the weights and the biases, and the activations' zero point.
-SCHEMES = {
-    "int8": ("int8", "int8", "int32", -9),
-    "uint8": ("uint8", "uint8", "int32", 119),
-    "16x8": ("int16", "int8", "int64", 0),
-}
-#: The shape of the weights, the axis of their filters, and the options.
-LAYERS = {
-    "CONV_2D": ((24, 3, 3, 20), 0, window("Conv2D", SAME, (2, 1), fusedActivationFunction=RELU6)),
-    "DEPTHWISE_CONV_2D": ((1, 3, 3, 20), 3, window("DepthwiseConv2D", SAME, (1, 1))),
-    "FULLY_CONNECTED": ((24, 20), 0, options("FullyConnected", keepNumDims=True)),
-}
-
-
-def step(dtype):
-    return 2.0 ** (4 - np.iinfo(dtype).bits)
-
-
-def layer(graph, type, x, scheme):
-    (activations, weights, biases, zero), (shape, axis, table) = SCHEMES[scheme], LAYERS[type]
-    scales = 0.001 if scheme == "uint8" else np.linspace(0.0005, 0.002, shape[axis])
-    kernel = graph.constant(codes(*shape, dtype=weights), (scales, 135 if scheme == "uint8" else 0, axis))
-    bias = graph.constant(codes(shape[axis]).astype(biases) * 50, (scales * step(activations), 0))
-    return graph.add(type, [x, kernel, bias], table, [activations], (step(activations), zero))
-
-
-def quantized_input(graph, scheme):
-    activations, _, _, zero = SCHEMES[scheme]
-    return graph.input(activations, (-1, 7, 6, 20), (step(activations), zero))
 
 
 def operators_in(model, *inputs):
@@ -109,15 +80,9 @@ def test_a_ports_scale_is_in_the_metadata():
     assert metadata == {"x0.scale": "0.5", "x0.zero_point": "120", "y.scale": "0.25", "y.zero_point": "-3"}
 
 
-def dense_layer(weights):
-    graph = new_model()
-    x = graph.input(shape=(-1, 64))
-    return graph.gives(graph.add("FULLY_CONNECTED", [x, weights(graph), None], options("FullyConnected"))).file()
-
-
 def test_dynamic_range_quantization_runs_in_integers():
     weights, scales, x = codes(24, 64), np.linspace(0.001, 0.002, 24), normal(5, 64)
-    file = dense_layer(lambda graph: graph.constant(weights, (scales, 0)))
+    file = dense_layer(lambda graph: graph.constant(weights, (scales, 0))).file()
     model, exact = kiln.compile(file), x @ (weights.T * scales)
     assert np.linalg.norm(model(x) - exact) <= 1.1 * np.linalg.norm(by_litert(file, x)[0] - exact)
     assert "integermatmul" in operators_in(model, x)
@@ -127,7 +92,7 @@ def test_dynamic_range_quantization_runs_in_integers():
 def test_weights_that_the_file_dequantizes(dtype):
     weights = (codes(24, 64) >> 8 - {ml_dtypes.int2: 2, ml_dtypes.int4: 4}.get(dtype, 8)).astype(dtype)
     scales = np.ones(24) if dtype is np.float16 else np.linspace(0.1, 0.2, 24)
-    file = dense_layer(lambda graph: graph.add("DEQUANTIZE", [graph.constant(weights, (scales, 0))]))
+    file = dense_layer(lambda graph: graph.add("DEQUANTIZE", [graph.constant(weights, (scales, 0))])).file()
     np.testing.assert_allclose(
         kiln.compile(file)(normal(3, 64)), normal(3, 64) @ (weights.astype(float).T * scales), atol=1e-3
     )
@@ -141,28 +106,14 @@ def test_weights_in_blocks_stay_quantized():
         kind = schema.QuantizationDetails.BlockwiseQuantization
         return graph.constant(weights, quantization=schema.QuantizationParametersT(detailsType=kind, details=details))
 
-    model = kiln.compile(dense_layer(blocks))
+    model = kiln.compile(dense_layer(blocks).file())
     np.testing.assert_allclose(model(x), x @ (weights.astype(float) * scales.repeat(32, 1)).T, atol=1e-4)
     assert "blockquantizedmatmul" in operators_in(model, x)
 
 
 @pytest.mark.parametrize("block", [1, 4])
 def test_sparse_weights(block):
-    blocks = normal(24, 64 // block, block) * (normal(24, 64 // block, 1, seed=1) > 0.5)
-    rows, columns = np.nonzero(blocks.any(2))
-    kind, starts = schema.SparseIndexVector, np.searchsorted(rows, np.arange(25)).astype(np.int32)
-    indices = kind.Int32Vector, schema.Int32VectorT(starts), kind.Uint8Vector, schema.Uint8VectorT(columns.astype("u1"))
-    levels = [
-        schema.DimensionMetadataT(0, 24),
-        schema.DimensionMetadataT(1, 0, *indices),
-        schema.DimensionMetadataT(0, block),
-    ]
-    sparsity = schema.SparsityParametersT(*(([0, 1], None, levels[:2]) if block == 1 else ([0, 1, 2], [1], levels)))
-
-    def weights(graph):
-        return graph.add("DENSIFY", [graph.constant(blocks[rows, columns], shape=(24, 64), sparsity=sparsity)])
-
-    assert_agrees(dense_layer(weights), [normal(3, 64)])
+    assert_agrees(sparse_layer(block).file(), [normal(3, 64)])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
