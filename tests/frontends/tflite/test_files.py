@@ -41,6 +41,12 @@ def test_subgraphs(program):
     assert_agrees(graph.file(), *calls)
 
 
+def test_a_counted_loop_stacks_its_results_with_no_copy():
+    graph, (frames,), _ = programs.recurrent()
+    dispatches = kiln.compile(graph.file()).profile({"x0": frames}).dispatches
+    assert [each.kind for each in dispatches if each.calls == len(frames)] == ["matmul"]
+
+
 def test_stablehlos_while_is_the_same_loop():
     graph, *calls = programs.recurrent("StablehloWhile")
     assert_agrees(graph.file(), *calls, reference=lambda _, x: by_litert(programs.recurrent()[0].file(), x))

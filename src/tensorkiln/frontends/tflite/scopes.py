@@ -33,8 +33,8 @@ class ImportState:
     variables: dict[Variable, Value] = field(default_factory=dict)
     #: The variables that have been read, and so would carry state from call to call if they were assigned.
     read_variables: set[Variable] = field(default_factory=set)
-    #: What has been learnt of each loop, by the index of its body.
-    loop_variance: dict[int, LoopVariance] = field(default_factory=dict)
+    #: What has been learnt of each loop, by the indices of its body and of what it carries.
+    loop_variance: dict[tuple[int, ...], LoopVariance] = field(default_factory=dict)
     nested_operations: int = 0
 
 

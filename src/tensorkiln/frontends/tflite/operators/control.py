@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ai_edge_litert import schema_py_generated as schema
 
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import INT32, INT64
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontends.tflite.file import Declaration, Operation, Subgraph
 from tensorkiln.frontends.tflite.node import SourceNode, Value, Variable
 from tensorkiln.frontends.tflite.registry import converter
+from tensorkiln.frontends.tflite.tensors import is_quantized, stored
 from tensorkiln.graph import Graph, Tensor, current_graph
 from tensorkiln.ops.control.bodies import open_body
 from tensorkiln.ops.control.if_loop import Iteration, LoopVariance, as_condition, branch, loop
@@ -45,23 +49,84 @@ def while_(node: SourceNode, *initial: Value) -> list[Value]:
         raise ModelError(f"carries {len(initial)} values, which its body does not take and give")
     # The file passes weights and all else that a body reads from iteration to iteration. Those are captured instead.
     varying = [index for index, (x, y) in enumerate(zip(body.inputs, body.outputs, strict=True)) if x is not y]
+    starts = {index: start for index in varying if (start := _counter_start(body, index, initial[index])) is not None}
+    carried = [index for index in varying if index not in starts]
+    limit = _trip_count(node, options.condSubgraphIndex, initial, starts, varying)
 
-    def completed(state: Sequence[Tensor]) -> list[Value]:
-        changed = dict(zip(varying, state, strict=True))
+    def completed(iteration: Size, state: Sequence[Tensor]) -> list[Value]:
+        changed = dict(zip(carried, state, strict=True))
+        for index, like in zip(starts, _tensors([initial[index] for index in starts]), strict=True):
+            changed[index] = ops.from_sizes([starts[index] + iteration], like.shape, like.dtype)
         return [changed.get(index, value) for index, value in enumerate(initial)]
 
     def condition(values: Sequence[Value]) -> Size:
+        if limit is not None:
+            return 1
         if len(results := _tensors(node.call(options.condSubgraphIndex, values))) != 1:
             raise ModelError(f"needs one condition, but got {len(results)}")
         return as_condition(results[0])
 
     def step(iteration: Size, state: list[Tensor]) -> Iteration[Tensor]:
-        following = node.call(options.bodySubgraphIndex, completed(state))
-        return Iteration(_tensors([following[index] for index in varying]), (), condition(following))
+        following = node.call(options.bodySubgraphIndex, completed(iteration, state))
+        return Iteration(_tensors([following[index] for index in carried]), (), condition(following))
 
-    variance = node.scope.context.loop_variance.setdefault(options.bodySubgraphIndex, LoopVariance())
-    finals, _ = loop(step, _tensors([initial[index] for index in varying]), None, condition(initial), variance)
-    return completed(finals)
+    if limit is None:
+        # The loop's builder finds counters too, though it cannot know their range.
+        starts, carried = {}, varying
+    variance = node.scope.context.loop_variance.setdefault((options.bodySubgraphIndex, *carried), LoopVariance())
+    finals, _ = loop(step, _tensors([initial[index] for index in carried]), limit, condition(initial), variance)
+    return completed(0 if limit is None else limit, finals)
+
+
+def _maker(subgraph: Subgraph, tensor: Declaration | None, type: str) -> Operation | None:
+    """The operator that gives the tensor, if it is a binary one of that type."""
+    makers = (each for each in subgraph.operations if tensor in each.outputs)
+    return next((each for each in makers if each.type == type and len(each.inputs) == 2), None)
+
+
+def _counter_start(body: Subgraph, index: int, initial: Value) -> Size | None:
+    """The first value of an integer that the body adds one to, if that is a size."""
+    addition = _maker(body, body.outputs[index], "ADD")
+    if (
+        not addition
+        or getattr(addition.options, "fusedActivationFunction", 0)
+        or body.inputs[index] not in addition.inputs
+    ):
+        return None
+    other = addition.inputs[addition.inputs[0] is body.inputs[index]]
+    is_one = other and other.data is not None and other.shape == () and ops.number_in(stored(other)) == 1
+    return _only_size(initial) if is_one and not is_quantized(body.inputs[index]) else None
+
+
+def _only_size(x: Value) -> Size | None:
+    return ops.as_sizes(x)[0] if isinstance(x, Tensor) and x.dtype in (INT32, INT64) and x.count == 1 else None
+
+
+def _trip_count(
+    node: SourceNode, test_index: int, initial: Sequence[Value], starts: Mapping[int, Size], varying: Sequence[int]
+) -> Size | None:
+    """If the condition only says that counters are below fixed ends, as that of a recurrent layer does."""
+    test = node.subgraph(test_index)
+    if len(test.inputs) != len(initial) or len(test.outputs) != 1:
+        return None
+    conjunction = _maker(test, test.outputs[0], "LOGICAL_AND")
+    comparisons = [_maker(test, x, "LESS") for x in (conjunction.inputs if conjunction else test.outputs)]
+    changing = {test.inputs[index] for index in varying}
+    for operation in test.operations:
+        changing.update(operation.outputs if not changing.isdisjoint(operation.inputs) else ())
+    counters = {test.inputs[index]: start for index, start in starts.items()}
+    pairs = [
+        each.inputs for each in comparisons if each and each.inputs[0] in counters and each.inputs[1] not in changing
+    ]
+    if len(pairs) != len(comparisons):
+        return None
+    (scope := node.scope.nested(test, None)).run(initial)
+    counts = []
+    for counter, end in pairs:
+        if not counter or not end or (last := _only_size(scope[end])) is None:
+            return None
+        counts.append(last - counters[counter])
+    return sizes.maximum(sizes.minimum(*counts), 0)
 
 
 @converter("STABLEHLO_COMPOSITE", takes_any_value=True)
