@@ -86,6 +86,13 @@ def jax_models(figures: Figures) -> list[Row]:
     return [row | _times("Ratio", against_peers(figures)) | {"Error": error(figures[OURS]["error"])}]
 
 
+def tflite_models(figures: Figures) -> list[Row]:
+    titles = {OURS: TITLES[OURS], "litert": "LiteRT", f"{OURS}-onnx": "Tensorkiln from ONNX"}
+    row = {title: duration(figures[name]["median_seconds"]) for name, title in titles.items() if name in figures}
+    theirs = f" ({error(figures['litert']['error'])})" if "error" in figures["litert"] else ""
+    return [row | _times("Ratio", against_peers(figures)) | {"Error": error(figures[OURS]["error"]) + theirs}]
+
+
 def precisions(figures: Figures) -> list[Row]:
     int16, bf16 = f"{OURS}-int16", f"{OURS}-bf16"
     row = {title: duration(figures[name]["median_seconds"]) for title, name in (("fp32", OURS), ("int16", int16))}
@@ -221,6 +228,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
     "attention": attention,
     "jax_models": jax_models,
+    "tflite_models": tflite_models,
     "overhead": speed,
     "gpu_startup": startup,
     "compile_time": compile_time,
