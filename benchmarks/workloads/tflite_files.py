@@ -8,14 +8,14 @@ import numpy as np
 from benchmarks.workloads import material
 from benchmarks.workloads.sources import cached, call, from_wheel
 
-#: For each network of `benchmarks.exports.to_tflite`, its forms. "dynamic" has int8 weights and float activations.
+#: For each network of `benchmarks.exports.to_tflite`, its title and its forms.
 FORMS = {
-    "mobilenet-v2": ("fp32", "fp16", "int8"),
-    "mobilenet-v3": ("fp32", "int8"),
-    "efficientnet-b0": ("fp32", "int8"),
-    "resnet-50": ("fp32", "int8"),
-    "transformer": ("fp32", "dynamic", "int8"),
-    "recurrent": ("fp32",),
+    "mobilenet-v2": ("MobileNetV2", "fp32", "fp16", "int8"),
+    "mobilenet-v3": ("MobileNetV3-Large", "fp32", "int8"),
+    "efficientnet-b0": ("EfficientNet-B0", "fp32", "int8"),
+    "resnet-50": ("ResNet-50", "fp32", "int8"),
+    "transformer": ("An encoder of MiniLM's sizes, 128 tokens", "fp32", "dynamic", "int8"),
+    "recurrent": ("An LSTM and a GRU of 256, 100 steps", "fp32"),
 }
 #: Trained models with fp16 weights, by their place in the wheel.
 PUBLISHED = {
@@ -31,7 +31,7 @@ def converted(network: str, form: str) -> Path:
     """The form "onnx" is the float network through tf2onnx."""
 
     def convert(folder: Path) -> None:
-        call(sys.executable, "-m", "benchmarks.exports.to_tflite", network, folder, *FORMS[network], "onnx")
+        call(sys.executable, "-m", "benchmarks.exports.to_tflite", network, folder, *FORMS[network][1:], "onnx")
 
     return cached(f"{network}-tflite", convert) / ("model.onnx" if form == "onnx" else f"{form}.tflite")
 
