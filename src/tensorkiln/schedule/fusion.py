@@ -192,7 +192,7 @@ class Fusion:
         members = [x for x in tensor.node.inputs if self._group_of.get(x) is self._group_of[tensor]]
         if isinstance(tensor.operator, ops.Cast):
             return members[0].dtype.is_integer and members[0].dtype.itemsize == 1 < tensor.dtype.itemsize
-        is_affine = tensor.node.operator.kind in ("add", "subtract", "multiply") and len(members) == 1
+        is_affine = tensor.node.operator.kind in ("add", "subtract", "multiply", "multiply_add") and len(members) == 1
         has_constant = any(look_through_views(x, any_index(x.shape))[0].is_constant for x in tensor.node.inputs)
         return is_affine and steps > 0 and has_constant and self._is_dequantized(members[0], steps - 1)
 
