@@ -10,7 +10,7 @@ from benchmarks.workloads.sources import cached, call, from_wheel
 
 #: For each network of `benchmarks.exports.to_tflite`, its title and its forms.
 FORMS = {
-    "mobilenet-v2": ("MobileNetV2", "fp32", "fp16", "int8"),
+    "mobilenet-v2": ("MobileNetV2", "fp32", "fp16", "dynamic", "int8"),
     "mobilenet-v3": ("MobileNetV3-Large", "fp32", "int8"),
     "efficientnet-b0": ("EfficientNet-B0", "fp32", "int8"),
     "resnet-50": ("ResNet-50", "fp32", "int8"),

@@ -96,6 +96,13 @@ def reverse_sequences(x: Tensor, lengths: Tensor, batch: int, time: int) -> Tens
     return ops.gather(x, follows_except(time, x.rank), [sources], x.shape)
 
 
+def broadcast_along(x: Tensor, axes: Sequence[int], shape: Sequence[Size | None]) -> Tensor:
+    """Each axis goes where `axes` says. A size of None is left as it is, or 1 for a new axis."""
+    x = ops.transpose(x, sorted(range(x.rank), key=axes.__getitem__))
+    x = ops.unsqueeze(x, *(axis for axis in range(len(shape)) if axis not in axes))
+    return ops.broadcast_to(x, [own if size is None else size for own, size in zip(x.shape, shape, strict=True)])
+
+
 def pad_from_edges(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
     """Pad in the mode "edge", "reflect" or "wrap". A negative amount crops."""
     length = x.shape[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0)

@@ -21,7 +21,7 @@ from tensorkiln.ops.constants import apply, from_sizes, iota
 from tensorkiln.ops.forms import Map, Operand, View
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.scalars import SCALARS
-from tensorkiln.ops.views import along, move_axis, numbers, unsqueeze, with_axis, with_shape
+from tensorkiln.ops.views import along, move_axis, numbers, squeeze, transpose, unsqueeze, with_axis, with_shape
 from tensorkiln.sizes import Index, Shape, Size
 
 
@@ -215,6 +215,24 @@ def conv(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int = 1)
 def pool(combiner: Combiner, x: Tensor, windows: Sequence[Window]) -> Tensor:
     _require_fit(x, windows)
     return apply(Pool(combiner, tuple(windows)), x)
+
+
+class Planes:
+    """A tensor as a pool takes it: two axes that have no window are its batch and its channels."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self._added = max(2 - list(windows).count(Window(1)), 0)
+        windows = [Window(1)] * self._added + list(windows)
+        batch, *others = (axis for axis, window in enumerate(windows) if window == Window(1))
+        channels = others[-1] if windows[-1] == Window(1) else others[0]
+        self._order = [batch, channels, *(axis for axis in range(len(windows)) if axis not in (batch, channels))]
+        self.windows = [windows[axis] for axis in self._order[2:]]
+
+    def of(self, x: Tensor) -> Tensor:
+        return transpose(unsqueeze(x, *range(self._added)), self._order)
+
+    def restored(self, x: Tensor) -> Tensor:
+        return squeeze(transpose(x, [self._order.index(axis) for axis in range(x.rank)]), *range(self._added))
 
 
 def same_padding(window: Window, length: Size, is_upper: bool) -> Window:

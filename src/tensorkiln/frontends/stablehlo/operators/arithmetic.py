@@ -13,13 +13,13 @@ from tensorkiln.dtypes import BOOL, INT32, UINT8, DType
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.stablehlo.integers import agreeing, wrapped
 from tensorkiln.frontends.stablehlo.module import NATIVE_CHLO
-from tensorkiln.frontends.stablehlo.operators.shapes import broadcast_along
 from tensorkiln.frontends.stablehlo.registry import converter
 from tensorkiln.frontends.stablehlo.translation import Call, Value
 from tensorkiln.graph import Tensor
 from tensorkiln.ops import elementwise
 from tensorkiln.ops.arithmetic import atan2, bitcast, copy_sign
 from tensorkiln.ops.nn.normalization import affine, batch_norm, moments
+from tensorkiln.ops.shapes import broadcast_along
 from tensorkiln.ops.special.fft import Complex
 from tensorkiln.sizes import Size, Symbol
 

@@ -30,7 +30,7 @@ from tensorkiln.ops.control.if_loop import Iteration, loop
 from tensorkiln.ops.grad.pool import max_pool_indices, pool_gradient
 from tensorkiln.ops.indexing import follows_except
 from tensorkiln.ops.matching import source_of, unbroadcast
-from tensorkiln.ops.nn.conv_pool import im2col, output_shape
+from tensorkiln.ops.nn.conv_pool import Planes, im2col, output_shape
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.shapes import dilate
 from tensorkiln.ops.special.scan import accumulate
@@ -141,7 +141,7 @@ def _reduce_windows(
         inputs = [ops.pad(x, before, after, fill) for x, fill in zip(inputs, initial, strict=True)]
         windows = [window._replace(before=0, after=0) for window in windows]
     if combiner:
-        planes = _Planes(windows)
+        planes = Planes(windows)
         pooled = ops.pool(combiner, planes.of(inputs[0]), planes.windows) if planes.windows else planes.of(inputs[0])
         return [_starting_from(initial[0], combiner, planes.restored(pooled))]
     shape = [*output_shape(windows, inputs[0].shape), sizes.product(window.size for window in windows)]
@@ -173,24 +173,6 @@ def _scan(
     return call.mapped(region, [*initial, *totals])
 
 
-class _Planes:
-    """A tensor as a pool takes it: two axes that have no window are its batch and its channels."""
-
-    def __init__(self, windows: Sequence[Window]) -> None:
-        self._added = max(2 - list(windows).count(_ALONE), 0)
-        windows = [_ALONE] * self._added + list(windows)
-        batch, *others = (axis for axis, window in enumerate(windows) if window == _ALONE)
-        channels = others[-1] if windows[-1] == _ALONE else others[0]
-        self._order = [batch, channels, *(axis for axis in range(len(windows)) if axis not in (batch, channels))]
-        self.windows = [windows[axis] for axis in self._order[2:]]
-
-    def of(self, x: Tensor) -> Tensor:
-        return ops.transpose(ops.unsqueeze(x, *range(self._added)), self._order)
-
-    def restored(self, x: Tensor) -> Tensor:
-        return ops.squeeze(ops.transpose(x, [self._order.index(axis) for axis in range(x.rank)]), *range(self._added))
-
-
 @converter("select_and_scatter")
 def select_and_scatter(call: Call, x: Tensor, gradient: Tensor, initial: Tensor) -> Tensor:
     """The gradient of a max pool or a min pool."""
@@ -200,7 +182,7 @@ def select_and_scatter(call: Call, x: Tensor, gradient: Tensor, initial: Tensor)
     if direction not in ("GE", "LE") or combiner_of(sums) != "add" or not x.dtype.is_float:
         raise UnsupportedError("is supported only as the gradient of a max pool or a min pool")
     lengths = call.get("window_dimensions") or [1] * x.rank
-    planes = _Planes(_windows(lengths, call.get("window_strides"), None, call.get("padding")))
+    planes = Planes(_windows(lengths, call.get("window_strides"), None, call.get("padding")))
     x = planes.of(x if direction == "GE" else ops.elementwise("negate", x))
     spread = pool_gradient(planes.of(gradient), planes.windows, x.shape[2:], max_pool_indices(x, planes.windows))
     return _starting_from(initial, "add", planes.restored(spread))

@@ -13,7 +13,7 @@ from tensorkiln.frontends.stablehlo.registry import ALL, converter
 from tensorkiln.frontends.stablehlo.translation import Call, Value, tensors_in
 from tensorkiln.graph import Tensor, building, current_graph, current_origins
 from tensorkiln.ops.checks import as_length
-from tensorkiln.ops.shapes import dilate, update_slice
+from tensorkiln.ops.shapes import broadcast_along, dilate, update_slice
 from tensorkiln.ops.special.fft import Complex
 from tensorkiln.sizes import Size
 
@@ -59,13 +59,6 @@ def set_dimension_size(call: Call, x: Tensor, size: Tensor) -> Tensor:
     axis, count = call["dimension"], as_length(as_index(size), "a size")
     ops.require(sizes.at_most(count, x.shape[axis]), "cannot take {0} elements of {1}", count, x.shape[axis])
     return ops.narrow(x, axis, 0, count)
-
-
-def broadcast_along(x: Tensor, axes: Sequence[int], shape: Sequence[Size | None]) -> Tensor:
-    """Each axis goes where `axes` says. A size of None is left as it is, or 1 for a new axis."""
-    x = ops.transpose(x, sorted(range(x.rank), key=axes.__getitem__))
-    x = ops.unsqueeze(x, *(axis for axis in range(len(shape)) if axis not in axes))
-    return ops.broadcast_to(x, [own if size is None else size for own, size in zip(x.shape, shape, strict=True)])
 
 
 @converter("broadcast_in_dim", "dynamic_broadcast_in_dim", moves=1)
