@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 @amounts(300, 12_000)
 def test_a_damaged_tflite_file_runs_or_is_refused(count, record_property):
-    graphs = [(case.graph(), case.inputs) for case in (*cases.CASES, cases.MEDIAPIPE)]
+    graphs = [(case.graph(), case.inputs) for case in (*cases.CASES, cases.MEDIAPIPE, cases.SORT)]
     graphs += [make()[:2] for make in programs.PROGRAMS] * 4 + quantized.examples() * 3
     originals, outcomes = [(graph.file(), inputs) for graph, inputs in graphs], Counter()
 

@@ -22,6 +22,8 @@ class Case(NamedTuple):
     operands: list[Any]
     table: Any = None
     outputs: tuple[str, ...] = ("float32",)
+    #: The one operator of its region, which is subgraph 1, with its options. With no type, the region gives the update.
+    region: tuple[str | None, Any] | None = None
 
     @property
     def inputs(self):
@@ -40,7 +42,12 @@ class Case(NamedTuple):
                 return graph.tensor("float32", operand, isVariable=True)
             return np.array(operand, np.int32) if isinstance(operand, list | int) else operand
 
-        results = [graph.tensor(dtype) for dtype in self.outputs]
+        if self.region:
+            (type, table), inner = self.region, graph.another()
+            a, b = inner.input(), inner.input()
+            inner.gives(inner.add(type, [a, b], table) if type else b)
+        # The interpreter infers every other shape.
+        results = [graph.tensor(dtype, (1, 1, 1) if self.type == "STABLEHLO_GATHER" else ()) for dtype in self.outputs]
         graph.add(self.type, list(map(index, self.operands)), self.table, results)
         return graph.gives(*results)
 
@@ -261,7 +268,65 @@ DETECTION = [
     detector(max_classes_per_detection=1, nms_score_threshold=1.3, use_regular_nms=True),
 ]
 
+_ROWS = {
+    "indexVectorDim": 1,
+    "updateComputationSubgraphIndex": 1,
+    "updateWindowDims": [1, 2],
+    "insertedWindowDims": [0],
+}
+_WINDOW = {
+    "windowDimensions": [1, 2, 3],
+    "windowStrides": [1, 2, 1],
+    "windowDilations": [1, 1, 2],
+    "bodySubgraphIndex": 1,
+}
+STABLEHLO = [
+    Case("DILATE", [X, [2, 3], HALF]),
+    Case(
+        "STABLEHLO_PAD",
+        [X, HALF],
+        options("StablehloPad", edgePaddingLow=[1, -1], edgePaddingHigh=[0, 2], interiorPadding=[0, 2]),
+    ),
+    Case(
+        "STABLEHLO_GATHER",
+        [CUBE, Fed(ints(2, 1, 0, 3).reshape(2, 2))],
+        options(
+            "StablehloGather",
+            offsetDims=[1, 2],
+            collapsedSliceDims=[0],
+            startIndexMap=[0, 2],
+            indexVectorDim=1,
+            sliceSizes=[1, 3, 2],
+        ),
+    ),
+    *(
+        Case(
+            "STABLEHLO_SCATTER",
+            [CUBE, [[2, 1], [0, 3]], fed(2, 4, 2)],
+            options("StablehloScatter", scatterDimsToOperandDims=[0, 2], **_ROWS),
+            region=(type, None),
+        )
+        for type in (None, "STABLEHLO_ADD")
+    ),
+    *(
+        Case(
+            "STABLEHLO_REDUCE_WINDOW",
+            [CUBE, HALF],
+            options("StablehloReduceWindow", baseDilations=[1, 1, 2], padding=[0, 0, 1, 0, 2, 1], **_WINDOW),
+            region=(type, None),
+        )
+        for type in ("STABLEHLO_MAXIMUM", "STABLEHLO_ADD")
+    ),
+]
+#: The interpreter has no kernel for it.
+SORT = Case(
+    "STABLEHLO_SORT",
+    [CUBE, fed(3, 4, 5, seed=1)],
+    options("StablehloSort", dimension=1, comparatorSubgraphIndex=1),
+    ("float32",) * 2,
+    ("STABLEHLO_COMPARE", options("StablehloCompare", comparisonDirection=3)),
+)
 #: The interpreter's own kernels do not know it.
 MEDIAPIPE = Case("Convolution2DTransposeBias", [IMAGE, normal(3, 2, 2, 4), normal(3)], struct.pack("<3i", 1, 2, 2))
 
-CASES = [*ARITHMETIC, *LAYERS, *SHAPES, *INDEXING, *RECURRENT, *DETECTION]
+CASES = [*ARITHMETIC, *LAYERS, *SHAPES, *INDEXING, *RECURRENT, *DETECTION, *STABLEHLO]

@@ -6,7 +6,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln.frontends.tflite.registry import converters
 from tests.frontends.tflite import cases
-from tests.frontends.tflite.cases import CASES, MEDIAPIPE, Case
+from tests.frontends.tflite.cases import CASES, MEDIAPIPE, SORT, Case
 from tests.frontends.tflite.writer import SAME, assert_agrees, by_litert, ints, new_model, normal, options
 
 
@@ -27,10 +27,17 @@ def test_operator_on_opencl(case):
 def test_every_operator_has_a_test():
     elsewhere = {
         *("QUANTIZE", "DEQUANTIZE", "DENSIFY", "IF", "WHILE", "STABLEHLO_WHILE", "STABLEHLO_COMPOSITE"),
-        *("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", MEDIAPIPE.type),
+        *("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", MEDIAPIPE.type, SORT.type),
         *("RFFT2D", "REAL", "IMAG", "COMPLEX_ABS", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"),
     }
     assert converters().keys() == {case.type for case in CASES} | elsewhere
+
+
+def test_a_sort_takes_its_direction_from_its_comparator():
+    order = np.argsort(-SORT.inputs[0], 1)
+    assert_agrees(
+        SORT.graph().file(), SORT.inputs, reference=lambda _, *xs: [np.take_along_axis(x, order, 1) for x in xs]
+    )
 
 
 def test_mediapipes_transposed_convolution():

@@ -13,7 +13,7 @@ from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.data_checks import embedding_lookup
 from tensorkiln.ops.indexing import nd_indices, one_hot, scatter
 from tensorkiln.ops.reduction import Combiner, identity_of
-from tensorkiln.ops.shapes import reverse_sequences, take_or_view
+from tensorkiln.ops.shapes import reverse_sequences, take_or_view, update_slice
 from tensorkiln.ops.special.scan import flat_nonzero, unravel
 
 
@@ -74,19 +74,14 @@ def sparse_to_dense(node: SourceNode, indices: Tensor, shape: Tensor, values: Te
 
 
 @converter("DYNAMIC_UPDATE_SLICE")
-def update_slice(node: SourceNode, x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
+def dynamic_update_slice(node: SourceNode, x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
     """A start is moved so that the update lies inside."""
     require_rank(update, "an update", x.rank)
-    starts = ops.cast(ops.with_shape(starts, [x.rank]), INT64)
-    follows: list[int | None] = []
     positions = []
-    for axis, (count, length) in enumerate(zip(update.shape, x.shape, strict=True)):
+    for start, count, length in zip(sizes_from(starts, "its starts", x.rank), update.shape, x.shape, strict=True):
         ops.require(sizes.at_most(count, length), "cannot write {0} elements into an axis of size {1}", count, length)
-        follows.append(axis if count == length else None)
-        if count != length:
-            start = ops.clip(ops.narrow(starts, 0, axis, 1), 0, length - count)
-            positions.append(ops.along(ops.add(ops.iota(count), start), axis, x.rank))
-    return scatter(x, follows, positions, update) if positions else update
+        positions.append(sizes.clamp(start, 0, length - count))
+    return update_slice(x, update, positions)
 
 
 _SEGMENT_COMBINERS: dict[str, Combiner] = {"SUM": "add", "PROD": "multiply", "MAX": "maximum", "MIN": "minimum"}
