@@ -38,6 +38,26 @@ def test_a_quantized_layer(type, scheme):
     assert any("integer" in name for name in operators_in(model, *calls[0])) == (scheme != "16x8")
 
 
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_same_padding_follows_dynamic_sizes(precision):
+    graph, same = new_model(), {"outputs": ["int8"], "quantized": (step("int8"), -9)}
+    x = graph.input("int8", (-1, -1, -1, 3), same["quantized"])
+    for type, family, shape in (
+        ("CONV_2D", "Conv2D", (20, 3, 3, 3)),
+        ("DEPTHWISE_CONV_2D", "DepthwiseConv2D", (1, 5, 5, 20)),
+    ):
+        operands = [
+            x,
+            graph.constant(codes(*shape), (0.001, 0)),
+            graph.constant(np.zeros(20, np.int32), (0.001 / 16, 0)),
+        ]
+        x = graph.add(type, operands, window(family, SAME, (2, 2)), **same)
+    model = kiln.compile(file := graph.gives(x).file(), precision=precision)
+    for shape in ((1, 1, 1), (2, 9, 14), (1, 4, 1203)):
+        np.testing.assert_allclose(model(x := codes(*shape, 3)).astype(int), by_litert(file, x)[0], atol=1)
+    assert model(codes(0, 8, 8, 3)).shape == (0, 2, 2, 20)
+
+
 @pytest.mark.on_opencl_too
 def test_codes_stay_integers_between_layers():
     graph, same = new_model(), {"outputs": ["int8"], "quantized": (step("int8"), -9)}
@@ -124,6 +144,7 @@ def test_an_activation_of_several_roundings_is_one_table(dtype):
     graph.gives(graph.add("MUL", [x, gate], options("Mul"), [dtype], (0.03, shift + 9)))
     every = np.arange(300).astype(dtype)
     model = assert_agrees(graph.file(), [every], [every[:3]], atol=1)
+    assert kiln.compile(graph.file(), shapes={"x0": (1,)})(every[7:8]) == model(every)[7]
     assert ("lookup" in operators_in(model, every)) == targets.host().has("avx512f")
 
 

@@ -89,7 +89,7 @@ def _counter_start(body: Subgraph, index: int, initial: Value) -> Size | None:
     addition = _maker(body, body.outputs[index], "ADD")
     if (
         not addition
-        or getattr(addition.options, "fusedActivationFunction", 0)
+        or getattr(addition.options, "fusedActivationFunction", False)
         or body.inputs[index] not in addition.inputs
     ):
         return None

@@ -7,14 +7,16 @@ once, and then stays in registers while the window slides over it.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, INT8, INT32, UINT8
+from tensorkiln.dtypes import BOOL, INT8, INT32, UINT8, Array
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Type, Value, shuffle, where
+from tensorkiln.library.cpu.conv.sliding_window import run_within
 from tensorkiln.library.cpu.gemm.microkernels import selection
 from tensorkiln.library.cpu.gemm.microkernels.protocol import intrinsic
 from tensorkiln.library.cpu.gemm.microkernels.x86 import VPDPBUSD
@@ -46,17 +48,12 @@ def plan_integer_depthwise(node: Node, target: Target) -> Plan | None:
     (channels, _, *outer, columns), window = numbers(weights.shape), windows[-1]
     rows, lanes = math.prod(outer), target.vector_bytes // _WORD
     is_depthwise = node.operator.groups == channels == image.shape[1] > 1
-    if (
-        not is_depthwise
-        or not 1 < rows <= _MAX_SIDE
-        or not window.stride <= columns <= _MAX_SIDE
-        or window.dilation > 1
-    ):
+    slides = window.stride <= columns <= _MAX_SIDE and window.dilation == 1
+    if not is_depthwise or not slides or not 1 < rows <= _MAX_SIDE:
         return None
     batches, _, *planes, width = result.shape
     block = guess(sizes.round_up(ceil_divide(channels, ceil_divide(channels, _MAX_CHANNELS)), lanes))
-    longest = max(_TASK_BYTES // (rows * window.stride * block), 2 * columns)
-    length = guess(ceil_divide(width, ceil_divide(width, longest))) if isinstance(width, int) and width else longest
+    length = run_within(width, max(_TASK_BYTES // (rows * window.stride * block), 2 * columns))
 
     def build(
         k: KernelBuilder, epilogue: Epilogue, x: Accessor, taps: Accessor, padding: Accessor, controls: Accessor
@@ -72,37 +69,13 @@ def plan_integer_depthwise(node: Node, target: Target) -> Plan | None:
                 first = own.start + offset * lanes
                 with k.vector(lanes, active=minimum(channels - first, lanes) if channels % lanes else None) as lane:
                     channel = k.let(first + lane, below=channels)
-
-                    def column_at(place: Size) -> list[Value]:
-                        """Its words. Branching costs less than choosing an address for each row."""
-                        words = [k.variable(blank) for _ in range(0, rows, _WORD)]
-                        with k.when(sizes.within(place, x.shape[-1])):
-                            for word, start in zip(words, range(0, rows, _WORD), strict=True):
-                                loaded = [line.load(place, channel) for line in lines[start : start + _WORD]]
-                                word.set(_interleaved(loaded, placements))
-                        return [word.get() for word in words]
-
+                    column_at = partial(_column, k, lines, placements, blank, channel)
                     factors = [
-                        [
-                            taps.pointer((tap, word, first, 0)).as_type(INT32).load(0, lanes)
-                            for word in range(taps.shape[1])
-                        ]
-                        for tap in range(columns)
+                        taps.pointer((tap, word, first, 0)).as_type(INT32).load(0, lanes)
+                        for tap, word in np.ndindex(columns, -(-rows // _WORD))
                     ]
-                    shared = columns - window.stride
-                    held = [list(map(k.variable, column_at(window.source(pixels.start, tap)))) for tap in range(shared)]
-                    for pixel in k.loop(pixels.count):
-                        at = k.let(pixels.start + pixel, below=width)
-                        seen = [[word.get() for word in column] for column in held]
-                        seen += (column_at(window.source(at, tap)) for tap in range(shared, columns))
-                        total = k.constant(0, INT32, lanes)
-                        for column, column_factors in zip(seen, factors, strict=True):
-                            for word, factor in zip(column, column_factors, strict=True):
-                                total = VPDPBUSD.add(word, factor, total)
-                        for variables, column in zip(held, seen[window.stride :], strict=True):
-                            for variable, word in zip(variables, column, strict=True):
-                                variable.set(word)
-                        store((batch, channel, *position, at), total)
+                    for pixel, total in _slide(k, window, pixels, column_at, factors):
+                        store((batch, channel, *position, k.let(pixel, below=width)), total)
 
     reads = [
         Read(image, order=channels_last(image.rank), dense_axes=2),
@@ -112,6 +85,35 @@ def plan_integer_depthwise(node: Node, target: Target) -> Plan | None:
         Read.dense(ops.constant(_controls(lanes))),
     ]
     return Plan("int8 depthwise conv", reads, build, 2 * rows * columns * result.count)
+
+
+def _slide(
+    k: KernelBuilder, window: Window, pixels: Chunk, column_at: Callable[[Size], list[Value]], factors: Sequence[Value]
+) -> Iterator[tuple[Size, Value]]:
+    """Loop over the pixels with their sums. The columns that the next window shares stay in registers."""
+    (columns,), stride = numbers([window.size]), window.stride
+    held = [k.variable(x) for tap in range(columns - stride) for x in column_at(window.source(pixels.start, tap))]
+    for step in k.loop(pixels.count):
+        pixel, words = pixels.start + step, [variable.get() for variable in held]
+        words += (x for tap in range(columns - stride, columns) for x in column_at(window.source(pixel, tap)))
+        total = k.constant(0, INT32, k.lanes)
+        for word, factor in zip(words, factors, strict=True):
+            total = VPDPBUSD.add(word, factor, total)
+        for variable, word in zip(held, words[len(words) - len(held) :], strict=True):
+            variable.set(word)
+        yield pixel, total
+
+
+def _column(
+    k: KernelBuilder, lines: Sequence[_Line], placements: Sequence[Value], blank: Value, channel: Size, place: Size
+) -> list[Value]:
+    """Its words. For the padding at the sides, a branch costs less than choosing an address for each row."""
+    groups = [lines[start : start + _WORD] for start in range(0, len(lines), _WORD)]
+    words = [k.variable(blank) for _ in groups]
+    with k.when(sizes.within(place, lines[0].length)):
+        for word, group in zip(words, groups, strict=True):
+            word.set(_interleaved([line.load(place, channel) for line in group], placements))
+    return [word.get() for word in words]
 
 
 class _Line:
@@ -130,7 +132,7 @@ class _Line:
         is_inside = sizes.product(map(Window.is_inside, windows, position, tap, x.shape[2:]))
         own = x.pointer((batch, 0, *window_sources(windows, position, tap), 0)).integer
         self.start: Pointer = k.pointer(where(k.value(is_inside, BOOL), own, padding.pointer((0,)).integer), UINT8)
-        self.step = k.size(k.value(is_inside * x.shape[1]))
+        self.step, self.length = k.size(k.value(is_inside * x.shape[1])), x.shape[-1]
 
     def load(self, column: Size, channel: Size) -> Value:
         return self.start[column * self.step + channel]
@@ -147,7 +149,7 @@ def _interleaved(rows: Sequence[Value], placements: Sequence[Value]) -> Value:
     return word
 
 
-def _controls(lanes: int) -> np.ndarray[tuple[int, ...], np.dtype[np.uint8]]:
+def _controls(lanes: int) -> Array:
     """For each byte of a word, the shuffle that puts each channel there and clears the rest."""
     channel, slot = np.divmod(np.arange(_WORD * lanes), _WORD)
     return np.where(slot == np.arange(_WORD)[:, None], channel, _ZERO).astype(np.uint8)

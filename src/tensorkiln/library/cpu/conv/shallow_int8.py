@@ -14,6 +14,7 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT8, INT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder
+from tensorkiln.library.cpu.conv.sliding_window import run_within
 from tensorkiln.library.cpu.gemm.microkernels import selection
 from tensorkiln.library.cpu.gemm.microkernels.x86 import VPDPBUSD
 from tensorkiln.library.cpu.gemm.packing import pad_axis
@@ -22,7 +23,7 @@ from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, channels_las
 from tensorkiln.ops.nn.conv_pool import margins, unpadded, window_sources
 from tensorkiln.ops.quantized.matmul import IntegerConv
 from tensorkiln.ops.views import numbers
-from tensorkiln.sizes import ceil_divide, guess, minimum
+from tensorkiln.sizes import ceil_divide, minimum
 from tensorkiln.targets import Target
 
 _WORD = VPDPBUSD.word
@@ -50,8 +51,7 @@ def plan_shallow_integer_conv(node: Node, target: Target) -> Plan | None:
     needed = -(-filters // lanes)
     vectors = max(count for count in range(1, min(room, _MAX_VECTORS) + 1) if needed % count == 0)
     batches, _, *planes, width = result.shape
-    longest = max(_TASK_BYTES // filters, lanes)
-    length = guess(ceil_divide(width, ceil_divide(width, longest))) if isinstance(width, int) and width else longest
+    length = run_within(width, max(_TASK_BYTES // filters, lanes))
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, taps: Accessor) -> None:
         store, units = epilogue(channels_last(result.rank)), (batches, *planes, ceil_divide(width, length))

@@ -24,9 +24,12 @@ _MIN_SHARED_ROWS, _MAX_ROWS = 3, 8
 def run_length(target: Target, width: Size) -> int:
     """Enough independent sums to hide the latency of two multiply-add units, in equal runs if the width is known."""
     usual, longest = (10, 14) if target.vector_registers >= 32 else (8, 8)
-    if not isinstance(width, int) or not width:
-        return usual
-    return width if width <= longest else guess(ceil_divide(width, ceil_divide(width, usual)))
+    return width if isinstance(width, int) and 0 < width <= longest else run_within(width, usual)
+
+
+def run_within(width: Size, longest: int) -> int:
+    """The length of runs that are no longer than that, and about equal if the width is known."""
+    return guess(ceil_divide(width, ceil_divide(width, longest))) if isinstance(width, int) and width else longest
 
 
 @dataclass(frozen=True)
