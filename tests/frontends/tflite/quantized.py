@@ -78,3 +78,12 @@ def examples():
         graph.gives(layer(graph, type, quantized_input(graph, scheme), scheme))
         found.append((graph, [codes(1, 7, 6, 20, dtype=SCHEMES[scheme][0])]))
     return found
+
+
+def classifier():
+    """For the manual."""
+    graph = new_model()
+    image = graph.input("int8", (-1, 8, 8, 3), (1 / 255, -128), "image")
+    operands = [image, graph.constant(codes(4, 192), (0.001, 0)), None]
+    scores = graph.add("FULLY_CONNECTED", operands, options("FullyConnected"), ["int8"], (0.05, 0), "dense")
+    return graph.gives(graph.add("DEQUANTIZE", [scores], name="scores"))
