@@ -11,6 +11,7 @@ from tests.frontends.tflite.quantized import LAYERS, SCHEMES, dense_layer, layer
 from tests.frontends.tflite.writer import (
     RELU6,
     SAME,
+    TANH,
     VALID,
     assert_agrees,
     by_litert,
@@ -156,3 +157,22 @@ def test_requantization_rounds_ties_to_even_and_takes_in_the_activation(zero):
     model = kiln.compile(graph.gives(graph.add("FULLY_CONNECTED", operands, table, ["int8"], (1 / 16, zero))).file())
     np.testing.assert_array_equal(model(x), np.rint(((x - 3.0) @ weights.T / 2).clip(0, 96)) + zero)
     assert not {"divide", "maximum", "subtract"} & set(operators_in(model, x))
+
+
+def test_a_quantized_lstm_computes_with_its_real_numbers():
+    def file(is_quantized):
+        graph, kind = new_model(), ("int8", (1 / 128, 0)) if is_quantized else ("float32", None)
+
+        def weights(array, scale):
+            return graph.constant(array, (scale, 0)) if is_quantized else (array * scale).astype(np.float32)
+
+        x = graph.input(kind[0], (2, 9, 5), kind[1])
+        matrices = [weights(codes(6, 5 + gate // 4, seed=gate), 0.002 + gate / 1000) for gate in range(8)]
+        biases = [weights(codes(6, seed=gate).astype(np.int32), 0.003) for gate in range(4)]
+        state = [graph.tensor(kind[0], (2, 6), kind[1], isVariable=True) for _ in range(2)]
+        operands = [x, *matrices, *[None] * 3, *biases, None, None, *state]
+        table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH)
+        return graph.gives(graph.add("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, table, kind[:1], kind[1])).file()
+
+    (exact,) = by_litert(file(False), (x := codes(2, 9, 5)) / np.float32(128))
+    np.testing.assert_allclose(kiln.compile(file(True))(x), exact * 128, atol=0.51)
