@@ -47,7 +47,7 @@ def plan_integer_depthwise(node: Node, target: Target) -> Plan | None:
         return None
     (channels, _, *outer, columns), window = numbers(weights.shape), windows[-1]
     rows, lanes = math.prod(outer), target.vector_bytes // _WORD
-    is_depthwise = node.operator.groups == channels == image.shape[1] > 1
+    is_depthwise = channels > 1 and node.operator.groups == channels == image.shape[1]
     slides = window.stride <= columns <= _MAX_SIDE and window.dilation == 1
     if not is_depthwise or not slides or not 1 < rows <= _MAX_SIDE:
         return None
