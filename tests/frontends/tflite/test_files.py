@@ -41,6 +41,12 @@ def test_subgraphs(program):
     assert_agrees(graph.file(), *calls)
 
 
+def test_a_counted_loop_stacks_its_results_with_no_copy():
+    graph, (frames,), _ = programs.recurrent()
+    dispatches = kiln.compile(graph.file()).profile({"x0": frames}).dispatches
+    assert [each.kind for each in dispatches if each.calls == len(frames)] == ["matmul"]
+
+
 def test_stablehlos_while_is_the_same_loop():
     graph, *calls = programs.recurrent("StablehloWhile")
     assert_agrees(graph.file(), *calls, reference=lambda _, x: by_litert(programs.recurrent()[0].file(), x))
@@ -87,7 +93,7 @@ def test_every_command_takes_a_file(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.tflite").write_bytes(programs.composite()[0].file())
     with pytest.raises(SystemExit, match="0"):
-        cli.main([command, "model.tflite"])
+        cli.main([command, "model.tflite", *(["-o", "model.kiln"] if command == "compile" else ["--input", "x0=3x16"])])
     assert capsys.readouterr().out
 
 
