@@ -193,9 +193,10 @@ class Builder:
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """`while condition():`, for as long as it holds in any lane. The body acts on all lanes."""
+        """`while condition():`, for as long as it holds in any lane of the mask. The body acts on all of those."""
         with self._nested() as head:
-            holds = condition().any()
+            holds = condition()
+            holds = (holds if self.mask is None or holds.lanes == 1 else holds & self.mask).any()
             with self._nested() as body:
                 yield
         self.block.statements.append(While(head, holds, body))
