@@ -19,6 +19,8 @@ _FIELDS = {
     "attribute": {5: "tensor", 6: "graph"},
     "tensor": {},
 }
+#: An attribute that is a list of numbers or strings holds no tensor. Each item is a field, and a forest has millions.
+_LIST_FIELDS = (7, 8, 9)
 
 
 class CutOffError(Exception):
@@ -36,6 +38,8 @@ def _strip(content: Buffer, start: int, end: int, message: str, depth: int) -> b
         head = position
         key, position = _read_varint(content, position, end)
         number, wire_type = divmod(key, 8)
+        if message == "attribute" and number in _LIST_FIELDS:
+            break
         if wire_type == _VARINT:
             _, position = _read_varint(content, position, end)
             continue
