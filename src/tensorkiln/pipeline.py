@@ -82,6 +82,8 @@ class Compilation:
                 for target, program in programs.items()
             ]
         described = manifest(next(iter(programs.values())), network.metadata)
+        if network.edges:
+            described["edges"] = network.edges
         if half := self._precision.half:
             nodes = (node for graph in network.graph.walk() for node in graph.nodes if node.origins)
             producers = {tensor.name: node.origins[-1] for node in nodes for tensor in node.outputs}

@@ -54,6 +54,13 @@ def control_flow():
     return {"a": normal(1), "b": normal(2), "c": normal(3)}
 
 
+def operators():
+    model = parse(f"{PICTURES} {{ y = com.example.SoftClip<limit = 0.5>(x) }}")
+    model.opset_import.add(domain="com.example", version=1)
+    onnx.save(model, "custom.onnx")
+    return {}
+
+
 def gpu():
     # A convolution takes PoCL and ocloc long to build.
     save("model.onnx", f"{PICTURES} {{ y = Neg(x) }}")
@@ -156,6 +163,7 @@ def training():
 SCENES: dict[str, Callable[[], dict[str, Any]]] = {
     "control-flow.md": control_flow,
     "gpu.md": gpu,
+    "operators.md": operators,
     "precision.md": precision,
     "pytorch.md": pytorch,
     "quantization.md": quantization,

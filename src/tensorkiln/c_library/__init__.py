@@ -20,6 +20,7 @@ from tensorkiln.runtime.artifact.program import Manifest, ProgramInfo
 from tensorkiln.runtime.files.atomic import check_destination, replacing
 from tensorkiln.runtime.files.snapshots import Snapshot
 from tensorkiln.runtime.files.sources import SourceFiles
+from tensorkiln.runtime.io import Port
 from tensorkiln.schedule import new_context
 from tensorkiln.targets import Target
 
@@ -36,7 +37,14 @@ def write_c_library(
     if target.gpu:
         raise UnsupportedError("a C library runs on a CPU, and not on OpenCL. Write a .kiln file for the device.")
     compilation = pipeline.Compilation(progress)
-    program = compilation.schedule(compilation.optimize(compilation.read(source, options)), new_context(target))
+    network = compilation.read(source, options)
+    if edges := network.edges:
+        ports = (port for port in map(Port.of, (*edges["inputs"], *edges["outputs"])) if not port.holds_numbers)
+        raise UnsupportedError(
+            f"a C library takes and gives only tensors of numbers, but the model has {', '.join(map(str, ports))}.\n"
+            "Export it with numbers for its categories and labels, and with zipmap=False, or write a .kiln file."
+        )
+    program = compilation.schedule(compilation.optimize(network), new_context(target))
 
     progress("generating machine code")
     variant, names = assemble_as_one(program, target, ENTRY_POINTS, name)

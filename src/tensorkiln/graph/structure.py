@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tensorkiln.dtypes import MAX_AXES, DType
 from tensorkiln.errors import CompilerError, UnsupportedError
 from tensorkiln.graph.operator import Operator, TensorType
+from tensorkiln.runtime.artifact.program import EdgeInfo
 from tensorkiln.sizes import Shape, Size, Symbol, symbols_of
 
 
@@ -226,6 +227,8 @@ class Network:
     inputs: list[Signature]
     outputs: list[Signature]
     metadata: dict[str, str] = field(default_factory=dict)
+    #: If it has strings or maps, how those become the tensors above.
+    edges: EdgeInfo | None = None
 
 
 _insertion_point: ContextVar[tuple[Graph, tuple[str, ...]]] = ContextVar("insertion_point")

@@ -15,6 +15,7 @@ from tensorkiln.runtime.process.threads import interruptible, on_large_stack, re
 from tensorkiln.runtime.runner import Runner, RunnerGroup
 
 if TYPE_CHECKING:
+    from tensorkiln.runtime.edges import Edges
     from tensorkiln.runtime.opencl.device import Device
 
 #: What LLVM's linker may allocate: this much, and this many times the size of the code.
@@ -64,6 +65,8 @@ class Executable:
         self.inputs = tuple(map(Port.of, artifact.manifest["inputs"]))
         self.outputs = tuple(map(Port.of, artifact.manifest["outputs"]))
         self._output_names = [port.name for port in self.outputs]
+        #: If the model has strings or maps. `run` and the ports above know only what stands for those.
+        self.edges = edges_of(artifact)
         self._lock = Lock()
 
     @made_once
@@ -110,6 +113,14 @@ class Executable:
                 name: results[number] if name in (out or ()) else results[number].numpy() for name, number in wanted
             }
         return {name: results[number] for name, number in wanted}
+
+
+def edges_of(artifact: MappedArtifact) -> Edges | None:
+    if "edges" not in artifact.manifest:
+        return None
+    from tensorkiln.runtime.edges import Edges
+
+    return Edges(artifact.manifest["edges"])
 
 
 def opened_device(name: str) -> Device | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import Error, InputError
-from tensorkiln.runtime.artifact.program import ABSENT, PortInfo, part_name
+from tensorkiln.runtime.artifact.program import ABSENT, STRING, PortInfo, part_name
 from tensorkiln.runtime.failures import format_shape
 from tensorkiln.runtime.opencl.tensors import DeviceTensor, empty, owner, upload
 
@@ -26,7 +26,7 @@ _CONTIGUOUS = 0x0101
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output of a model. A size that varies is given by its name."""
+    """An input or an output of a model. A size that varies is given by its name, and strings have the type `object`."""
 
     name: str
     dtype: np.dtype[Any]
@@ -34,18 +34,37 @@ class Port:
     #: Whether it is a list of such arrays, and whether it may be None.
     is_sequence: bool = field(default=False, repr=False)
     is_optional: bool = field(default=False, repr=False)
+    #: If it is a dict, or a list of them, the type of the keys.
+    key_dtype: np.dtype[Any] | None = field(default=None, repr=False)
 
     @property
     def is_container(self) -> bool:
-        return self.is_sequence or self.is_optional
+        """Whether it is a sequence or an optional of tensors."""
+        return (self.is_sequence or self.is_optional) and self.key_dtype is None
+
+    @property
+    def holds_numbers(self) -> bool:
+        """Whether it has neither strings nor maps."""
+        return self.key_dtype is None and not self.dtype.hasobject
 
     @staticmethod
     def of(described: PortInfo) -> Port:
         kinds = described.get("is_sequence", False), described.get("is_optional", False)
-        return Port(described["name"], DType.of(described["dtype"]).numpy, tuple(described["shape"]), *kinds)
+        keys = _numpy_type(described["key_dtype"]) if "key_dtype" in described else None
+        return Port(described["name"], _numpy_type(described["dtype"]), tuple(described["shape"]), *kinds, keys)
+
+    @property
+    def type_name(self) -> str:
+        keys, values = (STRING if x is not None and x.hasobject else str(x) for x in (self.key_dtype, self.dtype))
+        return values if self.key_dtype is None else f"{'maps' if self.is_sequence else 'map'} of {keys} to {values}"
 
     def __str__(self) -> str:
-        return f"'{self.name}' ({self.dtype}, {format_shape(self.shape)})"
+        shape = f", {format_shape(self.shape)}" if self.key_dtype is None else ""
+        return f"'{self.name}' ({self.type_name}{shape})"
+
+
+def _numpy_type(name: str) -> np.dtype[Any]:
+    return np.dtype(object) if name == STRING else DType.of(name).numpy
 
 
 class HostTensor:
@@ -82,7 +101,7 @@ def arrays_for(ports: Sequence[Port], feeds: Mapping[str, Any], device: Device |
         if port.name not in feeds:
             raise _wrong_names(ports, feeds)
         value = feeds[port.name]
-        if type(value) is np.ndarray:
+        if type(value) is np.ndarray and port.key_dtype is None:
             is_ready = value.dtype is port.dtype and value.flags.num & _CONTIGUOUS == _CONTIGUOUS
         else:
             is_ready = type(value) is DeviceTensor and value.device is device and value.dtype == port.dtype
@@ -108,6 +127,8 @@ def bind_arguments(ports: Sequence[Port], positional: Sequence[Any], named: dict
 
 def as_input(port: Port, value: Any) -> Array:
     """An array keeps its type, which must be the port's. Python's numbers and lists take the port's."""
+    if not port.holds_numbers:
+        return _as_strings(port, value) if port.key_dtype is None else _as_map(port, value)
     is_python = isinstance(value, int | float | list | tuple | range | np.generic)
     array = _from_python(port, value) if is_python else _from_foreign(port, value)
     if array.dtype != port.dtype and array.dtype.newbyteorder() != port.dtype:
@@ -116,6 +137,32 @@ def as_input(port: Port, value: Any) -> Array:
             f"Convert it, as with `.astype('{port.dtype.name}')`."
         )
     return np.require(array, port.dtype, ["C", "A", "E"])
+
+
+def _as_strings(port: Port, value: Any) -> Array:
+    """An array of objects, since NumPy's own strings drop the zeros at their ends."""
+    is_python = isinstance(value, str | bytes | list | tuple)
+    array = np.array(value, object) if is_python else np.asarray(value)
+    is_ragged = is_python and any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, array.flat)))
+    if is_ragged or array.dtype.kind not in "OSUT" or not (is_python or hasattr(value, "__array__")):
+        given = (
+            "has rows of several lengths"
+            if is_ragged
+            else f"is of type {getattr(value, 'dtype', type(value).__name__)}"
+        )
+        raise InputError(f"input '{port.name}' must be an array or a list of strings, but it {given}.")
+    return array.astype(object, copy=False)
+
+
+def _as_map(port: Port, value: Any) -> Array:
+    """An array of no axes, which holds the map. As in ONNX Runtime, that may come alone in a list."""
+    if isinstance(value, np.ndarray) and value.shape == ():
+        value = value.item()
+    elif isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    if not isinstance(value, Mapping):
+        raise InputError(f"input {port} must be one dict, but it is of type {type(value).__name__}.")
+    return np.array(dict(value), object)
 
 
 def checked_outputs(ports: Sequence[Port], names: Iterable[str]) -> list[tuple[str, int]]:

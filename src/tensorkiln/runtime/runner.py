@@ -76,7 +76,7 @@ class Runner:
         #: Whether a call needs nothing but its inputs and outputs.
         self._is_plain = not self.is_guarded and not self._is_random
         is_current = self._revision == abi.REVISION and "opencl" not in self.program
-        self._has_python_entry = self._is_plain and is_current and has_known_layouts()
+        self.has_python_entry = self._is_plain and is_current and has_known_layouts()
         self.group = RunnerGroup()
         self._inputs, self._outputs = self.program["inputs"], self.program["outputs"]
         self._dtypes = [DType.of(port["dtype"]).numpy for port in self._outputs]
@@ -124,7 +124,7 @@ class Runner:
 
         The inputs need not have been checked. If any is wrong, or cannot be read in place, this gives None.
         """
-        if not self._has_python_entry or (state_buffers and not self._has_static_outputs):
+        if not self.has_python_entry or (state_buffers and not self._has_static_outputs):
             return None
         context = self._take_context()
         try:
@@ -298,7 +298,7 @@ class Runner:
             pool = shared_pool(self.code, self._revision, context, self.threads)
             context.words[Field.POOL], context.words[Field.SHARE] = pool.address, pool.share
         context.words[Field.GUARD] = GUARD_BYTES if self.is_guarded else 0
-        if self._has_python_entry:
+        if self.has_python_entry:
             context.python_entry = entry = PythonEntry(self.program, self.code, context.slots)
             context.call.provide = entry.provide
             if self.variant.lease:

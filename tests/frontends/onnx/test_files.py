@@ -226,12 +226,12 @@ def test_every_unsupported_operator_is_listed_at_once():
         [one] a = local.First(x)
         b = local.First(a)
         y = If(c) <then_branch = t () => (float[2] u) { [two] u = local.Second(b) },
-                   else_branch = e () => (float[2] v) { v = StringNormalizer(b) }>
+                   else_branch = e () => (float[2] v) { v = ImageDecoder(b) }>
     }""")
     with pytest.raises(kiln.UnsupportedError) as raised:
         build(model)
-    assert [line.strip() for line in str(raised.value).splitlines()[1:]] == [
-        "StringNormalizer, in node 'StringNormalizer:v'",
+    assert [line.strip() for line in str(raised.value).splitlines()[1:4]] == [
+        "ImageDecoder, in node 'ImageDecoder:v'",
         "local.First, in node 'one' and 1 more",
         "local.Second, in node 'two'",
     ]

@@ -13,9 +13,7 @@ from tools.manual import ROOT, Page
 
 #: Patterns for the cases that raise `UnsupportedError`.
 REFUSED = {
-    "string_concat.*|string_split.*|strnormalizer.*|regex_full_match.*|equal_string.*": "strings",
     "image_decoder.*": "image codecs",
-    "ai_onnx_ml_label_encoder.*": "strings as keys",
     "adagrad.*|adam.*|momentum.*|nesterov_momentum": "the training domain",
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.file.protos import AttributeProto, GraphProto, NodeProto
+from tensorkiln.frontends.onnx.file.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.node import as_text
 
 #: Of bodies and function calls together.
@@ -16,7 +16,7 @@ def name_of(node: NodeProto) -> str:
     return as_text(node.name) or f"{as_text(node.op_type)}:{as_text(next(filter(None, node.output), ''))}"
 
 
-def domain_of(node: NodeProto) -> str:
+def domain_of(node: NodeProto | FunctionProto) -> str:
     return "" if node.domain == "ai.onnx" else as_text(node.domain)
 
 

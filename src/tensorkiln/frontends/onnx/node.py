@@ -9,9 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DynamicSizeError, InputError, ModelError, NeedsValues, UnsupportedError
+from tensorkiln.frontends.onnx.control.strings import EdgeBuilder, is_edge_value
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.graph import Tensor
@@ -50,6 +53,10 @@ class SourceNode:
     @property
     def output_count(self) -> int:
         return len(self.proto.output)
+
+    @property
+    def edges(self) -> EdgeBuilder:
+        return self.scope.context.edges
 
     def wants(self, output: int) -> bool:
         """Whether the node asks for this optional output."""
@@ -102,6 +109,16 @@ class SourceNode:
     def array(self, name: str) -> Array:
         return self.scope.context.storage.array(self.attribute(name, AttributeProto.TENSOR))
 
+    def integer_array(self, name: str, default: Sequence[int] = _REQUIRED) -> Array:
+        """Like `integers`, for a list that may have millions."""
+        return np.array(self.attribute(name, AttributeProto.INTS, default), np.int64)
+
+    def float_array(self, name: str, default: Sequence[float] = _REQUIRED) -> Array:
+        return np.array(self.attribute(name, AttributeProto.FLOATS, default), np.float32)
+
+    def string_array(self, name: str) -> Array:
+        return np.array(self.texts(name), object)
+
     def graph(self, name: str) -> GraphProto:
         graph: GraphProto = self.attribute(name, AttributeProto.GRAPH)
         return graph
@@ -124,7 +141,10 @@ class SourceNode:
     def run_graph(self, graph: GraphProto, inputs: Sequence[Any]) -> list[Any]:
         """Translate one of the node's bodies into the graph that is being built, any number of times."""
         self.scope.context.control.count_body()
-        return self.scope.nested().run_graph(graph, inputs)
+        results = self.scope.nested().run_graph(graph, inputs)
+        if any(map(is_edge_value, results)):
+            raise UnsupportedError("has a body that gives strings or maps, which is not supported")
+        return results
 
 
 def as_text(text: str | bytes) -> str:

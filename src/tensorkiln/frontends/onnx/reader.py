@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.control.boundary import Boundary, Container
+from tensorkiln.frontends.onnx.control.edge_ports import EdgePorts, map_port, tensor_of, type_name
+from tensorkiln.frontends.onnx.control.strings import EdgeBuilder
 from tensorkiln.frontends.onnx.file.protos import ModelProto, TensorProto, ValueInfoProto
 from tensorkiln.frontends.onnx.file.source import OnnxSource, locations_in, open_model
-from tensorkiln.frontends.onnx.file.tensors import dtype_of
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
 from tensorkiln.frontends.onnx.node import NODE_PREFIX, as_text
 from tensorkiln.frontends.onnx.scopes import ImportState, Scope
@@ -40,11 +41,13 @@ def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
     unfed = overridable_in(proto).difference(fed)
     examples = {key: shape for key, shape in options.example_shapes.items() if key not in unfed}
     options = replace(options, example_shapes=examples, fixed_values=boundary.fixed_values)
-    inputs = input_signatures(list(boundary.tensor_inputs()), options)
+    ports = EdgePorts(list(boundary.tensor_inputs()))
+    inputs = input_signatures(ports.tensor_inputs, ports.adapted(options))
     if any(signature.labels == ANY_RANK for signature in inputs):
         raise NeedsValues(())
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
-    model = ImportState(storage, functions, {tensor: tensor.name for tensor in graph.inputs}, options.exact_reshapes)
+    edges, names = EdgeBuilder(graph), {x: x.name for x in graph.inputs if x.name in ports.unchanged}
+    model = ImportState(storage, functions, edges, names, options.exact_reshapes)
     for place, x in enumerate(graph.inputs):
         model.has_example |= dict.fromkeys(symbols_of(*x.shape), place in examples or x.name in examples)
     with building(graph):
@@ -52,26 +55,25 @@ def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
             ops.constant(np.array(fixed_values[x.name]), x.dtype) if x.name in fixed_values else x for x in graph.inputs
         ]
         try:
-            results = Scope(model, opsets).run_graph(proto.graph, boundary.assemble(values), fed)
+            results = Scope(model, opsets).run_graph(proto.graph, boundary.assemble(ports.assemble(values, edges)), fed)
         except (ModelError, UnsupportedError) as error:
             if isinstance(error, NeedsValues) or str(error).startswith(NODE_PREFIX):
                 raise
             raise type(error)(f"the model {error}.") from None
         given = list(boundary.tensor_outputs(results))
-    outputs = [output_signature(*pair) for pair in given]
-    graph.outputs = [result for _, result in given if isinstance(result, Tensor)]
+    outputs = [output_signature(declared, tensor_of(result)) for declared, result in given]
+    graph.outputs = [tensor for _, result in given if isinstance(tensor := tensor_of(result), Tensor)]
     graph.tidy()
-    return Imported(Network(graph, inputs, outputs, metadata_of(proto)), model.tensors)
+    described = ports.describe(edges, inputs, outputs, [result for _, result in given])
+    return Imported(Network(graph, inputs + edges.tables, outputs, metadata_of(proto), described), model.tensors)
 
 
 def declared_manifest(proto: ModelProto, options: CompileOptions) -> Manifest:
     """The outputs' types are hints, which a compiled graph may overrule."""
     declared = declared_inputs(proto, options.fed_initializers)
-    plain = [each for each in declared if not Container.of(each)]
-    tensors: Iterator[PortInfo] = (
-        {"name": signature.name, "dtype": signature.type.dtype.label, "shape": list(signature.labels)}
-        for signature in input_signatures(plain, replace(options, fixed_values={}, fixed_sizes={}))
-    )
+    ports = EdgePorts([each for each in declared if not Container.of(each)])
+    unfixed = ports.adapted(replace(options, fixed_values={}, fixed_sizes={}))
+    tensors = iter(ports.describe_inputs(input_signatures(ports.tensor_inputs, unfixed)))
     inputs = [_container_port(each) or next(tensors) for each in declared]
     return {"inputs": inputs, "outputs": list(map(_output_port, proto.graph.output)), "metadata": metadata_of(proto)}
 
@@ -109,5 +111,8 @@ def _container_port(declared: ValueInfoProto) -> PortInfo | None:
 def _output_port(declared: ValueInfoProto) -> PortInfo:
     if described := _container_port(declared):
         return described
-    name, dtype = as_text(declared.name), dtype_of(declared.type.tensor_type.elem_type or TensorProto.FLOAT)
-    return {"name": name, "dtype": dtype.label, "shape": list(labels_of(name, declared.type) or ())}
+    name, type = as_text(declared.name), declared.type
+    if type.HasField("sequence_type"):
+        return {**map_port(name, type.sequence_type.elem_type), "is_sequence": True}
+    dtype = type_name(type.tensor_type.elem_type or TensorProto.FLOAT)
+    return {"name": name, "dtype": dtype, "shape": list(labels_of(name, type) or ())}

@@ -40,6 +40,8 @@ class Converter:
     function: Callable[..., Any]
     #: Whether inputs may be other things than tensors, such as sequences.
     takes_any_value: bool
+    #: Whether they may be strings and maps, as its parameters' annotations say.
+    takes_strings: bool
     #: What it refuses, as a sentence for the page of operators.
     limits: str
     #: The attributes, and the parameters for optional inputs, that it may leave unread.
@@ -55,7 +57,12 @@ _converters: dict[tuple[str, str], Converter] = {}
 
 
 def converter(
-    *op_types: str, domain: str = "", takes_any_value: bool = False, limits: str = "", ignorable: Iterable[str] = ()
+    *op_types: str,
+    domain: str = "",
+    takes_any_value: bool = False,
+    takes_strings: bool = False,
+    limits: str = "",
+    ignorable: Iterable[str] = (),
 ) -> Callable[[Function], Function]:
     """Register a function for these operators, in every opset. It finds the model's in `node.opset`."""
 
@@ -64,7 +71,9 @@ def converter(
             # A module runs a second time if Ctrl-C has cut its import short.
             earlier = _converters.get((domain, op_type))
             assert not earlier or earlier.function.__code__ == function.__code__, f"{op_type} has two converters"
-            _converters[domain, op_type] = Converter(function, takes_any_value, limits, frozenset(ignorable))
+            _converters[domain, op_type] = Converter(
+                function, takes_any_value, takes_strings, limits, frozenset(ignorable)
+            )
         return function
 
     return register

@@ -9,17 +9,25 @@ from functools import partial
 from typing import Any, NoReturn
 
 from tensorkiln import ops
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import DynamicSizeError, ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.control.branches import ControlContext, PendingIf
+from tensorkiln.frontends.onnx.control.string_operators import convert_on_strings
+from tensorkiln.frontends.onnx.control.strings import EdgeBuilder, MapValue, Text, is_edge_value
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.file.tensors import Storage, check_made_constant
-from tensorkiln.frontends.onnx.functions import Functions, opsets_of
+from tensorkiln.frontends.onnx.functions import Functions, default_attributes, opsets_of
 from tensorkiln.frontends.onnx.graph_utils import MAX_NESTING, domain_of, name_of, sorted_nodes
 from tensorkiln.frontends.onnx.node import SourceNode, as_text, naming_node
 from tensorkiln.frontends.onnx.registry import Converter, convert, converters
 from tensorkiln.graph import Tensor, building, current_graph
 from tensorkiln.ops.control.if_loop import LoopVariance
 from tensorkiln.sizes import Size, Symbol, differs, guess, symbols_of
+
+#: A function in one of these stands for an operator of the standard, whose attributes have defaults.
+_STANDARD_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview.training")
+_KINDS = {Tensor: "numbers", Text: "strings", MapValue: "a map"}
+_CONTAINER = "a sequence or an optional"
 
 
 @dataclass
@@ -28,6 +36,7 @@ class ImportState:
 
     storage: Storage
     functions: Functions
+    edges: EdgeBuilder
     #: The names of the model's own inputs.
     inputs: dict[Tensor, str] = field(default_factory=dict)
     #: The names of the `Reshape` nodes whose computed entries have been seen to be 0 or -1.
@@ -113,6 +122,9 @@ class Scope:
             value.name, self.context.tensors[qualified] = value.name or qualified, value
         self.values[name] = value
 
+    def constant(self, array: Array) -> Tensor | Text:
+        return self.context.edges.constant(array) if array.dtype.hasobject else ops.constant(array)
+
     def attributes_of(self, node: NodeProto) -> dict[str, AttributeProto]:
         passed = self.arguments or {}
         found = {own.name: passed.get(own.ref_attr_name) if own.ref_attr_name else own for own in node.attribute}
@@ -127,7 +139,7 @@ class Scope:
         if len(names) != len(inputs):
             raise ModelError(f"gives {len(inputs)} values to a body that takes {len(names)}")
         for name, array in weights.items():
-            self[name] = ops.constant(array)
+            self[name] = self.constant(array)
         for name, value in zip(names, inputs, strict=True):
             self[name] = value
         types = {declared.name: declared.type.tensor_type for declared in graph.output}
@@ -183,20 +195,22 @@ class Scope:
             return self._call(function, node, inputs, is_builtin=False)
         if (converter := converters().get((domain_of(node.proto), node.op_type))) is None:
             return self._call(functions.builtin(node, inputs), node, inputs, is_builtin=True)
-        _check_inputs(converter, inputs)
-        results = convert(converter, node, inputs)
-        _check_growth(inputs, results)
-        return results
+        if not converter.takes_strings and any(map(is_edge_value, inputs)):
+            return convert_on_strings(node, list(inputs), partial(_checked_conversion, converter, node))
+        return _checked_conversion(converter, node, inputs)
 
     def _call(self, function: FunctionProto, node: SourceNode, inputs: list[Any], *, is_builtin: bool) -> list[Any]:
         if len(inputs) > len(function.input):
             raise ModelError(f"gives {len(inputs)} inputs to a function that takes {len(function.input)}")
+        defaults = {default.name: default for default in function.attribute_proto}
+        if is_builtin or domain_of(node.proto) in _STANDARD_DOMAINS:
+            defaults = default_attributes(node) | defaults
         scope = Scope(
             self.context,
             {**self.opsets, **opsets_of(function)},
             dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)),
             depth=self.depth + 1,
-            arguments={default.name: default for default in function.attribute_proto} | node.attributes,
+            arguments=defaults | node.attributes,
             caller=node.name,
             is_builtin=is_builtin,
         )
@@ -209,6 +223,13 @@ class Scope:
 
     def _qualified(self, name: str) -> str:
         return f"{self.caller}/{name}" if self.caller else name
+
+
+def _checked_conversion(converter: Converter, node: SourceNode, inputs: list[Any]) -> Sequence[Any]:
+    _check_inputs(converter, inputs)
+    results = convert(converter, node, inputs)
+    _check_growth(inputs, results)
+    return results
 
 
 def _check_growth(inputs: Sequence[Any], results: Sequence[Any]) -> None:
@@ -227,7 +248,14 @@ def _check_inputs(converter: Converter, inputs: Sequence[Any]) -> None:
         is_lacking = index >= len(inputs) or (inputs[index] is None and "None" not in str(parameter.annotation))
         if is_lacking and parameter.default is parameter.empty:
             raise ModelError(f"lacks its input number {index} ({parameter.name})")
-    if not converter.takes_any_value:
+    if converter.takes_strings:
+        for parameter, value in zip(named, inputs, strict=False):
+            if type(value).__name__ not in (taken := str(parameter.annotation).split(" | ")):
+                needed = " or ".join(text for kind, text in _KINDS.items() if kind.__name__ in taken)
+                raise ModelError(f"needs {needed}, but got {_KINDS.get(type(value), _CONTAINER)}")
+    elif not converter.takes_any_value:
         for index, value in enumerate(inputs):
             if value is not None and not isinstance(value, Tensor):
-                raise ModelError(f"needs a tensor as its input number {index}, but got a sequence or an optional")
+                raise ModelError(
+                    f"needs a tensor as its input number {index}, but got {_KINDS.get(type(value), _CONTAINER)}"
+                )

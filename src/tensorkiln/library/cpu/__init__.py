@@ -21,6 +21,7 @@ from tensorkiln.library.cpu.narrow_matmul import plan_narrow_matmul
 from tensorkiln.library.cpu.pool import plan_pool
 from tensorkiln.library.cpu.reduction import CpuRowReduction
 from tensorkiln.library.cpu.sampling import plan_sampling
+from tensorkiln.library.cpu.trees.ensemble import plan_trees
 from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighted_sums
@@ -32,6 +33,7 @@ from tensorkiln.ops.nn.resize import WeightedGather
 from tensorkiln.ops.quantized.int16 import Int16MatMul, QuantizeRowsInt16
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
+from tensorkiln.ops.special.trees import TreeEnsemble
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
@@ -46,6 +48,7 @@ PLANNERS: Planners = {
     ops.Reduce: (partial(plan_reduce, CpuRowReduction),),
     ops.Softmax: (partial(plan_softmax, CpuRowReduction),),
     SegmentSum: (plan_segment_sum,),
+    TreeEnsemble: (plan_trees,),
     WeightedGather: (plan_sampling,),
     WeightedSums: (partial(plan_weighted_sums, CpuRowReduction),),
     IntegerConv: (plan_depthwise, plan_conv),

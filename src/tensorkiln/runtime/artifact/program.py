@@ -7,7 +7,7 @@ slot that holds it while the dispatch runs. Behaviour follows from codes and kin
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from tensorkiln.errors import Code
 from tensorkiln.targets.gpus import MatrixUnit, Vendor
@@ -16,6 +16,8 @@ from tensorkiln.targets.gpus import MatrixUnit, Vendor
 ANY_RANK = ("...",)
 #: The structure of an optional that is empty.
 ABSENT = (-1,)
+#: The `dtype` of a port that holds strings.
+STRING = "string"
 
 
 class PortInfo(TypedDict):
@@ -25,6 +27,34 @@ class PortInfo(TypedDict):
     shape: list[int | str]
     is_sequence: NotRequired[bool]
     is_optional: NotRequired[bool]
+    #: For a map, or a sequence of them. `dtype` is then that of the values.
+    key_dtype: NotRequired[str]
+
+
+class StepInfo(TypedDict):
+    """A call of a function of `runtime.text`, or of "look_up", which gives strings' numbers in the vocabulary."""
+
+    function: str
+    #: For each argument, the pools that are laid end to end for it.
+    reads: list[list[str]]
+    keywords: dict[str, Any]
+    #: For each result, the name of a new pool or of an input of the program.
+    gives: list[str]
+
+
+class EdgeInfo(TypedDict):
+    """What `runtime.edges` does around each call of a model that has strings or maps."""
+
+    #: As users see them.
+    inputs: list[PortInfo]
+    outputs: list[PortInfo]
+    #: The constant pools, by name.
+    pools: dict[str, list[str]]
+    vocabulary: list[str]
+    steps: list[StepInfo]
+    #: For each output of strings its pools, and for each sequence of maps its keys.
+    strings: dict[str, list[str]]
+    keys: dict[str, list[int] | list[str]]
 
 
 class Manifest(TypedDict):
@@ -36,6 +66,7 @@ class Manifest(TypedDict):
     #: For half precision: its name, and the tensors that are kept in fp32, each with its node unless it is a weight.
     precision: NotRequired[str]
     kept_wide: NotRequired[dict[str, str | None]]
+    edges: NotRequired[EdgeInfo]
 
 
 class PortSlots(PortInfo):

@@ -31,7 +31,7 @@ class Container:
             type = type.optional_type.elem_type
         if is_sequence := type.HasField("sequence_type"):
             type = type.sequence_type.elem_type
-        if not is_optional and not is_sequence:
+        if not is_optional and (not is_sequence or type.HasField("map_type")):
             return None
         if not type.HasField("tensor_type"):
             raise UnsupportedError(f"the model's '{name}' is a sequence or an optional of other things than tensors.")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkiln.dtypes import BOOL, Array, DType
+from tensorkiln.dtypes import BOOL, MAX_AXES, Array, DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.file.protos import GraphProto, SparseTensorProto, TensorProto
 from tensorkiln.runtime.files.snapshots import Buffer, FileChangedError
@@ -89,6 +89,8 @@ class Storage:
     def array(self, tensor: TensorProto) -> Array:
         if tensor.data_location == TensorProto.EXTERNAL and tensor.name in self._loose:
             return self._loose[tensor.name]
+        if tensor.data_type == TensorProto.STRING:
+            return _strings(tensor)
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
             raise ModelError(f"has the negative shape {shape}")
@@ -156,6 +158,13 @@ class Storage:
             except (OSError, RuntimeError) as error:
                 raise ModelError(f"lies in the file {location!r}, and that cannot be read: {error}") from None
         return self._mapped[location]
+
+
+def _strings(tensor: TensorProto) -> Array:
+    shape, count = list(tensor.dims), len(tensor.string_data)
+    if min(shape, default=0) < 0 or math.prod(shape) != count or len(shape) > MAX_AXES:
+        raise ModelError(f"holds {count:,} strings, which do not fit the shape {shape}")
+    return np.array([string.decode(errors="replace") for string in tensor.string_data], object).reshape(shape)
 
 
 def _decoded(tensor: TensorProto) -> Array:

@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.control.strings import Text
 from tensorkiln.frontends.onnx.file.protos import AttributeProto
 from tensorkiln.frontends.onnx.node import SourceNode, as_scalar, one_size, require_rank, required_sizes
 from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
@@ -26,16 +27,16 @@ _PLAIN_VALUES = {
 
 
 @converter("Constant")
-def constant(node: SourceNode) -> Tensor:
+def constant(node: SourceNode) -> Tensor | Text:
     for name, (kind, dtype) in _PLAIN_VALUES.items():
         if node.has(name):
             return ops.constant(node.attribute(name, kind), dtype)
     if node.has("sparse_value"):
         storage = node.scope.context.storage
         return ops.constant(storage.dense(node.attribute("sparse_value", AttributeProto.SPARSE_TENSOR)))
-    if node.has("value_string") or node.has("value_strings"):
-        raise UnsupportedError("has elements of type string, which is not supported")
-    return ops.constant(node.array("value"))
+    if node.has("value_string"):
+        return node.edges.constant(np.array(node.text("value_string"), object))
+    return node.scope.constant(node.string_array("value_strings") if node.has("value_strings") else node.array("value"))
 
 
 @converter("ConstantOfShape")
