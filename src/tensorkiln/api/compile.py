@@ -19,7 +19,7 @@ from tensorkiln.frontends.source import CallingConvention, Frontend, Source, nee
 from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache import artifacts
-from tensorkiln.runtime.executable import Stopwatch, variant_for
+from tensorkiln.runtime.executable import Stopwatch, edges_of, variant_for
 from tensorkiln.runtime.io import Port, arrays_for, bind_arguments
 from tensorkiln.runtime.process.threads import interruptible, on_large_stack
 
@@ -114,10 +114,11 @@ def _example_arrays(examples: Any, artifact: MappedArtifact, convention: Calling
     """Nothing, unless `example_inputs` has them all."""
     if examples is None:
         return []
-    ports = list(map(Port.of, artifact.manifest["inputs"]))
+    ports, edges = list(map(Port.of, artifact.manifest["inputs"])), edges_of(artifact)
+    taken = edges.inputs if edges else ports
     positional, named = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
-    feeds = convention.feeds(positional, named) if convention else bind_arguments(ports, positional, named)
-    return arrays_for(ports, feeds) if len(feeds) == len(ports) else []
+    feeds = convention.feeds(positional, named) if convention else bind_arguments(taken, positional, named)
+    return arrays_for(ports, edges.encode(feeds, None)[0] if edges else feeds) if len(feeds) == len(taken) else []
 
 
 def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int | None = None) -> Model:

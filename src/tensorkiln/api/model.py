@@ -36,7 +36,7 @@ class Model:
         self._convention = convention
         self._output_names = [port.name for port in self.outputs]
         #: A call with this many inputs overrides no initialiser, so it can go straight to the default executable.
-        self._fast_path_inputs = len(self.inputs) if specializer.default else -1
+        self._fast_path_inputs = len(self.inputs) if specializer.default and not specializer.edges else -1
 
     def run(
         self,
@@ -93,6 +93,8 @@ class Model:
         """
         if dependence := self.specializer.dependence:
             raise UnsupportedError(f"the model cannot be streamed: {dependence.explain()}")
+        if self.specializer.edges:
+            raise UnsupportedError("the model cannot be streamed: it has strings or maps among its inputs or outputs.")
         return Stream(self.specializer, state, {} if initial is None else initial)
 
     def profile(self, feeds: Mapping[str, Any], *, seconds: float = 1.0) -> Profile:

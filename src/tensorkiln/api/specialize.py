@@ -144,7 +144,9 @@ class Specializer:
         self.group, self._lock = RunnerGroup(), Lock()
         self.default = self._load(code, options, None, startup) if isinstance(code, MappedArtifact) else None
         self.dependence = code if isinstance(code, InputDependence) else None
-        ports = self.dependence or self.executable
+        #: Those of the default executable. With them, `execute` serves no caller's inputs.
+        self.edges = self.default.executable.edges if self.default else None
+        ports = self.dependence or self.edges or self.executable
         self.inputs, self.outputs = ports.inputs, ports.outputs
         self.metadata: Mapping[str, str] = code.manifest["metadata"]
         self._input_names = frozenset(port.name for port in self.inputs)
@@ -171,6 +173,8 @@ class Specializer:
         """The fastest path: `Runner.try_run` on the default executable, or None."""
         if self.default and not self._has_failed_over:
             try:
+                if self.edges:
+                    return self.edges.try_run(self.default.executable.runner, inputs)
                 return self.default.executable.runner.try_run(inputs, state_buffers)
             except (ReshapeError, RangeError):
                 # `execute` will meet this again and deal with it, which later calls are spared.
@@ -222,7 +226,8 @@ class Specializer:
                 # Under a hook, a run uses up no random numbers.
                 current, _ = self._run(current, feeds, None, None, Instruments([Hook()]), False)
             current = self._latest(current)
-        return current, feeds
+        edges = current.executable.edges
+        return current, edges.encode(feeds, self.device)[0] if edges else feeds
 
     def tracer(self, feeds: Mapping[str, Any], stop_after: int | None = None) -> Tracer:
         from tensorkiln.diagnostics.tracing.tracer import Tracer
@@ -244,9 +249,13 @@ class Specializer:
         instruments: Instruments | None,
         keep: bool,
     ) -> tuple[Specialization, dict[str, Any]]:
+        if edges := current.executable.edges:
+            edges.check_out(out)
+            feeds, pools = edges.encode(feeds, self.device)
         while True:
             try:
-                return current, current.executable.run(feeds, outputs, out, instruments, keep)
+                results = current.executable.run(feeds, outputs, out, instruments, keep)
+                return current, edges.decode(results, pools) if edges else results
             except (ReshapeError, RangeError) as error:
                 arrays = io.arrays_for(current.executable.inputs, feeds, self.device)
                 current = self._after_failure(error, current, arrays, None)

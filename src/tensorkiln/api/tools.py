@@ -87,7 +87,7 @@ def compare_source(
         inputs = specialization.executable.inputs
     else:
         model = Model(Specializer(build.artifact, config))
-        inputs, feeds = model.inputs, feeds_for(model)
+        inputs, feeds = model.specializer.executable.inputs, model.specializer.resolve(feeds_for(model))[1]
     arrays = arrays_by_name(inputs, feeds)
     return comparison.compare(build, arrays, threads=config.threads, tolerance=tolerance, bisects=bisects)
 
@@ -155,6 +155,8 @@ def quantize_source(
     original = repeatable(compile_source(source, for_host, config, progress=progress))
     if containers := [port.name for port in (*original.inputs, *original.outputs) if port.is_container]:
         raise UnsupportedError(f"'{containers[0]}' is a sequence or an optional. To be quantised, all must be tensors.")
+    if others := [port for port in (*original.inputs, *original.outputs) if not port.holds_numbers]:
+        raise UnsupportedError(f"the model has {others[0]}. To be quantised, all must be tensors of numbers.")
     with tempfile.TemporaryDirectory(prefix="tensorkiln-samples-") as folder, reading(source.files):
         progress("reading the samples")
         samples = Samples(
