@@ -32,6 +32,8 @@ class NodeArg:
     @staticmethod
     def of(port: Port) -> NodeArg:
         type = tensor_type_name(port.dtype)
+        if port.key_dtype is not None:
+            type = f"map({tensor_type_name(port.key_dtype).removeprefix('tensor(')[:-1]},{type})"
         type = f"seq({type})" if port.is_sequence else type
         shape = [None if size == f"{port.name}[{axis}]" else size for axis, size in enumerate(port.shape)]
         return NodeArg(port.name, f"optional({type})" if port.is_optional else type, [] if port.is_sequence else shape)

@@ -42,7 +42,7 @@ _RENAMED = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m
 
 def tensor_type_name(dtype: DTypeLike) -> str:
     """As in "tensor(float)"."""
-    name = np.dtype(dtype).name
+    name = "string" if np.dtype(dtype).kind in "OSUT" else np.dtype(dtype).name
     return f"tensor({_RENAMED.get(name, name.replace('_', ''))})"
 
 
