@@ -80,6 +80,12 @@ def speed(figures: Figures) -> list[Row]:
     return [row]
 
 
+def jax_models(figures: Figures) -> list[Row]:
+    titles = {OURS: TITLES[OURS], "jax": "Jitted JAX", f"{OURS}-onnx": "Tensorkiln from ONNX"}
+    row = {title: duration(figures[name]["median_seconds"]) for name, title in titles.items() if name in figures}
+    return [row | _times("Ratio", against_peers(figures)) | {"Error": error(figures[OURS]["error"])}]
+
+
 def precisions(figures: Figures) -> list[Row]:
     int16, bf16 = f"{OURS}-int16", f"{OURS}-bf16"
     row = {title: duration(figures[name]["median_seconds"]) for title, name in (("fp32", OURS), ("int16", int16))}
@@ -194,6 +200,15 @@ def gpu(figures: Figures) -> list[Row]:
     return [row | {"Device memory": size(figures[OURS]["device_bytes"])}]
 
 
+def attention(figures: Figures) -> list[Row]:
+    ours = figures[OURS]
+    row = {TITLES[OURS]: duration(ours["median_seconds"]), "PyTorch": duration(figures["eager"]["median_seconds"])}
+    share = f"{ours['share_of_full']:.2f}" if "share_of_full" in ours else ""
+    return [
+        row | _times("Ratio", ratio(figures, ["eager"])) | {"Of full attention": share, "Error": error(ours["error"])}
+    ]
+
+
 def operators(figures: Figures) -> list[Row]:
     ours = figures[OURS]
     row = {"Forms": str(ours["forms"])} | _times("Mean slowdown", ours["mean_slowdown"])
@@ -204,6 +219,8 @@ def operators(figures: Figures) -> list[Row]:
 TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
+    "attention": attention,
+    "jax_models": jax_models,
     "overhead": speed,
     "gpu_startup": startup,
     "compile_time": compile_time,

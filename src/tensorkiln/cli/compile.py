@@ -14,7 +14,7 @@ from tensorkiln.errors import InputError, NeedsValues
 from tensorkiln.frontends.source import Source
 from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.runtime.files.atomic import check_destination
-from tensorkiln.targets import best_runnable, gpus, host
+from tensorkiln.targets import best_runnable, host
 
 
 def compile(
@@ -32,12 +32,15 @@ def compile(
     device: arguments.Device = "cpu",
     precision: arguments.Precision = None,
     shapes: arguments.Shapes = None,
+    signature: arguments.Signature = None,
     no_cache: arguments.NoCache = False,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Compile a model ahead of time. One .kiln file may hold several targets."""
     started = time.perf_counter()
-    options, config = arguments.checked(device, precision=precision, shapes=shapes, targets=targets, no_cache=no_cache)
+    options, config = arguments.checked(
+        device, precision=precision, shapes=shapes, targets=targets, no_cache=no_cache, signature=signature
+    )
     source = Source.of(model)
     if output is None and c_library is None:
         raise InputError("say what to write: -o model.kiln, or --c-library DIR.")
@@ -47,7 +50,7 @@ def compile(
         written = _write(source, options, config, output, c_library, name)
     except NeedsValues as need:
         need.manifest = need.manifest or source.frontend.ports(options)
-        remedy = "make them constants of the ONNX model" if need.names else "fix them with --shape"
+        remedy = "make them constants of the model" if need.names else "fix them with --shape"
         remedy = "export it with tensors in their place" if need.has_containers else remedy
         raise InputError(f"{need} To compile it ahead of time, {remedy}.") from None
 
@@ -78,7 +81,7 @@ def _write(
     c_library: Path | None,
     name: str,
 ) -> list[Path]:
-    from tensorkiln.api.build import build_artifact, save_artifact
+    from tensorkiln.api.build import build_runnable, save_artifact
     from tensorkiln.api.fp16_fallback import OverflowRecord, warn_of_fallback
 
     if options.precision == "fp16":
@@ -91,9 +94,7 @@ def _write(
 
             written += write_c_library(source, options, c_library, name, progress)
         if output:
-            artifact = build_artifact(source, options, uses_cache=config.uses_cache, progress=progress)
-            if any(target.name == gpus.PRESENT for target in options.targets):
-                progress("building for the device")
+            artifact, _ = build_runnable(source, options, config, progress)
             save_artifact(artifact, output, config, source.paths, is_fresh=True)
             warn_of_fallback(artifact)
             written.append(output)

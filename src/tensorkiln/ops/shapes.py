@@ -11,10 +11,13 @@ import numpy as np
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.ops.checks import as_length, divide_evenly
 from tensorkiln.ops.concatenation import EdgeMode, PadFromEdges
+from tensorkiln.ops.data_checks import in_range
 from tensorkiln.ops.forms import View
+from tensorkiln.ops.indexing import BAD_INDEX, follows_except
 from tensorkiln.ops.views import numbers
 from tensorkiln.sizes import LARGEST_AXIS, Index, Shape, Size
 
@@ -71,6 +74,28 @@ def _position(given: Size, length: Size, lowest: Size, highest: Size) -> Size:
     return sizes.clamp(given + length * sizes.less(given, 0), lowest, highest)
 
 
+def take_or_view(data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """As `numpy.take`, along an axis that is counted from the front."""
+    if indices.count != 1 or not indices.dtype.is_integer or (known := ops.sizes_in(indices)) is None:
+        return ops.take(data, indices, axis)
+    # One known index is a view, which costs nothing.
+    index, length = known.flat[0], data.shape[axis]
+    position = index + length * sizes.less(index, 0)
+    ops.require(sizes.within(position, length), BAD_INDEX, index, length)
+    return ops.reshape(ops.narrow(data, axis, position, 1), data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
+
+
+def reverse_sequences(x: Tensor, lengths: Tensor, batch: int, time: int) -> Tensor:
+    """Each sequence is reversed up to its own length, and keeps the rest."""
+    if batch == time:
+        raise ModelError("needs its batch and time axes to differ")
+    lengths = in_range(lengths, "sequence_lens", 0, x.shape[time])
+    lengths = ops.along(ops.with_shape(lengths, [x.shape[batch]]), batch, x.rank)
+    steps = ops.along(ops.iota(x.shape[time]), time, x.rank)
+    sources = ops.select(ops.less(steps, lengths), ops.subtract(ops.subtract(lengths, 1), steps), steps)
+    return ops.gather(x, follows_except(time, x.rank), [sources], x.shape)
+
+
 def pad_from_edges(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
     """Pad in the mode "edge", "reflect" or "wrap". A negative amount crops."""
     length = x.shape[axis] + sizes.minimum(before, 0) + sizes.minimum(after, 0)
@@ -92,6 +117,26 @@ def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     pairs = list(zip(repeats, (1,) * (len(repeats) - x.rank) + x.shape, strict=True))
     spaced = ops.reshape(x, [size for _, length in pairs for size in (1, length)])
     return ops.reshape(ops.broadcast_to(spaced, [size for pair in pairs for size in pair]), [a * b for a, b in pairs])
+
+
+def dilate(x: Tensor, spacings: Sequence[Size], fill: Tensor) -> Tensor:
+    """Put each axis's elements that far apart, with `fill` between them."""
+    for axis, (length, spacing) in enumerate(zip(x.shape, spacings, strict=True)):
+        if spacing != 1 and length not in (0, 1):
+            spaced = ops.pad_axis(ops.unsqueeze(x, axis + 1), axis + 1, 0, spacing - 1, fill)
+            spaced = ops.reshape(spaced, ops.with_axis(x.shape, axis, length * spacing))
+            x = ops.narrow(spaced, axis, 0, sizes.maximum((length - 1) * spacing + 1, 0))
+    return x
+
+
+def update_slice(x: Tensor, update: Tensor, starts: Sequence[Size]) -> Tensor:
+    """The tensor with a block replaced. The caller guarantees that it lies inside."""
+    axis = next((axis for axis in range(x.rank) if update.shape[axis] != x.shape[axis]), None)
+    if axis is None:
+        return update
+    start, end = starts[axis], starts[axis] + update.shape[axis]
+    middle = update_slice(ops.narrow(x, axis, start, end - start), update, ops.with_axis(starts, axis, 0))
+    return ops.concat([ops.narrow(x, axis, 0, start), middle, ops.narrow(x, axis, end, x.shape[axis] - end)], axis)
 
 
 def resolve_shape(

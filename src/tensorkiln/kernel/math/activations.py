@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from tensorkiln.dtypes import FLOAT32
+from tensorkiln.kernel.ir import Type
 from tensorkiln.kernel.math import avx512, coefficients
 from tensorkiln.kernel.math.exponential import exp, exp_nonpositive, log1p, saturating_exp
-from tensorkiln.kernel.math.floats import clamp, format_of, polynomial
-from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, where
+from tensorkiln.kernel.math.floats import clamp, exact_product, format_of, polynomial
+from tensorkiln.kernel.values import Value, copy_sign, greater, lesser, multiply_add, pick, where
 
 # Here the polynomial for log(Phi(-x)) has fallen far enough to give 0. Further out it would rise again.
 _GELU_LIMIT = 15
@@ -40,11 +41,24 @@ def erf(x: Value) -> Value:
     )
 
 
+def erfc(x: Value) -> Value:
+    """`1 - erf(x)`, within 8 ulp however small it is."""
+    magnitude = lesser(28, abs(x))
+    square, t = exact_product(magnitude, magnitude), 2 / (2 + magnitude)
+    scaled = t * polynomial(t - 0.5, coefficients.SCALED_ERFC)
+    tail = exp(-square.high) * multiply_add(scaled, -square.low, scaled)
+    return where(x < 0, 2 - tail, tail)
+
+
 def gelu(x: Value) -> Value:
     """`x * Phi(x)`, within 1.6 ulp of 1 times `max(1, abs(x))`: 2e-7 for float32. It is 0 at minus infinity."""
     if avx512.applies_to(x):
         return avx512.by_register(lambda x: _from_tail(x, *avx512.piecewise(x, coefficients.NORMAL_TAIL_PIECES)), x)
     magnitude = lesser(_GELU_LIMIT, abs(x))
+    if x.dtype is FLOAT32 and (gpu := x.builder.target.gpu) and gpu.matrix_unit == "mma":
+        power = polynomial(magnitude, {32: tuple(each / math.log(2) for each in coefficients.LOG_NORMAL_TAIL[32])})
+        tails = [x.builder.call("fast_exp2", power.lane(lane), result=Type(FLOAT32)) for lane in range(x.lanes)]
+        return _from_tail(x, magnitude, pick(tails, range(x.lanes)))
     if x.dtype is FLOAT32:
         return _from_tail(x, magnitude, exp_nonpositive(polynomial(magnitude, coefficients.LOG_NORMAL_TAIL)))
     return _from_tail(x, magnitude, multiply_add(erf(magnitude * math.sqrt(0.5)), -0.5, 0.5))

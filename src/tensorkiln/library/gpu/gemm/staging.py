@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import BOOL, INT8, INT32, DType
 from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value, conversions, where
-from tensorkiln.library.gpu.gemm.mma import FmaMma, Mma, Panel
+from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma, Panel
 from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma
-from tensorkiln.library.gpu.partition import in_vectors, lanes_dividing, with_lane
-from tensorkiln.sizes import Index, Shape, Size, less, minimum, product, unflatten
+from tensorkiln.library.gpu.partition import LINE_BYTES, in_vectors, lanes_dividing, with_lane
+from tensorkiln.sizes import Index, Shape, Size, ceil_divide, less, maximum, minimum, product, unflatten
 
 #: The sizes of an asynchronous copy.
 _COPY_BYTES = (4, 8, 16)
@@ -114,8 +114,8 @@ class Stager:
             ends = [end for piece in self._pieces(block) for end in (piece.source, memory + piece.destination)]
             return all(self._address(end) is not None for end in ends)
 
-    def copy(self, block: Size, memory: Pointer) -> None:
-        """`load` and `store`, as asynchronous copies."""
+    def copy(self, block: Size, memory: Pointer, is_wanted: Size = 1) -> None:
+        """`load` and `store`, as asynchronous copies. `is_wanted` is their predicate, so it costs no branch."""
         k, fill = self.k, self.matrix.fill
         with k.vector(self.lanes):
             for piece in self._pieces(block):
@@ -124,10 +124,12 @@ class Stager:
                 assert destination is not None
                 # A copy can fill with nothing but zeros.
                 is_copied = piece.is_in_bounds if isinstance(fill, Value) else 1
-                with k.when(piece.is_own * is_copied):
-                    k.call(f"start_copy_{self._piece_bytes}", destination, source, k.value(piece.is_in_bounds, BOOL))
+                conditions = (
+                    k.value(each, BOOL) for each in (piece.is_in_bounds, is_wanted * piece.is_own * is_copied)
+                )
+                k.call(f"start_copy_{self._piece_bytes}", destination, source, *conditions)
                 if is_copied != 1:
-                    with k.when(piece.is_own * (1 - is_copied)):
+                    with k.when(is_wanted * piece.is_own * (1 - is_copied)):
                         memory.raw[piece.destination] = fill
 
     def _converted(self, piece: _Piece, bits: Value) -> Value:
@@ -155,13 +157,11 @@ class Stager:
             line, step = (
                 (number // depth, number % depth) if matrix.is_along_depth else (number % height, number // height)
             )
-            # Lines past the end repeat the last one, and their sums are never stored.
-            global_line, count = self.first_line // line_lanes + line, product(lines)
-            is_whole = count % height == 0 and height * depth >= tile.items
-            # Whole tiles of a plain matrix need no promise, and their pieces then share one address.
-            if not is_whole or len(lines) > 1:
-                global_line = k.let(global_line if is_whole else minimum(global_line, count - 1), below=count)
-            global_step = block * depth + step
+            global_line, global_step = self.first_line // line_lanes + line, block * depth + step
+            # Lines past the end are not read. Repeating the last one would have every group queue for one cache line.
+            has_line = 1 if product(lines) % height == 0 else less(global_line, product(lines))
+            # A plain matrix needs no promise, and its pieces then share one address.
+            global_line = k.let(global_line, below=product(lines)) if len(lines) > 1 else global_line
             line_index, step_index = unflatten(global_line, lines), unflatten(global_step, steps)
             lane = k.lane.size if k.lane and self.lanes > 1 else 0
             if matrix.is_along_depth:
@@ -169,7 +169,7 @@ class Stager:
             else:
                 line_index, destination = with_lane(k, line_index, matrix.lines), (line * self.lanes + lane, step)
             source, is_in_bounds = matrix.locate(line_index, step_index)
-            is_in_bounds *= less(global_step * step_lanes, self.stop)
+            is_in_bounds *= has_line * less(global_step * step_lanes, self.stop)
             is_own = less(number, height * depth)
             yield _Piece(line_index, step_index, source, is_in_bounds, self.panel.offset(*destination), is_own)
 
@@ -177,8 +177,11 @@ class Stager:
 class _Ring:
     """The stages of local memory. An operand gets there by asynchronous copies if it can, or else through registers."""
 
-    def __init__(self, k: KernelBuilder, mma: Mma, memory: Pointer, stagers: list[Stager], first_block: Size) -> None:
-        self._k, self._mma, self._memory, self._stagers, self._first = k, mma, memory, stagers, first_block
+    def __init__(
+        self, k: KernelBuilder, mma: Mma, memory: Pointer, stagers: list[Stager], blocks: tuple[Size, Size]
+    ) -> None:
+        self._k, self._mma, self._memory, self._stagers = k, mma, memory, stagers
+        self._first, self._count = blocks
         self._copied = [side for side in (0, 1) if stagers[side].can_copy(self.stage(0)[side])]
 
     def stage(self, number: Size) -> Stage:
@@ -197,8 +200,10 @@ class _Ring:
             yield iteration, self.stage(k.size(current, below=stages)), self.stage(k.size(following, below=stages))
 
     def start_copies(self, iteration: Size, stage: Stage) -> None:
+        """None past the last block, where even filling with zeros would take the bandwidth of local memory."""
+        block, is_wanted = self._first + self._k.let(iteration, below=self._count), less(iteration, self._count)
         for side in self._copied:
-            self._stagers[side].copy(self._first + iteration, stage[side])
+            self._stagers[side].copy(block, stage[side], is_wanted)
         if self._copied:
             self._k.call("close_copies")
 
@@ -233,7 +238,7 @@ def accumulate(
     panels = mma.left, mma.right
     stop = minimum(product(operands[0].steps), (first + count) * tile.depth)
     stagers = [Stager(k, item, mma, *each, stop) for each in zip(operands, panels, corner, strict=True)]
-    ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, first)
+    ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, blocks)
     if tile.stages == 1:
         for iteration in k.loop(count, unroll=1):
             ring.start_copies(iteration, ring.stage(0))
@@ -278,3 +283,27 @@ def _multiply_ahead(k: KernelBuilder, item: Size, mma: NvidiaMma, ring: _Ring, c
             if is_last:
                 ring.start_copies(iteration + stages, stage)
             mma.add(k, fragments)
+
+
+def prefetch_panel(
+    k: KernelBuilder,
+    item: Size,
+    tile: GroupTile,
+    weights: Matrix,
+    first_column: Size,
+    steps: tuple[Size, Size],
+    share: tuple[Size, Size],
+) -> None:
+    """Have L2 fetch all of a tile's weights at once. Of the groups that need them, this one takes its `share`.
+
+    With few rows, the blocks in the pipelines are too few bytes to hide the latency of the device's memory.
+    """
+    if not weights.is_along_depth:
+        return
+    (number, groups), pitch = share, LINE_BYTES // weights.dtype.itemsize
+    stop, lines = minimum(steps[1], product(weights.steps)), tile.columns * ceil_divide(steps[1] - steps[0], pitch)
+    for iteration in k.loop(ceil_divide(lines, tile.items * maximum(groups, 1)), unroll=1):
+        position = (iteration * groups + number) * tile.items + item
+        column, step = first_column + position % tile.columns, steps[0] + position // tile.columns * pitch
+        with k.when(less(column, product(weights.lines)) * less(step, stop)):
+            weights.locate(unflatten(column, weights.lines), unflatten(step, weights.steps))[0].prefetch(0, level=2)

@@ -6,6 +6,8 @@ Counted in bytes, every type has the same fragments: an instruction takes 16 row
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterable
 from typing import ClassVar
 
 from tensorkiln.dtypes import FLOAT32, INT8, UINT32
@@ -23,39 +25,56 @@ _DROPPED_BITS = 13
 class NvidiaMma(Mma):
     """For fp16, bf16 and int8. Blocks lie as they do in global memory, if they can be transposed as they are read."""
 
-    subgroup_size, min_shape, step_bytes = 32, (16, 16), 32
+    subgroup_size, min_shape, column_multiple, step_bytes = 32, (16, 16), 32, 32
     #: Whether there are registers to spare for the fragments of the next step.
     loads_ahead: ClassVar[bool] = True
+    #: How many neighbouring columns a work-item holds.
+    _run = 2
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
         is_transposed, chunk = self._is_transposed(is_along_depth), MAX_ACCESS_BYTES // self.operand.itemsize
         chunks = (lines if is_transposed else self.tile.depth) // chunk
         # One access takes a chunk from each of eight rows, or, to transpose fp32, two from each of four.
         taken = 2 if is_transposed and self.operand is FLOAT32 else 1
+        period = math.gcd(chunks, _CHUNKS_ACROSS_BANKS)
 
         def offset(line: Size, step: Size) -> Size:
             row, column = (step, line) if is_transposed else (line, step)
             # A swizzle, so that the chunks of an access lie in different banks. A rotation would do that too, but it
             # parts the halves of a 32-byte sector, which an asynchronous copy then fetches twice.
-            key = row % (_CHUNKS_ACROSS_BANKS // taken) * taken // max(_CHUNKS_ACROSS_BANKS // chunks, 1)
-            swizzled = _xor(column // chunk, key, below=min(chunks, _CHUNKS_ACROSS_BANKS))
+            key = row % (_CHUNKS_ACROSS_BANKS // taken) * taken // (_CHUNKS_ACROSS_BANKS // period)
+            swizzled = _xor(column // chunk, key, below=period)
             return (row * chunks + swizzled) * chunk + column % chunk
 
         return Panel(lines, lines * self.tile.depth, offset)
 
+    def arrange_runs(self, lanes: int) -> bool:
+        """An instruction gives a work-item 2 columns in 8. So columns are permuted on their way to local memory."""
+        if self._is_transposed(self.are_along_depth[1]) or self.subgroup_tile[1] % (4 * lanes) or lanes < 2:
+            return False
+        self._run, plain = lanes, self.right.offset
+
+        def offset(line: Size, step: Size) -> Size:
+            owner, pair = line // lanes % 4, line % lanes // 2
+            return plain(line // (4 * lanes) * 4 * lanes + pair * 8 + owner * 2 + line % 2, step)
+
+        self.right = self.right._replace(offset=offset)
+        return True
+
     def start(self, k: KernelBuilder, item: Size) -> None:
-        top, left = self.corner(item)
-        top, left = top + item % 32 // 4, left + item % 4 * 2
+        (top, left), span = self.corner(item), 4 * self._run
+        top, left = top + item % 32 // 4, left + item % 4 * self._run
         self.cells = [
-            Fragment(top + row + half, left + column, k.variable(0, self.dtype, lanes=2))
+            Fragment(top + row + half, left + first + column, k.variable(0, self.dtype, lanes=2))
             for row in range(0, self.subgroup_tile[0], 16)
-            for column in range(0, self.subgroup_tile[1], 8)
+            for first in range(0, self.subgroup_tile[1], span)
+            for column in range(0, self._run, 2)
             for half in (0, 8)
         ]
 
     def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
-        for step in range(0, self.tile.depth, self.min_depth):
-            self.add(k, self.fragments(k, item, left, right, step))
+        steps = range(0, self.tile.depth, self.min_depth)
+        self.add_steps(k, (self.fragments(k, item, left, right, step) for step in steps))
 
     def fragments(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer, step: int) -> list[Value]:
         """The registers for `min_depth` steps from this one: those of each 16 rows, then those of each 16 columns."""
@@ -63,7 +82,8 @@ class NvidiaMma(Mma):
 
     def fragments_of(self, k: KernelBuilder, item: Size, side: int, memory: Pointer, step: int) -> list[Value]:
         """Those of one operand. Side 0 is the left."""
-        panel, start, chunk = (self.left, self.right)[side], self.corner(item)[side], self.min_depth // 2
+        panel = self.panel(self.tile[side], self.are_along_depth[side])
+        start, chunk = self.corner(item)[side], self.min_depth // 2
 
         def load(first: int) -> Value:
             def quarter(number: Size, line: Size, steps: Size) -> Pointer:
@@ -86,6 +106,11 @@ class NvidiaMma(Mma):
             for row in reversed(range(len(down))) if column % 2 else range(len(down)):
                 sums = self._sums(number := row * len(across) + column)
                 self._set_sums(number, k.call(f"mma_{self.operand}", down[row], b, sums, result=sums.type))
+
+    def add_steps(self, k: KernelBuilder, steps: Iterable[list[Value]]) -> None:
+        """`add`, for the fragments of each step of one K block."""
+        for fragments in steps:
+            self.add(k, fragments)
 
     def _operands(self, fragments: list[Value]) -> tuple[list[Value], list[Value]]:
         """Those of an instruction: for each 16 rows, and for each 8 columns."""
@@ -113,19 +138,28 @@ class Tf32Mma(NvidiaMma):
 
     # The low part of an infinity is NaN.
     needs_finite_operands, loads_ahead = True, False
+    #: So many chains of instructions, in which each waits for the one before, take turns.
+    interleaved = 1
 
-    def multiply(self, k: KernelBuilder, item: Size, left: Pointer, right: Pointer) -> None:
+    def add_steps(self, k: KernelBuilder, steps: Iterable[list[Value]]) -> None:
         """A tensor core rounds its sums towards zero, and that bias would pile up. So it sums only one K block."""
-        steps = [self.fragments(k, item, left, right, step) for step in range(0, self.tile.depth, self.min_depth)]
         pairs = [itertools.product(*self._operands(fragments)) for fragments in steps]
-        for number, products in enumerate(zip(*pairs, strict=True)):
-            parts = [(*_split(a), *_split(b)) for a, b in products]
-            corrections = [pair for a, a_low, b, b_low in parts for pair in ((a, b_low), (a_low, b))]
-            terms = k.constant(0, FLOAT32, 4)
-            # The small terms go first, while the sum's last bit is small too.
-            for a, b in (*corrections, *((a, b) for a, _, b, _ in parts)):
-                terms = k.call("mma_tf32", a, b, terms, result=terms.type)
-            self._set_sums(number, self._sums(number) + terms)
+        chains = list(enumerate(zip(*pairs, strict=True)))
+        for first in range(0, len(chains), self.interleaved):
+            products = {number: _three_products(own) for number, own in chains[first : first + self.interleaved]}
+            terms = dict.fromkeys(products, k.constant(0, FLOAT32, 4))
+            for operands in zip(*products.values(), strict=True):
+                for number, (a, b) in zip(products, operands, strict=True):
+                    terms[number] = k.call("mma_tf32", a, b, terms[number], result=terms[number].type)
+            for number, own in terms.items():
+                self._set_sums(number, self._sums(number) + own)
+
+
+def _three_products(pairs: Iterable[tuple[Value, Value]]) -> list[tuple[Value, Value]]:
+    """The small terms go first, while the sum's last bit is small too."""
+    parts = [(*_split(a), *_split(b)) for a, b in pairs]
+    corrections = [pair for a, a_low, b, b_low in parts for pair in ((a, b_low), (a_low, b))]
+    return [*corrections, *((a, b) for a, _, b, _ in parts)]
 
 
 def _xor(a: Size, b: Size, below: int) -> Size:
