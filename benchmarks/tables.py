@@ -222,6 +222,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     "attention": attention,
     "jax_models": jax_models,
     "overhead": speed,
+    "optimum_pipelines": speed,
     "gpu_startup": startup,
     "compile_time": compile_time,
 }

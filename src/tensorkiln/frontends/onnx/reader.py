@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tensorkiln.errors import ModelError, NeedsValues, UnsupportedError
 from tensorkiln.frontends.onnx.control.boundary import Boundary, Container
 from tensorkiln.frontends.onnx.control.edge_ports import EdgePorts, map_port, tensor_of, type_name
 from tensorkiln.frontends.onnx.control.strings import EdgeBuilder
+from tensorkiln.frontends.onnx.disputes import Readings, settled
 from tensorkiln.frontends.onnx.file.protos import ModelProto, TensorProto, ValueInfoProto
 from tensorkiln.frontends.onnx.file.source import OnnxSource, locations_in, open_model
 from tensorkiln.frontends.onnx.functions import Functions, opsets_of
@@ -30,6 +32,10 @@ _DEFAULTS = CompileOptions()
 
 
 def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
+    return settled(source, partial(_read, source, options), prefers_onnxruntime=options.follows_onnxruntime)
+
+
+def _read(source: OnnxSource, options: CompileOptions, readings: Readings) -> Imported:
     fixed_values, fed = options.fixed_values, options.fed_initializers
     proto, storage = open_model(source)
     if isinstance(source, SourceFiles):
@@ -49,6 +55,7 @@ def read(source: OnnxSource, options: CompileOptions = _DEFAULTS) -> Imported:
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
     edges, names = EdgeBuilder(graph), {x: x.name for x in graph.inputs if x.name in ports.unchanged}
     model = ImportState(storage, functions, edges, names, options.exact_reshapes)
+    model.readings = readings
     for place, x in enumerate(graph.inputs):
         model.has_example |= dict.fromkeys(symbols_of(*x.shape), place in examples or x.name in examples)
     with building(graph):
