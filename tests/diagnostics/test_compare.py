@@ -8,6 +8,7 @@ from tensorkiln import ops, passes
 from tensorkiln.graph import rule
 from tensorkiln.ops.scalars import SCALARS
 from tests.diagnostics.planting import network, parse, random, third_turn
+from tests.frontends.onnx.spelling import one_node
 
 X = random(4, 8)
 
@@ -122,3 +123,8 @@ def test_an_artifact_or_a_bad_tolerance_is_refused(command, tmp_path):
     assert (status, "needs the source model" in notes) == (2, True)
     with pytest.raises(kiln.InputError, match="tolerance must be"):
         kiln.compare(model, feeds, tolerance=-1)
+
+
+def test_the_copy_that_a_scatter_starts_from_is_not_held_against_its_result():
+    model, feeds = one_node("ScatterElements", [X, np.zeros((1, 8), np.int64), X[1:2]])
+    assert kiln.compare(model, feeds).ok

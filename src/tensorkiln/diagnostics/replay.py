@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tensorkiln import pipeline
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import Code, code_of
 from tensorkiln.frontends.source import Source
 from tensorkiln.graph import Graph, Interpreter, Node, Rewriter, Tensor, in_order
 from tensorkiln.host.memory_plan import walk
@@ -117,8 +118,14 @@ class DebugBuild:
         program = compilation.schedule(self.network, context)
         self.artifact = MappedArtifact.in_memory(compilation.emit(self.network, {target: program}))
         #: For each dispatch, the tensor of `network` in each place that it writes.
+        #: The copy that a scatter starts from shares its place with the result, and is not that yet.
         self.writes: list[list[Tensor | None]] = [
-            list(map(context.tensors.get, step.writes)) for step in walk(program.steps) if isinstance(step, Launch)
+            [
+                None if Code.STORED_FOR_UPDATE in map(code_of, step.remarks) else context.tensors.get(x)
+                for x in step.writes
+            ]
+            for step in walk(program.steps)
+            if isinstance(step, Launch)
         ]
 
     def runner(self, threads: int | None) -> Runner:
