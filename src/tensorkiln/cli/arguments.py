@@ -26,7 +26,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="NAME=VALUE",
-        help="One input: NAME=file.npy, or NAME=1x3x224x224 for seeded random values. A type may follow: 1x4xf16.",
+        help="One input: NAME=file.npy or .json, or NAME=1x3x224x224 for random values. A type may follow: 1x4xf16.",
     ),
 ]
 InputsFile = Annotated[

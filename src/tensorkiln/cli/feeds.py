@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import zipfile
 import zlib
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +16,7 @@ from tensorkiln.cli.output import note, shape_text
 from tensorkiln.dtypes import FLOAT16, Array, DType
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.files.atomic import replacing
+from tensorkiln.runtime.io import Port, as_input
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
@@ -25,7 +27,7 @@ _DEFAULT_SIZE = 64
 
 def given_feeds(model: Model, arguments: Sequence[str] | None, file: Path | None) -> dict[str, Array]:
     """The inputs that `--inputs` and `--input` give. The latter wins."""
-    declared = {port.name: DType.of(port.dtype) for port in model.inputs}
+    declared = {port.name: port for port in model.inputs}
     feeds = _read_named_arrays(file) if file else {}
     for argument in arguments or []:
         name, value = _split(argument, declared)
@@ -57,6 +59,10 @@ def with_made_up_inputs(model: Model, feeds: Mapping[str, Array]) -> dict[str, A
                 else size
                 for axis, size in enumerate(port.shape)
             )
+            if not port.holds_numbers:
+                complete[port.name] = np.full(shape, "", object) if port.key_dtype is None else as_input(port, {})
+                note(f"Made up input {port}: empty")
+                continue
             complete[port.name] = random_array(port.name, shape, DType.of(port.dtype))
             note(f"Made up input '{port.name}': random {np.dtype(port.dtype)} {shape_text(shape)}")
     return complete
@@ -85,7 +91,14 @@ def _split(argument: str, declared: Collection[str]) -> tuple[str, str]:
     raise InputError(f"there is no input {name!r}. {inputs}")
 
 
-def _array(name: str, value: str, declared: DType) -> Array:
+def _array(name: str, value: str, port: Port) -> Array:
+    if value.endswith(".json"):
+        return _read_json(Path(value), port)
+    if not port.holds_numbers:
+        if not value.endswith(".npy"):
+            raise InputError(f"input {port} needs a .json or .npy file, but is given as {value!r}.")
+        return _read_array(Path(value))
+    declared = DType.of(port.dtype)
     sizes, _, last = value.rpartition("x")
     shape, dtype = (parse_shape(sizes), _TYPE_NAMES[last]) if last in _TYPE_NAMES else (parse_shape(value), declared)
     if value and shape is not None:
@@ -115,6 +128,16 @@ def _read_array(path: Path) -> Array:
     if isinstance(arrays, dict):
         raise InputError(f"'{path}' holds arrays by name. Give it as --inputs {path}.")
     return arrays
+
+
+def _read_json(path: Path, port: Port) -> Array:
+    try:
+        content = json.loads(path.read_bytes())
+        if isinstance(content, dict) and port.key_dtype is not None and not port.key_dtype.hasobject:
+            content = {int(key): value for key, value in content.items()}
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read '{path}': {getattr(error, 'strerror', error)}.") from error
+    return as_input(port, content)
 
 
 def _read_named_arrays(path: Path) -> dict[str, Array]:
@@ -169,6 +192,8 @@ def check_writable_kind(path: Path, count: int) -> None:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     check_writable_kind(path, len(arrays))
+    if path.suffix == ".safetensors" and any(array.dtype.hasobject for array in arrays.values()):
+        raise InputError("a .safetensors file cannot hold the model's strings. Name a .npz file.")
     arrays = {name: _in_standard_type(array) for name, array in arrays.items()}
     try:
         with replacing(path, durable=False) as file:
@@ -190,5 +215,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def _in_standard_type(array: Array) -> Array:
     """NumPy's files cannot name bfloat16 and its like, which are upcast with no loss."""
+    if array.dtype.hasobject:
+        return array.astype(str)
     dtype = DType.of(array.dtype)
     return array if dtype is FLOAT16 else array.astype(dtype.computed.numpy, copy=False)

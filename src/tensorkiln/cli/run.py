@@ -13,7 +13,7 @@ from tensorkiln.cli.feeds import check_writable_kind, given_feeds, input_files, 
 from tensorkiln.cli.output import print_json, print_table, say, shape_text
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.source import Source
-from tensorkiln.runtime.artifact.program import part_name
+from tensorkiln.runtime.artifact.program import STRING, part_name
 from tensorkiln.runtime.files.atomic import check_destination
 
 _FIRST_VALUES = 8
@@ -64,10 +64,12 @@ def run(
 
 
 def _arrays_in(results: dict[str, Any]) -> dict[str, Array]:
-    """Each tensor of a sequence by a name of its own, and nothing for an empty optional."""
+    """Each tensor of a sequence and each key of its maps by a name of its own, and nothing for an empty optional."""
     arrays: dict[str, Array] = {}
     for name, value in results.items():
-        if isinstance(value, list):
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            arrays |= {part_name(name, key): np.array([row[key] for row in value], np.float32) for key in value[0]}
+        elif isinstance(value, list):
             arrays |= {part_name(name, place): item for place, item in enumerate(value)}
         elif value is not None:
             arrays[name] = value
@@ -76,16 +78,17 @@ def _arrays_in(results: dict[str, Any]) -> dict[str, Array]:
 
 def _summary(name: str, array: Array) -> dict[str, Any]:
     """The statistics are of the finite values."""
-    values = array.reshape(-1) if array.dtype.kind in "biuf" else array.reshape(-1).astype(np.float32)
-    finite = values[np.isfinite(values)]
+    values = array.reshape(-1) if array.dtype.kind in "biufO" else array.reshape(-1).astype(np.float32)
+    numbers = np.zeros(0) if values.dtype.hasobject else values
+    finite = numbers[np.isfinite(numbers)]
     return {
         "name": name,
-        "dtype": array.dtype.name,
+        "dtype": STRING if array.dtype.hasobject else array.dtype.name,
         "shape": array.shape,
         "min": finite.min().item() if finite.size else None,
         "mean": finite.mean(dtype=np.float64).item() if finite.size else None,
         "max": finite.max().item() if finite.size else None,
-        "not_finite": values.size - finite.size,
+        "not_finite": numbers.size - finite.size,
         "first_values": values[:_FIRST_VALUES].tolist(),
     }
 
@@ -101,7 +104,7 @@ def _row(summary: dict[str, Any]) -> list[str]:
     ]
 
 
-def _number_text(number: float | None) -> str:
+def _number_text(number: float | str | None) -> str:
     if number is None:
         return "-"
-    return f"{number:.4g}" if isinstance(number, float) else str(number)
+    return f"{number:.4g}" if isinstance(number, float) else repr(number)
