@@ -52,7 +52,8 @@ class InferenceSession:
         self._model = self._compile()
         #: For runs that feed more than a scalar where the file declares one, by the ranks that they feed.
         self._variants: dict[tuple[tuple[str, int], ...], Model] = {}
-        self._scalar_inputs = [port.name for port in self._model.inputs if not port.shape and not port.is_container]
+        tensors = (port for port in self._model.inputs if port.key_dtype is None and not port.is_container)
+        self._scalar_inputs = [port.name for port in tensors if not port.shape]
         self._input_names = frozenset(port.name for port in self._model.inputs)
         self._output_names = [port.name for port in self._model.outputs]
         self._known_outputs = frozenset(self._output_names)

@@ -38,6 +38,7 @@ _ELEMENT_TYPES = {
     25: DType.UINT2,
     26: DType.INT2,
 }
+_STRING = 8
 _RENAMED = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1", "float8_e8m0fnu": "float8e8m0"}
 
 
@@ -121,6 +122,8 @@ class OrtValue:
         return tensor_type_name(self.numpy().dtype)
 
     def element_type(self) -> int:
+        if self.numpy().dtype.kind in "OSUT":
+            return _STRING
         dtype = DType.of(self.numpy().dtype)
         return next(number for number, known in _ELEMENT_TYPES.items() if known is dtype)
 
