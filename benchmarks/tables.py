@@ -131,6 +131,12 @@ def callers(figures: Figures) -> list[Row]:
     return [row | _times("Ratio", ratio(figures, ["In turn"], "At once"))]
 
 
+def classical(figures: Figures) -> list[Row]:
+    row = {TITLES[name]: duration(figures[name]["median_seconds"]) for name in (OURS, REFERENCE)}
+    row |= _times("Ratio", against_peers(figures)) | _times("As the drop-in", against_peers(figures, f"{OURS}.ort"))
+    return [row | {"Error": error(figures[OURS]["error"])}]
+
+
 def int8(figures: Figures) -> list[Row]:
     row = {name: duration(each["median_seconds"]) for name, each in figures.items()}
     return [row | _times("Speed-up", ratio(figures, ["fp32"], "int8")) | {"Error": error(figures["int8"]["error"])}]
@@ -220,6 +226,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
     "attention": attention,
+    "classical": classical,
     "jax_models": jax_models,
     "overhead": speed,
     "optimum_pipelines": speed,
