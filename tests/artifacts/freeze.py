@@ -9,6 +9,7 @@ from pathlib import Path
 import tensorkiln as kiln
 from tensorkiln.runtime.artifact.format import FORMAT_VERSION
 from tests.artifacts import models
+from tests.frontends.onnx.classical import every_step
 
 FOLDER = Path(__file__).parent / "frozen"
 
@@ -18,3 +19,5 @@ if __name__ == "__main__":
     model.save(FOLDER / f"format-{FORMAT_VERSION}.kiln")
     model = kiln.compile(models.failing(), precision="fp16", target=["x86-64", "aarch64"], cache=False)
     model.save(FOLDER / f"failing-{FORMAT_VERSION}.kiln")
+    model = kiln.compile(every_step()[0], target=["x86-64", "aarch64"], cache=False)
+    model.save(FOLDER / f"strings-{FORMAT_VERSION}.kiln")

@@ -11,8 +11,11 @@ from tensorkiln.errors import Code, ReshapeError
 from tensorkiln.runtime.artifact.format import FORMAT_VERSION
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.failures import RangeError
+from tensorkiln.runtime.text import FUNCTIONS
 from tests.artifacts import models
 from tests.artifacts.freeze import FOLDER
+from tests.frontends.onnx.classical import assert_same, every_step
+from tests.frontends.onnx.spelling import peer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the frozen code is for Linux")
 
@@ -55,6 +58,14 @@ def test_rewording_changes_no_behaviour(version, tmp_path):
     assert_codes_decide(tmp_path / "reworded.kiln")
 
 
+@pytest.mark.parametrize("version", range(4, FORMAT_VERSION + 1))
+def test_a_frozen_artifact_handles_strings_as_it_did(version):
+    (model, feeds), path = every_step(), FOLDER / f"strings-{version}.kiln"
+    steps = MappedArtifact.open(path).manifest["edges"]["steps"]
+    assert {step["function"] for step in steps} == {*FUNCTIONS, "look_up"}
+    assert_same(list(kiln.load(path, device="cpu").run(feeds).values()), peer(model, feeds))
+
+
 def test_the_compiler_stores_the_codes(tmp_path):
     kiln.compile(models.failing(), precision="fp16", device="cpu").save(tmp_path / "new.kiln")
     assert_codes_decide(tmp_path / "new.kiln")
@@ -72,7 +83,7 @@ def test_a_saved_profile_still_opens(command):
     assert saved["dispatches"][0].keys() <= new["dispatches"][0].keys()
 
 
-@pytest.mark.parametrize("versions", ["1 2 3", "3 2 1", "2 3 1"])
+@pytest.mark.parametrize("versions", ["1 2 3 4", "4 3 2 1", "2 3 4 1"])
 def test_artifacts_of_every_format_run_at_once_in_any_order_of_loading(versions):
     """Formats 1 and 2 carry a pool that takes one job at a time, and the first code to ask serves the process."""
     script = """if True:

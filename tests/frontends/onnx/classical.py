@@ -113,3 +113,21 @@ def pipeline():
         node("ml.ZipMap", "scores", "chances", classlabels_strings=labels),
     ]
     return model_of(nodes, feeds, "label chances"), feeds
+
+
+def every_step():
+    """A model that needs each of the functions that run at the edges, and its feeds."""
+    feeds = {"x": strings("1 B", "a", "1 b"), "map": {"b": 2.0, "z": 1.0}, "digits": strings("1.5", "2")}
+    nodes = [
+        node("StringNormalizer", "x", "lower", case_change_action="LOWER", stopwords=["a"], locale="C.UTF-8"),
+        node("ms.Tokenizer", "lower", "tokens", tokenexp="[a-z]+", mark=0, mincharnum=1, pad_value="#"),
+        node("StringConcat", "x x", "twice"),
+        node("StringSplit", "twice", "pieces counts"),
+        node("RegexFullMatch", "pieces", "matches", pattern="B."),
+        node("ms.MurmurHash3", "x", "hashes"),
+        node("Equal", "x twice", "alike"),
+        node("Cast", "digits", "numbers", to=TensorProto.FLOAT),
+        node("ml.DictVectorizer", "map", "row", string_vocabulary=["a", "b"]),
+        node("ml.ZipMap", "row", "maps", classlabels_int64s=[3, 1]),
+    ]
+    return model_of(nodes, feeds, "tokens matches hashes alike numbers maps"), feeds
