@@ -11,6 +11,10 @@ import pytest
 import tensorkiln as kiln
 from tests.api.kinds import X, assert_close, dense, written
 from tests.frontends.onnx import node_suite
+from tests.frontends.onnx.classical import every_step, pipeline
+from tests.frontends.onnx.spelling import normal
+from tests.frontends.onnx.test_predictors import svc
+from tests.frontends.onnx.test_trees import regressor
 from tests.stress.amounts import Hang, amounts, check_each, ending_a_hang, seeds
 from tests.stress.mutations import damaged_bytes, damaged_model
 
@@ -93,3 +97,22 @@ def test_a_damaged_model_runs_or_is_refused(count, record_property):
     for name, times in outcomes.most_common():
         record_property(name, times)
     assert min(outcomes["ran"], outcomes["ModelError"]) > count / 10
+
+
+@amounts(60, 3000)
+def test_a_damaged_classical_model_runs_or_is_refused(count, record_property):
+    rows = {"x": normal(40, 4)}
+    with_probabilities = svc([2, 1, 3], prob_a=[1.0, 2, 3], prob_b=[0.0, 1, 0])
+    cases = [pipeline(), every_step(), (regressor([9] * 8, 2), {"x": normal(40, 5)}), (with_probabilities, rows)]
+    outcomes = Counter()
+
+    def check(seed):
+        rng = random.Random(seed)
+        model, feeds = rng.choice(cases)
+        source = damaged_model(model, rng) if seed % 3 else damaged_bytes(model.SerializeToString(), rng)
+        outcomes[outcome(source, feeds)] += 1
+
+    check_each(check, seeds(count))
+    for name, times in outcomes.most_common():
+        record_property(name, times)
+    assert min(outcomes["ran"], outcomes["ModelError"]) > count / 20

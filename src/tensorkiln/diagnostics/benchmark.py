@@ -90,4 +90,14 @@ def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
 
 def worst_error(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
     """The largest relative error among the outputs that `expected` names."""
-    return max((relative_error(actual[name], value) for name, value in expected.items()), default=0.0)
+    return max((_output_error(actual[name], value) for name, value in expected.items()), default=0.0)
+
+
+def _output_error(actual: Any, expected: Any) -> float:
+    """Of strings, the share that differ. Maps count as their values."""
+    if isinstance(expected, list) and expected and isinstance(expected[0], dict):
+        actual, expected = ([[row.get(key) for key in expected[0]] for row in maps] for maps in (actual, expected))
+    elif isinstance(expected, np.ndarray) and expected.dtype.hasobject:
+        is_alike = np.shape(actual) == expected.shape
+        return np.count_nonzero(actual != expected) / max(expected.size, 1) if is_alike else math.inf
+    return relative_error(actual, expected)

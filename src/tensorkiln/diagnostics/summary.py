@@ -18,9 +18,10 @@ _SHOWN: Final = ("name", "kind", "operators", "origins", "remarks")
 def describe(artifact: MappedArtifact, target: str | None = None) -> Json:
     """Describes that target's variant, or else the one that this CPU would run, or else the first."""
     variant = artifact.variant(target or artifact.best_target() or artifact.targets[0])
-    dispatches = variant.program["dispatches"]
+    dispatches, edges = variant.program["dispatches"], artifact.manifest.get("edges")
     return {
-        **artifact.manifest,
+        **{key: value for key, value in artifact.manifest.items() if key != "edges"},
+        **({"inputs": edges["inputs"], "outputs": edges["outputs"]} if edges else {}),
         "format": artifact.format_version,
         "target": variant.target,
         "targets": artifact.targets,

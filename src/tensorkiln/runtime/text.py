@@ -94,6 +94,14 @@ def _split(strings: Strings, *, delimiter: str, most: int) -> tuple[Strings, Arr
     return _ragged((string.split(delimiter or None, most) if string else () for string in strings), "")
 
 
+@lru_cache(64)
+def _finder(pattern: str) -> Callable[[str], Strings]:
+    if re.fullmatch(rf"{_WORD_CHARACTER}\+", pattern):  # skl2onnx's default. All other bytes become spaces.
+        blanked = bytes(byte if re.fullmatch(pattern, chr(byte), re.ASCII) else ord(" ") for byte in range(256))
+        return lambda string: string.encode().translate(blanked).decode().split()
+    return (re.compile(pattern, re.ASCII) if _PLAIN_TOKEN.fullmatch(pattern) else compiled(pattern)).findall
+
+
 def _splitter(separator: str) -> Callable[[str], Strings]:
     if plain := _ONE_CHARACTER.fullmatch(separator):
         return methodcaller("split", "".join(plain.groups("")))
@@ -106,14 +114,13 @@ def _tokenize(
 ) -> tuple[Strings, Array]:
     """Tokens match the pattern; or lie between the separators; or, with neither, are characters."""
     rows: Iterable[Sequence[str]] = strings
-    is_plain = _PLAIN_TOKEN.fullmatch(pattern)
     if pattern:
-        rows = map((re.compile(pattern, re.ASCII) if is_plain else compiled(pattern)).findall, strings)
+        rows = map(_finder(pattern), strings)
     elif separators:
         rows = ([string] for string in strings)
         for split in map(_splitter, separators):
             rows = [list(chain.from_iterable(map(split, row))) for row in rows]
-    if shortest > 1 or not is_plain:
+    if shortest > 1 or not _PLAIN_TOKEN.fullmatch(pattern):
         rows = ([token for token in row if len(token) >= shortest] for row in rows)
     if marks and any(rows := list(rows)):
         rows = (["\x02", *row, "\x03"] for row in rows)

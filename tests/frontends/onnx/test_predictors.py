@@ -42,6 +42,11 @@ def test_linear_classifiers(scores, labels, transform):
     agreeing(predictor("LinearClassifier", classlabels_strings=list("abc"[:labels]), **attributes), FEEDS, ONE_ROW)
 
 
+def test_few_scores_of_many_features():
+    feeds = {"x": normal(5, 301)}
+    agreeing(predictor("LinearRegressor", feeds, targets=3, coefficients=numbers(3, 301), intercepts=numbers(3)), feeds)
+
+
 @pytest.mark.parametrize("kernel", ["LINEAR", "POLY", "RBF", "SIGMOID"])
 def test_kernels(kernel):
     agreeing(svc([3, 1, 4, 2], kernel_type=kernel), FEEDS, ONE_ROW)

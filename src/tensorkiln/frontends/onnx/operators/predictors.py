@@ -27,6 +27,8 @@ _TINY = 1e-7
 #: The constant of Winitzki's approximate inverse of erf, by which ONNX's reference defines `PROBIT`.
 _WINITZKI = 0.147
 _MAX_PAIR_COEFFICIENTS = 1 << 27
+#: A GEMM's vectors run along the scores, so a few long dot products are faster as reductions.
+_FEW_SCORES, _MANY_FEATURES = 4, 256
 
 
 def transform_of(node: SourceNode) -> str:
@@ -93,7 +95,11 @@ def _features(x: Tensor, count: int) -> Tensor:
 
 
 def _linear(x: Tensor, weights: Array, intercepts: Array) -> Tensor:
-    return ops.add(ops.matmul(_features(x, weights.shape[1]), ops.constant(weights.T)), ops.constant(intercepts))
+    rows = _features(x, weights.shape[1])
+    if len(weights) <= _FEW_SCORES and weights.shape[1] >= _MANY_FEATURES:
+        products = ops.multiply(ops.unsqueeze(rows, 1), ops.constant(weights))
+        return ops.add(ops.squeeze(ops.reduce("add", products, [2]), 2), ops.constant(intercepts))
+    return ops.add(ops.matmul(rows, ops.constant(weights.T)), ops.constant(intercepts))
 
 
 def _intercepts(node: SourceNode, count: int) -> Array:

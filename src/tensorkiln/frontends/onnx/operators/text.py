@@ -145,13 +145,12 @@ def count_ngrams(node: SourceNode, given: Tensor | Text) -> Tensor:
     shortest, longest = node.integer("min_gram_length"), node.integer("max_gram_length")
     words = sorted(set(pool))
     prefixes, ends = _index_ngrams(pool, node.integers("ngram_counts"), columns, words)
-    spare = max(columns, default=-1) + 1
-    as_length(spare, "a number of columns")
+    width = as_length(max(columns, default=-1) + 1, "a number of columns")
     rows = ops.cast(x if x.rank == 2 else ops.unsqueeze(x, 0), INT64)
     tokens = lookup(np.array(words, np.int64), np.arange(len(words)), rows, len(words))
 
-    # One more axis holds the distances between the tokens of an n-gram. What matches nothing goes to a spare column.
-    length, counts = rows.shape[1], ops.full([rows.shape[0], spare + 1], 0, FLOAT32)
+    # One more axis holds the distances between the tokens of an n-gram.
+    length, found = rows.shape[1], []
     distances = ops.add(ops.iota(sizes.clamp(node.integer("max_skip_count") + 1, 1, sizes.maximum(length, 1))), 1)
     tokens = ops.pad(tokens, [0, 0], [0, 1], len(words))
     keys, states = np.array(list(prefixes), np.int64), ops.scalar(0, INT64)
@@ -161,14 +160,18 @@ def count_ngrams(node: SourceNode, given: Tensor | Text) -> Tensor:
         wanted = ops.add(ops.multiply(states, len(words) + 1), ops.take(tokens, positions, 1))
         states = lookup(keys, np.array(list(prefixes.values()), np.int64), wanted, -1)
         if step + 1 >= shortest:
-            found = lookup(np.array(list(ends), np.int64), np.array(list(ends.values()), np.int64), states, spare)
-            counts = scatter(counts, [0, None], [found], ops.full(found.shape, 1, FLOAT32), "add")
-    counts = ops.narrow(counts, 1, 0, spare)
+            own = lookup(np.array(list(ends), np.int64), np.array(list(ends.values()), np.int32), states, -1)
+            found.append(ops.reshape(own, [own.shape[0], length * own.shape[2]]))
+    counts = ops.full([rows.shape[0], width], 0, FLOAT32)
+    if found and width:
+        # What matches nothing adds 0 to the last column.
+        hits = ops.concat(found, 1)
+        counts = scatter(counts, [0, None], [hits], ops.cast(ops.less_equal(0, hits), FLOAT32), "add")
 
     mode = node.choice("mode", ("TF", "IDF", "TFIDF"))
     counts = ops.minimum(counts, 1) if mode == "IDF" else counts
     if mode != "TF" and (weights := node.numbers("weights", [])):
-        counts = ops.multiply(counts, ops.with_shape(ops.constant(weights, FLOAT32), [spare]))
+        counts = ops.multiply(counts, ops.with_shape(ops.constant(weights, FLOAT32), [width]))
     return counts if x.rank == 2 else ops.squeeze(counts, 0)
 
 
