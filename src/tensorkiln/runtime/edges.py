@@ -39,6 +39,7 @@ class Edges:
 
     def __init__(self, described: EdgeInfo) -> None:
         self.inputs, self.outputs = (tuple(map(Port.of, described[kind])) for kind in ("inputs", "outputs"))
+        self._input_names = {port.name for port in self.inputs}
         self._encoded = [port for port in self.inputs if not port.holds_numbers]
         self._constants, self._keys = described["pools"], described["keys"]
         self._number_of = {word: number for number, word in enumerate(described["vocabulary"])}.get
@@ -55,7 +56,7 @@ class Edges:
 
     def try_run(self, runner: Runner, feeds: Any) -> dict[str, Any] | None:
         """As `Runner.try_run`, by name."""
-        if type(feeds) is not dict or len(feeds) != len(self.inputs) or (self._encoded and not runner.has_python_entry):
+        if not runner.has_python_entry or type(feeds) is not dict or feeds.keys() != self._input_names:
             return None
         feeds, pools = self.encode(feeds, None)
         results = runner.try_run(feeds)

@@ -5,14 +5,13 @@ import pytest
 from onnx.numpy_helper import from_array
 
 import tensorkiln as kiln
-from tensorkiln import targets
 from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.graph import Interpreter
 from tensorkiln.library.cpu.trees.sweep import BinKeys
 from tensorkiln.ops.special.tree_nodes import Keys, TreeTraversal
+from tests.emulators.machines import running
 from tests.frontends.onnx.classical import MODES, agreeing, assert_same, model_of, node, random_trees
 from tests.frontends.onnx.spelling import build, normal, peer
-from tests.native_targets import native
 
 random = np.random.default_rng(0)
 SPECIAL = np.array([-np.inf, -3e38, -1, -1e-45, -0.0, 0, 1e-45, 1, 1 + 2**-23, 3e38, np.inf, np.nan], np.float32)
@@ -54,11 +53,14 @@ def test_any_number_of_rows(shape):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("target", [each.name for each in native("x86-64", "avx2", "avx512", "aarch64")])
+@pytest.mark.parametrize("target", ["x86-64", "avx2", "avx512", "aarch64"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_target(shape, target):
     leaves, count, own_target, _ = SHAPES[shape]
-    agreeing(regressor(leaves, count, own_target=own_target), *map(rows, (1, 33, 300)), target=target)
+    model = regressor(leaves, count, own_target=own_target)
+    with running(model, target) as run:
+        for feeds in map(rows, (1, 33, 300)):
+            assert_same(list(run(feeds).values()), peer(model, feeds))
 
 
 @pytest.mark.on_opencl_too
@@ -173,11 +175,6 @@ def test_trees_that_are_only_leaves():
     agreeing(regressor([1, 1, 1], 2), rows(3))
 
 
-def test_the_arm_kernels_are_built(tmp_path):
-    build(regressor([30] * 40), target="aarch64").save(tmp_path / "arm.kiln")
-    assert targets.named("aarch64").name.encode() in (tmp_path / "arm.kiln").read_bytes()
-
-
 def chain(count, **changes):
     """A `TreeEnsemble` whose decisions each lead to the next by both branches: few nodes, and 2**count paths."""
     following, is_last = [*range(1, count), 0], [0] * (count - 1) + [1]
@@ -230,7 +227,7 @@ DAMAGED = {
     "targets, but has 1,099,511,627,776": lambda: damaged(n_targets=1 << 40),
     "2 base values for 1 targets": lambda: damaged(base_values=[1.0, 2]),
     "'nodes_nodeids' to be of type ints": lambda: damaged(nodes_nodeids=[0.0, 1.5, 2.0]),
-    "too many to store": lambda: regressor([40], n_targets=1 << 24),
+    "too many to store": lambda: regressor([40], n_targets=1 << 20),
     "leads nowhere": lambda: chain(3, nodes_truenodeids=[1, 7, 0]),
     "names the node 3": lambda: chain(3, tree_roots=[3]),
     "names the kind of test 9": lambda: chain(1, nodes_modes=from_array(np.uint8([9]))),

@@ -121,12 +121,12 @@ def _outline(node: NodeProto, opset: int) -> str:
 
 def default_attributes(node: SourceNode) -> dict[str, AttributeProto]:
     """Those of the standard's schema for the node's operator, if it has one."""
-    schema = _schema(node.proto, node.opset)
+    schema = _find_schema(node.proto, node.opset)
     defaults = (attribute.default_value for attribute in schema.attributes.values()) if schema else ()
     return {default.name: default for default in defaults if default.name}
 
 
-def _schema(node: NodeProto, opset: int) -> Any:
+def _find_schema(node: NodeProto, opset: int) -> Any:
     from onnx import defs
 
     try:
@@ -136,7 +136,7 @@ def _schema(node: NodeProto, opset: int) -> Any:
 
 
 def _schema_with_body(node: NodeProto, opset: int) -> Any:
-    schema = _schema(node, opset)
+    schema = _find_schema(node, opset)
     return schema if schema and (schema.has_function or schema.has_context_dependent_function) else None
 
 

@@ -20,7 +20,7 @@ from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.special.tree_nodes import NodeTable, Splits
 
-_MAX_DEPTH = 1 << 15
+_MAX_DEPTH, _MAX_TARGETS = 1 << 15, 1 << 20
 #: The leaves' scores are a dense table. It may have this many entries, and this many more for each vote.
 _FREE_SCORES, _SCORES_PER_VOTE = 1 << 24, 16
 
@@ -132,8 +132,8 @@ def _check(decisions: Decisions, roots: Array, votes: Votes, targets: int) -> No
         if (bad := numbers[(numbers < 0) | (numbers >= count)]).size:
             raise ModelError(f"names {what} {bad[0]}, which does not exist")
 
-    if not 0 < targets <= _FREE_SCORES:
-        raise ModelError(f"needs from 1 to {_FREE_SCORES:,} targets, but has {targets:,}")
+    if not 0 < targets <= _MAX_TARGETS:
+        raise ModelError(f"needs from 1 to {_MAX_TARGETS:,} targets, but has {targets:,}")
     require_below(decisions.features, int(INT32.highest), "the feature")
     require_below(decisions.tests, len(Test), "the kind of test")
     require_below(votes.targets, targets, "the target or class")

@@ -31,6 +31,7 @@ _BYTE = 256
 #: The trees that are swept side by side. With several vectors of rows each, they hide the latency of a decision.
 BUNDLE = 4
 _SEARCHES_IN_FLIGHT = 16
+_MOST_UNFOLDED = 1 << 20
 #: In cycles: a decision for a vector of rows; and for one row, a step of a walk, its leaf, a swept leaf, and a bin.
 _DECISION, _STEP, _WALKED_LEAF, _SWEPT_LEAF, _BIN = 1.3, 2, 6, 1, 6
 
@@ -42,7 +43,9 @@ def block_rows(target: Target) -> int:
 def fewest_rows(forest: Forest, target: Target) -> int | None:
     """From how many rows on a block is swept faster than it is walked. None if no block is."""
     leaves, block = forest.paths[forest.roots], block_rows(target)
-    if leaves.max() > _BYTE:
+    # A subtree that is shared is unfolded, and a small file must not make a vast table that way.
+    unfolded = leaves.sum() * (forest.scores.shape[1] + 2)
+    if leaves.max() > _BYTE or (leaves.sum() > 2 * len(forest.splits.children) and unfolded > _MOST_UNFOLDED):
         return None
     columns = len(forest.table.features) + leaves.sum() / _BYTE / 4
     saved = (_STEP * np.log2(leaves) + _WALKED_LEAF - _SWEPT_LEAF).sum() - _BIN * columns
