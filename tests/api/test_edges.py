@@ -145,6 +145,15 @@ def test_the_command_line(path, command):
     assert "needs a .json or .npy file" in command("run", path, "--input", "note=3", status=2).err
 
 
+def test_a_map_on_the_command_line(tmp_path, command):
+    nodes = [node("ml.DictVectorizer", "x", "y", int64_vocabulary=[7, 3])]
+    onnx.save(model_of(nodes, {"x": {1: 1.0}}, "y"), path := tmp_path / "model.onnx")
+    (given := tmp_path / "x.json").write_text('{"3": 2.5}')
+    (output,) = json.loads(command("run", path, "--input", f"x={given}", "--json").out)["outputs"]
+    assert output["first_values"] == [0, 2.5]
+    assert "Made up input 'x' (map of int64 to float32): empty" in command("profile", path, "--seconds", 0.01).err
+
+
 def test_a_c_library_and_quantising_are_refused(path, command):
     refusal = command("compile", path, "--c-library", path.with_name("library"), status=2).err
     assert "only tensors of numbers, but the model has 'note' (string" in " ".join(refusal.split())

@@ -16,10 +16,10 @@ from tensorkiln.cli.output import note, shape_text
 from tensorkiln.dtypes import FLOAT16, Array, DType
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.files.atomic import replacing
-from tensorkiln.runtime.io import Port, as_input
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
+    from tensorkiln.runtime.io import Port
 
 _DEFAULT_BATCH_SIZE = 1
 _DEFAULT_SIZE = 64
@@ -60,7 +60,7 @@ def with_made_up_inputs(model: Model, feeds: Mapping[str, Array]) -> dict[str, A
                 for axis, size in enumerate(port.shape)
             )
             if not port.holds_numbers:
-                complete[port.name] = np.full(shape, "", object) if port.key_dtype is None else as_input(port, {})
+                complete[port.name] = np.full(shape, "" if port.key_dtype is None else {}, object)
                 note(f"Made up input {port}: empty")
                 continue
             complete[port.name] = random_array(port.name, shape, DType.of(port.dtype))
@@ -131,6 +131,8 @@ def _read_array(path: Path) -> Array:
 
 
 def _read_json(path: Path, port: Port) -> Array:
+    from tensorkiln.runtime.io import as_input
+
     try:
         content = json.loads(path.read_bytes())
         if isinstance(content, dict) and port.key_dtype is not None and not port.key_dtype.hasobject:

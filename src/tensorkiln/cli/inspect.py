@@ -20,7 +20,6 @@ from tensorkiln.runtime.cache.artifacts import open_checked
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
     from tensorkiln.runtime.artifact.format import Json
-from tensorkiln.runtime.io import Port
 
 _MAX_ORIGINS_SHOWN = 2
 # These fold into addresses and cost nothing, and they would drown the rest of the table. The JSON has them.
@@ -159,6 +158,8 @@ def _print_report(report: Json) -> None:
 
 
 def _print_ports(manifest: Manifest | Json) -> None:
+    from tensorkiln.runtime.io import Port
+
     rows = [
         (kind, port["name"], Port.of(port).type_name, shape_text(port["shape"]))
         for kind, ports in (("input", manifest["inputs"]), ("output", manifest["outputs"]))
