@@ -86,6 +86,13 @@ def jax_models(figures: Figures) -> list[Row]:
     return [row | _times("Ratio", against_peers(figures)) | {"Error": error(figures[OURS]["error"])}]
 
 
+def keras_models(figures: Figures) -> list[Row]:
+    titles = {OURS: TITLES[OURS], "tf.function": "tf.function", "xla": "XLA", "predict": "predict"}
+    titles |= {f"{OURS}-predict": "predict after install()", f"{OURS}-onnx": "Tensorkiln from PyTorch's ONNX"}
+    row = {title: duration(figures[name]["median_seconds"]) for name, title in titles.items() if name in figures}
+    return [row | _times("Ratio", against_peers(figures)) | {"Error": error(figures[OURS]["error"])}]
+
+
 def precisions(figures: Figures) -> list[Row]:
     int16, bf16 = f"{OURS}-int16", f"{OURS}-bf16"
     row = {title: duration(figures[name]["median_seconds"]) for title, name in (("fp32", OURS), ("int16", int16))}
@@ -221,6 +228,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
     "attention": attention,
     "jax_models": jax_models,
+    "keras_models": keras_models,
     "overhead": speed,
     "gpu_startup": startup,
     "compile_time": compile_time,

@@ -11,6 +11,7 @@ _NODE_PATTERNS = {
     "attention": "softmax|attention[^/]*$",
     "matmul": "(matmul|gemm|linear|conv|einsum|dot_general)[^/]*$",
     "gemv": "(matmul|gemm|linear|conv|einsum|dot_general)[^/]*$",
+    "conv": "(conv|depthwise)[^/]*$",
     "norm": "(norm|div)[^/]*$",
     "reduce": "(reduce|pool|mean|sum)[^/]*$",
 }
