@@ -173,6 +173,8 @@ class Predictor:
         if not form.feeds:
             assert self._watcher
             values = {name: self._watcher.value(self._place_of(x)) for name, x in form.live.fed.items()}
+            types = {port.name: port.dtype for port in form.live.model.inputs}
+            values = {name: x.astype(types[name], copy=False) for name, x in values.items()}
             is_on_cpu = self.settings.config.device == "cpu"
             form.feeds = {name: x if is_on_cpu else form.live.model.to_device(x) for name, x in values.items()}
         return form.live

@@ -16,6 +16,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.onnx.file.source import LooseModel, OnnxSource, open_model
 from tensorkiln.frontends.onnx.functions import opsets_of
 from tensorkiln.frontends.onnx.graph_utils import bodies_of, domain_of, names_read_by, sorted_nodes
+from tensorkiln.frontends.onnx.operators.tensorflow import replace_erfc
 from tensorkiln.frontends.onnx.reader import declared_inputs, read
 from tensorkiln.options import CompileOptions
 
@@ -128,6 +129,7 @@ def _split_weights(source: OnnxSource) -> tuple[ModelProto, dict[str, Array]]:
         graph.ClearField(field)
     model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
     graph.input.extend(inputs)
+    replace_erfc(graph)
     if not model.functions and opsets_of(model).get("", _MIN_OPSET) >= _MIN_OPSET:
         return model, weights
 

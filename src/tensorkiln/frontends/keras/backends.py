@@ -15,6 +15,7 @@ import keras
 from tensorkiln.errors import Error, UnsupportedError
 from tensorkiln.frontends.source import Frontend
 from tensorkiln.frontends.tracing import FlatFunction, Spec
+from tensorkiln.graph import Network, Signature
 from tensorkiln.options import CompileOptions
 
 _GUESSED_LENGTH = 128
@@ -139,7 +140,8 @@ def _symbol(label: str, are_shared: bool) -> str:
 def _with_torch(model: keras.Layer, function: FlatFunction, options: CompileOptions, is_live: bool) -> Traced:
     import torch
 
-    from tensorkiln.frontends.torch.frontend import TorchFrontend
+    from tensorkiln.frontends.torch import exported
+    from tensorkiln.frontends.torch.frontend import TracedNetwork
 
     stateless = _Stateless(model, function, is_live)
 
@@ -148,7 +150,7 @@ def _with_torch(model: keras.Layer, function: FlatFunction, options: CompileOpti
             super().__init__()
             self.model = model
 
-        def forward(self, **tensors: torch.Tensor) -> Any:
+        def forward(self, tensors: dict[str, torch.Tensor]) -> Any:
             return stateless(tensors)
 
     # PyTorch takes a size of 1 for a constant.
@@ -157,6 +159,15 @@ def _with_torch(model: keras.Layer, function: FlatFunction, options: CompileOpti
         spec.name: {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         for spec in stateless.specs
     }
-    frontend = TorchFrontend(module := Flat(), options, examples, labels)
-    frontend.module = module  # type: ignore[attr-defined]
-    return Traced(frontend, stateless.fed)
+
+    def network() -> Network:
+        """With our names for its inputs, in place of their paths in the dict."""
+        program = exported.export(Flat(), (examples,), (labels,))
+        found, _ = exported.read(program, {f"tensors.{name}": shape for name, shape in options.shapes.items()})
+        for place, (spec, tensor) in enumerate(zip(stateless.specs, found.graph.inputs, strict=True)):
+            tensor.name, sizes = spec.name, zip(tensor.shape, spec.shape, strict=True)
+            shape = tuple(size if isinstance(size, int) else label for size, label in sizes)
+            found.inputs[place] = Signature(spec.name, tensor.type, shape)
+        return found
+
+    return Traced(TracedNetwork(network(), network), stateless.fed)

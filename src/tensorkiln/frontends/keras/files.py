@@ -25,7 +25,7 @@ _COMPILE_IN_MEMORY = "If you trust the file, load it with Keras, and give `kiln.
 #: These load another file, or a pickle.
 _LOADERS = ("TFSMLayer", "TorchModuleWrapper", "KerasLayer")
 #: A `Lambda` may name any function of Keras, and gives it arguments of the file's choice.
-_HARMLESS_MODULES = ("keras.ops", "keras.activations", "keras.src.ops", "keras.src.activations", "builtins")
+_HARMLESS_MODULES = ("keras.ops.", "keras.activations.", "keras.src.ops.", "keras.src.activations.")
 
 
 class KerasFileFrontend(ModelFiles):
@@ -126,10 +126,11 @@ def _objects_in(config: Any) -> Iterator[dict[str, Any]]:
 
 
 def _is_harmless(function: Any) -> bool:
-    """Keras looks a function of "builtins" up among those that the program has registered, and its own activations."""
+    """Keras looks a function of any other package up only among those that the program has registered."""
     if not isinstance(function, dict) or function.get("class_name") != "function":
         return False
-    return any(f"{function.get('module')}.".startswith(f"{module}.") for module in _HARMLESS_MODULES)
+    module = f"{function.get('module')}."
+    return not module.startswith("keras") or module.startswith(_HARMLESS_MODULES)
 
 
 def _cause(error: BaseException) -> str:

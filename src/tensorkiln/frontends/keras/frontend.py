@@ -66,8 +66,9 @@ def _callee_of(model: keras.Layer, example_inputs: Any) -> tuple[Callee, dict[st
     # A subclassed model has only the shapes that it was built with.
     config = model.get_build_config() or {}
     shapes = config.get("shapes_dict") or ({f"{first}_shape": config["input_shape"]} if "input_shape" in config else {})
-    if not shapes:
-        raise InputError(f"'{model.name}' declares no inputs. Compile the model itself, with example_inputs.")
+    required = [each for each in callee.parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
+    if not shapes or len(shapes) < len(required):
+        raise InputError(f"'{model.name}' does not declare its inputs. Compile the model itself, with example_inputs.")
     return callee, {name.removesuffix("_shape"): _described(shape, model.input_dtype) for name, shape in shapes.items()}
 
 

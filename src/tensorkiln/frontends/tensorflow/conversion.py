@@ -21,13 +21,14 @@ from tf2onnx.handler import tf_op
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.file.source import LooseModel
-from tensorkiln.frontends.onnx.graph_utils import ORIGIN, bodies_of, names_read_by
+from tensorkiln.frontends.onnx.graph_utils import names_read_by
 from tensorkiln.frontends.onnx.operators.tensorflow import LEFT_BY_TF2ONNX
 from tensorkiln.frontends.operands import NODE_PREFIX
 from tensorkiln.frontends.tensorflow.corrections import CORRECTIONS
 from tensorkiln.frontends.tensorflow.flat_graph import Body, DirectNode, FlatGraph, Value, Variable, placeholder
 from tensorkiln.frontends.tensorflow.graph_def import Function, Library
 from tensorkiln.frontends.tensorflow.inlining import Inliner
+from tensorkiln.frontends.tensorflow.names import name_after_layers, name_after_owners
 
 #: The newest that tf2onnx writes, and the first version of the format whose nodes have metadata.
 _OPSETS, _IR_VERSION = {"": 18, "ai.onnx.ml": 3}, 10
@@ -88,6 +89,7 @@ def convert(program: Program) -> Converted:
     main += nesting.needed_for([x.name for x in results], defined)
     for name, result in zip(program.outputs, results, strict=True):
         main.append(helper.make_node("Identity", [result.name], [name], name))
+    name_after_layers(main, {x.name for x in program.inputs})
     declared = [helper.make_tensor_value_info(x.name, _type_of(x.dtype), x.shape) for x in program.inputs]
     given = [_declared(x, name) for name, x in zip(program.outputs, results, strict=True)]
     read = {name for node in main for name in names_read_by(node)}
@@ -142,21 +144,29 @@ def _convert_operators(
 
     graph.reset_nodes(graph.get_nodes())  # Its index of readers is stale.
 
-    # The nodes that a handler adds are named after the one that it converts.
-    owners = {name: graph.get_node_by_output(name).inputs[0].name for name in graph.outputs if _is_added(graph, name)}
-    owners = {graph.get_node_by_output(name).name: owner for name, owner in owners.items()}
+    # tf2onnx has put an identity before each output, but for a placeholder.
+    identities = (node for node in map(graph.get_node_by_output, graph.outputs) if not node.is_graph_input())
+    owners = {node.name: node.inputs[0].name for node in identities}
     with _noting_new_nodes(graph) as added:
         for operation in operations:
             if (node := graph.get_node_by_name(operation.name)) and operation.type in _handlers():
                 _convert_node(graph, node, operation)
-                owners |= dict.fromkeys(added, operation.name)
+                owners |= {name: operation.name for name in added if name not in needed}
                 added.clear()
-    return _renamed(graph, owners, needed, set(graph.outputs))
 
-
-def _is_added(graph: Graph, output: str) -> bool:
-    """tf2onnx puts an identity before each output, but for a placeholder."""
-    return not graph.get_node_by_output(output).is_graph_input()
+    graph.update_proto()
+    nodes = [node.op for node in graph.get_nodes() if not node.is_graph_input()]
+    name_after_owners(nodes, owners, set(graph.outputs))
+    constants = {}
+    for node in nodes:
+        if node.op_type == "Const":
+            constants[node.output[0]] = tensor = next(each.t for each in node.attribute if each.name == "value")
+            tensor.name = node.output[0]
+        elif node.op_type in LEFT_BY_TF2ONNX:
+            kept = [each for each in node.attribute if each.name in LEFT_BY_TF2ONNX[node.op_type]]
+            node.ClearField("attribute")
+            node.attribute.extend(kept)
+    return [node for node in nodes if node.op_type != "Const"], constants
 
 
 @contextmanager
@@ -209,47 +219,6 @@ def _convert_node(graph: Graph, node: Any, operation: tf.Operation) -> None:
             f"{NODE_PREFIX}{operation.name}' ({operation.type}) has a form that tf2onnx cannot convert, with inputs of "
             f"the shapes {shapes}: {error}"
         ) from error
-
-
-def _renamed(
-    graph: Graph, owners: Mapping[str, str], original: set[str], outputs: set[str]
-) -> tuple[list[NodeProto], dict[str, TensorProto]]:
-    """With names that say what each belongs to, and that are the same in every conversion."""
-    nodes, constants, names, counts = [], [], {}, Counter[str]()
-    for node in graph.get_nodes():
-        if node.is_graph_input():
-            continue
-        node.update_proto()
-        proto = node.op
-        if proto.name not in original:
-            proto.metadata_props.add(key=ORIGIN, value=(owner := owners.get(proto.name, "constant")))
-            stem = f"{owner}/{proto.op_type}"
-            counts[stem] += 1
-            proto.name = f"{stem}#{counts[stem]}"
-        names |= {old: f"{proto.name}:{index}'" for index, old in enumerate(proto.output) if old and old not in outputs}
-        (constants if node.is_const() else nodes).append(proto)
-    for proto in (*nodes, *constants):
-        proto.output[:] = [names.get(name, name) for name in proto.output]
-        proto.input[:] = [names.get(name, name) for name in proto.input]
-        if proto.op_type in LEFT_BY_TF2ONNX:
-            kept = [each for each in proto.attribute if each.name in LEFT_BY_TF2ONNX[proto.op_type]]
-            proto.ClearField("attribute")
-            proto.attribute.extend(kept)
-        for body in bodies_of(proto):
-            _rename_captures(body, names)
-    tensors = {}
-    for proto in constants:
-        tensors[proto.output[0]] = tensor = next(each.t for each in proto.attribute if each.name == "value")
-        tensor.name = proto.output[0]
-    return nodes, tensors
-
-
-def _rename_captures(body: GraphProto, names: Mapping[str, str]) -> None:
-    """A few handlers write loops of their own."""
-    for node in body.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        for inner in bodies_of(node):
-            _rename_captures(inner, names)
 
 
 class _Nesting:

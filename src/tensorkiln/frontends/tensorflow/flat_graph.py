@@ -20,7 +20,7 @@ from tensorkiln.errors import UnsupportedError
 Value: TypeAlias = Any
 
 #: tf2onnx reads axes, shapes, bounds and fill values, but never a constant with more elements than these.
-_MAX_INLINE_INTEGERS, _MAX_INLINE_FLOATS = 64, 1
+_MAX_INLINE_INTEGERS, _MAX_INLINE_FLOATS = 64, 4
 
 
 @dataclass(eq=False)

@@ -96,7 +96,9 @@ class Inliner:
         if node.op == "Const":
             return [without_bfloat16(array_of(node.attr["value"].tensor))]
         if not scope and self._depth == 1 and node.name in self._resources:
-            return [self._resources[node.name]]
+            # A variable of TensorFlow 1 has no handle: it stands for its value.
+            resource = self._resources[node.name]
+            return [self._flat.read(resource) if node.op in ("Variable", "VariableV2") else resource]
         if callee := self._library.callee(node):
             return self._call(f"{scope}{node.name.rpartition('/')[0]}/".lstrip("/"), callee, inputs)
         name, attributes = valid_name(self._rename(scope + node.name)), _attributes_of(node)

@@ -9,6 +9,8 @@ import numpy as np
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import INT32
+from tensorkiln.frontends.onnx.file.protos import GraphProto
+from tensorkiln.frontends.onnx.graph_utils import name_of
 from tensorkiln.frontends.onnx.node import SourceNode
 from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
@@ -28,6 +30,26 @@ LEFT_BY_TF2ONNX: dict[str, tuple[str, ...]] = {
 @converter("Erfc")
 def erfc(node: SourceNode, x: Tensor) -> Tensor:
     return ops.elementwise("erfc", x)
+
+
+def replace_erfc(graph: GraphProto) -> None:
+    """With `1 - Erf`, for a file that other runtimes are to open. Keras's GELU needs none of its relative accuracy."""
+    from onnx.helper import make_node
+
+    nodes = []
+    for node in graph.node:
+        if node.op_type != "Erfc":
+            nodes.append(node)
+            continue
+        (x,), (y,) = node.input, node.output
+        nodes += [
+            make_node("Erf", [x], [f"{y}/erf"], f"{name_of(node)}/Erf"),
+            make_node("Constant", [], [f"{y}/one"], value_float=1.0),
+            make_node("Sub", [f"{y}/one", f"{y}/erf"], [y], node.name),
+        ]
+    if len(nodes) > len(graph.node):
+        graph.ClearField("node")
+        graph.node.extend(nodes)
 
 
 @converter("Inv")
