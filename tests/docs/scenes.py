@@ -54,6 +54,14 @@ def control_flow():
     return {"a": normal(1), "b": normal(2), "c": normal(3)}
 
 
+def frameworks():
+    tf, keras = pytest.importorskip("tensorflow"), pytest.importorskip("keras")
+    stack = [keras.layers.Dense(4, "relu", name="hidden"), keras.layers.Dense(2)]
+    keras_model = keras.Sequential([keras.Input((3,), name="images"), *stack])
+    keras_model.export("saved_model", verbose=False)
+    return {"keras_model": keras_model, "images": normal(2, 3), "tf": tf}
+
+
 def gpu():
     # A convolution takes PoCL and ocloc long to build.
     save("model.onnx", f"{PICTURES} {{ y = Neg(x) }}")
@@ -155,6 +163,7 @@ def training():
 
 SCENES: dict[str, Callable[[], dict[str, Any]]] = {
     "control-flow.md": control_flow,
+    "frameworks.md": frameworks,
     "gpu.md": gpu,
     "precision.md": precision,
     "pytorch.md": pytorch,

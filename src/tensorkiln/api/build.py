@@ -58,7 +58,9 @@ def build_artifact(
     with reading(source.files), ExitStack() as compiling:
         build = _Build(source, options, progress, compiling, on_source)
         if uses_cache and (identity := source.cache_identity) is not None:
-            artifact = find_or_build(identity, options.key(), build.run, progress, build.prepare)
+            artifact = find_or_build(
+                identity, options.key(), build.run, progress, build.prepare, lambda: source.is_self_contained
+            )
         else:
             artifact = MappedArtifact.in_memory(build.run())
         build.tidy_up(artifact)

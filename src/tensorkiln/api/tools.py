@@ -21,7 +21,7 @@ from tensorkiln.diagnostics import comparison
 from tensorkiln.diagnostics.comparison import Report
 from tensorkiln.diagnostics.replay import DebugBuild
 from tensorkiln.errors import InputError, NeedsValues, SourceNeededError, UnsupportedError
-from tensorkiln.frontends.source import Source
+from tensorkiln.frontends.source import Source, needs_tracing
 from tensorkiln.options import CompileOptions, RuntimeConfig
 from tensorkiln.passes.precision.cost_model import static_int8
 from tensorkiln.runtime.io import arrays_by_name
@@ -59,7 +59,8 @@ def compare(
     """
     config = checked_config(device, threads, cache=False)
     options = checked_options(config, target=target, shapes=shapes, precision=precision, signature=signature)
-    return compare_source(Source.of(model), options, config, lambda _: feeds, tolerance, bisect)
+    source = Source.traced(model, options, feeds, None) if needs_tracing(model) else Source.of(model)
+    return compare_source(source, options, config, lambda _: feeds, tolerance, bisect)
 
 
 def compare_source(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -93,7 +93,9 @@ class ConvertedInMemory(Frontend):
         return OnnxFrontend(self.model)
 
     def read(self, options: CompileOptions) -> Imported:
-        examples = {name: shape for name, shape in self._examples.items() if not options.shapes}
+        examples: Mapping[str | int, Sequence[int]] = {
+            name: shape for name, shape in self._examples.items() if not options.shapes
+        }
         return self.as_onnx(options).read(replace(options, example_shapes=options.example_shapes or examples))
 
     def ports(self, options: CompileOptions) -> Manifest:

@@ -55,6 +55,8 @@ class Frontend(ABC):
     convention: CallingConvention | None = None
     #: Whether its files may hold several functions, of which `CompileOptions.signature` chooses one.
     has_signatures = False
+    #: False once `read` has found that the program's own code has a part in the model, so that no cache may hold it.
+    is_self_contained = True
 
     @abstractmethod
     def read(self, options: CompileOptions) -> Imported:
@@ -94,6 +96,8 @@ class Source:
         self.format = None if isinstance(content, Frontend) else format_of_file(content)
         #: What a path is read through.
         self.files = None
+        #: As its front end has found.
+        self.is_self_contained = True
         if isinstance(content, Path) and self.format:
             self.files = SourceFiles(content.absolute(), self.format.companions_of(content.absolute()))
 
@@ -150,7 +154,9 @@ class Source:
         if self._hub_file and isinstance(self.content, Path):
             self._hub_file.fetch_external_data(self.content, frontend.files())
         with _needing_extra(self.format):
-            return frontend.read(options)
+            imported = frontend.read(options)
+        self.is_self_contained = frontend.is_self_contained
+        return imported
 
 
 def needs_tracing(model: object) -> bool:

@@ -171,7 +171,7 @@ def size_label(name: str, axis: int) -> str:
     return f"{name}[{axis}]" if axis else "batch"
 
 
-def _dynamic_axes(template: dict[str, Any], dynamic_shapes: Any) -> dict[str, Mapping[Any, Any]]:
+def _dynamic_axes(template: dict[str, Any], dynamic_shapes: Any) -> Mapping[str, Mapping[Any, Any]]:
     """As in `torch.export`: for each tensor None, a dict by axis, or a tuple with None for each fixed size."""
     if isinstance(dynamic_shapes, list | tuple):
         dynamic_shapes = dict(zip(template, dynamic_shapes, strict=False))

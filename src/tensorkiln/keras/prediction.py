@@ -11,7 +11,6 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 
 from tensorkiln import settings
 from tensorkiln.api.options import checked_config, checked_options
-from tensorkiln.errors import Error
 from tensorkiln.keras.predictor import Predictor, Settings
 
 _ATTRIBUTE = "_tensorkiln_predictor"
@@ -57,7 +56,7 @@ def _predictor_of(model: keras.Model) -> Predictor | None:
 def _run(model: keras.Model, predictor: Predictor, x: Any, *, checks_weights: bool = True) -> Any:
     try:
         outputs = predictor.run(x, checks_weights=checks_weights)
-    except Error as error:
+    except Exception as error:  # Whatever has gone wrong, the program worked without us.
         # If Keras cannot take the input either, its own error comes out here, and the model keeps its chance.
         outputs = _keras_predict_on_batch(model, x)
         predictor.give_up(str(error))

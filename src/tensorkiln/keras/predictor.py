@@ -89,7 +89,7 @@ class Predictor:
         return self.has_given_up
 
     def run(self, x: Any, *, checks_weights: bool = True) -> Any:
-        """The outputs for one batch, or None if Keras has to compute them. An `Error` says why it cannot be compiled."""
+        """The outputs for one batch, or None if Keras has to compute them. An `Error` says why it cannot compile."""
         if self.refuses(x):
             return None
         leaves = [(name, leaf) for name, leaf in named_leaves(x, "x") if leaf is not None]

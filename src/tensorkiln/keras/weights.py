@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from tensorkiln.dtypes import Array
+from tensorkiln.frontends.keras.backends import checked_backend
 
 
 class Reading(NamedTuple):
@@ -22,7 +23,7 @@ class Watcher:
     """Each of the variables is Keras's, or on the TensorFlow back end TensorFlow's."""
 
     def __init__(self, variables: Sequence[Any]) -> None:
-        backend = keras.backend.backend()
+        backend = checked_backend()
         self._read = {"tensorflow": _tensorflow_reader, "jax": _jax_reader, "torch": _torch_reader}[backend](variables)
         self._is_conclusive = backend == "torch"
         self._readings = self._read()

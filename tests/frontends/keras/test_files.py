@@ -142,12 +142,16 @@ def test_a_lambda_is_never_run_from_a_file(suffix, tmp_path, monkeypatch):
     assert_same(kiln.compile(network)(normal(2, 3)), normal(2, 3) + 1)
 
 
+FACTORS = [2]
+
+
 @keras.saving.register_keras_serializable("tests")
-def doubled(x):
-    return 2 * x
+def scaled(x):
+    return FACTORS[0] * x
 
 
-def test_registered_code_and_kerass_own_functions_are_taken(tmp_path):
-    stack = [layers.Dense(3), layers.Lambda(doubled), layers.Lambda(keras.ops.tanh)]
+def test_registered_code_and_kerass_own_functions_are_taken_as_they_are_now(tmp_path):
+    stack = [layers.Dense(3), layers.Lambda(scaled), layers.Lambda(keras.ops.tanh)]
     (network := seeded(keras.Sequential([keras.Input((3,)), *stack]))).save(tmp_path / "model.keras")
-    assert_same(kiln.compile(tmp_path / "model.keras")(normal(2, 3)), network(normal(2, 3)))
+    for FACTORS[0] in 2, 3:
+        assert_same(kiln.compile(tmp_path / "model.keras")(normal(2, 3)), network(normal(2, 3)))

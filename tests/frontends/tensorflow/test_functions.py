@@ -70,6 +70,9 @@ def test_a_function_that_keeps_state_is_refused():
     with pytest.raises(kiln.UnsupportedError, match="changes a variable"):
         kiln.compile(tf.function(lambda x: (inner(), x)[1], autograph=False), example_inputs=(normal(2),))
     assert calls.numpy() == 0
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+    with pytest.raises(kiln.UnsupportedError, match="mutable"):
+        kiln.compile(tf.function(table.lookup, autograph=False), example_inputs=(np.arange(2),))
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,14 @@ class Traced(NamedTuple):
 def trace(model: keras.Layer, function: FlatFunction, options: CompileOptions, *, is_live: bool = False) -> Traced:
     """If `is_live`, the weights are further inputs."""
     tracers = {"tensorflow": _with_tensorflow, "jax": _with_jax, "torch": _with_torch}
-    if (backend := keras.backend.backend()) not in tracers:
-        raise UnsupportedError(f"Keras is on its {backend} back end. Set KERAS_BACKEND to {', '.join(tracers)}.")
     with _plain_layers(model):
-        return tracers[backend](model, function, options, is_live)
+        return tracers[checked_backend()](model, function, options, is_live)
+
+
+def checked_backend() -> str:
+    if (backend := str(keras.backend.backend())) not in ("tensorflow", "jax", "torch"):
+        raise UnsupportedError(f"Keras is on its {backend} back end. Set KERAS_BACKEND to tensorflow, jax or torch.")
+    return backend
 
 
 def layers_in(model: keras.Layer) -> list[keras.Layer]:

@@ -44,6 +44,7 @@ class KerasFileFrontend(ModelFiles):
             path, config = self._located(main)
             for part in _objects_in(config):
                 self._check(part)
+                self.is_self_contained &= not _is_registered(part)
             model = self._load(path)
             from tensorkiln.frontends.keras.frontend import KerasFrontend
 
@@ -123,6 +124,12 @@ def _objects_in(config: Any) -> Iterator[dict[str, Any]]:
             waiting += part.values()
         elif isinstance(part, list):
             waiting += part
+
+
+def _is_registered(part: dict[str, Any]) -> bool:
+    """Whether it is a class or a function of the program's own, which is known as "package>name"."""
+    names = [part.get(key) for key in ("registered_name", "class_name", "config", "activation")]
+    return any(isinstance(name, str) and ">" in name and not name.startswith("keras") for name in names)
 
 
 def _is_harmless(function: Any) -> bool:

@@ -68,7 +68,7 @@ def _as_tensors(flat: FlatGraph, a: Value, b: Value) -> tuple[tf.Tensor, tf.Tens
     # A list that is still empty has elements like the other's, if their shape can be had outside that branch.
     shape = written[0].shape[1:] if written else tf.TensorShape(None)
     element_shape = shape.as_list() if shape.is_fully_defined() else None
-    return a.stacked(element_shape), b.stacked(element_shape)
+    return whole(a).stacked(element_shape), whole(b).stacked(element_shape)
 
 
 @handler("While", "StatelessWhile")
@@ -113,7 +113,10 @@ class _Loop:
         else:
             first, again = None, tf.constant(True)
         # A scan output of ones counts the iterations.
-        elements = [*(scan.element for scan in scans), *([] if limit is not None else [tf.constant(1)])]
+        elements: list[tf.Tensor] = [
+            *(scan.element for scan in scans),
+            *([] if limit is not None else [tf.constant(1)]),
+        ]
         finals = {place: placeholder(self._current[place].dtype, self._current[place].shape) for place in carried}
         stacks = [placeholder(x.dtype, tf.TensorShape([None]).concatenate(x.shape)) for x in elements]
         for place in self._strides:

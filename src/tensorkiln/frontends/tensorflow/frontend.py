@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from tensorkiln.errors import InputError
+from tensorkiln.errors import InputError, ModelError
 from tensorkiln.frontends.converted import ConvertedFrontend, ConvertedInMemory
 from tensorkiln.frontends.onnx.file.source import OnnxSource
 from tensorkiln.frontends.tensorflow import functions, saved_model
@@ -20,7 +20,11 @@ class SavedModelFrontend(ConvertedFrontend):
 
     def convert(self, signature: str | None) -> OnnxSource:
         with self.staged() as main:
-            return convert(saved_model.read(main, signature, self.what)).model
+            try:
+                return convert(saved_model.read(main, signature, self.what)).model
+            except (ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
+                # TensorFlow and tf2onnx take a graph to be consistent.
+                raise ModelError(f"{self.what} is a damaged SavedModel: {type(error).__name__}: {error}") from error
 
 
 class FunctionFrontend(ConvertedInMemory):

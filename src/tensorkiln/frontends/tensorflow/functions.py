@@ -74,5 +74,14 @@ def _captured(tensor: tf.Tensor, variable: tf.Variable | None, is_live: bool) ->
                 keys, values = tf.raw_ops.LookupTableExportV2(table_handle=tensor, Tkeys=key_type, Tvalues=value_type)
             except tf.errors.OpError:
                 continue
-            return Table(keys.numpy(), values.numpy())
+            return None if _is_mutable(tensor, keys) else Table(keys.numpy(), values.numpy())
     return None
+
+
+def _is_mutable(table: tf.Tensor, keys: tf.Tensor) -> bool:
+    """Only such a table lets keys be removed, even none."""
+    try:
+        tf.raw_ops.LookupTableRemoveV2(table_handle=table, keys=keys[:0])
+    except tf.errors.UnimplementedError:
+        return False
+    return True

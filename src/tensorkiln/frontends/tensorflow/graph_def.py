@@ -95,7 +95,7 @@ class Library:
 
     def nested(self, node: Any) -> Iterator[Any]:
         """The node, and those of all the functions that it may run."""
-        waiting, seen = [node], set()
+        waiting, seen = [node], set[str]()
         while waiting:
             yield (node := waiting.pop())
             named = (function.name for value in node.attr.values() for function in (value.func, *value.list.func))

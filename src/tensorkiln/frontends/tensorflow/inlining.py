@@ -42,7 +42,7 @@ _REFUSALS = {
     r"Assign\w*|Resource(Scatter|Apply|StridedSliceAssign)\w*|Scatter(Nd)?(Update|Add|Sub)|RngReadAndSkip": (
         "changes a variable, but a compiled model keeps no state. Make the state an input and an output"
     ),
-    r"(Ref)?(Switch|Merge|Enter|Exit|NextIteration)": "is control flow of TensorFlow 1. Export it with TensorFlow 2",
+    r"(Ref)?(Switch|Merge|Enter|Exit|NextIteration)": "is TensorFlow 1's control flow. Export it with version 2",
     r"XlaCallModule": "holds StableHLO, as JAX's SavedModels do. Compile the JAX function or the Keras model itself",
 }
 _REFUSED = re.compile("|".join(f"(?P<_{number}>{pattern})" for number, pattern in enumerate(_REFUSALS)))

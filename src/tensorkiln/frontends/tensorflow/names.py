@@ -12,7 +12,7 @@ from tensorkiln.frontends.onnx.graph_utils import ORIGIN, bodies_of, name_of, na
 
 def name_after_owners(nodes: Sequence[NodeProto], owners: Mapping[str, str], kept: Collection[str]) -> None:
     """`owners` has TensorFlow's node for each one that tf2onnx has added. The tensors in `kept` keep their names."""
-    names, counts = {}, Counter[str]()
+    names, counts = dict[str, str](), Counter[str]()
     for node in nodes:
         if (owner := owners.get(node.name)) is not None:
             node.metadata_props.add(key=ORIGIN, value=owner)

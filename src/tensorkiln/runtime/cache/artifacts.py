@@ -41,10 +41,12 @@ def find_or_build(
     build: Callable[[], Artifact],
     progress: Callable[[str], None],
     prepare: Callable[[], None] = lambda: None,
+    may_keep: Callable[[], bool] = lambda: True,
 ) -> MappedArtifact:
     """The artifact of `source` under `options` (any text that tells them apart), built only if the cache lacks it.
 
     `prepare` runs while a large source is being hashed, if no model of its size has ever been compiled.
+    `may_keep` is asked after building.
     """
     folder = CacheFolder(settings.cache_folder())
     try:
@@ -57,7 +59,7 @@ def find_or_build(
     if found := slot.find():
         return found
     with folder.locked(slot.key, on_wait=lambda: progress("waiting for another process that is compiling")):
-        return slot.find() or slot.fill(build, progress)
+        return slot.find() or slot.fill(build, progress, may_keep)
 
 
 def open_checked(path: Path, take: Callable[[Path], Snapshot] = Snapshot.of) -> MappedArtifact:
@@ -139,7 +141,9 @@ class _Lookup:
             self._files.versions = pinned
         return None
 
-    def fill(self, build: Callable[[], Artifact], progress: Callable[[str], None]) -> MappedArtifact:
+    def fill(
+        self, build: Callable[[], Artifact], progress: Callable[[str], None], may_keep: Callable[[], bool]
+    ) -> MappedArtifact:
         if self._size >= LARGE_FILE:
             self._notes.remember(self._size_subject, True)
         try:
@@ -149,6 +153,8 @@ class _Lookup:
             self._notes.remember(self.key, note)
             raise
         progress("packing weights")
+        if not may_keep():
+            return MappedArtifact.in_memory(artifact)
         try:
             return self._store(artifact)
         except FileChangedError as error:
