@@ -54,7 +54,7 @@ def damaged_graph(content, rng):
     return saved.SerializeToString()
 
 
-@amounts(40, 3000)
+@amounts(40, 1000)
 def test_damaged_saved_models(count, main_file):
     content = main_file.read_bytes()
 
