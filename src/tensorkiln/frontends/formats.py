@@ -70,7 +70,11 @@ FORMATS = (
     ),
     Format(
         "tensorflow.frontend.FunctionFrontend",
-        ("tensorflow.python.types.core.PolymorphicFunction", "tensorflow.python.types.core.ConcreteFunction"),
+        (
+            "tensorflow.python.types.core.PolymorphicFunction",
+            "tensorflow.python.types.core.ConcreteFunction",
+            "tensorflow.python.trackable.autotrackable.AutoTrackable",
+        ),
         is_traced=True,
         extra="tensorflow",
     ),

@@ -153,7 +153,7 @@ class Source:
             raise InputError(f"signature is {options.signature!r}, but {what} has no signatures to choose from.")
         if self._hub_file and isinstance(self.content, Path):
             self._hub_file.fetch_external_data(self.content, frontend.files())
-        with _needing_extra(self.format):
+        with needing_extra(self.format and self.format.extra):
             imported = frontend.read(options)
         self.is_self_contained = frontend.is_self_contained
         return imported
@@ -174,20 +174,21 @@ def _checked_format(model: object) -> Format:
 
 def _construct(format: Format, *arguments: Any) -> Frontend:
     module, _, name = format.frontend.rpartition(".")
-    with _needing_extra(format):
+    with needing_extra(format.extra):
         frontend: Frontend = getattr(importlib.import_module(f"{__package__}.{module}"), name)(*arguments)
     return frontend
 
 
 @contextmanager
-def _needing_extra(format: Format | None) -> Iterator[None]:
+def needing_extra(extra: str | None) -> Iterator[None]:
+    """A module that the block cannot find is one that this extra of the package installs."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if format is None or format.extra is None:
+        if extra is None:
             raise
         package = str(error.name).partition(".")[0]
-        raise UnsupportedError(f'this model needs `{package}`: pip install "tensorkiln[{format.extra}]"') from error
+        raise UnsupportedError(f'this model needs `{package}`: pip install "tensorkiln[{extra}]"') from error
 
 
 def _checked_file(path: Path) -> Path | bytes:

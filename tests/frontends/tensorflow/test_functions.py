@@ -64,6 +64,22 @@ def test_variables_are_copied_and_the_cache_tells_them_apart():
     assert kiln.compare(function, {"x": x}).ok
 
 
+def test_a_module_and_a_method():
+    class Scaling(tf.Module):
+        gain = tf.Variable(normal(3))
+
+        def __call__(self, x):
+            return x * self.gain
+
+        @tf.function(autograph=False)
+        def undo(self, y):
+            return y / self.gain
+
+    module, x = Scaling(), normal(2, 3)
+    for function in module, module.undo:
+        assert_same(kiln.compile(function, example_inputs=(x,))(x), function(x))
+
+
 def test_a_function_that_keeps_state_is_refused():
     calls = tf.Variable(0, name="calls")
     inner = tf.function(lambda: calls.assign_add(1), autograph=False)

@@ -54,7 +54,8 @@ def test_signatures(solver, folder, capsys):
     ids = integers(3, 9, 12).astype(np.int64)
     assert_same(kiln.compile(folder / "saved_model.pb", signature="rows")(ids), solver.rows(ids))
     loaded = tf.saved_model.load(folder)
-    assert_same(kiln.compile(loaded.signatures["rows"])(ids=ids), loaded.signatures["rows"](ids=ids))
+    for model in kiln.compile(loaded.signatures["rows"]), kiln.compile(loaded, signature="rows"):
+        assert_same(model(ids), loaded.signatures["rows"](ids=ids))
     with pytest.raises(kiln.InputError, match=r"no signature 'other'\. Choose among 'rows', 'serving_default'"):
         kiln.compile(folder, signature="other")
     with pytest.raises(SystemExit, match="0"):

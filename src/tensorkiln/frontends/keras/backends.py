@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import keras
 
 from tensorkiln.errors import Error, UnsupportedError
-from tensorkiln.frontends.source import Frontend
+from tensorkiln.frontends.source import Frontend, needing_extra
 from tensorkiln.frontends.tracing import FlatFunction, Spec
 from tensorkiln.graph import Network, Signature
 from tensorkiln.options import CompileOptions
@@ -32,8 +32,8 @@ class Traced(NamedTuple):
 def trace(model: keras.Layer, function: FlatFunction, options: CompileOptions, *, is_live: bool = False) -> Traced:
     """If `is_live`, the weights are further inputs."""
     tracers = {"tensorflow": _with_tensorflow, "jax": _with_jax, "torch": _with_torch}
-    with _plain_layers(model):
-        return tracers[checked_backend()](model, function, options, is_live)
+    with needing_extra(backend := checked_backend()), _plain_layers(model):
+        return tracers[backend](model, function, options, is_live)
 
 
 def checked_backend() -> str:

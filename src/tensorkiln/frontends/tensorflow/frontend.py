@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import tensorflow as tf
+
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.frontends.converted import ConvertedFrontend, ConvertedInMemory
 from tensorkiln.frontends.onnx.file.source import OnnxSource
@@ -28,9 +30,11 @@ class SavedModelFrontend(ConvertedFrontend):
 
 
 class FunctionFrontend(ConvertedInMemory):
-    """A `tf.function`, or a concrete function such as a loaded SavedModel's signature."""
+    """A `tf.function` or a concrete function; a loaded SavedModel, for a signature; or a callable `tf.Module`."""
 
-    def __init__(self, function: Any, options: CompileOptions, example_inputs: Any, dynamic_shapes: Any) -> None:
+    def __init__(self, model: Any, options: CompileOptions, example_inputs: Any, dynamic_shapes: Any) -> None:
+        self.has_signatures = bool(getattr(model, "signatures", None))
+        function = _function_of(model, options.signature)
         signature = getattr(function, "function_type", None) or inspect.signature(function.python_function)
         callee = Callee(function, list(signature.parameters.values()), "the function")
         if (declared := _declared_arguments(function, callee)) is None and example_inputs is None:
@@ -43,6 +47,17 @@ class FunctionFrontend(ConvertedInMemory):
     def _convert(self, function: FlatFunction) -> None:
         self.hold(convert(functions.trace(function)[0]).model, function.specs)
         self.convention = function.convention()
+
+
+def _function_of(model: Any, signature: str | None) -> Any:
+    if signatures := getattr(model, "signatures", None):
+        return signatures[saved_model.chosen_signature(list(signatures), signature, "the model")]
+    kinds = tf.types.experimental.PolymorphicFunction | tf.types.experimental.ConcreteFunction
+    if not callable(model):
+        raise InputError("the module has no signature and no `__call__`. Compile one of its functions.")
+    return next((each for each in (model, model.__call__) if isinstance(each, kinds)), None) or tf.function(
+        model.__call__
+    )
 
 
 def _declared_arguments(function: Any, callee: Callee) -> dict[str, Any] | None:

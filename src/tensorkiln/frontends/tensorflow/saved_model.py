@@ -6,7 +6,7 @@ Here those are only searched, for the key that each variable has in the checkpoi
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +32,9 @@ _MAX_DEPTH, _MAX_CALLS = 8, 4096
 def read(main: Path, signature: str | None, what: str) -> Program:
     """The variables are read from beside `main` when the program is converted."""
     meta_graph = _meta_graph(main, what)
-    chosen = _signature(meta_graph, signature, what)
+    chosen = meta_graph.signature_def[chosen_signature(meta_graph.signature_def, signature, what)]
+    if not chosen.outputs:
+        raise ModelError(f"the signature of {what} has no outputs.")
     inputs, outputs = (dict(sorted(ports.items())) for ports in (chosen.inputs, chosen.outputs))
     for name, port in (*inputs.items(), *outputs.items()):
         if not port.name:
@@ -67,18 +69,15 @@ def _meta_graph(main: Path, what: str) -> Any:
     return next((each for each in meta_graphs if list(each.meta_info_def.tags) == ["serve"]), meta_graphs[0])
 
 
-def _signature(meta_graph: Any, name: str | None, what: str) -> Any:
-    names = sorted(each for each in meta_graph.signature_def if not each.startswith("__"))
-    if not names:
+def chosen_signature(names: Iterable[str], name: str | None, what: str) -> str:
+    if not (names := sorted(each for each in names if not each.startswith("__"))):
         raise ModelError(
             f"{what} has no signature. Save it with `signatures=`, or load it and compile one of its functions."
         )
     chosen = name if name is not None else names[0] if len(names) == 1 else _DEFAULT_SIGNATURE
     if chosen not in names:
         raise InputError(f"{what} has no signature '{chosen}'. Choose among {listed(names)}, with `signature`.")
-    if not meta_graph.signature_def[chosen].outputs:
-        raise ModelError(f"the signature '{chosen}' of {what} has no outputs.")
-    return meta_graph.signature_def[chosen]
+    return chosen
 
 
 def _input(name: str, port: Any) -> Input:
