@@ -14,12 +14,14 @@ from tensorkiln.diagnostics.benchmark import worst_error
 
 pytestmark = pytest.mark.large
 
+#: PoCL takes most of a minute to build the kernels of each of the others.
+ON_OPENCL = ["resnet50", "mobilenet-v2", "efficientnet-b0", "convnext", "transformer", "recurrent"]
 
-@pytest.mark.parametrize("name", NETWORKS)
-@pytest.mark.on_opencl_too
-def test_a_network_agrees_with_keras(name):
+
+@pytest.mark.parametrize(("name", "device"), [*((x, "cpu") for x in NETWORKS), *((x, "opencl") for x in ON_OPENCL)])
+def test_a_network_agrees_with_keras(name, device):
     path = keras_networks.path(name)
-    model, network = kiln.compile(path), keras.saving.load_model(path)
+    model, network = kiln.compile(path, device=device), keras.saving.load_model(path)
     for x in map(NETWORKS[name].inputs, (1, 2)):
         expected = np.asarray(network(x))
         assert worst_error({"y": model(x)}, {"y": expected}) < TOLERANCE

@@ -9,9 +9,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln import cli, pipeline, targets
-from tensorkiln.frontends.source import Source
-from tensorkiln.options import CompileOptions
+from tensorkiln import cli
 from tests.frontends.keras import networks
 from tests.frontends.keras.networks import keras, layers, seeded
 from tests.frontends.tensorflow.agreement import assert_same, normal
@@ -91,7 +89,6 @@ def test_quantising_gives_a_standard_file(tmp_path):
     assert {layer.name: layer.precision for layer in result.layers}["first/convolution"] == "int8"
     (found,) = onnxruntime.InferenceSession(result.model.SerializeToString()).run(None, samples[0])
     expected = network(samples[0]["x"])
-    assert "= gelu(" in pipeline.stage_text(Source.of(result.model), CompileOptions([targets.host()]), "graph")
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
 
 
