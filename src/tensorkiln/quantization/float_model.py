@@ -19,6 +19,7 @@ from tensorkiln.frontends.onnx.graph_utils import bodies_of, domain_of, names_re
 from tensorkiln.frontends.onnx.operators.tensorflow import replace_erfc
 from tensorkiln.frontends.onnx.reader import declared_inputs, read
 from tensorkiln.options import CompileOptions
+from tensorkiln.quantization.transposes import sink_transposes
 
 #: The first to have a scale for each channel, and the version of the format that came with it.
 _MIN_OPSET, _MIN_IR_VERSION = 13, 7
@@ -34,7 +35,13 @@ class FloatModel:
         graph = self._header.graph
         self.inputs = [port.name for port in graph.input]
         self.outputs = [output.name for output in graph.output]
-        self.nodes = sorted_nodes(graph.node, self.outputs)
+        self._analyze(graph.node, example_shapes)
+        if sunk := sink_transposes(self.nodes, self.constant):
+            self.weights |= sunk[1]
+            self._analyze(sunk[0], example_shapes)
+
+    def _analyze(self, nodes: Sequence[NodeProto], example_shapes: Mapping[str | int, Sequence[int]]) -> None:
+        self.nodes = sorted_nodes(nodes, self.outputs)
         self.names = {*self.weights, *self.inputs, *_names_in(self.nodes)}
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self.nodes:

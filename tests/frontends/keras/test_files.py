@@ -78,15 +78,17 @@ def test_commands(command, expected, file, tmp_path, monkeypatch, capsys):
 @pytest.mark.extended
 def test_quantising_gives_a_standard_file(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    stack = [
-        layers.Conv2D(64, 3, activation="relu", name="first"),
-        layers.Conv2D(64, 1, activation="gelu", name="last"),
-    ]
+    stack = [layers.Conv2D(64, 3, name="first"), layers.BatchNormalization(), layers.ReLU(), layers.Conv2D(64, 3)]
+    stack += [layers.ReLU(6), layers.Conv2D(64, 1, activation="gelu")]
     keras.utils.set_random_seed(0)
-    (network := keras.Sequential([keras.Input((16, 16, 64), name="x"), *stack])).save(tmp_path / "model.keras")
+    network = keras.Sequential([keras.Input((16, 16, 64), name="x"), *stack])
+    network.layers[1].set_weights(abs(normal(4, 64)) + 0.5)
+    network.save(tmp_path / "model.keras")
     samples = [{"x": x} for x in normal(8, 1, 16, 16, 64)]
     result = kiln.quantize(tmp_path / "model.keras", samples, target="avx512-vnni")
     assert {layer.name: layer.precision for layer in result.layers}["first/convolution"] == "int8"
+    nodes = result.model.graph.node
+    assert [node.op_type for node in nodes].count("Transpose") == 2
     (found,) = onnxruntime.InferenceSession(result.model.SerializeToString()).run(None, samples[0])
     expected = network(samples[0]["x"])
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)

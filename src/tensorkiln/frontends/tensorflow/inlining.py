@@ -36,7 +36,7 @@ _OF_SHAPES = ("Shape", "Size", "Rank")
 #: Why an operator is refused even where no result needs it, by a pattern for its name.
 _REFUSALS = {
     r"(Eager)?PyFunc(Stateless)?": "calls Python, which a compiled model never does",
-    r"(Read|Write)File|MatchingFiles|ImmutableConst|(Save|Restore)(V2|Slices?)?|MergeV2Checkpoints|\w+FromTextFile\w*": (
+    r"(Read|Write)File|MatchingFiles|ImmutableConst|(Save|Restore)\w*|MergeV2Checkpoints|\w+FromTextFile\w*": (
         "reads or writes files, which a compiled model never does"
     ),
     r"Assign\w*|Resource(Scatter|Apply|StridedSliceAssign)\w*|Scatter(Nd)?(Update|Add|Sub)|RngReadAndSkip": (
