@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import keras
 
 from tensorkiln.errors import Error, UnsupportedError
-from tensorkiln.frontends.source import Frontend
+from tensorkiln.frontends.source import Frontend, needing_extra
 from tensorkiln.frontends.tracing import FlatFunction, Spec
+from tensorkiln.graph import Network, Signature
 from tensorkiln.options import CompileOptions
 
 _GUESSED_LENGTH = 128
@@ -31,10 +32,14 @@ class Traced(NamedTuple):
 def trace(model: keras.Layer, function: FlatFunction, options: CompileOptions, *, is_live: bool = False) -> Traced:
     """If `is_live`, the weights are further inputs."""
     tracers = {"tensorflow": _with_tensorflow, "jax": _with_jax, "torch": _with_torch}
-    if (backend := keras.backend.backend()) not in tracers:
-        raise UnsupportedError(f"Keras is on its {backend} back end. Set KERAS_BACKEND to {', '.join(tracers)}.")
-    with _plain_layers(model):
+    with needing_extra(backend := checked_backend()), _plain_layers(model):
         return tracers[backend](model, function, options, is_live)
+
+
+def checked_backend() -> str:
+    if (backend := str(keras.backend.backend())) not in ("tensorflow", "jax", "torch"):
+        raise UnsupportedError(f"Keras is on its {backend} back end. Set KERAS_BACKEND to tensorflow, jax or torch.")
+    return backend
 
 
 def layers_in(model: keras.Layer) -> list[keras.Layer]:
@@ -139,7 +144,8 @@ def _symbol(label: str, are_shared: bool) -> str:
 def _with_torch(model: keras.Layer, function: FlatFunction, options: CompileOptions, is_live: bool) -> Traced:
     import torch
 
-    from tensorkiln.frontends.torch.frontend import TorchFrontend
+    from tensorkiln.frontends.torch import exported
+    from tensorkiln.frontends.torch.frontend import TracedNetwork
 
     stateless = _Stateless(model, function, is_live)
 
@@ -148,7 +154,7 @@ def _with_torch(model: keras.Layer, function: FlatFunction, options: CompileOpti
             super().__init__()
             self.model = model
 
-        def forward(self, **tensors: torch.Tensor) -> Any:
+        def forward(self, tensors: dict[str, torch.Tensor]) -> Any:
             return stateless(tensors)
 
     # PyTorch takes a size of 1 for a constant.
@@ -157,6 +163,15 @@ def _with_torch(model: keras.Layer, function: FlatFunction, options: CompileOpti
         spec.name: {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         for spec in stateless.specs
     }
-    frontend = TorchFrontend(module := Flat(), options, examples, labels)
-    frontend.module = module  # type: ignore[attr-defined]
-    return Traced(frontend, stateless.fed)
+
+    def network() -> Network:
+        """With our names for its inputs, in place of their paths in the dict."""
+        program = exported.export(Flat(), (examples,), (labels,))
+        found, _ = exported.read(program, {f"tensors.{name}": shape for name, shape in options.shapes.items()})
+        for place, (spec, tensor) in enumerate(zip(stateless.specs, found.graph.inputs, strict=True)):
+            tensor.name, sizes = spec.name, zip(tensor.shape, spec.shape, strict=True)
+            shape = tuple(size if isinstance(size, int) else label for size, label in sizes)
+            found.inputs[place] = Signature(spec.name, tensor.type, shape)
+        return found
+
+    return Traced(TracedNetwork(network(), network), stateless.fed)

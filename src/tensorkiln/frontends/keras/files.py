@@ -25,7 +25,7 @@ _COMPILE_IN_MEMORY = "If you trust the file, load it with Keras, and give `kiln.
 #: These load another file, or a pickle.
 _LOADERS = ("TFSMLayer", "TorchModuleWrapper", "KerasLayer")
 #: A `Lambda` may name any function of Keras, and gives it arguments of the file's choice.
-_HARMLESS_MODULES = ("keras.ops", "keras.activations", "keras.src.ops", "keras.src.activations", "builtins")
+_HARMLESS_MODULES = ("keras.ops.", "keras.activations.", "keras.src.ops.", "keras.src.activations.")
 
 
 class KerasFileFrontend(ModelFiles):
@@ -44,6 +44,7 @@ class KerasFileFrontend(ModelFiles):
             path, config = self._located(main)
             for part in _objects_in(config):
                 self._check(part)
+                self.is_self_contained &= not _is_registered(part)
             model = self._load(path)
             from tensorkiln.frontends.keras.frontend import KerasFrontend
 
@@ -125,11 +126,18 @@ def _objects_in(config: Any) -> Iterator[dict[str, Any]]:
             waiting += part
 
 
+def _is_registered(part: dict[str, Any]) -> bool:
+    """Whether it is a class or a function of the program's own, which is known as "package>name"."""
+    names = [part.get(key) for key in ("registered_name", "class_name", "config", "activation")]
+    return any(isinstance(name, str) and ">" in name and not name.startswith("keras") for name in names)
+
+
 def _is_harmless(function: Any) -> bool:
-    """Keras looks a function of "builtins" up among those that the program has registered, and its own activations."""
+    """Keras looks a function of any other package up only among those that the program has registered."""
     if not isinstance(function, dict) or function.get("class_name") != "function":
         return False
-    return any(f"{function.get('module')}.".startswith(f"{module}.") for module in _HARMLESS_MODULES)
+    module = f"{function.get('module')}."
+    return not module.startswith("keras") or module.startswith(_HARMLESS_MODULES)
 
 
 def _cause(error: BaseException) -> str:

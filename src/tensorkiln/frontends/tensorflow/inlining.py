@@ -36,13 +36,13 @@ _OF_SHAPES = ("Shape", "Size", "Rank")
 #: Why an operator is refused even where no result needs it, by a pattern for its name.
 _REFUSALS = {
     r"(Eager)?PyFunc(Stateless)?": "calls Python, which a compiled model never does",
-    r"(Read|Write)File|MatchingFiles|ImmutableConst|(Save|Restore)(V2|Slices?)?|MergeV2Checkpoints|\w+FromTextFile\w*": (
+    r"(Read|Write)File|MatchingFiles|ImmutableConst|(Save|Restore)\w*|MergeV2Checkpoints|\w+FromTextFile\w*": (
         "reads or writes files, which a compiled model never does"
     ),
     r"Assign\w*|Resource(Scatter|Apply|StridedSliceAssign)\w*|Scatter(Nd)?(Update|Add|Sub)|RngReadAndSkip": (
         "changes a variable, but a compiled model keeps no state. Make the state an input and an output"
     ),
-    r"(Ref)?(Switch|Merge|Enter|Exit|NextIteration)": "is control flow of TensorFlow 1. Export it with TensorFlow 2",
+    r"(Ref)?(Switch|Merge|Enter|Exit|NextIteration)": "is TensorFlow 1's control flow. Export it with version 2",
     r"XlaCallModule": "holds StableHLO, as JAX's SavedModels do. Compile the JAX function or the Keras model itself",
 }
 _REFUSED = re.compile("|".join(f"(?P<_{number}>{pattern})" for number, pattern in enumerate(_REFUSALS)))
@@ -96,7 +96,9 @@ class Inliner:
         if node.op == "Const":
             return [without_bfloat16(array_of(node.attr["value"].tensor))]
         if not scope and self._depth == 1 and node.name in self._resources:
-            return [self._resources[node.name]]
+            # A variable of TensorFlow 1 has no handle: it stands for its value.
+            resource = self._resources[node.name]
+            return [self._flat.read(resource) if node.op in ("Variable", "VariableV2") else resource]
         if callee := self._library.callee(node):
             return self._call(f"{scope}{node.name.rpartition('/')[0]}/".lstrip("/"), callee, inputs)
         name, attributes = valid_name(self._rename(scope + node.name)), _attributes_of(node)

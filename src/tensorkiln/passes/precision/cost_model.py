@@ -140,8 +140,8 @@ def dynamic_int8(targets: Sequence[Target]) -> Arithmetic:
 def static_int8(targets: Sequence[Target]) -> Arithmetic:
     """Scales are constants, and converting is part of epilogues that run anyway."""
     if targets and len(gpus := [target.gpu for target in targets if target.gpu]) == len(targets):
-        microkernel = replace(MULTIPLY_ADD, right=INT8, rate=min(map(_int8_rate, gpus)))
-        return Arithmetic("int8", microkernel, 0, 4, 10, launch_cost=_LAUNCH_CYCLES * max(gpu.lanes for gpu in gpus))
+        slowest = replace(MULTIPLY_ADD, right=INT8, rate=min(map(_int8_rate, gpus)))
+        return Arithmetic("int8", slowest, 0, 4, 10, launch_cost=_LAUNCH_CYCLES * max(gpu.lanes for gpu in gpus))
     microkernel = _slowest(targets, INT8) or replace(MULTIPLY_ADD, right=INT8)
     avoids_saturation = any(map(can_saturate, _fastest(targets, INT8)))
     return Arithmetic("int8", microkernel, 0, 4, 10, avoids_saturation=avoids_saturation)
