@@ -79,6 +79,7 @@ def compile(
         shapes=shapes,
         example_inputs=None if is_traced else example_inputs,
         signature=signature,
+        is_tentative=True,
     )
     if is_traced:
         # On the caller's thread, whose modes the framework heeds.

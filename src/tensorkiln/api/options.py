@@ -34,11 +34,13 @@ def checked_options(
     shapes: object = None,
     example_inputs: object = None,
     signature: object = None,
+    is_tentative: bool = False,
 ) -> CompileOptions:
+    """A tentative target does not wait for the trial of a GPU's matrix unit. Only `build_runnable` can take one."""
     if signature is not None and not isinstance(signature, str):
         raise InputError(f"signature must be a name such as 'serving_default', or None, but it is {signature!r}.")
     return CompileOptions(
-        targets=_checked_targets(target, config.device),
+        targets=_checked_targets(target, config.device, is_tentative),
         precision=_checked_precision(precision),
         signature=signature,
         shapes=_checked_shapes(shapes),
@@ -85,25 +87,25 @@ def _checked_precision(precision: object) -> str | None:
     raise InputError(f"there is no precision {precision!r}. Give one of {choices}, or none to keep the model's types.")
 
 
-def _checked_targets(target: object, device: str) -> tuple[Target, ...]:
+def _checked_targets(target: object, device: str, is_tentative: bool) -> tuple[Target, ...]:
     if target is None:
-        return (targets.host() if device == "cpu" else _gpu_target(device, device),)
+        return (targets.host() if device == "cpu" else _gpu_target(device, device, is_tentative),)
     names = [target] if isinstance(target, str) else target
     if not isinstance(names, list | tuple | set) or not names or not all(isinstance(name, str) for name in names):
         raise InputError(f"target must be a name such as 'avx2', or a list of names, but it is {target!r}.")
     for_cpus = sorted({targets.named(name) for name in names if not gpus.is_opencl(name)}, key=targets.preference)
     gpu_names = sorted(set(filter(gpus.is_opencl, names))) or ([] if device == "cpu" else [device])
-    for_gpus = {each.name: each for each in (_gpu_target(name, device) for name in gpu_names)}
+    for_gpus = {each.name: each for each in (_gpu_target(name, device, is_tentative) for name in gpu_names)}
     return (*for_cpus, *for_gpus.values())
 
 
-def _gpu_target(name: str, device: str) -> Target:
+def _gpu_target(name: str, device: str, is_tentative: bool) -> Target:
     """As a target, "opencl" is the model's device if that is one."""
     if name != gpus.PRESENT and name != device:
         return gpus.intel_target(name)
-    from tensorkiln.api.devices import expected_target
+    from tensorkiln.api.devices import expected_target, target_of
 
-    return expected_target(name if device == "cpu" else device)
+    return (expected_target if is_tentative else target_of)(name if device == "cpu" else device)
 
 
 def _checked_shapes(shapes: object) -> dict[str, int | Shape]:

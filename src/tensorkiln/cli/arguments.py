@@ -62,10 +62,13 @@ def checked(
     threads: int | None = None,
     no_cache: bool = False,
     signature: str | None = None,
+    is_tentative: bool = False,
 ) -> tuple[CompileOptions, RuntimeConfig]:
     names = [name for listed in targets or [] for name in listed.split(",")]
     sizes, config = dict(map(_fixed_sizes, shapes or [])), checked_config(device, threads, not no_cache)
-    options = checked_options(config, target=names or None, shapes=sizes, precision=precision, signature=signature)
+    options = checked_options(
+        config, target=names or None, shapes=sizes, precision=precision, signature=signature, is_tentative=is_tentative
+    )
     return options, config
 
 

@@ -37,7 +37,13 @@ def run(
 ) -> None:
     """Run a model once, and summarise or save its outputs."""
     options, config = arguments.checked(
-        device, precision=precision, shapes=shapes, threads=threads, no_cache=no_cache, signature=signature
+        device,
+        precision=precision,
+        shapes=shapes,
+        threads=threads,
+        no_cache=no_cache,
+        signature=signature,
+        is_tentative=True,
     )
     source = Source.of(model)
     compiled = arguments.open_model(source, options, config)

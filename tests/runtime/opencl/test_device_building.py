@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.opencl import bundles, programs, variants
 from tensorkiln.runtime.opencl.calls import calls
 from tensorkiln.runtime.opencl.programs import ProgramCache
+from tensorkiln.runtime.process import workers
 from tests.frontends.onnx.spelling import normal, parse
 from tests.runtime.opencl.devices import on_device, start_afresh
 
@@ -106,6 +108,10 @@ def test_workers_build_while_the_compiler_goes_on_and_progress_is_counted(compil
     with caplog.at_level(logging.INFO, "tensorkiln"):
         check(model := separate_kernels("Neg", "Abs"))
     assert not compiled_here
+    # They have been told to end. Left idle, they would stay for `IDLE_SECONDS`.
+    deadline = time.monotonic() + workers.IDLE_SECONDS / 2
+    while bundles._pool()._supervisors and time.monotonic() < deadline:
+        time.sleep(0.05)
     assert not bundles._pool()._supervisors
     assert caplog.messages[caplog.messages.index("building kernels") + 1 :] == [
         *["submitted"] * 2,

@@ -14,6 +14,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import cli, pipeline, targets
 from tensorkiln.api.devices import target_of, working_unit
+from tensorkiln.api.options import checked_config, checked_options
 from tensorkiln.diagnostics.machine import matrix_trial
 from tensorkiln.emit import opencl
 from tensorkiln.frontends.source import Source
@@ -217,6 +218,14 @@ def test_the_first_compile_goes_on_during_the_trial_and_is_repeated_if_that_fail
     check(model)
     assert units == ["dpas8", *[None] * bool(objection)]
     assert model.specializer.options.targets == (target_of("opencl"),)
+
+
+def test_a_diagnostic_build_waits_for_the_trial(monkeypatch):
+    start_afresh(monkeypatch)
+    monkeypatch.setattr(matrix_trial, "objection", lambda *_: "it is wrong.")
+    open_device("opencl").claimed_unit = "dpas8"
+    (target,) = checked_options(checked_config("opencl")).targets
+    assert target.gpu.matrix_unit is None
 
 
 @pytest.mark.parametrize("wrong", [None, 0, 1, 2, 3])

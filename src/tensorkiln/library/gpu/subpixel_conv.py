@@ -7,8 +7,6 @@ of the products. Colbert et al., "An Energy-Efficient Edge Computing Paradigm fo
 
 from __future__ import annotations
 
-import numpy as np
-
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT16, FLOAT32
 from tensorkiln.graph import Node, Tensor
@@ -18,6 +16,7 @@ from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.matmul import gains_from_half, wants_depth_innermost
 from tensorkiln.library.gpu.gemm.staging import Matrix
 from tensorkiln.library.plan import Accessor, Plan, Read, as_stored, channels_last
+from tensorkiln.ops.matching import source_of
 from tensorkiln.ops.nn.resize import ResizeNearest
 from tensorkiln.sizes import Index, Size
 from tensorkiln.targets import Target
@@ -34,7 +33,10 @@ def plan_subpixel_conv(node: Node, target: Target) -> Plan | None:
     is_plain = node.operator.groups == 1 and set(node.operator.windows) == {_SAME} and channels % _CHANNELS == 0
     if not (image and is_plain and weights.is_constant and weights.dtype.computed is FLOAT32):
         return None
-    if weights.dtype is FLOAT16 and _largest(weights) * 2**rank > FLOAT16.limits.largest:
+    # Sums are rounded once, from the weights as they were before any downcast.
+    is_downcast = isinstance(weights.operator, ops.Cast) and source_of(weights).dtype is FLOAT32
+    exact = source_of(weights) if is_downcast else ops.cast(weights, FLOAT32)
+    if weights.dtype is FLOAT16 and _largest(exact) * 2**rank > FLOAT16.limits.largest:
         return None
     pixels, depth = (image.shape[0], *image.shape[2:]), (*[2] * rank, channels)
     is_along_depth = wants_depth_innermost(weights.dtype, target)
@@ -58,7 +60,7 @@ def plan_subpixel_conv(node: Node, target: Target) -> Plan | None:
     order = (*range(rank), *((rank, *steps) if is_along_depth else (*steps, rank)))
     reads = [
         read_image(image)._replace(prefers_half=gains_from_half(weights, sizes.product(depth), target)),
-        Read(_by_phase(weights), order=order, dense_axes=1, upcasts=True),
+        Read(ops.cast(_by_phase(exact), weights.dtype), order=order, dense_axes=1, upcasts=True),
     ]
     return gemm.plan("sub-pixel conv", node.output, reads, target)
 
@@ -76,14 +78,14 @@ def _before_doubling(image: Tensor) -> Tensor | None:
 
 def _by_phase(weights: Tensor) -> Tensor:
     """With an axis in front for each parity. Taps that fall on one pixel are added up."""
-    summed = ops.cast(weights, FLOAT32)
+    summed = weights
     for axis in range(-1, 1 - weights.rank, -1):
         first, middle, last = (ops.narrow(summed, summed.rank + axis, tap, 1) for tap in range(3))
         phases = [first, ops.add(middle, last)], [ops.add(first, middle), last]
         summed = ops.stack([ops.concat(taps, summed.rank + axis) for taps in phases], 0)
-    return ops.cast(summed, weights.dtype)
+    return summed
 
 
 def _largest(weights: Tensor) -> float:
-    """By the bits, since NumPy is slow at fp16."""
-    return float((ops.value_of(weights).view(np.uint16) & 0x7FFF).max(initial=0).view(np.float16))
+    array = ops.value_of(weights)
+    return float(max(array.max(initial=0), -array.min(initial=0)))

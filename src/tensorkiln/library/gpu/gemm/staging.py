@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import BOOL, INT8, INT32, DType
@@ -81,6 +82,8 @@ class Stager:
         is_kept = matrix.dtype is operand and not matrix.decode and not isinstance(self.mma, FmaMma)
         self._is_raw = is_kept or operand is INT8
         max_lanes = max_lanes if self._is_raw else min(max_lanes, max(self.panel.lines * tile.depth // tile.items, 1))
+        # Each block's pieces go to the same places, and a swizzle takes long to work out.
+        self._offset = cache(self.panel.offset)
         self.lanes = lanes_dividing((1, *(matrix.steps if matrix.is_along_depth else matrix.lines))[-1], max_lanes)
 
     def load(self, block: Size) -> list[tuple[_Piece, Value]]:
@@ -173,7 +176,7 @@ class Stager:
             source, is_in_bounds = matrix.locate(line_index, step_index)
             is_in_bounds *= has_line * less(global_step * step_lanes, self.stop)
             is_own = less(number, height * depth)
-            yield _Piece(line_index, step_index, source, is_in_bounds, self.panel.offset(*destination), is_own)
+            yield _Piece(line_index, step_index, source, is_in_bounds, self._offset(*destination), is_own)
 
 
 class _Ring:
