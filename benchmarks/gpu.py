@@ -1,8 +1,8 @@
 """Tensorkiln on an OpenCL device beside PyTorch on CUDA, with the data on the device for both.
 
-PyTorch runs eagerly and as a CUDA graph with TF32 off, and as a CUDA graph with its default settings, under which cuDNN
-uses TF32. Each call is waited for. The weights are seeded. The error is the distance from PyTorch's fp32 result, or for
-a lone matmul from its float64 result, in relative norm.
+PyTorch runs eagerly, and as a CUDA graph with its default settings, under which cuDNN uses TF32. In fp32 it also runs
+as a graph with TF32 off and cuDNN's fastest algorithms, and eagerly so too. Each call is waited for. The weights are
+seeded. The error is the distance from PyTorch's fp32 result, or for a lone matmul from its float64 result.
 """
 
 import argparse
@@ -55,7 +55,6 @@ def waited(call: Callable[[], object], wait: Callable[[], object]) -> Callable[[
 def prepare(name: str, arguments: argparse.Namespace) -> Callable[[], report.Result]:
     """Compiles the case and checks it, and gives what times it."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     description, make = CASES[name]
@@ -81,7 +80,8 @@ def prepare(name: str, arguments: argparse.Namespace) -> Callable[[], report.Res
 
     def measure() -> report.Result:
         # cuDNN times its algorithms here, so the device must be idle.
-        graphs = {f"graph of {title}": as_graph(call) for title, call in eager.items()}
+        torch.backends.cudnn.benchmark = is_fp32 = case.dtype is torch.float32
+        graphs = {f"graph of {title}": as_graph(call) for title, call in eager.items() if is_fp32}
         calls = {title: waited(call, torch.cuda.synchronize) for title, call in (eager | graphs | defaults).items()}
         timings = benchmark.time_interleaved(calls | {name: ours}, arguments.seconds, min_rounds=4)
         medians = {title: timing.median for title, timing in timings.items()}
@@ -90,7 +90,7 @@ def prepare(name: str, arguments: argparse.Namespace) -> Callable[[], report.Res
         figures = {
             OURS: {"median_seconds": medians[name], "error": error, "device_bytes": max(held)},
             "eager": {"median_seconds": min(map(medians.get, eager))},
-            "graph": {"median_seconds": min(map(medians.get, graphs))},
+            **({"graph": {"median_seconds": min(map(medians.get, graphs))}} if graphs else {}),
             "default graph": {"median_seconds": min(map(medians.get, defaults)), "error": default_error},
         }
         outcome = report.Result(name, description, figures)

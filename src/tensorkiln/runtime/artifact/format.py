@@ -39,6 +39,8 @@ _FIELDS = struct.Struct("<8s6Q")
 
 #: For documents with no stored schema, such as reports.
 Json = dict[str, Any]
+#: A weight's bytes, and their length and digest.
+_Made = tuple[memoryview, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -179,29 +181,34 @@ class _WeightSection(_Section):
         super().__init__(sink, start)
         self._by_content: dict[tuple[int, int], Span] = {}
 
-    def place(self, data: memoryview) -> Span:
+    def place(self, made: _Made) -> Span:
         """Where a weight's bytes are, having written them unless the same bytes are there already."""
-        content = len(data), xxh3_128_intdigest(data)
+        data, content = made
         if content not in self._by_content:
             self.append(bytes(-self.end % _alignment(len(data))))
             self._by_content[content] = self.append(data)
         return self._by_content[content]
 
 
-def _produced(weights: Sequence[Weight]) -> Iterator[memoryview]:
+def _make(weight: Weight) -> _Made:
+    data = weight.content()
+    return data, (len(data), xxh3_128_intdigest(data))
+
+
+def _produced(weights: Sequence[Weight]) -> Iterator[_Made]:
     """In order. A large model's are made by several threads, a little ahead of the writer."""
     threads = min(system.usable_cores(), _MAX_THREADS)
     if threads == 1 or sum(weight.nbytes for weight in weights) < 8 * _BYTES_AHEAD:
-        yield from map(Weight.content, weights)
+        yield from map(_make, weights)
         return
     from concurrent.futures import Future, ThreadPoolExecutor
 
-    ahead: deque[tuple[int, Future[memoryview]]] = deque()
+    ahead: deque[tuple[int, Future[_Made]]] = deque()
     with ThreadPoolExecutor(threads, "tensorkiln-weights") as pool:
         for weight in weights:
             while ahead and sum(nbytes for nbytes, _ in ahead) + weight.nbytes > threads * _BYTES_AHEAD:
                 yield ahead.popleft()[1].result()
-            ahead.append((weight.nbytes, pool.submit(weight.content)))
+            ahead.append((weight.nbytes, pool.submit(_make, weight)))
         while ahead:
             yield ahead.popleft()[1].result()
 
