@@ -21,7 +21,7 @@ from benchmarks.workloads.sources import PROJECT
 TEMPLATE = Path(__file__).with_name("performance.md.in")
 PAGE, CHART, README = PROJECT / "docs" / "performance.md", PROJECT / "docs" / "latency.svg", PROJECT / "README.md"
 #: The machines whose figures the README gives.
-CPU, GPU = "Zen 5", "H100"
+CPU, GPUS = "Zen 5", ("H100", "H200")
 
 _HEADLINE = re.compile(r"(?<=<!-- Written by `python -m benchmarks.publish`. -->\n).*?(?=<!-- End. -->)", re.DOTALL)
 _SOFTWARE = TITLES | {"python": "Python", "torch": "PyTorch", "nncf": "NNCF", "jax": "JAX", "flax": "Flax"}
@@ -94,7 +94,8 @@ def headline(records: list[Record]) -> str:
     def figures(name: str, machine: str = CPU) -> list[tables.Figures]:
         return [record.figures for record in select(records, name, machine)]
 
-    fp32, on_gpu, against = figures("speed"), figures("gpu", GPU), tables.against_peers
+    fp32, against = figures("speed"), tables.against_peers
+    on_gpu = [each for machine in GPUS for each in figures("gpu", machine)]
     narrow = figures("precisions")
     calibrated = (against(each, f"{TITLES[OURS]}, kiln.quantize") for each in figures("quantizers"))
     steps = (against(each, "train_step") for each in figures("training"))
@@ -107,9 +108,11 @@ def headline(records: list[Record]) -> str:
         row("CPU, int8", "the fastest peer's int8", calibrated),
         row("CPU, `torch.compile`", "Inductor", map(against, figures("inductor"))),
         row("CPU, `train_step`", "the fastest of eager PyTorch and Inductor", steps),
-        row("GPU", "eager PyTorch on CUDA, with TF32 off", (tables.ratio(each, ["eager"]) for each in on_gpu)),
-        row("GPU", "the same, as a CUDA graph", (tables.ratio(each, ["graph"]) for each in on_gpu)),
-        row("GPU", "the same, with its default settings", (tables.ratio(each, ["default graph"]) for each in on_gpu)),
+        row("CPU, Keras", "the fastest of `tf.function`, XLA and `predict`", map(against, figures("keras_models"))),
+        row("CPU, JAX", "`jax.jit`", map(against, figures("jax_models"))),
+        row("CPU, TFLite files", "LiteRT", map(against, figures("tflite_models"))),
+        row("GPU", "eager PyTorch on CUDA", (tables.ratio(each, ["eager"]) for each in on_gpu)),
+        row("GPU", "a CUDA graph, with default settings", (tables.ratio(each, ["default graph"]) for each in on_gpu)),
     ]
     (starts,) = (record.figures for record in select(records, "startup", CPU) if record.workload == "resnet50")
     ways = f"{TITLES[OURS]}, empty cache", f"{TITLES[OURS]}, warm cache", TITLES[REFERENCE]

@@ -66,6 +66,10 @@ def frameworks():
     stack = [keras.layers.Dense(4, "relu", name="hidden"), keras.layers.Dense(2)]
     keras_model = keras.Sequential([keras.Input((3,), name="images"), *stack])
     keras_model.export("saved_model", verbose=False)
+    pytest.importorskip("ai_edge_litert")
+    from tests.frontends.tflite.quantized import classifier
+
+    Path("model.tflite").write_bytes(classifier().file())
     return {"keras_model": keras_model, "images": normal(2, 3), "tf": tf}
 
 
@@ -172,6 +176,7 @@ SCENES: dict[str, Callable[[], dict[str, Any]]] = {
     "control-flow.md": control_flow,
     "frameworks.md": frameworks,
     "gpu.md": gpu,
+    "migrating.md": frameworks,
     "operators.md": operators,
     "precision.md": precision,
     "pytorch.md": pytorch,

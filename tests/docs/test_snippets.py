@@ -21,7 +21,7 @@ from tests.kernel import harness
 from tools.manual import ROOT, Page, pages
 
 #: What is not run, by a part of its text, and why.
-EXEMPT = {"keras_model.export(": "it is Keras's own call, and Keras is not among the tests' packages"}
+EXEMPT = {'format="onnx")': "it is Keras's own exporter, which the last release's manual advises"}
 #: What is run only where this program is installed, as it is in CI.
 NEEDS = {"--target opencl:dg2": "ocloc"}
 
