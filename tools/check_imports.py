@@ -1,7 +1,9 @@
-"""Fails on an import cycle, and on a use of another module's private name. Imports inside functions count too."""
+"""Fails on an import cycle, on a use of another module's private name, and on a use of PyTorch's private interface
+outside `torch_internals`. Imports inside functions count too."""
 
 import ast
 import graphlib
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +13,9 @@ import grimp
 SOURCE = Path(__file__).parents[1] / "src"
 #: Polynomials hold quotients and quotients hold polynomials.
 MAY_HAVE_CYCLES = "tensorkiln.sizes"
+TORCH_INTERNALS = SOURCE / "tensorkiln" / "torch_internals"
+#: An operator of ATen's may begin with an underscore, and so do two public things of Python's own.
+NOT_PYTORCH_INTERNALS = ("aten", "torch.ops.aten", "sys", "os")
 
 
 def cycles() -> Iterator[str]:
@@ -63,5 +68,32 @@ def private_uses() -> Iterator[str]:
             yield from (f"{path}:{node.lineno}: {name} is private to another module" for name in used)
 
 
+def pytorch_internals(tree: ast.AST) -> Iterator[tuple[int, str]]:
+    """Types are not known here, so any private attribute that the module does not define counts as PyTorch's."""
+    own = set(defined_names(tree))
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=names):
+                paths = [each.name for each in names if each.name.startswith("torch.")]
+            case ast.ImportFrom(module=str(module), names=names) if module.partition(".")[0] == "torch":
+                paths = [f"{module}.{each.name}" for each in names]
+            case (
+                ast.Attribute(attr=name, value=owner)
+                | ast.Call(func=ast.Name("getattr" | "setattr" | "hasattr"), args=[owner, ast.Constant(str(name)), *_])
+            ) if name not in own and not is_own(owner) and ast.unparse(owner) not in NOT_PYTORCH_INTERNALS:
+                paths = [name]
+            case _:
+                continue
+        yield from ((node.lineno, path) for path in paths if any(map(is_private, path.split("."))))
+
+
+def stray_pytorch_internals() -> Iterator[str]:
+    for path in sorted(SOURCE.rglob("*.py")):
+        text = path.read_text(encoding="utf-8")
+        if TORCH_INTERNALS not in path.parents and re.search(r"^\s*(import|from) (tensorkiln\.)?torch", text, re.M):
+            for line, name in pytorch_internals(ast.parse(text)):
+                yield f"{path}:{line}: {name} is private to PyTorch, so its use belongs in {TORCH_INTERNALS.name}/"
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join([*cycles(), *private_uses()]) or None)
+    sys.exit("\n".join([*cycles(), *private_uses(), *stray_pytorch_internals()]) or None)

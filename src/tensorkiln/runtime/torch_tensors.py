@@ -8,6 +8,7 @@ import torch
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.torch_internals.tensors import is_zero_tensor
 
 # PyTorch's integers of fewer than eight bits are names with no arithmetic behind them.
 _DTYPES: dict[torch.dtype, DType] = {
@@ -54,7 +55,7 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 def resolved(tensor: torch.Tensor) -> torch.Tensor:
     """With its values in its memory. A negation may be pending, and autograd's zero tensors have no memory at all."""
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    return tensor.clone() if tensor.is_neg() or is_zero_tensor(tensor) else tensor
 
 
 def as_tensor(array: Array) -> torch.Tensor:

@@ -27,6 +27,7 @@ from tensorkiln.runtime.torch_tensors import dtype_of, resolved
 from tensorkiln.torch.eager import memory
 from tensorkiln.torch.hooks import execute
 from tensorkiln.torch.options import BackendOptions
+from tensorkiln.torch_internals.dispatcher import EXTENSION_PATH
 
 
 class CompiledRegion:
@@ -189,7 +190,7 @@ _SOFT_PAUSE = 1
 _MIN_SECONDS_PER_THREAD = 1e-3
 
 # OpenMP 5's call, from whichever library PyTorch is linked with.
-_pause = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+_pause = getattr(ctypes.CDLL(EXTENSION_PATH), "omp_pause_resource_all", None)
 
 
 class PauseOpenMP:

@@ -15,8 +15,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
 from tensorkiln.frontends.torch import saved_tensors
@@ -31,6 +29,8 @@ from tensorkiln.torch.compiled_region import CompiledRegion, FrozenRegion
 from tensorkiln.torch.eager.memory import is_on_device
 from tensorkiln.torch.hooks import compiling
 from tensorkiln.torch.options import BackendOptions
+from tensorkiln.torch_internals.dynamo import aot_autograd, boxed, is_buffer
+from tensorkiln.torch_internals.tracing import unset_fake_temporarily
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -50,9 +50,8 @@ class _Weights:
 
     @staticmethod
     def of(module: GraphModule, examples: Sequence[Any]) -> _Weights:
-        sources = [getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")]
         parameters = {index for index, example in enumerate(examples) if isinstance(example, torch.nn.Parameter)}
-        buffers = {index for index, source in enumerate(sources) if source and "._buffers[" in source.name}
+        buffers = {index for index, node in enumerate(module.graph.find_nodes(op="placeholder")) if is_buffer(node)}
         return _Weights(parameters, buffers)
 
     def among(self, graph: torch.fx.Graph) -> list[set[Node]]:
@@ -104,13 +103,7 @@ def _compile_graph(
         return FrozenRegion(region, options, parameters, buffers)
 
     with compiling():
-        run = _stitched(module, steps, compile_region).forward
-
-    def boxed(arguments: list[Any]) -> Any:
-        return run(*arguments)
-
-    boxed._boxed_call = True  # type: ignore[attr-defined]
-    return boxed
+        return boxed(_stitched(module, steps, compile_region).forward)
 
 
 def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Network]]:

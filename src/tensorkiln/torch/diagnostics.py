@@ -20,11 +20,12 @@ from tensorkiln.diagnostics.profiling.profile import Advice, DeviceTimes, Dispat
 from tensorkiln.diagnostics.tracing.trace import Cause, DispatchTrace, Finding, Kind
 from tensorkiln.errors import InputError
 from tensorkiln.torch.hooks import ExecutionHook, hooks
+from tensorkiln.torch_internals.modules import MODULE_CALL, next_sequence_number, running_autograd_node
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.opencl.device import Device
 
-_METHODS = ("_call_impl", "step")
+_METHODS = (MODULE_CALL, "step")
 _SECONDS_PER_PROGRAM = 0.02
 _TOTALS = ("calls", "seconds", "flops", "bytes", "idle_seconds", "arithmetic_seconds", "memory_seconds")
 _DEVICE_TOTALS = ("launches", "gap_seconds", "upload_seconds", "upload_bytes", "download_seconds", "download_bytes")
@@ -224,9 +225,10 @@ class _ModuleLocator:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name in _METHODS)
         owners = [x for frame in frames if isinstance(x := frame.f_locals.get("self"), Module | torch.optim.Optimizer)]
         modules, own_name = [x for x in owners if isinstance(x, Module)], str(operator).split(".")[1]
-        if node := torch._C._current_autograd_node():
-            forward_path = self._forward_paths.get(node._sequence_nr())
-            return f"{forward_path} (backward)" if forward_path else str(node.name())
+        if node := running_autograd_node():
+            number, node_name = node
+            forward_path = self._forward_paths.get(number)
+            return f"{forward_path} (backward)" if forward_path else node_name
         if not modules:
             return f"{type(owners[0]).__name__}.step" if owners else own_name
         if (root := modules[-1]) not in self._paths:
@@ -235,5 +237,5 @@ class _ModuleLocator:
         path = type(root).__name__ if is_leaf else next(filter(None, map(self._paths[root].get, map(id, modules))), "")
         if path:
             # Autograd has just made the node for this operator, if it has one.
-            self._forward_paths.setdefault(torch._C._autograd._get_sequence_nr() - 1, path)
+            self._forward_paths.setdefault(next_sequence_number() - 1, path)
         return path or own_name

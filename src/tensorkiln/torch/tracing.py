@@ -7,9 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
@@ -20,13 +17,22 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from tensorkiln.frontends.torch.decompositions import Table, decompositions
 from tensorkiln.frontends.torch.translation import UnsupportedNodesError, unsupported_reason
+from tensorkiln.torch_internals.tracing import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    FunctionalTensorMode,
+    dispatch_functionalize,
+    enable_python_dispatcher,
+    quiet_fake_tensor_log,
+)
 
 Shapes = Sequence[Sequence[int]]
 
 #: What tracing raises when Python asks for the values of tensors.
 NEEDS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
     GuardOnDataDependentSymNode,
 )
 
@@ -36,7 +42,7 @@ class FakeTracer:
 
     def __init__(self, environment: ShapeEnv | None = None) -> None:
         self._environment = environment or ShapeEnv()
-        self._mode = fake_tensor.FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
+        self._mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
 
     def static_tensor(self, shape: Sequence[int], order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         with self._mode:
@@ -86,13 +92,3 @@ def _without_cpu_libraries() -> Iterator[None]:
     """Choosing NNPACK or oneDNN would add shape guards to a convolution, and put their operators in the graph."""
     with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(False, None, None, None):
         yield
-
-
-@contextmanager
-def quiet_fake_tensor_log() -> Iterator[None]:
-    """PyTorch prints a traceback for each operator that refuses its arguments, before it raises the error."""
-    was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
-    try:
-        yield
-    finally:
-        fake_tensor.log.disabled = was_disabled

@@ -8,15 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import _check as torch_check
-from torch._C import DispatchKey
-from torch._ops import OpOverload
+from torch import DispatchKey
 from torch.fx.experimental.symbolic_shapes import sym_eq
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorkiln.errors import Code, InputError
 from tensorkiln.frontends.torch.registry import overload_named
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, guess_of
+from tensorkiln.torch_internals.dispatcher import OpOverload, call_composite, torch_check, without_dispatch_modes
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]
@@ -64,7 +62,7 @@ def _unpool(decompose: Decomposition, x: Any, indices: Any, lengths: Any, *rest:
 def _one_hot(labels: Any, num_classes: int = -1) -> Any:
     is_inside = (labels >= 0) & (labels < num_classes) if num_classes != -1 else labels >= 0
     aten._assert_async.msg(is_inside.all(), "one_hot: Class values must be from 0 to num_classes - 1")
-    return aten.one_hot.default._op_dk(DispatchKey.CompositeImplicitAutograd, labels, num_classes)
+    return call_composite(aten.one_hot.default, labels, num_classes)
 
 
 # It is decomposed before any table is consulted, and PyTorch 2.11 then checks nothing.
@@ -76,7 +74,7 @@ def fill_in_range(overload: OpOverload, fill: Callable[..., Any], /, *positional
     """Some of PyTorch's kernels refuse a number that the type cannot hold and some wrap it, so the kernel is asked."""
     dtype = named.get("dtype") or getattr(positional[0], "dtype", None)
     if dtype and any(_overflows(number, dtype) for number in positional) and not any(map(_is_symbolic, positional)):
-        with _disable_current_modes():
+        with without_dispatch_modes():
             overload(*map(_tiny_example, positional), **{name: x for name, x in named.items() if name == "dtype"})
     return fill(*positional, **named)
 

@@ -8,13 +8,16 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch._decomp import core_aten_decompositions, get_decompositions
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch._ops import OpOverload
+from torch import DispatchKey
 
 from tensorkiln.frontends.torch.checks import checked
 from tensorkiln.frontends.torch.registry import converters
+from tensorkiln.torch_internals.dispatcher import OpOverload, forget_kernels
+from tensorkiln.torch_internals.tracing import (
+    core_aten_decompositions,
+    get_decompositions,
+    upsample_compute_output_size,
+)
 
 #: Beyond core ATen's own table. Each decomposes into operators that we have.
 _EXTRAS = """
@@ -49,13 +52,13 @@ def without_upsample_decomposition() -> Iterator[None]:
             del overload.py_kernels[key]
             if overload.name().endswith(".vec"):
                 overload.py_kernels[key] = partial(_with_output_size, overload.overloadpacket.default)
-        overload._dispatch_cache.clear()
+        forget_kernels(overload)
     try:
         yield
     finally:
         for overload in overloads:
             overload.py_kernels.update(kernels[overload])
-            overload._dispatch_cache.clear()
+            forget_kernels(overload)
 
 
 def _with_output_size(overload: OpOverload, x: torch.Tensor, output_size: Any, *rest: Any) -> Any:

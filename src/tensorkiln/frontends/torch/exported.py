@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils import _pytree as pytree
 
 from tensorkiln import ops, sizes
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
@@ -27,6 +25,8 @@ from tensorkiln.frontends.torch.symbols import (
 from tensorkiln.frontends.torch.translation import UnsupportedNodesError, unsupported_reason
 from tensorkiln.graph import Network, Tensor, TensorType, building
 from tensorkiln.runtime.torch_tensors import as_tensor, check_tensor, resolved
+from tensorkiln.torch_internals.dispatcher import pytree
+from tensorkiln.torch_internals.tracing import without_guards_source
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,7 @@ def export(module: torch.nn.Module, examples: Any, dynamic_shapes: Any) -> Expor
 def read(program: ExportedProgram, shapes: Mapping[str, int | Sequence[int]]) -> tuple[Network, CallStructure]:
     guards = _guards_on_inputs(program)
     # PyTorch would execute the guards' source while it decomposes, and fails on any that names `**kwargs`.
-    unguarded = copy.copy(program)
-    unguarded._guards_code = []
+    unguarded = without_guards_source(program)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             functional = unguarded.run_decompositions(decompositions())

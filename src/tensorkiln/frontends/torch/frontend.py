@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 from xxhash import xxh3_128
 
 from tensorkiln import ops
@@ -25,6 +24,7 @@ from tensorkiln.graph import Network, format_graph
 from tensorkiln.options import CompileOptions
 from tensorkiln.runtime.io import listed
 from tensorkiln.runtime.torch_tensors import as_array, as_tensor
+from tensorkiln.torch_internals.dispatcher import pytree
 
 
 class TracedNetwork(Frontend):

@@ -14,11 +14,11 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.torch.symbols import expression_of
+from tensorkiln.torch_internals.tracing import detect_fake_mode, guards_source_of, sym_log2
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -47,7 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "math.ceil": math.ceil,
     "math.floor": math.floor,
     "math.trunc": math.trunc,
-    "math.log2": vars(torch)["_sym_log2"],
+    "math.log2": sym_log2,
     "torch._sym_sqrt": torch.sym_sqrt,
     "torch.sym_float": torch.sym_float,
 }
@@ -63,7 +63,7 @@ def guards_of(program: ExportedProgram, inputs: Mapping[str, Any]) -> list[Any]:
     guards = [environment.replace(guard.expr) for guard in environment.guards]
     if any(source.name.startswith("L[") for sources in environment.var_to_sources.values() for source in sources):
         return guards
-    return guards + [_parsed(code, inputs) for code in program._guards_code]
+    return guards + [_parsed(code, inputs) for code in guards_source_of(program)]
 
 
 def _parsed(code: str, inputs: Mapping[str, Any]) -> Any:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from tensorkiln.frontends.torch.strides import dense_order
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, example_of, expression_of
 from tensorkiln.frontends.torch.translation import is_size_arithmetic
+from tensorkiln.torch_internals.dispatcher import pytree
 
 
 class Number(NamedTuple):
@@ -102,7 +102,7 @@ class Partition:
         beyond = reached - own - self._rematerialized
         outside = [node for node in self._graph.nodes if node in beyond]
         tensors = [node for node in outside if isinstance(example_of(node), torch.Tensor) and node.op != "get_attr"]
-        needed = _symbols_in(tree_leaves([example_of(node) for node in (*nodes, *outside)]))
+        needed = _symbols_in(pytree.tree_leaves([example_of(node) for node in (*nodes, *outside)]))
         known: set[Any] = set()
         for node in tensors:
             if is_strided(node):

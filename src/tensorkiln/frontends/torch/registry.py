@@ -23,9 +23,9 @@ from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
 
 from tensorkiln.frontends.torch import operators
+from tensorkiln.torch_internals.dispatcher import OpOverload, schema_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,7 +43,7 @@ class Converter:
     def arguments(self, node: torch.fx.Node) -> tuple[list[Any], dict[str, Any]]:
         count, keywords = self._declared
         positional, named = [], {}
-        for index, parameter in enumerate(self.overload._schema.arguments):
+        for index, parameter in enumerate(schema_of(self.overload).arguments):
             default = parameter.default_value
             value = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name, default)
             if parameter.name in keywords:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node, map_arg
-from torch.utils._pytree import tree_leaves
 
 from tensorkiln.frontends.torch.symbols import example_of
 from tensorkiln.frontends.torch.translation import unsupported_reason
+from tensorkiln.torch_internals.dispatcher import pytree
+from tensorkiln.torch_internals.dynamo import min_cut_rematerialization_partition
 
 aten = torch.ops.aten
 _ALIASES = (aten.alias.default, aten.detach.default)
@@ -30,7 +30,7 @@ def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphMo
     """Saved feature maps are channels-last, as convolutions make and read them, and max-pool indices are int32."""
     _avoid_saving_pool_inputs(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
-    outputs = tree_leaves(forward.graph.output_node().args[0])
+    outputs = pytree.tree_leaves(forward.graph.output_node().args[0])
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     features = _feature_maps(forward.graph).difference(outputs[: settings["num_fwd_outputs"]])
     for index, node in enumerate(outputs):

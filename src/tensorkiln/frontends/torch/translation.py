@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL
@@ -23,6 +22,7 @@ from tensorkiln.ops.control.bodies import open_body
 from tensorkiln.ops.control.if_loop import as_condition, branch
 from tensorkiln.ops.special.random import random_key
 from tensorkiln.runtime.torch_tensors import as_array, check_tensor, dtype_of
+from tensorkiln.torch_internals.dispatcher import OpOverload, pytree
 
 
 class UnsupportedNodesError(UnsupportedError):
@@ -41,9 +41,7 @@ class UnsupportedNodesError(UnsupportedError):
 
 
 def operator_name(node: Node) -> str:
-    return str(
-        node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", node)
-    )
+    return str(node.target if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node))
 
 
 def unsupported_reason(node: Node) -> str | None:
@@ -58,7 +56,7 @@ def unsupported_reason(node: Node) -> str | None:
     if node.target not in converters():
         return "is not supported"
     try:
-        for example in tree_leaves([example_of(each) for each in (node, *node.all_input_nodes)]):
+        for example in pytree.tree_leaves([example_of(each) for each in (node, *node.all_input_nodes)]):
             if isinstance(example, torch.Tensor):
                 check_tensor(example)
     except UnsupportedError as error:
@@ -69,7 +67,7 @@ def unsupported_reason(node: Node) -> str | None:
 def is_size_arithmetic(node: Node) -> bool:
     """Whether its value is an expression of symbols that other nodes define."""
     is_number = isinstance(example_of(node), (*SYMBOLIC, int, float))
-    is_query = not isinstance(node.target, torch._ops.OpOverload) or node.target.__name__.startswith("sym_")
+    is_query = not isinstance(node.target, OpOverload) or node.target.__name__.startswith("sym_")
     return node.op == "call_function" and is_number and is_query and node.target is not operator.getitem
 
 
@@ -140,7 +138,7 @@ class Translation:
             with open_body(body):
                 inner.run(branch_module.graph.nodes)
                 results.append(inner.value(branch_module.graph.output_node().args[0]))
-        if not all(isinstance(result, Tensor) for result in tree_leaves(results)):
+        if not all(isinstance(result, Tensor) for result in pytree.tree_leaves(results)):
             raise UnsupportedError("with results other than tensors is not supported")
         return branch(holds, *bodies, list(zip(*results, strict=True)))
 

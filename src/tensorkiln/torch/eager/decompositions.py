@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from tensorkiln.frontends.torch.registry import overload_named
+from tensorkiln.torch_internals.dispatcher import OpOverload
 
 aten = torch.ops.aten
 Decompositions = dict[OpOverload, Callable[..., Any]]

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.frontends.torch.checks import FILLS, fill_in_range
 from tensorkiln.frontends.torch.registry import converters, overload_named
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.torch_tensors import as_array, as_tensor
-from tensorkiln.torch.eager import decompositions, memory, privateuse1
+from tensorkiln.torch.eager import decompositions, memory
 from tensorkiln.torch.eager.operators import EagerOperator
 from tensorkiln.torch.hooks import transferring
+from tensorkiln.torch_internals import privateuse1
+from tensorkiln.torch_internals.dispatcher import OpOverload, pytree, schema_of, structured_operators
+from tensorkiln.torch_internals.tensors import negated_view
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
@@ -51,7 +52,7 @@ def start() -> None:
 
 def _compiled_directly() -> Iterator[OpOverload]:
     """The operators that have composite kernels in PyTorch, and so would never reach the backend fallback."""
-    names = (name for name in privateuse1.structured_operators() if name.startswith("aten::"))
+    names = (name for name in structured_operators() if name.startswith("aten::"))
     structured = (overload_named(name) for name in names if not name.partition(".")[0].endswith(("_copy", "_scatter")))
     yield from (x for x in structured if torch.Tag.inplace_view not in x.tags)
     yield from (overload_named(name) for name in _NOT_DECOMPOSED.split())
@@ -67,7 +68,7 @@ def _call(overload: OpOverload, /, *positional: Any, **named: Any) -> Any:
 
 @cache
 def _kernel_for(overload: OpOverload) -> Kernel:
-    arguments = overload._schema.arguments
+    arguments = schema_of(overload).arguments
     outs = [each.name for each in arguments if each.is_out]
     reads_tensors = any("Tensor" in str(each.type) for each in arguments if not each.is_out)
     is_random = torch.Tag.nondeterministic_seeded in overload.tags and overload is not aten.native_dropout.default
@@ -80,10 +81,10 @@ def _kernel_for(overload: OpOverload) -> Kernel:
 
 def _without_outs(overload: OpOverload) -> OpOverload | None:
     def inputs(each: OpOverload) -> list[tuple[str, str]]:
-        return [(x.name, str(x.type)) for x in each._schema.arguments if not x.is_out]
+        return [(x.name, str(x.type)) for x in schema_of(each).arguments if not x.is_out]
 
     siblings = (getattr(overload.overloadpacket, name) for name in overload.overloadpacket.overloads())
-    return next((x for x in siblings if not x._schema.is_mutable and inputs(x) == inputs(overload)), None)
+    return next((x for x in siblings if not schema_of(x).is_mutable and inputs(x) == inputs(overload)), None)
 
 
 def _into_outs(functional: OpOverload, outs: Sequence[str], /, *positional: Any, **named: Any) -> Any:
@@ -169,11 +170,11 @@ def _download(x: torch.Tensor) -> torch.Tensor:
 
 def _copy(source: torch.Tensor, destination: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if source.is_neg():
-        source = -privateuse1.negated_view(source)
+        source = -negated_view(source)
     if not memory.is_on_device(destination):
         return destination.copy_(_download(source))
     if destination.is_neg():
-        _copy(-source.to(destination.dtype), privateuse1.negated_view(destination))
+        _copy(-source.to(destination.dtype), negated_view(destination))
         return destination
     order, is_here = memory.order_of(destination), memory.is_on_device(source)
     if source.dtype is not destination.dtype or not (is_here or source.is_cpu):

@@ -25,9 +25,9 @@ from tensorkiln.runtime.opencl.device import Device, open_device
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.torch_tensors import as_array, as_tensor, dtype_of, torch_dtype_of
 from tensorkiln.sizes import Size, Symbol, guess, strides_of
-from tensorkiln.torch.eager import privateuse1
 from tensorkiln.torch.hooks import execute
 from tensorkiln.torch.options import BackendOptions
+from tensorkiln.torch_internals import privateuse1
 
 Order = tuple[int, ...]
 Shape = tuple[int, ...]
@@ -59,7 +59,7 @@ class Layout:
         if not self.is_dense:
             return tensors.view(_strided_copy(tensor, self), self.seen, self.dtype)
         if not start and memory.shape == self.seen and memory.dtype is self.dtype:
-            return memory
+            return memory  # type: ignore[no-any-return]
         if not start % ALIGNMENT and self.nbytes:
             return tensors.view(memory, self.seen, self.dtype, start)
         aligned = tensors.empty(memory.device, self.seen, self.dtype)

@@ -14,10 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._decomp import get_decompositions
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import UnsupportedOperatorException
-from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.torch.builder import SEED, NetworkBuilder, new_seed
@@ -32,6 +28,8 @@ from tensorkiln.torch.eager import decompositions, memory
 from tensorkiln.torch.eager.memory import Layout, Order, Shape, ocl_options
 from tensorkiln.torch.hooks import compiling, execute
 from tensorkiln.torch.tracing import NEEDS_VALUES, FakeTracer, inputs_and_outputs, prune_to
+from tensorkiln.torch_internals.dispatcher import OpOverload, pytree, schema_of
+from tensorkiln.torch_internals.tracing import UnsupportedOperatorException, get_decompositions
 
 #: The integer arguments that repeat some tensor's sizes, and so vary with them.
 _SIZES = frozenset({"N", "HxW", "input_size", "input_sizes", "self_sizes"})
@@ -77,7 +75,7 @@ class EagerOperator:
 
     def __init__(self, overload: OpOverload) -> None:
         self._overload = overload
-        self._schema_arguments = {each.name: each for each in overload._schema.arguments}
+        self._schema_arguments = {each.name: each for each in schema_of(overload).arguments}
         self._takes_number = {name: _takes_number(each.type) for name, each in self._schema_arguments.items()}
         self._entries: dict[Hashable, list[_CacheEntry]] = {}
         self._programs: defaultdict[str, list[CompiledOperator]] = defaultdict(list)
@@ -285,7 +283,9 @@ class CompiledOperator:
         leaves = [next(rest) if _is_input(leaf) else leaf for leaf in self._leaves]
         positional, named = pytree.tree_unflatten(leaves, self._structure)
         results = decompositions.traced().get(self._overload, self._overload)(*positional, **named)
-        aliases = {id(value): index for index, value in enumerate(values)} if self._overload._schema.is_mutable else {}
+        aliases = (
+            {id(value): index for index, value in enumerate(values)} if schema_of(self._overload).is_mutable else {}
+        )
         fresh: list[torch.Tensor] = []
 
         def numbered(result: torch.Tensor) -> int:

@@ -18,8 +18,8 @@ import torch
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.process.locks import Lock
-from tensorkiln.torch.eager import privateuse1
-from tensorkiln.torch.eager.privateuse1 import NAME
+from tensorkiln.torch_internals import privateuse1
+from tensorkiln.torch_internals.privateuse1 import NAME
 
 _registration_lock = Lock()
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.io import HostTensor
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.torch_tensors import as_array, as_tensor, torch_dtype_of
+from tensorkiln.torch_internals.dispatcher import pytree
+from tensorkiln.torch_internals.dynamo import mark_static, maybe_mark_dynamic
 
 _TENSORS = (torch.Tensor, np.ndarray, DeviceTensor, HostTensor)
 
@@ -65,7 +66,7 @@ class Batch(NamedTuple):
         tensors = _empties.__wrapped__(self.shapes, self.dtypes)
         for number, tensor in enumerate(tensors):
             for axis in range(tensor.dim()):
-                mark = torch._dynamo.maybe_mark_dynamic if (number, axis) in varying else torch._dynamo.mark_static
+                mark = maybe_mark_dynamic if (number, axis) in varying else mark_static
                 mark(tensor, axis)
         return self._with(tensors)
 

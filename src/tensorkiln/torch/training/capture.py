@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch._dynamo import convert_frame, exc
 from torch.fx import GraphModule, Node
 from torch.nn import Module
 
 from tensorkiln.torch.training.batches import call_with, unflattened
-from tensorkiln.torch.training.dynamo import StepGuards, configured
+from tensorkiln.torch_internals.dynamo import convert_frame, exc, source_of
+from tensorkiln.torch_internals.dynamo_patches import StepGuards, configured
 
 #: The Python cannot be traced, asks for the values of a tensor, or would raise in eager PyTorch too.
 Failure = Literal["unsupported", "needs values", "fails"]
@@ -116,11 +116,11 @@ class Capture:
         tracked: Any = self.shape_env and self.shape_env.tracked_fakes
         floats = {x.source.name: x.fake for x in tracked if isinstance(x.fake, torch.SymFloat)}
         #: The symbols of the inputs that are Python floats, by index. They come wrapped in tensors.
-        self.floats = {at: floats[_source_of(x)] for at, x in enumerate(self.inputs) if _source_of(x) in floats}
+        self.floats = {at: floats[source_of(x)] for at, x in enumerate(self.inputs) if source_of(x) in floats}
 
     def build_guards(self, unguarded: Collection[int]) -> None:
         """Call it after the last tracing in `shape_env`. The caller checks the tensors at these indices of `inputs`."""
-        sources, guards = {_source_of(self.inputs[index]) for index in unguarded}, self._output_graph.guards
+        sources, guards = {source_of(self.inputs[index]) for index in unguarded}, self._output_graph.guards
         for guard in list(guards):
             if guard.name in sources and guard.create_fn_name() in ("TENSOR_MATCH", "TYPE_MATCH"):
                 guards.inner.discard(guard)
@@ -154,11 +154,6 @@ class Capture:
         """Does to Python's objects what the model and the loss would have done, given the graph's outputs."""
         self._globals[self._graph_name] = lambda *_: outputs
         self._bytecode(*arguments)
-
-
-def _source_of(placeholder: Node) -> str:
-    """The Python expression that gives an input."""
-    return str(placeholder._dynamo_source.name)  # type: ignore[attr-defined]
 
 
 def _failure(error: Exception, *, has_drawn: bool) -> CaptureError:

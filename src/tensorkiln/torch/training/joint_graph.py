@@ -18,7 +18,6 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_symbols
 from torch.fx.node import map_aggregate
-from torch.utils._sympy.printers import PythonPrinter
 
 from tensorkiln.errors import Error, InputError
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, example_of, expression_of, is_fixed
@@ -27,6 +26,9 @@ from tensorkiln.torch.eager.memory import order_of
 from tensorkiln.torch.tracing import NEEDS_VALUES, FakeTracer, inputs_and_outputs, prune_to
 from tensorkiln.torch.training.capture import Capture, CaptureError, Failure, begin_loss, end_loss
 from tensorkiln.torch.training.state_tensors import LOSS, CapturedState
+from tensorkiln.torch_internals.modules import next_sequence_number, sequence_number
+from tensorkiln.torch_internals.tensors import storage_id
+from tensorkiln.torch_internals.tracing import PythonPrinter, original_expression
 
 #: Takes the values of a capture's inputs.
 Evaluator = Callable[[Sequence[Any]], list[Any]]
@@ -175,10 +177,10 @@ def _example(node: Node) -> Any:
 
 def _unwrap_numbers(capture: Capture) -> dict[int, Any]:
     """Returns the symbols among the inputs, by index. The graph then takes each float itself, and not in a tensor."""
-    symbols = {number.node._expr for number in capture.floats.values()}
+    symbols = {original_expression(number) for number in capture.floats.values()}
     for graph in _graphs_of(capture.module):
         for item in graph.find_nodes(op="call_method", target="item"):
-            if isinstance(number := _example(item), torch.SymFloat) and number.node._expr in symbols:
+            if isinstance(number := _example(item), torch.SymFloat) and original_expression(number) in symbols:
                 item.replace_all_uses_with(item.args[0])
                 graph.erase_node(item)
     for index, number in capture.floats.items():
@@ -206,7 +208,7 @@ def _refuse_aliases(stored: Sequence[Node], state: Sequence[Node]) -> None:
     """The program gives copies, which would not follow later writes."""
 
     def storages(nodes: Sequence[Node]) -> set[int]:
-        return {x.untyped_storage()._cdata for node in nodes if isinstance(x := _example(node), torch.Tensor)}
+        return {storage_id(x.untyped_storage()) for node in nodes if isinstance(x := _example(node), torch.Tensor)}
 
     if storages(stored) & storages(state):
         raise CaptureError("it stores a view of a parameter or a buffer")
@@ -268,14 +270,14 @@ class _Labeller:
                 break
             node.meta[_LABEL] = {self.label: (self.label, None)}
         self.label = label
-        self._history.append((torch._C._autograd._get_sequence_nr(), label))
+        self._history.append((next_sequence_number(), label))
 
     def follow_backward(self, loss: torch.Tensor) -> None:
         seen, pending = set(), [loss.grad_fn]
         while pending:
             if (function := pending.pop()) is not None and function not in seen:
                 seen.add(function)
-                _, path = self._history[bisect_right(self._history, function._sequence_nr(), key=itemgetter(0)) - 1]
+                _, path = self._history[bisect_right(self._history, sequence_number(function), key=itemgetter(0)) - 1]
                 function.register_prehook(
                     partial(self._enter_backward, f"{path} (backward)" if path else function.name())
                 )
@@ -287,7 +289,7 @@ class _Labeller:
 
 def _is_known_on_host(value: object, inputs: Mapping[int, Any]) -> bool:
     """Whether it is a number that follows from those among a capture's inputs, and from no tensor's elements."""
-    known = {number.node._expr for number in inputs.values()}
+    known = {original_expression(number) for number in inputs.values()}
     return isinstance(value, (*SYMBOLIC, bool, int, float)) and expression_of(value).free_symbols <= known
 
 
@@ -295,7 +297,7 @@ def _evaluator(numbers: Sequence[Any], inputs: Mapping[int, Any]) -> Evaluator:
     """Computes these symbolic numbers from those among a capture's inputs, which are given by their indices."""
     printer = _Printer(
         {
-            number.node._expr: f"inputs[{index}]{'.item()' if isinstance(number, torch.SymFloat) else ''}"
+            original_expression(number): f"inputs[{index}]{'.item()' if isinstance(number, torch.SymFloat) else ''}"
             for index, number in inputs.items()
         }
     )

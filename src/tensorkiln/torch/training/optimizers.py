@@ -14,13 +14,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.graph import Tensor
 from tensorkiln.torch.training.state_tensors import CapturedState, StateTensor
+from tensorkiln.torch_internals.modules import mark_stepped, step_hooks_of
 
 Group = Mapping[str, Any]
 
@@ -116,11 +116,6 @@ def rule_for(optimizer: torch.optim.Optimizer) -> type[UpdateRule]:
     return _RULES[type(optimizer)]
 
 
-def step_hooks_of(optimizer: torch.optim.Optimizer) -> tuple[Mapping[int, Any], ...]:
-    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return *own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-
-
 def _weighted_sum(a: Tensor, weight_of_a: Tensor, b: Tensor, weight_of_b: Tensor) -> Tensor:
     return ops.add(ops.multiply(a, weight_of_a), ops.multiply(b, weight_of_b))
 
@@ -179,8 +174,7 @@ class Updater:
         for parameter, entries in self._pending:
             self._optimizer.state[parameter].update(entries)
         self._pending.clear()
-        # A scheduler warns unless the optimiser has made a step before it does.
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]
+        mark_stepped(self._optimizer)
 
     def _record_objects(self) -> None:
         """Notes the objects that the optimiser holds, for `is_current`."""

@@ -16,19 +16,17 @@ from functools import cache
 from typing import Any, Protocol
 
 import torch
-from torch.utils import _pytree as pytree
 
-from tensorkiln.torch.training.dynamo import call_before_compiled_code
+from tensorkiln.torch_internals import tensors
+from tensorkiln.torch_internals.dispatcher import call_composite, pytree
+from tensorkiln.torch_internals.dynamo_patches import call_before_compiled_code
 
 _OFFLOAD, _OWNER = "_tensorkiln_offload", "_tensorkiln_owner"
-_PROPERTIES = (
-    "shape ndim dtype device layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_sparse is_meta "
-    "_backward_hooks _post_accumulate_grad_hooks"
-)
+_PROPERTIES = "shape ndim dtype device layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_sparse is_meta"
 _METHODS = "size dim numel stride element_size is_contiguous is_floating_point is_complex __len__"
 #: What the original can answer without its elements.
 _METADATA_QUERIES = {
-    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(torch.Tensor, name).__get__ for name in (*_PROPERTIES.split(), *tensors.GRADIENT_HOOKS)),
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     torch.Tensor.grad.__set__,  # type: ignore[union-attr]
 }
@@ -69,15 +67,15 @@ def is_unshared(tensor: torch.Tensor) -> bool:
     _assignment.proxy_impl = None  # That assignment is over, and this would count as an alias.
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_inference() or not tensor.is_leaf:
         return False
-    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+    if tensors.has_gradient_hooks(tensor):
         return False
     if _references(tensor) != _references(torch.empty(1, device="cpu", requires_grad=tensor.requires_grad)):
         return False
     try:
         # This refuses memory that is not from PyTorch's allocator: NumPy's, a file's, or another process's.
-        torch._lazy_clone(tensor.detach())
+        tensors.lazy_clone(tensor.detach())
         # And this refuses a tensor to which C++ code has a weak reference, as autocast's cache does.
-        torch._C._swap_tensor_impl(tensor, tensor)
+        tensors.swap_impls(tensor, tensor)
     except RuntimeError:
         return False
     tensor.data_ptr()  # Ends the copy-on-write state. The clone is gone, so nothing is copied.
@@ -89,7 +87,7 @@ def make_proxy(tensor: torch.Tensor, device_copy: DeviceCopy) -> None:
     _intercept()
     with torch.inference_mode(False), torch.enable_grad():
         other = _Forwarding.apply(tensor)  # type: ignore[no-untyped-call]
-    torch._C._set_throw_on_mutable_data_ptr(other)
+    tensors.forbid_data_pointer(other)
     _swap_impls(tensor, other)
     vars(tensor)[_OFFLOAD], _proxies[id(tensor)] = Offload(other, device_copy), tensor
 
@@ -106,7 +104,7 @@ def materialize(tensor: Any) -> Any:
             del vars(tensor)[_OFFLOAD], _proxies[id(tensor)]
             # C++ code may still hold the proxy's TensorImpl, as a TorchScript module does. It becomes an alias.
             vars(offload.original)[_OWNER] = tensor
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with tensors.without_subclass_overrides():
                 offload.original.data = tensor
     return tensor
 
@@ -126,7 +124,7 @@ def _intercept() -> torch.library.Library:
             # `set_data` goes on to read the proxy's TensorImpl, through a pointer that does not own it.
             _assignment.proxy_impl = offload.original
         materialize(tensor)
-        return check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, other, tensor)
+        return call_composite(check, other, tensor)
 
     call_before_compiled_code(materialize_all)
     # The assignment calls this operator first. Only tensors with a `__torch_dispatch__` have this key.
@@ -139,11 +137,11 @@ def _references(tensor: torch.Tensor) -> tuple[int, ...]:
     """To its TensorImpl, its storage and that storage's Python object. Autograd's accumulator is always counted."""
     _accumulator = tensor.requires_grad and torch.autograd.graph.get_gradient_edge(tensor)
     storage = tensor.untyped_storage()
-    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)  # type: ignore[attr-defined]
+    return tensors.impl_use_count(tensor), tensors.storage_use_count(storage), sys.getrefcount(storage)
 
 
 def _swap_impls(first: torch.Tensor, second: torch.Tensor) -> None:
-    torch._C._swap_tensor_impl(first, second)
+    tensors.swap_impls(first, second)
     first.__class__, second.__class__ = type(second), type(first)
 
 
@@ -153,7 +151,7 @@ class _Forwarding(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, x: torch.Tensor) -> torch.Tensor:
         kind = _ParameterProxy if isinstance(x, torch.nn.Parameter) else _Proxy
-        return torch.Tensor._make_wrapper_subclass(kind, x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        return tensors.wrapper_like(kind, x)
 
     @staticmethod
     def backward(_: Any, *gradients: torch.Tensor) -> torch.Tensor:

@@ -17,11 +17,13 @@ from torch.nn import Module
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.torch.eager.memory import is_on_device, order_of, span
 from tensorkiln.torch.training.proxies import is_proxy, original_of
+from tensorkiln.torch_internals.modules import own_attributes
+from tensorkiln.torch_internals.tensors import GRADIENT_HOOKS, has_gradient_hooks, storage_id
 
 #: The name of the loss function's module, and of the program's last output.
 LOSS = "loss"
 #: What decides whether and how it is trained.
-grad_settings_of = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+grad_settings_of = attrgetter("requires_grad", *GRADIENT_HOOKS)
 _guarded_fields = attrgetter("dtype", "shape", "device", "requires_grad", "is_leaf")
 
 
@@ -96,7 +98,7 @@ def named_tensors(model: Module, loss_fn: object) -> list[tuple[str, torch.Tenso
     return [
         (f"{path}.{key}".lstrip("."), value)
         for path, module in _named_modules(model, loss_fn)
-        for key, value in chain(module._parameters.items(), module._buffers.items(), vars(module).items())
+        for key, value in own_attributes(module)
         if isinstance(value, torch.Tensor)
     ]
 
@@ -123,7 +125,7 @@ def refuse_shared_memory(
     storages: dict[int, list[StateTensor]] = {}
     for entry in (*written, *read):
         if not is_proxy(entry.tensor) and entry.tensor.numel():
-            storages.setdefault(entry.tensor.untyped_storage()._cdata, []).append(entry)
+            storages.setdefault(storage_id(entry.tensor.untyped_storage()), []).append(entry)
     for first, second in chain.from_iterable(combinations(each, 2) for each in storages.values()):
         if (first in changed or second in written) and _overlap(first.tensor, second.tensor):
             raise UnsupportedError(
@@ -151,7 +153,7 @@ def _overlap(*pair: torch.Tensor) -> bool:
 
 
 def refuse_hooks(name: str, parameter: torch.Tensor) -> None:
-    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+    if has_gradient_hooks(parameter):
         raise UnsupportedError(
             f"the parameter '{name}' has a hook on its gradient, which train_step never hands to Python. "
             'Remove the hook, or use torch.compile(model, backend="tensorkiln").'

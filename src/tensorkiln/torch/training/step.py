@@ -30,6 +30,7 @@ from tensorkiln.torch.training.state_tensors import (
     refuse_hooks,
     refuse_shared_memory,
 )
+from tensorkiln.torch_internals.modules import uncompiled
 
 if TYPE_CHECKING:
     from tensorkiln.diagnostics.profiling.profile import Profile
@@ -64,7 +65,7 @@ def train_step(
         threads: None takes `torch.get_num_threads()`.
         cache: As for `kiln.compile`.
     """
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     _check_arguments(model, loss_fn, optimizer)
     rule_for(optimizer)
     is_on_ocl = any(map(is_on_device, model.parameters()))

@@ -18,6 +18,7 @@ from tensorkiln.ops.arithmetic import atan2, copy_sign, is_negative
 from tensorkiln.ops.data_checks import asserted
 from tensorkiln.ops.nn import activations
 from tensorkiln.runtime.torch_tensors import dtype_of
+from tensorkiln.torch_internals.dispatcher import is_dispatched
 
 _SAME = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p sigmoid silu sin sinh sqrt tan tanh"
 
@@ -100,7 +101,7 @@ def _overloads(name: str) -> list[str]:
     known = getattr(torch.ops.aten, name).overloads()
     wanted = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
     names = [f"{name}.{overload}" for overload in wanted if overload in known]
-    return [each for each in names if torch._C._dispatch_has_kernel(f"aten::{each.removesuffix('.default')}")]
+    return [each for each in names if is_dispatched(f"aten::{each.removesuffix('.default')}")]
 
 
 @converter(*(overload for name in _BINARY for overload in _overloads(name)))

@@ -1,4 +1,4 @@
-"""PrivateUse1: all that we use of PyTorch's private interface for a device backend written in Python.
+"""PrivateUse1: PyTorch's interface for a device backend written in Python.
 
 A tensor on the device is a plain `torch.Tensor`. Its storage has an address that nothing reads, and carries the real
 memory as an attribute. So PyTorch's own code makes views and keeps track of what aliases what.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -18,7 +18,6 @@ from torch._ops import OpOverload
 from torch.utils import backend_registration
 
 from tensorkiln.errors import DeviceError, UnsupportedError
-from tensorkiln.runtime.opencl.tensors import DeviceTensor, copy_of
 
 Kernels = Mapping[OpOverload, Callable[..., Any]]
 
@@ -91,18 +90,18 @@ def register_serialization(restore: Callable[[torch.UntypedStorage], torch.Untyp
 
 
 class OclStorage(torch.UntypedStorage):
-    memory: DeviceTensor
+    memory: Any
 
     def clone(self) -> OclStorage:
         """For `copy.deepcopy`, since PyTorch has no allocator for the device."""
-        return new_storage(copy_of(self.memory), self.nbytes())
+        return storage_of(torch.empty(0, dtype=torch.uint8, device=device()).set_(self).clone())
 
     def _write_file(self, *arguments: Any) -> None:
         """For `pickle`, which would read from the address."""
         self.cpu()._write_file(*arguments)  # type: ignore[no-untyped-call]
 
 
-def new_storage(memory: DeviceTensor, nbytes: int) -> OclStorage:
+def new_storage(memory: Any, nbytes: int) -> OclStorage:
     storage: Any = torch._C._construct_storage_from_data_pointer(next(_addresses), device(), nbytes)
     storage.__class__, storage.memory = OclStorage, memory
     return storage  # type: ignore[no-any-return]
@@ -143,19 +142,9 @@ def set_storage(
     return _SET_STORAGE.redispatch(_CPU, tensor, storage, offset, shape, strides)  # type: ignore[no-any-return]
 
 
-def negated_view(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, with a negation pending if there was none, and with none if there was."""
-    return torch._neg_view(tensor)
-
-
 def as_on_cpu(overload: OpOverload) -> Callable[..., Any]:
     """The CPU's kernel, for an operator that touches no data."""
     return partial(overload.redispatch, _CPU)
-
-
-def structured_operators() -> Iterable[str]:
-    """Those that PyTorch would carry out as an allocation and then a call of their `out` overloads."""
-    return torch._C._dispatch_get_registrations_for_dispatch_key("CompositeExplicitAutogradNonFunctional")
 
 
 @cache

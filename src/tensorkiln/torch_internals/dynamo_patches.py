@@ -29,7 +29,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 
-from tensorkiln.torch.tracing import quiet_fake_tensor_log
+from tensorkiln.torch_internals.tracing import quiet_fake_tensor_log
 
 _CONFIG: dict[str, Any] = {
     # What Dynamo would otherwise leave unguarded, or draw from PyTorch's generator instead of NumPy's.
