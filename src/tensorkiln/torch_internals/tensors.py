@@ -63,4 +63,4 @@ def without_subclass_overrides() -> Iterator[None]:
 
 def storage_id(storage: torch.UntypedStorage) -> int:
     """The same for all Python objects of one storage."""
-    return storage._cdata
+    return int(storage._cdata)
