@@ -1,13 +1,13 @@
 """Bundles: several kernels to a program, which worker processes build in parallel while more are being made.
 
-A driver spends as long on an empty program as on two small kernels. Its compiler may admit one thread at a time, as
+A driver spends as long on an empty program as on a small kernel or two. Its compiler may admit one thread at a time, as
 NVIDIA's does, so only processes are sure to build in parallel.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,8 +18,8 @@ from tensorkiln.runtime.opencl.discovery import DeviceInfo
 from tensorkiln.runtime.process.workers import Batch, WorkerError, WorkerPool
 
 # The time of a build follows the length of its text. These are measured on NVIDIA's driver.
-#: A kernel from this length on gains little from company, and a bundle is closed at the second.
-_LARGE_KERNEL, _FULL_BUNDLE = 16_000, 48_000
+#: A bundle of this much takes ten times as long as an empty one. Larger ones would share out less evenly.
+_FULL_BUNDLE = 64_000
 #: A process takes as long to start as this much takes to build.
 _TEXT_FOR_A_PROCESS = 250_000
 #: Each process has a context, which takes some of the device's memory.
@@ -52,20 +52,27 @@ class BundleQueue:
         self._length = 0
         #: One for each closed bundle that the workers have been given.
         self._batches: list[Batch] = []
+        self._await_exits: Callable[[], None] | None = None
 
     def add(self, code: KernelCode) -> None:
         self._length += len(code.text)
         # In older files the definitions are not set apart, so those of two kernels would collide.
-        if len(code.text) >= _LARGE_KERNEL or PARAGRAPH not in code.text:
+        if PARAGRAPH not in code.text:
             self._close(Bundle([code]))
             return
         self._open.append(code)
         if self._open.length >= _FULL_BUNDLE:
             self._close_open()
 
+    def flush(self) -> None:
+        """No more are expected. Each process ends once its work is done, since the weights may need its memory."""
+        self._close_open()
+        if self._batches and not self._await_exits:
+            self._await_exits = _pool().retire(processes_for(self._device, self._length))
+
     def drain(self) -> Iterator[tuple[Bundle, bytes]]:
         """Each bundle, with its binary if a worker has built it. The rest are for the caller to build, or explain."""
-        self._close_open()
+        self.flush()
         for number, bundle in enumerate(self._closed):
             binary = b""
             if number < len(self._batches):
@@ -74,11 +81,11 @@ class BundleQueue:
             yield bundle, binary
 
     def close(self) -> None:
-        """Abandons what is not built yet. The processes end, since the weights may need their memory."""
+        """Abandons what is not built yet."""
         for batch in self._batches:
             batch.close()
         if self._batches:
-            _pool().stop()
+            (self._await_exits or _pool().stop)()
 
     def _close_open(self) -> None:
         if self._open:
@@ -88,6 +95,7 @@ class BundleQueue:
     def _close(self, bundle: Bundle) -> None:
         self._closed.append(bundle)
         if (processes := processes_for(self._device, self._length)) > 1:
+            self._await_exits = None
             _pool().prestart(processes)
             for waiting in self._closed[len(self._batches) :]:
                 self._batches.append(batch := Batch(_pool()))

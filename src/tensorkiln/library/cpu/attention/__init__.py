@@ -8,14 +8,13 @@ from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import THREADS, KernelBuilder
-from tensorkiln.library.attention import Problem
+from tensorkiln.library.attention import Combined, Problem
 from tensorkiln.library.cpu.attention import decoding, flash
 from tensorkiln.library.cpu.attention.head import CpuHead
 from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, RegisterTile, microkernel_of
 from tensorkiln.library.cpu.gemm.operands import label
-from tensorkiln.library.cpu.partition import Chunk, parallel_for
-from tensorkiln.library.cpu.reduction import CpuRowReduction
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, row_major
+from tensorkiln.library.cpu.partition import Chunk, parallel_for, unrolled_lanes
+from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major
 from tensorkiln.ops import cast
 from tensorkiln.sizes import Size, ceil_divide
 from tensorkiln.targets import Target
@@ -36,12 +35,13 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     task_rows = wide.columns * (1 if microkernel is MULTIPLY_ADD else _blocks_in_a_run(problem, wide.columns))
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+        store = epilogue(problem.order)
         length, tasks = problem.row_count, ceil_divide(problem.row_count, task_rows)
         key_work = ((problem.depth + problem.value_depth) // 2 + 16) * sizes.minimum(length, task_rows)
         units, work = (*problem.heads, problem.splits, tasks), problem.key_count // problem.splits * key_work
         with microkernel.configured(k):
             for *batch, split, number in parallel_for(k, units, work):
-                head = CpuHead(k, problem, tuple(batch), split, epilogue, sources)
+                head = CpuHead(k, problem, tuple(batch), split, store, sources)
                 # Under a causal mask the last rows take longest. With them first, what is left to steal is small.
                 block = k.let(tasks - 1 - number, below=tasks) if problem.attention.has_ranges else number
                 chunk = Chunk.of(block, task_rows, length)
@@ -61,7 +61,22 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
                             attend()
 
     kind = label(microkernel, "attention")
-    return problem.plan(kind, node, _read_by_rows, partial(Read, is_once=True), build, CpuRowReduction)
+    return problem.plan(kind, node, _read_by_rows, partial(Read, is_once=True), build, _combine_splits)
+
+
+def _combine_splits(
+    problem: Problem, k: KernelBuilder, epilogue: Epilogue, partials: Accessor, *others: Output
+) -> None:
+    rows, width = partials.shape[1:-1], problem.value_depth
+    store = epilogue(row_major(len(rows) + 1))
+    for row in parallel_for(k, rows, problem.splits * (width + 32)):
+        for column in k.vectors(width, lanes=unrolled_lanes(k, width)):
+            combined = Combined(k, problem)
+            for split in k.loop(problem.splits):
+                combined.add_split(partials, (split, *row), column)
+            store((*row, column), combined.result())
+            for output in others:
+                output[row] = combined.log_sum_exp()
 
 
 def _blocks_in_a_run(problem: Problem, block_rows: int) -> Size:
