@@ -61,7 +61,7 @@ def private_uses() -> Iterator[str]:
             match node:
                 case ast.ImportFrom(module=str(module), names=names) if module.startswith("tensorkiln"):
                     used = {each.name for each in names} & ours
-                case ast.Attribute(attr=name, value=owner) if not is_own(owner):
+                case ast.Attribute(attr=name, value=owner) if not is_own(owner) and TORCH_INTERNALS not in path.parents:
                     used = {name} & ours - defined[path]
                 case _:
                     continue

@@ -1,5 +1,5 @@
 """Importing this makes "ocl" PyTorch's accelerator at once, even where there is another such as CUDA."""
 
-from tensorkiln.torch.eager.registration import register
+from tensorkiln.torch.eager.registration import make_accelerator
 
-register()
+make_accelerator()

@@ -27,9 +27,14 @@ def is_dispatched(name: str) -> bool:
     return torch._C._dispatch_has_kernel(name)
 
 
-def call_composite(overload: OpOverload, /, *arguments: Any) -> Any:
+def call_composite(overload: OpOverload, /, *arguments: Any, **named: Any) -> Any:
     """Calls the CompositeImplicitAutograd kernel of C++, even if Python has registered another."""
-    return overload._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *arguments)
+    return overload._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *arguments, **named)
+
+
+def call_explicit(overload: OpOverload, /, *arguments: Any, **named: Any) -> Any:
+    """Calls the CompositeExplicitAutograd kernel, which a backend's own has replaced."""
+    return overload._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *arguments, **named)
 
 
 def forget_kernels(overload: OpOverload) -> None:

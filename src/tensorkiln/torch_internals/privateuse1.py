@@ -11,15 +11,18 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 from torch.utils import backend_registration
 
 from tensorkiln.errors import DeviceError, UnsupportedError
+from tensorkiln.torch_internals.dispatcher import call_composite
 
 Kernels = Mapping[OpOverload, Callable[..., Any]]
+Storage = TypeVar("Storage", bound="OclStorage")
 
 NAME = "ocl"
 _UNNAMED, _KEY = "privateuseone", "PrivateUse1"
@@ -27,7 +30,7 @@ _ACCELERATOR_QUERIES = {"_accelerator_getAccelerator": None, "_get_accelerator":
 _SERIALIZATION_PRIORITY = 5
 
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
-_SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
+_set_on_cpu = partial(torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed, _CPU)
 _addresses = itertools.count(1 << 32, 1 << 8)
 #: Kernels are unregistered when their library goes.
 _libraries: list[torch.library.Library] = []
@@ -60,6 +63,52 @@ def register_name(module: ModuleType, *, displaces: bool) -> None:
     backend_registration.generate_methods_for_privateuse1_backend()
     for name, answer in answers.items():
         setattr(torch._C, name, partial(_constant, answer))
+    # By this name `nn.Transformer` would choose its fast path, whose nested tensors the device lacks. The ordinary path
+    # reaches the same fused kernels.
+    backend_registration._privateuse1_backend_name = _UNNAMED
+    torch.Generator = Generator  # type: ignore[misc]
+
+
+def answer_as_accelerator() -> None:
+    for name in _ACCELERATOR_QUERIES:
+        setattr(torch._C, name, partial(_constant, torch.device(NAME)))
+    _pin_by_copying()
+
+
+class _GeneratorType(type(torch._C.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(subclass, torch._C.Generator)
+
+
+class Generator(torch._C.Generator, metaclass=_GeneratorType):
+    """Stands in for `torch.Generator`, which only C++ can extend. The device's is the CPU's, under another name."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if not isinstance(device, int) and torch.device(device).type == NAME:
+            return torch._C.Generator.__new__(_DeviceGenerator, "cpu")  # type: ignore[call-arg]
+        return torch._C.Generator(device) if cls is Generator else super().__new__(cls, device)  # type: ignore[call-arg]
+
+
+class _DeviceGenerator(torch._C.Generator):
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return device()
+
+    def clone_state(self) -> Any:
+        return Generator(NAME).set_state(self.get_state())
+
+    def __reduce__(self) -> Any:
+        return Generator, (NAME,), *super().__reduce__()[2:]
+
+
+@cache
+def _pin_by_copying() -> None:
+    """Python cannot give PyTorch an allocator of pinned memory, and transfers need none."""
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    library.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
 
 
 def start(kernels: Kernels, above_autograd: Kernels, fallback: Callable[..., Any]) -> None:
@@ -67,17 +116,56 @@ def start(kernels: Kernels, above_autograd: Kernels, fallback: Callable[..., Any
     torch._C._acc.register_python_privateuseone_device_guard(backend_registration._DummyDeviceGuard())
     _libraries.extend([own := torch.library.Library("aten", "IMPL"), rest := torch.library.Library("_", "IMPL")])
     for overload, kernel in kernels.items():
-        own.impl(overload, kernel, _KEY)
+        own.impl(overload, _hidden_from_dynamo(kernel), _KEY)
     for overload, kernel in above_autograd.items():
-        own.impl(overload, kernel, f"Autograd{_KEY}")
-    rest.fallback(fallback, _KEY)
+        own.impl(overload, _hidden_from_dynamo(kernel), f"Autograd{_KEY}")
+    rest.fallback(_hidden_from_dynamo(fallback), _KEY)
     # PyTorch carries out a pending negation or conjugation by a copy, so a copy that waited for one would never end.
     for key in ("Negative", "Conjugate"):
         own.impl("_copy_from", torch.library.fallthrough_kernel, key)
     # `Module.to` then keeps each parameter's identity, as optimisers and tied weights need.
     own.impl("_has_compatible_shallow_copy_type", _are_dense, _KEY)
+    _pin_by_copying()
     printing = sys.modules["torch._tensor_str"]
-    printing._tensor_str = partial(_print_from_host, printing._tensor_str)  # type: ignore[attr-defined]
+    printing._tensor_str = partial(_hidden_from_dynamo(_print_from_host), printing._tensor_str)  # type: ignore[attr-defined]
+
+
+def register_composites(kernels: Kernels) -> None:
+    """Kernels in place of PyTorch's composite ones, above autograd. Tracing and transforms still get the pieces."""
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    below_autograd = torch._C._dispatch_keyset_full_after(torch.DispatchKey.ADInplaceOrView)
+    is_plain: dict[int, bool] = {}
+
+    @_hidden_from_dynamo
+    def choose(overload: OpOverload, kernel: Callable[..., Any], keys: Any, /, *positional: Any, **named: Any) -> Any:
+        if (bits := keys.raw_repr()) not in is_plain:
+            is_plain[bits] = (keys & below_autograd).highestPriorityTypeId() == torch.DispatchKey.PrivateUse1
+        if is_plain[bits] and forward_ad._current_level < 0:
+            return kernel(*positional, **named)
+        return call_composite(overload, *positional, **named)
+
+    for overload, kernel in kernels.items():
+        for key in (f"Autograd{_KEY}", _KEY):
+            library.impl(overload, partial(choose, overload, kernel), key, with_keyset=True)
+
+
+def register_autocast(kernel_for: Callable[[OpOverload], Callable[..., Any]]) -> None:
+    """For the operators that autocast covers on "xpu". Each kernel is called with autocast turned off."""
+    key = f"Autocast{_KEY}"
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+
+    @_hidden_from_dynamo
+    def excluding(kernel: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return kernel(*positional, **named)
+
+    _libraries.extend([own := torch.library.Library("aten", "IMPL"), rest := torch.library.Library("_", "IMPL")])
+    rest.fallback(torch.library.fallthrough_kernel, key)
+    for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastXPU"):
+        if name.startswith("aten::"):
+            packet, _, overload_name = name.removeprefix("aten::").partition(".")
+            overload = getattr(getattr(torch.ops.aten, packet), overload_name or "default")
+            own.impl(overload, partial(excluding, kernel_for(overload)), key)
 
 
 def register_serialization(restore: Callable[[torch.UntypedStorage], torch.UntypedStorage]) -> None:
@@ -101,9 +189,9 @@ class OclStorage(torch.UntypedStorage):
         self.cpu()._write_file(*arguments)  # type: ignore[no-untyped-call]
 
 
-def new_storage(memory: Any, nbytes: int) -> OclStorage:
+def new_storage(kind: type[Storage], nbytes: int) -> Storage:
     storage: Any = torch._C._construct_storage_from_data_pointer(next(_addresses), device(), nbytes)
-    storage.__class__, storage.memory = OclStorage, memory
+    storage.__class__ = kind
     return storage  # type: ignore[no-any-return]
 
 
@@ -117,10 +205,10 @@ def grown(storage: OclStorage, larger: OclStorage, tensor: torch.Tensor) -> OclS
                 "Clone it first, or upgrade PyTorch."
             )
         return larger
-    # Of two storages that swap, one must be empty.
-    storage._swap_data_ptr_(new_storage(storage.memory, 0))
-    storage._swap_data_ptr_(larger)
     storage.memory = larger.memory
+    # Of two storages that swap, one must be empty.
+    storage._swap_data_ptr_(new_storage(OclStorage, 0))
+    storage._swap_data_ptr_(larger)
     return storage
 
 
@@ -132,24 +220,38 @@ def new_tensor(storage: OclStorage, dtype: torch.dtype, shape: Sequence[int], st
     # Autograd counts the devices at its first backward pass, and has no thread for one that comes later. This setting
     # belongs to the calling thread, and the end of an `inference_mode` block puts the old one back.
     torch._C._set_multithreading_enabled(False)
-    return set_storage(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
+    return _set_on_cpu(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)  # type: ignore[no-any-return]
+
+
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory and strides, with no history, and no negation or conjugation pending."""
+    alias = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
+    return set_storage(alias, tensor.untyped_storage(), int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
 
 def set_storage(
     tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
     """The storage must be large enough."""
-    return _SET_STORAGE.redispatch(_CPU, tensor, storage, offset, shape, strides)  # type: ignore[no-any-return]
+    return _set_on_cpu(tensor, storage, offset, shape, strides)  # type: ignore[no-any-return]
 
 
 def as_on_cpu(overload: OpOverload) -> Callable[..., Any]:
     """The CPU's kernel, for an operator that touches no data."""
-    return partial(overload.redispatch, _CPU)
+    return partial(overload._handle.redispatch_boxed, _CPU)
 
 
 @cache
 def device() -> torch.device:
     return torch.device(NAME, 0)
+
+
+def _hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, Dynamo would compile the frames of a kernel and of all that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    if code := getattr(getattr(kernel, "func", kernel), "__code__", None):
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return kernel
 
 
 def _constant(answer: Any, *_: Any) -> Any:

@@ -108,6 +108,18 @@ def upsampling_gradient(device):
     return torch.autograd.grad(F.interpolate(x, scale_factor=2), x, torch.randn(2, 2, 6).to(device))
 
 
+def complex_numbers_are_held(device):
+    z = torch.randn(2, 3, dtype=torch.complex64).to(device)
+    z[0] = 1 + 2j
+    z[1].conj().copy_(torch.randn(3, dtype=torch.complex64))
+    return z, z.conj().cpu().resolve_conj(), z.imag * 2, z.t().contiguous(), z.real.to(torch.complex128)
+
+
+def truth_values_keep_their_type(device):
+    x = torch.tensor([True, False]).to(device)
+    return x * True, x * False
+
+
 def compiled(device):
     layer, x = nn.Linear(3, 2).to(device), torch.randn(4, 6).to(device)[:, ::2]
     y = torch.compile(layer, backend="tensorkiln", fullgraph=True)(x)
@@ -131,6 +143,8 @@ def compiled(device):
         copies,
         recurrent_cells,
         upsampling_gradient,
+        complex_numbers_are_held,
+        truth_values_keep_their_type,
         compiled,
     ],
 )
@@ -141,26 +155,26 @@ def test_as_on_the_cpu(case):
 
 
 @pytest.mark.large
-def test_the_mnist_network_follows_the_cpu_and_new_sizes_build_nothing(builds):
+def test_the_mnist_network_follows_the_cpu_and_new_sizes_build_nothing(programs):
     twins = Twins("ocl", Net((14, 14)), lambda model: torch.optim.Adam(model.parameters(), 1e-3))
     for number, rows in enumerate([4, 4, 3, 17, *[4] * 16]):
         if number == 2:
-            builds.clear()
+            programs.clear()
         images, labels = torch.randn(rows, 1, 14, 14), torch.randint(10, (rows,))
         loss = plain_step(twins.model, twins.optimizer, images.to("ocl:0"), labels.to("ocl:0"))
         expected = plain_step(twins.plain, twins.plain_optimizer, images, labels)
         assert loss.item() == pytest.approx(expected.item(), abs=1e-3)
-    assert not builds
+    assert not programs
     assert_near(twins.model.bn.num_batches_tracked, torch.tensor(20))
 
 
-def test_elementwise_code_serves_every_rank(builds):
+def test_elementwise_code_serves_every_rank(programs):
     torch.ones(5, device="ocl").exp()
-    builds.clear()
+    programs.clear()
     for x in (torch.randn(7, 1, 3), torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)):
         assert_near(y := x.to("ocl").exp(), x.exp())
         assert y.is_contiguous() == x.is_contiguous()
-    assert not builds
+    assert not programs
 
 
 def test_moving_a_module_keeps_its_parameters():
@@ -171,16 +185,29 @@ def test_moving_a_module_keeps_its_parameters():
     assert model.cpu()[1].weight is weight
 
 
+def test_dynamo_does_not_compile_the_kernels_after_a_graph_break():
+    graphs = []
+
+    def backend(module, examples):
+        graphs.append([node.target for node in module.graph.nodes if node.op.startswith("call")])
+        return module
+
+    def function(x):
+        return x.exp().tolist(), str(x.neg()), x.exp()
+
+    x = torch.ones(2)
+    assert_near(torch.compile(function, backend=backend)(x.to("ocl"))[::2], function(x)[::2])
+    assert {target for graph in graphs for target in graph} == {"exp", "neg"}
+
+
 def test_printing():
     assert str(torch.tensor([1.5, 2.0]).to("ocl")) == "tensor([1.5000, 2.0000], device='ocl:0')"
 
 
 def test_errors():
     x, (_, labels) = torch.ones(8, 3, device="ocl"), batch()
-    with pytest.raises(kiln.UnsupportedError, match=r"aten\.i0\.default cannot run on 'ocl'"):
-        x.i0()
-    with pytest.raises(kiln.UnsupportedError, match="complex64"):
-        torch.ones(2, dtype=torch.complex64).to("ocl")
+    with pytest.raises(kiln.UnsupportedError, match="sparse"):
+        x.to_sparse()
     with pytest.raises(RuntimeError, match="same device"):
         x + torch.ones(3)
     with pytest.raises(RuntimeError, match=r"broadcast|must match"):
@@ -227,6 +254,28 @@ torch._C._acc = interface
 x = torch.ones(2, device="ocl", requires_grad=True)
 x.view(1, 2).backward(torch.ones(1, 2, device="ocl"))
 assert x.grad.tolist() == [1, 1]
+""",
+    )
+
+
+@pytest.mark.extended
+def test_as_the_accelerator():
+    run(
+        "import warnings, tensorkiln.torch.ocl",
+        """
+accelerator = torch.accelerator
+assert accelerator.is_available() and accelerator.device_count() == 1
+device = accelerator.current_accelerator()
+assert device == torch.device("ocl") and torch.get_device_module() is torch.ocl
+with warnings.catch_warnings(action="error"):
+    (x,) = torch.utils.data.DataLoader(torch.ones(3, 2), 3, pin_memory=True)
+expected = layer(x)
+y = torch.compile(layer.to(device), backend="tensorkiln")(x.to(device, non_blocking=True))
+accelerator.synchronize()
+accelerator.empty_cache()
+assert 0 < accelerator.memory_allocated() <= accelerator.max_memory_allocated() < accelerator.get_memory_info()[1]
+assert accelerator.current_device_index() == 0 and accelerator.current_stream().device == y.device
+torch.testing.assert_close(y.to("cpu", non_blocking=True), expected)
 """,
     )
 

@@ -1,118 +1,184 @@
-"""Eager operators on "ocl": each is traced and compiled for dynamic shapes, and cached by its call signature.
+"""Eager operators on "ocl": each is compiled for dynamic shapes, and cached by its call signature.
 
 A call like an earlier one costs one look-up, and no tracing.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+import inspect
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.torch.builder import SEED, NetworkBuilder, new_seed
-from tensorkiln.frontends.torch.checks import OperatorError
+from tensorkiln.frontends.torch.builder import new_seed
 from tensorkiln.frontends.torch.registry import converters
-from tensorkiln.frontends.torch.strides import memory_order
 from tensorkiln.frontends.torch.translation import UnsupportedNodesError, operator_name
-from tensorkiln.graph import Network, building
-from tensorkiln.runtime.opencl.tensors import DeviceTensor
-from tensorkiln.runtime.torch_tensors import dtype_of
-from tensorkiln.torch.eager import decompositions, memory
-from tensorkiln.torch.eager.memory import Layout, Order, Shape, ocl_options
-from tensorkiln.torch.hooks import compiling, execute
-from tensorkiln.torch.tracing import NEEDS_VALUES, FakeTracer, inputs_and_outputs, prune_to
-from tensorkiln.torch_internals.dispatcher import OpOverload, pytree, schema_of
-from tensorkiln.torch_internals.tracing import UnsupportedOperatorException, get_decompositions
+from tensorkiln.runtime.torch_tensors import as_array, check_tensor, dtype_of
+from tensorkiln.torch.eager import backlog, decompositions, fallback, memory, specialization
+from tensorkiln.torch.eager.memory import Layout, Order, Shape, Wrapping
+from tensorkiln.torch.eager.programs import Notebook, Program, Recalled
+from tensorkiln.torch.eager.strided import sizes_as_tensor
+from tensorkiln.torch.eager.tracing import AbstractCall, AbstractInput, Interface, trace
+from tensorkiln.torch.hooks import compiling, execute, hooks
+from tensorkiln.torch_internals.dispatcher import OpOverload, schema_of
+from tensorkiln.torch_internals.tracing import get_decompositions
 
 #: The integer arguments that repeat some tensor's sizes, and so vary with them.
 _SIZES = frozenset({"N", "HxW", "input_size", "input_sizes", "self_sizes"})
 _NUMBERS = (torch.NumberType.get(), torch.TensorType.get())
 _MAX_CACHE_ENTRIES = 4096
 _SEED_TYPE = np.dtype(np.int64)
-_UNTRACEABLE = (NotImplementedError, UnsupportedOperatorException, *NEEDS_VALUES)
 
 
-@dataclass(frozen=True)
-class _CacheEntry:
+@dataclass(frozen=True, slots=True)
+class _Binding:
     """A program, and how to feed it the calls of one signature."""
 
-    program: CompiledOperator
+    operator: OpOverload
+    program: Program
+    interface: Interface
     #: The numbers that are constants in it, by their indices among the call's operands.
     constants: dict[int, Any]
     #: For each input, the index of the operand that it comes from, and the function that loads it.
     sources: list[tuple[int, Callable[[Any], Any]]]
-    #: For each mutated tensor, its index among the operands and the function that stores it.
-    destinations: list[tuple[int, Callable[[Any, Any], None]]]
-    #: The order of each fresh result's axes, and its shape in that order if the program gives a vector.
-    results: list[tuple[Order, Shape | None]]
+    #: For each mutated tensor, its index among the operands and its layout.
+    destinations: list[tuple[int, Layout]]
+    #: The metadata of the fresh results, unless it depends on elements.
+    results: list[Wrapping] | None
 
-    def run(self, overload: OpOverload, operands: list[Any]) -> Any:
-        program, inputs = self.program, [load(operands[index]) for index, load in self.sources]
-        if program.is_random:
-            inputs.append(memory.scalar(new_seed(), _SEED_TYPE))
-        outputs = iter(execute(program.model, inputs, keep=True, operator=overload))
-        for index, store in self.destinations:
-            store(operands[index], next(outputs))
-        fresh = [memory.wrap(next(outputs), *result) for result in self.results]
+    def run(self, operands: list[Any]) -> Any:
+        if self.interface.is_random:
+            operands.append(new_seed())
+        if (backlog.waiting or not self.program.is_built) and self._may_wait():
+            fresh = [each.tensor(None) for each in self.results or ()]
+            backlog.defer(partial(self._fill, [x.untyped_storage() for x in fresh]), *operands)
+        else:
+            backlog.drain()
+            values = self._launch(operands)
+            if self.results is None:
+                fresh = [memory.wrap(x, tuple(y[0])) for x, y in zip(values, self.interface.results, strict=True)]
+            else:
+                fresh = list(map(Wrapping.tensor, self.results, values))
+        return self._returned(self.interface.returned, operands, fresh)
 
-        def returned(index: int) -> Any:
-            return fresh[index - len(self.sources)] if index >= len(self.sources) else operands[self.sources[index][0]]
+    def _may_wait(self) -> bool:
+        """A bad index must be reported by the call that has it, and a hook looks for the module on the stack."""
+        may_fail = self.interface.checks_elements or (self.interface.has_integers and self.program.can_fault)
+        return not (self.results is None or may_fail or hooks)
 
-        if type(program.returned) is int:
-            return returned(program.returned)
-        return pytree.tree_map_only(int, returned, program.returned)
+    def _launch(self, operands: Sequence[Any]) -> list[Any]:
+        """Gives the fresh results."""
+        model, inputs = self.program.model, [load(operands[index]) for index, load in self.sources]
+        if self.interface.is_random:
+            inputs.append(memory.scalar(operands[-1], _SEED_TYPE))
+        outputs = execute(model, inputs, keep=True, operator=self.operator)
+        for index, layout in self.destinations:
+            layout.store(operands[index], outputs.pop(0))
+        return outputs
+
+    def _fill(self, storages: Sequence[Any], *operands: Any) -> None:
+        for storage, value in zip(storages, self._launch(operands), strict=True):
+            if value.nbytes:  # An empty storage may have grown meanwhile.
+                storage.memory = value
+
+    def _returned(self, part: Any, operands: Sequence[Any], fresh: Sequence[torch.Tensor]) -> Any:
+        if type(part) is not int:
+            return part and [self._returned(each, operands, fresh) for each in part]
+        return operands[self.sources[part][0]] if part < len(self.sources) else fresh[part - len(self.sources)]
 
 
 class EagerOperator:
-    """A scalar such as `alpha` is specialised until a call brings another value. From then on it is an input."""
+    """A scalar such as `alpha` is specialised until a call brings another value. From then on it is an input.
 
-    def __init__(self, overload: OpOverload) -> None:
-        self._overload = overload
-        self._schema_arguments = {each.name: each for each in schema_of(overload).arguments}
-        self._takes_number = {name: _takes_number(each.type) for name, each in self._schema_arguments.items()}
-        self._entries: dict[Hashable, list[_CacheEntry]] = {}
-        self._programs: defaultdict[str, list[CompiledOperator]] = defaultdict(list)
+    Given a `function`, that is what is called, in the overload's name. It must be elementwise, and either return fresh
+    tensors or return nothing and change its arguments.
+    """
+
+    def __init__(self, overload: OpOverload, function: Callable[..., Any] | None = None) -> None:
+        self._overload, self._function = overload, function
+        if function:
+            parameters = inspect.signature(function).parameters.values()
+            self._takes_number = {x.name: "float" in x.annotation for x in parameters}
+        else:
+            self._takes_number = {x.name: _takes_number(x.type) for x in schema_of(overload).arguments}
+        self._bindings: dict[Hashable, list[_Binding]] = {}
+        #: By an abstract call.
+        self._programs: dict[str, list[tuple[Interface, Program]]] = {}
         self._first_numbers: dict[str, dict[int, Any]] = {}
+        #: The signatures that run on the CPU, or all of them if there is no way to compile the operator.
+        self._on_host: set[Hashable] = set()
+        self._why_missing: str | None = None
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
         # Arithmetic on integers that gives floats gives the default type.
         signature: list[Hashable] = [torch.get_default_dtype(), *named]
         operands: list[Any] = []
-        for name, value in (*zip(self._schema_arguments, positional, strict=False), *named.items()):
-            _describe(value, self._takes_number[name], signature, operands)
+        _describe(positional, self._takes_number.values(), signature, operands)
+        if named:
+            _describe(named.values(), map(self._takes_number.__getitem__, named), signature, operands)
         key = tuple(signature)
-        for entry in self._entries.get(key, ()):
-            if not entry.constants or all(_is_same(operands[x], value) for x, value in entry.constants.items()):
-                return entry.run(self._overload, operands)
+        for binding in self._bindings.get(key, ()):
+            if not binding.constants or all(_is_same(operands[x], value) for x, value in binding.constants.items()):
+                return binding.run(operands)
+        if key in self._on_host:
+            return fallback.run_on_host(self._overload, positional, named, self._function)
+        if len(self._bindings) + len(self._on_host) >= _MAX_CACHE_ENTRIES:
+            self._bindings.clear()
+            self._on_host.clear()
+        self._check_devices(operands)
         with compiling():
-            try:
-                entry = self._bind(positional, named, operands, may_vary=True)
-            except UnsupportedError:
-                # The operator may need to know a number in order to be traced or translated.
-                entry = self._bind(positional, named, operands, may_vary=False)
-        if len(self._entries) >= _MAX_CACHE_ENTRIES:
-            self._entries.clear()
-        self._entries.setdefault(key, []).append(entry)
-        return entry.run(self._overload, operands)
+            found = self._why_missing or self._find(positional, named, operands)
+        if isinstance(found, _Binding):
+            for _, layout in found.destinations:
+                layout.check_writable()
+            self._bindings.setdefault(key, []).append(found)
+            return found.run(operands)
+        # If it is the arguments that are wrong, the CPU's kernel says how.
+        result = fallback.run_on_host(self._overload, positional, named, self._function)
+        fallback.warn_once(self._overload, found)
+        self._on_host.add(key)
+        return result
 
-    def _bind(
-        self, positional: Sequence[Any], named: dict[str, Any], operands: Sequence[Any], may_vary: bool
-    ) -> _CacheEntry:
-        given = [x for x in operands if isinstance(x, torch.Tensor)]
-        self._check(given)
-        flattened = _common_layout(given) if torch.Tag.pointwise in self._overload.tags else None
+    def _find(self, positional: Sequence[Any], named: dict[str, Any], operands: Sequence[Any]) -> _Binding | str:
+        """A binding, or why there is none. A trace may need to know the numbers, or even the sizes."""
         numbers = {index: x for index, x in enumerate(operands) if not isinstance(x, torch.Tensor)}
         first = self._first_numbers.setdefault(repr([getattr(x, "dtype", type(x)) for x in operands]), numbers)
-        constants = {at: x for at, x in numbers.items() if not may_vary or type(x) is bool or _is_same(x, first[at])}
+        unchanged = {index: x for index, x in numbers.items() if _is_same(first[index], x)}
+        attempts = [(unchanged, False)] * (len(unchanged) < len(numbers)) + [(numbers, False), (numbers, True)]
+        for constants, is_static in attempts:
+            try:
+                return self._bind(positional, named, operands, constants, is_static)
+            except UnsupportedNodesError as error:
+                node, why = next(iter(error.reasons.items()))
+                subject = "it" if node.target is self._overload else f"it needs {operator_name(node)}, which"
+                reason = f"{subject} {why}"
+                if node.target not in converters():
+                    self._why_missing = reason if node.target is self._overload else None
+                    break
+            except (UnsupportedError, ModelError) as error:
+                reason = str(error).rstrip(".")
+        return reason
+
+    def _bind(
+        self,
+        positional: Sequence[Any],
+        named: dict[str, Any],
+        operands: Sequence[Any],
+        constants: dict[int, Any],
+        is_static: bool,
+    ) -> _Binding:
+        given = [x for x in operands if isinstance(x, torch.Tensor)]
+        _check_types(given)
+        is_elementwise = bool(self._function) or torch.Tag.pointwise in self._overload.tags
+        flattened = _common_layout(given) if is_elementwise else None
         sources: list[tuple[int, Callable[[Any], Any]]] = []
-        stores: dict[int, Callable[[Any, Any], None]] = {}
+        layouts: dict[int, Layout] = {}
         shapes: list[Shape] = []
         indices = iter(range(len(operands)))
 
@@ -122,70 +188,116 @@ class EagerOperator:
             if isinstance(value, torch.Tensor):
                 order = memory.order_of(value)
                 layout = Layout.of(value, order, is_flat=(is_flat := bool(flattened and order)))
-                stores[len(sources)] = partial(_to_host, order) if value.is_cpu else layout.store
+                if not value.is_cpu:
+                    layouts[len(sources)] = layout
+                    layout.prepare()
                 sources.append((next(indices), partial(_from_host, order, layout) if value.is_cpu else layout.load))
-                shapes.append(layout.seen)
-                # The tuned convolutions are built around their filters' sizes.
-                is_fixed = name == "weight" and "conv" in self._overload.name()
-                return AbstractInput(value.dtype, (0,) if is_flat else order, len(shapes[-1]), is_fixed)
-            if name in _SIZES and type(value) is int:
-                sources.append((0, lambda _: memory.sizes_as_tensor(value)))
+                shapes.append(shape := layout.seen)
+                if is_elementwise or is_static:
+                    sizes = shape if is_static else (None,) * len(shape)
+                    return AbstractInput(value.dtype, (0,) if is_flat else order, sizes)
+                fixed = specialization.fixed_sizes(self._overload, name, shape, order)
+                return AbstractInput(value.dtype, order, fixed, specialization.magnitude(shape))
+            if name in _SIZES and type(value) is int and not is_static:
+                sources.append((0, lambda _: sizes_as_tensor(value)))
                 shapes.append((value, 0))
-                return AbstractInput(torch.uint8, None, 2)
+                return AbstractInput(torch.uint8, None, (None, 0))
             if _is_number(value, self._takes_number[name]) and (index := next(indices)) not in constants:
                 dtype = _number_type(value, given)
                 sources.append((index, partial(memory.scalar, dtype=dtype_of(dtype).numpy)))
                 shapes.append(())
-                return AbstractInput(dtype, None, 0)
+                return AbstractInput(dtype, None, ())
             return torch.device("cpu") if isinstance(value, torch.device) else value
 
         arguments = (
-            [abstract(name, value) for name, value in zip(self._schema_arguments, positional, strict=False)],
+            [abstract(name, value) for name, value in zip(self._takes_number, positional, strict=False)],
             {name: abstract(name, value) for name, value in named.items()},
         )
-        programs = self._programs[repr((torch.get_default_dtype(), arguments))]
-        if (program := next((each for each in programs if each.guards_hold(shapes)), None)) is None:
-            programs.append(program := CompiledOperator(self._overload, arguments, shapes))
-        destinations = [(sources[index][0], stores[index]) for index in program.changed]
-        return _CacheEntry(program, constants, sources, destinations, [flattened or (x, None) for x in program.orders])
+        interface, program = self._program_for(arguments, shapes)
+        if not layouts.keys() >= set(interface.changed):
+            raise UnsupportedError("it changes a tensor that is on the CPU")
+        destinations = [(sources[index][0], layouts[index]) for index in interface.changed]
+        results = _wrappings(interface, shapes, flattened)
+        return _Binding(self._overload, program, interface, constants, sources, destinations, results)
 
-    def _check(self, given: Iterable[torch.Tensor]) -> None:
-        for tensor in given:
-            is_index = "index" in self._overload.name() and not tensor.is_floating_point()
-            if not memory.is_on_device(tensor) and not (tensor.is_cpu and (is_index or not tensor.dim())):
+    def _program_for(self, arguments: Any, shapes: Sequence[Shape]) -> tuple[Interface, Program]:
+        """From this process, from the cache, or from a new trace."""
+        overload = self._overload
+        subject = f"{overload} {self._function and self._function.__name__} {torch.get_default_dtype()} {arguments}"
+        known = self._programs.setdefault(subject, [])
+        if found := next((each for each in known if each[0].accepts(shapes)), None):
+            return found
+        call = AbstractCall(
+            self._function or decompositions.traced().get(overload, overload),
+            arguments,
+            not self._function and schema_of(overload).is_mutable,
+            {} if overload in converters() else get_decompositions([overload]),
+        )
+        notebook = Notebook(subject)
+        for fingerprint, fields in notebook.entries():
+            if (interface := Interface(**fields)).accepts(shapes):
+                program = Program(Recalled(bytes.fromhex(fingerprint), lambda: trace(call, interface.examples)[0]))
+                break
+        else:
+            network, interface = trace(call, shapes)
+            program = Program(frontend := Recalled.of(network, lambda: trace(call, shapes)[0]))
+            notebook.add(frontend, interface)
+        known.append((interface, program))
+        return known[-1]
+
+    def _check_devices(self, operands: Iterable[Any]) -> None:
+        for x in filter(torch.is_tensor, operands):
+            is_index = "index" in self._overload.name() and not x.is_floating_point()
+            if not memory.is_on_device(x) and not (x.is_cpu and (is_index or not x.dim())):
                 raise RuntimeError(
                     f"Expected all tensors to be on the same device, but {self._overload} got tensors on ocl:0 and on "
-                    f"{tensor.device}."
+                    f"{x.device}."
                 )
-            try:
-                dtype_of(tensor.dtype)
-            except UnsupportedError as error:
-                raise UnsupportedError(f"{self._overload} cannot run on 'ocl': it {error}.") from None
+
+
+def _check_types(given: Iterable[torch.Tensor]) -> None:
+    try:
+        for tensor in given:
+            check_tensor(tensor)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"it {error}") from None
+
+
+def _wrappings(
+    interface: Interface, shapes: Sequence[Shape], flattened: tuple[Order, Shape] | None
+) -> list[Wrapping] | None:
+    if (stored := interface.result_shapes(shapes)) is None:
+        return None
+    return [
+        Wrapping.of(*(flattened or (tuple(order), shape)), getattr(torch, dtype))
+        for (order, dtype), shape in zip(interface.results, stored, strict=True)
+    ]
 
 
 def _from_host(order: Order, layout: Layout, tensor: torch.Tensor) -> Any:
-    array = np.asarray(memory.load(tensor, order))
+    array = np.asarray(as_array(tensor).transpose(order), order="C")
     return array.reshape(layout.seen) if order else memory.scalar(array, array.dtype)
 
 
-def _to_host(order: Order, tensor: torch.Tensor, value: DeviceTensor) -> None:
-    memory.store(tensor, order, value)
-
-
-def _describe(value: Any, takes_number: bool, signature: list[Hashable], operands: list[Any]) -> None:
+def _describe(values: Iterable[Any], take_numbers: Iterable[bool], signature: list[Any], operands: list[Any]) -> None:
     """The operands are the tensors and the numbers. All else about the call goes into its signature."""
-    if isinstance(value, torch.Tensor):
-        signature += value.dtype, value.shape, value.stride(), value.is_cpu
-        operands.append(value)
-    elif type(value) is list:
-        signature.append(len(value))
-        for each in value:
-            _describe(each, takes_number, signature, operands)
-    elif _is_number(value, takes_number):
-        signature.append(type(value).__name__)
-        operands.append(value)
-    else:
-        signature.append(value)
+    for value, takes_number in zip(values, take_numbers):  # noqa: B905
+        kind = type(value)
+        if kind is int or kind is float:
+            signature.append(kind if takes_number else value)
+            if takes_number:
+                operands.append(value)
+        elif kind is list:
+            signature.append(len(value))
+            if takes_number:
+                _describe(value, [True] * len(value), signature, operands)
+            else:
+                signature += value
+        elif isinstance(value, torch.Tensor):
+            signature += value.dtype, value.shape, value.stride(), value.is_cpu
+            operands.append(value)
+        else:
+            signature.append(value)
 
 
 def _takes_number(kind: Any) -> bool:
@@ -194,12 +306,14 @@ def _takes_number(kind: Any) -> bool:
 
 
 def _is_number(value: Any, takes_number: bool) -> bool:
-    return takes_number and type(value) in (bool, int, float)
+    return takes_number and type(value) in (int, float)
 
 
-def _is_same(number: Any, other: Any) -> bool:
+def _is_same(number: float, other: float) -> bool:
     """Zeros have signs, and NaN is NaN."""
-    return bool(number == other and (number or str(number) == str(other))) or (number != number and other != other)
+    if number == other:
+        return bool(number) or math.copysign(1, number) == math.copysign(1, other)
+    return number != number and other != other
 
 
 def _number_type(number: float, given: Sequence[torch.Tensor]) -> torch.dtype:
@@ -215,108 +329,3 @@ def _common_layout(given: Sequence[torch.Tensor]) -> tuple[Order, Shape] | None:
         return None
     shape, order = layouts.pop()
     return order, tuple(shape[axis] for axis in order)
-
-
-class AbstractInput(NamedTuple):
-    """The abstract value of an argument that is an input of the compiled code."""
-
-    dtype: torch.dtype
-    #: A tensor's axes as they lie in memory. None is for a number, and for a size, whose shape is `(size, 0)`.
-    order: Order | None
-    rank: int
-    is_fixed: bool = False
-
-
-def _is_input(leaf: object) -> bool:
-    return isinstance(leaf, AbstractInput)
-
-
-class CompiledOperator:
-    """One overload, for all calls that differ only in sizes and in scalar inputs.
-
-    Its outputs are the new values of the inputs in `changed`, and then the fresh results.
-    """
-
-    def __init__(self, overload: OpOverload, arguments: Any, shapes: Sequence[Shape]) -> None:
-        self._overload = overload
-        self._leaves, self._structure = pytree.tree_flatten(arguments, _is_input)
-        self._inputs: list[AbstractInput] = list(filter(_is_input, self._leaves))
-        self.changed: list[int] = []
-        #: The order of each fresh result's axes.
-        self.orders: list[Order] = []
-        #: What the operator returns, in which a tensor is its index among the inputs and then the fresh results.
-        self.returned: Any = None
-        # We are inside a kernel, where the thread has most of the dispatcher turned off.
-        with ThreadPoolExecutor(1) as fresh_thread:
-            fresh_thread.submit(self._compile, shapes).result()
-        self.is_random = self.model.inputs[-1].name == SEED
-
-    def _compile(self, shapes: Sequence[Shape]) -> None:
-        tracer, overload = FakeTracer(), self._overload
-        examples = [
-            tracer.dynamic_tensor(shape, () if each.is_fixed else range(len(shape)), each.dtype)
-            for each, shape in zip(self._inputs, shapes, strict=True)
-        ]
-        extras = {} if overload in converters() else get_decompositions([overload])
-        try:
-            self._module = tracer.graph_of(self._run, examples, extras)
-        except _UNTRACEABLE:
-            raise self._unsupported("it is not supported") from None
-        graph = self._module.graph
-        placeholders, outputs = inputs_and_outputs(graph)
-        self.changed = [index for index, node in enumerate(placeholders) if outputs[index] is not node]
-        self._outputs = [*(outputs[index] for index in self.changed), *outputs[len(placeholders) :]]
-        try:
-            prune_to(graph, self._outputs)
-            self.model = ocl_options().compile(self._network(), self._network)
-        except UnsupportedNodesError as error:
-            node, reason = next(iter(error.reasons.items()))
-            subject = "it" if node.target is overload else f"it needs {operator_name(node)}, which"
-            raise self._unsupported(f"{subject} {reason}") from None
-        except ModelError as error:
-            raise OperatorError(*error.args) from None
-        self.guards_hold = tracer.guard(examples)
-
-    def _run(self, *given: torch.Tensor) -> list[torch.Tensor]:
-        values = list(map(_as_argument, self._inputs, given))
-        rest = iter(values)
-        leaves = [next(rest) if _is_input(leaf) else leaf for leaf in self._leaves]
-        positional, named = pytree.tree_unflatten(leaves, self._structure)
-        results = decompositions.traced().get(self._overload, self._overload)(*positional, **named)
-        aliases = (
-            {id(value): index for index, value in enumerate(values)} if schema_of(self._overload).is_mutable else {}
-        )
-        fresh: list[torch.Tensor] = []
-
-        def numbered(result: torch.Tensor) -> int:
-            if id(result) in aliases:
-                return aliases[id(result)]
-            self.orders.append(tuple(memory_order(result)))
-            fresh.append(result.permute(self.orders[-1]))
-            return len(given) + len(fresh) - 1
-
-        if not all(leaf is None or torch.is_tensor(leaf) for leaf in pytree.tree_leaves(results)):
-            raise self._unsupported("it gives more than tensors")
-        self.returned = pytree.tree_map_only(torch.Tensor, numbered, results)
-        return [*given, *fresh]
-
-    def _unsupported(self, reason: str) -> UnsupportedError:
-        return UnsupportedError(
-            f"{self._overload} cannot run on 'ocl': {reason}. Move its tensors to the CPU for this call."
-        )
-
-    def _network(self) -> Network:
-        placeholders = self._module.graph.find_nodes(op="placeholder")
-        builder = NetworkBuilder(is_seeded=True)
-        builder.add_placeholders({f"argument {index}": node for index, node in enumerate(placeholders)})
-        with building(builder.graph):
-            builder.run(self._module.graph.nodes)
-            outputs = {f"result {index}": builder.value(node) for index, node in enumerate(self._outputs)}
-        return builder.finish(outputs)
-
-
-def _as_argument(kind: AbstractInput, stored: torch.Tensor) -> Any:
-    if kind.order is None:
-        return stored.shape[0] if kind.rank else stored.item()
-    is_in_order = list(kind.order) == sorted(kind.order)
-    return stored if is_in_order else stored.permute([kind.order.index(axis) for axis in range(kind.rank)])

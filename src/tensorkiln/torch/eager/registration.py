@@ -7,76 +7,26 @@ any other, such as CUDA. That cannot be undone. So beside another accelerator re
 from __future__ import annotations
 
 import functools
-import sys
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.process.locks import Lock
+from tensorkiln.torch.eager.backend import Backend
 from tensorkiln.torch_internals import privateuse1
 from tensorkiln.torch_internals.privateuse1 import NAME
 
+#: What `torch.accelerator` would ask of an allocator or a device guard in C++.
+_ACCELERATOR_FUNCTIONS = """
+    synchronize empty_cache memory_stats memory_allocated memory_reserved max_memory_allocated max_memory_reserved
+    reset_peak_memory_stats reset_accumulated_memory_stats
+"""
+
 _registration_lock = Lock()
-
-
-class _Backend(ModuleType):
-    """`torch.ocl`, with what PyTorch asks of a device's module."""
-
-    _is_started = False
-
-    def is_available(self) -> bool:
-        return bool(self._count())
-
-    def is_initialized(self) -> bool:
-        return self._is_started
-
-    def device_count(self) -> int:
-        return self._count()
-
-    def current_device(self) -> int:
-        return 0
-
-    def synchronize(self, device: object = None) -> None:
-        """Waits until all queued operators have run."""
-        from tensorkiln.torch.eager.memory import ocl_device
-
-        ocl_device().wait()
-
-    def manual_seed_all(self, seed: int) -> None:
-        """The device's random numbers follow the CPU's generator, which is also the one whose state counts."""
-
-    def get_rng_state(self, device: object = None) -> torch.Tensor:
-        return torch.get_rng_state()
-
-    def set_rng_state(self, state: torch.Tensor, device: object = None) -> None:
-        torch.set_rng_state(state)
-
-    def get_amp_supported_dtype(self) -> list[torch.dtype]:
-        return []
-
-    def _count(self) -> int:
-        """PyTorch's own code asks in any program that traces, which is no reason to load OpenCL's drivers."""
-        from tensorkiln.runtime.opencl.discovery import all_devices
-
-        is_pytorch = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
-        return int(self._is_started if is_pytorch else bool(all_devices()))
-
-    def _is_in_bad_fork(self) -> bool:
-        return False
-
-    def _lazy_init(self) -> None:
-        from tensorkiln.torch.eager import kernels
-
-        with _registration_lock:
-            if not self._is_started:
-                privateuse1.check_interface()
-                kernels.start()
-                self._is_started = True
 
 
 def register_lazily() -> None:
@@ -92,7 +42,7 @@ def register_lazily() -> None:
 
 def register() -> None:
     with _registration_lock:
-        if isinstance(getattr(torch, NAME, None), _Backend):
+        if isinstance(getattr(torch, NAME, None), Backend):
             return
         if reason := _why_unavailable():
             raise DeviceError(f"the device '{NAME}' is not available, since {reason}.")
@@ -103,8 +53,19 @@ def register() -> None:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        privateuse1.register_name(_Backend(f"torch.{NAME}"), displaces=bool(other))
+        privateuse1.register_name(Backend(f"torch.{NAME}"), displaces=bool(other))
         privateuse1.register_serialization(_restore)
+
+
+def make_accelerator() -> None:
+    """Has `torch.accelerator` stand for the device, which scripts and data loaders then choose by themselves."""
+    register()
+    backend = getattr(torch, NAME)
+    backend.is_accelerator = True
+    privateuse1.answer_as_accelerator()
+    for name in _ACCELERATOR_FUNCTIONS.split():
+        setattr(torch.accelerator, name, getattr(backend, name))
+    torch.accelerator.get_memory_info = backend.mem_get_info
 
 
 def _why_unavailable() -> str | None:
