@@ -209,6 +209,14 @@ def attention(figures: Figures) -> list[Row]:
     ]
 
 
+def ocl_diffusion(figures: Figures) -> list[Row]:
+    ours, eager = figures[OURS], figures["eager"]
+    row = {f"First image, {x} caches": duration(ours[f"{y}_seconds"]) for x, y in (("empty", "cold"), ("warm", "warm"))}
+    row |= {"Later images": duration(ours["median_seconds"]), "Eager CUDA": duration(eager["median_seconds"])}
+    memory = {f"Memory, {which} image": size(ours[f"{which}_bytes"]) for which in ("second", "tenth")}
+    return [row | _times("Ratio", ratio(figures, ["eager"])) | memory | {"Error": error(ours["error"])}]
+
+
 def operators(figures: Figures) -> list[Row]:
     ours = figures[OURS]
     row = {"Forms": str(ours["forms"])} | _times("Mean slowdown", ours["mean_slowdown"])
@@ -223,5 +231,6 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     "jax_models": jax_models,
     "overhead": speed,
     "gpu_startup": startup,
+    "ocl_diffusion": ocl_diffusion,
     "compile_time": compile_time,
 }

@@ -19,6 +19,7 @@ from tensorkiln.api.model import Model
 from tensorkiln.diagnostics.profiling.profile import Advice, DeviceTimes, DispatchProfile, Profile
 from tensorkiln.diagnostics.tracing.trace import Cause, DispatchTrace, Finding, Kind
 from tensorkiln.errors import InputError
+from tensorkiln.torch.eager import backlog
 from tensorkiln.torch.hooks import ExecutionHook, hooks
 from tensorkiln.torch_internals.modules import MODULE_CALL, next_sequence_number, running_autograd_node
 
@@ -70,6 +71,7 @@ class BlockProfile:
 @contextmanager
 def profile() -> Iterator[BlockProfile]:
     """Says where the time of a block goes, for all that it runs under torch.compile, on "ocl" or by `train_step`."""
+    backlog.drain()
     result, recorder = BlockProfile(), _Recorder()
     hooks.append(recorder)
     try:
@@ -205,6 +207,7 @@ class BlockTrace(ExecutionHook):
 @contextmanager
 def trace() -> Iterator[BlockTrace]:
     """Says where the first NaN, infinity or collapse to zeros comes from, in all that `profile` would cover."""
+    backlog.drain()
     hooks.append(result := BlockTrace())
     try:
         yield result
