@@ -77,6 +77,12 @@ def test_an_operator_that_we_lack_runs_on_the_cpu_with_one_warning():
     assert_near(tuple(results[2]), tuple(x[:2].t().kthvalue(2)))
 
 
+def test_the_fallback_heeds_a_pending_conjugation():
+    z = torch.randn(2, 2, dtype=torch.complex64)
+    with pytest.warns(tensorkiln.torch.FallbackWarning, match="complex64"):
+        assert_near(z.to("ocl").mH @ z.to("ocl"), z.mH @ z)
+
+
 def test_the_fallback_writes_through_a_view():
     x = (plain := torch.rand(3, 4) + 1).to("ocl")
     with pytest.warns(tensorkiln.torch.FallbackWarning, match="digamma"):

@@ -61,6 +61,11 @@ def set_storage(
 
 
 def download(x: torch.Tensor) -> torch.Tensor:
+    """With no negation or conjugation pending."""
+    if x.is_neg() or x.is_conj():
+        stored = download(privateuse1.alias_of(x))
+        stored = stored.conj_physical() if x.is_conj() else stored
+        return -stored if x.is_neg() else stored
     if x.is_complex():
         return torch.view_as_complex(download(_as_pairs(x)).clone(memory_format=torch.contiguous_format))
     order = memory.order_of(x)
@@ -118,10 +123,7 @@ def _move(source_layout: Layout, layout: Layout, source: torch.Tensor, destinati
 
 def _copy_complex(source: torch.Tensor, destination: torch.Tensor) -> torch.Tensor:
     """The device only holds complex numbers. Conversions and pending conjugations are left to the CPU."""
-    if memory.is_on_device(source):
-        is_conjugated, is_negated, source = source.is_conj(), source.is_neg(), download(privateuse1.alias_of(source))
-        source = source.conj_physical() if is_conjugated else source
-        source = -source if is_negated else source
+    source = download(source) if memory.is_on_device(source) else source
     if not memory.is_on_device(destination):
         return destination.copy_(source)
     values = torch.empty(destination.shape, dtype=destination.dtype, device="cpu").copy_(source)
