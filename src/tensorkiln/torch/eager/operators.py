@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorkiln.dtypes import FLOAT64
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.torch.builder import new_seed
 from tensorkiln.frontends.torch.registry import converters
@@ -240,6 +241,10 @@ class EagerOperator:
                 break
         else:
             network, interface = trace(call, shapes)
+            ports = (*network.inputs, *network.outputs)
+            # Its kernel would join the common build, and spoil its bundle.
+            if not memory.ocl_device().gpu.has_fp64 and any(port.type.dtype is FLOAT64 for port in ports):
+                raise UnsupportedError("the device has no float64")
             program = Program(frontend := Recalled.of(network, lambda: trace(call, shapes)[0]))
             notebook.add(frontend, interface)
         known.append((interface, program))

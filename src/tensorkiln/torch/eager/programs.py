@@ -17,7 +17,7 @@ from tensorkiln import settings
 from tensorkiln.api.build import build_artifact
 from tensorkiln.api.compile import compile_source
 from tensorkiln.api.model import Model
-from tensorkiln.errors import DeviceError
+from tensorkiln.errors import DeviceError, UnsupportedError
 from tensorkiln.frontends.source import Frontend, Imported, Source
 from tensorkiln.frontends.torch.frontend import TracedNetwork
 from tensorkiln.graph import Network
@@ -49,7 +49,12 @@ class Program:
     def __init__(self, frontend: Frontend) -> None:
         self._source, options = Source(frontend), ocl_options()
         with _lock:
-            artifact = build_artifact(self._source, options.compile_options, uses_cache=True, driver=_common_build())
+            try:
+                artifact = build_artifact(
+                    self._source, options.compile_options, uses_cache=True, driver=_common_build()
+                )
+            except DeviceError as error:  # The device lacks something, such as float64.
+                raise UnsupportedError(str(error).partition("\n")[0]) from None
             variant = artifact.variant(gpus.PRESENT)
             _unbuilt.update((code.name, code) for code in variants.codes_of(variant, ocl_device()))
         #: Whether a kernel checks indices or divisors.
