@@ -86,6 +86,20 @@ def jax_models(figures: Figures) -> list[Row]:
     return [row | _times("Ratio", against_peers(figures)) | {"Error": error(figures[OURS]["error"])}]
 
 
+def tflite_models(figures: Figures) -> list[Row]:
+    titles = {OURS: TITLES[OURS], "litert": "LiteRT", f"{OURS}-onnx": "Tensorkiln from ONNX"}
+    row = {title: duration(figures[name]["median_seconds"]) for name, title in titles.items() if name in figures}
+    theirs = f" ({error(figures['litert']['error'])})" if "error" in figures["litert"] else ""
+    return [row | _times("Ratio", against_peers(figures)) | {"Error": error(figures[OURS]["error"]) + theirs}]
+
+
+def keras_models(figures: Figures) -> list[Row]:
+    titles = {OURS: TITLES[OURS], "tf.function": "tf.function", "xla": "XLA", "predict": "predict"}
+    titles |= {f"{OURS}-predict": "predict after install()", f"{OURS}-onnx": "Tensorkiln from PyTorch's ONNX"}
+    row = {title: duration(figures[name]["median_seconds"]) for name, title in titles.items() if name in figures}
+    return [row | _times("Ratio", against_peers(figures)) | {"Error": error(figures[OURS]["error"])}]
+
+
 def precisions(figures: Figures) -> list[Row]:
     int16, bf16 = f"{OURS}-int16", f"{OURS}-bf16"
     row = {title: duration(figures[name]["median_seconds"]) for title, name in (("fp32", OURS), ("int16", int16))}
@@ -129,6 +143,12 @@ def profiling(figures: Figures) -> list[Row]:
 def callers(figures: Figures) -> list[Row]:
     row = {name: duration(each["median_seconds"]) for name, each in figures.items()}
     return [row | _times("Ratio", ratio(figures, ["In turn"], "At once"))]
+
+
+def classical(figures: Figures) -> list[Row]:
+    row = {TITLES[name]: duration(figures[name]["median_seconds"]) for name in (OURS, REFERENCE)}
+    row |= _times("Ratio", against_peers(figures)) | _times("As the drop-in", against_peers(figures, f"{OURS}.ort"))
+    return [row | {"Error": error(figures[OURS]["error"])}]
 
 
 def int8(figures: Figures) -> list[Row]:
@@ -228,8 +248,12 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
     "attention": attention,
+    "classical": classical,
     "jax_models": jax_models,
+    "tflite_models": tflite_models,
+    "keras_models": keras_models,
     "overhead": speed,
+    "optimum_pipelines": speed,
     "gpu_startup": startup,
     "ocl_diffusion": ocl_diffusion,
     "compile_time": compile_time,

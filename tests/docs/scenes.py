@@ -54,6 +54,21 @@ def control_flow():
     return {"a": normal(1), "b": normal(2), "c": normal(3)}
 
 
+def operators():
+    model = parse(f"{PICTURES} {{ y = com.example.SoftClip<limit = 0.5>(x) }}")
+    model.opset_import.add(domain="com.example", version=1)
+    onnx.save(model, "custom.onnx")
+    return {}
+
+
+def frameworks():
+    tf, keras = pytest.importorskip("tensorflow"), pytest.importorskip("keras")
+    stack = [keras.layers.Dense(4, "relu", name="hidden"), keras.layers.Dense(2)]
+    keras_model = keras.Sequential([keras.Input((3,), name="images"), *stack])
+    keras_model.export("saved_model", verbose=False)
+    return {"keras_model": keras_model, "images": normal(2, 3), "tf": tf}
+
+
 def gpu():
     # A convolution takes PoCL and ocloc long to build.
     save("model.onnx", f"{PICTURES} {{ y = Neg(x) }}")
@@ -155,7 +170,9 @@ def training():
 
 SCENES: dict[str, Callable[[], dict[str, Any]]] = {
     "control-flow.md": control_flow,
+    "frameworks.md": frameworks,
     "gpu.md": gpu,
+    "operators.md": operators,
     "precision.md": precision,
     "pytorch.md": pytorch,
     "quantization.md": quantization,

@@ -158,8 +158,10 @@ def _print_report(report: Json) -> None:
 
 
 def _print_ports(manifest: Manifest | Json) -> None:
+    from tensorkiln.runtime.io import Port
+
     rows = [
-        (kind, port["name"], port["dtype"], shape_text(port["shape"]))
+        (kind, port["name"], Port.of(port).type_name, shape_text(port["shape"]))
         for kind, ports in (("input", manifest["inputs"]), ("output", manifest["outputs"]))
         for port in ports
     ]

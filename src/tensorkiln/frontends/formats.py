@@ -51,12 +51,46 @@ class Format(NamedTuple):
 ONNX = Format("onnx.frontend.OnnxFrontend", ("onnx.ModelProto",), magic=b"")
 
 FORMATS = (
+    # A Keras model on the PyTorch back end is a module too, so this comes first.
+    Format("keras.frontend.KerasFrontend", ("keras.Layer",), is_traced=True),
+    Format("keras.files.KerasFileFrontend", magic=ZIP, member=r"model\.weights\.\w+$", extra="tensorflow"),
+    Format(
+        "keras.files.KerasFileFrontend",
+        magic=rb"\x89HDF\r\n",
+        main_files=("model.weights.h5",),
+        companions=("config.json",),
+        extra="tensorflow",
+    ),
+    Format(
+        "tensorflow.frontend.SavedModelFrontend",
+        magic=rb"\x08\x01\x12%s\n" % VARINT,
+        main_files=("saved_model.pb",),
+        companions=("variables/variables.index", "variables/variables.data-*"),
+        extra="tensorflow",
+    ),
+    Format(
+        "tensorflow.frontend.FunctionFrontend",
+        (
+            "tensorflow.python.types.core.PolymorphicFunction",
+            "tensorflow.python.types.core.ConcreteFunction",
+            "tensorflow.python.trackable.autotrackable.AutoTrackable",
+        ),
+        is_traced=True,
+        extra="tensorflow",
+    ),
     Format(
         "torch.frontend.TorchFrontend",
         ("torch.nn.Module", "torch.export.ExportedProgram"),
         is_traced=True,
     ),
     Format("tflite.frontend.TfliteFrontend", magic=rb".{4}TFL3", extra="tflite"),
+    Format(
+        "paddle.frontend.PaddleFrontend",
+        magic=rb'\s*\{\s*"base_code"|\n%s\x08\x00\x10\xff{9}\x01' % VARINT,
+        main_files=("*.json", "*.pdmodel", "__model__"),
+        companions=("{stem}.pdiparams", "__params__"),
+        extra="paddle",
+    ),
     Format("stablehlo.jitted.JaxFrontend", ("jax.stages.Wrapped", "jax.export.Exported"), is_traced=True, extra="jax"),
     Format("stablehlo.frontend.StableHloFrontend", magic=MLIR + b"|" + _JAX_EXPORT, extra="jax"),
     ONNX,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,23 @@ _ELEMENT_TYPES = {
     25: DType.UINT2,
     26: DType.INT2,
 }
+_STRING = 8
 _RENAMED = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1", "float8_e8m0fnu": "float8e8m0"}
 
 
 def tensor_type_name(dtype: DTypeLike) -> str:
     """As in "tensor(float)"."""
-    name = np.dtype(dtype).name
+    name = "string" if np.dtype(dtype).kind in "OSUT" else np.dtype(dtype).name
     return f"tensor({_RENAMED.get(name, name.replace('_', ''))})"
+
+
+@cache
+def type_named(name: str) -> np.dtype[Any]:
+    """The inverse of `tensor_type_name`."""
+    for dtype in _ELEMENT_TYPES.values():
+        if tensor_type_name(dtype.numpy) == name:
+            return dtype.numpy
+    raise ValueError(f"{name!r} does not name a tensor of numbers.")
 
 
 def numpy_type(element_type: DTypeLike | int) -> np.dtype[Any]:
@@ -111,6 +122,8 @@ class OrtValue:
         return tensor_type_name(self.numpy().dtype)
 
     def element_type(self) -> int:
+        if self.numpy().dtype.kind in "OSUT":
+            return _STRING
         dtype = DType.of(self.numpy().dtype)
         return next(number for number, known in _ELEMENT_TYPES.items() if known is dtype)
 
@@ -146,6 +159,11 @@ class OrtValue:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()
+
+
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: object = None) -> None:
+    for source, destination in zip(src, dst, strict=True):
+        destination.update_inplace(source)
 
 
 def unwrapped(value: Any) -> Any:

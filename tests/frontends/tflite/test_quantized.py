@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
+from tensorkiln import targets
 from tests.frontends.tflite.cases import window
+from tests.frontends.tflite.quantized import LAYERS, SCHEMES, dense_layer, layer, quantized_input, sparse_layer, step
 from tests.frontends.tflite.writer import (
     RELU6,
     SAME,
+    TANH,
     VALID,
     assert_agrees,
     by_litert,
@@ -19,36 +22,6 @@ from tests.frontends.tflite.writer import (
     options,
     schema,
 )
-
-#: For each scheme: the types of the activations, the weights and the biases, and the activations' zero point.
-SCHEMES = {
-    "int8": ("int8", "int8", "int32", -9),
-    "uint8": ("uint8", "uint8", "int32", 119),
-    "16x8": ("int16", "int8", "int64", 0),
-}
-#: The shape of the weights, the axis of their filters, and the options.
-LAYERS = {
-    "CONV_2D": ((24, 3, 3, 20), 0, window("Conv2D", SAME, (2, 1), fusedActivationFunction=RELU6)),
-    "DEPTHWISE_CONV_2D": ((1, 3, 3, 20), 3, window("DepthwiseConv2D", SAME, (1, 1))),
-    "FULLY_CONNECTED": ((24, 20), 0, options("FullyConnected", keepNumDims=True)),
-}
-
-
-def step(dtype):
-    return 2.0 ** (4 - np.iinfo(dtype).bits)
-
-
-def layer(graph, type, x, scheme):
-    (activations, weights, biases, zero), (shape, axis, table) = SCHEMES[scheme], LAYERS[type]
-    scales = 0.001 if scheme == "uint8" else np.linspace(0.0005, 0.002, shape[axis])
-    kernel = graph.constant(codes(*shape, dtype=weights), (scales, 135 if scheme == "uint8" else 0, axis))
-    bias = graph.constant(codes(shape[axis]).astype(biases) * 50, (scales * step(activations), 0))
-    return graph.add(type, [x, kernel, bias], table, [activations], (step(activations), zero))
-
-
-def quantized_input(graph, scheme):
-    activations, _, _, zero = SCHEMES[scheme]
-    return graph.input(activations, (-1, 7, 6, 20), (step(activations), zero))
 
 
 def operators_in(model, *inputs):
@@ -64,6 +37,26 @@ def test_a_quantized_layer(type, scheme):
     calls = [[codes(batch, 7, 6, 20, dtype=SCHEMES[scheme][0])] for batch in (1, 3)]
     model = assert_agrees(graph.file(), *calls, atol=1)
     assert any("integer" in name for name in operators_in(model, *calls[0])) == (scheme != "16x8")
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_same_padding_follows_dynamic_sizes(precision):
+    graph, same = new_model(), {"outputs": ["int8"], "quantized": (step("int8"), -9)}
+    x = graph.input("int8", (-1, -1, -1, 3), same["quantized"])
+    for type, family, shape in (
+        ("CONV_2D", "Conv2D", (20, 3, 3, 3)),
+        ("DEPTHWISE_CONV_2D", "DepthwiseConv2D", (1, 5, 5, 20)),
+    ):
+        operands = [
+            x,
+            graph.constant(codes(*shape), (0.001, 0)),
+            graph.constant(np.zeros(20, np.int32), (0.001 / 16, 0)),
+        ]
+        x = graph.add(type, operands, window(family, SAME, (2, 2)), **same)
+    model = kiln.compile(file := graph.gives(x).file(), precision=precision)
+    for shape in ((1, 1, 1), (2, 9, 14), (1, 4, 1203)):
+        np.testing.assert_allclose(model(x := codes(*shape, 3)).astype(int), by_litert(file, x)[0], atol=1)
+    assert model(codes(0, 8, 8, 3)).shape == (0, 2, 2, 20)
 
 
 @pytest.mark.on_opencl_too
@@ -108,15 +101,9 @@ def test_a_ports_scale_is_in_the_metadata():
     assert metadata == {"x0.scale": "0.5", "x0.zero_point": "120", "y.scale": "0.25", "y.zero_point": "-3"}
 
 
-def dense_layer(weights):
-    graph = new_model()
-    x = graph.input(shape=(-1, 64))
-    return graph.gives(graph.add("FULLY_CONNECTED", [x, weights(graph), None], options("FullyConnected"))).file()
-
-
 def test_dynamic_range_quantization_runs_in_integers():
     weights, scales, x = codes(24, 64), np.linspace(0.001, 0.002, 24), normal(5, 64)
-    file = dense_layer(lambda graph: graph.constant(weights, (scales, 0)))
+    file = dense_layer(lambda graph: graph.constant(weights, (scales, 0))).file()
     model, exact = kiln.compile(file), x @ (weights.T * scales)
     assert np.linalg.norm(model(x) - exact) <= 1.1 * np.linalg.norm(by_litert(file, x)[0] - exact)
     assert "integermatmul" in operators_in(model, x)
@@ -126,7 +113,7 @@ def test_dynamic_range_quantization_runs_in_integers():
 def test_weights_that_the_file_dequantizes(dtype):
     weights = (codes(24, 64) >> 8 - {ml_dtypes.int2: 2, ml_dtypes.int4: 4}.get(dtype, 8)).astype(dtype)
     scales = np.ones(24) if dtype is np.float16 else np.linspace(0.1, 0.2, 24)
-    file = dense_layer(lambda graph: graph.add("DEQUANTIZE", [graph.constant(weights, (scales, 0))]))
+    file = dense_layer(lambda graph: graph.add("DEQUANTIZE", [graph.constant(weights, (scales, 0))])).file()
     np.testing.assert_allclose(
         kiln.compile(file)(normal(3, 64)), normal(3, 64) @ (weights.astype(float).T * scales), atol=1e-3
     )
@@ -140,25 +127,52 @@ def test_weights_in_blocks_stay_quantized():
         kind = schema.QuantizationDetails.BlockwiseQuantization
         return graph.constant(weights, quantization=schema.QuantizationParametersT(detailsType=kind, details=details))
 
-    model = kiln.compile(dense_layer(blocks))
+    model = kiln.compile(dense_layer(blocks).file())
     np.testing.assert_allclose(model(x), x @ (weights.astype(float) * scales.repeat(32, 1)).T, atol=1e-4)
     assert "blockquantizedmatmul" in operators_in(model, x)
 
 
 @pytest.mark.parametrize("block", [1, 4])
 def test_sparse_weights(block):
-    blocks = normal(24, 64 // block, block) * (normal(24, 64 // block, 1, seed=1) > 0.5)
-    rows, columns = np.nonzero(blocks.any(2))
-    kind, starts = schema.SparseIndexVector, np.searchsorted(rows, np.arange(25)).astype(np.int32)
-    indices = kind.Int32Vector, schema.Int32VectorT(starts), kind.Uint8Vector, schema.Uint8VectorT(columns.astype("u1"))
-    levels = [
-        schema.DimensionMetadataT(0, 24),
-        schema.DimensionMetadataT(1, 0, *indices),
-        schema.DimensionMetadataT(0, block),
-    ]
-    sparsity = schema.SparsityParametersT(*(([0, 1], None, levels[:2]) if block == 1 else ([0, 1, 2], [1], levels)))
+    assert_agrees(sparse_layer(block).file(), [normal(3, 64)])
 
-    def weights(graph):
-        return graph.add("DENSIFY", [graph.constant(blocks[rows, columns], shape=(24, 64), sparsity=sparsity)])
 
-    assert_agrees(dense_layer(weights), [normal(3, 64)])
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_an_activation_of_several_roundings_is_one_table(dtype):
+    graph, shift = new_model(), np.iinfo(dtype).min
+    x = graph.input(dtype, (-1,), (0.06, shift + 131))
+    gate = graph.add("LOGISTIC", [x], None, [dtype], (1 / 256, shift))
+    graph.gives(graph.add("MUL", [x, gate], options("Mul"), [dtype], (0.03, shift + 9)))
+    every = np.arange(300).astype(dtype)
+    model = assert_agrees(graph.file(), [every], [every[:3]], atol=1)
+    assert kiln.compile(graph.file(), shapes={"x0": (1,)})(every[7:8]) == model(every)[7]
+    assert ("lookup" in operators_in(model, every)) == targets.host().has("avx512f")
+
+
+@pytest.mark.parametrize("zero", [-128, -3, 4])
+def test_requantization_rounds_ties_to_even_and_takes_in_the_activation(zero):
+    graph, x, weights = new_model(), codes(50, 4) // 8, codes(16, 4) // 16
+    operands = [graph.input("int8", (-1, 4), (0.25, 3)), graph.constant(weights, (0.125, 0)), None]
+    table = options("FullyConnected", fusedActivationFunction=RELU6)
+    model = kiln.compile(graph.gives(graph.add("FULLY_CONNECTED", operands, table, ["int8"], (1 / 16, zero))).file())
+    np.testing.assert_array_equal(model(x), np.rint(((x - 3.0) @ weights.T / 2).clip(0, 96)) + zero)
+    assert not {"divide", "maximum", "subtract"} & set(operators_in(model, x))
+
+
+def test_a_quantized_lstm_computes_with_its_real_numbers():
+    def file(is_quantized):
+        graph, kind = new_model(), ("int8", (1 / 128, 0)) if is_quantized else ("float32", None)
+
+        def weights(array, scale):
+            return graph.constant(array, (scale, 0)) if is_quantized else (array * scale).astype(np.float32)
+
+        x = graph.input(kind[0], (2, 9, 5), kind[1])
+        matrices = [weights(codes(6, 5 + gate // 4, seed=gate), 0.002 + gate / 1000) for gate in range(8)]
+        biases = [weights(codes(6, seed=gate).astype(np.int32), 0.003) for gate in range(4)]
+        state = [graph.tensor(kind[0], (2, 6), kind[1], isVariable=True) for _ in range(2)]
+        operands = [x, *matrices, *[None] * 3, *biases, None, None, *state]
+        table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH)
+        return graph.gives(graph.add("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, table, kind[:1], kind[1])).file()
+
+    (exact,) = by_litert(file(False), (x := codes(2, 9, 5)) / np.float32(128))
+    np.testing.assert_allclose(kiln.compile(file(True))(x), exact * 128, atol=0.51)

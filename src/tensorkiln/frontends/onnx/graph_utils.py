@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.file.protos import AttributeProto, GraphProto, NodeProto
+from tensorkiln.frontends.onnx.file.protos import AttributeProto, FunctionProto, GraphProto, NodeProto
 from tensorkiln.frontends.onnx.node import as_text
 
 #: Of bodies and function calls together.
 MAX_NESTING = 32
+#: A converter may write several nodes for one of the framework's, whose name they all have under this metadata key.
+ORIGIN = "tensorkiln.origin"
 
 
 def name_of(node: NodeProto) -> str:
-    return as_text(node.name) or f"{as_text(node.op_type)}:{as_text(next(filter(None, node.output), ''))}"
+    origin = next((entry.value for entry in node.metadata_props if entry.key == ORIGIN), node.name)
+    return as_text(origin) or f"{as_text(node.op_type)}:{as_text(next(filter(None, node.output), ''))}"
 
 
-def domain_of(node: NodeProto) -> str:
+def domain_of(node: NodeProto | FunctionProto) -> str:
     return "" if node.domain == "ai.onnx" else as_text(node.domain)
 
 

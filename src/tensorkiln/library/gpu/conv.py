@@ -131,7 +131,8 @@ def plan_depthwise(node: Node, target: Target) -> Plan | None:
     lanes = lanes_dividing(channels)
     runs = (run for run in _RUNS if is_filled_by(target, node.output.count // (4 * lanes * run)))
     # A run of pixels loads its own inputs, those of the window's overhang, and the weights.
-    run = min(runs, key=lambda run: -(-sizes.guess(width) // run) * (run * window.stride + 2 * window.size), default=1)
+    loads = {run: sizes.ceil_divide(width, run) * (run * window.stride + 2 * window.size) for run in runs}
+    run = min(loads, key=lambda run: sizes.guess(loads[run]), default=1)
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, filters: Accessor, *padding: Accessor) -> None:
         store = epilogue(channels_last(image.rank))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -42,6 +42,17 @@ class LooseModel:
         for name, array in self.weights.items():
             model.graph.initializer.append(numpy_helper.from_array(array, name))
         return model
+
+    def with_inputs(self, names: Collection[str]) -> LooseModel:
+        """These weights become its last inputs."""
+        model = self._copy_of_proto()
+        for name in names:
+            declared = model.graph.input.add(name=name).type.tensor_type
+            declared.elem_type = element_type_of(DType.of(self.weights[name].dtype))
+            declared.shape.SetInParent()
+            for size in self.weights[name].shape:
+                declared.shape.dim.add(dim_value=size)
+        return LooseModel(model, {name: array for name, array in self.weights.items() if name not in names})
 
     def _copy_of_proto(self) -> ModelProto:
         model = ModelProto()
@@ -88,10 +99,21 @@ def locations_in(model: ModelProto) -> set[str]:
     return locations
 
 
+def is_ort_format(content: Buffer) -> bool:
+    return content[4:8] == b"ORTM"
+
+
 def _parse(content: Buffer, path: Path | None) -> ModelProto:
     what = f"'{path}'" if path else "the model given as bytes"
     if not len(content):
         raise ModelError(f"{what} is empty.")
+    if is_ort_format(content):
+        from tensorkiln.frontends.onnx.file.ort_format import as_onnx
+
+        try:
+            return _checked(as_onnx(content), what)
+        except ValueError as error:
+            raise ModelError(f"{what} is a damaged .ort file: {error}. Download or convert it again.") from None
     start = content[:256]
     # A model starts with the number of its format, unless its writer has an unusual order of fields.
     looks_like_onnx = start[0] == ModelProto.IR_VERSION_FIELD_NUMBER << 3
