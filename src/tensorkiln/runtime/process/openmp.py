@@ -16,7 +16,9 @@ _MIN_SECONDS_PER_THREAD = 1e-3
 @cache
 def pause_function() -> Callable[[int], int] | None:
     """OpenMP 5's call, from whichever library PyTorch is linked with."""
-    return getattr(ctypes.CDLL(sys.modules["torch._C"].__file__), "omp_pause_resource_all", None)
+    from tensorkiln.torch_internals.dispatcher import EXTENSION_PATH
+
+    return getattr(ctypes.CDLL(EXTENSION_PATH), "omp_pause_resource_all", None)
 
 
 class PauseOpenMP:
@@ -33,7 +35,7 @@ class PauseOpenMP:
     def begin_call(self) -> None:
         is_repaid = self._is_shared and self._seconds > self._min_seconds
         # A pickled session may have come to a process without PyTorch.
-        if is_repaid and "torch._C" in sys.modules and (pause := pause_function()):
+        if is_repaid and "torch" in sys.modules and (pause := pause_function()):
             pause(_SOFT_PAUSE)
         self._start = time.perf_counter()
 
