@@ -7,6 +7,7 @@ With a log, a run takes up where the last one stopped, and an operator that ende
 """
 
 import argparse
+import copy
 import json
 import random
 import sys
@@ -106,12 +107,37 @@ def _start(operator, mode, sample) -> Callable[[], tuple[str, str]]:
             pair = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), (actual, expected))
             if any(part in operator.name for part in UNPREDICTABLE):
                 pair = pytree.tree_map_only(torch.Tensor, torch.zeros_like, pair)
-            torch.testing.assert_close(*pair, rtol=1e-3, atol=1e-4, equal_nan=True)
+            for index, (ours, theirs) in enumerate(zip(*pair, strict=True)):
+                try:
+                    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4, equal_nan=True)
+                except AssertionError:
+                    if not _is_as_accurate(ours, theirs, lambda: _run(operator, Mode("cpu"), _in_fp64(sample))[index]):
+                        raise
         except Exception as error:
             return failed("wrong" if isinstance(error, AssertionError) else "raises", error)
         return "right", ""
 
     return verdict
+
+
+def _is_as_accurate(ours, theirs, exact: Callable) -> bool:
+    """For an ill-conditioned sample: whether we are at most twice as far from float64 as PyTorch's own fp32 is."""
+    if not (torch.is_tensor(ours) and ours.dtype is theirs.dtype is torch.float32 and ours.shape == theirs.shape):
+        return False
+    reference = exact()
+    return bool((ours - reference).abs().max() <= 2 * (theirs - reference).abs().max() < 0.01 * reference.abs().max())
+
+
+def _in_fp64(sample):
+    wide = copy.copy(sample)
+    wide.input, wide.args, wide.kwargs = pytree.tree_map_only(
+        _is_fp32, torch.Tensor.double, (sample.input, sample.args, sample.kwargs)
+    )
+    return wide
+
+
+def _is_fp32(value) -> bool:
+    return torch.is_tensor(value) and value.dtype is torch.float32
 
 
 def _run(operator, mode, sample):
@@ -133,9 +159,14 @@ def _run(operator, mode, sample):
     gradients = ()
     if inputs and outputs:
         generator = torch.Generator().manual_seed(1)
-        weights = [torch.randn(y.shape, dtype=y.dtype, generator=generator).to(y.device) for y in outputs]
+        weights = [torch.randn(y.shape, dtype=_drawn(y), generator=generator).to(y) for y in outputs]
         gradients = torch.autograd.grad(outputs, inputs, weights, allow_unused=True, materialize_grads=True)
     return pytree.tree_leaves((results, tensors, gradients))
+
+
+def _drawn(y) -> torch.dtype:
+    """The same numbers, whatever the precision."""
+    return torch.complex64 if y.is_complex() else torch.float32
 
 
 def _moved(x, device):
