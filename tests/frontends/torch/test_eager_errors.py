@@ -92,7 +92,7 @@ def test_bad_values(name, way):
         (lambda x: x.masked_fill(x > 0, 1).masked_fill(x > 0, -1e9), ROW.half(), "overflow"),
         (lambda x: F.pad(x, (1, 1), value=300), WHOLE.to(torch.int8), "overflow"),
         (lambda x: x.index_add(0, x[0, :1].long(), x[:1, :1]), TABLE, "must match"),
-        (lambda x: x[x > 9].max(), ROW, "no elements"),
+        (lambda x: x[x > 9].max(), ROW, r"no elements|numel\(\) == 0"),
     ],
 )
 def test_calls_that_no_values_could_mend(function, x, message, way):
