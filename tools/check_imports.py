@@ -68,8 +68,8 @@ def private_uses() -> Iterator[str]:
             yield from (f"{path}:{node.lineno}: {name} is private to another module" for name in used)
 
 
-def pytorch_internals(tree: ast.AST) -> Iterator[tuple[int, str]]:
-    """Types are not known here, so any private attribute that the module does not define counts as PyTorch's."""
+def pytorch_internals(tree: ast.AST, *, is_for_pytorch: bool) -> Iterator[tuple[int, str]]:
+    """Types are not known here, so in a module for PyTorch, every private attribute that is not its own counts."""
     own = set(defined_names(tree))
     for node in ast.walk(tree):
         match node:
@@ -81,7 +81,7 @@ def pytorch_internals(tree: ast.AST) -> Iterator[tuple[int, str]]:
                 ast.Attribute(attr=name, value=owner)
                 | ast.Call(func=ast.Name("getattr" | "setattr" | "hasattr"), args=[owner, ast.Constant(str(name)), *_])
             ) if name not in own and not is_own(owner) and ast.unparse(owner) not in NOT_PYTORCH_INTERNALS:
-                paths = [name]
+                paths = [name] if is_for_pytorch or ast.unparse(owner).partition(".")[0] == "torch" else []
             case _:
                 continue
         yield from ((node.lineno, path) for path in paths if any(map(is_private, path.split("."))))
@@ -91,7 +91,9 @@ def stray_pytorch_internals() -> Iterator[str]:
     for path in sorted(SOURCE.rglob("*.py")):
         text = path.read_text(encoding="utf-8")
         if TORCH_INTERNALS not in path.parents and re.search(r"^\s*(import|from) (tensorkiln\.)?torch", text, re.M):
-            for line, name in pytorch_internals(ast.parse(text)):
+            for line, name in pytorch_internals(
+                ast.parse(text), is_for_pytorch="torch" in str(path.relative_to(SOURCE))
+            ):
                 yield f"{path}:{line}: {name} is private to PyTorch, so its use belongs in {TORCH_INTERNALS.name}/"
 
 
