@@ -103,7 +103,13 @@ def test_blocked_convolutions(name, tmp_path):
         for size, free in zip(model.graph.input[0].type.tensor_type.shape.dim, (2, 5, 7, 6), strict=True)
     ]
     feeds = {"x": normal(*sizes)}
-    np.testing.assert_allclose(build(model)(**feeds), peer(original, feeds)[0], rtol=1e-4, atol=1e-5)
+    wanted = peer(original, feeds)[0]
+    (in_session,) = tensorkiln.ort.InferenceSession(model.SerializeToString()).run(None, feeds)
+    np.testing.assert_allclose(in_session, wanted, rtol=1e-4, atol=1e-5)
+    with pytest.raises(kiln.UnsupportedError, match=r"does not record(.|\n)*'nchwc_block'") as refusal:
+        build(model)
+    onnx.helper.set_model_props(model, {"nchwc_block": re.search(r"this CPU it is (\d+)", str(refusal.value))[1]})
+    np.testing.assert_allclose(build(model)(**feeds), wanted, rtol=1e-4, atol=1e-5)
     assert len(kinds(model)) <= len(kinds(original)) + 1
 
 

@@ -55,7 +55,7 @@ def _read(source: OnnxSource, options: CompileOptions, readings: Readings) -> Im
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
     edges, names = EdgeBuilder(graph), {x: x.name for x in graph.inputs if x.name in ports.unchanged}
     model = ImportState(storage, functions, edges, names, options.exact_reshapes)
-    model.readings = readings
+    model.readings, model.metadata = readings, metadata_of(proto)
     for place, x in enumerate(graph.inputs):
         model.has_example |= dict.fromkeys(symbols_of(*x.shape), place in examples or x.name in examples)
     with building(graph):
@@ -73,7 +73,7 @@ def _read(source: OnnxSource, options: CompileOptions, readings: Readings) -> Im
     graph.outputs = [tensor for _, result in given if isinstance(tensor := tensor_of(result), Tensor)]
     graph.tidy()
     described = ports.describe(edges, inputs, outputs, [result for _, result in given])
-    return Imported(Network(graph, inputs + edges.tables, outputs, metadata_of(proto), described), model.tensors)
+    return Imported(Network(graph, inputs + edges.tables, outputs, model.metadata, described), model.tensors)
 
 
 def declared_manifest(proto: ModelProto, options: CompileOptions) -> Manifest:

@@ -51,6 +51,7 @@ class ImportState:
     #: The results of Fourier transforms.
     spectra: set[Tensor] = field(default_factory=set)
     readings: Readings = field(default_factory=Readings)
+    metadata: dict[str, str] = field(default_factory=dict)
     #: What has been learnt of each loop, by its node's name and its role there.
     loop_variance: dict[tuple[str, str], LoopVariance] = field(default_factory=dict)
 

@@ -7,7 +7,7 @@ here is the plain one between views that undo and restore that, and the views be
 from __future__ import annotations
 
 from tensorkiln import ops, sizes, targets
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.onnx.node import SourceNode, require_rank
 from tensorkiln.frontends.onnx.operators.conv_pool import avg_pool, global_average_pool, global_max_pool, max_pool
 from tensorkiln.frontends.onnx.operators.microsoft import fused_conv
@@ -18,30 +18,40 @@ from tensorkiln.ops.nn import resize
 from tensorkiln.sizes import Size
 
 _NCHWC = "com.microsoft.nchwc"
+_BLOCK_KEY = "nchwc_block"
 _TO_BLOCKS, _FROM_BLOCKS = (0, 1, 3, 4, 2), (0, 1, 4, 2, 3)
 #: How many elementwise operators between two of these are looked through.
 _MAX_DEPTH = 8
 
 
-def _block() -> int:
-    """A file does not say. As ONNX Runtime does, this takes it to have been saved on a CPU like this one."""
-    host = targets.host()
-    return 16 if host.has("avx512f") or host.has("neon") else 8
+def _block(node: SourceNode) -> int:
+    """ONNX Runtime does not record it. It takes that of the CPU at hand, and so does a session of the drop-in."""
+    context, host = node.scope.context, targets.host()
+    own = 16 if host.has("avx512f") or host.has("neon") else 8
+    if (stated := context.metadata.get(_BLOCK_KEY)) in ("8", "16"):
+        return int(stated)
+    if context.readings.prefers_onnxruntime:
+        return own
+    raise UnsupportedError(
+        "has its channels in blocks whose size the file does not record, and a wrong guess would give wrong results.\n"
+        f"Compile the file that it was optimised from. Or set '{_BLOCK_KEY}' in its metadata: to 16 if it was saved "
+        f"on a CPU with AVX-512 or on Arm, and else to 8. On this CPU it is {own}"
+    )
 
 
-def _blocks_of(channels: Size) -> Size:
-    message = f"has {{0}} channels, which are not blocks of {_block()}. The file was optimised for another kind of CPU"
-    ops.require(sizes.equals(channels % _block(), 0), message, channels)
-    return channels // _block()
+def _blocks_of(channels: Size, block: int) -> Size:
+    message = f"has {{0}} channels, which are not blocks of {block}. The file was optimised for another kind of CPU"
+    ops.require(sizes.equals(channels % block, 0), message, channels)
+    return channels // block
 
 
-def _blocked(x: Tensor) -> Tensor:
+def _blocked(x: Tensor, block: int) -> Tensor:
     batch, channels, height, width = x.shape
-    split = ops.reshape(x, [batch, _blocks_of(channels), _block(), height, width])
+    split = ops.reshape(x, [batch, _blocks_of(channels, block), block, height, width])
     return ops.reshape(ops.transpose(split, _TO_BLOCKS), x.shape)
 
 
-def _plain(x: Tensor, depth: int = _MAX_DEPTH) -> Tensor:
+def _plain(x: Tensor, block: int, depth: int = _MAX_DEPTH) -> Tensor:
     """The inverse of `_blocked`. Elementwise operators and concatenations are built anew on plain tensors."""
     require_rank(x, "an input", 4)
     operator, (batch, channels, height, width) = x.operator, x.shape
@@ -49,27 +59,27 @@ def _plain(x: Tensor, depth: int = _MAX_DEPTH) -> Tensor:
         return x
     is_joined = isinstance(operator, ops.Concat) and operator.axis == 1
     if depth and operator and (is_joined or isinstance(operator, ops.Elementwise)):
-        return ops.apply(operator, *(_plain(source, depth - 1) for source in inputs_of(x)))
-    split = ops.reshape(x, [batch, _blocks_of(channels), height, width, _block()])
+        return ops.apply(operator, *(_plain(source, block, depth - 1) for source in inputs_of(x)))
+    split = ops.reshape(x, [batch, _blocks_of(channels, block), height, width, block])
     return ops.reshape(ops.transpose(split, _FROM_BLOCKS), x.shape)
 
 
 @converter(
     "ReorderInput",
     domain=_NCHWC,
-    limits="The file must have been saved on a CPU with the same blocks: 16 channels with AVX-512 or ARM, and else 8.",
+    limits=f"Outside the drop-in, the file's metadata must give the size of its blocks as `{_BLOCK_KEY}`.",
 )
 def reorder_input(node: SourceNode, x: Tensor) -> Tensor:
     require_rank(x, "an input", 4)
     x = ops.move_axis(x, -1, 1) if node.flag("channels_last") else x
-    return _blocked(ops.pad_axis(x, 1, 0, -x.shape[1] % _block()))
+    return _blocked(ops.pad_axis(x, 1, 0, -x.shape[1] % _block(node)), _block(node))
 
 
 @converter("ReorderOutput", domain=_NCHWC)
 def reorder_output(node: SourceNode, x: Tensor) -> Tensor:
-    x, channels = _plain(x), node.integer("channels")
+    x, channels = _plain(x, _block(node)), node.integer("channels")
     message = "cannot take {0} of {1} channels. The file is damaged, or was optimised for another kind of CPU"
-    ops.require(sizes.within(x.shape[1] - channels, _block()) * (channels > 0), message, channels, x.shape[1])
+    ops.require(sizes.within(x.shape[1] - channels, _block(node)) * (channels > 0), message, channels, x.shape[1])
     x = ops.narrow(x, 1, 0, channels)
     return ops.move_axis(x, 1, -1) if node.flag("channels_last") else x
 
@@ -81,28 +91,28 @@ def blocked_conv(
     """Filters are blocked, and so are their channels if there are enough. An input of fewer is not blocked."""
     require_rank(weights, "weights", 4)
     filters, channels, height, width = weights.shape
-    inner = _block() if sizes.proves_at_most(_block(), channels) else 1
-    groups = _blocks_of(channels) if inner > 1 else channels
-    split = ops.reshape(weights, [_blocks_of(filters), groups, height, width, inner, _block()])
+    inner = _block(node) if sizes.proves_at_most(_block(node), channels) else 1
+    groups = _blocks_of(channels, _block(node)) if inner > 1 else channels
+    split = ops.reshape(weights, [_blocks_of(filters, _block(node)), groups, height, width, inner, _block(node)])
     weights = ops.reshape(ops.transpose(split, (0, 5, 1, 4, 2, 3)), weights.shape)
-    x = x if inner == 1 and node.integer("group", 1) == 1 else _plain(x)
-    return _blocked(fused_conv(node, x, weights, bias, skip and _plain(skip)))
+    x = x if inner == 1 and node.integer("group", 1) == 1 else _plain(x, _block(node))
+    return _blocked(fused_conv(node, x, weights, bias, skip and _plain(skip, _block(node))), _block(node))
 
 
 @converter("MaxPool", domain=_NCHWC, ignorable=["storage_order"])
 def blocked_max_pool(node: SourceNode, x: Tensor) -> Tensor:
-    return _blocked(max_pool(node, _plain(x))[0])
+    return _blocked(max_pool(node, _plain(x, _block(node)))[0], _block(node))
 
 
 @converter("AveragePool", "GlobalAveragePool", "GlobalMaxPool", domain=_NCHWC)
 def blocked_pool(node: SourceNode, x: Tensor) -> Tensor:
     pools = {"AveragePool": avg_pool, "GlobalAveragePool": global_average_pool, "GlobalMaxPool": global_max_pool}
-    return _blocked(pools[node.op_type](node, _plain(x)))
+    return _blocked(pools[node.op_type](node, _plain(x, _block(node))), _block(node))
 
 
 @converter("Upsample", domain=_NCHWC)
 def blocked_upsample(node: SourceNode, x: Tensor) -> Tensor:
-    x, scales = _plain(x), node.integers("scales")
+    x, scales = _plain(x, _block(node)), node.integers("scales")
     if len(scales) != 4 or scales[:2] != [1, 1] or min(scales) < 1:
         raise ModelError(f"needs whole scales for the height and the width alone, but has {scales}")
     transform = node.choice(
@@ -116,7 +126,7 @@ def blocked_upsample(node: SourceNode, x: Tensor) -> Tensor:
     }
     if node.choice("mode", ("nearest", "linear"), "nearest") == "linear":
         points = {axis: mapping.points(x.dtype) for axis, mapping in maps.items()}
-        return _blocked(resize.interpolate(x, points, resize.Filter()))
+        return _blocked(resize.interpolate(x, points, resize.Filter()), _block(node))
     for axis, mapping in maps.items():
         x = resize.resize_nearest(x, axis, mapping, "floor")
-    return _blocked(x)
+    return _blocked(x, _block(node))
