@@ -12,11 +12,14 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 import tensorkiln as kiln
 import tensorkiln.ort
+from tensorkiln import targets
 from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.frontends.onnx.registry import converters
 from tests.frontends.onnx.spelling import assert_agrees, build, floats, normal, parse, peer
 from tests.frontends.onnx.test_microsoft_quantized import kinds
 from tests.frontends.onnx.test_quantized_files import convolutional
+
+METADATA = {"a": "b", "nchwc_block": "16" if any(map(targets.host().has, ("avx512f", "neon"))) else "8"}
 
 
 def optimized(model, folder):
@@ -166,7 +169,7 @@ def ort_file(tmp_path_factory):
         z = Mul(rank, table)
     }"""
     model = parse(text, **WEIGHTS, same=floats([1, 1, 1, 1]), table=np.int64([[1, 2], [3, 4]]))
-    onnx.helper.set_model_props(model, {"a": "b"})
+    onnx.helper.set_model_props(model, METADATA)
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path_factory.mktemp("ort") / "model.ort"), 4
     onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -180,7 +183,7 @@ def test_the_ort_format(ort_file, tmp_path):
     for source in (ort_file.read_bytes(), tmp_path / "plain.onnx"):
         ours = tensorkiln.ort.InferenceSession(source, options if isinstance(source, bytes) else None)
         assert [each.shape for each in ours.get_inputs()] == [["N", 32, 3, 3], []]
-        assert ours.get_modelmeta().custom_metadata_map == {"a": "b"}
+        assert ours.get_modelmeta().custom_metadata_map == METADATA
         for flag in (True, False):
             feeds = {"x": normal(2, 32, 3, 3), "flag": np.array(flag)}
             for actual, expected in zip(ours.run(None, feeds), theirs.run(None, feeds), strict=True):

@@ -70,16 +70,18 @@ def _plain(x: Tensor, block: int, depth: int = _MAX_DEPTH) -> Tensor:
     limits=f"Outside the drop-in, the file's metadata must give the size of its blocks as `{_BLOCK_KEY}`.",
 )
 def reorder_input(node: SourceNode, x: Tensor) -> Tensor:
+    block = _block(node)
     require_rank(x, "an input", 4)
     x = ops.move_axis(x, -1, 1) if node.flag("channels_last") else x
-    return _blocked(ops.pad_axis(x, 1, 0, -x.shape[1] % _block(node)), _block(node))
+    return _blocked(ops.pad_axis(x, 1, 0, -x.shape[1] % block), block)
 
 
 @converter("ReorderOutput", domain=_NCHWC)
 def reorder_output(node: SourceNode, x: Tensor) -> Tensor:
-    x, channels = _plain(x, _block(node)), node.integer("channels")
+    block = _block(node)
+    x, channels = _plain(x, block), node.integer("channels")
     message = "cannot take {0} of {1} channels. The file is damaged, or was optimised for another kind of CPU"
-    ops.require(sizes.within(x.shape[1] - channels, _block(node)) * (channels > 0), message, channels, x.shape[1])
+    ops.require(sizes.within(x.shape[1] - channels, block) * (channels > 0), message, channels, x.shape[1])
     x = ops.narrow(x, 1, 0, channels)
     return ops.move_axis(x, 1, -1) if node.flag("channels_last") else x
 
@@ -89,30 +91,34 @@ def blocked_conv(
     node: SourceNode, x: Tensor, weights: Tensor, bias: Tensor | None = None, skip: Tensor | None = None
 ) -> Tensor:
     """Filters are blocked, and so are their channels if there are enough. An input of fewer is not blocked."""
+    block = _block(node)
     require_rank(weights, "weights", 4)
     filters, channels, height, width = weights.shape
-    inner = _block(node) if sizes.proves_at_most(_block(node), channels) else 1
-    groups = _blocks_of(channels, _block(node)) if inner > 1 else channels
-    split = ops.reshape(weights, [_blocks_of(filters, _block(node)), groups, height, width, inner, _block(node)])
+    inner = block if sizes.proves_at_most(block, channels) else 1
+    groups = _blocks_of(channels, block) if inner > 1 else channels
+    split = ops.reshape(weights, [_blocks_of(filters, block), groups, height, width, inner, block])
     weights = ops.reshape(ops.transpose(split, (0, 5, 1, 4, 2, 3)), weights.shape)
-    x = x if inner == 1 and node.integer("group", 1) == 1 else _plain(x, _block(node))
-    return _blocked(fused_conv(node, x, weights, bias, skip and _plain(skip, _block(node))), _block(node))
+    x = x if inner == 1 and node.integer("group", 1) == 1 else _plain(x, block)
+    return _blocked(fused_conv(node, x, weights, bias, skip and _plain(skip, block)), block)
 
 
 @converter("MaxPool", domain=_NCHWC, ignorable=["storage_order"])
 def blocked_max_pool(node: SourceNode, x: Tensor) -> Tensor:
-    return _blocked(max_pool(node, _plain(x, _block(node)))[0], _block(node))
+    block = _block(node)
+    return _blocked(max_pool(node, _plain(x, block))[0], block)
 
 
 @converter("AveragePool", "GlobalAveragePool", "GlobalMaxPool", domain=_NCHWC)
 def blocked_pool(node: SourceNode, x: Tensor) -> Tensor:
+    block = _block(node)
     pools = {"AveragePool": avg_pool, "GlobalAveragePool": global_average_pool, "GlobalMaxPool": global_max_pool}
-    return _blocked(pools[node.op_type](node, _plain(x, _block(node))), _block(node))
+    return _blocked(pools[node.op_type](node, _plain(x, block)), block)
 
 
 @converter("Upsample", domain=_NCHWC)
 def blocked_upsample(node: SourceNode, x: Tensor) -> Tensor:
-    x, scales = _plain(x, _block(node)), node.integers("scales")
+    block = _block(node)
+    x, scales = _plain(x, block), node.integers("scales")
     if len(scales) != 4 or scales[:2] != [1, 1] or min(scales) < 1:
         raise ModelError(f"needs whole scales for the height and the width alone, but has {scales}")
     transform = node.choice(
@@ -126,7 +132,7 @@ def blocked_upsample(node: SourceNode, x: Tensor) -> Tensor:
     }
     if node.choice("mode", ("nearest", "linear"), "nearest") == "linear":
         points = {axis: mapping.points(x.dtype) for axis, mapping in maps.items()}
-        return _blocked(resize.interpolate(x, points, resize.Filter()), _block(node))
+        return _blocked(resize.interpolate(x, points, resize.Filter()), block)
     for axis, mapping in maps.items():
         x = resize.resize_nearest(x, axis, mapping, "floor")
-    return _blocked(x, _block(node))
+    return _blocked(x, block)
