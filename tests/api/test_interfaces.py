@@ -25,6 +25,7 @@ OTHER_VALUES = {
     "precision": ["fp16", "bf16"],
     "shapes": [{"x": 1}, {"x": (1,)}, {"y": 1}],
     "example_shapes": [{0: (1,)}, {"0": (1,)}, {0: (2,)}],
+    "follows_onnxruntime": [True],
     "fixed_values": [
         {"x": np.zeros(2, "i4")},
         {"x": np.zeros(2, "f4")},

@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln.api import provenance
 from tensorkiln.ops.scalars import SCALARS
 from tests.diagnostics.planting import FAULTS, negative_logarithm, network, parse, random, spoil_weight, third_turn
 
@@ -170,7 +169,7 @@ def test_a_model_from_the_cache_or_from_large_bytes_finds_its_source(tmp_path, m
     cached = kiln.compile(path)
     assert "building kernels" not in cached.specializer.executable.startup.seconds
     assert cached.trace(feeds).first_bad.node == "fault"
-    monkeypatch.setattr(provenance, "_MAX_IN_MEMORY", 0)
+    monkeypatch.setattr("tensorkiln.runtime.files.snapshots._MAX_IN_MEMORY", 0)
     assert first_bad(model, **feeds).node == "fault"
 
 

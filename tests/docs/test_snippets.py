@@ -20,8 +20,6 @@ from tests.frontends.onnx.spelling import normal
 from tests.kernel import harness
 from tools.manual import ROOT, Page, pages
 
-#: What is not run, by a part of its text, and why.
-EXEMPT = {'format="onnx")': "it is Keras's own exporter, which the last release's manual advises"}
 #: What is run only where this program is installed, as it is in CI.
 NEEDS = {"--target opencl:dg2": "ocloc"}
 
@@ -106,8 +104,6 @@ def run_page(page, tmp_path, monkeypatch, capsys):
     names = scenes.common() | scenes.SCENES.get(page.path.name, dict)()
     lacking = []
     for block in page.blocks():
-        if any(part in block.text for part in EXEMPT):
-            continue
         if absent := [program for part, program in NEEDS.items() if part in block.text and not shutil.which(program)]:
             lacking += absent
         elif block.language == "python":
@@ -130,7 +126,7 @@ def test_the_kernel_of_the_architecture_page_scales_rows():
     np.testing.assert_array_equal(out, source * scale[:, None])
 
 
-@pytest.mark.parametrize("part", [*EXEMPT, *NEEDS])
+@pytest.mark.parametrize("part", NEEDS)
 def test_an_exemption_covers_one_block(part):
     assert sum(part in block.text for page in pages() for block in page.blocks()) == 1
 

@@ -21,7 +21,8 @@ from tensorkiln.runtime.files import sources
 from tensorkiln.runtime.files.snapshots import Identity
 from tensorkiln.runtime.files.sources import SourceFiles
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork.*:DeprecationWarning")
+# Python warns of a fork beside threads, and so does JAX, which other tests may have started.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork.*:DeprecationWarning", "ignore:os.fork:RuntimeWarning")
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, or mode bits")
 
 
