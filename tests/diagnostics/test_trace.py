@@ -235,3 +235,14 @@ def test_break_stops_before_a_later_fault_and_dumps_that_dispatch(command, tmp_p
     assert np.load(tmp_path / "tensors.npz")["first"].shape == (8, 64)
     status, _, notes = command("trace", model, "-i", "x=8x32", "--break", 99)
     assert (status, "there is no dispatch 99" in notes) == (2, True)
+
+
+@pytest.mark.on_opencl_too
+def test_attention_that_is_split_over_its_keys_gives_no_finding():
+    text = """(float[1, 2, 1, 16] q, float[1, 2, n, 16] k, float[1, 2, n, 16] v, bool[1, n] mask)
+        => (float[1, 2, 1, 16] y) { y = Attention(q, k, v, mask) }"""
+    feeds = {"q": normal(1, 2, 1, 16), "k": normal(1, 2, 4096, 16), "v": normal(1, 2, 4096, 16)}
+    trace = kiln.compile(parse(text, opset=23)).trace(feeds | {"mask": np.arange(4096)[None] < 9})
+    assert "split-K combine" in [dispatch.kind for dispatch in trace.dispatches]
+    assert trace.first_bad is None
+    assert all(dispatch.written.is_finite for dispatch in trace.dispatches)

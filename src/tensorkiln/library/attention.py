@@ -253,7 +253,10 @@ class Head:
 
     def store_statistics(self, index: Index, row_max: Value, total: Value) -> None:
         if self.problem.splits != 1:
-            for column, value in enumerate((row_max, total)):
+            # A trace reads all that a dispatch writes, and would blame the model for garbage or an empty split's -inf.
+            finite_max = where(row_max.equals(FLOAT32.lowest), -FLOAT32.limits.largest, row_max)
+            padding = [self.k.value(0, FLOAT32)] * (_STATISTICS - 2)
+            for column, value in enumerate((finite_max, total, *padding)):
                 self.store(index, self.problem.value_depth + column, value)
         for output in self._log_sum_exp:
             output[index] = online_softmax.log_sum_exp(row_max, total)
