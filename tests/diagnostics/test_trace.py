@@ -7,6 +7,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln.ops.scalars import SCALARS
 from tests.diagnostics.planting import FAULTS, negative_logarithm, network, parse, random, spoil_weight, third_turn
+from tests.frontends.onnx.spelling import normal
 
 X = random(4, 8)
 LOWEST = float(np.finfo(np.float32).min)
