@@ -20,6 +20,7 @@ from tensorkiln.library import online_softmax
 from tensorkiln.library.plan import Accessor, Epilogue, Order, Output, Plan, Read, SplitK, Store, row_major, stacked
 from tensorkiln.library.reduction import Combine, RowReduction
 from tensorkiln.ops.matching import operator_of, source_of, unbroadcast
+from tensorkiln.ops.nn.attention_dropout import dropout_factor
 from tensorkiln.ops.nn.key_ranges import KeyRanges
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess, product
 from tensorkiln.targets import Target
@@ -98,7 +99,7 @@ class Problem:
     ) -> Plan:
         """`combine` is that of `SplitK`, with the problem in front."""
         queries, keys, values, by_query, extras = self.attention.operands(node.inputs)
-        reads = [read_queries(queries), *(read_kv(_as_stored(x)) for x in (keys, values))]
+        reads = [read_queries(queries), *(read_kv(as_stored(x)) for x in (keys, values))]
         # Computing a range again for each head costs less than the dispatch that would store it.
         reads += [Read(x, is_once=True) for x in (*map(unbroadcast, by_query), *extras)]
         rows = (*self.heads, *self.group, self.query_count)
@@ -138,10 +139,10 @@ class Combined:
         return online_softmax.log_sum_exp(self._max.get(), self._total.get())
 
 
-def _as_stored(x: Tensor) -> Tensor:
+def as_stored(x: Tensor) -> Tensor:
     """Undo an upcast from 16 bits, since the kernels upcast as they load."""
     if isinstance(view := x.operator, ops.View):
-        source = _as_stored(source_of(x))
+        source = as_stored(source_of(x))
         return x if source is source_of(x) else ops.apply(view, source)
     is_upcast = x.operator == ops.Cast(FLOAT32) and source_of(x).dtype in HALF_TYPES
     return source_of(x) if is_upcast else x
@@ -203,6 +204,13 @@ class Head:
         ends = (self._of_query(number, index).to(INT64) for number in (0, 1))
         start, stop = (lesser(greater(end, 0), self.problem.key_count) for end in ends)
         return start.to(INT32), stop.to(INT32)
+
+    def seed_of(self, index: Index) -> Value:
+        return self._of_query(-1, index)
+
+    def dropout_factor(self, seed: Value, key: Size) -> Value:
+        """What a weight is multiplied by, once it has been added to its row's total."""
+        return dropout_factor(self.attention.dropout, seed, self.k.value(key, INT32), FLOAT32)
 
     def span_terms(self, index: Index) -> list[Value]:
         """Four numbers, none negative, whose maxima over a block of rows make its `span`."""

@@ -7,6 +7,7 @@ from functools import partial
 from tensorkiln import ops
 from tensorkiln.library.attention import plan_key_ranges
 from tensorkiln.library.cpu.attention import plan_attention
+from tensorkiln.library.cpu.attention.gradient import plan_attention_gradient
 from tensorkiln.library.cpu.conv.depthwise import plan_depthwise, plan_head, plan_stem
 from tensorkiln.library.cpu.conv.depthwise_int8 import plan_integer_depthwise
 from tensorkiln.library.cpu.conv.implicit_gemm import plan_16_bit_conv, plan_conv
@@ -28,6 +29,7 @@ from tensorkiln.library.cpu.trees.ensemble import plan_trees
 from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighted_sums
+from tensorkiln.ops.grad.attention import AttentionGradient
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.grad.embedding import SegmentSum
 from tensorkiln.ops.grad.pool import MaxPoolIndices, PoolGradient
@@ -41,6 +43,7 @@ from tensorkiln.ops.special.trees import TreeEnsemble
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
+    AttentionGradient: (plan_attention_gradient,),
     ops.Conv: (plan_stencil, plan_depthwise, plan_16_bit_conv, plan_head, plan_stem, plan_winograd, plan_conv),
     ops.MatMul: (plan_transposed_matmul, plan_narrow_matmul, plan_gemv, plan_split_matmul, plan_matmul),
     ConvWeightGradient: (plan_depthwise_gradient, plan_winograd_gradient, plan_weight_gradient),

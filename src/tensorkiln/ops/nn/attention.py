@@ -7,9 +7,9 @@ kernels run `Attention` as flash attention. Builders take `[batch, heads, length
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce as fold
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -39,6 +39,7 @@ from tensorkiln.ops.concatenation import concat
 from tensorkiln.ops.constants import constant, iota, scalar
 from tensorkiln.ops.forms import Composite
 from tensorkiln.ops.linalg import matmul
+from tensorkiln.ops.nn.attention_dropout import dropout_factors, reference_factors
 from tensorkiln.ops.nn.normalization import Softmax, softmax
 from tensorkiln.ops.reduction import log_sum_exp, reduce
 from tensorkiln.ops.scalars import SCALARS
@@ -77,6 +78,13 @@ class KeyRange(NamedTuple):
 Step: TypeAlias = tuple[str, *tuple[TensorLike | None, ...]] | KeyRange
 
 
+class Dropout(NamedTuple):
+    """Of the weights. The seeds are random int32, one for each query, as `[*batch, queries, 1]`."""
+
+    rate: float
+    seeds: Tensor
+
+
 class ScoreStep(NamedTuple):
     """A row of `SCALARS` applied to the scores, which are its operand number `position` out of `arity`."""
 
@@ -95,6 +103,7 @@ class Operands(NamedTuple, Generic[Item]):
     values: Item
     #: Of shape `[*batch, queries, 1]`: `start` and `stop`, if it has ranges; then `needs_masks`, if a step is a mask.
     #: Where that is false, it is a promise that the masks change no score inside the query's range.
+    #: Last come the seeds, if it has dropout.
     by_query: Sequence[Item]
     #: The other operands of the steps, in order. They have the shape of the scores.
     extras: Sequence[Item]
@@ -124,6 +133,8 @@ class Attention(Composite):
     has_ranges: bool = False
     #: Whether a second result holds the log-sum-exp of each query's scores, as `[*batch, queries]`.
     gives_log_sum_exp: bool = False
+    #: The share of the weights that are zeroed after the softmax. The others grow to make up for them.
+    dropout: float = 0
 
     @property
     def has_masks(self) -> bool:
@@ -131,7 +142,7 @@ class Attention(Composite):
 
     def operands(self, inputs: Sequence[Item]) -> Operands[Item]:
         queries, keys, values, *others = inputs
-        count = 2 * self.has_ranges + self.has_masks
+        count = 2 * self.has_ranges + self.has_masks + bool(self.dropout)
         return Operands(queries, keys, values, others[:count], others[count:])
 
     def operands_by_step(self, extras: Sequence[Item]) -> list[list[Item]]:
@@ -145,7 +156,7 @@ class Attention(Composite):
         are_matched = keys.shape == with_axis(queries.shape, -2, scores[-1]) and values.shape[:-1] == keys.shape[:-1]
         self.expect(are_matched, "matching sizes", queries, keys, values)
         self.expect(self.has_ranges or not self.has_masks, "ranges beside its masks", *inputs)
-        self.expect(all(x.shape == (*rows, 1) for x in by_query), "a range for each query", *by_query)
+        self.expect(all(x.shape == (*rows, 1) for x in by_query), "a range or a seed for each query", *by_query)
         self.expect(len(extras) == sum(step.arity - 1 for step in self.steps), "the operands of its steps", *extras)
         self.expect(all(extra.shape == scores for extra in extras), f"operands of shape {scores}", *extras)
         result = TensorType(queries.dtype, (*rows, values.shape[-1]))
@@ -157,19 +168,26 @@ class Attention(Composite):
             scores = apply_step(step.operation, *others[: step.position], scores, *others[step.position :])
         return scores
 
-    def reference(self, *inputs: Array) -> list[Array]:
-        queries, keys, values, by_query, extras = self.operands(inputs)
+    def reference_scores(self, operands: Operands[Array]) -> Array:
+        queries, keys, _, by_query, extras = operands
         products = queries @ keys.swapaxes(-1, -2)
         scores = self.modify(products, extras, lambda name, *operands: SCALARS[name].reference(*operands))
         if self.has_ranges:
             positions = np.arange(scores.shape[-1])
             scores = np.where((by_query[0] <= positions) & (positions < by_query[1]), scores, -np.inf)
+        return scores
+
+    def reference(self, *inputs: Array) -> list[Array]:
+        operands = self.operands(inputs)
+        scores = self.reference_scores(operands)
         weights = Softmax(-1).reference(scores)
         if self.zeroes_masked_rows:
             weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, weights)
         if self.zeroes_nan_rows:
             weights = np.where(np.isnan(weights), 0, weights)
-        result = np.asarray(weights @ values)
+        if self.dropout:
+            weights = weights * reference_factors(self.dropout, operands.by_query[-1], scores.shape[-1])
+        result = np.asarray(weights @ operands.values)
         return [result, np.logaddexp.reduce(scores, -1, initial=-np.inf)] if self.gives_log_sum_exp else [result]
 
     def scores(self, operands: Operands[Tensor]) -> Tensor:
@@ -189,6 +207,8 @@ class Attention(Composite):
         weights = masked_softmax(scores) if self.zeroes_masked_rows else softmax(scores, -1)
         if self.zeroes_nan_rows:
             weights = select(equal(weights, weights), weights, 0)
+        if self.dropout:
+            weights = multiply(weights, dropout_factors(self.dropout, operands.by_query[-1], weights))
         result = cast(matmul(weights, cast(operands.values, weights.dtype)), operands.queries.dtype)
         return [result, squeeze(log_sum_exp(scores, [-1]), -1)] if self.gives_log_sum_exp else [result]
 
@@ -196,14 +216,20 @@ class Attention(Composite):
 def attention(
     queries: Tensor, keys: Tensor, values: Tensor, steps: Sequence[Step], *, zeroes_masked_rows: bool = False
 ) -> Tensor:
-    return _attend(queries, keys, values, steps, zeroes_masked_rows=zeroes_masked_rows)[0]
+    return _attend(queries, keys, values, steps, None, zeroes_masked_rows=zeroes_masked_rows)[0]
 
 
 def attention_with_log_sum_exp(
-    queries: Tensor, keys: Tensor, values: Tensor, steps: Sequence[Step], *, zeroes_masked_rows: bool = False
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    steps: Sequence[Step],
+    *,
+    zeroes_masked_rows: bool = False,
+    dropout: Dropout | None = None,
 ) -> list[Tensor]:
     """The log-sum-exp is minus infinity for a query whose keys are all masked."""
-    return _attend(queries, keys, values, steps, zeroes_masked_rows=zeroes_masked_rows, gives_log_sum_exp=True)
+    return _attend(queries, keys, values, steps, dropout, zeroes_masked_rows=zeroes_masked_rows, gives_log_sum_exp=True)
 
 
 def attention_scores(queries: Tensor, keys: Tensor, steps: Sequence[Step]) -> Tensor:
@@ -212,17 +238,28 @@ def attention_scores(queries: Tensor, keys: Tensor, steps: Sequence[Step]) -> Te
     return Attention(score_steps, has_ranges=bool(ends)).scores(Operands(queries, keys, keys, ends, extras))
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, steps: Sequence[Step], **flags: bool) -> list[Tensor]:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, steps: Sequence[Step], dropout: Dropout | None, **flags: Any
+) -> list[Tensor]:
+    operator, inputs = attention_of(queries, keys, values, steps, dropout)
+    return add_node(replace(operator, **flags), *inputs).outputs
+
+
+def attention_of(
+    queries: Tensor, keys: Tensor, values: Tensor, steps: Sequence[Step], dropout: Dropout | None
+) -> tuple[Attention, list[Tensor]]:
+    """The operator, and its inputs broadcast to one batch."""
     score_steps, ends, extras = _split_steps(steps, queries)
-    batch = broadcast_shape(*(x.shape[:-2] for x in (queries, keys, values, *ends, *extras)))
+    rate, by_query = (dropout.rate, [*ends, dropout.seeds]) if dropout and dropout.rate else (0, ends)
+    require(int(0 <= rate <= 1), f"needs a dropout probability between 0 and 1, but got {rate}")
+    batch = broadcast_shape(*(x.shape[:-2] for x in (queries, keys, values, *by_query, *extras)))
     keys = with_shape(keys, with_axis(keys.shape, -1, queries.shape[-1]))
     values = with_shape(values, with_axis(values.shape, -2, keys.shape[-2]))
-    return add_node(
-        Attention(score_steps, arithmetic=None, has_ranges=bool(ends), **flags),
+    return Attention(score_steps, has_ranges=bool(ends), dropout=rate), [
         *(broadcast_to(x, batch + x.shape[-2:]) for x in (queries, keys, values)),
-        *(broadcast_to(end, (*batch, queries.shape[-2], 1)) for end in ends),
+        *(broadcast_to(x, (*batch, queries.shape[-2], 1)) for x in by_query),
         *(broadcast_to(extra, (*batch, queries.shape[-2], keys.shape[-2])) for extra in extras),
-    ).outputs
+    ]
 
 
 def _split_steps(steps: Sequence[Step], queries: Tensor) -> tuple[tuple[ScoreStep, ...], list[Tensor], list[Tensor]]:

@@ -20,6 +20,7 @@ import numpy as np
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT16, FLOAT32, INT64
 from tensorkiln.graph import Node, Replacement, Tensor, add_node, rule
+from tensorkiln.ops.grad.attention import AttentionGradient
 from tensorkiln.ops.matching import inputs_of, operator_of, rebroadcast, unbroadcast
 from tensorkiln.ops.nn.attention import KeyRange, Operands, ScoreStep
 from tensorkiln.ops.nn.key_ranges import ATTENDED, MASKED, KeyRanges
@@ -82,10 +83,23 @@ class _Step(NamedTuple):
         return ops.equal(operand, 0)
 
 
-@rule(ops.Attention)
-def find_key_ranges(node: Node) -> Replacement:
+def _attention_in(node: Node) -> tuple[ops.Attention, Operands[Tensor]]:
+    """The node's own, or the one that it is the gradient of."""
+    if isinstance(node.operator, AttentionGradient):
+        return node.operator.attention, node.operator.operands(node.inputs)[0]
     attention = operator_of(node, ops.Attention)
-    operands = attention.operands(node.inputs)
+    return attention, attention.operands(node.inputs)
+
+
+def _with_attention(node: Node, attention: ops.Attention, operands: Operands[Tensor]) -> Replacement:
+    if isinstance(node.operator, AttentionGradient):
+        return add_node(AttentionGradient(attention), *operands.flat, *node.operator.operands(node.inputs)[1:]).outputs
+    return add_node(attention, *operands.flat).outputs
+
+
+@rule(ops.Attention, AttentionGradient)
+def find_key_ranges(node: Node) -> Replacement:
+    attention, operands = _attention_in(node)
     queries, keys, _, by_query, extras = operands
     if attention.has_masks or queries.dtype.computed is not FLOAT32 or node.outputs[0].is_constant:
         return None
@@ -97,7 +111,7 @@ def find_key_ranges(node: Node) -> Replacement:
 
     found, needs_masks = masking.scan(scores)
     is_exact = [_are_scores_small(queries, keys, masking)] if masking.penalty < HUGE_PENALTY else []
-    given = KeyRange(*by_query) if by_query else None
+    given = KeyRange(*by_query[:2]) if attention.has_ranges else None
     if given:
         found &= given
         if math.isfinite(masking.penalty):
@@ -110,8 +124,8 @@ def find_key_ranges(node: Node) -> Replacement:
         needs_masks = ops.elementwise("or", needs_masks, ops.elementwise("not", holds))
     masks = {each.number for each in masking.masks}
     marked = tuple(each.step._replace(is_mask=each.number in masks) for each in steps)
-    inputs = operands._replace(by_query=[*found, needs_masks]).flat
-    return add_node(replace(attention, steps=marked, has_ranges=True), *inputs).outputs
+    operands = operands._replace(by_query=[*found, needs_masks, *by_query[2 * attention.has_ranges :]])
+    return _with_attention(node, replace(attention, steps=marked, has_ranges=True), operands)
 
 
 class _Masking(NamedTuple):
@@ -214,17 +228,16 @@ def fold_key_ranges(node: Node) -> Replacement:
     return ops.constant(ops.value_of(node.output)) if is_foldable else None
 
 
-@rule(ops.Attention)
+@rule(ops.Attention, AttentionGradient)
 def drop_masks_that_are_ranges(node: Node) -> Replacement:
-    attention = operator_of(node, ops.Attention)
-    queries, keys, values, by_query, extras = attention.operands(node.inputs)
+    attention, (queries, keys, values, by_query, extras) = _attention_in(node)
     if not attention.has_masks or not _is_folded(by_query[2]) or ops.value_of(by_query[2]).any():
         return None
     kept = [
         each for each in zip(attention.steps, attention.operands_by_step(extras), strict=True) if not each[0].is_mask
     ]
-    inputs = Operands(queries, keys, values, by_query[:2], [x for _, own in kept for x in own]).flat
-    return add_node(replace(attention, steps=tuple(step for step, _ in kept)), *inputs).outputs
+    operands = Operands(queries, keys, values, [*by_query[:2], *by_query[3:]], [x for _, own in kept for x in own])
+    return _with_attention(node, replace(attention, steps=tuple(step for step, _ in kept)), operands)
 
 
 def _is_folded(tensor: Tensor) -> bool:

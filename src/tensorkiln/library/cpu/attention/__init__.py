@@ -5,17 +5,16 @@ from __future__ import annotations
 from functools import partial
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import FLOAT32, HALF_TYPES
-from tensorkiln.graph import Node, Tensor
+from tensorkiln.dtypes import FLOAT32
+from tensorkiln.graph import Node
 from tensorkiln.kernel import THREADS, KernelBuilder
 from tensorkiln.library.attention import Combined, Problem
 from tensorkiln.library.cpu.attention import decoding, flash
-from tensorkiln.library.cpu.attention.head import CpuHead
+from tensorkiln.library.cpu.attention.head import CpuHead, read_by_rows
 from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, RegisterTile, microkernel_of
 from tensorkiln.library.cpu.gemm.operands import label
 from tensorkiln.library.cpu.partition import Chunk, parallel_for, unrolled_lanes
 from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major
-from tensorkiln.ops import cast
 from tensorkiln.sizes import Size, ceil_divide
 from tensorkiln.targets import Target
 
@@ -61,7 +60,7 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
                             attend()
 
     kind = label(microkernel, "attention")
-    return problem.plan(kind, node, _read_by_rows, partial(Read, is_once=True), build, _combine_splits)
+    return problem.plan(kind, node, read_by_rows, partial(Read, is_once=True), build, _combine_splits)
 
 
 def _combine_splits(
@@ -85,7 +84,3 @@ def _blocks_in_a_run(problem: Problem, block_rows: int) -> Size:
     runs = ceil_divide(4 * THREADS.size, sizes.maximum(sizes.product(problem.heads), 1))
     longest = sizes.maximum(ceil_divide(count, sizes.maximum(runs, ceil_divide(count, _MAX_RUN), 1)), 1)
     return sizes.maximum(longest * sizes.equals(problem.splits, 1), 1)
-
-
-def _read_by_rows(x: Tensor) -> Read:
-    return Read(x if x.dtype in HALF_TYPES else cast(x, FLOAT32), order=row_major(x.rank), dense_axes=1)

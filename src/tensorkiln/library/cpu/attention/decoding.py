@@ -119,6 +119,9 @@ class _FewRows:
         self._rescales[row] = rescale = math.exp_nonpositive(old_max - shift)
         total = fold(0, operator.add, lambda number: math.exp_nonpositive(scores[number] - shift))
         self._totals[row] = multiply_add(self._totals[row], rescale, total)
+        if head.attention.dropout:
+            for number in k.vectors(block.count):
+                scores[number] = scores[number] * head.dropout_factor(head.seed_of(index), block.start + number)
 
     def _add_values(self, top: Size, block: Chunk) -> None:
         k, head, width = self._k, self._head, self._width

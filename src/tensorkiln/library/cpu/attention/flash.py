@@ -85,6 +85,7 @@ class _RowBlock:
             k, queries, width, rows.count, depth, lambda n, at: head.queries[*head.index(rows.start + n), at]
         )
         multiply_keys, span, ranges = keys.scorer(tile, queries), head.span_of(rows), self._ranges()
+        seeds = self._seeds()
         maxima = [k.variable(FLOAT32.lowest, FLOAT32, lanes=tile.lanes) for _ in starts]
         totals = [k.variable(0, FLOAT32, lanes=tile.lanes) for _ in starts]
 
@@ -105,13 +106,24 @@ class _RowBlock:
             for total, rescale in zip(totals, rescales, strict=True):
                 total.set(total.get() * rescale)
 
-            def weight(number: Size, vector: int, shifts: list[Value] = shifts) -> Value:
+            def weight(number: Size, vector: int, shifts: list[Value] = shifts, block: Chunk = block) -> Value:
                 result = math.exp_nonpositive(scores.load(number * width + starts[vector], tile.lanes) - shifts[vector])
                 totals[vector].set(totals[vector].get() + result)
-                return result
+                return result * head.dropout_factor(seeds[vector], block.start + number) if seeds else result
 
             values.accumulate(tile, block, weight, scores, sums, rescales)
         self._store(sums, [x.get() for x in maxima], [x.get() for x in totals])
+
+    def _seeds(self) -> list[Value]:
+        """Those of each vector of rows, if there is dropout."""
+        if not self._head.attention.dropout:
+            return []
+        k, width = self._k, self._tile.columns
+        seeds = k.scratch(INT32, width)
+        clear(k, seeds, width)
+        for number in k.vectors(self._rows.count):
+            seeds[number] = self._head.seed_of(self._head.index(self._rows.start + number))
+        return [seeds.load(start, self._tile.lanes) for start in self._starts]
 
     def _ranges(self) -> Pointer | None:
         """The rows' starts, and then their stops."""

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensorkiln.dtypes import INT32
+from tensorkiln.dtypes import FLOAT32, HALF_TYPES, INT32
+from tensorkiln.graph import Tensor
 from tensorkiln.kernel import Value, fold_lanes, greater
 from tensorkiln.library.attention import Head, KeySpan
 from tensorkiln.library.cpu.attention.products import BLOCK_KEYS, KEY_ALIGNMENT
 from tensorkiln.library.cpu.partition import Chunk, blocks
+from tensorkiln.library.plan import Read, row_major
+from tensorkiln.ops import cast
 
 
 class CpuHead(Head):
@@ -27,3 +30,7 @@ class CpuHead(Head):
     def blocks_of(self, span: KeySpan) -> Iterator[Chunk]:
         for block in blocks(self.k, span.count, BLOCK_KEYS):
             yield Chunk(span.start + block.start, block.count)
+
+
+def read_by_rows(x: Tensor) -> Read:
+    return Read(x if x.dtype in HALF_TYPES else cast(x, FLOAT32), order=row_major(x.rank), dense_axes=1)

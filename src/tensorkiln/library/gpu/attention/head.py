@@ -124,6 +124,14 @@ class GpuHead(Head):
                 return within_range(scores, k.value(first_key + lane, INT32), *self.range_of(self.clamped_index(row)))
             return where(k.value(sizes.less(first_key + lane, self.problem.key_count), BOOL), scores, FLOAT32.lowest)
 
+    def after_dropout(self, weights: Value, row: Size, first_key: Size) -> Value:
+        """Those of neighbouring keys."""
+        if not self.attention.dropout:
+            return weights
+        seed = self.seed_of(self.clamped_index(row))
+        with self.k.vector(weights.lanes) as lane:
+            return weights * self.dropout_factor(seed, first_key + lane)
+
     def store_row_statistics(self, row: Size, is_leader: Size, row_max: Value, total: Value) -> None:
         if self.problem.has_statistics:
             is_real = sizes.less(self.first_row + row, self.problem.row_count)

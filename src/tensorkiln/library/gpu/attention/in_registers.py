@@ -57,9 +57,10 @@ class _Tile(NamedTuple):
 def suits(gpu: Gpu, kind: MmaKind, problem: Problem) -> bool:
     most = _MAX_BYTES // kind.operand.itemsize
     fit = all(isinstance(length, int) and 0 < length <= most for length in (problem.depth, problem.value_depth))
-    # With few rows, the smaller tiles of FMAs occupy more cores. And `recompute_non_finite` mends no statistics.
+    # With few rows, the smaller tiles of FMAs occupy more cores. And `recompute_non_finite` knows no statistics
+    # and no dropout.
     groups = guess(sizes.product(problem.heads) * ceil_divide(problem.row_count, 16 * _WARPS))
-    if kind.mma is Tf32Mma and (2 * groups < cores_of(gpu) or problem.has_statistics):
+    if kind.mma is Tf32Mma and (2 * groups < cores_of(gpu) or problem.has_statistics or problem.attention.dropout):
         return False
     return issubclass(kind.mma, NvidiaMma) and fit and gpu.local_bytes >= _LOCAL_BYTES
 
@@ -149,7 +150,7 @@ class _Head(GpuHead):
                         cell.sums.set(self.scores(products, cell.row, key, is_inner=is_inner))
             for row, cells in qk.cells_by_row.items():
                 for cell, weights in zip(cells, rows[row].weights([cell.sums.get() for cell in cells]), strict=True):
-                    cell.sums.set(weights)
+                    cell.sums.set(self.after_dropout(weights, row, first + cell.column))
             self._multiply(pv, self._as_fragments(qk), stage(number)[1])
 
         for row, each in rows.items():

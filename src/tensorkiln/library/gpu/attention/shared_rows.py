@@ -48,7 +48,7 @@ class SharedRows:
         self._total.set(self._total.get() * rescale + _fold(weights, operator.add))
         with k.when(sizes.less(self.place, 1)):
             self.factors[self.row] = rescale
-        return weights
+        return [self._head.after_dropout(x, self.row, block[0] + key) for x, key in zip(weights, keys, strict=True)]
 
     def finish(self) -> None:
         """The factors become those that normalise the sums."""
