@@ -7,7 +7,7 @@ from tensorkiln.ops.nn.attention_dropout import reference_factors
 from tests.library.attention_gradient_cases import CASES
 from tests.library.networks import Compiled, network_of, random
 
-LENGTHS = [(0, 4), (3, 0), (1, 2), (2, 300), (5, 7), (70, 257), (200, 131)]
+LENGTHS = [(0, 4), (3, 0), (2, 3), (2, 300), (5, 7), (70, 257), (200, 131)]
 
 
 def check_lengths(name, target=None):

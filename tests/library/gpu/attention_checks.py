@@ -5,6 +5,7 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT32
 from tensorkiln.ops.nn.attention import window_steps
+from tests.library import attention_gradient_cases
 from tests.library.attention_cases import CASES, caches_with_spare_capacity, heads
 from tests.library.gpu.direct import Scheduled
 from tests.library.networks import random
@@ -53,3 +54,11 @@ def check_tf32(gpu, length, depth):
     scheduled.check(queries, keys, values)
     queries[:, 0], keys[3, 0], values[0, 1], queries[-1, 2] = 1, -np.inf, np.inf, np.nan
     scheduled.check(queries, keys, values)
+
+
+def check_gradient(name, gpu, dtype, lengths):
+    case = attention_gradient_cases.CASES[name]
+    scheduled = Scheduled(case.function, *case.types(dtype), gpu=gpu)
+    for q, k in lengths:
+        scheduled.check(*case.arrays(q, k, dtype))
+    assert scheduled.sources[scheduled.kinds.index("attention gradient")].matrix_unit == gpu.matrix_unit

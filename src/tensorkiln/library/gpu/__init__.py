@@ -7,6 +7,7 @@ from functools import partial
 from tensorkiln import ops
 from tensorkiln.library.attention import plan_key_ranges
 from tensorkiln.library.gpu.attention import plan_attention
+from tensorkiln.library.gpu.attention.gradient import plan_attention_gradient
 from tensorkiln.library.gpu.conv import plan_conv, plan_depthwise, plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
 from tensorkiln.library.gpu.gemm.weight_only import plan_weight_only_matmul
@@ -16,6 +17,7 @@ from tensorkiln.library.gpu.subpixel_conv import plan_subpixel_conv
 from tensorkiln.library.normalization import plan_normalize, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighted_sums
+from tensorkiln.ops.grad.attention import AttentionGradient
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.nn.key_ranges import KeyRanges
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments, WeightedSums
@@ -24,6 +26,7 @@ from tensorkiln.ops.quantized.qdq import QuantizeRows
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
+    AttentionGradient: (plan_attention_gradient,),
     BlockQuantizedMatMul: (plan_weight_only_matmul,),
     ops.Conv: (plan_depthwise, plan_subpixel_conv, plan_conv),
     ConvWeightGradient: (plan_depthwise_gradient, plan_weight_gradient),

@@ -60,7 +60,7 @@ def plan_attention_gradient(node: Node, target: Target) -> Plan | None:
     problem = problem_of(node)
     vectors = 4 if target.vector_registers >= 32 else 3 if target.has_fma else 2
     tile = RegisterTile(FLOAT32, target.vector_bytes // 4, _TILE_ROWS, vectors)
-    block_keys = round_up(_MIN_BLOCK_KEYS, tile.columns)
+    block_keys = -(-_MIN_BLOCK_KEYS // tile.columns) * tile.columns
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
         store, heads, threads = epilogue(problem.order), sizes.maximum(sizes.product(problem.heads), 1), THREADS.size

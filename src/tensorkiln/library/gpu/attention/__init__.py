@@ -11,9 +11,9 @@ from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.attention import Problem
 from tensorkiln.library.gpu.attention import decoding, in_local_memory, in_registers
+from tensorkiln.library.gpu.attention.head import MIN_UNIT_KEYS, PLAIN
 from tensorkiln.library.gpu.attention.splits import combine_splits
 from tensorkiln.library.gpu.gemm import tiling
-from tensorkiln.library.gpu.gemm.mma import FmaMma, MmaKind
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read
 from tensorkiln.targets import Target
@@ -21,10 +21,6 @@ from tensorkiln.targets import Target
 #: Keys are split until each core has as many work-groups as it can hold, each of about so many rows.
 _GROUP_ROWS = 64
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 128, 64
-#: A matrix unit takes the weights in 16 bits. Fewer keys than one of its steps gain nothing by it, and are too few for
-#: those roundings to average out.
-_MIN_UNIT_KEYS = 16
-_PLAIN = MmaKind(FmaMma, FLOAT32)
 
 
 def plan_attention(node: Node, target: Target) -> Plan | None:
@@ -38,15 +34,15 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
         queries, keys, values, *_ = sources
         kind = tiling.mma_for(gpu, FLOAT32, queries.storage, keys.storage)
-        is_tiny = sizes.proves_at_most(problem.key_count, _MIN_UNIT_KEYS - 1)
+        is_tiny = sizes.proves_at_most(problem.key_count, MIN_UNIT_KEYS - 1)
         if any(x.storage is not kind.operand for x in (queries, keys, values)) or is_tiny:
-            kind = _PLAIN
+            kind = PLAIN
         few_rows = decoding.tile_rows(gpu, problem)
         if few_rows and isinstance(problem.row_count, int):
             decoding.build(k, epilogue, problem, few_rows, sources)
         elif in_registers.suits(gpu, kind, problem):
             in_registers.build(k, epilogue, problem, kind, sources)
         else:
-            in_local_memory.build(k, epilogue, problem, _PLAIN if kind.mma.needs_finite_operands else kind, sources)
+            in_local_memory.build(k, epilogue, problem, PLAIN if kind.mma.needs_finite_operands else kind, sources)
 
     return problem.plan("attention", node, Read, Read, build, combine_splits)

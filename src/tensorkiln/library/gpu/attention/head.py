@@ -9,6 +9,7 @@ from tensorkiln import sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, INT32
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, greater, where
 from tensorkiln.library.attention import Head, KeySpan, Problem, within_range
+from tensorkiln.library.gpu.gemm.mma import FmaMma, MmaKind
 from tensorkiln.library.gpu.gemm.staging import Matrix
 from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
 from tensorkiln.library.plan import Accessor, Epilogue, innermost
@@ -17,6 +18,10 @@ from tensorkiln.sizes import Index, Size, ceil_divide
 #: A band of heads has at least so many work-groups for each core.
 _BAND_GROUPS = 8
 _RADIX = 8
+#: A matrix unit takes the weights in 16 bits. Fewer keys than one of its steps gain nothing by it, and are too few for
+#: those roundings to average out.
+MIN_UNIT_KEYS = 16
+PLAIN = MmaKind(FmaMma, FLOAT32)
 
 
 class GpuHead(Head):
