@@ -20,6 +20,7 @@ from torch.fx import GraphModule, Node
 from tensorkiln.frontends.torch import saved_tensors
 from tensorkiln.frontends.torch.call import origin_of
 from tensorkiln.frontends.torch.decompositions import decompositions, without_upsample_decomposition
+from tensorkiln.frontends.torch.fused_attention import fusing_attention_dropout
 from tensorkiln.frontends.torch.partition import Partition, Region, mark_guarded
 from tensorkiln.frontends.torch.regions import network_of
 from tensorkiln.frontends.torch.symbols import example_of, is_fixed
@@ -79,7 +80,7 @@ def backend(
         decompositions=decompositions(),
         partition_fn=saved_tensors.partition,
     )
-    with nullcontext() if torch.is_grad_enabled() else without_upsample_decomposition():
+    with nullcontext() if torch.is_grad_enabled() else without_upsample_decomposition(), fusing_attention_dropout():
         return compiler(module, examples)
 
 
@@ -113,6 +114,8 @@ def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Ne
         node for node in graph.nodes if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     }
     random_nodes = {node for node in random_nodes if "attention" not in str(node.target)}
+    # In a checkpoint, AOTAutograd wraps each draw to save or to restore the generator's state.
+    random_nodes |= {node for node in graph.nodes if node.op == "call_function" and "rng_state" in operator_name(node)}
     reasons = {
         node: reason for node in graph.nodes if node not in random_nodes and (reason := unsupported_reason(node))
     }

@@ -66,7 +66,7 @@ class Partition:
         for node in self._graph.nodes:
             if node.op != "call_function" or node in self._rematerialized:
                 continue
-            if node in self._fallbacks or (node.target is operator.getitem and node.args[0] in self._fallbacks):
+            if self._falls_back(node):
                 if not open_region.isdisjoint(self._dependencies([node])):
                     steps, open_region = [*steps, open_region], set()
                 steps.append(node)
@@ -75,6 +75,12 @@ class Partition:
         ordered = [step if isinstance(step, Node) else self._region(step) for step in (*steps, open_region) if step]
         self._find_results(ordered)
         return ordered
+
+    def _falls_back(self, node: Node) -> bool:
+        """The results of a higher-order operator may be nested."""
+        return node in self._fallbacks or (
+            node.target is operator.getitem and self._falls_back(node.all_input_nodes[0])
+        )
 
     def _is_rematerialized(self, node: Node) -> bool:
         if node in self._fallbacks or node.op != "call_function":

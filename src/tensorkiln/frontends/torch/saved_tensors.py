@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.symbols import example_of
 from tensorkiln.frontends.torch.translation import unsupported_reason
 from tensorkiln.torch_internals.dispatcher import pytree
@@ -29,6 +30,7 @@ _POOL_GRADIENTS = (
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
     """Saved feature maps are channels-last, as convolutions make and read them, and max-pool indices are int32."""
     _avoid_saving_pool_inputs(joint.graph)
+    _recompute_attention_plainly(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
     outputs = pytree.tree_leaves(forward.graph.output_node().args[0])
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
@@ -53,6 +55,19 @@ def _avoid_saving_pool_inputs(graph: torch.fx.Graph) -> None:
                 for axis, size in enumerate(example.shape)
             ]
             node.update_arg(1, _call(x, aten.full.default, shape, 0, dtype=example.dtype, device=example.device))
+
+
+def _recompute_attention_plainly(graph: torch.fx.Graph) -> None:
+    """PyTorch counts its fused attention as random, and in a checkpoint would wrap it to save the generator's state."""
+    fused = aten._scaled_dot_product_flash_attention_for_cpu.default
+    for node in graph.find_nodes(op="call_function", target=fused):
+        if "recompute" in node.meta and not unsupported_reason(node):
+            heads, named = converters()[fused].arguments(node)
+            arguments = *heads, named["attn_mask"], None, 0.0, named["is_causal"], named["scale"]
+            with graph.inserting_before(node):
+                plain = graph.call_function(torch.ops.tensorkiln.attention.default, arguments)
+            node.replace_all_uses_with(plain, propagate_meta=True)
+            graph.erase_node(node)
 
 
 def _feature_maps(graph: torch.fx.Graph) -> set[Node]:

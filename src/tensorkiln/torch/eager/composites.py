@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tensorkiln.frontends.torch.fused_attention import fits_flash_attention
 from tensorkiln.torch.eager.operators import EagerOperator
 from tensorkiln.torch_internals.dispatcher import OpOverload, call_composite
 
@@ -46,31 +47,9 @@ def _attention(
     arguments = query, key, value, mask, dropout, is_causal
     if not dropout and not _needs_gradient(*arguments):
         return whole(*arguments, **named)
-    if dropout or _needs_gradient(mask) or not _fits_flash_attention(query, key, value, mask, is_causal, **named):
+    if dropout or _needs_gradient(mask) or not fits_flash_attention(query, key, value, mask, is_causal, **named):
         return call_composite(aten.scaled_dot_product_attention.default, *arguments, **named)
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, query.new_zeros(()), -math.inf)
     fused = aten._scaled_dot_product_flash_attention_for_cpu.default
     return fused(query, key, value, 0.0, is_causal, attn_mask=mask, scale=named.get("scale"))[0]
-
-
-def _fits_flash_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    is_causal: bool,
-    *,
-    enable_gqa: bool = False,
-    **_: Any,
-) -> bool:
-    if not (query.dim() == key.dim() == 4 and key.shape == value.shape and query.numel() and key.numel()):
-        return False
-    (batch, heads, _length, depth), (kv_batch, kv_heads, _kv_length, kv_depth) = query.shape, key.shape
-    return (
-        torch.backends.cuda.flash_sdp_enabled()
-        and query.dtype is key.dtype is value.dtype
-        and (batch, depth) == (kv_batch, kv_depth)
-        and (heads == kv_heads or (enable_gqa and not heads % kv_heads))
-        and (mask is None or (not is_causal and mask.dim() in (2, 4) and mask.dtype in (torch.bool, query.dtype)))
-    )

@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_symbols
 from torch.fx.node import map_aggregate
 
 from tensorkiln.errors import Error, InputError
+from tensorkiln.frontends.torch.fused_attention import fusing_attention_dropout
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, example_of, expression_of, is_fixed
 from tensorkiln.frontends.torch.translation import is_size_arithmetic
 from tensorkiln.torch.eager.memory import order_of
@@ -79,7 +80,7 @@ def trace_joint(capture: Capture, captured: CapturedState, fed: Sequence[int]) -
         examples[index] = tracer.static_tensor(x.shape, range(x.dim()), x.dtype)
     step = _JointFunction(capture.module, captured, [*captured.tensors, *fed], positions)
     try:
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), fusing_attention_dropout():
             module = tracer.graph_of(step.run, [examples[index] for index in range(len(examples))])
     except (Error, CaptureError):
         raise

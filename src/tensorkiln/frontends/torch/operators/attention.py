@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 
 from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT64
+from tensorkiln.dtypes import FLOAT32, FLOAT64, INT32
+from tensorkiln.frontends.torch import fused_attention  # noqa: F401 (It defines the operators.)
 from tensorkiln.frontends.torch.call import Call, Operand, typed
-from tensorkiln.frontends.torch.operators.creation import apply_dropout
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.grad.attention import attention_gradients
 from tensorkiln.ops.nn.attention import (
+    Dropout,
     Step,
-    attention_scores,
     attention_with_log_sum_exp,
     default_scale,
     mask_step,
@@ -20,8 +21,9 @@ from tensorkiln.ops.nn.attention import (
     scale_step,
     window_steps,
 )
-from tensorkiln.ops.reduction import log_sum_exp
-from tensorkiln.sizes import Size
+from tensorkiln.ops.special.random import random
+from tensorkiln.ops.views import broadcast_shape
+from tensorkiln.sizes import Shape
 
 
 @converter("scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu")
@@ -40,15 +42,14 @@ def attention(
     if enable_gqa and queries.rank > 2:
         keys, values = (repeat_kv(x, queries.shape[-3]) for x in (keys, values))
     steps = _steps(queries, keys, attn_mask, is_causal, scale)
-    if dropout_p:
-        scores = attention_scores(queries, keys, steps)
-        weights = _weights(scores, _zero_if_masked(ops.squeeze(log_sum_exp(scores, [-1]), -1)))
-        return ops.matmul(apply_dropout(call, weights, dropout_p)[0], ops.upcast(values))
     zeroes = attn_mask is not None
+    if dropout_p:
+        batch = broadcast_shape(*(x.shape[:-2] for x in (queries, keys, values)))
+        dropout = Dropout(dropout_p, _seeds(call, (*batch, queries.shape[-2], 1)))
+        return _with_log_sum_exp(queries, keys, values, steps, dropout, zeroes=zeroes)[0]
     if call.name == "scaled_dot_product_attention" or not call.wants(1):
         return ops.attention(queries, keys, values, steps, zeroes_masked_rows=zeroes)
-    result, logsumexp = attention_with_log_sum_exp(queries, keys, values, steps, zeroes_masked_rows=zeroes)
-    return [result, _zero_if_masked(logsumexp) if zeroes else logsumexp]
+    return _with_log_sum_exp(queries, keys, values, steps, None, zeroes=zeroes)
 
 
 @converter("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -65,16 +66,59 @@ def attention_backward(
     attn_mask: Tensor | None,
     scale: Operand | None,
 ) -> list[Tensor]:
-    """Recomputes the weights from the log-sum-exp. With dropout PyTorch decomposes attention, and never comes here."""
-    heads, gradient = keys.shape[-3], ops.upcast(gradient)
-    keys, values = (ops.upcast(repeat_kv(x, queries.shape[-3])) for x in (keys, values))
-    weights = _weights(attention_scores(queries, keys, _steps(queries, keys, attn_mask, is_causal, scale)), logsumexp)
-    delta = ops.reduce("add", ops.multiply(gradient, ops.upcast(result)), [-1])
-    grad_weights = ops.matmul(gradient, _swapped(values))
-    grad_scores = ops.multiply(ops.multiply(ops.subtract(grad_weights, delta), weights), _scale(queries, scale))
-    grad_keys = ops.matmul(_swapped(grad_scores), ops.upcast(queries))
-    grad_values = ops.matmul(_swapped(weights), gradient)
-    return [ops.matmul(grad_scores, keys), _sum_kv_groups(grad_keys, heads), _sum_kv_groups(grad_values, heads)]
+    return attention_with_seeds_backward(
+        call, gradient, result, logsumexp, queries, keys, values, attn_mask, None, 0, is_causal, scale
+    )
+
+
+@converter("tensorkiln::attention")
+def attention_with_seeds(
+    call: Call,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    seeds: Tensor | None,
+    rate: float,
+    is_causal: bool,
+    scale: Operand | None,
+) -> list[Tensor]:
+    keys, values = (repeat_kv(x, queries.shape[-3]) for x in (keys, values))
+    steps, dropout = _steps(queries, keys, mask, is_causal, scale), Dropout(rate, seeds) if seeds else None
+    return _with_log_sum_exp(queries, keys, values, steps, dropout, zeroes=mask is not None)
+
+
+@converter("tensorkiln::attention_backward")
+def attention_with_seeds_backward(
+    call: Call,
+    gradient: Tensor,
+    result: Tensor,
+    logsumexp: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    seeds: Tensor | None,
+    rate: float,
+    is_causal: bool,
+    scale: Operand | None,
+) -> list[Tensor]:
+    steps, dropout = _steps(queries, keys, mask, is_causal, scale), Dropout(rate, seeds) if seeds else None
+    return attention_gradients(gradient, queries, keys, values, steps, result, logsumexp, dropout)
+
+
+def _with_log_sum_exp(
+    queries: Tensor, keys: Tensor, values: Tensor, steps: list[Step], dropout: Dropout | None, *, zeroes: bool
+) -> list[Tensor]:
+    """PyTorch has 0 for a fully masked row, so that the weights which its backward pass makes from it are zeros."""
+    result, total = attention_with_log_sum_exp(queries, keys, values, steps, zeroes_masked_rows=zeroes, dropout=dropout)
+    return [result, ops.select(ops.equal(total, -math.inf), 0, total) if zeroes else total]
+
+
+def _seeds(call: Call, shape: Shape) -> Tensor:
+    """A float has 24 random bits, so each seed is made from two."""
+    halves = ops.cast(ops.multiply(random(call.new_key(), (2, *shape), FLOAT32), 2**16), INT32)
+    return ops.add(ops.multiply(ops.subtract(ops.index_axis(halves, 0, 0), 2**15), 2**16), ops.index_axis(halves, 0, 1))
 
 
 def _scale(queries: Tensor, scale: Operand | None) -> Tensor:
@@ -84,23 +128,3 @@ def _scale(queries: Tensor, scale: Operand | None) -> Tensor:
 def _steps(queries: Tensor, keys: Tensor, mask: Tensor | None, is_causal: bool, scale: Operand | None) -> list[Step]:
     steps = [scale_step(queries, _scale(queries, scale)), *window_steps(queries, keys, 0, right=0 if is_causal else -1)]
     return steps if mask is None else [*steps, mask_step(mask, queries)]
-
-
-def _zero_if_masked(logsumexp: Tensor) -> Tensor:
-    """PyTorch has 0 for a fully masked row, so that the weights which the backward pass makes from it are zeros."""
-    return ops.select(ops.equal(logsumexp, -math.inf), 0, logsumexp)
-
-
-def _swapped(x: Tensor) -> Tensor:
-    return ops.move_axis(x, -1, -2)
-
-
-def _weights(scores: Tensor, logsumexp: Tensor) -> Tensor:
-    return ops.exp(ops.subtract(scores, ops.unsqueeze(logsumexp, -1)))
-
-
-def _sum_kv_groups(gradient: Tensor, heads: Size) -> Tensor:
-    """The gradient of `repeat_kv`."""
-    *batch, wanted, length, depth = gradient.shape
-    grouped = ops.reshape(gradient, [*batch, heads, wanted // heads, length, depth])
-    return ops.squeeze(ops.reduce("add", grouped, [-3]), -3)
