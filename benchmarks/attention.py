@@ -2,16 +2,24 @@
 
 The data is on the device. Each case is in fp32 on a CPU and in fp16 on a GPU, unless its title names a type. The
 error is the distance from PyTorch's fp32 result, in relative norm.
+
+A backward case times the gradients alone, through `torch.compile`, and runs on the CPU only. Its memory is the peak
+growth of a fresh process's resident set over its first forward and backward pass of that length (Linux only).
 """
 
 import argparse
+import multiprocessing
+import os
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import onnx
 import torch
+import torch._functorch.config
 from torch.nn.functional import scaled_dot_product_attention
 
 import tensorkiln as kiln
@@ -34,6 +42,7 @@ class Case(NamedTuple):
     dtype: torch.dtype | None = None
     #: The case that does the same with no mask.
     full: str | None = None
+    is_backward: bool = False
 
 
 LONG, GROUPED = (1, 16, 16, 4096, 4096, 64), (1, 16, 4, 4096, 4096, 128)
@@ -56,6 +65,12 @@ CASES = {
     "unet-80": Case("Stable Diffusion 1.5, 1,024 tokens", (2, 8, 8, 1024, 1024, 80)),
     "unet-160": Case("Stable Diffusion 1.5, 256 tokens", (2, 8, 8, 256, 256, 160)),
     "vae": Case("Its VAE, one head of 512", (1, 1, 1, 4096, 4096, 512)),
+    "backward": Case("Backward, 4,096 tokens, 16 heads of 64", LONG, is_backward=True),
+    "backward-causal": Case("The same, causal", LONG, "causal", full="backward", is_backward=True),
+    "backward-gqa": Case(
+        "Backward, causal, 4,096 tokens, 9 heads of 64 on 3", (1, 9, 3, 4096, 4096, 64), "causal", is_backward=True
+    ),
+    "backward-bert": Case("Backward, BERT-base, 8 sequences of 128", (8, 12, 12, 128, 128, 64), is_backward=True),
 }
 
 
@@ -87,8 +102,67 @@ def repeated(call: Callable[[], object], times: int) -> None:
         call()
 
 
+def differentiable(case: Case, engine: str, threads: int) -> Callable[..., torch.Tensor]:
+    """Ours is compiled for any length."""
+    flags = {"is_causal": case.masking == "causal", "enable_gqa": case.sizes[1] != case.sizes[2]}
+
+    def attend(*heads: torch.Tensor) -> torch.Tensor:
+        return scaled_dot_product_attention(*heads, **flags)
+
+    return torch.compile(attend, backend="tensorkiln", options={"threads": threads}) if engine == OURS else attend
+
+
+def training_inputs(case: Case, dtype: torch.dtype) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """The queries, keys and values, laid out as projections give them, and the result's gradient."""
+    heads = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs_of(case, dtype)[0].values()]
+    for x in heads:
+        torch._dynamo.mark_dynamic(x.requires_grad_(), 2)
+    return heads, torch.randn_like(heads[0])
+
+
+def backward_contenders(
+    case: Case, arguments: argparse.Namespace
+) -> tuple[dict[str, Callable[[], object]], float, float]:
+    dtype = case.dtype or arguments.dtype or torch.float32
+    heads, gradient = training_inputs(case, dtype)
+    torch.compiler.reset()
+
+    def backward(engine: str, heads: list[torch.Tensor]) -> Callable[[], tuple[torch.Tensor, ...]]:
+        result = differentiable(case, engine, arguments.threads)(*heads)
+        return partial(torch.autograd.grad, result, heads, gradient.to(result.dtype), retain_graph=True)
+
+    calls = {engine: backward(engine, heads) for engine in (OURS, "eager")}
+    pairs = zip(calls[OURS](), backward("eager", [x.float() for x in heads])(), strict=True)
+    return calls, max(benchmark.relative_error(ours.float(), theirs) for ours, theirs in pairs), TOLERANCES[dtype]
+
+
+def training_bytes(case: Case, engine: str, dtype: torch.dtype, threads: int) -> int:
+    """To be called in a fresh process. A short pass comes first, which loads the code."""
+
+    def resident(field: str) -> int:
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    torch.set_num_threads(threads)
+    attend = differentiable(case, engine, threads)
+    for each in case._replace(sizes=(*case.sizes[:3], 40, 40, case.sizes[5])), case:
+        heads, gradient = training_inputs(each, dtype)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident("VmRSS")
+        torch.autograd.grad(attend(*heads), heads, gradient)
+    return resident("VmHWM") - before
+
+
+def measure_memory(case: Case, engine: str, arguments: argparse.Namespace) -> int:
+    # Otherwise glibc keeps freed tensors resident, and later ones seem to be free.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(training_bytes, (case, engine, arguments.dtype or torch.float32, arguments.threads))
+
+
 def contenders(case: Case, arguments: argparse.Namespace) -> tuple[dict[str, Callable[[], object]], float, float]:
     """The calls to time, Tensorkiln's error, and the most that it may be."""
+    if case.is_backward:
+        return backward_contenders(case, arguments)
     is_gpu = arguments.device != "cpu"
     dtype = case.dtype or arguments.dtype or (torch.float16 if is_gpu else torch.float32)
     inputs, mask = inputs_of(case, dtype)
@@ -124,6 +198,8 @@ def measure(names: list[str], arguments: argparse.Namespace) -> list[report.Resu
     for name, (engines, error, tolerance) in prepared.items():
         figures = {engine: {"median_seconds": seconds[f"{name} {engine}"]} for engine in engines}
         figures[OURS]["error"] = error
+        for engine in engines if name == "backward" and sys.platform == "linux" else ():
+            figures[engine]["peak_bytes"] = measure_memory(CASES[name], engine, arguments)
         if (full := CASES[name].full) in names:
             figures[OURS]["share_of_full"] = seconds[f"{name} {OURS}"] / seconds[f"{full} {OURS}"]
         results.append(report.Result(name, CASES[name].title, figures))
@@ -148,10 +224,13 @@ def main() -> int:
         parser.error("on a GPU, this needs PyTorch with CUDA.")
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
+    # A buffer that is donated could not serve a second backward pass.
+    torch._functorch.config.donated_buffer = False
 
     families: dict[str, list[str]] = {}
     for name in arguments.cases:
-        families.setdefault(CASES[name].full or name, []).append(name)
+        if arguments.device == "cpu" or not CASES[name].is_backward:
+            families.setdefault(CASES[name].full or name, []).append(name)
     results = [result for names in families.values() for result in measure(names, arguments)]
     where = {"threads": arguments.threads} if arguments.device == "cpu" else {"gpu": torch.cuda.get_device_name()}
     return report.finish("attention", __doc__.strip(), results, peers=["torch"], machine=arguments.record, **where)

@@ -224,9 +224,9 @@ def attention(figures: Figures) -> list[Row]:
     ours = figures[OURS]
     row = {TITLES[OURS]: duration(ours["median_seconds"]), "PyTorch": duration(figures["eager"]["median_seconds"])}
     share = f"{ours['share_of_full']:.2f}" if "share_of_full" in ours else ""
-    return [
-        row | _times("Ratio", ratio(figures, ["eager"])) | {"Of full attention": share, "Error": error(ours["error"])}
-    ]
+    peaks = " against ".join(size(figures[x]["peak_bytes"]) for x in (OURS, "eager") if "peak_bytes" in figures[x])
+    row |= _times("Ratio", ratio(figures, ["eager"]))
+    return [row | {"Of full attention": share, "Memory": peaks, "Error": error(ours["error"])}]
 
 
 def ocl_diffusion(figures: Figures) -> list[Row]:
