@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.symbols import example_of
-from tensorkiln.frontends.torch.translation import unsupported_reason
+from tensorkiln.frontends.torch.translation import operator_name, unsupported_reason
 from tensorkiln.torch_internals.dispatcher import pytree
 from tensorkiln.torch_internals.dynamo import min_cut_rematerialization_partition
 
@@ -32,6 +32,7 @@ def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphMo
     _avoid_saving_pool_inputs(joint.graph)
     _recompute_attention_plainly(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
+    _type_repeated_draws(joint.graph, backward.graph)
     outputs = pytree.tree_leaves(forward.graph.output_node().args[0])
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     features = _feature_maps(forward.graph).difference(outputs[: settings["num_fwd_outputs"]])
@@ -68,6 +69,16 @@ def _recompute_attention_plainly(graph: torch.fx.Graph) -> None:
                 plain = graph.call_function(torch.ops.tensorkiln.attention.default, arguments)
             node.replace_all_uses_with(plain, propagate_meta=True)
             graph.erase_node(node)
+
+
+def _type_repeated_draws(joint: torch.fx.Graph, backward: torch.fx.Graph) -> None:
+    """The nodes that draw a checkpoint's random numbers again come with no example value."""
+    for node in backward.nodes:
+        if node.op == "call_function" and operator_name(node) == "run_with_rng_state":
+            examples: Any = map_arg((node.args[1:], node.kwargs), example_of)
+            (draw, *arguments), named = examples
+            with example_of(next(x for x in joint.nodes if torch.is_tensor(example_of(x)))).fake_mode:
+                node.meta["val"] = draw(*arguments, **named)
 
 
 def _feature_maps(graph: torch.fx.Graph) -> set[Node]:
