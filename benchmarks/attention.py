@@ -13,6 +13,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -103,11 +104,11 @@ def repeated(call: Callable[[], object], times: int) -> None:
 
 
 def differentiable(case: Case, engine: str, threads: int) -> Callable[..., torch.Tensor]:
-    """Ours is compiled for any length."""
+    """The result is laid out for a projection, so neither engine copies its gradient."""
     flags = {"is_causal": case.masking == "causal", "enable_gqa": case.sizes[1] != case.sizes[2]}
 
     def attend(*heads: torch.Tensor) -> torch.Tensor:
-        return scaled_dot_product_attention(*heads, **flags)
+        return scaled_dot_product_attention(*heads, **flags).transpose(1, 2)
 
     return torch.compile(attend, backend="tensorkiln", options={"threads": threads}) if engine == OURS else attend
 
@@ -117,7 +118,7 @@ def training_inputs(case: Case, dtype: torch.dtype) -> tuple[list[torch.Tensor],
     heads = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs_of(case, dtype)[0].values()]
     for x in heads:
         torch._dynamo.mark_dynamic(x.requires_grad_(), 2)
-    return heads, torch.randn_like(heads[0])
+    return heads, torch.randn_like(heads[0].transpose(1, 2))
 
 
 def backward_contenders(
@@ -137,14 +138,14 @@ def backward_contenders(
 
 
 def training_bytes(case: Case, engine: str, dtype: torch.dtype, threads: int) -> int:
-    """To be called in a fresh process. A short pass comes first, which loads the code."""
+    """To be called in a fresh process. A short pass comes first, which compiles for any length."""
 
     def resident(field: str) -> int:
         return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
     torch.set_num_threads(threads)
     attend = differentiable(case, engine, threads)
-    for each in case._replace(sizes=(*case.sizes[:3], 40, 40, case.sizes[5])), case:
+    for each in case._replace(sizes=(*case.sizes[:3], 300, 300, case.sizes[5])), case:
         heads, gradient = training_inputs(each, dtype)
         Path("/proc/self/clear_refs").write_text("5")
         before = resident("VmRSS")
@@ -155,8 +156,8 @@ def training_bytes(case: Case, engine: str, dtype: torch.dtype, threads: int) ->
 def measure_memory(case: Case, engine: str, arguments: argparse.Namespace) -> int:
     # Otherwise glibc keeps freed tensors resident, and later ones seem to be free.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(training_bytes, (case, engine, arguments.dtype or torch.float32, arguments.threads))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(training_bytes, case, engine, arguments.dtype or torch.float32, arguments.threads).result()
 
 
 def contenders(case: Case, arguments: argparse.Namespace) -> tuple[dict[str, Callable[[], object]], float, float]:
