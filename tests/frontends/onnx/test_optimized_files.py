@@ -12,11 +12,14 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 import tensorkiln as kiln
 import tensorkiln.ort
+from tensorkiln import targets
 from tensorkiln.frontends.onnx.reader import read
 from tensorkiln.frontends.onnx.registry import converters
 from tests.frontends.onnx.spelling import assert_agrees, build, floats, normal, parse, peer
 from tests.frontends.onnx.test_microsoft_quantized import kinds
 from tests.frontends.onnx.test_quantized_files import convolutional
+
+METADATA = {"a": "b", "nchwc_block": "16" if any(map(targets.host().has, ("avx512f", "neon"))) else "8"}
 
 
 def optimized(model, folder):
@@ -103,7 +106,13 @@ def test_blocked_convolutions(name, tmp_path):
         for size, free in zip(model.graph.input[0].type.tensor_type.shape.dim, (2, 5, 7, 6), strict=True)
     ]
     feeds = {"x": normal(*sizes)}
-    np.testing.assert_allclose(build(model)(**feeds), peer(original, feeds)[0], rtol=1e-4, atol=1e-5)
+    wanted = peer(original, feeds)[0]
+    (in_session,) = tensorkiln.ort.InferenceSession(model.SerializeToString()).run(None, feeds)
+    np.testing.assert_allclose(in_session, wanted, rtol=1e-4, atol=1e-5)
+    with pytest.raises(kiln.UnsupportedError, match=r"does not record(.|\n)*'nchwc_block'") as refusal:
+        build(model)
+    onnx.helper.set_model_props(model, {"nchwc_block": re.search(r"this CPU it is (\d+)", str(refusal.value))[1]})
+    np.testing.assert_allclose(build(model)(**feeds), wanted, rtol=1e-4, atol=1e-5)
     assert len(kinds(model)) <= len(kinds(original)) + 1
 
 
@@ -160,7 +169,7 @@ def ort_file(tmp_path_factory):
         z = Mul(rank, table)
     }"""
     model = parse(text, **WEIGHTS, same=floats([1, 1, 1, 1]), table=np.int64([[1, 2], [3, 4]]))
-    onnx.helper.set_model_props(model, {"a": "b"})
+    onnx.helper.set_model_props(model, METADATA)
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path_factory.mktemp("ort") / "model.ort"), 4
     onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -174,7 +183,7 @@ def test_the_ort_format(ort_file, tmp_path):
     for source in (ort_file.read_bytes(), tmp_path / "plain.onnx"):
         ours = tensorkiln.ort.InferenceSession(source, options if isinstance(source, bytes) else None)
         assert [each.shape for each in ours.get_inputs()] == [["N", 32, 3, 3], []]
-        assert ours.get_modelmeta().custom_metadata_map == {"a": "b"}
+        assert ours.get_modelmeta().custom_metadata_map == METADATA
         for flag in (True, False):
             feeds = {"x": normal(2, 32, 3, 3), "flag": np.array(flag)}
             for actual, expected in zip(ours.run(None, feeds), theirs.run(None, feeds), strict=True):
