@@ -7,7 +7,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln.ops.scalars import SCALARS
 from tests.diagnostics.planting import FAULTS, negative_logarithm, network, parse, random, spoil_weight, third_turn
-from tests.frontends.onnx.spelling import normal
+from tests.frontends.onnx import spelling
 
 X = random(4, 8)
 LOWEST = float(np.finfo(np.float32).min)
@@ -242,8 +242,8 @@ def test_break_stops_before_a_later_fault_and_dumps_that_dispatch(command, tmp_p
 def test_attention_that_is_split_over_its_keys_gives_no_finding():
     text = """(float[1, 2, 1, 16] q, float[1, 2, n, 16] k, float[1, 2, n, 16] v, bool[1, n] mask)
         => (float[1, 2, 1, 16] y) { y = Attention(q, k, v, mask) }"""
-    feeds = {"q": normal(1, 2, 1, 16), "k": normal(1, 2, 4096, 16), "v": normal(1, 2, 4096, 16)}
-    trace = kiln.compile(parse(text, opset=23)).trace(feeds | {"mask": np.arange(4096)[None] < 9})
+    feeds = {"q": random(1, 2, 1, 16), "k": random(1, 2, 4096, 16), "v": random(1, 2, 4096, 16)}
+    trace = kiln.compile(spelling.parse(text, opset=23)).trace(feeds | {"mask": np.arange(4096)[None] < 9})
     assert "split-K combine" in [dispatch.kind for dispatch in trace.dispatches]
     assert trace.first_bad is None
     assert all(dispatch.written.is_finite for dispatch in trace.dispatches)

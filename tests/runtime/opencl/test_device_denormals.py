@@ -16,7 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 LEAST = np.finfo(np.float32).smallest_normal
 BINARY = ["add", "subtract", "multiply", "divide", "remainder", "fmod", "power", "maximum", "minimum"]
-UNARY = [name for name, each in SCALARS.items() if each.kinds == ("float",) and name not in BINARY] + ["sign"]
+OF_FLOATS = [name for name, each in SCALARS.items() if each.kinds == ("float",)]
+UNARY = [name for name in OF_FLOATS if name not in (*BINARY, "multiply_add")] + ["sign"]
 NARROW = [dtype for dtype in DType if dtype.is_float and dtype.is_storage]
 
 
