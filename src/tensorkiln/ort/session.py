@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import Error, ModelError
+from tensorkiln.errors import Error
 from tensorkiln.ort.environment import PROVIDER, Providers, check_providers
 from tensorkiln.ort.errors import Fail, translated
 from tensorkiln.ort.memory import OrtMemoryInfo
@@ -194,8 +194,7 @@ class InferenceSession:
         try:
             return compile_for_session(self._file.edited(options, ranks) if is_edited else content, threads, shapes)
         except Error as error:
-            if isinstance(error, ModelError):
-                self._file.proto  # noqa: B018 - A file that cannot even be parsed has an exception of its own.
+            self._file.proto  # noqa: B018 - A file that is not ONNX at all has an exception of its own.
             raise translated(error) from None
 
     @cached_property
