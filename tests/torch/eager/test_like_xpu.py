@@ -150,11 +150,17 @@ def test_an_encoder_that_would_take_the_fast_path():
 
 
 @pytest.mark.extended
-def test_attention_keeps_no_scores_for_its_backward_pass():
+@pytest.mark.parametrize(
+    ("queries", "keys", "mask"),
+    [((1, 2, 9), (1, 2, 9), (9, 9)), ((3, 4, 7), (3, 2, 9), (3, 1, 7, 9)), ((2, 3, 5), (2, 1, 5), None)],
+    ids=["masked", "grouped", "causal"],
+)
+def test_attention_keeps_no_scores_for_its_backward_pass(queries, keys, mask):
     def attend(device):
         torch.manual_seed(0)
-        inputs = [torch.randn(1, 2, 9, 4).to(device).requires_grad_() for _ in range(3)]
-        y = F.scaled_dot_product_attention(*inputs, torch.ones(9, 9).tril().bool().to(device))
+        inputs = [torch.randn(*shape, 4).to(device).requires_grad_() for shape in (queries, keys, keys)]
+        allowed = mask and torch.ones(mask).tril().bool().to(device)
+        y = F.scaled_dot_product_attention(*inputs, allowed, is_causal=not mask, enable_gqa=True)
         assert "Flash" in y.grad_fn.name()
         return y, torch.autograd.grad(y, inputs, torch.randn(y.shape).to(device))
 

@@ -100,6 +100,10 @@ def attention_gradients(
 
     attention, inputs = attention_of(queries, repeat_kv(keys, heads), repeat_kv(values, heads), steps, dropout)
     shapes = [x.shape[2:] for x in inputs[1:3]]
+    # Arguments may come with symbols of their own for sizes that have to be equal.
+    rows, depth = inputs[0].shape[:-1], inputs[2].shape[-1]
+    gradient, result = (ops.with_shape(x, (*rows, depth)) for x in (gradient, result))
+    log_sum_exp = ops.with_shape(log_sum_exp, rows)
     inputs = [_regrouped(x, groups) for x in inputs]
     inputs[1:3] = (
         ops.broadcast_to(ops.unsqueeze(ops.with_shape(x, (*groups[:2], *shape)), 2), (*groups, *shape))
