@@ -124,6 +124,8 @@ def test_models_that_are_dropped_leave_nothing_behind(count, tmp_path, record_pr
                 assert each(normal(3, width))[0].shape == (3, width)
 
     come_and_go(range(1, first := 3 + count // 5))
+    # The first artifact that is large enough to be leased starts the one thread that serves all leases.
+    come_and_go([first + count])
     before = holdings()
     for start in range(0, count, 25):
         come_and_go(range(first + start, first + min(start + 25, count)))
