@@ -11,7 +11,7 @@ Only the names exported here are public. Each is imported when it is first used.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.errors import ArtifactError, DeviceError, Error, InputError, ModelError, UnsupportedError
+from tensorkiln.errors import ArtifactError, ContextError, DeviceError, Error, InputError, ModelError, UnsupportedError
 from tensorkiln.runtime.process.threads import on_large_stack as _on_large_stack
 from tensorkiln.version import __version__
 
@@ -20,12 +20,15 @@ if TYPE_CHECKING:
     from tensorkiln.api.devices import devices
     from tensorkiln.api.model import Model
     from tensorkiln.api.tools import compare, quantize
+    from tensorkiln.language.model import LanguageModel, language_model
 
 __all__ = [
     "ArtifactError",
+    "ContextError",
     "DeviceError",
     "Error",
     "InputError",
+    "LanguageModel",
     "Model",
     "ModelError",
     "UnsupportedError",
@@ -33,6 +36,7 @@ __all__ = [
     "compare",
     "compile",
     "devices",
+    "language_model",
     "load",
     "quantize",
 ]
@@ -41,6 +45,8 @@ _HOMES = {
     "compare": "api.tools",
     "compile": "api.compile",
     "devices": "api.devices",
+    "language_model": "language.model",
+    "LanguageModel": "language.model",
     "load": "api.compile",
     "Model": "api.model",
     "quantize": "api.tools",

@@ -60,6 +60,10 @@ class InputError(Error):
         self.code = code
 
 
+class ContextError(InputError):
+    """A prompt does not fit a language model's context."""
+
+
 class SourceNeededError(InputError):
     """A diagnostic needs the model's source, which is not at hand. The message says why, and what to do."""
 

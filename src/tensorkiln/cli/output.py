@@ -83,18 +83,21 @@ def seconds_text(seconds: float) -> str:
 
 
 @contextmanager
-def showing_progress() -> Iterator[Callable[[str], None]]:
-    """Gives a function that takes the name of each step. Nothing is shown unless the work turns out to be long."""
+def showing_progress(steps: int | None = None) -> Iterator[Callable[[str], None]]:
+    """Gives a function that takes the name of each step. Nothing is shown unless the work turns out to be long.
+
+    If it is known about how many steps there will be, a terminal shows a bar.
+    """
     with ExitStack() as cleanup:
-        progress = _Progress(cleanup)
+        progress = _Progress(cleanup, steps)
         yield progress.step
 
 
 class _Progress:
-    """A spinner on a terminal, and a line for each step elsewhere."""
+    """A spinner or a bar on a terminal, and a line for each step elsewhere."""
 
-    def __init__(self, cleanup: ExitStack) -> None:
-        self._cleanup = cleanup
+    def __init__(self, cleanup: ExitStack, steps: int | None) -> None:
+        self._cleanup, self._steps = cleanup, steps
         self._started = time.perf_counter()
         self._current = ""
         self._show: Callable[[str], None] | None = None
@@ -102,7 +105,8 @@ class _Progress:
     def step(self, name: str) -> None:
         self._current = name
         if self._show is None:
-            self._show = self._start_spinner() if sys.stderr.isatty() else self._start_lines()
+            on_terminal = self._start_bar if self._steps else self._start_spinner
+            self._show = on_terminal() if sys.stderr.isatty() else self._start_lines()
         self._show(name)
 
     def _start_spinner(self) -> Callable[[str], None]:
@@ -111,6 +115,20 @@ class _Progress:
 
         status = self._cleanup.enter_context(Console(stderr=True).status("", refresh_per_second=4))
         return lambda name: status.update(Text(name))
+
+    def _start_bar(self) -> Callable[[str], None]:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+        columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
+        task, begun = self._cleanup.enter_context(bar).add_task(""), set()
+
+        def show(name: str) -> None:
+            begun.add(name.partition(":")[0])  # A count may follow.
+            bar.update(task, description=name, completed=len(begun) - 0.5, total=max(self._steps or 0, len(begun)))
+
+        return show
 
     def _start_lines(self) -> Callable[[str], None]:
         def show(name: str) -> None:

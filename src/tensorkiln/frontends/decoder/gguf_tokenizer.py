@@ -146,7 +146,6 @@ def added_token(token: int, text: str, *, special: bool, rstrip: bool = False) -
 
 def _added_tokens(fields: Metadata, *, is_sentencepiece: bool) -> list[Json]:
     """The tokens that are found in the text before it is cut into words."""
-    named = {fields.token_id(name) for name in ("bos", "eos", "eot", "eom")}
     # Phi-3's markers swallow the white space after them, which a GGUF file has no key to say.
     is_phi3 = is_sentencepiece and fields.get("general.architecture", str, "") == "phi3"
     kinds = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
@@ -154,7 +153,7 @@ def _added_tokens(fields: Metadata, *, is_sentencepiece: bool) -> list[Json]:
         added_token(
             token,
             text,
-            special=fields.types[token] != TokenType.USER_DEFINED or token in named,
+            special=fields.types[token] != TokenType.USER_DEFINED,
             rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
         )
         for text, token in fields.ids.items()
@@ -180,10 +179,7 @@ def _byte_level(fields: Metadata) -> tuple[Json, bool]:
     if (family := _FAMILIES.get(name)) is None:
         problem = f"is {name!r}" if name else "is not named in tokenizer.ggml.pre, so the file must be converted again"
         raise UnsupportedError(f"the file's pre-tokeniser {problem}. Tensorkiln knows {', '.join(sorted(_FAMILIES))}.")
-    merges = [merge.split(" ") for merge in fields.array("merges", str)]
-    for merge in merges:
-        if len(merge) != 2 or not fields.ids.keys() >= {*merge, "".join(merge)}:
-            raise ModelError(f"the file's merge {' '.join(merge)[:80]!r} does not join two of its tokens into a third.")
+    merges = fields.array("merges", str)
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class TextSpec:
-    #: The text of a `tokenizer.json`. A model that has none takes and gives token ids alone.
+    #: A stored `TokenIndex`. A model that has none takes and gives token ids alone.
     tokenizer: bytes = field(default=b"", repr=False)
     chat_template: str | None = field(default=None, repr=False)
     #: By the names under which a chat template knows them, such as `bos_token`.
@@ -20,7 +20,7 @@ class TextSpec:
     sampling: Mapping[str, float] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
-        """One line of JSON, and then the tokeniser as it is, so that its megabytes are not parsed twice."""
+        """One line of JSON, and then the tokeniser as it is."""
         header = {name: value for name, value in vars(self).items() if name != "tokenizer"}
         return json.dumps(header).encode() + b"\n" + self.tokenizer
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.decoder.gguf_tokenizer import Metadata, TokenType, added_token, tokenizer_of
 from tensorkiln.frontends.decoder.text_spec import TextSpec
+from tensorkiln.frontends.decoder.token_index import TokenIndex
 
 #: All that `text_spec_of_folder` reads. None of them has to exist.
 TEXT_FILES = (
@@ -51,10 +52,15 @@ def text_spec_of_gguf(metadata: Mapping[str, Any]) -> TextSpec:
         for text in _ENDINGS
         if text in fields.ids and fields.types[fields.ids[text]] != TokenType.NORMAL
     ]
+    special = {name: fields.tokens[token] for name, token in named.items() if token is not None}
+    try:
+        tokenizer = _indexed(tokenizer_of(fields), special.values())
+    except ValueError as error:
+        raise ModelError(f"the file's vocabulary is inconsistent: {error}.") from error
     return TextSpec(
-        tokenizer=_encoded(tokenizer_of(fields)),
+        tokenizer=tokenizer,
         chat_template=fields.get("tokenizer.chat_template", str, "") or None,
-        special_tokens={name: fields.tokens[token] for name, token in named.items() if token is not None},
+        special_tokens=special,
         end_ids=_distinct(ends),
         sampling=_numbers(
             {name: fields.get(f"general.sampling.{key}", float, None) for name, key in _GGUF_SAMPLING.items()}
@@ -86,10 +92,10 @@ def _read_folder(folder: Path) -> TextSpec:
     stated = generation.get("eos_token_id", (genai.get("model") or model).get("eos_token_id"))
     ends = list(stated) if isinstance(stated, list) else [stated]
     if tokenizer:
-        added = _complete(tokenizer, settings, special.values())
+        added = _complete(tokenizer, settings)
         ends += [added[text] for text in _ENDINGS | {special.get("eos_token")} if text in added]
     return TextSpec(
-        tokenizer=_encoded(tokenizer) if tokenizer else b"",
+        tokenizer=_indexed(tokenizer, special.values()) if tokenizer else b"",
         chat_template=_template(folder, settings),
         special_tokens=special,
         end_ids=_distinct(ends),
@@ -103,7 +109,7 @@ def _read_folder(folder: Path) -> TextSpec:
     )
 
 
-def _complete(tokenizer: dict[str, Any], settings: Mapping[str, Any], special: Iterable[str]) -> dict[str, int]:
+def _complete(tokenizer: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, int]:
     """Adds the tokens that only the settings list, and switches off what would cut, pad or vary a prompt.
 
     Gives the ids of all added tokens.
@@ -114,8 +120,6 @@ def _complete(tokenizer: dict[str, Any], settings: Mapping[str, Any], special: I
     added = {token["content"]: token for token in tokenizer.get("added_tokens", [])}
     for number, token in (settings.get("added_tokens_decoder") or {}).items():
         added.setdefault(token["content"], added_token(int(number), token["content"], special=False) | token)
-    for text in added.keys() & special:
-        added[text]["special"] = True
     tokenizer["added_tokens"] = sorted(added.values(), key=lambda token: int(token["id"]))
     return {text: token["id"] for text, token in added.items()}
 
@@ -150,8 +154,12 @@ def _document(file: Path) -> dict[str, Any]:
     return document
 
 
-def _encoded(tokenizer: Mapping[str, Any]) -> bytes:
-    return json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+def _indexed(tokenizer: dict[str, Any], special: Collection[str]) -> bytes:
+    for token in tokenizer["added_tokens"]:
+        if token["special"] or token["content"] in special or token["content"] in _ENDINGS:
+            # Found before the text is normalised, which is what lets a message escape one.
+            token.update(special=True, normalized=False)
+    return TokenIndex.of(tokenizer).to_bytes()
 
 
 def _distinct(ids: Iterable[int | None]) -> tuple[int, ...]:

@@ -22,6 +22,20 @@ class Lock:
         self._lock = threading.RLock()
         _locks.add(self)
 
+    def run_if_free(self, function: Callable[[], object]) -> bool:
+        """Calls the function under the lock, unless another thread holds that."""
+        lock = self._lock
+        try:
+            if is_free := lock.acquire(blocking=False):
+                function()
+        finally:
+            # A KeyboardInterrupt may come before `is_free` is set, but the lock knows its owner.
+            try:  # noqa: SIM105 (`suppress` runs Python, in which one could come too.)
+                lock.release()
+            except RuntimeError:
+                pass
+        return is_free
+
     if TYPE_CHECKING:
 
         def __enter__(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Language models: text in and text out, around a compiled decoder. `model` is the way in."""
