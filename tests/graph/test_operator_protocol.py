@@ -7,6 +7,7 @@ import pytest
 
 from tensorkiln import ops, targets
 from tensorkiln.graph import Operator
+from tensorkiln.ops.forms import Folded
 from tensorkiln.schedule import new_context
 
 for module in pkgutil.iter_modules(ops.__path__):
@@ -29,6 +30,7 @@ def test_an_operator_is_complete(kind):
     is_the_schedules_own = kind in (ops.Constant, ops.Require, ops.ReadSize, *new_context(targets.host()).handlers)
     assert (
         is_the_schedules_own
+        or issubclass(kind, Folded)
         or (
             overrides(kind, ops.View, "source_index")
             if issubclass(kind, ops.View)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tensorkiln import InputError, UnsupportedError
-from tensorkiln.ops.quantized.formats import GGUF_FORMATS
+from tensorkiln.ops.quantized.formats import FORMATS
 from tests.ops.single_node import Fed, Single, floats, integers, normal
 
 
@@ -46,10 +46,10 @@ def test_quantised_convolution():
     Single("QLinearConv", *inputs, np.float32(0.05), np.uint8(128), bias, group=2, pads=[1, 1, 1, 1]).check()
 
 
-@pytest.mark.parametrize("name", GGUF_FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if FORMATS[name].codes])
 def test_packed_formats(name):
-    data = Fed(integers(0, 256, 6 * GGUF_FORMATS[name].size, dtype=np.uint8))
-    shape = [2, 3 * GGUF_FORMATS[name].elements]
+    data = Fed(integers(0, 256, 6 * FORMATS[name].size, dtype=np.uint8))
+    shape = [2, 3 * FORMATS[name].elements]
     with np.errstate(all="ignore"):
         unpack = Single("DequantizePacked", data, format=f"gguf:{name}", shape=shape, opset=29)
         unpack.check(oracle=Single.by_standard, tolerance=1e-7)

@@ -100,3 +100,8 @@ class Composite(Operator):
     def expand(self, *inputs: Any, **unused: Any) -> Tensor | Sequence[Tensor]:
         """The same results from simpler operators, given a `Tensor` for each input."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Folded(Operator):
+    """Prepares a weight from constants. Constant folding runs its reference, so it needs no lowering."""

@@ -1,131 +1,192 @@
-"""The block quantisation formats of GGUF, as ggml lays them out, each with a decoder to fp32."""
+"""Block quantisation formats as data: ggml's, and those of ONNX's integer weights. One reference decoder serves all.
+
+A row of a matrix is a run of blocks. In each, a weight is `scale * code + minimum`, where a scale and a minimum hold
+for a *group* of neighbouring weights, and a code may stand for an entry of a table.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, UINT16
-from tensorkiln.graph import Tensor
-from tensorkiln.ops.arithmetic import bitcast
-from tensorkiln.ops.nn.resize import CoordinateMap, resize_nearest
-
-_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 
 
-class Blocks:
-    """Reads the fields of `[blocks, bytes]`. Each comes out as `[blocks, numbers]`."""
+class Plane(NamedTuple):
+    """A bit plane: so many bits of each of some numbers. None of them crosses a byte."""
 
-    def __init__(self, data: Tensor) -> None:
-        self._data = data
-
-    def _bytes(self, start: int, count: int) -> Tensor:
-        return ops.narrow(self._data, 1, start, count)
-
-    def signed(self, start: int, count: int) -> Tensor:
-        return ops.cast(self._bytes(start, count), INT8)
-
-    def half(self, start: int) -> Tensor:
-        low, high = (ops.cast(self._bytes(index, 1), UINT16) for index in (start, start + 1))
-        return bitcast(ops.add(low, ops.multiply(high, 256)), FLOAT16)
-
-    def codes(self, start: int, count: int, bits: int, run: int = 1) -> Tensor:
-        """`count` codes. Each run of bytes gives its lowest bits first, then the next, and so on."""
-        blocks, planes = self._data.shape[0], 8 // bits
-        runs = ops.reshape(self._bytes(start, count // planes), [blocks, count // planes // run, 1, run])
-        shifted = ops.elementwise("shift_right", runs, ops.constant(np.arange(0, 8, bits)[:, None], UINT8))
-        return ops.cast(ops.reshape(ops.elementwise("and", shifted, (1 << bits) - 1), [blocks, count]), INT32)
+    bits: int
+    #: For each number, where its bits start, counting from the lowest of the block's first byte.
+    offsets: tuple[int, ...]
 
 
-def _combined(low: Tensor, high: Tensor, bits: int, zero: int = 0) -> Tensor:
-    return ops.subtract(ops.add(low, ops.multiply(high, 1 << bits)), zero)
+class Field(NamedTuple):
+    """Integers in a block. Each is its bits from all planes, the first lowest, less `zero`."""
+
+    planes: tuple[Plane, ...]
+    zero: int = 0
+    #: For two's complement: the top bit is flipped before `zero`, which is that bit's value, is subtracted.
+    is_signed: bool = False
+
+    @property
+    def bits(self) -> int:
+        return sum(plane.bits for plane in self.planes)
+
+    @property
+    def length(self) -> int:
+        return len(self.planes[0].offsets)
+
+    def read(self, blocks: Array) -> Array:
+        """From `[blocks, bytes]` to `[blocks, length]`."""
+        numbers = np.zeros((len(blocks), self.length), np.int16)
+        for plane in reversed(self.planes):
+            places, shifts = np.divmod(plane.offsets, 8)
+            numbers = numbers << plane.bits | blocks[:, places] >> shifts.astype(np.uint8) & (1 << plane.bits) - 1
+        return (numbers ^ self.zero if self.is_signed else numbers) - self.zero
 
 
-def _repeated(x: Tensor, like: Tensor) -> Tensor:
-    return resize_nearest(x, 1, CoordinateMap(like.shape[1], x.shape[1], 0, like.shape[1]), "floor")
+class Factor(NamedTuple):
+    """The scales or the minima of a block: the float at a byte, times a constant, times an integer for each group."""
+
+    start: int
+    multipliers: Field | None = None
+    times: float = 1
+    dtype: DType = FLOAT16
+
+    def read(self, blocks: Array) -> Array:
+        """From `[blocks, bytes]` to `[blocks, groups]`."""
+        stored = np.ascontiguousarray(blocks[:, self.start : self.start + self.dtype.itemsize])
+        factor: Array = stored.view(self.dtype.numpy).astype(np.float32) * np.float32(self.times)
+        return factor * self.multipliers.read(blocks) if self.multipliers else factor
 
 
-def _scaled(scales: Tensor, codes: Tensor) -> Tensor:
-    return ops.multiply(_repeated(ops.cast(scales, FLOAT32), codes), ops.cast(codes, FLOAT32))
-
-
-def _shifted(x: Tensor, offsets: Tensor, sign: int = 1) -> Tensor:
-    return ops.add(x, ops.multiply(_repeated(ops.cast(offsets, FLOAT32), x), sign))
-
-
-def _non_linear(codes: Tensor) -> Tensor:
-    return ops.take(ops.constant(_NON_LINEAR, FLOAT32), codes, 0)
-
-
-def _q5_1(b: Blocks) -> Tensor:
-    return _shifted(_scaled(b.half(0), _combined(b.codes(8, 32, 4, 16), b.codes(4, 32, 1), 4)), b.half(2))
-
-
-def _q2_k(b: Blocks) -> Tensor:
-    scales, minima = (ops.narrow(b.codes(0, 32, 4, 16), 1, start, 16) for start in (0, 16))
-    return _shifted(_scaled(_scaled(b.half(80), scales), b.codes(16, 256, 2, 32)), _scaled(b.half(82), minima), -1)
-
-
-def _q3_k(b: Blocks) -> Tensor:
-    scales = _combined(b.codes(96, 16, 4, 8), b.codes(104, 16, 2, 4), 4, 32)
-    return _scaled(_scaled(b.half(108), scales), _combined(b.codes(32, 256, 2, 32), b.codes(0, 256, 1, 32), 2, 4))
-
-
-def _with_six_bit_scales(b: Blocks, codes: Tensor) -> Tensor:
-    """The super-block of `q4_k` and `q5_k`: eight sub-blocks, each with a 6-bit scale and a 6-bit minimum."""
-
-    def field(which: int) -> Tensor:
-        whole, rest = b.codes(4 + 4 * which, 4, 8), ops.narrow(b.codes(12, 8, 4, 4), 1, 4 * which, 4)
-        front, back = ops.elementwise("and", whole, 63), _combined(rest, ops.elementwise("shift_right", whole, 6), 4)
-        return _scaled(b.half(2 * which), ops.concat([front, back], 1))
-
-    return _shifted(_scaled(field(0), codes), field(1), -1)
-
-
-def _q5_k(b: Blocks) -> Tensor:
-    return _with_six_bit_scales(b, _combined(b.codes(48, 256, 4, 32), b.codes(16, 256, 1, 32), 4))
-
-
-def _q6_k(b: Blocks) -> Tensor:
-    codes = _combined(b.codes(0, 256, 4, 64), b.codes(128, 256, 2, 32), 4, 32)
-    return _scaled(_scaled(b.half(208), b.signed(192, 16)), codes)
-
-
-def _iq4_xs(b: Blocks) -> Tensor:
-    scales = _combined(b.codes(4, 8, 4), b.codes(2, 8, 2), 4, 32)
-    return _scaled(_scaled(b.half(0), scales), _non_linear(b.codes(8, 256, 4, 16)))
-
-
-def _mxfp4(b: Blocks) -> Tensor:
-    doubled = np.array([0, 1, 2, 3, 4, 6, 8, 12])
-    scale = ops.take(ops.constant(2.0 ** np.arange(-128, 128), FLOAT32), b.codes(0, 1, 8), 0)
-    return _scaled(scale, ops.take(ops.constant([*doubled, *-doubled], FLOAT32), b.codes(1, 32, 4, 16), 0))
-
-
-class Format(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockFormat:
+    name: str
     #: The weights and the bytes in one block.
     elements: int
     size: int
-    decode: Callable[[Blocks], Tensor]
+    scale: Factor
+    #: None for plain floats, whose block is its scale.
+    codes: Field | None = None
+    minimum: Factor | None = None
+    #: What each code stands for, within int8.
+    table: tuple[int, ...] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def group(self) -> int:
+        """How many weights share a scale and a minimum."""
+        return self.elements // (self.scale.multipliers.length if self.scale.multipliers else 1)
+
+    def row_bytes(self, columns: int) -> int:
+        return columns // self.elements * self.size
+
+    def decode(self, data: Array) -> Array:
+        """From `[..., bytes]` of whole blocks to `[..., weights]` in fp32."""
+        blocks = data.reshape(-1, self.size)
+        weights = self.scale.read(blocks)[..., None]
+        if self.codes:
+            codes = self.codes.read(blocks).reshape(*weights.shape[:2], self.group)
+            weights = weights * (np.array(self.table, np.int8)[codes] if self.table else codes)
+        if self.minimum:
+            weights += self.minimum.read(blocks)[..., None]
+        return weights.reshape(*data.shape[:-1], data.shape[-1] // self.size * self.elements)
 
 
-GGUF_FORMATS = {
-    "q4_0": Format(32, 18, lambda b: _scaled(b.half(0), ops.subtract(b.codes(2, 32, 4, 16), 8))),
-    "q4_1": Format(32, 20, lambda b: _shifted(_scaled(b.half(0), b.codes(4, 32, 4, 16)), b.half(2))),
-    "q5_0": Format(32, 22, lambda b: _scaled(b.half(0), _combined(b.codes(6, 32, 4, 16), b.codes(2, 32, 1), 4, 16))),
-    "q5_1": Format(32, 24, _q5_1),
-    "q8_0": Format(32, 34, lambda b: _scaled(b.half(0), b.signed(2, 32))),
-    "q8_1": Format(32, 36, lambda b: _scaled(b.half(0), b.signed(4, 32))),
-    "q2_k": Format(256, 84, _q2_k),
-    "q3_k": Format(256, 110, _q3_k),
-    "q4_k": Format(256, 144, lambda b: _with_six_bit_scales(b, b.codes(16, 256, 4, 32))),
-    "q5_k": Format(256, 176, _q5_k),
-    "q6_k": Format(256, 210, _q6_k),
-    "iq4_nl": Format(32, 18, lambda b: _scaled(b.half(0), _non_linear(b.codes(2, 32, 4, 16)))),
-    "iq4_xs": Format(256, 136, _iq4_xs),
-    "tq2_0": Format(256, 66, lambda b: _scaled(b.half(64), ops.subtract(b.codes(0, 256, 2, 32), 1))),
-    "mxfp4": Format(32, 17, _mxfp4),
-}
+def _plane(start: int, count: int, bits: int, run: int = 1) -> Plane:
+    """From the byte `start` on, each run of bytes gives its lowest bits to as many numbers, then its next bits..."""
+    each = run * 8 // bits
+    return Plane(bits, tuple(8 * (start + n // each * run + n % run) + n % each // run * bits for n in range(count)))
+
+
+def _field(*planes: Plane, zero: int = 0) -> Field:
+    return Field(planes, zero)
+
+
+def _signed_bytes(start: int, count: int) -> Field:
+    return Field((_plane(start, count, 8),), 128, is_signed=True)
+
+
+def _nibbles(start: int, shift: int, count: int) -> tuple[int, ...]:
+    return tuple(8 * (start + n) + shift for n in range(count))
+
+
+def _six_bit_factor(which: int) -> Factor:
+    """Of `q4_k` and `q5_k`. Four multipliers have a byte each, and lend its top two bits to the other four."""
+    start = 4 + 4 * which
+    low = Plane(4, _nibbles(start, 0, 4) + _nibbles(12, 4 * which, 4))
+    high = Plane(2, _nibbles(start, 4, 4) + _nibbles(start, 6, 4))
+    return Factor(2 * which, _field(low, high), -1 if which else 1)
+
+
+_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+_GGML_FORMATS = (
+    BlockFormat("f32", 1, 4, Factor(0, dtype=FLOAT32)),
+    BlockFormat("f16", 1, 2, Factor(0)),
+    BlockFormat("bf16", 1, 2, Factor(0, dtype=BFLOAT16)),
+    BlockFormat("q4_0", 32, 18, Factor(0), _field(_plane(2, 32, 4, 16), zero=8)),
+    BlockFormat("q4_1", 32, 20, Factor(0), _field(_plane(4, 32, 4, 16)), Factor(2)),
+    BlockFormat("q5_0", 32, 22, Factor(0), _field(_plane(6, 32, 4, 16), _plane(2, 32, 1), zero=16)),
+    BlockFormat("q5_1", 32, 24, Factor(0), _field(_plane(8, 32, 4, 16), _plane(4, 32, 1)), Factor(2)),
+    BlockFormat("q8_0", 32, 34, Factor(0), _signed_bytes(2, 32)),
+    BlockFormat("q8_1", 32, 36, Factor(0), _signed_bytes(4, 32)),
+    BlockFormat(
+        "q2_k",
+        256,
+        84,
+        Factor(80, _field(Plane(4, _nibbles(0, 0, 16)))),
+        _field(_plane(16, 256, 2, 32)),
+        Factor(82, _field(Plane(4, _nibbles(0, 4, 16))), -1),
+    ),
+    BlockFormat(
+        "q3_k",
+        256,
+        110,
+        Factor(108, _field(_plane(96, 16, 4, 8), _plane(104, 16, 2, 4), zero=32)),
+        _field(_plane(32, 256, 2, 32), _plane(0, 256, 1, 32), zero=4),
+    ),
+    BlockFormat("q4_k", 256, 144, _six_bit_factor(0), _field(_plane(16, 256, 4, 32)), _six_bit_factor(1)),
+    BlockFormat(
+        "q5_k", 256, 176, _six_bit_factor(0), _field(_plane(48, 256, 4, 32), _plane(16, 256, 1, 32)), _six_bit_factor(1)
+    ),
+    BlockFormat(
+        "q6_k",
+        256,
+        210,
+        Factor(208, _signed_bytes(192, 16)),
+        _field(_plane(0, 256, 4, 64), _plane(128, 256, 2, 32), zero=32),
+    ),
+    BlockFormat("iq4_nl", 32, 18, Factor(0), _field(_plane(2, 32, 4, 16)), table=_NON_LINEAR),
+    BlockFormat(
+        "iq4_xs",
+        256,
+        136,
+        Factor(0, _field(_plane(4, 8, 4), _plane(2, 8, 2), zero=32)),
+        _field(_plane(8, 256, 4, 16)),
+        table=_NON_LINEAR,
+    ),
+    BlockFormat("tq2_0", 256, 66, Factor(64), _field(_plane(0, 256, 2, 32), zero=1)),
+    BlockFormat(
+        "mxfp4", 32, 17, Factor(0, None, 0.5, DType.FLOAT8_E8M0FNU), _field(_plane(1, 32, 4, 16)), table=_DOUBLED_FP4
+    ),
+)
+
+#: By ggml's names, in lower case.
+FORMATS = {each.name: each for each in _GGML_FORMATS}
+
+
+@cache
+def integer_format(bits: int, elements: int, scale: DType, zero: int | None) -> BlockFormat:
+    """As ONNX quantises weights: a scale, unsigned codes in order, and a zero point if none is given."""
+    end = scale.itemsize + elements * bits // 8
+    codes = _field(_plane(scale.itemsize, elements, bits), zero=zero or 0)
+    minimum = Factor(0, _field(_plane(end, 1, 8)), -1, scale) if zero is None else None
+    return BlockFormat(f"int{bits}", elements, end + (zero is None), Factor(0, dtype=scale), codes, minimum)

@@ -15,7 +15,8 @@ from tensorkiln.ops.arithmetic import saturating_cast
 from tensorkiln.ops.checks import as_length
 from tensorkiln.ops.nn.resize import CoordinateMap, resize_nearest
 from tensorkiln.ops.quantized import qdq
-from tensorkiln.ops.quantized.formats import GGUF_FORMATS, Blocks
+from tensorkiln.ops.quantized.blocks import decode_blocks
+from tensorkiln.ops.quantized.formats import FORMATS
 from tensorkiln.ops.quantized.qdq import to_codes
 
 
@@ -165,14 +166,14 @@ def quantized_conv(
     return _requantize(sums, x_scale, _per_filter(weights_scale, 1, weights), scale, zero)
 
 
-@converter("DequantizePacked", limits=f"Only GGUF's formats {', '.join(GGUF_FORMATS)}.")
+@converter("DequantizePacked", limits=f"Only GGUF's formats {', '.join(FORMATS)}.")
 def dequantize_packed(node: SourceNode, x: Tensor) -> Tensor:
     name, shape = node.text("format"), node.integers("shape")
-    if not name.startswith("gguf:") or (format := GGUF_FORMATS.get(name.removeprefix("gguf:"))) is None:
+    if not name.startswith("gguf:") or (format := FORMATS.get(name.removeprefix("gguf:"))) is None:
         raise UnsupportedError(f"has the format '{name}', which is not supported")
     if x.dtype is not UINT8 or not shape or shape[-1] % format.elements:
         raise ModelError(f"cannot make the shape {shape} from {x.type} in blocks of {format.elements}")
-    blocks = math.prod(shape) // format.elements
-    data = ops.reshape(ops.with_shape(x, [blocks * format.size]), [blocks, format.size])
-    values = ops.reshape(format.decode(Blocks(data)), [as_length(size, "sizes") for size in shape])
-    return ops.cast(values, node.dtype("output_dtype", FLOAT32))
+    lengths = [as_length(size, "sizes") for size in shape]
+    rows, row_bytes = math.prod(shape[:-1]), format.row_bytes(shape[-1])
+    data = ops.reshape(ops.with_shape(x, [rows * row_bytes]), [rows, row_bytes])
+    return ops.cast(ops.reshape(decode_blocks(data, format), lengths), node.dtype("output_dtype", FLOAT32))
