@@ -35,10 +35,10 @@ class Stream:
         self._returned = [(port.name, number) for number, port in enumerate(outputs) if port.name not in state.values()]
         self.inputs = tuple(inputs[number] for number in self._fed)
         self.outputs = tuple(outputs[number] for _, number in self._returned)
-        #: The axis along which each state input is appended to, for those that are. An output that feeds several
-        #: inputs is not, since the others would read it without its spare capacity.
-        self._axes = {
-            source: alias["axis"]
+        #: For the state inputs that are updated in place. An output that feeds several inputs is not, since the others
+        #: would read it without its spare capacity.
+        self._aliases = {
+            source: alias
             for source, result in self._feedback.items()
             if (alias := program["inputs"][source].get("room"))
             and alias["output"] == result
@@ -112,21 +112,24 @@ class Stream:
         arrays: list[Any] = [None] * len(self._all_inputs)
         for source in self._feedback:
             arrays[source] = self._initial[source] if source in self._initial else self._zeros(source, named)
-        new_buffer: Callable[[Any, int], Any] = StateBuffer.of
+        new_buffer: Callable[[Any, int, bool], Any] = StateBuffer.of
         if self._device:
             from tensorkiln.runtime.opencl.tensors import DeviceStateBuffer
 
             new_buffer = DeviceStateBuffer.of
             arrays = [None if array is None else upload(self._device, array) for array in arrays]
-        self._state_buffers = {source: new_buffer(arrays[source], axis) for source, axis in self._axes.items()}
+        self._state_buffers = {
+            source: new_buffer(arrays[source], alias["axis"], alias["grows"]) for source, alias in self._aliases.items()
+        }
         for source, state_buffer in self._state_buffers.items():
             arrays[source] = state_buffer.first(arrays[source].shape[state_buffer.axis])
         return arrays
 
     def _zeros(self, source: int, named: Mapping[int | str, int]) -> Array:
-        port, shape = self._all_inputs[source], []
+        port, alias, shape = self._all_inputs[source], self._aliases.get(source), []
+        growing = alias["axis"] if alias and alias["grows"] else None
         for axis, label in enumerate(port.shape):
-            size = label if isinstance(label, int) else 0 if axis == self._axes.get(source) else named.get(label)
+            size = label if isinstance(label, int) else 0 if axis == growing else named.get(label)
             if size is None:
                 raise InputError(
                     f"the state '{port.name}' has shape {format_shape(port.shape)}, and no input tells the size "

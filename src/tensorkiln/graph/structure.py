@@ -229,6 +229,9 @@ class Network:
     metadata: dict[str, str] = field(default_factory=dict)
     #: If it has strings or maps, how those become the tensors above.
     edges: EdgeInfo | None = None
+    #: From the name of each donated input to that of the output which is its new value. The compiled model writes that
+    #: into the input's own memory, and does not have it as an output.
+    donated: dict[str, str] = field(default_factory=dict)
 
 
 _insertion_point: ContextVar[tuple[Graph, tuple[str, ...]]] = ContextVar("insertion_point")

@@ -101,7 +101,7 @@ class _Lowering:
         layout.addresses |= {weight: layout.add(0) for weight in self.weights}
         self._kernels: dict[str, int] = {}
         self._given = [*self.weights, *(port.tensor.buffer for port in program.inputs)]
-        self._read_only = {STATUS, ENTROPY, *self._given}
+        self._read_only = {STATUS, ENTROPY, *self._given} - {x.tensor.buffer for x in program.inputs if x.is_donated}
         self._dispatches: list[DispatchInfo] = []
         self._checks: list[CheckInfo] = []
 
@@ -267,7 +267,9 @@ class _Lowering:
 def _bytes_moved(step: Launch) -> Size:
     tensors = {tensor.buffer: tensor for tensor in (*step.reads, *step.writes)}
     counts = {buffer: product(tensor.shape) for buffer, tensor in tensors.items()}
-    if step.kind in ("elementwise", "copy") and {"gather", "slice"} & {*step.operators}:
+    if step.touched is not None:
+        counts = {buffer: minimum(count, step.touched) for buffer, count in counts.items()}
+    elif step.kind in ("elementwise", "copy") and {"gather", "slice"} & {*step.operators}:
         # It reads no more of a table than it writes.
         counts = {buffer: minimum(count, product(step.writes[0].shape)) for buffer, count in counts.items()}
     return total(count * buffer.dtype.itemsize for buffer, count in counts.items())

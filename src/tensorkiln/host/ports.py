@@ -92,7 +92,8 @@ class Ports:
         described = cast(InputInfo, {**self._describe(port), "bounds": list(map(bounds, port.tensor.shape))})
         for number, output in enumerate(self._program.outputs):
             if (alias := output.tensor.alias) and alias == port.tensor.alias:
-                described["room"] = {"axis": alias.axis, "capacity": self._alias_capacities[alias], "output": number}
+                slot = self._alias_capacities[alias]
+                described["room"] = {"axis": alias.axis, "capacity": slot, "output": number, "grows": alias.grows}
         return described
 
     def _describe(self, port: Port) -> PortSlots:
@@ -109,4 +110,5 @@ class Ports:
 
 
 def describe_port(port: Port) -> PortInfo:
-    return {"name": port.tensor.name, "dtype": port.tensor.buffer.dtype.label, "shape": list(port.labels)}
+    described = PortInfo(name=port.tensor.name, dtype=port.tensor.buffer.dtype.label, shape=list(port.labels))
+    return {**described, "is_donated": True} if port.is_donated else described

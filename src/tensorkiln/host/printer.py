@@ -100,7 +100,9 @@ class _Printer:
         text = f"{self._name(tensor.buffer)} {tensor.buffer.dtype}[{', '.join(map(str, tensor.shape))}]"
         if list(tensor.order) != sorted(tensor.order):
             text += f" in order {tensor.order}"
-        return text + (f" with spare capacity along {tensor.alias.axis}" if tensor.alias else "")
+        if alias := tensor.alias:
+            text += f" with spare capacity along {alias.axis}" if alias.grows else " that may be donated"
+        return text
 
     def _listed(self, values: Iterable[Buffer | Size | Symbol]) -> str:
         return ", ".join(self._name(value) if isinstance(value, Buffer) else str(value) for value in values)

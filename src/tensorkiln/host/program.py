@@ -15,14 +15,16 @@ CALL = Symbol("call", below=1 << 62)
 
 
 class Alias(NamedTuple):
-    """Spare capacity along one axis, shared by an input and the output that appends to it.
+    """Donation at run time: an input and the output that updates it may share memory, with spare capacity on one axis.
 
-    The caller chooses `capacity`, and 0 means none. Both tensors lie as if the axis were at least that long. Whenever
-    the output's axis is no longer than that, it lies in the input's memory, and only the new elements are written.
+    The caller chooses `capacity`, and 0 keeps them apart. Both tensors lie as if the axis were at least that long.
+    Whenever the output's axis is no longer than that, it lies in the input's memory, and only what changes is written.
     """
 
     axis: int
     capacity: Symbol
+    #: False if the output has the input's shape, so that spare capacity is of no use.
+    grows: bool = True
 
 
 @dataclass(eq=False)
@@ -40,7 +42,7 @@ class Stored:
         """The shape that decides where each element lies."""
         if self.alias is None:
             return self.shape
-        axis, capacity = self.alias
+        axis, capacity, _ = self.alias
         return (*self.shape[:axis], maximum(self.shape[axis], capacity.size), *self.shape[axis + 1 :])
 
 
@@ -61,6 +63,8 @@ class Launch:
     remarks: tuple[str, ...] = ()
     #: Those of the `origins` that its heavy node has, if it has one.
     anchors: tuple[str, ...] = ()
+    #: For an update in place: no more elements than this are read from any one tensor, or written to it.
+    touched: Size | None = None
 
 
 @dataclass(eq=False)
@@ -184,6 +188,8 @@ class Port:
     tensor: Stored
     #: For each axis, its constant size or the name that users know it by.
     labels: tuple[int | str, ...]
+    #: Whether it is an input that steps write to.
+    is_donated: bool = False
 
 
 @dataclass(eq=False)

@@ -92,6 +92,7 @@ def _bind_input(target: Target) -> Function:
         is_equivalent = binding.call(PythonApi.PyArray_EquivTypes, array[_Array.DTYPE], port[BoundPort.DTYPE]) & 0xFF
         leave_if(is_equivalent.equals(0), 0)
     flags = where(_room(context, port) > 0, k.value(_ALIGNED), _ROW_MAJOR | _ALIGNED)
+    flags |= port[BoundPort.IS_DONATED] * _WRITEABLE
     leave_if((array[_Array.FLAGS] & flags).differs(flags), 0)
 
     context[port[BoundPort.ADDRESS]] = array[_Array.DATA]

@@ -16,7 +16,8 @@ def verify(program: Program) -> None:
     ports = [port.tensor for port in (*program.inputs, *program.outputs)]
     _expect(len({tensor.buffer for tensor in ports}) == len(ports), "two ports share a buffer")
     given = {*program.weights, *(port.tensor.buffer for port in program.inputs)}
-    state = _State({THREADS, CALL}, {STATUS, *given}, given)
+    donated = {port.tensor.buffer for port in program.inputs if port.is_donated}
+    state = _State({THREADS, CALL}, {STATUS, *given}, given - donated)
     for tensor in (port.tensor for port in program.inputs):
         atoms = [as_atom(size) for size in tensor.shape if not isinstance(size, int)]
         _expect(all(isinstance(atom, Symbol) for atom in atoms), f"input '{tensor.name}' has a compound size")

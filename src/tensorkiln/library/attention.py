@@ -3,7 +3,8 @@
 The query heads that share their keys and values are packed as the rows of one matrix, so a shared head is read once for
 all of them. A task takes a block of those rows, and visits only the keys that one of them attends to. If that makes few
 tasks, each takes one split of the keys, and a second dispatch combines them (Dao et al., "Flash-Decoding for
-long-context inference", 2023). The number of splits follows from the sizes alone.
+long-context inference", 2023). The number of splits follows from the sizes alone. On a cache of slots it does not
+even follow the batch or the capacity, so a sequence's result is the same in any company.
 """
 
 from __future__ import annotations
@@ -11,11 +12,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, cast
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, HALF_TYPES, INT32, INT64
 from tensorkiln.graph import Node, Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Value, greater, lesser, math, multiply_add, where
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, greater, lesser, math, multiply_add, where
 from tensorkiln.library import online_softmax
 from tensorkiln.library.plan import Accessor, Epilogue, Order, Output, Plan, Read, SplitK, Store, row_major, stacked
 from tensorkiln.library.reduction import Combine, RowReduction
@@ -45,17 +47,22 @@ class Problem:
     #: The factor of the only step, if that multiplies the scores by a number between 0 and 1.
     scale: float | None
     splits: Size = 1
+    #: No split is shorter, unless it is the last. So there may be empty ones.
+    min_split_keys: int = 0
 
     @staticmethod
     def of(node: Node) -> Problem:
         queries, keys, values = node.inputs[:3]
         batch, own = queries.shape[:-2], [unbroadcast(x).shape for x in (keys, values)]
-        axis = len(batch)
-        while axis and isinstance(batch[axis - 1], int) and all(shape[axis - 1] == 1 for shape in own):
+        attention, axis = operator_of(node, ops.Attention), len(batch)
+        while (
+            axis > attention.has_slots
+            and isinstance(batch[axis - 1], int)
+            and all(shape[axis - 1] == 1 for shape in own)
+        ):
             axis -= 1
         axis = axis if guess(product(batch[axis:])) > 1 else len(batch)
         lengths = queries.shape[-2], keys.shape[-2], keys.shape[-1], values.shape[-1]
-        attention = operator_of(node, ops.Attention)
         number = ops.number_in(node.inputs[-1]) if [x.operation for x in attention.steps] == ["multiply"] else None
         return Problem(attention, batch[:axis], batch[axis:], *lengths, number if number and 0 < number < 1 else None)
 
@@ -82,6 +89,9 @@ class Problem:
         """With enough splits for so many tasks, if it may ever have few queries and many keys."""
         # A task that has no column of the result to combine could not give a log-sum-exp.
         is_empty = self.attention.gives_log_sum_exp and not sizes.proves_at_most(1, self.value_depth)
+        if self.attention.has_slots and not is_empty:
+            tasks = sizes.maximum(product(self.heads[1:]) * ceil_divide(self.row_count, task_rows), 1)
+            return replace(self, splits=sizes.clamp(wanted_tasks // tasks, 1, max_splits), min_split_keys=min_keys)
         if self.query_count == self.key_count or guess(self.query_count) > _MAX_SPLIT_QUERIES or is_empty:
             return self
         tasks = sizes.maximum(product(self.heads) * ceil_divide(self.row_count, task_rows), 1)
@@ -166,6 +176,22 @@ class KeySpan:
         return sizes.at_most(self.inner_start, first) * sizes.at_most(first + count, self.inner_stop)
 
 
+class _InSlot:
+    """The keys or the values in a cache of slots, as one sequence sees them."""
+
+    def __init__(self, cache: Accessor, slot: Size) -> None:
+        self._cache, self._slot = cache, slot
+
+    def __getitem__(self, index: Index) -> Value:
+        return self._cache[self._slot, *index[1:]]
+
+    def pointer(self, index: Index) -> Pointer:
+        return self._cache.pointer((self._slot, *index[1:]))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+
 class Head:
     """One head of keys and values with its rows of queries, as a task sees them."""
 
@@ -185,6 +211,11 @@ class Head:
         self._store = store
         #: Where its keys and values are.
         self.batch = (*head, *[0] * len(problem.group))
+        if self.attention.has_slots:
+            # A device goes on after a bad slot has been reported.
+            slots, given = self.keys.shape[0], self._of_query(self.attention.slots_number, (*self.batch, 0))
+            slot = k.size(greater(lesser(given, slots - 1), 0), below=slots)
+            self.keys, self.values = (cast(Accessor, _InSlot(x, slot)) for x in (self.keys, self.values))
 
     def index_of(self, row: Index) -> Index:
         """From an index into `Problem.rows` to one into the batch and the queries."""
@@ -228,7 +259,8 @@ class Head:
             span = KeySpan(start, self._named(stop - start), inner_start, key_count - masked)
         if splits == 1:
             return span
-        length = self._named(ceil_divide(span.count, splits * alignment)) * alignment
+        share = ceil_divide(span.count, splits * alignment)
+        length = self._named(sizes.maximum(share, self.problem.min_split_keys // alignment)) * alignment
         skipped = self._split * length
         count = self._named(sizes.clamp(span.count - skipped, 0, length))
         return replace(span, start=span.start + self._named(skipped // alignment) * alignment, count=count)

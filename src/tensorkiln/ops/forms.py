@@ -80,6 +80,11 @@ class Procedure(Operator):
     #: Whether the first result starts as a copy of the first input. The code then reads that result instead.
     updates_first: ClassVar[bool] = False
 
+    @property
+    def is_idempotent(self) -> bool:
+        """Whether it updates its first input only by replacing elements, so that a second run would change nothing."""
+        return False
+
     def space(self, *inputs: Any, **unused: Any) -> Shape:
         """The runs that may happen side by side, given a `TensorType` for each input. No two write one element."""
         raise NotImplementedError

@@ -175,6 +175,15 @@ class Scatter(Procedure):
     nonnegative: str | None = None
     #: Whether an update is dropped if an index is negative or too large, and is no error.
     drops_outside: bool = False
+    #: A promise that no two updates go to one element, so that all may happen side by side.
+    is_unique: bool = False
+
+    @property
+    def is_idempotent(self) -> bool:
+        return self.combiner is None
+
+    def _is_parallel(self, axis: int) -> bool:
+        return self.is_unique or axis in self.follows
 
     def infer(self, data: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
         self.expect(data.rank == len(self.follows) and data.dtype is updates.dtype, "matching data", data, updates)
@@ -206,15 +215,15 @@ class Scatter(Procedure):
         return self.finest_space(data, updates)[:-1]
 
     def finest_space(self, data: TensorType, updates: TensorType, *indices: TensorType) -> Shape:
-        return tuple(size if axis in self.follows else 1 for axis, size in enumerate(updates.shape))
+        return tuple(size if self._is_parallel(axis) else 1 for axis, size in enumerate(updates.shape))
 
     def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
         (_, updates, *indices), (result,) = operands, results
         *leading, last = range(len(updates.shape))
-        serial = [axis for axis in leading if axis not in self.follows]
+        serial = [axis for axis in leading if not self._is_parallel(axis)]
         for steps in k.loops([updates.shape[axis] for axis in serial]):
             length = updates.shape[last]
-            for column in (index[last:] or k.vectors(length)) if last in self.follows else k.loop(length):
+            for column in (index[last:] or k.vectors(length)) if self._is_parallel(last) else k.loop(length):
                 source = (*with_axes(index[:last], serial, steps), column)
                 target, is_valid = checked_source(
                     k, self.follows, result.shape, source, indices, self.nonnegative, is_silent=self.drops_outside
@@ -233,6 +242,7 @@ def scatter(
     *,
     nonnegative: str | None = None,
     drops_outside: bool = False,
+    is_unique: bool = False,
 ) -> Tensor:
     """See `Scatter`. The indices are broadcast to the updates' shape, and followed axes must fit into the data's."""
     if data.dtype is not updates.dtype:
@@ -243,7 +253,7 @@ def scatter(
         combiner = "maximum" if combiner == "add" else "minimum"
     updates = updates if updates.rank else unsqueeze(updates, 0)
     broadcasted = (broadcast_to(x, updates.shape) for x in indices)
-    return apply(Scatter(tuple(follows), combiner, nonnegative, drops_outside), data, updates, *broadcasted)
+    return apply(Scatter(tuple(follows), combiner, nonnegative, drops_outside, is_unique), data, updates, *broadcasted)
 
 
 def scatter_mean(data: Tensor, follows: Sequence[int | None], indices: Sequence[Tensor], updates: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def _operand_ranges(tensor: Tensor, ranges: list[AxisRange]) -> list[list[AxisRa
         case ops.MatMul() if not (inputs[1].is_constant and symbols_of(*ranges[-1])):
             batch = ranges[:-2] if inputs[1].rank > 2 else []
             return [[*ranges[:-1], wholes[0][-1]], [*batch, wholes[1][-2], ranges[-1]]]
-        case ops.Attention(gives_log_sum_exp=False) if keeps(-1):
+        case ops.Attention(gives_log_sum_exp=False, has_slots=False) if keeps(-1):
             queries, keys, values, *others = ([*ranges[:-1], whole[-1]] for whole in wholes)
             keys[-2] = values[-2] = wholes[1][-2]
             return [queries, keys, values, *others]

@@ -17,8 +17,9 @@ A context holds all the state of one call at a time, and keeps the memory that r
 `program["inputs"]` and `program["outputs"]` give the slots of each port. Before a call, write each input's `address`
 and, from `sizes` on, its shape. For each output write the `address` and `capacity` in bytes of memory that it may use;
 if that is too little (-1 always is), `PROVIDE` is asked. After the call, `address` and `sizes` describe the output.
-Tensors are in row-major order and aligned to their elements. An input with an alias (the key "room") is appended to in
-place by writing its `capacity`, as `host.program.Alias` says; left at 0, it is an input like any other.
+Tensors are in row-major order and aligned to their elements. An input with an alias (the key "room") is updated in
+place by writing its `capacity`, as `host.program.Alias` says; left at 0, it is an input like any other. One that
+"is_donated" is always updated in place.
 
 A pool is `pool_words(threads)` zeroed words aligned to 64 bytes, and may serve any number of contexts and models whose
 `REVISION` is no later than its code's. Fill the `PoolHeader` up to `TEAMS`. Then for each thread from 1 on, fill its
@@ -376,6 +377,8 @@ class BoundPort(IntEnum):
     ADDRESS = 6
     SIZES = 7
     CAPACITY = 8
+    #: For an input, in place of that: whether it is donated.
+    IS_DONATED = 8
     #: For both ports of an alias: the slot of its capacity, its axis, and the number of its input. Otherwise 0.
     ROOM = 9
     AXIS = 10

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -44,9 +45,11 @@ def view_at(address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array
     return np.ndarray(shape, dtype, memoryview((ctypes.c_char * nbytes).from_address(address)))
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any], margin: int = 0) -> Array:
+def aligned_empty(
+    shape: tuple[int, ...], dtype: np.dtype[Any], margin: int = 0, new: Callable[..., Array] = np.empty
+) -> Array:
     """An array that starts on a cache line, with `margin` spare bytes on each side."""
-    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT + 2 * margin, np.uint8)
+    raw = new(math.prod(shape) * dtype.itemsize + ALIGNMENT + 2 * margin, np.uint8)
     return np.ndarray(shape, dtype, raw, margin + -address_of(raw) % ALIGNMENT)
 
 

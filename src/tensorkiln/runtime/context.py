@@ -168,6 +168,7 @@ class PythonEntry:
         ports = words[Binding.PORTS :].reshape(-1, BoundPort.END)
         for number, port in enumerate(inputs):
             ports[number, : BoundPort.ROOM] = self._describe(number, port)
+            ports[number, BoundPort.IS_DONATED] = port.get("is_donated", False)
             if alias := port.get("room"):
                 both = [number, len(inputs) + alias["output"]]
                 ports[both, BoundPort.ROOM : BoundPort.HELD] = alias["capacity"], alias["axis"], number

@@ -80,7 +80,9 @@ class Guards(_DispatchGuards, ABC, Generic[Memory]):
 
     def deliver(self, outputs: list[Memory]) -> list[Memory]:
         for port, given, copy in zip(self._program["inputs"], self._given, self.inputs, strict=True):
-            if given is not copy and self._bytes(given) != self._bytes(copy):
+            if port.get("is_donated"):
+                self._assign(given, copy)
+            elif given is not copy and self._bytes(given) != self._bytes(copy):
                 raise CompilerError(f"a kernel wrote to the input '{port['name']}'")
         for number, destination in self._destinations.items():
             self._assign(destination, outputs[number])

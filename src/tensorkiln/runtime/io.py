@@ -36,6 +36,8 @@ class Port:
     is_optional: bool = field(default=False, repr=False)
     #: If it is a dict, or a list of them, the type of the keys.
     key_dtype: np.dtype[Any] | None = field(default=None, repr=False)
+    #: Whether it is an input that each call updates in place.
+    is_donated: bool = field(default=False, repr=False)
 
     @property
     def is_container(self) -> bool:
@@ -51,7 +53,8 @@ class Port:
     def of(described: PortInfo) -> Port:
         kinds = described.get("is_sequence", False), described.get("is_optional", False)
         keys = _numpy_type(described["key_dtype"]) if "key_dtype" in described else None
-        return Port(described["name"], _numpy_type(described["dtype"]), tuple(described["shape"]), *kinds, keys)
+        dtype, shape = _numpy_type(described["dtype"]), tuple(described["shape"])
+        return Port(described["name"], dtype, shape, *kinds, keys, described.get("is_donated", False))
 
     @property
     def type_name(self) -> str:
@@ -103,6 +106,7 @@ def arrays_for(ports: Sequence[Port], feeds: Mapping[str, Any], device: Device |
         value = feeds[port.name]
         if type(value) is np.ndarray and port.key_dtype is None:
             is_ready = value.dtype is port.dtype and value.flags.num & _CONTIGUOUS == _CONTIGUOUS
+            is_ready = is_ready and not port.is_donated
         else:
             is_ready = type(value) is DeviceTensor and value.device is device and value.dtype == port.dtype
         arrays.append(value if is_ready else as_input(port, value))
@@ -136,6 +140,8 @@ def as_input(port: Port, value: Any) -> Array:
             f"input '{port.name}' has type {array.dtype.name}, but the model takes {port.dtype.name}.\n"
             f"Convert it, as with `.astype('{port.dtype.name}')`."
         )
+    if port.is_donated and not (array is value and array.flags.carray and array.dtype == port.dtype):
+        raise InputError(f"input '{port.name}' is updated in place, so it must be a row-major, writable NumPy array.")
     return np.require(array, port.dtype, ["C", "A", "E"])
 
 

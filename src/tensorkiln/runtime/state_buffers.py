@@ -1,4 +1,4 @@
-"""State buffers: spare capacity along one axis, so that compiled code appends to a KV cache in place."""
+"""State buffers: memory that an input shares with the output that updates it, with spare capacity if that grows."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.addresses import aligned_empty
@@ -22,11 +24,10 @@ class StateBuffer:
     axis: int
 
     @staticmethod
-    def of(array: Array, axis: int) -> StateBuffer:
+    def of(array: Array, axis: int, grows: bool = True) -> StateBuffer:
         """A copy of the array."""
-        state_buffer = StateBuffer(
-            aligned_empty(with_spare_capacity(array.shape, axis), array.dtype, GUARD_BYTES), axis
-        )
+        shape = with_spare_capacity(array.shape, axis) if grows else array.shape
+        state_buffer = StateBuffer(aligned_empty(shape, array.dtype, GUARD_BYTES, np.zeros), axis)
         state_buffer.first(array.shape[axis])[...] = array
         return state_buffer
 

@@ -139,6 +139,7 @@ class BufferAssignment:
         *,
         anchor: Node | None = None,
         of: Tensor | None = None,
+        touched: Size | None = None,
     ) -> None:
         nodes = sorted((node for node in built.nodes if node in self._positions), key=self._positions.__getitem__)
         # A plain number is shared by all who use it, and has all of their origins.
@@ -146,7 +147,7 @@ class BufferAssignment:
         origins = merge_origins(*(node.origins for node in own)) or (of.node.origins if of and of.node else ())
         operators = tuple(node.operator.name for node in nodes)
         remarks += (VANISHING_FACTOR,) if any(map(has_vanishing_factor, nodes)) else ()
-        launch = Launch(built.kernel, kind, origins, operators, built.reads, writes, flops, remarks)
+        launch = Launch(built.kernel, kind, origins, operators, built.reads, writes, flops, remarks, touched=touched)
         launch.anchors = tuple(filter(set(origins).__contains__, anchor.origins)) if anchor else ()
         self.context.nodes[launch] = nodes
         for check in self.context.processor.checks_for(nodes, [*built.reads, *writes]):

@@ -16,6 +16,7 @@ from tensorkiln import ops
 from tensorkiln.errors import Code, Coded
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.library.plan import Order, Plan, Read
+from tensorkiln.ops.indexing import Scatter
 from tensorkiln.ops.quantized.table import LookUp
 from tensorkiln.schedule.layout import any_index, look_through_views, order_following
 from tensorkiln.sizes import Index, Symbol, guess
@@ -88,7 +89,7 @@ class Fusion:
     def reads(self, node: Node) -> Sequence[Read]:
         if node in self._plans:
             return self._plans[node].reads
-        return [Read(tensor, is_once=self._is_light(node)) for tensor in node.inputs]
+        return [Read(tensor, is_once=self._is_light(node) or is_sole_update(node)) for tensor in node.inputs]
 
     def _is_light(self, node: Node) -> bool:
         return isinstance(node.operator, ops.Map) and not node.operator.is_heavy and node not in self._plans
@@ -226,6 +227,11 @@ class Fusion:
             index = any_index(read.tensor.shape)
             source, source_index = look_through_views(read.tensor, index)
             self.preferred_layouts[source] = order_following(source_index, tuple(index[axis] for axis in read.order))
+
+
+def is_sole_update(node: Node) -> bool:
+    """Whether it is a scatter that suits fusion: as parallel as any loop, and into a tensor that nothing else reads."""
+    return isinstance(node.operator, Scatter) and node.operator.is_unique and len(node.inputs[0].uses) == 1
 
 
 #: A kernel finds each element's piece by a binary search, and LLVM's time for that grows faster than the pieces do.

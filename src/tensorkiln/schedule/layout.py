@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Tensor
-from tensorkiln.host.program import Stored
+from tensorkiln.host.program import Alias, Stored
 from tensorkiln.kernel import Buffer
 from tensorkiln.library.plan import Order, row_major
 from tensorkiln.sizes import Index, Shape, Size, Symbol, guess, symbols_of
@@ -23,6 +23,13 @@ def name_of(tensor: Tensor) -> str:
 def new_stored(tensor: Tensor, order: Order, dtype: DType | None = None) -> Stored:
     name = name_of(tensor)
     return Stored(name, Buffer(name, dtype or tensor.dtype, tensor.count), tensor.shape, order)
+
+
+def with_alias(stored: Stored, alias: Alias | None) -> Stored:
+    if alias is None:
+        return stored
+    aliased = replace(stored, alias=alias)
+    return replace(aliased, buffer=Buffer(stored.buffer.name, stored.buffer.dtype, sizes.product(aliased.extents)))
 
 
 def offset_in(stored: Stored, index: Index) -> Size:

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln import ops
 from tensorkiln.errors import Code, Coded
 from tensorkiln.graph import Graph, Node, Tensor
+from tensorkiln.graph.structure import in_order
 from tensorkiln.host import program
-from tensorkiln.host.program import Alias, Carried, Check, Merged, ReadSize, Stacked, Stored
+from tensorkiln.host.program import Carried, Check, Merged, ReadSize, Stacked, Stored
 from tensorkiln.kernel import Value
 from tensorkiln.library.plan import Order, Plan, SplitK, Store, row_major
 from tensorkiln.ops.control.if_loop import If, Loop
-from tensorkiln.schedule.aliasing import unwritten_slice, with_alias
+from tensorkiln.ops.indexing import Scatter
 from tensorkiln.schedule.buffer_assignment import BufferAssignment, ScheduleContext, cost_of, find_folded, guessed_cost
 from tensorkiln.schedule.epilogue import FusedEpilogue
-from tensorkiln.schedule.fusion import Fusion
-from tensorkiln.schedule.in_place import Update, find_updates
+from tensorkiln.schedule.fusion import Fusion, is_sole_update
+from tensorkiln.schedule.in_place import Aliasing, Update, find_updates
 from tensorkiln.schedule.kernel_cache import Writes
-from tensorkiln.schedule.layout import new_stored, offset_in
+from tensorkiln.schedule.layout import new_stored, offset_in, with_alias
 from tensorkiln.schedule.operands import FusedAccessor, FusedKernel, ResultAccessor
 from tensorkiln.schedule.processor import LoopNest, Processor, choose_plans
-from tensorkiln.sizes import Index, Symbol, guess
+from tensorkiln.sizes import Index, Size, Symbol, guess
 
 GENERIC_KERNEL = Coded("it has no tuned kernel, and runs as generated loops", Code.GENERIC_KERNEL)
 
@@ -33,17 +34,21 @@ class Scheduler(BufferAssignment):
         context: ScheduleContext,
         graph: Graph,
         inputs: Sequence[Stored],
-        aliases: Mapping[Tensor, Alias] | None = None,
-        carried: int = 0,
+        donated: Iterable[tuple[Tensor, Tensor]] = (),
+        aliasings: Mapping[Tensor, Aliasing] | None = None,
     ) -> None:
-        self._outputs = graph.outputs
-        self._aliases = {tensor: alias for tensor, alias in (aliases or {}).items() if tensor.node}
+        """`donated` pairs each input whose buffer may be written with its new value."""
+        self._outputs, self._aliased = graph.outputs, aliasings or {}
+        self._aliasings = {each.base: each for each in self._aliased.values()}
         self._kept = dict(map(_kept_for, graph.outputs))
         nodes, self._plans = choose_plans(graph, context.processor)
         folded = find_folded(nodes)
         self._storage = context.half_storage.choose(nodes, self._plans, graph.outputs) if context.half_storage else {}
         self._fusion = Fusion(nodes, self._plans, folded, self._kept, context.processor.fusion_limit())
-        self.updates = find_updates(graph, carried, self._fusion.sequence)
+        #: The donated inputs that are updated in place.
+        self.updated = find_updates(donated, self._fusion.sequence)
+        chains = *self.updated.values(), *self._aliased.values()
+        self._updates = {node: update for chain in chains for node, update in chain.updates.items()}
         super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 
     def run(self) -> list[Stored]:
@@ -52,13 +57,15 @@ class Scheduler(BufferAssignment):
         checks = [node for node in sequence if isinstance(node.operator, ops.Require)]
         unknown = {symbol for node in sequence for symbol in node.operator.defines}
         checks = self._check(checks, unknown)
-        for node in sequence:
-            if not isinstance(node.operator, ops.Require):
+        for node, *siblings in self._with_siblings(sequence):
+            if isinstance(node.operator, ops.Procedure):
+                self._schedule_procedures([node, *siblings])
+            elif not isinstance(node.operator, ops.Require):
                 self._schedule(node)
             if node.operator.defines:
                 unknown.difference_update(node.operator.defines)
                 checks = self._check(checks, unknown)
-        return [self._stored[x] if x in self._aliases else self._row_major(x) for x in self._outputs]
+        return [self._stored[x] if x in self._aliased else self._row_major(x) for x in self._outputs]
 
     def find(self, tensor: Tensor) -> Stored | None:
         return self._stored.get(tensor) if tensor in self._fusion.opaque else super().find(tensor)
@@ -73,22 +80,41 @@ class Scheduler(BufferAssignment):
                 self.steps.append(Check(check.condition, check.message, check.bad_values, node.origins))
         return [node for node in checks if not unknown.isdisjoint(node.operator.symbols)]
 
+    def _with_siblings(self, sequence: Sequence[Node]) -> list[list[Node]]:
+        """Horizontal fusion: two updates that are alike, as of a cache's keys and values, share a dispatch."""
+        steps: list[list[Node]] = []
+        for node in sequence:
+            if steps and len(steps[-1]) == 1 and self._are_siblings(steps[-1][0], node):
+                steps[-1].append(node)
+            else:
+                steps.append([node])
+        return steps
+
+    def _are_siblings(self, first: Node, second: Node) -> bool:
+        if not all(node in self._updates and is_sole_update(node) for node in (first, second)):
+            return False
+        if first.operator != second.operator or [x.type for x in first.inputs] != [x.type for x in second.inputs]:
+            return False
+
+        def needs(node: Node) -> list[Node]:
+            return [x.node for x in node.inputs if x.node and self._positions.get(x.node, -1) >= self._positions[first]]
+
+        return first not in in_order([second], needs)
+
     def _schedule(self, node: Node) -> None:
         operator = node.operator
         if node in self._fusion.groups:
             self._schedule_group(node)
-        elif isinstance(operator, ops.Concat) and node.output in self._aliases:
-            self._schedule_append(node.output)
-        elif isinstance(operator, ops.Concat) and node in self.updates:
-            self._schedule_update(node.output, self.updates[node])
+        elif isinstance(operator, ops.Concat) and node.output in self._aliasings:
+            self.provide(node.output, self._take_over(node.output, node))
+        elif isinstance(operator, ops.Concat) and node in self._updates:
+            self._schedule_update(node, self._updates[node])
         elif isinstance(operator, ops.Map):
             tensor, fused = node.output, self._fused("elementwise")
             source = FusedAccessor(fused, tensor, is_made_here=True)
             order = self._fusion.preferred_layouts.get(tensor)
             reason = self._fusion.reasons.get(tensor, Coded("it is an output", Code.STORED_AS_OUTPUT))
             self.provide(tensor, self._store_elements(fused, source, order, reason, self._storage.get(tensor)))
-        elif isinstance(operator, ops.Procedure):
-            self._schedule_procedure(node, operator)
         elif isinstance(operator, ops.ReadSize):
             self._read_size(node.inputs[0], operator.symbol)
         else:
@@ -134,37 +160,55 @@ class Scheduler(BufferAssignment):
         self._launch(built, plan.kind, [partials], plan.flops, ("it uses split-K, to occupy more cores",), anchor=node)
         return partials
 
-    def _schedule_append(self, tensor: Tensor) -> None:
-        fused, alias = self._fused("append"), self._aliases[tensor]
-        stored = with_alias(new_stored(tensor, row_major(tensor.rank)), alias)
-        appended, start = unwritten_slice(tensor, alias)
-        built = self._build(fused, _build_append, self.context.processor, FusedAccessor(fused, appended), stored, start)
-        self.provide(tensor, stored)
-        self._launch(built, "copy", [stored], 0, ("in a stream, only the new elements are written",), of=tensor)
+    def _take_over(self, target: Tensor, node: Node) -> Stored:
+        """The memory in which a node makes its result, which holds the target's elements."""
+        if not (aliasing := self._aliasings.get(target)):
+            return replace(self._stored[target], name=node.outputs[0].name)
+        stored = with_alias(new_stored(node.outputs[0], row_major(target.rank)), aliasing.alias)
+        if target.node is node:
+            name, remark = "append", "in a stream, only the new elements are written"
+        else:
+            reason = f"stored because {node.operator.name} changes it in place, unless its input is donated"
+            name, remark = "copy", Coded(reason, Code.STORED_FOR_UPDATE)
+        self._write_block(name, node, *aliasing.unwritten(), stored, remark)
+        return stored
 
-    def _schedule_update(self, tensor: Tensor, update: Update) -> None:
+    def _schedule_update(self, node: Node, update: Update) -> None:
         assert update.block
-        fused, stored = self._fused("update"), replace(self._stored[update.target], name=tensor.name)
-        source = FusedAccessor(fused, update.block)
-        built = self._build(fused, _build_append, self.context.processor, source, stored, update.starts)
-        self.provide(tensor, stored)
-        assert tensor.node
-        built = built._replace(nodes=[*built.nodes, tensor.node])
-        self._launch(built, "copy", [stored], 0, ("in a loop, only the new elements are written",), of=tensor)
+        stored = self._take_over(update.target, node)
+        self._write_block("update", node, update.block, update.starts, stored, "only the new elements are written")
+        self.provide(node.output, stored)
 
-    def _schedule_procedure(self, node: Node, procedure: ops.Procedure) -> None:
+    def _write_block(self, name: str, node: Node, block: Tensor, starts: Index, stored: Stored, remark: str) -> None:
+        fused, tensor = self._fused(name), node.outputs[0]
+        built = self._build(fused, _build_block, self.context.processor, FusedAccessor(fused, block), stored, starts)
+        if name != "copy":
+            built = built._replace(nodes=list(dict.fromkeys([*built.nodes, node])))
+            self.context.tensors[stored] = tensor
+        self._launch(built, "copy", [stored], 0, (remark,), of=tensor, touched=block.count)
+
+    def _schedule_procedures(self, nodes: Sequence[Node]) -> None:
+        first, results = nodes[0], list(map(self._results_of, nodes))
+        fused = self._fused(first.operator.name, first)
+        sources = [[FusedAccessor(fused, tensor) for tensor in node.inputs] for node in nodes]
+        built = self._build(fused, _build_procedures, self.context.processor, nodes, sources, results)
+        for node, own in zip(nodes, results, strict=True):
+            for tensor, stored in zip(node.outputs, own, strict=True):
+                self.provide(tensor, stored)
+        touched: Size | None = first.inputs[1].count if isinstance(first.operator, Scatter) else None
+        writes = [stored for own in results for stored in own]
+        self._launch(built, first.operator.name, writes, 0, (), anchor=first, touched=touched)
+
+    def _results_of(self, node: Node) -> list[Stored]:
+        procedure = node.operator
+        assert isinstance(procedure, ops.Procedure)
         results = [new_stored(tensor, row_major(tensor.rank)) for tensor in node.outputs]
-        fused = self._fused(procedure.name, node)
-        if node in self.updates:
-            results[0] = replace(self._stored[node.inputs[0]], name=node.outputs[0].name)
+        if node in self._updates:
+            results[0] = self._take_over(node.inputs[0], node)
         elif procedure.updates_first:
             reason = Coded(f"{procedure.name} changes it in place", Code.STORED_FOR_UPDATE)
             results[0] = self.copy(node.inputs[0], results[0].order, reason)
-        sources = [FusedAccessor(fused, tensor) for tensor in node.inputs]
-        built = self._build(fused, _build_procedure, self.context.processor, node, sources, results)
-        for tensor, stored in zip(node.outputs, results, strict=True):
-            self.provide(tensor, stored)
-        self._launch(built, procedure.name, results, 0, (), anchor=node)
+        return results
 
 
 # Each of these builds a kernel from its arguments alone, as `KernelCache` needs.
@@ -202,7 +246,7 @@ def _build_loops(
     return epilogue.writes
 
 
-def _build_append(
+def _build_block(
     fused: FusedKernel, processor: Processor, source: FusedAccessor, stored: Stored, start: Index
 ) -> Writes:
     def store(index: Index, value: Value) -> None:
@@ -217,15 +261,22 @@ def _build_append(
     return {}
 
 
-def _build_procedure(
-    fused: FusedKernel, processor: Processor, node: Node, sources: Sequence[FusedAccessor], results: Sequence[Stored]
+def _build_procedures(
+    fused: FusedKernel,
+    processor: Processor,
+    nodes: Sequence[Node],
+    sources: Sequence[Sequence[FusedAccessor]],
+    results: Sequence[Sequence[Stored]],
 ) -> Writes:
-    procedure = node.operator
+    procedure = nodes[0].operator
     assert isinstance(procedure, ops.Procedure)
+    fused.nodes |= dict.fromkeys(nodes)
     if procedure.updates_first:
-        fused.reads[results[0]] = None
-    for index in processor.procedure_indices(fused.k, node, procedure):
-        procedure.run(fused.k, index, sources, [ResultAccessor(fused, stored) for stored in results])
+        fused.reads |= dict.fromkeys(own[0] for own in results)
+    for index in processor.procedure_indices(fused.k, nodes[0], procedure):
+        for node, operands, own in zip(nodes, sources, results, strict=True):
+            fused.k.origins = node.origins
+            procedure.run(fused.k, index, operands, [ResultAccessor(fused, stored) for stored in own])
     return {}
 
 
@@ -269,8 +320,7 @@ def schedule_loop(outer: Scheduler, node: Node) -> None:
     body, count = loop.body, loop.carried
     current = [new_stored(tensor, row_major(tensor.rank)) for tensor in body.inputs[:count]]
     inner = _inner(outer, body, [*current, *_captures(outer, node.inputs[count:])], count)
-    updated = {update.target for update in inner.updates.values()}
-    is_mutable = [tensor in updated for tensor in body.inputs[:count]]
+    is_mutable = [tensor in inner.updated for tensor in body.inputs[:count]]
     reason = Coded("the loop changes it in place", Code.STORED_FOR_UPDATE)
     initial = [
         outer.copy(tensor, row_major(tensor.rank), reason) if is_own else outer.dense(tensor)
@@ -303,7 +353,7 @@ def _captures(outer: Scheduler, tensors: Sequence[Tensor]) -> list[Stored]:
 
 def _inner(outer: Scheduler, body: Graph, buffers: Sequence[Stored], carried: int = 0) -> Scheduler:
     respelled = [replace(stored, shape=tensor.shape) for stored, tensor in zip(buffers, body.inputs, strict=True)]
-    return Scheduler(outer.context, body, respelled, carried=carried)
+    return Scheduler(outer.context, body, respelled, zip(body.inputs[:carried], body.outputs, strict=False))
 
 
 def _results(outer: Scheduler, node: Node) -> list[Stored]:

@@ -38,6 +38,7 @@ from tensorkiln.ops.checks import divide_evenly, require
 from tensorkiln.ops.concatenation import concat
 from tensorkiln.ops.constants import constant, iota, scalar
 from tensorkiln.ops.forms import Composite
+from tensorkiln.ops.indexing import take
 from tensorkiln.ops.linalg import matmul
 from tensorkiln.ops.nn.attention_dropout import dropout_factors, reference_factors
 from tensorkiln.ops.nn.normalization import Softmax, softmax
@@ -103,7 +104,7 @@ class Operands(NamedTuple, Generic[Item]):
     values: Item
     #: Of shape `[*batch, queries, 1]`: `start` and `stop`, if it has ranges; then `needs_masks`, if a step is a mask.
     #: Where that is false, it is a promise that the masks change no score inside the query's range.
-    #: Last come the seeds, if it has dropout.
+    #: Then come the slots, if it has any, and last the seeds, if it has dropout.
     by_query: Sequence[Item]
     #: The other operands of the steps, in order. They have the shape of the scores.
     extras: Sequence[Item]
@@ -135,14 +136,22 @@ class Attention(Composite):
     gives_log_sum_exp: bool = False
     #: The share of the weights that are zeroed after the softmax. The others grow to make up for them.
     dropout: float = 0
+    #: Whether the first axis of the keys and values is one of slots, as a KV cache's is. Each sequence, which is one
+    #: position along the batch's first axis, names the same slot for all its queries.
+    has_slots: bool = False
 
     @property
     def has_masks(self) -> bool:
         return any(step.is_mask for step in self.steps)
 
+    @property
+    def slots_number(self) -> int:
+        """Where they are in `Operands.by_query`."""
+        return 2 * self.has_ranges + self.has_masks
+
     def operands(self, inputs: Sequence[Item]) -> Operands[Item]:
         queries, keys, values, *others = inputs
-        count = 2 * self.has_ranges + self.has_masks + bool(self.dropout)
+        count = self.slots_number + self.has_slots + bool(self.dropout)
         return Operands(queries, keys, values, others[:count], others[count:])
 
     def operands_by_step(self, extras: Sequence[Item]) -> list[list[Item]]:
@@ -153,9 +162,10 @@ class Attention(Composite):
         queries, keys, values, by_query, extras = self.operands(inputs)
         rows = queries.shape[:-1]
         scores = (*rows, keys.shape[-2])
-        are_matched = keys.shape == with_axis(queries.shape, -2, scores[-1]) and values.shape[:-1] == keys.shape[:-1]
+        own = (queries.shape[0], *keys.shape[1:]) if self.has_slots else keys.shape
+        are_matched = own == with_axis(queries.shape, -2, scores[-1]) and values.shape[:-1] == keys.shape[:-1]
         self.expect(are_matched, "matching sizes", queries, keys, values)
-        self.expect(self.has_ranges or not self.has_masks, "ranges beside its masks", *inputs)
+        self.expect(self.has_ranges or not (self.has_masks or self.has_slots), "ranges of keys", *inputs)
         self.expect(all(x.shape == (*rows, 1) for x in by_query), "a range or a seed for each query", *by_query)
         self.expect(len(extras) == sum(step.arity - 1 for step in self.steps), "the operands of its steps", *extras)
         self.expect(all(extra.shape == scores for extra in extras), f"operands of shape {scores}", *extras)
@@ -179,6 +189,8 @@ class Attention(Composite):
 
     def reference(self, *inputs: Array) -> list[Array]:
         operands = self.operands(inputs)
+        if self.has_slots:
+            operands = self._reference_in_slots(operands)
         scores = self.reference_scores(operands)
         weights = Softmax(-1).reference(scores)
         if self.zeroes_masked_rows:
@@ -189,6 +201,21 @@ class Attention(Composite):
             weights = weights * reference_factors(self.dropout, operands.by_query[-1], scores.shape[-1])
         result = np.asarray(weights @ operands.values)
         return [result, np.logaddexp.reduce(scores, -1, initial=-np.inf)] if self.gives_log_sum_exp else [result]
+
+    def _reference_in_slots(self, operands: Operands[Array]) -> Operands[Array]:
+        """Each sequence's own keys and values. Past the last that it attends to, a slot may hold anything."""
+        slots, stops = (operands.by_query[n] for n in (self.slots_number, 1))
+        slots = slots.max(tuple(range(1, slots.ndim)), initial=0)
+        is_held = np.arange(operands.keys.shape[-2])[:, None] < stops.max(-2, keepdims=True, initial=0)
+        keys, values = (np.where(is_held, x[slots], 0) for x in (operands.keys, operands.values))
+        return operands._replace(keys=keys, values=values)
+
+    def _in_slots(self, operands: Operands[Tensor]) -> Operands[Tensor]:
+        slots, stops = (operands.by_query[n] for n in (self.slots_number, 1))
+        slots = reshape(reduce("maximum", slots, range(1, slots.rank)), slots.shape[:1])
+        is_held = less(unsqueeze(iota(operands.keys.shape[-2]), 1), reduce("maximum", stops, [-2]))
+        keys, values = (select(is_held, take(x, slots, 0), 0) for x in (operands.keys, operands.values))
+        return operands._replace(keys=keys, values=values)
 
     def scores(self, operands: Operands[Tensor]) -> Tensor:
         """Materialised, in the compute type."""
@@ -202,7 +229,7 @@ class Attention(Composite):
         return select(elementwise("and", less_equal(start, positions), less(positions, stop)), scores, -np.inf)
 
     def expand(self, *inputs: Tensor) -> list[Tensor]:
-        operands = self.operands(inputs)
+        operands = self._in_slots(self.operands(inputs)) if self.has_slots else self.operands(inputs)
         scores = self.scores(operands)
         weights = masked_softmax(scores) if self.zeroes_masked_rows else softmax(scores, -1)
         if self.zeroes_nan_rows:
@@ -246,17 +273,24 @@ def _attend(
 
 
 def attention_of(
-    queries: Tensor, keys: Tensor, values: Tensor, steps: Sequence[Step], dropout: Dropout | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    steps: Sequence[Step],
+    dropout: Dropout | None,
+    slots: Tensor | None = None,
 ) -> tuple[Attention, list[Tensor]]:
-    """The operator, and its inputs broadcast to one batch."""
+    """The operator, and its inputs broadcast to one batch. With `slots`, the keys and values keep their shape."""
     score_steps, ends, extras = _split_steps(steps, queries)
-    rate, by_query = (dropout.rate, [*ends, dropout.seeds]) if dropout and dropout.rate else (0, ends)
+    by_query = [*ends, slots] if slots else ends
+    rate, by_query = (dropout.rate, [*by_query, dropout.seeds]) if dropout and dropout.rate else (0, by_query)
     require(int(0 <= rate <= 1), f"needs a dropout probability between 0 and 1, but got {rate}")
-    batch = broadcast_shape(*(x.shape[:-2] for x in (queries, keys, values, *by_query, *extras)))
+    batch = broadcast_shape(*(x.shape[:-2] for x in (queries, *([] if slots else [keys, values]), *by_query, *extras)))
     keys = with_shape(keys, with_axis(keys.shape, -1, queries.shape[-1]))
     values = with_shape(values, with_axis(values.shape, -2, keys.shape[-2]))
-    return Attention(score_steps, has_ranges=bool(ends), dropout=rate), [
-        *(broadcast_to(x, batch + x.shape[-2:]) for x in (queries, keys, values)),
+    return Attention(score_steps, has_ranges=bool(ends), dropout=rate, has_slots=bool(slots)), [
+        broadcast_to(queries, batch + queries.shape[-2:]),
+        *(x if slots else broadcast_to(x, batch + x.shape[-2:]) for x in (keys, values)),
         *(broadcast_to(x, (*batch, queries.shape[-2], 1)) for x in by_query),
         *(broadcast_to(extra, (*batch, queries.shape[-2], keys.shape[-2])) for extra in extras),
     ]

@@ -14,6 +14,7 @@ from tensorkiln.ops.matching import (
     inputs_of,
     only_reader,
     operands,
+    operator_of,
     rebroadcast,
     source_of,
     split_number,
@@ -213,6 +214,8 @@ def _scores(tensor: Tensor, readers: int, depth: int) -> Scores | None:
 @rule(ops.Attention)
 def unflatten_attention_batch(node: Node) -> Replacement:
     """A flattened batch and head axis would take a division to address."""
+    if operator_of(node, ops.Attention).has_slots:
+        return None
     for x in node.inputs:
         if isinstance(x.operator, ops.Reshape) and _preserves_matrices(x) and source_of(x).rank > x.rank:
             batch = source_of(x).shape[:-2]

@@ -29,6 +29,8 @@ class PortInfo(TypedDict):
     is_optional: NotRequired[bool]
     #: For a map, or a sequence of them. `dtype` is then that of the values.
     key_dtype: NotRequired[str]
+    #: For an input that each call updates in place.
+    is_donated: NotRequired[bool]
 
 
 class StepInfo(TypedDict):
@@ -76,11 +78,12 @@ class PortSlots(PortInfo):
 
 
 class AliasInfo(TypedDict):
-    """A `host.program.Alias`: the slot of its capacity, and the number of the output that appends to the input."""
+    """A `host.program.Alias`: the slot of its capacity, and the number of the output that updates the input."""
 
     axis: int
     capacity: int
     output: int
+    grows: bool
 
 
 class InputInfo(PortSlots):
@@ -223,6 +226,10 @@ _CODES_IN_FORMAT_1 = {
 
 def upgraded(program: ProgramInfo, format_version: int) -> ProgramInfo:
     """Fills in what a program of an older format lacks, so that no other code knows of formats."""
+    if format_version < 5:
+        for port in program["inputs"]:
+            if "room" in port:
+                port["room"].setdefault("grows", True)
     if format_version == 1:
         for dispatch in program["dispatches"]:
             dispatch.setdefault("anchors", ())

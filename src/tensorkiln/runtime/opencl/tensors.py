@@ -166,9 +166,10 @@ class DeviceStateBuffer:
     axis: int
 
     @staticmethod
-    def of(tensor: DeviceTensor, axis: int) -> DeviceStateBuffer:
+    def of(tensor: DeviceTensor, axis: int, grows: bool = True) -> DeviceStateBuffer:
         device = tensor.device
-        memory = with_margins(device, with_spare_capacity(tensor.shape, axis), tensor.dtype)
+        memory = with_margins(device, with_spare_capacity(tensor.shape, axis) if grows else tensor.shape, tensor.dtype)
+        device.queue.fill(memory.address, b"\0", memory.nbytes)
         pitch, row = (math.prod(each.shape[axis:]) * tensor.dtype.itemsize for each in (memory, tensor))
         device.queue.copy_rows(memory.address, pitch, tensor.address, row, math.prod(tensor.shape[:axis]), row)
         return DeviceStateBuffer(memory, axis)

@@ -109,7 +109,7 @@ def tensor_scatter(node: SourceNode, cache: Tensor, update: Tensor, starts: Tens
     if is_circular:
         positions = ops.elementwise("remainder", positions, capacity)
     update = ops.with_shape(update, ops.with_axis(cache.shape, axis, count))
-    return scatter(cache, follows_except(axis, cache.rank), [positions], update)
+    return scatter(cache, follows_except(axis, cache.rank), [positions], update, is_unique=True)
 
 
 @converter("NonZero")

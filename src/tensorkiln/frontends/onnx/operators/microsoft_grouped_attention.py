@@ -30,6 +30,7 @@ from tensorkiln.ops.nn.attention import (
     softcap_steps,
     split_heads,
 )
+from tensorkiln.ops.nn.kv_cache import extend, write_entries
 from tensorkiln.ops.quantized.qdq import dequantize, quantize, saturate
 from tensorkiln.sizes import Size
 
@@ -178,7 +179,7 @@ def _key_range(node: SourceNode, tokens: _Tokens) -> Step:
 
 
 def _updated_cache(past: Tensor | None, new: Tensor, tokens: _Tokens) -> Tensor:
-    """The cache, at least `total` long, with each sequence's new entries at its own offset and zeros after them."""
+    """The cache, at least `total` long, with each sequence's new entries at its own offset."""
     length, total, starts, _ = tokens
     past = past or ops.narrow(new, 2, 0, 0)
     if past.dtype is not new.dtype:
@@ -187,10 +188,7 @@ def _updated_cache(past: Tensor | None, new: Tensor, tokens: _Tokens) -> Tensor:
     held = past.shape[2]
     message = "got a total length of {0}, but only {1} cached tokens and {2} new ones"
     ops.require(sizes.at_most(total, held + length), message, total, held, length)
-    grown = ops.pad_axis(past, 2, 0, sizes.maximum(total, held) - held)
-    positions = ops.subtract(ops.along(ops.iota(grown.shape[2]), 2, 4), starts)
-    fresh = ops.gather(new, [0, 1, None, 3], [ops.minimum(ops.maximum(positions, 0), length - 1)], grown.shape)
-    return ops.select(ops.less(positions, 0), grown, ops.select(ops.less(positions, length), fresh, 0))
+    return write_entries(extend(past, 2, sizes.maximum(total, held), starts), new, starts)
 
 
 def _in_window(tokens: _Tokens, capacity: Size, window: int) -> tuple[_Tokens, Tensor]:
