@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.graph import Graph, Node, Rewriter, Rule
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize
-from tensorkiln.passes import decomposition, horizontal_fusion, memory_bound, scale_folding, slice_pushdown
+from tensorkiln.passes import (
+    block_products,
+    decomposition,
+    horizontal_fusion,
+    memory_bound,
+    scale_folding,
+    slice_pushdown,
+)
 from tensorkiln.passes.precision import cost_model, float16, integer_lowering, lossless_half, qdq_propagation
 from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, products_of
 from tensorkiln.passes.precision.bfloat16 import Bfloat16
@@ -51,7 +58,8 @@ PHASES: dict[str, tuple[Rule, ...]] = {
     ),
     "split": (*decomposition.RULES, *masks.RULES, views.compute_before_rearranging),
     # This comes last, because a merged product has several readers, and so takes part in nothing more.
-    "merge": (*masks.FOLDING_RULES, *horizontal_fusion.RULES),
+    "merge": (*masks.FOLDING_RULES, *horizontal_fusion.RULES, block_products.merge_siblings),
+    "fold norms": (block_products.fold_rms_norm,),
 }
 
 

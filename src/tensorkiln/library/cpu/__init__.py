@@ -14,6 +14,7 @@ from tensorkiln.library.cpu.conv.implicit_gemm import plan_16_bit_conv, plan_con
 from tensorkiln.library.cpu.conv.shallow_int8 import plan_shallow_integer_conv
 from tensorkiln.library.cpu.conv.stencil import plan_stencil
 from tensorkiln.library.cpu.conv.winograd import plan_winograd
+from tensorkiln.library.cpu.gemm.blocks.matmul import plan_block_rows, plan_float_block_matmul, plan_int8_block_matmul
 from tensorkiln.library.cpu.gemm.gemv import plan_gemv
 from tensorkiln.library.cpu.gemm.matmul import plan_matmul, plan_split_matmul, plan_transposed_matmul
 from tensorkiln.library.cpu.gemm.quantize import plan_quantize_rows, plan_quantize_rows_int16, plan_row_ranges
@@ -36,6 +37,7 @@ from tensorkiln.ops.grad.pool import MaxPoolIndices, PoolGradient
 from tensorkiln.ops.nn.key_ranges import KeyRanges
 from tensorkiln.ops.nn.moments import Moments, WeightedSums
 from tensorkiln.ops.nn.resize import WeightedGather
+from tensorkiln.ops.quantized.blocks import BlockMatMul, BlockRows
 from tensorkiln.ops.quantized.int16 import Int16MatMul, QuantizeRowsInt16
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
@@ -64,6 +66,8 @@ PLANNERS: Planners = {
     Int16MatMul: (plan_matmul,),
     QuantizeRowsInt16: (plan_quantize_rows_int16,),
     BlockQuantizedMatMul: (plan_weight_only_matmul,),
+    BlockMatMul: (plan_int8_block_matmul, plan_float_block_matmul),
+    BlockRows: (plan_block_rows,),
     QuantizeRows: (plan_quantize_rows,),
     RowRanges: (plan_row_ranges,),
 }

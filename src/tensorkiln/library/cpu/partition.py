@@ -34,6 +34,13 @@ def blocks(k: KernelBuilder, extent: Size, length: Size) -> Iterator[Chunk]:
         yield Chunk.of(block, length, extent)
 
 
+def even_share(k: KernelBuilder, number: Size, count: Size, extent: Size, unit: Size) -> Chunk:
+    """One of `count` runs of whole units, which differ by one unit at most."""
+    units = ceil_divide(extent, unit)
+    first, stop = (k.let(each * units // maximum(count, 1), below=units + 1) * unit for each in (number, number + 1))
+    return Chunk(first, minimum(stop, extent) - first)
+
+
 def parallel_for(k: KernelBuilder, units: Sequence[Size], unit_work: Size) -> Iterator[Index]:
     """A parallel loop over a space of units. Each task takes a run of them that is worth waking a core for."""
     chunk = _own_run(k, product(units), unit_work)

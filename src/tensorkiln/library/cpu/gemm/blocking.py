@@ -45,6 +45,8 @@ class Gemm:
     is_streamed: bool = True
     #: Whether each task packs its own rows, which is a cost to spread over more panels.
     packs_rows: bool = False
+    #: K blocks start at multiples of so many steps.
+    k_multiple: int = 4
 
     @property
     def panels(self) -> Size:
@@ -78,7 +80,7 @@ class Gemm:
 
     def _k_block_within(self, nbytes: int) -> tuple[int, int]:
         limit, steps = nbytes // (self.tile.columns * self.word_bytes), self.steps
-        multiple = math.lcm(4, self.tile.microkernel.span)
+        multiple = math.lcm(self.k_multiple, self.tile.microkernel.span)
         if not isinstance(steps, int):
             return 1, limit - limit % multiple
         if steps > limit:

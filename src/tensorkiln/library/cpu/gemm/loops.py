@@ -20,7 +20,7 @@ from tensorkiln.library.cpu.gemm.blocking import Gemm
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, GO_ON, RegisterTile, microkernel
 from tensorkiln.library.cpu.gemm.operands import Terms
 from tensorkiln.library.cpu.gemm.rows import BalancedRows, Int16Rows, PackedRows
-from tensorkiln.library.cpu.partition import Chunk, blocks, parallel_for
+from tensorkiln.library.cpu.partition import Chunk, blocks, even_share, parallel_for
 from tensorkiln.sizes import Index, Size, ceil_divide, differs, equals, guess, less, maximum, minimum, round_up, select
 from tensorkiln.targets import Target
 
@@ -196,14 +196,7 @@ def _tasks(
         down = k.let(select(is_tall, outer, inner), below=downs)
         across = k.let(select(is_tall, inner, outer), below=acrosses)
         if gemm.packs_rows:
-            own_panels = _even_share(k, across, acrosses, gemm.panels, n_block)
+            own_panels = even_share(k, across, acrosses, gemm.panels, n_block)
         else:
             own_panels = Chunk(across, 1) if n_block == 1 else Chunk.of(across, n_block, gemm.panels)
-        yield tuple(batch), _even_share(k, down, downs, gemm.rows, minimum(rows, gemm.tile.rows)), own_panels
-
-
-def _even_share(k: KernelBuilder, number: Size, count: Size, extent: Size, unit: Size) -> Chunk:
-    """One of `count` runs of whole units, which differ by one unit at most."""
-    units = ceil_divide(extent, unit)
-    first, stop = (k.let(each * units // maximum(count, 1), below=units + 1) * unit for each in (number, number + 1))
-    return Chunk(first, minimum(stop, extent) - first)
+        yield tuple(batch), even_share(k, down, downs, gemm.rows, minimum(rows, gemm.tile.rows)), own_panels

@@ -12,6 +12,7 @@ from tensorkiln.kernel import Builder, Pointer, Value, Variable, shuffle
 from tensorkiln.library.cpu.gemm.microkernels.protocol import (
     Accumulators,
     Add,
+    CodeDot,
     Dot,
     Microkernel,
     RegisterTile,
@@ -47,6 +48,9 @@ class SignedDot(Dot):
 
     def compensation(self, matrices: Tensor) -> Tensor | None:
         return ops.multiply(ops.reduce("add", ops.cast(matrices, INT32), [-2]), -INT8.lowest)
+
+    def code_dot(self, target: Target, bits: int) -> CodeDot:
+        return CodeDot(lambda row, codes, sums: self.add(codes, row, sums), 8, is_signed=bits == 8, words=4)
 
 
 @dataclass(frozen=True)

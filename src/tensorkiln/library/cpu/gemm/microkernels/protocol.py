@@ -36,6 +36,21 @@ class TileShape(NamedTuple):
     efficiency: float = 1
 
 
+class CodeDot(NamedTuple):
+    """How a word of int8, each within ±127, is multiplied by words of a block format's codes. All values are int32."""
+
+    add: Add
+    #: The height of the tile, which is two vectors wide. Unpacking the codes takes registers too.
+    rows: int
+    #: Whether codes of eight bits must be int8, and not uint8.
+    is_signed: bool = False
+    #: If `add` keeps pairs of int16: for how many steps those cannot overflow, and what makes int32 of them.
+    run: int | None = None
+    widen: Callable[[Value], Value] | None = None
+    #: How many words of a row are loaded at once, if the instruction can pick one from a register.
+    words: int = 1
+
+
 @dataclass(frozen=True)
 class Microkernel(ABC):
     """How one instruction set multiplies one pair of types. Every integer step is exact."""
@@ -71,6 +86,10 @@ class Microkernel(ABC):
 
     def compensation(self, matrices: Tensor) -> Tensor | None:
         """What to add to each column's sums, as `[..., 1, columns]`."""
+        return None
+
+    def code_dot(self, target: Target, bits: int) -> CodeDot | None:
+        """For codes of so many bits, if it suits sums that are scaled every few steps."""
         return None
 
     @contextmanager
@@ -188,6 +207,11 @@ class RegisterTile:
         for step in k.loop(depth):
             self.step(sums, lambda row: load_left(row, step), lambda vector: load_right(step, vector))
         return sums
+
+
+def steps_in_int16(bits: int) -> int:
+    """For codes of so many bits, a power of two of steps whose pairs of products an int16 can sum."""
+    return 1 << max(7 - bits, 0)
 
 
 def intrinsic(name: str, result: Type, *operands: Value) -> Value:

@@ -8,7 +8,8 @@ from tensorkiln import ops
 from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT8, INT16, DType
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.library.cpu.gemm.microkernels import amx, arm, x86
-from tensorkiln.library.cpu.gemm.microkernels.protocol import MULTIPLY_ADD, Microkernel, RegisterTile
+from tensorkiln.library.cpu.gemm.microkernels.bytes import plain_code_dot
+from tensorkiln.library.cpu.gemm.microkernels.protocol import MULTIPLY_ADD, CodeDot, Microkernel, RegisterTile
 from tensorkiln.ops.quantized.int16 import Int16MatMul
 from tensorkiln.ops.quantized.matmul import LARGEST_SAFE_PAIR, IntegerConv, IntegerMatMul
 from tensorkiln.sizes import Size, guess, round_up
@@ -45,6 +46,12 @@ def microkernels_for(target: Target, weights: DType) -> list[Microkernel]:
         for feature, each in MICROKERNELS
         if target.has(feature) and each.right is weights and (target.has_spare_adders or not each.adds_pair_products)
     ]
+
+
+def code_dot(target: Target, bits: int) -> CodeDot:
+    """The fastest for a block format's codes of so many bits."""
+    dots = (each.code_dot(target, bits) for each in microkernels_for(target, INT8))
+    return next(filter(None, dots), plain_code_dot(target, bits))
 
 
 def fp32_rate(target: Target) -> float:

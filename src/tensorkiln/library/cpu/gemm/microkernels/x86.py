@@ -8,8 +8,16 @@ from dataclasses import dataclass
 from tensorkiln import ops
 from tensorkiln.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
 from tensorkiln.graph import Tensor
-from tensorkiln.kernel import Builder, Pointer, Type, Value, multiply_add
-from tensorkiln.library.cpu.gemm.microkernels.protocol import Accumulators, Dot, RegisterTile, TileShape, intrinsic
+from tensorkiln.kernel import Builder, Pointer, Type, Value, multiply_add, where
+from tensorkiln.library.cpu.gemm.microkernels.protocol import (
+    Accumulators,
+    CodeDot,
+    Dot,
+    RegisterTile,
+    TileShape,
+    intrinsic,
+    steps_in_int16,
+)
 from tensorkiln.ops.quantized.int16 import PAIRED_WORDS, pair_products
 from tensorkiln.targets import Target
 
@@ -29,10 +37,32 @@ def _pmaddwd_of_bytes(row: Value, columns: Value, sums: Value) -> Value:
     return sums + multiply_pairs(row, columns.bitcast(INT8).to(INT16))
 
 
+def _multiply_byte_pairs(unsigned: Value, signed: Value) -> Value:
+    """`pmaddubsw`: for each int16, the dot product of its two bytes, saturated."""
+    unsigned, signed = unsigned.bitcast(UINT8), signed.bitcast(INT8)
+    name = {32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}[signed.lanes]
+    return intrinsic(f"x86.{name}", Type(INT16, signed.lanes // 2), unsigned, signed)
+
+
+def _sum_pairs(pairs: Value) -> Value:
+    return multiply_pairs(pairs, pairs.builder.constant(1, INT16, pairs.bitcast(INT16).lanes))
+
+
 def _pmaddubsw(row: Value, columns: Value, sums: Value) -> Value:
-    name = {8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[sums.lanes]
-    pairs = intrinsic(f"x86.{name}", Type(INT16, 2 * sums.lanes), row.bitcast(UINT8), columns.bitcast(INT8))
-    return sums + multiply_pairs(pairs, sums.builder.constant(1, INT16, pairs.lanes))
+    return sums + _sum_pairs(_multiply_byte_pairs(row, columns))
+
+
+def _pmaddubsw_of_codes(row: Value, codes: Value, pairs: Value) -> Value:
+    """The addition never saturates. But LLVM would regroup plain ones, and then run out of registers."""
+    name, products = f"sadd.sat.v{2 * pairs.lanes}i16", _multiply_byte_pairs(codes, row)
+    return intrinsic(name, products.type, pairs.bitcast(INT16), products).bitcast(INT32)
+
+
+def _pmaddubsw_of_signed_codes(row: Value, codes: Value, sums: Value) -> Value:
+    """A code's magnitude is too small to saturate, so its sign moves to the row."""
+    row, codes = row.bitcast(INT8), codes.bitcast(INT8)
+    signed = intrinsic("x86.avx2.psign.b", row.type, row, codes) if row.lanes == 32 else where(codes < 0, 0 - row, row)
+    return _pmaddubsw(abs(codes), signed, sums)
 
 
 def _vpdpbusd(row: Value, columns: Value, sums: Value) -> Value:
@@ -50,11 +80,25 @@ def _vdpbf16ps(row: Value, columns: Value, sums: Value) -> Value:
 
 
 @dataclass(frozen=True)
+class MixedSignDot(Dot):
+    """It multiplies uint8 by int8, so a block format's codes take the place of the row."""
+
+    def code_dot(self, target: Target, bits: int) -> CodeDot:
+        return CodeDot(lambda row, codes, sums: self.add(codes, row, sums), 12 if target.vector_registers >= 32 else 4)
+
+
+@dataclass(frozen=True)
 class SaturatingDot(Dot):
     """`pmaddubsw` serves only for weights that are too small to make it saturate. A vector of ones takes a register."""
 
     def shapes(self, target: Target) -> Sequence[TileShape]:
         return super().shapes(target) if target.vector_registers >= 32 else [TileShape(5, 2), TileShape(8, 1, 0.65)]
+
+    def code_dot(self, target: Target, bits: int) -> CodeDot:
+        rows = target.vector_registers // 4
+        if bits == 8:
+            return CodeDot(_pmaddubsw_of_signed_codes, rows, is_signed=True)
+        return CodeDot(_pmaddubsw_of_codes, rows, run=steps_in_int16(bits), widen=_sum_pairs)
 
 
 @dataclass(frozen=True)
@@ -101,7 +145,7 @@ class BalancedWinogradDot(WinogradDot):
     packs_rows = True
 
 
-VPDPBUSD = Dot("vnni", UINT8, INT8, 4, 3.3, _vpdpbusd)
+VPDPBUSD = MixedSignDot("vnni", UINT8, INT8, 4, 3.3, _vpdpbusd)
 PMADDUBSW = SaturatingDot("pmaddubsw", UINT8, INT8, 4, 4 / 3, _pmaddubsw, temporaries=1)
 PMADDWD_OF_BYTES = Dot("pmaddwd", INT16, INT8, 2, 4 / 3, _pmaddwd_of_bytes, temporaries=1)
 

@@ -1,0 +1,110 @@
+"""The K loop of a block-scaled int8 GEMM: exact integer sums for each group of codes, which are then scaled in fp32.
+
+It unpacks each word of weights in registers, once for all rows of its tile. The tile is tall and two vectors wide, so
+that is cheap beside a full tile's dot products, and one loop serves a GEMV and a GEMM alike. The integer sums fill the
+registers, so the float totals stay in memory. Every row gets the same arithmetic in any tile.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from itertools import product
+
+from tensorkiln.dtypes import FLOAT32, INT32, UINT8
+from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, multiply_add
+from tensorkiln.library.cpu.gemm.blocks.packing import WORD, PackedBlock, Packing
+from tensorkiln.library.cpu.gemm.blocks.rows import Record
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, CodeDot, code_dot
+from tensorkiln.ops.quantized.formats import BlockFormat
+from tensorkiln.sizes import less
+from tensorkiln.targets import Target
+
+#: In bytes. One stream that is prefetched so far ahead draws more from memory than several do.
+PREFETCH_DISTANCE = 4096
+_VECTORS = 2
+#: Tiles are built for these heights below the full one. Fewer rows take the next, since memory hides their arithmetic.
+_HEIGHTS = (1, 2, 4, 8)
+
+
+def dot_for(format: BlockFormat, target: Target) -> CodeDot:
+    assert format.codes
+    return code_dot(target, 8 if format.table else format.codes.bits)
+
+
+def packing_for(format: BlockFormat, target: Target) -> Packing:
+    return Packing(format, _VECTORS * target.vector_bytes // WORD, dot_for(format, target).is_signed)
+
+
+@cache
+def block_microkernel(target: Target, format: BlockFormat) -> Function:
+    """Multiply up to `CodeDot.rows` rows by a whole panel.
+
+    rows      how many rows there are
+    blocks    how many blocks the panel has
+    records   for each strip, a `Record` for each row. A full tile's worth after the last may be read
+    panel     the packed blocks
+    totals    takes a row of `Packing.columns` floats for each row of a full tile
+    """
+    dot, packing = dot_for(format, target), packing_for(format, target)
+    k = Builder(target, f"{format.name}_{dot.rows}x{packing.columns}")
+    rows, blocks = k.size(k.parameter()), k.size(k.parameter())
+    records, panel, totals = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in (INT32, UINT8, FLOAT32))
+    strips = format.elements // packing.strip
+    strip_bytes = -(-packing.block_bytes // strips)
+
+    for height in [*(each for each in _HEIGHTS if each < dot.rows), dot.rows]:
+        with k.when(less(rows, height + 1)), k.confined():
+            for start in range(0, height * packing.columns, k.width):
+                totals.store(start, k.constant(0, FLOAT32, k.width))
+            for number, strip in k.loops((blocks, strips)):
+                block = (panel + number * packing.block_bytes).as_type(UINT8)
+                for line in range(0, strip_bytes, CACHE_LINE):
+                    block.prefetch(strip * strip_bytes + PREFETCH_DISTANCE + line, level=1)
+                weights = [PackedBlock(packing, block, strip, n * k.width, k.width) for n in range(_VECTORS)]
+                own = (records + (number * strips + strip) * rows * Record(packing).words).as_type(INT32)
+                _multiply_strip(k, dot, packing, height, own, weights, totals)
+            k.leave()
+    return k.function
+
+
+def _multiply_strip(
+    k: Builder,
+    dot: CodeDot,
+    packing: Packing,
+    height: int,
+    records: Pointer,
+    weights: list[PackedBlock],
+    totals: Pointer,
+) -> None:
+    record, format, steps = Record(packing), packing.format, packing.group // WORD
+    rows = [records + row * record.words for row in range(height)]
+    cells, run = list(product(range(height), range(_VECTORS))), min(dot.run or steps, steps)
+
+    def take_steps(sums: dict[tuple[int, int], Value], first: int) -> None:
+        for step in range(first, first + run):
+            codes = [each.codes(step) for each in weights]
+            for row, words in enumerate(rows):
+                word = words.load(step - step % dot.words, dot.words).lane(step % dot.words).splat(k.width)
+                for vector in range(_VECTORS):
+                    sums[row, vector] = dot.add(word, codes[vector], sums[row, vector])
+
+    for group in range(record.groups):
+        zeros = k.constant(0, INT32, k.width)
+        starts = [each.load(record.starts + group, 1).splat(k.width) if packing.zero else zeros for each in rows]
+        sums = {(row, vector): starts[row] for row, vector in cells}
+        for first in range(group * steps, (group + 1) * steps, run):
+            if dot.widen:
+                take_steps(narrow := dict.fromkeys(cells, zeros), first)
+                sums = {cell: dot.widen(narrow[cell]) + sums[cell] for cell in cells}
+            else:
+                take_steps(sums, first)
+
+        scales = [each.factor(format.scale, group) for each in weights]
+        minima = [each.factor(format.minimum, group) for each in weights if format.minimum]
+        for row, words in enumerate(rows):
+            floats = words.as_type(FLOAT32)
+            scale, row_sum = floats.load(record.scale, 1), floats.load(record.sums + group, 1) if minima else 0
+            for vector in range(_VECTORS):
+                at = row * packing.columns + vector * k.width
+                total = multiply_add(sums[row, vector].to(FLOAT32) * scales[vector], scale, totals.load(at, k.width))
+                totals.store(at, multiply_add(minima[vector], row_sum, total) if minima else total)
