@@ -23,7 +23,7 @@ from tensorkiln.targets import Target
 PREFETCH_DISTANCE = 4096
 _VECTORS = 2
 #: Tiles are built for these heights below the full one. Fewer rows take the next, since memory hides their arithmetic.
-_HEIGHTS = (1, 2, 4, 8)
+_HEIGHTS = (1, 2, 4)
 
 
 def dot_for(format: BlockFormat, target: Target) -> CodeDot:

@@ -84,7 +84,7 @@ class MixedSignDot(Dot):
     """It multiplies uint8 by int8, so a block format's codes take the place of the row."""
 
     def code_dot(self, target: Target, bits: int) -> CodeDot:
-        return CodeDot(lambda row, codes, sums: self.add(codes, row, sums), 12 if target.vector_registers >= 32 else 4)
+        return CodeDot(lambda row, codes, sums: self.add(codes, row, sums), target.vector_registers // 4)
 
 
 @dataclass(frozen=True)
