@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Operator, Tensor, TensorType
 from tensorkiln.kernel import Pointer, Value
 from tensorkiln.ops import Cast, Operand, Result
-from tensorkiln.sizes import Index, Shape, Size
+from tensorkiln.sizes import Index, Shape, Size, less
 from tensorkiln.targets import Target
 
 #: A tensor's axes, from the outermost in memory to the one whose elements are neighbours.
@@ -105,6 +105,16 @@ class SplitK(NamedTuple):
     combine: Callable[..., None]
 
 
+class Prologue(NamedTuple):
+    """A dispatch that converts a kernel's first few operands. The kernel gets its results in their place."""
+
+    kind: str
+    operands: int
+    results: list[TensorType]
+    #: `build(k, sources, *outputs)`, with an `Output` for each result.
+    build: Callable[..., None]
+
+
 @dataclass
 class Plan:
     """A kernel that has been chosen for a node."""
@@ -116,6 +126,22 @@ class Plan:
     build: Callable[..., None]
     flops: Size = 0
     split_k: SplitK | None = None
+    prologue: Prologue | None = None
+    #: Multi-versioning: where the condition is 0, another plan runs, which has the same reads and layouts.
+    condition: Size = 1
+    otherwise: Plan | None = None
+
+
+def versioned(size: Size, versions: Iterable[tuple[int | None, Callable[[Size], Plan]]]) -> Plan:
+    """Each version serves up to some value of the size, and the last has no limit. It is planned for its condition."""
+    plans = []
+    is_left: Size = 1
+    for limit, plan in versions:
+        is_beyond = 0 if limit is None else less(limit, size)
+        if (condition := is_left - is_beyond) != 0:
+            plans.append(replace(plan(condition), condition=condition))
+        is_left = is_beyond
+    return reduce(lambda rest, first: replace(first, otherwise=rest), reversed(plans))
 
 
 #: The first planner that gives a plan wins. A planner may add nodes to prepare its operands, once it has decided.

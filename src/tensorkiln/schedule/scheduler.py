@@ -7,20 +7,20 @@ from dataclasses import replace
 
 from tensorkiln import ops
 from tensorkiln.errors import Code, Coded
-from tensorkiln.graph import Graph, Node, Tensor
+from tensorkiln.graph import Graph, Node, Tensor, TensorType
 from tensorkiln.graph.structure import in_order
 from tensorkiln.host import program
 from tensorkiln.host.program import Carried, Check, Merged, ReadSize, Stacked, Stored
-from tensorkiln.kernel import Value
-from tensorkiln.library.plan import Order, Plan, SplitK, Store, row_major
+from tensorkiln.kernel import Buffer, Value
+from tensorkiln.library.plan import Order, Plan, Prologue, SplitK, Store, row_major
 from tensorkiln.ops.control.if_loop import If, Loop
 from tensorkiln.ops.indexing import Scatter
 from tensorkiln.schedule.buffer_assignment import BufferAssignment, ScheduleContext, cost_of, find_folded, guessed_cost
 from tensorkiln.schedule.epilogue import FusedEpilogue
 from tensorkiln.schedule.fusion import Fusion, is_sole_update
 from tensorkiln.schedule.in_place import Aliasing, Update, find_updates
-from tensorkiln.schedule.kernel_cache import Writes
-from tensorkiln.schedule.layout import new_stored, offset_in, with_alias
+from tensorkiln.schedule.kernel_cache import Built, Writes
+from tensorkiln.schedule.layout import any_index, new_stored, offset_in, with_alias
 from tensorkiln.schedule.operands import FusedAccessor, FusedKernel, ResultAccessor
 from tensorkiln.schedule.processor import LoopNest, Processor, choose_plans
 from tensorkiln.sizes import Index, Size, Symbol, guess
@@ -129,7 +129,14 @@ class Scheduler(BufferAssignment):
 
     def _schedule_group(self, node: Node) -> None:
         plan = self._plans.get(node)
-        partials = self._schedule_split_k(node, plan, plan.split_k) if plan and plan.split_k else None
+        writes = self._schedule_version(node, plan, {})
+        while plan and (plan := plan.otherwise):
+            self._schedule_version(node, plan, writes)
+
+    def _schedule_version(self, node: Node, plan: Plan | None, earlier: Writes) -> Writes:
+        """It writes to the buffers of an `earlier` version, if there is one."""
+        prepared = self._schedule_prologue(node, plan, plan.prologue) if plan and plan.prologue else []
+        partials = self._schedule_split_k(node, plan, plan.split_k, prepared) if plan and plan.split_k else None
         kind = "split-K combine" if partials else plan.kind if plan else node.operator.name
         fused = self._fused(kind, node)
         epilogue = FusedEpilogue(fused, self._fusion.groups[node], self._fusion, self._kept, self._storage)
@@ -140,7 +147,7 @@ class Scheduler(BufferAssignment):
             built = self._build(fused, _build_plan, plan.split_k.combine, epilogue, [source], list(others.values()))
             flops = partials.buffer.count
         elif plan:
-            sources = [self._source(fused, read) for read in plan.reads]
+            sources = self._sources(fused, plan, prepared)
             built = self._build(fused, _build_plan, plan.build, epilogue, sources, list(others.values()))
             flops = plan.flops
         else:
@@ -148,17 +155,51 @@ class Scheduler(BufferAssignment):
             built = self._build(fused, _build_loops, self.context.processor, source, epilogue, guess(cost))
             flops, remarks = cost * node.output.count, (*remarks, GENERIC_KERNEL)
         writes = built.writes | others
+        if earlier:
+            built, writes = _redirected(built, [(writes[tensor], earlier[tensor]) for tensor in writes]), earlier
         for tensor, stored in writes.items():
             self.provide(tensor, stored)
-        self._launch(built, kind, list(writes.values()), flops, remarks, anchor=node)
+        self._launch_version(node, plan, built, kind, list(writes.values()), flops, remarks)
+        return writes
 
-    def _schedule_split_k(self, node: Node, plan: Plan, split_k: SplitK) -> Stored:
-        fused = self._fused(plan.kind, node)
-        sources = [self._source(fused, read) for read in plan.reads]
-        built = self._build(fused, _build_splits, plan.build, Tensor(split_k.partials), sources)
+    def _schedule_prologue(self, node: Node, plan: Plan, prologue: Prologue) -> list[Stored]:
+        fused = self._fused(prologue.kind, node)
+        sources = tuple(self._source(fused, read) for read in plan.reads[: prologue.operands])
+        results = [new_stored(Tensor(type), row_major(type.rank)) for type in prologue.results]
+        built = self._build(fused, _build_prologue, prologue.build, sources, results)
+        self._launch_version(node, plan, built, prologue.kind, results, 4 * node.inputs[0].count, ())
+        return results
+
+    def _schedule_split_k(self, node: Node, plan: Plan, split_k: SplitK, prepared: list[Stored]) -> Stored:
+        fused, type = self._fused(plan.kind, node), split_k.partials
+        sources = self._sources(fused, plan, prepared)
+        tensor = Tensor(type._replace(shape=(type.shape[0] * plan.condition, *type.shape[1:])))
+        built = self._build(fused, _build_splits, plan.build, tensor, sources)
         (partials,) = built.writes.values()
-        self._launch(built, plan.kind, [partials], plan.flops, ("it uses split-K, to occupy more cores",), anchor=node)
+        remarks = ("it uses split-K, to occupy more cores",)
+        self._launch_version(node, plan, built, plan.kind, [partials], plan.flops, remarks)
         return partials
+
+    def _sources(self, fused: FusedKernel, plan: Plan, prepared: list[Stored]) -> list[FusedAccessor]:
+        converted = [FusedAccessor(fused, Tensor(TensorType(x.buffer.dtype, x.shape)), x) for x in prepared]
+        reads = plan.reads[plan.prologue.operands :] if plan.prologue else plan.reads
+        return [*converted, *(self._source(fused, read) for read in reads)]
+
+    def _launch_version(
+        self,
+        node: Node,
+        plan: Plan | None,
+        built: Built,
+        kind: str,
+        writes: list[Stored],
+        flops: Size,
+        remarks: tuple[str, ...],
+    ) -> None:
+        """A version that is not chosen has no tasks, and so costs no launch."""
+        if plan and plan.condition != 1:
+            built = built._replace(kernel=replace(built.kernel, tasks=built.kernel.tasks * plan.condition))
+            flops *= plan.condition
+        self._launch(built, kind, writes, flops, remarks, anchor=node)
 
     def _take_over(self, target: Tensor, node: Node) -> Stored:
         """The memory in which a node makes its result, which holds the target's elements."""
@@ -225,6 +266,13 @@ def _build_plan(
     return epilogue.writes
 
 
+def _build_prologue(
+    fused: FusedKernel, build: Callable[..., None], sources: Sequence[FusedAccessor], results: Sequence[Stored]
+) -> Writes:
+    build(fused.k, sources, *(ResultAccessor(fused, stored) for stored in results))
+    return {}
+
+
 def _build_splits(
     fused: FusedKernel, build: Callable[..., None], partials: Tensor, sources: Sequence[FusedAccessor]
 ) -> Writes:
@@ -278,6 +326,14 @@ def _build_procedures(
             fused.k.origins = node.origins
             procedure.run(fused.k, index, operands, [ResultAccessor(fused, stored) for stored in own])
     return {}
+
+
+def _redirected(built: Built, moves: Sequence[tuple[Stored, Stored]]) -> Built:
+    """The same code, writing to other buffers that are laid out alike."""
+    for old, new in moves:
+        assert offset_in(old, index := any_index(old.shape)) == offset_in(new, index)
+    buffers: dict[Buffer | Size, Buffer] = {old.buffer: new.buffer for old, new in moves}
+    return built._replace(kernel=replace(built.kernel, arguments=[buffers.get(x, x) for x in built.kernel.arguments]))
 
 
 def _kept_for(output: Tensor) -> tuple[Tensor, Order]:

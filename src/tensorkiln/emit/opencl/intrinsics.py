@@ -58,6 +58,27 @@ int dot_bytes(int a, int b, int sum) {{
 {_DOT_BYTES}
 #endif"""
 
+# Each byte of the codes, which is below 16, picks a byte of the table. `prmt` wants a nibble for each, below 8.
+_LOOK_UP_BYTES = """\
+uint look_up_bytes(uint4 table, uint codes) {
+#if defined(__NV_CL_C_VERSION)
+    uint nibbles, low, high;
+    __asm__("prmt.b32 %0, %1, 0, 0x20;" : "=r"(nibbles) : "r"(codes | codes >> 4));
+    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(table.s0), "r"(table.s1), "r"(nibbles & 0x7777));
+    __asm__("prmt.b32 %0, %1, %2, %3;" : "=r"(high) : "r"(table.s2), "r"(table.s3), "r"(nibbles & 0x7777));
+    __asm__("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(0x3210 | (nibbles >> 1 & 0x4444)));
+    return low;
+#elif defined(__AMDGCN__)
+    uint low = __builtin_amdgcn_perm(table.s1, table.s0, codes & 0x07070707);
+    uint high = __builtin_amdgcn_perm(table.s3, table.s2, codes & 0x07070707);
+    return __builtin_amdgcn_perm(high, low, 0x03020100 | (codes >> 1 & 0x04040404));
+#else
+    uint4 each = convert_uint4(as_uchar4(codes));
+    uint4 words = each < 8 ? (each < 4 ? table.s0000 : table.s1111) : (each < 12 ? table.s2222 : table.s3333);
+    return as_uint(convert_uchar4(words >> each * 8));
+#endif
+}"""
+
 # OpenCL's own `prefetch` needs an address that is valid.
 _PREFETCH = """\
 void prefetch_line(__global char *address) {
@@ -180,6 +201,7 @@ INTRINSICS = {
     "prefetch": Intrinsic("prefetch_line({})", _PREFETCH),
     "dot_bytes": Intrinsic("dot_bytes({}, {}, {})", _DOT_BYTES),
     "dp4a": Intrinsic("dot_bytes({}, {}, {})", _DP4A),
+    "look_up_bytes": Intrinsic("look_up_bytes({}, {})", _LOOK_UP_BYTES),
     **_mma("float16", 16, "f32.f16.f16.f32"),
     **_mma("bfloat16", 16, "f32.bf16.bf16.f32"),
     **_mma("tf32", 8, "f32.tf32.tf32.f32"),

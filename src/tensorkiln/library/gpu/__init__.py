@@ -8,6 +8,7 @@ from tensorkiln import ops
 from tensorkiln.library.attention import plan_key_ranges
 from tensorkiln.library.gpu.attention import plan_attention
 from tensorkiln.library.gpu.attention.gradient import plan_attention_gradient
+from tensorkiln.library.gpu.blocks.matmul import plan_block_matmul, plan_block_rows
 from tensorkiln.library.gpu.conv import plan_conv, plan_depthwise, plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
 from tensorkiln.library.gpu.gemm.weight_only import plan_weight_only_matmul
@@ -21,13 +22,16 @@ from tensorkiln.ops.grad.attention import AttentionGradient
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.nn.key_ranges import KeyRanges
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments, WeightedSums
+from tensorkiln.ops.quantized.blocks import BlockMatMul, BlockRows
 from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import QuantizeRows
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
     AttentionGradient: (plan_attention_gradient,),
+    BlockMatMul: (plan_block_matmul,),
     BlockQuantizedMatMul: (plan_weight_only_matmul,),
+    BlockRows: (plan_block_rows,),
     ops.Conv: (plan_depthwise, plan_subpixel_conv, plan_conv),
     ConvWeightGradient: (plan_depthwise_gradient, plan_weight_gradient),
     GroupStatistics: (plan_group_statistics,),

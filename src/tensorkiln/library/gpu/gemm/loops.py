@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensorkiln.dtypes import FLOAT32, HALF_TYPES, INT32, UINT8
+from tensorkiln.dtypes import FLOAT32, HALF_TYPES, INT32, UINT8, DType
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, multiply_add, where
 from tensorkiln.library.gpu.gemm import tiling
@@ -48,22 +48,28 @@ class Gemm:
     #: From a batch, a row and a column to an index of the result, and the order in which that is made.
     result_index: Callable[[Index, Index, Index], Index]
     order: Order
+    #: The type that the right operand is decoded to, if it is quantised and the left one is stored so too.
+    decoded: DType | None = None
+    #: What to tune for, in place of the guess.
+    likely_rows: int | None = None
 
     def plan(self, kind: str, result: Tensor, reads: list[Read], target: Target) -> Plan:
         """The first two reads have the types of the operands."""
         gpu, dtype = gpu_of(target), result.dtype.computed
         shapes = self.batches, self.rows, self.columns, self.depth
         extents = tiling.Extents(*(guess(product(shape)) for shape in shapes))
+        extents = extents._replace(rows=self.likely_rows or extents.rows)
         # How an activation is stored is settled only when the kernel is built.
-        given = [read.tensor.dtype for read in reads[:2]]
+        given = [self.decoded or read.tensor.dtype for read in reads[:2]]
         likely = next(([each] * 2 for each in given if each in HALF_TYPES), given)
         max_splits = tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents)
         # A result that is larger than the guess fills the device with fewer.
-        splits = clamp(ceil_divide(max_splits * guess(result.count), maximum(result.count, 1)), 1, max_splits)
+        likely_count = extents.batches * extents.rows * extents.columns
+        splits = clamp(ceil_divide(max_splits * likely_count, maximum(result.count, 1)), 1, max_splits)
         has_few_weights = reads[1].tensor.is_constant and extents.columns * extents.depth <= _MAX_PREFETCHED
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-            mma_kind = tiling.mma_for(gpu, dtype, sources[0].storage, sources[1].storage)
+            mma_kind = tiling.mma_for(gpu, dtype, sources[0].storage, self.decoded or sources[1].storage)
             tile = tiling.choose_tile(gpu, mma_kind, extents, max_splits)
             blocks = ceil_divide(product(self.depth), tile.depth * splits)
             # Local memory that is never filled would only keep other groups off the core.

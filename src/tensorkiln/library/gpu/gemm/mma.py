@@ -107,6 +107,10 @@ class Mma:
         """
         return False
 
+    def line_to_store(self, number: Size) -> Size:
+        """An order of the right operand's lines in which neighbouring work-items store to different banks."""
+        return number
+
     def corner(self, item: Size) -> tuple[Size, Size]:
         """The first row and column of the item's subgroup."""
         subgroup, across = item // self.subgroup_size, self.tile.columns // self.subgroup_tile[1]

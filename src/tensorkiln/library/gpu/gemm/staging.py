@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import BOOL, INT8, INT32, DType
 from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value, conversions, where
@@ -39,6 +39,8 @@ class Matrix(NamedTuple):
     fill: Value | int = 0
     #: For quantised elements: from what lies in memory, with its line and step, to its value. `dtype` is that value's.
     decode: Callable[[Value, Index, Index], Value] | None = None
+    #: What moves such elements to local memory, if not a `Stager`.
+    stager: Callable[..., Any] | None = None
 
     def load(self, k: KernelBuilder, source: Pointer, is_in_bounds: Size) -> Value:
         """Bits as they lie in memory. Nothing here waits for them, so that many such loads can be in flight."""
@@ -242,7 +244,7 @@ def accumulate(
     tile, (first, count) = mma.tile, blocks
     panels = mma.left, mma.right
     stop = minimum(product(operands[0].steps), (first + count) * tile.depth)
-    stagers = [Stager(k, item, mma, *each, stop) for each in zip(operands, panels, corner, strict=True)]
+    stagers = [(x.stager or Stager)(k, item, mma, x, *at, stop) for x, *at in zip(operands, panels, corner, strict=True)]
     ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, blocks)
     if tile.stages == 1:
         for iteration in k.loop(count, unroll=1):
@@ -303,7 +305,7 @@ def prefetch_panel(
 
     With few rows, the blocks in the pipelines are too few bytes to hide the latency of the device's memory.
     """
-    if not weights.is_along_depth:
+    if not weights.is_along_depth or weights.stager:
         return
     (number, groups), pitch = share, LINE_BYTES // weights.dtype.itemsize
     stop, lines = minimum(steps[1], product(weights.steps)), tile.columns * ceil_divide(steps[1] - steps[0], pitch)

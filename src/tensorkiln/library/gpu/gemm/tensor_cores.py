@@ -61,6 +61,10 @@ class NvidiaMma(Mma):
         self.right = self.right._replace(offset=offset)
         return True
 
+    def line_to_store(self, number: Size) -> Size:
+        span = 4 * self._run
+        return number // span * span + number % 8 // 2 * self._run + number % span // 8 * 2 + number % 2
+
     def start(self, k: KernelBuilder, item: Size) -> None:
         (top, left), span = self.corner(item), 4 * self._run
         top, left = top + item % 32 // 4, left + item % 4 * self._run

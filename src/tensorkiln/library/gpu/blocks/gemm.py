@@ -1,0 +1,89 @@
+"""Block weights as the right operand of the tiled GEMM: each K block is dequantised on its way to local memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from tensorkiln.dtypes import FLOAT32, INT32, DType
+from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value
+from tensorkiln.library.gpu.blocks.layout import UNIT
+from tensorkiln.library.gpu.blocks.units import Registers, Segment, in_own_segment, select
+from tensorkiln.library.gpu.gemm.mma import Mma, Panel, concatenate
+from tensorkiln.library.gpu.gemm.staging import Matrix
+from tensorkiln.sizes import Index, Size, less, minimum, substitute
+
+
+def right_matrix(segments: Sequence[Segment], dtype: DType) -> Matrix:
+    def locate(column: Index, step: Index) -> tuple[Pointer, Size]:
+        return segments[0].memory, 1
+
+    def decode(bits: Value, column: Index, step: Index) -> Value:
+        """Only for the rare sum that 3xTF32 computes again."""
+        k = bits.builder
+        weights = [k.variable(0, FLOAT32, lanes=1) for _ in range(k.lanes)]
+        for lane, weight in enumerate(weights):
+            output = substitute(k.indices.expand(column[0]), {k.lane: lane}) if k.lane else column[0]
+            with k.vector(1):
+                for segment, row in in_own_segment(k, segments, output):
+                    weight.set(segment.weight(row, step[0]))
+        return concatenate([weight.get() for weight in weights])
+
+    outputs, depth = sum(each.layout.rows for each in segments), segments[0].layout.units * UNIT
+    return Matrix((outputs,), (depth,), locate, dtype, True, decode=decode, stager=partial(_Dequantizer, segments))
+
+
+class _Piece(NamedTuple):
+    """A unit of one line of a K block, or as much of a unit as a K block has."""
+
+    line: Size
+    step: Size
+    is_own: Size
+
+
+class _Dequantizer:
+    """Takes the place of a `Stager`. Past the last line or unit it repeats those, which meet zeros or are dropped."""
+
+    def __init__(
+        self, segments: Sequence[Segment], k: KernelBuilder, item: Size, mma: Mma, matrix: Matrix, panel: Panel, first_line: Size, stop: Size
+    ) -> None:
+        self._k, self._segments, self._tile, self._panel = k, segments, mma.tile, panel
+        self._first, self._outputs = first_line, matrix.lines[0]
+        self._length, self._lanes = min(mma.tile.depth, UNIT), MAX_ACCESS_BYTES // mma.operand.itemsize
+        count = panel.lines * mma.tile.depth // self._length
+        self._pieces = [
+            _Piece(mma.line_to_store(number % panel.lines), number // panel.lines * self._length, less(number, count))
+            for number in (first + item for first in range(0, count, mma.tile.items))
+        ]
+
+    def can_copy(self, memory: Pointer) -> bool:
+        return False
+
+    def load(self, block: Size) -> list[tuple[Size, Registers]]:
+        k, units, loaded = self._k, self._segments[0].layout.units, []
+        for piece in self._pieces:
+            step = block * self._tile.depth + piece.step
+            loaded.append((step, registers := Registers(k, self._segments)))
+            with k.when(piece.is_own):
+                for segment, row in in_own_segment(k, self._segments, self._output(piece)):
+                    registers.load(segment, row, minimum(step // UNIT, units - 1))
+        return loaded
+
+    def store(self, loaded: list[tuple[Size, Registers]], memory: Pointer) -> None:
+        k, count, run = self._k, self._length // 4, self._lanes // 4
+        for piece, (step, registers) in zip(self._pieces, loaded, strict=True):
+            with k.when(piece.is_own):
+                for segment, _ in in_own_segment(k, self._segments, self._output(piece)):
+                    quads = [quad for group in registers.groups(segment) for quad in group.weights()]
+                    part = k.value(step % UNIT // self._length, INT32)
+                    own = [select(part, quads[number::count]) for number in range(count)]
+                    for first in range(0, count, run):
+                        with k.vector(self._lanes) as lane:
+                            place = self._panel.offset(piece.line, piece.step + 4 * first + lane)
+                            memory[place] = concatenate(own[first : first + run])
+
+    def _output(self, piece: _Piece) -> Size:
+        output = self._first + piece.line
+        nearest = minimum(output, self._outputs - 1) if self._outputs % self._panel.lines else output
+        return self._k.let(nearest, below=self._outputs)

@@ -1,0 +1,198 @@
+"""How a GPU stores weights in block formats. One layout serves all formats, at about their size in the file.
+
+A weight's row is cut into *units* of 32 weights, which all look alike whatever the format interleaves, and a unit is
+what a work-item loads. Its parts lie in separate *sections*: the bit planes of its codes, its integer multipliers and
+its floats. In each section, the units of a *panel* of rows alternate, so neighbouring work-items load neighbours.
+
+A plane of `bits` bits has as many words for a unit. A *quad* is the four codes of one packed dot product: quad `q` lies
+in word `q % bits`, a code in each byte, from bit `q // bits * bits` on.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln.dtypes import UINT8, Array
+from tensorkiln.graph import TensorType
+from tensorkiln.kernel import MAX_ACCESS_BYTES
+from tensorkiln.library.gpu.partition import power_of_two
+from tensorkiln.ops.forms import Folded
+from tensorkiln.ops.quantized.formats import BlockFormat, Factor, Field, Plane
+from tensorkiln.sizes import Size, guess
+
+UNIT, QUADS, PANEL = 32, 8, 8
+#: Times a byte, it gives a word of four such.
+EACH_BYTE = 0x0101_0101
+#: So many weights are packed at a time, which keeps NumPy's temporaries in the cache.
+_CHUNK = 1 << 20
+
+
+class Section(NamedTuple):
+    """An array of `[panels, entries, PANEL, nbytes]`, whose every entry serves so many `units`."""
+
+    start: int
+    entries: int
+    nbytes: int
+    units: int = 1
+
+    def offset(self, row: Size, unit: Size) -> Size:
+        return self.start + ((row // PANEL * self.entries + unit // self.units) * PANEL + row % PANEL) * self.nbytes
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of a matrix with a row for each output. A row's last unit is filled up with weights that are finite."""
+
+    format: BlockFormat
+    rows: int
+    columns: int
+
+    @staticmethod
+    def supports(format: BlockFormat, columns: int) -> bool:
+        """Whether no scale changes inside a half of a unit."""
+        is_even = format.group in (UNIT // 2, columns) or format.group % UNIT == 0
+        return bool(format.codes and columns and is_even)
+
+    @property
+    def units(self) -> int:
+        return -(-self.columns // UNIT)
+
+    @property
+    def codes(self) -> Field:
+        assert self.format.codes
+        return self.format.codes
+
+    @property
+    def groups(self) -> int:
+        """How many scales a unit has."""
+        return 2 if self.format.group == UNIT // 2 else 1
+
+    @property
+    def blocks(self) -> int:
+        """How many of the format's blocks a unit has a share in."""
+        return 2 if self.format.elements == UNIT // 2 else 1
+
+    @property
+    def factors(self) -> list[Factor]:
+        return [each for each in (self.format.scale, self.format.minimum) if each]
+
+    @property
+    def multipliers(self) -> list[Field]:
+        """A unit has one number with these of each of its groups, the first lowest."""
+        return [each.multipliers for each in self.factors if each.multipliers]
+
+    @property
+    def floats(self) -> list[int]:
+        """The bytes of a block at which they start. A minimum may use the scale's."""
+        return list(dict.fromkeys(each.start for each in self.factors))
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        """Those of each plane, then that of the multipliers if there are any, and last that of the floats."""
+        widths = [4 * plane.bits for plane in self.codes.planes]
+        entries = [(min(x, MAX_ACCESS_BYTES), 1) for x in widths for _ in range(0, x, MAX_ACCESS_BYTES)]
+        if bits := self.groups * sum(field.bits for field in self.multipliers):
+            entries.append((power_of_two(-(-bits // 8)), 1))
+        float_bytes = self.blocks * len(self.floats) * self.format.scale.dtype.itemsize
+        entries.append((float_bytes, -(-self.format.elements // UNIT)))
+        sections, start = [], 0
+        for nbytes, units in entries:
+            sections.append(Section(start, -(-self.units // units), nbytes, units))
+            start += -(-self._length(sections[-1]) // MAX_ACCESS_BYTES) * MAX_ACCESS_BYTES
+        return sections
+
+    @property
+    def nbytes(self) -> int:
+        return self.sections[-1].start + self._length(self.sections[-1])
+
+    def _length(self, section: Section) -> int:
+        return -(-self.rows // PANEL) * PANEL * section.entries * section.nbytes
+
+    def pack(self, matrix: Array) -> Array:
+        """From the format's own layout."""
+        packed = np.zeros(self.nbytes, np.uint8)
+        planes = [_PlanePacker(self, plane) for plane in self.codes.planes]
+        height = max(_CHUNK // self.columns // PANEL, 1) * PANEL
+        for first in range(0, self.rows, height):
+            data = np.ascontiguousarray(matrix[first : first + height])
+            data = np.pad(data, ((0, -len(data) % PANEL), (0, 0))) if len(data) % PANEL else data
+            words = [plane.pack(data) for plane in planes]
+            if self.codes.is_signed:
+                top = self.codes.planes[-1].bits
+                words[-1] ^= sum(1 << bit for bit in range(top - 1, 8, top))
+            parts = [x[..., n : n + MAX_ACCESS_BYTES] for x in words for n in range(0, x.shape[-1], MAX_ACCESS_BYTES)]
+            parts += [self._pack_multipliers(data)] if self.multipliers else []
+            for section, part in zip(self.sections, [*parts, self._pack_floats(data)], strict=True):
+                entries = part.view(f"V{section.nbytes}").reshape(-1, PANEL, section.entries).transpose(0, 2, 1)
+                place = packed[guess(section.offset(first, 0)) :][: entries.nbytes]
+                place.view(entries.dtype).reshape(entries.shape)[:] = entries
+        return packed
+
+    def _pack_multipliers(self, data: Array) -> Array:
+        blocks, numbers = data.reshape(-1, self.format.size), np.zeros((len(data), self.units), np.uint32)
+        fields = [(field, (field.read(blocks) + field.zero).reshape(len(data), -1)) for field in self.multipliers]
+        for group in reversed(range(self.groups)):
+            starts = np.minimum(np.arange(self.units) * UNIT + group * UNIT // 2, self.columns - 1)
+            for field, unsigned in reversed(fields):
+                numbers = numbers << field.bits | unsigned[:, starts // self.format.group].astype(np.uint32)
+        return numbers.astype(f"<u{self.sections[-2].nbytes}", order="C")
+
+    def _pack_floats(self, data: Array) -> Array:
+        last = self.columns // self.format.elements - 1
+        blocks = np.minimum(np.arange(self.sections[-1].entries * self.blocks), last)
+        return _runs(data, (blocks[:, None] * self.format.size + self.floats).ravel(), self.format.scale.dtype.itemsize)
+
+
+class _PlanePacker:
+    """Moves a plane's bits to their places in the units. Codes that are neighbours in the file move together."""
+
+    def __init__(self, layout: Layout, plane: Plane) -> None:
+        format, self._bits = layout.format, plane.bits
+        blocks, numbers = np.divmod(np.minimum(np.arange(layout.units * UNIT), layout.columns - 1), format.elements)
+        offsets = blocks * 8 * format.size + np.array(plane.offsets)[numbers]
+        #: For each place in a byte: where the code for each byte of a row's units comes from.
+        self._offsets = offsets.reshape(layout.units, 8 // plane.bits, 4 * plane.bits).transpose(1, 0, 2)
+        runs = (run for run in (32, 16, 8, 4, 1) if run <= 4 * plane.bits)
+        self._run = next(run for run in runs if (np.diff(self._offsets.reshape(-1, run)) == 8).all())
+        expected = self._offsets[0] // 8 * 8 + np.arange(0, 8, plane.bits)[:, None, None]
+        self._is_in_place = np.array_equal(self._offsets, expected)
+
+    def pack(self, data: Array) -> Array:
+        """From `[rows, bytes]` to `[rows, units, bytes]`."""
+        shape = len(data), *self._offsets.shape[1:]
+        if self._is_in_place:
+            return _runs(data, self._offsets[0].ravel()[:: self._run] // 8, self._run).reshape(shape)
+        word = np.dtype("<u4" if self._run > 1 else "u1")
+        mask, packed = ((1 << self._bits) - 1) * (EACH_BYTE if self._run > 1 else 1), np.zeros(shape, np.uint8)
+        words = packed.reshape(len(data), -1).view(word)
+        for place, offsets in enumerate(self._offsets):
+            codes = _runs(data, offsets.ravel()[:: self._run] // 8, self._run).view(word)
+            codes >>= (offsets.ravel()[:: word.itemsize] % 8).astype(word)
+            codes &= mask
+            codes <<= place * self._bits
+            words |= codes
+        return packed
+
+
+def _runs(data: Array, starts: Array, length: int) -> Array:
+    """Of each row, so many bytes from each start on, end to end."""
+    shape = len(data), data.shape[1] - length + 1
+    windows = np.ndarray(shape, f"V{length}", data, strides=(data.shape[1], 1))
+    return np.ascontiguousarray(windows[:, starts]).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class PackUnits(Folded):
+    """A matrix in a format's own layout, laid out for a GPU."""
+
+    layout: Layout
+
+    def infer(self, matrix: TensorType) -> TensorType:
+        return TensorType(UINT8, (self.layout.nbytes,))
+
+    def reference(self, matrix: Array) -> Array:
+        return self.layout.pack(matrix)

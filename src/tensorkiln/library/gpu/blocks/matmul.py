@@ -1,0 +1,186 @@
+"""Matmul by block weights on GPUs. If the number of rows is dynamic, the host chooses among versions by it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT16, FLOAT32, HALF_TYPES, DType
+from tensorkiln.graph import Node, Tensor
+from tensorkiln.kernel import KernelBuilder, Value
+from tensorkiln.library.attention import as_stored
+from tensorkiln.library.gpu.blocks import gemv
+from tensorkiln.library.gpu.blocks.activations import Activations
+from tensorkiln.library.gpu.blocks.gemm import right_matrix
+from tensorkiln.library.gpu.blocks.layout import UNIT, Layout, PackUnits
+from tensorkiln.library.gpu.blocks.units import Segment
+from tensorkiln.library.gpu.gemm.loops import Gemm
+from tensorkiln.library.gpu.gemm.matmul import left_matrix
+from tensorkiln.library.gpu.gemm.staging import Matrix
+from tensorkiln.library.gpu.partition import gpu_of, parallel_for
+from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, preload, row_major, versioned
+from tensorkiln.ops.concatenation import pad_axis
+from tensorkiln.ops.indexing import checked_index
+from tensorkiln.ops.matching import operator_of
+from tensorkiln.ops.quantized.blocks import BlockMatMul, BlockRows
+from tensorkiln.ops.views import numbers
+from tensorkiln.sizes import Index, Size, guess
+from tensorkiln.targets import Target
+
+#: The most rows for which a GEMV beats the matrix unit, and for which the GEMM is tuned as for a short prompt.
+_GEMV_ROWS, _SHORT_ROWS = 16, 160
+#: How many rows a dynamic GEMM is tuned for.
+_LIKELY_SHORT, _LIKELY_LONG = 64, 512
+
+
+def plan_block_matmul(node: Node, target: Target) -> Plan | None:
+    product, (left, *others) = operator_of(node, BlockMatMul), node.inputs
+    matrices, gains, depth = others[: len(product.formats)], others[len(product.formats) :], guess(left.shape[-1])
+    if not all(x.is_constant for x in matrices) or not all(Layout.supports(each, depth) for each in product.formats):
+        return None
+    heights = numbers([x.shape[0] for x in matrices])
+    if not all(heights) or (product.norm and not product.quantizes):
+        return None
+    layouts = tuple(map(partial(Layout, columns=depth), product.formats, heights))
+    left = left if product.quantizes else as_stored(left)
+    floats = [pad_axis(x, x.rank - 1, 0, -depth % UNIT) for x in (left, *gains)]
+    reads = [
+        *(Read(x, is_once=True) if product.quantizes else Read(x, order=row_major(x.rank), upcasts=True) for x in floats),
+        *(Read.dense(ops.apply(PackUnits(layout), x)) for layout, x in zip(layouts, matrices, strict=True)),
+    ]
+    x = Activations(left.shape[:-1], depth, product.norm.epsilon if product.norm else None)
+    versions = _Versions(x, layouts, node.output, target)
+    chosen = versions.quantized(reads) if product.quantizes else versions.exact(reads)
+    return versioned(sizes.product(x.rows), chosen)
+
+
+@dataclass(frozen=True)
+class _Versions:
+    """Each is given by the most rows that it serves, and by what plans it for a condition."""
+
+    x: Activations
+    layouts: tuple[Layout, ...]
+    result: Tensor
+    target: Target
+
+    def quantized(self, reads: list[Read]) -> Iterator[tuple[int | None, Callable[[Size], Plan]]]:
+        """With no matrix unit, packed dot products have several times the rate of a GEMM's multiply-adds."""
+        yield 1, partial(self._int8_gemv, reads, 1)
+        if not gpu_of(self.target).matrix_unit:
+            yield None, partial(self._int8_gemv, reads, gemv.MAX_ROWS)
+            return
+        yield _GEMV_ROWS, partial(self._int8_gemv, reads, gemv.MAX_ROWS)
+        yield _SHORT_ROWS, partial(self._fp16_gemm, reads, _LIKELY_SHORT)
+        yield None, partial(self._fp16_gemm, reads, _LIKELY_LONG)
+
+    def exact(self, reads: list[Read]) -> Iterator[tuple[int | None, Callable[[Size], Plan]]]:
+        """The weights count as the type of their scales."""
+        dtypes = {each.format.scale.dtype for each in self.layouts}
+        dtype = dtypes.pop() if len(dtypes) == 1 and dtypes <= HALF_TYPES.keys() else FLOAT32
+        yield 1, lambda _: self._float_gemv(reads, 1)
+        yield gemv.MAX_ROWS, lambda _: self._float_gemv(reads, gemv.MAX_ROWS // 2)
+        yield None, lambda _: self._gemm(reads, dtype, guess(sizes.product(self.x.rows)), is_flat=False)
+
+    def _int8_gemv(self, reads: list[Read], rows: int, condition: Size) -> Plan:
+        tile = self._tile(rows)
+        is_fused = rows == 1 and self.x.local_bytes() + tile.local_bytes <= gpu_of(self.target).local_bytes - 64
+
+        def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+            kernel = gemv.Gemv(k, tile, self.x, self._segments(sources), epilogue(row_major(self.result.rank)))
+            if is_fused:
+                kernel.quantize_and_multiply(sources)
+            else:
+                kernel.multiply_int8(sources[0])
+
+        prologue = None if is_fused else self.x.as_int8(condition)
+        return Plan(f"int8 {self._kind}", reads, build, self._flops, prologue=prologue)
+
+    def _float_gemv(self, reads: list[Read], rows: int) -> Plan:
+        tile = self._tile(rows)
+
+        def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+            store = epilogue(row_major(self.result.rank))
+            gemv.Gemv(k, tile, self.x, self._segments(sources), store).multiply_floats(sources[0])
+
+        return Plan(self._kind, reads, build, self._flops)
+
+    def _fp16_gemm(self, reads: list[Read], likely_rows: int, condition: Size) -> Plan:
+        plan, rank = self._gemm(reads, FLOAT16, likely_rows, is_flat=True), len(self.x.rows)
+
+        def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, factors: Accessor, *weights: Accessor) -> None:
+            def factor(index: Index) -> Value:
+                return factors[(sizes.flatten(index[len(index) - 1 - rank : -1], self.x.rows),)]
+
+            plan.build(k, lambda order: _ScaledStore(epilogue(order), factor), x, *weights)
+
+        return replace(plan, build=build, prologue=self.x.as_fp16(condition))
+
+    def _gemm(self, reads: list[Read], dtype: DType, likely_rows: int, *, is_flat: bool) -> Plan:
+        rows, depth = self.x.rows, self.x.units * UNIT
+
+        def operands(batch: Index, x: Accessor, *weights: Accessor) -> tuple[Matrix, Matrix]:
+            right = right_matrix(self._segments(weights), dtype if x.storage is dtype else FLOAT32)
+            return left_matrix(x, batch, depth), right
+
+        def result_index(batch: Index, row: Index, column: Index) -> Index:
+            return *(sizes.unflatten(row[0], rows) if is_flat else row), *column
+
+        count = sizes.product(rows)
+        lines, columns, order = (count,) if is_flat else rows, self.result.shape[-1:], row_major(self.result.rank)
+        gemm = Gemm((), lines, columns, (depth,), operands, result_index, order)
+        gemm = replace(gemm, decoded=dtype, likely_rows=count if isinstance(count, int) else likely_rows)
+        return gemm.plan(self._kind, self.result, reads, self.target)
+
+    def _tile(self, rows: int) -> gemv.Tile:
+        rows = min(rows, sizes.bounds(sizes.product(self.x.rows))[1])
+        return gemv.choose_tile(gpu_of(self.target), rows, guess(self.result.shape[-1]), self.x.units)
+
+    def _segments(self, sources: Sequence[Accessor]) -> list[Segment]:
+        firsts = accumulate((each.rows for each in self.layouts), initial=0)
+        memories = (x.pointer((0,)) for x in sources[-len(self.layouts) :])
+        return list(map(Segment, self.layouts, firsts, memories))
+
+    @property
+    def _kind(self) -> str:
+        return f"matmul by {' and '.join(dict.fromkeys(each.format.name for each in self.layouts))} weights"
+
+    @property
+    def _flops(self) -> Size:
+        return 2 * self.x.depth * self.result.count
+
+
+@dataclass
+class _ScaledStore:
+    store: Store
+    factor: Callable[[Index], Value]
+
+    def __call__(self, index: Index, value: Value) -> None:
+        self.preload(index)(value)
+
+    def preload(self, index: Index) -> Callable[[Value], None]:
+        factor, finish = self.factor(index), preload(self.store, index)
+        return lambda value: finish(value * factor)
+
+    def prefetch_operands(self, index: Index) -> None:
+        """A GEMM never asks."""
+
+
+def plan_block_rows(node: Node, target: Target) -> Plan | None:
+    """An embedding. An artifact holds equal weights once, so one that is tied to a product costs no memory."""
+    format, (data, indices) = operator_of(node, BlockRows).format, node.inputs
+    rows, columns = numbers((data.shape[0], node.output.shape[1]))
+    if not data.is_constant or not rows or not Layout.supports(format, columns):
+        return None
+    layout = Layout(format, rows, columns)
+
+    def build(k: KernelBuilder, epilogue: Epilogue, packed: Accessor, ids: Accessor) -> None:
+        store, segment = epilogue(row_major(2)), Segment(layout, 0, packed.pointer((0,)))
+        for number, column in parallel_for(k, (*ids.shape, columns)):
+            row, is_inside = checked_index(k, ids[(number,)], rows)
+            store((number, column), k.choose(is_inside, lambda: segment.weight(row, column), lambda: 0))
+
+    reads = [Read.dense(ops.apply(PackUnits(layout), data)), Read(indices, is_once=True)]
+    return Plan(f"rows of {format.name} weights", reads, build)

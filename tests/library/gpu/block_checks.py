@@ -1,0 +1,68 @@
+"""Checks of products by block weights, for PoCL, for Oclgrind and for real matrix units."""
+
+import numpy as np
+
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import FLOAT16, FLOAT32, INT64
+from tensorkiln.ops.quantized.blocks import block_matmul, block_rows
+from tensorkiln.ops.quantized.formats import FORMATS, integer_format
+from tests.library.cpu.test_blocks import CASES, exact_rows, weight
+from tests.library.gpu.direct import Scheduled
+from tests.library.networks import random
+
+
+def launched(scheduled, **lengths):
+    """The kinds of the dispatches that have tasks."""
+    ports = scheduled.program.inputs
+    values = {sizes.as_atom(x): lengths.get(label) for p in ports for x, label in zip(p.tensor.shape, p.labels, strict=True)}
+    return [each.kind for each in scheduled.launches if sizes.evaluate(each.kernel.tasks, values)]
+
+
+def check_rows(scheduled, *arrays, tolerance):
+    """Each row is held to its own magnitude."""
+    for got, wanted in zip(scheduled.run(arrays), scheduled.expected(arrays), strict=True):
+        assert got.shape == wanted.shape
+        assert (np.abs(got - wanted) <= tolerance * np.abs(wanted).max(-1, keepdims=True, initial=0)).all()
+
+
+def check_format(name, gpu, rows=1):
+    """On rows that int8 holds exactly, so that any wrong bit shows."""
+    format = CASES[name]
+    depth = 3 * max(format.elements, 32)
+
+    def model(x, ids):
+        matrix = weight(format, 21, depth)
+        return block_matmul(x, matrix), block_rows(matrix, ids)
+
+    scheduled = Scheduled(model, (rows, depth), (INT64, (4,)), gpu=gpu)
+    assert {f"rows of {format} weights"} < set(scheduled.kinds)
+    check_rows(scheduled, exact_rows(rows, depth), np.array([0, 1, -2, 20]), tolerance=2e-3 if rows > 16 else 3e-5)
+
+
+def layer(x, residual):
+    """Siblings of two formats behind a norm, and a product that takes in a gated activation and a residual."""
+    normalized = ops.multiply(ops.normalize(x, [2], 1e-5, is_centered=False), ops.constant(random(256)))
+    shapes = (("q4_k", 48), ("q4_k", 48), ("q6_k", 16))
+    gate, up, other = (block_matmul(normalized, weight(FORMATS[name], *shape, 256, n)) for n, (name, *shape) in enumerate(shapes))
+    gated = ops.narrow(ops.multiply(ops.elementwise("tanh", ops.multiply(gate, 0.01)), up), 2, 0, 32)
+    return ops.add(block_matmul(gated, weight(FORMATS["q8_0"], 20, 32)), residual), other
+
+
+def check_layer(gpu, *shapes):
+    scheduled = Scheduled(layer, ("batch", "length", 256), (20,), gpu=gpu)
+    for shape in shapes:
+        check_rows(scheduled, random(*shape, 256) * 1e6, random(20), tolerance=4e-2)
+    return scheduled
+
+
+def check_exact(gpu, *counts, dtype=FLOAT32, format=None, depth=80):
+    """With activations that stay floats, as in `MatMulNBits`."""
+    format = format or integer_format(4, 16, dtype, None)
+
+    def model(x):
+        return block_matmul(ops.cast(x, FLOAT32), weight(format, 12, depth), quantizes=False)
+
+    scheduled = Scheduled(model, (dtype, ("rows", depth)), gpu=gpu)
+    for count in counts:
+        check_rows(scheduled, random(count, depth, dtype=dtype.numpy), tolerance=2e-3 if dtype is FLOAT16 else 2e-5)
+    return scheduled

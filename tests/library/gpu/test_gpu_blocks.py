@@ -1,0 +1,90 @@
+"""Products by weights in block formats on GPUs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tensorkiln import ops
+from tensorkiln.dtypes import FLOAT16, FLOAT32
+from tensorkiln.library.gpu.blocks.layout import Layout
+from tensorkiln.ops.quantized.blocks import block_matmul
+from tensorkiln.ops.quantized.formats import FORMATS, integer_format
+from tests.library.cpu.test_blocks import CASES, exact_rows, weight
+from tests.library.gpu.block_checks import check_exact, check_format, check_layer, check_rows, launched, layer
+from tests.library.gpu.direct import Scheduled
+from tests.library.gpu.kernel_cases import FAST_TF32, MANY_CORES, ONE_CORE, SMALL, UNITS
+
+#: Between them, these have every kind of plane and of factor.
+QUICK = ("q4_0", "q5_k", "q6_k", "iq4_xs", "int2 by 16", "int8 by 32 with zeros")
+
+
+@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.extended) for x in CASES])
+def test_every_format(name):
+    check_format(name, ONE_CORE)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_weights_stay_at_about_their_size(name):
+    assert Layout(CASES[name], 4096, 4096).nbytes <= 1.04 * 4096 * CASES[name].row_bytes(4096)
+
+
+def test_a_layer_is_two_dispatches_for_one_row():
+    scheduled = check_layer(MANY_CORES, (1, 1), (3, 1), (2, 9), (0, 4))
+    products = ["int8 matmul by q4_k and q6_k weights", "int8 matmul by q8_0 weights"]
+    assert [kind for kind in launched(scheduled, batch=1, length=1) if kind != "copy"] == products
+    assert launched(scheduled, batch=2, length=9).count("quantize blocks") == 2
+
+
+def test_the_version_follows_the_rows():
+    scheduled = Scheduled(lambda x: block_matmul(x, weight(FORMATS["q4_0"], 64, 64)), ("n", 64), gpu=UNITS["mma"])
+    gemv, gemm = "int8 matmul by q4_0 weights", ["scale rows", "matmul by q4_0 weights"]
+    chosen = [launched(scheduled, n=rows) for rows in (0, 1, 2, 16, 17, 1000)]
+    assert chosen == [[], [gemv], ["quantize blocks", gemv], ["quantize blocks", gemv], gemm, gemm]
+    assert len(scheduled.program.weights) == 1
+
+
+def test_a_row_too_long_for_local_memory_is_quantized_apart():
+    small = replace(SMALL, local_bytes=4 << 10, max_items=16)
+    scheduled = Scheduled(lambda x: block_matmul(x, weight(FORMATS["q4_1"], 9, 2336)), (1, 2336), gpu=small)
+    assert scheduled.kinds[0] == "quantize blocks"
+    check_rows(scheduled, exact_rows(1, 2336), tolerance=3e-5)
+
+
+@np.errstate(invalid="ignore")
+def test_a_nan_or_an_infinity_shows_in_its_own_row():
+    scheduled = Scheduled(lambda x: block_matmul(x, weight(FORMATS["q4_0"], 9, 64)), (5, 64), gpu=ONE_CORE)
+    x = exact_rows(5, 64)
+    x[0, 40], x[1, 3], x[2], x[3] = np.nan, -np.inf, 0, x[3] * 1e30
+    (got,), (wanted,) = scheduled.run([x]), scheduled.expected([x])
+    assert not np.isfinite(got[:2]).any()
+    np.testing.assert_allclose(got[2:], wanted[2:], rtol=1e-3)
+
+
+def test_float_activations():
+    check_exact(ONE_CORE, 1, 3, 20)
+
+
+def test_one_scale_for_a_row_of_any_length():
+    check_exact(SMALL, 1, 9, format=integer_format(8, 37, FLOAT32, 128), depth=37)
+
+
+def test_on_real_tensor_cores(tensor_cores):
+    check_layer(tensor_cores, (1, 1), (5, 1), (1, 17), (2, 150))
+    check_exact(FAST_TF32, 70)
+    check_exact(tensor_cores, 70, dtype=FLOAT16)
+    for name in CASES:
+        check_format(name, tensor_cores, rows=1)
+        check_format(name, tensor_cores, rows=33)
+
+
+@pytest.mark.extended
+def test_the_kernels_are_clean(oclgrind):
+    statements = """
+from tests.library.gpu.block_checks import *
+check_layer(UNITS["mma"], (1, 1), (3, 1), (1, 17))
+check_exact(FAST_TF32, 1, 9)
+for unit in ("dpas8", "wmma11"):
+    check_format("iq4_nl", UNITS[unit], rows=17)
+"""
+    assert oclgrind(statements) is None
