@@ -103,7 +103,7 @@ class Compilation:
             # Each with the source node that produces it, if it is no weight.
             kept = dict.fromkeys(half.fp32_weights) | {x: producers.get(x) for x in self._kept_in_fp32 or ()}
             described |= {"precision": HALF_TYPES[half.dtype], "kept_wide": kept}
-        return Artifact(described, variants)
+        return Artifact(described, variants, network.attachments)
 
     def _copy_graph(self, graph: Graph) -> Graph:
         copy = Graph(Tensor(tensor.type, name=tensor.name) for tensor in graph.inputs)

@@ -232,6 +232,8 @@ class Network:
     #: From the name of each donated input to that of the output which is its new value. The compiled model writes that
     #: into the input's own memory, and does not have it as an output.
     donated: dict[str, str] = field(default_factory=dict)
+    #: What its artifact is to carry that is too large for `metadata`, by name.
+    attachments: dict[str, bytes] = field(default_factory=dict)
 
 
 _insertion_point: ContextVar[tuple[Graph, tuple[str, ...]]] = ContextVar("insertion_point")

@@ -1,6 +1,6 @@
 """The `.kiln` format, and writing it. `runtime.artifact.mapped` reads it, and docs/artifacts.md describes it.
 
-    header | weights | slack | each variant's objects, attachments and program | index
+    header | weights | slack | each variant's objects, attachments and program | attachments | index
 
 The manifest and the programs are JSON, whose schema is `runtime.artifact.program`.
 """
@@ -81,6 +81,8 @@ class Artifact:
 
     manifest: Manifest
     variants: Sequence[Variant]
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
+    """What all variants share, by name, such as a language model's tokeniser."""
 
     def size_bound(self) -> int:
         """No fewer bytes than `write_artifact` writes."""
@@ -88,7 +90,8 @@ class Artifact:
         for variant in self.variants:
             size += _PAGE + len(_encode(variant.program))
             size += sum(len(code) + _INDEX_ENTRY for code in variant.objects)
-            size += sum(len(x) + len(_encode({name: 0})) + _INDEX_ENTRY for name, x in variant.attachments.items())
+        for each in (self.attachments, *(variant.attachments for variant in self.variants)):
+            size += sum(len(x) + len(_encode({name: 0})) + _INDEX_ENTRY for name, x in each.items())
         return size
 
     def weights_bound(self) -> int:
@@ -153,7 +156,8 @@ def write_artifact(artifact: Artifact, sink: Sink) -> None:
         }
         for variant, spans in zip(artifact.variants, placed, strict=True)
     ]
-    index = code.append(_encode({"manifest": artifact.manifest, "variants": variants}))
+    attachments = {name: code.append(content) for name, content in artifact.attachments.items()}
+    index = code.append(_encode({"manifest": artifact.manifest, "variants": variants, "attachments": attachments}))
 
     checksums = weights.checksum.intdigest(), code.checksum.intdigest()
     sink.seek(0)

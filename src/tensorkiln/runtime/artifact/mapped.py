@@ -100,6 +100,7 @@ class MappedArtifact:
             raise self._damaged("its code or its manifest does not match the checksum")
         index = json.loads(bytes(self._view[self._header.index_offset :]))
         self.manifest: Manifest = index["manifest"]
+        self.attachments = {name: Span(*span) for name, span in index.get("attachments", {}).items()}
         self._variants: dict[str, Json] = {variant["target"]: variant for variant in index["variants"]}
 
     @staticmethod
@@ -178,6 +179,11 @@ class MappedArtifact:
             lease=self._lease,
         )
 
+    def attachment(self, name: str) -> bytes:
+        check_lease(self._lease)
+        offset, nbytes = self.attachments[name]
+        return b"".join(map(bytes, self._chunks(offset, offset + nbytes)))
+
     def best_target(self) -> str | None:
         """The fastest of `targets` that this machine can run, if it can run any."""
         best = targets.best_runnable(targets.named(name) for name in self.targets if name in targets.names())
@@ -211,7 +217,8 @@ class MappedArtifact:
             with replacing(Path(path)) as file:
                 if changed:
                     variants = [changed if x == changed.target else self.variant(x).unmapped() for x in self.targets]
-                    write_artifact(Artifact(self.manifest, variants), file)
+                    attachments = {name: self.attachment(name) for name in self.attachments}
+                    write_artifact(Artifact(self.manifest, variants, attachments), file)
                 else:
                     file.writelines(self._chunks(0, self.nbytes))
                 check_lease(self._lease)
