@@ -64,7 +64,8 @@ class Compilation:
         self._assemblers = {target: new_assembler(target, generator, driver) for target in targets}
 
     def read(self, source: Source | Network, options: CompileOptions) -> Network:
-        self._precision = passes.Precision(options.precision, options.targets)
+        is_quantized_on_reading = isinstance(source, Source) and source.is_language_model
+        self._precision = passes.Precision(None if is_quantized_on_reading else options.precision, options.targets)
         self._kept_in_fp32 = options.kept_in_fp32
         if isinstance(source, Network):
             return source

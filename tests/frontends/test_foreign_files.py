@@ -43,6 +43,7 @@ COMPILED = {
     "tflite": (b"\x1c\0\0\0TFL3" + bytes(20), "TensorFlow Lite"),
     "pdmodel": (field(1, b"\x08\x00\x10" + b"\xff" * 9 + b"\x01"), "a Paddle model"),
     "paddle json": (b'{"base_code":{"magic":"pir","version":1}}', "a Paddle model"),
+    "gguf": (b"GGUF\x03\0\0\0" + bytes(20), "a GGUF file"),
 }
 FILES = {
     "weights.h5": (HDF5, "Keras's weights", "load_weights"),
@@ -51,7 +52,6 @@ FILES = {
     "pdparams": (pickle.dumps({"StructuredToParameterName@@": Tripwire()}), "Paddle checkpoint", "paddle.jit.save"),
     "pickle": (pickle.dumps(Tripwire()), "a Python pickle", "never unpickled"),
     "safetensors": (save({"weight": np.ones(3)}), "safetensors", "load_state_dict"),
-    "gguf": (b"GGUF\x03\0\0\0" + bytes(20), "GGUF", "gguf_file="),
     "npz": (archive("x.npy"), "NumPy arrays", ""),
     "zip": (archive("model.onnx"), "zip archive", "Unpack"),
     "cut zip": (KERAS[:60], "cut off", "Download it again"),
@@ -102,10 +102,9 @@ def test_a_folder_in_python_and_on_the_command_line(files, remedy, tmp_path, cap
 
 
 def test_a_command_survives_the_shell_whatever_the_path(tmp_path):
-    (path := tmp_path / "it's $HOME é.gguf").write_bytes(FILES["gguf"][0])
-    (command,) = (line for line in refusal(path).splitlines() if "python -c" in line)
-    _, _, code = shlex.split(command)
-    assert path.name in compile(code, "command", "exec").co_consts
+    (path := tmp_path / "it's $HOME é.pb").write_bytes(FILES["frozen.pb"][0])
+    (command,) = (line for line in refusal(path).splitlines() if "--graphdef" in line)
+    assert str(path) in shlex.split(command)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -81,10 +81,13 @@ def checked_threads(threads: object) -> int | None:
 
 
 def _checked_precision(precision: object) -> str | None:
-    if precision is None or (isinstance(precision, str) and precision in PRECISIONS):
+    if precision is None or (isinstance(precision, str) and precision in (*PRECISIONS, "int4")):
         return precision
     choices = ", ".join(map(repr, PRECISIONS))
-    raise InputError(f"there is no precision {precision!r}. Give one of {choices}, or none to keep the model's types.")
+    raise InputError(
+        f"there is no precision {precision!r}. Give one of {choices}, or none to keep the model's types. "
+        "A language model also takes 'int4'."
+    )
 
 
 def _checked_targets(target: object, device: str, is_tentative: bool) -> tuple[Target, ...]:

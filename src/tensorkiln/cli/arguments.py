@@ -72,17 +72,10 @@ def checked(
     return options, config
 
 
-def artifact_path(source: Source) -> Path | None:
-    """The file, if it is to be loaded and not compiled. A `.kiln` file is, even if damage has hidden what it is."""
-    if isinstance(source.content, Path) and (source.content.suffix == ".kiln" or source.is_artifact()):
-        return source.content
-    return None
-
-
 def open_model(source: Source, options: CompileOptions, config: RuntimeConfig) -> Model:
     from tensorkiln.api.compile import compile_source, load
 
-    if path := artifact_path(source):
+    if path := source.artifact_path:
         refuse_options_for_artifact(path, options)
         model = load(path, device=config.device, threads=config.threads)
         if config.device != "cpu":

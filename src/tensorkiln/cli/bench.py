@@ -105,7 +105,7 @@ def _other_engines(listed: str, source: Source) -> dict[str, Path]:
         return {}
     if unknown := [name for name in names if name not in peers.PEERS]:
         raise InputError(f"--against names {unknown[0]!r}, but the engines are {', '.join(peers.PEERS)}.")
-    if arguments.artifact_path(source) or not isinstance(source.content, Path) or source.format != ONNX:
+    if source.artifact_path or not isinstance(source.content, Path) or source.format != ONNX:
         raise InputError("--against needs the model as an ONNX file, since the other engines read nothing else.")
     return dict.fromkeys(names, source.content)
 
@@ -117,7 +117,7 @@ def _other_precisions(listed: str, precision: str | None, source: Source) -> dic
         raise InputError(f"--precisions names {unknown[0]!r}, but the precisions are {', '.join(PRECISIONS)}, or all.")
     if names and precision:
         raise InputError("--precisions are compared with the model's own types, so leave out --precision.")
-    if names and arguments.artifact_path(source):
+    if names and source.artifact_path:
         raise InputError("--precisions needs the model's source, since a .kiln file is compiled already.")
     return {f"{_OURS} {name}": name for name in names}
 

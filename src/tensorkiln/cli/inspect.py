@@ -85,7 +85,7 @@ def inspect(
 
 
 def _print_stage(source: Source, options: CompileOptions, stage: str, as_json: bool) -> None:
-    if path := arguments.artifact_path(source):
+    if path := source.artifact_path:
         raise InputError(f"'{path}' holds only machine code. --stage needs the model's source.")
     from tensorkiln import pipeline
 
@@ -101,7 +101,7 @@ def _open(source: Source, options: CompileOptions, config: RuntimeConfig, *, as_
     from tensorkiln.api.model import Model
     from tensorkiln.api.specialize import Specializer
 
-    if path := arguments.artifact_path(source):
+    if path := source.artifact_path:
         arguments.refuse_options_for_artifact(path, options)
         # `kiln.load` would refuse an artifact for another machine.
         return Model(Specializer(open_checked(path), config._replace(uses_cache=False)))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import mmap
 import re
 import shlex
 from pathlib import Path
 
-from tensorkiln.frontends.formats import VARINT, ZIP, members_of
+from tensorkiln.frontends.formats import GENAI_CONFIG, HUGGING_FACE_CONFIG, VARINT, ZIP, header_of, members_of
 
 _FROM_PYTORCH = """Load it into its module, and compile that:
   module.load_state_dict({})
@@ -19,6 +18,7 @@ _COMPILED = {
     "saved model": "a TensorFlow SavedModel",
     "tflite": "a TensorFlow Lite model",
     "paddle": "a Paddle model",
+    "gguf": "a GGUF file",
 }
 
 #: Magic numbers. They are tried only on what does not parse as an ONNX model.
@@ -60,6 +60,17 @@ def describe_file(content: bytes | mmap.mmap, path: Path | None) -> str | None:
     elif kind in _MARKS and content.find(_MARKS[kind][0]) >= 0:
         kind = _MARKS[kind][1]
     return kind and _description(kind, path or Path("FILE"))
+
+
+def describe_other(model: object) -> str:
+    """What follows "the file is", for one that was expected to be a language model."""
+    path = model if isinstance(model, Path) else None
+    start = header_of(path) if path else b""
+    if path and path.suffix == ".gguf" and not describe_file(start, path):
+        return f"not a GGUF file: it starts with {start[:4]!r}." if start else "empty. Download it again."
+    if path and any((path.parent / name).is_file() for name in (HUGGING_FACE_CONFIG, GENAI_CONFIG)):
+        return "not a language model by itself. If it is part of one, name its folder."
+    return describe_file(start, path) or "not a language model."
 
 
 def describe_folder(folder: Path) -> str:
@@ -115,15 +126,6 @@ def _description(kind: str, path: Path) -> str:
             is_from_hub = (path.parent / "config.json").is_file() and path.exists()
             remedy = _with_optimum(path.parent) if is_from_hub else _FROM_PYTORCH.format(f"{load}({name!r})")
             return f"{what}, which holds weights but no graph. {remedy}"
-        case "gguf":
-            code = (
-                "from transformers import AutoModelForCausalLM as Model; "
-                f"Model.from_pretrained({_literal(str(path.parent))}, gguf_file={_literal(path.name)})"
-                '.save_pretrained("unpacked")'
-            )
-            export = "optimum-cli export onnx --model unpacked --task text-generation-with-past exported"
-            remedy = _converted("optimum-onnx accelerate gguf", _python(code), export)
-            return f"a GGUF file, which holds weights but no graph. {remedy}"
     return {
         "lfs": "a Git LFS pointer, not the model itself. Run `git lfs pull` in its repository.",
         "page": "an HTML or XML page, not a model. Download the raw file.",
@@ -143,12 +145,3 @@ def _converted(packages: str, *commands: str) -> str:
 def _with_optimum(folder: Path) -> str:
     command = f"optimum-cli export onnx --model {shlex.quote(str(folder))} --task TASK exported"
     return f"{_converted('optimum-onnx', command)}\nTASK is what it does, such as feature-extraction."
-
-
-def _python(code: str) -> str:
-    return f"python -c {shlex.quote(code)}"
-
-
-def _literal(text: str) -> str:
-    """In double quotes, which stay readable inside a shell's single ones."""
-    return json.dumps(text, ensure_ascii=False)

@@ -14,7 +14,20 @@ from typing import NamedTuple
 from tensorkiln.errors import ModelError
 
 HUB_PREFIX = "hf:"
-_HEADER_BYTES = 256
+HUGGING_FACE_CONFIG, GENAI_CONFIG = "config.json", "genai_config.json"
+SAFETENSORS, SAFETENSORS_INDEX = "model.safetensors", "model.safetensors.index.json"
+#: What a language model's folder may hold about its tokeniser and its generation. None of them has to exist.
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    HUGGING_FACE_CONFIG,
+    GENAI_CONFIG,
+)
+_HEADER_BYTES, _CONFIG_BYTES = 256, 1 << 20
 VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 ZIP = rb"PK\x03\x04"
 #: Bytecode, or text.
@@ -32,6 +45,10 @@ class Format(NamedTuple):
     is_traced: bool = False
     #: A regular expression for the start of its files.
     magic: bytes | None = None
+    #: What its main file is called, if that alone tells the format.
+    file_name: str | None = None
+    #: A regular expression for something in that file, without which its folder is not taken for such a model.
+    mentions: bytes = b""
     #: If those are zip archives, a regular expression for the name of a member that they have.
     member: str | None = None
     #: If a folder may stand for a model, glob patterns for its main file, the one with the magic. The first is best.
@@ -40,6 +57,8 @@ class Format(NamedTuple):
     companions: tuple[str, ...] = ()
     #: The extra of this package that has what the front end imports.
     extra: str | None = None
+    #: Whether it is a decoder's weights. Its front end then quantises them to the precision, and no pass does.
+    is_language_model: bool = False
 
     def companions_of(self, main: Path) -> tuple[Path, ...]:
         stem = re.sub(r"[*?[]", r"[\g<0>]", main.stem)
@@ -93,6 +112,16 @@ FORMATS = (
     ),
     Format("stablehlo.jitted.JaxFrontend", ("jax.stages.Wrapped", "jax.export.Exported"), is_traced=True, extra="jax"),
     Format("stablehlo.frontend.StableHloFrontend", magic=MLIR + b"|" + _JAX_EXPORT, extra="jax"),
+    Format("decoder.frontend.GgufFrontend", magic=b"GGUF", extra="llm", is_language_model=True),
+    Format(
+        "decoder.frontend.HuggingFaceFrontend",
+        file_name=HUGGING_FACE_CONFIG,
+        mentions=rb'ForCausalLM"|"gemma3',
+        main_files=(HUGGING_FACE_CONFIG,),
+        companions=(*TEXT_FILES, SAFETENSORS_INDEX),
+        extra="llm",
+        is_language_model=True,
+    ),
     ONNX,
 )
 
@@ -109,6 +138,8 @@ def format_of_object(model: object) -> Format | None:
 def format_of_file(file: Path | bytes) -> Format:
     header = header_of(file)
     for each in FORMATS:
+        if isinstance(file, Path) and file.name == each.file_name:
+            return each
         if each.magic is None or not re.match(each.magic, header, re.DOTALL):
             continue
         if each.member is None or any(re.match(each.member, name) for name in members_of(file) or ()):
@@ -123,17 +154,24 @@ def main_file_in(folder: Path) -> Path | None:
             found = [path for path in sorted(folder.glob(pattern)) if path.is_file() and format_of_file(path) is each]
             if len(found) > 1:
                 raise ModelError(f"'{folder}' holds {len(found)} models. Name the file of one, such as '{found[0]}'.")
-            if found:
+            if found and (not each.mentions or re.search(each.mentions, header_of(found[0], _CONFIG_BYTES))):
                 return found[0]
     return None
 
 
-def header_of(file: Path | bytes) -> bytes:
+def later_parts(first: Path) -> list[Path]:
+    """The files that follow the first part of a split GGUF model, going by its name alone."""
+    if not (match := re.fullmatch(r"(.*)-00001-of-([0-9]{5})\.gguf", first.name, re.DOTALL)):
+        return []
+    return [first.with_name(f"{match[1]}-{part:05}-of-{match[2]}.gguf") for part in range(2, int(match[2]) + 1)]
+
+
+def header_of(file: Path | bytes, nbytes: int = _HEADER_BYTES) -> bytes:
     if isinstance(file, bytes):
-        return file[:_HEADER_BYTES]
+        return file[:nbytes]
     try:
         with file.open("rb") as opened:
-            return opened.read(_HEADER_BYTES)
+            return opened.read(nbytes)
     except OSError:
         return b""  # The front end will say why it cannot be read.
 

@@ -1,23 +1,36 @@
-"""Models on the Hugging Face Hub, named as `hf:owner/repo/file.onnx` or `hf:owner/repo@revision/file.onnx`."""
+"""Models on the Hugging Face Hub, named as `hf:owner/repo/file.onnx` or `hf:owner/repo@revision/file.onnx`.
+
+A language model's folder is `hf:owner/repo`, or `hf:owner/repo/folder/`.
+"""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontends.formats import HUB_PREFIX
+from tensorkiln.frontends.formats import (
+    GENAI_CONFIG,
+    HUB_PREFIX,
+    HUGGING_FACE_CONFIG,
+    SAFETENSORS,
+    SAFETENSORS_INDEX,
+    TEXT_FILES,
+)
 
 #: The Hub's own `hf://` addresses fit too. A slash in a revision is written %2F, except in the Hub's special refs.
 _ADDRESS = (
     rf"{HUB_PREFIX}(?://(?:models/)?)?(?P<repository>[\w.-]+/[\w.-]+)"
-    r"(?:@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[\w.%-]+))?/(?P<name>.+)"
+    r"(?:@(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[\w.%-]+))?(?:/(?P<name>.*))?"
 )
+#: A repository is not called so, but a file whose owner has been left out is.
+_FILE_NAME = r".*\.(onnx|ort|gguf|tflite|keras|h5|kiln|mlir|json|safetensors)"
+_TOKENIZER = "tokenizer.json"
 _SPELLING = "Write hf:owner/repo/file.onnx, with the owner."
 
 
@@ -25,19 +38,34 @@ _SPELLING = "Write hf:owner/repo/file.onnx, with the owner."
 class HubFile:
     repository: str
     revision: str
+    #: That of a folder is empty, or ends in a slash.
     name: str
 
     @staticmethod
     def parse(text: str) -> HubFile:
         if match := re.fullmatch(_ADDRESS, text):
-            file = HubFile(match["repository"], unquote(match["revision"] or "main"), match["name"])
-            if _stays_inside(file.revision) and _stays_inside(file.name):
+            file = HubFile(match["repository"], unquote(match["revision"] or "main"), match["name"] or "")
+            is_named = _stays_inside(file.name.removesuffix("/")) if file.name else not re.fullmatch(_FILE_NAME, text)
+            if is_named and _stays_inside(file.revision):
                 return file
         raise ModelError(f"{text!r} does not name a file on the Hugging Face Hub. {_SPELLING}")
 
-    def fetch(self) -> Path:
-        """The local copy. Once there is one, the network is not touched."""
-        return self._local_copy() or self._download()
+    def fetch(self) -> tuple[Path, HubFile]:
+        """The local copy of the model's main file, and that file. Once there is a copy, the network is not touched."""
+        if self.name and not self.name.endswith("/"):
+            return self._local_copy() or self._download(), self
+        files = {name: replace(self, name=self.name + name) for name in (*TEXT_FILES, SAFETENSORS_INDEX)}
+        copies = {name: file._local_copy() for name, file in files.items()}
+        if not self._is_whole(copies):
+            # The weights wait until the config is known to be supported.
+            copies = {name: copies[name] or file._download_if_there() for name, file in files.items()}
+        for name in (GENAI_CONFIG, HUGGING_FACE_CONFIG):
+            if path := copies[name]:
+                return path, files[name]
+        raise ModelError(
+            f"'{self.repository}' on the Hub has no {self.name}{HUGGING_FACE_CONFIG}, or cannot be reached. "
+            f"If it holds GGUF or ONNX files, name one: {HUB_PREFIX}{self.repository}/FILE."
+        )
 
     def fetch_external_data(self, model: Path, locations: Iterable[str]) -> None:
         """Puts the files that hold its weights beside `model`, which is this file's local copy."""
@@ -47,6 +75,24 @@ class HubFile:
             name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
             if _stays_inside(name):
                 replace(self, revision=commit, name=name).fetch()
+
+    @staticmethod
+    def _is_whole(copies: Mapping[str, Path | None]) -> bool:
+        """Whether a folder has a tokeniser, and weights or their index. Another program may have fetched only some."""
+        if not (tokenizer := copies[_TOKENIZER]):
+            return False
+        has_weights = copies[SAFETENSORS_INDEX] or tokenizer.with_name(SAFETENSORS).exists()
+        return bool(copies[GENAI_CONFIG] or (copies[HUGGING_FACE_CONFIG] and has_weights))
+
+    def _download_if_there(self) -> Path | None:
+        from huggingface_hub.errors import EntryNotFoundError
+
+        try:
+            return self._download()
+        except ModelError as error:
+            if isinstance(error.__cause__, EntryNotFoundError):
+                return None
+            raise
 
     def _local_copy(self) -> Path | None:
         """Follows the documented layout of the Hub's cache, whose reader takes longer to import than we to start."""

@@ -107,8 +107,7 @@ class Source:
         if isinstance(model, str) and model.startswith(HUB_PREFIX):
             from tensorkiln.frontends.hub import HubFile
 
-            hub_file = HubFile.parse(model)
-            return Source(hub_file.fetch(), hub_file)
+            return Source(*HubFile.parse(model).fetch())
         if isinstance(model, str | os.PathLike):
             return Source(_checked_file(Path(os.fsdecode(model))))
         if isinstance(model, bytes | bytearray | memoryview):
@@ -141,6 +140,17 @@ class Source:
         """The files that it has been read from, which nothing may write over."""
         return self.files.paths if self.files else []
 
+    @property
+    def is_language_model(self) -> bool:
+        return self.format is not None and self.format.is_language_model
+
+    @property
+    def artifact_path(self) -> Path | None:
+        """The file, if it is to be loaded and not compiled. A `.kiln` file is, even if damage has hidden what it is."""
+        if isinstance(self.content, Path) and (self.content.suffix == ".kiln" or self.is_artifact()):
+            return self.content
+        return None
+
     def is_artifact(self) -> bool:
         return not isinstance(self.content, Frontend) and header_of(self.content).startswith(MAGIC)
 
@@ -148,12 +158,16 @@ class Source:
         what = f"'{self.content}'" if isinstance(self.content, Path) else "the model"
         if self.is_artifact():
             raise ModelError(f"{what} is a compiled artifact, and its source is needed. `kiln.load` opens it.")
+        if options.precision == "int4" and not self.is_language_model:
+            raise InputError(
+                f"precision 'int4' is for language models in GGUF files or folders, but {what} is not one."
+            )
         frontend = self.frontend
         if options.signature is not None and not frontend.has_signatures:
             raise InputError(f"signature is {options.signature!r}, but {what} has no signatures to choose from.")
-        if self._hub_file and isinstance(self.content, Path):
-            self._hub_file.fetch_external_data(self.content, frontend.files())
         with needing_extra(self.format and self.format.extra):
+            if self._hub_file and isinstance(self.content, Path):
+                self._hub_file.fetch_external_data(self.content, frontend.files())
             imported = frontend.read(options)
         self.is_self_contained = frontend.is_self_contained
         return imported

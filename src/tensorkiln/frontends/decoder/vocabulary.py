@@ -12,18 +12,6 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontends.decoder.gguf_tokenizer import Metadata, TokenType, added_token, tokenizer_of
 from tensorkiln.frontends.decoder.text_spec import TextSpec
 
-#: All that `text_spec_of_folder` reads. None of them has to exist.
-TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "config.json",
-    "genai_config.json",
-)
-
 #: Special tokens that end a turn or a text. A GGUF file seldom lists them all, nor does every folder.
 _ENDINGS = frozenset(
     {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>", "<eos>"}

@@ -1,0 +1,1 @@
+"""Language models: a compiled decoder, and the generation of text with it."""
