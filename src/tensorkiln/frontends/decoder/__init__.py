@@ -1,1 +1,1 @@
-"""Language models, whose files hold weights and hyperparameters but no graph: one description, and a reader for each."""
+"""Language models, whose files hold weights and hyperparameters but no graph: one description, and its readers."""

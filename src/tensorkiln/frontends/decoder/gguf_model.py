@@ -1,4 +1,4 @@
-"""From a GGUF file's keys and tensors to a description, as llama.cpp's converter writes them and its loader reads them."""
+"""From a GGUF file's keys and tensors to a description, by the conventions of llama.cpp's converter and loader."""
 
 from __future__ import annotations
 

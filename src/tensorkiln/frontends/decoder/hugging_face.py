@@ -1,4 +1,4 @@
-"""From a Hugging Face folder's config.json to a description, as transformers reads it, in the spellings of versions 4 and 5."""
+"""From a Hugging Face folder's config.json to a description, as transformers 4 and 5 spell it."""
 
 from __future__ import annotations
 

@@ -20,6 +20,7 @@ from tensorkiln.graph import Graph, Network, Tensor, building
 from tensorkiln.ops.nn.attention import merge_heads, rope, split_heads
 from tensorkiln.ops.nn.kv_cache import cached_attention
 from tensorkiln.ops.quantized.blocks import BlockWeight, block_matmul, block_rows
+from tensorkiln.ops.views import numbers
 from tensorkiln.options import CompileOptions
 
 #: A prompt's chunk, and a conversation of middling length.
@@ -79,6 +80,7 @@ class _Builder:
 
     def logits(self) -> Tensor:
         model = self._model
+        self._equate_sizes()
         with self._module(EMBEDDING):
             table = self._vocabulary_matrix(EMBEDDING)
             x = block_rows(table, self._inputs[ports.TOKENS])
@@ -91,6 +93,15 @@ class _Builder:
             if cap := model.logit_cap:
                 x = ops.multiply(ops.elementwise("tanh", ops.multiply(x, 1 / cap)), cap)
         return self._name(HEAD, x)
+
+    def _equate_sizes(self) -> None:
+        """Each input has symbols of its own. With one set, the layers share their checks of slots and starts."""
+        inputs = self._inputs
+        batch, cache = inputs[ports.TOKENS].shape[:1], inputs[_cache_names(0)[0]].shape
+        with self._module("model"):
+            for name, x in inputs.items():
+                if name not in (ports.TOKENS, ports.WANTED):
+                    inputs[name] = ops.with_shape(x, batch if x.rank == 1 else cache)
 
     def _layer(self, x: Tensor, number: int, layer: Layer) -> Tensor:
         model, name = self._model, f"model.layers.{number}"
@@ -137,10 +148,10 @@ class _Builder:
         """The cosines and the sines, `[batch, length, pairs]`, which all layers of one kind share."""
         if spec not in self._tables:
             with self._module("model.rotary_emb"):
-                batch, length = self._inputs[ports.TOKENS].shape
+                length = self._inputs[ports.TOKENS].shape[1]
 
                 def by_row(name: str) -> Tensor:
-                    return ops.along(ops.with_shape(self._inputs[name], [batch]), 0, 3)
+                    return ops.along(self._inputs[name], 0, 3)
 
                 def of(field: str) -> Tensor:
                     short, long = (ops.constant(getattr(each, field), FLOAT32) for each in (spec, spec.long or spec))
@@ -213,8 +224,7 @@ class _Builder:
 
 
 def _last_size(x: Tensor) -> int:
-    assert isinstance(size := x.shape[-1], int)
-    return size
+    return numbers(x.shape[-1:])[0]
 
 
 def _halves_from_pairs(depth: int, pairs: int) -> Array:

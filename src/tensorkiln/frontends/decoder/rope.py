@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embedding (RoPE; Su et al., 2021), and the ways of scaling them to long contexts."""
+"""The frequencies of rotary position embedding (RoPE; Su et al., 2021), and their scaling to long contexts."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def llama3(rope: Rope, factor: float, original_context: int, low: float, high: f
 def yarn(
     base: float, pairs: int, factor: float, original_context: int, turns: tuple[float, float], *, is_rounded: bool
 ) -> Rope:
-    """YaRN (Peng et al., 2023): a ramp over the pairs, from the one that turns `turns[0]` times to that of `turns[1]`."""
+    """YaRN (Peng et al., 2023): a ramp from the pair that turns `turns[0]` times to that of `turns[1]`."""
     first, last = (pairs * math.log(original_context / (count * math.tau)) / math.log(base) for count in turns)
     if is_rounded:
         first, last = math.floor(first), math.ceil(last)
