@@ -265,6 +265,16 @@ def fold_lanes(x: Value, combine: Callable[[Value, Value], Value], lanes: int = 
     return combine(folded, x.lane(x.lanes - 1)) if x.lanes % 2 else folded
 
 
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane `n` is the horizontal reduction of vector `n`. There are as many vectors as lanes."""
+    lanes = run = len(vectors)
+    while (run := run // 2) >= 1:
+        low = [lane for lane in range(2 * lanes) if not lane & run]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(shuffle(a, b, low), shuffle(a, b, [lane + run for lane in low])) for a, b in pairs]
+    return vectors[0]
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """Transpose a square of vectors, whose side is a power of two."""
     side = len(rows)

@@ -58,8 +58,8 @@ PHASES: dict[str, tuple[Rule, ...]] = {
     ),
     "split": (*decomposition.RULES, *masks.RULES, views.compute_before_rearranging),
     # This comes last, because a merged product has several readers, and so takes part in nothing more.
-    "merge": (*masks.FOLDING_RULES, *horizontal_fusion.RULES, block_products.merge_siblings),
-    "fold norms": (block_products.fold_rms_norm,),
+    "merge": (*masks.FOLDING_RULES, *horizontal_fusion.RULES),
+    **block_products.PHASES,
 }
 
 

@@ -5,13 +5,15 @@ A decoder's layer is then four products, and each dispatch that is saved is a pa
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate
 
 from tensorkiln import ops
-from tensorkiln.graph import Node, Replacement, rule
-from tensorkiln.ops.matching import both_orders, operands, operator_of, source_of, unbroadcast
+from tensorkiln.graph import Node, Replacement, Tensor, rule
+from tensorkiln.ops.matching import both_orders, inputs_of, only_reader, operands, operator_of, source_of, unbroadcast
 from tensorkiln.ops.quantized.blocks import BlockMatMul
+from tensorkiln.ops.quantized.formats import BlockFormat
 
 #: Each part of the merged result then starts where a vector does, on any target.
 _ALIGNMENT = 16
@@ -35,29 +37,46 @@ def fold_rms_norm(node: Node) -> Replacement:
     return None
 
 
+@rule("multiply")
+def fuse_glu(node: Node) -> Replacement:
+    """The two products then meet in registers, and neither is stored."""
+    for activated, values in both_orders(node.inputs):
+        if not isinstance(activation := activated.operator, ops.Elementwise) or len(inputs_of(activated)) != 1:
+            continue
+        gates = source_of(activated)
+        if not (_is_mergeable(gates) and _is_mergeable(values) and all(map(only_reader, (gates, activated, values)))):
+            continue
+        (x, first), (other, second) = inputs_of(gates), inputs_of(values)
+        if x is other and gates.operator == values.operator and isinstance(gates.operator, BlockMatMul):
+            return ops.apply(replace(gates.operator, gate=activation.operation), x, ops.concat([first, second], 0))
+    return None
+
+
 @rule(BlockMatMul)
 def merge_siblings(node: Node) -> Replacement:
-    """Matrices of one format are joined too. The rows of each are quantised once."""
-
-    def is_sibling(other: Node) -> bool:
-        operator = other.operator
-        if not isinstance(operator, BlockMatMul) or not operator.quantizes or len(operator.formats) > 1:
-            return False
-        data = other.inputs[1]
-        return operator.norm is None and data.is_constant and len(data.uses) == 1 and data.shape[0] % _ALIGNMENT == 0
-
+    """Matrices of one format are joined too, so that the rows are quantised once for them."""
     x = node.inputs[0]
-    siblings = [reader for reader in x.uses if is_sibling(reader)]
+    siblings = [reader for reader in x.uses if any(map(_is_mergeable, reader.outputs))]
     if node not in siblings or not 2 <= len(siblings) <= _MAX_SIBLINGS:
         return None
-    format_of = {each: operator_of(each, BlockMatMul).formats[0] for each in siblings}
-    siblings.sort(key=lambda each: list(format_of.values()).index(format_of[each]))
-    matrices = {
-        format: ops.concat([x.inputs[1] for x in run], 0) for format, run in groupby(siblings, format_of.__getitem__)
-    }
-    merged = ops.apply(BlockMatMul(tuple(matrices), quantizes=True), x, *matrices.values())
-    starts = accumulate((each.output.shape[-1] for each in siblings), initial=0)
-    return {
-        each.output: ops.narrow(merged, -1, start, each.output.shape[-1])
-        for each, start in zip(siblings, starts, strict=False)
-    }
+    by_format: dict[BlockFormat, list[Node]] = defaultdict(list)
+    for each in siblings:
+        by_format[operator_of(each, BlockMatMul).formats[0]].append(each)
+    matrices = (ops.concat([each.inputs[1] for each in alike], 0) for alike in by_format.values())
+    merged = ops.apply(BlockMatMul(tuple(by_format), quantizes=True), x, *matrices)
+    results = [each.output for alike in by_format.values() for each in alike]
+    starts = accumulate((y.shape[-1] for y in results), initial=0)
+    return {y: ops.narrow(merged, -1, start, y.shape[-1]) for y, start in zip(results, starts, strict=False)}
+
+
+def _is_mergeable(result: Tensor) -> bool:
+    """Whether it is a plain product by one matrix, which nothing else reads."""
+    product = result.operator
+    if not isinstance(product, BlockMatMul) or product != BlockMatMul(product.formats[:1], quantizes=True):
+        return False
+    data = inputs_of(result)[1]
+    return data.is_constant and len(data.uses) == 1 and data.shape[0] % _ALIGNMENT == 0
+
+
+#: Each of these runs to its end before the next starts, since what one has made takes no part in an earlier one.
+PHASES = {"fuse GLUs": (fuse_glu,), "merge blocks": (merge_siblings,), "fold norms": (fold_rms_norm,)}

@@ -86,6 +86,17 @@ def test_siblings_and_their_norm_are_one_dispatch_on_any_number_of_threads():
         np.testing.assert_equal(*results)
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_a_glu_is_one_dispatch(activation):
+    def glu(x):
+        gates, values = (block_matmul(x, weight(FORMATS["q4_0"], 80, 64, seed)) for seed in (1, 2))
+        return ops.multiply(values, ops.elementwise(activation, gates))
+
+    compiled = Compiled(glu, ("rows", 64))
+    assert compiled.kinds == ["int8 matmul by q4_0 weights"]
+    compiled.check(exact_rows(11, 64) / 100)
+
+
 def test_an_outlier_or_a_nan_harms_only_its_own_block_or_row():
     data = random_blocks(FORMATS["q8_0"], 20, 64)
     data[:, 2:34] = 0

@@ -14,7 +14,8 @@ from tensorkiln.library.cpu.conv.implicit_gemm import plan_16_bit_conv, plan_con
 from tensorkiln.library.cpu.conv.shallow_int8 import plan_shallow_integer_conv
 from tensorkiln.library.cpu.conv.stencil import plan_stencil
 from tensorkiln.library.cpu.conv.winograd import plan_winograd
-from tensorkiln.library.cpu.gemm.blocks.matmul import plan_block_rows, plan_float_block_matmul, plan_int8_block_matmul
+from tensorkiln.library.cpu.gemm.blocks.decoding import plan_block_rows, plan_float_block_matmul
+from tensorkiln.library.cpu.gemm.blocks.matmul import plan_int8_block_matmul
 from tensorkiln.library.cpu.gemm.gemv import plan_gemv
 from tensorkiln.library.cpu.gemm.matmul import plan_matmul, plan_split_matmul, plan_transposed_matmul
 from tensorkiln.library.cpu.gemm.quantize import plan_quantize_rows, plan_quantize_rows_int16, plan_row_ranges

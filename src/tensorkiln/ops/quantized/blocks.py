@@ -71,21 +71,29 @@ class BlockMatMul(Composite):
     quantizes: bool = False
     #: An RMS norm along the last axis.
     norm: ops.Normalize | None = None
+    #: For a GLU: the activation of the first half of one matrix's results, which then multiplies the second half.
+    gate: str | None = None
 
     def infer(self, x: TensorType, *others: TensorType) -> TensorType:
         shapes = [DecodeBlocks(format).infer(data).shape for format, data in zip(self.formats, others, strict=False)]
         has_gain = others[len(shapes) :] == ((FLOAT32, x.shape[-1:]),) * bool(self.norm)
         fits = x.dtype is FLOAT32 and has_gain and {columns for _, columns in shapes} == {x.shape[-1]}
         self.expect(fits, "fp32 rows as long as the matrices'", x, *others)
-        return TensorType(FLOAT32, (*x.shape[:-1], sum(rows for rows, _ in shapes)))
+        return TensorType(FLOAT32, (*x.shape[:-1], sum(rows for rows, _ in shapes) // (2 if self.gate else 1)))
 
     def reference(self, x: Array, *others: Array) -> Array:
         x = self.norm.reference(x) * others[-1] if self.norm else x
-        return np.concatenate([x @ each.decode(data).T for each, data in zip(self.formats, others, strict=False)], -1)
+        y = np.concatenate([x @ each.decode(data).T for each, data in zip(self.formats, others, strict=False)], -1)
+        half = y.shape[-1] // 2
+        return ops.Elementwise(self.gate).reference(y[..., :half]) * y[..., half:] if self.gate else y
 
     def expand(self, x: Tensor, *others: Tensor) -> Tensor:
         x = ops.multiply(ops.apply(self.norm, x), others[-1]) if self.norm else x
-        return ops.matmul(x, ops.transpose(ops.concat(list(map(decode_blocks, others, self.formats)), 0), (1, 0)))
+        y = ops.matmul(x, ops.transpose(ops.concat(list(map(decode_blocks, others, self.formats)), 0), (1, 0)))
+        if not self.gate:
+            return y
+        gates, values = (ops.narrow(y, -1, start, y.shape[-1] // 2) for start in (0, y.shape[-1] // 2))
+        return ops.multiply(ops.elementwise(self.gate, gates), values)
 
 
 @dataclass(frozen=True)

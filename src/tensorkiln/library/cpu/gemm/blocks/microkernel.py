@@ -61,7 +61,7 @@ def block_microkernel(target: Target, format: BlockFormat) -> Function:
                 for line in range(0, strip_bytes, CACHE_LINE):
                     block.prefetch(strip * strip_bytes + PREFETCH_DISTANCE + line, level=1)
                 weights = [PackedBlock(packing, block, strip, n * k.width, k.width) for n in range(_VECTORS)]
-                own = (records + (number * strips + strip) * rows * Record(packing).words).as_type(INT32)
+                own = (records + (number * strips + strip) * rows * Record.of(packing).words).as_type(INT32)
                 _multiply_strip(k, dot, packing, height, own, weights, totals)
             k.leave()
     return k.function
@@ -76,7 +76,7 @@ def _multiply_strip(
     weights: list[PackedBlock],
     totals: Pointer,
 ) -> None:
-    record, format, steps = Record(packing), packing.format, packing.group // WORD
+    record, format, steps = Record.of(packing), packing.format, packing.group // WORD
     rows = [records + row * record.words for row in range(height)]
     cells, run = list(product(range(height), range(_VECTORS))), min(dot.run or steps, steps)
 

@@ -6,37 +6,39 @@ A scale for a whole row would not do, since a language model's few outlying chan
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cache, reduce
+from typing import NamedTuple
 
 from tensorkiln.dtypes import FLOAT32, INT8, INT32
-from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, multiply_add, pick, shuffle
+from tensorkiln.kernel import ADDRESS, Builder, Function, Value, fold_each, greater, multiply_add
 from tensorkiln.library.cpu.gemm.blocks.packing import WORD, Packing
-from tensorkiln.sizes import Size
+from tensorkiln.targets import Target
 
-#: A small float plus this has the nearest integer in its lowest bits, above those of the second.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B40_0000
+#: A small float plus this has the nearest integer in its lowest bits.
+_ROUNDER = 1.5 * 2**23
 #: The bits of 2⁻¹²⁰, the least peak whose reciprocal can be scaled to int8.
 _LEAST_PEAK = 7 << 23
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     """What a microkernel reads of one strip of one row. Places count words.
 
-    The codes come first, and then their scale. If the weights have a zero, each group's sums start from `starts`, which
-    makes up for it. If they have minima, those are multiplied by `sums`, which holds each group's rounded elements'.
+    The codes come first, and then their scale. If the weights have a zero, each group's sums begin from `starts`, which
+    makes up for it. If they have minima, those are multiplied by `sums`: of each group's elements, as rounded.
     """
 
-    packing: Packing
+    strip: int
+    groups: int
+    zero: int
+    has_sums: bool
 
-    @property
-    def groups(self) -> int:
-        return self.packing.strip // self.packing.group
+    @staticmethod
+    def of(packing: Packing) -> Record:
+        return Record(packing.strip, packing.strip // packing.group, packing.zero, bool(packing.format.minimum))
 
     @property
     def scale(self) -> int:
-        return self.packing.strip // WORD
+        return self.strip // WORD
 
     @property
     def starts(self) -> int:
@@ -44,29 +46,53 @@ class Record:
 
     @property
     def sums(self) -> int:
-        return self.starts + self.groups * bool(self.packing.zero)
+        return self.starts + self.groups * bool(self.zero)
 
     @property
     def words(self) -> int:
-        return self.sums + self.groups * bool(self.packing.format.minimum)
+        return self.sums + self.groups * self.has_sums
 
-    def quantize(self, k: KernelBuilder, load: Callable[[Size], Value], record: Pointer) -> None:
-        """Fill a record from `load(position in the strip)`. A NaN or an infinity becomes the scale."""
-        packing, floats = self.packing, record.as_type(FLOAT32)
-        vectors = []
-        for start in range(0, packing.strip, k.width):
-            with k.vector() as lane:
-                vectors.append(load(start + lane).splat(k.width))
-        whole = pick(vectors, range(packing.strip)) if len(vectors) > 1 else vectors[0]
+
+@cache
+def row_quantizer(target: Target, record: Record) -> Function:
+    """Quantise a row, as many strips at a time as a vector has lanes. A NaN or an infinity becomes its strip's scale.
+
+    batches   how many times to do so
+    row       the floats
+    records   where the first strip's goes. Each next one is `stride` words further on
+    """
+    k = Builder(target, "quantize_strips")
+    batches, stride, lanes = k.size(k.parameter()), k.size(k.parameter()), k.width
+    row, records = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in (FLOAT32, INT32))
+    starts, per_group = range(0, record.strip, lanes), record.strip // lanes // record.groups
+
+    for batch in k.loop(batches):
+        sources = [row + (batch * lanes + strip) * record.strip for strip in range(lanes)]
+        own = [records + (batch * lanes + strip) * stride for strip in range(lanes)]
+
+        def scatter(place: int, values: Value) -> None:
+            for strip, each in enumerate(own):
+                each.store(place, values.bitcast(INT32).lane(strip))
+
         # As integers, magnitudes keep their order, and a NaN is the greatest.
-        peak = greater(fold_lanes(abs(whole).bitcast(INT32), greater), _LEAST_PEAK).bitcast(FLOAT32)
-        codes = multiply_add(whole, INT8.highest / peak, _ROUNDER).bitcast(INT32)
-        record.as_type(INT8).store(0, codes.to(INT8))
-        floats.store(self.scale, scale := peak * (1 / INT8.highest))
-        for group in range(self.groups):
-            own = shuffle(codes, codes, range(group * packing.group, (group + 1) * packing.group))
-            total = fold_lanes(own - _ROUNDER_BITS, operator.add)
-            if packing.zero:
-                record.store(self.starts + group, total * -packing.zero)
-            if packing.format.minimum:
-                floats.store(self.sums + group, total.to(FLOAT32) * scale)
+        peaks = [reduce(greater, (abs(x.load(start, lanes)).bitcast(INT32) for start in starts)) for x in sources]
+        peak = greater(fold_each(peaks, greater), _LEAST_PEAK).bitcast(FLOAT32)
+        scatter(record.scale, INT8.highest / peak)
+        sums: list[list[Value]] = [[] for _ in range(record.groups)]
+        for source, each in zip(sources, own, strict=True):
+            # A broadcast from memory takes no shuffle, so the reciprocal has borrowed the scale's place.
+            reciprocal = each.load(record.scale, 1).bitcast(FLOAT32)
+            codes = [multiply_add(source.load(start, lanes), reciprocal, _ROUNDER).bitcast(INT32) for start in starts]
+            for start, vector in zip(starts, codes, strict=True):
+                each.as_type(INT8).store(start, vector.to(INT8))
+            for group, terms in enumerate(sums):
+                terms.append(reduce(operator.add, codes[group * per_group : (group + 1) * per_group]))
+        scatter(record.scale, scale := peak * (1 / INT8.highest))
+        for group, terms in enumerate(sums):
+            # The rounder's bits have added up too, but not to the lowest 16.
+            total = fold_each(terms, operator.add) << 16 >> 16
+            if record.zero:
+                scatter(record.starts + group, total * -record.zero)
+            if record.has_sums:
+                scatter(record.sums + group, total.to(FLOAT32) * scale)
+    return k.function
