@@ -64,7 +64,8 @@ class Compilation:
         self._assemblers = {target: new_assembler(target, generator, driver) for target in targets}
 
     def read(self, source: Source | Network, options: CompileOptions) -> Network:
-        self._precision = passes.Precision(options.precision, options.targets)
+        is_quantized_on_reading = isinstance(source, Source) and source.is_language_model
+        self._precision = passes.Precision(None if is_quantized_on_reading else options.precision, options.targets)
         self._kept_in_fp32 = options.kept_in_fp32
         if isinstance(source, Network):
             return source
@@ -103,7 +104,7 @@ class Compilation:
             # Each with the source node that produces it, if it is no weight.
             kept = dict.fromkeys(half.fp32_weights) | {x: producers.get(x) for x in self._kept_in_fp32 or ()}
             described |= {"precision": HALF_TYPES[half.dtype], "kept_wide": kept}
-        return Artifact(described, variants)
+        return Artifact(described, variants, network.attachments)
 
     def _copy_graph(self, graph: Graph) -> Graph:
         copy = Graph(Tensor(tensor.type, name=tensor.name) for tensor in graph.inputs)
