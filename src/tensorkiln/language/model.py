@@ -112,7 +112,7 @@ class LanguageModel:
 
     def chat(
         self,
-        messages: Iterable[Mapping[str, Any]],
+        messages: list[Any] | tuple[Any, ...],
         *,
         variables: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
@@ -123,7 +123,8 @@ class LanguageModel:
             messages: Each has a "role" and a "content". Special tokens in them are ordinary text.
             variables: More for the template, such as `{"enable_thinking": False}`.
         """
-        ids = self.tokenizer.encode(self._render(messages, variables or {}), adds_special=False)
+        text = self._render(messages, variables or {})
+        ids = self.tokenizer.encode(text, adds_special=False)
         return self._reply(ids, options, drops_space=self.tokenizer.adds_space)
 
     def batch(self, replies: Iterable[Reply]) -> list[Reply]:
@@ -231,7 +232,7 @@ class LanguageModel:
         if len(prompt) >= self.context:
             raise ContextError(
                 f"the prompt has {len(prompt):,} tokens, but the context holds {self.context:,}, the reply included. "
-                "Shorten it: nothing is ever cut off for you."
+                "Shorten the prompt."
             )
         if (token := max(prompt)) >= self.vocabulary_size:
             raise InputError(f"the prompt has the token {self.tokenizer.index.text(token)!r}, which the model lacks.")
