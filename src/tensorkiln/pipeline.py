@@ -175,6 +175,21 @@ def build(
 
 
 @on_large_stack
+def row_dependence(source: Source, options: CompileOptions) -> str | None:
+    """Why requests may not be joined along their first axes, or None if it is proven that they may."""
+    from tensorkiln.passes import row_independence
+
+    compilation = Compilation()
+    network = compilation.read(source, options)
+    try:
+        row_independence.equate_first_axes(network)
+        row_independence.prove(compilation.optimize(network))
+    except row_independence.DependenceError as error:
+        return str(error)
+    return None
+
+
+@on_large_stack
 def stage_text(source: Source | Network, options: CompileOptions, stage: str) -> str:
     """What the model looks like at one of the `STAGES`, for the first target."""
     if stage not in STAGES:

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln.cli import bench, cache, compare, compile, doctor, inspect, profile, quantize, run, trace
+from tensorkiln.cli import bench, cache, compare, compile, doctor, inspect, profile, quantize, run, serve, trace
 from tensorkiln.cli.output import note
 from tensorkiln.errors import Error
 from tensorkiln.version import __version__
@@ -27,7 +27,15 @@ def application() -> typer.Typer:
     )
     kiln.callback()(_common_options)
     diagnostics = (profile.profile, trace.trace, compare.compare, doctor.doctor)
-    for command in (run.run, compile.compile, bench.bench, inspect.inspect, quantize.quantize, *diagnostics):
+    for command in (
+        run.run,
+        serve.serve,
+        compile.compile,
+        bench.bench,
+        inspect.inspect,
+        quantize.quantize,
+        *diagnostics,
+    ):
         kiln.command()(command)
     kiln.add_typer(cache.commands, name="cache")
     return kiln
