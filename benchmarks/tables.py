@@ -237,6 +237,15 @@ def ocl_diffusion(figures: Figures) -> list[Row]:
     return [row | _times("Ratio", ratio(figures, ["eager"])) | memory | {"Error": error(ours["error"])}]
 
 
+def serving(figures: Figures) -> list[Row]:
+    ours, peer = figures[OURS], figures[REFERENCE]
+    rates = [each["requests_per_second"] for each in (ours, peer)]
+    row = {"Requests a second": f"{rates[0]:,.0f}", TITLES[REFERENCE]: f"{rates[1]:,.0f}"}
+    row |= _times("Ratio", rates[0] / rates[1])
+    row["99th percentile"] = " against ".join(duration(each["p99_seconds"]) for each in (ours, peer))
+    return [row | {"One client": duration(ours["alone_seconds"]), "A direct call": duration(ours["direct_seconds"])}]
+
+
 def operators(figures: Figures) -> list[Row]:
     ours = figures[OURS]
     row = {"Forms": str(ours["forms"])} | _times("Mean slowdown", ours["mean_slowdown"])
@@ -249,6 +258,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
     "attention": attention,
     "classical": classical,
+    "serving": serving,
     "jax_models": jax_models,
     "tflite_models": tflite_models,
     "keras_models": keras_models,

@@ -47,6 +47,9 @@ def run_command(line):
     if arguments[0] in ("bench", "profile"):
         arguments += ["--seconds", "0.05"]
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        if arguments[0] == "serve":  # It does all but listen.
+            patch.setattr("uvicorn.Server.run", lambda *_: None)
+            arguments += ["--port", "0"]
         for variable in variables:
             patch.setenv(*variable.split("=", 1))
         main(arguments)
