@@ -9,9 +9,11 @@ from tensorkiln.diagnostics import peers
 
 OURS = "tensorkiln"
 REFERENCE = "onnxruntime"
+LLAMA_CPP = "llama-cpp-python"
 #: With its default precision, which is bf16 on a CPU that has it. Only `speed` and `precisions` run it.
 AS_INSTALLED = "openvino-as-installed"
 TITLES = {OURS: "Tensorkiln", REFERENCE: "ONNX Runtime", "openvino": "OpenVINO", AS_INSTALLED: "OpenVINO as installed"}
+TITLES[LLAMA_CPP] = "llama.cpp"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from benchmarks.engines import AS_INSTALLED, OURS, REFERENCE, TITLES
+from benchmarks.engines import AS_INSTALLED, LLAMA_CPP, OURS, REFERENCE, TITLES
 
 #: The measurements of each contender on one workload.
 Figures = Mapping[str, Mapping[str, Any]]
@@ -237,6 +237,29 @@ def ocl_diffusion(figures: Figures) -> list[Row]:
     return [row | _times("Ratio", ratio(figures, ["eager"])) | memory | {"Error": error(ours["error"])}]
 
 
+def language_speed(figures: Figures) -> list[Row]:
+    ours, peer, row = figures[OURS], figures[LLAMA_CPP], {}
+    for phase in "prompt", "decoding":
+        row[phase.title()] = f"{ours[phase]:,.0f} against {peer[phase]:,.0f}"
+        row |= _times(f"Ratio, {phase}", ours[phase] / peer[phase])
+    row["Of the bandwidth"] = f"{ours['share_of_bandwidth']:.0%}"
+    return [row | _times("Eight together", ours["together"] / ours["decoding"])]
+
+
+def language_start(figures: Figures) -> list[Row]:
+    ours, peer = figures[OURS], figures[LLAMA_CPP]
+    row = {"Empty cache": duration(ours["cold_seconds"]), "Warm cache": duration(ours["median_seconds"])}
+    row |= {"llama.cpp": duration(peer["median_seconds"]), "Memory": size(ours["peak_bytes"])}
+    return [row | {"llama.cpp's": size(peer["peak_bytes"])}]
+
+
+def language_quality(figures: Figures) -> list[Row]:
+    ours, peer = figures[OURS], figures[LLAMA_CPP]
+    row = {"KL divergence": f"{ours['divergence']:.4f}", "llama.cpp's": f"{peer['divergence']:.4f}"}
+    row |= _times("Ours over its", ours["divergence"] / peer["divergence"])
+    return [row | {"The .kiln file": size(ours["bytes"]), "The GGUF file": size(peer["bytes"])}]
+
+
 def serving(figures: Figures) -> list[Row]:
     ours, peer = figures[OURS], figures[REFERENCE]
     rates = [each["requests_per_second"] for each in (ours, peer)]
@@ -256,6 +279,7 @@ def operators(figures: Figures) -> list[Row]:
 TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
+    **{table.__name__: table for table in (language_speed, language_start, language_quality)},
     "attention": attention,
     "classical": classical,
     "serving": serving,

@@ -80,6 +80,11 @@ class Procedure(Operator):
     #: Whether the first result starts as a copy of the first input. The code then reads that result instead.
     updates_first: ClassVar[bool] = False
 
+    @property
+    def is_idempotent(self) -> bool:
+        """Whether it updates its first input only by replacing elements, so that a second run would change nothing."""
+        return False
+
     def space(self, *inputs: Any, **unused: Any) -> Shape:
         """The runs that may happen side by side, given a `TensorType` for each input. No two write one element."""
         raise NotImplementedError
@@ -100,3 +105,8 @@ class Composite(Operator):
     def expand(self, *inputs: Any, **unused: Any) -> Tensor | Sequence[Tensor]:
         """The same results from simpler operators, given a `Tensor` for each input."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Folded(Operator):
+    """Prepares a weight from constants. Constant folding runs its reference, so it needs no lowering."""
