@@ -208,7 +208,7 @@ class Head:
         count = len(sources) - (self.attention.gives_log_sum_exp and problem.splits == 1)
         self.queries, self.keys, self.values, self._by_query, self.extras = self.attention.operands(sources[:count])
         self._log_sum_exp: Sequence[Output] = sources[count:]  # type: ignore[assignment]
-        self._store = store
+        self._store, self._sources = store, sources
         #: Where its keys and values are.
         self.batch = (*head, *[0] * len(problem.group))
         if self.attention.has_slots:
@@ -216,6 +216,12 @@ class Head:
             slots, given = self.keys.shape[0], self._of_query(self.attention.slots_number, (*self.batch, 0))
             slot = k.size(greater(lesser(given, slots - 1), 0), below=slots)
             self.keys, self.values = (cast(Accessor, _InSlot(x, slot)) for x in (self.keys, self.values))
+
+    def following(self) -> Head:
+        """The next head in row-major order, or this one if it is the last."""
+        heads, count = self.problem.heads, product(self.problem.heads)
+        number = self.k.let(sizes.minimum(sizes.flatten(self._head, heads) + 1, count - 1), below=count)
+        return Head(self.k, self.problem, sizes.unflatten(number, heads), 0, self._store, self._sources)
 
     def index_of(self, row: Index) -> Index:
         """From an index into `Problem.rows` to one into the batch and the queries."""

@@ -21,7 +21,7 @@ from tensorkiln.targets import Target
 #: A task that packs its keys takes up to this many blocks of rows.
 _MAX_RUN = 16
 #: Keys are split until there are so many tasks, but no split has fewer keys than that.
-_WANTED_TASKS, _MIN_SPLIT_KEYS = 32, 512
+_WANTED_TASKS, _MIN_SPLIT_KEYS = 32, 256
 
 
 def plan_attention(node: Node, target: Target) -> Plan | None:

@@ -1,16 +1,18 @@
 """Flash attention for a few rows, as in decoding, where lanes are better spent on the depth than on the rows.
 
 It is bound by memory. Each key and value is loaded in its stored type, and is upcast once for a whole tile of rows.
+The passes over a block's keys and over its values take turns, and each prefetches evenly what the next will read. So
+memory sees one sequential stream that never pauses, even between two heads.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import FLOAT32, INT32
-from tensorkiln.kernel import Pointer, Value, fold_lanes, greater, math, multiply_add, shuffle
+from tensorkiln.dtypes import BOOL, FLOAT32, INT32
+from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, multiply_add, shuffle, where
 from tensorkiln.library import online_softmax
 from tensorkiln.library.attention import Problem, within_range
 from tensorkiln.library.cpu.attention.head import CpuHead
@@ -21,12 +23,20 @@ from tensorkiln.library.plan import Accessor
 from tensorkiln.sizes import Size, ceil_divide, guess, round_up
 
 _MAX_TILE_ROWS = 4
+_MAX_UNROLLED = 4
+
+
+def _likely_rows(problem: Problem) -> int:
+    """If the number of queries is dynamic, the kernel is tuned for one."""
+    return max(problem.row_count if isinstance(problem.row_count, int) else guess(sizes.product(problem.group)), 1)
+
+
+def _likely_tiles(problem: Problem) -> int:
+    return min(-(-_likely_rows(problem) // _MAX_TILE_ROWS), 2)
 
 
 def _tile_rows(problem: Problem) -> int:
-    """If the number of queries is dynamic, the tile suits one."""
-    rows = problem.row_count if isinstance(problem.row_count, int) else guess(sizes.product(problem.group))
-    return min(1 << max(rows - 1, 0).bit_length(), _MAX_TILE_ROWS)
+    return min(-(-_likely_rows(problem) // _likely_tiles(problem)), _MAX_TILE_ROWS)
 
 
 def max_rows(problem: Problem, lanes: int) -> int:
@@ -42,7 +52,7 @@ class _FewRows:
     def __init__(self, head: CpuHead, rows: Chunk) -> None:
         self._k, self._head, self._rows = k, _, _ = head.k, head, rows
         self._height, self._depth, self._width = _tile_rows(head.problem), head.problem.depth, head.problem.value_depth
-        self._tiles, capacity = ceil_divide(rows.count, self._height), max_rows(head.problem, k.width)
+        self._tiles, capacity = ceil_divide(rows.count, self._height), max_rows(head.problem, k.width) + _MAX_TILE_ROWS
         self._queries, self._scores, self._sums, self._maxima, self._totals, self._rescales = (
             k.scratch(FLOAT32, capacity * length) for length in (self._depth, BLOCK_KEYS, self._width, 1, 1, 1)
         )
@@ -55,17 +65,26 @@ class _FewRows:
         clear(k, self._sums, filled * self._width)
         for row in k.loop(filled):
             self._maxima[row], self._totals[row], self._rescales[row] = FLOAT32.lowest, 0, 0
-        for row in k.loop(rows.count):
+        span, whole = head.span_of(rows), head.span_of(rows, is_split=False)
+        for row in k.loop(rows.count * sizes.less(0, span.count)):
+            index = head.index(rows.start + row)
             for at in k.vectors(self._depth):
-                self._queries[row * self._depth + at] = head.queries[*head.index(rows.start + row), at]
+                self._queries[row * self._depth + at] = head.queries[*index, at]
 
-        for block in head.blocks_of(head.span_of(rows)):
+        following = head.following()
+        for block in head.blocks_of(span):
             for tile in k.loop(self._tiles):
-                self._multiply_keys(tile * self._height, block)
+                self._multiply_keys(tile, block)
             for row in k.loop(rows.count):
                 self._weigh(row, block)
+            is_last = k.value(sizes.at_most(whole.stop, block.start + block.count), BOOL)
+            upcoming = where(
+                is_last,
+                following.keys.pointer((*following.batch, whole.start, 0)).integer,
+                head.keys.pointer((*head.batch, block.start + block.count, 0)).integer,
+            )
             for tile in k.loop(self._tiles):
-                self._add_values(tile * self._height, block)
+                self._add_values(tile, block, k.pointer(upcoming, head.keys.storage))
 
         for row in k.loop(rows.count):
             index, reciprocal = head.index(rows.start + row), head.reciprocal(self._totals[row])
@@ -74,15 +93,17 @@ class _FewRows:
                 head.store(index, at, online_softmax.normalize(head.attention, weighted, reciprocal))
             head.store_statistics(index, self._maxima[row], self._totals[row])
 
-    def _multiply_keys(self, top: Size, block: Chunk) -> None:
-        """A tile has as many dot products as a vector has lanes, so that one tree of shuffles sums them all."""
-        k, head, depth = self._k, self._head, self._depth
-        count = k.width // self._height
-        for step in k.loop(ceil_divide(block.count, count)):
+    def _multiply_keys(self, tile: Size, block: Chunk) -> None:
+        """A tile has about as many dot products as a vector has lanes, so that one tree of shuffles sums them all."""
+        k, head, depth, top = self._k, self._head, self._depth, tile * self._height
+        count = k.width >> (self._height - 1).bit_length()
+        values, steps = head.values.pointer((*head.batch, block.start, 0)), ceil_divide(block.count, count)
+        for step in k.loop(steps):
             keys = [block.start + sizes.minimum(step * count + n, block.count - 1) for n in range(count)]
-            self._prefetch(head.values, block.start + step * count, count)
+            for number in range(count):
+                self._prefetch(head.values, values, (tile * steps + step) * count + number, _likely_tiles(head.problem))
             sums = [[k.variable(0, FLOAT32, lanes=k.width) for _ in keys] for _ in range(self._height)]
-            for number in k.loop(ceil_divide(depth, k.width)):
+            for number in _unrolled(k, ceil_divide(depth, k.width)):
                 with k.vector(active=None if depth % k.width == 0 else depth - number * k.width) as lane:
                     at = k.let(number * k.width + lane, below=depth)
                     queries = [self._queries[(top + row) * depth + at] for row in range(self._height)]
@@ -90,7 +111,8 @@ class _FewRows:
                         loaded = head.keys[*head.batch, key, at]
                         for own, query in zip(sums, queries, strict=True):
                             own[column].set(multiply_add(query, loaded, own[column].get()))
-            totals = _sum_each([each.get() for own in sums for each in own])
+            products = [each.get() for own in sums for each in own]
+            totals = _sum_each((products + products[-count:])[: k.width])
             for row in range(self._height):
                 own_totals = shuffle(totals, totals, range(row * count, (row + 1) * count))
                 self._scores.store((top + row) * BLOCK_KEYS + step * count, own_totals)
@@ -123,17 +145,21 @@ class _FewRows:
             for number in k.vectors(block.count):
                 scores[number] = scores[number] * head.dropout_factor(head.seed_of(index), block.start + number)
 
-    def _add_values(self, top: Size, block: Chunk) -> None:
+    def _add_values(self, tile: Size, block: Chunk, upcoming_keys: Pointer) -> None:
         k, head, width = self._k, self._head, self._width
-        rows = [top + row for row in range(self._height)]
+        rows = [tile * self._height + row for row in range(self._height)]
         # Half of the registers hold sums.
         most = min(k.target.vector_registers // 2 // self._height, 8)
         vectors = next((n for n in range(most, 1, -1) if width % (n * k.width) == 0), 1)
+        passes = ceil_divide(width // vectors, k.width) if isinstance(width, int) else 1
+        turn = k.variable(tile * passes)
         for first in k.vectors(width // vectors):
+            done = k.size(turn.get(), below=sizes.LARGEST_AXIS) * block.count
+            turn.set(turn.get() + int(isinstance(width, int)))
             columns = [k.let(first + number * (width // vectors), below=width) for number in range(vectors)]
             sums = [[k.variable(self._sums[row * width + at] * self._rescales[row]) for at in columns] for row in rows]
             for number in k.loop(block.count):
-                self._prefetch(head.keys, block.start + BLOCK_KEYS + number, 1)
+                self._prefetch(head.keys, upcoming_keys, done + number, guess(passes) * _likely_tiles(head.problem))
                 values = [head.values[*head.batch, block.start + number, at] for at in columns]
                 for row, own in zip(rows, sums, strict=True):
                     weight = self._scores[row * BLOCK_KEYS + number]
@@ -143,20 +169,30 @@ class _FewRows:
                 for at, each in zip(columns, own, strict=True):
                     self._sums[row * width + at] = each.get()
 
-    def _prefetch(self, x: Accessor, first: Size, count: int) -> None:
-        """Keys and values take turns, and each pass fetches what the next will read."""
-        k, line = self._k, CACHE_LINE // x.dtype.itemsize
-        for number in range(count):
-            start: Pointer = x.pointer((*self._head.batch, first + number, 0))
-            for step in k.loop(ceil_divide(x.shape[-1], line)):
-                start.prefetch(step * line, level=2)
+    def _prefetch(self, x: Accessor, first: Pointer, number: Size, pieces: int) -> None:
+        """One piece of the rows of `x` from `first` on, if each row is cut into so many."""
+        k, line, batch = self._k, CACHE_LINE // first.dtype.itemsize, self._head.batch
+        stride = x.pointer((*batch, 1, 0)).integer - x.pointer((*batch, 0, 0)).integer
+        row = k.pointer(first.integer + stride * (number // pieces), first.dtype)
+        lines = ceil_divide(x.shape[-1], line * pieces)
+        for step in _unrolled(k, lines):
+            row.prefetch((number % pieces * lines + step) * line, level=2)
+
+
+def _unrolled(k: KernelBuilder, count: Size) -> Iterable[Size]:
+    return range(count) if isinstance(count, int) and count <= _MAX_UNROLLED else k.loop(count)
 
 
 def _sum_each(vectors: Sequence[Value]) -> Value:
-    """Lane `n` is the sum of vector `n`'s lanes. There are as many vectors as lanes."""
-    lanes = run = len(vectors)
-    while (run := run // 2) >= 1:
-        low = [lane for lane in range(2 * lanes) if not lane & run]
+    """Lane `n` is the sum of vector `n`'s lanes. There are as many vectors as lanes.
+
+    Each round adds neighbours. The first two have most of the work, and stay within 128 bits, where shuffles are quick.
+    """
+    lanes = len(vectors)
+    within = [side + start + lane for start in range(0, lanes, 4) for side in (0, lanes) for lane in (0, 2)]
+    across = [lane for lane in range(2 * lanes) if not lane & 4]
+    for number in range(lanes.bit_length() - 1):
+        low, apart = (within, 1) if number < 2 else (across, 4)
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [shuffle(a, b, low) + shuffle(a, b, [lane + run for lane in low]) for a, b in pairs]
+        vectors = [shuffle(a, b, low) + shuffle(a, b, [lane + apart for lane in low]) for a, b in pairs]
     return vectors[0]
