@@ -19,5 +19,7 @@ if __name__ == "__main__":
     model.save(FOLDER / f"format-{FORMAT_VERSION}.kiln")
     model = kiln.compile(models.failing(), precision="fp16", target=["x86-64", "aarch64"], cache=False)
     model.save(FOLDER / f"failing-{FORMAT_VERSION}.kiln")
+    model = kiln.compile(models.stateful(), target=["x86-64", "aarch64"], cache=False)
+    model.save(FOLDER / f"stream-{FORMAT_VERSION}.kiln")
     model = kiln.compile(every_step()[0], target=["x86-64", "aarch64"], cache=False)
     model.save(FOLDER / f"strings-{FORMAT_VERSION}.kiln")

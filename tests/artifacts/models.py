@@ -24,6 +24,21 @@ def dense(scale=1):
     return model
 
 
+def stateful():
+    """One state grows, and the other has an element replaced."""
+    return parse(
+        """(float[2, n] x, int64[1, 1] at, float[2, p] past, float[4] table)
+            => (float[2, 1] y, float[2, ?] present, float[4] updated) {
+            present = Concat<axis = 1>(past, x)
+            y = ReduceSum(present, last)
+            peak = ReduceMax<keepdims = 0>(x)
+            one = Unsqueeze(peak, last)
+            updated = ScatterND(table, at, one)
+        }""",
+        last=[-1],
+    )
+
+
 def varied():
     """Has one kernel of each tuned kind, and with a length of 64, enough work for several threads."""
     return parse(

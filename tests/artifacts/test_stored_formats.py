@@ -66,6 +66,20 @@ def test_a_frozen_artifact_handles_strings_as_it_did(version):
     assert_same(list(kiln.load(path, device="cpu").run(feeds).values()), peer(model, feeds))
 
 
+@pytest.mark.usefixtures("either_mode")
+@pytest.mark.parametrize("version", [1, *range(4, FORMAT_VERSION + 1)])
+def test_a_frozen_artifact_streams_as_it_did(version):
+    model = kiln.load(FOLDER / f"stream-{version}.kiln", device="cpu")
+    stream, xs = model.stream({"past": "present", "table": "updated"}), models.sawtooth(2, 90)
+    table = np.zeros(4, np.float32)
+    for step, x in enumerate(np.split(xs, 30, 1)):
+        y, present, updated = stream.run({"x": x, "at": [[step % 4]]}, ["y", "present", "updated"]).values()
+        table[step % 4] = x.max()
+        np.testing.assert_array_equal(present, xs[:, : 3 * step + 3])
+        np.testing.assert_array_equal(y, present.sum(1, keepdims=True))
+        np.testing.assert_array_equal(updated, table)
+
+
 def test_the_compiler_stores_the_codes(tmp_path):
     kiln.compile(models.failing(), precision="fp16", device="cpu").save(tmp_path / "new.kiln")
     assert_codes_decide(tmp_path / "new.kiln")

@@ -52,7 +52,9 @@ class Stream:
         raise TypeError("a stream cannot be pickled or copied. Its model can, and `initial=` starts one from a state.")
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Array]:
-        """Runs the model on these inputs and the state. A call that fails leaves the state as it was.
+        """Runs the model on these inputs and the state. A call that fails can be made again.
+
+        It leaves the state as it was, except that elements which it was to replace in place may have their new values.
 
         Args:
             feeds: The inputs that are not state, as for `Model.run`.

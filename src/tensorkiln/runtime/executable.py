@@ -102,10 +102,12 @@ class Executable:
         wanted = checked_outputs(self.outputs, self._output_names if outputs is None else outputs)
         arrays = arrays_for(self.inputs, feeds, device)
         buffers = None if out is None else OutputBuffers(self.outputs, out, arrays, device)
+        # In debug mode, kernels write only to memory that has guard bytes.
+        donated = buffers.donate(self.runner.program["inputs"]) if buffers and not self.runner.is_guarded else None
         # Outputs that nobody wants are not downloaded.
-        is_partial = device is not None and len(wanted) < len(self.outputs)
-        provider = buffers.provide if buffers else None
-        results: list[Any] = self.runner.run(arrays, provider, instruments, None, keep or is_partial)
+        is_partial = device is not None and (len(wanted) < len(self.outputs) or bool(donated))
+        provider = buffers.provider if buffers else None
+        results: list[Any] = self.runner.run(arrays, provider, instruments, donated, keep or is_partial)
         if keep:
             results = list(map(as_device_tensor, results))
         if buffers:

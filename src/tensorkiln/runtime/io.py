@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import combinations, count, takewhile
+from itertools import count, takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import Error, InputError
-from tensorkiln.runtime.artifact.program import ABSENT, STRING, PortInfo, part_name
+from tensorkiln.runtime.addresses import address_of
+from tensorkiln.runtime.artifact.program import ABSENT, STRING, InputInfo, PortInfo, part_name
+from tensorkiln.runtime.context import Provider
 from tensorkiln.runtime.failures import format_shape
-from tensorkiln.runtime.opencl.tensors import DeviceTensor, empty, owner, upload
+from tensorkiln.runtime.opencl.tensors import DeviceStateBuffer, DeviceTensor, empty, owner, upload
+from tensorkiln.runtime.state_buffers import StateBuffer
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.opencl.device import Device
@@ -288,46 +291,93 @@ class OutputBuffers:
     ) -> None:
         if type(out) is not dict and not isinstance(out, Mapping):
             raise InputError(f"out must be a dict of arrays by output name, but it is of type {type(out).__name__}.")
-        self._ports, self._inputs = ports, inputs
+        self._ports, self._inputs, self._device = ports, inputs, device
         numbers = {port.name: number for number, port in enumerate(ports)}
         arrays = {name: given._array if type(given) is HostTensor else given for name, given in out.items()}
         for name, array in arrays.items():
             if name not in numbers:
                 raise InputError(unknown_name(name, "output", ports))
             _check_output_buffer(ports[numbers[name]], array, device)
-        for (name, array), (other_name, other) in combinations(arrays.items(), 2):
-            if _may_share(array, other) and (type(array) is DeviceTensor or np.shares_memory(array, other)):
-                raise InputError(f"out['{name}'] and out['{other_name}'] share memory. Give each output its own.")
         self._arrays = {numbers[name]: array for name, array in arrays.items()}
         self._given = {numbers[name]: given for name, given in out.items()}
+        self._donated: set[int] = set()
+        #: For each output, the inputs that its array may overlap.
+        self._overlaps: dict[int, list[int]] = {}
+        names = list(arrays)
+        for first, second in _overlapping([*arrays.values(), *inputs]):
+            if first < len(names) <= second:
+                self._overlaps.setdefault(numbers[names[first]], []).append(second - len(names))
+            elif second < len(names):
+                name, other = names[first], names[second]
+                if type(arrays[name]) is DeviceTensor or np.shares_memory(arrays[name], arrays[other]):
+                    raise InputError(f"out['{name}'] and out['{other}'] share memory. Give each output its own.")
 
-    def provide(self, number: int, shape: tuple[int, ...]) -> Any:
+    def donate(self, described: Sequence[InputInfo]) -> dict[int, Any]:
+        """State buffers for the inputs that are given as the very memory of the outputs that update them."""
+        state_buffers = {}
+        for number, (source, *others) in self._overlaps.items():
+            alias, array, given = described[source].get("room"), self._arrays[number], self._inputs[source]
+            if others or not alias or alias["output"] != number or array.shape != given.shape:
+                continue
+            if given.ndim == len(described[source]["shape"]) and self._is_in_place(array, given):
+                state_buffers[source] = (DeviceStateBuffer if self._device else StateBuffer)(array, alias["axis"])
+                self._donated.add(number)
+        return state_buffers
+
+    def _is_in_place(self, array: Any, given: Any) -> bool:
+        if self._device:
+            return type(array) is DeviceTensor and array.address == given.address
+        return _is_contiguous(array) and address_of(array) == address_of(given)
+
+    @property
+    def provider(self) -> Provider | None:
+        return self._provide if len(self._donated) < len(self._arrays) else None
+
+    def _provide(self, number: int, shape: tuple[int, ...]) -> Any:
         array = self._arrays.get(number)
         if array is None:
             return None
-        if array.shape != shape:
-            name = self._ports[number].name
-            raise InputError(f"out['{name}'] has shape {array.shape}, but for these inputs the output has {shape}.")
-        overlaps = any(_may_share(array, given) for given in self._inputs)
+        self._check_shape(number, shape)
         if type(array) is DeviceTensor:
-            return empty(array.device, shape, array.dtype) if overlaps else array
-        return array if _is_contiguous(array) and not overlaps else None
+            return empty(array.device, shape, array.dtype) if number in self._overlaps else array
+        return array if _is_contiguous(array) and number not in self._overlaps else None
+
+    def _check_shape(self, number: int, shape: tuple[int, ...]) -> None:
+        if (given := self._arrays[number].shape) != shape:
+            name = self._ports[number].name
+            raise InputError(f"out['{name}'] has shape {given}, but for these inputs the output has {shape}.")
 
     def fill(self, results: list[Any]) -> None:
         """Copies into those that were not written directly, and puts them all among the results."""
         for number, array in self._arrays.items():
             result = results[number]._array if type(results[number]) is HostTensor else results[number]
-            if result is not array and type(array) is DeviceTensor:
+            if number in self._donated:
+                self._check_shape(number, result.shape)
+            elif result is not array and type(array) is DeviceTensor:
                 array.device.queue.copy(array.address, result.address, array.nbytes)
             elif result is not array:
                 array[...] = result
             results[number] = self._given[number]
 
 
-def _may_share(first: Any, second: Any) -> bool:
-    if type(first) is DeviceTensor or type(second) is DeviceTensor:
-        return type(first) is type(second) and owner(first) is owner(second)
-    return bool(np.may_share_memory(first, second))
+def _overlapping(tensors: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """The numbers of each two whose spans of memory overlap, the lower first. A decoder has too many to try all."""
+    for is_on_device in (False, True):
+        spans = [(*_span(x), number) for number, x in enumerate(tensors) if (type(x) is DeviceTensor) is is_on_device]
+        open_spans: list[tuple[int, int]] = []
+        for start, stop, number in sorted(spans):
+            if start < stop:
+                open_spans = [each for each in open_spans if each[0] > start]
+                yield from ((min(number, other), max(number, other)) for _, other in open_spans)
+                open_spans.append((stop, number))
+
+
+def _span(tensor: Any) -> tuple[int, int]:
+    if type(tensor) is DeviceTensor:
+        return owner(tensor).address, owner(tensor).address + owner(tensor).nbytes
+    if _is_contiguous(tensor):
+        return (start := address_of(tensor)), start + tensor.nbytes
+    return np.lib.array_utils.byte_bounds(tensor)
 
 
 def _check_output_buffer(port: Port, array: object, device: Device | None) -> None:

@@ -25,7 +25,7 @@ _REMEDIES_FOR_STORING: dict[str | None, str] = {
     Code.STORED_FOR_LAYOUT: "Remove the Transpose in front of it, or keep one layout in this part of the model.",
     Code.STORED_WHOLE: "Pass the tensor on as it is: slice, join or transpose it where it is used instead.",
     Code.STORED_AS_OUTPUT: "Drop outputs that are not needed, and keep the others in the layout they are computed in.",
-    Code.STORED_FOR_UPDATE: "Scatter into a smaller tensor, or append with Concat and use Model.stream.",
+    Code.STORED_FOR_UPDATE: "Scatter into a smaller tensor. If it is an input, use Model.stream, or pass it as out=.",
     Code.STORED_FOR_READERS: "Recomputing it for each reader would cost more. Only a smaller tensor makes it cheaper.",
     Code.STORED: "Put the arithmetic right behind the matmul, conv or norm that feeds it, where it fuses for free.",
 }

@@ -16,6 +16,7 @@ from tensorkiln.graph import Node, Replacement, Rule, Tensor, add_node, rule
 from tensorkiln.graph.structure import Return
 from tensorkiln.ops.constants import is_small
 from tensorkiln.ops.matching import inputs_of, source_of
+from tensorkiln.ops.nn.kv_cache import Extend
 
 
 @rule(ops.Map, ops.Composite, ops.Procedure)
@@ -25,8 +26,7 @@ def compute_in_fp32(node: Node) -> Replacement:
     if names_its_type or node.outputs[0].is_constant or not any(x.dtype in HALF_TYPES for x in node.inputs):
         return None
     # An updated KV cache must leave in 16 bits anyway. Its readers then take that, and no widened copy.
-    only_moves = isinstance(node.operator, ops.Concat) or node.operator.kind == "select"
-    if only_moves and any(isinstance(reader.operator, Return) for reader in node.outputs[0].uses):
+    if _updates_an_output(node):
         return None
     results = add_node(
         node.operator, *(ops.cast(x, FLOAT32) if x.dtype in HALF_TYPES else x for x in node.inputs)
@@ -34,6 +34,15 @@ def compute_in_fp32(node: Node) -> Replacement:
     for new, old in zip(results, node.outputs, strict=True):
         new.name = old.name
     return [ops.cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
+
+
+def _updates_an_output(node: Node) -> bool:
+    operator, readers = node.operator, node.outputs[0].uses
+    if isinstance(operator, Extend):
+        return all(map(_updates_an_output, readers))
+    replaces = isinstance(operator, ops.Procedure) and operator.is_idempotent
+    only_moves = replaces or isinstance(operator, ops.Concat) or operator.kind == "select"
+    return only_moves and any(isinstance(reader.operator, Return) for reader in readers)
 
 
 @rule(ops.Cast)

@@ -82,6 +82,8 @@ def group_query_attention(
         raise UnsupportedError("has norm weights, query_seqlens or qk_output, which are not supported")
     if (past_keys is None) != (past_values is None):
         raise ModelError("needs past_key and past_value together")
+    if past_keys and past_values and past_keys.rank == past_values.rank == 4:
+        ops.require_equal(past_keys.shape[2], past_values.shape[2], "got {0} cached keys, but {1} cached values")
     queries, keys, values = _heads(node, queries, keys, values)
     tokens = _locate(node, queries, last_positions, "seqlens_k", total_length)
     queries, keys = _rotated(node, (queries, keys), tokens, cosines, sines, positions)
