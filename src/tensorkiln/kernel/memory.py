@@ -48,6 +48,10 @@ class Pointer:
     def __add__(self, offset: Size) -> Pointer:
         return Pointer(self._base, self.dtype, self._offset + offset)
 
+    def distance_from(self, other: Pointer) -> Size | None:
+        """In elements, if both point into the same memory."""
+        return self._offset - other._offset if self._base is other._base else None
+
     def as_type(self, dtype: DType) -> Pointer:
         """The same bytes as elements of another type. On a GPU they must start where a vector could."""
         return Pointer(self.address, dtype)
@@ -57,10 +61,10 @@ class Pointer:
         """The same elements as unsigned integers, which are neither upcast nor downcast."""
         return Pointer(self._base, self.dtype.raw, self._offset)
 
-    def whole_vector(self) -> Value | None:
-        """The address of the current lanes' elements, if they lie side by side and are aligned as a whole."""
-        start, stride, _ = self._analyze(0)
-        return start if stride == 1 and self._is_aligned(0, self._builder.lanes) else None
+    @property
+    def is_whole_vector(self) -> bool:
+        """Whether the current lanes' elements lie side by side, and are aligned as a whole."""
+        return self._analyze(0)[1] == 1 and bool(self._is_aligned(0, self._builder.lanes))
 
     @property
     def address(self) -> Value:

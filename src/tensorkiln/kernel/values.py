@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Value:
     """An instruction and its result. `==` is identity; `equals` compares at run time."""
 
-    __slots__ = ("block", "builder", "detail", "opcode", "operands", "type")
+    __slots__ = ("block", "builder", "detail", "dtype", "lanes", "opcode", "operands", "type")
 
     def __init__(
         self, builder: Builder, block: Block, opcode: Opcode, type: Type, operands: tuple[Value, ...], detail: Any
@@ -29,16 +29,9 @@ class Value:
         self.block = block
         self.opcode = opcode
         self.type = type
+        self.dtype, self.lanes, _ = type
         self.operands = operands
         self.detail = detail
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def lanes(self) -> int:
-        return self.type.lanes
 
     @property
     def number(self) -> float | None:

@@ -11,8 +11,10 @@ from collections.abc import Iterable, Iterator
 
 from tensorkiln.sizes.polynomial import (
     Atom,
+    Expression,
     Monomial,
     Size,
+    Terms,
     as_atom,
     atoms_of,
     bounds,
@@ -89,6 +91,9 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
     whole, rest = _long_divide(dividend, divisor)
     if rest == 0 or proves_within(rest, divisor):
         return whole
+    if whole != 0 and isinstance(divisor, int):
+        # An unrolled loop asks for many that differ in the whole part alone.
+        return whole + floor_divide(rest, divisor)
     for factor, scaled, _ in _common_factors(rest, divisor):
         return whole + floor_divide(scaled, _long_divide(divisor, factor)[0])
 
@@ -115,6 +120,8 @@ def modulo(dividend: Size, divisor: Size) -> Size:
     _, rest = _long_divide(dividend, divisor)
     if rest == 0 or proves_within(rest, divisor):
         return rest
+    if rest is not dividend and isinstance(divisor, int):
+        return modulo(rest, divisor)
     for factor, scaled, small in _common_factors(rest, divisor):
         return modulo(scaled, _long_divide(divisor, factor)[0]) * factor + small
     inner = as_atom(rest)
@@ -178,7 +185,9 @@ def _common_factors(dividend: Size, divisor: Size) -> Iterator[tuple[Size, Size,
     content = math.gcd(*divisor_terms.values())
     factors: dict[Size, None] = {}
     for monomial, coefficient in terms_of(dividend).items():
-        if monomial:
+        if monomial and isinstance(divisor, int):
+            factors[math.gcd(content, coefficient)] = None
+        elif monomial:
             shared = tuple(
                 atom for atom in monomial if all(atom in term for term in divisor_terms) and atom.lowest >= 0
             )
@@ -194,9 +203,16 @@ def _long_divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     if isinstance(divisor, int):
         terms = terms_of(dividend)
         carried, constant = divmod(terms.get((), 0), divisor)
-        even = {monomial: c // divisor for monomial, c in terms.items() if monomial and c % divisor == 0}
-        uneven = {monomial: c for monomial, c in terms.items() if monomial and c % divisor}
-        return from_terms({**even, (): carried}), from_terms({**uneven, (): constant})
+        even: Terms = {}
+        uneven: Terms = {}
+        for monomial, coefficient in terms.items():
+            if monomial and coefficient % divisor:
+                uneven[monomial] = coefficient
+            elif monomial:
+                even[monomial] = coefficient // divisor
+        if not even and not carried:
+            return 0, dividend
+        return Expression(even) + carried if even else carried, Expression(uneven) + constant if uneven else constant
 
     leader, scale = max(ordered_terms(divisor), key=lambda term: len(term[0]))
     whole: Size = 0

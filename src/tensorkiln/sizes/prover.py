@@ -20,7 +20,8 @@ _LARGE = 10_007
 
 
 def proves_nonnegative(size: Size) -> bool:
-    return size >= 0 if isinstance(size, int) else _proves_nonnegative(size)
+    lowest, highest = bounds(size)
+    return lowest >= 0 or (highest >= 0 and _proves_nonnegative(size))
 
 
 @memoized
@@ -43,8 +44,6 @@ def _proves_nonnegative(size: Size) -> bool:
             return any(prove(slope * lower + rest) for lower in atom.lower_bounds())
         return prove(-slope) and any(prove(slope * upper + rest) for upper in atom.upper_bounds())
 
-    if bounds(size)[0] >= 0:
-        return True
     # Most claims are false, and a counterexample is found far sooner than every way to a proof is tried.
     return all((_witness(size, is_high) or 0) >= 0 for is_high in (True, False)) and prove(size)
 
@@ -82,6 +81,8 @@ def proves_at_most(left: Size, right: Size) -> bool:
 
 def proves_within(index: Size, extent: Size) -> bool:
     """Whether `0 <= index < extent`."""
+    if isinstance(extent, int) and (ends := bounds(index))[0] >= 0 and ends[1] < extent:
+        return True
     return proves_nonnegative(extent - 1 - index) and proves_nonnegative(index)
 
 

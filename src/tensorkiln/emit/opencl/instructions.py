@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
@@ -69,9 +70,9 @@ class InstructionWriter:
         self._words: dict[tuple[str, ...], str] = {}
 
     def instruction(self, value: Value) -> None:
-        if value.opcode not in self._WRITERS:
+        if (write := self._WRITERS.get(value.opcode)) is None:
             raise CompilerError(f"a GPU has no {value.opcode.name}")
-        self.names[value] = self._WRITERS[value.opcode](self, value)
+        self.names[value] = write(self, value)
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
@@ -85,6 +86,10 @@ class InstructionWriter:
         return list(named)
 
     def _each_lane(self, value: Value, form: str) -> Lanes:
+        if value.lanes == 1:
+            name, expression = self.fresh(), form.format(*[self.names[operand][0] for operand in value.operands])
+            self.line(f"{type_name(value.dtype)} {name} = {expression};")
+            return [name]
         operands = [self.names[operand] * (value.lanes // operand.lanes) for operand in value.operands]
         return self.define(type_name(value.dtype), map(form.format, *operands))
 
@@ -291,6 +296,7 @@ _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _OTHERS = {BOOL: "bool", FLOAT16: "ushort", FLOAT32: "float", FLOAT64: "double"}
 
 
+@cache
 def type_name(dtype: DType) -> str:
     return _OTHERS.get(dtype) or "u" * (dtype.kind == "unsigned") + _INTEGERS[dtype.bits]
 
