@@ -16,7 +16,20 @@ from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value, c
 from tensorkiln.library.gpu.gemm.mma import FmaMma, GroupTile, Mma, Panel
 from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma
 from tensorkiln.library.gpu.partition import LINE_BYTES, in_vectors, lanes_dividing, with_lane
-from tensorkiln.sizes import Index, Shape, Size, ceil_divide, less, maximum, minimum, product, unflatten
+from tensorkiln.sizes import (
+    Index,
+    Shape,
+    Size,
+    Symbol,
+    ceil_divide,
+    less,
+    maximum,
+    minimum,
+    product,
+    split_linear,
+    symbols_of,
+    unflatten,
+)
 
 #: The sizes of an asynchronous copy.
 _COPY_BYTES = (4, 8, 16)
@@ -49,6 +62,25 @@ class Matrix(NamedTuple):
             return self.decode(bits, line, step)
         return conversions.upcast(bits, self.dtype) if self.dtype.is_storage else bits.bitcast(self.dtype)
 
+    def coalesced(self) -> Matrix:
+        """With one axis of lines and one of steps, if each has a constant stride. Its pieces then share one address."""
+        if self.decode:
+            return self
+        line, step = (Symbol("position", below=product(shape)) for shape in (self.lines, self.steps))
+        first, is_in_bounds = self.locate(unflatten(0, self.lines), unflatten(0, self.steps))
+        source, is_each_in_bounds = self.locate(unflatten(line.size, self.lines), unflatten(step.size, self.steps))
+        if is_each_in_bounds != is_in_bounds or (distance := source.distance_from(first)) is None:
+            return self
+        pitch, rest = split_linear(distance, line)
+        stride, rest = split_linear(rest, step)
+        if rest != 0 or not symbols_of(pitch, stride).isdisjoint((line, step)):
+            return self
+        return self._replace(
+            lines=(product(self.lines),),
+            steps=(product(self.steps),),
+            locate=lambda line, step: (first + (line[0] * pitch + step[0] * stride), is_in_bounds),
+        )
+
 
 class _Piece(NamedTuple):
     """One vector of a block, on its way through one work-item."""
@@ -76,14 +108,15 @@ class Stager:
     stop: Size
 
     def __post_init__(self) -> None:
+        self.matrix = self.matrix.coalesced()
         matrix, tile, operand = self.matrix, self.mma.tile, self.mma.operand
         max_lanes = MAX_ACCESS_BYTES // max(matrix.dtype.itemsize, operand.itemsize)
         # What keeps its type, and lies as it did, is moved as it is. The rest is shared out among all the items.
         is_kept = matrix.dtype is operand and not matrix.decode and not isinstance(self.mma, FmaMma)
         self._is_raw = is_kept or operand is INT8
         max_lanes = max_lanes if self._is_raw else min(max_lanes, max(self.panel.lines * tile.depth // tile.items, 1))
-        # Each block's pieces go to the same places, and a swizzle takes long to work out.
-        self._offset = cache(self.panel.offset)
+        # Each block's pieces come from the same lines and go to the same places, which take long to work out.
+        self._route = cache(self._route_of)
         self.lanes = lanes_dividing((1, *(matrix.steps if matrix.is_along_depth else matrix.lines))[-1], max_lanes)
 
     def load(self, block: Size) -> list[tuple[_Piece, Value]]:
@@ -115,28 +148,20 @@ class Stager:
         counts = int(INT32.highest), self.panel.lines * self.mma.tile.depth // self.lanes
         block, number = (self.k.size(self.k.variable(0, INT32, lanes=1).get(), below=count) for count in counts)
         with self.k.vector(self.lanes):
-            ends = [
-                end for piece in self._pieces(block, [number]) for end in (piece.source, memory + piece.destination)
-            ]
-            return all(self._address(end) is not None for end in ends)
+            (piece,) = self._pieces(block, [number])
+            return self.lanes == 1 or (piece.source.is_whole_vector and (memory + piece.destination).is_whole_vector)
 
     def copy(self, block: Size, memory: Pointer, is_wanted: Size = 1) -> None:
         """`load` and `store`, as asynchronous copies. `is_wanted` is their predicate, so it costs no branch."""
         k, fill = self.k, self.matrix.fill
-        with k.vector(self.lanes):
-            for piece in self._pieces(block):
-                source, destination = self._address(piece.source), self._address(memory + piece.destination)
-                assert source is not None
-                assert destination is not None
-                # A copy can fill with nothing but zeros.
-                is_copied = piece.is_in_bounds if isinstance(fill, Value) else 1
-                conditions = (
-                    k.value(each, BOOL) for each in (piece.is_in_bounds, is_wanted * piece.is_own * is_copied)
-                )
-                k.call(f"start_copy_{self._piece_bytes}", destination, source, *conditions)
-                if is_copied != 1:
-                    with k.when(is_wanted * piece.is_own * (1 - is_copied)):
-                        memory.raw[piece.destination] = fill
+        for piece in self._pieces(block):
+            # A copy can fill with nothing but zeros.
+            is_copied, destination = piece.is_in_bounds if isinstance(fill, Value) else 1, memory + piece.destination
+            conditions = (k.value(each, BOOL) for each in (piece.is_in_bounds, is_wanted * piece.is_own * is_copied))
+            k.call(f"start_copy_{self._piece_bytes}", destination, piece.source, *conditions)
+            if is_copied != 1:
+                with k.when(is_wanted * piece.is_own * (1 - is_copied)), k.vector(self.lanes) as lane:
+                    destination.raw[lane] = fill
 
     def _converted(self, piece: _Piece, bits: Value) -> Value:
         k, matrix, dtype = self.k, self.matrix, self.mma.dtype
@@ -150,33 +175,41 @@ class Stager:
     def _piece_bytes(self) -> int:
         return self.lanes * self.matrix.dtype.itemsize
 
-    def _address(self, pointer: Pointer) -> Value | None:
-        return pointer.whole_vector() if self.lanes > 1 else pointer.address
-
     def _pieces(self, block: Size, numbers: Sequence[Size] = ()) -> Iterator[_Piece]:
+        """Outside a vector, each is given by its first element."""
         k, matrix, tile = self.k, self.matrix, self.mma.tile
-        line_lanes, step_lanes = (1, self.lanes) if matrix.is_along_depth else (self.lanes, 1)
-        lines, steps = in_vectors(matrix.lines, line_lanes), in_vectors(matrix.steps, step_lanes)
-        height, depth = self.panel.lines // line_lanes, tile.depth // step_lanes
-        for number in numbers or [first + self.item for first in range(0, height * depth, tile.items)]:
-            line, step = (
-                (number // depth, number % depth) if matrix.is_along_depth else (number % height, number // height)
-            )
-            global_line, global_step = self.first_line // line_lanes + line, block * depth + step
-            # Lines past the end are not read. Repeating the last one would have every group queue for one cache line.
-            has_line = 1 if product(lines) % height == 0 else less(global_line, product(lines))
-            # A plain matrix needs no promise, and its pieces then share one address.
-            global_line = k.let(global_line, below=product(lines)) if len(lines) > 1 else global_line
-            line_index, step_index = unflatten(global_line, lines), unflatten(global_step, steps)
-            lane = k.lane.size if k.lane and self.lanes > 1 else 0
-            if matrix.is_along_depth:
-                step_index, destination = with_lane(k, step_index, matrix.steps), (line, step * self.lanes + lane)
-            else:
-                line_index, destination = with_lane(k, line_index, matrix.lines), (line * self.lanes + lane, step)
-            source, is_in_bounds = matrix.locate(line_index, step_index)
-            is_in_bounds *= has_line * less(global_step * step_lanes, self.stop)
-            is_own = less(number, height * depth)
-            yield _Piece(line_index, step_index, source, is_in_bounds, self._offset(*destination), is_own)
+        count, lane = self.panel.lines * tile.depth // self.lanes, k.lane.size if k.lane and k.lanes > 1 else 0
+        step_lanes = self.lanes if matrix.is_along_depth else 1
+        for number in numbers or [first + self.item for first in range(0, count, tile.items)]:
+            line, has_line, step, destination = self._route(number, lane)
+            step += block * (tile.depth // step_lanes)
+            steps = self._element(unflatten(step, in_vectors(matrix.steps, step_lanes)), matrix.steps, step_lanes, lane)
+            source, is_in_bounds = matrix.locate(line, steps)
+            is_in_bounds *= has_line * less(step * step_lanes, self.stop)
+            yield _Piece(line, steps, source, is_in_bounds, destination, less(number, count))
+
+    def _route_of(self, number: Size, lane: Size) -> tuple[Index, Size, Size, Size]:
+        """A piece's line, whether that exists, its step in the block in vectors, and its place in local memory."""
+        matrix = self.matrix
+        if matrix.is_along_depth:
+            line_lanes, depth = 1, self.mma.tile.depth // self.lanes
+            line, step = number // depth, number % depth
+            destination = self.panel.offset(line, step * self.lanes + lane)
+        else:
+            line_lanes, height = self.lanes, self.panel.lines // self.lanes
+            line, step = number % height, number // height
+            destination = self.panel.offset(line * self.lanes + lane, step)
+        lines, line = in_vectors(matrix.lines, line_lanes), self.first_line // line_lanes + line
+        # Lines past the end are not read. Repeating the last one would have every group queue for one cache line.
+        has_line = 1 if product(lines) % (self.panel.lines // line_lanes) == 0 else less(line, product(lines))
+        # A plain matrix needs no promise, and its pieces then share one address.
+        line = self.k.let(line, below=product(lines)) if len(lines) > 1 else line
+        return self._element(unflatten(line, lines), matrix.lines, line_lanes, lane), has_line, step, destination
+
+    def _element(self, vector: Index, shape: Shape, lanes: int, lane: Size) -> Index:
+        if lanes == 1:
+            return vector
+        return (*vector[:-1], vector[-1] * lanes) if lane == 0 else with_lane(self.k, vector, shape)
 
 
 class _Ring:

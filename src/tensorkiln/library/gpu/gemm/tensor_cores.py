@@ -14,6 +14,7 @@ from tensorkiln.dtypes import FLOAT32, INT8, UINT32
 from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Type, Value, shuffle
 from tensorkiln.library.gpu.gemm.mma import Fragment, Mma, Panel, concatenate
 from tensorkiln.sizes import Size
+from tensorkiln.sizes.polynomial import memoized
 
 #: How many chunks of 16 bytes span the banks of local memory once.
 _CHUNKS_ACROSS_BANKS = 8
@@ -162,6 +163,7 @@ def _three_products(pairs: Iterable[tuple[Value, Value]]) -> list[tuple[Value, V
     return [*corrections, *((a, b) for a, _, b, _ in parts)]
 
 
+@memoized
 def _xor(a: Size, b: Size, below: int) -> Size:
     """For a `b` that is below that power of two."""
     bits = (1 << bit for bit in range(below.bit_length() - 1))
