@@ -136,7 +136,9 @@ def start(name: str, arguments: argparse.Namespace) -> Iterator[report.Result]:
         for _ in range(2 * arguments.rounds + 1):
             for engine in FIRST_TOKEN:
                 runs[engine].append(first_token(engine, file, arguments.threads, cache))
-    figures = {x: dict(zip(("median_seconds", "peak_bytes"), np.median(runs[x], 0).tolist(), strict=True)) for x in runs}
+    figures = {
+        x: dict(zip(("median_seconds", "peak_bytes"), np.median(runs[x], 0).tolist(), strict=True)) for x in runs
+    }
     figures[OURS]["cold_seconds"] = cold
     yield report.Result(name, title, figures)
 
