@@ -21,7 +21,9 @@ from tensorkiln.targets import Target
 #: A task that packs its keys takes up to this many blocks of rows.
 _MAX_RUN = 16
 #: Keys are split until there are so many tasks, but no split has fewer keys than that.
-_WANTED_TASKS, _MIN_SPLIT_KEYS = 32, 256
+_WANTED_TASKS, _MIN_SPLIT_KEYS = 32, 512
+#: On a cache of slots the second dispatch runs in any case, so a short split costs little.
+_MIN_SLOT_SPLIT_KEYS = 128
 
 
 def plan_attention(node: Node, target: Target) -> Plan | None:
@@ -30,7 +32,9 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     lanes, microkernel = target.vector_bytes // 4, microkernel_of(node, target)
     rows, vectors = (8, 2) if target.vector_registers >= 32 else (4, 3) if microkernel is MULTIPLY_ADD else (6, 2)
     wide, slim = RegisterTile(FLOAT32, lanes, rows, vectors), RegisterTile(FLOAT32, lanes, 8, 1)
-    problem = Problem.of(node).split_into(_WANTED_TASKS, wide.columns, _MIN_SPLIT_KEYS, _WANTED_TASKS)
+    problem = Problem.of(node)
+    min_keys = _MIN_SLOT_SPLIT_KEYS if problem.attention.has_slots else _MIN_SPLIT_KEYS
+    problem = problem.split_into(_WANTED_TASKS, wide.columns, min_keys, _WANTED_TASKS)
     task_rows = wide.columns * (1 if microkernel is MULTIPLY_ADD else _blocks_in_a_run(problem, wide.columns))
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
@@ -68,11 +72,13 @@ def _combine_splits(
 ) -> None:
     rows, width = partials.shape[1:-1], problem.value_depth
     store = epilogue(row_major(len(rows) + 1))
-    for row in parallel_for(k, rows, problem.splits * (width + 32)):
+    # Most of its time goes into fetching what other cores have written.
+    for row in parallel_for(k, rows, 4 * problem.splits * (width + 32)):
         for column in k.vectors(width, lanes=unrolled_lanes(k, width)):
             combined = Combined(k, problem)
             for split in k.loop(problem.splits):
-                combined.add_split(partials, (split, *row), column)
+                with k.when(partials[split, *row, width + 1].differs(0)):
+                    combined.add_split(partials, (split, *row), column)
             store((*row, column), combined.result())
             for output in others:
                 output[row] = combined.log_sum_exp()
