@@ -46,7 +46,7 @@ RECOGNITIONS: tuple[Rule, ...] = (*activations.RULES, *norms.RULES, *attention.R
 #: Each phase runs until none of its rules applies.
 PHASES: dict[str, tuple[Rule, ...]] = {
     # Weights in blocks would not survive having a scale folded into them, or being merged.
-    "keep weights": (integer_lowering.keep_weights_quantized,),
+    "keep weights": (integer_lowering.keep_weights_quantized, *block_products.KEEPING_RULES),
     # Patterns are sought as the exporter wrote them, before anything is moved through them or folded out of them.
     "recognize": RECOGNITIONS,
     "fold": (
@@ -83,7 +83,7 @@ def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = Non
     precision = precision or Precision()
     if precision.half:
         # All folding is then done in fp32, so that each weight is rounded once.
-        rewriter.run(graph, float16.UPCAST_RULES)
+        rewriter.run(graph, (*float16.UPCAST_RULES, block_products.expand_plain_floats))
     assume_equalities(graph, rewriter)
     rewriter.run(graph, SIMPLIFICATIONS)
     # Simplifying has added checks, and merged the tensors that sizes are read from.

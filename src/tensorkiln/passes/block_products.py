@@ -1,4 +1,4 @@
-"""Fusion around matmuls by weights in blocks: siblings become one dispatch, which takes in the RMS norm before them.
+"""Matmuls by weights in blocks: finding them, and fusing siblings, a GLU and the RMS norm before them into one.
 
 A decoder's layer is then four products, and each dispatch that is saved is a pause less in the stream of its weights.
 """
@@ -10,14 +10,51 @@ from dataclasses import replace
 from itertools import accumulate
 
 from tensorkiln import ops
+from tensorkiln.dtypes import FLOAT32, HALF_TYPES
 from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.matching import both_orders, inputs_of, only_reader, operands, operator_of, source_of, unbroadcast
-from tensorkiln.ops.quantized.blocks import BlockMatMul
+from tensorkiln.ops.quantized.blocks import BlockMatMul, BlockRows, DecodeBlocks
 from tensorkiln.ops.quantized.formats import BlockFormat
 
 #: Each part of the merged result then starts where a vector does, on any target.
 _ALIGNMENT = 16
 _MAX_SIBLINGS = 4
+
+
+@rule(ops.MatMul)
+def keep_blocks_in_product(node: Node) -> Replacement:
+    """A file that decodes a matrix and then multiplies by it has asked for float arithmetic."""
+    x, weights = node.inputs
+    if weights.operator != ops.Transpose((1, 0)) or not (found := _decoded(source_of(weights))):
+        return None
+    format, data = found
+    return ops.cast(ops.apply(BlockMatMul((format,)), ops.cast(x, FLOAT32), data), x.dtype)
+
+
+@rule(ops.Gather)
+def keep_blocks_in_embedding(node: Node) -> Replacement:
+    (table, *indices), y = node.inputs, node.output
+    if node.operator != ops.Gather((None, y.rank - 1)) or not (found := _decoded(table)):
+        return None
+    (format, data), ids = found, unbroadcast(indices[0])
+    if ids.shape != (*y.shape[:-1], 1) or y.shape[-1] != table.shape[1]:
+        return None
+    return ops.cast(ops.reshape(ops.apply(BlockRows(format), data, ops.reshape(ids, [ids.count])), y.shape), y.dtype)
+
+
+def _decoded(matrix: Tensor) -> tuple[BlockFormat, Tensor] | None:
+    if isinstance(matrix.operator, ops.Cast) and matrix.dtype in HALF_TYPES:
+        matrix = source_of(matrix)
+    if not isinstance(matrix.operator, DecodeBlocks) or not matrix.is_constant or not matrix.count:
+        return None
+    return matrix.operator.format, source_of(matrix)
+
+
+@rule(BlockMatMul)
+def expand_plain_floats(node: Node) -> Replacement:
+    """Under a `precision` of 16 bits, the passes for an ordinary matmul decide on its arithmetic."""
+    product = operator_of(node, BlockMatMul)
+    return None if any(format.codes for format in product.formats) else product.expand(*node.inputs)
 
 
 @rule(BlockMatMul)
@@ -47,23 +84,32 @@ def fuse_glu(node: Node) -> Replacement:
         if not (_is_mergeable(gates) and _is_mergeable(values) and all(map(only_reader, (gates, activated, values)))):
             continue
         (x, first), (other, second) = inputs_of(gates), inputs_of(values)
-        if x is other and gates.operator == values.operator and isinstance(gates.operator, BlockMatMul):
-            return ops.apply(replace(gates.operator, gate=activation.operation), x, ops.concat([first, second], 0))
+        if (
+            x is other
+            and (product := gates.operator) == values.operator
+            and isinstance(product, BlockMatMul)
+            and product.quantizes
+        ):
+            return ops.apply(replace(product, gate=activation.operation), x, ops.concat([first, second], 0))
     return None
 
 
 @rule(BlockMatMul)
 def merge_siblings(node: Node) -> Replacement:
     """Matrices of one format are joined too, so that the rows are quantised once for them."""
-    x = node.inputs[0]
-    siblings = [reader for reader in x.uses if any(map(_is_mergeable, reader.outputs))]
+    x, product = node.inputs[0], operator_of(node, BlockMatMul)
+    products = (reader for reader in x.uses if any(map(_is_mergeable, reader.outputs)))
+    if product.quantizes:
+        siblings = [each for each in products if operator_of(each, BlockMatMul).quantizes]
+    else:
+        siblings = [each for each in products if each.operator == product and not _has_epilogue(each.output)]
     if node not in siblings or not 2 <= len(siblings) <= _MAX_SIBLINGS:
         return None
     by_format: dict[BlockFormat, list[Node]] = defaultdict(list)
     for each in siblings:
         by_format[operator_of(each, BlockMatMul).formats[0]].append(each)
     matrices = (ops.concat([each.inputs[1] for each in alike], 0) for alike in by_format.values())
-    merged = ops.apply(BlockMatMul(tuple(by_format), quantizes=True), x, *matrices)
+    merged = ops.apply(BlockMatMul(tuple(by_format), product.quantizes), x, *matrices)
     results = [each.output for alike in by_format.values() for each in alike]
     starts = accumulate((y.shape[-1] for y in results), initial=0)
     return {y: ops.narrow(merged, -1, start, y.shape[-1]) for y, start in zip(results, starts, strict=False)}
@@ -72,11 +118,17 @@ def merge_siblings(node: Node) -> Replacement:
 def _is_mergeable(result: Tensor) -> bool:
     """Whether it is a plain product by one matrix, which nothing else reads."""
     product = result.operator
-    if not isinstance(product, BlockMatMul) or product != BlockMatMul(product.formats[:1], quantizes=True):
+    if not isinstance(product, BlockMatMul) or product != BlockMatMul(product.formats[:1], product.quantizes):
         return False
     data = inputs_of(result)[1]
     return data.is_constant and len(data.uses) == 1 and data.shape[0] % _ALIGNMENT == 0
 
 
+def _has_epilogue(result: Tensor) -> bool:
+    """A slice of a merged result would have none."""
+    return any(isinstance(reader.operator, ops.Elementwise) for reader in result.uses)
+
+
+KEEPING_RULES = (keep_blocks_in_product, keep_blocks_in_embedding)
 #: Each of these runs to its end before the next starts, since what one has made takes no part in an earlier one.
 PHASES = {"fuse GLUs": (fuse_glu,), "merge blocks": (merge_siblings,), "fold norms": (fold_rms_norm,)}

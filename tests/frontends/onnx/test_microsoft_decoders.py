@@ -95,7 +95,9 @@ def test_experts_serve_any_number_of_tokens_and_stay_quantised():
     all_to_one = np.tile(LOGITS[:1], (7, 1))
     assert_agrees(model, {"x0": X[:1], "x1": LOGITS[:1]}, {"x0": X, "x1": all_to_one})
     assert build(model)(X[:0], LOGITS[:0]).shape == (0, 32)
-    assert [kind for kind in kinds(model) if "matmul" in kind] == ["matmul by int4 weights"] * 8
+    # On a GPU, each of the eight has several versions.
+    products = [kind for kind in kinds(model) if "matmul" in kind]
+    assert products == ["matmul by int4 weights"] * 8 * max(len(products) // 8, 1)
 
 
 @pytest.mark.parametrize("name", ["gated", "grouped queries"])

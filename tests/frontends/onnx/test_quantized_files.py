@@ -10,8 +10,10 @@ from tensorkiln import pipeline, targets
 from tensorkiln.diagnostics.benchmark import relative_error
 from tensorkiln.frontends.source import Source
 from tensorkiln.host.program import Launch
+from tensorkiln.ops.quantized.formats import FORMATS
 from tensorkiln.options import CompileOptions
 from tensorkiln.schedule import new_context
+from tests.library.cpu.test_blocks import random_blocks
 from tests.ops.single_node import Fed, Single, integers, normal
 
 quantization = pytest.importorskip("onnxruntime.quantization")
@@ -140,6 +142,33 @@ def test_blockwise_weights_stay_small(bits, depth, has_zeros):
     inputs = Fed(normal(2, 3, depth)), packed, normal(columns, blocks), zeros, None, normal(columns)
     single = microsoft("MatMulNBits", *inputs, K=depth, N=columns, bits=bits, block_size=32).check()
     assert products(single.proto) == [f"matmul by int{bits} weights"]
+
+
+@pytest.mark.parametrize(("level", "kind", "error"), [(0, "", 1e-6), (3, "", 1e-6), (4, "int8 ", 1e-2)])
+@pytest.mark.parametrize(("block", "dtype"), [(32, np.float32), (8, np.float32), (512, np.float16)])
+def test_activations_are_quantised_only_where_the_accuracy_level_allows(level, kind, error, block, dtype):
+    packed, x = integers(0, 256, 19, 512 // block, block // 2, dtype=np.uint8), normal(5, 512).astype(dtype)
+    scales, attributes = normal(19, 512 // block).astype(dtype), {"K": 512, "N": 19, "block_size": block}
+    single = microsoft("MatMulNBits", Fed(x), packed, scales, accuracy_level=level, **attributes)
+    assert products(single.proto) == [f"{kind}matmul by int4 weights"]
+    weights = (np.stack([packed & 15, packed >> 4], -1).reshape(19, -1) - 8.0) * scales.repeat(block, 1)
+    assert relative_error(kiln.compile(single.proto, cache=False)(x), x @ weights.T) < max(error, np.finfo(dtype).eps)
+
+
+def test_a_gguf_matrix_stays_in_blocks_for_a_product_and_an_embedding():
+    model = model_of(
+        """net (int64[N, 2] ids) => (float[N, 2, 40] y) {
+            w = DequantizePacked<format = "gguf:q5_k", shape = [40, 256]>(data)
+            x = Gather(w, ids)
+            t = Transpose(w)
+            y = MatMul(x, t)
+        }""",
+        data=(data := random_blocks(FORMATS["q5_k"], 40, 256)).ravel(),
+    )
+    model.opset_import[0].version = 29
+    assert products(model) == ["matmul by q5_k weights"]
+    weights, ids = FORMATS["q5_k"].decode(data).astype(float), np.array([[7, -1], [39, 20]])
+    assert relative_error(kiln.compile(model, cache=False)(ids), weights[ids] @ weights.T) < 1e-6
 
 
 def test_blockwise_weights_of_the_wrong_size_are_refused():

@@ -110,6 +110,19 @@ def test_an_outlier_or_a_nan_harms_only_its_own_block_or_row():
     assert not np.isfinite(result[3:]).any()
 
 
+@pytest.mark.parametrize("name", ["f16", "bf16", "f32"])
+def test_plain_floats_keep_their_size_behind_a_norm_and_are_not_rounded(name):
+    def tied(ids):
+        matrix = weight(FORMATS[name], 1001, 255)
+        normalized = ops.normalize(block_rows(matrix, ids), [1], 1e-5, is_centered=False)
+        return block_matmul(ops.multiply(normalized, ops.constant(random(255))), matrix)
+
+    compiled = Compiled(tied, (INT64, ("length",)))
+    assert compiled.artifact.nbytes < 1.3 * 1001 * FORMATS[name].row_bytes(255)
+    for length in (1, 29):
+        compiled.check(np.arange(length) * 35 - 1)
+
+
 @pytest.mark.parametrize("name", ["q4_k", "q8_0"])
 def test_a_tied_embedding_is_stored_once_and_checks_its_indices(name):
     def tied(ids):

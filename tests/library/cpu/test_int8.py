@@ -117,8 +117,17 @@ def test_conv_pads_with_the_zero_point(name, target):
     check_conv(name, target)
 
 
-@pytest.mark.parametrize(("dtype", "block"), [(ml_dtypes.uint4, 16), (ml_dtypes.int4, 7), (np.int8, 32), (np.uint8, 2)])
-def test_weights_that_stay_quantised(dtype, block):
+@pytest.mark.parametrize(
+    ("dtype", "block", "kinds"),
+    [
+        (ml_dtypes.uint4, 16, ["matmul by int4 weights"]),
+        (ml_dtypes.int4, 7, ["copy", "matmul by int4 weights"]),
+        (ml_dtypes.int2, 48, ["matmul by int2 weights"]),
+        (np.int8, 32, ["matmul by int8 weights"]),
+        (np.uint8, 2, ["matmul"]),
+    ],
+)
+def test_weights_that_stay_quantised(dtype, block, kinds):
     blocks, columns = 41, 70
     parts = (
         levels(blocks, block, columns, dtype=dtype),
@@ -130,7 +139,7 @@ def test_weights_that_stay_quantised(dtype, block):
         return ops.matmul(x, ops.reshape(dequantize(*map(ops.constant, parts)), (blocks * block, columns)))
 
     product = Compiled(layer, ("rows", blocks * block))
-    assert product.kinds == [f"matmul by int{4 if block == 16 else 8} weights"]
+    assert product.kinds == kinds
     for rows in (1, 50):
         product.check(rows=rows)
 

@@ -14,7 +14,9 @@ from tests.library.networks import random
 def launched(scheduled, **lengths):
     """The kinds of the dispatches that have tasks."""
     ports = scheduled.program.inputs
-    values = {sizes.as_atom(x): lengths.get(label) for p in ports for x, label in zip(p.tensor.shape, p.labels, strict=True)}
+    values = {
+        sizes.as_atom(x): lengths.get(label) for p in ports for x, label in zip(p.tensor.shape, p.labels, strict=True)
+    }
     return [each.kind for each in scheduled.launches if sizes.evaluate(each.kernel.tasks, values)]
 
 
@@ -43,7 +45,9 @@ def layer(x, residual):
     """Siblings of two formats behind a norm, and a product that takes in a gated activation and a residual."""
     normalized = ops.multiply(ops.normalize(x, [2], 1e-5, is_centered=False), ops.constant(random(256)))
     shapes = (("q4_k", 48), ("q4_k", 48), ("q6_k", 16))
-    gate, up, other = (block_matmul(normalized, weight(FORMATS[name], *shape, 256, n)) for n, (name, *shape) in enumerate(shapes))
+    gate, up, other = (
+        block_matmul(normalized, weight(FORMATS[name], *shape, 256, n)) for n, (name, *shape) in enumerate(shapes)
+    )
     gated = ops.narrow(ops.multiply(ops.elementwise("tanh", ops.multiply(gate, 0.01)), up), 2, 0, 32)
     return ops.add(block_matmul(gated, weight(FORMATS["q8_0"], 20, 32)), residual), other
 

@@ -12,7 +12,8 @@ from tensorkiln.ops.grad.conv import conv_weight_gradient
 from tensorkiln.ops.nn.attention import attention
 from tensorkiln.ops.nn.moments import Moments, channel_weighted_sums
 from tensorkiln.ops.nn.resize import CoordinateMap, ResizeNearest
-from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.qdq import dequantize
 from tests.library.gpu.direct import Scheduled
 from tests.library.networks import random
 
@@ -89,7 +90,8 @@ def quantized_matmul(blocks, block, columns, dtype):
     def function(x):
         # Powers of two, so that no type rounds a weight.
         scales = ops.constant(2.0 ** np.round(random(blocks, 1, columns) - 4), x.dtype)
-        return ops.apply(BlockQuantizedMatMul(), x, codes(blocks, block, columns), scales, codes(blocks, 1, columns))
+        weights = dequantize(codes(blocks, block, columns), scales, codes(blocks, 1, columns))
+        return ops.matmul(x, ops.reshape(weights, (blocks * block, columns)))
 
     return function
 
@@ -108,7 +110,7 @@ PLAIN = {
     "one row": Case(lambda a: ops.matmul(a, weights(100, 9)), [(1, 100)], ["matmul"]),
     "integer matmul": Case(integer_matmul, [(UINT8, (9, 24)), (INT8, (24, 12))], ["elementwise"] * 2 + ["matmul"]),
     "int4 weights": Case(quantized_matmul(3, 16, 24, DType.INT4), [("n", 48)], ["matmul by int4 weights"]),
-    "odd blocks of weights": Case(quantized_matmul(3, 7, 5, DType.UINT4), [(2, 3, 21)], ["matmul by int8 weights"]),
+    "odd blocks of weights": Case(quantized_matmul(3, 7, 5, DType.UINT4), [(2, 3, 21)], ["matmul by int4 weights"]),
     "one row by int4 weights": Case(quantized_matmul(3, 32, 12, DType.UINT4), [(1, 96)], ["matmul by int4 weights"]),
     "two rows by int8 weights": Case(quantized_matmul(1, 37, 7, INT8), [(2, 1, 37)], ["matmul by int8 weights"]),
     "conv": Case(conv(12, 8, 3, 3), [(2, 8, 4, "n")], ["conv"]),

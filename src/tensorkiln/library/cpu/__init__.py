@@ -19,7 +19,6 @@ from tensorkiln.library.cpu.gemm.blocks.matmul import plan_int8_block_matmul
 from tensorkiln.library.cpu.gemm.gemv import plan_gemv
 from tensorkiln.library.cpu.gemm.matmul import plan_matmul, plan_split_matmul, plan_transposed_matmul
 from tensorkiln.library.cpu.gemm.quantize import plan_quantize_rows, plan_quantize_rows_int16, plan_row_ranges
-from tensorkiln.library.cpu.gemm.weight_only import plan_weight_only_matmul
 from tensorkiln.library.cpu.grad.conv import plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.cpu.grad.gathers import plan_pooling, plan_segment_sum
 from tensorkiln.library.cpu.grad.winograd import plan_winograd_gradient
@@ -40,7 +39,7 @@ from tensorkiln.ops.nn.moments import Moments, WeightedSums
 from tensorkiln.ops.nn.resize import WeightedGather
 from tensorkiln.ops.quantized.blocks import BlockMatMul, BlockRows
 from tensorkiln.ops.quantized.int16 import Int16MatMul, QuantizeRowsInt16
-from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import QuantizeRows, RowRanges
 from tensorkiln.ops.special.trees import TreeEnsemble
 
@@ -66,7 +65,6 @@ PLANNERS: Planners = {
     IntegerMatMul: (plan_matmul,),
     Int16MatMul: (plan_matmul,),
     QuantizeRowsInt16: (plan_quantize_rows_int16,),
-    BlockQuantizedMatMul: (plan_weight_only_matmul,),
     BlockMatMul: (plan_int8_block_matmul, plan_float_block_matmul),
     BlockRows: (plan_block_rows,),
     QuantizeRows: (plan_quantize_rows,),

@@ -11,7 +11,6 @@ from tensorkiln.library.gpu.attention.gradient import plan_attention_gradient
 from tensorkiln.library.gpu.blocks.matmul import plan_block_matmul, plan_block_rows
 from tensorkiln.library.gpu.conv import plan_conv, plan_depthwise, plan_depthwise_gradient, plan_weight_gradient
 from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
-from tensorkiln.library.gpu.gemm.weight_only import plan_weight_only_matmul
 from tensorkiln.library.gpu.quantize import plan_quantize_rows
 from tensorkiln.library.gpu.reduction import GpuRowReduction, plan_group_statistics
 from tensorkiln.library.gpu.subpixel_conv import plan_subpixel_conv
@@ -23,14 +22,13 @@ from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.nn.key_ranges import KeyRanges
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments, WeightedSums
 from tensorkiln.ops.quantized.blocks import BlockMatMul, BlockRows
-from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import QuantizeRows
 
 PLANNERS: Planners = {
     ops.Attention: (plan_attention,),
     AttentionGradient: (plan_attention_gradient,),
     BlockMatMul: (plan_block_matmul,),
-    BlockQuantizedMatMul: (plan_weight_only_matmul,),
     BlockRows: (plan_block_rows,),
     ops.Conv: (plan_depthwise, plan_subpixel_conv, plan_conv),
     ConvWeightGradient: (plan_depthwise_gradient, plan_weight_gradient),

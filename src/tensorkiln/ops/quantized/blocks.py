@@ -39,10 +39,8 @@ class BlockWeight:
 
 
 def block_matmul(x: Tensor, weight: BlockWeight, *, quantizes: bool = True) -> Tensor:
-    """From fp32 `[..., columns]` to `[..., rows]`. See `BlockMatMul`."""
-    if not weight.format.codes:
-        return ops.matmul(x, ops.transpose(weight.decode(), (1, 0)))
-    return ops.apply(BlockMatMul((weight.format,), quantizes), x, weight.data)
+    """From fp32 `[..., columns]` to `[..., rows]`. See `BlockMatMul`. Plain floats are multiplied in fp32."""
+    return ops.apply(BlockMatMul((weight.format,), quantizes and bool(weight.format.codes)), x, weight.data)
 
 
 def block_rows(weight: BlockWeight, ids: Tensor) -> Tensor:
@@ -56,6 +54,13 @@ def decode_blocks(data: Tensor, format: BlockFormat) -> Tensor:
     if not format.codes:
         return ops.cast(ops.apply(JoinBytes(format.scale.dtype), data), FLOAT32)
     return ops.apply(DecodeBlocks(format), data)
+
+
+def transposed_blocks(data: Tensor, format: BlockFormat) -> Tensor:
+    """`[columns, rows]`. Plain floats keep their type, since a GEMM upcasts them as it loads."""
+    return ops.transpose(
+        ops.apply(DecodeBlocks(format) if format.codes else JoinBytes(format.scale.dtype), data), (1, 0)
+    )
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ class BlockMatMul(Composite):
 
     def expand(self, x: Tensor, *others: Tensor) -> Tensor:
         x = ops.multiply(ops.apply(self.norm, x), others[-1]) if self.norm else x
-        y = ops.matmul(x, ops.transpose(ops.concat(list(map(decode_blocks, others, self.formats)), 0), (1, 0)))
+        y = ops.matmul(x, ops.cast(ops.concat(list(map(transposed_blocks, others, self.formats)), 1), FLOAT32))
         if not self.gate:
             return y
         gates, values = (ops.narrow(y, -1, start, y.shape[-1] // 2) for start in (0, y.shape[-1] // 2))

@@ -1,4 +1,4 @@
-"""Integer matmul and convolution, and weight-only quantised matmul. Scales and zero points fuse as an epilogue."""
+"""Integer matmul and convolution. Scales and zero points fuse as an epilogue."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from tensorkiln.ops.constants import apply
 from tensorkiln.ops.forms import Composite
 from tensorkiln.ops.linalg import MatMul
 from tensorkiln.ops.nn.conv_pool import Conv, Window, margins, unpadded
-from tensorkiln.ops.quantized.qdq import Dequantize, dequantize
-from tensorkiln.ops.views import reshape
 
 #: If no two neighbouring weights add up to more, x86's `pmaddubsw` cannot saturate its int16 sums.
 LARGEST_SAFE_PAIR = 128
@@ -57,25 +55,6 @@ class IntegerConv(Composite):
     def expand(self, x: Tensor, weights: Tensor, fill: Tensor) -> Tensor:
         padded = pad(x, *margins(self.windows), fill)
         return apply(Conv(unpadded(self.windows), self.groups), cast(padded, INT32), cast(weights, INT32))
-
-
-@dataclass(frozen=True)
-class BlockQuantizedMatMul(Composite):
-    """Floats times a matrix that stays quantised in memory, with a scale and a zero point for each block of a column.
-
-    The codes are `[blocks, block, columns]`, and the scales and the zero points `[blocks, 1, columns]`.
-    """
-
-    def infer(self, a: TensorType, codes: TensorType, scales: TensorType, zeros: TensorType) -> TensorType:
-        blocks, block, columns = codes.shape
-        self.expect(scales.shape == zeros.shape == (blocks, 1, columns), "one of each for a block", scales, zeros)
-        return MatMul().infer(a, TensorType(scales.dtype, (blocks * block, columns)))
-
-    def reference(self, a: Array, codes: Array, scales: Array, zeros: Array) -> Array:
-        return np.asarray(a @ Dequantize().reference(codes, scales, zeros).reshape(a.shape[-1], codes.shape[-1]))
-
-    def expand(self, a: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        return apply(MatMul(), a, reshape(dequantize(codes, scales, zeros), (a.shape[-1], codes.shape[-1])))
 
 
 def _wrapped(sums: Array) -> Array:

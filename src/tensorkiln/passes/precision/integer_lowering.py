@@ -13,14 +13,18 @@ from tensorkiln.ops.matching import (
     operator_of,
     source_of,
 )
-from tensorkiln.ops.quantized.matmul import BlockQuantizedMatMul, IntegerConv, IntegerMatMul
+from tensorkiln.ops.quantized.matmul import IntegerConv, IntegerMatMul
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize, with_sign
+from tensorkiln.ops.quantized.weight_only import pack_codes, weight_only_matmul
+from tensorkiln.ops.views import numbers
 from tensorkiln.passes.precision.qdq_propagation import (
     Quantized,
     quantized,
     sink_dequantize_past_pad_or_resize,
 )
 
+#: Fewer weights with one scale would take more memory in a padded block than as floats.
+_MIN_RUN = 6
 _MAX_TERMS = int(INT32.highest // UINT8.highest**2)
 
 
@@ -106,10 +110,18 @@ def keep_weights_quantized(node: Node) -> Replacement:
     if not weights.is_constant or weights.rank != 2 or x.is_constant or x.dtype.computed is not FLOAT32:
         return None
     blocks = _as_blocks(weights) if obstacle(node) else None
-    if not blocks or not blocks.is_uniform(1):
+    if not blocks or not blocks.is_uniform(1) or not blocks.codes.dtype.is_integer:
         return None
-    shape = ops.with_axis(blocks.codes.shape, 1, 1)
-    return ops.apply(BlockQuantizedMatMul(), x, blocks.codes, *(ops.broadcast_to(each, shape) for each in blocks[1:]))
+    count, run, columns = numbers(blocks.codes.shape)
+    if not count * columns or run < _MIN_RUN:
+        return None
+    codes, scales, zeros = (ops.move_axis(each, 2, 0) for each in blocks)
+    zeros = ops.add(ops.cast(zeros, UINT8), -codes.dtype.lowest)
+    scales, zeros = (
+        ops.reshape(ops.broadcast_to(each, (columns, count, 1)), (columns, count)) for each in (scales, zeros)
+    )
+    packed, bits = pack_codes(codes)
+    return weight_only_matmul(x, packed, scales, zeros, bits, run)
 
 
 def _as_blocks(matrix: Tensor) -> Quantized | None:

@@ -12,6 +12,7 @@ from tensorkiln.frontends.onnx.registry import MICROSOFT, converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.nn.resize import CoordinateMap, resize_nearest
 from tensorkiln.ops.quantized.qdq import dequantize
+from tensorkiln.ops.quantized.weight_only import pack_codes, weight_only_matmul
 from tensorkiln.sizes import Size
 
 _FP4_MAGNITUDES = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
@@ -64,9 +65,7 @@ def _matrix_sizes(node: SourceNode) -> tuple[int, int, int]:
     return depth, columns, block
 
 
-@converter(
-    "MatMulNBits", domain=MICROSOFT, limits="2, 4 or 8 bits, and no `weight_prepacked`.", ignorable=["accuracy_level"]
-)
+@converter("MatMulNBits", domain=MICROSOFT, limits="2, 4 or 8 bits, and no `weight_prepacked`.")
 def matmul_n_bits(
     node: SourceNode,
     x: Tensor,
@@ -80,7 +79,8 @@ def matmul_n_bits(
         raise UnsupportedError("is supported with 2, 4 or 8 bits, and without weight_prepacked")
     depth, columns, block = _matrix_sizes(node)
     ops.require_equal(x.shape[-1] if x.rank else 0, depth, "got rows of {0} elements, but its weights are for {1}")
-    blocks = -(-depth // block)
+    # Only level 4 lets the activations be int8. The others ask for floats, of which fp32 is the most exact.
+    blocks, quantizes = -(-depth // block), node.integer("accuracy_level", 0) == 4
     codes = unpacked(packed, bits, columns, blocks * block, "weights")
     if zeros is not None and zeros.dtype is UINT8:
         zeros = unpacked(zeros, bits, columns, blocks, "zero points")
@@ -91,7 +91,15 @@ def matmul_n_bits(
     elif blocks * block > depth:
         # What fills the last block is arbitrary, and meets zeros.
         x = ops.pad_axis(x, -1, 0, blocks * block - depth)
-    y = ops.matmul(x, ops.transpose(block_quantized_matrix(codes, scales, zeros, block), (1, 0)))
+    matrix = block_quantized_matrix(codes, scales, zeros, block)
+    if matrix.is_constant and x.dtype.computed is FLOAT32 and (zeros is None or zeros.dtype is codes.dtype):
+        shape = columns, codes.shape[1] // block
+        packed = packed if groups is None else pack_codes(codes)[0]
+        zeros = ops.reshape(zeros, shape) if zeros else ops.full(shape, 1 << bits - 1, UINT8)
+        parts = ops.reshape(packed, (*shape, block * bits // 8)), ops.reshape(scales, shape), zeros
+        y = weight_only_matmul(x, *parts, bits, block, quantizes=quantizes)
+    else:
+        y = ops.matmul(x, ops.transpose(matrix, (1, 0)))
     return y if bias is None else ops.add(y, bias)
 
 

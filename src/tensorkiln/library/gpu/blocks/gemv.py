@@ -64,9 +64,7 @@ def choose_tile(gpu: Gpu, rows: int, outputs: int, units: int) -> Tile:
 class Gemv:
     """One work-group's tile. Each output has its slices' sums added in a fixed order."""
 
-    def __init__(
-        self, k: KernelBuilder, tile: Tile, x: Activations, segments: Sequence[Segment], store: Store
-    ) -> None:
+    def __init__(self, k: KernelBuilder, tile: Tile, x: Activations, segments: Sequence[Segment], store: Store) -> None:
         self._k, self._tile, self._x, self._segments, self._store = k, tile, x, segments, store
         self._count = sizes.product(x.rows)
         # Tiles of the same weights run together, and meet in the cache.
@@ -172,7 +170,10 @@ class Gemv:
             with k.when(less(position, area) * less(self._top + number, self._count) * has_output):
                 row = k.let(self._top + number, below=self._count)
                 index: Index = (*sizes.unflatten(row, self._x.rows), output)
-                finish, total = preload(self._store, index), _sum([partials[n * area + position] for n in range(tile.slices)])
+                finish, total = (
+                    preload(self._store, index),
+                    _sum([partials[n * area + position] for n in range(tile.slices)]),
+                )
                 finish(total * factor(number) if factor else total)
 
     def _output(self, place: Size) -> tuple[Size, Size]:

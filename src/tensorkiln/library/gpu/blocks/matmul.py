@@ -48,7 +48,10 @@ def plan_block_matmul(node: Node, target: Target) -> Plan | None:
     left = left if product.quantizes else as_stored(left)
     floats = [pad_axis(x, x.rank - 1, 0, -depth % UNIT) for x in (left, *gains)]
     reads = [
-        *(Read(x, is_once=True) if product.quantizes else Read(x, order=row_major(x.rank), upcasts=True) for x in floats),
+        *(
+            Read(x, is_once=True) if product.quantizes else Read(x, order=row_major(x.rank), upcasts=True)
+            for x in floats
+        ),
         *(Read.dense(ops.apply(PackUnits(layout), x)) for layout, x in zip(layouts, matrices, strict=True)),
     ]
     x = Activations(left.shape[:-1], depth, product.norm.epsilon if product.norm else None)

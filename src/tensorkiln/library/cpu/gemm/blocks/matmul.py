@@ -14,8 +14,8 @@ from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import THREADS, KernelBuilder, Pointer, Value, fold_lanes, multiply_add, sqrt
-from tensorkiln.library.cpu.gemm.blocks.microkernel import PREFETCH_DISTANCE, block_microkernel, dot_for, packing_for
-from tensorkiln.library.cpu.gemm.blocks.packing import Packing
+from tensorkiln.library.cpu.gemm.blocks.microkernel import block_microkernel, dot_for, packing_for
+from tensorkiln.library.cpu.gemm.blocks.packing import PREFETCH_DISTANCE, Packing
 from tensorkiln.library.cpu.gemm.blocks.rows import Record, row_quantizer
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE
 from tensorkiln.library.cpu.partition import TASK_WORK, Chunk, blocks, clear, even_share, unrolled_lanes

@@ -1,7 +1,7 @@
 """The K loop of a block-scaled int8 GEMM: exact integer sums for each group of codes, which are then scaled in fp32.
 
-It unpacks each word of weights in registers, once for all rows of its tile. The tile is tall and two vectors wide, so
-that is cheap beside a full tile's dot products, and one loop serves a GEMV and a GEMM alike. The integer sums fill the
+It unpacks each word of weights in registers, once for all rows of its tile. The tile is two vectors wide and
+tall, so that is cheap beside its dot products, and one loop serves a GEMV and a GEMM alike. The integer sums fill the
 registers, so the float totals stay in memory. Every row gets the same arithmetic in any tile.
 """
 
@@ -12,15 +12,13 @@ from itertools import product
 
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8
 from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, multiply_add
-from tensorkiln.library.cpu.gemm.blocks.packing import WORD, PackedBlock, Packing
+from tensorkiln.library.cpu.gemm.blocks.packing import WORD, PackedBlock, Packing, prefetch_strip
 from tensorkiln.library.cpu.gemm.blocks.rows import Record
-from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, CodeDot, code_dot
+from tensorkiln.library.cpu.gemm.microkernels import CodeDot, code_dot
 from tensorkiln.ops.quantized.formats import BlockFormat
 from tensorkiln.sizes import less
 from tensorkiln.targets import Target
 
-#: In bytes. One stream that is prefetched so far ahead draws more from memory than several do.
-PREFETCH_DISTANCE = 4096
 _VECTORS = 2
 #: Tiles are built for these heights below the full one. Fewer rows take the next, since memory hides their arithmetic.
 _HEIGHTS = (1, 2, 4)
@@ -49,19 +47,16 @@ def block_microkernel(target: Target, format: BlockFormat) -> Function:
     k = Builder(target, f"{format.name}_{dot.rows}x{packing.columns}")
     rows, blocks = k.size(k.parameter()), k.size(k.parameter())
     records, panel, totals = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in (INT32, UINT8, FLOAT32))
-    strips = format.elements // packing.strip
-    strip_bytes = -(-packing.block_bytes // strips)
 
     for height in [*(each for each in _HEIGHTS if each < dot.rows), dot.rows]:
         with k.when(less(rows, height + 1)), k.confined():
             for start in range(0, height * packing.columns, k.width):
                 totals.store(start, k.constant(0, FLOAT32, k.width))
-            for number, strip in k.loops((blocks, strips)):
+            for number, strip in k.loops((blocks, packing.strips)):
                 block = (panel + number * packing.block_bytes).as_type(UINT8)
-                for line in range(0, strip_bytes, CACHE_LINE):
-                    block.prefetch(strip * strip_bytes + PREFETCH_DISTANCE + line, level=1)
+                prefetch_strip(packing, block, strip)
                 weights = [PackedBlock(packing, block, strip, n * k.width, k.width) for n in range(_VECTORS)]
-                own = (records + (number * strips + strip) * rows * Record.of(packing).words).as_type(INT32)
+                own = (records + (number * packing.strips + strip) * rows * Record.of(packing).words).as_type(INT32)
                 _multiply_strip(k, dot, packing, height, own, weights, totals)
             k.leave()
     return k.function

@@ -21,7 +21,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8, UINT32, Array, DType
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import Pointer, Value, multiply_add
-from tensorkiln.library.cpu.gemm.microkernels import look_up_bytes
+from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, look_up_bytes
 from tensorkiln.ops.forms import Folded
 from tensorkiln.ops.quantized.formats import BlockFormat, Factor, Field
 from tensorkiln.ops.views import numbers
@@ -29,6 +29,8 @@ from tensorkiln.sizes import Size
 
 #: The codes in a word, which one step multiplies.
 WORD = 4
+#: In bytes. One stream that is prefetched so far ahead draws more from memory than several do.
+PREFETCH_DISTANCE = 4096
 _STRIP = 32
 _EACH_BYTE = 0x0101_0101
 #: So many blocks at a time keep NumPy's loops long and their operands in the second-level cache.
@@ -48,6 +50,10 @@ class Packing(Folded):
     @property
     def strip(self) -> int:
         return min(_STRIP, self.format.elements)
+
+    @property
+    def strips(self) -> int:
+        return self.format.elements // self.strip
 
     @property
     def group(self) -> int:
@@ -82,6 +88,10 @@ class Packing(Folded):
 
     def _move_bits(self, rows: Array, packed: Array) -> None:
         shape, row_bytes = (*packed.shape[:2], self.columns), rows.shape[1]
+        if not self.format.codes:
+            raw = self.format.scale.dtype.raw.numpy
+            packed.view(raw)[...] = rows.view(raw).reshape(len(packed), self.columns, -1).swapaxes(1, 2)
+            return
 
         @cache
         def word_at(start: int) -> Array:
@@ -159,7 +169,8 @@ def _layout(packing: Packing) -> _Layout:
 
     # A panel is at least two vectors wide, so this aligns the codes to one.
     codes = end = end + end % 2
-    assert format.codes
+    if not format.codes:
+        return _Layout(slots, places, codes, end)
     flips = _EACH_BYTE << 7 if not format.table and format.codes.is_signed != packing.is_signed else 0
     for first in range(0, format.elements, packing.strip):
         for plane in format.codes.planes:
@@ -207,6 +218,9 @@ class PackedBlock:
     def weights(self) -> Iterator[Value]:
         """All of the strip's, in order, as floats."""
         packing, minimum = self._packing, self._packing.format.minimum
+        if not packing.format.codes:
+            yield self.factor(packing.format.scale, 0)
+            return
         for group in range(packing.strip // packing.group):
             scale = self.factor(packing.format.scale, group)
             base = self.factor(minimum, group) if minimum else None
@@ -219,6 +233,13 @@ class PackedBlock:
 
     def _load(self, place: Size, dtype: DType) -> Value:
         return (self._block + place * self._packing.columns).as_type(dtype).load(self._column, self._lanes)
+
+
+def prefetch_strip(packing: Packing, block: Pointer, strip: Size) -> None:
+    """Start to fetch a strip's share of the bytes that lie `PREFETCH_DISTANCE` ahead."""
+    share = -(-packing.block_bytes // packing.strips)
+    for line in range(0, share, CACHE_LINE):
+        block.prefetch(strip * share + PREFETCH_DISTANCE + line, level=1)
 
 
 def _move_field(word: Value, start: Size, bits: int, to: int, repeats: int = 1) -> Value:
