@@ -109,7 +109,7 @@ PLAIN = {
     ),
     "one row": Case(lambda a: ops.matmul(a, weights(100, 9)), [(1, 100)], ["matmul"]),
     "integer matmul": Case(integer_matmul, [(UINT8, (9, 24)), (INT8, (24, 12))], ["elementwise"] * 2 + ["matmul"]),
-    "int4 weights": Case(quantized_matmul(3, 16, 24, DType.INT4), [("n", 48)], ["matmul by int4 weights"]),
+    "int4 weights": Case(quantized_matmul(3, 16, 24, DType.INT4), [("n", 48)], ["matmul by int4 weights"] * 3),
     "odd blocks of weights": Case(quantized_matmul(3, 7, 5, DType.UINT4), [(2, 3, 21)], ["matmul by int4 weights"]),
     "one row by int4 weights": Case(quantized_matmul(3, 32, 12, DType.UINT4), [(1, 96)], ["matmul by int4 weights"]),
     "two rows by int8 weights": Case(quantized_matmul(1, 37, 7, INT8), [(2, 1, 37)], ["matmul by int8 weights"]),
