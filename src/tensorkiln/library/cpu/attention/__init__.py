@@ -51,6 +51,8 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
                 # So few rows would not pay for packing. The choice must not depend on how the tasks are cut.
                 count = chunk.count if microkernel is MULTIPLY_ADD else length
                 is_few = sizes.at_most(count, decoding.max_rows(problem, lanes))
+                if problem.attention.has_slots:  # The two round differently, and a prompt may be cut anywhere.
+                    is_few *= sizes.at_most(problem.query_count, 1)
                 is_slim = sizes.at_most(count, slim.columns)
                 if microkernel is MULTIPLY_ADD and problem.splits == 1:
                     flash.prefetch_next_head(head, number, tasks)
