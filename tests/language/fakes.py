@@ -36,6 +36,7 @@ class FakeDecoder:
         self.hook = lambda tokens: None
 
     def forward(self, tokens, slots, starts, *, all_logits=False):
+        tokens = np.array(tokens)
         assert len(set(slots)) == len(slots)
         self.shapes.append(tokens.shape)
         rows = []

@@ -98,6 +98,8 @@ def test_a_prompt_is_never_cut():
     model, decoder = fake_model(context=10)
     with pytest.raises(kiln.ContextError, match="has 10 tokens, but the context holds 10"):
         model.generate([5] * 10)
+    with pytest.raises(kiln.ContextError, match="30,000,000 characters"):
+        model.generate("a b" * 10_000_000)
     with pytest.raises(kiln.ContextError, match="11 tokens"):
         model.logits([5] * 11)
     assert not decoder.shapes

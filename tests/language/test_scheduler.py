@@ -36,7 +36,8 @@ def test_interleaved_replies_share_steps(max_batch):
     model, decoder = fake_model(max_batch=max_batch)
     steps = list(zip(*(start(model, prompt, 30) for prompt in PROMPTS), strict=True))
     assert [ids(tokens) for tokens in zip(*steps, strict=True)] == [greedy(prompt, 30) for prompt in PROMPTS]
-    assert max_batch < 8 or decoder.shapes.count((8, 1)) > 20
+    assert max(rows for rows, _ in decoder.shapes) == max_batch
+    assert decoder.shapes.count((max_batch, 1)) > 20
 
 
 def test_threads_share_steps():
@@ -79,14 +80,24 @@ def test_a_turn_reuses_the_conversation_so_far():
     model, decoder = fake_model()
     prompt = [5] * 50 + ids(start(model, [5] * 50)) + [6, 7]
     decoder.shapes.clear()
-    reply = start(model, prompt)
+    reply = model.generate(prompt, max_tokens=12, min_p=1)
     assert (ids(reply), reply.cached_tokens, decoder.shapes[0]) == (greedy(prompt, 12), 61, (1, 3))
+
+
+def test_a_repeatable_reply_reuses_only_what_was_computed_as_a_prompt():
+    model, decoder = fake_model()
+    prompt = [5] * 50 + ids(start(model, [5] * 50, 30)) + [6, 7]
+    for cached in 50, 82 - 16:
+        reply = start(model, prompt)
+        assert (ids(reply), reply.cached_tokens) == (greedy(prompt, 12), cached)
+    ids(start(model, [8] * 515, 1))
+    assert decoder.shapes[-2:] == [(1, 499), (1, 16)]
 
 
 def test_a_batch_computes_a_shared_prefix_once():
     model, decoder = fake_model()
-    replies = model.batch(start(model, [5] * 100 + prompt) for prompt in PROMPTS)
-    assert list(map(ids, replies)) == [greedy([5] * 100 + prompt, 12) for prompt in PROMPTS]
+    replies = model.batch(start(model, [5] * 100 + prompt * 6) for prompt in PROMPTS)
+    assert list(map(ids, replies)) == [greedy([5] * 100 + prompt * 6, 12) for prompt in PROMPTS]
     assert ([reply.cached_tokens for reply in replies], decoder.copies) == ([0] + [100] * 7, 7)
 
 
@@ -113,7 +124,7 @@ def test_any_order_of_events():
     for _ in range(1500):
         event = chance.random()
         if event < 0.15 or not running:
-            prompt = [chance.choice([5, 6])] * chance.randint(1, 30) + [chance.choice([7, 8])] * chance.randint(0, 4)
+            prompt = [chance.choice([5, 6])] * chance.randint(1, 60) + [chance.choice([7, 8])] * chance.randint(0, 4)
             running.append((start(model, prompt, 99), prompt))
         elif event < 0.27:
             running.pop(chance.randrange(len(running)))
@@ -147,7 +158,7 @@ def interrupted(function, line):
 def test_ctrl_c_at_any_line_leaves_the_other_replies_right():
     model, _ = fake_model(max_batch=2)
     options = {"max_tokens": 6, "seed": 1, "json_schema": {"type": "string", "minLength": 99}, "frequency_penalty": 1}
-    prompts = [[5] * 12 + [n] for n in (6, 7)]
+    prompts = [[5] * 24 + [n] for n in (6, 7)]
     alone = ids(model.generate(prompts[0], **options))
     for line in itertools.count():
         model.logits([9]), model.logits([9])

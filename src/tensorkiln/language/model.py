@@ -107,7 +107,7 @@ class LanguageModel:
             top_logprobs: How many `alternatives` each token lists.
             seed: Makes the reply repeatable.
         """
-        ids = self.tokenize(prompt) if isinstance(prompt, str) else self._checked_ids(prompt)
+        ids = self._encoded(prompt, adds_special=True) if isinstance(prompt, str) else self._checked_ids(prompt)
         return self._reply(ids, options, drops_space=False)
 
     def chat(
@@ -123,8 +123,7 @@ class LanguageModel:
             messages: Each has a "role" and a "content". Special tokens in them are ordinary text.
             variables: More for the template, such as `{"enable_thinking": False}`.
         """
-        text = self._render(messages, variables or {})
-        ids = self.tokenizer.encode(text, adds_special=False)
+        ids = self._encoded(self._render(messages, variables or {}), adds_special=False)
         return self._reply(ids, options, drops_space=self.tokenizer.adds_space)
 
     def batch(self, replies: Iterable[Reply]) -> list[Reply]:
@@ -226,14 +225,19 @@ class LanguageModel:
         )
         return Reply(self.scheduler, sequence, stream, piece, "max_tokens" if limit <= room else "context")
 
+    def _encoded(self, prompt: str, *, adds_special: bool) -> list[int]:
+        if self.tokenizer.surely_exceeds(prompt, self.context):
+            raise self._too_long(f"{len(prompt):,} characters")
+        return self.tokenizer.encode(prompt, adds_special=adds_special)
+
+    def _too_long(self, amount: str) -> ContextError:
+        return ContextError(f"the prompt has {amount}, but the context holds {self.context:,} tokens, reply included.")
+
     def _room_after(self, prompt: list[int]) -> int:
         if not prompt:
             raise InputError("the prompt is empty, and this model has no token to begin with. Give it some text.")
         if len(prompt) >= self.context:
-            raise ContextError(
-                f"the prompt has {len(prompt):,} tokens, but the context holds {self.context:,}, the reply included. "
-                "Shorten the prompt."
-            )
+            raise self._too_long(f"{len(prompt):,} tokens")
         if (token := max(prompt)) >= self.vocabulary_size:
             raise InputError(f"the prompt has the token {self.tokenizer.index.text(token)!r}, which the model lacks.")
         return self.context - len(prompt)

@@ -92,7 +92,7 @@ class Reply(Iterator[Token]):
         """The whole reply, which is finished first if need be."""
         while self.finish_reason is None:
             self.advance()
-        self._raise_any_error()
+        self.raise_any_error()
         return "".join(token.text for token in self.tokens)
 
     def close(self) -> None:
@@ -102,7 +102,7 @@ class Reply(Iterator[Token]):
     def __next__(self) -> Token:
         while self._given == len(self.tokens):
             if self.finish_reason is not None:
-                self._raise_any_error()
+                self.raise_any_error()
                 raise StopIteration
             self.advance()
         self._given += 1
@@ -155,6 +155,6 @@ class Reply(Iterator[Token]):
         self._sequence.is_cancelled = True
         self.finish_reason = self.finish_reason or reason
 
-    def _raise_any_error(self) -> None:
+    def raise_any_error(self) -> None:
         if self.finish_reason == "error" and self._sequence.error:
             raise self._sequence.error

@@ -52,7 +52,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int = 0
-    seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(8)))
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         require_number("temperature", self.temperature, Real, 0, 10**6)
@@ -63,7 +63,7 @@ class Sampling:
         require_number("presence_penalty", self.presence_penalty, Real, -100, 100)
         require_number("frequency_penalty", self.frequency_penalty, Real, -100, 100)
         require_number("top_logprobs", self.top_logprobs, Integral, 0)
-        require_number("seed", self.seed, Integral)
+        require_number("seed", 0 if self.seed is None else self.seed, Integral)
         if not isinstance(self.logit_bias, Mapping):
             raise InputError("logit_bias must be a dictionary from token ids to numbers.")
         for bias in self.logit_bias.values():
@@ -76,6 +76,8 @@ class Sampler:
     ) -> None:
         """`allowed` takes the reply so far, and gives a mask of the tokens that may follow."""
         self._settings, self._allowed = settings, allowed
+        self.is_repeatable = settings.seed is not None or settings.temperature < _LEAST_TEMPERATURE or settings.top_k == 1
+        self._seed = int.from_bytes(os.urandom(8)) if settings.seed is None else settings.seed
         self._prompt = np.array(prompt, np.intp)
         self._biased = np.array(list(settings.logit_bias), np.intp)
         self._biases = np.array(list(settings.logit_bias.values()), np.float32)
@@ -90,7 +92,7 @@ class Sampler:
         if settings.temperature < _LEAST_TEMPERATURE:
             token = int(scores.argmax()) if self._adjusts else best
         else:
-            uniform = (xxhash.xxh3_64_intdigest(b"%x %x" % (settings.seed, len(earlier))) >> 11) / (1 << 53)
+            uniform = (xxhash.xxh3_64_intdigest(b"%x %x" % (self._seed, len(earlier))) >> 11) / (1 << 53)
             token = _sample(scores, settings, uniform)
         normalizer = peak + math.log(_weights(logits, peak, 1.0).sum())
         likeliest = _top(logits, settings.top_logprobs).tolist() if settings.top_logprobs else []

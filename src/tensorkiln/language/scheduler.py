@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 #: How many tokens of prompts one step takes; fewer while others are decoding, since they wait for it.
 _CHUNK, _SHARED_CHUNK = 512, 128
-#: How far a sequence may run ahead of its reader. It then pauses, and may lose its slot.
+#: The kernels for a few tokens round differently from those for many, which give the same however a prompt is cut.
+_LEAST_CHUNK = 16
+#: How far a sequence may run ahead of its reader. It then pauses, and leaves its place in the batch to another.
 _MOST_UNREAD = 4
 #: A shorter prefix is computed again, rather than copied from another slot.
 _LEAST_COPIED = 8
@@ -36,6 +38,8 @@ _LEAST_COPIED = 8
 class Sequence:
     def __init__(self, prompt: list[int], sampler: Sampler, limit: int, end_ids: Collection[int]) -> None:
         self.prompt, self.sampler, self.limit, self.end_ids = prompt, sampler, limit, end_ids
+        #: Whether its tokens must not depend on what the KV cache happens to hold, even by rounding.
+        self.is_repeatable = sampler.is_repeatable
         self.choices: list[Choice] = []
         #: How many of the choices the reader has taken.
         self.read = 0
@@ -49,6 +53,11 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.choices)
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may be in the KV cache already. The last must be run, for its logits."""
+        return max(self.length - (_LEAST_CHUNK if self.is_repeatable and not self.choices else 1), 0)
 
     @property
     def unread(self) -> int:
@@ -71,6 +80,8 @@ class _Slot:
     number: int
     #: Those whose keys and values it holds. They stay when the owner leaves, for a later prompt that starts alike.
     tokens: list[int] = field(default_factory=list)
+    #: How many of the first were computed as a prompt, and so hold the very values that any prompt would give them.
+    prefilled: int = 0
     #: Weak, as all references to sequences here are, so that dropping a reply cancels it.
     owner: weakref.ref[Sequence] | None = None
     last_used: int = 0
@@ -85,8 +96,8 @@ _Row = tuple[Sequence, _Slot]
 
 
 class Scheduler:
-    def __init__(self, decoder: Decoder, most_slots: int) -> None:
-        self._decoder, self._most_slots = decoder, most_slots
+    def __init__(self, decoder: Decoder, max_batch: int) -> None:
+        self._decoder, self._max_batch = decoder, max_batch
         self._lock = Lock()
         #: An ordered set, to which any thread may add without the lock.
         self._sequences: dict[weakref.ref[Sequence], None] = {}
@@ -107,34 +118,25 @@ class Scheduler:
                 sequence.bell.get(timeout=POLL_SECONDS)
 
     def step(self) -> None:
-        """A chunk of the oldest prompts, and one token for each sequence that is past its prompt."""
+        """One token for each sequence that is past its prompt, and then a chunk of the oldest prompts."""
         with self._lock:
             slots = {user: slot for slot in self._slots if (user := slot.user)}
-            # One that has lost its slot must compute its tokens again, so it waits until they are really needed.
-            wanted = [
-                each
-                for each in self._live()
-                if not each.is_over and each.unread < (_MOST_UNREAD if each in slots else 1)
-            ]
-            decoding = {each: slots[each] for each in wanted if each in slots and _is_past_prompt(each, slots[each])}
-            self._run(list(decoding.items()), 1)
+            batch = [each for each in self._live() if not each.is_over and each.unread < _MOST_UNREAD][: self._max_batch]
+            decoding = [(each, slots[each]) for each in batch if each.choices]
+            self._run(decoding, 1)
             budget = chunk = _SHARED_CHUNK if decoding else _CHUNK
-            for sequence in (each for each in wanted if each not in decoding):
-                if budget > 0 and (slot := slots.get(sequence) or self._admit(sequence)):
-                    del slot.tokens[sequence.length - 1 :]
-                    count = min(sequence.length - len(slot.tokens), chunk)
-                    self._run([(sequence, slot)], count)
-                    budget -= count
+            for sequence in batch:
+                if budget > 0 and not sequence.choices and not sequence.is_over:
+                    budget -= self._prefill(sequence, slots.get(sequence), chunk)
 
     def logits(self, ids: list[int]) -> Array:
         """A row for each id."""
         if not ids:
             return np.empty((0, self._decoder.vocabulary_size), np.float32)
         with self._lock:
-            slot = self._vacancy() or self._slots[-1]
-            slot.owner = None
-            slot.tokens.clear()
-            rows: Array = self._forward([slot], [ids], all_logits=True)[0]
+            slot = self._vacancy()
+            slot.owner, slot.tokens = None, []
+            rows: Array = self._decoder.forward([ids], [slot.number], [0], all_logits=True)[0]
         return rows
 
     def _live(self) -> list[Sequence]:
@@ -148,40 +150,51 @@ class Scheduler:
                 live.append(sequence)
         return live
 
-    def _admit(self, sequence: Sequence) -> _Slot | None:
-        """Gives it a slot, with the longest prefix of its tokens that any slot holds."""
-        if (target := self._vacancy()) is None:
-            return None
-        # The last token is run in any case, for its logits.
-        ids = sequence.ids(0, sequence.length - 1)
-        shared = {slot: _common_length(slot.tokens, ids) for slot in self._slots}
+    def _prefill(self, sequence: Sequence, slot: _Slot | None, chunk: int) -> int:
+        """Runs up to a chunk of its prompt, and says how many tokens that was."""
+        try:
+            slot = slot or self._admit(sequence)
+        except Exception as error:
+            sequence.error = error
+            return 0
+        left = sequence.length - min(len(slot.tokens), sequence.reusable)
+        count = left if left <= chunk else min(chunk, left - _LEAST_CHUNK)
+        self._run([(sequence, slot)], count)
+        return count
+
+    def _admit(self, sequence: Sequence) -> _Slot:
+        """Gives it a slot, with the longest prefix of its prompt that any slot holds."""
+        target, ids = self._vacancy(), sequence.prompt[: sequence.reusable]
+        shared = {
+            slot: _common_length(slot.tokens, ids[: slot.prefilled] if sequence.is_repeatable else ids)
+            for slot in self._slots
+        }
         source = max(shared, key=lambda slot: (shared[slot], slot.user is None))
-        if source.user is None and 2 * shared[source] > len(source.tokens):
+        # A slot that has little in common may be another conversation's, which will be back.
+        if source.user is None and 2 * shared[source] > min(source.prefilled, len(source.tokens)):
             target = source
-        target.owner = None
         del target.tokens[shared[target] :]
         if shared[source] >= shared[target] + _LEAST_COPIED:
             target.tokens.clear()
             self._decoder.copy(source.number, target.number, shared[source])
+            target.prefilled = source.prefilled
             target.tokens.extend(ids[: shared[source]])
-        if not sequence.choices:
-            sequence.cached = len(target.tokens)
+        sequence.cached = len(target.tokens)
         target.owner = weakref.ref(sequence)
         return target
 
-    def _vacancy(self) -> _Slot | None:
-        """The free slot that was used longest ago; else a new one, which costs memory; else a paused sequence's."""
-        slots = [slot for slot in self._slots if slot.user is None]
-        if not slots and len(self._slots) < self._most_slots:
+    def _vacancy(self) -> _Slot:
+        """The free slot that was used longest ago. A new one costs memory, so it is added only if none is free."""
+        if all(slot.user for slot in self._slots):
             self._slots.append(_Slot(len(self._slots)))
-            return self._slots[-1]
-        slots = slots or [slot for slot in self._slots if not (user := slot.user) or user.unread >= _MOST_UNREAD]
-        return min(slots, key=lambda slot: slot.last_used, default=None)
+        return min((slot for slot in self._slots if not slot.user), key=lambda slot: slot.last_used)
 
     def _run(self, rows: list[_Row], count: int) -> None:
         """Feeds each sequence its next `count` tokens, and chooses another for those that have no more."""
         if not rows:
             return
+        for sequence, slot in rows:
+            del slot.tokens[sequence.reusable :]  # A step may have ended between running a token and choosing the next.
         tokens = [sequence.ids(len(slot.tokens), len(slot.tokens) + count) for sequence, slot in rows]
         try:
             logits = self._forward([slot for _, slot in rows], tokens)
@@ -199,18 +212,15 @@ class Scheduler:
                 except Exception as error:
                     sequence.error = error
 
-    def _forward(self, slots: list[_Slot], tokens: list[list[int]], *, all_logits: bool = False) -> Array:
-        numbers, starts = [slot.number for slot in slots], [len(slot.tokens) for slot in slots]
-        arrays = (np.array(values, np.int64) for values in (tokens, numbers, starts))
-        logits = self._decoder.forward(*arrays, all_logits=all_logits)
-        for slot, row in zip(slots, tokens, strict=True):
+    def _forward(self, slots: list[_Slot], tokens: list[list[int]]) -> Array:
+        starts = [len(slot.tokens) for slot in slots]
+        logits = self._decoder.forward(tokens, [slot.number for slot in slots], starts)
+        for slot, start, row in zip(slots, starts, tokens, strict=True):
+            is_prefill = slot.prefilled >= start and len(row) >= _LEAST_CHUNK
+            slot.prefilled = start + len(row) if is_prefill else min(slot.prefilled, start)
             slot.tokens.extend(row)
             slot.last_used = next(self._clock)
         return logits
-
-
-def _is_past_prompt(sequence: Sequence, slot: _Slot) -> bool:
-    return len(slot.tokens) == sequence.length - 1
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

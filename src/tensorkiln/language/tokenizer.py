@@ -24,6 +24,7 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
+_PART = 1 << 16
 _DECODERS = {"ByteLevel", "ByteFallback", "Fuse", "Metaspace", "Replace", "Strip"}
 
 
@@ -60,6 +61,17 @@ class Tokenizer:
                 self._pipeline.model = self._model(*self.index.within(self._words(text)))
             ids: list[int] = self._pipeline.encode(text, add_special_tokens=adds_special).ids
         return ids
+
+    def surely_exceeds(self, text: str, count: int) -> bool:
+        """Whether it has more tokens than that, found in time and memory that follow the count and not the text."""
+        if len(text) <= _PART:
+            return False
+        for start in range(0, len(text), _PART):
+            # A cut may add a few tokens. Characters that the vocabulary lacks may give none, but still cost time.
+            count -= max(len(self.encode(text[start : start + _PART])) - 64, _PART // 256)
+            if count < 0:
+                return True
+        return False
 
     def escape(self, text: str) -> str:
         """Text that encodes as this does, but in which special tokens are ordinary characters."""
