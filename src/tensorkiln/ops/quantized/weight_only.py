@@ -29,16 +29,21 @@ def weight_only_matmul(
     `packed` is `[rows, runs, bytes]` of unsigned codes, with each byte filled from its lowest bit. The scales and the
     zero points are `[rows, runs]`. Where a run is padded, zeros in `x` meet the padding.
     """
-    rows, runs = numbers(scales.shape)
+    _, runs = numbers(scales.shape)
     padded = run + -run % (_MIN_ELEMENTS if run <= _MAX_ELEMENTS else _LONG_ELEMENTS)
-    points = ops.value_of(zeros := ops.cast(zeros, UINT8))
-    zero = int(points[0, 0]) if points.min() == points.max() else None
-    format = integer_format(bits, math.gcd(padded, _MAX_ELEMENTS), scales.dtype, zero)
-    packed = ops.pad_axis(packed, 2, 0, padded * bits // 8 - packed.shape[2])
-    weight = BlockWeight(ops.apply(JoinBlocks(format), packed, scales, zeros), format, rows, runs * padded)
+    weight = integer_weight(ops.pad_axis(packed, 2, 0, padded * bits // 8 - packed.shape[2]), scales, zeros, bits)
     floats = ops.pad_axis(ops.reshape(ops.cast(x, FLOAT32), (*x.shape[:-1], runs, run)), -1, 0, padded - run)
     y = block_matmul(ops.reshape(floats, (*x.shape[:-1], weight.columns)), weight, quantizes=quantizes)
     return ops.cast(y, x.dtype)
+
+
+def integer_weight(packed: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> BlockWeight:
+    """From the operands of `weight_only_matmul`, if its runs need no padding."""
+    rows, runs, run_bytes = numbers(packed.shape)
+    points, run = ops.value_of(zeros := ops.cast(zeros, UINT8)), run_bytes * 8 // bits
+    zero = int(points[0, 0]) if points.min() == points.max() else None
+    format = integer_format(bits, math.gcd(run, _MAX_ELEMENTS), scales.dtype, zero)
+    return BlockWeight(ops.apply(JoinBlocks(format), packed, scales, zeros), format, rows, runs * run)
 
 
 def pack_codes(codes: Tensor) -> tuple[Tensor, int]:
