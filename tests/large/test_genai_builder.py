@@ -70,8 +70,6 @@ def builder(monkeypatch):
 
 
 def save_checkpoint(name, folder):
-    from tokenizers import Tokenizer, models
-
     architecture, settings, *_ = MODELS[name]
     kind, settings = getattr(transformers, architecture), SIZES | settings
     if "vision_config" in kind.config_class.sub_configs:
@@ -79,6 +77,12 @@ def save_checkpoint(name, folder):
         settings = {"text_config": settings, "vision_config": vision}
     torch.manual_seed(0)
     kind(kind.config_class(**settings)).save_pretrained(folder)
+    save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
+    from tokenizers import Tokenizer, models
+
     words = Tokenizer(models.WordLevel({"a": 0}, "a"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 

@@ -114,6 +114,14 @@ FORMATS = (
     Format("stablehlo.frontend.StableHloFrontend", magic=MLIR + b"|" + _JAX_EXPORT, extra="jax"),
     Format("decoder.frontend.GgufFrontend", magic=b"GGUF", extra="llm", is_language_model=True),
     Format(
+        "decoder.frontend.GenaiFrontend",
+        file_name=GENAI_CONFIG,
+        main_files=(GENAI_CONFIG,),
+        companions=TEXT_FILES,
+        extra="llm",
+        is_language_model=True,
+    ),
+    Format(
         "decoder.frontend.HuggingFaceFrontend",
         file_name=HUGGING_FACE_CONFIG,
         mentions=rb'ForCausalLM"|"gemma3',

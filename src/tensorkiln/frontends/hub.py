@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
@@ -67,14 +67,16 @@ class HubFile:
             f"If it holds GGUF or ONNX files, name one: {HUB_PREFIX}{self.repository}/FILE."
         )
 
-    def fetch_external_data(self, model: Path, locations: Iterable[str]) -> None:
-        """Puts the files that hold its weights beside `model`, which is this file's local copy."""
+    def fetch_external_data(self, model: Path, locations: Callable[[], Iterable[str]]) -> None:
+        """Puts the files that hold its weights beside `model`, which is this file's local copy. Those may name more."""
         # A branch may have moved on since the model was fetched; the folder of its snapshot names the commit.
         commit = model.parents[self.name.count("/")].name
-        for location in locations:
-            name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
-            if _stays_inside(name):
-                replace(self, revision=commit, name=name).fetch()
+        while True:
+            names = (posixpath.normpath(posixpath.join(posixpath.dirname(self.name), each)) for each in locations())
+            files = [replace(self, revision=commit, name=name) for name in names if _stays_inside(name)]
+            downloaded = [file for file in files if not file._local_copy() and file._download()]
+            if not any(file._local_copy() for file in downloaded):
+                return
 
     @staticmethod
     def _is_whole(copies: Mapping[str, Path | None]) -> bool:

@@ -167,7 +167,7 @@ class Source:
             raise InputError(f"signature is {options.signature!r}, but {what} has no signatures to choose from.")
         with needing_extra(self.format and self.format.extra):
             if self._hub_file and isinstance(self.content, Path):
-                self._hub_file.fetch_external_data(self.content, frontend.files())
+                self._hub_file.fetch_external_data(self.content, frontend.files)
             imported = frontend.read(options)
         self.is_self_contained = frontend.is_self_contained
         return imported

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import abstractmethod
 from pathlib import Path
 
-from tensorkiln.errors import ModelError
 from tensorkiln.frontends.decoder import ports
 from tensorkiln.frontends.decoder.description import Checkpoint
 from tensorkiln.frontends.decoder.fields import read_file, read_json
@@ -49,24 +48,42 @@ class GgufFrontend(DecoderFrontend):
         return gguf_checkpoint(contents), text_spec_of_gguf(contents.metadata.values)
 
 
-class HuggingFaceFrontend(DecoderFrontend):
+class FolderFrontend(DecoderFrontend):
+    """Its main file is a config."""
+
     def __init__(self, files: SourceFiles) -> None:
         self._files = files
 
+    def _text(self) -> TextSpec:
+        """Its reader takes a folder, so the files are pinned before that runs and checked after."""
+        files = self._files
+        paths = [path for path in files.paths if path.name in TEXT_FILES]
+        for path in paths:
+            read_file(files, path)
+        text = text_spec_of_folder(files.path.parent)
+        if changed := [path for path in paths if not files.versions[path].is_at(path)]:
+            raise FileChangedError(changed[0])
+        return text
+
+
+class HuggingFaceFrontend(FolderFrontend):
     def files(self) -> dict[str, Path]:
         describe(read_json(self._files, self._files.path))  # Gigabytes are not fetched only to be refused.
         return {path.name: path for path in weight_files(self._files)}
 
     def open(self) -> tuple[Checkpoint, TextSpec]:
-        return hugging_face_checkpoint(self._files), _text_beside(self._files)
+        return hugging_face_checkpoint(self._files), self._text()
 
 
-def _text_beside(files: SourceFiles) -> TextSpec:
-    """Its reader takes a folder, so the files are pinned before it runs and checked after."""
-    paths = [path for path in files.paths if path.name in TEXT_FILES]
-    for path in paths:
-        read_file(files, path)
-    text = text_spec_of_folder(files.path.parent)
-    if changed := [path for path in paths if not files.versions[path].is_at(path)]:
-        raise ModelError(f"{FileChangedError(changed[0])}.")
-    return text
+class GenaiFrontend(FolderFrontend):
+    def files(self) -> dict[str, Path]:
+        from tensorkiln.frontends.decoder.genai import onnx_files
+        from tensorkiln.frontends.onnx.frontend import OnnxFrontend
+
+        graph = onnx_files(self._files)
+        return {graph.path.name: graph.path} | (OnnxFrontend(graph).files() if graph.path.is_file() else {})
+
+    def open(self) -> tuple[Checkpoint, TextSpec]:
+        from tensorkiln.frontends.decoder.genai import genai_checkpoint
+
+        return genai_checkpoint(self._files), self._text()

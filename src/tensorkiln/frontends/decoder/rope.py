@@ -66,3 +66,22 @@ def longrope(rope: Rope, short: Sequence[float], long: Sequence[float], original
 
 def longrope_magnitude(factor: float, original_context: int) -> float:
     return math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original_context, 2)))
+
+
+def of_tables(cosines: Array, sines: Array) -> Rope | None:
+    """The frequencies that made these `[positions, pairs]`, or None if there are none.
+
+    Phase unwrapping: each doubling of the position corrects the estimate, and halves what the tables' rounding costs.
+    """
+    if cosines.shape != sines.shape:
+        return None
+    last = len(cosines) - 1
+    positions = np.unique(np.r_[np.minimum(1 << np.arange(32), last), np.linspace(0, last, 64).astype(int)])
+    with np.errstate(all="ignore"):
+        points = cosines[positions].astype(float) + 1j * sines[positions].astype(float)
+        frequencies, magnitude = np.zeros(cosines.shape[1]), float(np.abs(points).mean())
+        for position, row in zip(positions[1:], points[1:], strict=True):
+            frequencies += np.angle(row * np.exp(-1j * position * frequencies)) / position
+        errors = np.abs(points / magnitude - np.exp(1j * np.outer(positions, frequencies)))
+    # Tables may be in bf16, and their angles were rounded to fp32.
+    return Rope(tuple(frequencies.tolist()), magnitude) if np.all(errors < 0.02 + 3e-7 * last) else None

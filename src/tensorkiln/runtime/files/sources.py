@@ -102,6 +102,12 @@ class SourceFiles:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_leases": [], "_mappings": []}
 
+    def rooted_at(self, path: Path) -> SourceFiles:
+        """For a model within this one, such as the ONNX file that a config names. What it reads is pinned here too."""
+        inner = SourceFiles(path)
+        inner.versions, inner._leases, inner._mappings = self.versions, self._leases, self._mappings
+        return inner
+
     @property
     def paths(self) -> list[Path]:
         """All that are known so far."""
