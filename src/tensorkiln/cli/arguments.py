@@ -46,7 +46,7 @@ Targets = Annotated[
 Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Where to run: cpu, opencl or opencl:N.")]
 Precision = Annotated[
     str | None,
-    typer.Option("--precision", metavar="NAME", help="fp16, bf16, int16 or int8 [default: the model's types]"),
+    typer.Option("--precision", metavar="NAME", help="fp16, bf16, int16, int8 or int4 [default: the model's types]"),
 ]
 Threads = Annotated[int | None, typer.Option("--threads", metavar="N", help="[default: every usable core]")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the compile cache.")]

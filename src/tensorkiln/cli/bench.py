@@ -8,23 +8,33 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+import numpy as np
 import typer
 
 from tensorkiln.api.options import PRECISIONS
-from tensorkiln.cli import arguments
+from tensorkiln.cli import arguments, prompts
 from tensorkiln.cli.feeds import given_feeds, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, print_json, print_table, say, seconds_text
 from tensorkiln.diagnostics import peers
 from tensorkiln.diagnostics.benchmark import Timings, time_interleaved, worst_error
+from tensorkiln.diagnostics.naming import counted
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.frontends.formats import ONNX
 from tensorkiln.frontends.source import Source
+from tensorkiln.language.decoder import Decoder
 from tensorkiln.runtime import system
+
+if TYPE_CHECKING:
+    from tensorkiln.api.model import Model
 
 _OURS = "tensorkiln"
 _PERCENTILES = (50, 90, 99)
+_WEIGHT_PRECISIONS = ("int8", "int4")
+#: Precisions are compared on the logits of at most this many of a prompt's first tokens.
+_COMPARED_TOKENS = 128
 
 
 @dataclass
@@ -46,6 +56,8 @@ def bench(
     model: arguments.ModelName,
     inputs: arguments.Inputs = None,
     inputs_file: arguments.InputsFile = None,
+    prompt: prompts.Prompt = None,
+    sequences: prompts.Sequences = None,
     against: Annotated[
         str, typer.Option(metavar="ENGINES", help=f"Engines to time alternately with ours: {','.join(peers.PEERS)}.")
     ] = "",
@@ -64,7 +76,10 @@ def bench(
     no_cache: arguments.NoCache = False,
     as_json: arguments.AsJson = False,
 ) -> None:
-    """Measure the time to the first result, the latency and the memory. Inputs that are not given are made up."""
+    """Measure the time to the first result, the latency or the tokens a second, and the memory.
+
+    Inputs that are not given are made up.
+    """
     source = Source.of(model)
     others = _other_engines(against, source)
     rounded = _other_precisions(precisions, precision, source)
@@ -74,15 +89,32 @@ def bench(
             device, precision=precision, shapes=shapes, threads=threads, no_cache=no_cache, signature=signature
         )
         compiled = arguments.open_model(source, options, config)
-    feeds = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
+    feeds, threads = given_feeds(compiled, inputs, inputs_file), threads or system.usable_cores()
+
+    def opened(name: str) -> Model:
+        return arguments.open_model(source, replace(options, precision=rounded[name]), config)
+
+    if decoder := prompts.decoder_of(compiled, prompt=prompt, sequences=sequences):
+        tokens = prompts.prompt_tokens(decoder, feeds, prompt, sequences, prompts.TIMED_LENGTH)
+        decoders = {_OURS: decoder}
+        for name, startup in startups.items():
+            with startup.measuring():
+                decoders[name] = decoders.get(name) or Decoder(opened(name).specializer.executable)
+                decoders[name].forward(tokens[:1, :1], [0], [0])
+        engines = _generation_results(decoders, startups, tokens, seconds)
+        if as_json:
+            print_json({"model": model, "threads": threads, "inputs": {"tokens": tokens.shape}, "engines": engines})
+        else:
+            _print_generation(engines, threads, tokens)
+        return
+
+    feeds = with_made_up_inputs(compiled, feeds)
     with startups[_OURS].measuring():
         ours = compiled.run(feeds)
-
-    threads = threads or system.usable_cores()
     calls: dict[str, Callable[[], Mapping[str, Any]]] = {_OURS: partial(compiled.run, feeds)}
-    for name, each in rounded.items():
+    for name in rounded:
         with startups[name].measuring():
-            calls[name] = partial(arguments.open_model(source, replace(options, precision=each), config).run, feeds)
+            calls[name] = partial(opened(name).run, feeds)
             calls[name]()
     for name, path in others.items():
         with startups[name].measuring():
@@ -112,9 +144,10 @@ def _other_engines(listed: str, source: Source) -> dict[str, Path]:
 
 def _other_precisions(listed: str, precision: str | None, source: Source) -> dict[str, str]:
     """Each precision that `--precisions` names, under the name of its row."""
-    names = PRECISIONS if listed.strip() == "all" else [name.strip() for name in listed.split(",") if name.strip()]
-    if unknown := [name for name in names if name not in PRECISIONS]:
-        raise InputError(f"--precisions names {unknown[0]!r}, but the precisions are {', '.join(PRECISIONS)}, or all.")
+    known = _WEIGHT_PRECISIONS if source.is_language_model else PRECISIONS
+    names = known if listed.strip() == "all" else [name.strip() for name in listed.split(",") if name.strip()]
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"--precisions names {unknown[0]!r}, but the precisions are {', '.join(known)}, or all.")
     if names and precision:
         raise InputError("--precisions are compared with the model's own types, so leave out --precision.")
     if names and source.artifact_path:
@@ -134,6 +167,55 @@ def _result(name: str, start: _Startup, timings: Mapping[str, Timings], differen
     }
 
 
+def _generation_results(
+    decoders: Mapping[str, Decoder], startups: Mapping[str, _Startup], tokens: Array, seconds: float
+) -> list[dict[str, Any]]:
+    """Decoding is timed at the position after the prompt."""
+    slots, (batch, length) = np.arange(len(tokens)), tokens.shape
+    speeds = {}
+    for phase, rows, start in (("prompt", tokens, 0), ("decoding", tokens[:, :1], length)):
+        starts = np.full(batch, min(start, decoders[_OURS].context - 1))
+        calls = {name: partial(each.forward, rows, slots, starts) for name, each in decoders.items()}
+        timings = time_interleaved(calls, seconds * len(calls) / 2, min_rounds=1)
+        speeds[f"{phase}_tokens_per_second"] = {name: rows.size / timings[name].median for name in calls}
+
+    def log_probabilities(name: str) -> Array:
+        logits = decoders[name].forward(tokens[:1, :_COMPARED_TOKENS], [0], [0], all_logits=True)
+        logits -= logits.max(-1, keepdims=True)
+        return np.asarray(logits - np.log(np.exp(logits).sum(-1, keepdims=True)))
+
+    def divergence(name: str) -> float:
+        exact = log_probabilities(_OURS)
+        return float((np.exp(exact) * (exact - log_probabilities(name))).sum(-1).mean())
+
+    return [
+        {"engine": name, "first_result_seconds": start.seconds, "memory_bytes": start.memory}
+        | {key: by_name[name] for key, by_name in speeds.items()}
+        | {"kl_divergence": None if name == _OURS else divergence(name)}
+        for name, start in startups.items()
+    ]
+
+
+def _print_generation(engines: list[dict[str, Any]], threads: int, tokens: Array) -> None:
+    headings = ["engine", "first token", "prompt", "decoding", "memory"]
+    rows = [
+        [
+            engine["engine"],
+            seconds_text(engine["first_result_seconds"]),
+            *(f"{engine[f'{phase}_tokens_per_second']:,.1f} tokens/s" for phase in ("prompt", "decoding")),
+            bytes_text(engine["memory_bytes"]),
+        ]
+        for engine in engines
+    ]
+    print_table(headings, rows, numbers=headings[1:])
+    say(
+        f"\nOn {counted(threads, 'thread')}, for {counted(len(tokens), 'prompt')} of {tokens.shape[1]:,} tokens. "
+        "Memory is how much the process grew by the first token."
+    )
+    for engine in engines[1:]:
+        say(f"{engine['engine']} has a KL divergence of {engine['kl_divergence']:.2g} from the model's own weights.")
+
+
 def _print_results(engines: list[dict[str, Any]], threads: int) -> None:
     headings = ["engine", "first result", *(f"p{rank}" for rank in _PERCENTILES), "calls", "memory"]
     rows = [
@@ -146,7 +228,7 @@ def _print_results(engines: list[dict[str, Any]], threads: int) -> None:
         for engine in engines
     ]
     print_table(headings, rows, numbers=headings[1:])
-    say(f"\nOn {threads} thread{'s' if threads > 1 else ''}. Memory is how much the process grew by the first result.")
+    say(f"\nOn {counted(threads, 'thread')}. Memory is how much the process grew by the first result.")
     for engine in engines[1:]:
         name, ratio, difference = engine["engine"], engine["time_ratio"], engine["output_difference"]
         if name in peers.PEERS:

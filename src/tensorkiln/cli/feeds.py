@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tensorkiln.cli import prompts
 from tensorkiln.cli.arguments import parse_shape
 from tensorkiln.cli.output import note, shape_text
 from tensorkiln.dtypes import FLOAT16, Array, DType
@@ -43,6 +44,8 @@ def input_files(model: Model, arguments: Sequence[str] | None, file: Path | None
 
 def with_made_up_inputs(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """Adds random values for each input that is missing, and says so. Sizes of one name are made equal."""
+    if decoder := prompts.decoder_of(model):
+        return prompts.prompt_feeds(decoder, prompts.prompt_tokens(decoder, feeds, None, None, prompts.SHOWN_LENGTH))
     sizes = {
         name: size
         for port in model.inputs

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from tensorkiln.cli import arguments
+from tensorkiln.cli import arguments, prompts
 from tensorkiln.cli.feeds import given_feeds, input_files, with_made_up_inputs
 from tensorkiln.cli.output import bytes_text, note, print_json, print_table, say, seconds_text, shape_text
 from tensorkiln.diagnostics.naming import counted
@@ -29,6 +30,12 @@ def profile(
     model: arguments.ModelName,
     inputs: arguments.Inputs = None,
     inputs_file: arguments.InputsFile = None,
+    prompt: prompts.Prompt = None,
+    sequences: prompts.Sequences = None,
+    phase: Annotated[
+        Literal["prompt", "decoding"] | None,
+        typer.Option(help="For a language model: the prompt, or the step after it. [default: decoding]"),
+    ] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that needs no network.")] = None,
     chrome: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace for Perfetto or Chrome.")] = None,
     folded: Annotated[Path | None, typer.Option(metavar="FILE", help="Write folded stacks for flame graphs.")] = None,
@@ -63,7 +70,14 @@ def profile(
     other = _read_profile(Path(against)) if against and against.endswith(".json") else None
     baseline_source = Source.of(against) if against and other is None else None
     compiled = arguments.open_model(source, options, config)
-    feeds = with_made_up_inputs(compiled, given_feeds(compiled, inputs, inputs_file))
+    feeds = given_feeds(compiled, inputs, inputs_file)
+    if decoder := prompts.decoder_of(compiled, prompt=prompt, sequences=sequences, phase=phase):
+        tokens = prompts.prompt_tokens(decoder, feeds, prompt, sequences, prompts.TIMED_LENGTH)
+        feeds = (prompts.prompt_feeds if phase == "prompt" else prompts.decoding_feeds)(decoder, tokens)
+        if phase is None:
+            note("This is one step of decoding. --phase prompt profiles the prompt before it.")
+    else:
+        feeds = with_made_up_inputs(compiled, feeds)
     if baseline_source:
         baseline = arguments.open_model(baseline_source, replace(options, precision=None), config)
         other = baseline.profile(feeds, seconds=seconds).as_json()
@@ -89,7 +103,8 @@ def profile(
     elif other:
         _print_comparison(diffs[: top or None], other["seconds"], result.seconds)
     else:
-        _print_profile(result, top)
+        (_print_modules if decoder and top else _print_dispatches)(result, top)
+        _print_summary(result)
 
 
 def _read_profile(path: Path) -> Json:
@@ -115,7 +130,36 @@ def _write(path: Path, text: str) -> None:
     note(f"Wrote {path}")
 
 
-def _print_profile(result: Profile, top: int) -> None:
+def _print_modules(result: Profile, top: int) -> None:
+    """A decoder's layers are alike, so each row sums one dispatch over all of them."""
+    groups: dict[tuple[str, str], list[DispatchProfile]] = defaultdict(list)
+    for each in result.dispatches:
+        groups[each.kind, re.sub(r"\.\d+\b", ".*", each.name)].append(each)
+
+    def row(kind: str, name: str, group: list[DispatchProfile]) -> list[object]:
+        seconds = sum(each.seconds for each in group)
+        totals = (
+            sum(getattr(each, key) for each in group) / (seconds or 1) for key in ("flops", "bytes", "least_seconds")
+        )
+        flops, nbytes, roofline = totals
+        rates = f"{flops / 1e9:.1f}", f"{nbytes / 1e9:.1f}", f"{roofline:.0%}"
+        return [
+            kind,
+            len(group),
+            seconds_text(seconds),
+            f"{seconds / result.seconds:.1%}",
+            *rates,
+            group[0].bound,
+            name,
+        ]
+
+    slowest = sorted(groups, key=lambda key: -sum(each.seconds for each in groups[key]))
+    headings = ["kind", "dispatches", "time", "share", "GFLOP/s", "GB/s", "roofline", "bound", "module"]
+    print_table(headings, (row(*key, groups[key]) for key in slowest[:top]), numbers=headings[1:7])
+    say("Each row sums over the layers. --top 0 shows every dispatch.")
+
+
+def _print_dispatches(result: Profile, top: int) -> None:
     slowest = sorted((each for each in result.dispatches if each.calls), key=lambda each: -each.seconds)
     headings = ["#", "kind", "writes", "calls", "time", "share", "GFLOP/s", "GB/s", "roofline", "bound", "source nodes"]
     rows = (_row(each, result) for each in (slowest[:top] if top else result.dispatches))
@@ -124,8 +168,10 @@ def _print_profile(result: Profile, top: int) -> None:
         share = sum(each.seconds for each in rest) / result.seconds
         say(f"... and {len(rest):,} more, with {share:.1%} of the time. --top 0 shows all.")
 
+
+def _print_summary(result: Profile) -> None:
     by_kind: dict[str, float] = defaultdict(float)
-    for each in slowest:
+    for each in sorted((each for each in result.dispatches if each.calls), key=lambda each: -each.seconds):
         by_kind[each.kind] += each.seconds
     greatest = sorted(by_kind, key=by_kind.__getitem__, reverse=True)[:6]
     kinds = ", ".join(f"{kind} {by_kind[kind] / result.seconds:.1%}" for kind in greatest)

@@ -9,8 +9,9 @@ import numpy as np
 import typer
 
 from tensorkiln.cli import arguments
-from tensorkiln.cli.feeds import check_writable_kind, given_feeds, input_files, write_arrays
+from tensorkiln.cli.feeds import check_writable_kind, given_feeds, input_files, with_made_up_inputs, write_arrays
 from tensorkiln.cli.output import print_json, print_table, say, shape_text
+from tensorkiln.cli.prompts import decoder_of
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.source import Source
 from tensorkiln.runtime.artifact.program import STRING, part_name
@@ -49,7 +50,8 @@ def run(
     compiled = arguments.open_model(source, options, config)
     if output:
         check_writable_kind(output, len(compiled.outputs))
-    results = _arrays_in(compiled.run(given_feeds(compiled, inputs, inputs_file)))
+    feeds = given_feeds(compiled, inputs, inputs_file)
+    results = _arrays_in(compiled.run(with_made_up_inputs(compiled, feeds) if decoder_of(compiled) else feeds))
     if output:
         check_destination(output, [*source.paths, *input_files(compiled, inputs, inputs_file)])
         write_arrays(output, results)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.cli import arguments
+from tensorkiln.cli import arguments, prompts
 from tensorkiln.cli.feeds import given_feeds, input_files, write_arrays
 from tensorkiln.cli.output import FOUND_A_FAULT, note, print_json, print_table, say, shape_text
 from tensorkiln.diagnostics.naming import counted
@@ -33,6 +33,7 @@ def trace(
     model: arguments.ModelName,
     inputs: arguments.Inputs = None,
     inputs_file: arguments.InputsFile = None,
+    prompt: prompts.Prompt = None,
     stop_after: Annotated[
         int | None, typer.Option("--break", metavar="N", help="Stop after dispatch N, and show its tensors.")
     ] = None,
@@ -67,7 +68,10 @@ def trace(
     )
     source = Source.of(model)
     compiled = arguments.open_model(source, options, config)
-    tracer = compiled.specializer.tracer(given_feeds(compiled, inputs, inputs_file), stop_after)
+    feeds = given_feeds(compiled, inputs, inputs_file)
+    if decoder := prompts.decoder_of(compiled, prompt=prompt):
+        feeds = prompts.prompt_feeds(decoder, prompts.prompt_tokens(decoder, feeds, prompt, None, prompts.SHOWN_LENGTH))
+    tracer = compiled.specializer.tracer(feeds, stop_after)
     result = tracer.trace(keep or (), every_node=every_node)
     tensors = [
         *((role, *tensor) for role, listed in tracer.hook.at_stop.items() for tensor in listed),

@@ -25,6 +25,7 @@ from tensorkiln.diagnostics.statistics import is_float
 from tensorkiln.dtypes import FLOAT16, HALF_TYPES, Array, DType
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Interpreter, Network, Node, Rewriter, Tensor
+from tensorkiln.ops.quantized.blocks import BlockMatMul
 from tensorkiln.runtime.artifact.program import DispatchInfo
 from tensorkiln.runtime.hooks import Dispatch, Hook, Instruments
 
@@ -101,7 +102,8 @@ def distance(actual: Array, reference: Array, dtype: DTypeLike | None = None) ->
 
 def default_tolerance(network: Network, precision: str | None) -> float:
     """What suits the least precise type that the model computes with."""
-    if precision == "int8":
+    operators = (node.operator for graph in network.graph.walk() for node in graph.nodes)
+    if precision == "int8" or any(isinstance(each, BlockMatMul) and each.quantizes for each in operators):
         return _INT8_TOLERANCE
     dtypes = {
         tensor.dtype
@@ -174,6 +176,7 @@ def compare(
     tolerance = default_tolerance(build.network, precision) if tolerance is None else tolerance
 
     expected = _measure(source.network, feeds, _counterparts(writes, source))
+    expected = {name: array for name, array in expected.items() if name not in source.network.donated.values()}
     if any(write.errors is None for write in writes):
         _measure(build.network, feeds, [(write, write.tensor) for write in writes])
     outputs = {name: distance(array, wanted) for array, (name, wanted) in zip(results, expected.items(), strict=True)}

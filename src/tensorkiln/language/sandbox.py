@@ -140,7 +140,12 @@ class _Charging(NodeTransformer):
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_through("_charged", part) for part in node.nodes]
         match node:
-            case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load") | nodes.Name(ctx="load", name="varargs" | "kwargs"):
+            case (
+                nodes.List()
+                | nodes.Dict()
+                | nodes.Tuple(ctx="load")
+                | nodes.Name(ctx="load", name="varargs" | "kwargs")
+            ):
                 return _through("_charged", node)
         return node
 

@@ -104,14 +104,16 @@ def _memory_bound(profile: Profile) -> Iterator[Advice]:
     ]
     if seconds := sum(each.seconds for each in bound):
         moved = sum(each.bytes for each in bound)
+        remedy = f"use precision='{'fp16' if profile.device else 'int8'}'"
+        if any(each.kind.endswith(" weights") for each in bound):
+            remedy = "use weights of fewer bits"
         yield _about(
             "memory bound",
             profile,
             bound,
             f"These layers wait for memory: they move {moved / 1e6:,.1f} MB at {moved / seconds / 1e9:.0f} GB/s, "
             f"with {sum(each.flops for each in bound) / moved:.1f} operations for each byte.",
-            "Run larger batches, so that each weight is read once for more work, "
-            f"or use precision='{'fp16' if profile.device else 'int8'}'.",
+            f"Run larger batches, so that each weight is read once for more work, or {remedy}.",
         )
 
 

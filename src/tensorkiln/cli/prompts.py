@@ -1,0 +1,77 @@
+"""A language model's inputs on the command line. Its tokens are given or made up, and the rest follow from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+
+from tensorkiln.cli.output import note
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+from tensorkiln.language.decoder import Decoder
+from tensorkiln.language.loading import is_language_model, text_spec_of
+
+if TYPE_CHECKING:
+    from tensorkiln.api.model import Model
+
+Prompt = Annotated[
+    str | None,
+    typer.Option("--prompt", metavar="TEXT", help="For a language model: a text, or a number of tokens to make up."),
+]
+Sequences = Annotated[
+    int | None,
+    typer.Option("--sequences", min=1, max=1024, metavar="N", help="For a language model: how many to run together."),
+]
+
+#: The tokens of a prompt that is made up for timing, and of one for looking at.
+TIMED_LENGTH, SHOWN_LENGTH = 512, 64
+_TOKENS = "tokens"
+
+
+def decoder_of(model: Model, **options: object) -> Decoder | None:
+    """None unless it is a language model. `options` are those of the command that only such a model takes."""
+    specializer = model.specializer
+    if specializer.default and is_language_model(specializer.executable.artifact):
+        return Decoder(specializer.executable)
+    if given := [name for name, value in options.items() if value is not None]:
+        raise InputError(f"--{given[0]} is for language models, and this is not one.")
+    return None
+
+
+def prompt_tokens(
+    decoder: Decoder, given: Mapping[str, Array], prompt: str | None, sequences: int | None, default_length: int
+) -> Array:
+    """`[sequences, length]`. One that is made up leaves at least half of the context free."""
+    if others := given.keys() - {_TOKENS}:
+        raise InputError(f"a language model takes --prompt or --input {_TOKENS}=..., and works out {min(others)!r}.")
+    if given:
+        if prompt is not None:
+            raise InputError(f"give --prompt or --input {_TOKENS}=..., but not both.")
+        tokens = np.atleast_2d(given[_TOKENS])
+    elif prompt is not None and not (prompt.isascii() and prompt.isdigit()):
+        from tensorkiln.language.model import LanguageModel
+
+        tokens = np.array(
+            [LanguageModel(decoder, text_spec_of(decoder.executable.artifact)).tokenize(prompt)], np.int64
+        )
+    else:
+        length = int(prompt[:18]) if prompt else max(min(default_length, decoder.context // 2), 1)
+        if not 1 <= length <= decoder.context:
+            raise InputError(f"--prompt asks for {length:,} tokens, but the model takes 1 to {decoder.context:,}.")
+        tokens = np.random.default_rng(0).integers(decoder.vocabulary_size, size=(sequences or 1, length))
+        note(f"Made up a prompt of {length:,} random tokens")
+    return tokens.repeat(sequences, 0) if sequences and len(tokens) == 1 else tokens
+
+
+def prompt_feeds(decoder: Decoder, tokens: Array) -> dict[str, Any]:
+    return decoder.feeds(tokens, np.arange(len(tokens)), np.zeros(len(tokens), np.int64))
+
+
+def decoding_feeds(decoder: Decoder, tokens: Array) -> dict[str, Any]:
+    """Runs the prompt, and gives the inputs of the step after it."""
+    slots = np.arange(len(tokens))
+    logits = decoder.forward(tokens, slots, np.zeros_like(slots))
+    return decoder.feeds(logits.argmax(-1), slots, np.full_like(slots, tokens.shape[1]))
