@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from tensorkiln import ops
+from tensorkiln.frontends.decoder.encoding import quantize_blocks
 from tensorkiln.graph import Graph, building
-from tensorkiln.ops.quantized.encoding import quantize_blocks
 from tensorkiln.ops.quantized.formats import FORMATS
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tensorkiln.errors import InputError
+from tensorkiln.frontends.decoder.encoding import quantize_blocks
 from tensorkiln.ops.quantized.blocks import BlockWeight
-from tensorkiln.ops.quantized.encoding import quantize_blocks
 from tensorkiln.ops.quantized.formats import FORMATS, BlockFormat
 
 #: The format of most matrices, and that of the head, whose errors reach the logits with nothing to average them out.

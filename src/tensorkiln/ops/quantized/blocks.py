@@ -13,7 +13,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT32, INT64, UINT8, Array, DType
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value, conversions
-from tensorkiln.ops.forms import Composite, Map, Operand
+from tensorkiln.ops.forms import Composite, Folded, Map, Operand
 from tensorkiln.ops.quantized.formats import BlockFormat, Factor, Field
 from tensorkiln.sizes import Index
 
@@ -28,7 +28,7 @@ class BlockWeight:
     columns: int
 
     def take_rows(self, rows: Sequence[int] | Array) -> BlockWeight:
-        return replace(self, data=ops.take(self.data, ops.constant(rows, INT64), 0), rows=len(rows))
+        return replace(self, data=ops.apply(TakeRows(), self.data, ops.constant(rows, INT64)), rows=len(rows))
 
     def narrow(self, start: int, rows: int) -> BlockWeight:
         return replace(self, data=ops.narrow(self.data, 0, start, rows), rows=rows)
@@ -158,6 +158,17 @@ def _factors(blocks: Tensor, factor: Factor) -> Tensor:
     if factor.multipliers:
         floats = ops.multiply(floats, ops.cast(_integers(blocks, factor.multipliers), FLOAT32))
     return ops.unsqueeze(floats, 2)
+
+
+@dataclass(frozen=True)
+class TakeRows(Folded):
+    """It copies a row at a time, where the reference of `Gather` would index each byte."""
+
+    def infer(self, data: TensorType, rows: TensorType) -> TensorType:
+        return data._replace(shape=(*rows.shape, *data.shape[1:]))
+
+    def reference(self, data: Array, rows: Array) -> Array:
+        return np.asarray(data[rows])
 
 
 @dataclass(frozen=True)

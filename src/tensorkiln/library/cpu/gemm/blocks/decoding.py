@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tensorkiln import sizes
+from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Pointer
@@ -54,7 +54,7 @@ def plan_float_block_matmul(node: Node, target: Target) -> Plan | None:
 
         build_matmul(k, gemm, a, find_k_block, epilogue(row_major(left.rank)))
 
-    reads = [Read(left, order=row_major(left.rank), dense_axes=1, upcasts=True), Read.dense(packing.pack(data))]
+    reads = [Read(left, order=row_major(left.rank), dense_axes=1, upcasts=True), Read.dense(ops.apply(packing, data))]
     return Plan(f"matmul by {format.name} weights", reads, build, 2 * depth * node.output.count)
 
 
@@ -83,4 +83,4 @@ def plan_block_rows(node: Node, target: Target) -> Plan | None:
             for column in k.vectors(depth):
                 store((*at, column), k.choose(is_inside, lambda: floats[column], lambda: 0))
 
-    return Plan(f"rows of {format.name} weights", [Read.dense(packing.pack(data)), Read(indices)], build)
+    return Plan(f"rows of {format.name} weights", [Read.dense(ops.apply(packing, data)), Read(indices)], build)

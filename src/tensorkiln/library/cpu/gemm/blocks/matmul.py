@@ -7,7 +7,7 @@ memory, and is fetched once for all of a task's rows.
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from tensorkiln import ops, sizes
@@ -29,7 +29,7 @@ from tensorkiln.targets import Target
 #: A task's rows stay in L2 while its panels pass. With fewer rows than the least, it would wait for those.
 _MIN_M_BLOCK, _MAX_M_BLOCK = 48, 192
 #: Quantising a row is little beside multiplying it by the second number of columns, or fetching the first.
-_COLUMNS_FOR_EACH_ROW, _ENOUGH_COLUMNS = 96, 1024
+_COLUMNS_FOR_EACH_ROW, _ENOUGH_COLUMNS = 256, 1024
 _TASKS_PER_THREAD = 4
 
 
@@ -42,10 +42,10 @@ def plan_int8_block_matmul(node: Node, target: Target) -> Plan | None:
     (depth,), widths = numbers(left.shape[-1:]), numbers([each.shape[0] for each in matrices])
     rows, columns = sizes.product(left.shape[:-1]), packings[0].columns
     first_panels = list(accumulate((-(-width // columns) for width in widths), initial=0))
-    if product.gate:
-        # A panel's first vector gates its second.
-        halves = ops.reshape(matrices[0], (2, widths[0] // columns, columns // 2, matrices[0].shape[1]))
-        matrices = [ops.reshape(ops.move_axis(halves, 0, 1), matrices[0].shape)]
+    # In a GLU, a panel's first vector gates its second.
+    packed = [
+        ops.apply(replace(each, pairs_halves=bool(product.gate)), x) for each, x in zip(packings, matrices, strict=True)
+    ]
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, *sources: Accessor) -> None:
         store, height = epilogue(row_major(left.rank)), dot_for(product.formats[0], target).rows
@@ -60,7 +60,7 @@ def plan_int8_block_matmul(node: Node, target: Target) -> Plan | None:
             with k.when(less(0, panels.count) * less(0, own_rows.count)), k.confined():
                 task.multiply(packing, sources[number], panels, Chunk(sum(widths[:number]), widths[number]))
 
-    reads = [Read(left, is_once=True), *map(Read.dense, map(Packing.pack, packings, matrices)), *map(Read, gains)]
+    reads = [Read(left, is_once=True), *map(Read.dense, packed), *map(Read, gains)]
     names = " and ".join(format.name for format in product.formats)
     return Plan(f"int8 matmul by {names} weights", reads, build, 2 * depth * rows * sum(widths))
 

@@ -17,9 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8, UINT32, Array, DType
-from tensorkiln.graph import Tensor, TensorType
+from tensorkiln.graph import TensorType
 from tensorkiln.kernel import Pointer, Value, multiply_add
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, look_up_bytes
 from tensorkiln.ops.forms import Folded
@@ -30,7 +29,7 @@ from tensorkiln.sizes import Size
 #: The codes in a word, which one step multiplies.
 WORD = 4
 #: In bytes. One stream that is prefetched so far ahead draws more from memory than several do.
-PREFETCH_DISTANCE = 4096
+PREFETCH_DISTANCE = 8192
 _STRIP = 32
 _EACH_BYTE = 0x0101_0101
 #: So many blocks at a time keep NumPy's loops long and their operands in the second-level cache.
@@ -46,6 +45,8 @@ class Packing(Folded):
     columns: int
     #: Whether codes that fill a byte unpack to int8. All others are unsigned.
     is_signed: bool = False
+    #: Whether each half of a panel comes from one half of the matrix, which is then whole panels.
+    pairs_halves: bool = False
 
     @property
     def strip(self) -> int:
@@ -70,20 +71,19 @@ class Packing(Folded):
     def block_bytes(self) -> int:
         return _layout(self).size * self.columns
 
-    def pack(self, data: Tensor) -> Tensor:
-        return ops.apply(self, data)
-
     def infer(self, data: TensorType) -> TensorType:
         rows, row_bytes = numbers(data.shape)
         return TensorType(UINT8, (-(-rows // self.columns), row_bytes // self.format.size, self.block_bytes))
 
     def reference(self, data: Array) -> Array:
         panels, blocks, _ = shape = numbers(self.infer(TensorType(UINT8, data.shape)).shape)
-        packed, step = np.zeros(shape, np.uint8), -(-_CHUNK_BLOCKS // (blocks * self.columns))
+        packed, step = np.zeros(shape, np.uint8), -(-_CHUNK_BLOCKS // max(blocks * self.columns, 1))
+        order = np.arange(len(data))
+        order = order.reshape(2, panels, -1).swapaxes(0, 1).ravel() if self.pairs_halves else order
         for first in range(0, panels, step):
-            rows = np.ascontiguousarray(data[first * self.columns : (first + step) * self.columns])
-            missing = -len(rows) % self.columns
-            self._move_bits(np.pad(rows, ((0, missing), (0, 0))) if missing else rows, packed[first : first + step])
+            # The last row fills up the last panel.
+            places = np.arange(first * self.columns, min(first + step, panels) * self.columns)
+            self._move_bits(np.ascontiguousarray(data[order.take(places, mode="clip")]), packed[first : first + step])
         return packed
 
     def _move_bits(self, rows: Array, packed: Array) -> None:
