@@ -14,7 +14,9 @@ from tests.library.networks import random
 def launched(scheduled, **lengths):
     """The kinds of the dispatches that have tasks."""
     ports = scheduled.program.inputs
-    values = {sizes.as_atom(x): lengths.get(label) for p in ports for x, label in zip(p.tensor.shape, p.labels, strict=True)}
+    values = {
+        sizes.as_atom(x): lengths.get(label) for p in ports for x, label in zip(p.tensor.shape, p.labels, strict=True)
+    }
     return [each.kind for each in scheduled.launches if sizes.evaluate(each.kernel.tasks, values)]
 
 
@@ -40,12 +42,17 @@ def check_format(name, gpu, rows=1):
 
 
 def layer(x, residual):
-    """Siblings of two formats behind a norm, and a product that takes in a gated activation and a residual."""
-    normalized = ops.multiply(ops.normalize(x, [2], 1e-5, is_centered=False), ops.constant(random(256)))
-    shapes = (("q4_k", 48), ("q4_k", 48), ("q6_k", 16))
-    gate, up, other = (block_matmul(normalized, weight(FORMATS[name], *shape, 256, n)) for n, (name, *shape) in enumerate(shapes))
-    gated = ops.narrow(ops.multiply(ops.elementwise("tanh", ops.multiply(gate, 0.01)), up), 2, 0, 32)
-    return ops.add(block_matmul(gated, weight(FORMATS["q8_0"], 20, 32)), residual), other
+    """Siblings of two formats behind a norm, a GLU, and a product that takes in a residual."""
+
+    def normalized(epsilon):
+        return ops.multiply(ops.normalize(x, [2], epsilon, is_centered=False), ops.constant(random(256) / 16))
+
+    def products(x, *shapes):
+        return [block_matmul(x, weight(FORMATS[name], rows, x.shape[-1], n)) for n, (name, rows) in enumerate(shapes)]
+
+    gate, up = products(normalized(1e-5), ("q4_0", 96), ("q4_0", 96))
+    (down,) = products(ops.multiply(ops.elementwise("tanh", gate), up), ("q8_0", 20))
+    return ops.add(down, residual), ops.concat(products(normalized(1e-6), ("q4_k", 48), ("q6_k", 16)), 2)
 
 
 def check_layer(gpu, *shapes):

@@ -5,13 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT32
 from tensorkiln.library.gpu.blocks.layout import Layout
 from tensorkiln.ops.quantized.blocks import block_matmul
 from tensorkiln.ops.quantized.formats import FORMATS, integer_format
 from tests.library.cpu.test_blocks import CASES, exact_rows, weight
-from tests.library.gpu.block_checks import check_exact, check_format, check_layer, check_rows, launched, layer
+from tests.library.gpu.block_checks import check_exact, check_format, check_layer, check_rows, launched
 from tests.library.gpu.direct import Scheduled
 from tests.library.gpu.kernel_cases import FAST_TF32, MANY_CORES, ONE_CORE, SMALL, UNITS
 
@@ -29,11 +28,11 @@ def test_weights_stay_at_about_their_size(name):
     assert Layout(CASES[name], 4096, 4096).nbytes <= 1.04 * 4096 * CASES[name].row_bytes(4096)
 
 
-def test_a_layer_is_two_dispatches_for_one_row():
+def test_for_one_row_a_product_is_one_dispatch_with_its_norm_and_its_glu():
     scheduled = check_layer(MANY_CORES, (1, 1), (3, 1), (2, 9), (0, 4))
-    products = ["int8 matmul by q4_k and q6_k weights", "int8 matmul by q8_0 weights"]
+    products = [f"int8 matmul by {name} weights" for name in ("q4_0", "q8_0", "q4_k and q6_k")]
     assert [kind for kind in launched(scheduled, batch=1, length=1) if kind != "copy"] == products
-    assert launched(scheduled, batch=2, length=9).count("quantize blocks") == 2
+    assert launched(scheduled, batch=2, length=9).count("quantize blocks") == 3
 
 
 def test_the_version_follows_the_rows():

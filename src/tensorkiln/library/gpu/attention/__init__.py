@@ -5,18 +5,31 @@ A few rows, as in decoding, have a kernel of their own.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
 from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32
-from tensorkiln.graph import Node
+from tensorkiln.graph import Node, TensorType
 from tensorkiln.kernel import KernelBuilder
-from tensorkiln.library.attention import Problem
+from tensorkiln.library.attention import Problem, as_stored
 from tensorkiln.library.gpu.attention import decoding, in_local_memory, in_registers
 from tensorkiln.library.gpu.attention.head import MIN_UNIT_KEYS, PLAIN
 from tensorkiln.library.gpu.attention.splits import combine_splits
 from tensorkiln.library.gpu.gemm import tiling
-from tensorkiln.library.gpu.partition import GROUP_ITEMS, cores_of, gpu_of
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read
-from tensorkiln.targets import Target
+from tensorkiln.library.gpu.partition import (
+    GROUP_ITEMS,
+    cores_of,
+    gpu_of,
+    in_vectors,
+    lanes_dividing,
+    parallel_for,
+    with_lane,
+)
+from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Prologue, Read, versioned
+from tensorkiln.sizes import Size
+from tensorkiln.targets import Gpu, Target
 
 #: Keys are split until each core has as many work-groups as it can hold, each of about so many rows.
 _GROUP_ROWS = 64
@@ -28,21 +41,59 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
     if node.inputs[0].dtype.computed is not FLOAT32 or gpu.max_items < GROUP_ITEMS:
         return None
     problem = Problem.of(node)
+    if problem.attention.has_slots:
+        return _plan_on_cache(node, problem, gpu)
     groups = (4 if isinstance(problem.row_count, int) else 3) * cores_of(gpu)
     problem = problem.split_into(groups, _GROUP_ROWS, _MIN_SPLIT_KEYS, _MAX_SPLITS)
 
-    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-        queries, keys, values, *_ = sources
-        kind = tiling.mma_for(gpu, FLOAT32, queries.storage, keys.storage)
-        is_tiny = sizes.proves_at_most(problem.key_count, MIN_UNIT_KEYS - 1)
-        if any(x.storage is not kind.operand for x in (queries, keys, values)) or is_tiny:
-            kind = PLAIN
-        few_rows = decoding.tile_rows(gpu, problem)
-        if few_rows and isinstance(problem.row_count, int):
-            decoding.build(k, epilogue, problem, few_rows, sources)
-        elif in_registers.suits(gpu, kind, problem):
-            in_registers.build(k, epilogue, problem, kind, sources)
-        else:
-            in_local_memory.build(k, epilogue, problem, PLAIN if kind.mma.needs_finite_operands else kind, sources)
+    return problem.plan("attention", node, Read, Read, partial(_build, problem), combine_splits)
 
-    return problem.plan("attention", node, Read, Read, build, combine_splits)
+
+def _build(problem: Problem, k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+    gpu = gpu_of(k.target)
+    queries, keys, values, *_ = sources
+    kind = tiling.mma_for(gpu, FLOAT32, queries.storage, keys.storage)
+    is_tiny = sizes.proves_at_most(problem.key_count, MIN_UNIT_KEYS - 1)
+    if any(x.storage is not kind.operand for x in (queries, keys, values)) or is_tiny:
+        kind = PLAIN
+    few_rows = decoding.tile_rows(gpu, problem)
+    if few_rows and isinstance(problem.row_count, int):
+        decoding.build(k, epilogue, problem, few_rows, sources)
+    elif in_registers.suits(gpu, kind, problem):
+        in_registers.build(k, epilogue, problem, kind, sources)
+    else:
+        in_local_memory.build(k, epilogue, problem, PLAIN if kind.mma.needs_finite_operands else kind, sources)
+
+
+def _plan_on_cache(node: Node, problem: Problem, gpu: Gpu) -> Plan:
+    """One version decodes, and computes its queries as it loads them. Another takes prompts, on the matrix unit."""
+    queries, keys = node.inputs[0], as_stored(node.inputs[1])
+    most = sizes.clamp(sizes.ceil_divide(problem.key_count, _MIN_SPLIT_KEYS), 1, _MAX_SPLITS)
+
+    def plan(own: Problem, groups: int, build: Callable[..., None]) -> Plan:
+        tasks = sizes.product(own.heads) * sizes.ceil_divide(own.row_count, _GROUP_ROWS)
+        splits = sizes.clamp(groups * cores_of(gpu) // sizes.maximum(tasks, 1), 1, most)
+        own = replace(own, splits=splits, min_split_keys=_MIN_SPLIT_KEYS)
+        return own.plan("attention", node, Read, partial(Read, is_once=True), partial(build, own), combine_splits)
+
+    def for_prompts(condition: Size) -> Plan:
+        dtype = keys.dtype if gpu.matrix_unit else FLOAT32
+        copy = TensorType(dtype, (queries.shape[0] * condition, *queries.shape[1:]))
+        return replace(plan(problem, 3, _build), prologue=Prologue("copy", 1, [copy], _copy_queries))
+
+    one = replace(problem, query_count=1)
+    if not decoding.tile_rows(gpu, one):
+        return for_prompts(1)
+    return versioned(sizes.differs(problem.query_count, 1), [(0, lambda _: plan(one, 4, _decode)), (None, for_prompts)])
+
+
+def _decode(problem: Problem, k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+    decoding.build(k, epilogue, problem, decoding.tile_rows(gpu_of(k.target), problem), sources)
+
+
+def _copy_queries(k: KernelBuilder, sources: Sequence[Accessor], copy: Output) -> None:
+    (queries,), lanes = sources, lanes_dividing(sources[0].shape[-1])
+    for vector in parallel_for(k, in_vectors(queries.shape, lanes)):
+        with k.vector(lanes):
+            index = with_lane(k, vector, queries.shape)
+            copy[index] = queries[index]

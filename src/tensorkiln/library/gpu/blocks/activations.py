@@ -86,7 +86,7 @@ class Activations:
     ) -> Pointer:
         """A work-group makes so many int8 units in local memory, from that row and unit on.
 
-        A NaN or an infinity makes its unit's scale one too. `meanwhile` is called once the first loads are on their way.
+        A NaN or an infinity makes its unit's scale one too. `meanwhile` is called once the first loads have started.
         """
         (row, first_unit), item, runs = start, k.items(items), count * _SHARERS
         units, maxima = k.local(INT32, count * UNIT_WORDS), k.local(INT32, runs)

@@ -46,7 +46,15 @@ class _Dequantizer:
     """Takes the place of a `Stager`. Past the last line or unit it repeats those, which meet zeros or are dropped."""
 
     def __init__(
-        self, segments: Sequence[Segment], k: KernelBuilder, item: Size, mma: Mma, matrix: Matrix, panel: Panel, first_line: Size, stop: Size
+        self,
+        segments: Sequence[Segment],
+        k: KernelBuilder,
+        item: Size,
+        mma: Mma,
+        matrix: Matrix,
+        panel: Panel,
+        first_line: Size,
+        stop: Size,
     ) -> None:
         self._k, self._segments, self._tile, self._panel = k, segments, mma.tile, panel
         self._first, self._outputs = first_line, matrix.lines[0]

@@ -17,11 +17,11 @@ from tensorkiln.dtypes import FLOAT32, INT32
 from tensorkiln.kernel import KernelBuilder, Value, Variable, multiply_add
 from tensorkiln.library.gpu.blocks.activations import UNIT_WORDS, Activations, Int8Unit, dot_bytes
 from tensorkiln.library.gpu.blocks.layout import PANEL, UNIT
-from tensorkiln.library.gpu.blocks.units import Group, Registers, Segment
+from tensorkiln.library.gpu.blocks.units import Group, Registers, Segment, apply_gate
 from tensorkiln.library.gpu.gemm.tiling import has_many_registers
 from tensorkiln.library.gpu.partition import cores_of, power_of_two
 from tensorkiln.library.plan import Accessor, Store, preload
-from tensorkiln.sizes import Index, Size, ceil_divide, less, minimum, within
+from tensorkiln.sizes import Size, ceil_divide, less, minimum, within
 from tensorkiln.targets import Gpu
 
 MAX_ROWS = 8
@@ -65,8 +65,9 @@ class Gemv:
     """One work-group's tile. Each output has its slices' sums added in a fixed order."""
 
     def __init__(
-        self, k: KernelBuilder, tile: Tile, x: Activations, segments: Sequence[Segment], store: Store
+        self, k: KernelBuilder, tile: Tile, x: Activations, segments: Sequence[Segment], store: Store, gate: str | None
     ) -> None:
+        self._gate = gate
         self._k, self._tile, self._x, self._segments, self._store = k, tile, x, segments, store
         self._count = sizes.product(x.rows)
         # Tiles of the same weights run together, and meet in the cache.
@@ -166,14 +167,16 @@ class Gemv:
             for output, total in enumerate(sums):
                 partials[self._slice * area + number * tile.width + output * tile.across + self._place] = total.get()
         k.barrier()
-        for step in k.loop(-(-area // tile.items), unroll=1):
-            position = step * tile.items + self._item
+        run = 2 if self._gate else 1
+        for step in k.loop(-(-area // (run * tile.items)), unroll=1):
+            position = (step * tile.items + self._item) * run
             number, (output, has_output) = position // tile.width, self._output(position % tile.width)
             with k.when(less(position, area) * less(self._top + number, self._count) * has_output):
-                row = k.let(self._top + number, below=self._count)
-                index: Index = (*sizes.unflatten(row, self._x.rows), output)
-                finish, total = preload(self._store, index), _sum([partials[n * area + position] for n in range(tile.slices)])
-                finish(total * factor(number) if factor else total)
+                row = sizes.unflatten(k.let(self._top + number, below=self._count), self._x.rows)
+                finish = preload(self._store, (*row, output // run))
+                totals = _sum([partials.load(n * area + position, run) for n in range(tile.slices)])
+                totals = totals * factor(number) if factor else totals
+                finish(apply_gate(self._gate, totals) if self._gate else totals)
 
     def _output(self, place: Size) -> tuple[Size, Size]:
         """The product's output at a place in the tile, and whether there is one: a segment's last tile has gaps."""

@@ -50,6 +50,8 @@ class Layout:
     format: BlockFormat
     rows: int
     columns: int
+    #: Whether the rows of its two halves alternate, so that those which a GLU pairs are neighbours.
+    is_paired: bool = False
 
     @staticmethod
     def supports(format: BlockFormat, columns: int) -> bool:
@@ -96,7 +98,7 @@ class Layout:
         widths = [4 * plane.bits for plane in self.codes.planes]
         entries = [(min(x, MAX_ACCESS_BYTES), 1) for x in widths for _ in range(0, x, MAX_ACCESS_BYTES)]
         if bits := self.groups * sum(field.bits for field in self.multipliers):
-            entries.append((power_of_two(-(-bits // 8)), 1))
+            entries.append((power_of_two(-(-bits // 8)), -(-self.format.group // UNIT)))
         float_bytes = self.blocks * len(self.floats) * self.format.scale.dtype.itemsize
         entries.append((float_bytes, -(-self.format.elements // UNIT)))
         sections, start = [], 0
@@ -117,8 +119,9 @@ class Layout:
         packed = np.zeros(self.nbytes, np.uint8)
         planes = [_PlanePacker(self, plane) for plane in self.codes.planes]
         height = max(_CHUNK // self.columns // PANEL, 1) * PANEL
+        order = np.arange(self.rows).reshape(2 if self.is_paired else 1, -1).T.ravel()
         for first in range(0, self.rows, height):
-            data = np.ascontiguousarray(matrix[first : first + height])
+            data = matrix[order[first : first + height]]
             data = np.pad(data, ((0, -len(data) % PANEL), (0, 0))) if len(data) % PANEL else data
             words = [plane.pack(data) for plane in planes]
             if self.codes.is_signed:
@@ -133,13 +136,14 @@ class Layout:
         return packed
 
     def _pack_multipliers(self, data: Array) -> Array:
-        blocks, numbers = data.reshape(-1, self.format.size), np.zeros((len(data), self.units), np.uint32)
+        blocks, section = data.reshape(-1, self.format.size), self.sections[-2]
+        numbers = np.zeros((len(data), section.entries), np.uint32)
         fields = [(field, (field.read(blocks) + field.zero).reshape(len(data), -1)) for field in self.multipliers]
         for group in reversed(range(self.groups)):
-            starts = np.minimum(np.arange(self.units) * UNIT + group * UNIT // 2, self.columns - 1)
+            starts = np.minimum(np.arange(section.entries) * section.units * UNIT + group * UNIT // 2, self.columns - 1)
             for field, unsigned in reversed(fields):
                 numbers = numbers << field.bits | unsigned[:, starts // self.format.group].astype(np.uint32)
-        return numbers.astype(f"<u{self.sections[-2].nbytes}", order="C")
+        return numbers.astype(f"<u{section.nbytes}", order="C")
 
     def _pack_floats(self, data: Array) -> Array:
         last = self.columns // self.format.elements - 1

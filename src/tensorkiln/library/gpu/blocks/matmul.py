@@ -9,19 +9,19 @@ from itertools import accumulate
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT16, FLOAT32, HALF_TYPES, DType
-from tensorkiln.graph import Node, Tensor
+from tensorkiln.graph import Node, Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, Value
 from tensorkiln.library.attention import as_stored
 from tensorkiln.library.gpu.blocks import gemv
 from tensorkiln.library.gpu.blocks.activations import Activations
 from tensorkiln.library.gpu.blocks.gemm import right_matrix
 from tensorkiln.library.gpu.blocks.layout import UNIT, Layout, PackUnits
-from tensorkiln.library.gpu.blocks.units import Segment
+from tensorkiln.library.gpu.blocks.units import Segment, apply_gate
 from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.matmul import left_matrix
 from tensorkiln.library.gpu.gemm.staging import Matrix
 from tensorkiln.library.gpu.partition import gpu_of, parallel_for
-from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, Store, preload, row_major, versioned
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, Store, preload, row_major, versioned
 from tensorkiln.ops.concatenation import pad_axis
 from tensorkiln.ops.indexing import checked_index
 from tensorkiln.ops.matching import operator_of
@@ -42,17 +42,20 @@ def plan_block_matmul(node: Node, target: Target) -> Plan | None:
     if not all(x.is_constant for x in matrices) or not all(Layout.supports(each, depth) for each in product.formats):
         return None
     heights = numbers([x.shape[0] for x in matrices])
-    if not all(heights) or (product.norm and not product.quantizes):
+    if not all(heights) or ((product.norm or product.gate) and not product.quantizes):
         return None
-    layouts = tuple(map(partial(Layout, columns=depth), product.formats, heights))
+    layouts = tuple(map(partial(Layout, columns=depth, is_paired=bool(product.gate)), product.formats, heights))
     left = left if product.quantizes else as_stored(left)
     floats = [pad_axis(x, x.rank - 1, 0, -depth % UNIT) for x in (left, *gains)]
     reads = [
-        *(Read(x, is_once=True) if product.quantizes else Read(x, order=row_major(x.rank), upcasts=True) for x in floats),
+        *(
+            Read(x, is_once=True) if product.quantizes else Read(x, order=row_major(x.rank), upcasts=True)
+            for x in floats
+        ),
         *(Read.dense(ops.apply(PackUnits(layout), x)) for layout, x in zip(layouts, matrices, strict=True)),
     ]
     x = Activations(left.shape[:-1], depth, product.norm.epsilon if product.norm else None)
-    versions = _Versions(x, layouts, node.output, target)
+    versions = _Versions(x, layouts, product.gate, target)
     chosen = versions.quantized(reads) if product.quantizes else versions.exact(reads)
     return versioned(sizes.product(x.rows), chosen)
 
@@ -63,7 +66,7 @@ class _Versions:
 
     x: Activations
     layouts: tuple[Layout, ...]
-    result: Tensor
+    gate: str | None
     target: Target
 
     def quantized(self, reads: list[Read]) -> Iterator[tuple[int | None, Callable[[Size], Plan]]]:
@@ -89,7 +92,7 @@ class _Versions:
         is_fused = rows == 1 and self.x.local_bytes() + tile.local_bytes <= gpu_of(self.target).local_bytes - 64
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-            kernel = gemv.Gemv(k, tile, self.x, self._segments(sources), epilogue(row_major(self.result.rank)))
+            kernel = gemv.Gemv(k, tile, self.x, self._segments(sources), epilogue(self._order), self.gate)
             if is_fused:
                 kernel.quantize_and_multiply(sources)
             else:
@@ -102,8 +105,7 @@ class _Versions:
         tile = self._tile(rows)
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-            store = epilogue(row_major(self.result.rank))
-            gemv.Gemv(k, tile, self.x, self._segments(sources), store).multiply_floats(sources[0])
+            gemv.Gemv(k, tile, self.x, self._segments(sources), epilogue(self._order), None).multiply_floats(sources[0])
 
         return Plan(self._kind, reads, build, self._flops)
 
@@ -114,7 +116,7 @@ class _Versions:
             def factor(index: Index) -> Value:
                 return factors[(sizes.flatten(index[len(index) - 1 - rank : -1], self.x.rows),)]
 
-            plan.build(k, lambda order: _ScaledStore(epilogue(order), factor), x, *weights)
+            plan.build(k, lambda order: _ScaledStore(k, epilogue(order), factor, self.gate), x, *weights)
 
         return replace(plan, build=build, prologue=self.x.as_fp16(condition))
 
@@ -129,14 +131,15 @@ class _Versions:
             return *(sizes.unflatten(row[0], rows) if is_flat else row), *column
 
         count = sizes.product(rows)
-        lines, columns, order = (count,) if is_flat else rows, self.result.shape[-1:], row_major(self.result.rank)
-        gemm = Gemm((), lines, columns, (depth,), operands, result_index, order)
-        gemm = replace(gemm, decoded=dtype, likely_rows=count if isinstance(count, int) else likely_rows)
-        return gemm.plan(self._kind, self.result, reads, self.target)
+        gemm = Gemm((), (count,) if is_flat else rows, (self._outputs,), (depth,), operands, result_index, self._order)
+        gemm = replace(
+            gemm, decoded=dtype, likely_rows=count if isinstance(count, int) else likely_rows, may_split=not self.gate
+        )
+        return gemm.plan(self._kind, Tensor(TensorType(FLOAT32, (*rows, self._outputs))), reads, self.target)
 
     def _tile(self, rows: int) -> gemv.Tile:
         rows = min(rows, sizes.bounds(sizes.product(self.x.rows))[1])
-        return gemv.choose_tile(gpu_of(self.target), rows, guess(self.result.shape[-1]), self.x.units)
+        return gemv.choose_tile(gpu_of(self.target), rows, self._outputs, self.x.units)
 
     def _segments(self, sources: Sequence[Accessor]) -> list[Segment]:
         firsts = accumulate((each.rows for each in self.layouts), initial=0)
@@ -144,25 +147,49 @@ class _Versions:
         return list(map(Segment, self.layouts, firsts, memories))
 
     @property
+    def _outputs(self) -> int:
+        return sum(each.rows for each in self.layouts)
+
+    @property
+    def _order(self) -> Order:
+        return row_major(len(self.x.rows) + 1)
+
+    @property
     def _kind(self) -> str:
         return f"matmul by {' and '.join(dict.fromkeys(each.format.name for each in self.layouts))} weights"
 
     @property
     def _flops(self) -> Size:
-        return 2 * self.x.depth * self.result.count
+        return 2 * self.x.depth * self._outputs * sizes.product(self.x.rows)
 
 
 @dataclass
 class _ScaledStore:
+    """Takes a GEMM's sums, and applies their row's factor and any GLU."""
+
+    k: KernelBuilder
     store: Store
     factor: Callable[[Index], Value]
+    gate: str | None
 
     def __call__(self, index: Index, value: Value) -> None:
         self.preload(index)(value)
 
     def preload(self, index: Index) -> Callable[[Value], None]:
-        factor, finish = self.factor(index), preload(self.store, index)
-        return lambda value: finish(value * factor)
+        k, factor, gate = self.k, self.factor(index), self.gate
+        if not gate:
+            finish = preload(self.store, index)
+            return lambda sums: finish(sums * factor)
+        assert k.lane
+        first, lanes = sizes.substitute(k.indices.expand(index[-1]), {k.lane: 0}) // 2, k.lanes // 2
+        with k.vector(lanes) as lane:
+            finish = preload(self.store, (*index[:-1], first + lane))
+
+        def finish_pairs(sums: Value) -> None:
+            with k.vector(lanes):
+                finish(apply_gate(gate, sums * factor))
+
+        return finish_pairs
 
     def prefetch_operands(self, index: Index) -> None:
         """A GEMM never asks."""

@@ -7,8 +7,9 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8, UINT16, UINT32
-from tensorkiln.kernel import KernelBuilder, Pointer, Type, Value, conversions, multiply_add, pick, where
+from tensorkiln.kernel import KernelBuilder, Pointer, Type, Value, conversions, multiply_add, pick, shuffle, where
 from tensorkiln.library.gpu.blocks.layout import EACH_BYTE, QUADS, UNIT, Layout
 from tensorkiln.sizes import Size, less, within
 
@@ -109,6 +110,12 @@ def select(number: Value, values: Sequence[Value]) -> Value:
     for position, value in enumerate(values[1:], 1):
         chosen = where(number.equals(position), value, chosen)
     return chosen
+
+
+def apply_gate(gate: str, sums: Value) -> Value:
+    """A GLU, from the sums of paired rows."""
+    gates, values = (shuffle(sums, sums, range(first, sums.lanes, 2)) for first in (0, 1))
+    return ops.SCALARS[gate].lower(gates) * values
 
 
 def in_own_segment(k: KernelBuilder, segments: Sequence[Segment], output: Size) -> Iterator[tuple[Segment, Size]]:

@@ -52,6 +52,7 @@ class Gemm:
     decoded: DType | None = None
     #: What to tune for, in place of the guess.
     likely_rows: int | None = None
+    may_split: bool = True
 
     def plan(self, kind: str, result: Tensor, reads: list[Read], target: Target) -> Plan:
         """The first two reads have the types of the operands."""
@@ -62,7 +63,7 @@ class Gemm:
         # How an activation is stored is settled only when the kernel is built.
         given = [self.decoded or read.tensor.dtype for read in reads[:2]]
         likely = next(([each] * 2 for each in given if each in HALF_TYPES), given)
-        max_splits = tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents)
+        max_splits = tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents) if self.may_split else 1
         # A result that is larger than the guess fills the device with fewer.
         likely_count = extents.batches * extents.rows * extents.columns
         splits = clamp(ceil_divide(max_splits * likely_count, maximum(result.count, 1)), 1, max_splits)

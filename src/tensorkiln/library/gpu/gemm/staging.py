@@ -244,7 +244,9 @@ def accumulate(
     tile, (first, count) = mma.tile, blocks
     panels = mma.left, mma.right
     stop = minimum(product(operands[0].steps), (first + count) * tile.depth)
-    stagers = [(x.stager or Stager)(k, item, mma, x, *at, stop) for x, *at in zip(operands, panels, corner, strict=True)]
+    stagers = [
+        (x.stager or Stager)(k, item, mma, x, *at, stop) for x, *at in zip(operands, panels, corner, strict=True)
+    ]
     ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, blocks)
     if tile.stages == 1:
         for iteration in k.loop(count, unroll=1):
