@@ -16,6 +16,7 @@ from tensorkiln.graph import Node, Operator, Tensor, merge_origins
 from tensorkiln.host.program import Launch, Step, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder
 from tensorkiln.library.plan import Order, Read, row_major
+from tensorkiln.ops.forms import Folded
 from tensorkiln.schedule.half_storage import HalfStorage, store
 from tensorkiln.schedule.kernel_cache import Built, KernelCache, Writes
 from tensorkiln.schedule.layout import any_index, is_dense, new_stored, offset_in
@@ -218,7 +219,7 @@ def find_folded(nodes: Iterable[Node]) -> set[Tensor]:
             continue
         for tensor in node.outputs:
             count = guess(tensor.count)
-            is_own_source = isinstance(node.operator, ops.Constant | ops.Pad)
+            is_own_source = isinstance(node.operator, ops.Constant | ops.Pad | Folded)
             source = count if is_own_source else sum(made_from[x] for x in node.inputs)
             if count <= _FREE_ELEMENTS + _MAX_GROWTH * source:
                 folded.add(tensor)
