@@ -105,14 +105,17 @@ def _dispatch(target: Target) -> Function:
         cursor.set(cursor.get() + record[DeviceDispatch.ARGUMENT_COUNT] * Argument.END + DeviceDispatch.ARGUMENTS)
         number, kernel = record[DeviceDispatch.NUMBER], context[record[DeviceDispatch.KERNEL]]
         tasks = greater(context[record[DeviceDispatch.TASKS]], 0)
-        call_hook(context, number * 2)
+        # A version that is not chosen has no tasks. It writes nothing, so a hook would find garbage.
+        with k.when(tasks > 0):
+            call_hook(context, number * 2)
         _open_entry(context, record, tasks)
         with k.when(tasks > 0):
             _set_arguments(driver, record, kernel)
             _launch(driver, record, kernel, tasks)
         with k.when(context[Field.TIMING_LOG].differs(0)):
             advance_timing_log(context)
-        call_hook(context, number * 2 + 1)
+        with k.when(tasks > 0):
+            call_hook(context, number * 2 + 1)
         with k.when(context[Field.HOOK].differs(0)):
             driver.check_faults()
         count_work(context, 1)

@@ -83,7 +83,9 @@ def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = Non
     precision = precision or Precision()
     if precision.half:
         # All folding is then done in fp32, so that each weight is rounded once.
-        rewriter.run(graph, (*float16.UPCAST_RULES, block_products.expand_plain_floats))
+        is_for_gpu = any(target.gpu for target in precision.targets)
+        expand = block_products.expand_fp32 if is_for_gpu else block_products.expand_plain_floats
+        rewriter.run(graph, (*float16.UPCAST_RULES, expand))
     assume_equalities(graph, rewriter)
     rewriter.run(graph, SIMPLIFICATIONS)
     # Simplifying has added checks, and merged the tensors that sizes are read from.

@@ -58,6 +58,13 @@ def expand_plain_floats(node: Node) -> Replacement:
 
 
 @rule(BlockMatMul)
+def expand_fp32(node: Node) -> Replacement:
+    """The same for a GPU, whose kernels for 16-bit weights heed the `precision` themselves."""
+    is_fp32 = all(format.size == FLOAT32.itemsize for format in operator_of(node, BlockMatMul).formats)
+    return expand_plain_floats.rewrite(node) if is_fp32 else None
+
+
+@rule(BlockMatMul)
 def fold_rms_norm(node: Node) -> Replacement:
     product, (x, *matrices) = operator_of(node, BlockMatMul), node.inputs
     if product.norm or not product.quantizes:

@@ -1,13 +1,14 @@
 """Products by weights in block formats on GPUs."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
-from tensorkiln.dtypes import FLOAT16, FLOAT32
+from tensorkiln.dtypes import FLOAT16, FLOAT32, INT64
 from tensorkiln.library.gpu.blocks.layout import Layout
-from tensorkiln.ops.quantized.blocks import block_matmul
+from tensorkiln.ops.quantized.blocks import block_matmul, block_rows
 from tensorkiln.ops.quantized.formats import FORMATS, integer_format
 from tests.library.cpu.test_blocks import CASES, exact_rows, weight
 from tests.library.gpu.block_checks import check_exact, check_format, check_layer, check_rows, launched
@@ -62,6 +63,25 @@ def test_a_nan_or_an_infinity_shows_in_its_own_row():
 
 def test_float_activations():
     check_exact(ONE_CORE, 1, 3, 20)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("f16", 1), ("bf16", 5), ("f32", 9)])
+def test_plain_floats_serve_a_product_and_its_embedding(name, rows):
+    def model(ids):
+        matrix = weight(FORMATS[name], 21, 70)
+        return block_matmul(block_rows(matrix, ids), matrix)
+
+    scheduled = Scheduled(model, (INT64, (rows,)), gpu=ONE_CORE)
+    assert len({make().tobytes() for make in scheduled.program.weights.values()}) == 1
+    check_rows(scheduled, np.arange(rows) * 2 - 1, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "is_on_unit"), [(None, False), ("fp16", True)])
+def test_plain_floats_reach_the_matrix_unit_only_by_precision(precision, is_on_unit):
+    matrix = partial(weight, FORMATS["bf16"], 64, 64)
+    scheduled = Scheduled(lambda x: block_matmul(x, matrix()), ("n", 64), gpu=UNITS["mma"], precision=precision)
+    assert any(source.matrix_unit for source in scheduled.sources) == is_on_unit
+    assert launched(scheduled, n=1)[-1] == "matmul by bf16 weights"
 
 
 def test_one_scale_for_a_row_of_any_length():

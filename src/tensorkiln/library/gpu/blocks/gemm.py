@@ -83,7 +83,7 @@ class _Dequantizer:
         for piece, (step, registers) in zip(self._pieces, loaded, strict=True):
             with k.when(piece.is_own):
                 for segment, _ in in_own_segment(k, self._segments, self._output(piece)):
-                    quads = [quad for group in registers.groups(segment) for quad in group.weights()]
+                    quads = segment.weights(registers.words(segment))
                     part = k.value(step % UNIT // self._length, INT32)
                     own = [select(part, quads[number::count]) for number in range(count)]
                     for first in range(0, count, run):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import FLOAT32, INT32
@@ -26,6 +26,7 @@ from tensorkiln.targets import Gpu
 
 MAX_ROWS = 8
 _MAX_WIDTH = 64
+_Unpacked = TypeVar("_Unpacked")
 
 
 class Tile(NamedTuple):
@@ -50,7 +51,7 @@ class Tile(NamedTuple):
         return 4 * self.slices * self.rows * (self.width + 1)
 
 
-def choose_tile(gpu: Gpu, rows: int, outputs: int, units: int) -> Tile:
+def choose_tile(gpu: Gpu, rows: int, outputs: int, units: int, words: int) -> Tile:
     """The widest that leaves every core a work-group, with so many slices that their loads hide the latency."""
     rows = min(power_of_two(rows), MAX_ROWS)
     each = 1 if rows == 1 else 2
@@ -58,7 +59,7 @@ def choose_tile(gpu: Gpu, rows: int, outputs: int, units: int) -> Tile:
     width = max(power_of_two(outputs * 10 // (9 * cores_of(gpu)) + 1) // 2, PANEL * each)
     across = min(min(width, _MAX_WIDTH) // each, items)
     slices = min(items // across, power_of_two(-(-units // 2)))
-    return Tile(rows, each, across, slices, min(4 // each, -(-units // slices)))
+    return Tile(rows, each, across, slices, max(min(4 // each, 40 // (each * words), -(-units // slices)), 1))
 
 
 class Gemv:
@@ -91,8 +92,7 @@ class Gemv:
 
     def multiply_floats(self, x: Accessor) -> None:
         self._start()
-        for unit, held in self._units():
-            weights = [[quad for group in groups for quad in group.weights()] for groups in held]
+        for unit, weights in self._units(Segment.weights):
             for row, sums in zip(self._rows, self._sums, strict=True):
                 for number, quads in enumerate(zip(*weights, strict=True)):
                     with self._k.vector(4) as lane:
@@ -105,7 +105,7 @@ class Gemv:
     def _multiply_int8(self, load: Callable[[Size, Size], Int8Unit]) -> None:
         k, tile = self._k, self._tile
         squares = [k.variable(0, FLOAT32) for _ in self._rows]
-        for unit, held in self._units():
+        for unit, held in self._units(Segment.groups):
             for row, sums, own in zip(self._rows, self._sums, squares, strict=True):
                 x = load(row, unit)
                 own.set(own.get() + x.squares)
@@ -147,7 +147,7 @@ class Gemv:
                     row = left + output * self._tile.across + self._place
                     registers.load(segment, minimum(row, rows - 1) if rows % self._tile.width else row, unit)
 
-    def _units(self) -> Iterator[tuple[Size, list[list[Group]]]]:
+    def _units(self, unpack: Callable[[Segment, list[Value]], _Unpacked]) -> Iterator[tuple[Size, list[_Unpacked]]]:
         """This work-item's, each with the weights of its outputs. The first must be on their way."""
         k, tile, units = self._k, self._tile, self._x.units
         iterations = -(-units // (tile.slices * tile.ahead))
@@ -155,7 +155,7 @@ class Gemv:
             for iteration in k.loop(iterations, unroll=1):
                 for number, held in enumerate(self._held):
                     with k.when(less(unit := self._unit(iteration, number), units)):
-                        yield k.let(unit, below=units), [registers.groups(segment) for registers in held]
+                        yield k.let(unit, below=units), [unpack(segment, each.words(segment)) for each in held]
                 with k.when(less(iteration + 1, iterations)):
                     self._load(segment, left, k.let(iteration + 1, below=iterations))
 

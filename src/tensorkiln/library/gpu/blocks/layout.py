@@ -5,11 +5,12 @@ what a work-item loads. Its parts lie in separate *sections*: the bit planes of 
 its floats. In each section, the units of a *panel* of rows alternate, so neighbouring work-items load neighbours.
 
 A plane of `bits` bits has as many words for a unit. A *quad* is the four codes of one packed dot product: quad `q` lies
-in word `q % bits`, a code in each byte, from bit `q // bits * bits` on.
+in word `q % bits`, a code in each byte, from bit `q // bits * bits` on. Plain floats are one plane, in order.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -55,9 +56,8 @@ class Layout:
 
     @staticmethod
     def supports(format: BlockFormat, columns: int) -> bool:
-        """Whether no scale changes inside a half of a unit."""
-        is_even = format.group in (UNIT // 2, columns) or format.group % UNIT == 0
-        return bool(format.codes and columns and is_even)
+        """Whether no scale of codes changes inside a half of a unit."""
+        return columns > 0 and (not format.codes or format.group in (UNIT // 2, columns) or format.group % UNIT == 0)
 
     @property
     def units(self) -> int:
@@ -92,15 +92,21 @@ class Layout:
         """The bytes of a block at which they start. A minimum may use the scale's."""
         return list(dict.fromkeys(each.start for each in self.factors))
 
+    @property
+    def words(self) -> int:
+        """How many registers a unit is loaded into."""
+        return sum(-(-section.nbytes // 4) for section in self.sections)
+
     @cached_property
     def sections(self) -> list[Section]:
         """Those of each plane, then that of the multipliers if there are any, and last that of the floats."""
-        widths = [4 * plane.bits for plane in self.codes.planes]
+        format = self.format
+        widths = [4 * plane.bits for plane in format.codes.planes] if format.codes else [UNIT * format.size]
         entries = [(min(x, MAX_ACCESS_BYTES), 1) for x in widths for _ in range(0, x, MAX_ACCESS_BYTES)]
         if bits := self.groups * sum(field.bits for field in self.multipliers):
-            entries.append((power_of_two(-(-bits // 8)), -(-self.format.group // UNIT)))
-        float_bytes = self.blocks * len(self.floats) * self.format.scale.dtype.itemsize
-        entries.append((float_bytes, -(-self.format.elements // UNIT)))
+            entries.append((power_of_two(-(-bits // 8)), -(-format.group // UNIT)))
+        if format.codes:
+            entries.append((self.blocks * len(self.floats) * format.scale.dtype.itemsize, -(-format.elements // UNIT)))
         sections, start = [], 0
         for nbytes, units in entries:
             sections.append(Section(start, -(-self.units // units), nbytes, units))
@@ -117,23 +123,32 @@ class Layout:
     def pack(self, matrix: Array) -> Array:
         """From the format's own layout."""
         packed = np.zeros(self.nbytes, np.uint8)
-        planes = [_PlanePacker(self, plane) for plane in self.codes.planes]
+        planes = [_PlanePacker(self, plane) for plane in self.codes.planes] if self.format.codes else []
         height = max(_CHUNK // self.columns // PANEL, 1) * PANEL
         order = np.arange(self.rows).reshape(2 if self.is_paired else 1, -1).T.ravel()
         for first in range(0, self.rows, height):
             data = matrix[order[first : first + height]]
             data = np.pad(data, ((0, -len(data) % PANEL), (0, 0))) if len(data) % PANEL else data
-            words = [plane.pack(data) for plane in planes]
-            if self.codes.is_signed:
-                top = self.codes.planes[-1].bits
-                words[-1] ^= sum(1 << bit for bit in range(top - 1, 8, top))
-            parts = [x[..., n : n + MAX_ACCESS_BYTES] for x in words for n in range(0, x.shape[-1], MAX_ACCESS_BYTES)]
-            parts += [self._pack_multipliers(data)] if self.multipliers else []
-            for section, part in zip(self.sections, [*parts, self._pack_floats(data)], strict=True):
+            for section, part in zip(self.sections, self._parts(data, planes), strict=True):
                 entries = part.view(f"V{section.nbytes}").reshape(-1, PANEL, section.entries).transpose(0, 2, 1)
                 place = packed[guess(section.offset(first, 0)) :][: entries.nbytes]
                 place.view(entries.dtype).reshape(entries.shape)[:] = entries
         return packed
+
+    def _parts(self, data: Array, planes: list[_PlanePacker]) -> Iterator[Array]:
+        """Each section's entries for some rows."""
+        if not self.format.codes:
+            filling = -self.columns % UNIT * self.format.size
+            yield from _in_accesses(np.pad(data, ((0, 0), (0, filling))).reshape(len(data), self.units, -1))
+            return
+        for plane in planes:
+            words = plane.pack(data)
+            if self.codes.is_signed and plane is planes[-1]:
+                words ^= sum(1 << bit for bit in range(plane.bits - 1, 8, plane.bits))
+            yield from _in_accesses(words)
+        if self.multipliers:
+            yield self._pack_multipliers(data)
+        yield self._pack_floats(data)
 
     def _pack_multipliers(self, data: Array) -> Array:
         blocks, section = data.reshape(-1, self.format.size), self.sections[-2]
@@ -155,7 +170,7 @@ class _PlanePacker:
     """Moves a plane's bits to their places in the units. Codes that are neighbours in the file move together."""
 
     def __init__(self, layout: Layout, plane: Plane) -> None:
-        format, self._bits = layout.format, plane.bits
+        format, self.bits = layout.format, plane.bits
         blocks, numbers = np.divmod(np.minimum(np.arange(layout.units * UNIT), layout.columns - 1), format.elements)
         offsets = blocks * 8 * format.size + np.array(plane.offsets)[numbers]
         #: For each place in a byte: where the code for each byte of a row's units comes from.
@@ -171,15 +186,19 @@ class _PlanePacker:
         if self._is_in_place:
             return _runs(data, self._offsets[0].ravel()[:: self._run] // 8, self._run).reshape(shape)
         word = np.dtype("<u4" if self._run > 1 else "u1")
-        mask, packed = ((1 << self._bits) - 1) * (EACH_BYTE if self._run > 1 else 1), np.zeros(shape, np.uint8)
+        mask, packed = ((1 << self.bits) - 1) * (EACH_BYTE if self._run > 1 else 1), np.zeros(shape, np.uint8)
         words = packed.reshape(len(data), -1).view(word)
         for place, offsets in enumerate(self._offsets):
             codes = _runs(data, offsets.ravel()[:: self._run] // 8, self._run).view(word)
             codes >>= (offsets.ravel()[:: word.itemsize] % 8).astype(word)
             codes &= mask
-            codes <<= place * self._bits
+            codes <<= place * self.bits
             words |= codes
         return packed
+
+
+def _in_accesses(units: Array) -> list[Array]:
+    return [units[..., start : start + MAX_ACCESS_BYTES] for start in range(0, units.shape[-1], MAX_ACCESS_BYTES)]
 
 
 def _runs(data: Array, starts: Array, length: int) -> Array:

@@ -80,12 +80,17 @@ class _Versions:
         yield None, partial(self._fp16_gemm, reads, _LIKELY_LONG)
 
     def exact(self, reads: list[Read]) -> Iterator[tuple[int | None, Callable[[Size], Plan]]]:
-        """The weights count as the type of their scales."""
-        dtypes = {each.format.scale.dtype for each in self.layouts}
-        dtype = dtypes.pop() if len(dtypes) == 1 and dtypes <= HALF_TYPES.keys() else FLOAT32
+        """Codes count as the type of their scales. Plain 16-bit floats follow the type that the rows are stored in."""
+        dtypes = tuple(
+            dtype
+            for dtype in HALF_TYPES
+            if all(x.format.scale.dtype is dtype if x.format.codes else x.format.size == 2 for x in self.layouts)
+        )
+        if dtypes and gpu_of(self.target).matrix_unit:
+            reads = [reads[0]._replace(prefers_half=True), *reads[1:]]
         yield 1, lambda _: self._float_gemv(reads, 1)
         yield gemv.MAX_ROWS, lambda _: self._float_gemv(reads, gemv.MAX_ROWS // 2)
-        yield None, lambda _: self._gemm(reads, dtype, guess(sizes.product(self.x.rows)), is_flat=False)
+        yield None, lambda _: self._gemm(reads, dtypes, _LIKELY_LONG // 2, is_flat=False)
 
     def _int8_gemv(self, reads: list[Read], rows: int, condition: Size) -> Plan:
         tile = self._tile(rows)
@@ -110,7 +115,7 @@ class _Versions:
         return Plan(self._kind, reads, build, self._flops)
 
     def _fp16_gemm(self, reads: list[Read], likely_rows: int, condition: Size) -> Plan:
-        plan, rank = self._gemm(reads, FLOAT16, likely_rows, is_flat=True), len(self.x.rows)
+        plan, rank = self._gemm(reads, (FLOAT16,), likely_rows, is_flat=True), len(self.x.rows)
 
         def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, factors: Accessor, *weights: Accessor) -> None:
             def factor(index: Index) -> Value:
@@ -120,11 +125,11 @@ class _Versions:
 
         return replace(plan, build=build, prologue=self.x.as_fp16(condition))
 
-    def _gemm(self, reads: list[Read], dtype: DType, likely_rows: int, *, is_flat: bool) -> Plan:
+    def _gemm(self, reads: list[Read], dtypes: tuple[DType, ...], likely_rows: int, *, is_flat: bool) -> Plan:
         rows, depth = self.x.rows, self.x.units * UNIT
 
         def operands(batch: Index, x: Accessor, *weights: Accessor) -> tuple[Matrix, Matrix]:
-            right = right_matrix(self._segments(weights), dtype if x.storage is dtype else FLOAT32)
+            right = right_matrix(self._segments(weights), x.storage if x.storage in dtypes else FLOAT32)
             return left_matrix(x, batch, depth), right
 
         def result_index(batch: Index, row: Index, column: Index) -> Index:
@@ -133,13 +138,14 @@ class _Versions:
         count = sizes.product(rows)
         gemm = Gemm((), (count,) if is_flat else rows, (self._outputs,), (depth,), operands, result_index, self._order)
         gemm = replace(
-            gemm, decoded=dtype, likely_rows=count if isinstance(count, int) else likely_rows, may_split=not self.gate
+            gemm, decoded=dtypes, likely_rows=count if isinstance(count, int) else likely_rows, may_split=not self.gate
         )
         return gemm.plan(self._kind, Tensor(TensorType(FLOAT32, (*rows, self._outputs))), reads, self.target)
 
     def _tile(self, rows: int) -> gemv.Tile:
         rows = min(rows, sizes.bounds(sizes.product(self.x.rows))[1])
-        return gemv.choose_tile(gpu_of(self.target), rows, self._outputs, self.x.units)
+        words = max(each.words for each in self.layouts)
+        return gemv.choose_tile(gpu_of(self.target), rows, self._outputs, self.x.units, words)
 
     def _segments(self, sources: Sequence[Accessor]) -> list[Segment]:
         firsts = accumulate((each.rows for each in self.layouts), initial=0)

@@ -8,9 +8,21 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT32, INT32, UINT8, UINT16, UINT32
-from tensorkiln.kernel import KernelBuilder, Pointer, Type, Value, conversions, multiply_add, pick, shuffle, where
+from tensorkiln.dtypes import FLOAT32, INT32, UINT8, UINT16, UINT32, DType
+from tensorkiln.kernel import (
+    MAX_ACCESS_BYTES,
+    KernelBuilder,
+    Pointer,
+    Type,
+    Value,
+    conversions,
+    multiply_add,
+    pick,
+    shuffle,
+    where,
+)
 from tensorkiln.library.gpu.blocks.layout import EACH_BYTE, QUADS, UNIT, Layout
+from tensorkiln.library.gpu.gemm.mma import concatenate
 from tensorkiln.sizes import Size, less, within
 
 #: Beside this float, the last bit is worth 1.
@@ -31,10 +43,6 @@ class Group(NamedTuple):
         """The code becomes a float by its bits alone, since a GPU converts integers at a fraction of its rate."""
         centered = (code.to(UINT32) | _WHOLE_BITS).bitcast(FLOAT32) - (_WHOLE + self.zero)
         return centered * self.scale if self.minimum is None else multiply_add(centered, self.scale, self.minimum)
-
-    def weights(self) -> list[Value]:
-        """Four for each quad."""
-        return [self.weight(quad.bitcast(UINT8)) for quad in self.quads]
 
 
 class Segment(NamedTuple):
@@ -64,10 +72,22 @@ class Segment(NamedTuple):
             for number in range(layout.groups)
         ]
 
+    def weights(self, words: Sequence[Value]) -> list[Value]:
+        """In fp32, four in each vector."""
+        if (format := self.layout.format).codes:
+            return [group.weight(quad.bitcast(UINT8)) for group in self.groups(words) for quad in group.quads]
+        fours = (concatenate(list(words[number * format.size :][: format.size])) for number in range(QUADS))
+        return [_as_float(four.bitcast(format.scale.dtype.raw), format.scale.dtype) for four in fours]
+
     def weight(self, row: Size, column: Size) -> Value:
         """One weight, at a cost that only rare reads can afford."""
-        k, groups = self.memory.address.builder, self.groups(self.load(row, column // UNIT))
-        place = k.value(column % UNIT, INT32)
+        format, sections = self.layout.format, self.layout.sections
+        if not format.codes:
+            byte = column % UNIT * format.size
+            start = byte // MAX_ACCESS_BYTES * sections[1].start + sections[0].offset(row, column // UNIT)
+            return (self.memory + start + byte % MAX_ACCESS_BYTES).as_type(format.scale.dtype)[0]
+        groups = self.groups(self.load(row, column // UNIT))
+        place = groups[0].scale.builder.value(column % UNIT, INT32)
         shift = (place & 3).to(UINT32) * 8
         weights = [group.weight(quad >> shift & 0xFF) for group in groups for quad in group.quads]
         return select(place >> 2, weights)
@@ -93,8 +113,7 @@ class Segment(NamedTuple):
         for factor in layout.factors:
             dtype, number = factor.dtype, group % layout.blocks * len(layout.floats) + layout.floats.index(factor.start)
             word, bit = divmod(number * dtype.bits, 32)
-            bits = (floats[word] >> bit).to(dtype.raw)
-            value = conversions.upcast(bits, dtype) if dtype.is_storage else bits.bitcast(dtype)
+            value = _as_float((floats[word] >> bit).to(dtype.raw), dtype)
             value = value if factor.times == 1 else value * factor.times
             if (field := factor.multipliers) and multipliers is not None:
                 unsigned = multipliers >> shift & (1 << field.bits) - 1
@@ -102,6 +121,10 @@ class Segment(NamedTuple):
                 shift += field.bits
             factors.append(value)
         return factors[0], factors[1] if factors[1:] else None
+
+
+def _as_float(bits: Value, dtype: DType) -> Value:
+    return conversions.upcast(bits, dtype) if dtype.is_storage else bits.bitcast(dtype)
 
 
 def select(number: Value, values: Sequence[Value]) -> Value:
@@ -130,12 +153,11 @@ class Registers:
     """A unit on its way from a load to its use. It may be of any of the segments."""
 
     def __init__(self, k: KernelBuilder, segments: Sequence[Segment]) -> None:
-        counts = (sum(-(-section.nbytes // 4) for section in each.layout.sections) for each in segments)
-        self._words = [k.variable(0, UINT32, lanes=1) for _ in range(max(counts))]
+        self._words = [k.variable(0, UINT32, lanes=1) for _ in range(max(each.layout.words for each in segments))]
 
     def load(self, segment: Segment, row: Size, unit: Size) -> None:
         for variable, word in zip(self._words, segment.load(row, unit), strict=False):
             variable.set(word)
 
-    def groups(self, segment: Segment) -> list[Group]:
-        return segment.groups([word.get() for word in self._words])
+    def words(self, segment: Segment) -> list[Value]:
+        return [word.get() for word in self._words[: segment.layout.words]]

@@ -48,8 +48,8 @@ class Gemm:
     #: From a batch, a row and a column to an index of the result, and the order in which that is made.
     result_index: Callable[[Index, Index, Index], Index]
     order: Order
-    #: The type that the right operand is decoded to, if it is quantised and the left one is stored so too.
-    decoded: DType | None = None
+    #: For a right operand with a stager of its own: it takes the left one's type if that is among these, and else fp32.
+    decoded: tuple[DType, ...] | None = None
     #: What to tune for, in place of the guess.
     likely_rows: int | None = None
     may_split: bool = True
@@ -61,7 +61,9 @@ class Gemm:
         extents = tiling.Extents(*(guess(product(shape)) for shape in shapes))
         extents = extents._replace(rows=self.likely_rows or extents.rows)
         # How an activation is stored is settled only when the kernel is built.
-        given = [self.decoded or read.tensor.dtype for read in reads[:2]]
+        given = (
+            [read.tensor.dtype for read in reads[:2]] if self.decoded is None else [*self.decoded, FLOAT32, FLOAT32][:2]
+        )
         likely = next(([each] * 2 for each in given if each in HALF_TYPES), given)
         max_splits = tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents) if self.may_split else 1
         # A result that is larger than the guess fills the device with fewer.
@@ -70,7 +72,10 @@ class Gemm:
         has_few_weights = reads[1].tensor.is_constant and extents.columns * extents.depth <= _MAX_PREFETCHED
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
-            mma_kind = tiling.mma_for(gpu, dtype, sources[0].storage, self.decoded or sources[1].storage)
+            stored = [x.storage for x in sources[:2]]
+            if self.decoded is not None:
+                stored[1] = stored[0] if stored[0] in self.decoded else FLOAT32
+            mma_kind = tiling.mma_for(gpu, dtype, *stored)
             tile = tiling.choose_tile(gpu, mma_kind, extents, max_splits)
             blocks = ceil_divide(product(self.depth), tile.depth * splits)
             # Local memory that is never filled would only keep other groups off the core.
