@@ -17,12 +17,12 @@ from tensorkiln import ops
 from tensorkiln.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array, DType
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontends.decoder.description import Stored
+from tensorkiln.frontends.decoder.encoding import quantize_blocks
 from tensorkiln.frontends.decoder.fields import Fields
 from tensorkiln.frontends.onnx.file.protos import AttributeProto, GraphProto, TensorProto
 from tensorkiln.frontends.onnx.file.tensors import Storage
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.quantized.blocks import BlockWeight
-from tensorkiln.ops.quantized.encoding import quantize_blocks
 from tensorkiln.ops.quantized.formats import FORMATS
 from tensorkiln.ops.quantized.weight_only import integer_weight, pack_codes
 
