@@ -28,7 +28,7 @@ help:
 	@echo "make test-all    those, and other targets, emulators, Wine, Ray and the browser (see .ci/run)"
 	@echo "make test-large  the tests on real models, downloaded or exported on first use"
 	@echo "make stress      random graphs, damaged files, many threads, calls and models"
-	@echo "make test-install  install a wheel and the repository into clean environments, and use them"
+	@echo "make test-install  install a wheel and the repository into clean environments, with each extra, and use them"
 	@echo "make test-floors   use the oldest dependencies that pyproject.toml allows"
 	@echo "make test-wine   tests and real models on Windows Python, under Wine (see tools/wine-python)"
 	@echo "make test-intel-opencl  the device tests on Intel's OpenCL runtime for CPUs, which micromamba fetches"
@@ -53,8 +53,8 @@ test-large: $(VENV)/.installed-large
 stress: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m stress tests/stress
 
-test-install: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m large tests/packaging/test_installing.py
+test-install: $(VENV)/.installed-large
+	$(BIN)/python -m pytest -m large tests/packaging/test_installing.py tests/packaging/test_extras.py
 
 test-floors: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m large tests/packaging/test_floors.py

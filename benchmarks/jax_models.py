@@ -125,15 +125,10 @@ def measure(name: str, threads: int, seconds: float) -> Result:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jax_models", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(CASES)}")
-    parser.add_argument("--seconds", type=float, default=10, metavar="S", help="for each case (default: %(default)s)")
-    report.add_record_option(parser)
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"there is no case '{unknown[0]}'. Choose from: {', '.join(CASES)}.")
+    names, arguments = report.parse_cases(parser, CASES, seconds=10)
     # XLA takes every core that the process may use, so `taskset` is what sets the threads of both.
     threads = usable_cores()
-    results = [measure(name, threads, arguments.seconds) for name in arguments.cases or CASES]
+    results = [measure(name, threads, arguments.seconds) for name in names]
     return report.finish(
         "jax_models", LEGEND, results, peers=["jax", "flax"], machine=arguments.record, threads=threads
     )

@@ -54,15 +54,10 @@ def measure(name: str, threads: int, seconds: float) -> Result:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.keras_models", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(NETWORKS)}")
-    parser.add_argument("--seconds", type=float, default=12, metavar="S", help="for each case (default: %(default)s)")
-    report.add_record_option(parser)
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.cases if name not in NETWORKS]:
-        parser.error(f"there is no case '{unknown[0]}'. Choose from: {', '.join(NETWORKS)}.")
+    names, arguments = report.parse_cases(parser, NETWORKS, seconds=12)
     # XLA takes every core that the process may use, so `taskset` is what sets the threads of all.
     threads = usable_cores()
-    results = [measure(name, threads, arguments.seconds) for name in arguments.cases or NETWORKS]
+    results = [measure(name, threads, arguments.seconds) for name in names]
     peers = ["keras", "tensorflow", "tensorflow-cpu"]
     return report.finish("keras_models", LEGEND, results, peers=peers, machine=arguments.record, threads=threads)
 

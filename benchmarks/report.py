@@ -6,7 +6,7 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
@@ -81,6 +81,19 @@ def write_records(new: Iterable[Record], file: Path = RESULTS) -> None:
 def add_record_option(parser: argparse.ArgumentParser) -> None:
     purpose = f"write the figures to {RESULTS.name}, as those of the machine with this name, such as 'Zen 5'"
     parser.add_argument("--record", metavar="MACHINE", help=purpose)
+
+
+def parse_cases(
+    parser: argparse.ArgumentParser, cases: Collection[str], seconds: float
+) -> tuple[list[str], argparse.Namespace]:
+    """Adds what a benchmark of named cases takes, and gives the chosen cases with all the arguments."""
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(cases)}")
+    parser.add_argument("--seconds", type=float, default=seconds, metavar="S", help="for each (default: %(default)s)")
+    add_record_option(parser)
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.cases if name not in cases]:
+        parser.error(f"there is no case '{unknown[0]}'. Choose from: {', '.join(cases)}.")
+    return arguments.cases or list(cases), arguments
 
 
 def finish(

@@ -105,14 +105,9 @@ def measure(name: str, threads: int, seconds: float) -> Result:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tflite_models", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(CASES)}")
     parser.add_argument("--threads", type=int, default=2, metavar="N", help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=5, metavar="S", help="for each case (default: %(default)s)")
-    report.add_record_option(parser)
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.cases if name not in CASES]:
-        parser.error(f"there is no case '{unknown[0]}'. Choose from: {', '.join(CASES)}.")
-    results = [measure(name, arguments.threads, arguments.seconds) for name in arguments.cases or CASES]
+    names, arguments = report.parse_cases(parser, CASES, seconds=5)
+    results = [measure(name, arguments.threads, arguments.seconds) for name in names]
     return report.finish(
         "tflite_models", LEGEND, results, peers=["ai-edge-litert"], machine=arguments.record, threads=arguments.threads
     )

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import subprocess
 import sys
 
@@ -220,3 +221,9 @@ def test_as_a_module_with_one_message_and_no_traceback():
     result = subprocess.run(arguments, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr == "error: the model file 'absent.onnx' does not exist.\n"
+
+
+@pytest.mark.parametrize("name", ["run", "trace"])
+def test_a_missing_input_says_how_to_give_it(command, dense, name):
+    advice = re.search(r"or (--input \S+) for random values", command(name, dense, status=2).err)[1]
+    assert command(name, dense, *advice.split()).out

@@ -27,14 +27,6 @@ def run(*command, folder=CHECKOUT, status=0):
     return done.stdout + done.stderr
 
 
-@pytest.fixture(scope="module")
-def requirements(tmp_path_factory):
-    url, folder = f"git+{CHECKOUT.as_uri()}", tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", url, folder=folder)
-    (wheel,) = folder.glob("tensorkiln-*-py3-none-any.whl")
-    return {"wheel": wheel, "git": url}
-
-
 @pytest.fixture(
     scope="module",
     params=[(python, source) for python in PYTHONS for source in ("wheel", "git")],
@@ -83,9 +75,10 @@ def test_every_file_of_the_package_ships(installed):
     [
         ("torch", "import tensorkiln.torch", None),
         ("opencl", "kiln.compile('model.onnx', device='opencl')", "bench model.onnx --device opencl"),
+        ("serve", "import tensorkiln.serve", "serve model.onnx"),
         ("hub", "kiln.compile('hf:owner/repo/model.onnx')", "inspect hf:owner/repo/model.onnx"),
     ],
-    ids=["torch", "opencl", "hub"],
+    ids=["torch", "opencl", "serve", "hub"],
 )
 def test_a_missing_extra_says_what_to_install(extra, code, command, installed):
     advice = f"tensorkiln[{extra}]"

@@ -35,6 +35,22 @@ def given_feeds(model: Model, arguments: Sequence[str] | None, file: Path | None
     return feeds
 
 
+def required_feeds(model: Model, arguments: Sequence[str] | None, file: Path | None) -> dict[str, Array]:
+    """The same, for a command that makes up no input."""
+    feeds = given_feeds(model, arguments, file)
+    if missing := [port for port in model.inputs if port.name not in feeds and not port.is_optional]:
+        first, subject = missing[0], "input {} is" if len(missing) == 1 else "inputs {} are"
+        ways = f"--input {first.name}=FILE.{'npy' if first.holds_numbers else 'json'}"
+        if first.holds_numbers and first.shape:
+            sizes = (_made_up_size(axis) if isinstance(size, str) else size for axis, size in enumerate(first.shape))
+            ways += f", or --input {first.name}={'x'.join(map(str, sizes))} for random values"
+        raise InputError(
+            f"{subject.format(', '.join(map(str, missing)))} missing.\n"
+            f"Give each as in {ways}. --inputs FILE.npz gives them all."
+        )
+    return feeds
+
+
 def input_files(model: Model, arguments: Sequence[str] | None, file: Path | None) -> list[Path]:
     """What `given_feeds` may read."""
     names = [port.name for port in model.inputs]
@@ -54,9 +70,7 @@ def with_made_up_inputs(model: Model, feeds: Mapping[str, Array]) -> dict[str, A
     for port in model.inputs:
         if port.name not in feeds:
             shape = tuple(
-                sizes.setdefault(size, _DEFAULT_SIZE if axis else _DEFAULT_BATCH_SIZE)
-                if isinstance(size, str)
-                else size
+                sizes.setdefault(size, _made_up_size(axis)) if isinstance(size, str) else size
                 for axis, size in enumerate(port.shape)
             )
             if not port.holds_numbers:
@@ -66,6 +80,10 @@ def with_made_up_inputs(model: Model, feeds: Mapping[str, Array]) -> dict[str, A
             complete[port.name] = random_array(port.name, shape, DType.of(port.dtype))
             note(f"Made up input '{port.name}': random {np.dtype(port.dtype)} {shape_text(shape)}")
     return complete
+
+
+def _made_up_size(axis: int) -> int:
+    return _DEFAULT_SIZE if axis else _DEFAULT_BATCH_SIZE
 
 
 def random_array(name: str, shape: tuple[int, ...], dtype: DType) -> Array:

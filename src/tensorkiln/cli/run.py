@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 from tensorkiln.cli import arguments
-from tensorkiln.cli.feeds import check_writable_kind, given_feeds, input_files, write_arrays
+from tensorkiln.cli.feeds import check_writable_kind, input_files, required_feeds, write_arrays
 from tensorkiln.cli.output import print_json, print_table, say, shape_text
 from tensorkiln.dtypes import Array
 from tensorkiln.frontends.source import Source
@@ -49,7 +49,7 @@ def run(
     compiled = arguments.open_model(source, options, config)
     if output:
         check_writable_kind(output, len(compiled.outputs))
-    results = _arrays_in(compiled.run(given_feeds(compiled, inputs, inputs_file)))
+    results = _arrays_in(compiled.run(required_feeds(compiled, inputs, inputs_file)))
     if output:
         check_destination(output, [*source.paths, *input_files(compiled, inputs, inputs_file)])
         write_arrays(output, results)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln.cli import arguments
-from tensorkiln.cli.feeds import given_feeds, input_files, write_arrays
+from tensorkiln.cli.feeds import input_files, required_feeds, write_arrays
 from tensorkiln.cli.output import FOUND_A_FAULT, note, print_json, print_table, say, shape_text
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.diagnostics.statistics import Summary
@@ -67,7 +67,7 @@ def trace(
     )
     source = Source.of(model)
     compiled = arguments.open_model(source, options, config)
-    tracer = compiled.specializer.tracer(given_feeds(compiled, inputs, inputs_file), stop_after)
+    tracer = compiled.specializer.tracer(required_feeds(compiled, inputs, inputs_file), stop_after)
     result = tracer.trace(keep or (), every_node=every_node)
     tensors = [
         *((role, *tensor) for role, listed in tracer.hook.at_stop.items() for tensor in listed),
