@@ -190,15 +190,9 @@ def measure(name: str, threads: int, seconds: float) -> list[Result]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.classical", description=__doc__)
-    add = parser.add_argument
-    add("cases", nargs="*", default=[*CASES], metavar="CASE", help=f"default: {' '.join(CASES)}")
-    add("--threads", type=int, default=usable_cores(), metavar="N", help="for every engine (default: %(default)s)")
-    add("--seconds", type=float, default=3, metavar="S", help="for each case and size (default: %(default)s)")
-    report.add_record_option(parser)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - CASES.keys():
-        parser.error(f"there is no case '{unknown.pop()}'")
-    results = [result for name in arguments.cases for result in measure(name, arguments.threads, arguments.seconds)]
+    parser.add_argument("--threads", type=int, default=usable_cores(), metavar="N", help="default: %(default)s")
+    names, arguments = report.parse_cases(parser, CASES, seconds=3)
+    results = [result for name in names for result in measure(name, arguments.threads, arguments.seconds)]
     setting = {"peers": [REFERENCE], "machine": arguments.record, "threads": arguments.threads}
     return report.finish("classical", LEGEND, results, **setting)
 

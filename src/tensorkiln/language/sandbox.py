@@ -139,11 +139,9 @@ class _Charging(NodeTransformer):
             node.iter = _through("_counted", node.iter)
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_through("_charged", part) for part in node.nodes]
-        elif (
-            isinstance(node, nodes.List | nodes.Dict)
-            or (isinstance(node, nodes.Tuple) and node.ctx == "load")
-            or (isinstance(node, nodes.Name) and node.ctx == "load" and node.name in ("varargs", "kwargs"))
-        ):
+        elif isinstance(node, nodes.List | nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load"):
+            return _through("_charged", node)
+        elif isinstance(node, nodes.Name) and node.ctx == "load" and node.name in ("varargs", "kwargs"):
             return _through("_charged", node)
         return node
 

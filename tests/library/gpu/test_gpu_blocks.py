@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT32
 from tensorkiln.library.gpu.blocks.layout import Layout
 from tensorkiln.ops.quantized.blocks import block_matmul
 from tensorkiln.ops.quantized.formats import FORMATS, integer_format
 from tests.library.cpu.test_blocks import CASES, exact_rows, weight
-from tests.library.gpu.block_checks import check_exact, check_format, check_layer, check_rows, launched
+from tests.library.gpu.block_checks import check_exact, check_format, check_layer, check_rows, launched, layer
 from tests.library.gpu.direct import Scheduled
 from tests.library.gpu.kernel_cases import FAST_TF32, MANY_CORES, ONE_CORE, SMALL, UNITS
 
