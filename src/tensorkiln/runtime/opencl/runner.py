@@ -29,6 +29,7 @@ from tensorkiln.runtime.runner import Runner
 
 #: Gives a device tensor for the kernels to write, an array to copy the output to, or None.
 AnyProvider = Callable[[int, Shape], Any]
+Launcher = Callable[[Sequence[DeviceTensor]], list[Any]]
 
 _shape_of, _address_of = attrgetter("shape"), attrgetter("address")
 
@@ -95,13 +96,33 @@ class DeviceRunner(Runner):
                     return self._enqueue(context, inputs, addresses, None)
             return self._run_fully(context, queue, inputs, provider, instruments, state_buffers, keep)
         except BaseException:
-            # Transfers that are still queued name arrays that are about to go.
-            with suppress(DeviceError):
-                context.forget_faults()
-                queue.finish()
+            _recover(context)
             raise
         finally:
             self.idle_contexts.append(context)
+
+    def launcher(self, shapes: tuple[Shape, ...]) -> Launcher | None:
+        """`run` with `keep` at its cheapest, for shapes that have run before. It reads only the inputs' addresses."""
+        if not self._is_plain or (known := self._shape_cache.get(shapes)) is None:
+            return None
+        idle, makers, words = self.idle_contexts, known.makers, known.words
+        write_ports, ports_at = self._write_ports, self._ports_at
+
+        def launch(inputs: Sequence[DeviceTensor]) -> list[Any]:
+            context = self._take_context()
+            try:
+                outputs = list(map(call, makers))
+                write_ports(context.words, ports_at, *map(_address_of, inputs), *map(_address_of, outputs), words)
+                if self._enter(context.address):
+                    raise self._failure(context)
+                return outputs
+            except BaseException:
+                _recover(context)
+                raise
+            finally:
+                idle.append(context)
+
+        return launch
 
     @contextmanager
     def with_timing_log(self, timing_log: TimingLog) -> Iterator[Runner]:
@@ -219,3 +240,10 @@ class DeviceRunner(Runner):
 
         context.serve(Field.AGE_OTHERS, age)
         return context
+
+
+def _recover(context: DeviceContext) -> None:
+    """After a call that failed. Transfers that are still queued name arrays that are about to go."""
+    with suppress(DeviceError):
+        context.forget_faults()
+        context.slots.queue.finish()

@@ -29,7 +29,7 @@ _NOT_DECOMPOSED = """
 
 def start() -> None:
     ocl_device()
-    kernels: dict[OpOverload, Kernel] = {overload: partial(_call, overload) for overload in _compiled_directly()}
+    kernels: dict[OpOverload, Kernel] = {overload: _made_on_first_call(overload) for overload in _compiled_directly()}
     kernels |= {overload: privateuse1.as_on_cpu(overload) for overload in map(overload_named, _VIEWS.split())}
     kernels |= optimizers.kernels() | {
         aten.empty.memory_format: copies.empty,
@@ -72,6 +72,18 @@ def _is_view_in_disguise(name: str) -> bool:
 
 def _call(overload: OpOverload, /, *positional: Any, **named: Any) -> Any:
     return _kernel_for(overload)(*positional, **named)
+
+
+def _made_on_first_call(overload: OpOverload) -> Kernel:
+    """Like `_call`, but spares each call the hash of an overload, which is written in Python."""
+    kernel = None
+
+    def call(*positional: Any, **named: Any) -> Any:
+        nonlocal kernel
+        kernel = kernel or _kernel_for(overload)
+        return kernel(*positional, **named)
+
+    return call
 
 
 @cache

@@ -76,6 +76,13 @@ class Layout:
         memory.device.queue.copy(aligned.address, memory.address + start, self.nbytes)
         return aligned
 
+    def locate(self, tensor: Any) -> DeviceTensor:
+        """As `load`, for a reader that needs only the address."""
+        if not self.is_dense or tensor.storage_offset():
+            return self.load(tensor)
+        memory: DeviceTensor = tensor.untyped_storage().memory
+        return memory
+
     def store(self, tensor: Any, value: DeviceTensor, *, is_spare: bool = True) -> None:
         """If nothing else needs the value, the tensor may take over its memory."""
         storage = tensor.untyped_storage()

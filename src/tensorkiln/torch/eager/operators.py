@@ -10,16 +10,18 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tensorkiln.dtypes import FLOAT64
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontends.torch.builder import new_seed
+from tensorkiln.frontends.torch.checks import as_in_eager
 from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.translation import UnsupportedNodesError, operator_name
+from tensorkiln.runtime.opencl.runner import Launcher
 from tensorkiln.runtime.torch_tensors import as_array, check_tensor, dtype_of
 from tensorkiln.torch.eager import backlog, decompositions, fallback, memory, specialization
 from tensorkiln.torch.eager.memory import Layout, Order, Shape, Wrapping
@@ -37,7 +39,21 @@ _MAX_CACHE_ENTRIES = 4096
 _SEED_TYPE = np.dtype(np.int64)
 
 
-@dataclass(frozen=True, slots=True)
+class _Source(NamedTuple):
+    """Where an input of a program comes from."""
+
+    #: Among the call's operands.
+    place: int
+    load: Callable[[Any], Any]
+    #: The same, if only the address need be right.
+    locate: Callable[[Any], Any]
+
+    @staticmethod
+    def of(place: int, load: Callable[[Any], Any]) -> _Source:
+        return _Source(place, load, load)
+
+
+@dataclass(slots=True)
 class _Binding:
     """A program, and how to feed it the calls of one signature."""
 
@@ -46,14 +62,22 @@ class _Binding:
     interface: Interface
     #: The numbers that are constants in it, by their indices among the call's operands.
     constants: dict[int, Any]
-    #: For each input, the index of the operand that it comes from, and the function that loads it.
-    sources: list[tuple[int, Callable[[Any], Any]]]
+    sources: list[_Source]
     #: For each mutated tensor, its index among the operands and its layout.
     destinations: list[tuple[int, Layout]]
     #: The metadata of the fresh results, unless it depends on elements.
     results: list[Wrapping] | None
+    #: Set after the first launch, if the operator does no more than give one fresh tensor.
+    launcher: Launcher | None = None
 
     def run(self, operands: list[Any]) -> Any:
+        # On a fast GPU, a model of many small operators waits for nothing but this path.
+        if self.launcher and self.results and not (backlog.waiting or hooks):
+            try:
+                (value,) = self.launcher([locate(operands[place]) for place, _, locate in self.sources])
+            except InputError as error:
+                raise as_in_eager(error) from None
+            return self.results[0].tensor(value)
         if self.interface.is_random:
             operands.append(new_seed())
         if (backlog.waiting or not self.program.is_built) and self._may_wait():
@@ -75,10 +99,12 @@ class _Binding:
 
     def _launch(self, operands: Sequence[Any]) -> list[Any]:
         """Gives the fresh results."""
-        model, inputs = self.program.model, [load(operands[index]) for index, load in self.sources]
+        model, inputs = self.program.model, [load(operands[place]) for place, load, _ in self.sources]
         if self.interface.is_random:
             inputs.append(memory.scalar(operands[-1], _SEED_TYPE))
         outputs = execute(model, inputs, keep=True, operator=self.operator)
+        if self.interface.returned == len(inputs) and len(outputs) == 1 and not self.interface.is_random:
+            self.launcher = self.program.launcher(inputs)
         for index, layout in self.destinations:
             layout.store(operands[index], outputs.pop(0))
         return outputs
@@ -91,7 +117,7 @@ class _Binding:
     def _returned(self, part: Any, operands: Sequence[Any], fresh: Sequence[torch.Tensor]) -> Any:
         if type(part) is not int:
             return part and [self._returned(each, operands, fresh) for each in part]
-        return operands[self.sources[part][0]] if part < len(self.sources) else fresh[part - len(self.sources)]
+        return operands[self.sources[part].place] if part < len(self.sources) else fresh[part - len(self.sources)]
 
 
 class EagerOperator:
@@ -178,7 +204,7 @@ class EagerOperator:
         _check_types(given)
         is_elementwise = bool(self._function) or torch.Tag.pointwise in self._overload.tags
         flattened = _common_layout(given) if is_elementwise else None
-        sources: list[tuple[int, Callable[[Any], Any]]] = []
+        sources: list[_Source] = []
         layouts: dict[int, Layout] = {}
         shapes: list[Shape] = []
         indices = iter(range(len(operands)))
@@ -189,10 +215,12 @@ class EagerOperator:
             if isinstance(value, torch.Tensor):
                 order = memory.order_of(value)
                 layout = Layout.of(value, order, is_flat=(is_flat := bool(flattened and order)))
-                if not value.is_cpu:
+                if value.is_cpu:
+                    sources.append(_Source.of(next(indices), partial(_from_host, order, layout)))
+                else:
                     layouts[len(sources)] = layout
                     layout.prepare()
-                sources.append((next(indices), partial(_from_host, order, layout) if value.is_cpu else layout.load))
+                    sources.append(_Source(next(indices), layout.load, layout.locate))
                 shapes.append(shape := layout.seen)
                 if is_elementwise or is_static:
                     sizes = shape if is_static else (None,) * len(shape)
@@ -200,12 +228,12 @@ class EagerOperator:
                 fixed = specialization.fixed_sizes(self._overload, name, shape, order)
                 return AbstractInput(value.dtype, order, fixed, specialization.magnitude(shape))
             if name in _SIZES and type(value) is int and not is_static:
-                sources.append((0, lambda _: sizes_as_tensor(value)))
+                sources.append(_Source.of(0, lambda _: sizes_as_tensor(value)))
                 shapes.append((value, 0))
                 return AbstractInput(torch.uint8, None, (None, 0))
             if _is_number(value, self._takes_number[name]) and (index := next(indices)) not in constants:
                 dtype = _number_type(value, given)
-                sources.append((index, partial(memory.scalar, dtype=dtype_of(dtype).numpy)))
+                sources.append(_Source.of(index, partial(memory.scalar, dtype=dtype_of(dtype).numpy)))
                 shapes.append(())
                 return AbstractInput(dtype, None, ())
             return torch.device("cpu") if isinstance(value, torch.device) else value
@@ -217,7 +245,7 @@ class EagerOperator:
         interface, program = self._program_for(arguments, shapes)
         if not layouts.keys() >= set(interface.changed):
             raise UnsupportedError("it changes a tensor that is on the CPU")
-        destinations = [(sources[index][0], layouts[index]) for index in interface.changed]
+        destinations = [(sources[index].place, layouts[index]) for index in interface.changed]
         results = _wrappings(interface, shapes, flattened)
         return _Binding(self._overload, program, interface, constants, sources, destinations, results)
 

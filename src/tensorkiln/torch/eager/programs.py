@@ -29,6 +29,7 @@ from tensorkiln.runtime.context import Context
 from tensorkiln.runtime.opencl import tensors, variants
 from tensorkiln.runtime.opencl.code import KernelCode
 from tensorkiln.runtime.opencl.programs import Build
+from tensorkiln.runtime.opencl.runner import DeviceRunner, Launcher
 from tensorkiln.runtime.runner import Runner, RunnerGroup
 from tensorkiln.targets import gpus
 from tensorkiln.torch.eager.device import ocl_device, ocl_options
@@ -71,6 +72,14 @@ class Program:
         self.is_built = True
         _programs.add(self)
         return model
+
+    def launcher(self, inputs: Sequence[Any]) -> Launcher | None:
+        """For more calls like one that has just run on these inputs."""
+        runner = self.model.specializer.executable.runner
+        assert isinstance(runner, DeviceRunner)
+        if not all(type(each) is tensors.DeviceTensor for each in inputs):
+            return None
+        return runner.launcher(tuple(each.shape for each in inputs))
 
 
 class _CommonBuild(Build):
