@@ -298,7 +298,7 @@ class OutputBuffers:
             if name not in numbers:
                 raise InputError(unknown_name(name, "output", ports))
             _check_output_buffer(ports[numbers[name]], array, device)
-        self._arrays = {numbers[name]: array for name, array in arrays.items()}
+        self._arrays: dict[int, Any] = {numbers[name]: array for name, array in arrays.items()}
         self._given = {numbers[name]: given for name, given in out.items()}
         self._donated: set[int] = set()
         #: For each output, the inputs that its array may overlap.
@@ -314,13 +314,13 @@ class OutputBuffers:
 
     def donate(self, described: Sequence[InputInfo]) -> dict[int, Any]:
         """State buffers for the inputs that are given as the very memory of the outputs that update them."""
-        state_buffers = {}
+        state_buffers, kind = {}, DeviceStateBuffer if self._device else StateBuffer
         for number, (source, *others) in self._overlaps.items():
             alias, array, given = described[source].get("room"), self._arrays[number], self._inputs[source]
             if others or not alias or alias["output"] != number or array.shape != given.shape:
                 continue
             if given.ndim == len(described[source]["shape"]) and self._is_in_place(array, given):
-                state_buffers[source] = (DeviceStateBuffer if self._device else StateBuffer)(array, alias["axis"])
+                state_buffers[source] = kind(array, alias["axis"])
                 self._donated.add(number)
         return state_buffers
 

@@ -18,7 +18,7 @@ from tensorkiln.ops.indexing import Scatter
 from tensorkiln.schedule.buffer_assignment import BufferAssignment, ScheduleContext, cost_of, find_folded, guessed_cost
 from tensorkiln.schedule.epilogue import FusedEpilogue
 from tensorkiln.schedule.fusion import Fusion, is_sole_update
-from tensorkiln.schedule.in_place import Aliasing, Update, find_updates
+from tensorkiln.schedule.in_place import Aliasing, Chain, Update, find_updates
 from tensorkiln.schedule.kernel_cache import Built, Writes
 from tensorkiln.schedule.layout import any_index, new_stored, offset_in, with_alias
 from tensorkiln.schedule.operands import FusedAccessor, FusedKernel, ResultAccessor
@@ -47,7 +47,7 @@ class Scheduler(BufferAssignment):
         self._fusion = Fusion(nodes, self._plans, folded, self._kept, context.processor.fusion_limit())
         #: The donated inputs that are updated in place.
         self.updated = find_updates(donated, self._fusion.sequence)
-        chains = *self.updated.values(), *self._aliased.values()
+        chains: list[Chain | Aliasing] = [*self.updated.values(), *self._aliased.values()]
         self._updates = {node: update for chain in chains for node, update in chain.updates.items()}
         super().__init__(context, dict(zip(graph.inputs, inputs, strict=True)), folded, self._fusion.positions)
 

@@ -100,8 +100,8 @@ class _FewRows:
         values, steps = head.values.pointer((*head.batch, block.start, 0)), ceil_divide(block.count, count)
         for step in k.loop(steps):
             keys = [block.start + sizes.minimum(step * count + n, block.count - 1) for n in range(count)]
-            for number in range(count):
-                self._prefetch(head.values, values, (tile * steps + step) * count + number, _likely_tiles(head.problem))
+            for n in range(count):
+                self._prefetch(head.values, values, (tile * steps + step) * count + n, _likely_tiles(head.problem))
             sums = [[k.variable(0, FLOAT32, lanes=k.width) for _ in keys] for _ in range(self._height)]
             for number in _unrolled(k, ceil_divide(depth, k.width)):
                 with k.vector(active=None if depth % k.width == 0 else depth - number * k.width) as lane:
@@ -176,7 +176,7 @@ class _FewRows:
         row = k.pointer(first.integer + stride * (number // pieces), first.dtype)
         lines = ceil_divide(x.shape[-1], line * pieces)
         for step in _unrolled(k, lines):
-            row.prefetch((number % pieces * lines + step) * line, level=2)
+            row.prefetch((number % pieces * lines + step) * line, level=1)
 
 
 def _unrolled(k: KernelBuilder, count: Size) -> Iterable[Size]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import FLOAT32, INT16, INT32
+from tensorkiln.dtypes import FLOAT32, INT16, INT32, UINT16
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, multiply_add, sqrt
 from tensorkiln.kernel.conversions import round_to_bf16
 from tensorkiln.library.cpu.gemm.microkernels import Microkernel, RegisterTile, take_steps
@@ -160,72 +160,53 @@ class Values:
                 sums.store(cell, multiply_add(sums.load(cell, lanes), rescales[vector], products[row][vector].get()))
 
 
-class _PackedValues(Values):
-    """Transposed, in 16 bits."""
+class Bfloat16Values(Values):
+    """Transposed, since a matrix unit takes whole rows."""
 
     def __init__(
         self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel, needed: Chunk
     ) -> None:
         super().__init__(k, values, batch)
-        self._microkernel, self._needed, (count, depth) = microkernel, needed, values.shape[-2:]
+        self._microkernel, (count, depth) = microkernel, values.shape[-2:]
         #: Keys are taken in multiples of this.
         self._multiple = packed_multiple(_tile_like(k, microkernel, 1))
         self._stride = row_stride(round_up(count, self._multiple), microkernel.left)
         self._rows = k.scratch(microkernel.left, (depth + SPARE_ROWS) * self._stride)
+        rows = self._rows.raw + needed.start
         for at in k.loop(depth):
-            clear(k, self._rows.raw + (at * self._stride + needed.start + needed.count), -needed.count % self._multiple)
-
-    def _pack(self, encode: Callable[[Size, Value], Value]) -> None:
-        """`encode(key, values)` gives 16-bit codes."""
-        rows, values, first = self._rows.raw, self._values, self._needed.start
-
-        def load(number: Size, at: Size) -> Value:
-            return values[*self._batch, first + number, at]
+            clear(k, rows + (at * self._stride + needed.count), -needed.count % self._multiple)
 
         def keep(number: Size, at: Size, value: Value) -> None:
-            rows[at * self._stride + first + number] = encode(first + number, value).bitcast(rows.dtype)
+            rows[at * self._stride + number] = round_to_bf16(value).bitcast(rows.dtype)
 
-        copy_transposed(self._k, self._needed.count, values.shape[-1], load, keep)
-
-    def _multiply(self, tile: RegisterTile, block: Chunk, code: ByKey, out: Pointer, *, adds: bool) -> None:
-        """`code` is asked for the keys that fill up the last step, too."""
-        k, tile, word = self._k, _tile_like(self._k, self._microkernel, tile.vectors), self._microkernel.word
-        panel, steps = k.scratch(tile.left, BLOCK_KEYS * tile.columns), round_up(block.count, self._multiple) // word
-        for step in k.loop(steps):
-            for vector in range(tile.vectors):
-                codes = [code(step * word + place, vector) for place in range(word)]
-                store_words(panel + (step * tile.columns + vector * tile.lanes) * word, codes)
-        for number in k.loop(ceil_divide(self._values.shape[-1], tile.rows)):
-            left = [self._rows + ((number * tile.rows + row) * self._stride + block.start) for row in range(tile.rows)]
-            _multiply(k, tile, left, panel, steps, out + number * tile.rows * tile.columns, adds=adds)
-
-    def _fill_up(self, tile: RegisterTile, block: Chunk, scores: Pointer, number: float) -> None:
-        for position in self._k.vectors(-block.count % self._multiple * tile.columns):
-            scores[block.count * tile.columns + position] = number
-
-
-class Bfloat16Values(_PackedValues):
-    def __init__(
-        self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel, needed: Chunk
-    ) -> None:
-        super().__init__(k, values, batch, microkernel, needed)
-        self._pack(lambda _, value: round_to_bf16(value))
+        copy_transposed(k, needed.count, depth, lambda number, at: values[*batch, needed.start + number, at], keep)
 
     def accumulate(
         self, tile: RegisterTile, block: Chunk, weight: ByKey, scores: Pointer, sums: Pointer, rescales: Sequence[Value]
     ) -> None:
-        for at in self._k.loop(self._values.shape[-1]):
+        k, tile, word = self._k, _tile_like(self._k, self._microkernel, tile.vectors), self._microkernel.word
+        width, depth = tile.columns, self._values.shape[-1]
+        for at in k.loop(depth):
             for vector, rescale in enumerate(rescales):
-                cell = at * tile.columns + vector * tile.lanes
+                cell = at * width + vector * tile.lanes
                 sums.store(cell, sums.load(cell, tile.lanes) * rescale)
-        self._fill_up(tile, block, scores, FLOAT32.lowest)
-        self._multiply(tile, block, lambda number, vector: round_to_bf16(weight(number, vector)), sums, adds=True)
+        for position in k.vectors(-block.count % self._multiple * width):
+            scores[block.count * width + position] = FLOAT32.lowest
+        panel, steps = k.scratch(tile.left, BLOCK_KEYS * width), round_up(block.count, self._multiple) // word
+        for step in k.loop(steps):
+            for vector in range(tile.vectors):
+                codes = [round_to_bf16(weight(step * word + place, vector)) for place in range(word)]
+                store_words(panel + (step * width + vector * tile.lanes) * word, codes)
+        for number in k.loop(ceil_divide(depth, tile.rows)):
+            left = [self._rows + ((number * tile.rows + row) * self._stride + block.start) for row in range(tile.rows)]
+            _multiply(k, tile, left, panel, steps, sums + number * tile.rows * width, adds=True)
 
 
-class Int16Values(_PackedValues):
+class Int16Values(Values):
     """Each key's values are scaled by their peak, which its weight takes on. So a masked key affects no other.
 
     Each query's weights for a block are then scaled by their sum, which by Hölder's inequality bounds the products'.
+    A word holds an element of two neighbouring keys' values. Words are broadcast, so they need no transposing.
     """
 
     _MAX_VALUE = 8191
@@ -234,16 +215,23 @@ class Int16Values(_PackedValues):
     def __init__(
         self, k: KernelBuilder, values: Accessor, batch: Index, microkernel: Microkernel, needed: Chunk
     ) -> None:
-        super().__init__(k, values, batch, microkernel, needed)
-        count, depth = values.shape[-2:]
-        self._peaks, lanes = k.scratch(FLOAT32, count), k.lanes_for(depth)
-        for key in k.loop(needed.start + needed.count, start=needed.start):
+        super().__init__(k, values, batch)
+        (count, depth), self._microkernel = values.shape[-2:], microkernel
+        self._peaks, self._words = k.scratch(FLOAT32, count), k.scratch(INT32, (count + 1) // 2 * depth + SPARE_ROWS)
+        lanes, stop = k.lanes_for(depth), needed.start + needed.count
+        for key in k.loop(stop, start=needed.start):
             # As integers, magnitudes keep their order, and a NaN is the largest.
             peak = k.variable(k.constant(_MIN_PEAK, FLOAT32).bitcast(INT32), lanes=lanes)
             for at in k.vectors(depth, lanes=lanes):
                 peak.set(greater(abs(values[*batch, key, at]).bitcast(INT32), peak.get()))
             self._peaks[key] = fold_lanes(peak.get(), greater).bitcast(FLOAT32)
-        self._pack(lambda key, value: to_int16(value, self._MAX_VALUE / self._peaks[key]))
+        for pair in k.loop((stop + 1) // 2, start=needed.start // 2):
+            # A last key stands in for its partner, whose weight is zero.
+            keys = 2 * pair, sizes.minimum(2 * pair + 1, stop - 1)
+            factors = [self._MAX_VALUE / self._peaks[key] for key in keys]
+            for at in k.vectors(depth):
+                codes = (to_int16(values[*batch, key, at], factor) for key, factor in zip(keys, factors, strict=True))
+                self._words[pair * depth + at] = _word_of(*codes)
 
     def accumulate(
         self, tile: RegisterTile, block: Chunk, weight: ByKey, scores: Pointer, sums: Pointer, rescales: Sequence[Value]
@@ -256,23 +244,33 @@ class Int16Values(_PackedValues):
                 scores.store(number * width + vector * lanes, scaled)
                 peak.set(greater(scaled, peak.get()))
                 total.set(total.get() + scaled)
-        self._fill_up(tile, block, scores, 0)
+        for start in range(0, width, lanes):
+            scores.store(block.count * width + start, k.constant(0, FLOAT32, lanes))
         # An infinity makes a NaN here, as in a matmul.
         scales = [
             greater(peak.get() / INT16.highest, total.get() / self._MAX_WEIGHT_SUM + total.get() * 0)
             for peak, total in zip(peaks, totals, strict=True)
         ]
+        panel, steps = k.scratch(INT32, BLOCK_KEYS // 2 * width), (block.count + 1) // 2
+        for step in k.loop(steps):
+            for start, scale in zip(range(0, width, lanes), scales, strict=True):
+                pair = (scores.load((2 * step + place) * width + start, lanes) for place in (0, 1))
+                panel.store(step * width + start, _word_of(*(to_int16(x, 1 / scale) for x in pair)))
 
-        def code(number: Size, vector: int) -> Value:
-            return to_int16(scores.load(number * width + vector * lanes, lanes), 1 / scales[vector])
+        tile = _tile_like(k, self._microkernel, tile.vectors)
+        for number in k.loop(ceil_divide(depth, tile.rows)):
+            products, words = tile.zeros(k), self._words + (block.start // 2 * depth + number * tile.rows)
+            for step in k.loop(steps):
+                rows = [words + (step * depth + row) for row in range(tile.rows)]
+                self._microkernel.accumulate(k, tile, products, rows, panel + step * width, 1)
+            for row, vector in tile.cells():
+                cell = (number * tile.rows + row) * width + vector * lanes
+                product = products[row][vector].get().to(FLOAT32) * (scales[vector] / self._MAX_VALUE)
+                sums.store(cell, multiply_add(sums.load(cell, lanes), rescales[vector], product))
 
-        products = k.scratch(INT32, (depth + SPARE_ROWS) * width)
-        self._multiply(tile, block, code, products, adds=False)
-        for at in k.loop(depth):
-            for vector, (scale, rescale) in enumerate(zip(scales, rescales, strict=True)):
-                cell = at * width + vector * lanes
-                product = products.load(cell, lanes).to(FLOAT32) * (scale / self._MAX_VALUE)
-                sums.store(cell, multiply_add(sums.load(cell, lanes), rescale, product))
+
+def _word_of(low: Value, high: Value) -> Value:
+    return low.bitcast(UINT16).to(INT32) | high.to(INT32) << 16
 
 
 def _tile_like(k: KernelBuilder, microkernel: Microkernel, vectors: int) -> RegisterTile:
