@@ -259,12 +259,19 @@ def fold_lanes(x: Value, combine: Callable[[Value, Value], Value], lanes: int = 
 
 
 def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
-    """Lane `n` is the horizontal reduction of vector `n`. There are as many vectors as lanes."""
-    lanes = run = len(vectors)
-    while (run := run // 2) >= 1:
-        low = [lane for lane in range(2 * lanes) if not lane & run]
+    """Lane `n` is the horizontal reduction of vector `n`. There are as many vectors as lanes.
+
+    Each round combines neighbours. The first two have most of the work, and stay within four lanes, where shuffles are
+    quick.
+    """
+    lanes = len(vectors)
+    run = min(lanes, 4)
+    within = [side + start + n for start in range(0, lanes, run) for side in (0, lanes) for n in range(0, run, 2)]
+    across = [lane for lane in range(2 * lanes) if not lane & run]
+    for number in range(lanes.bit_length() - 1):
+        low, apart = (within, 1) if number < 2 else (across, run)
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [combine(shuffle(a, b, low), shuffle(a, b, [lane + run for lane in low])) for a, b in pairs]
+        vectors = [combine(shuffle(a, b, low), shuffle(a, b, [lane + apart for lane in low])) for a, b in pairs]
     return vectors[0]
 
 
