@@ -8,11 +8,22 @@ memory sees one sequential stream that never pauses, even between two heads.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from tensorkiln import sizes
 from tensorkiln.dtypes import BOOL, FLOAT32, INT32
-from tensorkiln.kernel import KernelBuilder, Pointer, Value, fold_lanes, greater, math, multiply_add, shuffle, where
+from tensorkiln.kernel import (
+    KernelBuilder,
+    Pointer,
+    Value,
+    fold_each,
+    fold_lanes,
+    greater,
+    math,
+    multiply_add,
+    shuffle,
+    where,
+)
 from tensorkiln.library import online_softmax
 from tensorkiln.library.attention import Problem, within_range
 from tensorkiln.library.cpu.attention.head import CpuHead
@@ -112,7 +123,7 @@ class _FewRows:
                         for own, query in zip(sums, queries, strict=True):
                             own[column].set(multiply_add(query, loaded, own[column].get()))
             products = [each.get() for own in sums for each in own]
-            totals = _sum_each((products + products[-count:])[: k.width])
+            totals = fold_each((products + products[-count:])[: k.width], operator.add)
             for row in range(self._height):
                 own_totals = shuffle(totals, totals, range(row * count, (row + 1) * count))
                 self._scores.store((top + row) * BLOCK_KEYS + step * count, own_totals)
@@ -181,18 +192,3 @@ class _FewRows:
 
 def _unrolled(k: KernelBuilder, count: Size) -> Iterable[Size]:
     return range(count) if isinstance(count, int) and count <= _MAX_UNROLLED else k.loop(count)
-
-
-def _sum_each(vectors: Sequence[Value]) -> Value:
-    """Lane `n` is the sum of vector `n`'s lanes. There are as many vectors as lanes.
-
-    Each round adds neighbours. The first two have most of the work, and stay within 128 bits, where shuffles are quick.
-    """
-    lanes = len(vectors)
-    within = [side + start + lane for start in range(0, lanes, 4) for side in (0, lanes) for lane in (0, 2)]
-    across = [lane for lane in range(2 * lanes) if not lane & 4]
-    for number in range(lanes.bit_length() - 1):
-        low, apart = (within, 1) if number < 2 else (across, 4)
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [shuffle(a, b, low) + shuffle(a, b, [lane + apart for lane in low]) for a, b in pairs]
-    return vectors[0]
