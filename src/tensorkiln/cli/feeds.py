@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tensorkiln.cli import prompts
 from tensorkiln.cli.arguments import parse_shape
 from tensorkiln.cli.output import note, shape_text
 from tensorkiln.dtypes import FLOAT16, Array, DType
@@ -35,9 +36,8 @@ def given_feeds(model: Model, arguments: Sequence[str] | None, file: Path | None
     return feeds
 
 
-def required_feeds(model: Model, arguments: Sequence[str] | None, file: Path | None) -> dict[str, Array]:
-    """The same, for a command that makes up no input."""
-    feeds = given_feeds(model, arguments, file)
+def check_complete(model: Model, feeds: Mapping[str, Array]) -> None:
+    """For a command that makes up no input."""
     if missing := [port for port in model.inputs if port.name not in feeds and not port.is_optional]:
         first, subject = missing[0], "input {} is" if len(missing) == 1 else "inputs {} are"
         ways = f"--input {first.name}=FILE.{'npy' if first.holds_numbers else 'json'}"
@@ -48,7 +48,6 @@ def required_feeds(model: Model, arguments: Sequence[str] | None, file: Path | N
             f"{subject.format(', '.join(map(str, missing)))} missing.\n"
             f"Give each as in {ways}. --inputs FILE.npz gives them all."
         )
-    return feeds
 
 
 def input_files(model: Model, arguments: Sequence[str] | None, file: Path | None) -> list[Path]:
@@ -59,6 +58,8 @@ def input_files(model: Model, arguments: Sequence[str] | None, file: Path | None
 
 def with_made_up_inputs(model: Model, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """Adds random values for each input that is missing, and says so. Sizes of one name are made equal."""
+    if decoder := prompts.decoder_of(model):
+        return prompts.prompt_feeds(decoder, prompts.prompt_tokens(decoder, feeds, None, None, prompts.SHOWN_LENGTH))
     sizes = {
         name: size
         for port in model.inputs
