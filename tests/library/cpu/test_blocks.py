@@ -4,9 +4,14 @@ import numpy as np
 import pytest
 
 from tensorkiln import InputError, ops, targets
-from tensorkiln.dtypes import FLOAT16, FLOAT32, INT64
+from tensorkiln.dtypes import FLOAT16, FLOAT32, INT32, INT64
+from tensorkiln.library.cpu.gemm.blocks.microkernel import block_microkernel, dot_for, packing_for
+from tensorkiln.library.cpu.gemm.blocks.rows import Record, row_quantizer
 from tensorkiln.ops.quantized.blocks import BlockWeight, block_matmul, block_rows
 from tensorkiln.ops.quantized.formats import FORMATS, integer_format
+from tests.emulators.machines import running
+from tests.frontends.onnx.spelling import one_node
+from tests.kernel import harness
 from tests.library.networks import Compiled, random
 from tests.native_targets import native
 
@@ -70,6 +75,51 @@ def test_every_format(name):
 @pytest.mark.parametrize("name", KINDS_OF_CODES)
 def test_every_target(name, target):
     check_format(CASES[name], target)
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(targets.named("aarch64") not in harness.TARGETS, reason="needs AArch64, or QEMU")
+@pytest.mark.parametrize("target", ["aarch64", "aarch64-dotprod"])
+@pytest.mark.parametrize("name", [*KINDS_OF_CODES, "q4_k"])
+def test_arms_microkernels(name, target):
+    format, target, depth = FORMATS[name], targets.named(target), 512
+    packing, rows = packing_for(format, target), dot_for(format, target).rows
+    x, data, record = exact_rows(rows, depth), random_blocks(format, packing.columns, depth), Record.of(packing)
+    totals = harness.poisoned((rows, packing.columns), np.float32)
+
+    def multiply(k, x, panel, totals):
+        records, batches = k.scratch(INT32, rows * depth), depth // (k.width * record.strip)
+        for row in k.loop(rows):
+            own = records + row * record.words
+            k.call(row_quantizer(target, record), batches, rows * record.words, x + row * depth, own)
+        k.call(block_microkernel(target, format), rows, depth // format.elements, records, panel, totals)
+
+    harness.run(target, multiply, x, packing.reference(data), totals)
+    expected = x.astype(float) @ format.decode(data).T
+    np.testing.assert_allclose(totals, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("target", "level"), [("aarch64", 0), ("aarch64-i8mm", 4)])
+def test_a_whole_model_on_arm(target, level):
+    x, packed, scales = exact_rows(11, 96), random_blocks(FORMATS["q4_0"], 21, 96).reshape(21, 3, 18), random(21, 3)
+    attributes = {"K": 96, "N": 21, "block_size": 32, "accuracy_level": level, "domain": "com.microsoft"}
+    model, feeds = one_node("MatMulNBits", [x, packed[..., 2:], scales], constant=[1, 2], **attributes)
+    weights = (np.stack([packed & 15, packed >> 4], -1)[:, :, 2:].reshape(21, 96) - 8.0) * scales.repeat(32, 1)
+    with running(model, target) as run:
+        (y,) = run(feeds).values()
+    np.testing.assert_allclose(y, x @ weights.T, rtol=0, atol=2e-6 * np.abs(y).max())
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(0, 32), (3, 0), (1, 32)])
+@pytest.mark.parametrize("name", ["q4_0", "f16"])
+def test_the_smallest_matrices(name, rows, depth):
+    def products(x):
+        data = random_blocks(FORMATS[name], 5, 32)[4 - rows : 4, : FORMATS[name].row_bytes(depth)]
+        matrix = BlockWeight(ops.constant(data), FORMATS[name], rows, depth)
+        return block_matmul(x, matrix), block_matmul(x, matrix, quantizes=False)
+
+    Compiled(products, ("rows", depth)).check(exact_rows(2, 32)[:, :depth])
 
 
 def layer(x):

@@ -36,7 +36,7 @@ _TASKS_PER_THREAD = 4
 def plan_int8_block_matmul(node: Node, target: Target) -> Plan | None:
     product, (left, *others) = operator_of(node, BlockMatMul), node.inputs
     matrices, gains = others[: len(product.formats)], others[len(product.formats) :]
-    if not product.quantizes or not all(each.is_constant for each in matrices):
+    if not product.quantizes or not all(each.is_constant and each.count for each in matrices):
         return None
     packings = [packing_for(format, target) for format in product.formats]
     (depth,), widths = numbers(left.shape[-1:]), numbers([each.shape[0] for each in matrices])
