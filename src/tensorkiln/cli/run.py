@@ -9,7 +9,14 @@ import numpy as np
 import typer
 
 from tensorkiln.cli import arguments
-from tensorkiln.cli.feeds import check_writable_kind, given_feeds, input_files, with_made_up_inputs, write_arrays
+from tensorkiln.cli.feeds import (
+    check_complete,
+    check_writable_kind,
+    given_feeds,
+    input_files,
+    with_made_up_inputs,
+    write_arrays,
+)
 from tensorkiln.cli.output import print_json, print_table, say, shape_text
 from tensorkiln.cli.prompts import decoder_of
 from tensorkiln.dtypes import Array
@@ -51,7 +58,9 @@ def run(
     if output:
         check_writable_kind(output, len(compiled.outputs))
     feeds = given_feeds(compiled, inputs, inputs_file)
-    results = _arrays_in(compiled.run(with_made_up_inputs(compiled, feeds) if decoder_of(compiled) else feeds))
+    feeds = with_made_up_inputs(compiled, feeds) if decoder_of(compiled) else feeds
+    check_complete(compiled, feeds)
+    results = _arrays_in(compiled.run(feeds))
     if output:
         check_destination(output, [*source.paths, *input_files(compiled, inputs, inputs_file)])
         write_arrays(output, results)
