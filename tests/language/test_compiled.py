@@ -101,5 +101,5 @@ def test_at_a_terminal_ctrl_c_and_a_long_message_end_only_their_turn(monkeypatch
     decoder.hook = press
     monkeypatch.setattr(sys, "stdin", Terminal(f"a\n{'1 ' * 300}\nb\n/exit\nc\n"))
     chat._converse(model, [], {"max_tokens": 5, "temperature": 0})
-    _, first, second, third = capsys.readouterr().err.splitlines()
+    _, first, second, third, _ = capsys.readouterr().err.splitlines()
     assert first.endswith("stopped]") and second.endswith("/clear starts again.") and third.endswith("--max-tokens]")

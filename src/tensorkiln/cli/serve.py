@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,10 @@ from tensorkiln.cli.output import note
 from tensorkiln.errors import InputError
 from tensorkiln.frontends.formats import HUB_PREFIX
 from tensorkiln.frontends.source import Source
+
+if TYPE_CHECKING:
+    from tensorkiln.api.model import Model
+    from tensorkiln.language.model import LanguageModel
 
 
 def _option(flag: str, metavar: str, purpose: str) -> object:
@@ -38,6 +42,9 @@ def serve(
     max_wait: Annotated[float | None, _option("--max-wait", "SECONDS", "For a turn. [default: 30]")] = None,
     max_run: Annotated[float | None, _option("--max-run", "SECONDS", "Of one call. [default: 300]")] = None,
     max_batch: Annotated[int | None, _option("--max-batch", "N", "Rows or chats at once. [default: 16]")] = None,
+    context: Annotated[
+        int | None, _option("--context", "N", "The most tokens of a chat. [default: the model's]")
+    ] = None,
     device: arguments.Device = "cpu",
     precision: arguments.Precision = None,
     threads: arguments.Threads = None,
@@ -56,9 +63,24 @@ def serve(
             device, precision=precision, shapes=shapes, threads=threads, no_cache=no_cache, signature=signature
         )
         opened = arguments.open_model(Source.of(model), options, config)
-        app = application(opened, _stem(model) if name is None else name, api_key=api_key, limits=limits)
+        served = _language_model(opened, context, limits.batch) or opened
+        app = application(served, _stem(model) if name is None else name, api_key=api_key, limits=limits)
         address = f"http://{f'[{host}]' if ':' in host else host}:{bound.getsockname()[1]}"
         server.server_for(app, limits, lambda: note(f"Serving at {address}\n{app.service.summary}")).run([bound])
+
+
+def _language_model(model: Model, context: int | None, max_batch: int) -> LanguageModel | None:
+    from tensorkiln.cli.prompts import decoder_of
+    from tensorkiln.language.decoder import Decoder
+    from tensorkiln.language.loading import text_spec_of
+    from tensorkiln.language.model import LanguageModel
+
+    if not (decoder := decoder_of(model, context=context)):
+        return None
+    if context is not None and context < 2:
+        raise InputError(f"--context must leave room for a prompt and a reply, but it is {context}.")
+    executable = decoder.executable
+    return LanguageModel(Decoder(executable, context), text_spec_of(executable.artifact), max_batch)
 
 
 def _size(text: str) -> int:

@@ -257,4 +257,4 @@ def _checked_stops(stop: object) -> tuple[str, ...]:
     stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
     if not all(isinstance(text, str) and text for text in stops):
         raise InputError(f"stop must be a string or a list of strings, none of them empty, but it is {stop!r:.80}.")
-    return stops  # type: ignore[return-value]
+    return stops

@@ -76,7 +76,9 @@ class Sampler:
     ) -> None:
         """`allowed` takes the reply so far, and gives a mask of the tokens that may follow."""
         self._settings, self._allowed = settings, allowed
-        self.is_repeatable = settings.seed is not None or settings.temperature < _LEAST_TEMPERATURE or settings.top_k == 1
+        self.is_repeatable = (
+            settings.seed is not None or settings.temperature < _LEAST_TEMPERATURE or settings.top_k == 1
+        )
         self._seed = int.from_bytes(os.urandom(8)) if settings.seed is None else settings.seed
         self._prompt = np.array(prompt, np.intp)
         self._biased = np.array(list(settings.logit_bias), np.intp)

@@ -13,11 +13,12 @@ import time
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from jinja2 import nodes, pass_context
+from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -136,7 +137,7 @@ class _Charging(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
-            node.iter = _through("_counted", node.iter)
+            node.iter = _through("_counted", cast(nodes.Expr, node.iter))
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_through("_charged", part) for part in node.nodes]
         match node:
@@ -181,7 +182,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         return _run(operator, self.binop_table[operator], None, (left, right), {})
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`.
         name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
         return _run(str(name), functools.partial(super().call, context, function), subject, args, kwargs)

@@ -121,7 +121,9 @@ class Scheduler:
         """One token for each sequence that is past its prompt, and then a chunk of the oldest prompts."""
         with self._lock:
             slots = {user: slot for slot in self._slots if (user := slot.user)}
-            batch = [each for each in self._live() if not each.is_over and each.unread < _MOST_UNREAD][: self._max_batch]
+            batch = [each for each in self._live() if not each.is_over and each.unread < _MOST_UNREAD][
+                : self._max_batch
+            ]
             decoding = [(each, slots[each]) for each in batch if each.choices]
             self._run(decoding, 1)
             budget = chunk = _SHARED_CHUNK if decoding else _CHUNK

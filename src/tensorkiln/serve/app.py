@@ -14,10 +14,12 @@ from starlette.types import Receive, Scope, Send
 
 from tensorkiln.api.model import Model
 from tensorkiln.errors import InputError
+from tensorkiln.language.model import LanguageModel
 from tensorkiln.serve.gate import HEALTH_CHECKS, Gate
 from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.metrics import Metrics
 from tensorkiln.serve.open_inference import OpenInference
+from tensorkiln.serve.openai import OpenAI
 from tensorkiln.serve.service import Service, json_response
 
 
@@ -50,11 +52,14 @@ class Application:
         await self._gate(scope, receive, send)
 
 
-def application(model: Model, name: str, *, api_key: str | None = None, limits: Limits | None = None) -> Application:
+def application(
+    model: Model | LanguageModel, name: str, *, api_key: str | None = None, limits: Limits | None = None
+) -> Application:
     """Gives an ASGI application that serves the model, after warming it up.
 
     Args:
-        model: From `kiln.compile` or `kiln.load`, to speak the Open Inference Protocol.
+        model: From `kiln.compile` or `kiln.load`, to speak the Open Inference Protocol; or from
+            `kiln.language_model`, to speak OpenAI's API.
         name: What clients call the model.
         api_key: What clients must send as a bearer token. With none, they must address the server as `localhost`.
         limits: None takes the defaults.
@@ -64,4 +69,6 @@ def application(model: Model, name: str, *, api_key: str | None = None, limits: 
     if not name or "/" in name:
         raise InputError(f"a model's name is part of a URL, so it cannot be {name!r}.")
     limits, metrics = limits or Limits(), Metrics()
+    if isinstance(model, LanguageModel):
+        return Application(OpenAI(model, name, limits, metrics), limits, metrics, api_key)
     return Application(OpenInference.of(model, name, limits, metrics), limits, metrics, api_key)

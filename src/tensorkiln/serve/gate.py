@@ -70,7 +70,7 @@ class Gate:
         except ClientDisconnect:
             status = _CLIENT_CLOSED
         except Exception as error:
-            refusal = _as_refusal(error)
+            refusal = as_refusal(error)
             if status is None:
                 response = json_response(self._service.describe(refusal), status := refusal.status)
                 response.headers.update(_EXTRA_HEADERS.get(status, getattr(error, "headers", None) or {}))
@@ -154,7 +154,7 @@ def _busy(amount: str) -> RefusalError:
     return RefusalError(HTTPStatus.TOO_MANY_REQUESTS, f"the server holds {amount}, its limit. Try again later.")
 
 
-def _as_refusal(error: Exception) -> RefusalError:
+def as_refusal(error: Exception) -> RefusalError:
     if isinstance(error, RefusalError):
         return error
     if isinstance(error, HTTPException):

@@ -47,8 +47,8 @@ class RefusalError(Exception):
         self.status, self.message, self.parameter, self.code = status, message, parameter, code
 
 
-def bad_request(message: str, *, parameter: str | None = None) -> RefusalError:
-    return RefusalError(HTTPStatus.BAD_REQUEST, message, parameter=parameter)
+def bad_request(message: str, *, parameter: str | None = None, code: str | None = None) -> RefusalError:
+    return RefusalError(HTTPStatus.BAD_REQUEST, message, parameter=parameter, code=code)
 
 
 def waited_too_long(limits: Limits) -> RefusalError:
