@@ -276,6 +276,11 @@ def serving(figures: Figures) -> list[Row]:
     return [row | {"One client": duration(ours["alone_seconds"]), "A direct call": duration(ours["direct_seconds"])}]
 
 
+def chats(figures: Figures) -> list[Row]:
+    ours, peer = (figures[engine]["tokens_per_second"] for engine in (OURS, LLAMA_CPP))
+    return [{"Tokens a second": f"{ours:,.0f}", "llama.cpp": f"{peer:,.0f}"} | _times("Ratio", ours / peer)]
+
+
 def operators(figures: Figures) -> list[Row]:
     ours = figures[OURS]
     row = {"Forms": str(ours["forms"])} | _times("Mean slowdown", ours["mean_slowdown"])
@@ -291,6 +296,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     "classical": classical,
     "interfaces": interfaces,
     "serving": serving,
+    "chats": chats,
     "jax_models": jax_models,
     "tflite_models": tflite_models,
     "keras_models": keras_models,
