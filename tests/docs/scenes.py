@@ -54,6 +54,13 @@ def control_flow():
     return {"a": normal(1), "b": normal(2), "c": normal(3)}
 
 
+def language_models():
+    from benchmarks.workloads.seeded_gguf import Shape, write_seeded_gguf
+
+    write_seeded_gguf(Path("model.gguf"), Shape(1, 64, 64, 2, 1, vocabulary=600, context=256))
+    return {}
+
+
 def operators():
     model = parse(f"{PICTURES} {{ y = com.example.SoftClip<limit = 0.5>(x) }}")
     model.opset_import.add(domain="com.example", version=1)
@@ -176,6 +183,7 @@ SCENES: dict[str, Callable[[], dict[str, Any]]] = {
     "control-flow.md": control_flow,
     "frameworks.md": frameworks,
     "gpu.md": gpu,
+    "language-models.md": language_models,
     "migrating.md": frameworks,
     "operators.md": operators,
     "precision.md": precision,
@@ -183,6 +191,7 @@ SCENES: dict[str, Callable[[], dict[str, Any]]] = {
     "quantization.md": quantization,
     "running.md": running,
     "services.md": services,
+    "serving.md": language_models,
     "training.md": training,
     "why-is-it-slow.md": why_is_it_slow,
     "why-is-it-wrong.md": why_is_it_wrong,

@@ -1,5 +1,6 @@
 """The manual's Python blocks and `kiln` commands run. Each page's run in order, and share their names and files."""
 
+import io
 import re
 import shlex
 import shutil
@@ -50,6 +51,7 @@ def run_command(line):
         if arguments[0] == "serve":  # It does all but listen.
             patch.setattr("uvicorn.Server.run", lambda *_: None)
             arguments += ["--port", "0"]
+        patch.setattr(sys, "stdin", io.StringIO("Hello\n"))  # For `kiln chat`.
         for variable in variables:
             patch.setenv(*variable.split("=", 1))
         main(arguments)
