@@ -74,6 +74,19 @@ def test_escaped_special_tokens_are_text():
         assert ours.encode(ours.escape(text)) == literal.encode(text).ids
 
 
+def test_a_marker_that_is_not_flagged_as_special_is_escaped_too():
+    metadata = byte_level()[1]
+    types = [4 if kind == 3 else kind for kind in metadata["tokenizer.ggml.token_type"]]
+    ours = of_gguf(metadata | {"tokenizer.ggml.token_type": types})
+    assert 1 in ours.encode(MARKED[0]) and 1 not in ours.encode(ours.escape(MARKED[0]))
+
+
+def test_mistrals_template_writes_its_own_spaces():
+    reference, metadata = sentencepiece()
+    ours = of_gguf(metadata | {"tokenizer.chat_template": "{{ bos_token + ' [INST] ' }}"})
+    assert ours.encode("<s> [INST] a", adds_special=False) == [1, *reference.encode("[INST] a")]
+
+
 def test_a_lone_surrogate_is_named():
     with pytest.raises(kiln.InputError, match=r"lone surrogate, U\+D83D"):
         of_gguf(byte_level()[1]).encode("a\ud83db")
@@ -133,7 +146,7 @@ def test_a_folders_settings(tmp_path):
         ("tokenizer.json", "{", "tokenizer.json' is not valid JSON"),
         ("tokenizer.json", '{"version": "1.0"}', "not as transformers writes them"),
         ("tokenizer_config.json", "[]", "should hold a JSON object"),
-        ("generation_config.json", '{"do_sample": true, "top_p": "high"}', "'high'"),
+        ("generation_config.json", '{"do_sample": true, "top_p": "high"}', "top_p as 'high'"),
     ],
 )
 def test_a_damaged_folder_is_refused(name, text, message, tmp_path):

@@ -204,8 +204,8 @@ def _sentencepiece(fields: Metadata) -> tuple[Json, bool]:
     pre_tokenizer = None
     if fields.get("tokenizer.ggml.add_space_prefix", bool, True):
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        if "[INST]" in fields.ids:
-            # Mistral's templates write the space after such a marker themselves.
+        if "[INST]" in fields.ids or "' [INST]" in fields.get("tokenizer.chat_template", str, ""):
+            # Mistral's templates write the space after a special token themselves.
             pre_tokenizer = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
         else:
             normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from tensorkiln.frontends.decoder.token_index import TokenIndex
 _ENDINGS = frozenset(
     {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>", "<eos>"}
 )
+#: Added tokens that mark out turns, which some files do not flag as special.
+_MARKER = re.compile(r"<[|\uff5c].*[|\uff5c]>|<(start|end)_of_turn>|<eos>")
 _GGUF_SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 #: By `generate`'s names, which are also those of transformers.
 _GGUF_SAMPLING = {
@@ -144,7 +148,7 @@ def _document(file: Path) -> dict[str, Any]:
 
 def _indexed(tokenizer: dict[str, Any], special: Collection[str]) -> bytes:
     for token in tokenizer["added_tokens"]:
-        if token["special"] or token["content"] in special or token["content"] in _ENDINGS:
+        if token["special"] or token["content"] in special or _MARKER.fullmatch(token["content"]):
             # Found before the text is normalised, which is what lets a message escape one.
             token.update(special=True, normalized=False)
     return TokenIndex.of(tokenizer).to_bytes()
@@ -156,8 +160,8 @@ def _distinct(ids: Iterable[int | None]) -> tuple[int, ...]:
 
 def _numbers(settings: Mapping[str, Any]) -> dict[str, float]:
     """Rounded, since a GGUF file holds them in fp32."""
-    return {
-        name: max(int(value), 0) if name == "top_k" else round(float(value), 6)
-        for name, value in settings.items()
-        if value is not None
-    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name, value in given.items():
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise ModelError(f"the model's generation settings give {name} as {value!r:.80}, which is not a number.")
+    return {name: max(int(value), 0) if name == "top_k" else round(value, 6) for name, value in given.items()}
