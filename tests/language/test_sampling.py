@@ -31,6 +31,8 @@ def choose(logits=LOGITS, prompt=(), reply=(), **settings):
     [
         {"temperature": 1},
         {"temperature": 0.05},
+        {"temperature": 0.7},
+        {"temperature": 1.3},
         {"top_k": 3},
         {"top_k": 40, "temperature": 3},
         {"top_k": 99999},

@@ -6,9 +6,11 @@ seed, so one that was interrupted can be made again.
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -19,12 +21,17 @@ import xxhash
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError
 
-#: Passes over the whole vocabulary are all that costs, so sums and maxima are first taken by blocks of this size.
-_BLOCK = 512
-#: Below this, exp gives subnormal numbers, which are slow.
+#: Passes over the whole vocabulary are all that costs. Sums and maxima first reduce it to this many.
+_COLUMNS = 2048
+#: A weight that few tokens reach.
+_LIKELY = 1e-3
+_MOST_TRIES = 16
+#: Below this, exp gives subnormal numbers, which are slow. A weight of e^-80 is as good as none.
 _LEAST_EXPONENT = -80.0
 #: Dividing by less could overflow, and gives the likeliest token anyway.
 _LEAST_TEMPERATURE = 1e-6
+
+_scratch = threading.local()
 
 
 class Choice(NamedTuple):
@@ -85,22 +92,34 @@ class Sampler:
         self._biases = np.array(list(settings.logit_bias.values()), np.float32)
         penalties = (settings.repetition_penalty - 1, settings.presence_penalty, settings.frequency_penalty)
         self._adjusts = bool(any(penalties) or settings.logit_bias or allowed)
+        truncates = settings.top_k or settings.top_p < 1 or settings.min_p
+        self._is_plain = settings.temperature <= 1 and not (truncates or self._adjusts)
 
     def choose(self, logits: Array, earlier: Sequence[Choice]) -> Choice:
         settings, best = self._settings, int(logits.argmax())
         if not math.isfinite(peak := float(logits[best])):
             raise ModelError(f"the model gave {peak} as a logit. Its weights may be damaged.")
+        weights = _Weights(logits, peak, 1)
+        normalizer = peak + math.log(weights.total)
         scores = self._adjusted(logits, [choice.id for choice in earlier]) if self._adjusts else logits
-        if settings.temperature < _LEAST_TEMPERATURE:
-            token = int(scores.argmax()) if self._adjusts else best
-        else:
-            uniform = (xxhash.xxh3_64_intdigest(b"%x %x" % (self._seed, len(earlier))) >> 11) / (1 << 53)
-            token = _sample(scores, settings, uniform)
-        normalizer = peak + math.log(_weights(logits, peak, 1.0).sum())
+        token = int(scores.argmax()) if self._adjusts else best
+        if settings.temperature >= _LEAST_TEMPERATURE:
+            hashes = (xxhash.xxh3_64_intdigest(b"%x %x %x" % (self._seed, len(earlier), n)) for n in itertools.count())
+            uniforms = ((bits >> 11) / (1 << 53) for bits in hashes)
+            drawn = weights.draw_colder(settings.temperature, uniforms) if self._is_plain else None
+            token = self._draw(scores, float(scores[token]), next(uniforms)) if drawn is None else drawn
         likeliest = _top(logits, settings.top_logprobs).tolist() if settings.top_logprobs else []
         likeliest = sorted(likeliest, key=lambda other: -logits[other])[: settings.top_logprobs]
         alternatives = tuple((other, float(logits[other]) - normalizer) for other in likeliest)
         return Choice(token, float(logits[token]) - normalizer, alternatives)
+
+    def _draw(self, scores: Array, peak: float, uniform: float) -> int:
+        settings = self._settings
+        places = _top(scores, settings.top_k) if settings.top_k else None
+        weights = _Weights(scores if places is None else scores[places], peak, settings.temperature)
+        weights.drop_below(max(settings.min_p, weights.nucleus_floor(settings.top_p)))
+        place = weights.draw(uniform)
+        return place if places is None else int(places[place])
 
     def _adjusted(self, logits: Array, reply: list[int]) -> Array:
         settings, scores, said = self._settings, logits.copy(), np.array(reply, np.intp)
@@ -117,57 +136,80 @@ class Sampler:
         return scores
 
 
-def _weights(scores: Array, peak: float, temperature: float) -> Array:
-    """Probabilities, scaled so that the peak's is 1."""
-    weights = scores - np.float32(peak)
-    if temperature != 1:
-        weights *= np.float32(1 / temperature)
-    if weights.min() < _LEAST_EXPONENT:
-        is_likely = weights > _LEAST_EXPONENT
-        np.exp(np.maximum(weights, _LEAST_EXPONENT, out=weights), out=weights)
-        return np.multiply(weights, is_likely, out=weights)
-    return np.exp(weights, out=weights)
+class _Weights:
+    """Probabilities, scaled so that the peak's is 1. They last until this thread makes others.
+
+    They stand in rows, since NumPy adds rows to each other several times as fast as it adds along one. A draw picks a
+    column by its sum, and then a place in that.
+    """
+
+    def __init__(self, scores: Array, peak: float, temperature: float) -> None:
+        size = len(scores) + -len(scores) % _COLUMNS
+        # A new array of this size would cost more in page faults than all the arithmetic does.
+        if len(getattr(_scratch, "array", ())) < size:
+            _scratch.array = np.empty(size, np.float32)
+        self._rows = _scratch.array[:size].reshape(-1, _COLUMNS)
+        self._values = values = np.subtract(scores, np.float32(peak), out=_scratch.array[: len(scores)])
+        _scratch.array[len(scores) : size] = 0
+        if temperature < 1:
+            np.clip(values, np.float32(_LEAST_EXPONENT * temperature), np.float32(0), out=values)
+        if temperature != 1:
+            values *= np.float32(1 / temperature)
+        np.exp(values, out=values)
+        self._add_up()
+
+    @property
+    def total(self) -> float:
+        return float(self._sums[-1])
+
+    def nucleus_floor(self, share: float) -> float:
+        """The least weight among the fewest that make up this share of the total."""
+        if share >= 1:
+            return 0
+        amount, candidates = share * self.total, self._values[self._values >= _LIKELY]
+        if candidates.sum() <= amount:
+            # Those below this come to less than the rest of the total.
+            candidates = self._values[self._values >= (self.total - amount) / len(self._values) / 2]
+        candidates = np.sort(candidates)[::-1]
+        blocks = np.add.reduceat(candidates, np.arange(0, len(candidates), _COLUMNS)).cumsum(dtype=np.float64)
+        block, amount = _reaching(blocks, amount)
+        candidates = candidates[block * _COLUMNS :][:_COLUMNS]
+        return float(candidates[_reaching(candidates.cumsum(dtype=np.float64), amount)[0]])
+
+    def drop_below(self, floor: float) -> None:
+        if floor:
+            self._values *= self._values >= floor
+            self._add_up()
+
+    def draw(self, uniform: float) -> int:
+        column, amount = _reaching(self._sums, uniform * self.total)
+        return _reaching(self._rows[:, column].cumsum(dtype=np.float64), amount)[0] * _COLUMNS + column
+
+    def draw_colder(self, temperature: float, uniforms: Iterator[float]) -> int | None:
+        """Rejection sampling, at a temperature of at most 1. It saves a second pass of exp, unless it gives up."""
+        for _ in range(_MOST_TRIES):
+            place = self.draw(next(uniforms))
+            if next(uniforms) < float(self._values[place]) ** (1 / temperature - 1):
+                return place
+        return None
+
+    def _add_up(self) -> None:
+        self._sums = self._rows.sum(axis=0).cumsum(dtype=np.float64)
+
+
+def _reaching(sums: Array, amount: float) -> tuple[int, float]:
+    """The first running sum to pass the amount, and what it had left to cover. Rounding never picks a weight of 0."""
+    place = int(min(sums.searchsorted(amount, "right"), sums.searchsorted(sums[-1])))
+    return place, amount - (sums[place - 1] if place else 0)
 
 
 def _top(scores: Array, count: int) -> Array:
     """The places of the `count` highest, and of any that tie with the last, in order of place."""
-    maxima = np.maximum.reduceat(scores, np.arange(0, len(scores), _BLOCK))
-    # That many blocks each hold a score as high as this.
-    floor = np.partition(maxima, -count)[-count] if count <= len(maxima) else -np.inf
+    floor = -np.inf
+    if count <= _COLUMNS <= len(scores):
+        maxima = scores[: len(scores) - len(scores) % _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+        floor = np.partition(maxima, -count)[-count]  # That many columns each hold a score as high as this.
     places = np.flatnonzero(scores >= floor)
     count, kept = min(count, len(places)), scores[places]
     top: Array = places[kept >= np.partition(kept, -count)[-count]]
     return top
-
-
-def _sample(scores: Array, settings: Sampling, uniform: float) -> int:
-    places = _top(scores, settings.top_k) if settings.top_k else None
-    scores = scores if places is None else scores[places]
-    weights = _weights(scores, scores.max(), settings.temperature)
-    if floor := max(settings.min_p, _nucleus_floor(weights, settings.top_p) if settings.top_p < 1 else 0):
-        weights *= weights >= floor
-    place = _draw(weights, uniform)
-    return place if places is None else int(places[place])
-
-
-def _nucleus_floor(weights: Array, share: float) -> float:
-    """The least weight among the fewest that make up this share of the total."""
-    total = float(weights.sum())
-    # Those below this come to less than the rest of the total, so they need no sorting.
-    candidates = np.sort(weights[weights >= (1 - share) * total / len(weights) / 2])[::-1]
-    return float(candidates[_reaching(candidates, share * total)])
-
-
-def _draw(weights: Array, uniform: float) -> int:
-    return _reaching(weights, uniform * float(weights.sum()))
-
-
-def _reaching(weights: Array, amount: float) -> int:
-    """The first place at which the running sum passes the amount. Rounding never leads to one of no weight."""
-    start = 0
-    for width in (_BLOCK, 1):
-        sums = np.add.reduceat(weights, np.arange(0, len(weights), width)).cumsum(dtype=np.float64)
-        place = int(min(sums.searchsorted(amount, "right"), sums.searchsorted(sums[-1])))
-        amount -= sums[place - 1] if place else 0
-        start, weights = start + place * width, weights[place * width : (place + 1) * width]
-    return start

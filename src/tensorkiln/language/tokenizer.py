@@ -45,6 +45,8 @@ class Tokenizer:
             or "Strip" in self._decoders
             or self._decoders.get("Metaspace", {"prepend_scheme": "never"}).get("prepend_scheme") != "never"
         )
+        model, keys = self.index.pipeline["model"], ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
+        self._settings = {key: model[key] for key in keys if model.get(key)}
         self._pieces: dict[int, bytes] = {}
 
     def encode(self, text: str, *, adds_special: bool = True) -> list[int]:
@@ -58,9 +60,9 @@ class Tokenizer:
             ) from None
         with self._lock:
             if self.index.is_indexed:
-                self._pipeline.model = self._model(*self.index.within(self._words(text)))
-            ids: list[int] = self._pipeline.encode(text, add_special_tokens=adds_special).ids
-        return ids
+                ids, merges = self.index.within(self._words(text))
+                self._pipeline.model = _bpe(ids | self._unspelt, merges, **self._settings)
+            return list(self._pipeline.encode(text, add_special_tokens=adds_special).ids)
 
     def surely_exceeds(self, text: str, count: int) -> bool:
         """Whether it has more tokens than that, found in time and memory that follow the count and not the text."""
@@ -128,23 +130,12 @@ class Tokenizer:
 
     def _words(self, text: str) -> Iterator[str]:
         """What the model will be given: the text between added tokens, normalised and cut up."""
-        from tokenizers.models import BPE
-
         pipeline = self._pipeline
-        pipeline.model = BPE()  # With no vocabulary, the added tokens are all that comes out.
+        pipeline.model = _bpe({}, [])  # With no vocabulary, the added tokens are all that comes out.
         edges = [edge for span in pipeline.encode(text, add_special_tokens=False).offsets for edge in span]
         for start, stop in zip([0, *edges[1::2]], [*edges[::2], len(text)], strict=True):
             part, cutter = pipeline.normalizer.normalize_str(text[start:stop]), pipeline.pre_tokenizer
             yield from (word for word, _ in cutter.pre_tokenize_str(part)) if cutter is not None else [part]
-
-    def _model(self, ids: dict[str, int], merges: list[tuple[str, str]]) -> Any:
-        from tokenizers.models import BPE
-
-        model = self.index.pipeline["model"]
-        settings = {
-            key: model[key] for key in ("unk_token", "fuse_unk", "byte_fallback", "ignore_merges") if model.get(key)
-        }
-        return BPE(ids | self._unspelt, merges, **settings)
 
     @made_once
     def _unspelt(self) -> dict[str, int]:
@@ -155,3 +146,10 @@ class Tokenizer:
             for text, token in model["vocab"].items()
             if token not in self._added or text == model.get("unk_token") or text.startswith("<0x")
         }
+
+
+def _bpe(ids: dict[str, int], merges: list[tuple[str, str]], **settings: Any) -> Any:
+    from tokenizers.models import BPE
+
+    # A model's cache of words would outlive it, in each thread that has used it.
+    return BPE(ids, merges, cache_capacity=0, **settings)
