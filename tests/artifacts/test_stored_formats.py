@@ -97,7 +97,7 @@ def test_a_saved_profile_still_opens(command):
     assert saved["dispatches"][0].keys() <= new["dispatches"][0].keys()
 
 
-@pytest.mark.parametrize("versions", ["1 2 3 4", "4 3 2 1", "2 3 4 1"])
+@pytest.mark.parametrize("versions", ["1 2 3 4 5", "5 4 3 2 1", "2 3 5 4 1"])
 def test_artifacts_of_every_format_run_at_once_in_any_order_of_loading(versions):
     """Formats 1 and 2 carry a pool that takes one job at a time, and the first code to ask serves the process."""
     script = """if True:

@@ -20,7 +20,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_intdigest
 from tensorkiln.runtime import system
 from tensorkiln.runtime.artifact.program import Manifest, ProgramInfo
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # As in PNG's signature, these bytes show a transfer that dropped the eighth bit or changed the line endings.
 MAGIC = b"\x89KILN\r\n\x1a"
 HEADER_BYTES = 64
