@@ -29,7 +29,7 @@ from tensorkiln.targets import Target
 
 def plan_float_block_matmul(node: Node, target: Target) -> Plan | None:
     product, (left, data, *others) = operator_of(node, BlockMatMul), node.inputs
-    if others or product.gate or not data.is_constant:
+    if others or product.gate or not data.is_constant or not data.count:
         return None
     (format,), (columns, depth) = product.formats, numbers((data.shape[0], left.shape[-1]))
     tile, rows = choose_tile(target, FLOAT32, columns), sizes.product(left.shape[:-1])
@@ -62,7 +62,7 @@ def plan_block_rows(node: Node, target: Target) -> Plan | None:
     """Only for a matrix that a product packs too. An artifact holds equal weights once."""
     format, (data, indices) = operator_of(node, BlockRows).format, node.inputs
     products = [x.operator for x in data.uses if isinstance(x.operator, BlockMatMul) and not x.operator.gate]
-    if not products or not data.is_constant:
+    if not products or not data.is_constant or not data.count:
         return None
     rows, depth = data.shape[0], node.output.shape[1]
     if products[0].quantizes:

@@ -77,7 +77,7 @@ class Packing(Folded):
 
     def reference(self, data: Array) -> Array:
         panels, blocks, _ = shape = numbers(self.infer(TensorType(UINT8, data.shape)).shape)
-        packed, step = np.zeros(shape, np.uint8), -(-_CHUNK_BLOCKS // max(blocks * self.columns, 1))
+        packed, step = np.zeros(shape, np.uint8), -(-_CHUNK_BLOCKS // (blocks * self.columns))
         order = np.arange(len(data))
         order = order.reshape(2, panels, -1).swapaxes(0, 1).ravel() if self.pairs_halves else order
         for first in range(0, panels, step):
