@@ -14,7 +14,7 @@ def rows_of(x):
     return ops.narrow(x, 0, 0, x.shape[0] // 4)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(16, 2), (48, 19), (400, 130)])
+@pytest.mark.parametrize(("depth", "columns"), [(16, 2), (49, 19), (415, 130)])
 def test_a_matrix_whose_columns_are_runs(target, depth, columns):
     compiled = Compiled(lambda x, w: linear(rows_of(x), w), ("rows", depth), (columns, depth), target=target)
     for rows in (0, 1, 2, 3, 5, 32, 71):

@@ -13,7 +13,7 @@ from functools import cache
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT32, INT64, DType
 from tensorkiln.graph import Node, Tensor
-from tensorkiln.kernel import ADDRESS, Builder, Function, KernelBuilder, Pointer, Value, multiply_add, shuffle
+from tensorkiln.kernel import ADDRESS, Builder, Function, KernelBuilder, Pointer, Value, Variable, multiply_add, shuffle
 from tensorkiln.library.cpu.gemm.microkernels import CACHE_LINE, RegisterTile, choose_tile, each_height
 from tensorkiln.library.cpu.partition import Chunk, blocks, clear, parallel_for
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read, row_major
@@ -41,7 +41,7 @@ def plan_gemv(node: Node, target: Target) -> Plan | None:
     if not isinstance(depth, int) or not isinstance(columns, int) or not depth * columns:
         return None
     tile = choose_tile(target, FLOAT32, columns)
-    if contiguous == 0 and depth % tile.lanes == 0:
+    if contiguous == 0 and depth >= tile.lanes:
         width, multiply = tile.lanes, _by_dots(depth, columns)
     elif contiguous == 1 and columns % tile.columns == 0:
         panels = columns // tile.columns
@@ -95,7 +95,7 @@ def _by_dots(depth: int, columns: int) -> Multiply:
             for tile_rows in blocks(k, rows, height):
                 results = sums + (tile_rows.start * k.width + group.start)
                 prefetch_from = upcoming + tile_rows.start // height * prefetch_step * (depth // k.width)
-                function = _dot_microkernel(k.target, upcoming.dtype)
+                function = _dot_microkernel(k.target, upcoming.dtype, depth % k.width)
                 scalars = (tile_rows.count, depth // k.width, prefetch_step)
                 k.call(function, *scalars, indirection + tile_rows.start, results, prefetch_from, *starts)
 
@@ -108,12 +108,13 @@ def _dot_rows(target: Target) -> int:
 
 
 @cache
-def _dot_microkernel(target: Target, dtype: DType) -> Function:
-    """The dot products of a few rows with `_DOT_COLUMNS` columns, each `vectors` long, into rows of one vector.
+def _dot_microkernel(target: Target, dtype: DType, tail: int) -> Function:
+    """The dot products of a few rows with `_DOT_COLUMNS` columns, into rows of one vector.
 
-    Meanwhile `prefetch_step` elements from `prefetch_from` on are prefetched for each vector.
+    Each has `vectors` whole vectors, and `tail` more elements. Meanwhile `prefetch_step` elements from `prefetch_from`
+    on are prefetched for each vector.
     """
-    k = Builder(target, f"dots_{dtype}")
+    k = Builder(target, f"dots_{dtype}_{tail}")
     rows, vectors, prefetch_step = (k.size(k.parameter()) for _ in range(3))
     dtypes = (INT64, FLOAT32, *[dtype] * (1 + _DOT_COLUMNS))
     indirection, results, prefetch_from, *columns = (k.pointer(k.parameter(ADDRESS), each) for each in dtypes)
@@ -125,11 +126,10 @@ def _dot_microkernel(target: Target, dtype: DType) -> Function:
         for vector in k.loop(vectors):
             for line in range(guess(lines)):
                 prefetch_from.prefetch(vector * prefetch_step + line * (prefetch_step // lines), level=2)
-            weights = [column.load(vector * lanes, lanes) for column in columns]
-            for source, row_sums in zip(sources, sums, strict=True):
-                elements = source.load(vector * lanes, lanes)
-                for total, weight in zip(row_sums, weights, strict=True):
-                    total.set(multiply_add(elements, weight, total.get()))
+            _add_products(sums, [x.load(vector * lanes, lanes) for x in (*sources, *columns)])
+        if tail:
+            with k.vector(lanes, active=tail) as lane:
+                _add_products(sums, [x[vectors * lanes + lane] for x in (*sources, *columns)])
         totals = _sum_lanes([total.get() for row_sums in sums for total in row_sums])
         for row in range(height):
             start = row * _DOT_COLUMNS
@@ -144,6 +144,13 @@ def _sum_lanes(vectors: Sequence[Value]) -> Value:
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
         vectors = [shuffle(a, b, range(0, 2 * lanes, 2)) + shuffle(a, b, range(1, 2 * lanes, 2)) for a, b in pairs]
     return vectors[0]
+
+
+def _add_products(sums: Sequence[Sequence[Variable]], loaded: Sequence[Value]) -> None:
+    """`loaded` has a vector of each row, and then one of each column."""
+    for elements, row_sums in zip(loaded, sums, strict=False):
+        for total, weight in zip(row_sums, loaded[len(sums) :], strict=True):
+            total.set(multiply_add(elements, weight, total.get()))
 
 
 def _by_strips(tile: RegisterTile, depth: int, width: int) -> Multiply:
