@@ -16,6 +16,7 @@ class Code(StrEnum):
     #: A sum behind such a factor may hide the collapse from a trace, which sees only what is stored.
     VANISHING_FACTOR = "vanishing_factor"
     GENERIC_KERNEL = "generic_kernel"
+    SPLIT_K = "split_k"
     #: Why a tensor was stored instead of being fused into its readers. The first stands for any other reason.
     STORED = "stored"
     STORED_FOR_LAYOUT = "stored_for_layout"

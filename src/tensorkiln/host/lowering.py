@@ -269,7 +269,9 @@ def _bytes_moved(step: Launch) -> Size:
     counts = {buffer: product(tensor.shape) for buffer, tensor in tensors.items()}
     if step.touched is not None:
         counts = {buffer: minimum(count, step.touched) for buffer, count in counts.items()}
-    elif step.kind in ("elementwise", "copy") and {"gather", "slice"} & {*step.operators}:
+    elif "blockrows" in step.operators or (
+        step.kind in ("elementwise", "copy") and {"gather", "slice"} & {*step.operators}
+    ):
         # It reads no more of a table than it writes.
         counts = {buffer: minimum(count, product(step.writes[0].shape)) for buffer, count in counts.items()}
     return total(count * buffer.dtype.itemsize for buffer, count in counts.items())

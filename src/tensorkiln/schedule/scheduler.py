@@ -176,7 +176,7 @@ class Scheduler(BufferAssignment):
         tensor = Tensor(type._replace(shape=(type.shape[0] * plan.condition, *type.shape[1:])))
         built = self._build(fused, _build_splits, plan.build, tensor, sources)
         (partials,) = built.writes.values()
-        remarks = ("it uses split-K, to occupy more cores",)
+        remarks = (Coded("it uses split-K, to occupy more cores", Code.SPLIT_K),)
         self._launch_version(node, plan, built, plan.kind, [partials], plan.flops, remarks)
         return partials
 

@@ -89,7 +89,7 @@ def _other_remarks(profile: Profile) -> Iterator[Advice]:
     by_remark = defaultdict(list)
     for each in profile.dispatches:
         for remark, code in zip(each.remarks, each.remark_codes, strict=True):
-            if code != Code.GENERIC_KERNEL and code not in _REMEDIES_FOR_STORING:
+            if code not in (Code.GENERIC_KERNEL, Code.SPLIT_K, *_REMEDIES_FOR_STORING):
                 by_remark[remark].append(each)
     for remark, dispatches in by_remark.items():
         remedy = "Change these layers in the model if their time matters."
