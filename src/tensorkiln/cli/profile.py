@@ -73,7 +73,7 @@ def profile(
     feeds = given_feeds(compiled, inputs, inputs_file)
     if decoder := prompts.decoder_of(compiled, prompt=prompt, sequences=sequences, phase=phase):
         tokens = prompts.prompt_tokens(decoder, feeds, prompt, sequences, prompts.TIMED_LENGTH)
-        feeds = (prompts.prompt_feeds if phase == "prompt" else prompts.decoding_feeds)(decoder, tokens)
+        feeds = prompts.profiled_feeds(decoder, tokens, is_decoding=phase != "prompt")
         if phase is None:
             note("This is one step of decoding. --phase prompt profiles the prompt before it.")
     else:
@@ -138,20 +138,10 @@ def _print_modules(result: Profile, top: int) -> None:
 
     def row(kind: str, name: str, group: list[DispatchProfile]) -> list[object]:
         seconds = sum(each.seconds for each in group)
-        totals = (
-            sum(getattr(each, key) for each in group) / (seconds or 1) for key in ("flops", "bytes", "least_seconds")
-        )
-        flops, nbytes, roofline = totals
-        rates = f"{flops / 1e9:.1f}", f"{nbytes / 1e9:.1f}", f"{roofline:.0%}"
-        return [
-            kind,
-            len(group),
-            seconds_text(seconds),
-            f"{seconds / result.seconds:.1%}",
-            *rates,
-            group[0].bound,
-            name,
-        ]
+        flops, nbytes, least = (sum(getattr(x, key) for x in group) for key in ("flops", "bytes", "least_seconds"))
+        rates = (f"{total / (seconds or 1) / 1e9:.1f}" for total in (flops, nbytes))
+        share, roofline = f"{seconds / result.seconds:.1%}", f"{least / (seconds or 1):.0%}"
+        return [kind, len(group), seconds_text(seconds), share, *rates, roofline, group[0].bound, name]
 
     slowest = sorted(groups, key=lambda key: -sum(each.seconds for each in groups[key]))
     headings = ["kind", "dispatches", "time", "share", "GFLOP/s", "GB/s", "roofline", "bound", "module"]

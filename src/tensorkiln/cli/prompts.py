@@ -54,9 +54,8 @@ def prompt_tokens(
     elif prompt is not None and not (prompt.isascii() and prompt.isdigit()):
         from tensorkiln.language.model import LanguageModel
 
-        tokens = np.array(
-            [LanguageModel(decoder, text_spec_of(decoder.executable.artifact)).tokenize(prompt)], np.int64
-        )
+        model = LanguageModel(decoder, text_spec_of(decoder.executable.artifact))
+        tokens = np.array([model.tokenize(prompt)], np.int64)
     else:
         length = int(prompt[:18]) if prompt else max(min(default_length, decoder.context // 2), 1)
         if not 1 <= length <= decoder.context:
@@ -66,12 +65,17 @@ def prompt_tokens(
     return tokens.repeat(sequences, 0) if sequences and len(tokens) == 1 else tokens
 
 
-def prompt_feeds(decoder: Decoder, tokens: Array) -> dict[str, Any]:
-    return decoder.feeds(tokens, np.arange(len(tokens)), np.zeros(len(tokens), np.int64))
+def prompt_feeds(decoder: Decoder, tokens: Array) -> dict[str, Array]:
+    """With an empty KV cache on the host, where the reference interpreter can read it."""
+    feeds = decoder.feeds(tokens, np.arange(len(tokens)), np.zeros(len(tokens), np.int64))
+    return {name: value if isinstance(value, np.ndarray) else value.numpy() for name, value in feeds.items()}
 
 
-def decoding_feeds(decoder: Decoder, tokens: Array) -> dict[str, Any]:
-    """Runs the prompt, and gives the inputs of the step after it."""
-    slots = np.arange(len(tokens))
+def profiled_feeds(decoder: Decoder, tokens: Array, *, is_decoding: bool) -> dict[str, Any]:
+    """For the prompt, or for the step after it. The cache is just full, as a profile counts work by its capacity."""
+    slots, length = np.arange(len(tokens)), tokens.shape[-1]
+    decoder = Decoder(decoder.executable, min(length + is_decoding, decoder.context))
+    if not is_decoding:
+        return decoder.feeds(tokens, slots, np.zeros_like(slots))
     logits = decoder.forward(tokens, slots, np.zeros_like(slots))
-    return decoder.feeds(logits.argmax(-1), slots, np.full_like(slots, tokens.shape[1]))
+    return decoder.feeds(logits.argmax(-1), slots, np.full_like(slots, decoder.context - 1))

@@ -76,6 +76,8 @@ def describe_other(model: object) -> str:
 def describe_folder(folder: Path) -> str:
     if models := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
         return f"a folder. Name the model's .onnx file, such as '{models[0]}'."
+    if models := sorted(folder.glob("*.gguf")):
+        return f"a folder. Name one of its GGUF files, such as '{models[0]}'."
     if (folder / "saved_model.pb").is_file():
         return "a SavedModel's folder. `kiln.compile` takes one, unless its saved_model.pb is empty or damaged."
     if any(folder.glob("*.pdiparams")):

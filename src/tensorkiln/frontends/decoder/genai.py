@@ -23,7 +23,7 @@ from tensorkiln.frontends.decoder.description import (
     Weights,
     check_heads,
 )
-from tensorkiln.frontends.decoder.fields import file_beside, read_file, read_json
+from tensorkiln.frontends.decoder.fields import Fields, file_beside, read_file, read_json
 from tensorkiln.frontends.decoder.genai_graph import NORM, Constants, Step, outputs_of
 from tensorkiln.frontends.decoder.rope import Rope
 from tensorkiln.frontends.onnx.file.protos import GraphProto

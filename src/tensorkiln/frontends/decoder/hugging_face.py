@@ -69,6 +69,7 @@ _NEUTRAL = {
     "num_local_experts": 0,
     "num_experts": 0,
     "per_layer_config": {},
+    "quantization": None,
 }
 #: Buffers that old checkpoints hold, and the parts of a multimodal model that text does not pass through.
 _UNUSED = re.compile(r".*\.rotary_emb\.inv_freq|(model\.)?(vision_tower|multi_modal_projector)\..*")

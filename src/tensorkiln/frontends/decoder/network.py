@@ -123,11 +123,10 @@ class _Builder:
     def _attention(self, x: Tensor, name: str, number: int, layer: Layer) -> Tensor:
         model, cache_names = self._model, _cache_names(number)
         heads = {"q": model.heads, "k": model.kv_heads, "v": model.kv_heads}
-        rows = {f"{part}_proj": np.arange(count * model.depth) for part, count in heads.items()}
-        if model.is_interleaved:
-            order = _halves_from_pairs(model.depth, len(layer.rope.frequencies))
-            rows |= {part: rows[part].reshape(-1, model.depth)[:, order].ravel() for part in ("q_proj", "k_proj")}
-        projected = self._siblings(x, name, "qkv_proj", rows)
+        rows = {f"{part}_proj": count * model.depth for part, count in heads.items()}
+        order = _halves_from_pairs(model.depth, len(layer.rope.frequencies))
+        orders = {"q_proj": order, "k_proj": order} if model.is_interleaved else {}
+        projected = self._siblings(x, name, "qkv_proj", rows, orders)
         cosines, sines = self._rotations(layer.rope)
         with self._module(name):
             queries, keys, values = map(split_heads, projected, heads.values())
@@ -164,28 +163,33 @@ class _Builder:
         return self._tables[spec]
 
     def _feed_forward(self, x: Tensor, name: str) -> Tensor:
-        rows = np.arange(self._model.inner_width)
-        gate, up = self._siblings(x, name, "gate_up_proj", {"gate_proj": rows, "up_proj": rows})
+        rows = dict.fromkeys(("gate_proj", "up_proj"), self._model.inner_width)
+        gate, up = self._siblings(x, name, "gate_up_proj", rows, {})
         with self._module(f"{name}.act_fn"):
             gated = self._name(f"{name}.act_fn", ops.elementwise(self._model.activation, gate))
         with self._module(name):
             inner = ops.multiply(gated, up)
         return self._linear(inner, f"{name}.down_proj", self._model.width)
 
-    def _siblings(self, x: Tensor, parent: str, fused: str, rows: Mapping[str, Array]) -> list[Tensor]:
-        """Projections of one input, each with its rows in the given order. They may be stored as one, `fused`."""
+    def _siblings(
+        self, x: Tensor, parent: str, fused: str, rows: Mapping[str, int], orders: Mapping[str, Array]
+    ) -> list[Tensor]:
+        """Projections of one input, which may be stored as one, `fused`. `orders` permute the rows of each head."""
         is_fused, results = f"{parent}.{fused}.weight" in self._weights, []
-        total, start = sum(map(len, rows.values())), 0
-        for part, order in rows.items():
-            stored = f"{parent}.{fused if is_fused else part}"
-            count, chosen = (total, start + order) if is_fused else (len(order), order)
-            with self._module(f"{parent}.{part}"):
-                weight = _rows_of(self._weights.matrix(f"{stored}.weight", count, self._model.width), chosen)
-                y = self._product(x, weight)
+        total, end = sum(rows.values()), 0
+        for part, count in rows.items():
+            end += count
+            stored, length, start = (fused, total, end - count) if is_fused else (part, count, 0)
+            # The passes merge these products, and a dispatch goes by its last name.
+            with self._module(f"{parent}.{part}", *[f"{parent}.{fused}"] * (end == total)):
+                weight = self._weights.matrix(f"{parent}.{stored}.weight", length, self._model.width)
+                chosen = np.arange(start, start + count)
+                if part in orders:
+                    chosen = chosen.reshape(-1, self._model.depth)[:, orders[part]].ravel()
+                y = self._product(x, weight.take_rows(chosen) if part in orders else weight.narrow(start, count))
                 if part in self._model.biased:
-                    y = ops.add(y, ops.constant(self._weights.vector(f"{stored}.bias", count)[chosen]))
+                    y = ops.add(y, ops.constant(self._weights.vector(f"{parent}.{stored}.bias", length)[chosen]))
             results.append(self._name(f"{parent}.{part}", y))
-            start += len(order)
         return results
 
     def _linear(self, x: Tensor, name: str, rows: int) -> Tensor:
@@ -214,12 +218,14 @@ class _Builder:
             return self._name(name, ops.multiply(normalized, ops.constant(gains)))
 
     @contextmanager
-    def _module(self, name: str) -> Iterator[None]:
-        with building(self._graph, (name,)):
+    def _module(self, *names: str) -> Iterator[None]:
+        with building(self._graph, names):
             yield
 
-    def _name(self, name: str, x: Tensor) -> Tensor:
-        x.name, self.named[name] = name, x
+    def _name(self, module: str, x: Tensor) -> Tensor:
+        """The bare name would not do: a stored tensor that has none of its own goes by its node's."""
+        x.name = f"{module}.output"
+        self.named[x.name] = x
         return x
 
 
@@ -230,7 +236,3 @@ def _last_size(x: Tensor) -> int:
 def _halves_from_pairs(depth: int, pairs: int) -> Array:
     """A head's rows in the order that puts RoPE's partners in two runs, which vectors load with no shuffle."""
     return np.r_[0 : 2 * pairs : 2, 1 : 2 * pairs : 2, 2 * pairs : depth]
-
-
-def _rows_of(weight: BlockWeight, rows: Array) -> BlockWeight:
-    return weight.narrow(int(rows[0]), len(rows)) if np.all(np.diff(rows) == 1) else weight.take_rows(rows)

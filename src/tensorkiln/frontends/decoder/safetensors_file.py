@@ -38,7 +38,9 @@ def _places(files: SourceFiles) -> dict[str, Path]:
     """Each tensor's shard, if there are shards."""
     if files.path.with_name(SAFETENSORS).exists() or not (index := files.path.with_name(SAFETENSORS_INDEX)).exists():
         return {}
-    return {name: file_beside(index, x) for name, x in read_json(files, index).section("weight_map").values.items()}
+    if not (shards := read_json(files, index).section("weight_map").values):
+        raise ModelError(f"'{index}' lists no tensors.")
+    return {name: file_beside(index, shard) for name, shard in shards.items()}
 
 
 def _tensors_of(files: SourceFiles, path: Path) -> dict[str, Stored]:
