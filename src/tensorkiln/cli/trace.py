@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorkiln.cli import arguments, prompts
-from tensorkiln.cli.feeds import given_feeds, input_files, write_arrays
+from tensorkiln.cli.feeds import check_complete, given_feeds, input_files, write_arrays
 from tensorkiln.cli.output import FOUND_A_FAULT, note, print_json, print_table, say, shape_text
 from tensorkiln.diagnostics.naming import counted
 from tensorkiln.diagnostics.statistics import Summary
@@ -71,6 +71,7 @@ def trace(
     feeds = given_feeds(compiled, inputs, inputs_file)
     if decoder := prompts.decoder_of(compiled, prompt=prompt):
         feeds = prompts.prompt_feeds(decoder, prompts.prompt_tokens(decoder, feeds, prompt, None, prompts.SHOWN_LENGTH))
+    check_complete(compiled, feeds)
     tracer = compiled.specializer.tracer(feeds, stop_after)
     result = tracer.trace(keep or (), every_node=every_node)
     tensors = [
