@@ -67,6 +67,7 @@ class Sums:
 
     def store(self, memory: Pointer, begin: Begin) -> None:
         if self._run:
+            self._mma.complete_runs()
             self._store_from_registers(begin)
             return
         visits = results(self._k, self._item, self._mma, memory, self._slab, self._corner, self._shapes)

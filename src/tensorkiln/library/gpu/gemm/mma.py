@@ -107,6 +107,9 @@ class Mma:
         """
         return False
 
+    def complete_runs(self) -> None:
+        """After the last `multiply`: put the sums in the cells that `arrange_runs` has promised."""
+
     def line_to_store(self, number: Size) -> Size:
         """An order of the right operand's lines in which neighbouring work-items store to different banks."""
         return number

@@ -31,6 +31,8 @@ class NvidiaMma(Mma):
     loads_ahead: ClassVar[bool] = True
     #: How many neighbouring columns a work-item holds.
     _run = 2
+    #: Whether, of each 16 columns, one instruction takes the even ones and another the odd ones.
+    _is_interleaved = False
 
     def panel(self, lines: int, is_along_depth: bool) -> Panel:
         is_transposed, chunk = self._is_transposed(is_along_depth), MAX_ACCESS_BYTES // self.operand.itemsize
@@ -51,8 +53,13 @@ class NvidiaMma(Mma):
 
     def arrange_runs(self, lanes: int) -> bool:
         """An instruction gives a work-item 2 columns in 8. So columns are permuted on their way to local memory."""
-        if self._is_transposed(self.are_along_depth[1]) or self.subgroup_tile[1] % (4 * lanes) or lanes < 2:
+        if self.subgroup_tile[1] % (4 * lanes) or lanes < 2:
             return False
+        if self._is_transposed(self.are_along_depth[1]):
+            # A copy keeps its columns together. But fp32 is transposed by plain loads, and those can take two at once.
+            if self.operand is FLOAT32 and lanes == 4:
+                self._run, self._is_interleaved = lanes, True
+            return self._is_interleaved
         self._run, plain = lanes, self.right.offset
 
         def offset(line: Size, step: Size) -> Size:
@@ -65,6 +72,13 @@ class NvidiaMma(Mma):
     def line_to_store(self, number: Size) -> Size:
         span = 4 * self._run
         return number // span * span + number % 8 // 2 * self._run + number % span // 8 * 2 + number % 2
+
+    def complete_runs(self) -> None:
+        for first in range(0, len(self.cells), 4) if self._is_interleaved else ():
+            for left, right in zip(self.cells[first : first + 2], self.cells[first + 2 : first + 4], strict=True):
+                even, odd = left.sums.get(), right.sums.get()
+                left.sums.set(shuffle(even, odd, (0, 2)))
+                right.sums.set(shuffle(even, odd, (1, 3)))
 
     def start(self, k: KernelBuilder, item: Size) -> None:
         (top, left), span = self.corner(item), 4 * self._run
@@ -98,6 +112,9 @@ class NvidiaMma(Mma):
 
             if not self._is_transposed(self.are_along_depth[side]):
                 return k.call("load_matrices", quarter(item // 8 % 4, item % 8, 0), result=Type(UINT32, 4))
+            if side and self._is_interleaved:
+                early, late = (quarter(number, item % 32 // 4 * 2, item % 4).raw.load(0, 2) for number in range(2))
+                return shuffle(early, late, (0, 2, 1, 3))
             if self.operand is FLOAT32:
                 return concatenate([quarter(number, item % 32 // 4, item % 4).raw.load(0, 1) for number in range(4)])
             return k.call("load_transposed", quarter(item // 8 % 4, 0, item % 8), result=Type(UINT32, 4))
