@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Sequence
 from http import HTTPStatus
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
 import orjson
@@ -53,12 +53,12 @@ def parsed(text: bytes | memoryview, schema: type[Result]) -> Result:
 async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
     """Cancels the work if the client goes away."""
     doing, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
-    both: set[asyncio.Future[Any]] = {doing, leaving}
+    leaving.add_done_callback(lambda _: doing.cancel())
     try:
-        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-        if not doing.done():
-            raise ClientDisconnect
-        return doing.result()
+        return await doing
+    except asyncio.CancelledError:
+        if leaving.done():
+            raise ClientDisconnect from None
+        raise
     finally:
-        doing.cancel()
         leaving.cancel()

@@ -83,7 +83,7 @@ def to_json(array: Array) -> object:
     return flat if np.isfinite(flat).all() else orjson.Fragment(json.dumps(flat.tolist()))
 
 
-def to_bytes(array: Array) -> bytes:
+def to_bytes(array: Array) -> bytes | memoryview:
     if array.dtype.hasobject:
         return b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, array.flat))
-    return array.tobytes()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
