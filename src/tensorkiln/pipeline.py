@@ -183,7 +183,7 @@ def row_dependence(source: Source, options: CompileOptions) -> str | None:
     compilation = Compilation()
     network = compilation.read(source, options)
     try:
-        row_independence.equate_first_axes(network)
+        row_independence.equate_axes(network)
         row_independence.prove(compilation.optimize(network))
     except row_independence.DependenceError as error:
         return str(error)

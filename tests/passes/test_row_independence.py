@@ -29,6 +29,9 @@ INDEPENDENT = {
     "a sort within rows": "y, i = TopK(x, one)",
     "a mean within rows": "y = ReduceMean(x, one)",
     "a loop": "steps = Gather(shape, second)" + LOOP.format("steps", "Softmax(a)"),
+    "a mask as transformers indexes it": """l = Gather(shape, second)  f = Reshape(z, flat)
+        r = Range(first, count, second)  c = Range(first, l, second)  s = Mul(r, l)  u = Unsqueeze(s, one)
+        i = Add(u, c)  g = Gather(f, i)  y = Mul(x, g)""",
     "concatenation within rows": "y = Concat<axis = 1>(x, z)",
 }
 DEPENDENT = {

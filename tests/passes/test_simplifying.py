@@ -23,6 +23,11 @@ def keys_as_exported(x):
     return swapped(ops.reshape(joined, (x.shape[0], 3, 6, 4)))
 
 
+def counted_through(x):
+    starts = ops.unsqueeze(ops.multiply(ops.iota(x.shape[0]), 4), 1)
+    return ops.take(ops.reshape(x, (x.shape[0] * 4, 3, 6)), ops.add(starts, ops.iota(4)), 0)
+
+
 VIEWS = {
     "transposes cancel": (lambda x: swapped(swapped(x)), []),
     "transposes merge": (lambda x: ops.transpose(swapped(x), (1, 0, 2, 3)), ["transpose"]),
@@ -50,6 +55,7 @@ VIEWS = {
     "gather of one": (lambda x: ops.take(x, indices(-1), 1), ["slice", "reshape"]),
     "gather of a progression": (lambda x: ops.take(x, indices([5, 3, 1]), 3), ["slice"]),
     "gather of an iota": (lambda x: ops.take(x, ops.iota(x.shape[0]), 0), []),
+    "gather that counts through two axes": (counted_through, []),
     "gather of no progression": (lambda x: ops.take(x, indices([0, 1, 3]), 3), ["gather"]),
     "gather across the end": (lambda x: ops.take(x, indices([-1, 0, 1]), 3), ["gather"]),
     "transposes cancel around arithmetic": (

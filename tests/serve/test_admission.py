@@ -44,7 +44,7 @@ class Doubler:
 def doubling(api_key=None, joins_rows=True, **limits):
     model, limits, metrics = Doubler(), Limits(**limits), Metrics()
     codec = Codec("model", *([Port(name, np.dtype(np.float32), ("n", "m"))] for name in "xy"))
-    service = OpenInference(codec, Batcher(model, limits, metrics, joins_rows=joins_rows))
+    service = OpenInference(codec, Batcher(model, limits, metrics, lambda _: joins_rows))
     with running(Application(service, limits, metrics, api_key), limits) as client, ThreadPoolExecutor(16) as pool:
 
         def queued(*arrays):

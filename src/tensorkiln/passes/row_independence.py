@@ -5,7 +5,8 @@ on symbolic indices, with operands that note where they are read. If an element 
 neither `r` nor the number of rows occurs anywhere else in its code, then by induction every row is computed as it would
 be alone. `DynamicQuantizeLinear` is a common counter-example: it takes its range over the whole batch.
 
-Checks of sizes change no value, and are left out. So a batch may pass one that a part of it would fail.
+Checks of sizes change no value, and are left out. So a batch may pass one that a part of it would fail. The proof is
+for inputs whose first axes agree, as do any other axes that have one name.
 """
 
 from __future__ import annotations
@@ -26,16 +27,18 @@ class DependenceError(Exception):
     """The proof has failed. The message says where."""
 
 
-def equate_first_axes(network: Network) -> None:
-    """To be called before the passes, which then use one symbol for the rows of all the inputs."""
+def equate_axes(network: Network) -> None:
+    """To be called before the passes, which then use one symbol for all the first axes, and one for each other name."""
     for port in network.inputs:
         if not port.type.shape or isinstance(port.type.shape[0], int):
             raise DependenceError(f"input '{port.name}' has no first axis that varies")
     if not network.inputs:
         raise DependenceError("the model has no inputs")
     with building(network.graph):
-        for port in network.inputs[1:]:
-            require_equal(network.inputs[0].type.shape[0], port.type.shape[0])
+        named: dict[int | str | None, Size] = {}
+        for port in network.inputs:
+            for name, size in zip((None, *port.labels[1:]), port.type.shape, strict=True):
+                require_equal(named.setdefault(name, size), size)
 
 
 def prove(network: Network) -> None:

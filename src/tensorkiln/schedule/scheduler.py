@@ -352,7 +352,8 @@ def _kept_for(output: Tensor) -> tuple[Tensor, Order]:
 
 
 def _before_reshapes(tensor: Tensor) -> Tensor:
-    while tensor.node and isinstance(tensor.node.operator, ops.Reshape):
+    """An output's buffer must spell its size as the output does, and a reshape may make `n` of `32 * (n // 32)`."""
+    while tensor.node and isinstance(tensor.operator, ops.Reshape) and tensor.node.inputs[0].count == tensor.count:
         tensor = tensor.node.inputs[0]
     return tensor
 

@@ -47,10 +47,10 @@ class _AbandonedError(Exception):
 
 
 class Batcher:
-    """`joins_rows` promises that each row of the outputs follows from that row of the inputs alone."""
+    """`may_join` promises that, for inputs of these shapes, each row of the outputs follows from its own alone."""
 
-    def __init__(self, run: Run, limits: Limits, metrics: Metrics, *, joins_rows: bool) -> None:
-        self._run, self._limits, self._metrics, self._joins_rows = run, limits, metrics, joins_rows
+    def __init__(self, run: Run, limits: Limits, metrics: Metrics, may_join: Callable[[Shapes], bool]) -> None:
+        self._run, self._limits, self._metrics, self._may_join = run, limits, metrics, may_join
         self._waiting: dict[_Job, None] = {}
         self._changed, self._is_closed = threading.Condition(), False
         #: Those that have run alone. A batch could pass a check of sizes that one of its parts would fail.
@@ -139,8 +139,7 @@ class Batcher:
         check()
         if len(batch) == 1:
             outputs = self._run(first.feeds, check)
-            is_joinable = self._joins_rows and first.rows > 0 and all(x[0] == first.rows for x in first.shapes)
-            if is_joinable:
+            if is_joinable := first.shapes in self._joinable or self._may_join(first.shapes):
                 if len(self._joinable) >= _MAX_KNOWN_SHAPES:
                     self._joinable.clear()
                 self._joinable.add(first.shapes)

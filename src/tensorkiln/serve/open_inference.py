@@ -23,7 +23,7 @@ from tensorkiln.runtime.cache.folder import CacheFolder
 from tensorkiln.runtime.hooks import Instruments
 from tensorkiln.runtime.io import Port, arrays_by_name, checked_outputs, unknown_name
 from tensorkiln.serve import tensors
-from tensorkiln.serve.batcher import Batcher, Tensors
+from tensorkiln.serve.batcher import Batcher, Shapes, Tensors
 from tensorkiln.serve.limits import Limits, RefusalError, bad_request
 from tensorkiln.serve.metrics import Metrics
 from tensorkiln.serve.service import body_of, json_response, parsed, while_connected
@@ -158,9 +158,12 @@ class OpenInference:
         def run(feeds: Tensors, check: Callable[[], None]) -> Tensors:
             return specializer.run(feeds, instruments=Instruments(cancel=check))
 
+        def may_join(shapes: Shapes) -> bool:
+            return not obstacle and shapes[0][0] > 0 and _sizes_agree(model.inputs, shapes)
+
         batching = f"are not batched, since {obstacle}" if obstacle else "that wait are batched"
         summary = f"POST /v2/models/{name}/infer. Requests {batching}."
-        return OpenInference(codec, Batcher(run, limits, metrics, joins_rows=not obstacle), summary)
+        return OpenInference(codec, Batcher(run, limits, metrics, may_join), summary)
 
     def routes(self) -> list[Route]:
         prefixes = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
@@ -202,6 +205,13 @@ def _header_length(text: str, most: int) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= most):
         raise bad_request(f"the header {HEADER_LENGTH} must be a count of at most the body's {most:,} bytes.")
     return int(text)
+
+
+def _sizes_agree(ports: Sequence[Port], shapes: Shapes) -> bool:
+    """The proof takes the first axes to be equal, and any others that have one name."""
+    named: dict[int | str | None, int] = {}
+    pairs = (x for port, shape in zip(ports, shapes, strict=True) for x in zip((None, *port.shape[1:]), shape))  # noqa: B905
+    return all(named.setdefault(name, size) == size for name, size in pairs)
 
 
 def _obstacle_to_batching(model: Model) -> str | None:

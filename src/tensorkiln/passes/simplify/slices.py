@@ -172,6 +172,23 @@ def gather_to_slice(node: Node) -> Replacement:
     return rebroadcast(ops.reshape(taken, [lengths.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
+@rule(ops.Gather)
+def gather_to_reshape(node: Node) -> Replacement:
+    """A gather that counts through a whole axis in row-major order is a view. Exporters flatten `x[i, j]` so."""
+    data, indices, *others = node.inputs
+    first, *follows = operator_of(node, ops.Gather).follows
+    indices, shape = unbroadcast(indices), node.output.shape
+    lead = indices.shape[: len(shape) - len(follows)]
+    if others or first is not None or follows != list(range(len(lead), len(shape))):
+        return None
+    if not sizes.product(lead) == indices.count == data.shape[0] or shape[len(lead) :] != data.shape[1:]:
+        return None
+    index = tuple(0 if length == 1 else Symbol("index", below=length).size for length in indices.shape)
+    if _element(indices, index, _MAX_DEPTH) != sizes.flatten(index, indices.shape):
+        return None
+    return rebroadcast(ops.reshape(data, (*lead, *data.shape[1:])), shape)
+
+
 def _strided_range(indices: Tensor, size: Size) -> tuple[AxisRange, int | None] | None:
     """What evenly spaced indices take of an axis of that size, and their own axis. Their range is checked."""
     axes = [axis for axis, length in enumerate(indices.shape) if length != 1]
@@ -239,4 +256,5 @@ RULES = (
     flatten_concat,
     pad_to_slice,
     gather_to_slice,
+    gather_to_reshape,
 )
