@@ -121,7 +121,8 @@ class _DeviceAssembler(Assembler):
                 f"node '{needs['fp64']}' computes in float64, and the device of the target '{target.name}' has no "
                 "fp64.\nExport the model in float32, or run it with device='cpu'."
             )
-        host = lower_for_device(program, symbols, gpu.host, needs)
+        sharers = {symbol for symbol, source in sources.items() if source.shares_buffers}
+        host = lower_for_device(program, symbols, gpu.host, needs, sharers)
         texts = {symbol: source.text for symbol, source in sources.items()}
         attachments = {SOURCE + symbol: text.encode() for symbol, text in texts.items()}
         variant = replace(self._with_host(program, target, host), attachments=attachments)

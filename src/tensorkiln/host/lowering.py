@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +33,7 @@ from tensorkiln.host.memory_plan import (
     results_of,
     segment_program,
 )
-from tensorkiln.host.opencl_dispatch import FETCH, FINISH, UNSET
+from tensorkiln.host.opencl_dispatch import FETCH, FINISH, UNSET, ArgumentKind
 from tensorkiln.host.ports import Ports
 from tensorkiln.host.primitives import WordPointer, set_float_mode, use_default_floats
 from tensorkiln.host.program import CALL, Check, If, Launch, Program, ReadSize, Stored
@@ -288,14 +288,22 @@ def _max_blocks(scope: StepList) -> int:
     return most
 
 
-def lower_for_device(program: Program, symbols: Mapping[Launch, str], host: Target, needs: OpenCLInfo) -> HostCode:
-    """Whoever makes a context fills the slots that each dispatch's "kernel" and "status" name, and "entropy"."""
-    return _host_code(_DeviceLowering(program, symbols, host, needs), host)
+def lower_for_device(
+    program: Program, symbols: Mapping[Launch, str], host: Target, needs: OpenCLInfo, sharers: Container[str]
+) -> HostCode:
+    """Whoever makes a context fills the slots that each dispatch's "kernel" and "status" name, and "entropy".
+
+    `sharers` are the symbols of the kernels that share buffers.
+    """
+    return _host_code(_DeviceLowering(program, symbols, host, needs, sharers), host)
 
 
 class _DeviceLowering(_Lowering):
-    def __init__(self, program: Program, symbols: Mapping[Launch, str], host: Target, needs: OpenCLInfo) -> None:
+    def __init__(
+        self, program: Program, symbols: Mapping[Launch, str], host: Target, needs: OpenCLInfo, sharers: Container[str]
+    ) -> None:
         super().__init__(program, symbols, host)
+        self._sharers = sharers
         self._needs: OpenCLInfo = {**needs, "pace": self.layout.add(abi.MAX_BYTES, *[0] * (abi.Pace.END - 1))}
         if ENTROPY in self._arguments:
             self._needs["entropy"] = self.layout.addresses[ENTROPY]
@@ -322,12 +330,13 @@ class _DeviceLowering(_Lowering):
         layout, described = self.layout, self._dispatches[number]
         kernel, arguments = step.kernel, []
         described["kernel"] = layout.add(0)
+        of_buffers = ArgumentKind.SHARED_BUFFER if described["symbol"] in self._sharers else ArgumentKind.BUFFER
         for each in kernel.arguments:
             if each is STATUS:
                 slot = described["status"] = layout.add(0)
             else:
                 slot = layout.addresses[each] if isinstance(each, Buffer) else layout.slot(each)
-            arguments += [slot, isinstance(each, Buffer), UNSET, UNSET]
+            arguments += [slot, of_buffers if isinstance(each, Buffer) else ArgumentKind.SIZE, UNSET, UNSET]
         work = [layout.slot(kernel.tasks), kernel.items, layout.slot(step.flops), moved, self._needs["pace"]]
         return [number, len(kernel.arguments), described["kernel"], *work, "status" in described, *arguments]
 

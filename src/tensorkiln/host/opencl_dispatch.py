@@ -46,11 +46,18 @@ class DeviceDispatch(IntEnum):
 
 class Argument(IntEnum):
     SLOT = 0
-    IS_BUFFER = 1
+    KIND = 1
     #: What the kernel object holds: a size or an offset, and the serial number of the buffer.
     VALUE = 2
     SERIAL = 3
     END = 4
+
+
+class ArgumentKind(IntEnum):
+    SIZE = 0
+    BUFFER = 1
+    #: Of a kernel that shares buffers, as `emit.opencl.kernels` explains.
+    SHARED_BUFFER = 2
 
 
 def opencl_support_functions(target: Target) -> dict[str, Function]:
@@ -127,6 +134,7 @@ def _set_arguments(driver: _Driver, record: WordPointer, kernel: Value) -> None:
     """Only those that have changed. A new buffer may lie where an old one did, so it is known by a serial number."""
     context, k = driver.context, record.k
     position, word = k.variable(0), driver.link + Link.WORD
+    first, latest = k.variable(UNSET), k.variable(UNSET)
 
     def set_to(source: WordPointer) -> None:
         driver.call(
@@ -136,8 +144,16 @@ def _set_arguments(driver: _Driver, record: WordPointer, kernel: Value) -> None:
     for index in count(k, 0, record[DeviceDispatch.ARGUMENT_COUNT]):
         argument = record + (index * Argument.END + DeviceDispatch.ARGUMENTS)
         word[0] = context[argument[Argument.SLOT]]
-        with k.when(argument[Argument.IS_BUFFER].differs(0)):
-            page, word[0] = driver.locate(word[0])
+        with k.when(argument[Argument.KIND].differs(ArgumentKind.SIZE)):
+            page, offset = driver.locate(word[0])
+            serial, may_share = page[Page.SERIAL], argument[Argument.KIND].equals(ArgumentKind.SHARED_BUFFER)
+            is_first = may_share & serial.equals(first.get())
+            # Page 0 has the null buffer, and the serial number 0.
+            is_null = is_first | (may_share & serial.equals(latest.get())) | serial.equals(0)
+            first.set(where(first.get().equals(UNSET), serial, first.get()))
+            latest.set(where(is_null, latest.get(), serial))
+            page = WordPointer(where(is_null, driver.link[Link.PAGES], page.pointer.integer))
+            word[0] = where(is_first, ~offset, offset)
             with k.when(page[Page.SERIAL].differs(argument[Argument.SERIAL])):
                 set_to(page + Page.BUFFER)
                 argument[Argument.SERIAL] = page[Page.SERIAL]

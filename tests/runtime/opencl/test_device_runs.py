@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import itertools
 import os
 import pickle
 import sys
@@ -24,12 +25,13 @@ from tensorkiln.options import RuntimeConfig
 from tensorkiln.runtime.abi import Link
 from tensorkiln.runtime.addresses import function_address
 from tensorkiln.runtime.hooks import Instruments, TimingLog
-from tensorkiln.runtime.opencl import tensors
+from tensorkiln.runtime.opencl import discovery, tensors
 from tensorkiln.runtime.opencl.calls import calls
+from tensorkiln.runtime.opencl.variants import codes_of
 from tests.artifacts.models import python
 from tests.frontends.onnx.spelling import parse
 from tests.host.handmade import like, program, size, tensor
-from tests.runtime.opencl.devices import adder, on_device, ramp
+from tests.runtime.opencl.devices import adder, on_device, ramp, start_afresh
 
 GATHER = "(float[n] table, int64[m] ids) => (float[m] y) { y = Gather(table, ids) }"
 TWO = "(float[n] a, float[n] b) => (float[n] y, float[n] z) { y = Add(a, b) z = Sub(a, b) }"
@@ -164,6 +166,21 @@ def test_a_run_is_queued_with_no_wait_and_sets_only_arguments_that_changed(is_gu
     model.run({"a": y, "b": x}, out={"y": x})
     assert settings.count == 2
     assert_array_equal(x.numpy(), 3 * ramp(7))
+
+
+def test_tensors_in_one_buffer_share_an_argument_on_nvidias_driver(monkeypatch):
+    start_afresh(monkeypatch)
+    monkeypatch.setattr(discovery, "vendor_of", lambda _: "nvidia")
+    ports = "(float[n] a, float[n] b, float[n] c, float[n] d) => (float[n] y)"
+    model = on_device(ports + "{ e = Sub(a, b) f = Mul(e, c) y = Div(f, d) }")
+    arrays = [(ramp(64) + 1) ** power for power in (1, 2, 3)]
+    pools = [model.to_device(array) for array in arrays]
+    for pattern in itertools.product(range(3), repeat=4):
+        a, b, c, d = (arrays[pool][16 * place :][:16] for place, pool in enumerate(pattern))
+        views = [tensors.view(pools[pool], (16,), offset=64 * place) for place, pool in enumerate(pattern)]
+        assert_allclose(model(*views), (a - b) * c / d, rtol=1e-6)
+    variant = model.specializer.default.executable.runner.variant
+    assert all(b"if (!b" in code.text for code in codes_of(variant, model.specializer.device))
 
 
 def test_a_new_buffer_at_an_old_address_is_set_again():

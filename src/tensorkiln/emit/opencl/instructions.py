@@ -64,6 +64,8 @@ class InstructionWriter:
         self.names = _Names()
         #: The address space that each address points into.
         self.spaces: dict[Value, str] = {}
+        #: The expression for each argument that is an address, by its number.
+        self.addresses: dict[int, str] = {}
         self.intrinsics: dict[Intrinsic, None] = {}
         self._numbers = itertools.count()
         #: For lanes that are packed, the vector of words that holds just them.
@@ -164,7 +166,7 @@ class InstructionWriter:
 
     def _argument(self, value: Value) -> Lanes:
         number = value.detail
-        return self._address(value, "__global", f"b{number} + a{number}") if value.type.is_address else [f"a{number}"]
+        return self._address(value, "__global", self.addresses[number]) if value.type.is_address else [f"a{number}"]
 
     def _offset(self, value: Value) -> Lanes:
         (address,), (steps,) = map(self.names.__getitem__, value.operands)
