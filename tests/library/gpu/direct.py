@@ -4,6 +4,8 @@ A matrix unit that the device lacks is emulated.
 Each tensor is a buffer of its exact size, full of NaN, so a checker sees every access that strays.
 """
 
+import warnings
+
 import numpy as np
 import pyopencl as cl
 
@@ -62,7 +64,9 @@ class Scheduled:
             if items := sizes.evaluate(kernel.tasks, lengths) * kernel.items:
                 is_on_real_unit = real_unit and source.matrix_unit == real_unit
                 text = source.text if is_on_real_unit else emulated(source, kernel.items)
-                entry = cl.Kernel(cl.Program(context, text).build("-w", cache_dir=False), opencl.ENTRY)
+                # Compilers remark on this and that in spite of -w.
+                with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+                    entry = cl.Kernel(cl.Program(context, text).build("-w", cache_dir=False), opencl.ENTRY)
                 entry(queue, (items,), (kernel.items,), *(x for each in kernel.arguments for x in arguments(each)))
         results = []
         for tensor in (port.tensor for port in self.program.outputs):
