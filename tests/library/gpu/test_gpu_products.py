@@ -89,6 +89,11 @@ def test_dynamic_int8_multiplies_integers_where_that_repays_a_dispatch(gpu, rows
     assert np.linalg.norm(np.delete(got - wanted, 1, 0)) < 0.015 * np.linalg.norm(np.delete(wanted, 1, 0))
 
 
+def test_many_long_rows_are_quantised_in_one_dispatch():
+    gpu, layer = replace(MANY_CORES, matrix_unit="mma"), lambda x: ops.matmul(x, weights(3072, 768))
+    assert Scheduled(layer, (4096, 3072), gpu=gpu, precision="int8").kinds == ["quantize rows", "matmul"]
+
+
 @pytest.mark.parametrize("width", [14, 17])
 def test_a_large_depthwise_window(width):
     windows = [ops.Window(7, before=3, after=3)] * 2

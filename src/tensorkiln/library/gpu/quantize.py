@@ -7,9 +7,11 @@ from tensorkiln.dtypes import FLOAT32
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder
 from tensorkiln.library.dynamic_quantization import RowQuantizer
+from tensorkiln.library.gpu.partition import is_filled_by
 from tensorkiln.library.gpu.reduction import GpuRowReduction
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read
 from tensorkiln.ops.quantized.qdq import QuantizeRows
+from tensorkiln.sizes import product
 from tensorkiln.targets import Target
 
 
@@ -17,7 +19,8 @@ def plan_quantize_rows(node: Node, target: Target) -> Plan | None:
     assert isinstance(node.operator, QuantizeRows)
     (tensor,) = node.inputs
     axes = range(tensor.rank - node.operator.rank, tensor.rank)
-    if GpuRowReduction.choose_splits(tensor.shape, axes, target) > 1:
+    has_row_for_each_warp = is_filled_by(target, 32 * product(tensor.shape[: axes.start]))
+    if not has_row_for_each_warp and GpuRowReduction.choose_splits(tensor.shape, axes, target) > 1:
         return None
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor, scales: ops.Result, zero_points: ops.Result) -> None:
