@@ -29,8 +29,10 @@ from tensorkiln.library.plan import Accessor, Epilogue
 from tensorkiln.sizes import Size, ceil_divide, guess
 from tensorkiln.targets import Gpu
 
-#: The most that two stages of keys and values take.
-_LOCAL_BYTES = 40 * 1024
+#: The most that two stages of keys and values take, and the same for the longer blocks of a warp with few rows.
+_LOCAL_BYTES, _ROOMY_BYTES = 40 * 1024, 80 * 1024
+#: How many of a work-item's registers may hold scores, queries and sums.
+_MAX_HELD = 160
 #: The longest keys and values whose registers fit beside 16 rows in a warp, in bytes.
 _MAX_BYTES = 512
 #: The longest that fit beside 32 rows, by their item size.
@@ -72,7 +74,11 @@ def _choose_tile(gpu: Gpu, kind: MmaKind, problem: Problem) -> _Tile:
     groups = guess(sizes.product(problem.heads)) * (guess(problem.row_count) // (32 * _WARPS))
     is_tall = max(depth, width) <= _MAX_TALL[itemsize] and groups >= 2 * cores_of(gpu)
     count = problem.key_count if isinstance(problem.key_count, int) else _LIKELY_KEYS
-    fitting = (keys for keys in (96, 64, 48, 32, 16) if 2 * keys * (depth + width) * itemsize <= _LOCAL_BYTES)
+    fitting = [keys for keys in (96, 64, 48, 32, 16) if 2 * keys * (depth + width) * itemsize <= _LOCAL_BYTES]
+    # Longer blocks mean fewer waits, but under ranges more of their keys are masked.
+    if itemsize == 2 and not is_tall and not problem.attention.has_ranges:
+        most = min(min(gpu.local_bytes, _ROOMY_BYTES) // (4 * (depth + width)), 2 * _MAX_HELD - depth // 2 - width)
+        fitting += [keys for keys in (128, 112, 96, 80, 64, 48, 32) if keys <= most]
     block = min(fitting, key=lambda keys: -(-count // keys) * (keys + _BLOCK_COST))
     return _Tile(32 if is_tall else 16, block, depth, width)
 
