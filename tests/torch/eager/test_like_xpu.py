@@ -70,11 +70,11 @@ def test_streams_and_events():
 
 def test_an_operator_that_we_lack_runs_on_the_cpu_with_one_warning():
     x = torch.randn(3, 4)
-    with pytest.warns(tensorkiln.torch.FallbackWarning, match=r"aten\.kthvalue\.\w+ runs on the CPU") as caught:
-        results = [each.to("ocl").kthvalue(2) for each in (x, x, x[:2].t())]
+    with pytest.warns(tensorkiln.torch.FallbackWarning, match=r"aten\.histogram\.\w+ runs on the CPU") as caught:
+        results = [each.to("ocl").histogram(2) for each in (x, x, x[:2].t())]
     assert len(caught) == 1
-    assert results[0].values.device.type == "ocl"
-    assert_near(tuple(results[2]), tuple(x[:2].t().kthvalue(2)))
+    assert results[0].hist.device.type == "ocl"
+    assert_near(tuple(results[2]), tuple(x[:2].t().histogram(2)))
 
 
 def test_the_fallback_heeds_a_pending_conjugation():
@@ -84,10 +84,10 @@ def test_the_fallback_heeds_a_pending_conjugation():
 
 
 def test_the_fallback_writes_through_a_view():
-    x = (plain := torch.rand(3, 4) + 1).to("ocl")
-    with pytest.warns(tensorkiln.torch.FallbackWarning, match="digamma"):
-        assert (row := x[1]).digamma_() is row
-    plain[1].digamma_()
+    x = (plain := torch.randint(100, (3, 4))).to("ocl")
+    with pytest.warns(tensorkiln.torch.FallbackWarning, match="gcd"):
+        assert (row := x[1]).gcd_(x[0]) is row
+    plain[1].gcd_(plain[0])
     assert_near(x, plain)
 
 
