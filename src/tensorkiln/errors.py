@@ -12,6 +12,7 @@ class Code(StrEnum):
 
     RESHAPE = "reshape"
     BAD_INDEX = "bad_index"
+    BAD_MATRIX = "bad_matrix"
 
     #: A sum behind such a factor may hide the collapse from a trace, which sees only what is stored.
     VANISHING_FACTOR = "vanishing_factor"

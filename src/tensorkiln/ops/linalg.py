@@ -1,4 +1,4 @@
-"""Matmul, einsum and the determinant."""
+"""Matmul and einsum."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from tensorkiln import sizes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Value, multiply_add, where
+from tensorkiln.kernel import KernelBuilder, Value, multiply_add
 from tensorkiln.ops.arithmetic import multiply
 from tensorkiln.ops.constants import apply
-from tensorkiln.ops.forms import Map, Operand, Procedure, Result
+from tensorkiln.ops.forms import Map, Operand
 from tensorkiln.ops.reduction import reduce
 from tensorkiln.ops.views import (
     broadcast_shape,
@@ -31,7 +31,7 @@ from tensorkiln.ops.views import (
     with_axis,
     with_shape,
 )
-from tensorkiln.sizes import Index, Shape, Size
+from tensorkiln.sizes import Index, Size
 
 #: OpenBLAS does up to so many multiply-adds on the calling thread.
 _SERIAL_PRODUCTS = 1 << 18
@@ -87,46 +87,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     is_shared = all(size == 1 for size in b.shape[:-2])
     b = reshape(b, b.shape[-2:]) if is_shared else broadcast_to(b, batch + b.shape[-2:])
     return apply(MatMul(), broadcast_to(a, batch + a.shape[-2:]), b)
-
-
-@dataclass(frozen=True)
-class Determinant(Procedure):
-    """Of each matrix of `[..., side, side]`, by Gaussian elimination with partial pivoting."""
-
-    def infer(self, x: TensorType) -> TensorType:
-        self.expect(x.dtype.is_float and x.rank >= 2 and x.shape[-1] == x.shape[-2], "square matrices", x)
-        return TensorType(x.dtype, x.shape[:-2])
-
-    def reference(self, x: Array) -> Array:
-        return np.asarray(np.linalg.det(x))
-
-    def space(self, x: TensorType) -> Shape:
-        return x.shape[:-2]
-
-    def run(self, k: KernelBuilder, index: Index, operands: Sequence[Operand], results: Sequence[Result]) -> None:
-        (x,), (result,) = operands, results
-        side, dtype = x.shape[-1], x.dtype.computed
-        matrix, product = k.scratch(dtype, side * side), k.variable(1, dtype)
-        for row in k.loop(side):
-            for column in k.vectors(side):
-                matrix[row * side + column] = x[*index, row, column]
-        for step in k.loop(side):
-            corner = matrix + step * (side + 1)
-            left, best = side - step, k.variable(0)
-            for row in k.loop(left, start=1):
-                with k.when(abs(corner[row * side]) > abs(corner[k.size(best.get()) * side])):
-                    best.set(row)
-            other = corner + k.size(best.get()) * side
-            for column in k.vectors(left):
-                corner[column], other[column] = other[column], corner[column]
-            pivot = corner[0]
-            product.set(product.get() * where(best.get() > 0, -pivot, pivot))
-            with k.when(pivot.differs(0)):
-                for row in k.loop(left, start=1):
-                    factor = corner[row * side] / pivot
-                    for column in k.vectors(left):
-                        corner[row * side + column] -= factor * corner[column]
-        result[index] = product.get()
 
 
 class _Term(NamedTuple):

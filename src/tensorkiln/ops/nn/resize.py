@@ -18,6 +18,7 @@ from tensorkiln.ops.arithmetic import add, cast, elementwise, less, less_equal, 
 from tensorkiln.ops.checks import require
 from tensorkiln.ops.constants import apply, iota
 from tensorkiln.ops.forms import Map, Operand, View
+from tensorkiln.ops.indexing import scatter
 from tensorkiln.ops.reduction import identity_of
 from tensorkiln.ops.scalars import SCALARS
 from tensorkiln.ops.views import along, broadcast, broadcast_shape, numbers, unsqueeze
@@ -101,12 +102,35 @@ def weighted_gather(data: Tensor, taps: Mapping[int, Taps], combiner: Literal["a
     for axis, (positions, weights) in taps.items():
         length = data.shape[axis]
         require(sizes.at_most(length, sizes.LARGEST_AXIS), "cannot interpolate along an axis of size {0}", length)
-        # The comparisons also catch NaN, and what is too large for an integer.
-        is_usable = elementwise("and", less_equal(0, positions), less(positions, 2.0**31))
-        tables += broadcast(cast(select(is_usable, positions, -1), INT32), cast(weights, data.dtype.computed))
+        tables += broadcast(_as_indices(positions), cast(weights, data.dtype.computed))
     spanned = broadcast_shape(*(table.shape[1:] for table in tables))
     shape = [size if axis in taps or axis >= data.rank else data.shape[axis] for axis, size in enumerate(spanned)]
     return apply(WeightedGather(tuple(taps), tuple(shape), combiner), data, *tables)
+
+
+def weighted_scatter(gradient: Tensor, taps: Mapping[int, Taps], shape: Sequence[Size]) -> Tensor:
+    """The adjoint of `weighted_gather` from data of that shape. Each axis's taps become an axis of the updates."""
+    count, indices = len(taps), []
+    updates = unsqueeze(gradient, *range(count))
+    for number, (_, tables) in enumerate(sorted(taps.items())):
+        positions, weights = (unsqueeze(x, *(n for n in range(count) if n != number)) for x in tables)
+        indices.append(_as_indices(positions))
+        updates = multiply(updates, cast(weights, gradient.dtype))
+    # The axes that follow the data's go last, and a scatter takes the very last in vectors.
+    followed = [axis for axis in range(len(shape)) if axis not in taps]
+    own = [axis + count for axis in range(gradient.rank) if axis not in followed]
+    order, stored = [*own, *range(count), *(axis + count for axis in followed)], [*sorted(taps), *followed]
+    follows = [None if axis in taps else order.index(axis + count) for axis in stored]
+    updates, *indices = (ops.transpose(x, order) for x in broadcast(updates, *indices))
+    zeros = ops.full([shape[axis] for axis in stored], 0, gradient.dtype)
+    sums = scatter(zeros, follows, indices, updates, "add", drops_outside=True)
+    return ops.transpose(sums, [stored.index(axis) for axis in range(len(shape))])
+
+
+def _as_indices(positions: Tensor) -> Tensor:
+    """The comparisons also catch NaN, and what is too large for an integer."""
+    is_usable = elementwise("and", less_equal(0, positions), less(positions, 2.0**31))
+    return cast(select(is_usable, positions, -1), INT32)
 
 
 def taps_around(points: Tensor, reach: Size) -> tuple[Tensor, Tensor]:
@@ -237,6 +261,21 @@ def interpolate(
     if x.dtype.is_integer:
         result = ops.clip(ops.elementwise("round", result), x.dtype.lowest, x.dtype.highest)
     return ops.cast(result, x.dtype)
+
+
+def interpolation_gradient(
+    gradient: Tensor,
+    space: Mapping[int, Size],
+    points: Mapping[int, Tensor],
+    filter: Filter,
+    antialias_scales: Mapping[int, tuple[Size, Size]],
+) -> Tensor:
+    """Of `interpolate`, from data whose axes have the lengths in `space`."""
+    result = ops.upcast(gradient)
+    for axis, length in space.items():
+        taps = _taps(ops.along(points[axis], axis, result.rank), length, filter, *antialias_scales.get(axis, (1, 1)))
+        result = weighted_scatter(result, {axis: taps}, ops.with_axis(result.shape, axis, length))
+    return result
 
 
 def _is_enlarged(old: Size, new: Size) -> bool:

@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import INT64
+from tensorkiln.dtypes import BOOL, INT64
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.nn.conv_pool import Window, output_shape
 from tensorkiln.ops.nn.conv_transpose import tap_positions
-from tensorkiln.ops.nn.resize import Taps, cubic_weights, linear_weights, taps_around, weighted_gather
+from tensorkiln.ops.nn.resize import Taps, cubic_weights, linear_weights, taps_around, weighted_gather, weighted_scatter
 from tensorkiln.sizes import Size, Symbol
 
 Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
 Padding: TypeAlias = Literal["zeros", "border", "reflection"]
 
 _MAX_SAMPLES = 1 << 16
+#: The parameter of the cubic filter for grids.
+_SLOPE = -0.75
 
 
 def sample_grid(
@@ -24,23 +26,56 @@ def sample_grid(
 ) -> Tensor:
     """`x` is `[batch, channels, *space]`. The grid is `[batch, *outputs, axes]`, from -1 to 1, last axis first."""
     grid = ops.upcast(grid)
-    taps = {}
+    taps = _grid_taps(x, grid, interpolation, padding, aligns_corners)[0]
+    return ops.cast(weighted_gather(x if x.dtype.is_float else ops.cast(x, grid.dtype), taps), x.dtype)
+
+
+def sample_grid_gradients(
+    gradient: Tensor, x: Tensor, grid: Tensor, interpolation: Interpolation, padding: Padding, aligns_corners: bool
+) -> tuple[Tensor, Tensor]:
+    """For the data and for the grid. A coordinate's is a sampling too, with the slopes of that axis's weights."""
+    gradient, x = ops.upcast(gradient), ops.upcast(x)
+    taps, slopes = _grid_taps(x, ops.upcast(grid), interpolation, padding, aligns_corners)
+    moved = (weighted_gather(x, taps | {axis: Taps(taps[axis].positions, slopes[axis])}) for axis in reversed(taps))
+    coordinates = [ops.squeeze(ops.reduce("add", ops.multiply(each, gradient), [1]), 1) for each in moved]
+    return weighted_scatter(gradient, taps, x.shape), ops.stack(coordinates, -1)
+
+
+def _grid_taps(
+    x: Tensor, grid: Tensor, interpolation: Interpolation, padding: Padding, aligns_corners: bool
+) -> tuple[dict[int, Taps], dict[int, Tensor]]:
+    """For each axis of space its taps, and the derivatives of their weights by the grid's coordinate."""
+    taps, slopes = {}, {}
     for axis, length in enumerate(x.shape[2:], 2):
         fractions = ops.add(ops.move_axis(ops.narrow(grid, -1, x.rank - 1 - axis, 1), -1, 1), 1)
         span, margin = (length - 1, 0) if aligns_corners else (length, 0.5)
         points = ops.subtract(ops.multiply(ops.multiply(fractions, span), 0.5), margin)
         if interpolation == "nearest":
             positions = ops.unsqueeze(ops.elementwise("round", points), 0)
-            weights = ops.full((1,) * positions.rank, 1, grid.dtype)
+            weights, falls = (ops.full((1,) * positions.rank, number, grid.dtype) for number in (1, 0))
+        elif interpolation == "linear":
+            positions, distances = taps_around(points, 1)
+            # At the very edge, where the padding makes a kink, PyTorch takes the slope to be 0.
+            is_sloped = ops.full((), True, BOOL) if padding == "zeros" else ops.cast(points, BOOL)
+            weights, falls = linear_weights(distances), ops.cast(is_sloped, grid.dtype)
         else:
-            positions, distances = taps_around(points, 1 if interpolation == "linear" else 2)
-            weights = linear_weights(distances) if interpolation == "linear" else cubic_weights(distances, -0.75)
+            positions, distances = taps_around(points, 2)
+            weights, falls = cubic_weights(distances, _SLOPE), _cubic_falls(distances)
+        rises = ops.select(ops.less(points, positions), falls, ops.elementwise("negate", falls))
+        slopes[axis] = ops.multiply(ops.multiply(rises, span), 0.5)
         if padding == "reflection":
             period = sizes.maximum(2 * span, 1)
             phases = ops.elementwise("remainder", ops.add(positions, margin), period)
             positions = ops.subtract(ops.minimum(phases, ops.subtract(period, phases)), margin)
         taps[axis] = Taps(positions if padding == "zeros" else ops.clip(positions, 0, length - 1), weights)
-    return ops.cast(weighted_gather(x if x.dtype.is_float else ops.cast(x, grid.dtype), taps), x.dtype)
+    return taps, slopes
+
+
+def _cubic_falls(distances: Tensor) -> Tensor:
+    """How fast `cubic_weights` fall with the distance."""
+    near = ops.multiply(ops.add(ops.multiply(distances, -3 * (_SLOPE + 2)), 2 * (_SLOPE + 3)), distances)
+    far = ops.multiply(ops.add(ops.multiply(ops.add(ops.multiply(distances, 3), -10), distances), 8), -_SLOPE)
+    return ops.select(ops.less_equal(distances, 1), near, far)
 
 
 def deformed_patches(x: Tensor, offsets: Tensor, windows: Sequence[Window], groups: int, mask: Tensor | None) -> Tensor:

@@ -77,12 +77,15 @@ class SearchSorted(Map):
 
     is_heavy = True
 
+    #: Whether equal elements are left out too.
+    is_strict: bool = False
+
     def infer(self, table: TensorType, marks: TensorType) -> TensorType:
         self.expect(table.dtype is marks.dtype and table.shape[:-1] == marks.shape[:-1], "matching rows", table, marks)
         return TensorType(INT64, marks.shape)
 
     def reference(self, table: Array, marks: Array) -> Array:
-        return np.asarray((table[..., None, :] <= marks[..., None]).sum(-1, np.int64))
+        return np.asarray((np.less if self.is_strict else np.less_equal)(table[..., None, :], marks[..., None]).sum(-1))
 
     def element(self, k: KernelBuilder, index: Index, table: Operand, marks: Operand) -> Value:
         """The search has no branch, and all lanes take equally many steps."""
@@ -92,7 +95,7 @@ class SearchSorted(Map):
             half = left.get() >> 1
             further = passed.get() + half
             seen = table[*index[:-1], k.size_near(further - 1, index[-1], below=length)]
-            passed.set(where(seen <= mark, further, passed.get()))
+            passed.set(where(seen < mark if self.is_strict else seen <= mark, further, passed.get()))
             left.set(left.get() - half)
         return passed.get()
 

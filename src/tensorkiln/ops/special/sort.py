@@ -278,15 +278,21 @@ class Unique(NamedTuple):
     counts: Tensor
 
 
-def unique(x: Tensor, axis: int, *, is_sorted: bool = True) -> Unique:
-    """The different slices along an axis, sorted or in the order in which they appear."""
+def unique(
+    x: Tensor, axis: int, *, is_sorted: bool = True, is_consecutive: bool = False, merges_nan: bool = True
+) -> Unique:
+    """The different slices along an axis, sorted or in the order in which they appear.
+
+    If `is_consecutive`, only neighbours are merged, as in run-length encoding.
+    """
     length = x.shape[axis]
     rows = ops.reshape(ops.move_axis(x, axis, 0), [length, sizes.product(ops.with_axis(x.shape, axis, 1))])
-    order = ops.apply(ArgSort(length), rows)
     positions = ops.iota(length)
+    order = positions if is_consecutive else ops.apply(ArgSort(length), rows)
     ordered = ops.take(rows, order, 0)
     previous = ops.take(ordered, ops.maximum(ops.subtract(positions, 1), 0), 0)
-    is_repeat = ops.squeeze(ops.reduce("minimum", equal_or_both_nan(ordered, previous), [1]), 1)
+    is_same = equal_or_both_nan if merges_nan else ops.equal
+    is_repeat = ops.squeeze(ops.reduce("minimum", is_same(ordered, previous), [1]), 1)
     is_first = ops.elementwise("or", ops.elementwise("not", is_repeat), ops.equal(positions, 0))
 
     starts = flat_nonzero(is_first, "distinct")

@@ -1,4 +1,4 @@
-"""Cholesky factorisation and forward substitution, with one matrix for each task."""
+"""Triangular matrices: Cholesky factorisation and substitution, with one matrix for each task."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln import ops
-from tensorkiln.dtypes import Array
+from tensorkiln import ops, sizes
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Tensor, TensorType
 from tensorkiln.kernel import KernelBuilder, sqrt, where
 from tensorkiln.ops.forms import Operand, Procedure, Result
-from tensorkiln.sizes import Index, Shape
+from tensorkiln.sizes import Index, Shape, Size
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,43 @@ class SolveLower(Procedure):
                 x[*index, row, column] = rest.get() if self.has_unit_diagonal else rest.get() / a[*index, row, row]
 
 
+def copy_matrix(k: KernelBuilder, index: Index, source: Operand, target: Result) -> None:
+    for row in k.loop(source.shape[-2]):
+        for column in k.vectors(source.shape[-1]):
+            target[*index, row, column] = source[*index, row, column]
+
+
+def swapped(x: Tensor) -> Tensor:
+    """Each matrix transposed."""
+    return ops.move_axis(x, -1, -2)
+
+
+def diagonal(x: Tensor) -> Tensor:
+    *batch, rows, columns = x.shape
+    return ops.narrow(ops.reshape(x, [*batch, rows * columns]), -1, 0, sizes.minimum(rows, columns), columns + 1)
+
+
+def identity(rows: Size, columns: Size, dtype: DType) -> Tensor:
+    return ops.cast(ops.equal(ops.unsqueeze(ops.iota(rows), 1), ops.iota(columns)), dtype)
+
+
+def upper_triangle(x: Tensor, below: ops.TensorLike = 0) -> Tensor:
+    """With the diagonal."""
+    return ops.select(ops.less_equal(ops.unsqueeze(ops.iota(x.shape[-2]), 1), ops.iota(x.shape[-1])), x, below)
+
+
 def cholesky(a: Tensor) -> Tensor:
     """See `Cholesky`."""
     square = ops.with_shape(ops.upcast(a), ops.with_axis(a.shape, -2, a.shape[-1]))
     return ops.cast(ops.apply(Cholesky(), square), a.dtype)
 
 
-def solve_lower(a: Tensor, b: Tensor, *, has_unit_diagonal: bool = False) -> Tensor:
-    square = ops.with_shape(ops.upcast(a), (*b.shape[:-1], b.shape[-2]))
-    return ops.cast(ops.apply(SolveLower(has_unit_diagonal), square, ops.upcast(b)), b.dtype)
+def solve_triangular(a: Tensor, b: Tensor, *, is_lower: bool, has_unit_diagonal: bool = False) -> Tensor:
+    """The `x` for which `a @ x` is `b`. The batches broadcast. Reversing its axes makes an upper matrix lower."""
+    if not is_lower:
+        a, b = ops.flip(ops.flip(a, -1), -2), ops.flip(b, -2)
+        return ops.flip(solve_triangular(a, b, is_lower=True, has_unit_diagonal=has_unit_diagonal), -2)
+    batch, side = ops.broadcast_shape(a.shape[:-2], b.shape[:-2]), b.shape[-2]
+    square = ops.broadcast_to(ops.with_shape(ops.upcast(a), (*a.shape[:-2], side, side)), (*batch, side, side))
+    sides = ops.broadcast_to(ops.upcast(b), (*batch, *b.shape[-2:]))
+    return ops.cast(ops.apply(SolveLower(has_unit_diagonal), square, sides), b.dtype)

@@ -19,7 +19,8 @@ from tensorkiln.frontends.onnx.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.kernel.conversions import FRACTION_BITS
 from tensorkiln.ops.arithmetic import bitcast, saturating_cast
-from tensorkiln.ops.linalg import Determinant, einsum
+from tensorkiln.ops.linalg import einsum
+from tensorkiln.ops.special.lu import LU
 from tensorkiln.sizes import Size
 
 _FUNCTIONS = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Exp Expm1 Log Log1p Sign Sin Sinh Sqrt Tan Tanh Not"
@@ -219,7 +220,7 @@ def determinant(node: SourceNode, x: Tensor) -> Tensor:
     if x.rank < 2 or not x.dtype.is_float:
         raise ModelError(f"needs matrices of floats, but got {x.type}")
     ops.require_equal(x.shape[-2], x.shape[-1], "needs square matrices, but got {0} rows of {1}")
-    return ops.apply(Determinant(), ops.with_shape(x, ops.with_axis(x.shape, -2, x.shape[-1])))
+    return ops.cast(LU.of(ops.with_shape(x, ops.with_axis(x.shape, -2, x.shape[-1]))).determinant(), x.dtype)
 
 
 @converter("Einsum")

@@ -7,99 +7,33 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln import ops
-from tensorkiln.dtypes import BOOL
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.stablehlo.integers import agreeing
 from tensorkiln.frontends.stablehlo.registry import converter
 from tensorkiln.frontends.stablehlo.translation import Call, Value, tensors_in, with_tensors
 from tensorkiln.graph import Tensor
-from tensorkiln.ops import add, divide, elementwise, multiply, subtract
-from tensorkiln.ops.arithmetic import atan2, copy_sign
+from tensorkiln.ops import add, elementwise, subtract
+from tensorkiln.ops.special import complex_math
 from tensorkiln.ops.special.fft import Complex, inverse_real_transform, inverse_transform, transform
 
-
-def _magnitude(z: Complex) -> Tensor:
-    """Scaled by the larger part, so that no square overflows."""
-    a, b = (elementwise("absolute", part) for part in z)
-    larger, smaller = ops.maximum(a, b), ops.minimum(a, b)
-    ratio = ops.select(ops.equal(a, b), 1, divide(smaller, larger))
-    return multiply(larger, ops.sqrt(add(multiply(ratio, ratio), 1)))
-
-
-def _scaled(z: Complex, divisor: Tensor) -> Complex:
-    return Complex(divide(z.real, divisor), divide(z.imaginary, divisor))
-
-
-def _divide(a: Complex, b: Complex) -> Complex:
-    magnitude = _magnitude(b)
-    return _scaled(a.times(_scaled(b, magnitude).conjugate()), magnitude)
-
-
-def _exp(z: Complex) -> Complex:
-    return Complex(*(multiply(ops.exp(z.real), elementwise(name, z.imaginary)) for name in ("cos", "sin")))
-
-
-def _log(z: Complex) -> Complex:
-    return Complex(ops.log(_magnitude(z)), atan2(z.imaginary, z.real))
-
-
-def _sqrt(z: Complex) -> Complex:
-    """The larger part comes from a sum, which cannot cancel."""
-    larger = ops.sqrt(multiply(add(_magnitude(z), elementwise("absolute", z.real)), 0.5))
-    smaller = ops.select(ops.equal(larger, 0), 0, divide(elementwise("absolute", z.imaginary), multiply(larger, 2)))
-    is_left = ops.less(z.real, 0)
-    return Complex(ops.select(is_left, smaller, larger), copy_sign(ops.select(is_left, larger, smaller), z.imaginary))
-
-
-def _sign(z: Complex) -> Complex:
-    return _scaled(z, ops.maximum(_magnitude(z), z.real.dtype.limits.smallest_normal))
-
-
-def _power(base: Complex, exponent: Complex) -> Complex:
-    """Zero has no logarithm, but has powers."""
-    is_zero, is_zeroth = (ops.equal(_magnitude(z), 0) for z in (base, exponent))
-    of_zero = Complex(*(ops.cast(part, base.real.dtype) for part in (is_zeroth, ops.full(is_zero.shape, False, BOOL))))
-    return _select(is_zero, of_zero, _exp(exponent.times(_log(base))))
-
-
-def _sine(z: Complex) -> Complex:
-    (a, b), apply = z, elementwise
-    return Complex(multiply(apply("sin", a), apply("cosh", b)), multiply(apply("cos", a), apply("sinh", b)))
-
-
-def _cosine(z: Complex) -> Complex:
-    (a, b), apply = z, elementwise
-    return Complex(multiply(apply("cos", a), apply("cosh", b)), multiply(apply("sin", a), apply("sinh", b))).conjugate()
-
-
-def _tanh(z: Complex) -> Complex:
-    """By the addition theorem, in which nothing overflows."""
-    a, b = elementwise("tanh", z.real), elementwise("tan", z.imaginary)
-    return _divide(Complex(a, b), Complex(ops.full(a.shape, 1, a.dtype), multiply(a, b)))
-
-
-def _select(condition: Tensor, a: Complex, b: Complex) -> Complex:
-    return Complex(ops.select(condition, a.real, b.real), ops.select(condition, a.imaginary, b.imaginary))
-
-
 _FORMULAS: dict[str, Callable[..., Value]] = {
-    "abs": _magnitude,
+    "abs": complex_math.magnitude,
     "add": lambda a, b: Complex(*map(add, a, b)),
     "chlo.square": lambda z: z.times(z),
-    "cosine": _cosine,
-    "divide": _divide,
-    "exponential": _exp,
-    "log": _log,
+    "cosine": complex_math.cosine,
+    "divide": complex_math.divide,
+    "exponential": complex_math.exp,
+    "log": complex_math.log,
     "multiply": Complex.times,
     "negate": lambda z: Complex(*(elementwise("negate", part) for part in z)),
-    "power": _power,
-    "rsqrt": lambda z: _scaled(_sqrt(z).conjugate(), _magnitude(z)),
-    "select": _select,
-    "sign": _sign,
-    "sine": _sine,
-    "sqrt": _sqrt,
+    "power": complex_math.power,
+    "rsqrt": complex_math.rsqrt,
+    "select": complex_math.select,
+    "sign": complex_math.sign,
+    "sine": complex_math.sine,
+    "sqrt": complex_math.sqrt,
     "subtract": lambda a, b: Complex(*map(subtract, a, b)),
-    "tanh": _tanh,
+    "tanh": complex_math.tanh,
 }
 
 

@@ -15,7 +15,7 @@ from tensorkiln.ops import Window
 from tensorkiln.ops.checks import divide_evenly
 from tensorkiln.ops.linalg import einsum
 from tensorkiln.ops.nn.conv_transpose import conv_transpose
-from tensorkiln.ops.special.triangular import cholesky, solve_lower
+from tensorkiln.ops.special.triangular import cholesky, solve_triangular, swapped
 from tensorkiln.sizes import Shape
 
 
@@ -148,25 +148,16 @@ def _conv_of_dilated(
     return ops.strided_slice(result, [0] * x.rank, steps, list(map(sizes.ceil_divide, result.shape, steps)))
 
 
-def _swapped(x: Tensor) -> Tensor:
-    return ops.move_axis(x, -1, -2)
-
-
 @converter("cholesky")
 def cholesky_factor(call: Call, a: Tensor) -> Tensor:
-    return _swapped(cholesky(_swapped(a))) if call.get("lower") else cholesky(a)
+    return swapped(cholesky(swapped(a))) if call.get("lower") else cholesky(a)
 
 
 @converter("triangular_solve")
 def triangular_solve(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    """Transposing and reversing bring each of its forms to that of a lower matrix on the left."""
+    """Transposing brings each of its forms to that of a matrix on the left."""
     is_left, is_lower = call["left_side"], call["lower"]
     if (call["transpose_a"] != "NO_TRANSPOSE") == is_left:
-        a, is_lower = _swapped(a), not is_lower
-    b = b if is_left else _swapped(b)
-    if is_lower:
-        x = solve_lower(a, b, has_unit_diagonal=call["unit_diagonal"])
-    else:
-        a, b = ops.flip(ops.flip(a, -1), -2), ops.flip(b, -2)
-        x = ops.flip(solve_lower(a, b, has_unit_diagonal=call["unit_diagonal"]), -2)
-    return x if is_left else _swapped(x)
+        a, is_lower = swapped(a), not is_lower
+    x = solve_triangular(a, b if is_left else swapped(b), is_lower=is_lower, has_unit_diagonal=call["unit_diagonal"])
+    return x if is_left else swapped(x)
