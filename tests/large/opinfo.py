@@ -1,6 +1,6 @@
 """PyTorch's OpInfo samples in fp32, forward and backward, held against eager PyTorch on the CPU.
 
-    python -m tests.large.opinfo ocl add nn.functional.conv2d
+    python -m tests.large.opinfo compile add nn.functional.conv2d
     python -m tests.large.opinfo ocl --shard 3/8 --samples 2 --log results.jsonl
 
 With a log, a run takes up where the last one stopped, and an operator that ended the process counts as a crash.
@@ -17,20 +17,23 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations
 from torch.utils import _pytree as pytree
 
 import tensorkiln as kiln
 import tensorkiln.torch
+from tensorkiln.torch import compiler
 from tensorkiln.torch.eager import fallback
 
 #: Their elements are undefined, or drawn by a generator of the device's. Only shapes and types are compared.
 UNPREDICTABLE = ("empty", "resize_", "resize_as_", "nn.functional.dropout")
 #: From the best to the worst. "refused" is a clear error for a sparse tensor, and "fallback" is right too.
-STATUSES = ("right", "fallback", "refused", "raises", "wrong", "crash")
-FAILURES = STATUSES[3:]
+#: So is "drawn", for which PyTorch's generator gave random numbers and all else ran on our kernels.
+STATUSES = ("right", "drawn", "fallback", "refused", "raises", "wrong", "crash")
+FAILURES = STATUSES[4:]
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,35 @@ class Mode:
     forget_warnings: Callable[[], None] = lambda: None
 
 
-MODES = {"ocl": Mode("ocl", forget_warnings=fallback._warned_of.clear)}
+class DrawnWarning(UserWarning):
+    pass
+
+
+def _compiled(function: Callable) -> Callable:
+    """What Dynamo cannot capture runs in PyTorch with no warning of ours, and so do random draws. Both are noted."""
+
+    def call():
+        state = torch.get_rng_state()
+        torch.compiler.reset()
+        try:
+            results = torch.compile(function, backend="tensorkiln", fullgraph=True)()
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+                raise
+            warnings.warn(f"Dynamo breaks the graph: {str(error)[:200]}", compiler.FallbackWarning, stacklevel=1)
+            torch.compiler.reset()
+            results = torch.compile(function, backend="tensorkiln")()
+        if not torch.equal(state, torch.get_rng_state()):
+            warnings.warn("PyTorch draws the random numbers", DrawnWarning, stacklevel=1)
+        return results
+
+    return call
+
+
+MODES = {
+    "compile": Mode("cpu", _compiled, compiler._warned_of.clear),
+    "ocl": Mode("ocl", forget_warnings=fallback._warned_of.clear),
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +88,11 @@ class Outcome:
 
 def operators(names: Sequence[str] = (), shard: str = "1/1") -> dict:
     """All that the CPU runs in fp32, or those named. Neighbours stay in one shard, since they share kernels."""
-    found = {each.full_name: each for each in op_db if torch.float32 in each.supported_dtypes("cpu")}
+    found = {
+        each.full_name: each
+        for each in common_methods_invocations.op_db
+        if torch.float32 in each.supported_dtypes("cpu")
+    }
     found = {name: each for name, each in found.items() if not name.startswith("jiterator")}
     chosen, (number, count) = list(names or found), map(int, shard.split("/"))
     return {name: found[name] for name in chosen[len(chosen) * (number - 1) // count : len(chosen) * number // count]}
@@ -77,6 +112,7 @@ def check(operator, mode: Mode, samples: int | None = None) -> Outcome:
         verdicts = [_start(operator, mode, sample) for sample in chosen]
         found = [verdict() for verdict in verdicts]
     found += [("fallback", str(x.message)) for x in caught if issubclass(x.category, tensorkiln.torch.FallbackWarning)]
+    found += [("drawn", "") for x in caught if x.category is DrawnWarning]
     status, detail = max(found, key=lambda each: STATUSES.index(each[0]), default=("right", ""))
     return Outcome(name, status, detail, round(time.process_time() - start, 2))
 
@@ -151,7 +187,9 @@ def _run(operator, mode, sample):
     if operator.name == "tensor_split":  # PyTorch takes its indices only from the CPU.
         positional = positional[0], *sample.args
     torch.manual_seed(0)
-    results = mode.wrap(lambda: operator.op(*positional, **named))()
+    # Samples of random operators set the seed themselves, which Dynamo cannot trace.
+    with mock.patch.object(common_methods_invocations, "wrapper_set_seed", _unseeded):
+        results = mode.wrap(lambda: operator.op(*positional, **named))()
     tensors = [x for x in pytree.tree_leaves(arguments) if torch.is_tensor(x)]
     inputs = [x for x in tensors if x.requires_grad]
     outputs = pytree.tree_leaves(sample.output_process_fn_grad(results))
@@ -162,6 +200,10 @@ def _run(operator, mode, sample):
         weights = [torch.randn(y.shape, dtype=_drawn(y), generator=generator).to(y) for y in outputs]
         gradients = torch.autograd.grad(outputs, inputs, weights, allow_unused=True, materialize_grads=True)
     return pytree.tree_leaves((results, tensors, gradients))
+
+
+def _unseeded(function, *positional, **named):
+    return function(*positional, **named)
 
 
 def _drawn(y) -> torch.dtype:

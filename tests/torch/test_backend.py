@@ -1,5 +1,4 @@
 import copy
-import warnings
 
 import pytest
 import torch
@@ -8,7 +7,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from tensorkiln import InputError, pipeline
-from tensorkiln.torch import FallbackWarning, compiler
 
 pytestmark = pytest.mark.filterwarnings("error::tensorkiln.torch.FallbackWarning")
 
@@ -150,19 +148,6 @@ def test_changes_in_place_reach_every_alias():
     theirs = ours.clone()
     assert_close(compiled(function)(ours, ours[2]), function(theirs, theirs[2]))
     assert_close(ours, theirs)
-
-
-def test_a_missing_operator_runs_in_pytorch_with_one_warning(monkeypatch):
-    def function(x):
-        y = torch.special.bessel_j0((x * 2).t()[1:])
-        return torch.special.bessel_j0(y + 1) * x.sum(), torch.view_as_real(torch.complex(x, x + 1) ** 2) + 1
-
-    monkeypatch.setattr(compiler, "_warned_of", set())
-    fast = compiled(function, dynamic=True)
-    with warnings.catch_warnings(record=True, action="always", category=FallbackWarning) as caught:
-        for x in torch.randn(3, 4), torch.randn(5, 7):
-            assert_close(fast(x), function(x), atol=1e-4, rtol=1e-4)
-    assert sum("aten.special_bessel_j0" in str(warning.message) for warning in caught) == 1
 
 
 def test_random_numbers_follow_the_seed():

@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 
 from tensorkiln.dtypes import Array
+from tensorkiln.frontends.torch.call import part_type
 from tensorkiln.frontends.torch.partition import Region, is_guarded, is_strided
 from tensorkiln.frontends.torch.regions import network_of, scalar_type
 from tensorkiln.frontends.torch.strides import dense_order, memory_order
@@ -71,6 +72,13 @@ class CompiledRegion:
         return [tensors[number] if number in tensors else np.asarray(x).item() for number, x in enumerate(outputs)]
 
 
+class FreezingError(Exception):
+    """A region could not be compiled with its weights."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 @dataclass
 class _Snapshot:
     compiled: CompiledRegion
@@ -104,7 +112,10 @@ class FrozenRegion:
     def _take_snapshot(self, arguments: Sequence[Any], key: tuple[int, ...]) -> _Snapshot:
         indices = [*self._parameter_indices, *sorted(self._buffer_indices)]
         frozen = {self._region.tensors[index]: arguments[index] for index in indices}
-        compiled = CompiledRegion(self._region, network_of(self._region, frozen), self._options, frozen)
+        try:
+            compiled = CompiledRegion(self._region, network_of(self._region, frozen), self._options, frozen)
+        except Exception as error:
+            raise FreezingError(error) from error
 
         def forget(_: object) -> None:
             self._snapshots.pop(key, None)
@@ -120,7 +131,8 @@ class InputView:
 
     def __init__(self, node: Node) -> None:
         example = example_of(node)
-        self._dtype, self._is_strided = dtype_of(example.dtype).numpy, is_strided(node)
+        self._dtype, self._is_strided = dtype_of(part_type(example.dtype)).numpy, is_strided(node)
+        self._parts = (2,) * example.is_complex()
         order = memory_order(example)
         self._order = None if order == sorted(order) else order
         # With static, guarded sizes and strides, a tensor at the same address is the same array.
@@ -132,18 +144,18 @@ class InputView:
         address, latest = tensor.data_ptr(), self._latest
         if latest is not None and latest[0] == address:
             return latest[1]
-        if tensor.is_neg() or (not address and tensor.numel()):
-            copies.append(tensor := resolved(_spanned(tensor)).as_strided(tensor.shape, tensor.stride()))
+        if tensor.is_neg() or tensor.is_conj() or (not address and tensor.numel()):
+            copies.append(tensor := _spanned(tensor).clone().as_strided(tensor.shape, tensor.stride()))
             address = tensor.data_ptr()
         if self._is_strided:
-            array = view_at(address, (memory.span(tensor.shape, tensor.stride()),), self._dtype)
+            array = view_at(address, (memory.span(tensor.shape, tensor.stride()), *self._parts), self._dtype)
         else:
             stored = tensor if self._order is None else tensor.permute(self._order)
             if not stored.is_contiguous():
                 copies.append(stored.clone(memory_format=torch.contiguous_format))
-                return view_at(copies[-1].data_ptr(), stored.shape, self._dtype)
-            array = view_at(address, stored.shape, self._dtype)
-        if self._is_cacheable:
+                return view_at(copies[-1].data_ptr(), stored.shape + self._parts, self._dtype)
+            array = view_at(address, stored.shape + self._parts, self._dtype)
+        if self._is_cacheable and not (copies and copies[-1] is tensor):
             self._latest = address, array
         return array
 
@@ -167,7 +179,7 @@ class OutputAllocator:
     """Makes the tensor for a result, with the strides that eager PyTorch would give it."""
 
     def __init__(self, example: torch.Tensor) -> None:
-        self._dtype, self._array_dtype = example.dtype, dtype_of(example.dtype).numpy
+        self._dtype, self._array_dtype = example.dtype, dtype_of(part_type(example.dtype)).numpy
         self._order = memory_order(example)
         self._indices = [self._order.index(axis) for axis in range(example.dim())]
         # An axis of size 1 may have any stride, and PyTorch tells memory formats apart by it.

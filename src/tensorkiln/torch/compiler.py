@@ -1,7 +1,8 @@
 """The Dynamo back end of `torch.compile`.
 
 AOTAutograd functionalises each graph, and handles mutated and aliased inputs. Each graph that it hands over is
-partitioned into regions that we compile and operators that fall back to PyTorch.
+partitioned into regions that we compile and operators that fall back to PyTorch. Whatever fails falls back too: one
+node if it cannot be translated, and the whole graph if it cannot be traced or compiled.
 """
 
 from __future__ import annotations
@@ -17,25 +18,38 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from tensorkiln.errors import DeviceError
 from tensorkiln.frontends.torch import saved_tensors
 from tensorkiln.frontends.torch.call import origin_of
+from tensorkiln.frontends.torch.declined import declined_reason
 from tensorkiln.frontends.torch.decompositions import decompositions, without_upsample_decomposition
 from tensorkiln.frontends.torch.fused_attention import fusing_attention_dropout
 from tensorkiln.frontends.torch.partition import Partition, Region, mark_guarded
 from tensorkiln.frontends.torch.regions import network_of
 from tensorkiln.frontends.torch.symbols import example_of, is_fixed
-from tensorkiln.frontends.torch.translation import UnsupportedNodesError, operator_name, unsupported_reason
+from tensorkiln.frontends.torch.translation import (
+    NodeError,
+    UnsupportedNodesError,
+    operator_name,
+    summary_of,
+    unsupported_reason,
+)
 from tensorkiln.graph import Network
-from tensorkiln.torch.compiled_region import CompiledRegion, FrozenRegion
+from tensorkiln.runtime.process.garbage import collector_paused
+from tensorkiln.torch import repeated_layers
+from tensorkiln.torch.compiled_region import CompiledRegion, FreezingError, FrozenRegion
 from tensorkiln.torch.eager.memory import is_on_device
 from tensorkiln.torch.hooks import compiling
 from tensorkiln.torch.options import BackendOptions
-from tensorkiln.torch_internals.dynamo import aot_autograd, boxed, is_buffer
+from tensorkiln.torch_internals.dynamo import DYNAMO_SIGNALS, aot_autograd, boxed, is_buffer, presume_dynamic
 from tensorkiln.torch_internals.tracing import unset_fake_temporarily
 
 Boxed = Callable[[list[Any]], Any]
 
+_TOKEN_TYPES = (torch.int64, torch.int32, torch.bool)
 _warned_of: set[tuple[str, str]] = set()
+#: No fallback hides these. A warning is among them since a filter may have made it an error.
+_PASSED_ON = (*DYNAMO_SIGNALS, Warning, DeviceError, MemoryError)
 
 
 class FallbackWarning(UserWarning):
@@ -80,13 +94,35 @@ def backend(
         decompositions=decompositions(),
         partition_fn=saved_tensors.partition,
     )
-    with nullcontext() if torch.is_grad_enabled() else without_upsample_decomposition(), fusing_attention_dropout():
-        return compiler(module, examples)
+    is_inference = not torch.is_grad_enabled()
+    try:
+        if is_inference:
+            repeated_layers.outline(module)
+        upsampling = without_upsample_decomposition() if is_inference else nullcontext()
+        with upsampling, fusing_attention_dropout(), collector_paused():
+            return compiler(module, examples)
+    except _PASSED_ON:
+        raise
+    except Exception as error:
+        _warn_of_graph("traced", error)
+        return module.forward
+
+
+def _length_axis(tensor: torch.Tensor) -> int | None:
+    """A matrix of integers is nearly always tokens, or their mask or positions, whose length changes at the next call.
+
+    Training is left to Dynamo, since a long run repays the kernels that are tuned for one length.
+    """
+    return 1 if tensor.dim() == 2 and tensor.dtype in _TOKEN_TYPES and not torch.is_grad_enabled() else None
+
+
+presume_dynamic("tensorkiln", _length_axis)
 
 
 def _compile_forward(
     module: GraphModule, examples: Sequence[Any], options: BackendOptions, weights: _Weights | None
 ) -> Boxed:
+    repeated_layers.inline(module)
     mark_guarded(module.graph)
     return _compile_graph(module, examples, options, weights)
 
@@ -94,6 +130,35 @@ def _compile_forward(
 def _compile_graph(
     module: GraphModule, examples: Sequence[Any], options: BackendOptions, weights: _Weights | None
 ) -> Boxed:
+    try:
+        function = _compiled(module, options, weights).forward
+    except _PASSED_ON:
+        raise
+    except Exception as error:
+        _warn_of_graph("compiled", error)
+        return boxed(module.forward)
+    return boxed(_unless_freezing_fails(function, module) if weights else function)
+
+
+def _unless_freezing_fails(function: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
+    """Frozen regions are compiled during a call. The graph is pure, so PyTorch may begin it again."""
+
+    def call(*arguments: Any) -> Any:
+        nonlocal function
+        try:
+            return function(*arguments)
+        except FreezingError as failure:
+            if isinstance(failure.error, _PASSED_ON):
+                raise failure.error from None
+            _warn_of_graph("compiled", failure.error)
+            function = module.forward
+        return function(*arguments)
+
+    return call
+
+
+def _compiled(module: GraphModule, options: BackendOptions, weights: _Weights | None) -> GraphModule:
+    _unwrap_checks(module.graph)
     with unset_fake_temporarily():
         steps, networks = _translate(module.graph)
     parameters, buffers = weights.among(module.graph) if weights else (set(), set())
@@ -104,7 +169,18 @@ def _compile_graph(
         return FrozenRegion(region, options, parameters, buffers)
 
     with compiling():
-        return boxed(_stitched(module, steps, compile_region).forward)
+        return _stitched(module, steps, compile_region)
+
+
+def _unwrap_checks(graph: torch.fx.Graph) -> None:
+    """AOTAutograd threads a token through each check of a factorisation, to keep it alive. A region needs none."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        token, check, *arguments = node.args
+        if check is torch.ops.aten._linalg_check_errors.default:
+            for item in list(node.users):
+                item.replace_all_uses_with(token)
+                graph.erase_node(item)
+            node.target, node.args, node.meta["val"] = check, tuple(arguments), None
 
 
 def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Network]]:
@@ -116,9 +192,8 @@ def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Ne
     random_nodes = {node for node in random_nodes if "attention" not in str(node.target)}
     # In a checkpoint, AOTAutograd wraps each draw to save or to restore the generator's state.
     random_nodes |= {node for node in graph.nodes if node.op == "call_function" and "rng_state" in operator_name(node)}
-    reasons = {
-        node: reason for node in graph.nodes if node not in random_nodes and (reason := unsupported_reason(node))
-    }
+    others = [node for node in graph.nodes if node not in random_nodes]
+    reasons = {node: reason for node in others if (reason := unsupported_reason(node) or declined_reason(node))}
     while True:
         steps = Partition(graph, random_nodes | reasons.keys()).steps()
         try:
@@ -127,18 +202,26 @@ def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Ne
             if error.reasons.keys() <= reasons.keys():
                 raise
             reasons |= error.reasons
+        except NodeError as error:
+            # If the arguments are really wrong, PyTorch's kernel says so in its own way.
+            if error.node in reasons:
+                raise
+            reasons[error.node] = error.reason
         else:
             break
     for node, reason in reasons.items():
-        _warn(node, reason)
+        _warn(operator_name(node), f" (in '{origin_of(node)}')", reason)
     return steps, networks
 
 
-def _warn(node: Node, reason: str) -> None:
-    if (subject := (operator_name(node), reason)) not in _warned_of:
-        _warned_of.add(subject)
-        message = f"{subject[0]} (in '{origin_of(node)}') {reason}, so Tensorkiln leaves it to PyTorch."
-        warnings.warn(message, FallbackWarning, stacklevel=1)
+def _warn_of_graph(stage: str, error: Exception) -> None:
+    _warn("A whole graph", "", f"cannot be {stage} ({summary_of(error)})")
+
+
+def _warn(subject: str, place: str, reason: str) -> None:
+    if (subject, reason) not in _warned_of:
+        _warned_of.add((subject, reason))
+        warnings.warn(f"{subject}{place} {reason}, so Tensorkiln leaves it to PyTorch.", FallbackWarning, stacklevel=1)
 
 
 def _stitched(

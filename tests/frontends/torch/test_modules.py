@@ -152,7 +152,13 @@ def test_a_trace_names_the_module_at_fault():
         (nn.ReLU(), None, kiln.InputError, "needs example_inputs"),
         (nn.BatchNorm1d(3), (torch.ones(2, 3),), kiln.UnsupportedError, "changes its own"),
         (Function(lambda x: x if x.sum() > 0 else -x), (torch.ones(2),), kiln.ModelError, "cannot trace"),
-        (Function(lambda x: x.digamma().lgamma()), (torch.ones(2),), kiln.UnsupportedError, "(?s)digamma.*lgamma"),
+        (
+            Function(lambda x: x.int().gcd(x.histogram(2)[0].int())),
+            (torch.ones(2),),
+            kiln.UnsupportedError,
+            "(?s)hist.*gcd",
+        ),
+        (Function(torch.fft.rfft), (torch.ones(2),), kiln.UnsupportedError, "a complex result"),
     ],
 )
 def test_refusals(module, examples, error, message):

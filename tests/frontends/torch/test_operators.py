@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import tensorkiln as kiln
 from tensorkiln.frontends.torch.decompositions import decompositions
-from tensorkiln.frontends.torch.registry import converters, overload_named
+from tensorkiln.frontends.torch.registry import complex_converters, converters, overload_named
 
 aten = torch.ops.aten
 
@@ -34,11 +34,11 @@ def test_core_aten_is_covered():
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
     core = [overload for overload in map(overload_named, names) if torch.Tag.core in overload.tags]
     is_composite = {overload for overload in core if overload._can_decompose()}
-    missing = set(core) - converters().keys() - decompositions().keys() - is_composite
+    missing = set(core) - converters().keys() - complex_converters().keys() - decompositions().keys() - is_composite
     # Tracing leaves no operator that writes to an argument, and answers questions about sizes itself.
     missing = {str(each) for each in missing if not each._schema.is_mutable and "sym_" not in each.name()}
     assert len(core) > 150
-    assert missing == {"aten._fft_c2r.default", "aten._fft_r2c.default"}
+    assert missing == set()
 
 
 def test_arithmetic_at_special_values():

@@ -13,10 +13,13 @@ from torch.fx import Node
 
 from tensorkiln import ops
 from tensorkiln.dtypes import BOOL, INT64
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontends.torch.call import constant_of
 from tensorkiln.frontends.torch.symbols import example_of, expression_of, guess_of, is_fixed
 from tensorkiln.frontends.torch.translation import Translation
 from tensorkiln.graph import Graph, Network, Signature, Tensor, TensorType, building
-from tensorkiln.runtime.torch_tensors import as_array, dtype_of
+from tensorkiln.ops.special.fft import Complex
+from tensorkiln.runtime.torch_tensors import dtype_of
 from tensorkiln.sizes import Size, Symbol
 
 #: The last input of a seeded network that draws random numbers.
@@ -67,12 +70,15 @@ class NetworkBuilder(Translation):
         with building(self.graph, INPUT_ORIGINS):
             self.symbols.bind(number, ops.read_size(scalar, ops.any_integer(scalar.name, guess)))
 
-    def bind_constant(self, placeholder: Node, weight: torch.Tensor) -> Tensor:
+    def bind_constant(self, placeholder: Node, weight: torch.Tensor, name: str = "") -> None:
         with building(self.graph, INPUT_ORIGINS):
-            self.values[placeholder] = constant = ops.constant(as_array(weight))
-        return constant
+            self.values[placeholder] = constant = constant_of(weight)
+        if isinstance(constant, Tensor):
+            constant.name = name
 
     def finish(self, outputs: Mapping[str, Tensor]) -> Network:
+        if any(isinstance(output, Complex) for output in outputs.values()):
+            raise UnsupportedError("a complex result is not supported. `torch.view_as_real` makes a real one of it")
         graph = self.graph
         graph.outputs = list(outputs.values())
         graph.tidy()

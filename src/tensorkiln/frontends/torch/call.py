@@ -14,11 +14,14 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT64, INT64, DType
 from tensorkiln.frontends.torch.symbols import Symbols, example_of
 from tensorkiln.graph import Tensor
-from tensorkiln.runtime.torch_tensors import dtype_of
+from tensorkiln.ops.special.fft import Complex
+from tensorkiln.runtime.torch_tensors import as_array, dtype_of
 from tensorkiln.sizes import Expression, Shape
 
 #: ATen takes a number wherever it takes a tensor. A symbolic float arrives as a tensor of rank 0.
 Operand: TypeAlias = ops.TensorLike
+#: A tensor of these is a `Complex`.
+COMPLEX_TYPES = (torch.complex64, torch.complex128)
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ class Call:
 
     @property
     def dtype(self) -> DType:
-        """Of the first result."""
-        return dtype_of(self.example.dtype)
+        """Of the first result, or of its parts if it is complex."""
+        return dtype_of(part_type(self.example.dtype))
 
     @property
     def shape(self) -> Shape:
@@ -68,6 +71,33 @@ def typed(operand: Operand, dtype: DType) -> Tensor:
         return ops.scalar(operand, dtype)
     # A number that the type cannot hold wraps, or is truncated, as a tensor's element would be.
     return ops.cast(ops.scalar(operand, FLOAT64 if isinstance(operand, float) else INT64), dtype)
+
+
+def part_type(dtype: torch.dtype) -> torch.dtype:
+    return dtype.to_real() if dtype in COMPLEX_TYPES else dtype
+
+
+def as_complex(z: Any) -> tuple[Any, Any]:
+    """The two parts of a `Complex`, a real tensor, a number, or a list of such."""
+    if isinstance(z, Complex):
+        return z
+    if isinstance(z, list):
+        pairs = list(map(as_complex, z))
+        return [real for real, _ in pairs], [imaginary for _, imaginary in pairs]
+    if isinstance(z, complex):
+        return z.real, z.imag
+    return z, ops.full(z.shape, 0, z.dtype) if isinstance(z, Tensor) else 0
+
+
+def from_pairs(pairs: Tensor) -> Complex:
+    """From PyTorch's layout, in which the two parts are the last axis."""
+    return Complex(ops.index_axis(pairs, -1, 0), ops.index_axis(pairs, -1, 1))
+
+
+def constant_of(tensor: torch.Tensor) -> Tensor | Complex:
+    if tensor.is_complex():
+        return from_pairs(ops.constant(as_array(torch.view_as_real(tensor.detach().resolve_conj()))))
+    return ops.constant(as_array(tensor))
 
 
 def axes_of(x: Tensor, axes: int | Sequence[int] | None) -> list[int]:

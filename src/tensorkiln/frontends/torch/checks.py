@@ -107,7 +107,12 @@ class OutOfBoundsError(OperatorError, IndexError):
     """PyTorch raises `IndexError` for a bad index in some operators, and `RuntimeError` in others."""
 
 
+class BadMatrixError(OperatorError, torch.linalg.LinAlgError):  # type: ignore[name-defined,misc]
+    """A matrix is singular, or not positive-definite."""
+
+
 def as_in_eager(error: InputError) -> InputError:
     if type(error) is not InputError:
         return error
-    return (OutOfBoundsError if error.code == Code.BAD_INDEX else OperatorError)(*error.args)
+    kinds: dict[str | None, type[OperatorError]] = {Code.BAD_INDEX: OutOfBoundsError, Code.BAD_MATRIX: BadMatrixError}
+    return kinds.get(error.code, OperatorError)(*error.args)

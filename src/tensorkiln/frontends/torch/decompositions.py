@@ -1,4 +1,4 @@
-"""The decomposition table: PyTorch's decompositions, for the operators that have no converter."""
+"""The decomposition table: PyTorch's decompositions and our `formulas`, for the operators that have no converter."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import torch
 from torch import DispatchKey
 
 from tensorkiln.frontends.torch.checks import checked
-from tensorkiln.frontends.torch.registry import converters
+from tensorkiln.frontends.torch.formulas import FORMULAS
+from tensorkiln.frontends.torch.registry import complex_converters, converters
 from tensorkiln.torch_internals.dispatcher import OpOverload, forget_kernels
 from tensorkiln.torch_internals.tracing import (
     core_aten_decompositions,
@@ -21,8 +22,8 @@ from tensorkiln.torch_internals.tracing import (
 
 #: Beyond core ATen's own table. Each decomposes into operators that we have.
 _EXTRAS = """
-    _batch_norm_no_update _euclidean_dist addmv as_strided_copy batch_norm_backward diag dist glu max_unpool2d
-    max_unpool3d narrow_copy permute_copy unbind_copy view_copy
+    _batch_norm_no_update _euclidean_dist addmv as_strided_copy batch_norm_backward diag dist glu ldexp
+    max_unpool2d max_unpool3d narrow_copy permute_copy rrelu_with_noise_backward unbind_copy view_copy
 """
 
 Table = dict[Any, Callable[..., Any]]
@@ -31,15 +32,10 @@ Table = dict[Any, Callable[..., Any]]
 @cache
 def decompositions() -> Table:
     extras = get_decompositions([getattr(torch.ops.aten, name) for name in _EXTRAS.split()])
-    table: Table = {**core_aten_decompositions(), **extras, torch.ops.aten.hardtanh_backward.default: _clamp_backward}
-    table = {overload: function for overload, function in table.items() if overload not in converters()}
+    table: Table = {**core_aten_decompositions(), **extras, **FORMULAS}
+    converted = converters().keys() | complex_converters().keys()
+    table = {overload: function for overload, function in table.items() if overload not in converted}
     return table | dict(checked(table))
-
-
-def _clamp_backward(gradient: torch.Tensor, x: torch.Tensor, lowest: float, highest: float) -> torch.Tensor:
-    """By the result, which the next layer keeps anyway, so that the input need not be."""
-    y = torch.ops.aten.hardtanh.default(x, lowest, highest)
-    return torch.where((y <= lowest) | (y >= highest), 0.0, gradient)
 
 
 @contextmanager

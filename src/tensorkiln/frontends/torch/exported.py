@@ -102,7 +102,7 @@ class _ProgramImporter:
         ):
             if spec.kind is not InputKind.USER_INPUT:
                 if node.users and isinstance(weight := weights.get(spec.target or ""), torch.Tensor):
-                    builder.bind_constant(node, weight).name = spec.target or ""
+                    builder.bind_constant(node, weight, spec.target or "")
                 continue
             name, example = self._input_names.setdefault(node.name, next(names)), example_of(node)
             if isinstance(example, (torch.Tensor, *SYMBOLIC)):

@@ -10,18 +10,21 @@ from torch.fx import Node
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, FLOAT64, INT64, DType
 from tensorkiln.frontends.torch.builder import INPUT_ORIGINS, NetworkBuilder, input_type
+from tensorkiln.frontends.torch.call import from_pairs, part_type
 from tensorkiln.frontends.torch.partition import Number, Region, is_strided
 from tensorkiln.frontends.torch.strides import memory_order, restored
 from tensorkiln.frontends.torch.symbols import Symbols, as_scalar, example_of, expression_of
 from tensorkiln.graph import Network, Tensor, TensorType, building
 from tensorkiln.ops.shapes import strided
+from tensorkiln.ops.special.fft import Complex
 
 
 def network_of(region: Region, frozen: Mapping[Node, torch.Tensor]) -> Network:
     """The inputs are the region's tensors that are not frozen, and then its numbers.
 
     A tensor has its axes in `memory_order`, or is the vector that it spans if it `is_strided`. A number that is a size
-    is the length of an empty matrix, so that the outputs' shapes follow from the inputs' shapes alone.
+    is the length of an empty matrix, so that the outputs' shapes follow from the inputs' shapes alone. The parts of a
+    complex tensor are one more axis.
     """
     builder = NetworkBuilder()
     live = {node: builder.add_input(node.name, _stored_type(node)) for node in region.tensors if node not in frozen}
@@ -52,16 +55,16 @@ def _number_type(number: Number) -> TensorType:
 
 def _stored_type(node: Node) -> TensorType:
     example = example_of(node)
+    shape = [example.shape[axis] for axis in memory_order(example)]
     if is_strided(node):
-        span = 1 + sum((size - 1) * stride for size, stride in zip(example.shape, example.stride(), strict=True))
-        return input_type(node.name, example.dtype, [span])
-    return input_type(node.name, example.dtype, [example.shape[axis] for axis in memory_order(example)])
+        shape = [1 + sum((size - 1) * stride for size, stride in zip(example.shape, example.stride(), strict=True))]
+    return input_type(node.name, part_type(example.dtype), shape + [2] * example.is_complex())
 
 
 def _bind_symbols(builder: NetworkBuilder, live: Mapping[Node, Tensor], numbers: Mapping[Number, Tensor]) -> None:
     for node, stored in live.items():
         example = example_of(node)
-        for axis, size in () if is_strided(node) else zip(memory_order(example), stored.shape, strict=True):
+        for axis, size in () if is_strided(node) else zip(memory_order(example), stored.shape, strict=False):
             if expression_of(example.shape[axis]).is_Symbol:
                 builder.symbols.bind(example.shape[axis], size)
     for number, tensor in numbers.items():
@@ -71,7 +74,13 @@ def _bind_symbols(builder: NetworkBuilder, live: Mapping[Node, Tensor], numbers:
             builder.bind_integer(number.example, tensor)
 
 
-def _logical_view(node: Node, stored: Tensor, symbols: Symbols) -> Tensor:
+def _logical_view(node: Node, stored: Tensor, symbols: Symbols) -> Tensor | Complex:
+    if example_of(node).is_complex():
+        return Complex(*(_real_view(node, part, symbols) for part in from_pairs(stored)))
+    return _real_view(node, stored, symbols)
+
+
+def _real_view(node: Node, stored: Tensor, symbols: Symbols) -> Tensor:
     example = example_of(node)
     shape = symbols.shape(example.shape)
     if is_strided(node):
@@ -80,8 +89,10 @@ def _logical_view(node: Node, stored: Tensor, symbols: Symbols) -> Tensor:
     return restored(ops.with_shape(stored, [shape[axis] for axis in order]), order)
 
 
-def _in_memory_order(node: Node, value: Tensor | sizes.Size) -> Tensor:
+def _in_memory_order(node: Node, value: Tensor | Complex | sizes.Size) -> Tensor:
     example = example_of(node)
+    if isinstance(value, Complex):
+        return ops.stack([_in_memory_order(node, part) for part in value], -1)
     if isinstance(example, torch.Tensor):
         assert isinstance(value, Tensor)
         return ops.transpose(value, memory_order(example))

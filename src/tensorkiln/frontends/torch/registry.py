@@ -18,7 +18,7 @@ import inspect
 import operator
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
@@ -34,6 +34,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Converter:
     overload: OpOverload
     function: Callable[..., Any]
+    #: If it is to be called once for each part of complex tensors, the positions of the arguments that have parts.
+    linear_arguments: tuple[int, ...] | None = None
 
     @cached_property
     def _declared(self) -> tuple[int, list[str]]:
@@ -54,6 +56,8 @@ class Converter:
 
 
 _converters: dict[object, Converter] = {}
+_complex_converters: dict[object, Converter] = {}
+_linear_arguments: dict[object, tuple[int, ...]] = {}
 
 
 def overload_named(name: str) -> OpOverload:
@@ -65,16 +69,30 @@ def overload_named(name: str) -> OpOverload:
     return overload
 
 
-def converter(*names: str) -> Callable[[Function], Function]:
+def _register(table: dict[object, Converter], *names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         for overload in map(overload_named, names):
             # A module runs a second time if Ctrl-C has cut its import short.
-            earlier = _converters.get(overload)
+            earlier = table.get(overload)
             assert not earlier or earlier.function.__code__ == function.__code__, f"{overload} has two converters"
-            _converters[overload] = Converter(overload, function)
+            table[overload] = Converter(overload, function)
         return function
 
     return register
+
+
+def converter(*names: str) -> Callable[[Function], Function]:
+    return _register(_converters, *names)
+
+
+def complex_converter(*names: str) -> Callable[[Function], Function]:
+    """For calls that take or give a complex tensor, which is a `Complex`."""
+    return _register(_complex_converters, *names)
+
+
+def by_parts(names: str, *positions: int) -> None:
+    """These operators are linear in their arguments at those positions, so their real converters serve each part."""
+    _linear_arguments.update(dict.fromkeys(map(overload_named, names.split()), positions))
 
 
 @cache
@@ -82,3 +100,9 @@ def converters() -> Mapping[object, Converter]:
     for module in pkgutil.iter_modules(operators.__path__):
         importlib.import_module(f"{operators.__name__}.{module.name}")
     return _converters
+
+
+@cache
+def complex_converters() -> Mapping[object, Converter]:
+    real = converters()
+    return _complex_converters | {x: replace(real[x], linear_arguments=at) for x, at in _linear_arguments.items()}

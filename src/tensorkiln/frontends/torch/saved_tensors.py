@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from tensorkiln.frontends.torch.declined import mark_hidden_vectors
 from tensorkiln.frontends.torch.registry import converters
 from tensorkiln.frontends.torch.symbols import example_of
 from tensorkiln.frontends.torch.translation import operator_name, unsupported_reason
@@ -31,6 +32,7 @@ def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphMo
     """Saved feature maps are channels-last, as convolutions make and read them, and max-pool indices are int32."""
     _avoid_saving_pool_inputs(joint.graph)
     _recompute_attention_plainly(joint.graph)
+    mark_hidden_vectors(joint.graph, pytree.tree_leaves(joint.graph.output_node().args)[: settings["num_fwd_outputs"]])
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
     _type_repeated_draws(joint.graph, backward.graph)
     outputs = pytree.tree_leaves(forward.graph.output_node().args[0])

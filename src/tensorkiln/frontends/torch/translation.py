@@ -14,14 +14,15 @@ from torch.fx import GraphModule, Node
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
-from tensorkiln.frontends.torch.call import Call, origin_of
-from tensorkiln.frontends.torch.registry import converters
+from tensorkiln.frontends.torch.call import COMPLEX_TYPES, Call, as_complex, constant_of, origin_of, part_type
+from tensorkiln.frontends.torch.registry import Converter, complex_converters, converters
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, example_of, expression_of
 from tensorkiln.graph import Graph, Tensor, building, current_graph
 from tensorkiln.ops.control.bodies import open_body
 from tensorkiln.ops.control.if_loop import as_condition, branch
+from tensorkiln.ops.special.fft import Complex
 from tensorkiln.ops.special.random import random_key
-from tensorkiln.runtime.torch_tensors import as_array, check_tensor, dtype_of
+from tensorkiln.runtime.torch_tensors import check_tensor, dtype_of
 from tensorkiln.torch_internals.dispatcher import OpOverload, pytree
 
 
@@ -40,6 +41,19 @@ class UnsupportedNodesError(UnsupportedError):
         super().__init__("the module uses operators that Tensorkiln cannot compile:\n" + "\n".join(lines))
 
 
+class NodeError(ModelError):
+    """A node refuses its arguments, whatever the inputs."""
+
+    def __init__(self, node: Node, reason: str) -> None:
+        self.node, self.reason = node, reason
+        super().__init__(f"Node '{origin_of(node)}' ({operator_name(node)}) {reason}.")
+
+
+def summary_of(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 def operator_name(node: Node) -> str:
     return str(node.target if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", node))
 
@@ -53,15 +67,25 @@ def unsupported_reason(node: Node) -> str | None:
         inner = [each for branch_module in branches for each in branch_module.graph.nodes]
         reasons = (f"holds {operator_name(each)}, which {why}" for each in inner if (why := unsupported_reason(each)))
         return next(reasons, None)
-    if node.target not in converters():
-        return "is not supported"
+    if _converter_of(node) is None:
+        return "is not supported" + " for complex numbers" * (node.target in converters())
     try:
-        for example in pytree.tree_leaves([example_of(each) for each in (node, *node.all_input_nodes)]):
-            if isinstance(example, torch.Tensor):
+        for example in _tensors_around(node):
+            if not (example.is_cpu and example.layout is torch.strided and example.dtype in COMPLEX_TYPES):
                 check_tensor(example)
     except UnsupportedError as error:
         return str(error)
     return None
+
+
+def _tensors_around(node: Node) -> list[torch.Tensor]:
+    examples = pytree.tree_leaves([example_of(each) for each in (node, *node.all_input_nodes)])
+    return [example for example in examples if isinstance(example, torch.Tensor)]
+
+
+def _converter_of(node: Node) -> Converter | None:
+    is_complex = any(example.is_complex() for example in _tensors_around(node))
+    return (complex_converters() if is_complex else converters()).get(node.target)
 
 
 def is_size_arithmetic(node: Node) -> bool:
@@ -98,7 +122,7 @@ class Translation:
 
     def _leaf(self, argument: Any) -> Any:
         if isinstance(argument, torch.dtype):
-            return dtype_of(argument)
+            return dtype_of(part_type(argument))
         if not isinstance(argument, Node):
             return argument
         if argument not in self.values:
@@ -108,7 +132,7 @@ class Translation:
     def _value_from_metadata(self, node: Node) -> Any:
         if node.op == "get_attr":
             attribute = _attribute(node)
-            return ops.constant(as_array(attribute)) if isinstance(attribute, torch.Tensor) else attribute
+            return constant_of(attribute) if isinstance(attribute, torch.Tensor) else attribute
         example = example_of(node)
         return self.symbols.value(example) if isinstance(example, SYMBOLIC) else example
 
@@ -120,9 +144,14 @@ class Translation:
             return self._value_from_metadata(node)
         if node.target is torch.ops.higher_order.cond:
             return self._conformed(self._branch(*self.value(node.args)), example_of(node))
-        converter = converters()[node.target]
+        converter, call = _converter_of(node), Call(node, self.symbols, self._new_key)
+        assert converter is not None
         positional, named = map(self.value, converter.arguments(node))
-        result = converter.function(Call(node, self.symbols, self._new_key), *positional, **named)
+        if converter.linear_arguments is None:
+            result = converter.function(call, *positional, **named)
+        else:
+            parts = [as_complex(x) if n in converter.linear_arguments else (x, x) for n, x in enumerate(positional)]
+            result = Complex(*(converter.function(call, *(x[part] for x in parts), **named) for part in range(2)))
         return _named(self._conformed(result, example_of(node)), node)
 
     def _branch(
@@ -138,8 +167,8 @@ class Translation:
             with open_body(body):
                 inner.run(branch_module.graph.nodes)
                 results.append(inner.value(branch_module.graph.output_node().args[0]))
-        if not all(isinstance(result, Tensor) for result in pytree.tree_leaves(results)):
-            raise UnsupportedError("with results other than tensors is not supported")
+        if not all(isinstance(result, Tensor) for each in results for result in each):
+            raise UnsupportedError("with results other than real tensors is not supported")
         return branch(holds, *bodies, list(zip(*results, strict=True)))
 
     def _conformed(self, result: Any, example: Any) -> Any:
@@ -152,7 +181,12 @@ class Translation:
         if not isinstance(example, torch.Tensor):
             self.symbols.bind(example, result)
             return result
-        result = ops.cast(result, dtype_of(example.dtype))
+        if isinstance(result, Complex):
+            real, imaginary = (self._conformed(part, example) for part in result)
+            if example.is_complex():
+                return Complex(real, imaginary)
+            return ops.elementwise("or", real, imaginary) if real.dtype is BOOL else real
+        result = ops.cast(result, dtype_of(part_type(example.dtype)))
         if result.rank != example.dim():
             # Only axes of size 1 differ: those that a reduction keeps, or that stood in for none.
             ops.require(sizes.equals(result.count, 1) if not example.dim() else 0, "gives a tensor of the wrong rank")
@@ -176,13 +210,14 @@ def _named(value: Any, node: Node) -> Any:
 
 @contextmanager
 def _attributing_errors(graph: Graph, node: Node) -> Iterator[None]:
-    origin = origin_of(node)
     try:
-        with building(graph, (origin,)):
+        with building(graph, (origin_of(node),)):
             yield
-    except UnsupportedNodesError:
+    except (UnsupportedNodesError, NodeError, MemoryError):
         raise
     except UnsupportedError as error:
         raise UnsupportedNodesError({node: str(error)}) from None
     except (ModelError, InputError) as error:
-        raise ModelError(f"Node '{origin}' ({operator_name(node)}) {str(error).rstrip('.')}.") from error
+        raise NodeError(node, str(error).rstrip(".")) from error
+    except Exception as error:
+        raise UnsupportedNodesError({node: f"has arguments that are not understood ({summary_of(error)})"}) from error

@@ -21,6 +21,7 @@ def full(call: Call, like: object, value: Operand) -> Tensor:
     return ops.broadcast_to(typed(value, call.dtype), call.shape)
 
 
+@converter("_efficientzerotensor")
 @converter("empty.memory_format", "empty_strided", "empty_like", "empty_permuted", "new_empty", "new_empty_strided")
 def empty(call: Call) -> Tensor:
     return ops.full(call.shape, 0, call.dtype)

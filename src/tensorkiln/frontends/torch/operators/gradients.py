@@ -1,4 +1,4 @@
-"""The backward operators of convolution, pooling, embedding and the NLL loss."""
+"""The backward operators of convolution, pooling, padding, embedding and the NLL loss."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ from tensorkiln.graph import Tensor
 from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
 from tensorkiln.ops.grad.embedding import SegmentSum
 from tensorkiln.ops.grad.pool import pool_gradient
-from tensorkiln.ops.indexing import one_hot
+from tensorkiln.ops.indexing import follows_except, one_hot, scatter
 from tensorkiln.ops.nn.conv_pool import tap_counts, with_ceil_mode
 from tensorkiln.ops.nn.conv_transpose import padded_to_fit
 from tensorkiln.ops.nn.moments import channel_sums
-from tensorkiln.sizes import Size, divide_exactly
+from tensorkiln.ops.shapes import split
+from tensorkiln.sizes import Size, divide_exactly, maximum, product
 
 
 @converter("convolution_backward")
@@ -93,10 +94,10 @@ def avg_pool_backward(
     return unbatched(pool_gradient(terms, windows, images.shape[2:]), x)
 
 
-@converter("_adaptive_avg_pool2d_backward")
+@converter("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
 def adaptive_avg_pool_backward(call: Call, gradient: Tensor, x: Tensor) -> Tensor:
     y = ops.upcast(gradient)
-    for axis in (x.rank - 2, x.rank - 1):
+    for axis in range(x.rank - rank_of(call), x.rank):
         front, count, back = y.shape[:axis], y.shape[axis], y.shape[axis + 1 :]
         length = x.shape[axis]
         if count != 0 and (width := divide_exactly(length, count)) is not None:
@@ -107,6 +108,29 @@ def adaptive_avg_pool_backward(call: Call, gradient: Tensor, x: Tensor) -> Tenso
             is_inside, widths = adaptive_bins(length, count, len(back))
             terms = ops.divide(ops.unsqueeze(y, axis + 1), ops.cast(widths, y.dtype))
             y = ops.squeeze(ops.reduce("add", ops.select(is_inside, terms, 0), [axis]), axis)
+    return y
+
+
+@converter(*(f"{kind}_max_pool{rank}d_backward" for kind in ("adaptive", "fractional") for rank in (2, 3)))
+def irregular_max_pool_backward(call: Call, gradient: Tensor, x: Tensor, *, indices: Tensor) -> Tensor:
+    planes = x.shape[: -rank_of(call)]
+    positions, updates = (ops.reshape(y, [*planes, product(y.shape[len(planes) :])]) for y in (indices, gradient))
+    zeros = ops.full([*planes, product(x.shape[len(planes) :])], 0, x.dtype.computed)
+    sums = scatter(zeros, follows_except(len(planes), zeros.rank), [positions], ops.upcast(updates), "add")
+    return ops.reshape(sums, x.shape)
+
+
+@converter(*(f"replication_pad{rank}d_backward" for rank in (1, 2, 3)))
+def replication_pad_backward(call: Call, gradient: Tensor, x: Tensor, amounts: Sequence[Size]) -> Tensor:
+    """The first and the last element of an axis also get the sums of their copies."""
+    y = ops.upcast(gradient)
+    for axis, before, after in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
+        y = ops.pad_axis(y, axis, maximum(-before, 0), maximum(-after, 0))
+        length, before, after = x.shape[axis], maximum(before, 0), maximum(after, 0)
+        head, y, tail = split(y, axis, [before, length, after])
+        for copies, edge in (head, 0), (tail, length - 1):
+            is_edge = ops.equal(ops.along(ops.iota(length), axis, x.rank), edge)
+            y = ops.add(y, ops.select(is_edge, ops.reduce("add", copies, [axis]), 0))
     return y
 
 

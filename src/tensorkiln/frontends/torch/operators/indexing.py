@@ -1,23 +1,17 @@
-"""Gather, scatter and embedding bags."""
+"""Gather and scatter."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-
-import torch
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64, UINT8
-from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.torch.call import Call, Operand, ranked, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
-from tensorkiln.ops.data_checks import asserted
 from tensorkiln.ops.indexing import follows_along, scatter
 from tensorkiln.ops.reduction import Combiner, identity_of
 from tensorkiln.ops.special.scan import accumulate, flat_nonzero, unravel
-from tensorkiln.runtime.torch_tensors import dtype_of
 from tensorkiln.sizes import Shape
 
 Indices = Sequence[Tensor | None]
@@ -153,53 +147,10 @@ def masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
 def repeat_interleave(call: Call, counts: Tensor) -> Tensor:
     counts = ops.cast(counts, INT64)
     total = ops.read_size(ops.reduce("add", ops.maximum(counts, 0), [0]), sizes.Symbol("repeats"))
-    return _count_up_to(accumulate("add", counts, 0), total)
+    return count_up_to(accumulate("add", counts, 0), total)
 
 
-def _count_up_to(marks: Tensor, length: sizes.Size) -> Tensor:
+def count_up_to(marks: Tensor, length: sizes.Size) -> Tensor:
     """For each position below the length, how many of the marks are at or before it."""
     counts = scatter(ops.full([length + 1], 0, INT64), [None], [marks], ops.full(marks.shape, 1, INT64), "add")
     return accumulate("add", ops.narrow(counts, 0, 0, length), 0)
-
-
-@converter("bucketize.Tensor")
-def bucketize(call: Call, x: Tensor, borders: Tensor, *, right: bool) -> Tensor:
-    ops.require(int(borders.rank == 1), f"needs boundaries with 1 dimension, but they have {borders.rank}")
-    dtype = dtype_of(torch.result_type(*map(call.argument_example, (0, 1))))
-    is_below = (ops.less if right else ops.less_equal)(ops.unsqueeze(ops.cast(x, dtype), -1), ops.cast(borders, dtype))
-    return ops.squeeze(ops.reduce("add", ops.cast(ops.elementwise("not", is_below), INT64), [-1]), -1)
-
-
-_SUM, _MEAN, _MAXIMUM = range(3)
-
-
-@converter("_embedding_bag", "_embedding_bag_forward_only")
-def embedding_bag(
-    call: Call,
-    table: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    *,
-    mode: int,
-    per_sample_weights: Tensor | None,
-    padding_idx: int,
-) -> Tensor:
-    if any(map(call.wants, (1, 2, 3))):
-        raise UnsupportedError("with the results that its backward pass reads is not supported")
-    count, width = call.shape
-    before = ops.narrow(ops.pad(offsets, [1], [0]), 0, 0, offsets.count)
-    is_first = ops.equal(ops.iota(offsets.count), 0)
-    is_in_order = ops.select(is_first, ops.equal(offsets, 0), ops.less_equal(before, offsets))
-    offsets = asserted(offsets, is_in_order, "needs offsets that start at 0 and never fall")
-    bags = ops.subtract(_count_up_to(offsets, indices.count), 1)
-    # Padding goes into one more bag, as does whatever follows a last offset.
-    bags = ops.unsqueeze(ops.select(ops.equal(indices, padding_idx), count, bags), 1)
-    rows = ops.upcast(embedding(call, table, indices))
-    if per_sample_weights is not None:
-        rows = ops.multiply(rows, ops.unsqueeze(ops.upcast(per_sample_weights), 1))
-    empty = ops.full([count + 1, width], -math.inf if mode == _MAXIMUM else 0, rows.dtype)
-    result = scatter(empty, [None, 1], [bags], rows, "maximum" if mode == _MAXIMUM else "add")
-    members = scatter(ops.full([count + 1, 1], 0, INT64), [None, 1], [bags], ops.full(bags.shape, 1, INT64), "add")
-    if mode == _MEAN:
-        result = ops.divide(result, ops.cast(members, rows.dtype))
-    return ops.narrow(result if mode == _SUM else ops.select(ops.equal(members, 0), 0, result), 0, 0, count)
