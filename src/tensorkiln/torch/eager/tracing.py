@@ -14,8 +14,10 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.torch.builder import SEED, NetworkBuilder
+from tensorkiln.frontends.torch.declined import declined_reason
 from tensorkiln.frontends.torch.strides import memory_order
 from tensorkiln.frontends.torch.symbols import example_of, expression_of
+from tensorkiln.frontends.torch.translation import UnsupportedNodesError
 from tensorkiln.graph import Network, building
 from tensorkiln.ops.checks import ReadSize
 from tensorkiln.ops.data_checks import Asserted
@@ -116,6 +118,8 @@ class _Trace:
         changed = [index for index, node in enumerate(placeholders) if outputs[index] is not node]
         fresh = outputs[len(placeholders) :]
         prune_to(graph, outputs := [*(outputs[index] for index in changed), *fresh])
+        if reasons := {node: reason for node in graph.nodes if (reason := declined_reason(node))}:
+            raise UnsupportedNodesError(reasons)
         network = _network(graph, outputs)
         interface = Interface(
             examples=shapes,
