@@ -197,6 +197,20 @@ def inductor(figures: Figures) -> list[Row]:
     return [row | _times("Ratio", against_peers(figures)) | {"Compiling, in CPU time": compiling}]
 
 
+def first_reply(figures: Figures) -> list[Row]:
+    def reply(engine: str, number: int) -> str:
+        graphs = figures[engine]["graphs"][number]
+        return duration(figures[engine]["seconds"][number]) + f" ({graphs} compiled)" * bool(graphs)
+
+    titles = {OURS: TITLES[OURS], "inductor": "Inductor", "eager": "PyTorch eager"}
+    return [
+        {"Reply": name}
+        | {title: reply(engine, number) for engine, title in titles.items()}
+        | _times("Ratio to Inductor", figures["inductor"]["seconds"][number] / figures[OURS]["seconds"][number])
+        for number, name in enumerate(["first", "second", "third"])
+    ]
+
+
 def training(figures: Figures) -> list[Row]:
     row = {name: duration(each["median_seconds"]) for name, each in figures.items()}
     ours = [name for name in figures if name in OUR_STEPS]
@@ -249,6 +263,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
     "attention": attention,
     "classical": classical,
+    "first_reply": first_reply,
     "jax_models": jax_models,
     "tflite_models": tflite_models,
     "keras_models": keras_models,
