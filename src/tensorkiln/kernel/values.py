@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Value:
     """An instruction and its result. `==` is identity; `equals` compares at run time."""
 
-    __slots__ = ("block", "builder", "detail", "opcode", "operands", "type")
+    __slots__ = ("block", "builder", "detail", "dtype", "lanes", "opcode", "operands", "type")
 
     def __init__(
         self, builder: Builder, block: Block, opcode: Opcode, type: Type, operands: tuple[Value, ...], detail: Any
@@ -29,16 +29,9 @@ class Value:
         self.block = block
         self.opcode = opcode
         self.type = type
+        self.dtype, self.lanes, _ = type
         self.operands = operands
         self.detail = detail
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def lanes(self) -> int:
-        return self.type.lanes
 
     @property
     def number(self) -> float | None:
@@ -263,6 +256,23 @@ def fold_lanes(x: Value, combine: Callable[[Value, Value], Value], lanes: int = 
     half = x.lanes // 2
     folded = fold_lanes(combine(shuffle(x, x, range(half)), shuffle(x, x, range(half, 2 * half))), combine, lanes)
     return combine(folded, x.lane(x.lanes - 1)) if x.lanes % 2 else folded
+
+
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane `n` is the horizontal reduction of vector `n`. There are as many vectors as lanes.
+
+    Each round combines neighbours. The first two have most of the work, and stay within four lanes, where shuffles are
+    quick.
+    """
+    lanes = len(vectors)
+    run = min(lanes, 4)
+    within = [side + start + n for start in range(0, lanes, run) for side in (0, lanes) for n in range(0, run, 2)]
+    across = [lane for lane in range(2 * lanes) if not lane & run]
+    for number in range(lanes.bit_length() - 1):
+        low, apart = (within, 1) if number < 2 else (across, run)
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(shuffle(a, b, low), shuffle(a, b, [lane + apart for lane in low])) for a, b in pairs]
+    return vectors[0]
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.dtypes import HALF_TYPES
 from tensorkiln.graph import Graph, Node, Rewriter, Rule
 from tensorkiln.ops.quantized.qdq import Dequantize, Quantize
-from tensorkiln.passes import decomposition, horizontal_fusion, memory_bound, scale_folding, slice_pushdown
+from tensorkiln.passes import (
+    block_products,
+    decomposition,
+    horizontal_fusion,
+    memory_bound,
+    scale_folding,
+    slice_pushdown,
+)
 from tensorkiln.passes.precision import cost_model, float16, integer_lowering, lossless_half, qdq_propagation
 from tensorkiln.passes.precision.arithmetic import ReducedArithmetic, products_of
 from tensorkiln.passes.precision.bfloat16 import Bfloat16
@@ -39,7 +46,7 @@ RECOGNITIONS: tuple[Rule, ...] = (*activations.RULES, *norms.RULES, *attention.R
 #: Each phase runs until none of its rules applies.
 PHASES: dict[str, tuple[Rule, ...]] = {
     # Weights in blocks would not survive having a scale folded into them, or being merged.
-    "keep weights": (integer_lowering.keep_weights_quantized,),
+    "keep weights": (integer_lowering.keep_weights_quantized, *block_products.KEEPING_RULES),
     # Patterns are sought as the exporter wrote them, before anything is moved through them or folded out of them.
     "recognize": RECOGNITIONS,
     "fold": (
@@ -52,6 +59,7 @@ PHASES: dict[str, tuple[Rule, ...]] = {
     "split": (*decomposition.RULES, *masks.RULES, views.compute_before_rearranging),
     # This comes last, because a merged product has several readers, and so takes part in nothing more.
     "merge": (*masks.FOLDING_RULES, *horizontal_fusion.RULES),
+    **block_products.PHASES,
 }
 
 
@@ -75,7 +83,9 @@ def optimize(graph: Graph, rewriter: Rewriter, precision: Precision | None = Non
     precision = precision or Precision()
     if precision.half:
         # All folding is then done in fp32, so that each weight is rounded once.
-        rewriter.run(graph, float16.UPCAST_RULES)
+        is_for_gpu = any(target.gpu for target in precision.targets)
+        expand = block_products.expand_fp32 if is_for_gpu else block_products.expand_plain_floats
+        rewriter.run(graph, (*float16.UPCAST_RULES, expand))
     assume_equalities(graph, rewriter)
     rewriter.run(graph, SIMPLIFICATIONS)
     # Simplifying has added checks, and merged the tensors that sizes are read from.

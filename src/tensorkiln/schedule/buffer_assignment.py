@@ -16,6 +16,7 @@ from tensorkiln.graph import Node, Operator, Tensor, merge_origins
 from tensorkiln.host.program import Launch, Step, Stored
 from tensorkiln.kernel import Buffer, KernelBuilder
 from tensorkiln.library.plan import Order, Read, row_major
+from tensorkiln.ops.forms import Folded
 from tensorkiln.schedule.half_storage import HalfStorage, store
 from tensorkiln.schedule.kernel_cache import Built, KernelCache, Writes
 from tensorkiln.schedule.layout import any_index, is_dense, new_stored, offset_in
@@ -139,6 +140,7 @@ class BufferAssignment:
         *,
         anchor: Node | None = None,
         of: Tensor | None = None,
+        touched: Size | None = None,
     ) -> None:
         nodes = sorted((node for node in built.nodes if node in self._positions), key=self._positions.__getitem__)
         # A plain number is shared by all who use it, and has all of their origins.
@@ -146,7 +148,7 @@ class BufferAssignment:
         origins = merge_origins(*(node.origins for node in own)) or (of.node.origins if of and of.node else ())
         operators = tuple(node.operator.name for node in nodes)
         remarks += (VANISHING_FACTOR,) if any(map(has_vanishing_factor, nodes)) else ()
-        launch = Launch(built.kernel, kind, origins, operators, built.reads, writes, flops, remarks)
+        launch = Launch(built.kernel, kind, origins, operators, built.reads, writes, flops, remarks, touched=touched)
         launch.anchors = tuple(filter(set(origins).__contains__, anchor.origins)) if anchor else ()
         self.context.nodes[launch] = nodes
         for check in self.context.processor.checks_for(nodes, [*built.reads, *writes]):
@@ -217,7 +219,7 @@ def find_folded(nodes: Iterable[Node]) -> set[Tensor]:
             continue
         for tensor in node.outputs:
             count = guess(tensor.count)
-            is_own_source = isinstance(node.operator, ops.Constant | ops.Pad)
+            is_own_source = isinstance(node.operator, ops.Constant | ops.Pad | Folded)
             source = count if is_own_source else sum(made_from[x] for x in node.inputs)
             if count <= _FREE_ELEMENTS + _MAX_GROWTH * source:
                 folded.add(tensor)

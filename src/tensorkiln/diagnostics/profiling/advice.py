@@ -25,7 +25,7 @@ _REMEDIES_FOR_STORING: dict[str | None, str] = {
     Code.STORED_FOR_LAYOUT: "Remove the Transpose in front of it, or keep one layout in this part of the model.",
     Code.STORED_WHOLE: "Pass the tensor on as it is: slice, join or transpose it where it is used instead.",
     Code.STORED_AS_OUTPUT: "Drop outputs that are not needed, and keep the others in the layout they are computed in.",
-    Code.STORED_FOR_UPDATE: "Scatter into a smaller tensor, or append with Concat and use Model.stream.",
+    Code.STORED_FOR_UPDATE: "Scatter into a smaller tensor. If it is an input, use Model.stream, or pass it as out=.",
     Code.STORED_FOR_READERS: "Recomputing it for each reader would cost more. Only a smaller tensor makes it cheaper.",
     Code.STORED: "Put the arithmetic right behind the matmul, conv or norm that feeds it, where it fuses for free.",
 }
@@ -104,14 +104,16 @@ def _memory_bound(profile: Profile) -> Iterator[Advice]:
     ]
     if seconds := sum(each.seconds for each in bound):
         moved = sum(each.bytes for each in bound)
+        remedy = f"use precision='{'fp16' if profile.device else 'int8'}'"
+        if any(each.kind.endswith(" weights") for each in bound):
+            remedy = "use weights of fewer bits"
         yield _about(
             "memory bound",
             profile,
             bound,
             f"These layers wait for memory: they move {moved / 1e6:,.1f} MB at {moved / seconds / 1e9:.0f} GB/s, "
             f"with {sum(each.flops for each in bound) / moved:.1f} operations for each byte.",
-            "Run larger batches, so that each weight is read once for more work, "
-            f"or use precision='{'fp16' if profile.device else 'int8'}'.",
+            f"Run larger batches, so that each weight is read once for more work, or {remedy}.",
         )
 
 

@@ -14,6 +14,7 @@ from tensorkiln.dtypes import FLOAT32, INT8, UINT32
 from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Type, Value, shuffle
 from tensorkiln.library.gpu.gemm.mma import Fragment, Mma, Panel, concatenate
 from tensorkiln.sizes import Size
+from tensorkiln.sizes.polynomial import memoized
 
 #: How many chunks of 16 bytes span the banks of local memory once.
 _CHUNKS_ACROSS_BANKS = 8
@@ -60,6 +61,10 @@ class NvidiaMma(Mma):
 
         self.right = self.right._replace(offset=offset)
         return True
+
+    def line_to_store(self, number: Size) -> Size:
+        span = 4 * self._run
+        return number // span * span + number % 8 // 2 * self._run + number % span // 8 * 2 + number % 2
 
     def start(self, k: KernelBuilder, item: Size) -> None:
         (top, left), span = self.corner(item), 4 * self._run
@@ -162,6 +167,7 @@ def _three_products(pairs: Iterable[tuple[Value, Value]]) -> list[tuple[Value, V
     return [*corrections, *((a, b) for a, _, b, _ in parts)]
 
 
+@memoized
 def _xor(a: Size, b: Size, below: int) -> Size:
     """For a `b` that is below that power of two."""
     bits = (1 << bit for bit in range(below.bit_length() - 1))
