@@ -16,6 +16,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -51,20 +52,20 @@ class DrawnWarning(UserWarning):
     pass
 
 
-def _compiled(function: Callable) -> Callable:
+def _compiled(function: Callable, dynamic: bool | None = None) -> Callable:
     """What Dynamo cannot capture runs in PyTorch with no warning of ours, and so do random draws. Both are noted."""
 
     def call():
         state = torch.get_rng_state()
         torch.compiler.reset()
         try:
-            results = torch.compile(function, backend="tensorkiln", fullgraph=True)()
+            results = torch.compile(function, backend="tensorkiln", fullgraph=True, dynamic=dynamic)()
         except torch._dynamo.exc.TorchDynamoException as error:
             if isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
                 raise
             warnings.warn(f"Dynamo breaks the graph: {str(error)[:200]}", compiler.FallbackWarning, stacklevel=1)
             torch.compiler.reset()
-            results = torch.compile(function, backend="tensorkiln")()
+            results = torch.compile(function, backend="tensorkiln", dynamic=dynamic)()
         if not torch.equal(state, torch.get_rng_state()):
             warnings.warn("PyTorch draws the random numbers", DrawnWarning, stacklevel=1)
         return results
@@ -74,6 +75,7 @@ def _compiled(function: Callable) -> Callable:
 
 MODES = {
     "compile": Mode("cpu", _compiled, compiler._warned_of.clear),
+    "dynamic": Mode("cpu", partial(_compiled, dynamic=True), compiler._warned_of.clear),
     "ocl": Mode("ocl", forget_warnings=fallback._warned_of.clear),
 }
 

@@ -93,10 +93,25 @@ def test_layers_that_differ_in_a_number_are_kept_apart(templates):
     assert len(templates) == 2
 
 
-@pytest.mark.parametrize("ends", [{"begin": lambda x: x.mul_(2)}, {"end": lambda x, y: x.add_(y)}])
-def test_a_layer_that_writes_to_its_input_is_traced_as_usual(templates, ends):
-    check(Steps(**ends), Steps(**ends))
+def test_a_layer_may_write_to_its_input(templates):
+    check(*(Steps(begin=lambda x: x.mul_(2)) for _ in range(2)))
+    assert [template.written for template in templates] == [[0]]
+
+
+def test_a_layer_that_gives_back_its_input_is_traced_as_usual(templates):
+    check(*(Steps(end=lambda x, y: x.add_(y).view(3, 4)) for _ in range(2)))
     assert templates == [None]
+
+
+def test_a_write_reaches_an_operand_that_shares_its_memory():
+    class Shifted(Steps):
+        def forward(self, x, alias):
+            return super().forward(x.add_(1)) + alias
+
+    def around(network):
+        return lambda x: [layer(x, x[0]) for layer in network]
+
+    check(Shifted(), Shifted(), around=around)
 
 
 def test_autocast_is_heeded(templates):

@@ -75,7 +75,11 @@ class _Layer:
         calls = [(node.target, repr(map_arg((node.args, node.kwargs), names.__getitem__))) for node in self.nodes]
         paths = [_path(node.meta[_STACK]).removeprefix(_path(self.stack)) for node in self.nodes]
         types = [_type_of(_example(node), lambda size: f"{type(size)} {guess_of(size)}") for node in operands]
-        return *calls, *paths, *types, *map(names.__getitem__, results)
+        return *calls, *paths, *types, *map(names.__getitem__, results), self.has_aliases
+
+    @property
+    def has_aliases(self) -> bool:
+        return _share_memory([x for x in map(_example, self.operands) if torch.is_tensor(x)])
 
     def as_module(self) -> GraphModule:
         graph = torch.fx.Graph()
@@ -93,6 +97,8 @@ class _Template:
     module: GraphModule
     #: Of the submodule that was traced.
     path: str
+    #: The places among the tensors of those that it writes to. Their new values are its first results.
+    written: list[int]
 
 
 #: By their `id`, which is how the opaque operator names them. Dynamo's graph keeps them alive.
@@ -127,7 +133,7 @@ def outline(module: GraphModule) -> None:
             for other in others:
                 for size, same in zip(sizes, _symbolic_sizes(other.operands), strict=True):
                     bool(size == same)
-            function = _outlined(first.as_module(), _path(first.stack))
+            function = _outlined(first.as_module(), _path(first.stack), first.has_aliases)
             for layer in first, *others:
                 _replace(layer, function)
     module.recompile()
@@ -178,7 +184,7 @@ def _replace(layer: _Layer, function: Callable[..., Any]) -> None:
         graph.erase_node(node)
 
 
-def _outlined(module: GraphModule, path: str) -> Callable[..., Any]:
+def _outlined(module: GraphModule, path: str, has_aliases: bool) -> Callable[..., Any]:
     templates: dict[Hashable, _Template | None] = {}
 
     def repeated_layer(*operands: Any) -> Any:
@@ -189,10 +195,14 @@ def _outlined(module: GraphModule, path: str) -> Callable[..., Any]:
         key = *autocast, *(_type_of(x, expression_of) for x in operands)
         if key not in templates:
             templates[key] = _trace(module, operands, path)
-        if (template := templates[key]) is None:
+        if (template := templates[key]) is None or (template.written and has_aliases):
             return Interpreter(module).run(*operands)
         _templates[id(template)] = template
-        return _layer(id(template), *_by_kind(operands))
+        tensors, numbers = _by_kind(operands)
+        results = _layer(id(template), tensors, numbers)
+        for place in template.written:
+            tensors[place].copy_(results.pop(0))
+        return results
 
     return repeated_layer
 
@@ -202,7 +212,7 @@ def _by_kind(operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _trace(module: GraphModule, operands: Sequence[Any], path: str) -> _Template | None:
-    """None if the opaque operator would hide something: a write to an operand, or memory that tensors share."""
+    """None if the opaque operator would hide something: memory that tensors share, or a change to their shapes."""
     tensors, numbers = _by_kind(operands)
 
     def run(*given: Any) -> list[Any]:
@@ -216,18 +226,22 @@ def _trace(module: GraphModule, operands: Sequence[Any], path: str) -> _Template
     with without_dispatch_modes(), fake_mode:
         traced = make_fx(functional, decompositions())(*map(_fresh, tensors), *numbers)
     inputs, outputs = inputs_and_outputs(traced.graph)
-    unchanged, results = outputs[: len(tensors)], outputs[len(tensors) :]
-    storages = {storage_id(example_of(node).untyped_storage()) for node in outputs}
+    written = [place for place in range(len(tensors)) if outputs[place] is not inputs[place]]
+    results = [*(outputs[place] for place in written), *outputs[len(tensors) :]]
     if (
-        unchanged != inputs[: len(tensors)]
-        or len(storages) < len(outputs)
+        _share_memory(list(map(example_of, [*inputs[: len(tensors)], *results])))
+        or any(_type_of(example_of(outputs[x]), expression_of) != _type_of(tensors[x], expression_of) for x in written)
         or any(expression_of(example_of(node).storage_offset()) != 0 for node in results)
         or any("as_strided" in str(node.target) for node in traced.graph.nodes)
     ):
         return None
     traced.graph.output_node().args = (results,)
     traced.graph.eliminate_dead_code()
-    return _Template(traced, path)
+    return _Template(traced, path, written)
+
+
+def _share_memory(tensors: Sequence[torch.Tensor]) -> bool:
+    return len({storage_id(x.untyped_storage()) for x in tensors}) < len(tensors)
 
 
 def _fresh(x: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import tensorkiln as kiln
 from tensorkiln.frontends.torch.decompositions import decompositions
-from tensorkiln.frontends.torch.registry import complex_converters, converters, overload_named
+from tensorkiln.frontends.torch.registry import absent, complex_converters, converters, overload_named
 
 aten = torch.ops.aten
 
@@ -39,6 +39,11 @@ def test_core_aten_is_covered():
     missing = {str(each) for each in missing if not each._schema.is_mutable and "sym_" not in each.name()}
     assert len(core) > 150
     assert missing == set()
+
+
+def test_every_converter_names_an_operator():
+    assert complex_converters()
+    assert absent <= {"cholesky"}, "only PyTorch 2.14 has dropped one"
 
 
 def test_arithmetic_at_special_values():

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tensorkiln.frontends.torch.registry import overload_named
+from tensorkiln.frontends.torch.registry import overloads_named
 from tensorkiln.frontends.torch.symbols import example_of, guess_of
 from tensorkiln.ops.special import jacobi
 
@@ -24,7 +24,7 @@ _FACTORIZATIONS = """
     linalg_householder_product linalg_inv_ex linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_qr
     linalg_solve_triangular ormqr triangular_solve
 """
-_DIRECT = frozenset(map(overload_named, _FACTORIZATIONS.split()))
+_DIRECT = frozenset(overloads_named(_FACTORIZATIONS.split()))
 _JACOBI = (aten._linalg_eigh.default, aten._linalg_svd.default, aten.linalg_pinv.atol_rtol_tensor)
 #: The longest sides at which we beat LAPACK. Jacobi's method needs a matrix for each lane to win at its second.
 _MAX_DIRECT_SIDE, _MAX_JACOBI_SIDE, _MAX_BATCHED_JACOBI_SIDE = 64, 8, 16

@@ -17,7 +17,7 @@ import importlib
 import inspect
 import operator
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -58,6 +58,8 @@ class Converter:
 _converters: dict[object, Converter] = {}
 _complex_converters: dict[object, Converter] = {}
 _linear_arguments: dict[object, tuple[int, ...]] = {}
+#: The names that were asked for in vain, so that a test can tell a misspelt one from one that PyTorch has dropped.
+absent: set[str] = set()
 
 
 def overload_named(name: str) -> OpOverload:
@@ -69,9 +71,18 @@ def overload_named(name: str) -> OpOverload:
     return overload
 
 
+def overloads_named(names: Iterable[str]) -> Iterator[OpOverload]:
+    """Those that this release of PyTorch has."""
+    for name in names:
+        try:
+            yield overload_named(name)
+        except AttributeError:
+            absent.add(name)
+
+
 def _register(table: dict[object, Converter], *names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        for overload in map(overload_named, names):
+        for overload in overloads_named(names):
             # A module runs a second time if Ctrl-C has cut its import short.
             earlier = table.get(overload)
             assert not earlier or earlier.function.__code__ == function.__code__, f"{overload} has two converters"
@@ -92,7 +103,7 @@ def complex_converter(*names: str) -> Callable[[Function], Function]:
 
 def by_parts(names: str, *positions: int) -> None:
     """These operators are linear in their arguments at those positions, so their real converters serve each part."""
-    _linear_arguments.update(dict.fromkeys(map(overload_named, names.split()), positions))
+    _linear_arguments.update(dict.fromkeys(overloads_named(names.split()), positions))
 
 
 @cache
