@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +21,13 @@ from tensorkiln.frontends.torch.symbols import SYMBOLIC, Symbols, example_of, ex
 from tensorkiln.graph import Graph, Tensor, building, current_graph
 from tensorkiln.ops.control.bodies import open_body
 from tensorkiln.ops.control.if_loop import as_condition, branch
+from tensorkiln.ops.grad.barrier import barrier
 from tensorkiln.ops.special.random import random_key
 from tensorkiln.runtime.torch_tensors import as_array, check_tensor, dtype_of
 from tensorkiln.torch_internals.dispatcher import OpOverload, pytree
+
+#: Keys of a node's `meta`: the user's file and line, and an earlier node whose random numbers it draws again.
+LINE, REPEATS = "line", "repeats"
 
 
 class UnsupportedNodesError(UnsupportedError):
@@ -30,12 +35,13 @@ class UnsupportedNodesError(UnsupportedError):
 
     def __init__(self, reasons: dict[Node, str]) -> None:
         self.reasons = reasons
-        origins: dict[str, list[str]] = {}
+        nodes: dict[str, list[Node]] = {}
         for node, reason in reasons.items():
-            origins.setdefault(f"{operator_name(node)} {reason}", []).append(origin_of(node))
+            nodes.setdefault(f"{operator_name(node)} {reason}", []).append(node)
         lines = (
-            f"  {what} (in '{first}'{f' and {len(rest)} more' if rest else ''})"
-            for what, (first, *rest) in origins.items()
+            f"  {what} (in '{origin_of(first)}'{f' and {len(rest)} more' if rest else ''})"
+            + (f", at {line}" if (line := first.meta.get(LINE)) else "")
+            for what, (first, *rest) in nodes.items()
         )
         super().__init__("the module uses operators that Tensorkiln cannot compile:\n" + "\n".join(lines))
 
@@ -80,6 +86,7 @@ class Translation:
         #: An int64 scalar that decides all random numbers. Without one, they differ at each run.
         self.seed: Tensor | None = None
         self._draws = itertools.count()
+        self._keys: dict[Node, Tensor] = {}
 
     def run(self, nodes: Iterable[Node]) -> None:
         graph = current_graph()
@@ -92,9 +99,12 @@ class Translation:
         """Of a node, or of a structure with nodes in it."""
         return torch.fx.node.map_aggregate(argument, self._leaf)
 
-    def _new_key(self) -> Tensor:
+    def _new_key(self, node: Node) -> Tensor:
         """Draws differ in their high bits, so a seed may simply count the runs."""
-        return random_key(None) if self.seed is None else ops.add(self.seed, next(self._draws) << 40)
+        if earlier := node.meta.get(REPEATS):
+            return barrier(self._keys[earlier])
+        self._keys[node] = key = random_key(None) if self.seed is None else ops.add(self.seed, next(self._draws) << 40)
+        return key
 
     def _leaf(self, argument: Any) -> Any:
         if isinstance(argument, torch.dtype):
@@ -122,7 +132,7 @@ class Translation:
             return self._conformed(self._branch(*self.value(node.args)), example_of(node))
         converter = converters()[node.target]
         positional, named = map(self.value, converter.arguments(node))
-        result = converter.function(Call(node, self.symbols, self._new_key), *positional, **named)
+        result = converter.function(Call(node, self.symbols, partial(self._new_key, node)), *positional, **named)
         return _named(self._conformed(result, example_of(node)), node)
 
     def _branch(
