@@ -25,6 +25,7 @@ else:
 usable_cores = _system.usable_cores
 release_free_memory = _system.release_free_memory
 
+copy_on_write_ranges = _memory.copy_on_write_ranges
 memory_bytes = _memory.memory_bytes
 resident_bytes = _memory.resident_bytes
 spare_bytes = _memory.spare_bytes

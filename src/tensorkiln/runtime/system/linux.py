@@ -128,3 +128,9 @@ def _read(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def copy_on_write_ranges() -> list[range]:
+    """The addresses at which files are mapped so that writes stay in this process."""
+    spans = re.findall(rb"^(\w+)-(\w+) rw-p \S+ \S+ [1-9]", Path("/proc/self/maps").read_bytes(), re.MULTILINE)
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]

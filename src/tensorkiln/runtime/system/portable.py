@@ -28,3 +28,8 @@ def untouched_bytes(address: int, nbytes: int) -> int:
 
 def unload_library_pages(name: str) -> None:
     """These systems do not say which of a library's pages are unchanged."""
+
+
+def copy_on_write_ranges() -> list[range]:
+    """psutil gives no mapping's addresses here."""
+    return []
