@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import convert_frame, eval_frame, symbolic_convert
 from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.source import AttrSource
 from torch._dynamo.utils import dynamo_timed, get_metrics_context
@@ -26,10 +26,15 @@ from torch._dynamo.variables import (
     TorchInGraphFunctionVariable,
     builder,
 )
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
+from torch._higher_order_ops.wrap import TagActivationCheckpoint
 
 from tensorkiln.torch_internals.tracing import quiet_fake_tensor_log
+
+#: Its `check` says whether autocast, the default type and the like are as they were when it was made.
+GlobalStateGuard: Any = torch._C._dynamo.guards.GlobalStateGuard
 
 _CONFIG: dict[str, Any] = {
     # What Dynamo would otherwise leave unguarded, or draw from PyTorch's generator instead of NumPy's.
@@ -117,6 +122,9 @@ def configured(*, traces_numpy: bool = True) -> Iterator[None]:
         mock.patch.object(TorchInGraphFunctionVariable, "call_function", _call_math),
         mock.patch.object(LoggingLoggerVariable, "call_method", _call_logger),
         mock.patch.object(DebuggingVariable, "call_function", _defer),
+        mock.patch.object(TensorVariable, "method_requires_grad_", _require_gradient),
+        mock.patch.object(CheckpointHigherOrderVariable, "call_function", _inline_checkpoint),
+        mock.patch.dict(symbolic_convert.compare_op_handlers, {"<": _compare_less}),
         quiet_fake_tensor_log(),
         warnings.catch_warnings(),
     ):
@@ -141,6 +149,41 @@ def _call_math(
     if self.value is math.exp and len(args) == 1 and isinstance(args[0].realize(), SymNodeVariable):
         return BuiltinVariable(pow).call_function(tx, [ConstantVariable.create(math.e), *args], {})
     return usual(self, tx, args, kwargs)
+
+
+def mark_checkpoint(is_entered: bool) -> None:
+    """Marks the places in the graph where an activation checkpoint begins and ends."""
+
+
+def _inline_checkpoint(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """In a subgraph, Dynamo would refuse side effects, and results that are not tensors."""
+    tx.output.create_node("call_function", mark_checkpoint, (True,), {})
+    try:
+        return args[0].call_function(tx, list(args[1:]), TagActivationCheckpoint.divide_kwargs(kwargs)[1])
+    finally:
+        tx.output.create_node("call_function", mark_checkpoint, (False,), {})
+
+
+def _require_gradient(
+    self: Any, tx: Any, requires_grad: Any = True, usual: Any = TensorVariable.method_requires_grad_
+) -> Any:
+    """transformers calls it on a frozen embedding's result, and PyTorch 2.11 does not trace that."""
+    if self.source or not (requires_grad is True or requires_grad.as_python_constant()):
+        return usual(self, tx, requires_grad)
+    tx.output.create_proxy("call_method", "requires_grad_", (self.as_proxy(),), {})
+    self.as_proxy().node.meta["example_value"].requires_grad_()
+    self.requires_grad = True
+    return self
+
+
+def _compare_less(tx: Any, args: Any, kwargs: Any, usual: Any = symbolic_convert.compare_op_handlers["<"]) -> Any:
+    """LayerDrop is spelled `if torch.rand([]) < rate`, and at a rate of zero that needs no values."""
+    draw, rate = args[0].realize(), args[1]
+    node = draw.as_proxy().node if isinstance(draw, TensorVariable) else None
+    is_draw = node and node.target is torch.rand and not node.users and draw.ndim == 0
+    if is_draw and rate.realize().is_python_constant() and rate.as_python_constant() <= 0:
+        return ConstantVariable.create(False)
+    return usual(tx, args, kwargs)
 
 
 def _call_logger(
