@@ -97,7 +97,7 @@ FOLLOWED = {
     "array": (lambda m, y: y * torch.from_numpy(m.table) / np.sqrt(np.prod(y.shape[1:])), anneal, 1),
     "global": (lambda m, y: y * min(1, iteration / 100) + y[:iteration].sum(0), None, 2),
     "ramp": (lambda m, y: y * math.exp(-5 * (1 - m.weight) ** 2) * math.cos(m.weight), anneal, 2),
-    "branch": (lambda m, y: 2 * y if m.weight > 0.25 else y, anneal, 3),
+    "branch": (lambda m, y: 2 * y if m.weight > 0.25 else y, anneal, 2),
     "backward": (lambda m, y: Reversal.apply(y, m.weight), anneal, 2),
     "counter": (counting, None, 2),
     "recurrent": (recurrent, None, 2),

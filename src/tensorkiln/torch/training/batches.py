@@ -57,6 +57,18 @@ class Batch(NamedTuple):
             if isinstance(self.leaves[index], _TENSORS)
         }
 
+    def padded_axes(self) -> set[tuple[int, int]]:
+        """The sizes that are sure to vary if it holds sequences of tokens, each as a tensor's index and an axis.
+
+        A matrix of integers or booleans is taken for tokens or their mask, and its sizes for a number and a length.
+        """
+        examples = _empties(self.shapes, self.dtypes)
+        matrices = (x for x in examples if x.dim() == 2 and not x.is_floating_point())
+        padded = {pair for x in matrices for pair in enumerate(x.shape)}
+        return {
+            (at, axis) for at, x in enumerate(examples) for axis, size in enumerate(x.shape) if (axis, size) in padded
+        }
+
     def guard_inputs(self) -> list[Any]:
         """The leaves as the guards see them: each kind of tensor becomes an uninitialised CPU tensor."""
         return self._with(_empties(self.shapes, self.dtypes))

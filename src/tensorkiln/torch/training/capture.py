@@ -7,13 +7,11 @@ builds its guards before the backward pass has been traced.
 from __future__ import annotations
 
 import itertools
-import logging
 import random
 import re
 import traceback
 import types
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -21,8 +19,9 @@ from torch.fx import GraphModule, Node
 from torch.nn import Module
 
 from tensorkiln.torch.training.batches import call_with, unflattened
+from tensorkiln.torch.training.labels import users_line
 from tensorkiln.torch_internals.dynamo import convert_frame, exc, source_of
-from tensorkiln.torch_internals.dynamo_patches import StepGuards, configured
+from tensorkiln.torch_internals.dynamo_patches import GlobalStateGuard, StepGuards, configured
 
 #: The Python cannot be traced, asks for the values of a tensor, or would raise in eager PyTorch too.
 Failure = Literal["unsupported", "needs values", "fails"]
@@ -117,6 +116,11 @@ class Capture:
         floats = {x.source.name: x.fake for x in tracked if isinstance(x.fake, torch.SymFloat)}
         #: The symbols of the inputs that are Python floats, by index. They come wrapped in tensors.
         self.floats = {at: floats[source_of(x)] for at, x in enumerate(self.inputs) if source_of(x) in floats}
+        self._outline, self._global_state = _outline(self.module), GlobalStateGuard()
+
+    def repeats(self, earlier: Capture) -> bool:
+        """Whether its graph is the earlier one's, as when the Python differs only by setting a default."""
+        return self._outline == earlier._outline and earlier._global_state.check()
 
     def build_guards(self, unguarded: Collection[int]) -> None:
         """Call it after the last tracing in `shape_env`. The caller checks the tensors at these indices of `inputs`."""
@@ -156,13 +160,25 @@ class Capture:
         self._bytecode(*arguments)
 
 
+def _outline(module: GraphModule) -> list[Any]:
+    """All that the graph does, and to what. An attribute that it reads makes it equal to no other."""
+    return [
+        (node.op, object() if node.op == "get_attr" else node.target, repr((node.args, node.kwargs)), _type_of(node))
+        for node in module.graph.nodes
+    ]
+
+
+def _type_of(node: Node) -> str:
+    x = node.meta.get("example_value") if node.op == "placeholder" else None
+    return repr((x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else x)
+
+
 def _failure(error: Exception, *, has_drawn: bool) -> CaptureError:
     modules: list[str] = []
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if "symbolic_convert" in frame.f_code.co_filename:
             modules = list(getattr(frame.f_locals.get("self"), "nn_module_stack", modules))
-    frames = [each for each in getattr(error, "real_stack", None) or () if not _is_library(each.filename)]
-    line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    line = users_line((each.filename, each.lineno) for each in getattr(error, "real_stack", None) or ())
     text = str(error).split("\nfrom user code")[0].strip()
     kind: Failure = "unsupported"
     title = text.partition("\n")[0].rstrip(".")
@@ -176,7 +192,3 @@ def _failure(error: Exception, *, has_drawn: bool) -> CaptureError:
     elif skipped := re.search(r"qualname: ([^,]*)", text):
         title = f"Dynamo does not trace `{skipped[1]}`"
     return CaptureError(title, line=line, modules=modules, kind=kind)
-
-
-def _is_library(filename: str) -> bool:
-    return filename.startswith((str(Path(__file__).parent), *torch.__path__, *logging.__path__))

@@ -6,11 +6,9 @@ buffers' new values. Python numbers that change between steps are computed on th
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from operator import itemgetter
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,15 +24,15 @@ from tensorkiln.frontends.torch.translation import is_size_arithmetic
 from tensorkiln.torch.eager.memory import order_of
 from tensorkiln.torch.tracing import NEEDS_VALUES, FakeTracer, inputs_and_outputs, prune_to
 from tensorkiln.torch.training.capture import Capture, CaptureError, Failure, begin_loss, end_loss
+from tensorkiln.torch.training.checkpoints import rematerialize
+from tensorkiln.torch.training.labels import Labeller, frames_in, path_of, users_line
 from tensorkiln.torch.training.state_tensors import LOSS, CapturedState
-from tensorkiln.torch_internals.modules import next_sequence_number, sequence_number
+from tensorkiln.torch_internals.dynamo_patches import mark_checkpoint
 from tensorkiln.torch_internals.tensors import storage_id
 from tensorkiln.torch_internals.tracing import PythonPrinter, original_expression
 
 #: Takes the values of a capture's inputs.
 Evaluator = Callable[[Sequence[Any]], list[Any]]
-
-_LABEL = "nn_module_stack"
 
 
 @dataclass
@@ -58,9 +56,11 @@ class JointGraph:
     stored_numbers: Evaluator
     #: For each output of the capture, the device of its tensor. A number has None.
     devices: list[str | None]
+    #: Whether it serves these values of the inputs. The guards of the capture that it was traced from imply that.
+    serves: Callable[[Sequence[Any]], bool]
 
 
-def trace_joint(capture: Capture, captured: CapturedState, fed: Sequence[int]) -> JointGraph:
+def trace_joint(capture: Capture, captured: CapturedState, fed: Sequence[int], device: str) -> JointGraph:
     """It traces in Dynamo's shape environment, so what the backward pass asks about sizes joins the guards."""
     tracer = FakeTracer(capture.shape_env)
     seen = map(_example, inputs_and_outputs(capture.module.graph)[1])
@@ -80,13 +80,13 @@ def trace_joint(capture: Capture, captured: CapturedState, fed: Sequence[int]) -
         examples[index] = tracer.static_tensor(x.shape, range(x.dim()), x.dtype)
     step = _JointFunction(capture.module, captured, [*captured.tensors, *fed], positions)
     try:
-        with torch.compiler.set_stance("force_eager"), fusing_attention_dropout():
+        with torch.compiler.set_stance("force_eager"), fusing_attention_dropout(), _autocast_of(device):
             module = tracer.graph_of(step.run, [examples[index] for index in range(len(examples))])
     except (Error, CaptureError):
         raise
     except Exception as error:
         kind: Failure = "needs values" if isinstance(error, NEEDS_VALUES) else "unsupported"
-        raise CaptureError(str(error).partition("\n")[0], modules=step.modules, kind=kind) from error
+        raise CaptureError(str(error).partition("\n")[0], line=step.line, modules=step.modules, kind=kind) from error
 
     graph = module.graph
     placeholders, (loss, *results) = inputs_and_outputs(graph)
@@ -95,6 +95,7 @@ def trace_joint(capture: Capture, captured: CapturedState, fed: Sequence[int]) -
     changed = {x: node for x, node in zip(step.tensors, rest, strict=True) if node is not placeholders[x]}
     prune_to(graph, [loss, *gradients.values(), *stored.values(), *changed.values()])
     floats = _lift_floats(graph, numbers)
+    rematerialize(graph, [placeholders[x] for x in fed])
     integers = [placeholders[x] for x in numbers if x not in capture.floats and not is_fixed([numbers[x]])]
     integers = _not_among_sizes(integers, graph, [placeholders[x] for x in fed])
     return JointGraph(
@@ -110,6 +111,7 @@ def trace_joint(capture: Capture, captured: CapturedState, fed: Sequence[int]) -
         stored,
         _evaluator(list(on_host.values()), numbers),
         devices,
+        _size_guard(capture, numbers),
     )
 
 
@@ -122,15 +124,15 @@ class _JointFunction(Interpreter):
         super().__init__(module)
         self.extra_traceback = False
         self._captured_state, self.tensors, self._stored = captured, tensors, stored
-        #: The indices of the parameters that get gradients, and the keys of the modules that ran last.
+        #: The indices of the parameters that get gradients, and the modules' keys and the line that ran last.
         self.trained: list[int] = []
         self.modules: list[str] = []
-        self._outermost = ""
+        self.line = self._outermost = ""
 
     def run(self, *given: Any) -> list[Any]:  # type: ignore[override]
         """Returns the loss, the gradients, what the Python stores, and the last values of all `tensors`."""
         groups = self._captured_state.groups
-        self._labeller = labeller = _Labeller(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
+        self._labeller = labeller = Labeller(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
         parameters = [given[index].requires_grad_() for index in groups]
         with torch.enable_grad():
             outputs = super().run(*given)
@@ -146,15 +148,15 @@ class _JointFunction(Interpreter):
         if n.target is begin_loss:
             self._outermost = LOSS
         self.modules = list(n.meta.get("nn_module_stack", ()))
-        self._labeller.switch(path_of(self.modules, self._captured_state.paths) or self._outermost)
+        self.line = users_line(frames_in(n.stack_trace or ""))
+        self._labeller.switch(path_of(self.modules, self._captured_state.paths) or self._outermost, self.line)
         return super().run_node(n)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is end_loss:
             self._loss = checked_loss(args[0])
-        if target is torch.ops.higher_order.tag_activation_checkpoint:
-            # The program's own memory plan decides what is saved.
-            return args[0](*args[1:])
+        if target is mark_checkpoint:
+            self._labeller.mark_checkpoint(args[0])
         return super().call_function(target, args, kwargs)
 
 
@@ -169,6 +171,21 @@ def checked_loss(loss: torch.Tensor | str) -> torch.Tensor:
             "model, and that its parameters require gradients."
         )
     return loss
+
+
+def _size_guard(capture: Capture, numbers: Mapping[int, Any]) -> Callable[[Sequence[Any]], bool]:
+    """Each dynamic size is among a capture's inputs as a number."""
+    if capture.floats:
+        return lambda _: False
+    environment: Any = capture.shape_env
+    code = cache(lambda: environment.produce_guards_expression(list(numbers.values())) or "True")
+    return lambda given: environment.evaluate_guards_expression(code(), [given[index] for index in numbers])
+
+
+def _autocast_of(device: str) -> torch.autocast:
+    """The trace is on the CPU, whose autocast then stands for that of the model's device."""
+    is_enabled = torch.is_autocast_enabled(device)
+    return torch.autocast("cpu", torch.get_autocast_dtype(device) if is_enabled else None, is_enabled)
 
 
 def _example(node: Node) -> Any:
@@ -248,44 +265,6 @@ def _not_among_sizes(integers: Sequence[Node], graph: torch.fx.Graph, fed: Seque
     return [
         node for node in integers if (own := free_symbols(example_of(node))) - given and (node.users or own & needed)
     ]
-
-
-def path_of(stack: Sequence[str], paths: Mapping[int, str]) -> str:
-    """Of the innermost module that has one. Dynamo's key for a module is its `id`, and "@2" for its third call."""
-    known = (paths.get(int(head)) for key in reversed(stack) if (head := key.partition("@")[0]).isdigit())
-    return next(filter(None, known), "")
-
-
-class _Labeller:
-    """Labels each traced node with the path of the module that it came from, in the backward pass too."""
-
-    def __init__(self, graph: torch.fx.Graph) -> None:
-        self._graph, self.label = graph, ""
-        #: Autograd numbers its nodes as it makes them. These are the numbers from which each label held.
-        self._history: list[tuple[int, str]] = [(-1, "")]
-
-    def switch(self, label: str) -> None:
-        """An empty label leaves nodes with their own names."""
-        for node in reversed(self._graph.nodes):
-            if _LABEL in node.meta:
-                break
-            node.meta[_LABEL] = {self.label: (self.label, None)}
-        self.label = label
-        self._history.append((next_sequence_number(), label))
-
-    def follow_backward(self, loss: torch.Tensor) -> None:
-        seen, pending = set(), [loss.grad_fn]
-        while pending:
-            if (function := pending.pop()) is not None and function not in seen:
-                seen.add(function)
-                _, path = self._history[bisect_right(self._history, sequence_number(function), key=itemgetter(0)) - 1]
-                function.register_prehook(
-                    partial(self._enter_backward, f"{path} (backward)" if path else function.name())
-                )
-                pending += (earlier for earlier, _ in function.next_functions)
-
-    def _enter_backward(self, label: str, _: object) -> None:
-        self.switch(label)
 
 
 def _is_known_on_host(value: object, inputs: Mapping[int, Any]) -> bool:

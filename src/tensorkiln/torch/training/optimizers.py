@@ -6,7 +6,7 @@ Every hyperparameter is an input of the program, so a learning-rate scheduler ca
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import is_
@@ -18,11 +18,16 @@ import torch
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, UnsupportedError
-from tensorkiln.graph import Tensor
+from tensorkiln.frontends.torch.builder import UPDATED
+from tensorkiln.graph import Graph, Tensor, building
+from tensorkiln.torch.training.proxies import original_of
 from tensorkiln.torch.training.state_tensors import CapturedState, StateTensor
 from tensorkiln.torch_internals.modules import mark_stepped, step_hooks_of
 
 Group = Mapping[str, Any]
+
+#: The input that holds the coefficients.
+SETTINGS = "optimiser settings"
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,14 @@ def rule_for(optimizer: torch.optim.Optimizer) -> type[UpdateRule]:
     return _RULES[type(optimizer)]
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [x for group in optimizer.param_groups for x in group["params"]]
+
+
+def element(vector: Tensor, at: int) -> Tensor:
+    return ops.reshape(ops.narrow(vector, 0, at, 1), ())
+
+
 def _weighted_sum(a: Tensor, weight_of_a: Tensor, b: Tensor, weight_of_b: Tensor) -> Tensor:
     return ops.add(ops.multiply(a, weight_of_a), ops.multiply(b, weight_of_b))
 
@@ -144,12 +157,12 @@ class Updater:
         #: For each parameter's index, the tensors that its rule keeps.
         self.moments: dict[int, list[StateTensor]] = {}
         rules, members = [self._kind.of(group) for group in self._groups], dict[tuple[int, float], list[int]]()
-        trained = list(trained)
+        self.parameters = {index: captured.tensors[index] for index in trained}
         # Adam's `step` tensors are views of this, so that one addition counts for them all.
-        self._counts = np.zeros(len(trained), np.float32)
-        for position, index in enumerate(trained):
+        self._counts = np.zeros(len(self.parameters), np.float32)
+        for position, (index, parameter) in enumerate(self.parameters.items()):
             group = captured.groups[index]
-            steps = self._bind_state(index, captured.tensors[index], rules[group], self._counts[position, ...])
+            steps = self._bind_state(index, parameter, rules[group], self._counts[position, ...])
             members.setdefault((group, steps), []).append(index)
         self._counted = self._counts.tobytes()
         self._steps = [steps for _, steps in members]
@@ -160,6 +173,12 @@ class Updater:
             self.buckets.append(ParameterBucket(group, rules[group], tuple(indices), span))
         self._record_objects()
 
+    @property
+    def key(self) -> Hashable:
+        """All that the update's graph depends on, beside the types of the parameters."""
+        places = {index: place for place, index in enumerate(self.parameters)}
+        return tuple((each.rule, *map(places.get, each.indices)) for each in self.buckets)
+
     def coefficients(self) -> list[float]:
         """Of the next step, from the current hyperparameters."""
         numbers: list[float] = []
@@ -167,7 +186,29 @@ class Updater:
             numbers += map(float, bucket.rule.coefficients(self._groups[bucket.group], steps))
         return numbers
 
-    def count_step(self) -> None:
+    def new_values(
+        self, graph: Graph, old: Mapping[StateTensor, Tensor], gradient_of: Callable[[int], Tensor], settings: Tensor
+    ) -> dict[StateTensor, Tensor]:
+        """Of the parameters and their moments, each in its order. `settings` starts with the coefficients."""
+        new: dict[StateTensor, Tensor] = {}
+        for bucket in self.buckets:
+            for index in bucket.indices:
+                parameter, moments = self.parameters[index], self.moments[index]
+                dtype, shape = old[parameter].dtype, old[parameter].shape
+                # What has no origin lends no name to the dispatches that share it.
+                with building(graph):
+                    numbers = [ops.cast(element(settings, at), dtype.computed) for at in bucket.span]
+                    numbers = [ops.broadcast_to(number, shape) for number in numbers]
+                with building(graph, (f"{parameter.name} (update)",)):
+                    gradient = ops.cast(ops.transpose(gradient_of(index), parameter.order), dtype.computed)
+                    x, *kept = (ops.upcast(old[each]) for each in (parameter, *moments))
+                    results = [ops.cast(y, dtype) for y in bucket.rule.update(x, gradient, kept, numbers)]
+                for each, result in zip((parameter, *moments), results, strict=True):
+                    result.name, new[each] = each.name + UPDATED, result
+        return new
+
+    def commit(self) -> None:
+        """Counts a step that has succeeded."""
         self._steps = [steps + 1 for steps in self._steps]
         self._counts += 1
         self._counted = self._counts.tobytes()
@@ -203,7 +244,7 @@ class Updater:
     def _bind_state(self, index: int, parameter: StateTensor, rule: UpdateRule, count: Array) -> float:
         """Returns the parameter's step count. For SGD, any number is as good as 1."""
         x, state = parameter.tensor, self._optimizer.state.get(parameter.tensor, {})
-        missing = {key: torch.zeros_like(x) for key in rule.moments if state.get(key) is None}
+        missing = {key: torch.zeros_like(original_of(x)) for key in rule.moments if state.get(key) is None}
         entries = {**state, **missing}
         self.moments[index] = [
             StateTensor(f"{parameter.name}.{key}", entries[key], parameter.order) for key in rule.moments

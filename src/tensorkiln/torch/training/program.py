@@ -1,9 +1,9 @@
-"""A step's program: its joint graph, its network with the optimiser's update, and its binding to tensors."""
+"""A step's program: its joint graph, its network with the update or the gradients' sums, and its binding to tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from operator import is_
 from types import CodeType
 from typing import Any
@@ -15,18 +15,21 @@ from torch.fx import Node
 from tensorkiln import ops
 from tensorkiln.api.model import Model
 from tensorkiln.dtypes import FLOAT32, FLOAT64, INT64, DType
-from tensorkiln.frontends.torch.builder import SEED, UPDATED, NetworkBuilder, input_type, new_seed
+from tensorkiln.frontends.torch.builder import SEED, UPDATED, NetworkBuilder, new_seed
 from tensorkiln.frontends.torch.strides import restored
 from tensorkiln.frontends.torch.symbols import as_scalar, example_of, is_fixed
-from tensorkiln.graph import Network, Tensor, TensorType, building
+from tensorkiln.graph import Network, TensorType, building
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.opencl.tensors import DeviceTensor
 from tensorkiln.runtime.torch_tensors import as_tensor
 from tensorkiln.torch.eager import memory
+from tensorkiln.torch.options import BackendOptions
+from tensorkiln.torch.training.accumulation import Summation
 from tensorkiln.torch.training.batches import Batch
 from tensorkiln.torch.training.capture import Arguments, Capture, CaptureError
+from tensorkiln.torch.training.frozen import FrozenWeights
 from tensorkiln.torch.training.joint_graph import JointGraph, trace_joint
-from tensorkiln.torch.training.optimizers import Updater
+from tensorkiln.torch.training.optimizers import SETTINGS, Updater, element
 from tensorkiln.torch.training.state import state_for
 from tensorkiln.torch.training.state_tensors import LOSS, CapturedState, StateTensor, metadata_of
 
@@ -43,11 +46,19 @@ class StepProgram:
     #: For the index of each tensor of the batch, its index among the leaves. The names are of all fed tensors.
     leaves: dict[int, int]
     names: dict[int, str]
-    #: One for each way in which the optimiser has had its parameters grouped.
+    frozen: FrozenWeights
+    #: By the key of a `StepSpec`.
     models: dict[Hashable, Model] = field(default_factory=dict)
     #: The state tensors that are only read and have been replaced, as recurrent state is. Each step loads them anew.
     transient: set[int] = field(default_factory=set)
     runs: int = 0
+    #: Whether its joint graph was traced from another capture, so that its own guards do not cover that.
+    is_borrowed: bool = False
+
+    def inputs_for(self, arguments: Arguments) -> Sequence[Any] | None:
+        """The values of the capture's inputs, or None if a guard on anything but the state tensors fails."""
+        given = self.capture.inputs_for(arguments)
+        return None if given is not None and self.is_borrowed and not self.joint.serves(given) else given
 
     def state_guards_hold(self, given: Sequence[Any]) -> bool:
         are_distinct = len({id(given[index]) for index in self.metadata}) == len(self.metadata)
@@ -59,6 +70,8 @@ def new_program(
     batch: Batch,
     arguments: Arguments,
     captured_state_of: Callable[[dict[int, torch.Tensor]], CapturedState],
+    earlier: Sequence[StepProgram],
+    options: BackendOptions,
     *,
     traces_numpy: bool,
 ) -> tuple[StepProgram, Sequence[Any]]:
@@ -75,28 +88,43 @@ def new_program(
         if is_resized:
             names.setdefault(index, f"tensor {index}")
     captured = captured_state_of({index: x for index, x in tensors.items() if index not in names})
-    joint = trace_joint(capture, captured, list(names))
-    capture.build_guards(unguarded=captured.tensors)
     metadata = {index: metadata_of(entry.tensor) for index, entry in captured.tensors.items()}
-    return StepProgram(capture, joint, metadata, tuple(captured.groups), leaves, names), given
+    traced_for = metadata, tuple(captured.groups), leaves, names
+    alike = (x for x in earlier if (x.metadata, x.trained, x.leaves, x.names) == traced_for)
+    if twin := next((x for x in alike if capture.repeats(x.capture) and x.joint.serves(given)), None):
+        program = replace(twin, capture=capture, transient=set(), runs=0, is_borrowed=True)
+    else:
+        joint = trace_joint(capture, captured, list(names), arguments.device)
+        candidates = [index for index in joint.state if index not in joint.changed]
+        program = StepProgram(capture, joint, *traced_for, FrozenWeights(candidates, given, options))
+    capture.build_guards(unguarded=captured.tensors)
+    return program, given
 
 
 @dataclass(frozen=True)
 class StepSpec:
-    """A joint graph and the optimiser's update, as one network.
+    """A joint graph and what is done with its gradients, as one network.
 
-    The network takes `written`, `read`, the fed tensors, the integers, the floats, and a seed if it needs one.
+    The network takes `written`, `read`, the fed tensors, the integers, the floats, the sums of earlier gradients if it
+    adds to them, and a seed if it needs one.
 
-    The floats are one vector: the optimiser's coefficients, and then those of the model and the loss. The outputs are
-    the new values of `written` and of mutated fed tensors, what the Python stores, and the loss. No input is
-    mutated, so a step that fails changes nothing.
+    The floats are one vector: the consumer's coefficients, and then those of the model and the loss. The outputs are
+    the new values of `written`, of the sums and of mutated fed tensors, what the Python stores, and the loss. No input
+    is mutated, so a step that fails changes nothing.
     """
 
     joint: JointGraph
     captured: CapturedState
-    updater: Updater
+    consumer: Updater | Summation
     #: Of the fed tensors, by index.
     names: Mapping[int, str]
+    #: The indices of the state tensors that are constants.
+    frozen: tuple[int, ...]
+
+    @property
+    def key(self) -> Hashable:
+        """Specs of one joint graph that have the same key make the same network."""
+        return self.consumer.key if isinstance(self.consumer, Updater) else None, self.frozen
 
     @property
     def float_type(self) -> DType:
@@ -112,31 +140,40 @@ class StepSpec:
 
     @property
     def written(self) -> list[StateTensor]:
-        state_tensors, moments = self.captured.tensors, self.updater.moments
+        state_tensors, moments = self.captured.tensors, self._moments()
         return [each for index in self._changing() for each in (state_tensors[index], *moments.get(index, ()))]
 
     @property
     def read(self) -> dict[int, StateTensor]:
-        changing = self._changing()
-        return {index: self.captured.tensors[index] for index in self.joint.state if index not in changing}
+        others = {*self._changing(), *self.frozen}
+        return {index: self.captured.tensors[index] for index in self.joint.state if index not in others}
 
     def network(self) -> Network:
-        joint, state_tensors, start = self.joint, self.captured.tensors, self.updater.buckets[-1].span.stop
+        joint, state_tensors, start = self.joint, self.captured.tensors, len(self.consumer.coefficients())
         builder = NetworkBuilder(is_seeded=True)
-        state = {x: builder.add_input(x.name, _stored_type(x)) for x in (*self.written, *self.read.values())}
+        state = {x: builder.add_input(x.name, x.type) for x in (*self.written, *self.read.values())}
         builder.add_placeholders({self.names[index]: node for index, node in joint.fed.items()})
         for number, node in enumerate(joint.integers):
             builder.bind_integer(example_of(node), builder.add_input(f"integer {number}", TensorType(INT64, ())))
-        floats = builder.add_input("optimiser settings", TensorType(self.float_type, (start + len(joint.floats),)))
+        floats = builder.add_input(SETTINGS, TensorType(self.float_type, (start + len(joint.floats),)))
         # What has no origin lends no name to the dispatches that share it.
         with building(builder.graph):
-            builder.values |= {
-                node: restored(state[state_tensors[x]], state_tensors[x].order) for x, node in joint.state.items()
-            }
-            builder.values |= {node: _element(floats, at) for at, node in enumerate(joint.floats, start)}
+            for index, node in joint.state.items():
+                if (entry := state_tensors[index]) in state:
+                    builder.values[node] = restored(state[entry], entry.order)
+                else:
+                    builder.bind_constant(node, entry.tensor)
+            builder.values |= {node: element(floats, at) for at, node in enumerate(joint.floats, start)}
             builder.run(joint.module.graph.nodes)
-            new = dict(self._new_values(builder, state, floats))
-            outputs = {x.name + UPDATED: new[x] for x in self.written}
+            state |= {each: ops.transpose(builder.value(node), each.order) for each, node in self.changed.items()}
+            gradients = {index: builder.value(node) for index, node in joint.gradients.items()}
+            for index, gradient in gradients.items():
+                gradient.name = f"{state_tensors[index].name}.grad"
+            if isinstance(self.consumer, Updater):
+                state |= self.consumer.new_values(builder.graph, state, gradients.__getitem__, floats)
+            outputs = {x.name + UPDATED: state[x] for x in self.written}
+            if isinstance(self.consumer, Summation):
+                outputs |= self.consumer.new_sums(builder, gradients.values(), floats)
             outputs |= {
                 self.names[x] + UPDATED: builder.value(joint.changed[x]) for x in joint.changed if x in joint.fed
             }
@@ -144,51 +181,20 @@ class StepSpec:
             outputs[LOSS] = builder.value(joint.loss)
         return builder.finish(outputs)
 
+    def _moments(self) -> Mapping[int, Sequence[StateTensor]]:
+        """By the index of each parameter that the network updates."""
+        return self.consumer.moments if isinstance(self.consumer, Updater) else {}
+
     def _changing(self) -> dict[int, None]:
-        return dict.fromkeys(x for x in (*self.joint.gradients, *self.joint.changed) if x in self.captured.tensors)
-
-    def _new_values(
-        self, builder: NetworkBuilder, state: Mapping[StateTensor, Tensor], coefficients: Tensor
-    ) -> Iterator[tuple[StateTensor, Tensor]]:
-        state_tensors = self.captured.tensors
-        changed = {each: ops.transpose(builder.value(node), each.order) for each, node in self.changed.items()}
-        yield from changed.items()
-        for bucket in self.updater.buckets:
-            for index in bucket.indices:
-                parameter, moments = state_tensors[index], self.updater.moments[index]
-                dtype = state[parameter].dtype
-                shape = state[parameter].shape
-                numbers = [_element(coefficients, at) for at in bucket.span]
-                numbers = [ops.broadcast_to(number, shape) for number in _upcast(numbers, dtype)]
-                with building(builder.graph, (f"{parameter.name} (update)",)):
-                    gradient = builder.value(self.joint.gradients[index])
-                    gradient.name = f"{parameter.name}.grad"
-                    operands = [changed.get(parameter, state[parameter]), ops.transpose(gradient, parameter.order)]
-                    x, gradient = _upcast(operands, dtype)
-                    old = _upcast([state[each] for each in moments], dtype)
-                    results = [ops.cast(y, dtype) for y in bucket.rule.update(x, gradient, old, numbers)]
-                for each, result in zip((parameter, *moments), results, strict=True):
-                    result.name = each.name + UPDATED
-                    yield each, result
-
-
-def _stored_type(entry: StateTensor) -> TensorType:
-    return input_type(entry.name, entry.tensor.dtype, [entry.tensor.shape[axis] for axis in entry.order])
-
-
-def _element(vector: Tensor, at: int) -> Tensor:
-    return ops.reshape(ops.narrow(vector, 0, at, 1), ())
-
-
-def _upcast(tensors: Sequence[Tensor], dtype: DType) -> list[Tensor]:
-    return [ops.cast(x, dtype.computed) for x in tensors]
+        return dict.fromkeys(x for x in (*self._moments(), *self.joint.changed) if x in self.captured.tensors)
 
 
 class BoundProgram:
     """A program that is bound to the caller's tensors and optimiser, for as long as those are unchanged."""
 
     def __init__(self, program: StepProgram, spec: StepSpec, model: Model) -> None:
-        self.program, self.model, self._updater = program, model, spec.updater
+        self.program, self.model, self._consumer = program, model, spec.consumer
+        self._summation = spec.consumer if isinstance(spec.consumer, Summation) else None
         self._is_random, self._float_type = model.inputs[-1].name == SEED, spec.float_type.numpy
         state_tensors, written, read = spec.captured.tensors, spec.written, spec.read
         self._read = {index: each for index, each in read.items() if index not in program.transient}
@@ -198,10 +204,9 @@ class BoundProgram:
         ]
         self._indices = [index for index in state_tensors if index not in program.transient]
         self._tensors = [state_tensors[index].tensor for index in self._indices]
-        #: Those that the state does not check: the transient ones, and those whose metadata alone was read.
-        self._unchecked = [
-            index for index in state_tensors if index in program.transient or index not in spec.joint.state
-        ]
+        #: Those that the state does not check: the transient and the frozen, and those whose metadata alone was read.
+        unchecked = {*program.transient, *spec.frozen}
+        self._unchecked = [index for index in state_tensors if index in unchecked or index not in spec.joint.state]
         self.writes_to_batch = not program.leaves.keys().isdisjoint(spec.joint.changed)
         self._state = state_for(model, written, list(self._read.values()))
 
@@ -209,9 +214,10 @@ class BoundProgram:
         metadata = self.program.metadata
         return (
             all(map(is_, map(given.__getitem__, self._indices), self._tensors))
-            and self._updater.is_current()
+            and self._consumer.is_current()
             and self._state.is_current()
             and (not self._unchecked or all(metadata_of(given[index]) == metadata[index] for index in self._unchecked))
+            and self.program.frozen.are_unchanged(given)
         )
 
     def replaced(self, given: Sequence[Any]) -> set[int]:
@@ -226,11 +232,13 @@ class BoundProgram:
             values.insert(at, _as_input(given[index], device, order))
         for index in joint.fed:
             values.append(_as_input(batch.leaves[leaves[index]] if index in leaves else given[index], device))
-        floats = self._updater.coefficients()
+        floats = self._consumer.coefficients()
         if numbers := joint.numbers(given):
             floats += numbers[: len(joint.floats)]
             values += (np.array(number, np.int64) for number in numbers[len(joint.floats) :])
         values.append(np.array(floats, self._float_type))
+        if self._summation:
+            values += self._summation.inputs()
         if self._is_random:
             values.append(np.array(new_seed()))
         return values
@@ -239,8 +247,9 @@ class BoundProgram:
         """Trains, and gives the loss and the outputs of the capture."""
         joint, leaves = self.program.joint, self.program.leaves
         numbers = joint.stored_numbers(given)
-        *results, loss = self._state.advance(self.inputs(given, batch))
-        self._updater.count_step()
+        sums = self._summation.prepare() if self._summation else ()
+        *results, loss = self._state.advance(self.inputs(given, batch), sums)
+        self._consumer.commit()
         if not results and not numbers:
             return as_tensor(loss), []
         for index in joint.changed:

@@ -11,6 +11,7 @@ import copy
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -62,8 +63,11 @@ def original_of(tensor: Any) -> Any:
     return offload.original if (offload := offload_of(tensor)) else tensor
 
 
-def is_unshared(tensor: torch.Tensor) -> bool:
-    """Whether this Python object is the only way to the tensor's memory."""
+def is_unshared(tensor: torch.Tensor, copy_on_write: Sequence[range]) -> bool:
+    """Whether this Python object is the only way to the tensor's memory.
+
+    A private mapping of a file, which is where safetensors leaves a checkpoint's weights, counts as the tensor's own.
+    """
     _assignment.proxy_impl = None  # That assignment is over, and this would count as an alias.
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_inference() or not tensor.is_leaf:
         return False
@@ -72,8 +76,9 @@ def is_unshared(tensor: torch.Tensor) -> bool:
     if _references(tensor) != _references(torch.empty(1, device="cpu", requires_grad=tensor.requires_grad)):
         return False
     try:
-        # This refuses memory that is not from PyTorch's allocator: NumPy's, a file's, or another process's.
-        tensors.lazy_clone(tensor.detach())
+        if not any(tensor.data_ptr() in addresses for addresses in copy_on_write):
+            # This refuses memory that is not from PyTorch's allocator: NumPy's, a file's, or another process's.
+            tensors.lazy_clone(tensor.detach())
         # And this refuses a tensor to which C++ code has a weak reference, as autocast's cache does.
         tensors.swap_impls(tensor, tensor)
     except RuntimeError:

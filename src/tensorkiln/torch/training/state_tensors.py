@@ -15,6 +15,8 @@ import torch
 from torch.nn import Module
 
 from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.frontends.torch.builder import input_type
+from tensorkiln.graph import TensorType
 from tensorkiln.torch.eager.memory import is_on_device, order_of, span
 from tensorkiln.torch.training.proxies import is_proxy, original_of
 from tensorkiln.torch_internals.modules import own_attributes
@@ -41,6 +43,10 @@ class StateTensor:
         check_supported(name, tensor)
         is_filter = is_offloaded and tensor.dim() > 2 and tensor.requires_grad
         return StateTensor(name, tensor, (0, *range(2, tensor.dim()), 1) if is_filter else order_of(tensor))
+
+    @property
+    def type(self) -> TensorType:
+        return input_type(self.name, self.tensor.dtype, [self.tensor.shape[axis] for axis in self.order])
 
 
 class CapturedState:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,17 +20,18 @@ from tensorkiln.torch.eager.memory import is_on_device
 from tensorkiln.torch.hooks import compiling
 from tensorkiln.torch.options import BackendOptions
 from tensorkiln.torch.training import proxies
-from tensorkiln.torch.training.batches import Batch, Shapes, call_with
+from tensorkiln.torch.training.accumulation import Accumulator, Summation
+from tensorkiln.torch.training.batches import Batch, Shapes
 from tensorkiln.torch.training.capture import Arguments, CaptureError, new_code
-from tensorkiln.torch.training.joint_graph import checked_loss, path_of
-from tensorkiln.torch.training.optimizers import Updater, rule_for
+from tensorkiln.torch.training.eager_step import eager_step
+from tensorkiln.torch.training.labels import path_of
+from tensorkiln.torch.training.optimizers import Updater, parameters_of, rule_for
 from tensorkiln.torch.training.program import BoundProgram, StepProgram, StepSpec, new_program
 from tensorkiln.torch.training.state_tensors import (
     CapturedState,
     check_supported,
     named_tensors,
     paths_of,
-    refuse_hooks,
     refuse_shared_memory,
 )
 from tensorkiln.torch_internals.modules import uncompiled
@@ -36,7 +40,7 @@ if TYPE_CHECKING:
     from tensorkiln.diagnostics.profiling.profile import Profile
     from tensorkiln.diagnostics.tracing.trace import Trace
 
-#: A full batch and a shorter last one are each specialised. After that, sizes that vary are dynamic.
+#: A full batch and a shorter last one are each specialised. After that, or for tokens, sizes are dynamic.
 _MAX_STATIC_SHAPES = 2
 _MAX_PROGRAMS = 16
 #: After so many programs of which none ran twice, steps run eagerly, and compiling is tried at doubling intervals.
@@ -52,25 +56,33 @@ def train_step(
     optimizer: torch.optim.Optimizer,
     device: str | torch.device | None = None,
     *,
+    max_grad_norm: float | None = None,
+    accumulate: int = 1,
+    freeze: bool = True,
     threads: int | None = None,
     cache: bool = True,
 ) -> TrainStep:
-    """Returns `step(inputs, targets) -> loss`: the forward pass, the backward pass and the update as one program.
+    """Returns `step(inputs, targets) -> loss`: the forward pass, the backward pass and the update, compiled.
 
     Args:
         model: Called as `model(inputs)`; with a tuple or a list as `model(*inputs)`; with a dict as `model(**inputs)`.
         loss_fn: Called as `loss_fn(outputs, targets)`, and gives a tensor of one element.
         optimizer: SGD, Adam or AdamW from `torch.optim`. Its settings are read at each step.
         device: "cpu", "opencl" or "opencl:N". None is "opencl" for a model on "ocl", and otherwise "cpu".
+        max_grad_norm: Clips the gradients before each update, as `torch.nn.utils.clip_grad_norm_` does.
+        accumulate: Every n-th call updates, with the mean of the last n gradients. Each call gives its batch's loss.
+        freeze: On a CPU, whether large parameters that need no gradient are packed once, at the cost of two copies.
         threads: None takes `torch.get_num_threads()`.
         cache: As for `kiln.compile`.
     """
     model = uncompiled(model)
     _check_arguments(model, loss_fn, optimizer)
+    _check_accumulation(max_grad_norm, accumulate)
     rule_for(optimizer)
     is_on_ocl = any(map(is_on_device, model.parameters()))
-    options = BackendOptions.checked({"device": device, "threads": threads, "cache": cache}, is_on_ocl=is_on_ocl)
-    return TrainStep(model, loss_fn, optimizer, options)
+    given = {"device": device, "threads": threads, "cache": cache, "freeze": freeze}
+    options = BackendOptions.checked(given, is_on_ocl=is_on_ocl)
+    return TrainStep(model, loss_fn, optimizer, options, accumulate, max_grad_norm)
 
 
 def _check_arguments(model: object, loss_fn: object, optimizer: object) -> None:
@@ -89,11 +101,25 @@ def _check_arguments(model: object, loss_fn: object, optimizer: object) -> None:
         )
 
 
+def _check_accumulation(max_grad_norm: Any, accumulate: Any) -> None:
+    if isinstance(accumulate, bool) or not isinstance(accumulate, Integral) or accumulate < 1:
+        raise InputError(f"accumulate must be a whole number of batches, at least 1, but it is {accumulate!r}.")
+    is_number = isinstance(max_grad_norm, Real) and not isinstance(max_grad_norm, bool)
+    if max_grad_norm is not None and not (is_number and max_grad_norm > 0):
+        raise InputError(f"max_grad_norm must be a positive number, or None not to clip, but it is {max_grad_norm!r}.")
+
+
 class TrainStep:
     """Call it with a batch. It compiles at the first call, and again when its Python would do something else."""
 
     def __init__(
-        self, model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, options: BackendOptions
+        self,
+        model: Module,
+        loss_fn: Callable[..., Any],
+        optimizer: torch.optim.Optimizer,
+        options: BackendOptions,
+        accumulate: int,
+        max_grad_norm: float | None,
     ) -> None:
         self._model, self._loss_fn, self._optimizer, self._options = model, loss_fn, optimizer, options
         self._code, self._model_device = new_code(), "cpu"
@@ -105,6 +131,25 @@ class TrainStep:
         #: The calls that no program has served since one first ran again, and why the last of them ran eagerly.
         self._misses, self._fallback_reason = 0, ""
         self._warned_of: set[str] = set()
+        self._captured_state = partial(_captured_state, model, loss_fn, optimizer, options)
+        self._accumulator: Accumulator | None = None
+        if accumulate > 1 or max_grad_norm is not None:
+            self._accumulator = Accumulator(optimizer, options, self._captured_state, accumulate, max_grad_norm)
+
+    @property
+    def accumulated(self) -> int:
+        """How many batches wait for the next update. It is 0 after a call that has updated."""
+        return self._accumulator.count if self._accumulator else 0
+
+    @property
+    def grad_norm(self) -> torch.Tensor | None:
+        """With `max_grad_norm`, the norm that the last update's gradients had before they were clipped."""
+        return self._accumulator.norm if self._accumulator else None
+
+    def flush(self) -> None:
+        """Updates now with the mean of the gradients that are `accumulated`, if any, as at the end of an epoch."""
+        if self._accumulator:
+            self._accumulator.flush()
 
     def __call__(self, inputs: Any, targets: Any = None) -> torch.Tensor:
         """Trains on one batch, and gives its loss as a tensor on the CPU. If it fails, nothing has changed."""
@@ -157,7 +202,7 @@ class TrainStep:
             return None
         arguments = self._arguments(batch, batch.guard_inputs())
         for program in self._programs:
-            if (given := program.capture.inputs_for(arguments)) is None:
+            if (given := program.inputs_for(arguments)) is None:
                 continue
             bound = self._bound
             if bound and bound.program is program:
@@ -180,19 +225,20 @@ class TrainStep:
         if tuple(captured.groups) != program.trained:
             return None
         self._bound = None
-        updater = Updater(self._optimizer, captured, program.joint.gradients)
-        spec = StepSpec(program.joint, captured, updater, program.names)
-        refuse_shared_memory(spec.written, spec.changed, list(spec.read.values()))
-        if (buckets := tuple(updater.buckets)) not in program.models:
+        program.frozen.drop_changed(given)
+        trained, accumulator = program.joint.gradients, self._accumulator
+        consumer = (
+            Summation(accumulator, captured, trained) if accumulator else Updater(self._optimizer, captured, trained)
+        )
+        spec = StepSpec(program.joint, captured, consumer, program.names, program.frozen.indices)
+        read = [*spec.read.values(), *(captured.tensors[index] for index in spec.frozen)]
+        refuse_shared_memory(spec.written, spec.changed, read)
+        if spec.key not in program.models:
             with compiling():
-                program.models[buckets] = self._options.compile(spec.network(), spec.network)
+                program.models[spec.key] = self._options.compile(spec.network(), spec.network)
         self._programs = [program, *(each for each in self._programs if each is not program)][:_MAX_PROGRAMS]
-        self._bound = BoundProgram(program, spec, program.models[buckets])
+        self._bound = BoundProgram(program, spec, program.models[spec.key])
         return self._bound
-
-    def _captured_state(self, tensors: dict[int, torch.Tensor]) -> CapturedState:
-        is_offloaded = self._options.config.device != "cpu" and self._model_device == "cpu"
-        return CapturedState(self._model, self._loss_fn, self._optimizer, tensors, is_offloaded=is_offloaded)
 
     def _compile(self, batch: Batch) -> _CacheHit | None:
         """None if this step is to run eagerly, for the reason in `_fallback_reason`."""
@@ -229,22 +275,29 @@ class TrainStep:
             for axis, size in enumerate(shape)
             if any(shapes[number][axis] != size for shapes in earlier)
         }
-        arguments = self._arguments(batch, batch.examples(varying))
-
-        def attempt(*, traces_numpy: bool) -> tuple[BoundProgram | None, Sequence[Any]]:
-            program, given = new_program(self._code, batch, arguments, self._captured_state, traces_numpy=traces_numpy)
-            return self._bind(program, given), given
-
+        found = None
+        if not (padded := batch.padded_axes()) <= varying:
+            # A guess must not refuse a model that fixed sizes would serve.
+            with suppress(UnsupportedError, CaptureError):
+                found = self._attempt(batch, varying | padded, traces_numpy=True)
         try:
-            bound, given = attempt(traces_numpy=True)
+            found = found or self._attempt(batch, varying, traces_numpy=True)
         except (Error, CaptureError) as error:
             if isinstance(error, CaptureError) and error.kind == "unsupported":
                 raise
             # Dynamo makes tensors of NumPy's values. If that is what failed, this attempt blames NumPy instead.
-            bound, given = attempt(traces_numpy=False)
-        assert bound
+            found = self._attempt(batch, varying, traces_numpy=False)
         if batch.shapes not in seen:
             seen.append(batch.shapes)
+        return found
+
+    def _attempt(self, batch: Batch, varying: set[tuple[int, int]], *, traces_numpy: bool) -> _CacheHit:
+        arguments = self._arguments(batch, batch.examples(varying))
+        program, given = new_program(
+            self._code, batch, arguments, self._captured_state, self._programs, self._options, traces_numpy=traces_numpy
+        )
+        bound = self._bind(program, given)
+        assert bound
         return bound, arguments, given
 
     def _explain(self, error: CaptureError, batch: Batch) -> str:
@@ -271,48 +324,23 @@ class TrainStep:
             warnings.warn(f"train_step runs in eager PyTorch: {self._fallback_reason}.", FallbackWarning, stacklevel=3)
             self._warned_of.add(self._fallback_reason)
         self._bound = None
-        return _eager_step(self._model, self._loss_fn, self._optimizer, batch, self._model_device)
+        return eager_step(self._model, self._loss_fn, self._optimizer, self._accumulator, batch, self._model_device)
 
 
-def _eager_step(
-    model: Module, loss_fn: Callable[..., Any], optimizer: torch.optim.Optimizer, batch: Batch, device: str
-) -> torch.Tensor:
-    """For Python that is not one graph. `.grad` is preserved, and so are the buffers if the step fails."""
-    parameters = _parameters_of(optimizer)
-    named = named_tensors(model, loss_fn)
-    for name, tensor in named:
-        refuse_hooks(name, tensor)
-    buffers = [(x, x.clone()) for _, x in named if not isinstance(x, torch.nn.Parameter) and not x.requires_grad]
-    earlier = [(x, x.grad) for x in {*parameters, *(x for _, x in named if x.requires_grad and x.is_leaf)}]
-    try:
-        for x, _ in earlier:
-            x.grad = None
-        with torch.enable_grad():
-            inputs, targets = batch.on(device)
-            loss = loss_fn(call_with(model, inputs), targets)
-            loss = checked_loss(loss if isinstance(loss, torch.Tensor) else type(loss).__name__)
-        with torch.autocast("cpu", enabled=False):
-            loss.backward()
-    except BaseException:
-        for x, old in buffers:
-            if x.shape == old.shape and not torch.equal(x, old):
-                x.copy_(old)
-        raise
-    else:
-        optimizer.step()
-    finally:
-        for x, gradient in earlier:
-            x.grad = gradient
-    return loss.detach().cpu()
-
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [x for group in optimizer.param_groups for x in group["params"]]
+def _captured_state(
+    model: Module,
+    loss_fn: Callable[..., Any],
+    optimizer: torch.optim.Optimizer,
+    options: BackendOptions,
+    tensors: dict[int, torch.Tensor],
+) -> CapturedState:
+    is_offloaded = options.config.device != "cpu" and not any(map(is_on_device, model.parameters()))
+    return CapturedState(model, loss_fn, optimizer, tensors, is_offloaded=is_offloaded)
 
 
 def _depends_on(tensors: Iterable[torch.Tensor], optimizer: torch.optim.Optimizer) -> bool:
     """Whether a gradient for these would go on to one of the optimiser's parameters."""
-    trained, seen = set(map(id, _parameters_of(optimizer))), set()
+    trained, seen = set(map(id, parameters_of(optimizer))), set()
     pending: list[Any] = [torch.autograd.graph.get_gradient_edge(x).node for x in tensors]
     while pending:
         if (function := pending.pop()) is not None and function not in seen:
