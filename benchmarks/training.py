@@ -7,7 +7,6 @@ import argparse
 import copy
 import os
 import sys
-import types
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from torch.nn.functional import cross_entropy
 
 import tensorkiln.torch
 from benchmarks import report
+from benchmarks.fine_tuning import ACCUMULATE, FINE_TUNING, compiled_apart, compiled_update, plain_update
 from benchmarks.resnets import resnet18, resnet50
 from benchmarks.tables import OUR_STEPS
 from tensorkiln.diagnostics import benchmark
@@ -31,11 +31,21 @@ Step = Callable[[], float]
 
 INDUCTOR_CACHE = Path.home() / ".cache" / "tensorkiln-benchmarks" / "training"
 CHECKED_STEPS = 3
-TOLERANCE = 1e-3
+TOLERANCE, BF16_TOLERANCE = 1e-3, 1e-2
 LEGEND = "The median time of a step, and the fastest rival's time over it. The error is that of the first losses."
 CONTENDERS = {
     "cpu": ["train_step", "torch.compile", "eager", "channels-last", "inductor"],
     "opencl": ["train_step", "cuda", "cuda-channels-last"],
+}
+FINE_TUNERS = {"cpu": ["train_step", "eager", "inductor"], "opencl": ["train_step", "cuda"]}
+PLAIN_SETTINGS = {
+    "torch.compile": {"backend": "tensorkiln"},
+    "eager": {},
+    "channels-last": {"layout": torch.channels_last},
+    "inductor": {"backend": "inductor"},
+    "cuda": {"device": "cuda"},
+    "cuda-channels-last": {"device": "cuda", "layout": torch.channels_last},
+    "ocl": {"device": "ocl", "copies": True},
 }
 
 
@@ -101,10 +111,7 @@ def plain_step(
     def loss_of(images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return cross_entropy(model(images), labels)
 
-    if backend:
-        # Dynamo keeps what it compiles with the code, which would make contenders test each other's guards.
-        own = types.FunctionType(loss_of.__code__.replace(), globals(), closure=loss_of.__closure__)
-        loss_of = torch.compile(own, backend=backend, dynamic=False)
+    loss_of = compiled_apart(loss_of, backend) if backend else loss_of
 
     def step() -> float:
         optimizer.zero_grad()
@@ -119,16 +126,7 @@ def plain_step(
 def contender(name: str, job: Job, model: nn.Module, batch: tuple[torch.Tensor, torch.Tensor], device: str) -> Step:
     if name == "train_step":
         return whole_step(job, model, *batch, device)
-    settings = {
-        "torch.compile": {"backend": "tensorkiln"},
-        "eager": {},
-        "channels-last": {"layout": torch.channels_last},
-        "inductor": {"backend": "inductor"},
-        "cuda": {"device": "cuda"},
-        "cuda-channels-last": {"device": "cuda", "layout": torch.channels_last},
-        "ocl": {"device": "ocl", "copies": True},
-    }
-    return plain_step(job, model, *batch, **settings[name])
+    return plain_step(job, model, *batch, **PLAIN_SETTINGS[name])
 
 
 def measure(workload: str, names: list[str], arguments: argparse.Namespace) -> report.Result:
@@ -137,38 +135,67 @@ def measure(workload: str, names: list[str], arguments: argparse.Namespace) -> r
     model = job.network()
     shape = (arguments.batch or job.shape[0], *job.shape[1:])
     batch = torch.randn(shape), torch.randint(job.classes, shape[:1])
-    steps = {name: contender(name, job, copy.deepcopy(model), batch, arguments.device) for name in names}
+    result = report.Result(workload + " on ocl" * ("ocl" in names), f"{job.title}, batch {shape[0]}")
+    return race(result, names, lambda x: contender(x, job, copy.deepcopy(model), batch, arguments.device), arguments)
+
+
+def measure_fine_tuning(workload: str, names: list[str], arguments: argparse.Namespace) -> report.Result:
+    job, is_bf16 = FINE_TUNING[workload], arguments.bf16
+    torch.manual_seed(0)
+    model, (rows, length) = job.network(), job.shapes[arguments.device != "cpu"]
+    batches = job.batches(model, rows := arguments.batch or rows, length)
+
+    def new_step(name: str) -> Step:
+        if name == "train_step":
+            return compiled_update(job, copy.deepcopy(model), batches, arguments.device, is_bf16=is_bf16)
+        return plain_update(job, copy.deepcopy(model), batches, is_bf16=is_bf16, **PLAIN_SETTINGS[name])
+
+    title = f"{job.title}{', bf16 autocast' * is_bf16}, {ACCUMULATE} batches of {rows}×{length} tokens"
+    return race(report.Result(workload + " in bf16" * is_bf16, title), names, new_step, arguments)
+
+
+def race(
+    result: report.Result, names: list[str], new_step: Callable[[str], Step], arguments: argparse.Namespace
+) -> report.Result:
+    steps = {name: new_step(name) for name in names}
     losses = {name: [step() for _ in range(CHECKED_STEPS)] for name, step in steps.items()}
     rivals = [name for name in names if name not in OUR_STEPS]
     if not rivals:
-        plain = plain_step(job, model, *batch)
+        plain = new_step("eager")
         losses["eager"] = [plain() for _ in range(CHECKED_STEPS)]
     expected = losses[rivals[0] if rivals else "eager"]
     errors = {name: benchmark.relative_error(losses[name], expected) for name in names}
 
-    print(f"{workload}: the losses are {', '.join(f'{loss:.4f}' for loss in expected)}", file=sys.stderr)
+    print(f"{result.workload}: the losses are {', '.join(f'{loss:.4f}' for loss in expected)}", file=sys.stderr)
 
     timings = benchmark.time_interleaved(steps, arguments.seconds, arguments.rounds)
-    figures = {name: {"median_seconds": timing.median, "error": errors[name]} for name, timing in timings.items()}
-    wrong = [f"{name} has other losses than PyTorch." for name in OUR_STEPS if errors.get(name, 0) > TOLERANCE]
-    key = workload + " on ocl" * ("ocl" in names)
-    return report.Result(key, f"{job.title}, batch {shape[0]}", figures, wrong, ok=not wrong)
+    result.figures = {name: {"median_seconds": each.median, "error": errors[name]} for name, each in timings.items()}
+    tolerance = BF16_TOLERANCE if arguments.bf16 else TOLERANCE
+    result.notes = [f"{name} has other losses than PyTorch." for name in OUR_STEPS if errors.get(name, 0) > tolerance]
+    result.ok = not result.notes
+    return result
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
-    add, known = parser.add_argument, sorted({"ocl", *CONTENDERS["cpu"], *CONTENDERS["opencl"]})
-    add("jobs", nargs="*", help=f"of {', '.join(JOBS)} (default: mnist, and resnet18 or on a device resnet50)")
+    add, known = parser.add_argument, ["train_step", *PLAIN_SETTINGS]
+    jobs = ", ".join([*JOBS, *FINE_TUNING])
+    add("jobs", nargs="*", help=f"of {jobs} (default: all, less one of the ResNets)")
     add("--device", default="cpu", help="cpu, opencl or opencl:N (default: cpu)")
     add("--contenders", nargs="+", choices=known, metavar="NAME", help=f"of {', '.join(known)}")
+    add("--bf16", action="store_true", help=f"run {' and '.join(FINE_TUNING)} alone, under autocast")
     add("--threads", type=int, default=min(usable_cores(), 2), metavar="N", help="(default: %(default)s)")
     add("--batch", type=int, metavar="N", help="(default: the job's own)")
     add("--seconds", type=float, default=10, metavar="S", help="for each job (default: %(default)s)")
     add("--rounds", type=int, default=benchmark.MIN_ROUNDS, metavar="N", help="at least (default: %(default)s)")
     report.add_record_option(parser)
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.jobs if name not in JOBS]:
-        parser.error(f"there is no job '{unknown[0]}'. Choose from: {', '.join(JOBS)}.")
+    if unknown := [name for name in arguments.jobs if name not in (*JOBS, *FINE_TUNING)]:
+        parser.error(f"there is no job '{unknown[0]}'. Choose from: {jobs}.")
+    if arguments.bf16 and JOBS.keys() & arguments.jobs:
+        parser.error(f"--bf16 is for {' and '.join(FINE_TUNING)}.")
+    if FINE_TUNING.keys() & arguments.jobs and any("channels" in x or x == "ocl" for x in arguments.contenders or ()):
+        parser.error(f"channels-last and ocl are for {', '.join(JOBS)}.")
     return arguments
 
 
@@ -179,12 +206,21 @@ def main() -> int:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(INDUCTOR_CACHE))
-    names = arguments.contenders or CONTENDERS["cpu" if is_on_cpu else "opencl"]
-    if not arguments.contenders and not is_on_cpu and not torch.cuda.is_available():
-        names = ["train_step", "eager"]
 
-    jobs = arguments.jobs or ["mnist", "resnet18" if is_on_cpu else "resnet50"]
-    results = [measure(job, names, arguments) for job in jobs]
+    def names(defaults: dict[str, list[str]]) -> list[str]:
+        has_rivals = is_on_cpu or torch.cuda.is_available()
+        return arguments.contenders or (
+            defaults["cpu" if is_on_cpu else "opencl"] if has_rivals else ["train_step", "eager"]
+        )
+
+    pictures = [] if arguments.bf16 else ["mnist", "resnet18" if is_on_cpu else "resnet50"]
+    jobs = arguments.jobs or [*pictures, *(() if arguments.contenders and pictures else FINE_TUNING)]
+    results = [
+        measure(job, names(CONTENDERS), arguments)
+        if job in JOBS
+        else measure_fine_tuning(job, names(FINE_TUNERS), arguments)
+        for job in jobs
+    ]
     if "mnist" in jobs and not is_on_cpu and not arguments.contenders:
         # This comes last, since PyTorch cannot train on CUDA once it has used "ocl".
         results.append(measure("mnist", ["ocl", "eager"], arguments))
