@@ -319,3 +319,26 @@ def test_pytorch_still_runs_in_parallel_after_its_threads_were_sent_away(monkeyp
     for _ in range(3):
         x = double(x) + 1
     assert (statuses, torch.get_num_threads(), x.unique().tolist()) == ([0, 0], threads, [15])
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((5, 37), {}),
+        ((37,), {"reduction": "sum"}),
+        ((2, 7, 3, 4), {"ignore_index": 2, "weight": torch.linspace(0, 2, 7), "reduction": "none"}),
+        ((5, 7), {"label_smoothing": 0.1, "ignore_index": 2}),
+    ],
+)
+def test_cross_entropy_with_ignored_labels_and_impossible_classes(shape, settings):
+    axis = min(len(shape) - 1, 1)
+    logits, labels = torch.randn(shape) * 30, torch.randint(1, 4, shape[:axis] + shape[axis + 1 :])
+    logits.select(axis, 0).fill_(-9 if "label_smoothing" in settings else -torch.inf)
+    labels.view(-1)[1:2] = settings.get("ignore_index", -100)
+
+    def gradient(function):
+        x = logits.clone().requires_grad_()
+        return torch.autograd.grad(function(x, labels, **settings).sum(), x)
+
+    compiled = torch.compile(lambda *given, **named: F.cross_entropy(*given, **named), backend="tensorkiln")
+    torch.testing.assert_close(gradient(compiled), gradient(F.cross_entropy))

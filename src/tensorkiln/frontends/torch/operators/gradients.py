@@ -1,4 +1,4 @@
-"""The backward operators of convolution, pooling, embedding and the NLL loss."""
+"""The backward operators of convolution, pooling, embedding, log-softmax and the NLL loss."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln import ops
 from tensorkiln.dtypes import INT64
-from tensorkiln.frontends.torch.call import Call
+from tensorkiln.frontends.torch.call import Call, ranked
 from tensorkiln.frontends.torch.operators.conv_pool import (
     Numbers,
     adaptive_bins,
@@ -20,9 +20,9 @@ from tensorkiln.frontends.torch.operators.normalization import MEAN
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
+from tensorkiln.ops.grad.cross_entropy import NllGradient, log_softmax_gradient
 from tensorkiln.ops.grad.embedding import SegmentSum
 from tensorkiln.ops.grad.pool import pool_gradient
-from tensorkiln.ops.indexing import one_hot
 from tensorkiln.ops.nn.conv_pool import tap_counts, with_ceil_mode
 from tensorkiln.ops.nn.conv_transpose import padded_to_fit
 from tensorkiln.ops.nn.moments import channel_sums
@@ -121,16 +121,21 @@ def nll_loss_backward(
     ignored: Size,
     total_weight: Tensor,
 ) -> Tensor:
-    """Each element compares its class with the label, so the result need never be stored."""
     axis, labels, term = min(x.rank - 1, 1), ops.cast(labels, INT64), ops.elementwise("negate", ops.upcast(gradient))
     if reduction == MEAN:
         term = ops.divide(term, ops.upcast(total_weight))
     per_label = ops.with_axis(x.shape, axis, 1)
     labels, term = (ops.reshape(ops.broadcast_to(each, labels.shape), per_label) for each in (labels, term))
+    is_ignored = ops.equal(labels, ignored)
     if weights is not None:
-        term = ops.multiply(term, ops.along(ops.upcast(weights), axis, x.rank))
-    labels = ops.select(ops.equal(labels, ignored), -1, labels)
-    return ops.select(one_hot(labels, x.shape[axis], axis), term, 0)
+        term = ops.multiply(term, ops.take(ops.upcast(weights), ops.select(is_ignored, 0, labels), 0))
+    return ops.apply(NllGradient(axis, x.shape[axis]), labels, ops.select(is_ignored, 0, term))
+
+
+@converter("_log_softmax_backward_data")
+def log_softmax_backward(call: Call, gradient: Tensor, result: Tensor, axis: int) -> Tensor:
+    gradient = ranked(gradient)
+    return log_softmax_gradient(gradient, ranked(result), axis % gradient.rank)
 
 
 @converter("embedding_dense_backward")
