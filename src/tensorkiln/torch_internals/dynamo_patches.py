@@ -27,7 +27,7 @@ from torch._dynamo.variables import (
     builder,
 )
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
-from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
+from torch._dynamo.variables.misc import DebuggingVariable, GetAttrVariable, LoggingLoggerVariable
 from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 from torch._higher_order_ops.wrap import TagActivationCheckpoint
 
@@ -66,7 +66,8 @@ class StepGuards(CheckFunctionManager):
         super().__init__(code, output_graph)
         self._check = self.guard_manager.root.check
         methods = [
-            (kind, name)
+            # A class may override a base's method with a built-in, which has no code.
+            (kind if isinstance(getattr(kind, name, None), FunctionType) else base, name)
             for kind in self._pinned.values()
             if isinstance(kind, type)
             for base in kind.__mro__
@@ -120,6 +121,7 @@ def configured(*, traces_numpy: bool = True) -> Iterator[None]:
         mock.patch.object(NumpyVariable, "call_function", _call_numpy),
         mock.patch.object(ConstDictVariable, "getitem_const_raise_exception_if_absent", _look_up),
         mock.patch.object(TorchInGraphFunctionVariable, "call_function", _call_math),
+        mock.patch.object(GetAttrVariable, "call_method", _call_on_module_name),
         mock.patch.object(LoggingLoggerVariable, "call_method", _call_logger),
         mock.patch.object(DebuggingVariable, "call_function", _defer),
         mock.patch.object(TensorVariable, "method_requires_grad_", _require_gradient),
@@ -149,6 +151,15 @@ def _call_math(
     if self.value is math.exp and len(args) == 1 and isinstance(args[0].realize(), SymNodeVariable):
         return BuiltinVariable(pow).call_function(tx, [ConstantVariable.create(math.e), *args], {})
     return usual(self, tx, args, kwargs)
+
+
+def _call_on_module_name(
+    self: Any, tx: Any, name: str, args: Any, kwargs: Any, usual: Any = GetAttrVariable.call_method
+) -> Any:
+    """peft tells quantised weights by `type(weight).__module__.startswith`."""
+    if self.name == "__module__" and self.obj.is_python_constant():
+        return ConstantVariable.create(self.obj.as_python_constant().__module__).call_method(tx, name, args, kwargs)
+    return usual(self, tx, name, args, kwargs)
 
 
 def mark_checkpoint(is_entered: bool) -> None:
