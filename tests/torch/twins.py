@@ -4,7 +4,7 @@ import copy
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import nn, optim
 
 from tensorkiln.torch import train_step
 
@@ -18,7 +18,22 @@ def batch(rows=8):
 
 
 def adam(model):
-    return torch.optim.Adam(model.parameters(), 0.01)
+    return optim.Adam(model.parameters(), 0.01)
+
+
+def in_two_groups(model):
+    groups = [{"params": model[0].parameters(), "lr": 0.05, "amsgrad": True}, {"params": model[1:].parameters()}]
+    return optim.AdamW(groups, 0.01, weight_decay=0.3)
+
+
+OPTIMIZERS = {
+    "plain": lambda m: optim.SGD(m.parameters(), 0.1),
+    "dampened": lambda m: optim.SGD(m.parameters(), 0.1, momentum=0.9, dampening=0.3, weight_decay=0.1),
+    "nesterov": lambda m: optim.SGD(m.parameters(), 0.1, momentum=0.8, nesterov=True, maximize=True),
+    "adam": lambda m: optim.Adam(m.parameters(), torch.tensor(0.01), (0.5, 0.6), 1e-3, 0.1, maximize=True),
+    "amsgrad": lambda m: optim.Adam(m.parameters(), 0.01, (0.9, 0.2), amsgrad=True),
+    "groups": in_two_groups,
+}
 
 
 def plain_step(model, optimizer, inputs, targets, loss_fn=F.cross_entropy):

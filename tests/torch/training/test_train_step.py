@@ -18,28 +18,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import tensorkiln as kiln
 from examples.train_mnist import Net
 from tensorkiln.torch import train_step
-from tests.torch.twins import Twins, adam, assert_near, batch, plain_step, small_net
+from tests.torch.twins import OPTIMIZERS, Twins, adam, assert_near, batch, plain_step, small_net
 
 pytestmark = pytest.mark.filterwarnings("error::tensorkiln.torch.FallbackWarning")
 everywhere = pytest.mark.parametrize("device", ["cpu", "opencl", "ocl"])
 on_both = pytest.mark.parametrize("device", ["cpu", "opencl"])
 # For tests whose many kernels take PoCL long to build.
 on_both_if_large = pytest.mark.parametrize("device", ["cpu", pytest.param("opencl", marks=pytest.mark.large)])
-
-
-def in_two_groups(model):
-    groups = [{"params": model[0].parameters(), "lr": 0.05, "amsgrad": True}, {"params": model[1:].parameters()}]
-    return optim.AdamW(groups, 0.01, weight_decay=0.3)
-
-
-OPTIMIZERS = {
-    "plain": lambda m: optim.SGD(m.parameters(), 0.1),
-    "dampened": lambda m: optim.SGD(m.parameters(), 0.1, momentum=0.9, dampening=0.3, weight_decay=0.1),
-    "nesterov": lambda m: optim.SGD(m.parameters(), 0.1, momentum=0.8, nesterov=True, maximize=True),
-    "adam": lambda m: optim.Adam(m.parameters(), torch.tensor(0.01), (0.5, 0.6), 1e-3, 0.1, maximize=True),
-    "amsgrad": lambda m: optim.Adam(m.parameters(), 0.01, (0.9, 0.2), amsgrad=True),
-    "groups": in_two_groups,
-}
 
 
 @pytest.mark.parametrize(("name", "device"), [*((name, "cpu") for name in OPTIMIZERS), ("dampened", "opencl")])

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 from torch.nn import Module
 
 from tensorkiln.torch.training.batches import call_with, unflattened
@@ -161,16 +161,17 @@ class Capture:
 
 
 def _outline(module: GraphModule) -> list[Any]:
-    """All that the graph does, and to what. An attribute that it reads makes it equal to no other."""
-    return [
-        (node.op, object() if node.op == "get_attr" else node.target, repr((node.args, node.kwargs)), _type_of(node))
-        for node in module.graph.nodes
-    ]
+    """All that the graph does, and to what types. An attribute that it reads makes it equal to no other."""
+    numbers = {node: (Node, number) for number, node in enumerate(module.graph.nodes)}
 
+    def of(node: Node) -> object:
+        if node.op == "placeholder":
+            x = node.meta.get("example_value")
+            return repr((x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else x)
+        arguments = repr(map_arg((node.args, node.kwargs), numbers.__getitem__))
+        return object() if node.op == "get_attr" else (node.op, node.target, arguments)
 
-def _type_of(node: Node) -> str:
-    x = node.meta.get("example_value") if node.op == "placeholder" else None
-    return repr((x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else x)
+    return list(map(of, numbers))
 
 
 def _failure(error: Exception, *, has_drawn: bool) -> CaptureError:
@@ -185,7 +186,8 @@ def _failure(error: Exception, *, has_drawn: bool) -> CaptureError:
     if isinstance(error, exc.TorchRuntimeError) or title == "Observed exception" or "assertion failed" in title:
         raised = re.search(r"(?:\): got|raised exception) (.*)", text)
         kind, title = "fails", raised[1] if raised else "an assertion does not hold"
-    elif "data-dependent" in title.lower() and not has_drawn:
+    # PyTorch 2.11 undoes its draws, and shows them only by their class.
+    elif "data-dependent" in title.lower() and not has_drawn and "UnspecializedPythonVariable" not in text:
         kind = "needs values"
     elif "numpy" in title.lower():
         title = "Dynamo does not trace this use of NumPy"

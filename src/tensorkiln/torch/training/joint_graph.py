@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, maybe_enable_thunkify
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_symbols
 from torch.fx.node import map_aggregate
 
@@ -134,10 +134,15 @@ class _JointFunction(Interpreter):
         groups = self._captured_state.groups
         self._labeller = labeller = Labeller(get_proxy_mode().tracer.graph)  # type: ignore[union-attr]
         parameters = [given[index].requires_grad_() for index in groups]
-        with torch.enable_grad():
+        # Most arithmetic on sizes is for strides, and is then never recorded.
+        with torch.enable_grad(), maybe_enable_thunkify():
             outputs = super().run(*given)
         labeller.follow_backward(self._loss)
-        with torch.autocast("cpu", enabled=False), torch.autograd.set_multithreading_enabled(False):
+        with (
+            torch.autocast("cpu", enabled=False),
+            torch.autograd.set_multithreading_enabled(False),
+            maybe_enable_thunkify(),
+        ):
             gradients = torch.autograd.grad(self._loss, parameters, allow_unused=True)
         labeller.switch("")
         self.trained = [index for index, x in zip(groups, gradients, strict=True) if x is not None]

@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from tensorkiln.api.model import Model
 from tensorkiln.errors import Error, InputError, ModelError, UnsupportedError
+from tensorkiln.runtime.process.garbage import collector_paused
 from tensorkiln.torch.compiler import FallbackWarning
 from tensorkiln.torch.diagnostics import with_torch_remedies
 from tensorkiln.torch.eager.memory import is_on_device
@@ -259,7 +260,7 @@ class TrainStep:
             self._misses = misses
             return None
         try:
-            with compiling():
+            with compiling(), collector_paused():
                 found = self._capture(batch)
         except CaptureError as error:
             self._fallback_reason, misses = self._explain(error, batch), max(misses, _MAX_MISSES)
