@@ -78,6 +78,23 @@ def test_either_setting_alone(accumulate, limit):
     twins.check()
 
 
+class Offsets(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.terms = nn.ParameterList([torch.randn(3), torch.randn(3), torch.randn(()), torch.randn(0)]).double()
+
+    def forward(self, x):
+        first, second, scale, empty = self.terms
+        return (x[:, :3] + (first + second)) * scale + empty.sum()
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_doubles_that_share_a_gradient_or_have_no_axis_or_no_element(accumulate):
+    twins = Accumulating("cpu", Offsets(), accumulate=accumulate)
+    twins.train(4)
+    torch.testing.assert_close(twins.model.state_dict(), twins.plain.state_dict(), rtol=1e-12, atol=0)
+
+
 def test_flush_takes_the_mean_of_the_batches_so_far():
     twins = Accumulating("cpu")
     twins.step.flush()

@@ -60,6 +60,11 @@ def test_layerdrop_that_may_drop_is_refused_at_its_line():
         twins.step(*tokens(2, 3))
 
 
+def test_a_gradient_that_reaches_no_parameter_is_refused():
+    with pytest.raises(kiln.InputError, match="none of the optimiser's parameters"):
+        train_step(Tagger(), F.cross_entropy, adam(Tagger()))(*tokens(2, 3))
+
+
 def test_an_unsupported_operator_is_named_with_its_line():
     line, model = sys._getframe().f_lineno + 1, nn.Linear(5, 3)
     step = train_step(model, lambda y, _: torch.linalg.matrix_exp(y[:3]).sum(), adam(model))

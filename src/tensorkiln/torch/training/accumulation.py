@@ -98,14 +98,14 @@ class Accumulator:
         """Does all that may fail before a batch adds to these, so that a step which fails has changed nothing."""
         for key in sums.keys() - self._pending.keys() if self.count else ():
             sums[key].write(0)
-        if self.count + 1 == self.batches:
+        if self.count + 1 >= self.batches:
             self._bind_update(self._pending | dict(sums))
 
     def add(self, sums: Mapping[int, GradientSum]) -> None:
         """Counts a batch, once its gradients are in the sums that were prepared for it."""
         self._pending |= sums
         self.count += 1
-        if self.count == self.batches:
+        if self.count >= self.batches:
             self._run_update()
 
     def add_gradients(self, gradients: Mapping[torch.Tensor, torch.Tensor]) -> None:
@@ -152,9 +152,9 @@ class Accumulator:
         self._update = _Update(spec, self._models[spec.key]) if sums else None
 
     def _run_update(self) -> None:
+        count, self._pending, self.count = self.count, {}, 0
         if self._update:
-            self._norm = self._update.run(self.count, self._max_norm or 0)
-        self._pending, self.count = {}, 0
+            self._norm = self._update.run(count, self._max_norm or 0)
 
 
 class Summation:

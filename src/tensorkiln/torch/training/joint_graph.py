@@ -34,6 +34,11 @@ from tensorkiln.torch_internals.tracing import PythonPrinter, original_expressio
 #: Takes the values of a capture's inputs.
 Evaluator = Callable[[Sequence[Any]], list[Any]]
 
+_TRAINS_NOTHING = (
+    "the loss depends on none of the optimiser's parameters. Check that the optimiser was made for this model, and "
+    "that its parameters require gradients."
+)
+
 
 @dataclass
 class JointGraph:
@@ -143,9 +148,11 @@ class _JointFunction(Interpreter):
             torch.autograd.set_multithreading_enabled(False),
             maybe_enable_thunkify(),
         ):
-            gradients = torch.autograd.grad(self._loss, parameters, allow_unused=True)
+            gradients = torch.autograd.grad(self._loss, parameters, allow_unused=True) if parameters else ()
         labeller.switch("")
         self.trained = [index for index, x in zip(groups, gradients, strict=True) if x is not None]
+        if not self.trained:
+            raise InputError(_TRAINS_NOTHING)
         stored = [outputs[position] for position in self._stored]
         return [self._loss, *(x for x in gradients if x is not None), *stored, *(given[x] for x in self.tensors)]
 
@@ -171,10 +178,7 @@ def checked_loss(loss: torch.Tensor | str) -> torch.Tensor:
         came = f"a {loss}" if isinstance(loss, str) else f"a tensor of shape {tuple(loss.shape)}"
         raise InputError(f"loss_fn must give a tensor of one element, but it gave {came}. Take its mean or its sum.")
     if not loss.requires_grad:
-        raise InputError(
-            "the loss depends on none of the optimiser's parameters. Check that the optimiser was made for this "
-            "model, and that its parameters require gradients."
-        )
+        raise InputError(_TRAINS_NOTHING)
     return loss
 
 
