@@ -260,6 +260,13 @@ def language_quality(figures: Figures) -> list[Row]:
     return [row | {"The .kiln file": size(ours["bytes"]), "The GGUF file": size(peer["bytes"])}]
 
 
+def interfaces(figures: Figures) -> list[Row]:
+    row = {"Python": duration(figures[OURS]["median_seconds"])}
+    for way in "The drop-in", "torch.compile", "C library", "Server, binary", "Server, JSON":
+        row |= _times(way, ratio(figures, [way]))
+    return [row | {"kiln run": duration(figures["kiln run"]["median_seconds"])}]
+
+
 def serving(figures: Figures) -> list[Row]:
     ours, peer = figures[OURS], figures[REFERENCE]
     rates = [each["requests_per_second"] for each in (ours, peer)]
@@ -282,6 +289,7 @@ TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (language_speed, language_start, language_quality)},
     "attention": attention,
     "classical": classical,
+    "interfaces": interfaces,
     "serving": serving,
     "jax_models": jax_models,
     "tflite_models": tflite_models,
