@@ -148,6 +148,7 @@ def norms():
         (nn.BatchNorm1d(3, affine=False, track_running_stats=False), (2, 3, 40)),
         (shaken(nn.BatchNorm2d(6)).eval(), (2, 6, 3, 3)),
         (shaken(nn.LayerNorm(24)), (3, 5, 24)),
+        (nn.LayerNorm((3, 7), elementwise_affine=False), (3, 7)),
         (shaken(nn.RMSNorm(24, 1e-6)), (5, 24)),
         (shaken(nn.GroupNorm(3, 12)), (2, 12, 4, 5)),
         (shaken(nn.InstanceNorm2d(4, affine=True)), (2, 4, 4, 5)),
@@ -168,7 +169,7 @@ def attentions():
 
 def embeddings():
     tokens = torch.randint(11, (3, 9))
-    return [(nn.Embedding(13, 20, padding_idx=2), tokens), (nn.Embedding(11, 3, scale_grad_by_freq=True), tokens.int())]
+    return [(nn.Embedding(23, 20, padding_idx=2), tokens), (nn.Embedding(11, 3, scale_grad_by_freq=True), tokens.int())]
 
 
 def losses():
@@ -340,5 +341,5 @@ def test_cross_entropy_with_ignored_labels_and_impossible_classes(shape, setting
         x = logits.clone().requires_grad_()
         return torch.autograd.grad(function(x, labels, **settings).sum(), x)
 
-    compiled = torch.compile(lambda *given, **named: F.cross_entropy(*given, **named), backend="tensorkiln")
+    compiled = torch.compile(F.cross_entropy, backend="tensorkiln", fullgraph=True)
     torch.testing.assert_close(gradient(compiled), gradient(F.cross_entropy))

@@ -12,6 +12,7 @@ from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value, greater, math, sqrt, where
 from tensorkiln.library.plan import Accessor, Epilogue, Plan, Read
 from tensorkiln.library.reduction import RowReduction
+from tensorkiln.ops.grad.normalization import NormalizeGradient
 from tensorkiln.sizes import Index
 from tensorkiln.targets import Target
 
@@ -32,6 +33,31 @@ def plan_normalize(kind: type[RowReduction], node: Node, target: Target) -> Plan
                 store(index, (x[index] - mean) * scale)
 
     return Plan("norm", [Read(tensor)], build, 6 * tensor.count)
+
+
+def plan_normalize_gradient(kind: type[RowReduction], node: Node, target: Target) -> Plan | None:
+    norm, result = node.operator, node.output
+    assert isinstance(norm, NormalizeGradient)
+    if kind.prefers_decomposition(result.shape, norm.axes, target):
+        return None
+
+    def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+        gradient, x, means, rstds, scale = sources
+        store, reducer = epilogue(x.order), kind.of(k, x, norm.axes)
+        for row in reducer.rows(cost=12):
+            mean, rstd, length = means[row], rstds[row], k.value(reducer.length, result.dtype)
+
+            def terms(index: Index, mean: Value = mean, rstd: Value = rstd) -> list[Value]:
+                scaled = gradient[index] * scale[index]
+                return [scaled, scaled * ((x[index] - mean) * rstd)]
+
+            offset, slope = (
+                each / length for each in reducer.fold_each(row, terms, operator.add, [0, 0], result.dtype)
+            )
+            for index in reducer.elements(row):
+                store(index, (gradient[index] * scale[index] - offset - (x[index] - mean) * rstd * slope) * rstd)
+
+    return Plan("norm gradient", list(map(Read, node.inputs)), build, 12 * result.count)
 
 
 def plan_softmax(kind: type[RowReduction], node: Node, target: Target) -> Plan | None:

@@ -27,12 +27,13 @@ from tensorkiln.library.cpu.pool import plan_pool
 from tensorkiln.library.cpu.reduction import CpuRowReduction
 from tensorkiln.library.cpu.sampling import plan_sampling
 from tensorkiln.library.cpu.trees.ensemble import plan_trees
-from tensorkiln.library.normalization import plan_normalize, plan_softmax
+from tensorkiln.library.normalization import plan_normalize, plan_normalize_gradient, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighted_sums
 from tensorkiln.ops.grad.attention import AttentionGradient
 from tensorkiln.ops.grad.conv import ConvWeightGradient
 from tensorkiln.ops.grad.embedding import SegmentSum
+from tensorkiln.ops.grad.normalization import NormalizeGradient
 from tensorkiln.ops.grad.pool import MaxPoolIndices, PoolGradient
 from tensorkiln.ops.nn.key_ranges import KeyRanges
 from tensorkiln.ops.nn.moments import Moments, WeightedSums
@@ -54,6 +55,7 @@ PLANNERS: Planners = {
     KeyRanges: (partial(plan_key_ranges, CpuRowReduction),),
     Moments: (partial(plan_moments, CpuRowReduction),),
     ops.Normalize: (partial(plan_normalize, CpuRowReduction),),
+    NormalizeGradient: (partial(plan_normalize_gradient, CpuRowReduction),),
     ops.Pool: (plan_pool,),
     ops.Reduce: (partial(plan_reduce, CpuRowReduction),),
     ops.Softmax: (partial(plan_softmax, CpuRowReduction),),

@@ -14,11 +14,12 @@ from tensorkiln.library.gpu.gemm.matmul import plan_gemv, plan_matmul
 from tensorkiln.library.gpu.quantize import plan_quantize_rows
 from tensorkiln.library.gpu.reduction import GpuRowReduction, plan_group_statistics
 from tensorkiln.library.gpu.subpixel_conv import plan_subpixel_conv
-from tensorkiln.library.normalization import plan_normalize, plan_softmax
+from tensorkiln.library.normalization import plan_normalize, plan_normalize_gradient, plan_softmax
 from tensorkiln.library.plan import Planners
 from tensorkiln.library.reduction import plan_moments, plan_reduce, plan_weighted_sums
 from tensorkiln.ops.grad.attention import AttentionGradient
 from tensorkiln.ops.grad.conv import ConvWeightGradient
+from tensorkiln.ops.grad.normalization import NormalizeGradient
 from tensorkiln.ops.nn.key_ranges import KeyRanges
 from tensorkiln.ops.nn.moments import GroupStatistics, Moments, WeightedSums
 from tensorkiln.ops.quantized.blocks import BlockMatMul, BlockRows
@@ -39,6 +40,7 @@ PLANNERS: Planners = {
     KeyRanges: (partial(plan_key_ranges, GpuRowReduction),),
     Moments: (partial(plan_moments, GpuRowReduction),),
     ops.Normalize: (partial(plan_normalize, GpuRowReduction),),
+    NormalizeGradient: (partial(plan_normalize_gradient, GpuRowReduction),),
     QuantizeRows: (plan_quantize_rows,),
     ops.Reduce: (partial(plan_reduce, GpuRowReduction),),
     ops.Softmax: (partial(plan_softmax, GpuRowReduction),),

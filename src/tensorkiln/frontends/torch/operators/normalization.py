@@ -15,6 +15,7 @@ from tensorkiln.frontends.torch.call import Call, Operand, typed
 from tensorkiln.frontends.torch.operators.creation import as_probability
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.graph import Tensor
+from tensorkiln.ops.grad.normalization import layer_norm_gradients
 from tensorkiln.ops.nn.moments import channel_count, channel_moments, channel_weighted_sums
 from tensorkiln.ops.nn.normalization import (
     affine,
@@ -39,6 +40,13 @@ def layer_norm(
 ) -> list[Tensor]:
     axes = range(x.rank - len(shape), x.rank)
     return _with_statistics(call, affine(ops.normalize(x, axes, epsilon), weight, bias), x, axes, epsilon)
+
+
+@converter("native_layer_norm_backward")
+def layer_norm_backward(
+    call: Call, gradient: Tensor, x: Tensor, shape: Sequence[Size], mean: Tensor, rstd: Tensor, weight: Tensor | None
+) -> list[Tensor]:
+    return layer_norm_gradients(gradient, x, range(x.rank - len(shape), x.rank), mean, rstd, weight)
 
 
 @converter("rms_norm")
