@@ -6,10 +6,14 @@ import pytest
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT64, INT64
 from tensorkiln.ops import Window
+from tensorkiln.ops.grad.barrier import barrier
 from tensorkiln.ops.grad.conv import conv_input_gradient, conv_weight_gradient
+from tensorkiln.ops.grad.cross_entropy import NllGradient, log_softmax_gradient
 from tensorkiln.ops.grad.embedding import SegmentSum
+from tensorkiln.ops.grad.normalization import layer_norm_gradients
 from tensorkiln.ops.grad.pool import max_pool_indices, pool_gradient
 from tensorkiln.ops.nn.moments import channel_moments, channel_weighted_sums
+from tensorkiln.ops.nn.normalization import norm_statistics
 from tests.library.networks import Compiled, random
 
 SAME = [Window(3, before=1, after=1)] * 2
@@ -98,7 +102,7 @@ def test_batch_statistics_far_from_zero(target):
     Compiled(statistics, ("n", 20, "h", "w"), ("n", 20, "h", "w"), target=target).check(x, gradient, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("way", [lambda *inputs: ops.apply(SegmentSum(7), *inputs), SegmentSum(7).expand])
+@pytest.mark.parametrize("way", [lambda *x: ops.apply(SegmentSum(7), *x), SegmentSum(7).expand, SegmentSum(40).expand])
 def test_sum_rows_skips_labels_out_of_range(target, way):
     compiled = Compiled(
         lambda x, labels: way(x, ops.with_shape(labels, x.shape[:1])), ("n", 19), (INT64, ("n",)), target=target
@@ -107,3 +111,35 @@ def test_sum_rows_skips_labels_out_of_range(target, way):
     (sums,) = compiled.check(rows, labels)
     np.testing.assert_array_equal(sums[3], rows[0] + rows[2] + rows[7])
     compiled.check(rows[:0], labels[:0])
+
+
+def test_layer_norm_gradients_of_any_batch(target):
+    def gradients(gradient, x, scale):
+        return layer_norm_gradients(
+            gradient, x, [1, 2], *norm_statistics(x, [1, 2], 1e-5, x.dtype, is_centered=True), scale
+        )
+
+    compiled = Compiled(gradients, ("n", 3, 19), ("n", 3, 19), (3, 19), target=target)
+    assert "norm gradient" in compiled.kinds
+    for rows in (0, 1, 70):
+        compiled.check(random(rows, 3, 19), random(rows, 3, 19) + 5, random(3, 19), tolerance=1e-4)
+
+
+def test_cross_entropy_gradient_is_one_dispatch(target):
+    def gradient(labels, terms, log_probabilities):
+        of_result = ops.apply(NllGradient(1, 37), labels, ops.with_shape(terms, labels.shape))
+        return log_softmax_gradient(of_result, log_probabilities, 1)
+
+    compiled = Compiled(gradient, (INT64, ("n", 1)), ("n", 1), ("n", 37), target=target)
+    assert compiled.kinds == ["nllgradient"]
+    compiled.check(np.array([[36], [0], [-100]]), random(3, 1), -np.abs(random(3, 37)))
+
+
+def test_all_that_follows_from_a_barrier_is_one_dispatch(target):
+    def results(x, other):
+        behind = barrier(x)
+        return [ops.add(behind, other), ops.multiply(ops.exp(behind), other)]
+
+    compiled = Compiled(results, (37,), (37,), target=target)
+    assert compiled.kinds == ["barrier"]
+    compiled.check(random(37), random(37))

@@ -13,10 +13,13 @@ from tensorkiln.kernel import KernelBuilder, Value
 from tensorkiln.ops.forms import Composite, Map, Operand
 from tensorkiln.sizes import Index, Size
 
+#: The lists of so few segments, such as token types, would be long and serial. Each is a masked sum of all rows.
+_MAX_MASKED_SEGMENTS = 16
+
 
 @dataclass(frozen=True)
 class SegmentSum(Composite):
-    """Row `i` of the result is the sum, in order, of the rows whose label is `i`. Other labels take no part."""
+    """Row `i` of the result is the sum of the rows whose label is `i`. Other labels take no part."""
 
     count: Size
 
@@ -32,6 +35,9 @@ class SegmentSum(Composite):
 
     def expand(self, rows: Tensor, labels: Tensor) -> Tensor:
         """Rows of one label form a linked list, found by searches that all run in parallel."""
+        if isinstance(self.count, int) and self.count <= _MAX_MASKED_SEGMENTS:
+            is_own = ops.equal(ops.unsqueeze(ops.cast(ops.iota(self.count), labels.dtype), 1), labels)
+            return ops.squeeze(ops.reduce("add", ops.select(ops.unsqueeze(is_own, 2), rows, 0), [1]), 1)
         numbers = ops.cast(ops.iota(rows.shape[0]), INT32)
 
         def first(is_match: Tensor) -> Tensor:
