@@ -27,6 +27,7 @@ from tensorkiln.runtime.executable import opened_device
 from tensorkiln.runtime.opencl import tensors
 from tensorkiln.runtime.opencl.device import Device
 from tensorkiln.runtime.torch_tensors import as_array, as_tensor
+from tensorkiln.sizes import guess
 from tensorkiln.torch.hooks import compiling
 from tensorkiln.torch.options import BackendOptions
 from tensorkiln.torch.training.optimizers import SETTINGS, Updater, element, parameters_of
@@ -36,6 +37,8 @@ from tensorkiln.torch.training.state_tensors import CapturedState, StateTensor, 
 #: What `torch.nn.utils.clip_grad_norm_` adds to the norm before it divides.
 _NORM_EPSILON = 1e-6
 _NORM = "gradient norm"
+#: Gradients of up to so many elements, such as biases and adapters, share a reduction with so many others.
+_MAX_JOINED_ELEMENTS, _JOINED = 1 << 15, 15
 
 
 class GradientSum:
@@ -231,9 +234,12 @@ class _UpdateSpec:
         return builder.finish({each.name + UPDATED: new[each] for each in self.written} | others)
 
     def _norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        squares = (ops.reduce("add", ops.multiply(x, x), [0]) for x in (ops.reshape(x, [x.count]) for x in gradients))
-        total = ops.reduce("add", ops.concat([ops.cast(each, self.float_type) for each in squares], 0), [0])
-        return ops.sqrt(ops.reshape(total, ()))
+        vectors = [ops.reshape(x, [x.count]) for x in gradients]
+        small = [ops.cast(x, self.float_type) for x in vectors if guess(x.count) <= _MAX_JOINED_ELEMENTS]
+        vectors = [x for x in vectors if guess(x.count) > _MAX_JOINED_ELEMENTS]
+        vectors += (ops.concat(small[start : start + _JOINED], 0) for start in range(0, len(small), _JOINED))
+        squares = [ops.cast(ops.reduce("add", ops.multiply(x, x), [0]), self.float_type) for x in vectors]
+        return ops.sqrt(ops.reshape(ops.reduce("add", ops.concat(squares, 0), [0]), ()))
 
 
 class _Update:
