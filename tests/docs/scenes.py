@@ -4,7 +4,7 @@ import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NamedTuple
 
 import numpy as np
 import onnx
@@ -163,11 +163,20 @@ def training():
         def forward(self, images):
             return self.fc1(images)
 
+    class Outputs(NamedTuple):
+        loss: Any
+
+    class LanguageModel(torch.nn.Embedding):
+        def forward(self, input_ids, labels):
+            return Outputs(torch.nn.functional.cross_entropy(super().forward(input_ids).mT, labels))
+
     images, labels = torch.from_numpy(normal(2, 4)), torch.tensor([0, 2])
     fast = torch.compile(Classifier(), backend="tensorkiln")
     return with_torch(
         model=Classifier(),
         loader=[(images, labels)],
+        language_model=LanguageModel(5, 5),
+        padded_batches=[dict.fromkeys(["input_ids", "labels"], torch.randint(5, (2, n))) for n in (3, 4, 7, 2, 6)],
         train_one_batch=lambda: torch.nn.functional.cross_entropy(fast(images), labels).backward(),
     )
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 
@@ -103,6 +104,17 @@ def diffusion():
 
     subprocess.run([sys.executable, "-m", "examples.diffusion", "--steps", "5", "-o", "picture.png"], check=True)
     assert np.asarray(Image.open("picture.png")).std() > 5
+
+
+def finetune():
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = LlamaConfig(vocab_size=len(tokenizer), hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    for each in (LlamaForCausalLM(config), tokenizer):
+        each.save_pretrained("model")
+    subprocess.run([sys.executable, "examples/fine_tune_chat.py", "adapter", "--model", "model"], check=True)
+    assert Path("adapter/adapter_model.safetensors").exists()
 
 
 def speech(model, recording, word):
