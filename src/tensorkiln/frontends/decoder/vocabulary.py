@@ -61,7 +61,7 @@ def text_spec_of_folder(path: str | os.PathLike[str]) -> TextSpec:
     folder = Path(path)
     try:
         return _read_folder(folder)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise ModelError(
             f"the tokeniser's or the generation's settings in '{folder}' are not as transformers writes them: "
             f"{type(error).__name__}: {error}."
