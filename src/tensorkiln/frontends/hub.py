@@ -30,7 +30,6 @@ _ADDRESS = (
 )
 #: A repository is not called so, but a file whose owner has been left out is.
 _FILE_NAME = r".*\.(onnx|ort|gguf|tflite|keras|h5|kiln|mlir|json|safetensors)"
-_TOKENIZER = "tokenizer.json"
 _SPELLING = "Write hf:owner/repo/file.onnx, with the owner."
 
 
@@ -54,16 +53,18 @@ class HubFile:
         """The local copy of the model's main file, and that file. Once there is a copy, the network is not touched."""
         if self.name and not self.name.endswith("/"):
             return self._local_copy() or self._download(), self
-        files = {name: replace(self, name=self.name + name) for name in (*TEXT_FILES, SAFETENSORS_INDEX)}
+        names = dict.fromkeys((HUGGING_FACE_CONFIG, SAFETENSORS_INDEX, *TEXT_FILES))
+        files = {name: replace(self, name=self.name + name) for name in names}
         copies = {name: file._local_copy() for name, file in files.items()}
         if not self._is_whole(copies):
             # The weights wait until the config is known to be supported.
-            copies = {name: copies[name] or file._download_if_there() for name, file in files.items()}
+            is_begun = any(copies.values())
+            copies = {name: copies[name] or file._download_if_there(is_begun) for name, file in files.items()}
         for name in (GENAI_CONFIG, HUGGING_FACE_CONFIG):
             if path := copies[name]:
                 return path, files[name]
         raise ModelError(
-            f"'{self.repository}' on the Hub has no {self.name}{HUGGING_FACE_CONFIG}, or cannot be reached. "
+            f"'{self.repository}' on the Hub has no {self.name}{HUGGING_FACE_CONFIG}. "
             f"If it holds GGUF or ONNX files, name one: {HUB_PREFIX}{self.repository}/FILE."
         )
 
@@ -81,18 +82,19 @@ class HubFile:
     @staticmethod
     def _is_whole(copies: Mapping[str, Path | None]) -> bool:
         """Whether a folder has a tokeniser, and weights or their index. Another program may have fetched only some."""
-        if not (tokenizer := copies[_TOKENIZER]):
+        if not (tokenizer := copies["tokenizer.json"]) or not copies["tokenizer_config.json"]:
             return False
         has_weights = copies[SAFETENSORS_INDEX] or tokenizer.with_name(SAFETENSORS).exists()
         return bool(copies[GENAI_CONFIG] or (copies[HUGGING_FACE_CONFIG] and has_weights))
 
-    def _download_if_there(self) -> Path | None:
-        from huggingface_hub.errors import EntryNotFoundError
+    def _download_if_there(self, may_be_offline: bool) -> Path | None:
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         try:
             return self._download()
         except ModelError as error:
-            if isinstance(error.__cause__, EntryNotFoundError):
+            is_offline = isinstance(error.__cause__, LocalEntryNotFoundError)
+            if isinstance(error.__cause__, EntryNotFoundError) and (may_be_offline or not is_offline):
                 return None
             raise
 

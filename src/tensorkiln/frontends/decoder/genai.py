@@ -6,6 +6,7 @@ on that path is accounted for, and one that has no place in the description is r
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -136,7 +137,7 @@ class _Matcher:
         gated = self._expect(product[0], "Mul", "Gelu", "FastGelu", "QuickGelu")
         if gated.kind == "Mul":
             self._same(gated[0], self._expect(gated[1], "Sigmoid")[0])
-        elif gated[1] or gated.attributes.get("alpha", 1.702) != (1 if gated.kind == "QuickGelu" else 1.702):
+        elif gated[1] or (gated.kind == "QuickGelu" and gated.attributes.get("alpha") != 1):
             raise self._constants.unexpected(gated, "SiLU or GELU, with no bias")
         is_tanh = gated.kind == "FastGelu" or gated.attributes.get("approximate") == "tanh"
         self._agree(gated, activation="gelu_tanh" if is_tanh else "gelu" if gated.kind == "Gelu" else "silu")
@@ -147,7 +148,8 @@ class _Matcher:
             node = self._as_grouped(node)
         settings = self._constants.attributes(node)
         settings.refuse({"softcap": 0, "rotary_interleaved": 0, "causal": 1, "qk_output": 0})
-        settings.refuse({"smooth_softmax": 0} if settings.values.get("smooth_softmax") == 1 else {})
+        if settings.values.get("smooth_softmax") == 1:  # It is off at 0 and at -1.
+            settings.refuse({"smooth_softmax": 0})
         for place in (*_EXTRAS, *range(_KEY_GAINS + 1, len(node.operands))):
             self._expect(node[place], "")
         heads, kv_heads = settings.count("num_heads"), settings.count("kv_num_heads")
@@ -195,21 +197,22 @@ class _Matcher:
         if (cosines, sines) not in self._ropes:
             if cosines.kind == sines.kind == "If":  # LongRoPE's, on whether the whole sequence is over a length.
                 limit = int(self._constants.number(self._expect(self._same(cosines[0], sines[0]), "Greater")[1]))
-                short = self._tabulated(*(self._branch(each, "else_branch") for each in (cosines, sines)), limit)
-                long = self._tabulated(*(self._branch(each, "then_branch") for each in (cosines, sines)), 2**31)
+                short = self._tabulated(self._branch(cosines, "else"), self._branch(sines, "else"), limit)
+                long = self._tabulated(self._branch(cosines, "then"), self._branch(sines, "then"))
                 if len(short.frequencies) != len(long.frequencies):
                     raise self._constants.unexpected(cosines, "tables of one width")
                 self._ropes[cosines, sines] = replace(short, long=long, short_context=limit)
             else:
-                self._ropes[cosines, sines] = self._tabulated(cosines, sines, 2**31)
+                self._ropes[cosines, sines] = self._tabulated(cosines, sines)
         return self._ropes[cosines, sines]
 
     def _branch(self, node: Step, which: str) -> Step:
-        graph = node.attributes.get(which)
+        graph = node.attributes.get(f"{which}_branch")
         outputs = list(outputs_of(graph).values()) if isinstance(graph, GraphProto) else []
         return outputs[node.output] if node.output < len(outputs) else node
 
-    def _tabulated(self, cosines: Step, sines: Step, needed: int) -> Rope:
+    def _tabulated(self, cosines: Step, sines: Step, needed: float = math.inf) -> Rope:
+        """Tables of fewer than `needed` positions limit the context."""
         tables = [self._constants.floats(each, 2) for each in (cosines, sines)]
         if (spec := rope.of_tables(*tables)) is None:
             raise self._constants.unexpected(cosines, "RoPE's tables, with one frequency for each pair")
@@ -220,14 +223,17 @@ class _Matcher:
     def _siblings(self, parent: str, fused: str, parts: dict[str, Step]) -> Step:
         """Projections of one input: apart, or as one product that is split, or that attention takes whole."""
         first, *others = parts.values()
-        if first.kind == "Split" or not any(others):
-            for number, step in enumerate(parts.values() if any(others) else ()):
+        if any(others) and first.kind != "Split":
+            return self._same(*(self._linear(step, f"{parent}.{part}") for part, step in parts.items()))
+        if any(others):
+            for number, step in enumerate(parts.values()):
                 if (step.kind, step[0], step.output) != ("Split", first[0], number):
                     raise self._constants.unexpected(step, f"part {number + 1} of one Split")
-            x = self._linear(first[0] if any(others) else first, f"{parent}.{fused}")
-            self.biased |= parts.keys() if fused in self.biased else set()
-            return x
-        return self._same(*(self._linear(step, f"{parent}.{part}") for part, step in parts.items()))
+            first = first[0]
+        x = self._linear(first, f"{parent}.{fused}")
+        if fused in self.biased:
+            self.biased.update(parts)
+        return x
 
     def _linear(self, y: Step, name: str) -> Step:
         constants = self._constants

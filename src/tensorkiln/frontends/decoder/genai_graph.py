@@ -162,7 +162,7 @@ class Constants:
         if zeros:
             if (points := self.array(zeros)).dtype != np.uint8 or points.size != rows * -(-runs // per_byte):
                 raise self.unexpected(zeros, "packed zero points, one for each block")
-            points = (points.reshape(rows, -1, 1) >> np.arange(0, 8, bits, np.uint8) & (1 << bits) - 1).reshape(
+            points = (points.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1).reshape(
                 rows, -1
             )
         make = partial(ops.constant, codes.reshape(rows, -1))

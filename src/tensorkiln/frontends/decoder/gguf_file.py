@@ -154,7 +154,7 @@ class _Parser:
         kind, offset = self._scalar("I"), self._scalar("Q")
         if kind not in GGML_QUANT_SIZES:
             raise UnsupportedError(f"{self._what} has {tensor} in format number {kind}, which is not supported.")
-        format, (elements, size) = GGMLQuantizationType(kind).name, GGML_QUANT_SIZES[kind]
+        format, (elements, size) = GGMLQuantizationType(kind).name, GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
         if 0 in shape:
             raise self._damaged(f"{tensor} has the empty shape {shape}")
         if shape[-1] % elements:

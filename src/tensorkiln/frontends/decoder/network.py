@@ -33,8 +33,10 @@ def decoder_network(checkpoint: Checkpoint, options: CompileOptions) -> Imported
     if short_context := max(layer.rope.short_context for layer in description.layers):
         metadata[ports.SHORT_CONTEXT] = str(short_context)
     declared = _inputs(description, has_long_rope=bool(short_context))
-    guesses = {each.name: [int(_GUESSES.get(str(x), x)) for x in each.labels or ()] for each in declared}
-    inputs = input_signatures(declared, replace(options, example_shapes=options.example_shapes or {**guesses}))
+    guesses: dict[str | int, list[int]] = {
+        each.name: [int(_GUESSES.get(str(x), x)) for x in each.labels or ()] for each in declared
+    }
+    inputs = input_signatures(declared, replace(options, example_shapes=options.example_shapes or guesses))
     graph = Graph(Tensor(signature.type, name=signature.name) for signature in inputs)
 
     builder = _Builder(checkpoint, graph, options.precision)
@@ -235,4 +237,4 @@ def _last_size(x: Tensor) -> int:
 
 def _halves_from_pairs(depth: int, pairs: int) -> Array:
     """A head's rows in the order that puts RoPE's partners in two runs, which vectors load with no shuffle."""
-    return np.r_[0 : 2 * pairs : 2, 1 : 2 * pairs : 2, 2 * pairs : depth]
+    return np.array([*range(0, 2 * pairs, 2), *range(1, 2 * pairs, 2), *range(2 * pairs, depth)])
