@@ -17,6 +17,7 @@ from tensorkiln.language.decoder import Decoder
 from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.cache import artifacts
 from tensorkiln.runtime.executable import Executable, Stopwatch
+from tensorkiln.runtime.linking.linker import release_llvm_pages
 from tensorkiln.runtime.process.threads import interruptible, on_large_stack
 
 
@@ -51,6 +52,7 @@ def load(
     executable.progress = progress
     executable.runner  # noqa: B018
     executable.progress = None
+    release_llvm_pages()  # Linking alone touches 40 MB of them, and nothing more is linked.
     return Decoder(executable, context, sources), text_spec_of(artifact)
 
 
