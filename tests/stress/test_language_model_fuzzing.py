@@ -6,7 +6,6 @@ import shutil
 from collections import Counter
 
 import gguf
-import pytest
 
 import tensorkiln as kiln
 from benchmarks.workloads.seeded_gguf import Shape, write_seeded_gguf

@@ -59,7 +59,13 @@ def build_artifact(
         build = _Build(source, options, progress, compiling, driver)
         if uses_cache and (identity := source.cache_identity) is not None:
             artifact = find_or_build(
-                identity, options.key(), build.run, progress, build.prepare, lambda: source.is_self_contained
+                identity,
+                options.key(),
+                build.run,
+                progress,
+                build.prepare,
+                lambda: source.is_self_contained,
+                source.check,
             )
         else:
             artifact = MappedArtifact.in_memory(build.run())

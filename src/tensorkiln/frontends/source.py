@@ -62,6 +62,9 @@ class Frontend(ABC):
     def read(self, options: CompileOptions) -> Imported:
         """A fresh network. `NeedsValues` if its structure depends on inputs that the options do not fix."""
 
+    def check(self) -> None:  # noqa: B027
+        """Raises what `read` would for a damaged language model, but touches none of its matrices."""
+
     def ports(self, options: CompileOptions) -> Manifest:
         """The declared inputs, outputs and metadata, as a manifest, for a model that `read` refuses."""
         return {"inputs": [], "outputs": [], "metadata": {}}
@@ -154,6 +157,12 @@ class Source:
     def is_artifact(self) -> bool:
         return not isinstance(self.content, Frontend) and header_of(self.content).startswith(MAGIC)
 
+    def check(self) -> None:
+        """A language model's header shows any damage at once, where hashing its file would take seconds."""
+        if self.is_language_model:
+            with self._opened(frontend := self.frontend):
+                frontend.check()
+
     def read(self, options: CompileOptions) -> Imported:
         what = f"'{self.content}'" if isinstance(self.content, Path) else "the model"
         if self.is_artifact():
@@ -165,12 +174,17 @@ class Source:
         frontend = self.frontend
         if options.signature is not None and not frontend.has_signatures:
             raise InputError(f"signature is {options.signature!r}, but {what} has no signatures to choose from.")
-        with needing_extra(self.format and self.format.extra):
-            if self._hub_file and isinstance(self.content, Path):
-                self._hub_file.fetch_external_data(self.content, frontend.files)
+        with self._opened(frontend):
             imported = frontend.read(options)
         self.is_self_contained = frontend.is_self_contained
         return imported
+
+    @contextmanager
+    def _opened(self, frontend: Frontend) -> Iterator[None]:
+        with needing_extra(self.format and self.format.extra):
+            if self._hub_file and isinstance(self.content, Path):
+                self._hub_file.fetch_external_data(self.content, frontend.files)
+            yield
 
 
 def needs_tracing(model: object) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 import struct
 import tracemalloc
 from unittest.mock import Mock
@@ -81,6 +82,13 @@ def test_a_gguf_file_that_is_cut_off_anywhere(tmp_path):
     for length in (*range(4, 200, 7), *range(200, 2200, 97), len(content) // 2, len(content) - 40):
         (tmp_path / "cut.gguf").write_bytes(content[:length])
         assert_refused(tmp_path / "cut.gguf", kiln.ModelError, f"cut.gguf' is cut off or damaged: it has {length:,} b")
+
+
+def test_a_large_gguf_file_is_refused_before_it_is_hashed(tmp_path, monkeypatch):
+    file = changed_gguf(tmp_path, {"feed_forward_length": 128})
+    os.truncate(file, 2**22)
+    monkeypatch.delattr("tensorkiln.runtime.files.sources.tree_digest")
+    assert_refused(file, kiln.ModelError, "call for")
 
 
 @pytest.mark.parametrize(

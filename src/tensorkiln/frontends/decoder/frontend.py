@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorkiln.frontends.decoder import ports
 from tensorkiln.frontends.decoder.description import Checkpoint
-from tensorkiln.frontends.decoder.fields import read_file, read_json
+from tensorkiln.frontends.decoder.fields import Fields, read_file, read_json
 from tensorkiln.frontends.decoder.hugging_face import describe, hugging_face_checkpoint
 from tensorkiln.frontends.decoder.network import decoder_network
 from tensorkiln.frontends.decoder.precision import check_precision
@@ -40,12 +40,19 @@ class GgufFrontend(DecoderFrontend):
     def files(self) -> dict[str, Path]:
         return {} if isinstance(self._model, bytes) else {path.name: path for path in later_parts(self._model.path)}
 
+    def check(self) -> None:
+        decoder_network(self._read()[0], CompileOptions())
+
     def open(self) -> tuple[Checkpoint, TextSpec]:
+        checkpoint, metadata = self._read()
+        return checkpoint, text_spec_of_gguf(metadata.values)
+
+    def _read(self) -> tuple[Checkpoint, Fields]:
         from tensorkiln.frontends.decoder.gguf_file import read_gguf
         from tensorkiln.frontends.decoder.gguf_model import gguf_checkpoint
 
         contents = read_gguf(self._model)
-        return gguf_checkpoint(contents), text_spec_of_gguf(contents.metadata.values)
+        return gguf_checkpoint(contents), contents.metadata
 
 
 class FolderFrontend(DecoderFrontend):

@@ -42,16 +42,17 @@ def find_or_build(
     progress: Callable[[str], None],
     prepare: Callable[[], None] = lambda: None,
     may_keep: Callable[[], bool] = lambda: True,
+    check: Callable[[], None] = lambda: None,
 ) -> MappedArtifact:
     """The artifact of `source` under `options` (any text that tells them apart), built only if the cache lacks it.
 
     `prepare` runs while a large source is being hashed, if no model of its size has ever been compiled.
-    `may_keep` is asked after building.
+    `check` runs before a large file is hashed, and may refuse it. `may_keep` is asked after building.
     """
     folder = CacheFolder(settings.cache_folder())
     try:
         folder.prepare()
-        slot = _Lookup(folder, source, options, prepare)
+        slot = _Lookup(folder, source, options, prepare, check)
     except OSError as error:
         artifact = build()
         _warn_unusable(folder, error)
@@ -98,7 +99,12 @@ class _Lookup:
     """
 
     def __init__(
-        self, folder: CacheFolder, source: SourceFiles | bytes, options: str, prepare: Callable[[], None]
+        self,
+        folder: CacheFolder,
+        source: SourceFiles | bytes,
+        options: str,
+        prepare: Callable[[], None],
+        check: Callable[[], None],
     ) -> None:
         self._folder = folder
         self._notes: Notes = folder.notes
@@ -113,7 +119,9 @@ class _Lookup:
         if isinstance(source, bytes):
             content = tree_digest(source, if_new)
         else:
-            content = source.digest(source.path, self._notes, if_new)
+            content = source.digest(
+                source.path, self._notes, if_new, check if self._size >= LARGE_FILE else lambda: None
+            )
         # Equal files of different names have different companions.
         companions = [_name_beside(self._files.path, path) for path in self._files.companions] if self._files else []
         self.key = _key(compiler_identity(), options, content, *companions)

@@ -134,8 +134,14 @@ class SourceFiles:
             self._leases.append((path, snapshot.lease))
         return snapshot.content
 
-    def digest(self, path: Path, notes: Notes, meanwhile: Callable[[], None] = lambda: None) -> str:
-        """The `tree_digest` of the pinned version. A note spares a large file from being hashed again."""
+    def digest(
+        self,
+        path: Path,
+        notes: Notes,
+        meanwhile: Callable[[], None] = lambda: None,
+        before: Callable[[], None] = lambda: None,
+    ) -> str:
+        """The `tree_digest` of the pinned version. A note spares a large file from being hashed again, and `before`."""
         subject = f"version and tree digest of {os.fsencode(path)!r}"
         if note := notes.recall(subject):
             identity, checksum = note["version"]
@@ -143,6 +149,7 @@ class SourceFiles:
             if noted == self.versions.get(path) or (path not in self.versions and noted.is_at(path)):
                 self.versions[path] = noted
                 return str(note["digest"])
+        before()
         digest, version = tree_digest(self.read(path), meanwhile), self.versions[path]
         if version.identity.size >= LARGE_FILE:
             notes.remember(subject, {"version": version, "digest": digest})
