@@ -154,6 +154,15 @@ def test_a_call_that_fails_changes_at_most_what_it_was_to_replace():
     assert_array_equal(stream.run({"x": x, "at": [2, 2], "pick": [2]})["y"], -x)
 
 
+def test_a_scatter_may_follow_a_replaced_block():
+    text = """(float[1, 4, 1] cache, float[1, 1, 1] x, int64[1] at) => (float[1, 4, 1] updated) {
+        rest = Slice(cache, one, four, one)  joined = Concat<axis = 1>(x, rest)  updated = TensorScatter(joined, x, at)
+    }"""
+    stream = kiln.compile(parse(text, opset=24, one=[1], four=[4])).stream({"cache": "updated"})
+    stream.run({"x": [[[5]]], "at": [2]})
+    assert_array_equal(stream.run({"x": [[[7]]], "at": [3]}, ["updated"])["updated"].ravel(), [7, 0, 5, 7])
+
+
 @pytest.mark.usefixtures("plain")
 @pytest.mark.parametrize(
     ("body", "is_in_place"),

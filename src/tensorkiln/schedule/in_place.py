@@ -89,6 +89,9 @@ def find_aliases(graph: Graph, inputs: Iterable[Tensor]) -> dict[Tensor, Aliasin
         chain = Chain({}, {}) if base is output else _chain(base, output)
         if not chain or any(chain.readers.values()) or not all(map(_is_idempotent, chain.updates)):
             continue
+        # A concatenation that is no output may be fused into its reader.
+        if any(isinstance(x.operator, ops.Concat) and x is not output.node for x in chain.updates):
+            continue
         if isinstance(grower := base.operator, ops.Concat | Extend):
             is_overwritten = bool(chain.updates) and not only_reader(old)
             if is_overwritten or (isinstance(grower, ops.Concat) and isinstance(old.shape[grower.axis], int)):
