@@ -23,6 +23,7 @@ LAYERS = {
     "three to a head": Layer(6, 2, 64, arithmetic=INT16),
     "a window and a cap": Layer(2, 2, 24, window=300, softcap=2),
     "seven to a head": pytest.param(Layer(7, 1, 96), marks=pytest.mark.extended),
+    "five to a head": pytest.param(Layer(10, 2, 128), marks=pytest.mark.extended),
     "deep": pytest.param(Layer(4, 2, 256, window=40, arithmetic=INT16), marks=pytest.mark.extended),
 }
 USUAL = LAYERS["three to a head"]

@@ -33,7 +33,8 @@ from tensorkiln.library.cpu.partition import Chunk, clear
 from tensorkiln.library.plan import Accessor
 from tensorkiln.sizes import Size, ceil_divide, guess, round_up
 
-_MAX_TILE_ROWS = 4
+#: It takes so many rows even if vectors are short.
+_MIN_ROWS = 4
 _MAX_UNROLLED = 4
 
 
@@ -42,17 +43,16 @@ def _likely_rows(problem: Problem) -> int:
     return max(problem.row_count if isinstance(problem.row_count, int) else guess(sizes.product(problem.group)), 1)
 
 
-def _likely_tiles(problem: Problem) -> int:
-    return min(-(-_likely_rows(problem) // _MAX_TILE_ROWS), 2)
-
-
-def _tile_rows(problem: Problem) -> int:
-    return min(-(-_likely_rows(problem) // _likely_tiles(problem)), _MAX_TILE_ROWS)
+def _tiling(problem: Problem, lanes: int) -> tuple[int, int]:
+    """How many tiles there are likely to be, and the rows of each."""
+    rows, most = _likely_rows(problem), max(lanes // 2, _MIN_ROWS)
+    tiles = min(-(-rows // most), 2)
+    return tiles, min(-(-rows // tiles), most)
 
 
 def max_rows(problem: Problem, lanes: int) -> int:
     """With more, a row in each lane is faster."""
-    return max(min(2 * _tile_rows(problem), lanes // 2), _MAX_TILE_ROWS)
+    return max(min(2 * _tiling(problem, lanes)[1], lanes // 2), _MIN_ROWS)
 
 
 def attend(head: CpuHead, rows: Chunk) -> None:
@@ -62,8 +62,9 @@ def attend(head: CpuHead, rows: Chunk) -> None:
 class _FewRows:
     def __init__(self, head: CpuHead, rows: Chunk) -> None:
         self._k, self._head, self._rows = k, _, _ = head.k, head, rows
-        self._height, self._depth, self._width = _tile_rows(head.problem), head.problem.depth, head.problem.value_depth
-        self._tiles, capacity = ceil_divide(rows.count, self._height), max_rows(head.problem, k.width) + _MAX_TILE_ROWS
+        self._likely_tiles, self._height = _tiling(head.problem, k.width)
+        self._depth, self._width = head.problem.depth, head.problem.value_depth
+        self._tiles, capacity = ceil_divide(rows.count, self._height), max_rows(head.problem, k.width) + self._height
         self._queries, self._scores, self._sums, self._maxima, self._totals, self._rescales = (
             k.scratch(FLOAT32, capacity * length) for length in (self._depth, BLOCK_KEYS, self._width, 1, 1, 1)
         )
@@ -112,7 +113,7 @@ class _FewRows:
         for step in k.loop(steps):
             keys = [block.start + sizes.minimum(step * count + n, block.count - 1) for n in range(count)]
             for n in range(count):
-                self._prefetch(head.values, values, (tile * steps + step) * count + n, _likely_tiles(head.problem))
+                self._prefetch(head.values, values, (tile * steps + step) * count + n, self._likely_tiles)
             sums = [[k.variable(0, FLOAT32, lanes=k.width) for _ in keys] for _ in range(self._height)]
             for number in _unrolled(k, ceil_divide(depth, k.width)):
                 with k.vector(active=None if depth % k.width == 0 else depth - number * k.width) as lane:
@@ -123,7 +124,8 @@ class _FewRows:
                         for own, query in zip(sums, queries, strict=True):
                             own[column].set(multiply_add(query, loaded, own[column].get()))
             products = [each.get() for own in sums for each in own]
-            totals = fold_each((products + products[-count:])[: k.width], operator.add)
+            # The last row fills up the tree, where CSE makes it free.
+            totals = fold_each(products + products[-count:] * (k.width // count - self._height), operator.add)
             for row in range(self._height):
                 own_totals = shuffle(totals, totals, range(row * count, (row + 1) * count))
                 self._scores.store((top + row) * BLOCK_KEYS + step * count, own_totals)
@@ -170,7 +172,7 @@ class _FewRows:
             columns = [k.let(first + number * (width // vectors), below=width) for number in range(vectors)]
             sums = [[k.variable(self._sums[row * width + at] * self._rescales[row]) for at in columns] for row in rows]
             for number in k.loop(block.count):
-                self._prefetch(head.keys, upcoming_keys, done + number, guess(passes) * _likely_tiles(head.problem))
+                self._prefetch(head.keys, upcoming_keys, done + number, guess(passes) * self._likely_tiles)
                 values = [head.values[*head.batch, block.start + number, at] for at in columns]
                 for row, own in zip(rows, sums, strict=True):
                     weight = self._scores[row * BLOCK_KEYS + number]
