@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.options import RuntimeConfig
 from tensorkiln.runtime.artifact.mapped import MappedArtifact, MappedVariant
 from tensorkiln.runtime.hooks import Instruments
-from tensorkiln.runtime.io import OutputBuffers, Port, arrays_for, as_device_tensor, checked_outputs
+from tensorkiln.runtime.io import Port, arrays_for, as_device_tensor, checked_outputs
 from tensorkiln.runtime.process.locks import Lock, made_once
 from tensorkiln.runtime.process.threads import interruptible, on_large_stack, require_address_space
 from tensorkiln.runtime.runner import Runner, RunnerGroup
@@ -101,7 +101,11 @@ class Executable:
             return dict(zip(self._output_names, self.runner.run(arrays, None, instruments)))  # noqa: B905
         wanted = checked_outputs(self.outputs, self._output_names if outputs is None else outputs)
         arrays = arrays_for(self.inputs, feeds, device)
-        buffers = None if out is None else OutputBuffers(self.outputs, out, arrays, device)
+        buffers = None
+        if out is not None:
+            from tensorkiln.runtime.output_buffers import OutputBuffers
+
+            buffers = OutputBuffers(self.outputs, out, arrays, device)
         # In debug mode, kernels write only to memory that has guard bytes.
         donated = buffers.donate(self.runner.program["inputs"]) if buffers and not self.runner.is_guarded else None
         # Outputs that nobody wants are not downloaded.

@@ -12,12 +12,13 @@ from tensorkiln.library.plan import row_major
 from tensorkiln.ops.control.if_loop import If, Loop
 from tensorkiln.passes.precision.size_deciders import size_deciders
 from tensorkiln.schedule.buffer_assignment import Handler, ScheduleContext
+from tensorkiln.schedule.control import schedule_if, schedule_loop
 from tensorkiln.schedule.cpu import CpuProcessor
 from tensorkiln.schedule.half_storage import HalfStorage
 from tensorkiln.schedule.in_place import find_aliases
 from tensorkiln.schedule.layout import with_alias
 from tensorkiln.schedule.processor import expand_composites
-from tensorkiln.schedule.scheduler import Scheduler, schedule_if, schedule_loop
+from tensorkiln.schedule.scheduler import Scheduler
 from tensorkiln.sizes import product
 from tensorkiln.targets import Target
 
