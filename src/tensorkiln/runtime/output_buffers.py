@@ -86,7 +86,7 @@ class OutputBuffers:
     def fill(self, results: list[Any]) -> None:
         """Copies into those that were not written directly, and puts them all among the results."""
         for number, array in self._arrays.items():
-            result = np.asarray(results[number]) if type(results[number]) is HostTensor else results[number]
+            result: Any = np.asarray(results[number]) if type(results[number]) is HostTensor else results[number]
             if number in self._donated:
                 self._check_shape(number, result.shape)
             elif result is not array and type(array) is DeviceTensor:
