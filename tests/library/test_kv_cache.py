@@ -1,6 +1,7 @@
 """Attention on a donated cache of slots, and the cache at run time."""
 
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from tensorkiln.api.devices import target_of
 from tensorkiln.dtypes import INT16
 from tensorkiln.errors import CompilerError
 from tensorkiln.graph import Interpreter
+from tensorkiln.runtime.abi import TimingRecord
+from tensorkiln.runtime.hooks import Instruments, TimingLog
 from tensorkiln.runtime.io import to_device
 from tensorkiln.runtime.kv_cache import KVCache
 from tensorkiln.schedule import new_context, schedule
@@ -86,9 +89,36 @@ def test_a_result_does_not_depend_on_neighbours_slot_capacity_or_threads(device,
     assert_array_equal(run(compiled(device, 1) if device == "cpu" else compiled(device), alone, small), together[2:])
 
 
-def test_a_layer_takes_three_dispatches_and_has_no_copy(compiled):
-    kinds = [dispatch["kind"] for dispatch in compiled("cpu").runner.program["dispatches"]]
-    assert [kind.removeprefix("int16 ") for kind in kinds[2:]] == ["scatter", "attention", "split-K combine"]
+@pytest.mark.parametrize("arithmetic", [None, INT16])
+def test_a_prompt_may_be_cut_anywhere(arithmetic):
+    layer = Layer(6, 2, 32, window=150, arithmetic=arithmetic)
+    executable, feeds = layer.compile(), layer.feeds([0], [0], 400)
+
+    def run(*cuts):
+        caches = layer.caches(1, 400, {})
+        for start, stop in pairwise((0, *cuts, 400)):
+            part = {name: feeds[name][:, :, start:stop] for name in ("queries", "keys", "values")}
+            yield executable.run(feeds | part | caches | {"starts": [start]})["y"]
+
+    assert_array_equal(np.concatenate([*run(2, 7, 201, 204, 333)], 2), *run())
+
+
+@pytest.mark.parametrize(
+    ("length", "kinds"), [(1, ["scatter", "attention", "split-K combine"]), (512, ["scatter", "attention"])]
+)
+def test_a_layer_has_no_copy_and_tasks_for_sixteen_threads(length, kinds, compiled):
+    executable, log = compiled("cpu", 16), TimingLog()
+    executable.run(
+        USUAL.feeds([0], [2000], length) | USUAL.caches(1, 2600, {0: 2000}), None, None, Instruments((), log)
+    )
+    dispatches, entries = executable.runner.program["dispatches"], log.entries()[2:]
+    tasks = {
+        dispatches[number]["kind"].removeprefix("int16 "): count
+        for number, count in entries[:, [TimingRecord.DISPATCH, TimingRecord.TASKS]]
+        if count
+    }
+    assert list(tasks) == kinds
+    assert tasks["attention"] >= 16
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"])

@@ -89,11 +89,6 @@ class Problem:
         """With enough splits for so many tasks, if it may ever have few queries and many keys."""
         # A task that has no column of the result to combine could not give a log-sum-exp.
         is_empty = self.attention.gives_log_sum_exp and not sizes.proves_at_most(1, self.value_depth)
-        if self.attention.has_slots and not is_empty:
-            tasks = sizes.maximum(product(self.heads[1:]) * ceil_divide(self.row_count, task_rows), 1)
-            # A prompt is never split, so that its result does not depend on how it is cut into calls.
-            splits = wanted_tasks // tasks * sizes.at_most(self.query_count, 1)
-            return replace(self, splits=sizes.clamp(splits, 1, max_splits), min_split_keys=min_keys)
         if self.query_count == self.key_count or guess(self.query_count) > _MAX_SPLIT_QUERIES or is_empty:
             return self
         tasks = sizes.maximum(product(self.heads) * ceil_divide(self.row_count, task_rows), 1)

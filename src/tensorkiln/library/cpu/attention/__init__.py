@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from tensorkiln import sizes
@@ -11,10 +12,10 @@ from tensorkiln.kernel import THREADS, KernelBuilder
 from tensorkiln.library.attention import Combined, Problem
 from tensorkiln.library.cpu.attention import decoding, flash
 from tensorkiln.library.cpu.attention.head import CpuHead, read_by_rows
-from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, RegisterTile, microkernel_of
+from tensorkiln.library.cpu.gemm.microkernels import MULTIPLY_ADD, Microkernel, RegisterTile, microkernel_of
 from tensorkiln.library.cpu.gemm.operands import label
 from tensorkiln.library.cpu.partition import Chunk, parallel_for, unrolled_lanes
-from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major
+from tensorkiln.library.plan import Accessor, Epilogue, Output, Plan, Read, row_major, versioned
 from tensorkiln.sizes import Size, ceil_divide
 from tensorkiln.targets import Target
 
@@ -22,19 +23,37 @@ from tensorkiln.targets import Target
 _MAX_RUN = 16
 #: Keys are split until there are so many tasks, but no split has fewer keys than that.
 _WANTED_TASKS, _MIN_SPLIT_KEYS = 32, 512
-#: On a cache of slots the second dispatch runs in any case, so a short split costs little.
+#: On a cache of slots the second dispatch runs for every token, so a short split costs little.
 _MIN_SLOT_SPLIT_KEYS = 128
 
 
 def plan_attention(node: Node, target: Target) -> Plan | None:
     if node.inputs[0].dtype.computed is not FLOAT32:
         return None
-    lanes, microkernel = target.vector_bytes // 4, microkernel_of(node, target)
+    problem, microkernel = Problem.of(node), microkernel_of(node, target)
+    if not problem.attention.has_slots:
+        task_rows = _tiles(target, microkernel)[0].columns
+        problem = problem.split_into(_WANTED_TASKS, task_rows, _MIN_SPLIT_KEYS, _WANTED_TASKS)
+        return _plan(node, target, problem, microkernel)
+
+    # Only single queries are split, and all others take one kernel. So a prompt may be cut into calls anywhere.
+    splits = sizes.maximum(_WANTED_TASKS // sizes.maximum(sizes.product(problem.heads[1:]), 1), 1)
+    one = replace(problem, query_count=1, splits=splits, min_split_keys=_MIN_SLOT_SPLIT_KEYS)
+    for_one = _plan(node, target, one, MULTIPLY_ADD)
+    for_prompts = _plan(node, target, problem, microkernel, is_always_flash=True)
+    return versioned(sizes.differs(problem.query_count, 1), [(0, lambda _: for_one), (None, lambda _: for_prompts)])
+
+
+def _tiles(target: Target, microkernel: Microkernel) -> tuple[RegisterTile, RegisterTile]:
+    lanes = target.vector_bytes // 4
     rows, vectors = (8, 2) if target.vector_registers >= 32 else (4, 3) if microkernel is MULTIPLY_ADD else (6, 2)
-    wide, slim = RegisterTile(FLOAT32, lanes, rows, vectors), RegisterTile(FLOAT32, lanes, 8, 1)
-    problem = Problem.of(node)
-    min_keys = _MIN_SLOT_SPLIT_KEYS if problem.attention.has_slots else _MIN_SPLIT_KEYS
-    problem = problem.split_into(_WANTED_TASKS, wide.columns, min_keys, _WANTED_TASKS)
+    return RegisterTile(FLOAT32, lanes, rows, vectors), RegisterTile(FLOAT32, lanes, 8, 1)
+
+
+def _plan(
+    node: Node, target: Target, problem: Problem, microkernel: Microkernel, *, is_always_flash: bool = False
+) -> Plan:
+    wide, slim = _tiles(target, microkernel)
     task_rows = wide.columns * (1 if microkernel is MULTIPLY_ADD else _blocks_in_a_run(problem, wide.columns))
 
     def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
@@ -50,10 +69,9 @@ def plan_attention(node: Node, target: Target) -> Plan | None:
                 chunk = Chunk.of(block, task_rows, length)
                 # So few rows would not pay for packing. The choice must not depend on how the tasks are cut.
                 count = chunk.count if microkernel is MULTIPLY_ADD else length
-                is_few = sizes.at_most(count, decoding.max_rows(problem, lanes))
-                if problem.attention.has_slots:  # The two round differently, and a prompt may be cut anywhere.
-                    is_few *= sizes.at_most(problem.query_count, 1)
-                is_slim = sizes.at_most(count, slim.columns)
+                is_few = 0 if is_always_flash else sizes.at_most(count, decoding.max_rows(problem, wide.lanes))
+                always_packs = is_always_flash and microkernel is not MULTIPLY_ADD
+                is_slim = 0 if always_packs else sizes.at_most(count, slim.columns)
                 if microkernel is MULTIPLY_ADD and problem.splits == 1:
                     flash.prefetch_next_head(head, number, tasks)
                 for condition, attend in (

@@ -25,7 +25,9 @@ class CpuHead(Head):
                     result.set(greater(term, result.get()))
             return [fold_lanes(result.get(), greater) for result in results]
 
-        return self.span(maxima, KEY_ALIGNMENT, is_split=is_split)
+        # Under a window, a prompt's blocks of keys would otherwise start where its other rows make them.
+        is_fixed = self.attention.has_slots and self.problem.splits == 1
+        return self.span(maxima, BLOCK_KEYS if is_fixed else KEY_ALIGNMENT, is_split=is_split)
 
     def blocks_of(self, span: KeySpan) -> Iterator[Chunk]:
         for block in blocks(self.k, span.count, BLOCK_KEYS):
