@@ -7,6 +7,7 @@ registers, so the float totals stay in memory. Every row gets the same arithmeti
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
 from itertools import product
 
@@ -14,7 +15,7 @@ from tensorkiln.dtypes import FLOAT32, INT32, UINT8
 from tensorkiln.kernel import ADDRESS, Builder, Function, Pointer, Value, multiply_add
 from tensorkiln.library.cpu.gemm.blocks.packing import WORD, PackedBlock, Packing, prefetch_strip
 from tensorkiln.library.cpu.gemm.blocks.rows import Record
-from tensorkiln.library.cpu.gemm.microkernels import CodeDot, code_dot
+from tensorkiln.library.cpu.gemm.microkernels import CodeDot, RegisterTile, code_dot
 from tensorkiln.ops.quantized.formats import BlockFormat
 from tensorkiln.sizes import less
 from tensorkiln.targets import Target
@@ -47,33 +48,41 @@ def block_microkernel(target: Target, format: BlockFormat) -> Function:
     k = Builder(target, f"{format.name}_{dot.rows}x{packing.columns}")
     rows, blocks = k.size(k.parameter()), k.size(k.parameter())
     records, panel, totals = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in (INT32, UINT8, FLOAT32))
+    record = Record.of(packing)
+
+    def strips(height: int, *, prefetches: bool) -> Iterator[tuple[list[Pointer], list[PackedBlock]]]:
+        for number, strip in k.loops((blocks, packing.strips)):
+            block = (panel + number * packing.block_bytes).as_type(UINT8)
+            if prefetches:
+                prefetch_strip(packing, block, strip)
+            first = (records + (number * packing.strips + strip) * rows * record.words).as_type(INT32)
+            weights = [PackedBlock(packing, block, strip, n * k.width, k.width) for n in range(_VECTORS)]
+            yield [first + row * record.words for row in range(height)], weights
 
     for height in [*(each for each in _HEIGHTS if each < dot.rows), dot.rows]:
         with k.when(less(rows, height + 1)), k.confined():
             for start in range(0, height * packing.columns, k.width):
                 totals.store(start, k.constant(0, FLOAT32, k.width))
-            for number, strip in k.loops((blocks, packing.strips)):
-                block = (panel + number * packing.block_bytes).as_type(UINT8)
-                prefetch_strip(packing, block, strip)
-                weights = [PackedBlock(packing, block, strip, n * k.width, k.width) for n in range(_VECTORS)]
-                own = (records + (number * packing.strips + strip) * rows * Record.of(packing).words).as_type(INT32)
-                _multiply_strip(k, dot, packing, height, own, weights, totals)
+            for own, weights in strips(height, prefetches=True):
+                _multiply_strip(k, dot, packing, own, weights, totals)
+            if minimum := format.minimum:
+                # The minima are a small GEMM of their own. Beside the dot products it would run out of registers.
+                tile = RegisterTile(FLOAT32, k.width, height, _VECTORS)
+                tile.load(sums := tile.zeros(k), totals, packing.columns)
+                for own, weights in strips(height, prefetches=False):
+                    for group in range(record.groups):
+                        row_sums = [each.as_type(FLOAT32) + record.sums + group for each in own]
+                        tile.step(sums, lambda row: row_sums[row][0], lambda n: weights[n].factor(minimum, group))
+                tile.store(sums, totals, packing.columns)
             k.leave()
     return k.function
 
 
 def _multiply_strip(
-    k: Builder,
-    dot: CodeDot,
-    packing: Packing,
-    height: int,
-    records: Pointer,
-    weights: list[PackedBlock],
-    totals: Pointer,
+    k: Builder, dot: CodeDot, packing: Packing, rows: list[Pointer], weights: list[PackedBlock], totals: Pointer
 ) -> None:
-    record, format, steps = Record.of(packing), packing.format, packing.group // WORD
-    rows = [records + row * record.words for row in range(height)]
-    cells, run = list(product(range(height), range(_VECTORS))), min(dot.run or steps, steps)
+    record, steps, zeros = Record.of(packing), packing.group // WORD, k.constant(0, INT32, k.width)
+    cells, run = list(product(range(len(rows)), range(_VECTORS))), min(dot.run or steps, steps)
 
     def take_steps(sums: dict[tuple[int, int], Value], first: int) -> None:
         for step in range(first, first + run):
@@ -84,7 +93,7 @@ def _multiply_strip(
                     sums[row, vector] = dot.add(word, codes[vector], sums[row, vector])
 
     for group in range(record.groups):
-        zeros = k.constant(0, INT32, k.width)
+        scales = [each.factor(packing.format.scale, group) for each in weights]
         starts = [each.load(record.starts + group, 1).splat(k.width) if packing.zero else zeros for each in rows]
         sums = {(row, vector): starts[row] for row, vector in cells}
         for first in range(group * steps, (group + 1) * steps, run):
@@ -93,13 +102,8 @@ def _multiply_strip(
                 sums = {cell: dot.widen(narrow[cell]) + sums[cell] for cell in cells}
             else:
                 take_steps(sums, first)
-
-        scales = [each.factor(format.scale, group) for each in weights]
-        minima = [each.factor(format.minimum, group) for each in weights if format.minimum]
         for row, words in enumerate(rows):
-            floats = words.as_type(FLOAT32)
-            scale, row_sum = floats.load(record.scale, 1), floats.load(record.sums + group, 1) if minima else 0
+            scale = words.as_type(FLOAT32).load(record.scale, 1)
             for vector in range(_VECTORS):
-                at = row * packing.columns + vector * k.width
-                total = multiply_add(sums[row, vector].to(FLOAT32) * scales[vector], scale, totals.load(at, k.width))
-                totals.store(at, multiply_add(minima[vector], row_sum, total) if minima else total)
+                at, scaled = row * packing.columns + vector * k.width, sums[row, vector].to(FLOAT32) * scales[vector]
+                totals.store(at, multiply_add(scaled, scale, totals.load(at, k.width)))
