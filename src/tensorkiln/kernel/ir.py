@@ -132,6 +132,8 @@ class Function:
     parameters: list[Value]
     body: Block
     result: Type | None = None
+    #: For a hot loop that spills vectors. Else one may straddle two pages, by the luck of where the stack starts.
+    aligns_stack: bool = False
 
 
 @dataclass(eq=False)

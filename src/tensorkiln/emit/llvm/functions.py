@@ -29,7 +29,8 @@ class FunctionWriter(InstructionWriter):
         """All of the definition that follows the function's name."""
         function = self._function
         self.names.update({parameter: self.fresh() for parameter in function.parameters})
-        self.lines.append(f"({', '.join(map(self.typed, function.parameters))}) #0 {{\nentry:")
+        attributes = '#0 "stackrealign"' if function.aligns_stack else "#0"
+        self.lines.append(f"({', '.join(map(self.typed, function.parameters))}) {attributes} {{\nentry:")
         try:
             self._block(function.body)
         except CompilerError as error:

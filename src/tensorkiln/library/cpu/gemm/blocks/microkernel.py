@@ -48,7 +48,7 @@ def block_microkernel(target: Target, format: BlockFormat) -> Function:
     k = Builder(target, f"{format.name}_{dot.rows}x{packing.columns}")
     rows, blocks = k.size(k.parameter()), k.size(k.parameter())
     records, panel, totals = (k.pointer(k.parameter(ADDRESS), dtype) for dtype in (INT32, UINT8, FLOAT32))
-    record = Record.of(packing)
+    record, k.function.aligns_stack = Record.of(packing), True
 
     def strips(height: int, *, prefetches: bool) -> Iterator[tuple[list[Pointer], list[PackedBlock]]]:
         for number, strip in k.loops((blocks, packing.strips)):
