@@ -129,7 +129,7 @@ def test_weights_in_blocks_stay_quantized():
 
     model = kiln.compile(dense_layer(blocks).file())
     np.testing.assert_allclose(model(x), x @ (weights.astype(float) * scales.repeat(32, 1)).T, atol=1e-4)
-    assert "blockquantizedmatmul" in operators_in(model, x)
+    assert "blockmatmul" in operators_in(model, x)
 
 
 @pytest.mark.parametrize("block", [1, 4])
