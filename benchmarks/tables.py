@@ -260,6 +260,15 @@ def language_quality(figures: Figures) -> list[Row]:
     return [row | {"The .kiln file": size(ours["bytes"]), "The GGUF file": size(peer["bytes"])}]
 
 
+def gpu_language(figures: Figures) -> list[Row]:
+    ours = figures[OURS]
+    titles = {"decoding": "Decoding after 512", "late_decoding": "After 4,096", "together": "Eight together"}
+    titles |= {"prompt": "A prompt of 512", "long_prompt": "Of 4,096"}
+    row = {title: f"{ours[key]:,.0f}" for key, title in titles.items()}
+    row |= {"Weights read": f"{ours['bandwidth'] / 1e12:.2f} TB/s", "Error": error(ours["error"])}
+    return [row | {"Empty cache": duration(ours["cold_seconds"]), "Warm cache": duration(ours["warm_seconds"])}]
+
+
 def serving(figures: Figures) -> list[Row]:
     ours, peer = figures[OURS], figures[REFERENCE]
     rates = [each["requests_per_second"] for each in (ours, peer)]
@@ -279,7 +288,7 @@ def operators(figures: Figures) -> list[Row]:
 TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
-    **{table.__name__: table for table in (language_speed, language_start, language_quality)},
+    **{table.__name__: table for table in (language_speed, language_start, language_quality, gpu_language)},
     "attention": attention,
     "classical": classical,
     "serving": serving,

@@ -58,6 +58,14 @@ def test_attends_on_a_device(compiled):
     check(USUAL, compiled("opencl"))
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "layer", [Layer(2, 2, 24, 300, 2, INT16), Layer(18, 2, 256, window=40, arithmetic=INT16)], ids=["one", "nine"]
+)
+def test_other_heads_on_a_device(layer):
+    check(layer, layer.compile(target_of("opencl")))
+
+
 def test_the_reference_and_the_decomposition_agree():
     layer = LAYERS["a window and a cap"]
     feeds, caches = layer.feeds([2, 0], [3, 1], 2), layer.caches(3, 8, {2: 3, 0: 1})

@@ -66,6 +66,11 @@ def upcast(bits: Value, dtype: DType) -> Value:
     return _upcast_float(code, _FORMATS[dtype], 1 << (dtype.bits - 1))
 
 
+def from_bits(bits: Value, dtype: DType) -> Value:
+    """Like `upcast`, for any type."""
+    return upcast(bits, dtype) if dtype.is_storage else bits.bitcast(dtype)
+
+
 def downcast(value: Value, dtype: DType) -> Value:
     """From `dtype.computed` to `dtype.raw`, rounding to the nearest and wrapping integers, as NumPy does."""
     if dtype.is_integer:

@@ -4,6 +4,7 @@ import numpy as np
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT16, FLOAT32, INT64
+from tensorkiln.ops.nn.kv_cache import cached_attention
 from tensorkiln.ops.quantized.blocks import block_matmul, block_rows
 from tensorkiln.ops.quantized.formats import FORMATS, integer_format
 from tests.library.cpu.test_blocks import CASES, exact_rows, weight
@@ -59,6 +60,19 @@ def check_layer(gpu, *shapes):
     scheduled = Scheduled(layer, ("batch", "length", 256), (20,), gpu=gpu)
     for shape in shapes:
         check_rows(scheduled, random(*shape, 256) * 1e6, random(20), tolerance=4e-2)
+    return scheduled
+
+
+def check_cache(gpu, layer, *calls):
+    """Attention on a cache that is not donated, and that holds NaN past each sequence's end."""
+    types = [(x.type.dtype, x.labels) for x in layer.network().inputs]
+    scheduled = Scheduled(lambda *x: cached_attention(*x, scale=layer.depth**-0.5)[0], *types, gpu=gpu)
+    for starts, length in calls:
+        slots = list(range(len(starts)))
+        feeds, caches = layer.feeds(slots, starts, length), layer.caches(2, 170, dict(enumerate(starts)))
+        queries, keys, values, *places = feeds.values()
+        (got,) = scheduled.run([queries, keys, values, *caches.values(), *places])
+        np.testing.assert_allclose(got, layer.expected(feeds, caches), atol=3e-3 if length > 1 else 1e-5)
     return scheduled
 
 

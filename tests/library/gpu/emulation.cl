@@ -67,6 +67,12 @@ uint pack_float16(float2 pair) {
     return packed;
 }
 
+uint2 dequantize_float16(uint bytes, uint shift, uint scale, uint minimum) {
+    float4 codes = convert_float4(as_uchar4(bytes)) + 1024 + FLOAT16(shift, 0);
+    float4 weights = codes * FLOAT16(scale, 0) + FLOAT16(minimum, 0);
+    return (uint2)(pack_float16(weights.lo), pack_float16(weights.hi));
+}
+
 uint pack_bfloat16(float2 pair) {
     uint2 bits = as_uint2(pair), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return rounded.s0 | rounded.s1 << 16;

@@ -115,6 +115,17 @@ uint $name(float2 pair) {
     __asm__("cvt.rn.${type}x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(pair.s1), "f"(pair.s0));
     return packed;
 }""")
+# Four bytes become two pairs of `(1024 + byte + shift) * scale + minimum`. The other operands are pairs in fp16.
+_DEQUANTIZE = """\
+uint2 dequantize_float16(uint bytes, uint shift, uint scale, uint minimum) {
+    uint low, high;
+    __asm__("prmt.b32 %0, %1, 0x64, 0x4140;" : "=r"(low) : "r"(bytes));
+    __asm__("prmt.b32 %0, %1, 0x64, 0x4342;" : "=r"(high) : "r"(bytes));
+    __asm__("add.rn.f16x2 %0, %0, %2; add.rn.f16x2 %1, %1, %2;" : "+r"(low), "+r"(high) : "r"(shift));
+    __asm__("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(low) : "r"(scale), "r"(minimum));
+    __asm__("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(high) : "r"(scale), "r"(minimum));
+    return (uint2)(low, high);
+}"""
 _SHUFFLE_XOR = """\
 float shuffle_xor(float x, int distance) {
     __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(x) : "r"(distance));
@@ -208,6 +219,7 @@ INTRINSICS = {
     **_mma("int8", 32, "s32.u8.s8.s32"),
     **_pack("float16", "f16"),
     **_pack("bfloat16", "bf16"),
+    "dequantize_float16": Intrinsic("dequantize_float16({}, {}, {}, {})", _DEQUANTIZE, matrix_unit="mma"),
     "shuffle_xor": Intrinsic("shuffle_xor({}, {})", _SHUFFLE_XOR, matrix_unit="mma"),
     "fast_exp2": Intrinsic("fast_exp2({})", _FAST_EXP2, matrix_unit="mma"),
     "load_matrices": _load_matrices("load_matrices", ""),

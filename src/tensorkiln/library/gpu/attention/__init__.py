@@ -34,6 +34,8 @@ from tensorkiln.targets import Gpu, Target
 #: Keys are split until each core has as many work-groups as it can hold, each of about so many rows.
 _GROUP_ROWS = 64
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 128, 64
+#: How many work-groups a core gets on a cache of slots.
+_DECODING_GROUPS, _PROMPT_GROUPS = 4, 3
 
 
 def plan_attention(node: Node, target: Target) -> Plan | None:
@@ -68,26 +70,29 @@ def _build(problem: Problem, k: KernelBuilder, epilogue: Epilogue, *sources: Acc
 def _plan_on_cache(node: Node, problem: Problem, gpu: Gpu) -> Plan:
     """One version decodes, and computes its queries as it loads them. Another takes prompts, on the matrix unit."""
     queries, keys = node.inputs[0], as_stored(node.inputs[1])
-    most = sizes.clamp(sizes.ceil_divide(problem.key_count, _MIN_SPLIT_KEYS), 1, _MAX_SPLITS)
 
-    def plan(own: Problem, groups: int, build: Callable[..., None]) -> Plan:
+    def plan(own: Problem, groups: int, min_keys: int, build: Callable[..., None]) -> Plan:
         tasks = sizes.product(own.heads) * sizes.ceil_divide(own.row_count, _GROUP_ROWS)
+        most = sizes.clamp(sizes.ceil_divide(own.key_count, min_keys), 1, _MAX_SPLITS)
         splits = sizes.clamp(groups * cores_of(gpu) // sizes.maximum(tasks, 1), 1, most)
-        own = replace(own, splits=splits, min_split_keys=_MIN_SPLIT_KEYS)
+        own = replace(own, splits=splits, min_split_keys=min_keys)
         return own.plan("attention", node, Read, partial(Read, is_once=True), partial(build, own), combine_splits)
 
     def for_prompts(condition: Size) -> Plan:
         dtype = keys.dtype if gpu.matrix_unit else FLOAT32
         copy = TensorType(dtype, (queries.shape[0] * condition, *queries.shape[1:]))
-        return replace(plan(problem, 3, _build), prologue=Prologue("copy", 1, [copy], _copy_queries))
+        return replace(
+            plan(problem, _PROMPT_GROUPS, _MIN_SPLIT_KEYS, _build), prologue=Prologue("copy", 1, [copy], _copy_queries)
+        )
 
     one = replace(problem, query_count=1)
-    if not decoding.tile_rows(gpu, one):
+    if not (rows := decoding.tile_rows(gpu, one)):
         return for_prompts(1)
-    return versioned(sizes.differs(problem.query_count, 1), [(0, lambda _: plan(one, 4, _decode)), (None, for_prompts)])
+    for_one = plan(one, _DECODING_GROUPS, decoding.block_keys(one, rows), _build_decoding)
+    return versioned(sizes.differs(problem.query_count, 1), [(0, lambda _: for_one), (None, for_prompts)])
 
 
-def _decode(problem: Problem, k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
+def _build_decoding(problem: Problem, k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
     decoding.build(k, epilogue, problem, decoding.tile_rows(gpu_of(k.target), problem), sources)
 
 

@@ -46,6 +46,12 @@ class GpuHead(Head):
         super().__init__(k, problem, head, split, epilogue(problem.order), sources)
         self.item, self.height, self.first_row = k.items(GROUP_ITEMS), height, block * height
 
+    @property
+    def has_one_range(self) -> bool:
+        """Whether all its rows attend to the same keys."""
+        group = range(len(self.problem.heads), len(self.batch))
+        return self.problem.query_count == 1 and not any(x.depends_on(axis) for x in self._by_query for axis in group)
+
     def is_along_depth(self, x: Accessor) -> bool:
         return innermost(x.order, x.shape) != len(self.batch)
 

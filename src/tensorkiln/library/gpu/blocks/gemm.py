@@ -6,13 +6,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tensorkiln.dtypes import FLOAT32, INT32, DType
+from tensorkiln.dtypes import FLOAT16, FLOAT32, INT32, UINT32, DType
 from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value
 from tensorkiln.library.gpu.blocks.layout import UNIT
 from tensorkiln.library.gpu.blocks.units import Registers, Segment, in_own_segment, select
 from tensorkiln.library.gpu.gemm.mma import Mma, Panel, concatenate
 from tensorkiln.library.gpu.gemm.staging import Matrix
+from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma
+from tensorkiln.library.gpu.partition import can_prefetch, gpu_of
 from tensorkiln.sizes import Index, Size, less, minimum, substitute
+
+#: By so many units do prefetches run ahead. The loads run ahead by one K block, which hides only a cache's latency.
+_AHEAD = 8
+_PAIRS = True
 
 
 def right_matrix(segments: Sequence[Segment], dtype: DType) -> Matrix:
@@ -57,7 +63,7 @@ class _Dequantizer:
         stop: Size,
     ) -> None:
         self._k, self._segments, self._tile, self._panel = k, segments, mma.tile, panel
-        self._first, self._outputs = first_line, matrix.lines[0]
+        self._mma, self._first, self._outputs = mma, first_line, matrix.lines[0]
         self._length, self._lanes = min(mma.tile.depth, UNIT), MAX_ACCESS_BYTES // mma.operand.itemsize
         count = panel.lines * mma.tile.depth // self._length
         self._pieces = [
@@ -76,6 +82,8 @@ class _Dequantizer:
             with k.when(piece.is_own):
                 for segment, row in in_own_segment(k, self._segments, self._output(piece)):
                     registers.load(segment, row, minimum(step // UNIT, units - 1))
+                    if can_prefetch(gpu_of(k.target)) and _AHEAD:
+                        segment.prefetch(row, step // UNIT + _AHEAD)
         return loaded
 
     def store(self, loaded: list[tuple[Size, Registers]], memory: Pointer) -> None:
@@ -83,13 +91,25 @@ class _Dequantizer:
         for piece, (step, registers) in zip(self._pieces, loaded, strict=True):
             with k.when(piece.is_own):
                 for segment, _ in in_own_segment(k, self._segments, self._output(piece)):
-                    quads = segment.weights(registers.words(segment))
-                    part = k.value(step % UNIT // self._length, INT32)
+                    words, place = registers.words(segment), partial(self._panel.offset, piece.line)
+                    if self._takes_pairs(segment):
+                        pairs = [pair for group in segment.groups(words) for pair in group.fp16_pairs()]
+                        for first in range(0, len(pairs), 2):
+                            (memory + place(piece.step + 4 * first)).as_type(UINT32).store(
+                                0, concatenate(pairs[first : first + 2])
+                            )
+                        continue
+                    quads, part = segment.weights(words), k.value(step % UNIT // self._length, INT32)
                     own = [select(part, quads[number::count]) for number in range(count)]
                     for first in range(0, count, run):
                         with k.vector(self._lanes) as lane:
-                            place = self._panel.offset(piece.line, piece.step + 4 * first + lane)
-                            memory[place] = concatenate(own[first : first + run])
+                            memory[place(piece.step + 4 * first + lane)] = concatenate(own[first : first + run])
+
+    def _takes_pairs(self, segment: Segment) -> bool:
+        """Whether it can be dequantised in fp16, two weights at a time."""
+        format = segment.layout.format
+        is_native = isinstance(self._mma, NvidiaMma) and self._mma.operand is FLOAT16 and self._length == UNIT
+        return _PAIRS and is_native and bool(format.codes) and format.scale.dtype is FLOAT16
 
     def _output(self, piece: _Piece) -> Size:
         output = self._first + piece.line

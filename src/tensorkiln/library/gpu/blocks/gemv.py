@@ -25,7 +25,9 @@ from tensorkiln.sizes import Size, ceil_divide, less, minimum, within
 from tensorkiln.targets import Gpu
 
 MAX_ROWS = 8
-_MAX_WIDTH = 64
+_MAX_WIDTH, _USUAL_ITEMS = 64, 256
+#: The most registers that a work-item has weights on their way to.
+_MAX_WORDS = 64
 _Unpacked = TypeVar("_Unpacked")
 
 
@@ -52,14 +54,24 @@ class Tile(NamedTuple):
 
 
 def choose_tile(gpu: Gpu, rows: int, outputs: int, units: int, words: int) -> Tile:
-    """The widest that leaves every core a work-group, with so many slices that their loads hide the latency."""
-    rows = min(power_of_two(rows), MAX_ROWS)
-    each = 1 if rows == 1 else 2
-    items = min(512 if rows == 1 and has_many_registers(gpu) else 256, gpu.max_items)
-    width = max(power_of_two(outputs * 10 // (9 * cores_of(gpu)) + 1) // 2, PANEL * each)
-    across = min(min(width, _MAX_WIDTH) // each, items)
-    slices = min(items // across, power_of_two(-(-units // 2)))
-    return Tile(rows, each, across, slices, max(min(4 // each, 40 // (each * words), -(-units // slices)), 1))
+    """`words` are the registers of a unit. There are slices enough to fill the device, and no more."""
+    rows, is_roomy = min(power_of_two(rows), MAX_ROWS), has_many_registers(gpu)
+    # Each load of activations serves all of a work-item's outputs.
+    each = 1 if rows == 1 else 4 if is_roomy and words <= _MAX_WORDS // 4 else 2
+    groups, wanted_items = (2, 8 * gpu.lanes) if rows == 1 else (1, 2 * gpu.lanes)
+    # A tenth of the cores may stay idle, since the others can take all the bandwidth.
+    width = _power_within(outputs * 10 // (9 * groups * cores_of(gpu)))
+    most_items = min(2 * _USUAL_ITEMS if rows == 1 and is_roomy else _USUAL_ITEMS, gpu.max_items)
+    across = min(max(min(width, _MAX_WIDTH) // each, PANEL), most_items)
+    slices = max(_power_within(wanted_items * each // outputs), _USUAL_ITEMS // across)
+    fitting = _power_within(gpu.local_bytes // Tile(rows, each, across, 1, 1).local_bytes)
+    slices = min(slices, most_items // across, power_of_two(-(-units // 2)), fitting)
+    room = _MAX_WORDS if is_roomy and rows == 1 and across * slices <= _USUAL_ITEMS else _MAX_WORDS // 2
+    return Tile(rows, each, across, slices, min(_power_within(room // (each * words)), -(-units // slices)))
+
+
+def _power_within(count: int) -> int:
+    return 1 << max(count.bit_length() - 1, 0)
 
 
 class Gemv:

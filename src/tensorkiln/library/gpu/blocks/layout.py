@@ -10,8 +10,9 @@ in word `q % bits`, a code in each byte, from bit `q // bits * bits` on. Plain f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ UNIT, QUADS, PANEL = 32, 8, 8
 #: Times a byte, it gives a word of four such.
 EACH_BYTE = 0x0101_0101
 #: So many weights are packed at a time, which keeps NumPy's temporaries in the cache.
-_CHUNK = 1 << 20
+_CHUNK = 1 << 21
 
 
 class Section(NamedTuple):
@@ -161,9 +162,9 @@ class Layout:
         return numbers.astype(f"<u{section.nbytes}", order="C")
 
     def _pack_floats(self, data: Array) -> Array:
-        last = self.columns // self.format.elements - 1
-        blocks = np.minimum(np.arange(self.sections[-1].entries * self.blocks), last)
-        return _runs(data, (blocks[:, None] * self.format.size + self.floats).ravel(), self.format.scale.dtype.itemsize)
+        blocks = data.reshape(-1, self.format.size)
+        floats = _runs(blocks, np.array(self.floats), self.format.scale.dtype.itemsize).reshape(len(data), -1)
+        return np.pad(floats, ((0, 0), (0, -floats.shape[1] % self.sections[-1].nbytes)))
 
 
 class _PlanePacker:
@@ -171,6 +172,10 @@ class _PlanePacker:
 
     def __init__(self, layout: Layout, plane: Plane) -> None:
         format, self.bits = layout.format, plane.bits
+        # Where a row repeats a pattern, one period of that stands for a row.
+        period = math.lcm(format.elements, UNIT)
+        layout = replace(layout, columns=period) if layout.columns % period == 0 else layout
+        self._row_bytes = format.row_bytes(layout.columns)
         blocks, numbers = np.divmod(np.minimum(np.arange(layout.units * UNIT), layout.columns - 1), format.elements)
         offsets = blocks * 8 * format.size + np.array(plane.offsets)[numbers]
         #: For each place in a byte: where the code for each byte of a row's units comes from.
@@ -182,19 +187,19 @@ class _PlanePacker:
 
     def pack(self, data: Array) -> Array:
         """From `[rows, bytes]` to `[rows, units, bytes]`."""
-        shape = len(data), *self._offsets.shape[1:]
+        shape, data = (len(data), -1, 4 * self.bits), data.reshape(-1, self._row_bytes)
         if self._is_in_place:
             return _runs(data, self._offsets[0].ravel()[:: self._run] // 8, self._run).reshape(shape)
         word = np.dtype("<u4" if self._run > 1 else "u1")
-        mask, packed = ((1 << self.bits) - 1) * (EACH_BYTE if self._run > 1 else 1), np.zeros(shape, np.uint8)
-        words = packed.reshape(len(data), -1).view(word)
+        mask = ((1 << self.bits) - 1) * (EACH_BYTE if self._run > 1 else 1)
+        words = np.zeros((len(data), self._offsets[0].size // word.itemsize), word)
         for place, offsets in enumerate(self._offsets):
             codes = _runs(data, offsets.ravel()[:: self._run] // 8, self._run).view(word)
             codes >>= (offsets.ravel()[:: word.itemsize] % 8).astype(word)
             codes &= mask
             codes <<= place * self.bits
             words |= codes
-        return packed
+        return words.view(np.uint8).reshape(shape)
 
 
 def _in_accesses(units: Array) -> list[Array]:
@@ -203,9 +208,10 @@ def _in_accesses(units: Array) -> list[Array]:
 
 def _runs(data: Array, starts: Array, length: int) -> Array:
     """Of each row, so many bytes from each start on, end to end."""
-    shape = len(data), data.shape[1] - length + 1
-    windows = np.ndarray(shape, f"V{length}", data, strides=(data.shape[1], 1))
-    return np.ascontiguousarray(windows[:, starts]).view(np.uint8)
+    runs = np.empty((len(data), len(starts)), f"V{length}")
+    for number, start in enumerate(starts):
+        runs[:, number] = data[:, start : start + length].view(runs.dtype)[:, 0]
+    return runs.view(np.uint8)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tensorkiln import ops
-from tensorkiln.dtypes import FLOAT32, INT32, UINT8, UINT16, UINT32, DType
+from tensorkiln.dtypes import FLOAT32, INT32, UINT8, UINT16, UINT32
 from tensorkiln.kernel import (
     MAX_ACCESS_BYTES,
     KernelBuilder,
@@ -25,8 +25,8 @@ from tensorkiln.library.gpu.blocks.layout import EACH_BYTE, QUADS, UNIT, Layout
 from tensorkiln.library.gpu.gemm.mma import concatenate
 from tensorkiln.sizes import Size, less, within
 
-#: Beside this float, the last bit is worth 1.
-_WHOLE, _WHOLE_BITS = 1 << 23, 0x4B00_0000
+#: Beside these, the last bit of a float is worth 1.
+_WHOLE, _WHOLE_BITS, _WHOLE_FP16 = 1 << 23, 0x4B00_0000, 1 << 10
 #: What makes a table's entries unsigned.
 _TABLE_ZERO = 128
 
@@ -43,6 +43,13 @@ class Group(NamedTuple):
         """The code becomes a float by its bits alone, since a GPU converts integers at a fraction of its rate."""
         centered = (code.to(UINT32) | _WHOLE_BITS).bitcast(FLOAT32) - (_WHOLE + self.zero)
         return centered * self.scale if self.minimum is None else multiply_add(centered, self.scale, self.minimum)
+
+    def fp16_pairs(self) -> list[Value]:
+        """For each quad, two words of two weights. The factors are rounded to fp16 first."""
+        k = self.scale.builder
+        factors = (-(_WHOLE_FP16 + self.zero), self.scale, 0 if self.minimum is None else self.minimum)
+        pairs = [k.call("pack_float16", k.value(x, FLOAT32).splat(2), result=Type(UINT32)) for x in factors]
+        return [k.call("dequantize_float16", quad, *pairs, result=Type(UINT32, 2)) for quad in self.quads]
 
 
 class Segment(NamedTuple):
@@ -61,6 +68,10 @@ class Segment(NamedTuple):
             words += [loaded.lane(lane).to(UINT32) for lane in range(loaded.lanes)]
         return words
 
+    def prefetch(self, row: Size, unit: Size) -> None:
+        for section in self.layout.sections:
+            self.memory.prefetch(section.offset(row, unit), level=2)
+
     def groups(self, words: Sequence[Value]) -> list[Group]:
         layout, given = self.layout, iter(words)
         planes = [[next(given) for _ in range(plane.bits)] for plane in layout.codes.planes]
@@ -77,7 +88,7 @@ class Segment(NamedTuple):
         if (format := self.layout.format).codes:
             return [group.weight(quad.bitcast(UINT8)) for group in self.groups(words) for quad in group.quads]
         fours = (concatenate(list(words[number * format.size :][: format.size])) for number in range(QUADS))
-        return [_as_float(four.bitcast(format.scale.dtype.raw), format.scale.dtype) for four in fours]
+        return [conversions.from_bits(four.bitcast(format.scale.dtype.raw), format.scale.dtype) for four in fours]
 
     def weight(self, row: Size, column: Size) -> Value:
         """One weight, at a cost that only rare reads can afford."""
@@ -113,7 +124,7 @@ class Segment(NamedTuple):
         for factor in layout.factors:
             dtype, number = factor.dtype, group % layout.blocks * len(layout.floats) + layout.floats.index(factor.start)
             word, bit = divmod(number * dtype.bits, 32)
-            value = _as_float((floats[word] >> bit).to(dtype.raw), dtype)
+            value = conversions.from_bits((floats[word] >> bit).to(dtype.raw), dtype)
             value = value if factor.times == 1 else value * factor.times
             if (field := factor.multipliers) and multipliers is not None:
                 unsigned = multipliers >> shift & (1 << field.bits) - 1
@@ -121,10 +132,6 @@ class Segment(NamedTuple):
                 shift += field.bits
             factors.append(value)
         return factors[0], factors[1] if factors[1:] else None
-
-
-def _as_float(bits: Value, dtype: DType) -> Value:
-    return conversions.upcast(bits, dtype) if dtype.is_storage else bits.bitcast(dtype)
 
 
 def select(number: Value, values: Sequence[Value]) -> Value:
