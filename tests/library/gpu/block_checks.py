@@ -63,6 +63,16 @@ def check_layer(gpu, *shapes):
     return scheduled
 
 
+def check_gate(gpu, rows):
+    """With rows that fp16 could not hold as they are."""
+
+    def glu(x):
+        gate, up = (block_matmul(x, weight(FORMATS["q4_0"], 16, 32, seed)) for seed in range(2))
+        return ops.multiply(ops.elementwise("negate", gate), up)
+
+    check_rows(Scheduled(glu, (rows, 32), gpu=gpu), random(rows, 32) * 1e9, tolerance=3e-3)
+
+
 def check_cache(gpu, layer, *calls):
     """Attention on a cache that is not donated, and that holds NaN past each sequence's end."""
     types = [(x.type.dtype, x.labels) for x in layer.network().inputs]

@@ -6,14 +6,25 @@ from functools import partial
 import numpy as np
 import pytest
 
+from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT16, FLOAT32, INT64
 from tensorkiln.library.gpu.blocks.layout import Layout
+from tensorkiln.ops.nn.kv_cache import cached_attention
 from tensorkiln.ops.quantized.blocks import block_matmul, block_rows
 from tensorkiln.ops.quantized.formats import FORMATS, integer_format
 from tests.library.cpu.test_blocks import CASES, exact_rows, weight
-from tests.library.gpu.block_checks import check_exact, check_format, check_layer, check_rows, launched
+from tests.library.gpu.block_checks import (
+    check_cache,
+    check_exact,
+    check_format,
+    check_gate,
+    check_layer,
+    check_rows,
+    launched,
+)
 from tests.library.gpu.direct import Scheduled
 from tests.library.gpu.kernel_cases import FAST_TF32, MANY_CORES, ONE_CORE, SMALL, UNITS
+from tests.library.kv_cache_cases import Layer
 
 #: Between them, these have every kind of plane and of factor.
 QUICK = ("q4_0", "q5_k", "q6_k", "iq4_xs", "int2 by 16", "int8 by 32 with zeros")
@@ -61,6 +72,21 @@ def test_a_nan_or_an_infinity_shows_in_its_own_row():
     np.testing.assert_allclose(got[2:], wanted[2:], rtol=1e-3)
 
 
+def test_attention_on_a_cache_computes_its_queries_as_it_decodes():
+    layer = Layer(4, 1, 16)
+    types = [(x.type.dtype, x.labels) for x in layer.network().inputs]
+
+    def attend(queries, *others):
+        return cached_attention(ops.exp(queries), *others, scale=0.5)[0]
+
+    scheduled = Scheduled(attend, *types, gpu=UNITS["mma"])
+    for length, kinds in ((1, ["attention"]), (2, ["copy", "attention"])):
+        chosen = launched(scheduled, batch=1, length=length, slots=1, capacity=9)
+        assert chosen[-len(kinds) - 2 :] == ["scatter", *kinds, "split-K combine"]
+        assert "elementwise" not in chosen
+    assert scheduled.sources[-2].matrix_unit
+
+
 def test_float_activations():
     check_exact(ONE_CORE, 1, 3, 20)
 
@@ -90,6 +116,8 @@ def test_one_scale_for_a_row_of_any_length():
 
 def test_on_real_tensor_cores(tensor_cores):
     check_layer(tensor_cores, (1, 1), (5, 1), (1, 17), (2, 150))
+    check_gate(tensor_cores, 200)
+    check_cache(tensor_cores, Layer(6, 2, 64), ([160, 2], 1), ([40, 0], 130))
     check_exact(FAST_TF32, 70)
     check_exact(tensor_cores, 70, dtype=FLOAT16)
     for name in CASES:
@@ -101,9 +129,12 @@ def test_on_real_tensor_cores(tensor_cores):
 def test_the_kernels_are_clean(oclgrind):
     statements = """
 from tests.library.gpu.block_checks import *
-check_layer(UNITS["mma"], (1, 1), (3, 1), (1, 17))
-check_exact(FAST_TF32, 1, 9)
-for unit in ("dpas8", "wmma11"):
-    check_format("iq4_nl", UNITS[unit], rows=17)
+from tests.library.kv_cache_cases import Layer
+check_layer(UNITS["mma"], (1, 1), (3, 1))
+check_exact(FAST_TF32, 1, 9, depth=32)
+check_cache(UNITS["mma"], Layer(3, 1, 16), ([160, 2], 1), ([40], 3))
+for name, unit in (("iq4_nl", "mma"), ("q5_1", "dpas8"), ("q8_0", "wmma11")):
+    check_format(name, UNITS[unit], rows=17)
+check_gate(UNITS["mma"], 17)
 """
     assert oclgrind(statements) is None

@@ -13,10 +13,13 @@ from tensorkiln import ops
 from tensorkiln.dtypes import BFLOAT16, FLOAT16, INT8, UINT8
 from tensorkiln.emit import ocloc
 from tensorkiln.emit.opencl.intrinsics import INTRINSICS
+from tensorkiln.ops.quantized.blocks import block_matmul
+from tensorkiln.ops.quantized.formats import FORMATS
 from tensorkiln.ops.quantized.matmul import IntegerMatMul
 from tensorkiln.runtime.opencl import discovery
 from tensorkiln.runtime.opencl.code import PARAGRAPH
 from tensorkiln.targets.gpus import intel_target
+from tests.library.cpu.test_blocks import weight
 from tests.library.gpu.direct import Scheduled
 from tests.library.gpu.kernel_cases import ONE_CORE, attend, conv, integer_conv, weights
 
@@ -109,3 +112,24 @@ def test_which_of_amds_gpus_have_wmma(name, unit):
 
 def test_each_definition_is_one_paragraph_as_a_bundle_needs():
     assert not [name for name, each in INTRINSICS.items() if PARAGRAPH.decode() in each.definition]
+
+
+def gemv_text(name, gpu):
+    return Scheduled(lambda x: block_matmul(x, weight(FORMATS[name], 4096, 4096)), (1, 4096), gpu=gpu).sources[0].text
+
+
+@pytest.mark.extended
+@needs_clang
+def test_a_gemv_by_block_weights_on_amd():
+    assert {"v_dot4_i32_iu8", "v_perm_b32"} <= set(amd_assembly(gemv_text("iq4_xs", RADEON), "gfx1100").split())
+
+
+@pytest.mark.extended
+@needs_ocloc
+def test_a_gemv_by_block_weights_on_intel(monkeypatch, tmp_path):
+    monkeypatch.setenv("IGC_ShaderDumpEnable", "1")
+    monkeypatch.setenv("IGC_DumpToCustomDir", str(tmp_path))
+    ocloc.compile_all({"gemv": gemv_text("q6_k", intel_target("opencl:dg2").gpu)}, "dg2")
+    (assembly,) = (path.read_text() for path in tmp_path.glob("*.asm"))
+    assert "dp4a" in assembly
+    assert "spill size" not in assembly

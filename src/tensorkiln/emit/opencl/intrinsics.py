@@ -59,6 +59,7 @@ int dot_bytes(int a, int b, int sum) {{
 #endif"""
 
 # Each byte of the codes, which is below 16, picks a byte of the table. `prmt` wants a nibble for each, below 8.
+# With no such instruction, each bit of the codes halves the candidates, for the four bytes at once.
 _LOOK_UP_BYTES = """\
 uint look_up_bytes(uint4 table, uint codes) {
 #if defined(__NV_CL_C_VERSION)
@@ -73,9 +74,12 @@ uint look_up_bytes(uint4 table, uint codes) {
     uint high = __builtin_amdgcn_perm(table.s3, table.s2, codes & 0x07070707);
     return __builtin_amdgcn_perm(high, low, 0x03020100 | (codes >> 1 & 0x04040404));
 #else
-    uint4 each = convert_uint4(as_uchar4(codes));
-    uint4 words = each < 8 ? (each < 4 ? table.s0000 : table.s1111) : (each < 12 ? table.s2222 : table.s3333);
-    return as_uint(convert_uchar4(words >> each * 8));
+    uint16 entries = convert_uint16(as_uchar16(table)) * 0x01010101;
+    uint4 masks = ((uint4)codes >> (uint4)(0, 1, 2, 3) & 0x01010101) * 255;
+    uint8 eight = entries.lo ^ (masks.s3 & (entries.lo ^ entries.hi));
+    uint4 four = eight.lo ^ (masks.s2 & (eight.lo ^ eight.hi));
+    uint2 two = four.lo ^ (masks.s1 & (four.lo ^ four.hi));
+    return two.lo ^ (masks.s0 & (two.lo ^ two.hi));
 #endif
 }"""
 
