@@ -25,6 +25,7 @@ from tests.library.gpu.block_checks import (
 from tests.library.gpu.direct import Scheduled
 from tests.library.gpu.kernel_cases import FAST_TF32, MANY_CORES, ONE_CORE, SMALL, UNITS
 from tests.library.kv_cache_cases import Layer
+from tests.library.networks import random
 
 #: Between them, these have every kind of plane and of factor.
 QUICK = ("q4_0", "q5_k", "q6_k", "iq4_xs", "int2 by 16", "int8 by 32 with zeros")
@@ -41,10 +42,12 @@ def test_weights_stay_at_about_their_size(name):
 
 
 def test_for_one_row_a_product_is_one_dispatch_with_its_norm_and_its_glu():
-    scheduled = check_layer(MANY_CORES, (1, 1), (3, 1), (2, 9), (0, 4))
+    scheduled = check_layer(MANY_CORES, (1, 1), (2, 9), (0, 4))
     products = [f"int8 matmul by {name} weights" for name in ("q4_0", "q8_0", "q4_k and q6_k")]
     assert [kind for kind in launched(scheduled, batch=1, length=1) if kind != "copy"] == products
     assert launched(scheduled, batch=2, length=9).count("quantize blocks") == 3
+    x, residual = random(11, 1, 256), random(20)
+    np.testing.assert_equal(scheduled.run([x[9:10], residual]), [y[9:10] for y in scheduled.run([x, residual])])
 
 
 def test_the_version_follows_the_rows():

@@ -72,7 +72,8 @@ def _plan_on_cache(node: Node, problem: Problem, gpu: Gpu) -> Plan:
     queries, keys = node.inputs[0], as_stored(node.inputs[1])
 
     def plan(own: Problem, groups: int, min_keys: int, build: Callable[..., None]) -> Plan:
-        tasks = sizes.product(own.heads) * sizes.ceil_divide(own.row_count, _GROUP_ROWS)
+        # The batch does not count, so that a sequence's result is the same in any company.
+        tasks = sizes.product(own.heads[1:]) * sizes.ceil_divide(own.row_count, _GROUP_ROWS)
         most = sizes.clamp(sizes.ceil_divide(own.key_count, min_keys), 1, _MAX_SPLITS)
         splits = sizes.clamp(groups * cores_of(gpu) // sizes.maximum(tasks, 1), 1, most)
         own = replace(own, splits=splits, min_split_keys=min_keys)

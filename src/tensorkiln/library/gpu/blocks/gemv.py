@@ -25,7 +25,9 @@ from tensorkiln.sizes import Size, ceil_divide, less, minimum, within
 from tensorkiln.targets import Gpu
 
 MAX_ROWS = 8
-_MAX_WIDTH, _USUAL_ITEMS = 64, 256
+_MAX_ACROSS, _USUAL_ITEMS = 64, 256
+#: So many work-items for each lane of the device have loads enough in flight.
+_ITEMS_PER_LANE = 8
 #: The most registers that a work-item has weights on their way to.
 _MAX_WORDS = 64
 _Unpacked = TypeVar("_Unpacked")
@@ -54,20 +56,25 @@ class Tile(NamedTuple):
 
 
 def choose_tile(gpu: Gpu, rows: int, outputs: int, units: int, words: int) -> Tile:
-    """`words` are the registers of a unit. There are slices enough to fill the device, and no more."""
-    rows, is_roomy = min(power_of_two(rows), MAX_ROWS), has_many_registers(gpu)
+    """`words` are the registers of a unit. The slices do not depend on the rows, and so neither does any result."""
+    rows, is_roomy, usual_items = (
+        min(power_of_two(rows), MAX_ROWS),
+        has_many_registers(gpu),
+        min(_USUAL_ITEMS, gpu.max_items),
+    )
+    to_fill = max(_power_within(_ITEMS_PER_LANE * gpu.lanes // outputs), _USUAL_ITEMS // _MAX_ACROSS)
+    slices = min(to_fill, usual_items // PANEL, power_of_two(-(-units // 2)))
     # Each load of activations serves all of a work-item's outputs.
     each = 1 if rows == 1 else 4 if is_roomy and words <= _MAX_WORDS // 4 else 2
-    groups, wanted_items = (2, 8 * gpu.lanes) if rows == 1 else (1, 2 * gpu.lanes)
     # A tenth of the cores may stay idle, since the others can take all the bandwidth.
-    width = _power_within(outputs * 10 // (9 * groups * cores_of(gpu)))
-    most_items = min(2 * _USUAL_ITEMS if rows == 1 and is_roomy else _USUAL_ITEMS, gpu.max_items)
-    across = min(max(min(width, _MAX_WIDTH) // each, PANEL), most_items)
-    slices = max(_power_within(wanted_items * each // outputs), _USUAL_ITEMS // across)
-    fitting = _power_within(gpu.local_bytes // Tile(rows, each, across, 1, 1).local_bytes)
-    slices = min(slices, most_items // across, power_of_two(-(-units // 2)), fitting)
+    width = _power_within(outputs * 10 // (9 * cores_of(gpu)) // (2 if rows == 1 else 1))
+    items = min(2 * usual_items, gpu.max_items) if rows == 1 and is_roomy else usual_items
+    across = max(min(width // each, _MAX_ACROSS, items // slices), PANEL)
     room = _MAX_WORDS if is_roomy and rows == 1 and across * slices <= _USUAL_ITEMS else _MAX_WORDS // 2
-    return Tile(rows, each, across, slices, min(_power_within(room // (each * words)), -(-units // slices)))
+    tile = Tile(rows, each, across, slices, min(_power_within(room // (each * words)), -(-units // slices)))
+    while tile.local_bytes > gpu.local_bytes and tile.rows * tile.outputs > 1:
+        tile = tile._replace(outputs=tile.outputs // 2) if tile.outputs > 1 else tile._replace(rows=tile.rows // 2)
+    return tile
 
 
 def _power_within(count: int) -> int:
