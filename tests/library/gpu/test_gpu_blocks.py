@@ -123,9 +123,12 @@ def test_on_real_tensor_cores(tensor_cores):
     check_cache(tensor_cores, Layer(6, 2, 64), ([160, 2], 1), ([40, 0], 130))
     check_exact(FAST_TF32, 70)
     check_exact(tensor_cores, 70, dtype=FLOAT16)
-    for name in CASES:
-        check_format(name, tensor_cores, rows=1)
-        check_format(name, tensor_cores, rows=33)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_format_on_real_tensor_cores(name, tensor_cores):
+    check_format(name, tensor_cores, rows=1)
+    check_format(name, tensor_cores, rows=33)
 
 
 @pytest.mark.extended

@@ -35,7 +35,7 @@ from tensorkiln.targets import Gpu, Target
 _GROUP_ROWS = 64
 _MIN_SPLIT_KEYS, _MAX_SPLITS = 128, 64
 #: How many work-groups a core gets on a cache of slots.
-_DECODING_GROUPS, _PROMPT_GROUPS = 4, 3
+_DECODING_GROUPS, _PROMPT_GROUPS = 2, 3
 
 
 def plan_attention(node: Node, target: Target) -> Plan | None:

@@ -34,7 +34,7 @@ _MAX_ROWS = 8
 #: So many rows of sums pass through local memory at once.
 _STORED_ROWS = 4
 #: The most and the fewest in a block. A span must start at a multiple of a block.
-KEYS, _MIN_KEYS = GROUP_ITEMS, 32
+KEYS, _MIN_KEYS = GROUP_ITEMS, 64
 #: The most vectors of values that a work-item holds while the scores are made.
 _MAX_HELD = 8
 #: So many neighbouring work-items share a key, so that they load whole sectors. Each then takes as many keys.
@@ -129,8 +129,8 @@ class _FewRows:
             k.barrier()
             for row, total in enumerate(sums):
                 total.set(total.get() * softmax.factors[row])
-            for step, bits in enumerate(held):
-                self._add_value(step, bits, sums)
+            for early, bits in enumerate(held):
+                self._add_value(early, bits, sums)
             for step in k.loop(0 if held else steps, unroll=_MAX_HELD):
                 self._add_value(step, self._load_value(first, step), sums)
         softmax.finish()
@@ -189,10 +189,10 @@ class _FewRows:
             k.barrier()
             for step in k.loop(ceil_divide(together * self._width, GROUP_ITEMS), unroll=_STORED_ROWS):
                 position = step * GROUP_ITEMS + head.item
-                number, column = position // self._width, position % self._width
-                row = turn * together + number
-                with k.when(sizes.less(number, together) * sizes.less(head.first_row + row, head.problem.row_count)):
-                    terms = [self._partials[number * length + start + column] for start in range(0, length, pitch)]
+                line, column = position // self._width, position % self._width
+                row = turn * together + line
+                with k.when(sizes.less(line, together) * sizes.less(head.first_row + row, head.problem.row_count)):
+                    terms = [self._partials[line * length + start + column] for start in range(0, length, pitch)]
                     weighted = functools.reduce(operator.add, terms)
                     result = online_softmax.normalize(head.attention, weighted, self._softmax.factors[row])
                     head.store(head.index(head.first_row + row), column, result)

@@ -35,10 +35,9 @@ def combine_splits(problem: Problem, k: KernelBuilder, epilogue: Epilogue, parti
             memory.store(item * value.lanes, value)
         k.barrier()
         with k.when(sizes.less(sharer, 1) * sizes.less(position, count)):
-            with k.when(is_shared):
-                for number in k.loop(_SHARERS, start=1, unroll=_SHARERS // 3):
-                    other = item + number * (GROUP_ITEMS // _SHARERS)
-                    combined.add(shared[0].load(other * lanes, lanes), shared[1][other], shared[2][other])
+            for number in k.loop(sharers, start=1, unroll=1):
+                other = item + number * width
+                combined.add(shared[0].load(other * lanes, lanes), shared[1][other], shared[2][other])
             store((*row, column), combined.result())
             for output in others:
                 with k.when(sizes.less(own[-1], 1)):

@@ -18,7 +18,6 @@ from tensorkiln.sizes import Index, Size, less, minimum, substitute
 
 #: By so many units do prefetches run ahead. The loads run ahead by one K block, which hides only a cache's latency.
 _AHEAD = 8
-_PAIRS = True
 
 
 def right_matrix(segments: Sequence[Segment], dtype: DType) -> Matrix:
@@ -82,7 +81,7 @@ class _Dequantizer:
             with k.when(piece.is_own):
                 for segment, row in in_own_segment(k, self._segments, self._output(piece)):
                     registers.load(segment, row, minimum(step // UNIT, units - 1))
-                    if can_prefetch(gpu_of(k.target)) and _AHEAD:
+                    if can_prefetch(gpu_of(k.target)):
                         segment.prefetch(row, step // UNIT + _AHEAD)
         return loaded
 
@@ -109,7 +108,7 @@ class _Dequantizer:
         """Whether it can be dequantised in fp16, two weights at a time."""
         format = segment.layout.format
         is_native = isinstance(self._mma, NvidiaMma) and self._mma.operand is FLOAT16 and self._length == UNIT
-        return _PAIRS and is_native and bool(format.codes) and format.scale.dtype is FLOAT16
+        return is_native and bool(format.codes) and format.scale.dtype is FLOAT16
 
     def _output(self, piece: _Piece) -> Size:
         output = self._first + piece.line

@@ -27,7 +27,7 @@ from tensorkiln.targets import Gpu
 MAX_ROWS = 8
 _MAX_ACROSS, _USUAL_ITEMS = 64, 256
 #: So many work-items for each lane of the device have loads enough in flight.
-_ITEMS_PER_LANE = 8
+_ITEMS_PER_LANE, _MIN_SLICES = 8, 8
 #: The most registers that a work-item has weights on their way to.
 _MAX_WORDS = 64
 _Unpacked = TypeVar("_Unpacked")
@@ -62,7 +62,7 @@ def choose_tile(gpu: Gpu, rows: int, outputs: int, units: int, words: int) -> Ti
         has_many_registers(gpu),
         min(_USUAL_ITEMS, gpu.max_items),
     )
-    to_fill = max(_power_within(_ITEMS_PER_LANE * gpu.lanes // outputs), _USUAL_ITEMS // _MAX_ACROSS)
+    to_fill = max(_power_within(_ITEMS_PER_LANE * gpu.lanes // outputs), _MIN_SLICES)
     slices = min(to_fill, usual_items // PANEL, power_of_two(-(-units // 2)))
     # Each load of activations serves all of a work-item's outputs.
     each = 1 if rows == 1 else 4 if is_roomy and words <= _MAX_WORDS // 4 else 2
@@ -189,12 +189,12 @@ class Gemv:
         run = 2 if self._gate else 1
         for step in k.loop(-(-area // (run * tile.items)), unroll=1):
             position = (step * tile.items + self._item) * run
-            number, (output, has_output) = position // tile.width, self._output(position % tile.width)
-            with k.when(less(position, area) * less(self._top + number, self._count) * has_output):
-                row = sizes.unflatten(k.let(self._top + number, below=self._count), self._x.rows)
+            line, (output, has_output) = position // tile.width, self._output(position % tile.width)
+            with k.when(less(position, area) * less(self._top + line, self._count) * has_output):
+                row = sizes.unflatten(k.let(self._top + line, below=self._count), self._x.rows)
                 finish = preload(self._store, (*row, output // run))
                 totals = _sum([partials.load(n * area + position, run) for n in range(tile.slices)])
-                totals = totals * factor(number) if factor else totals
+                totals = totals * factor(line) if factor else totals
                 finish(apply_gate(self._gate, totals) if self._gate else totals)
 
     def _output(self, place: Size) -> tuple[Size, Size]:

@@ -20,7 +20,7 @@ from tensorkiln.library.gpu.blocks.units import Segment, apply_gate
 from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.matmul import left_matrix
 from tensorkiln.library.gpu.gemm.staging import Matrix
-from tensorkiln.library.gpu.partition import gpu_of, parallel_for
+from tensorkiln.library.gpu.partition import cores_of, gpu_of, parallel_for
 from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, Store, preload, row_major, versioned
 from tensorkiln.ops.concatenation import pad_axis
 from tensorkiln.ops.indexing import checked_index
@@ -34,6 +34,8 @@ from tensorkiln.targets import Target
 _GEMV_ROWS, _SHORT_ROWS = 16, 160
 #: How many rows a dynamic GEMM is tuned for.
 _LIKELY_SHORT, _LIKELY_LONG = 64, 512
+#: The side of a GEMM's tile, and the depth that a split must have for each row to outweigh its partial sums.
+_USUAL_TILE, _SPLIT_DEPTH_PER_ROW = 128, 8
 
 
 def plan_block_matmul(node: Node, target: Target) -> Plan | None:
@@ -75,7 +77,7 @@ class _Versions:
         if not gpu_of(self.target).matrix_unit:
             yield None, partial(self._int8_gemv, reads, gemv.MAX_ROWS)
             return
-        yield _GEMV_ROWS, partial(self._int8_gemv, reads, gemv.MAX_ROWS)
+        yield _GEMV_ROWS, partial(self._int8_gemv, reads, gemv.MAX_ROWS // 2)
         yield _SHORT_ROWS, partial(self._fp16_gemm, reads, _LIKELY_SHORT)
         yield None, partial(self._fp16_gemm, reads, _LIKELY_LONG)
 
@@ -137,10 +139,15 @@ class _Versions:
 
         count = sizes.product(rows)
         gemm = Gemm((), (count,) if is_flat else rows, (self._outputs,), (depth,), operands, result_index, self._order)
-        gemm = replace(
-            gemm, decoded=dtypes, likely_rows=count if isinstance(count, int) else likely_rows, may_split=not self.gate
-        )
+        likely_rows = count if isinstance(count, int) else likely_rows
+        gemm = replace(gemm, decoded=dtypes, likely_rows=likely_rows, likely_splits=self._splits(likely_rows))
         return gemm.plan(self._kind, Tensor(TensorType(FLOAT32, (*rows, self._outputs))), reads, self.target)
+
+    def _splits(self, rows: int) -> int:
+        """A core needs two work-groups, so that one multiplies while the other dequantises. A GLU needs whole sums."""
+        tiles = -(-rows // _USUAL_TILE) * -(-self._outputs // _USUAL_TILE)
+        worthwhile = self.x.depth // (_SPLIT_DEPTH_PER_ROW * max(rows, _LIKELY_SHORT // 2))
+        return 1 if self.gate else max(min(2 * cores_of(gpu_of(self.target)) // tiles, worthwhile), 1)
 
     def _tile(self, rows: int) -> gemv.Tile:
         rows = min(rows, sizes.bounds(sizes.product(self.x.rows))[1])

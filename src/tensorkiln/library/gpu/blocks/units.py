@@ -11,6 +11,7 @@ from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, INT32, UINT8, UINT16, UINT32
 from tensorkiln.kernel import (
     MAX_ACCESS_BYTES,
+    Builder,
     KernelBuilder,
     Pointer,
     Type,
@@ -148,7 +149,7 @@ def apply_gate(gate: str, sums: Value) -> Value:
     return ops.SCALARS[gate].lower(gates) * values
 
 
-def in_own_segment(k: KernelBuilder, segments: Sequence[Segment], output: Size) -> Iterator[tuple[Segment, Size]]:
+def in_own_segment(k: Builder, segments: Sequence[Segment], output: Size) -> Iterator[tuple[Segment, Size]]:
     """Branch on which segment has an output, and give its row there. Past the last output, none has."""
     for segment in segments:
         row, rows = output - segment.first, segment.layout.rows

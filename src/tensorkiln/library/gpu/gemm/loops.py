@@ -50,9 +50,9 @@ class Gemm:
     order: Order
     #: For a right operand with a stager of its own: it takes the left one's type if that is among these, and else fp32.
     decoded: tuple[DType, ...] | None = None
-    #: What to tune for, in place of the guess.
+    #: What to tune for in place of the guess, and the splits of K for that in place of the cost model's.
     likely_rows: int | None = None
-    may_split: bool = True
+    likely_splits: int | None = None
 
     def plan(self, kind: str, result: Tensor, reads: list[Read], target: Target) -> Plan:
         """The first two reads have the types of the operands."""
@@ -61,11 +61,9 @@ class Gemm:
         extents = tiling.Extents(*(guess(product(shape)) for shape in shapes))
         extents = extents._replace(rows=self.likely_rows or extents.rows)
         # How an activation is stored is settled only when the kernel is built.
-        given = (
-            [read.tensor.dtype for read in reads[:2]] if self.decoded is None else [*self.decoded, FLOAT32, FLOAT32][:2]
-        )
+        given = [read.tensor.dtype for read in reads[:2]]
         likely = next(([each] * 2 for each in given if each in HALF_TYPES), given)
-        max_splits = tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents) if self.may_split else 1
+        max_splits = self.likely_splits or tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents)
         # A result that is larger than the guess fills the device with fewer.
         likely_count = extents.batches * extents.rows * extents.columns
         splits = clamp(ceil_divide(max_splits * likely_count, maximum(result.count, 1)), 1, max_splits)

@@ -278,7 +278,8 @@ def accumulate(
     panels = mma.left, mma.right
     stop = minimum(product(operands[0].steps), (first + count) * tile.depth)
     stagers = [
-        (x.stager or Stager)(k, item, mma, x, *at, stop) for x, *at in zip(operands, panels, corner, strict=True)
+        (x.stager or Stager)(k, item, mma, x, panel, first, stop)
+        for x, panel, first in zip(operands, panels, corner, strict=True)
     ]
     ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, blocks)
     if tile.stages == 1:
