@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
-from itertools import accumulate
 
 from tensorkiln import ops
 from tensorkiln.dtypes import FLOAT32, HALF_TYPES
@@ -15,6 +14,8 @@ from tensorkiln.graph import Node, Replacement, Tensor, rule
 from tensorkiln.ops.matching import both_orders, inputs_of, only_reader, operands, operator_of, source_of, unbroadcast
 from tensorkiln.ops.quantized.blocks import BlockMatMul, BlockRows, DecodeBlocks
 from tensorkiln.ops.quantized.formats import BlockFormat
+from tensorkiln.passes.horizontal_fusion import split_among
+from tensorkiln.passes.scale_folding import layer_from
 
 #: Each part of the merged result then starts where a vector does, on any target.
 _ALIGNMENT = 16
@@ -109,7 +110,9 @@ def merge_siblings(node: Node) -> Replacement:
     if product.quantizes:
         siblings = [each for each in products if operator_of(each, BlockMatMul).quantizes]
     else:
-        siblings = [each for each in products if each.operator == product and not _has_epilogue(each.output)]
+        siblings = [
+            each for each in products if each.operator == product and not _has_epilogue(layer_from(each).result)
+        ]
     if node not in siblings or not 2 <= len(siblings) <= _MAX_SIBLINGS:
         return None
     by_format: dict[BlockFormat, list[Node]] = defaultdict(list)
@@ -117,9 +120,7 @@ def merge_siblings(node: Node) -> Replacement:
         by_format[operator_of(each, BlockMatMul).formats[0]].append(each)
     matrices = (ops.concat([each.inputs[1] for each in alike], 0) for alike in by_format.values())
     merged = ops.apply(BlockMatMul(tuple(by_format), product.quantizes), x, *matrices)
-    results = [each.output for alike in by_format.values() for each in alike]
-    starts = accumulate((y.shape[-1] for y in results), initial=0)
-    return {y: ops.narrow(merged, -1, start, y.shape[-1]) for y, start in zip(results, starts, strict=False)}
+    return split_among([layer_from(each) for alike in by_format.values() for each in alike], merged, x.rank - 1)
 
 
 def _is_mergeable(result: Tensor) -> bool:

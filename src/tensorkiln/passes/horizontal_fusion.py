@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import islice
 
 from tensorkiln import ops
@@ -35,7 +36,11 @@ def fuse_sibling_layers(node: Node) -> Replacement:
         return None
 
     weights = ops.concat([layer.weights for layer in layers], 1 if isinstance(node.operator, ops.MatMul) else 0)
-    merged = ops.apply(node.operator, x, weights)
+    return split_among(layers, ops.apply(node.operator, x, weights), axis)
+
+
+def split_among(layers: Sequence[Layer], merged: Tensor, axis: int) -> dict[Tensor, Tensor]:
+    """Each layer's result as a slice of their merged product. Their biases become its epilogue."""
     if any(layer.bias for layer in layers):
         merged = ops.add(merged, ops.concat([_full_bias(layer, axis) for layer in layers], axis))
     parts: dict[Tensor, Tensor] = {}

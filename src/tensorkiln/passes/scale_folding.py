@@ -49,7 +49,7 @@ class Layer(NamedTuple):
 
 def channel_axis(product: Node) -> int:
     """It is the same for the operand and the result."""
-    return product.output.rank - 1 if isinstance(product.operator, ops.MatMul) else 1
+    return 1 if isinstance(product.operator, ops.Conv) else product.output.rank - 1
 
 
 def has_own_weights(node: Node) -> bool:
