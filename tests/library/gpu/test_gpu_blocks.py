@@ -144,3 +144,16 @@ for name, unit in (("iq4_nl", "mma"), ("q5_1", "dpas8"), ("q8_0", "wmma11")):
 check_gate(UNITS["mma"], 17)
 """
     assert oclgrind(statements) is None
+
+
+@pytest.mark.parametrize("quantizes", [True, False])
+def test_the_biases_of_siblings_are_their_merged_products_epilogue(quantizes):
+    def projections(x):
+        products = (block_matmul(x, weight(FORMATS["q8_0"], 16, 32, seed), quantizes=quantizes) for seed in range(3))
+        return [
+            ops.softmax(ops.add(y, ops.constant(random(16, seed=n))) if n else y, 1) for n, y in enumerate(products)
+        ]
+
+    scheduled = Scheduled(projections, (1, 32), gpu=ONE_CORE)
+    assert scheduled.kinds[1:] == ["softmax"] * 3
+    check_rows(scheduled, exact_rows(1, 32) / 200, tolerance=1e-4)
