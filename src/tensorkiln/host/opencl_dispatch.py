@@ -112,19 +112,17 @@ def _dispatch(target: Target) -> Function:
         cursor.set(cursor.get() + record[DeviceDispatch.ARGUMENT_COUNT] * Argument.END + DeviceDispatch.ARGUMENTS)
         number, kernel = record[DeviceDispatch.NUMBER], context[record[DeviceDispatch.KERNEL]]
         tasks = greater(context[record[DeviceDispatch.TASKS]], 0)
-        # A version that is not chosen has no tasks. It writes nothing, so a hook would find garbage.
+        # A version that is not chosen has no tasks. A hook would find garbage, and a profile bytes that never moved.
         with k.when(tasks > 0):
             call_hook(context, number * 2)
-        _open_entry(context, record, tasks)
-        with k.when(tasks > 0):
+            _open_entry(context, record, tasks)
             _set_arguments(driver, record, kernel)
             _launch(driver, record, kernel, tasks)
-        with k.when(context[Field.TIMING_LOG].differs(0)):
-            advance_timing_log(context)
-        with k.when(tasks > 0):
+            with k.when(context[Field.TIMING_LOG].differs(0)):
+                advance_timing_log(context)
             call_hook(context, number * 2 + 1)
-        with k.when(context[Field.HOOK].differs(0)):
-            driver.check_faults()
+            with k.when(context[Field.HOOK].differs(0)):
+                driver.check_faults()
         count_work(context, 1)
     k.leave(RunOutcome.DONE)
     return k.function
