@@ -96,4 +96,9 @@ def check_exact(gpu, *counts, dtype=FLOAT32, format=None, depth=80):
     scheduled = Scheduled(model, (dtype, ("rows", depth)), gpu=gpu)
     for count in counts:
         check_rows(scheduled, random(count, depth, dtype=dtype.numpy), tolerance=2e-3 if dtype is FLOAT16 else 2e-5)
+    if gpu.has_fast_tf32:
+        x = random(counts[-1], depth)
+        x[0, 5] = np.inf
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(scheduled.run([x])[0][0], scheduled.expected([x])[0][0])
     return scheduled

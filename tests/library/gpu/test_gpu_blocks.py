@@ -137,7 +137,7 @@ def test_the_kernels_are_clean(oclgrind):
 from tests.library.gpu.block_checks import *
 from tests.library.kv_cache_cases import Layer
 check_layer(UNITS["mma"], (1, 1), (3, 1))
-check_exact(FAST_TF32, 1, 9, depth=32)
+check_exact(FAST_TF32, 9, depth=32)
 check_cache(UNITS["mma"], Layer(3, 1, 16), ([160, 2], 1), ([40], 3))
 for name, unit in (("iq4_nl", "mma"), ("q5_1", "dpas8"), ("q8_0", "wmma11")):
     check_format(name, UNITS[unit], rows=17)

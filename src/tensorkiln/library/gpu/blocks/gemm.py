@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tensorkiln.dtypes import FLOAT16, FLOAT32, INT32, UINT32, DType
 from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value
 from tensorkiln.library.gpu.blocks.layout import UNIT
-from tensorkiln.library.gpu.blocks.units import Registers, Segment, in_own_segment, select
+from tensorkiln.library.gpu.blocks.units import Group, Registers, Segment, in_own_segment, select
 from tensorkiln.library.gpu.gemm.mma import Mma, Panel, concatenate
 from tensorkiln.library.gpu.gemm.staging import Matrix
 from tensorkiln.library.gpu.gemm.tensor_cores import NvidiaMma
@@ -21,22 +21,26 @@ _AHEAD = 8
 
 
 def right_matrix(segments: Sequence[Segment], dtype: DType) -> Matrix:
-    def locate(column: Index, step: Index) -> tuple[Pointer, Size]:
-        return segments[0].memory, 1
+    outputs, depth = sum(each.layout.rows for each in segments), segments[0].layout.units * UNIT
+    return Matrix((outputs,), (depth,), lambda *_: (segments[0].memory, 1), dtype, True, decoder=_Decoder(segments))
 
-    def decode(bits: Value, column: Index, step: Index) -> Value:
+
+class _Decoder(NamedTuple):
+    segments: Sequence[Segment]
+
+    @property
+    def stager(self) -> Callable[..., _Dequantizer]:
+        return partial(_Dequantizer, self.segments)
+
+    def element(self, k: KernelBuilder, line: Index, step: Index) -> Value:
         """Only for the rare sum that 3xTF32 computes again."""
-        k = bits.builder
         weights = [k.variable(0, FLOAT32, lanes=1) for _ in range(k.lanes)]
         for lane, weight in enumerate(weights):
-            output = substitute(k.indices.expand(column[0]), {k.lane: lane}) if k.lane else column[0]
+            output = substitute(k.indices.expand(line[0]), {k.lane: lane}) if k.lane else line[0]
             with k.vector(1):
-                for segment, row in in_own_segment(k, segments, output):
+                for segment, row in in_own_segment(k, self.segments, output):
                     weight.set(segment.weight(row, step[0]))
         return concatenate([weight.get() for weight in weights])
-
-    outputs, depth = sum(each.layout.rows for each in segments), segments[0].layout.units * UNIT
-    return Matrix((outputs,), (depth,), locate, dtype, True, decode=decode, stager=partial(_Dequantizer, segments))
 
 
 class _Piece(NamedTuple):
@@ -86,23 +90,28 @@ class _Dequantizer:
         return loaded
 
     def store(self, loaded: list[tuple[Size, Registers]], memory: Pointer) -> None:
-        k, count, run = self._k, self._length // 4, self._lanes // 4
         for piece, (step, registers) in zip(self._pieces, loaded, strict=True):
-            with k.when(piece.is_own):
-                for segment, _ in in_own_segment(k, self._segments, self._output(piece)):
-                    words, place = registers.words(segment), partial(self._panel.offset, piece.line)
+            with self._k.when(piece.is_own):
+                for segment, _ in in_own_segment(self._k, self._segments, self._output(piece)):
                     if self._takes_pairs(segment):
-                        pairs = [pair for group in segment.groups(words) for pair in group.fp16_pairs()]
-                        for first in range(0, len(pairs), 2):
-                            (memory + place(piece.step + 4 * first)).as_type(UINT32).store(
-                                0, concatenate(pairs[first : first + 2])
-                            )
-                        continue
-                    quads, part = segment.weights(words), k.value(step % UNIT // self._length, INT32)
-                    own = [select(part, quads[number::count]) for number in range(count)]
-                    for first in range(0, count, run):
-                        with k.vector(self._lanes) as lane:
-                            memory[place(piece.step + 4 * first + lane)] = concatenate(own[first : first + run])
+                        self._store_pairs(piece, segment.groups(registers.words(segment)), memory)
+                    else:
+                        self._store_floats(piece, step % UNIT, segment.weights(registers.words(segment)), memory)
+
+    def _store_pairs(self, piece: _Piece, groups: list[Group], memory: Pointer) -> None:
+        quads = [quad for group in groups for quad in group.fp16_pairs()]
+        for first in range(0, len(quads), 2):
+            place = memory + self._panel.offset(piece.line, piece.step + 4 * first)
+            place.as_type(UINT32).store(0, concatenate(quads[first : first + 2]))
+
+    def _store_floats(self, piece: _Piece, start: Size, quads: list[Value], memory: Pointer) -> None:
+        """Of a unit's weights, those from `start` on."""
+        k, count, run = self._k, self._length // 4, self._lanes // 4
+        own = [select(k.value(start // self._length, INT32), quads[number::count]) for number in range(count)]
+        for first in range(0, count, run):
+            with k.vector(self._lanes) as lane:
+                place = self._panel.offset(piece.line, piece.step + 4 * first + lane)
+                memory[place] = concatenate(own[first : first + run])
 
     def _takes_pairs(self, segment: Segment) -> bool:
         """Whether it can be dequantised in fp16, two weights at a time."""

@@ -1,7 +1,7 @@
 """GEMV by block weights, for one row or a few: the weights are read once, and unpacked in registers.
 
-A work-group takes a tile of outputs. Its work-items stand in *slices*, each of which takes every so-manieth unit of the
-depth, and their sums meet in local memory. So nothing depends on the width of a subgroup, and work-items that run
+A work-group takes a tile of outputs. Its work-items stand in *slices*, which take turns with the units of the
+depth, and whose sums meet in local memory. So nothing depends on the width of a subgroup, and work-items that run
 together read the same activations.
 """
 
@@ -87,9 +87,8 @@ class Gemv:
     def __init__(
         self, k: KernelBuilder, tile: Tile, x: Activations, segments: Sequence[Segment], store: Store, gate: str | None
     ) -> None:
-        self._gate = gate
         self._k, self._tile, self._x, self._segments, self._store = k, tile, x, segments, store
-        self._count = sizes.product(x.rows)
+        self._gate, self._count = gate, sizes.product(x.rows)
         # Tiles of the same weights run together, and meet in the cache.
         self._column, down = k.parallel(sum(map(self._tiles, segments)), ceil_divide(self._count, tile.rows))
         self._item, self._top = k.items(tile.items), down * tile.rows
@@ -183,8 +182,8 @@ class Gemv:
         k, tile, area = self._k, self._tile, self._tile.rows * self._tile.width
         partials = k.local(FLOAT32, tile.slices * area)
         for number, sums in enumerate(self._sums):
-            for output, total in enumerate(sums):
-                partials[self._slice * area + number * tile.width + output * tile.across + self._place] = total.get()
+            for own, total in enumerate(sums):
+                partials[self._slice * area + number * tile.width + own * tile.across + self._place] = total.get()
         k.barrier()
         run = 2 if self._gate else 1
         for step in k.loop(-(-area // (run * tile.items)), unroll=1):

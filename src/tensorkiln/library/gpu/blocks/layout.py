@@ -24,6 +24,7 @@ from tensorkiln.kernel import MAX_ACCESS_BYTES
 from tensorkiln.library.gpu.partition import power_of_two
 from tensorkiln.ops.forms import Folded
 from tensorkiln.ops.quantized.formats import BlockFormat, Factor, Field, Plane
+from tensorkiln.runtime.abi import MAX_DEVICE_ELEMENTS
 from tensorkiln.sizes import Size, guess
 
 UNIT, QUADS, PANEL = 32, 8, 8
@@ -55,10 +56,12 @@ class Layout:
     #: Whether the rows of its two halves alternate, so that those which a GLU pairs are neighbours.
     is_paired: bool = False
 
-    @staticmethod
-    def supports(format: BlockFormat, columns: int) -> bool:
-        """Whether no scale of codes changes inside a half of a unit."""
-        return columns > 0 and (not format.codes or format.group in (UNIT // 2, columns) or format.group % UNIT == 0)
+    @property
+    def is_possible(self) -> bool:
+        """Whether no scale of codes changes inside a half of a unit, and an offset fits 32 bits."""
+        group = self.format.group
+        is_even = not self.format.codes or group in (UNIT // 2, self.columns) or group % UNIT == 0
+        return is_even and 0 < self.nbytes < MAX_DEVICE_ELEMENTS
 
     @property
     def units(self) -> int:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT16, FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Value
+from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Value
 from tensorkiln.library.attention import as_stored
 from tensorkiln.library.gpu.blocks import gemv
 from tensorkiln.library.gpu.blocks.activations import Activations
@@ -41,25 +41,25 @@ _USUAL_TILE, _SPLIT_DEPTH_PER_ROW = 128, 8
 def plan_block_matmul(node: Node, target: Target) -> Plan | None:
     product, (left, *others) = operator_of(node, BlockMatMul), node.inputs
     matrices, gains, depth = others[: len(product.formats)], others[len(product.formats) :], guess(left.shape[-1])
-    if not all(x.is_constant for x in matrices) or not all(Layout.supports(each, depth) for each in product.formats):
+    if not all(x.is_constant for x in matrices) or ((product.norm or product.gate) and not product.quantizes):
         return None
     heights = numbers([x.shape[0] for x in matrices])
-    if not all(heights) or ((product.norm or product.gate) and not product.quantizes):
-        return None
     layouts = tuple(map(partial(Layout, columns=depth, is_paired=bool(product.gate)), product.formats, heights))
-    left = left if product.quantizes else as_stored(left)
-    floats = [pad_axis(x, x.rank - 1, 0, -depth % UNIT) for x in (left, *gains)]
-    reads = [
-        *(
-            Read(x, is_once=True) if product.quantizes else Read(x, order=row_major(x.rank), upcasts=True)
-            for x in floats
-        ),
-        *(Read.dense(ops.apply(PackUnits(layout), x)) for layout, x in zip(layouts, matrices, strict=True)),
-    ]
+    if not all(each.is_possible for each in layouts):
+        return None
+    if product.quantizes:
+        reads = [Read(_in_units(x), is_once=True) for x in (left, *gains)]
+    else:
+        reads = [Read(_in_units(as_stored(left)), order=row_major(left.rank), upcasts=True)]
+    reads += [Read.dense(ops.apply(PackUnits(layout), x)) for layout, x in zip(layouts, matrices, strict=True)]
     x = Activations(left.shape[:-1], depth, product.norm.epsilon if product.norm else None)
     versions = _Versions(x, layouts, product.gate, target)
     chosen = versions.quantized(reads) if product.quantizes else versions.exact(reads)
     return versioned(sizes.product(x.rows), chosen)
+
+
+def _in_units(x: Tensor) -> Tensor:
+    return pad_axis(x, x.rank - 1, 0, -x.shape[-1] % UNIT)
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,9 @@ class _Versions:
 
     def _int8_gemv(self, reads: list[Read], rows: int, condition: Size) -> Plan:
         tile = self._tile(rows)
-        is_fused = rows == 1 and self.x.local_bytes() + tile.local_bytes <= gpu_of(self.target).local_bytes - 64
+        # Each of the five arrays in local memory may be padded.
+        nbytes = self.x.local_bytes() + tile.local_bytes + 5 * MAX_ACCESS_BYTES
+        is_fused = rows == 1 and nbytes <= gpu_of(self.target).local_bytes
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
             kernel = gemv.Gemv(k, tile, self.x, self._segments(sources), epilogue(self._order), self.gate)
@@ -212,9 +214,8 @@ def plan_block_rows(node: Node, target: Target) -> Plan | None:
     """An embedding. An artifact holds equal weights once, so one that is tied to a product costs no memory."""
     format, (data, indices) = operator_of(node, BlockRows).format, node.inputs
     rows, columns = numbers((data.shape[0], node.output.shape[1]))
-    if not data.is_constant or not rows or not Layout.supports(format, columns):
+    if not data.is_constant or not (layout := Layout(format, rows, columns)).is_possible:
         return None
-    layout = Layout(format, rows, columns)
 
     def build(k: KernelBuilder, epilogue: Epilogue, packed: Accessor, ids: Accessor) -> None:
         store, segment = epilogue(row_major(2)), Segment(layout, 0, packed.pointer((0,)))

@@ -48,7 +48,7 @@ class Gemm:
     #: From a batch, a row and a column to an index of the result, and the order in which that is made.
     result_index: Callable[[Index, Index, Index], Index]
     order: Order
-    #: For a right operand with a stager of its own: it takes the left one's type if that is among these, and else fp32.
+    #: For a right operand with a decoder: it takes the left one's type if that is among these, and else fp32.
     decoded: tuple[DType, ...] | None = None
     #: What to tune for in place of the guess, and the splits of K for that in place of the cost model's.
     likely_rows: int | None = None
@@ -131,10 +131,7 @@ def _recompute_non_finite(
         stop = k.value(minimum(steps[1], product(shape)), INT32)
         with k.repeat(lambda: (step.get() < stop) & ~total.get().is_nan()):
             at = unflatten(k.size(step.get(), below=product(shape)), shape)
-            a, b = (
-                matrix.value(matrix.load(k, *matrix.locate(line, at)), line, at)
-                for matrix, line in zip(operands, lines, strict=True)
-            )
+            a, b = (matrix.element(k, line, at) for matrix, line in zip(operands, lines, strict=True))
             total.set(multiply_add(a, b, total.get()))
             step.set(step.get() + 1)
         result.set(where(is_finite, sums, total.get()))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tensorkiln.dtypes import BOOL, INT8, INT32, DType
 from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Pointer, Value, conversions, where
@@ -38,6 +38,14 @@ _COPY_BYTES = (4, 8, 16)
 Stage: TypeAlias = tuple[Pointer, Pointer]
 
 
+class Decoder(Protocol):
+    def element(self, k: KernelBuilder, line: Index, step: Index) -> Value: ...
+
+    @property
+    def stager(self) -> Callable[..., Any]:
+        """It takes a `Stager`'s arguments, and has its `can_copy`, `load` and `store`."""
+
+
 class Matrix(NamedTuple):
     """An operand. Its lines (the left one's rows, the right one's columns) and its steps may each span several axes."""
 
@@ -50,24 +58,20 @@ class Matrix(NamedTuple):
     is_along_depth: bool
     #: The bits of an element that is out of bounds.
     fill: Value | int = 0
-    #: For quantised elements: from what lies in memory, with its line and step, to its value. `dtype` is that value's.
-    decode: Callable[[Value, Index, Index], Value] | None = None
-    #: What moves such elements to local memory, if not a `Stager`.
-    stager: Callable[..., Any] | None = None
+    #: For elements that are encoded, and that `locate` cannot point to. `dtype` is then what they are decoded to.
+    decoder: Decoder | None = None
 
     def load(self, k: KernelBuilder, source: Pointer, is_in_bounds: Size) -> Value:
         """Bits as they lie in memory. Nothing here waits for them, so that many such loads can be in flight."""
         return k.choose(is_in_bounds, lambda: source.raw[0], lambda: k.value(self.fill, source.raw.dtype))
 
-    def value(self, bits: Value, line: Index, step: Index) -> Value:
-        if self.decode:
-            return self.decode(bits, line, step)
-        return conversions.upcast(bits, self.dtype) if self.dtype.is_storage else bits.bitcast(self.dtype)
+    def element(self, k: KernelBuilder, line: Index, step: Index) -> Value:
+        if self.decoder:
+            return self.decoder.element(k, line, step)
+        return conversions.from_bits(self.load(k, *self.locate(line, step)), self.dtype)
 
     def coalesced(self) -> Matrix:
         """With one axis of lines and one of steps, if each has a constant stride. Its pieces then share one address."""
-        if self.decode:
-            return self
         line, step = (Symbol("position", below=product(shape)) for shape in (self.lines, self.steps))
         first, is_in_bounds = self.locate(unflatten(0, self.lines), unflatten(0, self.steps))
         source, is_each_in_bounds = self.locate(unflatten(line.size, self.lines), unflatten(step.size, self.steps))
@@ -87,8 +91,6 @@ class Matrix(NamedTuple):
 class _Piece(NamedTuple):
     """One vector of a block, on its way through one work-item."""
 
-    line: Index
-    step: Index
     source: Pointer
     is_in_bounds: Size
     destination: Size
@@ -114,7 +116,7 @@ class Stager:
         matrix, tile, operand = self.matrix, self.mma.tile, self.mma.operand
         max_lanes = MAX_ACCESS_BYTES // max(matrix.dtype.itemsize, operand.itemsize)
         # What keeps its type, and lies as it did, is moved as it is. The rest is shared out among all the items.
-        is_kept = matrix.dtype is operand and not matrix.decode and not isinstance(self.mma, FmaMma)
+        is_kept = matrix.dtype is operand and not isinstance(self.mma, FmaMma)
         self._is_raw = is_kept or operand is INT8
         max_lanes = max_lanes if self._is_raw else min(max_lanes, max(self.panel.lines * tile.depth // tile.items, 1))
         # Each block's pieces come from the same lines and go to the same places, which take long to work out.
@@ -133,7 +135,7 @@ class Stager:
                 if self._is_raw:
                     memory.raw[piece.destination] = bits
                 else:
-                    memory[piece.destination] = self._converted(piece, bits)
+                    memory[piece.destination] = conversions.from_bits(bits, self.matrix.dtype).to(self.mma.dtype)
 
     def fetch(self, block: Size, memory: Pointer) -> None:
         """By asynchronous copies if it can, which the caller must close and await."""
@@ -165,14 +167,6 @@ class Stager:
                 with k.when(is_wanted * piece.is_own * (1 - is_copied)), k.vector(self.lanes) as lane:
                     destination.raw[lane] = fill
 
-    def _converted(self, piece: _Piece, bits: Value) -> Value:
-        k, matrix, dtype = self.k, self.matrix, self.mma.dtype
-        # Decoding reads a scale, and out of bounds there is none.
-        is_real = piece.is_in_bounds if matrix.decode else 1
-        return k.choose(
-            is_real, lambda: matrix.value(bits, piece.line, piece.step).to(dtype), lambda: k.value(0, dtype)
-        )
-
     @property
     def _piece_bytes(self) -> int:
         return self.lanes * self.matrix.dtype.itemsize
@@ -188,7 +182,7 @@ class Stager:
             steps = self._element(unflatten(step, in_vectors(matrix.steps, step_lanes)), matrix.steps, step_lanes, lane)
             source, is_in_bounds = matrix.locate(line, steps)
             is_in_bounds *= has_line * less(step * step_lanes, self.stop)
-            yield _Piece(line, steps, source, is_in_bounds, destination, less(number, count))
+            yield _Piece(source, is_in_bounds, destination, less(number, count))
 
     def _route_of(self, number: Size, lane: Size) -> tuple[Index, Size, Size, Size]:
         """A piece's line, whether that exists, its step in the block in vectors, and its place in local memory."""
@@ -278,7 +272,7 @@ def accumulate(
     panels = mma.left, mma.right
     stop = minimum(product(operands[0].steps), (first + count) * tile.depth)
     stagers = [
-        (x.stager or Stager)(k, item, mma, x, panel, first, stop)
+        (x.decoder.stager if x.decoder else Stager)(k, item, mma, x, panel, first, stop)
         for x, panel, first in zip(operands, panels, corner, strict=True)
     ]
     ring = _Ring(k, mma, memory.as_type(mma.operand), stagers, blocks)
@@ -341,7 +335,7 @@ def prefetch_panel(
 
     With few rows, the blocks in the pipelines are too few bytes to hide the latency of the device's memory.
     """
-    if not weights.is_along_depth or weights.stager:
+    if not weights.is_along_depth or weights.decoder:
         return
     (number, groups), pitch = share, LINE_BYTES // weights.dtype.itemsize
     stop, lines = minimum(steps[1], product(weights.steps)), tile.columns * ceil_divide(steps[1] - steps[0], pitch)
