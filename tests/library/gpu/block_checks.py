@@ -4,6 +4,7 @@ import numpy as np
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT16, FLOAT32, INT64
+from tensorkiln.ops.nn.kv_cache import cached_attention
 from tensorkiln.ops.quantized.blocks import block_matmul, block_rows
 from tensorkiln.ops.quantized.formats import FORMATS, integer_format
 from tests.library.cpu.test_blocks import CASES, exact_rows, weight
@@ -62,6 +63,29 @@ def check_layer(gpu, *shapes):
     return scheduled
 
 
+def check_gate(gpu, rows):
+    """With rows that fp16 could not hold as they are."""
+
+    def glu(x):
+        gate, up = (block_matmul(x, weight(FORMATS["q4_0"], 16, 32, seed)) for seed in range(2))
+        return ops.multiply(ops.elementwise("negate", gate), up)
+
+    check_rows(Scheduled(glu, (rows, 32), gpu=gpu), random(rows, 32) * 1e9, tolerance=3e-3)
+
+
+def check_cache(gpu, layer, *calls):
+    """Attention on a cache that is not donated, and that holds NaN past each sequence's end."""
+    types = [(x.type.dtype, x.labels) for x in layer.network().inputs]
+    scheduled = Scheduled(lambda *x: cached_attention(*x, scale=layer.depth**-0.5)[0], *types, gpu=gpu)
+    for starts, length in calls:
+        slots = list(range(len(starts)))
+        feeds, caches = layer.feeds(slots, starts, length), layer.caches(2, 170, dict(enumerate(starts)))
+        queries, keys, values, *places = feeds.values()
+        (got,) = scheduled.run([queries, keys, values, *caches.values(), *places])
+        np.testing.assert_allclose(got, layer.expected(feeds, caches), atol=3e-3 if length > 1 else 1e-5)
+    return scheduled
+
+
 def check_exact(gpu, *counts, dtype=FLOAT32, format=None, depth=80):
     """With activations that stay floats, as in `MatMulNBits`."""
     format = format or integer_format(4, 16, dtype, None)
@@ -72,4 +96,9 @@ def check_exact(gpu, *counts, dtype=FLOAT32, format=None, depth=80):
     scheduled = Scheduled(model, (dtype, ("rows", depth)), gpu=gpu)
     for count in counts:
         check_rows(scheduled, random(count, depth, dtype=dtype.numpy), tolerance=2e-3 if dtype is FLOAT16 else 2e-5)
+    if gpu.has_fast_tf32:
+        x = random(counts[-1], depth)
+        x[0, 5] = np.inf
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(scheduled.run([x])[0][0], scheduled.expected([x])[0][0])
     return scheduled
