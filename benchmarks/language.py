@@ -34,7 +34,8 @@ from benchmarks.workloads.seeded_gguf import SHAPES, write_seeded_gguf
 from benchmarks.workloads.sources import cached
 from tensorkiln import targets
 from tensorkiln.diagnostics.benchmark import let_threads_sleep, relative_error
-from tensorkiln.diagnostics.machine.roofline import roofline
+from tensorkiln.diagnostics.machine.microbenchmarks import measure_roofline
+from tensorkiln.diagnostics.machine.roofline import Roofline
 from tensorkiln.settings import CACHE_FOLDER_VARIABLE
 
 CONTEXTS, STEPS, TOGETHER, PASSAGE = (512, 2048), 32, 8, 512
@@ -103,14 +104,16 @@ def speed(name: str, arguments: argparse.Namespace) -> Iterator[report.Result]:
     engines = [partial(lm.generate, max_tokens=1 + STEPS, temperature=0, ignore_eos=True)]
     engines += [partial(greedy, peer) for peer in peers]
     for context in arguments.contexts:
-        runs = defaultdict(list)
+        runs, bandwidths = defaultdict(list), []
         for _ in range(arguments.rounds):
+            # A virtual machine's bandwidth changes with what its neighbours do.
+            bandwidths.append(Roofline(*measure_roofline(targets.host(), threads)).memory_bandwidth)
             prompt = generator.integers(lm.vocabulary_size, size=context).tolist()
             for engine in engines:
                 runs[engine].append(rates(engine(prompt), context))
         ours, *theirs = ({x: statistics.median(run[x] for run in each) for x in each[0]} for each in runs.values())
         peer = {phase: max(each[phase] for each in theirs) for phase in ours}
-        share = (weights + cache * context) * ours["decoding"] / roofline(targets.host().name, threads).memory_bandwidth
+        share = (weights + cache * context) * ours["decoding"] / statistics.median(bandwidths)
         ours |= {"share_of_bandwidth": share, "together": rate_together(lm, prompt), "error": error}
         result = report.Result(f"{name}-{context}", f"{title}, {context:,} tokens", {OURS: ours, LLAMA_CPP: peer})
         if not error <= TOLERANCE:
