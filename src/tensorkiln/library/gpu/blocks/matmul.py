@@ -10,7 +10,7 @@ from itertools import accumulate
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import FLOAT16, FLOAT32, HALF_TYPES, DType
 from tensorkiln.graph import Node, Tensor, TensorType
-from tensorkiln.kernel import KernelBuilder, Value
+from tensorkiln.kernel import MAX_ACCESS_BYTES, KernelBuilder, Value
 from tensorkiln.library.attention import as_stored
 from tensorkiln.library.gpu.blocks import gemv
 from tensorkiln.library.gpu.blocks.activations import Activations
@@ -20,7 +20,7 @@ from tensorkiln.library.gpu.blocks.units import Segment, apply_gate
 from tensorkiln.library.gpu.gemm.loops import Gemm
 from tensorkiln.library.gpu.gemm.matmul import left_matrix
 from tensorkiln.library.gpu.gemm.staging import Matrix
-from tensorkiln.library.gpu.partition import gpu_of, parallel_for
+from tensorkiln.library.gpu.partition import cores_of, gpu_of, parallel_for
 from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Read, Store, preload, row_major, versioned
 from tensorkiln.ops.concatenation import pad_axis
 from tensorkiln.ops.indexing import checked_index
@@ -34,30 +34,32 @@ from tensorkiln.targets import Target
 _GEMV_ROWS, _SHORT_ROWS = 16, 160
 #: How many rows a dynamic GEMM is tuned for.
 _LIKELY_SHORT, _LIKELY_LONG = 64, 512
+#: The side of a GEMM's tile, and the depth that a split must have for each row to outweigh its partial sums.
+_USUAL_TILE, _SPLIT_DEPTH_PER_ROW = 128, 8
 
 
 def plan_block_matmul(node: Node, target: Target) -> Plan | None:
     product, (left, *others) = operator_of(node, BlockMatMul), node.inputs
     matrices, gains, depth = others[: len(product.formats)], others[len(product.formats) :], guess(left.shape[-1])
-    if not all(x.is_constant for x in matrices) or not all(Layout.supports(each, depth) for each in product.formats):
+    if not all(x.is_constant for x in matrices) or ((product.norm or product.gate) and not product.quantizes):
         return None
     heights = numbers([x.shape[0] for x in matrices])
-    if not all(heights) or ((product.norm or product.gate) and not product.quantizes):
-        return None
     layouts = tuple(map(partial(Layout, columns=depth, is_paired=bool(product.gate)), product.formats, heights))
-    left = left if product.quantizes else as_stored(left)
-    floats = [pad_axis(x, x.rank - 1, 0, -depth % UNIT) for x in (left, *gains)]
-    reads = [
-        *(
-            Read(x, is_once=True) if product.quantizes else Read(x, order=row_major(x.rank), upcasts=True)
-            for x in floats
-        ),
-        *(Read.dense(ops.apply(PackUnits(layout), x)) for layout, x in zip(layouts, matrices, strict=True)),
-    ]
+    if not all(each.is_possible for each in layouts):
+        return None
+    if product.quantizes:
+        reads = [Read(_in_units(x), is_once=True) for x in (left, *gains)]
+    else:
+        reads = [Read(_in_units(as_stored(left)), order=row_major(left.rank), upcasts=True)]
+    reads += [Read.dense(ops.apply(PackUnits(layout), x)) for layout, x in zip(layouts, matrices, strict=True)]
     x = Activations(left.shape[:-1], depth, product.norm.epsilon if product.norm else None)
     versions = _Versions(x, layouts, product.gate, target)
     chosen = versions.quantized(reads) if product.quantizes else versions.exact(reads)
     return versioned(sizes.product(x.rows), chosen)
+
+
+def _in_units(x: Tensor) -> Tensor:
+    return pad_axis(x, x.rank - 1, 0, -x.shape[-1] % UNIT)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class _Versions:
         if not gpu_of(self.target).matrix_unit:
             yield None, partial(self._int8_gemv, reads, gemv.MAX_ROWS)
             return
-        yield _GEMV_ROWS, partial(self._int8_gemv, reads, gemv.MAX_ROWS)
+        yield _GEMV_ROWS, partial(self._int8_gemv, reads, gemv.MAX_ROWS // 2)
         yield _SHORT_ROWS, partial(self._fp16_gemm, reads, _LIKELY_SHORT)
         yield None, partial(self._fp16_gemm, reads, _LIKELY_LONG)
 
@@ -94,7 +96,9 @@ class _Versions:
 
     def _int8_gemv(self, reads: list[Read], rows: int, condition: Size) -> Plan:
         tile = self._tile(rows)
-        is_fused = rows == 1 and self.x.local_bytes() + tile.local_bytes <= gpu_of(self.target).local_bytes - 64
+        # Each of the five arrays in local memory may be padded.
+        nbytes = self.x.local_bytes() + tile.local_bytes + 5 * MAX_ACCESS_BYTES
+        is_fused = rows == 1 and nbytes <= gpu_of(self.target).local_bytes
 
         def build(k: KernelBuilder, epilogue: Epilogue, *sources: Accessor) -> None:
             kernel = gemv.Gemv(k, tile, self.x, self._segments(sources), epilogue(self._order), self.gate)
@@ -137,10 +141,15 @@ class _Versions:
 
         count = sizes.product(rows)
         gemm = Gemm((), (count,) if is_flat else rows, (self._outputs,), (depth,), operands, result_index, self._order)
-        gemm = replace(
-            gemm, decoded=dtypes, likely_rows=count if isinstance(count, int) else likely_rows, may_split=not self.gate
-        )
+        likely_rows = count if isinstance(count, int) else likely_rows
+        gemm = replace(gemm, decoded=dtypes, likely_rows=likely_rows, likely_splits=self._splits(likely_rows))
         return gemm.plan(self._kind, Tensor(TensorType(FLOAT32, (*rows, self._outputs))), reads, self.target)
+
+    def _splits(self, rows: int) -> int:
+        """A core needs two work-groups, so that one multiplies while the other dequantises. A GLU needs whole sums."""
+        tiles = -(-rows // _USUAL_TILE) * -(-self._outputs // _USUAL_TILE)
+        worthwhile = self.x.depth // (_SPLIT_DEPTH_PER_ROW * max(rows, _LIKELY_SHORT // 2))
+        return 1 if self.gate else max(min(2 * cores_of(gpu_of(self.target)) // tiles, worthwhile), 1)
 
     def _tile(self, rows: int) -> gemv.Tile:
         rows = min(rows, sizes.bounds(sizes.product(self.x.rows))[1])
@@ -205,9 +214,8 @@ def plan_block_rows(node: Node, target: Target) -> Plan | None:
     """An embedding. An artifact holds equal weights once, so one that is tied to a product costs no memory."""
     format, (data, indices) = operator_of(node, BlockRows).format, node.inputs
     rows, columns = numbers((data.shape[0], node.output.shape[1]))
-    if not data.is_constant or not rows or not Layout.supports(format, columns):
+    if not data.is_constant or not (layout := Layout(format, rows, columns)).is_possible:
         return None
-    layout = Layout(format, rows, columns)
 
     def build(k: KernelBuilder, epilogue: Epilogue, packed: Accessor, ids: Accessor) -> None:
         store, segment = epilogue(row_major(2)), Segment(layout, 0, packed.pointer((0,)))
