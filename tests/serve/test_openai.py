@@ -71,7 +71,17 @@ def test_a_chat_is_the_librarys(client, model):
         assert [other.logprob for other in entry.top_logprobs] == [logprob for _, logprob in token.alternatives]
     messages = [*HELLO, choice.message, {"role": "developer", "content": [{"type": "text", "text": "More"}]}]
     again = client.chat.completions.create(model="model", messages=messages, max_tokens=1, tools=[], store=False)
-    assert again.usage.prompt_tokens_details.cached_tokens >= count
+    assert again.usage.prompt_tokens > count + 9
+
+
+def test_reuse_tells_nothing_of_a_prompt_but_whole_blocks():
+    (model, decoder), secret = fake_model(), list(range(100, 300))
+    with serving(model) as server:
+        for known, cached in (1, 0), (63, 0), (64, 64), (65, 64), (127, 64), (128, 128):
+            server.send("POST", COMPLETIONS, {"prompt": secret, "max_tokens": 1})
+            guess = server.send("POST", COMPLETIONS, {"prompt": secret[:known] + [5] * (200 - known), "max_tokens": 1})
+            assert guess.json["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+            assert decoder.shapes[-1] == (1, 200 - cached)
 
 
 def test_a_stream_adds_up_to_the_whole(client):

@@ -98,6 +98,8 @@ _Row = tuple[Sequence, _Slot]
 class Scheduler:
     def __init__(self, decoder: Decoder, max_batch: int) -> None:
         self._decoder, self._max_batch = decoder, max_batch
+        #: Prefixes are reused in whole multiples of this many tokens.
+        self.prefix_block = 1
         self._lock = Lock()
         #: An ordered set, to which any thread may add without the lock.
         self._sequences: dict[weakref.ref[Sequence], None] = {}
@@ -171,6 +173,7 @@ class Scheduler:
             slot: _common_length(slot.tokens, ids[: slot.prefilled] if sequence.is_repeatable else ids)
             for slot in self._slots
         }
+        shared = {slot: length - length % self.prefix_block for slot, length in shared.items()}
         source = max(shared, key=lambda slot: (shared[slot], slot.user is None))
         # A slot that has little in common may be another conversation's, which will be back.
         if source.user is None and 2 * shared[source] > min(source.prefilled, len(source.tokens)):

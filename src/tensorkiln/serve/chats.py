@@ -15,10 +15,14 @@ from tensorkiln.language.reply import Reply
 from tensorkiln.serve.limits import Limits, waited_too_long
 from tensorkiln.serve.metrics import Metrics
 
+#: A client can tell how much of its prompt was reused, and token by token that would spell out another's prompt.
+_PREFIX_BLOCK = 64
+
 
 class Chats:
     def __init__(self, model: LanguageModel, limits: Limits, metrics: Metrics) -> None:
         self._scheduler, self._limits, self._metrics = model.scheduler, limits, metrics
+        self._scheduler.prefix_block = _PREFIX_BLOCK
         self.places = min(limits.batch, model.max_batch)
         self._free, self._turn = asyncio.Semaphore(self.places), asyncio.Lock()
         #: The replies that have a place, each with the event that tells its request of news.
