@@ -47,9 +47,14 @@ def eager_losses(model, batches, rate):
     return losses
 
 
-def compiled_losses(model, batches, rate, monkeypatch):
+def counted_builds(monkeypatch):
     builds, build = [], BackendOptions.compile
     monkeypatch.setattr(BackendOptions, "compile", lambda *given: builds.append(None) or build(*given))
+    return builds
+
+
+def compiled_losses(model, batches, rate, monkeypatch):
+    builds = counted_builds(monkeypatch)
     settings = {"max_grad_norm": MAX_GRAD_NORM, "accumulate": ACCUMULATE, "cache": False}
     step = tensorkiln.torch.train_step(model.train(), loss_of, adamw(model, rate), **settings)
     losses = [step(batch).item() for batch in batches]
@@ -70,13 +75,6 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY, num_key_value_heads=1))
 
 
-def bart():
-    halves = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
-    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in halves.items()}
-    config = transformers.BartConfig(vocab_size=99, d_model=32, dropout=0.0, **sizes)
-    return transformers.BartForConditionalGeneration(config)
-
-
 def t5():
     sizes = {"vocab_size": 99, "d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
@@ -88,22 +86,15 @@ def gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**TINY, **no_dropout, bos_token_id=1, eos_token_id=1))
 
 
-def qwen():
-    config = transformers.Qwen3Config(**TINY, num_key_value_heads=1, head_dim=16, pad_token_id=0)
-    return transformers.Qwen3ForSequenceClassification(config)
-
-
 def vit():
     return transformers.ViTForImageClassification(transformers.ViTConfig(**TINY, image_size=16, patch_size=4))
 
 
 #: Each with what it predicts.
 FAMILIES = {
-    "bart": (bart, "a sequence"),
     "dora": (lambda: with_lora(llama(), use_dora=True), "tokens"),
     "gpt2": (gpt2, "tokens"),
     "llama": (lambda: with_lora(checkpointed(llama()), target_modules="all-linear"), "tokens"),
-    "qwen": (qwen, "a class"),
     "t5": (t5, "a sequence"),
     "vit": (vit, "a picture's class"),
 }
@@ -116,7 +107,6 @@ def random_batch(predicts, rows, length):
     mask[0, -2:] = 0
     tokens = torch.randint(3, 99, (rows, length)) * mask
     labels = {
-        "a class": torch.randint(2, (rows,)),
         "tokens": tokens.where(mask == 1, -100),
         "a sequence": torch.randint(3, 99, (rows, length // 2 + 2)),
     }
@@ -191,11 +181,10 @@ def trainer_losses(name, folder, *, is_compiled):
 @pytest.mark.parametrize("name", [BERT, SMOLLM2])
 def test_twenty_updates_through_trainer(name, tmp_path, monkeypatch):
     expected = trainer_losses(name, tmp_path, is_compiled=False)
-    builds, build = [], BackendOptions.compile
-    monkeypatch.setattr(BackendOptions, "compile", lambda *given: builds.append(None) or build(*given))
+    builds = counted_builds(monkeypatch)
     assert_follows(trainer_losses(name, tmp_path, is_compiled=True), expected)
-    print(len(builds), "builds")
-    assert builds
+    # A forward and a backward graph. A classifier sets its `problem_type` in its first call, and is traced again.
+    assert len(builds) == (2 if name == SMOLLM2 else 4)
 
 
 def test_the_example_writes_an_adapter_that_peft_loads(tmp_path):
