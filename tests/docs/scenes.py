@@ -4,7 +4,7 @@ import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx

@@ -154,7 +154,7 @@ class Translation:
             return self._value_from_metadata(node)
         if node.target is torch.ops.higher_order.cond:
             return self._conformed(self._branch(*self.value(node.args)), example_of(node))
-        converter, call = _converter_of(node), Call(node, self.symbols, self._new_key)
+        converter, call = _converter_of(node), Call(node, self.symbols, partial(self._new_key, node))
         assert converter is not None
         positional, named = map(self.value, converter.arguments(node))
         if converter.linear_arguments is None:
@@ -162,7 +162,6 @@ class Translation:
         else:
             parts = [as_complex(x) if n in converter.linear_arguments else (x, x) for n, x in enumerate(positional)]
             result = Complex(*(converter.function(call, *(x[part] for x in parts), **named) for part in range(2)))
-        result = converter.function(Call(node, self.symbols, partial(self._new_key, node)), *positional, **named)
         return _named(self._conformed(result, example_of(node)), node)
 
     def _branch(
