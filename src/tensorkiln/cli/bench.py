@@ -24,11 +24,11 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.frontends.formats import ONNX
 from tensorkiln.frontends.source import Source
-from tensorkiln.language.decoder import Decoder
 from tensorkiln.runtime import system
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
+    from tensorkiln.language.decoder import Decoder
 
 _OURS = "tensorkiln"
 _PERCENTILES = (50, 90, 99)
@@ -96,11 +96,13 @@ def bench(
 
     if decoder := prompts.decoder_of(compiled, prompt=prompt, sequences=sequences):
         tokens = prompts.prompt_tokens(decoder, feeds, prompt, sequences, prompts.TIMED_LENGTH)
-        decoders = {_OURS: decoder}
+        decoders = {}
         for name, startup in startups.items():
             with startup.measuring():
-                decoders[name] = decoders.get(name) or Decoder(opened(name).specializer.executable)
-                decoders[name].forward(tokens[:1, :1], [0], [0])
+                each = decoder if name == _OURS else prompts.decoder_of(opened(name))
+                assert each
+                each.forward(tokens[:1, :1], [0], [0])
+            decoders[name] = each
         engines = _generation_results(decoders, startups, tokens, seconds)
         if as_json:
             print_json({"model": model, "threads": threads, "inputs": {"tokens": tokens.shape}, "engines": engines})

@@ -11,11 +11,10 @@ import typer
 from tensorkiln.cli.output import note
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.language.decoder import Decoder
-from tensorkiln.language.loading import is_language_model, text_spec_of
 
 if TYPE_CHECKING:
     from tensorkiln.api.model import Model
+    from tensorkiln.language.decoder import Decoder
 
 Prompt = Annotated[
     str | None,
@@ -34,8 +33,12 @@ _TOKENS = "tokens"
 def decoder_of(model: Model, **options: object) -> Decoder | None:
     """None unless it is a language model. `options` are those of the command that only such a model takes."""
     specializer = model.specializer
-    if specializer.default and is_language_model(specializer.executable.artifact):
-        return Decoder(specializer.executable)
+    if specializer.default and specializer.executable.artifact.attachments:  # Others start without these imports.
+        from tensorkiln.language.decoder import Decoder
+        from tensorkiln.language.loading import is_language_model
+
+        if is_language_model(specializer.executable.artifact):
+            return Decoder(specializer.executable)
     if given := [name for name, value in options.items() if value is not None]:
         raise InputError(f"--{given[0]} is for language models, and this is not one.")
     return None
@@ -52,6 +55,7 @@ def prompt_tokens(
             raise InputError(f"give --prompt or --input {_TOKENS}=..., but not both.")
         tokens = np.atleast_2d(given[_TOKENS])
     elif prompt is not None and not (prompt.isascii() and prompt.isdigit()):
+        from tensorkiln.language.loading import text_spec_of
         from tensorkiln.language.model import LanguageModel
 
         model = LanguageModel(decoder, text_spec_of(decoder.executable.artifact))
@@ -74,7 +78,7 @@ def prompt_feeds(decoder: Decoder, tokens: Array) -> dict[str, Array]:
 def profiled_feeds(decoder: Decoder, tokens: Array, *, is_decoding: bool) -> dict[str, Any]:
     """For the prompt, or for the step after it. The cache is just full, as a profile counts work by its capacity."""
     slots, length = np.arange(len(tokens)), tokens.shape[-1]
-    decoder = Decoder(decoder.executable, min(length + is_decoding, decoder.context))
+    decoder.context = min(length + is_decoding, decoder.context)
     if not is_decoding:
         return decoder.feeds(tokens, slots, np.zeros_like(slots))
     logits = decoder.forward(tokens, slots, np.zeros_like(slots))
