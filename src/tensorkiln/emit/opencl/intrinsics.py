@@ -59,6 +59,7 @@ int dot_bytes(int a, int b, int sum) {{
 #endif"""
 
 # Each byte of the codes, which is below 16, picks a byte of the table. `prmt` wants a nibble for each, below 8.
+# With no such instruction, each bit of the codes halves the candidates, for the four bytes at once.
 _LOOK_UP_BYTES = """\
 uint look_up_bytes(uint4 table, uint codes) {
 #if defined(__NV_CL_C_VERSION)
@@ -73,9 +74,12 @@ uint look_up_bytes(uint4 table, uint codes) {
     uint high = __builtin_amdgcn_perm(table.s3, table.s2, codes & 0x07070707);
     return __builtin_amdgcn_perm(high, low, 0x03020100 | (codes >> 1 & 0x04040404));
 #else
-    uint4 each = convert_uint4(as_uchar4(codes));
-    uint4 words = each < 8 ? (each < 4 ? table.s0000 : table.s1111) : (each < 12 ? table.s2222 : table.s3333);
-    return as_uint(convert_uchar4(words >> each * 8));
+    uint16 entries = convert_uint16(as_uchar16(table)) * 0x01010101;
+    uint4 masks = ((uint4)codes >> (uint4)(0, 1, 2, 3) & 0x01010101) * 255;
+    uint8 eight = entries.lo ^ (masks.s3 & (entries.lo ^ entries.hi));
+    uint4 four = eight.lo ^ (masks.s2 & (eight.lo ^ eight.hi));
+    uint2 two = four.lo ^ (masks.s1 & (four.lo ^ four.hi));
+    return two.lo ^ (masks.s0 & (two.lo ^ two.hi));
 #endif
 }"""
 
@@ -115,6 +119,17 @@ uint $name(float2 pair) {
     __asm__("cvt.rn.${type}x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(pair.s1), "f"(pair.s0));
     return packed;
 }""")
+# Four bytes become two pairs of `(1024 + byte + shift) * scale + minimum`. The other operands are pairs in fp16.
+_DEQUANTIZE = """\
+uint2 dequantize_float16(uint bytes, uint shift, uint scale, uint minimum) {
+    uint low, high;
+    __asm__("prmt.b32 %0, %1, 0x64, 0x4140;" : "=r"(low) : "r"(bytes));
+    __asm__("prmt.b32 %0, %1, 0x64, 0x4342;" : "=r"(high) : "r"(bytes));
+    __asm__("add.rn.f16x2 %0, %0, %2; add.rn.f16x2 %1, %1, %2;" : "+r"(low), "+r"(high) : "r"(shift));
+    __asm__("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(low) : "r"(scale), "r"(minimum));
+    __asm__("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(high) : "r"(scale), "r"(minimum));
+    return (uint2)(low, high);
+}"""
 _SHUFFLE_XOR = """\
 float shuffle_xor(float x, int distance) {
     __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(x) : "r"(distance));
@@ -208,6 +223,7 @@ INTRINSICS = {
     **_mma("int8", 32, "s32.u8.s8.s32"),
     **_pack("float16", "f16"),
     **_pack("bfloat16", "bf16"),
+    "dequantize_float16": Intrinsic("dequantize_float16({}, {}, {}, {})", _DEQUANTIZE, matrix_unit="mma"),
     "shuffle_xor": Intrinsic("shuffle_xor({}, {})", _SHUFFLE_XOR, matrix_unit="mma"),
     "fast_exp2": Intrinsic("fast_exp2({})", _FAST_EXP2, matrix_unit="mma"),
     "load_matrices": _load_matrices("load_matrices", ""),
