@@ -137,7 +137,7 @@ class _WriteHook(Hook):
 
     def after(self, dispatch: Dispatch) -> None:
         for place, (tensor, (_, array)) in enumerate(
-            zip(self._tensors[dispatch.number], dispatch.writes(), strict=True)
+            zip(self._tensors[dispatch.number], dispatch.writes(), strict=False)
         ):
             # The key of an unseeded random operator is different in every run.
             if tensor and dispatch.description["kind"] != "freshkey":

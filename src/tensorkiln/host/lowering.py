@@ -367,6 +367,7 @@ def _describe_dispatch(
         "buffers": [(each.name, layout.addresses[each], layout.slot(each.nbytes), each in fresh) for each in writable],
         "flops": layout.slot(step.flops),
         "scratch": layout.slot(step.kernel.scratch_bytes),
+        "tasks": layout.slot(step.kernel.tasks),
         "faults": [_fault(fault, layout) for fault in step.kernel.faults],
     }
 

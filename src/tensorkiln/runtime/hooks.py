@@ -32,7 +32,9 @@ class Dispatch:
         return self._tensors("reads")
 
     def writes(self) -> list[tuple[str, Array]]:
-        return self._tensors("writes")
+        """Nothing, for a version of a kernel that these sizes do not choose: its buffers may hold anything."""
+        is_idle = "tasks" in self.description and self.slots.values([self.description["tasks"]]) == (0,)
+        return [] if is_idle and any(map(self.nbytes, self.description["writes"])) else self._tensors("writes")
 
     def activations(self) -> list[tuple[str, Array]]:
         """What it reads, but for weights."""

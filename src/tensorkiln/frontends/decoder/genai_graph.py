@@ -158,7 +158,7 @@ class Constants:
         rows, per_byte = factors.size // runs, 8 // bits
         if codes.dtype != np.uint8 or (codes.size * per_byte, factors.size) != (rows * runs * block, rows * runs):
             raise self.unexpected(packed, f"bytes and scales for rows of {columns}")
-        points = np.broadcast_to(np.uint8(1 << bits - 1), (rows, runs))
+        points: Array = np.broadcast_to(np.uint8(1 << bits - 1), (rows, runs))
         if zeros:
             if (points := self.array(zeros)).dtype != np.uint8 or points.size != rows * -(-runs // per_byte):
                 raise self.unexpected(zeros, "packed zero points, one for each block")

@@ -148,6 +148,7 @@ class DispatchInfo(TypedDict):
     buffers: list[tuple[str, int, int, bool]]
     flops: int
     scratch: int
+    tasks: NotRequired[int]
     faults: list[FaultInfo]
     #: On a device, the slots for its `cl_kernel` and, if it has faults, for the address of its status words.
     kernel: NotRequired[int]
