@@ -58,7 +58,7 @@ class Scheduler(BufferAssignment):
         unknown = {symbol for node in sequence for symbol in node.operator.defines}
         checks = self._check(checks, unknown)
         for node, *siblings in self._with_siblings(sequence):
-            if isinstance(node.operator, ops.Procedure):
+            if isinstance(node.operator, ops.Procedure) and node not in self._fusion.groups:
                 self._schedule_procedures([node, *siblings])
             elif not isinstance(node.operator, ops.Require):
                 self._schedule(node)
