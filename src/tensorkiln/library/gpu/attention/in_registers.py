@@ -76,9 +76,9 @@ def _choose_tile(gpu: Gpu, kind: MmaKind, problem: Problem) -> _Tile:
     count = problem.key_count if isinstance(problem.key_count, int) else _LIKELY_KEYS
     fitting = [keys for keys in (96, 64, 48, 32, 16) if 2 * keys * (depth + width) * itemsize <= _LOCAL_BYTES]
     # Longer blocks mean fewer waits, but under ranges more of their keys are masked.
-    if itemsize == 2 and not is_tall and not problem.attention.has_ranges:
+    if itemsize == 2 and not is_tall:
         most = min(min(gpu.local_bytes, _ROOMY_BYTES) // (4 * (depth + width)), 2 * _MAX_HELD - depth // 2 - width)
-        fitting += [keys for keys in (128, 112, 96, 80, 64, 48, 32) if keys <= most]
+        fitting += range(32, min(most, 64 if problem.attention.has_ranges else 128) + 1, 16)
     block = min(fitting, key=lambda keys: -(-count // keys) * (keys + _BLOCK_COST))
     return _Tile(32 if is_tall else 16, block, depth, width)
 
