@@ -160,7 +160,7 @@ def _unless_freezing_fails(function: Callable[..., Any], module: GraphModule) ->
 def _compiled(module: GraphModule, options: BackendOptions, weights: _Weights | None) -> GraphModule:
     _unwrap_checks(module.graph)
     with unset_fake_temporarily():
-        steps, networks = _translate(module.graph)
+        steps, networks = _translate(module.graph, options)
     parameters, buffers = weights.among(module.graph) if weights else (set(), set())
 
     def compile_region(region: Region) -> Boxed:
@@ -183,7 +183,7 @@ def _unwrap_checks(graph: torch.fx.Graph) -> None:
             node.target, node.args, node.meta["val"] = check, tuple(arguments), None
 
 
-def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Network]]:
+def _translate(graph: torch.fx.Graph, options: BackendOptions) -> tuple[list[Region | Node], dict[int, Network]]:
     """Some nodes prove unsupported only when they are translated, and the graph is then partitioned again."""
     # PyTorch draws the random numbers, so that `torch.manual_seed` gives what it gives without us.
     random_nodes = {
@@ -192,8 +192,9 @@ def _translate(graph: torch.fx.Graph) -> tuple[list[Region | Node], dict[int, Ne
     random_nodes = {node for node in random_nodes if "attention" not in str(node.target)}
     # In a checkpoint, AOTAutograd wraps each draw to save or to restore the generator's state.
     random_nodes |= {node for node in graph.nodes if node.op == "call_function" and "rng_state" in operator_name(node)}
+    declined = partial(declined_reason, is_on_cpu=options.config.device == "cpu")
     others = [node for node in graph.nodes if node not in random_nodes]
-    reasons = {node: reason for node in others if (reason := unsupported_reason(node) or declined_reason(node))}
+    reasons = {node: reason for node in others if (reason := unsupported_reason(node) or declined(node))}
     while True:
         steps = Partition(graph, random_nodes | reasons.keys()).steps()
         try:

@@ -29,6 +29,8 @@ FILLS = frozenset(map(overload_named, _FILLS.split()))
 
 # Tracing keeps the overload that has a message, and would drop this one as dead code.
 torch.fx.node.has_side_effect(aten._assert_async.default)
+# Before PyTorch 2.13 it would drop this one too.
+torch.fx.node.has_side_effect(aten._linalg_check_errors.default)
 
 
 def checked(table: Mapping[Any, Decomposition]) -> Iterator[tuple[OpOverload, Decomposition]]:

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tensorkiln.frontends.torch.registry import overloads_named
 from tensorkiln.frontends.torch.symbols import example_of, guess_of
 from tensorkiln.ops.special import jacobi
+from tensorkiln.torch_internals.dispatcher import pytree
 
 aten = torch.ops.aten
 
@@ -28,19 +29,24 @@ _DIRECT = frozenset(overloads_named(_FACTORIZATIONS.split()))
 _JACOBI = (aten._linalg_eigh.default, aten._linalg_svd.default, aten.linalg_pinv.atol_rtol_tensor)
 #: The longest sides at which we beat LAPACK. Jacobi's method needs a matrix for each lane to win at its second.
 _MAX_DIRECT_SIDE, _MAX_JACOBI_SIDE, _MAX_BATCHED_JACOBI_SIDE = 64, 8, 16
-#: Our FFT is the slower one, but up to so many elements it loses less than an extra call into a library costs.
-_MAX_FFT_ELEMENTS = 1 << 13
+#: PyTorch's kernels for these are faster. Up to so many elements, they gain less than leaving a region costs.
+_MAX_ELEMENTS = 1 << 13
+_FFTS = (aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default)
+_SLOWER_ON_CPUS = (*_FFTS, aten.grid_sampler_2d_backward.default)
 #: Which of their results are vectors whose signs are arbitrary.
 _VECTORS: dict[object, tuple[int, ...]] = {aten._linalg_svd.default: (0, 2), aten._linalg_eigh.default: (1,)}
-_FFTS = (aten._fft_c2c.default, aten._fft_r2c.default, aten._fft_c2r.default)
 
 
-def declined_reason(node: Node) -> str | None:
-    if node.target in _FFTS:
-        signals = example_of(node), example_of(node.all_input_nodes[0])
-        if not all(statically_known_true(x.numel() <= _MAX_FFT_ELEMENTS) for x in signals):
-            return f"is faster in PyTorch if it may have over {_MAX_FFT_ELEMENTS:,} elements"
-    if node.target in _DIRECT or node.target in _JACOBI:
+def is_factorization(overload: object) -> bool:
+    return overload in _DIRECT or overload in _JACOBI
+
+
+def declined_reason(node: Node, *, is_on_cpu: bool) -> str | None:
+    if is_on_cpu and node.target in _SLOWER_ON_CPUS:
+        examples = pytree.tree_leaves([example_of(each) for each in (node, *node.all_input_nodes)])
+        if not all(statically_known_true(x.numel() <= _MAX_ELEMENTS) for x in examples if torch.is_tensor(x)):
+            return f"is faster in PyTorch if it may have over {_MAX_ELEMENTS:,} elements"
+    if is_factorization(node.target):
         if _vectors_of(node) and "hides_vectors" not in node.meta:
             return "gives vectors whose signs are LAPACK's choice"
         matrices = [x for x in map(example_of, node.all_input_nodes) if torch.is_tensor(x)]

@@ -118,7 +118,7 @@ class _Trace:
         changed = [index for index, node in enumerate(placeholders) if outputs[index] is not node]
         fresh = outputs[len(placeholders) :]
         prune_to(graph, outputs := [*(outputs[index] for index in changed), *fresh])
-        if reasons := {node: reason for node in graph.nodes if (reason := declined_reason(node))}:
+        if reasons := {node: reason for node in graph.nodes if (reason := declined_reason(node, is_on_cpu=False))}:
             raise UnsupportedNodesError(reasons)
         network = _network(graph, outputs)
         interface = Interface(
