@@ -23,7 +23,7 @@ _VIEWS = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_
 #: PyTorch would decompose these, though we have converters for them, or would call code that is only the CPU's.
 _NOT_DECOMPOSED = """
     convolution convolution_backward native_layer_norm native_group_norm embedding sum mean repeat constant_pad_nd
-    logcumsumexp index_put masked_scatter
+    logcumsumexp index_put masked_scatter cummax cummin cholesky_solve
 """
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tensorkiln.frontends.torch.declined import is_factorization
 from tensorkiln.torch.eager.memory import Order, Shape
 from tensorkiln.torch_internals.dispatcher import OpOverload
 
@@ -30,6 +31,8 @@ def fixed_sizes(overload: OpOverload, name: str, shape: Shape, order: Order) -> 
     fixed: set[int] = set()
     if "scaled_dot_product" in operator and name in ("query", "key", "value"):
         fixed = {order.index(len(order) - 1)} if order else fixed
+    elif is_factorization(overload):
+        fixed = {order.index(axis) for axis in range(len(order))[-2:]}
     elif operator in _PRODUCTS and len(shape) > 1 and magnitude(shape):
         # Of a transposed weight, the outer size is the length of the result's rows.
         rows = {len(shape) - 1, order.index(len(order) - 1)} if name in ("mat2", "batch2") else {len(shape) - 1}
