@@ -1,6 +1,7 @@
 """Attention on a donated cache of slots, and the cache at run time."""
 
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from tensorkiln.api.devices import target_of
 from tensorkiln.dtypes import INT16
 from tensorkiln.errors import CompilerError
 from tensorkiln.graph import Interpreter
+from tensorkiln.runtime.abi import TimingRecord
+from tensorkiln.runtime.hooks import Instruments, TimingLog
 from tensorkiln.runtime.io import to_device
 from tensorkiln.runtime.kv_cache import KVCache
 from tensorkiln.schedule import new_context, schedule
@@ -23,6 +26,7 @@ LAYERS = {
     "three to a head": Layer(6, 2, 64, arithmetic=INT16),
     "a window and a cap": Layer(2, 2, 24, window=300, softcap=2),
     "seven to a head": pytest.param(Layer(7, 1, 96), marks=pytest.mark.extended),
+    "five to a head": pytest.param(Layer(10, 2, 128), marks=pytest.mark.extended),
     "deep": pytest.param(Layer(4, 2, 256, window=40, arithmetic=INT16), marks=pytest.mark.extended),
 }
 USUAL = LAYERS["three to a head"]
@@ -58,6 +62,14 @@ def test_attends_on_a_device(compiled):
     check(USUAL, compiled("opencl"))
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "layer", [Layer(2, 2, 24, 300, 2, INT16), Layer(18, 2, 256, window=40, arithmetic=INT16)], ids=["one", "nine"]
+)
+def test_other_heads_on_a_device(layer):
+    check(layer, layer.compile(target_of("opencl")))
+
+
 def test_the_reference_and_the_decomposition_agree():
     layer = LAYERS["a window and a cap"]
     feeds, caches = layer.feeds([2, 0], [3, 1], 2), layer.caches(3, 8, {2: 3, 0: 1})
@@ -85,9 +97,36 @@ def test_a_result_does_not_depend_on_neighbours_slot_capacity_or_threads(device,
     assert_array_equal(run(compiled(device, 1) if device == "cpu" else compiled(device), alone, small), together[2:])
 
 
-def test_a_layer_takes_three_dispatches_and_has_no_copy(compiled):
-    kinds = [dispatch["kind"] for dispatch in compiled("cpu").runner.program["dispatches"]]
-    assert [kind.removeprefix("int16 ") for kind in kinds[2:]] == ["scatter", "attention", "split-K combine"]
+@pytest.mark.parametrize("arithmetic", [None, INT16])
+def test_a_prompt_may_be_cut_anywhere(arithmetic):
+    layer = Layer(6, 2, 32, window=150, arithmetic=arithmetic)
+    executable, feeds = layer.compile(), layer.feeds([0], [0], 400)
+
+    def run(*cuts):
+        caches = layer.caches(1, 400, {})
+        for start, stop in pairwise((0, *cuts, 400)):
+            part = {name: feeds[name][:, :, start:stop] for name in ("queries", "keys", "values")}
+            yield executable.run(feeds | part | caches | {"starts": [start]})["y"]
+
+    assert_array_equal(np.concatenate([*run(2, 7, 201, 204, 333)], 2), *run())
+
+
+@pytest.mark.parametrize(
+    ("length", "kinds"), [(1, ["scatter", "attention", "split-K combine"]), (512, ["scatter", "attention"])]
+)
+def test_a_layer_has_no_copy_and_tasks_for_sixteen_threads(length, kinds, compiled):
+    executable, log = compiled("cpu", 16), TimingLog()
+    executable.run(
+        USUAL.feeds([0], [2000], length) | USUAL.caches(1, 2600, {0: 2000}), None, None, Instruments((), log)
+    )
+    dispatches, entries = executable.runner.program["dispatches"], log.entries()[2:]
+    tasks = {
+        dispatches[number]["kind"].removeprefix("int16 "): count
+        for number, count in entries[:, [TimingRecord.DISPATCH, TimingRecord.TASKS]]
+        if count
+    }
+    assert list(tasks) == kinds
+    assert tasks["attention"] >= 16
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"])

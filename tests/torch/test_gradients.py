@@ -148,6 +148,7 @@ def norms():
         (nn.BatchNorm1d(3, affine=False, track_running_stats=False), (2, 3, 40)),
         (shaken(nn.BatchNorm2d(6)).eval(), (2, 6, 3, 3)),
         (shaken(nn.LayerNorm(24)), (3, 5, 24)),
+        (nn.LayerNorm((3, 7), elementwise_affine=False), (3, 7)),
         (shaken(nn.RMSNorm(24, 1e-6)), (5, 24)),
         (shaken(nn.GroupNorm(3, 12)), (2, 12, 4, 5)),
         (shaken(nn.InstanceNorm2d(4, affine=True)), (2, 4, 4, 5)),
@@ -168,7 +169,7 @@ def attentions():
 
 def embeddings():
     tokens = torch.randint(11, (3, 9))
-    return [(nn.Embedding(13, 20, padding_idx=2), tokens), (nn.Embedding(11, 3, scale_grad_by_freq=True), tokens.int())]
+    return [(nn.Embedding(23, 20, padding_idx=2), tokens), (nn.Embedding(11, 3, scale_grad_by_freq=True), tokens.int())]
 
 
 def losses():
@@ -319,3 +320,26 @@ def test_pytorch_still_runs_in_parallel_after_its_threads_were_sent_away(monkeyp
     for _ in range(3):
         x = double(x) + 1
     assert (statuses, torch.get_num_threads(), x.unique().tolist()) == ([0, 0], threads, [15])
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((5, 37), {}),
+        ((37,), {"reduction": "sum"}),
+        ((2, 7, 3, 4), {"ignore_index": 2, "weight": torch.linspace(0, 2, 7), "reduction": "none"}),
+        ((5, 7), {"label_smoothing": 0.1, "ignore_index": 2}),
+    ],
+)
+def test_cross_entropy_with_ignored_labels_and_impossible_classes(shape, settings):
+    axis = min(len(shape) - 1, 1)
+    logits, labels = torch.randn(shape) * 30, torch.randint(1, 4, shape[:axis] + shape[axis + 1 :])
+    logits.select(axis, 0).fill_(-9 if "label_smoothing" in settings else -torch.inf)
+    labels.view(-1)[1:2] = settings.get("ignore_index", -100)
+
+    def gradient(function):
+        x = logits.clone().requires_grad_()
+        return torch.autograd.grad(function(x, labels, **settings).sum(), x)
+
+    compiled = torch.compile(F.cross_entropy, backend="tensorkiln", fullgraph=True)
+    torch.testing.assert_close(gradient(compiled), gradient(F.cross_entropy))

@@ -1,7 +1,7 @@
 """GEMV by block weights, for one row or a few: the weights are read once, and unpacked in registers.
 
-A work-group takes a tile of outputs. Its work-items stand in *slices*, each of which takes every so-manieth unit of the
-depth, and their sums meet in local memory. So nothing depends on the width of a subgroup, and work-items that run
+A work-group takes a tile of outputs. Its work-items stand in *slices*, which take turns with the units of the
+depth, and whose sums meet in local memory. So nothing depends on the width of a subgroup, and work-items that run
 together read the same activations.
 """
 
@@ -25,7 +25,11 @@ from tensorkiln.sizes import Size, ceil_divide, less, minimum, within
 from tensorkiln.targets import Gpu
 
 MAX_ROWS = 8
-_MAX_WIDTH = 64
+_MAX_ACROSS, _USUAL_ITEMS = 64, 256
+#: So many work-items for each lane of the device have loads enough in flight.
+_ITEMS_PER_LANE, _MIN_SLICES = 8, 8
+#: The most registers that a work-item has weights on their way to.
+_MAX_WORDS = 64
 _Unpacked = TypeVar("_Unpacked")
 
 
@@ -52,14 +56,29 @@ class Tile(NamedTuple):
 
 
 def choose_tile(gpu: Gpu, rows: int, outputs: int, units: int, words: int) -> Tile:
-    """The widest that leaves every core a work-group, with so many slices that their loads hide the latency."""
-    rows = min(power_of_two(rows), MAX_ROWS)
-    each = 1 if rows == 1 else 2
-    items = min(512 if rows == 1 and has_many_registers(gpu) else 256, gpu.max_items)
-    width = max(power_of_two(outputs * 10 // (9 * cores_of(gpu)) + 1) // 2, PANEL * each)
-    across = min(min(width, _MAX_WIDTH) // each, items)
-    slices = min(items // across, power_of_two(-(-units // 2)))
-    return Tile(rows, each, across, slices, max(min(4 // each, 40 // (each * words), -(-units // slices)), 1))
+    """`words` are the registers of a unit. The slices do not depend on the rows, and so neither does any result."""
+    rows, is_roomy, usual_items = (
+        min(power_of_two(rows), MAX_ROWS),
+        has_many_registers(gpu),
+        min(_USUAL_ITEMS, gpu.max_items),
+    )
+    to_fill = max(_power_within(_ITEMS_PER_LANE * gpu.lanes // outputs), _MIN_SLICES)
+    slices = min(to_fill, usual_items // PANEL, power_of_two(-(-units // 2)))
+    # Each load of activations serves all of a work-item's outputs.
+    each = 1 if rows == 1 else 4 if is_roomy and words <= _MAX_WORDS // 4 else 2
+    # A tenth of the cores may stay idle, since the others can take all the bandwidth.
+    width = _power_within(outputs * 10 // (9 * cores_of(gpu)) // (2 if rows == 1 else 1))
+    items = min(2 * usual_items, gpu.max_items) if rows == 1 and is_roomy else usual_items
+    across = max(min(width // each, _MAX_ACROSS, items // slices), PANEL)
+    room = _MAX_WORDS if is_roomy and rows == 1 and across * slices <= _USUAL_ITEMS else _MAX_WORDS // 2
+    tile = Tile(rows, each, across, slices, min(_power_within(room // (each * words)), -(-units // slices)))
+    while tile.local_bytes > gpu.local_bytes and tile.rows * tile.outputs > 1:
+        tile = tile._replace(outputs=tile.outputs // 2) if tile.outputs > 1 else tile._replace(rows=tile.rows // 2)
+    return tile
+
+
+def _power_within(count: int) -> int:
+    return 1 << max(count.bit_length() - 1, 0)
 
 
 class Gemv:
@@ -68,9 +87,8 @@ class Gemv:
     def __init__(
         self, k: KernelBuilder, tile: Tile, x: Activations, segments: Sequence[Segment], store: Store, gate: str | None
     ) -> None:
-        self._gate = gate
         self._k, self._tile, self._x, self._segments, self._store = k, tile, x, segments, store
-        self._count = sizes.product(x.rows)
+        self._gate, self._count = gate, sizes.product(x.rows)
         # Tiles of the same weights run together, and meet in the cache.
         self._column, down = k.parallel(sum(map(self._tiles, segments)), ceil_divide(self._count, tile.rows))
         self._item, self._top = k.items(tile.items), down * tile.rows
@@ -164,18 +182,18 @@ class Gemv:
         k, tile, area = self._k, self._tile, self._tile.rows * self._tile.width
         partials = k.local(FLOAT32, tile.slices * area)
         for number, sums in enumerate(self._sums):
-            for output, total in enumerate(sums):
-                partials[self._slice * area + number * tile.width + output * tile.across + self._place] = total.get()
+            for own, total in enumerate(sums):
+                partials[self._slice * area + number * tile.width + own * tile.across + self._place] = total.get()
         k.barrier()
         run = 2 if self._gate else 1
         for step in k.loop(-(-area // (run * tile.items)), unroll=1):
             position = (step * tile.items + self._item) * run
-            number, (output, has_output) = position // tile.width, self._output(position % tile.width)
-            with k.when(less(position, area) * less(self._top + number, self._count) * has_output):
-                row = sizes.unflatten(k.let(self._top + number, below=self._count), self._x.rows)
+            line, (output, has_output) = position // tile.width, self._output(position % tile.width)
+            with k.when(less(position, area) * less(self._top + line, self._count) * has_output):
+                row = sizes.unflatten(k.let(self._top + line, below=self._count), self._x.rows)
                 finish = preload(self._store, (*row, output // run))
                 totals = _sum([partials.load(n * area + position, run) for n in range(tile.slices)])
-                totals = totals * factor(number) if factor else totals
+                totals = totals * factor(line) if factor else totals
                 finish(apply_gate(self._gate, totals) if self._gate else totals)
 
     def _output(self, place: Size) -> tuple[Size, Size]:

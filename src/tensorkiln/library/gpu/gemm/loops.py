@@ -48,11 +48,11 @@ class Gemm:
     #: From a batch, a row and a column to an index of the result, and the order in which that is made.
     result_index: Callable[[Index, Index, Index], Index]
     order: Order
-    #: For a right operand with a stager of its own: it takes the left one's type if that is among these, and else fp32.
+    #: For a right operand with a decoder: it takes the left one's type if that is among these, and else fp32.
     decoded: tuple[DType, ...] | None = None
-    #: What to tune for, in place of the guess.
+    #: What to tune for in place of the guess, and the splits of K for that in place of the cost model's.
     likely_rows: int | None = None
-    may_split: bool = True
+    likely_splits: int | None = None
 
     def plan(self, kind: str, result: Tensor, reads: list[Read], target: Target) -> Plan:
         """The first two reads have the types of the operands."""
@@ -61,11 +61,9 @@ class Gemm:
         extents = tiling.Extents(*(guess(product(shape)) for shape in shapes))
         extents = extents._replace(rows=self.likely_rows or extents.rows)
         # How an activation is stored is settled only when the kernel is built.
-        given = (
-            [read.tensor.dtype for read in reads[:2]] if self.decoded is None else [*self.decoded, FLOAT32, FLOAT32][:2]
-        )
+        given = [read.tensor.dtype for read in reads[:2]]
         likely = next(([each] * 2 for each in given if each in HALF_TYPES), given)
-        max_splits = tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents) if self.may_split else 1
+        max_splits = self.likely_splits or tiling.choose_splits(gpu, tiling.mma_for(gpu, dtype, *likely), extents)
         # A result that is larger than the guess fills the device with fewer.
         likely_count = extents.batches * extents.rows * extents.columns
         splits = clamp(ceil_divide(max_splits * likely_count, maximum(result.count, 1)), 1, max_splits)
@@ -133,10 +131,7 @@ def _recompute_non_finite(
         stop = k.value(minimum(steps[1], product(shape)), INT32)
         with k.repeat(lambda: (step.get() < stop) & ~total.get().is_nan()):
             at = unflatten(k.size(step.get(), below=product(shape)), shape)
-            a, b = (
-                matrix.value(matrix.load(k, *matrix.locate(line, at)), line, at)
-                for matrix, line in zip(operands, lines, strict=True)
-            )
+            a, b = (matrix.element(k, line, at) for matrix, line in zip(operands, lines, strict=True))
             total.set(multiply_add(a, b, total.get()))
             step.set(step.get() + 1)
         result.set(where(is_finite, sums, total.get()))
