@@ -145,7 +145,7 @@ def test_a_folders_settings(tmp_path):
     [
         ("tokenizer.json", "{", "tokenizer.json' is not valid JSON"),
         ("tokenizer.json", '{"version": "1.0"}', "not as transformers writes them"),
-        ("tokenizer_config.json", "[]", "should hold a JSON object"),
+        ("tokenizer_config.json", "[]", "must hold a JSON object"),
         ("generation_config.json", '{"do_sample": true, "top_p": "high"}', "top_p as 'high'"),
     ],
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.decoder.fields import parse_json
 from tensorkiln.frontends.decoder.gguf_tokenizer import Metadata, TokenType, added_token, tokenizer_of
 from tensorkiln.frontends.decoder.text_spec import TextSpec
 from tensorkiln.frontends.decoder.token_index import TokenIndex
@@ -135,15 +135,7 @@ def _text(file: Path) -> str:
 
 
 def _document(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        return {}
-    try:
-        document = json.loads(_text(file))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"'{file}' is not valid JSON: {error}.") from error
-    if not isinstance(document, dict):
-        raise ModelError(f"'{file}' should hold a JSON object, but it holds a {type(document).__name__}.")
-    return document
+    return parse_json(memoryview(_text(file).encode()), f"'{file}'").values if file.exists() else {}
 
 
 def _indexed(tokenizer: dict[str, Any], special: Collection[str]) -> bytes:
