@@ -162,7 +162,7 @@ class Capture:
 
 def _outline(module: GraphModule) -> list[Any]:
     """All that the graph does, and to what types. An attribute that it reads makes it equal to no other."""
-    numbers = {node: (Node, number) for number, node in enumerate(module.graph.nodes)}
+    numbers: dict[Node, Any] = {node: (Node, number) for number, node in enumerate(module.graph.nodes)}
 
     def of(node: Node) -> object:
         if node.op == "placeholder":

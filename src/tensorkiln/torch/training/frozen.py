@@ -43,7 +43,7 @@ class FrozenWeights:
     def _digests_of(self, indices: Collection[int], given: Sequence[Any]) -> dict[int, int]:
         arrays = [np.asarray(memory.load(given[x], memory.order_of(given[x]))).view(np.uint8) for x in indices]
         with ThreadPoolExecutor(self._threads) as pool:
-            return dict(zip(indices, pool.map(xxh3_64_intdigest, arrays), strict=True))  # type: ignore[arg-type]
+            return dict(zip(indices, pool.map(xxh3_64_intdigest, arrays), strict=True))
 
 
 def _is_frozen_weight(x: torch.Tensor) -> bool:
