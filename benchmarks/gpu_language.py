@@ -30,7 +30,7 @@ from tensorkiln.language.loading import load
 from tensorkiln.language.model import LanguageModel
 from tensorkiln.runtime.executable import opened_device
 
-PROMPTS, TOKENS, TOGETHER, ROUNDS = (512, 4096), 64, 8, 3
+PROMPTS, TOKENS, TOGETHER, ROUNDS = (512, 4096), 128, 8, 3
 CHECKED_LAYERS, CHECKED_TOKENS = 2, 200
 #: Rounding each product's activations to int8 costs about 0.02 over those layers, on a CPU too.
 TOLERANCE = 0.04
@@ -84,13 +84,14 @@ def seconds(action: Callable[[], object]) -> float:
 def rates(model: LanguageModel, length: int, together: int, random: np.random.Generator) -> tuple[float, float]:
     """Of the prompts, and of decoding. The prompts are new, so nothing is reused."""
     prompts = random.integers(3, model.vocabulary_size, (together, length))
-    generate = partial(model.generate, ignore_eos=True, seed=0)
-    reading = seconds(lambda: model.batch(generate(prompt, max_tokens=1) for prompt in prompts))
-    # The cache now holds the prompts, so each token takes one step.
-    replies = [generate(prompt, max_tokens=TOKENS) for prompt in prompts]
-    decoding = seconds(partial(model.batch, replies))
-    assert all(len(reply.tokens) == TOKENS for reply in replies)
-    return together * length / reading, together * TOKENS / decoding
+
+    def generate(count: int) -> None:
+        replies = model.batch(model.generate(prompt, max_tokens=count, ignore_eos=True) for prompt in prompts)
+        assert all(len(reply.tokens) == count for reply in replies)
+
+    # After the first of these, the cache holds the prompts.
+    reading, resuming, decoding = (seconds(partial(generate, count)) for count in (1, 1, 1 + TOKENS))
+    return together * length / reading, together * TOKENS / (decoding - resuming)
 
 
 def measure(model: LanguageModel) -> dict[str, float]:

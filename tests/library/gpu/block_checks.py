@@ -96,7 +96,7 @@ def check_exact(gpu, *counts, dtype=FLOAT32, format=None, depth=80):
     scheduled = Scheduled(model, (dtype, ("rows", depth)), gpu=gpu)
     for count in counts:
         check_rows(scheduled, random(count, depth, dtype=dtype.numpy), tolerance=2e-3 if dtype is FLOAT16 else 2e-5)
-    if gpu.has_fast_tf32:
+    if gpu.has_fast_tf32 and dtype is FLOAT32:
         x = random(counts[-1], depth)
         x[0, 5] = np.inf
         with np.errstate(invalid="ignore"):
