@@ -155,15 +155,15 @@ def test_a_run_is_queued_with_no_wait_and_sets_only_arguments_that_changed(is_gu
     if is_guarded:
         pytest.skip("guards wait around every dispatch")
     model = adder()
-    x, y = model.to_device(ramp(7)), model.to_device(ramp(7))
-    model.run({"a": x, "b": x}, out={"y": y})
+    x, y, b = (model.to_device(ramp(7)) for _ in range(3))
+    model.run({"a": x, "b": b}, out={"y": y})
     reads, settings = Counter(model, Link.READ, "EnqueueReadBuffer"), Counter(model, Link.SET_ARGUMENT, "SetKernelArg")
     for name in ("Finish", "EnqueueReadBuffer", "EnqueueWriteBuffer", "CreateBuffer"):
         monkeypatch.setattr(calls(), name, None)
-    model.run({"a": x, "b": x}, out={"y": y}, keep_on_device=True)
+    model.run({"a": x, "b": b}, out={"y": y}, keep_on_device=True)
     monkeypatch.undo()
     assert (reads.count, settings.count) == (0, 0)
-    model.run({"a": y, "b": x}, out={"y": x})
+    model.run({"a": y, "b": b}, out={"y": x})
     assert settings.count == 2
     assert_array_equal(x.numpy(), 3 * ramp(7))
 
