@@ -23,9 +23,9 @@ def plan_normalize(kind: type[RowReduction], node: Node, target: Target) -> Plan
         return None
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
-        store, reducer = epilogue(x.order), kind.of(k, x, norm.axes)
+        output, reducer = epilogue(x.order), kind.of(k, x, norm.axes)
         for row in reducer.rows(cost=12):
-            reducer.prefetch_epilogue(row, store)
+            store = reducer.begin_passes(row, output)
             mean, variance = reducer.moments(row, x, is_centered=norm.is_centered)
             scale = 1 / sqrt(variance + norm.epsilon)
             for index in reducer.elements(row):
@@ -43,13 +43,14 @@ def plan_softmax(kind: type[RowReduction], node: Node, target: Target) -> Plan |
     exp = math.exp_nonpositive if dtype.bits == 32 else math.exp
 
     def build(k: KernelBuilder, epilogue: Epilogue, x: Accessor) -> None:
-        store, reducer = epilogue(x.order), kind.of(k, x, (softmax.axis,))
+        output, reducer = epilogue(x.order), kind.of(k, x, (softmax.axis,))
         for row in reducer.rows(cost=24):
+            store = reducer.begin_passes(row, output)
             # A NaN may slip past the maximum, but not past the sum.
             row_max = reducer.fold(row, x.__getitem__, greater, dtype.lowest, dtype)
 
             def terms(index: Index, row_max: Value = row_max) -> list[Value]:
-                reducer.prefetch(index, store)
+                reducer.prefetch(index, output)
                 shifted = x[index] - row_max
                 is_top = shifted.equals(0)
                 return [where(is_top, 0, exp(shifted)), is_top.to(dtype)] if softmax.is_log else [exp(shifted)]

@@ -71,8 +71,9 @@ class RowReduction:
     def prefetch(self, index: Index, store: Store) -> None:
         """In a pass that is bound by arithmetic, fetch this element's result, and its counterpart in the next row."""
 
-    def prefetch_epilogue(self, row: Index, store: Store) -> None:
-        """Fetch what the epilogue will load for this row, if nothing else would hide that latency."""
+    def begin_passes(self, row: Index, store: Store) -> Store:
+        """Before several passes over a row, of which the last stores all its `elements` through what this gives."""
+        return store
 
     def fold_each(
         self, row: Index, terms: Callable[[Index], list[Value]], combine: Combine, starts: list[float], dtype: DType

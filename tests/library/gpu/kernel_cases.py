@@ -131,6 +131,11 @@ PLAIN = {
     "attention": Case(attend, [(1, "n", 12), (1, 70, 12), (1, 70, 12), (70,)], ["attention"], n=19),
     "attention with wide values": Case(attend, [(2, 64, 8), (2, 64, 8), (2, 64, 132)], ["attention"]),
     "softmax": Case(lambda x: ops.softmax(x, 1), [("n", 600)], ["softmax"], MANY_CORES),
+    "norm and softmax in registers": Case(
+        lambda x: ops.softmax(ops.multiply(ops.normalize(x, [1], 1e-5), weights(768)), 1),
+        [("n", 768)],
+        ["norm", "softmax"],
+    ),
     "norm across memory": Case(lambda x: ops.normalize(x, [1], 1e-5), [(2, "n", 20)], ["norm"], MANY_CORES, n=50),
     "group norm": Case(
         lambda x: ops.normalize(ops.reshape(x, [2, 4, 180]), [2], 1e-5),

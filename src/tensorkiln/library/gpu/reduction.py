@@ -21,7 +21,7 @@ from tensorkiln.library.gpu.partition import (
     power_of_two,
     with_lane,
 )
-from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Preloading, Read, Store, row_major
+from tensorkiln.library.plan import Accessor, Epilogue, Order, Plan, Preloading, Read, Store, preload, row_major
 from tensorkiln.library.reduction import Combine, RowReduction
 from tensorkiln.ops.forms import Result
 from tensorkiln.ops.nn.moments import GroupStatistics
@@ -35,6 +35,8 @@ _ITEMS_ALONG, _ELEMENTS_ACROSS = 32, 32
 #: The most terms that are combined one after another: by a work-item alone, and in each round of the tree.
 _MAX_CHAIN, _RADIX = 1024, 8
 _MAX_UNROLLED = 8
+#: The most elements of a row that a work-item keeps between passes.
+_MAX_HELD = 32
 #: A work-group takes up to this many rows. More elements than that are worth a second dispatch, and that many a split.
 _MAX_GROUP_ROWS, _WORTH_SPLITTING, _SPLIT_ELEMENTS = 32, 1 << 15, 1 << 13
 
@@ -76,6 +78,8 @@ class GpuRowReduction(RowReduction):
         self._first = self.split * share
         self._count = steps if splits == 1 else sizes.clamp(steps - self._first, 0, share)
         self.length = self._count * step_lanes
+        #: This work-item's elements, if the row stays in registers.
+        self._held: list[Index] = []
 
     @staticmethod
     def choose_splits(shape: Shape, axes: Sequence[int], target: Target) -> int:
@@ -108,10 +112,30 @@ class GpuRowReduction(RowReduction):
         return self._k.when(self._is_real * sizes.less(self._item_in_row, 1))
 
     def elements(self, row: Index) -> Iterator[Index]:
-        with self._k.when(self._is_real):
+        with nullcontext() if self._held else self._k.when(self._is_real):
             yield from self._visit(row, 0, self._iterations)
 
-    def prefetch_epilogue(self, row: Index, store: Store) -> None:
+    def begin_passes(self, row: Index, store: Store) -> Store:
+        """A short row stays in registers, and its epilogue's operands are loaded with it, so it waits for memory once.
+
+        Its passes are unrolled over the same indices, and an element that a block has loaded is not loaded again.
+        """
+        k, iterations = self._k, self._iterations
+        if not (self._is_along and isinstance(iterations, int) and 0 < iterations * self._lanes <= _MAX_HELD):
+            self._prefetch_operands(row, store)
+            return store
+        with k.vector(self._lanes):
+            self._held = [self._index(row, iteration) for iteration in range(iterations)]
+            finishes = {index: preload(store, index) for index in self._held}
+
+        def store_held(index: Index, value: Value) -> None:
+            with k.when(self._is_real):
+                finishes[index](value)
+
+        return store_held
+
+    def _prefetch_operands(self, row: Index, store: Store) -> None:
+        """If the rows are so few that nothing else would hide that latency."""
         gpu, items = gpu_of(self._k.target), guess(sizes.product(self._rows)) * self._row_items
         if can_prefetch(gpu) and items <= 2 * gpu.lanes and isinstance(store, Preloading):
             for index in self.elements(row):
@@ -145,13 +169,20 @@ class GpuRowReduction(RowReduction):
         return (self._count + self._row_items - 1 - self._item_in_row) // self._row_items
 
     def _visit(self, row: Index, first: Size, iterations: Size) -> Iterator[Index]:
-        k, reduced = self._k, tuple(self._shape[axis] for axis in self._reduced)
-        is_short = isinstance(iterations, int) and iterations <= _MAX_UNROLLED
+        k, is_short = self._k, isinstance(iterations, int) and iterations <= _MAX_UNROLLED
+        if self._held:
+            with k.vector(self._lanes):
+                yield from self._held
+            return
         for iteration in k.loop(iterations, unroll=_MAX_UNROLLED if is_short else 4):
-            position = self._first + (first + iteration) * self._row_items + self._item_in_row
-            step = sizes.unflatten(k.let(position, below=sizes.product(self._steps)), self._steps)
             with k.vector(self._lanes) if self._is_along else nullcontext():
-                yield with_axes(row, self._reduced, with_lane(k, step, reduced) if self._is_along else step)
+                yield self._index(row, first + iteration)
+
+    def _index(self, row: Index, iteration: Size) -> Index:
+        k, reduced = self._k, tuple(self._shape[axis] for axis in self._reduced)
+        position = self._first + iteration * self._row_items + self._item_in_row
+        step = sizes.unflatten(k.let(position, below=sizes.product(self._steps)), self._steps)
+        return with_axes(row, self._reduced, with_lane(k, step, reduced) if self._is_along else step)
 
     def _all_reduce(self, values: list[Value], combine: Combine) -> list[Value]:
         """Every work-item of a row gets the totals of all, combined in the same order."""
