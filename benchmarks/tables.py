@@ -197,6 +197,20 @@ def inductor(figures: Figures) -> list[Row]:
     return [row | _times("Ratio", against_peers(figures)) | {"Compiling, in CPU time": compiling}]
 
 
+def first_reply(figures: Figures) -> list[Row]:
+    def reply(engine: str, number: int) -> str:
+        graphs = figures[engine]["graphs"][number]
+        return duration(figures[engine]["seconds"][number]) + f" ({graphs} compiled)" * bool(graphs)
+
+    titles = {OURS: TITLES[OURS], "inductor": "Inductor", "eager": "PyTorch eager"}
+    return [
+        {"Reply": name}
+        | {title: reply(engine, number) for engine, title in titles.items()}
+        | _times("Ratio to Inductor", figures["inductor"]["seconds"][number] / figures[OURS]["seconds"][number])
+        for number, name in enumerate(["first", "second", "third"])
+    ]
+
+
 def training(figures: Figures) -> list[Row]:
     row = {name: duration(each["median_seconds"]) for name, each in figures.items()}
     ours = [name for name in figures if name in OUR_STEPS]
@@ -260,6 +274,15 @@ def language_quality(figures: Figures) -> list[Row]:
     return [row | {"The .kiln file": size(ours["bytes"]), "The GGUF file": size(peer["bytes"])}]
 
 
+def gpu_language(figures: Figures) -> list[Row]:
+    ours = figures[OURS]
+    titles = {"decoding": "Decoding after 512", "late_decoding": "After 4,096", "together": "Eight together"}
+    titles |= {"prompt": "A prompt of 512", "long_prompt": "Of 4,096"}
+    row = {title: f"{ours[key]:,.0f}" for key, title in titles.items()}
+    row |= {"Weights read": f"{ours['bandwidth'] / 1e12:.2f} TB/s", "Error": error(ours["error"])}
+    return [row | {"Empty cache": duration(ours["cold_seconds"]), "Warm cache": duration(ours["warm_seconds"])}]
+
+
 def interfaces(figures: Figures) -> list[Row]:
     row = {"Python": duration(figures[OURS]["median_seconds"])}
     for way in "The drop-in", "torch.compile", "C library", "Server, binary", "Server, JSON":
@@ -276,6 +299,11 @@ def serving(figures: Figures) -> list[Row]:
     return [row | {"One client": duration(ours["alone_seconds"]), "A direct call": duration(ours["direct_seconds"])}]
 
 
+def chats(figures: Figures) -> list[Row]:
+    ours, peer = (figures[engine]["tokens_per_second"] for engine in (OURS, LLAMA_CPP))
+    return [{"Tokens a second": f"{ours:,.0f}", "llama.cpp": f"{peer:,.0f}"} | _times("Ratio", ours / peer)]
+
+
 def operators(figures: Figures) -> list[Row]:
     ours = figures[OURS]
     row = {"Forms": str(ours["forms"])} | _times("Mean slowdown", ours["mean_slowdown"])
@@ -286,11 +314,13 @@ def operators(figures: Figures) -> list[Row]:
 TABLES: dict[str, Callable[[Figures], list[Row]]] = {
     **{table.__name__: table for table in (speed, startup, memory, profiling, int8, quantizers, recognition)},
     **{table.__name__: table for table in (callers, precisions, diffusion, inductor, training, gpu, operators)},
-    **{table.__name__: table for table in (language_speed, language_start, language_quality)},
+    **{table.__name__: table for table in (language_speed, language_start, language_quality, gpu_language)},
     "attention": attention,
     "classical": classical,
+    "first_reply": first_reply,
     "interfaces": interfaces,
     "serving": serving,
+    "chats": chats,
     "jax_models": jax_models,
     "tflite_models": tflite_models,
     "keras_models": keras_models,

@@ -29,6 +29,8 @@ FILLS = frozenset(map(overload_named, _FILLS.split()))
 
 # Tracing keeps the overload that has a message, and would drop this one as dead code.
 torch.fx.node.has_side_effect(aten._assert_async.default)
+# Before PyTorch 2.13 it would drop this one too.
+torch.fx.node.has_side_effect(aten._linalg_check_errors.default)
 
 
 def checked(table: Mapping[Any, Decomposition]) -> Iterator[tuple[OpOverload, Decomposition]]:
@@ -107,7 +109,12 @@ class OutOfBoundsError(OperatorError, IndexError):
     """PyTorch raises `IndexError` for a bad index in some operators, and `RuntimeError` in others."""
 
 
+class BadMatrixError(OperatorError, torch.linalg.LinAlgError):  # type: ignore[name-defined,misc]
+    """A matrix is singular, or not positive-definite."""
+
+
 def as_in_eager(error: InputError) -> InputError:
     if type(error) is not InputError:
         return error
-    return (OutOfBoundsError if error.code == Code.BAD_INDEX else OperatorError)(*error.args)
+    kinds: dict[str | None, type[OperatorError]] = {Code.BAD_INDEX: OutOfBoundsError, Code.BAD_MATRIX: BadMatrixError}
+    return kinds.get(error.code, OperatorError)(*error.args)
