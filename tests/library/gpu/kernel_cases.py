@@ -184,8 +184,10 @@ ON_ANY_UNIT = {
     "int8 conv": Case(integer_conv(8, 16, 3, 3), [(UINT8, (1, 16, 4, 5))], ["conv"]),
 }
 ON_TF32 = float_cases(FLOAT32)
-#: The paths of attention in registers.
+#: Rows that are reduced by shuffles, and the paths of attention in registers.
 ON_WARPS = {
+    "norm over several warps": Case(lambda x: ops.normalize(x, [1], 1e-5), [(3, 768)], ["norm"]),
+    "softmax over part of a warp": Case(lambda x: ops.softmax(x, 1), [(9, 48)], ["softmax"]),
     "many queries": attention_case(attend, (2, 130, 16), (2, 128, 16), (2, 128, 8)),
     "wide heads and a mask": attention_case(attend, (1, "n", 80), (1, 70, 80), (1, 70, 72), (70,)),
     "the widest heads": attention_case(attend_sharply, (1, 9, 200), (1, 36, 200), (1, 36, 176), (9, 36)),

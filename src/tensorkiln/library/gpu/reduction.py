@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from tensorkiln import sizes
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import FLOAT32, INT32, DType
 from tensorkiln.graph import Node
 from tensorkiln.kernel import KernelBuilder, Value, fold_lanes, sqrt
 from tensorkiln.library.gpu.partition import (
@@ -29,7 +29,7 @@ from tensorkiln.ops.reduction import with_axes
 from tensorkiln.sizes import Index, Shape, Size, ceil_divide, guess
 from tensorkiln.targets import Target
 
-_MAX_ITEMS = 256
+_MAX_ITEMS, _WARP = 256, 32
 #: So many neighbouring work-items should read neighbouring elements: along a row, and across rows.
 _ITEMS_ALONG, _ELEMENTS_ACROSS = 32, 32
 #: The most terms that are combined one after another: by a work-item alone, and in each round of the tree.
@@ -189,6 +189,8 @@ class GpuRowReduction(RowReduction):
         k, lanes, left = self._k, self._row_lanes, self._row_items
         if left == 1:
             return values
+        if self._held and gpu_of(k.target).matrix_unit == "mma" and all(x.dtype is FLOAT32 for x in values):
+            return [self._all_reduce_by_shuffles(value, combine) for value in values]
         buffers = [k.local(value.dtype, self._row_items * self._group_rows * lanes) for value in values]
 
         def share(totals: list[Value]) -> None:
@@ -207,6 +209,19 @@ class GpuRowReduction(RowReduction):
                 share(gather(self._item, _RADIX, left))
             k.barrier()
         return gather(self._item - self._item_in_row * self._spacing, left, 1)
+
+    def _all_reduce_by_shuffles(self, value: Value, combine: Combine) -> Value:
+        """A butterfly within each warp. Only the totals of a row's warps pass through local memory."""
+        k, warps = self._k, self._row_items // _WARP
+        for bit in range(min(self._row_items, _WARP).bit_length() - 1):
+            value = combine(value, k.call("shuffle_xor", value, k.value(1 << bit, INT32), result=value.type))
+        if warps <= 1:
+            return value
+        totals, first = k.local(FLOAT32, warps * self._group_rows), self._item // self._row_items * warps
+        with k.when(sizes.less(self._item % _WARP, 1)):
+            totals[self._item // _WARP] = value
+        k.barrier()
+        return functools.reduce(combine, [totals[first + warp] for warp in range(warps)])
 
 
 def plan_group_statistics(node: Node, target: Target) -> Plan:
