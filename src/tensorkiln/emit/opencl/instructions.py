@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import ClassVar
 
 import numpy as np
@@ -298,7 +297,6 @@ _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _OTHERS = {BOOL: "bool", FLOAT16: "ushort", FLOAT32: "float", FLOAT64: "double"}
 
 
-@cache
 def type_name(dtype: DType) -> str:
     return _OTHERS.get(dtype) or "u" * (dtype.kind == "unsigned") + _INTEGERS[dtype.bits]
 
