@@ -131,6 +131,11 @@ PLAIN = {
     "attention": Case(attend, [(1, "n", 12), (1, 70, 12), (1, 70, 12), (70,)], ["attention"], n=19),
     "attention with wide values": Case(attend, [(2, 64, 8), (2, 64, 8), (2, 64, 132)], ["attention"]),
     "softmax": Case(lambda x: ops.softmax(x, 1), [("n", 600)], ["softmax"], MANY_CORES),
+    "norm and softmax in registers": Case(
+        lambda x: ops.softmax(ops.multiply(ops.normalize(x, [1], 1e-5), weights(768)), 1),
+        [("n", 768)],
+        ["norm", "softmax"],
+    ),
     "norm across memory": Case(lambda x: ops.normalize(x, [1], 1e-5), [(2, "n", 20)], ["norm"], MANY_CORES, n=50),
     "group norm": Case(
         lambda x: ops.normalize(ops.reshape(x, [2, 4, 180]), [2], 1e-5),
@@ -179,8 +184,10 @@ ON_ANY_UNIT = {
     "int8 conv": Case(integer_conv(8, 16, 3, 3), [(UINT8, (1, 16, 4, 5))], ["conv"]),
 }
 ON_TF32 = float_cases(FLOAT32)
-#: The paths of attention in registers.
+#: Rows that are reduced by shuffles, and the paths of attention in registers.
 ON_WARPS = {
+    "norm over several warps": Case(lambda x: ops.normalize(x, [1], 1e-5), [(3, 768)], ["norm"]),
+    "softmax over part of a warp": Case(lambda x: ops.softmax(x, 1), [(9, 48)], ["softmax"]),
     "many queries": attention_case(attend, (2, 130, 16), (2, 128, 16), (2, 128, 8)),
     "wide heads and a mask": attention_case(attend, (1, "n", 80), (1, 70, 80), (1, 70, 72), (70,)),
     "the widest heads": attention_case(attend_sharply, (1, 9, 200), (1, 36, 200), (1, 36, 176), (9, 36)),
