@@ -85,6 +85,8 @@ class Stream(torch.Stream):
 
     def __new__(cls, device: object = None, priority: int = 0) -> Stream:
         _check(device)
+        # PyTorch asks the device for a stream, and this may be its first use.
+        torch.empty(0, device=NAME)
         return super().__new__(cls, privateuse1.device())
 
     def __init__(self, device: object = None, priority: int = 0) -> None:
