@@ -60,8 +60,8 @@ def _compiled(function: Callable, dynamic: bool | None = None) -> Callable:
         torch.compiler.reset()
         try:
             results = torch.compile(function, backend="tensorkiln", fullgraph=True, dynamic=dynamic)()
-        except torch._dynamo.exc.TorchDynamoException as error:
-            if isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+        except Exception as error:
+            if _dynamo_captures(function, dynamic):
                 raise
             warnings.warn(f"Dynamo breaks the graph: {str(error)[:200]}", compiler.FallbackWarning, stacklevel=1)
             torch.compiler.reset()
@@ -71,6 +71,15 @@ def _compiled(function: Callable, dynamic: bool | None = None) -> Callable:
         return results
 
     return call
+
+
+def _dynamo_captures(function: Callable, dynamic: bool | None) -> bool:
+    torch.compiler.reset()
+    try:
+        torch.compile(function, backend="eager", fullgraph=True, dynamic=dynamic)()
+    except Exception:
+        return False
+    return True
 
 
 MODES = {
