@@ -13,6 +13,14 @@ def seeded():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def warning_afresh():
+    """A fallback warns once in a process, and would then pass unseen."""
+    from tensorkiln.torch import compiler
+
+    compiler._warned_of.clear()
+
+
 @pytest.fixture
 def builds(monkeypatch):
     """One entry for each program that is compiled, or taken from the cache."""

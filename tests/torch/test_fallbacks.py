@@ -9,12 +9,7 @@ from torch.testing import assert_close
 
 from tensorkiln import ops, pipeline
 from tensorkiln.frontends.torch import saved_tensors
-from tensorkiln.torch import FallbackWarning, compiler
-
-
-@pytest.fixture(autouse=True)
-def forgetful(monkeypatch):
-    monkeypatch.setattr(compiler, "_warned_of", set())
+from tensorkiln.torch import FallbackWarning
 
 
 def fallbacks(function, *inputs, dynamic=None, **options):

@@ -132,7 +132,7 @@ class InputView:
     def __init__(self, node: Node) -> None:
         example = example_of(node)
         self._dtype, self._is_strided = dtype_of(part_type(example.dtype)).numpy, is_strided(node)
-        self._parts = (2,) * example.is_complex()
+        self._traced, self._parts = example.dtype, (2,) * example.is_complex()
         order = memory_order(example)
         self._order = None if order == sorted(order) else order
         # With static, guarded sizes and strides, a tensor at the same address is the same array.
@@ -144,8 +144,11 @@ class InputView:
         address, latest = tensor.data_ptr(), self._latest
         if latest is not None and latest[0] == address:
             return latest[1]
-        if tensor.is_neg() or tensor.is_conj() or (not address and tensor.numel()):
-            copies.append(tensor := _spanned(tensor).clone().as_strided(tensor.shape, tensor.stride()))
+        # PyTorch traces a few of its own operators with the wrong type of result.
+        if tensor.is_neg() or tensor.is_conj() or tensor.dtype is not self._traced or (not address and tensor.numel()):
+            copies.append(
+                tensor := _spanned(tensor).to(self._traced, copy=True).as_strided(tensor.shape, tensor.stride())
+            )
             address = tensor.data_ptr()
         if self._is_strided:
             array = view_at(address, (memory.span(tensor.shape, tensor.stride()), *self._parts), self._dtype)

@@ -191,14 +191,15 @@ def _outlined(module: GraphModule, path: str, has_aliases: bool) -> Callable[...
         """It traces only when AOTAutograd calls it, since only then are the strides and autocast's state known."""
         if detect_fake_mode(operands) is None or torch.is_grad_enabled():
             return module(*operands)
-        autocast = [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "ocl", "cuda")]
+        tensors, numbers = _by_kind(operands)
+        devices = [x.device.type for x in tensors]
+        autocast = [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in devices]
         key = *autocast, *(_type_of(x, expression_of) for x in operands)
         if key not in templates:
             templates[key] = _trace(module, operands, path)
         if (template := templates[key]) is None or (template.written and has_aliases):
             return Interpreter(module).run(*operands)
         _templates[id(template)] = template
-        tensors, numbers = _by_kind(operands)
         results = _layer(id(template), tensors, numbers)
         for place in template.written:
             tensors[place].copy_(results.pop(0))

@@ -74,6 +74,8 @@ class StepGuards(CheckFunctionManager):
             if base is not torch.nn.Module
             for name, member in vars(base).items()
             if isinstance(member, FunctionType) and member.__code__ in traced
+            # A method of C may come before it in the order of resolution.
+            if hasattr(getattr(kind, name), "__code__")
         ]
         self._getters = [attrgetter(f"{name}.__code__") for _, name in methods]
         self._classes = [kind for kind, _ in methods]

@@ -14,6 +14,15 @@ def no_silent_fallback():
         yield
 
 
+@pytest.fixture(autouse=True)
+def registered():
+    """Beside CUDA, only the first `to("ocl")` would add the device, with a warning."""
+    from tensorkiln.torch.eager import registration
+
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        registration.register()
+
+
 @pytest.fixture
 def programs(monkeypatch):
     """One entry for each eager program that is compiled, or taken from the cache."""

@@ -322,7 +322,7 @@ class Odd(nn.Linear):
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
-        (torch.special.i0, kiln.UnsupportedError, r"aten\.i0\.default is not supported \(in '1'\)"),
+        (lambda y: y @ (y.t() @ y).matrix_exp(), kiln.UnsupportedError, r"_exp\.default is not supported \(in '1'"),
         (
             lambda y: y if y.sum() > 0 else -y,
             kiln.UnsupportedError,

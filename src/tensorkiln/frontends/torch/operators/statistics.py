@@ -9,6 +9,7 @@ import torch
 
 from tensorkiln import ops, sizes
 from tensorkiln.dtypes import BOOL, INT64, UINT8
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontends.torch.call import Call, Operand, ranked, typed
 from tensorkiln.frontends.torch.registry import converter
 from tensorkiln.frontends.torch.symbols import example_of, is_fixed
@@ -111,11 +112,14 @@ def bucketize(call: Call, x: Tensor, borders: Tensor, *, right: bool) -> Tensor:
 @converter("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
 def distinct(call: Call, x: Tensor, *, dim: int | None = None) -> list[Tensor]:
     """A result that was not asked for is empty."""
+    values, *others = example_of(call.node)
+    if any(y.dtype is not torch.int64 for y in others) or (is_fixed(values.shape) and x.count != 0):
+        raise UnsupportedError("is traced with the wrong types by this release of PyTorch")
     lines = _ordered(_flat(x) if dim is None else x)
     found = unique(lines, (dim or 0) % lines.rank, is_consecutive="consecutive" in call.name, merges_nan=False)
     inverse = ops.reshape(found.inverse, x.shape) if dim is None else found.inverse
     nothing = ops.full([0], 0, INT64)
-    pairs = zip((inverse, found.counts), example_of(call.node)[1:], strict=False)
+    pairs = zip((inverse, found.counts), others, strict=False)
     return [found.values, *(nothing if is_fixed(seen.shape) and seen.shape == (0,) else y for y, seen in pairs)]
 
 
