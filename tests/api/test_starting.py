@@ -203,7 +203,7 @@ def test_a_model_that_needs_values_compiles_once_for_each(tmp_path, builds):
         ({"dynamic_shapes": {}}, kiln.InputError, "for PyTorch modules"),
         ({"cache": "folder"}, kiln.InputError, "TENSORKILN_CACHE_DIR"),
         ({"model": 3}, kiln.ModelError, "of type int"),
-        ({"model": "hf:only/two"}, kiln.ModelError, "hf:owner/repo/file.onnx"),
+        ({"model": "hf:one"}, kiln.ModelError, "hf:owner/repo/file.onnx"),
         ({"model": freeze.FOLDER / "format-1.kiln"}, kiln.ModelError, "kiln.load"),
     ],
 )
