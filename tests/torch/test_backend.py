@@ -101,6 +101,15 @@ def test_sizes_and_numbers_vary_without_compiling_again(builds):
     assert len(builds) == 1
 
 
+def test_a_number_that_is_part_of_a_size_may_be_negative():
+    def function(x, amount, lowest, highest):
+        return F.pad(x, (2, amount), "replicate") * 2, x.histc(3, lowest, highest)
+
+    fast, x = compiled(function, dynamic=True), torch.randn(2, 3, 5)
+    for numbers in (-3, 0, 0), (-2, -4, 4):
+        assert_close(fast(x, *numbers), function(x, *numbers))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inputs_of_any_strides_are_read_where_they_lie(dynamic, monkeypatch):
     def function(*tensors):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensorkiln.frontends.torch.strides import dense_order
 from tensorkiln.frontends.torch.symbols import SYMBOLIC, example_of, expression_of
@@ -117,7 +118,7 @@ class Partition:
                 known.update(map(expression_of, example_of(node).shape))
         definers = [(*self._definers[symbol], symbol) for symbol in sorted(needed - known, key=str)]
         numbers = [
-            Number(node, axis, symbol in self._size_symbols)
+            Number(node, axis, symbol in self._size_symbols and (axis is not None or _is_never_negative(node)))
             for node, axis, symbol in definers
             if node not in own and own.isdisjoint(self._dependencies([node]) if node in self._rematerialized else ())
         ]
@@ -145,6 +146,11 @@ def is_guarded(node: Node) -> bool:
 def is_strided(node: Node) -> bool:
     """Whether it has gaps or repeats, at strides that can be relied on."""
     return is_guarded(node) and dense_order(example_of(node)) is None
+
+
+def _is_never_negative(number: Node) -> bool:
+    """An amount of padding is part of a size, but need not be one."""
+    return statically_known_true(example_of(number) >= 0)
 
 
 def _strides(example: torch.Tensor) -> Iterator[Any]:

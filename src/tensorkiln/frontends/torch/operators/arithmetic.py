@@ -130,7 +130,7 @@ def add(call: Call, a: Operand, b: Operand, *, alpha: Operand) -> Tensor:
     return elementwise(operation, call.computed(a), scaled(call.computed(b), alpha))
 
 
-@converter("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
+@converter("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode", "true_divide.Tensor")
 def divide(call: Call, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     a, b = call.computed(a), call.computed(b)
     if rounding_mode == "floor":

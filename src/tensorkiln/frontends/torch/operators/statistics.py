@@ -138,10 +138,13 @@ def count_bins(call: Call, x: Tensor, weights: Tensor | None, least: Size) -> Te
 
 @converter("histc")
 def histogram_of_range(call: Call, x: Tensor, count: Size, lowest: Operand, highest: Operand) -> Tensor:
+    """Equal ends stand for the range of the data."""
     x = call.computed(_flat(x))
     low, high = call.computed(lowest), call.computed(highest)
-    if lowest == highest and x.count != 0:
-        low, high = ops.reduce("minimum", x, [0]), ops.reduce("maximum", x, [0])
+    if lowest == highest or not all(isinstance(end, int | float) for end in (lowest, highest)):
+        is_open = ops.equal(low, high)
+        low = ops.select(is_open, ops.reduce("minimum", x, [0]), low)
+        high = ops.select(is_open, ops.reduce("maximum", x, [0]), high)
     margin = ops.cast(ops.equal(low, high), x.dtype)
     low, high = ops.subtract(low, margin), ops.add(high, margin)
     width = ops.subtract(high, low)
