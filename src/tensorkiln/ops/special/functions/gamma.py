@@ -86,13 +86,14 @@ def zeta(s: Number, q: Number) -> Number:
         return ((count < _ASYMPTOTIC) | (q + count < _ASYMPTOTIC)) & ~is_pole & ~is_undefined
 
     zero = constant(0, q)
-    count, total = iterate(goes_on, lambda count, total: (count + 1, total + power(q + count, -s)), zero, zero)
+    count, head = iterate(goes_on, lambda count, total: (count + 1, total + power(q + count, -s)), zero, zero)
     first = q + count
     term = power(first, -s)
-    total, term = total + term * (first / (s - 1) + 0.5), term * s / first
+    total, term = head + term * (first / (s - 1) + 0.5), term * s / first
     for n, number in enumerate(_BERNOULLI, 1):
         total = total + term * (number / math.factorial(2 * n))
         term = term * ((s + (2 * n - 1)) / first) * ((s + 2 * n) / first)
+    total = where(equal(s, math.inf), head, total)
     total = where(is_pole, math.inf, where(is_undefined, math.nan, total))
     return where(equal(s, 1), math.inf, where(s < 1, math.nan, total))
 
