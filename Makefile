@@ -20,7 +20,7 @@ TORCH_VERSION ?= 2.13.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-all test-large stress test-install test-floors test-wine test-intel-opencl lint format bench clean
+.PHONY: help demo test test-all test-large stress test-install test-floors test-torch-releases test-wine test-intel-opencl lint format bench clean
 
 help:
 	@echo "make demo        a semantic search with MiniLM (downloads 90 MB once)"
@@ -30,6 +30,7 @@ help:
 	@echo "make stress      random graphs, damaged files, many threads, calls and models"
 	@echo "make test-install  install a wheel and the repository into clean environments, with each extra, and use them"
 	@echo "make test-floors   use the oldest dependencies that pyproject.toml allows"
+	@echo "make test-torch-releases  use the oldest and the newest PyTorch, which micromamba fetches"
 	@echo "make test-wine   tests and real models on Windows Python, under Wine (see tools/wine-python)"
 	@echo "make test-intel-opencl  the device tests on Intel's OpenCL runtime for CPUs, which micromamba fetches"
 	@echo "make lint        ruff, mypy, the import layers and cycles"
@@ -58,6 +59,9 @@ test-install: $(VENV)/.installed-large
 
 test-floors: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m large tests/packaging/test_floors.py
+
+test-torch-releases: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m large tests/packaging/test_torch_releases.py
 
 test-wine: $(VENV)/.installed-large .wine/.installed
 	tools/wine-python -m pytest -n 2 -m "not large and not stress" $(PORTABLE_TESTS)

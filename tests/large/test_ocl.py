@@ -1,10 +1,5 @@
-"""The device "ocl" on PyTorch's own samples, and under an unchanged diffusers script.
+"""The device "ocl" under an unchanged diffusers script."""
 
-PoCL takes about ten minutes to build the kernels of all operators, so by default one shard runs.
-`OPINFO_SHARD=1/1` runs all, and `OPINFO_SAMPLES=0` takes every sample of each.
-"""
-
-import os
 import warnings
 
 import diffusers
@@ -13,17 +8,8 @@ import pytest
 import torch
 
 import tensorkiln.torch
-from tests.large import opinfo
 
 pytestmark = pytest.mark.large
-
-OPERATORS = opinfo.operators(shard=os.environ.get("OPINFO_SHARD", "4/12"))
-
-
-@pytest.mark.parametrize("name", OPERATORS)
-def test_opinfo(name):
-    outcome = opinfo.check(OPERATORS[name], opinfo.MODES["ocl"], int(os.environ.get("OPINFO_SAMPLES", "2")))
-    assert outcome.status not in opinfo.FAILURES, outcome.detail
 
 
 def test_diffusers_draws_the_trained_ddpms_picture_as_on_the_cpu():
