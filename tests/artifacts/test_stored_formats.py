@@ -13,7 +13,7 @@ from tensorkiln.runtime.artifact.mapped import MappedArtifact
 from tensorkiln.runtime.failures import RangeError
 from tensorkiln.runtime.text import FUNCTIONS
 from tests.artifacts import models
-from tests.artifacts.freeze import FOLDER
+from tests.artifacts.freeze import FOLDER, behaviour_of
 from tests.frontends.onnx.classical import assert_same, every_step
 from tests.frontends.onnx.spelling import peer
 
@@ -78,6 +78,13 @@ def test_a_frozen_artifact_streams_as_it_did(version):
         np.testing.assert_array_equal(present, xs[:, : 3 * step + 3])
         np.testing.assert_array_equal(y, present.sum(1, keepdims=True))
         np.testing.assert_array_equal(updated, table)
+
+
+@pytest.mark.parametrize("version", range(5, FORMAT_VERSION + 1))
+def test_a_frozen_language_model_replies_as_it_did(version):
+    path = FOLDER / f"language-{version}.kiln"
+    then = json.loads(path.with_suffix(".json").read_text())
+    assert behaviour_of(path) == then | {"logits": pytest.approx(then["logits"], abs=0.01)}
 
 
 def test_the_compiler_stores_the_codes(tmp_path):
