@@ -26,7 +26,7 @@ CPU, GPUS = "Zen 5", ("H100", "H200")
 _HEADLINE = re.compile(r"(?<=<!-- Written by `python -m benchmarks.publish`. -->\n).*?(?=<!-- End. -->)", re.DOTALL)
 _SOFTWARE = TITLES | {"python": "Python", "torch": "PyTorch", "nncf": "NNCF", "jax": "JAX", "flax": "Flax"}
 _SOFTWARE |= {"keras": "Keras", "tensorflow": "TensorFlow", "tensorflow-cpu": "TensorFlow", "ai-edge-litert": "LiteRT"}
-_SOFTWARE |= {name: name for name in (LLAMA_CPP, "diffusers")}
+_SOFTWARE |= {name: name for name in (LLAMA_CPP, "diffusers", "transformers")}
 
 # The chart has no background, and cannot know the page's. Each colour has a contrast of 4 to white and to black.
 _INK, _BAR, _SECOND_BAR = "#777d85", "#d4601c", "#3b7dd8"
