@@ -203,7 +203,7 @@ def aliasing(model, y):
     ("tail", "reason"),
     [
         (lambda m, y: y * np.random.beta(1, 1), r"test_python_state\.py:\d+"),
-        (lambda m, y: y * random.random(), r"Random\.random"),
+        (lambda m, y: y * random.random(), r"Random\.random|`random`"),
         (lambda m, y: y * random.uniform(0, 1), "`random`"),
         (lambda m, y: y * m.generator.uniform(0, 1), "`random`"),
         (lambda m, y: 2 * y if random.randint(0, 1) else y, r"test_python_state\.py:\d+"),

@@ -50,6 +50,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "math.log2": sym_log2,
     "torch._sym_sqrt": torch.sym_sqrt,
     "torch.sym_float": torch.sym_float,
+    "torch.sym_max": torch.sym_max,
+    "torch.sym_min": torch.sym_min,
 }
 
 
