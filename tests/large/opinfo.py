@@ -27,7 +27,7 @@ from torch.utils import _pytree as pytree
 import tensorkiln as kiln
 import tensorkiln.torch
 from tensorkiln.torch import compiler
-from tensorkiln.torch.eager import fallback
+from tensorkiln.torch.eager import fallback, registration
 
 #: Their elements are undefined, or drawn by a generator of the device's. Only shapes and types are compared.
 UNPREDICTABLE = ("empty", "resize_", "resize_as_", "nn.functional.dropout")
@@ -114,6 +114,8 @@ def check(operator, mode: Mode, samples: int | None = None) -> Outcome:
     start, name = time.process_time(), operator.full_name
     torch.manual_seed(0)
     mode.forget_warnings()
+    if mode.device == "ocl":  # Beside CUDA, a factory function would not know the name yet.
+        registration.register()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         given = list(operator.sample_inputs("cpu", torch.float32, requires_grad=operator.supports_autograd))
