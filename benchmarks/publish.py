@@ -100,6 +100,10 @@ def headline(records: list[Record]) -> str:
     narrow = figures("precisions")
     calibrated = (against(each, f"{TITLES[OURS]}, kiln.quantize") for each in figures("quantizers"))
     steps = (against(each, "train_step") for each in figures("training"))
+
+    def rates(name: str, key: str, peer: str = LLAMA_CPP) -> Iterable[float]:
+        return (each[OURS][key] / each[peer][key] for each in figures(name))
+
     rows = [
         row("CPU, fp32", "the faster of ONNX Runtime and OpenVINO, **held to fp32**", map(against, fp32)),
         row("CPU, fp32", "OpenVINO **as installed**, in bf16", (tables.ratio(x, [AS_INSTALLED]) for x in fp32)),
@@ -112,6 +116,10 @@ def headline(records: list[Record]) -> str:
         row("CPU, Keras", "the fastest of `tf.function`, XLA and `predict`", map(against, figures("keras_models"))),
         row("CPU, JAX", "`jax.jit`", map(against, figures("jax_models"))),
         row("CPU, TFLite files", "LiteRT", map(against, figures("tflite_models"))),
+        row("CPU, GGUF files: prompts", "llama.cpp, built for the CPU", rates("language_speed", "prompt")),
+        row("CPU, GGUF files: decoding", "llama.cpp, built for the CPU", rates("language_speed", "decoding")),
+        row("CPU, `kiln serve`: eight chats", "llama.cpp's batched decoding", rates("chats", "tokens_per_second")),
+        row("CPU, `kiln serve`: MiniLM", "ONNX Runtime", rates("serving", "requests_per_second", REFERENCE)),
         row("GPU", "eager PyTorch on CUDA", (tables.ratio(each, ["eager"]) for each in on_gpu)),
         row("GPU", "a CUDA graph, with default settings", (tables.ratio(each, ["default graph"]) for each in on_gpu)),
     ]
