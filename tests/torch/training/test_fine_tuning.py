@@ -171,3 +171,13 @@ def test_autocast_multiplies_in_bf16(device):
     torch.testing.assert_close(
         twins.model.state_dict(), twins.plain.state_dict(), atol=1e-2, rtol=0, check_device=False
     )
+
+
+def test_a_model_in_bf16_trains_as_in_eager():
+    model = nn.Sequential(nn.Linear(5, 32), nn.LayerNorm(32), nn.Linear(32, 3)).bfloat16()
+    twins = Twins("cpu", model, lambda model: optim.SGD(model.parameters(), 0.5))
+    twins.step = train_step(twins.model, F.cross_entropy, twins.optimizer, max_grad_norm=100)
+    inputs, targets = batch(32)
+    expected = plain_step(twins.plain, twins.plain_optimizer, inputs.bfloat16(), targets)
+    torch.testing.assert_close(twins.step(inputs.bfloat16(), targets), expected)
+    torch.testing.assert_close(twins.model.state_dict(), twins.plain.state_dict(), atol=4e-3, rtol=1e-2)

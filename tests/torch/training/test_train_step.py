@@ -322,7 +322,7 @@ class Odd(nn.Linear):
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
-        (lambda y: y[:3].matrix_exp(), kiln.UnsupportedError, r"matrix_exp\.default is not supported \(in '1'"),
+        (lambda y: y @ y[:3].matrix_exp(), kiln.UnsupportedError, r"matrix_exp\.default is not supported \(in '1'"),
         (
             lambda y: y if y.sum() > 0 else -y,
             kiln.UnsupportedError,
