@@ -48,9 +48,8 @@ def reference_logits(file: Path, shape: Shape, tokens: np.ndarray) -> np.ndarray
 
     def rotated(heads: torch.Tensor) -> torch.Tensor:
         angles = torch.outer(torch.arange(len(tokens)), 500_000 ** (-torch.arange(0, depth, 2) / depth))
-        return torch.view_as_real(torch.view_as_complex(heads.unflatten(2, (-1, 2))) * torch.exp(1j * angles)).flatten(
-            2
-        )
+        pairs = torch.view_as_complex(heads.unflatten(2, (-1, 2)))
+        return torch.view_as_real(pairs * torch.exp(1j * angles)).flatten(2)
 
     x, depth = weight("token_embd", tokens), shape.width // shape.heads
     for layer in (f"blk.{number}" for number in range(shape.layers)):
