@@ -1,6 +1,6 @@
 """Language models beside llama.cpp built for this CPU, on the same GGUF file: `speed`, `start` or `quality`.
 
-speed: tokens a second for a prompt, and for the 32 tokens after it. Tensorkiln is timed through `generate`, and
+speed: tokens a second for a prompt, and for the 16 tokens after it. Tensorkiln is timed through `generate`, and
 llama.cpp through its C interface, with flash attention on or off, whichever is faster for that figure. The bandwidth is
 that of reading the weights and the KV cache once for each token, as a share of what these threads can read.
 
@@ -20,6 +20,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -38,7 +39,7 @@ from tensorkiln.diagnostics.machine.microbenchmarks import measure_roofline
 from tensorkiln.diagnostics.machine.roofline import Roofline
 from tensorkiln.settings import CACHE_FOLDER_VARIABLE
 
-CONTEXTS, STEPS, TOGETHER, PASSAGE = (512, 2048), 32, 8, 512
+CONTEXTS, STEPS, BURSTS, TOGETHER, PASSAGE = (512, 2048), 16, 5, 8, 512
 #: Both engines round their activations to int8, each in its own way.
 TOLERANCE = 0.1
 MIXES = "Q4_0", "Q4_K_M", "Q8_0"
@@ -72,61 +73,68 @@ def rates(tokens: Iterator[object], context: int) -> dict[str, float]:
     return {"prompt": context / (times[1] - times[0]), "decoding": 1 / statistics.median(np.diff(times[1:]))}
 
 
-def greedy(peer: LlamaCpp, prompt: list[int]) -> Iterator[int]:
-    yield (token := int(peer.forward([prompt], [0], [0]).argmax()))
+def greedy(peer: LlamaCpp, earlier: list[int], prompt: list[int]) -> Iterator[int]:
+    """As `generate` does, it takes a prompt that comes again from the KV cache."""
+    cached, earlier[:] = len(prompt) - 1 if prompt == earlier else 0, prompt
+    yield (token := int(peer.forward([prompt[cached:]], [0], [cached]).argmax()))
     for position in range(len(prompt), len(prompt) + STEPS):
         yield (token := int(peer.forward([[token]], [0], [position]).argmax()))
 
 
 def rate_together(lm: kiln.LanguageModel, prompt: list[int]) -> float:
     """The sequences differ only in their last token, which saves time. Each still has a KV cache of its own."""
+    steps = STEPS + TOGETHER
+    options = {"max_tokens": 2 * steps, "temperature": 0, "ignore_eos": True}
+    replies = [lm.generate([*prompt[:-1], last], **options) for last in range(TOGETHER)]
+    # By the first of these times, every sequence is past its prompt.
+    times = [time.perf_counter() for _ in islice(zip(*replies, strict=True), TOGETHER, steps)]
+    for reply in replies:
+        reply.close()
+    return TOGETHER * (len(times) - 1) / (times[-1] - times[0])
 
-    def seconds(steps: int) -> float:
-        replies = [
-            lm.generate([*prompt[:-1], last], max_tokens=1 + steps, temperature=0, ignore_eos=True)
-            for last in range(TOGETHER)
-        ]
-        start = time.perf_counter()
-        lm.batch(replies)
-        return time.perf_counter() - start
 
-    seconds(STEPS)
-    return TOGETHER * STEPS / (seconds(STEPS) - seconds(0))
+def read_bandwidth(threads: int) -> float:
+    return Roofline(*measure_roofline(targets.host(), threads)).memory_bandwidth
 
 
 def speed(name: str, arguments: argparse.Namespace) -> Iterator[report.Result]:
     (title, fetch), threads, generator = MODELS[name], arguments.threads, np.random.default_rng(0)
     lm = kiln.language_model(file := fetch(), threads=threads)
     peers = [LlamaCpp(file, threads, max(CONTEXTS) + 2 * STEPS, flash_attention=each) for each in (True, False)]
-    sample = generator.integers(lm.vocabulary_size, size=STEPS).tolist()
+    sample = generator.integers(lm.vocabulary_size, size=2 * STEPS).tolist()
     expected, _ = (peer.forward([sample], [0], [0], all_logits=True)[0] for peer in peers)
-    error, (weights, cache) = relative_error(lm.logits(sample), expected), bytes_of_a_step(file)
+    error, (weights, per_token) = relative_error(lm.logits(sample), expected), bytes_of_a_step(file)
     engines = [partial(lm.generate, max_tokens=1 + STEPS, temperature=0, ignore_eos=True)]
-    engines += [partial(greedy, peer) for peer in peers]
+    engines += [partial(greedy, peer, []) for peer in peers]
     for context in arguments.contexts:
-        runs, bandwidths = defaultdict(list), []
+        runs, together = {each: defaultdict(list) for each in engines}, []
         for _ in range(arguments.rounds):
-            # A virtual machine's bandwidth changes with what its neighbours do.
-            bandwidths.append(Roofline(*measure_roofline(targets.host(), threads)).memory_bandwidth)
             prompt = generator.integers(lm.vocabulary_size, size=context).tolist()
             for engine in engines:
-                runs[engine].append(rates(engine(prompt), context))
-        ours, *theirs = ({x: statistics.median(run[x] for run in each) for x in each[0]} for each in runs.values())
+                runs[engine]["prompt"].append(rates(engine(prompt), context)["prompt"])
+        rate_together(lm, prompt)
+        before = read_bandwidth(threads)
+        # A virtual machine's bandwidth changes with what its neighbours do, so these take turns.
+        for _ in range(BURSTS):
+            for engine in engines:
+                runs[engine]["decoding"].append(rates(engine(prompt), context)["decoding"])
+            together.append(rate_together(lm, prompt))
+        ours, *theirs = ({phase: statistics.median(x) for phase, x in each.items()} for each in runs.values())
         peer = {phase: max(each[phase] for each in theirs) for phase in ours}
-        share = (weights + cache * context) * ours["decoding"] / statistics.median(bandwidths)
-        ours |= {"share_of_bandwidth": share, "together": rate_together(lm, prompt), "error": error}
+        share = (weights + per_token * context) * ours["decoding"] / max(before, read_bandwidth(threads))
+        ours |= {"share_of_bandwidth": share, "together": statistics.median(together), "error": error}
         result = report.Result(f"{name}-{context}", f"{title}, {context:,} tokens", {OURS: ours, LLAMA_CPP: peer})
         if not error <= TOLERANCE:
             result.fail(OURS, f"its logits are {error:.2f} from llama.cpp's.")
         yield result
 
 
-def first_token(engine: str, file: Path, threads: int, cache: str) -> tuple[float, int]:
+def first_token(engine: str, file: Path, threads: int, folder: str) -> tuple[float, int]:
     """The seconds and the peak bytes. Linux only."""
     setting = f"file, threads, prompt = {str(file)!r}, {threads}, 'Once upon a time'"
     ending = "import time\nprint(time.time(), open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     command, began = [sys.executable, "-c", "\n".join([setting, FIRST_TOKEN[engine], ending])], time.time()
-    ended, kibibytes = subprocess.check_output(command, env=os.environ | {CACHE_FOLDER_VARIABLE: cache}).split()
+    ended, kibibytes = subprocess.check_output(command, env=os.environ | {CACHE_FOLDER_VARIABLE: folder}).split()
     return float(ended) - began, int(kibibytes) << 10
 
 
@@ -134,11 +142,11 @@ def start(name: str, arguments: argparse.Namespace) -> Iterator[report.Result]:
     (title, fetch), runs = MODELS[name], defaultdict(list)
     # An installed package has its bytecode compiled, and a checkout may not.
     compileall.compile_dir(Path(kiln.__file__).parent, quiet=2)
-    with tempfile.TemporaryDirectory() as cache:
-        cold, _ = first_token(OURS, file := fetch(), arguments.threads, cache)
+    with tempfile.TemporaryDirectory() as folder:
+        cold, _ = first_token(OURS, file := fetch(), arguments.threads, folder)
         for _ in range(2 * arguments.rounds + 1):
             for engine in FIRST_TOKEN:
-                runs[engine].append(first_token(engine, file, arguments.threads, cache))
+                runs[engine].append(first_token(engine, file, arguments.threads, folder))
     figures = {
         x: dict(zip(("median_seconds", "peak_bytes"), np.median(runs[x], 0).tolist(), strict=True)) for x in runs
     }

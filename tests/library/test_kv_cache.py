@@ -1,9 +1,11 @@
 """Attention on a donated cache of slots, and the cache at run time."""
 
+import sys
 from functools import cache
 from itertools import pairwise
 
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -140,7 +142,7 @@ def test_a_cache_grows_and_copies_a_prefix(device, compiled):
 
     kv.reserve(2, 10)
     step([1], [0], 10)
-    kv.reserve(3, 50)
+    kv.reserve(3, 50, {1: 13})
     kv.reserve(1, 1)
     kv.copy(1, 2, 6)
     for each in expected.values():
@@ -170,3 +172,12 @@ def test_a_donation_that_cannot_be_in_place_is_refused():
     network.donated = {"key_cache": "new_values"}
     with pytest.raises(CompilerError, match="cannot become"):
         schedule(network, new_context(targets.host()))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts resident pages")
+def test_one_long_sequence_takes_no_memory_in_the_other_slots(compiled):
+    kv = KVCache(compiled("cpu"))
+    kv.reserve(16, 1 << 14, dict.fromkeys(range(16), 8))
+    before = psutil.Process().memory_info().rss
+    kv.reserve(16, 1 << 15, dict.fromkeys(range(16), 8) | {0: 1 << 15})
+    assert psutil.Process().memory_info().rss - before < kv.nbytes / 8

@@ -42,6 +42,8 @@ class Decoder:
             self.context = context
         self._sources, self._cache = sources, KVCache(executable)
         self._short_context = int(metadata.get(ports.SHORT_CONTEXT, 0))
+        #: By slot, where its last call ended. Whatever lies beyond is forgotten.
+        self._lengths: dict[int, int] = {}
         #: Under LongRoPE, by slot: its first tokens, and whether its keys have the long frequencies, if that is known.
         self._history: dict[int, list[int]] = {}
         self._is_long: dict[int, bool] = {}
@@ -64,7 +66,8 @@ class Decoder:
 
     def copy(self, source_slot: int, target_slot: int, length: int) -> None:
         """Gives one slot the first `length` tokens of another."""
-        self._cache.reserve(target_slot + 1, 0)
+        self._lengths[target_slot] = max(self._lengths.get(target_slot, 0), length)
+        self._cache.reserve(target_slot + 1, 0, self._lengths)
         is_long = self._is_long.get(source_slot)
         self._is_long.pop(target_slot, None)
         self._history[target_slot] = self._history.get(source_slot, [])[:length]
@@ -101,7 +104,8 @@ class Decoder:
         if (end := int(ends.max())) > capacity:
             capacity = max(end, capacity * 3 // 2)
             capacity = min(capacity + -capacity % _CAPACITY_STEP, self.context)
-        self._cache.reserve(int(slots.max()) + 1, capacity)
+        self._lengths.update(zip(slots.tolist(), ends.tolist(), strict=True))
+        self._cache.reserve(int(slots.max()) + 1, capacity, self._lengths)
         feeds = {ports.SLOTS: slots, ports.STARTS: starts}
         if self._short_context:
             is_long = ends > self._short_context

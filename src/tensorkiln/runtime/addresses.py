@@ -53,8 +53,11 @@ def aligned_empty(
     return np.ndarray(shape, dtype, raw, margin + -address_of(raw) % ALIGNMENT)
 
 
-def fresh_pages(nbytes: int) -> Array:
-    """Zeroed bytes straight from the system, which go straight back. A page costs nothing until it is touched."""
+def fresh_pages(nbytes: int, *, is_sparse: bool = False) -> Array:
+    """Zeroed bytes straight from the system, which go straight back. A page costs nothing until it is touched.
+
+    They are huge pages, unless most of each would stay unused.
+    """
     alignment = HUGE_PAGE if nbytes >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") else 0
     try:
         memory = mmap.mmap(-1, nbytes + alignment, access=system.ANONYMOUS_ACCESS)
@@ -64,5 +67,7 @@ def fresh_pages(nbytes: int) -> Array:
     start = -address_of(pages) % alignment if alignment else 0
     if alignment:
         with suppress(OSError):  # The kernel may have been built without huge pages.
-            memory.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
+            memory.madvise(
+                mmap.MADV_NOHUGEPAGE if is_sparse else mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE
+            )
     return pages[start : start + nbytes]

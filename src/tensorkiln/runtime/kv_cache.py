@@ -45,14 +45,21 @@ class KVCache:
         """One call, on these inputs and the cache. If it fails, it has written at most the entries of its tokens."""
         return executable.run({**self.tensors, **feeds}, instruments=instruments)
 
-    def reserve(self, slots: int, capacity: int) -> None:
-        """Grow to at least these sizes, and keep every entry. If that fails, the cache is as it was."""
+    def reserve(self, slots: int, capacity: int, lengths: Mapping[int, int] | None = None) -> None:
+        """Grow to at least these sizes. If that fails, the cache is as it was.
+
+        `lengths` says, by slot, how many entries are or will be in use, and only those are kept. All slots have one
+        capacity, but on a CPU the entries that are never written take no memory. None keeps all.
+        """
         if slots <= self.slots and capacity <= self.capacity:
             return
         slots, capacity = max(slots, self.slots), max(capacity, self.capacity)
-        grown = self._allocate(slots, capacity)
-        for name, old in self.tensors.items():
-            self._copy(grown[name], 0, old, 0, self.slots, self.capacity)
+        lengths = dict.fromkeys(range(slots), capacity) if lengths is None else lengths
+        grown = self._allocate(slots, capacity, is_sparse=2 * sum(lengths.values()) < slots * capacity)
+        for slot, length in lengths.items():
+            if slot < self.slots:
+                for name, old in self.tensors.items():
+                    self._copy(grown[name], slot, old, slot, min(length, self.capacity))
         self.tensors, self.slots, self.capacity = grown, slots, capacity
 
     def copy(self, source: int, target: int, length: int) -> None:
@@ -64,23 +71,23 @@ class KVCache:
             )
         if source != target:
             for tensor in self.tensors.values():
-                self._copy(tensor, target, tensor, source, 1, length)
+                self._copy(tensor, target, tensor, source, length)
 
-    def _copy(self, target: Any, to_slot: int, source: Any, from_slot: int, slots: int, length: int) -> None:
+    def _copy(self, target: Any, to_slot: int, source: Any, from_slot: int, length: int) -> None:
         if not self._device:
-            target[to_slot : to_slot + slots, :, :length] = source[from_slot : from_slot + slots, :, :length]
+            target[to_slot, :, :length] = source[from_slot, :, :length]
             return
         heads, entry = source.shape[1], source.shape[3] * source.dtype.itemsize
         to_pitch, pitch = target.shape[2] * entry, source.shape[2] * entry
         to, of = target.address + to_slot * heads * to_pitch, source.address + from_slot * heads * pitch
         if target is not source:
-            self._device.queue.copy_rows(to, to_pitch, of, pitch, slots * heads, length * entry)
+            self._device.queue.copy_rows(to, to_pitch, of, pitch, heads, length * entry)
             return
         # Within one buffer, a driver may take rectangles to overlap that do not.
-        for head in range(slots * heads):
+        for head in range(heads):
             self._device.queue.copy(to + head * pitch, of + head * pitch, length * entry)
 
-    def _allocate(self, slots: int, capacity: int) -> dict[str, Any]:
+    def _allocate(self, slots: int, capacity: int, *, is_sparse: bool = False) -> dict[str, Any]:
         """Zeros, so that a trace finds nothing amiss in the entries that are not in use."""
         shapes = [(slots, int(port.shape[1]), capacity, int(port.shape[3])) for port in self._ports]
         dtypes = [port.dtype for port in self._ports]
@@ -90,17 +97,17 @@ class KVCache:
             for tensor in made:
                 device.queue.fill(tensor.address, bytes(tensor.dtype.itemsize), tensor.nbytes)
         else:
-            made = _in_one_block(shapes, dtypes)
+            made = _in_one_block(shapes, dtypes, is_sparse=is_sparse)
         return {port.name: tensor for port, tensor in zip(self._ports, made, strict=True)}
 
 
-def _in_one_block(shapes: Sequence[Shape], dtypes: Sequence[np.dtype[Any]]) -> list[Any]:
+def _in_one_block(shapes: Sequence[Shape], dtypes: Sequence[np.dtype[Any]], *, is_sparse: bool) -> list[Any]:
     """One layer's cache is too small for huge pages, and each token reads them all."""
     starts = [0]
     for shape, dtype in zip(shapes, dtypes, strict=True):
         starts.append(starts[-1] + -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT)
     try:
-        block = without_overcommit(starts[-1], lambda: fresh_pages(starts[-1] + ALIGNMENT))
+        block = without_overcommit(starts[-1], lambda: fresh_pages(starts[-1] + ALIGNMENT, is_sparse=is_sparse))
     except MemoryError:
         raise OutOfMemoryError(
             f"the KV cache needs {amount(starts[-1])}, and the system cannot give that.\n"
