@@ -232,3 +232,12 @@ def test_bfloat16_crosses():
 def test_bad_options(options, message):
     with pytest.raises(Exception, match=message):
         compiled(lambda x: x + 1, **options)(torch.ones(1))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("int16", 2e-3), ("fp16", 2e-3), ("int8", 5e-2)])
+def test_convolutions_of_live_weights_take_every_precision(precision, tolerance):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 24, 5, 2), nn.Conv2d(24, 56, 3), nn.ConvTranspose2d(56, 3, 2, 2)
+    module, x = nn.Sequential(*layers), torch.randn(1, 3, 36, 52)
+    y, expected = compiled(module, precision=precision)(x), module(x)
+    assert (y - expected).norm() <= tolerance * expected.norm()

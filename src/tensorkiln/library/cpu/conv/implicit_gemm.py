@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorkiln import ops, sizes
-from tensorkiln.dtypes import BOOL, UINT8
+from tensorkiln.dtypes import BFLOAT16, BOOL, UINT8
 from tensorkiln.graph import Node, Tensor
 from tensorkiln.kernel import KernelBuilder, Pointer, Value, where
 from tensorkiln.library.cpu.gemm.blocking import Gemm
@@ -49,7 +49,8 @@ def plan_conv(node: Node, target: Target) -> Plan | None:
     if image.dtype is UINT8:
         image, weights = _pad_groups(image, groups, microkernel.word), pad_axis(weights, 1, microkernel.word)
     image, fill = left_operand(image, microkernel), left_operand(fill_of(node), microkernel)
-    weights = as_stored(weights)
+    # Even weights that are inputs are packed by the graph here, so no task would round them.
+    weights = ops.cast(weights, BFLOAT16) if microkernel.right is BFLOAT16 else as_stored(weights)
     filters, depth, *window_shape = numbers(weights.shape)
 
     # Once the padding is really there, the taps along the last axis are one run of memory.
