@@ -189,6 +189,7 @@ def training():
 
 
 SCENES: dict[str, Callable[[], dict[str, Any]]] = {
+    "README.md": language_models,
     "control-flow.md": control_flow,
     "frameworks.md": frameworks,
     "gpu.md": gpu,

@@ -48,6 +48,7 @@ def server_for(app: ASGIApp, limits: Limits, on_ready: Callable[[], None]) -> uv
         app,
         http=Protocol,
         ws="none",
+        log_config=None,  # Its own would close every handler in the process.
         log_level="error",
         access_log=False,
         server_header=False,
