@@ -145,8 +145,10 @@ class Footprint:
             if not isinstance(atom, NonNegative):
                 return None
             slope = stride_along(atom.operands[0], self.index[axis])
-            rest = atom.operands[0] - (slope or 0) * self.index[axis]
-            if slope not in (1, -1) or not symbols_of(rest).isdisjoint(symbols_of(*self.index, *self.private)):
+            if slope is None or slope not in (1, -1):
+                return None
+            rest = atom.operands[0] - slope * self.index[axis]
+            if not symbols_of(rest).isdisjoint(symbols_of(*self.index, *self.private)):
                 return None
             borders.append(-rest if slope == 1 else rest + 1)
         return sorted(dict.fromkeys(borders), key=guess)
