@@ -43,9 +43,9 @@ def test_on_a_cpu(target, count, record_property):
     hold(runner_for, seeds(count, STRIDE * (1 + CPUS.index(target))), record_property)
 
 
-@pytest.mark.parametrize("seed", [1000104, 3000132, 5000076, 5000388])
-def test_a_border_whose_slope_is_symbolic(seed, record_property):
-    hold(lambda seed: Compiled(*random_case(seed), target=targets.host()).model.run, [seed], record_property)
+def test_borders_whose_slopes_are_symbolic(record_property):
+    chosen = [1000104, 3000132, 5000076, 5000388]
+    hold(lambda seed: Compiled(*random_case(seed), target=targets.host()).model.run, chosen, record_property)
 
 
 @amounts(2, 60)
