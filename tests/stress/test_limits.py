@@ -56,3 +56,9 @@ def test_a_size_of_too_many_terms():
     model = chain("p{n} = Pad({x}, one{n})  s{n} = Shape(p{n})  {y} = Tile(p{n}, s{n})", 40, "n", one=[0, 1])
     with ending_a_hang(), pytest.raises(kiln.UnsupportedError, match="which is the limit"):
         build(model)
+
+
+def test_a_transposed_convolution_of_an_enormous_stride_is_refused():
+    graph = "(float[1, 2, 3] x) => (float[1, 2, ?] y) { y = ConvTranspose<strides = [1000000]>(x, w) }"
+    with ending_a_hang(5), pytest.raises(kiln.UnsupportedError, match="limit is 4,096"):
+        kiln.compile(parse(graph, w=normal(2, 2, 3)))

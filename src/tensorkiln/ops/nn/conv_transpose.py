@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tensorkiln import ops, sizes
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.graph import Tensor
 from tensorkiln.ops.checks import require_groups
 from tensorkiln.ops.nn.conv_pool import Window
 from tensorkiln.ops.special.scan import unravel
 from tensorkiln.ops.special.sort import equal_or_both_nan
 from tensorkiln.sizes import Size
+
+#: Each phase of a stride may be a convolution of its own.
+_MAX_PHASES = 4096
 
 
 def transposed_length(window: Window, outputs: Size) -> Size:
@@ -93,6 +96,8 @@ def _interleave_phases(
 ) -> Tensor:
     """`conv_transpose`, as one of stride 1 for each phase of this axis's stride."""
     size, stride, dilation, before, _ = windows[axis - 2]
+    if stride > _MAX_PHASES:
+        raise UnsupportedError(f"has a stride of {stride:,}. The limit is {_MAX_PHASES:,}")
     whole = (x.shape[0], weights.shape[1] * groups, *map(transposed_length, windows, x.shape[2:]))
     # The phases choose their taps now, so of padding that is known only at run time they skip only whole strides.
     start = before if isinstance(before, int) else before // stride * stride
